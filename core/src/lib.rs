@@ -1,0 +1,2 @@
+//! The nnscript tensor engine.
+#![no_std]
