@@ -1,0 +1,138 @@
+//! Reverse-mode differentiation on a flat tape that ends with the call that made it.
+
+use alloc::{
+    collections::{BTreeMap, BTreeSet},
+    vec::Vec,
+};
+
+use crate::{
+    Engine, Error, Reduction, Result, Shape, Tensor, Variable,
+    engine::with_slot,
+    op::{Backward, Op},
+};
+
+pub(crate) struct Tape {
+    /// The ids of the tensors that depend on a variable.
+    tracked: BTreeSet<u64>,
+    entries: Vec<Entry>,
+}
+
+struct Entry {
+    op: Op,
+    inputs: Vec<Tensor>,
+    outputs: Vec<Tensor>,
+}
+
+impl Tape {
+    pub fn note(&mut self, op: Op, inputs: &[&Tensor], outputs: &[Tensor]) {
+        let mut floats = outputs.iter().filter(|output| output.dtype().is_float()).peekable();
+        if floats.peek().is_some() && inputs.iter().any(|input| self.tracked.contains(&input.id())) {
+            self.tracked.extend(floats.map(Tensor::id));
+            self.entries.push(Entry {
+                op,
+                inputs: inputs.iter().copied().cloned().collect(),
+                outputs: outputs.into(),
+            });
+        }
+    }
+
+    /// The gradients of `loss` by tensor id. Each entry lets go of its tensors once it is passed.
+    fn backward(mut self, loss: &Tensor) -> Result<BTreeMap<u64, Tensor>> {
+        let mut gradients = BTreeMap::from([(loss.id(), loss.engine().ones(loss.shape(), loss.dtype())?)]);
+        while let Some(Entry { op, inputs, outputs }) = self.entries.pop() {
+            let upstream: Vec<_> = outputs.iter().map(|output| gradients.remove(&output.id())).collect();
+            if upstream.iter().all(Option::is_none) {
+                continue;
+            }
+            let mut earlier = Vec::with_capacity(inputs.len());
+            for (index, input) in inputs.iter().enumerate() {
+                let at =
+                    Backward { inputs: &inputs, outputs: &outputs, upstream: &upstream, earlier: &earlier };
+                let gradient =
+                    if self.tracked.contains(&input.id()) { op.gradient(&at, index)? } else { None };
+                if let Some(gradient) = &gradient {
+                    let mut total = sum_to(gradient, input.shape())?.astype(input.dtype())?;
+                    if let Some(so_far) = gradients.remove(&input.id()) {
+                        total = so_far.add(total)?;
+                    }
+                    gradients.insert(input.id(), total);
+                }
+                earlier.push(gradient);
+            }
+        }
+        Ok(gradients)
+    }
+}
+
+/// Undoes broadcasting, by summing over the axes that `shape` was stretched along.
+fn sum_to(gradient: &Tensor, shape: Shape) -> Result<Tensor> {
+    let from = gradient.shape();
+    if from.size() == shape.size() {
+        return gradient.reshape_to(shape);
+    }
+    let added = from.rank() - shape.rank();
+    let stretched = (0..from.rank()).filter(|&axis| axis < added || shape[axis - added] == 1);
+    gradient
+        .reduce(Reduction::Sum, stretched.map(|axis| axis as isize).collect::<Vec<_>>(), false)?
+        .reshape_to(shape)
+}
+
+impl Engine {
+    /// Runs `loss`, which must give one number, and returns it with its gradient for each variable.
+    ///
+    /// Gradients exist only during this call, so a tensor that is kept never holds a graph.
+    /// It is an error if the loss does not depend on one of the variables.
+    ///
+    /// ```
+    /// # use nnscript_core::prelude::*;
+    /// let engine = Engine::cpu();
+    /// let w = Variable::new(&engine.scalar(3.0)?)?;
+    /// let (loss, gradients) = engine.value_and_grad(&[w.clone()], || w.value()?.square())?;
+    /// assert_eq!((loss.item()?, gradients[0].item()?), (9.0, 6.0));
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn value_and_grad(
+        &self,
+        variables: &[Variable],
+        loss: impl FnOnce() -> Result<Tensor>,
+    ) -> Result<(Tensor, Vec<Tensor>)> {
+        let (value, gradients) = self.partial_gradients(variables, loss)?;
+        let gradients = gradients
+            .into_iter()
+            .zip(variables)
+            .enumerate()
+            .map(|(index, (gradient, variable))| gradient.ok_or_else(|| unused(index, variable)));
+        Ok((value, gradients.collect::<Result<_>>()?))
+    }
+
+    /// [`value_and_grad`](Self::value_and_grad), with `None` for a variable that the loss does not depend on.
+    pub fn partial_gradients(
+        &self,
+        variables: &[Variable],
+        loss: impl FnOnce() -> Result<Tensor>,
+    ) -> Result<(Tensor, Vec<Option<Tensor>>)> {
+        ensure!(self.0.tape.borrow().is_none(), Argument, "value_and_grad cannot be used inside value_and_grad";
+            "gradients of gradients are not implemented");
+        let mut leaves = Vec::with_capacity(variables.len());
+        for variable in variables {
+            self.check_owns(variable.engine())?;
+            ensure!(variable.spec().dtype.is_float(), Argument, "{variable:?} has no gradient, as it is not floating-point";
+                "make it from astype(\"float32\"), or from numbers with a decimal point");
+            leaves.push(variable.value()?.id());
+        }
+        let tape = Tape { tracked: leaves.iter().copied().collect(), entries: Vec::new() };
+        let (value, tape) = with_slot(&self.0.tape, Some(tape), loss);
+        let value = value?;
+        self.check_owns(value.engine())?;
+        ensure!(value.size() == 1, Shape, "the loss must be one number, but it has shape {}", value.shape();
+            "reduce it with mean() or sum()");
+        let gradients = tape.map_or(Ok(BTreeMap::new()), |tape| tape.backward(&value))?;
+        Ok((value, leaves.iter().map(|id| gradients.get(id).cloned()).collect()))
+    }
+}
+
+fn unused(index: usize, variable: &Variable) -> Error {
+    error!(Argument, "the loss does not depend on variable {index}, {variable:?}";
+        "compute from the variable inside the function, or leave it out of the list; \
+        gradients do not pass through predict, item, integers, rounding or stop_gradient")
+}

@@ -1,0 +1,31 @@
+//! Building layers, optimizers, losses and initializers from plain data.
+//!
+//! Each class declares its options once. That one declaration gives the Rust builder, the checks,
+//! and the [`Class`] from which a script binding or a reference page is made.
+//!
+//! ```
+//! use nnscript_core::{config::{self, Setting, Value}, nn::Layer};
+//!
+//! let dense = config::classes().find(|class| class.name == "Dense").unwrap();
+//! let made = dense.create(vec![Value::Int(4)], vec![("useBias".into(), Value::Bool(false))])?;
+//! assert_eq!(Layer::from_value(&made)?.class_name(), "Dense");
+//! # Ok::<(), nnscript_core::Error>(())
+//! ```
+
+#[macro_use]
+mod class;
+mod args;
+mod value;
+
+pub use args::{Args, choose, nearest, same_name};
+pub(crate) use class::{AT_LEAST_ZERO, BELOW_ONE, Described, Family, POSITIVE, UP_TO_ONE, by_name};
+pub use class::{Class, Given, Parameter};
+pub use value::{Setting, Value};
+
+/// Every class there is: layers, initializers, optimizers and losses, in that order.
+pub fn classes() -> impl Iterator<Item = &'static Class> {
+    use crate::{nn, train};
+    [nn::Layer::CLASSES, nn::Initializer::CLASSES, train::Optimizer::CLASSES, train::Loss::CLASSES]
+        .into_iter()
+        .flatten()
+}

@@ -1,0 +1,196 @@
+//! Element types, how they mix, and their Rust counterparts.
+
+use core::{fmt, str::FromStr};
+
+use half::{bf16, f16};
+
+use crate::{Error, Result};
+
+/// The type of a tensor's elements.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum DType {
+    /// One byte, 0 or 1.
+    Bool,
+    /// `u8`
+    U8,
+    /// `i32`
+    I32,
+    /// IEEE half precision.
+    F16,
+    /// The upper half of an `f32`.
+    BF16,
+    /// `f32`
+    F32,
+}
+
+impl DType {
+    pub(crate) const ALL: [Self; 6] = [Self::F32, Self::F16, Self::BF16, Self::I32, Self::U8, Self::Bool];
+
+    /// The name in NumPy and Keras, such as `float32`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bool => "bool",
+            Self::U8 => "uint8",
+            Self::I32 => "int32",
+            Self::F16 => "float16",
+            Self::BF16 => "bfloat16",
+            Self::F32 => "float32",
+        }
+    }
+
+    /// Bytes per element.
+    pub fn size(self) -> usize {
+        match self {
+            Self::Bool | Self::U8 => 1,
+            Self::F16 | Self::BF16 => 2,
+            Self::I32 | Self::F32 => 4,
+        }
+    }
+
+    /// Whether this is a floating-point type. Only those have gradients.
+    pub fn is_float(self) -> bool {
+        self >= Self::F16
+    }
+
+    /// The type that holds values of both.
+    pub(crate) fn promote(self, other: Self) -> Self {
+        match (self.min(other), self.max(other)) {
+            (Self::F16, Self::BF16) => Self::F32,
+            (_, wider) => wider,
+        }
+    }
+
+    /// The type of a fractional result.
+    pub(crate) fn or_float(self) -> Self {
+        if self.is_float() { self } else { Self::F32 }
+    }
+
+    /// The type of a sum or a product, which must not wrap at 255.
+    pub(crate) fn or_int(self) -> Self {
+        self.max(Self::I32)
+    }
+
+    /// The nearest value of this type.
+    pub(crate) fn round(self, value: f64) -> f64 {
+        for_dtype!(self, T => T::from_f64(value).to_f64())
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for DType {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.into_iter().find(|dtype| dtype.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            error!(Argument, "there is no dtype {name:?}";
+                "use one of {}", Self::ALL.map(Self::name).join(", "))
+        })
+    }
+}
+
+/// Evaluates the body with `$T` as the Rust type of `$dtype`.
+macro_rules! for_dtype {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        for_dtype!(@ $dtype, $T, $body, Bool bool, U8 u8, I32 i32, F16 half::f16, BF16 half::bf16, F32 f32)
+    };
+    (@ $dtype:expr, $T:ident, $body:expr, $($variant:ident $type:ty),+) => {
+        match $dtype {
+            $($crate::DType::$variant => {
+                type $T = $type;
+                $body
+            })+
+        }
+    };
+}
+pub(crate) use for_dtype;
+
+/// A Rust type that tensors are made from and read as: `f32`, [`f16`](struct@f16), [`bf16`], `i32`, `u8` or `bool`.
+pub trait Element: Number {
+    /// The matching tensor type.
+    const DTYPE: DType;
+}
+
+/// Conversions between elements. Nothing outside the crate can name it, which seals [`Element`].
+pub trait Number: Copy + Send + Sync + 'static {
+    /// Rounds floats to nearest; truncates and saturates integers.
+    fn from_f64(value: f64) -> Self;
+    fn from_f32(value: f32) -> Self;
+    fn to_f64(self) -> f64;
+    fn to_f32(self) -> f32;
+    fn read(bytes: &[u8]) -> Self;
+    fn write(self, bytes: &mut [u8]);
+}
+
+macro_rules! element {
+    ($type:ty, $dtype:ident, $from_f64:expr, $from_f32:expr, $to_f32:expr, $read:expr, $write:expr) => {
+        impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+        }
+
+        #[allow(clippy::redundant_closure_call, clippy::unnecessary_cast)]
+        impl Number for $type {
+            #[inline(always)]
+            fn from_f64(value: f64) -> Self {
+                $from_f64(value)
+            }
+            #[inline(always)]
+            fn from_f32(value: f32) -> Self {
+                $from_f32(value)
+            }
+            #[inline(always)]
+            fn to_f64(self) -> f64 {
+                self.into()
+            }
+            #[inline(always)]
+            fn to_f32(self) -> f32 {
+                $to_f32(self)
+            }
+            #[inline(always)]
+            fn read(bytes: &[u8]) -> Self {
+                $read(core::array::from_fn(|i| bytes[i]))
+            }
+            #[inline(always)]
+            fn write(self, bytes: &mut [u8]) {
+                bytes.copy_from_slice(&$write(self));
+            }
+        }
+    };
+    ($type:ty, $dtype:ident, primitive) => {
+        element!(
+            $type,
+            $dtype,
+            |v| v as $type,
+            |v| v as $type,
+            |v| v as f32,
+            Self::from_le_bytes,
+            Self::to_le_bytes
+        );
+    };
+    ($type:ty, $dtype:ident, half) => {
+        element!(
+            $type,
+            $dtype,
+            <$type>::from_f64,
+            <$type>::from_f32,
+            f32::from,
+            Self::from_le_bytes,
+            Self::to_le_bytes
+        );
+    };
+}
+
+element!(f32, F32, primitive);
+element!(i32, I32, primitive);
+element!(u8, U8, primitive);
+element!(f16, F16, half);
+element!(bf16, BF16, half);
+element!(bool, Bool, |v| v != 0.0, |v| v != 0.0, f32::from, |[b]: [u8; 1]| b != 0, |v| [u8::from(v)]);
+
+#[cfg(target_endian = "big")]
+compile_error!("tensors are stored little-endian, and kernels read them natively");

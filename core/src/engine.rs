@@ -1,0 +1,296 @@
+//! The engine: one device, the buffers on it, and the route that every operation takes.
+
+use alloc::{boxed::Box, rc::Rc, string::String, vec::Vec};
+use core::{
+    cell::{Cell, RefCell},
+    fmt,
+};
+
+use slotmap::DefaultKey;
+
+use crate::{
+    DType, LiveTensor, Memory, Origin, Result, Spec, Tensor, Threads,
+    autodiff::Tape,
+    backend::{Address, Backend, Work},
+    cpu::Cpu,
+    ledger::Ledger,
+    op::Op,
+    plan::Recording,
+    tensor::Storage,
+};
+
+/// One device and the account of everything allocated on it.
+///
+/// An `Engine` is a cheap handle that stays on its thread. Engines share nothing, and one is gone
+/// once its handles and tensors are.
+#[derive(Clone)]
+pub struct Engine(pub(crate) Rc<State>);
+
+pub(crate) struct State {
+    pub backend: Box<dyn Backend>,
+    ledger: RefCell<Ledger>,
+    origin: Cell<Origin>,
+    last_id: Cell<u64>,
+    pub seed: Cell<u64>,
+    interrupt: RefCell<Option<Rc<dyn Fn() -> bool>>>,
+    /// Present only inside `value_and_grad`.
+    pub tape: RefCell<Option<Tape>>,
+    /// Present only inside `Plan::record`.
+    pub recording: RefCell<Option<Recording>>,
+}
+
+impl Engine {
+    /// An engine that computes on the calling thread.
+    pub fn cpu() -> Self {
+        Self::new(Box::new(Cpu::new(None)))
+    }
+
+    /// An engine that spreads large operations over the host's threads.
+    /// Results have the same bits however many there are.
+    pub fn cpu_with_threads(threads: impl Threads + 'static) -> Self {
+        Self::new(Box::new(Cpu::new(Some(Box::new(threads)))))
+    }
+
+    pub(crate) fn new(backend: Box<dyn Backend>) -> Self {
+        Self(Rc::new(State {
+            backend,
+            ledger: RefCell::default(),
+            origin: Cell::default(),
+            last_id: Cell::default(),
+            seed: Cell::default(),
+            interrupt: RefCell::default(),
+            tape: RefCell::default(),
+            recording: RefCell::default(),
+        }))
+    }
+
+    /// What is alive now, and the peak so far.
+    pub fn memory(&self) -> Memory {
+        self.0.ledger.borrow().memory
+    }
+
+    /// Starts the peak again from what is alive now.
+    pub fn reset_peak(&self) {
+        let memory = &mut self.0.ledger.borrow_mut().memory;
+        memory.peak_bytes = memory.bytes;
+    }
+
+    /// Makes any allocation that would take the total past `bytes` fail with an error that names
+    /// the largest holders.
+    pub fn set_memory_limit(&self, bytes: Option<usize>) {
+        self.0.ledger.borrow_mut().memory.limit_bytes = bytes;
+    }
+
+    /// Every buffer that is alive.
+    pub fn live_tensors(&self) -> Vec<LiveTensor> {
+        self.0.ledger.borrow().live()
+    }
+
+    /// What is alive as a table, grouped by origin, largest first.
+    pub fn memory_report(&self) -> String {
+        self.0.ledger.borrow().report()
+    }
+
+    /// Tags the buffers made from now on.
+    ///
+    /// ```
+    /// # use nnscript_core::{DType, Engine, Origin};
+    /// let engine = Engine::cpu();
+    /// engine.set_origin(Origin { file: engine.file_id("train.rs"), line: 7 });
+    /// let kept = engine.zeros([1000], DType::F32)?;
+    /// assert!(engine.memory_report().contains("train.rs:7"));
+    /// # Ok::<(), nnscript_core::Error>(())
+    /// ```
+    pub fn set_origin(&self, origin: Origin) {
+        self.0.origin.set(origin);
+    }
+
+    /// The tag that new buffers get.
+    pub fn origin(&self) -> Origin {
+        self.0.origin.get()
+    }
+
+    /// The number that stands for a file in an [`Origin`].
+    pub fn file_id(&self, name: &str) -> u32 {
+        self.0.ledger.borrow_mut().file_id(name)
+    }
+
+    /// The name behind a [`file_id`](Self::file_id).
+    pub fn file_name(&self, id: u32) -> Option<Rc<str>> {
+        self.0.ledger.borrow().file_name(id)
+    }
+
+    /// Has `should_stop` asked before each run of a plan, which is each batch of `fit`, `evaluate`
+    /// and `predict`. While it says yes, they fail as [interrupted](crate::ErrorKind::Interrupted).
+    pub fn set_interrupt(&self, should_stop: impl Fn() -> bool + 'static) {
+        self.0.interrupt.replace(Some(Rc::new(should_stop)));
+    }
+
+    pub(crate) fn check_interrupt(&self) -> Result<()> {
+        let should_stop = self.0.interrupt.borrow().clone();
+        ensure!(!should_stop.is_some_and(|should_stop| should_stop()), Interrupted, "interrupted");
+        Ok(())
+    }
+
+    pub(crate) fn new_id(&self) -> u64 {
+        self.0.last_id.update(|id| id + 1);
+        self.0.last_id.get()
+    }
+
+    pub(crate) fn check_owns(&self, other: &Self) -> Result<()> {
+        ensure!(self == other, Argument, "this tensor belongs to another engine";
+            "copy its values across with to_vec and Engine::tensor");
+        Ok(())
+    }
+
+    pub(crate) fn is_recording(&self) -> bool {
+        self.0.recording.borrow().is_some()
+    }
+
+    /// Memory for one tensor, not yet written.
+    pub(crate) fn allocate(&self, spec: Spec) -> Result<Buffer> {
+        self.allocate_for(format_args!("a {} tensor of shape {}", spec.dtype, spec.shape), spec)
+    }
+
+    /// Memory for kernels to work in.
+    pub(crate) fn allocate_workspace(&self, bytes: usize) -> Result<Buffer> {
+        let what = "the workspace";
+        let spec =
+            Spec::new([bytes], DType::U8).map_err(|_| self.0.ledger.borrow().out_of_memory(what, bytes))?;
+        let buffer = self.allocate_for(what, spec)?;
+        buffer.describe(self.origin(), Some("workspace".into()));
+        Ok(buffer)
+    }
+
+    fn allocate_for(&self, what: impl fmt::Display, spec: Spec) -> Result<Buffer> {
+        let (mut ledger, bytes) = (self.0.ledger.borrow_mut(), spec.bytes());
+        let address = match bytes {
+            0 => Some(core::ptr::without_provenance_mut(crate::backend::ALIGNMENT)),
+            _ if ledger.has_room_for(bytes) => self.0.backend.allocate(bytes),
+            _ => None,
+        };
+        let address = address.ok_or_else(|| ledger.out_of_memory(what, bytes))?;
+        Ok(Buffer { engine: self.clone(), key: ledger.enter(spec, self.origin()), address, bytes })
+    }
+
+    /// Adds `op` to a model's graph, records it, or runs it, as the inputs and the moment demand.
+    pub(crate) fn apply_all(&self, op: impl Into<Op>, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        let op = op.into();
+        inputs.iter().try_for_each(|input| self.check_owns(input.engine()))?;
+        #[cfg(feature = "nn")]
+        if inputs.iter().any(|input| input.is_symbolic()) {
+            return crate::nn::symbol::apply_op(op, inputs);
+        }
+        let input_specs: Vec<Spec> = inputs.iter().map(|input| input.spec()).collect();
+        let specs = op.outputs(&input_specs)?;
+        let outputs = if let Op::Reshape(_) = op {
+            alloc::vec![Tensor::new(self, specs[0], inputs[0].storage().clone())]
+        } else if let Some(recording) = self.0.recording.borrow_mut().as_mut() {
+            recording.push(self, op.clone(), inputs, &specs)?
+        } else {
+            self.run(&Work::single(&op, &input_specs, &specs), inputs, &specs)?
+        };
+        if let Some(tape) = self.0.tape.borrow_mut().as_mut() {
+            tape.note(op, inputs, &outputs);
+        }
+        Ok(outputs)
+    }
+
+    /// [`apply_all`](Self::apply_all), keeping the first output.
+    pub(crate) fn apply(&self, op: impl Into<Op>, inputs: &[&Tensor]) -> Result<Tensor> {
+        Ok(self.apply_all(op, inputs)?.swap_remove(0))
+    }
+
+    fn run(&self, work: &Work, inputs: &[&Tensor], specs: &[Spec]) -> Result<Vec<Tensor>> {
+        let inputs = inputs.iter().map(|input| Ok(input.buffer()?.address)).collect::<Result<Vec<_>>>()?;
+        let buffers = specs.iter().map(|&spec| self.allocate(spec)).collect::<Result<Vec<_>>>()?;
+        if buffers.iter().any(|buffer| buffer.bytes > 0) {
+            let outputs: Vec<Address> = buffers.iter().map(|buffer| buffer.address).collect();
+            let kernel = self.0.backend.prepare(work);
+            let scratch = Some(kernel.scratch_bytes()).filter(|&bytes| bytes > 0);
+            let scratch = scratch.map(|bytes| self.allocate_workspace(bytes)).transpose()?;
+            let scratch_address = scratch.as_ref().map_or(core::ptr::null_mut(), |buffer| buffer.address);
+            // SAFETY: the inputs are alive and match `work`; the outputs and scratch were just made for it.
+            unsafe { kernel.run(&inputs, &outputs, scratch_address) }?;
+        }
+        let tensors = buffers.into_iter().zip(specs);
+        Ok(tensors.map(|(buffer, &spec)| Tensor::new(self, spec, Storage::Buffer(Rc::new(buffer)))).collect())
+    }
+}
+
+impl PartialEq for Engine {
+    fn eq(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Engine").field(&self.memory()).finish()
+    }
+}
+
+/// Runs `body` with `value` in `slot`, and puts back what was there even if `body` panics.
+/// Returns the result and what `body` left in the slot.
+pub(crate) fn with_slot<T, R>(
+    slot: &RefCell<Option<T>>,
+    value: Option<T>,
+    body: impl FnOnce() -> R,
+) -> (R, Option<T>) {
+    struct Restore<'a, T>(&'a RefCell<Option<T>>, Option<T>);
+    impl<T> Drop for Restore<'_, T> {
+        fn drop(&mut self) {
+            self.0.replace(self.1.take());
+        }
+    }
+    let _restore = Restore(slot, slot.replace(value));
+    (body(), slot.take())
+}
+
+/// Device memory with one entry in the ledger. Dropping it gives the memory back.
+pub(crate) struct Buffer {
+    engine: Engine,
+    key: DefaultKey,
+    pub address: Address,
+    pub bytes: usize,
+}
+
+impl Buffer {
+    pub fn describe(&self, origin: Origin, label: Option<Rc<str>>) {
+        self.engine.0.ledger.borrow_mut().describe(self.key, origin, label);
+    }
+
+    /// The address of `bytes` bytes at `offset`. Callers have checked the range, so a miss is a bug.
+    fn range(&self, offset: usize, bytes: usize) -> Address {
+        assert!(offset <= self.bytes && bytes <= self.bytes - offset);
+        self.address.wrapping_add(offset)
+    }
+
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        // SAFETY: `range` keeps the copy inside the buffer.
+        unsafe { self.engine.0.backend.upload(bytes, self.range(offset, bytes.len())) }
+    }
+
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: `range` keeps the copy inside the buffer, and a buffer is written before it is shared.
+        unsafe { self.engine.0.backend.download(self.range(offset, bytes.len()), bytes) }
+    }
+
+    pub fn copy_from(&self, offset: usize, source: &Self, source_offset: usize, bytes: usize) -> Result<()> {
+        assert!(self.key != source.key);
+        // SAFETY: `range` keeps the copy inside both buffers, which are distinct.
+        unsafe {
+            self.engine.0.backend.copy(source.range(source_offset, bytes), self.range(offset, bytes), bytes)
+        }
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        if self.bytes > 0 {
+            // SAFETY: the buffer came from this backend and has no other owner.
+            unsafe { self.engine.0.backend.free(self.address, self.bytes) };
+        }
+        self.engine.0.ledger.borrow_mut().remove(self.key);
+    }
+}

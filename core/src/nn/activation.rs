@@ -1,0 +1,84 @@
+//! Keras's activation functions.
+
+use crate::{
+    Result, Tensor,
+    config::{Setting, Value, choose},
+};
+
+macro_rules! activations {
+    (|$x:ident| $(#[doc = $doc:literal] $variant:ident $name:literal => $body:expr,)+) => {
+        /// An activation function. It also converts into a [`Layer`](super::Layer) of its own.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum Activation {
+            $(#[doc = $doc] $variant,)+
+        }
+
+        impl Activation {
+            /// Every activation, with its name in Keras.
+            pub const ALL: &[(&str, Self)] = &[$(($name, Self::$variant)),+];
+
+            /// Its name in Keras.
+            pub fn name(self) -> &'static str {
+                Self::ALL[self as usize].0
+            }
+
+            /// The function of `x`.
+            pub fn apply(self, $x: &Tensor) -> Result<Tensor> {
+                match self {
+                    $(Self::$variant => $body,)+
+                }
+            }
+        }
+    };
+}
+
+activations! { |x|
+    /// `x` itself.
+    Linear "linear" => Ok(x.clone()),
+    /// `max(x, 0)`
+    Relu "relu" => x.relu(),
+    /// `min(max(x, 0), 6)`
+    Relu6 "relu6" => x.relu()?.minimum(6),
+    /// `x` above zero, and `0.2 * x` elsewhere.
+    LeakyRelu "leaky_relu" => x.greater_equal(0)?.select(x, x.mul(0.2)?),
+    /// `x` above zero, and `exp(x) - 1` elsewhere.
+    Elu "elu" => x.elu(),
+    /// The scaled ELU that keeps activations normalised.
+    Selu "selu" => x.selu(),
+    /// `x` times the normal distribution's probability of being below `x`.
+    Gelu "gelu" => x.mul(0.5)? * x.mul(core::f64::consts::FRAC_1_SQRT_2)?.erf()?.add(1.0)?,
+    /// `x * sigmoid(x)`, also called swish.
+    Silu "silu" => x * x.sigmoid()?,
+    /// `x * tanh(softplus(x))`
+    Mish "mish" => x * x.softplus()?.tanh()?,
+    /// `1 / (1 + exp(-x))`
+    Sigmoid "sigmoid" => x.sigmoid(),
+    /// `x / 6 + 0.5`, kept between 0 and 1.
+    HardSigmoid "hard_sigmoid" => x.add(3.0)?.clip(0.0, 6.0)? / 6.0,
+    /// The hyperbolic tangent.
+    Tanh "tanh" => x.tanh(),
+    /// `log(1 + exp(x))`
+    Softplus "softplus" => x.softplus(),
+    /// `x / (1 + |x|)`
+    Softsign "softsign" => x / x.abs()?.add(1.0)?,
+    /// `exp(x)`
+    Exponential "exponential" => x.exp(),
+    /// Probabilities along the last axis.
+    Softmax "softmax" => x.softmax(-1),
+    /// Their logarithms.
+    LogSoftmax "log_softmax" => x.log_softmax(-1),
+}
+
+impl Setting for Activation {
+    fn from_value(value: &Value) -> Result<Self> {
+        match value {
+            Value::None => Ok(Self::Linear),
+            _ => choose("activation", value, &[Self::ALL, &[("swish", Self::Silu)]].concat()),
+        }
+    }
+
+    fn to_value(&self) -> Value {
+        Value::Text(self.name().into())
+    }
+}

@@ -1,0 +1,239 @@
+//! Where a weight's first values come from.
+
+use alloc::rc::Rc;
+use core::fmt;
+
+use super::layer::snake_case;
+use crate::{
+    DType, Distribution, Engine, Result, Shape, Spec, Tensor, Variable,
+    config::{Class, Described, Family, Setting, Value, by_name},
+};
+
+/// Any of the classes in this module.
+#[derive(Clone)]
+pub struct Initializer(Rc<dyn Scheme>);
+
+trait Scheme: Described {
+    fn own_seed(&self) -> Option<u64> {
+        None
+    }
+
+    fn values(&self, engine: &Engine, shape: Shape, seed: u64) -> Result<Tensor>;
+}
+
+impl Initializer {
+    fn of(scheme: impl Scheme + 'static) -> Self {
+        Self(Rc::new(scheme))
+    }
+
+    /// A `float32` tensor of first values.
+    pub fn sample(&self, engine: &Engine, shape: impl AsRef<[usize]>) -> Result<Tensor> {
+        self.seeded(engine)?(engine, Spec::new(shape, DType::F32)?.shape)
+    }
+
+    /// Fixes the seed now, so that the values do not depend on when they are made.
+    pub(super) fn seeded(
+        &self,
+        engine: &Engine,
+    ) -> Result<impl Fn(&Engine, Shape) -> Result<Tensor> + use<>> {
+        self.0.check()?;
+        let (scheme, seed) = (self.0.clone(), self.0.own_seed().unwrap_or_else(|| engine.next_seed()));
+        Ok(move |engine: &Engine, shape| scheme.values(engine, shape, seed))
+    }
+
+    pub(super) fn variable(&self, engine: &Engine, spec: Spec) -> Result<Variable> {
+        let values = self.seeded(engine)?;
+        Ok(Variable::deferred(engine, spec, move |engine| values(engine, spec.shape)))
+    }
+}
+
+impl Family for Initializer {
+    const NAME: &'static str = "initializer";
+    const CLASSES: &'static [Class] = &[
+        Zeros::CLASS,
+        Ones::CLASS,
+        Constant::CLASS,
+        RandomUniform::CLASS,
+        RandomNormal::CLASS,
+        TruncatedNormal::CLASS,
+        GlorotUniform::CLASS,
+        GlorotNormal::CLASS,
+        HeUniform::CLASS,
+        HeNormal::CLASS,
+        LecunUniform::CLASS,
+        LecunNormal::CLASS,
+        Orthogonal::CLASS,
+    ];
+}
+
+impl Setting for Initializer {
+    fn from_value(value: &Value) -> Result<Self> {
+        by_name(value, &[("uniform", &RandomUniform::CLASS), ("normal", &RandomNormal::CLASS)])
+    }
+
+    fn to_value(&self) -> Value {
+        Value::Text(snake_case(self.0.class().name))
+    }
+}
+
+impl fmt::Debug for Initializer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.0.class().name)
+    }
+}
+
+/// A class whose every value is `$value`.
+macro_rules! constant {
+    ($doc:literal $type:ident { $($options:tt)* } $positional:literal, |$it:pat_param| $value:expr) => {
+        class! {
+            #[doc = $doc]
+            pub $type: Initializer () { $($options)* }
+            positional: $positional, unimplemented: []
+        }
+
+        impl Scheme for $type {
+            fn values(&self, engine: &Engine, shape: Shape, _: u64) -> Result<Tensor> {
+                let $it = self;
+                engine.full(shape, $value, DType::F32)
+            }
+        }
+    };
+}
+
+constant!(" All zeros." Zeros {} 0, |_| 0.0);
+constant!(" All ones." Ones {} 0, |_| 1.0);
+constant!(" One value everywhere." Constant {
+    /// That value.
+    value: f64 = 0.0,
+} 1, |it| it.value);
+
+/// A class with a `seed` after its other options.
+macro_rules! random {
+    ($doc:literal $type:ident { $($options:tt)* } $positional:literal, $values:expr) => {
+        class! {
+            #[doc = $doc]
+            pub $type: Initializer () {
+                $($options)*
+                /// Makes the values the same on every use. By default they follow the engine's seed.
+                seed: Option<u64> = None,
+            }
+            positional: $positional, unimplemented: []
+        }
+
+        impl Scheme for $type {
+            fn own_seed(&self) -> Option<u64> {
+                self.seed
+            }
+
+            fn values(&self, engine: &Engine, shape: Shape, seed: u64) -> Result<Tensor> {
+                let values: fn(&Self, Draw) -> Result<Tensor> = $values;
+                values(self, Draw { engine, shape, seed })
+            }
+        }
+    };
+}
+
+random!(" Uniform between two bounds." RandomUniform {
+    /// The lower bound.
+    minval: f64 = -0.05,
+    /// The upper bound.
+    maxval: f64 = 0.05,
+} 3, |it, draw| draw.from(Distribution::Uniform { low: it.minval, high: it.maxval }));
+
+random!(" Normal." RandomNormal {
+    /// The centre.
+    mean: f64 = 0.0,
+    /// The standard deviation.
+    stddev: f64 = 0.05 => AT_LEAST_ZERO,
+} 3, |it, draw| draw.from(Distribution::Normal { mean: it.mean, stddev: it.stddev }));
+
+random!(" Normal, cut off at two standard deviations." TruncatedNormal {
+    /// The centre.
+    mean: f64 = 0.0,
+    /// The standard deviation before the cut.
+    stddev: f64 = 0.05 => AT_LEAST_ZERO,
+} 3, |it, draw| draw.from(Distribution::TruncatedNormal { mean: it.mean, stddev: it.stddev }));
+
+random!(" Uniform with variance `2 / (fan_in + fan_out)`." GlorotUniform {} 1, |_, draw| draw.uniform(draw.glorot()));
+random!(" Truncated normal with variance `2 / (fan_in + fan_out)`." GlorotNormal {} 1, |_, draw| draw.normal(draw.glorot()));
+random!(" Uniform with variance `2 / fan_in`." HeUniform {} 1, |_, draw| draw.uniform(2.0 / draw.fans().0));
+random!(" Truncated normal with variance `2 / fan_in`." HeNormal {} 1, |_, draw| draw.normal(2.0 / draw.fans().0));
+random!(" Uniform with variance `1 / fan_in`." LecunUniform {} 1, |_, draw| draw.uniform(1.0 / draw.fans().0));
+random!(" Truncated normal with variance `1 / fan_in`." LecunNormal {} 1, |_, draw| draw.normal(1.0 / draw.fans().0));
+
+random!(" A random matrix with orthonormal rows or columns, whichever are fewer." Orthogonal {
+    /// What the matrix is multiplied by.
+    gain: f64 = 1.0,
+} 2, |it, draw| draw.orthogonal(it.gain));
+
+/// One request for random values.
+struct Draw<'a> {
+    engine: &'a Engine,
+    shape: Shape,
+    seed: u64,
+}
+
+impl Draw<'_> {
+    fn from(&self, distribution: Distribution) -> Result<Tensor> {
+        self.engine.random_from_seed(self.shape, distribution, self.seed)
+    }
+
+    /// The number of inputs to each unit, and of outputs from each input.
+    fn fans(&self) -> (f64, f64) {
+        let (fan_in, fan_out) = match *self.shape {
+            [] => (1, 1),
+            [len] => (len, len),
+            [ref window @ .., inputs, outputs] => {
+                let taps: usize = window.iter().product();
+                (taps * inputs, taps * outputs)
+            }
+        };
+        (fan_in.max(1) as f64, fan_out.max(1) as f64)
+    }
+
+    fn glorot(&self) -> f64 {
+        2.0 / (self.fans().0 + self.fans().1)
+    }
+
+    fn uniform(&self, variance: f64) -> Result<Tensor> {
+        let limit = libm::sqrt(3.0 * variance);
+        self.from(Distribution::Uniform { low: -limit, high: limit })
+    }
+
+    fn normal(&self, variance: f64) -> Result<Tensor> {
+        /// What is left of a standard deviation of one after the cut at two.
+        const TRUNCATED_STDDEV: f64 = 0.879_625_661_034_239_8;
+        self.from(Distribution::TruncatedNormal {
+            mean: 0.0,
+            stddev: libm::sqrt(variance) / TRUNCATED_STDDEV,
+        })
+    }
+
+    /// Gram-Schmidt on normal vectors, which gives the Q of Keras's sign-corrected QR.
+    fn orthogonal(&self, gain: f64) -> Result<Tensor> {
+        let rank = self.shape.rank();
+        ensure!(rank >= 2, Shape, "an orthogonal initializer needs a matrix, not the shape {}", self.shape);
+        let [rows, columns, _] = self.shape.around(rank - 1..rank);
+        let len = rows.max(columns).max(1);
+        let mut vectors = self.from(Distribution::Normal { mean: 0.0, stddev: 1.0 })?.to_f64_vec()?;
+        for start in (0..vectors.len()).step_by(len) {
+            let (done, rest) = vectors.split_at_mut(start);
+            let vector = &mut rest[..len];
+            for other in done.chunks_exact(len) {
+                let overlap = dot(vector, other);
+                vector.iter_mut().zip(other).for_each(|(value, other)| *value -= overlap * other);
+            }
+            let norm = libm::sqrt(dot(vector, vector));
+            vector.iter_mut().for_each(|value| *value /= norm);
+        }
+        let source = |i| if rows <= columns { i } else { i % columns * rows + i / columns };
+        self.engine.tensor_from_fn(self.shape, DType::F32, |i| gain * vectors[source(i)])
+    }
+}
+
+/// With several running sums, so that it vectorises.
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    let sums = a.iter().zip(b).fold([0.0; 8], |sums, (a, b)| core::array::from_fn(|i| sums[i] + a[i] * b[i]));
+    sums.iter().sum::<f64>() + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f64>()
+}

@@ -1,0 +1,57 @@
+//! A model as a table of its layers.
+
+use alloc::{
+    format,
+    string::{String, ToString},
+    vec,
+    vec::Vec,
+};
+use core::fmt::Write;
+
+use super::{Layer, Model, layer::count};
+use crate::{Bytes, Result};
+
+impl Model {
+    /// Its layers with their output shapes and parameter counts, and the totals. This allocates no tensor.
+    pub fn summary(&self) -> Result<String> {
+        let (network, graph) = (self.network(), self.network().graph()?);
+        let mut rows = vec![["Layer (type)", "Output shape", "Params"].map(String::from)];
+        let mut seen: Vec<Layer> = Vec::new();
+        let input = self.layers().into_iter().take(1).filter(|layer| layer.class_name() == "InputLayer");
+        for (layer, output) in input.map(|layer| (layer, graph.input())).chain(graph.layers()) {
+            let params = if seen.contains(&layer) { "shared".into() } else { grouped(layer.count_params()) };
+            let name = format!("{} ({})", network.name_of(&layer).escape_debug(), layer.class_name());
+            rows.push([name, output.shape.to_string(), params]);
+            seen.push(layer);
+        }
+
+        let [a, b, c] =
+            [0, 1, 2].map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+        let rule = "-".repeat(a + b + c + 6);
+        let mut text = format!("Model: {:?}\n", self.name());
+        for (index, [name, shape, params]) in rows.iter().enumerate() {
+            let _ = writeln!(text, "{name:<a$}   {shape:<b$}   {params:>c$}");
+            if index == 0 {
+                let _ = writeln!(text, "{rule}");
+            }
+        }
+        text += &rule;
+        let (total, trainable) = (self.count_params(), count(&self.trainable_weights()));
+        for (label, params) in
+            [("Total", total), ("Trainable", trainable), ("Non-trainable", total - trainable)]
+        {
+            let _ =
+                write!(text, "\n{label} params: {} ({})", grouped(params), Bytes(params.saturating_mul(4)));
+        }
+        Ok(text)
+    }
+}
+
+/// `1234567` as `1,234,567`.
+fn grouped(number: usize) -> String {
+    if number < 1000 {
+        number.to_string()
+    } else {
+        format!("{},{:03}", grouped(number / 1000), number % 1000)
+    }
+}

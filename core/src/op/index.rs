@@ -1,0 +1,74 @@
+//! Operations steered by the values of a tensor of indices.
+//!
+//! Indices may have any type. Their kernels fail on one that is fractional or out of range.
+
+use alloc::vec::Vec;
+
+use super::{Backward, Rules, one};
+use crate::{DType, Result, Spec, Tensor};
+
+/// Picks entries of one axis; negative indices count from the end. Inputs: the tensor, the indices.
+#[derive(Clone, Debug)]
+pub(crate) struct Take(pub usize);
+
+impl Rules for Take {
+    fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        one(inputs[0].with_shape(inputs[0].shape.splice(self.0..self.0 + 1, &inputs[1].shape)?))
+    }
+
+    fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
+        let scatter = ScatterAdd { axis: self.0, len: at.inputs[0].shape()[self.0] };
+        (input == 0).then(|| at.grad()?.astype(DType::F32)?.apply_with(scatter, &[&at.inputs[1]])).transpose()
+    }
+}
+
+/// The reverse of [`Take`]: adds each entry into a zeroed axis of `len`. Inputs: the values, the indices.
+#[derive(Clone, Debug)]
+pub(crate) struct ScatterAdd {
+    pub axis: usize,
+    pub len: usize,
+}
+
+impl Rules for ScatterAdd {
+    fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        let picked = self.axis..self.axis + inputs[1].shape.rank();
+        one(inputs[0].with_shape(inputs[0].shape.splice(picked, &[self.len])?))
+    }
+}
+
+/// This many rows, from a position that is itself a tensor. Inputs: the tensor, the position.
+#[derive(Clone, Debug)]
+pub(crate) struct RowsAt(pub usize);
+
+impl Rules for RowsAt {
+    fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        let (from, start, count) = (inputs[0].shape, inputs[1].shape, self.0);
+        ensure!(start.size() == 1, Shape, "the first row must be one number, but it has shape {start}");
+        ensure!(
+            from.first().is_some_and(|&rows| count <= rows),
+            Shape,
+            "the shape {from} does not have {count} rows"
+        );
+        one(inputs[0].with_shape(from.with(0, count)?))
+    }
+
+    fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
+        if input == 1 {
+            return Ok(None);
+        }
+        let (g, len) = (at.grad()?.astype(DType::F32)?, at.inputs[0].shape()[0]);
+        let rows = g.engine().arange(0.0, self.0 as f64, 1.0, DType::I32)?.add(at.inputs[1].flatten()?)?;
+        g.apply_with(ScatterAdd { axis: 0, len }, &[&rows]).map(Some)
+    }
+}
+
+/// Turns class ids into rows of this many zeros with a single one.
+#[derive(Clone, Debug)]
+pub(crate) struct OneHot(pub usize);
+
+impl Rules for OneHot {
+    fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        ensure!(self.0 > 0, Argument, "one-hot rows need at least one class");
+        one(Spec::new([&inputs[0].shape[..], &[self.0]].concat(), DType::F32)?)
+    }
+}

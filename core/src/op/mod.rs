@@ -1,0 +1,147 @@
+//! The closed set of operations. Each has its shape rule and its gradient rule, side by side.
+//!
+//! An operation keeps what was asked (a mean over an axis, a reshape with -1) and not the sizes
+//! that it first met, so that a model's graph can apply it again at any batch size.
+
+mod elementwise;
+mod index;
+mod movement;
+mod product;
+mod random;
+mod recurrent;
+mod reduce;
+mod softmax;
+mod window;
+
+use alloc::vec::Vec;
+
+pub use elementwise::{Binary, Unary};
+pub(crate) use elementwise::{Broadcast, Elementwise, Fill, Function, Literal, SELU_ALPHA, SELU_SCALE};
+pub(crate) use index::{OneHot, RowsAt, ScatterAdd, Take};
+pub(crate) use movement::{Concatenate, Flip, Pad, Reshape, Size, Slice, Transpose};
+pub(crate) use product::MatMul;
+pub(crate) use random::Random;
+pub(crate) use recurrent::{Lstm, LstmGradient};
+pub use reduce::Reduction;
+pub(crate) use reduce::{CumulativeSum, Reduce, Sort};
+pub(crate) use softmax::{CrossEntropy, Softmax};
+pub(crate) use window::{Conv, ConvInputGradient, ConvKernelGradient, MaxPool, MaxPoolGradient};
+pub use window::{Padding, Window};
+
+use crate::{
+    DType, Result, Spec, Tensor,
+    backend::{Formula, Term},
+};
+
+trait Rules {
+    /// Checks the inputs and describes the outputs. Kernels rely on these checks.
+    fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>>;
+
+    /// The gradient with respect to one input, in ordinary operations, or `None` where it is zero.
+    /// The caller sums it over broadcast axes and gives it the input's type.
+    fn gradient(&self, _at: &Backward, _input: usize) -> Result<Option<Tensor>> {
+        Ok(None)
+    }
+}
+
+/// One application of an operation, as the backward pass meets it.
+pub(crate) struct Backward<'a> {
+    pub inputs: &'a [Tensor],
+    pub outputs: &'a [Tensor],
+    /// The gradient of each output that has one.
+    pub upstream: &'a [Option<Tensor>],
+    /// The gradients already worked out for earlier inputs.
+    pub earlier: &'a [Option<Tensor>],
+}
+
+impl Backward<'_> {
+    /// The gradient of the first output, which for most operations is the only one.
+    fn grad(&self) -> Result<Tensor> {
+        self.upstream[0].clone().map_or_else(|| self.outputs[0].zeros_like(), Ok)
+    }
+}
+
+macro_rules! operations {
+    ($($name:ident),+ $(,)?) => {
+        #[derive(Clone, Debug)]
+        pub(crate) enum Op {
+            $($name($name)),+
+        }
+
+        $(impl From<$name> for Op {
+            fn from(op: $name) -> Self {
+                Self::$name(op)
+            }
+        })+
+
+        impl Op {
+            fn rules(&self) -> &dyn Rules {
+                match self {
+                    $(Self::$name(op) => op),+
+                }
+            }
+        }
+    };
+}
+
+operations! {
+    Elementwise, Broadcast, Fill,
+    Reshape, Transpose, Slice, Flip, Pad, Concatenate,
+    Take, ScatterAdd, RowsAt, OneHot,
+    Reduce, CumulativeSum, Sort,
+    Softmax, CrossEntropy,
+    MatMul,
+    Conv, ConvInputGradient, ConvKernelGradient, MaxPool, MaxPoolGradient,
+    Lstm, LstmGradient,
+    Random,
+}
+
+impl Op {
+    pub fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        self.rules().outputs(inputs)
+    }
+
+    pub fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
+        self.rules().gradient(at, input)
+    }
+
+    /// Whether it runs as part of a [`Formula`].
+    pub fn is_elementwise(&self) -> bool {
+        matches!(self, Self::Elementwise(_) | Self::Broadcast(_) | Self::Fill(_))
+    }
+
+    /// Whether a [`Formula`] can take its result tile by tile.
+    pub fn feeds_formulas(&self) -> bool {
+        matches!(self, Self::MatMul(_) | Self::Conv(_) | Self::ConvInputGradient(_))
+    }
+
+    /// Whether this elementwise operation needs more digits than `f32` has.
+    pub fn is_integer(&self, inputs: &[Spec], output: DType) -> bool {
+        match self {
+            Self::Elementwise(op) if output == DType::Bool => op.operand_type(inputs) == DType::I32,
+            _ => output == DType::I32,
+        }
+    }
+
+    /// An upper bound on the constant terms that this elementwise operation writes.
+    pub fn literal_count(&self) -> usize {
+        match self {
+            Self::Elementwise(op) if op.function == Function::Cast(DType::Bool) => 1,
+            Self::Elementwise(op) => op.literals.iter().flatten().count(),
+            _ => 0,
+        }
+    }
+
+    /// Writes this elementwise operation into `formula`, given the terms of its inputs.
+    pub fn write_terms(&self, formula: &mut Formula, inputs: &[Spec], arguments: &[usize]) -> usize {
+        match self {
+            Self::Elementwise(op) => op.write_terms(formula, inputs, arguments),
+            Self::Fill(fill) => formula.push(Term::Constant(fill.spec.dtype.round(fill.value))),
+            _ => arguments[0],
+        }
+    }
+}
+
+fn one(spec: Spec) -> Result<Vec<Spec>> {
+    Ok(alloc::vec![spec])
+}

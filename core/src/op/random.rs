@@ -1,0 +1,48 @@
+//! Random numbers as a function of a key and a position, so any split of the work gives the same bits.
+
+use alloc::vec::Vec;
+
+use super::{Rules, one};
+use crate::{DType, Distribution, Result, Shape, Spec};
+
+/// An optional `int32` input is a count of draws, mixed into the seed so that a plan gives new
+/// numbers each time that it runs.
+#[derive(Clone, Debug)]
+pub(crate) struct Random {
+    pub distribution: Distribution,
+    pub shape: Shape,
+    pub seed: u64,
+}
+
+impl Rules for Random {
+    fn outputs(&self, _: &[Spec]) -> Result<Vec<Spec>> {
+        let finite = |a: f64, b: f64| (a as f32).is_finite() && (b as f32).is_finite();
+        let dtype = match self.distribution {
+            Distribution::Uniform { low, high } => {
+                ensure!(
+                    finite(low, high - low) && low <= high,
+                    Argument,
+                    "uniform numbers need finite bounds in order, not {low} and {high}"
+                );
+                DType::F32
+            }
+            Distribution::Normal { mean, stddev } | Distribution::TruncatedNormal { mean, stddev } => {
+                ensure!(
+                    finite(mean, stddev) && stddev >= 0.0,
+                    Argument,
+                    "normal numbers need a finite mean and a stddev of at least 0, not {mean} and {stddev}"
+                );
+                DType::F32
+            }
+            Distribution::Integers { low, high } => {
+                ensure!(
+                    low < high,
+                    Argument,
+                    "there is no integer from {low} up to, but not including, {high}"
+                );
+                DType::I32
+            }
+        };
+        one(Spec::new(self.shape, dtype)?)
+    }
+}

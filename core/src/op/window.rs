@@ -1,0 +1,166 @@
+//! Operations that slide a window over `float32` images of shape `[batch, height, width, channels]`.
+
+use alloc::vec::Vec;
+
+use super::{Backward, Rules, one};
+use crate::{Result, Shape, Spec, Tensor};
+
+/// What a window does at the edge of an image.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Padding {
+    /// It stays inside, so the output shrinks.
+    #[default]
+    Valid,
+    /// It overhangs, so that a stride of one keeps the size. An odd overhang is larger at the end.
+    Same,
+}
+
+/// How a window moves over an image. Pairs are `[down, across]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Window {
+    pub(crate) size: [usize; 2],
+    pub(crate) strides: [usize; 2],
+    pub(crate) dilation: [usize; 2],
+    pub(crate) padding: Padding,
+}
+
+impl Window {
+    /// A window that moves one pixel at a time and stays inside the image.
+    pub fn new(size: [usize; 2]) -> Self {
+        Self { size, strides: [1, 1], dilation: [1, 1], padding: Padding::Valid }
+    }
+
+    /// Sets how far it moves.
+    #[must_use]
+    pub fn strides(self, strides: [usize; 2]) -> Self {
+        Self { strides, ..self }
+    }
+
+    /// Sets the distance between the pixels that it reads.
+    #[must_use]
+    pub fn dilation(self, dilation: [usize; 2]) -> Self {
+        Self { dilation, ..self }
+    }
+
+    /// Sets what it does at the edges.
+    #[must_use]
+    pub fn padding(self, padding: Padding) -> Self {
+        Self { padding, ..self }
+    }
+
+    /// The pixels from its first to its last, along `axis`.
+    pub(crate) fn span(&self, axis: usize) -> usize {
+        (self.size[axis] - 1) * self.dilation[axis] + 1
+    }
+
+    /// The number of positions along `axis` of an image `len` long, and the overhang before the first.
+    pub(crate) fn place(&self, axis: usize, len: usize) -> (usize, usize) {
+        let (span, stride) = (self.span(axis), self.strides[axis]);
+        match self.padding {
+            Padding::Valid => ((len - span) / stride + 1, 0),
+            Padding::Same => {
+                let positions = len.div_ceil(stride);
+                (positions, ((positions - 1) * stride + span).saturating_sub(len) / 2)
+            }
+        }
+    }
+
+    /// The shape that sliding over `images` gives.
+    fn slide(&self, images: &Shape, channels: Option<usize>) -> Result<Shape> {
+        const MOST: usize = 1 << 15;
+        for (name, pair) in [("size", self.size), ("strides", self.strides), ("dilation", self.dilation)] {
+            ensure!(
+                pair.iter().all(|n| (1..=MOST).contains(n)),
+                Argument,
+                "a window's {name} must be from 1 to {MOST}, not {pair:?}"
+            );
+        }
+        let [batch, height, width, depth] = **images else {
+            bail!(Shape, "images must have shape [batch, height, width, channels], not {images}";
+                "for images with no channel axis, use expand_dims(-1)");
+        };
+        let least = if self.padding == Padding::Valid { [self.span(0), self.span(1)] } else { [1, 1] };
+        ensure!(height >= least[0] && width >= least[1] && depth > 0, Shape,
+            "a window spanning {:?} does not fit in images of shape {images}", [self.span(0), self.span(1)];
+            "use padding \"same\", a smaller window, or fewer layers that shrink the image");
+        Shape::new([batch, self.place(0, height).0, self.place(1, width).0, channels.unwrap_or(depth)])
+    }
+}
+
+/// Cross-correlation. Inputs: images, and a kernel of shape `[height, width, channels, filters]`.
+#[derive(Clone, Debug)]
+pub(crate) struct Conv(pub Window);
+
+impl Rules for Conv {
+    fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        let (images, kernel, [height, width]) = (inputs[0].shape, inputs[1].shape, self.0.size);
+        let shape = self.0.slide(&images, kernel.last().copied())?;
+        ensure!(
+            kernel == [height, width, images[3], shape[3]] && shape[3] > 0,
+            Shape,
+            "images of shape {images} need a kernel of shape [{height}, {width}, {}, filters], not {kernel}",
+            images[3]
+        );
+        one(inputs[0].with_shape(shape))
+    }
+
+    fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
+        let (g, images, kernel) = (at.grad()?, &at.inputs[0], &at.inputs[1]);
+        match input {
+            0 => g.apply_with(ConvInputGradient { window: self.0, images: images.shape() }, &[kernel]),
+            _ => images.apply_with(ConvKernelGradient(self.0), &[&g]),
+        }
+        .map(Some)
+    }
+}
+
+/// Inputs: the gradient of a [`Conv`]'s output, and its kernel.
+#[derive(Clone, Debug)]
+pub(crate) struct ConvInputGradient {
+    pub window: Window,
+    pub images: Shape,
+}
+
+impl Rules for ConvInputGradient {
+    fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        one(inputs[0].with_shape(self.images))
+    }
+}
+
+/// Inputs: a [`Conv`]'s images, and the gradient of its output.
+#[derive(Clone, Debug)]
+pub(crate) struct ConvKernelGradient(pub Window);
+
+impl Rules for ConvKernelGradient {
+    fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        let [height, width] = self.0.size;
+        one(inputs[0].with_shape(Shape::new([height, width, inputs[0].shape[3], inputs[1].shape[3]])?))
+    }
+}
+
+/// The largest value in each window, channel by channel.
+#[derive(Clone, Debug)]
+pub(crate) struct MaxPool(pub Window);
+
+impl Rules for MaxPool {
+    fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        ensure!(self.0.dilation == [1, 1], Argument, "a pooling window cannot be dilated");
+        one(inputs[0].with_shape(self.0.slide(&inputs[0].shape, None)?))
+    }
+
+    fn gradient(&self, at: &Backward, _: usize) -> Result<Option<Tensor>> {
+        at.inputs[0].apply_with(MaxPoolGradient(self.0), &[&at.outputs[0], &at.grad()?]).map(Some)
+    }
+}
+
+/// Sends each gradient to the first largest value of its window.
+/// Inputs: a [`MaxPool`]'s images, its output, and the gradient of that.
+#[derive(Clone, Debug)]
+pub(crate) struct MaxPoolGradient(pub Window);
+
+impl Rules for MaxPoolGradient {
+    fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        one(inputs[0])
+    }
+}

@@ -1,0 +1,168 @@
+//! Joining operations into launches: a chain of elementwise operations becomes one pass, and the
+//! product or convolution that feeds it hands over its result tile by tile.
+//!
+//! One rule does it all. Going backwards, a node joins the launch that first uses its result if
+//! that launch reads it position for position. A node only ever moves later, and never past a
+//! use, so the order stays valid.
+
+use alloc::{collections::BTreeMap, vec, vec::Vec};
+
+use super::record::{Node, Program, Source};
+use crate::{
+    DType,
+    backend::{Call, Formula, Load, Store, Term, Work},
+};
+
+/// Work for the backend, with the values that it reads and writes.
+pub(super) struct Launch {
+    pub work: Work,
+    pub inputs: Vec<usize>,
+    pub outputs: Vec<usize>,
+}
+
+impl Launch {
+    /// Whether it reads `value` only at the position that it is writing.
+    pub fn reads_in_step(&self, value: usize) -> bool {
+        let (Work::Formula(formula) | Work::Fused(_, formula)) = &self.work else { return false };
+        let (of_call, of_formula) = self.inputs.split_at(self.inputs.len() - formula.inputs.len());
+        let mut loads = of_formula.iter().zip(&formula.inputs);
+        !of_call.contains(&value)
+            && loads.all(|(&input, load)| input != value || load.spec.shape.size() == formula.len)
+    }
+}
+
+/// The nodes of one launch.
+#[derive(Default)]
+struct Group {
+    /// The operation that is not elementwise, if any.
+    call: Option<usize>,
+    /// The elementwise nodes, last first.
+    members: Vec<usize>,
+    /// Upper bounds on the size of its formula.
+    terms: usize,
+    outputs: usize,
+    accepts_more: bool,
+}
+
+/// Who reads a value, as far as the backward walk has seen. Later groups have lower numbers.
+#[derive(Clone, Copy, Default)]
+struct Readers {
+    first: Option<usize>,
+    /// The first group reads it only position for position.
+    in_step: bool,
+    /// It is needed beyond the first group.
+    escapes: bool,
+}
+
+pub(super) fn fuse(program: &Program, order: &[usize]) -> Vec<Launch> {
+    let mut groups: Vec<Group> = Vec::new();
+    let mut readers: Vec<_> = program
+        .values
+        .iter()
+        .map(|value| Readers { escapes: value.assigned_to.is_some(), ..Readers::default() })
+        .collect();
+    program.outputs.iter().for_each(|output| readers[output.value].escapes = true);
+    let mut writers = vec![None; program.variables.len()];
+
+    for &index in order.iter().rev() {
+        let node = &program.nodes[index];
+        let (elementwise, result) = (node.op.is_elementwise(), &program.values[node.outputs[0]]);
+        let integer = elementwise && node.op.is_integer(&program.input_specs(node), result.spec.dtype);
+        let Readers { first, in_step, escapes } = readers[node.outputs[0]];
+        // Its operands are new terms; its function takes the place of the load of its result.
+        let terms = if elementwise { node.inputs.len() + node.op.literal_count() } else { 0 };
+
+        let may_join = |&target: &usize| {
+            let group: &Group = &groups[target];
+            // A variable must be read before the launch that overwrites it, or in step with it.
+            let too_late = node.inputs.iter().any(|input| match program.values[input.value].source {
+                Source::Variable(variable) => writers[variable] >= Some(target + usize::from(elementwise)),
+                _ => false,
+            });
+            (group.accepts_more && in_step && !too_late && !integer)
+                && (elementwise || node.op.feeds_formulas() && group.call.is_none())
+                // Terms are `f32`, so only these types pass between them unrounded.
+                && matches!(result.spec.dtype, DType::F32 | DType::Bool)
+                && group.terms + terms <= Formula::MAX_TERMS
+                && group.outputs + usize::from(escapes) <= Formula::MAX_OUTPUTS
+        };
+        let joined = first.filter(may_join);
+        let target = joined.unwrap_or_else(|| {
+            groups.push(Group { accepts_more: elementwise && !integer, terms: 1, ..Group::default() });
+            groups.len() - 1
+        });
+        let group = &mut groups[target];
+        if elementwise {
+            group.members.push(index)
+        } else {
+            group.call = Some(index)
+        }
+        readers[node.outputs[0]].escapes |= joined.is_none();
+        group.outputs += usize::from(readers[node.outputs[0]].escapes);
+        group.terms += terms;
+
+        for &output in &node.outputs {
+            if let Some(variable) = program.values[output].assigned_to {
+                writers[variable] = Some(target);
+            }
+        }
+        for input in &node.inputs {
+            let in_step = elementwise && input.shape.size() == result.spec.shape.size();
+            let seen = &mut readers[input.value];
+            seen.escapes |= seen.first.is_some_and(|first| first != target);
+            match seen.first {
+                Some(first) if first > target => {}
+                Some(first) if first == target => seen.in_step &= in_step,
+                _ => (seen.first, seen.in_step) = (Some(target), in_step),
+            }
+        }
+    }
+    groups.iter().rev().map(|group| launch(program, group, &readers)).collect()
+}
+
+fn launch(program: &Program, group: &Group, readers: &[Readers]) -> Launch {
+    let call = group.call.map(|index| &program.nodes[index]);
+    let describe = |node: &Node| Call {
+        op: node.op.clone(),
+        inputs: program.input_specs(node),
+        outputs: node.outputs.iter().map(|&value| program.values[value].spec).collect(),
+    };
+    let mut inputs: Vec<usize> = call.iter().flat_map(|node| &node.inputs).map(|input| input.value).collect();
+    if let (Some(node), []) = (call, &group.members[..]) {
+        return Launch { work: Work::Op(describe(node)), inputs, outputs: node.outputs.clone() };
+    }
+
+    let (mut formula, first_load) = (Formula::default(), inputs.len());
+    let mut computed: BTreeMap<usize, usize> =
+        call.iter().map(|node| (node.outputs[0], formula.push(Term::Product))).collect();
+    let mut load_terms = Vec::new();
+    for node in group.members.iter().rev().map(|&index| &program.nodes[index]) {
+        let (result, specs) = (program.values[node.outputs[0]].spec, program.input_specs(node));
+        let mut arguments = Vec::with_capacity(specs.len());
+        for (input, &spec) in node.inputs.iter().zip(&specs) {
+            let load = Load::new(spec, result.shape);
+            let mut loaded = inputs[first_load..].iter().zip(&formula.inputs).zip(&load_terms);
+            let same = loaded
+                .find(|&((&value, &other), _)| value == input.value && other == load)
+                .map(|(_, term)| term);
+            arguments.push(computed.get(&input.value).or(same).copied().unwrap_or_else(|| {
+                inputs.push(input.value);
+                load_terms.push(formula.load(load));
+                formula.terms.len() - 1
+            }));
+        }
+        computed.insert(node.outputs[0], node.op.write_terms(&mut formula, &specs, &arguments));
+        formula.len = result.shape.size();
+        formula.integer = node.op.is_integer(&specs, result.dtype);
+    }
+    let mut outputs = Vec::new();
+    for (&value, &term) in computed.iter().filter(|&(&value, _)| readers[value].escapes) {
+        formula.outputs.push(Store { term, dtype: program.values[value].spec.dtype, overwrites: None });
+        outputs.push(value);
+    }
+    let work = match call {
+        Some(node) => Work::Fused(describe(node), formula),
+        None => Work::Formula(formula),
+    };
+    Launch { work, inputs, outputs }
+}

@@ -1,0 +1,143 @@
+//! Making tensors from the host's numbers, and from patterns.
+
+use alloc::{rc::Rc, vec};
+
+use super::{CHUNK, Storage};
+use crate::{
+    DType, Element, Engine, Result, Shape, Spec, Tensor,
+    dtype::{Number, for_dtype},
+    op::Fill,
+};
+
+impl Engine {
+    /// A tensor with a copy of `values`, in row-major order.
+    pub fn tensor<T: Element>(&self, shape: impl AsRef<[usize]>, values: &[T]) -> Result<Tensor> {
+        let shape = Spec::new(shape, T::DTYPE)?.shape;
+        check_count(shape, values.len())?;
+        self.tensor_with(shape, || values.iter().copied())
+    }
+
+    /// A tensor of `dtype` whose element at each row-major position is `value(position)`.
+    /// An integer type refuses a value that it cannot hold exactly.
+    pub fn tensor_from_fn(
+        &self,
+        shape: impl AsRef<[usize]>,
+        dtype: DType,
+        mut value: impl FnMut(usize) -> f64,
+    ) -> Result<Tensor> {
+        let mut fits = Ok(());
+        let values = (0..).map(|position| {
+            let value = value(position);
+            if fits.is_ok() {
+                fits = check_fits(value, dtype);
+            }
+            value
+        });
+        let tensor = for_dtype!(dtype, T => self.tensor_with(shape, || values.map(<T as Number>::from_f64)))?;
+        fits.map(|()| tensor)
+    }
+
+    /// A tensor from its little-endian bytes. Any byte but zero is a true `bool`.
+    pub fn tensor_from_bytes(
+        &self,
+        shape: impl AsRef<[usize]>,
+        dtype: DType,
+        bytes: &[u8],
+    ) -> Result<Tensor> {
+        let spec = Spec::new(shape, dtype)?;
+        ensure!(
+            bytes.len() == spec.bytes(),
+            Shape,
+            "a {spec} tensor takes {} bytes, not {}",
+            spec.bytes(),
+            bytes.len()
+        );
+        if dtype == DType::Bool {
+            return self.tensor_with(spec.shape, || bytes.iter().map(|&byte| byte != 0));
+        }
+        let buffer = self.allocate(spec)?;
+        buffer.write(0, bytes)?;
+        Ok(Tensor::new(self, spec, Storage::Buffer(Rc::new(buffer))))
+    }
+
+    /// Allocates a tensor, and only then asks for its elements, of which there must be enough.
+    pub(crate) fn tensor_with<T: Element, I: IntoIterator<Item = T>>(
+        &self,
+        shape: impl AsRef<[usize]>,
+        values: impl FnOnce() -> I,
+    ) -> Result<Tensor> {
+        let spec = Spec::new(shape, T::DTYPE)?;
+        let buffer = self.allocate(spec)?;
+        let (mut values, mut chunk) = (values().into_iter(), vec![0; CHUNK.min(buffer.bytes)]);
+        for offset in (0..buffer.bytes).step_by(CHUNK) {
+            let chunk = &mut chunk[..CHUNK.min(buffer.bytes - offset)];
+            chunk
+                .chunks_exact_mut(size_of::<T>())
+                .zip(&mut values)
+                .for_each(|(bytes, value)| value.write(bytes));
+            buffer.write(offset, chunk)?;
+        }
+        Ok(Tensor::new(self, spec, Storage::Buffer(Rc::new(buffer))))
+    }
+
+    /// One `float32` number, with no axes.
+    pub fn scalar(&self, value: f64) -> Result<Tensor> {
+        self.full([], value, DType::F32)
+    }
+
+    /// `value` everywhere.
+    pub fn full(&self, shape: impl AsRef<[usize]>, value: f64, dtype: DType) -> Result<Tensor> {
+        check_fits(value, dtype)?;
+        self.apply(Fill { spec: Spec::new(shape, dtype)?, value }, &[])
+    }
+
+    /// Zero everywhere.
+    pub fn zeros(&self, shape: impl AsRef<[usize]>, dtype: DType) -> Result<Tensor> {
+        self.full(shape, 0.0, dtype)
+    }
+
+    /// One everywhere.
+    pub fn ones(&self, shape: impl AsRef<[usize]>, dtype: DType) -> Result<Tensor> {
+        self.full(shape, 1.0, dtype)
+    }
+
+    /// The identity matrix.
+    pub fn eye(&self, size: usize, dtype: DType) -> Result<Tensor> {
+        self.tensor_from_fn([size, size], dtype, |position| f64::from(position % (size + 1) == 0))
+    }
+
+    /// From `start` in steps of `step`, up to but not including `stop`.
+    pub fn arange(&self, start: f64, stop: f64, step: f64, dtype: DType) -> Result<Tensor> {
+        let steps = libm::ceil((stop - start) / step);
+        ensure!(
+            steps.is_finite() && step.is_finite(),
+            Argument,
+            "cannot count from {start} to {stop} in steps of {step}"
+        );
+        self.tensor_from_fn([steps as isize].map(|n| n.max(0) as usize), dtype, |i| start + i as f64 * step)
+    }
+
+    /// `count` evenly spaced numbers from `start` to `stop`, both included.
+    pub fn linspace(&self, start: f64, stop: f64, count: usize, dtype: DType) -> Result<Tensor> {
+        let gaps = count.saturating_sub(1).max(1);
+        let value = |i| if i == gaps { stop } else { start + (stop - start) * i as f64 / gaps as f64 };
+        self.tensor_from_fn([count], dtype, value)
+    }
+}
+
+impl Tensor {
+    pub(crate) fn zeros_like(&self) -> Result<Self> {
+        self.engine().zeros(self.shape(), self.dtype())
+    }
+}
+
+fn check_count(shape: Shape, count: usize) -> Result<()> {
+    ensure!(shape.size() == count, Shape, "the shape {shape} takes {} values, not {count}", shape.size());
+    Ok(())
+}
+
+pub(super) fn check_fits(value: f64, dtype: DType) -> Result<()> {
+    ensure!(dtype.is_float() || dtype.round(value) == value, Argument, "{dtype} cannot hold the value {value}";
+        "use the dtype \"float32\"");
+    Ok(())
+}

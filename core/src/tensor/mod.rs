@@ -1,0 +1,212 @@
+//! The tensor: a handle to values that never change, and the ways of reading them.
+
+mod arrange;
+mod compute;
+mod create;
+mod display;
+mod network;
+mod reduce;
+
+use alloc::{rc::Rc, vec, vec::Vec};
+
+pub use compute::Operand;
+
+use crate::{
+    DType, Element, Engine, Result, Shape, Spec, Variable,
+    dtype::{Number, for_dtype},
+    engine::Buffer,
+    op::Op,
+};
+
+/// An array of numbers that never changes. Cloning copies the handle, and the memory is freed
+/// when the last handle drops.
+///
+/// The same methods work on a model's input and what is computed from it, where they add to the
+/// model, and inside [`Plan::record`](crate::Plan::record), where they add to the plan.
+///
+/// ```
+/// # use nnscript_core::prelude::*;
+/// let engine = Engine::cpu();
+/// let x = engine.tensor([2, 2], &[1.0f32, 2.0, 3.0, 4.0])?;
+/// assert_eq!(x.matmul(&x)?.add(1.0)?.to_vec::<f32>()?, [8.0, 11.0, 16.0, 23.0]);
+/// drop(x);
+/// assert_eq!(engine.memory().bytes, 0);
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tensor(Rc<State>);
+
+struct State {
+    engine: Engine,
+    /// What a tape or a recording knows it by.
+    id: u64,
+    spec: Spec,
+    storage: Storage,
+    /// The variable that it was read from, so that a model which uses it can take it as a weight.
+    #[cfg(feature = "nn")]
+    variable: alloc::rc::Weak<crate::variable::State>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Storage {
+    Buffer(Rc<Buffer>),
+    /// A value in the program that is being recorded.
+    Recorded {
+        recording: u64,
+        value: usize,
+    },
+    /// A node of a model's graph.
+    #[cfg(feature = "nn")]
+    Symbol(crate::nn::symbol::Symbol),
+}
+
+/// The bytes that pass between the host and the device at a time, when they need converting.
+const CHUNK: usize = if cfg!(target_os = "none") { 1 << 8 } else { 1 << 16 };
+
+impl Tensor {
+    pub(crate) fn new(engine: &Engine, spec: Spec, storage: Storage) -> Self {
+        Self::with_id(engine, engine.new_id(), spec, storage)
+    }
+
+    /// Another handle to what a tape may already know as `id`.
+    pub(crate) fn with_id(engine: &Engine, id: u64, spec: Spec, storage: Storage) -> Self {
+        Self(Rc::new(State::new(engine, id, spec, storage)))
+    }
+
+    pub(crate) fn read_from(variable: &Variable, id: u64, storage: Storage) -> Self {
+        Self(Rc::new(State {
+            #[cfg(feature = "nn")]
+            variable: Rc::downgrade(&variable.0),
+            ..State::new(variable.engine(), id, variable.spec(), storage)
+        }))
+    }
+
+    /// The engine that it lives on.
+    pub fn engine(&self) -> &Engine {
+        &self.0.engine
+    }
+
+    /// Its shape and type.
+    pub fn spec(&self) -> Spec {
+        self.0.spec
+    }
+
+    /// The sizes of its axes. Only a model's input and what follows from it have [`OPEN`](crate::OPEN) ones.
+    pub fn shape(&self) -> Shape {
+        self.0.spec.shape
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.0.spec.dtype
+    }
+
+    /// The number of axes.
+    pub fn rank(&self) -> usize {
+        self.0.spec.shape.rank()
+    }
+
+    /// The number of elements.
+    pub fn size(&self) -> usize {
+        self.0.spec.shape.size()
+    }
+
+    /// The only element, whatever its type.
+    pub fn item(&self) -> Result<f64> {
+        self.buffer()?;
+        ensure!(self.size() == 1, Shape, "item needs a tensor of one element, but the shape is {}", self.shape();
+            "index it or reduce it first");
+        self.element(0)
+    }
+
+    /// The elements in row-major order, converted as [`astype`](Self::astype) would.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.read_as(T::from_f64)
+    }
+
+    /// The elements in row-major order as `f64`, which holds every type exactly.
+    pub fn to_f64_vec(&self) -> Result<Vec<f64>> {
+        self.read_as(|value| value)
+    }
+
+    fn read_as<T>(&self, convert: impl Fn(f64) -> T) -> Result<Vec<T>> {
+        let (buffer, mut values) = (self.buffer()?, Vec::new());
+        ensure!(
+            values.try_reserve_exact(self.size()).is_ok(),
+            OutOfMemory,
+            "out of memory: the host has no room for a copy of a tensor of shape {}",
+            self.shape()
+        );
+        let mut chunk = vec![0; CHUNK.min(buffer.bytes)];
+        for offset in (0..buffer.bytes).step_by(CHUNK) {
+            let chunk = &mut chunk[..CHUNK.min(buffer.bytes - offset)];
+            buffer.read(offset, chunk)?;
+            let elements = chunk.chunks_exact(self.dtype().size());
+            for_dtype!(self.dtype(), E => values.extend(elements.map(|bytes| convert(E::read(bytes).to_f64()))));
+        }
+        Ok(values)
+    }
+
+    fn element(&self, index: usize) -> Result<f64> {
+        let bytes = &mut [0; 4][..self.dtype().size()];
+        self.buffer()?.read(index * bytes.len(), bytes)?;
+        Ok(for_dtype!(self.dtype(), E => E::read(bytes).to_f64()))
+    }
+
+    pub(crate) fn id(&self) -> u64 {
+        self.0.id
+    }
+
+    pub(crate) fn storage(&self) -> &Storage {
+        &self.0.storage
+    }
+
+    pub(crate) fn buffer(&self) -> Result<&Rc<Buffer>> {
+        match self.storage() {
+            Storage::Buffer(buffer) => Ok(buffer),
+            Storage::Recorded { .. } => {
+                bail!(Argument, "this {} tensor is part of a recorded plan and has no values", self.spec();
+                    "return it from the recorded function, and read it once the plan has run")
+            }
+            #[cfg(feature = "nn")]
+            Storage::Symbol(_) => {
+                bail!(Argument, "this {} tensor stands for a model's future data and has no values", self.spec();
+                    "make a Model that ends in it, and call predict")
+            }
+        }
+    }
+
+    pub(crate) fn apply(&self, op: impl Into<Op>) -> Result<Self> {
+        self.engine().apply(op, &[self])
+    }
+
+    pub(crate) fn apply_with(&self, op: impl Into<Op>, others: &[&Self]) -> Result<Self> {
+        self.engine().apply(op, &[&[self], others].concat())
+    }
+}
+
+#[cfg(feature = "nn")]
+impl Tensor {
+    /// Whether it is a model's input or computed from one, and so has no values.
+    pub fn is_symbolic(&self) -> bool {
+        matches!(self.storage(), Storage::Symbol(_))
+    }
+
+    /// The variable whose current value this is.
+    pub(crate) fn variable(&self) -> Option<Variable> {
+        self.0.variable.upgrade().map(Variable).filter(|variable| variable.version() == self.id())
+    }
+}
+
+impl State {
+    fn new(engine: &Engine, id: u64, spec: Spec, storage: Storage) -> Self {
+        Self {
+            engine: engine.clone(),
+            id,
+            spec,
+            storage,
+            #[cfg(feature = "nn")]
+            variable: alloc::rc::Weak::new(),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! Watching and steering a fit.
+
+use alloc::rc::Rc;
+
+use super::{Compiled, Logs, score::Totals};
+use crate::{Result, nn::Model};
+
+/// A moment in a fit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Event {
+    TrainBegin,
+    EpochBegin,
+    BatchBegin,
+    BatchEnd,
+    /// After the epoch's validation.
+    EpochEnd,
+    TrainEnd,
+}
+
+/// Something that [`fit`](Model::fit) tells of each [`Event`]. An error from it ends the fit.
+pub trait Callback {
+    /// Called at each event. It may use the model that is being fitted.
+    fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()>;
+}
+
+impl<C: Callback + ?Sized> Callback for &mut C {
+    fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
+        (**self).on(event, progress)
+    }
+}
+
+/// Where a fit stands.
+#[non_exhaustive]
+pub struct Progress {
+    /// The model that is being fitted.
+    pub model: Model,
+    /// The current epoch, counted from 0.
+    pub epoch: usize,
+    /// The epoch that the fit ends before.
+    pub epochs: usize,
+    /// The current batch of the epoch, counted from 0.
+    pub step: usize,
+    /// The batches in an epoch.
+    pub steps: usize,
+    pub(super) compiled: Rc<Compiled>,
+    pub(super) totals: Rc<Totals>,
+    /// What is logged beside the training averages.
+    pub(super) extra: Logs,
+}
+
+impl Progress {
+    /// The epoch's averages so far, with the validation results once it has ended.
+    /// This reads from the device, so ask only when the numbers are needed.
+    pub fn logs(&self) -> Result<Logs> {
+        let mut logs = self.totals.averages()?;
+        self.extra.iter().for_each(|(name, value)| logs.set(name, value));
+        Ok(logs)
+    }
+
+    /// Adds a number to this epoch's logs, and so to the history.
+    pub fn log(&mut self, name: &str, value: f64) {
+        self.extra.set(name, value);
+    }
+
+    /// Ends the fit after the current batch, and that epoch's validation.
+    pub fn stop(&self) {
+        self.compiled.stopping.set(true);
+    }
+}
+
+/// Sets the learning rate at the start of each epoch to `schedule(epoch, current rate)`, and logs it.
+#[derive(Clone, Debug)]
+pub struct LearningRateScheduler<F>(pub F);
+
+impl<F: FnMut(usize, f64) -> Result<f64>> Callback for LearningRateScheduler<F> {
+    fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
+        let optimizer = progress.compiled.optimizer.clone();
+        match event {
+            Event::EpochBegin => {
+                optimizer.set_learning_rate(self.0(progress.epoch, optimizer.learning_rate()?)?)?
+            }
+            Event::EpochEnd => progress.log("learning_rate", optimizer.learning_rate()?),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// Calls a closure at one kind of event.
+pub(super) struct Lambda<F>(pub Event, pub F);
+
+impl<F: FnMut(&mut Progress) -> Result<()>> Callback for Lambda<F> {
+    fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
+        if event == self.0 { self.1(progress) } else { Ok(()) }
+    }
+}
