@@ -12,7 +12,7 @@ use crate::{
     DType, LiveTensor, Memory, Origin, Result, Spec, Tensor, Threads,
     autodiff::Tape,
     backend::{Address, Backend, Work},
-    cpu::Cpu,
+    cpu::{Cpu, Isa},
     ledger::Ledger,
     op::Op,
     plan::Recording,
@@ -42,13 +42,13 @@ pub(crate) struct State {
 impl Engine {
     /// An engine that computes on the calling thread.
     pub fn cpu() -> Self {
-        Self::new(Box::new(Cpu::new(None)))
+        Self::new(Box::new(Cpu::new(Isa::detect(), None)))
     }
 
     /// An engine that spreads large operations over the host's threads.
     /// Results have the same bits however many there are.
     pub fn cpu_with_threads(threads: impl Threads + 'static) -> Self {
-        Self::new(Box::new(Cpu::new(Some(Box::new(threads)))))
+        Self::new(Box::new(Cpu::new(Isa::detect(), Some(Box::new(threads)))))
     }
 
     pub(crate) fn new(backend: Box<dyn Backend>) -> Self {

@@ -76,13 +76,19 @@ impl Window {
                 "a window's {name} must be from 1 to {MOST}, not {pair:?}"
             );
         }
+        let spans = [self.span(0), self.span(1)];
+        ensure!(
+            spans[0].max(spans[1]) <= MOST,
+            Argument,
+            "a dilated window may span at most {MOST} pixels, not {spans:?}"
+        );
         let [batch, height, width, depth] = **images else {
             bail!(Shape, "images must have shape [batch, height, width, channels], not {images}";
                 "for images with no channel axis, use expand_dims(-1)");
         };
-        let least = if self.padding == Padding::Valid { [self.span(0), self.span(1)] } else { [1, 1] };
+        let least = if self.padding == Padding::Valid { spans } else { [1, 1] };
         ensure!(height >= least[0] && width >= least[1] && depth > 0, Shape,
-            "a window spanning {:?} does not fit in images of shape {images}", [self.span(0), self.span(1)];
+            "a window spanning {spans:?} does not fit in images of shape {images}";
             "use padding \"same\", a smaller window, or fewer layers that shrink the image");
         Shape::new([batch, self.place(0, height).0, self.place(1, width).0, channels.unwrap_or(depth)])
     }

@@ -1,0 +1,318 @@
+//! Direct convolution, and its gradient with respect to the images, which is a convolution too.
+//!
+//! A task takes a band of lines of one image, pads it if it must, and runs the panel kernel with a
+//! pixel for a row and the window's taps for runs. Nothing is unfolded.
+
+use alloc::{vec, vec::Vec};
+use core::ops::Range;
+
+use super::{
+    Isa, Machine, Operands, Routine,
+    formula::{Program, Session},
+    padded,
+    panel::{self, Matrix, Product, Rows, Run},
+    part_mut,
+};
+use crate::{Result, Shape, Window, backend::Call};
+
+/// The floats that a band should read or write, at most, to stay in cache.
+const BAND: usize = if cfg!(target_os = "none") { 1 << 9 } else { 1 << 13 };
+
+/// How one axis of the target draws on the source.
+///
+/// Target position `j * phases.len() + p` reads the source at `j * step + offset`, for each tap of
+/// phase `p`. Going forwards there is one phase. Going backwards there is one for each place in
+/// the stride, which saves multiplying by the gaps.
+pub(super) struct Axis {
+    /// Each tap's index in the kernel and its offset, by rising offset.
+    phases: Vec<Vec<(usize, isize)>>,
+    pub step: usize,
+    source_len: usize,
+    target_len: usize,
+    /// The lowest offset, and the distance from there to just past the highest.
+    lowest: isize,
+    reach: usize,
+}
+
+impl Axis {
+    pub fn forward(window: &Window, axis: usize, len: usize) -> Self {
+        let (positions, overhang) = window.place(axis, len);
+        let taps = (0..window.size[axis])
+            .map(|tap| (tap, (tap * window.dilation[axis]) as isize - overhang as isize));
+        Self::new(vec![taps.collect()], window.strides[axis], len, positions)
+    }
+
+    fn backward(window: &Window, axis: usize, len: usize) -> Self {
+        let ((positions, overhang), stride) = (window.place(axis, len), window.strides[axis] as isize);
+        let taps = |phase: usize| {
+            let distances = (0..window.size[axis])
+                .rev()
+                .map(|tap| (tap, (phase + overhang) as isize - (tap * window.dilation[axis]) as isize));
+            distances
+                .filter(|(_, distance)| distance % stride == 0)
+                .map(|(tap, distance)| (tap, distance / stride))
+                .collect()
+        };
+        Self::new((0..window.strides[axis].min(len)).map(taps).collect(), 1, positions, len)
+    }
+
+    fn new(phases: Vec<Vec<(usize, isize)>>, step: usize, source_len: usize, target_len: usize) -> Self {
+        let offsets = || phases.iter().flatten().map(|&(_, offset)| offset);
+        let (lowest, highest) = (offsets().min().unwrap_or(0), offsets().max().unwrap_or(0));
+        Self { phases, step, source_len, target_len, lowest, reach: (highest - lowest) as usize + 1 }
+    }
+
+    /// How many values `j` takes.
+    pub fn count(&self) -> usize {
+        self.target_len.div_ceil(self.phases.len())
+    }
+
+    /// The source positions that `count` values of `j` read.
+    fn span(&self, count: usize) -> usize {
+        (count - 1) * self.step + self.reach
+    }
+
+    fn overhangs(&self) -> bool {
+        self.lowest != 0 || self.span(self.count()) > self.source_len
+    }
+}
+
+/// Source images, read a band at a time with zeros around them.
+pub(super) struct Bands {
+    pub down: Axis,
+    pub across: Axis,
+    pub channels: usize,
+    /// The values of `j`, going down, in a band.
+    pub height: usize,
+    needs_padding: bool,
+}
+
+impl Bands {
+    /// `most` limits a band's height, beside the cache.
+    pub fn new([down, across]: [Axis; 2], channels: usize, most: usize) -> Self {
+        let needs_padding = down.overhangs() || across.overhangs();
+        let mut bands = Self { down, across, channels, height: 1, needs_padding };
+        // Too few pixels would waste tiles, and reread the kernel too often.
+        let least = 48usize.div_ceil(bands.across.count());
+        let height = (BAND / (bands.line_step() * bands.down.step)).min(most).max(least);
+        bands.height = bands.down.count().div_ceil(bands.down.count().div_ceil(height));
+        bands
+    }
+
+    pub fn per_image(&self) -> usize {
+        self.down.count().div_ceil(self.height)
+    }
+
+    /// The image and the values of `j` that make band `index`.
+    pub fn locate(&self, index: usize) -> (usize, Range<usize>) {
+        let first = index % self.per_image() * self.height;
+        (index / self.per_image(), first..self.down.count().min(first + self.height))
+    }
+
+    /// The floats from one line of a band to the next.
+    pub fn line_step(&self) -> usize {
+        self.channels
+            * if self.needs_padding { self.across.span(self.across.count()) } else { self.across.source_len }
+    }
+
+    pub fn scratch_len(&self) -> usize {
+        if self.needs_padding { padded(self.down.span(self.height) * self.line_step()) } else { 0 }
+    }
+
+    /// Where the lowest taps of the band's first pixel are: in the images, or in a padded copy.
+    ///
+    /// # Safety
+    /// `images` has that image, and `scratch` is this thread's and holds `scratch_len`.
+    pub unsafe fn read(
+        &self,
+        images: *const f32,
+        image: usize,
+        lines: &Range<usize>,
+        scratch: *mut f32,
+    ) -> *const f32 {
+        let (down, across, line_step) = (&self.down, &self.across, self.line_step());
+        let source_line = across.source_len * self.channels;
+        let image = images.wrapping_add(image * down.source_len * source_line);
+        let first = (lines.start * down.step) as isize + down.lowest;
+        if !self.needs_padding {
+            return image.wrapping_add(first as usize * source_line);
+        }
+        let before = (across.lowest.min(0).unsigned_abs() * self.channels).min(line_step);
+        let skipped = (across.lowest.max(0) as usize * self.channels).min(source_line);
+        let copied = (source_line - skipped).min(line_step - before);
+        for (index, line) in (0..down.span(lines.len())).zip(first..) {
+            // SAFETY: the caller's promise; the copy is clipped to both lines.
+            unsafe {
+                let to = part_mut(scratch, index * line_step, line_step);
+                if (0..down.source_len as isize).contains(&line) {
+                    to[..before].fill(0.0);
+                    to[before..][..copied].copy_from_slice(super::part(
+                        image,
+                        line as usize * source_line + skipped,
+                        copied,
+                    ));
+                    to[before + copied..].fill(0.0);
+                } else {
+                    to.fill(0.0);
+                }
+            }
+        }
+        scratch
+    }
+}
+
+pub(super) struct Conv {
+    bands: Bands,
+    images: usize,
+    /// The target's channels.
+    columns: usize,
+    /// Where each tap's matrix is in the kernel, in the order that they are packed.
+    taps: Vec<usize>,
+    /// The steps of that matrix between source channels and between target channels.
+    tap_steps: [usize; 2],
+    /// The sum for each pair of phases.
+    phases: Vec<([usize; 2], Vec<Run>)>,
+    workers: usize,
+    packed_len: usize,
+    results_len: usize,
+    epilogue: Option<Program>,
+}
+
+impl Conv {
+    pub fn forward(machine: &Machine, window: &Window, call: &Call, epilogue: Option<Program>) -> Self {
+        let axes = [0, 1].map(|axis| Axis::forward(window, axis, call.inputs[0].shape[1 + axis]));
+        Self::new(machine, axes, call, [call.inputs[1].shape[3], 1], epilogue)
+    }
+
+    pub fn backward(machine: &Machine, window: &Window, call: &Call, epilogue: Option<Program>) -> Self {
+        let axes = [0, 1].map(|axis| Axis::backward(window, axis, call.outputs[0].shape[1 + axis]));
+        Self::new(machine, axes, call, [1, call.inputs[1].shape[3]], epilogue)
+    }
+
+    fn new(
+        machine: &Machine,
+        axes: [Axis; 2],
+        call: &Call,
+        tap_steps: [usize; 2],
+        epilogue: Option<Program>,
+    ) -> Self {
+        let (kernel, target): (Shape, Shape) = (call.inputs[1].shape, call.outputs[0].shape);
+        let (channels, columns, width) = (call.inputs[0].shape[3], target[3], panel::width(machine.isa));
+        let target_band = axes[0].phases.len() * target[2] * columns;
+        let bands = Bands::new(axes, channels, BAND / target_band);
+
+        let (down, across) = (&bands.down, &bands.across);
+        let (mut taps, mut phases) = (Vec::new(), Vec::new());
+        for (row_phase, rows) in down.phases.iter().enumerate() {
+            for (column_phase, columns) in across.phases.iter().enumerate() {
+                let mut runs: Vec<Run> = Vec::new();
+                for (&(row, below), &(column, right)) in
+                    rows.iter().flat_map(|row| columns.iter().map(move |column| (row, column)))
+                {
+                    let a = (below - down.lowest) as usize * bands.line_step()
+                        + (right - across.lowest) as usize * channels;
+                    match runs.last_mut() {
+                        Some(run) if run.a + run.len == a => run.len += channels,
+                        _ => runs.push(Run { a, b: taps.len() * channels * width, len: channels }),
+                    }
+                    taps.push((row * kernel[1] + column) * kernel[2] * kernel[3]);
+                }
+                phases.push(([row_phase, column_phase], runs));
+            }
+        }
+        let products = (target[0] * down.count() * across.count()).saturating_mul(kernel.size());
+        Self {
+            images: target[0],
+            workers: machine.workers((products / width).saturating_add(target.size())),
+            packed_len: panel::packed_len(machine.isa, taps.len() * channels, columns),
+            results_len: if epilogue.is_some() { padded(bands.height * target_band) } else { 0 },
+            bands,
+            columns,
+            taps,
+            tap_steps,
+            phases,
+            epilogue,
+        }
+    }
+
+    fn worker_len(&self) -> usize {
+        self.bands.scratch_len() + self.results_len
+    }
+
+    /// # Safety
+    /// `at` holds the operands with the kernel packed, and no other thread has this band or this worker's scratch.
+    unsafe fn band(
+        &self,
+        isa: Isa,
+        at: Operands,
+        band: usize,
+        worker: usize,
+        epilogue: Option<&mut Session>,
+    ) {
+        let Bands { down, across, channels, .. } = &self.bands;
+        let (image, lines) = self.bands.locate(band);
+        let (row_phases, column_phases, target_line) =
+            (down.phases.len(), across.phases.len(), across.target_len * self.columns);
+        let target_lines = down.target_len.min(lines.end * row_phases) - lines.start * row_phases;
+        let position = (image * down.target_len + lines.start * row_phases) * target_line;
+        let packed = at.scratch.cast::<f32>();
+        // SAFETY: the caller's promise; the runs stay inside the band, and the rows inside the target.
+        unsafe {
+            let scratch = packed.add(self.packed_len + worker * self.worker_len());
+            let source = self.bands.read(at.input(0), image, &lines, scratch);
+            let target = if epilogue.is_some() {
+                scratch.add(self.bands.scratch_len())
+            } else {
+                at.output::<f32>(0).add(position)
+            };
+            for ([row_phase, column_phase], runs) in &self.phases {
+                let rows = Rows {
+                    groups: target_lines.saturating_sub(*row_phase).div_ceil(row_phases),
+                    per_group: (across.target_len - column_phase).div_ceil(column_phases),
+                    a: source,
+                    a_steps: [down.step * self.bands.line_step(), across.step * channels],
+                    c: target.wrapping_add(row_phase * target_line + column_phase * self.columns),
+                    c_steps: [row_phases * target_line, column_phases * self.columns],
+                };
+                if rows.groups > 0 {
+                    Product::packed(isa, runs, packed, self.taps.len() * channels, self.columns)
+                        .run(isa, &rows);
+                }
+            }
+            if let Some(session) = epilogue {
+                session.run(position, target_lines * target_line, target);
+            }
+        }
+    }
+}
+
+impl Routine for Conv {
+    fn scratch_bytes(&self) -> usize {
+        self.workers
+            .saturating_mul(self.worker_len())
+            .saturating_add(self.packed_len)
+            .saturating_mul(size_of::<f32>())
+    }
+
+    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+        let (isa, channels, [row_step, column_step]) = (machine.isa, self.bands.channels, self.tap_steps);
+        // SAFETY: taps have their own rows of the packed kernel, bands their own lines of the target,
+        // and workers their own scratch.
+        unsafe {
+            machine.split(self.taps.len(), 1, self.packed_len / 2, &|taps| {
+                for tap in taps {
+                    let matrix =
+                        Matrix { first: at.input::<f32>(1).add(self.taps[tap]), row_step, column_step };
+                    let to = at.scratch.cast::<f32>().add(tap * channels * panel::width(isa));
+                    panel::pack(isa, matrix, channels, self.columns, to, self.taps.len() * channels);
+                }
+            });
+            machine.parallel(self.workers, self.images * self.bands.per_image(), &|band, worker| {
+                Session::with_any(self.epilogue.as_ref(), isa, at.of_epilogue(), |epilogue| {
+                    self.band(isa, at, band, worker, epilogue)
+                });
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,171 @@
+//! The gradient of a convolution with respect to its kernel.
+//!
+//! It is the panel kernel with a weight's place in the window for a row, summing over the pixels
+//! of a band. The bands are dealt to a number of partial sums that depends only on the shapes.
+
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use super::{
+    Isa, Machine, Operands, Routine,
+    conv::{Axis, Bands},
+    machine::portion,
+    padded,
+    panel::{self, Matrix, Product, Rows, Run},
+    part, part_mut,
+};
+use crate::{Result, Window, backend::Call};
+
+/// The pixels whose gradients, one panel wide, fit in a first-level cache beside their inputs.
+const BAND_PIXELS: usize = 192;
+
+/// The partial sums together take at most this many floats, unless there is only one.
+const PARTIALS_LEN: usize = if cfg!(target_os = "none") { 0 } else { 1 << 18 };
+const MOST_TASKS: usize = 32;
+
+pub(super) struct KernelGradient {
+    bands: Bands,
+    band_count: usize,
+    window: Window,
+    filters: usize,
+    /// One for each line of a band.
+    runs: Vec<Run>,
+    /// A task is one partial sum for one chunk of the filters.
+    partials: usize,
+    chunk_filters: usize,
+    workers: usize,
+    kernel_len: usize,
+    packed_len: usize,
+}
+
+impl KernelGradient {
+    pub fn new(machine: &Machine, window: &Window, call: &Call) -> Self {
+        let (images, gradient, kernel_len) =
+            (call.inputs[0].shape, call.inputs[1].shape, call.outputs[0].shape.size());
+        let axes = [0, 1].map(|axis| Axis::forward(window, axis, images[1 + axis]));
+        let bands = Bands::new(axes, images[3], BAND_PIXELS / gradient[2]);
+        let (band_count, filters, width) =
+            (images[0] * bands.per_image(), gradient[3], panel::width(machine.isa));
+        let line = |line| Run {
+            a: line * bands.down.step * bands.line_step(),
+            b: line * gradient[2] * width,
+            len: gradient[2],
+        };
+
+        let partials = (PARTIALS_LEN / kernel_len).min(band_count).clamp(1, MOST_TASKS);
+        let chunk_filters = filters.div_ceil(MOST_TASKS / partials).next_multiple_of(width);
+        Self {
+            runs: (0..bands.height).map(line).collect(),
+            workers: machine.workers((gradient.size() / filters).saturating_mul(kernel_len) / width),
+            packed_len: panel::packed_len(machine.isa, bands.height * gradient[2], chunk_filters),
+            window: *window,
+            bands,
+            band_count,
+            filters,
+            partials,
+            chunk_filters,
+            kernel_len,
+        }
+    }
+
+    /// The first partial sum is the output itself, and the others start the scratch.
+    fn partial(&self, at: Operands, index: usize) -> *mut f32 {
+        index.checked_sub(1).map_or(at.output(0), |index| {
+            at.scratch.cast::<f32>().wrapping_add(index * padded(self.kernel_len))
+        })
+    }
+
+    fn worker_len(&self) -> usize {
+        self.bands.scratch_len() + self.packed_len
+    }
+
+    /// # Safety
+    /// `at` holds the operands, and no other thread has these filters of this sum, or this scratch.
+    unsafe fn add_bands(
+        &self,
+        isa: Isa,
+        at: Operands,
+        index: usize,
+        filters: Range<usize>,
+        scratch: *mut f32,
+    ) {
+        let (Bands { down, across, channels, .. }, Window { size, dilation, .. }) =
+            (&self.bands, self.window);
+        let (line_step, share) = (self.bands.line_step(), portion(self.band_count, self.partials, index));
+        // Undilated, a line of the window is one stretch of memory and needs no call of its own.
+        let (calls, groups, per_group, group_step) = match dilation[1] {
+            1 => (1, size[0], size[1] * channels, dilation[0] * line_step),
+            _ => (size[0], size[1], *channels, dilation[1] * channels),
+        };
+        for band in share.clone() {
+            let (image, lines) = self.bands.locate(band);
+            let (pixels, first_pixel) =
+                (lines.len() * across.count(), (image * down.count() + lines.start) * across.count());
+            // SAFETY: the caller's promise; the rows and runs stay inside the band.
+            unsafe {
+                let (source, packed) = (
+                    self.bands.read(at.input(0), image, &lines, scratch),
+                    scratch.add(self.bands.scratch_len()),
+                );
+                let first = at.input::<f32>(1).add(first_pixel * self.filters + filters.start);
+                let mut product =
+                    Product::packed(isa, &self.runs[..lines.len()], packed, pixels, filters.len());
+                if self.filters == panel::width(isa) {
+                    product.b = first;
+                } else {
+                    panel::pack(
+                        isa,
+                        Matrix { first, row_step: self.filters, column_step: 1 },
+                        pixels,
+                        filters.len(),
+                        packed,
+                        pixels,
+                    );
+                }
+                let product =
+                    Product { a_step: across.step * channels, accumulate: band > share.start, ..product };
+                for call in 0..calls {
+                    let a = source.add(call * dilation[0] * line_step);
+                    let c =
+                        self.partial(at, index).add(call * groups * per_group * self.filters + filters.start);
+                    let c_steps = [per_group * self.filters, self.filters];
+                    product.run(isa, &Rows { groups, per_group, a, a_steps: [group_step, 1], c, c_steps });
+                }
+            }
+        }
+    }
+}
+
+impl Routine for KernelGradient {
+    fn scratch_bytes(&self) -> usize {
+        let others = (self.partials - 1) * padded(self.kernel_len);
+        self.workers.saturating_mul(self.worker_len()).saturating_add(others).saturating_mul(size_of::<f32>())
+    }
+
+    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+        let chunks = self.filters.div_ceil(self.chunk_filters);
+        let scratch = at.scratch.cast::<f32>().wrapping_add((self.partials - 1) * padded(self.kernel_len));
+        // SAFETY: each task has its own filters of its own partial sum, and each worker its own scratch.
+        unsafe {
+            if self.band_count == 0 {
+                part_mut(self.partial(at, 0), 0, self.kernel_len).fill(0.0);
+            }
+            machine.parallel(self.workers, self.partials * chunks, &|task, worker| {
+                let first = task % chunks * self.chunk_filters;
+                let filters = first..self.filters.min(first + self.chunk_filters);
+                self.add_bands(
+                    machine.isa,
+                    at,
+                    task / chunks,
+                    filters,
+                    scratch.add(worker * self.worker_len()),
+                );
+            });
+            let total = part_mut(self.partial(at, 0), 0, self.kernel_len);
+            for other in (1..self.partials).map(|index| part(self.partial(at, index), 0, self.kernel_len)) {
+                total.iter_mut().zip(other).for_each(|(total, other)| *total += other);
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,107 @@
+//! Single `int32` operations, carried in `f64` because that holds every operand exactly.
+
+use alloc::vec::Vec;
+
+use super::View;
+use crate::{
+    Binary, DType, Result, Unary,
+    backend::{Formula, Term},
+    cpu::{Machine, Operands, Routine, part_mut},
+    dtype::{Number, for_dtype},
+    op::Function,
+};
+
+const BLOCK: usize = 64;
+
+/// Three operands and their function.
+const MAX_TERMS: usize = 4;
+
+pub struct Integers {
+    len: usize,
+    inputs: Vec<View>,
+    terms: Vec<Term>,
+    output: (usize, DType),
+}
+
+impl Integers {
+    pub fn new(formula: &Formula) -> Self {
+        assert!(
+            formula.terms.len() <= MAX_TERMS && formula.outputs.len() == 1,
+            "integer operations are never fused"
+        );
+        let (inputs, output) = (formula.inputs.iter().map(View::new).collect(), &formula.outputs[0]);
+        Self { len: formula.len, inputs, terms: formula.terms.clone(), output: (output.term, output.dtype) }
+    }
+
+    /// # Safety
+    /// The positions exist, and no other thread uses them.
+    unsafe fn block(&self, at: Operands, start: usize, count: usize, values: &mut [[f64; BLOCK]; MAX_TERMS]) {
+        for (index, term) in self.terms.iter().enumerate() {
+            let (earlier, rest) = values.split_at_mut(index);
+            let to = &mut rest[0][..count];
+            match *term {
+                Term::Input(input) => for_dtype!(self.inputs[input].dtype, T => {
+                    // SAFETY: the caller's promise.
+                    unsafe { self.inputs[input].axes.at(start).gather(at.input::<T>(input), to, Number::to_f64) }
+                }),
+                Term::Constant(value) => to.fill(value),
+                Term::Apply(function, operands) => apply(function, operands.map(|term| &earlier[term]), to),
+                Term::Product => unreachable!("integer operations are never fused"),
+            }
+        }
+        for_dtype!(self.output.1, T => {
+            // SAFETY: the caller's promise.
+            let to = unsafe { part_mut(at.output::<T>(0), start, count) };
+            to.iter_mut().zip(&values[self.output.0]).for_each(|(to, &value)| *to = Number::from_f64(value));
+        });
+    }
+}
+
+/// Arithmetic wraps, as NumPy's does.
+fn apply(function: Function, [a, b, c]: [&[f64; BLOCK]; 3], to: &mut [f64]) {
+    macro_rules! each {
+        (|$a:pat_param, $b:pat_param| $body:expr) => {
+            to.iter_mut().zip(a.iter().zip(b)).for_each(|(to, (&a, &b))| {
+                let ($a, $b) = (a as i32, b as i32);
+                *to = f64::from($body);
+            })
+        };
+    }
+    match function {
+        Function::Select => (0..to.len()).for_each(|i| to[i] = if a[i] != 0.0 { b[i] } else { c[i] }),
+        Function::Unary(Unary::Neg) => each!(|a, _| a.wrapping_neg()),
+        Function::Unary(Unary::Abs) => each!(|a, _| a.wrapping_abs()),
+        Function::Unary(Unary::Sign) => each!(|a, _| a.signum()),
+        Function::Unary(Unary::Square) => each!(|a, _| a.wrapping_mul(a)),
+        Function::Unary(Unary::Relu) => each!(|a, _| a.max(0)),
+        Function::Binary(Binary::Add) => each!(|a, b| a.wrapping_add(b)),
+        Function::Binary(Binary::Sub) => each!(|a, b| a.wrapping_sub(b)),
+        Function::Binary(Binary::Mul) => each!(|a, b| a.wrapping_mul(b)),
+        Function::Binary(Binary::Pow) => each!(|a, b| a.wrapping_pow(b as u32)),
+        Function::Binary(Binary::Maximum) => each!(|a, b| a.max(b)),
+        Function::Binary(Binary::Minimum) => each!(|a, b| a.min(b)),
+        Function::Binary(Binary::Equal) => each!(|a, b| a == b),
+        Function::Binary(Binary::NotEqual) => each!(|a, b| a != b),
+        Function::Binary(Binary::Less) => each!(|a, b| a < b),
+        Function::Binary(Binary::LessEqual) => each!(|a, b| a <= b),
+        Function::Binary(Binary::Greater) => each!(|a, b| a > b),
+        Function::Binary(Binary::GreaterEqual) => each!(|a, b| a >= b),
+        // Rounding a whole number. Every other function has a floating-point result.
+        _ => each!(|a, _| a),
+    }
+}
+
+impl Routine for Integers {
+    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+        // SAFETY: each task reads and writes only the positions of its range.
+        unsafe {
+            machine.split(self.len, BLOCK, self.len.saturating_mul(4), &|range| {
+                let mut values = [[0.0; BLOCK]; MAX_TERMS];
+                for start in range.clone().step_by(BLOCK) {
+                    self.block(at, start, BLOCK.min(range.end - start), &mut values);
+                }
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,201 @@
+//! Kernels steered by indices. Each checks every index before it writes anything.
+
+use super::{Machine, Operands, Routine, part, part_mut};
+use crate::{
+    DType, Result, Spec,
+    backend::Call,
+    dtype::{Number, for_dtype},
+    op,
+};
+
+/// A tensor of any type whose values pick among `len` things.
+#[derive(Clone, Copy)]
+pub(super) struct Indices {
+    dtype: DType,
+    count: usize,
+    len: usize,
+    /// Class ids, which unlike indices cannot count from the end.
+    are_labels: bool,
+}
+
+impl Indices {
+    fn new(spec: Spec, len: usize) -> Self {
+        Self { dtype: spec.dtype, count: spec.shape.size(), len, are_labels: false }
+    }
+
+    pub fn labels(spec: Spec, classes: usize) -> Self {
+        Self { are_labels: true, ..Self::new(spec, classes) }
+    }
+
+    #[inline(always)]
+    unsafe fn value(&self, base: *const u8, position: usize) -> f64 {
+        // SAFETY: the caller's promise.
+        for_dtype!(self.dtype, T => unsafe { *base.cast::<T>().add(position) }.to_f64())
+    }
+
+    /// # Safety
+    /// `base` holds the indices.
+    pub unsafe fn check(&self, base: *const u8) -> Result<()> {
+        let (len, lowest) = (self.len, if self.are_labels { 0.0 } else { -(self.len as f64) });
+        // SAFETY: the caller's promise.
+        let mut values = (0..self.count).map(|position| unsafe { self.value(base, position) });
+        match values.find(|&value| value != value as i64 as f64 || value < lowest || value >= len as f64) {
+            None => Ok(()),
+            Some(value) if self.are_labels => {
+                bail!(Argument, "{} is not a class id for {len} classes", value as f32;
+                "class ids are whole numbers from 0 to {}; check the labels and the number of outputs", len - 1)
+            }
+            Some(value) if value != libm::floor(value) => {
+                bail!(Argument, "indices must be whole numbers, not {}", value as f32)
+            }
+            Some(value) => bail!(Argument, "index {value} is out of range for an axis of size {len}"),
+        }
+    }
+
+    /// # Safety
+    /// `base` holds the indices, they have been checked, and `position` is one of theirs.
+    #[inline(always)]
+    pub unsafe fn get(&self, base: *const u8, position: usize) -> usize {
+        // SAFETY: the caller's promise.
+        let value = unsafe { self.value(base, position) } as isize;
+        if value < 0 { self.len - value.unsigned_abs() } else { value as usize }
+    }
+}
+
+pub(super) struct Take {
+    indices: Indices,
+    outer: usize,
+    row_bytes: usize,
+}
+
+impl Take {
+    pub fn new(op: &op::Take, call: &Call) -> Self {
+        let [outer, len, inner] = call.inputs[0].shape.around(op.0..op.0 + 1);
+        Self {
+            indices: Indices::new(call.inputs[1], len),
+            outer,
+            row_bytes: inner * call.inputs[0].dtype.size(),
+        }
+    }
+}
+
+impl Routine for Take {
+    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+        let (Indices { count, len, .. }, bytes) = (self.indices, self.row_bytes);
+        let (from, to, rows) = (at.input::<u8>(0), at.output::<u8>(0), self.outer * count);
+        // SAFETY: the indices are checked first, and each task writes only its own rows.
+        unsafe {
+            self.indices.check(at.input(1))?;
+            // Rows picked at random mostly miss the cache.
+            machine.split(rows, 1, rows.saturating_mul(100 + bytes / 4), &|rows| {
+                let (mut outer, mut position) = (rows.start / count, rows.start % count);
+                for row in rows {
+                    let source = from.add((outer * len + self.indices.get(at.input(1), position)) * bytes);
+                    match bytes {
+                        4 => to.add(row * 4).copy_from_nonoverlapping(source, 4),
+                        _ => to.add(row * bytes).copy_from_nonoverlapping(source, bytes),
+                    }
+                    (outer, position) =
+                        if position + 1 == count { (outer + 1, 0) } else { (outer, position + 1) };
+                }
+            });
+        }
+        Ok(())
+    }
+}
+
+pub(super) struct ScatterAdd {
+    indices: Indices,
+    outer: usize,
+    inner: usize,
+}
+
+impl ScatterAdd {
+    pub fn new(op: &op::ScatterAdd, call: &Call) -> Self {
+        let [outer, len, inner] = call.outputs[0].shape.around(op.axis..op.axis + 1);
+        Self { indices: Indices::new(call.inputs[1], len), outer, inner }
+    }
+}
+
+impl Routine for ScatterAdd {
+    unsafe fn run(&self, _: &Machine, at: Operands) -> Result<()> {
+        let (Indices { count, len, .. }, inner) = (self.indices, self.inner);
+        // SAFETY: the indices are checked first, and the sizes are those of the operands.
+        unsafe {
+            self.indices.check(at.input(1))?;
+            let totals = part_mut(at.output::<f32>(0), 0, self.outer * len * inner);
+            totals.fill(0.0);
+            for (outer, totals) in totals.chunks_exact_mut(len * inner).enumerate() {
+                for position in 0..count {
+                    let values = part(at.input::<f32>(0), (outer * count + position) * inner, inner);
+                    let totals = &mut totals[self.indices.get(at.input(1), position) * inner..];
+                    totals.iter_mut().zip(values).for_each(|(total, value)| *total += value);
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) struct RowsAt {
+    start: Indices,
+    count: usize,
+    row_bytes: usize,
+}
+
+impl RowsAt {
+    pub fn new(op: &op::RowsAt, call: &Call) -> Self {
+        let [_, rows, inner] = call.inputs[0].shape.around(0..1);
+        Self {
+            start: Indices::new(call.inputs[1], rows),
+            count: op.0,
+            row_bytes: inner * call.inputs[0].dtype.size(),
+        }
+    }
+}
+
+impl Routine for RowsAt {
+    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+        let (count, rows, bytes) = (self.count, self.start.len, self.count * self.row_bytes);
+        // SAFETY: the first and the last row are checked first, and each task copies its own bytes.
+        unsafe {
+            self.start.check(at.input(1))?;
+            let first = self.start.get(at.input(1), 0);
+            ensure!(
+                first + count <= rows,
+                Argument,
+                "there are not {count} rows from row {first} on, as there are {rows} in all"
+            );
+            machine.split(bytes, 64, bytes / 8, &|range| {
+                let from = at.input::<u8>(0).add(first * self.row_bytes + range.start);
+                at.output::<u8>(0).add(range.start).copy_from_nonoverlapping(from, range.len());
+            });
+        }
+        Ok(())
+    }
+}
+
+pub(super) struct OneHot(Indices);
+
+impl OneHot {
+    pub fn new(op: &op::OneHot, call: &Call) -> Self {
+        Self(Indices::labels(call.inputs[0], op.0))
+    }
+}
+
+impl Routine for OneHot {
+    unsafe fn run(&self, _: &Machine, at: Operands) -> Result<()> {
+        let Indices { count, len, .. } = self.0;
+        // SAFETY: the labels are checked first, and the output has a row for each.
+        unsafe {
+            self.0.check(at.input(0))?;
+            for (position, row) in
+                part_mut(at.output::<f32>(0), 0, count * len).chunks_exact_mut(len).enumerate()
+            {
+                row.fill(0.0);
+                row[self.0.get(at.input(0), position)] = 1.0;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,135 @@
+//! The processor that kernels run on: its vector instructions, and the threads that the host lends.
+
+use alloc::boxed::Box;
+use core::{
+    ops::Range,
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
+};
+
+use super::Isa;
+
+/// Threads that a host lends to an [`Engine`](crate::Engine).
+///
+/// Jobs can be as short as ten microseconds, so waking has to be cheap. The engine splits the work
+/// and balances it, and any thread that does not turn up is simply done without.
+///
+/// ```
+/// /// Correct, but far too slow to wake: a real host keeps its threads waiting.
+/// struct Spawning(usize);
+///
+/// impl nnscript_core::Threads for Spawning {
+///     fn count(&self) -> usize {
+///         self.0
+///     }
+///
+///     fn broadcast(&self, work: &(dyn Fn(usize) + Sync)) {
+///         std::thread::scope(|scope| {
+///             (1..self.0).for_each(|index| drop(scope.spawn(move || work(index))));
+///             work(0);
+///         });
+///     }
+/// }
+/// # let engine = nnscript_core::Engine::cpu_with_threads(Spawning(2));
+/// # assert_eq!(engine.ones([1 << 20], nnscript_core::DType::F32)?.sum()?.item()?, 1048576.0);
+/// # Ok::<(), nnscript_core::Error>(())
+/// ```
+pub trait Threads {
+    /// How many there are, the calling thread included.
+    fn count(&self) -> usize;
+
+    /// Calls `work(0)` on this thread and `work(index)` on any others below `count`, and returns
+    /// once every call that started has ended.
+    fn broadcast(&self, work: &(dyn Fn(usize) + Sync));
+}
+
+/// The cycles of work that repay waking one more thread.
+const WORTH_A_THREAD: usize = 10_000;
+
+pub(super) struct Machine {
+    pub isa: Isa,
+    threads: Option<Box<dyn Threads>>,
+    shares: Box<[Share]>,
+}
+
+/// One worker's tasks, on a cache line of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Share {
+    next: AtomicUsize,
+    /// Guards the worker's scratch against a host that calls the same index twice.
+    taken: AtomicBool,
+}
+
+impl Machine {
+    pub fn new(isa: Isa, threads: Option<Box<dyn Threads>>) -> Self {
+        let count = threads.as_ref().map_or(1, |threads| threads.count().clamp(1, 1024));
+        Self { isa, threads, shares: (0..count).map(|_| Share::default()).collect() }
+    }
+
+    /// How many threads work of about this many cycles deserves.
+    pub fn workers(&self, cycles: usize) -> usize {
+        (cycles / WORTH_A_THREAD).clamp(1, self.shares.len())
+    }
+
+    /// Calls `task(index, worker)` once for each index below `tasks`, with `worker` below `workers`.
+    ///
+    /// Each worker starts on its own run of tasks, so that it meets the same data from one kernel
+    /// to the next, and then helps the others.
+    ///
+    /// # Safety
+    /// Tasks may run at the same time: each writes only its own part and its worker's scratch.
+    pub unsafe fn parallel(&self, workers: usize, tasks: usize, task: &dyn Fn(usize, usize)) {
+        struct Shared<'a>(&'a dyn Fn(usize, usize));
+        // SAFETY: the caller's promise.
+        unsafe impl Sync for Shared<'_> {}
+
+        let workers = workers.min(tasks);
+        let (Some(threads), 2..) = (&self.threads, workers) else {
+            return (0..tasks).for_each(|index| task(index, 0));
+        };
+        let (shares, task) = (&self.shares[..workers], &Shared(task));
+        for (worker, share) in shares.iter().enumerate() {
+            share.next.store(portion(tasks, workers, worker).start, Relaxed);
+            share.taken.store(false, Relaxed);
+        }
+        let work = move |worker: usize| {
+            if shares.get(worker).is_none_or(|share| share.taken.swap(true, Relaxed)) {
+                return;
+            }
+            for owner in (worker..workers).chain(0..worker) {
+                let end = portion(tasks, workers, owner).end;
+                let claims = core::iter::repeat_with(|| shares[owner].next.fetch_add(1, Relaxed));
+                claims.take_while(|&index| index < end).for_each(|index| (*task).0(index, worker));
+            }
+        };
+        threads.broadcast(&work);
+        work(0);
+    }
+
+    /// Calls `task` on ranges that together cover `0..len`, each starting on a multiple of `grain`.
+    /// The ranges depend on the number of threads, so results must not depend on the ranges.
+    ///
+    /// # Safety
+    /// As for [`parallel`](Self::parallel).
+    pub unsafe fn split(&self, len: usize, grain: usize, cycles: usize, task: &dyn Fn(Range<usize>)) {
+        let (workers, grains) = (self.workers(cycles), len.div_ceil(grain));
+        let tasks = balanced(workers, cycles).min(grains);
+        let run = |index, _| {
+            let Range { start, end } = portion(grains, tasks, index);
+            task(start * grain..len.min(end * grain));
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.parallel(workers, tasks, &run) }
+    }
+}
+
+/// A number of tasks that divides evenly, and for long work lets a fast thread help a slow one.
+pub(super) fn balanced(workers: usize, cycles: usize) -> usize {
+    if workers == 1 { 1 } else { workers * (cycles / workers / (20 * WORTH_A_THREAD)).clamp(1, 8) }
+}
+
+/// Part `index` of `0..len` cut into `parts` nearly equal ones.
+pub(super) fn portion(len: usize, parts: usize, index: usize) -> Range<usize> {
+    let start = |index: usize| index * (len / parts) + index.min(len % parts);
+    start(index)..start(index + 1)
+}

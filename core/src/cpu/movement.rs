@@ -1,0 +1,130 @@
+//! Transposing, slicing, flipping, padding and joining: all are copies between strided views.
+
+use alloc::{vec, vec::Vec};
+
+use super::{Machine, Operands, Routine, odometer::Axes, part_mut};
+use crate::{
+    DType, Result, Shape,
+    backend::Call,
+    dtype::{Number, for_dtype},
+    op,
+};
+
+pub(super) struct Movement {
+    dtype: DType,
+    /// The output as rows, into which each piece puts a stretch.
+    rows: usize,
+    row_len: usize,
+    pieces: Vec<Piece>,
+}
+
+struct Piece {
+    source: Source,
+    /// Where its stretch starts in each row, and how long it is.
+    start: usize,
+    len: usize,
+}
+
+enum Source {
+    /// An input, the offset of its first element, and how the others follow.
+    View(usize, isize, Axes),
+    Value(f64),
+}
+
+/// The strides of a tensor as it lies in memory.
+fn strides(shape: &Shape) -> Vec<isize> {
+    shape.strides_over(shape).into_iter().map(|stride| stride as isize).collect()
+}
+
+impl Movement {
+    /// The whole output from one view of the input.
+    fn view(call: &Call, first: isize, strides: Vec<isize>) -> Self {
+        let output = call.outputs[0];
+        let (source, len) = (
+            Source::View(0, first, Axes::new(output.shape.iter().copied().zip(strides))),
+            output.shape.size(),
+        );
+        Self { dtype: output.dtype, rows: 1, row_len: len, pieces: vec![Piece { source, start: 0, len }] }
+    }
+
+    pub fn transpose(op: &op::Transpose, call: &Call) -> Self {
+        let strides = strides(&call.inputs[0].shape);
+        Self::view(call, 0, op.0.iter().map(|&axis| strides[axis]).collect())
+    }
+
+    pub fn slice(op: &op::Slice, call: &Call) -> Self {
+        let strides = strides(&call.inputs[0].shape);
+        Self::view(call, op.range(&call.inputs[0].shape).start as isize * strides[op.axis], strides)
+    }
+
+    pub fn flip(op: &op::Flip, call: &Call) -> Self {
+        let mut strides = strides(&call.inputs[0].shape);
+        let last = (call.inputs[0].shape[op.0] as isize - 1) * strides[op.0];
+        strides[op.0] *= -1;
+        Self::view(call, last, strides)
+    }
+
+    pub fn pad(op: &op::Pad, call: &Call) -> Self {
+        let value = |len| (Source::Value(op.value), len);
+        Self::join(
+            call,
+            op.axis,
+            [value(op.before), Self::whole(call, 0, op.axis), value(op.after)].into_iter(),
+        )
+    }
+
+    pub fn concatenate(op: &op::Concatenate, call: &Call) -> Self {
+        Self::join(call, op.0, (0..call.inputs.len()).map(|input| Self::whole(call, input, op.0)))
+    }
+
+    /// An input as it is, with its size along `axis`.
+    fn whole(call: &Call, input: usize, axis: usize) -> (Source, usize) {
+        let shape = call.inputs[input].shape;
+        (Source::View(input, 0, Axes::new([(shape.size(), 1)].into_iter())), shape[axis])
+    }
+
+    fn join(call: &Call, axis: usize, parts: impl Iterator<Item = (Source, usize)>) -> Self {
+        let ([rows, _, inner], mut row_len) = (call.outputs[0].shape.around(axis..axis + 1), 0);
+        let pieces = parts.filter(|&(_, size)| size > 0).map(|(source, size)| {
+            row_len += size * inner;
+            Piece { source, start: row_len - size * inner, len: size * inner }
+        });
+        Self { dtype: call.outputs[0].dtype, pieces: pieces.collect(), rows, row_len }
+    }
+
+    /// # Safety
+    /// `at` holds the operands, whose elements are `T`.
+    unsafe fn copy<T: Number>(&self, machine: &Machine, at: Operands, piece: &Piece) {
+        let len = self.rows * piece.len;
+        let task = |range: core::ops::Range<usize>| {
+            let mut position = range.start;
+            while position < range.end {
+                let (row, column) = (position / piece.len, position % piece.len);
+                let count = (piece.len - column).min(range.end - position);
+                // SAFETY: the stretch is inside its row, and the view has the same number of positions.
+                unsafe {
+                    let to = part_mut(at.output::<T>(0), row * self.row_len + piece.start + column, count);
+                    match &piece.source {
+                        Source::View(input, first, axes) => {
+                            axes.at(position).gather(at.input::<T>(*input).offset(*first), to, |x| x)
+                        }
+                        Source::Value(value) => to.fill(T::from_f64(*value)),
+                    }
+                }
+                position += count;
+            }
+        };
+        // SAFETY: each task writes only the positions of its range.
+        unsafe { machine.split(len, 64, len / 2, &task) }
+    }
+}
+
+impl Routine for Movement {
+    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+        for piece in &self.pieces {
+            // SAFETY: the caller's promise.
+            for_dtype!(self.dtype, T => unsafe { self.copy::<T>(machine, at, piece) });
+        }
+        Ok(())
+    }
+}

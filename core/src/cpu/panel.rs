@@ -1,0 +1,261 @@
+//! The multiply-add kernel under matrix products, convolutions and the LSTM.
+//!
+//! It computes `C = A * B` for a B that is two vectors wide, six rows at a time. A is read where it
+//! lies, through strides and a list of runs, which is what lets a convolution be direct.
+
+use super::{
+    Isa,
+    simd::{MAX_LANES, Vector},
+};
+
+/// The rows that one pass keeps in registers.
+pub(super) const TILE_ROWS: usize = 6;
+
+/// The columns in a panel.
+pub(super) fn width(isa: Isa) -> usize {
+    2 * isa.lanes()
+}
+
+/// A stretch of the sum: `len` steps, from these offsets into a row of A and into B.
+#[derive(Clone, Copy)]
+pub(super) struct Run {
+    pub a: usize,
+    pub b: usize,
+    pub len: usize,
+}
+
+/// A matrix of floats, anywhere in memory.
+#[derive(Clone, Copy)]
+pub(super) struct Matrix {
+    pub first: *const f32,
+    pub row_step: usize,
+    pub column_step: usize,
+}
+
+/// The rows of A and of C, as `groups` groups of `per_group`: a matrix has one group, and an image
+/// has one for each line. Steps are `[between groups, between rows]`.
+#[derive(Clone, Copy)]
+pub(super) struct Rows {
+    pub groups: usize,
+    pub per_group: usize,
+    pub a: *const f32,
+    pub a_steps: [usize; 2],
+    pub c: *mut f32,
+    pub c_steps: [usize; 2],
+}
+
+/// One product of [`Rows`] with all the panels of a B.
+#[derive(Clone, Copy)]
+pub(super) struct Product<'a> {
+    pub runs: &'a [Run],
+    /// How far A and B move with each step of the sum.
+    pub a_step: usize,
+    pub b_step: usize,
+    /// Each row of a panel must be readable in whole vectors.
+    pub b: *const f32,
+    pub panel_step: usize,
+    pub columns: usize,
+    /// Whether to add to C, rather than replace it.
+    pub accumulate: bool,
+}
+
+impl<'a> Product<'a> {
+    /// With a B that [`pack`] laid out with `depth` rows.
+    pub fn packed(isa: Isa, runs: &'a [Run], b: *const f32, depth: usize, columns: usize) -> Self {
+        Self {
+            runs,
+            a_step: 1,
+            b_step: width(isa),
+            b,
+            panel_step: depth * width(isa),
+            columns,
+            accumulate: false,
+        }
+    }
+
+    /// # Safety
+    /// Every place that the strides and runs reach is valid, and no other thread uses C's.
+    pub unsafe fn run(&self, isa: Isa, rows: &Rows) {
+        // SAFETY: the caller's promise.
+        dispatch!(isa, V => unsafe {
+            for (panel, first) in (0..self.columns).step_by(2 * V::LANES).enumerate() {
+                let (b, columns) = (self.b.add(panel * self.panel_step), self.columns - first);
+                let rows = Rows { c: rows.c.add(first), ..*rows };
+                if columns > V::LANES { self.panel::<V, 2>(b, columns, rows) } else { self.panel::<V, 1>(b, columns, rows) }
+            }
+        });
+    }
+
+    #[inline(always)]
+    unsafe fn panel<V: Vector, const WIDE: usize>(&self, b: *const f32, columns: usize, rows: Rows) {
+        let mut walk = Walk { rows, left: rows.groups * rows.per_group, index: 0 };
+        while walk.left > 0 {
+            // SAFETY: the caller's promise.
+            unsafe {
+                match walk.left {
+                    1 | 2 => self.tile::<V, 2, WIDE>(b, columns, &mut walk),
+                    // Two rows alone could not keep the multipliers busy, so eight are four and four.
+                    3 | 4 | 7 | 8 => self.tile::<V, 4, WIDE>(b, columns, &mut walk),
+                    _ => self.tile::<V, TILE_ROWS, WIDE>(b, columns, &mut walk),
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn tile<V: Vector, const TALL: usize, const WIDE: usize>(
+        &self,
+        b: *const f32,
+        columns: usize,
+        walk: &mut Walk,
+    ) {
+        let count = walk.left.min(TALL);
+        let (a, c) = walk.take::<TALL>();
+        let mut sums = [[V::splat(0.0); WIDE]; TALL];
+        // SAFETY: the caller's promise.
+        unsafe {
+            for run in self.runs {
+                let (mut offset, mut b) = (run.a, b.add(run.b));
+                macro_rules! step {
+                    () => {
+                        let mut row = [V::splat(0.0); WIDE];
+                        for j in 0..WIDE {
+                            row[j] = V::load(b.add(j * V::LANES));
+                        }
+                        for i in 0..TALL {
+                            let factor = V::splat(*a[i].add(offset));
+                            for j in 0..WIDE {
+                                sums[i][j] = factor.mul_add(row[j], sums[i][j]);
+                            }
+                        }
+                        (offset, b) = (offset + self.a_step, b.wrapping_add(self.b_step));
+                    };
+                }
+                for _ in 0..run.len {
+                    step!();
+                }
+            }
+            if columns >= WIDE * V::LANES && count == TALL {
+                for i in 0..TALL {
+                    for j in 0..WIDE {
+                        let to = c[i].add(j * V::LANES);
+                        if self.accumulate { sums[i][j] + V::load(to) } else { sums[i][j] }.store(to);
+                    }
+                }
+                return;
+            }
+            for i in 0..TALL {
+                for j in 0..if i < count { WIDE } else { 0 } {
+                    let (to, lanes) = (c[i].add(j * V::LANES), columns - j * V::LANES);
+                    if self.accumulate { sums[i][j] + V::load_some(to, lanes) } else { sums[i][j] }
+                        .store_some(to, lanes);
+                }
+            }
+        }
+    }
+}
+
+/// The rows still to do. `rows.a` and `rows.c` are at the start of the current group.
+struct Walk {
+    rows: Rows,
+    left: usize,
+    index: usize,
+}
+
+impl Walk {
+    /// The next rows of A and C. Where too few are left, the last is repeated.
+    #[inline(always)]
+    fn take<const TALL: usize>(&mut self) -> ([*const f32; TALL], [*mut f32; TALL]) {
+        let rows = &mut self.rows;
+        let (mut a, mut c) = ([rows.a; TALL], [rows.c; TALL]);
+        if self.index + TALL < rows.per_group {
+            for i in 0..TALL {
+                a[i] = rows.a.wrapping_add((self.index + i) * rows.a_steps[1]);
+                c[i] = rows.c.wrapping_add((self.index + i) * rows.c_steps[1]);
+            }
+            (self.index, self.left) = (self.index + TALL, self.left - TALL);
+            return (a, c);
+        }
+        for i in 0..TALL {
+            a[i] = rows.a.wrapping_add(self.index * rows.a_steps[1]);
+            c[i] = rows.c.wrapping_add(self.index * rows.c_steps[1]);
+            self.left = self.left.saturating_sub(1);
+            self.index += usize::from(self.left > 0);
+            if self.index == rows.per_group {
+                (rows.a, rows.c) =
+                    (rows.a.wrapping_add(rows.a_steps[0]), rows.c.wrapping_add(rows.c_steps[0]));
+                self.index = 0;
+            }
+        }
+        (a, c)
+    }
+}
+
+/// The floats that a packed matrix takes.
+pub(super) fn packed_len(isa: Isa, depth: usize, columns: usize) -> usize {
+    super::padded(depth * columns.next_multiple_of(width(isa)))
+}
+
+/// Copies `rows` by `columns` of `from` into panels that are `depth` rows tall, padded with zeros.
+/// One of its steps must be 1.
+///
+/// # Safety
+/// `from` is valid, and `to` is at a row of the first panel from which `rows` more fit.
+pub(super) unsafe fn pack(isa: Isa, from: Matrix, rows: usize, columns: usize, to: *mut f32, depth: usize) {
+    // SAFETY: the caller's promise.
+    dispatch!(isa, V => unsafe {
+        match from.column_step {
+            1 => pack_rows::<V>(from, rows, columns, to, depth),
+            _ => pack_columns::<V>(from, rows, columns, to, depth),
+        }
+    });
+}
+
+/// Reads along the rows, because a large matrix comes from main memory.
+#[inline(always)]
+unsafe fn pack_rows<V: Vector>(from: Matrix, rows: usize, columns: usize, to: *mut f32, depth: usize) {
+    const ROWS_AHEAD: usize = 8;
+    let width = 2 * V::LANES;
+    let (whole, rest) = (columns / width, columns % width);
+    for row in 0..rows {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (mut source, mut target) = (from.first.add(row * from.row_step), to.add(row * width));
+            for _ in 0..whole {
+                V::prefetch(source.wrapping_add(ROWS_AHEAD * from.row_step));
+                V::load(source).store(target);
+                V::load(source.add(V::LANES)).store(target.add(V::LANES));
+                (source, target) = (source.add(width), target.wrapping_add(depth * width));
+            }
+            if rest > 0 {
+                V::load_some(source, rest).store(target);
+            }
+            if rest > V::LANES {
+                V::load_some(source.add(V::LANES), rest - V::LANES).store(target.add(V::LANES));
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn pack_columns<V: Vector>(from: Matrix, rows: usize, columns: usize, to: *mut f32, depth: usize) {
+    let width = 2 * V::LANES;
+    for first in (0..columns).step_by(V::LANES) {
+        let count = (columns - first).min(V::LANES);
+        let squares = if count == V::LANES { rows / V::LANES } else { 0 };
+        // SAFETY: the caller's promise.
+        unsafe {
+            let source = from.first.add(first * from.column_step);
+            let target = to.add(first / width * depth * width + first % width);
+            for row in (0..squares).map(|square| square * V::LANES) {
+                V::transpose(source.add(row), from.column_step, target.add(row * width), width);
+            }
+            for row in squares * V::LANES..rows {
+                V::splat(0.0).store(target.add(row * width));
+                for column in 0..count.min(MAX_LANES) {
+                    *target.add(row * width + column) = *source.add(column * from.column_step + row);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,290 @@
+//! Reductions of the middle axis of `[outer, len, inner]`.
+//!
+//! Short sums are made in the lanes of vectors and then added up in `f64`, so long ones stay
+//! accurate. How a sum is cut up depends only on the shape.
+
+use core::{
+    ops::{AddAssign, Mul, Range, Sub},
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use super::{Machine, Operands, Routine, machine::portion, part, part_mut};
+use crate::{
+    DType, Reduction, Result,
+    backend::Call,
+    dtype::{Number, for_dtype},
+    op,
+};
+
+/// The columns that are reduced side by side.
+const WIDTH: usize = 128;
+
+/// The terms that a lane adds before its sum moves to `f64`.
+const LANE_TERMS: usize = 32;
+
+pub(super) struct Reduce {
+    reduction: Reduction,
+    outer: usize,
+    len: usize,
+    inner: usize,
+    input: DType,
+    output: DType,
+    /// The pieces that `len` is cut into, so that a few long reductions can use many threads.
+    parts: usize,
+}
+
+/// What some rows of one column come to: their sum and their squared distances from their mean,
+/// or their extreme value and its row.
+type Partial = [f64; 2];
+
+impl Reduce {
+    pub fn new(op: &op::Reduce, call: &Call) -> Self {
+        let [outer, len, inner] = call.inputs[0].shape.around(op.axes.clone());
+        let parts = (32 / (outer * inner.div_ceil(WIDTH))).min(len * inner.min(WIDTH) / (1 << 14)).max(1);
+        Self {
+            reduction: op.reduction,
+            outer,
+            len,
+            inner,
+            input: call.inputs[0].dtype,
+            output: call.outputs[0].dtype,
+            parts,
+        }
+    }
+
+    fn is_sum(&self) -> bool {
+        matches!(self.reduction, Reduction::Sum | Reduction::Mean | Reduction::Variance)
+    }
+
+    /// The outer index and the columns of a block.
+    fn block(&self, index: usize) -> (usize, Range<usize>) {
+        let blocks = self.inner.div_ceil(WIDTH);
+        let (outer, first) = if blocks == 1 { (index, 0) } else { (index / blocks, index % blocks * WIDTH) };
+        (outer, first..self.inner.min(first + WIDTH))
+    }
+
+    /// Reduces `rows`, where `values` starts with the first one's columns.
+    #[inline(always)]
+    fn partials<T: Number, A: Lane>(
+        &self,
+        values: &[T],
+        rows: Range<usize>,
+        lanes: &mut Lanes<A>,
+        to: &mut [Partial],
+    ) {
+        let columns = to.len();
+        if !self.is_sum() {
+            for (column, best) in to.iter_mut().enumerate() {
+                *best = [values[column].to_f64(), rows.start as f64];
+            }
+            for (row, values) in rows.zip(values.chunks(self.inner)).skip(1) {
+                to.iter_mut()
+                    .zip(values)
+                    .for_each(|(best, value)| self.challenge(best, [value.to_f64(), row as f64]));
+            }
+            return;
+        }
+        // Narrow rows are taken several at a time, to fill the lanes.
+        let together = if columns == self.inner { (WIDTH / columns).min(rows.len()).max(1) } else { 1 };
+        let (width, step) = (together * columns, together * self.inner);
+        let total =
+            |lanes: &Lanes<A>, column| lanes.totals[column..width].iter().step_by(columns).sum::<f64>();
+        lanes.add_up(values, width, step, |value, _| value);
+        to.iter_mut().enumerate().for_each(|(column, partial)| partial[0] = total(lanes, column));
+        if self.reduction == Reduction::Variance {
+            let means = to.iter().map(|partial| A::of(partial[0] / rows.len() as f64));
+            lanes.centres[..width].iter_mut().zip(means.cycle()).for_each(|(centre, mean)| *centre = mean);
+            lanes.add_up(values, width, step, |value, centre| (value - centre) * (value - centre));
+            to.iter_mut().enumerate().for_each(|(column, partial)| partial[1] = total(lanes, column));
+        }
+    }
+
+    /// Keeps the earlier of equal values, and the first NaN.
+    #[inline(always)]
+    fn challenge(&self, best: &mut Partial, other: Partial) {
+        let holds = if matches!(self.reduction, Reduction::Max | Reduction::ArgMax) {
+            best[0] >= other[0]
+        } else {
+            best[0] <= other[0]
+        };
+        if !holds && !best[0].is_nan() {
+            *best = other;
+        }
+    }
+
+    /// Joins the partial result of part `index` to that of all the earlier ones.
+    fn merge(&self, so_far: &mut Partial, next: Partial, index: usize) {
+        if !self.is_sum() {
+            return self.challenge(so_far, next);
+        }
+        let rows = portion(self.len, self.parts, index);
+        let (before, added) = (rows.start as f64, rows.len() as f64);
+        let gap = next[0] / added - so_far[0] / before;
+        *so_far = [so_far[0] + next[0], so_far[1] + next[1] + gap * gap * before * added / (before + added)];
+    }
+
+    /// Writes results from `position` on. Says whether they fit the output's type.
+    ///
+    /// # Safety
+    /// The outputs have those positions, and no other thread does.
+    #[inline(always)]
+    unsafe fn finish(&self, at: Operands, position: usize, results: &[Partial]) -> bool {
+        let write = |output, item: usize, divisor: f64| {
+            for_dtype!(self.output, T => {
+                // SAFETY: the caller's promise.
+                let to = unsafe { part_mut(at.output::<T>(output), position, results.len()) };
+                to.iter_mut().zip(results).for_each(|(to, result)| *to = Number::from_f64(result[item] / divisor));
+            });
+        };
+        match self.reduction {
+            Reduction::Sum | Reduction::Min | Reduction::Max => write(0, 0, 1.0),
+            Reduction::ArgMin | Reduction::ArgMax => write(0, 1, 1.0),
+            Reduction::Mean => write(0, 0, self.len as f64),
+            Reduction::Variance => {
+                write(0, 1, self.len as f64);
+                write(1, 0, self.len as f64);
+            }
+        }
+        self.reduction != Reduction::Sum
+            || self.output.is_float()
+            || results.iter().all(|sum| sum[0] == f64::from(sum[0] as i32))
+    }
+
+    /// # Safety
+    /// `at` holds the operands, whose elements are `T`, and no other thread has these tasks.
+    #[inline(always)]
+    unsafe fn tasks<T: Number, A: Lane>(&self, at: Operands, tasks: Range<usize>) -> bool {
+        let mut lanes =
+            Lanes { sums: [A::of(0.0); WIDTH], centres: [A::of(0.0); WIDTH], totals: [0.0; WIDTH] };
+        let (mut results, mut fit) = ([[0.0; 2]; WIDTH], true);
+        for task in tasks {
+            let (block, index, rows) = match self.parts {
+                1 => (task, 0, 0..self.len),
+                parts => (task / parts, task % parts, portion(self.len, parts, task % parts)),
+            };
+            let (outer, columns) = self.block(block);
+            let (position, results) = (outer * self.inner + columns.start, &mut results[..columns.len()]);
+            // SAFETY: the caller's promise; the values end with the last row's last column.
+            unsafe {
+                if !rows.is_empty() {
+                    let first = (outer * self.len + rows.start) * self.inner + columns.start;
+                    let values = part(at.input::<T>(0), first, (rows.len() - 1) * self.inner + columns.len());
+                    self.partials(values, rows, &mut lanes, results);
+                }
+                match self.parts {
+                    1 => fit &= self.finish(at, position, results),
+                    _ => self.stored(at, index, position, results.len()).copy_from_slice(results),
+                }
+            }
+        }
+        fit
+    }
+
+    /// `count` partial results of part `index` from `position` on, in the scratch.
+    unsafe fn stored<'a>(
+        &self,
+        at: Operands,
+        index: usize,
+        position: usize,
+        count: usize,
+    ) -> &'a mut [Partial] {
+        // SAFETY: the caller's promise.
+        unsafe { part_mut(at.scratch.cast(), index * self.outer * self.inner + position, count) }
+    }
+}
+
+/// What a lane adds in: `f32`, or `f64` for `int32`, which `f32` would round.
+trait Lane: Copy + AddAssign + Sub<Output = Self> + Mul<Output = Self> + Into<f64> {
+    fn of(value: f64) -> Self;
+    fn read(value: impl Number) -> Self;
+}
+
+impl Lane for f32 {
+    #[inline(always)]
+    fn of(value: f64) -> Self {
+        value as f32
+    }
+
+    #[inline(always)]
+    fn read(value: impl Number) -> Self {
+        value.to_f32()
+    }
+}
+
+impl Lane for f64 {
+    #[inline(always)]
+    fn of(value: f64) -> Self {
+        value
+    }
+
+    #[inline(always)]
+    fn read(value: impl Number) -> Self {
+        value.to_f64()
+    }
+}
+
+struct Lanes<A> {
+    sums: [A; WIDTH],
+    centres: [A; WIDTH],
+    totals: [f64; WIDTH],
+}
+
+impl<A: Lane> Lanes<A> {
+    /// Totals `term(value, centre)` down `width` lanes of `values`, whose rows start `step` apart.
+    #[inline(always)]
+    fn add_up<T: Number>(&mut self, values: &[T], width: usize, step: usize, term: impl Fn(A, A) -> A) {
+        let (sums, totals) = (&mut self.sums[..width], &mut self.totals[..width]);
+        totals.fill(0.0);
+        for stretch in values.chunks(step.saturating_mul(LANE_TERMS)) {
+            sums.fill(A::of(0.0));
+            for row in stretch.chunks(step) {
+                sums.iter_mut()
+                    .zip(row)
+                    .zip(&self.centres)
+                    .for_each(|((sum, &value), &centre)| *sum += term(A::read(value), centre));
+            }
+            totals.iter_mut().zip(&*sums).for_each(|(total, &sum)| *total += sum.into());
+        }
+    }
+}
+
+impl Routine for Reduce {
+    fn scratch_bytes(&self) -> usize {
+        if self.parts == 1 { 0 } else { self.parts * self.outer * self.inner * size_of::<Partial>() }
+    }
+
+    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+        let (tasks, fit) = (self.outer * self.inner.div_ceil(WIDTH) * self.parts, AtomicBool::new(true));
+        let cycles =
+            (self.outer * self.len * self.inner / 4).saturating_mul(if self.is_sum() { 1 } else { 8 })
+                + 50 * tasks;
+        // SAFETY: each task writes its own results, or its own partial ones.
+        unsafe {
+            machine.split(tasks, 1, cycles, &|tasks| {
+                let fits = match self.input {
+                    DType::I32 => self.tasks::<i32, f64>(at, tasks),
+                    DType::F32 => dispatch!(machine.isa, V => self.tasks::<f32, f32>(at, tasks.clone())),
+                    DType::U8 | DType::Bool => {
+                        dispatch!(machine.isa, V => self.tasks::<u8, f32>(at, tasks.clone()))
+                    }
+                    DType::F16 => self.tasks::<half::f16, f32>(at, tasks),
+                    DType::BF16 => self.tasks::<half::bf16, f32>(at, tasks),
+                };
+                fit.fetch_and(fits, Relaxed);
+            });
+            if self.parts > 1 {
+                let results = self.stored(at, 0, 0, self.outer * self.inner);
+                for index in 1..self.parts {
+                    let next = self.stored(at, index, 0, results.len());
+                    results
+                        .iter_mut()
+                        .zip(&*next)
+                        .for_each(|(so_far, &next)| self.merge(so_far, next, index));
+                }
+                fit.store(self.finish(at, 0, results), Relaxed);
+            }
+        }
+        ensure!(fit.into_inner(), Argument, "the sum does not fit in int32"; "use mean, or astype(\"float32\") first");
+        Ok(())
+    }
+}

@@ -1,0 +1,254 @@
+//! The small vector abstraction that kernels are written over once, and the choice of instructions.
+//!
+//! Code that is generic over [`Vector`] is `#[inline(always)]` all the way down, so that it is
+//! compiled inside the one function of [`dispatch!`] that has the instructions switched on.
+
+#[cfg(target_arch = "x86_64")]
+pub(super) mod avx2;
+pub(super) mod math;
+#[cfg(target_arch = "aarch64")]
+pub(super) mod neon;
+pub(super) mod portable;
+
+use core::ops::{Add, Div, Mul, Sub};
+
+/// The most lanes that any [`Vector`] has.
+pub(super) const MAX_LANES: usize = 8;
+
+/// Vector instructions that this processor has.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Isa {
+    /// Plain arrays, which the compiler vectorises for whatever the target always has.
+    Portable,
+    /// With fused multiply-add.
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
+}
+
+impl Isa {
+    pub fn detect() -> Self {
+        #[cfg(all(target_arch = "x86_64", feature = "std"))]
+        if std::is_x86_feature_detected!("avx2") && std::is_x86_feature_detected!("fma") {
+            return Self::Avx2;
+        }
+        #[cfg(target_arch = "x86_64")]
+        if cfg!(all(target_feature = "avx2", target_feature = "fma")) {
+            return Self::Avx2;
+        }
+        #[cfg(target_arch = "aarch64")]
+        if cfg!(target_feature = "neon") {
+            return Self::Neon;
+        }
+        Self::Portable
+    }
+}
+
+/// `dispatch!(isa, V => body)` evaluates the body with `V` as the vector type of `isa`.
+macro_rules! dispatch {
+    ($isa:expr, $V:ident => $body:expr) => {
+        match $isa {
+            $crate::cpu::Isa::Portable => {
+                #[allow(dead_code)]
+                type $V = $crate::cpu::simd::portable::Portable;
+                $crate::cpu::simd::outlined(
+                    #[inline(always)]
+                    || $body,
+                )
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::Isa::Avx2 => {
+                #[allow(dead_code)]
+                type $V = $crate::cpu::simd::avx2::Avx2;
+                $crate::cpu::simd::avx2::enabled(
+                    #[inline(always)]
+                    || $body,
+                )
+            }
+            #[cfg(target_arch = "aarch64")]
+            $crate::cpu::Isa::Neon => {
+                #[allow(dead_code)]
+                type $V = $crate::cpu::simd::neon::Neon;
+                $crate::cpu::simd::outlined(
+                    #[inline(always)]
+                    || $body,
+                )
+            }
+        }
+    };
+}
+
+impl Isa {
+    pub(super) fn lanes(self) -> usize {
+        dispatch!(self, V => V::LANES)
+    }
+}
+
+#[inline(never)]
+pub(super) fn outlined<R>(body: impl FnOnce() -> R) -> R {
+    body()
+}
+
+/// Several `f32` handled as one. A comparison gives a mask: all ones in each lane where it holds.
+pub(super) trait Vector:
+    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
+{
+    const LANES: usize;
+
+    fn splat(value: f32) -> Self;
+
+    /// # Safety
+    /// `LANES` floats can be read.
+    unsafe fn load(from: *const f32) -> Self;
+
+    /// # Safety
+    /// `LANES` floats can be written.
+    unsafe fn store(self, to: *mut f32);
+
+    /// `self * factor + term`, in one rounding where the processor can.
+    fn mul_add(self, factor: Self, term: Self) -> Self;
+    fn sqrt(self) -> Self;
+    fn less(self, other: Self) -> Self;
+    fn less_equal(self, other: Self) -> Self;
+    fn equal(self, other: Self) -> Self;
+    /// `yes` in the lanes where this mask is set, and `no` in the others.
+    fn select(self, yes: Self, no: Self) -> Self;
+    fn and(self, bits: Self) -> Self;
+    fn xor(self, bits: Self) -> Self;
+    /// The bits moved up from the fraction's place to the exponent's.
+    fn shift_up(self) -> Self;
+    /// The reverse of [`shift_up`](Self::shift_up).
+    fn shift_down(self) -> Self;
+
+    /// At least `floor`. NaN stays NaN.
+    #[inline(always)]
+    fn at_least(self, floor: Self) -> Self {
+        self.less(floor).select(floor, self)
+    }
+
+    /// At most `ceiling`. NaN stays NaN.
+    #[inline(always)]
+    fn at_most(self, ceiling: Self) -> Self {
+        ceiling.less(self).select(ceiling, self)
+    }
+
+    /// The first `count` lanes, or all if that is more, with zeros in the rest.
+    ///
+    /// # Safety
+    /// That many floats can be read.
+    #[inline(always)]
+    unsafe fn load_some(from: *const f32, count: usize) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { if count >= Self::LANES { Self::load(from) } else { Self::load_partial(from, count) } }
+    }
+
+    /// # Safety
+    /// `count` floats, or `LANES` if that is fewer, can be written.
+    #[inline(always)]
+    unsafe fn store_some(self, to: *mut f32, count: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { if count >= Self::LANES { self.store(to) } else { self.store_partial(to, count) } }
+    }
+
+    /// # Safety
+    /// `count` is below `LANES`, and that many floats can be read.
+    #[inline(always)]
+    unsafe fn load_partial(from: *const f32, count: usize) -> Self {
+        let mut lanes = [0.0; MAX_LANES];
+        for lane in 0..Self::LANES {
+            if lane < count {
+                // SAFETY: the caller's promise.
+                lanes[lane] = unsafe { *from.add(lane) };
+            }
+        }
+        // SAFETY: the array is as long as any vector.
+        unsafe { Self::load(lanes.as_ptr()) }
+    }
+
+    /// # Safety
+    /// `count` is below `LANES`, and that many floats can be written.
+    #[inline(always)]
+    unsafe fn store_partial(self, to: *mut f32, count: usize) {
+        let lanes = self.lanes();
+        for lane in 0..Self::LANES {
+            if lane < count {
+                // SAFETY: the caller's promise.
+                unsafe { *to.add(lane) = lanes[lane] };
+            }
+        }
+    }
+
+    /// Copies a square of `LANES` rows, so that they become columns.
+    ///
+    /// # Safety
+    /// Both squares, whose rows are the given steps apart, are valid.
+    #[inline(always)]
+    unsafe fn transpose(from: *const f32, from_step: usize, to: *mut f32, to_step: usize) {
+        for row in 0..Self::LANES {
+            for column in 0..Self::LANES {
+                // SAFETY: the caller's promise.
+                unsafe { *to.add(row * to_step + column) = *from.add(column * from_step + row) };
+            }
+        }
+    }
+
+    /// A hint that this address, which need not be valid, will be read soon.
+    #[inline(always)]
+    fn prefetch(_address: *const f32) {}
+
+    #[inline(always)]
+    fn lanes(self) -> [f32; MAX_LANES] {
+        let mut lanes = [0.0; MAX_LANES];
+        // SAFETY: the array is as long as any vector.
+        unsafe { self.store(lanes.as_mut_ptr()) };
+        lanes
+    }
+}
+
+/// Replaces each of `values` by `$body`, which sees them as the vector `$x`.
+macro_rules! map_in_place {
+    ($V:ident, $values:expr, |$x:ident| $body:expr) => {
+        for chunk in $values.chunks_mut($V::LANES) {
+            // SAFETY: only the chunk's own floats are read.
+            let $x = unsafe { $V::load_some(chunk.as_ptr(), chunk.len()) };
+            let result = $body;
+            // SAFETY: only the chunk's own floats are written.
+            unsafe { result.store_some(chunk.as_mut_ptr(), chunk.len()) };
+        }
+    };
+}
+
+/// Implements the four operators of a vector type from four functions of its contents.
+macro_rules! arithmetic {
+    ($type:ident: $add:expr, $sub:expr, $mul:expr, $div:expr) => {
+        arithmetic!(@ $type: Add add $add, Sub sub $sub, Mul mul $mul, Div div $div);
+    };
+    (@ $type:ident: $($operator:ident $method:ident $function:expr),+) => {
+        $(impl core::ops::$operator for $type {
+            type Output = Self;
+
+            #[inline(always)]
+            #[allow(unused_unsafe, clippy::redundant_closure_call)]
+            fn $method(self, other: Self) -> Self {
+                // SAFETY: a vector type is named only where its instructions exist.
+                Self(unsafe { $function(self.0, other.0) })
+            }
+        })+
+    };
+}
+use arithmetic;
+
+/// Implements methods of [`Vector`] that are each one expression of intrinsics.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! intrinsics {
+    ($($(@$unsafe:tt)? fn $name:ident($($parameters:tt)*) = $body:expr;)+) => {
+        $(#[inline(always)]
+        $($unsafe)? fn $name($($parameters)*) -> Self {
+            // SAFETY: the type is named only where its instructions exist, and callers vouch for pointers.
+            Self(unsafe { $body })
+        })+
+    };
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use intrinsics;

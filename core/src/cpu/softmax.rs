@@ -1,0 +1,151 @@
+//! Softmax over rows, alone or with cross-entropy.
+//!
+//! Rows are often narrower than a vector, so the exponentials of many are taken in one flat pass.
+
+use core::ops::Range;
+
+use super::{
+    Machine, Operands, Routine,
+    index::Indices,
+    part, part_mut,
+    simd::{Vector, math},
+};
+use crate::{Result, backend::Call, op};
+
+/// The floats that are done at a time, so that the passes over them stay in cache.
+const BLOCK: usize = 2048;
+
+pub(super) struct Softmax {
+    rows: usize,
+    classes: usize,
+    mode: Mode,
+}
+
+enum Mode {
+    Plain,
+    Log,
+    DenseLoss,
+    SparseLoss(Indices),
+}
+
+impl Softmax {
+    pub fn new(op: &op::Softmax, call: &Call) -> Self {
+        Self::with_mode(call, if op.log { Mode::Log } else { Mode::Plain })
+    }
+
+    pub fn cross_entropy(op: &op::CrossEntropy, call: &Call) -> Self {
+        let classes = call.inputs[0].shape.last().copied().unwrap_or(0);
+        Self::with_mode(
+            call,
+            if op.sparse {
+                Mode::SparseLoss(Indices::labels(call.inputs[1], classes))
+            } else {
+                Mode::DenseLoss
+            },
+        )
+    }
+
+    fn with_mode(call: &Call, mode: Mode) -> Self {
+        let shape = call.inputs[0].shape;
+        let [rows, classes, _] = shape.around(shape.rank() - 1..shape.rank());
+        Self { rows, classes, mode }
+    }
+
+    /// # Safety
+    /// `at` holds the operands, any labels have been checked, and no other thread has these rows.
+    #[inline(always)]
+    unsafe fn block<V: Vector>(&self, at: Operands, rows: Range<usize>) {
+        let (classes, first, len) = (self.classes, rows.start * self.classes, rows.len() * self.classes);
+        // SAFETY: the caller's promise. The last output has the shape of the logits.
+        let (logits, results) =
+            unsafe { (part(at.input(0), first, len), part_mut(at.output(at.outputs.len() - 1), first, len)) };
+        for (logits, results) in logits.chunks_exact(classes).zip(results.chunks_exact_mut(classes)) {
+            let top = largest(logits);
+            results.iter_mut().zip(logits).for_each(|(result, logit)| *result = logit - top);
+        }
+        map_in_place!(V, results, |x| math::exp(x));
+
+        for ((logits, results), row) in
+            logits.chunks_exact(classes).zip(results.chunks_exact_mut(classes)).zip(rows)
+        {
+            let total = sum(results);
+            if let Mode::Plain = self.mode {
+                results.iter_mut().for_each(|result| *result /= total);
+                continue;
+            }
+            let (top, log_total) = (largest(logits), libm::logf(total));
+            let surprise = |logit: f32| log_total - (logit - top);
+            let loss = match &self.mode {
+                Mode::SparseLoss(labels) => {
+                    // SAFETY: the caller's promise.
+                    let label = unsafe { labels.get(at.input(1), row) };
+                    results.iter_mut().for_each(|result| *result /= total);
+                    results[label] -= 1.0;
+                    surprise(logits[label])
+                }
+                Mode::DenseLoss => {
+                    // SAFETY: the caller's promise.
+                    let targets: &[f32] = unsafe { part(at.input(1), row * classes, classes) };
+                    let scale = sum(targets) / total;
+                    results
+                        .iter_mut()
+                        .zip(targets)
+                        .for_each(|(result, target)| *result = *result * scale - target);
+                    // A class that cannot be right costs nothing, even if its logit is minus infinity.
+                    let costs = targets
+                        .iter()
+                        .zip(logits)
+                        .map(|(&target, &logit)| if target == 0.0 { 0.0 } else { target * surprise(logit) });
+                    costs.sum()
+                }
+                Mode::Plain | Mode::Log => {
+                    results.iter_mut().zip(logits).for_each(|(result, &logit)| *result = -surprise(logit));
+                    continue;
+                }
+            };
+            // SAFETY: the caller's promise.
+            unsafe { *at.output::<f32>(0).add(row) = loss };
+        }
+    }
+}
+
+/// Folds with eight running values, so that a long row vectorises.
+#[inline(always)]
+fn fold(values: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
+    let (chunks, rest) = values.as_chunks::<8>();
+    let result = rest.iter().fold(start, |a, &b| combine(a, b));
+    if chunks.is_empty() {
+        return result;
+    }
+    let lanes =
+        chunks.iter().fold([start; 8], |lanes, chunk| core::array::from_fn(|i| combine(lanes[i], chunk[i])));
+    lanes.into_iter().fold(result, combine)
+}
+
+#[inline(always)]
+fn largest(values: &[f32]) -> f32 {
+    fold(values, f32::NEG_INFINITY, |a, b| if a > b { a } else { b })
+}
+
+#[inline(always)]
+fn sum(values: &[f32]) -> f32 {
+    fold(values, 0.0, |a, b| a + b)
+}
+
+impl Routine for Softmax {
+    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+        let per_block = BLOCK.div_ceil(self.classes);
+        // SAFETY: the labels are checked first, and each task writes only its own rows.
+        unsafe {
+            if let Mode::SparseLoss(labels) = &self.mode {
+                labels.check(at.input(1))?;
+            }
+            machine.split(self.rows, 1, self.rows.saturating_mul(2 * self.classes + 60), &|rows| {
+                for first in rows.clone().step_by(per_block) {
+                    dispatch!(machine.isa, V => self.block::<V>(at, first..rows.end.min(first + per_block)));
+                }
+            });
+        }
+        Ok(())
+    }
+}
