@@ -1,1 +1,173 @@
+//! What the unit tests share: seeded data, comparisons, and engines that catch stray memory accesses.
 
+use alloc::{boxed::Box, vec, vec::Vec};
+
+use crate::{
+    DType, Engine, Result, Tensor, Threads,
+    backend::{ALIGNMENT, Address, Backend, Kernel, Work},
+    cpu::{Cpu, Isa},
+    random::mix,
+};
+
+pub struct Rng {
+    seed: u64,
+    count: u64,
+}
+
+impl Rng {
+    pub fn new(seed: u64) -> Self {
+        Self { seed, count: 0 }
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        self.count += 1;
+        (mix(self.seed, self.count) % limit as u64) as usize
+    }
+
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.below(choices.len())]
+    }
+
+    pub fn flip(&mut self) -> bool {
+        self.below(2) == 1
+    }
+
+    /// Uniform between -1 and 1.
+    pub fn values(&mut self, count: usize) -> Vec<f64> {
+        (0..count).map(|_| self.below(1 << 20) as f64 / f64::from(1 << 19) - 1.0).collect()
+    }
+
+    pub fn tensor(&mut self, engine: &Engine, shape: &[usize]) -> Tensor {
+        tensor(engine, shape, &self.values(shape.iter().product()))
+    }
+}
+
+pub fn tensor(engine: &Engine, shape: &[usize], values: &[f64]) -> Tensor {
+    engine.tensor_from_fn(shape, DType::F32, |i| values[i]).unwrap()
+}
+
+pub fn values(tensor: &Tensor) -> Vec<f64> {
+    tensor.to_f64_vec().unwrap()
+}
+
+/// Each value is within `tolerance` of the expected one, relatively where that is above one.
+#[track_caller]
+pub fn assert_close(actual: &Tensor, expected: &[f64], tolerance: f64, what: impl core::fmt::Debug) {
+    let actual = values(actual);
+    assert_eq!(actual.len(), expected.len(), "{what:?}");
+    for (i, (&a, &e)) in actual.iter().zip(expected).enumerate() {
+        let close = a == e
+            || (a.is_nan() && e.is_nan())
+            || (e.is_finite() && (a - e).abs() <= tolerance * e.abs().max(1.0));
+        assert!(close, "{what:?}: element {i} is {a}, not {e}");
+    }
+}
+
+/// The CPU with every buffer born full of NaN, between guards that are checked when it is freed.
+struct Guarded(Cpu);
+
+const GUARD: usize = 4 * ALIGNMENT;
+
+impl Backend for Guarded {
+    fn allocate(&self, bytes: usize) -> Option<Address> {
+        let start = self.0.allocate(bytes + 2 * GUARD)?;
+        // SAFETY: that many bytes were just allocated.
+        unsafe { start.write_bytes(0xff, bytes + 2 * GUARD) };
+        Some(start.wrapping_add(GUARD))
+    }
+
+    unsafe fn free(&self, address: Address, bytes: usize) {
+        // SAFETY: `allocate` put a guard on each side.
+        unsafe {
+            for guard in [address.sub(GUARD), address.add(bytes)] {
+                let intact = core::slice::from_raw_parts(guard, GUARD).iter().all(|&byte| byte == 0xff);
+                assert!(
+                    intact || std::thread::panicking(),
+                    "a kernel wrote outside a buffer of {bytes} bytes"
+                );
+            }
+            self.0.free(address.sub(GUARD), bytes + 2 * GUARD);
+        }
+    }
+
+    unsafe fn upload(&self, from: &[u8], to: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.upload(from, to) }
+    }
+
+    unsafe fn download(&self, from: Address, to: &mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.download(from, to) }
+    }
+
+    unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.0.copy(from, to, bytes) }
+    }
+
+    fn prepare(&self, work: &Work) -> Box<dyn Kernel> {
+        self.0.prepare(work)
+    }
+}
+
+struct Spawning(usize);
+
+impl Threads for Spawning {
+    fn count(&self) -> usize {
+        self.0
+    }
+
+    /// The caller comes late, so that the other workers and their scratch really get used.
+    fn broadcast(&self, work: &(dyn Fn(usize) + Sync)) {
+        std::thread::scope(|scope| (1..self.0).for_each(|index| drop(scope.spawn(move || work(index)))));
+        work(0);
+    }
+}
+
+fn guarded(isa: Isa, threads: usize) -> Engine {
+    Engine::new(Box::new(Guarded(Cpu::new(isa, Some(Box::new(Spawning(threads)))))))
+}
+
+pub fn engine() -> Engine {
+    guarded(Isa::detect(), 1)
+}
+
+/// Runs `cases` seeded cases on each set of instructions, with one thread and with several. The
+/// tensors that a case returns must have the same bits at both thread counts.
+pub fn on_every_machine(cases: u64, case: impl Fn(&Engine, &mut Rng) -> Result<Vec<Tensor>>) {
+    let mut isas = vec![Isa::Portable, Isa::detect()];
+    isas.dedup();
+    for isa in isas {
+        for seed in 0..cases {
+            let [alone, together] = [1, 3 + seed as usize % 3].map(|threads| {
+                let engine = guarded(isa, threads);
+                let results =
+                    case(&engine, &mut Rng::new(seed)).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+                let bits: Vec<u64> =
+                    results.into_iter().flat_map(|result| values(&result)).map(f64::to_bits).collect();
+                assert_eq!(engine.memory().tensors, 0, "seed {seed} left tensors alive");
+                bits
+            });
+            assert!(alone == together, "seed {seed} on {isa:?} depends on the number of threads");
+        }
+    }
+}
+
+/// Every index of a shape, in row-major order.
+pub fn indices(shape: &[usize]) -> impl Iterator<Item = Vec<usize>> {
+    (0..shape.iter().product()).map(move |mut position: usize| {
+        let mut index = vec![0; shape.len()];
+        for (at, size) in index.iter_mut().zip(shape).rev() {
+            (*at, position) = (position % size, position / size);
+        }
+        index
+    })
+}
+
+/// The position of `index` in a tensor of `shape` that is broadcast to the index's rank.
+pub fn position(shape: &[usize], index: &[usize]) -> usize {
+    shape
+        .iter()
+        .zip(&index[index.len() - shape.len()..])
+        .fold(0, |position, (size, at)| position * size + at % size)
+}

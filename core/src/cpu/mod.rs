@@ -21,6 +21,8 @@ mod random;
 mod reduce;
 mod scan;
 mod softmax;
+#[cfg(test)]
+mod tests;
 
 use alloc::{
     alloc::{Layout, alloc, dealloc},

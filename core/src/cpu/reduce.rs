@@ -89,13 +89,23 @@ impl Reduce {
         let (width, step) = (together * columns, together * self.inner);
         let total =
             |lanes: &Lanes<A>, column| lanes.totals[column..width].iter().step_by(columns).sum::<f64>();
-        lanes.add_up(values, width, step, |value, _| value);
-        to.iter_mut().enumerate().for_each(|(column, partial)| partial[0] = total(lanes, column));
-        if self.reduction == Reduction::Variance {
-            let means = to.iter().map(|partial| A::of(partial[0] / rows.len() as f64));
-            lanes.centres[..width].iter_mut().zip(means.cycle()).for_each(|(centre, mean)| *centre = mean);
-            lanes.add_up(values, width, step, |value, centre| (value - centre) * (value - centre));
-            to.iter_mut().enumerate().for_each(|(column, partial)| partial[1] = total(lanes, column));
+        if self.reduction != Reduction::Variance {
+            lanes.add_up(values, width, step, |value, _| value);
+            return to.iter_mut().enumerate().for_each(|(column, partial)| partial[0] = total(lanes, column));
+        }
+        // Both passes sum distances from a nearby centre, so values far from zero lose no digits.
+        let count = rows.len() as f64;
+        lanes.centre_on(width, values[..columns].iter().map(|&value| A::read(value)));
+        lanes.add_up(values, width, step, |value, centre| value - centre);
+        for (column, partial) in to.iter_mut().enumerate() {
+            partial[0] = total(lanes, column) + count * lanes.centres[column].into();
+        }
+        lanes.centre_on(width, to.iter().map(|partial| A::of(partial[0] / count)));
+        lanes.add_up(values, width, step, |value, centre| (value - centre) * (value - centre));
+        for (column, partial) in to.iter_mut().enumerate() {
+            let rounding = partial[0] / count - lanes.centres[column].into();
+            let squares = total(lanes, column) - count * rounding * rounding;
+            partial[1] = if squares < 0.0 { 0.0 } else { squares };
         }
     }
 
@@ -230,6 +240,11 @@ struct Lanes<A> {
 }
 
 impl<A: Lane> Lanes<A> {
+    #[inline(always)]
+    fn centre_on(&mut self, width: usize, columns: impl Iterator<Item = A> + Clone) {
+        self.centres[..width].iter_mut().zip(columns.cycle()).for_each(|(centre, value)| *centre = value);
+    }
+
     /// Totals `term(value, centre)` down `width` lanes of `values`, whose rows start `step` apart.
     #[inline(always)]
     fn add_up<T: Number>(&mut self, values: &[T], width: usize, step: usize, term: impl Fn(A, A) -> A) {

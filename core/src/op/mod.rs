@@ -11,6 +11,8 @@ mod random;
 mod recurrent;
 mod reduce;
 mod softmax;
+#[cfg(test)]
+mod tests;
 mod window;
 
 use alloc::vec::Vec;

@@ -1,1 +1,145 @@
+//! Plans against eager execution, in arenas that start full of NaN.
 
+use alloc::{vec, vec::Vec};
+
+use super::*;
+use crate::{Binary, DType, ErrorKind, Reduction, Unary, testing::*};
+
+/// A random program over a few related shapes, which reads and assigns `variables`.
+fn random_program(seed: u64, inputs: &[Tensor], variables: &[Variable]) -> Result<Vec<Tensor>> {
+    let (mut rng, engine, shape) = (Rng::new(seed), inputs[0].engine(), inputs[0].shape());
+    let mut pool = inputs.to_vec();
+    for _ in 0..=rng.pick(&[3, 12, 30, 90]) {
+        // Mostly the latest values, so that long chains form.
+        let pick = |rng: &mut Rng| {
+            pool[pool.len() - 1 - rng.below(pool.len()).min(rng.pick(&[0, 2, usize::MAX]))].clone()
+        };
+        let (a, b, c, variable) =
+            (pick(&mut rng), pick(&mut rng), pick(&mut rng), &variables[rng.below(variables.len())]);
+        let next = match rng.below(14) {
+            0 | 1 => a.unary(rng.pick(&[
+                Unary::Neg,
+                Unary::Tanh,
+                Unary::Relu,
+                Unary::Abs,
+                Unary::Sigmoid,
+                Unary::Sin,
+            ]))?,
+            2..=4 => engine
+                .binary(rng.pick(&[Binary::Add, Binary::Sub, Binary::Mul, Binary::Maximum]), a, b)?
+                .mul(0.5)?,
+            5 => a.greater(0.1)?.select(b, c)?,
+            6 => (0.3 / b.square()?.add(1.0)?)?.sub(a.less(c)?)?,
+            7 => a.broadcast_to(shape)?.reduce(Reduction::Mean, [rng.below(2) as isize], true)?,
+            8 => a.broadcast_to(shape)?.matmul(&variables[2].value()?)?.mul(1.0 / shape[1] as f64)?,
+            9 => a.broadcast_to(shape)?.flatten()?.neg()?.reshape_to(shape)?,
+            10 => a.astype(rng.pick(&[DType::BF16, DType::I32, DType::Bool]))?.astype(DType::F32)?,
+            11 if variable == &variables[2] => {
+                let change = a.broadcast_to(shape)?.transpose()?.matmul(&b.broadcast_to(shape)?)?;
+                variable.assign(&variable.value()?.sub(change.mul(0.01)?)?.tanh()?)?;
+                continue;
+            }
+            11 | 12 => {
+                variables[rng.below(2)].assign(&if a.shape() == shape {
+                    a
+                } else {
+                    a.broadcast_to(shape)?
+                })?;
+                continue;
+            }
+            _ => variables[rng.below(2)].value()?,
+        };
+        pool.push(next);
+    }
+    Ok((0..3).map(|_| pool[rng.below(pool.len())].clone()).chain(pool.last().cloned()).collect())
+}
+
+#[test]
+fn random_programs_replay_to_the_same_bits_as_eager_execution() {
+    on_every_machine(300, |engine, rng| {
+        let (seed, rows, columns) =
+            (rng.below(1 << 30) as u64, rng.pick(&[1, 7, 100]), rng.pick(&[1, 5, 16, 70]));
+        let inputs = [&[rows, columns][..], &[columns], &[rows, 1], &[], &[rows, columns]]
+            .map(|shape| rng.tensor(engine, shape));
+        let initial =
+            [[rows, columns], [rows, columns], [columns, columns]].map(|shape| rng.tensor(engine, &shape));
+        let [eager, planned] =
+            [(); 2].map(|()| initial.each_ref().map(|value| Variable::new(value).unwrap()));
+
+        let mut plan = Plan::record(engine, &inputs.each_ref().map(Tensor::spec), |inputs| {
+            random_program(seed, inputs, &planned)
+        })?;
+        let mut workspace = Workspace::new(engine, plan.workspace_bytes())?;
+        for run in 0..2 {
+            let outputs = plan.run(&mut workspace, &inputs.each_ref())?;
+            for (index, expected) in random_program(seed, &inputs, &eager)?.iter().enumerate() {
+                assert_eq!(outputs.get(index)?.spec(), expected.spec());
+                assert_close(&outputs.get(index)?, &values(expected), 0.0, (seed, run, "output", index));
+            }
+            for (planned, eager) in planned.iter().zip(&eager) {
+                assert_close(&planned.value()?, &values(&eager.value()?), 0.0, (seed, run, "variable"));
+            }
+        }
+        planned.iter().map(Variable::value).collect()
+    });
+}
+
+#[test]
+fn a_product_with_its_bias_and_activation_is_one_step() -> Result<()> {
+    let (engine, mut rng) = (engine(), Rng::new(0));
+    let (x, kernel, bias) =
+        (rng.tensor(&engine, &[4, 8]), rng.tensor(&engine, &[8, 3]), rng.tensor(&engine, &[3]));
+    let plan = Plan::record(&engine, &[x.spec()], |x| {
+        x[0].exp()?.sum()?;
+        Ok(vec![x[0].matmul(&kernel)?.add(&bias)?.relu()?])
+    })?;
+    assert_eq!(plan.steps.len(), 1);
+    Ok(())
+}
+
+#[cfg(feature = "nn")]
+#[test]
+fn adam_is_folded_into_the_product_so_that_a_large_gradient_is_never_whole() -> Result<()> {
+    let engine = engine();
+    let weights = [(); 3].map(|()| Variable::zeros(&engine, Spec::new([1000, 1000], DType::F32).unwrap()));
+    let optimizer = crate::train::Optimizer::from(crate::train::Adam::new()).build(&engine, &weights)?;
+    let plan = Plan::record(&engine, &[Spec::new([8, 1000], DType::F32)?], |x| {
+        let forward =
+            || weights.iter().try_fold(x[0].clone(), |x, weight| x.matmul(&weight.value()?)?.relu())?.mean();
+        optimizer.apply(&engine.value_and_grad(&weights, forward)?.1).map(|()| vec![])
+    })?;
+    assert!(plan.workspace_bytes() < 1_000_000, "{plan:?}");
+    assert_eq!(engine.memory().peak_bytes, 0, "recording allocates nothing");
+    Ok(())
+}
+
+#[test]
+fn a_run_leaves_tensors_that_were_read_from_a_variable_alone() -> Result<()> {
+    let engine = engine();
+    let count = Variable::new(&engine.scalar(1.0)?)?;
+    let mut plan = Plan::record(&engine, &[count.spec()], |x| {
+        count.assign(&count.value()?.add(&x[0])?).map(|()| vec![])
+    })?;
+    let before = count.value()?;
+    plan.run(&mut Workspace::new(&engine, plan.workspace_bytes())?, &[&before])?;
+    assert_eq!((before.item()?, count.value()?.item()?), (1.0, 2.0));
+    Ok(())
+}
+
+#[test]
+fn misusing_a_plan_is_an_error() -> Result<()> {
+    let (engine, mut escaped) = (engine(), None);
+    let x = engine.ones([3], DType::F32)?;
+    let mut plan = Plan::record(&engine, &[x.spec()], |x| {
+        escaped = Some(x[0].clone());
+        assert!(x[0].sum()?.item().is_err() && engine.permutation(3).is_err());
+        Ok(vec![x[0].exp()?])
+    })?;
+    assert!(escaped.is_some_and(|escaped| escaped.exp().is_err()));
+    let mut workspace = Workspace::new(&engine, plan.workspace_bytes())?;
+    assert_eq!(plan.run(&mut workspace, &[&x.slice(0, 1..)?]).unwrap_err().kind(), ErrorKind::Shape);
+    assert!(plan.run(&mut workspace, &[&Engine::cpu().ones([3], DType::F32)?]).is_err());
+    assert!(plan.run(&mut Workspace::new(&engine, 0)?, &[&x]).is_err());
+    assert!(plan.run(&mut workspace, &[&x])?.get(1).is_err());
+    Ok(())
+}

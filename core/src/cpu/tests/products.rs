@@ -1,0 +1,185 @@
+//! Matrix products, convolution, pooling and the LSTM, forwards and backwards.
+
+use super::*;
+use crate::{Padding, Plan, Window, Workspace, op::MatMul};
+
+/// `relu(product + bias)` through a plan, where the product hands over its result tile by tile.
+fn check_fused(
+    rng: &mut Rng,
+    inputs: &[Tensor],
+    expected: &[f64],
+    product: impl Fn(&[Tensor]) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let (engine, shape) = (inputs[0].engine(), product(inputs)?.shape());
+    let bias = rng.tensor(engine, &shape[shape.rank() - 1..]);
+    let specs: Vec<_> = inputs.iter().map(Tensor::spec).collect();
+    let mut plan = Plan::record(engine, &specs, |inputs| Ok(vec![product(inputs)?.add(&bias)?.relu()?]))?;
+    let mut workspace = Workspace::new(engine, plan.workspace_bytes())?;
+    let result = plan.run(&mut workspace, &inputs.iter().collect::<Vec<_>>())?.get(0)?;
+    let expected: Vec<_> =
+        expected.iter().zip(values(&bias).iter().cycle()).map(|(x, bias)| (x + bias).max(0.0)).collect();
+    assert_close(&result, &expected, 1e-4, ("fused", &specs));
+    Ok(result)
+}
+
+#[test]
+fn matrix_products_match_the_reference() {
+    on_every_machine(150, |engine, rng| {
+        let mut sizes = [0; 3].map(|_| rng.pick(AWKWARD));
+        for _ in 0..rng.below(3) {
+            sizes[rng.below(3)] = rng.pick(&[0, 97, 130, 321, 700, 1100]);
+        }
+        let ([m, k, n], transposed) = (sizes, [rng.flip(), rng.flip()]);
+        let batches: &[[&[usize]; 3]] =
+            &[[&[], &[], &[]], [&[3], &[], &[3]], [&[1], &[2], &[2]], [&[2, 1], &[3], &[2, 3]]];
+        let [a_batch, b_batch, batch] = if m * k * n > 2_000_000 { batches[0] } else { rng.pick(batches) };
+        let a = rng.tensor(engine, &[a_batch, &if transposed[0] { [k, m] } else { [m, k] }].concat());
+        let b = rng.tensor(engine, &[b_batch, &if transposed[1] { [n, k] } else { [k, n] }].concat());
+
+        let (a_values, b_values, mut expected) = (values(&a), values(&b), Vec::new());
+        for index in indices(batch) {
+            let (a, b) = (
+                &a_values[position(a_batch, &index) * m * k..],
+                &b_values[position(b_batch, &index) * k * n..],
+            );
+            for (i, j) in (0..m * n).map(|at| (at / n, at % n)) {
+                let term = |l| {
+                    a[if transposed[0] { l * m + i } else { i * k + l }]
+                        * b[if transposed[1] { j * k + l } else { l * n + j }]
+                };
+                expected.push((0..k).map(term).sum());
+            }
+        }
+        let product = |inputs: &[Tensor]| inputs[0].apply_with(MatMul { transposed }, &[&inputs[1]]);
+        let inputs = [a, b];
+        let result = product(&inputs)?;
+        assert_close(&result, &expected, 1e-4, (&inputs, transposed));
+        Ok(vec![result, check_fused(rng, &inputs, &expected, product)?])
+    });
+}
+
+/// A window, images that it fits in, and for each output pixel and tap the input pixel that it reads.
+struct Sliding {
+    window: Window,
+    images: [usize; 3],
+    output: [usize; 3],
+    taps: Vec<Vec<(usize, usize)>>,
+}
+
+impl Sliding {
+    fn new(rng: &mut Rng, dilations: &[usize]) -> Self {
+        let mut pair = |choices: &[usize]| [rng.pick(choices), rng.pick(choices)];
+        let (size, strides, dilation, spare) =
+            (pair(&[1, 2, 3, 3, 5]), pair(&[1, 1, 1, 2, 3]), pair(dilations), pair(&[0, 1, 4, 13, 30]));
+        let padding = rng.pick(&[Padding::Valid, Padding::Same]);
+        let spans = [0, 1].map(|axis| (size[axis] - 1) * dilation[axis] + 1);
+        let lens = [0, 1].map(|axis| spare[axis] + if padding == Padding::Valid { spans[axis] } else { 1 });
+        // TensorFlow's definitions.
+        let positions = [0, 1].map(|axis| (spare[axis] + 1).div_ceil(strides[axis]));
+        let before = [0, 1]
+            .map(|axis| ((positions[axis] - 1) * strides[axis] + spans[axis]).saturating_sub(lens[axis]) / 2);
+        let batch = rng.pick(&[1, 2, 5]);
+        let output = [batch, positions[0], positions[1]];
+        let taps = indices(&output).map(|at| {
+            let inside = indices(&size).enumerate().filter_map(|(tap, offset)| {
+                let [y, x] = [0, 1].map(|axis| {
+                    (at[1 + axis] * strides[axis] + offset[axis] * dilation[axis]).wrapping_sub(before[axis])
+                });
+                (y < lens[0] && x < lens[1]).then(|| (tap, (at[0] * lens[0] + y) * lens[1] + x))
+            });
+            inside.collect()
+        });
+        let window = Window::new(size).strides(strides).dilation(dilation).padding(padding);
+        Self { window, images: [batch, lens[0], lens[1]], taps: taps.collect(), output }
+    }
+}
+
+#[test]
+fn convolution_and_its_gradients_match_the_reference() {
+    on_every_machine(150, |engine, rng| {
+        let Sliding { window, images, output, taps } = Sliding::new(rng, &[1, 1, 2, 3]);
+        let (channels, filters) = (rng.pick(&[1, 3, 8, 16, 19, 40]), rng.pick(&[1, 5, 8, 16, 17, 44]));
+        let x = rng.tensor(engine, &[&images[..], &[channels]].concat());
+        let kernel = rng.tensor(engine, &[&window.size[..], &[channels, filters]].concat());
+        let upstream = rng.tensor(engine, &[&output[..], &[filters]].concat());
+
+        let [xs, ks, gs] = [&x, &kernel, &upstream].map(values);
+        let mut expected = [&gs, &xs, &ks].map(|like| vec![0.0; like.len()]);
+        for (pixel, taps) in taps.iter().enumerate() {
+            for &(tap, source) in taps {
+                for (c, f) in (0..channels * filters).map(|at| (at / filters, at % filters)) {
+                    let (x, k, y) =
+                        (source * channels + c, (tap * channels + c) * filters + f, pixel * filters + f);
+                    expected[0][y] += xs[x] * ks[k];
+                    expected[1][x] += gs[y] * ks[k];
+                    expected[2][k] += gs[y] * xs[x];
+                }
+            }
+        }
+        let (inputs, convolve) = ([x, kernel], |inputs: &[Tensor]| inputs[0].conv2d(&inputs[1], window));
+        let mut results = with_gradients(&inputs, &upstream, convolve)?;
+        for (which, (result, expected)) in results.iter().zip(&expected).enumerate() {
+            assert_close(result, expected, 1e-4, (which, window, &inputs));
+        }
+        results.push(check_fused(rng, &inputs, &expected[0], convolve)?);
+        let backwards = crate::op::ConvInputGradient { window, images: inputs[0].shape() };
+        let backwards = |inputs: &[Tensor]| inputs[0].apply_with(backwards.clone(), &[&inputs[1]]);
+        results.push(check_fused(rng, &[upstream, inputs[1].clone()], &expected[1], backwards)?);
+        Ok(results)
+    });
+}
+
+#[test]
+fn max_pooling_sends_its_gradient_to_the_first_of_equal_values() {
+    on_every_machine(80, |engine, rng| {
+        let (Sliding { window, images, output, taps }, channels) =
+            (Sliding::new(rng, &[1]), rng.pick(AWKWARD));
+        let x = rng.tensor(engine, &[&images[..], &[channels]].concat()).mul(4.0)?.round()?.sub(5.0)?;
+        let upstream = rng.tensor(engine, &[&output[..], &[channels]].concat());
+        let (xs, gs) = (values(&x), values(&upstream));
+        let mut expected = [Vec::new(), vec![0.0; xs.len()]];
+        for (at, g) in gs.iter().enumerate() {
+            let places = taps[at / channels].iter().map(|(_, source)| source * channels + at % channels);
+            let best = places.reduce(|best, place| if xs[place] > xs[best] { place } else { best }).unwrap();
+            expected[0].push(xs[best]);
+            expected[1][best] += g;
+        }
+        let results = with_gradients(&[x], &upstream, |inputs| inputs[0].max_pool2d(window))?;
+        results
+            .iter()
+            .zip(&expected)
+            .for_each(|(result, expected)| assert_close(result, expected, 1e-5, window));
+        Ok(results)
+    });
+}
+
+/// The recurrence unrolled into ordinary operations, whose own gradients are checked elsewhere.
+fn unrolled_lstm(inputs: &[Tensor]) -> Result<Tensor> {
+    let (projected, kernel, units) = (&inputs[0], &inputs[1], inputs[1].shape()[0] as isize);
+    let mut cell = projected.engine().zeros([projected.shape()[0], units as usize], DType::F32)?;
+    let mut states = vec![cell.clone()];
+    for step in 0..projected.shape()[1] {
+        let sums = states[step].matmul(kernel)?.add(projected.index(1, step as isize)?)?;
+        let gate = |index| sums.slice(1, index * units..(index + 1) * units);
+        cell = gate(1)?.sigmoid()?.mul(cell)?.add(gate(0)?.sigmoid()?.mul(gate(2)?.tanh()?)?)?;
+        states.push(gate(3)?.sigmoid()?.mul(cell.tanh()?)?);
+    }
+    Tensor::stack(&states[1..], 1)
+}
+
+#[test]
+fn the_fused_lstm_matches_the_unrolled_one() {
+    on_every_machine(50, |engine, rng| {
+        let (batch, steps, units) = (rng.pick(&[1, 2, 7, 33, 101]), rng.pick(&[1, 2, 5]), rng.pick(AWKWARD));
+        let inputs = [
+            rng.tensor(engine, &[batch, steps, 4 * units]),
+            rng.tensor(engine, &[units, 4 * units]).mul(0.3)?,
+        ];
+        let upstream = rng.tensor(engine, &[batch, steps, units]);
+        let results = with_gradients(&inputs, &upstream, |inputs| inputs[0].lstm(&inputs[1]))?;
+        for (result, expected) in results.iter().zip(with_gradients(&inputs, &upstream, unrolled_lstm)?) {
+            assert_close(result, &values(&expected), 2e-5, &inputs);
+        }
+        Ok(results)
+    });
+}

@@ -1,0 +1,173 @@
+//! Every gradient rule against finite differences.
+
+use alloc::{vec, vec::Vec};
+
+use super::*;
+use crate::{Engine, Variable, testing::*};
+
+/// Shuffled, evenly spaced values in `low..high`, so that a small step meets no tie and no kink at zero.
+fn spaced(engine: &Engine, rng: &mut Rng, shape: &[usize], [low, high]: [f64; 2]) -> Tensor {
+    let count = shape.iter().product::<usize>();
+    let mut all: Vec<f64> =
+        (0..count).map(|i| low + (high - low) * (i as f64 + 0.3) / count as f64).collect();
+    (1..count).for_each(|i| all.swap(i, rng.below(i + 1)));
+    tensor(engine, shape, &all)
+}
+
+#[track_caller]
+fn check_in(ranges: &[[f64; 2]], shapes: &[&[usize]], function: impl Fn(&[Tensor]) -> Result<Tensor>) {
+    const STEP: f64 = 4e-3;
+    let (engine, mut rng) = (engine(), Rng::new(1));
+    let inputs: Vec<_> = shapes
+        .iter()
+        .zip(ranges.iter().cycle())
+        .map(|(shape, &range)| spaced(&engine, &mut rng, shape, range))
+        .collect();
+    let weights = rng.tensor(&engine, &function(&inputs).unwrap().shape());
+    let variables: Vec<_> = inputs.iter().map(|input| Variable::new(input).unwrap()).collect();
+    let loss = || {
+        function(&variables.iter().map(Variable::value).collect::<Result<Vec<_>>>()?)?.mul(&weights)?.sum()
+    };
+    let (_, gradients) = engine.partial_gradients(&variables, loss).unwrap();
+
+    for (which, (input, gradient)) in inputs.iter().zip(gradients).enumerate() {
+        let nudged = |position: usize, by: f64| {
+            let (mut all, mut changed) = (inputs.clone(), values(input));
+            changed[position] += by;
+            all[which] = tensor(&engine, &input.shape(), &changed);
+            values(&function(&all).unwrap())
+                .iter()
+                .zip(values(&weights))
+                .map(|(y, weight)| y * weight)
+                .sum::<f64>()
+        };
+        let slopes: Vec<_> =
+            (0..input.size()).map(|at| (nudged(at, STEP) - nudged(at, -STEP)) / (2.0 * STEP)).collect();
+        let gradient = gradient.unwrap_or_else(|| input.zeros_like().unwrap());
+        assert_eq!(gradient.spec(), input.spec());
+        assert_close(&gradient, &slopes, 1e-3, (which, shapes));
+    }
+}
+
+/// The second range is offset, so that two inputs share no value.
+#[track_caller]
+fn check(shapes: &[&[usize]], function: impl Fn(&[Tensor]) -> Result<Tensor>) {
+    check_in(&[[-2.0, 2.0], [-1.43, 1.71]], shapes, function);
+}
+
+const POSITIVE: &[[f64; 2]] = &[[0.5, 2.0], [0.7, 2.1]];
+
+#[test]
+fn unary_gradients() {
+    use Unary::*;
+    for function in
+        [Neg, Abs, Sign, Square, Exp, Sin, Cos, Erf, Floor, Round, Relu, Elu, Selu, Sigmoid, Tanh, Softplus]
+    {
+        check(&[&[2, 5]], |x| x[0].unary(function));
+    }
+    check_in(POSITIVE, &[&[7]], |x| x[0].sqrt());
+    check_in(POSITIVE, &[&[7]], |x| x[0].log());
+}
+
+#[test]
+fn binary_gradients_with_broadcasting_and_plain_numbers() {
+    use Binary::*;
+    for function in [Add, Sub, Mul, Div, Pow, Maximum, Minimum, Less, Equal] {
+        for shapes in [[&[2, 3][..], &[2, 3]], [&[2, 1, 3], &[2, 1]], [&[], &[4]]] {
+            check_in(POSITIVE, &shapes, |x| x[0].engine().binary(function, &x[0], &x[1]));
+        }
+        check_in(POSITIVE, &[&[5]], |x| x[0].engine().binary(function, &x[0], 1.3));
+        check_in(POSITIVE, &[&[5]], |x| x[0].engine().binary(function, 1.3, &x[0]));
+    }
+    check(&[&[6]], |x| x[0].pow(3)? * &x[0]);
+    check(&[&[2, 3], &[3]], |x| x[0].greater(0)?.select(&x[0], &x[1]));
+    check(&[&[2, 3], &[3]], |x| x[0].select(1.0, &x[1])? + x[0].relu()?.select(&x[1], 2)?);
+}
+
+#[test]
+fn movement_gradients() {
+    let shape: &[&[usize]] = &[&[2, 3, 4]];
+    check(shape, |x| x[0].reshape([-1, 2]));
+    check(shape, |x| x[0].permute([2, 0, 1]));
+    check(shape, |x| x[0].slice(2, 1..-1));
+    check(shape, |x| x[0].index(1, -1));
+    check(shape, |x| x[0].flip(1));
+    check(shape, |x| x[0].pad([[0, 1], [0, 0], [2, 1]], 0.5));
+    check(shape, |x| x[0].tile([2, 1, 3]));
+    check(&[&[3, 1]], |x| x[0].broadcast_to([2, 3, 4]));
+    check(&[&[2, 3], &[2, 1]], |x| Tensor::concatenate(&[x[0].clone(), x[1].clone(), x[0].clone()], 1));
+    check(shape, |x| x[0].take(&x[0].engine().tensor([2, 2], &[2, 0, -1, 1])?, 1));
+    check(&[&[4, 2]], |x| x[0].rows_at(&x[0].engine().scalar(1.0)?, 2));
+    check(&[&[4, 2], &[2]], |x| x[0].with_rows(&x[0].engine().tensor([2], &[3, 1])?, &x[1]));
+}
+
+#[test]
+fn reduction_gradients() {
+    use Reduction::*;
+    let shape: &[&[usize]] = &[&[2, 3, 4]];
+    for reduction in [Sum, Mean, Variance, Min, Max] {
+        for (axes, keepdims) in [(&[1][..], false), (&[0, 2], true), (&[0, 1, 2], false)] {
+            check(shape, |x| x[0].reduce(reduction, axes, keepdims));
+        }
+    }
+    check(shape, |x| x[0].moments([0, 1], false).and_then(|(mean, variance)| mean * variance));
+    check(shape, |x| Ok(x[0].moments([2], true)?.0));
+    for axis in 0..3 {
+        check(shape, |x| x[0].cumsum(axis));
+        check(shape, |x| x[0].sort(axis));
+        check(shape, |x| x[0].softmax(axis));
+        check(shape, |x| x[0].log_softmax(axis));
+    }
+    check(&[&[2, 4], &[2, 4]], |x| x[0].softmax_cross_entropy(&x[1]));
+    check(&[&[2, 4]], |x| x[0].sparse_softmax_cross_entropy(&x[0].engine().tensor([2], &[3, 1])?));
+}
+
+#[test]
+fn product_gradients() {
+    for shapes in [
+        [&[2, 3][..], &[3, 4]],
+        [&[2, 2, 3], &[3, 2]],
+        [&[2, 1, 2, 3], &[2, 3, 1]],
+        [&[3], &[3, 2]],
+        [&[2, 3], &[3]],
+        [&[3], &[3]],
+    ] {
+        check(&shapes, |x| x[0].matmul(&x[1]));
+    }
+    for (transposed, shapes) in [
+        ([true, false], [&[3, 2][..], &[3, 4]]),
+        ([false, true], [&[2, 3], &[4, 3]]),
+        ([true, true], [&[3, 2], &[4, 3]]),
+    ] {
+        check(&shapes, |x| x[0].apply_with(MatMul { transposed }, &[&x[1]]));
+    }
+    check_in(&[[-1.0, 1.0]], &[&[2, 3, 8], &[2, 8]], |x| x[0].lstm(&x[1]));
+}
+
+#[test]
+fn window_gradients() {
+    let plain = Window::new([2, 3]);
+    for window in [plain, plain.padding(Padding::Same), plain.strides([2, 2]).padding(Padding::Same)] {
+        check_in(&[[-1.0, 1.0]], &[&[2, 4, 5, 2], &[2, 3, 2, 3]], |x| x[0].conv2d(&x[1], window));
+        check(&[&[2, 4, 5, 2]], |x| x[0].max_pool2d(window));
+    }
+    check_in(&[[-1.0, 1.0]], &[&[1, 4, 6, 1], &[2, 3, 1, 2]], |x| x[0].conv2d(&x[1], plain.dilation([2, 2])));
+}
+
+#[test]
+fn gradients_at_the_awkward_points_are_the_usual_ones() -> Result<()> {
+    let engine = engine();
+    let slope = |at: &[f32], dtype, function: &dyn Fn(Tensor) -> Result<Tensor>| {
+        let x = Variable::new(&engine.tensor([at.len()], at)?.astype(dtype)?)?;
+        let (_, gradients) =
+            engine.value_and_grad(core::slice::from_ref(&x), || function(x.value()?)?.sum())?;
+        assert_eq!(gradients[0].dtype(), dtype);
+        gradients[0].to_vec::<f32>()
+    };
+    assert_eq!(slope(&[0.0], DType::F32, &|x| x.relu()? + x.abs()?)?, [0.0]);
+    assert_eq!(slope(&[0.0], DType::F32, &|x| x.pow(0)? + x.pow(2)?)?, [0.0]);
+    assert_eq!(slope(&[2.0, 1.0, 2.0], DType::F32, &|x| x.max())?, [0.5, 0.0, 0.5]);
+    assert_eq!(slope(&[3.0], DType::F32, &|x| x.stop_gradient()? * x)?, [3.0]);
+    assert_eq!(slope(&[3.0], DType::BF16, &|x| x.astype(DType::F32)?.square())?, vec![6.0]);
+    Ok(())
+}
