@@ -1,0 +1,69 @@
+//! The `nnscript` command: runs a script, and says how much memory it took.
+
+mod allocator;
+mod options;
+mod process;
+mod terminal;
+
+use std::process::ExitCode;
+
+use nnscript::{Cause, Runner, ThreadPool};
+use nnscript_core::{Bytes, Engine};
+
+use crate::options::{Options, Script};
+use crate::terminal::{Terminal, tell};
+
+const EXIT_FAILED: u8 = 1;
+const EXIT_BAD_USAGE: u8 = 2;
+const EXIT_INTERRUPTED: u8 = 130;
+
+fn main() -> ExitCode {
+    allocator::keep_trimming();
+    let options = options::parse();
+    terminal::catch_ctrl_c();
+    // The main thread's stack is whatever the system gives it.
+    match std::thread::Builder::new().stack_size(Runner::STACK_BYTES).spawn(|| run(options)) {
+        Ok(script) => script.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+        Err(error) => {
+            tell(format_args!("error: cannot start the script's thread: {error}"));
+            EXIT_FAILED.into()
+        }
+    }
+}
+
+fn run(options: Options) -> ExitCode {
+    let engine =
+        Engine::cpu_with_threads(options.threads.map_or_else(ThreadPool::all_cores, ThreadPool::new));
+    engine.set_seed(options.seed);
+    engine.set_memory_limit(options.memory_limit);
+
+    let runner = Runner::new(&engine, Terminal::new(options.quiet)).arguments(options.arguments);
+    let outcome = match &options.script {
+        Script::File(path) => runner.run_file(path),
+        Script::Text(text) => runner.run("-e", text),
+    };
+    if let Err(error) = &outcome {
+        tell(error);
+    }
+    if !options.quiet && engine.memory().peak_bytes > 0 {
+        tell(memory_summary(&engine));
+    }
+    match outcome.map_err(|error| error.cause()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(Cause::Script) => EXIT_FAILED.into(),
+        Err(Cause::Usage) => EXIT_BAD_USAGE.into(),
+        Err(Cause::Cancelled) => EXIT_INTERRUPTED.into(),
+    }
+}
+
+fn memory_summary(engine: &Engine) -> String {
+    let memory = engine.memory();
+    let resident = process::memory().peak_rss_bytes.map(|bytes| format!(", {} resident", Bytes(bytes)));
+    format!(
+        "peak memory: {} in tensors{}; left alive: {} tensors, {}",
+        Bytes(memory.peak_bytes),
+        resident.unwrap_or_default(),
+        memory.tensors,
+        Bytes(memory.bytes)
+    )
+}

@@ -1,0 +1,131 @@
+//! The command's [`Host`]: results go to stdout, progress and warnings to stderr, and Ctrl-C cancels.
+
+use std::cell::RefCell;
+use std::io::{ErrorKind, IsTerminal, Write, stderr, stdout};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+use nnscript::{Host, ProcessMemory, Progress, Status};
+use nnscript_core::train::Logs;
+
+use crate::{EXIT_FAILED, EXIT_INTERRUPTED};
+
+/// What a shell reports for a program that a closed pipe has ended.
+const EXIT_BROKEN_PIPE: i32 = 141;
+const BAR: &str = "{prefix}  {pos}/{len} {bar:20.green/white.dim} {wide_msg}";
+
+static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// Makes Ctrl-C cancel the run, and a second one end the process.
+pub fn catch_ctrl_c() {
+    // If there can be no handler, Ctrl-C still ends the process.
+    let _ = ctrlc::set_handler(|| {
+        if INTERRUPTED.swap(true, Relaxed) {
+            std::process::exit(EXIT_INTERRUPTED.into());
+        }
+    });
+}
+
+/// Writes a line to stderr. If that fails, there is nowhere to say so.
+pub fn tell(line: impl std::fmt::Display) {
+    let _ = stderr().write_all(format!("{line}\n").as_bytes());
+}
+
+pub struct Terminal {
+    quiet: bool,
+    bar: RefCell<Option<ProgressBar>>,
+}
+
+impl Terminal {
+    pub fn new(quiet: bool) -> Self {
+        Self { quiet, bar: RefCell::default() }
+    }
+
+    fn draw_bar(&self, status: Status) {
+        let mut bar = self.bar.borrow_mut();
+        let bar = bar.get_or_insert_with(|| {
+            let style = ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
+            let bar = ProgressBar::new(status.steps as u64).with_style(style.progress_chars("━╸─"));
+            bar.with_prefix(heading(status))
+        });
+        bar.set_position(status.step as u64);
+        bar.set_message(figures(status));
+    }
+
+    fn clear_bar(&self) {
+        if let Some(bar) = self.bar.take() {
+            bar.finish_and_clear();
+        }
+    }
+}
+
+impl Host for Terminal {
+    fn print(&self, text: &str) {
+        self.clear_bar();
+        match writeln!(stdout(), "{text}") {
+            Ok(()) => {}
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(EXIT_BROKEN_PIPE),
+            Err(error) => {
+                tell(format_args!("error: cannot write to stdout: {error}"));
+                std::process::exit(EXIT_FAILED.into());
+            }
+        }
+    }
+
+    fn warn(&self, text: &str) {
+        self.clear_bar();
+        tell(format_args!("warning: {text}"));
+    }
+
+    fn progress(&self, progress: Progress) {
+        match progress {
+            _ if self.quiet => {}
+            Progress::Training(status) if stderr().is_terminal() => self.draw_bar(status),
+            Progress::Training(_) => {}
+            Progress::EpochEnded(status) => {
+                self.clear_bar();
+                let bar = if stderr().is_terminal() { "━".repeat(20) } else { "-".to_owned() };
+                tell(format_args!("{}  {1}/{1} {bar} {2}", heading(status), status.step, figures(status)));
+            }
+            Progress::Stopped => self.clear_bar(),
+            Progress::Done { call, elapsed, logs } => {
+                self.clear_bar();
+                tell(format_args!("{call} - {}{}", duration(elapsed), scores(logs)));
+            }
+        }
+    }
+
+    fn is_cancelled(&self) -> bool {
+        INTERRUPTED.load(Relaxed)
+    }
+
+    fn process_memory(&self) -> ProcessMemory {
+        crate::process::memory()
+    }
+}
+
+fn heading(Status { epoch, epochs, .. }: Status) -> String {
+    format!("Epoch {epoch:>width$}/{epochs}", width = epochs.to_string().len())
+}
+
+fn figures(status: Status) -> String {
+    let per_step = status.elapsed.div_f64(status.step.max(1) as f64);
+    format!("{} {}/step{}", duration(status.elapsed), duration(per_step), scores(status.logs))
+}
+
+fn scores(logs: &Logs) -> String {
+    let score = |(name, value): (&str, f64)| match value.abs() {
+        0.0 | 1e-3..1e5 => format!(" - {name}: {value:.4}"),
+        _ => format!(" - {name}: {value:.4e}"),
+    };
+    logs.iter().map(score).collect()
+}
+
+fn duration(duration: Duration) -> String {
+    match duration.as_micros() {
+        micros @ ..1000 => format!("{micros}us"),
+        micros @ ..1_000_000 => format!("{}ms", micros / 1000),
+        _ => format!("{:.1}s", duration.as_secs_f64()),
+    }
+}

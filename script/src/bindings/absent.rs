@@ -1,0 +1,60 @@
+//! Names that people will try and that are not here: those that are not needed, and those that are not built.
+
+use crate::names;
+
+const FREED_AT_ONCE: &str = "a tensor or model is freed as soon as the last variable that holds it is gone";
+const NO_GRAPH: &str = "gradients exist only inside value_and_grad, so a tensor never holds a graph";
+
+pub(crate) const UNNEEDED: [(&str, &str); 7] = [
+    ("dispose", FREED_AT_ONCE),
+    ("tidy", FREED_AT_ONCE),
+    ("empty_cache", "there is no cache: freed memory goes straight back to the system"),
+    (
+        "clear_session",
+        "there is no session: nothing global holds a model, so it is freed with its last variable",
+    ),
+    ("zero_grad", "gradients never pile up: each value_and_grad returns new ones"),
+    ("no_grad", NO_GRAPH),
+    ("detach", NO_GRAPH),
+];
+
+const UNBUILT: &str = "\
+    Add AdamW Adadelta Adagrad Adamax Attention Average AveragePooling1D AveragePooling2D BackupAndRestore \
+    Bidirectional CSVLogger Concatenate Conv1D Conv1DTranspose Conv2DTranspose Conv3D ConvLSTM2D CosineDecay \
+    Cropping1D Cropping2D DepthwiseConv2D Dot ELU EarlyStopping Embedding ExponentialDecay GRU GaussianNoise \
+    GlobalAveragePooling1D GlobalMaxPooling1D GlobalMaxPooling2D GroupNormalization Huber InverseTimeDecay L1 \
+    L1L2 L2 Lambda LayerNormalization LeakyReLU Lion Masking MaxPooling1D Maximum Minimum ModelCheckpoint \
+    MultiHeadAttention Multiply Nadam Normalization PReLU Permute PiecewiseConstantDecay PolynomialDecay \
+    RMSprop RandomFlip RandomRotation RandomTranslation RandomZoom ReLU ReduceLROnPlateau RepeatVector \
+    Rescaling Resizing SeparableConv2D SimpleRNN Softmax SpatialDropout1D SpatialDropout2D Subtract Table \
+    TensorBoard TerminateOnNaN TextVectorization UpSampling1D UpSampling2D ZeroPadding1D ZeroPadding2D \
+    adapt add_loss choice confusion_matrix drop_missing encode export_onnx fill_missing \
+    image_dataset_from_directory int_range k_fold load_img load_model load_weights log_uniform plan plot \
+    predict_on_batch save save_img save_weights search test_on_batch timeseries_dataset_from_array \
+    train_on_batch uniform with_column write_csv";
+
+const UNBUILT_OPTIONS: [(&str, &str); 6] = [
+    (
+        "compile",
+        "loss_weights weighted_metrics run_eagerly steps_per_execution jit_compile auto_scale_loss precision",
+    ),
+    ("fit", "class_weight sample_weight validation_freq"),
+    ("evaluate", "sample_weight callbacks return_dict"),
+    ("predict", "callbacks"),
+    ("Input", "name batch_size batch_shape sparse ragged tensor optional"),
+    ("apply", "mask initial_state"),
+];
+
+/// Why there is no function of this name, if it is one that people would expect.
+pub(crate) fn explain(name: &str) -> Option<String> {
+    if let Some((_, why)) = UNNEEDED.iter().find(|(unneeded, _)| *unneeded == name) {
+        return Some(format!("there is no {name}, because it is not needed\n{why}\nhelp: remove the call"));
+    }
+    let is_unbuilt = UNBUILT.split_whitespace().any(|unbuilt| unbuilt == name);
+    is_unbuilt.then(|| format!("{name} is not implemented yet\nhelp: the script reference lists what is"))
+}
+
+pub(super) fn is_unbuilt_option(function: &str, option: &str) -> bool {
+    let lists = UNBUILT_OPTIONS.iter().filter(|(name, _)| *name == function);
+    lists.flat_map(|(_, options)| options.split(' ')).any(|unbuilt| names::same_name(unbuilt, option))
+}

@@ -1,0 +1,161 @@
+//! Assertions, and what a script knows of how it was started.
+
+use std::any::TypeId;
+use std::time::Duration;
+
+use nnscript_core::{ErrorKind, Tensor};
+use rhai::{Dynamic, EvalAltResult, INT, Instant, Map, Position};
+
+use super::call::{Call, Site};
+use super::convert::is_tensor;
+use super::registry::{Function, Natives, function};
+use super::types::describe;
+use crate::fault::{Fault, Result};
+use crate::names;
+
+/// How long a sleeping script goes without asking whether it is cancelled.
+const NAP: Duration = Duration::from_millis(20);
+
+pub(super) fn checking() -> Vec<Function> {
+    vec![
+        function(
+            "assert(condition, message = ())",
+            "Throws unless the condition, or every element of it, is true.",
+            assert,
+        ),
+        function(
+            "assert_close(a, b, #{ rtol: 1e-5, atol: 1e-6 })",
+            "Throws unless the shapes match and `abs(a - b) <= atol + rtol * abs(b)`. NaN fails.",
+            assert_close,
+        ),
+    ]
+}
+
+pub(super) fn surroundings() -> Vec<Function> {
+    vec![
+        function(
+            "args(#{ name: default, .. })",
+            "The defaults, overridden by `name=value` on the command line. Types follow the defaults.",
+            args,
+        )
+        .raw(),
+        function("script_dir()", "The folder of the script that was started.", |call| {
+            let folder = &call.site.run.folder;
+            Ok(if folder.as_os_str().is_empty() { ".".to_owned() } else { folder.display().to_string() })
+        }),
+    ]
+}
+
+/// Replaces Rhai's `sleep`, which cannot be cancelled, and its `exit(1)`, which would count as success.
+pub(super) fn install_overrides(natives: &mut Natives) {
+    for number in [TypeId::of::<INT>(), TypeId::of::<f64>()] {
+        natives.add("sleep", &[number], |site, seconds| sleep(site, site.convert(&seconds[0], "seconds")?));
+    }
+    natives.add("exit", &[TypeId::of::<INT>()], |site, status| {
+        match site.convert::<INT>(&status[0], "status")? {
+            0 => Err(Box::new(EvalAltResult::Exit(Dynamic::UNIT, Position::NONE)).into()),
+            status => Err(Fault::new(ErrorKind::Assertion, format!("the script called exit({status})"))),
+        }
+    });
+}
+
+fn sleep(site: Site, seconds: f64) -> Result<Dynamic> {
+    let started = Instant::now();
+    while let left @ f64::MIN_POSITIVE.. = seconds - started.elapsed().as_secs_f64() {
+        if site.run.host.is_cancelled() {
+            return Err(Fault::new(ErrorKind::Interrupted, "interrupted"));
+        }
+        std::thread::sleep(Duration::from_secs_f64(left.min(NAP.as_secs_f64())));
+    }
+    Ok(Dynamic::UNIT)
+}
+
+fn assert(call: &Call) -> Result<()> {
+    let holds = if is_tensor(&call.get("condition")?) {
+        let condition: Tensor = call.get("condition")?;
+        condition.all(condition.axes(), false)?.item()? != 0.0
+    } else {
+        call.get("condition")?
+    };
+    match call.get::<Option<String>>("message")? {
+        _ if holds => Ok(()),
+        Some(message) => Err(Fault::new(ErrorKind::Assertion, message)),
+        None => Err(Fault::new(ErrorKind::Assertion, "an assertion failed")),
+    }
+}
+
+fn assert_close(call: &Call) -> Result<()> {
+    let (rtol, atol): (f64, f64) = (call.get("rtol")?, call.get("atol")?);
+    let (a, b): (Tensor, Tensor) = (call.get("a")?, call.get("b")?);
+    let shape = a.shape();
+    if shape != b.shape() {
+        return Err(Fault::new(
+            ErrorKind::Assertion,
+            format!("the shapes differ: {shape} and {}", b.shape()),
+        ));
+    }
+    let is_close = |a: f64, b: f64| a == b || (b.is_finite() && (a - b).abs() <= atol + rtol * b.abs());
+    let pairs = a.to_f64_vec()?.into_iter().zip(b.to_f64_vec()?).enumerate();
+    let apart: Vec<_> = pairs.filter(|&(_, (a, b))| !is_close(a, b)).collect();
+    let gap = |(a, b): (f64, f64)| (a - b).abs();
+    let Some(&(position, (a, b))) = apart.iter().max_by(|x, y| gap(x.1).total_cmp(&gap(y.1))) else {
+        return Ok(());
+    };
+    let index: Vec<usize> = (0..shape.rank())
+        .map(|axis| position / shape[axis + 1..].iter().product::<usize>() % shape[axis])
+        .collect();
+    Err(Fault::new(
+        ErrorKind::Assertion,
+        format!(
+            "{} of {} elements are not close (rtol {rtol:e}, atol {atol:e})\nthe furthest apart are {:?} and {:?}, at {index:?}",
+            apart.len(),
+            shape.size(),
+            a as f32,
+            b as f32
+        ),
+    ))
+}
+
+fn args(call: &Call) -> Result<Map> {
+    if let Some(stray) = call.positional.first() {
+        return Err(call.misuse(format!("args takes a map of defaults, not {}", describe(stray))));
+    }
+    let (mut values, given) = (call.named.clone(), call.site.run.arguments());
+    for (index, (name, text)) in given.iter().enumerate() {
+        if given[..index].iter().any(|(earlier, _)| names::same_name(earlier, name)) {
+            return Err(Fault::usage(format!("the argument {name} is given twice")));
+        }
+        let exact = call.named.keys().find(|key| *key == name);
+        let Some(key) = exact.or_else(|| call.named.keys().find(|key| names::same_name(key, name))) else {
+            let known = call.named.keys().map(|key| key.as_str());
+            return Err(
+                Fault::usage(format!("the script has no argument {name}")).help(names::suggest(name, known))
+            );
+        };
+        let value = parse_like(&call.named[key], text).map_err(|expected| {
+            Fault::usage(format!("{name} must be {expected}, not {}", names::quoted(text)))
+        })?;
+        values.insert(key.clone(), value);
+    }
+    Ok(values)
+}
+
+/// `text` as the type of `default`, or what it should have been.
+fn parse_like(default: &Dynamic, text: &str) -> Result<Dynamic, String> {
+    if let Ok(items) = default.as_array_ref() {
+        let list = text.trim_start_matches('[').trim_end_matches(']').split(',').map(str::trim);
+        let parse = |item| parse_like(items.first().unwrap_or(&Dynamic::UNIT), item);
+        let parsed: Result<Vec<_>, _> = list.filter(|item| !item.is_empty()).map(parse).collect();
+        return parsed
+            .map(Dynamic::from_array)
+            .map_err(|item| format!("a list with commas, each item {item}"));
+    }
+    let (parsed, expected) = match default {
+        _ if default.is_int() => (text.parse().ok().map(Dynamic::from_int), "a whole number"),
+        _ if default.is_float() => (text.parse().ok().map(Dynamic::from_float), "a number"),
+        _ if default.is_bool() => (text.to_lowercase().parse().ok().map(Dynamic::from_bool), "true or false"),
+        _ if default.is_string() || default.is_unit() => (Some(text.into()), "a string"),
+        _ => (None, "set in the script"),
+    };
+    parsed.ok_or_else(|| expected.to_owned())
+}

@@ -1,0 +1,46 @@
+//! Everything that a script can call. These modules only translate to the engine.
+
+pub(crate) mod absent;
+mod call;
+mod callbacks;
+mod checks;
+mod classes;
+mod convert;
+mod files;
+mod gradients;
+mod index;
+mod math;
+mod memory;
+mod models;
+mod operators;
+mod reference;
+mod registry;
+mod tensors;
+mod training;
+mod types;
+mod usage;
+
+pub use reference::reference;
+pub(crate) use registry::Registry;
+pub(crate) use types::{describe, with_script_type_names};
+
+/// The functions that are declared here, under their headings in the reference. The engine's classes are
+/// the rest.
+fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
+    vec![
+        ("Making tensors", tensors::making()),
+        ("Reading tensors", tensors::reading()),
+        ("Shaping", tensors::shaping()),
+        ("Computing", math::computing()),
+        ("Activations", math::activations()),
+        ("Reducing", math::reducing()),
+        ("Checking", checks::checking()),
+        ("Gradients", gradients::functions()),
+        ("Building and inspecting models", models::functions()),
+        ("Training and predicting", training::functions()),
+        ("Callbacks", callbacks::functions()),
+        ("Measuring memory", memory::functions()),
+        ("Reading files", files::functions()),
+        ("The script's surroundings", checks::surroundings()),
+    ]
+}

@@ -1,0 +1,38 @@
+//! Runs Rhai scripts that read like Keras on an [`nnscript_core`] engine.
+//!
+//! The library never prints or exits: output, progress and cancellation go through a [`Host`]. When a run
+//! ends, however it ends, every tensor that it made has been freed.
+//!
+//! ```
+//! use nnscript::{Host, Runner, ThreadPool};
+//! use nnscript_core::Engine;
+//!
+//! struct Console;
+//!
+//! impl Host for Console {
+//!     fn print(&self, text: &str) {
+//!         println!("{text}");
+//!     }
+//! }
+//!
+//! let engine = Engine::cpu_with_threads(ThreadPool::all_cores());
+//! Runner::new(&engine, Console).run("demo", "let x = ones([2, 2]); print(x.matmul(x));")?;
+//! assert_eq!(engine.memory().bytes, 0);
+//! # Ok::<(), nnscript::Error>(())
+//! ```
+
+mod bindings;
+mod error;
+mod fault;
+mod host;
+mod leak;
+mod names;
+mod pool;
+mod readers;
+mod runner;
+
+pub use bindings::reference;
+pub use error::{Cause, Error};
+pub use host::{Host, ProcessMemory, Progress, Status};
+pub use pool::ThreadPool;
+pub use runner::Runner;

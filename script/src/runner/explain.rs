@@ -1,0 +1,147 @@
+//! Turns what Rhai unwinds with into an [`Error`], in words that say what to do.
+
+use std::collections::BTreeSet;
+
+use rhai::{Dynamic, EvalAltResult, Map, ParseError, ParseErrorType};
+
+use super::{CLOSURE_PREFIX, MAX_CALL_DEPTH, MAX_EXPRESSION_DEPTH, Run};
+use crate::bindings::{absent, describe, with_script_type_names};
+use crate::fault::Fault;
+use crate::{Cause, Error, names};
+
+const MAX_PLACES: usize = 6;
+
+pub(super) fn report(run: &Run, mut error: EvalAltResult) -> Error {
+    let mut positions = vec![error.position()];
+    while let EvalAltResult::ErrorInFunctionCall(.., inner, _) | EvalAltResult::ErrorInModule(_, inner, _) =
+        error
+    {
+        error = *inner;
+        positions.push(error.position());
+    }
+    positions.dedup();
+    let sources = run.sources.borrow();
+    let places = positions.into_iter().rev().filter_map(|position| sources.place(position));
+    let places = places.take(MAX_PLACES).collect();
+    match error {
+        EvalAltResult::ErrorTerminated(why, _) if why.is_unit() => {
+            Error { cause: Cause::Cancelled, message: "interrupted".to_owned(), places }
+        }
+        EvalAltResult::ErrorTerminated(why, _) => {
+            Error { cause: Cause::Usage, message: why.to_string(), places }
+        }
+        error => Error { cause: Cause::Script, message: message(run, error), places },
+    }
+}
+
+fn message(run: &Run, mut error: EvalAltResult) -> String {
+    use EvalAltResult as E;
+    error.clear_position();
+    let help = match &error {
+        E::ErrorRuntime(thrown, _) => return thrown_message(thrown),
+        E::ErrorFunctionNotFound(signature, _) => return unknown_function(run, signature),
+        E::ErrorStackOverflow(_) => return format!("calls are nested more than {MAX_CALL_DEPTH} deep"),
+        E::ErrorPropertyNotFound(key, _) => {
+            return format!(
+                "the map has no key {key:?}\nhelp: map.keys() lists them, and {key:?} in map tests for one"
+            );
+        }
+        E::ErrorVariableNotFound(name, _) => match name.as_str() {
+            "None" => "Python's None is written ()",
+            "True" | "False" => "true and false are written in lower case",
+            _ if run.registry.has(name) => "it is a function: call it, with parentheses",
+            _ => "declare it with let. A fn sees only its parameters; a closure also sees what is around it",
+        },
+        E::ErrorMismatchDataType(wanted, given, _) if wanted == "bool" && given.ends_with("Tensor") => {
+            "a tensor is not true or false: use .item(), after .any() or .all() if it has several elements"
+        }
+        E::ErrorFor(_) => "for a tensor's rows, write for i in 0..t.len() and use t[i]",
+        E::ErrorDataRace(..) => {
+            "a closure cannot use a variable while a method is running on it: call the method as a function, \
+             f(x, ..) for x.f(..)"
+        }
+        _ => return sentence(&error),
+    };
+    format!("{}\nhelp: {help}", sentence(&error))
+}
+
+/// Rhai's message, starting in lower case as ours do.
+fn sentence(message: &impl ToString) -> String {
+    let mut message = with_script_type_names(message.to_string());
+    if let Some(first) = message.get_mut(..1) {
+        first.make_ascii_lowercase();
+    }
+    message
+}
+
+fn thrown_message(thrown: &Dynamic) -> String {
+    let message = thrown.read_lock::<Map>().and_then(|map| map.get("message").cloned());
+    match message.as_ref().unwrap_or(thrown) {
+        text if text.is_string() => text.to_string(),
+        value => format!("the script threw {}", describe(value)),
+    }
+}
+
+/// `signature` is as in `relu (i64, f64)`.
+fn unknown_function(run: &Run, signature: &str) -> String {
+    let (name, types) = signature.split_once(' ').unwrap_or((signature, "()"));
+    let types = types.replace("&str | ImmutableString | String", "string");
+    if name.starts_with(CLOSURE_PREFIX) {
+        return "a closure was called with the wrong number of arguments".to_owned();
+    }
+    if let Some(message) = absent::explain(name) {
+        return message;
+    }
+    if let Some(usage) = run.registry.usage(name) {
+        return format!("{name} cannot take {types}\nhelp: {usage}");
+    }
+    if !name.starts_with(|c: char| c.is_alphabetic() || c == '_') {
+        return format!("the operator {name} cannot take {types}");
+    }
+
+    let sources = run.sources.borrow();
+    let mut known = sources.function_names();
+    known.extend(rhai::Engine::new().collect_fn_metadata(
+        None,
+        |info| Some(info.metadata.name.to_string()),
+        true,
+    ));
+    let known = known.iter().map(String::as_str).chain(run.registry.names());
+    let help = match names::nearest(name, known.clone()) {
+        Some(_) if known.clone().any(|known| known == name) => return format!("{name} cannot take {types}"),
+        _ if sources.mentions(&format!("let {name} ")) => {
+            format!(
+                "{name} is a variable: write {name}.apply(x) for a layer or a model, {name}.call(..) for a closure"
+            )
+        }
+        Some(nearest) => {
+            // Such as the layer `Reshape` and the method `reshape`.
+            let alike: BTreeSet<&str> = known.filter(|known| names::same_name(known, nearest)).collect();
+            format!("did you mean {}?", Vec::from_iter(alike).join(" or "))
+        }
+        None => "the script reference lists every function".to_owned(),
+    };
+    format!("there is no function {name} that takes {types}\nhelp: {help}")
+}
+
+pub(super) fn syntax(error: &ParseError) -> Fault {
+    let fault = Fault::argument(sentence(error.err_type()));
+    match error.err_type() {
+        ParseErrorType::ExprTooDeep => {
+            Fault::argument(format!("this expression is nested more than {MAX_EXPRESSION_DEPTH} levels deep"))
+        }
+        ParseErrorType::MissingToken(token, why) if token == "]" && why.contains("index") => {
+            fault.help("several axes are indexed with an array, as in t[[0, 1]] or t[[.., 0]]")
+        }
+        ParseErrorType::MissingToken(token, why) if token == "," && why.contains("arguments") => {
+            fault.help("keyword arguments go in a trailing map, as in f(x, #{ name: value })")
+        }
+        _ if error.to_string().contains("'var'") => {
+            fault.help("write let for a variable, and variance for NumPy's var")
+        }
+        _ if error.to_string().contains("reserved") => {
+            fault.help("choose another name, or quote it if it is a map's key")
+        }
+        _ => fault,
+    }
+}

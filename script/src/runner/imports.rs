@@ -1,0 +1,127 @@
+//! `import`: finds a file beside the one that imports it, and keeps its closures callable from elsewhere.
+//!
+//! A file is parsed once and evaluated at each import, so what it exports goes with the block that imported
+//! it. Rhai's own resolver would keep those tensors until the run ended.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use rhai::{AST, Dynamic, EvalAltResult, EvalContext, GlobalRuntimeState, Module, Position, Scope};
+
+use super::{CLOSURE_PREFIX, Run, read_script};
+use crate::fault::{Fault, Result};
+
+const MAX_DEPTH: usize = 32;
+
+#[derive(Default)]
+pub(crate) struct Imports {
+    parsed: RefCell<BTreeMap<PathBuf, Rc<AST>>>,
+    under_way: RefCell<Vec<PathBuf>>,
+    /// The functions of each file that makes closures.
+    functions: RefCell<BTreeMap<PathBuf, Rc<Module>>>,
+}
+
+pub(crate) struct Resolver(pub Rc<Run>);
+
+impl rhai::ModuleResolver for Resolver {
+    fn resolve(
+        &self,
+        rhai: &rhai::Engine,
+        _: Option<&str>,
+        path: &str,
+        position: Position,
+    ) -> Result<Rc<Module>, Box<EvalAltResult>> {
+        self.resolve_raw(rhai, &mut rhai.new_global_runtime_state(), &mut Scope::new(), path, position)
+    }
+
+    fn resolve_raw(
+        &self,
+        rhai: &rhai::Engine,
+        global: &mut GlobalRuntimeState,
+        _: &mut Scope,
+        path: &str,
+        position: Position,
+    ) -> Result<Rc<Module>, Box<EvalAltResult>> {
+        let Resolver(run) = self;
+        let folder = run.sources.borrow().locate(position).map(|(source, _)| source.folder.clone());
+        let file = if path.ends_with(".rhai") { path.to_owned() } else { format!("{path}.rhai") };
+        let path = folder.unwrap_or_default().join(file);
+        run.imports.import(run, rhai, global, &path, position).map_err(|fault| run.throw(fault, position))
+    }
+}
+
+impl Imports {
+    fn import(
+        &self,
+        run: &Run,
+        rhai: &rhai::Engine,
+        global: &mut GlobalRuntimeState,
+        path: &Path,
+        position: Position,
+    ) -> Result<Rc<Module>> {
+        let name = path.display().to_string();
+        let key = path.canonicalize().map_err(|error| {
+            Fault::file(format!("cannot import {name}: {error}"))
+                .help("an import is relative to the importing file")
+        })?;
+        if self.under_way.borrow().contains(&key) {
+            return Err(Fault::file(format!("{name} ends up importing itself"))
+                .help("move what the files share into one that imports neither"));
+        }
+        if self.under_way.borrow().len() == MAX_DEPTH {
+            return Err(Fault::file(format!("importing {name} nests imports more than {MAX_DEPTH} deep")));
+        }
+
+        let parsed = self.parsed.borrow().get(&key).cloned();
+        let ast = match parsed {
+            Some(ast) => ast,
+            None => {
+                let source = run.add_source(name.clone(), path.parent(), &read_script(path)?)?;
+                let ast = Rc::new(run.compile(rhai, &source)?);
+                self.parsed.borrow_mut().insert(key.clone(), Rc::clone(&ast));
+                ast
+            }
+        };
+
+        self.under_way.borrow_mut().push(key.clone());
+        let module = Module::eval_ast_as_new_raw(rhai, &mut Scope::new(), global, &ast);
+        self.under_way.borrow_mut().pop();
+        let module = module.map_err(|error| match error.is_catchable() {
+            true => Box::new(EvalAltResult::ErrorInModule(name, error, position)),
+            false => error,
+        })?;
+
+        if ast.iter_functions().any(|function| function.name.starts_with(CLOSURE_PREFIX)) {
+            let mut functions = module.clone();
+            for (exported, _) in module.iter_var() {
+                functions.set_var(exported, ());
+            }
+            functions.build_index();
+            self.functions.borrow_mut().insert(key, Rc::new(functions));
+        }
+        Ok(Rc::new(module))
+    }
+
+    /// Calls a closure that Rhai cannot find because it was made in another file.
+    pub fn call_closure(
+        &self,
+        context: &mut EvalContext,
+        name: &str,
+        arguments: &mut [&mut Dynamic],
+        is_method: bool,
+    ) -> Result<Option<Dynamic>, Box<EvalAltResult>> {
+        let count = arguments.len() - usize::from(is_method);
+        let home =
+            self.functions.borrow().values().find(|file| file.get_script_fn(name, count).is_some()).cloned();
+        let Some(home) = home else { return Ok(None) };
+        let mut frame = context.new_frame().with_new_caching_layer().with_namespace(home);
+        frame.call_fn_raw(name, is_method, is_method, arguments).map(Some)
+    }
+
+    /// Lets go of the files' constants.
+    pub fn release(&self) {
+        self.functions.take();
+    }
+}
