@@ -1,0 +1,126 @@
+//! Runs the command, and checks what it did.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+/// A compiled model `model` with data `x` and `y`, for scripts that need any. It is one line long.
+pub const SMALL_MODEL: &str = "let x = random_normal([16, 3]); let y = x.matmul(tensor([[1.0], [-2.0], [0.5]])); \
+    let model = Sequential([Input([3]), Dense(1)]); model.compile(#{ optimizer: SGD(0.1), loss: \"mse\" });";
+
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+pub fn nnscript() -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_nnscript"));
+    command.current_dir(root());
+    command
+}
+
+/// Runs the command in the repository's root.
+pub fn run(arguments: &[&str]) -> Outcome {
+    Outcome::of(nnscript().args(arguments))
+}
+
+pub fn eval(script: &str) -> Outcome {
+    run(&["-e", script])
+}
+
+/// Checks what each expression prints, after `setup`.
+#[track_caller]
+pub fn assert_prints(setup: &str, cases: &[(&str, &str)]) {
+    let prints: String = cases.iter().map(|(expression, _)| format!("print({expression});\n")).collect();
+    let outcome = eval(&format!("{setup}\n{prints}")).succeeds();
+    assert_eq!(outcome.stdout.lines().count(), cases.len(), "{}", outcome.stdout);
+    for ((expression, expected), printed) in cases.iter().zip(outcome.stdout.lines()) {
+        assert_eq!(printed, *expected, "for {expression}");
+    }
+}
+
+/// Checks that each script, after `setup`, fails with a message that has all of its phrases.
+#[track_caller]
+pub fn assert_errors(setup: &str, cases: &[(&str, &[&str])]) {
+    for (script, phrases) in cases {
+        eval(&format!("{setup}\n{script}")).fails(phrases);
+    }
+}
+
+#[derive(Debug)]
+pub struct Outcome {
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Outcome {
+    pub fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    }
+
+    #[track_caller]
+    pub fn exits(self, code: i32) -> Self {
+        assert_eq!(self.code, Some(code), "stdout:\n{}\nstderr:\n{}", self.stdout, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn succeeds(self) -> Self {
+        self.exits(0)
+    }
+
+    #[track_caller]
+    pub fn prints(self, expected: &str) -> Self {
+        let outcome = self.succeeds();
+        assert_eq!(outcome.stdout.trim_end(), expected);
+        outcome
+    }
+
+    /// Checks stderr, apart from the script's own line where an error quotes it.
+    #[track_caller]
+    pub fn says(self, phrases: &[&str]) -> Self {
+        let is_quote =
+            |line: &str| line.split_once(" | ").is_some_and(|(number, _)| number.parse::<u32>().is_ok());
+        let message = self.stderr.lines().filter(|line| !is_quote(line)).collect::<Vec<_>>().join("\n");
+        for phrase in phrases {
+            assert!(message.contains(phrase), "{phrase:?} is not in:\n{}", self.stderr);
+        }
+        self
+    }
+
+    #[track_caller]
+    pub fn fails(self, phrases: &[&str]) -> Self {
+        self.exits(1).says(phrases)
+    }
+}
+
+/// A temporary folder to run the command in.
+pub struct Folder(TempDir);
+
+impl Folder {
+    pub fn new() -> Self {
+        Self(TempDir::new().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn with(self, name: &str, contents: impl AsRef<[u8]>) -> Self {
+        let path = self.path(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, contents).unwrap();
+        self
+    }
+
+    pub fn run(&self, arguments: &[&str]) -> Outcome {
+        Outcome::of(nnscript().current_dir(self.0.path()).args(arguments))
+    }
+
+    pub fn eval(&self, script: &str) -> Outcome {
+        self.run(&["-e", script])
+    }
+}

@@ -1,0 +1,194 @@
+//! Places where Rhai, left to itself, would leak, crash, lose track of a file or be silently wrong.
+
+use crate::harness::{Folder, SMALL_MODEL, assert_errors, assert_prints, eval};
+
+const WATCHED_FIT: &str = "
+    let seen = [];
+    let watch = LambdaCallback(#{ on_epoch_end: |epoch, logs| seen.push(model.evaluate(x, y).loss) });
+    model.fit(x, y, #{ epochs: 3, callbacks: [watch] });
+    print(seen.len() == 3 && seen[2] < seen[0]);";
+
+#[test]
+fn a_callback_may_use_the_model_that_is_being_fitted() {
+    eval(&format!("{SMALL_MODEL} {WATCHED_FIT}")).prints("true");
+}
+
+#[test]
+fn a_callback_may_use_the_model_in_an_imported_file_too() {
+    let folder = Folder::new().with("lib.rhai", format!("fn train() {{ {SMALL_MODEL} {WATCHED_FIT} }}"));
+    folder.eval("import \"lib\" as lib;\nlib::train();").prints("true");
+}
+
+#[test]
+fn a_callback_may_use_a_model_that_is_kept_in_a_map_or_an_array() {
+    let script = WATCHED_FIT.replace("model.", "runs[0].model.");
+    eval(&format!("{SMALL_MODEL} let runs = [#{{ model: model }}]; {script}")).prints("true");
+}
+
+#[test]
+fn columns_are_those_of_the_script_as_it_was_written() {
+    let setup = format!("{SMALL_MODEL} let f = || model;");
+    eval(&format!("{setup}\nmodel.fit(x, y, #{{ epoch: 1 }});")).fails(&["-e:2:7\n"]);
+    eval(&format!("{setup}\nmodel.fit(x, y); model.fit(x, y); nothing();")).fails(&["-e:2:35\n"]);
+}
+
+#[test]
+fn assignments_to_captured_variables_are_kept() {
+    eval("let n = 0; let add = || n += 1; add.call(); n += 10; add.call(); let read = || n; print(`${n} ${read.call()}`)")
+        .prints("12 12");
+}
+
+#[test]
+fn a_closure_cycle_is_freed_and_reported_when_the_run_ends() {
+    eval("for i in 0..40 {\nlet m = #{ big: ones([250]) };\nm.f = || m; }").succeeds().says(&[
+        "closure",
+        "40.0 kB",
+        "-e:2",
+        "left alive: 0 tensors",
+    ]);
+    assert!(!eval("let t = ones([3]); let f = || t;").succeeds().stderr.contains("warning"));
+}
+
+#[test]
+fn a_closure_from_an_imported_file_can_be_called_anywhere() {
+    let library = "const STEP = 2; private fn twice(n) { n * global::STEP }
+        fn adder(n) { |m| twice(n) + m }
+        fn counter() { #{ n: 0, bump: || this.n += 1 } }
+        fn watch(seen) { LambdaCallback(#{ on_epoch_end: |epoch, logs| print(twice(epoch) + seen) }) }";
+    let script = format!(
+        "import \"lib\" as lib; print(lib::adder(3).call(1)); print([1, 2].map(lib::adder(1)));
+        let counter = lib::counter(); counter.bump(); print(counter.n);
+        {SMALL_MODEL} model.fit(x, y, #{{ epochs: 2, callbacks: [lib::watch(5)] }});"
+    );
+    Folder::new().with("lib.rhai", library).eval(&script).prints("7\n[3, 4]\n1\n5\n7");
+}
+
+#[test]
+fn a_closure_is_blamed_in_the_file_that_wrote_it() {
+    let folder = Folder::new().with("lib.rhai", "\n\nfn run(f) { [zeros([1]), f.call()] }");
+    let script = "import \"lib\" as lib;\nlet made = lib::run(|| ones([2]));
+        print(live_tensors().map(|t| `${t.file}:${t.line}`));\nlib::run(|| ones(\"a\"));";
+    let outcome = folder.eval(script).fails(&["--> -e:4:13", "called from lib.rhai:3"]);
+    assert!(outcome.stdout.contains("\"-e:2\"") && outcome.stdout.contains("\"lib.rhai:3\""), "{outcome:?}");
+}
+
+#[test]
+fn an_import_is_relative_to_the_importing_file() {
+    let folder = Folder::new()
+        .with("a/main.rhai", "import \"b/one\" as one; print(one::later());")
+        .with("a/b/one.rhai", "fn later() { import \"two\" as two; two::N }")
+        .with("a/b/two.rhai", "export const N = 2;");
+    folder.run(&["a/main.rhai"]).prints("2");
+}
+
+#[test]
+fn an_imports_tensors_go_with_the_block_that_imported_it() {
+    let folder = Folder::new().with("lib.rhai", "export let big = ones([100]); fn f() { || 1 }");
+    folder.eval("{ import \"lib\" as lib; print(memory().bytes); } print(memory().bytes);").prints("400\n0");
+}
+
+#[test]
+fn bad_imports_are_errors_with_a_place() {
+    let folder = Folder::new()
+        .with("a.rhai", "import \"b\" as b;")
+        .with("b.rhai", "import \"a\" as a;")
+        .with("broken.rhai", "\nlet = 1;");
+    folder.eval("import \"a\" as a;").fails(&["a.rhai ends up importing itself", "--> b.rhai:1"]);
+    folder.eval("import \"none\" as a;").fails(&["cannot import none.rhai", "--> -e:1"]);
+    folder.eval("import \"broken\" as a;").fails(&["--> broken.rhai:2:5"]);
+}
+
+#[test]
+fn values_are_dropped_as_soon_as_nothing_can_reach_them() {
+    let cases = [
+        "{ let t = ones([9]); }",
+        "let t = ones([9]); t = 0;",
+        "let t = ones([9]); let t = 0;",
+        "let n = (ones([9]) * 2).len();",
+        "try { let t = ones([9]); throw 1; } catch {}",
+        // Rhai holds a statement's value through the next one, and no longer.
+        "ones([9]); let next = 0;",
+    ];
+    for case in cases {
+        eval(&format!("{case} print(memory().tensors);")).prints("0");
+    }
+}
+
+#[test]
+fn dropping_deeply_nested_arrays_does_not_overflow_the_stack() {
+    let (open, close) = ("[".repeat(80), "]".repeat(80));
+    eval(&format!("let a = []; for i in 0..1250 {{ a = {open}take(a){close}; }} a = 0; print(a);"))
+        .prints("0");
+}
+
+#[test]
+fn runaway_recursion_and_nesting_are_errors() {
+    eval("fn f(n) { f(n + 1) + 1 } f(0)").fails(&["calls are nested more than 512 deep"]);
+    eval("fn f(n) { if n == 0 { 0 } else { f(n - 1) + 1 } } print(f(400))").prints("400");
+    eval(&format!("{}1{}", "(".repeat(5000), ")".repeat(5000))).fails(&["nested"]);
+    eval("let a = [1]; for i in 0..100 { a = [a]; } tensor(a)").fails(&["axes"]);
+}
+
+#[test]
+fn no_comparison_with_a_tensor_is_silently_false() {
+    assert_prints(
+        "let t = tensor([1, 2]); let w = Variable(tensor([1.0, 3.0]));",
+        &[
+            ("(t == 2).to_array()", "[false, true]"),
+            ("(1.5 < t).to_array()", "[false, true]"),
+            ("(t != [1, 3]).to_array()", "[false, true]"),
+            ("(w > t).to_array()", "[false, true]"),
+            ("(2 >= w).to_array()", "[true, false]"),
+            ("[t == (), () != t]", "[false, true]"),
+            (
+                "[[1, [2]] == [1, [2.0]], #{ a: 1 } != #{ a: 1 }, [1] == [1, 2], 2 in [1, 2]]",
+                "[true, false, false, true]",
+            ),
+        ],
+    );
+    assert_errors(
+        "let t = tensor([1, 2]);",
+        &[
+            ("t == \"a\"", &["must be a tensor"]),
+            ("#{} < t", &["must be a tensor"]),
+            ("[t] == [t]", &["assert_close"]),
+            ("#{ a: t } != #{ a: t }", &["assert_close"]),
+            ("t in [t]", &["assert_close"]),
+            ("if t.sum() > 0 { print(1) }", &[".item()"]),
+        ],
+    );
+}
+
+#[test]
+fn a_method_on_a_row_does_not_write_the_row_back() {
+    let script =
+        "const T = ones([1000, 10]); let t = T; reset_peak(); let s = t[0].sum(); let u = T[0].sum();
+        print(memory().peak_bytes < 41000);";
+    eval(script).prints("true");
+}
+
+#[test]
+fn plain_numbers_follow_rhais_rules_and_tensors_numpys() {
+    assert_prints(
+        "",
+        &[
+            ("[1 / 2, -2 ** 2, log(100.0)]", "[0, 4, 2.0]"),
+            ("(tensor(1) / 2).item()", "0.5"),
+            ("[sqrt(4), exp(0)]", "[2.0, 1.0]"),
+        ],
+    );
+}
+
+#[test]
+fn syntax_from_python_gets_its_spelling_here() {
+    assert_errors(
+        "let t = ones([2, 2]);",
+        &[
+            ("t[0, 1]", &["t[[0, 1]]"]),
+            ("Dense(3, activation = \"relu\")", &["#{ name: value }"]),
+            ("t.var()", &["reserved", "variance"]),
+            ("let layer = Dense(2); layer(t)", &["layer.apply(x)"]),
+            ("Input([None])", &["()"]),
+        ],
+    );
+}
