@@ -18,7 +18,7 @@ const EXIT_BAD_USAGE: u8 = 2;
 const EXIT_INTERRUPTED: u8 = 130;
 
 fn main() -> ExitCode {
-    allocator::keep_trimming();
+    allocator::configure();
     let options = options::parse();
     terminal::catch_ctrl_c();
     // The main thread's stack is whatever the system gives it.
