@@ -38,7 +38,8 @@ impl Tape {
 
     /// The gradients of `loss` by tensor id. Each entry lets go of its tensors once it is passed.
     fn backward(mut self, loss: &Tensor) -> Result<BTreeMap<u64, Tensor>> {
-        let mut gradients = BTreeMap::from([(loss.id(), loss.engine().ones(loss.shape(), loss.dtype())?)]);
+        let mut gradients = BTreeMap::new();
+        gradients.insert(loss.id(), loss.engine().ones(loss.shape(), loss.dtype())?);
         while let Some(Entry { op, inputs, outputs }) = self.entries.pop() {
             let upstream: Vec<_> = outputs.iter().map(|output| gradients.remove(&output.id())).collect();
             if upstream.iter().all(Option::is_none) {
@@ -120,7 +121,8 @@ impl Engine {
                 "make it from astype(\"float32\"), or from numbers with a decimal point");
             leaves.push(variable.value()?.id());
         }
-        let tape = Tape { tracked: leaves.iter().copied().collect(), entries: Vec::new() };
+        let mut tape = Tape { tracked: BTreeSet::new(), entries: Vec::new() };
+        tape.tracked.extend(&leaves);
         let (value, tape) = with_slot(&self.0.tape, Some(tape), loss);
         let value = value?;
         self.check_owns(value.engine())?;

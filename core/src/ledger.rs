@@ -5,7 +5,7 @@ use core::fmt::{self, Write};
 
 use slotmap::{DefaultKey, SlotMap};
 
-use crate::{DType, Error, Shape, Spec};
+use crate::{DType, Error, Shape, Spec, order::sorted_by};
 
 /// The place in the host's program that made a buffer. The default is "unknown".
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -125,8 +125,7 @@ impl Ledger {
             by_origin.entry(entry.origin).or_default().push(entry);
         }
         let total = |entries: &[&LiveTensor]| entries.iter().map(|entry| entry.bytes).sum::<usize>();
-        let mut rows: Vec<_> = by_origin.into_iter().collect();
-        rows.sort_by_cached_key(|(_, entries)| core::cmp::Reverse(total(entries)));
+        let rows = sorted_by(by_origin, |(_, entries)| !total(entries));
 
         let mut text = String::from(if rows.is_empty() { "" } else { "\n     bytes  tensors  made at" });
         for (origin, entries) in rows.iter().take(most) {

@@ -41,6 +41,7 @@ mod dtype;
 mod engine;
 mod ledger;
 mod op;
+mod order;
 mod plan;
 mod random;
 mod shape;

@@ -82,19 +82,24 @@ pub fn same_name(a: &str, b: &str) -> bool {
 /// The candidate that `name` is most likely a misspelling of, if any is close.
 pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let name: Vec<u8> = letters(name).take(64).collect();
+    // The fewest insertions, deletions, replacements and swaps of neighbours.
     let distance = |candidate: &str| {
-        let mut row: Vec<usize> = (0..=name.len()).collect();
-        for (i, letter) in letters(candidate).enumerate() {
+        let (candidate, mut rows): (Vec<u8>, _) =
+            (letters(candidate).collect(), vec![(0..=name.len()).collect::<Vec<_>>()]);
+        for (i, &letter) in candidate.iter().enumerate() {
             let mut next = vec![i + 1];
             for (j, &other) in name.iter().enumerate() {
-                next.push((row[j] + usize::from(letter != other)).min(row[j + 1] + 1).min(next[j] + 1));
+                let swapped = i > 0 && j > 0 && (letter, candidate[i - 1]) == (name[j - 1], other);
+                let replaced =
+                    if swapped { rows[i - 1][j - 1] + 1 } else { rows[i][j] + usize::from(letter != other) };
+                next.push(replaced.min(rows[i][j + 1] + 1).min(next[j] + 1));
             }
-            row = next;
+            rows.push(next);
         }
-        row[name.len()]
+        rows[candidate.len()][name.len()]
     };
     let (edits, best) = candidates.into_iter().map(|candidate| (distance(candidate), candidate)).min()?;
-    (edits <= (name.len() + 2) / 3 + usize::from(name.len() > 3)).then_some(best)
+    (edits <= name.len().div_ceil(3)).then_some(best)
 }
 
 /// The choice that the string `value` names. `what` is a noun, such as "activation".

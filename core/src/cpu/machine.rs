@@ -82,6 +82,11 @@ impl Machine {
         struct Shared<'a>(&'a dyn Fn(usize, usize));
         // SAFETY: the caller's promise.
         unsafe impl Sync for Shared<'_> {}
+        impl Shared<'_> {
+            fn call(&self, index: usize, worker: usize) {
+                self.0(index, worker)
+            }
+        }
 
         let workers = workers.min(tasks);
         let (Some(threads), 2..) = (&self.threads, workers) else {
@@ -99,7 +104,7 @@ impl Machine {
             for owner in (worker..workers).chain(0..worker) {
                 let end = portion(tasks, workers, owner).end;
                 let claims = core::iter::repeat_with(|| shares[owner].next.fetch_add(1, Relaxed));
-                claims.take_while(|&index| index < end).for_each(|index| (*task).0(index, worker));
+                claims.take_while(|&index| index < end).for_each(|index| task.call(index, worker));
             }
         };
         threads.broadcast(&work);

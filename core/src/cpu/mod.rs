@@ -68,7 +68,7 @@ impl Cpu {
             Op::CrossEntropy(op) => self.bind(softmax::Softmax::cross_entropy(op, call)),
             Op::Reduce(op) => self.bind(reduce::Reduce::new(op, call)),
             Op::CumulativeSum(op) => self.bind(scan::CumulativeSum::new(op, call)),
-            Op::Sort(_) => self.bind(scan::Sort(call.inputs[0])),
+            Op::Sort(_) => self.bind(scan::Sort::new(machine, call)),
             Op::Take(op) => self.bind(index::Take::new(op, call)),
             Op::ScatterAdd(op) => self.bind(index::ScatterAdd::new(op, call)),
             Op::RowsAt(op) => self.bind(index::RowsAt::new(op, call)),

@@ -116,40 +116,47 @@ impl<'a> Product<'a> {
         unsafe {
             for run in self.runs {
                 let (mut offset, mut b) = (run.a, b.add(run.b));
-                macro_rules! step {
-                    () => {
-                        let mut row = [V::splat(0.0); WIDE];
-                        for j in 0..WIDE {
-                            row[j] = V::load(b.add(j * V::LANES));
-                        }
-                        for i in 0..TALL {
-                            let factor = V::splat(*a[i].add(offset));
-                            for j in 0..WIDE {
-                                sums[i][j] = factor.mul_add(row[j], sums[i][j]);
-                            }
-                        }
-                        (offset, b) = (offset + self.a_step, b.wrapping_add(self.b_step));
-                    };
-                }
                 for _ in 0..run.len {
-                    step!();
-                }
-            }
-            if columns >= WIDE * V::LANES && count == TALL {
-                for i in 0..TALL {
+                    let mut row = [V::splat(0.0); WIDE];
                     for j in 0..WIDE {
-                        let to = c[i].add(j * V::LANES);
-                        if self.accumulate { sums[i][j] + V::load(to) } else { sums[i][j] }.store(to);
+                        row[j] = V::load(b.add(j * V::LANES));
                     }
+                    for i in 0..TALL {
+                        let factor = V::splat(*a[i].add(offset));
+                        for j in 0..WIDE {
+                            sums[i][j] = factor.mul_add(row[j], sums[i][j]);
+                        }
+                    }
+                    (offset, b) = (offset + self.a_step, b.wrapping_add(self.b_step));
                 }
-                return;
             }
-            for i in 0..TALL {
-                for j in 0..if i < count { WIDE } else { 0 } {
+            // Each place in `sums` is named by constants: one computed index would keep them all in memory.
+            macro_rules! each_sum {
+                (|$i:ident, $j:ident| $body:block) => {
+                    each_sum!($i, $j, $body, 0 0, 0 1, 1 0, 1 1, 2 0, 2 1, 3 0, 3 1, 4 0, 4 1, 5 0, 5 1)
+                };
+                ($i:ident, $j:ident, $body:block, $($row:literal $column:literal),+) => {
+                    $(if $row < TALL && $column < WIDE {
+                        let ($i, $j) = ($row % TALL, $column % WIDE);
+                        $body
+                    })+
+                };
+            }
+            if columns < WIDE * V::LANES || count < TALL {
+                each_sum!(|i, j| {
                     let (to, lanes) = (c[i].add(j * V::LANES), columns - j * V::LANES);
-                    if self.accumulate { sums[i][j] + V::load_some(to, lanes) } else { sums[i][j] }
-                        .store_some(to, lanes);
-                }
+                    if i < count {
+                        let sum =
+                            if self.accumulate { sums[i][j] + V::load_some(to, lanes) } else { sums[i][j] };
+                        sum.store_some(to, lanes);
+                    }
+                });
+            } else if self.accumulate {
+                each_sum!(|i, j| {
+                    (sums[i][j] + V::load(c[i].add(j * V::LANES))).store(c[i].add(j * V::LANES))
+                });
+            } else {
+                each_sum!(|i, j| { sums[i][j].store(c[i].add(j * V::LANES)) });
             }
         }
     }

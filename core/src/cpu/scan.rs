@@ -53,29 +53,54 @@ impl Routine for CumulativeSum {
     }
 }
 
-pub(super) struct Sort(pub Spec);
+pub(super) struct Sort {
+    rows: usize,
+    len: usize,
+    dtype: DType,
+    workers: usize,
+}
 
-fn sort<T: Number>(values: &[T], sorted: &mut [T], order: &mut [i32]) {
-    order.iter_mut().zip(0..).for_each(|(place, position)| *place = position);
-    // Breaking ties by position makes it stable, without the allocation of a stable sort.
-    order.sort_unstable_by(|&i, &j| {
-        let (a, b) = (values[i as usize].to_f64(), values[j as usize].to_f64());
-        a.partial_cmp(&b).unwrap_or_else(|| a.is_nan().cmp(&b.is_nan())).then(i.cmp(&j))
-    });
-    sorted.iter_mut().zip(order).for_each(|(to, position)| *to = values[*position as usize]);
+impl Sort {
+    pub fn new(machine: &Machine, call: &Call) -> Self {
+        let Spec { shape, dtype } = call.inputs[0];
+        let [rows, len, _] = shape.around(shape.rank() - 1..shape.rank());
+        Self { rows, len, dtype, workers: machine.workers(shape.size().saturating_mul(30)).min(rows) }
+    }
+
+    /// Sorts whole numbers that have a value's rank above its position, which keeps equal values in order.
+    fn row<T: Number>(&self, values: &[T], keys: &mut [u64], sorted: &mut [T], order: &mut [i32]) {
+        const SIGN: u32 = 1 << 31;
+        for ((key, value), position) in keys.iter_mut().zip(values).zip(0..) {
+            // Adding zero makes -0 equal to 0.
+            let rank = match value.to_f32() + 0.0 {
+                _ if self.dtype == DType::I32 => value.to_f64() as i32 as u32 ^ SIGN,
+                x if x.is_nan() => u32::MAX,
+                x if x < 0.0 => !x.to_bits(),
+                x => x.to_bits() | SIGN,
+            };
+            *key = u64::from(rank) << 32 | position;
+        }
+        keys.sort_unstable();
+        for ((value, position), &key) in sorted.iter_mut().zip(order).zip(&*keys) {
+            (*value, *position) = (values[key as u32 as usize], key as i32);
+        }
+    }
 }
 
 impl Routine for Sort {
+    fn scratch_bytes(&self) -> usize {
+        self.workers * self.len * size_of::<u64>()
+    }
+
     unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
-        let Spec { shape, dtype } = self.0;
-        let [rows, len, _] = shape.around(shape.rank() - 1..shape.rank());
-        // SAFETY: each task writes only its own rows.
+        let len = self.len;
+        // SAFETY: each task writes only its own row, and each worker has its own keys.
         unsafe {
-            machine.split(rows, 1, shape.size().saturating_mul(50), &|rows| {
-                for first in rows.map(|row| row * len) {
-                    let order = part_mut(at.output(1), first, len);
-                    for_dtype!(dtype, T => sort::<T>(part(at.input(0), first, len), part_mut(at.output(0), first, len), order));
-                }
+            machine.parallel(self.workers, self.rows, &|row, worker| {
+                let (keys, order) = (part_mut(at.scratch.cast(), worker * len, len), part_mut(at.output(1), row * len, len));
+                for_dtype!(self.dtype, T => {
+                    self.row::<T>(part(at.input(0), row * len, len), keys, part_mut(at.output(0), row * len, len), order);
+                });
             });
         }
         Ok(())

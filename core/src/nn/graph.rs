@@ -1,13 +1,12 @@
 //! The steps between a model's input and its output, in an order that they can run in.
 
 use alloc::{collections::BTreeMap, rc::Rc, vec, vec::Vec};
-use core::cmp::Reverse;
 
 use super::{
     Layer,
     symbol::{Node, Source, Step, Symbol},
 };
-use crate::{OPEN, Result, Spec, Tensor, Variable};
+use crate::{OPEN, Result, Spec, Tensor, Variable, order::sorted_by};
 
 type Key = (usize, usize);
 
@@ -55,7 +54,9 @@ impl Graph {
             .iter()
             .enumerate()
             .flat_map(|(index, (node, _))| symbols(node).map(move |s| (s.key(), index)));
-        Ok(Self { input: input.clone(), output: output.clone(), last_use: uses.collect(), nodes })
+        let mut last_use = BTreeMap::new();
+        last_use.extend(uses);
+        Ok(Self { input: input.clone(), output: output.clone(), last_use, nodes })
     }
 
     pub fn input(&self) -> Spec {
@@ -73,14 +74,11 @@ impl Graph {
                 *known = (depth + 1).max(*known);
             }
             if let Step::Layer { layer, .. } = &node.step {
-                layers.push((
-                    (Reverse(depth), *met),
-                    (layer.clone(), Symbol { node: node.clone(), output: 0 }.spec()),
-                ));
+                layers.push((depth, *met, (layer.clone(), Symbol { node: node.clone(), output: 0 }.spec())));
             }
         }
-        layers.sort_by_key(|&(order, _)| order);
-        layers.into_iter().map(|(_, layer)| layer).collect()
+        let layers = sorted_by(sorted_by(layers, |&(_, met, _)| met), |&(depth, ..)| !depth);
+        layers.into_iter().map(|(.., layer)| layer).collect()
     }
 
     /// The variables that plain tensor operations use.
@@ -90,7 +88,8 @@ impl Graph {
     }
 
     pub fn run(&self, x: &Tensor, training: bool) -> Result<Tensor> {
-        let mut values = BTreeMap::from([(self.input.key(), self.accept(x)?)]);
+        let mut values = BTreeMap::new();
+        values.insert(self.input.key(), self.accept(x)?);
         for (index, (node, _)) in self.nodes.iter().enumerate() {
             let value = |source: &Source| match source {
                 Source::Symbol(symbol) => Ok(values[&symbol.key()].clone()),

@@ -18,6 +18,7 @@ use super::{Initializer, Model, layers, model::Network, symbol};
 use crate::{
     DType, Engine, OPEN, Result, Shape, Spec, Tensor, Variable,
     config::{Args, Class, Described, Family, Parameter, Setting, Value},
+    order::sorted_by,
 };
 
 /// A kind of layer: its options, and how to build it for an input.
@@ -295,8 +296,7 @@ impl Layer {
     pub(super) fn check_nesting(&self) -> Result<()> {
         let mut level = self.children();
         for _ in 0..MAX_NESTING {
-            level = level.iter().flat_map(Self::children).collect();
-            level.sort_by_key(Self::identity);
+            level = sorted_by(level.iter().flat_map(Self::children), Self::identity);
             level.dedup();
             if level.is_empty() {
                 return Ok(());
@@ -309,7 +309,7 @@ impl Layer {
     fn all_weights(&self) -> Vec<(Variable, bool)> {
         let (mut all, mut seen) = (Vec::new(), BTreeSet::new());
         for layer in self.flatten() {
-            let mut own: Vec<_> = match &layer.0.body {
+            let own: Vec<_> = match &layer.0.body {
                 Body::Network(network) => {
                     network.variables().into_iter().map(|variable| (variable, true)).collect()
                 }
@@ -320,7 +320,7 @@ impl Layer {
                     .map(|w| (w.variable.clone(), w.trainable))
                     .collect(),
             };
-            own.sort_by_key(|&(_, trainable)| !trainable);
+            let mut own = sorted_by(own, |&(_, trainable)| usize::from(!trainable));
             own.retain(|(variable, _)| seen.insert(variable.identity()));
             all.extend(
                 own.into_iter().map(|(variable, trainable)| (variable, trainable && layer.trainable())),

@@ -4,7 +4,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::{Backward, Rules, one};
-use crate::{Result, Shape, Spec, Tensor};
+use crate::{Result, Shape, Spec, Tensor, order::sorted_by};
 
 /// One size of a requested shape.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -67,8 +67,7 @@ impl Rules for Transpose {
     }
 
     fn gradient(&self, at: &Backward, _: usize) -> Result<Option<Tensor>> {
-        let mut inverse: Vec<usize> = (0..self.0.len()).collect();
-        inverse.sort_by_key(|&axis| self.0[axis]);
+        let inverse = sorted_by(0..self.0.len(), |&axis| self.0[axis]);
         at.grad()?.apply(Self(inverse)).map(Some)
     }
 }

@@ -89,7 +89,7 @@ fn movement_gradients() {
     let shape: &[&[usize]] = &[&[2, 3, 4]];
     check(shape, |x| x[0].reshape([-1, 2]));
     check(shape, |x| x[0].permute([2, 0, 1]));
-    check(shape, |x| x[0].slice(2, 1..-1));
+    check(shape, |x| x[0].slice(2, -3..3));
     check(shape, |x| x[0].index(1, -1));
     check(shape, |x| x[0].flip(1));
     check(shape, |x| x[0].pad([[0, 1], [0, 0], [2, 1]], 0.5));

@@ -133,8 +133,8 @@ fn launch(program: &Program, group: &Group, readers: &[Readers]) -> Launch {
     }
 
     let (mut formula, first_load) = (Formula::default(), inputs.len());
-    let mut computed: BTreeMap<usize, usize> =
-        call.iter().map(|node| (node.outputs[0], formula.push(Term::Product))).collect();
+    let mut computed = BTreeMap::new();
+    computed.extend(call.map(|node| (node.outputs[0], formula.push(Term::Product))));
     let mut load_terms = Vec::new();
     for node in group.members.iter().rev().map(|&index| &program.nodes[index]) {
         let (result, specs) = (program.values[node.outputs[0]].spec, program.input_specs(node));

@@ -1,9 +1,8 @@
 //! Giving every temporary a place in one arena, so that those alive together do not overlap.
 
 use alloc::{vec, vec::Vec};
-use core::cmp::Reverse;
 
-use crate::backend::ALIGNMENT;
+use crate::{backend::ALIGNMENT, order::sorted_by};
 
 /// Memory that is needed from step `first` to step `last`, both included.
 #[derive(Clone, Copy, Debug)]
@@ -21,8 +20,9 @@ pub(super) fn lay_out(lifetimes: &[Lifetime]) -> (Vec<usize>, usize) {
         first: usize,
         last: usize,
     }
-    let mut order: Vec<usize> = (0..lifetimes.len()).filter(|&index| lifetimes[index].bytes > 0).collect();
-    order.sort_by_key(|&index| Reverse(lifetimes[index].bytes));
+    let order = sorted_by((0..lifetimes.len()).filter(|&index| lifetimes[index].bytes > 0), |&index| {
+        !lifetimes[index].bytes
+    });
 
     let (mut offsets, mut size) = (vec![0; lifetimes.len()], 0);
     let mut by_offset: Vec<Placed> = Vec::with_capacity(order.len());

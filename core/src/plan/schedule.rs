@@ -3,6 +3,7 @@
 use alloc::{vec, vec::Vec};
 
 use super::record::{Program, Source};
+use crate::order::sorted_by;
 
 /// The nodes that an output or a variable needs, in an order that they can run in.
 ///
@@ -40,6 +41,5 @@ pub(super) fn schedule(program: &Program) -> Vec<usize> {
             }
         }
     }
-    order.sort_by_key(|&index| moment[index]);
-    order
+    sorted_by(order, |&index| moment[index])
 }

@@ -25,16 +25,19 @@ impl Engine {
         dtype: DType,
         mut value: impl FnMut(usize) -> f64,
     ) -> Result<Tensor> {
-        let mut fits = Ok(());
-        let values = (0..).map(|position| {
-            let value = value(position);
-            if fits.is_ok() {
-                fits = check_fits(value, dtype);
+        self.convert_from(Spec::new(shape, dtype)?, &mut value)
+    }
+
+    fn convert_from(&self, spec: Spec, value: &mut dyn FnMut(usize) -> f64) -> Result<Tensor> {
+        let (dtype, mut positions) = (spec.dtype, 0..);
+        self.fill(spec, &mut |chunk| {
+            for (bytes, position) in chunk.chunks_exact_mut(dtype.size()).zip(&mut positions) {
+                let value = value(position);
+                check_fits(value, dtype)?;
+                for_dtype!(dtype, T => <T as Number>::from_f64(value).write(bytes));
             }
-            value
-        });
-        let tensor = for_dtype!(dtype, T => self.tensor_with(shape, || values.map(<T as Number>::from_f64)))?;
-        fits.map(|()| tensor)
+            Ok(())
+        })
     }
 
     /// A tensor from its little-endian bytes. Any byte but zero is a true `bool`.
@@ -66,15 +69,23 @@ impl Engine {
         shape: impl AsRef<[usize]>,
         values: impl FnOnce() -> I,
     ) -> Result<Tensor> {
-        let spec = Spec::new(shape, T::DTYPE)?;
-        let buffer = self.allocate(spec)?;
-        let (mut values, mut chunk) = (values().into_iter(), vec![0; CHUNK.min(buffer.bytes)]);
-        for offset in (0..buffer.bytes).step_by(CHUNK) {
-            let chunk = &mut chunk[..CHUNK.min(buffer.bytes - offset)];
+        let mut values = core::iter::once_with(values).flatten();
+        self.fill(Spec::new(shape, T::DTYPE)?, &mut |chunk| {
             chunk
                 .chunks_exact_mut(size_of::<T>())
                 .zip(&mut values)
                 .for_each(|(bytes, value)| value.write(bytes));
+            Ok(())
+        })
+    }
+
+    /// Allocates a tensor, and has `next` write its bytes a chunk at a time.
+    fn fill(&self, spec: Spec, next: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<Tensor> {
+        let buffer = self.allocate(spec)?;
+        let mut chunk = vec![0; CHUNK.min(buffer.bytes)];
+        for offset in (0..buffer.bytes).step_by(CHUNK) {
+            let chunk = &mut chunk[..CHUNK.min(buffer.bytes - offset)];
+            next(chunk)?;
             buffer.write(offset, chunk)?;
         }
         Ok(Tensor::new(self, spec, Storage::Buffer(Rc::new(buffer))))

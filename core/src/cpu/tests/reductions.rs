@@ -73,6 +73,10 @@ fn extremes_report_nan_and_an_integer_sum_never_wraps() -> Result<()> {
     for result in [large.sum(), large.cumsum(0)] {
         assert!(result.unwrap_err().message().contains("does not fit in int32"));
     }
+    let signed = x.engine().tensor([5], &[0.0f32, -3.0, -0.0, 2.0, -7.0])?;
+    for signed in [signed.astype(DType::I32)?, signed] {
+        assert_eq!(signed.argsort(0)?.to_vec::<i32>()?, [4, 1, 0, 2, 3]);
+    }
     assert_eq!(x.slice(0, 0..0)?.sum()?.item()?, 0.0);
     Ok(())
 }

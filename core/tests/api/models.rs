@@ -1,0 +1,197 @@
+//! Building models, and what their layers and initializers compute.
+
+use nnscript_core::{
+    config::{self, Setting, Value},
+    nn::initializers::*,
+};
+
+use super::*;
+
+#[test]
+fn open_sizes_stay_open_through_tensor_operations() -> Result<()> {
+    let engine = Engine::cpu();
+    let x = engine.input([OPEN, 2], DType::F32)?;
+    let centred =
+        x.sub(x.reduce(nnscript_core::Reduction::Mean, [1], true)?)?.reshape_keeping([None, Some(-1)])?;
+    let last = x.index(1, -1)?;
+    assert_eq!(
+        (centred.shape().to_string(), last.shape().to_string()),
+        ("[(), ()]".into(), "[(), 2]".into())
+    );
+    let model = Model::new(&x, &Tensor::concatenate(&[centred, last], 1)?)?;
+    assert_eq!(
+        model.predict(&engine.tensor([1, 2, 2], &[1, 2, 3, 6])?)?.to_vec::<f32>()?,
+        [-1.0, -2.0, 1.0, 2.0, 3.0, 6.0]
+    );
+    assert_eq!(model.predict(&engine.ones([70, 5, 2], DType::U8)?)?.shape(), [70, 12]);
+
+    assert_fails(x.add(engine.ones([3], DType::F32)?), "the shapes [(), (), 2] and [3]");
+    assert_fails(x.item(), "has no values");
+    assert_fails(
+        model.predict(&engine.ones([70, 5, 3], DType::F32)?),
+        "shape [(), (), 2], but got [70, 5, 3]",
+    );
+    Ok(())
+}
+
+#[test]
+fn layers_are_named_per_model_and_share_weights_when_reused() -> Result<()> {
+    let engine = Engine::cpu();
+    let names = |model: &Model| model.layers().iter().map(Layer::name).collect::<Vec<_>>();
+    for _ in 0..2 {
+        assert_eq!(names(&classifier(&engine)?), ["dense", "batch_normalization", "dropout", "dense_1"]);
+    }
+    let (x, twice, scale) =
+        (engine.input([2], DType::F32)?, Layer::from(Dense::new(2)), Variable::new(&engine.scalar(2.0)?)?);
+    let inner = classifier(&engine)?.named("dense");
+    let model = Model::new(&x, &inner.apply(&twice.apply(&twice.apply(&x)?)?)?.mul(scale.value()?)?)?;
+    assert_eq!(names(&model), ["input_layer", "dense_1", "dense"]);
+    assert_eq!(model.count_params(), 1 + 6 + inner.count_params());
+    assert!(model.weights().contains(&scale) && model.get_layer("dense_1")? == twice);
+
+    assert_fails(model.get_layer("dens"), "did you mean \"dense\"");
+    let clash = Model::sequential(&engine, [2]).add(Dense::new(1).named("a")).add(Dense::new(1).named("a"));
+    assert_fails(clash.build(), "both named \"a\"");
+    assert_fails(
+        twice.apply(&engine.ones([1, 3], DType::F32)?),
+        "built for inputs like [(), 2], but got [1, 3]",
+    );
+    Ok(())
+}
+
+#[test]
+fn models_cannot_contain_themselves_or_nest_without_end() -> Result<()> {
+    let engine = Engine::cpu();
+    let model = Model::empty(&engine);
+    assert_fails(model.add(TimeDistributed::new(model.clone())), "cannot contain itself");
+    let wrap = |inner: Model, _| Model::sequential(&engine, [2]).add(inner).build();
+    assert_fails((0..100).try_fold(classifier(&engine)?, wrap), "nested at most 32 deep");
+    Ok(())
+}
+
+#[test]
+fn the_summary_has_each_layers_shape_and_size() -> Result<()> {
+    let model = Model::sequential(&Engine::cpu(), [28, 28, 1])
+        .add(Conv2D::new(32, 3).padding(Padding::Same))
+        .add(MaxPooling2D::new())
+        .add(BatchNormalization::new())
+        .add(Flatten::new())
+        .add(Dense::new(10).named("scores"))
+        .build()?;
+    let summary = model.summary()?.split_whitespace().collect::<Vec<_>>().join(" ");
+    for row in [
+        "max_pooling2d (MaxPooling2D) [(), 14, 14, 32] 0",
+        "scores (Dense) [(), 10] 62,730",
+        "Total params: 63,178",
+        "Non-trainable params: 64",
+    ] {
+        assert!(summary.contains(row), "{summary}");
+    }
+    Ok(())
+}
+
+#[test]
+fn weights_do_not_depend_on_when_they_are_first_used() -> Result<()> {
+    let weights = |reversed: bool| {
+        let model = classifier(&Engine::cpu())?;
+        if reversed {
+            model.engine().permutation(5)?;
+            model.weights().iter().rev().try_for_each(|weight| weight.value().map(drop))?;
+        }
+        numbers(&model.get_weights()?)
+    };
+    assert_eq!(weights(false)?, weights(true)?);
+    Ok(())
+}
+
+#[test]
+fn initializers_have_keras_statistics() -> Result<()> {
+    let engine = Engine::cpu();
+    let (fan_in, fan_out) = (9.0 * 40.0, 9.0 * 200.0);
+    // Each with its variance, and its largest value in standard deviations.
+    let (uniform, truncated) = (3f64.sqrt(), 2.0 / 0.879_625_66);
+    let cases: [(Initializer, f64, f64); 7] = [
+        (GlorotUniform::new().into(), 2.0 / (fan_in + fan_out), uniform),
+        (GlorotNormal::new().into(), 2.0 / (fan_in + fan_out), truncated),
+        (HeUniform::new().into(), 2.0 / fan_in, uniform),
+        (HeNormal::new().into(), 2.0 / fan_in, truncated),
+        (LecunUniform::new().into(), 1.0 / fan_in, uniform),
+        (LecunNormal::new().into(), 1.0 / fan_in, truncated),
+        (RandomUniform::new().into(), 0.01 / 12.0, uniform),
+    ];
+    for (initializer, variance, largest) in cases {
+        let scaled = initializer.sample(&engine, [3, 3, 40, 200])?.div(variance.sqrt())?;
+        assert_near(
+            &numbers(&[scaled.mean()?, scaled.std()?, scaled.abs()?.max()?])?,
+            &[0.0, 1.0, largest as f32],
+            0.015,
+        );
+    }
+    let seeded = Initializer::from(HeNormal::new().seed(7));
+    assert_eq!(numbers(&[seeded.sample(&engine, [9])?])?, numbers(&[seeded.sample(&engine, [9])?])?);
+
+    for shape in [[5, 20], [20, 5], [5, 5]] {
+        let q = Initializer::from(Orthogonal::new().gain(2.0)).sample(&engine, shape)?;
+        let q = if shape[0] > 5 { q.transpose()? } else { q };
+        assert_near(
+            &numbers(&[q.matmul(&q.transpose()?)?])?,
+            &numbers(&[engine.eye(5, DType::F32)?.mul(4)?])?,
+            1e-5,
+        );
+    }
+    let lstm = Model::sequential(&engine, [3, 1]).add(Lstm::new(2)).build()?;
+    assert_eq!(lstm.get_weights()?[2].to_vec::<u8>()?, [0, 0, 1, 1, 0, 0, 0, 0]);
+    Ok(())
+}
+
+#[test]
+fn dropout_draws_a_new_mask_each_time_and_only_in_training() -> Result<()> {
+    let (x, layer) = (Engine::cpu().ones([100, 100], DType::F32)?, Layer::from(Dropout::new(0.25)));
+    let (first, second) = (layer.apply_in_mode(&x, true)?, layer.apply_in_mode(&x, true)?);
+    let shares =
+        [first.equal(0)?.mean()?, first.mean()?, first.equal(&second)?.mean()?, layer.apply(&x)?.min()?];
+    assert_near(&numbers(&shares)?, &[0.25, 1.0, 0.625, 1.0], 0.02);
+    Ok(())
+}
+
+#[test]
+fn options_are_matched_loosely_and_never_ignored() -> Result<()> {
+    let create = |class: &str, positional, name: &str, value| {
+        config::classes()
+            .find(|known| known.name == class)
+            .unwrap()
+            .create(positional, vec![(name.into(), value)])
+    };
+    let four = || vec![Value::Int(4)];
+    Layer::from_value(&create("Dense", four(), "kernelInitializer", Value::Text("heNormal".into()))?)?;
+    assert_fails(create("Dense", four(), "activaton", Value::None), "did you mean \"activation\"");
+    assert_fails(create("Dense", four(), "activation", Value::Text("rleu".into())), "did you mean \"relu\"");
+    assert_fails(create("Dense", four(), "units", Value::Int(4)), "given units twice");
+    assert_fails(
+        create("Dense", vec![], "units", Value::Float(1.5)),
+        "Dense's units: expected a whole number",
+    );
+    assert_fails(create("Dense", vec![], "use_bias", Value::Bool(true)), "needs a value for units");
+    assert_fails(create("Dense", four(), "kernel_regularizer", Value::Int(1)), "is not implemented");
+    assert_fails(create("Adam", vec![], "lr", Value::Int(-1)), "learning_rate must be at least 0");
+    assert_fails(
+        Model::sequential(&Engine::cpu(), [2]).add(Dropout::new(1.0)).build(),
+        "rate must be at least 0 and below 1",
+    );
+    Ok(())
+}
+
+#[test]
+fn tensors_print_as_numpy_abbreviates() -> Result<()> {
+    let engine = Engine::cpu();
+    assert_eq!(
+        engine.tensor([2, 2], &[1.0f32, -2.5, 0.1, 4.0])?.to_string(),
+        "[[ 1.0, -2.5],\n [ 0.1,  4.0]]"
+    );
+    assert_eq!(
+        engine.arange(0.0, 2000.0, 1.0, DType::I32)?.to_string(),
+        "[   0,    1,    2, ..., 1997, 1998, 1999]"
+    );
+    assert_eq!(engine.scalar(2e-9)?.to_string(), "2.0000e-9");
+    Ok(())
+}
