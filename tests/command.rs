@@ -32,6 +32,11 @@ fn quiet_keeps_results_and_errors_only() {
 }
 
 #[test]
+fn a_script_can_ask_for_the_version() {
+    eval("print(version())").prints(env!("CARGO_PKG_VERSION"));
+}
+
+#[test]
 fn exit_fails_the_script_unless_its_status_is_0() {
     eval("print(1); exit(0); print(2);").prints("1");
     eval("exit(3)").fails(&["exit(3)"]);

@@ -60,7 +60,7 @@ fn callbacks_come_in_order_and_can_steer_the_fit() {
             on_train_begin: |logs| seen.push(\"begin\"),
             on_epoch_begin: |epoch, logs| seen.push(model.optimizer.learning_rate),
             on_train_batch_end: |batch, logs| seen.push(batch),
-            on_epoch_end: |epoch, logs| if epoch == 1 && logs.loss >= 0 { model.stop_training() },
+            on_epoch_end: |epoch, logs| if epoch == 1 && logs.loss >= 0 { model.stop_training = true; },
             on_train_end: |logs| seen.push(\"end\"),
         });
         model.optimizer.learning_rate = 0.25;

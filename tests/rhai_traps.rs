@@ -153,6 +153,8 @@ fn no_comparison_with_a_tensor_is_silently_false() {
             ("#{} < t", &["must be a tensor"]),
             ("[t] == [t]", &["assert_close"]),
             ("#{ a: t } != #{ a: t }", &["assert_close"]),
+            ("[t, t].filter(|t| t.sum() > 0)", &[".item()"]),
+            ("[t].all(|t| t > 0)", &[".item()"]),
             ("t in [t]", &["assert_close"]),
             ("if t.sum() > 0 { print(1) }", &[".item()"]),
         ],
@@ -160,9 +162,31 @@ fn no_comparison_with_a_tensor_is_silently_false() {
 }
 
 #[test]
+fn arrays_answer_questions_as_in_plain_rhai() {
+    let tests = ["|n| n > 1", "|n, i| i == 2", "|| this < 9", "|n| false"];
+    for name in ["filter", "some", "all", "find", "index_of", "retain", "drain"] {
+        let cases =
+            tests.map(|test| format!("{{ let a = [1, 5, 2]; let r = a.{name}({test}); `${{[r, a]}}` }}"));
+        let expected = cases.each_ref().map(|case| rhai::Engine::new().eval::<String>(case).unwrap());
+        assert_prints("", &std::iter::zip(&cases, &expected).map(|(a, b)| (&**a, &**b)).collect::<Vec<_>>());
+    }
+    eval("const A = [1]; print(A.some(|n| n == 1)); A.retain(|n| false);").fails(&["constant"]);
+}
+
+#[test]
+fn a_variable_is_never_silently_swapped_for_a_tensor() {
+    let help: &[&str] = &["w.assign("];
+    assert_errors(
+        "let w = Variable(ones([2]));",
+        &[("w -= 1", help), ("w[0] = 1", help), ("w.value = w + 1", help)],
+    );
+}
+
+#[test]
 fn a_method_on_a_row_does_not_write_the_row_back() {
     let script =
-        "const T = ones([1000, 10]); let t = T; reset_peak(); let s = t[0].sum(); let u = T[0].sum();
+        "const T = ones([1000, 10]); let t = T; reset_peak(); let s = t[0].sum(); let u = T[0].to_array().len();
+        let v = t[1].shape.len();
         print(memory().peak_bytes < 41000);";
     eval(script).prints("true");
 }

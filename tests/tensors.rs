@@ -91,6 +91,10 @@ fn assignment_changes_one_variable_only() {
         ("{ let t = m; t[t > 2] = -1; t }", "int32 [[1, 2, -1], [-1, -1, -1]]"),
         ("{ let t = v; t[1..] += 1; t *= 2; t }", "float32 [6.0, 0.0, 6.0]"),
         ("{ let t = v; let f = || t[0] = 0; f.call(); t }", "float32 [0.0, -1.0, 2.0]"),
+        (
+            "{ let t = m; for i in 0..2 { t[i] = t[1 - i] + 1; t[i] = t[0]; } t }",
+            "int32 [[5, 6, 7], [5, 6, 7]]",
+        ),
         ("m", "int32 [[1, 2, 3], [4, 5, 6]]"),
         ("v", "float32 [3.0, -1.0, 2.0]"),
     ]);
@@ -205,6 +209,7 @@ fn assertions_fail_on_shape_distance_and_nan() {
             ("assert(1)", &["true or false"]),
             ("assert_close(v, v.reshape([3, 1]))", &["[3] and [3, 1]"]),
             ("assert_close(m, [[1, 2, 3], [4, 5.5, 6]])", &["1 of 6", "5.0 and 5.5, at [1, 1]"]),
+            ("assert_close(1e300, 1e301)", &["1e300 is not close to 1e301"]),
             ("assert_close(v.log(), v.log())", &["NaN"]),
             ("assert_close(1, tensor(1) / 0)", &["inf"]),
         ],

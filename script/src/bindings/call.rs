@@ -143,7 +143,7 @@ impl<'a> Call<'a> {
         let value = value.or(parameters[index].default.as_ref()).expect("`check` found nothing missing");
         T::from_script(value, self.engine())?.ok_or_else(|| {
             self.misuse(format!(
-                "{}'s {name} must be {}, not {}",
+                "in {}, {name} must be {}, not {}",
                 self.name(),
                 T::expected(),
                 describe(value)

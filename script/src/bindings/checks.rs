@@ -3,12 +3,13 @@
 use std::any::TypeId;
 use std::time::Duration;
 
-use nnscript_core::{ErrorKind, Tensor};
+use nnscript_core::{ErrorKind, Shape, Tensor};
 use rhai::{Dynamic, EvalAltResult, INT, Instant, Map, Position};
 
 use super::call::{Call, Site};
 use super::convert::is_tensor;
-use super::registry::{Function, Natives, function};
+use super::natives::Natives;
+use super::registry::{Function, function};
 use super::types::describe;
 use crate::fault::{Fault, Result};
 use crate::names;
@@ -39,6 +40,7 @@ pub(super) fn surroundings() -> Vec<Function> {
             args,
         )
         .raw(),
+        function("version()", "nnscript's version, as a string.", |_| Ok(env!("CARGO_PKG_VERSION"))),
         function("script_dir()", "The folder of the script that was started.", |call| {
             let folder = &call.site.run.folder;
             Ok(if folder.as_os_str().is_empty() { ".".to_owned() } else { folder.display().to_string() })
@@ -86,16 +88,15 @@ fn assert(call: &Call) -> Result<()> {
 
 fn assert_close(call: &Call) -> Result<()> {
     let (rtol, atol): (f64, f64) = (call.get("rtol")?, call.get("atol")?);
-    let (a, b): (Tensor, Tensor) = (call.get("a")?, call.get("b")?);
-    let shape = a.shape();
-    if shape != b.shape() {
+    let ((shape, a), (other_shape, b)) = (values(call, "a")?, values(call, "b")?);
+    if shape != other_shape {
         return Err(Fault::new(
             ErrorKind::Assertion,
-            format!("the shapes differ: {shape} and {}", b.shape()),
+            format!("the shapes differ: {shape} and {other_shape}"),
         ));
     }
     let is_close = |a: f64, b: f64| a == b || (b.is_finite() && (a - b).abs() <= atol + rtol * b.abs());
-    let pairs = a.to_f64_vec()?.into_iter().zip(b.to_f64_vec()?).enumerate();
+    let pairs = a.into_iter().zip(b).enumerate();
     let apart: Vec<_> = pairs.filter(|&(_, (a, b))| !is_close(a, b)).collect();
     let gap = |(a, b): (f64, f64)| (a - b).abs();
     let Some(&(position, (a, b))) = apart.iter().max_by(|x, y| gap(x.1).total_cmp(&gap(y.1))) else {
@@ -104,16 +105,26 @@ fn assert_close(call: &Call) -> Result<()> {
     let index: Vec<usize> = (0..shape.rank())
         .map(|axis| position / shape[axis + 1..].iter().product::<usize>() % shape[axis])
         .collect();
-    Err(Fault::new(
-        ErrorKind::Assertion,
-        format!(
-            "{} of {} elements are not close (rtol {rtol:e}, atol {atol:e})\nthe furthest apart are {:?} and {:?}, at {index:?}",
-            apart.len(),
-            shape.size(),
-            a as f32,
-            b as f32
+    let shown = |value: f64| {
+        if f64::from(value as f32) == value { format!("{:?}", value as f32) } else { format!("{value:?}") }
+    };
+    let (count, size, a, b) = (apart.len(), shape.size(), shown(a), shown(b));
+    let message = match shape.rank() {
+        0 => format!("{a} is not close to {b}"),
+        _ => format!(
+            "{count} of {size} elements are not close\nthe furthest apart are {a} and {b}, at {index:?}"
         ),
-    ))
+    };
+    Err(Fault::new(ErrorKind::Assertion, format!("{message}\nrtol is {rtol:?} and atol is {atol:?}")))
+}
+
+/// A plain number keeps all of its precision.
+fn values(call: &Call, name: &str) -> Result<(Shape, Vec<f64>)> {
+    if let Ok(number) = call.get(name) {
+        return Ok((Shape::SCALAR, vec![number]));
+    }
+    let tensor: Tensor = call.get(name)?;
+    Ok((tensor.shape(), tensor.to_f64_vec()?))
 }
 
 fn args(call: &Call) -> Result<Map> {

@@ -1,12 +1,14 @@
 //! What goes between a tensor's square brackets, for reading and for assignment.
 
+use std::any::TypeId;
 use std::ops::{Range, RangeInclusive};
 
-use nnscript_core::{DType, Tensor};
-use rhai::{Dynamic, INT};
+use nnscript_core::{DType, Tensor, Variable};
+use rhai::{Dynamic, EvalAltResult, INT, Position};
 
 use super::call::Site;
 use super::convert::from_script;
+use super::natives::{Natives, ensure_writable};
 use crate::fault::{Fault, Result};
 
 /// The choice made on one axis, or by a mask on as many as it has.
@@ -43,12 +45,46 @@ impl Pick {
     }
 }
 
+pub(super) fn install(natives: &mut Natives) {
+    let (tensor, any) = (TypeId::of::<Tensor>(), TypeId::of::<Dynamic>());
+    for readable in [tensor, TypeId::of::<Variable>()] {
+        natives.add("index$get$", &[readable, any], |site, arguments| {
+            let mut picked = Dynamic::from(get(site, &site.convert(&arguments[0], "t")?, &arguments[1])?);
+            picked.set_tag(stamp(site).unwrap_or(0) as _);
+            Ok(picked)
+        });
+    }
+    natives.add_borrowing("index$set$", &[tensor, any, any], |site, arguments| {
+        if arguments[1].is_string() {
+            // A property with no setter, for which this is the error that Rhai expects.
+            return Err(Box::new(EvalAltResult::ErrorIndexingType("Tensor".into(), Position::NONE)).into());
+        }
+        if stamp(site) != Some(arguments[2].tag() as _) {
+            ensure_writable(arguments[0])?;
+            let value = site.convert(arguments[2], "what is assigned to a tensor's elements")?;
+            let changed = set(site, &site.convert(arguments[0], "t")?, arguments[1], &value)?;
+            *arguments[0].write_lock::<Tensor>().expect("registered for tensors") = changed;
+            // In `t[i][j] = v`, this is a row that does have to go back.
+            arguments[0].set_tag(0);
+        }
+        Ok(Dynamic::UNIT)
+    });
+}
+
+/// A number for this pair of brackets. After `t[0].to_array().len()`, Rhai assigns the
+/// row back in case it changed. A row that bears the brackets' own stamp has not, so `t` need not be copied.
+fn stamp(site: Site) -> Option<i32> {
+    let position = site.context.call_position();
+    let column = i16::try_from(position.position()?).ok()?;
+    Some((position.line()? as i32) << 15 | i32::from(column))
+}
+
 pub(super) fn get(site: Site, tensor: &Tensor, index: &Dynamic) -> Result<Tensor> {
     pick(tensor, &picks(site, tensor, index)?)
 }
 
 /// A copy of `tensor` with `value` where `index` points.
-pub(super) fn set(site: Site, tensor: &Tensor, index: &Dynamic, value: &Tensor) -> Result<Tensor> {
+fn set(site: Site, tensor: &Tensor, index: &Dynamic, value: &Tensor) -> Result<Tensor> {
     let (picks, shape) = (picks(site, tensor, index)?, tensor.shape());
     if !tensor.dtype().is_float() && value.astype(tensor.dtype())?.not_equal(value)?.sum()?.item()? > 0.0 {
         return Err(Fault::argument(format!(

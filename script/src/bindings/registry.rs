@@ -9,18 +9,16 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use rhai::{Dynamic, FnNamespace, FuncRegistration, Module, RhaiFunc};
+use rhai::Dynamic;
 
 use super::call::{Call, Site};
+use super::natives::Natives;
 use super::types::{self, describe};
 use super::usage::Usage;
-use super::{absent, checks, classes, files, operators, sections};
+use super::{absent, checks, classes, collections, files, index, operators, sections};
 use crate::fault::{Fault, Result};
 use crate::names;
 use crate::runner::Run;
-
-/// One more than any function takes, so that even too many arguments get the function's usage.
-const MAX_ARGUMENTS: usize = 7;
 
 type Text = Cow<'static, str>;
 type Setter = fn(&Call, &Dynamic) -> Result<()>;
@@ -172,6 +170,8 @@ impl Registry {
         }
         types::install(&mut global);
         operators::install(&mut global, rhai);
+        index::install(&mut global);
+        collections::install(&mut global);
         files::install_indexer(&mut global);
         checks::install_overrides(&mut global);
 
@@ -205,90 +205,4 @@ fn choose<'a>(variants: &'a [Function], arguments: &[Dynamic]) -> Result<&'a Fun
         Fault::argument(format!("{name} cannot be called on {given}"))
             .help(format!("the usage is {}", usages.join(" or ")))
     })
-}
-
-/// A Rhai module whose functions all set the engine's origin first, and throw their faults.
-pub(crate) struct Natives<'a> {
-    run: &'a Rc<Run>,
-    pub module: Module,
-}
-
-impl<'a> Natives<'a> {
-    fn new(run: &'a Rc<Run>) -> Self {
-        Self { run, module: Module::new() }
-    }
-
-    /// Adds a function that takes its arguments by value. Were it to borrow the first, Rhai would write
-    /// `t[0]` back after every `t[0].f()`.
-    pub fn add(
-        &mut self,
-        name: &str,
-        types: &[TypeId],
-        body: impl Fn(Site, Vec<Dynamic>) -> Result<Dynamic> + 'static,
-    ) {
-        let function = self.by_value(body);
-        self.insert(name, types, function);
-    }
-
-    /// Adds a setter, whose body gives the new value of its first argument.
-    pub fn add_setter(
-        &mut self,
-        name: &str,
-        types: &[TypeId],
-        body: impl Fn(Site, Vec<Dynamic>) -> Result<Dynamic> + 'static,
-    ) {
-        let RhaiFunc::Pure { func, .. } = self.by_value(body) else { unreachable!() };
-        let func =
-            Rc::new(move |context: Option<rhai::NativeCallContext>, arguments: &mut [&mut Dynamic]| {
-                let changed = func(context, arguments)?;
-                if let Some(mut target) = arguments[0].write_lock::<Dynamic>() {
-                    *target = changed;
-                }
-                Ok(Dynamic::UNIT)
-            });
-        self.insert(
-            name,
-            types,
-            RhaiFunc::Method { func, has_context: true, is_pure: false, is_volatile: true },
-        );
-    }
-
-    /// Rhai prefers its own, exactly typed functions to these, so `abs(-1)` and `[2, 1].sort()` still work.
-    fn add_for_any_arguments(
-        &mut self,
-        name: &str,
-        body: impl Fn(Site, Vec<Dynamic>) -> Result<Dynamic> + 'static,
-    ) {
-        let function = self.by_value(body);
-        let types = [TypeId::of::<Dynamic>(); MAX_ARGUMENTS];
-        // Rhai's `take(x)` is the one that is not exactly typed.
-        for count in (0..=MAX_ARGUMENTS).filter(|&count| (name, count) != ("take", 1)) {
-            self.insert(name, &types[..count], function.clone());
-        }
-    }
-
-    fn by_value(&self, body: impl Fn(Site, Vec<Dynamic>) -> Result<Dynamic> + 'static) -> RhaiFunc {
-        let run = Rc::clone(self.run);
-        let func =
-            Rc::new(move |context: Option<rhai::NativeCallContext>, arguments: &mut [&mut Dynamic]| {
-                let context = context.expect("registered with a context");
-                let position = context.call_position();
-                run.set_origin(position);
-                // Rhai may use the first argument again, further along a chain.
-                let (first, rest) = arguments.split_at_mut(arguments.len().min(1));
-                let first = first.iter().map(|value| value.flatten_clone());
-                let arguments = first.chain(rest.iter_mut().map(|value| value.take().flatten())).collect();
-                body(Site { run: &run, context: &context }, arguments)
-                    .map_err(|fault| run.throw(fault, position))
-            });
-        RhaiFunc::Pure { func, has_context: true, is_pure: true, is_volatile: true }
-    }
-
-    fn insert(&mut self, name: &str, types: &[TypeId], function: RhaiFunc) {
-        FuncRegistration::new(name).with_namespace(FnNamespace::Internal).set_into_module_raw(
-            &mut self.module,
-            types,
-            function,
-        );
-    }
 }

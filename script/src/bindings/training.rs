@@ -63,8 +63,18 @@ pub(super) fn functions() -> Vec<Function> {
         function("model.optimizer", "Its optimizer's state, once it is compiled.", |call| {
             Ok(model(call)?.optimizer()?)
         }),
-        function("model.stop_training()", "From a callback: ends the fit after this batch.", |call| {
-            Ok(model(call)?.stop_training()?)
+        function(
+            "model.stop_training",
+            "A callback sets it to true, to end the fit after this batch.",
+            |_| {
+                Err::<(), _>(
+                    Fault::argument("stop_training can only be set").help("write model.stop_training = true"),
+                )
+            },
+        )
+        .settable(|call, stop| match call.site.convert(stop, "stop_training")? {
+            true => Ok(model(call)?.stop_training()?),
+            false => Ok(()),
         }),
         function(
             "dataset(x, y, #{ batch_size: 32, shuffle: false })",

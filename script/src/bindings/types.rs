@@ -9,7 +9,7 @@ use nnscript_core::{Tensor, Variable};
 use rhai::{Dynamic, ImmutableString};
 
 use super::callbacks::Callback;
-use super::registry::Natives;
+use super::natives::Natives;
 use super::training::Batches;
 use crate::names;
 use crate::readers::table::Table;

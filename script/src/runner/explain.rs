@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use rhai::{Dynamic, EvalAltResult, Map, ParseError, ParseErrorType};
 
 use super::{CLOSURE_PREFIX, MAX_CALL_DEPTH, MAX_EXPRESSION_DEPTH, Run};
-use crate::bindings::{absent, describe, with_script_type_names};
+use crate::bindings::{NOT_A_CONDITION, absent, describe, with_script_type_names};
 use crate::fault::Fault;
 use crate::{Cause, Error, names};
 
@@ -39,7 +39,16 @@ fn message(run: &Run, mut error: EvalAltResult) -> String {
     error.clear_position();
     let help = match &error {
         E::ErrorRuntime(thrown, _) => return thrown_message(thrown),
-        E::ErrorFunctionNotFound(signature, _) => return unknown_function(run, signature),
+        E::ErrorFunctionNotFound(what, _) => {
+            return match what.split_once(" (") {
+                Some((name, types)) => unknown_function(run, name, &format!("({types}")),
+                // Rhai also reports so that an array cannot be sorted.
+                None => sentence(what),
+            };
+        }
+        E::ErrorIndexingType(..) | E::ErrorDotExpr(..) if error.to_string().contains("Variable") => {
+            "a Variable is changed as a whole, with w.assign(t)"
+        }
         E::ErrorStackOverflow(_) => return format!("calls are nested more than {MAX_CALL_DEPTH} deep"),
         E::ErrorPropertyNotFound(key, _) => {
             return format!(
@@ -53,7 +62,7 @@ fn message(run: &Run, mut error: EvalAltResult) -> String {
             _ => "declare it with let. A fn sees only its parameters; a closure also sees what is around it",
         },
         E::ErrorMismatchDataType(wanted, given, _) if wanted == "bool" && given.ends_with("Tensor") => {
-            "a tensor is not true or false: use .item(), after .any() or .all() if it has several elements"
+            NOT_A_CONDITION
         }
         E::ErrorFor(_) => "for a tensor's rows, write for i in 0..t.len() and use t[i]",
         E::ErrorDataRace(..) => {
@@ -82,9 +91,8 @@ fn thrown_message(thrown: &Dynamic) -> String {
     }
 }
 
-/// `signature` is as in `relu (i64, f64)`.
-fn unknown_function(run: &Run, signature: &str) -> String {
-    let (name, types) = signature.split_once(' ').unwrap_or((signature, "()"));
+/// `types` is as in `(i64, f64)`.
+fn unknown_function(run: &Run, name: &str, types: &str) -> String {
     let types = types.replace("&str | ImmutableString | String", "string");
     if name.starts_with(CLOSURE_PREFIX) {
         return "a closure was called with the wrong number of arguments".to_owned();
@@ -135,6 +143,9 @@ pub(super) fn syntax(error: &ParseError) -> Fault {
         }
         ParseErrorType::MissingToken(token, why) if token == "," && why.contains("arguments") => {
             fault.help("keyword arguments go in a trailing map, as in f(x, #{ name: value })")
+        }
+        ParseErrorType::AssignmentToInvalidLHS(_) => {
+            fault.help("put the call's result in a variable first: let layer = model.get_layer(name); layer.trainable = false")
         }
         _ if error.to_string().contains("'var'") => {
             fault.help("write let for a variable, and variance for NumPy's var")
