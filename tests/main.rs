@@ -1,7 +1,8 @@
-//! End-to-end tests, which run the `nnscript` command as a user would. They are one binary, to link once.
+//! End-to-end tests, which use `nnscript` as a user would. They are one binary, to link once.
 
 mod command;
 mod documents;
+mod embedding;
 mod errors;
 mod examples;
 mod files;

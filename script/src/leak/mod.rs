@@ -4,6 +4,7 @@ mod plot;
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use nnscript_core::{Bytes, Engine, ErrorKind, LiveTensor, Memory, Origin};
@@ -60,7 +61,8 @@ impl LeakCheck {
             self.print(run, round, *reading);
         }
         if let Some(path) = &self.plot {
-            write_plot(path, &plot::svg(&readings).unwrap_or_default())?;
+            std::fs::write(path, plot::svg(&readings).unwrap_or_default())
+                .map_err(|error| unwritable(path, error))?;
         }
 
         let steady = &readings[self.warmup - 1..];
@@ -104,7 +106,10 @@ impl LeakCheck {
             format!("assert_no_leak runs at most {MAX_ROUNDS} rounds, not {rounds}")
         } else {
             // A bad path should not wait for the last round to be found.
-            return self.plot.as_deref().map_or(Ok(()), |path| write_plot(path, ""));
+            let open = |path| {
+                File::options().create(true).append(true).open(path).map_err(|error| unwritable(path, error))
+            };
+            return self.plot.as_deref().map(open).transpose().map(drop);
         };
         Err(Fault::argument(why))
     }
@@ -126,9 +131,8 @@ impl LeakCheck {
     }
 }
 
-fn write_plot(path: &Path, svg: &str) -> Result<()> {
-    std::fs::write(path, svg)
-        .map_err(|error| Fault::file(format!("cannot write {}: {error}", path.display())))
+fn unwritable(path: &Path, error: std::io::Error) -> Fault {
+    Fault::file(format!("cannot write {}: {error}", path.display()))
 }
 
 /// How far the last reading is above all of the first half. What only swings, or steps up once early on, is 0.
