@@ -1,6 +1,6 @@
 //! Kernels steered by indices. Each checks every index before it writes anything.
 
-use super::{Machine, Operands, Routine, part, part_mut};
+use super::{Machine, Operands, Routine, part, part_mut, simd::prefetch};
 use crate::{
     DType, Result, Spec,
     backend::Call,
@@ -81,6 +81,7 @@ impl Take {
 
 impl Routine for Take {
     unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+        const ROWS_AHEAD: usize = 3;
         let (Indices { count, len, .. }, bytes) = (self.indices, self.row_bytes);
         let (from, to, rows) = (at.input::<u8>(0), at.output::<u8>(0), self.outer * count);
         // SAFETY: the indices are checked first, and each task writes only its own rows.
@@ -91,6 +92,12 @@ impl Routine for Take {
                 let (mut outer, mut position) = (rows.start / count, rows.start % count);
                 for row in rows {
                     let source = from.add((outer * len + self.indices.get(at.input(1), position)) * bytes);
+                    if position + ROWS_AHEAD < count {
+                        let ahead = from.add(
+                            (outer * len + self.indices.get(at.input(1), position + ROWS_AHEAD)) * bytes,
+                        );
+                        (0..bytes.min(1024)).step_by(64).for_each(|line| prefetch(ahead.add(line)));
+                    }
                     match bytes {
                         4 => to.add(row * 4).copy_from_nonoverlapping(source, 4),
                         _ => to.add(row * bytes).copy_from_nonoverlapping(source, bytes),

@@ -18,20 +18,16 @@ const MAX_DEPTH: usize = 320;
 /// The floats in a packed block of B, and in a block of results: a quarter of a second-level cache.
 const BLOCK: usize = if cfg!(target_os = "none") { 1 << 10 } else { 1 << 15 };
 
+/// From this size in all three directions, packing both operands pays, as matrixmultiply does.
+const LARGE: usize = 512;
+
 pub(super) struct MatMul {
     /// Where each matrix of the batch starts in A and in B.
     batches: [Axes; 2],
-    batch_count: usize,
-    rows: usize,
-    columns: usize,
-    depth: usize,
+    size: Size,
     /// The steps between rows and between columns, of A and of B.
     steps: [[usize; 2]; 2],
-    /// A task is one block of columns over one part of the rows, which it does a chunk at a time.
-    depth_blocks: usize,
-    block_columns: usize,
-    row_parts: usize,
-    chunk_rows: usize,
+    cuts: Cuts,
     workers: usize,
     /// Each worker's scratch: a packed block, and then a block of results for the epilogue.
     packed_len: usize,
@@ -39,11 +35,74 @@ pub(super) struct MatMul {
     epilogue: Option<Program>,
 }
 
+#[derive(Clone, Copy)]
+struct Size {
+    batch: usize,
+    rows: usize,
+    columns: usize,
+    depth: usize,
+}
+
+/// A task is one block of columns over one part of the rows, which it does a chunk at a time.
+struct Cuts {
+    by_matrixmultiply: bool,
+    depth_blocks: usize,
+    block_columns: usize,
+    row_parts: usize,
+    chunk_rows: usize,
+}
+
+impl Cuts {
+    /// Only the cuts of the depth change the result, and they do not depend on the threads.
+    fn new(isa: Isa, Size { batch, rows, columns, depth }: Size, workers: usize, cycles: usize) -> Self {
+        let (is_large, width) = (rows.min(columns).min(depth) >= LARGE, panel::width(isa));
+        let (block, wanted) =
+            (if is_large { 8 * BLOCK } else { BLOCK }, balanced(workers, cycles).div_ceil(batch));
+        let depth_blocks = depth.div_ceil(MAX_DEPTH).max(1);
+        let block_depth = depth.div_ceil(depth_blocks).max(1);
+
+        let mut column_blocks = columns.div_ceil((block / block_depth).clamp(width, 1024));
+        // Every part of the rows packs B anew, so with few rows it is the columns that are shared out.
+        if rows <= 16 * TILE_ROWS {
+            column_blocks = wanted.min(columns.div_ceil(4 * width)).max(column_blocks);
+        }
+        // Whole strips suit the epilogue.
+        let block_columns = columns.div_ceil(column_blocks).next_multiple_of(if column_blocks > 1 {
+            4 * width
+        } else {
+            width
+        });
+        let column_blocks = columns.div_ceil(block_columns);
+
+        // A packed block that holds the whole depth serves many short chunks. Otherwise a part is one tall chunk.
+        let repacks = depth_blocks > 1;
+        let chunk_tiles =
+            (block / if repacks { block_columns } else { block_depth.max(2 * block_columns) } / TILE_ROWS)
+                .max(1);
+        let tiles = rows.div_ceil(TILE_ROWS);
+        let least_parts = if repacks { tiles.div_ceil(chunk_tiles) } else { 1 };
+        let mut row_parts = least_parts.max(if is_large { workers } else { wanted }.div_ceil(column_blocks));
+        let tasks = row_parts * column_blocks * batch;
+        if tasks < 8 * workers && !tasks.is_multiple_of(workers) {
+            row_parts = row_parts.next_multiple_of(workers);
+        }
+        let row_parts = row_parts.min(tiles);
+        let chunk_rows = TILE_ROWS * chunk_tiles.min(tiles.div_ceil(row_parts));
+        Self {
+            by_matrixmultiply: is_large || isa == Isa::Portable,
+            depth_blocks,
+            block_columns,
+            row_parts,
+            chunk_rows,
+        }
+    }
+}
+
 impl MatMul {
     pub fn new(machine: &Machine, op: &op::MatMul, call: &Call, epilogue: Option<Program>) -> Self {
         let ((a_batch, mut rows, depth), (b_batch, _, columns)) =
             (op.matrix(&call.inputs, 0), op.matrix(&call.inputs, 1));
-        let output = call.outputs[0].shape;
+        let (isa, output) = (machine.isa, call.outputs[0].shape);
         let mut batch = &output[..output.rank() - 2];
         let a_steps = if op.transposed[0] { [1, rows] } else { [depth, 1] };
         let b_steps = if op.transposed[1] { [1, depth] } else { [columns, 1] };
@@ -54,68 +113,25 @@ impl MatMul {
             let strides = shape.strides_over(batch).into_iter().map(|stride| (stride * matrix) as isize);
             Axes::new(batch.iter().copied().zip(strides))
         });
-        let batch_count: usize = batch.iter().product();
+        let size = Size { batch: batch.iter().product(), rows, columns, depth };
 
-        let width = panel::width(machine.isa);
-        let sums = (batch_count * rows.max(TILE_ROWS)).saturating_mul(columns.next_multiple_of(width));
-        let cycles = (sums.saturating_mul(depth) / width)
-            .saturating_add(epilogue.as_ref().map_or(0, |e| e.cycles(output.size())));
+        let panels = (size.batch * rows.max(TILE_ROWS)).saturating_mul(columns.div_ceil(panel::width(isa)));
+        let cycles = panels
+            .saturating_mul(depth)
+            .saturating_add(epilogue.as_ref().map_or(0, |epilogue| epilogue.cycles(output.size())));
         let workers = machine.workers(cycles);
-        let wanted = balanced(workers, cycles).div_ceil(batch_count);
-
-        let depth_blocks = depth.div_ceil(MAX_DEPTH).max(1);
-        let block_depth = depth.div_ceil(depth_blocks).max(1);
-        let mut column_blocks = columns.div_ceil((BLOCK / block_depth).clamp(width, 1024));
-        // Every part of the rows packs B anew, so with few rows it is the columns that are shared out.
-        if rows <= 16 * TILE_ROWS && column_blocks < wanted {
-            column_blocks = wanted.min(columns.div_ceil(4 * width)).max(column_blocks);
-        }
-        let block_columns = columns.div_ceil(column_blocks).next_multiple_of(if column_blocks > 1 {
-            4 * width
-        } else {
-            width
-        });
-        let column_blocks = columns.div_ceil(block_columns);
-
-        let most_rows = (BLOCK
-            / if depth_blocks > 1 { block_columns } else { 2 * block_columns.max(block_depth / 2) })
-        .max(TILE_ROWS);
-        let (tiles, tiles_per_chunk) = (rows.div_ceil(TILE_ROWS), most_rows / TILE_ROWS);
-        let mut row_parts = wanted.div_ceil(column_blocks).max(if depth_blocks > 1 {
-            tiles.div_ceil(tiles_per_chunk)
-        } else {
-            1
-        });
-        let tasks = |row_parts| row_parts * column_blocks * batch_count;
-        if tasks(row_parts) < 8 * workers && !tasks(row_parts).is_multiple_of(workers) {
-            row_parts = row_parts.next_multiple_of(workers);
-        }
-        let row_parts = row_parts.min(tiles);
-        let chunk_rows = TILE_ROWS * tiles_per_chunk.min(tiles.div_ceil(row_parts));
-
-        let packed_len = if machine.isa == Isa::Portable {
+        let cuts = Cuts::new(isa, size, workers, cycles);
+        let packed_len = if cuts.by_matrixmultiply {
             0
         } else {
-            panel::packed_len(machine.isa, block_depth, block_columns)
+            panel::packed_len(isa, depth.div_ceil(cuts.depth_blocks), cuts.block_columns)
         };
-        let results_len =
-            if epilogue.is_some() { padded(chunk_rows.min(rows) * block_columns.min(columns)) } else { 0 };
-        Self {
-            batches,
-            batch_count,
-            rows,
-            columns,
-            depth,
-            steps: [a_steps, b_steps],
-            depth_blocks,
-            block_columns,
-            row_parts,
-            chunk_rows,
-            workers,
-            packed_len,
-            results_len,
-            epilogue,
-        }
+        let results_len = if epilogue.is_some() {
+            padded(cuts.chunk_rows.min(rows) * cuts.block_columns.min(columns))
+        } else {
+            0
+        };
+        Self { batches, size, steps: [a_steps, b_steps], cuts, workers, packed_len, results_len, epilogue }
     }
 
     /// # Safety
@@ -128,13 +144,13 @@ impl MatMul {
         worker: usize,
         mut epilogue: Option<&mut Session>,
     ) {
-        let column_blocks = self.columns.div_ceil(self.block_columns);
+        let column_blocks = self.size.columns.div_ceil(self.cuts.block_columns);
         let (batch, row_part) =
-            (task / column_blocks / self.row_parts, task / column_blocks % self.row_parts);
-        let first_column = task % column_blocks * self.block_columns;
-        let columns = self.block_columns.min(self.columns - first_column);
-        let tiles = portion(self.rows.div_ceil(TILE_ROWS), self.row_parts, row_part);
-        let part = tiles.start * TILE_ROWS..self.rows.min(tiles.end * TILE_ROWS);
+            (task / column_blocks / self.cuts.row_parts, task / column_blocks % self.cuts.row_parts);
+        let first_column = task % column_blocks * self.cuts.block_columns;
+        let columns = self.cuts.block_columns.min(self.size.columns - first_column);
+        let tiles = portion(self.size.rows.div_ceil(TILE_ROWS), self.cuts.row_parts, row_part);
+        let part = tiles.start * TILE_ROWS..self.size.rows.min(tiles.end * TILE_ROWS);
 
         let [a, b] = [0, 1].map(|input| Matrix {
             first: at.input::<f32>(input).wrapping_offset(self.batches[input].at(batch).offset),
@@ -142,29 +158,34 @@ impl MatMul {
             column_step: self.steps[input][1],
         });
         let packed = at.scratch.cast::<f32>().wrapping_add(worker * (self.packed_len + self.results_len));
-        for first_row in part.clone().step_by(self.chunk_rows) {
-            let rows = self.chunk_rows.min(part.end - first_row);
-            let position = (batch * self.rows + first_row) * self.columns + first_column;
+        for first_row in part.clone().step_by(self.cuts.chunk_rows) {
+            let rows = self.cuts.chunk_rows.min(part.end - first_row);
+            let position = (batch * self.size.rows + first_row) * self.size.columns + first_column;
             let (c, c_step) = match epilogue {
                 Some(_) => (packed.wrapping_add(self.packed_len), columns),
-                None => (at.output::<f32>(0).wrapping_add(position), self.columns),
+                None => (at.output::<f32>(0).wrapping_add(position), self.size.columns),
             };
             let block =
                 Block { a: a.skip(first_row, 0), b: b.skip(0, first_column), c, c_step, rows, columns };
             // SAFETY: the block lies inside the matrices, and its results belong to this task.
             unsafe {
-                if isa == Isa::Portable {
-                    block.portable(self.depth);
+                if self.cuts.by_matrixmultiply {
+                    block.by_matrixmultiply(self.size.depth);
                 } else {
-                    for index in 0..self.depth_blocks {
-                        let is_packed = self.depth_blocks == 1 && first_row > part.start;
-                        block.multiply(isa, portion(self.depth, self.depth_blocks, index), packed, is_packed);
+                    for index in 0..self.cuts.depth_blocks {
+                        let is_packed = self.cuts.depth_blocks == 1 && first_row > part.start;
+                        block.multiply(
+                            isa,
+                            portion(self.size.depth, self.cuts.depth_blocks, index),
+                            packed,
+                            is_packed,
+                        );
                     }
                 }
                 match &mut epilogue {
-                    Some(session) if columns == self.columns => session.run(position, rows * columns, c),
+                    Some(session) if columns == self.size.columns => session.run(position, rows * columns, c),
                     Some(session) => (0..rows).for_each(|row| {
-                        session.run(position + row * self.columns, columns, c.add(row * columns))
+                        session.run(position + row * self.size.columns, columns, c.add(row * columns))
                     }),
                     None => {}
                 }
@@ -212,8 +233,8 @@ impl Block {
         }
     }
 
-    /// For processors that have no kernel here. It allocates a packing buffer of its own.
-    unsafe fn portable(&self, depth: usize) {
+    /// The whole sum. This allocates a packing buffer, outside the ledger.
+    unsafe fn by_matrixmultiply(&self, depth: usize) {
         let Self { a, b, c, c_step, rows, columns } = *self;
         let [a_row, a_column, b_row, b_column] =
             [a.row_step, a.column_step, b.row_step, b.column_step].map(|step| step as isize);
@@ -245,8 +266,10 @@ impl Routine for MatMul {
     }
 
     unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
-        let (isa, tasks) =
-            (machine.isa, self.batch_count * self.row_parts * self.columns.div_ceil(self.block_columns));
+        let (isa, tasks) = (
+            machine.isa,
+            self.size.batch * self.cuts.row_parts * self.size.columns.div_ceil(self.cuts.block_columns),
+        );
         // SAFETY: the tasks' blocks of results do not overlap, and each worker has its own scratch.
         unsafe {
             machine.parallel(self.workers, tasks, &|task, worker| {

@@ -5,7 +5,7 @@
 
 use super::{
     Isa,
-    simd::{MAX_LANES, Vector},
+    simd::{MAX_LANES, Vector, prefetch},
 };
 
 /// The rows that one pass keeps in registers.
@@ -229,7 +229,7 @@ unsafe fn pack_rows<V: Vector>(from: Matrix, rows: usize, columns: usize, to: *m
         unsafe {
             let (mut source, mut target) = (from.first.add(row * from.row_step), to.add(row * width));
             for _ in 0..whole {
-                V::prefetch(source.wrapping_add(ROWS_AHEAD * from.row_step));
+                prefetch(source.wrapping_add(ROWS_AHEAD * from.row_step));
                 V::load(source).store(target);
                 V::load(source.add(V::LANES)).store(target.add(V::LANES));
                 (source, target) = (source.add(width), target.wrapping_add(depth * width));

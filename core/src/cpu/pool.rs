@@ -45,28 +45,34 @@ impl MaxPool {
                 let (lines, pixels) = (self.covered(0, down), self.covered(1, across));
                 for channel in (0..channels).step_by(V::LANES) {
                     let (lanes, result) = (channels - channel, pooled + channel);
-                    let line_start = |line: usize| first + line * width * channels + channel;
-                    let places = lines.clone().flat_map(|line| {
-                        pixels.clone().map(move |pixel| line_start(line) + pixel * channels)
-                    });
+                    macro_rules! for_each_place {
+                        (|$place:ident| $body:block) => {
+                            for line in lines.clone() {
+                                for pixel in pixels.clone() {
+                                    let $place = first + (line * width + pixel) * channels + channel;
+                                    $body
+                                }
+                            }
+                        };
+                    }
                     // SAFETY: the caller's promise; `covered` keeps the window inside the image.
                     unsafe {
                         if self.backward {
                             let largest = V::load_some(at.input::<f32>(1).add(result), lanes);
                             let mut unspent = V::load_some(at.input::<f32>(2).add(result), lanes);
-                            for place in places {
+                            for_each_place!(|place| {
                                 let (won, to) = (
                                     V::load_some(x.add(place), lanes).equal(largest),
                                     at.output::<f32>(0).add(place),
                                 );
                                 (V::load_some(to, lanes) + won.and(unspent)).store_some(to, lanes);
                                 unspent = won.select(zero, unspent);
-                            }
+                            });
                         } else {
                             let mut largest = V::splat(f32::NEG_INFINITY);
-                            for place in places {
-                                largest = math::maximum(largest, V::load_some(x.add(place), lanes));
-                            }
+                            for_each_place!(|place| {
+                                largest = math::maximum(largest, V::load_some(x.add(place), lanes))
+                            });
                             largest.store_some(at.output::<f32>(0).add(result), lanes);
                         }
                     }

@@ -85,10 +85,4 @@ impl Vector for Avx2 {
             }
         }
     }
-
-    #[inline(always)]
-    fn prefetch(address: *const f32) {
-        // SAFETY: a prefetch never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
-    }
 }

@@ -85,6 +85,16 @@ impl Isa {
     }
 }
 
+/// A hint that this address, which need not be valid, will be read soon.
+#[inline(always)]
+pub(super) fn prefetch<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction, and it never faults.
+    unsafe {
+        core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_T0 }>(_address.cast())
+    }
+}
+
 #[inline(never)]
 pub(super) fn outlined<R>(body: impl FnOnce() -> R) -> R {
     body()
@@ -192,10 +202,6 @@ pub(super) trait Vector:
             }
         }
     }
-
-    /// A hint that this address, which need not be valid, will be read soon.
-    #[inline(always)]
-    fn prefetch(_address: *const f32) {}
 
     #[inline(always)]
     fn lanes(self) -> [f32; MAX_LANES] {

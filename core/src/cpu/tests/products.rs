@@ -29,6 +29,9 @@ fn matrix_products_match_the_reference() {
         for _ in 0..rng.below(3) {
             sizes[rng.below(3)] = rng.pick(&[0, 97, 130, 321, 700, 1100]);
         }
+        if rng.below(60) == 0 {
+            sizes = [515, 513, 517];
+        }
         let ([m, k, n], transposed) = (sizes, [rng.flip(), rng.flip()]);
         let batches: &[[&[usize]; 3]] =
             &[[&[], &[], &[]], [&[3], &[], &[3]], [&[1], &[2], &[2]], [&[2, 1], &[3], &[2, 3]]];
