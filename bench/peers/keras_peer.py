@@ -1,0 +1,145 @@
+"""Runs one benchmark workload on Keras and prints one JSON line."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import os
+import sys
+from functools import partial
+from importlib import import_module
+from importlib.abc import MetaPathFinder
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+import workloads as w
+
+if TYPE_CHECKING:
+    import keras
+
+
+class Hidden(MetaPathFinder):
+    """Makes importing the given packages fail."""
+
+    def __init__(self, packages: set[str]) -> None:
+        self.packages = packages
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name in self.packages:
+            raise ModuleNotFoundError(name, name=name)
+
+
+def import_keras(backend: str) -> None:
+    """Imports Keras as if only `backend` were installed.
+
+    Left visible, the other frameworks get imported too, and their start-up time
+    and memory would be charged to this one.
+    """
+    global keras
+    os.environ["KERAS_BACKEND"] = backend
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    sys.meta_path.insert(0, Hidden({"tensorflow", "jax", "torch"} - {backend}))
+    import keras
+
+
+def make_layers(workload: str) -> list[keras.Layer]:
+    layers = keras.layers
+    if workload == "cnn":
+        return [
+            layers.Conv2D(16, 3, padding="same", activation="relu"),
+            layers.Conv2D(16, 3, padding="same", activation="relu"),
+            layers.GlobalAveragePooling2D(),
+            layers.Dense(10, activation="softmax"),
+        ]
+    if workload == "lstm":
+        return [
+            layers.LSTM(75, return_sequences=True),
+            layers.Dropout(0.3),
+            layers.LSTM(75, return_sequences=True),
+            layers.Dropout(0.3),
+            layers.TimeDistributed(layers.Dense(1)),
+        ]
+    if workload == "mlp":
+        return [
+            layers.Dense(128, activation="relu"),
+            layers.Dense(64, activation="relu"),
+            layers.Dense(6, activation="softmax"),
+        ]
+    stack = [layers.Flatten(), layers.BatchNormalization()]
+    for index, width in enumerate(w.AUTOENCODER_WIDTHS):
+        stack.append(layers.Dense(width, activation="selu", kernel_initializer="he_normal"))
+        stack.append(layers.BatchNormalization())
+        if index in w.AUTOENCODER_DROPOUT_AFTER:
+            stack.append(layers.Dropout(0.1))
+    return [*stack, layers.Dense(4800, kernel_initializer="he_normal"), layers.Reshape((60, 80))]
+
+
+def train(args: argparse.Namespace, x: np.ndarray, y: np.ndarray, epochs: int, on_epoch: w.OnEpoch) -> None:
+    spec = w.SPECS[args.workload]
+    model = keras.Sequential([keras.Input(spec.shape), *make_layers(args.workload)])
+    if args.workload == "cnn":
+        optimizer = keras.optimizers.SGD(0.1, momentum=0.9, nesterov=True)
+    else:
+        optimizer = keras.optimizers.Adam(1e-3)
+    model.compile(
+        optimizer=optimizer,
+        loss="categorical_crossentropy" if spec.classes else "mse",
+        metrics=["accuracy"] if spec.classes else None,
+        steps_per_execution=args.steps_per_execution,
+        jit_compile={"auto": "auto", "on": True, "off": False}[args.jit],
+    )
+    report = keras.callbacks.LambdaCallback(on_epoch_end=lambda _, logs: on_epoch(float(logs["loss"])))
+    model.fit(
+        x[: spec.train],
+        y[: spec.train],
+        validation_data=(x[spec.train :], y[spec.train :]) if spec.validation else None,
+        batch_size=spec.batch,
+        epochs=epochs,
+        shuffle=True,
+        callbacks=[report],
+        verbose=0,
+    )
+
+
+def rebuild(epochs: int, on_epoch: w.OnEpoch) -> None:
+    ones = keras.ops.ones((w.REBUILD_ROWS, w.REBUILD_UNITS))
+    for _ in range(epochs):
+        for _ in range(w.REBUILD_LAYERS):
+            output = np.asarray(keras.layers.Dense(w.REBUILD_UNITS)(ones))
+            mean_square = float(np.square(output).mean())
+        on_epoch(mean_square)
+
+
+def cleanup() -> None:
+    keras.backend.clear_session()
+    gc.collect()
+
+
+def main() -> None:
+    parser = w.make_parser(__doc__)
+    parser.add_argument("--backend", choices=["tensorflow", "jax"], default="tensorflow")
+    parser.add_argument("--steps-per-execution", type=w.positive, default=1)
+    parser.add_argument("--jit", choices=["auto", "on", "off"], default="auto")
+    args = parser.parse_args()
+
+    w.limit_threads(args.threads)
+    import_keras(args.backend)
+    startup_s = w.process_age()
+
+    keras.utils.set_random_seed(w.SEED)
+    run: w.Run = rebuild
+    if args.workload != "rebuild":
+        run = partial(train, args, *w.make_data(args.workload))
+    w.measure(
+        args,
+        peer=f"keras-{args.backend}",
+        version=f"{keras.__version__}/{import_module(args.backend).__version__}",
+        startup_s=startup_s,
+        run=run,
+        cleanup=cleanup,
+    )
+
+
+if __name__ == "__main__":
+    main()
