@@ -122,7 +122,7 @@ def train(args: argparse.Namespace, x: Tensor, y: Tensor, epochs: int, on_epoch:
         loss, _ = sweep(step, batches, x.device, optimizer)
         if spec.validation:
             model.eval()
-            held_out = zip(x[spec.train :].split(spec.batch), y[spec.train :].split(spec.batch))
+            held_out = zip(x[spec.train :].split(spec.batch), y[spec.train :].split(spec.batch), strict=True)
             with torch.no_grad():
                 sweep(step, held_out, x.device)
         on_epoch(loss)

@@ -104,7 +104,7 @@ def process_age() -> float:
 
 
 def rss_mb() -> float:
-    return round(psutil.Process().memory_info().rss / 2**20, 1)
+    return round(int(psutil.Process().memory_info().rss) / 2**20, 1)
 
 
 def peak_rss_mb() -> float:
