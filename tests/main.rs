@@ -10,4 +10,5 @@ mod harness;
 mod memory;
 mod models;
 mod rhai_traps;
+mod tables;
 mod tensors;

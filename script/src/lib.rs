@@ -28,8 +28,9 @@ mod host;
 mod leak;
 mod names;
 mod pool;
-mod readers;
+mod formats;
 mod runner;
+mod table;
 
 pub use bindings::reference;
 pub use error::{Cause, Error};

@@ -20,18 +20,18 @@ pub(crate) const UNNEEDED: [(&str, &str); 7] = [
 
 const UNBUILT: &str = "\
     Add AdamW Adadelta Adagrad Adamax Attention Average AveragePooling1D AveragePooling2D BackupAndRestore \
-    Bidirectional CSVLogger Concatenate Conv1D Conv1DTranspose Conv2DTranspose Conv3D ConvLSTM2D CosineDecay \
+    Bidirectional Concatenate Conv1D Conv1DTranspose Conv2DTranspose Conv3D ConvLSTM2D CosineDecay \
     Cropping1D Cropping2D DepthwiseConv2D Dot ELU EarlyStopping Embedding ExponentialDecay GRU GaussianNoise \
     GlobalAveragePooling1D GlobalMaxPooling1D GlobalMaxPooling2D GroupNormalization Huber InverseTimeDecay L1 \
     L1L2 L2 Lambda LayerNormalization LeakyReLU Lion Masking MaxPooling1D Maximum Minimum ModelCheckpoint \
     MultiHeadAttention Multiply Nadam Normalization PReLU Permute PiecewiseConstantDecay PolynomialDecay \
     RMSprop RandomFlip RandomRotation RandomTranslation RandomZoom ReLU ReduceLROnPlateau RepeatVector \
-    Rescaling Resizing SeparableConv2D SimpleRNN Softmax SpatialDropout1D SpatialDropout2D Subtract Table \
+    Rescaling Resizing SeparableConv2D SimpleRNN Softmax SpatialDropout1D SpatialDropout2D Subtract \
     TensorBoard TerminateOnNaN TextVectorization UpSampling1D UpSampling2D ZeroPadding1D ZeroPadding2D \
-    adapt add_loss choice confusion_matrix drop_missing encode export_onnx fill_missing \
-    image_dataset_from_directory int_range k_fold load_img load_model load_weights log_uniform plan plot \
+    adapt add_loss choice export_onnx \
+    image_dataset_from_directory int_range load_img load_model load_weights log_uniform plan plot \
     predict_on_batch save save_img save_weights search test_on_batch timeseries_dataset_from_array \
-    train_on_batch uniform with_column write_csv";
+    train_on_batch uniform";
 
 const UNBUILT_OPTIONS: [(&str, &str); 6] = [
     (

@@ -7,6 +7,7 @@ use rhai::{Dynamic, FnPtr, Instant, Map};
 
 use super::call::{Call, Site};
 use super::convert::{from_script, map, size};
+use super::csv_log::CsvLog;
 use super::registry::{Function, function};
 use crate::fault::{Relay, Result};
 use crate::{Host, Progress, Status};
@@ -30,6 +31,7 @@ const HOOKS: [(&str, Event); 8] = [
 pub(super) enum Callback {
     Lambda(Vec<(Event, FnPtr)>),
     Schedule(FnPtr),
+    Log(CsvLog),
 }
 
 from_script!(Callback: "a callback");
@@ -46,6 +48,10 @@ pub(super) fn functions() -> Vec<Function> {
             "Sets each epoch's learning rate to what `|epoch, rate| ..` gives.",
             |call| Ok(Callback::Schedule(call.get("schedule")?)),
         ),
+        function("CSVLogger(filename, separator = \",\", append = false)", "Writes a row to a CSV file at the end of each epoch.", |call| {
+            let separator = super::files::delimiter(call, "separator")?.unwrap_or(b',');
+            Ok(Callback::Log(CsvLog { path: call.get("filename")?, separator, append: call.get("append")? }))
+        }),
     ]
 }
 
@@ -61,6 +67,7 @@ impl Callback {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Lambda(_) => "LambdaCallback",
+            Self::Log(_) => "CSVLogger",
             Self::Schedule(_) => "LearningRateScheduler",
         }
     }
@@ -70,6 +77,7 @@ impl Callback {
             Self::Lambda(hooks) => hooks.iter().fold(options, |options, (event, closure)| {
                 options.on(*event, move |progress| relay.send(notify(site, closure, *event, progress)))
             }),
+            Self::Log(log) => options.callback(log.start(relay)),
             Self::Schedule(closure) => options.callback(LearningRateScheduler(move |epoch, rate: f64| {
                 let rate = site.invoke(closure, "|epoch, rate|", [size(epoch), rate.into()]);
                 relay.send(rate.and_then(|rate| site.convert(&rate, "what a learning rate schedule gives")))

@@ -1,45 +1,26 @@
-//! Reading files, and the table that `read_csv` gives.
+//! Reading and writing files.
 
-use std::any::TypeId;
 use std::path::PathBuf;
-use std::rc::Rc;
 
-use nnscript_core::{DType, Engine, Tensor};
+use nnscript_core::{DType, Engine};
 use rhai::{Dynamic, Map};
 
-use super::call::{Call, Site};
-use super::convert::{OneOrMore, array, from_script, map, size};
-use super::index;
-use super::natives::Natives;
+use super::call::Call;
+use super::convert::{OneOrMore, map};
 use super::registry::{Function, function};
-use crate::fault::{Fault, Result};
-use crate::readers::table::{Cells, Column, Table};
-use crate::readers::{self, ByteArray, Split, cifar, csv, idx};
-
-from_script!(Table: "a table");
+use crate::fault::Result;
+use crate::formats::{self, ByteArray, Split, cifar, csv, idx};
+use crate::table::Table;
 
 pub(super) fn functions() -> Vec<Function> {
     vec![
         function(
             "read_csv(path, #{ delimiter, header, skip_rows: 0, decimal: \".\", text })",
-            "A table. `table[\"name\"]` is a column, and `table[rows]` a table of those rows.",
+            "A table.",
             read_csv,
         ),
-        function("table.columns", "The columns' names.", |call| {
-            Ok(array(call.get::<Table>("table")?.columns.iter().map(|column| column.name.clone())))
-        }),
-        function("table.len()", "The number of rows.", |call| {
-            Ok(size(call.get::<Table>("table")?.rows.len()))
-        }),
-        function("table.select(names)", "Only these columns, in this order.", |call| {
-            call.get::<Table>("table")?.select(&call.get::<OneOrMore<_>>("names")?.0)
-        }),
-        function("table.drop(names)", "Without these columns.", |call| {
-            call.get::<Table>("table")?.without(&call.get::<OneOrMore<_>>("names")?.0)
-        }),
-        function("table.to_tensor()", "`float32` of shape `[rows, columns]`.", |call| {
-            let table: Table = call.get("table")?;
-            numbers(call.site, &table, &table.columns, &[table.rows.len(), table.columns.len()])
+        function("write_csv(path, table)", "Writes a table, with `NA` for what is missing.", |call| {
+            csv::write(&call.get::<PathBuf>("path")?, &call.get("table")?)
         }),
         function("load(path)", "A map of the tensors in a `.safetensors` file.", load),
         function(
@@ -55,30 +36,16 @@ pub(super) fn functions() -> Vec<Function> {
     ]
 }
 
-pub(super) fn install_indexer(natives: &mut Natives) {
-    natives.add("index$get$", &[TypeId::of::<Table>(), TypeId::of::<Dynamic>()], |site, arguments| {
-        let table: Table = site.convert(&arguments[0], "table")?;
-        if let Ok(name) = arguments[1].as_immutable_string_ref() {
-            return column(site, &table, &name);
-        }
-        if arguments[1].is_array() {
-            return Err(Fault::argument("a table cannot be indexed with an array")
-                .help("use table.select([..]) for columns, and table[tensor([..])] for rows"));
-        }
-        let all = site.engine().arange(0.0, table.rows.len() as f64, 1.0, DType::I32)?;
-        let rows = index::get(site, &all, &arguments[1])?.to_vec::<i32>()?;
-        Ok(Dynamic::from(table.take(&rows.into_iter().map(|row| row as usize).collect::<Vec<_>>())))
-    });
+pub(super) fn delimiter(call: &Call, name: &str) -> Result<Option<u8>> {
+    match call.get::<Option<String>>(name)?.as_deref().map(str::as_bytes) {
+        None => Ok(None),
+        Some(&[byte]) if !b"\"\r\n".contains(&byte) => Ok(Some(byte)),
+        Some(_) => Err(call.misuse(format!("the {name} must be one ASCII character, such as \";\" or \"\\t\""))),
+    }
 }
 
 fn read_csv(call: &Call) -> Result<Table> {
-    let delimiter = match call.get::<Option<String>>("delimiter")?.as_deref().map(str::as_bytes) {
-        None => None,
-        Some(&[byte]) if !b"\"\r\n".contains(&byte) => Some(byte),
-        Some(_) => {
-            return Err(call.misuse("the delimiter must be one ASCII character, such as \";\" or \"\\t\""));
-        }
-    };
+    let delimiter = delimiter(call, "delimiter")?;
     let decimal_comma = match call.get::<String>("decimal")?.as_str() {
         "." => false,
         "," => true,
@@ -95,34 +62,13 @@ fn read_csv(call: &Call) -> Result<Table> {
     csv::read(&call.get::<PathBuf>("path")?, &options)
 }
 
-/// A tensor of numbers, or an array of strings.
-fn column(site: Site, table: &Table, name: &str) -> Result<Dynamic> {
-    let column = table.column(name)?;
-    match &column.cells {
-        Cells::Text { values, stray } if !stray.as_ref().is_some_and(|stray| stray.is_suspect) => {
-            Ok(array(values.iter().map(|text| text.to_string())).into())
-        }
-        _ => numbers(site, table, std::slice::from_ref(column), &[table.rows.len()]).map(Dynamic::from),
-    }
-}
-
-fn numbers(site: Site, table: &Table, columns: &[Rc<Column>], shape: &[usize]) -> Result<Tensor> {
-    let values = columns.iter().map(|column| table.numbers(column)).collect::<Result<Vec<_>>>()?;
-    if let Some(missing) = table.missing(columns) {
-        site.run.warn(&missing);
-    }
-    Ok(site
-        .engine()
-        .tensor_from_fn(shape, DType::F32, |at| values[at % values.len()][at / values.len()].into())?)
-}
-
 fn load(call: &Call) -> Result<Map> {
     let path: PathBuf = call.get("path")?;
     if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors")) {
-        return Err(readers::unreadable(&path, "load is implemented only for .safetensors files")
+        return Err(formats::unreadable(&path, "load is implemented only for .safetensors files")
             .help("read_csv reads tables, and datasets::mnist reads IDX files"));
     }
-    let tensors = readers::safetensors::read(&path, call.engine())?;
+    let tensors = formats::safetensors::read(&path, call.engine())?;
     Ok(map(tensors.into_iter().map(|(name, tensor)| (name, Dynamic::from(tensor)))))
 }
 

@@ -7,6 +7,7 @@ mod checks;
 mod classes;
 mod collections;
 mod convert;
+mod csv_log;
 mod files;
 mod gradients;
 mod index;
@@ -17,7 +18,9 @@ mod natives;
 mod operators;
 mod reference;
 mod registry;
+mod tables;
 mod tensors;
+mod validation;
 mod training;
 mod types;
 mod usage;
@@ -43,7 +46,9 @@ fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
         ("Training and predicting", training::functions()),
         ("Callbacks", callbacks::functions()),
         ("Measuring memory", memory::functions()),
-        ("Reading files", files::functions()),
+        ("Cross-validation", validation::functions()),
+("Reading and writing files", files::functions()),
+("Working with tables", tables::functions()),
         ("The script's surroundings", checks::surroundings()),
     ]
 }

@@ -15,7 +15,7 @@ use super::call::{Call, Site};
 use super::natives::Natives;
 use super::types::{self, describe};
 use super::usage::Usage;
-use super::{absent, checks, classes, collections, files, index, operators, sections};
+use super::{absent, checks, classes, collections, index, operators, sections, tables};
 use crate::fault::{Fault, Result};
 use crate::names;
 use crate::runner::Run;
@@ -172,7 +172,7 @@ impl Registry {
         operators::install(&mut global, rhai);
         index::install(&mut global);
         collections::install(&mut global);
-        files::install_indexer(&mut global);
+        tables::install_indexer(&mut global);
         checks::install_overrides(&mut global);
 
         rhai.register_global_module(Rc::new(global.module));

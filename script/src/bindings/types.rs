@@ -12,7 +12,7 @@ use super::callbacks::Callback;
 use super::natives::Natives;
 use super::training::Batches;
 use crate::names;
-use crate::readers::table::Table;
+use crate::table::Table;
 
 const ITEMS_SHOWN: usize = 6;
 const COLUMNS_SHOWN: usize = 12;

@@ -5,11 +5,12 @@ mod plot;
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use nnscript_core::{Bytes, Engine, ErrorKind, LiveTensor, Memory, Origin};
 
 use crate::fault::{Fault, Result};
+use crate::formats::unwritable;
 use crate::runner::Run;
 use crate::{ProcessMemory, names};
 
@@ -129,10 +130,6 @@ impl LeakCheck {
             ));
         }
     }
-}
-
-fn unwritable(path: &Path, error: std::io::Error) -> Fault {
-    Fault::file(format!("cannot write {}: {error}", path.display()))
 }
 
 /// How far the last reading is above all of the first half. What only swings, or steps up once early on, is 0.

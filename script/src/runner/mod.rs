@@ -19,7 +19,7 @@ use self::sources::{Source, Sources};
 use self::unlock::Tokens;
 use crate::bindings::Registry;
 use crate::fault::{Fault, Result};
-use crate::{Error, Host, names, readers};
+use crate::{Error, Host, names, formats};
 
 /// How the names that Rhai gives to closures begin.
 pub(crate) const CLOSURE_PREFIX: &str = "anon$";
@@ -246,5 +246,5 @@ impl Run {
 }
 
 fn read_script(path: &Path) -> Result<String> {
-    readers::read_text(path, MAX_SCRIPT_BYTES)
+    formats::read_text(path, MAX_SCRIPT_BYTES)
 }

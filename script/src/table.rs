@@ -7,6 +7,7 @@ use crate::names;
 
 #[derive(Clone)]
 pub(crate) struct Table {
+    /// What messages call it.
     pub file: Rc<str>,
     pub columns: Vec<Rc<Column>>,
     /// For each row, its number in the file, as a spreadsheet would show it.
@@ -20,8 +21,9 @@ pub(crate) struct Column {
 
 pub(crate) enum Cells {
     /// NaN stands for a missing value.
-    Numbers(Vec<f32>),
+    Numbers(Vec<f64>),
     Text {
+        /// An empty one is missing.
         values: Vec<Box<str>>,
         /// Why the column could not be numbers, unless text was asked for.
         stray: Option<Stray>,
@@ -37,7 +39,70 @@ pub(crate) struct Stray {
     pub is_suspect: bool,
 }
 
+impl Column {
+    pub fn len(&self) -> usize {
+        match &self.cells {
+            Cells::Numbers(values) => values.len(),
+            Cells::Text { values, .. } => values.len(),
+        }
+    }
+
+    pub fn is_missing(&self, row: usize) -> bool {
+        match &self.cells {
+            Cells::Numbers(values) => values[row].is_nan(),
+            Cells::Text { values, .. } => values[row].is_empty(),
+        }
+    }
+
+    /// The cell as a file would have it, unless it is missing.
+    pub fn text(&self, row: usize) -> Option<String> {
+        (!self.is_missing(row)).then(|| match &self.cells {
+            Cells::Numbers(values) => number_text(values[row]),
+            Cells::Text { values, .. } => values[row].to_string(),
+        })
+    }
+}
+
+/// The shortest text that reads back as the number, without the digits that a `float32` gains by widening.
+pub(crate) fn number_text(number: f64) -> String {
+    let narrow = number as f32;
+    if number.fract() != 0.0 && f64::from(narrow) == number { narrow.to_string() } else { number.to_string() }
+}
+
 impl Table {
+    /// A table that no file is behind, with no columns yet.
+    pub fn blank(rows: usize) -> Self {
+        Self { file: "the table".into(), columns: Vec::new(), rows: (1..=rows as u32).collect() }
+    }
+
+    /// With `column` in place of the one of its name, or else at the end.
+    pub fn with(&self, column: Column) -> Result<Table> {
+        if column.len() != self.rows.len() {
+            let (name, given, rows) = (&column.name, column.len(), self.rows.len());
+            return Err(Fault::shape(format!("column {name:?} has {given} values, but the table has {rows} rows")));
+        }
+        let mut table = self.clone();
+        match table.columns.iter_mut().find(|old| old.name == column.name) {
+            Some(old) => *old = Rc::new(column),
+            None => table.columns.push(Rc::new(column)),
+        }
+        Ok(table)
+    }
+
+    /// Where a cell is, for a message.
+    pub fn place(&self, row: usize, column: &Column) -> String {
+        format!("{}, row {}, column {:?}", self.file, self.rows[row], column.name)
+    }
+
+    /// The column, unless it looks like numbers with a mistake among them.
+    pub fn sound_column(&self, name: &str) -> Result<&Rc<Column>> {
+        let column = self.column(name)?;
+        if let Cells::Text { stray: Some(Stray { is_suspect: true, .. }), .. } = column.cells {
+            self.numbers(column)?;
+        }
+        Ok(column)
+    }
+
     pub fn column(&self, name: &str) -> Result<&Rc<Column>> {
         self.columns.iter().find(|column| column.name == name).ok_or_else(|| {
             let known = self.columns.iter().map(|column| column.name.as_str());
@@ -77,13 +142,13 @@ impl Table {
     }
 
     /// The column's numbers, or the cell that is in the way.
-    pub fn numbers<'a>(&self, column: &'a Column) -> Result<&'a [f32]> {
+    pub fn numbers<'a>(&self, column: &'a Column) -> Result<&'a [f64]> {
         let (file, name) = (&self.file, &column.name);
-        let leave_out = format!("leave the column out with drop([{name:?}])");
+        let leave_out = format!("leave the column out with drop([{name:?}]), or number it with encode({name:?})");
         match &column.cells {
             Cells::Numbers(values) => Ok(values),
             Cells::Text { stray: None, .. } => {
-                Err(Fault::argument(format!("{file}, column {name:?} was read as text")).help(leave_out))
+                Err(Fault::argument(format!("{file}, column {name:?} is text")).help(leave_out))
             }
             Cells::Text { stray: Some(Stray { row, text, is_suspect }), .. } => {
                 let help = if !is_suspect {

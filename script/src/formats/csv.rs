@@ -6,8 +6,8 @@ use std::rc::Rc;
 
 use csv::StringRecord;
 
-use super::table::{Cells, Column, Stray, Table};
-use super::{read_text, unreadable};
+use crate::table::{Cells, Column, Stray, Table};
+use super::{read_text, unreadable, write_whole};
 use crate::fault::{Fault, Result};
 use crate::names;
 
@@ -65,8 +65,11 @@ pub(crate) fn read(path: &Path, options: &Options) -> Result<Table> {
     if columns.iter().any(|(_, column)| matches!(column.cells, Cells::Text { .. })) {
         file.each_data_row(0, |_, record| {
             for (index, column) in &mut columns {
-                if let Cells::Text { values, .. } = &mut column.cells {
-                    values.push(clean(&record[*index]).into());
+                if let Cells::Text { values, stray } = &mut column.cells {
+                    let cell = clean(&record[*index]);
+                    // "None" and "Na" are often words, and where text was asked for, so is "NA".
+                    let is_missing = stray.is_some() && cell != "None" && MISSING.contains(&cell);
+                    values.push(if is_missing { "" } else { cell }.into());
                 }
             }
         })?;
@@ -76,6 +79,18 @@ pub(crate) fn read(path: &Path, options: &Options) -> Result<Table> {
     let table = Table { file: path.display().to_string().into(), columns, rows: rows.into() };
     table.select(&options.text)?;
     Ok(table)
+}
+
+pub(crate) fn write(path: &Path, table: &Table) -> Result<()> {
+    write_whole(path, |file| {
+        let mut writer = csv::Writer::from_writer(file);
+        writer.write_record(table.columns.iter().map(|column| &column.name))?;
+        for row in 0..table.rows.len() {
+            // A row of empty cells would be read back as no row.
+            writer.write_record(table.columns.iter().map(|column| column.text(row).unwrap_or("NA".into())))?;
+        }
+        writer.flush()
+    })
 }
 
 struct File<'a> {
@@ -166,7 +181,7 @@ impl LineCounter<'_> {
 /// What one column has turned out to hold so far.
 #[derive(Default)]
 struct Scan {
-    values: Vec<f32>,
+    values: Vec<f64>,
     has_numbers: bool,
     stray: Option<Stray>,
 }
@@ -179,7 +194,7 @@ impl Scan {
             return;
         }
         if value.is_some() || MISSING.iter().any(|missing| missing.eq_ignore_ascii_case(cell)) {
-            self.values.push(value.unwrap_or(f32::NAN));
+            self.values.push(value.unwrap_or(f64::NAN));
         } else {
             let is_suspect = cell.contains(|c: char| c.is_ascii_digit())
                 && cell
@@ -238,12 +253,12 @@ fn clean(cell: &str) -> &str {
     unquoted.filter(|_| cell.starts_with(' ')).map_or(trimmed, str::trim)
 }
 
-/// A finite number. Infinity is text here, so that it is reported with its row.
-fn number(cell: &str, options: &Options) -> Option<f32> {
-    let value: f32 = match options.decimal_comma {
+/// A number that `float32` can hold. Infinity is text here, so that it is reported with its row.
+fn number(cell: &str, options: &Options) -> Option<f64> {
+    let value: f64 = match options.decimal_comma {
         true if cell.contains('.') => return None,
         true => cell.replace(',', ".").parse().ok()?,
         false => cell.parse().ok()?,
     };
-    value.is_finite().then_some(value)
+    (value as f32).is_finite().then_some(value)
 }

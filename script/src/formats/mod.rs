@@ -1,15 +1,14 @@
 //! File formats. Each reader checks what a header claims before it allocates for it, and its errors name
-//! the file.
+//! the file. A file is written whole or not at all.
 
 pub(crate) mod cifar;
 pub(crate) mod csv;
 pub(crate) mod idx;
 pub(crate) mod safetensors;
-pub(crate) mod table;
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, BufWriter, Read};
 use std::path::Path;
 
 use flate2::bufread::MultiGzDecoder;
@@ -19,6 +18,37 @@ use crate::fault::{Fault, Result};
 /// An error about the file at `path`.
 pub(crate) fn unreadable(path: &Path, why: impl Display) -> Fault {
     Fault::file(format!("cannot read {}: {why}", path.display()))
+}
+
+pub(crate) fn unwritable(path: &Path, why: impl Display) -> Fault {
+    Fault::file(format!("cannot write {}: {why}", path.display()))
+}
+
+/// Writes a temporary file beside `path`, syncs it and renames it, so that a failure or a kill leaves the
+/// previous file as it was.
+pub(crate) fn write_whole(path: &Path, write: impl FnOnce(&mut dyn io::Write) -> io::Result<()>) -> Result<()> {
+    // A link is written through, not replaced.
+    let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    if target.exists() && !target.is_file() {
+        return Err(unwritable(path, "it is not a regular file"));
+    }
+    let mut temporary = target.clone().into_os_string();
+    temporary.push(format!(".{}.partial", std::process::id()));
+    let written = File::create(&temporary).and_then(|file| {
+        let mut writer = BufWriter::new(file);
+        write(&mut writer)?;
+        let file = writer.into_inner()?;
+        if let Ok(previous) = target.metadata() {
+            file.set_permissions(previous.permissions())?;
+        }
+        file.sync_all()?;
+        drop(file);
+        std::fs::rename(&temporary, &target)
+    });
+    written.map_err(|error| {
+        let _ = std::fs::remove_file(&temporary);
+        unwritable(path, error)
+    })
 }
 
 fn open(path: &Path) -> Result<File> {

@@ -1,0 +1,193 @@
+//! Tables: picking rows and columns, mending gaps, and turning them into tensors.
+
+use std::any::TypeId;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use nnscript_core::{DType, Tensor};
+use rhai::{Array, Dynamic, Map};
+
+use super::call::{Call, Site};
+use super::convert::{OneOrMore, array, from_script, map, size};
+use super::index;
+use super::natives::Natives;
+use super::registry::{Function, function};
+use super::types::describe;
+use crate::fault::{Fault, Result};
+use crate::names;
+use crate::table::{Cells, Column, Table, number_text};
+
+from_script!(Table: "a table");
+
+pub(super) fn functions() -> Vec<Function> {
+    vec![
+        function("Table(#{ name: values, .. })", "From tensors or arrays of one length, with the columns in alphabetical order. `table[\"name\"]` is a column, and `table[rows]` a table of those rows.", make).raw(),
+        function("table.columns", "The columns' names.", |call| Ok(array(table(call)?.columns.iter().map(|column| column.name.clone())))),
+        function("table.len()", "The number of rows.", |call| Ok(size(table(call)?.rows.len()))),
+        function("table.select(names)", "Only these columns, in this order.", |call| table(call)?.select(&call.get::<OneOrMore<_>>("names")?.0)),
+        function("table.drop(names)", "Without these columns.", |call| table(call)?.without(&call.get::<OneOrMore<_>>("names")?.0)),
+        function("table.with_column(name, values)", "With a column added or replaced.", |call| {
+            table(call)?.with(make_column(call.site, call.get("name")?, &call.get("values")?)?)
+        }),
+        function("table.drop_missing(names = ())", "Without the rows that lack a value in these columns, or in any.", drop_missing),
+        function("table.fill_missing(name, value)", "With `value` wherever the column lacks one.", fill_missing),
+        function("table.encode(name, #{ classes, unknown })", "`#{ ids, classes }`, with the classes sorted. Given `classes`, a value that is not among them is an error, unless `unknown` is its id.", encode),
+        function("table.to_tensor()", "`float32` of shape `[rows, columns]`.", |call| {
+            let table = table(call)?;
+            numbers(call.site, &table, &table.columns, &[table.rows.len(), table.columns.len()])
+        }),
+    ]
+}
+
+pub(super) fn install_indexer(natives: &mut Natives) {
+    natives.add("index$get$", &[TypeId::of::<Table>(), TypeId::of::<Dynamic>()], |site, arguments| {
+        let table: Table = site.convert(&arguments[0], "table")?;
+        if let Ok(name) = arguments[1].as_immutable_string_ref() {
+            return read_column(site, &table, &name);
+        }
+        if arguments[1].is_array() {
+            return Err(Fault::argument("a table cannot be indexed with an array")
+                .help("use table.select([..]) for columns, and table[tensor([..])] for rows"));
+        }
+        let all = site.engine().arange(0.0, table.rows.len() as f64, 1.0, DType::I32)?;
+        let rows = index::get(site, &all, &arguments[1])?.to_vec::<i32>()?;
+        Ok(Dynamic::from(table.take(&rows.into_iter().map(|row| row as usize).collect::<Vec<_>>())))
+    });
+}
+
+fn table(call: &Call) -> Result<Table> {
+    call.get("table")
+}
+
+fn make(call: &Call) -> Result<Table> {
+    let columns = call.named.iter().map(|(name, values)| make_column(call.site, name.to_string(), values));
+    let columns = columns.collect::<Result<Vec<_>>>()?;
+    match columns.first().map(Column::len) {
+        Some(rows) if call.positional.is_empty() => columns.into_iter().try_fold(Table::blank(rows), |table, column| table.with(column)),
+        _ => Err(call.misuse("Table takes a map with at least one column")),
+    }
+}
+
+/// From a tensor with one number a row, or from an array of numbers or of strings in which `()` is missing.
+pub(super) fn make_column(site: Site, name: String, values: &Dynamic) -> Result<Column> {
+    let what = format!("each value of {name:?}");
+    let cells = match values.as_array_ref() {
+        Ok(items) if items.iter().any(Dynamic::is_string) => {
+            let text = |item| Ok(site.convert::<Option<String>>(item, &what)?.unwrap_or_default().into());
+            Cells::Text { values: items.iter().map(text).collect::<Result<_>>()?, stray: None }
+        }
+        Ok(items) => {
+            let number = |item: &Dynamic| match item.as_bool() {
+                Ok(flag) => Ok(flag.into()),
+                Err(_) => Ok(site.convert::<Option<f64>>(item, &what)?.unwrap_or(f64::NAN)),
+            };
+            Cells::Numbers(items.iter().map(number).collect::<Result<_>>()?)
+        }
+        Err(_) => {
+            let tensor: Tensor = site.convert(values, format_args!("{name:?}"))?;
+            let ([_] | [_, 1]) = *tensor.shape() else {
+                return Err(Fault::shape(format!("{name:?} must have one value for each row, not the shape {}", tensor.shape())));
+            };
+            Cells::Numbers(tensor.to_f64_vec()?)
+        }
+    };
+    Ok(Column { name, cells })
+}
+
+/// A tensor of numbers, or an array of strings with `()` for the missing.
+fn read_column(site: Site, table: &Table, name: &str) -> Result<Dynamic> {
+    let (column, rows) = (table.sound_column(name)?, table.rows.len());
+    match column.cells {
+        Cells::Text { .. } => Ok((0..rows).map(|row| column.text(row).map_or(Dynamic::UNIT, Dynamic::from)).collect()),
+        Cells::Numbers(_) => numbers(site, table, std::slice::from_ref(column), &[rows]).map(Dynamic::from),
+    }
+}
+
+fn numbers(site: Site, table: &Table, columns: &[Rc<Column>], shape: &[usize]) -> Result<Tensor> {
+    let values = columns.iter().map(|column| table.numbers(column)).collect::<Result<Vec<_>>>()?;
+    if let Some(missing) = table.missing(columns) {
+        site.run.warn(&missing);
+    }
+    Ok(site.engine().tensor_from_fn(shape, DType::F32, |at| values[at % values.len()][at / values.len()])?)
+}
+
+fn drop_missing(call: &Call) -> Result<Table> {
+    let table = table(call)?;
+    let judged = match call.get::<Option<OneOrMore<_>>>("names")? {
+        Some(names) => table.select(&names.0)?.columns,
+        None => table.columns.clone(),
+    };
+    let whole = (0..table.rows.len()).filter(|&row| !judged.iter().any(|column| column.is_missing(row)));
+    Ok(table.take(&whole.collect::<Vec<_>>()))
+}
+
+fn fill_missing(call: &Call) -> Result<Table> {
+    let (table, name) = (table(call)?, call.get::<String>("name")?);
+    let (column, rows) = (table.sound_column(&name)?, 0..table.rows.len());
+    // A column with no values at all was taken for numbers, but may as well be text.
+    let is_blank = rows.clone().all(|row| column.is_missing(row));
+    let cells = match &column.cells {
+        Cells::Numbers(values) if !(is_blank && call.get::<Dynamic>("value")?.is_string()) => {
+            let filler = call.get::<f64>("value").or_else(|_| Ok::<_, Fault>(call.get::<Tensor>("value")?.item()?))?;
+            if filler.is_nan() {
+                return Err(Fault::argument(format!("filling column {name:?} with NaN would leave it as it is"))
+                    .help(format!("a mean over missing values is NaN: take it from drop_missing({name:?})")));
+            }
+            Cells::Numbers(values.iter().map(|&value| if value.is_nan() { filler } else { value }).collect())
+        }
+        _ => {
+            let filler: String = call.get("value")?;
+            let values = rows.map(|row| column.text(row).unwrap_or_else(|| filler.clone()).into());
+            Cells::Text { values: values.collect(), stray: None }
+        }
+    };
+    table.with(Column { name, cells })
+}
+
+fn encode(call: &Call) -> Result<Map> {
+    let (table, name) = (table(call)?, call.get::<String>("name")?);
+    let (column, unknown) = (table.sound_column(&name)?, call.get::<Option<i32>>("unknown")?);
+    let classes = call.get::<Option<Array>>("classes")?.unwrap_or_else(|| classes_of(column));
+    // Classes are matched as text, since a new file's few rows of "007" and "12" look like numbers.
+    let mut ids = BTreeMap::new();
+    for (id, class) in (0..).zip(&classes) {
+        let text = match call.site.convert::<f64>(class, "a class") {
+            Ok(number) => number_text(number),
+            Err(_) => call.site.convert(class, "a class that is not a number")?,
+        };
+        if ids.insert(text, id).is_some() {
+            return Err(Fault::argument(format!("{} is among the classes twice", describe(class))));
+        }
+    }
+    let id = |row| {
+        let text = column.text(row);
+        text.as_ref().and_then(|text| ids.get(text).copied()).or(unknown).ok_or_else(|| {
+            let place = table.place(row, column);
+            let Some(text) = text else {
+                return Fault::argument(format!("{place}: the value is missing")).help("use drop_missing or fill_missing first");
+            };
+            let choices = names::suggest(&text, ids.keys().map(String::as_str));
+            Fault::argument(format!("{place}: {} is not among the classes\n{choices}", names::quoted(&text)))
+                .help("pass #{ unknown: id } to give such values an id")
+        })
+    };
+    let ids = (0..table.rows.len()).map(id).collect::<Result<Vec<i32>>>()?;
+    Ok(map([("ids", Dynamic::from(call.engine().tensor([ids.len()], &ids)?)), ("classes", classes.into())]))
+}
+
+/// The different values in a column, sorted.
+fn classes_of(column: &Column) -> Array {
+    match &column.cells {
+        Cells::Text { values, .. } => {
+            let different: std::collections::BTreeSet<&str> = values.iter().map(|text| &**text).collect();
+            different.into_iter().filter(|text| !text.is_empty()).map(Into::into).collect()
+        }
+        Cells::Numbers(values) => {
+            let mut numbers: Vec<f64> = values.iter().copied().filter(|number| !number.is_nan()).collect();
+            numbers.sort_by(f64::total_cmp);
+            numbers.dedup();
+            let class = |number: f64| if number as i64 as f64 == number { Dynamic::from_int(number as i64) } else { number.into() };
+            numbers.into_iter().map(class).collect()
+        }
+    }
+}
