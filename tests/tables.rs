@@ -14,9 +14,15 @@ fn gaps_can_be_dropped_or_filled() {
             ("t.kind", r#"["dog", (), "cat", "dog"]"#),
             ("t.drop_missing().age.to_array()", "[3.0, 1.5]"),
             ("t.drop_missing(\"age\").len()", "3"),
-            ("t.fill_missing(\"age\", t.drop_missing(\"age\").age.max()).age.to_array()", "[3.0, 5.0, 5.0, 1.5]"),
+            (
+                "t.fill_missing(\"age\", t.drop_missing(\"age\").age.max()).age.to_array()",
+                "[3.0, 5.0, 5.0, 1.5]",
+            ),
             ("t.fill_missing(\"kind\", \"?\").kind[1]", "?"),
-            ("t.with_column(\"id\", arange(4)).with_column(\"age\", ones([4, 1])).columns", r#"["age", "kind", "id"]"#),
+            (
+                "t.with_column(\"id\", arange(4)).with_column(\"age\", ones([4, 1])).columns",
+                r#"["age", "kind", "id"]"#,
+            ),
             ("t.columns", r#"["age", "kind"]"#),
         ],
     );
@@ -24,7 +30,8 @@ fn gaps_can_be_dropped_or_filled() {
 
 #[test]
 fn the_penguins_gaps_are_found_in_text_and_in_numbers() {
-    eval("let t = read_csv(\"examples/data/penguins.csv\"); print([t.len(), t.drop_missing().len()])").prints("[344, 333]");
+    eval("let t = read_csv(\"examples/data/penguins.csv\"); print([t.len(), t.drop_missing().len()])")
+        .prints("[344, 333]");
 }
 
 #[test]
@@ -47,7 +54,10 @@ fn mistakes_with_tables_give_the_row_and_the_remedy() {
         PETS,
         &[
             ("t.encode(\"kind\")", &["row 2, column \"kind\"", "drop_missing"]),
-            ("t[2..].encode(\"kind\", #{ classes: [\"dog\"] })", &["row 3", "\"cat\" is not among", "unknown"]),
+            (
+                "t[2..].encode(\"kind\", #{ classes: [\"dog\"] })",
+                &["row 3", "\"cat\" is not among", "unknown"],
+            ),
             ("t.encode(\"kind\", #{ classes: [\"a\", \"a\"] })", &["twice"]),
             ("t.with_column(\"n\", [1])", &["1 values", "4 rows"]),
             ("t.with_column(\"n\", ones([4, 2]))", &["[4, 2]"]),
@@ -65,7 +75,10 @@ fn a_written_table_reads_back_the_same() {
     let script = "write_csv(\"out.csv\", read_csv(\"in.csv\").with_column(\"p\", tensor([0.1, 1e-3])));
         print(read_csv(\"out.csv\").note);";
     folder.eval(script).prints(r#"["a, \"b\"", ()]"#);
-    assert_eq!(read_to_string(folder.path("out.csv")).unwrap(), "id,note,p\n123456789012,\"a, \"\"b\"\"\",0.1\n2,NA,0.001\n");
+    assert_eq!(
+        read_to_string(folder.path("out.csv")).unwrap(),
+        "id,note,p\n123456789012,\"a, \"\"b\"\"\",0.1\n2,NA,0.001\n"
+    );
     folder.eval("write_csv(\"no/out.csv\", Table(#{ a: [1] }))").fails(&["cannot write no/out.csv"]);
     assert_eq!(std::fs::read_dir(folder.path("")).unwrap().count(), 2);
 }
@@ -123,5 +136,7 @@ fn the_csv_log_has_a_row_an_epoch_and_appends_only_to_its_own_kind() {
         let second = model.fit(x, y, #{ initial_epoch: 2, epochs: 3, callbacks: [more] });
         let log = read_csv(\"log.csv\"); assert_close(log.epoch, arange(3)); assert_close(log.loss, first.loss + second.loss);
         model.fit(x, y, #{ validation_split: 0.5, callbacks: [more] });";
-    Folder::new().eval(&format!("{SMALL_MODEL} {script}")).fails(&["its columns are [\"epoch\", \"loss\"]", "val_loss"]);
+    Folder::new()
+        .eval(&format!("{SMALL_MODEL} {script}"))
+        .fails(&["its columns are [\"epoch\", \"loss\"]", "val_loss"]);
 }

@@ -74,7 +74,10 @@ impl Relay {
     }
 
     /// Swaps the engine's error for the fault behind it, if there is one.
-    pub fn receive<T>(&self, result: Result<T, Error>) -> Result<T> {
-        result.map_err(|error| self.0.take().unwrap_or(Fault::Raised(error)))
+    pub fn receive(&self, fault: Fault) -> Fault {
+        match (&fault, self.0.take()) {
+            (Fault::Raised(error), Some(sent)) if error.kind() == ErrorKind::Interrupted => sent,
+            _ => fault,
+        }
     }
 }

@@ -24,11 +24,11 @@
 mod bindings;
 mod error;
 mod fault;
+mod formats;
 mod host;
 mod leak;
 mod names;
 mod pool;
-mod formats;
 mod runner;
 mod table;
 

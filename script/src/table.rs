@@ -79,7 +79,9 @@ impl Table {
     pub fn with(&self, column: Column) -> Result<Table> {
         if column.len() != self.rows.len() {
             let (name, given, rows) = (&column.name, column.len(), self.rows.len());
-            return Err(Fault::shape(format!("column {name:?} has {given} values, but the table has {rows} rows")));
+            return Err(Fault::shape(format!(
+                "column {name:?} has {given} values, but the table has {rows} rows"
+            )));
         }
         let mut table = self.clone();
         match table.columns.iter_mut().find(|old| old.name == column.name) {
@@ -144,7 +146,8 @@ impl Table {
     /// The column's numbers, or the cell that is in the way.
     pub fn numbers<'a>(&self, column: &'a Column) -> Result<&'a [f64]> {
         let (file, name) = (&self.file, &column.name);
-        let leave_out = format!("leave the column out with drop([{name:?}]), or number it with encode({name:?})");
+        let leave_out =
+            format!("leave the column out with drop([{name:?}]), or number it with encode({name:?})");
         match &column.cells {
             Cells::Numbers(values) => Ok(values),
             Cells::Text { stray: None, .. } => {

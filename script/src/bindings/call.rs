@@ -66,8 +66,12 @@ impl KeptSite {
         Self { run: Rc::clone(run), rhai: run.interpreter(), context: context.store_data() }
     }
 
-    pub fn enter<T>(&self, body: impl FnOnce(Site) -> T) -> T {
-        body(Site { run: &self.run, context: &self.context.create_context(&self.rhai) })
+    /// Runs `body` on the engine's behalf.
+    pub fn enter<T>(&self, body: impl FnOnce(Site) -> Result<T>) -> nnscript_core::Result<T> {
+        let origin = self.run.engine.origin();
+        let result = body(Site { run: &self.run, context: &self.context.create_context(&self.rhai) });
+        self.run.engine.set_origin(origin);
+        self.run.relay.send(result)
     }
 }
 

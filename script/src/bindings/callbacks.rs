@@ -9,7 +9,7 @@ use super::call::{Call, Site};
 use super::convert::{from_script, map, size};
 use super::csv_log::CsvLog;
 use super::registry::{Function, function};
-use crate::fault::{Relay, Result};
+use crate::fault::Result;
 use crate::{Host, Progress, Status};
 
 /// Reading the logs waits for the device, so it is not done after every batch.
@@ -48,10 +48,18 @@ pub(super) fn functions() -> Vec<Function> {
             "Sets each epoch's learning rate to what `|epoch, rate| ..` gives.",
             |call| Ok(Callback::Schedule(call.get("schedule")?)),
         ),
-        function("CSVLogger(filename, separator = \",\", append = false)", "Writes a row to a CSV file at the end of each epoch.", |call| {
-            let separator = super::files::delimiter(call, "separator")?.unwrap_or(b',');
-            Ok(Callback::Log(CsvLog { path: call.get("filename")?, separator, append: call.get("append")? }))
-        }),
+        function(
+            "CSVLogger(filename, separator = \",\", append = false)",
+            "Writes a row to a CSV file at the end of each epoch.",
+            |call| {
+                let separator = super::files::delimiter(call, "separator")?.unwrap_or(b',');
+                Ok(Callback::Log(CsvLog {
+                    path: call.get("filename")?,
+                    separator,
+                    append: call.get("append")?,
+                }))
+            },
+        ),
     ]
 }
 
@@ -72,7 +80,8 @@ impl Callback {
         }
     }
 
-    pub fn attach<'a>(&'a self, options: Fit<'a>, site: Site<'a>, relay: &'a Relay) -> Fit<'a> {
+    pub fn attach<'a>(&'a self, options: Fit<'a>, site: Site<'a>) -> Fit<'a> {
+        let relay = &site.run.relay;
         match self {
             Self::Lambda(hooks) => hooks.iter().fold(options, |options, (event, closure)| {
                 options.on(*event, move |progress| relay.send(notify(site, closure, *event, progress)))

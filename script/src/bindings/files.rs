@@ -40,7 +40,9 @@ pub(super) fn delimiter(call: &Call, name: &str) -> Result<Option<u8>> {
     match call.get::<Option<String>>(name)?.as_deref().map(str::as_bytes) {
         None => Ok(None),
         Some(&[byte]) if !b"\"\r\n".contains(&byte) => Ok(Some(byte)),
-        Some(_) => Err(call.misuse(format!("the {name} must be one ASCII character, such as \";\" or \"\\t\""))),
+        Some(_) => {
+            Err(call.misuse(format!("the {name} must be one ASCII character, such as \";\" or \"\\t\"")))
+        }
     }
 }
 

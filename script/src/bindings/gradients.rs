@@ -9,7 +9,7 @@ use rhai::{Dynamic, Map};
 use super::call::Call;
 use super::convert::{OneOrMore, array, from_script, map};
 use super::registry::{Function, function};
-use crate::fault::{Relay, Result};
+use crate::fault::Result;
 
 from_script!(Optimizer: "an optimizer");
 from_script!(Rc<OptimizerState>: "an optimizer's state");
@@ -66,10 +66,8 @@ fn state(call: &Call) -> Result<Rc<OptimizerState>> {
 }
 
 fn value_and_grad(call: &Call) -> Result<Map> {
-    let (OneOrMore(variables), closure, relay) =
-        (call.get("variables")?, call.get("loss")?, Relay::default());
+    let (OneOrMore(variables), closure) = (call.get("variables")?, call.get("loss")?);
     let loss = || call.site.convert::<Tensor>(&call.site.invoke(&closure, "||", [])?, "the loss");
-    let (value, gradients) =
-        relay.receive(call.engine().value_and_grad(&variables, || relay.send(loss())))?;
+    let (value, gradients) = call.engine().value_and_grad(&variables, || call.site.run.relay.send(loss()))?;
     Ok(map([("value", Dynamic::from(value)), ("grads", array(gradients).into())]))
 }

@@ -20,10 +20,10 @@ mod reference;
 mod registry;
 mod tables;
 mod tensors;
-mod validation;
 mod training;
 mod types;
 mod usage;
+mod validation;
 
 pub(crate) use collections::NOT_A_CONDITION;
 pub use reference::reference;
@@ -47,8 +47,8 @@ fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
         ("Callbacks", callbacks::functions()),
         ("Measuring memory", memory::functions()),
         ("Cross-validation", validation::functions()),
-("Reading and writing files", files::functions()),
-("Working with tables", tables::functions()),
+        ("Reading and writing files", files::functions()),
+        ("Working with tables", tables::functions()),
         ("The script's surroundings", checks::surroundings()),
     ]
 }

@@ -63,7 +63,9 @@ fn make(call: &Call) -> Result<Table> {
     let columns = call.named.iter().map(|(name, values)| make_column(call.site, name.to_string(), values));
     let columns = columns.collect::<Result<Vec<_>>>()?;
     match columns.first().map(Column::len) {
-        Some(rows) if call.positional.is_empty() => columns.into_iter().try_fold(Table::blank(rows), |table, column| table.with(column)),
+        Some(rows) if call.positional.is_empty() => {
+            columns.into_iter().try_fold(Table::blank(rows), |table, column| table.with(column))
+        }
         _ => Err(call.misuse("Table takes a map with at least one column")),
     }
 }
@@ -86,7 +88,10 @@ pub(super) fn make_column(site: Site, name: String, values: &Dynamic) -> Result<
         Err(_) => {
             let tensor: Tensor = site.convert(values, format_args!("{name:?}"))?;
             let ([_] | [_, 1]) = *tensor.shape() else {
-                return Err(Fault::shape(format!("{name:?} must have one value for each row, not the shape {}", tensor.shape())));
+                return Err(Fault::shape(format!(
+                    "{name:?} must have one value for each row, not the shape {}",
+                    tensor.shape()
+                )));
             };
             Cells::Numbers(tensor.to_f64_vec()?)
         }
@@ -98,7 +103,9 @@ pub(super) fn make_column(site: Site, name: String, values: &Dynamic) -> Result<
 fn read_column(site: Site, table: &Table, name: &str) -> Result<Dynamic> {
     let (column, rows) = (table.sound_column(name)?, table.rows.len());
     match column.cells {
-        Cells::Text { .. } => Ok((0..rows).map(|row| column.text(row).map_or(Dynamic::UNIT, Dynamic::from)).collect()),
+        Cells::Text { .. } => {
+            Ok((0..rows).map(|row| column.text(row).map_or(Dynamic::UNIT, Dynamic::from)).collect())
+        }
         Cells::Numbers(_) => numbers(site, table, std::slice::from_ref(column), &[rows]).map(Dynamic::from),
     }
 }
@@ -128,10 +135,13 @@ fn fill_missing(call: &Call) -> Result<Table> {
     let is_blank = rows.clone().all(|row| column.is_missing(row));
     let cells = match &column.cells {
         Cells::Numbers(values) if !(is_blank && call.get::<Dynamic>("value")?.is_string()) => {
-            let filler = call.get::<f64>("value").or_else(|_| Ok::<_, Fault>(call.get::<Tensor>("value")?.item()?))?;
+            let filler =
+                call.get::<f64>("value").or_else(|_| Ok::<_, Fault>(call.get::<Tensor>("value")?.item()?))?;
             if filler.is_nan() {
-                return Err(Fault::argument(format!("filling column {name:?} with NaN would leave it as it is"))
-                    .help(format!("a mean over missing values is NaN: take it from drop_missing({name:?})")));
+                return Err(Fault::argument(format!(
+                    "filling column {name:?} with NaN would leave it as it is"
+                ))
+                .help(format!("a mean over missing values is NaN: take it from drop_missing({name:?})")));
             }
             Cells::Numbers(values.iter().map(|&value| if value.is_nan() { filler } else { value }).collect())
         }
@@ -164,7 +174,8 @@ fn encode(call: &Call) -> Result<Map> {
         text.as_ref().and_then(|text| ids.get(text).copied()).or(unknown).ok_or_else(|| {
             let place = table.place(row, column);
             let Some(text) = text else {
-                return Fault::argument(format!("{place}: the value is missing")).help("use drop_missing or fill_missing first");
+                return Fault::argument(format!("{place}: the value is missing"))
+                    .help("use drop_missing or fill_missing first");
             };
             let choices = names::suggest(&text, ids.keys().map(String::as_str));
             Fault::argument(format!("{place}: {} is not among the classes\n{choices}", names::quoted(&text)))
@@ -186,7 +197,9 @@ fn classes_of(column: &Column) -> Array {
             let mut numbers: Vec<f64> = values.iter().copied().filter(|number| !number.is_nan()).collect();
             numbers.sort_by(f64::total_cmp);
             numbers.dedup();
-            let class = |number: f64| if number as i64 as f64 == number { Dynamic::from_int(number as i64) } else { number.into() };
+            let class = |number: f64| {
+                if number as i64 as f64 == number { Dynamic::from_int(number as i64) } else { number.into() }
+            };
             numbers.into_iter().map(class).collect()
         }
     }

@@ -1,7 +1,6 @@
 //! `compile`, `fit`, `evaluate` and `predict`, and the data that they take.
 
 use std::fmt;
-use std::rc::Rc;
 
 use nnscript_core::Tensor;
 use nnscript_core::train::{Batching, Data, Fit, Metric, Optimizer};
@@ -15,7 +14,7 @@ use super::models::{model, only};
 use super::registry::{Function, function};
 use super::types::describe;
 use crate::Progress;
-use crate::fault::{Fault, Relay, Result};
+use crate::fault::{Fault, Result};
 
 /// What `dataset` and `generator` give.
 #[derive(Clone)]
@@ -105,7 +104,6 @@ fn compile(call: &Call) -> Result<()> {
 }
 
 fn fit(call: &Call) -> Result<Map> {
-    let relay = Rc::new(Relay::default());
     let callbacks =
         call.get::<Option<OneOrMore<Callback>>>("callbacks")?.map(|all| all.0).unwrap_or_default();
     let mut options = Fit::epochs(call.get("epochs")?)
@@ -121,23 +119,23 @@ fn fit(call: &Call) -> Result<Map> {
     if let Some(shuffle) = call.get("shuffle")? {
         options = options.shuffle(shuffle);
     }
-    if let Some(data) = validation_data(call, &relay)? {
+    if let Some(data) = validation_data(call)? {
         options = options.validation_data(data);
     }
     for callback in &callbacks {
-        options = callback.attach(options, call.site, &relay);
+        options = callback.attach(options, call.site);
     }
     if let level @ 1.. = verbosity(call)? {
         options = options.callback(Reporter::new(&*call.site.run.host, level == 1));
     }
-    let history = relay.receive(model(call)?.fit_data(&labelled_data(call, &relay)?, options))?;
+    let history = model(call)?.fit_data(&labelled_data(call)?, options)?;
     Ok(map(history.iter().map(|(name, values)| (name, array(values.iter().copied()).into()))))
 }
 
 fn evaluate(call: &Call) -> Result<Map> {
-    let (relay, verbosity, started) = (Rc::new(Relay::default()), verbosity(call)?, Instant::now());
-    let (data, batching) = (labelled_data(call, &relay)?, batching(call, "batch_size", "steps")?);
-    let logs = relay.receive(model(call)?.evaluate_data(&data, batching))?;
+    let (verbosity, started) = (verbosity(call)?, Instant::now());
+    let (data, batching) = (labelled_data(call)?, batching(call, "batch_size", "steps")?);
+    let logs = model(call)?.evaluate_data(&data, batching)?;
     if verbosity > 0 {
         call.site.run.host.progress(Progress::Done {
             call: "evaluate",
@@ -149,12 +147,12 @@ fn evaluate(call: &Call) -> Result<Map> {
 }
 
 fn predict(call: &Call) -> Result<Tensor> {
-    let (relay, verbosity, started) = (Rc::new(Relay::default()), verbosity(call)?, Instant::now());
-    let data = match batches(&call.get("x")?, call.site, &relay)? {
+    let (verbosity, started) = (verbosity(call)?, Instant::now());
+    let data = match batches(&call.get("x")?, call.site)? {
         Some(data) => data,
         None => only(call, "x").and_then(|x| Ok(Data::new(&x, &x)?))?,
     };
-    let outputs = relay.receive(model(call)?.predict_data(&data, batching(call, "batch_size", "steps")?))?;
+    let outputs = model(call)?.predict_data(&data, batching(call, "batch_size", "steps")?)?;
     if verbosity > 0 {
         let logs = &Default::default();
         call.site.run.host.progress(Progress::Done { call: "predict", elapsed: started.elapsed(), logs });
@@ -180,8 +178,8 @@ fn batching(call: &Call, batch_size: &str, steps: &str) -> Result<Batching> {
 }
 
 /// The call's `x` and `y`.
-fn labelled_data(call: &Call, relay: &Rc<Relay>) -> Result<Data> {
-    match (batches(&call.get("x")?, call.site, relay)?, call.get::<Dynamic>("y")?.is_unit()) {
+fn labelled_data(call: &Call) -> Result<Data> {
+    match (batches(&call.get("x")?, call.site)?, call.get::<Dynamic>("y")?.is_unit()) {
         (Some(data), true) => Ok(data),
         (Some(_), false) => {
             Err(call.misuse("a dataset or a generator has its own targets, so y must be left out"))
@@ -193,9 +191,9 @@ fn labelled_data(call: &Call, relay: &Rc<Relay>) -> Result<Data> {
     }
 }
 
-fn validation_data(call: &Call, relay: &Rc<Relay>) -> Result<Option<Data>> {
+fn validation_data(call: &Call) -> Result<Option<Data>> {
     let Some(given) = call.get::<Option<Dynamic>>("validation_data")? else { return Ok(None) };
-    if let Some(data) = batches(&given, call.site, relay)? {
+    if let Some(data) = batches(&given, call.site)? {
         return Ok(Some(data));
     }
     let (x, y) = pair(&given, call.site, "validation_data must be a dataset, a generator or")?;
@@ -203,12 +201,12 @@ fn validation_data(call: &Call, relay: &Rc<Relay>) -> Result<Option<Data>> {
 }
 
 /// The engine's form of `value`, if that is a dataset or a generator.
-fn batches(value: &Dynamic, site: Site, relay: &Rc<Relay>) -> Result<Option<Data>> {
+fn batches(value: &Dynamic, site: Site) -> Result<Option<Data>> {
     match value.read_lock::<Batches>().map(|batches| batches.clone()) {
         None => Ok(None),
         Some(Batches::Rows(data)) => Ok(Some(data)),
         Some(Batches::Generator { closure, steps }) => {
-            let (site, relay) = (KeptSite::new(site), Rc::clone(relay));
+            let site = KeptSite::new(site);
             let batch = move |step: usize, site: Site| {
                 pair(
                     &site.invoke(&closure, "|step|", [super::convert::size(step)])?,
@@ -216,7 +214,7 @@ fn batches(value: &Dynamic, site: Site, relay: &Rc<Relay>) -> Result<Option<Data
                     "a generator must give",
                 )
             };
-            Ok(Some(Data::generator(steps, move |step| relay.send(site.enter(|site| batch(step, site))))?))
+            Ok(Some(Data::generator(steps, move |step| site.enter(|site| batch(step, site)))?))
         }
     }
 }

@@ -19,23 +19,37 @@ pub(super) fn functions() -> Vec<Function> {
             "An array of `k` shuffled `#{ train, test }` splits of `n` rows. `stratify` spreads each label evenly, `groups` keeps each group on one side, and `time_ordered` tests only on what comes after the training rows.",
             k_fold,
         ),
-        function("confusion_matrix(labels, predicted, num_classes = ())", "Counts of class ids, with a row for each true class.", confusion_matrix),
+        function(
+            "confusion_matrix(labels, predicted, num_classes = ())",
+            "Counts of class ids, with a row for each true class.",
+            confusion_matrix,
+        ),
     ]
 }
 
 fn k_fold(call: &Call) -> Result<Array> {
     let (n, k): (usize, usize) = (call.get("n")?, call.get("k")?);
-    let (labels, groups, time_ordered) = (kinds(call, "stratify", n)?, kinds(call, "groups", n)?, call.get("time_ordered")?);
+    let (labels, groups, time_ordered) =
+        (kinds(call, "stratify", n)?, kinds(call, "groups", n)?, call.get("time_ordered")?);
     if [labels.is_some(), groups.is_some(), time_ordered].into_iter().filter(|&given| given).count() > 1 {
         return Err(call.misuse("k_fold takes only one of stratify, groups and time_ordered"));
     }
     // In time order, the first part is only ever trained on.
     if k < 2 || k > n.saturating_sub(usize::from(time_ordered)) {
-        return Err(call.misuse(format!("{n} rows cannot be split into {k} folds: there must be at least 2, each with a row")));
+        return Err(call.misuse(format!(
+            "{n} rows cannot be split into {k} folds: there must be at least 2, each with a row"
+        )));
     }
-    let split = |train, test| Dynamic::from(map([("train", Dynamic::from::<Tensor>(train)), ("test", Dynamic::from::<Tensor>(test))]));
+    let split = |train, test| {
+        Dynamic::from(map([
+            ("train", Dynamic::from::<Tensor>(train)),
+            ("test", Dynamic::from::<Tensor>(test)),
+        ]))
+    };
     if time_ordered {
-        let (size, rows) = (n / (k + 1), |from: usize, to: usize| call.engine().arange(from as f64, to as f64, 1.0, DType::I32));
+        let (size, rows) = (n / (k + 1), |from: usize, to: usize| {
+            call.engine().arange(from as f64, to as f64, 1.0, DType::I32)
+        });
         let starts = (1..=k).rev().map(|folds_left| n - folds_left * size);
         return starts.map(|start| Ok(split(rows(0, start)?, rows(start, start + size)?))).collect();
     }
@@ -47,7 +61,8 @@ fn k_fold(call: &Call) -> Result<Array> {
         None => dealt(shuffled, labels.as_deref(), k),
     };
     let side = |fold, is_test| {
-        let rows: Vec<i32> = order.iter().copied().filter(|&row| (folds[row as usize] == fold) == is_test).collect();
+        let rows: Vec<i32> =
+            order.iter().copied().filter(|&row| (folds[row as usize] == fold) == is_test).collect();
         call.engine().tensor([rows.len()], &rows)
     };
     (0..k).map(|fold| Ok(split(side(fold, false)?, side(fold, true)?))).collect()
@@ -101,12 +116,19 @@ fn kinds(call: &Call, name: &str, n: usize) -> Result<Option<Vec<usize>>> {
 fn confusion_matrix(call: &Call) -> Result<Tensor> {
     let (labels, predicted) = (class_ids(call, "labels")?, class_ids(call, "predicted")?);
     if labels.len() != predicted.len() {
-        return Err(Fault::shape(format!("there are {} labels, but {} predictions", labels.len(), predicted.len())));
+        return Err(Fault::shape(format!(
+            "there are {} labels, but {} predictions",
+            labels.len(),
+            predicted.len()
+        )));
     }
     let seen = labels.iter().chain(&predicted).max().map_or(0, |&largest| largest + 1);
     let classes = call.get::<Option<usize>>("num_classes")?.unwrap_or(seen);
     if seen > classes {
-        return Err(Fault::argument(format!("there is a class id {}, but num_classes is {classes}", seen - 1)));
+        return Err(Fault::argument(format!(
+            "there is a class id {}, but num_classes is {classes}",
+            seen - 1
+        )));
     }
     let mut counts = BTreeMap::new();
     labels.into_iter().zip(predicted).for_each(|pair| *counts.entry(pair).or_insert(0.0) += 1.0);
@@ -116,13 +138,21 @@ fn confusion_matrix(call: &Call) -> Result<Tensor> {
 
 fn class_ids(call: &Call, name: &str) -> Result<Vec<usize>> {
     let tensor: Tensor = call.get(name)?;
-    let help = "turn probabilities or one-hot rows into ids with argmax(-1), or a single probability with p > 0.5";
+    let help =
+        "turn probabilities or one-hot rows into ids with argmax(-1), or a single probability with p > 0.5";
     let ([_] | [_, 1]) = *tensor.shape() else {
-        return Err(Fault::shape(format!("{name} must be one class id for each row, not the shape {}", tensor.shape())).help(help));
+        return Err(Fault::shape(format!(
+            "{name} must be one class id for each row, not the shape {}",
+            tensor.shape()
+        ))
+        .help(help));
     };
     let id = |(row, value): (usize, f64)| match f64::from(value as u32) == value {
         true => Ok(value as usize),
-        false => Err(Fault::argument(format!("{name}[{row}] is {}, which is not a class id", value as f32)).help(help)),
+        false => {
+            Err(Fault::argument(format!("{name}[{row}] is {}, which is not a class id", value as f32))
+                .help(help))
+        }
     };
     tensor.to_f64_vec()?.into_iter().enumerate().map(id).collect()
 }

@@ -6,10 +6,10 @@ use std::rc::Rc;
 
 use csv::StringRecord;
 
-use crate::table::{Cells, Column, Stray, Table};
 use super::{read_text, unreadable, write_whole};
 use crate::fault::{Fault, Result};
 use crate::names;
+use crate::table::{Cells, Column, Stray, Table};
 
 const MAX_BYTES: u64 = 2_000_000_000;
 const MAX_COLUMNS: usize = 100_000;
@@ -87,7 +87,8 @@ pub(crate) fn write(path: &Path, table: &Table) -> Result<()> {
         writer.write_record(table.columns.iter().map(|column| &column.name))?;
         for row in 0..table.rows.len() {
             // A row of empty cells would be read back as no row.
-            writer.write_record(table.columns.iter().map(|column| column.text(row).unwrap_or("NA".into())))?;
+            writer
+                .write_record(table.columns.iter().map(|column| column.text(row).unwrap_or("NA".into())))?;
         }
         writer.flush()
     })

@@ -26,7 +26,10 @@ pub(crate) fn unwritable(path: &Path, why: impl Display) -> Fault {
 
 /// Writes a temporary file beside `path`, syncs it and renames it, so that a failure or a kill leaves the
 /// previous file as it was.
-pub(crate) fn write_whole(path: &Path, write: impl FnOnce(&mut dyn io::Write) -> io::Result<()>) -> Result<()> {
+pub(crate) fn write_whole(
+    path: &Path,
+    write: impl FnOnce(&mut dyn io::Write) -> io::Result<()>,
+) -> Result<()> {
     // A link is written through, not replaced.
     let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
     if target.exists() && !target.is_file() {

@@ -18,8 +18,8 @@ use self::imports::{Imports, Resolver};
 use self::sources::{Source, Sources};
 use self::unlock::Tokens;
 use crate::bindings::Registry;
-use crate::fault::{Fault, Result};
-use crate::{Error, Host, names, formats};
+use crate::fault::{Fault, Relay, Result};
+use crate::{Error, Host, formats, names};
 
 /// How the names that Rhai gives to closures begin.
 pub(crate) const CLOSURE_PREFIX: &str = "anon$";
@@ -76,6 +76,7 @@ impl Runner {
             arguments_read: Cell::new(false),
             folder: folder.map(Path::to_owned).unwrap_or_default(),
             registry: Registry::new(),
+            relay: Relay::default(),
             sources: RefCell::default(),
             captures: RefCell::default(),
             imports: Imports::default(),
@@ -102,6 +103,7 @@ pub(crate) struct Run {
     /// The main script's folder, empty for the working directory.
     pub folder: PathBuf,
     pub registry: Registry,
+    pub relay: Relay,
     arguments: Vec<(String, String)>,
     arguments_read: Cell<bool>,
     sources: RefCell<Sources>,
