@@ -45,20 +45,22 @@ impl Tape {
             if upstream.iter().all(Option::is_none) {
                 continue;
             }
-            let mut earlier = Vec::with_capacity(inputs.len());
-            for (index, input) in inputs.iter().enumerate() {
-                let at =
-                    Backward { inputs: &inputs, outputs: &outputs, upstream: &upstream, earlier: &earlier };
-                let gradient =
-                    if self.tracked.contains(&input.id()) { op.gradient(&at, index)? } else { None };
-                if let Some(gradient) = &gradient {
-                    let mut total = sum_to(gradient, input.shape())?.astype(input.dtype())?;
+            let at = Backward {
+                inputs: &inputs,
+                outputs: &outputs,
+                upstream: &upstream,
+                shared: Default::default(),
+            };
+            for (index, input) in
+                inputs.iter().enumerate().filter(|(_, input)| self.tracked.contains(&input.id()))
+            {
+                if let Some(gradient) = op.gradient(&at, index)? {
+                    let mut total = sum_to(&gradient, input.shape())?.astype(input.dtype())?;
                     if let Some(so_far) = gradients.remove(&input.id()) {
                         total = so_far.add(total)?;
                     }
                     gradients.insert(input.id(), total);
                 }
-                earlier.push(gradient);
             }
         }
         Ok(gradients)

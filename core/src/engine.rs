@@ -37,6 +37,9 @@ pub(crate) struct State {
     pub tape: RefCell<Option<Tape>>,
     /// Present only inside `Plan::record`.
     pub recording: RefCell<Option<Recording>>,
+    /// Present only while a custom layer or loss is called to be recorded.
+    #[cfg(feature = "nn")]
+    pub tracing: RefCell<Option<()>>,
 }
 
 impl Engine {
@@ -61,6 +64,8 @@ impl Engine {
             interrupt: RefCell::default(),
             tape: RefCell::default(),
             recording: RefCell::default(),
+            #[cfg(feature = "nn")]
+            tracing: RefCell::default(),
         }))
     }
 
@@ -192,7 +197,10 @@ impl Engine {
         };
         if let Some(tape) = self.0.tape.borrow_mut().as_mut() {
             tape.note(op, inputs, &outputs);
+            return Ok(outputs);
         }
+        #[cfg(feature = "nn")]
+        let outputs = crate::nn::lineage::of_op(op, inputs, outputs);
         Ok(outputs)
     }
 

@@ -41,7 +41,8 @@ impl Engine {
         mix(state, 1)
     }
 
-    /// New random numbers.
+    /// New random numbers. With an [`OPEN`](crate::OPEN) size, or inside a custom layer, they become
+    /// part of a model and are drawn anew for each batch.
     ///
     /// ```
     /// # use nnscript_core::prelude::*;
@@ -51,6 +52,9 @@ impl Engine {
     /// ```
     pub fn random(&self, shape: impl AsRef<[usize]>, distribution: Distribution) -> Result<Tensor> {
         self.refuse_recording()?;
+        #[cfg(feature = "nn")]
+        return crate::nn::symbol::random(self, Shape::new(shape)?, distribution);
+        #[cfg(not(feature = "nn"))]
         self.random_from_seed(shape, distribution, self.next_seed())
     }
 
@@ -90,26 +94,30 @@ impl Engine {
 /// A sequence of random tensors whose position is kept on the device, so that a [`Plan`](crate::Plan)
 /// which draws from it gets new numbers on every run.
 #[derive(Clone, Debug)]
-pub struct RandomStream {
-    seed: u64,
-    draws: Variable,
-}
+pub struct RandomStream(pub(crate) Variable);
 
 impl RandomStream {
-    /// The stream that belongs to `seed`. It allocates four bytes at the first draw.
+    /// The stream that belongs to `seed`. It allocates eight bytes at the first draw.
     pub fn new(engine: &Engine, seed: u64) -> Self {
-        let draws = Variable::zeros(engine, Spec { shape: Shape::SCALAR, dtype: DType::I32 });
-        draws.set_name("random state");
-        Self { seed, draws }
+        let (start, spec) = (mix(seed, 0), Self::state());
+        let state = Variable::deferred(engine, spec, move |engine| {
+            engine.tensor([2], &[start as i32, (start >> 32) as i32])
+        });
+        state.set_name("random state");
+        Self(state)
+    }
+
+    pub(crate) fn state() -> Spec {
+        Spec { shape: Shape::new([2]).unwrap_or_default(), dtype: DType::I32 }
     }
 
     /// The next tensor of the stream.
     pub fn draw(&self, shape: impl AsRef<[usize]>, distribution: Distribution) -> Result<Tensor> {
-        let draws = self.draws.value()?;
-        let numbers = draws.apply(Random { distribution, shape: Shape::new(shape)?, seed: self.seed })?;
-        let next = draws.add(1)?;
-        drop(draws);
-        self.draws.assign(&next)?;
+        let state = self.0.value()?;
+        let numbers = state.apply(Random { distribution, shape: Shape::new(shape)?, seed: 0 })?;
+        let next = state.add(1)?;
+        drop(state);
+        self.0.assign(&next)?;
         Ok(numbers)
     }
 }

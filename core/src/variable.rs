@@ -65,6 +65,14 @@ impl Variable {
         }))
     }
 
+    /// A variable that takes over `value`'s memory, once no other tensor shares it.
+    #[cfg(feature = "nn")]
+    pub(crate) fn around(value: &Tensor) -> Result<Self> {
+        let variable = Self::zeros(value.engine(), value.spec());
+        variable.adopt(value.buffer()?.clone());
+        Ok(variable)
+    }
+
     /// A [deferred](Self::deferred) variable of zeros.
     pub fn zeros(engine: &Engine, spec: Spec) -> Self {
         Self::deferred(engine, spec, move |engine| engine.zeros(spec.shape, spec.dtype))
@@ -103,7 +111,15 @@ impl Variable {
         if let Some(recording) = self.engine().0.recording.borrow_mut().as_mut() {
             return Ok(recording.read(self));
         }
-        Ok(Tensor::read_from(self, self.0.version.get(), Storage::Buffer(self.buffer()?)))
+        let value = Tensor::with_id(
+            self.engine(),
+            self.0.version.get(),
+            self.spec(),
+            Storage::Buffer(self.buffer()?),
+        );
+        #[cfg(feature = "nn")]
+        let value = crate::nn::lineage::read(self, &value);
+        Ok(value)
     }
 
     /// Replaces the value with one of the same shape, converted to the variable's type.

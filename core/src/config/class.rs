@@ -2,7 +2,7 @@
 
 use alloc::{format, string::String, vec, vec::Vec};
 
-use super::{Args, Value, choose};
+use super::{Args, OneOrMore, Value, choose};
 use crate::Result;
 
 /// A layer, initializer, optimizer or loss, as Keras names it.
@@ -11,7 +11,7 @@ use crate::Result;
 pub struct Class {
     /// Such as `Conv2D`.
     pub name: &'static str,
-    /// What it is: `layer`, `initializer`, `optimizer` or `loss`.
+    /// What it is, such as `layer` or `optimizer`.
     pub family: &'static str,
     /// What it does.
     pub doc: &'static str,
@@ -39,9 +39,8 @@ pub struct Parameter {
 }
 
 impl Class {
-    /// An instance: a [`Value::Object`] that holds a [`Layer`](crate::nn::Layer), an
-    /// [`Initializer`](crate::nn::Initializer), an [`Optimizer`](crate::train::Optimizer) or a
-    /// [`Loss`](crate::train::Loss).
+    /// An instance: a [`Value::Object`] that holds its family's type, such as a
+    /// [`Layer`](crate::nn::Layer) or an [`Optimizer`](crate::train::Optimizer).
     pub fn create(&self, positional: Vec<Value>, named: Vec<(String, Value)>) -> Result<Value> {
         let names: Vec<_> =
             self.parameters.iter().chain(self.common).map(|parameter| parameter.name).collect();
@@ -77,19 +76,20 @@ pub(crate) trait Family: Clone + 'static {
     const COMMON: &'static [Parameter] = &[];
 
     /// Applies the common options.
-    fn configure(&self, _args: &Args) -> Result<()> {
-        Ok(())
+    fn configure(self, _args: &Args) -> Result<Self> {
+        Ok(self)
     }
 }
 
-/// An instance of the family, or the name of a class to make with its defaults.
+/// An instance of the family, its plain data, or the name of a class to make with its defaults.
 pub(crate) fn by_name<F: Family>(value: &Value, older_names: &[(&'static str, &'static Class)]) -> Result<F> {
-    let made = match value {
-        Value::Text(_) => {
-            let classes =
-                F::CLASSES.iter().map(|class| (class.name, class)).chain(older_names.iter().copied());
-            &choose(F::NAME, value, &classes.collect::<Vec<_>>())?.create(vec![], vec![])?
-        }
+    let find = |name| {
+        let classes = F::CLASSES.iter().map(|class| (class.name, class)).chain(older_names.iter().copied());
+        choose(F::NAME, name, &classes.collect::<Vec<_>>())
+    };
+    let made = match (value, value.get("class_name"), value.get("config")) {
+        (Value::Text(_), ..) => &find(value)?.create(vec![], vec![])?,
+        (_, Some(name), Some(Value::Map(options))) => &find(name)?.create(vec![], options.clone())?,
         _ => value,
     };
     made.downcast()
@@ -100,6 +100,9 @@ pub(crate) fn by_name<F: Family>(value: &Value, older_names: &[(&'static str, &'
 /// What `class!` implements.
 pub(crate) trait Described {
     fn class(&self) -> &'static Class;
+
+    /// Its class and options as plain data.
+    fn config(&self) -> Value;
 
     /// Checks each option against its [`Rule`].
     fn check(&self) -> Result<()>;
@@ -148,15 +151,33 @@ impl<T> Given<Option<T>> for T {
     }
 }
 
-impl Given<[usize; 2]> for usize {
-    fn into_setting(self) -> [usize; 2] {
-        [self; 2]
+impl<const N: usize> Given<[usize; N]> for usize {
+    fn into_setting(self) -> [usize; N] {
+        [self; N]
     }
 }
 
-impl Given<Option<[usize; 2]>> for usize {
-    fn into_setting(self) -> Option<[usize; 2]> {
-        Some([self; 2])
+impl<const N: usize> Given<Option<[usize; N]>> for usize {
+    fn into_setting(self) -> Option<[usize; N]> {
+        Some([self; N])
+    }
+}
+
+impl<T> Given<OneOrMore<T>> for T {
+    fn into_setting(self) -> OneOrMore<T> {
+        OneOrMore(vec![self])
+    }
+}
+
+impl<T, const N: usize> Given<OneOrMore<T>> for [T; N] {
+    fn into_setting(self) -> OneOrMore<T> {
+        OneOrMore(self.into())
+    }
+}
+
+impl Given<String> for &str {
+    fn into_setting(self) -> String {
+        self.into()
     }
 }
 
@@ -172,7 +193,7 @@ impl<T, const N: usize> Given<Vec<T>> for [T; N] {
 /// with `=> RULE` if its numbers are restricted. The family must have a function `of(the struct)`.
 macro_rules! class {
     (
-        $(#[doc = $doc:literal])+
+        $(#[doc = $doc:expr])+
         $visibility:vis $type:ident $(as $name:literal)?: $family:ident ($(
             $(#[doc = $required_doc:literal])+
             $required:ident: $required_type:ty $(=> $required_rule:ident)?,
@@ -230,9 +251,7 @@ macro_rules! class {
                             $($option: args.optional(stringify!($option))?.unwrap_or_else(|| $default),)*
                         };
                         options.check()?;
-                        let made = $family::of(options);
-                        made.configure(args)?;
-                        Ok(Value::object(Self::CLASS.name, made))
+                        Ok(Value::object(Self::CLASS.name, $family::of(options).configure(args)?))
                     },
                 }
             };
@@ -241,6 +260,13 @@ macro_rules! class {
         impl $crate::config::Described for $type {
             fn class(&self) -> &'static $crate::config::Class {
                 &Self::CLASS
+            }
+
+            fn config(&self) -> $crate::config::Value {
+                $crate::config::Value::instance(Self::CLASS.name, [
+                    $((stringify!($required), $crate::config::Setting::to_value(&self.$required)),)*
+                    $((stringify!($option), $crate::config::Setting::to_value(&self.$option)),)*
+                ])
             }
 
             fn check(&self) -> $crate::Result<()> {
@@ -262,6 +288,12 @@ macro_rules! class {
             }
         }
 
+        impl $crate::config::Given<Option<$family>> for $type {
+            fn into_setting(self) -> Option<$family> {
+                Some(self.into())
+            }
+        }
+
         class!(@default $type $($required)*);
     };
     (@check $self:ident, $field:ident, $rule:ident) => {
@@ -276,4 +308,62 @@ macro_rules! class {
         }
     };
     (@default $type:ident $($required:ident)+) => {};
+}
+
+/// Declares an option that is one of a few names.
+macro_rules! choices {
+    ($(#[doc = $doc:literal])+ $type:ident $what:literal { $($(#[doc = $variant_doc:literal])+ $variant:ident $name:literal,)+ }) => {
+        $(#[doc = $doc])+
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum $type {
+            $($(#[doc = $variant_doc])+ $variant,)+
+        }
+
+        impl $crate::config::Setting for $type {
+            fn from_value(value: &$crate::config::Value) -> $crate::Result<Self> {
+                $crate::config::choose($what, value, &[$(($name, Self::$variant)),+])
+            }
+
+            fn to_value(&self) -> $crate::config::Value {
+                $crate::config::Value::Text([$($name),+][*self as usize].into())
+            }
+        }
+    };
+}
+
+/// Declares a family whose instances are shared descriptions that implement `$behaviour`.
+macro_rules! family {
+    ($(#[doc = $doc:literal])+ $family:ident $name:literal: $behaviour:ident = [$($class:ident),+ $(,)?] $(, also $older:expr)?) => {
+        $(#[doc = $doc])+
+        #[derive(Clone)]
+        pub struct $family(alloc::rc::Rc<dyn $behaviour>);
+
+        impl $family {
+            pub(super) fn of(options: impl $behaviour + 'static) -> Self {
+                Self(alloc::rc::Rc::new(options))
+            }
+        }
+
+        impl $crate::config::Family for $family {
+            const NAME: &'static str = $name;
+            const CLASSES: &'static [$crate::config::Class] = &[$($class::CLASS),+];
+        }
+
+        impl $crate::config::Setting for $family {
+            fn from_value(value: &$crate::config::Value) -> $crate::Result<Self> {
+                $crate::config::by_name(value, [$(&$older[..],)? &[]][0])
+            }
+
+            fn to_value(&self) -> $crate::config::Value {
+                self.0.config()
+            }
+        }
+
+        impl core::fmt::Debug for $family {
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+                write!(f, "{}", self.0.config())
+            }
+        }
+    };
 }

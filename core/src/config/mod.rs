@@ -20,12 +20,13 @@ mod value;
 pub use args::{Args, choose, nearest, same_name};
 pub(crate) use class::{AT_LEAST_ZERO, BELOW_ONE, Described, Family, POSITIVE, UP_TO_ONE, by_name};
 pub use class::{Class, Given, Parameter};
-pub use value::{Setting, Value};
+pub use value::{OneOrMore, Setting, Value};
 
-/// Every class there is: layers, initializers, optimizers and losses, in that order.
+/// Every class there is, family by family.
 pub fn classes() -> impl Iterator<Item = &'static Class> {
-    use crate::{nn, train};
-    [nn::Layer::CLASSES, nn::Initializer::CLASSES, train::Optimizer::CLASSES, train::Loss::CLASSES]
-        .into_iter()
-        .flatten()
+    use crate::{nn::*, train::*};
+    let of_models = [Layer::CLASSES, Initializer::CLASSES, Regularizer::CLASSES];
+    let of_training =
+        [Optimizer::CLASSES, Schedule::CLASSES, Loss::CLASSES, Metric::CLASSES, Monitor::CLASSES];
+    of_models.into_iter().chain(of_training).flatten()
 }

@@ -22,6 +22,8 @@ pub enum Value {
     Text(String),
     /// An array.
     List(Vec<Value>),
+    /// Values by name.
+    Map(Vec<(String, Value)>),
     /// Anything else, such as a layer, with what error messages call it.
     Object(&'static str, Rc<dyn Any>),
 }
@@ -35,6 +37,27 @@ impl Value {
     /// The wrapped Rust value, if it is a `T`.
     pub fn downcast<T: Any>(&self) -> Option<&T> {
         if let Self::Object(_, object) = self { object.downcast_ref() } else { None }
+    }
+
+    /// A map with these entries.
+    pub(crate) fn map<'a>(entries: impl IntoIterator<Item = (&'a str, Self)>) -> Self {
+        Self::Map(entries.into_iter().map(|(name, value)| (name.into(), value)).collect())
+    }
+
+    /// An instance of a class as plain data, in Keras's layout.
+    pub(crate) fn instance<'a>(class: &str, options: impl IntoIterator<Item = (&'a str, Self)>) -> Self {
+        Self::map([("class_name", Self::Text(class.into())), ("config", Self::map(options))])
+    }
+
+    /// The entry `name`, if this is a map that has one.
+    pub fn get(&self, name: &str) -> Option<&Self> {
+        let Self::Map(entries) = self else { return None };
+        entries.iter().find(|(key, _)| key == name).map(|(_, value)| value)
+    }
+
+    /// The entry `name` as a `T`. A missing one reads as `None`.
+    pub(crate) fn field<T: Setting>(&self, name: &str) -> Result<T> {
+        T::from_value(self.get(name).unwrap_or(&Self::None)).map_err(|error| error.within(name))
     }
 
     /// The error for this value where something else was `expected`.
@@ -54,6 +77,27 @@ impl fmt::Display for Value {
             Self::Float(value) => write!(f, "{value:?}"),
             Self::Text(text) => write!(f, "{text:?}"),
             Self::Object(description, _) => f.write_str(description),
+            Self::Map(entries) => match (self.get("class_name"), self.get("config")) {
+                (Some(Self::Text(class)), Some(Self::Map(options)))
+                    if options.iter().all(|(_, value)| matches!(value, Self::None)) =>
+                {
+                    write!(f, "{}()", class.escape_debug())
+                }
+                (Some(Self::Text(class)), Some(options)) => write!(f, "{}({options})", class.escape_debug()),
+                _ => {
+                    let shown: Vec<_> = entries
+                        .iter()
+                        .take(SHOWN)
+                        .map(|(name, value)| alloc::format!("{}: {value}", name.escape_debug()))
+                        .collect();
+                    write!(
+                        f,
+                        "#{{ {}{} }}",
+                        shown.join(", "),
+                        if entries.len() > SHOWN { ", .." } else { "" }
+                    )
+                }
+            },
             Self::List(items) => {
                 f.write_str("[")?;
                 for (index, item) in items.iter().take(SHOWN).enumerate() {
@@ -101,10 +145,42 @@ setting!(usize, "a whole number of at least 0", &Value::Int(n) => n.try_into().o
 setting!(u64, "a whole number of at least 0", &Value::Int(n) => n.try_into().ok(); |it| Value::Int(*it as i64));
 setting!(f64, "a number", &Value::Float(x) => Some(x), &Value::Int(n) => Some(n as f64); |it| Value::Float(*it));
 setting!(String, "a string", Value::Text(text) => Some(text.clone()); |it| Value::Text(it.clone()));
-setting!([usize; 2], "a whole number or a pair of them",
-    one @ Value::Int(_) => usize::from_value(one).ok().map(|n| [n, n]),
-    pair @ Value::List(_) => Vec::from_value(pair).ok().and_then(|pair: Vec<usize>| pair.try_into().ok());
-    |it| it.to_vec().to_value());
+
+/// One item stands for as many of itself as are needed.
+impl<T: Setting + Copy, const N: usize> Setting for [T; N] {
+    fn from_value(value: &Value) -> Result<Self> {
+        let Value::List(items) = value else { return T::from_value(value).map(|item| [item; N]) };
+        let each = items.iter().map(T::from_value).collect::<Result<Vec<_>>>()?;
+        each.try_into().map_err(|_| value.unexpected(&alloc::format!("one value or an array of {N}")))
+    }
+
+    fn to_value(&self) -> Value {
+        self.to_vec().to_value()
+    }
+}
+
+/// An option that takes one item or an array of them. `()` is none.
+#[derive(Clone, Debug, PartialEq)]
+pub struct OneOrMore<T>(pub Vec<T>);
+
+impl<T: Setting> Setting for OneOrMore<T> {
+    fn from_value(value: &Value) -> Result<Self> {
+        match value {
+            Value::None => Ok(Vec::new()),
+            Value::List(_) => Vec::from_value(value),
+            _ => T::from_value(value).map(|item| alloc::vec![item]),
+        }
+        .map(Self)
+    }
+
+    fn to_value(&self) -> Value {
+        match &self.0[..] {
+            [] => Value::None,
+            [item] => item.to_value(),
+            _ => self.0.to_value(),
+        }
+    }
+}
 
 impl Setting for Value {
     fn from_value(value: &Value) -> Result<Self> {
@@ -160,12 +236,15 @@ impl Setting for DType {
     }
 }
 
+const PADDINGS: &[(&str, Padding)] =
+    &[("valid", Padding::Valid), ("same", Padding::Same), ("causal", Padding::Causal)];
+
 impl Setting for Padding {
     fn from_value(value: &Value) -> Result<Self> {
-        choose("padding", value, &[("valid", Self::Valid), ("same", Self::Same)])
+        choose("padding", value, PADDINGS)
     }
 
     fn to_value(&self) -> Value {
-        Value::Text(if *self == Self::Valid { "valid" } else { "same" }.into())
+        Value::Text(PADDINGS[*self as usize].0.into())
     }
 }

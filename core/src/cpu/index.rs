@@ -14,17 +14,24 @@ pub(super) struct Indices {
     dtype: DType,
     count: usize,
     len: usize,
-    /// Class ids, which unlike indices cannot count from the end.
-    are_labels: bool,
+    kind: Kind,
+}
+
+/// Only an index may count from the end.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Index,
+    Id,
+    Label,
 }
 
 impl Indices {
     fn new(spec: Spec, len: usize) -> Self {
-        Self { dtype: spec.dtype, count: spec.shape.size(), len, are_labels: false }
+        Self { dtype: spec.dtype, count: spec.shape.size(), len, kind: Kind::Index }
     }
 
     pub fn labels(spec: Spec, classes: usize) -> Self {
-        Self { are_labels: true, ..Self::new(spec, classes) }
+        Self { kind: Kind::Label, ..Self::new(spec, classes) }
     }
 
     #[inline(always)]
@@ -36,12 +43,16 @@ impl Indices {
     /// # Safety
     /// `base` holds the indices.
     pub unsafe fn check(&self, base: *const u8) -> Result<()> {
-        let (len, lowest) = (self.len, if self.are_labels { 0.0 } else { -(self.len as f64) });
+        let (len, lowest) = (self.len, if self.kind == Kind::Index { -(self.len as f64) } else { 0.0 });
         // SAFETY: the caller's promise.
         let mut values = (0..self.count).map(|position| unsafe { self.value(base, position) });
         match values.find(|&value| value != value as i64 as f64 || value < lowest || value >= len as f64) {
             None => Ok(()),
-            Some(value) if self.are_labels => {
+            Some(value) if self.kind == Kind::Id => {
+                bail!(Argument, "{} is not an id for a table of {len} rows", value as f32;
+                "ids are whole numbers from 0, and an Embedding's input_dim must be above the largest")
+            }
+            Some(value) if self.kind == Kind::Label => {
                 bail!(Argument, "{} is not a class id for {len} classes", value as f32;
                 "class ids are whole numbers from 0 to {}; check the labels and the number of outputs", len - 1)
             }
@@ -70,9 +81,12 @@ pub(super) struct Take {
 
 impl Take {
     pub fn new(op: &op::Take, call: &Call) -> Self {
-        let [outer, len, inner] = call.inputs[0].shape.around(op.0..op.0 + 1);
+        let [outer, len, inner] = call.inputs[0].shape.around(op.axis..op.axis + 1);
         Self {
-            indices: Indices::new(call.inputs[1], len),
+            indices: Indices {
+                kind: if op.from_end { Kind::Index } else { Kind::Id },
+                ..Indices::new(call.inputs[1], len)
+            },
             outer,
             row_bytes: inner * call.inputs[0].dtype.size(),
         }

@@ -8,9 +8,10 @@ mod simd;
 
 mod conv;
 mod conv_kernel_gradient;
+mod depthwise;
 mod formula;
 mod index;
-mod lstm;
+
 mod machine;
 mod matmul;
 mod movement;
@@ -18,6 +19,7 @@ mod odometer;
 mod panel;
 mod pool;
 mod random;
+mod recurrent;
 mod reduce;
 mod scan;
 mod softmax;
@@ -62,8 +64,9 @@ impl Cpu {
             }
             Op::MaxPool(op) => self.bind(pool::MaxPool::new(op.0, call, false)),
             Op::MaxPoolGradient(op) => self.bind(pool::MaxPool::new(op.0, call, true)),
-            Op::Lstm(_) => self.bind(lstm::Lstm::new(machine, call, false)),
-            Op::LstmGradient(_) => self.bind(lstm::Lstm::new(machine, call, true)),
+            Op::Depthwise(op) => self.bind(depthwise::Depthwise::new(op)),
+            Op::Recurrent(op) => self.bind(recurrent::Recurrent::new(machine, op.0, call, false)),
+            Op::RecurrentGradient(op) => self.bind(recurrent::Recurrent::new(machine, op.0, call, true)),
             Op::Softmax(op) => self.bind(softmax::Softmax::new(op, call)),
             Op::CrossEntropy(op) => self.bind(softmax::Softmax::cross_entropy(op, call)),
             Op::Reduce(op) => self.bind(reduce::Reduce::new(op, call)),

@@ -71,9 +71,9 @@ impl Random {
 
 impl Routine for Random {
     unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
-        // SAFETY: the input, if there is one, is a single `int32`.
-        let draws = if self.has_draws { unsafe { *at.input::<u32>(0) } } else { 0 };
-        let (seed, len) = (mix(self.op.seed, draws.into()), self.op.shape.size());
+        // SAFETY: the input, if there is one, is two `int32`.
+        let draws = if self.has_draws { unsafe { *at.input::<u64>(0) } } else { 0 };
+        let (seed, len) = (mix(self.op.seed, draws), self.op.shape.size());
         let task = |range: Range<usize>| {
             if let Distribution::Integers { low, high } = self.op.distribution {
                 // SAFETY: the range is this task's own.

@@ -70,6 +70,16 @@ activations! { |x|
     LogSoftmax "log_softmax" => x.log_softmax(-1),
 }
 
+impl Activation {
+    /// Refuses a softmax whose every value would be one.
+    pub(super) fn over(self, width: usize) -> Result<Self> {
+        ensure!(width != 1 || !matches!(self, Self::Softmax | Self::LogSoftmax), Argument,
+            "{} over a single unit gives the same output for every input", self.name();
+            "use \"sigmoid\" for one yes-or-no output, or a unit for each class");
+        Ok(self)
+    }
+}
+
 impl Setting for Activation {
     fn from_value(value: &Value) -> Result<Self> {
         match value {

@@ -1,19 +1,27 @@
-//! The steps between a model's input and its output, in an order that they can run in.
+//! The steps between a model's inputs and its outputs, in an order that they can run in.
 
 use alloc::{collections::BTreeMap, rc::Rc, vec, vec::Vec};
 
 use super::{
-    Layer,
-    symbol::{Node, Source, Step, Symbol},
+    Context, Layer,
+    symbol::{Node, Source, Step, Symbol, close},
 };
 use crate::{OPEN, Result, Spec, Tensor, Variable, order::sorted_by};
 
 type Key = (usize, usize);
 
+/// Where a graph starts and stops.
+#[derive(Clone)]
+pub(super) struct Ends {
+    pub inputs: Vec<Symbol>,
+    pub outputs: Vec<Symbol>,
+    /// The terms of `add_loss`.
+    pub losses: Vec<Symbol>,
+}
+
 pub(super) struct Graph {
-    input: Symbol,
-    output: Symbol,
-    /// Each with the moment that the walk from the output first met it.
+    pub ends: Ends,
+    /// Each with the moment that the walk from the outputs first met it.
     nodes: Vec<(Rc<Node>, usize)>,
     /// The last node that reads each value, after which it is let go.
     last_use: BTreeMap<Key, usize>,
@@ -25,45 +33,51 @@ fn symbols(node: &Node) -> impl DoubleEndedIterator<Item = &Symbol> {
         .filter_map(|source| if let Source::Symbol(symbol) = source { Some(symbol) } else { None })
 }
 
-fn address(node: &Rc<Node>) -> usize {
+pub(super) fn address(node: &Rc<Node>) -> usize {
     Rc::as_ptr(node).addr()
 }
 
 impl Graph {
-    pub fn new(input: &Tensor, output: &Tensor) -> Result<Self> {
-        let (Some(input), Some(output)) = (Symbol::of(input), Symbol::of(output)) else {
-            bail!(Argument, "a model goes from an Input to a tensor computed from it, not between tensors with values";
-                "start from Input(shape), and apply layers to that");
-        };
-        let (mut nodes, mut met) = (Vec::new(), BTreeMap::new());
-        let mut pending = vec![(output, false)];
+    pub fn new(ends: &Ends) -> Result<Self> {
+        let (mut nodes, mut met, results) =
+            (Vec::new(), BTreeMap::new(), || ends.outputs.iter().chain(&ends.losses));
+        let mut pending: Vec<_> = results().rev().map(|symbol| (symbol, false)).collect();
         while let Some((symbol, sources_done)) = pending.pop() {
             let node = &symbol.node;
             if sources_done {
                 nodes.push((node.clone(), met[&address(node)]));
-            } else if symbol.key() != input.key() && !met.contains_key(&address(node)) {
-                ensure!(!matches!(node.step, Step::Input), Argument,
-                    "the model's output depends on an Input of shape {} that is not the model's input", symbol.spec().shape;
-                    "pass the Input that the output was computed from; several inputs are not implemented");
+            } else if ends.inputs.iter().all(|input| input.key() != symbol.key())
+                && !met.contains_key(&address(node))
+            {
+                ensure!(!matches!(node.step, Step::Input(_)), Argument,
+                    "the model depends on an Input of shape {} that is not among its inputs", symbol.spec().shape;
+                    "list every Input that the outputs were computed from");
                 met.insert(address(node), met.len());
                 pending.push((symbol, true));
                 pending.extend(symbols(node).rev().map(|source| (source, false)));
             }
         }
-        let uses = nodes
-            .iter()
-            .enumerate()
-            .flat_map(|(index, (node, _))| symbols(node).map(move |s| (s.key(), index)));
         let mut last_use = BTreeMap::new();
-        last_use.extend(uses);
-        Ok(Self { input: input.clone(), output: output.clone(), last_use, nodes })
+        last_use.extend(
+            nodes
+                .iter()
+                .enumerate()
+                .flat_map(|(index, (node, _))| symbols(node).map(move |s| (s.key(), index))),
+        );
+        last_use.extend(results().map(|symbol| (symbol.key(), nodes.len())));
+        Ok(Self { ends: ends.clone(), last_use, nodes })
     }
 
-    pub fn input(&self) -> Spec {
-        self.input.spec()
+    pub fn nodes(&self) -> impl Iterator<Item = &Rc<Node>> {
+        self.nodes.iter().map(|(node, _)| node)
     }
 
-    /// Each use of a layer with its output, in Keras's order: furthest from the model's output first.
+    /// Whether anything reads `input`.
+    pub fn uses(&self, input: &Symbol) -> bool {
+        self.last_use.contains_key(&input.key())
+    }
+
+    /// Each use of a layer with its first output, in Keras's order: furthest from the outputs first.
     pub fn layers(&self) -> Vec<(Layer, Spec)> {
         let mut depths = BTreeMap::<usize, usize>::new();
         let mut layers = Vec::new();
@@ -73,7 +87,7 @@ impl Graph {
                 let known = depths.entry(address(&source.node)).or_default();
                 *known = (depth + 1).max(*known);
             }
-            if let Step::Layer { layer, .. } = &node.step {
+            if let Step::Layer(layer, _) = &node.step {
                 layers.push((depth, *met, (layer.clone(), Symbol { node: node.clone(), output: 0 }.spec())));
             }
         }
@@ -83,49 +97,66 @@ impl Graph {
 
     /// The variables that plain tensor operations use.
     pub fn variables(&self) -> impl Iterator<Item = &Variable> {
-        let sources = self.nodes.iter().flat_map(|(node, _)| &node.sources);
+        let sources = self.nodes().flat_map(|node| &node.sources);
         sources.filter_map(|source| if let Source::Weight(variable) = source { Some(variable) } else { None })
     }
 
-    pub fn run(&self, x: &Tensor, training: bool) -> Result<Tensor> {
-        let mut values = BTreeMap::new();
-        values.insert(self.input.key(), self.accept(x)?);
+    /// The outputs for `inputs`, which have been made to fit.
+    pub fn run(&self, inputs: &[Tensor], context: Context) -> Result<Vec<Tensor>> {
+        let (engine, mut values) = (inputs[0].engine(), BTreeMap::new());
+        values.extend(self.ends.inputs.iter().map(Symbol::key).zip(inputs.iter().cloned()));
         for (index, (node, _)) in self.nodes.iter().enumerate() {
             let value = |source: &Source| match source {
                 Source::Symbol(symbol) => Ok(values[&symbol.key()].clone()),
                 Source::Constant(tensor) => Ok(tensor.clone()),
                 Source::Weight(variable) => variable.value(),
             };
-            let inputs = node.sources.iter().map(value).collect::<Result<Vec<_>>>()?;
+            let operands = node.sources.iter().map(value).collect::<Result<Vec<_>>>()?;
             for key in symbols(node).map(Symbol::key).filter(|key| self.last_use[key] == index) {
                 values.remove(&key);
             }
             let outputs = match &node.step {
-                Step::Op(op) => x.engine().apply_all(op.clone(), &inputs.iter().collect::<Vec<_>>())?,
-                Step::Layer { layer, training: fixed } => {
-                    vec![layer.forward(&inputs[0], fixed.unwrap_or(training))?]
+                Step::Op(op) => engine.apply_all(op.clone(), &operands.iter().collect::<Vec<_>>())?,
+                Step::Layer(layer, switches) => layer.forward(&operands, *switches, context)?,
+                Step::Fill(spec, value) => {
+                    vec![engine.full(self.close(spec.shape, inputs)?, *value, spec.dtype)?]
                 }
-                Step::Input => inputs,
+                Step::Random(shape, distribution, stream) => {
+                    vec![stream.draw(self.close(*shape, inputs)?, *distribution)?]
+                }
+                Step::Input(_) => operands,
             };
             values.extend(
                 outputs.into_iter().enumerate().map(|(output, tensor)| ((address(node), output), tensor)),
             );
         }
-        Ok(values[&self.output.key()].clone())
+        let value = |symbol: &Symbol| values[&symbol.key()].clone();
+        if let Some(losses) = context.losses {
+            losses.borrow_mut().extend(self.ends.losses.iter().map(value));
+        }
+        Ok(self.ends.outputs.iter().map(value).collect())
     }
 
-    /// `x` as the input was declared. Like Keras, this adds or drops a last axis of size one.
-    fn accept(&self, x: &Tensor) -> Result<Tensor> {
-        let (Spec { shape: declared, dtype }, given) = (self.input(), x.shape());
-        let x = match (declared.last(), given.last()) {
-            (Some(1), _) if declared.rank() == given.rank() + 1 => x.expand_dims(-1)?,
-            (_, Some(1)) if given.rank() == declared.rank() + 1 => x.squeeze_axis(-1)?,
-            _ => x.clone(),
+    /// `shape` with the batch size of `inputs`, and their first open length.
+    fn close(&self, shape: crate::Shape, inputs: &[Tensor]) -> Result<crate::Shape> {
+        let open_length = |(declared, given): (&Symbol, &Tensor)| {
+            declared
+                .spec()
+                .shape
+                .iter()
+                .zip(&*given.shape())
+                .skip(1)
+                .find(|(size, _)| **size == OPEN)
+                .map(|(_, &size)| size)
         };
-        let fits = |(&size, &other): (&usize, &usize)| size == OPEN || size == other;
-        ensure!(x.rank() == declared.rank() && declared.iter().zip(&*x.shape()).all(fits), Shape,
-            "the model takes batches of shape {declared}, but got {given}";
-            "the first axis counts the samples; reshape the data or change the Input");
-        x.astype(dtype)
+        let length = self.ends.inputs.iter().zip(inputs).find_map(open_length);
+        let closed =
+            close(shape, [inputs[0].shape().first().copied().unwrap_or(OPEN), length.unwrap_or(OPEN)])?;
+        ensure!(
+            !closed.is_open(),
+            Shape,
+            "the shape {shape} has an open size that the model's inputs do not"
+        );
+        Ok(closed)
     }
 }

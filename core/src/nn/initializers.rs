@@ -1,19 +1,16 @@
 //! Where a weight's first values come from.
 
-use alloc::rc::Rc;
-use core::fmt;
+use crate::{DType, Distribution, Engine, Result, Shape, Spec, Tensor, Variable, config::Described};
 
-use super::layer::snake_case;
-use crate::{
-    DType, Distribution, Engine, Result, Shape, Spec, Tensor, Variable,
-    config::{Class, Described, Family, Setting, Value, by_name},
-};
+family! {
+    /// Any of the classes in this module.
+    Initializer "initializer": Scheme = [
+        Zeros, Ones, Constant, Identity, RandomUniform, RandomNormal, TruncatedNormal, VarianceScaling,
+        GlorotUniform, GlorotNormal, HeUniform, HeNormal, LecunUniform, LecunNormal, Orthogonal,
+    ], also [("uniform", &RandomUniform::CLASS), ("normal", &RandomNormal::CLASS)]
+}
 
-/// Any of the classes in this module.
-#[derive(Clone)]
-pub struct Initializer(Rc<dyn Scheme>);
-
-trait Scheme: Described {
+pub(super) trait Scheme: Described {
     fn own_seed(&self) -> Option<u64> {
         None
     }
@@ -22,10 +19,6 @@ trait Scheme: Described {
 }
 
 impl Initializer {
-    fn of(scheme: impl Scheme + 'static) -> Self {
-        Self(Rc::new(scheme))
-    }
-
     /// A `float32` tensor of first values.
     pub fn sample(&self, engine: &Engine, shape: impl AsRef<[usize]>) -> Result<Tensor> {
         self.seeded(engine)?(engine, Spec::new(shape, DType::F32)?.shape)
@@ -44,41 +37,6 @@ impl Initializer {
     pub(super) fn variable(&self, engine: &Engine, spec: Spec) -> Result<Variable> {
         let values = self.seeded(engine)?;
         Ok(Variable::deferred(engine, spec, move |engine| values(engine, spec.shape)))
-    }
-}
-
-impl Family for Initializer {
-    const NAME: &'static str = "initializer";
-    const CLASSES: &'static [Class] = &[
-        Zeros::CLASS,
-        Ones::CLASS,
-        Constant::CLASS,
-        RandomUniform::CLASS,
-        RandomNormal::CLASS,
-        TruncatedNormal::CLASS,
-        GlorotUniform::CLASS,
-        GlorotNormal::CLASS,
-        HeUniform::CLASS,
-        HeNormal::CLASS,
-        LecunUniform::CLASS,
-        LecunNormal::CLASS,
-        Orthogonal::CLASS,
-    ];
-}
-
-impl Setting for Initializer {
-    fn from_value(value: &Value) -> Result<Self> {
-        by_name(value, &[("uniform", &RandomUniform::CLASS), ("normal", &RandomNormal::CLASS)])
-    }
-
-    fn to_value(&self) -> Value {
-        Value::Text(snake_case(self.0.class().name))
-    }
-}
-
-impl fmt::Debug for Initializer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.0.class().name)
     }
 }
 
@@ -165,6 +123,65 @@ random!(" A random matrix with orthonormal rows or columns, whichever are fewer.
     /// What the matrix is multiplied by.
     gain: f64 = 1.0,
 } 2, |it, draw| draw.orthogonal(it.gain));
+
+choices! {
+    /// What [`VarianceScaling`] divides by.
+    Fan "mode" {
+        /// The inputs to each unit.
+        In "fan_in",
+        /// The outputs from each input.
+        Out "fan_out",
+        /// The average of the two.
+        Average "fan_avg",
+    }
+}
+
+choices! {
+    /// What [`VarianceScaling`] draws from.
+    Spread "distribution" {
+        /// The bell curve, cut off at two standard deviations.
+        TruncatedNormal "truncated_normal",
+        /// The whole bell curve.
+        Normal "untruncated_normal",
+        /// An even spread.
+        Uniform "uniform",
+    }
+}
+
+random!(" Random with variance `scale / fan`." VarianceScaling {
+    /// The variance times the fan.
+    scale: f64 = 1.0 => POSITIVE,
+    /// `"fan_in"`, `"fan_out"` or `"fan_avg"`.
+    mode: Fan = Fan::In,
+    /// `"truncated_normal"`, `"untruncated_normal"` or `"uniform"`.
+    distribution: Spread = Spread::TruncatedNormal,
+} 4, |it, draw| {
+    let (fan_in, fan_out) = draw.fans();
+    let variance = it.scale / [fan_in, fan_out, (fan_in + fan_out) / 2.0][it.mode as usize];
+    match it.distribution {
+        Spread::TruncatedNormal => draw.normal(variance),
+        Spread::Normal => draw.from(Distribution::Normal { mean: 0.0, stddev: libm::sqrt(variance) }),
+        Spread::Uniform => draw.uniform(variance),
+    }
+});
+
+class! {
+    /// Ones on the diagonal of a matrix.
+    pub Identity: Initializer () {
+        /// What the matrix is multiplied by.
+        gain: f64 = 1.0,
+    }
+    positional: 1, unimplemented: []
+}
+
+impl Scheme for Identity {
+    fn values(&self, engine: &Engine, shape: Shape, _: u64) -> Result<Tensor> {
+        let [_, columns] = *shape else {
+            bail!(Shape, "an identity initializer needs a matrix, not the shape {shape}")
+        };
+        engine.tensor_from_fn(shape, DType::F32, |i| if i / columns == i % columns { self.gain } else { 0.0 })
+    }
+}
 
 /// One request for random values.
 struct Draw<'a> {

@@ -1,130 +1,23 @@
-//! The layer handle, and what a kind of layer has to provide.
+//! The layer handle: naming, building and applying.
 
-use alloc::{
-    boxed::Box,
-    collections::BTreeSet,
-    format,
-    rc::Rc,
-    string::{String, ToString},
-    vec,
-    vec::Vec,
-};
+use alloc::{boxed::Box, collections::BTreeSet, format, rc::Rc, string::String, vec, vec::Vec};
 use core::{
     cell::{Cell, RefCell},
     fmt,
 };
 
-use super::{Initializer, Model, layers, model::Network, symbol};
+use super::{
+    Context, Model,
+    definition::{Builder, Call, Definition, Forward, Switches, Takes},
+    layers, lineage,
+    network::Network,
+    symbol,
+};
 use crate::{
-    DType, Engine, OPEN, Result, Shape, Spec, Tensor, Variable,
-    config::{Args, Class, Described, Family, Parameter, Setting, Value},
+    DType, Engine, OPEN, Result, Shape, Tensor, Variable,
+    config::{Args, Class, Family, Parameter, Setting, Value},
     order::sorted_by,
 };
-
-/// A kind of layer: its options, and how to build it for an input.
-pub(super) trait Definition: Described {
-    /// Declares the weights, and returns the forward pass that uses them.
-    fn build(&self, layer: &mut Builder) -> Result<Forward>;
-
-    /// The layer that this one wraps.
-    fn inner(&self) -> Option<&Layer> {
-        None
-    }
-}
-
-pub(super) type Forward = Box<dyn Fn(&Tensor, Mode) -> Result<Tensor>>;
-
-#[derive(Clone, Copy)]
-pub(super) struct Mode {
-    pub training: bool,
-    pub frozen: bool,
-}
-
-/// What a layer sees while it is built. What it asks of the input is checked on every later call.
-pub(super) struct Builder {
-    pub engine: Engine,
-    /// May have open sizes.
-    pub input: Shape,
-    fixed_rank: bool,
-    /// Counted from the end.
-    fixed_axes: Vec<usize>,
-    weights: Vec<Weight>,
-}
-
-pub(super) struct Weight {
-    name: &'static str,
-    variable: Variable,
-    trainable: bool,
-}
-
-impl Builder {
-    /// Requires the input to have exactly these axes.
-    pub fn expect_axes(&mut self, axes: &[&str]) -> Result<()> {
-        ensure!(
-            self.input.rank() == axes.len(),
-            Shape,
-            "the input must have shape [{}], not {}",
-            axes.join(", "),
-            self.input
-        );
-        self.fix_rank();
-        Ok(())
-    }
-
-    /// Requires later inputs to have as many axes as this one.
-    pub fn fix_rank(&mut self) {
-        self.fixed_rank = true;
-    }
-
-    /// The size of an axis that the weights depend on.
-    pub fn size_of(&mut self, axis: isize) -> Result<usize> {
-        let (input, at) = (self.input, self.input.axis(axis)?);
-        ensure!(at > 0, Shape, "the input must be a batch of samples, but it has shape {input}";
-            "the first axis counts the samples; expand_dims adds an axis");
-        ensure!(input[at] != OPEN && input[at] > 0, Shape, "axis {axis} of the input {input} must have a known size";
-            "give that size in the Input");
-        self.fixed_axes.push(input.rank() - at);
-        Ok(input[at])
-    }
-
-    /// A weight that training changes. It takes no memory until it is first used.
-    pub fn weight(
-        &mut self,
-        name: &'static str,
-        shape: &[usize],
-        initializer: &Initializer,
-    ) -> Result<Variable> {
-        let variable = initializer.variable(&self.engine, Spec::new(shape, DType::F32)?)?;
-        Ok(self.add(name, variable, true))
-    }
-
-    /// A weight that the layer changes itself, such as a moving average.
-    pub fn statistic(
-        &mut self,
-        name: &'static str,
-        shape: &[usize],
-        initializer: &Initializer,
-    ) -> Result<Variable> {
-        let variable = initializer.variable(&self.engine, Spec::new(shape, DType::F32)?)?;
-        Ok(self.add(name, variable, false))
-    }
-
-    pub fn add(&mut self, name: &'static str, variable: Variable, trainable: bool) -> Variable {
-        self.weights.push(Weight { name, variable: variable.clone(), trainable });
-        variable
-    }
-
-    fn check(&self, x: &Tensor) -> Result<()> {
-        self.engine.check_owns(x.engine())?;
-        let (built, given) = (self.input, x.shape());
-        let from_end = |shape: &Shape, back: usize| shape.rank().checked_sub(back).map(|axis| shape[axis]);
-        let same_sizes = self.fixed_axes.iter().all(|&back| from_end(&built, back) == from_end(&given, back));
-        ensure!(same_sizes && (!self.fixed_rank || built.rank() == given.rank()), Shape,
-            "it was built for inputs like {built}, but got {given}";
-            "a layer keeps the weights of its first use; make a new layer for other sizes");
-        Ok(())
-    }
-}
 
 /// A layer, with its weights once it has seen an input. Clones are handles to the same layer, so
 /// one that is applied twice shares its weights.
@@ -135,8 +28,8 @@ pub struct Layer(pub(super) Rc<State>);
 
 pub(super) struct State {
     /// With whether the user chose it.
-    name: RefCell<Option<(String, bool)>>,
-    trainable: Cell<bool>,
+    pub name: RefCell<Option<(String, bool)>>,
+    pub trainable: Cell<bool>,
     /// The samples that it expects as the first layer of a sequential model.
     pub input_shape: Cell<Option<Shape>>,
     pub body: Body,
@@ -145,6 +38,22 @@ pub(super) struct State {
 pub(super) enum Body {
     Single { definition: Box<dyn Definition>, built: RefCell<Option<Rc<(Builder, Forward)>>> },
     Network(Network),
+}
+
+/// The options of [`Layer::apply_all`].
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Apply {
+    /// Switches dropout and batch statistics on or off. By default they follow the model, and are off outside one.
+    pub training: Option<bool>,
+    /// For a recurrent layer: the states to start from.
+    pub initial_state: Vec<Tensor>,
+    /// For a recurrent layer, which steps count; for attention, which keys each query may see.
+    pub mask: Option<Tensor>,
+    /// For attention: no query sees a later key.
+    pub use_causal_mask: bool,
+    /// For attention: the scores are a second output.
+    pub return_attention_scores: bool,
 }
 
 /// Layers may wrap or contain each other this deep, which bounds the recursion of a forward pass.
@@ -168,7 +77,7 @@ impl Layer {
     pub fn class_name(&self) -> &'static str {
         match &self.0.body {
             Body::Single { definition, .. } => definition.class().name,
-            Body::Network(network) => network.class_name(),
+            Body::Network(network) => network.kind.name(),
         }
     }
 
@@ -190,7 +99,7 @@ impl Layer {
     fn name_weights(&self) {
         let name = self.name();
         for layer in core::iter::successors(Some(self.clone()), Self::inner) {
-            for weight in layer.built().iter().flat_map(|built| &built.0.weights) {
+            for weight in layer.own_weights() {
                 weight.variable.set_name(&format!("{name}/{}", weight.name));
             }
         }
@@ -203,33 +112,114 @@ impl Layer {
 
     /// Its output for `x`, in inference mode. Applied to a model's input, it adds itself to that model.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        self.call(x, None)
+        self.only(self.apply_all(core::slice::from_ref(x), Apply::default())?)
     }
 
     /// [`apply`](Self::apply) with dropout and batch statistics switched on or off.
     pub fn apply_in_mode(&self, x: &Tensor, training: bool) -> Result<Tensor> {
-        self.call(x, Some(training))
+        self.only(
+            self.apply_all(core::slice::from_ref(x), Apply { training: Some(training), ..Apply::default() })?,
+        )
     }
 
-    fn call(&self, x: &Tensor, training: Option<bool>) -> Result<Tensor> {
+    pub(crate) fn only(&self, mut outputs: Vec<Tensor>) -> Result<Tensor> {
+        ensure!(outputs.len() == 1, Argument, "{self:?} has {} outputs, where one is needed", outputs.len();
+            "apply it on its own, and build a Model from the outputs that you want");
+        Ok(outputs.swap_remove(0))
+    }
+
+    /// Its outputs for any number of inputs.
+    pub fn apply_all(&self, inputs: &[Tensor], options: Apply) -> Result<Vec<Tensor>> {
         self.check_nesting()?;
-        if !x.is_symbolic() {
-            return self.forward(x, training.unwrap_or(false));
-        }
-        self.build(x.engine(), x.shape()).map_err(|error| self.blame(error))?;
-        symbol::apply_layer(self, x, training)
+        let Apply { training, initial_state, mask, use_causal_mask: causal, return_attention_scores: scores } =
+            options;
+        ensure!(initial_state.is_empty() || matches!(self.takes(), Takes::Sequence { .. }), Argument,
+            "{self:?} takes no initial_state"; "only recurrent layers do");
+        let switches = Switches { training, has_mask: mask.is_some(), causal, scores };
+        self.call(&[inputs, &initial_state, mask.as_slice()].concat(), switches)
     }
 
-    pub(crate) fn forward(&self, x: &Tensor, training: bool) -> Result<Tensor> {
-        let output = self.build(x.engine(), x.shape()).and_then(|()| match (&self.0.body, self.built()) {
-            (Body::Network(network), _) => network.run(x, training),
+    pub(super) fn call(&self, inputs: &[Tensor], switches: Switches) -> Result<Vec<Tensor>> {
+        if !inputs.iter().any(Tensor::is_symbolic) {
+            let outputs = self.forward(inputs, switches, Context::default())?;
+            return Ok(lineage::of_layer(self, switches, inputs, outputs));
+        }
+        self.prepare(inputs, switches).map_err(|error| self.blame(error))?;
+        symbol::apply_layer(self, inputs, switches)
+    }
+
+    fn takes(&self) -> Takes {
+        self.definition().map_or(Takes::Inputs(1..=usize::MAX), Definition::takes)
+    }
+
+    pub(super) fn check_count(&self, count: usize) -> Result<()> {
+        match self.takes() {
+            Takes::Inputs(counts) => {
+                let more = if counts.end() > counts.start() { " or more" } else { "" };
+                ensure!(
+                    counts.contains(&count),
+                    Argument,
+                    "it takes {}{more} input(s), but got {count}",
+                    counts.start()
+                );
+            }
+            Takes::Sequence { states } => ensure!(
+                count == 1 || count == 1 + states,
+                Argument,
+                "it takes a sequence and perhaps {states} initial state(s), but got {count} tensors"
+            ),
+            Takes::Attention => ensure!(count == 2 || count == 3, Argument,
+                "it takes a query, a value and perhaps a key, but got {count} input(s)"; "for self-attention, pass the same tensor twice"),
+        }
+        Ok(())
+    }
+
+    /// Checks that it takes such arguments, and builds it for them.
+    fn prepare(&self, inputs: &[Tensor], switches: Switches) -> Result<()> {
+        let (takes, count) = (self.takes(), inputs.len().saturating_sub(usize::from(switches.has_mask)));
+        self.check_count(count)?;
+        ensure!(!switches.has_mask || !matches!(takes, Takes::Inputs(_)), Argument, "it takes no mask"; "only recurrent layers and attention do");
+        ensure!(
+            takes == Takes::Attention || !(switches.causal || switches.scores),
+            Argument,
+            "only attention takes use_causal_mask and return_attention_scores"
+        );
+        if self.built().is_some() {
+            return Ok(());
+        }
+        let inputs = &inputs[..count];
+        match &self.0.body {
+            Body::Network(network) => {
+                network.build(inputs[0].engine(), &inputs.iter().map(Tensor::spec).collect::<Vec<_>>())
+            }
+            Body::Single { .. } => {
+                self.build(inputs[0].engine(), &inputs.iter().map(Tensor::shape).collect::<Vec<_>>(), vec![])
+            }
+        }
+    }
+
+    pub(super) fn forward(
+        &self,
+        inputs: &[Tensor],
+        switches: Switches,
+        context: Context,
+    ) -> Result<Vec<Tensor>> {
+        let context = Context { training: switches.training.unwrap_or(context.training), ..context };
+        let outputs = self.prepare(inputs, switches).and_then(|()| match (&self.0.body, self.built()) {
+            (Body::Network(network), _) => network.run(inputs, context),
             (_, built) => {
                 let (builder, forward) = &*built.expect("the layer was just built");
-                builder.check(x)?;
-                forward(x, Mode { training, frozen: !self.trainable() })
+                let (inputs, mask) = inputs.split_at(inputs.len() - usize::from(switches.has_mask));
+                builder.check(inputs)?;
+                forward(&Call { inputs, mask: mask.first(), switches, frozen: !self.trainable(), context })
             }
         });
-        output.map_err(|error| self.blame(error))
+        outputs.map_err(|error| self.blame(error))
+    }
+
+    /// [`forward`](Self::forward) with no options.
+    pub(crate) fn run(&self, inputs: &[Tensor], context: Context) -> Result<Vec<Tensor>> {
+        self.forward(inputs, Switches::default(), context)
     }
 
     fn blame(&self, error: crate::Error) -> crate::Error {
@@ -239,20 +229,18 @@ impl Layer {
         }
     }
 
-    /// Declares the weights for batches of shape `input`, unless that has been done.
-    pub(super) fn build(&self, engine: &Engine, input: Shape) -> Result<()> {
+    /// Declares the weights for batches of the given shapes, unless that has been done.
+    /// They are the `stored` ones if there are any.
+    pub(super) fn build(&self, engine: &Engine, inputs: &[Shape], mut stored: Vec<Variable>) -> Result<()> {
         match &self.0.body {
-            Body::Network(network) => network.build(engine, input),
+            Body::Network(network) => {
+                network.build(engine, &[crate::Spec { shape: inputs[0], dtype: DType::F32 }])
+            }
             Body::Single { built, .. } if built.borrow().is_some() => Ok(()),
             Body::Single { definition, built } => {
                 definition.check()?;
-                let mut builder = Builder {
-                    engine: engine.clone(),
-                    input,
-                    fixed_rank: false,
-                    fixed_axes: Vec::new(),
-                    weights: Vec::new(),
-                };
+                stored.reverse();
+                let mut builder = Builder::new(engine, inputs, stored);
                 let forward = definition.build(&mut builder)?;
                 built.replace(Some(Rc::new((builder, forward))));
                 self.name_weights();
@@ -261,12 +249,30 @@ impl Layer {
         }
     }
 
-    fn built(&self) -> Option<Rc<(Builder, Forward)>> {
+    /// For [`Normalization`](super::Normalization): learns the mean and the variance of `data`.
+    pub fn adapt(&self, data: &Tensor) -> Result<()> {
+        let Some(definition) = self.definition() else {
+            bail!(Argument, "a model has nothing to adapt"; "adapt its Normalization layer")
+        };
+        let adapt = || {
+            data.check_finite("the data")?;
+            let (values, shape) = (definition.adapted(data)?, data.shape());
+            self.build(data.engine(), &[shape.with(shape.axis(0)?, OPEN)?], vec![])?;
+            self.set_weights(&values)
+        };
+        adapt().map_err(|error| self.blame(error))
+    }
+
+    pub(super) fn definition(&self) -> Option<&dyn Definition> {
+        if let Body::Single { definition, .. } = &self.0.body { Some(&**definition) } else { None }
+    }
+
+    pub(super) fn built(&self) -> Option<Rc<(Builder, Forward)>> {
         if let Body::Single { built, .. } = &self.0.body { built.borrow().clone() } else { None }
     }
 
     fn inner(&self) -> Option<Self> {
-        if let Body::Single { definition, .. } = &self.0.body { definition.inner().cloned() } else { None }
+        self.definition()?.inner().cloned()
     }
 
     fn children(&self) -> Vec<Self> {
@@ -277,12 +283,12 @@ impl Layer {
         }
     }
 
-    fn identity(&self) -> usize {
+    pub(super) fn identity(&self) -> usize {
         Rc::as_ptr(&self.0).addr()
     }
 
     /// This layer and those inside it, each once, parents first.
-    pub(super) fn flatten(&self) -> Vec<Self> {
+    pub(crate) fn flatten(&self) -> Vec<Self> {
         let (mut all, mut seen, mut pending) = (Vec::new(), BTreeSet::new(), vec![self.clone()]);
         while let Some(layer) = pending.pop() {
             if seen.insert(layer.identity()) {
@@ -296,94 +302,14 @@ impl Layer {
     pub(super) fn check_nesting(&self) -> Result<()> {
         let mut level = self.children();
         for _ in 0..MAX_NESTING {
-            level = sorted_by(level.iter().flat_map(Self::children), Self::identity);
-            level.dedup();
             if level.is_empty() {
                 return Ok(());
             }
+            level = sorted_by(level.iter().flat_map(Self::children), Self::identity);
+            level.dedup();
         }
         bail!(Argument, "models and wrappers may be nested at most {MAX_NESTING} deep")
     }
-
-    /// Every weight in Keras's order, with whether training changes it.
-    fn all_weights(&self) -> Vec<(Variable, bool)> {
-        let (mut all, mut seen) = (Vec::new(), BTreeSet::new());
-        for layer in self.flatten() {
-            let own: Vec<_> = match &layer.0.body {
-                Body::Network(network) => {
-                    network.variables().into_iter().map(|variable| (variable, true)).collect()
-                }
-                _ => layer
-                    .built()
-                    .iter()
-                    .flat_map(|built| &built.0.weights)
-                    .map(|w| (w.variable.clone(), w.trainable))
-                    .collect(),
-            };
-            let mut own = sorted_by(own, |&(_, trainable)| usize::from(!trainable));
-            own.retain(|(variable, _)| seen.insert(variable.identity()));
-            all.extend(
-                own.into_iter().map(|(variable, trainable)| (variable, trainable && layer.trainable())),
-            );
-        }
-        all
-    }
-
-    /// Its weights and those of the layers inside it, in Keras's order. None until it has seen an input.
-    pub fn weights(&self) -> Vec<Variable> {
-        self.all_weights().into_iter().map(|(variable, _)| variable).collect()
-    }
-
-    /// The weights that training changes.
-    pub fn trainable_weights(&self) -> Vec<Variable> {
-        self.all_weights()
-            .into_iter()
-            .filter_map(|(variable, trainable)| trainable.then_some(variable))
-            .collect()
-    }
-
-    /// Copies of the weights.
-    pub fn get_weights(&self) -> Result<Vec<Tensor>> {
-        self.weights().iter().map(|weight| weight.value()?.stop_gradient()).collect()
-    }
-
-    /// Replaces the weights. If a shape is wrong, none is changed.
-    pub fn set_weights(&self, values: &[Tensor]) -> Result<()> {
-        let weights = self.weights();
-        let shapes =
-            || weights.iter().map(|weight| weight.shape().to_string()).collect::<Vec<_>>().join(", ");
-        ensure!(weights.len() == values.len(), Shape, "{self:?} has {} weights, but got {}", weights.len(), values.len();
-            "{}", if weights.is_empty() { "weights are made when a layer first sees an input".into() } else { format!("their shapes are {}", shapes()) });
-        for (index, (weight, value)) in weights.iter().zip(values).enumerate() {
-            ensure!(
-                weight.shape() == value.shape(),
-                Shape,
-                "weight {index} is {weight:?}, but got shape {}",
-                value.shape()
-            );
-            weight.engine().check_owns(value.engine())?;
-        }
-        weights.iter().zip(values).try_for_each(|(weight, value)| weight.assign(value))
-    }
-
-    /// The number of values in its weights.
-    pub fn count_params(&self) -> usize {
-        count(&self.weights())
-    }
-
-    /// Whether training may change its weights.
-    pub fn trainable(&self) -> bool {
-        self.0.trainable.get()
-    }
-
-    /// Freezes or thaws it and the layers inside it, from the next `fit` on.
-    pub fn set_trainable(&self, trainable: bool) {
-        self.flatten().iter().for_each(|layer| layer.0.trainable.set(trainable));
-    }
-}
-
-pub(super) fn count(weights: &[Variable]) -> usize {
-    weights.iter().fold(0, |total, weight| total.saturating_add(weight.shape().size()))
 }
 
 /// Keras's name for the first layer of a class: `MaxPooling2D` gives `max_pooling2d`.
@@ -461,17 +387,19 @@ impl Family for Layer {
         },
     ];
 
-    fn configure(&self, args: &Args) -> Result<()> {
+    fn configure(self, args: &Args) -> Result<Self> {
         let class = self.class_name();
         if let Some(name) = args.optional::<Option<String>>("name")?.flatten() {
-            self.named(&name);
+            (&self).named(&name);
         }
         if let Some(trainable) = args.optional("trainable")? {
             self.set_trainable(trainable);
         }
+        // An embedding's input_dim is its own option, and means something else.
         let width = args
             .optional::<Option<usize>>("input_dim")?
             .flatten()
+            .filter(|_| class != "Embedding")
             .map(|width| Shape::new([width]))
             .transpose()?;
         let shape = args.optional::<Option<Shape>>("input_shape")?.flatten();
@@ -483,7 +411,7 @@ impl Family for Layer {
         self.0.input_shape.set(shape.or(width));
         let dtype = args.optional::<Option<DType>>("dtype")?.flatten().unwrap_or(DType::F32);
         ensure!(dtype == DType::F32, Argument, "{class} with dtype {dtype} is not implemented"; "layers compute in float32");
-        self.check_nesting()
+        self.check_nesting().map(|()| self)
     }
 }
 

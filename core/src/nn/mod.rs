@@ -1,16 +1,26 @@
 //! Layers and models, written as tensor operations, with Keras's defaults, formulas and weight order.
 
 mod activation;
+mod definition;
 mod graph;
 pub mod initializers;
 mod layer;
 mod layers;
+pub(crate) mod lineage;
 mod model;
+mod network;
+pub mod regularizers;
+mod store;
 mod summary;
 pub(crate) mod symbol;
+mod weights;
 
 pub use activation::Activation;
+pub(crate) use definition::{Context, Notes};
 pub use initializers::Initializer;
-pub use layer::{Layer, Named};
+pub use layer::{Apply, Layer, Named};
 pub use layers::*;
 pub use model::{Model, Sequential};
+pub use regularizers::Regularizer;
+pub use store::Saved;
+pub(crate) use store::{Loader, Saver};

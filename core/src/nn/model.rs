@@ -1,17 +1,17 @@
 //! Models: layers joined between an input and an output.
 
-use alloc::{collections::BTreeMap, format, rc::Rc, string::String, vec::Vec};
+use alloc::{format, rc::Rc, string::String, vec, vec::Vec};
 use core::{cell::RefCell, ops::Deref};
 
 use super::{
     Layer,
-    graph::Graph,
-    layer::{Body, snake_case},
-    layers::InputLayer,
+    graph::Ends,
+    layer::Body,
+    network::{Function, Kind, Network},
     symbol::{Step, Symbol},
 };
 use crate::{
-    DType, Engine, OPEN, Result, Shape, Tensor, Variable,
+    DType, Engine, OPEN, Result, Shape, Spec, Tensor,
     config::{Given, nearest},
     train::Compiled,
 };
@@ -32,107 +32,25 @@ use crate::{
 #[derive(Clone, Debug, PartialEq)]
 pub struct Model(pub(super) Layer);
 
-pub(super) struct Network {
-    engine: Engine,
-    sequential: bool,
-    members: RefCell<Members>,
-    /// The input and the output. A sequential model lacks them until it learns its input's shape.
-    ends: RefCell<Option<[Tensor; 2]>>,
-    graph: RefCell<Option<Rc<Graph>>>,
-    compiled: RefCell<Option<Rc<Compiled>>>,
-}
-
-/// A model's layers, each with a name that is unique within the model.
-#[derive(Default)]
-struct Members {
-    layers: Vec<(String, Layer)>,
-    by_name: BTreeMap<String, usize>,
-    /// How many names have been made up for each class.
-    counts: BTreeMap<&'static str, usize>,
-}
-
-impl Members {
-    fn name_of(&self, layer: &Layer) -> Option<&String> {
-        self.layers.iter().find(|(_, member)| member == layer).map(|(name, _)| name)
+impl Layer {
+    /// A custom layer. `function` is called once, on stand-ins for the first inputs, and then let go:
+    /// the layer is the operations that it asked for. Any [`Variable`](crate::Variable) that it uses becomes a weight.
+    ///
+    /// ```
+    /// # use nnscript_core::prelude::*;
+    /// let engine = Engine::cpu();
+    /// let gain = Variable::new(&engine.scalar(0.0)?)?;
+    /// let scale = Layer::lambda(&engine, move |x| Ok(vec![x[0].mul(gain.value()?.exp()?)?]));
+    /// assert_eq!(Model::sequential(&engine, [3]).add(scale).build()?.count_params(), 1);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn lambda(engine: &Engine, function: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + 'static) -> Self {
+        Model::of_function(engine, Kind::Lambda, Rc::new(function)).0
     }
 
-    /// A name for `layer` that no other member has, nor any of `reserved`.
-    fn name_for(&mut self, layer: &Layer, reserved: &[String]) -> Result<String> {
-        if let Some(name) = self.name_of(layer) {
-            return Ok(name.clone());
-        }
-        if let Some(name) = layer.chosen_name() {
-            ensure!(
-                !self.by_name.contains_key(&name),
-                Argument,
-                "two layers of one model are both named {name:?}"
-            );
-            return Ok(name);
-        }
-        let (base, count) =
-            (snake_case(layer.class_name()), self.counts.entry(layer.class_name()).or_default());
-        loop {
-            let name = if *count == 0 { base.clone() } else { format!("{base}_{count}") };
-            if !self.by_name.contains_key(&name) && !reserved.contains(&name) {
-                return Ok(name);
-            }
-            *count += 1;
-        }
-    }
-
-    fn push(&mut self, name: String, layer: &Layer) {
-        layer.offer_name(&name);
-        self.by_name.insert(name.clone(), self.layers.len());
-        self.layers.push((name, layer.clone()));
-    }
-}
-
-impl Network {
-    pub fn class_name(&self) -> &'static str {
-        if self.sequential { "Sequential" } else { "Functional" }
-    }
-
-    pub fn layers(&self) -> Vec<Layer> {
-        self.members.borrow().layers.iter().map(|(_, layer)| layer.clone()).collect()
-    }
-
-    pub fn name_of(&self, layer: &Layer) -> String {
-        self.members.borrow().name_of(layer).cloned().unwrap_or_else(|| layer.name())
-    }
-
-    pub fn variables(&self) -> Vec<Variable> {
-        self.graph().iter().flat_map(|graph| graph.variables()).cloned().collect()
-    }
-
-    /// Gives a sequential model that has no input yet one for batches like `input`.
-    pub fn build(&self, engine: &Engine, input: Shape) -> Result<()> {
-        self.engine.check_owns(engine)?;
-        if self.ends.borrow().is_some() {
-            return Ok(());
-        }
-        ensure!(input.rank() > 0, Shape, "a model takes a batch of samples, not a single number");
-        self.connect(&engine.input(&input[1..], DType::F32)?)
-    }
-
-    fn connect(&self, input: &Tensor) -> Result<()> {
-        let output = self.layers().iter().try_fold(input.clone(), |x, layer| layer.apply(&x))?;
-        self.ends.replace(Some([input.clone(), output]));
-        Ok(())
-    }
-
-    pub fn graph(&self) -> Result<Rc<Graph>> {
-        if let Some(graph) = &*self.graph.borrow() {
-            return Ok(graph.clone());
-        }
-        let Some([input, output]) = &*self.ends.borrow() else {
-            bail!(Argument, "the model does not know the shape of its input yet"; "start it with Input(shape)");
-        };
-        Ok(self.graph.borrow_mut().insert(Rc::new(Graph::new(input, output)?)).clone())
-    }
-
-    pub fn run(&self, x: &Tensor, training: bool) -> Result<Tensor> {
-        ensure!(!self.members.borrow().layers.is_empty(), Argument, "the model has no layers"; "add some first");
-        self.graph()?.run(x, training)
+    /// A custom loss or metric: a function of targets and outputs.
+    pub(crate) fn objective(engine: &Engine, function: Rc<Function>) -> Self {
+        Model::of_function(engine, Kind::Objective, function).0
     }
 }
 
@@ -148,36 +66,50 @@ impl Model {
     /// A sequential model with no layers. It takes the shape of its input from
     /// [`set_input`](Self::set_input), its first layer's `input_shape`, or the first data that it sees.
     pub fn empty(engine: &Engine) -> Self {
-        Self::with_network(engine, true)
+        Self::of_kind(engine, Kind::Sequential)
     }
 
-    fn with_network(engine: &Engine, sequential: bool) -> Self {
-        Self(Layer::with_body(Body::Network(Network {
-            engine: engine.clone(),
-            sequential,
-            members: RefCell::default(),
-            ends: RefCell::default(),
-            graph: RefCell::default(),
-            compiled: RefCell::default(),
-        })))
+    pub(super) fn of_kind(engine: &Engine, kind: Kind) -> Self {
+        Self(Layer::with_body(Body::Network(Network::new(engine, kind))))
+    }
+
+    fn of_function(engine: &Engine, kind: Kind, function: Rc<Function>) -> Self {
+        let model = Self::of_kind(engine, kind);
+        model.network().function.replace(Some(function));
+        model
     }
 
     /// The model that computes `output` from `input`, which comes from [`Engine::input`].
     pub fn new(input: &Tensor, output: &Tensor) -> Result<Self> {
-        let (model, graph) = (Self::with_network(input.engine(), false), Graph::new(input, output)?);
-        let used = graph.layers().into_iter().map(|(layer, _)| layer);
-        let layers: Vec<Layer> = [InputLayer::new().into()].into_iter().chain(used).collect();
-        let reserved: Vec<String> = layers.iter().filter_map(Layer::chosen_name).collect();
-        let (network, mut members) = (model.network(), Members::default());
-        for layer in &layers {
-            if members.name_of(layer).is_none() {
-                let name = members.name_for(layer, &reserved)?;
-                members.push(name, layer);
-            }
+        Self::joining(core::slice::from_ref(input), core::slice::from_ref(output))
+    }
+
+    /// The model that computes several outputs from several inputs.
+    pub fn joining(inputs: &[Tensor], outputs: &[Tensor]) -> Result<Self> {
+        ensure!(
+            !inputs.is_empty() && !outputs.is_empty(),
+            Argument,
+            "a model needs at least one input and one output"
+        );
+        let model = Self::of_kind(inputs[0].engine(), Kind::Functional);
+        let symbol = |tensor: &Tensor| {
+            model.engine().check_owns(tensor.engine())?;
+            Symbol::of(tensor).cloned().ok_or_else(|| {
+                error!(Argument, "a model goes from Inputs to tensors computed from them, not between tensors with values";
+                    "start from Input(shape), and apply layers to that")
+            })
+        };
+        let [inputs, outputs] =
+            [inputs, outputs].map(|tensors| tensors.iter().map(symbol).collect::<Result<Vec<_>>>());
+        model.network().connect(Ends { inputs: inputs?, outputs: outputs?, losses: vec![] })?;
+        let graph = model.network().graph()?;
+        for (index, input) in graph.ends.inputs.iter().enumerate() {
+            ensure!(
+                graph.ends.inputs[..index].iter().all(|other| other.key() != input.key()),
+                Argument,
+                "input {index} is listed twice"
+            );
         }
-        network.members.replace(members);
-        network.ends.replace(Some([input.clone(), output.clone()]));
-        network.graph.replace(Some(Rc::new(graph)));
         model.check_nesting()?;
         Ok(model)
     }
@@ -194,54 +126,68 @@ impl Model {
         let network = self.network();
         network.engine.check_owns(input.engine())?;
         ensure!(
-            Symbol::of(input).is_some_and(|symbol| matches!(symbol.node.step, Step::Input)),
+            Symbol::of(input).is_some_and(|symbol| matches!(symbol.node.step, Step::Input(_))),
             Argument,
             "a sequential model starts with an Input or a layer, not with {input:?}"
         );
         ensure!(
-            network.ends.borrow().is_none() && network.layers().is_empty(),
+            network.kind == Kind::Sequential && network.ends().is_none() && network.layers().is_empty(),
             Argument,
             "an Input can only come first in a sequential model, and only once"
         );
-        network.connect(input)
+        network.stack_on(core::slice::from_ref(input))
     }
 
     /// Puts a layer on top of a sequential model.
     pub fn add(&self, layer: impl Into<Layer>) -> Result<()> {
         let (layer, network) = (layer.into(), self.network());
-        ensure!(network.sequential, Argument, "layers can be added only to a sequential model";
+        ensure!(network.kind == Kind::Sequential, Argument, "layers can be added only to a sequential model";
             "apply the layer to the output, and make a new Model");
         ensure!(!layer.flatten().contains(self), Argument, "a model cannot contain itself");
         layer.check_nesting()?;
         let name = network.members.borrow_mut().name_for(&layer, &[])?;
-        let mut ends = network.ends.borrow().clone();
-        match (&ends, layer.0.input_shape.get().or_else(|| layer.as_model()?.sample_shape())) {
-            (None, Some(shape)) if network.layers().is_empty() => {
-                let input = network.engine.input(shape, DType::F32)?;
-                ends = Some([input.clone(), input]);
+        let mut ends = network.ends();
+        let own_input = || layer.as_model()?.input().map(|input| input.spec());
+        let stated = layer.0.input_shape.get().map(|shape| shape.splice(0..0, &[OPEN])).transpose()?;
+        match (&ends, stated.map(|shape| Spec { shape, dtype: DType::F32 }).or_else(own_input)) {
+            (None, Some(Spec { shape, dtype })) if network.layers().is_empty() => {
+                let inputs: Vec<_> =
+                    Symbol::of(&network.engine.input(&shape[1..], dtype)?).into_iter().cloned().collect();
+                ends = Some(Ends { outputs: inputs.clone(), inputs, losses: vec![] });
             }
-            (Some([_, x]), Some(shape)) => {
-                let sample = &x.shape()[1..];
-                let fits = shape.rank() == sample.len()
-                    && shape.iter().zip(sample).all(|(&a, &b)| a == b || a == OPEN || b == OPEN);
-                ensure!(fits || layer.as_model().is_some(), Shape,
-                    "layer {name:?} has input_shape {shape}, but the model gives it batches of shape {}", x.shape();
+            (Some(ends), Some(Spec { shape, .. })) if stated.is_some() => {
+                let given = ends.outputs[0].spec().shape;
+                let agree = |(&a, &b): (&usize, &usize)| a == b || a == OPEN || b == OPEN;
+                ensure!(shape.rank() == given.rank() && shape.iter().zip(&*given).all(agree), Shape,
+                    "layer {name:?} has input_shape {}, but the model gives it batches of shape {given}", Shape::new(&shape[1..])?;
                     "only the first layer needs an input_shape");
             }
             _ => {}
         }
         layer.offer_name(&name);
-        if let Some([_, output]) = &mut ends {
-            *output = layer.apply(output)?;
+        if let Some(Ends { outputs, .. }) = &mut ends {
+            let output = layer.apply(&outputs[0].tensor(self.engine()))?;
+            ensure!(!layer.flatten().contains(self), Argument, "a model cannot contain itself");
+            *outputs = Symbol::of(&output).into_iter().cloned().collect();
         }
         network.members.borrow_mut().push(name, &layer);
-        network.ends.replace(ends);
-        network.graph.take();
+        network.set_ends(ends);
         Ok(())
     }
 
-    fn sample_shape(&self) -> Option<Shape> {
-        Shape::new(self.input()?.shape().get(1..)?).ok()
+    /// Adds the sum of `term`, which follows from the model's inputs or its weights, to the loss of
+    /// every `fit` and `evaluate`.
+    pub fn add_loss(&self, term: &Tensor) -> Result<()> {
+        self.engine().check_owns(term.engine())?;
+        let Some(term) = Symbol::reaching(term)? else {
+            bail!(Argument, "add_loss was given a constant"; "compute the term from the model's Input or from its weights");
+        };
+        let mut ends = self.network().graph()?.ends.clone();
+        ends.losses.push(term);
+        let uses = super::graph::Graph::new(&ends)?.layers();
+        ensure!(uses.iter().all(|(layer, _)| !layer.flatten().contains(self)), Argument, "a model cannot contain itself";
+            "compute the term from model.output, not from model.apply");
+        self.network().connect(ends)
     }
 
     /// The engine that it lives on.
@@ -249,14 +195,52 @@ impl Model {
         &self.network().engine
     }
 
-    /// Its input, once that is known.
-    pub fn input(&self) -> Option<Tensor> {
-        self.network().ends.borrow().as_ref().map(|[input, _]| input.clone())
+    /// Its inputs, once they are known.
+    pub fn inputs(&self) -> Vec<Tensor> {
+        self.network()
+            .ends()
+            .iter()
+            .flat_map(|ends| &ends.inputs)
+            .map(|symbol| symbol.tensor(self.engine()))
+            .collect()
     }
 
-    /// Its output, once its input is known.
+    /// Its outputs, once its inputs are known.
+    pub fn outputs(&self) -> Vec<Tensor> {
+        self.network()
+            .ends()
+            .iter()
+            .flat_map(|ends| &ends.outputs)
+            .map(|symbol| symbol.tensor(self.engine()))
+            .collect()
+    }
+
+    /// Its input, if it has exactly one.
+    pub fn input(&self) -> Option<Tensor> {
+        <[_; 1]>::try_from(self.inputs()).ok().map(|[input]| input)
+    }
+
+    /// Its output, if it has exactly one.
     pub fn output(&self) -> Option<Tensor> {
-        self.network().ends.borrow().as_ref().map(|[_, output]| output.clone())
+        <[_; 1]>::try_from(self.outputs()).ok().map(|[output]| output)
+    }
+
+    /// What logs call each output: the name of the layer that makes it, or else `output_1` and so on.
+    pub fn output_names(&self) -> Vec<String> {
+        let mut names = Vec::new();
+        for (index, output) in self.network().ends().iter().flat_map(|ends| &ends.outputs).enumerate() {
+            let name = if let Step::Layer(layer, _) = &output.node.step {
+                self.network().name_of(layer)
+            } else {
+                "output".into()
+            };
+            names.push(if name == "output" || names.contains(&name) {
+                format!("{name}_{}", index + 1)
+            } else {
+                name
+            });
+        }
+        names
     }
 
     /// Its layers in Keras's order. As there, a functional model's list starts with an `InputLayer`.
@@ -282,10 +266,18 @@ impl Model {
         &self.network().compiled
     }
 
-    /// Declares the weights for batches like `input`, and checks what only the whole model shows.
-    pub(crate) fn prepare(&self, input: Shape) -> Result<()> {
+    /// Declares the weights for batches like `inputs`, and checks what only the whole model shows.
+    pub(crate) fn prepare(&self, inputs: &[Spec]) -> Result<()> {
         self.check_nesting()?;
-        self.build(self.engine(), input)
+        self.network().build(self.engine(), inputs)?;
+        let graph = self.network().graph()?;
+        let unused = graph
+            .ends
+            .inputs
+            .iter()
+            .position(|input| !graph.uses(input))
+            .filter(|_| self.network().kind == Kind::Functional);
+        unused.map_or(Ok(()), |index| bail!(Argument, "nothing in the model uses its input {index}"; "connect it or leave it out"))
     }
 }
 

@@ -8,7 +8,7 @@ use alloc::{
 };
 use core::fmt::Write;
 
-use super::{Layer, Model, layer::count};
+use super::{Layer, Model, weights::count};
 use crate::{Bytes, Result};
 
 impl Model {
@@ -17,8 +17,10 @@ impl Model {
         let (network, graph) = (self.network(), self.network().graph()?);
         let mut rows = vec![["Layer (type)", "Output shape", "Params"].map(String::from)];
         let mut seen: Vec<Layer> = Vec::new();
-        let input = self.layers().into_iter().take(1).filter(|layer| layer.class_name() == "InputLayer");
-        for (layer, output) in input.map(|layer| (layer, graph.input())).chain(graph.layers()) {
+        let inputs = self.layers().into_iter().take_while(|layer| layer.class_name() == "InputLayer");
+        for (layer, output) in
+            inputs.zip(graph.ends.inputs.iter().map(|input| input.spec())).chain(graph.layers())
+        {
             let params = if seen.contains(&layer) { "shared".into() } else { grouped(layer.count_params()) };
             let name = format!("{} ({})", network.name_of(&layer).escape_debug(), layer.class_name());
             rows.push([name, output.shape.to_string(), params]);

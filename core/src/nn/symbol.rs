@@ -6,10 +6,10 @@
 
 use alloc::{rc::Rc, string::String, vec, vec::Vec};
 
-use super::Layer;
+use super::{Context, Layer, definition::Switches, lineage};
 use crate::{
-    DType, Engine, Error, OPEN, Result, Shape, Spec, Tensor, Variable, op::Op, plan::Recording,
-    tensor::Storage,
+    DType, Distribution, Engine, Error, OPEN, RandomStream, Result, Shape, Spec, Tensor, Variable, op::Op,
+    plan::Recording, tensor::Storage,
 };
 
 /// The made-up batch sizes and lengths. They divide well, so that pooling and reshaping work.
@@ -29,16 +29,17 @@ pub(crate) struct Node {
     trials: [Vec<Spec>; 2],
 }
 
+#[derive(Clone)]
 pub(crate) enum Step {
-    Input,
+    Input(Spec),
     Op(Op),
-    /// `training` overrides the model's mode.
-    Layer {
-        layer: Layer,
-        training: Option<bool>,
-    },
+    Layer(Layer, Switches),
+    /// In these two, an open size is that of the model's inputs.
+    Fill(Spec, f64),
+    Random(Shape, Distribution, RandomStream),
 }
 
+#[derive(Clone)]
 pub(crate) enum Source {
     Symbol(Symbol),
     Constant(Tensor),
@@ -48,6 +49,22 @@ pub(crate) enum Source {
 impl Symbol {
     pub fn of(tensor: &Tensor) -> Option<&Self> {
         if let Storage::Symbol(symbol) = tensor.storage() { Some(symbol) } else { None }
+    }
+
+    /// The symbol that stands for `tensor`, if that follows from an input or from variables.
+    pub fn reaching(tensor: &Tensor) -> Result<Option<Self>> {
+        Ok(match lineage::source_of(tensor)? {
+            Source::Symbol(symbol) => Some(symbol),
+            Source::Constant(_) => None,
+            weight @ Source::Weight(_) => {
+                let copy = Step::Op(crate::op::Elementwise::cast(tensor.dtype()).into());
+                Self::of(&extend(tensor.engine(), copy, vec![weight])?[0]).cloned()
+            }
+        })
+    }
+
+    pub fn tensor(&self, engine: &Engine) -> Tensor {
+        Tensor::new(engine, self.spec(), Storage::Symbol(self.clone()))
     }
 
     pub fn spec(&self) -> Spec {
@@ -62,11 +79,25 @@ impl Symbol {
     }
 }
 
+impl Source {
+    pub fn spec(&self) -> Spec {
+        match self {
+            Self::Symbol(symbol) => symbol.spec(),
+            Self::Constant(tensor) => tensor.spec(),
+            Self::Weight(variable) => variable.spec(),
+        }
+    }
+}
+
 impl Node {
+    pub fn outputs(&self) -> usize {
+        self.trials[0].len()
+    }
+
     fn into_tensors(self, engine: &Engine) -> Vec<Tensor> {
         let node = Rc::new(self);
-        let symbols = (0..node.trials[0].len()).map(|output| Symbol { node: node.clone(), output });
-        symbols.map(|symbol| Tensor::new(engine, symbol.spec(), Storage::Symbol(symbol))).collect()
+        let symbols = (0..node.outputs()).map(|output| Symbol { node: node.clone(), output });
+        symbols.map(|symbol| symbol.tensor(engine)).collect()
     }
 }
 
@@ -89,36 +120,91 @@ impl Engine {
     pub fn input(&self, shape: impl AsRef<[usize]>, dtype: DType) -> Result<Tensor> {
         let shape = Shape::new(shape)?;
         ensure!(!shape.contains(&0), Shape, "a model's input cannot have the empty shape {shape}");
-        let [first, second] = TRIAL_SIZES.map(|[batch, length]| {
-            let sample = shape.iter().map(|&size| if size == OPEN { length } else { size });
-            Spec::new([batch].into_iter().chain(sample).collect::<Vec<_>>(), dtype)
-        });
-        let node = Node { step: Step::Input, sources: Vec::new(), trials: [vec![first?], vec![second?]] };
-        Ok(node.into_tensors(self).swap_remove(0))
+        made(self, Step::Input(Spec { shape: shape.splice(0..0, &[OPEN])?, dtype }))
     }
 }
 
+fn made(engine: &Engine, step: Step) -> Result<Tensor> {
+    Ok(extend(engine, step, Vec::new())?.swap_remove(0))
+}
+
+pub(crate) fn fill(engine: &Engine, spec: Spec, value: f64) -> Result<Tensor> {
+    made(engine, Step::Fill(spec, value))
+}
+
+/// Random numbers that a model draws anew for each batch, if they end up in one.
+pub(crate) fn random(engine: &Engine, shape: Shape, distribution: Distribution) -> Result<Tensor> {
+    let seed = engine.next_seed();
+    let step = || Step::Random(shape, distribution, RandomStream::new(engine, seed));
+    if shape.is_open() {
+        return made(engine, step());
+    }
+    let numbers = engine.random_from_seed(shape, distribution, seed)?;
+    Ok(if lineage::is_tracing(engine) {
+        lineage::derive(step(), &[], vec![numbers]).swap_remove(0)
+    } else {
+        numbers
+    })
+}
+
 pub(crate) fn apply_op(op: Op, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-    extend(Step::Op(op.clone()), inputs, |specs| op.outputs(specs))
+    extend(
+        inputs[0].engine(),
+        Step::Op(op),
+        inputs.iter().copied().map(lineage::source_of).collect::<Result<_>>()?,
+    )
 }
 
-pub(super) fn apply_layer(layer: &Layer, input: &Tensor, training: Option<bool>) -> Result<Tensor> {
-    let outputs = extend(Step::Layer { layer: layer.clone(), training }, &[input], |specs| {
-        let program = Recording::of(input.engine(), specs, |x| Ok(vec![layer.forward(&x[0], false)?]))?;
-        Ok(vec![program.spec(&program.outputs[0])])
-    });
-    Ok(outputs?.swap_remove(0))
+pub(super) fn apply_layer(layer: &Layer, inputs: &[Tensor], switches: Switches) -> Result<Vec<Tensor>> {
+    inputs.iter().try_for_each(|input| inputs[0].engine().check_owns(input.engine()))?;
+    extend(
+        inputs[0].engine(),
+        Step::Layer(layer.clone(), switches),
+        inputs.iter().map(lineage::source_of).collect::<Result<_>>()?,
+    )
 }
 
-fn extend(
-    step: Step,
-    inputs: &[&Tensor],
-    outputs: impl Fn(&[Spec]) -> Result<Vec<Spec>>,
-) -> Result<Vec<Tensor>> {
+/// `shape` with `batch` for an open first size, and `length` for any other.
+pub(super) fn close(shape: Shape, [batch, length]: [usize; 2]) -> Result<Shape> {
+    let size = |(axis, &size)| {
+        if size != OPEN {
+            size
+        } else if axis == 0 {
+            batch
+        } else {
+            length
+        }
+    };
+    Shape::new(shape.iter().enumerate().map(size).collect::<Vec<_>>())
+}
+
+impl Step {
+    fn trial(&self, engine: &Engine, inputs: &[Spec], sizes: [usize; 2]) -> Result<Vec<Spec>> {
+        let recorded = |function: &dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>| {
+            let program = Recording::of(engine, inputs, function)?;
+            Ok(program.outputs.iter().map(|output| program.spec(output)).collect())
+        };
+        match self {
+            Self::Input(spec) | Self::Fill(spec, _) => Ok(vec![spec.with_shape(close(spec.shape, sizes)?)]),
+            Self::Op(op) => op.outputs(inputs),
+            Self::Layer(layer, switches) => {
+                recorded(&|inputs| layer.forward(inputs, *switches, Context::default()))
+            }
+            Self::Random(shape, distribution, stream) => {
+                recorded(&|_| Ok(vec![stream.draw(close(*shape, sizes)?, *distribution)?]))
+            }
+        }
+    }
+}
+
+/// Adds a node, and returns its outputs.
+pub(super) fn extend(engine: &Engine, step: Step, sources: Vec<Source>) -> Result<Vec<Tensor>> {
     let trial = |index: usize| {
-        let spec =
-            |x: &&Tensor| Symbol::of(x).map_or(x.spec(), |symbol| symbol.node.trials[index][symbol.output]);
-        outputs(&inputs.iter().map(spec).collect::<Vec<_>>())
+        let spec = |source: &Source| match source {
+            Source::Symbol(symbol) => symbol.node.trials[index][symbol.output],
+            _ => source.spec(),
+        };
+        step.trial(engine, &sources.iter().map(spec).collect::<Vec<_>>(), TRIAL_SIZES[index])
     };
     let trials = match (trial(0), trial(1)) {
         (Ok(first), Ok(second)) => [first, second],
@@ -129,13 +215,7 @@ fn extend(
             ));
         }
     };
-    let source = |input: &&Tensor| match (Symbol::of(input), input.variable()) {
-        (Some(symbol), _) => Ok(Source::Symbol(symbol.clone())),
-        (None, Some(variable)) => Ok(Source::Weight(variable)),
-        (None, None) => input.buffer().map(|_| Source::Constant((*input).clone())),
-    };
-    let sources = inputs.iter().map(source).collect::<Result<_>>()?;
-    Ok(Node { step, sources, trials }.into_tensors(inputs[0].engine()))
+    Ok(Node { step, sources, trials }.into_tensors(engine))
 }
 
 /// The error of both trials, with `()` for each number that was made up.

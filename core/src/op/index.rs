@@ -7,17 +7,21 @@ use alloc::vec::Vec;
 use super::{Backward, Rules, one};
 use crate::{DType, Result, Spec, Tensor};
 
-/// Picks entries of one axis; negative indices count from the end. Inputs: the tensor, the indices.
+/// Picks entries of one axis. Inputs: the tensor, the indices.
 #[derive(Clone, Debug)]
-pub(crate) struct Take(pub usize);
+pub(crate) struct Take {
+    pub axis: usize,
+    /// Whether a negative index counts from the end, or is an error.
+    pub from_end: bool,
+}
 
 impl Rules for Take {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
-        one(inputs[0].with_shape(inputs[0].shape.splice(self.0..self.0 + 1, &inputs[1].shape)?))
+        one(inputs[0].with_shape(inputs[0].shape.splice(self.axis..self.axis + 1, &inputs[1].shape)?))
     }
 
     fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
-        let scatter = ScatterAdd { axis: self.0, len: at.inputs[0].shape()[self.0] };
+        let scatter = ScatterAdd { axis: self.axis, len: at.inputs[0].shape()[self.axis] };
         (input == 0).then(|| at.grad()?.astype(DType::F32)?.apply_with(scatter, &[&at.inputs[1]])).transpose()
     }
 }

@@ -16,6 +16,7 @@ mod tests;
 mod window;
 
 use alloc::vec::Vec;
+use core::cell::OnceCell;
 
 pub use elementwise::{Binary, Unary};
 pub(crate) use elementwise::{Broadcast, Elementwise, Fill, Function, Literal, SELU_ALPHA, SELU_SCALE};
@@ -23,11 +24,11 @@ pub(crate) use index::{OneHot, RowsAt, ScatterAdd, Take};
 pub(crate) use movement::{Concatenate, Flip, Pad, Reshape, Size, Slice, Transpose};
 pub(crate) use product::MatMul;
 pub(crate) use random::Random;
-pub(crate) use recurrent::{Lstm, LstmGradient};
+pub(crate) use recurrent::{Cell, Recurrent, RecurrentGradient};
 pub use reduce::Reduction;
 pub(crate) use reduce::{CumulativeSum, Reduce, Sort};
 pub(crate) use softmax::{CrossEntropy, Softmax};
-pub(crate) use window::{Conv, ConvInputGradient, ConvKernelGradient, MaxPool, MaxPoolGradient};
+pub(crate) use window::{Conv, ConvInputGradient, ConvKernelGradient, Depthwise, MaxPool, MaxPoolGradient};
 pub use window::{Padding, Window};
 
 use crate::{
@@ -52,8 +53,8 @@ pub(crate) struct Backward<'a> {
     pub outputs: &'a [Tensor],
     /// The gradient of each output that has one.
     pub upstream: &'a [Option<Tensor>],
-    /// The gradients already worked out for earlier inputs.
-    pub earlier: &'a [Option<Tensor>],
+    /// What a rule works out once for all its inputs.
+    pub shared: OnceCell<Vec<Tensor>>,
 }
 
 impl Backward<'_> {
@@ -93,8 +94,8 @@ operations! {
     Reduce, CumulativeSum, Sort,
     Softmax, CrossEntropy,
     MatMul,
-    Conv, ConvInputGradient, ConvKernelGradient, MaxPool, MaxPoolGradient,
-    Lstm, LstmGradient,
+    Conv, ConvInputGradient, ConvKernelGradient, Depthwise, MaxPool, MaxPoolGradient,
+    Recurrent, RecurrentGradient,
     Random,
 }
 

@@ -5,8 +5,8 @@ use alloc::vec::Vec;
 use super::{Rules, one};
 use crate::{DType, Distribution, Result, Shape, Spec};
 
-/// An optional `int32` input is a count of draws, mixed into the seed so that a plan gives new
-/// numbers each time that it runs.
+/// An optional input of two `int32` is mixed into the seed, so that a plan can give new numbers
+/// each time that it runs.
 #[derive(Clone, Debug)]
 pub(crate) struct Random {
     pub distribution: Distribution,

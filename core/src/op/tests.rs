@@ -141,7 +141,17 @@ fn product_gradients() {
     ] {
         check(&shapes, |x| x[0].apply_with(MatMul { transposed }, &[&x[1]]));
     }
-    check_in(&[[-1.0, 1.0]], &[&[2, 3, 8], &[2, 8]], |x| x[0].lstm(&x[1]));
+    for cell in [Cell::Simple, Cell::Gru, Cell::Lstm] {
+        let sums = 2 * cell.gates();
+        let [of_cell, of_bias]: [&[usize]; 2] =
+            [if cell == Cell::Lstm { &[2, 2] } else { &[0] }, if cell == Cell::Gru { &[2] } else { &[0] }];
+        check_in(&[[-1.0, 1.0]], &[&[2, 3, sums], &[2, sums], &[2, 2], of_cell, of_bias], |x| {
+            let mask = x[0].engine().tensor([2, 3], &[true, false, true, true, true, false])?;
+            let outputs =
+                x[0].engine().apply_all(Recurrent(cell), &[&x[0], &x[1], &x[2], &x[3], &mask, &x[4]])?;
+            Tensor::concatenate(&outputs[..if cell == Cell::Lstm { 2 } else { 1 }], 0)
+        });
+    }
 }
 
 #[test]
@@ -149,6 +159,8 @@ fn window_gradients() {
     let plain = Window::new([2, 3]);
     for window in [plain, plain.padding(Padding::Same), plain.strides([2, 2]).padding(Padding::Same)] {
         check_in(&[[-1.0, 1.0]], &[&[2, 4, 5, 2], &[2, 3, 2, 3]], |x| x[0].conv2d(&x[1], window));
+        check_in(&[[-1.0, 1.0]], &[&[2, 2, 3, 2], &[2, 3, 3, 2]], |x| x[0].conv2d_transpose(&x[1], window));
+        check_in(&[[-1.0, 1.0]], &[&[2, 4, 5, 2], &[2, 3, 2]], |x| x[0].depthwise_conv2d(&x[1], window));
         check(&[&[2, 4, 5, 2]], |x| x[0].max_pool2d(window));
     }
     check_in(&[[-1.0, 1.0]], &[&[1, 4, 6, 1], &[2, 3, 1, 2]], |x| x[0].conv2d(&x[1], plain.dilation([2, 2])));

@@ -14,6 +14,8 @@ pub enum Padding {
     Valid,
     /// It overhangs, so that a stride of one keeps the size. An odd overhang is larger at the end.
     Same,
+    /// It overhangs only at the start, so that no output depends on a later step.
+    Causal,
 }
 
 /// How a window moves over an image. Pairs are `[down, across]`.
@@ -59,6 +61,7 @@ impl Window {
         let (span, stride) = (self.span(axis), self.strides[axis]);
         match self.padding {
             Padding::Valid => ((len - span) / stride + 1, 0),
+            Padding::Causal => (len.div_ceil(stride), span - 1),
             Padding::Same => {
                 let positions = len.div_ceil(stride);
                 (positions, ((positions - 1) * stride + span).saturating_sub(len) / 2)
@@ -121,7 +124,7 @@ impl Rules for Conv {
     }
 }
 
-/// Inputs: the gradient of a [`Conv`]'s output, and its kernel.
+/// The transposed convolution. Inputs: the gradient of a [`Conv`]'s output, and its kernel.
 #[derive(Clone, Debug)]
 pub(crate) struct ConvInputGradient {
     pub window: Window,
@@ -130,7 +133,24 @@ pub(crate) struct ConvInputGradient {
 
 impl Rules for ConvInputGradient {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        let given = inputs[0].shape;
+        let convolved = Conv(self.window).outputs(&[inputs[0].with_shape(self.images), inputs[1]])?[0].shape;
+        ensure!(
+            given == convolved,
+            Shape,
+            "a kernel of shape {} makes images of shape {} from {convolved}, not {given}",
+            inputs[1].shape,
+            self.images
+        );
         one(inputs[0].with_shape(self.images))
+    }
+
+    fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
+        match input {
+            0 => at.grad()?.apply_with(Conv(self.window), &[&at.inputs[1]]),
+            _ => at.grad()?.apply_with(ConvKernelGradient(self.window), &[&at.inputs[0]]),
+        }
+        .map(Some)
     }
 }
 
@@ -142,6 +162,36 @@ impl Rules for ConvKernelGradient {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         let [height, width] = self.0.size;
         one(inputs[0].with_shape(Shape::new([height, width, inputs[0].shape[3], inputs[1].shape[3]])?))
+    }
+}
+
+/// A convolution of each channel on its own, or one of its two gradients. Of the images, the kernel
+/// `[height, width, channels]` and the result, the inputs are the two that it does not make.
+#[derive(Clone, Debug)]
+pub(crate) struct Depthwise {
+    pub window: Window,
+    pub images: Shape,
+    /// 0 for the images' gradient, 1 for the kernel's, and 2 for the result.
+    pub makes: usize,
+}
+
+impl Rules for Depthwise {
+    fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        let (result, [height, width]) = (self.window.slide(&self.images, None)?, self.window.size);
+        let mut shapes = alloc::vec![self.images, Shape::new([height, width, result[3]])?, result];
+        let made = shapes.remove(self.makes);
+        ensure!(
+            inputs.iter().map(|input| &input.shape).eq(&shapes),
+            Shape,
+            "a depthwise convolution needs the shapes {shapes:?}, not {} and {}",
+            inputs[0].shape,
+            inputs[1].shape
+        );
+        one(inputs[0].with_shape(made))
+    }
+
+    fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
+        at.inputs[1 - input].apply_with(Self { makes: input, ..*self }, &[&at.grad()?]).map(Some)
     }
 }
 

@@ -31,16 +31,16 @@ use crate::{
 /// ```
 /// # use nnscript_core::{Plan, Workspace, prelude::*};
 /// let engine = Engine::cpu();
-/// let x = engine.tensor([3], &[1.0f32, 2.0, 3.0])?;
+/// let inputs = [engine.tensor([3], &[1.0f32, 2.0, 3.0])?];
 /// let total = Variable::new(&engine.scalar(0.0)?)?;
 ///
-/// let mut plan = Plan::record(&engine, &[x.spec()], |inputs| {
+/// let mut plan = Plan::record(&engine, &[inputs[0].spec()], |inputs| {
 ///     total.assign(&total.value()?.add(inputs[0].square()?.sum()?)?)?;
 ///     Ok(vec![])
 /// })?;
 /// let mut workspace = Workspace::new(&engine, plan.workspace_bytes())?;
-/// plan.run(&mut workspace, &[&x])?;
-/// plan.run(&mut workspace, &[&x])?;
+/// plan.run(&mut workspace, &inputs)?;
+/// plan.run(&mut workspace, &inputs)?;
 /// assert_eq!(total.value()?.item()?, 28.0);
 /// # Ok::<(), Error>(())
 /// ```
@@ -97,7 +97,7 @@ impl Plan {
     }
 
     /// Runs on `inputs`, which must have the recorded shapes and types.
-    pub fn run<'a>(&'a mut self, workspace: &'a mut Workspace, inputs: &[&Tensor]) -> Result<Outputs<'a>> {
+    pub fn run<'a>(&'a mut self, workspace: &'a mut Workspace, inputs: &[Tensor]) -> Result<Outputs<'a>> {
         self.check(workspace, inputs)?;
         for (variable, changes, address) in &mut self.variables {
             *address = if *changes { variable.buffer_to_change() } else { variable.buffer() }?.address;
@@ -120,7 +120,7 @@ impl Plan {
         Ok(Outputs { plan: self, arena: &workspace.buffer })
     }
 
-    fn check(&self, workspace: &Workspace, inputs: &[&Tensor]) -> Result<()> {
+    fn check(&self, workspace: &Workspace, inputs: &[Tensor]) -> Result<()> {
         self.engine.check_interrupt()?;
         ensure!(!self.engine.is_recording(), Argument, "a plan cannot run while another is being recorded");
         self.engine.check_owns(&workspace.engine)?;
@@ -131,7 +131,7 @@ impl Plan {
             self.workspace_bytes,
             workspace.bytes()
         );
-        let given = || inputs.iter().map(|input| input.spec());
+        let given = || inputs.iter().map(Tensor::spec);
         ensure!(
             given().eq(self.inputs.iter().copied()),
             Shape,

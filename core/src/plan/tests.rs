@@ -71,7 +71,7 @@ fn random_programs_replay_to_the_same_bits_as_eager_execution() {
         })?;
         let mut workspace = Workspace::new(engine, plan.workspace_bytes())?;
         for run in 0..2 {
-            let outputs = plan.run(&mut workspace, &inputs.each_ref())?;
+            let outputs = plan.run(&mut workspace, &inputs)?;
             for (index, expected) in random_program(seed, &inputs, &eager)?.iter().enumerate() {
                 assert_eq!(outputs.get(index)?.spec(), expected.spec());
                 assert_close(&outputs.get(index)?, &values(expected), 0.0, (seed, run, "output", index));
@@ -121,7 +121,7 @@ fn a_run_leaves_tensors_that_were_read_from_a_variable_alone() -> Result<()> {
         count.assign(&count.value()?.add(&x[0])?).map(|()| vec![])
     })?;
     let before = count.value()?;
-    plan.run(&mut Workspace::new(&engine, plan.workspace_bytes())?, &[&before])?;
+    plan.run(&mut Workspace::new(&engine, plan.workspace_bytes())?, core::slice::from_ref(&before))?;
     assert_eq!((before.item()?, count.value()?.item()?), (1.0, 2.0));
     Ok(())
 }
@@ -137,9 +137,9 @@ fn misusing_a_plan_is_an_error() -> Result<()> {
     })?;
     assert!(escaped.is_some_and(|escaped| escaped.exp().is_err()));
     let mut workspace = Workspace::new(&engine, plan.workspace_bytes())?;
-    assert_eq!(plan.run(&mut workspace, &[&x.slice(0, 1..)?]).unwrap_err().kind(), ErrorKind::Shape);
-    assert!(plan.run(&mut workspace, &[&Engine::cpu().ones([3], DType::F32)?]).is_err());
-    assert!(plan.run(&mut Workspace::new(&engine, 0)?, &[&x]).is_err());
-    assert!(plan.run(&mut workspace, &[&x])?.get(1).is_err());
+    assert_eq!(plan.run(&mut workspace, &[x.slice(0, 1..)?]).unwrap_err().kind(), ErrorKind::Shape);
+    assert!(plan.run(&mut workspace, &[Engine::cpu().ones([3], DType::F32)?]).is_err());
+    assert!(plan.run(&mut Workspace::new(&engine, 0)?, core::slice::from_ref(&x)).is_err());
+    assert!(plan.run(&mut workspace, core::slice::from_ref(&x))?.get(1).is_err());
     Ok(())
 }

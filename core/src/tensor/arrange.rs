@@ -194,7 +194,12 @@ impl Tensor {
 
     /// The entries of `axis` that `indices` name, which may have any shape and any type.
     pub fn take(&self, indices: &Self, axis: isize) -> Result<Self> {
-        self.apply_with(Take(self.shape().axis(axis)?), &[indices])
+        self.apply_with(Take { axis: self.shape().axis(axis)?, from_end: true }, &[indices])
+    }
+
+    /// The rows that `ids` name. Unlike an index, an id cannot be negative.
+    pub fn lookup(&self, ids: &Self) -> Result<Self> {
+        self.apply_with(Take { axis: self.shape().axis(0)?, from_end: false }, &[ids])
     }
 
     /// `count` rows, starting where the one-element tensor `start` says. A plan uses this to walk

@@ -161,7 +161,7 @@ impl Tensor {
     }
 
     /// Applies an operation whose kernel is `float32`, and returns to 16 bits if all inputs had them.
-    pub(super) fn apply_as_f32(&self, op: impl Into<crate::op::Op>, others: &[&Self]) -> Result<Self> {
+    pub(crate) fn apply_as_f32(&self, op: impl Into<crate::op::Op>, others: &[&Self]) -> Result<Self> {
         let dtype = others.iter().fold(self.dtype(), |dtype, other| dtype.promote(other.dtype()));
         let others = others.iter().map(|other| other.astype(DType::F32)).collect::<Result<Vec<_>>>()?;
         self.astype(DType::F32)?.apply_with(op, &others.iter().collect::<Vec<_>>())?.astype(dtype.or_float())

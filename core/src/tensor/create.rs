@@ -96,9 +96,15 @@ impl Engine {
         self.full([], value, DType::F32)
     }
 
-    /// `value` everywhere.
+    /// `value` everywhere. With an [`OPEN`](crate::OPEN) size, it is for use in a model and follows the batch.
     pub fn full(&self, shape: impl AsRef<[usize]>, value: f64, dtype: DType) -> Result<Tensor> {
         check_fits(value, dtype)?;
+        #[cfg(feature = "nn")]
+        if let shape = Shape::new(&shape)?
+            && shape.is_open()
+        {
+            return crate::nn::symbol::fill(self, Spec { shape, dtype }, value);
+        }
         self.apply(Fill { spec: Spec::new(shape, dtype)?, value }, &[])
     }
 
@@ -126,6 +132,12 @@ impl Engine {
             "cannot count from {start} to {stop} in steps of {step}"
         );
         self.tensor_from_fn([steps as isize].map(|n| n.max(0) as usize), dtype, |i| start + i as f64 * step)
+    }
+
+    /// The numbers below `len`, made by operations so that a plan need hold no tensor for them.
+    #[cfg(feature = "nn")]
+    pub(crate) fn count_to(&self, len: usize) -> Result<Tensor> {
+        self.ones([len], DType::I32)?.cumsum(0)?.sub(1)
     }
 
     /// `count` evenly spaced numbers from `start` to `stop`, both included.

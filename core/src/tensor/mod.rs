@@ -12,7 +12,7 @@ use alloc::{rc::Rc, vec, vec::Vec};
 pub use compute::Operand;
 
 use crate::{
-    DType, Element, Engine, Result, Shape, Spec, Variable,
+    DType, Element, Engine, Result, Shape, Spec,
     dtype::{Number, for_dtype},
     engine::Buffer,
     op::Op,
@@ -42,9 +42,8 @@ struct State {
     id: u64,
     spec: Spec,
     storage: Storage,
-    /// The variable that it was read from, so that a model which uses it can take it as a weight.
     #[cfg(feature = "nn")]
-    variable: alloc::rc::Weak<crate::variable::State>,
+    notes: crate::nn::Notes,
 }
 
 #[derive(Clone)]
@@ -70,14 +69,13 @@ impl Tensor {
 
     /// Another handle to what a tape may already know as `id`.
     pub(crate) fn with_id(engine: &Engine, id: u64, spec: Spec, storage: Storage) -> Self {
-        Self(Rc::new(State::new(engine, id, spec, storage)))
-    }
-
-    pub(crate) fn read_from(variable: &Variable, id: u64, storage: Storage) -> Self {
         Self(Rc::new(State {
+            engine: engine.clone(),
+            id,
+            spec,
+            storage,
             #[cfg(feature = "nn")]
-            variable: Rc::downgrade(&variable.0),
-            ..State::new(variable.engine(), id, variable.spec(), storage)
+            notes: Default::default(),
         }))
     }
 
@@ -127,6 +125,19 @@ impl Tensor {
     /// The elements in row-major order as `f64`, which holds every type exactly.
     pub fn to_f64_vec(&self) -> Result<Vec<f64>> {
         self.read_as(|value| value)
+    }
+
+    /// The elements as little-endian bytes.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        let (buffer, mut bytes) = (self.buffer()?, Vec::new());
+        ensure!(
+            bytes.try_reserve_exact(buffer.bytes).is_ok(),
+            OutOfMemory,
+            "out of memory: the host has no room for a copy of a tensor of shape {}",
+            self.shape()
+        );
+        bytes.resize(buffer.bytes, 0);
+        buffer.read(0, &mut bytes).map(|()| bytes)
     }
 
     fn read_as<T>(&self, convert: impl Fn(f64) -> T) -> Result<Vec<T>> {
@@ -192,21 +203,40 @@ impl Tensor {
         matches!(self.storage(), Storage::Symbol(_))
     }
 
-    /// The variable whose current value this is.
-    pub(crate) fn variable(&self) -> Option<Variable> {
-        self.0.variable.upgrade().map(Variable).filter(|variable| variable.version() == self.id())
-    }
-}
-
-impl State {
-    fn new(engine: &Engine, id: u64, spec: Spec, storage: Storage) -> Self {
-        Self {
-            engine: engine.clone(),
-            id,
-            spec,
-            storage,
-            #[cfg(feature = "nn")]
-            variable: alloc::rc::Weak::new(),
+    /// Fails with the first row that has a NaN or an infinity. `name` is what the user calls the tensor.
+    pub(crate) fn check_finite(&self, name: impl core::fmt::Display) -> Result<()> {
+        if !self.dtype().is_float()
+            || self.size() == 0
+            || self.rank() == 0
+            || self.mean()?.item()?.is_finite()
+        {
+            return Ok(());
         }
+        // A mean can also overflow, so a suspect row is read to make sure.
+        let means = self.reduce(crate::Reduction::Mean, &self.axes()[1..], false)?.to_f64_vec()?;
+        for row in (0..means.len()).filter(|&row| !means[row].is_finite()) {
+            if let Some(value) =
+                self.index(0, row as isize)?.to_f64_vec()?.into_iter().find(|value| !value.is_finite())
+            {
+                bail!(Argument, "{name} has {value} in row {row}, counting from 0"; "drop that row or fill in the value, as drop_missing and fill_missing do");
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn notes(&self) -> &crate::nn::Notes {
+        &self.0.notes
+    }
+
+    /// The same tensor to a tape, with other notes.
+    pub(crate) fn with_notes(&self, notes: crate::nn::Notes) -> Self {
+        let State { engine, id, spec, storage, .. } = &*self.0;
+        Self(Rc::new(State { engine: engine.clone(), id: *id, spec: *spec, storage: storage.clone(), notes }))
+    }
+
+    /// A handle that does not keep it alive.
+    pub(crate) fn downgrade(&self) -> impl Fn() -> Option<Self> + use<> {
+        let weak = Rc::downgrade(&self.0);
+        move || weak.upgrade().map(Self)
     }
 }

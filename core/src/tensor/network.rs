@@ -1,8 +1,8 @@
 //! The building blocks of neural networks that have kernels of their own.
 
 use crate::{
-    DType, Result, Tensor, Window,
-    op::{Conv, CrossEntropy, Lstm, MaxPool, Softmax},
+    DType, Padding, Result, Spec, Tensor, Window,
+    op::{Conv, ConvInputGradient, CrossEntropy, Depthwise, MaxPool, Softmax},
 };
 
 impl Tensor {
@@ -38,10 +38,36 @@ impl Tensor {
     pub fn max_pool2d(&self, window: Window) -> Result<Self> {
         self.apply_as_f32(MaxPool(window), &[])
     }
+}
 
-    /// The hidden states `[batch, steps, units]` of an LSTM that starts from zero, given its
-    /// projected inputs `[batch, steps, 4 * units]` and a recurrent kernel `[units, 4 * units]`.
-    pub fn lstm(&self, recurrent_kernel: &Self) -> Result<Self> {
-        self.apply_as_f32(Lstm, &[recurrent_kernel])
+// These depend on real sizes, so only layers may use them.
+#[cfg_attr(not(feature = "nn"), allow(dead_code))]
+impl Tensor {
+    /// The transposed convolution, which makes the images whose [`conv2d`](Self::conv2d) has this
+    /// tensor's shape. The kernel is `[window height, window width, filters, channels]`.
+    pub(crate) fn conv2d_transpose(&self, kernel: &Self, window: Window) -> Result<Self> {
+        let (&[batch, height, width, _], &[_, _, filters, _]) = (&*self.shape(), &*kernel.shape()) else {
+            bail!(
+                Shape,
+                "a transposed convolution needs four axes in the images and the kernel, not {} and {}",
+                self.shape(),
+                kernel.shape()
+            );
+        };
+        let grown = |axis: usize, len: usize| {
+            let span =
+                window.size[axis].saturating_sub(1).saturating_mul(window.dilation[axis]).saturating_add(1);
+            let edge =
+                if window.padding == Padding::Valid { span.saturating_sub(window.strides[axis]) } else { 0 };
+            len.saturating_mul(window.strides[axis]).saturating_add(edge)
+        };
+        let images = Spec::new([batch, grown(0, height), grown(1, width), filters], DType::F32)?.shape;
+        self.apply_as_f32(ConvInputGradient { window, images }, &[kernel])
+    }
+
+    /// Convolves each channel with its own kernel, of shape `[window height, window width, channels]`.
+    pub(crate) fn depthwise_conv2d(&self, kernel: &Self, window: Window) -> Result<Self> {
+        let images = Spec::new(self.shape(), DType::F32)?.shape;
+        self.apply_as_f32(Depthwise { window, images, makes: 2 }, &[kernel])
     }
 }

@@ -1,8 +1,8 @@
 //! Watching and steering a fit.
 
-use alloc::rc::Rc;
+use alloc::{rc::Rc, string::String, vec::Vec};
 
-use super::{Compiled, Logs, score::Totals};
+use super::{Compiled, Logs, compile::Totals};
 use crate::{Result, nn::Model};
 
 /// A moment in a fit.
@@ -17,6 +17,10 @@ pub enum Event {
     /// After the epoch's validation.
     EpochEnd,
     TrainEnd,
+    /// Something looks wrong, as [`Progress::message`] says, but the fit goes on.
+    Warning,
+    /// A callback with `verbose` set has something to say, in [`Progress::message`].
+    Notice,
 }
 
 /// Something that [`fit`](Model::fit) tells of each [`Event`]. An error from it ends the fit.
@@ -26,6 +30,12 @@ pub trait Callback {
 }
 
 impl<C: Callback + ?Sized> Callback for &mut C {
+    fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
+        (**self).on(event, progress)
+    }
+}
+
+impl<C: Callback + ?Sized> Callback for alloc::boxed::Box<C> {
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
         (**self).on(event, progress)
     }
@@ -44,6 +54,11 @@ pub struct Progress {
     pub step: usize,
     /// The batches in an epoch.
     pub steps: usize,
+    /// The text of a warning or a notice.
+    pub message: String,
+    /// Those that callbacks have yet to be told of.
+    pub(super) pending: Vec<(Event, String)>,
+    pub(super) validates: bool,
     pub(super) compiled: Rc<Compiled>,
     pub(super) totals: Rc<Totals>,
     /// What is logged beside the training averages.

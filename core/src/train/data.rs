@@ -1,25 +1,129 @@
-//! Where batches come from. Rows are gathered inside the plan from where they lie, so no data is
-//! ever copied whole.
+//! Descriptions of where batches come from.
 
-use alloc::rc::Rc;
+use alloc::{format, rc::Rc, vec, vec::Vec};
 use core::{fmt, ops::Range};
 
-use crate::{DType, Result, Shape, Spec, Tensor, Variable};
+use crate::{Result, Tensor};
 
-const DEFAULT_BATCH_SIZE: usize = 32;
-
-/// Inputs and targets for `fit`, `evaluate` and `predict`: rows of two tensors, or a generator.
-/// It has no position of its own, so one can serve many calls.
-#[derive(Clone)]
-pub struct Data(Source);
-
-#[derive(Clone)]
-enum Source {
-    Rows { x: Tensor, y: Tensor, rows: Range<usize>, batch_size: Option<usize>, shuffle: Option<bool> },
-    Generator { batch: Rc<Generate>, steps: Option<usize> },
+/// Samples as tensors whose first axis counts them.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Batch {
+    /// One for each input of the model.
+    pub inputs: Vec<Tensor>,
+    /// One for each output that has a loss.
+    pub targets: Vec<Tensor>,
+    /// Sample weights: none, one tensor for all outputs, or one for each target.
+    pub weights: Vec<Tensor>,
 }
 
-type Generate = dyn Fn(usize) -> Result<(Tensor, Tensor)>;
+impl Batch {
+    /// With no sample weights.
+    pub fn new(inputs: &[Tensor], targets: &[Tensor]) -> Self {
+        Self { inputs: inputs.into(), targets: targets.into(), weights: Vec::new() }
+    }
+
+    pub(super) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.inputs.iter().chain(&self.targets).chain(&self.weights)
+    }
+
+    /// Each tensor with what the user calls it.
+    fn named(&self) -> impl Iterator<Item = (alloc::string::String, &Tensor)> {
+        [("x", &self.inputs), ("y", &self.targets), ("sample_weight", &self.weights)].into_iter().flat_map(
+            |(name, tensors)| {
+                (0..).zip(tensors).map(move |(index, tensor)| {
+                    (if tensors.len() > 1 { format!("{name}[{index}]") } else { name.into() }, tensor)
+                })
+            },
+        )
+    }
+
+    /// The number of samples, which every tensor must agree on.
+    pub(super) fn count(&self) -> Result<usize> {
+        let Some(x) = self.inputs.first() else { bail!(Argument, "the data has no inputs") };
+        for (name, tensor) in self.named() {
+            x.engine().check_owns(tensor.engine())?;
+            tensor.buffer()?;
+            ensure!(
+                tensor.rank() > 0,
+                Shape,
+                "{name} is a single number, with no first axis to count the samples"
+            );
+            let (first, other) = (x.shape(), tensor.shape());
+            ensure!(first[0] == other[0], Shape, "x has {} samples but {name} has {}: their shapes are {first} and {other}", first[0], other[0];
+                "give one row of each for each sample");
+        }
+        ensure!(
+            self.weights.len() <= 1 || self.weights.len() == self.targets.len(),
+            Argument,
+            "there are {} sample weights for {} targets",
+            self.weights.len(),
+            self.targets.len()
+        );
+        ensure!(x.shape()[0] > 0, Shape, "there are no samples: x has shape {}", x.shape());
+        ensure!(
+            i32::try_from(x.shape()[0]).is_ok(),
+            Shape,
+            "at most {} samples can be batched, not {}",
+            i32::MAX,
+            x.shape()[0]
+        );
+        Ok(x.shape()[0])
+    }
+
+    pub(super) fn check_finite(&self) -> Result<()> {
+        self.named().try_for_each(|(name, tensor)| tensor.check_finite(name))
+    }
+}
+
+impl From<(Tensor, Tensor)> for Batch {
+    fn from((x, y): (Tensor, Tensor)) -> Self {
+        Self { inputs: vec![x], targets: vec![y], weights: Vec::new() }
+    }
+}
+
+/// Samples for `fit`, `evaluate` and `predict`: rows of tensors, windows of a series, or a generator.
+/// It has no position of its own, so one can serve many calls.
+#[derive(Clone)]
+pub struct Data(pub(super) Source);
+
+#[derive(Clone)]
+pub(super) enum Source {
+    Rows(Rows),
+    Generator { batch: Rc<dyn Fn(usize) -> Result<Batch>>, steps: Option<usize> },
+}
+
+#[derive(Clone)]
+pub(super) struct Rows {
+    pub whole: Batch,
+    pub samples: Range<usize>,
+    pub batch_size: Option<usize>,
+    pub shuffle: Option<bool>,
+    pub windows: Option<Windows>,
+}
+
+/// How [`Data::windows`] cuts up a series.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Windows {
+    /// The steps in a window.
+    pub sequence_length: usize,
+    /// The rows from the start of one window to the start of the next.
+    pub sequence_stride: usize,
+    /// The rows from one step to the next.
+    pub sampling_rate: usize,
+    /// The first row that is used.
+    pub start_index: usize,
+    /// The row after the last that is used.
+    pub end_index: Option<usize>,
+}
+
+impl Windows {
+    /// Every run of this many rows.
+    pub fn of(sequence_length: usize) -> Self {
+        Self { sequence_length, sequence_stride: 1, sampling_rate: 1, start_index: 0, end_index: None }
+    }
+}
 
 /// How `evaluate` and `predict` go through their data.
 #[derive(Clone, Copy, Debug, Default)]
@@ -41,220 +145,121 @@ impl Batching {
 impl Data {
     /// The rows of `x` with the rows of `y`, batched and shuffled as the call that uses them says.
     pub fn new(x: &Tensor, y: &Tensor) -> Result<Self> {
-        let rows = 0..count_rows(x, y)?;
-        Ok(Self(Source::Rows { x: x.clone(), y: y.clone(), rows, batch_size: None, shuffle: None }))
+        Self::rows((x.clone(), y.clone()).into())
     }
 
-    /// The same rows with a batch size of their own, and shuffled anew for each epoch of training or not.
-    pub fn dataset(x: &Tensor, y: &Tensor, batch_size: usize, shuffle: bool) -> Result<Self> {
-        let (rows, batch_size) = (0..count_rows(x, y)?, Some(positive("batch_size", batch_size)?));
-        Ok(Self(Source::Rows { x: x.clone(), y: y.clone(), rows, batch_size, shuffle: Some(shuffle) }))
+    /// [`new`](Self::new) for any number of inputs, targets and sample weights.
+    pub fn rows(whole: Batch) -> Result<Self> {
+        Ok(Self(Source::Rows(Rows {
+            samples: 0..whole.count()?,
+            whole,
+            batch_size: None,
+            shuffle: None,
+            windows: None,
+        })))
     }
 
-    /// Batches made on demand by `batch(step)`. The step counts from 0, and starts again after
-    /// `steps` if that is given; otherwise the call that uses it must say how many to take.
-    pub fn generator(
+    /// Windows of `series`, each with the row of `targets` at which it starts. They are gathered a
+    /// batch at a time, and never exist all at once.
+    pub fn windows(series: &Tensor, targets: Option<&Tensor>, windows: Windows) -> Result<Self> {
+        let Windows {
+            sequence_length: length,
+            sequence_stride: stride,
+            sampling_rate: rate,
+            start_index: start,
+            end_index,
+        } = windows;
+        [("sequence_length", length), ("sequence_stride", stride), ("sampling_rate", rate)]
+            .into_iter()
+            .try_for_each(|(name, n)| positive(name, n).map(drop))?;
+        let count = |tensor: &Tensor| {
+            series
+                .engine()
+                .check_owns(tensor.engine())
+                .and_then(|()| Batch::new(core::slice::from_ref(tensor), &[]).count())
+        };
+        let (rows, span) = (count(series)?, (length - 1).saturating_mul(rate));
+        let end = end_index.unwrap_or(rows);
+        ensure!(end <= rows, Argument, "end_index is {end}, but the series has {rows} rows");
+        let starts = end.saturating_sub(span).min(targets.map_or(Ok(rows), count)?).saturating_sub(start);
+        ensure!(
+            starts > 0,
+            Shape,
+            "no window spanning {} rows fits between rows {start} and {end}",
+            span.saturating_add(1)
+        );
+        let whole = Batch {
+            inputs: vec![series.clone()],
+            targets: targets.into_iter().cloned().collect(),
+            weights: Vec::new(),
+        };
+        let windows =
+            Some(Windows { sequence_stride: stride.min(rows), sampling_rate: rate.min(rows), ..windows });
+        Ok(Self(Source::Rows(Rows {
+            whole,
+            samples: 0..starts.div_ceil(stride),
+            batch_size: None,
+            shuffle: None,
+            windows,
+        })))
+    }
+
+    /// The same samples with a batch size of their own, and shuffled anew for each epoch of training or not.
+    pub fn batched(self, batch_size: usize, shuffle: bool) -> Result<Self> {
+        let Source::Rows(rows) = self.0 else { bail!(Argument, "a generator makes its own batches") };
+        Ok(Self(Source::Rows(Rows {
+            batch_size: Some(positive("batch_size", batch_size)?),
+            shuffle: Some(shuffle),
+            ..rows
+        })))
+    }
+
+    /// Batches made on demand by `batch(step)`, as an `(x, y)` or a [`Batch`]. The step counts from 0, and
+    /// starts again after `steps` if that is given; otherwise the call that uses it must say how many to take.
+    pub fn generator<B: Into<Batch>>(
         steps: Option<usize>,
-        batch: impl Fn(usize) -> Result<(Tensor, Tensor)> + 'static,
+        batch: impl Fn(usize) -> Result<B> + 'static,
     ) -> Result<Self> {
-        Ok(Self(Source::Generator {
-            batch: Rc::new(batch),
-            steps: steps.map(|n| positive("steps", n)).transpose()?,
-        }))
+        let steps = steps.map(|steps| positive("steps", steps)).transpose()?;
+        Ok(Self(Source::Generator { batch: Rc::new(move |step| batch(step).map(Into::into)), steps }))
     }
 
-    /// The first rows, and the last `fraction` of them.
+    pub(super) fn as_rows(&self) -> Option<&Rows> {
+        if let Source::Rows(rows) = &self.0 { Some(rows) } else { None }
+    }
+
+    /// The first samples, and the last `fraction` of them.
     pub(super) fn split(&self, fraction: f64) -> Result<(Self, Self)> {
-        let Source::Rows { x, y, rows, batch_size: None, .. } = &self.0 else {
+        let Some(rows) = self.as_rows().filter(|_| !self.is_batched()) else {
             bail!(Argument, "validation_split needs tensors, not a dataset or a generator"; "use validation_data");
         };
-        let cut = libm::floor(rows.len() as f64 * (1.0 - fraction)) as usize;
+        let count = rows.samples.len();
+        let cut = libm::floor(count as f64 * (1.0 - fraction)) as usize;
         ensure!(
-            0 < cut && cut < rows.len(),
+            0 < cut && cut < count,
             Argument,
-            "a validation_split of {fraction} leaves no samples on one side, as there are {}",
-            rows.len()
+            "a validation_split of {fraction} leaves no samples on one side, as there are {count}"
         );
-        let part =
-            |rows| Self(Source::Rows { x: x.clone(), y: y.clone(), rows, batch_size: None, shuffle: None });
-        Ok((part(0..cut), part(cut..rows.end)))
+        let part = |samples| Self(Source::Rows(Rows { samples, ..rows.clone() }));
+        Ok((part(0..cut), part(cut..count)))
     }
 
     /// Whether it decides its own batch size.
     pub(super) fn is_batched(&self) -> bool {
-        !matches!(self.0, Source::Rows { batch_size: None, .. })
+        self.as_rows().is_none_or(|rows| rows.batch_size.is_some())
     }
 }
 
 impl fmt::Debug for Data {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Source::Rows { x, y, .. } => write!(f, "dataset({}, {})", x.spec(), y.spec()),
+            Source::Rows(rows) => write!(f, "dataset of {} samples", rows.samples.len()),
             Source::Generator { .. } => f.write_str("generator"),
         }
     }
 }
 
-fn positive(name: &str, value: usize) -> Result<usize> {
+pub(super) fn positive(name: &str, value: usize) -> Result<usize> {
     ensure!(value > 0, Argument, "{name} must be at least 1");
     Ok(value)
-}
-
-fn count_rows(x: &Tensor, y: &Tensor) -> Result<usize> {
-    x.engine().check_owns(y.engine())?;
-    x.buffer().and(y.buffer())?;
-    let (x, y) = (x.shape(), y.shape());
-    let (Some(&rows), Some(&targets)) = (x.first(), y.first()) else {
-        bail!(Shape, "data needs a first axis that counts the samples, but the shapes are {x} and {y}");
-    };
-    ensure!(rows == targets, Shape, "x has {rows} samples but y has {targets}: their shapes are {x} and {y}";
-        "give one target for each sample");
-    ensure!(rows > 0, Shape, "there are no samples: x has shape {x}");
-    ensure!(i32::try_from(rows).is_ok(), Shape, "at most {} samples can be batched, not {rows}", i32::MAX);
-    Ok(rows)
-}
-
-/// One call's walk through some [`Data`]. At the end it starts again.
-pub(super) struct Feed {
-    source: Source,
-    batch_size: usize,
-    /// The batches that one epoch or one evaluation takes.
-    pub steps: usize,
-    position: usize,
-    /// Where the next rows start, on the device so that a step needs nothing from the host.
-    cursor: Option<Variable>,
-    /// The shuffled row numbers, once drawn.
-    order: Option<Tensor>,
-    shuffle: bool,
-}
-
-/// What a plan is recorded for: the tensors that it is given, and how many rows it takes of them.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct BatchKey {
-    pub inputs: [Spec; 3],
-    pub rows: usize,
-}
-
-impl Feed {
-    /// `shuffle` is `None` outside training, and otherwise what `fit` was told.
-    pub fn new(data: &Data, batching: Batching, shuffle: Option<Option<bool>>) -> Result<Self> {
-        let requested = batching.batch_size.map(|size| positive("batch_size", size)).transpose()?;
-        let steps = batching.steps.map(|steps| positive("the number of steps", steps)).transpose()?;
-        let mut feed = Self {
-            source: data.0.clone(),
-            batch_size: 0,
-            steps: 0,
-            position: 0,
-            cursor: None,
-            order: None,
-            shuffle: false,
-        };
-        match &data.0 {
-            Source::Rows { x, rows, batch_size, shuffle: own, .. } => {
-                feed.batch_size = agreed("batch_size", *batch_size, requested)?
-                    .unwrap_or(DEFAULT_BATCH_SIZE)
-                    .min(rows.len());
-                feed.shuffle =
-                    shuffle.map_or(Ok(Some(false)), |told| agreed("shuffle", *own, told))?.unwrap_or(true);
-                let available = rows.len().div_ceil(feed.batch_size);
-                feed.steps = steps
-                    .map_or(available, |steps| if shuffle.is_some() { steps } else { steps.min(available) });
-                let cursor = Variable::zeros(x.engine(), Spec { shape: Shape::SCALAR, dtype: DType::I32 });
-                cursor.set_name("position in the data");
-                feed.cursor = Some(cursor);
-            }
-            Source::Generator { steps: own, .. } => {
-                ensure!(
-                    requested.is_none(),
-                    Argument,
-                    "batch_size cannot be used with a generator, which makes its own batches"
-                );
-                ensure!(
-                    shuffle != Some(Some(true)),
-                    Argument,
-                    "shuffle cannot be used with a generator, which chooses its own order"
-                );
-                feed.steps = steps.or(*own).ok_or_else(|| {
-                    error!(Argument, "the generator does not say how many batches it has";
-                        "give it steps, or pass steps_per_epoch, validation_steps or steps")
-                })?;
-            }
-        }
-        Ok(feed)
-    }
-
-    /// Goes back to the first batch.
-    pub fn rewind(&mut self) {
-        self.position = 0;
-    }
-
-    /// The samples in the first `steps` batches, unless a generator makes them.
-    pub fn samples(&self) -> Option<usize> {
-        let Source::Rows { rows, .. } = &self.source else { return None };
-        Some(self.steps.saturating_mul(self.batch_size).min(rows.len()))
-    }
-
-    /// The kinds of batch that are known to come: the full one and the short last one.
-    pub fn known_keys(&self) -> impl Iterator<Item = BatchKey> + use<> {
-        let keys = if let Source::Rows { x, y, rows, .. } = &self.source {
-            let order = Shape::new([rows.len()])
-                .ok()
-                .filter(|_| self.shuffle)
-                .map(|shape| Spec { shape, dtype: DType::I32 });
-            let inputs = [x.spec(), y.spec(), order.unwrap_or(y.spec())];
-            [self.batch_size, rows.len() % self.batch_size]
-                .map(|rows| (rows > 0).then_some(BatchKey { inputs, rows }))
-        } else {
-            [None; 2]
-        };
-        keys.into_iter().flatten()
-    }
-
-    /// The inputs for the next run of a plan: x, y, and the order of their rows if that is shuffled.
-    pub fn next(&mut self) -> Result<([Tensor; 3], BatchKey)> {
-        let (x, y, rows) = match &self.source {
-            Source::Rows { x, y, rows, .. } => {
-                self.position %= rows.len().div_ceil(self.batch_size);
-                if let (0, Some(cursor)) = (self.position, &self.cursor) {
-                    cursor.assign(&x.engine().full([], rows.start as f64, DType::I32)?)?;
-                    self.order = None;
-                    self.order = self.shuffle.then(|| x.engine().permutation(rows.len())).transpose()?;
-                }
-                (x.clone(), y.clone(), self.batch_size.min(rows.len() - self.position * self.batch_size))
-            }
-            Source::Generator { batch, steps } => {
-                self.position %= steps.unwrap_or(usize::MAX);
-                let (x, y) = batch(self.position)?;
-                let rows = count_rows(&x, &y)
-                    .map_err(|error| error.within(format_args!("the generator's batch {}", self.position)))?;
-                (x, y, rows)
-            }
-        };
-        self.position += 1;
-        let order = self.order.as_ref().unwrap_or(&y).clone();
-        let inputs = [x, y, order];
-        let key = BatchKey { inputs: inputs.each_ref().map(Tensor::spec), rows };
-        Ok((inputs, key))
-    }
-
-    /// Inside a plan: the batch's x and y, given the plan's inputs.
-    pub fn gather(&self, inputs: &[Tensor], rows: usize) -> Result<(Tensor, Tensor)> {
-        let Some(cursor) = &self.cursor else { return Ok((inputs[0].clone(), inputs[1].clone())) };
-        let start = cursor.value()?;
-        let picked = self.shuffle.then(|| inputs[2].rows_at(&start, rows)).transpose()?;
-        let pick = |whole: &Tensor| {
-            picked.as_ref().map_or_else(|| whole.rows_at(&start, rows), |rows| whole.take(rows, 0))
-        };
-        let batch = (pick(&inputs[0])?, pick(&inputs[1])?);
-        cursor.assign(&start.add(rows as i64)?)?;
-        Ok(batch)
-    }
-}
-
-/// An option that both a dataset and the call that uses it may give.
-fn agreed<T: PartialEq + fmt::Display>(name: &str, own: Option<T>, told: Option<T>) -> Result<Option<T>> {
-    if let (Some(own), Some(told)) = (&own, &told) {
-        ensure!(own == told, Argument, "{name} is {told} here, but the dataset was made with {own}"; "give it in one place");
-    }
-    Ok(own.or(told))
 }

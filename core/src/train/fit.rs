@@ -1,18 +1,20 @@
 //! The training loop.
 
-use alloc::{boxed::Box, format, rc::Rc, vec, vec::Vec};
+use alloc::{boxed::Box, format, rc::Rc, string::String, vec, vec::Vec};
 use core::fmt;
 
 use super::{
-    Batching, Callback, Data, Event, History, Logs, Progress,
+    Batch, Batching, Callback, Data, Event, History, Logs, Monitor, Progress,
     callback::Lambda,
-    data::Feed,
+    checks::{self, Divergence},
+    compile::Totals,
+    feed::{Feed, Purpose},
     pass::{Arena, Pass},
-    score::{Evaluation, Totals},
+    score::Evaluation,
 };
 use crate::{
-    Result, Tensor,
-    config::{BELOW_ONE, Value},
+    DType, Result, Tensor,
+    config::{AT_LEAST_ZERO, BELOW_ONE, Value},
     nn::Model,
 };
 
@@ -27,6 +29,7 @@ pub struct Fit<'a> {
     validation_split: f64,
     validation_data: Option<Data>,
     validation: Batching,
+    class_weight: Vec<(usize, f64)>,
     callbacks: Vec<Box<dyn Callback + 'a>>,
 }
 
@@ -74,6 +77,16 @@ impl<'a> Fit<'a> {
         Self { validation, ..self }
     }
 
+    /// Weighs each sample's loss by its class. A class that is not listed weighs one.
+    pub fn class_weight(self, weights: impl IntoIterator<Item = (usize, f64)>) -> Self {
+        Self { class_weight: weights.into_iter().collect(), ..self }
+    }
+
+    /// Adds a callback such as [`EarlyStopping`](super::EarlyStopping), with fresh state.
+    pub fn monitor(self, monitor: impl Into<Monitor>) -> Self {
+        self.callback(monitor.into().start())
+    }
+
     /// Adds a callback. They are called in the order that they were added.
     pub fn callback(mut self, callback: impl Callback + 'a) -> Self {
         self.callbacks.push(Box::new(callback));
@@ -89,7 +102,15 @@ impl<'a> Fit<'a> {
         // A callback's own allocations move the origin, and the fit's must not be credited to it.
         let engine = progress.model.engine().clone();
         let origin = engine.origin();
-        let result = self.callbacks.iter_mut().try_for_each(|callback| callback.on(event, progress));
+        let mut tell = |event, progress: &mut Progress| {
+            self.callbacks.iter_mut().try_for_each(|callback| callback.on(event, progress))
+        };
+        let result = tell(event, progress).and_then(|()| {
+            core::mem::take(&mut progress.pending).into_iter().try_for_each(|(event, message)| {
+                progress.message = message;
+                tell(event, progress)
+            })
+        });
         engine.set_origin(origin);
         result
     }
@@ -131,46 +152,63 @@ impl Model {
     pub fn fit_data(&self, data: &Data, mut options: Fit) -> Result<History> {
         let (engine, compiled) = (self.engine(), self.require_compiled()?);
         let (data, held_out) = options.divide(data)?;
-        let totals = Rc::new(Totals::new(engine, &compiled));
-        let feed = Feed::new(&data, options.training, Some(options.shuffle))?;
-        let validation = held_out.map(|data| {
-            let inherited = options.training.batch_size.filter(|_| !data.is_batched());
-            let batch_size = options.validation.batch_size.or(inherited);
-            (data, Batching { batch_size, ..options.validation })
+        let (totals, divergence, class_weight) =
+            (Rc::new(Totals::new(&compiled)), Divergence::new(engine), options.class_weight.clone());
+        let feed = Feed::new(&data, options.training, Purpose::Training(options.shuffle))?;
+        let mut training = Pass::new(self, feed, |batch| {
+            divergence
+                .watch(&self.train_step(&self.weigh_classes(batch, &class_weight)?, &totals)?)
+                .map(|()| vec![])
+        })?;
+        checks::labels(self, &compiled, &data)?;
+        let mut warnings = Vec::from_iter(checks::lone_sample(self, &training.feed));
+        let validation = held_out.map(|held_out| {
+            if options.validation_split > 0.0 {
+                warnings.extend(checks::unseen_classes(&compiled, &held_out)?);
+            }
+            let batch_size = options
+                .validation
+                .batch_size
+                .or(options.training.batch_size.filter(|_| !held_out.is_batched()));
+            Evaluation::new(self, &held_out, Batching { batch_size, ..options.validation })
         });
-        let mut training = Pass::new(self, feed, |x, y| self.train_step(x, y, &totals).map(|()| vec![]))?;
-        let validation = validation.map(|(data, batching)| Evaluation::new(self, &data, batching));
         let mut validation = validation.transpose().map_err(|error| error.within("validation"))?;
         let validation_bytes = validation.as_ref().map_or(0, |validation| validation.pass.workspace_bytes());
         let mut arena = Arena::new(engine, training.workspace_bytes().max(validation_bytes))?;
 
         let (epochs, steps, mut history) =
             (options.epochs.unwrap_or(1), training.feed.steps, History::default());
-        let (model, extra, epoch) = (self.clone(), Logs::default(), options.initial_epoch);
         let mut progress = Progress {
-            model,
-            epoch,
+            model: self.clone(),
+            epoch: options.initial_epoch,
             epochs,
             step: 0,
             steps,
+            message: String::new(),
+            pending: warnings.into_iter().map(|warning| (Event::Warning, warning)).collect(),
+            validates: validation.is_some(),
             compiled: compiled.clone(),
             totals: totals.clone(),
-            extra,
+            extra: Logs::default(),
         };
         compiled.stopping.set(false);
         options.notify(Event::TrainBegin, &mut progress)?;
         for epoch in (options.initial_epoch..epochs).take_while(|_| !compiled.stopping.get()) {
             (progress.epoch, progress.step, progress.extra) = (epoch, 0, Logs::default());
             totals.reset()?;
+            divergence.reset()?;
             options.notify(Event::EpochBegin, &mut progress)?;
             for step in (0..steps).take_while(|&step| step == 0 || !compiled.stopping.get()) {
                 progress.step = step;
                 options.notify(Event::BatchBegin, &mut progress)?;
-                let (samples, _) = training.run(&mut arena)?;
-                totals.samples.update(|so_far| so_far + samples);
+                training.run(&mut arena)?;
+                totals.is_empty.set(false);
+                if (step + 1).is_multiple_of(Divergence::CHECK_EVERY) {
+                    divergence.check(&progress)?;
+                }
                 options.notify(Event::BatchEnd, &mut progress)?;
             }
-            check_finite(&totals.averages()?, epoch)?;
+            divergence.check(&progress)?;
             if let Some(validation) = &mut validation {
                 let logs = validation.run(&mut arena).map_err(|error| error.within("validation"))?;
                 logs.iter().for_each(|(name, value)| progress.log(&format!("val_{name}"), value));
@@ -182,28 +220,72 @@ impl Model {
         Ok(history)
     }
 
-    /// Forward, loss, backward, update and metrics, written once as tensor operations.
-    fn train_step(&self, x: &Tensor, y: &Tensor, totals: &Totals) -> Result<()> {
-        let (compiled, weights) = (&totals.compiled, self.trainable_weights());
-        let (_, gradients) = self.engine().partial_gradients(&weights, || {
-            let outputs = self.forward(x, true)?;
-            let losses = compiled.loss.values(y, &outputs)?;
-            totals.add(y, &outputs, losses.clone())?;
-            losses.mean()
-        })?;
+    /// One step on one batch. Returns the loss and the metrics from before the step.
+    pub fn train_on_batch(&self, batch: Batch, class_weight: &[(usize, f64)]) -> Result<Logs> {
+        let options = Fit::epochs(1)
+            .batch_size(batch.count()?)
+            .shuffle(false)
+            .class_weight(class_weight.iter().copied());
+        let mut logs = Logs::default();
+        self.fit_data(&Data::rows(batch)?, options)?
+            .iter()
+            .for_each(|(name, values)| logs.set(name, values[0]));
+        Ok(logs)
+    }
+
+    /// Forward, loss, backward, update and metrics, written once as tensor operations. Returns the loss.
+    fn train_step(&self, batch: &Batch, totals: &Totals) -> Result<Tensor> {
+        if totals
+            .compiled
+            .custom_losses()
+            .any(|loss| loss.as_model().is_some_and(|loss| loss.inputs().is_empty()))
+        {
+            // A custom loss that had to wait for its targets may bring weights, so it is recorded first.
+            let specs: Vec<_> = batch.tensors().map(Tensor::spec).collect();
+            crate::Plan::record(self.engine(), &specs, |parts| {
+                let (inputs, rest) = parts.split_at(batch.inputs.len());
+                Totals::new(&totals.compiled)
+                    .score(self, &Batch::new(inputs, &rest[..batch.targets.len()]), false)
+                    .map(|_| vec![])
+            })?;
+        }
+        let weights = self.trainable_weights();
+        let (loss, gradients) =
+            self.engine().partial_gradients(&weights, || totals.score(self, batch, true))?;
         ensure!(gradients.iter().any(Option::is_some), Argument, "the model has no trainable weight that the loss depends on";
             "add a layer with weights, or set trainable on a frozen one");
         let known = weights
             .iter()
             .zip(&gradients)
             .filter_map(|(weight, gradient)| Some((weight, gradient.as_ref()?)));
-        compiled.optimizer.update(known)
+        totals.compiled.optimizer.update(known).map(|()| loss)
     }
-}
 
-fn check_finite(logs: &Logs, epoch: usize) -> Result<()> {
-    let loss = logs.get("loss").unwrap_or(0.0);
-    ensure!(loss.is_finite(), Diverged, "the loss became {loss} in epoch {}", epoch + 1;
-        "check the data for NaN and infinity, scale the inputs, or lower the learning rate");
-    Ok(())
+    /// The batch with its classes' weights as its sample weights.
+    fn weigh_classes(&self, mut batch: Batch, class_weight: &[(usize, f64)]) -> Result<Batch> {
+        if class_weight.is_empty() {
+            return Ok(batch);
+        }
+        let (Some(output), [y], []) = (self.output(), &batch.targets[..], &batch.weights[..]) else {
+            bail!(
+                Argument,
+                "class_weight is for a model with one output, and cannot be combined with sample_weight"
+            );
+        };
+        let (ids, classes) =
+            (checks::class_ids(y, output.shape())?, super::loss::classes(output.shape()).max(2));
+        let mut weights = self.engine().ones(ids.shape(), DType::F32)?;
+        for &(class, weight) in class_weight {
+            ensure!(
+                class < classes,
+                Argument,
+                "class_weight has a class {class}, but the model's classes are 0 to {}",
+                classes - 1
+            );
+            AT_LEAST_ZERO.check("fit", "class_weight", &Value::Float(weight))?;
+            weights = ids.equal(class as f64)?.select(weight, weights)?;
+        }
+        batch.weights.push(weights);
+        Ok(batch)
+    }
 }

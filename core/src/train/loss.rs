@@ -1,8 +1,12 @@
 //! Losses, and the checks that stop targets from being misread.
 
+use alloc::{rc::Rc, vec, vec::Vec};
+use core::fmt;
+
 use crate::{
-    DType, Reduction, Result, Shape, Tensor, Unary,
-    config::{Class, Family, Setting, UP_TO_ONE, Value, by_name},
+    DType, Engine, Reduction, Result, Shape, Tensor, Unary,
+    config::{Class, Described, Family, POSITIVE, Setting, UP_TO_ONE, Value, by_name},
+    nn::{Context, Layer, Loader, Saver},
     op::{Function, Op, Softmax},
 };
 
@@ -13,31 +17,62 @@ const EPSILON: f64 = 1e-7;
 ///
 /// In `fit` and `evaluate`, a cross-entropy that follows a softmax or a sigmoid is computed from
 /// the logits, so it stays accurate however sure the model is.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone)]
 pub struct Loss {
     kind: Kind,
     from_logits: bool,
     label_smoothing: f64,
+    delta: f64,
+    custom: Option<Custom>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
     Squared,
     Absolute,
+    Percentage,
+    Huber,
+    Poisson,
+    Divergence,
     Binary,
     Categorical,
     Sparse,
+    Custom,
+}
+
+#[derive(Clone)]
+enum Custom {
+    Function(Rc<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>>),
+    /// One model's recording of it.
+    Recorded(Layer),
 }
 
 /// Declares each loss as a constant of [`Loss`] for Rust, and as a class for scripts.
 macro_rules! losses {
-    ($($(#[doc = $doc:literal])+ $type:ident $kind:ident $positional:literal {
+    ($($(#[doc = $doc:literal])+ $type:ident $kind:ident $name:literal $positional:literal {
         $(#[doc = $option_doc:literal] $option:ident: $option_type:ty = $default:expr $(=> $rule:ident)?,)*
     })+) => {
         #[allow(non_upper_case_globals)]
         impl Loss {
             $($(#[doc = $doc])+
-            pub const $type: Self = Self { kind: Kind::$kind, from_logits: false, label_smoothing: 0.0 };)+
+            pub const $type: Self = Self::plain(Kind::$kind);)+
+
+            pub(super) const ALL: &[fn() -> Self] = &[$(|| Self::$type),+];
+
+            /// Its name in Keras.
+            pub fn name(&self) -> &'static str {
+                match self.kind {
+                    $(Kind::$kind => $name,)+
+                    Kind::Custom => "custom",
+                }
+            }
+
+            fn config(&self) -> Value {
+                match self.kind {
+                    $(Kind::$kind => $type { $($option: self.$option),* }.config(),)+
+                    Kind::Custom => Value::object("a custom loss", self.clone()),
+                }
+            }
         }
 
         $(class! {
@@ -65,31 +100,59 @@ trait Options {
 
 losses! {
     /// The mean squared difference, also named `"mse"`.
-    MeanSquaredError Squared 0 {}
+    MeanSquaredError Squared "mean_squared_error" 0 {}
     /// The mean absolute difference, also named `"mae"`.
-    MeanAbsoluteError Absolute 0 {}
+    MeanAbsoluteError Absolute "mean_absolute_error" 0 {}
+    /// The mean absolute difference in percent of the target, also named `"mape"`.
+    MeanAbsolutePercentageError Percentage "mean_absolute_percentage_error" 0 {}
+    /// Squared for small differences and absolute for large ones.
+    Huber Huber "huber" 1 {
+        /// The difference at which one becomes the other.
+        delta: f64 = 1.0 => POSITIVE,
+    }
+    /// For counts, with the model giving their rate.
+    Poisson Poisson "poisson" 0 {}
+    /// How far the model's probabilities are from the targets'.
+    KLDivergence Divergence "kl_divergence" 0 {}
     /// For independent yes-or-no outputs, with targets from 0 to 1.
-    BinaryCrossentropy Binary 2 {
+    BinaryCrossentropy Binary "binary_crossentropy" 2 {
         /// Whether the model gives logits rather than probabilities.
         from_logits: bool = false,
         /// How far the targets are moved towards a half.
         label_smoothing: f64 = 0.0 => UP_TO_ONE,
     }
     /// For one class out of several, with one-hot targets.
-    CategoricalCrossentropy Categorical 2 {
+    CategoricalCrossentropy Categorical "categorical_crossentropy" 2 {
         /// Whether the model gives logits rather than probabilities.
         from_logits: bool = false,
         /// How far the targets are moved towards equal chances.
         label_smoothing: f64 = 0.0 => UP_TO_ONE,
     }
     /// For one class out of several, with class ids as targets.
-    SparseCategoricalCrossentropy Sparse 1 {
+    SparseCategoricalCrossentropy Sparse "sparse_categorical_crossentropy" 1 {
         /// Whether the model gives logits rather than probabilities.
         from_logits: bool = false,
     }
 }
 
 impl Loss {
+    const fn plain(kind: Kind) -> Self {
+        Self { kind, from_logits: false, label_smoothing: 0.0, delta: 1.0, custom: None }
+    }
+
+    /// Your own function of the targets and the outputs, which gives a value for each sample or one
+    /// for the batch. Each model that is compiled with it calls it once and keeps only the operations.
+    pub fn custom(function: impl Fn(&Tensor, &Tensor) -> Result<Tensor> + 'static) -> Self {
+        let function = move |inputs: &[Tensor]| Ok(vec![function(&inputs[0], &inputs[1])?]);
+        Self { custom: Some(Custom::Function(Rc::new(function))), ..Self::plain(Kind::Custom) }
+    }
+
+    /// Sets where the Huber loss turns from squared to absolute.
+    #[must_use]
+    pub fn delta(self, delta: f64) -> Self {
+        Self { delta, ..self }
+    }
+
     fn of(options: impl Options) -> Self {
         options.loss()
     }
@@ -107,26 +170,30 @@ impl Loss {
         Self { label_smoothing, ..self }
     }
 
-    /// Its name in Keras.
-    pub fn name(&self) -> &'static str {
-        match self.kind {
-            Kind::Squared => "mean_squared_error",
-            Kind::Absolute => "mean_absolute_error",
-            Kind::Binary => "binary_crossentropy",
-            Kind::Categorical => "categorical_crossentropy",
-            Kind::Sparse => "sparse_categorical_crossentropy",
-        }
-    }
-
     /// The mean loss of a batch, for a training loop of your own.
     pub fn compute(&self, targets: &Tensor, outputs: &Tensor) -> Result<Tensor> {
-        self.values(targets, outputs)?.mean()
+        self.weighted(targets, outputs, None)
+    }
+
+    /// The sum of the weighted values over the number that are not masked.
+    pub(super) fn weighted(
+        &self,
+        targets: &Tensor,
+        outputs: &Tensor,
+        weights: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let values = self.values(targets, outputs)?;
+        let weighed = weights
+            .into_iter()
+            .try_fold(values, |values, weights| &values * weights_for(weights, &values)?)?;
+        let Some(mask) = mask_for(outputs, &weighed)? else { return weighed.mean() };
+        mask.select(weighed, 0)?.sum()? / mask.sum()?.maximum(1)?
     }
 
     pub(super) fn check(&self) -> Result<()> {
         let (name, kind) = (self.name(), self.kind);
         ensure!(
-            !self.from_logits || !matches!(kind, Kind::Squared | Kind::Absolute),
+            !self.from_logits || matches!(kind, Kind::Binary | Kind::Categorical | Kind::Sparse),
             Argument,
             "{name} has no from_logits"
         );
@@ -135,29 +202,61 @@ impl Loss {
             Argument,
             "{name} has no label_smoothing"
         );
+        ensure!(self.delta == 1.0 || kind == Kind::Huber, Argument, "{name} has no delta");
+        POSITIVE.check(name, "delta", &Value::Float(self.delta))?;
         UP_TO_ONE.check(name, "label_smoothing", &Value::Float(self.label_smoothing))
     }
 
-    /// Values whose mean is the loss.
+    /// The loss of each sample, or of each step: the outputs' shape without its last axis.
     pub(super) fn values(&self, targets: &Tensor, outputs: &Tensor) -> Result<Tensor> {
         self.check()?;
-        let (outputs, targets) = (&outputs.astype(DType::F32)?, self.align(targets, outputs.shape())?);
+        let outputs = &outputs.astype(DType::F32)?;
+        if let Some(custom) = &self.custom {
+            let pair = [
+                aligned(targets, outputs.shape())
+                    .unwrap_or_else(|| Ok(targets.clone()))?
+                    .astype(DType::F32)?,
+                outputs.clone(),
+            ];
+            let values = match custom {
+                Custom::Function(function) => function(&pair),
+                Custom::Recorded(layer) => layer.run(&pair, Context::default()),
+            };
+            return values?.swap_remove(0).astype(DType::F32);
+        }
+        let targets = self.align(targets, outputs.shape())?;
         let smoothed = |classes: usize| match self.label_smoothing {
             0.0 => Ok(targets.clone()),
             amount => targets.mul(1.0 - amount)? + amount / classes as f64,
         };
-        match self.kind {
+        let each = match self.kind {
             Kind::Squared => outputs.sub(&targets)?.square(),
             Kind::Absolute => outputs.sub(&targets)?.abs(),
-            Kind::Binary => {
-                let logits = self.binary_logits(outputs)?;
-                logits.softplus()? - logits.mul(smoothed(2)?)?
+            Kind::Percentage => outputs.sub(&targets)?.div(targets.abs()?.maximum(EPSILON)?)?.abs()? * 100.0,
+            Kind::Huber => {
+                let (size, delta) = (outputs.sub(&targets)?.abs()?, self.delta);
+                size.less_equal(delta)?.select(size.square()?.mul(0.5)?, size.sub(delta / 2.0)?.mul(delta)?)
             }
+            Kind::Poisson => outputs - targets.mul(outputs.add(EPSILON)?.log()?)?,
+            Kind::Divergence => {
+                expect_probabilities(outputs, self.name(), "end the model with a softmax")?;
+                let targets = targets.clip(EPSILON, 1.0)?;
+                targets.mul(targets.div(outputs.clip(EPSILON, 1.0)?)?.log()?)?
+                    * classes(outputs.shape()) as f64
+            }
+            Kind::Binary => self
+                .binary_logits(outputs)
+                .and_then(|logits| logits.softplus()? - logits.mul(smoothed(2)?)?),
             Kind::Categorical => {
-                self.class_logits(outputs)?.softmax_cross_entropy(&smoothed(classes(outputs.shape()))?)
+                return self
+                    .class_logits(outputs)?
+                    .softmax_cross_entropy(&smoothed(classes(outputs.shape()))?);
             }
-            Kind::Sparse => self.class_logits(outputs)?.sparse_softmax_cross_entropy(&targets),
-        }
+            Kind::Sparse | Kind::Custom => {
+                return self.class_logits(outputs)?.sparse_softmax_cross_entropy(&targets);
+            }
+        };
+        if outputs.rank() > 1 { each?.reduce(Reduction::Mean, [-1], false) } else { each }
     }
 
     /// The targets in the shape that this loss needs. They are never broadcast.
@@ -223,18 +322,90 @@ impl Loss {
             }
             (true, None) => Ok(outputs.clone()),
             (false, Some(logits)) => logits.reshape_to(outputs.shape()),
-            (false, None) => inverse(),
+            (false, None) => {
+                expect_probabilities(
+                    outputs,
+                    self.name(),
+                    &alloc::format!("end the model with a {activation}, or give the loss from_logits: true"),
+                )?;
+                inverse()
+            }
         }
+    }
+
+    /// Whether its targets say which class each sample is in.
+    pub(super) fn classifies(&self) -> bool {
+        matches!(self.kind, Kind::Binary | Kind::Categorical | Kind::Sparse)
     }
 
     pub(super) fn is_binary(&self) -> bool {
         self.kind == Kind::Binary
     }
 
-    /// The output above which a yes-or-no answer is yes.
-    pub(super) fn threshold(&self) -> f64 {
-        if self.from_logits { 0.0 } else { 0.5 }
+    pub(super) fn is_sparse(&self) -> bool {
+        self.kind == Kind::Sparse
     }
+
+    /// For one model: a custom loss gets a recording of its own, made now if `output` is known and
+    /// the function works on targets of its shape, and otherwise when the first targets come.
+    pub(super) fn for_model(&self, engine: &Engine, output: Option<&Tensor>) -> Result<Self> {
+        self.check()?;
+        let Some(Custom::Function(function)) = &self.custom else { return Ok(self.clone()) };
+        let layer = Layer::objective(engine, function.clone());
+        if let Some(output) = output {
+            let _ = layer.apply_all(&[output.clone(), output.clone()], Default::default());
+        }
+        Ok(Self { custom: Some(Custom::Recorded(layer)), ..self.clone() })
+    }
+
+    pub(super) fn recording(&self) -> Option<&Layer> {
+        if let Some(Custom::Recorded(layer)) = &self.custom { Some(layer) } else { None }
+    }
+
+    pub(super) fn save(&self, saver: &mut Saver) -> Result<Value> {
+        self.recording().map_or_else(|| Ok(self.config()), |layer| saver.layer(layer))
+    }
+
+    pub(super) fn load(saved: &Value, loader: &Loader) -> Result<Self> {
+        let custom = |layer| Self { custom: Some(Custom::Recorded(layer)), ..Self::plain(Kind::Custom) };
+        loader.layer(saved).map_or_else(|| Self::from_value(saved), |layer| layer.map(custom))
+    }
+}
+
+/// Refuses outputs that a plan shows to come from something unbounded, such as a plain `Dense`.
+pub(super) fn expect_probabilities(outputs: &Tensor, user: &str, help: &str) -> Result<()> {
+    use Unary::*;
+    let is_product = |op: &Op| op.feeds_formulas() || matches!(op, Op::Recurrent(_) | Op::Depthwise(_));
+    let is_other = |op: &Op| match op {
+        Op::Elementwise(op) => matches!(op.function, Function::Unary(Relu | Elu | Selu | Tanh | Softplus)),
+        _ => matches!(op, Op::Softmax(Softmax { log: true })),
+    };
+    let biased = outputs.made_by(
+        |op| matches!(op, Op::Elementwise(op) if op.function == Function::Binary(crate::Binary::Add)),
+    );
+    let gives_none = outputs.made_by(is_other).is_some()
+        || biased.as_ref().unwrap_or(outputs).made_by(is_product).is_some();
+    ensure!(!gives_none, Argument, "{user} needs probabilities, but the model's last layer does not give them"; "{help}");
+    Ok(())
+}
+
+/// A weight for each sample, or each step, lined up with `values`.
+pub(super) fn weights_for(weights: &Tensor, values: &Tensor) -> Result<Tensor> {
+    let weights = if weights.rank() == values.rank() + 1 {
+        aligned(weights, values.shape()).unwrap_or(Ok(weights.clone()))?
+    } else {
+        weights.clone()
+    };
+    ensure!(values.shape().starts_with(&weights.shape()), Shape,
+        "sample weights of shape {} do not suit values of shape {}", weights.shape(), values.shape();
+        "give a weight for each sample or each step; a custom function must give a value for each");
+    weights.lined_up_with(values)
+}
+
+/// Which of `values` count, if the outputs that they come from are masked.
+pub(super) fn mask_for(outputs: &Tensor, values: &Tensor) -> Result<Option<Tensor>> {
+    let mask = outputs.mask().filter(|mask| values.shape().starts_with(&mask.shape()));
+    mask.map(|mask| mask.lined_up_with(values)?.broadcast_to(values.shape())).transpose()
 }
 
 pub(super) fn classes(outputs: Shape) -> usize {
@@ -256,10 +427,23 @@ pub(super) fn aligned(targets: &Tensor, needed: Shape) -> Option<Result<Tensor>>
 
 impl Setting for Loss {
     fn from_value(value: &Value) -> Result<Self> {
-        by_name(value, &[("mse", &MeanSquaredError::CLASS), ("mae", &MeanAbsoluteError::CLASS)])
+        by_name(
+            value,
+            &[
+                ("mse", &MeanSquaredError::CLASS),
+                ("mae", &MeanAbsoluteError::CLASS),
+                ("mape", &MeanAbsolutePercentageError::CLASS),
+            ],
+        )
     }
 
     fn to_value(&self) -> Value {
-        Value::object(self.name(), *self)
+        self.config()
+    }
+}
+
+impl fmt::Debug for Loss {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.config())
     }
 }

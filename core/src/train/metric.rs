@@ -1,108 +1,247 @@
 //! Metrics: numbers that are reported beside the loss and do not steer training.
+//!
+//! A metric turns each batch into sums, which add up on the device, and the sums into its result.
 
-use alloc::vec::Vec;
+use alloc::{borrow::Cow, rc::Rc, string::String, vec, vec::Vec};
+use core::fmt;
 
 use super::{
     Loss,
-    loss::{aligned, classes},
+    loss::{classes, mask_for, weights_for},
+    metrics::{self, BinaryAccuracy, CategoricalAccuracy, SparseCategoricalAccuracy},
 };
 use crate::{
-    Result, Tensor,
-    config::{Setting, Value, choose},
+    Engine, Result, Tensor,
+    config::{Args, Class, Described, Family, Parameter, Setting, Value, by_name, choose, same_name},
+    nn::{Loader, Saver},
 };
 
-/// Something to average over an epoch. Any [`Loss`] converts into one.
-#[derive(Clone, Debug, PartialEq)]
+/// Something to measure over an epoch: any class in [`metrics`], or any [`Loss`].
+#[derive(Clone)]
 pub struct Metric {
-    name: &'static str,
+    name: Cow<'static, str>,
     kind: Kind,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone)]
 enum Kind {
-    /// One of the three below, chosen by the loss and the shapes.
+    /// Whichever accuracy suits the shapes.
     Accuracy,
-    Binary,
-    Categorical,
-    Sparse,
+    Class(Rc<dyn Measure>),
     Loss(Loss),
 }
 
+pub(super) trait Measure: Described {
+    fn default_name(&self) -> &'static str;
+
+    /// The batch's sums.
+    fn sums(&self, batch: &Scored) -> Result<Vec<Tensor>>;
+
+    fn result(&self, sums: &[Vec<f64>]) -> f64 {
+        ratio(sums[0][0], sums[1][0])
+    }
+
+    fn higher_is_better(&self) -> bool {
+        true
+    }
+}
+
+/// One batch as a metric sees it.
+pub(super) struct Scored<'a> {
+    pub name: &'a str,
+    pub targets: &'a Tensor,
+    pub outputs: &'a Tensor,
+    pub weights: Option<&'a Tensor>,
+}
+
+impl Scored<'_> {
+    /// How much each of `values` counts, unless they all count as one.
+    pub fn weights(&self, values: &Tensor) -> Result<Option<Tensor>> {
+        let given = self
+            .weights
+            .map(|weights| weights_for(weights, values)?.broadcast_to(values.shape()))
+            .transpose()?;
+        match (given, mask_for(self.outputs, values)?) {
+            (Some(given), Some(mask)) => mask.select(given, 0).map(Some),
+            (given, mask) => Ok(given.or(mask)),
+        }
+    }
+
+    /// The sums whose ratio is the mean of `values`, in which each sample has the same say.
+    pub fn mean_of(&self, values: &Tensor) -> Result<Vec<Tensor>> {
+        let (samples, size) = (self.outputs.shape()[0] as f64, values.size() as f64);
+        let per_sample =
+            |values: &Tensor| if size == samples { values.sum() } else { values.sum()? * (samples / size) };
+        Ok(match self.weights(values)? {
+            Some(weights) => vec![per_sample(&values.mul(&weights)?)?, per_sample(&weights)?],
+            None => vec![per_sample(values)?, values.engine().scalar(samples)?],
+        })
+    }
+
+    /// The targets in the shape of `like`. They are never broadcast.
+    pub fn targets_like(&self, like: &Tensor) -> Result<Tensor> {
+        super::loss::aligned(self.targets, like.shape()).unwrap_or_else(|| {
+            bail!(Shape, "the metric {} needs targets of shape {}, but y has shape {}", self.name, like.shape(), self.targets.shape();
+                "metrics named sparse take class ids, and the others take targets shaped like the outputs")
+        })
+    }
+}
+
+/// Zero over zero is zero, as in Keras.
+pub(super) fn ratio(above: f64, below: f64) -> f64 {
+    if below == 0.0 { 0.0 } else { above / below }
+}
+
 impl Metric {
-    /// The share of right answers: yes-or-no ones for a single output or a binary cross-entropy,
-    /// and otherwise the likeliest class against one-hot rows or class ids.
+    /// The share of right answers: yes-or-no ones for a single output, and otherwise the likeliest
+    /// class against one-hot rows or class ids.
     #[allow(non_upper_case_globals)]
-    pub const Accuracy: Self = Self { name: "accuracy", kind: Kind::Accuracy };
+    pub const Accuracy: Self = Self { name: Cow::Borrowed("accuracy"), kind: Kind::Accuracy };
+
+    pub(super) fn of(measure: impl Measure + 'static) -> Self {
+        Self { name: measure.default_name().into(), kind: Kind::Class(Rc::new(measure)) }
+    }
+
+    /// The mean of your own function of the targets and the outputs, recorded as a [`Loss::custom`] is.
+    pub fn custom(name: &str, function: impl Fn(&Tensor, &Tensor) -> Result<Tensor> + 'static) -> Self {
+        Self::from(Loss::custom(function)).named(name)
+    }
 
     /// Its key in logs and histories.
     pub fn name(&self) -> &str {
-        self.name
+        &self.name
     }
 
-    /// Values whose mean is the metric.
-    pub(super) fn values(&self, targets: &Tensor, outputs: &Tensor, loss: &Loss) -> Result<Tensor> {
-        let (shape, given) = (outputs.shape(), targets.shape());
-        let kind = match self.kind {
-            Kind::Accuracy if shape.rank() < 2 || classes(shape) == 1 || loss.is_binary() => Kind::Binary,
-            Kind::Accuracy if given == shape => Kind::Categorical,
-            Kind::Accuracy => Kind::Sparse,
-            kind => kind,
-        };
-        let like = |answers: &Tensor| {
-            aligned(targets, answers.shape()).unwrap_or_else(|| {
-                bail!(
-                    Shape,
-                    "{} needs targets of shape {}, but y has shape {given}",
-                    self.name,
-                    answers.shape()
-                )
-            })
-        };
-        match kind {
-            Kind::Loss(loss) => loss.values(targets, outputs),
-            Kind::Binary => outputs.greater(loss.threshold())?.equal(like(outputs)?),
-            Kind::Categorical => outputs.argmax(-1)?.equal(like(outputs)?.argmax(-1)?),
-            Kind::Accuracy | Kind::Sparse => {
-                outputs.argmax(-1).and_then(|answers| answers.equal(like(&answers)?))
-            }
+    /// The same metric under another key.
+    #[must_use]
+    pub fn named(self, name: &str) -> Self {
+        Self { name: String::from(name).into(), ..self }
+    }
+
+    pub(super) fn sums(
+        &self,
+        targets: &Tensor,
+        outputs: &Tensor,
+        weights: Option<&Tensor>,
+    ) -> Result<Vec<Tensor>> {
+        let (batch, shape) = (&Scored { name: &self.name, targets, outputs, weights }, outputs.shape());
+        match &self.kind {
+            Kind::Accuracy if shape.rank() < 2 || classes(shape) == 1 => BinaryAccuracy::new().sums(batch),
+            Kind::Accuracy if targets.shape() == shape => CategoricalAccuracy::new().sums(batch),
+            Kind::Accuracy => SparseCategoricalAccuracy::new().sums(batch),
+            Kind::Class(measure) => measure.sums(batch),
+            Kind::Loss(loss) => batch.mean_of(&loss.values(targets, outputs)?),
         }
+    }
+
+    pub(super) fn result(&self, sums: &[Vec<f64>]) -> f64 {
+        if let Kind::Class(measure) = &self.kind {
+            measure.result(sums)
+        } else {
+            ratio(sums[0][0], sums[1][0])
+        }
+    }
+
+    /// Unknown for a custom one.
+    pub(super) fn higher_is_better(&self) -> Option<bool> {
+        match &self.kind {
+            Kind::Accuracy => Some(true),
+            Kind::Class(measure) => Some(measure.higher_is_better()),
+            Kind::Loss(loss) => loss.recording().is_none().then_some(false),
+        }
+    }
+
+    pub(super) fn for_model(&self, engine: &Engine, output: Option<&Tensor>) -> Result<Self> {
+        match &self.kind {
+            Kind::Loss(loss) => {
+                Ok(Self { kind: Kind::Loss(loss.for_model(engine, output)?), name: self.name.clone() })
+            }
+            Kind::Class(measure) => measure.check().map(|()| self.clone()),
+            Kind::Accuracy => Ok(self.clone()),
+        }
+    }
+
+    pub(super) fn save(&self, saver: &mut Saver) -> Result<Value> {
+        let what = if let Kind::Loss(loss) = &self.kind {
+            ("loss", loss.save(saver)?)
+        } else {
+            ("metric", self.to_value())
+        };
+        Ok(Value::map([("name", Value::Text(self.name().into())), what]))
+    }
+
+    pub(super) fn load(saved: &Value, loader: &Loader) -> Result<Self> {
+        let metric = saved
+            .get("loss")
+            .map_or_else(|| saved.field("metric"), |loss| Loss::load(loss, loader).map(Self::from))?;
+        Ok(metric.named(&saved.field::<String>("name")?))
     }
 }
 
 impl From<Loss> for Metric {
     fn from(loss: Loss) -> Self {
-        Self { name: loss.name(), kind: Kind::Loss(loss) }
+        Self { name: loss.name().into(), kind: Kind::Loss(loss) }
     }
 }
 
-/// A name, which is also the key that it is logged under, or a loss.
+impl Family for Metric {
+    const NAME: &'static str = "metric";
+    const CLASSES: &'static [Class] = metrics::CLASSES;
+    const COMMON: &'static [Parameter] =
+        &[Parameter { name: "name", doc: "Its key in logs and histories.", default: Some(|| Value::None) }];
+
+    fn configure(self, args: &Args) -> Result<Self> {
+        Ok(args
+            .optional::<Option<String>>("name")?
+            .flatten()
+            .iter()
+            .fold(self, |metric, name| metric.named(name)))
+    }
+}
+
+/// An instance, a loss, or a name of either.
 impl Setting for Metric {
     fn from_value(value: &Value) -> Result<Self> {
-        if let Some(&loss) = value.downcast::<Loss>() {
-            return Ok(loss.into());
+        let Value::Text(name) = value else {
+            return value
+                .downcast::<Loss>()
+                .map_or_else(|| by_name(value, &[]), |loss| Ok(loss.clone().into()));
+        };
+        let short = [
+            ("mse", Loss::MeanSquaredError),
+            ("mae", Loss::MeanAbsoluteError),
+            ("mape", Loss::MeanAbsolutePercentageError),
+        ];
+        let mut known = vec![Self::Accuracy, Self::Accuracy.named("acc")];
+        known.extend(short.map(|(name, loss)| Self::from(loss).named(name)));
+        known.extend(Loss::ALL.iter().map(|loss| loss().into()));
+        for class in Self::CLASSES {
+            known.push(Self::from_value(&class.create(vec![], vec![])?)?);
         }
-        let (mse, mae) = (Loss::MeanSquaredError, Loss::MeanAbsoluteError);
-        let losses = [
-            mse,
-            mae,
-            Loss::BinaryCrossentropy,
-            Loss::CategoricalCrossentropy,
-            Loss::SparseCategoricalCrossentropy,
-        ];
-        let kinds = [
-            ("accuracy", Kind::Accuracy),
-            ("acc", Kind::Accuracy),
-            ("binary_accuracy", Kind::Binary),
-            ("categorical_accuracy", Kind::Categorical),
-            ("sparse_categorical_accuracy", Kind::Sparse),
-            ("mse", Kind::Loss(mse)),
-            ("mae", Kind::Loss(mae)),
-        ];
-        let kinds = kinds.into_iter().chain(losses.map(|loss| (loss.name(), Kind::Loss(loss))));
-        choose("metric", value, &kinds.map(|(name, kind)| (name, Self { name, kind })).collect::<Vec<_>>())
+        let metric = choose(
+            "metric",
+            value,
+            &known.iter().map(|metric| (metric.name(), metric.clone())).collect::<Vec<_>>(),
+        )?;
+        // Keras logs a class under the spelling that named it.
+        Ok(if Self::CLASSES.iter().any(|class| class.name == name && same_name(name, metric.name())) {
+            metric.named(name)
+        } else {
+            metric
+        })
     }
 
     fn to_value(&self) -> Value {
-        Value::Text(self.name().into())
+        match &self.kind {
+            Kind::Accuracy => Value::Text("accuracy".into()),
+            Kind::Class(measure) => measure.config(),
+            Kind::Loss(loss) => loss.to_value(),
+        }
+    }
+}
+
+impl fmt::Debug for Metric {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Metric({:?})", self.name())
     }
 }

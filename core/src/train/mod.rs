@@ -1,20 +1,31 @@
 //! Losses, metrics, optimizers, and the loops that use them. Every loop replays a [`Plan`](crate::Plan).
 
 mod callback;
+mod checks;
+mod compile;
 mod data;
+mod feed;
 mod fit;
 mod logs;
 mod loss;
 mod metric;
+pub mod metrics;
+mod monitors;
 mod optimizer;
 mod pass;
+pub mod schedules;
 mod score;
+mod updates;
 
 pub use callback::{Callback, Event, LearningRateScheduler, Progress};
-pub use data::{Batching, Data};
+pub(crate) use compile::Compiled;
+pub use compile::Objective;
+pub use data::{Batch, Batching, Data, Windows};
 pub use fit::Fit;
 pub use logs::{History, Logs};
 pub use loss::Loss;
 pub use metric::Metric;
-pub use optimizer::{Adam, Optimizer, OptimizerState, Sgd};
-pub(crate) use score::Compiled;
+pub use monitors::{Direction, EarlyStopping, Monitor, ReduceLROnPlateau};
+pub use optimizer::{Optimizer, OptimizerState};
+pub use schedules::Schedule;
+pub use updates::{Adagrad, Adam, AdamW, RmsProp, Sgd};

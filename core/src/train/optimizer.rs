@@ -1,123 +1,21 @@
 //! Optimizers: descriptions of an update, apart from the state that a model or a loop keeps for it.
 
-use alloc::{collections::BTreeMap, format, rc::Rc, vec::Vec};
-use core::{cell::RefCell, fmt};
+use alloc::{collections::BTreeMap, format, vec::Vec};
+use core::cell::RefCell;
 
+use super::updates::{Adagrad, Adam, AdamW, Common, RmsProp, Rule, Sgd};
 use crate::{
     DType, Engine, Origin, Plan, Result, Shape, Spec, Tensor, Variable, Workspace,
-    config::{AT_LEAST_ZERO, Class, Described, Family, Setting, Value, by_name},
+    config::{AT_LEAST_ZERO, Setting, Value},
+    nn::{Loader, Saver},
 };
 
-/// Any optimizer, such as [`Sgd`] or [`Adam`]. It has no state, so one can serve many models.
-#[derive(Clone)]
-pub struct Optimizer(Rc<dyn Update>);
-
-trait Update: Described {
-    /// The learning rate, and its decay per step.
-    fn rate(&self) -> (f64, f64);
-
-    /// The names of what it keeps for each weight. Each has the weight's shape and starts at zero.
-    fn slots(&self) -> &'static [&'static str];
-
-    /// The rate that [`change`](Self::change) gets at a step, counted from 1.
-    fn correct(&self, rate: Tensor, _step: &Tensor) -> Result<Tensor> {
-        Ok(rate)
-    }
-
-    /// Updates the slots, and returns what to subtract from the weight.
-    fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor>;
-}
-
-class! {
-    /// Gradient descent, with optional momentum.
-    pub Sgd as "SGD": Optimizer () {
-        /// The size of a step.
-        learning_rate: f64 = 0.01 => AT_LEAST_ZERO,
-        /// How much of the last step is carried into the next.
-        momentum: f64 = 0.0 => UP_TO_ONE,
-        /// Whether to use Nesterov's momentum.
-        nesterov: bool = false,
-        /// Divides the rate by `1 + decay * steps`, as older Keras did.
-        decay: f64 = 0.0 => AT_LEAST_ZERO,
-    }
-    positional: 3,
-    unimplemented: [weight_decay, clipnorm, clipvalue, global_clipnorm, use_ema, ema_momentum, gradient_accumulation_steps, name]
-}
-
-impl Update for Sgd {
-    fn rate(&self) -> (f64, f64) {
-        (self.learning_rate, self.decay)
-    }
-
-    fn slots(&self) -> &'static [&'static str] {
-        if self.momentum > 0.0 { &["momentum"] } else { &[] }
-    }
-
-    fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
-        let descent = gradient.mul(rate)?;
-        let [momentum] = slots else { return Ok(descent) };
-        let velocity = set(momentum, momentum.value()?.mul(self.momentum)? - &descent)?;
-        if self.nesterov { descent - velocity.mul(self.momentum)? } else { velocity.neg() }
-    }
-}
-
-class! {
-    /// Steps scaled by moving averages of each gradient and of its square.
-    pub Adam: Optimizer () {
-        /// The size of a step.
-        learning_rate: f64 = 0.001 => AT_LEAST_ZERO,
-        /// How much of the gradient's average is kept at each step.
-        beta_1: f64 = 0.9 => BELOW_ONE,
-        /// How much of the squared gradient's average is kept.
-        beta_2: f64 = 0.999 => BELOW_ONE,
-        /// Added to the divisor.
-        epsilon: f64 = 1e-7 => POSITIVE,
-        /// Whether to divide by the largest average so far.
-        amsgrad: bool = false,
-        /// Divides the rate by `1 + decay * steps`, as older Keras did.
-        decay: f64 = 0.0 => AT_LEAST_ZERO,
-    }
-    positional: 5,
-    unimplemented: [weight_decay, clipnorm, clipvalue, global_clipnorm, use_ema, ema_momentum, gradient_accumulation_steps, name]
-}
-
-impl Update for Adam {
-    fn rate(&self) -> (f64, f64) {
-        (self.learning_rate, self.decay)
-    }
-
-    fn slots(&self) -> &'static [&'static str] {
-        &["momentum", "velocity", "largest velocity"][..2 + usize::from(self.amsgrad)]
-    }
-
-    fn correct(&self, rate: Tensor, step: &Tensor) -> Result<Tensor> {
-        let warmed = |beta: f64| 1.0 - step.engine().binary(crate::Binary::Pow, beta, step)?;
-        rate.mul(warmed(self.beta_2)?.sqrt()?)? / warmed(self.beta_1)?
-    }
-
-    fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
-        let average = |slot: &Variable, new: &Tensor, beta: f64| {
-            let old = slot.value()?;
-            set(slot, new.sub(&old)?.mul(1.0 - beta)? + old)
-        };
-        let momentum = average(&slots[0], gradient, self.beta_1)?;
-        let mut velocity = average(&slots[1], &gradient.square()?, self.beta_2)?;
-        if let Some(largest) = slots.get(2) {
-            velocity = set(largest, velocity.maximum(largest.value()?))?;
-        }
-        momentum.mul(rate)? / velocity.sqrt()?.add(self.epsilon)?
-    }
-}
-
-fn set(variable: &Variable, value: Result<Tensor>) -> Result<Tensor> {
-    value.and_then(|value| variable.assign(&value).map(|()| value))
+family! {
+    /// Any optimizer, such as [`Sgd`] or [`Adam`]. It has no state, so one can serve many models.
+    Optimizer "optimizer": Rule = [Sgd, Adam, AdamW, RmsProp, Adagrad]
 }
 
 impl Optimizer {
-    fn of(update: impl Update + 'static) -> Self {
-        Self(Rc::new(update))
-    }
-
     /// Fresh state for updating `variables` in a loop of your own.
     ///
     /// ```
@@ -145,8 +43,17 @@ impl Optimizer {
                 "{variable:?} is listed twice, so it would be updated twice"
             );
         }
-        let (rate, class, scalar) =
-            (self.0.rate().0, self.0.class().name, |dtype| Spec { shape: Shape::SCALAR, dtype });
+        let Common { learning_rate: schedule, clipnorm, clipvalue, global_clipnorm, .. } = self.0.common();
+        ensure!(
+            [clipnorm, clipvalue, global_clipnorm].iter().flatten().count() <= 1,
+            Argument,
+            "only one of clipnorm, clipvalue and global_clipnorm can be set"
+        );
+        Plan::record(engine, &[], |_| schedule.at(&engine.scalar(0.0)?).map(|_| Vec::new()))?;
+        let (rate, class, scalar) = (schedule.number().unwrap_or(0.0), self.0.class().name, |dtype| Spec {
+            shape: Shape::SCALAR,
+            dtype,
+        });
         let learning_rate = Variable::deferred(engine, scalar(DType::F32), move |engine| engine.scalar(rate));
         let steps = Variable::zeros(engine, scalar(DType::I32));
         learning_rate.set_name(&format!("{class} learning rate"));
@@ -160,27 +67,6 @@ impl Optimizer {
             slots: RefCell::default(),
             plan: RefCell::default(),
         })
-    }
-}
-
-impl Family for Optimizer {
-    const NAME: &'static str = "optimizer";
-    const CLASSES: &'static [Class] = &[Sgd::CLASS, Adam::CLASS];
-}
-
-impl Setting for Optimizer {
-    fn from_value(value: &Value) -> Result<Self> {
-        by_name(value, &[])
-    }
-
-    fn to_value(&self) -> Value {
-        Value::object(self.0.class().name, self.clone())
-    }
-}
-
-impl fmt::Debug for Optimizer {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}({:?})", self.0.class().name, self.0.rate().0)
     }
 }
 
@@ -226,7 +112,7 @@ impl OptimizerState {
         };
         let mut plan = self.plan.take().map_or_else(record, Ok)?;
         let mut workspace = Workspace::new(engine, plan.workspace_bytes())?;
-        plan.run(&mut workspace, &inputs.iter().collect::<Vec<_>>())?;
+        plan.run(&mut workspace, &inputs)?;
         self.plan.replace(Some(plan));
         Ok(())
     }
@@ -236,42 +122,107 @@ impl OptimizerState {
         &self,
         gradients: impl Iterator<Item = (&'a Variable, &'a Tensor)>,
     ) -> Result<()> {
-        let (rule, steps) = (&self.optimizer.0, self.steps.value()?);
-        let mut rate = self.learning_rate.value()?;
-        if let (_, decay @ f64::MIN_POSITIVE..) = rule.rate() {
-            rate = rate.div(steps.mul(decay)?.add(1.0)?)?;
+        let (rule, common, steps) = (&self.optimizer.0, self.optimizer.0.common(), self.steps.value()?);
+        let mut rate = self.scheduled_rate()?;
+        if common.decay > 0.0 {
+            rate = rate.div(steps.mul(common.decay)?.add(1.0)?)?;
         }
-        let rate = rule.correct(rate, &steps.add(1.0)?)?;
-        for (weight, gradient) in gradients {
-            weight.assign(&weight.value()?.sub(rule.change(
-                gradient,
-                &self.slots_of(weight),
-                &rate,
-            )?)?)?;
+        let (corrected, gradients): (_, Vec<_>) =
+            (rule.correct(rate.clone(), &steps.add(1.0)?)?, gradients.collect());
+        let shrinkage = common.weight_decay.map(|share| &rate * share).transpose()?;
+        // The factor that brings the joint norm of some gradients down to `most`.
+        let limit = |gradients: &[(&Variable, &Tensor)], most: f64| {
+            let squares = gradients
+                .iter()
+                .try_fold(rate.zeros_like()?, |sum, (_, gradient)| sum + gradient.square()?.sum()?)?;
+            most / squares.sqrt()?.maximum(most)?
+        };
+        let joint = common.global_clipnorm.map(|most| limit(&gradients, most)).transpose()?;
+        for &(weight, gradient) in &gradients {
+            let gradient = match (&joint, common.clipnorm, common.clipvalue) {
+                (Some(factor), ..) => gradient.mul(factor)?,
+                (_, Some(most), _) => gradient.mul(limit(&[(weight, gradient)], most)?)?,
+                (.., Some(most)) => gradient.clip(-most, most)?,
+                _ => gradient.clone(),
+            };
+            let change = rule.change(&gradient, &self.slots_of(weight), &corrected)?;
+            let shrunk =
+                shrinkage.iter().try_fold(weight.value()?, |value, share| &value - value.mul(share)?)?;
+            weight.assign(&shrunk.sub(change)?)?;
         }
         self.steps.assign(&steps.add(1)?)
     }
 
     fn slots_of(&self, weight: &Variable) -> Vec<Variable> {
-        let make = |name| {
-            let slot =
-                Variable::zeros(weight.engine(), weight.spec().with_dtype(DType::F32)).made_at(self.origin);
-            let owner = weight.name().unwrap_or("variable".into());
-            slot.set_name(&format!("{owner}/{} {name}", self.optimizer.0.class().name));
-            slot
+        let (spec, class) = (weight.spec().with_dtype(DType::F32), self.optimizer.0.class().name);
+        let make = |(name, first)| {
+            let slot = Variable::deferred(weight.engine(), spec, move |engine| {
+                engine.full(spec.shape, first, spec.dtype)
+            });
+            slot.set_name(&format!("{}/{class} {name}", weight.name().unwrap_or("variable".into())));
+            slot.made_at(self.origin)
         };
-        let slots = || (weight.clone(), self.optimizer.0.slots().iter().map(make).collect());
+        let slots = || (weight.clone(), self.optimizer.0.slots().into_iter().map(make).collect());
         self.slots.borrow_mut().entry(weight.identity()).or_insert_with(slots).1.clone()
+    }
+
+    fn scheduled_rate(&self) -> Result<Tensor> {
+        let schedule = self.optimizer.0.common().learning_rate;
+        if schedule.number().is_some() {
+            self.learning_rate.value()
+        } else {
+            schedule.at(&self.steps.value()?)
+        }
     }
 
     /// The current learning rate, before any `decay`.
     pub fn learning_rate(&self) -> Result<f64> {
-        self.learning_rate.value()?.item()
+        self.scheduled_rate()?.item()
     }
 
     /// Changes the learning rate from the next step on.
     pub fn set_learning_rate(&self, rate: f64) -> Result<()> {
-        AT_LEAST_ZERO.check(self.optimizer.0.class().name, "learning_rate", &Value::Float(rate))?;
+        let class = self.optimizer.0.class().name;
+        ensure!(self.optimizer.0.common().learning_rate.number().is_some(), Argument,
+            "{class}'s learning rate follows a schedule, so it cannot be set"; "use either a schedule or a callback that sets the rate");
+        AT_LEAST_ZERO.check(class, "learning_rate", &Value::Float(rate))?;
         self.learning_rate.assign(&self.steps.engine().scalar(rate)?)
+    }
+
+    /// The optimizer and its state for `weights`, as plain data.
+    pub(super) fn save(&self, weights: &[Variable], saver: &mut Saver) -> Result<Value> {
+        let mut slots = Vec::new();
+        for (weight, own) in
+            weights.iter().filter_map(|weight| self.slots.borrow().get(&weight.identity()).cloned())
+        {
+            slots.push(Value::map([("weight", saver.variable(&weight)?), ("slots", saver.variables(&own)?)]));
+        }
+        let counters = saver.variables(&[self.learning_rate.clone(), self.steps.clone()])?;
+        Ok(Value::map([
+            ("optimizer", self.optimizer.to_value()),
+            ("counters", counters),
+            ("state", Value::List(slots)),
+        ]))
+    }
+
+    pub(super) fn load(saved: &Value, loader: &Loader) -> Result<Self> {
+        let mut state = saved.field::<Optimizer>("optimizer")?.build(&loader.engine, &[])?;
+        let like = |fresh: &[Variable], stored: Vec<Variable>| {
+            ensure!(
+                stored.iter().map(Variable::spec).eq(fresh.iter().map(Variable::spec)),
+                Shape,
+                "the optimizer's state is {stored:?}, where {fresh:?} is needed"
+            );
+            Ok(stored)
+        };
+        let counters =
+            like(&[state.learning_rate.clone(), state.steps.clone()], loader.variables(saved, "counters")?)?;
+        (state.learning_rate, state.steps) = (counters[0].clone(), counters[1].clone());
+        for entry in saved.field::<Vec<Value>>("state")? {
+            let weight = loader.variable(&entry.field::<alloc::string::String>("weight")?)?;
+            let slots = like(&state.slots_of(&weight), loader.variables(&entry, "slots")?)?;
+            state.slots.get_mut().insert(weight.identity(), (weight, slots));
+        }
+        Ok(state)
     }
 }

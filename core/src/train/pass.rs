@@ -2,72 +2,87 @@
 
 use alloc::{boxed::Box, vec::Vec};
 
-use super::data::{BatchKey, Feed};
-use crate::{Engine, Outputs, Plan, Result, Spec, Tensor, Workspace, nn::Model};
+use super::{Batch, feed::Feed};
+use crate::{Engine, Error, ErrorKind, Outputs, Plan, Result, Spec, Tensor, Workspace, nn::Model};
 
 /// A generator may bring new shapes for ever, so only this many of the latest plans are kept.
 const MOST_PLANS: usize = 16;
 
-type Step<'a> = dyn Fn(&Tensor, &Tensor) -> Result<Vec<Tensor>> + 'a;
+type Step<'a> = dyn Fn(Batch) -> Result<Vec<Tensor>> + 'a;
 
 pub(super) struct Pass<'a> {
     model: &'a Model,
     pub feed: Feed,
     step: Box<Step<'a>>,
     /// The most recently used comes last.
-    plans: Vec<(BatchKey, Plan)>,
+    plans: Vec<Planned>,
+}
+
+/// A plan, with the kind of batch that it is for.
+struct Planned {
+    size: usize,
+    counts: [usize; 3],
+    specs: Vec<Spec>,
+    plan: Plan,
 }
 
 impl<'a> Pass<'a> {
-    /// Plans `step(x, y)` for the batches that are known to come, which finds shape errors early.
+    /// Plans `step` for the batches that are known to come, which finds shape errors early.
     pub fn new(
         model: &'a Model,
         feed: Feed,
-        step: impl Fn(&Tensor, &Tensor) -> Result<Vec<Tensor>> + 'a,
+        step: impl Fn(Batch) -> Result<Vec<Tensor>> + 'a,
     ) -> Result<Self> {
         let mut pass = Self { model, feed, step: Box::new(step), plans: Vec::new() };
-        pass.feed.known_keys().try_for_each(|key| pass.plan(key).map(drop))?;
+        pass.feed.known_sizes().try_for_each(|size| pass.plan(size))?;
         Ok(pass)
     }
 
-    fn plan(&mut self, key: BatchKey) -> Result<&mut Plan> {
-        if let Some(index) = self.plans.iter().rposition(|(known, _)| *known == key) {
+    /// Makes the plan for `size` samples of the feed's current inputs the last one.
+    fn plan(&mut self, size: usize) -> Result<()> {
+        let feed = &self.feed;
+        let fits = |known: &Planned| {
+            (known.size, known.counts) == (size, feed.counts) && feed.specs().eq(known.specs.iter().copied())
+        };
+        if let Some(index) = self.plans.iter().rposition(fits) {
             self.plans[index..].rotate_left(1);
-        } else {
-            self.model.prepare(key.inputs[0].shape)?;
-            let record = |rows| {
-                Plan::record(self.model.engine(), &key.inputs, |inputs| {
-                    let (x, y) = self.feed.gather(inputs, rows)?;
-                    (self.step)(&x, &y)
-                })
-            };
-            // Told again for all the rows, an error has the shapes that the user knows.
-            let plan =
-                record(key.rows).map_err(|error| record(key.inputs[0].shape[0]).err().unwrap_or(error))?;
-            if self.plans.len() == MOST_PLANS {
-                self.plans.remove(0);
-            }
-            self.plans.push((key, plan));
+            return Ok(());
         }
-        let last = self.plans.len() - 1;
-        Ok(&mut self.plans[last].1)
+        self.model.prepare(&feed.model_inputs()?)?;
+        let specs: Vec<_> = feed.specs().collect();
+        let record = |size| {
+            Plan::record(self.model.engine(), &specs, |inputs| (self.step)(feed.gather(inputs, size)?))
+        };
+        // Told again for all the samples, a shape error has the shapes that the user knows.
+        let retold = |error: Error| {
+            feed.samples()
+                .filter(|_| error.kind() == ErrorKind::Shape)
+                .and_then(|all| record(all).err())
+                .unwrap_or(error)
+        };
+        let plan = record(size).map_err(retold)?;
+        if self.plans.len() == MOST_PLANS {
+            self.plans.remove(0);
+        }
+        self.plans.push(Planned { size, counts: feed.counts, specs, plan });
+        Ok(())
     }
 
     pub fn workspace_bytes(&self) -> usize {
-        self.plans.iter().map(|(_, plan)| plan.workspace_bytes()).max().unwrap_or(0)
+        self.plans.iter().map(|known| known.plan.workspace_bytes()).max().unwrap_or(0)
     }
 
-    /// The first output of a batch, if one has been planned.
-    pub fn output_spec(&self) -> Option<Spec> {
-        self.plans.first()?.1.output_specs().next()
+    /// The outputs of the first kind of batch that was planned.
+    pub fn output_specs(&self) -> Vec<Spec> {
+        self.plans.first().into_iter().flat_map(|known| known.plan.output_specs()).collect()
     }
 
     /// Runs the next batch, and returns its number of samples and its outputs.
     pub fn run<'b>(&'b mut self, arena: &'b mut Arena) -> Result<(usize, Outputs<'b>)> {
-        let (inputs, key) = self.feed.next()?;
-        let plan = self.plan(key)?;
-        let workspace = arena.at_least(plan.workspace_bytes())?;
-        Ok((key.rows, plan.run(workspace, &inputs.each_ref())?))
+        let size = self.feed.advance()?;
+        self.plan(size)?;
+        let plan = &mut self.plans.last_mut().expect("one was just made the last").plan;
+        Ok((size, plan.run(arena.at_least(plan.workspace_bytes())?, &self.feed.inputs)?))
     }
 }
 

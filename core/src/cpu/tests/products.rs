@@ -1,4 +1,4 @@
-//! Matrix products, convolution, pooling and the LSTM, forwards and backwards.
+//! Matrix products, convolution, and pooling, forwards and backwards.
 
 use super::*;
 use crate::{Padding, Plan, Window, Workspace, op::MatMul};
@@ -15,7 +15,7 @@ fn check_fused(
     let specs: Vec<_> = inputs.iter().map(Tensor::spec).collect();
     let mut plan = Plan::record(engine, &specs, |inputs| Ok(vec![product(inputs)?.add(&bias)?.relu()?]))?;
     let mut workspace = Workspace::new(engine, plan.workspace_bytes())?;
-    let result = plan.run(&mut workspace, &inputs.iter().collect::<Vec<_>>())?.get(0)?;
+    let result = plan.run(&mut workspace, inputs)?.get(0)?;
     let expected: Vec<_> =
         expected.iter().zip(values(&bias).iter().cycle()).map(|(x, bias)| (x + bias).max(0.0)).collect();
     assert_close(&result, &expected, 1e-4, ("fused", &specs));
@@ -156,33 +156,31 @@ fn max_pooling_sends_its_gradient_to_the_first_of_equal_values() {
     });
 }
 
-/// The recurrence unrolled into ordinary operations, whose own gradients are checked elsewhere.
-fn unrolled_lstm(inputs: &[Tensor]) -> Result<Tensor> {
-    let (projected, kernel, units) = (&inputs[0], &inputs[1], inputs[1].shape()[0] as isize);
-    let mut cell = projected.engine().zeros([projected.shape()[0], units as usize], DType::F32)?;
-    let mut states = vec![cell.clone()];
-    for step in 0..projected.shape()[1] {
-        let sums = states[step].matmul(kernel)?.add(projected.index(1, step as isize)?)?;
-        let gate = |index| sums.slice(1, index * units..(index + 1) * units);
-        cell = gate(1)?.sigmoid()?.mul(cell)?.add(gate(0)?.sigmoid()?.mul(gate(2)?.tanh()?)?)?;
-        states.push(gate(3)?.sigmoid()?.mul(cell.tanh()?)?);
-    }
-    Tensor::stack(&states[1..], 1)
-}
-
 #[test]
-fn the_fused_lstm_matches_the_unrolled_one() {
-    on_every_machine(50, |engine, rng| {
-        let (batch, steps, units) = (rng.pick(&[1, 2, 7, 33, 101]), rng.pick(&[1, 2, 5]), rng.pick(AWKWARD));
-        let inputs = [
-            rng.tensor(engine, &[batch, steps, 4 * units]),
-            rng.tensor(engine, &[units, 4 * units]).mul(0.3)?,
-        ];
-        let upstream = rng.tensor(engine, &[batch, steps, units]);
-        let results = with_gradients(&inputs, &upstream, |inputs| inputs[0].lstm(&inputs[1]))?;
-        for (result, expected) in results.iter().zip(with_gradients(&inputs, &upstream, unrolled_lstm)?) {
-            assert_close(result, &values(&expected), 2e-5, &inputs);
+fn depthwise_convolution_and_its_gradients_match_the_reference() {
+    on_every_machine(80, |engine, rng| {
+        let (Sliding { window, images, output, taps }, channels) =
+            (Sliding::new(rng, &[1, 1, 2, 3]), rng.pick(AWKWARD));
+        let [x, kernel, upstream] = [&images[..], &window.size, &output]
+            .map(|shape| rng.tensor(engine, &[shape, &[channels]].concat()));
+        let [xs, ks, gs] = [&x, &kernel, &upstream].map(values);
+        let mut expected = [&gs, &xs, &ks].map(|like| vec![0.0; like.len()]);
+        for (y, g) in gs.iter().enumerate() {
+            for (k, x) in taps[y / channels]
+                .iter()
+                .map(|&(tap, source)| (tap * channels + y % channels, source * channels + y % channels))
+            {
+                expected[0][y] += xs[x] * ks[k];
+                expected[1][x] += g * ks[k];
+                expected[2][k] += g * xs[x];
+            }
         }
+        let results =
+            with_gradients(&[x, kernel], &upstream, |inputs| inputs[0].depthwise_conv2d(&inputs[1], window))?;
+        results
+            .iter()
+            .zip(&expected)
+            .for_each(|(result, expected)| assert_close(result, expected, 1e-4, window));
         Ok(results)
     });
 }

@@ -1,49 +1,77 @@
-//! Convolution over images.
+//! Convolution over sequences and images, and its transpose.
 
 use super::kit::*;
-use crate::{Padding, Window};
 
-class! {
-    /// Slides learned filters over images of shape `[batch, height, width, channels]`.
-    pub Conv2D: Layer (
-        /// The number of output channels.
-        filters: usize => POSITIVE,
-        /// The window's height and width, or one number for both.
-        kernel_size: [usize; 2] => POSITIVE,
-    ) {
-        /// How far the window moves.
-        strides: [usize; 2] = [1, 1] => POSITIVE,
-        /// `"valid"` stays inside the image, and `"same"` pads it with zeros.
-        padding: Padding = Padding::Valid,
-        /// The distance between the pixels that the window reads.
-        dilation_rate: [usize; 2] = [1, 1] => POSITIVE,
-        /// The function applied last.
-        activation: Activation = Activation::Linear,
-        /// Whether there is a bias.
-        use_bias: bool = true,
-        /// The kernel's first values.
-        kernel_initializer: Initializer = GlorotUniform::new().into(),
-        /// The bias's first values.
-        bias_initializer: Initializer = Zeros::new().into(),
-    }
-    positional: 4,
-    unimplemented: [data_format, groups, kernel_regularizer, bias_regularizer, activity_regularizer, kernel_constraint, bias_constraint]
+macro_rules! convolution {
+    ($doc:literal $type:ident $axes:literal) => {
+        sliding_class!($doc $type $axes (
+            /// The number of output channels.
+            filters: usize => POSITIVE,
+        ) {
+            /// Splits the channels and the filters into this many groups that do not mix.
+            groups: usize = 1 => POSITIVE,
+            /// The kernel's first values.
+            kernel_initializer: Initializer = GlorotUniform::new().into(),
+            /// A penalty on the kernel.
+            kernel_regularizer: Option<Regularizer> = None,
+        } 4, [kernel_constraint, lora_rank]);
+
+        impl Definition for $type {
+            fn build(&self, layer: &mut Builder) -> Result<Forward> {
+                let ((window, channels), Self { filters, groups, .. }) = (self.slide(layer)?, self.clone());
+                ensure!(channels.is_multiple_of(groups) && filters.is_multiple_of(groups), Argument,
+                    "{groups} groups must divide both the {channels} channels and the {filters} filters");
+                let shape = self.kernel_shape([channels / groups, filters]);
+                let kernel = layer.weight("kernel", &shape, &self.kernel_initializer, &self.kernel_regularizer)?;
+                let finish = self.finish(layer, filters)?;
+                unmasked(move |x, _| finish(as_images(x, |x| grouped(x, &image_kernel(&kernel)?, window, groups))?))
+            }
+        }
+    };
 }
 
-impl Definition for Conv2D {
-    fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        layer.expect_axes(IMAGE_AXES)?;
-        let ([height, width], channels, activation) = (self.kernel_size, layer.size_of(-1)?, self.activation);
-        let window = Window::new(self.kernel_size)
-            .strides(self.strides)
-            .dilation(self.dilation_rate)
-            .padding(self.padding);
-        let kernel =
-            layer.weight("kernel", &[height, width, channels, self.filters], &self.kernel_initializer)?;
-        let bias = self
-            .use_bias
-            .then(|| layer.weight("bias", &[self.filters], &self.bias_initializer))
-            .transpose()?;
-        Ok(Box::new(move |x, _| activation.apply(&add_bias(x.conv2d(&kernel.value()?, window)?, &bias)?)))
+convolution!(" Slides learned filters along sequences of shape `[batch, steps, channels]`." Conv1D 1);
+convolution!(" Slides learned filters over images of shape `[batch, height, width, channels]`." Conv2D 2);
+
+fn grouped(x: &Tensor, kernel: &Tensor, window: Window, groups: usize) -> Result<Tensor> {
+    if groups == 1 {
+        return x.conv2d(kernel, window);
     }
+    if groups == x.shape()[3] {
+        return super::depthwise::convolve(x, kernel, window);
+    }
+    let part = |whole: &Tensor, group: usize| {
+        let size = whole.shape()[3] / groups;
+        whole.slice(3, (group * size) as isize..((group + 1) * size) as isize)
+    };
+    let parts = (0..groups).map(|group| part(x, group)?.conv2d(&part(kernel, group)?, window));
+    Tensor::concatenate(&parts.collect::<Result<Vec<_>>>()?, 3)
 }
+
+macro_rules! transposed {
+    ($doc:literal $type:ident $axes:literal) => {
+        sliding_class!($doc $type $axes (
+            /// The number of output channels.
+            filters: usize => POSITIVE,
+        ) {
+            /// The kernel's first values.
+            kernel_initializer: Initializer = GlorotUniform::new().into(),
+            /// A penalty on the kernel.
+            kernel_regularizer: Option<Regularizer> = None,
+        } 4, [kernel_constraint, output_padding]);
+
+        impl Definition for $type {
+            fn build(&self, layer: &mut Builder) -> Result<Forward> {
+                ensure!(self.padding != Padding::Causal, Argument, "a transposed convolution cannot be causal");
+                let (window, channels) = self.slide(layer)?;
+                let shape = self.kernel_shape([self.filters, channels]);
+                let kernel = layer.weight("kernel", &shape, &self.kernel_initializer, &self.kernel_regularizer)?;
+                let finish = self.finish(layer, self.filters)?;
+                unmasked(move |x, _| finish(as_images(x, |x| x.conv2d_transpose(&image_kernel(&kernel)?, window))?))
+            }
+        }
+    };
+}
+
+transposed!(" The reverse of `Conv1D`: its strides make sequences longer." Conv1DTranspose 1);
+transposed!(" The reverse of `Conv2D`: its strides make images larger." Conv2DTranspose 2);

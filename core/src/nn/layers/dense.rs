@@ -1,66 +1,57 @@
-//! The fully connected layer, and the layers that have nothing to learn or rearrange.
+//! The layers that are one learned matrix.
 
 use super::kit::*;
+use crate::nn::initializers::RandomUniform;
 
-class! {
-    /// `activation(x @ kernel + bias)` over the last axis.
-    pub Dense: Layer (
-        /// The size of the output's last axis.
-        units: usize => POSITIVE,
-    ) {
-        /// The function applied last.
-        activation: Activation = Activation::Linear,
-        /// Whether there is a bias.
-        use_bias: bool = true,
-        /// The kernel's first values.
-        kernel_initializer: Initializer = GlorotUniform::new().into(),
-        /// The bias's first values.
-        bias_initializer: Initializer = Zeros::new().into(),
-    }
-    positional: 5,
-    unimplemented: [kernel_regularizer, bias_regularizer, activity_regularizer, kernel_constraint, bias_constraint, lora_rank]
-}
+biased_class!(" `activation(x @ kernel + bias)` over the last axis." Dense (
+    /// The size of the output's last axis.
+    units: usize => POSITIVE,
+) {
+    /// The function applied last.
+    activation: Activation = Activation::Linear,
+    /// Whether there is a bias.
+    use_bias: bool = true,
+    /// The kernel's first values.
+    kernel_initializer: Initializer = GlorotUniform::new().into(),
+    /// A penalty on the kernel.
+    kernel_regularizer: Option<Regularizer> = None,
+} 4, [kernel_constraint, lora_rank]);
 
 impl Definition for Dense {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let (inputs, activation) = (layer.size_of(-1)?, self.activation);
-        let kernel = layer.weight("kernel", &[inputs, self.units], &self.kernel_initializer)?;
-        let bias =
-            self.use_bias.then(|| layer.weight("bias", &[self.units], &self.bias_initializer)).transpose()?;
-        Ok(Box::new(move |x, _| activation.apply(&add_bias(x.matmul(&kernel.value()?)?, &bias)?)))
+        let shape = [layer.size_of(-1)?, self.units];
+        let kernel = layer.weight("kernel", &shape, &self.kernel_initializer, &self.kernel_regularizer)?;
+        let finish = self.finish(layer, self.units)?;
+        stepwise(move |x, _| finish(x.matmul(&kernel.value()?)?))
     }
 }
 
 class! {
-    /// An activation function as a layer of its own.
-    pub(super) ActivationLayer as "Activation": Layer (
-        /// The function.
-        activation: Activation,
-    ) {}
-    positional: 1, unimplemented: []
-}
-
-impl Definition for ActivationLayer {
-    fn build(&self, _: &mut Builder) -> Result<Forward> {
-        let activation = self.activation;
-        Ok(Box::new(move |x, _| activation.apply(x)))
+    /// Turns ids into learned vectors.
+    pub Embedding: Layer (
+        /// The number of ids: one more than the largest.
+        input_dim: usize => POSITIVE,
+        /// The size of a vector.
+        output_dim: usize => POSITIVE,
+    ) {
+        /// The vectors' first values.
+        embeddings_initializer: Initializer = RandomUniform::new().into(),
+        /// A penalty on the vectors.
+        embeddings_regularizer: Option<Regularizer> = None,
+        /// Whether id 0 is padding, which later layers, the loss and the metrics skip.
+        mask_zero: bool = false,
     }
+    positional: 4, unimplemented: [embeddings_constraint, input_length, weights, lora_rank]
 }
 
-impl From<Activation> for Layer {
-    fn from(activation: Activation) -> Self {
-        ActivationLayer::new(activation).into()
-    }
-}
-
-class! {
-    /// Stands for the input in a functional model's list of layers.
-    pub(crate) InputLayer: Layer () {}
-    positional: 0, unimplemented: []
-}
-
-impl Definition for InputLayer {
-    fn build(&self, _: &mut Builder) -> Result<Forward> {
-        Ok(Box::new(|x, _| Ok(x.clone())))
+impl Definition for Embedding {
+    fn build(&self, layer: &mut Builder) -> Result<Forward> {
+        let (shape, mask_zero) = ([self.input_dim, self.output_dim], self.mask_zero);
+        let table = layer.weight("embeddings", &shape, &self.embeddings_initializer, &self.embeddings_regularizer)?;
+        Ok(Box::new(move |call| {
+            let ids = &call.inputs[0];
+            let mask = mask_zero.then(|| ids.not_equal(0)).transpose()?;
+            Ok(vec![table.value()?.lookup(ids)?.with_mask(mask.as_ref())])
+        }))
     }
 }

@@ -1,52 +1,140 @@
 //! The layers. Each is its options and a `build` that declares weights and returns the forward pass.
 
-mod convolution;
-mod dense;
-mod dropout;
-mod normalization;
-mod pooling;
-mod recurrent;
-mod reshaping;
+/// Declares each module, exports its layers, and lists them for scripts.
+macro_rules! layers {
+    ($($module:ident: $($layer:ident),+;)+) => {
+        $(mod $module;
+        pub use $module::{$($layer),+};)+
 
-pub use convolution::Conv2D;
-pub use dense::Dense;
-pub(super) use dense::InputLayer;
-pub use dropout::Dropout;
-pub use normalization::BatchNormalization;
-pub use pooling::{GlobalAveragePooling2D, MaxPooling2D};
-pub use recurrent::{Lstm, TimeDistributed};
-pub use reshaping::{Flatten, Reshape};
+        pub(super) const CLASSES: &[crate::config::Class] = &[$($($layer::CLASS,)+)+];
+    };
+}
 
-pub(super) const CLASSES: &[crate::config::Class] = &[
-    Dense::CLASS,
-    dense::ActivationLayer::CLASS,
-    Conv2D::CLASS,
-    MaxPooling2D::CLASS,
-    GlobalAveragePooling2D::CLASS,
-    Lstm::CLASS,
-    TimeDistributed::CLASS,
-    BatchNormalization::CLASS,
-    Dropout::CLASS,
-    Flatten::CLASS,
-    Reshape::CLASS,
-];
+layers! {
+    dense: Dense, Embedding;
+    activations: ActivationLayer, ReLU, LeakyReLU, PReLU, Elu, SoftmaxLayer;
+    convolution: Conv1D, Conv2D, Conv1DTranspose, Conv2DTranspose;
+    depthwise: DepthwiseConv1D, DepthwiseConv2D, SeparableConv1D, SeparableConv2D;
+    pooling: MaxPooling1D, MaxPooling2D, AveragePooling1D, AveragePooling2D,
+        GlobalMaxPooling1D, GlobalMaxPooling2D, GlobalAveragePooling1D, GlobalAveragePooling2D;
+    recurrent: SimpleRnn, Gru, Lstm, Bidirectional;
+    sequences: TimeDistributed, Masking;
+    attention: MultiHeadAttention;
+    normalization: BatchNormalization, LayerNormalization, GroupNormalization, Normalization, Rescaling;
+    noise: Dropout, SpatialDropout1D, SpatialDropout2D, GaussianNoise;
+    images: Resizing, RandomFlip, RandomTranslation, RandomRotation;
+    merging: Add, Subtract, Multiply, Average, Maximum, Minimum, Concatenate, Dot;
+    reshaping: Flatten, Reshape, Permute, RepeatVector,
+        ZeroPadding1D, ZeroPadding2D, Cropping1D, Cropping2D, UpSampling1D, UpSampling2D;
+}
+
+mod recurrence;
+
+pub use images::{FillMode, FlipMode, Interpolation};
+pub(super) use recurrence::Recurrence;
+pub use recurrent::MergeMode;
+pub(super) use reshaping::InputLayer;
 
 /// What nearly every layer's file needs.
 mod kit {
-    pub(super) use alloc::boxed::Box;
+    pub(super) use alloc::{boxed::Box, vec, vec::Vec};
 
     pub(super) use crate::{
-        Result, Tensor, Variable,
+        DType, Padding, Reduction, Result, Shape, Tensor, Variable, Window,
+        config::OneOrMore,
         nn::{
-            Activation, Initializer, Layer,
-            initializers::{GlorotUniform, Ones, Orthogonal, Zeros},
-            layer::{Builder, Definition, Forward},
+            Activation, Initializer, Layer, Regularizer,
+            definition::{Builder, Definition, Forward, Takes, stepwise, unmasked},
+            initializers::{GlorotUniform, Ones, Zeros},
         },
     };
 
-    pub(super) const IMAGE_AXES: &[&str] = &["batch", "height", "width", "channels"];
-
     pub(super) fn add_bias(x: Tensor, bias: &Option<Variable>) -> Result<Tensor> {
         bias.iter().try_fold(x, |x, bias| x + bias.value()?)
+    }
+
+    /// A window along a sequence or over an image. A sequence is an image with one line.
+    pub(super) fn window<const N: usize>(
+        size: [usize; N],
+        strides: [usize; N],
+        dilation: [usize; N],
+        padding: Padding,
+    ) -> Result<Window> {
+        ensure!(N == 1 || padding != Padding::Causal, Argument, "padding \"causal\" is only for sequences");
+        let pair = |sizes: [usize; N]| if N == 1 { [1, sizes[0]] } else { [sizes[0], sizes[N - 1]] };
+        Ok(Window::new(pair(size)).strides(pair(strides)).dilation(pair(dilation)).padding(padding))
+    }
+
+    /// Applies a function of images to images or to sequences.
+    pub(super) fn as_images(x: &Tensor, function: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+        if x.rank() == 3 { function(&x.expand_dims(1)?)?.squeeze_axis(1) } else { function(x) }
+    }
+
+    /// `class!` for a layer that ends in a bias and an activation. Its own options come first.
+    macro_rules! biased_class {
+        ($doc:literal $type:ident ($($required:tt)*) { $($options:tt)* } $positional:literal, [$($unimplemented:ident),*]) => {
+            class! {
+                #[doc = $doc]
+                pub $type: Layer ($($required)*) {
+                    $($options)*
+                    /// The bias's first values.
+                    bias_initializer: Initializer = Zeros::new().into(),
+                    /// A penalty on the bias.
+                    bias_regularizer: Option<Regularizer> = None,
+                }
+                positional: $positional, unimplemented: [activity_regularizer, bias_constraint $(, $unimplemented)*]
+            }
+
+            impl $type {
+                /// Declares the bias, and returns what adds it and activates.
+                fn finish(&self, layer: &mut Builder, width: usize) -> Result<impl Fn(Tensor) -> Result<Tensor> + use<>> {
+                    let bias = self.use_bias.then(|| layer.weight("bias", &[width], &self.bias_initializer, &self.bias_regularizer));
+                    let (bias, activation) = (bias.transpose()?, self.activation.over(width)?);
+                    Ok(move |x| activation.apply(&add_bias(x, &bias)?))
+                }
+            }
+        };
+    }
+    pub(super) use biased_class;
+
+    /// `biased_class!` for a layer with a window of `$axes` axes.
+    macro_rules! sliding_class {
+        ($doc:literal $type:ident $axes:literal ($($required:tt)*) { $($options:tt)* } $positional:literal, [$($unimplemented:ident),*]) => {
+            biased_class!($doc $type (
+                $($required)*
+                /// The window's size: one number, or one for each axis.
+                kernel_size: [usize; $axes] => POSITIVE,
+            ) {
+                /// How far the window moves.
+                strides: [usize; $axes] = [1; $axes] => POSITIVE,
+                /// `"valid"` stays inside, `"same"` pads with zeros, and for sequences `"causal"` pads only the start.
+                padding: Padding = Padding::Valid,
+                /// The distance between the places that the window reads.
+                dilation_rate: [usize; $axes] = [1; $axes] => POSITIVE,
+                /// The function applied last.
+                activation: Activation = Activation::Linear,
+                /// Whether there is a bias.
+                use_bias: bool = true,
+                $($options)*
+            } $positional, [data_format $(, $unimplemented)*]);
+
+            impl $type {
+                /// The window, and the number of channels that it slides over.
+                fn slide(&self, layer: &mut Builder) -> Result<(Window, usize)> {
+                    layer.expect_spatial($axes)?;
+                    Ok((window(self.kernel_size, self.strides, self.dilation_rate, self.padding)?, layer.size_of(-1)?))
+                }
+
+                fn kernel_shape(&self, channels: [usize; 2]) -> Vec<usize> {
+                    [&self.kernel_size[..], &channels].concat()
+                }
+            }
+        };
+    }
+    pub(super) use sliding_class;
+
+    /// A kernel for sequences or images as one for images.
+    pub(super) fn image_kernel(kernel: &Variable) -> Result<Tensor> {
+        if kernel.shape().rank() == 3 { kernel.value()?.expand_dims(0) } else { kernel.value() }
     }
 }

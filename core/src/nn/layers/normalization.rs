@@ -1,9 +1,7 @@
-//! Batch normalisation.
-
-use alloc::{vec, vec::Vec};
+//! Layers that bring values to a standard scale.
 
 use super::kit::*;
-use crate::Shape;
+use crate::{Spec, nn::definition::Role};
 
 class! {
     /// Gives each feature zero mean and unit variance: by the batch's statistics in training, and
@@ -27,42 +25,210 @@ class! {
         moving_mean_initializer: Initializer = Zeros::new().into(),
         /// The first values of the moving variance.
         moving_variance_initializer: Initializer = Ones::new().into(),
+        /// A penalty on `beta`.
+        beta_regularizer: Option<Regularizer> = None,
+        /// A penalty on `gamma`.
+        gamma_regularizer: Option<Regularizer> = None,
     }
-    positional: 9,
-    unimplemented: [beta_regularizer, gamma_regularizer, beta_constraint, gamma_constraint, synchronized]
+    positional: 11, unimplemented: [beta_constraint, gamma_constraint, synchronized]
+}
+
+/// The axes that a layer has a value for each index of, and the others.
+#[derive(Clone)]
+struct Features {
+    axes: Vec<isize>,
+    others: Vec<isize>,
+    sizes: Vec<usize>,
+    /// The shape in which such values broadcast against the input.
+    lined_up: Shape,
+}
+
+impl Features {
+    fn new(input: Shape, axes: &[isize], mut size_of: impl FnMut(isize) -> Result<usize>) -> Result<Self> {
+        let named = axes.iter().map(|&axis| input.axis(axis)).collect::<Result<Vec<_>>>()?;
+        let (axes, others): (Vec<_>, _) = (0..input.rank() as isize).partition(|&axis| named.contains(&(axis as usize)));
+        let sizes = axes.iter().map(|&axis| size_of(axis)).collect::<Result<_>>()?;
+        let lined_up = Shape::new((0..input.rank()).map(|axis| if named.contains(&axis) { input[axis] } else { 1 }).collect::<Vec<_>>())?;
+        Ok(Self { axes, others, sizes, lined_up })
+    }
+
+    fn of(layer: &mut Builder, axes: &[isize]) -> Result<Self> {
+        layer.fix_rank();
+        Self::new(layer.input, axes, |axis| layer.size_of(axis))
+    }
+
+    /// `x * gamma + beta`, with those of the two that there are.
+    fn affine(&self, x: Tensor, [gamma, beta]: &[Option<Variable>; 2]) -> Result<Tensor> {
+        let x = gamma.iter().try_fold(x, |x, gamma| x * gamma.value()?.reshape_to(self.lined_up)?)?;
+        beta.iter().try_fold(x, |x, beta| x + beta.value()?.reshape_to(self.lined_up)?)
+    }
+}
+
+/// Declares `gamma` and `beta` as the layer's options say.
+macro_rules! gamma_and_beta {
+    ($it:ident, $layer:ident, $sizes:expr) => {[
+        $it.scale.then(|| $layer.weight("gamma", $sizes, &$it.gamma_initializer, &$it.gamma_regularizer)).transpose()?,
+        $it.center.then(|| $layer.weight("beta", $sizes, &$it.beta_initializer, &$it.beta_regularizer)).transpose()?,
+    ]};
 }
 
 impl Definition for BatchNormalization {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        layer.fix_rank();
-        let (size, axis, rank) =
-            (&[layer.size_of(self.axis)?], layer.input.axis(self.axis)?, layer.input.rank());
-        let gamma = self.scale.then(|| layer.weight("gamma", size, &self.gamma_initializer)).transpose()?;
-        let beta = self.center.then(|| layer.weight("beta", size, &self.beta_initializer)).transpose()?;
-        let moving_mean = layer.statistic("moving_mean", size, &self.moving_mean_initializer)?;
-        let moving_variance = layer.statistic("moving_variance", size, &self.moving_variance_initializer)?;
-
-        let others: Vec<isize> =
-            (0..rank).filter(|&other| other != axis).map(|other| other as isize).collect();
-        let per_feature = Shape::new(vec![1; rank - axis])?.with(0, size[0])?;
+        let Features { others, sizes, lined_up, .. } = Features::of(layer, &[self.axis])?;
+        let [gamma, beta] = gamma_and_beta!(self, layer, &sizes);
+        let moving_mean = layer.statistic("moving_mean", &sizes, &self.moving_mean_initializer)?;
+        let moving_variance = layer.statistic("moving_variance", &sizes, &self.moving_variance_initializer)?;
         let Self { momentum, epsilon, .. } = *self;
-        let blend = move |average: &Variable, new: &Tensor| {
-            average.assign(&average.value()?.mul(momentum)?.add(new.mul(1.0 - momentum)?)?)
-        };
-        Ok(Box::new(move |x, mode| {
-            let (mean, variance) = if mode.training && !mode.frozen {
-                let (mean, variance) = x.moments(&others, false)?;
+        let blend = move |average: &Variable, new: &Tensor| average.assign(&average.value()?.mul(momentum)?.add(new.mul(1.0 - momentum)?)?);
+        stepwise(move |x, call| {
+            let (mean, variance) = if call.context.training && !call.frozen {
+                let (mean, variance) = x.mask().map_or_else(|| x.moments(&others, false), |mask| masked_moments(x, mask, &others, lined_up))?;
                 blend(&moving_mean, &mean)?;
                 blend(&moving_variance, &variance)?;
                 (mean, variance)
             } else {
                 (moving_mean.value()?, moving_variance.value()?)
             };
-            let scale = gamma
-                .iter()
-                .try_fold((1.0 / variance.add(epsilon)?.sqrt()?)?, |scale, gamma| scale * gamma.value()?)?;
+            let scale = gamma.iter().try_fold((1.0 / variance.add(epsilon)?.sqrt()?)?, |scale, gamma| scale * gamma.value()?)?;
             let shift = add_bias(mean.mul(&scale)?.neg()?, &beta)?;
-            x.mul(scale.reshape_to(per_feature)?)? + shift.reshape_to(per_feature)?
-        }))
+            x.mul(scale.reshape_to(lined_up)?)? + shift.reshape_to(lined_up)?
+        })
+    }
+}
+
+fn masked_moments(x: &Tensor, mask: &Tensor, axes: &[isize], lined_up: Shape) -> Result<(Tensor, Tensor)> {
+    let mask = mask.lined_up_with(x)?;
+    let count = mask.broadcast_to(x.shape())?.reduce(Reduction::Sum, axes, false)?.add(1e-7)?;
+    let average = |values: &Tensor| mask.select(values, 0)?.reduce(Reduction::Sum, axes, false)? / &count;
+    let mean = average(x)?;
+    Ok((mean.clone(), average(&x.sub(mean.reshape_to(lined_up)?)?.square()?)?))
+}
+
+fn standardized(x: &Tensor, axes: &[isize], epsilon: f64) -> Result<Tensor> {
+    let (mean, variance) = x.moments(axes, true)?;
+    x.sub(mean)? * (1.0 / variance.add(epsilon)?.sqrt()?)?
+}
+
+macro_rules! per_sample {
+    ($doc:literal $type:ident { $($options:tt)* } $positional:literal, [$($unimplemented:ident),*]) => {
+        class! {
+            #[doc = $doc]
+            pub $type: Layer () {
+                $($options)*
+                /// Added to the variance.
+                epsilon: f64 = 0.001 => AT_LEAST_ZERO,
+                /// Whether a learned `beta` is added.
+                center: bool = true,
+                /// Whether a learned `gamma` multiplies.
+                scale: bool = true,
+                /// The first values of `beta`.
+                beta_initializer: Initializer = Zeros::new().into(),
+                /// The first values of `gamma`.
+                gamma_initializer: Initializer = Ones::new().into(),
+                /// A penalty on `beta`.
+                beta_regularizer: Option<Regularizer> = None,
+                /// A penalty on `gamma`.
+                gamma_regularizer: Option<Regularizer> = None,
+            }
+            positional: $positional, unimplemented: [beta_constraint, gamma_constraint $(, $unimplemented)*]
+        }
+    };
+}
+
+per_sample!(" Gives each sample or step zero mean and unit variance over its features." LayerNormalization {
+    /// The axis or axes of the features.
+    axis: OneOrMore<isize> = OneOrMore(vec![-1]),
+} 8, [rms_scaling]);
+
+impl Definition for LayerNormalization {
+    fn build(&self, layer: &mut Builder) -> Result<Forward> {
+        let (features, epsilon) = (Features::of(layer, &self.axis.0)?, self.epsilon);
+        let weights = gamma_and_beta!(self, layer, &features.sizes);
+        stepwise(move |x, _| features.affine(standardized(x, &features.axes, epsilon)?, &weights))
+    }
+}
+
+per_sample!(" Gives each group of a sample's channels zero mean and unit variance." GroupNormalization {
+    /// The number of groups, or -1 for one for each channel.
+    groups: isize = 32,
+    /// The axis of the channels.
+    axis: isize = -1,
+} 9, []);
+
+impl Definition for GroupNormalization {
+    fn build(&self, layer: &mut Builder) -> Result<Forward> {
+        let (features, epsilon) = (Features::of(layer, &[self.axis])?, self.epsilon);
+        let (axis, channels) = (features.axes[0] as usize, features.sizes[0]);
+        let groups = if self.groups == -1 { channels } else { self.groups.max(0) as usize };
+        ensure!(channels.is_multiple_of(groups), Argument, "{} groups do not divide the {channels} channels", self.groups);
+        let weights = gamma_and_beta!(self, layer, &features.sizes);
+        stepwise(move |x, _| {
+            let (shape, [_, before, _]) = (x.shape(), x.shape().around(1..axis));
+            let grouped = x.reshape_to(Shape::new([shape[0], before, groups, channels / groups * shape.around(0..axis + 1)[2]])?)?;
+            features.affine(standardized(&grouped, &[1, 3], epsilon)?.reshape_to(shape)?, &weights)
+        })
+    }
+}
+
+class! {
+    /// Standardises each feature with a mean and a variance that are given, or learned by `adapt`.
+    pub Normalization: Layer () {
+        /// The axis or axes of the features. With none, all values share one mean and variance.
+        axis: OneOrMore<isize> = OneOrMore(vec![-1]),
+        /// One mean for all features, or one for each.
+        mean: OneOrMore<f64> = OneOrMore(vec![]),
+        /// One variance for all features, or one for each.
+        variance: OneOrMore<f64> = OneOrMore(vec![]) => AT_LEAST_ZERO,
+        /// Whether to turn standardised values back instead.
+        invert: bool = false,
+    }
+    positional: 4, unimplemented: []
+}
+
+impl Definition for Normalization {
+    fn build(&self, layer: &mut Builder) -> Result<Forward> {
+        let (Features { sizes, lined_up, .. }, invert) = (Features::of(layer, &self.axis.0)?, self.invert);
+        let (spec, given) = (Spec::new(sizes, DType::F32)?, !self.mean.0.is_empty());
+        ensure!(given != self.variance.0.is_empty(), Argument, "give both mean and variance, or neither and call adapt");
+        let mut statistic = |name, values: &[f64], default| {
+            let values = if given { values.to_vec() } else { vec![default] };
+            ensure!([1, spec.shape.size()].contains(&values.len()), Shape, "{name} has {} values for features of shape {}", values.len(), spec.shape);
+            let variable = Variable::deferred(&layer.engine, spec, move |engine| engine.tensor_from_fn(spec.shape, DType::F32, |i| values[i % values.len()]));
+            layer.add(name, variable, if given { Role::Hidden } else { Role::Statistic })
+        };
+        let (mean, variance) = (statistic("mean", &self.mean.0, 0.0)?, statistic("variance", &self.variance.0, 1.0)?);
+        if !given {
+            // Keras has this third weight, and leaves it at zero.
+            layer.add("count", Variable::zeros(&layer.engine, Spec::new([], DType::I32)?), Role::Statistic)?;
+        }
+        stepwise(move |x, _| {
+            let (mean, deviation) = (mean.value()?.reshape_to(lined_up)?, variance.value()?.sqrt()?.maximum(1e-7)?.reshape_to(lined_up)?);
+            if invert { x.mul(deviation)? + mean } else { x.sub(mean)? / deviation }
+        })
+    }
+
+    fn adapted(&self, data: &Tensor) -> Result<Vec<Tensor>> {
+        ensure!(self.mean.0.is_empty(), Argument, "it was given its mean and variance, so it has nothing to adapt");
+        let (mean, variance) = data.moments(Features::new(data.shape(), &self.axis.0, |_| Ok(0))?.others, false)?;
+        Ok(vec![mean, variance, data.engine().zeros([], DType::I32)?])
+    }
+}
+
+class! {
+    /// `x * scale + offset`
+    pub Rescaling: Layer (
+        /// The factor.
+        scale: f64,
+    ) {
+        /// What is added.
+        offset: f64 = 0.0,
+    }
+    positional: 2, unimplemented: []
+}
+
+impl Definition for Rescaling {
+    fn build(&self, _: &mut Builder) -> Result<Forward> {
+        let Self { scale, offset } = *self;
+        stepwise(move |x, _| x.astype(DType::F32)?.mul(scale)? + offset)
     }
 }

@@ -1,43 +1,74 @@
-//! Layers that shrink images.
+//! Layers that shrink sequences and images.
 
 use super::kit::*;
-use crate::{Padding, Reduction, Window};
 
-class! {
-    /// Keeps the largest value of each window, channel by channel.
-    pub MaxPooling2D: Layer () {
-        /// The window's height and width, or one number for both.
-        pool_size: [usize; 2] = [2, 2] => POSITIVE,
-        /// How far the window moves. By default, by its size.
-        strides: Option<[usize; 2]> = None => POSITIVE,
-        /// `"valid"` stays inside the image, and `"same"` lets the window overhang.
-        padding: Padding = Padding::Valid,
-    }
-    positional: 3, unimplemented: [data_format]
+macro_rules! pooling {
+    ($doc:literal $type:ident $axes:literal $pool:path) => {
+        class! {
+            #[doc = $doc]
+            pub $type: Layer () {
+                /// The window's size: one number, or one for each axis.
+                pool_size: [usize; $axes] = [2; $axes] => POSITIVE,
+                /// How far the window moves. By default, by its size.
+                strides: Option<[usize; $axes]> = None => POSITIVE,
+                /// `"valid"` stays inside, and `"same"` lets the window overhang.
+                padding: Padding = Padding::Valid,
+            }
+            positional: 3, unimplemented: [data_format]
+        }
+
+        impl Definition for $type {
+            fn build(&self, layer: &mut Builder) -> Result<Forward> {
+                layer.expect_spatial($axes)?;
+                let window = window(self.pool_size, self.strides.unwrap_or(self.pool_size), [1; $axes], self.padding)?;
+                unmasked(move |x, _| as_images(x, |x| $pool(x, window)))
+            }
+        }
+    };
 }
 
-impl Definition for MaxPooling2D {
-    fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        layer.expect_axes(IMAGE_AXES)?;
-        let window =
-            Window::new(self.pool_size).strides(self.strides.unwrap_or(self.pool_size)).padding(self.padding);
-        Ok(Box::new(move |x, _| x.max_pool2d(window)))
-    }
+pooling!(" Keeps the largest value of each window along a sequence." MaxPooling1D 1 Tensor::max_pool2d);
+pooling!(" Keeps the largest value of each window of an image." MaxPooling2D 2 Tensor::max_pool2d);
+pooling!(" Averages each window along a sequence." AveragePooling1D 1 average);
+pooling!(" Averages each window of an image." AveragePooling2D 2 average);
+
+/// What overhangs the edge does not count.
+fn average(x: &Tensor, window: Window) -> Result<Tensor> {
+    let ones = |shape: &[usize]| x.engine().ones(shape, DType::F32);
+    let total = |x: &Tensor| x.depthwise_conv2d(&ones(&[window.size[0], window.size[1], x.shape()[3]])?, window);
+    total(x)? / total(&ones(&[1, x.shape()[1], x.shape()[2], 1])?)?
 }
 
-class! {
-    /// Averages each channel over the whole image.
-    pub GlobalAveragePooling2D: Layer () {
-        /// Whether the height and the width stay, with size one.
-        keepdims: bool = false,
-    }
-    positional: 0, unimplemented: [data_format]
+macro_rules! global_pooling {
+    ($doc:literal $type:ident $axes:literal $reduction:ident) => {
+        class! {
+            #[doc = $doc]
+            pub $type: Layer () {
+                /// Whether the pooled axes stay, with size one.
+                keepdims: bool = false,
+            }
+            positional: 0, unimplemented: [data_format]
+        }
+
+        impl Definition for $type {
+            fn build(&self, layer: &mut Builder) -> Result<Forward> {
+                layer.expect_spatial($axes)?;
+                let keepdims = self.keepdims;
+                unmasked(move |x, _| globally(x, Reduction::$reduction, keepdims))
+            }
+        }
+    };
 }
 
-impl Definition for GlobalAveragePooling2D {
-    fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        layer.expect_axes(IMAGE_AXES)?;
-        let keepdims = self.keepdims;
-        Ok(Box::new(move |x, _| x.reduce(Reduction::Mean, [1, 2], keepdims)))
-    }
+global_pooling!(" Keeps each channel's largest value in the whole sequence." GlobalMaxPooling1D 1 Max);
+global_pooling!(" Keeps each channel's largest value in the whole image." GlobalMaxPooling2D 2 Max);
+global_pooling!(" Averages each channel over the steps that are not masked." GlobalAveragePooling1D 1 Mean);
+global_pooling!(" Averages each channel over the whole image." GlobalAveragePooling2D 2 Mean);
+
+fn globally(x: &Tensor, reduction: Reduction, keepdims: bool) -> Result<Tensor> {
+    let over_space = |x: &Tensor, reduction| x.reduce(reduction, &[1, 2][..x.rank() - 2], keepdims);
+    let Some(mask) = x.mask().filter(|_| reduction == Reduction::Mean && x.rank() == 3) else { return over_space(x, reduction) };
+    let mask = mask.lined_up_with(x)?;
+    // A sequence that is all padding gives zeros.
+    over_space(&mask.select(x, 0)?, Reduction::Sum)? / over_space(&mask, Reduction::Sum)?.maximum(1)?
 }

@@ -1,103 +1,179 @@
-//! Layers over sequences of shape `[batch, steps, ..]`.
+//! The recurrent layers, over sequences of shape `[batch, steps, features]`.
 
-use super::kit::*;
-use crate::{DType, OPEN, Shape, Spec};
+use super::{
+    Recurrence,
+    kit::*,
+    recurrence::mask_of,
+};
+use crate::{nn::initializers::Orthogonal, op::Cell};
 
-class! {
-    /// Long short-term memory over sequences of shape `[batch, steps, features]`, from a zero state.
-    pub Lstm as "LSTM": Layer (
-        /// The size of the state and of the output.
-        units: usize => POSITIVE,
-    ) {
-        /// Only `"tanh"` is implemented.
-        activation: Activation = Activation::Tanh,
-        /// Only `"sigmoid"` is implemented.
-        recurrent_activation: Activation = Activation::Sigmoid,
-        /// Whether there is a bias.
-        use_bias: bool = true,
-        /// The input kernel's first values.
-        kernel_initializer: Initializer = GlorotUniform::new().into(),
-        /// The recurrent kernel's first values.
-        recurrent_initializer: Initializer = Orthogonal::new().into(),
-        /// The bias's first values.
-        bias_initializer: Initializer = Zeros::new().into(),
-        /// Whether the forget gate's bias starts at one.
-        unit_forget_bias: bool = true,
-        /// Whether the output has every step, or only the last.
-        return_sequences: bool = false,
-        /// Whether the steps are read, and returned, last first.
-        go_backwards: bool = false,
-    }
-    positional: 8,
-    unimplemented: [
-        dropout, recurrent_dropout, seed, return_state, stateful, unroll, use_cudnn,
-        kernel_regularizer, recurrent_regularizer, bias_regularizer, activity_regularizer,
-        kernel_constraint, recurrent_constraint, bias_constraint,
-    ]
-}
-
-impl Definition for Lstm {
-    fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        ensure!(
-            (self.activation, self.recurrent_activation) == (Activation::Tanh, Activation::Sigmoid),
-            Argument,
-            "an LSTM with activations other than tanh and sigmoid is not implemented"
-        );
-        layer.expect_axes(&["batch", "steps", "features"])?;
-        let (features, gates) = (layer.size_of(-1)?, self.units.saturating_mul(4).min(OPEN - 1));
-        let kernel = layer.weight("kernel", &[features, gates], &self.kernel_initializer)?;
-        let recurrent =
-            layer.weight("recurrent_kernel", &[self.units, gates], &self.recurrent_initializer)?;
-        let bias = self.use_bias.then(|| self.bias(layer)).transpose()?;
-        let Self { return_sequences, go_backwards, .. } = *self;
-        Ok(Box::new(move |x, _| {
-            let x = if go_backwards { x.flip(1)? } else { x.clone() };
-            let states = add_bias(x.matmul(&kernel.value()?)?, &bias)?.lstm(&recurrent.value()?)?;
-            if return_sequences { Ok(states) } else { states.index(1, -1) }
-        }))
-    }
-}
-
-impl Lstm {
-    fn bias(&self, layer: &mut Builder) -> Result<Variable> {
-        let (units, spec) = (self.units, Spec::new([4 * self.units], DType::F32)?);
-        if !self.unit_forget_bias {
-            return layer.weight("bias", &spec.shape, &self.bias_initializer);
+macro_rules! recurrent {
+    ($doc:literal $type:ident $name:literal $cell:ident { $($options:tt)* } $positional:literal, |$it:pat_param| $rest:expr) => {
+        class! {
+            #[doc = $doc]
+            pub $type as $name: Layer (
+                /// The size of the state and of the output.
+                units: usize => POSITIVE,
+            ) {
+                /// The function that makes the state.
+                activation: Activation = Activation::Tanh,
+                $($options)*
+                /// Whether there is a bias.
+                use_bias: bool = true,
+                /// The input kernel's first values.
+                kernel_initializer: Initializer = GlorotUniform::new().into(),
+                /// The recurrent kernel's first values.
+                recurrent_initializer: Initializer = Orthogonal::new().into(),
+                /// The bias's first values.
+                bias_initializer: Initializer = Zeros::new().into(),
+                /// A penalty on the input kernel.
+                kernel_regularizer: Option<Regularizer> = None,
+                /// A penalty on the recurrent kernel.
+                recurrent_regularizer: Option<Regularizer> = None,
+                /// A penalty on the bias.
+                bias_regularizer: Option<Regularizer> = None,
+                /// The chance that an input feature is dropped for a whole sequence.
+                dropout: f64 = 0.0 => BELOW_ONE,
+                /// The same for the state.
+                recurrent_dropout: f64 = 0.0 => BELOW_ONE,
+                /// Fixes what is dropped.
+                seed: Option<u64> = None,
+                /// Whether the output has every step, or only the last.
+                return_sequences: bool = false,
+                /// Whether the last states follow as further outputs.
+                return_state: bool = false,
+                /// Whether the steps are read, and returned, last first.
+                go_backwards: bool = false,
+            }
+            positional: $positional,
+            unimplemented: [stateful, unroll, use_cudnn, activity_regularizer, kernel_constraint, recurrent_constraint, bias_constraint]
         }
-        let values = self.bias_initializer.seeded(&layer.engine)?;
-        let bias = Variable::deferred(&layer.engine, spec, move |engine| {
-            let forget_gate =
-                engine.tensor_from_fn(spec.shape, DType::Bool, |i| f64::from(i / units == 1))?;
-            forget_gate.select(1.0, values(engine, spec.shape)?)
-        });
-        Ok(layer.add("bias", bias, true))
+
+        impl $type {
+            fn settings(&self) -> Recurrence {
+                let ($it, it) = (self, self.clone());
+                let (recurrent_activation, unit_forget_bias, reset_after) = $rest;
+                Recurrence {
+                    cell: Cell::$cell,
+                    units: it.units,
+                    activations: [it.activation, recurrent_activation],
+                    initializers: [it.kernel_initializer, it.recurrent_initializer, it.bias_initializer],
+                    regularizers: [it.kernel_regularizer, it.recurrent_regularizer, it.bias_regularizer],
+                    use_bias: it.use_bias,
+                    unit_forget_bias,
+                    reset_after,
+                    dropout: [it.dropout, it.recurrent_dropout],
+                    seed: it.seed,
+                    return_sequences: it.return_sequences,
+                    return_state: it.return_state,
+                    go_backwards: it.go_backwards,
+                }
+            }
+        }
+
+        impl Definition for $type {
+            fn build(&self, layer: &mut Builder) -> Result<Forward> {
+                let (runner, sequences) = (self.settings().build(layer)?, self.return_sequences);
+                Ok(Box::new(move |call| {
+                    let mut outputs = runner.run(call, &call.inputs[1..], false)?;
+                    outputs[0] = outputs[0].with_mask(mask_of(call)?.as_ref().filter(|_| sequences));
+                    Ok(outputs)
+                }))
+            }
+
+            fn takes(&self) -> Takes {
+                Takes::Sequence { states: self.settings().states() }
+            }
+
+            fn recurrence(&self) -> Option<Recurrence> {
+                Some(self.settings())
+            }
+        }
+    };
+}
+
+recurrent!(" A recurrent layer whose state is `activation(x @ kernel + state @ recurrent_kernel + bias)`." SimpleRnn "SimpleRNN" Simple {
+} 6, |_| (Activation::Sigmoid, false, false));
+
+recurrent!(" The gated recurrent unit." Gru "GRU" Gru {
+    /// The function of the gates.
+    recurrent_activation: Activation = Activation::Sigmoid,
+    /// Whether the reset gate applies after the recurrent product, or before.
+    reset_after: bool = true,
+} 3, |it| (it.recurrent_activation, false, it.reset_after));
+
+recurrent!(" Long short-term memory. Its states are the output and the cell." Lstm "LSTM" Lstm {
+    /// The function of the gates.
+    recurrent_activation: Activation = Activation::Sigmoid,
+    /// Whether the forget gate's bias starts at one.
+    unit_forget_bias: bool = true,
+} 3, |it| (it.recurrent_activation, it.unit_forget_bias, false));
+
+choices! {
+    /// How [`Bidirectional`] joins its two outputs.
+    MergeMode "merge_mode" {
+        /// Side by side.
+        Concat "concat",
+        /// Added.
+        Sum "sum",
+        /// Multiplied.
+        Mul "mul",
+        /// Averaged.
+        Average "ave",
     }
 }
 
 class! {
-    /// Applies a layer to every step of a sequence, with the same weights.
-    pub TimeDistributed: Layer (
-        /// The layer, or a model.
+    /// Runs a recurrent layer forwards and, with weights of its own, backwards.
+    pub Bidirectional: Layer (
+        /// The recurrent layer. Only its options are used.
         layer: Layer,
-    ) {}
-    positional: 1, unimplemented: []
+    ) {
+        /// `"concat"`, `"sum"`, `"mul"`, `"ave"`, or none for two outputs.
+        merge_mode: Option<MergeMode> = Some(MergeMode::Concat),
+        /// Other options for the backward pass, with `go_backwards` set.
+        backward_layer: Option<Layer> = None,
+    }
+    positional: 2, unimplemented: [weights]
 }
 
-impl Definition for TimeDistributed {
+impl Bidirectional {
+    fn directions(&self) -> Result<[Recurrence; 2]> {
+        let settings = |layer: &Layer| {
+            let definition = layer.definition().filter(|definition| definition.recurrence().is_some());
+            let definition = definition.ok_or_else(|| error!(Argument, "Bidirectional needs a SimpleRNN, a GRU or an LSTM, not {layer:?}"))?;
+            definition.check().map(|()| definition.recurrence().expect("it was just seen"))
+        };
+        let forward = settings(&self.layer)?;
+        let backward = self.backward_layer.as_ref().map_or_else(|| Ok(Recurrence { go_backwards: true, ..forward.clone() }), settings)?;
+        let returns = |it: &Recurrence| (it.return_sequences, it.return_state);
+        ensure!(!forward.go_backwards && backward.go_backwards && returns(&forward) == returns(&backward), Argument,
+            "only the backward layer must have go_backwards, and both must agree on return_sequences and return_state");
+        Ok([forward, backward])
+    }
+}
+
+impl Definition for Bidirectional {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let (input, inner) = (layer.input, self.layer.clone());
-        ensure!(input.rank() >= 3, Shape, "the input must have shape [batch, steps, ..], not {input}");
-        layer.fix_rank();
-        inner.build(&layer.engine, input.splice(0..2, &[OPEN])?)?;
-        Ok(Box::new(move |x, mode| {
-            let shape = x.shape();
-            let y =
-                inner.forward(&x.reshape_to(shape.splice(0..2, &[shape[0] * shape[1]])?)?, mode.training)?;
-            y.reshape_to(Shape::new([&shape[..2], y.shape().get(1..).unwrap_or_default()].concat())?)
+        let ([forward, backward], mode) = (self.directions()?, self.merge_mode);
+        let (runners, sequences, states) = ([forward.build(layer)?, backward.build(layer)?], forward.return_sequences, forward.states());
+        Ok(Box::new(move |call| {
+            let (first, second) = call.inputs[1..].split_at(states.min(call.inputs.len() - 1));
+            let (ahead, back) = (runners[0].run(call, first, true)?, runners[1].run(call, second, true)?);
+            let (a, b) = (ahead[0].clone(), if sequences { back[0].flip(1)? } else { back[0].clone() });
+            let merged = match mode {
+                None => vec![a, b],
+                Some(MergeMode::Concat) => vec![Tensor::concatenate(&[a, b], -1)?],
+                Some(MergeMode::Sum) => vec![a.add(b)?],
+                Some(MergeMode::Mul) => vec![a.mul(b)?],
+                Some(MergeMode::Average) => vec![a.add(b)?.div(2)?],
+            };
+            let mask = mask_of(call)?.filter(|_| sequences);
+            Ok(merged.iter().map(|y| y.with_mask(mask.as_ref())).chain([&ahead[1..], &back[1..]].concat()).collect())
         }))
     }
 
-    fn inner(&self) -> Option<&Layer> {
-        Some(&self.layer)
+    fn takes(&self) -> Takes {
+        Takes::Sequence { states: self.directions().iter().flatten().map(Recurrence::states).sum() }
     }
 }

@@ -1,9 +1,18 @@
 //! Layers that change the shape of each sample.
 
-use alloc::vec::Vec;
+use super::{Interpolation, images::resize, kit::*};
 
-use super::kit::*;
-use crate::Shape;
+class! {
+    /// Stands for an input in a functional model's list of layers.
+    pub(crate) InputLayer: Layer () {}
+    positional: 0, unimplemented: []
+}
+
+impl Definition for InputLayer {
+    fn build(&self, _: &mut Builder) -> Result<Forward> {
+        stepwise(|x, _| Ok(x.clone()))
+    }
+}
 
 class! {
     /// Makes each sample a vector.
@@ -13,10 +22,10 @@ class! {
 
 impl Definition for Flatten {
     fn build(&self, _: &mut Builder) -> Result<Forward> {
-        Ok(Box::new(|x, _| {
+        unmasked(|x, _| {
             let [_, samples, features] = x.shape().around(x.shape().axis(0)?..1);
             x.reshape_to(Shape::new([samples, features])?)
-        }))
+        })
     }
 }
 
@@ -32,6 +41,139 @@ class! {
 impl Definition for Reshape {
     fn build(&self, _: &mut Builder) -> Result<Forward> {
         let sizes: Vec<_> = [None].into_iter().chain(self.target_shape.iter().copied().map(Some)).collect();
-        Ok(Box::new(move |x, _| x.reshape_keeping(&sizes)))
+        unmasked(move |x, _| x.reshape_keeping(&sizes))
+    }
+}
+
+class! {
+    /// Reorders the axes of each sample.
+    pub Permute: Layer (
+        /// The new order, where a sample's axes count from 1.
+        dims: Vec<isize> => POSITIVE,
+    ) {}
+    positional: 1, unimplemented: []
+}
+
+impl Definition for Permute {
+    fn build(&self, _: &mut Builder) -> Result<Forward> {
+        let order = [&[0], &self.dims[..]].concat();
+        unmasked(move |x, _| x.permute(&order))
+    }
+}
+
+class! {
+    /// Makes a sequence of a vector by repeating it.
+    pub RepeatVector: Layer (
+        /// The number of steps.
+        n: usize => POSITIVE,
+    ) {}
+    positional: 1, unimplemented: []
+}
+
+impl Definition for RepeatVector {
+    fn build(&self, layer: &mut Builder) -> Result<Forward> {
+        layer.expect_axes(&["batch", "features"])?;
+        let steps = self.n;
+        unmasked(move |x, _| x.expand_dims(1)?.tile([1, steps, 1]))
+    }
+}
+
+/// A class whose one option is how much to add or take at each edge.
+macro_rules! edges {
+    ($doc:literal $type:ident $option:ident: $edges:ty = $default:expr, $axes:literal, $change:path) => {
+        class! {
+            #[doc = $doc]
+            pub $type: Layer () {
+                /// One number for every edge, or `[before, after]`, which images have for each axis.
+                $option: $edges = $default,
+            }
+            positional: 1, unimplemented: [data_format]
+        }
+
+        impl Definition for $type {
+            fn build(&self, layer: &mut Builder) -> Result<Forward> {
+                layer.expect_spatial($axes)?;
+                let edges = self.$option.sides().to_vec();
+                unmasked(move |x, _| $change(x, edges.as_chunks().0))
+            }
+        }
+    };
+}
+
+trait Edges {
+    fn sides(&self) -> &[usize];
+}
+
+impl Edges for [usize; 2] {
+    fn sides(&self) -> &[usize] {
+        self
+    }
+}
+
+impl Edges for [[usize; 2]; 2] {
+    fn sides(&self) -> &[usize] {
+        self.as_flattened()
+    }
+}
+
+edges!(" Adds steps of zeros at the ends of a sequence." ZeroPadding1D padding: [usize; 2] = [1; 2], 1, pad);
+edges!(" Adds a border of zeros to an image." ZeroPadding2D padding: [[usize; 2]; 2] = [[1; 2]; 2], 2, pad);
+edges!(" Cuts steps from the ends of a sequence." Cropping1D cropping: [usize; 2] = [1; 2], 1, crop);
+edges!(" Cuts a border from an image." Cropping2D cropping: [[usize; 2]; 2] = [[0; 2]; 2], 2, crop);
+
+fn pad(x: &Tensor, edges: &[[usize; 2]]) -> Result<Tensor> {
+    x.pad([&[[0, 0]], edges, &[[0, 0]]].concat(), 0.0)
+}
+
+fn crop(x: &Tensor, edges: &[[usize; 2]]) -> Result<Tensor> {
+    edges.iter().zip(1..).try_fold(x.clone(), |cropped, (&[before, after], axis)| {
+        let len = x.shape()[axis];
+        ensure!(before.saturating_add(after) < len, Shape, "cropping {edges:?} leaves nothing of the shape {}", x.shape());
+        cropped.slice(axis as isize, before as isize..(len - after) as isize)
+    })
+}
+
+/// Each entry of `axis`, `times` over.
+fn repeat(x: &Tensor, axis: usize, times: usize) -> Result<Tensor> {
+    let stretched = x.shape().splice(axis + 1..axis + 1, &[times])?;
+    x.expand_dims(axis as isize + 1)?.broadcast_to(stretched)?.reshape_to(x.shape().with(axis, stretched[axis] * times)?)
+}
+
+class! {
+    /// Repeats each step of a sequence.
+    pub UpSampling1D: Layer () {
+        /// How many times.
+        size: usize = 2 => POSITIVE,
+    }
+    positional: 1, unimplemented: []
+}
+
+impl Definition for UpSampling1D {
+    fn build(&self, layer: &mut Builder) -> Result<Forward> {
+        layer.expect_spatial(1)?;
+        let size = self.size;
+        unmasked(move |x, _| repeat(x, 1, size))
+    }
+}
+
+class! {
+    /// Makes images a whole number of times larger.
+    pub UpSampling2D: Layer () {
+        /// How many times: one number, or one for each axis.
+        size: [usize; 2] = [2, 2] => POSITIVE,
+        /// `"nearest"` or `"bilinear"`.
+        interpolation: Interpolation = Interpolation::Nearest,
+    }
+    positional: 1, unimplemented: [data_format]
+}
+
+impl Definition for UpSampling2D {
+    fn build(&self, layer: &mut Builder) -> Result<Forward> {
+        layer.expect_spatial(2)?;
+        let Self { size, interpolation } = *self;
+        unmasked(move |x, _| match interpolation {
+            Interpolation::Nearest => repeat(&repeat(x, 2, size[1])?, 1, size[0]),
+            Interpolation::Bilinear => resize(x, [0, 1].map(|axis| x.shape()[1 + axis].saturating_mul(size[axis])), interpolation),
+        })
     }
 }

@@ -1,0 +1,124 @@
+//! Activation functions as layers of their own.
+
+use super::kit::*;
+
+class! {
+    /// Any activation function. An [`Activation`] converts into this.
+    pub ActivationLayer as "Activation": Layer (
+        /// The function.
+        activation: Activation,
+    ) {}
+    positional: 1, unimplemented: []
+}
+
+impl Definition for ActivationLayer {
+    fn build(&self, layer: &mut Builder) -> Result<Forward> {
+        let activation = self.activation.over(layer.input.last().copied().unwrap_or(1))?;
+        stepwise(move |x, _| activation.apply(x))
+    }
+}
+
+impl From<Activation> for Layer {
+    fn from(activation: Activation) -> Self {
+        ActivationLayer::new(activation).into()
+    }
+}
+
+class! {
+    /// `x` above the threshold, and `negative_slope * (x - threshold)` elsewhere.
+    pub ReLU: Layer () {
+        /// The most that the output can be.
+        max_value: Option<f64> = None => AT_LEAST_ZERO,
+        /// The slope below the threshold.
+        negative_slope: f64 = 0.0 => AT_LEAST_ZERO,
+        /// Where the function bends.
+        threshold: f64 = 0.0 => AT_LEAST_ZERO,
+    }
+    positional: 3, unimplemented: []
+}
+
+impl Definition for ReLU {
+    fn build(&self, _: &mut Builder) -> Result<Forward> {
+        let Self { max_value, negative_slope, threshold } = *self;
+        stepwise(move |x, _| {
+            let y = match (negative_slope, threshold) {
+                (0.0, 0.0) => x.relu(),
+                _ => x.greater(threshold)?.select(x, x.sub(threshold)?.mul(negative_slope)?),
+            };
+            max_value.into_iter().try_fold(y?, |y, most| y.minimum(most))
+        })
+    }
+}
+
+class! {
+    /// `x` from zero up, and `negative_slope * x` below.
+    pub LeakyReLU: Layer () {
+        /// The slope below zero.
+        negative_slope: f64 = 0.3 => AT_LEAST_ZERO,
+    }
+    positional: 1, unimplemented: [alpha]
+}
+
+impl Definition for LeakyReLU {
+    fn build(&self, _: &mut Builder) -> Result<Forward> {
+        let slope = self.negative_slope;
+        stepwise(move |x, _| x.greater_equal(0)?.select(x, x.mul(slope)?))
+    }
+}
+
+class! {
+    /// A leaky ReLU that learns a slope for each feature.
+    pub PReLU: Layer () {
+        /// The slopes' first values.
+        alpha_initializer: Initializer = Zeros::new().into(),
+        /// A penalty on the slopes.
+        alpha_regularizer: Option<Regularizer> = None,
+        /// The axes along which one slope serves.
+        shared_axes: OneOrMore<isize> = OneOrMore(vec![]),
+    }
+    positional: 2, unimplemented: [alpha_constraint]
+}
+
+impl Definition for PReLU {
+    fn build(&self, layer: &mut Builder) -> Result<Forward> {
+        layer.fix_rank();
+        let shared = self.shared_axes.0.iter().map(|&axis| layer.input.axis(axis)).collect::<Result<Vec<_>>>()?;
+        let sizes = (1..layer.input.rank()).map(|axis| if shared.contains(&axis) { Ok(1) } else { layer.size_of(axis as isize) });
+        let shape = sizes.collect::<Result<Vec<_>>>()?;
+        let alpha = layer.weight("alpha", &shape, &self.alpha_initializer, &self.alpha_regularizer)?;
+        stepwise(move |x, _| x.relu()? - x.neg()?.relu()?.mul(alpha.value()?)?)
+    }
+}
+
+class! {
+    /// `x` above zero, and `alpha * (exp(x) - 1)` elsewhere.
+    pub Elu as "ELU": Layer () {
+        /// How far below zero the output can go.
+        alpha: f64 = 1.0,
+    }
+    positional: 1, unimplemented: []
+}
+
+impl Definition for Elu {
+    fn build(&self, _: &mut Builder) -> Result<Forward> {
+        let alpha = self.alpha;
+        stepwise(move |x, _| x.greater(0)?.select(x, x.elu()?.mul(alpha)?))
+    }
+}
+
+class! {
+    /// Probabilities along an axis.
+    pub SoftmaxLayer as "Softmax": Layer () {
+        /// That axis.
+        axis: isize = -1,
+    }
+    positional: 1, unimplemented: []
+}
+
+impl Definition for SoftmaxLayer {
+    fn build(&self, layer: &mut Builder) -> Result<Forward> {
+        let axis = self.axis;
+        Activation::Softmax.over(layer.input[layer.input.axis(axis)?])?;
+        stepwise(move |x, _| x.softmax(axis))
+    }
+}

@@ -1,0 +1,113 @@
+//! Layers that make one tensor of several.
+
+use super::kit::*;
+use crate::{Binary, op::MatMul};
+
+/// A step counts if it does in any input. An input with no mask has no padding, so then nothing is masked.
+fn joint_mask(inputs: &[Tensor]) -> Result<Option<Tensor>> {
+    let masks: Option<Vec<_>> = inputs.iter().map(|input| input.mask().cloned().map(Ok)).collect();
+    masks.and_then(|masks| masks.into_iter().reduce(|a, b| a?.maximum(b?))).transpose()
+}
+
+/// As in Keras, an input with fewer axes gets new ones after the batch.
+fn fold(inputs: &[Tensor], function: Binary) -> Result<Tensor> {
+    let rank = inputs.iter().map(Tensor::rank).max().unwrap_or(0);
+    let mut lined_up = inputs.iter().map(|x| (x.rank()..rank).try_fold(x.clone(), |x, _| x.expand_dims(1)));
+    let first = lined_up.next().expect("a merge has inputs")?;
+    lined_up.try_fold(first, |total, x| total.engine().binary(function, &total, x?))
+}
+
+macro_rules! merge {
+    ($doc:literal $type:ident $counts:expr, |$inputs:ident| $merge:expr) => {
+        class! {
+            #[doc = $doc]
+            pub $type: Layer () {}
+            positional: 0, unimplemented: []
+        }
+
+        impl Definition for $type {
+            fn build(&self, _: &mut Builder) -> Result<Forward> {
+                Ok(Box::new(|call| {
+                    let $inputs = call.inputs;
+                    Ok(vec![$merge?.with_mask(joint_mask($inputs)?.as_ref())])
+                }))
+            }
+
+            fn takes(&self) -> Takes {
+                Takes::Inputs($counts)
+            }
+        }
+    };
+}
+
+merge!(" The sum of its inputs." Add 2..=usize::MAX, |x| fold(x, Binary::Add));
+merge!(" The first input less the second." Subtract 2..=2, |x| fold(x, Binary::Sub));
+merge!(" The product of its inputs." Multiply 2..=usize::MAX, |x| fold(x, Binary::Mul));
+merge!(" The mean of its inputs." Average 2..=usize::MAX, |x| fold(x, Binary::Add)?.div(x.len() as f64));
+merge!(" The largest of its inputs at each position." Maximum 2..=usize::MAX, |x| fold(x, Binary::Maximum));
+merge!(" The smallest of its inputs at each position." Minimum 2..=usize::MAX, |x| fold(x, Binary::Minimum));
+
+class! {
+    /// Joins its inputs along an axis.
+    pub Concatenate: Layer () {
+        /// That axis.
+        axis: isize = -1,
+    }
+    positional: 1, unimplemented: []
+}
+
+impl Definition for Concatenate {
+    fn build(&self, _: &mut Builder) -> Result<Forward> {
+        let axis = self.axis;
+        Ok(Box::new(move |call| {
+            let (inputs, joined) = (call.inputs, Tensor::concatenate(call.inputs, axis)?);
+            let (axis, mask_rank) = (joined.shape().axis(axis)?, inputs.iter().find_map(Tensor::mask).map_or(0, Tensor::rank));
+            let mask_of = |x: &Tensor| x.mask().cloned().map_or_else(|| x.engine().ones(&x.shape()[..mask_rank], DType::Bool), Ok);
+            let mask = match axis < mask_rank {
+                true => Some(Tensor::concatenate(&inputs.iter().map(mask_of).collect::<Result<Vec<_>>>()?, axis as isize)?),
+                false => joint_mask(inputs)?,
+            };
+            Ok(vec![joined.with_mask(mask.as_ref())])
+        }))
+    }
+
+    fn takes(&self) -> Takes {
+        Takes::Inputs(1..=usize::MAX)
+    }
+}
+
+class! {
+    /// The dot product of two inputs, sample by sample.
+    pub Dot: Layer (
+        /// The axis that is summed over: one for both inputs, or one for each.
+        axes: [isize; 2],
+    ) {
+        /// Whether the vectors are given length one first, which makes it their cosine.
+        normalize: bool = false,
+    }
+    positional: 2, unimplemented: []
+}
+
+impl Definition for Dot {
+    fn build(&self, _: &mut Builder) -> Result<Forward> {
+        let Self { axes, normalize } = *self;
+        Ok(Box::new(move |call| {
+            // Each as `[batch, the other axes, the summed one]`.
+            let (mut matrices, mut shape) = (Vec::new(), call.inputs[0].shape().get(..1).unwrap_or_default().to_vec());
+            for (x, axis) in call.inputs.iter().zip(axes) {
+                let summed = x.shape().axis(axis)?;
+                ensure!(summed > 0, Argument, "a dot product cannot be taken over the batch axis");
+                let x = x.permute(x.axes().into_iter().filter(|&axis| axis != summed as isize).chain([axis]).collect::<Vec<_>>())?;
+                let x = if normalize { x.div(x.square()?.reduce(Reduction::Sum, [-1], true)?.maximum(1e-14)?.sqrt()?)? } else { x };
+                shape.extend(&x.shape()[1..x.rank() - 1]);
+                matrices.push(x.reshape_to(Shape::new(x.shape().around(1..x.rank() - 1))?)?);
+            }
+            shape.extend((shape.len() == 1).then_some(1));
+            Ok(vec![matrices[0].apply_as_f32(MatMul { transposed: [false, true] }, &[&matrices[1]])?.reshape_to(Shape::new(shape)?)?])
+        }))
+    }
+
+    fn takes(&self) -> Takes {
+        Takes::Inputs(2..=2)
+    }
+}

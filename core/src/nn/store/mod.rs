@@ -1,0 +1,254 @@
+//! A model as plain data and named tensors, which a host can write in any format.
+//!
+//! Layers form one table, each after those that it uses. Loading builds them again through the
+//! ordinary calls, so it runs no stored code and checks every shape.
+
+mod nodes;
+mod ops;
+
+use alloc::{collections::BTreeMap, format, rc::Rc, string::String, vec, vec::Vec};
+
+use super::{Layer, Model, layer::Body, layers::InputLayer, network::Kind};
+use crate::{
+    Engine, Error, ErrorKind, Result, Shape, Tensor, Variable,
+    config::{Setting, Value, by_name},
+    train::Compiled,
+};
+
+/// Everything that a model is: its architecture, weights, optimizer state and metadata.
+#[derive(Clone, Debug)]
+pub struct Saved {
+    /// Plain data with no [`Value::Object`] in it. It refers to tensors by name.
+    pub config: Value,
+    /// Each with a name of its own, such as `dense/kernel`.
+    pub tensors: Vec<(String, Tensor)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Saver {
+    layers: Vec<Value>,
+    /// By identity: the place of each layer in the table, and the name of each variable.
+    places: BTreeMap<usize, usize>,
+    names: BTreeMap<usize, String>,
+    uses_of_name: BTreeMap<String, usize>,
+    tensors: Vec<(String, Tensor)>,
+}
+
+impl Saver {
+    fn tensor(&mut self, wanted: &str, tensor: Tensor) -> String {
+        // A number sign never survives in a wanted name, so the numbered ones cannot clash with any.
+        let wanted = wanted.replace('#', "_");
+        let uses = self.uses_of_name.entry(wanted.clone()).or_default();
+        *uses += 1;
+        let name = if *uses == 1 { wanted } else { format!("{wanted}#{uses}") };
+        self.tensors.push((name.clone(), tensor));
+        name
+    }
+
+    pub fn variable(&mut self, variable: &Variable) -> Result<Value> {
+        if !self.names.contains_key(&variable.identity()) {
+            let name = self.tensor(&variable.name().unwrap_or("variable".into()), variable.value()?);
+            self.names.insert(variable.identity(), name);
+        }
+        Ok(self.names[&variable.identity()].to_value())
+    }
+
+    pub fn variables(&mut self, variables: &[Variable]) -> Result<Value> {
+        variables.iter().map(|variable| self.variable(variable)).collect::<Result<_>>().map(Value::List)
+    }
+
+    /// A reference to `layer`, which joins the table if it is new.
+    pub fn layer(&mut self, layer: &Layer) -> Result<Value> {
+        if !self.places.contains_key(&layer.identity()) {
+            let mut entry = match &layer.0.body {
+                Body::Single { definition, .. } => vec![
+                    ("options", self.plain(definition.config())?),
+                    ("built_for", layer.built().map(|built| built.0.inputs.clone()).to_value()),
+                    (
+                        "weights",
+                        self.variables(
+                            &layer
+                                .own_weights()
+                                .into_iter()
+                                .map(|weight| weight.variable)
+                                .collect::<Vec<_>>(),
+                        )?,
+                    ),
+                ],
+                Body::Network(network) => self.network(network)?,
+            };
+            entry.splice(
+                0..0,
+                [
+                    ("class_name", Value::Text(layer.class_name().into())),
+                    ("name", layer.0.name.borrow().clone().map(|(name, _)| name).to_value()),
+                    ("name_was_chosen", Value::Bool(layer.chosen_name().is_some())),
+                    ("trainable", Value::Bool(layer.trainable())),
+                ],
+            );
+            self.places.insert(layer.identity(), self.layers.len());
+            self.layers.push(Value::map(entry));
+        }
+        Ok(Value::map([("layer", self.places[&layer.identity()].to_value())]))
+    }
+
+    /// Options with references in place of layers.
+    fn plain(&mut self, value: Value) -> Result<Value> {
+        match (value.downcast::<Layer>().cloned(), value) {
+            (Some(layer), _) => self.layer(&layer),
+            (_, Value::Map(entries)) => entries
+                .into_iter()
+                .map(|(name, value)| Ok((name, self.plain(value)?)))
+                .collect::<Result<_>>()
+                .map(Value::Map),
+            (_, value) => Ok(value),
+        }
+    }
+}
+
+pub(crate) struct Loader {
+    pub engine: Engine,
+    layers: Vec<Layer>,
+    variables: BTreeMap<String, Variable>,
+}
+
+impl Loader {
+    pub fn variable(&self, name: &str) -> Result<Variable> {
+        self.variables.get(name).cloned().ok_or_else(|| error!(File, "there is no tensor named {name:?}"))
+    }
+
+    /// The variables that the list `key` of `saved` names.
+    pub fn variables(&self, saved: &Value, key: &str) -> Result<Vec<Variable>> {
+        saved.field::<Vec<String>>(key)?.iter().map(|name| self.variable(name)).collect()
+    }
+
+    /// The layer that `saved` refers to, if it is a reference.
+    pub fn layer(&self, saved: &Value) -> Option<Result<Layer>> {
+        let &Value::Int(place) = saved.get("layer")? else { return None };
+        Some(
+            self.layers
+                .get(place as usize)
+                .cloned()
+                .ok_or_else(|| error!(File, "layer {place} is used before it is described")),
+        )
+    }
+
+    fn required_layer(&self, saved: &Value) -> Result<Layer> {
+        self.layer(saved).unwrap_or_else(|| Err(saved.unexpected("a reference to a layer")))
+    }
+
+    /// Options with layers in place of references.
+    fn options(&self, saved: Value) -> Result<Value> {
+        match (self.layer(&saved), saved) {
+            (Some(layer), _) => Ok(layer?.to_value()),
+            (_, Value::Map(entries)) => entries
+                .into_iter()
+                .map(|(name, value)| Ok((name, self.options(value)?)))
+                .collect::<Result<_>>()
+                .map(Value::Map),
+            (_, value) => Ok(value),
+        }
+    }
+
+    fn entry(&self, saved: &Value) -> Result<Layer> {
+        let class: String = saved.field("class_name")?;
+        let layer = match Kind::ALL.into_iter().find(|kind| kind.name() == class) {
+            Some(kind) => self.network(kind, saved)?.into(),
+            None if class == "InputLayer" => InputLayer::new().into(),
+            None => by_name::<Layer>(&self.options(saved.field("options")?)?, &[])?,
+        };
+        let chosen = saved.field("name_was_chosen")?;
+        layer.0.name.replace(saved.field::<Option<String>>("name")?.map(|name| (name, chosen)));
+        layer.0.trainable.set(saved.field("trainable")?);
+        layer.check_nesting()?;
+        if let Some(inputs) = saved.field::<Option<Vec<Shape>>>("built_for")? {
+            let stored = self.variables(saved, "weights")?;
+            layer.check_count(inputs.len())?;
+            layer.build(&self.engine, &inputs, stored.clone())?;
+            ensure!(
+                layer.own_weights().len() == stored.len(),
+                File,
+                "{layer:?} has {} weights, but {} are stored",
+                layer.own_weights().len(),
+                stored.len()
+            );
+        }
+        Ok(layer)
+    }
+}
+
+impl Model {
+    /// The model as plain data. The tensors share the model's memory until it next changes.
+    pub fn to_saved(&self) -> Result<Saved> {
+        let mut saver = Saver::default();
+        let model = saver.layer(self)?;
+        let compiled = self
+            .compiled()
+            .borrow()
+            .clone()
+            .map_or(Ok(Value::None), |compiled| compiled.save(&self.weights(), &mut saver))?;
+        let config = [
+            ("model", model),
+            ("layers", Value::List(saver.layers)),
+            ("compiled", compiled),
+            ("metadata", self.metadata()),
+        ];
+        Ok(Saved { config: Value::map(config), tensors: saver.tensors })
+    }
+
+    /// The model that [`to_saved`](Self::to_saved) described. It takes over the tensors' memory.
+    pub fn from_saved(engine: &Engine, saved: Saved) -> Result<Self> {
+        let (Saved { config, tensors }, mut loader) =
+            (saved, Loader { engine: engine.clone(), layers: Vec::new(), variables: BTreeMap::new() });
+        for (name, tensor) in tensors {
+            engine.check_owns(tensor.engine())?;
+            let variable = Variable::around(&tensor)?;
+            variable.set_name(&name);
+            loader.variables.insert(name, variable);
+        }
+        let mut load = || {
+            for (place, entry) in config.field::<Vec<Value>>("layers")?.iter().enumerate() {
+                let layer =
+                    loader.entry(entry).map_err(|error| error.within(format_args!("layer {place}")))?;
+                loader.layers.push(layer);
+            }
+            let model = loader
+                .required_layer(&config.field("model")?)?
+                .as_model()
+                .ok_or_else(|| error!(File, "it is a single layer"))?;
+            let compiled = config
+                .field::<Option<Value>>("compiled")?
+                .map(|compiled| Compiled::load(&model, &compiled, &loader))
+                .transpose()?;
+            model.compiled().replace(compiled.map(Rc::new));
+            model.set_metadata(config.field("metadata")?).map(|()| model)
+        };
+        load().map_err(|error: Error| match error.kind() {
+            ErrorKind::OutOfMemory => error,
+            _ => error!(File, "the stored model does not fit together: {}", error.message();
+                "it may be damaged, or come from a newer version"),
+        })
+    }
+
+    /// Plain data that is saved with the model, such as class names. At first an empty map.
+    pub fn metadata(&self) -> Value {
+        self.network().metadata.borrow().clone().unwrap_or(Value::Map(Vec::new()))
+    }
+
+    /// Replaces the metadata.
+    pub fn set_metadata(&self, metadata: Value) -> Result<()> {
+        let mut pending = vec![&metadata];
+        while let Some(value) = pending.pop() {
+            match value {
+                Value::List(items) => pending.extend(items),
+                Value::Map(entries) => pending.extend(entries.iter().map(|(_, value)| value)),
+                Value::Object(what, _) => {
+                    bail!(Argument, "metadata must be plain data, but this has {what}"; "use numbers, strings, arrays and maps")
+                }
+                _ => {}
+            }
+        }
+        self.network().metadata.replace(Some(metadata));
+        Ok(())
+    }
+}

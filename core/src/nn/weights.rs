@@ -1,0 +1,116 @@
+//! A layer's weights, and those of the layers inside it.
+
+use alloc::{
+    collections::BTreeSet,
+    format,
+    string::{String, ToString},
+    vec::Vec,
+};
+
+use super::{
+    Layer,
+    definition::{Role, Weight},
+    layer::Body,
+};
+use crate::{Result, Tensor, Variable, order::sorted_by};
+
+impl Layer {
+    /// What it declared itself, in that order.
+    pub(super) fn own_weights(&self) -> Vec<Weight> {
+        self.built().map(|built| built.0.weights.clone()).unwrap_or_default()
+    }
+
+    /// Every weight in Keras's order. Those of frozen layers count as statistics.
+    fn all_weights(&self) -> Vec<Weight> {
+        let (layers, mut seen, mut all) = (self.flatten(), BTreeSet::new(), Vec::new());
+        seen.extend(layers.iter().flat_map(Self::own_weights).map(|weight| weight.variable.identity()));
+        for layer in layers {
+            let mut own = sorted_by(layer.own_weights(), |weight| {
+                usize::from(!matches!(weight.role, Role::Trained(_)))
+            });
+            if let Body::Network(network) = &layer.0.body {
+                // A variable that plain operations use belongs to the model, unless a layer has it.
+                let free =
+                    network.variables().into_iter().filter(|variable| seen.insert(variable.identity()));
+                let role = |variable: &Variable| {
+                    if variable.spec().dtype.is_float() { Role::Trained(None) } else { Role::Statistic }
+                };
+                own.extend(free.map(|variable| Weight { name: "variable", role: role(&variable), variable }));
+            }
+            own.retain(|weight| !matches!(weight.role, Role::Hidden));
+            all.extend(own.into_iter().map(|weight| {
+                if layer.trainable() { weight } else { Weight { role: Role::Statistic, ..weight } }
+            }));
+        }
+        all
+    }
+
+    /// Its weights and those of the layers inside it, in Keras's order. None until it has seen an input.
+    pub fn weights(&self) -> Vec<Variable> {
+        self.all_weights().into_iter().map(|weight| weight.variable).collect()
+    }
+
+    /// The weights that training changes.
+    pub fn trainable_weights(&self) -> Vec<Variable> {
+        let trained = self.all_weights().into_iter().filter(|weight| matches!(weight.role, Role::Trained(_)));
+        trained.map(|weight| weight.variable).collect()
+    }
+
+    /// The regularizers' penalties on the weights that training changes, for a loop of your own to add to its loss.
+    pub fn penalties(&self) -> Result<Vec<Tensor>> {
+        let penalty = |weight: Weight| match weight.role {
+            Role::Trained(Some(regularizer)) => {
+                Some(weight.variable.value().and_then(|value| regularizer.penalty(&value)))
+            }
+            _ => None,
+        };
+        self.all_weights().into_iter().filter_map(penalty).collect()
+    }
+
+    /// Copies of the weights.
+    pub fn get_weights(&self) -> Result<Vec<Tensor>> {
+        self.weights().iter().map(|weight| weight.value()?.stop_gradient()).collect()
+    }
+
+    /// Replaces the weights. If a shape is wrong, none is changed.
+    pub fn set_weights(&self, values: &[Tensor]) -> Result<()> {
+        let weights = self.weights();
+        if weights.len() != values.len() {
+            let shapes: Vec<String> = weights.iter().map(|weight| weight.shape().to_string()).collect();
+            let help = match shapes.is_empty() {
+                true => "weights are made when a layer first sees an input".into(),
+                false => format!("their shapes are {}", shapes.join(", ")),
+            };
+            bail!(Shape, "{self:?} has {} weights, but got {}", weights.len(), values.len(); "{help}");
+        }
+        for (index, (weight, value)) in weights.iter().zip(values).enumerate() {
+            ensure!(
+                weight.shape() == value.shape(),
+                Shape,
+                "weight {index} is {weight:?}, but got shape {}",
+                value.shape()
+            );
+            weight.engine().check_owns(value.engine())?;
+        }
+        weights.iter().zip(values).try_for_each(|(weight, value)| weight.assign(value))
+    }
+
+    /// The number of values in its weights.
+    pub fn count_params(&self) -> usize {
+        count(&self.weights())
+    }
+
+    /// Whether training may change its weights.
+    pub fn trainable(&self) -> bool {
+        self.0.trainable.get()
+    }
+
+    /// Freezes or thaws it and the layers inside it, from the next `fit` on.
+    pub fn set_trainable(&self, trainable: bool) {
+        self.flatten().iter().for_each(|layer| layer.0.trainable.set(trainable));
+    }
+}
+
+pub(super) fn count(weights: &[Variable]) -> usize {
+    weights.iter().fold(0, |total, weight| total.saturating_add(weight.shape().size()))
+}

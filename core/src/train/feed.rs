@@ -1,0 +1,216 @@
+//! One call's walk through its data. Rows are gathered inside the plan from where they lie, so no
+//! data is ever copied whole.
+
+use alloc::vec::Vec;
+use core::fmt;
+
+use super::{
+    Batch, Batching, Data,
+    data::{Source, positive},
+};
+use crate::{DType, Result, Shape, Spec, Tensor, Variable};
+
+const DEFAULT_BATCH_SIZE: usize = 32;
+
+/// What the data is for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    /// With what `fit` was told about shuffling.
+    Training(Option<bool>),
+    Scoring,
+    Predicting,
+}
+
+/// At the end of the data it starts again.
+pub(super) struct Feed {
+    source: Source,
+    purpose: Purpose,
+    pub batch_size: usize,
+    /// The batches that one epoch or one evaluation takes.
+    pub steps: usize,
+    position: usize,
+    /// Where the next samples start, on the device so that a step needs nothing from the host.
+    cursor: Option<Variable>,
+    shuffle: bool,
+    /// What a plan is given: the tensors of a batch or of the whole data, and then any shuffled order.
+    pub inputs: Vec<Tensor>,
+    /// How many of those are the model's inputs, targets and sample weights.
+    pub counts: [usize; 3],
+}
+
+impl Feed {
+    pub fn new(data: &Data, batching: Batching, purpose: Purpose) -> Result<Self> {
+        let requested = batching.batch_size.map(|size| positive("batch_size", size)).transpose()?;
+        let steps = batching.steps.map(|steps| positive("the number of steps", steps)).transpose()?;
+        let (source, inputs) = (data.0.clone(), Vec::new());
+        let mut feed = Self {
+            source,
+            purpose,
+            batch_size: 0,
+            steps: 0,
+            position: 0,
+            cursor: None,
+            shuffle: false,
+            inputs,
+            counts: [0; 3],
+        };
+        match &data.0 {
+            Source::Rows(rows) => {
+                feed.batch_size = agreed("batch_size", rows.batch_size, requested)?
+                    .unwrap_or(DEFAULT_BATCH_SIZE)
+                    .min(rows.samples.len());
+                let available = rows.samples.len().div_ceil(feed.batch_size);
+                feed.steps = steps.unwrap_or(available);
+                match purpose {
+                    Purpose::Training(told) => {
+                        feed.shuffle = agreed("shuffle", rows.shuffle, told)?.unwrap_or(true)
+                    }
+                    _ => feed.steps = feed.steps.min(available),
+                }
+                let cursor = Variable::zeros(
+                    rows.whole.inputs[0].engine(),
+                    Spec { shape: Shape::SCALAR, dtype: DType::I32 },
+                );
+                cursor.set_name("position in the data");
+                feed.cursor = Some(cursor);
+                feed.take(rows.whole.clone())?;
+            }
+            Source::Generator { steps: own, .. } => {
+                ensure!(
+                    requested.is_none(),
+                    Argument,
+                    "batch_size cannot be used with a generator, which makes its own batches"
+                );
+                ensure!(
+                    purpose != Purpose::Training(Some(true)),
+                    Argument,
+                    "shuffle cannot be used with a generator, which chooses its own order"
+                );
+                feed.steps = steps.or(*own).ok_or_else(|| {
+                    error!(Argument, "the generator does not say how many batches it has";
+                        "give it steps, or pass steps_per_epoch, validation_steps or steps")
+                })?;
+            }
+        }
+        Ok(feed)
+    }
+
+    fn take(&mut self, mut batch: Batch) -> Result<()> {
+        if self.purpose == Purpose::Predicting {
+            batch = Batch::new(&batch.inputs, &[]);
+        }
+        batch.check_finite()?;
+        self.counts = [batch.inputs.len(), batch.targets.len(), batch.weights.len()];
+        self.inputs = batch.tensors().cloned().collect();
+        Ok(())
+    }
+
+    /// Goes back to the first batch.
+    pub fn rewind(&mut self) {
+        self.position = 0;
+    }
+
+    /// All the samples there are, unless a generator makes them.
+    pub fn samples(&self) -> Option<usize> {
+        if let Source::Rows(rows) = &self.source { Some(rows.samples.len()) } else { None }
+    }
+
+    /// The sizes of batch that are known to come: the full one and the short last one.
+    pub fn known_sizes(&self) -> impl Iterator<Item = usize> + use<> {
+        self.samples()
+            .map(|samples| [self.batch_size, samples % self.batch_size])
+            .into_iter()
+            .flatten()
+            .filter(|&size| size > 0)
+    }
+
+    /// The shapes of [`inputs`](Self::inputs), with the order even before it is first drawn.
+    pub fn specs(&self) -> impl Iterator<Item = Spec> {
+        let order =
+            self.samples().filter(|_| self.shuffle).and_then(|samples| Spec::new([samples], DType::I32).ok());
+        self.inputs[..self.counts.iter().sum()].iter().map(Tensor::spec).chain(order)
+    }
+
+    /// The shapes of the model's inputs, but for the size of the batch.
+    pub fn model_inputs(&self) -> Result<Vec<Spec>> {
+        let steps = if let Source::Rows(rows) = &self.source {
+            rows.windows.map(|windows| windows.sequence_length)
+        } else {
+            None
+        };
+        self.specs()
+            .take(self.counts[0])
+            .map(|spec| Ok(spec.with_shape(spec.shape.splice(1..1, steps.as_slice())?)))
+            .collect()
+    }
+
+    /// Readies the inputs for the next run of a plan, and returns the samples that it is to take.
+    pub fn advance(&mut self) -> Result<usize> {
+        let size = match &self.source {
+            Source::Rows(rows) => {
+                self.position %= rows.samples.len().div_ceil(self.batch_size);
+                if let (0, Some(cursor)) = (self.position, &self.cursor) {
+                    cursor.assign(&cursor.engine().full([], rows.samples.start as f64, DType::I32)?)?;
+                    self.inputs.truncate(self.counts.iter().sum());
+                    self.inputs.extend(
+                        self.shuffle.then(|| cursor.engine().permutation(rows.samples.len())).transpose()?,
+                    );
+                }
+                self.batch_size.min(rows.samples.len() - self.position * self.batch_size)
+            }
+            Source::Generator { batch, steps } => {
+                self.position %= steps.unwrap_or(usize::MAX);
+                self.inputs.clear();
+                let (batch, position) = (batch(self.position)?, self.position);
+                let size = batch.count().and_then(|size| self.take(batch).map(|()| size));
+                size.map_err(|error| error.within(format_args!("the generator's batch {position}")))?
+            }
+        };
+        self.position += 1;
+        Ok(size)
+    }
+
+    /// Inside a plan: a batch of `size` samples, given the plan's inputs.
+    pub fn gather(&self, inputs: &[Tensor], size: usize) -> Result<Batch> {
+        let (whole, order) = inputs.split_at(self.counts.iter().sum());
+        let mut parts = match (&self.source, &self.cursor) {
+            (Source::Rows(rows), Some(cursor)) => {
+                let (engine, start) = (cursor.engine(), cursor.value()?);
+                cursor.assign(&start.add(size as i64)?)?;
+                match (order.first().map(|order| order.rows_at(&start, size)).transpose()?, rows.windows) {
+                    (None, None) => {
+                        whole.iter().map(|whole| whole.rows_at(&start, size)).collect::<Result<Vec<_>>>()?
+                    }
+                    (Some(picked), None) => {
+                        whole.iter().map(|whole| whole.take(&picked, 0)).collect::<Result<_>>()?
+                    }
+                    (picked, Some(windows)) => {
+                        let picked = picked.map_or_else(|| engine.count_to(size)? + start, Ok)?;
+                        let firsts =
+                            picked.mul(windows.sequence_stride as i64)?.add(windows.start_index as i64)?;
+                        let steps =
+                            engine.count_to(windows.sequence_length)?.mul(windows.sampling_rate as i64)?;
+                        let indices = [firsts.expand_dims(1)?.add(steps)?, firsts];
+                        whole
+                            .iter()
+                            .zip(&indices)
+                            .map(|(whole, indices)| whole.take(indices, 0))
+                            .collect::<Result<_>>()?
+                    }
+                }
+            }
+            _ => whole.to_vec(),
+        };
+        let (weights, targets) =
+            (parts.split_off(self.counts[0] + self.counts[1]), parts.split_off(self.counts[0]));
+        Ok(Batch { inputs: parts, targets, weights })
+    }
+}
+
+/// An option that both a dataset and the call that uses it may give.
+fn agreed<T: PartialEq + fmt::Display>(name: &str, own: Option<T>, told: Option<T>) -> Result<Option<T>> {
+    if let (Some(own), Some(told)) = (&own, &told) {
+        ensure!(own == told, Argument, "{name} is {told} here, but the dataset was made with {own}"; "give it in one place");
+    }
+    Ok(own.or(told))
+}

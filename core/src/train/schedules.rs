@@ -1,0 +1,204 @@
+//! Learning rates that change with the step. They are tensor operations, so they run inside the plan.
+
+use alloc::{rc::Rc, vec::Vec};
+use core::fmt;
+
+use crate::{
+    Binary, Result, Tensor,
+    config::{Class, Described, Family, Given, Setting, Value, by_name},
+};
+
+/// A learning rate: a number, or any of the classes in this module.
+#[derive(Clone)]
+pub struct Schedule(Rate);
+
+#[derive(Clone)]
+enum Rate {
+    Fixed(f64),
+    Curve(Rc<dyn Curve>),
+}
+
+trait Curve: Described {
+    /// The rate after this many steps.
+    fn at(&self, step: &Tensor) -> Result<Tensor>;
+}
+
+impl Schedule {
+    fn of(curve: impl Curve + 'static) -> Self {
+        Self(Rate::Curve(Rc::new(curve)))
+    }
+
+    pub(super) const fn fixed(rate: f64) -> Self {
+        Self(Rate::Fixed(rate))
+    }
+
+    /// The rate, if it never changes by itself.
+    pub(super) fn number(&self) -> Option<f64> {
+        if let Rate::Fixed(rate) = self.0 { Some(rate) } else { None }
+    }
+
+    /// The rate after `step` steps, as `float32`.
+    pub fn at(&self, step: &Tensor) -> Result<Tensor> {
+        match &self.0 {
+            Rate::Fixed(rate) => step.mul(0.0)? + *rate,
+            Rate::Curve(curve) => curve.check().and_then(|()| curve.at(&step.astype(crate::DType::F32)?)),
+        }
+    }
+}
+
+impl Given<Schedule> for f64 {
+    fn into_setting(self) -> Schedule {
+        Schedule::fixed(self)
+    }
+}
+
+impl Family for Schedule {
+    const NAME: &'static str = "schedule";
+    const CLASSES: &'static [Class] = &[
+        ExponentialDecay::CLASS,
+        InverseTimeDecay::CLASS,
+        PolynomialDecay::CLASS,
+        CosineDecay::CLASS,
+        PiecewiseConstantDecay::CLASS,
+    ];
+}
+
+impl Setting for Schedule {
+    fn from_value(value: &Value) -> Result<Self> {
+        match value {
+            Value::Map(_) | Value::Object(..) => by_name(value, &[]),
+            _ => f64::from_value(value)
+                .map(Self::fixed)
+                .map_err(|_| value.unexpected("a number or a schedule")),
+        }
+    }
+
+    fn to_value(&self) -> Value {
+        match &self.0 {
+            Rate::Fixed(rate) => Value::Float(*rate),
+            Rate::Curve(curve) => curve.config(),
+        }
+    }
+}
+
+impl fmt::Debug for Schedule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.to_value())
+    }
+}
+
+/// A schedule that is a function of how many periods have passed.
+macro_rules! decay {
+    ($doc:literal $type:ident, |$periods:ident, $rate:ident| $factor:expr) => {
+        class! {
+            #[doc = $doc]
+            pub $type: Schedule (
+                /// The rate at the first step.
+                initial_learning_rate: f64 => AT_LEAST_ZERO,
+                /// The steps in a period.
+                decay_steps: f64 => POSITIVE,
+                /// The decay in a period.
+                decay_rate: f64 => AT_LEAST_ZERO,
+            ) {
+                /// Whether only whole periods count.
+                staircase: bool = false,
+            }
+            positional: 4, unimplemented: [name]
+        }
+
+        impl Curve for $type {
+            fn at(&self, step: &Tensor) -> Result<Tensor> {
+                let ($periods, $rate) = (step.div(self.decay_steps)?, self.decay_rate);
+                let $periods = if self.staircase { $periods.floor()? } else { $periods };
+                $factor? * self.initial_learning_rate
+            }
+        }
+    };
+}
+
+decay!(" The first rate times `decay_rate ** periods`." ExponentialDecay, |periods, rate| periods.engine().binary(Binary::Pow, rate, &periods));
+decay!(" The first rate over `1 + decay_rate * periods`." InverseTimeDecay, |periods, rate| 1.0 / periods.mul(rate)?.add(1.0)?);
+
+class! {
+    /// Falls from one rate to another along a power curve, and stays there.
+    pub PolynomialDecay: Schedule (
+        /// The rate at the first step.
+        initial_learning_rate: f64 => AT_LEAST_ZERO,
+        /// The steps that the fall takes.
+        decay_steps: f64 => POSITIVE,
+    ) {
+        /// The rate at the end.
+        end_learning_rate: f64 = 0.0001 => AT_LEAST_ZERO,
+        /// The power; 1 is a straight line.
+        power: f64 = 1.0 => POSITIVE,
+    }
+    positional: 4, unimplemented: [cycle, name]
+}
+
+impl Curve for PolynomialDecay {
+    fn at(&self, step: &Tensor) -> Result<Tensor> {
+        let left = (1.0 - step.div(self.decay_steps)?.minimum(1.0)?)?.pow(self.power)?;
+        left.mul(self.initial_learning_rate - self.end_learning_rate)? + self.end_learning_rate
+    }
+}
+
+class! {
+    /// Falls along half a cosine wave, after a straight warm-up if there is one.
+    pub CosineDecay: Schedule (
+        /// The rate at the first step.
+        initial_learning_rate: f64 => AT_LEAST_ZERO,
+        /// The steps that the fall takes.
+        decay_steps: f64 => POSITIVE,
+    ) {
+        /// The rate at the end, as a share of the one that it falls from.
+        alpha: f64 = 0.0 => AT_LEAST_ZERO,
+        /// The rate that the warm-up rises to.
+        warmup_target: Option<f64> = None => AT_LEAST_ZERO,
+        /// The steps that the warm-up takes.
+        warmup_steps: f64 = 0.0 => AT_LEAST_ZERO,
+    }
+    positional: 3, unimplemented: [name]
+}
+
+impl Curve for CosineDecay {
+    fn at(&self, step: &Tensor) -> Result<Tensor> {
+        let (first, warmup) = (self.initial_learning_rate, self.warmup_steps);
+        ensure!(
+            warmup == 0.0 || self.warmup_target.is_some(),
+            Argument,
+            "CosineDecay's warmup_steps need a warmup_target"
+        );
+        let (top, fallen) =
+            (self.warmup_target.unwrap_or(first), step.sub(warmup)?.div(self.decay_steps)?.minimum(1.0)?);
+        let wave = fallen.mul(core::f64::consts::PI)?.cos()?.add(1.0)?.mul(0.5)?;
+        let falling = wave.mul(1.0 - self.alpha)?.add(self.alpha)?.mul(top)?;
+        step.less(warmup)?.select(step.div(warmup)?.mul(top - first)?.add(first)?, falling)
+    }
+}
+
+class! {
+    /// One rate up to and including each boundary, and a last one after them.
+    pub PiecewiseConstantDecay: Schedule (
+        /// Steps, in rising order.
+        boundaries: Vec<f64>,
+        /// The rates: one more than the boundaries.
+        values: Vec<f64> => AT_LEAST_ZERO,
+    ) {}
+    positional: 2, unimplemented: [name]
+}
+
+impl Curve for PiecewiseConstantDecay {
+    fn at(&self, step: &Tensor) -> Result<Tensor> {
+        let Self { boundaries, values } = self;
+        ensure!(
+            values.len() == boundaries.len() + 1 && boundaries.is_sorted(),
+            Argument,
+            "PiecewiseConstantDecay needs rising boundaries and one more value, not {boundaries:?} and {values:?}"
+        );
+        let first = step.mul(0.0)?.add(values[0])?;
+        boundaries
+            .iter()
+            .zip(&values[1..])
+            .try_fold(first, |rate, (&boundary, &value)| step.greater(boundary)?.select(value, rate))
+    }
+}

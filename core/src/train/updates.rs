@@ -1,0 +1,178 @@
+//! The optimizers' update rules, each written once as tensor operations.
+
+use alloc::{vec, vec::Vec};
+
+use super::{Optimizer, Schedule};
+use crate::{Binary, Result, Tensor, Variable, config::Described};
+
+pub(super) trait Update {
+    /// The name and the first value of each tensor that it keeps for a weight.
+    fn slots(&self) -> Vec<(&'static str, f64)>;
+
+    /// The rate that [`change`](Self::change) gets at a step, counted from 1.
+    fn correct(&self, rate: Tensor, _step: &Tensor) -> Result<Tensor> {
+        Ok(rate)
+    }
+
+    /// Updates the slots, and returns what to subtract from the weight.
+    fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor>;
+}
+
+pub(super) trait Rule: Update + Described {
+    fn common(&self) -> Common;
+}
+
+/// The options that every optimizer has.
+pub(super) struct Common {
+    pub learning_rate: Schedule,
+    pub decay: f64,
+    pub weight_decay: Option<f64>,
+    pub clipnorm: Option<f64>,
+    pub clipvalue: Option<f64>,
+    pub global_clipnorm: Option<f64>,
+}
+
+macro_rules! optimizer {
+    ($doc:literal $type:ident $name:literal rate $rate:literal, weight_decay $weight_decay:expr, { $($options:tt)* } $positional:literal) => {
+        class! {
+            #[doc = $doc]
+            pub $type as $name: Optimizer () {
+                /// The size of a step: a number or a schedule.
+                learning_rate: Schedule = Schedule::fixed($rate) => AT_LEAST_ZERO,
+                $($options)*
+                /// Shrinks each weight by this share of the rate at every step.
+                weight_decay: Option<f64> = $weight_decay => AT_LEAST_ZERO,
+                /// Scales down any gradient whose norm is above this.
+                clipnorm: Option<f64> = None => POSITIVE,
+                /// Keeps every value of a gradient within this of zero.
+                clipvalue: Option<f64> = None => POSITIVE,
+                /// Scales down all gradients when their joint norm is above this.
+                global_clipnorm: Option<f64> = None => POSITIVE,
+                /// Divides the rate by `1 + decay * steps`, as older Keras did.
+                decay: f64 = 0.0 => AT_LEAST_ZERO,
+            }
+            positional: $positional, unimplemented: [use_ema, ema_momentum, gradient_accumulation_steps, name]
+        }
+
+        impl Rule for $type {
+            fn common(&self) -> Common {
+                let Self { learning_rate, decay, weight_decay, clipnorm, clipvalue, global_clipnorm, .. } = self.clone();
+                Common { learning_rate, decay, weight_decay, clipnorm, clipvalue, global_clipnorm }
+            }
+        }
+    };
+}
+
+fn set(variable: &Variable, value: Result<Tensor>) -> Result<Tensor> {
+    value.and_then(|value| variable.assign(&value).map(|()| value))
+}
+
+/// Moves a moving average towards `new`, keeping the share `kept` of it.
+fn average(slot: &Variable, new: &Tensor, kept: f64) -> Result<Tensor> {
+    let old = slot.value()?;
+    set(slot, new.sub(&old)?.mul(1.0 - kept)? + old)
+}
+
+optimizer!(" Gradient descent, with optional momentum." Sgd "SGD" rate 0.01, weight_decay None, {
+    /// How much of the last step is carried into the next.
+    momentum: f64 = 0.0 => UP_TO_ONE,
+    /// Whether to use Nesterov's momentum.
+    nesterov: bool = false,
+} 7);
+
+impl Update for Sgd {
+    fn slots(&self) -> Vec<(&'static str, f64)> {
+        (self.momentum > 0.0).then_some(("momentum", 0.0)).into_iter().collect()
+    }
+
+    fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
+        let descent = gradient.mul(rate)?;
+        let [momentum] = slots else { return Ok(descent) };
+        let velocity = set(momentum, momentum.value()?.mul(self.momentum)? - &descent)?;
+        if self.nesterov { descent - velocity.mul(self.momentum)? } else { velocity.neg() }
+    }
+}
+
+macro_rules! adam {
+    ($doc:literal $type:ident $name:literal $weight_decay:expr, $positional:literal) => {
+        optimizer!($doc $type $name rate 0.001, weight_decay $weight_decay, {
+            /// How much of the gradient's average is kept at each step.
+            beta_1: f64 = 0.9 => BELOW_ONE,
+            /// How much of the squared gradient's average is kept.
+            beta_2: f64 = 0.999 => BELOW_ONE,
+            /// Added to the divisor.
+            epsilon: f64 = 1e-7 => POSITIVE,
+            /// Whether to divide by the largest average so far.
+            amsgrad: bool = false,
+        } $positional);
+
+        impl Update for $type {
+            fn slots(&self) -> Vec<(&'static str, f64)> {
+                [("momentum", 0.0), ("velocity", 0.0), ("largest velocity", 0.0)][..2 + usize::from(self.amsgrad)].into()
+            }
+
+            fn correct(&self, rate: Tensor, step: &Tensor) -> Result<Tensor> {
+                let warmed = |beta: f64| 1.0 - step.engine().binary(Binary::Pow, beta, step)?;
+                rate.mul(warmed(self.beta_2)?.sqrt()?)? / warmed(self.beta_1)?
+            }
+
+            fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
+                let momentum = average(&slots[0], gradient, self.beta_1)?;
+                let mut velocity = average(&slots[1], &gradient.square()?, self.beta_2)?;
+                if let Some(largest) = slots.get(2) {
+                    velocity = set(largest, velocity.maximum(largest.value()?))?;
+                }
+                momentum.mul(rate)? / velocity.sqrt()?.add(self.epsilon)?
+            }
+        }
+    };
+}
+
+adam!(" Steps scaled by moving averages of each gradient and of its square." Adam "Adam" None, 9);
+adam!(" Adam with weight decay." AdamW "AdamW" Some(0.004), 1);
+
+optimizer!(" Steps scaled by a moving average of each gradient's square." RmsProp "RMSprop" rate 0.001, weight_decay None, {
+    /// How much of the average is kept at each step.
+    rho: f64 = 0.9 => UP_TO_ONE,
+    /// How much of the last step is carried into the next.
+    momentum: f64 = 0.0 => UP_TO_ONE,
+    /// Added to the average.
+    epsilon: f64 = 1e-7 => POSITIVE,
+    /// Whether to scale by the gradient's variance instead.
+    centered: bool = false,
+} 9);
+
+impl Update for RmsProp {
+    fn slots(&self) -> Vec<(&'static str, f64)> {
+        let slots = [("velocity", true), ("average", self.centered), ("momentum", self.momentum > 0.0)];
+        slots.into_iter().filter_map(|(name, is_kept)| is_kept.then_some((name, 0.0))).collect()
+    }
+
+    fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
+        let mut spread = average(&slots[0], &gradient.square()?, self.rho)?;
+        if self.centered {
+            spread = spread.sub(average(&slots[1], gradient, self.rho)?.square()?)?;
+        }
+        let (step, momentum) =
+            (gradient.mul(rate)? / spread.add(self.epsilon)?.sqrt()?, &slots[slots.len() - 1]);
+        if self.momentum > 0.0 { set(momentum, momentum.value()?.mul(self.momentum)? + step?) } else { step }
+    }
+}
+
+optimizer!(" Steps scaled by the sum of each gradient's squares so far." Adagrad "Adagrad" rate 0.001, weight_decay None, {
+    /// What that sum starts from.
+    initial_accumulator_value: f64 = 0.1 => AT_LEAST_ZERO,
+    /// Added to the sum.
+    epsilon: f64 = 1e-7 => POSITIVE,
+} 7);
+
+impl Update for Adagrad {
+    fn slots(&self) -> Vec<(&'static str, f64)> {
+        vec![("accumulator", self.initial_accumulator_value)]
+    }
+
+    fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
+        gradient.mul(rate)?
+            / set(&slots[0], slots[0].value()? + gradient.square()?)?.add(self.epsilon)?.sqrt()?
+    }
+}
