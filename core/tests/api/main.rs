@@ -2,7 +2,9 @@
 
 mod heap;
 mod memory;
+mod mistakes;
 mod models;
+mod storing;
 mod training;
 
 use nnscript_core::{Result, prelude::*};

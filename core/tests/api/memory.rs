@@ -54,8 +54,8 @@ fn a_model_takes_nothing_until_used_and_dropping_it_frees_its_optimizer_state() 
     assert_eq!(engine.memory().bytes, before);
     model.fit(&x, &y, Fit::epochs(1))?;
     let trainable = model.trainable_weights().iter().map(|weight| weight.shape().size()).sum::<usize>();
-    // Beside the weights and Adam's two averages: the learning rate, the step count and dropout's counter.
-    assert_eq!(engine.memory().bytes - before, 4 * (model.count_params() + 2 * trainable + 3));
+    // Beside the weights and Adam's two averages: the learning rate, the step count and dropout's two words of state.
+    assert_eq!(engine.memory().bytes - before, 4 * (model.count_params() + 2 * trainable + 4));
     drop(model);
     assert_eq!(engine.memory().bytes, before);
     Ok(())

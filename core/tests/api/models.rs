@@ -2,7 +2,7 @@
 
 use nnscript_core::{
     config::{self, Setting, Value},
-    nn::initializers::*,
+    nn::{Embedding, GaussianNoise, RandomFlip, SpatialDropout1D, initializers::*},
 };
 
 use super::*;
@@ -172,7 +172,7 @@ fn options_are_matched_loosely_and_never_ignored() -> Result<()> {
         "Dense's units: expected a whole number",
     );
     assert_fails(create("Dense", vec![], "use_bias", Value::Bool(true)), "needs a value for units");
-    assert_fails(create("Dense", four(), "kernel_regularizer", Value::Int(1)), "is not implemented");
+    assert_fails(create("Dense", four(), "kernel_constraint", Value::Int(1)), "is not implemented");
     assert_fails(create("Adam", vec![], "lr", Value::Int(-1)), "learning_rate must be at least 0");
     assert_fails(
         Model::sequential(&Engine::cpu(), [2]).add(Dropout::new(1.0)).build(),
@@ -193,5 +193,71 @@ fn tensors_print_as_numpy_abbreviates() -> Result<()> {
         "[   0,    1,    2, ..., 1997, 1998, 1999]"
     );
     assert_eq!(engine.scalar(2e-9)?.to_string(), "2.0000e-9");
+    Ok(())
+}
+
+#[test]
+fn what_is_computed_from_a_variable_before_it_meets_the_input_still_learns() -> Result<()> {
+    let engine = Engine::cpu();
+    let (x, w) = (engine.input([1], DType::F32)?, Variable::new(&engine.scalar(1.0)?)?);
+    let model = Model::new(&x, &x.mul(w.value()?.mul(3.0)?.square()?)?)?;
+    w.assign(&engine.scalar(2.0)?)?;
+    assert_eq!((model.predict(&engine.ones([1, 1], DType::F32)?)?.item()?, model.count_params()), (36.0, 1));
+
+    let (positions, table) = (engine.tensor([1], &[0])?, Layer::from(Embedding::new(2, 1)));
+    assert_fails(x.add(table.apply(&positions)?), "compute it inside a Lambda");
+    x.add(table.apply(&positions)?.stop_gradient()?)?;
+    let inside = Layer::lambda(&engine, move |x| Ok(vec![x[0].add(table.apply(&positions.add(1)?)?)?]));
+    assert_eq!(Model::new(&x, &inside.apply(&x)?)?.count_params(), 2);
+    Ok(())
+}
+
+#[test]
+fn a_custom_layer_is_called_once_and_draws_new_numbers_at_every_batch_size() -> Result<()> {
+    let (engine, calls) = (Engine::cpu(), std::rc::Rc::new(std::cell::Cell::new(0)));
+    let (count, noise) = (calls.clone(), Distribution::Normal { mean: 0.0, stddev: 1.0 });
+    let layer = Layer::lambda(&engine, move |x| {
+        count.update(|calls| calls + 1);
+        let (each, shared) = (x[0].engine().random(x[0].shape(), noise)?, x[0].engine().random([1], noise)?);
+        Ok(vec![Tensor::concatenate(&[each, x[0].add(shared)?], 1)?])
+    });
+    let model = Model::sequential(&engine, [1]).add(layer).build()?;
+    let [first, second] =
+        [1, 3].map(|rows| model.predict(&engine.zeros([rows, 1], DType::F32)?)?.to_vec::<f32>());
+    let (first, second) = (first?, second?);
+    assert!(
+        first[0] != second[0] && first[1] != second[1] && second[0] != second[2] && second[1] == second[3]
+    );
+    assert_eq!(
+        (calls.get(), std::rc::Rc::strong_count(&calls)),
+        (1, 1),
+        "the closure is called once and let go"
+    );
+    Ok(())
+}
+
+#[test]
+fn noise_layers_act_as_documented_and_only_in_training() -> Result<()> {
+    let engine = Engine::cpu();
+    let run = |layer: Layer, x: &Tensor| {
+        assert_eq!(numbers(&[layer.apply(x)?])?, x.to_vec::<f32>()?);
+        layer.apply_in_mode(x, true)
+    };
+    let ones = engine.ones([2000, 3, 2], DType::F32)?;
+    let (noisy, dropped) =
+        (run(GaussianNoise::new(0.5).into(), &ones)?, run(SpatialDropout1D::new(0.25).into(), &ones)?);
+    let along_steps = dropped.reduce(nnscript_core::Reduction::Variance, [1], false)?.max()?;
+    assert_near(
+        &numbers(&[noisy.mean()?, noisy.std()?, dropped.equal(0)?.mean()?, along_steps])?,
+        &[1.0, 0.5, 0.25, 0.0],
+        0.025,
+    );
+    let corners = engine.tensor([1, 2, 2, 1], &[0, 1, 2, 3])?.tile([2000, 1, 1, 1])?;
+    let first_pixels = run(RandomFlip::new().into(), &corners)?.reshape([-1, 4])?.index(1, 0)?;
+    assert_near(
+        &numbers(&[first_pixels.one_hot(4)?.reduce(nnscript_core::Reduction::Mean, [0], false)?])?,
+        &[0.25; 4],
+        0.035,
+    );
     Ok(())
 }

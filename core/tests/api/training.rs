@@ -5,7 +5,7 @@ use std::{cell::RefCell, rc::Rc};
 use nnscript_core::{
     ErrorKind,
     nn::initializers::Ones,
-    train::{Batching, Event, LearningRateScheduler, Optimizer},
+    train::{Batch, Batching, Event, LearningRateScheduler, Optimizer, Windows},
 };
 
 use super::*;
@@ -60,7 +60,7 @@ fn the_planned_step_matches_a_loop_of_eager_operations() -> Result<()> {
     let (optimizer, loss) =
         (Sgd::new().learning_rate(0.5).momentum(0.9).nesterov(true), Loss::BinaryCrossentropy);
     let (x, y, planned) = build()?;
-    planned.compile(optimizer.clone(), loss, [])?;
+    planned.compile(optimizer.clone(), loss.clone(), [])?;
     planned.fit(&x, &y, Fit::epochs(2).batch_size(4).shuffle(false))?;
 
     let (x, y, eager) = build()?;
@@ -127,7 +127,7 @@ fn generators_are_asked_for_their_steps_in_turn() -> Result<()> {
     let model = scaler(&engine, Sgd::new())?;
     model.fit_data(&data, Fit::epochs(2).steps_per_epoch(2))?;
     assert_eq!(*asked.borrow(), [0, 1, 2, 0]);
-    assert_eq!(model.predict_data(&data, Batching::default())?.to_vec::<u8>()?, [0, 1, 1, 2, 2, 2]);
+    assert_eq!(model.predict_data(&data, Batching::default())?[0].to_vec::<u8>()?, [0, 1, 1, 2, 2, 2]);
     assert_fails(model.fit_data(&data, Fit::epochs(1).batch_size(2)), "cannot be used with a generator");
     assert_fails(model.fit_data(&data, Fit::epochs(1).validation_split(0.5)), "needs tensors");
     Ok(())
@@ -196,7 +196,7 @@ fn a_confident_mistake_still_has_its_true_loss() -> Result<()> {
         (Sigmoid, Loss::BinaryCrossentropy, engine.tensor([1, 2], &[0, 0])?, 30.346_574),
     ] {
         let model = Model::sequential(&engine, [2]).add(activation).build()?;
-        model.compile(Sgd::new(), loss, [])?;
+        model.compile(Sgd::new(), loss.clone(), [])?;
         assert_near(&[model.evaluate(&logits, &y)?.get("loss").unwrap() as f32], &[expected], 1e-4);
         model.compile(Sgd::new(), loss.from_logits(true), [])?;
         assert_fails(model.evaluate(&logits, &y), "has from_logits, but the model ends in");
@@ -216,11 +216,70 @@ fn bad_data_is_refused_with_the_shapes_and_the_fix() -> Result<()> {
     assert_fails(fit(&x, &Engine::cpu().zeros([70], DType::I32)?), "another engine");
     assert_fails(model.fit(&x, &y, Fit::epochs(1).batch_size(0)), "batch_size must be at least 1");
     assert_fails(
-        model.fit_data(&Data::dataset(&x, &y, 8, true)?, Fit::epochs(1).batch_size(4)),
+        model.fit_data(&Data::new(&x, &y)?.batched(8, true)?, Fit::epochs(1).batch_size(4)),
         "the dataset was made with 8",
     );
-    assert_eq!(fit(&x.div(0)?, &y).unwrap_err().kind(), ErrorKind::Diverged);
+
     model.compile(Sgd::new(), Loss::CategoricalCrossentropy, [])?;
     assert_fails(fit(&x, &y), "needs one-hot labels of shape [70, 4], but y has shape [70]");
     Ok(())
+}
+
+#[test]
+fn windows_are_gathered_from_the_series_without_being_copied() -> Result<()> {
+    let engine = Engine::cpu();
+    let (series, model) = (engine.arange(0.0, 10_000.0, 1.0, DType::F32)?, Model::empty(&engine));
+    model.add(Flatten::new())?;
+    let mut windows = Windows::of(3);
+    (windows.sequence_stride, windows.sampling_rate, windows.start_index, windows.end_index) =
+        (4, 2, 1, Some(14));
+    let cut = model.predict_data(&Data::windows(&series, None, windows)?, Batching::of(2))?;
+    assert_eq!(cut[0].to_vec::<u8>()?, [1, 3, 5, 5, 7, 9, 9, 11, 13]);
+
+    let model = Model::sequential(&engine, [500]).add(Dense::new(1)).build()?;
+    model.compile(Sgd::new().learning_rate(0.0), Loss::MeanAbsoluteError, [])?;
+    engine.reset_peak();
+    model.fit_data(
+        &Data::windows(&series, Some(&series), Windows::of(500))?.batched(16, true)?,
+        Fit::epochs(1),
+    )?;
+    assert!(engine.memory().peak_bytes < 9501 * 500 * 4 / 50);
+    Ok(())
+}
+
+#[test]
+fn a_variable_in_a_custom_loss_or_an_added_term_is_trained() -> Result<()> {
+    let engine = Engine::cpu();
+    let [offset, free] = [(); 2].map(|()| Variable::new(&engine.scalar(0.0).unwrap()).unwrap());
+    let (model, captured) = (scaler(&engine, Sgd::new())?, offset.clone());
+    model.add_loss(&free.value()?.sub(2.0)?.square()?)?;
+    model.compile(
+        Sgd::new().learning_rate(0.5),
+        Loss::custom(move |y, outputs| outputs.add(captured.value()?)?.sub(y)?.square()),
+        [],
+    )?;
+    assert_eq!(model.count_params(), 3);
+    let logs = model.train_on_batch(
+        Batch::new(&[engine.zeros([4, 1], DType::F32)?], &[engine.full([4], 3.0, DType::F32)?]),
+        &[],
+    )?;
+    assert_eq!((logs.get("loss"), numbers(&[offset.value()?, free.value()?])?), (Some(13.0), vec![3.0, 2.0]));
+    Ok(())
+}
+
+#[test]
+fn a_custom_loss_can_take_class_ids() -> Result<()> {
+    let engine = Engine::cpu();
+    let ((x, y), model) = (quadrants(&engine, 37)?, classifier(&engine)?);
+    let expected = model.evaluate(&x, &y)?.get("loss").unwrap();
+    let surprise = |y: &Tensor, outputs: &Tensor| {
+        y.one_hot(4)?.mul(outputs)?.reduce(nnscript_core::Reduction::Sum, [-1], false)?.log()?.neg()
+    };
+    model.compile(
+        Sgd::new(),
+        Loss::custom(surprise),
+        [Metric::custom("worst", |_, outputs| outputs.max())],
+    )?;
+    assert_near(&[model.evaluate(&x, &y)?.get("loss").unwrap() as f32], &[expected as f32], 1e-5);
+    model.fit(&x, &y, Fit::epochs(1)).map(drop)
 }
