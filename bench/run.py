@@ -1,13 +1,12 @@
 """Runs the workloads on nnscript and on its peers, interleaved, and prints the ratios (Linux only).
 
 The first run installs the peers into target/peers. The exit status is 1 if nnscript is slower
-than the fastest peer on any workload, or learns something else than they do.
+than the fastest peer on any workload, or ends at a clearly higher loss than all of them.
 """
 
 import argparse
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,6 +20,7 @@ ROOT = BENCH.parent
 WORKLOADS = ["cnn", "lstm", "mlp", "autoencoder", "rebuild"]
 OURS = "nnscript"
 # Initial weights and data differ between the programs, so their losses agree only roughly.
+# On the CNN the peers themselves end anywhere from 0.005 to 2.
 LOSS_FACTOR = 1.5
 
 
@@ -120,7 +120,7 @@ def report(results: list[Result]) -> list[str]:
             ours, peer = compare(group, figure)
             cells = [workload, threads, f"{ours:.3g}", f"{figure(peer):.3g}", peer.program]
             print("|", " | ".join(map(str, cells)), f"| {figure(peer) / ours:.1f}× |")
-    versions = sorted({f"{result.program} {result.version}" for result in results})
+    versions = sorted({f"{result.program.split(',')[0]} {result.version}" for result in results})
     print("\nVersions:", "; ".join(versions))
 
     shortfalls = []
@@ -129,9 +129,9 @@ def report(results: list[Result]) -> list[str]:
         if ours > peer.steady_s:
             shortfalls.append(f"{workload} on {threads} thread(s) is slower than {peer.program}")
         loss = next(result.final_loss for result in group if result.program == OURS)
-        usual = statistics.median(result.final_loss for result in group if result.program != OURS)
-        if not usual / LOSS_FACTOR <= loss <= usual * LOSS_FACTOR:
-            shortfalls.append(f"{workload} ends at a loss of {loss:.4g}, and the peers at {usual:.4g}")
+        worst = max(result.final_loss for result in group if result.program != OURS)
+        if not loss <= worst * LOSS_FACTOR:
+            shortfalls.append(f"{workload} ends at a loss of {loss:.4g}, and the peers at {worst:.4g} at worst")
     return shortfalls
 
 

@@ -59,6 +59,10 @@ pub mod train;
 #[cfg(test)]
 mod testing;
 
+#[cfg(all(doctest, feature = "nn"))]
+#[doc = include_str!("../../README.md")]
+struct Readme;
+
 pub use cpu::Threads;
 pub use dtype::{DType, Element};
 pub use engine::Engine;
