@@ -129,10 +129,10 @@ fn mistakes_in_training_say_what_to_do() {
     assert_errors(
         SMALL_MODEL,
         &[
-            ("model.fit(x)", &["fit needs y"]),
+            ("model.fit(x)", &["target"]),
             ("model.fit(x, y[..3])", &["16", "3"]),
             ("model.fit(dataset(x, y), y)", &["y must be left out"]),
-            ("model.fit([x, x], y)", &["several inputs", "not implemented"]),
+            ("model.fit([x, x], y)", &["input"]),
             ("model.fit(x, y, #{ epochs: -1 })", &["epochs", "-1"]),
             ("model.fit(x, y, #{ verbose: 5 })", &["0, 1 or 2"]),
             ("model.fit(x, y, #{ validation_data: x })", &["[x, y]"]),

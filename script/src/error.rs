@@ -20,7 +20,7 @@ pub struct Error {
 /// Whose doing an [`Error`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cause {
-    /// The script did not parse, or threw something that it did not catch.
+    /// The script did not parse, or threw something that it did not catch; or a model could not be inspected.
     Script,
     /// The script could not be read, or was given arguments that it does not take.
     Usage,

@@ -1,6 +1,7 @@
 //! A failure on its way from Rust code to the script that called it.
 
 use std::cell::RefCell;
+use std::fmt;
 
 use nnscript_core::{Error, ErrorKind};
 use rhai::EvalAltResult;
@@ -48,6 +49,15 @@ impl Fault {
     }
 }
 
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Raised(error) | Self::Usage(error) => error.fmt(f),
+            Self::Thrown(error) => error.fmt(f),
+        }
+    }
+}
+
 impl From<Error> for Fault {
     fn from(error: Error) -> Self {
         Self::Raised(error)
@@ -73,11 +83,11 @@ impl Relay {
         })
     }
 
-    /// Swaps the engine's error for the fault behind it, if there is one.
-    pub fn receive(&self, fault: Fault) -> Fault {
-        match (&fault, self.0.take()) {
-            (Fault::Raised(error), Some(sent)) if error.kind() == ErrorKind::Interrupted => sent,
-            _ => fault,
+    /// Swaps the engine's error for the fault behind it. One that the engine got over is dropped.
+    pub fn receive<T>(&self, result: Result<T>) -> Result<T> {
+        match (&result, self.0.take()) {
+            (Err(Fault::Raised(error)), Some(sent)) if error.kind() == ErrorKind::Interrupted => Err(sent),
+            _ => result,
         }
     }
 }

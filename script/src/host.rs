@@ -33,6 +33,8 @@ pub enum Progress<'a> {
     Training(Status<'a>),
     /// An epoch and its validation are over.
     EpochEnded(Status<'a>),
+    /// A callback that was made with `verbose` has acted.
+    Notice(&'a str),
     /// The `fit` is over, whether or not it got to the end.
     Stopped,
     /// An `evaluate` or a `predict` that was given `verbose: 1` is over.

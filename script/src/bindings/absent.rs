@@ -19,30 +19,22 @@ pub(crate) const UNNEEDED: [(&str, &str); 7] = [
 ];
 
 const UNBUILT: &str = "\
-    Add AdamW Adadelta Adagrad Adamax Attention Average AveragePooling1D AveragePooling2D BackupAndRestore \
-    Bidirectional Concatenate Conv1D Conv1DTranspose Conv2DTranspose Conv3D ConvLSTM2D CosineDecay \
-    Cropping1D Cropping2D DepthwiseConv2D Dot ELU EarlyStopping Embedding ExponentialDecay GRU GaussianNoise \
-    GlobalAveragePooling1D GlobalMaxPooling1D GlobalMaxPooling2D GroupNormalization Huber InverseTimeDecay L1 \
-    L1L2 L2 Lambda LayerNormalization LeakyReLU Lion Masking MaxPooling1D Maximum Minimum ModelCheckpoint \
-    MultiHeadAttention Multiply Nadam Normalization PReLU Permute PiecewiseConstantDecay PolynomialDecay \
-    RMSprop RandomFlip RandomRotation RandomTranslation RandomZoom ReLU ReduceLROnPlateau RepeatVector \
-    Rescaling Resizing SeparableConv2D SimpleRNN Softmax SpatialDropout1D SpatialDropout2D Subtract \
-    TensorBoard TerminateOnNaN TextVectorization UpSampling1D UpSampling2D ZeroPadding1D ZeroPadding2D \
-    adapt add_loss choice export_onnx \
-    image_dataset_from_directory int_range load_img load_model load_weights log_uniform plan plot \
-    predict_on_batch save save_img save_weights search test_on_batch timeseries_dataset_from_array \
-    train_on_batch uniform";
+    Adadelta Adafactor Adamax AdditiveAttention AlphaDropout Attention AveragePooling3D BackupAndRestore \
+    CategoryEncoding CenterCrop Conv1DTranspose Conv3D ConvLSTM2D CosineDecayRestarts Discretization \
+    EinsumDense Ftrl GaussianDropout GroupQueryAttention Hashing IntegerLookup Lamb Lion Masking MaxNorm \
+    MaxPooling3D ModelCheckpoint Nadam NonNeg RNN RandomContrast RandomCrop RandomZoom StringLookup \
+    TensorBoard TerminateOnNaN TextVectorization UnitNorm choice export_onnx image_dataset_from_directory \
+    int_range load_img log_uniform plan plot predict_on_batch save_img save_weights search test_on_batch uniform";
 
-const UNBUILT_OPTIONS: [(&str, &str); 6] = [
-    (
-        "compile",
-        "loss_weights weighted_metrics run_eagerly steps_per_execution jit_compile auto_scale_loss precision",
-    ),
-    ("fit", "class_weight sample_weight validation_freq"),
-    ("evaluate", "sample_weight callbacks return_dict"),
+const UNBUILT_OPTIONS: [(&str, &str); 8] = [
+    ("compile", "run_eagerly steps_per_execution jit_compile auto_scale_loss precision"),
+    ("fit", "validation_freq"),
+    ("evaluate", "callbacks return_dict"),
     ("predict", "callbacks"),
     ("Input", "name batch_size batch_shape sparse ragged tensor optional"),
-    ("apply", "mask initial_state"),
+    ("Lambda", "output_shape mask arguments input_shape"),
+    ("apply", "query_mask value_mask key_mask"),
+    ("timeseries_dataset_from_array", "seed"),
 ];
 
 /// Why there is no function of this name, if it is one that people would expect.

@@ -2,15 +2,17 @@
 
 use std::time::Duration;
 
-use nnscript_core::train::{self, Event, Fit, LearningRateScheduler, Logs};
+use nnscript_core::train::{self, Event, Fit, LearningRateScheduler, Logs, Monitor};
 use rhai::{Dynamic, FnPtr, Instant, Map};
 
 use super::call::{Call, Site};
+use super::classes::Instance;
 use super::convert::{from_script, map, size};
 use super::csv_log::CsvLog;
 use super::registry::{Function, function};
 use crate::fault::Result;
-use crate::{Host, Progress, Status};
+use crate::runner::Run;
+use crate::{Progress, Status};
 
 /// Reading the logs waits for the device, so it is not done after every batch.
 const REPORT_EVERY: Duration = Duration::from_millis(100);
@@ -32,9 +34,14 @@ pub(super) enum Callback {
     Lambda(Vec<(Event, FnPtr)>),
     Schedule(FnPtr),
     Log(CsvLog),
+    /// One of the engine's own, by its class's name.
+    Monitor(&'static str, Monitor),
 }
 
-from_script!(Callback: "a callback");
+from_script!(Callback: "a callback", |value| match value.read_lock::<Instance>() {
+    Some(instance) => instance.value.downcast().cloned().map(|monitor| Callback::Monitor(instance.class.name, monitor)),
+    None => value.read_lock::<Callback>().map(|callback| callback.clone()),
+});
 
 pub(super) fn functions() -> Vec<Function> {
     vec![
@@ -75,6 +82,7 @@ impl Callback {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Lambda(_) => "LambdaCallback",
+            Self::Monitor(name, _) => name,
             Self::Log(_) => "CSVLogger",
             Self::Schedule(_) => "LearningRateScheduler",
         }
@@ -86,6 +94,7 @@ impl Callback {
             Self::Lambda(hooks) => hooks.iter().fold(options, |options, (event, closure)| {
                 options.on(*event, move |progress| relay.send(notify(site, closure, *event, progress)))
             }),
+            Self::Monitor(_, monitor) => options.monitor(monitor.clone()),
             Self::Log(log) => options.callback(log.start(relay)),
             Self::Schedule(closure) => options.callback(LearningRateScheduler(move |epoch, rate: f64| {
                 let rate = site.invoke(closure, "|epoch, rate|", [size(epoch), rate.into()]);
@@ -115,22 +124,26 @@ pub(super) fn logs_map(logs: &Logs) -> Map {
 
 /// Tells the host how a fit is going.
 pub(super) struct Reporter<'a> {
-    host: &'a dyn Host,
-    within_epochs: bool,
+    run: &'a Run,
+    verbosity: i64,
     epoch_began: Instant,
     last_report: Option<Instant>,
 }
 
 impl<'a> Reporter<'a> {
-    pub fn new(host: &'a dyn Host, within_epochs: bool) -> Self {
-        Self { host, within_epochs, epoch_began: Instant::now(), last_report: None }
+    pub fn new(run: &'a Run, verbosity: i64) -> Self {
+        Self { run, verbosity, epoch_began: Instant::now(), last_report: None }
     }
 
     fn report(&self, progress: &train::Progress, has_ended: bool) -> nnscript_core::Result<()> {
         let train::Progress { epoch, epochs, step, steps, .. } = *progress;
         let (elapsed, logs) = (self.epoch_began.elapsed(), &progress.logs()?);
         let status = Status { epoch: epoch + 1, epochs, step: step + 1, steps, elapsed, logs };
-        self.host.progress(if has_ended { Progress::EpochEnded(status) } else { Progress::Training(status) });
+        self.run.host.progress(if has_ended {
+            Progress::EpochEnded(status)
+        } else {
+            Progress::Training(status)
+        });
         Ok(())
     }
 }
@@ -140,13 +153,17 @@ impl train::Callback for Reporter<'_> {
         match event {
             Event::EpochBegin => (self.epoch_began, self.last_report) = (Instant::now(), None),
             Event::BatchEnd
-                if self.within_epochs
+                if self.verbosity == 1
                     && self.last_report.is_none_or(|last| last.elapsed() >= REPORT_EVERY) =>
             {
                 self.last_report = Some(Instant::now());
                 self.report(progress, false)?;
             }
-            Event::EpochEnd => self.report(progress, true)?,
+            Event::EpochEnd if self.verbosity > 0 => self.report(progress, true)?,
+            Event::Warning => self.run.warn(&progress.message),
+            Event::Notice => {
+                self.run.host.progress(Progress::Notice(&crate::names::printable(&progress.message)))
+            }
             _ => {}
         }
         Ok(())
@@ -155,6 +172,6 @@ impl train::Callback for Reporter<'_> {
 
 impl Drop for Reporter<'_> {
     fn drop(&mut self) {
-        self.host.progress(Progress::Stopped);
+        self.run.host.progress(Progress::Stopped);
     }
 }

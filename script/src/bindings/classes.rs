@@ -1,32 +1,39 @@
-//! The engine's layers, initializers, optimizers and losses, as functions. A class that the engine gains
-//! appears in scripts with no change here.
+//! The engine's classes as functions, and script values as the engine's plain data. A class that the engine
+//! gains appears in scripts with no change here.
 
+use nnscript_core::Tensor;
 use nnscript_core::config::{self, Class, Setting, Value};
-use nnscript_core::nn::{Initializer, Layer, Model};
-use nnscript_core::train::{Loss, Optimizer};
-use rhai::Dynamic;
+use nnscript_core::nn::{Layer, Model};
+use nnscript_core::train::{Loss, Optimizer, Schedule};
+use rhai::{Dynamic, Map};
 
-use super::call::Call;
+use super::call::{Call, Site};
+use super::convert::{is_tensor, nested_arrays};
 use super::registry::{Function, function};
-use super::types::describe;
 use crate::fault::{Fault, Result};
 
-/// Deeper than any option, so that a runaway array is refused rather than followed.
-const MAX_NESTING: usize = 8;
+/// So that a runaway array is refused rather than followed.
+const MAX_NESTING: usize = 32;
+
+/// An instance of a class that has no methods in scripts, such as an initializer or a metric.
+#[derive(Clone)]
+pub(super) struct Instance {
+    pub class: &'static Class,
+    pub value: Value,
+}
 
 pub(super) fn functions() -> impl Iterator<Item = Function> {
     config::classes().map(|class| function(class.usage(), class.doc, move |call| create(class, call)).raw())
 }
 
-fn create(class: &Class, call: &Call) -> Result<Dynamic> {
-    let positional = call.positional.iter().map(|argument| value(argument, 0)).collect();
-    let named = call.named.iter().map(|(name, argument)| (name.to_string(), value(argument, 0))).collect();
-    let made = class.create(positional, named)?;
-    (made.downcast().cloned().map(layer))
-        .or_else(|| made.downcast::<Initializer>().cloned().map(Dynamic::from))
+fn create(class: &'static Class, call: &Call) -> Result<Dynamic> {
+    let positional = call.positional.iter().map(|argument| value(call.site, argument, 0));
+    let made = class.create(positional.collect::<Result<_>>()?, entries(call.site, &call.named, 0)?)?;
+    Ok((made.downcast().cloned().map(layer))
         .or_else(|| made.downcast::<Optimizer>().cloned().map(Dynamic::from))
-        .or_else(|| made.downcast::<Loss>().copied().map(Dynamic::from))
-        .ok_or_else(|| Fault::argument(format!("scripts cannot hold a {} yet", class.family)))
+        .or_else(|| made.downcast::<Schedule>().cloned().map(Dynamic::from))
+        .or_else(|| made.downcast::<Loss>().cloned().map(Dynamic::from))
+        .unwrap_or_else(|| Dynamic::from(Instance { class, value: made })))
 }
 
 /// A layer as a script value, which has a model's methods if it is one.
@@ -34,48 +41,61 @@ pub(super) fn layer(layer: Layer) -> Dynamic {
     layer.as_model().map_or_else(|| Dynamic::from(layer), Dynamic::from)
 }
 
-/// An argument that the engine reads itself, such as an optimizer or its name.
-pub(super) fn setting<T: Setting>(call: &Call, name: &str) -> Result<T> {
-    read_setting(&call.get(name)?, call, name)
+/// An argument that the engine reads itself, such as an optimizer or its name. Errors call it `name`.
+pub(super) fn setting<T: Setting>(call: &Call, name: &str, argument: &Dynamic) -> Result<T> {
+    let read = T::from_value(&value(call.site, argument, 0)?);
+    Ok(read.map_err(|error| error.within(format_args!("{}'s {name}", call.name())))?)
 }
 
-pub(super) fn read_setting<T: Setting>(argument: &Dynamic, call: &Call, name: &str) -> Result<T> {
-    if argument.is_fnptr() {
+fn entries(site: Site, map: &Map, depth: usize) -> Result<Vec<(String, Value)>> {
+    map.iter().map(|(name, item)| Ok((name.to_string(), value(site, item, depth)?))).collect()
+}
+
+fn value(site: Site, argument: &Dynamic, depth: usize) -> Result<Value> {
+    fn object<T: Clone + 'static>(argument: &Dynamic, description: &'static str) -> Option<Value> {
+        argument.read_lock::<T>().map(|object| Value::object(description, object.clone()))
+    }
+    if depth > MAX_NESTING {
         return Err(Fault::argument(format!(
-            "{} as {}'s {name} is not implemented yet",
-            describe(argument),
-            call.name()
+            "arrays and maps may be nested at most {MAX_NESTING} deep here"
         )));
     }
-    Ok(T::from_value(&value(argument, 0))
-        .map_err(|error| error.within(format_args!("{}'s {name}", call.name())))?)
-}
-
-fn value(argument: &Dynamic, depth: usize) -> Value {
-    fn object<T: Setting + Clone + 'static>(argument: &Dynamic) -> Option<Value> {
-        argument.read_lock::<T>().map(|object| object.to_value())
+    if let Ok(items) = argument.as_array_ref() {
+        return items.iter().map(|item| value(site, item, depth + 1)).collect::<Result<_>>().map(Value::List);
     }
-    if let Ok(items) = argument.as_array_ref()
-        && depth < MAX_NESTING
-    {
-        return Value::List(items.iter().map(|item| value(item, depth + 1)).collect());
+    if let Ok(map) = argument.as_map_ref() {
+        return entries(site, &map, depth + 1).map(Value::Map);
     }
-    let foreign = match argument {
-        _ if argument.is_unit() => return Value::None,
-        _ if argument.is_string() => return Value::Text(argument.to_string()),
-        _ if argument.is_map() => "a map",
-        _ if argument.is_fnptr() => "a closure",
-        _ if super::convert::is_tensor(argument) => "a tensor",
-        _ => "a value of another kind",
-    };
-    (argument.as_bool().ok().map(Value::Bool))
+    if is_tensor(argument) {
+        return value(site, &nested_arrays(&site.convert::<Tensor>(argument, "it")?)?, depth);
+    }
+    Ok((argument.is_unit().then_some(Value::None))
+        .or_else(|| (argument.is_string() || argument.is_char()).then(|| Value::Text(argument.to_string())))
+        .or_else(|| argument.as_bool().ok().map(Value::Bool))
         .or_else(|| argument.as_int().ok().map(Value::Int))
         .or_else(|| argument.as_float().ok().map(Value::Float))
-        .or_else(|| object::<Layer>(argument))
-        .or_else(|| object::<Optimizer>(argument))
-        .or_else(|| argument.read_lock::<Model>().map(|model| model.to_value()))
-        // These two would turn into their names, and lose their options.
-        .or_else(|| argument.read_lock::<Loss>().map(|loss| Value::object("a loss", *loss)))
-        .or_else(|| argument.read_lock::<Initializer>().map(|it| Value::object("an initializer", it.clone())))
-        .unwrap_or_else(|| Value::object(foreign, ()))
+        .or_else(|| argument.read_lock::<Instance>().map(|instance| instance.value.clone()))
+        .or_else(|| object::<Layer>(argument, "a layer"))
+        .or_else(|| object::<Model>(argument, "a model"))
+        .or_else(|| object::<Optimizer>(argument, "an optimizer"))
+        .or_else(|| object::<Schedule>(argument, "a schedule"))
+        .or_else(|| object::<Loss>(argument, "a loss"))
+        .unwrap_or_else(|| {
+            Value::object(if argument.is_fnptr() { "a closure" } else { "a value of another kind" }, ())
+        }))
+}
+
+/// Plain data as a script value.
+pub(super) fn plain(value: Value) -> Dynamic {
+    match value {
+        Value::Bool(flag) => flag.into(),
+        Value::Int(number) => number.into(),
+        Value::Float(number) => number.into(),
+        Value::Text(text) => text.into(),
+        Value::List(items) => items.into_iter().map(plain).collect(),
+        Value::Map(entries) => {
+            super::convert::map(entries.into_iter().map(|(key, item)| (key, plain(item)))).into()
+        }
+        _ => Dynamic::UNIT,
+    }
 }

@@ -238,3 +238,18 @@ pub(crate) fn nested_arrays(tensor: &Tensor) -> Result<Dynamic> {
     let mut values = tensor.to_f64_vec()?.into_iter();
     Ok(nest(&shape, &mut || element(values.next().unwrap_or_default(), tensor.dtype())))
 }
+
+/// One tensor, or an array of them. An array of tensors must not be mistaken for their stack.
+pub(crate) struct Tensors(pub Vec<Tensor>);
+
+from_script!(Tensors: "a tensor, or an array of tensors", |value, engine| {
+    match value.as_array_ref().is_ok_and(|items| items.iter().any(is_tensor)) {
+        true => Vec::from_script(value, engine)?.map(Tensors),
+        false => Tensor::from_script(value, engine)?.map(|tensor| Tensors(vec![tensor])),
+    }
+});
+
+/// As in Keras, one tensor is not wrapped in an array.
+pub(crate) fn one_or_array(tensors: Vec<Tensor>) -> Dynamic {
+    <[Tensor; 1]>::try_from(tensors).map_or_else(|several| array(several).into(), |[one]| Dynamic::from(one))
+}

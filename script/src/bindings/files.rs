@@ -2,11 +2,13 @@
 
 use std::path::PathBuf;
 
-use nnscript_core::{DType, Engine};
+use nnscript_core::{DType, Engine, Variable};
 use rhai::{Dynamic, Map};
 
 use super::call::Call;
+use super::classes;
 use super::convert::{OneOrMore, map};
+use super::models::model;
 use super::registry::{Function, function};
 use crate::fault::Result;
 use crate::formats::{self, ByteArray, Split, cifar, csv, idx};
@@ -21,6 +23,34 @@ pub(super) fn functions() -> Vec<Function> {
         ),
         function("write_csv(path, table)", "Writes a table, with `NA` for what is missing.", |call| {
             csv::write(&call.get::<PathBuf>("path")?, &call.get("table")?)
+        }),
+        function(
+            "model.save(path)",
+            "Writes the model, its optimizer's state and its metadata as one safetensors file.",
+            |call| formats::model::save(&call.get::<PathBuf>("path")?, &model(call)?),
+        ),
+        function(
+            "load_model(path)",
+            "The model that `save` wrote, ready to predict or to go on training.",
+            |call| Ok(load_model(call)?.model),
+        ),
+        function("model.load_weights(path)", "Takes only the weights from such a file.", |call| {
+            let weights = load_model(call)?
+                .model
+                .weights()
+                .iter()
+                .map(Variable::value)
+                .collect::<Result<Vec<_>, _>>()?;
+            Ok(model(call)?.set_weights(&weights)?)
+        }),
+        function(
+            "model.metadata",
+            "A map of plain data, such as class names, that can be set and is saved with the model.",
+            |call| Ok(classes::plain(model(call)?.metadata())),
+        )
+        .settable(|call, metadata| {
+            call.site.convert::<Map>(metadata, "metadata")?;
+            Ok(model(call)?.set_metadata(classes::setting(call, "value", metadata)?)?)
         }),
         function("load(path)", "A map of the tensors in a `.safetensors` file.", load),
         function(
@@ -64,13 +94,17 @@ fn read_csv(call: &Call) -> Result<Table> {
     csv::read(&call.get::<PathBuf>("path")?, &options)
 }
 
+fn load_model(call: &Call) -> Result<formats::model::Stored> {
+    formats::model::load(&call.get::<PathBuf>("path")?, call.engine())
+}
+
 fn load(call: &Call) -> Result<Map> {
     let path: PathBuf = call.get("path")?;
     if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("safetensors")) {
         return Err(formats::unreadable(&path, "load is implemented only for .safetensors files")
             .help("read_csv reads tables, and datasets::mnist reads IDX files"));
     }
-    let tensors = formats::safetensors::read(&path, call.engine())?;
+    let tensors = formats::safetensors::Reader::open(&path)?.tensors(call.engine())?;
     Ok(map(tensors.into_iter().map(|(name, tensor)| (name, Dynamic::from(tensor)))))
 }
 

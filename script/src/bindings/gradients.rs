@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use nnscript_core::train::{Loss, Optimizer, OptimizerState};
+use nnscript_core::train::{Loss, Optimizer, OptimizerState, Schedule};
 use nnscript_core::{Tensor, Variable};
 use rhai::{Dynamic, Map};
 
@@ -13,6 +13,7 @@ use crate::fault::Result;
 
 from_script!(Optimizer: "an optimizer");
 from_script!(Rc<OptimizerState>: "an optimizer's state");
+from_script!(Schedule: "a schedule");
 from_script!(Loss: "a loss");
 
 pub(super) fn functions() -> Vec<Function> {
@@ -54,6 +55,9 @@ pub(super) fn functions() -> Vec<Function> {
         })
         .settable(|call, rate| {
             Ok(state(call)?.set_learning_rate(call.site.convert(rate, "learning_rate")?)?)
+        }),
+        function("schedule.apply(step)", "The learning rate after so many steps.", |call| {
+            Ok(call.get::<Schedule>("schedule")?.at(&call.get("step")?)?)
         }),
         function("loss.apply(y_true, y_pred)", "The mean loss of a batch.", |call| {
             Ok(call.get::<Loss>("loss")?.compute(&call.get("y_true")?, &call.get("y_pred")?)?)

@@ -8,6 +8,7 @@ mod classes;
 mod collections;
 mod convert;
 mod csv_log;
+mod data;
 mod files;
 mod gradients;
 mod index;
@@ -16,6 +17,7 @@ mod memory;
 mod models;
 mod natives;
 mod operators;
+mod outputs;
 mod reference;
 mod registry;
 mod tables;
@@ -44,7 +46,8 @@ fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
         ("Gradients", gradients::functions()),
         ("Building and inspecting models", models::functions()),
         ("Training and predicting", training::functions()),
-        ("Callbacks", callbacks::functions()),
+        ("Datasets", data::functions()),
+        ("Callbacks of the script's own", callbacks::functions()),
         ("Measuring memory", memory::functions()),
         ("Cross-validation", validation::functions()),
         ("Reading and writing files", files::functions()),

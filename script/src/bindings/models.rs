@@ -1,12 +1,12 @@
 //! Building models, and looking inside them and their layers.
 
 use nnscript_core::Tensor;
-use nnscript_core::nn::{Layer, Model, Named};
+use nnscript_core::nn::{Apply, Layer, Model, Named};
 use rhai::Dynamic;
 
-use super::call::Call;
+use super::call::{Call, KeptSite};
 use super::classes;
-use super::convert::{OneOrMore, Sizes, array, from_script, size};
+use super::convert::{Sizes, Tensors, array, from_script, one_or_array, size};
 use super::registry::{Function, function};
 use crate::fault::{Fault, Result};
 
@@ -36,21 +36,39 @@ pub(super) fn functions() -> Vec<Function> {
         ),
         function(
             "Model(inputs, outputs, #{ name })",
-            "The model that computes `outputs` from an `Input`.",
-            |call| named(call, Model::new(&only(call, "inputs")?, &only(call, "outputs")?)?),
+            "The model that computes `outputs` from `Input`s. Several of either are an array.",
+            |call| {
+                named(
+                    call,
+                    Model::joining(&call.get::<Tensors>("inputs")?.0, &call.get::<Tensors>("outputs")?.0)?,
+                )
+            },
         ),
         function("model.add(layer)", "Puts a layer on top of a `Sequential`.", |call| {
             add(call, &model(call)?, &call.get("layer")?)
         }),
         function(
-            "layer.apply(x, #{ training })",
-            "The output of a layer or a model for `x`. Dropout is off unless `training` is true.",
-            |call| {
-                Ok(match call.get("training")? {
-                    Some(training) => layer(call)?.apply_in_mode(&only(call, "x")?, training)?,
-                    None => layer(call)?.apply(&only(call, "x")?)?,
-                })
-            },
+            "Lambda(function, #{ name })",
+            "A layer from `|x| ..`, which is called once and recorded. A `Variable` that it uses becomes a weight.",
+            lambda,
+        ),
+        function(
+            "layer.apply(x, value = (), key = (), #{ training, initial_state, mask, attention_mask, use_causal_mask: false, return_attention_scores: false })",
+            "The output of a layer or a model. Several inputs or outputs are an array; attention takes its query, value and key. Dropout is off unless `training` is true.",
+            apply,
+        ),
+        function("layer.adapt(data)", "Has a `Normalization` learn its mean and variance.", |call| {
+            Ok(layer(call)?.adapt(&call.get("data")?)?)
+        }),
+        function(
+            "model.add_loss(term)",
+            "Adds a tensor that follows from the model's inputs or weights to its loss.",
+            |call| Ok(model(call)?.add_loss(&call.get("term")?)?),
+        ),
+        function(
+            "layer.losses",
+            "The regularizers' penalties, for a training loop of the script's own.",
+            |call| Ok(array(layer(call)?.penalties()?)),
         ),
         function("model.summary()", "Prints the layers with their shapes and sizes.", |call| {
             call.site.run.host.print(&model(call)?.summary()?);
@@ -59,14 +77,15 @@ pub(super) fn functions() -> Vec<Function> {
         function("model.layers", "Its layers, in order.", |call| {
             Ok(array(model(call)?.layers().into_iter().map(classes::layer)))
         }),
-        function("model.get_layer(name)", "The layer of this name.", |call| {
-            Ok(classes::layer(model(call)?.get_layer(&call.get::<String>("name")?)?))
+        function("model.get_layer(name = (), index = ())", "One of them.", get_layer),
+        function("model.input", "Its `Input`, or an array of them; `()` until that is known.", |call| {
+            Ok(ends(model(call)?.inputs()))
         }),
-        function("model.input", "Its `Input`, or `()` until that is known.", |call| {
-            Ok(model(call)?.input().map_or(Dynamic::UNIT, Dynamic::from))
-        }),
-        function("model.output", "What it computes from that.", |call| {
-            Ok(model(call)?.output().map_or(Dynamic::UNIT, Dynamic::from))
+        function("model.output", "What it computes from that.", |call| Ok(ends(model(call)?.outputs()))),
+        function("model.inputs", "Always an array.", |call| Ok(array(model(call)?.inputs()))),
+        function("model.outputs", "Always an array.", |call| Ok(array(model(call)?.outputs()))),
+        function("model.output_names", "What `compile` and the logs call its outputs.", |call| {
+            Ok(array(model(call)?.output_names()))
         }),
         function("layer.name", "Its name.", |call| Ok(layer(call)?.name())),
         function("layer.count_params()", "The number of values in its weights.", |call| {
@@ -109,25 +128,61 @@ fn add(call: &Call, model: &Model, layer: &Dynamic) -> Result<()> {
     }
 }
 
-fn named(call: &Call, model: Model) -> Result<Model> {
+fn named<T: Clone + Into<Layer>>(call: &Call, layer: T) -> Result<T> {
     if let Some(name) = call.get::<Option<String>>("name")? {
-        model.clone().named(&name);
+        layer.clone().named(&name);
     }
-    Ok(model)
+    Ok(layer)
 }
 
-/// The one tensor where Keras would take several. An array of them must not be mistaken for their stack.
-pub(super) fn only(call: &Call, name: &str) -> Result<Tensor> {
-    let argument: Dynamic = call.get(name)?;
-    if !argument.as_array_ref().is_ok_and(|items| items.iter().any(super::convert::is_tensor)) {
-        return call.get(name);
+fn apply(call: &Call) -> Result<Dynamic> {
+    let mut inputs = call.get::<Tensors>("x")?.0;
+    match (call.get("value")?, call.get::<Option<Tensor>>("key")?) {
+        (None, Some(_)) => return Err(call.misuse("attention was given a key, but no value")),
+        (value, key) => inputs.extend([value, key].into_iter().flatten()),
     }
-    match <[Tensor; 1]>::try_from(call.get::<OneOrMore<_>>(name)?.0) {
-        Ok([tensor]) => Ok(tensor),
-        Err(several) => Err(Fault::argument(format!(
-            "{} was given {} tensors as {name}, and several inputs or outputs are not implemented yet",
-            call.name(),
-            several.len()
-        ))),
-    }
+    let mut options = Apply::default();
+    options.training = call.get("training")?;
+    options.initial_state =
+        call.get::<Option<Tensors>>("initial_state")?.map_or_else(Vec::new, |states| states.0);
+    options.mask = match (call.get("mask")?, call.get("attention_mask")?) {
+        (Some(_), Some(_)) => return Err(call.misuse("apply was given both mask and attention_mask")),
+        (mask, other) => mask.or(other),
+    };
+    options.use_causal_mask = call.get("use_causal_mask")?;
+    options.return_attention_scores = call.get("return_attention_scores")?;
+    Ok(one_or_array(layer(call)?.apply_all(&inputs, options)?))
+}
+
+fn lambda(call: &Call) -> Result<Layer> {
+    let (site, closure) = (KeptSite::new(call.site), call.get("function")?);
+    let layer = Layer::lambda(call.engine(), move |inputs| {
+        site.enter(|site| {
+            let outputs = site.invoke(&closure, "|x|", [one_or_array(inputs.to_vec())])?;
+            Ok(site.convert::<Tensors>(&outputs, "what a Lambda gives")?.0)
+        })
+    });
+    named(call, layer)
+}
+
+fn get_layer(call: &Call) -> Result<Dynamic> {
+    let (model, name, index) =
+        (model(call)?, call.get::<Option<String>>("name")?, call.get::<Option<usize>>("index")?);
+    let found = match (name, index) {
+        (Some(name), None) => model.get_layer(&name)?,
+        (None, Some(index)) => {
+            let layers = model.layers();
+            let missing = || {
+                Fault::argument(format!("the model has {} layers, and none at index {index}", layers.len()))
+            };
+            layers.get(index).cloned().ok_or_else(missing)?
+        }
+        _ => return Err(call.misuse("get_layer needs either a name or an index")),
+    };
+    Ok(classes::layer(found))
+}
+
+/// A model's inputs or outputs, which are `()` until they are known.
+fn ends(tensors: Vec<Tensor>) -> Dynamic {
+    if tensors.is_empty() { Dynamic::UNIT } else { one_or_array(tensors) }
 }

@@ -84,8 +84,8 @@ impl<'a> Natives<'a> {
             let context = context.expect("registered with a context");
             let position = context.call_position();
             run.set_origin(position);
-            body(Site { run: &run, context: &context }, arguments)
-                .map_err(|fault| run.throw(run.relay.receive(fault), position))
+            let result = body(Site { run: &run, context: &context }, arguments);
+            run.relay.receive(result).map_err(|fault| run.throw(fault, position))
         });
         let (has_context, is_pure, is_volatile) = (true, true, true);
         match receiver {

@@ -3,14 +3,15 @@
 use std::any::TypeId;
 use std::rc::Rc;
 
-use nnscript_core::nn::{Initializer, Layer, Model};
-use nnscript_core::train::{Loss, Optimizer, OptimizerState};
+use nnscript_core::nn::{Layer, Model};
+use nnscript_core::train::{Loss, Optimizer, OptimizerState, Schedule};
 use nnscript_core::{Tensor, Variable};
 use rhai::{Dynamic, ImmutableString};
 
 use super::callbacks::Callback;
+use super::classes::Instance;
+use super::data::Batches;
 use super::natives::Natives;
-use super::training::Batches;
 use crate::names;
 use crate::table::Table;
 
@@ -44,10 +45,11 @@ types! {
     "Variable" ["t", "w"]: |w: Variable| w.value().map_or_else(|_| format!("{:?}", *w), |t| format!("Variable({t})")),
     "Layer" ["layer"]: |layer: Layer| format!("{:?}", *layer),
     "Model" ["layer", "model"]: |model: Model| format!("{:?}", **model),
-    "Initializer" []: |initializer: Initializer| format!("{:?}", *initializer),
+    "Instance" []: |instance: Instance| instance.class.name.to_owned(),
+    "Schedule" ["schedule"]: |schedule: Schedule| format!("{:?}", *schedule),
     "Optimizer" ["optimizer"]: |optimizer: Optimizer| format!("{:?}", *optimizer),
     "OptimizerState" ["state"]: |_state: Rc<OptimizerState>| "an optimizer's state".to_owned(),
-    "Loss" ["loss"]: |loss: Loss| format!("Loss({:?})", loss.name()),
+    "Loss" ["loss"]: |loss: Loss| format!("{:?}", *loss),
     "Dataset" []: |batches: Batches| batches.to_string(),
     "Callback" []: |callback: Callback| callback.name().to_owned(),
     "Table" ["table"]: |table: Table| {

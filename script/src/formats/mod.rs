@@ -4,6 +4,8 @@
 pub(crate) mod cifar;
 pub(crate) mod csv;
 pub(crate) mod idx;
+mod json;
+pub(crate) mod model;
 pub(crate) mod safetensors;
 
 use std::fmt::Display;

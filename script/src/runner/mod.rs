@@ -19,10 +19,13 @@ use self::sources::{Source, Sources};
 use self::unlock::Tokens;
 use crate::bindings::Registry;
 use crate::fault::{Fault, Relay, Result};
-use crate::{Error, Host, formats, names};
+use crate::{Cause, Error, Host, formats, names};
 
 /// How the names that Rhai gives to closures begin.
 pub(crate) const CLOSURE_PREFIX: &str = "anon$";
+
+/// Found by name, since a closure could not capture a constant of a Rhai module.
+const CONSTANTS: [(&str, f64); 2] = [("inf", f64::INFINITY), ("nan", f64::NAN)];
 
 const MAX_SCRIPT_BYTES: u64 = 16_000_000;
 // Rhai's own limits differ between debug and release builds.
@@ -66,6 +69,17 @@ impl Runner {
     /// Runs `script`, which messages call `name`. Its imports are relative to the working directory.
     pub fn run(&self, name: &str, script: &str) -> Result<(), Error> {
         self.run_with(name.to_owned(), None, Ok(script.to_owned()))
+    }
+
+    /// Prints what is in a saved model's file.
+    pub fn inspect(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        match formats::model::load(path.as_ref(), &self.engine).and_then(|stored| stored.describe()) {
+            Ok(text) => self.host.print(&text),
+            Err(fault) => {
+                return Err(Error { cause: Cause::Script, message: fault.to_string(), places: Vec::new() });
+            }
+        }
+        Ok(())
     }
 
     fn run_with(&self, name: String, folder: Option<&Path>, text: Result<String>) -> Result<(), Error> {
@@ -152,7 +166,9 @@ impl Run {
         let run = Rc::clone(self);
         rhai.on_var(move |name, _, mut context| {
             run.captures.borrow_mut().adopt(context.scope_mut(), name);
-            Ok(None)
+            let constant =
+                CONSTANTS.iter().find(|(known, _)| *known == name && !context.scope().contains(name));
+            Ok(constant.map(|&(_, value)| value.into()))
         });
         let run = Rc::clone(self);
         rhai.on_missing_function(move |name, arguments, is_method, mut context| {

@@ -40,12 +40,13 @@ fn run(options: Options) -> ExitCode {
     let runner = Runner::new(&engine, Terminal::new(options.quiet)).arguments(options.arguments);
     let outcome = match &options.script {
         Script::File(path) => runner.run_file(path),
+        Script::Inspect(path) => runner.inspect(path),
         Script::Text(text) => runner.run("-e", text),
     };
     if let Err(error) = &outcome {
         tell(error);
     }
-    if !options.quiet && engine.memory().peak_bytes > 0 {
+    if !options.quiet && !matches!(options.script, Script::Inspect(_)) && engine.memory().peak_bytes > 0 {
         tell(memory_summary(&engine));
     }
     match outcome.map_err(|error| error.cause()) {

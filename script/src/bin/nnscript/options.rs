@@ -19,6 +19,8 @@ pub struct Options {
 pub enum Script {
     File(PathBuf),
     Text(String),
+    /// Not a script, but a saved model to describe.
+    Inspect(PathBuf),
 }
 
 /// Reads the command line, or says what is wrong with it and exits with 2.
@@ -29,6 +31,10 @@ pub fn parse() -> Options {
     let script = match matches.remove_one("eval") {
         Some(text) => Script::Text(text),
         None => match words.next() {
+            Some(word) if word == "inspect" => match (words.next(), words.next()) {
+                (Some(path), None) => Script::Inspect(path.into()),
+                _ => command.error(ErrorKind::WrongNumberOfValues, "inspect takes one model file").exit(),
+            },
             Some(path) => Script::File(path.into()),
             None => {
                 command.error(ErrorKind::MissingRequiredArgument, "give a script, or -e with code").exit()
@@ -58,7 +64,7 @@ fn command() -> Command {
         .version(env!("CARGO_PKG_VERSION"))
         .about(env!("CARGO_PKG_DESCRIPTION"))
         .override_usage(
-            "nnscript [OPTIONS] SCRIPT [name=value ..]\n       nnscript [OPTIONS] -e CODE [name=value ..]",
+            "nnscript [OPTIONS] SCRIPT [name=value ..]\n       nnscript [OPTIONS] -e CODE [name=value ..]\n       nnscript inspect MODEL",
         )
         .arg_required_else_help(true)
         .args([

@@ -88,6 +88,10 @@ impl Host for Terminal {
                 let bar = if stderr().is_terminal() { "━".repeat(20) } else { "-".to_owned() };
                 tell(format_args!("{}  {1}/{1} {bar} {2}", heading(status), status.step, figures(status)));
             }
+            Progress::Notice(text) => {
+                self.clear_bar();
+                tell(text);
+            }
             Progress::Stopped => self.clear_bar(),
             Progress::Done { call, elapsed, logs } => {
                 self.clear_bar();
