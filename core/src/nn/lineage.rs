@@ -22,7 +22,9 @@ use crate::{
 };
 
 /// The most steps that are noted, so that a value built up in a loop keeps no growing record.
-const MOST_STEPS: usize = 64;
+const MOST_STEPS: usize = 8;
+/// Inside a custom layer the notes end with the call, and this only bounds their recursion.
+const MOST_TRACED_STEPS: usize = 500;
 
 #[derive(Clone)]
 pub(crate) enum Lineage {
@@ -87,7 +89,7 @@ pub(super) fn derive(step: Step, inputs: &[&Tensor], outputs: Vec<Tensor>) -> Ve
     let steps = lineages().fold(1, |steps, lineage| match lineage {
         Lineage::Read(..) => steps,
         Lineage::Derived(earlier, _) => steps + earlier.steps,
-        Lineage::Lost => steps + MOST_STEPS,
+        Lineage::Lost => steps + MOST_TRACED_STEPS,
     });
     let ancestor = |input: &&Tensor| {
         input
@@ -100,8 +102,9 @@ pub(super) fn derive(step: Step, inputs: &[&Tensor], outputs: Vec<Tensor>) -> Ve
         Some(Lineage::Read(variable, _)) => ((*input).clone(), variable.upgrade().map(Variable)),
         _ => ((*input).clone(), None),
     };
-    let derivation = (steps <= MOST_STEPS).then(|| {
-        let held = inputs.iter().filter(|input| is_tracing(input.engine())).map(hold).collect();
+    let tracing = is_tracing(outputs[0].engine());
+    let derivation = (steps <= if tracing { MOST_TRACED_STEPS } else { MOST_STEPS }).then(|| {
+        let held = inputs.iter().filter(|_| tracing).map(hold).collect();
         Rc::new(Derivation { step, sources: inputs.iter().map(ancestor).collect(), steps, _held: held })
     });
     let lineage =

@@ -65,6 +65,9 @@ impl Rules for Recurrent {
         let ([_, kernel, state, cell, mask, _], [states, cells, gates]) = (at.inputs, at.outputs) else {
             return Ok(None);
         };
+        if at.inputs[input].shape() == [0] {
+            return Ok(None);
+        }
         if at.shared.get().is_none() {
             let of_cells =
                 at.upstream[1].clone().map_or_else(|| kernel.engine().zeros([0], DType::F32), Ok)?;

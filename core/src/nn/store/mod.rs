@@ -203,7 +203,7 @@ impl Model {
         for (name, tensor) in tensors {
             engine.check_owns(tensor.engine())?;
             let variable = Variable::around(&tensor)?;
-            variable.set_name(&name);
+            variable.set_name(name.split('#').next().unwrap_or_default());
             loader.variables.insert(name, variable);
         }
         let mut load = || {
