@@ -37,7 +37,7 @@ pub(super) struct State {
 
 pub(super) enum Body {
     Single { definition: Box<dyn Definition>, built: RefCell<Option<Rc<(Builder, Forward)>>> },
-    Network(Network),
+    Network(Box<Network>),
 }
 
 /// The options of [`Layer::apply_all`].

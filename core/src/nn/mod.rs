@@ -21,6 +21,7 @@ pub use initializers::Initializer;
 pub use layer::{Apply, Layer, Named};
 pub use layers::*;
 pub use model::{Model, Sequential};
+pub(crate) use network::Function;
 pub use regularizers::Regularizer;
 pub use store::Saved;
 pub(crate) use store::{Loader, Saver};

@@ -70,7 +70,7 @@ impl Model {
     }
 
     pub(super) fn of_kind(engine: &Engine, kind: Kind) -> Self {
-        Self(Layer::with_body(Body::Network(Network::new(engine, kind))))
+        Self(Layer::with_body(Body::Network(Network::new(engine, kind).into())))
     }
 
     fn of_function(engine: &Engine, kind: Kind, function: Rc<Function>) -> Self {

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{DType, Engine, OPEN, Result, Spec, Tensor, Variable, engine::with_slot, train::Compiled};
 
-pub(super) type Function = dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>;
+pub(crate) type Function = dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {

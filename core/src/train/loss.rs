@@ -42,7 +42,7 @@ enum Kind {
 
 #[derive(Clone)]
 enum Custom {
-    Function(Rc<dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>>),
+    Function(Rc<crate::nn::Function>),
     /// One model's recording of it.
     Recorded(Layer),
 }
