@@ -1,6 +1,6 @@
 //! Losses, and the checks that stop targets from being misread.
 
-use alloc::{rc::Rc, vec, vec::Vec};
+use alloc::{rc::Rc, vec};
 use core::fmt;
 
 use crate::{
