@@ -184,9 +184,12 @@ impl MatMul {
                 }
                 match &mut epilogue {
                     Some(session) if columns == self.size.columns => session.run(position, rows * columns, c),
-                    Some(session) => (0..rows).for_each(|row| {
-                        session.run(position + row * self.size.columns, columns, c.add(row * columns))
-                    }),
+                    Some(session) => {
+                        session.ahead = self.size.columns;
+                        (0..rows).for_each(|row| {
+                            session.run(position + row * self.size.columns, columns, c.add(row * columns))
+                        });
+                    }
                     None => {}
                 }
             }

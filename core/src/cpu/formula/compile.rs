@@ -13,6 +13,8 @@ use crate::{
 /// A term needs at most one slot, and an output two.
 const _: () = assert!(Formula::MAX_TERMS + 2 * Formula::MAX_OUTPUTS <= MAX_SLOTS);
 
+const BEYOND_CACHE: usize = 1 << 19;
+
 struct Compiler<'a> {
     formula: &'a Formula,
     kinds: Vec<Kind>,
@@ -34,6 +36,8 @@ impl Program {
         let streams = kinds.iter().filter(|kind| kind.is_stream()).count();
         let room = (STORE - (kinds.len() - streams) * strip) / streams;
         let block = (1 << room.ilog2()).min(1024);
+        let is_far = |kind: &Kind| matches!(kind, Kind::Input(_, view) if view.axes.rank == 1 && formula.len >= BEYOND_CACHE);
+        let fetched = (0..).zip(&kinds).filter(|(_, kind)| is_far(kind)).map(|(slot, _)| slot).collect();
         let mut used = 0;
         let slots = kinds.into_iter().map(|kind| {
             let offset = used;
@@ -42,7 +46,7 @@ impl Program {
         });
         let cycles =
             instructions.iter().map(|instruction| cycles(instruction.code)).sum::<usize>() + 12 * streams;
-        Self { len: formula.len, slots: slots.collect(), instructions, block, cycles }
+        Self { len: formula.len, slots: slots.collect(), instructions, fetched, block, cycles }
     }
 }
 

@@ -2,12 +2,12 @@
 
 use core::mem::MaybeUninit;
 
-use super::{Code, DEPTH, Instruction, Kind, MAX_SLOTS, Program, STORE, View};
+use super::{Code, DEPTH, Kind, MAX_SLOTS, Program, STORE, View};
 use crate::{
     Binary, DType, Unary,
     cpu::{
         Isa, Operands, part, part_mut,
-        simd::{Vector, math},
+        simd::{Vector, math, prefetch},
     },
     dtype::{Number, for_dtype},
 };
@@ -20,6 +20,8 @@ pub struct Session<'a> {
     program: &'a Program,
     isa: Isa,
     strip: usize,
+    /// How many positions on the work will be a block from now.
+    pub ahead: usize,
     at: Operands<'a>,
     store: *mut f32,
     pointers: [*mut f32; MAX_SLOTS],
@@ -43,6 +45,7 @@ impl Session<'_> {
             program,
             isa,
             strip,
+            ahead: program.block,
             at,
             store,
             pointers: [store; MAX_SLOTS],
@@ -97,7 +100,7 @@ impl Session<'_> {
             // SAFETY: the block is inside the caller's range, and `open` points every slot at whole strips.
             unsafe {
                 let needs_closing = self.open(start + done, count, product.wrapping_add(done));
-                execute::<V>(self.isa, &self.program.instructions, &self.pointers, count);
+                self.execute::<V>(count);
                 if needs_closing {
                     self.close(start + done, count);
                 }
@@ -190,79 +193,79 @@ impl Session<'_> {
             }
         }
     }
-}
 
-/// # Safety
-/// Every stream has `count` floats, rounded up to whole strips, and every other slot has one strip.
-#[inline(always)]
-unsafe fn execute<V: Vector>(
-    isa: Isa,
-    instructions: &[Instruction],
-    pointers: &[*mut f32; MAX_SLOTS],
-    count: usize,
-) {
-    let (zero, one) = (V::splat(0.0), V::splat(1.0));
-    for position in (0..count).step_by(DEPTH * V::LANES) {
-        let mut accumulator = [zero; DEPTH];
-        for instruction in instructions {
-            macro_rules! slot {
-                ($which:literal) => {
-                    pointers[usize::from(instruction.slots[$which]) % MAX_SLOTS]
-                        .add(position & instruction.streams[$which] as usize)
-                };
+    /// # Safety
+    /// Every stream has `count` floats, rounded up to whole strips, and every other slot has one strip.
+    #[inline(always)]
+    unsafe fn execute<V: Vector>(&self, count: usize) {
+        let (program, isa, pointers) = (self.program, self.isa, &self.pointers);
+        let (zero, one) = (V::splat(0.0), V::splat(1.0));
+        for position in (0..count).step_by(DEPTH * V::LANES) {
+            for &slot in &program.fetched {
+                let next = pointers[usize::from(slot) % MAX_SLOTS].wrapping_add(position + self.ahead);
+                (0..DEPTH * V::LANES).step_by(16).for_each(|line| prefetch(next.wrapping_add(line)));
             }
-            // Written out eight times, so that the accumulator stays in registers.
-            macro_rules! each {
-                (|$x:pat_param $(, $operand:ident @ $which:tt)*| $body:expr) => {
-                    each!(@ [0 1 2 3 4 5 6 7] [$($operand $which)*] $x, $body)
-                };
-                (@ [$($i:literal)+] $operands:tt $x:pat_param, $body:expr) => {{
-                    each!(@find $operands);
-                    $(accumulator[$i] = {
-                        each!(@load $i $operands);
-                        let $x = accumulator[$i];
-                        $body
-                    };)+
-                }};
-                (@find [$($operand:ident $which:tt)*]) => { $(let $operand = slot!($which);)* };
-                (@load $i:literal [$($operand:ident $which:tt)*]) => { $(let $operand = V::load($operand.add($i * V::LANES));)* };
-            }
-            // SAFETY: the caller's promise.
-            unsafe {
-                match instruction.code {
-                    Code::Load => each!(|_, a @ 0| a),
-                    Code::Store => {
-                        let to = slot!(0);
-                        for i in 0..DEPTH {
-                            accumulator[i].store(to.add(i * V::LANES));
+            let mut accumulator = [zero; DEPTH];
+            for instruction in &program.instructions {
+                macro_rules! slot {
+                    ($which:literal) => {
+                        pointers[usize::from(instruction.slots[$which]) % MAX_SLOTS]
+                            .add(position & instruction.streams[$which] as usize)
+                    };
+                }
+                // Written out eight times, so that the accumulator stays in registers.
+                macro_rules! each {
+                    (|$x:pat_param $(, $operand:ident @ $which:tt)*| $body:expr) => {
+                        each!(@ [0 1 2 3 4 5 6 7] [$($operand $which)*] $x, $body)
+                    };
+                    (@ [$($i:literal)+] $operands:tt $x:pat_param, $body:expr) => {{
+                        each!(@find $operands);
+                        $(accumulator[$i] = {
+                            each!(@load $i $operands);
+                            let $x = accumulator[$i];
+                            $body
+                        };)+
+                    }};
+                    (@find [$($operand:ident $which:tt)*]) => { $(let $operand = slot!($which);)* };
+                    (@load $i:literal [$($operand:ident $which:tt)*]) => { $(let $operand = V::load($operand.add($i * V::LANES));)* };
+                }
+                // SAFETY: the caller's promise.
+                unsafe {
+                    match instruction.code {
+                        Code::Load => each!(|_, a @ 0| a),
+                        Code::Store => {
+                            let to = slot!(0);
+                            for i in 0..DEPTH {
+                                accumulator[i].store(to.add(i * V::LANES));
+                            }
                         }
-                    }
-                    Code::Add => each!(|x, a @ 0| x + a),
-                    Code::Mul => each!(|x, a @ 0| x * a),
-                    Code::Sub => each!(|x, a @ 0| x - a),
-                    Code::SubFrom => each!(|x, a @ 0| a - x),
-                    Code::Div => each!(|x, a @ 0| x / a),
-                    Code::DivInto => each!(|x, a @ 0| a / x),
-                    Code::Select => each!(|x, a @ 0, b @ 1| x.equal(zero).select(b, a)),
-                    Code::Unary(Unary::Neg) => each!(|x| math::neg(x)),
-                    Code::Unary(Unary::Abs) => each!(|x| math::abs(x)),
-                    Code::Unary(Unary::Square) => each!(|x| x * x),
-                    Code::Unary(Unary::Sqrt) => each!(|x| x.sqrt()),
-                    Code::Unary(Unary::Relu) => each!(|x| x.at_least(zero)),
-                    Code::Binary(Binary::Maximum) => each!(|x, a @ 0| math::maximum(x, a)),
-                    Code::Binary(Binary::Minimum) => each!(|x, a @ 0| math::minimum(x, a)),
-                    Code::Binary(Binary::Equal) => each!(|x, a @ 0| math::flag(x.equal(a))),
-                    Code::Binary(Binary::NotEqual) => each!(|x, a @ 0| x.equal(a).select(zero, one)),
-                    Code::Binary(Binary::Less) => each!(|x, a @ 0| math::flag(x.less(a))),
-                    Code::Binary(Binary::LessEqual) => each!(|x, a @ 0| math::flag(x.less_equal(a))),
-                    Code::Binary(Binary::Greater) => each!(|x, a @ 0| math::flag(a.less(x))),
-                    Code::Binary(Binary::GreaterEqual) => each!(|x, a @ 0| math::flag(a.less_equal(x))),
-                    code @ (Code::Unary(_) | Code::Binary(_)) => {
-                        // A copy, because taking the accumulator's address would keep it in memory throughout.
-                        let mut values = accumulator;
-                        let live = (count - position).min(DEPTH * V::LANES);
-                        long_function(isa, code, part_mut(values.as_mut_ptr().cast(), 0, live), slot!(0));
-                        accumulator = values;
+                        Code::Add => each!(|x, a @ 0| x + a),
+                        Code::Mul => each!(|x, a @ 0| x * a),
+                        Code::Sub => each!(|x, a @ 0| x - a),
+                        Code::SubFrom => each!(|x, a @ 0| a - x),
+                        Code::Div => each!(|x, a @ 0| x / a),
+                        Code::DivInto => each!(|x, a @ 0| a / x),
+                        Code::Select => each!(|x, a @ 0, b @ 1| x.equal(zero).select(b, a)),
+                        Code::Unary(Unary::Neg) => each!(|x| math::neg(x)),
+                        Code::Unary(Unary::Abs) => each!(|x| math::abs(x)),
+                        Code::Unary(Unary::Square) => each!(|x| x * x),
+                        Code::Unary(Unary::Sqrt) => each!(|x| x.sqrt()),
+                        Code::Unary(Unary::Relu) => each!(|x| x.at_least(zero)),
+                        Code::Binary(Binary::Maximum) => each!(|x, a @ 0| math::maximum(x, a)),
+                        Code::Binary(Binary::Minimum) => each!(|x, a @ 0| math::minimum(x, a)),
+                        Code::Binary(Binary::Equal) => each!(|x, a @ 0| math::flag(x.equal(a))),
+                        Code::Binary(Binary::NotEqual) => each!(|x, a @ 0| x.equal(a).select(zero, one)),
+                        Code::Binary(Binary::Less) => each!(|x, a @ 0| math::flag(x.less(a))),
+                        Code::Binary(Binary::LessEqual) => each!(|x, a @ 0| math::flag(x.less_equal(a))),
+                        Code::Binary(Binary::Greater) => each!(|x, a @ 0| math::flag(a.less(x))),
+                        Code::Binary(Binary::GreaterEqual) => each!(|x, a @ 0| math::flag(a.less_equal(x))),
+                        code @ (Code::Unary(_) | Code::Binary(_)) => {
+                            // A copy, because taking the accumulator's address would keep it in memory throughout.
+                            let mut values = accumulator;
+                            let live = (count - position).min(DEPTH * V::LANES);
+                            long_function(isa, code, part_mut(values.as_mut_ptr().cast(), 0, live), slot!(0));
+                            accumulator = values;
+                        }
                     }
                 }
             }

@@ -27,6 +27,8 @@ pub(super) struct Program {
     len: usize,
     instructions: Vec<Instruction>,
     slots: Vec<Slot>,
+    /// The slots of inputs that are too large for any cache, and are fetched ahead of their use.
+    fetched: Vec<u8>,
     /// The elements that are converted or broadcast at a time.
     block: usize,
     /// Roughly, for a strip.
