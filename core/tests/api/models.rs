@@ -110,7 +110,14 @@ fn initializers_have_keras_statistics() -> Result<()> {
     let (fan_in, fan_out) = (9.0 * 40.0, 9.0 * 200.0);
     // Each with its variance, and its largest value in standard deviations.
     let (uniform, truncated) = (3f64.sqrt(), 2.0 / 0.879_625_66);
-    let cases: [(Initializer, f64, f64); 7] = [
+    let cases: [(Initializer, f64, f64); 10] = [
+        (
+            VarianceScaling::new().scale(3.0).mode(Fan::Out).distribution(Spread::Uniform).into(),
+            3.0 / fan_out,
+            uniform,
+        ),
+        (VarianceScaling::new().mode(Fan::Average).into(), 2.0 / (fan_in + fan_out), truncated),
+        (TruncatedNormal::new().stddev(truncated / 2.0).into(), 1.0, truncated),
         (GlorotUniform::new().into(), 2.0 / (fan_in + fan_out), uniform),
         (GlorotNormal::new().into(), 2.0 / (fan_in + fan_out), truncated),
         (HeUniform::new().into(), 2.0 / fan_in, uniform),
@@ -127,6 +134,12 @@ fn initializers_have_keras_statistics() -> Result<()> {
             0.015,
         );
     }
+    let normal = Initializer::from(RandomNormal::new().mean(1.0)).sample(&engine, [72_000])?;
+    assert_near(&numbers(&[normal.mean()?, normal.std()?])?, &[1.0, 0.05], 0.001);
+    assert_eq!(
+        Initializer::from(Identity::new().gain(2.0)).sample(&engine, [2, 3])?.to_vec::<u8>()?,
+        [2, 0, 0, 0, 2, 0]
+    );
     let seeded = Initializer::from(HeNormal::new().seed(7));
     assert_eq!(numbers(&[seeded.sample(&engine, [9])?])?, numbers(&[seeded.sample(&engine, [9])?])?);
 
