@@ -40,6 +40,21 @@ fn every_keras_recording_is_matched() {
     }
 }
 
+#[test]
+fn a_saved_penguin_model_scores_a_file_with_other_columns() {
+    let (folder, script) = (Folder::new(), |name| root().join("examples/penguins").join(name));
+    folder.run(&[script("train.rhai").to_str().unwrap()]).succeeds();
+    folder.run(&[script("score.rhai").to_str().unwrap()]).prints(r#"["Adelie", "Chinstrap", "Gentoo"]"#);
+    assert!(fs::read_to_string(folder.path("scored.csv")).unwrap().contains(",Biscoe,Gentoo,"));
+}
+
+#[test]
+fn the_examples_that_check_their_own_learning_pass() {
+    for name in ["transformer", "forecast", "vae", "cart_pole"] {
+        run(&[&format!("examples/{name}.rhai")]).succeeds().says(&["left alive: 0 tensors"]);
+    }
+}
+
 /// Runs a scenario, which must pass. Then runs it with its leak, which must be blamed on the line with `culprit`.
 fn check_scenario(name: &str, arguments: &[&str], culprit: &str) -> Outcome {
     let path = format!("examples/leaks/{name}.rhai");

@@ -49,14 +49,27 @@ impl Stored {
         for (label, tensors) in [("Input", self.model.inputs()), ("Output", self.model.outputs())] {
             text.extend(tensors.iter().map(|tensor| format!("\n{label}: {}", tensor.spec())));
         }
-        match self.compiled.as_ref().and_then(|compiled| compiled.get("optimizer")) {
-            Some(optimizer) => text += &format!("\nOptimizer: {optimizer}"),
-            None => text += "\nNot compiled",
+        match self.compiled.as_ref().map(|compiled| (compiled.get("optimizer"), compiled.get("objectives"))) {
+            Some((Some(optimizer), Some(Value::List(objectives)))) => {
+                text += &format!("\nOptimizer: {}", class_name(optimizer));
+                let losses = objectives.iter().filter_map(|objective| objective.get("loss"));
+                text.extend(losses.map(|loss| format!("\nLoss: {}", class_name(loss))));
+            }
+            _ => text += "\nNot compiled",
         }
         if let Ok(metadata) = json::from_value(&self.model.metadata()) {
             text += &format!("\nMetadata: {metadata}");
         }
         Ok(names::printable(&text))
+    }
+}
+
+/// The class of a stored optimizer or loss.
+fn class_name(stored: &Value) -> &str {
+    match (stored, stored.get("optimizer").unwrap_or(stored).get("class_name")) {
+        (_, Some(Value::Text(name))) => name,
+        (Value::None, _) => "none",
+        _ => "a recorded function",
     }
 }
 

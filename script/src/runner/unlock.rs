@@ -11,7 +11,7 @@ use std::rc::Rc;
 use rhai::{AST, Dynamic, EvalAltResult, Position, Token};
 
 /// The methods that can call back into the script.
-const METHODS: [&str; 3] = ["fit", "evaluate", "predict"];
+const METHODS: [&str; 5] = ["compile", "fit", "train_on_batch", "evaluate", "predict"];
 const OPENING: &str = "unlocked_model(";
 
 /// Text to put before the character at a line and column of the original, both counted from 1.
@@ -44,7 +44,7 @@ impl Tokens {
                 if receiver.is_map() {
                     // A method would change the copy, and the change would be lost.
                     return Err(
-                        "a captured map from another file cannot have its own fit, evaluate or predict\n\
+                        "a captured map from another file cannot have a method named like this one of a model's\n\
                             help: give the method another name"
                             .into(),
                     );

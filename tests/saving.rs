@@ -1,0 +1,120 @@
+//! The model file: round trips, `inspect`, and files that are wrong.
+
+use std::fs;
+
+use crate::harness::{Folder, SMALL_MODEL, eval, root, run};
+
+const FIXTURE: &str = "tests/fixtures/model_v1.safetensors";
+
+#[test]
+fn a_loaded_model_predicts_and_goes_on_training_with_the_same_bits() {
+    let script = "let x = random_normal([12, 3]); let y = random_normal([12, 2]); let gain = Variable(ones([4]));
+        let input = Input([3]); let twice = Dense(4, \"tanh\");
+        let hidden = BatchNormalization().apply(twice.apply(input)) * gain + Lambda(|h| h.clip(-inf, 0.1)).apply(twice.apply(-input));
+        let model = Model(input, Dense(2).apply(Dropout(0.3).apply(hidden)));
+        model.compile(#{ optimizer: Adam(ExponentialDecay(0.01, 2, 0.9)), loss: |a, b| (a - b).abs().sum(-1), metrics: [\"mse\"] });
+        let options = #{ epochs: 2, batch_size: 5, shuffle: false, verbose: 0 }; let exactly = #{ rtol: 0, atol: 0 };
+        model.fit(x, y, options); model.save(\"a.safetensors\");
+        let loaded = load_model(\"a.safetensors\"); loaded.save(\"b.safetensors\");
+        assert_close(loaded.predict(x), model.predict(x), exactly);
+        assert(loaded.fit(x, y, options) == model.fit(x, y, options));
+        assert_close(loaded.predict(x), model.predict(x), exactly);";
+    let folder = Folder::new();
+    folder.eval(script).succeeds();
+    assert_eq!(
+        fs::read(folder.path("a.safetensors")).unwrap(),
+        fs::read(folder.path("b.safetensors")).unwrap()
+    );
+}
+
+#[test]
+fn metadata_comes_back_as_it_was() {
+    let script =
+        "model.metadata = #{ names: [\"é\\n\", ()], whole: 2, real: 2.0, tiny: 0.1 + 0.2, far: -inf };
+        model.metadata.mean = tensor([1, 2]); model.save(\"m\"); print(load_model(\"m\").metadata);";
+    let expected = r#"#{"far": -inf, "mean": [1, 2], "names": ["é\n", ()], "real": 2.0, "tiny": 0.30000000000000004, "whole": 2}"#;
+    Folder::new().eval(&format!("{SMALL_MODEL} {script}")).prints(expected);
+    eval(&format!("{SMALL_MODEL} model.metadata = #{{ f: || 1 }};")).fails(&["plain data", "a closure"]);
+}
+
+#[test]
+fn weights_load_only_into_a_model_of_the_same_shapes() {
+    let script = "model.save(\"m\"); let twin = Sequential([Input([3]), Dense(1)]); twin.load_weights(\"m\");
+        assert_close(twin.predict(x), model.predict(x)); print(\"same\");
+        Sequential([Input([4]), Dense(1)]).load_weights(\"m\");";
+    assert_eq!(
+        Folder::new().eval(&format!("{SMALL_MODEL} {script}")).fails(&["[3, 1]", "[4, 1]"]).stdout,
+        "same\n"
+    );
+}
+
+#[test]
+fn saving_and_loading_in_a_loop_holds_no_more() {
+    let script =
+        "model.fit(x, y); assert_no_leak(20, |round| { model.save(\"m\"); load_model(\"m\").predict(x); });";
+    Folder::new().eval(&format!("{SMALL_MODEL} {script}")).succeeds();
+}
+
+#[test]
+fn a_file_of_version_1_still_loads() {
+    // Its weights are [[1], [2]] and [0.5], and a Lambda doubles the result.
+    let script = format!(
+        "let model = load_model({FIXTURE:?}); print([model.predict([[3, 4]]).item(), model.metadata.unit]);"
+    );
+    eval(&script).prints("[23.0, \"kg\"]");
+}
+
+#[test]
+fn inspect_shows_what_is_in_a_file() {
+    let shown = run(&["inspect", FIXTURE]).succeeds().stdout;
+    for phrase in [
+        "format version 1",
+        "dense (Dense)",
+        "Input: float32 [(), 2]",
+        "Adam",
+        "MeanSquaredError",
+        r#"{"unit":"kg"}"#,
+    ] {
+        assert!(shown.contains(phrase), "{phrase:?} is not in:\n{shown}");
+    }
+    run(&["inspect"]).exits(2).says(&["one model file"]);
+}
+
+#[test]
+fn a_file_that_is_not_a_whole_model_is_refused() {
+    let good = fs::read(root().join(FIXTURE)).unwrap();
+    let changed = |from: &str, to: &str| {
+        let at = good.windows(from.len()).position(|window| window == from.as_bytes()).unwrap();
+        [&good[..at], to.as_bytes(), &good[at + to.len()..]].concat()
+    };
+    for (contents, phrase) in [
+        (good[..good.len() - 1].to_vec(), "not a whole safetensors file"),
+        (b"PK\x03\x04 as Keras saves".to_vec(), "zip"),
+        (changed("version\":\"1", "version\":\"2"), "use a newer nnscript"),
+        (changed("nnscript.model", "somebody.model"), "no nnscript model"),
+        (changed("nnscript.model\":\"{", "nnscript.model\":\"["), "not valid JSON"),
+        (changed("units\\\":1", "units\\\":7"), "does not fit together"),
+    ] {
+        let folder = Folder::new().with("m", contents);
+        folder.eval("load_model(\"m\")").fails(&["cannot read m", phrase]);
+        folder.run(&["inspect", "m"]).fails(&[phrase]);
+    }
+}
+
+#[test]
+fn a_name_that_promises_another_format_is_refused() {
+    Folder::new().eval(&format!("{SMALL_MODEL} model.save(\"m.keras\")")).fails(&[".safetensors"]);
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_save_that_fails_half_way_leaves_the_previous_file_whole() {
+    let folder = Folder::new().with("m", "previous");
+    let limited =
+        "trap '' XFSZ; ulimit -f 8; exec \"$0\" -e 'Sequential([Input([100]), Dense(100)]).save(\"m\")'";
+    let mut shell = std::process::Command::new("sh");
+    shell.current_dir(folder.path("")).args(["-c", limited, env!("CARGO_BIN_EXE_nnscript")]);
+    crate::harness::Outcome::of(&mut shell).fails(&["cannot write m"]);
+    assert_eq!(fs::read_to_string(folder.path("m")).unwrap(), "previous");
+    assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 1);
+}
