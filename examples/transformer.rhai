@@ -1,5 +1,5 @@
 // A character-level transformer learns a verse by heart, and recites it from its first words.
-let options = args(#{ epochs: 25 });
+let options = args(#{ epochs: 40 });
 const CONTEXT = 16;
 const WIDTH = 32;
 
@@ -18,7 +18,11 @@ for block in 0..2 {
     x += Sequential([LayerNormalization(), Dense(2 * WIDTH, "gelu"), Dense(WIDTH)]).apply(x);
 }
 let model = Model(tokens, Dense(letters.classes.len()).apply(LayerNormalization().apply(x)));
-model.compile(#{ optimizer: AdamW(0.005), loss: SparseCategoricalCrossentropy(#{ from_logits: true }), metrics: ["accuracy"] });
+model.compile(#{
+    optimizer: AdamW(CosineDecay(0.008, options.epochs * (windows.len() / 16 + 1))),
+    loss: SparseCategoricalCrossentropy(#{ from_logits: true }),
+    metrics: ["accuracy"],
+});
 model.fit(windows[[.., ..-1]], windows[[.., 1..]], #{ epochs: options.epochs, batch_size: 16 });
 
 let ids = letters.ids[..CONTEXT];

@@ -26,7 +26,9 @@ for fold in k_fold(x.len(), options.folds, #{ stratify: y }) {
     confusions += confusion_matrix(y[fold.test], predicted, classes);
 }
 let right = (confusions * eye(classes)).sum().item().to_int();
-print(`${species.classes}\n${confusions}\n${right} of ${x.len()} right in cross-validation`);
+print(species.classes);
+print(confusions);
+print(`${right} of ${x.len()} right in cross-validation`);
 assert(right > 0.97 * x.len(), "the model should get at least 97% right");
 
 let model = trained_on(x, y, classes);

@@ -20,8 +20,8 @@ pub(crate) const UNNEEDED: [(&str, &str); 7] = [
 
 const UNBUILT: &str = "\
     Adadelta Adafactor Adamax AdditiveAttention AlphaDropout Attention AveragePooling3D BackupAndRestore \
-    CategoryEncoding CenterCrop Conv1DTranspose Conv3D ConvLSTM2D CosineDecayRestarts Discretization \
-    EinsumDense Ftrl GaussianDropout GroupQueryAttention Hashing IntegerLookup Lamb Lion Masking MaxNorm \
+    CategoryEncoding CenterCrop Conv3D ConvLSTM2D CosineDecayRestarts Discretization \
+    EinsumDense Ftrl GaussianDropout GroupQueryAttention Hashing IntegerLookup Lamb Lion MaxNorm \
     MaxPooling3D ModelCheckpoint Nadam NonNeg RNN RandomContrast RandomCrop RandomZoom StringLookup \
     TensorBoard TerminateOnNaN TextVectorization UnitNorm choice export_onnx image_dataset_from_directory \
     int_range load_img log_uniform plan plot predict_on_batch save_img save_weights search test_on_batch uniform";
