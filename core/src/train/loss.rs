@@ -1,11 +1,11 @@
 //! Losses, and the checks that stop targets from being misread.
 
-use alloc::{rc::Rc, vec};
+use alloc::{rc::Rc, string::String, vec};
 use core::fmt;
 
 use crate::{
     DType, Engine, Reduction, Result, Shape, Tensor, Unary,
-    config::{Class, Described, Family, POSITIVE, Setting, UP_TO_ONE, Value, by_name},
+    config::{Args, Class, Described, Family, POSITIVE, Parameter, Setting, UP_TO_ONE, Value, by_name},
     nn::{Context, Layer, Loader, Saver},
     op::{Function, Op, Softmax},
 };
@@ -24,6 +24,8 @@ pub struct Loss {
     label_smoothing: f64,
     delta: f64,
     custom: Option<Custom>,
+    /// Its key in the logs when it serves as a metric.
+    pub(super) key: Option<Rc<str>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -78,7 +80,7 @@ macro_rules! losses {
         $(class! {
             $(#[doc = $doc])+
             $type: Loss () { $(#[doc = $option_doc] $option: $option_type = $default $(=> $rule)?,)* }
-            positional: $positional, unimplemented: [axis, ignore_class, reduction, name, dtype]
+            positional: $positional, unimplemented: [axis, ignore_class, reduction, dtype]
         }
 
         impl Options for $type {
@@ -90,6 +92,12 @@ macro_rules! losses {
         impl Family for Loss {
             const NAME: &'static str = "loss";
             const CLASSES: &'static [Class] = &[$($type::CLASS),+];
+            const COMMON: &'static [Parameter] =
+                &[Parameter { name: "name", doc: "Its key in logs and histories, as a metric.", default: Some(|| Value::None) }];
+
+            fn configure(self, args: &Args) -> Result<Self> {
+                Ok(Self { key: args.optional::<Option<String>>("name")?.flatten().map(Rc::from), ..self })
+            }
         }
     };
 }
@@ -137,7 +145,7 @@ losses! {
 
 impl Loss {
     const fn plain(kind: Kind) -> Self {
-        Self { kind, from_logits: false, label_smoothing: 0.0, delta: 1.0, custom: None }
+        Self { kind, from_logits: false, label_smoothing: 0.0, delta: 1.0, custom: None, key: None }
     }
 
     /// Your own function of the targets and the outputs, which gives a value for each sample or one
@@ -425,16 +433,17 @@ pub(super) fn aligned(targets: &Tensor, needed: Shape) -> Option<Result<Tensor>>
     }
 }
 
+pub(super) const SHORT_NAMES: &[(&str, &Class)] = &[
+    ("mse", &MeanSquaredError::CLASS),
+    ("mae", &MeanAbsoluteError::CLASS),
+    ("mape", &MeanAbsolutePercentageError::CLASS),
+    ("bce", &BinaryCrossentropy::CLASS),
+    ("kld", &KLDivergence::CLASS),
+];
+
 impl Setting for Loss {
     fn from_value(value: &Value) -> Result<Self> {
-        by_name(
-            value,
-            &[
-                ("mse", &MeanSquaredError::CLASS),
-                ("mae", &MeanAbsoluteError::CLASS),
-                ("mape", &MeanAbsolutePercentageError::CLASS),
-            ],
-        )
+        by_name(value, SHORT_NAMES)
     }
 
     fn to_value(&self) -> Value {

@@ -7,12 +7,12 @@ use core::fmt;
 
 use super::{
     Loss,
-    loss::{classes, mask_for, weights_for},
+    loss::{SHORT_NAMES, classes, mask_for, weights_for},
     metrics::{self, BinaryAccuracy, CategoricalAccuracy, SparseCategoricalAccuracy},
 };
 use crate::{
     Engine, Result, Tensor,
-    config::{Args, Class, Described, Family, Parameter, Setting, Value, by_name, choose, same_name},
+    config::{Args, Class, Described, Family, Parameter, Setting, Value, by_name, choose},
     nn::{Loader, Saver},
 };
 
@@ -180,7 +180,8 @@ impl Metric {
 
 impl From<Loss> for Metric {
     fn from(loss: Loss) -> Self {
-        Self { name: loss.name().into(), kind: Kind::Loss(loss) }
+        let name = loss.key.as_deref().map_or(loss.name().into(), |key| String::from(key).into());
+        Self { name, kind: Kind::Loss(loss) }
     }
 }
 
@@ -207,13 +208,10 @@ impl Setting for Metric {
                 .downcast::<Loss>()
                 .map_or_else(|| by_name(value, &[]), |loss| Ok(loss.clone().into()));
         };
-        let short = [
-            ("mse", Loss::MeanSquaredError),
-            ("mae", Loss::MeanAbsoluteError),
-            ("mape", Loss::MeanAbsolutePercentageError),
-        ];
         let mut known = vec![Self::Accuracy, Self::Accuracy.named("acc")];
-        known.extend(short.map(|(name, loss)| Self::from(loss).named(name)));
+        for (short, class) in SHORT_NAMES {
+            known.push(Self::from_value(&class.create(vec![], vec![])?)?.named(short));
+        }
         known.extend(Loss::ALL.iter().map(|loss| loss().into()));
         for class in Self::CLASSES {
             known.push(Self::from_value(&class.create(vec![], vec![])?)?);
@@ -223,12 +221,9 @@ impl Setting for Metric {
             value,
             &known.iter().map(|metric| (metric.name(), metric.clone())).collect::<Vec<_>>(),
         )?;
-        // Keras logs a class under the spelling that named it.
-        Ok(if Self::CLASSES.iter().any(|class| class.name == name && same_name(name, metric.name())) {
-            metric.named(name)
-        } else {
-            metric
-        })
+        // Keras logs a metric under the spelling that named it. Spellings that it lacks get the usual key.
+        let is_class = Self::CLASSES.iter().chain(Loss::CLASSES).any(|class| class.name == name);
+        Ok(if is_class || name.eq_ignore_ascii_case(metric.name()) { metric.named(name) } else { metric })
     }
 
     fn to_value(&self) -> Value {

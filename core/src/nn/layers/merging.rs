@@ -9,12 +9,31 @@ fn joint_mask(inputs: &[Tensor]) -> Result<Option<Tensor>> {
     masks.and_then(|masks| masks.into_iter().reduce(|a, b| a?.maximum(b?))).transpose()
 }
 
-/// As in Keras, an input with fewer axes gets new ones after the batch.
-fn fold(inputs: &[Tensor], function: Binary) -> Result<Tensor> {
+/// As in Keras, an input with fewer axes than the others gets new ones after the batch.
+fn lined_up(x: &Tensor, inputs: &[Tensor]) -> Result<Tensor> {
     let rank = inputs.iter().map(Tensor::rank).max().unwrap_or(0);
-    let mut lined_up = inputs.iter().map(|x| (x.rank()..rank).try_fold(x.clone(), |x, _| x.expand_dims(1)));
-    let first = lined_up.next().expect("a merge has inputs")?;
-    lined_up.try_fold(first, |total, x| total.engine().binary(function, &total, x?))
+    (x.rank()..rank).try_fold(x.clone(), |x, _| x.expand_dims(1))
+}
+
+fn fold(inputs: &[Tensor], function: Binary) -> Result<Tensor> {
+    inputs[1..].iter().try_fold(lined_up(&inputs[0], inputs)?, |total, x| total.engine().binary(function, &total, lined_up(x, inputs)?))
+}
+
+/// Padding counts as one, and a step that is padding in every input gives zeros.
+fn product(inputs: &[Tensor]) -> Result<Tensor> {
+    let filled = |x: &Tensor, mask: Option<&Tensor>, filler| mask.into_iter().try_fold(x.clone(), |x, mask| mask.lined_up_with(&x)?.select(&x, filler));
+    let factors = inputs.iter().map(|x| filled(x, x.mask(), 1)).collect::<Result<Vec<_>>>()?;
+    filled(&fold(&factors, Binary::Mul)?, joint_mask(inputs)?.as_ref(), 0)
+}
+
+/// Padding takes no part: the first input that has a real step there stands in for it.
+fn extreme(inputs: &[Tensor], function: Binary) -> Result<Tensor> {
+    let or_else = |x: &Tensor, other: &Tensor| match x.mask() {
+        Some(mask) => lined_up(&mask.lined_up_with(x)?, inputs)?.select(lined_up(x, inputs)?, other),
+        None => lined_up(x, inputs),
+    };
+    let real = inputs.iter().rev().try_fold(lined_up(&inputs[0], inputs)?, |later, x| or_else(x, &later))?;
+    fold(&inputs.iter().map(|x| or_else(x, &real)).collect::<Result<Vec<_>>>()?, function)
 }
 
 macro_rules! merge {
@@ -42,10 +61,10 @@ macro_rules! merge {
 
 merge!(" The sum of its inputs." Add 2..=usize::MAX, |x| fold(x, Binary::Add));
 merge!(" The first input less the second." Subtract 2..=2, |x| fold(x, Binary::Sub));
-merge!(" The product of its inputs." Multiply 2..=usize::MAX, |x| fold(x, Binary::Mul));
+merge!(" The product of its inputs." Multiply 2..=usize::MAX, |x| product(x));
 merge!(" The mean of its inputs." Average 2..=usize::MAX, |x| fold(x, Binary::Add)?.div(x.len() as f64));
-merge!(" The largest of its inputs at each position." Maximum 2..=usize::MAX, |x| fold(x, Binary::Maximum));
-merge!(" The smallest of its inputs at each position." Minimum 2..=usize::MAX, |x| fold(x, Binary::Minimum));
+merge!(" The largest of its inputs at each position." Maximum 2..=usize::MAX, |x| extreme(x, Binary::Maximum));
+merge!(" The smallest of its inputs at each position." Minimum 2..=usize::MAX, |x| extreme(x, Binary::Minimum));
 
 class! {
     /// Joins its inputs along an axis.
