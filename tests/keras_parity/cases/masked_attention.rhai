@@ -1,0 +1,8 @@
+import "../check" as check;
+
+let x = Input([5], #{ dtype: "int32" });
+let words = Embedding(9, 4, #{ mask_zero: true }).apply(x);
+let y = MultiHeadAttention(2, 2).apply(words, words, #{ use_causal_mask: true });
+let model = Model(x, y);
+model.compile(#{ optimizer: SGD(#{ learning_rate: 0.1 }), loss: "mse" });
+check::against_keras(model, load(`${script_dir()}/masked_attention.safetensors`), #{ batch_size: 4, epochs: 2, shuffle: false, verbose: 0 });

@@ -1,0 +1,11 @@
+import "../check" as check;
+
+let model = Sequential([
+    Input([6]),
+    Dense(4),
+    Sequential([Dense(3), BatchNormalization(), Sequential([Dense(5), BatchNormalization()]), Dense(3)]),
+    BatchNormalization(),
+    Dense(2),
+]);
+model.compile(#{ optimizer: SGD(#{ learning_rate: 0.1 }), loss: "mse" });
+check::against_keras(model, load(`${script_dir()}/nested_models.safetensors`), #{ batch_size: 4, epochs: 2, shuffle: false, verbose: 0 });

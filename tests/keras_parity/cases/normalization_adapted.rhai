@@ -1,0 +1,11 @@
+import "../check" as check;
+
+let scaler = Normalization();
+let model = Sequential([
+    Input([7, 3]),
+    scaler,
+    Dense(2),
+]);
+model.compile(#{ optimizer: SGD(#{ learning_rate: 0.1 }), loss: "mse" });
+check::adapting(scaler, load(`${script_dir()}/normalization_adapted.safetensors`));
+check::against_keras(model, load(`${script_dir()}/normalization_adapted.safetensors`), #{ batch_size: 4, epochs: 2, shuffle: false, verbose: 0 });
