@@ -90,8 +90,9 @@ impl Runner {
     pub fn run(&self, call: &Call, initial: &[Tensor], zero_masked: bool) -> Result<Vec<Tensor>> {
         let Recurrence { units, go_backwards, activations, reset_after, cell, .. } = self.settings;
         let in_order = |x: Tensor| if go_backwards { x.flip(1) } else { Ok(x) };
-        let (x, mask) =
-            (in_order(call.inputs[0].astype(DType::F32)?)?, mask_of(call)?.map(in_order).transpose()?);
+        // As in Keras, a layer that is given a state heeds only a mask that it is given too.
+        let mask = mask_of(call)?.filter(|_| initial.is_empty() || call.mask.is_some());
+        let (x, mask) = (in_order(call.inputs[0].astype(DType::F32)?)?, mask.map(in_order).transpose()?);
         let (batch, steps) = (x.shape()[0], x.shape()[1]);
         ensure!(steps > 0, Shape, "the sequences of shape {} have no steps", x.shape());
         let mut first = Vec::new();
