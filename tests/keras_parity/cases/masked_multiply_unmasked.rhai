@@ -5,7 +5,7 @@ let words = Embedding(9, 4, #{ mask_zero: true }).apply(x);
 let a = Dense(4).apply(words);
 let b = Embedding(9, 4).apply(x);
 let both = Multiply().apply([a, b]);
-let y = SimpleRNN(2, #{ return_sequences: true }).apply(both);
+let y = Dense(2).apply(both);
 let model = Model(x, y);
 model.compile(#{ optimizer: SGD(#{ learning_rate: 0.1 }), loss: "mse" });
 check::against_keras(model, load(`${script_dir()}/masked_multiply_unmasked.safetensors`), #{ batch_size: 4, epochs: 2, shuffle: false, verbose: 0 });

@@ -1,0 +1,11 @@
+import "../check" as check;
+
+let x = Input([5], #{ dtype: "int32" });
+let words = Embedding(9, 4, #{ mask_zero: true }).apply(x);
+let a = Dense(4).apply(words);
+let b = Embedding(9, 4).apply(x);
+let both = Concatenate(#{ axis: 1 }).apply([a, b]);
+let y = Dense(2).apply(both);
+let model = Model(x, y);
+model.compile(#{ optimizer: SGD(#{ learning_rate: 0.1 }), loss: "mse" });
+check::against_keras(model, load(`${script_dir()}/masked_concatenate_steps.safetensors`), #{ batch_size: 4, epochs: 2, shuffle: false, verbose: 0 });

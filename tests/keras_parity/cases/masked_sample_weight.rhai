@@ -1,0 +1,9 @@
+import "../check" as check;
+
+let model = Sequential([
+    Input([5], #{ dtype: "int32" }),
+    Embedding(9, 4, #{ mask_zero: true }),
+    Dense(2),
+]);
+model.compile(#{ optimizer: SGD(#{ learning_rate: 0.1 }), loss: "mse", metrics: ["mae"], weighted_metrics: ["mse"] });
+check::against_keras(model, load(`${script_dir()}/masked_sample_weight.safetensors`), #{ batch_size: 4, epochs: 2, shuffle: false, verbose: 0 });
