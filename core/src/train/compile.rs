@@ -87,8 +87,12 @@ impl Compiled {
         let trained: Vec<_> =
             (0..self.objectives.len()).filter(|&output| self.objectives[output].loss.is_some()).collect();
         ensure!(count == trained.len() || (count == self.objectives.len() && !trained.is_empty()), Argument,
-            "the model has {} output(s) with a loss, but y has {count} tensor(s)", trained.len();
-            "several targets are an array, in the order of the outputs");
+        "the model has {} output(s) with a loss, but y has {count} tensor(s)", trained.len();
+        "{}", match (trained.len(), count) {
+            (0, _) => "give compile a loss",
+            (_, 0) => "pass y after x",
+            _ => "several targets are an array, in the order of the outputs",
+        });
         Ok(trained
             .iter()
             .enumerate()
