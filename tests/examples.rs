@@ -34,9 +34,9 @@ fn every_keras_recording_is_matched() {
     let files =
         fs::read_dir(root().join("tests/keras_parity/cases")).unwrap().map(|entry| entry.unwrap().path());
     let cases: Vec<_> = files.filter(|path| path.extension().is_some_and(|end| end == "rhai")).collect();
-    assert!(cases.len() >= 4);
+    assert!(cases.len() >= 201);
     for case in cases {
-        run(&[case.to_str().unwrap()]).succeeds();
+        Folder::new().run(&[case.to_str().unwrap(), "save_to=model.safetensors"]).succeeds();
     }
 }
 

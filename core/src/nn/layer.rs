@@ -32,6 +32,8 @@ pub(super) struct State {
     pub trainable: Cell<bool>,
     /// The samples that it expects as the first layer of a sequential model.
     pub input_shape: Cell<Option<Shape>>,
+    /// When it was first applied to a model's input, which orders the names that models make up.
+    pub first_use: Cell<Option<u64>>,
     pub body: Body,
 }
 
@@ -69,6 +71,7 @@ impl Layer {
             name: RefCell::default(),
             trainable: Cell::new(true),
             input_shape: Cell::default(),
+            first_use: Cell::default(),
             body,
         }))
     }
@@ -145,6 +148,7 @@ impl Layer {
             return Ok(lineage::of_layer(self, switches, inputs, outputs));
         }
         self.prepare(inputs, switches).map_err(|error| self.blame(error))?;
+        self.0.first_use.update(|first| first.or_else(|| Some(inputs[0].engine().new_id())));
         symbol::apply_layer(self, inputs, switches)
     }
 

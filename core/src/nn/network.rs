@@ -10,7 +10,9 @@ use super::{
     layers::InputLayer,
     symbol::Symbol,
 };
-use crate::{DType, Engine, OPEN, Result, Spec, Tensor, Variable, engine::with_slot, train::Compiled};
+use crate::{
+    DType, Engine, OPEN, Result, Spec, Tensor, Variable, engine::with_slot, order::sorted_by, train::Compiled,
+};
 
 pub(crate) type Function = dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>;
 
@@ -131,11 +133,19 @@ impl Network {
         let used = graph.layers().into_iter().map(|(layer, _)| layer);
         let layers: Vec<Layer> = (0..input_layers).map(|_| InputLayer::new().into()).chain(used).collect();
         let reserved: Vec<String> = layers.iter().filter_map(Layer::chosen_name).collect();
-        for layer in &layers {
+        // Names are numbered as the layers were applied, but the list is in Keras's order.
+        let known = members.layers.len();
+        for layer in sorted_by(&layers, |layer| layer.0.first_use.get().unwrap_or(0) as usize) {
             if members.name_of(layer).is_none() {
                 let name = members.name_for(layer, &reserved)?;
                 members.push(name, layer);
             }
+        }
+        let new = members.layers.split_off(known);
+        for (name, layer) in
+            sorted_by(new, |(_, layer)| layers.iter().position(|other| other == layer).unwrap_or(0))
+        {
+            members.push(name, &layer);
         }
         self.ends.replace(Some(ends));
         self.graph.replace(Some(Rc::new(graph)));

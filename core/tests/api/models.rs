@@ -49,6 +49,11 @@ fn layers_are_named_per_model_and_share_weights_when_reused() -> Result<()> {
     assert_eq!(model.count_params(), 1 + 6 + inner.count_params());
     assert!(model.weights().contains(&scale) && model.get_layer("dense_1")? == twice);
 
+    let [a, b, c] = [(); 3].map(|()| Layer::from(Dense::new(2)));
+    let branched = Model::joining(std::slice::from_ref(&x), &[a.apply(&x)?, c.apply(&b.apply(&x)?)?])?;
+    assert_eq!(names(&branched), ["input_layer", "dense_1", "dense", "dense_2"]);
+    assert!(branched.get_layer("dense")? == a);
+
     assert_fails(model.get_layer("dens"), "did you mean \"dense\"");
     let clash = Model::sequential(&engine, [2]).add(Dense::new(1).named("a")).add(Dense::new(1).named("a"));
     assert_fails(clash.build(), "both named \"a\"");
