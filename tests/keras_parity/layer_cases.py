@@ -3,6 +3,7 @@
 from typing import Any
 
 from keras import ops
+
 from recorder import Call, Case, Function, K, Name, Value
 
 ROW, SERIES, IMAGE, SMALL_IMAGE = (6,), (7, 3), (7, 6, 3), (5, 4, 2)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from keras import ops
+
 from recorder import Call, Case, Function, K, Value
 
 ROW, SERIES = (6,), (7, 3)

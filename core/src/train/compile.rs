@@ -90,7 +90,7 @@ impl Compiled {
         "the model has {} output(s) with a loss, but y has {count} tensor(s)", trained.len();
         "{}", match (trained.len(), count) {
             (0, _) => "give compile a loss",
-            (_, 0) => "pass y after x",
+            (_, 0) => "pass the targets after x",
             _ => "several targets are an array, in the order of the outputs",
         });
         Ok(trained
