@@ -318,12 +318,13 @@ impl Layer {
 
 /// Keras's name for the first layer of a class: `MaxPooling2D` gives `max_pooling2d`.
 pub(super) fn snake_case(class: &str) -> String {
-    let mut name = String::new();
-    let mut after_lowercase = false;
-    for letter in class.chars() {
-        name.extend((after_lowercase && letter.is_ascii_uppercase()).then_some('_'));
+    let (mut name, letters) = (String::new(), class.as_bytes());
+    for (at, letter) in class.char_indices() {
+        let is_lowercase = |at: usize| letters.get(at).is_some_and(u8::is_ascii_lowercase);
+        let starts_word =
+            at > 0 && letter.is_ascii_uppercase() && (is_lowercase(at - 1) || is_lowercase(at + 1));
+        name.extend(starts_word.then_some('_'));
         name.push(letter.to_ascii_lowercase());
-        after_lowercase = letter.is_ascii_lowercase();
     }
     name
 }

@@ -2,7 +2,10 @@
 
 use nnscript_core::{
     config::{self, Setting, Value},
-    nn::{Embedding, GaussianNoise, RandomFlip, SpatialDropout1D, initializers::*},
+    nn::{
+        Conv2DTranspose, Embedding, GaussianNoise, PReLU, RandomFlip, SimpleRnn, SpatialDropout1D,
+        initializers::*,
+    },
 };
 
 use super::*;
@@ -49,6 +52,9 @@ fn layers_are_named_per_model_and_share_weights_when_reused() -> Result<()> {
     assert_eq!(model.count_params(), 1 + 6 + inner.count_params());
     assert!(model.weights().contains(&scale) && model.get_layer("dense_1")? == twice);
 
+    let classes: [Layer; 3] =
+        [Conv2DTranspose::new(1, 1).into(), SimpleRnn::new(1).into(), PReLU::new().into()];
+    assert_eq!(classes.map(|layer| layer.name()), ["conv2d_transpose", "simple_rnn", "p_re_lu"]);
     let [a, b, c] = [(); 3].map(|()| Layer::from(Dense::new(2)));
     let branched = Model::joining(std::slice::from_ref(&x), &[a.apply(&x)?, c.apply(&b.apply(&x)?)?])?;
     assert_eq!(names(&branched), ["input_layer", "dense_1", "dense", "dense_2"]);

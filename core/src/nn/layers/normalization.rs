@@ -142,7 +142,8 @@ per_sample!(" Gives each sample or step zero mean and unit variance over its fea
 
 impl Definition for LayerNormalization {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let (features, epsilon) = (Features::of(layer, &self.axis.0)?, self.epsilon);
+        ensure!(!self.axis.0.is_empty(), Argument, "it needs an axis to normalise over");
+let (features, epsilon) = (Features::of(layer, &self.axis.0)?, self.epsilon);
         let weights = gamma_and_beta!(self, layer, &features.sizes);
         stepwise(move |x, _| features.affine(standardized(x, &features.axes, epsilon)?, &weights))
     }
