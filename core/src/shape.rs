@@ -171,6 +171,11 @@ impl Spec {
         self.shape.size().saturating_mul(self.dtype.size())
     }
 
+    #[cfg(feature = "nn")]
+    pub(crate) fn scalar(dtype: DType) -> Self {
+        Self { shape: Shape::SCALAR, dtype }
+    }
+
     pub(crate) fn with_shape(self, shape: Shape) -> Self {
         Self { shape, ..self }
     }

@@ -96,8 +96,8 @@ impl Divergence {
     pub const CHECK_EVERY: usize = 16;
 
     pub fn new(engine: &Engine) -> Self {
-        let [good_steps, has_diverged] = [DType::I32, DType::Bool]
-            .map(|dtype| Variable::zeros(engine, Spec { shape: Shape::SCALAR, dtype }));
+        let [good_steps, has_diverged] =
+            [DType::I32, DType::Bool].map(|dtype| Variable::zeros(engine, Spec::scalar(dtype)));
         Self { good_steps, has_diverged }
     }
 

@@ -8,7 +8,7 @@ use super::{
     Batch, Batching, Data,
     data::{Source, positive},
 };
-use crate::{DType, Result, Shape, Spec, Tensor, Variable};
+use crate::{DType, Result, Spec, Tensor, Variable};
 
 const DEFAULT_BATCH_SIZE: usize = 32;
 
@@ -67,10 +67,7 @@ impl Feed {
                     }
                     _ => feed.steps = feed.steps.min(available),
                 }
-                let cursor = Variable::zeros(
-                    rows.whole.inputs[0].engine(),
-                    Spec { shape: Shape::SCALAR, dtype: DType::I32 },
-                );
+                let cursor = Variable::zeros(rows.whole.inputs[0].engine(), Spec::scalar(DType::I32));
                 cursor.set_name("position in the data");
                 feed.cursor = Some(cursor);
                 feed.take(rows.whole.clone())?;

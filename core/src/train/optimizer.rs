@@ -5,7 +5,7 @@ use core::cell::RefCell;
 
 use super::updates::{Adagrad, Adam, AdamW, Common, RmsProp, Rule, Sgd};
 use crate::{
-    DType, Engine, Origin, Plan, Result, Shape, Spec, Tensor, Variable, Workspace,
+    DType, Engine, Origin, Plan, Result, Spec, Tensor, Variable, Workspace,
     config::{AT_LEAST_ZERO, Setting, Value},
     nn::{Loader, Saver},
 };
@@ -50,12 +50,10 @@ impl Optimizer {
             "only one of clipnorm, clipvalue and global_clipnorm can be set"
         );
         Plan::record(engine, &[], |_| schedule.at(&engine.scalar(0.0)?).map(|_| Vec::new()))?;
-        let (rate, class, scalar) = (schedule.number().unwrap_or(0.0), self.0.class().name, |dtype| Spec {
-            shape: Shape::SCALAR,
-            dtype,
-        });
-        let learning_rate = Variable::deferred(engine, scalar(DType::F32), move |engine| engine.scalar(rate));
-        let steps = Variable::zeros(engine, scalar(DType::I32));
+        let (rate, class) = (schedule.number().unwrap_or(0.0), self.0.class().name);
+        let learning_rate =
+            Variable::deferred(engine, Spec::scalar(DType::F32), move |engine| engine.scalar(rate));
+        let steps = Variable::zeros(engine, Spec::scalar(DType::I32));
         learning_rate.set_name(&format!("{class} learning rate"));
         steps.set_name(&format!("{class} step count"));
         Ok(OptimizerState {
