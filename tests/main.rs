@@ -1,13 +1,17 @@
 //! End-to-end tests, which use `nnscript` as a user would. They are one binary, to link once.
 
+mod backup;
 mod command;
 mod custom;
 mod documents;
 mod embedding;
 mod errors;
 mod examples;
+mod exchange;
 mod files;
+mod gpu;
 mod harness;
+mod images;
 mod memory;
 mod models;
 mod rhai_traps;
