@@ -38,7 +38,8 @@ pub(crate) fn write_whole(
         return Err(unwritable(path, "it is not a regular file"));
     }
     let mut temporary = target.clone().into_os_string();
-    temporary.push(format!(".{}.partial", std::process::id()));
+    let process = if cfg!(target_os = "wasi") { 0 } else { std::process::id() };
+    temporary.push(format!(".{process}.partial"));
     let written = File::create(&temporary).and_then(|file| {
         let mut writer = BufWriter::new(file);
         write(&mut writer)?;
