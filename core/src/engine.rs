@@ -1,6 +1,11 @@
 //! The engine: one device, the buffers on it, and the route that every operation takes.
 
-use alloc::{boxed::Box, rc::Rc, string::String, vec::Vec};
+use alloc::{
+    boxed::Box,
+    rc::{Rc, Weak},
+    string::String,
+    vec::Vec,
+};
 use core::{
     cell::{Cell, RefCell},
     fmt,
@@ -33,6 +38,10 @@ pub(crate) struct State {
     last_id: Cell<u64>,
     pub seed: Cell<u64>,
     interrupt: RefCell<Option<Rc<dyn Fn() -> bool>>>,
+    /// The data of the calls under way, which moves to the host if the device runs out of room.
+    pub streamable: RefCell<Vec<Weak<Buffer>>>,
+    /// Present only while a plan's variables are made, which must be on the device.
+    pub resident: RefCell<Option<()>>,
     /// Present only inside `value_and_grad`.
     pub tape: RefCell<Option<Tape>>,
     /// Present only inside `Plan::record`.
@@ -62,6 +71,8 @@ impl Engine {
             last_id: Cell::default(),
             seed: Cell::default(),
             interrupt: RefCell::default(),
+            streamable: RefCell::default(),
+            resident: RefCell::default(),
             tape: RefCell::default(),
             recording: RefCell::default(),
             #[cfg(feature = "nn")]
@@ -152,9 +163,10 @@ impl Engine {
         self.0.recording.borrow().is_some()
     }
 
-    /// Memory for one tensor, not yet written.
+    /// Memory for one tensor, not yet written. One as large as a data set may be on the host.
     pub(crate) fn allocate(&self, spec: Spec) -> Result<Buffer> {
-        self.allocate_for(format_args!("a {} tensor of shape {}", spec.dtype, spec.shape), spec)
+        let host_will_do = spec.bytes() > self.0.backend.capacity() / 8 && self.0.resident.borrow().is_none();
+        self.allocate_for(format_args!("a {} tensor of shape {}", spec.dtype, spec.shape), spec, host_will_do)
     }
 
     /// Memory for kernels to work in.
@@ -162,20 +174,38 @@ impl Engine {
         let what = "the workspace";
         let spec =
             Spec::new([bytes], DType::U8).map_err(|_| self.0.ledger.borrow().out_of_memory(what, bytes))?;
-        let buffer = self.allocate_for(what, spec)?;
+        let buffer = self.allocate_for(what, spec, false)?;
         buffer.describe(self.origin(), Some("workspace".into()));
         Ok(buffer)
     }
 
-    fn allocate_for(&self, what: impl fmt::Display, spec: Spec) -> Result<Buffer> {
+    fn allocate_for(&self, what: impl fmt::Display, spec: Spec, host_will_do: bool) -> Result<Buffer> {
         let (mut ledger, bytes) = (self.0.ledger.borrow_mut(), spec.bytes());
-        let address = match bytes {
-            0 => Some(core::ptr::without_provenance_mut(crate::backend::ALIGNMENT)),
-            _ if ledger.has_room_for(bytes) => self.0.backend.allocate(bytes),
+        let on_host = || host_will_do.then(|| self.0.backend.allocate_on_host(bytes))?.map(Home::Host);
+        let home = match bytes {
+            0 => Some(Home::Device(core::ptr::without_provenance_mut(crate::backend::ALIGNMENT))),
+            _ if ledger.has_room_for(bytes) => self.allocate_on_device(bytes).or_else(on_host),
             _ => None,
         };
-        let address = address.ok_or_else(|| ledger.out_of_memory(what, bytes))?;
-        Ok(Buffer { engine: self.clone(), key: ledger.enter(spec, self.origin()), address, bytes })
+        let home = Cell::new(home.ok_or_else(|| ledger.out_of_memory(what, bytes))?);
+        Ok(Buffer { engine: self.clone(), key: ledger.enter(spec, self.origin()), home, bytes })
+    }
+
+    /// Makes room, if it must and can, by moving data to the host, largest first.
+    fn allocate_on_device(&self, bytes: usize) -> Option<Home> {
+        const WORTH_MOVING: usize = 1 << 20;
+        let backend = &self.0.backend;
+        loop {
+            if let Some(address) = backend.allocate(bytes) {
+                return Some(Home::Device(address));
+            }
+            let largest = (self.0.streamable.borrow().iter().filter_map(Weak::upgrade))
+                .filter(|data| {
+                    !data.is_on_host() && data.bytes >= WORTH_MOVING && bytes <= backend.capacity()
+                })
+                .max_by_key(|data| data.bytes)?;
+            largest.move_to(Home::Host(backend.allocate_on_host(largest.bytes)?)).ok()?;
+        }
     }
 
     /// Adds `op` to a model's graph, records it, or runs it, as the inputs and the moment demand.
@@ -210,14 +240,15 @@ impl Engine {
     }
 
     fn run(&self, work: &Work, inputs: &[&Tensor], specs: &[Spec]) -> Result<Vec<Tensor>> {
-        let inputs = inputs.iter().map(|input| Ok(input.buffer()?.address)).collect::<Result<Vec<_>>>()?;
+        let inputs = inputs.iter().map(|input| input.buffer()).collect::<Result<Vec<_>>>()?;
         let buffers = specs.iter().map(|&spec| self.allocate(spec)).collect::<Result<Vec<_>>>()?;
         if buffers.iter().any(|buffer| buffer.bytes > 0) {
-            let outputs: Vec<Address> = buffers.iter().map(|buffer| buffer.address).collect();
             let kernel = self.0.backend.prepare(work);
             let scratch = Some(kernel.scratch_bytes()).filter(|&bytes| bytes > 0);
             let scratch = scratch.map(|bytes| self.allocate_workspace(bytes)).transpose()?;
-            let scratch_address = scratch.as_ref().map_or(core::ptr::null_mut(), |buffer| buffer.address);
+            let scratch_address = scratch.as_ref().map_or(core::ptr::null_mut(), Buffer::address);
+            let inputs: Vec<Address> = inputs.iter().map(|buffer| buffer.address()).collect();
+            let outputs: Vec<Address> = buffers.iter().map(Buffer::address).collect();
             // SAFETY: the inputs are alive and match `work`; the outputs and scratch were just made for it.
             unsafe { kernel.run(&inputs, &outputs, scratch_address) }?;
         }
@@ -259,11 +290,54 @@ pub(crate) fn with_slot<T, R>(
 pub(crate) struct Buffer {
     engine: Engine,
     key: DefaultKey,
-    pub address: Address,
+    home: Cell<Home>,
     pub bytes: usize,
 }
 
+#[derive(Clone, Copy)]
+enum Home {
+    Device(Address),
+    /// The memory of a device's host, from which kernels read just the rows that they need.
+    Host(Address),
+}
+
+impl Home {
+    fn address(self) -> Address {
+        let (Self::Device(address) | Self::Host(address)) = self;
+        address
+    }
+}
+
 impl Buffer {
+    /// Where it is until the engine next allocates.
+    pub fn address(&self) -> Address {
+        self.home.get().address()
+    }
+
+    fn is_on_host(&self) -> bool {
+        matches!(self.home.get(), Home::Host(_))
+    }
+
+    /// Brings it from the host, if it is there. The error calls it `what`.
+    pub fn keep_on_device(&self, what: impl fmt::Display) -> Result<()> {
+        if !self.is_on_host() {
+            return Ok(());
+        }
+        let home = self.engine.allocate_on_device(self.bytes);
+        self.move_to(home.ok_or_else(|| self.engine.0.ledger.borrow().out_of_memory(what, self.bytes))?)
+    }
+
+    /// Takes over `home`, which was just allocated with this buffer's size.
+    fn move_to(&self, home: Home) -> Result<()> {
+        let backend = &self.engine.0.backend;
+        // SAFETY: both homes have that size, and the one that is freed is forgotten.
+        unsafe {
+            let copied = backend.copy(self.address(), home.address(), self.bytes);
+            backend.free(if copied.is_ok() { self.home.replace(home) } else { home }.address(), self.bytes);
+            copied
+        }
+    }
+
     pub fn describe(&self, origin: Origin, label: Option<Rc<str>>) {
         self.engine.0.ledger.borrow_mut().describe(self.key, origin, label);
     }
@@ -271,7 +345,7 @@ impl Buffer {
     /// The address of `bytes` bytes at `offset`. Callers have checked the range, so a miss is a bug.
     fn range(&self, offset: usize, bytes: usize) -> Address {
         assert!(offset <= self.bytes && bytes <= self.bytes - offset);
-        self.address.wrapping_add(offset)
+        self.address().wrapping_add(offset)
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
@@ -297,7 +371,7 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         if self.bytes > 0 {
             // SAFETY: the buffer came from this backend and has no other owner.
-            unsafe { self.engine.0.backend.free(self.address, self.bytes) };
+            unsafe { self.engine.0.backend.free(self.address(), self.bytes) };
         }
         self.engine.0.ledger.borrow_mut().remove(self.key);
     }

@@ -63,6 +63,8 @@ mod testing;
 #[doc = include_str!("../../README.md")]
 struct Readme;
 
+#[doc(hidden)]
+pub use backend::device;
 pub use cpu::Threads;
 pub use dtype::{DType, Element};
 pub use engine::Engine;

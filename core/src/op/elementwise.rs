@@ -8,8 +8,8 @@ use crate::{
     backend::{Formula, Term},
 };
 
-pub(crate) const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
-pub(crate) const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
+pub const SELU_SCALE: f64 = 1.050_700_987_355_480_5;
+pub const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
 
 /// A function of one tensor, for [`Tensor::unary`]. Each is also a method of its own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +57,7 @@ pub enum Binary {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Function {
+pub enum Function {
     Unary(Unary),
     Binary(Binary),
     /// The second operand where the first is not zero, and the third elsewhere.
@@ -79,7 +79,7 @@ impl Function {
 
 /// A plain number used as an operand. It needs no buffer.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Literal {
+pub struct Literal {
     pub value: f64,
     pub integer: bool,
 }
@@ -100,7 +100,7 @@ impl Literal {
 
 /// A function whose operands are literals where there are any, and the inputs in order elsewhere.
 #[derive(Clone, Debug)]
-pub(crate) struct Elementwise {
+pub struct Elementwise {
     pub function: Function,
     pub literals: [Option<Literal>; 3],
 }
@@ -244,7 +244,7 @@ fn binary_gradient(
 
 /// Repeats a tensor along new axes, and along axes of size one.
 #[derive(Clone, Debug)]
-pub(crate) struct Broadcast(pub Vec<Size>);
+pub struct Broadcast(pub Vec<Size>);
 
 impl Rules for Broadcast {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
@@ -262,7 +262,7 @@ impl Rules for Broadcast {
 
 /// A tensor with one value everywhere.
 #[derive(Clone, Debug)]
-pub(crate) struct Fill {
+pub struct Fill {
     pub spec: Spec,
     pub value: f64,
 }

@@ -9,7 +9,7 @@ use crate::{DType, Result, Spec, Tensor};
 
 /// Picks entries of one axis. Inputs: the tensor, the indices.
 #[derive(Clone, Debug)]
-pub(crate) struct Take {
+pub struct Take {
     pub axis: usize,
     /// Whether a negative index counts from the end, or is an error.
     pub from_end: bool,
@@ -28,7 +28,7 @@ impl Rules for Take {
 
 /// The reverse of [`Take`]: adds each entry into a zeroed axis of `len`. Inputs: the values, the indices.
 #[derive(Clone, Debug)]
-pub(crate) struct ScatterAdd {
+pub struct ScatterAdd {
     pub axis: usize,
     pub len: usize,
 }
@@ -42,7 +42,7 @@ impl Rules for ScatterAdd {
 
 /// This many rows, from a position that is itself a tensor. Inputs: the tensor, the position.
 #[derive(Clone, Debug)]
-pub(crate) struct RowsAt(pub usize);
+pub struct RowsAt(pub usize);
 
 impl Rules for RowsAt {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
@@ -68,7 +68,7 @@ impl Rules for RowsAt {
 
 /// Turns class ids into rows of this many zeros with a single one.
 #[derive(Clone, Debug)]
-pub(crate) struct OneHot(pub usize);
+pub struct OneHot(pub usize);
 
 impl Rules for OneHot {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {

@@ -3,6 +3,9 @@
 //! An operation keeps what was asked (a mean over an axis, a reshape with -1) and not the sizes
 //! that it first met, so that a model's graph can apply it again at any batch size.
 
+// Other crates reach the operations only through the hidden `device` module.
+#![allow(missing_docs)]
+
 mod elementwise;
 mod index;
 mod movement;
@@ -18,18 +21,19 @@ mod window;
 use alloc::vec::Vec;
 use core::cell::OnceCell;
 
-pub use elementwise::{Binary, Unary};
-pub(crate) use elementwise::{Broadcast, Elementwise, Fill, Function, Literal, SELU_ALPHA, SELU_SCALE};
-pub(crate) use index::{OneHot, RowsAt, ScatterAdd, Take};
-pub(crate) use movement::{Concatenate, Flip, Pad, Reshape, Size, Slice, Transpose};
-pub(crate) use product::MatMul;
-pub(crate) use random::Random;
-pub(crate) use recurrent::{Cell, Recurrent, RecurrentGradient};
-pub use reduce::Reduction;
-pub(crate) use reduce::{CumulativeSum, Reduce, Sort};
-pub(crate) use softmax::{CrossEntropy, Softmax};
-pub(crate) use window::{Conv, ConvInputGradient, ConvKernelGradient, Depthwise, MaxPool, MaxPoolGradient};
-pub use window::{Padding, Window};
+pub use elementwise::{
+    Binary, Broadcast, Elementwise, Fill, Function, Literal, SELU_ALPHA, SELU_SCALE, Unary,
+};
+pub use index::{OneHot, RowsAt, ScatterAdd, Take};
+pub use movement::{Concatenate, Flip, Pad, Reshape, Size, Slice, Transpose};
+pub use product::MatMul;
+pub use random::Random;
+pub use recurrent::{Cell, Recurrent, RecurrentGradient};
+pub use reduce::{CumulativeSum, Reduce, Reduction, Sort};
+pub use softmax::{CrossEntropy, Softmax};
+pub use window::{
+    Conv, ConvInputGradient, ConvKernelGradient, Depthwise, MaxPool, MaxPoolGradient, Padding, Window,
+};
 
 use crate::{
     DType, Result, Spec, Tensor,
@@ -67,7 +71,7 @@ impl Backward<'_> {
 macro_rules! operations {
     ($($name:ident),+ $(,)?) => {
         #[derive(Clone, Debug)]
-        pub(crate) enum Op {
+        pub enum Op {
             $($name($name)),+
         }
 
@@ -104,7 +108,7 @@ impl Op {
         self.rules().outputs(inputs)
     }
 
-    pub fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
+    pub(crate) fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
         self.rules().gradient(at, input)
     }
 

@@ -8,7 +8,7 @@ use crate::{Result, Shape, Spec, Tensor, order::sorted_by};
 
 /// One size of a requested shape.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Size {
+pub enum Size {
     Exactly(usize),
     /// The size of this axis of the input.
     Like(usize),
@@ -33,7 +33,7 @@ impl Size {
 
 /// The same elements under another shape. It shares its input's buffer and has no kernel.
 #[derive(Clone, Debug)]
-pub(crate) struct Reshape(pub Vec<Size>);
+pub struct Reshape(pub Vec<Size>);
 
 impl Rules for Reshape {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
@@ -56,7 +56,7 @@ impl Rules for Reshape {
 
 /// Axis `i` of the output is axis `self.0[i]` of the input.
 #[derive(Clone, Debug)]
-pub(crate) struct Transpose(pub Vec<usize>);
+pub struct Transpose(pub Vec<usize>);
 
 impl Rules for Transpose {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
@@ -74,7 +74,7 @@ impl Rules for Transpose {
 
 /// A range of one axis, as in Python: negative bounds count from the end, and both are clamped.
 #[derive(Clone, Debug)]
-pub(crate) struct Slice {
+pub struct Slice {
     pub axis: usize,
     pub start: isize,
     pub stop: isize,
@@ -105,7 +105,7 @@ impl Rules for Slice {
 
 /// Reverses one axis.
 #[derive(Clone, Debug)]
-pub(crate) struct Flip(pub usize);
+pub struct Flip(pub usize);
 
 impl Rules for Flip {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
@@ -119,7 +119,7 @@ impl Rules for Flip {
 
 /// Lengthens one axis with a constant at both ends.
 #[derive(Clone, Debug)]
-pub(crate) struct Pad {
+pub struct Pad {
     pub axis: usize,
     pub before: usize,
     pub after: usize,
@@ -139,7 +139,7 @@ impl Rules for Pad {
 
 /// Joins tensors of one type along an axis.
 #[derive(Clone, Debug)]
-pub(crate) struct Concatenate(pub usize);
+pub struct Concatenate(pub usize);
 
 impl Rules for Concatenate {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {

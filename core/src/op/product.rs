@@ -7,7 +7,7 @@ use crate::{Result, Shape, Spec, Tensor};
 
 /// Each flag reads the last two axes of that input swapped, which saves gradients a copy.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct MatMul {
+pub struct MatMul {
     pub transposed: [bool; 2],
 }
 

@@ -8,7 +8,7 @@ use crate::{DType, Distribution, Result, Shape, Spec};
 /// An optional input of two `int32` is mixed into the seed, so that a plan can give new numbers
 /// each time that it runs.
 #[derive(Clone, Debug)]
-pub(crate) struct Random {
+pub struct Random {
     pub distribution: Distribution,
     pub shape: Shape,
     pub seed: u64,

@@ -10,7 +10,7 @@ use crate::{DType, Reduction, Result, Shape, Spec, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[cfg_attr(not(feature = "nn"), allow(dead_code))]
-pub(crate) enum Cell {
+pub enum Cell {
     Simple,
     /// Update, reset, candidate. The reset gate applies after the recurrent product.
     Gru,
@@ -31,7 +31,7 @@ impl Cell {
 /// Outputs: the states `[batch, steps, units]`, an LSTM's cells or a GRU's recurrent sums for its
 /// candidate, and the activated gates.
 #[derive(Clone, Debug)]
-pub(crate) struct Recurrent(pub Cell);
+pub struct Recurrent(pub Cell);
 
 impl Rules for Recurrent {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
@@ -108,7 +108,7 @@ fn absent() -> Spec {
 /// Outputs: the gradients of the projections, of a GRU's recurrent sums, of the first state and of
 /// the first cell.
 #[derive(Clone, Debug)]
-pub(crate) struct RecurrentGradient(pub Cell);
+pub struct RecurrentGradient(pub Cell);
 
 impl Rules for RecurrentGradient {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {

@@ -28,7 +28,7 @@ pub enum Reduction {
 
 /// Reduces neighbouring axes. A variance has the mean as a second output.
 #[derive(Clone, Debug)]
-pub(crate) struct Reduce {
+pub struct Reduce {
     pub reduction: Reduction,
     pub axes: Range<usize>,
     pub keepdims: bool,
@@ -88,7 +88,7 @@ impl Rules for Reduce {
 
 /// The running total along an axis.
 #[derive(Clone, Debug)]
-pub(crate) struct CumulativeSum(pub usize);
+pub struct CumulativeSum(pub usize);
 
 impl Rules for CumulativeSum {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
@@ -102,7 +102,7 @@ impl Rules for CumulativeSum {
 
 /// A stable ascending sort of the last axis, with NaN last. Outputs: the values, their old positions.
 #[derive(Clone, Debug)]
-pub(crate) struct Sort;
+pub struct Sort;
 
 impl Rules for Sort {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {

@@ -6,7 +6,7 @@ use super::{Backward, Rules, one};
 use crate::{Reduction, Result, Spec, Tensor};
 
 #[derive(Clone, Debug)]
-pub(crate) struct Softmax {
+pub struct Softmax {
     pub log: bool,
 }
 
@@ -26,7 +26,7 @@ impl Rules for Softmax {
 /// Inputs: logits, and class ids if `sparse` or else `float32` probabilities.
 /// Outputs: each row's loss, and its derivative with respect to the logits.
 #[derive(Clone, Debug)]
-pub(crate) struct CrossEntropy {
+pub struct CrossEntropy {
     pub sparse: bool,
 }
 

@@ -99,7 +99,7 @@ impl Window {
 
 /// Cross-correlation. Inputs: images, and a kernel of shape `[height, width, channels, filters]`.
 #[derive(Clone, Debug)]
-pub(crate) struct Conv(pub Window);
+pub struct Conv(pub Window);
 
 impl Rules for Conv {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
@@ -126,7 +126,7 @@ impl Rules for Conv {
 
 /// The transposed convolution. Inputs: the gradient of a [`Conv`]'s output, and its kernel.
 #[derive(Clone, Debug)]
-pub(crate) struct ConvInputGradient {
+pub struct ConvInputGradient {
     pub window: Window,
     pub images: Shape,
 }
@@ -156,7 +156,7 @@ impl Rules for ConvInputGradient {
 
 /// Inputs: a [`Conv`]'s images, and the gradient of its output.
 #[derive(Clone, Debug)]
-pub(crate) struct ConvKernelGradient(pub Window);
+pub struct ConvKernelGradient(pub Window);
 
 impl Rules for ConvKernelGradient {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
@@ -168,7 +168,7 @@ impl Rules for ConvKernelGradient {
 /// A convolution of each channel on its own, or one of its two gradients. Of the images, the kernel
 /// `[height, width, channels]` and the result, the inputs are the two that it does not make.
 #[derive(Clone, Debug)]
-pub(crate) struct Depthwise {
+pub struct Depthwise {
     pub window: Window,
     pub images: Shape,
     /// 0 for the images' gradient, 1 for the kernel's, and 2 for the result.
@@ -197,7 +197,7 @@ impl Rules for Depthwise {
 
 /// The largest value in each window, channel by channel.
 #[derive(Clone, Debug)]
-pub(crate) struct MaxPool(pub Window);
+pub struct MaxPool(pub Window);
 
 impl Rules for MaxPool {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
@@ -213,7 +213,7 @@ impl Rules for MaxPool {
 /// Sends each gradient to the first largest value of its window.
 /// Inputs: a [`MaxPool`]'s images, its output, and the gradient of that.
 #[derive(Clone, Debug)]
-pub(crate) struct MaxPoolGradient(pub Window);
+pub struct MaxPoolGradient(pub Window);
 
 impl Rules for MaxPoolGradient {
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {

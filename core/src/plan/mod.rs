@@ -17,8 +17,8 @@ use record::{Program, Source};
 
 use crate::{
     Engine, Result, Spec, Tensor, Variable,
-    backend::{Address, Kernel, Work},
-    engine::Buffer,
+    backend::{Address, Kernel, Replay, Work},
+    engine::{Buffer, with_slot},
     op::Elementwise,
     tensor::Storage,
 };
@@ -48,8 +48,9 @@ pub struct Plan {
     engine: Engine,
     inputs: Vec<Spec>,
     constants: Vec<Tensor>,
-    /// Each with whether a run changes it, and where it was when the run began.
-    variables: Vec<(Variable, bool, Address)>,
+    /// Each with whether a run changes it.
+    variables: Vec<(Variable, bool)>,
+    replay: Option<Box<dyn Replay>>,
     steps: Vec<Step>,
     /// The operands of every step, and their addresses during a run.
     places: Vec<Place>,
@@ -97,27 +98,44 @@ impl Plan {
     }
 
     /// Runs on `inputs`, which must have the recorded shapes and types.
+    ///
+    /// A GPU is not waited for. There, a bad index is reported when a value is next read or an
+    /// output taken, and the runs in between do nothing.
     pub fn run<'a>(&'a mut self, workspace: &'a mut Workspace, inputs: &[Tensor]) -> Result<Outputs<'a>> {
         self.check(workspace, inputs)?;
-        for (variable, changes, address) in &mut self.variables {
-            *address = if *changes { variable.buffer_to_change() } else { variable.buffer() }?.address;
-        }
-        let arena = workspace.buffer.address;
+        with_slot(&self.engine.0.resident, Some(()), || self.make_variables()).0?;
+        let arena = workspace.buffer.address();
         for (address, &place) in self.addresses.iter_mut().zip(&self.places) {
             *address = match place {
-                Place::Input(index) => inputs[index].buffer()?.address,
-                Place::Constant(index) => self.constants[index].buffer()?.address,
-                Place::Variable(index) => self.variables[index].2,
+                Place::Input(index) => inputs[index].buffer()?.address(),
+                Place::Constant(index) => self.constants[index].buffer()?.address(),
+                Place::Variable(index) => self.variables[index].0.buffer()?.address(),
                 Place::Arena(offset) => arena.wrapping_add(offset),
             };
         }
-        for Step { kernel, inputs, outputs, scratch } in &self.steps {
-            let (inputs, outputs) = (&self.addresses[inputs.clone()], &self.addresses[outputs.clone()]);
-            // SAFETY: the inputs were checked against the recording, the arena is large enough, its
-            // layout keeps live values apart, and no tensor shares a variable that is written.
-            unsafe { kernel.run(inputs, outputs, arena.wrapping_add(*scratch)) }?;
-        }
+        let (steps, addresses) = (&self.steps, &self.addresses);
+        let kernels = || {
+            steps.iter().try_for_each(|Step { kernel, inputs, outputs, scratch }| {
+                let (inputs, outputs) = (&addresses[inputs.clone()], &addresses[outputs.clone()]);
+                // SAFETY: the inputs were checked against the recording, the arena is large enough, its
+                // layout keeps live values apart, and no tensor shares a variable that is written.
+                unsafe { kernel.run(inputs, outputs, arena.wrapping_add(*scratch)) }
+            })
+        };
+        match &mut self.replay {
+            // SAFETY: the steps never change, and their memory is all in `addresses` and the arena.
+            Some(replay) => unsafe { replay.run(addresses, arena, &kernels) },
+            None => kernels(),
+        }?;
         Ok(Outputs { plan: self, arena: &workspace.buffer })
+    }
+
+    /// Gives every variable memory on the device, and those that change memory of their own.
+    fn make_variables(&self) -> Result<()> {
+        self.variables.iter().try_for_each(|(variable, changes)| {
+            if *changes { variable.buffer_to_change() } else { variable.buffer() }?
+                .keep_on_device(format_args!("a variable of {}", variable.spec()))
+        })
     }
 
     fn check(&self, workspace: &Workspace, inputs: &[Tensor]) -> Result<()> {
@@ -174,15 +192,13 @@ impl Assembly {
                 }
             }
         }
-        let variables = program
-            .variables
-            .iter()
-            .map(|used| (used.variable.clone(), used.is_assigned(), Address::default()));
+        let variables = program.variables.iter().map(|used| (used.variable.clone(), used.is_assigned()));
         let plan = Plan {
             engine: engine.clone(),
             inputs: Vec::new(),
             constants: Vec::new(),
             variables: variables.collect(),
+            replay: engine.0.backend.replay(),
             steps: Vec::with_capacity(launches.len()),
             places: Vec::new(),
             addresses: Vec::new(),
@@ -315,6 +331,7 @@ impl Outputs<'_> {
     /// A copy of one output.
     pub fn get(&self, index: usize) -> Result<Tensor> {
         let (offset, spec) = self.locate(index)?;
+        self.plan.engine.0.backend.finish()?;
         let buffer = self.plan.engine.allocate(spec)?;
         buffer.copy_from(0, self.arena, offset, spec.bytes())?;
         Ok(Tensor::new(&self.plan.engine, spec, Storage::Buffer(Rc::new(buffer))))
@@ -336,6 +353,10 @@ impl Outputs<'_> {
             "{spec} does not fit in {whole} from row {first_row}"
         );
         let start = first_row * (whole.bytes() / whole.shape[0].max(1));
+        if first_row + spec.shape[0] == whole.shape[0] {
+            // The target is about to be used, so a fault in any of the runs must be known by now.
+            self.plan.engine.0.backend.finish()?;
+        }
         target.buffer_to_change()?.copy_from(start, self.arena, offset, spec.bytes())
     }
 

@@ -1,7 +1,8 @@
 //! One call's walk through its data. Rows are gathered inside the plan from where they lie, so no
-//! data is ever copied whole.
+//! data is ever copied whole. If a GPU has no room for the data, it lies on the host, and the same
+//! gather streams it a batch at a time.
 
-use alloc::vec::Vec;
+use alloc::{rc::Rc, vec::Vec};
 use core::fmt;
 
 use super::{
@@ -70,6 +71,9 @@ impl Feed {
                 let cursor = Variable::zeros(rows.whole.inputs[0].engine(), Spec::scalar(DType::I32));
                 cursor.set_name("position in the data");
                 feed.cursor = Some(cursor);
+                for tensor in rows.whole.tensors() {
+                    tensor.engine().0.streamable.borrow_mut().push(Rc::downgrade(tensor.buffer()?));
+                }
                 feed.take(rows.whole.clone())?;
             }
             Source::Generator { steps: own, .. } => {
@@ -100,6 +104,10 @@ impl Feed {
         self.counts = [batch.inputs.len(), batch.targets.len(), batch.weights.len()];
         self.inputs = batch.tensors().cloned().collect();
         Ok(())
+    }
+
+    fn finish(&self) -> Result<()> {
+        self.inputs.first().map_or(Ok(()), |input| input.engine().0.backend.finish())
     }
 
     /// Goes back to the first batch.
@@ -157,6 +165,8 @@ impl Feed {
             }
             Source::Generator { batch, steps } => {
                 self.position %= steps.unwrap_or(usize::MAX);
+                // A fault in the last batch must not be blamed on the making of this one.
+                self.finish()?;
                 self.inputs.clear();
                 let (batch, position) = (batch(self.position)?, self.position);
                 let size = batch.count().and_then(|size| self.take(batch).map(|()| size));
@@ -201,6 +211,21 @@ impl Feed {
         let (weights, targets) =
             (parts.split_off(self.counts[0] + self.counts[1]), parts.split_off(self.counts[0]));
         Ok(Batch { inputs: parts, targets, weights })
+    }
+}
+
+impl Drop for Feed {
+    fn drop(&mut self) {
+        // A call that ends with a fault unreported is already failing, and must not fail a later one.
+        let _ = self.finish();
+        let Source::Rows(rows) = &self.source else { return };
+        for tensor in rows.whole.tensors() {
+            let (mut streamable, own) =
+                (tensor.engine().0.streamable.borrow_mut(), tensor.buffer().map(Rc::as_ptr));
+            if let Some(index) = streamable.iter().position(|data| Ok(data.as_ptr()) == own) {
+                streamable.swap_remove(index);
+            }
+        }
     }
 }
 
