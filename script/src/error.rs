@@ -19,11 +19,14 @@ pub struct Error {
 
 /// Whose doing an [`Error`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Cause {
     /// The script did not parse, or threw something that it did not catch; or a model could not be inspected.
     Script,
     /// The script could not be read, or was given arguments that it does not take.
     Usage,
+    /// The script went past its operations, its heap or its stack. No script can catch this.
+    Limit,
     /// The host cancelled the run.
     Cancelled,
 }

@@ -1,7 +1,8 @@
 //! Runs Rhai scripts that read like Keras on an [`nnscript_core`] engine.
 //!
 //! The library never prints or exits: output, progress and cancellation go through a [`Host`]. When a run
-//! ends, however it ends, every tensor that it made has been freed.
+//! ends, however it ends, all that it made and did not hand back has been freed. Scripts touch no file unless
+//! the host grants [`Files`].
 //!
 //! ```
 //! use nnscript::{Host, Runner, ThreadPool};
@@ -25,6 +26,7 @@ mod bindings;
 mod error;
 mod fault;
 mod formats;
+mod heap;
 mod host;
 mod leak;
 mod names;
@@ -34,6 +36,8 @@ mod table;
 
 pub use bindings::reference;
 pub use error::{Cause, Error};
+pub use heap::HeapMeter;
 pub use host::{Host, ProcessMemory, Progress, Status};
 pub use pool::ThreadPool;
-pub use runner::Runner;
+pub use rhai;
+pub use runner::{Files, Runner, Session};

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use nnscript_core::{Engine, Tensor};
+use nnscript_core::{Engine, Error, ErrorKind, Tensor};
 use rhai::{Dynamic, EvalAltResult, FnPtr, Map, NativeCallContext};
 
 use super::absent;
@@ -27,9 +27,10 @@ impl<'a> Site<'a> {
 
     /// `value` as a `T`, or an error that calls it `what`.
     pub fn convert<T: FromScript>(self, value: &Dynamic, what: impl std::fmt::Display) -> Result<T> {
-        T::from_script(value, self.engine())?.ok_or_else(|| {
+        let converted = T::from_script(value, self.engine())?.ok_or_else(|| {
             Fault::argument(format!("{what} must be {}, not {}", T::expected(), describe(value)))
-        })
+        });
+        converted?.admitted(self.run)
     }
 
     /// Calls a closure, which should have the `parameters` given as in `|epoch, logs|`.
@@ -63,11 +64,18 @@ pub(crate) struct KeptSite {
 #[allow(deprecated, reason = "Rhai marks its volatile API so")]
 impl KeptSite {
     pub fn new(Site { run, context }: Site) -> Self {
+        run.note_kept(context);
         Self { run: Rc::clone(run), rhai: run.interpreter(), context: context.store_data() }
     }
 
     /// Runs `body` on the engine's behalf.
     pub fn enter<T>(&self, body: impl FnOnce(Site) -> Result<T>) -> nnscript_core::Result<T> {
+        if !self.run.is_running() {
+            let message = "this needs a closure from a script that is no longer running";
+            return Err(Error::new(ErrorKind::Argument, message).with_help(
+                "have the script use the model once, which records its custom layers and losses",
+            ));
+        }
         let origin = self.run.engine.origin();
         let result = body(Site { run: &self.run, context: &self.context.create_context(&self.rhai) });
         self.run.engine.set_origin(origin);
@@ -145,14 +153,15 @@ impl<'a> Call<'a> {
             parameters.iter().position(|known| known.name == name).expect("the usage has this parameter");
         let value = self.positional.get(index).or_else(|| self.named.get(name));
         let value = value.or(parameters[index].default.as_ref()).expect("`check` found nothing missing");
-        T::from_script(value, self.engine())?.ok_or_else(|| {
+        let converted = T::from_script(value, self.engine())?.ok_or_else(|| {
             self.misuse(format!(
                 "in {}, {name} must be {}, not {}",
                 self.name(),
                 T::expected(),
                 describe(value)
             ))
-        })
+        });
+        converted?.admitted(self.site.run)
     }
 
     /// The receiver of a tensor method.

@@ -64,9 +64,7 @@ pub(super) fn install_overrides(natives: &mut Natives) {
 fn sleep(site: Site, seconds: f64) -> Result<Dynamic> {
     let started = Instant::now();
     while let left @ f64::MIN_POSITIVE.. = seconds - started.elapsed().as_secs_f64() {
-        if site.run.host.is_cancelled() {
-            return Err(Fault::new(ErrorKind::Interrupted, "interrupted"));
-        }
+        site.run.tick()?;
         std::thread::sleep(Duration::from_secs_f64(left.min(NAP.as_secs_f64())));
     }
     Ok(Dynamic::UNIT)

@@ -7,6 +7,7 @@ use rhai::{Array, Dynamic, FnPtr, INT, Map};
 
 use super::types::describe;
 use crate::fault::{Fault, Result};
+use crate::runner::Run;
 
 /// Rhai cannot report running out of memory, so a larger array is refused beforehand.
 const MAX_ARRAY_ELEMENTS: usize = 50_000_000;
@@ -17,6 +18,11 @@ pub(crate) trait FromScript: Sized {
 
     /// `None` if the value is of another kind.
     fn from_script(value: &Dynamic, engine: &Engine) -> Result<Option<Self>>;
+
+    /// The value with any paths in it checked against what the host has granted.
+    fn admitted(self, _run: &Run) -> Result<Self> {
+        Ok(self)
+    }
 }
 
 /// `type: "what is expected", |value| conversion to an Option`; without a conversion, a plain downcast.
@@ -50,7 +56,6 @@ from_script!(isize: "a whole number", |value| whole(value));
 from_script!(i32: "a whole number that fits in int32", |value| whole(value));
 from_script!(usize: "a whole number that is not negative", |value| whole(value));
 from_script!(String: "a string", |value| value.as_immutable_string_ref().ok().map(|text| text.to_string()));
-from_script!(PathBuf: "a path", |value, engine| String::from_script(value, engine)?.map(PathBuf::from));
 from_script!(DType: "a dtype such as \"float32\"", |value, engine| {
     String::from_script(value, engine)?.map(|name| name.parse()).transpose()?
 });
@@ -64,6 +69,20 @@ from_script!(Operand: "a tensor or a number", |value, engine| match (value.as_in
     _ => Tensor::from_script(value, engine)?.map(Operand::from),
 });
 
+impl FromScript for PathBuf {
+    fn expected() -> String {
+        "a path".to_owned()
+    }
+
+    fn from_script(value: &Dynamic, engine: &Engine) -> Result<Option<Self>> {
+        Ok(String::from_script(value, engine)?.map(Self::from))
+    }
+
+    fn admitted(self, run: &Run) -> Result<Self> {
+        run.admit(self)
+    }
+}
+
 /// `()` is `None`.
 impl<T: FromScript> FromScript for Option<T> {
     fn expected() -> String {
@@ -72,6 +91,10 @@ impl<T: FromScript> FromScript for Option<T> {
 
     fn from_script(value: &Dynamic, engine: &Engine) -> Result<Option<Self>> {
         Ok(if value.is_unit() { Some(None) } else { T::from_script(value, engine)?.map(Some) })
+    }
+
+    fn admitted(self, run: &Run) -> Result<Self> {
+        self.map(|value| value.admitted(run)).transpose()
     }
 }
 
@@ -83,6 +106,10 @@ impl<T: FromScript> FromScript for Vec<T> {
     fn from_script(value: &Dynamic, engine: &Engine) -> Result<Option<Self>> {
         let Ok(items) = value.as_array_ref() else { return Ok(None) };
         items.iter().map(|item| T::from_script(item, engine)).collect()
+    }
+
+    fn admitted(self, run: &Run) -> Result<Self> {
+        self.into_iter().map(|item| item.admitted(run)).collect()
     }
 }
 
@@ -99,6 +126,10 @@ impl<T: FromScript> FromScript for OneOrMore<T> {
             true => Vec::from_script(value, engine)?.map(Self),
             false => T::from_script(value, engine)?.map(|item| Self(vec![item])),
         })
+    }
+
+    fn admitted(self, run: &Run) -> Result<Self> {
+        self.0.admitted(run).map(Self)
     }
 }
 

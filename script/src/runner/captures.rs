@@ -7,7 +7,10 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::rc::{Rc, Weak};
 
-use rhai::{Dynamic, Scope};
+use rhai::{Dynamic, ImmutableString, Scope};
+
+/// What a file's functions reach as `global::NAME`.
+type Constants = RefCell<BTreeMap<ImmutableString, Dynamic>>;
 
 /// Every cell that may be alive, by the address of its value.
 #[derive(Default)]
@@ -15,6 +18,7 @@ pub(crate) struct Captures {
     cells: BTreeMap<usize, Weak<RefCell<Dynamic>>>,
     /// How many were alive at the last sweep.
     survivors: usize,
+    constants: Vec<Weak<Constants>>,
 }
 
 impl Captures {
@@ -35,6 +39,13 @@ impl Captures {
         }
     }
 
+    /// Takes note of a file's constants, which a closure that the engine keeps can make part of a cycle.
+    pub fn adopt_constants(&mut self, constants: &Rc<Constants>) {
+        let constants = Rc::downgrade(constants);
+        self.constants.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&constants));
+        self.constants.push(constants);
+    }
+
     /// Forgets the cells that have been dropped.
     pub fn sweep(&mut self) {
         self.cells.retain(|_, cell| cell.strong_count() > 0);
@@ -46,5 +57,9 @@ impl Captures {
         // Holding them all first keeps a long chain from being dropped recursively.
         let cells: Vec<_> = std::mem::take(&mut self.cells).values().filter_map(Weak::upgrade).collect();
         cells.iter().for_each(|cell| drop(cell.take()));
+        self.constants
+            .drain(..)
+            .filter_map(|weak| weak.upgrade())
+            .for_each(|constants| drop(constants.take()));
     }
 }

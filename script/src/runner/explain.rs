@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use rhai::{Dynamic, EvalAltResult, Map, ParseError, ParseErrorType};
 
-use super::{CLOSURE_PREFIX, MAX_CALL_DEPTH, MAX_EXPRESSION_DEPTH, Run};
+use super::limits::Stop;
+use super::{CLOSURE_PREFIX, MAX_CALL_DEPTH, Run};
 use crate::bindings::{NOT_A_CONDITION, absent, describe, with_script_type_names};
 use crate::fault::Fault;
 use crate::{Cause, Error, names};
@@ -23,15 +24,19 @@ pub(super) fn report(run: &Run, mut error: EvalAltResult) -> Error {
     let sources = run.sources.borrow();
     let places = positions.into_iter().rev().filter_map(|position| sources.place(position));
     let places = places.take(MAX_PLACES).collect();
-    match error {
-        EvalAltResult::ErrorTerminated(why, _) if why.is_unit() => {
-            Error { cause: Cause::Cancelled, message: "interrupted".to_owned(), places }
+    let (cause, message) = match (run.watch.stop(), error) {
+        (Some(stop @ Stop::Cancelled), _) => (Cause::Cancelled, stop.message()),
+        (Some(stop), _) => (Cause::Limit, stop.message()),
+        (_, EvalAltResult::ErrorTerminated(why, _)) if why.is_unit() => {
+            (Cause::Cancelled, Stop::Cancelled.message())
         }
-        EvalAltResult::ErrorTerminated(why, _) => {
-            Error { cause: Cause::Usage, message: why.to_string(), places }
+        (_, EvalAltResult::ErrorTerminated(why, _)) => (Cause::Usage, why.to_string()),
+        (_, EvalAltResult::ErrorStackOverflow(_)) => {
+            (Cause::Limit, format!("calls are nested more than {MAX_CALL_DEPTH} deep"))
         }
-        error => Error { cause: Cause::Script, message: message(run, error), places },
-    }
+        (_, error) => (Cause::Script, message(run, error)),
+    };
+    Error { cause, message, places }
 }
 
 fn message(run: &Run, mut error: EvalAltResult) -> String {
@@ -49,7 +54,6 @@ fn message(run: &Run, mut error: EvalAltResult) -> String {
         E::ErrorIndexingType(..) | E::ErrorDotExpr(..) if error.to_string().contains("Variable") => {
             "a Variable is changed as a whole, with w.assign(t)"
         }
-        E::ErrorStackOverflow(_) => return format!("calls are nested more than {MAX_CALL_DEPTH} deep"),
         E::ErrorPropertyNotFound(key, _) => {
             return format!(
                 "the map has no key {key:?}\nhelp: map.keys() lists them, and {key:?} in map tests for one"
@@ -132,11 +136,11 @@ fn unknown_function(run: &Run, name: &str, types: &str) -> String {
     format!("there is no function {name} that takes {types}\nhelp: {help}")
 }
 
-pub(super) fn syntax(error: &ParseError) -> Fault {
+pub(super) fn syntax(error: &ParseError, max_depth: usize) -> Fault {
     let fault = Fault::argument(sentence(error.err_type()));
     match error.err_type() {
         ParseErrorType::ExprTooDeep => {
-            Fault::argument(format!("this expression is nested more than {MAX_EXPRESSION_DEPTH} levels deep"))
+            Fault::argument(format!("this expression is nested more than {max_depth} levels deep"))
         }
         ParseErrorType::MissingToken(token, why) if token == "]" && why.contains("index") => {
             fault.help("several axes are indexed with an array, as in t[[0, 1]] or t[[.., 0]]")

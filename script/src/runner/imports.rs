@@ -8,12 +8,15 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use rhai::{AST, Dynamic, EvalAltResult, EvalContext, GlobalRuntimeState, Module, Position, Scope};
+use rhai::{AST, Dynamic, EvalAltResult, EvalContext, GlobalRuntimeState, Module, Position, Scope, Stmt};
 
 use super::{CLOSURE_PREFIX, Run, read_script};
 use crate::fault::{Fault, Result};
 
 const MAX_DEPTH: usize = 32;
+
+/// An alias, and its module once the import has run.
+type Kept = (String, Option<Rc<Module>>);
 
 #[derive(Default)]
 pub(crate) struct Imports {
@@ -21,6 +24,8 @@ pub(crate) struct Imports {
     under_way: RefCell<Vec<PathBuf>>,
     /// The functions of each file that makes closures.
     functions: RefCell<BTreeMap<PathBuf, Rc<Module>>>,
+    /// The imports that outlast a session's piece, by the position of their path.
+    kept: RefCell<BTreeMap<Position, Kept>>,
 }
 
 pub(crate) struct Resolver(pub Rc<Run>);
@@ -48,11 +53,32 @@ impl rhai::ModuleResolver for Resolver {
         let folder = run.sources.borrow().locate(position).map(|(source, _)| source.folder.clone());
         let file = if path.ends_with(".rhai") { path.to_owned() } else { format!("{path}.rhai") };
         let path = folder.unwrap_or_default().join(file);
-        run.imports.import(run, rhai, global, &path, position).map_err(|fault| run.throw(fault, position))
+        let module = run.admit(path).and_then(|path| run.imports.import(run, rhai, global, &path, position));
+        let module = module.map_err(|fault| run.throw(fault, position))?;
+        if let Some((_, kept)) = run.imports.kept.borrow_mut().get_mut(&position) {
+            *kept = Some(Rc::clone(&module));
+        }
+        Ok(module)
     }
 }
 
 impl Imports {
+    /// Calls `evaluate`, and also gives what `ast` imported outside any block, by alias.
+    pub fn keeping<T>(&self, ast: &AST, evaluate: impl FnOnce() -> T) -> (T, Vec<(String, Rc<Module>)>) {
+        let outermost = ast.statements().iter().filter_map(|statement| match statement {
+            Stmt::Import(import, _) if !import.1.name.is_empty() => {
+                Some((import.0.start_position(), (import.1.name.to_string(), None)))
+            }
+            _ => None,
+        });
+        self.kept.replace(outermost.collect());
+        let result = evaluate();
+        (
+            result,
+            self.kept.take().into_values().filter_map(|(alias, module)| Some((alias, module?))).collect(),
+        )
+    }
+
     fn import(
         &self,
         run: &Run,
@@ -79,7 +105,7 @@ impl Imports {
             Some(ast) => ast,
             None => {
                 let source = run.add_source(name.clone(), path.parent(), &read_script(path)?)?;
-                let ast = Rc::new(run.compile(rhai, &source)?);
+                let ast = Rc::new(run.compile(rhai, &source, &AST::empty())?);
                 self.parsed.borrow_mut().insert(key.clone(), Rc::clone(&ast));
                 ast
             }

@@ -2,55 +2,76 @@
 
 mod captures;
 mod explain;
+mod files;
+mod growth;
 mod imports;
+mod limits;
+mod run;
+mod session;
 mod sources;
 mod unlock;
 
-use std::cell::{Cell, RefCell};
-use std::path::{Path, PathBuf};
-use std::rc::{Rc, Weak};
+use std::path::Path;
+use std::rc::Rc;
 
-use nnscript_core::{Bytes, Engine, ErrorKind, Origin};
-use rhai::{AST, Dynamic, EvalAltResult, INT, Map, OptimizationLevel, Position};
+use nnscript_core::Engine;
+use rhai::{Dynamic, Map};
 
-use self::captures::Captures;
-use self::imports::{Imports, Resolver};
-use self::sources::{Source, Sources};
-use self::unlock::Tokens;
-use crate::bindings::Registry;
-use crate::fault::{Fault, Relay, Result};
-use crate::{Cause, Error, Host, formats, names};
+pub use self::files::Files;
+use self::limits::Limits;
+pub(crate) use self::run::Run;
+pub use self::session::Session;
+use crate::fault::Result;
+use crate::{Cause, Error, Host, formats};
 
 /// How the names that Rhai gives to closures begin.
 pub(crate) const CLOSURE_PREFIX: &str = "anon$";
 
-/// Found by name, since a closure could not capture a constant of a Rhai module.
-const CONSTANTS: [(&str, f64); 2] = [("inf", f64::INFINITY), ("nan", f64::NAN)];
-
 const MAX_SCRIPT_BYTES: u64 = 16_000_000;
-// Rhai's own limits differ between debug and release builds.
+// Rhai's own limit differs between debug and release builds.
 const MAX_CALL_DEPTH: usize = 512;
-const MAX_EXPRESSION_DEPTH: usize = 256;
+
+type Extension = dyn Fn(&mut rhai::Engine);
 
 /// Runs scripts on an engine. They share its memory limit and its random numbers, and nothing else.
+///
+/// Tensors and models pass both ways, and the host can add functions of its own:
+///
+/// ```
+/// # use nnscript::{Runner, rhai::{Dynamic, Map}};
+/// # use nnscript_core::prelude::*;
+/// # struct Quiet;
+/// # impl nnscript::Host for Quiet { fn print(&self, _: &str) {} }
+/// let engine = Engine::cpu();
+/// let runner = Runner::new(&engine, Quiet).operation_limit(10_000).extend(|rhai| {
+///     rhai.register_fn("tax_rate", || 0.25);
+/// });
+/// let inputs = Map::from([("prices".into(), Dynamic::from(engine.tensor([2], &[4.0f32, 8.0])?))]);
+/// let taxes = runner.eval("taxes", "prices * tax_rate()", inputs)?.cast::<Tensor>();
+/// assert_eq!(taxes.to_vec::<f32>()?, [1.0, 2.0]);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
 pub struct Runner {
     engine: Engine,
     host: Rc<dyn Host>,
     arguments: Vec<(String, String)>,
+    files: Files,
+    limits: Limits,
+    extensions: Vec<Rc<Extension>>,
 }
 
 impl Runner {
-    /// The stack on which a script's deepest recursion is an error rather than a crash. Only the part that
+    /// A [stack size](Self::stack_size) that leaves room for the deepest calls and values. Only the part that
     /// is used takes memory.
     pub const STACK_BYTES: usize = 256 << 20;
 
-    /// A runner that reports to `host`. It also has the engine ask `host` whether to stop.
+    /// A runner that reports to `host`, and whose scripts may touch no file.
+    ///
+    /// A run takes the place of any [interrupt](Engine::set_interrupt) that the engine had.
     pub fn new(engine: &Engine, host: impl Host + 'static) -> Self {
-        let host: Rc<dyn Host> = Rc::new(host);
-        // The host may well hold the engine.
-        let weak_host = Rc::downgrade(&host);
-        engine.set_interrupt(move || weak_host.upgrade().is_some_and(|host| host.is_cancelled()));
-        Self { engine: engine.clone(), host, arguments: Vec::new() }
+        let (arguments, files, limits, extensions) = Default::default();
+        Self { engine: engine.clone(), host: Rc::new(host), arguments, files, limits, extensions }
     }
 
     /// Sets the names and values that override the defaults which a script gives to `args`.
@@ -60,15 +81,74 @@ impl Runner {
         self
     }
 
-    /// Runs the script in a file.
-    pub fn run_file(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let path = path.as_ref();
-        self.run_with(path.display().to_string(), path.parent(), read_script(path))
+    /// Lets scripts read, write and import these files.
+    #[must_use]
+    pub fn files(mut self, files: Files) -> Self {
+        self.files = files;
+        self
     }
 
-    /// Runs `script`, which messages call `name`. Its imports are relative to the working directory.
+    /// Ends a script after this many operations. An operation is about one expression, or one batch of a model's
+    /// work, so this bounds steps and not time: for a deadline, [cancel](Host::is_cancelled).
+    #[must_use]
+    pub fn operation_limit(mut self, operations: u64) -> Self {
+        self.limits.operations = Some(operations);
+        self
+    }
+
+    /// Ends a run once it holds this much of the heap: arrays, strings and tensors on the CPU alike, and
+    /// about 1 MB for the interpreter. It is checked between operations, so the last may overshoot.
+    ///
+    /// The program's allocator must be a [`HeapMeter`](crate::HeapMeter), or every run fails and says so.
+    #[must_use]
+    pub fn heap_limit(mut self, bytes: usize) -> Self {
+        self.limits.heap_bytes = Some(bytes);
+        self
+    }
+
+    /// Says how much stack the calling thread has; by default 1 MiB. Recursion and nesting that would not fit
+    /// are errors.
+    #[must_use]
+    pub fn stack_size(mut self, bytes: usize) -> Self {
+        self.limits.stack_bytes = bytes;
+        self
+    }
+
+    /// Has `register` add the host's own functions and types to each run's Rhai engine. The engine's limits,
+    /// module resolver and `on_` hooks are the runner's, and are set afterwards.
+    #[must_use]
+    pub fn extend(mut self, register: impl Fn(&mut rhai::Engine) + 'static) -> Self {
+        self.extensions.push(Rc::new(register));
+        self
+    }
+
+    /// Runs the script in a file. This is the host's own choice of file, so it needs no [grant](Self::files).
+    pub fn run_file(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        let path = path.as_ref();
+        // Within a granted folder, a relative path would no longer start at the working directory.
+        let whole = std::path::absolute(path).ok().filter(|_| matches!(self.files, Files::Within(_)));
+        let folder = whole.as_deref().unwrap_or(path).parent();
+        let mut session = Session::new(Run::new(self, folder));
+        session.piece(&path.display().to_string(), folder, read_script(path), true).map(drop)
+    }
+
+    /// Runs `script`, which messages call `name`.
     pub fn run(&self, name: &str, script: &str) -> Result<(), Error> {
-        self.run_with(name.to_owned(), None, Ok(script.to_owned()))
+        let mut session = self.session();
+        session.piece(name, None, Ok(script.to_owned()), true).map(drop)
+    }
+
+    /// Runs `script` with `variables`, and gives the value of its last expression. All else that it made is
+    /// freed, and so are the variables that a closure in that value had captured.
+    pub fn eval(&self, name: &str, script: &str, variables: Map) -> Result<Dynamic, Error> {
+        let mut session = self.session();
+        variables.into_iter().for_each(|(name, value)| session.set(&name, value));
+        session.piece(name, None, Ok(script.to_owned()), true)
+    }
+
+    /// Starts a run that takes its script piece by piece.
+    pub fn session(&self) -> Session {
+        Session::new(Run::new(self, None))
     }
 
     /// Prints what is in a saved model's file.
@@ -80,186 +160,6 @@ impl Runner {
             }
         }
         Ok(())
-    }
-
-    fn run_with(&self, name: String, folder: Option<&Path>, text: Result<String>) -> Result<(), Error> {
-        let run = Rc::new(Run {
-            engine: self.engine.clone(),
-            host: Rc::clone(&self.host),
-            arguments: self.arguments.clone(),
-            arguments_read: Cell::new(false),
-            folder: folder.map(Path::to_owned).unwrap_or_default(),
-            registry: Registry::new(),
-            relay: Relay::default(),
-            sources: RefCell::default(),
-            captures: RefCell::default(),
-            imports: Imports::default(),
-            tokens: Tokens::default(),
-            interpreter: RefCell::default(),
-        });
-        let origin = self.engine.origin();
-        let outcome = match text.and_then(|text| run.add_source(name, folder, &text)) {
-            Ok(source) => run.execute(&source),
-            Err(Fault::Raised(error)) => Err(Fault::Usage(error)),
-            Err(fault) => Err(fault),
-        };
-        let outcome = outcome.map_err(|fault| explain::report(&run, *run.throw(fault, Position::NONE)));
-        run.release();
-        self.engine.set_origin(origin);
-        outcome
-    }
-}
-
-/// What one run's native functions share.
-pub(crate) struct Run {
-    pub engine: Engine,
-    pub host: Rc<dyn Host>,
-    /// The main script's folder, empty for the working directory.
-    pub folder: PathBuf,
-    pub registry: Registry,
-    pub relay: Relay,
-    arguments: Vec<(String, String)>,
-    arguments_read: Cell<bool>,
-    sources: RefCell<Sources>,
-    captures: RefCell<Captures>,
-    imports: Imports,
-    tokens: Tokens,
-    /// Weak, since its functions hold the run.
-    interpreter: RefCell<Weak<rhai::Engine>>,
-}
-
-impl Run {
-    fn execute(self: &Rc<Self>, source: &Source) -> Result<()> {
-        let rhai = Rc::new(self.rhai());
-        self.interpreter.replace(Rc::downgrade(&rhai));
-        let ast = self.compile(&rhai, source)?;
-        // Where it is plain that nothing will read the arguments, say so before a long run, not after.
-        if !["args", "import"].iter().any(|word| self.sources.borrow().mentions(word)) {
-            self.check_arguments_read()?;
-        }
-        rhai.run_ast(&ast)?;
-        self.check_arguments_read()
-    }
-
-    #[allow(deprecated, reason = "Rhai marks its volatile API so")]
-    fn rhai(self: &Rc<Self>) -> rhai::Engine {
-        let mut rhai = rhai::Engine::new();
-        rhai.set_max_call_levels(MAX_CALL_DEPTH)
-            .set_max_expr_depths(MAX_EXPRESSION_DEPTH, MAX_EXPRESSION_DEPTH)
-            .set_fail_on_invalid_map_property(true)
-            // `Full` would bake tensors into the syntax tree.
-            .set_optimization_level(OptimizationLevel::Simple)
-            // A cache that fills round by round looks like a leak.
-            .set_max_strings_interned(0)
-            // Code in a string has no file and line to be blamed at.
-            .disable_symbol("eval")
-            .set_module_resolver(Resolver(Rc::clone(self)));
-        self.tokens.install(&mut rhai);
-        self.registry.install(self, &mut rhai);
-
-        let host = Rc::clone(&self.host);
-        rhai.on_print(move |text| host.print(text));
-        let host = Rc::clone(&self.host);
-        rhai.on_debug(move |text, _, _| host.print(text));
-        let host = Rc::clone(&self.host);
-        rhai.on_progress(move |_| host.is_cancelled().then_some(Dynamic::UNIT));
-        let run = Rc::clone(self);
-        rhai.on_var(move |name, _, mut context| {
-            run.captures.borrow_mut().adopt(context.scope_mut(), name);
-            let constant =
-                CONSTANTS.iter().find(|(known, _)| *known == name && !context.scope().contains(name));
-            Ok(constant.map(|&(_, value)| value.into()))
-        });
-        let run = Rc::clone(self);
-        rhai.on_missing_function(move |name, arguments, is_method, mut context| {
-            if name.starts_with(CLOSURE_PREFIX) {
-                return run.imports.call_closure(&mut context, name, arguments, is_method);
-            }
-            Ok(None)
-        });
-        rhai
-    }
-
-    fn add_source(&self, name: String, folder: Option<&Path>, text: &str) -> Result<Rc<Source>> {
-        let (id, folder) = (self.engine.file_id(&name), folder.map(Path::to_owned).unwrap_or_default());
-        self.sources.borrow_mut().add(name, folder, id, text)
-    }
-
-    fn compile(&self, rhai: &rhai::Engine, source: &Source) -> Result<AST> {
-        let parsed = source.compile(rhai, &self.tokens);
-        Ok(parsed.map_err(|error| self.throw(explain::syntax(&error), error.position()))?)
-    }
-
-    fn check_arguments_read(&self) -> Result<()> {
-        match self.arguments.first() {
-            Some((name, _)) if !self.arguments_read.get() => {
-                Err(Fault::usage(format!("the script takes no arguments, but was given {name}"))
-                    .help(format!("read it in the script with args(#{{ {name}: .. }})")))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    fn release(&self) {
-        self.imports.release();
-        let (held, report) = (self.engine.memory().bytes, self.engine.memory_report());
-        self.captures.borrow_mut().release();
-        if let freed @ 1.. = held.saturating_sub(self.engine.memory().bytes) {
-            let holders = report.split_once('\n').map_or("", |(_, table)| table);
-            self.warn(&format!(
-                "closure cycles held {} until the script ended\n{holders}\n\
-                 help: a value that stores a closure which captures it is never freed by Rhai; use `this` instead",
-                Bytes(freed)
-            ));
-        }
-    }
-
-    pub fn interpreter(&self) -> Rc<rhai::Engine> {
-        self.interpreter.borrow().upgrade().expect("native code is only ever called by the interpreter")
-    }
-
-    /// The names and values from the host.
-    pub fn arguments(&self) -> &[(String, String)] {
-        self.arguments_read.set(true);
-        &self.arguments
-    }
-
-    pub fn warn(&self, text: &str) {
-        self.host.warn(&names::printable(text));
-    }
-
-    /// Drops bookkeeping that is out of date, so that a reading of the heap shows only the script.
-    pub fn settle(&self) {
-        self.captures.borrow_mut().sweep();
-    }
-
-    /// Tags the tensors made from now on with this place.
-    pub fn set_origin(&self, position: Position) {
-        if let Some((source, line)) = self.sources.borrow().locate(position) {
-            self.engine.set_origin(Origin { file: source.id, line: line as u32 });
-        }
-    }
-
-    /// Turns a fault into what Rhai unwinds with.
-    pub fn throw(&self, fault: Fault, position: Position) -> Box<EvalAltResult> {
-        Box::new(match fault {
-            Fault::Thrown(error) => return error,
-            Fault::Usage(error) => EvalAltResult::ErrorTerminated(error.to_string().into(), position),
-            Fault::Raised(error) if error.kind() == ErrorKind::Interrupted => {
-                EvalAltResult::ErrorTerminated(Dynamic::UNIT, position)
-            }
-            Fault::Raised(error) => {
-                let mut caught = Map::new();
-                caught.insert("kind".into(), error.kind().name().into());
-                caught.insert("message".into(), error.to_string().into());
-                let sources = self.sources.borrow();
-                let place = sources.locate(position);
-                caught
-                    .insert("file".into(), place.map_or(Dynamic::UNIT, |(source, _)| (&source.name).into()));
-                caught.insert("line".into(), place.map_or(Dynamic::UNIT, |(_, line)| (line as INT).into()));
-                EvalAltResult::ErrorRuntime(caught.into(), position)
-            }
-        })
     }
 }
 

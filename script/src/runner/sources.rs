@@ -92,12 +92,12 @@ impl Sources {
 
 impl Source {
     /// Parses the file. `tokens` must be what `rhai` records its tokens in.
-    pub fn compile(&self, rhai: &rhai::Engine, tokens: &Tokens) -> Result<AST, ParseError> {
+    pub fn compile(&self, rhai: &rhai::Engine, tokens: &Tokens, earlier: &AST) -> Result<AST, ParseError> {
         let padding = "\n".repeat(self.lines_before);
         let (ast, tokens) = tokens.record(|| rhai.compile(format!("{padding}{}", self.text)));
         let ast = ast?;
         let Parsed { insertions, .. } = self.parsed.get_or_init(|| Parsed {
-            insertions: unlock::plan(&ast, &tokens, self.lines_before),
+            insertions: unlock::plan(&earlier.merge(&ast.clone_functions_only()), &tokens, self.lines_before),
             functions: ast.iter_functions().map(|function| function.name.to_owned()).collect(),
         });
         if insertions.is_empty() {

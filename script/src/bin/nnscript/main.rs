@@ -1,13 +1,14 @@
 //! The `nnscript` command: runs a script, and says how much memory it took.
 
 mod allocator;
+mod device;
 mod options;
 mod process;
 mod terminal;
 
 use std::process::ExitCode;
 
-use nnscript::{Cause, Runner, ThreadPool};
+use nnscript::{Cause, Files, Runner};
 use nnscript_core::{Bytes, Engine};
 
 use crate::options::{Options, Script};
@@ -32,12 +33,20 @@ fn main() -> ExitCode {
 }
 
 fn run(options: Options) -> ExitCode {
-    let engine =
-        Engine::cpu_with_threads(options.threads.map_or_else(ThreadPool::all_cores, ThreadPool::new));
+    let engine = match options.device.open(options.threads, options.quiet) {
+        Ok(engine) => engine,
+        Err(error) => {
+            tell(format_args!("error: {error}"));
+            return EXIT_FAILED.into();
+        }
+    };
     engine.set_seed(options.seed);
     engine.set_memory_limit(options.memory_limit);
 
-    let runner = Runner::new(&engine, Terminal::new(options.quiet)).arguments(options.arguments);
+    let runner = Runner::new(&engine, Terminal::new(options.quiet))
+        .arguments(options.arguments)
+        .files(Files::Anywhere)
+        .stack_size(Runner::STACK_BYTES);
     let outcome = match &options.script {
         Script::File(path) => runner.run_file(path),
         Script::Inspect(path) => runner.inspect(path),
@@ -51,9 +60,9 @@ fn run(options: Options) -> ExitCode {
     }
     match outcome.map_err(|error| error.cause()) {
         Ok(()) => ExitCode::SUCCESS,
-        Err(Cause::Script) => EXIT_FAILED.into(),
         Err(Cause::Usage) => EXIT_BAD_USAGE.into(),
         Err(Cause::Cancelled) => EXIT_INTERRUPTED.into(),
+        Err(_) => EXIT_FAILED.into(),
     }
 }
 

@@ -7,9 +7,12 @@ use bytesize::ByteSize;
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, Command, value_parser};
 
+use crate::device::Device;
+
 pub struct Options {
     pub script: Script,
     pub arguments: Vec<(String, String)>,
+    pub device: Device,
     pub threads: Option<usize>,
     pub seed: u64,
     pub memory_limit: Option<usize>,
@@ -51,6 +54,7 @@ pub fn parse() -> Options {
     Options {
         script,
         arguments: arguments.collect(),
+        device: matches.remove_one("device").unwrap_or_default(),
         threads: matches.remove_one::<NonZeroUsize>("threads").map(usize::from),
         seed: matches.remove_one("seed").unwrap_or(0),
         memory_limit: matches.remove_one("memory-limit"),
@@ -70,6 +74,8 @@ fn command() -> Command {
         .args([
             Arg::new("words").num_args(1..).action(ArgAction::Append).hide(true),
             option("eval", "CODE", "Run this code instead of a file").short('e').allow_hyphen_values(true),
+            option("device", "NAME", "Run on cpu, cuda, cuda:N, or auto for a GPU where one works [default: cpu]")
+                .value_parser(Device::parse),
             option("threads", "N", "Use at most this many cores [default: all]")
                 .value_parser(value_parser!(NonZeroUsize)),
             option("seed", "N", "Seed the random numbers [default: 0]").value_parser(value_parser!(u64)),

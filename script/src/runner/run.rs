@@ -1,0 +1,230 @@
+//! What one run's native functions share, and the Rhai engine that calls them.
+
+use std::cell::{Cell, RefCell};
+use std::path::{Path, PathBuf};
+use std::rc::{Rc, Weak};
+
+use nnscript_core::{Bytes, Engine, ErrorKind, Origin};
+use rhai::{AST, Dynamic, EvalAltResult, INT, Map, NativeCallContext, OptimizationLevel, Position};
+
+use super::captures::Captures;
+use super::imports::{Imports, Resolver};
+use super::limits::Watch;
+use super::sources::{Source, Sources};
+use super::unlock::Tokens;
+use super::{CLOSURE_PREFIX, MAX_CALL_DEPTH, Runner, explain, growth};
+use crate::bindings::Registry;
+use crate::fault::{Fault, Relay, Result};
+use crate::{Host, names};
+
+/// Found by name, since a closure could not capture a constant of a Rhai module.
+const CONSTANTS: [(&str, f64); 2] = [("inf", f64::INFINITY), ("nan", f64::NAN)];
+
+pub(crate) struct Run {
+    pub engine: Engine,
+    pub host: Rc<dyn Host>,
+    /// The main script's folder, empty for where relative paths start.
+    pub folder: PathBuf,
+    pub registry: Registry,
+    pub relay: Relay,
+    settings: Runner,
+    arguments_read: Cell<bool>,
+    is_running: Cell<bool>,
+    captures: RefCell<Captures>,
+    tokens: Tokens,
+    pub(super) watch: Rc<Watch>,
+    pub(super) sources: RefCell<Sources>,
+    pub(super) imports: Imports,
+    /// Weak, since its functions hold the run.
+    pub(super) interpreter: RefCell<Weak<rhai::Engine>>,
+}
+
+impl Run {
+    pub(super) fn new(runner: &Runner, folder: Option<&Path>) -> Rc<Self> {
+        Rc::new(Self {
+            engine: runner.engine.clone(),
+            host: Rc::clone(&runner.host),
+            folder: folder.map(Path::to_owned).unwrap_or_default(),
+            registry: Registry::new(),
+            relay: Relay::default(),
+            settings: runner.clone(),
+            arguments_read: Cell::new(false),
+            is_running: Cell::new(false),
+            captures: RefCell::default(),
+            tokens: Tokens::default(),
+            watch: Rc::new(Watch::new(runner.limits, Rc::clone(&runner.host))),
+            sources: RefCell::default(),
+            imports: Imports::default(),
+            interpreter: RefCell::default(),
+        })
+    }
+
+    /// Takes the engine over from the host, whose origin it gives.
+    pub(super) fn begin(&self) -> Origin {
+        self.watch.start();
+        self.is_running.set(true);
+        // The host may well hold the engine.
+        let watch = Rc::downgrade(&self.watch);
+        self.engine.set_interrupt(move || watch.upgrade().is_some_and(|watch| watch.tick()));
+        self.engine.origin()
+    }
+
+    pub(super) fn end(&self, origin: Origin) {
+        self.is_running.set(false);
+        self.engine.set_interrupt(|| false);
+        self.engine.set_origin(origin);
+    }
+
+    /// Whether script code can be called, which it cannot once the host has the engine back.
+    pub fn is_running(&self) -> bool {
+        self.is_running.get()
+    }
+
+    /// The path to use for one that came from the script or its data, if the host has granted it.
+    pub fn admit(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+        self.settings.files.admit(path.as_ref())
+    }
+
+    /// Puts cancellation off while the guard lives, for half a minute at most, so that a backup can be left.
+    #[allow(dead_code)]
+    pub fn defer_cancellation(&self) -> impl Drop + use<> {
+        self.watch.defer_cancellation()
+    }
+
+    /// Counts one operation, and fails if the run has been cancelled or is past a limit.
+    pub fn tick(&self) -> Result<()> {
+        if self.watch.tick() { Err(Fault::new(ErrorKind::Interrupted, "interrupted")) } else { Ok(()) }
+    }
+
+    /// Notes that `context` is being kept, perhaps by one of the very constants that it holds.
+    pub fn note_kept(&self, context: &NativeCallContext) {
+        if let Some(constants) = &context.global_runtime_state().constants {
+            self.captures.borrow_mut().adopt_constants(constants);
+        }
+    }
+
+    #[allow(deprecated, reason = "Rhai marks its volatile API so")]
+    pub(super) fn rhai(self: &Rc<Self>) -> rhai::Engine {
+        let (mut rhai, depth) = (rhai::Engine::new(), self.watch.limits.expression_depth());
+        self.settings.extensions.iter().for_each(|register| register(&mut rhai));
+        rhai.set_max_call_levels(MAX_CALL_DEPTH)
+            .set_max_expr_depths(depth, depth)
+            .set_fail_on_invalid_map_property(true)
+            // `Full` would bake tensors into the syntax tree.
+            .set_optimization_level(OptimizationLevel::Simple)
+            // A cache that fills round by round looks like a leak.
+            .set_max_strings_interned(0)
+            // Code in a string has no file and line to be blamed at.
+            .disable_symbol("eval")
+            .set_module_resolver(Resolver(Rc::clone(self)));
+        self.tokens.install(&mut rhai);
+        self.registry.install(self, &mut rhai);
+        growth::install(self, &mut rhai);
+
+        let host = Rc::clone(&self.host);
+        rhai.on_print(move |text| host.print(text));
+        let host = Rc::clone(&self.host);
+        rhai.on_debug(move |text, _, _| host.print(text));
+        let watch = Rc::clone(&self.watch);
+        rhai.on_progress(move |_| watch.tick().then_some(Dynamic::UNIT));
+        let run = Rc::clone(self);
+        rhai.on_var(move |name, _, mut context| {
+            run.captures.borrow_mut().adopt(context.scope_mut(), name);
+            let constant =
+                CONSTANTS.iter().find(|(known, _)| *known == name && !context.scope().contains(name));
+            Ok(constant.map(|&(_, value)| value.into()))
+        });
+        let run = Rc::clone(self);
+        rhai.on_missing_function(move |name, arguments, is_method, mut context| {
+            if name.starts_with(CLOSURE_PREFIX) {
+                return run.imports.call_closure(&mut context, name, arguments, is_method);
+            }
+            Ok(None)
+        });
+        rhai
+    }
+
+    pub(super) fn add_source(&self, name: String, folder: Option<&Path>, text: &str) -> Result<Rc<Source>> {
+        let (id, folder) = (self.engine.file_id(&name), folder.map(Path::to_owned).unwrap_or_default());
+        self.sources.borrow_mut().add(name, folder, id, text)
+    }
+
+    /// `earlier` has the functions and closures of a session's earlier pieces.
+    pub(super) fn compile(&self, rhai: &rhai::Engine, source: &Source, earlier: &AST) -> Result<AST> {
+        let (parsed, depth) =
+            (source.compile(rhai, &self.tokens, earlier), self.watch.limits.expression_depth());
+        Ok(parsed.map_err(|error| self.throw(explain::syntax(&error, depth), error.position()))?)
+    }
+
+    pub(super) fn check_arguments_read(&self) -> Result<()> {
+        match self.settings.arguments.first() {
+            Some((name, _)) if !self.arguments_read.get() => {
+                Err(Fault::usage(format!("the script takes no arguments, but was given {name}"))
+                    .help(format!("read it in the script with args(#{{ {name}: .. }})")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn release(&self) {
+        self.imports.release();
+        let (held, report) = (self.engine.memory().bytes, self.engine.memory_report());
+        self.captures.borrow_mut().release();
+        if let freed @ 1.. = held.saturating_sub(self.engine.memory().bytes) {
+            let holders = report.split_once('\n').map_or("", |(_, table)| table);
+            self.warn(&format!(
+                "closure cycles held {} until the script ended\n{holders}\n\
+                 help: a value that stores a closure which captures it is never freed by Rhai; use `this` instead",
+                Bytes(freed)
+            ));
+        }
+    }
+
+    pub fn interpreter(&self) -> Rc<rhai::Engine> {
+        self.interpreter.borrow().upgrade().expect("native code is only ever called by the interpreter")
+    }
+
+    /// The names and values from the host.
+    pub fn arguments(&self) -> &[(String, String)] {
+        self.arguments_read.set(true);
+        &self.settings.arguments
+    }
+
+    pub fn warn(&self, text: &str) {
+        self.host.warn(&names::printable(text));
+    }
+
+    /// Drops bookkeeping that is out of date, so that a reading of the heap shows only the script.
+    pub fn settle(&self) {
+        self.captures.borrow_mut().sweep();
+    }
+
+    /// Tags the tensors made from now on with this place.
+    pub fn set_origin(&self, position: Position) {
+        if let Some((source, line)) = self.sources.borrow().locate(position) {
+            self.engine.set_origin(Origin { file: source.id, line: line as u32 });
+        }
+    }
+
+    /// Turns a fault into what Rhai unwinds with.
+    pub fn throw(&self, fault: Fault, position: Position) -> Box<EvalAltResult> {
+        Box::new(match fault {
+            Fault::Thrown(error) => return error,
+            Fault::Usage(error) => EvalAltResult::ErrorTerminated(error.to_string().into(), position),
+            Fault::Raised(error) if error.kind() == ErrorKind::Interrupted => {
+                EvalAltResult::ErrorTerminated(Dynamic::UNIT, position)
+            }
+            Fault::Raised(error) => {
+                let mut caught = Map::new();
+                caught.insert("kind".into(), error.kind().name().into());
+                caught.insert("message".into(), error.to_string().into());
+                let sources = self.sources.borrow();
+                let place = sources.locate(position);
+                caught
+                    .insert("file".into(), place.map_or(Dynamic::UNIT, |(source, _)| (&source.name).into()));
+                caught.insert("line".into(), place.map_or(Dynamic::UNIT, |(_, line)| (line as INT).into()));
+                EvalAltResult::ErrorRuntime(caught.into(), position)
+            }
+        })
+    }
+}
