@@ -34,6 +34,12 @@ impl Engine {
         self.0.seed.set(seed);
     }
 
+    /// What to give [`set_seed`](Self::set_seed) to draw the same numbers from here on again.
+    #[cfg(feature = "nn")]
+    pub(crate) fn seed(&self) -> u64 {
+        self.0.seed.get()
+    }
+
     /// A seed for something that will draw its own numbers.
     pub fn next_seed(&self) -> u64 {
         let state = self.0.seed.get();

@@ -138,6 +138,29 @@ impl Variable {
         self.overwrite(&value)
     }
 
+    /// Writes `value` everywhere, with no temporary tensor.
+    #[cfg(feature = "nn")]
+    pub(crate) fn fill(&self, value: f64) -> Result<()> {
+        use crate::dtype::{Number, for_dtype};
+        let Spec { shape, dtype } = self.spec();
+        if self.engine().is_recording() {
+            return self.assign(&self.engine().full(shape, value, dtype)?);
+        }
+        let mut element = alloc::vec![0; dtype.size()];
+        for_dtype!(dtype, T => <T as Number>::from_f64(value).write(&mut element));
+        self.buffer_to_change()?.write(0, &element.repeat(shape.size()))
+    }
+
+    /// Takes the values of a tensor like it from any engine. The old ones go first, so no more memory is needed.
+    #[cfg(feature = "nn")]
+    pub(crate) fn reload(&self, value: &Tensor) -> Result<()> {
+        let (Spec { shape, dtype }, bytes) = (self.spec(), value.to_bytes()?);
+        let make = move |engine: &Engine| engine.tensor_from_bytes(shape, dtype, &bytes);
+        self.0.contents.replace(Contents::Deferred(Rc::new(make)));
+        self.0.version.set(self.engine().new_id());
+        self.buffer().map(drop)
+    }
+
     fn overwrite(&self, value: &Tensor) -> Result<()> {
         let source = value.buffer()?;
         let reusable = match &*self.0.contents.borrow() {

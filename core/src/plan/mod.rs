@@ -14,6 +14,8 @@ use fuse::Launch;
 use layout::Lifetime;
 pub(crate) use record::Recording;
 use record::{Program, Source};
+#[cfg(feature = "nn")]
+pub(crate) use record::{Source as ValueSource, Use};
 
 use crate::{
     Engine, Result, Spec, Tensor, Variable,

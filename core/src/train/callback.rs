@@ -3,7 +3,7 @@
 use alloc::{rc::Rc, string::String, vec::Vec};
 
 use super::{Compiled, Logs, compile::Totals};
-use crate::{Result, nn::Model};
+use crate::{Result, Tensor, nn::Model};
 
 /// A moment in a fit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,19 +27,61 @@ pub enum Event {
 pub trait Callback {
     /// Called at each event. It may use the model that is being fitted.
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()>;
-}
 
-impl<C: Callback + ?Sized> Callback for &mut C {
-    fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
-        (**self).on(event, progress)
+    /// What it has learned in this fit, for a [`Backup`](super::Backup) to keep.
+    fn state(&self) -> Option<CallbackState> {
+        None
+    }
+
+    /// Takes back what [`state`](Self::state) gave under the same key, before a resumed fit begins.
+    fn restore(&mut self, _state: CallbackState) -> Result<()> {
+        Ok(())
     }
 }
 
-impl<C: Callback + ?Sized> Callback for alloc::boxed::Box<C> {
-    fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
-        (**self).on(event, progress)
+/// What a [`Callback`] remembers.
+#[derive(Clone, Debug)]
+pub struct CallbackState {
+    /// Says whose it is, with any option that would change its meaning. It is the same throughout a fit.
+    pub key: String,
+    /// Counters, best values and the like.
+    pub numbers: Vec<f64>,
+    /// Copies of weights and the like.
+    pub tensors: Vec<Tensor>,
+}
+
+impl CallbackState {
+    /// With no tensors.
+    pub fn new(key: String, numbers: impl Into<Vec<f64>>) -> Self {
+        Self { key, numbers: numbers.into(), tensors: Vec::new() }
+    }
+
+    /// The numbers, or an error if there are not `N`.
+    pub fn to_array<const N: usize>(&self) -> Result<[f64; N]> {
+        let count = self.numbers.len();
+        self.numbers[..].try_into().map_err(|_| error!(File, "{} keeps {N} numbers, not {count}", self.key))
     }
 }
+
+macro_rules! forward {
+    ($($pointer:ty),+) => {$(
+        impl<C: Callback + ?Sized> Callback for $pointer {
+            fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
+                (**self).on(event, progress)
+            }
+
+            fn state(&self) -> Option<CallbackState> {
+                (**self).state()
+            }
+
+            fn restore(&mut self, state: CallbackState) -> Result<()> {
+                (**self).restore(state)
+            }
+        }
+    )+};
+}
+
+forward!(&mut C, alloc::boxed::Box<C>);
 
 /// Where a fit stands.
 #[non_exhaustive]

@@ -101,8 +101,9 @@ impl Divergence {
         Self { good_steps, has_diverged }
     }
 
-    pub fn reset(&self) -> Result<()> {
-        self.good_steps.assign(&self.good_steps.engine().scalar(0.0)?)
+    /// For an epoch of which this many steps are done.
+    pub fn reset(&self, good_steps: usize) -> Result<()> {
+        self.good_steps.fill(good_steps as f64)
     }
 
     /// Inside a plan.

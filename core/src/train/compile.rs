@@ -148,7 +148,7 @@ impl Compiled {
 pub(super) struct Totals {
     pub compiled: Rc<Compiled>,
     /// For each entry. They are made when the first batch is planned, which shows their shapes.
-    sums: RefCell<Vec<Vec<Variable>>>,
+    pub sums: RefCell<Vec<Vec<Variable>>>,
     pub is_empty: Cell<bool>,
 }
 
@@ -163,7 +163,7 @@ impl Totals {
             .borrow()
             .iter()
             .flatten()
-            .try_for_each(|sum| sum.assign(&sum.engine().zeros(sum.shape(), DType::F32)?))
+            .try_for_each(|sum| sum.fill(0.0))
     }
 
     /// Inside a plan: runs the model on a batch, adds to the sums, and returns the loss.

@@ -115,6 +115,18 @@ impl Feed {
         self.position = 0;
     }
 
+    /// The batches that it has given since it last started from the top.
+    pub fn position(&self) -> usize {
+        self.position
+    }
+
+    /// After the first batch of a pass: goes on as if `position` batches had been taken.
+    pub fn skip_to(&mut self, position: usize) -> Result<()> {
+        self.position = position;
+        let (Source::Rows(rows), Some(cursor)) = (&self.source, &self.cursor) else { return Ok(()) };
+        cursor.fill((rows.samples.start + position.saturating_mul(self.batch_size).min(rows.samples.len())) as f64)
+    }
+
     /// All the samples there are, unless a generator makes them.
     pub fn samples(&self) -> Option<usize> {
         if let Source::Rows(rows) = &self.source { Some(rows.samples.len()) } else { None }

@@ -4,7 +4,8 @@ use alloc::{boxed::Box, format, rc::Rc, string::String, vec, vec::Vec};
 use core::fmt;
 
 use super::{
-    Batch, Batching, Callback, Data, Event, History, Logs, Monitor, Progress,
+    Backup, Batch, Batching, Callback, Data, Event, History, Logs, Monitor, Progress,
+    backup::{Course, Keeper},
     callback::Lambda,
     checks::{self, Divergence},
     compile::Totals,
@@ -31,6 +32,7 @@ pub struct Fit<'a> {
     validation: Batching,
     class_weight: Vec<(usize, f64)>,
     callbacks: Vec<Box<dyn Callback + 'a>>,
+    backup: Option<Box<dyn Backup + 'a>>,
 }
 
 impl<'a> Fit<'a> {
@@ -98,6 +100,12 @@ impl<'a> Fit<'a> {
         self.callback(Lambda(event, action))
     }
 
+    /// Goes on from what `backup` holds, if anything, and keeps it up to date. However often it is
+    /// interrupted, the fit then ends with the same bits: weights, optimizer, random numbers and history.
+    pub fn backup(self, backup: impl Backup + 'a) -> Self {
+        Self { backup: Some(Box::new(backup)), ..self }
+    }
+
     fn notify(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
         // A callback's own allocations move the origin, and the fit's must not be credited to it.
         let engine = progress.model.engine().clone();
@@ -141,6 +149,91 @@ impl fmt::Debug for Fit<'_> {
     }
 }
 
+/// A fit that has been planned and has its memory.
+struct Loop<'a, 'b> {
+    options: Fit<'b>,
+    training: Pass<'a>,
+    validation: Option<Evaluation<'a>>,
+    arena: Arena,
+    divergence: &'a Divergence,
+    progress: Progress,
+    course: Course,
+    keeper: Option<Keeper<'b>>,
+}
+
+impl Loop<'_, '_> {
+    fn run(mut self) -> Result<History> {
+        let Self { options, training, progress, course, keeper, .. } = &mut self;
+        progress.compiled.stopping.set(false);
+        let found = keeper.as_mut().map_or(Ok(None), |keeper| keeper.find(course, progress, training, &mut options.callbacks))?;
+        progress.epoch = course.epoch;
+        options.notify(Event::TrainBegin, progress)?;
+        found.map_or(Ok(()), |found| found.restore(course, progress))?;
+        // An epoch that has begun is always ended, as is a batch.
+        while self.course.step > 0 || (self.course.epoch < self.progress.epochs && !self.is_stopping()) {
+            self.epoch()?;
+        }
+        self.notify(Event::TrainEnd).map(|()| self.course.history)
+    }
+
+    fn epoch(&mut self) -> Result<()> {
+        self.divergence.reset(self.course.step)?;
+        if self.course.step == 0 {
+            let progress = &mut self.progress;
+            (progress.epoch, progress.step, progress.extra) = (self.course.epoch, 0, Logs::default());
+            progress.totals.reset()?;
+            self.notify(Event::EpochBegin)?;
+        }
+        while self.course.step == 0 || (self.course.step < self.progress.steps && !self.is_stopping()) {
+            self.step()?;
+        }
+        self.divergence.check(&self.progress)?;
+        if let Some(validation) = &mut self.validation {
+            let logs = validation.run(&mut self.arena).map_err(|error| error.within("validation"))?;
+            logs.iter().for_each(|(name, value)| self.progress.log(&format!("val_{name}"), value));
+        }
+        self.notify(Event::EpochEnd)?;
+        self.course.history.push(&self.progress.logs()?);
+        (self.course.epoch, self.course.step) = (self.course.epoch + 1, 0);
+        self.back_up(Event::EpochEnd)
+    }
+
+    fn step(&mut self) -> Result<()> {
+        self.progress.step = self.course.step;
+        self.notify(Event::BatchBegin)?;
+        let seed = self.progress.model.engine().seed();
+        self.training.run(&mut self.arena)?;
+        if self.training.feed.position() == 1 {
+            self.course.pass_seed = seed;
+        }
+        self.progress.totals.is_empty.set(false);
+        self.course.step += 1;
+        if self.course.step.is_multiple_of(Divergence::CHECK_EVERY) {
+            self.divergence.check(&self.progress)?;
+        }
+        self.notify(Event::BatchEnd)?;
+        self.back_up(Event::BatchEnd)
+    }
+
+    fn back_up(&mut self, event: Event) -> Result<()> {
+        let Some(keeper) = &mut self.keeper else { return Ok(()) };
+        if !keeper.backup.is_due(event, &self.progress) {
+            return Ok(());
+        }
+        // Weights that have turned to NaN must not replace a good backup.
+        self.divergence.check(&self.progress)?;
+        keeper.write(&self.course, &self.progress, &self.training, &self.options.callbacks)
+    }
+
+    fn notify(&mut self, event: Event) -> Result<()> {
+        self.options.notify(event, &mut self.progress)
+    }
+
+    fn is_stopping(&self) -> bool {
+        self.progress.compiled.stopping.get()
+    }
+}
+
 impl Model {
     /// Trains on the rows of `x` and `y`. All that the call allocates, but for the weights and the
     /// optimizer's state, is freed when it returns.
@@ -155,7 +248,7 @@ impl Model {
         let (totals, divergence, class_weight) =
             (Rc::new(Totals::new(&compiled)), Divergence::new(engine), options.class_weight.clone());
         let feed = Feed::new(&data, options.training, Purpose::Training(options.shuffle))?;
-        let mut training = Pass::new(self, feed, |batch| {
+        let training = Pass::new(self, feed, |batch| {
             divergence
                 .watch(&self.train_step(&self.weigh_classes(batch, &class_weight)?, &totals)?)
                 .map(|()| vec![])
@@ -172,18 +265,17 @@ impl Model {
                 .or(options.training.batch_size.filter(|_| !held_out.is_batched()));
             Evaluation::new(self, &held_out, Batching { batch_size, ..options.validation })
         });
-        let mut validation = validation.transpose().map_err(|error| error.within("validation"))?;
+        let validation = validation.transpose().map_err(|error| error.within("validation"))?;
+        let keeper = options.backup.take().map(|backup| Keeper::new(backup, &data, &training)).transpose()?;
         let validation_bytes = validation.as_ref().map_or(0, |validation| validation.pass.workspace_bytes());
-        let mut arena = Arena::new(engine, training.workspace_bytes().max(validation_bytes))?;
+        let arena = Arena::new(engine, training.workspace_bytes().max(validation_bytes))?;
 
-        let (epochs, steps, mut history) =
-            (options.epochs.unwrap_or(1), training.feed.steps, History::default());
-        let mut progress = Progress {
+        let progress = Progress {
             model: self.clone(),
             epoch: options.initial_epoch,
-            epochs,
+            epochs: options.epochs.unwrap_or(1),
             step: 0,
-            steps,
+            steps: training.feed.steps,
             message: String::new(),
             pending: warnings.into_iter().map(|warning| (Event::Warning, warning)).collect(),
             validates: validation.is_some(),
@@ -191,33 +283,8 @@ impl Model {
             totals: totals.clone(),
             extra: Logs::default(),
         };
-        compiled.stopping.set(false);
-        options.notify(Event::TrainBegin, &mut progress)?;
-        for epoch in (options.initial_epoch..epochs).take_while(|_| !compiled.stopping.get()) {
-            (progress.epoch, progress.step, progress.extra) = (epoch, 0, Logs::default());
-            totals.reset()?;
-            divergence.reset()?;
-            options.notify(Event::EpochBegin, &mut progress)?;
-            for step in (0..steps).take_while(|&step| step == 0 || !compiled.stopping.get()) {
-                progress.step = step;
-                options.notify(Event::BatchBegin, &mut progress)?;
-                training.run(&mut arena)?;
-                totals.is_empty.set(false);
-                if (step + 1).is_multiple_of(Divergence::CHECK_EVERY) {
-                    divergence.check(&progress)?;
-                }
-                options.notify(Event::BatchEnd, &mut progress)?;
-            }
-            divergence.check(&progress)?;
-            if let Some(validation) = &mut validation {
-                let logs = validation.run(&mut arena).map_err(|error| error.within("validation"))?;
-                logs.iter().for_each(|(name, value)| progress.log(&format!("val_{name}"), value));
-            }
-            options.notify(Event::EpochEnd, &mut progress)?;
-            history.push(&progress.logs()?);
-        }
-        options.notify(Event::TrainEnd, &mut progress)?;
-        Ok(history)
+        let course = Course { epoch: options.initial_epoch, ..Course::default() };
+        Loop { options, training, validation, arena, divergence: &divergence, progress, course, keeper }.run()
     }
 
     /// One step on one batch. Returns the loss and the metrics from before the step.

@@ -27,7 +27,7 @@ impl Logs {
 
 /// What [`fit`](crate::nn::Model::fit) logged: for each name, one number per epoch.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct History(Vec<(String, Vec<f64>)>);
+pub struct History(pub(super) Vec<(String, Vec<f64>)>);
 
 impl History {
     /// The numbers logged as `name`.

@@ -1,5 +1,6 @@
 //! Losses, metrics, optimizers, and the loops that use them. Every loop replays a [`Plan`](crate::Plan).
 
+mod backup;
 mod callback;
 mod checks;
 mod compile;
@@ -17,7 +18,8 @@ pub mod schedules;
 mod score;
 mod updates;
 
-pub use callback::{Callback, Event, LearningRateScheduler, Progress};
+pub use backup::Backup;
+pub use callback::{Callback, CallbackState, Event, LearningRateScheduler, Progress};
 pub(crate) use compile::Compiled;
 pub use compile::Objective;
 pub use data::{Batch, Batching, Data, Windows};
@@ -25,7 +27,7 @@ pub use fit::Fit;
 pub use logs::{History, Logs};
 pub use loss::Loss;
 pub use metric::Metric;
-pub use monitors::{Direction, EarlyStopping, Monitor, ReduceLROnPlateau};
+pub use monitors::{Best, Direction, EarlyStopping, Monitor, ReduceLROnPlateau};
 pub use optimizer::{Optimizer, OptimizerState};
 pub use schedules::Schedule;
 pub use updates::{Adagrad, Adam, AdamW, RmsProp, Sgd};

@@ -3,10 +3,10 @@
 
 use alloc::{boxed::Box, format, string::String, vec::Vec};
 
-use super::{Callback, Event, Progress};
+use super::{Callback, CallbackState, Event, Progress};
 use crate::{
     Result, Tensor,
-    config::{Described, nearest},
+    config::{Described, Setting, nearest},
 };
 
 family! {
@@ -37,24 +37,26 @@ choices! {
     }
 }
 
-/// The best value of one logged number so far. Scores are signed so that higher is better.
-struct Record {
+/// The best value of one logged number so far, for a callback that acts on improvement.
+#[derive(Clone, Debug)]
+pub struct Best {
     name: String,
-    sign: f64,
+    mode: Direction,
     min_delta: f64,
-    best: Option<f64>,
+    /// NaN until there is one.
+    pub value: f64,
 }
 
-impl Record {
-    fn new(
-        owner: &dyn Described,
-        name: &str,
-        mode: Direction,
-        min_delta: f64,
-        progress: &Progress,
-    ) -> Result<Self> {
-        owner.check()?;
-        let (owner, prefixes) = (owner.class().name, &["", "val_"][..1 + usize::from(progress.validates)]);
+impl Best {
+    /// Of the number logged as `name`, which improves by more than `min_delta` or not at all.
+    pub fn new(name: &str, mode: Direction, min_delta: f64) -> Self {
+        Self { name: name.into(), mode, min_delta, value: f64::NAN }
+    }
+
+    /// As training begins: checks that the fit logs the number, and settles [`Direction::Auto`].
+    /// Errors name the `owner`.
+    pub fn begin(&mut self, owner: &str, progress: &Progress) -> Result<()> {
+        let (name, prefixes) = (&*self.name, &["", "val_"][..1 + usize::from(progress.validates)]);
         let entries = prefixes.iter().flat_map(|prefix| {
             progress.compiled.entries.iter().map(move |(name, metric)| (format!("{prefix}{name}"), metric))
         });
@@ -70,30 +72,30 @@ impl Record {
             };
             bail!(Argument, "{owner} monitors {name:?}, but this fit logs only {}", names.join(", "); "{advice}");
         };
-        let rises = if mode == Direction::Auto {
-            metric.as_ref().map_or(Some(false), |metric| metric.higher_is_better())
-        } else {
-            Some(mode == Direction::Max)
-        };
-        let Some(rises) = rises else {
-            bail!(Argument, "{owner} cannot tell which way {name:?} improves"; "give it mode \"min\" or \"max\"")
-        };
-        Ok(Self { name: name.into(), sign: if rises { 1.0 } else { -1.0 }, min_delta, best: None })
+        if self.mode == Direction::Auto {
+            let Some(rises) = metric.as_ref().map_or(Some(false), |metric| metric.higher_is_better()) else {
+                bail!(Argument, "{owner} cannot tell which way {name:?} improves"; "give it mode \"min\" or \"max\"")
+            };
+            self.mode = if rises { Direction::Max } else { Direction::Min };
+        }
+        Ok(())
     }
 
-    fn beats(&self, score: f64, other: Option<f64>) -> bool {
-        other.is_none_or(|other| score - self.min_delta > other)
+    fn beats(&self, value: f64, other: f64) -> bool {
+        let sign = if self.mode == Direction::Max { 1.0 } else { -1.0 };
+        !value.is_nan() && (other.is_nan() || sign * value - self.min_delta > sign * other)
     }
 
-    /// This epoch's score, if it is a new best.
-    fn improves(&mut self, progress: &Progress) -> Result<Option<f64>> {
-        let score = progress
-            .logs()?
-            .get(&self.name)
-            .map(|value| value * self.sign)
-            .filter(|&score| !score.is_nan() && self.beats(score, self.best));
-        self.best = score.or(self.best);
-        Ok(score)
+    /// Whether the number in the logs is a new best, which it then becomes.
+    pub fn improves(&mut self, progress: &Progress) -> Result<bool> {
+        let better = progress.logs()?.get(&self.name).filter(|&value| self.beats(value, self.value));
+        self.value = better.unwrap_or(self.value);
+        Ok(better.is_some())
+    }
+
+    /// A [`CallbackState::key`] for the callback `owner`.
+    fn key(owner: &str, name: &str, mode: Direction) -> String {
+        format!("{owner} of {name}, {}", mode.to_value())
     }
 }
 
@@ -126,36 +128,37 @@ class! {
 
 struct Stopping {
     options: EarlyStopping,
-    record: Option<Record>,
+    best: Best,
     waited: usize,
-    best: Option<(usize, Vec<Tensor>)>,
+    best_epoch: usize,
+    /// Empty unless they are to be restored.
+    best_weights: Vec<Tensor>,
 }
 
 impl Start for EarlyStopping {
     fn start(&self) -> Box<dyn Callback> {
-        Box::new(Stopping { options: self.clone(), record: None, waited: 0, best: None })
+        let best = Best::new(&self.monitor, self.mode, self.min_delta);
+        Box::new(Stopping { options: self.clone(), best, waited: 0, best_epoch: 0, best_weights: Vec::new() })
     }
 }
 
 impl Callback for Stopping {
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
         let (options, epoch) = (&self.options, progress.epoch);
-        match (event, &mut self.record) {
-            (Event::TrainBegin, _) => {
-                self.record =
-                    Some(Record::new(options, &options.monitor, options.mode, options.min_delta, progress)?)
+        match event {
+            Event::TrainBegin => {
+                options.check()?;
+                self.best.begin(options.class().name, progress)?;
             }
-            (Event::EpochEnd, Some(record)) if epoch >= options.start_from_epoch => {
+            Event::EpochEnd if epoch >= options.start_from_epoch => {
                 self.waited += 1;
-                if let Some(score) = record.improves(progress)? {
+                if self.best.improves(progress)? {
                     // The old copy goes first, so that there is never more than one.
-                    self.best = None;
-                    self.best = options
-                        .restore_best_weights
-                        .then(|| progress.model.get_weights())
-                        .transpose()?
-                        .map(|weights| (epoch, weights));
-                    if record.beats(score, options.baseline.map(|baseline| baseline * record.sign)) {
+                    (self.best_epoch, self.best_weights) = (epoch, Vec::new());
+                    if options.restore_best_weights {
+                        self.best_weights = progress.model.get_weights()?;
+                    }
+                    if self.best.beats(self.best.value, options.baseline.unwrap_or(f64::NAN)) {
                         self.waited = 0;
                     }
                 } else if self.waited >= options.patience && epoch > 0 {
@@ -163,18 +166,34 @@ impl Callback for Stopping {
                     say(progress, options.verbose, || format!("Epoch {}: early stopping", epoch + 1));
                 }
             }
-            (Event::TrainEnd, _) => {
-                if let Some((epoch, weights)) = self.best.take() {
-                    progress.model.set_weights(&weights)?;
-                    say(progress, options.verbose, || {
-                        format!("Restored the weights of the best epoch, {}", epoch + 1)
-                    });
-                }
+            Event::TrainEnd if options.restore_best_weights && !self.best_weights.is_empty() => {
+                progress.model.set_weights(&core::mem::take(&mut self.best_weights))?;
+                say(progress, options.verbose, || {
+                    format!("Restored the weights of the best epoch, {}", self.best_epoch + 1)
+                });
             }
             _ => {}
         }
         Ok(())
     }
+
+    fn state(&self) -> Option<CallbackState> {
+        let key = Best::key("EarlyStopping", &self.options.monitor, self.options.mode);
+        let numbers = [self.best.value, self.waited as f64, self.best_epoch as f64].into();
+        Some(CallbackState { key, numbers, tensors: self.best_weights.clone() })
+    }
+
+    fn restore(&mut self, state: CallbackState) -> Result<()> {
+        let [best, waited, epoch] = state.to_array()?;
+        (self.best.value, self.waited, self.best_epoch) = (best, count(waited), count(epoch));
+        self.best_weights = state.tensors;
+        Ok(())
+    }
+}
+
+/// A stored number of epochs, small enough to go on counting from.
+fn count(stored: f64) -> usize {
+    (stored as usize).min(usize::MAX / 2)
 }
 
 class! {
@@ -202,14 +221,15 @@ class! {
 
 struct Reducing {
     options: ReduceLROnPlateau,
-    record: Option<Record>,
+    best: Best,
     waited: usize,
     cooling: usize,
 }
 
 impl Start for ReduceLROnPlateau {
     fn start(&self) -> Box<dyn Callback> {
-        Box::new(Reducing { options: self.clone(), record: None, waited: 0, cooling: 0 })
+        let best = Best::new(&self.monitor, self.mode, self.min_delta);
+        Box::new(Reducing { options: self.clone(), best, waited: 0, cooling: 0 })
     }
 }
 
@@ -217,18 +237,18 @@ impl Callback for Reducing {
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
         let (options, optimizer, epoch) =
             (&self.options, progress.compiled.optimizer.clone(), progress.epoch);
-        match (event, &mut self.record) {
-            (Event::TrainBegin, _) => {
+        match event {
+            Event::TrainBegin => {
                 // Setting the rate to itself fails now, rather than hours in, if it follows a schedule.
                 optimizer.set_learning_rate(optimizer.learning_rate()?)?;
-                self.record =
-                    Some(Record::new(options, &options.monitor, options.mode, options.min_delta, progress)?);
+                options.check()?;
+                self.best.begin(options.class().name, progress)?;
             }
-            (Event::EpochEnd, Some(record)) => {
+            Event::EpochEnd => {
                 let rate = optimizer.learning_rate()?;
                 progress.log("learning_rate", rate);
                 self.cooling = self.cooling.saturating_sub(1);
-                self.waited = if record.improves(progress)?.is_some() || self.cooling > 0 {
+                self.waited = if self.best.improves(progress)? || self.cooling > 0 {
                     0
                 } else {
                     self.waited + 1
@@ -244,6 +264,17 @@ impl Callback for Reducing {
             }
             _ => {}
         }
+        Ok(())
+    }
+
+    fn state(&self) -> Option<CallbackState> {
+        let key = Best::key("ReduceLROnPlateau", &self.options.monitor, self.options.mode);
+        Some(CallbackState::new(key, [self.best.value, self.waited as f64, self.cooling as f64]))
+    }
+
+    fn restore(&mut self, state: CallbackState) -> Result<()> {
+        let [best, waited, cooling] = state.to_array()?;
+        (self.best.value, self.waited, self.cooling) = (best, count(waited), count(cooling));
         Ok(())
     }
 }

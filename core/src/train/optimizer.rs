@@ -184,7 +184,7 @@ impl OptimizerState {
         ensure!(self.optimizer.0.common().learning_rate.number().is_some(), Argument,
             "{class}'s learning rate follows a schedule, so it cannot be set"; "use either a schedule or a callback that sets the rate");
         AT_LEAST_ZERO.check(class, "learning_rate", &Value::Float(rate))?;
-        self.learning_rate.assign(&self.steps.engine().scalar(rate)?)
+        self.learning_rate.fill(rate)
     }
 
     /// The optimizer and its state for `weights`, as plain data.

@@ -39,7 +39,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Makes the plan for `size` samples of the feed's current inputs the last one.
-    fn plan(&mut self, size: usize) -> Result<()> {
+    pub fn plan(&mut self, size: usize) -> Result<()> {
         let feed = &self.feed;
         let fits = |known: &Planned| {
             (known.size, known.counts) == (size, feed.counts) && feed.specs().eq(known.specs.iter().copied())

@@ -2,13 +2,11 @@
 
 use std::path::PathBuf;
 
-use nnscript_core::{DType, Engine, Variable};
+use nnscript_core::{DType, Engine};
 use rhai::{Dynamic, Map};
 
 use super::call::Call;
-use super::classes;
 use super::convert::{OneOrMore, map};
-use super::models::model;
 use super::registry::{Function, function};
 use crate::fault::Result;
 use crate::formats::{self, ByteArray, Split, cifar, csv, idx};
@@ -23,34 +21,6 @@ pub(super) fn functions() -> Vec<Function> {
         ),
         function("write_csv(path, table)", "Writes a table, with `NA` for what is missing.", |call| {
             csv::write(&call.get::<PathBuf>("path")?, &call.get("table")?)
-        }),
-        function(
-            "model.save(path)",
-            "Writes the model, its optimizer's state and its metadata as one safetensors file.",
-            |call| formats::model::save(&call.get::<PathBuf>("path")?, &model(call)?),
-        ),
-        function(
-            "load_model(path)",
-            "The model that `save` wrote, ready to predict or to go on training.",
-            |call| Ok(load_model(call)?.model),
-        ),
-        function("model.load_weights(path)", "Takes only the weights from such a file.", |call| {
-            let weights = load_model(call)?
-                .model
-                .weights()
-                .iter()
-                .map(Variable::value)
-                .collect::<Result<Vec<_>, _>>()?;
-            Ok(model(call)?.set_weights(&weights)?)
-        }),
-        function(
-            "model.metadata",
-            "A map of plain data, such as class names, that can be set and is saved with the model.",
-            |call| Ok(classes::plain(model(call)?.metadata())),
-        )
-        .settable(|call, metadata| {
-            call.site.convert::<Map>(metadata, "metadata")?;
-            Ok(model(call)?.set_metadata(classes::setting(call, "value", metadata)?)?)
         }),
         function("load(path)", "A map of the tensors in a `.safetensors` file.", load),
         function(
@@ -92,10 +62,6 @@ fn read_csv(call: &Call) -> Result<Table> {
         text,
     };
     csv::read(&call.get::<PathBuf>("path")?, &options)
-}
-
-fn load_model(call: &Call) -> Result<formats::model::Stored> {
-    formats::model::load(&call.get::<PathBuf>("path")?, call.engine())
 }
 
 fn load(call: &Call) -> Result<Map> {

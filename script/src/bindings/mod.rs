@@ -20,6 +20,7 @@ mod operators;
 mod outputs;
 mod reference;
 mod registry;
+mod storing;
 mod tables;
 mod tensors;
 mod training;
@@ -50,6 +51,7 @@ fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
         ("Callbacks of the script's own", callbacks::functions()),
         ("Measuring memory", memory::functions()),
         ("Cross-validation", validation::functions()),
+        ("Saving and exchanging models", storing::functions()),
         ("Reading and writing files", files::functions()),
         ("Working with tables", tables::functions()),
         ("The script's surroundings", checks::surroundings()),

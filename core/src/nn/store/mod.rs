@@ -3,6 +3,7 @@
 //! Layers form one table, each after those that it uses. Loading builds them again through the
 //! ordinary calls, so it runs no stored code and checks every shape.
 
+mod flat;
 mod nodes;
 mod ops;
 
@@ -31,23 +32,58 @@ pub(crate) struct Saver {
     places: BTreeMap<usize, usize>,
     names: BTreeMap<usize, String>,
     uses_of_name: BTreeMap<String, usize>,
-    tensors: Vec<(String, Tensor)>,
+    /// Variables are read only at the end, so a model can be described without being given memory.
+    parts: Vec<(String, Part)>,
+}
+
+enum Part {
+    Variable(Variable),
+    Constant(Tensor),
 }
 
 impl Saver {
-    fn tensor(&mut self, wanted: &str, tensor: Tensor) -> String {
+    /// The entries of [`Saved::config`], and the saver that knows what they name.
+    pub fn of(model: &Model) -> Result<(Vec<(&'static str, Value)>, Self)> {
+        let mut saver = Self::default();
+        let reference = saver.layer(model)?;
+        let compiled = model.compiled().borrow().clone();
+        let compiled = compiled.map_or(Ok(Value::None), |compiled| compiled.save(&model.weights(), &mut saver))?;
+        let layers = Value::List(core::mem::take(&mut saver.layers));
+        let config =
+            vec![("model", reference), ("layers", layers), ("compiled", compiled), ("metadata", model.metadata())];
+        Ok((config, saver))
+    }
+
+    pub fn into_tensors(self) -> Result<Vec<(String, Tensor)>> {
+        let read = |(name, part)| match part {
+            Part::Variable(variable) => Ok((name, variable.value()?)),
+            Part::Constant(tensor) => Ok((name, tensor)),
+        };
+        self.parts.into_iter().map(read).collect()
+    }
+
+    pub fn into_variables(self) -> Vec<(String, Variable)> {
+        let variable = |(name, part)| if let Part::Variable(it) = part { Some((name, it)) } else { None };
+        self.parts.into_iter().filter_map(variable).collect()
+    }
+
+    pub fn tensor(&mut self, wanted: &str, tensor: Tensor) -> String {
+        self.part(wanted, Part::Constant(tensor))
+    }
+
+    fn part(&mut self, wanted: &str, part: Part) -> String {
         // A number sign never survives in a wanted name, so the numbered ones cannot clash with any.
         let wanted = wanted.replace('#', "_");
         let uses = self.uses_of_name.entry(wanted.clone()).or_default();
         *uses += 1;
         let name = if *uses == 1 { wanted } else { format!("{wanted}#{uses}") };
-        self.tensors.push((name.clone(), tensor));
+        self.parts.push((name.clone(), part));
         name
     }
 
     pub fn variable(&mut self, variable: &Variable) -> Result<Value> {
         if !self.names.contains_key(&variable.identity()) {
-            let name = self.tensor(&variable.name().unwrap_or("variable".into()), variable.value()?);
+            let name = self.part(&variable.name().unwrap_or("variable".into()), Part::Variable(variable.clone()));
             self.names.insert(variable.identity(), name);
         }
         Ok(self.names[&variable.identity()].to_value())
@@ -180,20 +216,8 @@ impl Loader {
 impl Model {
     /// The model as plain data. The tensors share the model's memory until it next changes.
     pub fn to_saved(&self) -> Result<Saved> {
-        let mut saver = Saver::default();
-        let model = saver.layer(self)?;
-        let compiled = self
-            .compiled()
-            .borrow()
-            .clone()
-            .map_or(Ok(Value::None), |compiled| compiled.save(&self.weights(), &mut saver))?;
-        let config = [
-            ("model", model),
-            ("layers", Value::List(saver.layers)),
-            ("compiled", compiled),
-            ("metadata", self.metadata()),
-        ];
-        Ok(Saved { config: Value::map(config), tensors: saver.tensors })
+        let (config, saver) = Saver::of(self)?;
+        Ok(Saved { config: Value::map(config), tensors: saver.into_tensors()? })
     }
 
     /// The model that [`to_saved`](Self::to_saved) described. It takes over the tensors' memory.

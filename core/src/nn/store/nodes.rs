@@ -15,8 +15,18 @@ use crate::{
     },
 };
 
-fn spec_fields(spec: Spec) -> [(&'static str, Value); 2] {
+pub(super) fn spec_fields(spec: Spec) -> [(&'static str, Value); 2] {
     [("shape", spec.shape.to_value()), ("dtype", spec.dtype.to_value())]
+}
+
+pub(super) fn distribution_fields(distribution: Distribution) -> [(&'static str, Value); 2] {
+    let (name, parameters) = match distribution {
+        Distribution::Uniform { low, high } => ("uniform", [low, high]),
+        Distribution::Normal { mean, stddev } => ("normal", [mean, stddev]),
+        Distribution::TruncatedNormal { mean, stddev } => ("truncated_normal", [mean, stddev]),
+        Distribution::Integers { low, high } => ("integers", [low.into(), high.into()]),
+    };
+    [("random", Value::Text(name.into())), ("parameters", parameters.to_value())]
 }
 
 fn spec_of(saved: &Value) -> Result<Spec> {
@@ -90,19 +100,8 @@ impl Saver {
                 [("fill", ops::number(*value))].into_iter().chain(spec_fields(*spec)).collect()
             }
             Step::Random(shape, distribution, stream) => {
-                let (name, parameters) = match *distribution {
-                    Distribution::Uniform { low, high } => ("uniform", [low, high]),
-                    Distribution::Normal { mean, stddev } => ("normal", [mean, stddev]),
-                    Distribution::TruncatedNormal { mean, stddev } => ("truncated_normal", [mean, stddev]),
-                    Distribution::Integers { low, high } => ("integers", [low.into(), high.into()]),
-                };
-                let state = self.variable(&stream.0)?;
-                vec![
-                    ("random", Value::Text(name.into())),
-                    ("parameters", parameters.to_value()),
-                    ("shape", shape.to_value()),
-                    ("state", state),
-                ]
+                let own = [("shape", shape.to_value()), ("state", self.variable(&stream.0)?)];
+                distribution_fields(*distribution).into_iter().chain(own).collect()
             }
             Step::Input(_) => unreachable!("a graph has no node for an input"),
         })

@@ -86,7 +86,7 @@ fn sizes(sizes: &[Size]) -> Value {
     Value::List(sizes.iter().map(size).collect())
 }
 
-fn window(window: &Window) -> Vec<(&'static str, Value)> {
+pub(super) fn window(window: &Window) -> Vec<(&'static str, Value)> {
     let Window { size, strides, dilation, padding } = window;
     vec![
         ("size", size.to_value()),

@@ -1,0 +1,261 @@
+//! Everything that a fit needs to go on after its process has died, to the same bits.
+
+use alloc::{
+    boxed::Box,
+    collections::BTreeMap,
+    format,
+    string::{String, ToString},
+    vec,
+    vec::Vec,
+};
+
+use super::{Callback, CallbackState, Data, Event, History, Progress, pass::Pass};
+use crate::{
+    DType, Error, ErrorKind, Result, Tensor,
+    config::{Setting, Value},
+    nn::{Saved, Saver},
+};
+
+/// Where a fit keeps its state: see [`Fit::backup`](super::Fit::backup).
+pub trait Backup {
+    /// What an earlier attempt last wrote, if anything. The tensors may be on any engine, and on
+    /// another than the model's they take none of the fit's memory.
+    fn read(&mut self) -> Result<Option<Saved>>;
+
+    /// Whether to write now. It is asked after every [`BatchEnd`](Event::BatchEnd) and
+    /// [`EpochEnd`](Event::EpochEnd), once the callbacks have had their turn.
+    fn is_due(&mut self, event: Event, progress: &Progress) -> bool;
+
+    /// Keeps `state`, which is also a [saved model](crate::nn::Model::from_saved). An error ends the fit.
+    fn write(&mut self, state: Saved) -> Result<()>;
+}
+
+impl<B: Backup + ?Sized> Backup for &mut B {
+    fn read(&mut self) -> Result<Option<Saved>> {
+        (**self).read()
+    }
+
+    fn is_due(&mut self, event: Event, progress: &Progress) -> bool {
+        (**self).is_due(event, progress)
+    }
+
+    fn write(&mut self, state: Saved) -> Result<()> {
+        (**self).write(state)
+    }
+}
+
+/// The rows of each tensor by which one data set is told from another.
+const SAMPLED_ROWS: usize = 16;
+
+/// What the loop knows beside its [`Progress`].
+#[derive(Default)]
+pub(super) struct Course {
+    /// The epoch to go on with, and the steps of it that are done.
+    pub epoch: usize,
+    pub step: usize,
+    pub history: History,
+    /// The engine's seed when this pass through the data began, from which its order follows.
+    pub pass_seed: u64,
+}
+
+/// One fit's use of a [`Backup`].
+pub(super) struct Keeper<'a> {
+    pub backup: Box<dyn Backup + 'a>,
+    /// What the fit trains on. A backup of a fit on anything else is refused.
+    data: Value,
+}
+
+/// A backup that suits the fit, and has yet to be put into it.
+pub(super) struct Found {
+    fit: Value,
+    tensors: BTreeMap<String, Tensor>,
+}
+
+impl<'a> Keeper<'a> {
+    pub fn new(backup: Box<dyn Backup + 'a>, data: &Data, training: &Pass) -> Result<Self> {
+        let (mut shapes, mut sums) = (Vec::new(), Vec::new());
+        if let Some(rows) = data.as_rows() {
+            shapes.extend(training.feed.specs().map(|spec| spec.to_string()));
+            for tensor in rows.whole.tensors() {
+                let count = tensor.shape()[0];
+                for row in (0..count as isize).step_by(count.div_ceil(SAMPLED_ROWS)) {
+                    sums.push(tensor.slice(0, row..row + 1)?.astype(DType::F32)?.abs()?.sum()?.item()?);
+                }
+            }
+        }
+        let data = Value::map([
+            ("batch_size", training.feed.batch_size.to_value()),
+            ("steps_per_epoch", training.feed.steps.to_value()),
+            ("samples", training.feed.samples().to_value()),
+            ("shapes", shapes.to_value()),
+            ("sums of sampled rows", sums.to_value()),
+        ]);
+        Ok(Self { backup, data })
+    }
+
+    pub fn write(
+        &mut self,
+        course: &Course,
+        progress: &Progress,
+        training: &Pass,
+        callbacks: &[Box<dyn Callback + '_>],
+    ) -> Result<()> {
+        let (mut config, mut saver) = describe(progress)?;
+        let callback = |CallbackState { key, numbers, tensors }| {
+            let names: Vec<_> = tensors.into_iter().map(|tensor| saver.tensor("callback", tensor)).collect();
+            Value::map([
+                ("key", key.to_value()),
+                ("numbers", numbers.to_value()),
+                ("tensors", names.to_value()),
+            ])
+        };
+        let callbacks = callbacks.iter().filter_map(|callback| callback.state()).map(callback).collect();
+        let series = |(name, values): (&str, &[f64])| {
+            Value::map([("name", Value::Text(name.into())), ("values", values.to_vec().to_value())])
+        };
+        let logs = progress.extra.iter().map(|(name, value)| series((name, &[value])));
+        let fit = Value::map([
+            ("data", self.data.clone()),
+            ("epoch", course.epoch.to_value()),
+            ("step", course.step.to_value()),
+            ("position", training.feed.position().to_value()),
+            ("pass_seed", Value::Int(course.pass_seed as i64)),
+            ("seed", Value::Int(progress.model.engine().seed() as i64)),
+            ("stopping", progress.compiled.stopping.get().to_value()),
+            ("history", Value::List(course.history.iter().map(series).collect())),
+            ("logs", Value::List(logs.collect())),
+            ("callbacks", Value::List(callbacks)),
+        ]);
+        config.push(("fit", fit));
+        self.backup.write(Saved { config: Value::map(config), tensors: saver.into_tensors()? })
+    }
+
+    /// Reads any backup and checks it against this fit. If it suits, the callbacks, the data's
+    /// position and `course` are put as they were.
+    pub fn find(
+        &mut self,
+        course: &mut Course,
+        progress: &Progress,
+        training: &mut Pass,
+        callbacks: &mut [Box<dyn Callback + '_>],
+    ) -> Result<Option<Found>> {
+        let Some(Saved { config, tensors }) = self.backup.read()? else { return Ok(None) };
+        let mut found = Found { fit: config.field("fit")?, tensors: tensors.into_iter().collect() };
+        let engine = progress.model.engine();
+        agree("its data's", &found.fit.field("data").map_err(damaged)?, &self.data)?;
+        (course.epoch, course.step) = (found.field("epoch")?, found.field("step")?);
+        let position = found.field::<usize>("position")?;
+        if course.step > progress.steps || position == 0 || position > isize::MAX as usize {
+            return Err(damaged(error!(File, "it stands at step {} and position {position}", course.step)));
+        }
+        let epochs = course.epoch.saturating_add(usize::from(course.step > 0));
+        ensure!(epochs <= progress.epochs, File, "the backup has reached epoch {epochs}, but this fit has only {}", progress.epochs;
+            "ask for more epochs, or delete the backup");
+
+        // The first batch of the pass draws its order again, and makes any weights that wait for data.
+        course.pass_seed = found.field::<i64>("pass_seed")? as u64;
+        engine.set_seed(course.pass_seed);
+        let size = training.feed.advance()?;
+        training.plan(size)?;
+        training.feed.skip_to(position)?;
+        let (ours, saver) = describe(progress)?;
+        for (key, ours) in ours.iter().filter(|(key, _)| *key != "metadata") {
+            agree("its model's", &config.field(key)?, ours)?;
+        }
+        for (name, variable) in saver.into_variables() {
+            if found.tensors.get(&name).map(Tensor::spec) != Some(variable.spec()) {
+                return Err(damaged(error!(File, "it has no tensor {name:?} of {}", variable.spec())));
+            }
+        }
+
+        course.history = History(found.series("history")?);
+        let mut stored = found.field::<Vec<Value>>("callbacks")?;
+        for callback in callbacks {
+            let Some(CallbackState { key, .. }) = callback.state() else { continue };
+            let is_its = |state: &Value| state.field::<String>("key").is_ok_and(|stored| stored == key);
+            let Some(state) = stored.iter().position(is_its).map(|at| stored.remove(at)) else { continue };
+            let mut tensor = |name: String| {
+                let tensor = found.take(&name)?;
+                engine.tensor_from_bytes(tensor.shape(), tensor.dtype(), &tensor.to_bytes()?)
+            };
+            let mut restore = || {
+                let names = state.field::<Vec<String>>("tensors")?;
+                let tensors = names.into_iter().map(&mut tensor).collect::<Result<_>>()?;
+                let numbers = state.field("numbers")?;
+                callback.restore(CallbackState { key: key.clone(), numbers, tensors })
+            };
+            restore().map_err(damaged)?;
+        }
+        Ok(Some(found))
+    }
+}
+
+impl Found {
+    /// Puts back the variables and the engine's seed, undoing what the start of training did to them.
+    pub fn restore(mut self, course: &Course, progress: &mut Progress) -> Result<()> {
+        for (name, values) in self.series("logs")? {
+            values.iter().for_each(|&value| progress.log(&name, value));
+        }
+        progress.compiled.stopping.set(self.field("stopping")?);
+        progress.totals.is_empty.set(false);
+        progress.step = course.step.saturating_sub(1);
+        progress.model.engine().set_seed(self.field::<i64>("seed")? as u64);
+        let variables = describe(progress)?.1.into_variables();
+        variables.iter().try_for_each(|(name, variable)| variable.reload(&self.take(name)?))
+    }
+
+    fn field<T: Setting>(&self, name: &str) -> Result<T> {
+        self.fit.field(name).map_err(damaged)
+    }
+
+    fn series(&self, key: &str) -> Result<Vec<(String, Vec<f64>)>> {
+        let series = |entry: &Value| Ok((entry.field("name")?, entry.field("values")?));
+        self.field::<Vec<Value>>(key)?.iter().map(series).collect::<Result<_>>().map_err(damaged)
+    }
+
+    fn take(&mut self, name: &str) -> Result<Tensor> {
+        self.tensors.remove(name).ok_or_else(|| error!(File, "there is no tensor named {name:?}"))
+    }
+}
+
+/// The model as it is saved, with the epoch's running sums.
+fn describe(progress: &Progress) -> Result<(Vec<(&'static str, Value)>, Saver)> {
+    let (mut config, mut saver) = Saver::of(&progress.model)?;
+    config.push(("sums", saver.variables(&progress.totals.sums.borrow().concat())?));
+    Ok((config, saver))
+}
+
+fn damaged(error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::OutOfMemory => error,
+        _ => error!(File, "the backup does not fit together: {}", error.message(); "delete it to start afresh"),
+    }
+}
+
+/// Refuses a backup that describes anything otherwise than this fit does.
+fn agree(whose: &str, stored: &Value, ours: &Value) -> Result<()> {
+    let mut pending = vec![("description", stored, ours)];
+    while let Some((name, stored, ours)) = pending.pop() {
+        let is_same = match (stored, ours) {
+            (Value::Map(_), Value::Map(entries)) => {
+                // A callback may have frozen or thawed a layer since the fit began.
+                let compared = entries.iter().filter(|(key, _)| key != "trainable").rev();
+                pending.extend(compared.map(|(key, ours)| (&**key, stored.get(key).unwrap_or(&Value::None), ours)));
+                true
+            }
+            (Value::List(stored), Value::List(ours)) => {
+                ensure!(stored.len() == ours.len(), File,
+                    "the backup is of another fit: {whose} {name} has {} entries there, and {} here", stored.len(), ours.len();
+                    "delete it to start afresh, or give this fit a backup of its own");
+                pending.extend(stored.iter().zip(ours).rev().map(|(stored, ours)| (name, stored, ours)));
+                true
+            }
+            // Another device adds up a row in another order.
+            (Value::Float(a), Value::Float(b)) if a.is_finite() => (a - b).abs() <= 1e-5 * a.abs(),
+            _ => format!("{stored}") == format!("{ours}"),
+        };
+        ensure!(is_same, File, "the backup is of another fit: {whose} {name} is {stored} there, and {ours} here";
+            "delete it to start afresh, or give this fit a backup of its own");
+    }
+    Ok(())
+}
