@@ -23,6 +23,7 @@
 //! ```
 
 mod bindings;
+mod chart;
 mod error;
 mod fault;
 mod formats;

@@ -228,7 +228,9 @@ fn describe(progress: &Progress) -> Result<(Vec<(&'static str, Value)>, Saver)> 
 fn damaged(error: Error) -> Error {
     match error.kind() {
         ErrorKind::OutOfMemory => error,
-        _ => error!(File, "the backup does not fit together: {}", error.message(); "delete it to start afresh"),
+        _ => {
+            error!(File, "the backup does not fit together: {}", error.message(); "delete it to start afresh")
+        }
     }
 }
 
@@ -240,7 +242,9 @@ fn agree(whose: &str, stored: &Value, ours: &Value) -> Result<()> {
             (Value::Map(_), Value::Map(entries)) => {
                 // A callback may have frozen or thawed a layer since the fit began.
                 let compared = entries.iter().filter(|(key, _)| key != "trainable").rev();
-                pending.extend(compared.map(|(key, ours)| (&**key, stored.get(key).unwrap_or(&Value::None), ours)));
+                pending.extend(
+                    compared.map(|(key, ours)| (&**key, stored.get(key).unwrap_or(&Value::None), ours)),
+                );
                 true
             }
             (Value::List(stored), Value::List(ours)) => {

@@ -159,11 +159,7 @@ impl Totals {
 
     pub fn reset(&self) -> Result<()> {
         self.is_empty.set(true);
-        self.sums
-            .borrow()
-            .iter()
-            .flatten()
-            .try_for_each(|sum| sum.fill(0.0))
+        self.sums.borrow().iter().flatten().try_for_each(|sum| sum.fill(0.0))
     }
 
     /// Inside a plan: runs the model on a batch, adds to the sums, and returns the loss.

@@ -124,7 +124,9 @@ impl Feed {
     pub fn skip_to(&mut self, position: usize) -> Result<()> {
         self.position = position;
         let (Source::Rows(rows), Some(cursor)) = (&self.source, &self.cursor) else { return Ok(()) };
-        cursor.fill((rows.samples.start + position.saturating_mul(self.batch_size).min(rows.samples.len())) as f64)
+        cursor.fill(
+            (rows.samples.start + position.saturating_mul(self.batch_size).min(rows.samples.len())) as f64,
+        )
     }
 
     /// All the samples there are, unless a generator makes them.

@@ -165,7 +165,9 @@ impl Loop<'_, '_> {
     fn run(mut self) -> Result<History> {
         let Self { options, training, progress, course, keeper, .. } = &mut self;
         progress.compiled.stopping.set(false);
-        let found = keeper.as_mut().map_or(Ok(None), |keeper| keeper.find(course, progress, training, &mut options.callbacks))?;
+        let found = keeper
+            .as_mut()
+            .map_or(Ok(None), |keeper| keeper.find(course, progress, training, &mut options.callbacks))?;
         progress.epoch = course.epoch;
         options.notify(Event::TrainBegin, progress)?;
         found.map_or(Ok(()), |found| found.restore(course, progress))?;

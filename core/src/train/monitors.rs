@@ -248,11 +248,8 @@ impl Callback for Reducing {
                 let rate = optimizer.learning_rate()?;
                 progress.log("learning_rate", rate);
                 self.cooling = self.cooling.saturating_sub(1);
-                self.waited = if self.best.improves(progress)? || self.cooling > 0 {
-                    0
-                } else {
-                    self.waited + 1
-                };
+                self.waited =
+                    if self.best.improves(progress)? || self.cooling > 0 { 0 } else { self.waited + 1 };
                 if self.waited >= options.patience.max(1) && rate > f64::from(options.min_lr as f32) {
                     let lower = (rate * options.factor).max(options.min_lr);
                     optimizer.set_learning_rate(lower)?;

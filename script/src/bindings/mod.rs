@@ -18,6 +18,7 @@ mod models;
 mod natives;
 mod operators;
 mod outputs;
+mod plot;
 mod reference;
 mod registry;
 mod storing;

@@ -46,6 +46,7 @@ pub(super) fn functions() -> Vec<Function> {
             "The output, or an array of them, worked out a batch at a time.",
             predict,
         ),
+        super::plot::plot(),
         function("model.optimizer", "Its optimizer's state, once it is compiled.", |call| {
             Ok(model(call)?.optimizer()?)
         }),

@@ -62,8 +62,7 @@ impl LeakCheck {
             self.print(run, round, *reading);
         }
         if let Some(path) = &self.plot {
-            std::fs::write(path, plot::svg(&readings).unwrap_or_default())
-                .map_err(|error| unwritable(path, error))?;
+            std::fs::write(path, plot::svg(&readings)).map_err(|error| unwritable(path, error))?;
         }
 
         let steady = &readings[self.warmup - 1..];

@@ -2,7 +2,11 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{Saved, Saver, nodes::{distribution_fields, spec_fields}, ops};
+use super::{
+    Saved, Saver,
+    nodes::{distribution_fields, spec_fields},
+    ops,
+};
 use crate::{
     Result, Spec,
     config::{Setting, Value},
@@ -25,14 +29,17 @@ impl Model {
         let (mut saver, mut values, mut nodes) = (Saver::default(), Vec::new(), Vec::new());
         for value in &program.values {
             let tensor = match value.source {
-                ValueSource::Constant(index) => saver.tensor("constant", program.constants[index].clone()).to_value(),
+                ValueSource::Constant(index) => {
+                    saver.tensor("constant", program.constants[index].clone()).to_value()
+                }
                 ValueSource::Variable(index) => saver.variable(&program.variables[index].variable)?,
                 _ => Value::None,
             };
             values.push(Value::map(spec_fields(value.spec).into_iter().chain([("tensor", tensor)])));
         }
         let uses = |uses: &[Use]| {
-            let used = |used: &Use| Value::map([("value", used.value.to_value()), ("shape", used.shape.to_value())]);
+            let used =
+                |used: &Use| Value::map([("value", used.value.to_value()), ("shape", used.shape.to_value())]);
             Value::List(uses.iter().map(used).collect())
         };
         for node in &program.nodes {
@@ -40,7 +47,11 @@ impl Model {
             fields.extend([("inputs", uses(&node.inputs)), ("outputs", node.outputs.to_value())]);
             nodes.push(Value::map(fields));
         }
-        let config = [("values", Value::List(values)), ("nodes", Value::List(nodes)), ("outputs", uses(&program.outputs))];
+        let config = [
+            ("values", Value::List(values)),
+            ("nodes", Value::List(nodes)),
+            ("outputs", uses(&program.outputs)),
+        ];
         Ok(Saved { config: Value::map(config), tensors: saver.into_tensors()? })
     }
 }
@@ -55,7 +66,9 @@ fn describe(op: &Op, inputs: &[Spec]) -> Result<Vec<(&'static str, Value)>> {
         Op::Fill(fill) => ("fill", vec![("value", ops::number(fill.value))]),
         Op::MatMul(product) => ("matmul", vec![("transposed", product.transposed.to_value())]),
         Op::ConvInputGradient(transposed) => ("conv2d_transpose", ops::window(&transposed.window)),
-        Op::Depthwise(depthwise) if depthwise.makes == 2 => ("depthwise_conv2d", ops::window(&depthwise.window)),
+        Op::Depthwise(depthwise) if depthwise.makes == 2 => {
+            ("depthwise_conv2d", ops::window(&depthwise.window))
+        }
         Op::Recurrent(recurrent) => match recurrent.0 {
             Cell::Simple => ("simple_rnn", vec![]),
             Cell::Gru => ("gru", vec![]),

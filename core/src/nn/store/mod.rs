@@ -47,10 +47,15 @@ impl Saver {
         let mut saver = Self::default();
         let reference = saver.layer(model)?;
         let compiled = model.compiled().borrow().clone();
-        let compiled = compiled.map_or(Ok(Value::None), |compiled| compiled.save(&model.weights(), &mut saver))?;
+        let compiled =
+            compiled.map_or(Ok(Value::None), |compiled| compiled.save(&model.weights(), &mut saver))?;
         let layers = Value::List(core::mem::take(&mut saver.layers));
-        let config =
-            vec![("model", reference), ("layers", layers), ("compiled", compiled), ("metadata", model.metadata())];
+        let config = vec![
+            ("model", reference),
+            ("layers", layers),
+            ("compiled", compiled),
+            ("metadata", model.metadata()),
+        ];
         Ok((config, saver))
     }
 
@@ -83,7 +88,8 @@ impl Saver {
 
     pub fn variable(&mut self, variable: &Variable) -> Result<Value> {
         if !self.names.contains_key(&variable.identity()) {
-            let name = self.part(&variable.name().unwrap_or("variable".into()), Part::Variable(variable.clone()));
+            let name =
+                self.part(&variable.name().unwrap_or("variable".into()), Part::Variable(variable.clone()));
             self.names.insert(variable.identity(), name);
         }
         Ok(self.names[&variable.identity()].to_value())

@@ -1,0 +1,54 @@
+//! Training curves as an image.
+
+use std::path::PathBuf;
+
+use rhai::Map;
+
+use super::call::Call;
+use super::registry::{Function, function};
+use crate::chart::{self, Chart, Line, Unit};
+use crate::fault::{Fault, Result};
+use crate::formats::{unwritable, write_whole};
+use crate::names;
+
+pub(super) fn plot() -> Function {
+    function(
+        "plot(history, path)",
+        "Draws what `fit` gave, or any map of arrays of numbers, as SVG: a chart for each name, shared with its `val_` twin.",
+        |call| {
+            let (path, charts): (PathBuf, _) = (call.get("path")?, charts(call)?);
+            if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {
+                return Err(unwritable(&path, "plot writes SVG").help("end the name with .svg"));
+            }
+            write_whole(&path, |file| file.write_all(chart::svg(&charts).as_bytes()))
+        },
+    )
+}
+
+fn charts(call: &Call) -> Result<Vec<Chart>> {
+    let mut charts: Vec<Chart> = Vec::new();
+    let mut history: Vec<_> = call.get::<Map>("history")?.into_iter().collect();
+    // The loss comes first and the learning rate last, and training is blue in every chart.
+    history.sort_by_key(|(name, _)| (name.starts_with("val_"), name != "loss", name == "learning_rate"));
+    for (name, values) in history {
+        let values: Vec<f64> =
+            call.site.convert(&values, format_args!("the history's {}", names::quoted(&name)))?;
+        let points = (1..).zip(values).map(|(epoch, value)| [f64::from(epoch), value]).collect();
+        let (title, line) =
+            (name.strip_prefix("val_").unwrap_or(&name), Line { name: name.to_string(), points });
+        match charts.iter_mut().find(|chart| chart.title == title) {
+            Some(chart) => chart.lines.push(line),
+            None => charts.push(Chart {
+                title: title.into(),
+                x_label: "epoch",
+                units: [Unit::Count, Unit::Number],
+                lines: vec![line],
+            }),
+        }
+    }
+    if charts.is_empty() {
+        return Err(Fault::argument("the history is empty, so there is nothing to plot")
+            .help("fit for at least one epoch"));
+    }
+    Ok(charts)
+}
