@@ -24,7 +24,7 @@ const UNBUILT: &str = "\
     EinsumDense Ftrl GaussianDropout GroupQueryAttention Hashing IntegerLookup Lamb Lion MaxNorm \
     MaxPooling3D ModelCheckpoint Nadam NonNeg RNN RandomContrast RandomCrop RandomZoom StringLookup \
     TensorBoard TerminateOnNaN TextVectorization UnitNorm choice export_onnx image_dataset_from_directory \
-    int_range load_img log_uniform plan plot predict_on_batch save_img save_weights search test_on_batch uniform";
+    int_range load_img log_uniform plan predict_on_batch save_img save_weights search test_on_batch uniform";
 
 const UNBUILT_OPTIONS: [(&str, &str); 8] = [
     ("compile", "run_eagerly steps_per_execution jit_compile auto_scale_loss precision"),
