@@ -63,6 +63,23 @@ impl Engine {
         Ok(Tensor::new(self, spec, Storage::Buffer(Rc::new(buffer))))
     }
 
+    /// A tensor whose little-endian bytes `next` writes, some whole elements at a time, so that a file need
+    /// never be in memory beside it. The tensor is allocated first. Any byte but zero is a true `bool`.
+    pub fn tensor_from_chunks(
+        &self,
+        shape: impl AsRef<[usize]>,
+        dtype: DType,
+        mut next: impl FnMut(&mut [u8]) -> Result<()>,
+    ) -> Result<Tensor> {
+        self.fill(Spec::new(shape, dtype)?, &mut |chunk| {
+            next(chunk)?;
+            if dtype == DType::Bool {
+                chunk.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+            }
+            Ok(())
+        })
+    }
+
     /// Allocates a tensor, and only then asks for its elements, of which there must be enough.
     pub(crate) fn tensor_with<T: Element, I: IntoIterator<Item = T>>(
         &self,

@@ -140,22 +140,37 @@ impl Tensor {
         buffer.read(0, &mut bytes).map(|()| bytes)
     }
 
+    /// Shows the little-endian bytes to `visit`, some whole elements at a time, without copying them all.
+    pub fn for_each_chunk(&self, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        let buffer = self.buffer()?;
+        let mut chunk = vec![0; CHUNK.min(buffer.bytes)];
+        for offset in (0..buffer.bytes).step_by(CHUNK) {
+            let chunk = &mut chunk[..CHUNK.min(buffer.bytes - offset)];
+            buffer.read(offset, chunk)?;
+            visit(chunk)?;
+        }
+        Ok(())
+    }
+
+    /// Shows each element to `visit`, in row-major order.
+    pub(crate) fn for_each_value(&self, mut visit: impl FnMut(f64)) -> Result<()> {
+        self.for_each_chunk(|chunk| {
+            let elements = chunk.chunks_exact(self.dtype().size());
+            for_dtype!(self.dtype(), E => elements.for_each(|bytes| visit(E::read(bytes).to_f64())));
+            Ok(())
+        })
+    }
+
     fn read_as<T>(&self, convert: impl Fn(f64) -> T) -> Result<Vec<T>> {
-        let (buffer, mut values) = (self.buffer()?, Vec::new());
+        self.buffer()?;
+        let mut values = Vec::new();
         ensure!(
             values.try_reserve_exact(self.size()).is_ok(),
             OutOfMemory,
             "out of memory: the host has no room for a copy of a tensor of shape {}",
             self.shape()
         );
-        let mut chunk = vec![0; CHUNK.min(buffer.bytes)];
-        for offset in (0..buffer.bytes).step_by(CHUNK) {
-            let chunk = &mut chunk[..CHUNK.min(buffer.bytes - offset)];
-            buffer.read(offset, chunk)?;
-            let elements = chunk.chunks_exact(self.dtype().size());
-            for_dtype!(self.dtype(), E => values.extend(elements.map(|bytes| convert(E::read(bytes).to_f64()))));
-        }
-        Ok(values)
+        self.for_each_value(|value| values.push(convert(value))).map(|()| values)
     }
 
     fn element(&self, index: usize) -> Result<f64> {

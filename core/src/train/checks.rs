@@ -2,11 +2,7 @@
 
 use alloc::{collections::BTreeSet, format, string::String, vec::Vec};
 
-use super::{
-    Compiled, Data, Progress,
-    feed::Feed,
-    loss::{aligned, classes},
-};
+use super::{Batch, Compiled, Data, Progress, feed::Feed, loss::classes};
 use crate::{DType, Engine, Result, Shape, Spec, Tensor, Variable, nn::Model};
 
 /// Each target's class, whether it is one-hot, an id, or a yes or no.
@@ -18,17 +14,32 @@ pub(super) fn class_ids(targets: &Tensor, output: Shape) -> Result<Tensor> {
     }
 }
 
-/// Refuses labels that the loss cannot mean, before any step has changed the model.
-pub(super) fn labels(model: &Model, compiled: &Compiled, data: &Data) -> Result<()> {
-    let (Some(rows), outputs) = (data.as_rows(), model.outputs()) else { return Ok(()) };
-    for (output, target) in compiled.pairs(rows.whole.targets.len())? {
-        let (y, classes) = (&rows.whole.targets[target], classes(outputs[output].shape()));
+/// Checks data that is all there, before any step has changed the model. Other data is checked as it arrives.
+pub(super) fn rows(model: &Model, data: &Data) -> Result<()> {
+    data.as_rows().map_or(Ok(()), |rows| batch(model, &rows.whole))
+}
+
+/// [`rows`] for `predict`, which has no use for targets.
+pub(super) fn inputs(data: &Data) -> Result<()> {
+    data.as_rows().map_or(Ok(()), |rows| Batch::new(&rows.whole.inputs, &[]).check_finite())
+}
+
+/// Refuses NaN, and labels that the loss cannot mean. The model must have been planned for these shapes.
+pub(super) fn batch(model: &Model, batch: &Batch) -> Result<()> {
+    batch.check_finite()?;
+    if batch.targets.is_empty() {
+        return Ok(());
+    }
+    let (compiled, outputs) = (model.require_compiled()?, model.outputs());
+    for (output, target) in compiled.pairs(batch.targets.len())? {
+        let (y, classes) = (&batch.targets[target], classes(outputs[output].shape()));
         let Some(loss) =
             compiled.objectives[output].loss.as_ref().filter(|loss| loss.classifies() && y.size() > 0)
         else {
             continue;
         };
-        let (lowest, highest) = (y.min()?.item()? as f32, y.max()?.item()? as f32);
+        let (mut lowest, mut highest) = (f32::INFINITY, f32::NEG_INFINITY);
+        y.for_each_value(|label| (lowest, highest) = (lowest.min(label as f32), highest.max(label as f32)))?;
         if loss.is_sparse() {
             ensure!(lowest >= 0.0 && highest < classes as f32, Argument,
                 "{} is not a class id for {classes} classes: the labels run from {lowest} to {highest}", if lowest < 0.0 { lowest } else { highest };
@@ -47,17 +58,33 @@ pub(super) fn unseen_classes(compiled: &Compiled, held_out: &Data) -> Result<Opt
     let Some(rows) = held_out.as_rows().filter(|rows| rows.windows.is_none()) else { return Ok(None) };
     for (output, target) in compiled.pairs(rows.whole.targets.len())? {
         let y = &rows.whole.targets[target];
-        let ids = match &compiled.objectives[output].loss {
-            Some(loss) if loss.is_sparse() || loss.is_binary() => {
-                aligned(y, Shape::new(&y.shape()[..1])?).transpose()?
+        let width = match (&compiled.objectives[output].loss, &*y.shape()) {
+            (Some(loss), [_] | [_, 1]) if loss.is_sparse() || loss.is_binary() => 1,
+            (Some(loss), &[_, width @ (2..)])
+                if loss.classifies() && !loss.is_sparse() && !loss.is_binary() =>
+            {
+                width
             }
-            Some(loss) if loss.classifies() && y.rank() == 2 => Some(y.argmax(1)?),
-            _ => None,
+            _ => continue,
         };
-        let Some(ids) = ids.map(|ids| ids.to_vec::<i32>()).transpose()? else { continue };
-        let (mut unseen, (seen, tail)) = (BTreeSet::<i32>::new(), ids.split_at(rows.samples.start));
-        unseen.extend(tail);
-        seen.iter().for_each(|id| _ = unseen.remove(id));
+        // Read on the host, so that the check makes no tensor that grows with the rows.
+        let (mut seen, mut unseen) = (BTreeSet::new(), BTreeSet::new());
+        let (mut row, mut column, mut best) = (0, 0, (0, 0.0));
+        y.for_each_value(|value| {
+            if column == 0 || value > best.1 {
+                best = (column, value);
+            }
+            column += 1;
+            if column == width {
+                let id = if width == 1 { value as i32 } else { best.0 as i32 };
+                if row < rows.samples.start {
+                    seen.insert(id);
+                } else if !seen.contains(&id) {
+                    unseen.insert(id);
+                }
+                (row, column) = (row + 1, 0);
+            }
+        })?;
         if !unseen.is_empty() {
             return Ok(Some(format!(
                 "validation_split holds out the last rows, and they have {} class(es) that training never sees, such as {:?}; shuffle the rows first",

@@ -6,7 +6,7 @@ use alloc::{rc::Rc, vec::Vec};
 use core::fmt;
 
 use super::{
-    Batch, Batching, Data,
+    Batch, Batching, Data, Order,
     data::{Source, positive},
 };
 use crate::{DType, Result, Spec, Tensor, Variable};
@@ -33,6 +33,8 @@ pub(super) struct Feed {
     /// Where the next samples start, on the device so that a step needs nothing from the host.
     cursor: Option<Variable>,
     shuffle: bool,
+    /// What a loader's samples are shuffled by in this pass.
+    seed: Option<u64>,
     /// What a plan is given: the tensors of a batch or of the whole data, and then any shuffled order.
     pub inputs: Vec<Tensor>,
     /// How many of those are the model's inputs, targets and sample weights.
@@ -52,29 +54,26 @@ impl Feed {
             position: 0,
             cursor: None,
             shuffle: false,
+            seed: None,
             inputs,
             counts: [0; 3],
         };
         match &data.0 {
             Source::Rows(rows) => {
-                feed.batch_size = agreed("batch_size", rows.batch_size, requested)?
-                    .unwrap_or(DEFAULT_BATCH_SIZE)
-                    .min(rows.samples.len());
-                let available = rows.samples.len().div_ceil(feed.batch_size);
-                feed.steps = steps.unwrap_or(available);
-                match purpose {
-                    Purpose::Training(told) => {
-                        feed.shuffle = agreed("shuffle", rows.shuffle, told)?.unwrap_or(true)
-                    }
-                    _ => feed.steps = feed.steps.min(available),
-                }
+                let batch_size = agreed("batch_size", rows.batch_size, requested)?;
+                feed.divide(rows.samples.len(), batch_size, rows.shuffle, steps)?;
                 let cursor = Variable::zeros(rows.whole.inputs[0].engine(), Spec::scalar(DType::I32));
                 cursor.set_name("position in the data");
                 feed.cursor = Some(cursor);
                 for tensor in rows.whole.tensors() {
                     tensor.engine().0.streamable.borrow_mut().push(Rc::downgrade(tensor.buffer()?));
                 }
-                feed.take(rows.whole.clone())?;
+                feed.take(rows.whole.clone());
+            }
+            Source::Loader(loader) => {
+                let batch_size = agreed("batch_size", loader.batch_size, requested)?;
+                feed.divide(loader.samples, batch_size, loader.shuffle, steps)?;
+                feed.take(loader.empty.clone());
             }
             Source::Generator { steps: own, .. } => {
                 ensure!(
@@ -96,14 +95,47 @@ impl Feed {
         Ok(feed)
     }
 
-    fn take(&mut self, mut batch: Batch) -> Result<()> {
+    /// Settles the batches of data whose samples can be counted.
+    fn divide(
+        &mut self,
+        samples: usize,
+        batch_size: Option<usize>,
+        shuffle: Option<bool>,
+        steps: Option<usize>,
+    ) -> Result<()> {
+        self.batch_size = batch_size.unwrap_or(DEFAULT_BATCH_SIZE).min(samples);
+        let available = samples.div_ceil(self.batch_size);
+        self.steps = steps.unwrap_or(available);
+        match self.purpose {
+            Purpose::Training(told) => self.shuffle = agreed("shuffle", shuffle, told)?.unwrap_or(true),
+            _ => self.steps = self.steps.min(available),
+        }
+        Ok(())
+    }
+
+    fn take(&mut self, mut batch: Batch) {
         if self.purpose == Purpose::Predicting {
             batch = Batch::new(&batch.inputs, &[]);
         }
-        batch.check_finite()?;
         self.counts = [batch.inputs.len(), batch.targets.len(), batch.weights.len()];
         self.inputs = batch.tensors().cloned().collect();
-        Ok(())
+    }
+
+    /// The batch that [`advance`](Self::advance) has just brought in from outside, and what to call it.
+    pub fn arrival(&self) -> Option<(Batch, impl fmt::Display + use<>)> {
+        let owner = match self.source {
+            Source::Rows(_) => return None,
+            Source::Generator { .. } => "generator",
+            Source::Loader(_) => "dataset",
+        };
+        let batch = self.parted(self.inputs.clone());
+        Some((batch, alloc::format!("the {owner}'s batch {}", self.position - 1)))
+    }
+
+    fn parted(&self, mut parts: Vec<Tensor>) -> Batch {
+        let (weights, targets) =
+            (parts.split_off(self.counts[0] + self.counts[1]), parts.split_off(self.counts[0]));
+        Batch { inputs: parts, targets, weights }
     }
 
     fn finish(&self) -> Result<()> {
@@ -183,8 +215,19 @@ impl Feed {
                 self.finish()?;
                 self.inputs.clear();
                 let (batch, position) = (batch(self.position)?, self.position);
-                let size = batch.count().and_then(|size| self.take(batch).map(|()| size));
+                let size = batch.count().inspect(|_| self.take(batch));
                 size.map_err(|error| error.within(format_args!("the generator's batch {position}")))?
+            }
+            Source::Loader(loader) => {
+                self.position %= loader.samples.div_ceil(self.batch_size);
+                if self.position == 0 {
+                    self.seed = self.shuffle.then(|| loader.empty.inputs[0].engine().next_seed());
+                }
+                self.inputs.clear();
+                let start = self.position * self.batch_size;
+                let positions = start..loader.samples.min(start + self.batch_size);
+                let batch = (loader.load)(Order { samples: loader.samples, seed: self.seed }, positions)?;
+                batch.count().inspect(|_| self.take(batch))?
             }
         };
         self.position += 1;
@@ -194,7 +237,7 @@ impl Feed {
     /// Inside a plan: a batch of `size` samples, given the plan's inputs.
     pub fn gather(&self, inputs: &[Tensor], size: usize) -> Result<Batch> {
         let (whole, order) = inputs.split_at(self.counts.iter().sum());
-        let mut parts = match (&self.source, &self.cursor) {
+        let parts = match (&self.source, &self.cursor) {
             (Source::Rows(rows), Some(cursor)) => {
                 let (engine, start) = (cursor.engine(), cursor.value()?);
                 cursor.assign(&start.add(size as i64)?)?;
@@ -222,9 +265,7 @@ impl Feed {
             }
             _ => whole.to_vec(),
         };
-        let (weights, targets) =
-            (parts.split_off(self.counts[0] + self.counts[1]), parts.split_off(self.counts[0]));
-        Ok(Batch { inputs: parts, targets, weights })
+        Ok(self.parted(parts))
     }
 }
 

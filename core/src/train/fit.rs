@@ -255,17 +255,20 @@ impl Model {
                 .watch(&self.train_step(&self.weigh_classes(batch, &class_weight)?, &totals)?)
                 .map(|()| vec![])
         })?;
-        checks::labels(self, &compiled, &data)?;
+        checks::rows(self, &data)?;
         let mut warnings = Vec::from_iter(checks::lone_sample(self, &training.feed));
         let validation = held_out.map(|held_out| {
-            if options.validation_split > 0.0 {
-                warnings.extend(checks::unseen_classes(&compiled, &held_out)?);
-            }
             let batch_size = options
                 .validation
                 .batch_size
                 .or(options.training.batch_size.filter(|_| !held_out.is_batched()));
-            Evaluation::new(self, &held_out, Batching { batch_size, ..options.validation })
+            let evaluation = Evaluation::new(self, &held_out, Batching { batch_size, ..options.validation })?;
+            // A split's rows were checked with the training rows, which lie in the same tensors.
+            match options.validation_split > 0.0 {
+                true => warnings.extend(checks::unseen_classes(&compiled, &held_out)?),
+                false => checks::rows(self, &held_out)?,
+            }
+            Ok::<_, crate::Error>(evaluation)
         });
         let validation = validation.transpose().map_err(|error| error.within("validation"))?;
         let keeper = options.backup.take().map(|backup| Keeper::new(backup, &data, &training)).transpose()?;

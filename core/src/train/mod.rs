@@ -22,7 +22,7 @@ pub use backup::Backup;
 pub use callback::{Callback, CallbackState, Event, LearningRateScheduler, Progress};
 pub(crate) use compile::Compiled;
 pub use compile::Objective;
-pub use data::{Batch, Batching, Data, Windows};
+pub use data::{Batch, Batching, Data, Order, Windows};
 pub use fit::Fit;
 pub use logs::{History, Logs};
 pub use loss::Loss;

@@ -2,7 +2,7 @@
 
 use alloc::{boxed::Box, vec::Vec};
 
-use super::{Batch, feed::Feed};
+use super::{Batch, checks, feed::Feed};
 use crate::{Engine, Error, ErrorKind, Outputs, Plan, Result, Spec, Tensor, Workspace, nn::Model};
 
 /// A generator may bring new shapes for ever, so only this many of the latest plans are kept.
@@ -81,6 +81,9 @@ impl<'a> Pass<'a> {
     pub fn run<'b>(&'b mut self, arena: &'b mut Arena) -> Result<(usize, Outputs<'b>)> {
         let size = self.feed.advance()?;
         self.plan(size)?;
+        if let Some((batch, name)) = self.feed.arrival() {
+            checks::batch(self.model, &batch).map_err(|error| error.within(name))?;
+        }
         let plan = &mut self.plans.last_mut().expect("one was just made the last").plan;
         Ok((size, plan.run(arena.at_least(plan.workspace_bytes())?, &self.feed.inputs)?))
     }

@@ -24,7 +24,6 @@ impl<'a> Evaluation<'a> {
         let totals = Rc::new(Totals::new(&model.require_compiled()?));
         let (sums, feed) = (totals.clone(), Feed::new(data, batching, Purpose::Scoring)?);
         let pass = Pass::new(model, feed, move |batch| sums.score(model, &batch, false).map(|_| vec![]))?;
-        checks::labels(model, &totals.compiled, data)?;
         Ok(Self { pass, totals })
     }
 
@@ -46,6 +45,7 @@ impl Model {
     /// The loss and the metrics on any [`Data`].
     pub fn evaluate_data(&self, data: &Data, batching: Batching) -> Result<Logs> {
         let mut evaluation = Evaluation::new(self, data, batching)?;
+        checks::rows(self, data)?;
         evaluation.run(&mut Arena::new(self.engine(), evaluation.pass.workspace_bytes())?)
     }
 
@@ -67,6 +67,7 @@ impl Model {
             }
             Ok(outputs)
         })?;
+        checks::inputs(data)?;
         let (mut arena, steps) = (Arena::new(self.engine(), pass.workspace_bytes())?, pass.feed.steps);
         let Some(samples) = pass.feed.samples().map(|all| all.min(steps * pass.feed.batch_size)) else {
             return self.predict_generated(&mut pass, &mut arena);
