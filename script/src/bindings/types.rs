@@ -50,7 +50,7 @@ types! {
     "Optimizer" ["optimizer"]: |optimizer: Optimizer| format!("{:?}", *optimizer),
     "OptimizerState" ["state"]: |_state: Rc<OptimizerState>| "an optimizer's state".to_owned(),
     "Loss" ["loss"]: |loss: Loss| format!("{:?}", *loss),
-    "Dataset" []: |batches: Batches| batches.to_string(),
+    "Dataset" ["data"]: |batches: Batches| batches.to_string(),
     "Callback" []: |callback: Callback| callback.name().to_owned(),
     "Table" ["table"]: |table: Table| {
         let columns: Vec<String> = table.columns.iter().map(|column| names::quoted(&column.name)).collect();
