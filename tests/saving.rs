@@ -65,6 +65,50 @@ fn a_file_of_version_1_still_loads() {
 }
 
 #[test]
+fn a_file_of_version_1_with_narrow_weights_still_loads() {
+    let fixture = "tests/fixtures/model_v1_float16.safetensors";
+    eval(&format!("print(load_model({fixture:?}).predict([[3, 4]]).item())")).prints("23.0");
+    assert!(run(&["inspect", fixture]).stdout.contains("with float16 weights"));
+}
+
+#[test]
+fn weights_saved_in_16_bits_come_back_rounded_in_half_the_room() {
+    let script = r#"let x = random_normal([8, 100]) * 1000; let scale = Normalization(); scale.adapt(x);
+        let model = Sequential([Input([100]), scale, Dense(200), Dropout(0.1), BatchNormalization(), Dense(100)]);
+        model.compile("adam", "mse"); model.fit(x, x);
+        model.save("float32", #{ include_optimizer: false });
+        for dtype in ["float16", "bfloat16"] {
+            model.save(dtype, #{ dtype: dtype });
+            let loaded = load_model(dtype);
+            for (weight, i) in model.get_weights() {
+                let is_statistic = i in [0, 1, 2, 7, 8];
+                let expected = if is_statistic { weight } else { weight.astype(dtype).astype("float32") };
+                assert(loaded.get_weights()[i].dtype == weight.dtype);
+                assert_close(loaded.get_weights()[i], expected, #{ rtol: 0, atol: 0 });
+            }
+            let fresh = load_model(dtype); fresh.compile("adam", "mse");
+            let options = #{ epochs: 2, shuffle: false };
+            assert(loaded.fit(x, x, options) == fresh.fit(x, x, options), "the optimizer starts afresh");
+        }
+        model.save("whole.safetensors", #{ dtype: "float16", include_optimizer: true });
+        let tensors = load("whole.safetensors");
+        print([tensors["dense/kernel"].dtype, tensors["dense/kernel/Adam velocity"].dtype]);"#;
+    let folder = Folder::new();
+    folder.eval(script).prints(r#"["float16", "float32"]"#);
+    let [wide, half, brain] =
+        ["float32", "float16", "bfloat16"].map(|name| fs::metadata(folder.path(name)).unwrap().len());
+    assert!(wide < 180_000 && half.max(brain) < wide * 6 / 10, "{wide}, {half} and {brain} bytes");
+
+    let huge = format!("{SMALL_MODEL} model.set_weights([full([3, 1], 70000), zeros([1])]);");
+    folder.eval(&format!("{huge} model.save(\"m\", #{{ dtype: \"float16\" }})")).fails(&[
+        "70000",
+        "dense/kernel",
+        "bfloat16",
+    ]);
+    folder.eval(&format!("{huge} model.save(\"m\", #{{ dtype: \"uint8\" }})")).fails(&["not as uint8"]);
+}
+
+#[test]
 fn inspect_shows_what_is_in_a_file() {
     let shown = run(&["inspect", FIXTURE]).succeeds().stdout;
     for phrase in [
@@ -91,9 +135,10 @@ fn a_file_that_is_not_a_whole_model_is_refused() {
         (good[..good.len() - 1].to_vec(), "not a whole safetensors file"),
         (b"PK\x03\x04 as Keras saves".to_vec(), "zip"),
         (changed("version\":\"1", "version\":\"2"), "use a newer nnscript"),
-        (changed("nnscript.model", "somebody.model"), "no nnscript model"),
+        (changed("nnscript.model", "somebody.model"), "lacks the version, the model or the checksum"),
         (changed("nnscript.model\":\"{", "nnscript.model\":\"["), "not valid JSON"),
-        (changed("units\\\":1", "units\\\":7"), "does not fit together"),
+        (changed("units\\\":1", "units\\\":7"), "do not match their checksum"),
+        (fs::read(root().join("tests/keras_parity/cases/gru.safetensors")).unwrap(), "no nnscript model"),
     ] {
         let folder = Folder::new().with("m", contents);
         folder.eval("load_model(\"m\")").fails(&["cannot read m", phrase]);

@@ -19,21 +19,25 @@ pub(crate) const UNNEEDED: [(&str, &str); 7] = [
 ];
 
 const UNBUILT: &str = "\
-    Adadelta Adafactor Adamax AdditiveAttention AlphaDropout Attention AveragePooling3D BackupAndRestore \
+    Adadelta Adafactor Adamax AdditiveAttention AlphaDropout Attention AveragePooling3D \
     CategoryEncoding CenterCrop Conv3D ConvLSTM2D CosineDecayRestarts Discretization \
     EinsumDense Ftrl GaussianDropout GroupQueryAttention Hashing IntegerLookup Lamb Lion MaxNorm \
-    MaxPooling3D ModelCheckpoint Nadam NonNeg RNN RandomContrast RandomCrop RandomZoom StringLookup \
-    TensorBoard TerminateOnNaN TextVectorization UnitNorm choice export_onnx image_dataset_from_directory \
-    int_range load_img log_uniform plan predict_on_batch save_img save_weights search test_on_batch uniform";
+    MaxPooling3D Nadam NonNeg RNN RandomContrast RandomCrop RandomZoom StringLookup \
+    TerminateOnNaN TextVectorization UnitNorm choice image_dataset_from_directory \
+    int_range load_img log_uniform predict_on_batch save_img save_weights search test_on_batch uniform";
 
-const UNBUILT_OPTIONS: [(&str, &str); 8] = [
-    ("compile", "run_eagerly steps_per_execution jit_compile auto_scale_loss precision"),
+const UNBUILT_OPTIONS: [(&str, &str); 9] = [
+    ("compile", "run_eagerly steps_per_execution jit_compile auto_scale_loss"),
     ("fit", "validation_freq"),
     ("evaluate", "callbacks return_dict"),
     ("predict", "callbacks"),
     ("Input", "name batch_size batch_shape sparse ragged tensor optional"),
     ("Lambda", "output_shape mask arguments input_shape"),
     ("apply", "query_mask value_mask key_mask"),
+    (
+        "TensorBoard",
+        "write_graph write_images write_steps_per_second profile_batch embeddings_freq embeddings_metadata",
+    ),
     ("timeseries_dataset_from_array", "seed"),
 ];
 

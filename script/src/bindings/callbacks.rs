@@ -1,15 +1,25 @@
 //! What listens to a `fit`: the script's closures, and the host's progress display.
 
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::path::Path;
 use std::time::Duration;
 
+use nnscript_core::DType;
+use nnscript_core::nn::Model;
 use nnscript_core::train::{self, Event, Fit, LearningRateScheduler, Logs, Monitor};
 use rhai::{Dynamic, FnPtr, Instant, Map};
 
+use super::backup::{self, BackupAndRestore};
 use super::call::{Call, Site};
+use super::checkpoint::{self, ModelCheckpoint};
 use super::classes::Instance;
 use super::convert::{from_script, map, size};
 use super::csv_log::CsvLog;
 use super::registry::{Function, function};
+use super::tensorboard::{self, TensorBoard};
+use super::types::describe;
 use crate::fault::Result;
 use crate::runner::Run;
 use crate::{Progress, Status};
@@ -34,6 +44,9 @@ pub(super) enum Callback {
     Lambda(Vec<(Event, FnPtr)>),
     Schedule(FnPtr),
     Log(CsvLog),
+    Board(TensorBoard),
+    Checkpoint(ModelCheckpoint),
+    Backup(BackupAndRestore),
     /// One of the engine's own, by its class's name.
     Monitor(&'static str, Monitor),
 }
@@ -67,7 +80,81 @@ pub(super) fn functions() -> Vec<Function> {
                 }))
             },
         ),
+        checkpoint::declare(),
+        backup::declare(),
+        tensorboard::declare(),
     ]
+}
+
+/// How often a callback acts.
+#[derive(Clone, Copy)]
+pub(super) enum Frequency {
+    Epoch,
+    /// Counted across epochs.
+    Batches(u64),
+}
+
+impl Frequency {
+    pub fn of(call: &Call, option: &str) -> Result<Self> {
+        let value: Dynamic = call.get(option)?;
+        let is =
+            |word| value.as_immutable_string_ref().is_ok_and(|text| crate::names::same_name(&text, word));
+        match value.as_int() {
+            Ok(batches @ 1..) => Ok(Self::Batches(batches as u64)),
+            _ if is("batch") => Ok(Self::Batches(1)),
+            _ if is("epoch") => Ok(Self::Epoch),
+            _ => Err(call.misuse(format!(
+                "{option} must be \"epoch\" or a number of batches above 0, not {}",
+                describe(&value)
+            ))),
+        }
+    }
+
+    pub fn is_due(self, event: Event, progress: &train::Progress) -> bool {
+        match self {
+            Self::Epoch => event == Event::EpochEnd,
+            Self::Batches(count) => {
+                event == Event::BatchEnd && Self::batches_done(progress).is_multiple_of(count)
+            }
+        }
+    }
+
+    pub fn batches_done(progress: &train::Progress) -> u64 {
+        (progress.epoch as u64).saturating_mul(progress.steps as u64).saturating_add(progress.step as u64 + 1)
+    }
+}
+
+/// Whether the last step has left the weights finite. If not, the next one ends the fit, and the last good
+/// backup or checkpoint should outlive it.
+pub(super) fn is_worth_keeping(model: &Model) -> nnscript_core::Result<bool> {
+    let mut is_finite = true;
+    for weight in model.trainable_weights().iter().filter(|weight| weight.spec().dtype == DType::F32) {
+        weight.value()?.for_each_chunk(|chunk| {
+            is_finite &= chunk
+                .as_chunks()
+                .0
+                .iter()
+                .fold(true, |all, &bytes| all & f32::from_le_bytes(bytes).is_finite());
+            Ok(())
+        })?;
+    }
+    Ok(is_finite)
+}
+
+/// Opens a log to go on at its end, or after its first `kept` bytes.
+pub(super) fn reopen(path: &Path, kept: Option<u64>) -> io::Result<File> {
+    let mut file = File::options().create(true).write(true).truncate(false).open(path)?;
+    // A pipe or a terminal has no length, and no place to go to.
+    if let length @ 1.. = file.metadata()?.len() {
+        file.set_len(kept.map_or(length, |kept| kept.min(length)))?;
+        file.seek(SeekFrom::End(0))?;
+    }
+    Ok(file)
+}
+
+/// What a backup knows a log by, so that the folder around it may move.
+pub(super) fn last_part(path: &Path) -> Cow<'_, str> {
+    path.file_name().unwrap_or_default().to_string_lossy()
 }
 
 fn lambda(call: &Call) -> Result<Callback> {
@@ -84,6 +171,9 @@ impl Callback {
             Self::Lambda(_) => "LambdaCallback",
             Self::Monitor(name, _) => name,
             Self::Log(_) => "CSVLogger",
+            Self::Board(_) => "TensorBoard",
+            Self::Checkpoint(_) => "ModelCheckpoint",
+            Self::Backup(_) => "BackupAndRestore",
             Self::Schedule(_) => "LearningRateScheduler",
         }
     }
@@ -96,6 +186,10 @@ impl Callback {
             }),
             Self::Monitor(_, monitor) => options.monitor(monitor.clone()),
             Self::Log(log) => options.callback(log.start(relay)),
+            Self::Board(board) => options.callback(board.start(relay)),
+            Self::Checkpoint(checkpoint) => options.callback(checkpoint.start(site.run)),
+            // It is the fit's own business, since it keeps the other callbacks' state.
+            Self::Backup(_) => options,
             Self::Schedule(closure) => options.callback(LearningRateScheduler(move |epoch, rate: f64| {
                 let rate = site.invoke(closure, "|epoch, rate|", [size(epoch), rate.into()]);
                 relay.send(rate.and_then(|rate| site.convert(&rate, "what a learning rate schedule gives")))

@@ -3,8 +3,9 @@
 use std::fs::File;
 use std::path::PathBuf;
 
-use nnscript_core::train::{Callback, Event, Progress};
+use nnscript_core::train::{Callback, CallbackState, Event, Progress};
 
+use super::callbacks::{last_part, reopen};
 use crate::fault::{Relay, Result};
 use crate::formats::unwritable;
 use crate::table::number_text;
@@ -23,11 +24,13 @@ pub(super) struct Logger<'a> {
     writer: Option<csv::Writer<File>>,
     /// Empty until the file has one.
     header: Vec<String>,
+    /// The bytes up to its last row. A resumed fit drops any after that, so no epoch is logged twice.
+    length: Option<u64>,
 }
 
 impl CsvLog {
     pub fn start<'a>(&'a self, relay: &'a Relay) -> Logger<'a> {
-        Logger { log: self, relay, writer: None, header: Vec::new() }
+        Logger { log: self, relay, writer: None, header: Vec::new(), length: None }
     }
 }
 
@@ -40,13 +43,23 @@ impl Callback for Logger<'_> {
         };
         self.relay.send(outcome)
     }
+
+    fn state(&self) -> Option<CallbackState> {
+        let key = format!("CSVLogger to {}", last_part(&self.log.path));
+        Some(CallbackState::new(key, [self.length.unwrap_or(0) as f64]))
+    }
+
+    fn restore(&mut self, state: CallbackState) -> nnscript_core::Result<()> {
+        state.to_array().map(|[length]| self.length = Some(length as u64))
+    }
 }
 
 impl Logger<'_> {
     fn open(&mut self) -> csv::Result<()> {
         let CsvLog { path, separator, append } = self.log;
-        let file = File::options().create(true).write(true).append(*append).truncate(!append).open(path)?;
-        if file.metadata()?.len() > 0 {
+        let file = reopen(path, self.length.or((!append).then_some(0)))?;
+        self.length = Some(file.metadata()?.len());
+        if self.length > Some(0) {
             let mut reader = csv::ReaderBuilder::new().delimiter(*separator).from_path(path)?;
             self.header = reader.headers()?.iter().map(str::to_owned).collect();
         }
@@ -71,7 +84,8 @@ impl Logger<'_> {
                 self.header.clone_from(&names);
             }
             writer.write_record(cells.iter().map(|&(_, value)| number_text(value)))?;
-            writer.flush()
+            writer.flush()?;
+            writer.get_ref().metadata().map(|file| self.length = Some(file.len()))
         };
         write().map_err(|error| unwritable(path, error))
     }

@@ -1,8 +1,10 @@
 //! Everything that a script can call. These modules only translate to the engine.
 
 pub(crate) mod absent;
+mod backup;
 mod call;
 mod callbacks;
+mod checkpoint;
 mod checks;
 mod classes;
 mod collections;
@@ -23,6 +25,7 @@ mod reference;
 mod registry;
 mod storing;
 mod tables;
+mod tensorboard;
 mod tensors;
 mod training;
 mod types;

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use nnscript_core::Variable;
+use nnscript_core::{DType, Variable};
 use rhai::Map;
 
 use super::call::Call;
@@ -10,14 +10,14 @@ use super::classes;
 use super::models::model;
 use super::registry::{Function, function};
 use crate::fault::Result;
-use crate::formats;
+use crate::formats::{self, model::Options};
 
 pub(super) fn functions() -> Vec<Function> {
     vec![
         function(
-            "model.save(path)",
-            "Writes the model, its optimizer's state and its metadata as one safetensors file.",
-            |call| formats::model::save(&call.get::<PathBuf>("path")?, &model(call)?),
+            "model.save(path, #{ dtype: \"float32\", include_optimizer })",
+            "Writes the model, its optimizer's state and its metadata as one safetensors file. With `\"float16\"` or `\"bfloat16\"` the weights take half the room, and the optimizer's state is by default left out.",
+            save,
         ),
         function(
             "load_model(path)",
@@ -43,6 +43,15 @@ pub(super) fn functions() -> Vec<Function> {
             Ok(model(call)?.set_metadata(classes::setting(call, "value", metadata)?)?)
         }),
     ]
+}
+
+fn save(call: &Call) -> Result<()> {
+    let dtype: DType = call.get("dtype")?;
+    if !dtype.is_float() {
+        return Err(call.misuse(format!("weights are saved as float32, float16 or bfloat16, not as {dtype}")));
+    }
+    let include_optimizer = call.get::<Option<bool>>("include_optimizer")?.unwrap_or(dtype == DType::F32);
+    formats::model::save(&call.get::<PathBuf>("path")?, &model(call)?, Options { dtype, include_optimizer })
 }
 
 fn load_model(call: &Call) -> Result<formats::model::Stored> {

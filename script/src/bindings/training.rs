@@ -91,7 +91,20 @@ fn fit(call: &Call) -> Result<Map> {
         options = callback.attach(options, call.site);
     }
     options = options.callback(Reporter::new(call.site.run, verbosity(call)?));
-    let history = model.fit_data(&data::labelled(call, &model)?, options)?;
+    let data = data::labelled(call, &model)?;
+    let mut backups =
+        callbacks.iter().filter_map(|it| if let Callback::Backup(it) = it { Some(it) } else { None });
+    let history = match (backups.next(), backups.next()) {
+        (None, _) => model.fit_data(&data, options)?,
+        (Some(backup), None) => {
+            // Ctrl-C waits for the end of the batch, where the backup is written.
+            let _deferred = call.site.run.defer_cancellation();
+            let mut keeper = backup.start(call.site.run, &model, verbosity(call)? > 0);
+            let outcome = model.fit_data(&data, options.backup(&mut keeper));
+            keeper.conclude(outcome)?
+        }
+        _ => return Err(Fault::argument("fit was given two BackupAndRestore callbacks").help("keep one")),
+    };
     Ok(map(history.iter().map(|(name, values)| (name, array(values.iter().copied()).into()))))
 }
 
@@ -139,7 +152,7 @@ fn class_weights(call: &Call) -> Result<Vec<(usize, f64)>> {
 }
 
 /// As in Keras: 0 is silent, 1 has a bar, and 2 has only a line an epoch.
-fn verbosity(call: &Call) -> Result<i64> {
+pub(super) fn verbosity(call: &Call) -> Result<i64> {
     let verbose: Dynamic = call.get("verbose")?;
     match (verbose.as_int(), verbose.as_bool()) {
         (Ok(level @ 0..=2), _) => Ok(level),

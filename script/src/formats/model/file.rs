@@ -1,0 +1,78 @@
+//! The container of models and backups: safetensors, with a version, JSON and a checksum in its header.
+
+use std::path::Path;
+
+use flate2::Crc;
+use nnscript_core::nn::Saved;
+use nnscript_core::{Engine, Tensor};
+
+use super::limits;
+use crate::fault::Result;
+use crate::formats::safetensors::{self, Reader};
+use crate::formats::{json, unreadable, unwritable};
+use crate::names;
+
+const VERSION_KEY: &str = "nnscript.format_version";
+const MODEL_KEY: &str = "nnscript.model";
+const CHECKSUM_KEY: &str = "nnscript.crc32";
+/// The version that is written, and the newest that is read.
+pub(super) const VERSION: u32 = 1;
+
+pub(crate) fn write(path: &Path, saved: &Saved) -> Result<()> {
+    let config = json::from_value(&saved.config)
+        .map_err(|what| unwritable(path, format!("{what} cannot be stored")))?;
+    let config = config.to_string();
+    // A file that could not be opened again is worse than none.
+    limits::parse(config.as_bytes())
+        .and_then(|json| limits::check_stored(&json))
+        .map_err(|why| unwritable(path, why))?;
+    let checksum = checksum(&config, &saved.tensors)?;
+    let notes = [(VERSION_KEY, VERSION.to_string()), (MODEL_KEY, config), (CHECKSUM_KEY, checksum)];
+    safetensors::write(path, notes, &saved.tensors)
+}
+
+/// What [`write`] was given, with its tensors on `engine`.
+pub(crate) fn read(path: &Path, engine: &Engine) -> Result<Saved> {
+    let file = Reader::open(path)?;
+    let damaged =
+        |why: &str| unreadable(path, format!("it is damaged: {why}")).help("restore it from a copy");
+    let notes = [VERSION_KEY, MODEL_KEY, CHECKSUM_KEY].map(|key| file.note(key).map(str::to_owned));
+    if notes.iter().all(Option::is_none) {
+        return Err(unreadable(path, "it holds tensors, but no nnscript model")
+            .help("load(path) gives its tensors, and model.load_torch_weights(path) takes PyTorch's"));
+    }
+    if let Some(version) = notes[0].as_ref().filter(|version| !matches!(version.parse(), Ok(1..=VERSION))) {
+        let why = format!(
+            "its format version is {}, and this nnscript reads up to {VERSION}",
+            names::quoted(version)
+        );
+        return Err(unreadable(path, why).help("use a newer nnscript"));
+    }
+    let [Some(_), Some(config), Some(expected)] = notes else {
+        return Err(damaged("its header lacks the version, the model or the checksum"));
+    };
+    let json = limits::parse(config.as_bytes()).and_then(|json| limits::check_stored(&json).map(|()| json));
+    let json = json.map_err(|why| unreadable(path, why))?;
+    let tensors = file.tensors(engine)?;
+    if checksum(&config, &tensors)? != expected {
+        return Err(damaged("its contents do not match their checksum"));
+    }
+    Ok(Saved { config: json::to_value(json), tensors })
+}
+
+/// Of the JSON, and then of each tensor's name, type, shape and bytes, in the order of the names.
+fn checksum(config: &str, tensors: &[(String, Tensor)]) -> Result<String> {
+    let (mut crc, mut tensors) = (Crc::new(), Vec::from_iter(tensors));
+    tensors.sort_by_key(|(name, _)| name);
+    crc.update(config.as_bytes());
+    for (name, tensor) in tensors {
+        crc.update(name.as_bytes());
+        crc.update(tensor.dtype().name().as_bytes());
+        tensor.shape().iter().for_each(|&size| crc.update(&(size as u64).to_le_bytes()));
+        tensor.for_each_chunk(|chunk| {
+            crc.update(chunk);
+            Ok(())
+        })?;
+    }
+    Ok(format!("{:08x}", crc.sum()))
+}

@@ -1,0 +1,103 @@
+//! Models as files: our own format, and those of other frameworks. Loading one runs no code.
+
+pub(crate) mod file;
+mod limits;
+mod slim;
+
+use std::path::Path;
+
+use nnscript_core::config::Value;
+use nnscript_core::nn::Model;
+use nnscript_core::{DType, Engine, ErrorKind};
+
+use super::{json, unreadable, unwritable};
+use crate::fault::Result;
+use crate::names;
+
+/// How much of a model is saved.
+#[derive(Clone, Copy)]
+pub(crate) struct Options {
+    /// Of the weights.
+    pub dtype: DType,
+    pub include_optimizer: bool,
+}
+
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|end| end.eq_ignore_ascii_case(extension))
+}
+
+/// Refuses to write our format under a name that other programs would take for theirs.
+pub(crate) fn check_name(path: &Path) -> Result<()> {
+    let help =
+        match ["keras", "h5", "hdf5", "pt", "pth", "onnx"].into_iter().find(|end| has_extension(path, end)) {
+            Some("onnx") => "model.export_onnx(path) writes ONNX; otherwise end the name with .safetensors",
+            Some(_) => "end the name with .safetensors",
+            None => return Ok(()),
+        };
+    Err(unwritable(path, "its name promises another format than safetensors").help(help))
+}
+
+pub(crate) fn save(path: &Path, model: &Model, options: Options) -> Result<()> {
+    check_name(path)?;
+    let mut saved = model.to_saved()?;
+    if !options.include_optimizer {
+        slim::forget_optimizer(&mut saved)?;
+    }
+    if options.dtype != DType::F32 {
+        slim::narrow(&mut saved, options.dtype)?;
+    }
+    file::write(path, &saved)
+}
+
+pub(crate) struct Stored {
+    pub model: Model,
+    /// What kind of file it came from.
+    format: String,
+    /// Its optimizer and losses as plain data, if it was compiled.
+    compiled: Option<Value>,
+}
+
+impl Stored {
+    /// What is in the file, for people.
+    pub fn describe(&self) -> Result<String> {
+        let mut text = format!("{}\n{}", self.format, self.model.summary()?);
+        for (label, tensors) in [("Input", self.model.inputs()), ("Output", self.model.outputs())] {
+            text.extend(tensors.iter().map(|tensor| format!("\n{label}: {}", tensor.spec())));
+        }
+        match self.compiled.as_ref().map(|compiled| (compiled.get("optimizer"), compiled.get("objectives"))) {
+            Some((Some(optimizer), Some(Value::List(objectives)))) => {
+                text += &format!("\nOptimizer: {}", class_name(optimizer));
+                let losses = objectives.iter().filter_map(|objective| objective.get("loss"));
+                text.extend(losses.map(|loss| format!("\nLoss: {}", class_name(loss))));
+            }
+            _ => text += "\nNot compiled",
+        }
+        if let Ok(metadata) = json::from_value(&self.model.metadata()) {
+            text += &format!("\nMetadata: {metadata}");
+        }
+        Ok(names::printable(&text))
+    }
+}
+
+/// The class of a stored optimizer or loss.
+fn class_name(stored: &Value) -> &str {
+    match (stored, stored.get("optimizer").unwrap_or(stored).get("class_name")) {
+        (_, Some(Value::Text(name))) => name,
+        (Value::None, _) => "none",
+        _ => "a recorded function",
+    }
+}
+
+pub(crate) fn load(path: &Path, engine: &Engine) -> Result<Stored> {
+    let mut saved = file::read(path, engine)?;
+    let kind = if saved.config.get("fit").is_some() { "backup" } else { "model" };
+    let mut format = format!("nnscript {kind}, format version {}", file::VERSION);
+    if let dtype @ (DType::F16 | DType::BF16) = slim::widen(&mut saved)? {
+        format += &format!(", with {dtype} weights");
+    }
+    let compiled = saved.config.get("compiled").cloned();
+    match Model::from_saved(engine, saved) {
+        Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(unreadable(path, error)),
+        model => Ok(Stored { model: model?, format, compiled }),
+    }
+}
