@@ -151,7 +151,13 @@ impl OptimizerState {
         self.steps.assign(&steps.add(1)?)
     }
 
-    fn slots_of(&self, weight: &Variable) -> Vec<Variable> {
+    /// The number of steps that it has taken, as `int32`.
+    pub fn steps(&self) -> &Variable {
+        &self.steps
+    }
+
+    /// What it remembers for `weight`, such as Adam's two moments. Assigning to them imports a state.
+    pub fn slots_of(&self, weight: &Variable) -> Vec<Variable> {
         let (spec, class) = (weight.spec().with_dtype(DType::F32), self.optimizer.0.class().name);
         let make = |(name, first)| {
             let slot = Variable::deferred(weight.engine(), spec, move |engine| {
