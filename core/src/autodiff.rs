@@ -2,6 +2,7 @@
 
 use alloc::{
     collections::{BTreeMap, BTreeSet},
+    rc::Rc,
     vec::Vec,
 };
 
@@ -9,6 +10,7 @@ use crate::{
     Engine, Error, Reduction, Result, Shape, Tensor, Variable,
     engine::with_slot,
     op::{Backward, Op},
+    scope::{Phase, Scope},
 };
 
 pub(crate) struct Tape {
@@ -21,6 +23,7 @@ struct Entry {
     op: Op,
     inputs: Vec<Tensor>,
     outputs: Vec<Tensor>,
+    layer: Option<Rc<str>>,
 }
 
 impl Tape {
@@ -32,6 +35,7 @@ impl Tape {
                 op,
                 inputs: inputs.iter().copied().cloned().collect(),
                 outputs: outputs.into(),
+                layer: outputs[0].engine().scope().layer,
             });
         }
     }
@@ -40,11 +44,12 @@ impl Tape {
     fn backward(mut self, loss: &Tensor) -> Result<BTreeMap<u64, Tensor>> {
         let mut gradients = BTreeMap::new();
         gradients.insert(loss.id(), loss.engine().ones(loss.shape(), loss.dtype())?);
-        while let Some(Entry { op, inputs, outputs }) = self.entries.pop() {
+        while let Some(Entry { op, inputs, outputs, layer }) = self.entries.pop() {
             let upstream: Vec<_> = outputs.iter().map(|output| gradients.remove(&output.id())).collect();
             if upstream.iter().all(Option::is_none) {
                 continue;
             }
+            loss.engine().0.scope.replace(Some(Scope { layer, phase: Phase::Backward }));
             let at = Backward {
                 inputs: &inputs,
                 outputs: &outputs,
@@ -130,7 +135,8 @@ impl Engine {
         self.check_owns(value.engine())?;
         ensure!(value.size() == 1, Shape, "the loss must be one number, but it has shape {}", value.shape();
             "reduce it with mean() or sum()");
-        let gradients = tape.map_or(Ok(BTreeMap::new()), |tape| tape.backward(&value))?;
+        let gradients =
+            tape.map_or(Ok(BTreeMap::new()), |tape| self.within(Scope::default(), || tape.backward(&value)))?;
         Ok((value, leaves.iter().map(|id| gradients.get(id).cloned()).collect()))
     }
 }

@@ -14,6 +14,10 @@ use crate::{
 pub mod device {
     pub use super::{Address, Backend, Call, Fault, Formula, Kernel, Load, Replay, Store, Term, Work};
     use crate::{Engine, Shape, Window};
+    pub use crate::{
+        observe::{Label, Observation, observe},
+        scope::{Phase, Scope},
+    };
 
     /// The operations.
     pub mod op {
@@ -23,6 +27,16 @@ pub mod device {
     /// An engine that computes on `backend`.
     pub fn engine(backend: impl Backend + 'static) -> Engine {
         Engine::new(alloc::boxed::Box::new(backend))
+    }
+
+    /// Whether an engine's tensors are in the host's heap.
+    pub fn is_on_heap(engine: &Engine) -> bool {
+        engine.0.backend.capacity() == usize::MAX
+    }
+
+    /// Tells an engine how to learn what the host has free, so that a fit which the system would kill is refused.
+    pub fn probe_heap_with(engine: &Engine, free_bytes: fn() -> Option<usize>) {
+        engine.0.heap_probe.set(Some(free_bytes));
     }
 
     /// The numbers of elements before, within and after `axes`.
@@ -194,6 +208,7 @@ pub trait Kernel {
 }
 
 /// One launch on a device.
+#[derive(Clone)]
 pub enum Work {
     /// An operation that is not elementwise.
     Op(Call),
@@ -204,6 +219,7 @@ pub enum Work {
     Fused(Call, Formula),
 }
 
+#[derive(Clone)]
 pub struct Call {
     pub op: Op,
     pub inputs: Vec<Spec>,
@@ -211,7 +227,7 @@ pub struct Call {
 }
 
 /// Elementwise arithmetic over `len` positions, with any number of inputs and outputs.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Formula {
     pub len: usize,
     pub inputs: Vec<Load>,
@@ -264,6 +280,7 @@ pub enum Term {
 }
 
 /// An output of a formula.
+#[derive(Clone)]
 pub struct Store {
     pub term: usize,
     pub dtype: DType,

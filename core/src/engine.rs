@@ -11,16 +11,16 @@ use core::{
     fmt,
 };
 
-use slotmap::DefaultKey;
-
 use crate::{
     DType, LiveTensor, Memory, Origin, Result, Spec, Tensor, Threads,
     autodiff::Tape,
     backend::{Address, Backend, Work},
     cpu::{Cpu, Isa},
-    ledger::Ledger,
+    ledger::{Key, Ledger},
+    observe::{Label, Observation, Observer},
     op::Op,
     plan::Recording,
+    scope::Scope,
     tensor::Storage,
 };
 
@@ -38,6 +38,11 @@ pub(crate) struct State {
     last_id: Cell<u64>,
     pub seed: Cell<u64>,
     interrupt: RefCell<Option<Rc<dyn Fn() -> bool>>>,
+    pub observer: RefCell<Option<Rc<Observer>>>,
+    /// Says how much the host has free.
+    pub heap_probe: Cell<Option<fn() -> Option<usize>>>,
+    /// Present only inside a layer, a backward pass or an update.
+    pub scope: RefCell<Option<Scope>>,
     /// The data of the calls under way, which moves to the host if the device runs out of room.
     pub streamable: RefCell<Vec<Weak<Buffer>>>,
     /// Present only while a plan's variables are made, which must be on the device.
@@ -71,6 +76,9 @@ impl Engine {
             last_id: Cell::default(),
             seed: Cell::default(),
             interrupt: RefCell::default(),
+            observer: RefCell::default(),
+            heap_probe: Cell::default(),
+            scope: RefCell::default(),
             streamable: RefCell::default(),
             resident: RefCell::default(),
             tape: RefCell::default(),
@@ -188,24 +196,70 @@ impl Engine {
             _ => None,
         };
         let home = Cell::new(home.ok_or_else(|| ledger.out_of_memory(what, bytes))?);
+        self.tell(Observation::Held(self.origin(), bytes as isize));
         Ok(Buffer { engine: self.clone(), key: ledger.enter(spec, self.origin()), home, bytes })
     }
 
     /// Makes room, if it must and can, by moving data to the host, largest first.
     fn allocate_on_device(&self, bytes: usize) -> Option<Home> {
-        const WORTH_MOVING: usize = 1 << 20;
         let backend = &self.0.backend;
         loop {
             if let Some(address) = backend.allocate(bytes) {
                 return Some(Home::Device(address));
             }
-            let largest = (self.0.streamable.borrow().iter().filter_map(Weak::upgrade))
-                .filter(|data| {
-                    !data.is_on_host() && data.bytes >= WORTH_MOVING && bytes <= backend.capacity()
-                })
+            let largest = self
+                .movable()
+                .into_iter()
+                .filter(|_| bytes <= backend.capacity())
                 .max_by_key(|data| data.bytes)?;
             largest.move_to(Home::Host(backend.allocate_on_host(largest.bytes)?)).ok()?;
         }
+    }
+
+    /// The data on the device that could move to the host, each buffer once.
+    fn movable(&self) -> Vec<Rc<Buffer>> {
+        const WORTH_MOVING: usize = 1 << 20;
+        let mut movable: Vec<Rc<Buffer>> = Vec::new();
+        for data in self.0.streamable.borrow().iter().filter_map(Weak::upgrade) {
+            if !data.is_on_host()
+                && data.bytes >= WORTH_MOVING
+                && !movable.iter().any(|known| Rc::ptr_eq(known, &data))
+            {
+                movable.push(data);
+            }
+        }
+        movable
+    }
+
+    /// What can still be allocated, where that is known and is less than `wanted`, and what sets that bound.
+    #[cfg(feature = "nn")]
+    pub(crate) fn room_below(&self, wanted: usize) -> Option<(usize, String)> {
+        /// Asking the system takes longer than a small fit, and it never has less than this to give.
+        const WORTH_ASKING: usize = 1 << 26;
+        let Memory { bytes: held, limit_bytes, .. } = self.memory();
+        let limit = limit_bytes.map(|limit| {
+            (limit.saturating_sub(held), alloc::format!("under the {} limit", crate::Bytes(limit)))
+        });
+        let machine = match self.0.backend.free_bytes() {
+            Some(free) => Some((
+                self.movable().iter().fold(free, |free, data| free + data.bytes),
+                "on the device".into(),
+            )),
+            None => self
+                .0
+                .heap_probe
+                .get()
+                .filter(|_| wanted > WORTH_ASKING)
+                .and_then(|probe| probe())
+                .map(|free| (free, "on this machine".into())),
+        };
+        limit.into_iter().chain(machine).min_by_key(|&(free, _)| free).filter(|&(free, _)| free < wanted)
+    }
+
+    /// A table of the lines that hold the most, to follow a message.
+    #[cfg(feature = "nn")]
+    pub(crate) fn largest_holders(&self) -> String {
+        self.0.ledger.borrow().largest_holders()
     }
 
     /// Adds `op` to a model's graph, records it, or runs it, as the inputs and the moment demand.
@@ -239,7 +293,7 @@ impl Engine {
         Ok(self.apply_all(op, inputs)?.swap_remove(0))
     }
 
-    fn run(&self, work: &Work, inputs: &[&Tensor], specs: &[Spec]) -> Result<Vec<Tensor>> {
+    pub(crate) fn run(&self, work: &Work, inputs: &[&Tensor], specs: &[Spec]) -> Result<Vec<Tensor>> {
         let inputs = inputs.iter().map(|input| input.buffer()).collect::<Result<Vec<_>>>()?;
         let buffers = specs.iter().map(|&spec| self.allocate(spec)).collect::<Result<Vec<_>>>()?;
         if buffers.iter().any(|buffer| buffer.bytes > 0) {
@@ -249,8 +303,9 @@ impl Engine {
             let scratch_address = scratch.as_ref().map_or(core::ptr::null_mut(), Buffer::address);
             let inputs: Vec<Address> = inputs.iter().map(|buffer| buffer.address()).collect();
             let outputs: Vec<Address> = buffers.iter().map(Buffer::address).collect();
+            let label = self.is_observed().then(|| Label::new(work, self.scope()));
             // SAFETY: the inputs are alive and match `work`; the outputs and scratch were just made for it.
-            unsafe { kernel.run(&inputs, &outputs, scratch_address) }?;
+            self.timed(label.as_ref(), || unsafe { kernel.run(&inputs, &outputs, scratch_address) })?;
         }
         let tensors = buffers.into_iter().zip(specs);
         Ok(tensors.map(|(buffer, &spec)| Tensor::new(self, spec, Storage::Buffer(Rc::new(buffer)))).collect())
@@ -289,7 +344,7 @@ pub(crate) fn with_slot<T, R>(
 /// Device memory with one entry in the ledger. Dropping it gives the memory back.
 pub(crate) struct Buffer {
     engine: Engine,
-    key: DefaultKey,
+    key: Key,
     home: Cell<Home>,
     pub bytes: usize,
 }
@@ -339,7 +394,11 @@ impl Buffer {
     }
 
     pub fn describe(&self, origin: Origin, label: Option<Rc<str>>) {
-        self.engine.0.ledger.borrow_mut().describe(self.key, origin, label);
+        let before = self.engine.0.ledger.borrow_mut().describe(self.key, origin, label);
+        if before != origin {
+            self.engine.tell(Observation::Held(before, -(self.bytes as isize)));
+            self.engine.tell(Observation::Held(origin, self.bytes as isize));
+        }
     }
 
     /// The address of `bytes` bytes at `offset`. Callers have checked the range, so a miss is a bug.
@@ -373,6 +432,7 @@ impl Drop for Buffer {
             // SAFETY: the buffer came from this backend and has no other owner.
             unsafe { self.engine.0.backend.free(self.address(), self.bytes) };
         }
-        self.engine.0.ledger.borrow_mut().remove(self.key);
+        let origin = self.engine.0.ledger.borrow_mut().remove(self.key);
+        self.engine.tell(Observation::Held(origin, -(self.bytes as isize)));
     }
 }

@@ -8,7 +8,7 @@ use slotmap::{DefaultKey, SlotMap};
 use crate::{DType, Error, Shape, Spec, order::sorted_by};
 
 /// The place in the host's program that made a buffer. The default is "unknown".
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Origin {
     /// From [`Engine::file_id`](crate::Engine::file_id).
     pub file: u32,
@@ -62,9 +62,17 @@ impl fmt::Display for Bytes {
     }
 }
 
+/// A buffer's page, and its entry there.
+pub(crate) type Key = (usize, DefaultKey);
+
+/// A slotmap never shrinks, so the entries are kept in pages, and all but the first go when they empty.
+const PAGE: usize = 1000;
+
 #[derive(Default)]
 pub(crate) struct Ledger {
-    live: SlotMap<DefaultKey, LiveTensor>,
+    pages: Vec<SlotMap<DefaultKey, LiveTensor>>,
+    /// No earlier page has room.
+    open_page: usize,
     pub memory: Memory,
     /// The name of file `n` is at `n - 1`.
     files: Vec<Rc<str>>,
@@ -75,28 +83,48 @@ impl Ledger {
         self.memory.limit_bytes.is_none_or(|limit| bytes <= limit.saturating_sub(self.memory.bytes))
     }
 
-    pub fn enter(&mut self, spec: Spec, origin: Origin) -> DefaultKey {
+    pub fn enter(&mut self, spec: Spec, origin: Origin) -> Key {
         let (bytes, memory) = (spec.bytes(), &mut self.memory);
         memory.tensors += 1;
         memory.bytes += bytes;
         memory.peak_bytes = memory.peak_bytes.max(memory.bytes);
-        self.live.insert(LiveTensor { shape: spec.shape, dtype: spec.dtype, bytes, origin, label: None })
-    }
-
-    pub fn remove(&mut self, key: DefaultKey) {
-        if let Some(entry) = self.live.remove(key) {
-            self.memory.tensors -= 1;
-            self.memory.bytes -= entry.bytes;
+        while self.pages.get(self.open_page).is_some_and(|page| page.len() == PAGE) {
+            self.open_page += 1;
         }
+        if self.open_page == self.pages.len() {
+            self.pages.push(SlotMap::new());
+        }
+        let entry = LiveTensor { shape: spec.shape, dtype: spec.dtype, bytes, origin, label: None };
+        (self.open_page, self.pages[self.open_page].insert(entry))
     }
 
-    pub fn describe(&mut self, key: DefaultKey, origin: Origin, label: Option<Rc<str>>) {
-        let entry = &mut self.live[key];
-        (entry.origin, entry.label) = (origin, label);
+    /// Gives the origin that the entry had.
+    pub fn remove(&mut self, (page, key): Key) -> Origin {
+        let Some(entry) = self.pages[page].remove(key) else { return Origin::default() };
+        self.memory.tensors -= 1;
+        self.memory.bytes -= entry.bytes;
+        self.open_page = self.open_page.min(page);
+        if page > 0 && self.pages[page].is_empty() {
+            self.pages[page] = SlotMap::new();
+            while self.pages.len() > 1 && self.pages.pop_if(|page| page.is_empty()).is_some() {}
+            self.open_page = self.open_page.min(self.pages.len());
+        }
+        entry.origin
+    }
+
+    /// Gives the origin that the entry had.
+    pub fn describe(&mut self, (page, key): Key, origin: Origin, label: Option<Rc<str>>) -> Origin {
+        let entry = &mut self.pages[page][key];
+        entry.label = label;
+        core::mem::replace(&mut entry.origin, origin)
     }
 
     pub fn live(&self) -> Vec<LiveTensor> {
-        self.live.values().cloned().collect()
+        self.entries().cloned().collect()
+    }
+
+    fn entries(&self) -> impl Iterator<Item = &LiveTensor> {
+        self.pages.iter().flat_map(SlotMap::values)
     }
 
     pub fn file_id(&mut self, name: &str) -> u32 {
@@ -118,10 +146,14 @@ impl Ledger {
         total + &self.holders(usize::MAX)
     }
 
+    pub fn largest_holders(&self) -> String {
+        self.holders(5)
+    }
+
     /// A row for each of the `most` origins that hold the most.
     fn holders(&self, most: usize) -> String {
         let mut by_origin = BTreeMap::<Origin, Vec<&LiveTensor>>::new();
-        for entry in self.live.values() {
+        for entry in self.entries() {
             by_origin.entry(entry.origin).or_default().push(entry);
         }
         let total = |entries: &[&LiveTensor]| entries.iter().map(|entry| entry.bytes).sum::<usize>();
@@ -151,7 +183,118 @@ impl Ledger {
             }
             _ => format!("the device refused it, with {held} in use"),
         };
-        error!(OutOfMemory, "out of memory: {what} needs {needed}, but {reason}{}", self.holders(5);
+        error!(OutOfMemory, "out of memory: {what} needs {needed}, but {reason}{}", self.largest_holders();
             "let go of what is no longer needed, use a smaller batch or model, or allow more memory")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::vec;
+
+    use super::*;
+    use crate::{ErrorKind, Result, Tensor, Variable, testing::*};
+
+    /// What the ledger should say: a buffer lives while a handle shares it.
+    #[derive(Default)]
+    struct Books {
+        live: Vec<alloc::rc::Weak<(usize, u32)>>,
+        peak: usize,
+    }
+
+    type Share = Rc<(usize, u32)>;
+
+    impl Books {
+        /// Each buffer's size and line.
+        fn entries(&self) -> Vec<(usize, u32)> {
+            let mut entries: Vec<_> = self.live.iter().filter_map(|entry| Some(*entry.upgrade()?)).collect();
+            entries.sort_unstable();
+            entries
+        }
+
+        fn bytes(&self) -> usize {
+            self.entries().iter().map(|(bytes, _)| bytes).sum()
+        }
+
+        /// Enters what an operation allocated, or checks that it was refused with good reason.
+        fn enter<T>(
+            &mut self,
+            result: Result<T>,
+            bytes: usize,
+            line: u32,
+            limit: usize,
+        ) -> Option<(T, Share)> {
+            let fits = self.bytes() + bytes <= limit;
+            assert_eq!(result.as_ref().err().map(Error::kind), (!fits).then_some(ErrorKind::OutOfMemory));
+            let made = (result.ok()?, Rc::new((bytes, line)));
+            self.live.push(Rc::downgrade(&made.1));
+            self.peak = self.peak.max(self.bytes());
+            Some(made)
+        }
+    }
+
+    #[test]
+    fn random_programs_agree_with_a_simple_model_of_the_ledger() -> Result<()> {
+        for seed in 0..100 {
+            let (engine, mut rng, mut books) = (engine(), Rng::new(seed), Books::default());
+            let (mut tensors, mut variables) =
+                (Vec::<(Tensor, Share)>::new(), Vec::<(Variable, Share)>::new());
+            let limit = rng.pick(&[1000, 4000, usize::MAX]);
+            engine.set_memory_limit(Some(limit));
+            for line in 1..300 {
+                engine.set_origin(Origin { file: 0, line });
+                let (len, dtype) = (rng.below(100), rng.pick(&[DType::F32, DType::F16, DType::I32]));
+                let Some(index) = (!tensors.is_empty() && rng.below(6) > 0).then(|| rng.below(tensors.len()))
+                else {
+                    tensors.extend(books.enter(engine.ones([len], dtype), len * dtype.size(), line, limit));
+                    continue;
+                };
+                let (x, bytes) = (tensors[index].0.clone(), tensors[index].1.0);
+                let variable = variables.iter().position(|(variable, _)| variable.spec() == x.spec());
+                match (rng.below(10), variable) {
+                    (0, _) => tensors.push((x.reshape([-1])?, tensors[index].1.clone())),
+                    (1, _) => tensors.extend(books.enter(x.abs(), bytes, line, limit)),
+                    (2, _) if x.size() > 1 => {
+                        tensors.extend(books.enter(x.slice(0, 1..), bytes - x.dtype().size(), line, limit))
+                    }
+                    (3, _) => tensors.extend(books.enter(
+                        Tensor::concatenate(&vec![x; 2], 0),
+                        2 * bytes,
+                        line,
+                        limit,
+                    )),
+                    (4, None) => variables.extend(books.enter(Variable::new(&x), bytes, line, limit)),
+                    (4, Some(at)) => tensors.push((variables[at].0.value()?, variables[at].1.clone())),
+                    (5, Some(at)) if Rc::strong_count(&variables[at].1) == 1 => variables[at].0.assign(&x)?,
+                    (5, Some(at)) => {
+                        let (variable, share) = &mut variables[at];
+                        if let Some(((), copy)) = books.enter(variable.assign(&x), bytes, share.1, limit) {
+                            *share = copy;
+                        }
+                    }
+                    (6, Some(at)) => drop(variables.swap_remove(at)),
+                    _ => drop((x, tensors.swap_remove(index))),
+                }
+            }
+            let mut live: Vec<_> =
+                engine.live_tensors().iter().map(|entry| (entry.bytes, entry.origin.line)).collect();
+            live.sort_unstable();
+            let Memory { tensors: count, bytes, peak_bytes, .. } = engine.memory();
+            assert_eq!(live, books.entries(), "seed {seed}");
+            assert_eq!((count, bytes, peak_bytes), (live.len(), books.bytes(), books.peak), "seed {seed}");
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn the_ledger_shrinks_again_after_a_crowd() -> Result<()> {
+        let (mut ledger, spec) = (Ledger::default(), Spec::new([1], DType::U8)?);
+        let keys: Vec<_> = (0..5 * PAGE).map(|_| ledger.enter(spec, Origin::default())).collect();
+        keys[1..5 * PAGE - 1].iter().for_each(|&key| _ = ledger.remove(key));
+        let room = |ledger: &Ledger| ledger.pages.iter().filter(|page| page.capacity() > 10).count();
+        assert_eq!((ledger.live().len(), room(&ledger)), (2, 2));
+        ledger.remove(keys[5 * PAGE - 1]);
+        assert_eq!((ledger.pages.len(), ledger.enter(spec, Origin::default()).0), (1, 0));
+        Ok(())
     }
 }

@@ -1,6 +1,7 @@
 //! What the unit tests share: seeded data, comparisons, and engines that catch stray memory accesses.
 
-use alloc::{boxed::Box, vec, vec::Vec};
+use alloc::{boxed::Box, rc::Rc, vec, vec::Vec};
+use core::cell::Cell;
 
 use crate::{
     DType, Engine, Result, Tensor, Threads,
@@ -64,12 +65,19 @@ pub fn assert_close(actual: &Tensor, expected: &[f64], tolerance: f64, what: imp
 }
 
 /// The CPU with every buffer born full of NaN, between guards that are checked when it is freed.
-struct Guarded(Cpu);
+struct Guarded(Cpu, Refusal);
 
-const GUARD: usize = 4 * ALIGNMENT;
+/// The allocations that succeed before one is refused.
+pub type Refusal = Rc<Cell<Option<usize>>>;
+
+/// Valgrind sees stray reads too, but only if the buffers are bare.
+const GUARD: usize = if option_env!("NNSCRIPT_BARE_BUFFERS").is_some() { 0 } else { 4 * ALIGNMENT };
 
 impl Backend for Guarded {
     fn allocate(&self, bytes: usize) -> Option<Address> {
+        if self.1.replace(self.1.get().and_then(|left| left.checked_sub(1))) == Some(0) {
+            return None;
+        }
         let start = self.0.allocate(bytes + 2 * GUARD)?;
         // SAFETY: that many bytes were just allocated.
         unsafe { start.write_bytes(0xff, bytes + 2 * GUARD) };
@@ -125,7 +133,13 @@ impl Threads for Spawning {
 }
 
 fn guarded(isa: Isa, threads: usize) -> Engine {
-    Engine::new(Box::new(Guarded(Cpu::new(isa, Some(Box::new(Spawning(threads)))))))
+    Engine::new(Box::new(Guarded(Cpu::new(isa, Some(Box::new(Spawning(threads)))), Refusal::default())))
+}
+
+#[cfg(feature = "nn")]
+pub fn refusing_engine() -> (Engine, Refusal) {
+    let refusal = Refusal::default();
+    (Engine::new(Box::new(Guarded(Cpu::new(Isa::detect(), None), refusal.clone()))), refusal)
 }
 
 pub fn engine() -> Engine {

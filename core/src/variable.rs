@@ -209,6 +209,15 @@ impl Variable {
         Ok(buffer)
     }
 
+    /// Whether reading it, or changing it, would allocate.
+    #[cfg(feature = "nn")]
+    pub(crate) fn needs_memory(&self, to_change: bool) -> bool {
+        match &*self.0.contents.borrow() {
+            Contents::Deferred(_) => true,
+            Contents::Ready(buffer) => to_change && Rc::strong_count(buffer) > 1,
+        }
+    }
+
     /// Tells variables apart for as long as they live.
     pub(crate) fn identity(&self) -> usize {
         Rc::as_ptr(&self.0).addr()

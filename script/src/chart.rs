@@ -42,7 +42,7 @@ pub(crate) struct Chart {
 
 /// One image with the charts below each other. It can be a file, or part of an HTML page.
 pub(crate) fn svg(charts: &[Chart]) -> String {
-    let titles: Vec<_> = charts.iter().map(|chart| escaped(&chart.title)).collect();
+    let titles: Vec<_> = charts.iter().map(|chart| label(&chart.title)).collect();
     let mut svg = format!(
         "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {WIDTH} {}' role='img' font-family='sans-serif' \
          font-size='12' fill='#333'>\n<title>{}</title>\n<rect width='100%' height='100%' fill='#fff'/>\n",
@@ -66,7 +66,7 @@ impl fmt::Display for Chart {
         let across = Axis::over(points().map(|point| point[0]), self.units[0], [LEFT, RIGHT]);
         let up = Axis::over(points().map(|point| point[1]), self.units[1], [BOTTOM, TOP]).widened();
 
-        writeln!(f, "<text x='{LEFT}' y='24' font-size='15'>{}</text>", escaped(&self.title))?;
+        writeln!(f, "<text x='{LEFT}' y='24' font-size='15'>{}</text>", label(&self.title))?;
         let (middle, below) = ((LEFT + RIGHT) / 2.0, BOTTOM + 18.0);
         writeln!(f, "<text x='{middle}' y='{}' text-anchor='middle'>{}</text>", below + 18.0, self.x_label)?;
         for (y, label) in up.marks() {
@@ -95,7 +95,7 @@ impl fmt::Display for Chart {
                 )?;
             }
             writeln!(f, "<path d='M{key} 20h16' stroke='{colour}' stroke-width='3'/>")?;
-            writeln!(f, "<text x='{}' y='24'>{}</text>", key + 22.0, escaped(&line.name))?;
+            writeln!(f, "<text x='{}' y='24'>{}</text>", key + 22.0, label(&line.name))?;
             key += key_width(line);
         }
         Ok(())
@@ -173,12 +173,19 @@ impl Axis {
     }
 }
 
-/// The start of a user's text, as text whatever it holds.
-fn escaped(text: &str) -> String {
+/// `text`, escaped and cut to a length that fits.
+fn label(text: &str) -> String {
+    match text.char_indices().nth(LONGEST_LABEL) {
+        Some((end, _)) => escaped(&text[..end]) + "…",
+        None => escaped(text),
+    }
+}
+
+/// A user's text, as text whatever it holds.
+pub(crate) fn escaped(text: &str) -> String {
     let mut safe = String::new();
-    for (index, letter) in text.chars().enumerate() {
+    for letter in text.chars() {
         match letter {
-            _ if index == LONGEST_LABEL => return safe + "…",
             '&' => safe += "&amp;",
             '<' => safe += "&lt;",
             '>' => safe += "&gt;",

@@ -32,6 +32,9 @@ mod host;
 mod leak;
 mod names;
 mod pool;
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod profile;
 mod runner;
 mod table;
 

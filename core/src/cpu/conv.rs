@@ -12,8 +12,12 @@ use super::{
     padded,
     panel::{self, Matrix, Product, Rows, Run},
     part_mut,
+    widen::Floats,
 };
-use crate::{Result, Shape, Window, backend::Call};
+use crate::{
+    Result, Shape, Spec, Window,
+    backend::{Address, Call},
+};
 
 /// The floats that a band should read or write, at most, to stay in cache.
 const BAND: usize = if cfg!(target_os = "none") { 1 << 9 } else { 1 << 13 };
@@ -84,14 +88,17 @@ pub(super) struct Bands {
     pub channels: usize,
     /// The values of `j`, going down, in a band.
     pub height: usize,
-    needs_padding: bool,
+    floats: Floats,
+    /// Whether a band is copied, to be padded or widened.
+    is_copied: bool,
 }
 
 impl Bands {
     /// `most` limits a band's height, beside the cache.
-    pub fn new([down, across]: [Axis; 2], channels: usize, most: usize) -> Self {
-        let needs_padding = down.overhangs() || across.overhangs();
-        let mut bands = Self { down, across, channels, height: 1, needs_padding };
+    pub fn new([down, across]: [Axis; 2], images: Spec, most: usize) -> Self {
+        let (channels, floats) = (images.shape[3], Floats::of(images));
+        let is_copied = floats.is_narrow || down.overhangs() || across.overhangs();
+        let mut bands = Self { down, across, channels, height: 1, floats, is_copied };
         // Too few pixels would waste tiles, and reread the kernel too often.
         let least = 48usize.div_ceil(bands.across.count());
         let height = (BAND / (bands.line_step() * bands.down.step)).min(most).max(least);
@@ -112,11 +119,11 @@ impl Bands {
     /// The floats from one line of a band to the next.
     pub fn line_step(&self) -> usize {
         self.channels
-            * if self.needs_padding { self.across.span(self.across.count()) } else { self.across.source_len }
+            * if self.is_copied { self.across.span(self.across.count()) } else { self.across.source_len }
     }
 
     pub fn scratch_len(&self) -> usize {
-        if self.needs_padding { padded(self.down.span(self.height) * self.line_step()) } else { 0 }
+        if self.is_copied { padded(self.down.span(self.height) * self.line_step()) } else { 0 }
     }
 
     /// Where the lowest taps of the band's first pixel are: in the images, or in a padded copy.
@@ -125,17 +132,18 @@ impl Bands {
     /// `images` has that image, and `scratch` is this thread's and holds `scratch_len`.
     pub unsafe fn read(
         &self,
-        images: *const f32,
+        isa: Isa,
+        images: Address,
         image: usize,
         lines: &Range<usize>,
         scratch: *mut f32,
     ) -> *const f32 {
         let (down, across, line_step) = (&self.down, &self.across, self.line_step());
         let source_line = across.source_len * self.channels;
-        let image = images.wrapping_add(image * down.source_len * source_line);
+        let image = self.floats.at(images, image * down.source_len * source_line);
         let first = (lines.start * down.step) as isize + down.lowest;
-        if !self.needs_padding {
-            return image.wrapping_add(first as usize * source_line);
+        if !self.is_copied {
+            return self.floats.at(image, first as usize * source_line).cast();
         }
         let before = (across.lowest.min(0).unsigned_abs() * self.channels).min(line_step);
         let skipped = (across.lowest.max(0) as usize * self.channels).min(source_line);
@@ -146,11 +154,8 @@ impl Bands {
                 let to = part_mut(scratch, index * line_step, line_step);
                 if (0..down.source_len as isize).contains(&line) {
                     to[..before].fill(0.0);
-                    to[before..][..copied].copy_from_slice(super::part(
-                        image,
-                        line as usize * source_line + skipped,
-                        copied,
-                    ));
+                    let from = self.floats.at(image, line as usize * source_line + skipped);
+                    self.floats.read(isa, from, &mut to[before..][..copied]);
                     to[before + copied..].fill(0.0);
                 } else {
                     to.fill(0.0);
@@ -199,7 +204,7 @@ impl Conv {
         let (kernel, target): (Shape, Shape) = (call.inputs[1].shape, call.outputs[0].shape);
         let (channels, columns, width) = (call.inputs[0].shape[3], target[3], panel::width(machine.isa));
         let target_band = axes[0].phases.len() * target[2] * columns;
-        let bands = Bands::new(axes, channels, BAND / target_band);
+        let bands = Bands::new(axes, call.inputs[0], BAND / target_band);
 
         let (down, across) = (&bands.down, &bands.across);
         let (mut taps, mut phases) = (Vec::new(), Vec::new());
@@ -259,7 +264,7 @@ impl Conv {
         // SAFETY: the caller's promise; the runs stay inside the band, and the rows inside the target.
         unsafe {
             let scratch = packed.add(self.packed_len + worker * self.worker_len());
-            let source = self.bands.read(at.input(0), image, &lines, scratch);
+            let source = self.bands.read(isa, at.inputs[0], image, &lines, scratch);
             let target = if epilogue.is_some() {
                 scratch.add(self.bands.scratch_len())
             } else {

@@ -11,8 +11,9 @@ use super::{
     conv::{Axis, Bands},
     machine::portion,
     padded,
-    panel::{self, Matrix, Product, Rows, Run},
+    panel::{self, Product, Rows, Run},
     part, part_mut,
+    widen::Floats,
 };
 use crate::{Result, Window, backend::Call};
 
@@ -28,6 +29,7 @@ pub(super) struct KernelGradient {
     band_count: usize,
     window: Window,
     filters: usize,
+    gradient: Floats,
     /// One for each line of a band.
     runs: Vec<Run>,
     /// A task is one partial sum for one chunk of the filters.
@@ -43,7 +45,7 @@ impl KernelGradient {
         let (images, gradient, kernel_len) =
             (call.inputs[0].shape, call.inputs[1].shape, call.outputs[0].shape.size());
         let axes = [0, 1].map(|axis| Axis::forward(window, axis, images[1 + axis]));
-        let bands = Bands::new(axes, images[3], BAND_PIXELS / gradient[2]);
+        let bands = Bands::new(axes, call.inputs[0], BAND_PIXELS / gradient[2]);
         let (band_count, filters, width) =
             (images[0] * bands.per_image(), gradient[3], panel::width(machine.isa));
         let line = |line| Run {
@@ -59,6 +61,7 @@ impl KernelGradient {
             workers: machine.workers((gradient.size() / filters).saturating_mul(kernel_len) / width),
             packed_len: panel::packed_len(machine.isa, bands.height * gradient[2], chunk_filters),
             window: *window,
+            gradient: Floats::of(call.inputs[1]),
             bands,
             band_count,
             filters,
@@ -76,7 +79,7 @@ impl KernelGradient {
     }
 
     fn worker_len(&self) -> usize {
-        self.bands.scratch_len() + self.packed_len
+        self.bands.scratch_len() + self.packed_len + self.gradient.scratch_len(self.packed_len)
     }
 
     /// # Safety
@@ -104,23 +107,18 @@ impl KernelGradient {
             // SAFETY: the caller's promise; the rows and runs stay inside the band.
             unsafe {
                 let (source, packed) = (
-                    self.bands.read(at.input(0), image, &lines, scratch),
+                    self.bands.read(isa, at.inputs[0], image, &lines, scratch),
                     scratch.add(self.bands.scratch_len()),
                 );
-                let first = at.input::<f32>(1).add(first_pixel * self.filters + filters.start);
+                let first = self.gradient.at(at.inputs[1], first_pixel * self.filters + filters.start);
+                let (size, widened) = ([pixels, filters.len()], packed.add(self.packed_len));
+                let gradient = self.gradient.matrix(isa, first, [self.filters, 1], size, widened);
                 let mut product =
                     Product::packed(isa, &self.runs[..lines.len()], packed, pixels, filters.len());
                 if self.filters == panel::width(isa) {
-                    product.b = first;
+                    product.b = gradient.first;
                 } else {
-                    panel::pack(
-                        isa,
-                        Matrix { first, row_step: self.filters, column_step: 1 },
-                        pixels,
-                        filters.len(),
-                        packed,
-                        pixels,
-                    );
+                    panel::pack(isa, gradient, pixels, filters.len(), packed, pixels);
                 }
                 let product =
                     Product { a_step: across.step * channels, accumulate: band > share.start, ..product };

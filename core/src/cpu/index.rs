@@ -2,8 +2,8 @@
 
 use super::{Machine, Operands, Routine, part, part_mut, simd::prefetch};
 use crate::{
-    DType, Result, Spec,
-    backend::Call,
+    DType, Error, Result, Spec,
+    backend::{Call, Fault},
     dtype::{Number, for_dtype},
     op,
 };
@@ -48,18 +48,11 @@ impl Indices {
         let mut values = (0..self.count).map(|position| unsafe { self.value(base, position) });
         match values.find(|&value| value != value as i64 as f64 || value < lowest || value >= len as f64) {
             None => Ok(()),
-            Some(value) if self.kind == Kind::Id => {
-                bail!(Argument, "{} is not an id for a table of {len} rows", value as f32;
-                "ids are whole numbers from 0, and an Embedding's input_dim must be above the largest")
-            }
-            Some(value) if self.kind == Kind::Label => {
-                bail!(Argument, "{} is not a class id for {len} classes", value as f32;
-                "class ids are whole numbers from 0 to {}; check the labels and the number of outputs", len - 1)
-            }
-            Some(value) if value != libm::floor(value) => {
-                bail!(Argument, "indices must be whole numbers, not {}", value as f32)
-            }
-            Some(value) => bail!(Argument, "index {value} is out of range for an axis of size {len}"),
+            Some(value) => Err(Error::from(match self.kind {
+                Kind::Index => Fault::Index { value, len },
+                Kind::Id => Fault::Id { value, len },
+                Kind::Label => Fault::Label { value, len },
+            })),
         }
     }
 
@@ -182,11 +175,9 @@ impl Routine for RowsAt {
         unsafe {
             self.start.check(at.input(1))?;
             let first = self.start.get(at.input(1), 0);
-            ensure!(
-                first + count <= rows,
-                Argument,
-                "there are not {count} rows from row {first} on, as there are {rows} in all"
-            );
+            if first + count > rows {
+                return Err(Fault::Rows { first, count, len: rows }.into());
+            }
             machine.split(bytes, 64, bytes / 8, &|range| {
                 let from = at.input::<u8>(0).add(first * self.row_bytes + range.start);
                 at.output::<u8>(0).add(range.start).copy_from_nonoverlapping(from, range.len());

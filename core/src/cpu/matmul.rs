@@ -1,7 +1,5 @@
 //! The matrix product, cut into blocks that stay in cache, with an optional formula on each result.
 
-use core::ops::Range;
-
 use super::{
     Isa, Machine, Operands, Routine,
     formula::{Program, Session},
@@ -9,6 +7,7 @@ use super::{
     odometer::Axes,
     padded,
     panel::{self, Matrix, Product, Rows, Run, TILE_ROWS},
+    widen::Floats,
 };
 use crate::{Result, backend::Call, op};
 
@@ -27,11 +26,13 @@ pub(super) struct MatMul {
     size: Size,
     /// The steps between rows and between columns, of A and of B.
     steps: [[usize; 2]; 2],
+    floats: [Floats; 2],
     cuts: Cuts,
     workers: usize,
-    /// Each worker's scratch: a packed block, and then a block of results for the epilogue.
+    /// Each worker's scratch: a packed block, a block of results for the epilogue, and widened blocks of A and B.
     packed_len: usize,
     results_len: usize,
+    widened_len: [usize; 2],
     epilogue: Option<Program>,
 }
 
@@ -54,7 +55,8 @@ struct Cuts {
 
 impl Cuts {
     /// Only the cuts of the depth change the result, and they do not depend on the threads.
-    fn new(isa: Isa, Size { batch, rows, columns, depth }: Size, workers: usize, cycles: usize) -> Self {
+    fn new(isa: Isa, size: Size, floats: [Floats; 2], workers: usize, cycles: usize) -> Self {
+        let Size { batch, rows, columns, depth } = size;
         let (is_large, width) = (rows.min(columns).min(depth) >= LARGE, panel::width(isa));
         let (block, wanted) =
             (if is_large { 8 * BLOCK } else { BLOCK }, balanced(workers, cycles).div_ceil(batch));
@@ -76,9 +78,12 @@ impl Cuts {
 
         // A packed block that holds the whole depth serves many short chunks. Otherwise a part is one tall chunk.
         let repacks = depth_blocks > 1;
-        let chunk_tiles =
-            (block / if repacks { block_columns } else { block_depth.max(2 * block_columns) } / TILE_ROWS)
-                .max(1);
+        let row_len = match repacks {
+            true if floats[0].is_narrow => block_columns.max(block_depth),
+            true => block_columns,
+            false => block_depth.max(2 * block_columns),
+        };
+        let chunk_tiles = (block / row_len / TILE_ROWS).max(1);
         let tiles = rows.div_ceil(TILE_ROWS);
         let least_parts = if repacks { tiles.div_ceil(chunk_tiles) } else { 1 };
         let mut row_parts = least_parts.max(if is_large { workers } else { wanted }.div_ceil(column_blocks));
@@ -88,9 +93,12 @@ impl Cuts {
         }
         let row_parts = row_parts.min(tiles);
         let chunk_rows = TILE_ROWS * chunk_tiles.min(tiles.div_ceil(row_parts));
+        let by_matrixmultiply = is_large || isa == Isa::Portable;
+        // It cuts the depth itself, unless the operands have to be widened first.
+        let is_whole = by_matrixmultiply && !floats[0].is_narrow && !floats[1].is_narrow;
         Self {
-            by_matrixmultiply: is_large || isa == Isa::Portable,
-            depth_blocks,
+            by_matrixmultiply,
+            depth_blocks: if is_whole { 1 } else { depth_blocks },
             block_columns,
             row_parts,
             chunk_rows,
@@ -120,18 +128,26 @@ impl MatMul {
             .saturating_mul(depth)
             .saturating_add(epilogue.as_ref().map_or(0, |epilogue| epilogue.cycles(output.size())));
         let workers = machine.workers(cycles);
-        let cuts = Cuts::new(isa, size, workers, cycles);
-        let packed_len = if cuts.by_matrixmultiply {
-            0
-        } else {
-            panel::packed_len(isa, depth.div_ceil(cuts.depth_blocks), cuts.block_columns)
-        };
+        let floats = [0, 1].map(|input| Floats::of(call.inputs[input]));
+        let cuts = Cuts::new(isa, size, floats, workers, cycles);
+        let block_depth = depth.div_ceil(cuts.depth_blocks);
+        let packed_len =
+            if cuts.by_matrixmultiply { 0 } else { panel::packed_len(isa, block_depth, cuts.block_columns) };
         let results_len = if epilogue.is_some() {
             padded(cuts.chunk_rows.min(rows) * cuts.block_columns.min(columns))
         } else {
             0
         };
-        Self { batches, size, steps: [a_steps, b_steps], cuts, workers, packed_len, results_len, epilogue }
+        let widened_len = [
+            floats[0].scratch_len(cuts.chunk_rows.min(rows) * block_depth),
+            floats[1].scratch_len(cuts.block_columns.min(columns) * block_depth),
+        ];
+        let steps = [a_steps, b_steps];
+        Self { batches, size, steps, floats, cuts, workers, packed_len, results_len, widened_len, epilogue }
+    }
+
+    fn worker_len(&self) -> usize {
+        self.packed_len + self.results_len + self.widened_len[0] + self.widened_len[1]
     }
 
     /// # Safety
@@ -152,12 +168,16 @@ impl MatMul {
         let tiles = portion(self.size.rows.div_ceil(TILE_ROWS), self.cuts.row_parts, row_part);
         let part = tiles.start * TILE_ROWS..self.size.rows.min(tiles.end * TILE_ROWS);
 
-        let [a, b] = [0, 1].map(|input| Matrix {
-            first: at.input::<f32>(input).wrapping_offset(self.batches[input].at(batch).offset),
-            row_step: self.steps[input][0],
-            column_step: self.steps[input][1],
-        });
-        let packed = at.scratch.cast::<f32>().wrapping_add(worker * (self.packed_len + self.results_len));
+        let packed = at.scratch.cast::<f32>().wrapping_add(worker * self.worker_len());
+        let starts = [0, 1].map(|input| self.batches[input].at(batch).offset as usize);
+        let operand = |input: usize, [row, column]: [usize; 2], size| {
+            let (floats, steps) = (self.floats[input], self.steps[input]);
+            let first = floats.at(at.inputs[input], starts[input] + row * steps[0] + column * steps[1]);
+            let scratch =
+                packed.wrapping_add(self.packed_len + self.results_len + input * self.widened_len[0]);
+            // SAFETY: every block that is asked for lies inside its matrix, and the scratch is this worker's.
+            unsafe { floats.matrix(isa, first, steps, size, scratch) }
+        };
         for first_row in part.clone().step_by(self.cuts.chunk_rows) {
             let rows = self.cuts.chunk_rows.min(part.end - first_row);
             let position = (batch * self.size.rows + first_row) * self.size.columns + first_column;
@@ -165,22 +185,22 @@ impl MatMul {
                 Some(_) => (packed.wrapping_add(self.packed_len), columns),
                 None => (at.output::<f32>(0).wrapping_add(position), self.size.columns),
             };
-            let block =
-                Block { a: a.skip(first_row, 0), b: b.skip(0, first_column), c, c_step, rows, columns };
-            // SAFETY: the block lies inside the matrices, and its results belong to this task.
+            // SAFETY: the blocks lie inside the matrices, and their results belong to this task.
             unsafe {
-                if self.cuts.by_matrixmultiply {
-                    block.by_matrixmultiply(self.size.depth);
-                } else {
-                    for index in 0..self.cuts.depth_blocks {
-                        let is_packed = self.cuts.depth_blocks == 1 && first_row > part.start;
-                        block.multiply(
-                            isa,
-                            portion(self.size.depth, self.cuts.depth_blocks, index),
-                            packed,
-                            is_packed,
-                        );
+                for index in 0..self.cuts.depth_blocks {
+                    let stretch = portion(self.size.depth, self.cuts.depth_blocks, index);
+                    let (depth, accumulate) = (stretch.len(), index > 0);
+                    let a = operand(0, [first_row, stretch.start], [rows, depth]);
+                    let b = || operand(1, [stretch.start, first_column], [depth, columns]);
+                    let block = Block { a, c, c_step, rows, columns, depth, accumulate };
+                    if self.cuts.by_matrixmultiply {
+                        block.by_matrixmultiply(b());
+                        continue;
                     }
+                    if self.cuts.depth_blocks > 1 || first_row == part.start {
+                        panel::pack(isa, b(), depth, columns, packed, depth);
+                    }
+                    block.by_panels(isa, packed);
                 }
                 match &mut epilogue {
                     Some(session) if columns == self.size.columns => session.run(position, rows * columns, c),
@@ -197,28 +217,22 @@ impl MatMul {
     }
 }
 
-impl Matrix {
-    fn skip(self, rows: usize, columns: usize) -> Self {
-        Self { first: self.first.wrapping_add(rows * self.row_step + columns * self.column_step), ..self }
-    }
-}
-
-/// A block of results, and the rows of A and columns of B that make it.
+/// A block of results, and one stretch of the rows of A that make it.
 struct Block {
     a: Matrix,
-    b: Matrix,
     c: *mut f32,
     c_step: usize,
     rows: usize,
     columns: usize,
+    depth: usize,
+    /// Whether to add to C, rather than replace it.
+    accumulate: bool,
 }
 
 impl Block {
-    /// Adds one stretch of the sum; the first replaces what C held.
-    unsafe fn multiply(&self, isa: Isa, stretch: Range<usize>, packed: *mut f32, is_packed: bool) {
-        let (depth, a) = (stretch.len(), self.a.skip(0, stretch.start));
-        let runs = [Run { a: 0, b: 0, len: depth }];
-        let product = Product::packed(isa, &runs, packed, depth, self.columns);
+    unsafe fn by_panels(&self, isa: Isa, packed: *const f32) {
+        let (a, runs) = (self.a, [Run { a: 0, b: 0, len: self.depth }]);
+        let product = Product::packed(isa, &runs, packed, self.depth, self.columns);
         let rows = Rows {
             groups: 1,
             per_group: self.rows,
@@ -228,17 +242,12 @@ impl Block {
             c_steps: [0, self.c_step],
         };
         // SAFETY: the caller's promise.
-        unsafe {
-            if !is_packed {
-                panel::pack(isa, self.b.skip(stretch.start, 0), depth, self.columns, packed, depth);
-            }
-            Product { a_step: a.column_step, accumulate: stretch.start > 0, ..product }.run(isa, &rows);
-        }
+        unsafe { Product { a_step: a.column_step, accumulate: self.accumulate, ..product }.run(isa, &rows) };
     }
 
-    /// The whole sum. This allocates a packing buffer, outside the ledger.
-    unsafe fn by_matrixmultiply(&self, depth: usize) {
-        let Self { a, b, c, c_step, rows, columns } = *self;
+    /// This allocates a packing buffer, outside the ledger.
+    unsafe fn by_matrixmultiply(&self, b: Matrix) {
+        let Self { a, c, c_step, rows, columns, depth, accumulate } = *self;
         let [a_row, a_column, b_row, b_column] =
             [a.row_step, a.column_step, b.row_step, b.column_step].map(|step| step as isize);
         // SAFETY: the caller's promise. With a factor of zero, C is not read.
@@ -254,7 +263,7 @@ impl Block {
                 b.first,
                 b_row,
                 b_column,
-                0.0,
+                f32::from(accumulate),
                 c,
                 c_step as isize,
                 1,
@@ -265,7 +274,7 @@ impl Block {
 
 impl Routine for MatMul {
     fn scratch_bytes(&self) -> usize {
-        self.workers * (self.packed_len + self.results_len) * size_of::<f32>()
+        self.workers * self.worker_len() * size_of::<f32>()
     }
 
     unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {

@@ -25,6 +25,7 @@ mod scan;
 mod softmax;
 #[cfg(test)]
 mod tests;
+mod widen;
 
 use alloc::{
     alloc::{Layout, alloc, dealloc},
@@ -62,8 +63,8 @@ impl Cpu {
             Op::ConvKernelGradient(op) => {
                 self.bind(conv_kernel_gradient::KernelGradient::new(machine, &op.0, call))
             }
-            Op::MaxPool(op) => self.bind(pool::MaxPool::new(op.0, call, false)),
-            Op::MaxPoolGradient(op) => self.bind(pool::MaxPool::new(op.0, call, true)),
+            Op::MaxPool(op) => self.bind(pool::MaxPool::new(machine, op.0, call, false)),
+            Op::MaxPoolGradient(op) => self.bind(pool::MaxPool::new(machine, op.0, call, true)),
             Op::Depthwise(op) => self.bind(depthwise::Depthwise::new(op)),
             Op::Recurrent(op) => self.bind(recurrent::Recurrent::new(machine, op.0, call, false)),
             Op::RecurrentGradient(op) => self.bind(recurrent::Recurrent::new(machine, op.0, call, true)),

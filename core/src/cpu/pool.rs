@@ -1,10 +1,12 @@
 //! Max pooling and its gradient, a vector of channels at a time.
 
+use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::{
-    Machine, Operands, Routine, part_mut,
+    Isa, Machine, Operands, Routine, part, part_mut,
     simd::{Vector, math},
+    widen::{Floats, narrow},
 };
 use crate::{Result, Shape, Window, backend::Call};
 
@@ -14,12 +16,53 @@ pub(super) struct MaxPool {
     /// The positions and the overhang, down and across.
     places: [(usize, usize); 2],
     backward: bool,
+    /// The inputs and then the output, each with its elements for one image.
+    operands: Vec<(Floats, usize)>,
+    workers: usize,
 }
 
 impl MaxPool {
-    pub fn new(window: Window, call: &Call, backward: bool) -> Self {
+    pub fn new(machine: &Machine, window: Window, call: &Call, backward: bool) -> Self {
         let images = call.inputs[0].shape;
-        Self { window, images, places: [0, 1].map(|axis| window.place(axis, images[1 + axis])), backward }
+        let places = [0, 1].map(|axis| window.place(axis, images[1 + axis]));
+        let operands = call.inputs.iter().chain(&call.outputs);
+        let operands = operands.map(|&spec| (Floats::of(spec), spec.shape[1..].iter().product())).collect();
+        Self {
+            window,
+            images,
+            places,
+            backward,
+            operands,
+            workers: machine.workers(images.size()).min(images[0]),
+        }
+    }
+
+    fn worker_len(&self) -> usize {
+        self.operands.iter().map(|&(floats, len)| floats.scratch_len(len)).sum()
+    }
+
+    /// # Safety
+    /// `at` holds the operands, and no other thread has this image or this scratch.
+    unsafe fn image(&self, isa: Isa, at: Operands, image: usize, mut scratch: *mut f32) {
+        let (count, mut places) = (at.inputs.len(), [at.scratch; 4]);
+        // SAFETY: the caller's promise; the scratch has room for one image of each narrow operand.
+        unsafe {
+            for (index, (&(floats, len), &base)) in
+                self.operands.iter().zip(at.inputs.iter().chain(at.outputs)).enumerate()
+            {
+                let place = floats.at(base, image * len);
+                places[index] = if floats.is_narrow { scratch.cast() } else { place };
+                if floats.is_narrow && index < count {
+                    floats.read(isa, place, part_mut(scratch, 0, len));
+                }
+                scratch = scratch.wrapping_add(floats.scratch_len(len));
+            }
+            let (inputs, outputs) = places.split_at(count);
+            dispatch!(isa, V => self.pool::<V>(Operands { inputs, outputs, ..at }));
+            if let (Floats { is_narrow: true }, len) = self.operands[count] {
+                narrow(isa, part(outputs[0].cast(), 0, len), part_mut(at.output(0), image * len, len));
+            }
+        }
     }
 
     /// The pixels along `axis` that the window covers at `position`. There is always one.
@@ -30,15 +73,14 @@ impl MaxPool {
     }
 
     /// # Safety
-    /// `at` holds the operands, and no other thread has this image.
+    /// `at` holds one image of each operand as floats, and no other thread writes them.
     #[inline(always)]
-    unsafe fn image<V: Vector>(&self, at: Operands, image: usize) {
+    unsafe fn pool<V: Vector>(&self, at: Operands) {
         let (height, width, channels, zero) = (self.images[1], self.images[2], self.images[3], V::splat(0.0));
-        let (x, first) = (at.input::<f32>(0), image * height * width * channels);
-        let mut pooled = image * self.places[0].0 * self.places[1].0 * channels;
+        let (x, mut pooled) = (at.input::<f32>(0), 0);
         if self.backward {
             // SAFETY: the caller's promise.
-            unsafe { part_mut(at.output::<f32>(0), first, height * width * channels) }.fill(0.0);
+            unsafe { part_mut(at.output::<f32>(0), 0, height * width * channels) }.fill(0.0);
         }
         for down in 0..self.places[0].0 {
             for across in 0..self.places[1].0 {
@@ -49,7 +91,7 @@ impl MaxPool {
                         (|$place:ident| $body:block) => {
                             for line in lines.clone() {
                                 for pixel in pixels.clone() {
-                                    let $place = first + (line * width + pixel) * channels + channel;
+                                    let $place = (line * width + pixel) * channels + channel;
                                     $body
                                 }
                             }
@@ -84,11 +126,16 @@ impl MaxPool {
 }
 
 impl Routine for MaxPool {
+    fn scratch_bytes(&self) -> usize {
+        self.workers.saturating_mul(self.worker_len()).saturating_mul(size_of::<f32>())
+    }
+
     unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
-        // SAFETY: each task writes only its own images.
+        // SAFETY: each task writes only its own image, and each worker its own scratch.
         unsafe {
-            machine.split(self.images[0], 1, self.images.size(), &|images| {
-                images.for_each(|image| dispatch!(machine.isa, V => self.image::<V>(at, image)));
+            machine.parallel(self.workers, self.images[0], &|image, worker| {
+                let scratch = at.scratch.cast::<f32>().wrapping_add(worker * self.worker_len());
+                self.image(machine.isa, at, image, scratch);
             });
         }
         Ok(())

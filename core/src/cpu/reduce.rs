@@ -11,7 +11,7 @@ use core::{
 use super::{Machine, Operands, Routine, machine::portion, part, part_mut};
 use crate::{
     DType, Reduction, Result,
-    backend::Call,
+    backend::{Call, Fault},
     dtype::{Number, for_dtype},
     op,
 };
@@ -283,7 +283,9 @@ impl Routine for Reduce {
                         dispatch!(machine.isa, V => self.tasks::<u8, f32>(at, tasks.clone()))
                     }
                     DType::F16 => self.tasks::<half::f16, f32>(at, tasks),
-                    DType::BF16 => self.tasks::<half::bf16, f32>(at, tasks),
+                    DType::BF16 => {
+                        dispatch!(machine.isa, V => self.tasks::<half::bf16, f32>(at, tasks.clone()))
+                    }
                 };
                 fit.fetch_and(fits, Relaxed);
             });
@@ -299,7 +301,6 @@ impl Routine for Reduce {
                 fit.store(self.finish(at, 0, results), Relaxed);
             }
         }
-        ensure!(fit.into_inner(), Argument, "the sum does not fit in int32"; "use mean, or astype(\"float32\") first");
-        Ok(())
+        if fit.into_inner() { Ok(()) } else { Err(Fault::Sum.into()) }
     }
 }

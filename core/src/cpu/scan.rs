@@ -3,7 +3,7 @@
 use super::{Machine, Operands, Routine, part, part_mut};
 use crate::{
     DType, Result, Spec,
-    backend::Call,
+    backend::{Call, Fault},
     dtype::{Number, for_dtype},
     op,
 };
@@ -42,8 +42,9 @@ impl Routine for CumulativeSum {
                 for_dtype!(self.input, T => {
                     totals.iter_mut().zip(part(at.input::<T>(0), row * inner, inner)).for_each(|(total, &value)| *total += Number::to_f64(value));
                 });
-                ensure!(self.output.is_float() || totals.iter().all(|&total| total == f64::from(total as i32)), Argument,
-                    "the running sum does not fit in int32"; "use astype(\"float32\") first");
+                if !self.output.is_float() && totals.iter().any(|&total| total != f64::from(total as i32)) {
+                    return Err(Fault::RunningSum.into());
+                }
                 for_dtype!(self.output, T => {
                     part_mut(at.output::<T>(0), row * inner, inner).iter_mut().zip(&*totals).for_each(|(to, &total)| *to = Number::from_f64(total));
                 });

@@ -10,13 +10,14 @@ use super::{
     Context, Model,
     definition::{Builder, Call, Definition, Forward, Switches, Takes},
     layers, lineage,
-    network::Network,
+    network::{Kind, Network},
     symbol,
 };
 use crate::{
     DType, Engine, OPEN, Result, Shape, Tensor, Variable,
     config::{Args, Class, Family, Parameter, Setting, Value},
     order::sorted_by,
+    scope::Scope,
 };
 
 /// A layer, with its weights once it has seen an input. Clones are handles to the same layer, so
@@ -209,7 +210,7 @@ impl Layer {
         context: Context,
     ) -> Result<Vec<Tensor>> {
         let context = Context { training: switches.training.unwrap_or(context.training), ..context };
-        let outputs = self.prepare(inputs, switches).and_then(|()| match (&self.0.body, self.built()) {
+        let run = || match (&self.0.body, self.built()) {
             (Body::Network(network), _) => network.run(inputs, context),
             (_, built) => {
                 let (builder, forward) = &*built.expect("the layer was just built");
@@ -217,8 +218,15 @@ impl Layer {
                 builder.check(inputs)?;
                 forward(&Call { inputs, mask: mask.first(), switches, frozen: !self.trainable(), context })
             }
-        });
+        };
+        let outputs = self.prepare(inputs, switches).and_then(|()| self.in_scope(inputs[0].engine(), run));
         outputs.map_err(|error| self.blame(error))
+    }
+
+    /// Credits the operations of `body` to this layer, unless it is a loss or a metric.
+    fn in_scope<R>(&self, engine: &Engine, body: impl FnOnce() -> R) -> R {
+        let is_objective = matches!(&self.0.body, Body::Network(network) if network.kind == Kind::Objective);
+        engine.within(Scope { layer: (!is_objective).then(|| self.name().into()), ..engine.scope() }, body)
     }
 
     /// [`forward`](Self::forward) with no options.

@@ -9,10 +9,14 @@ use alloc::{
 use core::fmt::Write;
 
 use super::{Layer, Model, weights::count};
-use crate::{Bytes, Result};
+use crate::{Bytes, Result, train::Footprint};
+
+/// `fit`'s default.
+const SUMMARY_BATCH: usize = 32;
 
 impl Model {
-    /// Its layers with their output shapes and parameter counts, and the totals. This allocates no tensor.
+    /// Its layers with their output shapes and parameter counts, the totals, and once it is compiled
+    /// its [`plan_step`](Self::plan_step), if that can be known. This allocates no tensor.
     pub fn summary(&self) -> Result<String> {
         let (network, graph) = (self.network(), self.network().graph()?);
         let mut rows = vec![["Layer (type)", "Output shape", "Params"].map(String::from)];
@@ -44,6 +48,13 @@ impl Model {
         {
             let _ =
                 write!(text, "\n{label} params: {} ({})", grouped(params), Bytes(params.saturating_mul(4)));
+        }
+        if let Ok(Footprint { weights, optimizer, workspace, total }) = self.plan_step(SUMMARY_BATCH) {
+            let [weights, optimizer, workspace, total] = [weights, optimizer, workspace, total].map(Bytes);
+            let _ = write!(
+                text,
+                "\nTraining in batches of {SUMMARY_BATCH}: {total} (weights {weights}, optimizer state {optimizer}, workspace {workspace})"
+            );
         }
         Ok(text)
     }

@@ -50,6 +50,18 @@ impl Layer {
         self.all_weights().into_iter().map(|weight| weight.variable).collect()
     }
 
+    /// Its weights, and the constants that layers keep beside them, such as a mean that was given.
+    pub(crate) fn weights_and_constants(&self) -> Vec<Variable> {
+        let hidden = self
+            .flatten()
+            .into_iter()
+            .flat_map(|layer| layer.own_weights())
+            .filter(|weight| matches!(weight.role, Role::Hidden));
+        let constants =
+            hidden.map(|weight| weight.variable).filter(|variable| variable.spec().dtype.is_float());
+        self.weights().into_iter().chain(constants).collect()
+    }
+
     /// The weights that training changes.
     pub fn trainable_weights(&self) -> Vec<Variable> {
         let trained = self.all_weights().into_iter().filter(|weight| matches!(weight.role, Role::Trained(_)));

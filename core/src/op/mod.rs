@@ -82,6 +82,12 @@ macro_rules! operations {
         })+
 
         impl Op {
+            pub(crate) fn name(&self) -> &'static str {
+                match self {
+                    $(Self::$name(_) => stringify!($name)),+
+                }
+            }
+
             fn rules(&self) -> &dyn Rules {
                 match self {
                     $(Self::$name(op) => op),+

@@ -14,10 +14,15 @@ use crate::{
 };
 
 /// Work for the backend, with the values that it reads and writes.
+#[derive(Clone)]
 pub(super) struct Launch {
     pub work: Work,
     pub inputs: Vec<usize>,
     pub outputs: Vec<usize>,
+    /// The node that it is known by: its call, or else its last.
+    pub node: usize,
+    /// It makes again what an earlier launch made.
+    pub is_repeat: bool,
 }
 
 impl Launch {
@@ -122,14 +127,21 @@ pub(super) fn fuse(program: &Program, order: &[usize]) -> Vec<Launch> {
 
 fn launch(program: &Program, group: &Group, readers: &[Readers]) -> Launch {
     let call = group.call.map(|index| &program.nodes[index]);
+    let node = group.call.unwrap_or_else(|| group.members[0]);
     let describe = |node: &Node| Call {
         op: node.op.clone(),
         inputs: program.input_specs(node),
         outputs: node.outputs.iter().map(|&value| program.values[value].spec).collect(),
     };
     let mut inputs: Vec<usize> = call.iter().flat_map(|node| &node.inputs).map(|input| input.value).collect();
-    if let (Some(node), []) = (call, &group.members[..]) {
-        return Launch { work: Work::Op(describe(node)), inputs, outputs: node.outputs.clone() };
+    if let (Some(call), []) = (call, &group.members[..]) {
+        return Launch {
+            work: Work::Op(describe(call)),
+            inputs,
+            outputs: call.outputs.clone(),
+            node,
+            is_repeat: false,
+        };
     }
 
     let (mut formula, first_load) = (Formula::default(), inputs.len());
@@ -164,5 +176,5 @@ fn launch(program: &Program, group: &Group, readers: &[Readers]) -> Launch {
         Some(node) => Work::Fused(describe(node), formula),
         None => Work::Formula(formula),
     };
-    Launch { work, inputs, outputs }
+    Launch { work, inputs, outputs, node, is_repeat: false }
 }

@@ -12,23 +12,64 @@ pub(super) struct Lifetime {
     pub last: usize,
 }
 
-/// Each one's offset, and the size of the arena. The largest go first, each into the lowest gap.
+impl Lifetime {
+    fn room(&self) -> usize {
+        self.bytes.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX)
+    }
+}
+
+/// The most that is alive at once, which no layout can beat.
+pub(super) fn live_bytes(lifetimes: &[Lifetime]) -> usize {
+    let steps = lifetimes.iter().map(|lifetime| lifetime.last + 2).max().unwrap_or(0);
+    let mut changes = vec![0i128; steps];
+    for lifetime in lifetimes {
+        changes[lifetime.first] += lifetime.room() as i128;
+        changes[lifetime.last + 1] -= lifetime.room() as i128;
+    }
+    let (_, most) = changes.iter().fold((0, 0), |(now, most), change| (now + change, most.max(now + change)));
+    usize::try_from(most).unwrap_or(usize::MAX)
+}
+
+/// Each one's offset, and the size of the arena.
+///
+/// The largest go first. While that wastes more than a fiftieth, those that ended up sticking out
+/// move to the front and it is tried again.
 pub(super) fn lay_out(lifetimes: &[Lifetime]) -> (Vec<usize>, usize) {
+    // Each try is quadratic, so a very long plan gets few.
+    let tries = ((1 << 24) / lifetimes.len().saturating_pow(2).max(1)).clamp(1, 24);
+    let least = live_bytes(lifetimes);
+    let enough = least.saturating_add(least / 50);
+    let mut order = sorted_by((0..lifetimes.len()).filter(|&index| lifetimes[index].bytes > 0), |&index| {
+        !lifetimes[index].bytes
+    });
+    let mut latest = first_fit(lifetimes, &order);
+    let mut best = latest.clone();
+    for _ in 1..tries {
+        if best.1 <= enough {
+            break;
+        }
+        let fits = |index: usize| latest.0[index].saturating_add(lifetimes[index].room()) <= enough;
+        order = sorted_by(order, |&index| usize::from(fits(index)));
+        latest = first_fit(lifetimes, &order);
+        if latest.1 < best.1 {
+            best.clone_from(&latest);
+        }
+    }
+    best
+}
+
+/// Puts each in turn into the lowest gap.
+fn first_fit(lifetimes: &[Lifetime], order: &[usize]) -> (Vec<usize>, usize) {
     struct Placed {
         start: usize,
         end: usize,
         first: usize,
         last: usize,
     }
-    let order = sorted_by((0..lifetimes.len()).filter(|&index| lifetimes[index].bytes > 0), |&index| {
-        !lifetimes[index].bytes
-    });
-
     let (mut offsets, mut size) = (vec![0; lifetimes.len()], 0);
     let mut by_offset: Vec<Placed> = Vec::with_capacity(order.len());
-    for index in order {
-        let Lifetime { bytes, first, last } = lifetimes[index];
-        let bytes = bytes.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
+    for &index in order {
+        let (Lifetime { first, last, .. }, bytes) = (lifetimes[index], lifetimes[index].room());
         let mut start = 0usize;
         for other in by_offset.iter().filter(|other| other.first <= last && first <= other.last) {
             if start.saturating_add(bytes) <= other.start {

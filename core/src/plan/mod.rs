@@ -1,27 +1,29 @@
 //! Plans: a function of tensors recorded once, scheduled, fused, laid out in one arena, and replayed.
 
+mod assembly;
 mod fuse;
 mod layout;
+mod narrow;
+mod recompute;
 mod record;
 mod schedule;
 #[cfg(test)]
 mod tests;
 
-use alloc::{boxed::Box, rc::Rc, vec, vec::Vec};
+use alloc::{boxed::Box, rc::Rc, vec::Vec};
 use core::{fmt, ops::Range};
 
-use fuse::Launch;
-use layout::Lifetime;
+use assembly::Assembly;
+use recompute::Saved;
 pub(crate) use record::Recording;
-use record::{Program, Source};
 #[cfg(feature = "nn")]
 pub(crate) use record::{Source as ValueSource, Use};
 
 use crate::{
     Engine, Result, Spec, Tensor, Variable,
-    backend::{Address, Kernel, Replay, Work},
+    backend::{Address, Kernel, Replay},
     engine::{Buffer, with_slot},
-    op::Elementwise,
+    observe::{Label, Observation},
     tensor::Storage,
 };
 
@@ -59,6 +61,16 @@ pub struct Plan {
     addresses: Vec<Address>,
     outputs: Vec<(usize, Spec)>,
     workspace_bytes: usize,
+    live_bytes: usize,
+}
+
+/// How a plan may depart from what was recorded, to save memory.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Thrift {
+    /// Layers keep their activations in `bfloat16`.
+    pub is_mixed: bool,
+    /// Activations are recomputed as far as it takes, and can, to bring the workspace down to this.
+    pub most_bytes: Option<usize>,
 }
 
 struct Step {
@@ -66,6 +78,8 @@ struct Step {
     inputs: Range<usize>,
     outputs: Range<usize>,
     scratch: usize,
+    /// Only while the engine is observed.
+    label: Option<Box<Label>>,
 }
 
 #[derive(Clone, Copy)]
@@ -84,9 +98,51 @@ impl Plan {
         inputs: &[Spec],
         function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
     ) -> Result<Self> {
-        let program = Recording::of(engine, inputs, function)?;
-        let launches = fuse::fuse(&program, &schedule::schedule(&program));
-        Ok(Assembly::new(engine, &program, &launches).finish(program, launches, inputs))
+        Self::record_with(engine, inputs, Thrift::default(), function)
+    }
+
+    pub(crate) fn record_with(
+        engine: &Engine,
+        inputs: &[Spec],
+        thrift: Thrift,
+        function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
+    ) -> Result<Self> {
+        let mut program = Recording::of(engine, inputs, function)?;
+        let mut launches = fuse::fuse(&program, &schedule::schedule(&program));
+        if thrift.is_mixed {
+            narrow::narrow(&mut program, &mut launches);
+        }
+        let mut plan = Assembly::new(engine, inputs, &program, &launches).finish();
+        if let Some(most) = thrift.most_bytes.filter(|&most| plan.workspace_bytes > most) {
+            let saved = Saved::new(&program, &launches);
+            plan = plan.or_smaller(
+                most,
+                saved.choices().map(|count| {
+                    let launches = saved.recompute(&mut program, count);
+                    Assembly::new(engine, inputs, &program, &launches)
+                }),
+            );
+        }
+        engine.tell(Observation::Planned { arena_bytes: plan.workspace_bytes, live_bytes: plan.live_bytes });
+        Ok(plan)
+    }
+
+    /// The first of `others` whose workspace is at most `most`, or failing that the smallest plan.
+    fn or_smaller(mut self, most: usize, others: impl Iterator<Item = Assembly>) -> Self {
+        let smaller = |a: Self, b: Self| if b.workspace_bytes < a.workspace_bytes { b } else { a };
+        // Laying out is slow, so it waits for one that could fit.
+        let mut leanest: Option<Assembly> = None;
+        for other in others {
+            if other.live_bytes() > most {
+                leanest = leanest.into_iter().chain([other]).min_by_key(Assembly::live_bytes);
+                continue;
+            }
+            self = smaller(self, other.finish());
+            if self.workspace_bytes <= most {
+                return self;
+            }
+        }
+        leanest.into_iter().map(Assembly::finish).fold(self, smaller)
     }
 
     /// The size of the [`Workspace`] that a run needs.
@@ -105,7 +161,7 @@ impl Plan {
     /// output taken, and the runs in between do nothing.
     pub fn run<'a>(&'a mut self, workspace: &'a mut Workspace, inputs: &[Tensor]) -> Result<Outputs<'a>> {
         self.check(workspace, inputs)?;
-        with_slot(&self.engine.0.resident, Some(()), || self.make_variables()).0?;
+        self.make_variables()?;
         let arena = workspace.buffer.address();
         for (address, &place) in self.addresses.iter_mut().zip(&self.places) {
             *address = match place {
@@ -115,13 +171,15 @@ impl Plan {
                 Place::Arena(offset) => arena.wrapping_add(offset),
             };
         }
-        let (steps, addresses) = (&self.steps, &self.addresses);
+        let (engine, steps, addresses) = (&self.engine, &self.steps, &self.addresses);
         let kernels = || {
-            steps.iter().try_for_each(|Step { kernel, inputs, outputs, scratch }| {
+            steps.iter().try_for_each(|Step { kernel, inputs, outputs, scratch, label }| {
                 let (inputs, outputs) = (&addresses[inputs.clone()], &addresses[outputs.clone()]);
                 // SAFETY: the inputs were checked against the recording, the arena is large enough, its
                 // layout keeps live values apart, and no tensor shares a variable that is written.
-                unsafe { kernel.run(inputs, outputs, arena.wrapping_add(*scratch)) }
+                engine.timed(label.as_deref(), || unsafe {
+                    kernel.run(inputs, outputs, arena.wrapping_add(*scratch))
+                })
             })
         };
         match &mut self.replay {
@@ -133,11 +191,12 @@ impl Plan {
     }
 
     /// Gives every variable memory on the device, and those that change memory of their own.
-    fn make_variables(&self) -> Result<()> {
-        self.variables.iter().try_for_each(|(variable, changes)| {
+    pub(crate) fn make_variables(&self) -> Result<()> {
+        let make = |(variable, changes): &(Variable, bool)| {
             if *changes { variable.buffer_to_change() } else { variable.buffer() }?
                 .keep_on_device(format_args!("a variable of {}", variable.spec()))
-        })
+        };
+        with_slot(&self.engine.0.resident, Some(()), || self.variables.iter().try_for_each(make)).0
     }
 
     fn check(&self, workspace: &Workspace, inputs: &[Tensor]) -> Result<()> {
@@ -163,139 +222,21 @@ impl Plan {
     }
 }
 
+#[cfg(feature = "nn")]
+impl Plan {
+    /// Each with whether a run changes it.
+    pub(crate) fn variables(&self) -> &[(Variable, bool)] {
+        &self.variables
+    }
+
+    pub(crate) fn constants(&self) -> &[Tensor] {
+        &self.constants
+    }
+}
+
 impl fmt::Debug for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Plan({} steps, {} bytes of workspace)", self.steps.len(), self.workspace_bytes)
-    }
-}
-
-/// A plan under construction: where each value lives, and for how long.
-struct Assembly {
-    plan: Plan,
-    homes: Vec<Option<Place>>,
-    lifetimes: Vec<Lifetime>,
-    /// The last launch that reads each variable's old value, and that value.
-    last_read: Vec<Option<(usize, usize)>>,
-}
-
-impl Assembly {
-    fn new(engine: &Engine, program: &Program, launches: &[Launch]) -> Self {
-        let home = |value: &record::Value| match value.source {
-            Source::Input(index) => Some(Place::Input(index)),
-            Source::Constant(index) => Some(Place::Constant(index)),
-            Source::Variable(index) => Some(Place::Variable(index)),
-            Source::Node(_) => None,
-        };
-        let mut last_read = vec![None; program.variables.len()];
-        for (index, launch) in launches.iter().enumerate() {
-            for &value in &launch.inputs {
-                if let Source::Variable(variable) = program.values[value].source {
-                    last_read[variable] = Some((index, value));
-                }
-            }
-        }
-        let variables = program.variables.iter().map(|used| (used.variable.clone(), used.is_assigned()));
-        let plan = Plan {
-            engine: engine.clone(),
-            inputs: Vec::new(),
-            constants: Vec::new(),
-            variables: variables.collect(),
-            replay: engine.0.backend.replay(),
-            steps: Vec::with_capacity(launches.len()),
-            places: Vec::new(),
-            addresses: Vec::new(),
-            outputs: Vec::new(),
-            workspace_bytes: 0,
-        };
-        Self { plan, homes: program.values.iter().map(home).collect(), lifetimes: Vec::new(), last_read }
-    }
-
-    fn finish(mut self, program: Program, launches: Vec<Launch>, inputs: &[Spec]) -> Plan {
-        let mut copied_back = Vec::new();
-        for (index, mut launch) in launches.into_iter().enumerate() {
-            for output in 0..launch.outputs.len() {
-                let (value, spec) = (launch.outputs[output], program.values[launch.outputs[output]].spec);
-                let target = program.values[value].assigned_to;
-                let in_place = target.filter(|&variable| self.claim(variable, index, &mut launch, output));
-                copied_back.extend(target.filter(|_| in_place.is_none()).map(|variable| (value, variable)));
-                self.homes[value] =
-                    Some(in_place.map_or_else(|| Place::Arena(self.reserve(spec.bytes())), Place::Variable));
-            }
-            let is_empty = launch.outputs.iter().all(|&value| program.values[value].spec.bytes() == 0);
-            if !is_empty {
-                self.add_step(&launch);
-            }
-        }
-        for (value, variable) in copied_back {
-            let spec = program.values[value].spec;
-            let work = Work::single(&Elementwise::cast(spec.dtype).into(), &[spec], &[spec]);
-            self.homes.push(Some(Place::Variable(variable)));
-            self.add_step(&Launch { work, inputs: vec![value], outputs: vec![self.homes.len() - 1] });
-        }
-        for output in &program.outputs {
-            if let Place::Arena(lifetime) = self.touch(output.value) {
-                self.plan.outputs.push((lifetime, program.spec(output)));
-            }
-        }
-
-        let (offsets, workspace_bytes) = layout::lay_out(&self.lifetimes);
-        let mut plan =
-            Plan { inputs: inputs.into(), constants: program.constants, workspace_bytes, ..self.plan };
-        plan.addresses = vec![Address::default(); plan.places.len()];
-        let in_arena = plan
-            .places
-            .iter_mut()
-            .filter_map(|place| if let Place::Arena(at) = place { Some(at) } else { None });
-        let (scratch, outputs) =
-            (plan.steps.iter_mut().map(|step| &mut step.scratch), plan.outputs.iter_mut());
-        in_arena.chain(scratch).chain(outputs.map(|(at, _)| at)).for_each(|at| *at = offsets[*at]);
-        plan
-    }
-
-    /// Whether launch `index` may write an output straight into `variable`. If the launch also
-    /// reads the old value, its formula is told so.
-    fn claim(&self, variable: usize, index: usize, launch: &mut Launch, output: usize) -> bool {
-        let Some((reader, old)) = self.last_read[variable].filter(|&(reader, _)| reader >= index) else {
-            return true;
-        };
-        if reader > index || !launch.reads_in_step(old) {
-            return false;
-        }
-        if let Work::Formula(formula) | Work::Fused(_, formula) = &mut launch.work {
-            let loads = &launch.inputs[launch.inputs.len() - formula.inputs.len()..];
-            formula.outputs[output].overwrites = loads.iter().position(|&value| value == old);
-        }
-        true
-    }
-
-    /// Room in the arena from the next step on.
-    fn reserve(&mut self, bytes: usize) -> usize {
-        let now = self.plan.steps.len();
-        self.lifetimes.push(Lifetime { bytes, first: now, last: now });
-        self.lifetimes.len() - 1
-    }
-
-    /// Where `value` lives, which it now does until the next step at least.
-    fn touch(&mut self, value: usize) -> Place {
-        let place = self.homes[value].expect("the schedule writes every value before it is read");
-        if let Place::Arena(lifetime) = place {
-            self.lifetimes[lifetime].last = self.plan.steps.len();
-        }
-        place
-    }
-
-    fn add_step(&mut self, launch: &Launch) {
-        let [inputs, outputs] = [&launch.inputs, &launch.outputs].map(|values| {
-            let first = self.plan.places.len();
-            for &value in values {
-                let place = self.touch(value);
-                self.plan.places.push(place);
-            }
-            first..self.plan.places.len()
-        });
-        let kernel = self.plan.engine.0.backend.prepare(&launch.work);
-        let scratch = self.reserve(kernel.scratch_bytes());
-        self.plan.steps.push(Step { kernel, inputs, outputs, scratch });
     }
 }
 

@@ -6,6 +6,7 @@ use crate::{
     Engine, Result, Shape, Spec, Tensor, Variable,
     engine::with_slot,
     op::{Elementwise, Op},
+    scope::Scope,
     tensor::Storage,
 };
 
@@ -23,8 +24,10 @@ pub(crate) struct Node {
     pub op: Op,
     pub inputs: Vec<Use>,
     pub outputs: Vec<usize>,
+    pub scope: Scope,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Value {
     pub spec: Spec,
     pub source: Source,
@@ -76,10 +79,10 @@ impl Program {
         self.values.len() - 1
     }
 
-    fn add_node(&mut self, op: Op, inputs: Vec<Use>, specs: &[Spec]) -> &[usize] {
+    fn add_node(&mut self, op: Op, inputs: Vec<Use>, specs: &[Spec], scope: Scope) -> &[usize] {
         let node = self.nodes.len();
         let outputs = specs.iter().map(|&spec| self.add_value(spec, Source::Node(node))).collect();
-        self.nodes.push(Node { op, inputs, outputs });
+        self.nodes.push(Node { op, inputs, outputs, scope });
         &self.nodes[node].outputs
     }
 
@@ -90,7 +93,11 @@ impl Program {
             return used;
         }
         let spec = self.spec(&used);
-        Use { value: self.add_node(Elementwise::cast(spec.dtype).into(), vec![used], &[spec])[0], ..used }
+        Use {
+            value: self.add_node(Elementwise::cast(spec.dtype).into(), vec![used], &[spec], Scope::default())
+                [0],
+            ..used
+        }
     }
 }
 
@@ -168,7 +175,7 @@ impl Recording {
     ) -> Result<Vec<Tensor>> {
         let (inputs, recording) =
             (inputs.iter().map(|input| self.use_of(input)).collect::<Result<_>>()?, self.id);
-        let outputs = self.program.add_node(op, inputs, specs).iter().zip(specs);
+        let outputs = self.program.add_node(op, inputs, specs, engine.scope()).iter().zip(specs);
         Ok(outputs
             .map(|(&value, &spec)| Tensor::new(engine, spec, Storage::Recorded { recording, value }))
             .collect())
@@ -201,6 +208,11 @@ impl Recording {
 
 #[cfg(feature = "nn")]
 impl Tensor {
+    /// One that only has a shape, since it belongs to no recording.
+    pub(crate) fn without_values(engine: &Engine, spec: Spec) -> Self {
+        Self::new(engine, spec, Storage::Recorded { recording: engine.new_id(), value: 0 })
+    }
+
     /// While a plan is recorded, the input of the operation that made this tensor or the one that
     /// it was reshaped from, if `accept` takes that operation.
     pub(crate) fn made_by(&self, accept: impl Fn(&Op) -> bool) -> Option<Self> {

@@ -75,7 +75,7 @@ impl<'a> Keeper<'a> {
     pub fn new(backup: Box<dyn Backup + 'a>, data: &Data, training: &Pass) -> Result<Self> {
         let (mut shapes, mut sums) = (Vec::new(), Vec::new());
         if let Some(rows) = data.as_rows() {
-            shapes.extend(training.feed.specs().map(|spec| spec.to_string()));
+            shapes.extend(training.feed.specs(training.feed.batch_size).map(|spec| spec.to_string()));
             for tensor in rows.whole.tensors() {
                 let count = tensor.shape()[0];
                 for row in (0..count as isize).step_by(count.div_ceil(SAMPLED_ROWS)) {

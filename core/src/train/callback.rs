@@ -28,6 +28,11 @@ pub trait Callback {
     /// Called at each event. It may use the model that is being fitted.
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()>;
 
+    /// The bytes of tensors that it will hold while `model` is fitted, for [`Model::plan`] to count.
+    fn reserved_bytes(&self, _model: &Model) -> usize {
+        0
+    }
+
     /// What it has learned in this fit, for a [`Backup`](super::Backup) to keep.
     fn state(&self) -> Option<CallbackState> {
         None
@@ -68,6 +73,10 @@ macro_rules! forward {
         impl<C: Callback + ?Sized> Callback for $pointer {
             fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
                 (**self).on(event, progress)
+            }
+
+            fn reserved_bytes(&self, model: &Model) -> usize {
+                (**self).reserved_bytes(model)
             }
 
             fn state(&self) -> Option<CallbackState> {

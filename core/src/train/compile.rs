@@ -6,7 +6,7 @@ use core::cell::{Cell, RefCell};
 use super::{Batch, Logs, Loss, Metric, Optimizer, OptimizerState, metric::ratio};
 use crate::{
     DType, Result, Tensor, Variable,
-    config::{AT_LEAST_ZERO, Value},
+    config::{AT_LEAST_ZERO, Setting, Value},
     nn::{Context, Layer, Loader, Model, Saver},
 };
 
@@ -38,6 +38,16 @@ impl Objective {
     }
 }
 
+choices! {
+    /// How a model's activations are kept in `fit`, `evaluate` and `predict`.
+    Precision "precision" {
+        /// As they are computed.
+        Float32 "float32",
+        /// In half the memory. Weights, sums, the model's outputs and the loss stay `float32`.
+        MixedBfloat16 "mixed_bfloat16",
+    }
+}
+
 /// What `compile` leaves in a model.
 pub(crate) struct Compiled {
     pub(super) optimizer: Rc<OptimizerState>,
@@ -45,6 +55,8 @@ pub(crate) struct Compiled {
     /// Each number that is logged: the total loss, and then each output's loss and metrics.
     pub(super) entries: Vec<(String, Option<Metric>)>,
     pub(super) stopping: Cell<bool>,
+    precision: Cell<Precision>,
+    pub(super) has_recomputed: Cell<bool>,
 }
 
 impl Compiled {
@@ -75,7 +87,14 @@ impl Compiled {
                 entries.push((name, Some(metric.clone())));
             }
         }
-        Ok(Self { optimizer: Rc::new(optimizer), objectives, entries, stopping: Cell::new(false) })
+        Ok(Self {
+            optimizer: Rc::new(optimizer),
+            objectives,
+            entries,
+            stopping: Cell::new(false),
+            precision: Cell::new(Precision::Float32),
+            has_recomputed: Cell::new(false),
+        })
     }
 
     pub fn custom_losses(&self) -> impl Iterator<Item = &Layer> {
@@ -117,6 +136,7 @@ impl Compiled {
         Ok(Value::map([
             ("objectives", Value::List(objectives)),
             ("optimizer", self.optimizer.save(weights, saver)?),
+            ("precision", self.precision.get().to_value()),
         ]))
     }
 
@@ -140,7 +160,10 @@ impl Compiled {
         };
         let objectives =
             saved.field::<Vec<Value>>("objectives")?.iter().map(objective).collect::<Result<_>>()?;
-        Self::new(model, OptimizerState::load(&saved.field("optimizer")?, loader)?, objectives)
+        let compiled =
+            Self::new(model, OptimizerState::load(&saved.field("optimizer")?, loader)?, objectives)?;
+        compiled.precision.set(saved.field::<Option<_>>("precision")?.unwrap_or(Precision::Float32));
+        Ok(compiled)
     }
 }
 
@@ -279,6 +302,16 @@ impl Model {
         let compiled = Compiled::new(self, optimizer.into().build(engine, &[])?, objectives)?;
         self.compiled().replace(Some(Rc::new(compiled)));
         Ok(())
+    }
+
+    /// Sets the precision of a compiled model. Compiling again goes back to `float32`.
+    pub fn set_precision(&self, precision: Precision) -> Result<()> {
+        self.require_compiled().map(|compiled| compiled.precision.set(precision))
+    }
+
+    /// How its activations are kept.
+    pub fn precision(&self) -> Precision {
+        self.compiled().borrow().as_ref().map_or(Precision::Float32, |compiled| compiled.precision.get())
     }
 
     pub(super) fn require_compiled(&self) -> Result<Rc<Compiled>> {

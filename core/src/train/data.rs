@@ -193,13 +193,8 @@ impl Data {
 
     /// [`new`](Self::new) for any number of inputs, targets and sample weights.
     pub fn rows(whole: Batch) -> Result<Self> {
-        Ok(Self(Source::Rows(Rows {
-            samples: 0..whole.count()?,
-            whole,
-            batch_size: None,
-            shuffle: None,
-            windows: None,
-        })))
+        let samples = whole.count()?;
+        Ok(Self::unchecked(whole, samples))
     }
 
     /// Windows of `series`, each with the row of `targets` at which it starts. They are gathered a
@@ -288,6 +283,17 @@ impl Data {
     ) -> Result<Self> {
         let steps = steps.map(|steps| positive("steps", steps)).transpose()?;
         Ok(Self(Source::Generator { batch: Rc::new(move |step| batch(step).map(Into::into)), steps }))
+    }
+
+    /// Rows that may have only shapes, for planning.
+    pub(super) fn unchecked(whole: Batch, samples: usize) -> Self {
+        Self(Source::Rows(Rows {
+            samples: 0..samples,
+            whole,
+            batch_size: None,
+            shuffle: None,
+            windows: None,
+        }))
     }
 
     pub(super) fn as_rows(&self) -> Option<&Rows> {

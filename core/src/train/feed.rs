@@ -8,6 +8,7 @@ use core::fmt;
 use super::{
     Batch, Batching, Data, Order,
     data::{Source, positive},
+    footprint::sum,
 };
 use crate::{DType, Result, Spec, Tensor, Variable};
 
@@ -22,10 +23,20 @@ pub(super) enum Purpose {
     Predicting,
 }
 
+impl Purpose {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Training(_) => "training",
+            Self::Scoring => "evaluating",
+            Self::Predicting => "predicting",
+        }
+    }
+}
+
 /// At the end of the data it starts again.
 pub(super) struct Feed {
     source: Source,
-    purpose: Purpose,
+    pub purpose: Purpose,
     pub batch_size: usize,
     /// The batches that one epoch or one evaluation takes.
     pub steps: usize,
@@ -66,7 +77,7 @@ impl Feed {
                 cursor.set_name("position in the data");
                 feed.cursor = Some(cursor);
                 for tensor in rows.whole.tensors() {
-                    tensor.engine().0.streamable.borrow_mut().push(Rc::downgrade(tensor.buffer()?));
+                    tensor.engine().0.streamable.borrow_mut().extend(tensor.buffer().map(Rc::downgrade));
                 }
                 feed.take(rows.whole.clone());
             }
@@ -166,20 +177,35 @@ impl Feed {
         if let Source::Rows(rows) = &self.source { Some(rows.samples.len()) } else { None }
     }
 
+    /// The same, with those that a loader brings.
+    pub fn count(&self) -> Option<usize> {
+        if let Source::Loader(loader) = &self.source { Some(loader.samples) } else { self.samples() }
+    }
+
+    /// What it allocates itself: the shuffled order, or a loader's batch.
+    pub fn own_bytes(&self) -> usize {
+        let given = if let Source::Loader(_) = self.source { 0 } else { self.counts.iter().sum() };
+        sum(self.specs(self.batch_size).skip(given).map(|spec| spec.bytes()))
+    }
+
     /// The sizes of batch that are known to come: the full one and the short last one.
     pub fn known_sizes(&self) -> impl Iterator<Item = usize> + use<> {
-        self.samples()
+        self.count()
             .map(|samples| [self.batch_size, samples % self.batch_size])
             .into_iter()
             .flatten()
             .filter(|&size| size > 0)
     }
 
-    /// The shapes of [`inputs`](Self::inputs), with the order even before it is first drawn.
-    pub fn specs(&self) -> impl Iterator<Item = Spec> {
+    /// The shapes of [`inputs`](Self::inputs) for `size` samples, with the order even before it is first drawn.
+    pub fn specs(&self, size: usize) -> impl Iterator<Item = Spec> {
         let order =
             self.samples().filter(|_| self.shuffle).and_then(|samples| Spec::new([samples], DType::I32).ok());
-        self.inputs[..self.counts.iter().sum()].iter().map(Tensor::spec).chain(order)
+        let spec = move |input: &Tensor| match input.shape().with(0, size) {
+            Ok(shape) if self.samples().is_none() => input.spec().with_shape(shape),
+            _ => input.spec(),
+        };
+        self.inputs[..self.counts.iter().sum()].iter().map(spec).chain(order)
     }
 
     /// The shapes of the model's inputs, but for the size of the batch.
@@ -189,8 +215,9 @@ impl Feed {
         } else {
             None
         };
-        self.specs()
-            .take(self.counts[0])
+        self.inputs[..self.counts[0]]
+            .iter()
+            .map(Tensor::spec)
             .map(|spec| Ok(spec.with_shape(spec.shape.splice(1..1, steps.as_slice())?)))
             .collect()
     }
@@ -201,7 +228,7 @@ impl Feed {
             Source::Rows(rows) => {
                 self.position %= rows.samples.len().div_ceil(self.batch_size);
                 if let (0, Some(cursor)) = (self.position, &self.cursor) {
-                    cursor.assign(&cursor.engine().full([], rows.samples.start as f64, DType::I32)?)?;
+                    cursor.fill(rows.samples.start as f64)?;
                     self.inputs.truncate(self.counts.iter().sum());
                     self.inputs.extend(
                         self.shuffle.then(|| cursor.engine().permutation(rows.samples.len())).transpose()?,

@@ -1,6 +1,6 @@
 //! The training loop.
 
-use alloc::{boxed::Box, format, rc::Rc, string::String, vec, vec::Vec};
+use alloc::{boxed::Box, format, rc::Rc, string::String, vec::Vec};
 use core::fmt;
 
 use super::{
@@ -8,16 +8,12 @@ use super::{
     backup::{Course, Keeper},
     callback::Lambda,
     checks::{self, Divergence},
-    compile::Totals,
-    feed::{Feed, Purpose},
+    footprint::{Call, sum},
     pass::{Arena, Pass},
     score::Evaluation,
+    step::Steps,
 };
-use crate::{
-    DType, Result, Tensor,
-    config::{AT_LEAST_ZERO, BELOW_ONE, Value},
-    nn::Model,
-};
+use crate::{Result, Tensor, nn::Model};
 
 /// The options of [`Model::fit`].
 #[derive(Default)]
@@ -25,12 +21,12 @@ use crate::{
 pub struct Fit<'a> {
     epochs: Option<usize>,
     initial_epoch: usize,
-    training: Batching,
-    shuffle: Option<bool>,
-    validation_split: f64,
-    validation_data: Option<Data>,
-    validation: Batching,
-    class_weight: Vec<(usize, f64)>,
+    pub(super) training: Batching,
+    pub(super) shuffle: Option<bool>,
+    pub(super) validation_split: f64,
+    pub(super) validation_data: Option<Data>,
+    pub(super) validation: Batching,
+    pub(super) class_weight: Vec<(usize, f64)>,
     callbacks: Vec<Box<dyn Callback + 'a>>,
     backup: Option<Box<dyn Backup + 'a>>,
 }
@@ -123,20 +119,9 @@ impl<'a> Fit<'a> {
         result
     }
 
-    /// The data to train on, and any to validate on.
-    fn divide(&self, data: &Data) -> Result<(Data, Option<Data>)> {
-        BELOW_ONE.check("fit", "validation_split", &Value::Float(self.validation_split))?;
-        if self.validation_split == 0.0 {
-            ensure!(
-                self.validation_data.is_some()
-                    || self.validation.batch_size.or(self.validation.steps).is_none(),
-                Argument,
-                "validation_steps and validation_batch_size need validation_data or a validation_split"
-            );
-            return Ok((data.clone(), self.validation_data.clone()));
-        }
-        ensure!(self.validation_data.is_none(), Argument, "fit was given both validation_split and validation_data"; "keep one");
-        data.split(self.validation_split).map(|(training, held_out)| (training, Some(held_out)))
+    /// What its callbacks will hold.
+    pub(super) fn reserved_bytes(&self, model: &Model) -> usize {
+        sum(self.callbacks.iter().map(|callback| callback.reserved_bytes(model)))
     }
 }
 
@@ -155,7 +140,7 @@ struct Loop<'a, 'b> {
     training: Pass<'a>,
     validation: Option<Evaluation<'a>>,
     arena: Arena,
-    divergence: &'a Divergence,
+    divergence: Rc<Divergence>,
     progress: Progress,
     course: Course,
     keeper: Option<Keeper<'b>>,
@@ -163,12 +148,13 @@ struct Loop<'a, 'b> {
 
 impl Loop<'_, '_> {
     fn run(mut self) -> Result<History> {
-        let Self { options, training, progress, course, keeper, .. } = &mut self;
+        let Self { options, training, arena, progress, course, keeper, .. } = &mut self;
         progress.compiled.stopping.set(false);
         let found = keeper
             .as_mut()
             .map_or(Ok(None), |keeper| keeper.find(course, progress, training, &mut options.callbacks))?;
         progress.epoch = course.epoch;
+        progress.pass_on(arena);
         options.notify(Event::TrainBegin, progress)?;
         found.map_or(Ok(()), |found| found.restore(course, progress))?;
         // An epoch that has begun is always ended, as is a batch.
@@ -208,6 +194,7 @@ impl Loop<'_, '_> {
         if self.training.feed.position() == 1 {
             self.course.pass_seed = seed;
         }
+        self.progress.pass_on(&mut self.arena);
         self.progress.totals.is_empty.set(false);
         self.course.step += 1;
         if self.course.step.is_multiple_of(Divergence::CHECK_EVERY) {
@@ -236,6 +223,14 @@ impl Loop<'_, '_> {
     }
 }
 
+impl Progress {
+    /// Warns that the fit recomputes, unless an earlier fit of this compiled model has.
+    fn pass_on(&mut self, arena: &mut Arena) {
+        let notice = arena.notice.take().filter(|_| !self.compiled.has_recomputed.replace(true));
+        self.pending.extend(notice.map(|notice| (Event::Warning, notice)));
+    }
+}
+
 impl Model {
     /// Trains on the rows of `x` and `y`. All that the call allocates, but for the weights and the
     /// optimizer's state, is freed when it returns.
@@ -245,36 +240,27 @@ impl Model {
 
     /// Trains on any [`Data`].
     pub fn fit_data(&self, data: &Data, mut options: Fit) -> Result<History> {
-        let (engine, compiled) = (self.engine(), self.require_compiled()?);
-        let (data, held_out) = options.divide(data)?;
-        let (totals, divergence, class_weight) =
-            (Rc::new(Totals::new(&compiled)), Divergence::new(engine), options.class_weight.clone());
-        let feed = Feed::new(&data, options.training, Purpose::Training(options.shuffle))?;
-        let training = Pass::new(self, feed, |batch| {
-            divergence
-                .watch(&self.train_step(&self.weigh_classes(batch, &class_weight)?, &totals)?)
-                .map(|()| vec![])
-        })?;
-        checks::rows(self, &data)?;
-        let mut warnings = Vec::from_iter(checks::lone_sample(self, &training.feed));
-        let validation = held_out.map(|held_out| {
-            let batch_size = options
-                .validation
-                .batch_size
-                .or(options.training.batch_size.filter(|_| !held_out.is_batched()));
-            let evaluation = Evaluation::new(self, &held_out, Batching { batch_size, ..options.validation })?;
+        let mut steps = Steps::new(self, data, &options)?;
+        let compiled = steps.totals.compiled.clone();
+        checks::rows(self, &steps.data)?;
+        let mut warnings = Vec::from_iter(checks::lone_sample(self, &steps.training.feed));
+        match &steps.held_out {
             // A split's rows were checked with the training rows, which lie in the same tensors.
-            match options.validation_split > 0.0 {
-                true => warnings.extend(checks::unseen_classes(&compiled, &held_out)?),
-                false => checks::rows(self, &held_out)?,
+            Some(held_out) if options.validation_split > 0.0 => {
+                warnings.extend(checks::unseen_classes(&compiled, held_out)?)
             }
-            Ok::<_, crate::Error>(evaluation)
-        });
-        let validation = validation.transpose().map_err(|error| error.within("validation"))?;
-        let keeper = options.backup.take().map(|backup| Keeper::new(backup, &data, &training)).transpose()?;
-        let validation_bytes = validation.as_ref().map_or(0, |validation| validation.pass.workspace_bytes());
-        let arena = Arena::new(engine, training.workspace_bytes().max(validation_bytes))?;
+            Some(held_out) => checks::rows(self, held_out).map_err(|error| error.within("validation"))?,
+            None => {}
+        }
+        let keeper = options
+            .backup
+            .take()
+            .map(|backup| Keeper::new(backup, &steps.data, &steps.training))
+            .transpose()?;
+        let reserved = options.reserved_bytes(self);
+        let arena = Arena::new(Call { model: self, passes: steps.passes(), reserved, arena: 0 })?;
 
+        let Steps { training, validation, totals, divergence, .. } = steps;
         let progress = Progress {
             model: self.clone(),
             epoch: options.initial_epoch,
@@ -284,12 +270,12 @@ impl Model {
             message: String::new(),
             pending: warnings.into_iter().map(|warning| (Event::Warning, warning)).collect(),
             validates: validation.is_some(),
-            compiled: compiled.clone(),
-            totals: totals.clone(),
+            compiled,
+            totals,
             extra: Logs::default(),
         };
         let course = Course { epoch: options.initial_epoch, ..Course::default() };
-        Loop { options, training, validation, arena, divergence: &divergence, progress, course, keeper }.run()
+        Loop { options, training, validation, arena, divergence, progress, course, keeper }.run()
     }
 
     /// One step on one batch. Returns the loss and the metrics from before the step.
@@ -303,61 +289,5 @@ impl Model {
             .iter()
             .for_each(|(name, values)| logs.set(name, values[0]));
         Ok(logs)
-    }
-
-    /// Forward, loss, backward, update and metrics, written once as tensor operations. Returns the loss.
-    fn train_step(&self, batch: &Batch, totals: &Totals) -> Result<Tensor> {
-        if totals
-            .compiled
-            .custom_losses()
-            .any(|loss| loss.as_model().is_some_and(|loss| loss.inputs().is_empty()))
-        {
-            // A custom loss that had to wait for its targets may bring weights, so it is recorded first.
-            let specs: Vec<_> = batch.tensors().map(Tensor::spec).collect();
-            crate::Plan::record(self.engine(), &specs, |parts| {
-                let (inputs, rest) = parts.split_at(batch.inputs.len());
-                Totals::new(&totals.compiled)
-                    .score(self, &Batch::new(inputs, &rest[..batch.targets.len()]), false)
-                    .map(|_| vec![])
-            })?;
-        }
-        let weights = self.trainable_weights();
-        let (loss, gradients) =
-            self.engine().partial_gradients(&weights, || totals.score(self, batch, true))?;
-        ensure!(gradients.iter().any(Option::is_some), Argument, "the model has no trainable weight that the loss depends on";
-            "add a layer with weights, or set trainable on a frozen one");
-        let known = weights
-            .iter()
-            .zip(&gradients)
-            .filter_map(|(weight, gradient)| Some((weight, gradient.as_ref()?)));
-        totals.compiled.optimizer.update(known).map(|()| loss)
-    }
-
-    /// The batch with its classes' weights as its sample weights.
-    fn weigh_classes(&self, mut batch: Batch, class_weight: &[(usize, f64)]) -> Result<Batch> {
-        if class_weight.is_empty() {
-            return Ok(batch);
-        }
-        let (Some(output), [y], []) = (self.output(), &batch.targets[..], &batch.weights[..]) else {
-            bail!(
-                Argument,
-                "class_weight is for a model with one output, and cannot be combined with sample_weight"
-            );
-        };
-        let (ids, classes) =
-            (checks::class_ids(y, output.shape())?, super::loss::classes(output.shape()).max(2));
-        let mut weights = self.engine().ones(ids.shape(), DType::F32)?;
-        for &(class, weight) in class_weight {
-            ensure!(
-                class < classes,
-                Argument,
-                "class_weight has a class {class}, but the model's classes are 0 to {}",
-                classes - 1
-            );
-            AT_LEAST_ZERO.check("fit", "class_weight", &Value::Float(weight))?;
-            weights = ids.equal(class as f64)?.select(weight, weights)?;
-        }
-        batch.weights.push(weights);
-        Ok(batch)
     }
 }

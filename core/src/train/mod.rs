@@ -7,6 +7,7 @@ mod compile;
 mod data;
 mod feed;
 mod fit;
+mod footprint;
 mod logs;
 mod loss;
 mod metric;
@@ -16,14 +17,18 @@ mod optimizer;
 mod pass;
 pub mod schedules;
 mod score;
+mod step;
+#[cfg(test)]
+mod tests;
 mod updates;
 
 pub use backup::Backup;
 pub use callback::{Callback, CallbackState, Event, LearningRateScheduler, Progress};
 pub(crate) use compile::Compiled;
-pub use compile::Objective;
+pub use compile::{Objective, Precision};
 pub use data::{Batch, Batching, Data, Order, Windows};
 pub use fit::Fit;
+pub use footprint::Footprint;
 pub use logs::{History, Logs};
 pub use loss::Loss;
 pub use metric::Metric;

@@ -3,10 +3,11 @@
 
 use alloc::{boxed::Box, format, string::String, vec::Vec};
 
-use super::{Callback, CallbackState, Event, Progress};
+use super::{Callback, CallbackState, Event, Progress, footprint::sum};
 use crate::{
     Result, Tensor,
     config::{Described, Setting, nearest},
+    nn::Model,
 };
 
 family! {
@@ -175,6 +176,14 @@ impl Callback for Stopping {
             _ => {}
         }
         Ok(())
+    }
+
+    fn reserved_bytes(&self, model: &Model) -> usize {
+        sum(model
+            .weights()
+            .iter()
+            .filter(|_| self.options.restore_best_weights)
+            .map(|weight| weight.spec().bytes()))
     }
 
     fn state(&self) -> Option<CallbackState> {

@@ -8,6 +8,7 @@ use crate::{
     DType, Engine, Origin, Plan, Result, Spec, Tensor, Variable, Workspace,
     config::{AT_LEAST_ZERO, Setting, Value},
     nn::{Loader, Saver},
+    scope::{Phase, Scope},
 };
 
 family! {
@@ -120,13 +121,17 @@ impl OptimizerState {
         &self,
         gradients: impl Iterator<Item = (&'a Variable, &'a Tensor)>,
     ) -> Result<()> {
+        let scope = Scope { layer: None, phase: Phase::Update };
+        self.steps.engine().within(scope, || self.step(gradients.collect()))
+    }
+
+    fn step(&self, gradients: Vec<(&Variable, &Tensor)>) -> Result<()> {
         let (rule, common, steps) = (&self.optimizer.0, self.optimizer.0.common(), self.steps.value()?);
         let mut rate = self.scheduled_rate()?;
         if common.decay > 0.0 {
             rate = rate.div(steps.mul(common.decay)?.add(1.0)?)?;
         }
-        let (corrected, gradients): (_, Vec<_>) =
-            (rule.correct(rate.clone(), &steps.add(1.0)?)?, gradients.collect());
+        let corrected = rule.correct(rate.clone(), &steps.add(1.0)?)?;
         let shrinkage = common.weight_decay.map(|share| &rate * share).transpose()?;
         // The factor that brings the joint norm of some gradients down to `most`.
         let limit = |gradients: &[(&Variable, &Tensor)], most: f64| {
@@ -170,6 +175,17 @@ impl OptimizerState {
         self.slots.borrow_mut().entry(weight.identity()).or_insert_with(slots).1.clone()
     }
 
+    /// All its variables, whether or not they have been made.
+    pub(super) fn state(&self) -> Vec<Variable> {
+        let slots = self.slots.borrow();
+        slots
+            .values()
+            .flat_map(|(_, slots)| slots)
+            .chain([&self.learning_rate, &self.steps])
+            .cloned()
+            .collect()
+    }
+
     fn scheduled_rate(&self) -> Result<Tensor> {
         let schedule = self.optimizer.0.common().learning_rate;
         if schedule.number().is_some() {
@@ -199,6 +215,10 @@ impl OptimizerState {
         for (weight, own) in
             weights.iter().filter_map(|weight| self.slots.borrow().get(&weight.identity()).cloned())
         {
+            // Planning declares slots that no step has made yet, and saving must not make them.
+            if own.iter().all(|slot| slot.needs_memory(false)) {
+                continue;
+            }
             slots.push(Value::map([("weight", saver.variable(&weight)?), ("slots", saver.variables(&own)?)]));
         }
         let counters = saver.variables(&[self.learning_rate.clone(), self.steps.clone()])?;

@@ -6,6 +6,7 @@ use super::{
     Batch, Batching, Data, Logs, checks,
     compile::Totals,
     feed::{Feed, Purpose},
+    footprint::sum,
     pass::{Arena, Pass},
 };
 use crate::{
@@ -46,7 +47,8 @@ impl Model {
     pub fn evaluate_data(&self, data: &Data, batching: Batching) -> Result<Logs> {
         let mut evaluation = Evaluation::new(self, data, batching)?;
         checks::rows(self, data)?;
-        evaluation.run(&mut Arena::new(self.engine(), evaluation.pass.workspace_bytes())?)
+        let mut arena = evaluation.pass.arena(0)?;
+        evaluation.run(&mut arena)
     }
 
     /// The output for the rows of `x`, worked out in batches of 32.
@@ -68,14 +70,16 @@ impl Model {
             Ok(outputs)
         })?;
         checks::inputs(data)?;
-        let (mut arena, steps) = (Arena::new(self.engine(), pass.workspace_bytes())?, pass.feed.steps);
-        let Some(samples) = pass.feed.samples().map(|all| all.min(steps * pass.feed.batch_size)) else {
+        let Some(samples) = pass.feed.count().map(|all| all.min(pass.feed.steps * pass.feed.batch_size))
+        else {
+            let mut arena = pass.arena(0)?;
             return self.predict_generated(&mut pass, &mut arena);
         };
         let whole =
             |spec: Spec| Ok(Variable::zeros(self.engine(), spec.with_shape(spec.shape.with(0, samples)?)));
         let (results, mut done) =
             (pass.output_specs().into_iter().map(whole).collect::<Result<Vec<_>>>()?, 0);
+        let mut arena = pass.arena(sum(results.iter().map(|result| result.spec().bytes())))?;
         while done < samples {
             let (size, outputs) = pass.run(&mut arena)?;
             results

@@ -35,7 +35,7 @@ pub(super) fn functions() -> Vec<Function> {
     ]
 }
 
-fn figures(Reading { engine, process }: Reading) -> Map {
+fn figures(Reading { engine, process, .. }: Reading) -> Map {
     let known = |figure: Option<usize>| figure.map_or(Dynamic::UNIT, size);
     map([
         ("tensors", size(engine.tensors)),

@@ -38,8 +38,9 @@ pub(super) fn compile(call: &Call) -> Result<()> {
         (objective.metrics, objective.weighted_metrics) = (metrics, weighted_metrics);
         objectives.push(objective);
     }
-    Ok(model
-        .compile_outputs(setting::<Optimizer>(call, "optimizer", &call.get("optimizer")?)?, &objectives)?)
+    let precision = setting(call, "precision", &call.get("precision")?)?;
+    model.compile_outputs(setting::<Optimizer>(call, "optimizer", &call.get("optimizer")?)?, &objectives)?;
+    Ok(model.set_precision(precision)?)
 }
 
 /// An item for each output, from an array or from a map by the outputs' names. What a map leaves out is `()`.

@@ -1,11 +1,12 @@
 //! `fit`, `evaluate` and `predict`.
 
-use nnscript_core::train::{Batching, Fit, Logs};
+use nnscript_core::nn::Model;
+use nnscript_core::train::{Batching, Fit, Footprint, Logs};
 use rhai::{Dynamic, Instant, Map};
 
 use super::call::Call;
 use super::callbacks::{self, Callback, Reporter};
-use super::convert::{OneOrMore, array, map, one_or_array};
+use super::convert::{OneOrMore, array, map, one_or_array, size};
 use super::models::model;
 use super::registry::{Function, function};
 use super::types::describe;
@@ -13,18 +14,25 @@ use super::{data, outputs};
 use crate::Progress;
 use crate::fault::{Fault, Result};
 
+const FIT_OPTIONS: &str = "#{ batch_size, epochs: 1, verbose: 1, callbacks, validation_split: 0, validation_data, \
+    shuffle, class_weight, sample_weight, initial_epoch: 0, steps_per_epoch, validation_steps, validation_batch_size }";
+
 pub(super) fn functions() -> Vec<Function> {
     vec![
         function(
-            "model.compile(optimizer = \"rmsprop\", loss = (), #{ loss_weights, metrics, weighted_metrics })",
-            "Each is a class or its name; a loss or a metric may also be `|y_true, y_pred| ..`. For several outputs, give arrays, or maps by name. The optimizer's state starts afresh.",
+            "model.compile(optimizer = \"rmsprop\", loss = (), #{ loss_weights, metrics, weighted_metrics, precision: \"float32\" })",
+            "Each is a class or its name; a loss or a metric may also be `|y_true, y_pred| ..`. For several outputs, give arrays, or maps by name. The optimizer's state starts afresh. `precision` may be `\"mixed_bfloat16\"`.",
             outputs::compile,
         ),
         function(
-            "model.fit(x, y = (), #{ batch_size, epochs: 1, verbose: 1, callbacks, validation_split: 0, validation_data, \
-             shuffle, class_weight, sample_weight, initial_epoch: 0, steps_per_epoch, validation_steps, validation_batch_size })",
+            format!("model.fit(x, y = (), {FIT_OPTIONS})"),
             "Trains on tensors (by default shuffled, in batches of 32), a dataset or a generator. Gives a map from each name to an array with a number for each epoch.",
             fit,
+        ),
+        function(
+            format!("model.plan(x = (), y = (), {FIT_OPTIONS})"),
+            "What that `fit` would hold at its peak, in bytes: `#{ weights, optimizer, workspace, total }`. It allocates nothing. With no data, it plans one step of `batch_size`.",
+            plan,
         ),
         function(
             "model.train_on_batch(x, y = (), sample_weight = (), class_weight = ())",
@@ -68,28 +76,8 @@ pub(super) fn functions() -> Vec<Function> {
 
 fn fit(call: &Call) -> Result<Map> {
     let model = model(call)?;
-    let callbacks =
-        call.get::<Option<OneOrMore<Callback>>>("callbacks")?.map(|all| all.0).unwrap_or_default();
-    let mut options = Fit::epochs(call.get("epochs")?)
-        .initial_epoch(call.get("initial_epoch")?)
-        .class_weight(class_weights(call)?)
-        .validation_split(call.get("validation_split")?)
-        .validation_batching(batching(call, "validation_batch_size", "validation_steps")?);
-    if let Some(batch_size) = call.get("batch_size")? {
-        options = options.batch_size(batch_size);
-    }
-    if let Some(steps) = call.get("steps_per_epoch")? {
-        options = options.steps_per_epoch(steps);
-    }
-    if let Some(shuffle) = call.get("shuffle")? {
-        options = options.shuffle(shuffle);
-    }
-    if let Some(data) = data::for_validation(call, &model)? {
-        options = options.validation_data(data);
-    }
-    for callback in &callbacks {
-        options = callback.attach(options, call.site);
-    }
+    let callbacks = callbacks_of(call)?;
+    let mut options = fit_options(call, &model, &callbacks)?;
     options = options.callback(Reporter::new(call.site.run, verbosity(call)?));
     let data = data::labelled(call, &model)?;
     let mut backups =
@@ -106,6 +94,48 @@ fn fit(call: &Call) -> Result<Map> {
         _ => return Err(Fault::argument("fit was given two BackupAndRestore callbacks").help("keep one")),
     };
     Ok(map(history.iter().map(|(name, values)| (name, array(values.iter().copied()).into()))))
+}
+
+fn callbacks_of(call: &Call) -> Result<Vec<Callback>> {
+    Ok(call.get::<Option<OneOrMore<Callback>>>("callbacks")?.map(|all| all.0).unwrap_or_default())
+}
+
+fn fit_options<'a>(call: &Call<'a>, model: &Model, callbacks: &'a [Callback]) -> Result<Fit<'a>> {
+    let mut options = Fit::epochs(call.get("epochs")?)
+        .initial_epoch(call.get("initial_epoch")?)
+        .class_weight(class_weights(call)?)
+        .validation_split(call.get("validation_split")?)
+        .validation_batching(batching(call, "validation_batch_size", "validation_steps")?);
+    if let Some(batch_size) = call.get("batch_size")? {
+        options = options.batch_size(batch_size);
+    }
+    if let Some(steps) = call.get("steps_per_epoch")? {
+        options = options.steps_per_epoch(steps);
+    }
+    if let Some(shuffle) = call.get("shuffle")? {
+        options = options.shuffle(shuffle);
+    }
+    if let Some(data) = data::for_validation(call, model)? {
+        options = options.validation_data(data);
+    }
+    for callback in callbacks {
+        options = callback.attach(options, call.site);
+    }
+    Ok(options)
+}
+
+fn plan(call: &Call) -> Result<Map> {
+    let (model, callbacks) = (model(call)?, callbacks_of(call)?);
+    let Footprint { weights, optimizer, workspace, total, .. } = if call.get::<Dynamic>("x")?.is_unit() {
+        if let Some(option) = call.named.keys().find(|&option| option != "batch_size") {
+            return Err(call.misuse(format!("with no data, plan takes only batch_size, not {option}")));
+        }
+        model.plan_step(call.get::<Option<usize>>("batch_size")?.unwrap_or(32))?
+    } else {
+        model.plan(&data::labelled(call, &model)?, fit_options(call, &model, &callbacks)?)?
+    };
+    let parts = [("weights", weights), ("optimizer", optimizer), ("workspace", workspace), ("total", total)];
+    Ok(map(parts.map(|(name, bytes)| (name, size(bytes)))))
 }
 
 fn evaluate(call: &Call) -> Result<Map> {

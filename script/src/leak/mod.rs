@@ -1,6 +1,7 @@
 //! `assert_no_leak`: runs something again and again, and says which lines made what piled up.
 
 mod plot;
+mod terminal;
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -26,17 +27,27 @@ const MAX_NAMES_A_LINE: usize = 3;
 pub(crate) struct Reading {
     pub engine: Memory,
     pub process: ProcessMemory,
+    /// False on a GPU.
+    tensors_are_on_heap: bool,
 }
 
 impl Reading {
     pub fn take(run: &Run) -> Self {
         run.settle();
-        Self { engine: run.engine.memory(), process: run.host.process_memory() }
+        Self {
+            engine: run.engine.memory(),
+            process: run.host.process_memory(),
+            tensors_are_on_heap: nnscript_core::device::is_on_heap(&run.engine),
+        }
     }
 
     /// The heap apart from tensors, whose count is exact and is judged by itself.
     fn script_heap(&self) -> usize {
-        self.process.heap_bytes.unwrap_or(0).saturating_sub(self.engine.bytes)
+        self.process.heap_bytes.unwrap_or(0).saturating_sub(if self.tensors_are_on_heap {
+            self.engine.bytes
+        } else {
+            0
+        })
     }
 }
 
@@ -61,6 +72,7 @@ impl LeakCheck {
             *reading = Reading::take(run);
             self.print(run, round, *reading);
         }
+        run.host.print(&terminal::chart(&readings));
         if let Some(path) = &self.plot {
             std::fs::write(path, plot::svg(&readings)).map_err(|error| unwritable(path, error))?;
         }
@@ -114,7 +126,7 @@ impl LeakCheck {
         Err(Fault::argument(why))
     }
 
-    fn print(&self, run: &Run, round: usize, Reading { engine, process }: Reading) {
+    fn print(&self, run: &Run, round: usize, Reading { engine, process, .. }: Reading) {
         if round == 0 {
             run.host.print("  round  tensors  in tensors       heap   resident");
         }

@@ -1,7 +1,11 @@
 //! Matrix products, convolution, and pooling, forwards and backwards.
 
 use super::*;
-use crate::{Padding, Plan, Window, Workspace, op::MatMul};
+use crate::{
+    Padding, Plan, Window, Workspace,
+    backend::{Call, Work},
+    op::{self, MatMul, Op},
+};
 
 /// `relu(product + bias)` through a plan, where the product hands over its result tile by tile.
 fn check_fused(
@@ -19,6 +23,20 @@ fn check_fused(
     let expected: Vec<_> =
         expected.iter().zip(values(&bias).iter().cycle()).map(|(x, bias)| (x + bias).max(0.0)).collect();
     assert_close(&result, &expected, 1e-4, ("fused", &specs));
+    Ok(result)
+}
+
+/// With each input and then the output in `bfloat16` where `narrow` says so, against the same values as `float32`.
+fn check_narrow(op: impl Into<Op>, inputs: &[&Tensor], narrow: &[bool]) -> Result<Tensor> {
+    let (op, engine) = (op.into(), inputs[0].engine());
+    let dtype = |index: usize| if narrow.get(index) == Some(&true) { DType::BF16 } else { DType::F32 };
+    let stored =
+        (0..).zip(inputs).map(|(index, input)| input.astype(dtype(index))).collect::<Result<Vec<_>>>()?;
+    let widened = stored.iter().map(|input| input.astype(DType::F32)).collect::<Result<Vec<_>>>()?;
+    let expected = engine.apply(op.clone(), &Vec::from_iter(&widened))?.astype(dtype(inputs.len()))?;
+    let call = Call { op, inputs: stored.iter().map(Tensor::spec).collect(), outputs: vec![expected.spec()] };
+    let result = engine.run(&Work::Op(call), &Vec::from_iter(&stored), &[expected.spec()])?.remove(0);
+    assert_close(&result, &values(&expected), 1e-4, (narrow, inputs));
     Ok(result)
 }
 
@@ -57,7 +75,9 @@ fn matrix_products_match_the_reference() {
         let inputs = [a, b];
         let result = product(&inputs)?;
         assert_close(&result, &expected, 1e-4, (&inputs, transposed));
-        Ok(vec![result, check_fused(rng, &inputs, &expected, product)?])
+        let narrow = rng.pick(&[[true, true], [true, false], [false, true]]);
+        let narrow = check_narrow(MatMul { transposed }, &inputs.each_ref(), &narrow)?;
+        Ok(vec![result, narrow, check_fused(rng, &inputs, &expected, product)?])
     });
 }
 
@@ -126,6 +146,13 @@ fn convolution_and_its_gradients_match_the_reference() {
         }
         results.push(check_fused(rng, &inputs, &expected[0], convolve)?);
         let backwards = crate::op::ConvInputGradient { window, images: inputs[0].shape() };
+        results.push(check_narrow(op::Conv(window), &inputs.each_ref(), &[true])?);
+        results.push(check_narrow(backwards.clone(), &[&upstream, &inputs[1]], &[true])?);
+        results.push(check_narrow(
+            op::ConvKernelGradient(window),
+            &[&inputs[0], &upstream],
+            &[rng.flip(), true],
+        )?);
         let backwards = |inputs: &[Tensor]| inputs[0].apply_with(backwards.clone(), &[&inputs[1]]);
         results.push(check_fused(rng, &[upstream, inputs[1].clone()], &expected[1], backwards)?);
         Ok(results)
@@ -147,7 +174,15 @@ fn max_pooling_sends_its_gradient_to_the_first_of_equal_values() {
             expected[0].push(xs[best]);
             expected[1][best] += g;
         }
-        let results = with_gradients(&[x], &upstream, |inputs| inputs[0].max_pool2d(window))?;
+        let results =
+            with_gradients(core::slice::from_ref(&x), &upstream, |inputs| inputs[0].max_pool2d(window))?;
+        check_narrow(op::MaxPool(window), &[&x], &[true, true])?;
+        let [of_images, of_gradients] = rng.pick(&[[true, true], [true, false], [false, true]]);
+        check_narrow(
+            op::MaxPoolGradient(window),
+            &[&x, &results[0], &upstream],
+            &[of_images, of_images, of_gradients, of_gradients],
+        )?;
         results
             .iter()
             .zip(&expected)

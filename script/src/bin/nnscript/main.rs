@@ -8,6 +8,7 @@ mod terminal;
 
 use std::process::ExitCode;
 
+use nnscript::profile::Profile;
 use nnscript::{Cause, Files, Runner};
 use nnscript_core::{Bytes, Engine};
 
@@ -42,6 +43,14 @@ fn run(options: Options) -> ExitCode {
     };
     engine.set_seed(options.seed);
     engine.set_memory_limit(options.memory_limit);
+    nnscript_core::device::probe_heap_with(&engine, process::free_bytes);
+    let profile = match options.profile.map(|path| Profile::start(&engine, &path)).transpose() {
+        Ok(profile) => profile,
+        Err(error) => {
+            tell(format_args!("error: {error}"));
+            return EXIT_BAD_USAGE.into();
+        }
+    };
 
     let runner = Runner::new(&engine, Terminal::new(options.quiet))
         .arguments(options.arguments)
@@ -54,6 +63,12 @@ fn run(options: Options) -> ExitCode {
     };
     if let Err(error) = &outcome {
         tell(error);
+    }
+    let title =
+        if let Script::File(path) = &options.script { path.display().to_string() } else { "-e".into() };
+    if let Some(Err(error)) = profile.map(|profile| profile.finish(&title)) {
+        tell(format_args!("error: {error}"));
+        return EXIT_FAILED.into();
     }
     if !options.quiet && !matches!(options.script, Script::Inspect(_)) && engine.memory().peak_bytes > 0 {
         tell(memory_summary(&engine));

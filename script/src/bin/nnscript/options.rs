@@ -16,6 +16,7 @@ pub struct Options {
     pub threads: Option<usize>,
     pub seed: u64,
     pub memory_limit: Option<usize>,
+    pub profile: Option<PathBuf>,
     pub quiet: bool,
 }
 
@@ -58,6 +59,7 @@ pub fn parse() -> Options {
         threads: matches.remove_one::<NonZeroUsize>("threads").map(usize::from),
         seed: matches.remove_one("seed").unwrap_or(0),
         memory_limit: matches.remove_one("memory-limit"),
+        profile: matches.remove_one("profile"),
         quiet: matches.get_flag("quiet"),
     }
 }
@@ -85,7 +87,8 @@ fn command() -> Command {
                 "Fail rather than hold more than this in tensors, as 517MB or 2GiB",
             )
             .value_parser(size),
-            Arg::new("quiet")
+            option("profile", "FILE", "Write where memory and time went, as a page (.html) or a Chrome trace (.json)").value_parser(value_parser!(PathBuf)),
+Arg::new("quiet")
                 .long("quiet")
                 .short('q')
                 .action(ArgAction::SetTrue)

@@ -1,0 +1,75 @@
+//! Operands that a plan keeps in `bfloat16`. Kernels compute in `f32`, on a block at a time.
+
+use half::bf16;
+
+use super::{Isa, panel::Matrix, part, part_mut};
+use crate::{DType, Spec, backend::Address};
+
+/// How the elements of a `float32` or `bfloat16` operand are reached.
+#[derive(Clone, Copy)]
+pub(super) struct Floats {
+    pub is_narrow: bool,
+}
+
+impl Floats {
+    pub fn of(spec: Spec) -> Self {
+        Self { is_narrow: spec.dtype == DType::BF16 }
+    }
+
+    /// The scratch that `len` elements are widened in, in floats.
+    pub fn scratch_len(self, len: usize) -> usize {
+        if self.is_narrow { super::padded(len) } else { 0 }
+    }
+
+    /// The address of element `index`.
+    pub fn at(self, base: Address, index: usize) -> Address {
+        base.wrapping_add(index * if self.is_narrow { size_of::<bf16>() } else { size_of::<f32>() })
+    }
+
+    /// Fills `to` with the elements at `from`.
+    ///
+    /// # Safety
+    /// There are that many.
+    pub unsafe fn read(self, isa: Isa, from: Address, to: &mut [f32]) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if !self.is_narrow {
+                return to.copy_from_slice(part(from.cast(), 0, to.len()));
+            }
+            let from = part(from.cast::<bf16>(), 0, to.len());
+            dispatch!(isa, V => to.iter_mut().zip(from).for_each(|(to, from)| *to = from.to_f32()));
+        }
+    }
+
+    /// The `[rows, columns]` at `first` as floats: where they lie, or widened into `scratch`.
+    /// One of the `steps` between rows and between columns is 1.
+    ///
+    /// # Safety
+    /// The block is inside the operand, and `scratch` is this thread's and has room for it.
+    pub unsafe fn matrix(
+        self,
+        isa: Isa,
+        first: Address,
+        [row_step, column_step]: [usize; 2],
+        [rows, columns]: [usize; 2],
+        scratch: *mut f32,
+    ) -> Matrix {
+        if !self.is_narrow || rows * columns == 0 {
+            return Matrix { first: first.cast(), row_step, column_step };
+        }
+        let (lines, len, step, [row_step, column_step]) = match column_step {
+            1 => (rows, columns, row_step, [columns, 1]),
+            _ => (columns, rows, column_step, [1, rows]),
+        };
+        let (lines, len) = if step == len { (1, lines * len) } else { (lines, len) };
+        for line in 0..lines {
+            // SAFETY: the caller's promise.
+            unsafe { self.read(isa, self.at(first, line * step), part_mut(scratch, line * len, len)) };
+        }
+        Matrix { first: scratch, row_step, column_step }
+    }
+}
+
+pub(super) fn narrow(isa: Isa, from: &[f32], to: &mut [bf16]) {
+    dispatch!(isa, V => to.iter_mut().zip(from).for_each(|(to, &from)| *to = bf16::from_f32(from)));
+}

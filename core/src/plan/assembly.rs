@@ -1,0 +1,168 @@
+//! From launches to a plan: where each value lives, and for how long.
+
+use alloc::{borrow::Cow, boxed::Box, vec, vec::Vec};
+
+use super::{
+    Place, Plan, Step,
+    fuse::Launch,
+    layout::{self, Lifetime},
+    record::{self, Program, Source},
+};
+use crate::{
+    Engine, Spec,
+    backend::{Address, Work},
+    observe::Label,
+    op::Elementwise,
+    scope::{Phase, Scope},
+};
+
+/// A plan that lacks only its layout.
+pub(super) struct Assembly {
+    plan: Plan,
+    homes: Vec<Option<Place>>,
+    lifetimes: Vec<Lifetime>,
+    /// The last launch that reads each variable's old value, and that value.
+    last_read: Vec<Option<(usize, usize)>>,
+}
+
+impl Assembly {
+    pub fn new(engine: &Engine, inputs: &[Spec], program: &Program, launches: &[Launch]) -> Self {
+        let home = |value: &record::Value| match value.source {
+            Source::Input(index) => Some(Place::Input(index)),
+            Source::Constant(index) => Some(Place::Constant(index)),
+            Source::Variable(index) => Some(Place::Variable(index)),
+            Source::Node(_) => None,
+        };
+        let mut last_read = vec![None; program.variables.len()];
+        for (index, launch) in launches.iter().enumerate() {
+            for &value in &launch.inputs {
+                if let Source::Variable(variable) = program.values[value].source {
+                    last_read[variable] = Some((index, value));
+                }
+            }
+        }
+        let variables = program.variables.iter().map(|used| (used.variable.clone(), used.is_assigned()));
+        let plan = Plan {
+            engine: engine.clone(),
+            inputs: inputs.into(),
+            constants: program.constants.clone(),
+            variables: variables.collect(),
+            // An observer times the kernels one by one.
+            replay: engine.0.backend.replay().filter(|_| !engine.is_observed()),
+            steps: Vec::with_capacity(launches.len()),
+            places: Vec::new(),
+            addresses: Vec::new(),
+            outputs: Vec::new(),
+            workspace_bytes: 0,
+            live_bytes: 0,
+        };
+        let homes = program.values.iter().map(home).collect();
+        let mut assembly = Self { plan, homes, lifetimes: Vec::new(), last_read };
+        assembly.add_steps(program, launches);
+        assembly.plan.live_bytes = layout::live_bytes(&assembly.lifetimes);
+        assembly
+    }
+
+    /// The least that its arena could be.
+    pub fn live_bytes(&self) -> usize {
+        self.plan.live_bytes
+    }
+
+    fn add_steps(&mut self, program: &Program, launches: &[Launch]) {
+        let mut copied_back = Vec::new();
+        for (index, launch) in launches.iter().enumerate() {
+            let mut launch = Cow::Borrowed(launch);
+            for output in 0..launch.outputs.len() {
+                let (value, spec) = (launch.outputs[output], program.values[launch.outputs[output]].spec);
+                let target = program.values[value].assigned_to;
+                let in_place = target.filter(|&variable| self.claim(variable, index, &mut launch, output));
+                copied_back.extend(target.filter(|_| in_place.is_none()).map(|variable| (value, variable)));
+                self.homes[value] =
+                    Some(in_place.map_or_else(|| Place::Arena(self.reserve(spec.bytes())), Place::Variable));
+            }
+            let is_empty = launch.outputs.iter().all(|&value| program.values[value].spec.bytes() == 0);
+            if !is_empty {
+                let Scope { layer, phase } = program.nodes[launch.node].scope.clone();
+                let scope = Scope { layer, phase: if launch.is_repeat { Phase::Recompute } else { phase } };
+                self.add_step(&launch.work, [&launch.inputs, &launch.outputs], scope);
+            }
+        }
+        for (value, variable) in copied_back {
+            let spec = program.values[value].spec;
+            let work = Work::single(&Elementwise::cast(spec.dtype).into(), &[spec], &[spec]);
+            self.homes.push(Some(Place::Variable(variable)));
+            self.add_step(
+                &work,
+                [&[value], &[self.homes.len() - 1]],
+                Scope { layer: None, phase: Phase::Update },
+            );
+        }
+        for output in &program.outputs {
+            if let Place::Arena(lifetime) = self.touch(output.value) {
+                self.plan.outputs.push((lifetime, program.spec(output)));
+            }
+        }
+    }
+
+    pub fn finish(self) -> Plan {
+        let (offsets, workspace_bytes) = layout::lay_out(&self.lifetimes);
+        let mut plan = Plan { workspace_bytes, ..self.plan };
+        plan.addresses = vec![Address::default(); plan.places.len()];
+        let in_arena = plan
+            .places
+            .iter_mut()
+            .filter_map(|place| if let Place::Arena(at) = place { Some(at) } else { None });
+        let (scratch, outputs) =
+            (plan.steps.iter_mut().map(|step| &mut step.scratch), plan.outputs.iter_mut());
+        in_arena.chain(scratch).chain(outputs.map(|(at, _)| at)).for_each(|at| *at = offsets[*at]);
+        plan
+    }
+
+    /// Whether launch `index` may write an output straight into `variable`. If the launch also
+    /// reads the old value, its formula is told so.
+    fn claim(&self, variable: usize, index: usize, launch: &mut Cow<Launch>, output: usize) -> bool {
+        let Some((reader, old)) = self.last_read[variable].filter(|&(reader, _)| reader >= index) else {
+            return true;
+        };
+        if reader > index || !launch.reads_in_step(old) {
+            return false;
+        }
+        let launch = launch.to_mut();
+        if let Work::Formula(formula) | Work::Fused(_, formula) = &mut launch.work {
+            let loads = &launch.inputs[launch.inputs.len() - formula.inputs.len()..];
+            formula.outputs[output].overwrites = loads.iter().position(|&value| value == old);
+        }
+        true
+    }
+
+    /// Room in the arena from the next step on.
+    fn reserve(&mut self, bytes: usize) -> usize {
+        let now = self.plan.steps.len();
+        self.lifetimes.push(Lifetime { bytes, first: now, last: now });
+        self.lifetimes.len() - 1
+    }
+
+    /// Where `value` lives, which it now does until the next step at least.
+    fn touch(&mut self, value: usize) -> Place {
+        let place = self.homes[value].expect("the schedule writes every value before it is read");
+        if let Place::Arena(lifetime) = place {
+            self.lifetimes[lifetime].last = self.plan.steps.len();
+        }
+        place
+    }
+
+    fn add_step(&mut self, work: &Work, operands: [&[usize]; 2], scope: Scope) {
+        let [inputs, outputs] = operands.map(|values| {
+            let first = self.plan.places.len();
+            for &value in values {
+                let place = self.touch(value);
+                self.plan.places.push(place);
+            }
+            first..self.plan.places.len()
+        });
+        let kernel = self.plan.engine.0.backend.prepare(work);
+        let label = self.plan.engine.is_observed().then(|| Box::new(Label::new(work, scope)));
+        let scratch = self.reserve(kernel.scratch_bytes());
+        self.plan.steps.push(Step { kernel, inputs, outputs, scratch, label });
+    }
+}

@@ -1,0 +1,224 @@
+//! What a call will hold, known before it runs: adding it up, making it fit, or saying why it cannot.
+
+use alloc::{collections::BTreeSet, format, rc::Rc, string::String, vec::Vec};
+
+use super::{Batch, Data, Fit, pass::Pass, step::Steps};
+use crate::{Bytes, DType, Error, OPEN, Result, Spec, Tensor, Variable, nn::Model};
+
+/// The bytes that a model and a fit of it hold at their peak, beside the data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// The weights, trainable or not, and any constants in the model's operations.
+    pub weights: usize,
+    /// The optimizer's state.
+    pub optimizer: usize,
+    /// The rest: a step's temporaries, the shuffled order, running totals and callbacks' copies.
+    pub workspace: usize,
+    /// The sum of the three.
+    pub total: usize,
+}
+
+impl Model {
+    /// What [`fit_data`](Self::fit_data) would hold at its peak with these arguments, to the byte.
+    ///
+    /// It allocates no tensor, so the model may be far larger than the machine. A generator is
+    /// asked for its first batch, and the others are taken to be like it.
+    ///
+    /// ```
+    /// # use nnscript_core::prelude::*;
+    /// let engine = Engine::cpu();
+    /// let x = engine.ones([100, 4], DType::F32)?;
+    /// let model = Model::sequential(&engine, [4]).add(Dense::new(4)).build()?;
+    /// model.compile(Adam::new(), Loss::MeanSquaredError, [])?;
+    ///
+    /// let planned = model.plan(&Data::new(&x, &x)?, Fit::epochs(2))?;
+    /// model.fit(&x, &x, Fit::epochs(2))?;
+    /// assert_eq!(engine.memory().peak_bytes, x.spec().bytes() + planned.total);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn plan(&self, data: &Data, options: Fit) -> Result<Footprint> {
+        let mut steps = Steps::new(self, data, &options)?;
+        let mut call =
+            Call { model: self, passes: steps.passes(), reserved: options.reserved_bytes(self), arena: 0 };
+        let seed = self.engine().seed();
+        let sampled = call.passes.iter_mut().try_for_each(|pass| pass.sample());
+        self.engine().set_seed(seed);
+        sampled?;
+        call.shrink()?;
+        Ok(call.tally().0)
+    }
+
+    /// [`plan`](Self::plan) for one step on this many samples, with no data. It leaves out what
+    /// depends on the rows and the callbacks.
+    pub fn plan_step(&self, batch_size: usize) -> Result<Footprint> {
+        let (compiled, help) = (self.require_compiled()?, "give plan the arguments of fit instead");
+        ensure!(
+            (1..=i32::MAX as usize).contains(&batch_size),
+            Argument,
+            "batch_size must be from 1 to {}, not {batch_size}",
+            i32::MAX
+        );
+        let stand_in = |Spec { shape, dtype }: Spec| {
+            ensure!(shape.rank() > 0 && !shape[1..].contains(&OPEN), Argument,
+                "memory depends on the sizes that {shape} leaves open"; "{help}");
+            Ok(Tensor::without_values(self.engine(), Spec::new(shape.with(0, batch_size)?, dtype)?))
+        };
+        let inputs = self.inputs().iter().map(|input| stand_in(input.spec())).collect::<Result<Vec<_>>>()?;
+        ensure!(!inputs.is_empty(), Argument, "the model does not know the shape of its input yet"; "{help}");
+        let mut targets = Vec::new();
+        for (objective, output) in compiled.objectives.iter().zip(self.outputs()) {
+            let (Some(loss), shape) = (&objective.loss, output.shape()) else { continue };
+            let is_unrecorded = loss
+                .recording()
+                .and_then(|loss| loss.as_model())
+                .is_some_and(|loss| loss.inputs().is_empty());
+            ensure!(!is_unrecorded, Argument, "the custom loss has yet to see its targets"; "{help}");
+            targets.push(stand_in(match loss.is_sparse() && shape.rank() > 1 {
+                true => Spec { shape: shape.splice(shape.rank() - 1..shape.rank(), &[])?, dtype: DType::I32 },
+                false => output.spec(),
+            })?);
+        }
+        let data = Data::unchecked(Batch::new(&inputs, &targets), batch_size);
+        self.plan(&data, Fit::epochs(1).batch_size(batch_size).shuffle(false))
+    }
+}
+
+/// The passes of one `fit`, `evaluate` or `predict`, which share an arena.
+pub(super) struct Call<'a, 'b> {
+    pub model: &'a Model,
+    pub passes: Vec<&'a mut Pass<'b>>,
+    /// What it will allocate beside its plans: results, and callbacks' copies.
+    pub reserved: usize,
+    /// The size of the arena that it has so far.
+    pub arena: usize,
+}
+
+/// How a call falls short, with no recomputation.
+struct Shortage {
+    free: usize,
+    /// What sets that bound, such as "on the device".
+    bound: String,
+    /// What it has yet to allocate beside the arena.
+    fixed: usize,
+    arena: usize,
+}
+
+impl Shortage {
+    fn room_for_arena(&self) -> usize {
+        self.free.saturating_sub(self.fixed)
+    }
+}
+
+impl Call<'_, '_> {
+    /// Makes sure that it fits, and then makes its variables. Gives a notice if it has to recompute.
+    pub fn make_room(&mut self) -> Result<Option<String>> {
+        let shortage = self.shrink()?;
+        if let Some(shortage) =
+            shortage.as_ref().filter(|shortage| self.arena_bytes() > shortage.room_for_arena())
+        {
+            return Err(self.refusal(shortage));
+        }
+        // An initializer's temporaries are gone before the arena comes, so they never set the peak.
+        self.passes.iter().flat_map(|pass| pass.plans()).try_for_each(|plan| plan.make_variables())?;
+        Ok(shortage.map(|Shortage { bound, arena, .. }| {
+            format!(
+                "a step's workspace of {} does not fit {bound}, so it recomputes activations and takes {}; \
+                 the results are the same, and training is slower",
+                Bytes(arena),
+                Bytes(self.arena_bytes())
+            )
+        }))
+    }
+
+    pub fn arena_bytes(&self) -> usize {
+        self.passes.iter().map(|pass| pass.workspace_bytes()).max().unwrap_or(0)
+    }
+
+    /// If it does not fit, says how; and if recomputing makes it fit, has the passes do so.
+    fn shrink(&mut self) -> Result<Option<Shortage>> {
+        let (fixed, arena) = (self.tally().1, self.arena_bytes());
+        let wanted = fixed.saturating_add(arena.saturating_sub(self.arena));
+        let Some((free, bound)) = self.model.engine().room_below(wanted) else { return Ok(None) };
+        let shortage = Shortage { free: free + self.arena, bound, fixed, arena };
+        if fixed < shortage.free {
+            self.passes.iter_mut().try_for_each(|pass| pass.shrink_to(shortage.room_for_arena()))?;
+        }
+        Ok(Some(shortage))
+    }
+
+    /// Its footprint, and how much of that, beside the arena, has yet to be allocated.
+    fn tally(&self) -> (Footprint, usize) {
+        let plans = || self.passes.iter().flat_map(|pass| pass.plans());
+        let used = || plans().flat_map(|plan| plan.variables());
+        let is_used: BTreeSet<usize> = used().map(|(variable, _)| variable.identity()).collect();
+        let (mut counted, mut missing) = (BTreeSet::new(), 0usize);
+        // A variable that is shared with a tensor moves to a copy when it changes.
+        for (variable, changes) in used() {
+            if variable.needs_memory(*changes) && counted.insert(variable.identity()) {
+                missing = missing.saturating_add(variable.spec().bytes());
+            }
+        }
+        counted.clear();
+        let mut add_up = |variables: &mut dyn Iterator<Item = &Variable>| {
+            let held = variables
+                .filter(|variable| is_used.contains(&variable.identity()) || !variable.needs_memory(false));
+            sum(held
+                .filter(|variable| counted.insert(variable.identity()))
+                .map(|variable| variable.spec().bytes()))
+        };
+        let weights = add_up(&mut self.model.weights_and_constants().iter());
+        let optimizer = self.model.optimizer().map_or(0, |optimizer| add_up(&mut optimizer.state().iter()));
+        let others = add_up(&mut used().map(|(variable, _)| variable));
+
+        let constants =
+            plans().flat_map(|plan| plan.constants()).filter_map(|constant| constant.buffer().ok());
+        let constants = constants.filter(|buffer| counted.insert(Rc::as_ptr(buffer).addr()));
+        let weights = sum(constants.map(|buffer| buffer.bytes).chain([weights]));
+        let beside = sum(self.passes.iter().map(|pass| pass.feed.own_bytes()).chain([self.reserved]));
+        let workspace = sum([others, beside, self.arena_bytes()]);
+        let footprint =
+            Footprint { weights, optimizer, workspace, total: sum([weights, optimizer, workspace]) };
+        (footprint, sum([missing, beside]))
+    }
+
+    fn refusal(&self, shortage: &Shortage) -> Error {
+        let (Footprint { weights, optimizer, workspace, total }, _) = self.tally();
+        let (purpose, batch) = (self.passes[0].feed.purpose.name(), self.passes[0].batch_size());
+        let needed = shortage.fixed.saturating_add(self.arena_bytes());
+        let held = match total.saturating_sub(needed) {
+            0 => String::new(),
+            held => format!(", of which it has {}", Bytes(held)),
+        };
+        let help = match self.largest_batch(shortage.room_for_arena()) {
+            0 => "not even a batch of one would fit: use a smaller model, let go of what is no longer needed, or allow more memory".into(),
+            size => format!("the largest batch that would fit is {size}"),
+        };
+        error!(OutOfMemory,
+            "out of memory: {purpose} in batches of {batch} needs {}{held}, but {} is free {}\n\
+             weights {}, optimizer state {}, workspace {}{}",
+            Bytes(total), Bytes(shortage.free), shortage.bound,
+            Bytes(weights), Bytes(optimizer), Bytes(workspace), self.model.engine().largest_holders();
+            "{help}")
+    }
+
+    /// By bisection, since the arena grows with the batch.
+    fn largest_batch(&self, room: usize) -> usize {
+        let (mut fits, mut too_large) =
+            (0, self.passes.iter().map(|pass| pass.batch_size()).max().unwrap_or(1));
+        while room > 0 && too_large - fits > 1 {
+            let size = fits.midpoint(too_large);
+            *(if self.passes.iter().all(|pass| pass.would_fit(size, room)) {
+                &mut fits
+            } else {
+                &mut too_large
+            }) = size;
+        }
+        fits
+    }
+}
+
+/// Saturating, since a model may be far larger than the machine.
+pub(super) fn sum(sizes: impl IntoIterator<Item = usize>) -> usize {
+    sizes.into_iter().fold(0, usize::saturating_add)
+}
