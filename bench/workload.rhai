@@ -1,89 +1,9 @@
-// One benchmark workload on nnscript, with the sizes and data of peers/workloads.py.
-// It prints the same JSON line as the peers.
+// One benchmark workload on nnscript. It prints the same JSON line as the peers.
+// In loop mode each round builds a new model and trains it for an epoch.
 let launched = timestamp();
-let options = args(#{ workload: "mlp" });
+import "models" as models;
 
-const EPOCHS = 4;
-
-fn noise(shape) {
-    random_uniform(shape, #{ minval: -1, maxval: 1 })
-}
-
-// The data, training samples first, with the batch size and the number held out.
-fn make_data(workload) {
-    switch workload {
-        "cnn" => {
-            let labels = arange(10).tile([768]);
-            let x = noise([7680, 32, 32, 3]) + (labels * 0.1 - 0.45).reshape([-1, 1, 1, 1]);
-            #{ x: x, y: one_hot(labels, 10), batch: 128, held_out: 1280 }
-        }
-        "lstm" => {
-            let x = noise([5000, 12, 205]);
-            #{ x: x, y: x.slice(2, 0, 1), batch: 32, held_out: 1000 }
-        }
-        "mlp" => {
-            let x = noise([25632, 256]);
-            #{ x: x, y: one_hot(x.slice(1, 0, 6).argmax(1), 6), batch: 64, held_out: 5127 }
-        }
-        "autoencoder" => {
-            let x = noise([320, 60, 80]);
-            #{ x: x, y: x, batch: 32, held_out: 0 }
-        }
-        "rebuild" => (),
-        _ => throw `there is no workload "${workload}"; use cnn, lstm, mlp, autoencoder or rebuild`,
-    }
-}
-
-fn make_layers(workload) {
-    switch workload {
-        "cnn" => [
-            Conv2D(16, 3, #{ padding: "same", activation: "relu" }),
-            Conv2D(16, 3, #{ padding: "same", activation: "relu" }),
-            GlobalAveragePooling2D(),
-            Dense(10, #{ activation: "softmax" }),
-        ],
-        "lstm" => [
-            LSTM(75, #{ return_sequences: true }),
-            Dropout(0.3),
-            LSTM(75, #{ return_sequences: true }),
-            Dropout(0.3),
-            TimeDistributed(Dense(1)),
-        ],
-        "mlp" => [
-            Dense(128, #{ activation: "relu" }),
-            Dense(64, #{ activation: "relu" }),
-            Dense(6, #{ activation: "softmax" }),
-        ],
-        "autoencoder" => {
-            let layers = [Flatten(), BatchNormalization()];
-            for width in [2049, 500, 180, 500, 2049] {
-                layers.push(Dense(width, #{ activation: "selu", kernel_initializer: "he_normal" }));
-                layers.push(BatchNormalization());
-                if width == 2049 { layers.push(Dropout(0.1)); }
-            }
-            layers + [Dense(4800, #{ kernel_initializer: "he_normal" }), Reshape([60, 80])]
-        }
-    }
-}
-
-fn train(workload, data, epochs, on_epoch) {
-    let model = Sequential([Input(data.x.shape.extract(1))] + make_layers(workload));
-    let classifies = workload in ["cnn", "mlp"];
-    model.compile(#{
-        optimizer: if workload == "cnn" { SGD(0.1, #{ momentum: 0.9, nesterov: true }) } else { Adam(0.001) },
-        loss: if classifies { "categorical_crossentropy" } else { "mse" },
-        metrics: if classifies { ["accuracy"] } else { [] },
-    });
-    // Half a sample less, so that rounding cannot move the cut.
-    let split = if data.held_out > 0 { (data.held_out - 0.5) / data.x.len() } else { 0.0 };
-    model.fit(data.x, data.y, #{
-        batch_size: data.batch,
-        epochs: epochs,
-        validation_split: split,
-        callbacks: [LambdaCallback(#{ on_epoch_end: |epoch, logs| on_epoch.call(logs.loss) })],
-        verbose: 0,
-    });
-}
+let options = args(#{ workload: "mlp", mode: "speed", epochs: 4, rounds: 10, precision: "float32" });
 
 fn rebuild(epochs, on_epoch) {
     let x = ones([100, 1000]);
@@ -96,30 +16,46 @@ fn rebuild(epochs, on_epoch) {
     }
 }
 
-let data = make_data(options.workload);
+let data = if options.workload != "rebuild" { models::make_data(options.workload) };
+let data_bytes = memory().bytes;
 let marks = [launched.elapsed];
 let losses = [];
+let resident = [];
+let plan = ();
 let on_epoch = |loss| {
     marks.push(launched.elapsed);
     losses.push(loss);
 };
-if options.workload == "rebuild" { rebuild(EPOCHS, on_epoch) } else { train(options.workload, data, EPOCHS, on_epoch) }
+let looping = options.mode == "loop";
+let epochs = if looping { 1 } else { options.epochs };
+for round in 0..if looping { options.rounds } else { 1 } {
+    if options.workload == "rebuild" {
+        rebuild(epochs, on_epoch);
+    } else {
+        let model = models::make_model(options.workload, data, options.precision);
+        let fit = models::fit_options(data, epochs);
+        fit.callbacks = [LambdaCallback(#{ on_epoch_end: |epoch, logs| on_epoch.call(logs.loss) })];
+        model.fit(data.x, data.y, fit);
+        if round == 0 { plan = model.plan(data.x, data.y, fit); }
+    }
+    if looping { resident.push(memory().rss_bytes / 1048576.0); }
+}
 
-let seconds = [];
-for epoch in 0..EPOCHS { seconds.push(marks[epoch + 1] - marks[epoch]); }
-let later = seconds.extract(1);
+let seconds = losses.map(|loss, epoch| marks[epoch + 1] - marks[epoch]);
+let later = seconds.extract(min(1, seconds.len() - 1));
 later.sort();
 print(#{
     peer: "nnscript",
     version: version(),
     workload: options.workload,
-    mode: "speed",
+    mode: options.mode,
     startup_s: marks[0],
     first_s: seconds[0],
     steady_s: later[later.len() / 2],
     epoch_s: seconds,
     peak_rss_mb: memory().peak_rss_bytes / 1048576.0,
-    rss_mb: [],
-    round_s: (),
+    rss_mb: resident,
     final_loss: losses[-1],
+    data_bytes: data_bytes,
+    plan: plan,
 }.to_json());
