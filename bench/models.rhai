@@ -28,6 +28,10 @@ fn make_data(workload) {
             let x = noise([320, 60, 80]);
             #{ x: x, y: x, batch: 32, held_out: 0 }
         }
+        "tiny" => {
+            let x = noise([64, 8]);
+            #{ x: x, y: one_hot(x.slice(1, 0, 3).argmax(1), 3), batch: 32, held_out: 0 }
+        }
         "resnet" | "separable" => classes(1280, [32, 32, 3], 64, 0),
         "gru" => classes(2560, [50, 32], 64, 0),
         "transformer" => classes(1280, [64, 128], 32, 0),
@@ -61,6 +65,7 @@ private fn classifier() {
 private fn network(workload, x) {
     let relu = #{ activation: "relu" };
     switch workload {
+        "tiny" => through(x, [Dense(16, relu), Dense(3, #{ activation: "softmax" })]),
         "cnn" => {
             let same = relu + #{ padding: "same" };
             through(x, [Conv2D(16, 3, same), Conv2D(16, 3, same), GlobalAveragePooling2D(), classifier()])

@@ -3,7 +3,7 @@
 let launched = timestamp();
 import "models" as models;
 
-let options = args(#{ workload: "mlp", mode: "speed", epochs: 4, rounds: 10, precision: "float32" });
+let options = args(#{ workload: "mlp", mode: "speed", epochs: 4, rounds: 10, models: 1000, precision: "float32" });
 
 fn rebuild(epochs, on_epoch) {
     let x = ones([100, 1000]);
@@ -13,6 +13,18 @@ fn rebuild(epochs, on_epoch) {
             mean_square = Dense(1000).apply(x).square().mean().item();
         }
         on_epoch.call(mean_square);
+    }
+}
+
+// An "epoch" builds, compiles and fits `count` models, and its loss is their mean.
+fn tiny(data, count, precision, epochs, on_epoch) {
+    let fit = models::fit_options(data, 1);
+    for epoch in 0..epochs {
+        let total = 0.0;
+        for model in 0..count {
+            total += models::make_model("tiny", data, precision).fit(data.x, data.y, fit).loss[0];
+        }
+        on_epoch.call(total / count);
     }
 }
 
@@ -31,6 +43,8 @@ let epochs = if looping { 1 } else { options.epochs };
 for round in 0..if looping { options.rounds } else { 1 } {
     if options.workload == "rebuild" {
         rebuild(epochs, on_epoch);
+    } else if options.workload == "tiny" {
+        tiny(data, options.models, options.precision, epochs, on_epoch);
     } else {
         let model = models::make_model(options.workload, data, options.precision);
         let fit = models::fit_options(data, epochs);
