@@ -7,8 +7,10 @@ use nnscript_core::nn::Model;
 use nnscript_core::train::{Batch, Data, Windows};
 use rhai::{Dynamic, FnPtr};
 
+use super::array_dataset;
 use super::call::{Call, KeptSite, Site};
 use super::convert::{Tensors, size};
+use super::image_dataset::{self, ImageDataset};
 use super::outputs::by_output;
 use super::registry::{Function, function};
 use super::types::describe;
@@ -18,6 +20,7 @@ use crate::fault::{Fault, Result};
 #[derive(Clone)]
 pub(super) enum Batches {
     Rows(Data),
+    Images(ImageDataset),
     /// It is bound to the script anew by each call that uses it.
     Generator {
         closure: FnPtr,
@@ -29,17 +32,21 @@ impl fmt::Display for Batches {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Rows(data) => write!(f, "{data:?}"),
+            Self::Images(images) => write!(f, "dataset of {} images", images.paths.len()),
             Self::Generator { .. } => f.write_str("a generator"),
         }
     }
 }
 
 pub(super) fn functions() -> Vec<Function> {
-    vec![
+    let general = [
         function(
             "dataset(x, y = (), sample_weight = (), #{ batch_size: 32, shuffle: false })",
-            "Rows of tensors in batches. Nothing is copied.",
-            |call| batched(call, Data::rows(batch_of_call(call, None)?)?),
+            "Rows of tensors in batches. Nothing is copied. Any of them may be the path of a `.npy` file, which is then read a batch at a time.",
+            |call| match array_dataset::of_call(call)? {
+                Some(files) => batched(call, files),
+                None => batched(call, Data::rows(batch_of_call(call, None)?)?),
+            },
         ),
         function(
             "timeseries_dataset_from_array(data, targets, sequence_length, sequence_stride = 1, sampling_rate = 1, #{ batch_size: 128, shuffle: false, start_index: 0, end_index })",
@@ -64,7 +71,8 @@ pub(super) fn functions() -> Vec<Function> {
             "Batches from `|step| [x, y]` or `|step| [x, y, sample_weight]`, of which `steps` make an epoch.",
             |call| Ok(Batches::Generator { closure: call.get("batch")?, steps: call.get("steps")? }),
         ),
-    ]
+    ];
+    general.into_iter().chain(image_dataset::functions()).collect()
 }
 
 fn batched(call: &Call, data: Data) -> Result<Batches> {
@@ -108,6 +116,7 @@ fn batches(site: Site, model: &Model, value: &Dynamic) -> Result<Option<Data>> {
     match value.read_lock::<Batches>().map(|batches| batches.clone()) {
         None => Ok(None),
         Some(Batches::Rows(data)) => Ok(Some(data)),
+        Some(Batches::Images(images)) => images.data(site.engine()).map(Some),
         Some(Batches::Generator { closure, steps }) => {
             let (site, model) = (KeptSite::new(site), model.clone());
             let batch = move |step: usize, site: Site| {

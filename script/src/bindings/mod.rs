@@ -2,6 +2,8 @@
 
 pub(crate) mod absent;
 mod backup;
+mod ahead;
+mod array_dataset;
 mod call;
 mod callbacks;
 mod checkpoint;
@@ -13,6 +15,8 @@ mod csv_log;
 mod data;
 mod files;
 mod gradients;
+mod image_dataset;
+mod images;
 mod index;
 mod math;
 mod memory;

@@ -2,7 +2,6 @@
 
 use std::any::TypeId;
 use std::collections::BTreeMap;
-use std::rc::Rc;
 
 use nnscript_core::{DType, Tensor};
 use rhai::{Array, Dynamic, Map};
@@ -15,7 +14,7 @@ use super::registry::{Function, function};
 use super::types::describe;
 use crate::fault::{Fault, Result};
 use crate::names;
-use crate::table::{Cells, Column, Table, number_text};
+use crate::table::{Cells, Numbers, Table, composed, dates, number_text};
 
 from_script!(Table: "a table");
 
@@ -27,14 +26,15 @@ pub(super) fn functions() -> Vec<Function> {
         function("table.select(names)", "Only these columns, in this order.", |call| table(call)?.select(&call.get::<OneOrMore<_>>("names")?.0)),
         function("table.drop(names)", "Without these columns.", |call| table(call)?.without(&call.get::<OneOrMore<_>>("names")?.0)),
         function("table.with_column(name, values)", "With a column added or replaced.", |call| {
-            table(call)?.with(make_column(call.site, call.get("name")?, &call.get("values")?)?)
+            let name: String = call.get("name")?;
+            table(call)?.with(&name, make_column(call.site, name.clone(), &call.get("values")?)?)
         }),
         function("table.drop_missing(names = ())", "Without the rows that lack a value in these columns, or in any.", drop_missing),
         function("table.fill_missing(name, value)", "With `value` wherever the column lacks one.", fill_missing),
         function("table.encode(name, #{ classes, unknown })", "`#{ ids, classes }`, with the classes sorted. Given `classes`, a value that is not among them is an error, unless `unknown` is its id.", encode),
+        function("table.parse_dates(name, #{ format, day_first, origin: \"1970-01-01\" })", "With the column's dates and times as days since `origin`. `format`, as for `strftime`, is for unusual spellings, and `day_first` for such as 01/02/2024.", parse_dates),
         function("table.to_tensor()", "`float32` of shape `[rows, columns]`.", |call| {
-            let table = table(call)?;
-            numbers(call.site, &table, &table.columns, &[table.rows.len(), table.columns.len()])
+            table(call)?.to_tensor(call.engine(), |warning| call.site.run.warn(warning))
         }),
     ]
 }
@@ -51,7 +51,7 @@ pub(super) fn install_indexer(natives: &mut Natives) {
         }
         let all = site.engine().arange(0.0, table.rows.len() as f64, 1.0, DType::I32)?;
         let rows = index::get(site, &all, &arguments[1])?.to_vec::<i32>()?;
-        Ok(Dynamic::from(table.take(&rows.into_iter().map(|row| row as usize).collect::<Vec<_>>())))
+        Ok(Dynamic::from(table.take(&rows.into_iter().map(|row| row as usize).collect::<Vec<_>>())?))
     });
 }
 
@@ -60,30 +60,29 @@ fn table(call: &Call) -> Result<Table> {
 }
 
 fn make(call: &Call) -> Result<Table> {
-    let columns = call.named.iter().map(|(name, values)| make_column(call.site, name.to_string(), values));
-    let columns = columns.collect::<Result<Vec<_>>>()?;
-    match columns.first().map(Column::len) {
-        Some(rows) if call.positional.is_empty() => {
-            columns.into_iter().try_fold(Table::blank(rows), |table, column| table.with(column))
-        }
-        _ => Err(call.misuse("Table takes a map with at least one column")),
+    let mut table = None;
+    for (name, values) in call.named.iter().filter(|_| call.positional.is_empty()) {
+        let cells = make_column(call.site, name.to_string(), values)?;
+        let table = table.get_or_insert_with(|| Table::blank(cells.len()));
+        table.columns.push(table.new_column(name, cells)?);
     }
+    table.ok_or_else(|| call.misuse("Table takes a map with at least one column"))
 }
 
 /// From a tensor with one number a row, or from an array of numbers or of strings in which `()` is missing.
-pub(super) fn make_column(site: Site, name: String, values: &Dynamic) -> Result<Column> {
+pub(super) fn make_column(site: Site, name: String, values: &Dynamic) -> Result<Cells> {
     let what = format!("each value of {name:?}");
-    let cells = match values.as_array_ref() {
+    Ok(match values.as_array_ref() {
         Ok(items) if items.iter().any(Dynamic::is_string) => {
-            let text = |item| Ok(site.convert::<Option<String>>(item, &what)?.unwrap_or_default().into());
-            Cells::Text { values: items.iter().map(text).collect::<Result<_>>()?, stray: None }
+            let text = |item| Ok(site.convert::<Option<String>>(item, &what)?.unwrap_or_default());
+            Cells::Text(items.iter().map(text).collect::<Result<_>>()?)
         }
         Ok(items) => {
             let number = |item: &Dynamic| match item.as_bool() {
                 Ok(flag) => Ok(flag.into()),
                 Err(_) => Ok(site.convert::<Option<f64>>(item, &what)?.unwrap_or(f64::NAN)),
             };
-            Cells::Numbers(items.iter().map(number).collect::<Result<_>>()?)
+            Cells::Numbers(Numbers::Exact(items.iter().map(number).collect::<Result<_>>()?))
         }
         Err(_) => {
             let tensor: Tensor = site.convert(values, format_args!("{name:?}"))?;
@@ -93,29 +92,35 @@ pub(super) fn make_column(site: Site, name: String, values: &Dynamic) -> Result<
                     tensor.shape()
                 )));
             };
-            Cells::Numbers(tensor.to_f64_vec()?)
+            Cells::Numbers(Numbers::Exact(tensor.to_f64_vec()?))
         }
-    };
-    Ok(Column { name, cells })
+    })
 }
 
 /// A tensor of numbers, or an array of strings with `()` for the missing.
 fn read_column(site: Site, table: &Table, name: &str) -> Result<Dynamic> {
-    let (column, rows) = (table.sound_column(name)?, table.rows.len());
-    match column.cells {
-        Cells::Text { .. } => {
-            Ok((0..rows).map(|row| column.text(row).map_or(Dynamic::UNIT, Dynamic::from)).collect())
+    let (column, cells) = table.sound_column(name)?;
+    match *cells {
+        Cells::Text(_) => {
+            Ok((0..cells.len()).map(|row| cells.text(row).map_or(Dynamic::UNIT, Dynamic::from)).collect())
         }
-        Cells::Numbers(_) => numbers(site, table, std::slice::from_ref(column), &[rows]).map(Dynamic::from),
+        Cells::Numbers(_) => {
+            table.vector(site.engine(), column, |warning| site.run.warn(warning)).map(Dynamic::from)
+        }
     }
 }
 
-fn numbers(site: Site, table: &Table, columns: &[Rc<Column>], shape: &[usize]) -> Result<Tensor> {
-    let values = columns.iter().map(|column| table.numbers(column)).collect::<Result<Vec<_>>>()?;
-    if let Some(missing) = table.missing(columns) {
-        site.run.warn(&missing);
+fn parse_dates(call: &Call) -> Result<Table> {
+    let (table, name) = (table(call)?, call.get::<String>("name")?);
+    let options = dates::Options {
+        format: call.get("format")?,
+        day_first: call.get("day_first")?,
+        origin: call.get("origin")?,
+    };
+    if options.format.is_some() && options.day_first.is_some() {
+        return Err(call.misuse("a format has its own order, so day_first must be left out"));
     }
-    Ok(site.engine().tensor_from_fn(shape, DType::F32, |at| values[at % values.len()][at / values.len()])?)
+    table.with(&name, Cells::Numbers(dates::parse(&table, table.column(&name)?, &options)?))
 }
 
 fn drop_missing(call: &Call) -> Result<Table> {
@@ -124,16 +129,20 @@ fn drop_missing(call: &Call) -> Result<Table> {
         Some(names) => table.select(&names.0)?.columns,
         None => table.columns.clone(),
     };
-    let whole = (0..table.rows.len()).filter(|&row| !judged.iter().any(|column| column.is_missing(row)));
-    Ok(table.take(&whole.collect::<Vec<_>>()))
+    let mut whole: Vec<usize> = (0..table.rows.len()).collect();
+    for column in judged {
+        let cells = column.cells()?;
+        whole.retain(|&row| !cells.is_missing(row));
+    }
+    if whole.len() == table.rows.len() { Ok(table) } else { table.take(&whole) }
 }
 
 fn fill_missing(call: &Call) -> Result<Table> {
     let (table, name) = (table(call)?, call.get::<String>("name")?);
-    let (column, rows) = (table.sound_column(&name)?, 0..table.rows.len());
+    let (column, rows) = (table.sound_column(&name)?.1, 0..table.rows.len());
     // A column with no values at all was taken for numbers, but may as well be text.
     let is_blank = rows.clone().all(|row| column.is_missing(row));
-    let cells = match &column.cells {
+    let cells = match &*column {
         Cells::Numbers(values) if !(is_blank && call.get::<Dynamic>("value")?.is_string()) => {
             let filler =
                 call.get::<f64>("value").or_else(|_| Ok::<_, Fault>(call.get::<Tensor>("value")?.item()?))?;
@@ -143,34 +152,37 @@ fn fill_missing(call: &Call) -> Result<Table> {
                 ))
                 .help(format!("a mean over missing values is NaN: take it from drop_missing({name:?})")));
             }
-            Cells::Numbers(values.iter().map(|&value| if value.is_nan() { filler } else { value }).collect())
+            Cells::Numbers(
+                values.like(values.iter().map(|value| if value.is_nan() { filler } else { value })),
+            )
         }
         _ => {
             let filler: String = call.get("value")?;
-            let values = rows.map(|row| column.text(row).unwrap_or_else(|| filler.clone()).into());
-            Cells::Text { values: values.collect(), stray: None }
+            Cells::Text(rows.map(|row| column.text(row).unwrap_or_else(|| filler.clone())).collect())
         }
     };
-    table.with(Column { name, cells })
+    table.with(&name, cells)
 }
 
 fn encode(call: &Call) -> Result<Map> {
     let (table, name) = (table(call)?, call.get::<String>("name")?);
-    let (column, unknown) = (table.sound_column(&name)?, call.get::<Option<i32>>("unknown")?);
-    let classes = call.get::<Option<Array>>("classes")?.unwrap_or_else(|| classes_of(column));
+    let ((column, cells), unknown) = (table.sound_column(&name)?, call.get::<Option<i32>>("unknown")?);
+    let classes = call.get::<Option<Array>>("classes")?.unwrap_or_else(|| classes_of(&cells));
     // Classes are matched as text, since a new file's few rows of "007" and "12" look like numbers.
     let mut ids = BTreeMap::new();
     for (id, class) in (0..).zip(&classes) {
         let text = match call.site.convert::<f64>(class, "a class") {
             Ok(number) => number_text(number),
-            Err(_) => call.site.convert(class, "a class that is not a number")?,
+            Err(_) => {
+                composed(&call.site.convert::<String>(class, "a class that is not a number")?).into_owned()
+            }
         };
         if ids.insert(text, id).is_some() {
             return Err(Fault::argument(format!("{} is among the classes twice", describe(class))));
         }
     }
     let id = |row| {
-        let text = column.text(row);
+        let text = cells.text(row);
         text.as_ref().and_then(|text| ids.get(text).copied()).or(unknown).ok_or_else(|| {
             let place = table.place(row, column);
             let Some(text) = text else {
@@ -187,14 +199,14 @@ fn encode(call: &Call) -> Result<Map> {
 }
 
 /// The different values in a column, sorted.
-fn classes_of(column: &Column) -> Array {
-    match &column.cells {
-        Cells::Text { values, .. } => {
-            let different: std::collections::BTreeSet<&str> = values.iter().map(|text| &**text).collect();
-            different.into_iter().filter(|text| !text.is_empty()).map(Into::into).collect()
+fn classes_of(cells: &Cells) -> Array {
+    match cells {
+        Cells::Text(text) => {
+            let different: std::collections::BTreeSet<&str> = text.used().map(|(.., word)| word).collect();
+            different.into_iter().map(Into::into).collect()
         }
         Cells::Numbers(values) => {
-            let mut numbers: Vec<f64> = values.iter().copied().filter(|number| !number.is_nan()).collect();
+            let mut numbers: Vec<f64> = values.iter().filter(|number| !number.is_nan()).collect();
             numbers.sort_by(f64::total_cmp);
             numbers.dedup();
             let class = |number: f64| {

@@ -3,7 +3,10 @@
 use std::io::Read;
 use std::path::Path;
 
-use super::{ByteArray, Labelled, Split, open_unzipped, read_up_to, unreadable};
+use nnscript_core::Engine;
+
+use super::input::{Input, read_up_to};
+use super::{Labelled, Split, unreadable};
 use crate::fault::{Fault, Result};
 
 const ARCHIVE: &str = "cifar-10-binary.tar.gz";
@@ -28,12 +31,12 @@ const MAX_BATCH_BYTES: u64 = 10_000 * RECORD as u64;
 /// Room for the six batches and the small files beside them.
 const MAX_ARCHIVE_BYTES: u64 = 7 * MAX_BATCH_BYTES;
 
-pub(crate) fn cifar10(path: &Path) -> Result<Split> {
+pub(crate) fn cifar10(path: &Path, engine: &Engine) -> Result<Split> {
     let unpacked = [path.to_owned(), path.join(FOLDER)].into_iter().find(|at| at.join(BATCHES[0]).is_file());
     let packed = [path.to_owned(), path.join(ARCHIVE)].into_iter().find(|at| at.is_file());
     let mut batches = match (unpacked, packed) {
         (Some(folder), _) => {
-            let read = |file: &Path| batch(open_unzipped(file)?, file);
+            let read = |file: &Path| batch(Input::open(file)?, file);
             BATCHES.iter().map(|name| read(&folder.join(name))).collect::<Result<_>>()?
         }
         (None, Some(archive)) => read_archive(&archive)?,
@@ -42,14 +45,14 @@ pub(crate) fn cifar10(path: &Path) -> Result<Split> {
         }
     };
     let test = batches.split_off(BATCHES.len() - 1);
-    Ok(Split { train: channels_last(batches), test: channels_last(test) })
+    Ok(Split { train: channels_last(batches, engine)?, test: channels_last(test, engine)? })
 }
 
 fn read_archive(path: &Path) -> Result<Vec<Vec<u8>>> {
     let broken =
         |error| unreadable(path, format!("it is not a whole tar archive: {error}")).help(WHERE_TO_GET);
     let mut batches = [const { None }; BATCHES.len()];
-    let mut archive = tar::Archive::new(open_unzipped(path)?.take(MAX_ARCHIVE_BYTES));
+    let mut archive = tar::Archive::new(Input::open(path)?.take(MAX_ARCHIVE_BYTES));
     for entry in archive.entries().map_err(broken)? {
         let entry = entry.map_err(broken)?;
         let name = entry.path().map_err(broken)?.into_owned();
@@ -76,7 +79,7 @@ fn batch(reader: impl Read, path: &Path) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn channels_last(batches: Vec<Vec<u8>>) -> Labelled {
+fn channels_last(batches: Vec<Vec<u8>>, engine: &Engine) -> Result<Labelled> {
     let count = batches.iter().map(|batch| batch.len() / RECORD).sum();
     let (mut images, mut labels) = (Vec::with_capacity(count * 3 * PIXELS), Vec::with_capacity(count));
     for batch in batches {
@@ -87,8 +90,8 @@ fn channels_last(batches: Vec<Vec<u8>>) -> Labelled {
             }
         }
     }
-    Labelled {
-        images: ByteArray { shape: vec![count, SIDE, SIDE, 3], bytes: images },
-        labels: ByteArray { shape: vec![count, 1], bytes: labels },
-    }
+    Ok(Labelled {
+        images: engine.tensor([count, SIDE, SIDE, 3], &images)?,
+        labels: engine.tensor([count, 1], &labels)?,
+    })
 }

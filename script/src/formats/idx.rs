@@ -1,35 +1,87 @@
-//! IDX files of bytes, and the folder of four that MNIST and Fashion-MNIST are published as.
+//! IDX files, and the folder of four that MNIST and Fashion-MNIST are published as.
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use super::{ByteArray, Labelled, Split, open_unzipped, read_up_to, unreadable};
+use nnscript_core::{Engine, Error, Tensor};
+
+use super::elements::{Kind, Stored};
+use super::input::{Input, expect_end, wrong_format};
+use super::{Labelled, Split, in_file, malformed, unreadable};
 use crate::fault::{Fault, Result};
 
-const MAX_BYTES: u64 = 4_000_000_000;
-const UNSIGNED_BYTES: u8 = 0x08;
+const KINDS: [(u8, Kind); 6] = [
+    (0x08, Kind::U8),
+    (0x09, Kind::I8),
+    (0x0b, Kind::I16),
+    (0x0c, Kind::I32),
+    (0x0d, Kind::F32),
+    (0x0e, Kind::F64),
+];
 
-pub(crate) fn mnist(folder: &Path) -> Result<Split> {
-    Ok(Split { train: labelled(folder, "train")?, test: labelled(folder, "t10k")? })
+/// IDX files have no one extension: `train-images-idx3-ubyte.gz`, `train-images.idx3-ubyte`, `x.idx`.
+pub(crate) fn is_named_so(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    name.split(['-', '.', '_'])
+        .skip(1)
+        .any(|part| part.trim_end_matches(|c: char| c.is_ascii_digit()) == "idx")
 }
 
-fn labelled(folder: &Path, part: &str) -> Result<Labelled> {
-    let image_file = find(folder, &format!("{part}-images"), 3)?;
-    let label_file = find(folder, &format!("{part}-labels"), 1)?;
-    let (images, labels) = (read(&image_file, 3)?, read(&label_file, 1)?);
-    if images.shape[0] != labels.shape[0] {
+pub(crate) fn read(path: &Path, engine: &Engine) -> Result<Tensor> {
+    Ok(array(engine, Input::open(path)?).map_err(in_file(path))?)
+}
+
+pub(super) fn array(engine: &Engine, mut input: Input) -> Result<Tensor, Error> {
+    if let Some(error) = wrong_format(input.head()?, "an IDX file") {
+        return Err(error);
+    }
+    let mut word = || {
+        let mut word = [0; 4];
+        input
+            .read_exact(&mut word)
+            .map(|()| word)
+            .map_err(|error| malformed(format!("no IDX header: {error}")))
+    };
+    let magic @ [.., code, rank] = word()?;
+    let Some(&(_, kind)) = KINDS.iter().find(|(known, _)| magic[..2] == [0, 0] && *known == code) else {
+        return Err(malformed(format!("it is not an IDX file: it starts with {magic:02x?}")));
+    };
+    let shape =
+        (0..rank).map(|_| Ok(u32::from_be_bytes(word()?) as usize)).collect::<Result<Vec<_>, Error>>()?;
+    let claimed = kind.bytes(&shape).saturating_add(4 + 4 * u64::from(rank));
+    input.length.check(claimed, format_args!("the shape {shape:?}"))?;
+    let tensor = Stored { kind, is_big_endian: true }.tensor(engine, &shape, &mut input)?;
+    expect_end(&mut input).map(|()| tensor)
+}
+
+pub(crate) fn mnist(folder: &Path, engine: &Engine) -> Result<Split> {
+    Ok(Split { train: labelled(folder, "train", engine)?, test: labelled(folder, "t10k", engine)? })
+}
+
+fn labelled(folder: &Path, part: &str, engine: &Engine) -> Result<Labelled> {
+    let array = |what: &str, rank| {
+        let path = find(folder, &format!("{part}-{what}"), rank)?;
+        match read(&path, engine)? {
+            tensor if tensor.rank() == rank => Ok((path, tensor)),
+            other => {
+                Err(unreadable(&path, format!("{what} have {rank} axes, but its shape is {}", other.shape())))
+            }
+        }
+    };
+    let ((image_file, images), (label_file, labels)) = (array("images", 3)?, array("labels", 1)?);
+    if images.shape()[0] != labels.shape()[0] {
         return Err(Fault::file(format!(
             "{} has {} images, but {} has {} labels",
             image_file.display(),
-            images.shape[0],
+            images.shape()[0],
             label_file.display(),
-            labels.shape[0]
+            labels.shape()[0]
         )));
     }
     Ok(Labelled { images, labels })
 }
 
-fn find(folder: &Path, stem: &str, rank: u8) -> Result<PathBuf> {
+fn find(folder: &Path, stem: &str, rank: usize) -> Result<PathBuf> {
     // Some unpackers restore the names with a dot.
     let names = ["-", "."].map(|joint| ["", ".gz"].map(|zip| format!("{stem}{joint}idx{rank}-ubyte{zip}")));
     names.as_flattened().iter().map(|name| folder.join(name)).find(|path| path.is_file()).ok_or_else(|| {
@@ -39,39 +91,4 @@ fn find(folder: &Path, stem: &str, rank: u8) -> Result<PathBuf> {
              in /usr/share/datasets/fashion-mnist",
         )
     })
-}
-
-fn read(path: &Path, rank: u8) -> Result<ByteArray> {
-    let mut file = open_unzipped(path)?;
-    let mut word = || {
-        let mut word = [0; 4];
-        file.read_exact(&mut word).map_err(|error| unreadable(path, format!("no IDX header: {error}")))?;
-        Ok::<_, Fault>(word)
-    };
-    let (magic, expected) = (word()?, [0, 0, UNSIGNED_BYTES, rank]);
-    if magic != expected {
-        return Err(unreadable(
-            path,
-            format!(
-                "it starts with {magic:02x?}, where an IDX file of bytes with {rank} axes has {expected:02x?}"
-            ),
-        ));
-    }
-    let shape = (0..rank).map(|_| Ok(u32::from_be_bytes(word()?) as usize)).collect::<Result<Vec<_>>>()?;
-    let size = shape.iter().fold(1u64, |size, &axis| size.saturating_mul(axis as u64));
-    if size > MAX_BYTES {
-        return Err(unreadable(
-            path,
-            format!("its header claims {shape:?}, and the limit is {MAX_BYTES} bytes"),
-        ));
-    }
-    let bytes = read_up_to(file, size, path)?;
-    if (bytes.len() as u64) < size {
-        return Err(unreadable(
-            path,
-            format!("shape {shape:?} needs {size} bytes, but it ends after {}", bytes.len()),
-        )
-        .help("the file is cut short: download it again"));
-    }
-    Ok(ByteArray { shape, bytes })
 }

@@ -1,10 +1,48 @@
 //! The engine's plain data as JSON, and back, with nothing lost either way.
 
+use std::path::Path;
+
 use nnscript_core::config::Value;
 use serde_json::{Value as Json, json};
 
+use super::input::wrong_format;
+use super::output::write_packed;
+use super::{in_file, read_text, unreadable, unwritable};
+use crate::fault::Fault;
+
+/// A number of one digit takes sixteen times its text in memory.
+const MAX_BYTES: u64 = 32_000_000;
 /// The only key of an object that stands for infinity or NaN, which JSON lacks.
 const NOT_FINITE: &str = "$float";
+
+pub(crate) fn read(path: &Path) -> Result<Value, Fault> {
+    let text = read_text(path, MAX_BYTES)?;
+    let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
+    if let Some(error) = wrong_format(text.as_bytes(), "JSON") {
+        return Err(in_file(path)(error).into());
+    }
+    serde_json::from_str(text).map(to_value).map_err(|error| {
+        let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+        let why = error.to_string().replace("recursion limit exceeded", "it is nested more than 127 deep");
+        let fault = unreadable(path, format!("it is not valid JSON: {why}"));
+        match line.get(error.column().saturating_sub(1)..).and_then(|rest| rest.chars().next()) {
+            Some('/' | '#' | '`') => fault.help("JSON has no comments or code fences: remove this line"),
+            Some('N' | 'I') => fault.help("JSON has no NaN, None or Infinity: write null"),
+            _ => fault,
+        }
+    })
+}
+
+pub(crate) fn write(path: &Path, value: &Value) -> Result<(), Fault> {
+    let json =
+        from_value(value).map_err(|what| unwritable(path, format!("{what} cannot be stored as JSON")))?;
+    let text = format!("{json:#}\n");
+    if text.len() as u64 > MAX_BYTES {
+        let why = format!("it would have {} bytes, and the limit for JSON is {MAX_BYTES}", text.len());
+        return Err(unwritable(path, why).help("save tensors as .npz or .safetensors"));
+    }
+    write_packed(path, |file| file.write_all(text.as_bytes()))
+}
 
 /// Fails with a description of the first thing that is not plain data.
 pub(super) fn from_value(value: &Value) -> Result<Json, String> {

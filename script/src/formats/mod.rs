@@ -3,19 +3,27 @@
 
 pub(crate) mod cifar;
 pub(crate) mod csv;
+mod elements;
+#[cfg(test)]
+mod fuzz;
 pub(crate) mod idx;
-mod json;
+pub(crate) mod image;
+mod input;
+pub(crate) mod json;
 pub(crate) mod model;
+pub(crate) mod npy;
+mod output;
 pub(crate) mod safetensors;
+pub(crate) mod zip;
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::{self, BufRead, BufReader, BufWriter, Read};
 use std::path::Path;
 
-use flate2::bufread::MultiGzDecoder;
+use nnscript_core::{Error, ErrorKind, Tensor};
 
-use crate::fault::{Fault, Result};
+pub(crate) use self::input::{open, read_text};
+pub(crate) use self::output::write_whole;
+use crate::fault::Fault;
 
 /// An error about the file at `path`.
 pub(crate) fn unreadable(path: &Path, why: impl Display) -> Fault {
@@ -26,98 +34,41 @@ pub(crate) fn unwritable(path: &Path, why: impl Display) -> Fault {
     Fault::file(format!("cannot write {}: {why}", path.display()))
 }
 
-/// Writes a temporary file beside `path`, syncs it and renames it, so that a failure or a kill leaves the
-/// previous file as it was.
-pub(crate) fn write_whole(
-    path: &Path,
-    write: impl FnOnce(&mut dyn io::Write) -> io::Result<()>,
-) -> Result<()> {
-    // A link is written through, not replaced.
-    let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    if target.exists() && !target.is_file() {
-        return Err(unwritable(path, "it is not a regular file"));
+/// What is wrong inside a file, before it is known what to call the file. Unlike a [`Fault`], it can come
+/// from another thread or pass through the engine.
+fn malformed(why: impl Display) -> Error {
+    Error::new(ErrorKind::File, why.to_string())
+}
+
+/// Names the file in what went wrong with reading it. Running out of memory stays that kind of error.
+pub(crate) fn in_file(path: &Path) -> impl Fn(Error) -> Error {
+    move |error| {
+        let error = match (error.kind(), error.help()) {
+            (ErrorKind::File | ErrorKind::OutOfMemory | ErrorKind::Interrupted | ErrorKind::Device, _) => {
+                error
+            }
+            (_, None) => malformed(error.message()),
+            (_, Some(help)) => malformed(error.message()).with_help(help),
+        };
+        error.within(format_args!("cannot read {}", path.display()))
     }
-    let mut temporary = target.clone().into_os_string();
-    let process = if cfg!(target_os = "wasi") { 0 } else { std::process::id() };
-    temporary.push(format!(".{process}.partial"));
-    let written = File::create(&temporary).and_then(|file| {
-        let mut writer = BufWriter::new(file);
-        write(&mut writer)?;
-        let file = writer.into_inner()?;
-        if let Ok(previous) = target.metadata() {
-            file.set_permissions(previous.permissions())?;
-        }
-        file.sync_all()?;
-        drop(file);
-        std::fs::rename(&temporary, &target)
-    });
-    written.map_err(|error| {
-        let _ = std::fs::remove_file(&temporary);
-        unwritable(path, error)
-    })
 }
 
-fn open(path: &Path) -> Result<File> {
-    if path.is_dir() {
-        return Err(unreadable(path, "it is a folder"));
-    }
-    File::open(path).map_err(|error| match path.is_relative() {
-        true => unreadable(path, error)
-            .help("a path is relative to the working directory; script_dir() gives the script's folder"),
-        false => unreadable(path, error),
-    })
+/// The file's extension in lower case, looking past a `.gz`.
+pub(crate) fn extension(path: &Path) -> String {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let name = name.strip_suffix(".gz").unwrap_or(&name);
+    name.rsplit_once('.').map_or("", |(_, extension)| extension).to_owned()
 }
 
-/// Opens a file, unpacking it on the way if it is gzipped.
-fn open_unzipped(path: &Path) -> Result<Box<dyn Read>> {
-    let mut file = BufReader::new(open(path)?);
-    let is_gzip = file.fill_buf().map_err(|error| unreadable(path, error))?.starts_with(&[0x1f, 0x8b]);
-    Ok(if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) })
-}
-
-/// Reads to the end, which must come within `limit` bytes. Memory grows only as data arrives.
-fn read_up_to(reader: impl Read, limit: u64, path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    reader.take(limit + 1).read_to_end(&mut bytes).map_err(|error| unreadable(path, error))?;
-    if bytes.len() as u64 > limit {
-        return Err(unreadable(path, format!("it holds more than the {limit} bytes that it may")));
-    }
-    Ok(bytes)
-}
-
-/// Reads a UTF-8 text of at most `limit` bytes, which may be gzipped.
-pub(crate) fn read_text(path: &Path, limit: u64) -> Result<String> {
-    if let Ok(metadata) = path.metadata()
-        && metadata.len() > limit
-    {
-        return Err(unreadable(path, format!("it has {} bytes, and the limit is {limit}", metadata.len())));
-    }
-    let bytes = read_up_to(open_unzipped(path)?, limit, path)?;
-    // UTF-16 and most binary formats give themselves away by their zeros.
-    let zero = bytes.iter().position(|&byte| byte == 0);
-    let (bytes, at) = match (String::from_utf8(bytes), zero) {
-        (Ok(text), None) => return Ok(text),
-        (Ok(text), Some(at)) => (text.into_bytes(), at),
-        (Err(error), _) => {
-            let at = error.utf8_error().valid_up_to();
-            (error.into_bytes(), at)
-        }
-    };
-    let line = 1 + bytes[..at].iter().filter(|&&byte| byte == b'\n').count();
-    Err(unreadable(path, format!("line {line} is not UTF-8 text (byte {:#04x})", bytes[at]))
-        .help("save the file as UTF-8"))
-}
-
-/// Bytes in row-major order, as image data sets come.
-pub(crate) struct ByteArray {
-    pub shape: Vec<usize>,
-    pub bytes: Vec<u8>,
+pub(crate) fn is_named_gz(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz"))
 }
 
 /// Images with a label each.
 pub(crate) struct Labelled {
-    pub images: ByteArray,
-    pub labels: ByteArray,
+    pub images: Tensor,
+    pub labels: Tensor,
 }
 
 /// A data set, as it is published.

@@ -1,0 +1,185 @@
+//! Gathering one column's cells, and finding out on the way whether they are numbers and how they are written.
+
+use nnscript_core::Result;
+
+use super::Options;
+use super::spelling::{self, Decoder, Mark};
+use crate::table::{Cells, Numbers, RowNumbers, Stray, TextBuilder, dates};
+
+/// What a column is taken to hold. A reading that learns better is done again.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Kind {
+    Numbers(Option<Mark>),
+    Text,
+    /// Text that was asked for, in which only an empty cell is missing.
+    Verbatim,
+}
+
+pub(super) enum Gatherer {
+    Numbers(NumberGatherer),
+    Text {
+        text: TextBuilder,
+        is_verbatim: bool,
+    },
+    /// It was taken for numbers and is not, so this reading has no more use for it.
+    Mistaken {
+        row: u32,
+    },
+}
+
+pub(super) struct NumberGatherer {
+    pub values: Numbers,
+    /// Known from the first cell that only one mark makes sense of.
+    pub mark: Option<Mark>,
+    /// Before that, the first cell that either does, with a comma if any has one. Such cells are read with a point.
+    pub doubt: Option<(u32, String)>,
+}
+
+impl Gatherer {
+    pub fn new(kind: Kind) -> Self {
+        match kind {
+            Kind::Numbers(mark) => {
+                Self::Numbers(NumberGatherer { values: Numbers::Exact(Vec::new()), mark, doubt: None })
+            }
+            Kind::Text | Kind::Verbatim => {
+                Self::Text { text: TextBuilder::default(), is_verbatim: kind == Kind::Verbatim }
+            }
+        }
+    }
+
+    #[inline]
+    pub fn push(&mut self, cell: &[u8], row: u32, decoder: &mut Decoder, options: &Options) -> Result<()> {
+        if let Self::Numbers(numbers) = self
+            && options.missing.is_empty()
+            && let Some(value) = numbers.quickly(cell)
+        {
+            numbers.values.push(value);
+            return Ok(());
+        }
+        self.push_text(&decoder.text(cell, row)?, row, options);
+        Ok(())
+    }
+
+    fn push_text(&mut self, cell: &str, row: u32, options: &Options) {
+        let is_listed = options.missing.iter().any(|missing| missing == cell);
+        match self {
+            Self::Numbers(numbers) if is_listed => numbers.values.push(f64::NAN),
+            Self::Numbers(numbers) => {
+                match numbers.quickly(cell.as_bytes()).or_else(|| numbers.slowly(cell, row)) {
+                    Some(value) => numbers.values.push(value),
+                    None => *self = Self::Mistaken { row },
+                }
+            }
+            Self::Text { text, is_verbatim } => {
+                let is_missing = is_listed || (!*is_verbatim && spelling::is_missing_text(cell));
+                text.push(if is_missing { "" } else { spelling::unguarded(cell) });
+            }
+            Self::Mistaken { .. } => {}
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        match self {
+            Self::Numbers(numbers) => numbers.values.bytes(),
+            Self::Text { text, .. } => text.bytes(),
+            Self::Mistaken { .. } => 0,
+        }
+    }
+
+    /// The part of those that is in vectors, which double as they grow.
+    pub fn doubling_bytes(&self) -> usize {
+        match self {
+            Self::Numbers(NumberGatherer { values: Numbers::Rounded(_), .. }) => 0,
+            _ => self.bytes(),
+        }
+    }
+
+    /// `None` if the reading has to be done again.
+    pub fn finish(self, rows: &RowNumbers) -> Option<Cells> {
+        let mut text = match self {
+            Self::Numbers(numbers) => return Some(Cells::Numbers(numbers.values)),
+            Self::Text { text, is_verbatim: true } => return Some(Cells::Text(text.finish())),
+            Self::Text { text, .. } => text.finish(),
+            Self::Mistaken { .. } => return None,
+        };
+        let flag = |word: &str| {
+            spelling::flag(word).map(f64::from).or(spelling::is_missing_number(word).then_some(f64::NAN))
+        };
+        if let Some(flags) = text.words.iter().map(|word| flag(word)).collect::<Option<Vec<f64>>>() {
+            return Some(Cells::Numbers(Numbers::Exact(
+                text.ids.iter().map(|&id| flags[id as usize]).collect(),
+            )));
+        }
+        // The odd one out, which among numbers with both marks is the first that has the later mark.
+        let mut marks = vec![Mark::Point, Mark::Comma];
+        let mut words = text.used().filter(|(.., word)| !spelling::is_missing_number(word)).peekable();
+        let first = words.peek().copied();
+        let odd = words.find(|(.., word)| {
+            marks.retain(|&mark| spelling::number(word, mark).is_some());
+            marks.is_empty()
+        });
+        drop(words);
+        text.stray = odd.or(first).map(|(_, row, word)| {
+            let is_suspect =
+                is_nearly_a_number(word) || text.words.iter().any(|word| spelling::is_number(word));
+            Stray { row: rows.get(row), text: word.to_owned(), is_suspect }
+        });
+        Some(Cells::Text(text))
+    }
+}
+
+impl NumberGatherer {
+    /// The common case, which leaves no doubt.
+    #[inline]
+    fn quickly(&self, cell: &[u8]) -> Option<f64> {
+        match self.mark {
+            Some(Mark::Point) => spelling::plain_number(cell),
+            _ if cell.contains(&b'.') => None,
+            None => spelling::plain_number(cell),
+            Some(Mark::Comma) => {
+                let mut buffer = [0; 32];
+                let pointed = buffer.get_mut(..cell.len())?;
+                pointed
+                    .iter_mut()
+                    .zip(cell)
+                    .for_each(|(to, &from)| *to = if from == b',' { b'.' } else { from });
+                spelling::plain_number(pointed)
+            }
+        }
+    }
+
+    fn slowly(&mut self, cell: &str, row: u32) -> Option<f64> {
+        if spelling::is_missing_number(cell) {
+            return Some(f64::NAN);
+        }
+        if let Some(mark) = self.mark {
+            return spelling::number(cell, mark);
+        }
+        if self.doubt.is_some() && spelling::could_be_grouped(cell.as_bytes()) {
+            return spelling::plain_number(cell.as_bytes());
+        }
+        let [point, comma] = [Mark::Point, Mark::Comma].map(|mark| spelling::number(cell, mark));
+        match (point, comma) {
+            (Some(_), None) => self.mark = Some(Mark::Point),
+            (None, Some(_)) => self.mark = Some(Mark::Comma),
+            _ if point != comma
+                && self
+                    .doubt
+                    .as_ref()
+                    .is_none_or(|(_, first)| !first.contains(',') && cell.contains(',')) =>
+            {
+                self.doubt = Some((row, cell.to_owned()));
+            }
+            _ => {}
+        }
+        point.or(comma)
+    }
+}
+
+/// Such as `$12`, `5%` or `(3.5)`.
+fn is_nearly_a_number(cell: &str) -> bool {
+    cell.contains(char::is_numeric)
+        && cell.chars().all(|c| c.is_numeric() || c.is_whitespace() || "+-−.,．'%$€£eE()".contains(c))
+        && cell.matches('-').count() < 2
+        && !dates::is_date(cell)
+}

@@ -1,0 +1,154 @@
+//! CSV files, streamed into a [`Table`]. What is ambiguous is an error that names the option that settles it.
+
+mod columns;
+mod layout;
+mod reading;
+mod records;
+mod spelling;
+
+use std::io::Read;
+use std::path::Path;
+
+use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use nnscript_core::Error;
+
+use self::layout::Layout;
+use self::reading::Reading;
+use self::records::MAX_ROW_BYTES;
+pub(crate) use self::spelling::Mark;
+use super::input::{Input, wrong_format};
+use super::output::write_packed;
+use super::{in_file, malformed};
+use crate::fault::Result;
+use crate::table::{Cells, Numbers, Table};
+
+/// The start of a file, by which it is judged, has this much, or else enough for a few very long rows.
+const HEAD_BYTES: usize = 1 << 17;
+const HEAD_LINES: usize = 4;
+
+#[derive(Default)]
+pub(crate) struct Options {
+    /// Found from the first rows unless given, as are the next four.
+    pub delimiter: Option<u8>,
+    pub header: Option<bool>,
+    pub skip_lines: Option<usize>,
+    pub decimal: Option<Mark>,
+    pub encoding: Option<&'static Encoding>,
+    /// Rows to leave out wherever they are, by their numbers in ascending order.
+    pub skip_rows: Vec<u32>,
+    /// Columns to keep as text, whatever they look like.
+    pub text: Vec<String>,
+    /// More ways of spelling a missing value.
+    pub missing: Vec<String>,
+}
+
+impl Options {
+    fn skips(&self, row: u32) -> bool {
+        self.skip_rows.binary_search(&row).is_ok()
+    }
+}
+
+/// What a long reading needs from the run that it is part of.
+pub(crate) struct Watch<'a> {
+    /// The memory that the table may take.
+    pub room: Option<usize>,
+    pub is_cancelled: &'a dyn Fn() -> bool,
+    pub warn: &'a dyn Fn(&str),
+}
+
+pub(crate) fn read(path: &Path, options: &Options, watch: &Watch) -> Result<Table> {
+    let can_reopen = path.is_file();
+    read_from(path, can_reopen, || Input::open(path), options, watch)
+}
+
+/// Reads the head, to see what the columns hold, and then everything. That is all unless a later row
+/// shows that a column is not what it seemed.
+pub(super) fn read_from(
+    path: &Path,
+    can_reopen: bool,
+    open: impl Fn() -> Result<Input>,
+    options: &Options,
+    watch: &Watch,
+) -> Result<Table> {
+    let named = in_file(path);
+    let (mut stream, encoding) = decoded(open()?, options).map_err(&named)?;
+    let (head, whole_lines) = head(&mut stream).map_err(&named)?;
+    let layout = Layout::of(&head[..whole_lines], options).map_err(&named)?;
+    let mut reading = Reading::new(path, &layout, encoding, options, watch);
+    reading.rehearse(&head[..whole_lines]);
+    let mut outcome = reading.read(head.chain(stream))?;
+    loop {
+        match outcome {
+            Ok(table) => return Ok(table),
+            Err(surprise) if !can_reopen => return Err(named(surprise).into()),
+            Err(_) => outcome = reading.read(decoded(open()?, options).map_err(&named)?.0)?,
+        }
+    }
+}
+
+/// The file as UTF-8 and the name of its encoding, if that is known. Otherwise it is left as it is.
+fn decoded(mut input: Input, options: &Options) -> Result<(Box<dyn Read>, Option<&'static str>), Error> {
+    let head = input.head()?;
+    if let Some(error) = wrong_format(head, "a CSV file") {
+        return Err(error);
+    }
+    let bom = Encoding::for_bom(head);
+    let encoding = bom.map(|(encoding, _)| encoding).or(options.encoding).or(match head {
+        [1..=255, 0, 1..=255, 0, ..] => Some(UTF_16LE),
+        [0, 1..=255, 0, 1..=255, ..] => Some(UTF_16BE),
+        _ => None,
+    });
+    input.read_exact(&mut [0; 3][..bom.map_or(0, |(_, length)| length)]).map_err(malformed)?;
+    let stream: Box<dyn Read> = match encoding {
+        Some(other) if other != UTF_8 => {
+            Box::new(DecodeReaderBytesBuilder::new().encoding(encoding).bom_sniffing(false).build(input))
+        }
+        _ => Box::new(input),
+    };
+    Ok((stream, encoding.map(Encoding::name)))
+}
+
+/// The first bytes, and how many of them make whole lines.
+fn head(stream: &mut impl Read) -> Result<(Vec<u8>, usize), Error> {
+    let (mut head, mut line_ends) = (Vec::new(), 0);
+    let is_line_end = |byte: &u8| matches!(byte, b'\n' | b'\r');
+    loop {
+        let count = stream.take(HEAD_BYTES as u64).read_to_end(&mut head).map_err(malformed)?;
+        let start = &head[..head.len().min(1024)];
+        if 8 * start.iter().filter(|&&byte| byte < b'\t' || (0x0e..0x1b).contains(&byte)).count()
+            > start.len().max(16)
+        {
+            return Err(malformed("it is not a CSV file: it is binary data, not text"));
+        }
+        line_ends += head[head.len() - count..].iter().filter(|byte| is_line_end(byte)).count();
+        if count < HEAD_BYTES {
+            let whole_lines = head.len();
+            return Ok((head, whole_lines));
+        } else if line_ends >= 2 * HEAD_LINES || head.len() > HEAD_LINES * MAX_ROW_BYTES {
+            let whole_lines = head.iter().rposition(is_line_end).map_or(0, |last| last + 1);
+            return Ok((head, whole_lines));
+        }
+    }
+}
+
+/// Writes UTF-8 with commas. Gives the name of a column whose numbers lost digits when they were read.
+pub(crate) fn write<'a>(path: &Path, table: &'a Table) -> Result<Option<&'a str>> {
+    let columns = table.columns.iter().map(|column| column.cells()).collect::<Result<Vec<_>>>()?;
+    let delimiter = if super::extension(path) == "tsv" { b'\t' } else { b',' };
+    write_packed(path, |file| {
+        let mut writer = csv::WriterBuilder::new().delimiter(delimiter).from_writer(file);
+        writer.write_record(table.columns.iter().map(|column| spelling::guarded(column.name.clone())))?;
+        for row in 0..table.rows.len() {
+            writer.write_record(columns.iter().map(|cells| match (cells.text(row), &**cells) {
+                // A row of empty cells would be read back as no row.
+                (None, _) => "NA".to_owned(),
+                (Some(number), Cells::Numbers(_)) => number,
+                (Some(text), Cells::Text(_)) => spelling::guarded(text),
+            }))?;
+        }
+        writer.flush()
+    })?;
+    let is_rounded = |cells: &Cells| matches!(cells, Cells::Numbers(numbers @ Numbers::Rounded(_)) if numbers.iter().any(|value| value.fract().abs() > 0.0));
+    Ok(columns.iter().position(|cells| is_rounded(cells)).map(|index| table.columns[index].name.as_str()))
+}

@@ -1,0 +1,116 @@
+//! Writing a file whole or not at all.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use flate2::write::GzEncoder;
+
+use super::unwritable;
+use crate::fault::Result;
+
+/// More processes than this do not write one file at one time.
+const MOST_WRITERS: usize = 1000;
+
+/// Writes a temporary file beside `path`, syncs it and renames it, so that a failure or a kill leaves the
+/// previous file as it was.
+pub(crate) fn write_whole(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    write_seeking(path, |file| write(file))
+}
+
+/// [`write_whole`], through gzip if the name ends in `.gz`.
+pub(super) fn write_packed(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+    if !super::is_named_gz(path) {
+        return write_whole(path, write);
+    }
+    write_whole(path, |file| {
+        let mut packer = GzEncoder::new(file, flate2::Compression::fast());
+        write(&mut packer)?;
+        packer.try_finish()
+    })
+}
+
+/// [`write_whole`] for a format that goes back to fill in sizes.
+pub(super) fn write_seeking(
+    path: &Path,
+    write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
+) -> Result<()> {
+    // A link is written through, not replaced.
+    let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    if target.exists() && !target.is_file() {
+        return Err(unwritable(path, "it is not a regular file"));
+    }
+    let (temporary, file) = claim_temporary(&target).map_err(|error| unwritable(path, error))?;
+    // The file stays open, and so locked, until it has been renamed or removed.
+    let mut writer = BufWriter::new(file);
+    let written = write(&mut writer).and_then(|()| {
+        writer.flush()?;
+        if let Ok(previous) = target.metadata() {
+            // Some file systems have no permissions.
+            let _ = writer.get_ref().set_permissions(previous.permissions());
+        }
+        writer.get_ref().sync_all()?;
+        fs::rename(&temporary, &target)
+    });
+    if let Err(error) = written {
+        let _ = fs::remove_file(&temporary);
+        return Err(unwritable(path, error));
+    }
+    // The new name outlasts a power cut only once its folder is synced, which not every system can do.
+    let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+    Ok(())
+}
+
+/// A new, locked file beside `target`. It takes the place of one that a killed process left.
+fn claim_temporary(target: &Path) -> io::Result<(PathBuf, File)> {
+    for number in 0..MOST_WRITERS {
+        let mut name = target.as_os_str().to_owned();
+        name.push(format!(".{number}.partial"));
+        let path = PathBuf::from(name);
+        if is_abandoned(&path) {
+            let _ = fs::remove_file(&path);
+        }
+        match File::create_new(&path) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            file => {
+                let file = file?;
+                // Where there are no locks, no file is ever taken for abandoned.
+                let _ = file.lock();
+                return Ok((path, file));
+            }
+        }
+    }
+    Err(io::Error::other(format!("there are {MOST_WRITERS} .partial files beside it")))
+}
+
+fn is_abandoned(path: &Path) -> bool {
+    let Ok(about) = path.symlink_metadata() else { return false };
+    // A file that was made a moment ago may be about to be locked.
+    let age = about.modified().ok().and_then(|time| time.elapsed().ok());
+    let is_settled = about.len() > 0 || age > Some(Duration::from_secs(1));
+    about.is_file() && is_settled && File::open(path).is_ok_and(|file| file.try_lock().is_ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_killed_writers_file_is_cleared_away_and_a_live_ones_is_not() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, left) = (folder.path().join("a"), folder.path().join("a.0.partial"));
+        fs::write(&left, "half").unwrap();
+        write_whole(&path, |outer| {
+            outer.write_all(b"outer")?;
+            outer.flush()?;
+            write_whole(&path, |inner| inner.write_all(b"inner")).unwrap();
+            assert_eq!(fs::read(&path)?, b"inner");
+            Ok(())
+        })
+        .unwrap();
+        assert_eq!(fs::read(&path).unwrap(), b"outer");
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+}

@@ -1,0 +1,249 @@
+//! What a column holds: numbers, or text with each different word stored once.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
+
+/// The rows in a block of [`Numbers::Rounded`].
+pub(super) const BLOCK: usize = 4096;
+/// From here on, `float32` would change a number's whole part.
+const ROUNDED_BELOW: f64 = (1 << f32::MANTISSA_DIGITS) as f64;
+
+pub(crate) enum Cells {
+    Numbers(Numbers),
+    Text(Text),
+}
+
+impl Cells {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Numbers(numbers) => numbers.len(),
+            Self::Text(text) => text.ids.len(),
+        }
+    }
+
+    pub fn is_missing(&self, row: usize) -> bool {
+        match self {
+            Self::Numbers(numbers) => numbers.get(row).is_nan(),
+            Self::Text(text) => text.ids[row] == 0,
+        }
+    }
+
+    /// The cell as a file would have it, unless it is missing.
+    pub fn text(&self, row: usize) -> Option<String> {
+        (!self.is_missing(row)).then(|| match self {
+            Self::Numbers(numbers) => number_text(numbers.get(row)),
+            Self::Text(text) => text.words[text.ids[row] as usize].to_string(),
+        })
+    }
+
+    pub(super) fn take(&self, rows: &[usize]) -> Self {
+        match self {
+            Self::Numbers(numbers) => Self::Numbers(numbers.like(rows.iter().map(|&row| numbers.get(row)))),
+            Self::Text(text) => Self::Text(Text {
+                ids: rows.iter().map(|&row| text.ids[row]).collect(),
+                words: Rc::clone(&text.words),
+                stray: text.stray.clone(),
+            }),
+        }
+    }
+}
+
+/// The shortest text that reads back as the number, without the digits that a `float32` gains by widening.
+pub(crate) fn number_text(number: f64) -> String {
+    let narrow = number as f32;
+    if number.fract() != 0.0 && f64::from(narrow) == number { narrow.to_string() } else { number.to_string() }
+}
+
+/// NaN stands for a missing value.
+pub(crate) enum Numbers {
+    Exact(Vec<f64>),
+    /// A large table's, as its tensor will have them. They are in blocks so that they can be let go of
+    /// while that tensor fills.
+    Rounded(Vec<Vec<f32>>),
+}
+
+impl Numbers {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Exact(values) => values.len(),
+            Self::Rounded(blocks) => blocks.last().map_or(0, |last| (blocks.len() - 1) * BLOCK + last.len()),
+        }
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.len() * if let Self::Exact(_) = self { size_of::<f64>() } else { size_of::<f32>() }
+    }
+
+    #[inline]
+    pub fn get(&self, row: usize) -> f64 {
+        match self {
+            Self::Exact(values) => values[row],
+            Self::Rounded(blocks) => blocks[row / BLOCK][row % BLOCK].into(),
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = f64> {
+        let (exact, blocks): (&[f64], &[Vec<f32>]) = match self {
+            Self::Exact(values) => (values, &[]),
+            Self::Rounded(blocks) => (&[], blocks),
+        };
+        exact.iter().copied().chain(blocks.iter().flatten().map(|&value| value.into()))
+    }
+
+    #[inline]
+    pub fn push(&mut self, value: f64) {
+        match self {
+            Self::Exact(values) => values.push(value),
+            Self::Rounded(_) if value.abs() >= ROUNDED_BELOW => {
+                *self = Self::Exact(self.iter().chain([value]).collect())
+            }
+            Self::Rounded(blocks) => match blocks.last_mut() {
+                Some(last) if last.len() < BLOCK => last.push(value as f32),
+                last => {
+                    // A very wide table may never fill its first block.
+                    let mut block = Vec::with_capacity(if last.is_some() { BLOCK } else { 0 });
+                    block.push(value as f32);
+                    blocks.push(block);
+                }
+            },
+        }
+    }
+
+    /// Halves the memory, unless there are values such as ids or timestamps that need every digit.
+    pub fn round(&mut self) {
+        if matches!(self, Self::Exact(_)) {
+            *self = Self::Rounded(Vec::new()).like(self.iter());
+        }
+    }
+
+    /// Other values, stored as these are.
+    pub fn like(&self, values: impl Iterator<Item = f64>) -> Self {
+        let Self::Rounded(_) = self else { return Self::Exact(values.collect()) };
+        let mut numbers = Self::Rounded(Vec::new());
+        values.for_each(|value| numbers.push(value));
+        numbers
+    }
+}
+
+pub(crate) struct Text {
+    /// Each row's place in `words`. The first word is empty, and stands for a missing value.
+    pub ids: Vec<u32>,
+    /// In the order in which they first came. After rows were picked, not all are in use.
+    pub words: Rc<[Rc<str>]>,
+    /// Why the column could not be numbers, unless text was asked for.
+    pub stray: Option<Stray>,
+}
+
+impl Text {
+    /// The words that some row has, each with its id and its first row.
+    pub fn used(&self) -> impl Iterator<Item = (usize, usize, &str)> {
+        let mut seen = vec![false; self.words.len()];
+        self.ids.iter().enumerate().filter_map(move |(row, &id)| {
+            let id = id as usize;
+            (id != 0 && !std::mem::replace(&mut seen[id], true)).then(|| (id, row, &*self.words[id]))
+        })
+    }
+}
+
+impl<S: AsRef<str>> FromIterator<S> for Text {
+    fn from_iter<I: IntoIterator<Item = S>>(cells: I) -> Self {
+        let mut text = TextBuilder::default();
+        cells.into_iter().for_each(|cell| text.push(cell.as_ref()));
+        text.finish()
+    }
+}
+
+/// The first cell of a column that is not a number.
+#[derive(Clone)]
+pub(crate) struct Stray {
+    pub row: u32,
+    pub text: String,
+    /// Whether other cells are numbers, or this one nearly is, which suggests a mistake.
+    pub is_suspect: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct TextBuilder {
+    ids: Vec<u32>,
+    known: HashMap<Rc<str>, u32>,
+    word_bytes: usize,
+}
+
+impl TextBuilder {
+    /// An empty cell is missing.
+    pub fn push(&mut self, cell: &str) {
+        const OVERHEAD: usize = 64;
+        let word = composed(cell);
+        let id = match self.known.get(&*word) {
+            Some(&id) => id,
+            None if word.is_empty() => 0,
+            None => {
+                let id = self.known.len() as u32 + 1;
+                self.word_bytes += word.len() + OVERHEAD;
+                self.known.insert(word.into(), id);
+                id
+            }
+        };
+        self.ids.push(id);
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of_val(&*self.ids) + self.word_bytes
+    }
+
+    pub fn finish(self) -> Text {
+        let mut words = vec![Rc::from(""); self.known.len() + 1];
+        self.known.into_iter().for_each(|(word, id)| words[id as usize] = word);
+        Text { ids: self.ids, words: words.into(), stray: None }
+    }
+}
+
+/// With each accent joined to its letter, as most systems store text and macOS often does not.
+pub(crate) fn composed(text: &str) -> Cow<'_, str> {
+    match text.is_ascii() || is_nfc_quick(text.chars()) == IsNormalized::Yes {
+        true => text.into(),
+        false => text.nfc().collect::<String>().into(),
+    }
+}
+
+/// For each row, its line in the file. Rows mostly follow one another, so only the jumps are stored.
+#[derive(Clone, Default)]
+pub(crate) struct RowNumbers {
+    len: usize,
+    /// A row's index, and its number.
+    jumps: Rc<Vec<(u32, u32)>>,
+    next: Option<u32>,
+}
+
+impl RowNumbers {
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn get(&self, row: usize) -> u32 {
+        let (index, number) = self.jumps[self.jumps.partition_point(|&(index, _)| index as usize <= row) - 1];
+        number + (row as u32 - index)
+    }
+
+    pub fn push(&mut self, number: u32) {
+        if self.next != Some(number) {
+            Rc::make_mut(&mut self.jumps).push((self.len as u32, number));
+        }
+        (self.len, self.next) = (self.len + 1, number.checked_add(1));
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of_val(&**self.jumps)
+    }
+}
+
+impl FromIterator<u32> for RowNumbers {
+    fn from_iter<I: IntoIterator<Item = u32>>(numbers: I) -> Self {
+        let mut rows = Self::default();
+        numbers.into_iter().for_each(|number| rows.push(number));
+        rows
+    }
+}

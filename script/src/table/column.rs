@@ -1,0 +1,102 @@
+//! A column, and the making of a tensor from columns without holding a large table's numbers twice.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use nnscript_core::{DType, Engine, Tensor};
+
+use super::cells::{BLOCK, Cells, Numbers};
+use crate::fault::{Fault, Result};
+
+pub(crate) struct Column {
+    pub name: String,
+    home: RefCell<Home>,
+}
+
+/// Where the values are. They are the same wherever that is.
+enum Home {
+    Own(Rc<Cells>),
+    /// They moved into this column of a tensor.
+    Tensor(Rc<Tensor>, usize),
+    /// They are on their way there. They stay so only if the device fails meanwhile.
+    Moving,
+}
+
+impl Column {
+    pub fn new(name: String, cells: Cells) -> Rc<Self> {
+        Rc::new(Self { name, home: RefCell::new(Home::Own(Rc::new(cells))) })
+    }
+
+    /// The values, which are copied back if they had moved into a tensor.
+    pub fn cells(&self) -> Result<Rc<Cells>> {
+        let cells = match &*self.home.borrow() {
+            Home::Own(cells) => return Ok(Rc::clone(cells)),
+            Home::Tensor(tensor, index) => {
+                let values = tensor.index(1, *index as isize)?.to_vec::<f32>()?;
+                Rc::new(Cells::Numbers(Numbers::Rounded(values.chunks(BLOCK).map(Vec::from).collect())))
+            }
+            Home::Moving => {
+                return Err(Fault::argument(format!(
+                    "column {:?} was lost when the device failed",
+                    self.name
+                )));
+            }
+        };
+        self.home.replace(Home::Own(Rc::clone(&cells)));
+        Ok(cells)
+    }
+}
+
+/// The tensor that has just these columns already, if there is one.
+pub(super) fn common_tensor(columns: &[Rc<Column>]) -> Option<Tensor> {
+    let place = |column: &Column| match &*column.home.borrow() {
+        Home::Tensor(tensor, index) => Some((Rc::clone(tensor), *index)),
+        _ => None,
+    };
+    let (first, _) = place(columns.first()?)?;
+    let is_in_place = |(at, column): (usize, &Rc<Column>)| {
+        place(column).is_some_and(|(tensor, index)| Rc::ptr_eq(&tensor, &first) && index == at)
+    };
+    (first.shape()[1] == columns.len() && columns.iter().enumerate().all(is_in_place))
+        .then(|| Tensor::clone(&first))
+}
+
+/// `float32` of shape `[rows, columns]`, from columns of numbers. Rounded ones move into it block by block.
+pub(super) fn matrix(engine: &Engine, columns: &[Rc<Column>], rows: usize) -> Result<Tensor> {
+    let mut sources = columns.iter().map(|column| column.cells()).collect::<Result<Vec<_>>>()?;
+    let (mut row, mut index) = (0, 0);
+    let tensor = engine.tensor_from_chunks([rows, columns.len()], DType::F32, |chunk| {
+        for element in chunk.as_chunks_mut().0 {
+            if let Cells::Numbers(numbers) = &*sources[index] {
+                *element = (numbers.get(row) as f32).to_le_bytes();
+            }
+            index += 1;
+            if index == columns.len() {
+                (row, index) = (row + 1, 0);
+                if row % BLOCK == 0 {
+                    columns
+                        .iter()
+                        .zip(&mut sources)
+                        .for_each(|(column, cells)| let_go(column, cells, row / BLOCK - 1));
+                }
+            }
+        }
+        Ok(())
+    })?;
+    let shared = Rc::new(tensor.clone());
+    for (index, (column, cells)) in columns.iter().zip(sources).enumerate() {
+        if let Cells::Numbers(Numbers::Rounded(_)) = *cells {
+            column.home.replace(Home::Tensor(Rc::clone(&shared), index));
+        }
+    }
+    Ok(tensor)
+}
+
+fn let_go(column: &Column, cells: &mut Rc<Cells>, block: usize) {
+    if let Cells::Numbers(Numbers::Rounded(_)) = **cells {
+        column.home.replace(Home::Moving);
+    }
+    if let Some(Cells::Numbers(Numbers::Rounded(blocks))) = Rc::get_mut(cells) {
+        blocks[block] = Vec::new();
+    }
+}

@@ -1,0 +1,188 @@
+//! A table: named columns of numbers or of text, which never change and so can be shared.
+
+mod cells;
+mod column;
+pub(crate) mod dates;
+
+use std::rc::Rc;
+
+use nnscript_core::{DType, Engine, Tensor};
+
+pub(crate) use self::cells::{Cells, Numbers, RowNumbers, Stray, Text, TextBuilder, composed, number_text};
+pub(crate) use self::column::Column;
+use crate::fault::{Fault, Result};
+use crate::names;
+
+#[derive(Clone)]
+pub(crate) struct Table {
+    /// What messages call it.
+    pub file: Rc<str>,
+    pub columns: Vec<Rc<Column>>,
+    pub rows: RowNumbers,
+}
+
+/// Which of `names` is `wanted`: the one that is spelled so, or else the only one that is but for its case.
+pub(crate) fn find_name<'a>(
+    names: impl Iterator<Item = &'a str> + Clone,
+    wanted: &str,
+) -> Result<Option<usize>> {
+    let wanted = composed(wanted);
+    if let Some(index) = names.clone().position(|name| name == wanted) {
+        return Ok(Some(index));
+    }
+    // Upper case has ß as SS, and one sigma.
+    let folded = wanted.trim().to_uppercase();
+    let mut alike = names.enumerate().filter(|(_, name)| name.to_uppercase() == folded);
+    match (alike.next(), alike.next()) {
+        (Some((_, one)), Some((_, other))) => Err(Fault::argument(format!(
+            "{wanted:?} could be column {} or column {}",
+            names::quoted(one),
+            names::quoted(other)
+        ))
+        .help("spell it exactly")),
+        (found, _) => Ok(found.map(|(index, _)| index)),
+    }
+}
+
+impl Table {
+    /// A table that no file is behind, with no columns yet.
+    pub fn blank(rows: usize) -> Self {
+        Self { file: "the table".into(), columns: Vec::new(), rows: (1..=rows as u32).collect() }
+    }
+
+    fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.columns.iter().map(|column| column.name.as_str())
+    }
+
+    /// A column for this table.
+    pub fn new_column(&self, name: &str, cells: Cells) -> Result<Rc<Column>> {
+        let (given, rows) = (cells.len(), self.rows.len());
+        if given != rows {
+            return Err(Fault::shape(format!(
+                "column {name:?} has {given} values, but the table has {rows} rows"
+            )));
+        }
+        Ok(Column::new(composed(name).into_owned(), cells))
+    }
+
+    /// With `cells` in place of the column of this name, or else at the end.
+    pub fn with(&self, name: &str, cells: Cells) -> Result<Table> {
+        let mut table = self.clone();
+        match find_name(self.names(), name)? {
+            Some(index) => table.columns[index] = self.new_column(&self.columns[index].name, cells)?,
+            None => table.columns.push(self.new_column(name, cells)?),
+        }
+        Ok(table)
+    }
+
+    /// Where a cell is, for a message.
+    pub fn place(&self, row: usize, column: &Column) -> String {
+        format!("{}, row {}, column {}", self.file, self.rows.get(row), names::quoted(&column.name))
+    }
+
+    /// The column and its cells, unless they look like numbers with a mistake among them.
+    pub fn sound_column(&self, name: &str) -> Result<(&Rc<Column>, Rc<Cells>)> {
+        let column = self.column(name)?;
+        let cells = column.cells()?;
+        if let Cells::Text(Text { stray: Some(Stray { is_suspect: true, .. }), .. }) = *cells {
+            self.numbers(column, &cells)?;
+        }
+        Ok((column, cells))
+    }
+
+    pub fn column(&self, name: &str) -> Result<&Rc<Column>> {
+        find_name(self.names(), name)?.map(|index| &self.columns[index]).ok_or_else(|| {
+            Fault::argument(format!("{} has no column {name:?}", self.file))
+                .help(names::suggest(name, self.names()))
+        })
+    }
+
+    pub fn select(&self, names: &[String]) -> Result<Table> {
+        let columns = names.iter().map(|name| self.column(name).cloned()).collect::<Result<_>>()?;
+        Ok(Table { columns, ..self.clone() })
+    }
+
+    pub fn without(&self, names: &[String]) -> Result<Table> {
+        let mut table = self.clone();
+        for unwanted in self.select(names)?.columns {
+            table.columns.retain(|column| !Rc::ptr_eq(column, &unwanted));
+        }
+        Ok(table)
+    }
+
+    /// The rows at `indices`, which must be in range.
+    pub fn take(&self, indices: &[usize]) -> Result<Table> {
+        let columns = self
+            .columns
+            .iter()
+            .map(|column| Ok(Column::new(column.name.clone(), column.cells()?.take(indices))));
+        let rows = indices.iter().map(|&row| self.rows.get(row)).collect();
+        Ok(Table { file: self.file.clone(), columns: columns.collect::<Result<_>>()?, rows })
+    }
+
+    /// The column's numbers, or the cell that is in the way.
+    fn numbers<'a>(&self, column: &Column, cells: &'a Cells) -> Result<&'a Numbers> {
+        let (file, name) = (&self.file, names::quoted(&column.name));
+        let leave_out = format!("leave the column out with drop([{name}]), or number it with encode({name})");
+        let Stray { row, text, is_suspect } = match cells {
+            Cells::Numbers(numbers) => return Ok(numbers),
+            Cells::Text(Text { stray: Some(stray), .. }) => stray,
+            Cells::Text(_) => {
+                return Err(Fault::argument(format!("{file}, column {name} is text")).help(leave_out));
+            }
+        };
+        let quoted = names::quoted(text);
+        let help = match (*is_suspect, text.contains(|c: char| c.is_ascii_digit())) {
+            (false, _) if dates::is_date(text) => format!("turn dates into numbers with parse_dates({name})"),
+            (false, _) => leave_out,
+            (true, has_digits) => {
+                let remedy = match has_digits {
+                    true if text.contains([',', '.']) => {
+                        "decimal: \",\" or \".\" to say which marks decimals".to_owned()
+                    }
+                    _ => format!("missing: [{quoted}] if it means no value"),
+                };
+                format!(
+                    "correct the cell, or give read_csv {remedy}, skip_rows: [{row}] if the row is not data, \
+                     or text: [{name}] if the column is text"
+                )
+            }
+        };
+        Err(Fault::file(format!("{file}, row {row}, column {name}: {quoted} is not a number")).help(help))
+    }
+
+    /// Checks that every column is numbers, and warns of the missing ones.
+    fn check_numbers(&self, columns: &[Rc<Column>], warn: impl Fn(&str)) -> Result<()> {
+        let (mut first, mut count) = (None, 0);
+        for column in columns {
+            let cells = column.cells()?;
+            let numbers = self.numbers(column, &cells)?;
+            let gaps = numbers.iter().filter(|value| value.is_nan()).count();
+            if gaps > 0 && first.is_none() {
+                first = numbers.iter().position(f64::is_nan).map(|row| self.place(row, column));
+            }
+            count += gaps;
+        }
+        if let Some(place) = first {
+            warn(&format!("{place}: a missing value is read as NaN ({count} in all)"));
+        }
+        Ok(())
+    }
+
+    /// One column of numbers, as `float32`.
+    pub fn vector(&self, engine: &Engine, column: &Rc<Column>, warn: impl Fn(&str)) -> Result<Tensor> {
+        self.check_numbers(std::slice::from_ref(column), warn)?;
+        let cells = column.cells()?;
+        let numbers = self.numbers(column, &cells)?;
+        Ok(engine.tensor_from_fn([self.rows.len()], DType::F32, |row| numbers.get(row))?)
+    }
+
+    /// `float32` of shape `[rows, columns]`.
+    pub fn to_tensor(&self, engine: &Engine, warn: impl Fn(&str)) -> Result<Tensor> {
+        if let Some(tensor) = column::common_tensor(&self.columns) {
+            return Ok(tensor);
+        }
+        self.check_numbers(&self.columns, warn)?;
+        column::matrix(engine, &self.columns, self.rows.len())
+    }
+}
