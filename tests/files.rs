@@ -1,96 +1,13 @@
-//! Reading CSV, safetensors, IDX and CIFAR-10 files, good and bad.
+//! Reading safetensors, JSON, IDX and CIFAR-10 files, good and bad.
 
 use std::io::Write;
 
 use crate::harness::Folder;
 
-const SHOW_TABLE: &str = "print(`${t.columns} ${t.to_tensor().to_array()}`)";
-
-fn read_csv(contents: impl AsRef<[u8]>, options: &str, then: &str) -> crate::harness::Outcome {
-    Folder::new()
-        .with("t.csv", contents)
-        .eval(&format!("let t = read_csv(\"t.csv\", #{{ {options} }});\n{then}"))
-}
-
-fn gzip(bytes: &[u8]) -> Vec<u8> {
+pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
     encoder.write_all(bytes).unwrap();
     encoder.finish().unwrap()
-}
-
-#[test]
-fn csv_as_people_save_it_gives_the_same_table() {
-    let expected = r#"["a", "b"] [[1.0, 2.5], [-3.0, 40.0]]"#;
-    for (contents, options) in [
-        ("a,b\n1,2.5\n-3,4e1", ""),
-        ("\u{feff}a,b\r\n1,2.5\r\n-3,40\r\n", ""),
-        ("a,b\r1,2.5\r-3,40\r", ""),
-        ("\"a\",\"b\"\n\"1\",\"2.5\"\n-3, \"40\"\n", ""),
-        ("\na,b\n\n1,2.5\n,\n  \n-3,40\n\n", ""),
-        (" a , b \n 1 , 2.5\n-3,\t40\n", ""),
-        ("a,b,\n1,2.5,\n-3,40,\n", ""),
-        ("a;b\n1;2.5\n-3;40\n", ""),
-        ("a\tb\n1\t2.5\n-3\t40\n", ""),
-        ("a;b\n1;2,5\n-3;40\n", "decimal: \",\""),
-        ("a:b\n1:2.5\n-3:40\n", "delimiter: \":\""),
-        ("Results\na,b\n1,2.5\n-3,40\n", "skip_rows: 1"),
-    ] {
-        read_csv(contents, options, SHOW_TABLE).prints(expected);
-    }
-    read_csv(gzip(b"a,b\n1,2.5\n-3,40"), "", SHOW_TABLE).prints(expected);
-    read_csv("1,2\n3,4\n", "header: false", SHOW_TABLE).prints(r#"["0", "1"] [[1.0, 2.0], [3.0, 4.0]]"#);
-}
-
-#[test]
-fn a_csv_file_is_never_silently_misread() {
-    for (contents, phrases) in [
-        ("", &["no rows"][..]),
-        ("a,b\n", &["no rows"]),
-        ("a,b\r\n1,2\r\n\r\n3\r\n", &["row 4 has 1 cells", "first has 2"]),
-        ("a,b\n1,2\n3,4,5\n", &["row 3 has 3 cells"]),
-        ("a,b\n1,2\n3,4O\n", &["row 3, column \"b\": \"4O\" is not a number"]),
-        ("a,b\n1,1e99\n", &["row 2, column \"b\""]),
-        ("a;b\n1;2,5\n", &["row 2, column \"b\"", "decimal"]),
-        ("a,b\n1,\"2\n3,4\n", &["row 2 opens a quote"]),
-        ("a,a\n1,2\n", &["two columns are named \"a\""]),
-        ("1,2\n3,4\n", &["header: false"]),
-        ("Results\na;b\n1;2\n", &["skip_rows"]),
-        ("Results,\na,b\n1,2\n", &["skip_rows"]),
-        ("a\0,\0b\0\n\0", &["line 1 is not UTF-8"]),
-    ] {
-        read_csv(contents, "", SHOW_TABLE).fails(&["t.csv"]).says(phrases);
-    }
-    read_csv(b"a\n1\n\xe9\n", "", "").fails(&["line 3 is not UTF-8"]);
-    read_csv("a\n1\nx\n", "", "t[\"a\"]").fails(&["row 3, column \"a\"", "text: [\"a\"]"]);
-    Folder::new().eval("read_csv(\"none.csv\")").fails(&["cannot read none.csv", "script_dir()"]);
-}
-
-#[test]
-fn missing_values_become_nan_with_a_warning() {
-    read_csv("a,b\n1,\n2,NA\n3,4\n", "", "print(t[\"b\"].to_array())")
-        .prints("[NaN, NaN, 4.0]")
-        .says(&["warning: t.csv, row 2, column \"b\"", "2 in all"]);
-}
-
-#[test]
-fn a_table_gives_columns_rows_and_subsets() {
-    let script = "print(t.len()); print(t[\"name\"]); print(t[\"zip\"]); print(t[1..][\"n\"].to_array());
-        print(t[t[\"n\"] > 1][\"name\"]); print(t[tensor([2, 0])][\"name\"]); print(t[-1].n.item());
-        print(t.select([\"n\", \"name\"]).columns); print(t.drop([\"name\", \"zip\"]).to_tensor().shape);";
-    let expected = "3\n[\"x, y\", \"z\", \"w\"]\n[\"007\", \"12\", \"9\"]\n[2.0, 3.0]\n[\"z\", \"w\"]\n[\"w\", \"x, y\"]\n3.0\n\
-        [\"n\", \"name\"]\n[3, 1]";
-    let contents = "name,n,zip\n\"x, y\",1,007\nz,2,12\nw,3,9\n";
-    read_csv(contents, "text: [\"zip\"]", script).prints(expected);
-    read_csv(contents, "", "t[\"nmae\"]").fails(&["no column \"nmae\"", "did you mean name?"]);
-    read_csv(contents, "", "t.drop([\"population\"])").fails(&["name, n, zip"]);
-    read_csv(contents, "", "t[3]").fails(&["3"]);
-    read_csv(contents, "", "t.to_tensor()").fails(&["row 2, column \"name\"", "drop([\"name\"])"]);
-}
-
-#[test]
-fn a_files_text_cannot_drive_the_terminal() {
-    let outcome = read_csv("a\x1b[2J,b\n1,\x1b[31m\n", "", "print(t); t[\"c\"]").fails(&["no column"]);
-    assert!(!outcome.stderr.contains('\x1b') && !outcome.stdout.contains('\x1b'));
 }
 
 fn safetensors(dtype: &str, shape: &str, data: &[u8]) -> Vec<u8> {
@@ -130,7 +47,6 @@ fn bad_safetensors_are_refused() {
     ] {
         load(bad).fails(&["cannot read w.safetensors"]);
     }
-    Folder::new().eval("load(\"x.npy\")").fails(&[".safetensors"]);
 }
 
 fn idx(shape: &[u32], data: &[u8]) -> Vec<u8> {
@@ -158,13 +74,52 @@ fn mnist_has_keras_shapes_whether_gzipped_or_not() {
 }
 
 #[test]
+fn load_reads_idx_of_every_type() {
+    for (name, contents, expected) in [
+        ("a-idx2-ubyte.gz", gzip(&idx(&[1, 2], &[1, 255])), "uint8 [[1, 255]]"),
+        ("a.idx", b"\0\0\x0b\x01\0\0\0\x01\xff\xfe".to_vec(), "int32 [-2]"),
+        ("a.idx1-float", [&b"\0\0\x0d\x01\0\0\0\x01"[..], &1.5f32.to_be_bytes()].concat(), "float32 [1.5]"),
+    ] {
+        let script = format!("let t = load({name:?}); print(`${{t.dtype}} ${{t.to_array()}}`)");
+        Folder::new().with(name, contents).eval(&script).prints(expected);
+    }
+}
+
+#[test]
+fn json_holds_plain_data() {
+    let script = r#"save("a.json", #{ rate: 0.1, names: ["é", ()], best: inf, t: tensor([1, 2]) }); print(load("a.json"));
+        save("b.JSON.gz", [true]); print(load("b.JSON.gz")); print(load("wide.json"));"#;
+    let wide: Vec<u8> = "\u{feff}[\"é\"]".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let expected = r#"#{"best": inf, "names": ["é", ()], "rate": 0.1, "t": [1, 2]}"#;
+    Folder::new().with("wide.json", wide).eval(script).prints(&format!("{expected}\n[true]\n[\"é\"]"));
+    Folder::new().eval("save(\"a.json\", [|x| x])").fails(&["a closure cannot be stored"]);
+}
+
+#[test]
+fn bad_json_is_refused() {
+    for (contents, phrase) in [
+        (b"{\"a\": [1,\n2".to_vec(), "line 2"),
+        (b"// note\n{}".to_vec(), "no comments"),
+        (b"[NaN]".to_vec(), "write null"),
+        (b"<!DOCTYPE html>".to_vec(), "a web page"),
+        (b"[".repeat(100_000), "nested more than 127 deep"),
+        (gzip(&[b' '; 1_000_000]).repeat(2000), "more than the 32000000 bytes"),
+    ] {
+        Folder::new()
+            .with("a.json", contents)
+            .eval("load(\"a.json\")")
+            .fails(&["cannot read a.json", phrase]);
+    }
+}
+
+#[test]
 fn bad_idx_files_are_refused() {
     let zipped = gzip(&idx(&[1, 1, 2], &[1, 2]));
     for (contents, phrase) in [
         (Vec::new(), "no IDX header"),
-        (b"<html>Not Found".to_vec(), "it starts with"),
-        (idx(&[1, 1, 2], &[1]), "ends after 1"),
-        (idx(&[1, 1, 2], &[1, 2, 3]), "more than the 2 bytes"),
+        (b"<html>Not Found".to_vec(), "it is a web page"),
+        (idx(&[1, 1, 2], &[1]), "18 bytes in all, but it ends after 17"),
+        (idx(&[1, 1, 2], &[1, 2, 3]), "more follows"),
         (idx(&[u32::MAX; 3], &[]), "claims"),
         (idx(&[2, 1, 1], &[1, 2]), "has 1 labels"),
         (zipped[..zipped.len() - 4].to_vec(), "cannot read"),

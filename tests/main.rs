@@ -1,7 +1,9 @@
 //! End-to-end tests, which use `nnscript` as a user would. They are one binary, to link once.
 
+mod arrays;
 mod backup;
 mod command;
+mod csv;
 mod custom;
 mod documents;
 mod embedding;

@@ -12,7 +12,7 @@ use crate::fault::{Fault, Result};
 const ARCHIVE: &str = "cifar-10-binary.tar.gz";
 const FOLDER: &str = "cifar-10-batches-bin";
 /// The five training batches, then the test batch.
-const BATCHES: [&str; 6] = [
+pub(super) const BATCHES: [&str; 6] = [
     "data_batch_1.bin",
     "data_batch_2.bin",
     "data_batch_3.bin",
