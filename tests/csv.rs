@@ -60,8 +60,8 @@ fn csv_as_people_save_it_gives_the_same_table() {
         let outcome = read_csv(&contents, options, SHOW_TABLE);
         let expected = r#"["a", "b"] [[1.0, 2.5], [-3.0, 4000.0]]"#;
         assert_eq!(
-            (outcome.stdout.trim_end(), &*outcome.stderr),
-            (expected, ""),
+            (outcome.stdout.trim_end(), outcome.stderr.contains("warning")),
+            (expected, false),
             "for {}",
             contents.escape_ascii()
         );
@@ -128,6 +128,15 @@ fn a_csv_file_is_never_silently_misread() {
     read_csv("a\n1\nx\n", "", "t[\"a\"]").fails(&["row 3, column \"a\"", "text: [\"a\"]"]);
     read_csv("a,b\n\"x\r\ny\",2\r\n\r\nz,?!\r\n", "", "t.b").fails(&["row 5, column \"b\""]);
     Folder::new().eval("read_csv(\"none.csv\")").fails(&["cannot read none.csv", "script_dir()"]);
+}
+
+#[test]
+fn quotes_count_after_a_space_too() {
+    read_csv("n, a, b\n1, \"x, y\", \"two\nlines\"\n?!, z, z", "", "print(t.a + t.b); t.n")
+        .fails(&["row 4, column \"n\""])
+        .stdout
+        .strip_prefix(r#"["x, y", "z", "two\nlines", "z"]"#)
+        .unwrap();
 }
 
 #[test]

@@ -1,9 +1,9 @@
 //! Everything that a script can call. These modules only translate to the engine.
 
 pub(crate) mod absent;
-mod backup;
 mod ahead;
 mod array_dataset;
+mod backup;
 mod call;
 mod callbacks;
 mod checkpoint;

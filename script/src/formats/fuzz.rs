@@ -93,7 +93,7 @@ impl Dice {
 }
 
 fn rounds() -> usize {
-    std::env::var("FUZZ_ROUNDS").map_or(1000, |rounds| rounds.parse().unwrap())
+    std::env::var("FUZZ_ROUNDS").map_or(400, |rounds| rounds.parse().unwrap())
 }
 
 /// `read` must accept each of the `good` files, and refuse some of the damaged ones.

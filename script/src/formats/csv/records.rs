@@ -10,6 +10,8 @@ use crate::formats::malformed;
 
 pub(super) const MAX_ROW_BYTES: usize = 4_000_000;
 pub(super) const MAX_COLUMNS: usize = 100_000;
+/// A row is parsed again for each of its cells that has both a space before its quote and a line break.
+const MOST_TIDYINGS: usize = 100;
 const MAX_LINES: u32 = i32::MAX as u32;
 
 #[derive(Clone, Copy)]
@@ -113,15 +115,42 @@ impl<R: BufRead> Records<R> {
         self.line = self.next_line;
         self.raw.clear();
         let mut filled = (0, 0);
+        self.finish_row(&mut filled)?;
+        // Without quotes, a row is one line, and is as the parser found it.
+        let has_quotes = self.raw.len() > filled.0 + filled.1 || self.bytes[..filled.0].contains(&b'"');
+        if !has_quotes {
+            return self
+                .count_lines(usize::from(self.raw.last() == Some(&self.dialect.line_end)))
+                .map(|()| true);
+        }
+        for _ in 0..MOST_TIDYINGS {
+            let Some(tidied) = self.without_spaces_before_quotes()? else {
+                return self.count_lines(count(&self.raw, self.dialect.line_end)).map(|()| true);
+            };
+            (self.raw, filled) = (tidied, (0, 0));
+            let (used, is_whole) =
+                feed(&mut self.parser, &self.raw, &mut self.bytes, &mut self.ends, &mut filled);
+            self.len = filled.1;
+            if used < self.raw.len() {
+                break;
+            } else if !is_whole {
+                self.finish_row(&mut filled)?;
+            }
+        }
+        Err(self.open_quote())
+    }
+
+    /// Parses on to the end of the row. `filled` counts its bytes and its cells.
+    fn finish_row(&mut self, filled: &mut (usize, usize)) -> Result<()> {
         loop {
             let buffer = self.source.fill_buf().map_err(malformed)?;
             // The last line may lack its end. If one does not close the row, a quote is still open.
             let (input, is_last) = if buffer.is_empty() { (&b"\n"[..], true) } else { (buffer, false) };
-            let (used, is_whole) =
-                feed(&mut self.parser, input, &mut self.bytes, &mut self.ends, &mut filled);
+            let (used, is_whole) = feed(&mut self.parser, input, &mut self.bytes, &mut self.ends, filled);
             self.raw.extend_from_slice(&input[..used]);
             self.source.consume(if is_last { 0 } else { used });
-            if filled.1 > MAX_COLUMNS {
+            self.len = filled.1;
+            if self.len > MAX_COLUMNS {
                 return Err(malformed(format!(
                     "row {} has more columns than the limit of {MAX_COLUMNS}",
                     self.line
@@ -130,29 +159,11 @@ impl<R: BufRead> Records<R> {
                 let why = format!("row {} is longer than the limit of {MAX_ROW_BYTES} bytes", self.line);
                 return Err(malformed(why).with_help("look for a quote there that is never closed"));
             } else if is_whole {
-                break;
+                return Ok(());
             } else if is_last {
                 return Err(self.open_quote());
             }
         }
-        self.len = filled.1;
-        // Without quotes, a row is one line, and is as the parser found it.
-        let has_quotes =
-            self.raw.len() > self.ends[self.len - 1] + self.len || self.bytes[..filled.0].contains(&b'"');
-        if !has_quotes {
-            return self
-                .count_lines(usize::from(self.raw.last() == Some(&self.dialect.line_end)))
-                .map(|()| true);
-        }
-        self.count_lines(count(&self.raw, self.dialect.line_end))?;
-        if let Some(tidied) = self.without_spaces_before_quotes()? {
-            let mut filled = (0, 0);
-            if !feed(&mut self.parser, &tidied, &mut self.bytes, &mut self.ends, &mut filled).1 {
-                return Err(self.open_quote());
-            }
-            self.len = filled.1;
-        }
-        Ok(true)
     }
 
     fn open_quote(&self) -> nnscript_core::Error {
@@ -189,12 +200,12 @@ impl<R: BufRead> Records<R> {
     }
 }
 
-/// The length of the quoted text that `bytes` starts with, or 0.
+/// The length of the quoted text that `bytes` starts with, or 0. If it is not closed, that is all of them.
 fn quoted_length(bytes: &[u8]) -> usize {
     let mut length = 0;
     // A doubled quote is as good as one quoted text right after another.
     while let [b'"', rest @ ..] = &bytes[length..] {
-        let Some(inside) = rest.iter().position(|&byte| byte == b'"') else { return 0 };
+        let Some(inside) = rest.iter().position(|&byte| byte == b'"') else { return bytes.len() };
         length += inside + 2;
     }
     length
