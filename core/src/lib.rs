@@ -62,7 +62,7 @@ pub mod train;
 mod testing;
 
 #[cfg(all(doctest, feature = "nn"))]
-#[doc = include_str!("../../README.md")]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;
 
 #[doc(hidden)]

@@ -24,6 +24,15 @@ use crate::{
 /// one that is applied twice shares its weights.
 ///
 /// Any options struct, such as [`Dense`](super::Dense), converts into one, and so does a [`Model`].
+///
+/// ```
+/// # use nnscript_core::prelude::*;
+/// let x = Engine::cpu().ones([5, 3], DType::F32)?;
+/// let layer = Dense::new(2).activation(Relu).named("head");
+/// assert_eq!(layer.apply(&x)?.shape(), [5, 2]);
+/// assert_eq!(layer.count_params(), 8);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Layer(pub(super) Rc<State>);
 

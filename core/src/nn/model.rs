@@ -56,6 +56,16 @@ impl Layer {
 
 impl Model {
     /// Starts a stack of layers for `float32` samples of the given shape.
+    ///
+    /// ```
+    /// # use nnscript_core::prelude::*;
+    /// let model = Model::sequential(&Engine::cpu(), [8, 8, 1])
+    ///     .add(Conv2D::new(4, 3).activation(Relu))
+    ///     .add(GlobalAveragePooling2D::new())
+    ///     .build()?;
+    /// assert_eq!(model.outputs()[0].shape(), [OPEN, 4]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn sequential(engine: &Engine, input_shape: impl AsRef<[usize]>) -> Sequential {
         let model = Self::empty(engine);
         Sequential(

@@ -229,6 +229,8 @@ impl Tensor {
 
     /// Takes from the first `axes` axes as if they were one.
     fn take_flat(&self, axes: usize, positions: &Self) -> Result<Self> {
+        ensure!(!self.shape().is_open(), Shape, "a mask cannot pick from a model's future data of shape {}", self.shape();
+            "multiply by the mask, or use where, which keep the shape");
         let [_, rows, _] = self.shape().around(0..axes);
         self.reshape_to(self.shape().splice(0..axes, &[rows])?)?.take(positions, 0)
     }

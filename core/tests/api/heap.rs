@@ -72,3 +72,16 @@ fn training_steps_allocate_nothing() -> Result<()> {
     assert_eq!(counts[9] - counts[0], 9 * per_step);
     Ok(())
 }
+
+#[test]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn a_prepared_prediction_allocates_nothing_from_the_first_on() -> Result<()> {
+    let mut predictor = classifier(&Engine::cpu())?.predictor([1, 2])?;
+    let (mut output, before) = ([0.0; 4], ALLOCATIONS.get());
+    for row in [[0.5, -0.5], [0.1, 0.9]] {
+        predictor.predict(&row, &mut output)?;
+    }
+    assert_eq!(ALLOCATIONS.get(), before);
+    assert_near(&[output.iter().sum()], &[1.0], 1e-6);
+    Ok(())
+}

@@ -3,7 +3,9 @@
 mod heap;
 mod memory;
 mod mistakes;
+mod misuse;
 mod models;
+mod serving;
 mod storing;
 mod training;
 

@@ -21,6 +21,12 @@ fn a_softmax_over_one_unit_is_refused() {
 }
 
 #[test]
+fn a_sequence_too_long_to_unroll_is_refused_at_once() {
+    let stack = Model::sequential(&Engine::cpu(), [1_000_000_000, 1]).add(Lstm::new(1).activation(Relu));
+    assert_fails(stack.build(), "at most 10000 steps");
+}
+
+#[test]
 fn probabilities_are_not_taken_from_a_layer_that_gives_none() -> Result<()> {
     let engine = Engine::cpu();
     let (x, y) = (engine.ones([4, 3], DType::F32)?, engine.eye(4, DType::F32)?);

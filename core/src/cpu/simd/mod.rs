@@ -9,6 +9,8 @@ pub(super) mod math;
 #[cfg(target_arch = "aarch64")]
 pub(super) mod neon;
 pub(super) mod portable;
+#[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
+pub(super) mod wasm;
 
 use core::ops::{Add, Div, Mul, Sub};
 
@@ -25,6 +27,8 @@ pub(crate) enum Isa {
     Avx2,
     #[cfg(target_arch = "aarch64")]
     Neon,
+    #[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
+    Simd128,
 }
 
 impl Isa {
@@ -40,6 +44,10 @@ impl Isa {
         #[cfg(target_arch = "aarch64")]
         if cfg!(target_feature = "neon") {
             return Self::Neon;
+        }
+        #[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
+        if cfg!(target_feature = "simd128") {
+            return Self::Simd128;
         }
         Self::Portable
     }
@@ -70,6 +78,15 @@ macro_rules! dispatch {
             $crate::cpu::Isa::Neon => {
                 #[allow(dead_code)]
                 type $V = $crate::cpu::simd::neon::Neon;
+                $crate::cpu::simd::outlined(
+                    #[inline(always)]
+                    || $body,
+                )
+            }
+            #[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
+            $crate::cpu::Isa::Simd128 => {
+                #[allow(dead_code)]
+                type $V = $crate::cpu::simd::wasm::Simd128;
                 $crate::cpu::simd::outlined(
                     #[inline(always)]
                     || $body,
@@ -246,7 +263,7 @@ macro_rules! arithmetic {
 use arithmetic;
 
 /// Implements methods of [`Vector`] that are each one expression of intrinsics.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128"))]
 macro_rules! intrinsics {
     ($($(@$unsafe:tt)? fn $name:ident($($parameters:tt)*) = $body:expr;)+) => {
         $(#[inline(always)]
@@ -256,5 +273,5 @@ macro_rules! intrinsics {
         })+
     };
 }
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128"))]
 use intrinsics;

@@ -172,6 +172,10 @@ impl Runner {
         bias: Option<Tensor>,
         kept: Option<Tensor>,
     ) -> Result<(Tensor, Vec<Tensor>)> {
+        const MOST_STEPS: usize = 10_000;
+        let steps = projected.shape()[1];
+        ensure!(steps <= MOST_STEPS, Argument, "with these options the layer is unrolled, which takes at most {MOST_STEPS} steps, not {steps}";
+            "use the default activations and no recurrent_dropout, or shorter sequences");
         let (Recurrence { units, cell, reset_after, activations: [activate, gate], .. }, kernel) =
             (self.settings.clone(), self.recurrent.value()?);
         states.resize(
