@@ -9,8 +9,13 @@ cargo_for() {
     fi
     local version sources
     version=$(rustc --version | cut -d' ' -f2)
-    sources=$PWD/target/rust-src-$version
+    sources=$(git rev-parse --show-toplevel)/target/rust-src-$version
     [ -d "$sources/lib/rustlib" ] || micromamba create -q -y -p "$sources" -c conda-forge "rust-src=$version"
     RUSTC_BOOTSTRAP=1 __CARGO_TESTS_ONLY_SRC_ROOT=$sources/lib/rustlib/src/rust/library \
         cargo "$command" --locked --target "$target" "-Zbuild-std=$crates" "$@"
+}
+
+# need PROGRAM PACKAGE: installs Debian's PACKAGE unless PROGRAM is there.
+need() {
+    command -v "$1" >/dev/null || { apt-get update -qq && apt-get install -y -qq --no-install-recommends "$2"; }
 }
