@@ -199,7 +199,9 @@ fn the_functions_that_are_weighed_first_still_do_what_rhais_do() {
         let f = || s; s.replace("--", "+"); `${a} ${b} ${blob(1)} ${s} ${c} ${#{ k: a }.to_json()}`"#;
     let (runner, expected) = (runner().1, nnscript::rhai::Engine::new().eval::<String>(script).unwrap());
     assert_eq!(runner.eval("user", script, Map::new()).unwrap().to_string(), expected);
-    assert_ends(&runner, "const A = []; A.pad(1, 0);", Cause::Script, "constant");
+    for script in ["const A = []; A.pad(1, 0);", "const S = \"\"; S.pad(1, 'x');"] {
+        assert_ends(&runner, script, Cause::Script, "constant");
+    }
 }
 
 #[test]

@@ -162,6 +162,29 @@ fn no_comparison_with_a_tensor_is_silently_false() {
 }
 
 #[test]
+fn plain_numbers_compare_exactly() {
+    assert_prints(
+        "let best = inf; let tiny = 1e-20;",
+        &[
+            (
+                "[1e30 < best, 3 < best, best > 3, -best < 0.0, best == inf, best >= best, best != 1.0]",
+                "[true, true, true, true, true, true, true]",
+            ),
+            (
+                "[tiny > 0.0, tiny > 0, 0 < tiny, 1e-20 > 0.0, tiny != 0, 1e-200 < 2e-200]",
+                "[true, true, true, true, true, true]",
+            ),
+            (
+                "[tiny == 0, tiny <= 0.0, nan == nan, nan < 1, 0.1 + 0.2 == 0.3, [tiny] == [0.0], 0.0 in [tiny]]",
+                "[false, false, false, false, false, false, false]",
+            ),
+            ("[nan != nan, 2 == 2.0, 1 < 2, \"a\" < \"b\", best != ()]", "[true, true, true, true, true]"),
+            ("[min(best, 2.0), max(tiny, 0.0)]", "[2.0, 1e-20]"),
+        ],
+    );
+}
+
+#[test]
 fn arrays_answer_questions_as_in_plain_rhai() {
     let tests = ["|n| n > 1", "|n, i| i == 2", "|| this < 9", "|n| false"];
     for name in ["filter", "some", "all", "find", "index_of", "retain", "drain"] {

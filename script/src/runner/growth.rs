@@ -6,7 +6,9 @@ use std::cell::LazyCell;
 use std::rc::Rc;
 
 use nnscript_core::{Bytes, ErrorKind};
-use rhai::{Array, Blob, Dynamic, EvalAltResult, INT, ImmutableString, Map, NativeCallContext};
+use rhai::{
+    Array, Blob, Dynamic, EvalAltResult, FuncRegistration, INT, ImmutableString, Map, NativeCallContext,
+};
 
 use super::Run;
 use crate::fault::{Fault, Result};
@@ -20,12 +22,9 @@ type Weigh = fn(&[&mut Dynamic]) -> usize;
 pub(super) fn install(run: &Rc<Run>, rhai: &mut rhai::Engine) {
     let (int, text, letter) = (TypeId::of::<INT>(), TypeId::of::<ImmutableString>(), TypeId::of::<char>());
     let padded: Weigh = |arguments| count(arguments[1]).saturating_mul(weight(arguments[2], false));
-    let padded_text: Weigh = |arguments| count(arguments[1]).saturating_mul(size_of::<char>());
-    let guarded: [(&str, &[TypeId], Weigh); 9] = [
+    let guarded: [(&str, &[TypeId], Weigh); 7] = [
         ("pad", &[TypeId::of::<Array>(), int, TypeId::of::<Dynamic>()], padded),
         ("pad", &[TypeId::of::<Blob>(), int, int], |arguments| count(arguments[1])),
-        ("pad", &[text, int, letter], padded_text),
-        ("pad", &[text, int, text], padded_text),
         ("blob", &[int], |arguments| count(arguments[0])),
         ("blob", &[int, int], |arguments| count(arguments[0])),
         ("replace", &[text, text, text], replaced),
@@ -46,6 +45,20 @@ pub(super) fn install(run: &Rc<Run>, rhai: &mut rhai::Engine) {
             plain.eval_fn_call::<Dynamic>(name, Some(first[0]), rest)
         });
     }
+    pad_strings_with::<char>(run, rhai);
+    pad_strings_with::<ImmutableString>(run, rhai);
+}
+
+/// Rhai's own counts the characters again for each that it adds, which can take hours and cannot be cancelled.
+fn pad_strings_with<Filler: Clone + ToString + 'static>(run: &Rc<Run>, rhai: &mut rhai::Engine) {
+    let run = Rc::clone(run);
+    let pad = move |context: NativeCallContext, text: &mut ImmutableString, length: INT, filler: Filler| {
+        let missing = count(&length.into()).saturating_sub(text.chars().count());
+        make_room(&run, "pad", missing.saturating_mul(size_of::<char>()))
+            .map(|()| text.make_mut().extend(filler.to_string().chars().cycle().take(missing)))
+            .map_err(|fault| run.throw(fault, context.call_position()))
+    };
+    FuncRegistration::new("pad").with_purity(false).register_into_engine(rhai, pad);
 }
 
 fn make_room(run: &Run, name: &str, bytes: usize) -> Result<()> {

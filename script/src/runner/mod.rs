@@ -6,6 +6,7 @@ mod files;
 mod growth;
 mod imports;
 mod limits;
+mod numbers;
 mod run;
 mod session;
 mod sources;

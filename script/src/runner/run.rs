@@ -12,7 +12,7 @@ use super::imports::{Imports, Resolver};
 use super::limits::Watch;
 use super::sources::{Source, Sources};
 use super::unlock::Tokens;
-use super::{CLOSURE_PREFIX, MAX_CALL_DEPTH, Runner, explain, growth};
+use super::{CLOSURE_PREFIX, MAX_CALL_DEPTH, Runner, explain, growth, numbers};
 use crate::bindings::Registry;
 use crate::fault::{Fault, Relay, Result};
 use crate::{Host, names};
@@ -120,6 +120,7 @@ impl Run {
         self.tokens.install(&mut rhai);
         self.registry.install(self, &mut rhai);
         growth::install(self, &mut rhai);
+        numbers::install(&mut rhai);
 
         let host = Rc::clone(&self.host);
         rhai.on_print(move |text| host.print(text));
