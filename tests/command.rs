@@ -1,5 +1,7 @@
 //! The command line: options, arguments, streams, exit codes and Ctrl-C.
 
+mod keyboard;
+
 use crate::harness::{Folder, SMALL_MODEL, eval, run};
 
 const TAKES_ARGUMENTS: &str = r#"print(args(#{ epochs: 10, rate: 0.5, name: "a", fast: false }).to_json())"#;
@@ -51,7 +53,10 @@ fn arguments_take_the_types_of_their_defaults() {
 #[test]
 fn bad_usage_exits_with_2() {
     for (arguments, phrase) in [
-        (&[][..], "Usage"),
+        (&[][..], "give a script"),
+        (&["new"], "<DIR>"),
+        (&["completions", "cmd"], "possible values"),
+        (&["-e", "1", "doc"], "cannot go with a script"),
         (&["--no-such-option"], "--no-such-option"),
         (&["--quiet"], "give a script"),
         (&["missing.rhai"], "cannot read missing.rhai"),

@@ -22,6 +22,8 @@
 //! # Ok::<(), nnscript::Error>(())
 //! ```
 
+#![deny(clippy::exit, clippy::print_stderr, clippy::print_stdout)]
+
 mod bindings;
 mod chart;
 mod error;
@@ -38,6 +40,8 @@ pub mod profile;
 mod runner;
 mod table;
 
+#[doc(hidden)]
+pub use bindings::manual;
 pub use bindings::reference;
 pub use error::{Cause, Error};
 pub use heap::HeapMeter;

@@ -18,6 +18,7 @@ mod gradients;
 mod image_dataset;
 mod images;
 mod index;
+pub mod manual;
 mod math;
 mod memory;
 mod models;

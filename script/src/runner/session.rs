@@ -62,6 +62,12 @@ impl Session {
         self.piece(name, None, Ok(script.to_owned()), false)
     }
 
+    /// A value as a prompt would show it: as `print` does, but with strings in quotes.
+    pub fn show(&self, mut value: Dynamic) -> String {
+        let shown = self.interpreter.as_ref().map(|rhai| rhai.eval_fn_call("to_debug", Some(&mut value), ()));
+        shown.and_then(Result::ok).unwrap_or_else(|| value.to_string())
+    }
+
     /// `is_whole` says that no other piece will come to read the host's arguments.
     pub(super) fn piece(
         &mut self,

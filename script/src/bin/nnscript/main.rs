@@ -4,76 +4,121 @@ mod allocator;
 mod device;
 mod options;
 mod process;
+mod repl;
+mod starter;
 mod terminal;
 
+use std::io::{self, Read};
 use std::process::ExitCode;
 
 use nnscript::profile::Profile;
-use nnscript::{Cause, Files, Runner};
+use nnscript::{Cause, Files, Runner, manual};
 use nnscript_core::{Bytes, Engine};
 
-use crate::options::{Options, Script};
-use crate::terminal::{Terminal, tell};
+use crate::options::{Options, Script, Task};
+use crate::terminal::{Terminal, say, tell};
 
 const EXIT_FAILED: u8 = 1;
 const EXIT_BAD_USAGE: u8 = 2;
 const EXIT_INTERRUPTED: u8 = 130;
+const MAX_PIPED_BYTES: u64 = 16_000_000;
 
 fn main() -> ExitCode {
     allocator::configure();
     let options = options::parse();
     terminal::catch_ctrl_c();
     // The main thread's stack is whatever the system gives it.
-    match std::thread::Builder::new().stack_size(Runner::STACK_BYTES).spawn(|| run(options)) {
+    match std::thread::Builder::new().stack_size(Runner::STACK_BYTES).spawn(|| perform(options)) {
         Ok(script) => script.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-        Err(error) => {
-            tell(format_args!("error: cannot start the script's thread: {error}"));
-            EXIT_FAILED.into()
-        }
+        Err(error) => fail(EXIT_FAILED, format_args!("cannot start the script's thread: {error}")),
     }
 }
 
-fn run(options: Options) -> ExitCode {
+fn fail(status: u8, why: impl std::fmt::Display) -> ExitCode {
+    tell(format_args!("error: {why}"));
+    status.into()
+}
+
+fn perform(options: Options) -> ExitCode {
+    let answer = match &options.task {
+        Task::Run(script) => return with_runner(&options, |runner| run(runner, script)),
+        Task::Inspect(path) => return with_runner(&options, |runner| status(runner.inspect(path))),
+        Task::New(folder) => starter::write(folder),
+        Task::Doc(name) => name.as_deref().map_or_else(|| Ok(manual::contents()), manual::look_up),
+        Task::Definitions => Ok(manual::definitions()),
+        Task::Completions(shell) => {
+            let mut text = Vec::new();
+            clap_complete::generate(*shell, &mut options::command(), "nnscript", &mut text);
+            Ok(String::from_utf8_lossy(&text).into_owned())
+        }
+    };
+    match answer {
+        Ok(text) => say(text.trim_end()),
+        Err(why) => return fail(EXIT_FAILED, why),
+    }
+    ExitCode::SUCCESS
+}
+
+fn with_runner(options: &Options, work: impl FnOnce(&Runner) -> ExitCode) -> ExitCode {
     let engine = match options.device.open(options.threads, options.quiet) {
         Ok(engine) => engine,
-        Err(error) => {
-            tell(format_args!("error: {error}"));
-            return EXIT_FAILED.into();
-        }
+        Err(error) => return fail(EXIT_FAILED, error),
     };
     engine.set_seed(options.seed);
     engine.set_memory_limit(options.memory_limit);
     nnscript_core::device::probe_heap_with(&engine, process::free_bytes);
-    let profile = match options.profile.map(|path| Profile::start(&engine, &path)).transpose() {
+    let profile = match options.profile.as_ref().map(|path| Profile::start(&engine, path)).transpose() {
         Ok(profile) => profile,
-        Err(error) => {
-            tell(format_args!("error: {error}"));
-            return EXIT_BAD_USAGE.into();
-        }
+        Err(error) => return fail(EXIT_BAD_USAGE, error),
     };
 
     let runner = Runner::new(&engine, Terminal::new(options.quiet))
-        .arguments(options.arguments)
+        .arguments(options.arguments.clone())
         .files(Files::Anywhere)
         .stack_size(Runner::STACK_BYTES);
-    let outcome = match &options.script {
-        Script::File(path) => runner.run_file(path),
-        Script::Inspect(path) => runner.inspect(path),
-        Script::Text(text) => runner.run("-e", text),
+    let status = work(&runner);
+    let title = match &options.task {
+        Task::Run(Script::File(path)) | Task::Inspect(path) => path.display().to_string(),
+        Task::Run(Script::Text(_)) => "-e".to_owned(),
+        _ => "stdin".to_owned(),
     };
-    if let Err(error) = &outcome {
-        tell(error);
-    }
-    let title =
-        if let Script::File(path) = &options.script { path.display().to_string() } else { "-e".into() };
     if let Some(Err(error)) = profile.map(|profile| profile.finish(&title)) {
-        tell(format_args!("error: {error}"));
-        return EXIT_FAILED.into();
+        return fail(EXIT_FAILED, error);
     }
-    if !options.quiet && !matches!(options.script, Script::Inspect(_)) && engine.memory().peak_bytes > 0 {
+    if !options.quiet && matches!(options.task, Task::Run(_)) && engine.memory().peak_bytes > 0 {
         tell(memory_summary(&engine));
     }
-    match outcome.map_err(|error| error.cause()) {
+    status
+}
+
+fn run(runner: &Runner, script: &Script) -> ExitCode {
+    match script {
+        Script::File(path) => status(runner.run_file(path)),
+        Script::Text(text) => status(runner.run("-e", text)),
+        Script::Stdin => match read_stdin() {
+            Ok(text) if text.trim().is_empty() => {
+                fail(EXIT_BAD_USAGE, "give a script, or -e with code; see --help")
+            }
+            Ok(text) => status(runner.run("stdin", &text)),
+            Err(error) => fail(EXIT_BAD_USAGE, format_args!("cannot read a script from stdin: {error}")),
+        },
+        Script::Prompt => match repl::run(runner) {
+            Ok(()) => ExitCode::SUCCESS,
+            Err(error) => fail(EXIT_FAILED, format_args!("cannot read from the terminal: {error}")),
+        },
+    }
+}
+
+fn read_stdin() -> io::Result<String> {
+    let text = io::read_to_string(io::stdin().take(MAX_PIPED_BYTES + 1))?;
+    match text.len() as u64 {
+        ..=MAX_PIPED_BYTES => Ok(text),
+        _ => Err(io::Error::other(format!("it has more than {MAX_PIPED_BYTES} bytes"))),
+    }
+}
+
+fn status(outcome: Result<(), nnscript::Error>) -> ExitCode {
+    match outcome.inspect_err(|error| tell(error)).map_err(|error| error.cause()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(Cause::Usage) => EXIT_BAD_USAGE.into(),
         Err(Cause::Cancelled) => EXIT_INTERRUPTED.into(),

@@ -31,7 +31,19 @@ fn peak_rss() -> Option<usize> {
     }
 }
 
-#[cfg(not(any(target_os = "linux", target_os = "macos")))]
+#[cfg(windows)]
+fn peak_rss() -> Option<usize> {
+    use windows_sys::Win32::System::ProcessStatus::{K32GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS};
+    use windows_sys::Win32::System::Threading::GetCurrentProcess;
+
+    let mut counters = PROCESS_MEMORY_COUNTERS::default();
+    let size = size_of_val(&counters) as u32;
+    // SAFETY: a process may always ask about itself, and the structure has the size that is given.
+    let is_known = unsafe { K32GetProcessMemoryInfo(GetCurrentProcess(), &mut counters, size) } != 0;
+    is_known.then_some(counters.PeakWorkingSetSize)
+}
+
+#[cfg(not(any(target_os = "linux", target_os = "macos", windows)))]
 fn peak_rss() -> Option<usize> {
     None
 }

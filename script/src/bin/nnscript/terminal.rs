@@ -27,6 +27,23 @@ pub fn catch_ctrl_c() {
     });
 }
 
+/// Readies Ctrl-C to cancel another script.
+pub fn forget_ctrl_c() {
+    INTERRUPTED.store(false, Relaxed);
+}
+
+/// Writes a line to stdout, or ends the process if that fails.
+pub fn say(text: &str) {
+    match writeln!(stdout(), "{text}") {
+        Ok(()) => {}
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(EXIT_BROKEN_PIPE),
+        Err(error) => {
+            tell(format_args!("error: cannot write to stdout: {error}"));
+            std::process::exit(EXIT_FAILED.into());
+        }
+    }
+}
+
 /// Writes a line to stderr. If that fails, there is nowhere to say so.
 pub fn tell(line: impl std::fmt::Display) {
     let _ = stderr().write_all(format!("{line}\n").as_bytes());
@@ -63,14 +80,7 @@ impl Terminal {
 impl Host for Terminal {
     fn print(&self, text: &str) {
         self.clear_bar();
-        match writeln!(stdout(), "{text}") {
-            Ok(()) => {}
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => std::process::exit(EXIT_BROKEN_PIPE),
-            Err(error) => {
-                tell(format_args!("error: cannot write to stdout: {error}"));
-                std::process::exit(EXIT_FAILED.into());
-            }
-        }
+        say(text);
     }
 
     fn warn(&self, text: &str) {
