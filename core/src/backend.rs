@@ -13,7 +13,7 @@ use crate::{
 /// What a backend in another crate needs. It is not stable: such a crate depends on one exact version.
 pub mod device {
     pub use super::{Address, Backend, Call, Fault, Formula, Kernel, Load, Replay, Store, Term, Work};
-    use crate::{Engine, Shape, Window};
+    use crate::{Engine, Result, Shape, Tensor, Window};
     pub use crate::{
         observe::{Label, Observation, observe},
         scope::{Phase, Scope},
@@ -27,6 +27,15 @@ pub mod device {
     /// An engine that computes on `backend`.
     pub fn engine(backend: impl Backend + 'static) -> Engine {
         Engine::new(alloc::boxed::Box::new(backend))
+    }
+
+    /// Runs one operation, so that a backend's tests can reach each on its own.
+    pub fn apply(
+        engine: &Engine,
+        op: impl Into<op::Op>,
+        inputs: &[&Tensor],
+    ) -> Result<alloc::vec::Vec<Tensor>> {
+        engine.apply_all(op, inputs)
     }
 
     /// Whether an engine's tensors are in the host's heap.
@@ -163,9 +172,9 @@ pub enum Fault {
     RunningSum,
 }
 
-impl From<Fault> for Error {
-    fn from(fault: Fault) -> Self {
-        match fault {
+impl Fault {
+    pub fn error(self) -> Error {
+        match self {
             Fault::Index { value, .. } if value != libm::floor(value) => {
                 error!(Argument, "indices must be whole numbers, not {}", value as f32)
             }

@@ -1,8 +1,57 @@
-//! Runs [`nnscript_core`]'s tensors and models on an NVIDIA GPU.
+//! Runs [`nnscript_core`]'s tensors and models on an NVIDIA GPU, with hand-written kernels.
+//!
+//! It needs only the driver, which it looks for when [`open`] is called. Everything else is the same
+//! as on the CPU.
+//!
+//! ```
+//! use nnscript_core::Engine;
+//!
+//! let engine = nnscript_cuda::open(0).map_or_else(|_| Engine::cpu(), |(engine, _name)| engine);
+//! let x = engine.tensor([2, 2], &[1.0f32, 2.0, 3.0, 4.0])?;
+//! assert_eq!(x.matmul(&x)?.to_vec::<f32>()?, [7.0, 10.0, 15.0, 22.0]);
+//! # Ok::<(), nnscript_core::Error>(())
+//! ```
+//!
+//! The kernels have been tested in emulation only.
+//!
+//! # Building without a CUDA toolkit
+//!
+//! The build script of cust, through which this crate calls the driver, demands a toolkit. Cargo applies a
+//! `[patch]` only in the workspace that has it, so a workspace that depends on this crate must repeat
+//! nnscript's, with a copy of the two files in the repository's `cuda/find_cuda_helper`:
+//!
+//! ```toml
+//! [patch.crates-io]
+//! find_cuda_helper = { path = "find_cuda_helper" }
+//! ```
 
-use nnscript_core::{Engine, Error, ErrorKind, Result};
+#[macro_use]
+mod launch;
 
-/// An engine on the GPU with this number, and the name of that GPU.
+mod backend;
+mod driver;
+mod gpu;
+mod graph;
+mod host_memory;
+mod kernels;
+mod ptx;
+
+use std::rc::Rc;
+
+use nnscript_core::{DType, Engine, Error, ErrorKind, Result, device};
+
+/// An engine on the GPU with this number, counted from 0, and the name of that GPU.
+///
+/// It fails, and says why, if there is no driver, no such GPU, or one that cannot run a kernel.
 pub fn open(index: usize) -> Result<(Engine, String)> {
-    Err(Error::new(ErrorKind::Device, format!("cannot use cuda:{index}: this build has no kernels")))
+    let open = || {
+        let (gpu, name) = gpu::Gpu::open(index)?;
+        let engine = device::engine(backend::Cuda(Rc::new(gpu)));
+        if engine.full([], 7.0, DType::I32)?.item()? != 7.0 {
+            return Err(Error::new(ErrorKind::Device, "a test kernel gave the wrong result"));
+        }
+        engine.reset_peak();
+        Ok((engine, name))
+    };
+    open().map_err(|error| error.within(format_args!("cannot use cuda:{index}")))
 }

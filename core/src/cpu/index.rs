@@ -2,7 +2,7 @@
 
 use super::{Machine, Operands, Routine, part, part_mut, simd::prefetch};
 use crate::{
-    DType, Error, Result, Spec,
+    DType, Result, Spec,
     backend::{Call, Fault},
     dtype::{Number, for_dtype},
     op,
@@ -48,7 +48,7 @@ impl Indices {
         let mut values = (0..self.count).map(|position| unsafe { self.value(base, position) });
         match values.find(|&value| value != value as i64 as f64 || value < lowest || value >= len as f64) {
             None => Ok(()),
-            Some(value) => Err(Error::from(match self.kind {
+            Some(value) => Err(Fault::error(match self.kind {
                 Kind::Index => Fault::Index { value, len },
                 Kind::Id => Fault::Id { value, len },
                 Kind::Label => Fault::Label { value, len },
@@ -176,7 +176,7 @@ impl Routine for RowsAt {
             self.start.check(at.input(1))?;
             let first = self.start.get(at.input(1), 0);
             if first + count > rows {
-                return Err(Fault::Rows { first, count, len: rows }.into());
+                return Err(Fault::Rows { first, count, len: rows }.error());
             }
             machine.split(bytes, 64, bytes / 8, &|range| {
                 let from = at.input::<u8>(0).add(first * self.row_bytes + range.start);

@@ -301,6 +301,6 @@ impl Routine for Reduce {
                 fit.store(self.finish(at, 0, results), Relaxed);
             }
         }
-        if fit.into_inner() { Ok(()) } else { Err(Fault::Sum.into()) }
+        if fit.into_inner() { Ok(()) } else { Err(Fault::Sum.error()) }
     }
 }

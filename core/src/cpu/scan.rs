@@ -43,7 +43,7 @@ impl Routine for CumulativeSum {
                     totals.iter_mut().zip(part(at.input::<T>(0), row * inner, inner)).for_each(|(total, &value)| *total += Number::to_f64(value));
                 });
                 if !self.output.is_float() && totals.iter().any(|&total| total != f64::from(total as i32)) {
-                    return Err(Fault::RunningSum.into());
+                    return Err(Fault::RunningSum.error());
                 }
                 for_dtype!(self.output, T => {
                     part_mut(at.output::<T>(0), row * inner, inner).iter_mut().zip(&*totals).for_each(|(to, &total)| *to = Number::from_f64(total));

@@ -1,0 +1,122 @@
+// Formulas on their own, after the parts of a split sum, and on integers.
+#include "formula.cuh"
+
+struct FormulaArgs {
+    u64 len;
+    Program program;
+};
+
+template <class Index> INLINE void run_formula(const FormulaArgs& a) {
+    a.program.install();
+    __syncthreads();
+    const Machine<Index> machine(a.program.at);
+    const Index len = Index(a.len), lanes = blockDim.x;
+    for (Index first = blockIdx.x * 4 * lanes + threadIdx.x; first < len; first += gridDim.x * 4 * lanes) {
+        u32 count = 1 + (first + lanes < len) + (first + 2 * lanes < len) + (first + 3 * lanes < len);
+        machine.evaluate(first, lanes, count, float4());
+    }
+}
+
+KERNEL(formula, THREADS, 4, FormulaArgs) { run_formula<u32>(a); }
+KERNEL(formula_long, THREADS, 2, FormulaArgs) { run_formula<u64>(a); }
+
+struct PartsArgs {
+    // [count, len]
+    const float* parts;
+    u32 len, count, groups;
+    Program program;
+};
+
+// Adds up the parts in a fixed order and hands the sums to a formula. Groups of as many threads as
+// the program has lanes each take a share of the parts.
+KERNEL(sum_parts, THREADS, 3, PartsArgs) {
+    const u32 lanes = quarter_of(a.program.words[1], 0), group = threadIdx.x / lanes;
+    const u32 first = blockIdx.x * 4 * lanes + (threadIdx.x & (lanes - 1));
+    a.program.install();
+    float sums[4] = {};
+#pragma unroll 4
+    for (u32 part = group < a.groups ? group : a.count; part < a.count; part += a.groups) {
+#pragma unroll
+        for (u32 i = 0; i < 4; i++) {
+            if (first + i * lanes < a.len) sums[i] += __ldg(a.parts + (part * a.len + first + i * lanes));
+        }
+    }
+    float4 *posted = shared_at<float4>(0), total = make_float4(sums[0], sums[1], sums[2], sums[3]);
+    posted[threadIdx.x] = total;
+    __syncthreads();
+    if (threadIdx.x >= lanes || first >= a.len) return;
+    for (u32 other = 1; other < a.groups; other++) {
+        const float4 more = posted[other * lanes + threadIdx.x];
+        total = make_float4(total.x + more.x, total.y + more.y, total.z + more.z, total.w + more.w);
+    }
+    u32 count = 1 + (first + lanes < a.len) + (first + 2 * lanes < a.len) + (first + 3 * lanes < a.len);
+    Machine<u32>(a.program.at).evaluate(first, lanes, count, total);
+}
+
+struct IntegerOperand {
+    const void* data;
+    u32 dtype;
+    int constant;
+    Broadcast view;
+
+    INLINE int get(u64 position, bool is_condition) const {
+        if (dtype == CONSTANT) return constant;
+        const u64 at = view.source(position);
+        if (dtype == I32) return static_cast<const int*>(data)[at];
+        const float value = load_as<float>(data, dtype, at);
+        return is_condition ? value != 0.0f : __float2int_rz(value);
+    }
+};
+
+struct IntegerArgs {
+    IntegerOperand operands[3];
+    void* output;
+    const u32* halted;
+    u64 len;
+    u32 code, dtype;
+};
+
+// Arithmetic wraps, as NumPy's does.
+INLINE int apply_to_integers(u32 code, int x, int y, int z) {
+    switch (code) {
+    case NEG: return -u32(x);
+    case ABS: return x < 0 ? -u32(x) : x;
+    case SIGN: return (x > 0) - (x < 0);
+    case SQUARE: return u32(x) * u32(x);
+    case RELU: return x > 0 ? x : 0;
+    case ADD: return u32(x) + u32(y);
+    case SUB: return u32(x) - u32(y);
+    case MUL: return u32(x) * u32(y);
+    case POW: {
+        u32 result = 1;
+        for (u32 base = x, power = y; power > 0; power /= 2, base *= base) result *= power % 2 ? base : 1;
+        return result;
+    }
+    case MAXIMUM: return x > y ? x : y;
+    case MINIMUM: return x < y ? x : y;
+    case EQUAL: return x == y;
+    case NOT_EQUAL: return x != y;
+    case LESS: return x < y;
+    case LESS_EQUAL: return x <= y;
+    case GREATER: return x > y;
+    case GREATER_EQUAL: return x >= y;
+    case SELECT: return x ? y : z;
+    // A copy, or the rounding of a whole number.
+    default: return x;
+    }
+}
+
+// One int32 operation, which float32 could not hold. It gives int32 or bool.
+KERNEL(integers, THREADS, 4, IntegerArgs) {
+    const u64 position = thread_position();
+    if (position >= a.len) return;
+    const u32 halted = *a.halted;
+    const int result = apply_to_integers(a.code, a.operands[0].get(position, a.code == SELECT),
+                                         a.operands[1].get(position, false), a.operands[2].get(position, false));
+    if (halted) return;
+    if (a.dtype == I32) {
+        static_cast<int*>(a.output)[position] = result;
+    } else {
+        static_cast<u8*>(a.output)[position] = result != 0;
+    }
+}

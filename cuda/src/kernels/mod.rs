@@ -1,0 +1,219 @@
+//! Turning work into launches. Each module writes the arguments of the kernels in the `.cu` file of its
+//! name, in the order that they have there. Nothing here calls the driver.
+
+mod formula;
+mod movement;
+mod product;
+mod random;
+mod recurrent;
+mod reduce;
+mod softmax;
+mod sort;
+mod tiles;
+mod window;
+
+use nnscript_core::device::{self, Call, Formula, Work, op::Op};
+use nnscript_core::{Error, ErrorKind, Result, Shape, Spec};
+
+use crate::launch::{Arguments, Divisor, Field, Launch, Place, Pointer};
+
+/// The threads of nearly every block.
+const THREADS: usize = 256;
+const WARP: usize = 32;
+
+/// The most elements of a tensor that a kernel with 32-bit indices takes. It leaves room below 2^31
+/// for tiles and windows that overhang.
+const MOST_ELEMENTS: usize = 2_000_000_000;
+
+/// What the choice of launches depends on.
+#[derive(Clone, Copy)]
+pub struct Card {
+    pub processors: usize,
+    /// For bfloat16.
+    pub has_tensor_cores: bool,
+}
+
+/// The kernels' `FaultKind`.
+#[derive(Clone, Copy)]
+pub enum FaultKind {
+    Index = 1,
+    Id,
+    Label,
+    Rows,
+    Sum,
+    RunningSum,
+}
+
+impl FaultKind {
+    pub const ALL: [Self; 6] = [Self::Index, Self::Id, Self::Label, Self::Rows, Self::Sum, Self::RunningSum];
+}
+
+/// The launches that do one piece of work.
+pub struct Job {
+    card: Card,
+    pub launches: Vec<Launch>,
+    pub scratch_bytes: usize,
+}
+
+impl Job {
+    pub fn new(card: Card, work: &Work) -> Result<Self> {
+        let mut job = Self { card, launches: Vec::new(), scratch_bytes: 0 };
+        match work {
+            Work::Formula(formula) if formula.integer => job.integers(formula),
+            Work::Formula(formula) => job.formula(formula),
+            Work::Op(call) => job.call(call, None),
+            Work::Fused(call, formula) => job.call(call, Some(formula)),
+        }?;
+        Ok(job)
+    }
+
+    fn call(&mut self, call: &Call, epilogue: Option<&Formula>) -> Result<()> {
+        let short = |what| check_short(what, call.inputs.iter().chain(&call.outputs));
+        match &call.op {
+            Op::MatMul(op) => short("a matrix product").and_then(|()| self.matmul(op, call, epilogue)),
+            Op::Conv(op) => short("a convolution").and_then(|()| self.conv(&op.0, call, epilogue)),
+            Op::ConvInputGradient(op) => {
+                short("a convolution").and_then(|()| self.conv_input_gradient(&op.window, call, epilogue))
+            }
+            Op::ConvKernelGradient(op) => {
+                short("a convolution").and_then(|()| self.conv_kernel_gradient(&op.0, call, epilogue))
+            }
+            Op::Depthwise(op) => short("a convolution").and_then(|()| self.depthwise(op, call)),
+            Op::MaxPool(op) => short("pooling").and_then(|()| self.max_pool(&op.0, call, false)),
+            Op::MaxPoolGradient(op) => short("pooling").and_then(|()| self.max_pool(&op.0, call, true)),
+            Op::Recurrent(op) => short("a recurrence").and_then(|()| self.recurrent(op.0, call, false)),
+            Op::RecurrentGradient(op) => {
+                short("a recurrence").and_then(|()| self.recurrent(op.0, call, true))
+            }
+            Op::Sort(_) => short("sorting").and_then(|()| self.sort(call)),
+            Op::ScatterAdd(op) => short("the gradient of a lookup").and_then(|()| self.scatter_add(op, call)),
+            Op::Softmax(op) => short("a softmax").and_then(|()| self.softmax(op, call)),
+            Op::CrossEntropy(op) => short("cross-entropy").and_then(|()| self.cross_entropy(op, call)),
+            Op::Reduce(op) => self.reduce(op, call),
+            Op::CumulativeSum(op) => self.running_sum(op, call),
+            Op::Take(op) => self.take(op, call),
+            Op::RowsAt(op) => self.rows_at(op, call),
+            Op::OneHot(op) => self.one_hot(op, call),
+            Op::Random(op) => self.random(op, call),
+            Op::Transpose(op) => self.transpose(op, call),
+            Op::Slice(op) => self.slice(op, call),
+            Op::Flip(op) => self.flip(op, call),
+            Op::Pad(op) => self.pad(op, call),
+            Op::Concatenate(op) => self.concatenate(op, call),
+            Op::Elementwise(_) | Op::Broadcast(_) | Op::Fill(_) | Op::Reshape(_) => {
+                unreachable!("elementwise operations come as formulas, and reshaping has no work")
+            }
+        }
+    }
+
+    /// Room in the scratch for `count` values of `T`.
+    fn reserve<T>(&mut self, count: usize) -> Pointer {
+        let start = self.scratch_bytes.next_multiple_of(16);
+        self.scratch_bytes = start + count * size_of::<T>();
+        Place::Scratch.plus(start)
+    }
+
+    /// Launches a thread for each of `count` things.
+    fn for_each(&mut self, kernel: &str, count: usize, arguments: Arguments) -> Result<()> {
+        self.launch(kernel, count.div_ceil(THREADS), THREADS, 0, arguments)
+    }
+
+    fn launch(
+        &mut self,
+        kernel: &str,
+        blocks: usize,
+        threads: usize,
+        shared_bytes: usize,
+        arguments: Arguments,
+    ) -> Result<()> {
+        if i32::try_from(blocks).is_err() {
+            let message =
+                format!("this is too large for a GPU: {kernel} would need {blocks} blocks of threads");
+            return Err(Error::new(ErrorKind::Shape, message).with_help("do it in parts"));
+        }
+        if blocks > 0 {
+            let [blocks, threads, shared_bytes] = [blocks, threads, shared_bytes].map(|size| size as u32);
+            self.launches.push(Launch { kernel: kernel.into(), blocks, threads, shared_bytes, arguments });
+        }
+        Ok(())
+    }
+}
+
+fn check_short<'a>(what: &str, mut specs: impl Iterator<Item = &'a Spec>) -> Result<()> {
+    let Some(Spec { shape, .. }) = specs.find(|spec| spec.shape.size() > MOST_ELEMENTS) else {
+        return Ok(());
+    };
+    let message =
+        format!("on a GPU, {what} takes tensors of at most {MOST_ELEMENTS} elements, not the shape {shape}");
+    Err(Error::new(ErrorKind::Shape, message).with_help("use a smaller batch, or do it in parts"))
+}
+
+/// The threads that share `count` things: a power of two, at most `most`.
+fn team(count: usize, most: usize) -> usize {
+    count.min(most).next_power_of_two()
+}
+
+/// The kernels' `Indices`: an input whose values pick among `len` things.
+fn indices(call: &Call, input: usize, len: usize, kind: FaultKind) -> Arguments {
+    fields![Place::Input(input), Place::Fault, len, call.inputs[input].dtype, kind as u32]
+}
+
+/// The kernels' `Broadcast`: the sizes of runs of axes that are in turn kept and repeated, innermost
+/// first and without the outermost.
+struct Broadcast {
+    axes: Vec<usize>,
+    innermost_is_kept: bool,
+}
+
+impl Broadcast {
+    fn new(shape: &Shape, over: &[usize]) -> Self {
+        let strides = device::strides_over(shape, over);
+        let axes: Vec<_> = over.iter().zip(strides).rev().filter(|&(&size, _)| size != 1).collect();
+        let runs = axes.chunk_by(|a, b| (a.1 == 0) == (b.1 == 0));
+        let mut sizes: Vec<usize> = runs.map(|run| run.iter().map(|&(size, _)| size).product()).collect();
+        sizes.pop();
+        Self { axes: sizes, innermost_is_kept: axes.first().is_some_and(|&(_, stride)| stride != 0) }
+    }
+
+    fn none() -> Self {
+        Self::new(&Shape::SCALAR, &[])
+    }
+}
+
+impl Field for Broadcast {
+    fn write(self, to: &mut Arguments) {
+        (0..5).for_each(|axis| to.push(Divisor(self.axes.get(axis).copied().unwrap_or(1))));
+        to.push(self.axes.len() as u32);
+        to.push(self.innermost_is_kept);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use nnscript_core::{DType, device::op};
+
+    use super::*;
+
+    #[test]
+    fn what_32_bit_indices_cannot_reach_is_refused_or_takes_a_kernel_with_longer_ones() -> Result<()> {
+        let job = |op: Op, inputs: &[Spec]| {
+            let work = Work::single(&op, inputs, &op.outputs(inputs)?);
+            Job::new(Card { processors: 132, has_tensor_cores: true }, &work)
+        };
+        let [column, row] = [[50_000, 1], [1, 50_000]].map(|shape| Spec::new(shape, DType::F32).unwrap());
+        let error = job(op::MatMul::default().into(), &[column, row]).err().unwrap();
+        assert!(
+            error.message().contains("at most 2000000000 elements, not the shape [50000, 50000]"),
+            "{error}"
+        );
+
+        let long = Spec::new([50_000, 50_000], DType::U8)?;
+        assert_eq!(
+            job(op::Elementwise::cast(DType::F32).into(), &[long])?.launches[0].kernel,
+            "formula_long"
+        );
+        let error = job(op::Flip(0).into(), &[Spec::new([1 << 40], DType::U8)?]).err().unwrap();
+        assert!(error.message().contains("too large for a GPU"), "{error}");
+        Ok(())
+    }
+}

@@ -1,0 +1,124 @@
+//! Recurrences: one launch for whole sequences, or a product and a fused cell for each step.
+
+use nnscript_core::Result;
+use nnscript_core::device::{Call, op::Cell};
+
+use super::product::{Operand, Product};
+use super::tiles::Sizes;
+use super::{Job, WARP};
+use crate::launch::{Arguments, Place, Pointer};
+
+const MOST_THREADS: usize = 512;
+
+/// With whole sequences, a processor reads the kernel once a step for each sequence that it has. Past
+/// this many weights that takes longer than the two launches of a single step.
+const MOST_WEIGHTS_A_STEP: usize = 200_000;
+
+// The inputs that both directions have.
+const KERNEL: usize = 1;
+const FIRST_STATE: usize = 2;
+
+struct Recurrence {
+    cell: Cell,
+    batch: usize,
+    steps: usize,
+    units: usize,
+    sums: usize,
+    has_first_state: bool,
+    /// The addresses that the kernels' `RecurrentArgs` starts with.
+    operands: Arguments,
+}
+
+impl Recurrence {
+    fn arguments(&self, carried: Pointer, parts: Pointer, part_count: usize, step: usize) -> Arguments {
+        let mut arguments = fields![self.operands.clone(), carried, parts];
+        let numbers = [part_count, step, self.cell as usize, self.batch, self.steps, self.units, self.sums];
+        numbers.into_iter().for_each(|number| arguments.push(number as u32));
+        arguments
+    }
+
+    /// One step of every sequence in an output that has `width` floats a step.
+    fn step_of(&self, output: usize, width: usize, step: usize) -> Operand {
+        Operand::strided(
+            Place::Output(output).plus(4 * step * width),
+            [self.batch, width],
+            self.steps * width,
+        )
+    }
+
+    /// The product of `rows` with the kernel or, going backwards, with its transpose.
+    fn through_kernel(&self, rows: Operand, backward: bool) -> Product {
+        let kernel = Operand::strided(Place::Input(KERNEL).plus(0), [self.units, self.sums], self.sums);
+        let (kind, columns, depth) = if backward {
+            ("matmul_nt", self.units, self.sums)
+        } else {
+            ("matmul_nn", self.sums, self.units)
+        };
+        Product {
+            kind,
+            operands: [rows, kernel],
+            sizes: Sizes { batch: 1, rows: self.batch, columns, depth },
+        }
+    }
+}
+
+impl Job {
+    pub(super) fn recurrent(&mut self, cell: Cell, call: &Call, backward: bool) -> Result<()> {
+        let (shape, kernel) = (call.inputs[0].shape, call.inputs[KERNEL].shape);
+        let has = |input: usize| call.inputs[input].shape.size() > 0;
+        let inputs =
+            (0..call.inputs.len()).map(|input| if has(input) { Place::Input(input) } else { Place::Null });
+        let places = inputs.chain((0..call.outputs.len()).map(Place::Output)).chain([Place::Null; 4]);
+        let mut operands = Arguments::default();
+        places.take(13).for_each(|place| operands.push(place));
+        let (batch, steps, units, sums) = (shape[0], shape[1], kernel[0], kernel[1]);
+        let recurrence =
+            Recurrence { cell, batch, steps, units, sums, has_first_state: has(FIRST_STATE), operands };
+
+        if batch.div_ceil(self.card.processors) * kernel.size() > MOST_WEIGHTS_A_STEP {
+            return self.step_by_step(&recurrence, backward);
+        }
+        let (name, threads, floats) = if backward {
+            ("recur_backwards", 8 * units, 2 * units + sums)
+        } else {
+            ("recur", sums, units + sums)
+        };
+        let arguments = recurrence.arguments(Place::Null.plus(0), Place::Null.plus(0), 0, 0);
+        self.launch(name, batch, threads.next_multiple_of(WARP).min(MOST_THREADS), 4 * floats, arguments)
+    }
+
+    fn step_by_step(&mut self, recurrence: &Recurrence, backward: bool) -> Result<()> {
+        let &Recurrence { cell, batch, steps, units, sums, has_first_state, .. } = recurrence;
+        let carried = self.reserve::<[f32; 2]>(if backward { batch * units } else { 0 });
+        // Every step's parts go to the same place, at the end of the scratch.
+        let parts = self.reserve::<f32>(0);
+        let mut step = |kernel, step, rows: Option<Operand>| {
+            let mut part_count = 0;
+            if let Some(product) = rows.map(|rows| recurrence.through_kernel(rows, backward)) {
+                let tiling = product.tiling(self);
+                part_count = tiling.parts;
+                self.scratch_bytes =
+                    self.scratch_bytes.max(parts.bytes + 4 * part_count * product.sizes.len());
+                product.launch(self, &tiling, parts, None)?;
+            }
+            self.for_each(kernel, batch * units, recurrence.arguments(carried, parts, part_count, step))
+        };
+        if backward {
+            return (0..=steps).rev().try_for_each(|left| {
+                let is_needed = left < steps && (left > 0 || has_first_state);
+                let of_sums =
+                    is_needed.then(|| recurrence.step_of(usize::from(cell == Cell::Gru), sums, left));
+                step("recur_one_step_backwards", left, of_sums)
+            });
+        }
+        let first = || Operand::strided(Place::Input(FIRST_STATE).plus(0), [batch, units], units);
+        (0..steps).try_for_each(|done| {
+            let state = if done > 0 {
+                Some(recurrence.step_of(0, units, done - 1))
+            } else {
+                has_first_state.then(first)
+            };
+            step("recur_one_step", done, state)
+        })
+    }
+}

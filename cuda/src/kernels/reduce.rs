@@ -1,0 +1,97 @@
+//! Reductions and running sums.
+
+use nnscript_core::device::{self, Call, op};
+use nnscript_core::{DType, Reduction, Result};
+
+use super::{Job, THREADS, WARP, team};
+use crate::launch::{Divisor, Place, Pointer};
+
+/// How groups of threads cover `[outer, rows, inner]`.
+struct Cover {
+    width: usize,
+    /// The threads that share one column.
+    height: usize,
+    column_tiles: usize,
+}
+
+impl Cover {
+    /// Threads share a column, at `least_rows` each, only as far as the card would otherwise be idle or
+    /// a warp's loads scattered.
+    fn new(job: &Job, [outer, rows, inner]: [usize; 3], least_rows: usize) -> Self {
+        let width = team(inner, WARP);
+        let idle = (job.card.processors * 4 * THREADS / (outer * inner)).max(WARP / width);
+        let height = team(rows / least_rows, team(idle, THREADS / width));
+        Self { width, height, column_tiles: inner.div_ceil(width) }
+    }
+
+    fn span(&self) -> usize {
+        self.width * self.height
+    }
+
+    fn threads(&self, outer: usize) -> usize {
+        outer * self.column_tiles * self.span()
+    }
+}
+
+/// Only a sum of integers can fail.
+fn fault_if(can_fail: bool) -> Place {
+    if can_fail { Place::Fault } else { Place::Null }
+}
+
+impl Job {
+    pub(super) fn reduce(&mut self, op: &op::Reduce, call: &Call) -> Result<()> {
+        let [outer, len, inner] = device::around(&call.inputs[0].shape, op.axes.clone());
+        let (kernel, reduction) = match op.reduction {
+            Reduction::Sum => ("reduce_sum", 0),
+            Reduction::Mean => ("reduce_sum", 1),
+            Reduction::Variance => ("reduce_moments", 2),
+            Reduction::Min => ("reduce_extreme", 3),
+            Reduction::Max => ("reduce_extreme", 4),
+            Reduction::ArgMin => ("reduce_extreme", 5),
+            Reduction::ArgMax => ("reduce_extreme", 6),
+            other => unreachable!("this version of the core has no {other:?}"),
+        };
+        let (input, output) = (call.inputs[0].dtype, call.outputs[0].dtype);
+        let pass = |job: &mut Self, rows: usize, parts: usize, [from, to]: [Pointer; 2]| {
+            let cover = Cover::new(job, [outer, rows, inner], 4);
+            let arguments = fields![
+                Place::Input(0),
+                Place::Output(0),
+                if call.outputs.len() > 1 { Place::Output(1) } else { Place::Null },
+                from,
+                to,
+                fault_if(op.reduction == Reduction::Sum && output == DType::I32),
+                fields![outer, len, inner, rows, rows.div_ceil(parts)],
+                Divisor(cover.column_tiles),
+                Divisor(parts),
+                fields![cover.width as u32, cover.span() as u32, input, output, reduction],
+            ];
+            job.for_each(kernel, cover.threads(outer * parts), arguments)
+        };
+
+        // A second launch costs about as much as 64 rows on each thread.
+        let (cover, none) = (Cover::new(self, [outer, len, inner], 4), Place::Null.plus(0));
+        let (idle, each) = (self.card.processors * 4 * THREADS / cover.threads(outer), len / cover.height);
+        if idle < 2 || each <= 64 {
+            return pass(self, len, 1, [none; 2]);
+        }
+        let parts = idle.min(each / 16);
+        let partials = self.reserve::<[f64; 2]>(outer * parts * inner);
+        pass(self, len, parts, [none, partials])?;
+        pass(self, parts, 1, [partials, none])
+    }
+
+    pub(super) fn running_sum(&mut self, op: &op::CumulativeSum, call: &Call) -> Result<()> {
+        let [outer, len, inner] = device::around(&call.inputs[0].shape, op.0..op.0 + 1);
+        let (cover, output) = (Cover::new(self, [outer, len, inner], 8), call.outputs[0].dtype);
+        let arguments = fields![
+            Place::Input(0),
+            Place::Output(0),
+            fault_if(output == DType::I32),
+            fields![outer, len, inner, len.div_ceil(cover.height)],
+            Divisor(cover.column_tiles),
+            fields![cover.width as u32, cover.span() as u32, call.inputs[0].dtype, output],
+        ];
+        self.for_each("running_sum", cover.threads(outer), arguments)
+    }
+}

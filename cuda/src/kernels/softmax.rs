@@ -1,0 +1,44 @@
+//! Softmax, alone or with cross-entropy.
+
+use nnscript_core::Result;
+use nnscript_core::device::{self, Call, op};
+
+use super::{FaultKind, Job, THREADS, WARP, indices, team};
+use crate::launch::{Arguments, Place};
+
+/// The kernel's `Mode`.
+enum Mode {
+    Plain,
+    Logarithm,
+    DenseLoss,
+    SparseLoss,
+}
+
+/// The kernel's `Indices`, for what is only an address.
+fn unchecked(data: Place) -> Arguments {
+    fields![data, Place::Null, 0usize, 0, 0]
+}
+
+impl Job {
+    pub(super) fn softmax(&mut self, op: &op::Softmax, call: &Call) -> Result<()> {
+        let operands = fields![unchecked(Place::Null), Place::Output(0), Place::Null];
+        self.over_rows(call, operands, if op.log { Mode::Logarithm } else { Mode::Plain })
+    }
+
+    pub(super) fn cross_entropy(&mut self, op: &op::CrossEntropy, call: &Call) -> Result<()> {
+        let (targets, mode) = match (op.sparse, call.inputs[0].shape.last()) {
+            (true, Some(&classes)) => (indices(call, 1, classes, FaultKind::Label), Mode::SparseLoss),
+            _ => (unchecked(Place::Input(1)), Mode::DenseLoss),
+        };
+        self.over_rows(call, fields![targets, Place::Output(1), Place::Output(0)], mode)
+    }
+
+    fn over_rows(&mut self, call: &Call, operands: Arguments, mode: Mode) -> Result<()> {
+        let shape = call.inputs[0].shape;
+        let [rows, classes, _] = device::around(&shape, shape.rank() - 1..shape.rank());
+        // Up to a warp, a row needs only shuffles.
+        let span = team(classes, WARP).max(team(classes / 16, THREADS));
+        let arguments = fields![Place::Input(0), operands, rows, classes as u32, span as u32, mode as u32];
+        self.for_each("softmax", rows * span, arguments)
+    }
+}

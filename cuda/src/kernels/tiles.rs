@@ -1,0 +1,145 @@
+//! Choosing a product's tile, and into how many parts to split its depth.
+//!
+//! The choice is by an estimate of cycles, from each kernel's instructions and rough latencies. It
+//! depends only on the shapes and the card, so a product has the same bits on every run, and
+//! whatever formula it feeds.
+
+use super::{Card, THREADS};
+
+/// The shape of a kernel in `product.cu` or `tensor_cores.cu`.
+pub struct Tile {
+    pub name: &'static str,
+    pub rows: usize,
+    pub columns: usize,
+    pub depth: usize,
+    /// The shared memory of its two buffers, and later of its staged results.
+    pub buffer_bytes: usize,
+    pub stage_bytes: usize,
+    /// The blocks that a processor holds at once.
+    resident: usize,
+    /// The cycles for which one step along the depth keeps a processor busy.
+    step_cycles: usize,
+}
+
+const fn tile(
+    name: &'static str,
+    [rows, columns, depth]: [usize; 3],
+    resident: usize,
+    step_cycles: usize,
+) -> Tile {
+    let buffer_bytes = 2 * depth * (rows + 4 + columns + 4) * 4;
+    // Each thread stages 4x4 results, or two such blocks in the large tile.
+    let staged_rows = if columns == 128 { 64 } else { 16 * THREADS / columns };
+    Tile {
+        name,
+        rows,
+        columns,
+        depth,
+        buffer_bytes,
+        stage_bytes: staged_rows * (columns + 4) * 4,
+        resident,
+        step_cycles,
+    }
+}
+
+const fn tensor_tile(name: &'static str, side: usize, resident: usize, step_cycles: usize) -> Tile {
+    let (buffer_bytes, stage_bytes) = (2 * 2 * side * (32 + 8) * 2, 64 * (64 + 4) * 4);
+    Tile { name, rows: side, columns: side, depth: 32, buffer_bytes, stage_bytes, resident, step_cycles }
+}
+
+/// Only for aligned float32 operands whose depth is a whole number of its steps.
+pub static LARGE: Tile = tile("large", [128, 128, 8], 2, 1150);
+pub static MEDIUM: Tile = tile("medium", [64, 64, 32], 2, 1450);
+pub static SMALL: Tile = tile("small", [32, 32, 32], 3, 480);
+pub static NARROW: Tile = tile("narrow", [128, 16, 16], 3, 520);
+pub static TENSOR_LARGE: Tile = tensor_tile("tensor_large", 128, 1, 600);
+pub static TENSOR_MEDIUM: Tile = tensor_tile("tensor_medium", 64, 2, 300);
+
+/// A load that misses the first cache, and a further launch.
+const LOAD_CYCLES: usize = 600;
+const LAUNCH_CYCLES: usize = 4000;
+
+/// Finishing four results on each of a block's threads.
+const FINISH_CYCLES: usize = 400;
+
+/// The sizes of a batch of products.
+#[derive(Clone, Copy)]
+pub struct Sizes {
+    pub batch: usize,
+    pub rows: usize,
+    pub columns: usize,
+    pub depth: usize,
+}
+
+impl Sizes {
+    pub fn len(&self) -> usize {
+        self.batch * self.rows * self.columns
+    }
+}
+
+pub struct Tiling {
+    pub tile: &'static Tile,
+    pub parts: usize,
+    pub part_depth: usize,
+}
+
+impl Tiling {
+    pub fn best(card: Card, sizes: Sizes, tiles: &[&'static Tile]) -> Self {
+        let splits = |&tile: &&'static Tile| {
+            let steps = sizes.depth.div_ceil(tile.depth).max(1);
+            let whole = Self { tile, parts: 1, part_depth: steps * tile.depth };
+            // Splitting only pays while it fills idle processors, which also bounds its scratch.
+            let most = (card.processors * tile.resident / whole.blocks(sizes).max(1)).clamp(1, steps);
+            (0..=most.ilog2()).map(move |halvings| {
+                let part_steps = steps.div_ceil(most >> halvings);
+                Self { tile, parts: steps.div_ceil(part_steps), part_depth: part_steps * tile.depth }
+            })
+        };
+        tiles
+            .iter()
+            .flat_map(splits)
+            .min_by_key(|tiling| tiling.cycles(card, sizes))
+            .expect("there is always a tile")
+    }
+
+    pub fn blocks(&self, sizes: Sizes) -> usize {
+        sizes.batch
+            * self.parts
+            * sizes.rows.div_ceil(self.tile.rows)
+            * sizes.columns.div_ceil(self.tile.columns)
+    }
+
+    fn cycles(&self, card: Card, sizes: Sizes) -> usize {
+        let (tile, steps) = (self.tile, self.part_depth / self.tile.depth);
+        // The large tile's results leave room for the slots of only half the threads of a long formula.
+        let lanes = if tile.stage_bytes > 32 * 1024 { THREADS / 2 } else { THREADS };
+        let finishes = (tile.rows.min(sizes.rows) * tile.columns).div_ceil(4 * lanes);
+        let each = self.blocks(sizes).div_ceil(card.processors);
+        // A processor is bound either by its instructions or by waiting for loads.
+        let busy = each * (steps * tile.step_cycles + finishes * FINISH_CYCLES);
+        let waiting = each.div_ceil(tile.resident) * (steps + 1 + finishes) * LOAD_CYCLES;
+        let summing =
+            if self.parts > 1 { LAUNCH_CYCLES + self.parts * sizes.len() / (2 * card.processors) } else { 0 };
+        busy.max(waiting) + busy.min(waiting) / 4 + summing
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_tile_suits_the_shape_and_only_thin_products_are_split() {
+        let choose = |rows, columns, depth| {
+            let tiles = [&LARGE, &MEDIUM, &SMALL, &NARROW];
+            let card = Card { processors: 132, has_tensor_cores: true };
+            let tiling = Tiling::best(card, Sizes { batch: 1, rows, columns, depth }, &tiles);
+            (tiling.tile.name, tiling.parts > 1)
+        };
+        assert_eq!(choose(4096, 4096, 4096), ("large", false));
+        assert_eq!(choose(131_072, 16, 144), ("narrow", false));
+        assert_eq!(choose(64, 64, 128), ("small", false));
+        assert_eq!(choose(32, 2048, 4800), ("small", true));
+        assert!(choose(144, 16, 131_072).1);
+    }
+}

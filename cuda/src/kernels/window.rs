@@ -1,0 +1,48 @@
+//! Max pooling and depthwise convolution.
+
+use nnscript_core::device::{self, Call, op};
+use nnscript_core::{DType, Result, Shape, Window};
+
+use super::formula::{Program, storing};
+use super::{Job, THREADS, WARP, team};
+use crate::launch::{Arguments, Divisor, Place, Pointer};
+
+/// The kernels' `WindowArgs`, whose operands are the first input and input `second`.
+fn arguments(window: &Window, images: &Shape, call: &Call, second: usize, output: Pointer) -> Arguments {
+    let mut arguments = fields![Place::Input(0), Place::Input(second), output];
+    for slide in device::slides(window, images) {
+        let divisors = fields![Divisor(slide.len), Divisor(slide.positions), Divisor(slide.stride)];
+        arguments.push(fields![divisors, slide.taps as u32, slide.dilation as u32, slide.overhang as u32]);
+    }
+    let (len, dtype) = (call.outputs[0].shape.size() as u32, call.outputs[0].dtype);
+    fields![arguments, Divisor(images[3]), len, call.inputs[0].dtype, call.inputs[second].dtype, dtype]
+}
+
+impl Job {
+    pub(super) fn max_pool(&mut self, window: &Window, call: &Call, backward: bool) -> Result<()> {
+        let (kernel, second) = if backward { ("max_pool_gradient", 2) } else { ("max_pool", 0) };
+        let arguments = arguments(window, &call.inputs[0].shape, call, second, Place::Output(0).plus(0));
+        self.for_each(kernel, call.outputs[0].shape.size(), arguments)
+    }
+
+    pub(super) fn depthwise(&mut self, op: &op::Depthwise, call: &Call) -> Result<()> {
+        let (made, into) =
+            (call.outputs[0].shape, |output| arguments(&op.window, &op.images, call, 1, output));
+        if op.makes != 1 {
+            let kernel = if op.makes == 0 { "depthwise_input_gradient" } else { "depthwise" };
+            return self.for_each(kernel, made.size(), into(Place::Output(0).plus(0)));
+        }
+        let [positions, channels, _] = device::around(&call.inputs[1].shape, 3..4);
+        let width = team(channels, WARP);
+        let blocks = made[0] * made[1] * channels.div_ceil(width);
+        let count = (4 * self.card.processors / blocks).min(positions * width / (8 * THREADS)).max(1);
+        let parts = self.reserve::<f32>(count * made.size());
+        let arguments = fields![
+            into(parts),
+            fields![Divisor(channels.div_ceil(width)), Divisor(made[1]), Divisor(made[0])],
+            fields![positions as u32, positions.div_ceil(count) as u32, width as u32],
+        ];
+        self.launch("depthwise_kernel_gradient", blocks * count, THREADS, 0, arguments)?;
+        self.sum_parts(parts, count, made.size(), &Program::new(&storing(made.size(), DType::F32), 0))
+    }
+}

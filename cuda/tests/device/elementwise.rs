@@ -1,0 +1,117 @@
+//! Functions, conversions, broadcasting and random numbers.
+
+use nnscript_core::{Binary, Binary::*, RandomStream, Unary, Unary::*};
+
+use super::*;
+
+const UNARY: [Unary; 18] = [
+    Neg, Abs, Sign, Square, Sqrt, Exp, Log, Sin, Cos, Erf, Floor, Round, Relu, Elu, Selu, Sigmoid, Tanh,
+    Softplus,
+];
+const BINARY: [Binary; 13] =
+    [Add, Sub, Mul, Div, Pow, Maximum, Minimum, Equal, NotEqual, Less, LessEqual, Greater, GreaterEqual];
+
+const EDGES: [f32; 20] = [
+    0.0,
+    -0.0,
+    1.0,
+    -1.0,
+    0.5,
+    -1.5,
+    2.5,
+    2.0,
+    1e-40,
+    1e-20,
+    88.0,
+    -88.0,
+    100.0,
+    255.5,
+    65520.0,
+    3e9,
+    -3e9,
+    f32::INFINITY,
+    f32::NEG_INFINITY,
+    f32::NAN,
+];
+
+#[test]
+fn every_function_agrees_on_every_type() {
+    agree(DTYPES.len() as u64 * 3, 2e-6, |engine, rng| {
+        let (len, mut results) = (rng.pick(&[1, 33, 600]), Vec::new());
+        for dtype in [DTYPES[rng.below(6)], DType::F32, DType::I32] {
+            let (x, y) = (rng.any(engine, &[len], dtype)?, rng.any(engine, &[len], rng.pick(&DTYPES))?);
+            for function in UNARY {
+                results.push(x.unary(function)?);
+            }
+            for function in BINARY {
+                results.extend([engine.binary(function, &x, &y)?, engine.binary(function, &x, 3)?]);
+            }
+            results.extend([y.select(&x, 2)?, x.select(0.5, &y)?]);
+        }
+        Ok(results)
+    });
+}
+
+#[test]
+fn zeros_infinities_and_nan_go_as_on_the_cpu() {
+    agree(1, 2e-6, |engine, _| {
+        let (x, y) = (engine.tensor([20], &EDGES)?, engine.tensor([20, 1], &EDGES)?);
+        UNARY
+            .map(|function| x.unary(function))
+            .into_iter()
+            .chain(BINARY.map(|function| engine.binary(function, &x, &y)))
+            .collect()
+    });
+}
+
+#[test]
+fn conversions_round_and_saturate_alike() {
+    agree(1, 0.0, |engine, rng| {
+        let values = Tensor::concatenate(
+            &[engine.tensor([20], &EDGES)?, rng.floats(engine, &[2000])?.mul(300.0)?],
+            0,
+        )?;
+        DTYPES.iter().flat_map(|&from| DTYPES.map(|to| values.astype(from)?.astype(to))).collect()
+    });
+}
+
+#[test]
+fn integers_are_exact_and_wrap() {
+    agree(2, 0.0, |engine, rng| {
+        let [x, y] = [(); 2].map(|()| rng.whole(engine, &[100], i32::MIN, i32::MAX, DType::I32).unwrap());
+        let filled = engine.full([3], 16_777_217.0, DType::I32)?;
+        Ok(vec![x.add(&y)?, x.mul(&y)?, x.pow(5)?, x.less(x.add(1)?)?, x.abs()?, x.neg()?, filled])
+    });
+}
+
+#[test]
+fn every_pattern_of_broadcasting_reads_the_right_elements() {
+    agree(80, 0.0, |engine, rng| {
+        let (whole, dtype) = (rng.shape(rng.below(7), &[1, 2, 3, 5]), rng.pick(&DTYPES));
+        let part = || {
+            let sizes = whole[rng.below(whole.len() + 1).min(rng.pick(&[0, 6]))..].iter();
+            rng.any(engine, &sizes.map(|&size| rng.pick(&[1, size])).collect::<Vec<_>>(), dtype)
+        };
+        Ok(vec![part()?.broadcast_to(&whole)?, part()?.select(part()?, part()?)?])
+    });
+}
+
+#[test]
+fn a_block_goes_round_again_on_a_long_tensor() {
+    agree(1, 0.0, |engine, rng| Ok(vec![rng.floats(engine, &[4401, 1])?.add(rng.floats(engine, &[1001])?)?]));
+}
+
+#[test]
+fn random_numbers_have_the_bits_of_the_cpu() {
+    agree(3, 0.0, |engine, rng| {
+        let (stream, len) = (RandomStream::new(engine, rng.below(1000) as u64), rng.pick(&[5000, 20_001]));
+        let distributions = [
+            Distribution::Uniform { low: -0.3, high: 7.1 },
+            Distribution::Normal { mean: 1.0, stddev: 0.7 },
+            Distribution::TruncatedNormal { mean: -2.0, stddev: 3.0 },
+            Distribution::Integers { low: i32::MIN, high: 99 },
+        ];
+        let draws = |distribution| [engine.random([len], distribution), stream.draw([3], distribution)];
+        distributions.into_iter().flat_map(draws).chain([engine.permutation(100)]).collect()
+    });
+}

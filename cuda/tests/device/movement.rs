@@ -1,0 +1,69 @@
+//! Rearranging, picking and sorting, which must be exact.
+
+use super::*;
+
+#[test]
+fn rearrangements_agree_for_every_size_of_element() {
+    agree(150, 0.0, |engine, rng| {
+        let (rank, dtype) = (1 + rng.below(6), rng.pick(&DTYPES));
+        let shape = rng.shape(rank, if rank <= 3 { &[1, 3, 8, 16, 37] } else { &[1, 2, 3, 4] });
+        let (x, axis, mut order) =
+            (rng.any(engine, &shape, dtype)?, rng.below(rank), Vec::from_iter(0..rank));
+        (1..rank).for_each(|last| order.swap(last, rng.below(last + 1)));
+        let slice = apply(
+            op::Slice { axis, start: rng.pick(&[0, 1, 4, -2]), stop: rng.pick(&[0, 3, -1, 8, 99]) },
+            &[&x],
+        )?;
+        Ok(vec![
+            apply(op::Transpose(order), &[&x])?,
+            apply(op::Flip(axis), &[&x])?,
+            apply(
+                op::Pad { axis, before: rng.pick(&[0, 1, 16]), after: rng.pick(&[0, 3, 16]), value: 7.0 },
+                &[&slice],
+            )?,
+            apply(op::Concatenate(axis), &[&x, &slice, &x])?,
+            slice,
+        ])
+    });
+}
+
+#[test]
+fn rows_are_picked_and_their_gradients_added_in_order() {
+    agree(60, 0.0, |engine, rng| {
+        let (shape, axis) = (rng.shape(3, &[1, 4, 7]), rng.below(3));
+        let (x, len) = (rng.any(engine, &shape, rng.pick(&DTYPES))?, shape[axis]);
+        let (count, dtype) =
+            (rng.pick(&[1, 5, 70, 2500]), rng.pick(&[DType::I32, DType::F32, DType::U8, DType::F16]));
+        let indices = rng.whole(engine, &[count], -(len as i32), len as i32, dtype)?;
+        let taken = x.take(&indices, axis as isize)?;
+        let rows = 1 + rng.below(shape[0]);
+        Ok(vec![
+            apply(op::ScatterAdd { axis, len }, &[&rng.floats(engine, &taken.shape())?, &indices])?,
+            x.rows_at(&engine.full([], rng.below(shape[0] - rows + 1) as f64, dtype)?, rows)?,
+            indices.abs()?.one_hot(len + 1)?,
+            taken,
+        ])
+    });
+}
+
+#[test]
+fn a_scatter_clears_what_nothing_picks() {
+    agree(1, 0.0, |engine, rng| {
+        let scatter = |count| {
+            let (values, ids) =
+                (rng.floats(engine, &[count, 300])?, rng.whole(engine, &[count], 0, 50, DType::I32)?);
+            apply(op::ScatterAdd { axis: 0, len: 50 }, &[&values, &ids])
+        };
+        [0, 9].map(scatter).into_iter().collect()
+    });
+}
+
+#[test]
+fn sorting_is_stable_with_nan_last_at_any_length() {
+    agree(24, 0.0, |engine, rng| {
+        let len = rng.pick(&[1, 2, 7, 100, 1024, 1025, 3000, 5000]);
+        let x = rng.any(engine, &[if len < 1000 { 21 } else { 2 }, len], rng.pick(&DTYPES))?;
+        let x = if x.dtype().is_float() { x.greater(2.5)?.select(f32::NAN, x.round()?)? } else { x };
+        device::apply(engine, op::Sort, &[&x])
+    });
+}
