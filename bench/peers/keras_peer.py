@@ -66,6 +66,18 @@ def make_layers(workload: str) -> list[keras.Layer]:
             layers.Dense(64, activation="relu"),
             layers.Dense(6, activation="softmax"),
         ]
+    if workload == "tiny":
+        return [layers.Dense(16, activation="relu"), layers.Dense(3, activation="softmax")]
+    if workload == "gru":
+        return [layers.GRU(128), layers.Dense(10, activation="softmax")]
+    if workload == "embedding":
+        return [layers.Embedding(w.VOCABULARY, 64), layers.GlobalAveragePooling1D(), layers.Dense(1)]
+    if workload == "wide":
+        return [
+            layers.Dense(2048, activation="relu"),
+            layers.Dense(2048, activation="relu"),
+            layers.Dense(10, activation="softmax"),
+        ]
     stack = [layers.Flatten(), layers.BatchNormalization()]
     for index, width in enumerate(w.AUTOENCODER_WIDTHS):
         stack.append(layers.Dense(width, activation="selu", kernel_initializer="he_normal"))
@@ -75,9 +87,47 @@ def make_layers(workload: str) -> list[keras.Layer]:
     return [*stack, layers.Dense(4800, kernel_initializer="he_normal"), layers.Reshape((60, 80))]
 
 
+def normalized(x: keras.KerasTensor, filters: int, size: int, stride: int) -> keras.KerasTensor:
+    convolved = keras.layers.Conv2D(filters, size, strides=stride, padding="same", use_bias=False)(x)
+    return keras.layers.BatchNormalization()(convolved)
+
+
+def resnet(x: keras.KerasTensor) -> keras.KerasTensor:
+    relu = keras.ops.relu
+    x = relu(normalized(x, 16, 3, 1))
+    for filters, stride in w.RESNET_BLOCKS:
+        shortcut = x if stride == 1 else normalized(x, filters, 1, stride)
+        x = relu(shortcut + normalized(relu(normalized(x, filters, 3, stride)), filters, 3, 1))
+    return keras.layers.GlobalAveragePooling2D()(x)
+
+
+def separable(x: keras.KerasTensor) -> keras.KerasTensor:
+    layers, relu = keras.layers, keras.ops.relu
+    x = relu(normalized(x, 32, 3, 2))
+    for filters, stride in w.SEPARABLE_BLOCKS:
+        x = layers.DepthwiseConv2D(3, strides=stride, padding="same", use_bias=False)(x)
+        x = relu(normalized(relu(layers.BatchNormalization()(x)), filters, 1, 1))
+    return layers.GlobalAveragePooling2D()(x)
+
+
+def transformer(x: keras.KerasTensor) -> keras.KerasTensor:
+    layers = keras.layers
+    x = layers.LayerNormalization()(x + layers.MultiHeadAttention(4, 32)(x, x))
+    x = layers.LayerNormalization()(x + layers.Dense(128)(layers.Dense(512, activation="gelu")(x)))
+    return layers.GlobalAveragePooling1D()(x)
+
+
+def make_model(workload: str, dtype: str) -> keras.Model:
+    x = keras.Input(w.SPECS[workload].shape, dtype=dtype)
+    features = {"resnet": resnet, "separable": separable, "transformer": transformer}.get(workload)
+    if features:
+        return keras.Model(x, keras.layers.Dense(10, activation="softmax")(features(x)))
+    return keras.Sequential([x, *make_layers(workload)])
+
+
 def train(args: argparse.Namespace, x: np.ndarray, y: np.ndarray, epochs: int, on_epoch: w.OnEpoch) -> None:
     spec = w.SPECS[args.workload]
-    model = keras.Sequential([keras.Input(spec.shape), *make_layers(args.workload)])
+    model = make_model(args.workload, x.dtype.name)
     if args.workload == "cnn":
         optimizer = keras.optimizers.SGD(0.1, momentum=0.9, nesterov=True)
     else:

@@ -7,72 +7,12 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 import workloads as w
+from torch_models import Dense, make_model
 
-Init = Callable[[Tensor], Tensor]
 Score = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-
-
-class Dense(nn.Linear):
-    """A linear layer that is initialised once, and as in Keras."""
-
-    def __init__(self, inputs: int, units: int, init: Init = nn.init.xavier_uniform_) -> None:
-        self.init = init
-        super().__init__(inputs, units)
-
-    def reset_parameters(self) -> None:
-        self.init(self.weight)
-        nn.init.zeros_(self.bias)
-
-
-class Conv(nn.Conv2d):
-    def __init__(self, inputs: int, filters: int) -> None:
-        super().__init__(inputs, filters, 3, padding=1)
-
-    def reset_parameters(self) -> None:
-        nn.init.xavier_uniform_(self.weight)
-        nn.init.zeros_(self.bias)
-
-
-class Lstm(nn.Module):
-    """An LSTM that returns only the sequence, initialised as in Keras."""
-
-    def __init__(self, inputs: int, units: int) -> None:
-        super().__init__()
-        self.lstm = nn.LSTM(inputs, units, batch_first=True)
-        nn.init.xavier_uniform_(self.lstm.weight_ih_l0)
-        nn.init.orthogonal_(self.lstm.weight_hh_l0)
-        nn.init.zeros_(self.lstm.bias_hh_l0)
-        nn.init.zeros_(self.lstm.bias_ih_l0)
-        nn.init.ones_(self.lstm.bias_ih_l0[units : 2 * units])  # forget gate
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.lstm(x)[0]
-
-
-def make_model(workload: str) -> nn.Module:
-    """Classifiers end in logits: the loss applies the softmax."""
-    relu = partial(nn.ReLU, inplace=True)
-    if workload == "cnn":
-        pool = (nn.AdaptiveAvgPool2d(1), nn.Flatten())
-        model = nn.Sequential(Conv(3, 16), relu(), Conv(16, 16), relu(), *pool, Dense(16, 10))
-        return model.to(memory_format=torch.channels_last)
-    if workload == "lstm":
-        return nn.Sequential(Lstm(205, 75), nn.Dropout(0.3), Lstm(75, 75), nn.Dropout(0.3), Dense(75, 1))
-    if workload == "mlp":
-        return nn.Sequential(Dense(256, 128), relu(), Dense(128, 64), relu(), Dense(64, 6))
-    norm = partial(nn.BatchNorm1d, eps=1e-3, momentum=0.01)
-    inputs = 4800
-    stack = [nn.Flatten(), norm(inputs)]
-    for index, width in enumerate(w.AUTOENCODER_WIDTHS):
-        stack += [Dense(inputs, width, nn.init.kaiming_normal_), nn.SELU(), norm(width)]
-        if index in w.AUTOENCODER_DROPOUT_AFTER:
-            stack.append(nn.Dropout(0.1))
-        inputs = width
-    output = Dense(inputs, 4800, nn.init.kaiming_normal_)
-    return nn.Sequential(*stack, output, nn.Unflatten(1, (60, 80)))
 
 
 def sweep(
@@ -105,7 +45,7 @@ def train(args: argparse.Namespace, x: Tensor, y: Tensor, epochs: int, on_epoch:
         optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, nesterov=True, fused=True)
     else:
         optimizer = torch.optim.Adam(model.parameters(), 1e-3, eps=1e-7, fused=True)
-    no_hits = x.new_zeros(())
+    no_hits = torch.zeros((), device=x.device)
 
     def score(inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         # NHWC data seen as NCHW is already channels_last, so this copies nothing.

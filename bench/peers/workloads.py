@@ -8,15 +8,18 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 
 SEED = 0
-SPEED_EPOCHS = 4
 AUTOENCODER_WIDTHS = (2049, 500, 180, 500, 2049)
 AUTOENCODER_DROPOUT_AFTER = (0, 4)  # indices into AUTOENCODER_WIDTHS
+RESNET_BLOCKS = ((16, 1), (32, 2), (64, 2))  # filters and stride
+SEPARABLE_BLOCKS = ((64, 1), (128, 2), (128, 1), (256, 2))
+VOCABULARY = 100_000
 REBUILD_LAYERS = 100
 REBUILD_ROWS = 100
 REBUILD_UNITS = 1000
@@ -43,6 +46,13 @@ SPECS = {
     "autoencoder": Spec((60, 80), train=320, validation=0, batch=32),
     # 25632 samples with a validation split of 0.2.
     "mlp": Spec((256,), train=20505, validation=5127, batch=64, classes=6),
+    "tiny": Spec((8,), train=64, validation=0, batch=32, classes=3),
+    "resnet": Spec((32, 32, 3), train=1280, validation=0, batch=64, classes=10),
+    "separable": Spec((32, 32, 3), train=1280, validation=0, batch=64, classes=10),
+    "gru": Spec((50, 32), train=2560, validation=0, batch=64, classes=10),
+    "transformer": Spec((64, 128), train=1280, validation=0, batch=32, classes=10),
+    "embedding": Spec((20,), train=5120, validation=0, batch=256),
+    "wide": Spec((1024,), train=2560, validation=0, batch=256, classes=10),
 }
 
 
@@ -53,6 +63,9 @@ def make_data(workload: str) -> tuple[np.ndarray, np.ndarray]:
     """
     spec = SPECS[workload]
     count = spec.train + spec.validation
+    if workload == "embedding":
+        ids = np.random.default_rng(SEED).integers(VOCABULARY, size=(count, *spec.shape), dtype=np.int32)
+        return ids, (ids[:, :1] / VOCABULARY).astype(np.float32)
     x = np.random.default_rng(SEED).random((count, *spec.shape), dtype=np.float32)
     x *= 2
     x -= 1
@@ -60,11 +73,11 @@ def make_data(workload: str) -> tuple[np.ndarray, np.ndarray]:
         return x, x
     if workload == "lstm":
         return x, x[..., :1].copy()
-    if workload == "cnn":
-        labels = np.arange(count) % spec.classes
-        x += (0.1 * labels - 0.45).astype(np.float32)[:, None, None, None]
-    else:
+    if workload in ("mlp", "tiny"):
         labels = x[:, : spec.classes].argmax(axis=1)
+    else:
+        labels = np.arange(count) % spec.classes
+        x += (0.1 * labels - 0.45).astype(np.float32).reshape(-1, *[1] * len(spec.shape))
     return x, np.eye(spec.classes, dtype=np.float32)[labels]
 
 
@@ -79,6 +92,8 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("workload", choices=[*SPECS, "rebuild"])
     parser.add_argument("--mode", choices=["speed", "loop"], default="speed")
+    parser.add_argument("--epochs", type=positive, default=4, help="epochs in speed mode")
+    parser.add_argument("--models", type=positive, default=1000, help="models in an epoch of tiny")
     parser.add_argument("--rounds", type=positive, default=10, help="rounds in loop mode")
     parser.add_argument("--threads", type=positive, help="CPUs to use (default: all)")
     parser.add_argument("--cleanup", action="store_true", help="free caches after each round")
@@ -113,6 +128,29 @@ def peak_rss_mb() -> float:
     return round(int(status.partition("VmHWM:")[2].split()[0]) / 1024, 1)
 
 
+def best_call(work: Callable[[], object]) -> float:
+    """The seconds that one call takes, timed as in timing.rhai."""
+    best = float("inf")
+    for _ in range(5):
+        started, calls, chunk = time.perf_counter(), 0, 1
+        while time.perf_counter() - started < 0.02:
+            for _ in range(chunk):
+                work()
+            calls += chunk
+            chunk *= 2
+        best = min(best, (time.perf_counter() - started) / calls)
+    return best
+
+
+def many_models(run: Run, count: int, epochs: int, on_epoch: OnEpoch) -> None:
+    """Makes an "epoch" of `count` new models trained for one epoch each. Its loss is their mean."""
+    for _ in range(epochs):
+        losses: list[float] = []
+        for _ in range(count):
+            run(1, losses.append)
+        on_epoch(statistics.fmean(losses))
+
+
 def measure(
     args: argparse.Namespace,
     *,
@@ -123,6 +161,8 @@ def measure(
     cleanup: Callable[[], object],
 ) -> None:
     """Times `run` in the requested mode and prints the one JSON line."""
+    if args.workload == "tiny":
+        run = partial(many_models, run, args.models)
     losses: list[float] = []
     rss: list[float] = []
     marks = [time.perf_counter()]
@@ -140,7 +180,7 @@ def measure(
             marks.append(time.perf_counter())
             rss.append(rss_mb())
     else:
-        run(SPEED_EPOCHS, end_epoch)
+        run(args.epochs, end_epoch)
 
     seconds = np.diff(marks).tolist()
     result = {
@@ -150,7 +190,7 @@ def measure(
         "mode": args.mode,
         "startup_s": round(startup_s, 2),
         "first_s": round(seconds[0], 4),
-        "steady_s": None if looping else round(statistics.median(seconds[1:]), 4),
+        "steady_s": None if looping else round(statistics.median(seconds[1:] or seconds), 4),
         "epoch_s": [round(value, 4) for value in seconds],
         "peak_rss_mb": max([peak_rss_mb(), *rss]),
         "rss_mb": rss,

@@ -1,0 +1,64 @@
+"""Compares small pieces of work: eager operations, a custom training loop, and steps at awkward sizes."""
+
+import json
+import statistics
+import sys
+from collections.abc import Iterable
+
+from harness import PEERS, Bench, Record
+from report import Section, at_least, number, table, times
+
+WORST_SHOWN = 10
+
+
+def paired(ours: list[Record], theirs: list[Record]) -> list[Record]:
+    """Each case with both times, from the worst ratio to the best."""
+    if [case["name"] for case in ours] != [case["name"] for case in theirs]:
+        sys.exit("nnscript and its peer timed different cases")
+    cases = [
+        case | {"peer_seconds": peer["seconds"], "ratio": peer["seconds"] / case["seconds"]}
+        for case, peer in zip(ours, theirs, strict=True)
+    ]
+    return sorted(cases, key=lambda case: case["ratio"])
+
+
+def comparison(subject: str, peer: str, cases: Iterable[Record], target: float) -> str:
+    header = [subject, "nnscript (µs)", f"{peer} (µs)", f"{peer} ÷ nnscript", "Target"]
+    rows = (
+        [case["name"], number(case["seconds"] * 1e6), number(case["peer_seconds"] * 1e6)]
+        + at_least(case["ratio"], target)
+        for case in cases
+    )
+    return table(header, rows)
+
+
+def eager(bench: Bench) -> Section:
+    ours = bench.records(bench.nnscript("eager.rhai"))
+    theirs = bench.records([bench.python, str(PEERS / "numpy_peer.py")])
+    cases = paired(ours, theirs)
+    for case, peer in zip(ours, theirs, strict=True):
+        if case["shape"] != peer["shape"]:
+            sys.exit(f"{case['name']} has the shape {case['shape']}, but {peer['shape']} in NumPy")
+    return Section([comparison("Operation", "NumPy", cases, 1)], cases)
+
+
+def custom_loop(bench: Bench) -> Section:
+    name = {"name": "16–32–32–1, Adam, batch 32"}
+    [ours] = bench.records(bench.nnscript("custom_loop.rhai"))
+    [theirs] = bench.records(bench.peer("torch_steps.py", "custom-loop"))
+    cases = paired([name | ours], [name | theirs])
+    return Section([comparison("Step", "PyTorch", cases, 3)], cases)
+
+
+def sweep(bench: Bench) -> Section:
+    ours = bench.records(bench.nnscript("sweep.rhai"))
+    sizes = "".join(json.dumps(case) + "\n" for case in ours)
+    cases = paired(ours, bench.records(bench.peer("torch_steps.py", "sweep"), feed=sizes))
+    rows = []
+    for layer in dict.fromkeys(case["layer"] for case in ours):
+        ratios = [case["ratio"] for case in cases if case["layer"] == layer]
+        spread = map(times, [ratios[0], statistics.median(ratios), ratios[-1]])
+        rows.append([layer, str(len(ratios)), str(sum(ratio < 1 for ratio in ratios)), *spread])
+    summary = table(["Layer", "Sizes", "Slower than PyTorch", "Worst", "Median", "Best"], rows)
+    shown = max(WORST_SHOWN, sum(case["ratio"] < 1 for case in cases))
+    return Section([summary, comparison("The worst steps", "PyTorch", cases[:shown], 1)], cases)

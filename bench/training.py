@@ -1,0 +1,196 @@
+"""Trains each workload on nnscript and on its peers in turn, and compares time, memory and loss."""
+
+import math
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+import catalogue as c
+from harness import BENCH, PATIENCE_S, Bench, launch, steady_s
+from report import Section, at_least, number, progress, table, verdict
+
+OURS = "nnscript"
+FAMILIES = [c.TORCH, c.JAX, c.TENSORFLOW, c.CANDLE]
+KERAS_TINY_MODELS = 5
+# Initial weights and data differ between the programs, so their losses agree only roughly.
+# On the CNN the peers themselves end anywhere from 0.005 to 2.
+LOSS_FACTOR = 1.5
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run that the time limit stopped has only the peak that it had reached by then."""
+
+    workload: str
+    program: str
+    peak_rss_mb: float
+    version: str | None = None
+    steady_s: float | None = None
+    launch_s: float | None = None
+    final_loss: float | None = None
+
+    @property
+    def family(self) -> str:
+        return self.program.partition(",")[0]
+
+
+Figure = Callable[[Result], float | None]
+
+
+def chosen(bench: Bench) -> list[c.Workload]:
+    return [workload for workload in c.WORKLOADS if workload.name in bench.args.workloads]
+
+
+def programs(bench: Bench, workload: c.Workload) -> list[str]:
+    peers = list(workload.peers)
+    if bench.args.every_setting:
+        peers += [*c.USUAL, c.TORCH_CPU, *(c.RARELY_BEST if workload.name != "rebuild" else [])]
+    return [OURS, *(peer for peer in dict.fromkeys(peers) if peer != c.TORCH_CPU or bench.args.torch_cpu_python)]
+
+
+def command(bench: Bench, program: str, workload: c.Workload, models: int) -> list[str]:
+    name, epochs = workload.name, str(workload.epochs)
+    if program == OURS:
+        return bench.nnscript("workload.rhai", f"workload={name}", f"epochs={epochs}", f"models={models}")
+    if program == c.CANDLE:
+        return [bench.candle, name, epochs, str(models)]
+    script, *settings = {
+        c.TORCH: "torch_peer.py",
+        c.TORCH_CPU: "torch_peer.py",
+        c.TORCH_COMPILED: "torch_peer.py --compile",
+        c.JAX: "keras_peer.py --backend jax",
+        c.JAX_GROUPED: "keras_peer.py --backend jax --steps-per-execution 32",
+        c.TENSORFLOW: "keras_peer.py --backend tensorflow",
+        c.TENSORFLOW_GROUPED: "keras_peer.py --backend tensorflow --steps-per-execution 32",
+        c.TENSORFLOW_XLA: "keras_peer.py --backend tensorflow --jit on",
+    }[program].split()
+    python = bench.args.torch_cpu_python if program == c.TORCH_CPU else None
+    return bench.peer(script, name, "--epochs", epochs, "--models", str(models), *settings, python=python)
+
+
+def measure(bench: Bench, program: str, workload: c.Workload) -> Result:
+    """Times the launch from outside: until the result arrives, less the epochs after the first."""
+    fewer = workload.name == "tiny" and program.startswith("Keras")
+    models = KERAS_TINY_MODELS if fewer else c.TINY_MODELS
+    limit_s = PATIENCE_S if program == OURS else bench.args.limit
+    outcome = launch(command(bench, program, workload, models), bench.threads, limit_s)
+    if program != OURS and outcome.stopped_at_rss_mb is not None and not outcome.records:
+        progress(f"{workload.name}, {program}: stopped after {limit_s} s")
+        return Result(workload.name, program, outcome.stopped_at_rss_mb)
+    # A peer may be stopped while it shuts down, with its result already in.
+    [report] = outcome.records if outcome.stopped_at_rss_mb and outcome.records else outcome.checked()
+    seconds = steady_s(report) * c.TINY_MODELS / models
+    progress(f"{workload.name}, {program}: {seconds:.3f} s")
+    return Result(
+        workload=workload.name,
+        program=program,
+        peak_rss_mb=report["peak_rss_mb"],
+        version=report["version"],
+        steady_s=seconds,
+        launch_s=outcome.first_record_s - sum(report["epoch_s"][1:]),
+        final_loss=report["final_loss"],
+    )
+
+
+def best(results: list[Result], figure: Figure, *families: str) -> float:
+    """The lowest figure of these programs, which is infinite if none has one."""
+    figures = (figure(result) for result in results if result.family in families)
+    return min((value for value in figures if value is not None), default=math.inf)
+
+
+def comparison(
+    title: str,
+    groups: dict[c.Workload, list[Result]],
+    figure: Figure,
+    target: Callable[[c.Workload], float | None],
+) -> list[str]:
+    """A table with each peer at its best setting, and the best of them in bold."""
+    rows = []
+    for workload, results in groups.items():
+        ours, theirs = best(results, figure, OURS), best(results, figure, *FAMILIES)
+        row = [workload.name, number(ours)]
+        for family in FAMILIES:
+            value, runs = best(results, figure, family), [run for run in results if run.family == family]
+            if math.isinf(value):
+                row.append("stopped" if runs else "")
+                continue
+            unfinished = all(run.steady_s is None for run in runs)
+            cell = ("≥ " if unfinished else "") + number(value)
+            row.append(f"**{cell}**" if value == theirs else cell)
+        rows.append(row + (["", ""] if math.isinf(theirs) else at_least(theirs / ours, target(workload))))
+    header = ["Workload", OURS, *FAMILIES, "Best peer ÷ nnscript", "Target"]
+    return [f"**{title}**", table(header, rows)] if rows else []
+
+
+def fma_peak(threads: int) -> float | None:
+    """GFLOP/s by limits.c, which needs gcc and x86-64 with FMA."""
+    with tempfile.TemporaryDirectory() as folder:
+        build = ["gcc", "-O2", "-march=native", "-fopenmp", "-o", f"{folder}/limits", str(BENCH / "limits.c")]
+        try:
+            subprocess.run(build, check=True, capture_output=True)
+        except (OSError, subprocess.CalledProcessError):
+            progress("gcc cannot build limits.c here, so the share of the FMA peak is left out")
+            return None
+        output = subprocess.check_output([f"{folder}/limits", str(threads)], text=True)
+    return float(re.findall(r"(\d+) GFLOP/s", output)[-1])
+
+
+def shares(peak: float, groups: dict[c.Workload, list[Result]]) -> list[str]:
+    rows = []
+    for workload, results in groups.items():
+        if workload.gflop:
+            ours, theirs = (
+                workload.gflop / best(results, lambda result: result.steady_s, *families) / peak
+                for families in ([OURS], FAMILIES)
+            )
+            target = verdict(f"{workload.share:.0%}", ours >= workload.share) if workload.share else ""
+            peer = f"{theirs:.0%}" if theirs else "stopped"
+            rows.append([workload.name, number(workload.gflop), peer, f"{ours:.0%}", target])
+    header = ["Workload", "GFLOP an epoch", "Best peer", OURS, "Target"]
+    return [f"**Share of the FMA peak of {peak:.0f} GFLOP/s**", table(header, rows)] if rows else []
+
+
+def failures(workload: c.Workload, results: list[Result]) -> list[str]:
+    peers = [result for result in results if result.program != OURS and result.steady_s is not None]
+    if not peers:
+        progress(f"{workload.name} is not compared, as no peer finished it: raise --limit")
+        return []
+    found = []
+    fastest = min(peers, key=lambda result: result.steady_s or 0)
+    if best(results, lambda result: result.steady_s, OURS) > (fastest.steady_s or 0):
+        found.append(f"{workload.name} is slower than on {fastest.program}")
+    loss = best(results, lambda result: result.final_loss, OURS)
+    worst = max((result.final_loss for result in peers if result.final_loss is not None), default=math.inf)
+    if not math.isfinite(loss) or loss > worst * LOSS_FACTOR:
+        found.append(f"{workload.name} ends at a loss of {loss:.4g}, and the peers at {worst:.4g} at worst")
+    return found
+
+
+def section(bench: Bench) -> Section:
+    peak = fma_peak(bench.threads)
+    groups: dict[c.Workload, list[Result]] = {workload: [] for workload in chosen(bench)}
+    for _ in range(bench.args.rounds):
+        for workload, results in groups.items():
+            results += [measure(bench, program, workload) for program in programs(bench, workload)]
+
+    lean = {workload: results for workload, results in groups.items() if workload.leanness}
+    launched = {workload: results for workload, results in lean.items() if workload.name != "tiny"}
+    everything = [result for results in groups.values() for result in results]
+    versions = sorted({f"{result.family} {result.version}" for result in everything if result.version})
+    settings = "every setting" if bench.args.every_setting else "their usual settings"
+    blocks = [
+        *comparison("Steady epoch (s)", groups, lambda result: result.steady_s, lambda load: load.speed),
+        *(shares(peak, groups) if peak else []),
+        *comparison("Peak RSS (MiB)", lean, lambda result: result.peak_rss_mb, lambda load: load.leanness),
+        *comparison(
+            "Launch to the end of the first epoch (s)",
+            launched,
+            lambda result: result.launch_s,
+            lambda load: load.launch,
+        ),
+        f"The peers ran at {settings}, and were stopped after {bench.args.limit} s. {'; '.join(versions)}.",
+    ]
+    found = [failure for workload, results in groups.items() for failure in failures(workload, results)]
+    return Section(blocks, [{"fma_peak_gflops": peak}, *map(asdict, everything)], found)
