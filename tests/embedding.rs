@@ -127,6 +127,21 @@ fn tensors_and_models_pass_both_ways_and_only_what_is_handed_back_stays() {
 }
 
 #[test]
+fn a_host_reads_and_writes_the_model_files_that_scripts_do() {
+    let ((engine, runner), folder) = (runner(), Folder::new());
+    let desktop = crate::harness::root().join("examples/microcontroller/desktop.rhai");
+    folder.run(&[desktop.to_str().unwrap(), "model=first.safetensors"]).succeeds();
+    let model = nnscript::load_model(&engine, folder.path("first.safetensors")).unwrap();
+    nnscript::save_model(&model, folder.path("second.safetensors")).unwrap();
+
+    let script = "load_model(\"second.safetensors\").predict([[0.1, -2.0, 0.3]]).argmax().item()";
+    let axis = runner.files(Files::Within(folder.path(""))).eval("user", script, Map::new()).unwrap();
+    assert_eq!(axis.as_int(), Ok(1));
+    let error = nnscript::load_model(&engine, folder.path("absent")).unwrap_err();
+    assert_eq!(error.kind(), nnscript_core::ErrorKind::File);
+}
+
+#[test]
 fn a_model_whose_closure_was_never_recorded_says_so_after_the_run() {
     let (engine, runner) = runner();
     let model = runner.eval("user", "Sequential([Lambda(|x| x * 2)])", Map::new()).unwrap().cast::<Model>();

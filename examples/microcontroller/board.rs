@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use embedded_alloc::LlffHeap;
 
-pub const HEAP_BYTES: usize = 96 << 10;
+pub const HEAP_BYTES: usize = 128_000;
 
 #[global_allocator]
 pub static HEAP: Heap = Heap { blocks: LlffHeap::empty(), peak: AtomicUsize::new(0) };

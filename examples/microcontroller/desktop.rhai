@@ -6,5 +6,5 @@ let model = Sequential([Input([3]), Dense(16, #{ activation: "relu" }), Dense(3,
 model.compile(#{ optimizer: Adam(0.01), loss: "sparse_categorical_crossentropy", metrics: ["accuracy"] });
 model.fit(readings, readings.abs().argmax(1), #{ epochs: 10, batch_size: 128 });
 
-// A model around the same layers has no optimizer, whose state would only take up flash.
-Model(model.input, model.output).save(options.model);
+// The optimizer's state would only take up flash.
+model.save(options.model, #{ include_optimizer: false });

@@ -30,7 +30,11 @@ fn build(engine: &Engine) -> Result<Model, Error> {
         .add(Dense::new(16).activation(Relu))
         .add(Dense::new(3).activation(Softmax))
         .build()?;
-    model.compile(Adam::new().learning_rate(0.03), Loss::SparseCategoricalCrossentropy, [Metric::Accuracy])?;
+    model.compile(
+        Adam::new().learning_rate(0.03),
+        Loss::SparseCategoricalCrossentropy,
+        [Metric::Accuracy],
+    )?;
     Ok(model)
 }
 

@@ -38,7 +38,12 @@ mod pool;
 #[doc(hidden)]
 pub mod profile;
 mod runner;
+mod storing;
 mod table;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/embedding.md")]
+struct Guide;
 
 #[doc(hidden)]
 pub use bindings::manual;
@@ -49,3 +54,4 @@ pub use host::{Host, ProcessMemory, Progress, Status};
 pub use pool::ThreadPool;
 pub use rhai;
 pub use runner::{Files, Runner, Session};
+pub use storing::{load_model, save_model};

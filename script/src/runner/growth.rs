@@ -55,7 +55,7 @@ fn pad_strings_with<Filler: Clone + ToString + 'static>(run: &Rc<Run>, rhai: &mu
     let pad = move |context: NativeCallContext, text: &mut ImmutableString, length: INT, filler: Filler| {
         let missing = count(&length.into()).saturating_sub(text.chars().count());
         make_room(&run, "pad", missing.saturating_mul(size_of::<char>()))
-            .map(|()| text.make_mut().extend(filler.to_string().chars().cycle().take(missing)))
+            .map(|()| *text += String::from_iter(filler.to_string().chars().cycle().take(missing)))
             .map_err(|fault| run.throw(fault, context.call_position()))
     };
     FuncRegistration::new("pad").with_purity(false).register_into_engine(rhai, pad);
