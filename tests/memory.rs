@@ -23,6 +23,18 @@ fn every_way_of_making_a_tensor_records_its_line() {
 }
 
 #[test]
+fn adding_to_a_large_tensor_reuses_its_memory_unless_it_is_shared() {
+    assert_prints(
+        "let x = ones([500, 200]); x += arange(200); x *= 2; let peak = memory().peak_bytes;
+        let kept = x; x -= 1; let flat = x.flatten(); x /= 2; x += x; let ids = arange(50000); ids += 0.5;",
+        &[
+            ("peak", "400800"),
+            ("[kept[7][3], flat[3], x[7][3], ids[1]].map(|t| t.item())", "[8.0, 7.0, 7.0, 1.5]"),
+        ],
+    );
+}
+
+#[test]
 fn the_report_lists_lines_largest_first() {
     let report =
         eval("let a = ones([250]);\nlet b = ones([500]);\nprint(memory_report());").succeeds().stdout;

@@ -293,6 +293,25 @@ impl Engine {
         Ok(self.apply_all(op, inputs)?.swap_remove(0))
     }
 
+    /// Runs an elementwise `op` into the memory of its first input, which nothing else shares.
+    pub(crate) fn run_in_place(&self, op: &Op, inputs: &[&Tensor]) -> Result<Tensor> {
+        let specs: Vec<Spec> = inputs.iter().map(|input| input.spec()).collect();
+        let (mut work, target) = (Work::single(op, &specs, &specs[..1]), inputs[0].buffer()?);
+        if let Work::Formula(formula) = &mut work {
+            formula.outputs[0].overwrites = Some(0);
+        }
+        let addresses =
+            inputs.iter().map(|input| Ok(input.buffer()?.address())).collect::<Result<Vec<_>>>()?;
+        let (kernel, label) =
+            (self.0.backend.prepare(&work), self.is_observed().then(|| Label::new(&work, self.scope())));
+        // SAFETY: the inputs match `work`, whose one output overwrites the first. A formula needs no scratch.
+        self.timed(label.as_ref(), || unsafe {
+            kernel.run(&addresses, &addresses[..1], core::ptr::null_mut())
+        })?;
+        target.describe(self.origin(), None);
+        Ok(Tensor::new(self, specs[0], Storage::Buffer(target.clone())))
+    }
+
     pub(crate) fn run(&self, work: &Work, inputs: &[&Tensor], specs: &[Spec]) -> Result<Vec<Tensor>> {
         let inputs = inputs.iter().map(|input| input.buffer()).collect::<Result<Vec<_>>>()?;
         let buffers = specs.iter().map(|&spec| self.allocate(spec)).collect::<Result<Vec<_>>>()?;

@@ -149,10 +149,13 @@ pub fn engine() -> Engine {
 /// Runs `cases` seeded cases on each set of instructions, with one thread and with several. The
 /// tensors that a case returns must have the same bits at both thread counts.
 pub fn on_every_machine(cases: u64, case: impl Fn(&Engine, &mut Rng) -> Result<Vec<Tensor>>) {
-    let mut isas = vec![Isa::Portable, Isa::detect()];
+    let mut isas = vec![Isa::Wide, Isa::Portable, Isa::detect()];
+    #[cfg(target_arch = "x86_64")]
+    isas.extend((Isa::detect() == Isa::Avx512).then_some(Isa::Avx2));
     isas.dedup();
     for isa in isas {
-        for seed in 0..cases {
+        // The wide arrays are slow, and differ from the others only in their width.
+        for seed in 0..if isa == Isa::Wide { cases.div_ceil(3) } else { cases } {
             let [alone, together] = [1, 3 + seed as usize % 3].map(|threads| {
                 let engine = guarded(isa, threads);
                 let results =

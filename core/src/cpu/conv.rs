@@ -8,9 +8,10 @@ use core::ops::Range;
 
 use super::{
     Isa, Machine, Operands, Routine,
+    ahead::Ahead,
     formula::{Program, Session},
     padded,
-    panel::{self, Matrix, Product, Rows, Run},
+    panel::{self, Matrix, Product, Repeat, Rows, Run},
     part_mut,
     widen::Floats,
 };
@@ -252,7 +253,7 @@ impl Conv {
         at: Operands,
         band: usize,
         worker: usize,
-        epilogue: Option<&mut Session>,
+        mut epilogue: Option<&mut Session>,
     ) {
         let Bands { down, across, channels, .. } = &self.bands;
         let (image, lines) = self.bands.locate(band);
@@ -270,6 +271,10 @@ impl Conv {
             } else {
                 at.output::<f32>(0).add(position)
             };
+            let mut ahead = Ahead::default();
+            if let Some(session) = &mut epilogue {
+                session.fetch_with(&mut ahead, position, [target_lines, target_line], target_line);
+            }
             for ([row_phase, column_phase], runs) in &self.phases {
                 let rows = Rows {
                     groups: target_lines.saturating_sub(*row_phase).div_ceil(row_phases),
@@ -280,8 +285,12 @@ impl Conv {
                     c_steps: [row_phases * target_line, column_phases * self.columns],
                 };
                 if rows.groups > 0 {
-                    Product::packed(isa, runs, packed, self.taps.len() * channels, self.columns)
-                        .run(isa, &rows);
+                    Product::packed(isa, runs, packed, self.taps.len() * channels, self.columns).run_with(
+                        isa,
+                        &rows,
+                        Repeat::ONCE,
+                        &mut ahead,
+                    );
                 }
             }
             if let Some(session) = epilogue {

@@ -1,8 +1,9 @@
 //! Depthwise convolution and its two gradients, a vector of channels at a time.
 
+use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::{Machine, Operands, Routine, machine::portion, padded, part, part_mut, simd::Vector};
+use super::{Isa, Machine, Operands, Routine, machine::portion, padded, part, part_mut, simd::Vector};
 use crate::{Result, op};
 
 /// The partial sums of the kernel's gradient, at most.
@@ -12,6 +13,8 @@ pub(super) struct Depthwise {
     op: op::Depthwise,
     /// The positions and the overhang, down and across.
     places: [(usize, usize); 2],
+    /// What [`inside`](Self::inside) gives for each tap, down and across.
+    taps: [Vec<(Range<usize>, usize)>; 2],
     kernel_len: usize,
     /// The groups that the images are dealt to, each a task.
     groups: usize,
@@ -22,63 +25,77 @@ impl Depthwise {
         let (window, images) = (op.window, op.images);
         let groups = if op.makes == 1 { images[0].clamp(1, PARTIALS) } else { images[0] };
         let places = [0, 1].map(|axis| window.place(axis, images[1 + axis]));
-        Self { op: op.clone(), places, kernel_len: window.size[0] * window.size[1] * images[3], groups }
+        let kernel_len = window.size[0] * window.size[1] * images[3];
+        let bare = Self { op: op.clone(), places, taps: Default::default(), kernel_len, groups };
+        Self {
+            taps: [0, 1].map(|axis| (0..window.size[axis]).map(|tap| bare.inside(axis, tap)).collect()),
+            ..bare
+        }
     }
 
-    /// The taps along `axis` that fall inside the image at `position`, and the pixel of the first.
-    #[inline(always)]
-    fn inside(&self, axis: usize, position: usize) -> (Range<usize>, usize) {
-        let (window, overhang) = (&self.op.window, self.places[axis].1);
-        let (start, dilation) = (position * window.strides[axis], window.dilation[axis]);
-        let taps_in = |pixels: usize| if dilation == 1 { pixels } else { pixels.div_ceil(dilation) };
-        let first = taps_in(overhang.saturating_sub(start));
-        let end = taps_in(self.op.images[1 + axis] + overhang - start).min(window.size[axis]);
-        (first..end, start + first * dilation - overhang)
+    /// The positions along `axis` at which a tap falls inside the image, and its pixel at the first.
+    fn inside(&self, axis: usize, tap: usize) -> (Range<usize>, usize) {
+        let (window, (positions, overhang)) = (&self.op.window, self.places[axis]);
+        let (offset, stride) = (tap * window.dilation[axis], window.strides[axis]);
+        let first = overhang.saturating_sub(offset).div_ceil(stride);
+        let end = (self.op.images[1 + axis] + overhang).saturating_sub(offset).div_ceil(stride);
+        (first..end.min(positions), first * stride + offset - overhang)
     }
 
     /// One image, given the images, the kernel and the result, of which the one being made is added to.
+    /// Each tap takes a whole line at a time.
     ///
     /// # Safety
     /// They are valid, and no other thread writes this image's part of the one being made.
-    #[inline(always)]
-    unsafe fn image<V: Vector, const MAKES: usize>(&self, [x, kernel, y]: [*mut f32; 3], image: usize) {
+    unsafe fn image(&self, isa: Isa, [x, kernel, y]: [*mut f32; 3], image: usize) {
         let (window, [height, width, channels]) =
             (&self.op.window, [1, 2, 3].map(|axis| self.op.images[axis]));
-        let mut result = image * self.places[0].0 * self.places[1].0 * channels;
-        for down in 0..self.places[0].0 {
-            let (rows, first_line) = self.inside(0, down);
-            for across in 0..self.places[1].0 {
-                let (columns, first_pixel) = self.inside(1, across);
-                for channel in (0..channels).step_by(V::LANES) {
+        let [(lines, _), (pixels, _)] = self.places;
+        let order = [self.op.makes, (self.op.makes + 1) % 3, (self.op.makes + 2) % 3];
+        let steps = order.map(|operand| [window.strides[1] * channels, 0, channels][operand]);
+        for down in 0..lines {
+            for (row, (rows, first_line)) in
+                self.taps[0].iter().enumerate().filter(|(_, (rows, _))| rows.contains(&down))
+            {
+                let line = image * height + first_line + (down - rows.start) * window.strides[0];
+                for (column, (across, first_pixel)) in self.taps[1].iter().enumerate() {
+                    let starts = [
+                        x.wrapping_add((line * width + first_pixel) * channels),
+                        kernel.wrapping_add((row * window.size[1] + column) * channels),
+                        y.wrapping_add(((image * lines + down) * pixels + across.start) * channels),
+                    ];
+                    let starts = order.map(|operand| starts[operand]);
                     // SAFETY: the caller's promise; `inside` keeps the taps within the image.
-                    unsafe {
-                        let (lanes, y) = (channels - channel, y.add(result + channel));
-                        let mut value = if MAKES == 2 { V::splat(0.0) } else { V::load_some(y, lanes) };
-                        for row in rows.clone() {
-                            let line = image * height + first_line + (row - rows.start) * window.dilation[0];
-                            for column in columns.clone() {
-                                let pixel = line * width
-                                    + first_pixel
-                                    + (column - columns.start) * window.dilation[1];
-                                let (x, weight) = (
-                                    x.add(pixel * channels + channel),
-                                    kernel.add((row * window.size[1] + column) * channels + channel),
-                                );
-                                let (from_x, from_kernel) =
-                                    (V::load_some(x, lanes), V::load_some(weight, lanes));
-                                match MAKES {
-                                    0 => value.mul_add(from_kernel, from_x).store_some(x, lanes),
-                                    1 => value.mul_add(from_x, from_kernel).store_some(weight, lanes),
-                                    _ => value = from_x.mul_add(from_kernel, value),
-                                }
-                            }
-                        }
-                        if MAKES == 2 {
-                            value.store_some(y, lanes);
-                        }
-                    }
+                    dispatch!(isa, V => unsafe { multiply_add::<V>(starts, steps, across.len(), channels) });
                 }
-                result += channels;
+            }
+        }
+    }
+}
+
+/// Adds the product of the second and the third to the first, for `count` pixels that are `steps` apart.
+///
+/// # Safety
+/// All those pixels are valid.
+#[inline(always)]
+unsafe fn multiply_add<V: Vector>(
+    [sum, a, b]: [*mut f32; 3],
+    steps: [usize; 3],
+    count: usize,
+    channels: usize,
+) {
+    let (whole, rest) = (channels - channels % V::LANES, channels % V::LANES);
+    for pixel in 0..count {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let (sum, a, b) = (sum.add(pixel * steps[0]), a.add(pixel * steps[1]), b.add(pixel * steps[2]));
+            for at in (0..whole).step_by(V::LANES) {
+                V::load(a.add(at)).mul_add(V::load(b.add(at)), V::load(sum.add(at))).store(sum.add(at));
+            }
+            if rest > 0 {
+                let (sum, a, b) =
+                    (sum.add(whole), V::load_some(a.add(whole), rest), V::load_some(b.add(whole), rest));
+                a.mul_add(b, V::load_some(sum, rest)).store_some(sum, rest);
             }
         }
     }
@@ -101,15 +118,19 @@ impl Routine for Depthwise {
             machine.parallel(workers, self.groups, &|group, _| match self.op.makes {
                 0 => {
                     part_mut(made, group * image_len, image_len).fill(0.0);
-                    dispatch!(isa, V => self.image::<V, 0>([made, a, b], group));
+                    self.image(isa, [made, a, b], group);
                 }
                 1 => {
                     part_mut(partial(group), 0, self.kernel_len).fill(0.0);
                     for image in portion(images[0], self.groups, group) {
-                        dispatch!(isa, V => self.image::<V, 1>([a, partial(group), b], image));
+                        self.image(isa, [a, partial(group), b], image);
                     }
                 }
-                _ => dispatch!(isa, V => self.image::<V, 2>([a, b, made], group)),
+                _ => {
+                    let len = self.places[0].0 * self.places[1].0 * images[3];
+                    part_mut(made, group * len, len).fill(0.0);
+                    self.image(isa, [a, b, made], group);
+                }
             });
             if self.op.makes == 1 {
                 let total = part_mut(made, 0, self.kernel_len);

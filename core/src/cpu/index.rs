@@ -44,6 +44,15 @@ impl Indices {
     /// `base` holds the indices.
     pub unsafe fn check(&self, base: *const u8) -> Result<()> {
         let (len, lowest) = (self.len, if self.kind == Kind::Index { -(self.len as f64) } else { 0.0 });
+        if self.dtype == DType::I32 {
+            // SAFETY: the caller's promise.
+            let values = unsafe { part(base.cast::<i32>(), 0, self.count) };
+            let (least, most) =
+                values.iter().fold((0, -1), |(least, most), &value| (value.min(least), value.max(most)));
+            if f64::from(least) >= lowest && f64::from(most) < len as f64 {
+                return Ok(());
+            }
+        }
         // SAFETY: the caller's promise.
         let mut values = (0..self.count).map(|position| unsafe { self.value(base, position) });
         match values.find(|&value| value != value as i64 as f64 || value < lowest || value >= len as f64) {
@@ -61,7 +70,13 @@ impl Indices {
     #[inline(always)]
     pub unsafe fn get(&self, base: *const u8, position: usize) -> usize {
         // SAFETY: the caller's promise.
-        let value = unsafe { self.value(base, position) } as isize;
+        let value = unsafe {
+            if self.dtype == DType::I32 {
+                *base.cast::<i32>().add(position) as isize
+            } else {
+                self.value(base, position) as isize
+            }
+        };
         if value < 0 { self.len - value.unsigned_abs() } else { value as usize }
     }
 }
@@ -97,6 +112,18 @@ impl Routine for Take {
             // Rows picked at random mostly miss the cache.
             machine.split(rows, 1, rows.saturating_mul(100 + bytes / 4), &|rows| {
                 let (mut outer, mut position) = (rows.start / count, rows.start % count);
+                if bytes == 4 {
+                    let (from, to, indices) = (from.cast::<u32>(), to.cast::<u32>(), self.indices);
+                    for outer in outer..rows.end.div_ceil(count) {
+                        for row in rows.start.max(outer * count)..rows.end.min((outer + 1) * count) {
+                            to.add(row).write_unaligned(
+                                from.add(outer * len + indices.get(at.input(1), row - outer * count))
+                                    .read_unaligned(),
+                            );
+                        }
+                    }
+                    return;
+                }
                 for row in rows {
                     let source = from.add((outer * len + self.indices.get(at.input(1), position)) * bytes);
                     if position + ROWS_AHEAD < count {
@@ -105,10 +132,7 @@ impl Routine for Take {
                         );
                         (0..bytes.min(1024)).step_by(64).for_each(|line| prefetch(ahead.add(line)));
                     }
-                    match bytes {
-                        4 => to.add(row * 4).copy_from_nonoverlapping(source, 4),
-                        _ => to.add(row * bytes).copy_from_nonoverlapping(source, bytes),
-                    }
+                    to.add(row * bytes).copy_from_nonoverlapping(source, bytes);
                     (outer, position) =
                         if position + 1 == count { (outer + 1, 0) } else { (outer, position + 1) };
                 }
@@ -132,13 +156,16 @@ impl ScatterAdd {
 }
 
 impl Routine for ScatterAdd {
-    unsafe fn run(&self, _: &Machine, at: Operands) -> Result<()> {
+    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
         let (Indices { count, len, .. }, inner) = (self.indices, self.inner);
         // SAFETY: the indices are checked first, and the sizes are those of the operands.
         unsafe {
             self.indices.check(at.input(1))?;
-            let totals = part_mut(at.output::<f32>(0), 0, self.outer * len * inner);
-            totals.fill(0.0);
+            let size = self.outer * len * inner;
+            machine.split(size, 64, size / 8, &|range| {
+                part_mut(at.output::<f32>(0), range.start, range.len()).fill(0.0)
+            });
+            let totals = part_mut(at.output::<f32>(0), 0, size);
             for (outer, totals) in totals.chunks_exact_mut(len * inner).enumerate() {
                 for position in 0..count {
                     let values = part(at.input::<f32>(0), (outer * count + position) * inner, inner);

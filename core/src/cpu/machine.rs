@@ -6,7 +6,7 @@ use core::{
     sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
-use super::Isa;
+use super::{Isa, denormals::Flushing};
 
 /// Threads that a host lends to an [`Engine`](crate::Engine).
 ///
@@ -97,10 +97,12 @@ impl Machine {
             share.next.store(portion(tasks, workers, worker).start, Relaxed);
             share.taken.store(false, Relaxed);
         }
+        let flushes = Flushing::is_on();
         let work = move |worker: usize| {
             if shares.get(worker).is_none_or(|share| share.taken.swap(true, Relaxed)) {
                 return;
             }
+            let _flushing = flushes.then(Flushing::begin);
             for owner in (worker..workers).chain(0..worker) {
                 let end = portion(tasks, workers, owner).end;
                 let claims = core::iter::repeat_with(|| shares[owner].next.fetch_add(1, Relaxed));

@@ -2,14 +2,19 @@
 
 use super::{
     Isa, Machine, Operands, Routine,
+    ahead::{Ahead, FAR},
     formula::{Program, Session},
     machine::{balanced, portion},
     odometer::Axes,
     padded,
-    panel::{self, Matrix, Product, Rows, Run, TILE_ROWS},
+    panel::{self, Matrix, Product, Repeat, Rows, Run, TILE_ROWS},
     widen::Floats,
 };
-use crate::{Result, backend::Call, op};
+use crate::{
+    Result,
+    backend::{Address, Call},
+    op,
+};
 
 /// The longest stretch of the sum that is done in registers. It fixes the order of the additions.
 const MAX_DEPTH: usize = 320;
@@ -18,7 +23,12 @@ const MAX_DEPTH: usize = 320;
 const BLOCK: usize = if cfg!(target_os = "none") { 1 << 10 } else { 1 << 15 };
 
 /// From this size in all three directions, packing both operands pays, as matrixmultiply does.
-const LARGE: usize = 512;
+const LARGE: usize = 1536;
+
+const FEW_ROWS: usize = 16 * TILE_ROWS;
+
+/// The fewest steps of the sum between fetches, when there is something to fetch.
+const RUN: usize = 32;
 
 pub(super) struct MatMul {
     /// Where each matrix of the batch starts in A and in B.
@@ -51,21 +61,39 @@ struct Cuts {
     block_columns: usize,
     row_parts: usize,
     chunk_rows: usize,
+    /// A chunk meets each block of B this many rows at a time, so that they stay in cache.
+    band_rows: usize,
 }
 
 impl Cuts {
+    fn is_large(Size { rows, columns, depth, .. }: Size) -> bool {
+        rows.min(columns).min(depth) >= LARGE
+    }
+
+    fn by_matrixmultiply(isa: Isa, size: Size) -> bool {
+        Self::is_large(size) || isa == Isa::Portable
+    }
+
     /// Only the cuts of the depth change the result, and they do not depend on the threads.
     fn new(isa: Isa, size: Size, floats: [Floats; 2], workers: usize, cycles: usize) -> Self {
         let Size { batch, rows, columns, depth } = size;
-        let (is_large, width) = (rows.min(columns).min(depth) >= LARGE, panel::width(isa));
-        let (block, wanted) =
-            (if is_large { 8 * BLOCK } else { BLOCK }, balanced(workers, cycles).div_ceil(batch));
+        let (is_large, width) = (Self::is_large(size), panel::width(isa));
+        let (block, wanted) = (
+            if is_large {
+                8 * BLOCK
+            } else if rows > FEW_ROWS && depth > MAX_DEPTH {
+                2 * BLOCK
+            } else {
+                BLOCK
+            },
+            balanced(workers, cycles).div_ceil(batch),
+        );
         let depth_blocks = depth.div_ceil(MAX_DEPTH).max(1);
         let block_depth = depth.div_ceil(depth_blocks).max(1);
 
         let mut column_blocks = columns.div_ceil((block / block_depth).clamp(width, 1024));
         // Every part of the rows packs B anew, so with few rows it is the columns that are shared out.
-        if rows <= 16 * TILE_ROWS {
+        if rows <= FEW_ROWS {
             column_blocks = wanted.min(columns.div_ceil(4 * width)).max(column_blocks);
         }
         // Whole strips suit the epilogue.
@@ -79,7 +107,7 @@ impl Cuts {
         // A packed block that holds the whole depth serves many short chunks. Otherwise a part is one tall chunk.
         let repacks = depth_blocks > 1;
         let row_len = match repacks {
-            true if floats[0].is_narrow => block_columns.max(block_depth),
+            true if is_large && floats[0].is_copied => block_columns.max(block_depth),
             true => block_columns,
             false => block_depth.max(2 * block_columns),
         };
@@ -93,7 +121,7 @@ impl Cuts {
         }
         let row_parts = row_parts.min(tiles);
         let chunk_rows = TILE_ROWS * chunk_tiles.min(tiles.div_ceil(row_parts));
-        let by_matrixmultiply = is_large || isa == Isa::Portable;
+        let by_matrixmultiply = Self::by_matrixmultiply(isa, size);
         // It cuts the depth itself, unless the operands have to be widened first.
         let is_whole = by_matrixmultiply && !floats[0].is_narrow && !floats[1].is_narrow;
         Self {
@@ -102,6 +130,11 @@ impl Cuts {
             block_columns,
             row_parts,
             chunk_rows,
+            band_rows: if by_matrixmultiply {
+                chunk_rows
+            } else {
+                chunk_rows.min((BLOCK / block_depth).next_multiple_of(TILE_ROWS))
+            },
         }
     }
 }
@@ -128,7 +161,10 @@ impl MatMul {
             .saturating_mul(depth)
             .saturating_add(epilogue.as_ref().map_or(0, |epilogue| epilogue.cycles(output.size())));
         let workers = machine.workers(cycles);
-        let floats = [0, 1].map(|input| Floats::of(call.inputs[input]));
+        let mut floats = [0, 1].map(|input| Floats::of(call.inputs[input]));
+        // Read down its columns, a wide A would take a cache line for each step, often all from one set.
+        floats[0].is_copied |=
+            op.transposed[0] && rows >= 64 && columns >= 64 && !Cuts::by_matrixmultiply(isa, size);
         let cuts = Cuts::new(isa, size, floats, workers, cycles);
         let block_depth = depth.div_ceil(cuts.depth_blocks);
         let packed_len =
@@ -139,11 +175,20 @@ impl MatMul {
             0
         };
         let widened_len = [
-            floats[0].scratch_len(cuts.chunk_rows.min(rows) * block_depth),
+            floats[0].scratch_len(cuts.band_rows.min(rows) * block_depth),
             floats[1].scratch_len(cuts.block_columns.min(columns) * block_depth),
         ];
         let steps = [a_steps, b_steps];
         Self { batches, size, steps, floats, cuts, workers, packed_len, results_len, widened_len, epilogue }
+    }
+
+    /// Has a block of A or B fetched, if that operand is large.
+    fn fetch(&self, ahead: &mut Ahead, input: usize, first: Address, size: [usize; 2]) {
+        let (steps, bytes) = (self.steps[input], if self.floats[input].is_narrow { 2 } else { 4 });
+        if self.size.depth * [self.size.rows, self.size.columns][input] >= FAR {
+            let along = usize::from(steps[1] == 1);
+            ahead.add(first, [size[1 - along], size[along] * bytes], steps[1 - along] * bytes);
+        }
     }
 
     fn worker_len(&self) -> usize {
@@ -170,13 +215,15 @@ impl MatMul {
 
         let packed = at.scratch.cast::<f32>().wrapping_add(worker * self.worker_len());
         let starts = [0, 1].map(|input| self.batches[input].at(batch).offset as usize);
-        let operand = |input: usize, [row, column]: [usize; 2], size| {
-            let (floats, steps) = (self.floats[input], self.steps[input]);
-            let first = floats.at(at.inputs[input], starts[input] + row * steps[0] + column * steps[1]);
+        let place = |input: usize, [row, column]: [usize; 2]| {
+            let steps = self.steps[input];
+            self.floats[input].at(at.inputs[input], starts[input] + row * steps[0] + column * steps[1])
+        };
+        let operand = |input: usize, corner, size| {
             let scratch =
                 packed.wrapping_add(self.packed_len + self.results_len + input * self.widened_len[0]);
             // SAFETY: every block that is asked for lies inside its matrix, and the scratch is this worker's.
-            unsafe { floats.matrix(isa, first, steps, size, scratch) }
+            unsafe { self.floats[input].matrix(isa, place(input, corner), self.steps[input], size, scratch) }
         };
         for first_row in part.clone().step_by(self.cuts.chunk_rows) {
             let rows = self.cuts.chunk_rows.min(part.end - first_row);
@@ -190,22 +237,49 @@ impl MatMul {
                 for index in 0..self.cuts.depth_blocks {
                     let stretch = portion(self.size.depth, self.cuts.depth_blocks, index);
                     let (depth, accumulate) = (stretch.len(), index > 0);
-                    let a = operand(0, [first_row, stretch.start], [rows, depth]);
                     let b = || operand(1, [stretch.start, first_column], [depth, columns]);
-                    let block = Block { a, c, c_step, rows, columns, depth, accumulate };
                     if self.cuts.by_matrixmultiply {
-                        block.by_matrixmultiply(b());
+                        let a = operand(0, [first_row, stretch.start], [rows, depth]);
+                        Block { a, c, c_step, rows, columns, depth, accumulate }.by_matrixmultiply(b());
                         continue;
                     }
                     if self.cuts.depth_blocks > 1 || first_row == part.start {
                         panel::pack(isa, b(), depth, columns, packed, depth);
                     }
-                    block.by_panels(isa, packed);
+                    let is_last = index + 1 == self.cuts.depth_blocks;
+                    for band in (0..rows).step_by(self.cuts.band_rows) {
+                        let (band_rows, mut ahead) = (self.cuts.band_rows.min(rows - band), Ahead::default());
+                        let mut next = [first_row + band + band_rows, stretch.start];
+                        if band + band_rows == rows && !is_last {
+                            next = [first_row, stretch.end];
+                            self.fetch(
+                                &mut ahead,
+                                1,
+                                place(1, [stretch.end, first_column]),
+                                [depth, columns],
+                            );
+                        }
+                        self.fetch(&mut ahead, 0, place(0, next), [band_rows.min(part.end - next[0]), depth]);
+                        if let (true, Some(session)) = (is_last, &mut epilogue) {
+                            let width = self.size.columns;
+                            session.fetch_with(
+                                &mut ahead,
+                                position + band * width,
+                                [band_rows, columns],
+                                width,
+                            );
+                        }
+                        let (a, c) = (
+                            operand(0, [first_row + band, stretch.start], [band_rows, depth]),
+                            c.add(band * c_step),
+                        );
+                        Block { a, c, c_step, rows: band_rows, columns, depth, accumulate }
+                            .by_panels(isa, packed, &mut ahead);
+                    }
                 }
                 match &mut epilogue {
                     Some(session) if columns == self.size.columns => session.run(position, rows * columns, c),
                     Some(session) => {
-                        session.ahead = self.size.columns;
                         (0..rows).for_each(|row| {
                             session.run(position + row * self.size.columns, columns, c.add(row * columns))
                         });
@@ -230,9 +304,14 @@ struct Block {
 }
 
 impl Block {
-    unsafe fn by_panels(&self, isa: Isa, packed: *const f32) {
-        let (a, runs) = (self.a, [Run { a: 0, b: 0, len: self.depth }]);
-        let product = Product::packed(isa, &runs, packed, self.depth, self.columns);
+    unsafe fn by_panels(&self, isa: Isa, packed: *const f32, ahead: &mut Ahead) {
+        let (a, most) = (self.a, if ahead.is_empty() { MAX_DEPTH } else { RUN.max(self.depth / 5) });
+        let count = self.depth.div_ceil(most).max(1);
+        let runs: [Run; 6] = core::array::from_fn(|index| {
+            let stretch = portion(self.depth, count, index);
+            Run { a: stretch.start * a.column_step, b: stretch.start * panel::width(isa), len: stretch.len() }
+        });
+        let product = Product::packed(isa, &runs[..count], packed, self.depth, self.columns);
         let rows = Rows {
             groups: 1,
             per_group: self.rows,
@@ -242,7 +321,14 @@ impl Block {
             c_steps: [0, self.c_step],
         };
         // SAFETY: the caller's promise.
-        unsafe { Product { a_step: a.column_step, accumulate: self.accumulate, ..product }.run(isa, &rows) };
+        unsafe {
+            Product { a_step: a.column_step, accumulate: self.accumulate, ..product }.run_with(
+                isa,
+                &rows,
+                Repeat::ONCE,
+                ahead,
+            )
+        };
     }
 
     /// This allocates a packing buffer, outside the ledger.

@@ -6,8 +6,10 @@
 #[macro_use]
 mod simd;
 
+mod ahead;
 mod conv;
 mod conv_kernel_gradient;
+mod denormals;
 mod depthwise;
 mod formula;
 mod index;
@@ -25,7 +27,9 @@ mod scan;
 mod softmax;
 #[cfg(test)]
 mod tests;
+mod transpose;
 mod widen;
+mod winograd;
 
 use alloc::{
     alloc::{Layout, alloc, dealloc},
@@ -50,39 +54,50 @@ impl Cpu {
         Self(Rc::new(Machine::new(isa, threads)))
     }
 
-    fn bind(&self, routine: impl Routine + 'static) -> Box<dyn Kernel> {
-        Box::new(Bound { machine: self.0.clone(), routine })
-    }
-
-    fn prepare_call(&self, call: &Call, epilogue: Option<formula::Program>) -> Box<dyn Kernel> {
+    fn prepare_call(&self, call: &Call, epilogue: Option<formula::Program>) -> Box<dyn Routine> {
         let machine = &*self.0;
+        // The filters are the last axis of the kernel, and of the results' gradient.
+        let is_winograd =
+            |window, images| winograd::suits(machine.isa, window, images, call.inputs[1].shape[3]);
         match &call.op {
-            Op::MatMul(op) => self.bind(matmul::MatMul::new(machine, op, call, epilogue)),
-            Op::Conv(op) => self.bind(conv::Conv::forward(machine, &op.0, call, epilogue)),
-            Op::ConvInputGradient(op) => self.bind(conv::Conv::backward(machine, &op.window, call, epilogue)),
-            Op::ConvKernelGradient(op) => {
-                self.bind(conv_kernel_gradient::KernelGradient::new(machine, &op.0, call))
+            Op::MatMul(op) => Box::new(matmul::MatMul::new(machine, op, call, epilogue)),
+            Op::Conv(op) if is_winograd(&op.0, call.inputs[0]) => {
+                Box::new(winograd::Conv::new(machine, &op.0, call, false, epilogue))
             }
-            Op::MaxPool(op) => self.bind(pool::MaxPool::new(machine, op.0, call, false)),
-            Op::MaxPoolGradient(op) => self.bind(pool::MaxPool::new(machine, op.0, call, true)),
-            Op::Depthwise(op) => self.bind(depthwise::Depthwise::new(op)),
-            Op::Recurrent(op) => self.bind(recurrent::Recurrent::new(machine, op.0, call, false)),
-            Op::RecurrentGradient(op) => self.bind(recurrent::Recurrent::new(machine, op.0, call, true)),
-            Op::Softmax(op) => self.bind(softmax::Softmax::new(op, call)),
-            Op::CrossEntropy(op) => self.bind(softmax::Softmax::cross_entropy(op, call)),
-            Op::Reduce(op) => self.bind(reduce::Reduce::new(op, call)),
-            Op::CumulativeSum(op) => self.bind(scan::CumulativeSum::new(op, call)),
-            Op::Sort(_) => self.bind(scan::Sort::new(machine, call)),
-            Op::Take(op) => self.bind(index::Take::new(op, call)),
-            Op::ScatterAdd(op) => self.bind(index::ScatterAdd::new(op, call)),
-            Op::RowsAt(op) => self.bind(index::RowsAt::new(op, call)),
-            Op::OneHot(op) => self.bind(index::OneHot::new(op, call)),
-            Op::Random(op) => self.bind(random::Random::new(op, call)),
-            Op::Transpose(op) => self.bind(movement::Movement::transpose(op, call)),
-            Op::Slice(op) => self.bind(movement::Movement::slice(op, call)),
-            Op::Flip(op) => self.bind(movement::Movement::flip(op, call)),
-            Op::Pad(op) => self.bind(movement::Movement::pad(op, call)),
-            Op::Concatenate(op) => self.bind(movement::Movement::concatenate(op, call)),
+            Op::ConvInputGradient(op) if is_winograd(&op.window, call.outputs[0]) => {
+                Box::new(winograd::Conv::new(machine, &op.window, call, true, epilogue))
+            }
+            Op::ConvKernelGradient(op) if is_winograd(&op.0, call.inputs[0]) => {
+                Box::new(winograd::KernelGradient::new(machine, &op.0, call))
+            }
+            Op::Conv(op) => Box::new(conv::Conv::forward(machine, &op.0, call, epilogue)),
+            Op::ConvInputGradient(op) => Box::new(conv::Conv::backward(machine, &op.window, call, epilogue)),
+            Op::ConvKernelGradient(op) => {
+                Box::new(conv_kernel_gradient::KernelGradient::new(machine, &op.0, call))
+            }
+            Op::MaxPool(op) => Box::new(pool::MaxPool::new(machine, op.0, call, false)),
+            Op::MaxPoolGradient(op) => Box::new(pool::MaxPool::new(machine, op.0, call, true)),
+            Op::Depthwise(op) => Box::new(depthwise::Depthwise::new(op)),
+            Op::Recurrent(op) => Box::new(recurrent::Recurrent::new(machine, op.0, call, false)),
+            Op::RecurrentGradient(op) => Box::new(recurrent::Recurrent::new(machine, op.0, call, true)),
+            Op::Softmax(op) => Box::new(softmax::Softmax::new(op, call)),
+            Op::CrossEntropy(op) => Box::new(softmax::Softmax::cross_entropy(op, call)),
+            Op::Reduce(op) => Box::new(reduce::Reduce::new(op, call)),
+            Op::CumulativeSum(op) => Box::new(scan::CumulativeSum::new(op, call)),
+            Op::Sort(_) => Box::new(scan::Sort::new(machine, call)),
+            Op::Take(op) => Box::new(index::Take::new(op, call)),
+            Op::ScatterAdd(op) => Box::new(index::ScatterAdd::new(op, call)),
+            Op::RowsAt(op) => Box::new(index::RowsAt::new(op, call)),
+            Op::OneHot(op) => Box::new(index::OneHot::new(op, call)),
+            Op::Random(op) => Box::new(random::Random::new(op, call)),
+            Op::Transpose(op) => match transpose::Transpose::new(op, call) {
+                Some(by_squares) => Box::new(by_squares),
+                None => Box::new(movement::Movement::transpose(op, call)),
+            },
+            Op::Slice(op) => Box::new(movement::Movement::slice(op, call)),
+            Op::Flip(op) => Box::new(movement::Movement::flip(op, call)),
+            Op::Pad(op) => Box::new(movement::Movement::pad(op, call)),
+            Op::Concatenate(op) => Box::new(movement::Movement::concatenate(op, call)),
             Op::Elementwise(_) | Op::Broadcast(_) | Op::Fill(_) | Op::Reshape(_) => {
                 unreachable!("elementwise operations come as formulas, and reshaping has no work")
             }
@@ -119,14 +134,31 @@ impl Backend for Cpu {
     }
 
     fn prepare(&self, work: &Work) -> Box<dyn Kernel> {
-        match work {
-            Work::Formula(formula) if formula.integer => self.bind(formula::Integers::new(formula)),
-            Work::Formula(formula) => self.bind(formula::Program::new(self.0.isa, formula)),
+        let routine: Box<dyn Routine> = match work {
+            Work::Formula(formula) if formula.integer => Box::new(formula::Integers::new(formula)),
+            Work::Formula(formula) => Box::new(formula::Program::new(self.0.isa, formula)),
             Work::Op(call) => self.prepare_call(call, None),
             Work::Fused(call, formula) => {
                 self.prepare_call(call, Some(formula::Program::new(self.0.isa, formula)))
             }
-        }
+        };
+        // Products and updates, which is where training meets denormals. A single operation keeps them.
+        let flushes = match work {
+            Work::Formula(formula) => {
+                formula.terms.len() > 3 && formula.outputs.iter().any(|store| store.overwrites.is_some())
+            }
+            Work::Op(call) | Work::Fused(call, _) => {
+                call.op.feeds_formulas()
+                    || matches!(
+                        call.op,
+                        Op::ConvKernelGradient(_)
+                            | Op::Depthwise(_)
+                            | Op::Recurrent(_)
+                            | Op::RecurrentGradient(_)
+                    )
+            }
+        };
+        Box::new(Bound { machine: self.0.clone(), routine, flushes })
     }
 }
 
@@ -141,17 +173,19 @@ trait Routine {
     unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()>;
 }
 
-struct Bound<R> {
+struct Bound {
     machine: Rc<Machine>,
-    routine: R,
+    routine: Box<dyn Routine>,
+    flushes: bool,
 }
 
-impl<R: Routine> Kernel for Bound<R> {
+impl Kernel for Bound {
     fn scratch_bytes(&self) -> usize {
         self.routine.scratch_bytes()
     }
 
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address], scratch: Address) -> Result<()> {
+        let _flushing = self.flushes.then(denormals::Flushing::begin);
         // SAFETY: the caller's promise.
         unsafe { self.routine.run(&self.machine, Operands { inputs, outputs, scratch }) }
     }

@@ -5,6 +5,7 @@
 
 use super::{
     Isa,
+    ahead::Ahead,
     simd::{MAX_LANES, Vector, prefetch},
 };
 
@@ -59,6 +60,19 @@ pub(super) struct Product<'a> {
     pub accumulate: bool,
 }
 
+/// The same product again and again, with A, B and C moved on by so many floats each time.
+#[derive(Clone, Copy)]
+pub(super) struct Repeat {
+    pub count: usize,
+    pub a: usize,
+    pub b: usize,
+    pub c: usize,
+}
+
+impl Repeat {
+    pub const ONCE: Self = Self { count: 1, a: 0, b: 0, c: 0 };
+}
+
 impl<'a> Product<'a> {
     /// With a B that [`pack`] laid out with `depth` rows.
     pub fn packed(isa: Isa, runs: &'a [Run], b: *const f32, depth: usize, columns: usize) -> Self {
@@ -77,26 +91,49 @@ impl<'a> Product<'a> {
     /// Every place that the strides and runs reach is valid, and no other thread uses C's.
     pub unsafe fn run(&self, isa: Isa, rows: &Rows) {
         // SAFETY: the caller's promise.
+        unsafe { self.run_with(isa, rows, Repeat::ONCE, &mut Ahead::default()) }
+    }
+
+    /// # Safety
+    /// As for [`run`](Self::run), each time.
+    pub unsafe fn run_with(&self, isa: Isa, rows: &Rows, repeat: Repeat, ahead: &mut Ahead) {
+        if !ahead.is_empty() {
+            let tiles =
+                (rows.groups * rows.per_group).div_ceil(TILE_ROWS) * self.columns.div_ceil(width(isa));
+            ahead.spread_over(repeat.count * tiles * self.runs.len());
+        }
+        // SAFETY: the caller's promise.
         dispatch!(isa, V => unsafe {
-            for (panel, first) in (0..self.columns).step_by(2 * V::LANES).enumerate() {
-                let (b, columns) = (self.b.add(panel * self.panel_step), self.columns - first);
-                let rows = Rows { c: rows.c.add(first), ..*rows };
-                if columns > V::LANES { self.panel::<V, 2>(b, columns, rows) } else { self.panel::<V, 1>(b, columns, rows) }
+            for time in 0..repeat.count {
+                for (panel, first) in (0..self.columns).step_by(2 * V::LANES).enumerate() {
+                    let (b, columns) = (self.b.add(time * repeat.b + panel * self.panel_step), self.columns - first);
+                    let rows = Rows { a: rows.a.add(time * repeat.a), c: rows.c.add(time * repeat.c + first), ..*rows };
+                    match columns > V::LANES {
+                        true => self.panel::<V, 2>(b, columns, rows, ahead),
+                        false => self.panel::<V, 1>(b, columns, rows, ahead),
+                    }
+                }
             }
         });
     }
 
     #[inline(always)]
-    unsafe fn panel<V: Vector, const WIDE: usize>(&self, b: *const f32, columns: usize, rows: Rows) {
+    unsafe fn panel<V: Vector, const WIDE: usize>(
+        &self,
+        b: *const f32,
+        columns: usize,
+        rows: Rows,
+        ahead: &mut Ahead,
+    ) {
         let mut walk = Walk { rows, left: rows.groups * rows.per_group, index: 0 };
         while walk.left > 0 {
             // SAFETY: the caller's promise.
             unsafe {
                 match walk.left {
-                    1 | 2 => self.tile::<V, 2, WIDE>(b, columns, &mut walk),
+                    1 | 2 => self.tile::<V, 2, WIDE>(b, columns, &mut walk, ahead),
                     // Two rows alone could not keep the multipliers busy, so eight are four and four.
-                    3 | 4 | 7 | 8 => self.tile::<V, 4, WIDE>(b, columns, &mut walk),
-                    _ => self.tile::<V, TILE_ROWS, WIDE>(b, columns, &mut walk),
+                    3 | 4 | 7 | 8 => self.tile::<V, 4, WIDE>(b, columns, &mut walk, ahead),
+                    _ => self.tile::<V, TILE_ROWS, WIDE>(b, columns, &mut walk, ahead),
                 }
             }
         }
@@ -108,6 +145,7 @@ impl<'a> Product<'a> {
         b: *const f32,
         columns: usize,
         walk: &mut Walk,
+        ahead: &mut Ahead,
     ) {
         let count = walk.left.min(TALL);
         let (a, c) = walk.take::<TALL>();
@@ -115,6 +153,9 @@ impl<'a> Product<'a> {
         // SAFETY: the caller's promise.
         unsafe {
             for run in self.runs {
+                if ahead.lines > 0 {
+                    ahead.fetch();
+                }
                 let (mut offset, mut b) = (run.a, b.add(run.b));
                 for _ in 0..run.len {
                     let mut row = [V::splat(0.0); WIDE];

@@ -59,7 +59,7 @@ impl MaxPool {
             }
             let (inputs, outputs) = places.split_at(count);
             dispatch!(isa, V => self.pool::<V>(Operands { inputs, outputs, ..at }));
-            if let (Floats { is_narrow: true }, len) = self.operands[count] {
+            if let (Floats { is_narrow: true, .. }, len) = self.operands[count] {
                 narrow(isa, part(outputs[0].cast(), 0, len), part_mut(at.output(0), image * len, len));
             }
         }

@@ -9,16 +9,19 @@ use crate::{DType, Spec, backend::Address};
 #[derive(Clone, Copy)]
 pub(super) struct Floats {
     pub is_narrow: bool,
+    /// Blocks are copied to scratch: to be widened, or to bring scattered lines together.
+    pub is_copied: bool,
 }
 
 impl Floats {
     pub fn of(spec: Spec) -> Self {
-        Self { is_narrow: spec.dtype == DType::BF16 }
+        let is_narrow = spec.dtype == DType::BF16;
+        Self { is_narrow, is_copied: is_narrow }
     }
 
     /// The scratch that `len` elements are widened in, in floats.
     pub fn scratch_len(self, len: usize) -> usize {
-        if self.is_narrow { super::padded(len) } else { 0 }
+        if self.is_copied { super::padded(len) } else { 0 }
     }
 
     /// The address of element `index`.
@@ -41,7 +44,7 @@ impl Floats {
         }
     }
 
-    /// The `[rows, columns]` at `first` as floats: where they lie, or widened into `scratch`.
+    /// The `[rows, columns]` at `first` as floats: where they lie, or copied into `scratch`.
     /// One of the `steps` between rows and between columns is 1.
     ///
     /// # Safety
@@ -54,7 +57,7 @@ impl Floats {
         [rows, columns]: [usize; 2],
         scratch: *mut f32,
     ) -> Matrix {
-        if !self.is_narrow || rows * columns == 0 {
+        if !self.is_copied || rows * columns == 0 {
             return Matrix { first: first.cast(), row_step, column_step };
         }
         let (lines, len, step, [row_step, column_step]) = match column_step {

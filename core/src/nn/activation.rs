@@ -1,5 +1,7 @@
 //! Keras's activation functions.
 
+use core::f64::consts::FRAC_1_SQRT_2;
+
 use crate::{
     Result, Tensor,
     config::{Setting, Value, choose},
@@ -47,7 +49,7 @@ activations! { |x|
     /// The scaled ELU that keeps activations normalised.
     Selu "selu" => x.selu(),
     /// `x` times the normal distribution's probability of being below `x`.
-    Gelu "gelu" => x.mul(0.5)? * x.mul(core::f64::consts::FRAC_1_SQRT_2)?.erf()?.add(1.0)?,
+    Gelu "gelu" => x.mul(FRAC_1_SQRT_2).and_then(|u| u.erf()?.add(1.0)?.mul(u)? * FRAC_1_SQRT_2),
     /// `x * sigmoid(x)`, also called swish.
     Silu "silu" => x * x.sigmoid()?,
     /// `x * tanh(softplus(x))`

@@ -33,23 +33,28 @@ pub(super) fn live_bytes(lifetimes: &[Lifetime]) -> usize {
 /// Each one's offset, and the size of the arena.
 ///
 /// The largest go first. While that wastes more than a fiftieth, those that ended up sticking out
-/// move to the front and it is tried again.
+/// count as larger than they are, and it is tried again.
 pub(super) fn lay_out(lifetimes: &[Lifetime]) -> (Vec<usize>, usize) {
     // Each try is quadratic, so a very long plan gets few.
     let tries = ((1 << 24) / lifetimes.len().saturating_pow(2).max(1)).clamp(1, 24);
     let least = live_bytes(lifetimes);
-    let enough = least.saturating_add(least / 50);
+    let enough = least.saturating_add((least / 50).max(1024));
     let mut order = sorted_by((0..lifetimes.len()).filter(|&index| lifetimes[index].bytes > 0), |&index| {
         !lifetimes[index].bytes
     });
+    let mut ranks: Vec<usize> = lifetimes.iter().map(Lifetime::room).collect();
     let mut latest = first_fit(lifetimes, &order);
     let mut best = latest.clone();
     for _ in 1..tries {
         if best.1 <= enough {
             break;
         }
-        let fits = |index: usize| latest.0[index].saturating_add(lifetimes[index].room()) <= enough;
-        order = sorted_by(order, |&index| usize::from(fits(index)));
+        for (index, rank) in ranks.iter_mut().enumerate() {
+            if latest.0[index].saturating_add(lifetimes[index].room()) > enough {
+                *rank = rank.saturating_add(*rank / 2 + 1);
+            }
+        }
+        order = sorted_by(order, |&index| !ranks[index]);
         latest = first_fit(lifetimes, &order);
         if latest.1 < best.1 {
             best.clone_from(&latest);

@@ -5,7 +5,7 @@ use core::ops;
 
 use crate::{
     Binary, DType, Engine, Result, Tensor, Unary,
-    op::{Elementwise, Function, Literal, MatMul},
+    op::{Elementwise, Function, Literal, MatMul, Op},
 };
 
 /// A tensor or a plain number. A number takes the tensor's type where it fits.
@@ -84,6 +84,33 @@ macro_rules! binary_methods {
 }
 
 impl Tensor {
+    /// Becomes `function(self, other)`, as `+=` does. Where nothing else can see a large tensor, the
+    /// result takes its memory.
+    pub fn combine(&mut self, function: Binary, other: impl Into<Operand>) -> Result<()> {
+        let other = other.into();
+        let (literal, tensor) = match &other.0 {
+            Kind::Tensor(tensor) => (None, Some(tensor)),
+            Kind::Number(number) => (Some(*number), None),
+        };
+        let op =
+            Op::from(Elementwise { function: Function::Binary(function), literals: [None, literal, None] });
+        let inputs: Vec<&Self> = [&*self].into_iter().chain(tensor).collect();
+        let specs: Vec<_> = inputs.iter().map(|input| input.spec()).collect();
+        let engine = self.engine().clone();
+        let is_plain = |input: &&Self| input.engine() == &engine && input.is_plain();
+        let is_reusable = self.spec().bytes() >= 1 << 16
+            && self.is_only_handle()
+            && inputs.iter().all(is_plain)
+            && !engine.is_recording()
+            && engine.0.tape.borrow().is_none()
+            && op.outputs(&specs)? == [self.spec()];
+        *self = match is_reusable {
+            true => engine.run_in_place(&op, &inputs)?,
+            false => engine.apply(op, &inputs)?,
+        };
+        Ok(())
+    }
+
     /// `function` at every position.
     pub fn unary(&self, function: Unary) -> Result<Self> {
         self.apply(Elementwise { function: Function::Unary(function), literals: [None; 3] })

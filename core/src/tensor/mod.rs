@@ -79,6 +79,22 @@ impl Tensor {
         }))
     }
 
+    /// Whether it has values, and layers have left no note on it.
+    fn is_plain(&self) -> bool {
+        #[cfg(feature = "nn")]
+        if self.0.notes.mask.is_some() || self.0.notes.lineage.is_some() {
+            return false;
+        }
+        matches!(self.0.storage, Storage::Buffer(_))
+    }
+
+    fn is_only_handle(&self) -> bool {
+        let is_only = |buffer| Rc::strong_count(buffer) == 1;
+        Rc::strong_count(&self.0) == 1
+            && Rc::weak_count(&self.0) == 0
+            && matches!(&self.0.storage, Storage::Buffer(buffer) if is_only(buffer))
+    }
+
     /// The engine that it lives on.
     pub fn engine(&self) -> &Engine {
         &self.0.engine

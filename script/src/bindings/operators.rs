@@ -7,7 +7,7 @@ use nnscript_core::{Binary, DType, Operand, Tensor, Variable};
 use rhai::Dynamic;
 
 use super::call::Site;
-use super::natives::Natives;
+use super::natives::{Natives, ensure_writable};
 use crate::fault::{Fault, Result};
 
 /// That of `*`.
@@ -54,8 +54,15 @@ pub(super) fn install(natives: &mut Natives, rhai: &mut rhai::Engine) {
         });
         natives.add("!", &[tensor], |site, this| Ok(Dynamic::from(mask(site, "!", &this[0])?.equal(0)?)));
     }
-    // Rhai would fall back on `w = w - step`, and leave a tensor where the variable was.
-    for symbol in ["+=", "-=", "*=", "/=", "**="] {
+
+    for (symbol, (plain, binary)) in ["+=", "-=", "*=", "/=", "**="].into_iter().zip(ELEMENTWISE) {
+        natives.add_borrowing(symbol, &[TypeId::of::<Tensor>(), any], move |site, sides| {
+            ensure_writable(sides[0])?;
+            let other: Operand = site.convert(sides[1], format_args!("each side of {plain}"))?;
+            sides[0].write_lock::<Tensor>().expect("Rhai matched its type").combine(binary, other)?;
+            Ok(Dynamic::UNIT)
+        });
+        // Rhai would fall back on `w = w - step`, and leave a tensor where the variable was.
         natives.add(symbol, &[TypeId::of::<Variable>(), any], move |_, _| {
             Err(Fault::argument(format!("{symbol} cannot change a Variable"))
                 .help("write w.assign(w - step), or start from w.value"))

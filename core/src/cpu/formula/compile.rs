@@ -52,10 +52,11 @@ impl Program {
 
 fn cycles(code: Code) -> usize {
     match code {
-        Code::Unary(Unary::Sin | Unary::Cos | Unary::Erf) | Code::Binary(Binary::Pow) => 2000,
+        Code::Unary(Unary::Sin | Unary::Cos) | Code::Binary(Binary::Pow) => 2000,
         Code::Unary(
             Unary::Exp
             | Unary::Log
+            | Unary::Erf
             | Unary::Elu
             | Unary::Selu
             | Unary::Sigmoid
@@ -63,6 +64,8 @@ fn cycles(code: Code) -> usize {
             | Unary::Softplus,
         ) => 80,
         Code::Unary(Unary::Sqrt) | Code::Div | Code::DivInto => 35,
+        Code::OverRoot => 70,
+        Code::Blend => 14,
         _ => 6,
     }
 }
@@ -171,6 +174,15 @@ impl Compiler<'_> {
     fn emit(&mut self, code: Code, slots: [u8; 2]) {
         let streams = slots.map(|slot| -i8::from(self.kinds[usize::from(slot)].is_stream()));
         self.instructions.push(Instruction { code, slots, streams });
+        // The optimizers' commonest runs of three are one instruction each, which rounds as they do.
+        let Some(&[first, second, third]) = self.instructions.last_chunk() else { return };
+        let (code, [a, b]) = match [first.code, second.code, third.code] {
+            [Code::Sub, Code::Mul, Code::Add] if first.slots == third.slots => (Code::Blend, [first, second]),
+            [Code::Unary(Unary::Sqrt), Code::Add, Code::DivInto] => (Code::OverRoot, [second, third]),
+            _ => return,
+        };
+        self.instructions.truncate(self.instructions.len() - 3);
+        self.emit(code, [a.slots[0], b.slots[0]]);
     }
 }
 

@@ -6,7 +6,9 @@ use super::{Code, DEPTH, Kind, MAX_SLOTS, Program, STORE, View};
 use crate::{
     Binary, DType, Unary,
     cpu::{
-        Isa, Operands, part, part_mut,
+        Isa, Operands,
+        ahead::{Ahead, FAR},
+        part, part_mut,
         simd::{Vector, math, prefetch},
     },
     dtype::{Number, for_dtype},
@@ -20,8 +22,8 @@ pub struct Session<'a> {
     program: &'a Program,
     isa: Isa,
     strip: usize,
-    /// How many positions on the work will be a block from now.
-    pub ahead: usize,
+    /// How many positions ahead it fetches its large inputs.
+    lead: usize,
     at: Operands<'a>,
     store: *mut f32,
     pointers: [*mut f32; MAX_SLOTS],
@@ -45,7 +47,7 @@ impl Session<'_> {
             program,
             isa,
             strip,
-            ahead: program.block,
+            lead: program.block,
             at,
             store,
             pointers: [store; MAX_SLOTS],
@@ -78,6 +80,27 @@ impl Session<'_> {
             Some(program) => unsafe { Self::with(program, isa, at, |session| body(Some(session))) },
             None => body(None),
         }
+    }
+
+    /// Has `ahead` fetch its large operands for `[rows, columns]` from `start`, in lines of `width`.
+    pub(in crate::cpu) fn fetch_with(
+        &mut self,
+        ahead: &mut Ahead,
+        start: usize,
+        [rows, columns]: [usize; 2],
+        width: usize,
+    ) {
+        for slot in self.program.slots.iter().filter(|_| self.program.len >= FAR) {
+            let (base, size) = match &slot.kind {
+                Kind::Input(input, view) if view.axes.rank == 1 => {
+                    (self.at.inputs[*input], view.dtype.size())
+                }
+                Kind::Output(output, dtype) => (self.at.outputs[*output], dtype.size()),
+                _ => continue,
+            };
+            ahead.add(base.wrapping_add(start * size), [rows, columns * size], width * size);
+        }
+        self.lead = 2 * self.strip;
     }
 
     /// Computes `len` positions from `start`. `product` holds the fused call's result for just those.
@@ -202,7 +225,7 @@ impl Session<'_> {
         let (zero, one) = (V::splat(0.0), V::splat(1.0));
         for position in (0..count).step_by(DEPTH * V::LANES) {
             for &slot in &program.fetched {
-                let next = pointers[usize::from(slot) % MAX_SLOTS].wrapping_add(position + self.ahead);
+                let next = pointers[usize::from(slot) % MAX_SLOTS].wrapping_add(position + self.lead);
                 (0..DEPTH * V::LANES).step_by(16).for_each(|line| prefetch(next.wrapping_add(line)));
             }
             let mut accumulator = [zero; DEPTH];
@@ -245,6 +268,8 @@ impl Session<'_> {
                         Code::SubFrom => each!(|x, a @ 0| a - x),
                         Code::Div => each!(|x, a @ 0| x / a),
                         Code::DivInto => each!(|x, a @ 0| a / x),
+                        Code::Blend => each!(|x, a @ 0, b @ 1| (x - a) * b + a),
+                        Code::OverRoot => each!(|x, a @ 0, b @ 1| b / (x.sqrt() + a)),
                         Code::Select => each!(|x, a @ 0, b @ 1| x.equal(zero).select(b, a)),
                         Code::Unary(Unary::Neg) => each!(|x| math::neg(x)),
                         Code::Unary(Unary::Abs) => each!(|x| math::abs(x)),
@@ -282,7 +307,6 @@ unsafe fn long_function(isa: Isa, code: Code, values: &mut [f32], operand: *cons
     match code {
         Code::Unary(Unary::Sin) => each(libm::sinf),
         Code::Unary(Unary::Cos) => each(libm::cosf),
-        Code::Unary(Unary::Erf) => each(libm::erff),
         Code::Unary(function) => dispatch!(isa, V => vector_function::<V>(function, values)),
         _ => {
             // SAFETY: the caller's promise.
@@ -301,6 +325,7 @@ fn vector_function<V: Vector>(function: Unary, values: &mut [f32]) {
         Unary::Floor => map_in_place!(V, values, |x| math::floor(x)),
         Unary::Round => map_in_place!(V, values, |x| math::round(x)),
         Unary::Exp => map_in_place!(V, values, |x| math::exp(x)),
+        Unary::Erf => map_in_place!(V, values, |x| math::erf(x)),
         Unary::Log => map_in_place!(V, values, |x| math::log(x)),
         Unary::Elu => map_in_place!(V, values, |x| math::elu(x)),
         Unary::Selu => map_in_place!(V, values, |x| math::selu(x)),

@@ -93,6 +93,10 @@ enum Code {
     Div,
     /// `a / x`
     DivInto,
+    /// `(x - a) * b + a`, which moves an average.
+    Blend,
+    /// `b / (sqrt(x) + a)`, which scales a step by one.
+    OverRoot,
     /// `x` where it is not zero gives `a`, and elsewhere `b`.
     Select,
     Unary(Unary),

@@ -121,6 +121,33 @@ pub fn tanh<V: Vector>(x: V) -> V {
 }
 
 #[inline(always)]
+pub fn erf<V: Vector>(x: V) -> V {
+    let (size, one) = (abs(x), V::splat(1.0));
+    let near = [
+        7.875_875e-5,
+        -8.016_864e-4,
+        5.189_087_4e-3,
+        -0.026_854_212,
+        0.112_835_95,
+        -0.376_126_26,
+        core::f32::consts::FRAC_2_SQRT_PI,
+    ];
+    // The logarithm of what is missing to one, from 1 to 4, beyond which nothing is.
+    let far = [
+        -1.823_041_8e-5,
+        2.691_332_6e-4,
+        -1.967_369_4e-3,
+        0.010_000_886,
+        -0.041_540_86,
+        -0.843_112_2,
+        -2.638_967,
+        -1.849_605_6,
+    ];
+    let far = (one - exp(polynomial(size.at_most(V::splat(4.0)) - one, far))).xor(sign_bit(x));
+    size.less(one).select(x * polynomial(x * x, near), far)
+}
+
+#[inline(always)]
 pub fn softplus<V: Vector>(x: V) -> V {
     let (small, one) = (exp(neg(abs(x))), V::splat(1.0));
     // The last term gives back what rounding took from `1 + small`.

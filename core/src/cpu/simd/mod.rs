@@ -5,6 +5,8 @@
 
 #[cfg(target_arch = "x86_64")]
 pub(super) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(super) mod avx512;
 pub(super) mod math;
 #[cfg(target_arch = "aarch64")]
 pub(super) mod neon;
@@ -15,13 +17,18 @@ pub(super) mod wasm;
 use core::ops::{Add, Div, Mul, Sub};
 
 /// The most lanes that any [`Vector`] has.
-pub(super) const MAX_LANES: usize = 8;
+pub(super) const MAX_LANES: usize = if cfg!(any(target_arch = "x86_64", test)) { 16 } else { 4 };
 
 /// Vector instructions that this processor has.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Isa {
     /// Plain arrays, which the compiler vectorises for whatever the target always has.
     Portable,
+    /// Plain arrays as wide as AVX-512, which puts the kernels to that test on any processor.
+    #[cfg(test)]
+    Wide,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
     /// With fused multiply-add.
     #[cfg(target_arch = "x86_64")]
     Avx2,
@@ -35,11 +42,13 @@ impl Isa {
     pub fn detect() -> Self {
         #[cfg(all(target_arch = "x86_64", feature = "std"))]
         if std::is_x86_feature_detected!("avx2") && std::is_x86_feature_detected!("fma") {
-            return Self::Avx2;
+            let is_wide =
+                std::is_x86_feature_detected!("avx512f") && std::is_x86_feature_detected!("avx512dq");
+            return if is_wide { Self::Avx512 } else { Self::Avx2 };
         }
         #[cfg(target_arch = "x86_64")]
         if cfg!(all(target_feature = "avx2", target_feature = "fma")) {
-            return Self::Avx2;
+            return if cfg!(target_feature = "avx512dq") { Self::Avx512 } else { Self::Avx2 };
         }
         #[cfg(target_arch = "aarch64")]
         if cfg!(target_feature = "neon") {
@@ -59,8 +68,26 @@ macro_rules! dispatch {
         match $isa {
             $crate::cpu::Isa::Portable => {
                 #[allow(dead_code)]
-                type $V = $crate::cpu::simd::portable::Portable;
+                type $V = $crate::cpu::simd::portable::Portable<4>;
                 $crate::cpu::simd::outlined(
+                    #[inline(always)]
+                    || $body,
+                )
+            }
+            #[cfg(test)]
+            $crate::cpu::Isa::Wide => {
+                #[allow(dead_code)]
+                type $V = $crate::cpu::simd::portable::Portable<16>;
+                $crate::cpu::simd::outlined(
+                    #[inline(always)]
+                    || $body,
+                )
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::Isa::Avx512 => {
+                #[allow(dead_code)]
+                type $V = $crate::cpu::simd::avx512::Avx512;
+                $crate::cpu::simd::avx512::enabled(
                     #[inline(always)]
                     || $body,
                 )
@@ -97,8 +124,17 @@ macro_rules! dispatch {
 }
 
 impl Isa {
+    #[inline(always)]
     pub(super) fn lanes(self) -> usize {
-        dispatch!(self, V => V::LANES)
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2 => avx2::Avx2::LANES,
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512 => avx512::Avx512::LANES,
+            #[cfg(test)]
+            Self::Wide => portable::Portable::<16>::LANES,
+            _ => 4,
+        }
     }
 }
 
@@ -109,6 +145,16 @@ pub(super) fn prefetch<T>(_address: *const T) {
     // SAFETY: every x86-64 processor has the instruction, and it never faults.
     unsafe {
         core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_T0 }>(_address.cast())
+    }
+}
+
+/// The same for what will be read a little later, and should wait in the second-level cache.
+#[inline(always)]
+pub(super) fn prefetch_far<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as for `prefetch`.
+    unsafe {
+        core::arch::x86_64::_mm_prefetch::<{ core::arch::x86_64::_MM_HINT_T1 }>(_address.cast())
     }
 }
 
@@ -243,6 +289,7 @@ macro_rules! map_in_place {
 }
 
 /// Implements the four operators of a vector type from four functions of its contents.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128"))]
 macro_rules! arithmetic {
     ($type:ident: $add:expr, $sub:expr, $mul:expr, $div:expr) => {
         arithmetic!(@ $type: Add add $add, Sub sub $sub, Mul mul $mul, Div div $div);
@@ -260,6 +307,7 @@ macro_rules! arithmetic {
         })+
     };
 }
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128"))]
 use arithmetic;
 
 /// Implements methods of [`Vector`] that are each one expression of intrinsics.

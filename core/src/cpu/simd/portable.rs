@@ -2,19 +2,17 @@
 
 use core::array::from_fn;
 
-use super::{Vector, arithmetic};
-
-type Lanes = [f32; 4];
+use super::Vector;
 
 #[derive(Clone, Copy)]
-pub struct Portable(Lanes);
+pub struct Portable<const N: usize>([f32; N]);
 
 #[inline(always)]
-fn zip(a: Lanes, b: Lanes, function: impl Fn(f32, f32) -> f32) -> Lanes {
+fn zip<const N: usize>(a: [f32; N], b: [f32; N], function: impl Fn(f32, f32) -> f32) -> [f32; N] {
     from_fn(|lane| function(a[lane], b[lane]))
 }
 
-impl Portable {
+impl<const N: usize> Portable<N> {
     #[inline(always)]
     fn bits(self, other: Self, function: impl Fn(u32, u32) -> u32) -> Self {
         Self(zip(self.0, other.0, |a, b| f32::from_bits(function(a.to_bits(), b.to_bits()))))
@@ -26,19 +24,27 @@ impl Portable {
     }
 }
 
-arithmetic!(Portable:
-    |a, b| zip(a, b, |a, b| a + b),
-    |a, b| zip(a, b, |a, b| a - b),
-    |a, b| zip(a, b, |a, b| a * b),
-    |a, b| zip(a, b, |a, b| a / b)
-);
+macro_rules! operators {
+    ($($operator:ident $method:ident),+) => {
+        $(impl<const N: usize> core::ops::$operator for Portable<N> {
+            type Output = Self;
 
-impl Vector for Portable {
-    const LANES: usize = 4;
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self(zip(self.0, other.0, core::ops::$operator::$method))
+            }
+        })+
+    };
+}
+
+operators!(Add add, Sub sub, Mul mul, Div div);
+
+impl<const N: usize> Vector for Portable<N> {
+    const LANES: usize = N;
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
-        Self([value; 4])
+        Self([value; N])
     }
 
     #[inline(always)]

@@ -13,6 +13,23 @@ fn check(result: Tensor, x: &Tensor, fill: f64, source: impl Fn(Vec<usize>) -> O
 }
 
 #[test]
+fn transposing_by_squares_moves_every_bit() {
+    on_every_machine(30, |engine, rng| {
+        let shape = [0; 4].map(|axis| rng.pick(if axis % 2 == 0 { &[1, 8, 19] } else { &[9, 16, 37] }));
+        let order = rng.pick(&[[0, 1, 3, 2], [3, 2, 1, 0], [0, 3, 1, 2], [2, 3, 0, 1]]);
+        // As floats, many of these are NaN.
+        let x = engine.tensor_from_fn(shape, DType::I32, |position| -17.0 * position as f64)?;
+        let result = x.permute(order.map(|axis| axis as isize))?;
+        let source = |index: Vec<usize>| {
+            [0, 1, 2, 3].map(|axis| index[order.iter().position(|&from| from == axis).unwrap()])
+        };
+        let expected = indices(&result.shape()).map(|index| -17.0 * position(&shape, &source(index)) as f64);
+        assert_close(&result, &expected.collect::<Vec<_>>(), 0.0, (shape, order));
+        Ok(vec![result])
+    });
+}
+
+#[test]
 fn moved_elements_land_where_the_reference_puts_them() {
     on_every_machine(60, |engine, rng| {
         let (shape, dtype) = (awkward_shape(rng, 25_000), rng.pick(&DType::ALL));

@@ -4,6 +4,7 @@ use super::*;
 use crate::{
     Padding, Plan, Window, Workspace,
     backend::{Call, Work},
+    cpu::Isa,
     op::{self, MatMul, Op},
 };
 
@@ -156,6 +157,52 @@ fn convolution_and_its_gradients_match_the_reference() {
         let backwards = |inputs: &[Tensor]| inputs[0].apply_with(backwards.clone(), &[&inputs[1]]);
         results.push(check_fused(rng, &[upstream, inputs[1].clone()], &expected[1], backwards)?);
         Ok(results)
+    });
+}
+
+#[test]
+fn winograd_convolution_and_its_gradients_agree_with_the_direct_ones() {
+    on_every_machine(12, |engine, rng| {
+        let window = Window::new([3, 3]).padding(rng.pick(&[Padding::Valid, Padding::Same, Padding::Causal]));
+        let [channels, filters] = [(); 2].map(|()| rng.pick(&[16, 19, 24, 35]));
+        let [height, width] = rng.pick(&[[16, 16], [13, 21], [9, 110]]);
+        let x = rng.tensor(engine, &[5, height, width, channels]);
+        assert!(crate::cpu::winograd::suits(Isa::Wide, &window, x.spec(), filters));
+        let inputs = [x, rng.tensor(engine, &[3, 3, channels, filters])];
+        let convolve = |inputs: &[Tensor]| inputs[0].conv2d(&inputs[1], window);
+        let upstream = rng.tensor(engine, &convolve(&inputs)?.shape());
+        let mut results = with_gradients(&inputs, &upstream, convolve)?;
+        // Too few channels at a time for Winograd's method.
+        let direct = with_gradients(&inputs, &upstream, |inputs| {
+            let part = |first: isize| {
+                inputs[0].slice(3, first..first + 8)?.conv2d(&inputs[1].slice(2, first..first + 8)?, window)
+            };
+            (8..channels as isize).step_by(8).try_fold(part(0)?, |sum, first| sum + part(first)?)
+        })?;
+        for (which, (result, direct)) in results.iter().zip(&direct).enumerate() {
+            let (error, largest) = (result.sub(direct)?.abs()?.max()?.item()?, direct.abs()?.max()?.item()?);
+            assert!(
+                error <= 4e-6 * largest,
+                "{which}: {error} beside {largest}, for {inputs:?} and {window:?}"
+            );
+        }
+        let forward = values(&results[0]);
+        results.push(check_fused(rng, &inputs, &forward, convolve)?);
+        results.push(check_narrow(op::Conv(window), &inputs.each_ref(), &[true])?);
+        results.push(check_narrow(op::ConvKernelGradient(window), &[&inputs[0], &upstream], &[true, true])?);
+        Ok(results)
+    });
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn products_flush_denormals_on_every_thread_and_leave_the_caller_as_it_was() {
+    on_every_machine(1, |engine, _| {
+        let (tiny, ones) =
+            (engine.full([300, 300], 1e-40, DType::F32)?, engine.ones([300, 300], DType::F32)?);
+        assert_eq!(tiny.matmul(&ones)?.max()?.item()?, 0.0);
+        assert!(tiny.mul(2)?.min()?.item()? > 0.0 && core::hint::black_box(1e-40f32) * 2.0 > 0.0);
+        Ok(vec![])
     });
 }
 

@@ -20,6 +20,12 @@ pub fn heap_bytes() -> usize {
     ALLOCATOR.bytes.load(Relaxed)
 }
 
+/// Gives back the few freed blocks that were waiting to be used again.
+pub fn trim() {
+    #[cfg(target_os = "linux")]
+    SOURCE.reuse(0);
+}
+
 /// To be called before any other thread starts.
 pub fn configure() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]

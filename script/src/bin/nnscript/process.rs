@@ -6,6 +6,7 @@ use crate::allocator;
 
 /// The heap, the resident set and its peak, as far as this system tells.
 pub fn memory() -> ProcessMemory {
+    allocator::trim();
     let heap_bytes = Some(allocator::heap_bytes());
     let rss_bytes = memory_stats::memory_stats().map(|stats| stats.physical_mem);
     // The system's high-water mark can lag behind the present.

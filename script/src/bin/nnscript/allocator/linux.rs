@@ -3,6 +3,7 @@
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::null_mut;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const LARGE: usize = 1 << 20;
@@ -22,7 +23,15 @@ pub fn fix_thresholds() {
     }
 }
 
+/// The most bytes, and blocks, that wait to be used again. Fresh pages cost a loop of eager operations more
+/// than its arithmetic does.
+const MOST_SPARE: usize = 16 << 20;
+const SPARE_BLOCKS: usize = 6;
+
 pub struct Returning {
+    /// The address and the length of each large block that was just freed, or zeros. They go back as soon as a
+    /// block of another size is wanted, so they never add to the peak.
+    spare: Mutex<[(usize, usize); SPARE_BLOCKS]>,
     small_bytes: AtomicUsize,
     /// Since the last trim. A race can only make one come early or late.
     small_peak: AtomicUsize,
@@ -30,7 +39,32 @@ pub struct Returning {
 
 impl Returning {
     pub const fn new() -> Self {
-        Self { small_bytes: AtomicUsize::new(0), small_peak: AtomicUsize::new(0) }
+        Self {
+            spare: Mutex::new([(0, 0); SPARE_BLOCKS]),
+            small_bytes: AtomicUsize::new(0),
+            small_peak: AtomicUsize::new(0),
+        }
+    }
+
+    /// A spare block of this length, or else null, with all of them given back.
+    pub fn reuse(&self, length: usize) -> *mut u8 {
+        let Ok(mut spare) = self.spare.try_lock() else { return null_mut() };
+        if let Some(block) = spare.iter_mut().find(|block| block.1 == length && length > 0) {
+            return std::ptr::with_exposed_provenance_mut(std::mem::take(block).0);
+        }
+        for (address, length) in spare.iter_mut().map(std::mem::take).filter(|block| block.1 > 0) {
+            // SAFETY: it is a whole mapping from `map`, which was freed.
+            unsafe { libc::munmap(std::ptr::with_exposed_provenance_mut(address), length) };
+        }
+        null_mut()
+    }
+
+    /// Takes a freed block as a spare, if there is room.
+    fn keep(&self, block: *mut u8, length: usize) -> bool {
+        let Ok(mut spare) = self.spare.try_lock() else { return false };
+        let has_room = length <= MOST_SPARE - spare.iter().map(|block| block.1).sum::<usize>();
+        let place = spare.iter_mut().find(|block| has_room && block.1 == 0);
+        place.map(|place| *place = (block.expose_provenance(), length)).is_some()
     }
 
     /// By itself, glibc gives back only the top of its heap, which one live block is enough to pin.
@@ -60,7 +94,8 @@ fn is_large(layout: Layout) -> bool {
 unsafe impl GlobalAlloc for Returning {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         if is_large(layout) {
-            return map(layout.size());
+            let spare = self.reuse(mapped_length(layout.size()));
+            return if spare.is_null() { map(layout.size()) } else { spare };
         }
         let block = malloc(layout);
         if !block.is_null() {
@@ -72,9 +107,13 @@ unsafe impl GlobalAlloc for Returning {
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises, and the write stays within the new block.
         unsafe {
+            if is_large(layout) {
+                // Fresh pages are zero already.
+                self.reuse(0);
+                return map(layout.size());
+            }
             let block = self.alloc(layout);
-            // Fresh pages are zero already.
-            if !block.is_null() && !is_large(layout) {
+            if !block.is_null() {
                 block.write_bytes(0, layout.size());
             }
             block
@@ -83,8 +122,11 @@ unsafe impl GlobalAlloc for Returning {
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         if is_large(layout) {
-            // SAFETY: with this layout, the block is a whole mapping from `map`.
-            unsafe { libc::munmap(block.cast(), mapped_length(layout.size())) };
+            let length = mapped_length(layout.size());
+            if !self.keep(block, length) {
+                // SAFETY: with this layout, the block is a whole mapping from `map`.
+                unsafe { libc::munmap(block.cast(), length) };
+            }
         } else {
             // SAFETY: with this layout, the block came from `malloc`.
             unsafe { free(block, layout) };

@@ -3,10 +3,14 @@
 //! Short sums are made in the lanes of vectors and then added up in `f64`, so long ones stay
 //! accurate. How a sum is cut up depends only on the shape.
 
+mod lanes;
+
 use core::{
-    ops::{AddAssign, Mul, Range, Sub},
+    ops::Range,
     sync::atomic::{AtomicBool, Ordering::Relaxed},
 };
+
+use lanes::{Lane, Lanes, SHORT, extreme, short_sums};
 
 use super::{Machine, Operands, Routine, machine::portion, part, part_mut};
 use crate::{
@@ -74,15 +78,18 @@ impl Reduce {
     ) {
         let columns = to.len();
         if !self.is_sum() {
-            for (column, best) in to.iter_mut().enumerate() {
-                *best = [values[column].to_f64(), rows.start as f64];
+            // The smallest is the largest of the negatives.
+            let sign =
+                A::of(if matches!(self.reduction, Reduction::Max | Reduction::ArgMax) { 1.0 } else { -1.0 });
+            let wants_place = matches!(self.reduction, Reduction::ArgMax | Reduction::ArgMin);
+            if self.inner == 1 {
+                let (best, place) = extreme(values, sign, wants_place);
+                return to[0] = [best, (rows.start + place) as f64];
             }
-            for (row, values) in rows.zip(values.chunks(self.inner)).skip(1) {
-                to.iter_mut()
-                    .zip(values)
-                    .for_each(|(best, value)| self.challenge(best, [value.to_f64(), row as f64]));
-            }
-            return;
+            return lanes.extremes(values, self.inner, sign, wants_place, rows.start, to);
+        }
+        if self.inner == 1 && values.len() <= SHORT * LANE_TERMS {
+            return to[0] = short_sums::<T, A>(values, self.reduction == Reduction::Variance);
         }
         // Narrow rows are taken several at a time, to fill the lanes.
         let together = if columns == self.inner { (WIDTH / columns).min(rows.len()).max(1) } else { 1 };
@@ -167,22 +174,26 @@ impl Reduce {
         let mut lanes =
             Lanes { sums: [A::of(0.0); WIDTH], centres: [A::of(0.0); WIDTH], totals: [0.0; WIDTH] };
         let (mut results, mut fit) = ([[0.0; 2]; WIDTH], true);
+        // Single lines are many small tasks, whose results are written a batch at a time.
+        let (batches_lines, mut waiting, end) = (self.inner == 1 && self.parts == 1, 0, tasks.end);
         for task in tasks {
             let (block, index, rows) = match self.parts {
                 1 => (task, 0, 0..self.len),
                 parts => (task / parts, task % parts, portion(self.len, parts, task % parts)),
             };
             let (outer, columns) = self.block(block);
-            let (position, results) = (outer * self.inner + columns.start, &mut results[..columns.len()]);
+            let (position, results) =
+                (outer * self.inner + columns.start, &mut results[..waiting + columns.len()]);
             // SAFETY: the caller's promise; the values end with the last row's last column.
             unsafe {
                 if !rows.is_empty() {
                     let first = (outer * self.len + rows.start) * self.inner + columns.start;
                     let values = part(at.input::<T>(0), first, (rows.len() - 1) * self.inner + columns.len());
-                    self.partials(values, rows, &mut lanes, results);
+                    self.partials(values, rows, &mut lanes, &mut results[waiting..]);
                 }
                 match self.parts {
-                    1 => fit &= self.finish(at, position, results),
+                    1 if batches_lines && results.len() < WIDTH && task + 1 < end => waiting += 1,
+                    1 => fit &= self.finish(at, position - core::mem::take(&mut waiting), results),
                     _ => self.stored(at, index, position, results.len()).copy_from_slice(results),
                 }
             }
@@ -203,66 +214,6 @@ impl Reduce {
     }
 }
 
-/// What a lane adds in: `f32`, or `f64` for `int32`, which `f32` would round.
-trait Lane: Copy + AddAssign + Sub<Output = Self> + Mul<Output = Self> + Into<f64> {
-    fn of(value: f64) -> Self;
-    fn read(value: impl Number) -> Self;
-}
-
-impl Lane for f32 {
-    #[inline(always)]
-    fn of(value: f64) -> Self {
-        value as f32
-    }
-
-    #[inline(always)]
-    fn read(value: impl Number) -> Self {
-        value.to_f32()
-    }
-}
-
-impl Lane for f64 {
-    #[inline(always)]
-    fn of(value: f64) -> Self {
-        value
-    }
-
-    #[inline(always)]
-    fn read(value: impl Number) -> Self {
-        value.to_f64()
-    }
-}
-
-struct Lanes<A> {
-    sums: [A; WIDTH],
-    centres: [A; WIDTH],
-    totals: [f64; WIDTH],
-}
-
-impl<A: Lane> Lanes<A> {
-    #[inline(always)]
-    fn centre_on(&mut self, width: usize, columns: impl Iterator<Item = A> + Clone) {
-        self.centres[..width].iter_mut().zip(columns.cycle()).for_each(|(centre, value)| *centre = value);
-    }
-
-    /// Totals `term(value, centre)` down `width` lanes of `values`, whose rows start `step` apart.
-    #[inline(always)]
-    fn add_up<T: Number>(&mut self, values: &[T], width: usize, step: usize, term: impl Fn(A, A) -> A) {
-        let (sums, totals) = (&mut self.sums[..width], &mut self.totals[..width]);
-        totals.fill(0.0);
-        for stretch in values.chunks(step.saturating_mul(LANE_TERMS)) {
-            sums.fill(A::of(0.0));
-            for row in stretch.chunks(step) {
-                sums.iter_mut()
-                    .zip(row)
-                    .zip(&self.centres)
-                    .for_each(|((sum, &value), &centre)| *sum += term(A::read(value), centre));
-            }
-            totals.iter_mut().zip(&*sums).for_each(|(total, &sum)| *total += sum.into());
-        }
-    }
-}
-
 impl Routine for Reduce {
     fn scratch_bytes(&self) -> usize {
         if self.parts == 1 { 0 } else { self.parts * self.outer * self.inner * size_of::<Partial>() }
@@ -271,7 +222,7 @@ impl Routine for Reduce {
     unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
         let (tasks, fit) = (self.outer * self.inner.div_ceil(WIDTH) * self.parts, AtomicBool::new(true));
         let cycles =
-            (self.outer * self.len * self.inner / 4).saturating_mul(if self.is_sum() { 1 } else { 8 })
+            (self.outer * self.len * self.inner / 4).saturating_mul(if self.is_sum() { 1 } else { 2 })
                 + 50 * tasks;
         // SAFETY: each task writes its own results, or its own partial ones.
         unsafe {
@@ -279,9 +230,7 @@ impl Routine for Reduce {
                 let fits = match self.input {
                     DType::I32 => self.tasks::<i32, f64>(at, tasks),
                     DType::F32 => dispatch!(machine.isa, V => self.tasks::<f32, f32>(at, tasks.clone())),
-                    DType::U8 | DType::Bool => {
-                        dispatch!(machine.isa, V => self.tasks::<u8, f32>(at, tasks.clone()))
-                    }
+                    DType::U8 | DType::Bool => self.tasks::<u8, f32>(at, tasks),
                     DType::F16 => self.tasks::<half::f16, f32>(at, tasks),
                     DType::BF16 => {
                         dispatch!(machine.isa, V => self.tasks::<half::bf16, f32>(at, tasks.clone()))

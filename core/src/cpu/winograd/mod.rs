@@ -1,0 +1,186 @@
+//! 3×3 convolution and its gradients by Winograd's method, with a quarter of the multiplications.
+//!
+//! Images are cut into tiles of 4×4 results, each made from 6×6 pixels. Seen as polynomials and
+//! evaluated at six points each way, a tile and the kernel just multiply, which leaves 36 matrix
+//! products over the channels. A block of tiles goes through all the stages while it is in cache.
+
+#[macro_use]
+mod transforms;
+
+mod conv;
+mod kernel_gradient;
+
+use core::ops::Range;
+
+pub(super) use conv::Conv;
+pub(super) use kernel_gradient::KernelGradient;
+use transforms::{from_gradients, from_pixels};
+
+use super::{Isa, ahead::Ahead, padded, part_mut, simd::Vector, widen::Floats};
+use crate::{Spec, Window, backend::Address};
+
+const POINTS: usize = 36;
+
+/// Whether this is faster than the direct way: the transforms need channels, and tiles, to be shared by.
+pub(super) fn suits(isa: Isa, window: &Window, images: Spec, filters: usize) -> bool {
+    let (shape, channels) = (images.shape, images.shape[3]);
+    let [height, width] = [0, 1].map(|axis| window.place(axis, shape[1 + axis]).0);
+    let tiles = height.div_ceil(4) * width.div_ceil(4);
+    !cfg!(target_os = "none")
+        && (window.size, window.strides, window.dilation) == ([3; 2], [1; 2], [1; 2])
+        && channels.min(filters) >= isa.lanes().max(12)
+        && channels.saturating_mul(filters) <= 1 << 16
+        && tiles.saturating_mul(shape[0]) >= channels.max(filters).max(64)
+        && height * width >= 9 * tiles
+}
+
+/// The tiles of a batch of results, numbered along the lines, and dealt into blocks.
+struct Tiles {
+    /// Of the results, in pixels.
+    size: [usize; 2],
+    count: usize,
+    per_block: usize,
+}
+
+/// Neighbouring tiles: their image, the first one's corner, and their places in the block.
+struct Strip {
+    image: usize,
+    corner: [usize; 2],
+    places: Range<usize>,
+}
+
+impl Tiles {
+    fn new(results: Spec, per_block: usize) -> Self {
+        let size = [results.shape[1], results.shape[2]];
+        Self { size, count: results.shape[0] * size[0].div_ceil(4) * size[1].div_ceil(4), per_block }
+    }
+
+    fn blocks(&self) -> usize {
+        self.count.div_ceil(self.per_block)
+    }
+
+    fn len_of(&self, block: usize) -> usize {
+        self.per_block.min(self.count - block * self.per_block)
+    }
+
+    /// The lines of results, counted through the batch, whose first tile is in `block`.
+    fn lines(&self, block: usize) -> Range<usize> {
+        let [down, across] = self.size.map(|len| len.div_ceil(4));
+        let line = |block: usize| {
+            let strip = (block * self.per_block).min(self.count).div_ceil(across);
+            strip / down * self.size[0] + strip % down * 4
+        };
+        line(block)..line(block + 1)
+    }
+
+    fn longest_strip(&self) -> usize {
+        self.per_block.min(self.size[1].div_ceil(4))
+    }
+
+    fn strips(&self, block: usize) -> impl Iterator<Item = Strip> {
+        let ([down, across], len, mut done) = (self.size.map(|len| len.div_ceil(4)), self.len_of(block), 0);
+        core::iter::from_fn(move || {
+            let tile = block * self.per_block + done;
+            let (line, first) = (tile / across, tile % across);
+            let places = done..len.min(done + across - first);
+            done = places.end;
+            (!places.is_empty()).then(|| Strip {
+                image: line / down,
+                corner: [line % down * 4, first * 4],
+                places,
+            })
+        })
+    }
+
+    /// The floats from one point's matrix to the next. The extra line keeps them out of each other's cache sets.
+    fn point_step(&self, row_len: usize) -> usize {
+        padded(self.per_block * row_len) | 16
+    }
+}
+
+/// Images that tiles are read from: 6×6 pixels each, or 4×4 for a gradient of the results.
+struct Source {
+    spec: Spec,
+    side: usize,
+    /// The pixels by which the first tile sticks out.
+    overhang: [usize; 2],
+    /// The channels in whole vectors.
+    row_len: usize,
+}
+
+impl Source {
+    fn new(isa: Isa, spec: Spec, side: usize, overhang: [usize; 2]) -> Self {
+        Self { spec, side, overhang, row_len: spec.shape[3].next_multiple_of(isa.lanes()) }
+    }
+
+    /// The floats in a line of a strip's copy. Whole vectors are read, so it ends with a spare one.
+    fn line_len(&self, tiles: usize) -> usize {
+        padded((4 * tiles + self.side - 4) * self.spec.shape[3]) + 16
+    }
+
+    fn scratch_len(&self, tiles: &Tiles) -> usize {
+        self.side * self.line_len(tiles.longest_strip())
+    }
+
+    /// Has the lines that `block` is the first to read fetched.
+    fn ahead(&self, images: Address, tiles: &Tiles, block: usize, ahead: &mut Ahead) {
+        let (shape, lines) = (self.spec.shape, tiles.lines(block));
+        let line_bytes = shape[2] * shape[3] * self.spec.dtype.size();
+        let [first, end] =
+            [lines.start, lines.end].map(|line| line / tiles.size[0] * shape[1] + line % tiles.size[0]);
+        ahead.add(
+            images.wrapping_add((first + (self.side - 4) / 2) * line_bytes),
+            [end - first, line_bytes],
+            line_bytes,
+        );
+    }
+
+    /// Writes each point of each of a block's tiles as a row of that point's matrix.
+    ///
+    /// # Safety
+    /// `images` are as described, and `scratch` and the matrices are this thread's.
+    unsafe fn transform(
+        &self,
+        isa: Isa,
+        images: Address,
+        strip: &Strip,
+        scratch: *mut f32,
+        to: *mut f32,
+        point_step: usize,
+    ) {
+        let ([height, width, channels], floats) =
+            ([1, 2, 3].map(|axis| self.spec.shape[axis]), Floats::of(self.spec));
+        let (line_len, span) = (self.line_len(strip.places.len()), 4 * strip.places.len() + self.side - 4);
+        let before = self.overhang[1].saturating_sub(strip.corner[1]);
+        let first = strip.corner[1] + before - self.overhang[1];
+        let (before, copied) =
+            (before * channels, (span - before).min(width.saturating_sub(first)) * channels);
+        // SAFETY: the caller's promise; the copy is clipped to the image, and holds every tile.
+        unsafe {
+            for row in 0..self.side {
+                let line = (strip.corner[0] + row).wrapping_sub(self.overhang[0]);
+                let (copy, copied) =
+                    (part_mut(scratch, row * line_len, line_len), if line < height { copied } else { 0 });
+                copy[..before].fill(0.0);
+                copy[before + copied..].fill(0.0);
+                if copied > 0 {
+                    let from = floats.at(images, ((strip.image * height + line) * width + first) * channels);
+                    floats.read(isa, from, &mut copy[before..][..copied]);
+                }
+            }
+            dispatch!(isa, V => for (tile, place) in strip.places.clone().enumerate() {
+                for channel in (0..channels).step_by(V::LANES) {
+                    let (from, to) = (scratch.add(4 * tile * channels + channel), to.add(place * self.row_len + channel));
+                    macro_rules! transform {
+                        ($transform:ident, $side:literal) => {
+                            both_ways!($transform: $side to 6,
+                                |row, column| V::load(from.add(row * line_len + column * channels)),
+                                |value| value.store(to.add((row * 6 + column) * point_step)))
+                        };
+                    }
+                    if self.side == 6 { transform!(from_pixels, 6) } else { transform!(from_gradients, 4) }
+                }
+            });
+        }
+    }
+}
