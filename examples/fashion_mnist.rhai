@@ -1,6 +1,6 @@
 // Two convolutions with pooling on Fashion-MNIST, for which the data set's authors list 91.6% test accuracy.
 // `data` is the folder of its four IDX files; the default is where Debian's dataset-fashion-mnist puts them.
-let options = args(#{ data: "/usr/share/datasets/fashion-mnist", epochs: 12 });
+let options = args(#{ data: "/usr/share/datasets/fashion-mnist", epochs: 12, precision: "float32" });
 
 let fashion = datasets::mnist(options.data);
 
@@ -16,7 +16,12 @@ x = Dense(256, #{ activation: "relu" }).apply(x);
 x = Dropout(0.4).apply(x);
 let model = Model(image, Dense(10, #{ activation: "softmax" }).apply(x));
 
-model.compile(#{ optimizer: Adam(0.001), loss: "sparse_categorical_crossentropy", metrics: ["accuracy"] });
+model.compile(#{
+    optimizer: Adam(0.001),
+    loss: "sparse_categorical_crossentropy",
+    metrics: ["accuracy"],
+    precision: options.precision,
+});
 model.summary();
 
 // Small steps at the end let the weights settle.

@@ -2,6 +2,7 @@
 
 use alloc::{boxed::Box, rc::Rc, vec, vec::Vec};
 use core::cell::Cell;
+use std::sync::LazyLock;
 
 use crate::{
     DType, Engine, Result, Tensor, Threads,
@@ -70,31 +71,36 @@ struct Guarded(Cpu, Refusal);
 /// The allocations that succeed before one is refused.
 pub type Refusal = Rc<Cell<Option<usize>>>;
 
-/// Valgrind sees stray reads too, but only if the buffers are bare.
-const GUARD: usize = if option_env!("NNSCRIPT_BARE_BUFFERS").is_some() { 0 } else { 4 * ALIGNMENT };
+/// Valgrind sees stray reads too, but only if the buffers are bare, and it has time for fewer cases.
+static UNDER_VALGRIND: LazyLock<bool> = LazyLock::new(|| std::env::var_os("NNSCRIPT_VALGRIND").is_some());
+
+fn guard_bytes() -> usize {
+    if *UNDER_VALGRIND { 0 } else { 4 * ALIGNMENT }
+}
 
 impl Backend for Guarded {
     fn allocate(&self, bytes: usize) -> Option<Address> {
         if self.1.replace(self.1.get().and_then(|left| left.checked_sub(1))) == Some(0) {
             return None;
         }
-        let start = self.0.allocate(bytes + 2 * GUARD)?;
+        let start = self.0.allocate(bytes + 2 * guard_bytes())?;
         // SAFETY: that many bytes were just allocated.
-        unsafe { start.write_bytes(0xff, bytes + 2 * GUARD) };
-        Some(start.wrapping_add(GUARD))
+        unsafe { start.write_bytes(0xff, bytes + 2 * guard_bytes()) };
+        Some(start.wrapping_add(guard_bytes()))
     }
 
     unsafe fn free(&self, address: Address, bytes: usize) {
         // SAFETY: `allocate` put a guard on each side.
         unsafe {
-            for guard in [address.sub(GUARD), address.add(bytes)] {
-                let intact = core::slice::from_raw_parts(guard, GUARD).iter().all(|&byte| byte == 0xff);
+            for guard in [address.sub(guard_bytes()), address.add(bytes)] {
+                let intact =
+                    core::slice::from_raw_parts(guard, guard_bytes()).iter().all(|&byte| byte == 0xff);
                 assert!(
                     intact || std::thread::panicking(),
                     "a kernel wrote outside a buffer of {bytes} bytes"
                 );
             }
-            self.0.free(address.sub(GUARD), bytes + 2 * GUARD);
+            self.0.free(address.sub(guard_bytes()), bytes + 2 * guard_bytes());
         }
     }
 
@@ -155,7 +161,8 @@ pub fn on_every_machine(cases: u64, case: impl Fn(&Engine, &mut Rng) -> Result<V
     isas.dedup();
     for isa in isas {
         // The wide arrays are slow, and differ from the others only in their width.
-        for seed in 0..if isa == Isa::Wide { cases.div_ceil(3) } else { cases } {
+        let share = if isa == Isa::Wide { 3 } else { 1 } * if *UNDER_VALGRIND { 10 } else { 1 };
+        for seed in 0..cases.div_ceil(share) {
             let [alone, together] = [1, 3 + seed as usize % 3].map(|threads| {
                 let engine = guarded(isa, threads);
                 let results =

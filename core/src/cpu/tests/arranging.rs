@@ -23,7 +23,8 @@ fn transposing_by_squares_moves_every_bit() {
         let source = |index: Vec<usize>| {
             [0, 1, 2, 3].map(|axis| index[order.iter().position(|&from| from == axis).unwrap()])
         };
-        let expected = indices(&result.shape()).map(|index| -17.0 * position(&shape, &source(index)) as f64);
+        let moved = result.shape();
+        let expected = indices(&moved).map(|index| -17.0 * position(&shape, &source(index)) as f64);
         assert_close(&result, &expected.collect::<Vec<_>>(), 0.0, (shape, order));
         Ok(vec![result])
     });
