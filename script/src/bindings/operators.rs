@@ -60,6 +60,8 @@ pub(super) fn install(natives: &mut Natives, rhai: &mut rhai::Engine) {
             ensure_writable(sides[0])?;
             let other: Operand = site.convert(sides[1], format_args!("each side of {plain}"))?;
             sides[0].write_lock::<Tensor>().expect("Rhai matched its type").combine(binary, other)?;
+            // In `t[i] += 1`, this is a row that does have to go back.
+            sides[0].set_tag(0);
             Ok(Dynamic::UNIT)
         });
         // Rhai would fall back on `w = w - step`, and leave a tensor where the variable was.

@@ -39,7 +39,6 @@ pub(super) fn html(log: &Log, engine: &Engine, title: &str) -> String {
 <span><b>{run:.1?}</b>from start to end</span>
 <span><b>{in_kernels:.1?}</b>in {calls} kernel runs</span>
 </div>
-<h2>Memory over time</h2>
 {memory}
 <h2>The lines that held the most</h2>
 {lines}
@@ -59,7 +58,7 @@ fn memory_chart(log: &Log) -> String {
     let points = log.samples.iter().enumerate().map(|(index, &bytes)| [index as f64 * step, bytes as f64]);
     let lines = vec![Line { name: "tensors".into(), points: points.collect() }];
     chart::svg(&[Chart {
-        title: "Memory in tensors".into(),
+        title: "Memory over time".into(),
         x_label,
         units: [Unit::Number, Unit::Bytes],
         lines,
@@ -67,7 +66,7 @@ fn memory_chart(log: &Log) -> String {
 }
 
 fn lines_table(log: &Log, engine: &Engine) -> String {
-    let mut lines: Vec<_> = log.lines.iter().filter(|(_, holding)| holding.most > 0).collect();
+    let mut lines: Vec<_> = log.lines.iter().filter(|(_, holding)| holding.most > log.peak_bytes / 1000).collect();
     lines.sort_by_key(|&(origin, holding)| (Reverse(holding.most), origin));
     let rows = lines.into_iter().map(|(&origin, holding)| {
         let (most, at_peak) = (Bytes(holding.most), Bytes(holding.at_peak));
