@@ -38,17 +38,19 @@ def draw(series: list[dict[str, Any]]) -> Figure:
     def note(across: float, height: float, text: str, **style: object) -> None:
         axes.text(across, height, text, transform=axes.get_yaxis_transform(), va="center", **style)
 
-    for line, height in zip(series, spread([line["rss_mb"][-1] for line in series], top / 16), strict=True):
+    gap = top / 16
+    heights = spread([line["rss_mb"][-1] for line in series], gap)
+    for line, height in zip(series, heights, strict=True):
         colour, ours = COLOURS[line["family"]], line["family"] == "nnscript"
         dashes = (0, (3, 2)) if line["cleanup"] else "-"
         axes.plot(rounds, line["rss_mb"], color=colour, linewidth=3 if ours else 1.8, linestyle=dashes)
         axes.plot(rounds[-1], line["rss_mb"][-1], "o", color=colour, markersize=5, clip_on=False)
         style = {"color": colour, "weight": "bold" if ours else "normal"}
         note(1.025, height, line["label"], **style)
-        note(1.72, height, f"{line['rss_mb'][-1]:,.0f}", ha="right", **style)
+        note(1.7, height, f"{line['rss_mb'][-1]:,.0f}", ha="right", **style)
         note(1.84, height, f"{line['peak_rss_mb']:,.0f}", ha="right", **style)
-    note(1.72, top * 1.03, "last", ha="right", color=INK)
-    note(1.84, top * 1.03, "peak", ha="right", color=INK)
+    note(1.7, heights[-1] + 1.2 * gap, "last", ha="right", color=INK)
+    note(1.84, heights[-1] + 1.2 * gap, "peak", ha="right", color=INK)
 
     axes.set(xlim=(1, rounds[-1]), ylim=(0, top), xticks=rounds)
     axes.set_xlabel("Round", color=INK)
