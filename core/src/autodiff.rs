@@ -16,6 +16,8 @@ use crate::{
 pub(crate) struct Tape {
     /// The ids of the tensors that depend on a variable.
     tracked: BTreeSet<u64>,
+    /// The ids of those that are sums over the ranks, as their gradients then are.
+    pub pooled: BTreeSet<u64>,
     entries: Vec<Entry>,
 }
 
@@ -45,11 +47,14 @@ impl Tape {
         let mut gradients = BTreeMap::new();
         gradients.insert(loss.id(), loss.engine().ones(loss.shape(), loss.dtype())?);
         while let Some(Entry { op, inputs, outputs, layer }) = self.entries.pop() {
-            let upstream: Vec<_> = outputs.iter().map(|output| gradients.remove(&output.id())).collect();
+            let mut upstream: Vec<_> = outputs.iter().map(|output| gradients.remove(&output.id())).collect();
             if upstream.iter().all(Option::is_none) {
                 continue;
             }
             loss.engine().0.scope.replace(Some(Scope { layer, phase: Phase::Backward }));
+            if let ([Some(own)], true) = (&mut upstream[..], self.pooled.contains(&outputs[0].id())) {
+                *own = loss.engine().pool_joined(core::slice::from_ref(own))?;
+            }
             let at = Backward {
                 inputs: &inputs,
                 outputs: &outputs,
@@ -128,7 +133,7 @@ impl Engine {
                 "make it from astype(\"float32\"), or from numbers with a decimal point");
             leaves.push(variable.value()?.id());
         }
-        let mut tape = Tape { tracked: BTreeSet::new(), entries: Vec::new() };
+        let mut tape = Tape { tracked: BTreeSet::new(), pooled: BTreeSet::new(), entries: Vec::new() };
         tape.tracked.extend(&leaves);
         let (value, tape) = with_slot(&self.0.tape, Some(tape), loss);
         let value = value?;

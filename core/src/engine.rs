@@ -20,6 +20,7 @@ use crate::{
     observe::{Label, Observation, Observer},
     op::Op,
     plan::Recording,
+    ranks::Team,
     scope::Scope,
     tensor::Storage,
 };
@@ -39,6 +40,7 @@ pub(crate) struct State {
     pub seed: Cell<u64>,
     interrupt: RefCell<Option<Rc<dyn Fn() -> bool>>>,
     pub observer: RefCell<Option<Rc<Observer>>>,
+    pub team: RefCell<Option<Rc<Team>>>,
     /// Says how much the host has free.
     pub heap_probe: Cell<Option<fn() -> Option<usize>>>,
     /// Present only inside a layer, a backward pass or an update.
@@ -77,6 +79,7 @@ impl Engine {
             seed: Cell::default(),
             interrupt: RefCell::default(),
             observer: RefCell::default(),
+            team: RefCell::default(),
             heap_probe: Cell::default(),
             scope: RefCell::default(),
             streamable: RefCell::default(),

@@ -45,6 +45,8 @@ mod op;
 mod order;
 mod plan;
 mod random;
+#[cfg_attr(not(feature = "nn"), allow(dead_code))]
+mod ranks;
 mod scope;
 mod shape;
 mod tensor;
@@ -76,6 +78,7 @@ pub use ledger::{Bytes, LiveTensor, Memory, Origin};
 pub use op::{Binary, Padding, Reduction, Unary, Window};
 pub use plan::{Outputs, Plan, Workspace};
 pub use random::{Distribution, RandomStream};
+pub use ranks::Ranks;
 pub use shape::{OPEN, Shape, Spec};
 pub use tensor::{Operand, Tensor};
 pub use variable::Variable;

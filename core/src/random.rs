@@ -71,7 +71,7 @@ impl Engine {
         distribution: Distribution,
         seed: u64,
     ) -> Result<Tensor> {
-        self.apply(Random { distribution, shape: Shape::new(shape)?, seed }, &[])
+        self.apply(Random { distribution, shape: Shape::new(shape)?, seed, first: 0 }, &[])
     }
 
     /// The numbers below `len` in a random order, as `int32`.
@@ -119,8 +119,29 @@ impl RandomStream {
 
     /// The next tensor of the stream.
     pub fn draw(&self, shape: impl AsRef<[usize]>, distribution: Distribution) -> Result<Tensor> {
+        self.draw_from(0, Shape::new(shape)?, distribution)
+    }
+
+    /// [`draw`](Self::draw) where the first axis runs over the samples. A rank gets its rows of the batch's numbers.
+    #[cfg(feature = "nn")]
+    pub(crate) fn draw_by_sample(
+        &self,
+        shape: impl AsRef<[usize]>,
+        distribution: Distribution,
+    ) -> Result<Tensor> {
+        let shape = Shape::new(shape)?;
+        let first = self.0.engine().share().map_or(0, |share| {
+            let (each, start) = (shape.size() / share.rows.len(), share.rows.start);
+            // Past 2^32 numbers, a rank's are still its own but no longer those of a single process.
+            let room = (u32::MAX as usize).saturating_sub(shape.size());
+            each.wrapping_mul(start).checked_rem(room).unwrap_or(0)
+        });
+        self.draw_from(first, shape, distribution)
+    }
+
+    fn draw_from(&self, first: usize, shape: Shape, distribution: Distribution) -> Result<Tensor> {
         let state = self.0.value()?;
-        let numbers = state.apply(Random { distribution, shape: Shape::new(shape)?, seed: 0 })?;
+        let numbers = state.apply(Random { distribution, shape, seed: 0, first })?;
         let next = state.add(1)?;
         drop(state);
         self.0.assign(&next)?;

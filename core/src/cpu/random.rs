@@ -79,8 +79,9 @@ impl Routine for Random {
                 // SAFETY: the range is this task's own.
                 let values = unsafe { part_mut(at.output::<i32>(0), range.start, range.len()) };
                 for (value, position) in values.iter_mut().zip(range) {
-                    let above =
-                        (u128::from(mix(seed, position as u64)) * u128::from(high.abs_diff(low))) >> 64;
+                    let above = (u128::from(mix(seed, (self.op.first + position) as u64))
+                        * u128::from(high.abs_diff(low)))
+                        >> 64;
                     *value = low.wrapping_add(above as i32);
                 }
                 return;
@@ -88,7 +89,7 @@ impl Routine for Random {
             for first in range.clone().step_by(BLOCK) {
                 // SAFETY: the block is inside this task's range.
                 let values = unsafe { part_mut(at.output(0), first, BLOCK.min(range.end - first)) };
-                dispatch!(machine.isa, V => self.floats::<V>(seed, first, values));
+                dispatch!(machine.isa, V => self.floats::<V>(seed, self.op.first + first, values));
             }
         };
         // SAFETY: each task writes only its own range.

@@ -4,6 +4,7 @@ use alloc::{collections::BTreeMap, rc::Rc, vec, vec::Vec};
 
 use super::{
     Context, Layer,
+    sharing::Sharing,
     symbol::{Node, Source, Step, Symbol, close},
 };
 use crate::{OPEN, Result, Spec, Tensor, Variable, order::sorted_by};
@@ -105,6 +106,7 @@ impl Graph {
     pub fn run(&self, inputs: &[Tensor], context: Context) -> Result<Vec<Tensor>> {
         let (engine, mut values) = (inputs[0].engine(), BTreeMap::new());
         values.extend(self.ends.inputs.iter().map(Symbol::key).zip(inputs.iter().cloned()));
+        let mut sharing = engine.share().map(|_| Sharing::new(&self.ends.inputs));
         for (index, (node, _)) in self.nodes.iter().enumerate() {
             let value = |source: &Source| match source {
                 Source::Symbol(symbol) => Ok(values[&symbol.key()].clone()),
@@ -115,11 +117,18 @@ impl Graph {
             for key in symbols(node).map(Symbol::key).filter(|key| self.last_use[key] == index) {
                 values.remove(&key);
             }
+            let pass =
+                |sharing: &mut Sharing| sharing.pass(Symbol { node: node.clone(), output: 0 }, &operands);
+            let pooled = sharing.as_mut().map_or(Ok(None), pass)?;
             let outputs = match &node.step {
+                _ if pooled.is_some() => pooled.unwrap_or_default(),
                 Step::Op(op) => engine.apply_all(op.clone(), &operands.iter().collect::<Vec<_>>())?,
                 Step::Layer(layer, switches) => layer.forward(&operands, *switches, context)?,
                 Step::Fill(spec, value) => {
                     vec![engine.full(self.close(spec.shape, inputs)?, *value, spec.dtype)?]
+                }
+                Step::Random(shape, distribution, stream) if shape.first() == Some(&OPEN) => {
+                    vec![stream.draw_by_sample(self.close(*shape, inputs)?, *distribution)?]
                 }
                 Step::Random(shape, distribution, stream) => {
                     vec![stream.draw(self.close(*shape, inputs)?, *distribution)?]
@@ -132,7 +141,10 @@ impl Graph {
         }
         let value = |symbol: &Symbol| values[&symbol.key()].clone();
         if let Some(losses) = context.losses {
-            losses.borrow_mut().extend(self.ends.losses.iter().map(value));
+            for term in &self.ends.losses {
+                let is_split = sharing.as_ref().is_none_or(|sharing| sharing.is_split(term));
+                losses.borrow_mut().push(if is_split { value(term) } else { value(term).apportioned()? });
+            }
         }
         Ok(self.ends.outputs.iter().map(value).collect())
     }

@@ -11,6 +11,7 @@ mod model;
 mod network;
 mod predictor;
 pub mod regularizers;
+mod sharing;
 mod snapshot;
 mod store;
 mod summary;

@@ -12,6 +12,8 @@ pub struct Random {
     pub distribution: Distribution,
     pub shape: Shape,
     pub seed: u64,
+    /// The position of its first element. Unless that is 0, no position reaches 2^32.
+    pub first: usize,
 }
 
 impl Rules for Random {

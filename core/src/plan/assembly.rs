@@ -47,8 +47,8 @@ impl Assembly {
             inputs: inputs.into(),
             constants: program.constants.clone(),
             variables: variables.collect(),
-            // An observer times the kernels one by one.
-            replay: engine.0.backend.replay().filter(|_| !engine.is_observed()),
+            // An observer times the kernels one by one, and a sum over ranks passes through the host.
+            replay: engine.0.backend.replay().filter(|_| !engine.is_observed() && program.share.is_none()),
             steps: Vec::with_capacity(launches.len()),
             places: Vec::new(),
             addresses: Vec::new(),
@@ -82,9 +82,19 @@ impl Assembly {
             }
             let is_empty = launch.outputs.iter().all(|&value| program.values[value].spec.bytes() == 0);
             if !is_empty {
-                let Scope { layer, phase } = program.nodes[launch.node].scope.clone();
+                let node = &program.nodes[launch.node];
+                let Scope { layer, phase } = node.scope.clone();
                 let scope = Scope { layer, phase: if launch.is_repeat { Phase::Recompute } else { phase } };
                 self.add_step(&launch.work, [&launch.inputs, &launch.outputs], scope);
+                if let Some(share) = program.share.as_ref().filter(|_| node.is_pooled) {
+                    let step = self.plan.steps.pop().expect("one was just added");
+                    let len = program.values[node.outputs[0]].spec.shape.size();
+                    let kernel = share.pooling(&self.plan.engine, step.kernel, len);
+                    let label = step
+                        .label
+                        .map(|label| Box::new(Label { operation: "sum over ranks".into(), ..*label }));
+                    self.plan.steps.push(Step { kernel, label, ..step });
+                }
             }
         }
         for (value, variable) in copied_back {

@@ -69,7 +69,7 @@ fn activations(program: &Program) -> Vec<bool> {
             _ => inputs().any(|value| from_product[value]),
         };
         node.outputs.iter().for_each(|&value| from_product[value] = is_activation);
-        if node.scope.layer.is_none() || node.scope.phase == Phase::Update {
+        if node.scope.layer.is_none() || node.scope.phase == Phase::Update || node.is_pooled {
             inputs().chain(node.outputs.iter().copied()).for_each(|value| private[value] = false);
         }
     }

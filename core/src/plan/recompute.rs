@@ -43,6 +43,7 @@ impl<'a> Saved<'a> {
             }
         }
         program.outputs.iter().for_each(|output| spans[output.value] = None);
+        program.nodes.iter().filter(|node| node.is_pooled).for_each(|node| spans[node.outputs[0]] = None);
         launches[turn..].iter().flat_map(|launch| &launch.inputs).for_each(|&value| is_saved[value] = true);
 
         let (mut so_far, mut crossing) = (vec![0u128; turn + 1], vec![0u128; turn + 1]);

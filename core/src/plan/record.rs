@@ -6,6 +6,7 @@ use crate::{
     Engine, Result, Shape, Spec, Tensor, Variable,
     engine::with_slot,
     op::{Elementwise, Op},
+    ranks::Share,
     scope::Scope,
     tensor::Storage,
 };
@@ -18,6 +19,8 @@ pub(crate) struct Program {
     pub constants: Vec<Tensor>,
     pub variables: Vec<VariableUse>,
     pub outputs: Vec<Use>,
+    /// Present if it is one rank's part of a batch.
+    pub share: Option<Share>,
 }
 
 pub(crate) struct Node {
@@ -25,6 +28,8 @@ pub(crate) struct Node {
     pub inputs: Vec<Use>,
     pub outputs: Vec<usize>,
     pub scope: Scope,
+    /// Its result is summed over the ranks, so it must run exactly once.
+    pub is_pooled: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -82,7 +87,7 @@ impl Program {
     fn add_node(&mut self, op: Op, inputs: Vec<Use>, specs: &[Spec], scope: Scope) -> &[usize] {
         let node = self.nodes.len();
         let outputs = specs.iter().map(|&spec| self.add_value(spec, Source::Node(node))).collect();
-        self.nodes.push(Node { op, inputs, outputs, scope });
+        self.nodes.push(Node { op, inputs, outputs, scope, is_pooled: false });
         &self.nodes[node].outputs
     }
 
@@ -103,7 +108,7 @@ impl Program {
 
 pub(crate) struct Recording {
     id: u64,
-    program: Program,
+    pub program: Program,
     /// The value of each constant by its buffer, and the index of each variable by its identity.
     constants: BTreeMap<usize, usize>,
     variables: BTreeMap<usize, usize>,

@@ -5,7 +5,7 @@ use core::cell::{Cell, RefCell};
 
 use super::{Batch, Logs, Loss, Metric, Optimizer, OptimizerState, metric::ratio};
 use crate::{
-    DType, Result, Tensor, Variable,
+    DType, Engine, Result, Tensor, Variable,
     config::{AT_LEAST_ZERO, Setting, Value},
     nn::{Context, Layer, Loader, Model, Saver},
 };
@@ -185,13 +185,14 @@ impl Totals {
         self.sums.borrow().iter().flatten().try_for_each(|sum| sum.fill(0.0))
     }
 
-    /// Inside a plan: runs the model on a batch, adds to the sums, and returns the loss.
+    /// Inside a plan: runs the model on a batch, adds to the sums, and returns the loss, or this rank's part of it.
     pub fn score(&self, model: &Model, batch: &Batch, training: bool) -> Result<Tensor> {
         let added = RefCell::default();
         let outputs = model.run(&batch.inputs, Context { training, losses: Some(&added) })?;
         let samples = batch.inputs[0].shape()[0] as f64;
+        let whole = model.engine().share().map_or(samples, |share| share.whole as f64);
         let by_samples =
-            |loss: &Tensor| Ok::<_, crate::Error>(vec![loss.mul(samples)?, model.engine().scalar(samples)?]);
+            |loss: &Tensor| Ok::<_, crate::Error>(vec![loss.mul(whole)?, model.engine().scalar(samples)?]);
         let (mut terms, mut sums) = (Vec::new(), Vec::new());
         for (output, target) in self.compiled.pairs(batch.targets.len())? {
             let (objective, y, outputs) =
@@ -225,7 +226,8 @@ impl Totals {
         }
         let added = added.into_inner();
         ensure!(!terms.is_empty() || !added.is_empty(), Argument, "the model has no loss"; "give compile one, or call add_loss");
-        let others = added.iter().map(Tensor::sum).chain(model.penalties()?.into_iter().map(Ok));
+        let others =
+            added.iter().map(Tensor::sum).chain(model.penalties()?.into_iter().map(Tensor::apportioned));
         let loss = terms
             .into_iter()
             .map(Ok)
@@ -233,10 +235,10 @@ impl Totals {
             .reduce(|total, term| total? + term?)
             .expect("there is a term")?;
         sums.insert(0, by_samples(&loss)?);
-        self.add(&sums).map(|()| loss)
+        self.add(model.engine(), &sums).map(|()| loss)
     }
 
-    fn add(&self, batch: &[Vec<Tensor>]) -> Result<()> {
+    fn add(&self, engine: &Engine, batch: &[Vec<Tensor>]) -> Result<()> {
         let mut sums = self.sums.borrow_mut();
         for (new, (name, _)) in batch.iter().zip(&self.compiled.entries).skip(sums.len()) {
             sums.push(
@@ -248,7 +250,7 @@ impl Totals {
         }
         sums.iter()
             .flatten()
-            .zip(batch.iter().flatten())
+            .zip(engine.pool(batch.concat())?)
             .try_for_each(|(sum, new)| sum.assign(&sum.value()?.add(new)?))
     }
 

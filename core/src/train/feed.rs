@@ -3,7 +3,7 @@
 //! gather streams it a batch at a time.
 
 use alloc::{rc::Rc, vec::Vec};
-use core::fmt;
+use core::{fmt, ops::Range};
 
 use super::{
     Batch, Batching, Data, Order,
@@ -261,13 +261,15 @@ impl Feed {
         Ok(size)
     }
 
-    /// Inside a plan: a batch of `size` samples, given the plan's inputs.
-    pub fn gather(&self, inputs: &[Tensor], size: usize) -> Result<Batch> {
+    /// Inside a plan: the `share` of a batch of `size` samples, given the plan's inputs.
+    pub fn gather(&self, inputs: &[Tensor], size: usize, share: Range<usize>) -> Result<Batch> {
         let (whole, order) = inputs.split_at(self.counts.iter().sum());
         let parts = match (&self.source, &self.cursor) {
             (Source::Rows(rows), Some(cursor)) => {
                 let (engine, start) = (cursor.engine(), cursor.value()?);
                 cursor.assign(&start.add(size as i64)?)?;
+                let (start, size) =
+                    (if share.start > 0 { start.add(share.start as i64)? } else { start }, share.len());
                 match (order.first().map(|order| order.rows_at(&start, size)).transpose()?, rows.windows) {
                     (None, None) => {
                         whole.iter().map(|whole| whole.rows_at(&start, size)).collect::<Result<Vec<_>>>()?
@@ -290,7 +292,11 @@ impl Feed {
                     }
                 }
             }
-            _ => whole.to_vec(),
+            _ if share.len() == size => whole.to_vec(),
+            _ => whole
+                .iter()
+                .map(|whole| whole.slice(0, share.start as isize..share.end as isize))
+                .collect::<Result<_>>()?,
         };
         Ok(self.parted(parts))
     }

@@ -153,15 +153,18 @@ impl Loop<'_, '_> {
         let found = keeper
             .as_mut()
             .map_or(Ok(None), |keeper| keeper.find(course, progress, training, &mut options.callbacks))?;
+        training.meet("the start of a fit", [course.epoch, course.step, progress.epochs])?;
         progress.epoch = course.epoch;
         progress.pass_on(arena);
         options.notify(Event::TrainBegin, progress)?;
         found.map_or(Ok(()), |found| found.restore(course, progress))?;
         // An epoch that has begun is always ended, as is a batch.
-        while self.course.step > 0 || (self.course.epoch < self.progress.epochs && !self.is_stopping()) {
+        while self.course.step > 0 || (self.course.epoch < self.progress.epochs && !self.is_stopping()?) {
             self.epoch()?;
         }
-        self.notify(Event::TrainEnd).map(|()| self.course.history)
+        self.notify(Event::TrainEnd)?;
+        // What one rank's callbacks wrote, the others may now read.
+        self.training.meet("the end of a fit", [self.course.epoch, 0, 0]).map(|()| self.course.history)
     }
 
     fn epoch(&mut self) -> Result<()> {
@@ -172,7 +175,7 @@ impl Loop<'_, '_> {
             progress.totals.reset()?;
             self.notify(Event::EpochBegin)?;
         }
-        while self.course.step == 0 || (self.course.step < self.progress.steps && !self.is_stopping()) {
+        while self.course.step == 0 || (self.course.step < self.progress.steps && !self.is_stopping()?) {
             self.step()?;
         }
         self.divergence.check(&self.progress)?;
@@ -218,8 +221,12 @@ impl Loop<'_, '_> {
         self.options.notify(event, &mut self.progress)
     }
 
-    fn is_stopping(&self) -> bool {
-        self.progress.compiled.stopping.get()
+    /// A callback on any rank stops them all.
+    fn is_stopping(&self) -> Result<bool> {
+        let (stopping, place) =
+            (&self.progress.compiled.stopping, [self.course.epoch as u64, self.course.step as u64]);
+        stopping.set(self.progress.model.engine().meet_ranks("a step of a fit", &place, stopping.get())?);
+        Ok(stopping.get())
     }
 }
 

@@ -183,7 +183,7 @@ impl Loss {
         self.weighted(targets, outputs, None)
     }
 
-    /// The sum of the weighted values over the number that are not masked.
+    /// The sum of the weighted values over the number that are not masked, or this rank's part of that.
     pub(super) fn weighted(
         &self,
         targets: &Tensor,
@@ -194,8 +194,8 @@ impl Loss {
         let weighed = weights
             .into_iter()
             .try_fold(values, |values, weights| &values * weights_for(weights, &values)?)?;
-        let Some(mask) = mask_for(outputs, &weighed)? else { return weighed.mean() };
-        mask.select(weighed, 0)?.sum()? / mask.sum()?.maximum(1)?
+        let Some(mask) = mask_for(outputs, &weighed)? else { return weighed.mean()?.apportioned() };
+        mask.select(weighed, 0)?.sum()? / mask.sum()?.pooled()?.maximum(1)?
     }
 
     pub(super) fn check(&self) -> Result<()> {

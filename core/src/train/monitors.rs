@@ -82,7 +82,8 @@ impl Best {
         Ok(())
     }
 
-    fn beats(&self, value: f64, other: f64) -> bool {
+    /// Whether `value` is an improvement on `other`.
+    pub fn beats(&self, value: f64, other: f64) -> bool {
         let sign = if self.mode == Direction::Max { 1.0 } else { -1.0 };
         !value.is_nan() && (other.is_nan() || sign * value - self.min_delta > sign * other)
     }

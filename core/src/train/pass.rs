@@ -2,7 +2,11 @@
 
 use alloc::{boxed::Box, string::String, vec, vec::Vec};
 
-use super::{Batch, Precision, checks, feed::Feed, footprint::Call};
+use super::{
+    Batch, Precision, checks,
+    feed::{Feed, Purpose},
+    footprint::Call,
+};
 use crate::{
     Engine, Error, ErrorKind, Outputs, Plan, Result, Spec, Tensor, Workspace, nn::Model, plan::Thrift,
 };
@@ -56,7 +60,7 @@ impl<'a> Pass<'a> {
         let retold = |error: Error| {
             feed.samples()
                 .filter(|_| error.kind() == ErrorKind::Shape)
-                .and_then(|all| self.record(all, None).err())
+                .and_then(|all| self.record_rows(all, None, false).err())
                 .unwrap_or(error)
         };
         let plan = self.record(size, None).map_err(retold)?;
@@ -68,10 +72,16 @@ impl<'a> Pass<'a> {
     }
 
     fn record(&self, size: usize, most_bytes: Option<usize>) -> Result<Plan> {
+        // Every rank needs every prediction.
+        self.record_rows(size, most_bytes, self.feed.purpose != Purpose::Predicting)
+    }
+
+    fn record_rows(&self, size: usize, most_bytes: Option<usize>, is_shared: bool) -> Result<Plan> {
         let thrift = Thrift { is_mixed: self.model.precision() == Precision::MixedBfloat16, most_bytes };
         let specs: Vec<_> = self.feed.specs(size).collect();
         Plan::record_with(self.model.engine(), &specs, thrift, |inputs| {
-            (self.step)(self.feed.gather(inputs, size)?)
+            let rows = if is_shared { self.model.engine().take_share(size) } else { 0..size };
+            (self.step)(self.feed.gather(inputs, size, rows)?)
         })
     }
 
@@ -107,6 +117,19 @@ impl<'a> Pass<'a> {
         let last = self.feed.count().and_then(|count| count.checked_rem(size));
         let mut sizes = [size].into_iter().chain(last).filter(|&size| size > 0);
         sizes.all(|size| self.record(size, Some(room)).is_ok_and(|plan| plan.workspace_bytes() <= room))
+    }
+
+    /// Waits for any other ranks, which must be at the same `place` with the same data and `facts`.
+    pub fn meet(&self, place: &str, facts: [usize; 3]) -> Result<()> {
+        let (engine, feed) = (self.model.engine(), &self.feed);
+        if engine.ranks().is_none() {
+            return Ok(());
+        }
+        let shapes = feed.specs(feed.batch_size).map(|spec| spec.shape.size());
+        let sizes = facts.into_iter().chain([feed.batch_size, feed.steps]).chain(shapes);
+        let sizes = sizes.chain(self.model.weights().into_iter().map(|weight| weight.shape().size()));
+        let facts: Vec<u64> = sizes.map(|size| size as u64).chain([engine.seed()]).collect();
+        engine.meet_ranks(place, &facts, false).map(drop)
     }
 
     /// The most samples that any of its plans takes.

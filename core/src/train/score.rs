@@ -29,6 +29,7 @@ impl<'a> Evaluation<'a> {
     }
 
     pub fn run(&mut self, arena: &mut Arena) -> Result<Logs> {
+        self.pass.meet("an evaluation", [0; 3])?;
         self.totals.reset()?;
         self.pass.feed.rewind();
         (0..self.pass.feed.steps).try_for_each(|_| self.pass.run(arena).map(drop))?;

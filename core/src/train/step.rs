@@ -92,11 +92,10 @@ impl Model {
             self.engine().partial_gradients(&weights, || totals.score(self, batch, true))?;
         ensure!(gradients.iter().any(Option::is_some), Argument, "the model has no trainable weight that the loss depends on";
             "add a layer with weights, or set trainable on a frozen one");
-        let known = weights
-            .iter()
-            .zip(&gradients)
-            .filter_map(|(weight, gradient)| Some((weight, gradient.as_ref()?)));
-        totals.compiled.optimizer.update(known).map(|()| loss)
+        let known = weights.iter().zip(gradients).filter_map(|(weight, gradient)| Some((weight, gradient?)));
+        let (weights, gradients): (Vec<_>, Vec<_>) = known.unzip();
+        let pooled = self.engine().pool([vec![loss], gradients].concat())?;
+        totals.compiled.optimizer.update(weights.into_iter().zip(&pooled[1..])).map(|()| pooled[0].clone())
     }
 
     /// The batch with its classes' weights as its sample weights.

@@ -31,7 +31,7 @@ impl Job {
         };
         let (draws, len) =
             (if call.inputs.is_empty() { Place::Null } else { Place::Input(0) }, op.shape.size());
-        let arguments = fields![draws, Place::Output(0), op.seed, 0usize, len, distribution];
+        let arguments = fields![draws, Place::Output(0), op.seed, op.first, len, distribution];
         self.for_each("random_numbers", len.div_ceil(DRAWS_PER_THREAD), arguments)
     }
 }

@@ -85,7 +85,7 @@ fn augmentation(layer: &mut Builder, seed: Option<u64>, change: impl Fn(&Tensor,
 
 /// A number for each image, of shape `[batch, 1, 1]`.
 fn each_image(x: &Tensor, stream: &RandomStream, [low, high]: [f64; 2]) -> Result<Tensor> {
-    stream.draw([x.shape()[0], 1, 1], Distribution::Uniform { low, high })
+    stream.draw_by_sample([x.shape()[0], 1, 1], Distribution::Uniform { low, high })
 }
 
 class! {

@@ -82,7 +82,7 @@ impl Definition for BatchNormalization {
         let blend = move |average: &Variable, new: &Tensor| average.assign(&average.value()?.mul(momentum)?.add(new.mul(1.0 - momentum)?)?);
         stepwise(move |x, call| {
             let (mean, variance) = if call.context.training && !call.frozen {
-                let (mean, variance) = x.mask().map_or_else(|| x.moments(&others, false), |mask| masked_moments(x, mask, &others, lined_up))?;
+                let (mean, variance) = x.mask().map_or_else(|| x.pooled_moments(&others, false), |mask| masked_moments(x, mask, &others, lined_up))?;
                 blend(&moving_mean, &mean)?;
                 blend(&moving_variance, &variance)?;
                 (mean, variance)
@@ -98,8 +98,8 @@ impl Definition for BatchNormalization {
 
 fn masked_moments(x: &Tensor, mask: &Tensor, axes: &[isize], lined_up: Shape) -> Result<(Tensor, Tensor)> {
     let mask = mask.lined_up_with(x)?;
-    let count = mask.broadcast_to(x.shape())?.reduce(Reduction::Sum, axes, false)?.add(1e-7)?;
-    let average = |values: &Tensor| mask.select(values, 0)?.reduce(Reduction::Sum, axes, false)? / &count;
+    let count = mask.broadcast_to(x.shape())?.reduce(Reduction::Sum, axes, false)?.pooled()?.add(1e-7)?;
+    let average = |values: &Tensor| mask.select(values, 0)?.reduce(Reduction::Sum, axes, false)?.pooled()? / &count;
     let mean = average(x)?;
     Ok((mean.clone(), average(&x.sub(mean.reshape_to(lined_up)?)?.square()?)?))
 }

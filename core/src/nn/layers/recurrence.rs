@@ -130,7 +130,9 @@ impl Runner {
     fn kept(&self, call: &Call, which: usize, shape: &[usize]) -> Result<Option<Tensor>> {
         let rate = self.settings.dropout[which];
         let draw = |stream: &RandomStream| {
-            stream.draw(shape, Distribution::Uniform { low: 0.0, high: 1.0 })?.greater_equal(rate)?
+            stream
+                .draw_by_sample(shape, Distribution::Uniform { low: 0.0, high: 1.0 })?
+                .greater_equal(rate)?
                 / (1.0 - rate)
         };
         self.stream.as_ref().filter(|_| call.context.training && rate > 0.0).map(draw).transpose()
