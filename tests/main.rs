@@ -2,6 +2,7 @@
 
 mod arrays;
 mod backup;
+mod cluster;
 mod command;
 mod csv;
 mod custom;
@@ -21,5 +22,6 @@ mod planning;
 mod profile;
 mod rhai_traps;
 mod saving;
+mod search;
 mod tables;
 mod tensors;

@@ -24,6 +24,12 @@ pub trait Host {
     fn process_memory(&self) -> ProcessMemory {
         ProcessMemory::default()
     }
+
+    /// With this, the ranks of the engine share a search's trials. Without, each trial runs on all of them.
+    #[doc(hidden)]
+    fn post(&self) -> Option<&dyn crate::Post> {
+        None
+    }
 }
 
 /// A moment in a model's work.
@@ -35,7 +41,16 @@ pub enum Progress<'a> {
     EpochEnded(Status<'a>),
     /// A callback that was made with `verbose` has acted.
     Notice(&'a str),
-    /// The `fit` is over, whether or not it got to the end.
+    /// A `search` has begun, or one of its trials has ended.
+    Searching {
+        /// The trials that have ended.
+        done: usize,
+        /// All that there will be.
+        trials: usize,
+        /// The best score, the time left and the like, on one line.
+        text: &'a str,
+    },
+    /// The `fit` or the `search` is over, whether or not it got to the end.
     Stopped,
     /// An `evaluate` or a `predict` that was given `verbose: 1` is over.
     Done {

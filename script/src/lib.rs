@@ -26,6 +26,7 @@
 
 mod bindings;
 mod chart;
+mod cluster;
 mod error;
 mod fault;
 mod formats;
@@ -38,6 +39,7 @@ mod pool;
 #[doc(hidden)]
 pub mod profile;
 mod runner;
+mod search;
 mod storing;
 mod table;
 
@@ -48,6 +50,8 @@ struct Guide;
 #[doc(hidden)]
 pub use bindings::manual;
 pub use bindings::reference;
+#[doc(hidden)]
+pub use cluster::Post;
 pub use error::{Cause, Error};
 pub use heap::HeapMeter;
 pub use host::{Host, ProcessMemory, Progress, Status};

@@ -23,8 +23,8 @@ const UNBUILT: &str = "\
     CategoryEncoding CenterCrop Conv3D ConvLSTM2D CosineDecayRestarts Discretization \
     EinsumDense Ftrl GaussianDropout GroupQueryAttention Hashing IntegerLookup Lamb Lion MaxNorm \
     MaxPooling3D Nadam NonNeg RNN RandomContrast RandomCrop RandomZoom StringLookup \
-    TerminateOnNaN TextVectorization UnitNorm choice image_dataset_from_directory \
-    int_range load_img log_uniform predict_on_batch save_img save_weights search test_on_batch uniform";
+    TerminateOnNaN TextVectorization UnitNorm image_dataset_from_directory \
+    load_img predict_on_batch save_img save_weights test_on_batch";
 
 const UNBUILT_OPTIONS: [(&str, &str); 9] = [
     ("compile", "run_eagerly steps_per_execution jit_compile auto_scale_loss"),

@@ -86,7 +86,7 @@ impl Keeper<'_> {
             (outcome, _) => outcome?,
         };
         *self.options.finished.borrow_mut().entry(self.options.folder.clone()).or_default() += 1;
-        if self.options.deletes {
+        if self.options.deletes && self.run.is_first_rank() {
             self.delete();
         }
         Ok(history)
@@ -113,7 +113,10 @@ impl Keeper<'_> {
     }
 
     fn open(&mut self) -> Result<Option<Saved>> {
-        fs::create_dir_all(&self.options.folder).map_err(|error| unwritable(&self.options.folder, error))?;
+        if self.run.is_first_rank() {
+            fs::create_dir_all(&self.options.folder)
+                .map_err(|error| unwritable(&self.options.folder, error))?;
+        }
         // On an engine of its own, so that resuming needs no more of the device than the fit does.
         let read = |path: &Path| path.exists().then(|| file::read(path, &Engine::cpu())).transpose();
         let (path, saved) = match read(&self.latest) {
@@ -125,7 +128,7 @@ impl Keeper<'_> {
                     self.latest.display()
                 ));
                 // A damaged file must not take the good one's place at the next write.
-                let _ = fs::remove_file(&self.latest);
+                let _ = self.run.is_first_rank().then(|| fs::remove_file(&self.latest));
                 (&self.previous, saved)
             }
             Ok(None) => return Ok(None),
@@ -172,7 +175,9 @@ impl train::Backup for Keeper<'_> {
 
     fn is_due(&mut self, event: Event, progress: &train::Progress) -> bool {
         (self.resuming, self.is_last) = (None, self.run.host.is_cancelled());
-        self.is_last || self.options.frequency.is_some_and(|frequency| frequency.is_due(event, progress))
+        self.run.is_first_rank()
+            && (self.is_last
+                || self.options.frequency.is_some_and(|frequency| frequency.is_due(event, progress)))
     }
 
     fn write(&mut self, state: Saved) -> Result<(), Error> {

@@ -22,6 +22,7 @@ use super::tensorboard::{self, TensorBoard};
 use super::types::describe;
 use crate::fault::Result;
 use crate::runner::Run;
+use crate::search::{MedianStopping, Watching};
 use crate::{Progress, Status};
 
 /// Reading the logs waits for the device, so it is not done after every batch.
@@ -47,6 +48,7 @@ pub(super) enum Callback {
     Board(TensorBoard),
     Checkpoint(ModelCheckpoint),
     Backup(BackupAndRestore),
+    Pruning(MedianStopping),
     /// One of the engine's own, by its class's name.
     Monitor(&'static str, Monitor),
 }
@@ -174,6 +176,7 @@ impl Callback {
             Self::Board(_) => "TensorBoard",
             Self::Checkpoint(_) => "ModelCheckpoint",
             Self::Backup(_) => "BackupAndRestore",
+            Self::Pruning(_) => "MedianStopping",
             Self::Schedule(_) => "LearningRateScheduler",
         }
     }
@@ -185,6 +188,8 @@ impl Callback {
                 options.on(*event, move |progress| relay.send(notify(site, closure, *event, progress)))
             }),
             Self::Monitor(_, monitor) => options.monitor(monitor.clone()),
+            Self::Pruning(pruning) => options.callback(Watching(pruning.clone(), site.run)),
+            Self::Log(_) | Self::Board(_) | Self::Checkpoint(_) if !site.run.is_first_rank() => options,
             Self::Log(log) => options.callback(log.start(relay)),
             Self::Board(board) => options.callback(board.start(relay)),
             Self::Checkpoint(checkpoint) => options.callback(checkpoint.start(site.run)),
@@ -266,6 +271,8 @@ impl train::Callback for Reporter<'_> {
 
 impl Drop for Reporter<'_> {
     fn drop(&mut self) {
-        self.run.host.progress(Progress::Stopped);
+        if self.verbosity > 0 {
+            self.run.host.progress(Progress::Stopped);
+        }
     }
 }

@@ -63,8 +63,11 @@ fn live_tensors(call: &Call) -> Result<Array> {
 }
 
 fn assert_no_leak(call: &Call) -> Result<Array> {
-    let check =
-        LeakCheck { rounds: call.get("rounds")?, warmup: call.get("warmup")?, plot: call.get("plot")? };
+    let check = LeakCheck {
+        rounds: call.get("rounds")?,
+        warmup: call.get("warmup")?,
+        plot: call.get::<Option<_>>("plot")?.filter(|_| call.site.run.is_first_rank()),
+    };
     let body = call.get("body")?;
     let readings =
         check.run(call.site.run, |round| call.site.invoke(&body, "|round|", [size(round)]).map(drop))?;

@@ -28,6 +28,7 @@ mod outputs;
 mod plot;
 mod reference;
 mod registry;
+mod search;
 mod storing;
 mod tables;
 mod tensorboard;
@@ -60,6 +61,7 @@ fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
         ("Callbacks of the script's own", callbacks::functions()),
         ("Measuring memory", memory::functions()),
         ("Cross-validation", validation::functions()),
+        ("Searching", search::functions()),
         ("Saving and exchanging models", storing::functions()),
         ("Reading and writing files", files::functions()),
         ("Working with tables", tables::functions()),

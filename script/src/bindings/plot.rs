@@ -15,14 +15,17 @@ pub(super) fn plot() -> Function {
     function(
         "plot(history, path)",
         "Draws what `fit` gave, or any map of arrays of numbers, as SVG: a chart for each name, shared with its `val_` twin.",
-        |call| {
-            let (path, charts): (PathBuf, _) = (call.get("path")?, charts(call)?);
-            if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {
-                return Err(unwritable(&path, "plot writes SVG").help("end the name with .svg"));
-            }
-            write_whole(&path, |file| file.write_all(chart::svg(&charts).as_bytes()))
-        },
+        |call| write(call, &charts(call)?),
     )
+}
+
+/// Draws `charts` in the file that the call's `path` names.
+pub(super) fn write(call: &Call, charts: &[Chart]) -> Result<()> {
+    let path: PathBuf = call.get("path")?;
+    if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {
+        return Err(unwritable(&path, format!("{} writes SVG", call.name())).help("end the name with .svg"));
+    }
+    write_whole(&path, |file| file.write_all(chart::svg(charts).as_bytes()))
 }
 
 fn charts(call: &Call) -> Result<Vec<Chart>> {

@@ -85,6 +85,9 @@ impl Function {
         if !self.is_raw {
             call.check()?;
         }
+        if site.engine().ranks().is_some() && crate::cluster::is_writer(call.name()) {
+            return site.run.on_first_rank(call.name(), || (self.body)(&call)).map(Option::unwrap_or_default);
+        }
         (self.body)(&call)
     }
 }

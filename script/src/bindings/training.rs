@@ -181,8 +181,14 @@ fn class_weights(call: &Call) -> Result<Vec<(usize, f64)>> {
     call.get::<Option<Map>>("class_weight")?.unwrap_or_default().into_iter().map(entry).collect()
 }
 
-/// As in Keras: 0 is silent, 1 has a bar, and 2 has only a line an epoch.
+/// As in Keras: 0 is silent, 1 has a bar, and 2 has only a line an epoch. In a trial, the default is 0.
 pub(super) fn verbosity(call: &Call) -> Result<i64> {
+    if call.site.run.trial.borrow().is_some()
+        && matches!(call.name(), "fit" | "search")
+        && !call.named.contains_key("verbose")
+    {
+        return Ok(0);
+    }
     let verbose: Dynamic = call.get("verbose")?;
     match (verbose.as_int(), verbose.as_bool()) {
         (Ok(level @ 0..=2), _) => Ok(level),

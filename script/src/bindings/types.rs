@@ -52,6 +52,7 @@ types! {
     "Loss" ["loss"]: |loss: Loss| format!("{:?}", *loss),
     "Dataset" ["data"]: |batches: Batches| batches.to_string(),
     "Callback" []: |callback: Callback| callback.name().to_owned(),
+    "Range" []: |range: crate::search::Range| range.to_string(),
     "Table" ["table"]: |table: Table| {
         let columns: Vec<String> = table.columns.iter().map(|column| names::quoted(&column.name)).collect();
         format!("Table({} rows of {})", table.rows.len(), names::list(&columns, COLUMNS_SHOWN))

@@ -27,6 +27,7 @@ pub(crate) struct Run {
     pub folder: PathBuf,
     pub registry: Registry,
     pub relay: Relay,
+    pub trial: RefCell<Option<crate::search::Running>>,
     settings: Runner,
     arguments_read: Cell<bool>,
     is_running: Cell<bool>,
@@ -47,6 +48,7 @@ impl Run {
             folder: folder.map(Path::to_owned).unwrap_or_default(),
             registry: Registry::new(),
             relay: Relay::default(),
+            trial: RefCell::default(),
             settings: runner.clone(),
             arguments_read: Cell::new(false),
             is_running: Cell::new(false),
@@ -205,6 +207,11 @@ impl Run {
         if let Some((source, line)) = self.sources.borrow().locate(position) {
             self.engine.set_origin(Origin { file: source.id, line: line as u32 });
         }
+    }
+
+    /// What the host would be told of `error`.
+    pub fn explain(&self, error: EvalAltResult) -> crate::Error {
+        explain::report(self, error)
     }
 
     /// Turns a fault into what Rhai unwinds with.

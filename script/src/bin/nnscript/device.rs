@@ -3,6 +3,7 @@
 use nnscript::ThreadPool;
 use nnscript_core::{Engine, Result};
 
+use crate::job;
 use crate::terminal::tell;
 
 #[derive(Clone, Copy, Default)]
@@ -30,9 +31,11 @@ impl Device {
         let cpu = || Engine::cpu_with_threads(threads.map_or_else(ThreadPool::all_cores, ThreadPool::new));
         let (engine, choice) = match self {
             Self::Cpu => return Ok(cpu()),
-            Self::Cuda(index) => return gpu(index).map(|(engine, _)| engine),
-            Self::Auto => match gpu(0) {
-                Ok((engine, name)) => (engine, format!("cuda:0 ({})", name.escape_debug())),
+            Self::Cuda(index) => return gpu(job::gpu_index(index)).map(|(engine, _)| engine),
+            Self::Auto => match gpu(job::gpu_index(0)) {
+                Ok((engine, name)) => {
+                    (engine, format!("cuda:{} ({})", job::gpu_index(0), name.escape_debug()))
+                }
                 Err(error) => (cpu(), format!("cpu ({})", error.message())),
             },
         };

@@ -2,6 +2,7 @@
 
 mod allocator;
 mod device;
+mod job;
 mod options;
 mod process;
 mod repl;
@@ -35,8 +36,7 @@ fn main() -> ExitCode {
 }
 
 fn fail(status: u8, why: impl std::fmt::Display) -> ExitCode {
-    tell(format_args!("error: {why}"));
-    status.into()
+    job::fail(status, format_args!("error: {why}"))
 }
 
 fn perform(options: Options) -> ExitCode {
@@ -60,19 +60,25 @@ fn perform(options: Options) -> ExitCode {
 }
 
 fn with_runner(options: &Options, work: impl FnOnce(&Runner) -> ExitCode) -> ExitCode {
-    let engine = match options.device.open(options.threads, options.quiet) {
+    if let Err(why) = job::join() {
+        return fail(EXIT_BAD_USAGE, why);
+    }
+    let quiet = options.quiet || !job::is_first();
+    let engine = match options.device.open(options.threads.or_else(job::threads), quiet) {
         Ok(engine) => engine,
         Err(error) => return fail(EXIT_FAILED, error),
     };
+    job::enlist(&engine);
     engine.set_seed(options.seed);
     engine.set_memory_limit(options.memory_limit);
     nnscript_core::device::probe_heap_with(&engine, process::free_bytes);
-    let profile = match options.profile.as_ref().map(|path| Profile::start(&engine, path)).transpose() {
+    let profile = options.profile.as_ref().filter(|_| job::is_first());
+    let profile = match profile.map(|path| Profile::start(&engine, path)).transpose() {
         Ok(profile) => profile,
         Err(error) => return fail(EXIT_BAD_USAGE, error),
     };
 
-    let runner = Runner::new(&engine, Terminal::new(options.quiet))
+    let runner = Runner::new(&engine, Terminal::new(quiet))
         .arguments(options.arguments.clone())
         .files(Files::Anywhere)
         .stack_size(Runner::STACK_BYTES);
@@ -85,7 +91,10 @@ fn with_runner(options: &Options, work: impl FnOnce(&Runner) -> ExitCode) -> Exi
     if let Some(Err(error)) = profile.map(|profile| profile.finish(&title)) {
         return fail(EXIT_FAILED, error);
     }
-    if !options.quiet && matches!(options.task, Task::Run(_)) && engine.memory().peak_bytes > 0 {
+    if let Err(error) = job::leave(&engine) {
+        return fail(EXIT_FAILED, error);
+    }
+    if !quiet && matches!(options.task, Task::Run(_)) && engine.memory().peak_bytes > 0 {
         tell(memory_summary(&engine));
     }
     status
@@ -118,12 +127,13 @@ fn read_stdin() -> io::Result<String> {
 }
 
 fn status(outcome: Result<(), nnscript::Error>) -> ExitCode {
-    match outcome.inspect_err(|error| tell(error)).map_err(|error| error.cause()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(Cause::Usage) => EXIT_BAD_USAGE.into(),
-        Err(Cause::Cancelled) => EXIT_INTERRUPTED.into(),
-        Err(_) => EXIT_FAILED.into(),
-    }
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    let status = match error.cause() {
+        Cause::Usage => EXIT_BAD_USAGE,
+        Cause::Cancelled => EXIT_INTERRUPTED,
+        _ => EXIT_FAILED,
+    };
+    job::fail(status, error)
 }
 
 fn memory_summary(engine: &Engine) -> String {

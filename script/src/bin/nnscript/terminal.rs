@@ -9,7 +9,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use nnscript::{Host, ProcessMemory, Progress, Status};
 use nnscript_core::train::Logs;
 
-use crate::{EXIT_FAILED, EXIT_INTERRUPTED};
+use crate::{EXIT_FAILED, EXIT_INTERRUPTED, job};
 
 /// What a shell reports for a program that a closed pipe has ended.
 const EXIT_BROKEN_PIPE: i32 = 141;
@@ -59,15 +59,18 @@ impl Terminal {
         Self { quiet, bar: RefCell::default() }
     }
 
-    fn draw_bar(&self, status: Status) {
+    fn draw_bar(&self, heading: String, [done, all]: [usize; 2], message: String) {
         let mut bar = self.bar.borrow_mut();
         let bar = bar.get_or_insert_with(|| {
             let style = ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
-            let bar = ProgressBar::new(status.steps as u64).with_style(style.progress_chars("━╸─"));
-            bar.with_prefix(heading(status))
+            ProgressBar::new(all as u64).with_style(style.progress_chars("━╸─"))
         });
-        bar.set_position(status.step as u64);
-        bar.set_message(figures(status));
+        bar.update(|state| {
+            state.set_len(all as u64);
+            state.set_pos(done as u64);
+        });
+        bar.set_prefix(heading);
+        bar.set_message(message);
     }
 
     fn clear_bar(&self) {
@@ -80,23 +83,36 @@ impl Terminal {
 impl Host for Terminal {
     fn print(&self, text: &str) {
         self.clear_bar();
-        say(text);
+        if job::is_first() {
+            say(text);
+        }
     }
 
     fn warn(&self, text: &str) {
         self.clear_bar();
-        tell(format_args!("warning: {text}"));
+        if job::is_first() {
+            tell(format_args!("warning: {text}"));
+        }
     }
 
     fn progress(&self, progress: Progress) {
         match progress {
             _ if self.quiet => {}
-            Progress::Training(status) if stderr().is_terminal() => self.draw_bar(status),
+            Progress::Training(status) if stderr().is_terminal() => {
+                self.draw_bar(heading(status), [status.step, status.steps], figures(status))
+            }
             Progress::Training(_) => {}
             Progress::EpochEnded(status) => {
                 self.clear_bar();
                 let bar = if stderr().is_terminal() { "━".repeat(20) } else { "-".to_owned() };
                 tell(format_args!("{}  {1}/{1} {bar} {2}", heading(status), status.step, figures(status)));
+            }
+            Progress::Searching { done, trials, text } if stderr().is_terminal() => {
+                self.draw_bar("Trial".into(), [done, trials], text.into())
+            }
+            Progress::Searching { text: "", .. } => {}
+            Progress::Searching { done, trials, text } => {
+                tell(format_args!("Trial {done}/{trials} - {text}"))
             }
             Progress::Notice(text) => {
                 self.clear_bar();
@@ -112,6 +128,10 @@ impl Host for Terminal {
 
     fn is_cancelled(&self) -> bool {
         INTERRUPTED.load(Relaxed)
+    }
+
+    fn post(&self) -> Option<&dyn nnscript::Post> {
+        job::current().map(|job| job as _)
     }
 
     fn process_memory(&self) -> ProcessMemory {
