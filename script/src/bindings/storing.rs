@@ -3,14 +3,15 @@
 use std::path::PathBuf;
 
 use nnscript_core::{DType, Variable};
-use rhai::Map;
+use rhai::{Dynamic, Map};
 
 use super::call::Call;
 use super::classes;
+use super::convert::OneOrMore;
 use super::models::model;
 use super::registry::{Function, function};
 use crate::fault::Result;
-use crate::formats::{self, model::Options};
+use crate::formats::{self, model::Options, model::torch};
 
 pub(super) fn functions() -> Vec<Function> {
     vec![
@@ -34,6 +35,16 @@ pub(super) fn functions() -> Vec<Function> {
             Ok(model(call)?.set_weights(&weights)?)
         }),
         function(
+            "model.load_torch_weights(path, #{ names, ignore })",
+            "Takes the weights from a PyTorch `state_dict` in safetensors, converting their layouts. `names` maps a layer's name to its module's, or to `()` to leave it as it is; `ignore` lists modules that are not needed.",
+            load_torch_weights,
+        ),
+        function(
+            "model.export_onnx(path)",
+            "Writes what the model predicts as an ONNX file, with any batch size.",
+            |call| formats::model::onnx::export(&call.get::<PathBuf>("path")?, &model(call)?),
+        ),
+        function(
             "model.metadata",
             "A map of plain data, such as class names, that can be set and is saved with the model.",
             |call| Ok(classes::plain(model(call)?.metadata())),
@@ -52,6 +63,22 @@ fn save(call: &Call) -> Result<()> {
     }
     let include_optimizer = call.get::<Option<bool>>("include_optimizer")?.unwrap_or(dtype == DType::F32);
     formats::model::save(&call.get::<PathBuf>("path")?, &model(call)?, Options { dtype, include_optimizer })
+}
+
+fn load_torch_weights(call: &Call) -> Result<()> {
+    let module = |(layer, module): (_, Dynamic)| {
+        Ok((String::from(layer), call.site.convert(&module, "each module's name in names")?))
+    };
+    let names = torch::Names {
+        modules: call
+            .get::<Option<Map>>("names")?
+            .unwrap_or_default()
+            .into_iter()
+            .map(module)
+            .collect::<Result<_>>()?,
+        ignored: call.get::<Option<OneOrMore<_>>>("ignore")?.map(|all| all.0).unwrap_or_default(),
+    };
+    torch::load(&call.get::<PathBuf>("path")?, &model(call)?, &names)
 }
 
 fn load_model(call: &Call) -> Result<formats::model::Stored> {

@@ -2,7 +2,9 @@
 
 pub(crate) mod file;
 mod limits;
+pub(crate) mod onnx;
 mod slim;
+pub(crate) mod torch;
 
 use std::path::Path;
 

@@ -1,0 +1,187 @@
+//! Recurrences: as ONNX's own `LSTM`, `GRU` and `RNN` where those will do, and else step by step in a `Scan`,
+//! which takes any mask.
+
+use nnscript_core::Result;
+
+use super::graph::{Graph, Wire};
+use super::program::{Node, Size, Use};
+use super::proto::{self, Attribute, Element};
+
+/// The operands of a recurrence.
+struct Operands<'a> {
+    /// The inputs times their kernel, plus the bias: `[batch, steps, gates * units]`.
+    projected: &'a Wire,
+    kernel: &'a Wire,
+    /// The first state, and an LSTM's first cell.
+    first: [Option<&'a Wire>; 2],
+    mask: Option<&'a Wire>,
+    /// What a GRU adds to its candidate's recurrent sum.
+    bias: Option<&'a Wire>,
+    units: i64,
+}
+
+/// The states of all steps, and perhaps an LSTM's cells.
+pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Result<Vec<Wire>> {
+    let given =
+        |index: usize| Some(&inputs[index]).filter(|_| node.inputs[index].shape[0].fixed() != Some(0));
+    let units = node.inputs[1].shape[0].0[0];
+    let operands = Operands {
+        projected: &inputs[0],
+        kernel: &inputs[1],
+        first: [2, 3].map(given),
+        mask: given(4),
+        bias: given(5),
+        units,
+    };
+    let needs_cells = graph.program.used.contains(&node.outputs[1]);
+    match projection(graph, &node.inputs[0]).filter(|_| operands.mask.is_none() && !needs_cells) {
+        Some(projection) => whole(graph, node.op(), &operands, projection).map(|states| vec![states]),
+        None => scan(graph, node, &operands),
+    }
+}
+
+/// The sequences, the kernel and any bias that the projections were made from.
+fn projection<'a>(graph: &Graph<'a>, projected: &Use) -> Option<(&'a Use, &'a Use, Option<&'a Use>)> {
+    let program = graph.program;
+    let maker =
+        |used: &Use| program.maker(used.value).filter(|_| program.values[used.value].shape == used.shape);
+    let (product, bias) = match maker(projected).map(|node| (node, node.op(), &node.inputs[..]))? {
+        (_, "add", [product, bias]) if bias.shape[..] == projected.shape[2..] => {
+            (maker(product)?, Some(bias))
+        }
+        (node, ..) => (node, None),
+    };
+    let is_plain =
+        product.op() == "matmul" && *product.option("transposed").ok()? == serde_json::json!([false, false]);
+    let [x, kernel] = &product.inputs[..] else { return None };
+    (is_plain && x.shape.len() == 3 && kernel.shape.len() == 2).then_some((x, kernel, bias))
+}
+
+fn whole(
+    graph: &mut Graph,
+    cell: &str,
+    operands: &Operands,
+    (x, kernel, bias): (&Use, &Use, Option<&Use>),
+) -> Result<Wire> {
+    // Where each of ONNX's gates is among ours.
+    let (op, gates): (_, &[i64]) = match cell {
+        "lstm" => ("LSTM", &[0, 3, 1, 2]),
+        "gru" => ("GRU", &[0, 1, 2]),
+        _ => ("RNN", &[0]),
+    };
+    let (units, sums) = (operands.units, gates.len() as i64 * operands.units);
+    let order = graph.ints(&Vec::from_iter(gates.iter().flat_map(|gate| gate * units..(gate + 1) * units)));
+    let (x, kernel) = (graph.read(x)?, graph.read(kernel)?);
+    let [kernel, recurrent] = [&kernel, operands.kernel].map(|matrix| {
+        let rows = graph.transpose(matrix, &[1, 0]);
+        let rows = graph.op("Gather", &[&rows, &order]);
+        graph.along("Unsqueeze", &rows, &[0])
+    });
+
+    let zero = graph.scalar(0.0, Element::Float);
+    let mut biases = vec![match bias.map(|bias| graph.read(bias)).transpose()? {
+        Some(bias) => graph.op("Gather", &[&bias, &order]),
+        None => graph.along("Expand", &zero, &[sums]),
+    }];
+    biases.push(graph.along("Expand", &zero, &[sums - operands.bias.map_or(0, |_| units)]));
+    let biases = graph.with(
+        "Concat",
+        &Vec::from_iter(biases.iter().chain(operands.bias)),
+        vec![Attribute::int("axis", 0)],
+    );
+
+    let absent = Wire { name: String::new(), element: Element::Int32 };
+    let mut inputs = vec![
+        graph.transpose(&x, &[1, 0, 2]),
+        kernel,
+        recurrent,
+        graph.along("Unsqueeze", &biases, &[0]),
+        absent,
+    ];
+    inputs.extend(operands.first.into_iter().flatten().map(|state| graph.along("Unsqueeze", state, &[0])));
+    let mut options = vec![Attribute::int("hidden_size", units)];
+    options.extend((cell == "gru").then(|| Attribute::int("linear_before_reset", 1)));
+    let states = graph.with(op, &Vec::from_iter(&inputs), options);
+    let states = graph.along("Squeeze", &states, &[1]);
+    Ok(graph.transpose(&states, &[1, 0, 2]))
+}
+
+fn scan(graph: &mut Graph, node: &Node, operands: &Operands) -> Result<Vec<Wire>> {
+    let (projected, count) = (&node.inputs[0].shape, 1 + usize::from(node.op() == "lstm"));
+    let state_shape = [projected[0].clone(), node.inputs[1].shape[0].clone()];
+    let zero = graph.scalar(0.0, Element::Float);
+    let zeros = graph.expand(&zero, &state_shape)?;
+
+    let outer = std::mem::take(&mut graph.nodes);
+    let mut input = Vec::new();
+    let mut take = |element, shape: &[Size]| {
+        let wire = Wire { name: graph.name("step"), element };
+        input.push(graph.info(&wire, shape));
+        wire
+    };
+    let states: Vec<_> = (0..count).map(|_| take(Element::Float, &state_shape)).collect();
+    let x = take(Element::Float, &[projected[0].clone(), projected[2].clone()]);
+    let is_real = operands.mask.map(|_| take(Element::Bool, &projected[..1]));
+    let mut next = step(graph, node.op(), operands, &x, &states);
+    if let Some(is_real) = is_real {
+        let is_real = graph.along("Unsqueeze", &is_real, &[1]);
+        for (next, state) in next.iter_mut().zip(&states) {
+            *next = graph.typed("Where", &[&is_real, next, state], Vec::new(), Element::Float);
+        }
+    }
+    let copies: Vec<_> = next.iter().map(|state| graph.op("Identity", &[state])).collect();
+    let output = next.iter().chain(&copies).map(|state| graph.info(state, &state_shape)).collect();
+    let body = proto::Graph {
+        node: std::mem::replace(&mut graph.nodes, outer),
+        name: graph.name("body"),
+        initializer: vec![],
+        input,
+        output,
+    };
+
+    let sequences = Vec::from_iter([operands.projected].into_iter().chain(operands.mask));
+    let options = vec![
+        Attribute::graph("body", body),
+        Attribute::int("num_scan_inputs", sequences.len() as i64),
+        Attribute::list("scan_input_axes", vec![1; sequences.len()]),
+        Attribute::list("scan_output_axes", vec![1; count]),
+    ];
+    let inputs =
+        Vec::from_iter(operands.first[..count].iter().map(|first| first.unwrap_or(&zeros)).chain(sequences));
+    Ok(graph.several("Scan", &inputs, options, &vec![Element::Float; 2 * count]).split_off(count))
+}
+
+/// The states after one step.
+fn step(graph: &mut Graph, cell: &str, operands: &Operands, x: &Wire, states: &[Wire]) -> Vec<Wire> {
+    let split = |graph: &mut Graph, sums: &Wire, gates: usize| {
+        let options = vec![Attribute::int("axis", 1), Attribute::int("num_outputs", gates as i64)];
+        graph.several("Split", &[sums], options, &vec![Element::Float; gates])
+    };
+    let recurrent = graph.op("MatMul", &[&states[0], operands.kernel]);
+    let sums = graph.op("Add", &[x, &recurrent]);
+    match cell {
+        "lstm" => {
+            let sums = split(graph, &sums, 4);
+            let [input, forget, output] = [0, 1, 3].map(|gate| graph.op("Sigmoid", &[&sums[gate]]));
+            let candidate = graph.op("Tanh", &[&sums[2]]);
+            let (kept, added) =
+                (graph.op("Mul", &[&forget, &states[1]]), graph.op("Mul", &[&input, &candidate]));
+            let cell = graph.op("Add", &[&kept, &added]);
+            let squashed = graph.op("Tanh", &[&cell]);
+            vec![graph.op("Mul", &[&output, &squashed]), cell]
+        }
+        "gru" => {
+            let [sums, x, recurrent] = [&sums, x, &recurrent].map(|all| split(graph, all, 3));
+            let [update, reset] = [0, 1].map(|gate| graph.op("Sigmoid", &[&sums[gate]]));
+            let seen =
+                operands.bias.iter().fold(recurrent[2].clone(), |sum, bias| graph.op("Add", &[&sum, bias]));
+            let seen = graph.op("Mul", &[&reset, &seen]);
+            let sum = graph.op("Add", &[&x[2], &seen]);
+            let candidate = graph.op("Tanh", &[&sum]);
+            let change = graph.op("Sub", &[&states[0], &candidate]);
+            let kept = graph.op("Mul", &[&update, &change]);
+            vec![graph.op("Add", &[&kept, &candidate])]
+        }
+        _ => vec![graph.op("Tanh", &[&sums])],
+    }
+}

@@ -1,0 +1,154 @@
+//! A PyTorch `state_dict`, saved as safetensors, as the weights of a model that is built alike.
+
+mod flattening;
+mod layouts;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use nnscript_core::nn::{Layer, Model};
+use nnscript_core::{Engine, Error, ErrorKind, Result as CoreResult, Tensor, Variable};
+
+use crate::fault::{Fault, Result};
+use crate::formats::safetensors::Reader;
+use crate::formats::unreadable;
+use crate::names;
+
+/// How a model's layers are found in a file.
+pub(crate) struct Names {
+    /// The module for each layer whose name is not its module's, or none for one that is to be left as it is.
+    pub modules: BTreeMap<String, Option<String>>,
+    /// Modules and tensors that the model has no use for.
+    pub ignored: Vec<String>,
+}
+
+/// The file's tensors, and a record of what was asked of them.
+struct State {
+    tensors: BTreeMap<String, Tensor>,
+    used: BTreeSet<String>,
+    missing: Vec<String>,
+}
+
+fn mismatch(why: String) -> Error {
+    Error::new(ErrorKind::File, why)
+}
+
+/// PyTorch's name for something inside a module.
+fn joined(module: &str, name: &str) -> String {
+    if module.is_empty() || name.is_empty() { format!("{module}{name}") } else { format!("{module}.{name}") }
+}
+
+impl State {
+    fn get(&mut self, key: String) -> Option<Tensor> {
+        let tensor = self.tensors.get(&key).cloned();
+        match tensor {
+            Some(_) => _ = self.used.insert(key),
+            None if self.missing.contains(&key) => {}
+            None => self.missing.push(key),
+        }
+        tensor
+    }
+}
+
+/// If anything is missing, unused or of the wrong shape, no weight is changed.
+pub(crate) fn load(path: &Path, model: &Model, names: &Names) -> Result<()> {
+    if model.inputs().is_empty() {
+        return Err(Fault::argument("the model has no weights yet").help("start it with Input(shape)"));
+    }
+    let mut matcher = Matcher { names, mapped: BTreeSet::new(), known: Vec::new(), layers: Vec::new() };
+    matcher.visit(model, "", "");
+    if let Some(stray) = names.modules.keys().find(|name| !matcher.mapped.contains(*name)) {
+        return Err(Fault::argument(format!(
+            "the name map has {}, but the model has no such layer",
+            names::quoted(stray)
+        ))
+        .help(names::suggest(stray, matcher.known.iter().map(String::as_str))));
+    }
+
+    // The layouts are converted on the host, so the device never holds a second copy.
+    let tensors = Reader::open(path)?.tensors(&Engine::cpu())?.into_iter().collect();
+    let mut state = State { tensors, used: BTreeSet::new(), missing: Vec::new() };
+    let mut values = Vec::new();
+    for (layer, weights, module) in &matcher.layers {
+        let converted = layouts::convert(layer, weights, module, &mut state);
+        let within = |error: Error| {
+            unreadable(path, error.within(format_args!("layer {}", names::quoted(&layer.name()))))
+        };
+        values.extend(converted.map_err(within)?);
+    }
+    check_names(&state, &names.ignored).map_err(|error| unreadable(path, error))?;
+    drop(state);
+    flattening::reorder(model, &mut values)?;
+    for (weight, value) in values {
+        weight.assign(&model.engine().tensor_from_bytes(
+            value.shape(),
+            value.dtype(),
+            &value.to_bytes()?,
+        )?)?;
+    }
+    Ok(())
+}
+
+fn check_names(state: &State, ignored: &[String]) -> CoreResult<()> {
+    let is_in = |key: &str, module: &str| {
+        key.strip_prefix(module).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+    };
+    let keys = || state.tensors.keys();
+    if let Some(stray) = ignored.iter().find(|module| !keys().any(|key| is_in(key, module))) {
+        return Err(mismatch(format!(
+            "ignore has {}, but the file has nothing of that name",
+            names::quoted(stray)
+        )));
+    }
+    // PyTorch counts the batches that a batch normalization has seen, for a kind of average that Keras lacks.
+    let is_wanted = |key: &&String| {
+        !key.ends_with("num_batches_tracked") && !ignored.iter().any(|module| is_in(key, module))
+    };
+    let unused: Vec<_> = keys().filter(is_wanted).filter(|key| !state.used.contains(*key)).cloned().collect();
+    let lists = [
+        ("it lacks", &state.missing, "map each layer to its module, or to () to leave it as it is"),
+        ("the model has no use for", &unused, "list what is not needed in ignore"),
+    ];
+    let (mut faults, mut helps) = (Vec::new(), Vec::new());
+    for (fault, keys, help) in lists.into_iter().filter(|(_, keys, _)| !keys.is_empty()) {
+        faults.push(format!(
+            "{fault} {}",
+            names::list(&Vec::from_iter(keys.iter().map(|key| names::quoted(key))), 8)
+        ));
+        helps.push(help);
+    }
+    if faults.is_empty() { Ok(()) } else { Err(mismatch(faults.join(", and ")).with_help(helps.join("; "))) }
+}
+
+/// Finds each layer's module.
+struct Matcher<'a> {
+    names: &'a Names,
+    /// The keys of the name map that have been met, and every name that could have been one.
+    mapped: BTreeSet<String>,
+    known: Vec<String>,
+    /// Each layer that has weights of its own, with them and its module.
+    layers: Vec<(Layer, Vec<Variable>, String)>,
+}
+
+impl Matcher<'_> {
+    /// `path` is the layer's name with those of the nested models around it.
+    fn visit(&mut self, layer: &Layer, path: &str, module: &str) {
+        let children = layer.as_model().map(|model| model.layers()).unwrap_or_default();
+        let inner: Vec<_> = children.iter().flat_map(Layer::weights).collect();
+        let own: Vec<_> = layer.weights().into_iter().filter(|weight| !inner.contains(weight)).collect();
+        if !own.is_empty() && self.layers.iter().all(|(known, ..)| known != layer) {
+            self.layers.push((layer.clone(), own, module.to_owned()));
+        }
+        for child in &children {
+            let path = joined(path, &child.name());
+            let mapping = self.names.modules.get(&path);
+            self.mapped.extend(mapping.map(|_| path.clone()));
+            self.known.push(path.clone());
+            match mapping {
+                Some(Some(mapped)) => self.visit(child, &path, mapped),
+                Some(None) => {}
+                None => self.visit(child, &path, &joined(module, &child.name())),
+            }
+        }
+    }
+}

@@ -1,0 +1,170 @@
+"""Has the installed Keras save the models of the recordings and some more, and opens them with `load_model`."""
+
+import json
+import warnings
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import keras
+import numpy as np
+from keras import layers, ops
+from safetensors.numpy import load_file, save_file
+
+import recorder
+from common import RECORDINGS, Check, assert_close, nnscript, numbered, run_all
+from generate import CASES
+
+# Keras writes a stack's repeated layer only once, so that its file is of another model.
+MISWRITTEN = {"shared_batch_normalization"}
+AS_ARRAYS = 'fn show(y) { print(if type_of(y) == "array" { y } else { [y] }.map(|y| y.to_array())); }'
+
+
+def recorded(case: recorder.Case, folder: Path) -> None:
+    """The loaded model has to pass the whole of the recording's check: predictions, training and scores."""
+    keras.backend.clear_session()
+    path = RECORDINGS / "cases" / case.name
+    recording, names = load_file(path.with_suffix(".safetensors")), dict[str, object]()
+    model = recorder.build(case, names)
+    metrics = keras.tree.map_structure(recorder.to_metric, case.metrics)
+    model.compile(**recorder.to_keras(case.compile_options, names) | {"metrics": metrics})
+    model.set_weights(numbered(recording, "before"))
+    model.save(folder / "model.keras")
+
+    lines = recorder.script(case).replace("${script_dir()}", str(path.parent)).splitlines()
+    compiling = next(line for line in lines if line.startswith("model.compile"))
+    if any("Lambda" in line for line in lines):
+        return refused(folder, "it has layers that nnscript lacks: Lambda")
+    if case.name in MISWRITTEN:
+        return compare(folder, keras.saving.load_model(folder / "model.keras"))
+    # A loss or a metric that is Python code has to be given again.
+    loading = f'load_model("model.keras", #{{ compile: false }}); {compiling}'
+    script = f"""import "{RECORDINGS}/check" as check; {AS_ARRAYS}
+        let model = {loading if "|" in compiling else 'load_model("model.keras");'}
+        show(model.get_weights()); {lines[-1]}"""
+    assert_close(nnscript(folder, script)[0], numbered(recording, "before"), 0)
+
+
+def refused(folder: Path, phrase: str) -> None:
+    try:
+        nnscript(folder, 'load_model("model.keras");')
+    except AssertionError as error:
+        assert phrase in str(error), str(error)
+    else:
+        raise AssertionError("it was loaded")
+
+
+def compare(folder: Path, model: keras.Model, tolerance: float = 2e-5) -> None:
+    """Compares predictions on inputs that end in zeros, which a mask may take for padding."""
+    rng = np.random.default_rng(0)
+    inputs = [rng.uniform(0, 4, (3, *x.shape[1:])).astype(x.dtype) for x in model.inputs]
+    for x in inputs:
+        x[1, -2:] = 0
+    save_file({str(i): x for i, x in enumerate(inputs)}, folder / "x.safetensors")
+    script = f'{AS_ARRAYS} show(load_model("model.keras").predict(load("x.safetensors").values()));'
+    expected = model.predict(keras.tree.pack_sequence_as(model.input, inputs), verbose=0)
+    assert_close(nnscript(folder, script)[0], keras.tree.flatten(expected), tolerance)
+
+
+def saved(make: Callable[[], keras.Model], folder: Path, tolerance: float = 2e-5) -> None:
+    keras.utils.set_random_seed(0)
+    model, rng = make(), np.random.default_rng(0)
+    for variable in model.weights:
+        if variable.name in ("bias", "beta", "gamma", "moving_mean", "moving_variance"):
+            variable.assign(recorder.make_weight(variable, rng))
+    model.save(folder / "model.keras")
+    compare(folder, model, tolerance)
+
+
+def operators() -> keras.Model:
+    x = keras.Input((4, 3))
+    y = layers.Dense(3)(x)
+    parts = [
+        (2 - y[:, 1:, :2] * 3 / (1 + ops.square(x[:, :-1, 1:]))) ** 2,
+        ops.where(y > 0, -y, ops.exp(y))[..., ::-1],
+        ops.concatenate([ops.mean(y, 1), ops.max(x, axis=1), y[:, -1]], axis=-1),
+        ops.transpose(ops.reshape(y, (-1, 2, 6)), (0, 2, 1)) + np.arange(2, dtype="float32"),
+        ops.softmax(ops.matmul(y, ops.transpose(x, (0, 2, 1))), axis=1),
+        ops.squeeze(ops.expand_dims(ops.clip(ops.relu(y), 0.1, 1.0), 1), 1)[:, None],
+        ops.sum(ops.cast(ops.cast(x, "int32"), "float32"), axis=(1, 2), keepdims=True),
+    ]
+    return keras.Model(x, parts)
+
+
+def nested() -> keras.Model:
+    """A layer that two models share, a model that is applied twice, and ends that are dictionaries."""
+    row, shared = keras.Input((3,)), layers.Dense(3, activation="tanh")
+    inner = keras.Model(row, layers.Dense(3)(shared(shared(row))))
+    b, a = keras.Input((3,), name="b"), keras.Input((2, 3), name="a")
+    first = inner(layers.Dense(3)(shared(b)), training=False)
+    steps = layers.TimeDistributed(keras.Sequential([layers.Dense(4), layers.Dense(2)]))(a)
+    return keras.Model({"b": b, "a": a}, {"z": inner(first), "y": steps})
+
+
+def padded() -> keras.Model:
+    x = keras.Input((5, 2))
+    y = layers.Dropout(0.5)(layers.Masking()(x))
+    y = layers.Add()([y, layers.MultiHeadAttention(2, 2)(query=y, value=y)])
+    return keras.Model(x, [layers.GlobalAveragePooling1D()(layers.BatchNormalization()(y)), layers.LSTM(2)(y)])
+
+
+def narrow(policy: str) -> keras.Model:
+    return keras.Sequential([keras.Input((3,)), layers.Dense(2, dtype=policy), layers.Activation("linear")])
+
+
+def application(name: str) -> keras.Model:
+    return getattr(keras.applications, name)(weights=None, input_shape=(32, 32, 3), include_top=False)
+
+
+def resumed(optimizer: Callable[[], keras.Optimizer], folder: Path) -> None:
+    """A model that was saved after an epoch goes on training as it does in Keras."""
+    keras.utils.set_random_seed(0)
+    x = np.random.default_rng(0).normal(size=(8, 3)).astype("float32")
+    model = keras.Sequential([keras.Input((3,)), layers.Dense(3), layers.LayerNormalization(), layers.Dense(3)])
+    model.compile(optimizer(), keras.losses.mean_absolute_error)
+    model.fit(x, x, batch_size=2, shuffle=False, verbose=0)
+    model.save(folder / "model.keras")
+    model.fit(x, x, batch_size=2, shuffle=False, verbose=0)
+    script = f"""{AS_ARRAYS} let model = load_model("model.keras"); let x = tensor({json.dumps(x.tolist())});
+        model.fit(x, x, #{{ batch_size: 2, shuffle: false }}); show(model.get_weights());"""
+    assert_close(nnscript(folder, script)[0], model.get_weights())
+
+
+def lacking(stack: Callable[[], list[keras.Layer]], phrase: str, folder: Path) -> None:
+    keras.Sequential([keras.Input((4, 4, 2)), *stack()]).save(folder / "model.keras")
+    refused(folder, phrase)
+
+
+optimizers = keras.optimizers
+OPTIMIZERS: dict[str, Callable[[], keras.Optimizer]] = {
+    "amsgrad": lambda: optimizers.Adam(0.05, amsgrad=True),
+    "adamw_schedule": lambda: optimizers.AdamW(optimizers.schedules.ExponentialDecay(0.05, 2, 0.5)),
+    "rmsprop": lambda: optimizers.RMSprop(0.01, momentum=0.5, centered=True),
+    "momentum": lambda: optimizers.SGD(0.05, 0.9),
+    "sgd_schedule": lambda: optimizers.SGD(optimizers.schedules.CosineDecay(0.1, 8)),
+    "adagrad": lambda: optimizers.Adagrad(0.05),
+}
+OTHERS: dict[str, Check] = {
+    "operators": partial(saved, operators),
+    "nested": partial(saved, nested),
+    "padded": partial(saved, padded),
+    "float16": partial(saved, partial(narrow, "float16"), tolerance=1e-2),
+    "bfloat16": partial(saved, partial(narrow, "bfloat16"), tolerance=5e-2),
+    **{name: partial(saved, partial(application, name)) for name in ("MobileNetV2", "EfficientNetB0")},
+    **{f"resumed_{name}": partial(resumed, optimizer) for name, optimizer in OPTIMIZERS.items()},
+    "lacking_layers": partial(
+        lacking,
+        lambda: [layers.RandomZoom(0.1), keras.Sequential([layers.TimeDistributed(layers.UnitNormalization())])],
+        "lacks: RandomZoom, UnitNormalization",
+    ),
+    "lacking_option": partial(
+        lacking,
+        lambda: [layers.MaxPooling2D(2, data_format="channels_first")],
+        'data_format = "channels_first" is not implemented',
+    ),
+}
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    checks: dict[str, Check] = {name: partial(recorded, case) for name, case in CASES.items()}
+    run_all(f"Keras {keras.__version__}", checks | OTHERS)
