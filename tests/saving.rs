@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use serde_json::json;
+
 use crate::harness::{Folder, SMALL_MODEL, eval, root, run};
 
 const FIXTURE: &str = "tests/fixtures/model_v1.safetensors";
@@ -143,6 +145,27 @@ fn a_file_that_is_not_a_whole_model_is_refused() {
         let folder = Folder::new().with("m", contents);
         folder.eval("load_model(\"m\")").fails(&["cannot read m", phrase]);
         folder.run(&["inspect", "m"]).fails(&[phrase]);
+    }
+}
+
+#[test]
+fn a_description_that_claims_too_much_is_refused_before_any_tensor_is_read() {
+    let doubling = |place: usize| json!({ "nodes": vec![json!({ "apply": { "layer": place } }); 2] });
+    let layers = |layers: Vec<_>| json!({ "layers": layers }).to_string();
+    for (description, phrase) in [
+        ("[".repeat(100_000), "nested more than 127 deep"),
+        ("[0,".repeat(1_000_000), "the limit is 1000000"),
+        (layers(vec![json!({}); 10_001]), "more than 10000 layers"),
+        (layers([json!({})].into_iter().chain((0..30).map(doubling)).collect()), "more than 200000 steps"),
+    ] {
+        let notes =
+            json!({ "nnscript.format_version": "1", "nnscript.model": description, "nnscript.crc32": "0" });
+        let tensor = json!({ "dtype": "U8", "shape": [2000], "data_offsets": [0, 2000] });
+        let header = json!({ "__metadata__": notes, "too large": tensor }).to_string();
+        let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0; 2000]].concat();
+        let outcome =
+            Folder::new().with("m", file).run(&["--memory-limit", "1kB", "-e", "load_model(\"m\")"]);
+        outcome.fails(&["cannot read m", phrase]);
     }
 }
 

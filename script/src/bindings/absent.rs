@@ -23,10 +23,9 @@ const UNBUILT: &str = "\
     CategoryEncoding CenterCrop Conv3D ConvLSTM2D CosineDecayRestarts Discretization \
     EinsumDense Ftrl GaussianDropout GroupQueryAttention Hashing IntegerLookup Lamb Lion MaxNorm \
     MaxPooling3D Nadam NonNeg RNN RandomContrast RandomCrop RandomZoom StringLookup \
-    TerminateOnNaN TextVectorization UnitNorm image_dataset_from_directory \
-    load_img predict_on_batch save_img save_weights test_on_batch";
+    TerminateOnNaN TextVectorization UnitNorm predict_on_batch save_weights test_on_batch";
 
-const UNBUILT_OPTIONS: [(&str, &str); 9] = [
+const UNBUILT_OPTIONS: [(&str, &str); 12] = [
     ("compile", "run_eagerly steps_per_execution jit_compile auto_scale_loss"),
     ("fit", "validation_freq"),
     ("evaluate", "callbacks return_dict"),
@@ -38,6 +37,9 @@ const UNBUILT_OPTIONS: [(&str, &str); 9] = [
         "TensorBoard",
         "write_graph write_images write_steps_per_second profile_batch embeddings_freq embeddings_metadata",
     ),
+    ("image_dataset_from_directory", "follow_links pad_to_aspect_ratio data_format format verbose"),
+    ("save_img", "data_format file_format"),
+    ("load_model", "custom_objects safe_mode"),
     ("timeseries_dataset_from_array", "seed"),
 ];
 

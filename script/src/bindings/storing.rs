@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use nnscript_core::nn::Model;
 use nnscript_core::{DType, Variable};
 use rhai::{Dynamic, Map};
 
@@ -21,19 +22,11 @@ pub(super) fn functions() -> Vec<Function> {
             save,
         ),
         function(
-            "load_model(path)",
-            "The model that `save` wrote, ready to predict or to go on training.",
-            |call| Ok(load_model(call)?.model),
+            "load_model(path, #{ compile: true })",
+            "The model that `save` wrote, or a `.keras` file of Keras 3, ready to predict or to go on training.",
+            |call| load_model(call, call.get("compile")?),
         ),
-        function("model.load_weights(path)", "Takes only the weights from such a file.", |call| {
-            let weights = load_model(call)?
-                .model
-                .weights()
-                .iter()
-                .map(Variable::value)
-                .collect::<Result<Vec<_>, _>>()?;
-            Ok(model(call)?.set_weights(&weights)?)
-        }),
+        function("model.load_weights(path)", "Takes only the weights from such a file.", load_weights),
         function(
             "model.load_torch_weights(path, #{ names, ignore })",
             "Takes the weights from a PyTorch `state_dict` in safetensors, converting their layouts. `names` maps a layer's name to its module's, or to `()` to leave it as it is; `ignore` lists modules that are not needed.",
@@ -81,6 +74,15 @@ fn load_torch_weights(call: &Call) -> Result<()> {
     torch::load(&call.get::<PathBuf>("path")?, &model(call)?, &names)
 }
 
-fn load_model(call: &Call) -> Result<formats::model::Stored> {
-    formats::model::load(&call.get::<PathBuf>("path")?, call.engine())
+fn load_model(call: &Call, compile: bool) -> Result<Model> {
+    let stored = formats::model::load_any(&call.get::<PathBuf>("path")?, call.engine(), compile)?;
+    stored.warning.iter().for_each(|warning| call.site.run.warn(warning));
+    Ok(stored.model)
+}
+
+fn load_weights(call: &Call) -> Result<()> {
+    // A custom loss may have weights, so the file's model is compiled. It is not kept, nor any warning about it.
+    let stored = formats::model::load(&call.get::<PathBuf>("path")?, call.engine())?;
+    let weights = stored.model.weights().iter().map(Variable::value).collect::<Result<Vec<_>, _>>()?;
+    Ok(model(call)?.set_weights(&weights)?)
 }

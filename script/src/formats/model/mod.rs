@@ -1,18 +1,22 @@
 //! Models as files: our own format, and those of other frameworks. Loading one runs no code.
 
 pub(crate) mod file;
+#[cfg(test)]
+mod fuzz;
+mod keras;
 mod limits;
 pub(crate) mod onnx;
 mod slim;
 pub(crate) mod torch;
 
+use std::io::Read;
 use std::path::Path;
 
 use nnscript_core::config::Value;
 use nnscript_core::nn::Model;
 use nnscript_core::{DType, Engine, ErrorKind};
 
-use super::{json, unreadable, unwritable};
+use super::{json, open, unreadable, unwritable};
 use crate::fault::Result;
 use crate::names;
 
@@ -55,8 +59,8 @@ pub(crate) struct Stored {
     pub model: Model,
     /// What kind of file it came from.
     format: String,
-    /// Its optimizer and losses as plain data, if it was compiled.
-    compiled: Option<Value>,
+    /// What was left out of a model that is still of use.
+    pub warning: Option<String>,
 }
 
 impl Stored {
@@ -66,7 +70,8 @@ impl Stored {
         for (label, tensors) in [("Input", self.model.inputs()), ("Output", self.model.outputs())] {
             text.extend(tensors.iter().map(|tensor| format!("\n{label}: {}", tensor.spec())));
         }
-        match self.compiled.as_ref().map(|compiled| (compiled.get("optimizer"), compiled.get("objectives"))) {
+        let compiled = self.model.to_saved()?.config.get("compiled").cloned();
+        match compiled.as_ref().map(|compiled| (compiled.get("optimizer"), compiled.get("objectives"))) {
             Some((Some(optimizer), Some(Value::List(objectives)))) => {
                 text += &format!("\nOptimizer: {}", class_name(optimizer));
                 let losses = objectives.iter().filter_map(|objective| objective.get("loss"));
@@ -77,6 +82,7 @@ impl Stored {
         if let Ok(metadata) = json::from_value(&self.model.metadata()) {
             text += &format!("\nMetadata: {metadata}");
         }
+        text.extend(self.warning.iter().map(|warning| format!("\nWarning: {warning}")));
         Ok(names::printable(&text))
     }
 }
@@ -91,15 +97,40 @@ fn class_name(stored: &Value) -> &str {
 }
 
 pub(crate) fn load(path: &Path, engine: &Engine) -> Result<Stored> {
+    load_any(path, engine, true)
+}
+
+/// Our file or Keras's, whatever its name. Without `compile`, the optimizer, losses and metrics are left out.
+pub(crate) fn load_any(path: &Path, engine: &Engine, compile: bool) -> Result<Stored> {
+    let mut start = Vec::new();
+    open(path)?.take(9).read_to_end(&mut start).map_err(|error| unreadable(path, error))?;
+    match &start[..] {
+        // Our header's length may be anything, but its first letter is a brace.
+        [.., b'{'] if !start.starts_with(b"PK\x03\x04") => load_ours(path, engine, compile),
+        [b'P', b'K', ..] => {
+            let keras::Loaded { model, version, warning } = keras::load(path, engine, compile)?;
+            Ok(Stored { model, format: format!("Keras model, saved by Keras {version}"), warning })
+        }
+        [0x89, b'H', b'D', b'F', ..] => {
+            Err(unreadable(path, "it is a bare HDF5 file, as Keras 2 and save_weights write")
+                .help("load it in Keras 3, and save it as .keras"))
+        }
+        _ => load_ours(path, engine, compile),
+    }
+}
+
+fn load_ours(path: &Path, engine: &Engine, compile: bool) -> Result<Stored> {
     let mut saved = file::read(path, engine)?;
     let kind = if saved.config.get("fit").is_some() { "backup" } else { "model" };
     let mut format = format!("nnscript {kind}, format version {}", file::VERSION);
     if let dtype @ (DType::F16 | DType::BF16) = slim::widen(&mut saved)? {
         format += &format!(", with {dtype} weights");
     }
-    let compiled = saved.config.get("compiled").cloned();
+    if let (false, Value::Map(entries)) = (compile, &mut saved.config) {
+        entries.retain(|(key, _)| key != "compiled");
+    }
     match Model::from_saved(engine, saved) {
         Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(unreadable(path, error)),
-        model => Ok(Stored { model: model?, format, compiled }),
+        model => Ok(Stored { model: model?, format, warning: None }),
     }
 }

@@ -56,7 +56,7 @@ pub(crate) fn export(path: &Path, model: &Model) -> Result<()> {
     }
 }
 
-fn translate(model: &Model) -> CoreResult<proto::Graph> {
+pub(super) fn translate(model: &Model) -> CoreResult<proto::Graph> {
     let program = Program::of(model)?;
     let mut graph = Graph::new(&program, model.output_names());
     for node in &program.nodes {

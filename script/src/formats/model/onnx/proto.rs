@@ -4,7 +4,7 @@ use prost::Message;
 
 /// `TensorProto.DataType`
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Element {
+pub(crate) enum Element {
     Float = 1,
     Uint8 = 2,
     Int32 = 6,
@@ -15,7 +15,7 @@ pub(super) enum Element {
 }
 
 #[derive(Message)]
-pub(super) struct Model {
+pub(crate) struct Model {
     #[prost(int64, tag = "1")]
     pub ir_version: i64,
     #[prost(string, tag = "2")]
@@ -31,7 +31,7 @@ pub(super) struct Model {
 }
 
 #[derive(Message)]
-pub(super) struct OperatorSet {
+pub(crate) struct OperatorSet {
     #[prost(string, optional, tag = "1")]
     pub domain: Option<String>,
     #[prost(int64, tag = "2")]
@@ -39,7 +39,7 @@ pub(super) struct OperatorSet {
 }
 
 #[derive(Message)]
-pub(super) struct Entry {
+pub(crate) struct Entry {
     #[prost(string, tag = "1")]
     pub key: String,
     #[prost(string, tag = "2")]
@@ -47,7 +47,7 @@ pub(super) struct Entry {
 }
 
 #[derive(Message)]
-pub(super) struct Graph {
+pub(crate) struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub node: Vec<Node>,
     #[prost(string, tag = "2")]
@@ -61,7 +61,7 @@ pub(super) struct Graph {
 }
 
 #[derive(Message)]
-pub(super) struct Node {
+pub(crate) struct Node {
     #[prost(string, repeated, tag = "1")]
     pub input: Vec<String>,
     #[prost(string, repeated, tag = "2")]
@@ -73,7 +73,7 @@ pub(super) struct Node {
 }
 
 #[derive(Message)]
-pub(super) struct Attribute {
+pub(crate) struct Attribute {
     #[prost(string, tag = "1")]
     name: String,
     #[prost(float, optional, tag = "2")]
@@ -118,7 +118,7 @@ impl Attribute {
 }
 
 #[derive(Message)]
-pub(super) struct Tensor {
+pub(crate) struct Tensor {
     #[prost(int64, repeated, packed = "false", tag = "1")]
     pub dims: Vec<i64>,
     #[prost(int32, tag = "2")]
@@ -130,7 +130,7 @@ pub(super) struct Tensor {
 }
 
 #[derive(Message)]
-pub(super) struct ValueInfo {
+pub(crate) struct ValueInfo {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(message, optional, tag = "2")]
@@ -166,7 +166,7 @@ struct TensorShape {
 
 /// A size, the name of one, or neither.
 #[derive(Message)]
-pub(super) struct Dimension {
+pub(crate) struct Dimension {
     #[prost(int64, optional, tag = "1")]
     pub dim_value: Option<i64>,
     #[prost(string, optional, tag = "2")]
