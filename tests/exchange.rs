@@ -86,6 +86,12 @@ fn what_a_keras_file_needs_and_we_lack_is_named() {
         .eval(LOAD)
         .fails(&["\"MyModel\", whose code"]);
 
+    let residual = with_config(|config| {
+        layer(config, "add")["inbound_nodes"][0]["args"][0][0]["config"]["keras_history"][0] =
+            json!("embedding");
+    });
+    residual.eval(LOAD).succeeds().says(&["Keras drops the mask", "\"multi_head_attention\""]);
+
     let custom_loss =
         with_config(|config| config["compile_config"]["loss"] = json!({ "class_name": "Dice" }));
     custom_loss.eval(LOAD).succeeds().says(&["left uncompiled", "\"Dice\" is not implemented"]);

@@ -104,7 +104,8 @@ def nested() -> keras.Model:
 def padded() -> keras.Model:
     x = keras.Input((5, 2))
     y = layers.Dropout(0.5)(layers.Masking()(x))
-    y = layers.Add()([y, layers.MultiHeadAttention(2, 2)(query=y, value=y)])
+    y = layers.MultiHeadAttention(2, 2)(query=y, value=y)
+    y = layers.Add()([y, layers.Dense(2)(y)])
     return keras.Model(x, [layers.GlobalAveragePooling1D()(layers.BatchNormalization()(y)), layers.LSTM(2)(y)])
 
 

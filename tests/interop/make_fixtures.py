@@ -11,7 +11,8 @@ from common import ROOT
 def build() -> keras.Model:
     tokens, image = keras.Input((4,), dtype="int32"), keras.Input((4, 4, 1))
     words = layers.Embedding(5, 2, mask_zero=True)(tokens)
-    words = layers.Add()([words, layers.MultiHeadAttention(1, 2)(words, words, use_causal_mask=True)])
+    words = layers.MultiHeadAttention(1, 2)(words, words, use_causal_mask=True)
+    words = layers.Add()([words, layers.Dense(2)(words)])
     summary = layers.Bidirectional(layers.GRU(1))(layers.BatchNormalization()(words))
     vision = keras.Sequential([layers.Conv2D(2, 3, kernel_regularizer="l2"), layers.GlobalMaxPooling2D()])
     shared = layers.Dense(2, activation="tanh", name="shared")

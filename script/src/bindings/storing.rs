@@ -76,7 +76,7 @@ fn load_torch_weights(call: &Call) -> Result<()> {
 
 fn load_model(call: &Call, compile: bool) -> Result<Model> {
     let stored = formats::model::load_any(&call.get::<PathBuf>("path")?, call.engine(), compile)?;
-    stored.warning.iter().for_each(|warning| call.site.run.warn(warning));
+    stored.warnings.iter().for_each(|warning| call.site.run.warn(warning));
     Ok(stored.model)
 }
 

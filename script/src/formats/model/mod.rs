@@ -59,8 +59,8 @@ pub(crate) struct Stored {
     pub model: Model,
     /// What kind of file it came from.
     format: String,
-    /// What was left out of a model that is still of use.
-    pub warning: Option<String>,
+    /// Where it will not do as it did in the framework that saved it.
+    pub warnings: Vec<String>,
 }
 
 impl Stored {
@@ -82,7 +82,7 @@ impl Stored {
         if let Ok(metadata) = json::from_value(&self.model.metadata()) {
             text += &format!("\nMetadata: {metadata}");
         }
-        text.extend(self.warning.iter().map(|warning| format!("\nWarning: {warning}")));
+        text.extend(self.warnings.iter().map(|warning| format!("\nWarning: {warning}")));
         Ok(names::printable(&text))
     }
 }
@@ -108,8 +108,8 @@ pub(crate) fn load_any(path: &Path, engine: &Engine, compile: bool) -> Result<St
         // Our header's length may be anything, but its first letter is a brace.
         [.., b'{'] if !start.starts_with(b"PK\x03\x04") => load_ours(path, engine, compile),
         [b'P', b'K', ..] => {
-            let keras::Loaded { model, version, warning } = keras::load(path, engine, compile)?;
-            Ok(Stored { model, format: format!("Keras model, saved by Keras {version}"), warning })
+            let keras::Loaded { model, version, warnings } = keras::load(path, engine, compile)?;
+            Ok(Stored { model, format: format!("Keras model, saved by Keras {version}"), warnings })
         }
         [0x89, b'H', b'D', b'F', ..] => {
             Err(unreadable(path, "it is a bare HDF5 file, as Keras 2 and save_weights write")
@@ -131,6 +131,6 @@ fn load_ours(path: &Path, engine: &Engine, compile: bool) -> Result<Stored> {
     }
     match Model::from_saved(engine, saved) {
         Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(unreadable(path, error)),
-        model => Ok(Stored { model: model?, format, warning: None }),
+        model => Ok(Stored { model: model?, format, warnings: Vec::new() }),
     }
 }

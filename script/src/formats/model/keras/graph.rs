@@ -24,17 +24,24 @@ struct Graph<'a> {
     /// Each entry by its name, with its layer unless it is an input or an operation.
     entries: BTreeMap<&'a str, (&'a Json, Option<Part>)>,
     done: BTreeMap<CallId<'a>, Outputs>,
+    /// How many calls read what each call gave.
+    readers: BTreeMap<CallId<'a>, usize>,
     steps: usize,
 }
 
 pub(super) fn functional(builder: &mut Builder, model: &Json, group: &str) -> Result<Part> {
-    let (mut graph, mut groups) =
-        (Graph { entries: BTreeMap::new(), done: BTreeMap::new(), steps: 1 }, Groups::under(group));
+    let (mut graph, mut groups) = (
+        Graph { entries: BTreeMap::new(), done: BTreeMap::new(), readers: BTreeMap::new(), steps: 1 },
+        Groups::under(group),
+    );
     for entry in entries(model) {
         let name = entry["name"].as_str().ok_or_else(|| invalid("a layer has no name"))?;
         if is_input(entry) {
             let tensors = vec![builder.input(&entry["config"]["batch_shape"], &entry["config"]["dtype"])?];
             graph.done.insert((name, 0), Outputs { tensors, masked: false });
+        }
+        for call in items(&entry["inbound_nodes"]).unwrap_or_default() {
+            sources(call).into_iter().for_each(|source| *graph.readers.entry(source).or_default() += 1);
         }
         let is_layer = !is_input(entry) && !operations::is_operation(entry);
         let part = is_layer.then(|| builder.part(entry, &groups.next(entry))).transpose()?;
@@ -90,6 +97,11 @@ fn references(argument: &Json) -> Vec<&Json> {
         Json::Object(entries) => BTreeMap::from_iter(entries).into_values().flat_map(references).collect(),
         _ => Vec::new(),
     }
+}
+
+/// The calls whose outputs a call reads.
+fn sources(call: &Json) -> BTreeSet<CallId<'_>> {
+    references(call).into_iter().filter_map(|reference| Some(history(reference).ok()?.0)).collect()
 }
 
 impl<'a> Graph<'a> {
@@ -170,9 +182,16 @@ impl<'a> Graph<'a> {
             let tensor = operations::apply(engine, entry, call, &|argument| self.tensors(engine, argument));
             return Ok(Outputs { tensors: vec![tensor.map_err(within)?], masked: false });
         };
-        let sources =
-            references(call).into_iter().filter_map(|reference| self.done.get(&history(reference).ok()?.0));
-        let masked = sources.into_iter().any(|source| source.masked);
+        let mut with_masks = sources(call);
+        with_masks.retain(|source| self.done.get(source).is_some_and(|outputs| outputs.masked));
+        let (masked, has_written_masks) = (!with_masks.is_empty(), call["kwargs"]["query_mask"].is_object());
+        // Keras's attention takes the masks off its inputs, also for their other readers.
+        if class_of(entry) == "MultiHeadAttention"
+            && !has_written_masks
+            && with_masks.iter().any(|source| self.readers[source] > 1)
+        {
+            builder.loses_mask = Some(names::quoted(id.0));
+        }
         let (inputs, options) = self.arguments(builder, id, call, masked).map_err(within)?;
         Ok(Outputs { tensors: part.layer.apply_all(&inputs, options)?, masked: masked || part.masks })
     }

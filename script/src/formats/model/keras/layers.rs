@@ -28,6 +28,8 @@ pub(super) struct Builder<'a> {
     pub minor_version: u32,
     /// Each layer that is not a model, with the HDF5 groups that hold its weights, in their order.
     pub weighted: Vec<(Layer, Vec<String>)>,
+    /// An attention layer after which Keras loses a mask that we keep.
+    pub loses_mask: Option<String>,
     /// The layers that several models use, by Keras's id. The first use has the weights.
     shared: BTreeMap<u64, Part>,
     layers: usize,
@@ -109,7 +111,15 @@ impl<'a> Groups<'a> {
 
 impl<'a> Builder<'a> {
     pub fn new(engine: &'a Engine, minor_version: u32) -> Self {
-        Self { engine, minor_version, weighted: Vec::new(), shared: BTreeMap::new(), layers: 0, steps: 0 }
+        Self {
+            engine,
+            minor_version,
+            weighted: Vec::new(),
+            loses_mask: None,
+            shared: BTreeMap::new(),
+            layers: 0,
+            steps: 0,
+        }
     }
 
     pub fn model(&mut self, entry: &Json) -> Result<Model> {

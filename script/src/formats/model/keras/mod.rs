@@ -27,8 +27,8 @@ pub(super) struct Loaded {
     pub model: Model,
     /// Of the Keras that saved it.
     pub version: String,
-    /// What was left out, for which the model is still of use.
-    pub warning: Option<String>,
+    /// Where it will not do as it does in Keras.
+    pub warnings: Vec<String>,
 }
 
 fn invalid(why: impl Into<String>) -> Error {
@@ -86,26 +86,33 @@ pub(super) fn load(path: &Path, engine: &Engine, compile: bool) -> Result<Loaded
     let config = json("config.json")?;
     let weights = archive.read(WEIGHTS, isize::MAX as u64)?;
 
-    let (model, warning) =
+    let (model, warnings) =
         assemble(&config, weights, engine, minor, compile).map_err(|error| match error.kind() {
             ErrorKind::OutOfMemory | ErrorKind::Device => error.into(),
             _ => unreadable(path, names::printable(&error.to_string())),
         })?;
-    Ok(Loaded { model, version, warning: warning.map(|warning| format!("{}: {warning}", path.display())) })
+    let warnings = warnings.iter().map(|warning| format!("{}: {warning}", path.display())).collect();
+    Ok(Loaded { model, version, warnings })
 }
 
-/// The model, and any warning, from the two parts of a file that Keras 3.`minor` saved.
+/// The model, and any warnings, from the two parts of a file that Keras 3.`minor` saved.
 pub(super) fn assemble(
     config: &Json,
     weights: Vec<u8>,
     engine: &Engine,
     minor: u32,
     compile: bool,
-) -> Result<(Model, Option<String>), Error> {
+) -> Result<(Model, Vec<String>), Error> {
     layers::check_classes(config)?;
     let (mut builder, mut weights) = (Builder::new(engine, minor), Weights::open(weights)?);
     let model = builder.model(config)?;
     builder.weighted.iter().try_for_each(|(layer, groups)| weights.fill(layer, groups))?;
     let warning = if compile { compile::restore(&model, config, &mut weights)? } else { None };
-    Ok((model, warning))
+    let about_mask = builder.loses_mask.map(|layer| {
+        format!(
+            "Keras drops the mask of what goes into {layer} for other layers that read it too, and nnscript \
+             keeps it, so padded sequences may get other predictions"
+        )
+    });
+    Ok((model, warning.into_iter().chain(about_mask).collect()))
 }

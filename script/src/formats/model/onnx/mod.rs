@@ -59,7 +59,9 @@ pub(crate) fn export(path: &Path, model: &Model) -> Result<()> {
 pub(super) fn translate(model: &Model) -> CoreResult<proto::Graph> {
     let program = Program::of(model)?;
     let mut graph = Graph::new(&program, model.output_names());
-    for node in &program.nodes {
+    for node in
+        program.nodes.iter().filter(|node| node.outputs.iter().any(|output| program.used.contains(output)))
+    {
         let inputs = node.inputs.iter().map(|used| graph.read(used)).collect::<CoreResult<Vec<_>>>()?;
         let results = operations::translate(&mut graph, node, inputs)?;
         node.outputs.iter().zip(results).for_each(|(&value, result)| graph.define(value, result));

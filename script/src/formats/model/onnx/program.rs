@@ -91,7 +91,7 @@ pub(super) struct Program {
     pub values: Vec<Value>,
     pub nodes: Vec<Node>,
     pub outputs: Vec<Use>,
-    /// The values that anything reads.
+    /// The values that the outputs depend on.
     pub used: BTreeSet<usize>,
 }
 
@@ -177,8 +177,12 @@ impl Program {
             Ok(Value { shape: shape(&value)?, dtype, tensor })
         })?;
         let outputs = uses(each(&configs, "outputs"))?;
-        let used =
-            nodes.iter().flat_map(|node| &node.inputs).chain(&outputs).map(|used| used.value).collect();
+        let mut used: BTreeSet<_> = outputs.iter().map(|output| output.value).collect();
+        for node in nodes.iter().rev() {
+            if node.outputs.iter().any(|output| used.contains(output)) {
+                used.extend(node.inputs.iter().map(|input| input.value));
+            }
+        }
         Ok(Self { inputs: model.inputs().len(), values, nodes, outputs, used })
     }
 
