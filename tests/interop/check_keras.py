@@ -22,7 +22,7 @@ AS_ARRAYS = 'fn show(y) { print(if type_of(y) == "array" { y } else { [y] }.map(
 
 def recorded(case: recorder.Case, folder: Path) -> None:
     """The loaded model has to pass the whole of the recording's check: predictions, training and scores."""
-    keras.backend.clear_session()
+    keras.backend.clear_session(free_memory=False)
     path = RECORDINGS / "cases" / case.name
     recording, names = load_file(path.with_suffix(".safetensors")), dict[str, object]()
     model = recorder.build(case, names)
@@ -62,7 +62,8 @@ def compare(folder: Path, model: keras.Model, tolerance: float = 2e-5) -> None:
         x[1, -2:] = 0
     save_file({str(i): x for i, x in enumerate(inputs)}, folder / "x.safetensors")
     script = f'{AS_ARRAYS} show(load_model("model.keras").predict(load("x.safetensors").values()));'
-    expected = model.predict(keras.tree.pack_sequence_as(model.input, inputs), verbose=0)
+    given = inputs[0] if len(inputs) == 1 else keras.tree.pack_sequence_as(model.input, inputs)
+    expected = model.predict(given, verbose=0)
     assert_close(nnscript(folder, script)[0], keras.tree.flatten(expected), tolerance)
 
 
@@ -81,7 +82,7 @@ def operators() -> keras.Model:
     y = layers.Dense(3)(x)
     parts = [
         (2 - y[:, 1:, :2] * 3 / (1 + ops.square(x[:, :-1, 1:]))) ** 2,
-        ops.where(y > 0, -y, ops.exp(y))[..., ::-1],
+        ops.flip(ops.where(y > 0, -y, ops.exp(y)), 1)[..., 1],
         ops.concatenate([ops.mean(y, 1), ops.max(x, axis=1), y[:, -1]], axis=-1),
         ops.transpose(ops.reshape(y, (-1, 2, 6)), (0, 2, 1)) + np.arange(2, dtype="float32"),
         ops.softmax(ops.matmul(y, ops.transpose(x, (0, 2, 1))), axis=1),

@@ -49,7 +49,7 @@ def run_all(what: str, checks: Mapping[str, Check]) -> None:
             try:
                 checks[name](Path(folder))
             except Exception as error:
-                print(f"{name}: {str(error).strip()[:700]}\n")
+                print(f"{name}: {str(error).strip()[:700]}\n", flush=True)
                 failed.append(name)
     print(f"{what}: {len(names) - len(failed)} of {len(names)} passed")
     sys.exit(f"failed: {' '.join(failed)}" if failed else 0)
