@@ -141,11 +141,12 @@ fn ctrl_c_finishes_the_batch_and_backs_up_so_that_none_is_lost_or_repeated() {
         (training(ON_TENSORS, ""), training(ON_TENSORS, "BackupAndRestore(\"backup\", false)"));
     let (expected, mut printed) = (finish(&calm), Vec::new());
     assert!(expected.len() < 150, "it should stop early");
-    for before in [2, 1, 3, 11] {
+    for (before, signal) in [(2, "INT"), (1, "INT"), (3, "TERM"), (11, "INT")] {
         let (mut child, mut output) = start(&folder);
         printed.extend(batches(&mut output, before));
-        let signal =
-            std::process::Command::new("sh").args(["-c", "kill -INT $0", &child.id().to_string()]).status();
+        let signal = std::process::Command::new("sh")
+            .args(["-c", "kill -$0 $1", signal, &child.id().to_string()])
+            .status();
         assert!(signal.unwrap().success());
         printed.extend(batches(output, usize::MAX));
         assert_eq!(child.wait().unwrap().code(), Some(130));

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::{eval, root};
+use crate::harness::{Folder, eval, root};
 
 const REFERENCE_MARK: &str = "<!-- What follows is generated: UPDATE_DOCS=1 cargo test reference -->\n";
 
@@ -15,7 +15,9 @@ fn every_script_in_the_manual_runs() {
         let text = fs::read_to_string(&page).unwrap().replace("\r\n", "\n");
         for block in text.split("```rhai\n").skip(1) {
             let script = block.split("```").next().unwrap();
-            let outcome = eval(script);
+            // Only a script that reads the repository's files runs there, so that none is written there.
+            let reads_ours = script.contains("examples/") || script.contains("tests/");
+            let outcome = if reads_ours { eval(script) } else { Folder::new().eval(script) };
             assert_eq!(outcome.code, Some(0), "in {}:\n{script}\n{}", page.display(), outcome.stderr);
             count += 1;
         }

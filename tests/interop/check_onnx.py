@@ -34,8 +34,9 @@ OTHERS: dict[str, tuple[str, list[list[Shape]]]] = {
         [[(16, 16, 2)], [(13, 22, 2)]],
     ),
     "sequences_of_any_length": (
-        """let model = Sequential([Input([(), 3]), Conv1D(4, 3), Masking(), Bidirectional(LSTM(3, #{ return_sequences: true })),
-            TimeDistributed(Dense(2)), Conv1D(2, 2, 1, "causal"), GRU(2)]);""",
+        """let model = Sequential([Input([(), 3]), Conv1D(4, 3), Masking(),
+            Bidirectional(LSTM(3, #{ return_sequences: true })), TimeDistributed(Dense(2)),
+            Conv1D(2, 2, 1, "causal"), GRU(2)]);""",
         [[(4, 3)], [(9, 3)]],
     ),
     "two_lengths": (
@@ -98,7 +99,8 @@ def other(script: str, samples: list[list[Shape]], folder: Path) -> None:
 def noise(folder: Path) -> None:
     """The runtime draws its own numbers, so only their distribution can be compared."""
     script = """let x = Input([1]);
-        let model = Model(x, [x + random_normal(x.shape, #{ mean: 2, stddev: 3 }), x + random_int(x.shape, -1, 2)]);
+        let normal = random_normal(x.shape, #{ mean: 2, stddev: 3 });
+        let model = Model(x, [x + normal, x + random_int(x.shape, -1, 2)]);
         model.metadata = #{ unit: "kg" }; model.export_onnx("model.onnx");"""
     nnscript(folder, script)
     session = onnxruntime.InferenceSession(folder / "model.onnx")
@@ -109,6 +111,8 @@ def noise(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    checks: dict[str, Check] = {path.stem: partial(recorded, path) for path in sorted(RECORDINGS.glob("cases/*.rhai"))}
+    checks: dict[str, Check] = {
+        path.stem: partial(recorded, path) for path in sorted(RECORDINGS.glob("cases/*.rhai"))
+    }
     checks |= {name: partial(other, *details) for name, details in OTHERS.items()}
     run_all("ONNX", checks | {"noise": noise})

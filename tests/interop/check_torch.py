@@ -10,7 +10,7 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from common import ROOT, Check, Array, assert_close, nnscript, run_all
+from common import ROOT, Array, Check, assert_close, nnscript, run_all
 
 Forward = Callable[[nn.ModuleDict, Tensor], Tensor]
 
@@ -20,7 +20,9 @@ def predicted(folder: Path, script: str, x: Tensor) -> Array:
     return np.array(nnscript(folder, f'{script} print(model.predict(load("x.safetensors").x).to_array());')[0])
 
 
-def alike(modules: dict[str, nn.Module], forward: Forward, x: Tensor, model: str, names: str, folder: Path) -> None:
+def alike(
+    modules: dict[str, nn.Module], forward: Forward, x: Tensor, model: str, names: str, folder: Path
+) -> None:
     """`x` is as we take it, with its channels last."""
     theirs = nn.ModuleDict(modules).eval()
     state = theirs.state_dict()
@@ -121,7 +123,8 @@ def small_checks() -> dict[str, Check]:
             attending,
             sequences,
             """let x = Input([5, 4]);
-            let y = LayerNormalization(#{ epsilon: 1e-5, name: "norm" }).apply(MultiHeadAttention(2, 2).apply(x, x));
+            let y = MultiHeadAttention(2, 2).apply(x, x);
+            y = LayerNormalization(#{ epsilon: 1e-5, name: "norm" }).apply(y);
             let model = Model(x, MultiHeadAttention(2, 2).apply(y, y.slice(2, 0, 2)));""",
             'multi_head_attention: "own", multi_head_attention_1: "other"',
         ),
@@ -148,7 +151,9 @@ def resnet18(folder: Path) -> None:
     x = torch.randn(4, 224, 224, 3, generator=torch.Generator().manual_seed(0))
     script = f"""import "{example}/resnet18" as resnet;
         let model = resnet::build(#{{ classes: 1000 }}); model.load_torch_weights("{weights}");"""
-    gap = np.abs(predicted(folder, script, x) - resnet18_logits(load_file(weights), x.movedim(-1, 1)).numpy()).max()
+    gap = np.abs(
+        predicted(folder, script, x) - resnet18_logits(load_file(weights), x.movedim(-1, 1)).numpy()
+    ).max()
     print(f"ResNet-18's logits differ from PyTorch's by at most {gap:.1e}")
     assert gap < 1e-3
 

@@ -1,4 +1,4 @@
-"""Has the installed Keras write its file under tests/fixtures, with what it computes before and after more training."""
+"""Has the installed Keras write its fixture, with what it predicts before and after more training."""
 
 import keras
 import numpy as np
