@@ -240,11 +240,9 @@ fn agree(whose: &str, stored: &Value, ours: &Value) -> Result<()> {
     while let Some((name, stored, ours)) = pending.pop() {
         let is_same = match (stored, ours) {
             (Value::Map(_), Value::Map(entries)) => {
-                // A callback may have frozen or thawed a layer since the fit began.
+                // A callback may have frozen or thawed a layer, and an option may be newer than the backup.
                 let compared = entries.iter().filter(|(key, _)| key != "trainable").rev();
-                pending.extend(
-                    compared.map(|(key, ours)| (&**key, stored.get(key).unwrap_or(&Value::None), ours)),
-                );
+                pending.extend(compared.filter_map(|(key, ours)| Some((&**key, stored.get(key)?, ours))));
                 true
             }
             (Value::List(stored), Value::List(ours)) => {
