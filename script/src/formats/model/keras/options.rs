@@ -73,7 +73,8 @@ pub(super) fn plain(value: &Json) -> Result<Value> {
     match (class_of(value), find(&["regularizer", "schedule"], value)) {
         (_, Some(class)) => create(class, value, Vec::new()),
         ("__numpy__" | "__tensor__", _) => plain(&value["config"]["value"]),
-        ("function", _) if is_built_in(value) => plain(&value["config"]),
+        // Earlier Keras gives no module for a function, and looks it up among its own.
+        ("function", _) if is_built_in(value) || value["module"] == "builtins" => plain(&value["config"]),
         _ if value.is_object() => Err(invalid(format!("{} is not implemented", shown(value)))),
         _ => Ok(to_value(value.clone())),
     }
