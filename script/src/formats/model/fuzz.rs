@@ -100,7 +100,10 @@ fn pointers(json: &Json, place: String, all: &mut Vec<String>) {
 
 /// `attempt` gives whether its input was accepted, and what had been done to it. Both outcomes must occur.
 fn fuzz(usual_rounds: usize, mut attempt: impl FnMut(&mut Dice, &Engine, &mut Vec<String>) -> bool) {
-    let rounds = std::env::var("FUZZ_ROUNDS").map_or(usual_rounds, |rounds| rounds.parse().unwrap());
+    // A round here takes far longer than one of a data file.
+    let thousands =
+        std::env::var("FUZZ_ROUNDS").map_or(1, |rounds| rounds.parse::<usize>().unwrap().div_ceil(1000));
+    let rounds = usual_rounds * thousands;
     let (engine, mut accepted, mut panics) = (Engine::cpu(), 0, Vec::new());
     engine.set_memory_limit(Some(MEMORY_LIMIT));
     for round in 0..rounds {
