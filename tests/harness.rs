@@ -1,7 +1,10 @@
 //! Runs the command, and checks what it did.
 
+use std::env::var_os;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::LazyLock;
 
 use tempfile::TempDir;
 
@@ -9,12 +12,22 @@ use tempfile::TempDir;
 pub const SMALL_MODEL: &str = "let x = random_normal([16, 3]); let y = x.matmul(tensor([[1.0], [-2.0], [0.5]])); \
     let model = Sequential([Input([3]), Dense(1)]); model.compile(#{ optimizer: SGD(0.1), loss: \"mse\" });";
 
+/// The repository. `NNSCRIPT_TEST_ROOT` and `NNSCRIPT_TEST_BINARY` let tests that were built elsewhere run here.
 pub fn root() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+    static GIVEN: LazyLock<Option<OsString>> = LazyLock::new(|| var_os("NNSCRIPT_TEST_ROOT"));
+    GIVEN.as_ref().map_or(Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap(), Path::new)
 }
 
+/// The command, on the device that `NNSCRIPT_TEST_DEVICE` names if that is set.
 pub fn nnscript() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_nnscript"));
+    let mut command = bare_nnscript();
+    command.args(var_os("NNSCRIPT_TEST_DEVICE").into_iter().flat_map(|device| ["--device".into(), device]));
+    command
+}
+
+pub fn bare_nnscript() -> Command {
+    let mut command =
+        Command::new(var_os("NNSCRIPT_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_nnscript").into()));
     command.current_dir(root());
     command
 }

@@ -116,6 +116,31 @@ forward! {
     cuGraphDestroy(graph: CUgraph);
 }
 
+/// Windows's linkers want every function that cust's code names, even in the parts that are never reached.
+macro_rules! never_called {
+    ($($name:ident)+) => {$(
+        #[cfg(any(windows, test))]
+        #[unsafe(no_mangle)]
+        extern "C" fn $name() -> CUresult {
+            CUresult::CUDA_ERROR_NOT_SUPPORTED
+        }
+    )+};
+}
+
+never_called! {
+    cuArray3DCreate_v2 cuArray3DGetDescriptor_v2 cuArrayDestroy cuCtxCreate_v2 cuCtxDestroy_v2
+    cuCtxGetApiVersion cuCtxGetCacheConfig cuCtxGetCurrent cuCtxGetDevice cuCtxGetFlags cuCtxGetLimit
+    cuCtxGetSharedMemConfig cuCtxGetStreamPriorityRange cuCtxPopCurrent_v2 cuCtxSetCacheConfig cuCtxSetLimit
+    cuCtxSetSharedMemConfig cuCtxSynchronize cuDestroyExternalMemory cuDevicePrimaryCtxReset_v2
+    cuDevicePrimaryCtxSetFlags_v2 cuDeviceTotalMem_v2 cuEventCreate cuEventDestroy_v2 cuEventElapsedTime
+    cuEventQuery cuEventRecord cuEventSynchronize cuFuncGetAttribute cuFuncSetCacheConfig
+    cuFuncSetSharedMemConfig cuImportExternalMemory cuLinkComplete cuLinkCreate_v2 cuLinkDestroy
+    cuModuleLoadData cuOccupancyAvailableDynamicSMemPerBlock cuOccupancyMaxActiveBlocksPerMultiprocessor
+    cuOccupancyMaxPotentialBlockSize cuStreamGetFlags cuStreamGetPriority cuStreamWaitEvent
+    cuSurfObjectCreate cuSurfObjectDestroy cuSurfObjectGetResourceDesc cuTexObjectCreate cuTexObjectDestroy
+    cuTexObjectGetResourceDesc
+}
+
 /// Fails if there is no driver to forward to.
 pub fn require() -> Result<()> {
     if LIBRARY.is_some() {
