@@ -89,7 +89,8 @@ INLINE void product(const ProductArgs<A, B>& args) {
         a.stash(buffer * BUFFER);
         b.stash(buffer * BUFFER + Left::FLOATS);
     };
-    pipeline<T::DEPTH, T::PLAIN>(args.layout, task, a, b, stash, [&](u32 buffer) {
+    // With a transposed left operand, unrolling takes more registers than there are.
+    pipeline<T::DEPTH, T::PLAIN && A_DEPTH_IS_INNER>(args.layout, task, a, b, stash, [&](u32 buffer) {
         const float *lefts = first_left + buffer * BUFFER, *rights = first_right + buffer * BUFFER;
 #pragma unroll
         for (u32 k = 0; k < SHARE; k++) {
@@ -120,11 +121,12 @@ INLINE void product(const ProductArgs<A, B>& args) {
 
 #define TILED(name, T, blocks, A, a_inner, B, b_inner) \
     KERNEL(name, THREADS, blocks, ProductArgs<A, B>) { product<T, A, a_inner, B, b_inner>(a); }
-#define EVERY_TILE(name, ...)                    \
-    TILED(name##_large, Large, 2, __VA_ARGS__)   \
-    TILED(name##_medium, Medium, 2, __VA_ARGS__) \
-    TILED(name##_small, Small, 3, __VA_ARGS__)   \
-    TILED(name##_narrow, Narrow, 3, __VA_ARGS__)
+// Transposed patches need more registers than two large blocks leave.
+#define EVERY_TILE(name, A, a_inner, ...)                                                 \
+    TILED(name##_large, Large, a_inner || A::IS_STRIDED ? 2 : 1, A, a_inner, __VA_ARGS__) \
+    TILED(name##_medium, Medium, 2, A, a_inner, __VA_ARGS__)                              \
+    TILED(name##_small, Small, 3, A, a_inner, __VA_ARGS__)                                \
+    TILED(name##_narrow, Narrow, 3, A, a_inner, __VA_ARGS__)
 
 EACH_PRODUCT(EVERY_TILE)
 TILED(matmul_tt_medium, Medium, 2, Matrix, false, Matrix, true)
