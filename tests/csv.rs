@@ -113,6 +113,9 @@ fn a_csv_file_is_never_silently_misread() {
         ("a;b\n1;1.234\n", &["row 2, column \"b\"", "could be 1.234 or 1234", "decimal: \",\" } for 1234"]),
         ("a,b\n1,7\n1,\"1,234\"\n", &["row 3, column \"b\"", "could be 1234 or 1.234"]),
         ("a,b\n0.5,\"1,2\"\n", &["row 2, column \"b\""]),
+        ("a\tb\n0.5\t1,2\n", &["row 2, column \"b\""]),
+        ("a,b\n1.234,\"1,2\"\n", &["could be 1.234 or 1234"]),
+        ("a,b\n1,(2.5)\n", &["row 2, column \"b\"", "write it plainly"]),
         ("a,b\n1,2024-01-31\n", &["parse_dates(\"b\")"]),
         ("a,b\n1,\"2\n3,4\n", &["row 2 opens a quote"]),
         ("a,b\n1,\"x\n3,\"y\n", &["row 2 opens a quote"]),
@@ -132,11 +135,9 @@ fn a_csv_file_is_never_silently_misread() {
 
 #[test]
 fn quotes_count_after_a_space_too() {
-    read_csv("n, a, b\n1, \"x, y\", \"two\nlines\"\n?!, z, z", "", "print(t.a + t.b); t.n")
-        .fails(&["row 4, column \"n\""])
-        .stdout
-        .strip_prefix(r#"["x, y", "z", "two\nlines", "z"]"#)
-        .unwrap();
+    let contents = "n, a, b\n1, \"x, y\", \"two\nlines\"\n?!, z, z";
+    read_csv(contents, "", "print(t.a + t.b)").prints(r#"["x, y", "z", "two\nlines", "z"]"#);
+    read_csv(contents, "", "t.n").fails(&["row 4, column \"n\""]);
 }
 
 #[test]
@@ -150,7 +151,7 @@ fn a_late_row_can_change_what_a_column_is() {
 
 #[test]
 fn flags_are_numbers_and_more_markers_can_mean_missing() {
-    read_csv("a,b\nTRUE,-999\nfalse,lost\n,3\n", "missing: [-999, \"lost\"]", SHOW_TABLE)
+    read_csv("a,b\nTRUE,-999.0\nfalse,lost\n,3\n", "missing: [-999, \"lost\"]", SHOW_TABLE)
         .prints(r#"["a", "b"] [[1.0, NaN], [0.0, NaN], [NaN, 3.0]]"#);
 }
 
@@ -161,6 +162,10 @@ fn names_match_whatever_their_case_and_text_however_its_accents_are_stored() {
         print(t.encode(\"café\", #{ classes: [\"Zu\u{308}rich\"] }).ids.to_array()); print(t.ID.to_array()); print(t.size);";
     read_csv(contents, "text: \"size\"", script)
         .prints("[\"Zürich\"]\n[\"SIZE\", \"id\", \"ID\"]\n[0, 0]\n[2.0, 4.0]\n[\"1\", \"2\"]");
+    read_csv("Bill Length\n1\n", "", "print(t.bill_length.item())").prints("1.0");
+    read_csv("sex\nmale\nMALE.\n", "", "t.encode(\"sex\")")
+        .succeeds()
+        .says(&["row 3", "\"MALE.\" is a class of its own, apart from \"male\""]);
     read_csv(contents, "", "t.Id").fails(&["could be column \"id\" or column \"ID\""]);
 }
 

@@ -110,6 +110,8 @@ fn bad_json_is_refused() {
             .eval("load(\"a.json\")")
             .fails(&["cannot read a.json", phrase]);
     }
+    let crowded = Folder::new().with("a.json", gzip(format!("[{}0]", "0,".repeat(100_000)).as_bytes()));
+    crowded.run(&["--memory-limit", "1MB", "-e", "load(\"a.json\")"]).fails(&["a.json: out of memory"]);
 }
 
 #[test]

@@ -204,3 +204,33 @@ fn mistakes_with_a_folder_of_images_say_what_to_do() {
         folder.eval(&format!("{SHADES} {script}")).fails(phrases);
     }
 }
+
+#[test]
+fn a_dataset_resizes_as_the_resizing_layer_does() {
+    let script = r#"save_img("a/a.png", random_uniform([13, 30, 3]));
+        for method in ["bilinear", "nearest"] {
+            let data = image_dataset_from_directory(".", #{ image_size: [20, 7], interpolation: method });
+            let expected = Resizing(20, 7, method).apply(load_img("a/a.png").expand_dims(0)).reshape([1, -1]);
+            assert_close(Sequential([Input([20, 7, 3]), Flatten()]).predict(data), expected, #{ atol: 1e-3 });
+        }"#;
+    Folder::new().with("a/a.png", "").eval(script).succeeds();
+}
+
+#[test]
+fn a_fit_on_files_that_fails_in_mid_epoch_resumes_to_the_same_bits() {
+    for data in ["pets(#{})", "dataset(\"x.npy\", arange(20), #{ batch_size: 3, shuffle: true })"] {
+        let script = |fails_at: i32| {
+            format!(
+                r#"{SHADES} save("x.npy", random_uniform([20, 2, 2, 3])); let steps = 0;
+                let model = Sequential([Input([2, 2, 3]), Flatten(), Dense(1)]); model.compile("adam", "mae");
+                let trouble = LambdaCallback(#{{ on_batch_begin: |batch, logs| {{ steps += 1; if steps == {fails_at} {{ throw "trouble"; }} }} }});
+                let history = model.fit({data}, #{{ epochs: 3, callbacks: [BackupAndRestore("backup", 1), trouble] }});
+                print([history, model.get_weights()[0].to_array()]); print(steps);"#
+            )
+        };
+        let folder = pets();
+        let calm = folder.eval(&script(0)).succeeds().stdout;
+        folder.eval(&script(11)).fails(&["trouble"]);
+        folder.eval(&script(0)).prints(&calm.replace("\n21\n", "\n11"));
+    }
+}

@@ -86,6 +86,7 @@ fn read_csv(call: &Call) -> Result<Table> {
     };
     let missing =
         call.get::<Option<OneOrMore<Dynamic>>>("missing")?.into_iter().flat_map(|all| all.0).map(spelled);
+    let missing = missing.collect::<Result<Vec<_>>>()?;
     let options = csv::Options {
         delimiter: delimiter(call, "delimiter")?,
         header: call.get("header")?,
@@ -94,7 +95,8 @@ fn read_csv(call: &Call) -> Result<Table> {
         encoding: call.get::<Option<String>>("encoding")?.map(|name| encoding(&name)).transpose()?,
         skip_rows: skip_rows.into_iter().collect(),
         text: name_list(call, "text")?.unwrap_or_default(),
-        missing: missing.collect::<Result<_>>()?,
+        missing_numbers: missing.iter().filter_map(|text| text.parse().ok()).collect(),
+        missing,
     };
     let run = call.site.run;
     let watch = csv::Watch {
@@ -157,7 +159,7 @@ fn load(call: &Call) -> Result<Dynamic> {
             return Err(call.misuse("only is for .npz and .safetensors files, which have names"));
         }
         "npy" => return npy::read(&path, engine).map(Dynamic::from),
-        "json" => return json::read(&path).map(classes::plain),
+        "json" => return json::read(&path, room(engine)).map(classes::plain),
         other => {
             let help = match reader_of(other) {
                 Some(reader) => format!("use {reader}"),

@@ -247,7 +247,7 @@ impl ImageDataset {
             (Arc::clone(&self.paths), self.resize, self.channels, self.paths.len());
         let image_bytes = (resize.height * resize.width).saturating_mul(channels * size_of::<f32>());
         let decode = move |order: Order, positions: Range<usize>, is_unwanted: &AtomicBool| {
-            let mut bytes: Vec<u8> = image::zeroed(image_bytes.saturating_mul(positions.len()), room)?;
+            let mut bytes = image::zeroed(image_bytes.saturating_mul(positions.len()), room)?;
             for (position, bytes) in
                 positions.zip(bytes.chunks_exact_mut(image_bytes)).take_while(|_| !is_unwanted.load(Relaxed))
             {
@@ -262,7 +262,8 @@ impl ImageDataset {
             Ok::<_, nnscript_core::Error>(bytes)
         };
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let affordable = MOST_BYTES_AHEAD / image_bytes.saturating_mul(self.batch_size.clamp(1, samples));
+        let affordable = room.unwrap_or(usize::MAX).min(MOST_BYTES_AHEAD)
+            / image_bytes.saturating_mul(self.batch_size.clamp(1, samples));
         let ahead =
             RefCell::new(Ahead::new(samples, cores.min(affordable).clamp(1, MOST_BATCHES_AHEAD), decode));
         let (this, owner) = (self.clone(), engine.clone());

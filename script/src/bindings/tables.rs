@@ -167,7 +167,17 @@ fn fill_missing(call: &Call) -> Result<Table> {
 fn encode(call: &Call) -> Result<Map> {
     let (table, name) = (table(call)?, call.get::<String>("name")?);
     let ((column, cells), unknown) = (table.sound_column(&name)?, call.get::<Option<i32>>("unknown")?);
-    let classes = call.get::<Option<Array>>("classes")?.unwrap_or_else(|| classes_of(&cells));
+    let given = call.get::<Option<Array>>("classes")?;
+    if let (None, Cells::Text(text)) = (&given, &*cells)
+        && let Some((first, second, row)) = text.near_twins()
+    {
+        let [first, second] = [first, second].map(names::quoted);
+        call.site.run.warn(&format!(
+            "{}: {second} is a class of its own, apart from {first}",
+            table.place(row, column)
+        ));
+    }
+    let classes = given.unwrap_or_else(|| classes_of(&cells));
     // Classes are matched as text, since a new file's few rows of "007" and "12" look like numbers.
     let mut ids = BTreeMap::new();
     for (id, class) in (0..).zip(&classes) {

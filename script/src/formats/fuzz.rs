@@ -357,7 +357,7 @@ fn damaged_cifar() {
 #[test]
 fn damaged_json() {
     let good = br#"{"a": [1, -2.5e3, "\u00e9", null], "b": {"c": true, "d": {"$float": "inf"}}}"#;
-    fuzz_file("a.json", &[good.into()], |path, _| json::read(path).map(drop));
+    fuzz_file("a.json", &[good.into()], |path, _| json::read(path, Some(MEMORY_LIMIT)).map(drop));
 }
 
 #[test]

@@ -7,20 +7,26 @@ use serde_json::{Value as Json, json};
 
 use super::input::wrong_format;
 use super::output::write_packed;
-use super::{in_file, read_text, unreadable, unwritable};
+use super::{check_room, in_file, read_text, unreadable, unwritable};
 use crate::fault::Fault;
 
-/// A number of one digit takes sixteen times its text in memory.
 const MAX_BYTES: u64 = 32_000_000;
+/// About the most that these take on their way into a script, however short their text.
+const BYTES_A_VALUE: usize = 128;
+const BYTES_A_MAP: usize = 1024;
 /// The only key of an object that stands for infinity or NaN, which JSON lacks.
 const NOT_FINITE: &str = "$float";
 
-pub(crate) fn read(path: &Path) -> Result<Value, Fault> {
+pub(crate) fn read(path: &Path, room: Option<usize>) -> Result<Value, Fault> {
     let text = read_text(path, MAX_BYTES)?;
     let text = text.strip_prefix('\u{feff}').unwrap_or(&text);
     if let Some(error) = wrong_format(text.as_bytes(), "JSON") {
         return Err(in_file(path)(error).into());
     }
+    let count = |marks: &[u8]| text.bytes().filter(|byte| marks.contains(byte)).count();
+    let bytes =
+        count(b"{").saturating_mul(BYTES_A_MAP).saturating_add(count(b",:[").saturating_mul(BYTES_A_VALUE));
+    check_room(bytes, room, "values").map_err(in_file(path))?;
     serde_json::from_str(text).map(to_value).map_err(|error| {
         let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
         let why = error.to_string().replace("recursion limit exceeded", "it is nested more than 127 deep");

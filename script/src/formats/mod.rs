@@ -19,7 +19,7 @@ pub(crate) mod zip;
 use std::fmt::Display;
 use std::path::Path;
 
-use nnscript_core::{Error, ErrorKind, Tensor};
+use nnscript_core::{Bytes, Error, ErrorKind, Tensor};
 
 pub(crate) use self::input::{open, read_text};
 pub(crate) use self::output::write_whole;
@@ -51,6 +51,26 @@ pub(crate) fn in_file(path: &Path) -> impl Fn(Error) -> Error {
             (_, Some(help)) => malformed(error.message()).with_help(help),
         };
         error.within(format_args!("cannot read {}", path.display()))
+    }
+}
+
+/// Whether the system would give this much now, for code that would end the process if it did not.
+fn can_allocate(bytes: usize) -> bool {
+    let mut probe = Vec::<u8>::new();
+    let outcome = probe.try_reserve_exact(bytes);
+    // An allocation that is never used could be optimised away.
+    std::hint::black_box(&probe);
+    outcome.is_ok()
+}
+
+/// Fails unless the system has `bytes` for `what`, and they are within any `room` that the memory limit leaves.
+fn check_room(bytes: usize, room: Option<usize>, what: &str) -> Result<(), Error> {
+    match room.is_none_or(|room| bytes <= room) && can_allocate(bytes) {
+        true => Ok(()),
+        false => Err(Error::new(
+            ErrorKind::OutOfMemory,
+            format!("out of memory: there is no room for {} of {what}", Bytes(bytes)),
+        )),
     }
 }
 

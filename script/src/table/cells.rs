@@ -138,6 +138,15 @@ pub(crate) struct Text {
 }
 
 impl Text {
+    /// Two words that may well be one, typed in two ways: with the row of the second.
+    pub fn near_twins(&self) -> Option<(&str, &str, usize)> {
+        let mut seen = HashMap::new();
+        self.used().find_map(|(_, row, word)| {
+            let plain = word.nfkc().collect::<String>().trim_end_matches('.').to_uppercase();
+            seen.insert(plain, word).map(|first| (first, word, row))
+        })
+    }
+
     /// The words that some row has, each with its id and its first row.
     pub fn used(&self) -> impl Iterator<Item = (usize, usize, &str)> {
         let mut seen = vec![false; self.words.len()];

@@ -21,7 +21,8 @@ pub(crate) struct Table {
     pub rows: RowNumbers,
 }
 
-/// Which of `names` is `wanted`: the one that is spelled so, or else the only one that is but for its case.
+/// Which of `names` is `wanted`: the one that is spelled so, or else the only one that is but for its case,
+/// or for a space in place of an underscore.
 pub(crate) fn find_name<'a>(
     names: impl Iterator<Item = &'a str> + Clone,
     wanted: &str,
@@ -30,9 +31,8 @@ pub(crate) fn find_name<'a>(
     if let Some(index) = names.clone().position(|name| name == wanted) {
         return Ok(Some(index));
     }
-    // Upper case has ß as SS, and one sigma.
-    let folded = wanted.trim().to_uppercase();
-    let mut alike = names.enumerate().filter(|(_, name)| name.to_uppercase() == folded);
+    let folded_wanted = folded(&wanted);
+    let mut alike = names.enumerate().filter(|(_, name)| folded(name) == folded_wanted);
     match (alike.next(), alike.next()) {
         (Some((_, one)), Some((_, other))) => Err(Fault::argument(format!(
             "{wanted:?} could be column {} or column {}",
@@ -42,6 +42,11 @@ pub(crate) fn find_name<'a>(
         .help("spell it exactly")),
         (found, _) => Ok(found.map(|(index, _)| index)),
     }
+}
+
+/// The same for `Bill Length` and `bill_length`. Upper case has ß as SS, and only one sigma.
+fn folded(name: &str) -> String {
+    name.trim().to_uppercase().replace(' ', "_")
 }
 
 impl Table {
@@ -132,19 +137,20 @@ impl Table {
             }
         };
         let quoted = names::quoted(text);
-        let help = match (*is_suspect, text.contains(|c: char| c.is_ascii_digit())) {
-            (false, _) if dates::is_date(text) => format!("turn dates into numbers with parse_dates({name})"),
-            (false, _) => leave_out,
-            (true, has_digits) => {
-                let remedy = match has_digits {
-                    true if text.contains([',', '.']) => {
-                        "decimal: \",\" or \".\" to say which marks decimals".to_owned()
-                    }
-                    _ => format!("missing: [{quoted}] if it means no value"),
+        let help = match is_suspect {
+            false if dates::is_date(text) => format!("turn dates into numbers with parse_dates({name})"),
+            false => leave_out,
+            true => {
+                let is_marked = |c: char| c.is_ascii_digit() || c == ',' || c == '.';
+                let remedy = if !text.contains(char::is_numeric) {
+                    format!("give read_csv missing: [{quoted}] if it means no value")
+                } else if text.trim_start_matches('-').chars().all(is_marked) {
+                    "mark all decimals alike, and pass decimal: \",\" or \".\" to say how".to_owned()
+                } else {
+                    "write it plainly, as in -1234.5, with no unit".to_owned()
                 };
                 format!(
-                    "correct the cell, or give read_csv {remedy}, skip_rows: [{row}] if the row is not data, \
-                     or text: [{name}] if the column is text"
+                    "{remedy}; or pass skip_rows: [{row}] if the row is not data, or text: [{name}] if the column is text"
                 )
             }
         };

@@ -50,10 +50,9 @@ impl Gatherer {
     #[inline]
     pub fn push(&mut self, cell: &[u8], row: u32, decoder: &mut Decoder, options: &Options) -> Result<()> {
         if let Self::Numbers(numbers) = self
-            && options.missing.is_empty()
             && let Some(value) = numbers.quickly(cell)
         {
-            numbers.values.push(value);
+            numbers.values.push(options.or_missing(value));
             return Ok(());
         }
         self.push_text(&decoder.text(cell, row)?, row, options);
@@ -66,7 +65,7 @@ impl Gatherer {
             Self::Numbers(numbers) if is_listed => numbers.values.push(f64::NAN),
             Self::Numbers(numbers) => {
                 match numbers.quickly(cell.as_bytes()).or_else(|| numbers.slowly(cell, row)) {
-                    Some(value) => numbers.values.push(value),
+                    Some(value) => numbers.values.push(options.or_missing(value)),
                     None => *self = Self::Mistaken { row },
                 }
             }

@@ -39,11 +39,17 @@ pub(crate) struct Options {
     pub skip_rows: Vec<u32>,
     /// Columns to keep as text, whatever they look like.
     pub text: Vec<String>,
-    /// More ways of spelling a missing value.
+    /// More ways of spelling a missing value, and those of them that are numbers.
     pub missing: Vec<String>,
+    pub missing_numbers: Vec<f64>,
 }
 
 impl Options {
+    #[inline]
+    fn or_missing(&self, value: f64) -> f64 {
+        if self.missing_numbers.contains(&value) { f64::NAN } else { value }
+    }
+
     fn skips(&self, row: u32) -> bool {
         self.skip_rows.binary_search(&row).is_ok()
     }

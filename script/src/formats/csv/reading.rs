@@ -12,7 +12,7 @@ use super::records::Records;
 use super::spelling::{self, Decoder, Mark};
 use super::{Options, Watch};
 use crate::fault::Result;
-use crate::formats::{in_file, malformed};
+use crate::formats::{can_allocate, in_file, malformed};
 use crate::names;
 use crate::table::{Column, RowNumbers, Table, composed, find_name};
 
@@ -235,9 +235,7 @@ impl<'a> Reading<'a> {
             2 * (rows.bytes() + columns.iter().map(Gatherer::doubling_bytes).sum::<usize>()) + (32 << 20);
         let limit = match self.watch.room {
             Some(room) if bytes > room => format!("the memory limit leaves {}", Bytes(room)),
-            _ if std::hint::black_box(Vec::<u8>::new()).try_reserve_exact(growth).is_err() => {
-                "the system has no more".to_owned()
-            }
+            _ if !can_allocate(growth) => "the system has no more".to_owned(),
             _ => return Ok(()),
         };
         Err(Error::new(
@@ -254,9 +252,9 @@ impl<'a> Reading<'a> {
         for ((kind, column), name) in self.kinds.iter_mut().zip(columns).zip(&self.names) {
             let (learnt, spoils) = match column {
                 Gatherer::Mistaken { row } => (Kind::Text, Some(*row)),
-                // In a file of commas and points, "1,2" is a list.
+                // Beside 0.5, "1,2" is a list, unless semicolons show that commas may mark decimals.
                 Gatherer::Numbers(NumberGatherer { mark: Some(Mark::Comma), .. })
-                    if has_points && self.layout.dialect.delimiter == b',' =>
+                    if has_points && self.layout.dialect.delimiter != b';' =>
                 {
                     (Kind::Text, Some(self.layout.lines_above as u32 + 1))
                 }
@@ -276,7 +274,9 @@ impl<'a> Reading<'a> {
     fn settle_doubts(&mut self, columns: &[Gatherer]) -> Result<Option<Error>, Error> {
         let known =
             || self.kinds.iter().filter_map(|kind| if let Kind::Numbers(mark) = kind { *mark } else { None });
-        let agreed = known().next().filter(|&first| known().all(|mark| mark == first));
+        // Where commas also split the cells, those in another column may only be those of a list.
+        let is_telling = |mark| mark == Mark::Point || self.layout.dialect.delimiter != b',';
+        let agreed = known().next().filter(|&first| is_telling(first) && known().all(|mark| mark == first));
         let usually_points = known().next().is_none() && self.layout.dialect.delimiter != b';';
         let mut surprise = None;
         for ((kind, column), name) in self.kinds.iter_mut().zip(columns).zip(&self.names) {

@@ -7,14 +7,14 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
 use std::path::Path;
 
-use nnscript_core::{Bytes, Error, ErrorKind};
+use nnscript_core::Error;
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
 pub(crate) use self::resize::{Filter, Resize};
 use super::input::{BEST_PACKING_RATIO, cut_short, wrong_format};
-use super::{extension, in_file, malformed, unwritable, write_whole};
+use super::{check_room, extension, in_file, malformed, unwritable, write_whole};
 use crate::fault::Result;
 
 pub(crate) const MAX_PIXELS: u64 = 120_000_000;
@@ -94,6 +94,10 @@ fn jpeg(file: impl BufRead + Seek, length: u64, room: Option<usize>) -> Result<I
     let colors =
         if decoder.input_colorspace() == Some(ColorSpace::Luma) { ColorSpace::Luma } else { ColorSpace::RGB };
     decoder.set_options(options.set_strict_mode(true).jpeg_set_out_colorspace(colors));
+    if decoder.buffers_all_coefficients() == Some(true) {
+        // A progressive image is first gathered as coefficients, of two bytes each.
+        check_room(3 * height * width * colors.num_components(), room, "pixels")?;
+    }
     let mut image = Image::blank([height, width], colors.num_components(), room)?;
     decoder.decode_into(&mut image.pixels).map_err(broken)?;
     Ok(image)
@@ -114,16 +118,8 @@ fn check_claim([height, width]: [usize; 2], length: u64, most_pixels_a_byte: u64
 }
 
 /// Zeros, or an error if there is no memory for them.
-pub(crate) fn zeroed<T: Clone + Default>(count: usize, room: Option<usize>) -> Result<Vec<T>, Error> {
-    let (mut values, bytes) = (Vec::new(), count.saturating_mul(size_of::<T>()));
-    if room.is_some_and(|room| bytes > room) || values.try_reserve_exact(count).is_err() {
-        return Err(Error::new(
-            ErrorKind::OutOfMemory,
-            format!("out of memory: there is no room for {} of pixels", Bytes(bytes)),
-        ));
-    }
-    values.resize(count, T::default());
-    Ok(values)
+pub(crate) fn zeroed(count: usize, room: Option<usize>) -> Result<Vec<u8>, Error> {
+    check_room(count, room, "pixels").map(|()| vec![0; count])
 }
 
 impl Image {
