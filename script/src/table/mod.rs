@@ -142,7 +142,8 @@ impl Table {
             false => leave_out,
             true => {
                 let is_marked = |c: char| c.is_ascii_digit() || c == ',' || c == '.';
-                let remedy = if !text.contains(char::is_numeric) {
+                // Spreadsheets' errors, such as #DIV/0!, start with a hash.
+                let remedy = if text.starts_with('#') || !text.contains(char::is_numeric) {
                     format!("give read_csv missing: [{quoted}] if it means no value")
                 } else if text.trim_start_matches('-').chars().all(is_marked) {
                     "mark all decimals alike, and pass decimal: \",\" or \".\" to say how".to_owned()

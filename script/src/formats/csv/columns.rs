@@ -131,6 +131,9 @@ impl NumberGatherer {
     /// The common case, which leaves no doubt.
     #[inline]
     fn quickly(&self, cell: &[u8]) -> Option<f64> {
+        if let Some(count) = spelling::small_count(cell) {
+            return Some(count.into());
+        }
         match self.mark {
             Some(Mark::Point) => spelling::plain_number(cell),
             _ if cell.contains(&b'.') => None,

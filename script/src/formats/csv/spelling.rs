@@ -43,6 +43,14 @@ pub(super) fn plain_number(cell: &[u8]) -> Option<f64> {
     fast_float2::parse(cell).ok().filter(|&value: &f64| (value as f32).is_finite())
 }
 
+/// A few digits and nothing else, as pixels and labels are.
+#[inline]
+pub(super) fn small_count(cell: &[u8]) -> Option<u32> {
+    let append =
+        |count: u32, digit: &u8| digit.is_ascii_digit().then(|| 10 * count + u32::from(digit - b'0'));
+    (1..=9).contains(&cell.len()).then(|| cell.iter().try_fold(0, append))?
+}
+
 /// Whether a plain number with a point could also be a whole one with its thousands marked, as 1.234 could.
 pub(super) fn could_be_grouped(cell: &[u8]) -> bool {
     let digits = cell.strip_prefix(b"-").or(cell.strip_prefix(b"+")).unwrap_or(cell);
