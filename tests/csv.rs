@@ -69,6 +69,12 @@ fn csv_as_people_save_it_gives_the_same_table() {
 }
 
 #[test]
+fn a_file_is_judged_by_the_rows_below_those_that_are_skipped() {
+    let contents = "some note, and more\n".repeat(10_000) + "a;b\n1;2,5\n";
+    read_csv(contents, "skip_rows: 10000", SHOW_TABLE).prints(r#"["a", "b"] [[1.0, 2.5]]"#);
+}
+
+#[test]
 fn what_had_to_be_assumed_is_said() {
     read_csv("5.1,3.5\n4.9,3\n", "", "print(t.columns + [t.len()])")
         .prints(r#"["0", "1", 2]"#)

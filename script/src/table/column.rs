@@ -1,12 +1,17 @@
 //! A column, and the making of a tensor from columns without holding a large table's numbers twice.
 
 use std::cell::RefCell;
+use std::io::Write;
+use std::ops::Range;
 use std::rc::Rc;
 
 use nnscript_core::{DType, Engine, Tensor};
 
 use super::cells::{BLOCK, Cells, Numbers};
 use crate::fault::{Fault, Result};
+
+/// About how many cells are turned from columns into rows at a time.
+const TILE_CELLS: usize = 1 << 16;
 
 pub(crate) struct Column {
     pub name: String,
@@ -64,22 +69,23 @@ pub(super) fn common_tensor(columns: &[Rc<Column>]) -> Option<Tensor> {
 /// `float32` of shape `[rows, columns]`, from columns of numbers. Rounded ones move into it block by block.
 pub(super) fn matrix(engine: &Engine, columns: &[Rc<Column>], rows: usize) -> Result<Tensor> {
     let mut sources = columns.iter().map(|column| column.cells()).collect::<Result<Vec<_>>>()?;
-    let (mut row, mut index) = (0, 0);
-    let tensor = engine.tensor_from_chunks([rows, columns.len()], DType::F32, |chunk| {
-        for element in chunk.as_chunks_mut().0 {
-            if let Cells::Numbers(numbers) = &*sources[index] {
-                *element = (numbers.get(row) as f32).to_le_bytes();
-            }
-            index += 1;
-            if index == columns.len() {
-                (row, index) = (row + 1, 0);
-                if row % BLOCK == 0 {
+    // A power of two, so that a tile lies within a block.
+    let tile_rows = (TILE_CELLS / columns.len().max(1)).next_power_of_two().min(BLOCK);
+    let (mut tile, mut taken, mut next_row) = (Vec::new(), 0, 0);
+    let tensor = engine.tensor_from_chunks([rows, columns.len()], DType::F32, |mut chunk| {
+        while !chunk.is_empty() {
+            if taken == tile.as_flattened().len() {
+                let tile_range = next_row..rows.min(next_row + tile_rows);
+                (taken, next_row) = (0, tile_range.end);
+                fill_tile(&mut tile, &sources, tile_range);
+                if next_row % BLOCK == 0 {
                     columns
                         .iter()
                         .zip(&mut sources)
-                        .for_each(|(column, cells)| let_go(column, cells, row / BLOCK - 1));
+                        .for_each(|(column, cells)| let_go(column, cells, next_row / BLOCK - 1));
                 }
             }
+            taken += chunk.write(&tile.as_flattened()[taken..]).unwrap_or_default();
         }
         Ok(())
     })?;
@@ -90,6 +96,27 @@ pub(super) fn matrix(engine: &Engine, columns: &[Rc<Column>], rows: usize) -> Re
         }
     }
     Ok(tensor)
+}
+
+/// Lays out `rows` one after another. Going down each column in turn keeps a wide table within the cache.
+fn fill_tile(tile: &mut Vec<[u8; 4]>, sources: &[Rc<Cells>], rows: Range<usize>) {
+    tile.resize(rows.len() * sources.len(), [0; 4]);
+    for (index, cells) in sources.iter().enumerate() {
+        let places = tile.chunks_exact_mut(sources.len()).map(|row| &mut row[index]);
+        match &**cells {
+            Cells::Numbers(Numbers::Rounded(blocks)) => {
+                places
+                    .zip(&blocks[rows.start / BLOCK][rows.start % BLOCK..])
+                    .for_each(|(place, value)| *place = value.to_le_bytes());
+            }
+            Cells::Numbers(Numbers::Exact(values)) => {
+                places
+                    .zip(&values[rows.start..])
+                    .for_each(|(place, &value)| *place = (value as f32).to_le_bytes());
+            }
+            Cells::Text(_) => unreachable!("the table has checked that every column is numbers"),
+        }
+    }
 }
 
 fn let_go(column: &Column, cells: &mut Rc<Cells>, block: usize) {

@@ -79,7 +79,7 @@ pub(super) fn read_from(
 ) -> Result<Table> {
     let named = in_file(path);
     let (mut stream, encoding) = decoded(open()?, options).map_err(&named)?;
-    let (head, whole_lines) = head(&mut stream).map_err(&named)?;
+    let (head, whole_lines) = head(&mut stream, options.skip_lines.unwrap_or(0)).map_err(&named)?;
     let layout = Layout::of(&head[..whole_lines], options).map_err(&named)?;
     let mut reading = Reading::new(path, &layout, encoding, options, watch);
     reading.rehearse(&head[..whole_lines]);
@@ -116,7 +116,7 @@ fn decoded(mut input: Input, options: &Options) -> Result<(Box<dyn Read>, Option
 }
 
 /// The first bytes, and how many of them make whole lines.
-fn head(stream: &mut impl Read) -> Result<(Vec<u8>, usize), Error> {
+fn head(stream: &mut impl Read, skipped_lines: usize) -> Result<(Vec<u8>, usize), Error> {
     let (mut head, mut line_ends) = (Vec::new(), 0);
     let is_line_end = |byte: &u8| matches!(byte, b'\n' | b'\r');
     loop {
@@ -131,7 +131,9 @@ fn head(stream: &mut impl Read) -> Result<(Vec<u8>, usize), Error> {
         if count < HEAD_BYTES {
             let whole_lines = head.len();
             return Ok((head, whole_lines));
-        } else if line_ends >= 2 * HEAD_LINES || head.len() > HEAD_LINES * MAX_ROW_BYTES {
+        } else if line_ends / 2 >= HEAD_LINES.saturating_add(skipped_lines)
+            || head.len() > HEAD_LINES * MAX_ROW_BYTES
+        {
             let whole_lines = head.iter().rposition(is_line_end).map_or(0, |last| last + 1);
             return Ok((head, whole_lines));
         }
