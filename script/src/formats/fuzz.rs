@@ -83,7 +83,7 @@ impl Dice {
                 8..=11 => (start..(start + token.len()).min(bytes.len()), token.to_vec()),
                 _ => (
                     start..(start + 1).min(bytes.len()),
-                    vec![bytes.get(start).unwrap_or(&0) ^ 1 << self.below(8)],
+                    vec![bytes.get(start).unwrap_or(&0) ^ (1 << self.below(8))],
                 ),
             };
             bytes.splice(range, new);
@@ -376,7 +376,7 @@ fn damaged_images() {
             [image::Filter::Nearest, image::Filter::Bilinear, image::Filter::Antialiased][bytes.len() % 3],
             0,
         );
-        image::Resize { height: 12, width: 5, filter, crops: bytes.len() % 2 == 0 }
+        image::Resize { height: 12, width: 5, filter, crops: bytes.len().is_multiple_of(2) }
             .apply(&image, |value| count += usize::from((0.0..255.5).contains(&value)));
         assert_eq!(count, 12 * 5 * image.channels);
         Ok(())

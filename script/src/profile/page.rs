@@ -66,7 +66,8 @@ fn memory_chart(log: &Log) -> String {
 }
 
 fn lines_table(log: &Log, engine: &Engine) -> String {
-    let mut lines: Vec<_> = log.lines.iter().filter(|(_, holding)| holding.most > log.peak_bytes / 1000).collect();
+    let mut lines: Vec<_> =
+        log.lines.iter().filter(|(_, holding)| holding.most > log.peak_bytes / 1000).collect();
     lines.sort_by_key(|&(origin, holding)| (Reverse(holding.most), origin));
     let rows = lines.into_iter().map(|(&origin, holding)| {
         let (most, at_peak) = (Bytes(holding.most), Bytes(holding.at_peak));

@@ -71,14 +71,14 @@ pub(super) fn matrix(engine: &Engine, columns: &[Rc<Column>], rows: usize) -> Re
     let mut sources = columns.iter().map(|column| column.cells()).collect::<Result<Vec<_>>>()?;
     // A power of two, so that a tile lies within a block.
     let tile_rows = (TILE_CELLS / columns.len().max(1)).next_power_of_two().min(BLOCK);
-    let (mut tile, mut taken, mut next_row) = (Vec::new(), 0, 0);
+    let (mut tile, mut taken, mut next_row) = (Vec::new(), 0, 0usize);
     let tensor = engine.tensor_from_chunks([rows, columns.len()], DType::F32, |mut chunk| {
         while !chunk.is_empty() {
             if taken == tile.as_flattened().len() {
                 let tile_range = next_row..rows.min(next_row + tile_rows);
                 (taken, next_row) = (0, tile_range.end);
                 fill_tile(&mut tile, &sources, tile_range);
-                if next_row % BLOCK == 0 {
+                if next_row.is_multiple_of(BLOCK) {
                     columns
                         .iter()
                         .zip(&mut sources)
