@@ -110,8 +110,10 @@ fn a_fit_that_is_killed_again_and_again_ends_with_the_same_bits() {
                 std::thread::sleep(Duration::from_micros(kills as u64 * 1237 % 4000));
                 child.kill().unwrap();
                 kills += 1;
+                child.wait().unwrap();
+            } else {
+                assert!(child.wait().unwrap().success(), "with {options}, the fit failed to resume");
             }
-            child.wait().unwrap();
             assert!(kills <= 2 * total, "with {options}, the fit gets no further");
         }
         assert!(kills >= 4, "with {options}, there were only {kills} kills");

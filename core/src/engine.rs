@@ -32,6 +32,9 @@ use crate::{
 #[derive(Clone)]
 pub struct Engine(pub(crate) Rc<State>);
 
+/// Says how much the host has free.
+type HeapProbe = fn() -> Option<usize>;
+
 pub(crate) struct State {
     pub backend: Box<dyn Backend>,
     ledger: RefCell<Ledger>,
@@ -41,8 +44,7 @@ pub(crate) struct State {
     interrupt: RefCell<Option<Rc<dyn Fn() -> bool>>>,
     pub observer: RefCell<Option<Rc<Observer>>>,
     pub team: RefCell<Option<Rc<Team>>>,
-    /// Says how much the host has free.
-    pub heap_probe: Cell<Option<fn() -> Option<usize>>>,
+    pub heap_probe: Cell<Option<HeapProbe>>,
     /// Present only inside a layer, a backward pass or an update.
     pub scope: RefCell<Option<Scope>>,
     /// The data of the calls under way, which moves to the host if the device runs out of room.

@@ -85,7 +85,7 @@ pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) ->
     // The fewest insertions, deletions, replacements and swaps of neighbours.
     let distance = |candidate: &str| {
         let (candidate, mut rows): (Vec<u8>, _) =
-            (letters(candidate).collect(), vec![(0..=name.len()).collect::<Vec<_>>()]);
+            (letters(candidate).take(128).collect(), vec![(0..=name.len()).collect::<Vec<_>>()]);
         for (i, &letter) in candidate.iter().enumerate() {
             let mut next = vec![i + 1];
             for (j, &other) in name.iter().enumerate() {

@@ -158,7 +158,7 @@ impl Plan {
     /// Runs on `inputs`, which must have the recorded shapes and types.
     ///
     /// A GPU is not waited for. There, a bad index is reported when a value is next read or an
-    /// output taken, and the runs in between do nothing.
+    /// output taken, and the runs in between change no weight.
     pub fn run<'a>(&'a mut self, workspace: &'a mut Workspace, inputs: &[Tensor]) -> Result<Outputs<'a>> {
         self.check(workspace, inputs)?;
         self.make_variables()?;

@@ -9,7 +9,10 @@ use alloc::{
     vec::Vec,
 };
 
-use super::{Callback, CallbackState, Data, Event, History, Progress, pass::Pass};
+use super::{
+    Callback, CallbackState, Data, Event, History, Progress,
+    pass::{Arena, Pass},
+};
 use crate::{
     DType, Error, ErrorKind, Result, Tensor,
     config::{Setting, Value},
@@ -137,6 +140,7 @@ impl<'a> Keeper<'a> {
         course: &mut Course,
         progress: &Progress,
         training: &mut Pass,
+        arena: &mut Arena,
         callbacks: &mut [Box<dyn Callback + '_>],
     ) -> Result<Option<Found>> {
         let Some(Saved { config, tensors }) = self.backup.read()? else { return Ok(None) };
@@ -155,8 +159,7 @@ impl<'a> Keeper<'a> {
         // The first batch of the pass draws its order again, and makes any weights that wait for data.
         course.pass_seed = found.field::<i64>("pass_seed")? as u64;
         engine.set_seed(course.pass_seed);
-        let size = training.feed.advance()?;
-        training.plan(size)?;
+        training.advance(arena)?;
         training.feed.skip_to(position)?;
         let (ours, saver) = describe(progress)?;
         for (key, ours) in ours.iter().filter(|(key, _)| *key != "metadata") {

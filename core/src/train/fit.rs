@@ -150,9 +150,9 @@ impl Loop<'_, '_> {
     fn run(mut self) -> Result<History> {
         let Self { options, training, arena, progress, course, keeper, .. } = &mut self;
         progress.compiled.stopping.set(false);
-        let found = keeper
-            .as_mut()
-            .map_or(Ok(None), |keeper| keeper.find(course, progress, training, &mut options.callbacks))?;
+        let found = keeper.as_mut().map_or(Ok(None), |keeper| {
+            keeper.find(course, progress, training, arena, &mut options.callbacks)
+        })?;
         training.meet("the start of a fit", [course.epoch, course.step, progress.epochs])?;
         progress.epoch = course.epoch;
         progress.pass_on(arena);

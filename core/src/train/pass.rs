@@ -45,7 +45,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Makes the plan for `size` samples of the feed's current inputs the last one. Says whether it is new.
-    pub fn plan(&mut self, size: usize) -> Result<bool> {
+    fn plan(&mut self, size: usize) -> Result<bool> {
         let feed = &self.feed;
         let fits = |known: &Planned| {
             (known.size, known.counts) == (size, feed.counts)
@@ -155,8 +155,8 @@ impl<'a> Pass<'a> {
         self.plans.first().into_iter().flat_map(|known| known.plan.output_specs()).collect()
     }
 
-    /// Runs the next batch, and returns its number of samples and its outputs.
-    pub fn run<'b>(&'b mut self, arena: &'b mut Arena) -> Result<(usize, Outputs<'b>)> {
+    /// Brings the next batch, with its plan and the memory for that, and returns its number of samples.
+    pub fn advance(&mut self, arena: &mut Arena) -> Result<usize> {
         let size = self.feed.advance()?;
         let is_new = self.plan(size)?;
         if let Some((batch, name)) = self.feed.arrival() {
@@ -170,6 +170,12 @@ impl<'a> Pass<'a> {
                 arena: arena.bytes(),
             })?;
         }
+        Ok(size)
+    }
+
+    /// Runs the next batch, and returns its number of samples and its outputs.
+    pub fn run<'b>(&'b mut self, arena: &'b mut Arena) -> Result<(usize, Outputs<'b>)> {
+        let size = self.advance(arena)?;
         let plan = &mut self.plans.last_mut().expect("one was just made the last").plan;
         Ok((size, plan.run(arena.at_least(plan.workspace_bytes())?, &self.feed.inputs)?))
     }

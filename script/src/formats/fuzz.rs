@@ -283,14 +283,13 @@ fn damaged_npy_headers() {
         "{'descr': '<f2', 'fortran_order': False, 'shape': (24L,), }",
     ];
     fuzz(&good.map(Vec::from), |header, engine| {
-        [48, 0].into_iter().map(|data| npy_file(&String::from_utf8_lossy(header), data)).fold(
-            Err(Fault::file("")),
-            |before, file| {
-                let read = npy::array(engine, &file[..], Length::AtMost(1 << 20))
-                    .map_err(super::in_file(Path::new("a.npy")));
-                before.or(read.map(drop).map_err(Fault::from))
-            },
-        )
+        let [with_data, without] = [48, 0].map(|data| {
+            let file = npy_file(&String::from_utf8_lossy(header), data);
+            npy::array(engine, &file[..], Length::AtMost(1 << 20))
+                .map(drop)
+                .map_err(super::in_file(Path::new("a.npy")))
+        });
+        Ok(with_data.or(without)?)
     });
 }
 
