@@ -277,8 +277,9 @@ fn another_thread_cancels_inside_fit_and_the_engine_works_afterwards() {
 
 /// A call for each parameter in the reference that names a file, with `PATH` in that place.
 fn calls_that_take_a_path() -> Vec<String> {
-    let is_path =
-        |name: &str| ["path", "dir", "directory", "filename", "folder"].iter().any(|end| name.ends_with(end));
+    let is_path = |name: &str| {
+        ["path", "dir", "directory", "filename", "folder", "journal"].iter().any(|end| name.ends_with(end))
+    };
     let mut calls = Vec::new();
     for usage in nnscript::reference().lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next())
     {

@@ -123,7 +123,7 @@ fn inspect_shows_what_is_in_a_file() {
     ] {
         assert!(shown.contains(phrase), "{phrase:?} is not in:\n{shown}");
     }
-    run(&["inspect"]).exits(2).says(&["one model file"]);
+    run(&["inspect"]).exits(2).says(&["required", "<MODEL>"]);
 }
 
 #[test]
