@@ -11,3 +11,5 @@ for source in *.cu; do
     [ "$source" = tensor_cores.cu ] && target=compute_80 || target=compute_50
     echo "-arch=$target -o '$output/${source%.cu}.ptx' $source"
 done | xargs -L 1 -P "$(nproc)" nvcc -ptx -std=c++17 -fmad=false -Werror all-warnings
+# The names of local functions have a hash of this folder's path in them.
+sed -i -E 's/_INTERNAL_[0-9a-f]{8}_/_INTERNAL_00000000_/g' "$output"/*.ptx
