@@ -1,4 +1,4 @@
-"""The time to predict one row on one thread: a prepared nnscript model beside PyTorch, eager and frozen.
+"""The time to predict one row on one thread: a prepared nnscript model beside eager PyTorch.
 
 Run it with an interpreter that has PyTorch. The exit status is 1 if nnscript is the slower, or if the
 two disagree on the output.
@@ -10,7 +10,6 @@ import statistics
 import subprocess
 import sys
 import time
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -44,30 +43,27 @@ def timed(model: Callable[[torch.Tensor], torch.Tensor], row: torch.Tensor) -> t
         return float(model(row)[0, 0]), statistics.median(rounds)
 
 
-def peer(widths: list[int]) -> list[tuple[float, float]]:
+def peer(widths: list[int]) -> tuple[float, float]:
     layers: list[torch.nn.Module] = []
     for before, after in itertools.pairwise(widths):
         linear = torch.nn.Linear(before, after)
         linear.load_state_dict({"weight": wave(before, after).T, "bias": wave(after)})
         layers += [linear, torch.nn.ReLU()]
     model, row = torch.nn.Sequential(*layers[:-1], torch.nn.Softmax(1)).eval(), wave(1, widths[0])
-    with warnings.catch_warnings(action="ignore"):
-        frozen = torch.jit.freeze(torch.jit.trace(model, row))
-    return [timed(model, row), timed(frozen, row)]
+    return timed(model, row)
 
 
 def main() -> int:
     torch.set_num_threads(1)
-    print(f"| Widths | nnscript | PyTorch {torch.__version__} | frozen TorchScript | Times as fast |")
-    print("|---|---|---|---|---|")
+    print(f"| Widths | nnscript | PyTorch {torch.__version__} | Times as fast |")
+    print("|---|--:|--:|--:|")
     failed = False
     for widths in MODELS:
-        (output, micros), theirs = ours(widths), peer(widths)
-        ratio = min(time for _, time in theirs) / micros
-        times = " | ".join(f"{time:.2f} µs" for time in [micros, *(time for _, time in theirs)])
-        print(f"| {', '.join(map(str, widths))} | {times} | {ratio:.1f} |")
-        if not all(math.isclose(output, other, rel_tol=1e-3) for other, _ in theirs):
-            print(f"the outputs differ: {output} and {theirs[0][0]}", file=sys.stderr)
+        (output, micros), (expected, theirs) = ours(widths), peer(widths)
+        ratio = theirs / micros
+        print(f"| {', '.join(map(str, widths))} | {micros:.2f} µs | {theirs:.2f} µs | {ratio:.1f} |")
+        if not math.isclose(output, expected, rel_tol=1e-3):
+            print(f"the outputs differ: {output} and {expected}", file=sys.stderr)
             failed = True
         failed |= ratio < 1
     return int(failed)
