@@ -2,7 +2,7 @@
 let options = args(#{ models: 100000, rounds: 100 });
 
 let x = random_normal([16, 4]);
-let y = x.argmax(1);
+let y = arange(4).tile([4]);
 let optimizers = ["adam", "sgd", "rmsprop"];
 let readings = assert_no_leak(options.rounds, |round| {
     for index in 0..options.models / options.rounds {
