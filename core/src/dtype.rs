@@ -117,6 +117,7 @@ pub trait Element: Number {
 }
 
 /// Conversions between elements. Nothing outside the crate can name it, which seals [`Element`].
+#[doc(hidden)]
 pub trait Number: Copy + Send + Sync + 'static {
     /// Rounds floats to nearest; truncates and saturates integers.
     fn from_f64(value: f64) -> Self;

@@ -24,6 +24,8 @@
 //! assert_eq!(engine.memory().bytes, before);
 //! # Ok::<(), Error>(())
 //! ```
+//!
+//! What these pages show keeps working in later releases. What they hide is for nnscript's own crates.
 
 #![no_std]
 
@@ -59,6 +61,8 @@ pub mod config;
 pub mod nn;
 #[cfg(feature = "nn")]
 pub mod train;
+#[doc(hidden)]
+pub mod unstable;
 
 #[cfg(test)]
 mod testing;
@@ -67,15 +71,16 @@ mod testing;
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;
 
-#[doc(hidden)]
-pub use backend::device;
 pub use cpu::Threads;
 pub use dtype::{DType, Element};
 pub use engine::Engine;
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
-pub use ledger::{Bytes, LiveTensor, Memory, Origin};
-pub use op::{Binary, Padding, Reduction, Unary, Window};
+#[cfg(feature = "nn")]
+use ledger::Bytes;
+pub use ledger::{LiveTensor, Memory, Origin};
+use op::{Binary, Unary};
+pub use op::{Padding, Reduction, Window};
 pub use plan::{Outputs, Plan, Workspace};
 pub use random::{Distribution, RandomStream};
 pub use ranks::Ranks;

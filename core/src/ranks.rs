@@ -59,6 +59,7 @@ impl Engine {
 
     /// Waits for the other ranks, and says whether `flag` is set on any. On at least one of them, it is an error
     /// if they are not all at the same `place`, with the same `facts`.
+    #[doc(hidden)]
     pub fn meet_ranks(&self, place: &str, facts: &[u64], flag: bool) -> Result<bool> {
         let Some(ranks) = self.ranks() else { return Ok(flag) };
         let hash = place.bytes().map(u64::from).chain(facts.iter().copied()).fold(0, crate::random::mix);

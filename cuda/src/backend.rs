@@ -9,7 +9,7 @@ use cust::memory::{
 };
 use cust::sys;
 use nnscript_core::Result;
-use nnscript_core::device::{Address, Backend, Kernel, Replay, Work};
+use nnscript_core::unstable::device::{Address, Backend, Kernel, Replay, Work};
 
 use crate::driver::Outcome;
 use crate::gpu::Gpu;

@@ -12,7 +12,7 @@ use cust::module::Module;
 use cust::stream::{Stream, StreamFlags};
 use cust::sys::{self, CUfunction};
 use cust::{CudaApiVersion, CudaFlags};
-use nnscript_core::device::{Address, Fault};
+use nnscript_core::unstable::device::{Address, Fault};
 use nnscript_core::{Error, ErrorKind, Result};
 
 use crate::driver::{self, Outcome};

@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use cust::sys::{self, CUgraph, CUgraphExec, CUgraphNode};
 use nnscript_core::Result;
-use nnscript_core::device::{Address, Replay};
+use nnscript_core::unstable::device::{Address, Replay};
 
 use crate::driver::Outcome;
 use crate::gpu::{Gpu, Ready};

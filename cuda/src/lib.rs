@@ -6,7 +6,7 @@
 //! ```
 //! use nnscript_core::Engine;
 //!
-//! let engine = nnscript_cuda::open(0).map_or_else(|_| Engine::cpu(), |(engine, _name)| engine);
+//! let engine = nnscript_cuda::open(0).map_or_else(|_| Engine::cpu(), |gpu| gpu.engine);
 //! let x = engine.tensor([2, 2], &[1.0f32, 2.0, 3.0, 4.0])?;
 //! assert_eq!(x.matmul(&x)?.to_vec::<f32>()?, [7.0, 10.0, 15.0, 22.0]);
 //! # Ok::<(), nnscript_core::Error>(())
@@ -38,12 +38,23 @@ mod ptx;
 
 use std::rc::Rc;
 
-use nnscript_core::{DType, Engine, Error, ErrorKind, Result, device};
+use nnscript_core::unstable::device;
+use nnscript_core::{DType, Engine, Error, ErrorKind, Result};
 
-/// An engine on the GPU with this number, counted from 0, and the name of that GPU.
+/// A GPU that is ready for use.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Device {
+    /// Computes on it.
+    pub engine: Engine,
+    /// What its driver calls it.
+    pub name: String,
+}
+
+/// The GPU with this number, counted from 0.
 ///
 /// It fails, and says why, if there is no driver, no such GPU, or one that cannot run a kernel.
-pub fn open(index: usize) -> Result<(Engine, String)> {
+pub fn open(index: usize) -> Result<Device> {
     let open = || {
         let (gpu, name) = gpu::Gpu::open(index)?;
         let engine = device::engine(backend::Cuda(Rc::new(gpu)));
@@ -51,7 +62,7 @@ pub fn open(index: usize) -> Result<(Engine, String)> {
             return Err(Error::new(ErrorKind::Device, "a test kernel gave the wrong result"));
         }
         engine.reset_peak();
-        Ok((engine, name))
+        Ok(Device { engine, name })
     };
     open().map_err(|error| error.within(format_args!("cannot use cuda:{index}")))
 }

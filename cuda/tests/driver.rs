@@ -53,7 +53,7 @@ impl StandIn {
 }
 
 fn open() -> Engine {
-    nnscript_cuda::open(0).unwrap().0
+    nnscript_cuda::open(0).unwrap().engine
 }
 
 fn network(engine: &Engine, features: usize, hidden: usize) -> Result<Model> {
@@ -120,7 +120,7 @@ fn a_generators_batches_update_the_graph_in_place() -> Result<()> {
 #[test]
 fn engines_on_two_devices_take_turns_on_one_thread() -> Result<()> {
     let driver = StandIn::with_memory(100 * MB);
-    let engines = [open(), nnscript_cuda::open(1)?.0];
+    let engines = [open(), nnscript_cuda::open(1)?.engine];
     let [a, b] = engines.each_ref().map(|engine| engine.ones([100], DType::F32).unwrap());
     let sums = [a.sum()?, b.add(1.0)?.sum()?];
     assert_eq!([sums[0].item()?, sums[1].item()?], [100.0, 200.0]);
@@ -202,7 +202,7 @@ fn any_request_for_memory_can_fail_and_leave_nothing_behind() {
     for successes in 0.. {
         let (mut opened, mut built) = (None, None);
         let outcome = driver.failing_after(successes, || {
-            let engine = opened.insert(nnscript_cuda::open(0)?.0);
+            let engine = opened.insert(nnscript_cuda::open(0)?.engine);
             let (model, rows) = built.insert((network(engine, 3, 4)?, data(engine, 8, 3)?));
             use_model(model, rows)
         });

@@ -6,7 +6,7 @@ use nnscript_core::{DType, Reduction, Result};
 fn positions_past_two_to_the_31_are_reached() -> Result<()> {
     const ROWS: usize = 33_000;
     const COLUMNS: usize = 65_552;
-    let (engine, _) = nnscript_cuda::open(0)?;
+    let engine = nnscript_cuda::open(0)?.engine;
     let rows = engine.tensor_from_fn([ROWS, 1], DType::U8, |row| (row % 251) as f64)?;
     let columns = engine.tensor_from_fn([COLUMNS], DType::U8, |column| (column % 7) as f64)?;
     let whole = rows.maximum(&columns)?;

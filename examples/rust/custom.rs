@@ -25,7 +25,7 @@ struct GoodEnough {
 impl Callback for GoodEnough {
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<(), Error> {
         if event == Event::EpochEnd && progress.logs()?.get("loss").is_some_and(|loss| loss < self.loss) {
-            self.reached_after = Some(progress.epoch + 1);
+            self.reached_after = Some(progress.epoch() + 1);
             progress.stop();
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 
-use nnscript_core::Bytes;
+use nnscript_core::unstable::Bytes;
 
 const WIDTH: f64 = 720.0;
 const HEIGHT: f64 = 340.0;

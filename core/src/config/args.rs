@@ -10,7 +10,7 @@ const OLDER_NAMES: [(&str, &str); 1] = [("lr", "learning_rate")];
 
 /// The arguments of one call, each matched to a parameter.
 #[derive(Debug)]
-pub struct Args<'a> {
+pub(crate) struct Args<'a> {
     function: &'a str,
     given: Vec<(&'a str, Option<Value>)>,
 }

@@ -1,13 +1,12 @@
-//! The one declaration of a class's options, and the description that it leaves for hosts.
+//! The description that a class's declaration leaves, from which it is made by name.
 
 use alloc::{format, string::String, vec, vec::Vec};
 
-use super::{Args, OneOrMore, Value, choose};
+use super::{Args, Value, choose};
 use crate::Result;
 
 /// A layer, initializer, optimizer or loss, as Keras names it.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Class {
     /// Such as `Conv2D`.
     pub name: &'static str,
@@ -28,7 +27,6 @@ pub struct Class {
 
 /// One parameter of a [`Class`].
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Parameter {
     /// Such as `use_bias`.
     pub name: &'static str,
@@ -67,6 +65,15 @@ impl Class {
         let arguments: Vec<_> = names(true).chain((!options.is_empty()).then_some(&*map)).collect();
         format!("{}({})", self.name, arguments.join(", "))
     }
+}
+
+/// Every class there is, family by family.
+pub fn classes() -> impl Iterator<Item = &'static Class> {
+    use crate::{nn::*, train::*};
+    let of_models = [Layer::CLASSES, Initializer::CLASSES, Regularizer::CLASSES];
+    let of_training =
+        [Optimizer::CLASSES, Schedule::CLASSES, Loss::CLASSES, Metric::CLASSES, Monitor::CLASSES];
+    of_models.into_iter().chain(of_training).flatten()
 }
 
 /// What the classes of one kind have in common.
@@ -130,240 +137,4 @@ impl Rule {
             _ => true,
         }
     }
-}
-
-/// What a builder method accepts for an option of type `T`: the type itself, a bare value for an
-/// `Option`, one number for a pair, an array for a `Vec`, and any class of the right family.
-pub trait Given<T> {
-    /// The option's value.
-    fn into_setting(self) -> T;
-}
-
-impl<T> Given<T> for T {
-    fn into_setting(self) -> T {
-        self
-    }
-}
-
-impl<T> Given<Option<T>> for T {
-    fn into_setting(self) -> Option<T> {
-        Some(self)
-    }
-}
-
-impl<const N: usize> Given<[usize; N]> for usize {
-    fn into_setting(self) -> [usize; N] {
-        [self; N]
-    }
-}
-
-impl<const N: usize> Given<Option<[usize; N]>> for usize {
-    fn into_setting(self) -> Option<[usize; N]> {
-        Some([self; N])
-    }
-}
-
-impl<T> Given<OneOrMore<T>> for T {
-    fn into_setting(self) -> OneOrMore<T> {
-        OneOrMore(vec![self])
-    }
-}
-
-impl<T, const N: usize> Given<OneOrMore<T>> for [T; N] {
-    fn into_setting(self) -> OneOrMore<T> {
-        OneOrMore(self.into())
-    }
-}
-
-impl Given<String> for &str {
-    fn into_setting(self) -> String {
-        self.into()
-    }
-}
-
-impl<T, const N: usize> Given<Vec<T>> for [T; N] {
-    fn into_setting(self) -> Vec<T> {
-        self.into()
-    }
-}
-
-/// Declares a class: its struct, `new`, a builder method for each option, and its [`Class`].
-///
-/// Required parameters go in the parentheses and options in the braces, in Keras's order, each
-/// with `=> RULE` if its numbers are restricted. The family must have a function `of(the struct)`.
-macro_rules! class {
-    (
-        $(#[doc = $doc:expr])+
-        $visibility:vis $type:ident $(as $name:literal)?: $family:ident ($(
-            $(#[doc = $required_doc:literal])+
-            $required:ident: $required_type:ty $(=> $required_rule:ident)?,
-        )*) {$(
-            $(#[doc = $option_doc:literal])+
-            $option:ident: $option_type:ty = $default:expr $(=> $option_rule:ident)?,
-        )*}
-        positional: $positional:literal, unimplemented: [$($unimplemented:ident),* $(,)?]
-    ) => {
-        $(#[doc = $doc])+
-        #[derive(Clone, Debug)]
-        #[non_exhaustive]
-        $visibility struct $type {
-            $($required: $required_type,)*
-            $($option: $option_type,)*
-        }
-
-        // A class that only scripts can name has no use for its builder methods.
-        #[allow(dead_code, clippy::wrong_self_convention)]
-        impl $type {
-            /// With Keras's defaults for every option.
-            $(#[doc = concat!("\n* `", stringify!($required), "`:", $($required_doc),+)])*
-            pub fn new($($required: impl $crate::config::Given<$required_type>),*) -> Self {
-                Self { $($required: $required.into_setting(),)* $($option: $default,)* }
-            }
-
-            $($(#[doc = $option_doc])+
-            #[must_use]
-            pub fn $option(mut self, $option: impl $crate::config::Given<$option_type>) -> Self {
-                self.$option = $option.into_setting();
-                self
-            })*
-
-            pub(crate) const CLASS: $crate::config::Class = {
-                #[allow(unused_imports)]
-                use $crate::config::{Class, Described, Family, Parameter, Setting, Value};
-                Class {
-                    name: [$($name,)? stringify!($type)][0],
-                    family: $family::NAME,
-                    doc: concat!($($doc),+).trim_ascii(),
-                    parameters: &[
-                        $(Parameter { name: stringify!($required), doc: concat!($($required_doc),+).trim_ascii(), default: None },)*
-                        $(Parameter {
-                            name: stringify!($option),
-                            doc: concat!($($option_doc),+).trim_ascii(),
-                            default: Some(|| <$option_type>::to_value(&$default)),
-                        },)*
-                    ],
-                    common: $family::COMMON,
-                    positional: $positional,
-                    unimplemented: &[$(stringify!($unimplemented)),*],
-                    make: |args| {
-                        let options = Self {
-                            $($required: args.required(stringify!($required))?,)*
-                            $($option: args.optional(stringify!($option))?.unwrap_or_else(|| $default),)*
-                        };
-                        options.check()?;
-                        Ok(Value::object(Self::CLASS.name, $family::of(options).configure(args)?))
-                    },
-                }
-            };
-        }
-
-        impl $crate::config::Described for $type {
-            fn class(&self) -> &'static $crate::config::Class {
-                &Self::CLASS
-            }
-
-            fn config(&self) -> $crate::config::Value {
-                $crate::config::Value::instance(Self::CLASS.name, [
-                    $((stringify!($required), $crate::config::Setting::to_value(&self.$required)),)*
-                    $((stringify!($option), $crate::config::Setting::to_value(&self.$option)),)*
-                ])
-            }
-
-            fn check(&self) -> $crate::Result<()> {
-                $($(class!(@check self, $required, $required_rule);)?)*
-                $($(class!(@check self, $option, $option_rule);)?)*
-                Ok(())
-            }
-        }
-
-        impl From<$type> for $family {
-            fn from(options: $type) -> Self {
-                Self::of(options)
-            }
-        }
-
-        impl $crate::config::Given<$family> for $type {
-            fn into_setting(self) -> $family {
-                self.into()
-            }
-        }
-
-        impl $crate::config::Given<Option<$family>> for $type {
-            fn into_setting(self) -> Option<$family> {
-                Some(self.into())
-            }
-        }
-
-        class!(@default $type $($required)*);
-    };
-    (@check $self:ident, $field:ident, $rule:ident) => {
-        let value = $crate::config::Setting::to_value(&$self.$field);
-        $crate::config::$rule.check(Self::CLASS.name, stringify!($field), &value)?;
-    };
-    (@default $type:ident) => {
-        impl Default for $type {
-            fn default() -> Self {
-                Self::new()
-            }
-        }
-    };
-    (@default $type:ident $($required:ident)+) => {};
-}
-
-/// Declares an option that is one of a few names.
-macro_rules! choices {
-    ($(#[doc = $doc:literal])+ $type:ident $what:literal { $($(#[doc = $variant_doc:literal])+ $variant:ident $name:literal,)+ }) => {
-        $(#[doc = $doc])+
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        #[non_exhaustive]
-        pub enum $type {
-            $($(#[doc = $variant_doc])+ $variant,)+
-        }
-
-        impl $crate::config::Setting for $type {
-            fn from_value(value: &$crate::config::Value) -> $crate::Result<Self> {
-                $crate::config::choose($what, value, &[$(($name, Self::$variant)),+])
-            }
-
-            fn to_value(&self) -> $crate::config::Value {
-                $crate::config::Value::Text([$($name),+][*self as usize].into())
-            }
-        }
-    };
-}
-
-/// Declares a family whose instances are shared descriptions that implement `$behaviour`.
-macro_rules! family {
-    ($(#[doc = $doc:literal])+ $family:ident $name:literal: $behaviour:ident = [$($class:ident),+ $(,)?] $(, also $older:expr)?) => {
-        $(#[doc = $doc])+
-        #[derive(Clone)]
-        pub struct $family(alloc::rc::Rc<dyn $behaviour>);
-
-        impl $family {
-            pub(super) fn of(options: impl $behaviour + 'static) -> Self {
-                Self(alloc::rc::Rc::new(options))
-            }
-        }
-
-        impl $crate::config::Family for $family {
-            const NAME: &'static str = $name;
-            const CLASSES: &'static [$crate::config::Class] = &[$($class::CLASS),+];
-        }
-
-        impl $crate::config::Setting for $family {
-            fn from_value(value: &$crate::config::Value) -> $crate::Result<Self> {
-                $crate::config::by_name(value, [$(&$older[..],)? &[]][0])
-            }
-
-            fn to_value(&self) -> $crate::config::Value {
-                self.0.config()
-            }
-        }
-
-        impl core::fmt::Debug for $family {
-            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-                write!(f, "{}", self.0.config())
-            }
-        }
-    };
 }

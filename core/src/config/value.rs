@@ -1,12 +1,12 @@
-//! Plain data, and reading typed settings out of it.
+//! Plain data.
 
 use alloc::{rc::Rc, string::String, vec::Vec};
 use core::{any::Any, fmt};
 
-use super::choose;
-use crate::{DType, Error, OPEN, Padding, Result, Shape};
+use super::Setting;
+use crate::{Error, Result};
 
-/// An argument as a dynamic language would pass it.
+/// Plain data, as JSON has it: a model's [metadata](crate::nn::Model::metadata), or its [description](crate::nn::Saved).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Value {
@@ -25,16 +25,19 @@ pub enum Value {
     /// Values by name.
     Map(Vec<(String, Value)>),
     /// Anything else, such as a layer, with what error messages call it.
+    #[doc(hidden)]
     Object(&'static str, Rc<dyn Any>),
 }
 
 impl Value {
     /// Wraps a Rust value. `description` reads like "a layer".
+    #[doc(hidden)]
     pub fn object(description: &'static str, object: impl Any) -> Self {
         Self::Object(description, Rc::new(object))
     }
 
     /// The wrapped Rust value, if it is a `T`.
+    #[doc(hidden)]
     pub fn downcast<T: Any>(&self) -> Option<&T> {
         if let Self::Object(_, object) = self { object.downcast_ref() } else { None }
     }
@@ -61,7 +64,7 @@ impl Value {
     }
 
     /// The error for this value where something else was `expected`.
-    pub fn unexpected(&self, expected: &str) -> Error {
+    pub(crate) fn unexpected(&self, expected: &str) -> Error {
         error!(Argument, "expected {expected}, but got {self}")
     }
 }
@@ -106,145 +109,5 @@ impl fmt::Display for Value {
                 f.write_str(if items.len() > SHOWN { ", ..]" } else { "]" })
             }
         }
-    }
-}
-
-/// A type that an option can have.
-pub trait Setting: Sized {
-    /// Reads it, or says what was expected.
-    fn from_value(value: &Value) -> Result<Self>;
-
-    /// It as a script would write it.
-    fn to_value(&self) -> Value;
-}
-
-/// `setting!(Type, "what it takes", pattern => Option<Type>, ..; |it| Value)`
-macro_rules! setting {
-    ($type:ty, $expected:literal, $($pattern:pat => $read:expr),+; |$it:ident| $write:expr) => {
-        impl Setting for $type {
-            fn from_value(value: &Value) -> Result<Self> {
-                let read = match value {
-                    $($pattern => $read,)+
-                    _ => None,
-                };
-                read.ok_or_else(|| value.unexpected($expected))
-            }
-
-            fn to_value(&self) -> Value {
-                let $it = self;
-                $write
-            }
-        }
-    };
-}
-
-setting!(bool, "true or false", &Value::Bool(flag) => Some(flag); |it| Value::Bool(*it));
-setting!(i64, "a whole number", &Value::Int(n) => Some(n); |it| Value::Int(*it));
-setting!(isize, "a whole number", &Value::Int(n) => n.try_into().ok(); |it| Value::Int(*it as i64));
-setting!(usize, "a whole number of at least 0", &Value::Int(n) => n.try_into().ok(); |it| Value::Int(*it as i64));
-setting!(u64, "a whole number of at least 0", &Value::Int(n) => n.try_into().ok(); |it| Value::Int(*it as i64));
-setting!(f64, "a number", &Value::Float(x) => Some(x), &Value::Int(n) => Some(n as f64); |it| Value::Float(*it));
-setting!(String, "a string", Value::Text(text) => Some(text.clone()); |it| Value::Text(it.clone()));
-
-/// One item stands for as many of itself as are needed.
-impl<T: Setting + Copy, const N: usize> Setting for [T; N] {
-    fn from_value(value: &Value) -> Result<Self> {
-        let Value::List(items) = value else { return T::from_value(value).map(|item| [item; N]) };
-        let each = items.iter().map(T::from_value).collect::<Result<Vec<_>>>()?;
-        each.try_into().map_err(|_| value.unexpected(&alloc::format!("one value or an array of {N}")))
-    }
-
-    fn to_value(&self) -> Value {
-        self.to_vec().to_value()
-    }
-}
-
-/// An option that takes one item or an array of them. `()` is none.
-#[derive(Clone, Debug, PartialEq)]
-pub struct OneOrMore<T>(pub Vec<T>);
-
-impl<T: Setting> Setting for OneOrMore<T> {
-    fn from_value(value: &Value) -> Result<Self> {
-        match value {
-            Value::None => Ok(Vec::new()),
-            Value::List(_) => Vec::from_value(value),
-            _ => T::from_value(value).map(|item| alloc::vec![item]),
-        }
-        .map(Self)
-    }
-
-    fn to_value(&self) -> Value {
-        match &self.0[..] {
-            [] => Value::None,
-            [item] => item.to_value(),
-            _ => self.0.to_value(),
-        }
-    }
-}
-
-impl Setting for Value {
-    fn from_value(value: &Value) -> Result<Self> {
-        Ok(value.clone())
-    }
-
-    fn to_value(&self) -> Value {
-        self.clone()
-    }
-}
-
-impl<T: Setting> Setting for Option<T> {
-    fn from_value(value: &Value) -> Result<Self> {
-        if matches!(value, Value::None) { Ok(None) } else { T::from_value(value).map(Some) }
-    }
-
-    fn to_value(&self) -> Value {
-        self.as_ref().map_or(Value::None, T::to_value)
-    }
-}
-
-impl<T: Setting> Setting for Vec<T> {
-    fn from_value(value: &Value) -> Result<Self> {
-        let Value::List(items) = value else { return Err(value.unexpected("an array")) };
-        items.iter().map(T::from_value).collect()
-    }
-
-    fn to_value(&self) -> Value {
-        Value::List(self.iter().map(T::to_value).collect())
-    }
-}
-
-/// An array of sizes, where `()` is [`OPEN`].
-impl Setting for Shape {
-    fn from_value(value: &Value) -> Result<Self> {
-        let sizes = Vec::<Option<usize>>::from_value(value)
-            .map_err(|_| value.unexpected("a shape such as [28, 28]"))?;
-        Self::new(sizes.iter().map(|size| size.unwrap_or(OPEN)).collect::<Vec<_>>())
-    }
-
-    fn to_value(&self) -> Value {
-        self.iter().map(|&size| Some(size).filter(|&size| size != OPEN)).collect::<Vec<_>>().to_value()
-    }
-}
-
-impl Setting for DType {
-    fn from_value(value: &Value) -> Result<Self> {
-        choose("dtype", value, &Self::ALL.map(|dtype| (dtype.name(), dtype)))
-    }
-
-    fn to_value(&self) -> Value {
-        Value::Text(self.name().into())
-    }
-}
-
-const PADDINGS: &[(&str, Padding)] =
-    &[("valid", Padding::Valid), ("same", Padding::Same), ("causal", Padding::Causal)];
-
-impl Setting for Padding {
-    fn from_value(value: &Value) -> Result<Self> {
-        choose("padding", value, PADDINGS)
-    }
-
-    fn to_value(&self) -> Value {
-        Value::Text(PADDINGS[*self as usize].0.into())
     }
 }

@@ -18,6 +18,7 @@ macro_rules! activations {
 
         impl Activation {
             /// Every activation, with its name in Keras.
+            #[doc(hidden)]
             pub const ALL: &[(&str, Self)] = &[$(($name, Self::$variant)),+];
 
             /// Its name in Keras.

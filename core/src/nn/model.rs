@@ -75,6 +75,7 @@ impl Model {
 
     /// A sequential model with no layers. It takes the shape of its input from
     /// [`set_input`](Self::set_input), its first layer's `input_shape`, or the first data that it sees.
+    #[doc(hidden)]
     pub fn empty(engine: &Engine) -> Self {
         Self::of_kind(engine, Kind::Sequential)
     }
@@ -132,6 +133,7 @@ impl Model {
     }
 
     /// Starts an [empty](Self::empty) model from `input`, which comes from [`Engine::input`].
+    #[doc(hidden)]
     pub fn set_input(&self, input: &Tensor) -> Result<()> {
         let network = self.network();
         network.engine.check_owns(input.engine())?;

@@ -281,7 +281,8 @@ impl Outputs<'_> {
     }
 
     /// Copies one output into the rows of `target` that start at `first_row`.
-    pub fn write_rows(&self, index: usize, target: &Variable, first_row: usize) -> Result<()> {
+    #[cfg(feature = "nn")]
+    pub(crate) fn write_rows(&self, index: usize, target: &Variable, first_row: usize) -> Result<()> {
         let ((offset, spec), whole) = (self.locate(index)?, target.spec());
         self.plan.engine.check_owns(target.engine())?;
         let fits = match (spec.shape.split_first(), whole.shape.split_first()) {

@@ -220,7 +220,7 @@ impl Tensor {
     }
 
     /// The row-major positions of the elements that are true or not zero, as `int32`.
-    pub fn true_positions(&self) -> Result<Self> {
+    pub(crate) fn true_positions(&self) -> Result<Self> {
         let flags = self.to_vec::<bool>()?;
         let mut positions = (0..flags.len()).filter(|&position| flags[position]);
         let count = positions.clone().count();

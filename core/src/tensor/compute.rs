@@ -49,6 +49,7 @@ numbers!(f64: false, f32: false, i32: true, i64: true);
 
 impl Engine {
     /// `function(a, b)` at every position, where either operand may be a plain number.
+    #[doc(hidden)]
     pub fn binary(&self, function: Binary, a: impl Into<Operand>, b: impl Into<Operand>) -> Result<Tensor> {
         self.elementwise(Function::Binary(function), &[a.into(), b.into()])
     }
@@ -86,6 +87,7 @@ macro_rules! binary_methods {
 impl Tensor {
     /// Becomes `function(self, other)`, as `+=` does. Where nothing else can see a large tensor, the
     /// result takes its memory.
+    #[doc(hidden)]
     pub fn combine(&mut self, function: Binary, other: impl Into<Operand>) -> Result<()> {
         let other = other.into();
         let (literal, tensor) = match &other.0 {
@@ -112,6 +114,7 @@ impl Tensor {
     }
 
     /// `function` at every position.
+    #[doc(hidden)]
     pub fn unary(&self, function: Unary) -> Result<Self> {
         self.apply(Elementwise { function: Function::Unary(function), literals: [None; 3] })
     }

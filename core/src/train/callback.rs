@@ -8,14 +8,18 @@ use crate::{Result, Tensor, nn::Model};
 /// A moment in a fit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum Event {
+    /// Before the first epoch.
     TrainBegin,
+    /// Before an epoch's first batch.
     EpochBegin,
+    /// Before a training step.
     BatchBegin,
+    /// After a training step.
     BatchEnd,
     /// After the epoch's validation.
     EpochEnd,
+    /// After the last epoch, unless the fit has failed.
     TrainEnd,
     /// Something looks wrong, as [`Progress::message`] says, but the fit goes on.
     Warning,
@@ -46,6 +50,7 @@ pub trait Callback {
 
 /// What a [`Callback`] remembers.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct CallbackState {
     /// Says whose it is, with any option that would change its meaning. It is the same throughout a fit.
     pub key: String,
@@ -93,21 +98,14 @@ macro_rules! forward {
 forward!(&mut C, alloc::boxed::Box<C>);
 
 /// Where a fit stands.
-#[non_exhaustive]
 pub struct Progress {
-    /// The model that is being fitted.
-    pub model: Model,
-    /// The current epoch, counted from 0.
-    pub epoch: usize,
-    /// The epoch that the fit ends before.
-    pub epochs: usize,
-    /// The current batch of the epoch, counted from 0.
-    pub step: usize,
-    /// The batches in an epoch.
-    pub steps: usize,
-    /// The text of a warning or a notice.
-    pub message: String,
-    /// Those that callbacks have yet to be told of.
+    pub(super) model: Model,
+    pub(super) epoch: usize,
+    pub(super) epochs: usize,
+    pub(super) step: usize,
+    pub(super) steps: usize,
+    pub(super) message: String,
+    /// The warnings and notices that callbacks have yet to be told of.
     pub(super) pending: Vec<(Event, String)>,
     pub(super) validates: bool,
     pub(super) compiled: Rc<Compiled>,
@@ -117,6 +115,36 @@ pub struct Progress {
 }
 
 impl Progress {
+    /// The model that is being fitted.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// The current epoch, counted from 0.
+    pub fn epoch(&self) -> usize {
+        self.epoch
+    }
+
+    /// The epoch that the fit ends before.
+    pub fn epochs(&self) -> usize {
+        self.epochs
+    }
+
+    /// The current batch of the epoch, counted from 0.
+    pub fn step(&self) -> usize {
+        self.step
+    }
+
+    /// The batches in an epoch.
+    pub fn steps(&self) -> usize {
+        self.steps
+    }
+
+    /// The text of a warning or a notice.
+    pub fn message(&self) -> &str {
+        &self.message
+    }
+
     /// The epoch's averages so far, with the validation results once it has ended.
     /// This reads from the device, so ask only when the numbers are needed.
     pub fn logs(&self) -> Result<Logs> {

@@ -328,6 +328,7 @@ impl Model {
     }
 
     /// From a callback: ends the fit that is under way, after the current batch.
+    #[doc(hidden)]
     pub fn stop_training(&self) -> Result<()> {
         self.require_compiled().map(|compiled| compiled.stopping.set(true))
     }

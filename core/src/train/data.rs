@@ -3,7 +3,8 @@
 use alloc::{format, rc::Rc, vec, vec::Vec};
 use core::{fmt, ops::Range};
 
-use crate::{Result, Tensor, random::mix};
+use super::Order;
+use crate::{Result, Tensor};
 
 /// Samples as tensors whose first axis counts them.
 #[derive(Clone, Debug, Default)]
@@ -82,8 +83,8 @@ impl From<(Tensor, Tensor)> for Batch {
     }
 }
 
-/// Samples for `fit`, `evaluate` and `predict`: rows of tensors, windows of a series, samples loaded on
-/// demand, or a generator. It has no position of its own, so one can serve many calls.
+/// Samples for `fit`, `evaluate` and `predict`: rows of tensors, windows of a series, or a generator.
+/// It has no position of its own, so one can serve many calls.
 #[derive(Clone)]
 pub struct Data(pub(super) Source);
 
@@ -104,36 +105,6 @@ pub(super) struct Loader {
     pub batch_size: Option<usize>,
     pub shuffle: Option<bool>,
     pub load: Rc<Load>,
-}
-
-/// The order of the samples in one pass of a [`Data::loader`]. It is a formula, so it takes no memory
-/// however many samples there are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Order {
-    pub(super) samples: usize,
-    /// `None` leaves the samples as they are.
-    pub(super) seed: Option<u64>,
-}
-
-impl Order {
-    /// The sample that comes at `position`, which wraps round at the number of samples.
-    pub fn sample(self, position: usize) -> usize {
-        let (samples, mut index) = (self.samples as u64, (position % self.samples) as u64);
-        let Some(seed) = self.seed else { return index as usize };
-        // A Feistel network permutes an even number of bits, and is repeated until it lands in range.
-        let half = (samples.ilog2() / 2 + 1).max(3);
-        let mask = (1 << half) - 1;
-        loop {
-            let (mut left, mut right) = (index >> half, index & mask);
-            for round in 0..8 {
-                (left, right) = (right, (left + (mix(mix(seed, round), right) & mask)) & mask);
-            }
-            index = left << half | right;
-            if index < samples {
-                return index as usize;
-            }
-        }
-    }
 }
 
 #[derive(Clone)]
@@ -255,6 +226,7 @@ impl Data {
     /// Samples that stay outside the engine until their batch is due, as in files. They are batched and
     /// shuffled like rows: `load(order, positions)` gives the batch of each `order.sample(position)`.
     /// `empty` is a batch of no samples, which tells the types and the other sizes.
+    #[doc(hidden)]
     pub fn loader(
         empty: Batch,
         samples: usize,
@@ -335,32 +307,4 @@ impl fmt::Debug for Data {
 pub(super) fn positive(name: &str, value: usize) -> Result<usize> {
     ensure!(value > 0, Argument, "{name} must be at least 1");
     Ok(value)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn drawn(samples: usize, seed: u64) -> Vec<usize> {
-        (0..samples).map(|position| Order { samples, seed: Some(seed) }.sample(position)).collect()
-    }
-
-    #[test]
-    fn an_order_has_every_sample_once() {
-        for samples in (1..70).chain([255, 256, 257, 5000]) {
-            let mut order = drawn(samples, samples as u64);
-            order.sort_unstable();
-            assert!(order.into_iter().eq(0..samples), "for {samples}");
-        }
-    }
-
-    #[test]
-    fn each_sample_is_as_likely_at_each_position() {
-        let mut counts = [[0; 10]; 10];
-        for seed in 0..10_000 {
-            drawn(10, seed).into_iter().enumerate().for_each(|(at, sample)| counts[at][sample] += 1);
-        }
-        // Four standard deviations either way.
-        assert!(counts.as_flattened().iter().all(|count| (880..1120).contains(count)), "{counts:?}");
-    }
 }

@@ -162,6 +162,7 @@ impl OptimizerState {
     }
 
     /// What it remembers for `weight`, such as Adam's two moments. Assigning to them imports a state.
+    #[doc(hidden)]
     pub fn slots_of(&self, weight: &Variable) -> Vec<Variable> {
         let (spec, class) = (weight.spec().with_dtype(DType::F32), self.optimizer.0.class().name);
         let make = |(name, first)| {

@@ -107,7 +107,7 @@ fn an_unseen_class_and_a_lone_sample_get_warnings() -> Result<()> {
     let warnings = |y: &Tensor, options: Fit| {
         let mut warnings = String::new();
         let watch = options.on(Event::Warning, |progress| {
-            warnings += &progress.message;
+            warnings += progress.message();
             Ok(())
         });
         model.fit(&x, y, watch).map(|_| warnings)

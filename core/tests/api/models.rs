@@ -1,11 +1,12 @@
 //! Building models, and what their layers and initializers compute.
 
 use nnscript_core::{
-    config::{self, Setting, Value},
+    config::Value,
     nn::{
         Conv2DTranspose, Embedding, GaussianNoise, PReLU, RandomFlip, SimpleRnn, SpatialDropout1D,
         initializers::*,
     },
+    unstable::{Setting, classes},
 };
 
 use super::*;
@@ -181,10 +182,7 @@ fn dropout_draws_a_new_mask_each_time_and_only_in_training() -> Result<()> {
 #[test]
 fn options_are_matched_loosely_and_never_ignored() -> Result<()> {
     let create = |class: &str, positional, name: &str, value| {
-        config::classes()
-            .find(|known| known.name == class)
-            .unwrap()
-            .create(positional, vec![(name.into(), value)])
+        classes().find(|known| known.name == class).unwrap().create(positional, vec![(name.into(), value)])
     };
     let four = || vec![Value::Int(4)];
     Layer::from_value(&create("Dense", four(), "kernelInitializer", Value::Text("heNormal".into()))?)?;

@@ -81,8 +81,8 @@ fn rows_seen(options: Fit) -> Result<Vec<usize>> {
     let engine = Engine::cpu();
     let (x, mut seen, mut total) = (engine.arange(0.0, 8.0, 1.0, DType::F32)?, Vec::new(), 0.0);
     let watch = options.batch_size(1).on(Event::BatchEnd, |progress| {
-        let sum = progress.logs()?.get("loss").unwrap() * (progress.step + 1) as f64;
-        seen.push((if progress.step == 0 { sum } else { sum - total }).round() as usize);
+        let sum = progress.logs()?.get("loss").unwrap() * (progress.step() + 1) as f64;
+        seen.push((if progress.step() == 0 { sum } else { sum - total }).round() as usize);
         total = sum;
         Ok(())
     });
@@ -155,8 +155,8 @@ fn a_callback_can_use_the_model_and_stop_it_and_so_can_the_host() -> Result<()> 
     let engine = Engine::cpu();
     let ((x, y), model, mut kept) = (quadrants(&engine, 64)?, classifier(&engine)?, Vec::new());
     let watch = Fit::epochs(9).on(Event::EpochEnd, |progress| {
-        kept.push((progress.model.weights()[0].value()?, model.predict(&x)?));
-        if progress.epoch == 1 { model.stop_training() } else { Ok(()) }
+        kept.push((progress.model().weights()[0].value()?, model.predict(&x)?));
+        if progress.epoch() == 1 { model.stop_training() } else { Ok(()) }
     });
     assert_eq!(model.fit(&x, &y, watch)?.get("loss").map(<[f64]>::len), Some(2));
     assert_ne!(kept[0].0.to_vec::<f32>()?, kept[1].0.to_vec::<f32>()?);

@@ -1,7 +1,8 @@
 //! Compiling a formula for the machine in `formula.cuh`, which describes a program's words.
 
-use nnscript_core::device::{Formula, Store, Term, op::Function};
-use nnscript_core::{Binary, DType, Result, Unary};
+use nnscript_core::unstable::device::{Formula, Store, Term, op::Function};
+use nnscript_core::unstable::{Binary, Unary};
+use nnscript_core::{DType, Result};
 
 use super::{Broadcast, Job, MOST_ELEMENTS, THREADS, WARP, team};
 use crate::launch::{Arguments, Divisor, Place, Pointer, dtype_code};

@@ -12,7 +12,7 @@ mod sort;
 mod tiles;
 mod window;
 
-use nnscript_core::device::{self, Call, Formula, Work, op::Op};
+use nnscript_core::unstable::device::{self, Call, Formula, Work, op::Op};
 use nnscript_core::{Error, ErrorKind, Result, Shape, Spec};
 
 use crate::launch::{Arguments, Divisor, Field, Launch, Place, Pointer};
@@ -190,7 +190,7 @@ impl Field for Broadcast {
 
 #[cfg(test)]
 mod tests {
-    use nnscript_core::{DType, device::op};
+    use nnscript_core::{DType, unstable::device::op};
 
     use super::*;
 

@@ -1,6 +1,6 @@
 //! Moving elements without changing them.
 
-use nnscript_core::device::{self, Call, op};
+use nnscript_core::unstable::device::{self, Call, op};
 use nnscript_core::{DType, Result, Shape, bf16, f16};
 
 use super::{FaultKind, Job, THREADS, WARP, indices};

@@ -1,6 +1,6 @@
 //! Matrix products, and convolutions as products whose patches are never written out.
 
-use nnscript_core::device::{self, Call, Formula, Slide, op::MatMul};
+use nnscript_core::unstable::device::{self, Call, Formula, Slide, op::MatMul};
 use nnscript_core::{DType, Result, Shape, Window};
 
 use super::formula::{Program, storing};

@@ -1,6 +1,6 @@
 //! Random numbers, with the constants rounded as the CPU rounds them.
 
-use nnscript_core::device::{Call, op};
+use nnscript_core::unstable::device::{Call, op};
 use nnscript_core::{Distribution, Result};
 
 use super::Job;

@@ -1,7 +1,7 @@
 //! Recurrences: one launch for whole sequences, or a product and a fused cell for each step.
 
 use nnscript_core::Result;
-use nnscript_core::device::{Call, op::Cell};
+use nnscript_core::unstable::device::{Call, op::Cell};
 
 use super::product::{Operand, Product};
 use super::tiles::Sizes;

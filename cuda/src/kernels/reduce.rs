@@ -1,6 +1,6 @@
 //! Reductions and running sums.
 
-use nnscript_core::device::{self, Call, op};
+use nnscript_core::unstable::device::{self, Call, op};
 use nnscript_core::{DType, Reduction, Result};
 
 use super::{Job, THREADS, WARP, team};

@@ -1,7 +1,7 @@
 //! Softmax, alone or with cross-entropy.
 
 use nnscript_core::Result;
-use nnscript_core::device::{self, Call, op};
+use nnscript_core::unstable::device::{self, Call, op};
 
 use super::{FaultKind, Job, THREADS, WARP, indices, team};
 use crate::launch::{Arguments, Place};

@@ -1,7 +1,7 @@
 //! Sorting, and the scattered sum that sorts its indices.
 
 use nnscript_core::Result;
-use nnscript_core::device::{self, Call, op};
+use nnscript_core::unstable::device::{self, Call, op};
 
 use super::{FaultKind, Job, THREADS, indices, team};
 use crate::launch::{Arguments, Divisor, Place, Pointer};

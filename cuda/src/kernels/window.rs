@@ -1,6 +1,6 @@
 //! Max pooling and depthwise convolution.
 
-use nnscript_core::device::{self, Call, op};
+use nnscript_core::unstable::device::{self, Call, op};
 use nnscript_core::{DType, Result, Shape, Window};
 
 use super::formula::{Program, storing};

@@ -1,6 +1,7 @@
 //! Functions, conversions, broadcasting and random numbers.
 
-use nnscript_core::{Binary, Binary::*, RandomStream, Unary, Unary::*};
+use nnscript_core::unstable::{Binary, Unary};
+use nnscript_core::{Binary::*, RandomStream, Unary::*};
 
 use super::*;
 

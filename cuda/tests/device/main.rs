@@ -11,15 +11,15 @@ mod training;
 
 use std::fmt::Debug;
 
-use nnscript_core::device::{self, op};
+use nnscript_core::unstable::device::{self, op};
 use nnscript_core::{DType, Distribution, Engine, Result, Tensor};
 
 const DTYPES: [DType; 6] = [DType::F32, DType::F16, DType::BF16, DType::I32, DType::U8, DType::Bool];
 
 /// An engine on each device, of which there must be one.
 fn devices() -> impl Iterator<Item = Engine> {
-    let first = nnscript_cuda::open(0).unwrap().0;
-    [first].into_iter().chain((1..).map_while(|index| Some(nnscript_cuda::open(index).ok()?.0)))
+    let first = nnscript_cuda::open(0).unwrap().engine;
+    [first].into_iter().chain((1..).map_while(|index| Some(nnscript_cuda::open(index).ok()?.engine)))
 }
 
 /// A seeded source of choices and of data, which gives every engine the same.

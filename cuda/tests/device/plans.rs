@@ -1,6 +1,7 @@
 //! Fused formulas, epilogues and graphs, against eager execution on the same device.
 
-use nnscript_core::{Binary, Plan, Reduction, Unary, Variable, Workspace};
+use nnscript_core::unstable::{Binary, Unary};
+use nnscript_core::{Plan, Reduction, Variable, Workspace};
 
 use super::*;
 

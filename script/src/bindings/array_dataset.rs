@@ -3,7 +3,8 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use nnscript_core::train::{Batch, Data, Order};
+use nnscript_core::train::{Batch, Data};
+use nnscript_core::unstable::Order;
 use nnscript_core::{Engine, Shape, Tensor};
 use rhai::Dynamic;
 

@@ -122,7 +122,9 @@ impl Frequency {
     }
 
     pub fn batches_done(progress: &train::Progress) -> u64 {
-        (progress.epoch as u64).saturating_mul(progress.steps as u64).saturating_add(progress.step as u64 + 1)
+        (progress.epoch() as u64)
+            .saturating_mul(progress.steps() as u64)
+            .saturating_add(progress.step() as u64 + 1)
     }
 }
 
@@ -207,10 +209,10 @@ fn notify(site: Site, closure: &FnPtr, event: Event, progress: &train::Progress)
     let logs = Dynamic::from(logs_map(&progress.logs()?));
     match event {
         Event::EpochBegin | Event::EpochEnd => {
-            site.invoke(closure, "|epoch, logs|", [size(progress.epoch), logs])
+            site.invoke(closure, "|epoch, logs|", [size(progress.epoch()), logs])
         }
         Event::BatchBegin | Event::BatchEnd => {
-            site.invoke(closure, "|batch, logs|", [size(progress.step), logs])
+            site.invoke(closure, "|batch, logs|", [size(progress.step()), logs])
         }
         _ => site.invoke(closure, "|logs|", [logs]),
     }
@@ -235,7 +237,8 @@ impl<'a> Reporter<'a> {
     }
 
     fn report(&self, progress: &train::Progress, has_ended: bool) -> nnscript_core::Result<()> {
-        let train::Progress { epoch, epochs, step, steps, .. } = *progress;
+        let (epoch, epochs, step, steps) =
+            (progress.epoch(), progress.epochs(), progress.step(), progress.steps());
         let (elapsed, logs) = (self.epoch_began.elapsed(), &progress.logs()?);
         let status = Status { epoch: epoch + 1, epochs, step: step + 1, steps, elapsed, logs };
         self.run.host.progress(if has_ended {
@@ -259,9 +262,9 @@ impl train::Callback for Reporter<'_> {
                 self.report(progress, false)?;
             }
             Event::EpochEnd if self.verbosity > 0 => self.report(progress, true)?,
-            Event::Warning => self.run.warn(&progress.message),
+            Event::Warning => self.run.warn(progress.message()),
             Event::Notice => {
-                self.run.host.progress(Progress::Notice(&crate::names::printable(&progress.message)))
+                self.run.host.progress(Progress::Notice(&crate::names::printable(progress.message())))
             }
             _ => {}
         }

@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use nnscript_core::DType;
-use nnscript_core::train::{self, Best, CallbackState, Direction, Event};
+use nnscript_core::train::{self, CallbackState, Direction, Event};
+use nnscript_core::unstable::Best;
 
 use super::call::Call;
 use super::callbacks::{Callback, Frequency, is_worth_keeping};
@@ -165,9 +166,10 @@ impl Saver<'_> {
     }
 
     fn save(&mut self, progress: &train::Progress) -> Result<()> {
-        let (ModelCheckpoint { monitor, include_optimizer, .. }, epoch) = (self.options, progress.epoch + 1);
+        let (ModelCheckpoint { monitor, include_optimizer, .. }, epoch) =
+            (self.options, progress.epoch() + 1);
         let logs = progress.logs()?;
-        if logs.get("loss").is_some_and(|loss| !loss.is_finite()) || !is_worth_keeping(&progress.model)? {
+        if logs.get("loss").is_some_and(|loss| !loss.is_finite()) || !is_worth_keeping(progress.model())? {
             self.run.warn("no checkpoint is saved, since the loss or the weights are no longer finite");
             return Ok(());
         }
@@ -182,14 +184,14 @@ impl Saver<'_> {
         }
         let name = self.options.file_name(|name| match name {
             "epoch" => Some(epoch as f64),
-            "batch" => Some(progress.step as f64 + 1.0),
+            "batch" => Some(progress.step() as f64 + 1.0),
             _ => logs.get(name),
         })?;
         let path = self.run.admit(&name)?;
         make_parent(&path)?;
         model::save(
             &path,
-            &progress.model,
+            progress.model(),
             model::Options { dtype: DType::F32, include_optimizer: *include_optimizer },
         )?;
         self.say(|| format!("Epoch {epoch}: {reason}saved {name}"));

@@ -2,9 +2,10 @@
 //! gains appears in scripts with no change here.
 
 use nnscript_core::Tensor;
-use nnscript_core::config::{self, Class, Setting, Value};
+use nnscript_core::config::Value;
 use nnscript_core::nn::{Layer, Model};
 use nnscript_core::train::{Loss, Optimizer, Schedule};
+use nnscript_core::unstable::{self, Class, Setting};
 use rhai::{Dynamic, Map};
 
 use super::call::{Call, Site};
@@ -23,7 +24,7 @@ pub(super) struct Instance {
 }
 
 pub(super) fn functions() -> impl Iterator<Item = Function> {
-    config::classes().map(|class| function(class.usage(), class.doc, move |call| create(class, call)).raw())
+    unstable::classes().map(|class| function(class.usage(), class.doc, move |call| create(class, call)).raw())
 }
 
 fn create(class: &'static Class, call: &Call) -> Result<Dynamic> {

@@ -71,7 +71,7 @@ impl Logger<'_> {
         let (path, logs) = (&self.log.path, progress.logs()?);
         let mut cells: Vec<(&str, f64)> = logs.iter().collect();
         cells.sort_by_key(|&(name, _)| name);
-        cells.insert(0, ("epoch", progress.epoch as f64));
+        cells.insert(0, ("epoch", progress.epoch() as f64));
         let names: Vec<String> = cells.iter().map(|&(name, _)| name.to_owned()).collect();
         if !self.header.is_empty() && self.header != names {
             let why = format!("its columns are {:?}, but this fit logs {names:?}", self.header);

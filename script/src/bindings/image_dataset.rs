@@ -7,7 +7,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use nnscript_core::train::{Batch, Data, Order};
+use nnscript_core::train::{Batch, Data};
+use nnscript_core::unstable::Order;
 use nnscript_core::{DType, Engine, Tensor};
 use rhai::{Array, Dynamic};
 

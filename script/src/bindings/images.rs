@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use nnscript_core::config::{Value, choose};
+use nnscript_core::config::Value;
+use nnscript_core::unstable::choose;
 use nnscript_core::{DType, Tensor};
 
 use super::call::Call;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use nnscript_core::config::{Class, Parameter, classes};
+use nnscript_core::unstable::{Class, Parameter, classes};
 
 use super::registry::Function;
 use super::{absent, sections};

@@ -1,7 +1,8 @@
 //! Computing with tensors: elementwise functions, reductions and sorting.
 
 use nnscript_core::nn::Activation;
-use nnscript_core::{Binary, Operand, Reduction, Tensor, Unary};
+use nnscript_core::unstable::{Binary, Unary};
+use nnscript_core::{Operand, Reduction, Tensor};
 use rhai::Dynamic;
 
 use super::call::Call;

@@ -3,7 +3,8 @@
 
 use std::any::TypeId;
 
-use nnscript_core::{Binary, DType, Operand, Tensor, Variable};
+use nnscript_core::unstable::Binary;
+use nnscript_core::{DType, Operand, Tensor, Variable};
 use rhai::Dynamic;
 
 use super::call::Site;

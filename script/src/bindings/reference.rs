@@ -1,6 +1,6 @@
 //! The reference page, written from the same declarations that check a call's arguments.
 
-use nnscript_core::config::{Class, Parameter, classes};
+use nnscript_core::unstable::{Class, Parameter, classes};
 
 use super::sections;
 

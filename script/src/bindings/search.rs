@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use nnscript_core::Tensor;
-use nnscript_core::train::Best;
+use nnscript_core::unstable::Best;
 use rhai::{Array, Dynamic, FnPtr, INT, Map};
 use serde_json::{Value as Json, json};
 

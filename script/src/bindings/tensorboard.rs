@@ -88,14 +88,14 @@ impl Writer<'_> {
                     runs[0].push(scalar(
                         "epoch",
                         "learning_rate",
-                        progress.model.optimizer()?.learning_rate()?,
+                        progress.model().optimizer()?.learning_rate()?,
                     ));
                 }
-                if progress.epoch.checked_rem(self.options.histogram_every) == Some(0) {
-                    runs[0].extend(histograms(&progress.model.weights())?);
+                if progress.epoch().checked_rem(self.options.histogram_every) == Some(0) {
+                    runs[0].extend(histograms(&progress.model().weights())?);
                 }
                 let mut runs = runs.into_iter().enumerate().filter(|(_, values)| !values.is_empty());
-                runs.try_for_each(|(run, values)| self.write(run, progress.epoch as u64, values))
+                runs.try_for_each(|(run, values)| self.write(run, progress.epoch() as u64, values))
             }
             _ => Ok(()),
         }

@@ -5,7 +5,8 @@ use std::io::{self, BufRead, BufReader, Read, Take};
 use std::path::Path;
 
 use flate2::bufread::MultiGzDecoder;
-use nnscript_core::{Bytes, Error};
+use nnscript_core::Error;
+use nnscript_core::unstable::Bytes;
 
 use super::{in_file, malformed, unreadable};
 use crate::fault::Result;

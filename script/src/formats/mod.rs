@@ -19,7 +19,8 @@ pub(crate) mod zip;
 use std::fmt::Display;
 use std::path::Path;
 
-use nnscript_core::{Bytes, Error, ErrorKind, Tensor};
+use nnscript_core::unstable::Bytes;
+use nnscript_core::{Error, ErrorKind, Tensor};
 
 pub(crate) use self::input::{open, read_text};
 pub(crate) use self::output::write_whole;

@@ -8,7 +8,8 @@ use std::fmt::Write;
 use std::fs::File;
 use std::path::PathBuf;
 
-use nnscript_core::{Bytes, Engine, ErrorKind, LiveTensor, Memory, Origin};
+use nnscript_core::unstable::Bytes;
+use nnscript_core::{Engine, ErrorKind, LiveTensor, Memory, Origin};
 
 use crate::fault::{Fault, Result};
 use crate::formats::unwritable;
@@ -37,7 +38,7 @@ impl Reading {
         Self {
             engine: run.engine.memory(),
             process: run.host.process_memory(),
-            tensors_are_on_heap: nnscript_core::device::is_on_heap(&run.engine),
+            tensors_are_on_heap: nnscript_core::unstable::device::is_on_heap(&run.engine),
         }
     }
 

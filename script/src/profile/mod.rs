@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use nnscript_core::Engine;
-use nnscript_core::device::observe;
+use nnscript_core::unstable::device::observe;
 
 use self::log::Log;
 use crate::formats::{unwritable, write_whole};

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use nnscript_core::device::Phase;
-use nnscript_core::{Bytes, Engine, Origin};
+use nnscript_core::unstable::Bytes;
+use nnscript_core::unstable::device::Phase;
+use nnscript_core::{Engine, Origin};
 
 use super::log::{Kind, Log, phase_name};
 use crate::chart::{self, Chart, Line, Unit, escaped};

@@ -5,7 +5,8 @@ use std::any::TypeId;
 use std::cell::LazyCell;
 use std::rc::Rc;
 
-use nnscript_core::{Bytes, ErrorKind};
+use nnscript_core::ErrorKind;
+use nnscript_core::unstable::Bytes;
 use rhai::{
     Array, Blob, Dynamic, EvalAltResult, FuncRegistration, INT, ImmutableString, Map, NativeCallContext,
 };

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use nnscript_core::Bytes;
+use nnscript_core::unstable::Bytes;
 use rhai::Instant;
 
 use crate::Host;

@@ -4,7 +4,8 @@ use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 
-use nnscript_core::{Bytes, Engine, ErrorKind, Origin};
+use nnscript_core::unstable::Bytes;
+use nnscript_core::{Engine, ErrorKind, Origin};
 use rhai::{AST, Dynamic, EvalAltResult, INT, Map, NativeCallContext, OptimizationLevel, Position};
 
 use super::captures::Captures;

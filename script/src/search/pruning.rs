@@ -1,7 +1,8 @@
 //! `MedianStopping`: ends the fits of a trial that is doing worse than most did by the same epoch.
 
 use nnscript_core::Result;
-use nnscript_core::train::{Best, Callback, Event, Progress};
+use nnscript_core::train::{Callback, Event, Progress};
+use nnscript_core::unstable::Best;
 
 use super::trial::{Curves, Trial};
 use crate::runner::Run;
@@ -59,7 +60,7 @@ impl Callback for Watching<'_> {
                 let Some(curve) = curves.last_mut() else { return Ok(()) };
                 let median = medians.get(curve.len()).or(medians.last());
                 curve.push(best.value);
-                let may_stop = (*start_from_epoch..progress.epochs - 1).contains(&progress.epoch);
+                let may_stop = (*start_from_epoch..progress.epochs() - 1).contains(&progress.epoch());
                 *is_pruned |= may_stop && median.is_some_and(|&median| best.beats(median, best.value));
                 if *is_pruned {
                     progress.stop();

@@ -23,6 +23,7 @@ impl Model {
     ///   The inputs come first.
     /// * `nodes`: each an `op` with its options as in a stored graph, its `inputs`, and the numbers of its `outputs`.
     /// * `outputs`. Like a node's inputs, each is the number of a `value` and the `shape` that it is read in.
+    #[doc(hidden)]
     pub fn to_operations(&self, inputs: &[Spec]) -> Result<Saved> {
         self.prepare(inputs)?;
         let program = Recording::of(self.engine(), inputs, |inputs| self.run(inputs, Context::default()))?;

@@ -19,7 +19,7 @@ use crate::{
 /// Everything that a model is: its architecture, weights, optimizer state and metadata.
 #[derive(Clone, Debug)]
 pub struct Saved {
-    /// Plain data with no [`Value::Object`] in it. It refers to tensors by name.
+    /// It refers to tensors by name. Its layout may grow, and later releases read what earlier ones wrote.
     pub config: Value,
     /// Each with a name of its own, such as `dense/kernel`.
     pub tensors: Vec<(String, Tensor)>,

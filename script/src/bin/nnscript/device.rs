@@ -47,7 +47,9 @@ impl Device {
 }
 
 #[cfg(feature = "cuda")]
-use nnscript_cuda::open as gpu;
+fn gpu(index: usize) -> Result<(Engine, String)> {
+    nnscript_cuda::open(index).map(|gpu| (gpu.engine, gpu.name))
+}
 
 #[cfg(not(feature = "cuda"))]
 fn gpu(index: usize) -> Result<(Engine, String)> {

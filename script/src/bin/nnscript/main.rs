@@ -14,7 +14,8 @@ use std::process::ExitCode;
 
 use nnscript::profile::Profile;
 use nnscript::{Cause, Files, Runner, manual};
-use nnscript_core::{Bytes, Engine};
+use nnscript_core::Engine;
+use nnscript_core::unstable::Bytes;
 
 use crate::options::{Options, Script, Task};
 use crate::terminal::{Terminal, say, tell};
@@ -71,7 +72,7 @@ fn with_runner(options: &Options, work: impl FnOnce(&Runner) -> ExitCode) -> Exi
     job::enlist(&engine);
     engine.set_seed(options.seed);
     engine.set_memory_limit(options.memory_limit);
-    nnscript_core::device::probe_heap_with(&engine, process::free_bytes);
+    nnscript_core::unstable::device::probe_heap_with(&engine, process::free_bytes);
     let profile = options.profile.as_ref().filter(|_| job::is_first());
     let profile = match profile.map(|path| Profile::start(&engine, path)).transpose() {
         Ok(profile) => profile,

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
-use nnscript_core::{Bytes, Error, ErrorKind};
+use nnscript_core::unstable::Bytes;
+use nnscript_core::{Error, ErrorKind};
 
 use super::columns::{Gatherer, Kind, NumberGatherer};
 use super::layout::Layout;

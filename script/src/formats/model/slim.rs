@@ -4,8 +4,9 @@
 
 use std::collections::BTreeSet;
 
-use nnscript_core::config::{Setting, Value};
+use nnscript_core::config::Value;
 use nnscript_core::nn::Saved;
+use nnscript_core::unstable::Setting;
 use nnscript_core::{DType, Engine, Tensor};
 
 use crate::fault::{Fault, Result};

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use nnscript_core::config::{Setting, Value};
+use nnscript_core::config::Value;
 use nnscript_core::nn::{Layer, Model, Named};
+use nnscript_core::unstable::Setting;
 use nnscript_core::{DType, Engine, Result, Shape, Tensor};
 use serde_json::Value as Json;
 

@@ -1,8 +1,9 @@
 //! The `keras.ops` functions and Python operators that a functional model may have between its layers.
 
-use nnscript_core::config::{OneOrMore, Setting, Value, same_name};
+use nnscript_core::config::{OneOrMore, Value};
 use nnscript_core::nn::Activation;
-use nnscript_core::{Binary, DType, Engine, Operand, Reduction, Result, Tensor, Unary};
+use nnscript_core::unstable::{Binary, Setting, Unary, same_name};
+use nnscript_core::{DType, Engine, Operand, Reduction, Result, Tensor};
 use serde_json::Value as Json;
 
 use super::{class_of, invalid, items, options, shown};

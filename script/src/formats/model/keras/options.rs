@@ -1,7 +1,8 @@
 //! Keras's description of a layer, optimizer, loss or metric as one of our classes. An option that we
 //! lack is an error unless it is switched off.
 
-use nnscript_core::config::{self, Class, Setting, Value};
+use nnscript_core::config::Value;
+use nnscript_core::unstable::{self, Class, Setting};
 use nnscript_core::{DType, Result};
 use serde_json::{Value as Json, json};
 
@@ -34,7 +35,7 @@ pub(super) fn is_built_in(entry: &Json) -> bool {
 
 pub(super) fn find(families: &[&str], entry: &Json) -> Option<&'static Class> {
     let of_family =
-        |family| config::classes().find(|class| class.family == family && class.name == class_of(entry));
+        |family| unstable::classes().find(|class| class.family == family && class.name == class_of(entry));
     families.iter().copied().find_map(of_family).filter(|_| is_built_in(entry))
 }
 

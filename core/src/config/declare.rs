@@ -1,0 +1,182 @@
+//! The macros that declare a class, a choice of names, or a family of classes.
+
+/// Declares a class: its struct, `new`, a builder method for each option, and its [`Class`].
+///
+/// Required parameters go in the parentheses and options in the braces, in Keras's order, each
+/// with `=> RULE` if its numbers are restricted. The family must have a function `of(the struct)`.
+macro_rules! class {
+    (
+        $(#[doc = $doc:expr])+
+        $visibility:vis $type:ident $(as $name:literal)?: $family:ident ($(
+            $(#[doc = $required_doc:literal])+
+            $required:ident: $required_type:ty $(=> $required_rule:ident)?,
+        )*) {$(
+            $(#[doc = $option_doc:literal])+
+            $option:ident: $option_type:ty = $default:expr $(=> $option_rule:ident)?,
+        )*}
+        positional: $positional:literal, unimplemented: [$($unimplemented:ident),* $(,)?]
+    ) => {
+        $(#[doc = $doc])+
+        #[derive(Clone, Debug)]
+        #[non_exhaustive]
+        $visibility struct $type {
+            $($required: $required_type,)*
+            $($option: $option_type,)*
+        }
+
+        // A class that only scripts can name has no use for its builder methods.
+        #[allow(dead_code, clippy::wrong_self_convention)]
+        impl $type {
+            /// With Keras's defaults for every option.
+            $(#[doc = concat!("\n* `", stringify!($required), "`:", $($required_doc),+)])*
+            pub fn new($($required: impl $crate::config::Given<$required_type>),*) -> Self {
+                Self { $($required: $required.into_setting(),)* $($option: $default,)* }
+            }
+
+            $($(#[doc = $option_doc])+
+            #[must_use]
+            pub fn $option(mut self, $option: impl $crate::config::Given<$option_type>) -> Self {
+                self.$option = $option.into_setting();
+                self
+            })*
+
+            pub(crate) const CLASS: $crate::config::Class = {
+                #[allow(unused_imports)]
+                use $crate::config::{Class, Described, Family, Parameter, Setting, Value};
+                Class {
+                    name: [$($name,)? stringify!($type)][0],
+                    family: $family::NAME,
+                    doc: concat!($($doc),+).trim_ascii(),
+                    parameters: &[
+                        $(Parameter { name: stringify!($required), doc: concat!($($required_doc),+).trim_ascii(), default: None },)*
+                        $(Parameter {
+                            name: stringify!($option),
+                            doc: concat!($($option_doc),+).trim_ascii(),
+                            default: Some(|| <$option_type>::to_value(&$default)),
+                        },)*
+                    ],
+                    common: $family::COMMON,
+                    positional: $positional,
+                    unimplemented: &[$(stringify!($unimplemented)),*],
+                    make: |args| {
+                        let options = Self {
+                            $($required: args.required(stringify!($required))?,)*
+                            $($option: args.optional(stringify!($option))?.unwrap_or_else(|| $default),)*
+                        };
+                        options.check()?;
+                        Ok(Value::object(Self::CLASS.name, $family::of(options).configure(args)?))
+                    },
+                }
+            };
+        }
+
+        impl $crate::config::Described for $type {
+            fn class(&self) -> &'static $crate::config::Class {
+                &Self::CLASS
+            }
+
+            fn config(&self) -> $crate::config::Value {
+                $crate::config::Value::instance(Self::CLASS.name, [
+                    $((stringify!($required), $crate::config::Setting::to_value(&self.$required)),)*
+                    $((stringify!($option), $crate::config::Setting::to_value(&self.$option)),)*
+                ])
+            }
+
+            fn check(&self) -> $crate::Result<()> {
+                $($(class!(@check self, $required, $required_rule);)?)*
+                $($(class!(@check self, $option, $option_rule);)?)*
+                Ok(())
+            }
+        }
+
+        impl From<$type> for $family {
+            fn from(options: $type) -> Self {
+                Self::of(options)
+            }
+        }
+
+        impl $crate::config::Given<$family> for $type {
+            fn into_setting(self) -> $family {
+                self.into()
+            }
+        }
+
+        impl $crate::config::Given<Option<$family>> for $type {
+            fn into_setting(self) -> Option<$family> {
+                Some(self.into())
+            }
+        }
+
+        class!(@default $type $($required)*);
+    };
+    (@check $self:ident, $field:ident, $rule:ident) => {
+        let value = $crate::config::Setting::to_value(&$self.$field);
+        $crate::config::$rule.check(Self::CLASS.name, stringify!($field), &value)?;
+    };
+    (@default $type:ident) => {
+        impl Default for $type {
+            fn default() -> Self {
+                Self::new()
+            }
+        }
+    };
+    (@default $type:ident $($required:ident)+) => {};
+}
+
+/// Declares an option that is one of a few names.
+macro_rules! choices {
+    ($(#[doc = $doc:literal])+ $type:ident $what:literal { $($(#[doc = $variant_doc:literal])+ $variant:ident $name:literal,)+ }) => {
+        $(#[doc = $doc])+
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[non_exhaustive]
+        pub enum $type {
+            $($(#[doc = $variant_doc])+ $variant,)+
+        }
+
+        impl $crate::config::Setting for $type {
+            fn from_value(value: &$crate::config::Value) -> $crate::Result<Self> {
+                $crate::config::choose($what, value, &[$(($name, Self::$variant)),+])
+            }
+
+            fn to_value(&self) -> $crate::config::Value {
+                $crate::config::Value::Text([$($name),+][*self as usize].into())
+            }
+        }
+    };
+}
+
+/// Declares a family whose instances are shared descriptions that implement `$behaviour`.
+macro_rules! family {
+    ($(#[doc = $doc:literal])+ $family:ident $name:literal: $behaviour:ident = [$($class:ident),+ $(,)?] $(, also $older:expr)?) => {
+        $(#[doc = $doc])+
+        #[derive(Clone)]
+        pub struct $family(alloc::rc::Rc<dyn $behaviour>);
+
+        impl $family {
+            pub(super) fn of(options: impl $behaviour + 'static) -> Self {
+                Self(alloc::rc::Rc::new(options))
+            }
+        }
+
+        impl $crate::config::Family for $family {
+            const NAME: &'static str = $name;
+            const CLASSES: &'static [$crate::config::Class] = &[$($class::CLASS),+];
+        }
+
+        impl $crate::config::Setting for $family {
+            fn from_value(value: &$crate::config::Value) -> $crate::Result<Self> {
+                $crate::config::by_name(value, [$(&$older[..],)? &[]][0])
+            }
+
+            fn to_value(&self) -> $crate::config::Value {
+                self.0.config()
+            }
+        }
+
+        impl core::fmt::Debug for $family {
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+                write!(f, "{}", self.0.config())
+            }
+        }
+    };
+}

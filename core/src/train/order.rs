@@ -1,0 +1,63 @@
+//! A shuffle that needs no memory.
+
+use crate::random::mix;
+
+/// The order of the samples in one pass of a `Data::loader`. It is a formula, so it takes no memory
+/// however many samples there are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Order {
+    pub(super) samples: usize,
+    /// `None` leaves the samples as they are.
+    pub(super) seed: Option<u64>,
+}
+
+impl Order {
+    /// The sample that comes at `position`, which wraps round at the number of samples.
+    pub fn sample(self, position: usize) -> usize {
+        let (samples, mut index) = (self.samples as u64, (position % self.samples) as u64);
+        let Some(seed) = self.seed else { return index as usize };
+        // A Feistel network permutes an even number of bits, and is repeated until it lands in range.
+        let half = (samples.ilog2() / 2 + 1).max(3);
+        let mask = (1 << half) - 1;
+        loop {
+            let (mut left, mut right) = (index >> half, index & mask);
+            for round in 0..8 {
+                (left, right) = (right, (left + (mix(mix(seed, round), right) & mask)) & mask);
+            }
+            index = left << half | right;
+            if index < samples {
+                return index as usize;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::vec::Vec;
+
+    use super::*;
+
+    fn drawn(samples: usize, seed: u64) -> Vec<usize> {
+        (0..samples).map(|position| Order { samples, seed: Some(seed) }.sample(position)).collect()
+    }
+
+    #[test]
+    fn an_order_has_every_sample_once() {
+        for samples in (1..70).chain([255, 256, 257, 5000]) {
+            let mut order = drawn(samples, samples as u64);
+            order.sort_unstable();
+            assert!(order.into_iter().eq(0..samples), "for {samples}");
+        }
+    }
+
+    #[test]
+    fn each_sample_is_as_likely_at_each_position() {
+        let mut counts = [[0; 10]; 10];
+        for seed in 0..10_000 {
+            drawn(10, seed).into_iter().enumerate().for_each(|(at, sample)| counts[at][sample] += 1);
+        }
+        // Four standard deviations either way.
+        assert!(counts.as_flattened().iter().all(|count| (880..1120).contains(count)), "{counts:?}");
+    }
+}
