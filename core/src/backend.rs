@@ -99,7 +99,7 @@ pub trait Backend {
     fn allocate(&self, bytes: usize) -> Option<Address>;
 
     /// Memory of the host that kernels can also use, though slowly, if the device has its own.
-    fn allocate_on_host(&self, _bytes: usize) -> Option<Address> {
+    fn allocate_on_host(&self, _bytes: usize, _host_free: Option<usize>) -> Option<Address> {
         None
     }
 

@@ -194,7 +194,7 @@ impl Engine {
 
     fn allocate_for(&self, what: impl fmt::Display, spec: Spec, host_will_do: bool) -> Result<Buffer> {
         let (mut ledger, bytes) = (self.0.ledger.borrow_mut(), spec.bytes());
-        let on_host = || host_will_do.then(|| self.0.backend.allocate_on_host(bytes))?.map(Home::Host);
+        let on_host = || host_will_do.then(|| self.allocate_on_host(bytes))?;
         let home = match bytes {
             0 => Some(Home::Device(core::ptr::without_provenance_mut(crate::backend::ALIGNMENT))),
             _ if ledger.has_room_for(bytes) => self.allocate_on_device(bytes).or_else(on_host),
@@ -217,8 +217,13 @@ impl Engine {
                 .into_iter()
                 .filter(|_| bytes <= backend.capacity())
                 .max_by_key(|data| data.bytes)?;
-            largest.move_to(Home::Host(backend.allocate_on_host(largest.bytes)?)).ok()?;
+            largest.move_to(self.allocate_on_host(largest.bytes)?).ok()?;
         }
+    }
+
+    fn allocate_on_host(&self, bytes: usize) -> Option<Home> {
+        let free = self.0.heap_probe.get().and_then(|probe| probe());
+        self.0.backend.allocate_on_host(bytes, free).map(Home::Host)
     }
 
     /// The data on the device that could move to the host, each buffer once.

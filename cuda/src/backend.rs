@@ -14,7 +14,6 @@ use nnscript_core::unstable::device::{Address, Backend, Kernel, Replay, Work};
 use crate::driver::Outcome;
 use crate::gpu::Gpu;
 use crate::graph::Graph;
-use crate::host_memory;
 use crate::kernels::Job;
 
 pub struct Cuda(pub Rc<Gpu>);
@@ -33,9 +32,14 @@ impl Backend for Cuda {
     }
 
     /// With unified addressing, kernels reach pinned memory at the host's own address for it.
-    fn allocate_on_host(&self, bytes: usize) -> Option<Address> {
+    fn allocate_on_host(&self, bytes: usize, host_free: Option<usize>) -> Option<Address> {
         let mut pinned = self.0.pinned.borrow_mut();
-        self.0.enter().ok().filter(|()| host_memory::may_pin(bytes, pinned.values().sum()))?;
+        // It cannot be paged out, and Linux would rather kill a process than refuse it, so as much stays free.
+        let all = bytes.saturating_add(pinned.values().sum());
+        if host_free.is_some_and(|free| free.saturating_sub(bytes) < all) {
+            return None;
+        }
+        self.0.enter().ok()?;
         // SAFETY: as in `allocate`.
         let address = unsafe { cuda_malloc_locked::<u8>(bytes) }.ok()?;
         pinned.insert(address.addr(), bytes);

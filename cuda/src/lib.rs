@@ -32,7 +32,6 @@ mod backend;
 mod driver;
 mod gpu;
 mod graph;
-mod host_memory;
 mod kernels;
 mod ptx;
 

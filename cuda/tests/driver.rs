@@ -5,6 +5,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use libloading::Library;
 use nnscript_core::prelude::*;
+use nnscript_core::unstable::device;
 use nnscript_core::{ErrorKind, Result};
 
 const MB: usize = 1_000_000;
@@ -153,8 +154,17 @@ fn hoarded_tensors_run_out_of_memory_and_do_not_spill_to_the_host() {
         |error| error.kind() == ErrorKind::OutOfMemory && error.message().contains("4.5 MB in use")
     ));
     assert_eq!((hoard.len(), driver.count("host bytes")), (9, 0));
-    // No host has this much either.
-    assert_eq!(engine.ones([1 << 50], DType::U8).unwrap_err().kind(), ErrorKind::OutOfMemory);
+}
+
+#[test]
+fn no_more_of_the_host_is_pinned_than_stays_free() -> Result<()> {
+    let (driver, engine) = (StandIn::with_memory(MB), open());
+    device::probe_heap_with(&engine, || Some(10 * MB));
+    let refusal = |bytes| engine.ones([bytes], DType::U8).unwrap_err().kind();
+    assert_eq!(refusal(5 * MB + 1), ErrorKind::OutOfMemory);
+    let _held = engine.ones([5 * MB], DType::U8)?;
+    assert_eq!((refusal(3 * MB), driver.count("host bytes")), (ErrorKind::OutOfMemory, 5 * MB));
+    Ok(())
 }
 
 #[test]

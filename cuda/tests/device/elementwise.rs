@@ -1,7 +1,7 @@
 //! Functions, conversions, broadcasting and random numbers.
 
-use nnscript_core::unstable::{Binary, Unary};
-use nnscript_core::{Binary::*, RandomStream, Unary::*};
+use nnscript_core::RandomStream;
+use nnscript_core::unstable::{Binary, Binary::*, Unary, Unary::*};
 
 use super::*;
 
@@ -100,6 +100,26 @@ fn every_pattern_of_broadcasting_reads_the_right_elements() {
 #[test]
 fn a_block_goes_round_again_on_a_long_tensor() {
     agree(1, 0.0, |engine, rng| Ok(vec![rng.floats(engine, &[4401, 1])?.add(rng.floats(engine, &[1001])?)?]));
+}
+
+#[test]
+fn a_tensor_that_nothing_else_holds_is_changed_in_place() {
+    agree(12, 0.0, |engine, rng| {
+        let (dtype, shape) = (rng.pick(&[DType::F32, DType::BF16, DType::I32]), [131, 257]);
+        let mut results = Vec::new();
+        for other in [&shape[..], &[257], &[131, 1], &[]] {
+            let (mut x, y) = (rng.any(engine, &shape, dtype)?, rng.any(engine, other, dtype)?);
+            let function = rng.pick(&[Add, Sub, Mul, Maximum]);
+            let expected = engine.binary(function, &x, &y)?.mul(3)?;
+            engine.reset_peak();
+            x.combine(function, &y)?;
+            x.combine(Mul, 3)?;
+            assert_eq!(engine.memory().peak_bytes, engine.memory().bytes, "{function:?} took new memory");
+            assert_close(&x, &expected, 0.0, (function, other));
+            results.push(x);
+        }
+        Ok(results)
+    });
 }
 
 #[test]
