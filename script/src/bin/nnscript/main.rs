@@ -2,6 +2,7 @@
 
 mod allocator;
 mod device;
+mod free_memory;
 mod job;
 mod options;
 mod process;
@@ -72,7 +73,7 @@ fn with_runner(options: &Options, work: impl FnOnce(&Runner) -> ExitCode) -> Exi
     job::enlist(&engine);
     engine.set_seed(options.seed);
     engine.set_memory_limit(options.memory_limit);
-    nnscript_core::unstable::device::probe_heap_with(&engine, process::free_bytes);
+    nnscript_core::unstable::device::probe_heap_with(&engine, free_memory::bytes);
     let profile = options.profile.as_ref().filter(|_| job::is_first());
     let profile = match profile.map(|path| Profile::start(&engine, path)).transpose() {
         Ok(profile) => profile,

@@ -48,22 +48,3 @@ fn peak_rss() -> Option<usize> {
 fn peak_rss() -> Option<usize> {
     None
 }
-
-/// What this process could still take before it was killed. Only Linux promises memory that it does not have.
-pub fn free_bytes() -> Option<usize> {
-    let read = |path: &str| std::fs::read_to_string(path).ok();
-    let field = |text: &str, name: &str| {
-        text.lines()
-            .find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse::<usize>().ok())
-    };
-    let machine = read("/proc/meminfo")?;
-    let swap = field(&machine, "SwapFree:")?.saturating_mul(1024);
-    let in_container = || {
-        let group = format!("/sys/fs/cgroup{}", read("/proc/self/cgroup")?.strip_prefix("0::")?.trim_end());
-        let most = field(&read(&format!("{group}/memory.max"))?, "")?;
-        // Cached files count as used too, but they make way.
-        Some(most.saturating_sub(field(&read(&format!("{group}/memory.stat"))?, "anon ")?))
-    };
-    let available = field(&machine, "MemAvailable:")?.saturating_mul(1024);
-    Some(available.min(in_container().unwrap_or(usize::MAX)).saturating_add(swap))
-}
