@@ -93,22 +93,29 @@ impl Numbers {
         exact.iter().copied().chain(blocks.iter().flatten().map(|&value| value.into()))
     }
 
-    #[inline]
-    pub fn push(&mut self, value: f64) {
+    pub fn append(&mut self, mut values: &[f64]) {
         match self {
-            Self::Exact(values) => values.push(value),
-            Self::Rounded(_) if value.abs() >= ROUNDED_BELOW => {
-                *self = Self::Exact(self.iter().chain([value]).collect())
+            Self::Exact(exact) => exact.extend_from_slice(values),
+            // Going through all of them lets the compiler use vectors.
+            Self::Rounded(_)
+                if values.iter().fold(false, |any, value| any | (value.abs() >= ROUNDED_BELOW)) =>
+            {
+                *self = Self::Exact(self.iter().chain(values.iter().copied()).collect())
             }
-            Self::Rounded(blocks) => match blocks.last_mut() {
-                Some(last) if last.len() < BLOCK => last.push(value as f32),
-                last => {
-                    // A very wide table may never fill its first block.
-                    let mut block = Vec::with_capacity(if last.is_some() { BLOCK } else { 0 });
-                    block.push(value as f32);
-                    blocks.push(block);
+            Self::Rounded(blocks) => {
+                while !values.is_empty() {
+                    match blocks.last_mut() {
+                        Some(last) if last.len() < BLOCK => {
+                            let (now, later) = values.split_at(values.len().min(BLOCK - last.len()));
+                            last.extend(now.iter().map(|&value| value as f32));
+                            values = later;
+                        }
+                        Some(_) => blocks.push(Vec::with_capacity(BLOCK)),
+                        // A very wide table may never fill its first block.
+                        None => blocks.push(Vec::new()),
+                    }
                 }
-            },
+            }
         }
     }
 
@@ -120,10 +127,12 @@ impl Numbers {
     }
 
     /// Other values, stored as these are.
-    pub fn like(&self, values: impl Iterator<Item = f64>) -> Self {
+    pub fn like(&self, mut values: impl Iterator<Item = f64>) -> Self {
         let Self::Rounded(_) = self else { return Self::Exact(values.collect()) };
         let mut numbers = Self::Rounded(Vec::new());
-        values.for_each(|value| numbers.push(value));
+        while let block @ [_, ..] = &Vec::from_iter(values.by_ref().take(BLOCK))[..] {
+            numbers.append(block);
+        }
         numbers
     }
 }

@@ -6,6 +6,8 @@ use super::Options;
 use super::spelling::{self, Decoder, Mark};
 use crate::table::{Cells, Numbers, RowNumbers, Stray, TextBuilder, dates};
 
+const TILE_CELLS: usize = 1 << 15;
+
 /// What a column is taken to hold. A reading that learns better is done again.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
@@ -35,6 +37,32 @@ pub(super) struct NumberGatherer {
     pub doubt: Option<(u32, String)>,
 }
 
+/// The numbers of the last few rows, with a place for every cell. Handing each cell straight to its column would
+/// miss the cache in a wide table.
+#[derive(Default)]
+pub(super) struct Tile {
+    pub cells: Vec<f64>,
+    column: Vec<f64>,
+}
+
+impl Tile {
+    pub fn is_full(&self) -> bool {
+        self.cells.len() >= TILE_CELLS
+    }
+
+    pub fn empty_into(&mut self, columns: &mut [Gatherer]) {
+        let width = columns.len();
+        for (index, column) in columns.iter_mut().enumerate() {
+            if let Gatherer::Numbers(numbers) = column {
+                self.column.clear();
+                self.column.extend(self.cells.chunks_exact(width).map(|row| row[index]));
+                numbers.values.append(&self.column);
+            }
+        }
+        self.cells.clear();
+    }
+}
+
 impl Gatherer {
     pub fn new(kind: Kind) -> Self {
         match kind {
@@ -47,25 +75,23 @@ impl Gatherer {
         }
     }
 
+    /// Keeps a cell of text. A number is given back, for a [`Tile`] to bring with others.
     #[inline]
-    pub fn push(&mut self, cell: &[u8], row: u32, decoder: &mut Decoder, options: &Options) -> Result<()> {
+    pub fn take(&mut self, cell: &[u8], row: u32, decoder: &mut Decoder, options: &Options) -> Result<f64> {
         if let Self::Numbers(numbers) = self
             && let Some(value) = numbers.quickly(cell)
         {
-            numbers.values.push(options.or_missing(value));
-            return Ok(());
+            return Ok(options.or_missing(value));
         }
-        self.push_text(&decoder.text(cell, row)?, row, options);
-        Ok(())
+        Ok(self.take_text(&decoder.text(cell, row)?, row, options).unwrap_or(f64::NAN))
     }
 
-    fn push_text(&mut self, cell: &str, row: u32, options: &Options) {
+    fn take_text(&mut self, cell: &str, row: u32, options: &Options) -> Option<f64> {
         let is_listed = options.missing.iter().any(|missing| missing == cell);
         match self {
-            Self::Numbers(numbers) if is_listed => numbers.values.push(f64::NAN),
-            Self::Numbers(numbers) => {
+            Self::Numbers(numbers) if !is_listed => {
                 match numbers.quickly(cell.as_bytes()).or_else(|| numbers.slowly(cell, row)) {
-                    Some(value) => numbers.values.push(options.or_missing(value)),
+                    Some(value) => return Some(options.or_missing(value)),
                     None => *self = Self::Mistaken { row },
                 }
             }
@@ -73,8 +99,9 @@ impl Gatherer {
                 let is_missing = is_listed || (!*is_verbatim && spelling::is_missing_text(cell));
                 text.push(if is_missing { "" } else { spelling::unguarded(cell) });
             }
-            Self::Mistaken { .. } => {}
+            Self::Numbers(_) | Self::Mistaken { .. } => {}
         }
+        None
     }
 
     pub fn bytes(&self) -> usize {

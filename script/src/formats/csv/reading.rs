@@ -7,7 +7,7 @@ use std::path::Path;
 use nnscript_core::unstable::Bytes;
 use nnscript_core::{Error, ErrorKind};
 
-use super::columns::{Gatherer, Kind, NumberGatherer};
+use super::columns::{Gatherer, Kind, NumberGatherer, Tile};
 use super::layout::Layout;
 use super::records::Records;
 use super::spelling::{self, Decoder, Mark};
@@ -133,7 +133,7 @@ impl<'a> Reading<'a> {
         let mut columns: Vec<Gatherer> = self.kinds.iter().map(|&kind| Gatherer::new(kind)).collect();
         let (mut rows, mut totals, mut is_rounded) = (RowNumbers::default(), (0, 0), false);
         let rows_between_looks = CELLS_BETWEEN_LOOKS.div_ceil(columns.len().max(1));
-        let mut until_look = rows_between_looks;
+        let (mut until_look, mut tile) = (rows_between_looks, Tile::default());
         let mut has_row = !layout.has_header || next(&mut records)?;
         while has_row && rows.len() < most_rows {
             let (row, width) = (records.line, records.len());
@@ -145,7 +145,7 @@ impl<'a> Reading<'a> {
                 return Err(self.ragged(&records, first_width));
             }
             for (column, cell) in columns.iter_mut().zip(records.cells()) {
-                column.push(cell, row, &mut self.decoder, options)?;
+                tile.cells.push(column.take(cell, row, &mut self.decoder, options)?);
             }
             rows.push(row);
             let label =
@@ -154,6 +154,9 @@ impl<'a> Reading<'a> {
                 totals = (totals.0 + 1, row);
             }
             until_look -= 1;
+            if tile.is_full() || until_look == 0 {
+                tile.empty_into(&mut columns);
+            }
             if until_look == 0 {
                 until_look = rows_between_looks;
                 if rows.len() * columns.len() >= MOST_EXACT_CELLS && !std::mem::replace(&mut is_rounded, true)
@@ -168,6 +171,7 @@ impl<'a> Reading<'a> {
             }
             has_row = next(&mut records)?;
         }
+        tile.empty_into(&mut columns);
         let total =
             (totals.0 == 1 && columns.len() > 1 && rows.get(rows.len() - 1) == totals.1).then_some(totals.1);
         Ok(Gathered { columns, rows, total })
