@@ -281,7 +281,8 @@ fn calls_that_take_a_path() -> Vec<String> {
         ["path", "dir", "directory", "filename", "folder", "journal"].iter().any(|end| name.ends_with(end))
     };
     let mut calls = Vec::new();
-    for usage in nnscript::reference().lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next())
+    for usage in
+        nnscript::manual::reference().lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next())
     {
         let Some((name, parameters)) = usage.strip_suffix(')').and_then(|usage| usage.split_once('(')) else {
             continue;

@@ -46,7 +46,7 @@ mod tests {
 
     #[test]
     fn each_function_that_takes_a_path_is_known_to_read_it_or_to_write_it() {
-        let reference = crate::reference();
+        let reference = crate::manual::reference();
         let usages =
             reference.lines().filter_map(|line| line.strip_prefix("| `")?.split_once('`')?.0.split_once('('));
         let with_paths =

@@ -12,7 +12,7 @@ pub trait Host {
     /// Something that the user should know, but that does not stop the script.
     fn warn(&self, _text: &str) {}
 
-    /// How a `fit` is going, unless it was given `verbose: 0`.
+    /// How a `fit` or a `search` is going, unless it was given `verbose: 0`.
     fn progress(&self, _progress: Progress) {}
 
     /// Asked between a script's operations and between batches, so it must be cheap. `true` ends the run.
@@ -34,14 +34,16 @@ pub trait Host {
 
 /// A moment in a model's work.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Progress<'a> {
     /// Part of the way through an epoch. It comes about ten times a second.
     Training(Status<'a>),
     /// An epoch and its validation are over.
     EpochEnded(Status<'a>),
-    /// A callback that was made with `verbose` has acted.
+    /// Text for the user, such as what a `verbose` callback did, or a search's ranking.
     Notice(&'a str),
     /// A `search` has begun, or one of its trials has ended.
+    #[non_exhaustive]
     Searching {
         /// The trials that have ended.
         done: usize,
@@ -53,6 +55,7 @@ pub enum Progress<'a> {
     /// The `fit` or the `search` is over, whether or not it got to the end.
     Stopped,
     /// An `evaluate` or a `predict` that was given `verbose: 1` is over.
+    #[non_exhaustive]
     Done {
         /// Which of the two.
         call: &'a str,
@@ -65,6 +68,7 @@ pub enum Progress<'a> {
 
 /// How far a `fit` has come.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Status<'a> {
     /// The epoch, counted from 1.
     pub epoch: usize,

@@ -35,6 +35,7 @@ mod host;
 mod leak;
 mod names;
 mod pool;
+// What is hidden is for the command alone, and may change in any release.
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod profile;
@@ -49,7 +50,6 @@ struct Guide;
 
 #[doc(hidden)]
 pub use bindings::manual;
-pub use bindings::reference;
 #[doc(hidden)]
 pub use cluster::Post;
 pub use error::{Cause, Error};

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use nnscript_core::unstable::{Class, Parameter, classes};
 
+pub use super::reference::reference;
 use super::registry::Function;
 use super::{absent, sections};
 use crate::names;

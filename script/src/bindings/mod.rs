@@ -39,7 +39,6 @@ mod usage;
 mod validation;
 
 pub(crate) use collections::NOT_A_CONDITION;
-pub use reference::reference;
 pub(crate) use registry::Registry;
 pub(crate) use types::{describe, with_script_type_names};
 
@@ -58,7 +57,7 @@ fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
         ("Building and inspecting models", models::functions()),
         ("Training and predicting", training::functions()),
         ("Datasets", data::functions()),
-        ("Callbacks of the script's own", callbacks::functions()),
+        ("Callbacks that run closures or write files", callbacks::functions()),
         ("Measuring memory", memory::functions()),
         ("Cross-validation", validation::functions()),
         ("Searching", search::functions()),

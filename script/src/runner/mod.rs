@@ -153,6 +153,7 @@ impl Runner {
     }
 
     /// Prints what is in a saved model's file.
+    #[doc(hidden)]
     pub fn inspect(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         match formats::model::load(path.as_ref(), &self.engine).and_then(|stored| stored.describe()) {
             Ok(text) => self.host.print(&text),

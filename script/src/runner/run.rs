@@ -89,7 +89,6 @@ impl Run {
     }
 
     /// Puts cancellation off while the guard lives, for half a minute at most, so that a backup can be left.
-    #[allow(dead_code)]
     pub fn defer_cancellation(&self) -> impl Drop + use<> {
         self.watch.defer_cancellation()
     }

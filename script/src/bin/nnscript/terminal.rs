@@ -107,11 +107,11 @@ impl Host for Terminal {
                 let bar = if stderr().is_terminal() { "━".repeat(20) } else { "-".to_owned() };
                 tell(format_args!("{}  {1}/{1} {bar} {2}", heading(status), status.step, figures(status)));
             }
-            Progress::Searching { done, trials, text } if stderr().is_terminal() => {
+            Progress::Searching { done, trials, text, .. } if stderr().is_terminal() => {
                 self.draw_bar("Trial".into(), [done, trials], text.into())
             }
             Progress::Searching { text: "", .. } => {}
-            Progress::Searching { done, trials, text } => {
+            Progress::Searching { done, trials, text, .. } => {
                 tell(format_args!("Trial {done}/{trials} - {text}"))
             }
             Progress::Notice(text) => {
@@ -119,10 +119,11 @@ impl Host for Terminal {
                 tell(text);
             }
             Progress::Stopped => self.clear_bar(),
-            Progress::Done { call, elapsed, logs } => {
+            Progress::Done { call, elapsed, logs, .. } => {
                 self.clear_bar();
                 tell(format_args!("{call} - {}{}", duration(elapsed), scores(logs)));
             }
+            _ => {}
         }
     }
 
