@@ -35,6 +35,20 @@ const ON_A_GENERATOR: &str = r#"
     let data = generator(|step| [random_normal([2 + step, 4]), ones([2 + step, 1])], #{ steps: 5 });
     let history = model.fit(data, #{ epochs: 7, verbose: 0, callbacks: callbacks });"#;
 
+/// Rows that are read from a file, in the order of a formula.
+const ON_FILES: &str = r#"
+    save("x.npy", random_normal([21, 4]));
+    let model = Sequential([Input([4]), Dropout(0.2), Dense(1)]); model.compile("adam", "mse");
+    let data = dataset("x.npy", arange(21), #{ batch_size: 4, shuffle: true });
+    let history = model.fit(data, #{ epochs: 5, validation_data: data, verbose: 0, callbacks: callbacks });"#;
+
+/// Batches that other threads decode ahead.
+const ON_IMAGES: &str = r#"
+    for image in 0..14 { save_img(`images/${image % 2}/${image}.png`, random_uniform([3, 3])); }
+    let model = Sequential([Input([4, 4, 3]), RandomFlip(), Flatten(), Dense(1)]); model.compile("adam", "mae");
+    let data = image_dataset_from_directory("images", #{ image_size: [4, 4], batch_size: 3 });
+    let history = model.fit(data, #{ epochs: 6, verbose: 0, callbacks: callbacks });"#;
+
 /// Three fits of like models on the same data, which must not take each other's backups.
 const ONE_AFTER_ANOTHER: &str = r#"
     let x = random_normal([8, 4]); let model = (); let history = [];
@@ -54,7 +68,7 @@ fn training(fit: &str, backup: &str) -> Folder {
         model.metadata = #{{ history: history, next: random_normal([2]) }};
         model.save("final.safetensors");"#
     );
-    Folder::new().with("train.rhai", script)
+    Folder::new().with("train.rhai", script).with("images/0/.keep", "").with("images/1/.keep", "")
 }
 
 fn start(folder: &Folder) -> (Child, BufReader<ChildStdout>) {
@@ -96,6 +110,8 @@ fn a_fit_that_is_killed_again_and_again_ends_with_the_same_bits() {
         (ON_TENSORS, "double_checkpoint: true", 7),
         (ACROSS_PASSES, "save_freq: 1", 2),
         (ON_A_GENERATOR, "save_freq: 2", 3),
+        (ON_FILES, "save_freq: 1", 2),
+        (ON_IMAGES, "save_freq: 2", 3),
     ] {
         let (calm, folder) =
             (training(fit, ""), training(fit, &format!("BackupAndRestore(\"backup\", #{{ {options} }})")));

@@ -42,6 +42,8 @@ fn a_script_can_ask_for_the_version() {
 fn exit_fails_the_script_unless_its_status_is_0() {
     eval("print(1); exit(0); print(2);").prints("1");
     eval("exit(3)").fails(&["exit(3)"]);
+    eval("exit(\"no data\")").fails(&["error: no data"]);
+    eval("exit(false)").fails(&["must be a whole number"]);
 }
 
 #[test]
@@ -57,6 +59,7 @@ fn bad_usage_exits_with_2() {
         (&["new"], "<DIR>"),
         (&["completions", "cmd"], "possible values"),
         (&["-e", "1", "doc"], "cannot go with a script"),
+        (&["--seed", "1", "doc"], "no use for --seed"),
         (&["--no-such-option"], "--no-such-option"),
         (&["--quiet"], "give a script"),
         (&["missing.rhai"], "cannot read missing.rhai"),

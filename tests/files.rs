@@ -88,7 +88,7 @@ fn load_reads_idx_of_every_type() {
 #[test]
 fn json_holds_plain_data() {
     let script = r#"save("a.json", #{ rate: 0.1, names: ["é", ()], best: inf, t: tensor([1, 2]) }); print(load("a.json"));
-        save("b.JSON.gz", [true]); print(load("b.JSON.gz")); print(load("wide.json"));"#;
+        save(#{ path: "b.JSON.gz", value: [true] }); print(load("b.JSON.gz")); print(load("wide.json"));"#;
     let wide: Vec<u8> = "\u{feff}[\"é\"]".encode_utf16().flat_map(u16::to_le_bytes).collect();
     let expected = r#"#{"best": inf, "names": ["é", ()], "rate": 0.1, "t": [1, 2]}"#;
     Folder::new().with("wide.json", wide).eval(script).prints(&format!("{expected}\n[true]\n[\"é\"]"));

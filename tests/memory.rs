@@ -1,6 +1,6 @@
 //! What scripts can learn about memory, the limit, and `assert_no_leak`.
 
-use crate::harness::{assert_errors, assert_prints, eval, run};
+use crate::harness::{Folder, assert_errors, assert_prints, eval, run};
 
 #[test]
 fn the_count_is_exact_and_the_peak_can_be_reset() {
@@ -124,6 +124,14 @@ fn a_check_that_could_not_fail_is_refused() {
             ("assert_no_leak(1000000000, |round| 0)", &["at most"]),
             ("assert_no_leak(3, || 0)", &["|round|"]),
             ("assert_no_leak(3, |round| 0, #{ plot: \"no/such/folder.svg\" })", &["cannot write"]),
+            ("assert_no_leak(3, |round| 0, #{ plot: \"memory.png\" })", &["end the name with .svg"]),
         ],
     );
+}
+
+#[test]
+fn a_check_that_is_cut_short_leaves_no_empty_plot() {
+    let folder = Folder::new();
+    folder.eval("assert_no_leak(3, |round| throw 1, #{ plot: \"memory.svg\" })").fails(&["threw 1"]);
+    assert_eq!(std::fs::read_dir(folder.path("")).unwrap().count(), 0);
 }

@@ -95,6 +95,11 @@ fn a_search_whose_first_trials_fail_alike_stops_and_starts_afresh_once_it_is_put
         5
     );
     folder.eval(&script("uniform(0, 2)", "hp.a", "")).prints("1\n".repeat(8).trim_end());
+    // A short try-out of the script leaves no failures in the journal either.
+    let short = |score| script("uniform(0, 1)", score, "").replace("trials: 8", "trials: 2");
+    let folder = Folder::new();
+    folder.eval(&short(broken)).fails(&["first 2 trials all failed the same way"]);
+    folder.eval(&short("hp.a")).prints("1\n1");
     Folder::new()
         .eval(&script("uniform(0, 1)", broken, "give_up_after: 9"))
         .succeeds()
@@ -186,6 +191,40 @@ fn a_search_that_is_killed_again_and_again_ends_as_one_that_was_not() {
     assert_eq!(killed, whole);
 }
 
+#[test]
+fn each_trial_has_backups_of_its_own_and_one_that_is_cut_short_goes_on_from_them() {
+    let script = format!(
+        r#"{FIT_ONE} let ends = args(#{{ trial: -1 }}); let epochs = 0;
+        let end = LambdaCallback(#{{ on_epoch_begin: |epoch, logs| {{
+            epochs += 1;
+            if trial_number() == ends.trial && epoch == 2 {{ exit(); }}
+            if trial_number() == 1 && epoch == 3 {{ throw "a bad trial"; }}
+        }} }});
+        let callbacks = [end, MedianStopping(#{{ start_from_epoch: 3 }}), BackupAndRestore("backup")];
+        let trials = search(#{{ rate: log_uniform(1e-4, 0.1) }}, |hp| fit_one.call(hp.rate, 4, #{{ callbacks: callbacks }})[-1],
+            #{{ trials: 12, journal: "runs/journal" }});
+        assert(trials.filter(|trial| trial.error != ()).len() == 1 && trials.some(|trial| trial.pruned), `${{trials}}`);
+        print(trials.map(|trial| trial + #{{ seconds: 0 }})); print(epochs);"#
+    );
+    let (whole, cut) = (Folder::new(), Folder::new());
+    let expected = whole.eval(&script).succeeds().stdout;
+    for trial in 0..12 {
+        cut.run(&["-e", &script, &format!("trial={trial}")]).prints("");
+        assert_eq!(fs::read_dir(cut.path("backup")).unwrap().count(), 1);
+    }
+    let resumed = cut.eval(&script).succeeds().stdout;
+    assert_eq!(resumed.lines().next(), expected.lines().next());
+    assert!(resumed.lines().last().unwrap().parse::<u32>().unwrap() <= 4, "the last trial began again");
+    assert_eq!(fs::read_dir(cut.path("backup")).unwrap().count(), 0);
+}
+
+#[test]
+fn a_seed_that_is_read_from_the_journals_table_is_exact() {
+    let script = r#"let trials = search(#{ a: uniform(0, 1) }, |hp| hp.a, #{ trials: 20, journal: "j" });
+        assert(read_journal("j").seed.astype("int32").to_array() == trials.map(|trial| trial.seed));"#;
+    Folder::new().eval(script).succeeds();
+}
+
 fn fixture(name: &str) -> String {
     fs::read_to_string(root().join("tests/fixtures").join(name)).unwrap().replace("\r\n", "\n")
 }
@@ -245,6 +284,11 @@ fn a_journal_of_something_else_is_refused_and_left_as_it_is() {
             "line 2 has no valid \"params\"",
         ),
         (format!("{journal}{last}\n"), "line 10 repeats trial 7"),
+        (journal.replace('\n', "\r"), "line 1 does not describe a search"),
+        (
+            journal.replace("\n{\"curves\"", "{\"curves\"").replacen("}{", "}\n{", 1).trim_end().into(),
+            "line 2 is damaged",
+        ),
         ("my notes".into(), "line 1 does not describe a search"),
     ] {
         let folder = with_journal(&text);

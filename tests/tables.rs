@@ -64,6 +64,8 @@ fn mistakes_with_tables_give_the_row_and_the_remedy() {
             ("t.fill_missing(\"age\", \"old\")", &["value must be"]),
             ("t.fill_missing(\"age\", t.age.mean())", &["drop_missing(\"age\")"]),
             ("Table(#{ a: [1, \"b\"] })", &["must be a string, not 1"]),
+            ("t[\"n\"] = [1, 2, 3, 4]", &["with_column"]),
+            ("t.age = [1, 2, 3, 4]", &["with_column"]),
             ("Table(#{})", &["at least one column"]),
         ],
     );
@@ -130,11 +132,11 @@ fn splits_and_counts_that_make_no_sense_are_refused() {
 
 #[test]
 fn the_csv_log_has_a_row_an_epoch_and_appends_only_to_its_own_kind() {
-    let script = "model.fit(x, y, #{ epochs: 9, callbacks: [CSVLogger(\"log.csv\")] });
-        let first = model.fit(x, y, #{ epochs: 2, callbacks: [CSVLogger(\"log.csv\")] });
-        let more = CSVLogger(\"log.csv\", #{ append: true });
+    let script = "model.fit(x, y, #{ epochs: 9, callbacks: [CSVLogger(\"run/log.csv\")] });
+        let first = model.fit(x, y, #{ epochs: 2, callbacks: [CSVLogger(\"run/log.csv\")] });
+        let more = CSVLogger(\"run/log.csv\", #{ append: true });
         let second = model.fit(x, y, #{ initial_epoch: 2, epochs: 3, callbacks: [more] });
-        let log = read_csv(\"log.csv\"); assert_close(log.epoch, arange(3)); assert_close(log.loss, first.loss + second.loss);
+        let log = read_csv(\"run/log.csv\"); assert_close(log.epoch, arange(3)); assert_close(log.loss, first.loss + second.loss);
         model.fit(x, y, #{ validation_split: 0.5, callbacks: [more] });";
     Folder::new()
         .eval(&format!("{SMALL_MODEL} {script}"))

@@ -1,8 +1,12 @@
-//! Line charts as SVG, for training curves and for memory.
+//! Line charts as SVG, for training curves, searches and memory.
 
 use std::fmt::{self, Write};
+use std::path::Path;
 
 use nnscript_core::unstable::Bytes;
+
+use crate::fault::Result;
+use crate::formats::{unwritable, write_whole};
 
 const WIDTH: f64 = 720.0;
 const HEIGHT: f64 = 340.0;
@@ -38,6 +42,19 @@ pub(crate) struct Chart {
     /// Across, and up.
     pub units: [Unit; 2],
     pub lines: Vec<Line>,
+}
+
+/// Refuses a name that promises another format.
+pub(crate) fn check_name(path: &Path) -> Result<()> {
+    match path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {
+        true => Ok(()),
+        false => Err(unwritable(path, "a plot is written as SVG").help("end the name with .svg")),
+    }
+}
+
+pub(crate) fn write(path: &Path, charts: &[Chart]) -> Result<()> {
+    check_name(path)?;
+    write_whole(path, |file| file.write_all(svg(charts).as_bytes()))
 }
 
 /// One image with the charts below each other. It can be a file, or part of an HTML page.

@@ -27,7 +27,7 @@ pub(super) struct BackupAndRestore {
     frequency: Option<Frequency>,
     keeps_previous: bool,
     deletes: bool,
-    /// For each folder, the fits of this run that have used it and ended. A script that is started
+    /// For each folder, the fits outside a search that have used it and ended. A script that is started
     /// again counts them again, so each of its fits finds its own backup and no other.
     finished: Rc<RefCell<BTreeMap<PathBuf, usize>>>,
 }
@@ -59,6 +59,8 @@ pub(super) struct Keeper<'a> {
     run: &'a Run,
     model: &'a Model,
     is_verbose: bool,
+    /// In a search, the trial's own.
+    folder: PathBuf,
     latest: PathBuf,
     previous: PathBuf,
     /// The file that was read, until the fit has got going from it.
@@ -69,33 +71,56 @@ pub(super) struct Keeper<'a> {
 
 impl BackupAndRestore {
     pub fn start<'a>(&'a self, run: &'a Run, model: &'a Model, is_verbose: bool) -> Keeper<'a> {
-        let number = 1 + self.finished.borrow().get(&self.folder).unwrap_or(&0);
+        let (folder, finished) = match &*run.trial.borrow() {
+            Some(trial) => (self.folder.join(&trial.name), trial.backed_up_fits),
+            None => (self.folder.clone(), self.finished.borrow().get(&self.folder).copied().unwrap_or(0)),
+        };
+        let number = finished + 1;
         let [latest, previous] =
-            ["", ".previous"].map(|age| self.folder.join(format!("fit-{number}{age}.safetensors")));
-        Keeper { options: self, run, model, is_verbose, latest, previous, resuming: None, is_last: false }
+            ["", ".previous"].map(|age| folder.join(format!("fit-{number}{age}.safetensors")));
+        Keeper {
+            options: self,
+            run,
+            model,
+            is_verbose,
+            folder,
+            latest,
+            previous,
+            resuming: None,
+            is_last: false,
+        }
     }
 }
 
 impl Keeper<'_> {
-    /// Tidies up after a fit that got to its end, and says which file a refused backup is in.
+    /// Tidies up after a fit that will not be resumed, and says which file a refused backup is in.
     pub fn conclude<T>(self, outcome: Result<T, Error>) -> Result<T> {
+        // A search does not come back to a trial that has failed, unless that ends the search too.
+        let is_given_up = |error: &Error| {
+            self.run.trial.borrow().is_some()
+                && error.kind() != ErrorKind::Device
+                && !self.run.host.is_cancelled()
+        };
+        if self.options.deletes && self.run.is_first_rank() && outcome.as_ref().err().is_none_or(is_given_up)
+        {
+            self.delete();
+        }
         let history = match (outcome, &self.resuming) {
             (Err(error), Some(path)) if error.kind() == ErrorKind::File => {
                 return Err(error.within(format_args!("cannot resume from {}", path.display())).into());
             }
             (outcome, _) => outcome?,
         };
-        *self.options.finished.borrow_mut().entry(self.options.folder.clone()).or_default() += 1;
-        if self.options.deletes && self.run.is_first_rank() {
-            self.delete();
+        match &mut *self.run.trial.borrow_mut() {
+            Some(trial) => trial.backed_up_fits += 1,
+            None => *self.options.finished.borrow_mut().entry(self.folder).or_default() += 1,
         }
         Ok(history)
     }
 
     /// Removes this fit's files, with any half-written one that a kill left, and then the folder if it is empty.
     fn delete(&self) {
-        let entries =
-            fs::read_dir(&self.options.folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let entries = fs::read_dir(&self.folder).into_iter().flatten().flatten().map(|entry| entry.path());
         let is_ours = |path: &PathBuf| {
             [&self.previous, &self.latest].into_iter().any(|ours| {
                 path == ours
@@ -109,13 +134,12 @@ impl Keeper<'_> {
                 self.run.warn(&format!("cannot delete the backup {}: {error}", path.display()));
             }
         }
-        let _ = fs::remove_dir(&self.options.folder);
+        let _ = fs::remove_dir(&self.folder);
     }
 
     fn open(&mut self) -> Result<Option<Saved>> {
         if self.run.is_first_rank() {
-            fs::create_dir_all(&self.options.folder)
-                .map_err(|error| unwritable(&self.options.folder, error))?;
+            fs::create_dir_all(&self.folder).map_err(|error| unwritable(&self.folder, error))?;
         }
         // On an engine of its own, so that resuming needs no more of the device than the fit does.
         let read = |path: &Path| path.exists().then(|| file::read(path, &Engine::cpu())).transpose();

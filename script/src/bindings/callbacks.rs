@@ -22,7 +22,7 @@ use super::tensorboard::{self, TensorBoard};
 use super::types::describe;
 use crate::fault::Result;
 use crate::runner::Run;
-use crate::search::{MedianStopping, Watching};
+use crate::search::MedianStopping;
 use crate::{Progress, Status};
 
 /// Reading the logs waits for the device, so it is not done after every batch.
@@ -147,6 +147,7 @@ pub(super) fn is_worth_keeping(model: &Model) -> nnscript_core::Result<bool> {
 
 /// Opens a log to go on at its end, or after its first `kept` bytes.
 pub(super) fn reopen(path: &Path, kept: Option<u64>) -> io::Result<File> {
+    crate::formats::make_parent(path)?;
     let mut file = File::options().create(true).write(true).truncate(false).open(path)?;
     // A pipe or a terminal has no length, and no place to go to.
     if let length @ 1.. = file.metadata()?.len() {
@@ -190,7 +191,7 @@ impl Callback {
                 options.on(*event, move |progress| relay.send(notify(site, closure, *event, progress)))
             }),
             Self::Monitor(_, monitor) => options.monitor(monitor.clone()),
-            Self::Pruning(pruning) => options.callback(Watching(pruning.clone(), site.run)),
+            Self::Pruning(pruning) => options.callback(pruning.start(site.run)),
             Self::Log(_) | Self::Board(_) | Self::Checkpoint(_) if !site.run.is_first_rank() => options,
             Self::Log(log) => options.callback(log.start(relay)),
             Self::Board(board) => options.callback(board.start(relay)),

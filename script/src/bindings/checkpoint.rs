@@ -1,6 +1,6 @@
 //! Keras's `ModelCheckpoint`: saves the model as it trains.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use nnscript_core::DType;
 use nnscript_core::train::{self, CallbackState, Direction, Event};
@@ -12,7 +12,7 @@ use super::classes;
 use super::registry::{Function, function};
 use crate::Progress;
 use crate::fault::{Fault, Result};
-use crate::formats::{model, unwritable};
+use crate::formats::{make_parent, model, unwritable};
 use crate::names;
 use crate::runner::Run;
 
@@ -162,7 +162,11 @@ impl Saver<'_> {
         let [one, other] =
             [1.0, 2.0].map(|value| self.options.file_name(|name| is_logged(name).then_some(value)));
         let [one, other] = [self.run.admit(one?)?, self.run.admit(other?)?];
-        if one.parent() == other.parent() { make_parent(&one) } else { Ok(()) }
+        if one.parent() == other.parent() {
+            make_parent(&one).map_err(|error| unwritable(&one, error))
+        } else {
+            Ok(())
+        }
     }
 
     fn save(&mut self, progress: &train::Progress) -> Result<()> {
@@ -188,7 +192,7 @@ impl Saver<'_> {
             _ => logs.get(name),
         })?;
         let path = self.run.admit(&name)?;
-        make_parent(&path)?;
+        make_parent(&path).map_err(|error| unwritable(&path, error))?;
         model::save(
             &path,
             progress.model(),
@@ -203,10 +207,6 @@ impl Saver<'_> {
             self.run.host.progress(Progress::Notice(&names::printable(&text())));
         }
     }
-}
-
-fn make_parent(path: &Path) -> Result<()> {
-    path.parent().map_or(Ok(()), std::fs::create_dir_all).map_err(|error| unwritable(path, error))
 }
 
 impl train::Callback for Saver<'_> {

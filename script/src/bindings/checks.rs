@@ -53,12 +53,20 @@ pub(super) fn install_overrides(natives: &mut Natives) {
     for number in [TypeId::of::<INT>(), TypeId::of::<f64>()] {
         natives.add("sleep", &[number], |site, seconds| sleep(site, site.convert(&seconds[0], "seconds")?));
     }
-    natives.add("exit", &[TypeId::of::<INT>()], |site, status| {
-        match site.convert::<INT>(&status[0], "status")? {
-            0 => Err(Box::new(EvalAltResult::Exit(Dynamic::UNIT, Position::NONE)).into()),
-            status => Err(Fault::new(ErrorKind::Assertion, format!("the script called exit({status})"))),
-        }
-    });
+    for status in [TypeId::of::<INT>(), TypeId::of::<Dynamic>()] {
+        natives.add("exit", &[status], |site, status| exit(site, &status[0]));
+    }
+}
+
+/// As in Python, a string is the reason for failing.
+fn exit(site: Site, status: &Dynamic) -> Result<Dynamic> {
+    if status.is_string() {
+        return Err(Fault::new(ErrorKind::Assertion, status.to_string()));
+    }
+    match site.convert::<INT>(status, "exit's status")? {
+        0 => Err(Box::new(EvalAltResult::Exit(Dynamic::UNIT, Position::NONE)).into()),
+        status => Err(Fault::new(ErrorKind::Assertion, format!("the script called exit({status})"))),
+    }
 }
 
 fn sleep(site: Site, seconds: f64) -> Result<Dynamic> {

@@ -188,6 +188,7 @@ fn reader_of(extension: &str) -> Option<&'static str> {
 fn save(call: &Call) -> Result<()> {
     // A map at the end of a call is taken for its options.
     let (path, value) = match &call.positional[..] {
+        [] if call.named.keys().eq(["path", "value"]) => (&call.named["path"], call.named["value"].clone()),
         [path] => (path, Dynamic::from_map(call.named.clone())),
         [path, value] if call.named.is_empty() => (path, value.clone()),
         _ => return Err(call.misuse("save takes a path and a value")),

@@ -8,24 +8,14 @@ use super::call::Call;
 use super::registry::{Function, function};
 use crate::chart::{self, Chart, Line, Unit};
 use crate::fault::{Fault, Result};
-use crate::formats::{unwritable, write_whole};
 use crate::names;
 
 pub(super) fn plot() -> Function {
     function(
         "plot(history, path)",
         "Draws what `fit` gave, or any map of arrays of numbers, as SVG: a chart for each name, shared with its `val_` twin.",
-        |call| write(call, &charts(call)?),
+        |call| chart::write(&call.get::<PathBuf>("path")?, &charts(call)?),
     )
-}
-
-/// Draws `charts` in the file that the call's `path` names.
-pub(super) fn write(call: &Call, charts: &[Chart]) -> Result<()> {
-    let path: PathBuf = call.get("path")?;
-    if !path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {
-        return Err(unwritable(&path, format!("{} writes SVG", call.name())).help("end the name with .svg"));
-    }
-    write_whole(&path, |file| file.write_all(chart::svg(charts).as_bytes()))
 }
 
 fn charts(call: &Call) -> Result<Vec<Chart>> {

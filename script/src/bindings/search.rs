@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use nnscript_core::Tensor;
+use nnscript_core::config::Value;
 use nnscript_core::unstable::Best;
 use rhai::{Array, Dynamic, FnPtr, INT, Map};
 use serde_json::{Value as Json, json};
@@ -11,30 +12,32 @@ use super::call::Call;
 use super::callbacks::Callback;
 use super::convert::{from_script, is_tensor, map, size};
 use super::registry::{Function, function};
-use super::types::describe;
-use super::{classes, plot, tables, training};
+use super::{classes, tables, training};
 use crate::fault::{Fault, Result};
-use crate::formats::unreadable;
-use crate::names;
+use crate::formats::{json, unreadable};
 use crate::search::{self, Contents, Design, MedianStopping, Range, Sampler, Search, Space, Trial, report};
 use crate::table::Table;
+use crate::{chart, names};
 
 const DEFAULT_TRIALS: u64 = 50;
 const MOST_TRIALS: u64 = 100_000;
-const DEEPEST_CHOICE: usize = 16;
+const DEFAULT_PATIENCE: usize = 5;
 
 from_script!(Range: "choice([..]), uniform(low, high), log_uniform(low, high) or int_range(low, high)");
 
 pub(super) fn functions() -> Vec<Function> {
     vec![
         function(
-            "search(space, objective, #{ trials, journal, sampler: \"tpe\", seed, give_up_after: 5, verbose: 1 })",
-            "Calls `|hp| score` for each trial, and gives them with the lowest score first, each `#{ params, score, error, number, seed, pruned, epochs, seconds }`. `sampler` may be `\"random\"` or `\"grid\"`. There are 50 trials by default, or the whole grid. With a `journal`, a search that was killed goes on.",
+            "search(space, objective, #{ trials, journal, sampler: \"tpe\", seed, give_up_after, verbose: 1 })",
+            "Calls `|hp| score` for each trial, and gives them with the lowest score first, each `#{ params, score, error, number, seed, pruned, epochs, seconds }`. `sampler` may be `\"random\"` or `\"grid\"`. There are 50 trials by default, or the whole grid. It stops if the first five, or `give_up_after`, all fail alike. With a `journal`, a search that was killed goes on.",
             run,
         ),
         function("choice(values)", "One of these numbers, strings, or arrays or maps of them.", |call| {
             let values = call.get::<Vec<Dynamic>>("values")?;
-            checked(call, Range::Choice(values.iter().map(|value| to_json(value, 0)).collect::<Result<_>>()?))
+            checked(
+                call,
+                Range::Choice(values.iter().map(|value| to_json(call, value)).collect::<Result<_>>()?),
+            )
         }),
         function("uniform(low, high)", "Any number between the two.", |call| {
             checked(call, Range::Uniform([call.get("low")?, call.get("high")?]))
@@ -70,7 +73,7 @@ pub(super) fn functions() -> Vec<Function> {
             "Draws the scores by trial and by each parameter, as SVG.",
             |call| {
                 let (space, trials) = read(call)?;
-                plot::write(call, &report::charts(&space, trials.iter()))
+                chart::write(&call.get::<PathBuf>("path")?, &report::charts(&space, trials.iter()))
             },
         ),
     ]
@@ -82,14 +85,16 @@ fn checked(call: &Call, range: Range) -> Result<Range> {
 
 fn run(call: &Call) -> Result<Array> {
     let (design, objective): (_, FnPtr) = (design(call)?, call.get("objective")?);
-    let give_up_after = call.get("give_up_after")?;
+    let budget = budget(call, &design)?;
+    let give_up_after =
+        call.get::<Option<usize>>("give_up_after")?.unwrap_or(DEFAULT_PATIENCE.min(budget as usize));
     if give_up_after == 0 {
         return Err(call.misuse("give_up_after must be at least 1"));
     }
     let space = design.space.clone();
     let search = Search {
         run: call.site.run,
-        budget: budget(call, &design)?,
+        budget,
         design,
         give_up_after,
         journal: call.get("journal")?,
@@ -204,38 +209,13 @@ fn table(call: &Call) -> Result<Table> {
     Ok(table)
 }
 
-fn to_json(value: &Dynamic, depth: usize) -> Result<Json> {
-    if depth > DEEPEST_CHOICE {
-        return Err(Fault::argument(format!("a choice is nested more than {DEEPEST_CHOICE} deep")));
-    }
-    if let Ok(items) = value.as_array_ref() {
-        return items.iter().map(|item| to_json(item, depth + 1)).collect();
-    }
-    if let Ok(entries) = value.as_map_ref() {
-        return entries.iter().map(|(key, item)| Ok((key.as_str(), to_json(item, depth + 1)?))).collect();
-    }
-    Ok(match (value.as_bool(), value.as_int(), value.as_float()) {
-        (Ok(flag), ..) => flag.into(),
-        (_, Ok(number), _) => number.into(),
-        (.., Ok(number)) if number.is_finite() => number.into(),
-        _ if value.is_string() => value.to_string().into(),
-        _ if value.is_unit() => Json::Null,
-        _ => {
-            return Err(Fault::argument(format!("a choice must be plain data, not {}", describe(value)))
-                .help("choose among names, and make the thing from its name in the trial"));
-        }
+fn to_json(call: &Call, value: &Dynamic) -> Result<Json> {
+    json::from_value(&classes::setting::<Value>(call, "values", value)?).map_err(|what| {
+        Fault::argument(format!("a choice must be plain data, not {what}"))
+            .help("choose among names, and make the thing from its name in the trial")
     })
 }
 
-fn from_json(json: &Json) -> Dynamic {
-    match json {
-        Json::Null => Dynamic::UNIT,
-        Json::Bool(flag) => (*flag).into(),
-        Json::Number(number) => {
-            number.as_i64().map_or_else(|| number.as_f64().unwrap_or(f64::NAN).into(), Dynamic::from_int)
-        }
-        Json::String(text) => text.into(),
-        Json::Array(items) => items.iter().map(from_json).collect(),
-        Json::Object(entries) => map(entries.iter().map(|(key, item)| (key, from_json(item)))).into(),
-    }
+fn from_json(value: &Json) -> Dynamic {
+    classes::plain(json::to_value(value.clone()))
 }

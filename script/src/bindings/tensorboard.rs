@@ -102,8 +102,7 @@ impl Writer<'_> {
     }
 
     fn write(&mut self, run: usize, step: u64, value: Vec<SummaryValue>) -> Result<()> {
-        let folder = self.options.folder.join(RUNS[run]);
-        let path = folder.join(format!(
+        let path = self.options.folder.join(RUNS[run]).join(format!(
             "events.out.tfevents.{}.{:06}.nnscript",
             self.began / 1_000_000,
             self.began % 1_000_000
@@ -112,9 +111,7 @@ impl Writer<'_> {
         let write = || {
             let file = match slot {
                 Some(file) => file,
-                None => {
-                    slot.insert(std::fs::create_dir_all(&folder).and_then(|()| reopen(&path, Some(*length)))?)
-                }
+                None => slot.insert(reopen(&path, Some(*length))?),
             };
             let event = LoggedEvent { wall_time: now(), ..LoggedEvent::default() };
             if file.stream_position()? == 0 {

@@ -51,7 +51,7 @@ pub(crate) fn write(path: &Path, value: &Value) -> Result<(), Fault> {
 }
 
 /// Fails with a description of the first thing that is not plain data.
-pub(super) fn from_value(value: &Value) -> Result<Json, String> {
+pub(crate) fn from_value(value: &Value) -> Result<Json, String> {
     Ok(match value {
         Value::None => Json::Null,
         Value::Bool(flag) => json!(flag),
@@ -71,7 +71,7 @@ pub(super) fn from_value(value: &Value) -> Result<Json, String> {
     })
 }
 
-pub(super) fn to_value(json: Json) -> Value {
+pub(crate) fn to_value(json: Json) -> Value {
     match json {
         Json::Null => Value::None,
         Json::Bool(flag) => Value::Bool(flag),

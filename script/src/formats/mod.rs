@@ -23,7 +23,7 @@ use nnscript_core::unstable::Bytes;
 use nnscript_core::{Error, ErrorKind, Tensor};
 
 pub(crate) use self::input::{open, read_text};
-pub(crate) use self::output::write_whole;
+pub(crate) use self::output::{check_writable, make_parent, sync_parent, write_whole};
 use crate::fault::Fault;
 
 /// An error about the file at `path`.

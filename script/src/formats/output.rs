@@ -36,11 +36,7 @@ pub(super) fn write_seeking(
     path: &Path,
     write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
 ) -> Result<()> {
-    // A link is written through, not replaced.
-    let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    if target.exists() && !target.is_file() {
-        return Err(unwritable(path, "it is not a regular file"));
-    }
+    let target = target_of(path)?;
     let (temporary, file) = claim_temporary(&target).map_err(|error| unwritable(path, error))?;
     // The file stays open, and so locked, until it has been renamed or removed.
     let mut writer = BufWriter::new(file);
@@ -57,10 +53,34 @@ pub(super) fn write_seeking(
         let _ = fs::remove_file(&temporary);
         return Err(unwritable(path, error));
     }
-    // The new name outlasts a power cut only once its folder is synced, which not every system can do.
-    let folder = target.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+    sync_parent(&target);
     Ok(())
+}
+
+/// Fails now if [`write_whole`] could not begin later. It leaves no file.
+pub(crate) fn check_writable(path: &Path) -> Result<()> {
+    let (temporary, _lock) = claim_temporary(&target_of(path)?).map_err(|error| unwritable(path, error))?;
+    fs::remove_file(temporary).map_err(|error| unwritable(path, error))
+}
+
+/// Makes the folder that `path` is to be in.
+pub(crate) fn make_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
+/// A new name outlasts a power cut only once its folder is synced, which not every system can do.
+pub(crate) fn sync_parent(path: &Path) {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+}
+
+/// A link is written through, not replaced.
+fn target_of(path: &Path) -> Result<PathBuf> {
+    let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    match target.exists() && !target.is_file() {
+        true => Err(unwritable(path, "it is not a regular file")),
+        false => Ok(target),
+    }
 }
 
 /// A new, locked file beside `target`. It takes the place of one that a killed process left.

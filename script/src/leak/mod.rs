@@ -5,16 +5,15 @@ mod terminal;
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
-use std::fs::File;
 use std::path::PathBuf;
 
 use nnscript_core::unstable::Bytes;
 use nnscript_core::{Engine, ErrorKind, LiveTensor, Memory, Origin};
 
 use crate::fault::{Fault, Result};
-use crate::formats::unwritable;
+use crate::formats::check_writable;
 use crate::runner::Run;
-use crate::{ProcessMemory, names};
+use crate::{ProcessMemory, chart, names};
 
 const MAX_ROUNDS: usize = 1_000_000;
 /// Between the first rounds and the last, about this many are printed.
@@ -75,7 +74,7 @@ impl LeakCheck {
         }
         run.host.print(&terminal::chart(&readings));
         if let Some(path) = &self.plot {
-            std::fs::write(path, plot::svg(&readings)).map_err(|error| unwritable(path, error))?;
+            chart::write(path, &[plot::chart(&readings)])?;
         }
 
         let steady = &readings[self.warmup - 1..];
@@ -119,10 +118,10 @@ impl LeakCheck {
             format!("assert_no_leak runs at most {MAX_ROUNDS} rounds, not {rounds}")
         } else {
             // A bad path should not wait for the last round to be found.
-            let open = |path| {
-                File::options().create(true).append(true).open(path).map_err(|error| unwritable(path, error))
-            };
-            return self.plot.as_deref().map(open).transpose().map(drop);
+            return self
+                .plot
+                .iter()
+                .try_for_each(|path| chart::check_name(path).and_then(|()| check_writable(path)));
         };
         Err(Fault::argument(why))
     }

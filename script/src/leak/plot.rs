@@ -1,7 +1,7 @@
 //! Memory against rounds, as SVG.
 
 use super::Reading;
-use crate::chart::{self, Chart, Line, Unit};
+use crate::chart::{Chart, Line, Unit};
 
 type Measure = fn(&Reading) -> Option<usize>;
 
@@ -11,7 +11,7 @@ const MEASURES: [(&str, Measure); 3] = [
     ("resident", |reading| reading.process.rss_bytes),
 ];
 
-pub(super) fn svg(readings: &[Reading]) -> String {
+pub(super) fn chart(readings: &[Reading]) -> Chart {
     let line = |(name, measure): (&str, Measure)| {
         let points = readings
             .iter()
@@ -20,5 +20,5 @@ pub(super) fn svg(readings: &[Reading]) -> String {
         Some(Line { name: name.into(), points: points.collect::<Option<_>>()? })
     };
     let (title, lines) = ("Memory after each round".into(), MEASURES.into_iter().filter_map(line).collect());
-    chart::svg(&[Chart { title, x_label: "round", units: [Unit::Count, Unit::Bytes], lines }])
+    Chart { title, x_label: "round", units: [Unit::Count, Unit::Bytes], lines }
 }

@@ -12,7 +12,7 @@ use nnscript_core::Engine;
 use nnscript_core::unstable::device::observe;
 
 use self::log::Log;
-use crate::formats::{unwritable, write_whole};
+use crate::formats::{check_writable, write_whole};
 
 /// A profile that is being taken.
 pub struct Profile {
@@ -35,9 +35,7 @@ impl Profile {
                 ));
             }
         };
-        let probe = std::fs::File::options().create(true).append(true).open(path);
-        probe.map_err(|error| unwritable(path, error).to_string())?;
-
+        check_writable(path).map_err(|fault| fault.to_string())?;
         let log = Rc::new(RefCell::new(Log::new()));
         let shared = Rc::clone(&log);
         observe(engine, Some(Rc::new(move |observation| shared.borrow_mut().note(observation))));

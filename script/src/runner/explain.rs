@@ -54,6 +54,9 @@ fn message(run: &Run, mut error: EvalAltResult) -> String {
         E::ErrorIndexingType(..) | E::ErrorDotExpr(..) if error.to_string().contains("Variable") => {
             "a Variable is changed as a whole, with w.assign(t)"
         }
+        E::ErrorIndexingType(..) | E::ErrorDotExpr(..) if error.to_string().contains("Table") => {
+            "a table never changes: write table = table.with_column(name, values)"
+        }
         E::ErrorPropertyNotFound(key, _) => {
             return format!(
                 "the map has no key {key:?}\nhelp: map.keys() lists them, and {key:?} in map tests for one"

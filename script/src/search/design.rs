@@ -48,7 +48,8 @@ impl Design {
     /// first `scored` of those have a score.
     pub(super) fn propose(&self, number: u32, ranked: &[&[Json]], scored: usize) -> (u32, Vec<Json>) {
         let mut random = Random::new(self.seed, number);
-        let seed = random.bits() as u32;
+        // Few enough digits for a table's `float32` column to keep them all.
+        let seed = random.bits() as u32 % (1 << f32::MANTISSA_DIGITS);
         let ranges = || self.space.iter().map(|(_, range)| range);
         let point = match self.sampler {
             Sampler::Random => ranges().map(|_| random.unit()).collect(),

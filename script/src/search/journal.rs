@@ -11,6 +11,7 @@ use serde_json::{Value as Json, json};
 use super::design::{Design, Sampler};
 use super::space::Range;
 use super::trial::Trial;
+use crate::formats::{make_parent, sync_parent};
 
 const VERSION: u64 = 1;
 const FORMAT: &str = "nnscript search";
@@ -56,9 +57,7 @@ impl Journal {
         }
         if found.is_none() {
             journal.append(&header(design))?;
-            // A new file's name outlasts a power cut only once its folder is synced, which not every system can do.
-            let _ = File::open(Path::new(".").join(path).with_file_name("."))
-                .and_then(|folder| folder.sync_all());
+            sync_parent(path);
         }
         Ok((journal, trials))
     }
@@ -86,6 +85,7 @@ fn open_alone(path: &Path) -> io::Result<File> {
     if path.exists() && !path.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
+    make_parent(path)?;
     let mut options = File::options();
     // A lock on Windows would keep readers out too.
     #[cfg(windows)]
@@ -135,7 +135,10 @@ impl Contents {
             let is_last = !line.ends_with(b"\n") && length < LONGEST_LINE;
             let entry = serde_json::from_slice::<Json>(text).ok();
             // A kill leaves the start of a line, and a power cut may leave zeros.
-            let is_torn = is_last && entry.is_none() && (contents.design.is_some() || may_begin_header(text));
+            let is_torn = is_last
+                && entry.is_none()
+                && !has_several_entries(text)
+                && (contents.design.is_some() || may_begin_header(text));
             if is_torn {
                 break;
             }
@@ -172,6 +175,11 @@ impl Contents {
         }
         Ok(())
     }
+}
+
+/// As a line has whose breaks were lost or changed. Dropping it would lose trials.
+fn has_several_entries(text: &[u8]) -> bool {
+    serde_json::Deserializer::from_slice(text).into_iter::<Json>().nth(1).is_some_and(|entry| entry.is_ok())
 }
 
 /// Whether a file with no more than this in it is ours to write over.

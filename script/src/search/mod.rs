@@ -19,7 +19,7 @@ use serde_json::Value as Json;
 
 pub(crate) use self::design::{Design, Sampler};
 pub(crate) use self::journal::Contents;
-pub(crate) use self::pruning::{MedianStopping, Running, Watching};
+pub(crate) use self::pruning::{MedianStopping, Running};
 pub(crate) use self::space::{Range, Space};
 use self::study::{Assignment, Study};
 use self::trial::Failure;
@@ -107,8 +107,10 @@ impl Search<'_> {
     fn attempt(&self, Assignment { number, seed, params, medians }: Assignment) -> Result<Trial> {
         self.run.tick()?;
         self.run.engine.set_seed(seed.into());
-        let outer =
-            self.run.trial.replace(Some(Running { number, medians, curves: Vec::new(), is_pruned: false }));
+        let mut digest = flate2::Crc::new();
+        digest.update(serde_json::json!([seed, params]).to_string().as_bytes());
+        let name = format!("trial-{number}-{:08x}", digest.sum());
+        let outer = self.run.trial.replace(Some(Running { number, name, medians, ..Running::default() }));
         let began = Instant::now();
         let score = self.run.relay.receive((self.objective)(&params));
         let seconds = began.elapsed().as_millis() as f64 / 1e3;

@@ -1,7 +1,7 @@
 //! `MedianStopping`: ends the fits of a trial that is doing worse than most did by the same epoch.
 
 use nnscript_core::Result;
-use nnscript_core::train::{Callback, Event, Progress};
+use nnscript_core::train::{Callback, CallbackState, Event, Progress};
 use nnscript_core::unstable::Best;
 
 use super::trial::{Curves, Trial};
@@ -11,8 +11,13 @@ use crate::runner::Run;
 const FEWEST_CURVES: usize = 5;
 
 /// The trial that a run is in the middle of.
+#[derive(Default)]
 pub(crate) struct Running {
     pub number: u32,
+    /// Its number and a digest of its seed and parameters, which no other search's trial shares.
+    pub name: String,
+    /// Its fits that had a backup and have ended.
+    pub backed_up_fits: usize,
     pub(super) medians: Curves,
     pub(super) curves: Curves,
     pub(super) is_pruned: bool,
@@ -44,15 +49,27 @@ pub(crate) struct MedianStopping {
 }
 
 /// The callback for one fit.
-pub(crate) struct Watching<'a>(pub MedianStopping, pub &'a Run);
+pub(crate) struct Watching<'a> {
+    options: MedianStopping,
+    run: &'a Run,
+    /// What a backup had of this fit's curve, until the fit begins.
+    restored: Vec<f64>,
+}
+
+impl MedianStopping {
+    pub fn start<'a>(&self, run: &'a Run) -> Watching<'a> {
+        Watching { options: self.clone(), run, restored: Vec::new() }
+    }
+}
 
 impl Callback for Watching<'_> {
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
-        let (MedianStopping { best, start_from_epoch }, mut trial) = (&mut self.0, self.1.trial.borrow_mut());
+        let (MedianStopping { best, start_from_epoch }, mut trial) =
+            (&mut self.options, self.run.trial.borrow_mut());
         match (event, &mut *trial) {
             (Event::TrainBegin, trial) => {
                 best.begin("MedianStopping", progress)?;
-                trial.iter_mut().for_each(|trial| trial.curves.push(Vec::new()));
+                trial.iter_mut().for_each(|trial| trial.curves.push(std::mem::take(&mut self.restored)));
             }
             (Event::EpochEnd, Some(Running { medians, curves, is_pruned, .. })) => {
                 best.improves(progress)?;
@@ -67,6 +84,25 @@ impl Callback for Watching<'_> {
                 }
             }
             _ => {}
+        }
+        Ok(())
+    }
+
+    /// Whether the trial is pruned, and then this fit's curve.
+    fn state(&self) -> Option<CallbackState> {
+        let trial = self.run.trial.borrow();
+        let Running { curves, is_pruned, .. } = trial.as_ref()?;
+        let numbers = [f64::from(*is_pruned)].into_iter().chain(curves.last().into_iter().flatten().copied());
+        Some(CallbackState::new("MedianStopping".into(), Vec::from_iter(numbers)))
+    }
+
+    fn restore(&mut self, state: CallbackState) -> Result<()> {
+        if let (Some(trial), [is_pruned, curve @ ..]) =
+            (&mut *self.run.trial.borrow_mut(), &state.numbers[..])
+        {
+            trial.is_pruned |= *is_pruned != 0.0;
+            self.options.best.value = curve.last().copied().unwrap_or(f64::NAN);
+            self.restored = curve.into();
         }
         Ok(())
     }

@@ -97,7 +97,11 @@ impl<'a> Study<'a> {
         self.journal.iter_mut().try_for_each(Journal::give_up)?;
         let place =
             first.place.as_ref().map(|(file, line)| format!(", at {file}:{line}")).unwrap_or_default();
-        let message = format!("the first {count} trials all failed the same way{place}\n{}", first.message);
+        let what = match count {
+            1 => "the first trial failed".to_owned(),
+            _ => format!("the first {count} trials all failed the same way"),
+        };
+        let message = format!("{what}{place}\n{}", first.message);
         Err(Error::new(super::kind_named(&first.kind), message).with_help(
             "put that right and run the search again; if so many failures are expected, raise give_up_after",
         ))

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::error::ErrorKind;
+use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Command, ValueHint, value_parser};
 use clap_complete::Shell;
 
@@ -44,12 +45,19 @@ pub enum Script {
 pub fn parse() -> Options {
     let mut command = command();
     let mut matches = command.get_matches_mut();
+    let is_given = |id: &&str| matches.value_source(id) == Some(ValueSource::CommandLine);
+    let run_option = ["device", "threads", "seed", "memory-limit", "profile"].into_iter().find(is_given);
     let mut words = matches.remove_many::<String>("words").into_iter().flatten().peekable();
     let task = match (matches.remove_subcommand(), matches.remove_one("eval")) {
         (Some((name, _)), code) if code.is_some() || words.peek().is_some() => {
             command.error(ErrorKind::ArgumentConflict, format!("{name} cannot go with a script")).exit()
         }
-        (Some((name, given)), _) => subcommand(&name, given),
+        (Some((name, given)), _) => match run_option.filter(|_| name != "inspect") {
+            Some(option) => {
+                command.error(ErrorKind::ArgumentConflict, format!("{name} has no use for --{option}")).exit()
+            }
+            None => subcommand(&name, given),
+        },
         (None, Some(text)) => Task::Run(Script::Text(text)),
         (None, None) => Task::Run(match words.next() {
             Some(path) => Script::File(path.into()),
