@@ -221,7 +221,7 @@ fn each_trial_has_backups_of_its_own_and_one_that_is_cut_short_goes_on_from_them
 #[test]
 fn a_seed_that_is_read_from_the_journals_table_is_exact() {
     let script = r#"let trials = search(#{ a: uniform(0, 1) }, |hp| hp.a, #{ trials: 20, journal: "j" });
-        assert(read_journal("j").seed.astype("int32").to_array() == trials.map(|trial| trial.seed));"#;
+        assert(read_journal("j").seed.map(|seed| parse_int(seed)) == trials.map(|trial| trial.seed));"#;
     Folder::new().eval(script).succeeds();
 }
 

@@ -1,21 +1,16 @@
 //! Everything that a script can call. These modules only translate to the engine.
 
 pub(crate) mod absent;
-mod ahead;
-mod array_dataset;
-mod backup;
 mod call;
 mod callbacks;
-mod checkpoint;
 mod checks;
 mod classes;
 mod collections;
+mod compile;
 mod convert;
-mod csv_log;
 mod data;
 mod files;
 mod gradients;
-mod image_dataset;
 mod images;
 mod index;
 pub mod manual;
@@ -24,14 +19,13 @@ mod memory;
 mod models;
 mod natives;
 mod operators;
-mod outputs;
 mod plot;
 mod reference;
 mod registry;
 mod search;
 mod storing;
+mod surroundings;
 mod tables;
-mod tensorboard;
 mod tensors;
 mod training;
 mod types;
@@ -52,7 +46,7 @@ fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
         ("Computing", math::computing()),
         ("Activations", math::activations()),
         ("Reducing", math::reducing()),
-        ("Checking", checks::checking()),
+        ("Checking", checks::functions()),
         ("Gradients", gradients::functions()),
         ("Building and inspecting models", models::functions()),
         ("Training and predicting", training::functions()),
@@ -64,6 +58,6 @@ fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
         ("Saving and exchanging models", storing::functions()),
         ("Reading and writing files", files::functions()),
         ("Working with tables", tables::functions()),
-        ("The script's surroundings", checks::surroundings()),
+        ("The script's surroundings", surroundings::functions()),
     ]
 }

@@ -15,7 +15,7 @@ use super::call::{Call, Site};
 use super::natives::Natives;
 use super::types::{self, describe};
 use super::usage::Usage;
-use super::{absent, checks, classes, collections, index, operators, sections, tables};
+use super::{absent, classes, collections, index, operators, sections, surroundings, tables};
 use crate::fault::{Fault, Result};
 use crate::names;
 use crate::runner::Run;
@@ -176,7 +176,7 @@ impl Registry {
         index::install(&mut global);
         collections::install(&mut global);
         tables::install_indexer(&mut global);
-        checks::install_overrides(&mut global);
+        surroundings::install_overrides(&mut global);
 
         rhai.register_global_module(Rc::new(global.module));
         for (namespace, natives) in namespaces {

@@ -193,7 +193,8 @@ fn table(call: &Call) -> Result<Table> {
         ("state", &|trial| trial.state().into()),
         ("epochs", &|trial| trial.epochs().map_or(Dynamic::UNIT, size)),
         ("seconds", &|trial| trial.seconds.into()),
-        ("seed", &|trial| whole(trial.seed)),
+        // A column of numbers is read as `float32`, which would round it.
+        ("seed", &|trial| trial.seed.to_string().into()),
         ("error", &|trial| trial.outcome.as_ref().err().map_or("", |failure| failure.headline()).into()),
     ];
     own[..2].iter().try_for_each(|(name, cell)| add(name, cell))?;

@@ -10,7 +10,7 @@ use super::convert::{OneOrMore, array, map, one_or_array, size};
 use super::models::model;
 use super::registry::{Function, function};
 use super::types::describe;
-use super::{data, outputs};
+use super::{compile, data};
 use crate::Progress;
 use crate::fault::{Fault, Result};
 
@@ -22,7 +22,7 @@ pub(super) fn functions() -> Vec<Function> {
         function(
             "model.compile(optimizer = \"rmsprop\", loss = (), #{ loss_weights, metrics, weighted_metrics, precision: \"float32\" })",
             "Each is a class or its name; a loss or a metric may also be `|y_true, y_pred| ..`. For several outputs, give arrays, or maps by name. The optimizer's state starts afresh. `precision` may be `\"mixed_bfloat16\"`.",
-            outputs::compile,
+            compile::compile,
         ),
         function(
             format!("model.fit(x, y = (), {FIT_OPTIONS})"),

@@ -48,8 +48,7 @@ impl Design {
     /// first `scored` of those have a score.
     pub(super) fn propose(&self, number: u32, ranked: &[&[Json]], scored: usize) -> (u32, Vec<Json>) {
         let mut random = Random::new(self.seed, number);
-        // Few enough digits for a table's `float32` column to keep them all.
-        let seed = random.bits() as u32 % (1 << f32::MANTISSA_DIGITS);
+        let seed = random.bits() as u32;
         let ranges = || self.space.iter().map(|(_, range)| range);
         let point = match self.sampler {
             Sampler::Random => ranges().map(|_| random.unit()).collect(),

@@ -19,11 +19,11 @@ use serde_json::Value as Json;
 
 pub(crate) use self::design::{Design, Sampler};
 pub(crate) use self::journal::Contents;
-pub(crate) use self::pruning::{MedianStopping, Running};
+pub(crate) use self::pruning::MedianStopping;
 pub(crate) use self::space::{Range, Space};
 use self::study::{Assignment, Study};
 use self::trial::Failure;
-pub(crate) use self::trial::Trial;
+pub(crate) use self::trial::{Running, Trial};
 use crate::Progress;
 use crate::fault::{Fault, Result};
 use crate::runner::Run;
@@ -114,13 +114,13 @@ impl Search<'_> {
         let began = Instant::now();
         let score = self.run.relay.receive((self.objective)(&params));
         let seconds = began.elapsed().as_millis() as f64 / 1e3;
-        let (curves, is_pruned) =
-            self.run.trial.replace(outer).map(|trial| (trial.curves, trial.is_pruned)).unwrap_or_default();
+        let Running { curves, is_pruned, leftovers, .. } = self.run.trial.replace(outer).unwrap_or_default();
         let outcome = match score {
             Ok(score) if score.is_finite() => Ok(score),
             Ok(score) => Err(self.failure(Fault::new(ErrorKind::Diverged, format!("the score is {score}")))?),
             Err(fault) => Err(self.failure(fault)?),
         };
+        leftovers.iter().for_each(|folder| drop(std::fs::remove_dir_all(folder)));
         Ok(Trial { number, seed, params, outcome, is_pruned, curves, seconds })
     }
 

@@ -4,24 +4,11 @@ use nnscript_core::Result;
 use nnscript_core::train::{Callback, CallbackState, Event, Progress};
 use nnscript_core::unstable::Best;
 
-use super::trial::{Curves, Trial};
+use super::trial::{Curves, Running, Trial};
 use crate::runner::Run;
 
 /// Fewer curves than this say too little about what is usual.
 const FEWEST_CURVES: usize = 5;
-
-/// The trial that a run is in the middle of.
-#[derive(Default)]
-pub(crate) struct Running {
-    pub number: u32,
-    /// Its number and a digest of its seed and parameters, which no other search's trial shares.
-    pub name: String,
-    /// Its fits that had a backup and have ended.
-    pub backed_up_fits: usize,
-    pub(super) medians: Curves,
-    pub(super) curves: Curves,
-    pub(super) is_pruned: bool,
-}
 
 /// For each fit and epoch, the median over the trials that were not stopped. A curve that has ended stays level.
 pub(super) fn medians(trials: &[&Trial]) -> Curves {

@@ -1,4 +1,6 @@
-//! A finished trial, and its form as JSON, in which it is kept in a journal and sent between ranks.
+//! A trial, running or finished. As JSON, a finished one is kept in a journal and sent between ranks.
+
+use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
 
@@ -6,6 +8,21 @@ use super::space::Space;
 
 /// A trial has a curve for each fit that `MedianStopping` watched: the best value up to each epoch.
 pub(crate) type Curves = Vec<Vec<f64>>;
+
+/// The trial that a run is in the middle of.
+#[derive(Default)]
+pub(crate) struct Running {
+    pub number: u32,
+    /// Its number and a digest of its seed and parameters, which no other search's trial shares.
+    pub name: String,
+    /// Its fits that had a backup and have ended.
+    pub backed_up_fits: usize,
+    /// Its own folders with the backups of fits that failed. Once the trial is over, nothing will resume those.
+    pub leftovers: Vec<PathBuf>,
+    pub(super) medians: Curves,
+    pub(super) curves: Curves,
+    pub(super) is_pruned: bool,
+}
 
 #[derive(Clone)]
 pub(crate) struct Trial {

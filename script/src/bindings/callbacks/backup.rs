@@ -12,16 +12,16 @@ use nnscript_core::train::{self, Event};
 use nnscript_core::{Engine, Error, ErrorKind};
 use rhai::Dynamic;
 
-use super::callbacks::{Callback, Frequency, is_worth_keeping, last_part};
-use super::registry::{Function, function};
+use super::{Callback, Frequency, is_worth_keeping, last_part};
 use crate::Progress;
+use crate::bindings::registry::{Function, function};
 use crate::fault::{Fault, Result};
 use crate::formats::{model::file, unwritable};
 use crate::names::printable;
 use crate::runner::Run;
 
 #[derive(Clone)]
-pub(super) struct BackupAndRestore {
+pub(in crate::bindings) struct BackupAndRestore {
     folder: PathBuf,
     /// With none, only an interruption is a reason to write.
     frequency: Option<Frequency>,
@@ -54,7 +54,7 @@ pub(super) fn declare() -> Function {
 }
 
 /// The backup of one fit.
-pub(super) struct Keeper<'a> {
+pub(in crate::bindings) struct Keeper<'a> {
     options: &'a BackupAndRestore,
     run: &'a Run,
     model: &'a Model,
@@ -93,17 +93,14 @@ impl BackupAndRestore {
 }
 
 impl Keeper<'_> {
-    /// Tidies up after a fit that will not be resumed, and says which file a refused backup is in.
+    /// Tidies up after a fit that got to its end, and says which file a refused backup is in.
     pub fn conclude<T>(self, outcome: Result<T, Error>) -> Result<T> {
-        // A search does not come back to a trial that has failed, unless that ends the search too.
-        let is_given_up = |error: &Error| {
-            self.run.trial.borrow().is_some()
-                && error.kind() != ErrorKind::Device
-                && !self.run.host.is_cancelled()
-        };
-        if self.options.deletes && self.run.is_first_rank() && outcome.as_ref().err().is_none_or(is_given_up)
-        {
-            self.delete();
+        if self.options.deletes && self.run.is_first_rank() {
+            match (&outcome, &mut *self.run.trial.borrow_mut()) {
+                (Ok(_), _) => self.delete(),
+                (Err(_), Some(trial)) => trial.leftovers.push(self.folder.clone()),
+                (Err(_), None) => {}
+            }
         }
         let history = match (outcome, &self.resuming) {
             (Err(error), Some(path)) if error.kind() == ErrorKind::File => {

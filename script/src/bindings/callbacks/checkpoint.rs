@@ -6,11 +6,11 @@ use nnscript_core::DType;
 use nnscript_core::train::{self, CallbackState, Direction, Event};
 use nnscript_core::unstable::Best;
 
-use super::call::Call;
-use super::callbacks::{Callback, Frequency, is_worth_keeping};
-use super::classes;
-use super::registry::{Function, function};
+use super::{Callback, Frequency, is_worth_keeping};
 use crate::Progress;
+use crate::bindings::call::Call;
+use crate::bindings::classes;
+use crate::bindings::registry::{Function, function};
 use crate::fault::{Fault, Result};
 use crate::formats::{make_parent, model, unwritable};
 use crate::names;
@@ -20,7 +20,7 @@ use crate::runner::Run;
 const MOST_DIGITS: usize = 20;
 
 #[derive(Clone)]
-pub(super) struct ModelCheckpoint {
+pub(in crate::bindings) struct ModelCheckpoint {
     filepath: String,
     template: Vec<Piece>,
     monitor: String,
@@ -74,7 +74,7 @@ fn create(call: &Call) -> Result<Callback> {
         best: best_only.then_some(best),
         frequency,
         include_optimizer: !call.get::<bool>("save_weights_only")?,
-        is_verbose: super::training::verbosity(call)? > 0,
+        is_verbose: crate::bindings::training::verbosity(call)? > 0,
     }))
 }
 
@@ -129,7 +129,7 @@ pub(super) struct Saver<'a> {
 }
 
 impl ModelCheckpoint {
-    pub fn start<'a>(&'a self, run: &'a Run) -> Saver<'a> {
+    pub(super) fn start<'a>(&'a self, run: &'a Run) -> Saver<'a> {
         Saver { options: self, run, best: self.best.clone() }
     }
 

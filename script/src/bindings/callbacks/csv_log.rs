@@ -5,13 +5,13 @@ use std::path::PathBuf;
 
 use nnscript_core::train::{Callback, CallbackState, Event, Progress};
 
-use super::callbacks::{last_part, reopen};
+use super::{last_part, reopen};
 use crate::fault::{Relay, Result};
 use crate::formats::unwritable;
 use crate::table::number_text;
 
 #[derive(Clone)]
-pub(super) struct CsvLog {
+pub(in crate::bindings) struct CsvLog {
     pub path: PathBuf,
     pub separator: u8,
     pub append: bool,
@@ -29,7 +29,7 @@ pub(super) struct Logger<'a> {
 }
 
 impl CsvLog {
-    pub fn start<'a>(&'a self, relay: &'a Relay) -> Logger<'a> {
+    pub(super) fn start<'a>(&'a self, relay: &'a Relay) -> Logger<'a> {
         Logger { log: self, relay, writer: None, header: Vec::new(), length: None }
     }
 }

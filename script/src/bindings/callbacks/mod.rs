@@ -1,32 +1,33 @@
-//! What listens to a `fit`: the script's closures, and the host's progress display.
+//! What listens to a `fit`: the script's closures, what writes files, and the host's progress display.
+
+mod backup;
+mod checkpoint;
+mod csv_log;
+mod reporter;
+mod tensorboard;
 
 use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::path::Path;
-use std::time::Duration;
 
 use nnscript_core::DType;
 use nnscript_core::nn::Model;
 use nnscript_core::train::{self, Event, Fit, LearningRateScheduler, Logs, Monitor};
-use rhai::{Dynamic, FnPtr, Instant, Map};
+use rhai::{Dynamic, FnPtr, Map};
 
-use super::backup::{self, BackupAndRestore};
+use self::backup::BackupAndRestore;
+use self::checkpoint::ModelCheckpoint;
+use self::csv_log::CsvLog;
+pub(super) use self::reporter::Reporter;
+use self::tensorboard::TensorBoard;
 use super::call::{Call, Site};
-use super::checkpoint::{self, ModelCheckpoint};
 use super::classes::Instance;
 use super::convert::{from_script, map, size};
-use super::csv_log::CsvLog;
 use super::registry::{Function, function};
-use super::tensorboard::{self, TensorBoard};
 use super::types::describe;
 use crate::fault::Result;
-use crate::runner::Run;
 use crate::search::MedianStopping;
-use crate::{Progress, Status};
-
-/// Reading the logs waits for the device, so it is not done after every batch.
-const REPORT_EVERY: Duration = Duration::from_millis(100);
 
 const HOOKS: [(&str, Event); 8] = [
     ("on_epoch_begin", Event::EpochBegin),
@@ -90,7 +91,7 @@ pub(super) fn functions() -> Vec<Function> {
 
 /// How often a callback acts.
 #[derive(Clone, Copy)]
-pub(super) enum Frequency {
+enum Frequency {
     Epoch,
     /// Counted across epochs.
     Batches(u64),
@@ -130,7 +131,7 @@ impl Frequency {
 
 /// Whether the last step has left the weights finite. If not, the next one ends the fit, and the last good
 /// backup or checkpoint should outlive it.
-pub(super) fn is_worth_keeping(model: &Model) -> nnscript_core::Result<bool> {
+fn is_worth_keeping(model: &Model) -> nnscript_core::Result<bool> {
     let mut is_finite = true;
     for weight in model.trainable_weights().iter().filter(|weight| weight.spec().dtype == DType::F32) {
         weight.value()?.for_each_chunk(|chunk| {
@@ -146,7 +147,7 @@ pub(super) fn is_worth_keeping(model: &Model) -> nnscript_core::Result<bool> {
 }
 
 /// Opens a log to go on at its end, or after its first `kept` bytes.
-pub(super) fn reopen(path: &Path, kept: Option<u64>) -> io::Result<File> {
+fn reopen(path: &Path, kept: Option<u64>) -> io::Result<File> {
     crate::formats::make_parent(path)?;
     let mut file = File::options().create(true).write(true).truncate(false).open(path)?;
     // A pipe or a terminal has no length, and no place to go to.
@@ -158,7 +159,7 @@ pub(super) fn reopen(path: &Path, kept: Option<u64>) -> io::Result<File> {
 }
 
 /// What a backup knows a log by, so that the folder around it may move.
-pub(super) fn last_part(path: &Path) -> Cow<'_, str> {
+fn last_part(path: &Path) -> Cow<'_, str> {
     path.file_name().unwrap_or_default().to_string_lossy()
 }
 
@@ -222,61 +223,4 @@ fn notify(site: Site, closure: &FnPtr, event: Event, progress: &train::Progress)
 
 pub(super) fn logs_map(logs: &Logs) -> Map {
     map(logs.iter().map(|(name, value)| (name, value.into())))
-}
-
-/// Tells the host how a fit is going.
-pub(super) struct Reporter<'a> {
-    run: &'a Run,
-    verbosity: i64,
-    epoch_began: Instant,
-    last_report: Option<Instant>,
-}
-
-impl<'a> Reporter<'a> {
-    pub fn new(run: &'a Run, verbosity: i64) -> Self {
-        Self { run, verbosity, epoch_began: Instant::now(), last_report: None }
-    }
-
-    fn report(&self, progress: &train::Progress, has_ended: bool) -> nnscript_core::Result<()> {
-        let (epoch, epochs, step, steps) =
-            (progress.epoch(), progress.epochs(), progress.step(), progress.steps());
-        let (elapsed, logs) = (self.epoch_began.elapsed(), &progress.logs()?);
-        let status = Status { epoch: epoch + 1, epochs, step: step + 1, steps, elapsed, logs };
-        self.run.host.progress(if has_ended {
-            Progress::EpochEnded(status)
-        } else {
-            Progress::Training(status)
-        });
-        Ok(())
-    }
-}
-
-impl train::Callback for Reporter<'_> {
-    fn on(&mut self, event: Event, progress: &mut train::Progress) -> nnscript_core::Result<()> {
-        match event {
-            Event::EpochBegin => (self.epoch_began, self.last_report) = (Instant::now(), None),
-            Event::BatchEnd
-                if self.verbosity == 1
-                    && self.last_report.is_none_or(|last| last.elapsed() >= REPORT_EVERY) =>
-            {
-                self.last_report = Some(Instant::now());
-                self.report(progress, false)?;
-            }
-            Event::EpochEnd if self.verbosity > 0 => self.report(progress, true)?,
-            Event::Warning => self.run.warn(progress.message()),
-            Event::Notice => {
-                self.run.host.progress(Progress::Notice(&crate::names::printable(progress.message())))
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Reporter<'_> {
-    fn drop(&mut self) {
-        if self.verbosity > 0 {
-            self.run.host.progress(Progress::Stopped);
-        }
-    }
 }

@@ -10,8 +10,8 @@ use nnscript_core::Variable;
 use nnscript_core::train::{self, CallbackState, Event, Progress};
 use prost::Message;
 
-use super::callbacks::{Callback, Frequency, last_part, reopen};
-use super::registry::{Function, function};
+use super::{Callback, Frequency, last_part, reopen};
+use crate::bindings::registry::{Function, function};
 use crate::fault::{Relay, Result};
 use crate::formats::unwritable;
 
@@ -21,7 +21,7 @@ const BUCKETS: usize = 30;
 const RUNS: [&str; 2] = ["train", "validation"];
 
 #[derive(Clone)]
-pub(super) struct TensorBoard {
+pub(in crate::bindings) struct TensorBoard {
     folder: PathBuf,
     /// The epochs between histograms of the weights, or 0 for none.
     histogram_every: usize,
@@ -54,7 +54,7 @@ pub(super) struct Writer<'a> {
 }
 
 impl TensorBoard {
-    pub fn start<'a>(&'a self, relay: &'a Relay) -> Writer<'a> {
+    pub(super) fn start<'a>(&'a self, relay: &'a Relay) -> Writer<'a> {
         Writer { options: self, relay, began: (now() * 1e6) as u64, files: [None, None], lengths: [0; 2] }
     }
 }

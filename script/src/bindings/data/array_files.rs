@@ -8,8 +8,8 @@ use nnscript_core::unstable::Order;
 use nnscript_core::{Engine, Shape, Tensor};
 use rhai::Dynamic;
 
-use super::call::Call;
-use super::convert::is_tensor;
+use crate::bindings::call::Call;
+use crate::bindings::convert::is_tensor;
 use crate::fault::{Fault, Result};
 use crate::formats::{extension, npy, unreadable};
 

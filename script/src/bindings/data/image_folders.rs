@@ -12,13 +12,13 @@ use nnscript_core::unstable::Order;
 use nnscript_core::{DType, Engine, Tensor};
 use rhai::{Array, Dynamic};
 
+use super::Batches;
 use super::ahead::Ahead;
-use super::call::Call;
-use super::convert::array;
-use super::data::Batches;
-use super::files::room;
-use super::images::{channels, choice, resize};
-use super::registry::{Function, function};
+use crate::bindings::call::Call;
+use crate::bindings::convert::array;
+use crate::bindings::files::room;
+use crate::bindings::images::{channels, choice, resize};
+use crate::bindings::registry::{Function, function};
 use crate::fault::{Fault, Result};
 use crate::formats::image::folder::Walker;
 use crate::formats::image::{self, Filter, Resize};
@@ -38,7 +38,7 @@ enum LabelMode {
 }
 
 #[derive(Clone)]
-pub(super) struct ImageDataset {
+pub(in crate::bindings) struct ImageDataset {
     pub paths: Arc<[PathBuf]>,
     /// One for each path, unless there is no `label_mode`.
     labels: Rc<[u32]>,

@@ -1,5 +1,9 @@
 //! The data that `fit`, `evaluate` and `predict` take: tensors, datasets and generators.
 
+mod ahead;
+mod array_files;
+mod image_folders;
+
 use std::fmt;
 
 use nnscript_core::Tensor;
@@ -7,11 +11,10 @@ use nnscript_core::nn::Model;
 use nnscript_core::train::{Batch, Data, Windows};
 use rhai::{Dynamic, FnPtr};
 
-use super::array_dataset;
+use self::image_folders::ImageDataset;
 use super::call::{Call, KeptSite, Site};
+use super::compile::by_output;
 use super::convert::{Tensors, size};
-use super::image_dataset::{self, ImageDataset};
-use super::outputs::by_output;
 use super::registry::{Function, function};
 use super::types::describe;
 use crate::fault::{Fault, Result};
@@ -43,7 +46,7 @@ pub(super) fn functions() -> Vec<Function> {
         function(
             "dataset(x, y = (), sample_weight = (), #{ batch_size: 32, shuffle: false })",
             "Rows of tensors in batches. Nothing is copied. Any of them may be the path of a `.npy` file, which is then read a batch at a time.",
-            |call| match array_dataset::of_call(call)? {
+            |call| match array_files::of_call(call)? {
                 Some(files) => batched(call, files),
                 None => batched(call, Data::rows(batch_of_call(call, None)?)?),
             },
@@ -72,7 +75,7 @@ pub(super) fn functions() -> Vec<Function> {
             |call| Ok(Batches::Generator { closure: call.get("batch")?, steps: call.get("steps")? }),
         ),
     ];
-    general.into_iter().chain(image_dataset::functions()).collect()
+    general.into_iter().chain(image_folders::functions()).collect()
 }
 
 fn batched(call: &Call, data: Data) -> Result<Batches> {

@@ -11,7 +11,7 @@ use nnscript_core::{Engine, OPEN, Tensor};
 use serde_json::{Value as Json, json};
 
 use super::{file, keras, limits, onnx};
-use crate::formats::{json, zip::Archive};
+use crate::formats::{fuzz::Dice, json, zip::Archive};
 use crate::{Files, Host, Runner};
 
 const MEMORY_LIMIT: usize = 20_000_000;
@@ -41,16 +41,9 @@ fn run(folder: &Path, engine: &Engine, script: &str) -> Result<(), crate::Error>
     Runner::new(engine, Silent).files(Files::Within(folder.into())).run("fuzz", script)
 }
 
-struct Dice(u64);
-
 impl Dice {
-    fn below(&mut self, bound: usize) -> usize {
-        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (((self.0 >> 32) * bound as u64) >> 32) as usize
-    }
-
     /// Changes a few values, mostly into others of their kind so that the damage gets past the first checks.
-    fn damage(&mut self, good: &Json) -> (Json, Vec<String>) {
+    fn damage_json(&mut self, good: &Json) -> (Json, Vec<String>) {
         let (mut damaged, mut changes, mut places) = (good.clone(), Vec::new(), Vec::new());
         pointers(good, String::new(), &mut places);
         for _ in 0..=self.below(2) {
@@ -153,7 +146,7 @@ fn a_damaged_architecture_is_refused_or_usable() {
     fuzz(200, |dice, engine, changes| {
         let ((config, tensors), damaged);
         (config, tensors) = good[dice.below(2)].clone();
-        (damaged, *changes) = dice.damage(&config);
+        (damaged, *changes) = dice.damage_json(&config);
         let copy =
             |tensor: &Tensor| engine.tensor_from_bytes(tensor.shape(), tensor.dtype(), &tensor.to_bytes()?);
         let tensors = tensors.iter().map(|(name, tensor)| (name.clone(), copy(tensor).unwrap())).collect();
@@ -169,7 +162,7 @@ fn a_damaged_keras_config_is_refused_or_usable() {
     let good = ["keras_3_16.keras", "keras_3_8.keras"].map(keras_parts);
     fuzz(200, |dice, engine, changes| {
         let ((config, weights), damaged) = (&good[dice.below(2)], &mut Json::Null);
-        (*damaged, *changes) = dice.damage(config);
+        (*damaged, *changes) = dice.damage_json(config);
         keras::assemble(damaged, weights.clone(), engine, 8, true)
             .inspect(|(model, _)| exercise(model))
             .is_ok()
@@ -204,7 +197,7 @@ fn a_damaged_backup_is_refused_or_resumed() {
     let (config, folder) = (json::from_value(&good.config).unwrap(), tempfile::tempdir().unwrap());
     fuzz(40, |dice, engine, changes| {
         let mut damaged = config.clone();
-        (damaged["fit"], *changes) = dice.damage(&config["fit"]);
+        (damaged["fit"], *changes) = dice.damage_json(&config["fit"]);
         let saved = Saved { config: json::to_value(damaged), tensors: good.tensors.clone() };
         fs::create_dir_all(folder.path().join("backup")).unwrap();
         file::write(&folder.path().join("backup/fit-1.safetensors"), &saved).unwrap();
