@@ -208,6 +208,14 @@ pub trait Kernel {
         0
     }
 
+    /// The threads that each have an equal share of that scratch to themselves, if it is so divided.
+    fn scratch_shares(&self) -> usize {
+        1
+    }
+
+    /// Has those shares start this many bytes apart, which is at least the size of one.
+    fn space_shares(&mut self, _bytes: usize) {}
+
     /// Fails only for a [`Fault`], which the shapes could not show, or because the device does.
     ///
     /// # Safety

@@ -134,6 +134,7 @@ impl Shared {
                 }
                 self.parked.fetch_sub(1, SeqCst);
             });
+            fetch_frames(self.job.load(Relaxed));
             let entered = self.state.fetch_update(Acquire, Relaxed, |s| (s & OPEN != 0).then_some(s + 1));
             let (Ok(state) | Err(state)) = entered;
             last_job = state >> JOB_SHIFT;
@@ -149,6 +150,17 @@ impl Shared {
                 return;
             }
         }
+    }
+}
+
+/// A job reaches its operands through a chain of references into the frames of its callers. Asking for
+/// those all at once spares a trip to the caller's cache for each link.
+fn fetch_frames(_job: *const ()) {
+    #[cfg(target_arch = "x86_64")]
+    for line in 0..16 {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch never faults, whatever the address.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(_job.wrapping_byte_add(64 * line).cast()) };
     }
 }
 

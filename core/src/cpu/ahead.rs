@@ -1,11 +1,19 @@
 //! Fetching the memory that is needed after a product while the product runs.
 
-use super::simd::prefetch_far;
+use super::simd::{prefetch_far, prefetch_to_write};
 
 const LINE: usize = 64;
 
 /// The floats from which an operand is taken to be outside the second-level cache.
 pub(super) const FAR: usize = 1 << 17;
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Purpose {
+    #[default]
+    Reading,
+    /// Other cores are made to let go of the lines, which a store would otherwise wait for.
+    Writing,
+}
 
 /// What there is to fetch. It goes a few lines at a time, since a burst would stall the
 /// multiplications that it is meant to hide behind.
@@ -15,9 +23,10 @@ pub(super) struct Ahead {
     count: usize,
     /// The lines of each [`fetch`](Self::fetch), which is none once all are done.
     pub lines: usize,
-    /// What is left of the current stretch. Only addresses, since they are never read through.
+    /// What is left of the current stretch: an address, which is never read through, and a number of lines.
     next: usize,
-    end: usize,
+    stretch: usize,
+    purpose: Purpose,
 }
 
 /// Stretches of `len` bytes that start `step` apart.
@@ -27,15 +36,16 @@ struct Region {
     len: usize,
     step: usize,
     left: usize,
+    purpose: Purpose,
 }
 
 impl Ahead {
     /// Adds `count` stretches of `len` bytes. Beyond six regions, it is left to the processor.
-    pub fn add(&mut self, start: *const u8, [count, len]: [usize; 2], step: usize) {
+    pub fn add(&mut self, purpose: Purpose, start: *const u8, [count, len]: [usize; 2], step: usize) {
         let (start, [left, len]) = (start.addr(), if step == len { [1, count * len] } else { [count, len] });
         let is_new = self.regions[..self.count].iter().all(|region| region.start != start);
         if let Some(region) = self.regions.get_mut(self.count).filter(|_| is_new && count * len > 0) {
-            *region = Region { start, len, step, left };
+            *region = Region { start, len, step, left, purpose };
             self.count += 1;
         }
     }
@@ -52,20 +62,26 @@ impl Ahead {
 
     #[inline(always)]
     pub fn fetch(&mut self) {
-        let mut next = self.next;
-        for _ in 0..self.lines {
-            if next >= self.end {
+        let mut left = self.lines;
+        while left > 0 {
+            if self.stretch == 0 {
                 let Some(region) = self.count.checked_sub(1).and_then(|last| self.regions.get_mut(last))
                 else {
                     return self.lines = 0;
                 };
-                (next, self.end) = (region.start & !(LINE - 1), region.start.wrapping_add(region.len));
+                (self.next, self.purpose) = (region.start, region.purpose);
+                self.stretch = (region.start % LINE + region.len).div_ceil(LINE);
                 (region.start, region.left) = (region.start.wrapping_add(region.step), region.left - 1);
                 self.count -= usize::from(region.left == 0);
             }
-            prefetch_far(core::ptr::without_provenance::<u8>(next));
-            next = next.wrapping_add(LINE);
+            let (first, count) =
+                (core::ptr::without_provenance::<[u8; LINE]>(self.next), left.min(self.stretch));
+            match self.purpose {
+                Purpose::Reading => (0..count).for_each(|line| prefetch_far(first.wrapping_add(line))),
+                Purpose::Writing => (0..count).for_each(|line| prefetch_to_write(first.wrapping_add(line))),
+            }
+            (self.next, self.stretch, left) =
+                (self.next.wrapping_add(count * LINE), self.stretch - count, left - count);
         }
-        self.next = next;
     }
 }

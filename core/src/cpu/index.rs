@@ -103,9 +103,9 @@ impl Take {
 
 impl Routine for Take {
     unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
-        const ROWS_AHEAD: usize = 3;
         let (Indices { count, len, .. }, bytes) = (self.indices, self.row_bytes);
         let (from, to, rows) = (at.input::<u8>(0), at.output::<u8>(0), self.outer * count);
+        let rows_ahead = (2048 / bytes).clamp(3, 16);
         // SAFETY: the indices are checked first, and each task writes only its own rows.
         unsafe {
             self.indices.check(at.input(1))?;
@@ -126,9 +126,9 @@ impl Routine for Take {
                 }
                 for row in rows {
                     let source = from.add((outer * len + self.indices.get(at.input(1), position)) * bytes);
-                    if position + ROWS_AHEAD < count {
+                    if position + rows_ahead < count {
                         let ahead = from.add(
-                            (outer * len + self.indices.get(at.input(1), position + ROWS_AHEAD)) * bytes,
+                            (outer * len + self.indices.get(at.input(1), position + rows_ahead)) * bytes,
                         );
                         (0..bytes.min(1024)).step_by(64).for_each(|line| prefetch(ahead.add(line)));
                     }

@@ -51,6 +51,9 @@ pub(super) struct Machine {
     shares: Box<[Share]>,
 }
 
+/// The tasks that one worker gets, each claimed as it is asked for.
+pub(super) type Claims<'a> = &'a mut dyn Iterator<Item = usize>;
+
 /// One worker's tasks, on a cache line of its own.
 #[derive(Default)]
 #[repr(align(128))]
@@ -73,44 +76,51 @@ impl Machine {
 
     /// Calls `task(index, worker)` once for each index below `tasks`, with `worker` below `workers`.
     ///
-    /// Each worker starts on its own run of tasks, so that it meets the same data from one kernel
-    /// to the next, and then helps the others.
-    ///
     /// # Safety
     /// Tasks may run at the same time: each writes only its own part and its worker's scratch.
     pub unsafe fn parallel(&self, workers: usize, tasks: usize, task: &dyn Fn(usize, usize)) {
-        struct Shared<'a>(&'a dyn Fn(usize, usize));
+        // SAFETY: the caller's promise.
+        unsafe { self.share(workers, tasks, &|claims, worker| claims.for_each(|index| task(index, worker))) }
+    }
+
+    /// [`parallel`](Self::parallel), for workers that keep something from one task to the next.
+    ///
+    /// Each worker starts on its own run of tasks, so that it meets the same data from one kernel
+    /// to the next, and then helps the others.
+    pub unsafe fn share(&self, workers: usize, tasks: usize, work: &dyn Fn(Claims, usize)) {
+        struct Shared<'a>(&'a dyn Fn(Claims, usize));
         // SAFETY: the caller's promise.
         unsafe impl Sync for Shared<'_> {}
         impl Shared<'_> {
-            fn call(&self, index: usize, worker: usize) {
-                self.0(index, worker)
+            fn call(&self, claims: Claims, worker: usize) {
+                self.0(claims, worker)
             }
         }
 
         let workers = workers.min(tasks);
-        let (Some(threads), 2..) = (&self.threads, workers) else {
-            return (0..tasks).for_each(|index| task(index, 0));
-        };
-        let (shares, task) = (&self.shares[..workers], &Shared(task));
+        let (Some(threads), 2..) = (&self.threads, workers) else { return work(&mut (0..tasks), 0) };
+        let (shares, work) = (&self.shares[..workers], Shared(work));
         for (worker, share) in shares.iter().enumerate() {
             share.next.store(portion(tasks, workers, worker).start, Relaxed);
             share.taken.store(false, Relaxed);
         }
         let flushes = Flushing::is_on();
-        let work = move |worker: usize| {
+        let join = move |worker: usize| {
             if shares.get(worker).is_none_or(|share| share.taken.swap(true, Relaxed)) {
                 return;
             }
             let _flushing = flushes.then(Flushing::begin);
-            for owner in (worker..workers).chain(0..worker) {
+            // The caller takes up what is left. With a task each, the others need not look beyond their own.
+            let owners = if tasks == workers && worker > 0 { 1 } else { workers };
+            let mut claims = (worker..workers).chain(0..worker).take(owners).flat_map(|owner| {
                 let end = portion(tasks, workers, owner).end;
-                let claims = core::iter::repeat_with(|| shares[owner].next.fetch_add(1, Relaxed));
-                claims.take_while(|&index| index < end).for_each(|index| task.call(index, worker));
-            }
+                core::iter::repeat_with(move || shares[owner].next.fetch_add(1, Relaxed))
+                    .take_while(move |&index| index < end)
+            });
+            work.call(&mut claims, worker);
         };
-        threads.broadcast(&work);
-        work(0);
+        threads.broadcast(&join);
+        join(0);
     }
 
     /// Calls `task` on ranges that together cover `0..len`, each starting on a multiple of `grain`.

@@ -36,6 +36,7 @@ use alloc::{
     boxed::Box,
     rc::Rc,
 };
+use core::cell::Cell;
 
 use machine::Machine;
 pub use machine::Threads;
@@ -47,15 +48,31 @@ use crate::{
     op::Op,
 };
 
-pub(crate) struct Cpu(Rc<Machine>);
+/// Allocators start large blocks at the same place in a page. An optimizer's streams would then share their
+/// sets of the first-level cache, which can halve its speed, so buffers from this size on are staggered.
+const STAGGERED: usize = 1 << 20;
+const PAGE: usize = 4096;
+
+pub(crate) struct Cpu {
+    machine: Rc<Machine>,
+    /// Where in its page the last staggered buffer starts.
+    stagger: Cell<usize>,
+}
+
+fn layout(bytes: usize) -> Option<Layout> {
+    match bytes < STAGGERED {
+        true => Layout::from_size_align(bytes, ALIGNMENT).ok(),
+        false => Layout::from_size_align(bytes.checked_add(PAGE)?, PAGE).ok(),
+    }
+}
 
 impl Cpu {
     pub fn new(isa: Isa, threads: Option<Box<dyn Threads>>) -> Self {
-        Self(Rc::new(Machine::new(isa, threads)))
+        Self { machine: Rc::new(Machine::new(isa, threads)), stagger: Cell::new(0) }
     }
 
     fn prepare_call(&self, call: &Call, epilogue: Option<formula::Program>) -> Box<dyn Routine> {
-        let machine = &*self.0;
+        let machine = &*self.machine;
         // The filters are the last axis of the kernel, and of the results' gradient.
         let is_winograd =
             |window, images| winograd::suits(machine.isa, window, images, call.inputs[1].shape[3]);
@@ -107,14 +124,19 @@ impl Cpu {
 
 impl Backend for Cpu {
     fn allocate(&self, bytes: usize) -> Option<Address> {
-        let layout = Layout::from_size_align(bytes, ALIGNMENT).ok()?;
         // SAFETY: the engine never asks for zero bytes.
-        Some(unsafe { alloc(layout) }).filter(|address| !address.is_null())
+        let start = Some(unsafe { alloc(layout(bytes)?) }).filter(|start| !start.is_null())?;
+        if bytes < STAGGERED {
+            return Some(start);
+        }
+        self.stagger.update(|offset| (offset + 21 * ALIGNMENT) % PAGE);
+        Some(start.wrapping_add(self.stagger.get()))
     }
 
     unsafe fn free(&self, address: Address, bytes: usize) {
-        // SAFETY: this is the layout that `allocate` checked and used.
-        unsafe { dealloc(address, Layout::from_size_align_unchecked(bytes, ALIGNMENT)) }
+        let layout = layout(bytes).expect("it was allocated");
+        // SAFETY: this is the layout that `allocate` used, and the block starts on a multiple of its alignment.
+        unsafe { dealloc(address.sub(address.addr() % layout.align()), layout) }
     }
 
     unsafe fn upload(&self, from: &[u8], to: Address) -> Result<()> {
@@ -136,10 +158,10 @@ impl Backend for Cpu {
     fn prepare(&self, work: &Work) -> Box<dyn Kernel> {
         let routine: Box<dyn Routine> = match work {
             Work::Formula(formula) if formula.integer => Box::new(formula::Integers::new(formula)),
-            Work::Formula(formula) => Box::new(formula::Program::new(self.0.isa, formula)),
+            Work::Formula(formula) => Box::new(formula::Program::new(self.machine.isa, formula)),
             Work::Op(call) => self.prepare_call(call, None),
             Work::Fused(call, formula) => {
-                self.prepare_call(call, Some(formula::Program::new(self.0.isa, formula)))
+                self.prepare_call(call, Some(formula::Program::new(self.machine.isa, formula)))
             }
         };
         // Products and updates, which is where training meets denormals. A single operation keeps them.
@@ -158,7 +180,7 @@ impl Backend for Cpu {
                     )
             }
         };
-        Box::new(Bound { machine: self.0.clone(), routine, flushes })
+        Box::new(Bound { machine: self.machine.clone(), routine, flushes })
     }
 }
 
@@ -167,6 +189,12 @@ trait Routine {
     fn scratch_bytes(&self) -> usize {
         0
     }
+
+    fn scratch_shares(&self) -> usize {
+        1
+    }
+
+    fn space_shares(&mut self, _bytes: usize) {}
 
     /// # Safety
     /// As for [`Kernel::run`].
@@ -182,6 +210,14 @@ struct Bound {
 impl Kernel for Bound {
     fn scratch_bytes(&self) -> usize {
         self.routine.scratch_bytes()
+    }
+
+    fn scratch_shares(&self) -> usize {
+        self.routine.scratch_shares()
+    }
+
+    fn space_shares(&mut self, bytes: usize) {
+        self.routine.space_shares(bytes);
     }
 
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address], scratch: Address) -> Result<()> {

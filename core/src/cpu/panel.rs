@@ -58,6 +58,10 @@ pub(super) struct Product<'a> {
     pub columns: usize,
     /// Whether to add to C, rather than replace it.
     pub accumulate: bool,
+    /// Where the whole panels of B still lie, in rows, if they are to be packed to `b` as they are first
+    /// read. That costs nothing, since the multiplications leave time for the stores. It needs a whole tile
+    /// of rows, and runs that follow each other.
+    pub unpacked: Option<Matrix>,
 }
 
 /// The same product again and again, with A, B and C moved on by so many floats each time.
@@ -84,6 +88,7 @@ impl<'a> Product<'a> {
             panel_step: depth * width(isa),
             columns,
             accumulate: false,
+            unpacked: None,
         }
     }
 
@@ -108,9 +113,14 @@ impl<'a> Product<'a> {
                 for (panel, first) in (0..self.columns).step_by(2 * V::LANES).enumerate() {
                     let (b, columns) = (self.b.add(time * repeat.b + panel * self.panel_step), self.columns - first);
                     let rows = Rows { a: rows.a.add(time * repeat.a), c: rows.c.add(time * repeat.c + first), ..*rows };
+                    let mut walk = Walk { rows, left: rows.groups * rows.per_group, index: 0 };
+                    if let Some(from) = self.unpacked.filter(|_| columns >= 2 * V::LANES) {
+                        let from = Matrix { first: from.first.add(first), ..from };
+                        self.tile::<V, TILE_ROWS, 2>(b, Some(from), columns, &mut walk, ahead);
+                    }
                     match columns > V::LANES {
-                        true => self.panel::<V, 2>(b, columns, rows, ahead),
-                        false => self.panel::<V, 1>(b, columns, rows, ahead),
+                        true => self.panel::<V, 2>(b, columns, walk, ahead),
+                        false => self.panel::<V, 1>(b, columns, walk, ahead),
                     }
                 }
             }
@@ -122,18 +132,17 @@ impl<'a> Product<'a> {
         &self,
         b: *const f32,
         columns: usize,
-        rows: Rows,
+        mut walk: Walk,
         ahead: &mut Ahead,
     ) {
-        let mut walk = Walk { rows, left: rows.groups * rows.per_group, index: 0 };
         while walk.left > 0 {
             // SAFETY: the caller's promise.
             unsafe {
                 match walk.left {
-                    1 | 2 => self.tile::<V, 2, WIDE>(b, columns, &mut walk, ahead),
+                    1 | 2 => self.tile::<V, 2, WIDE>(b, None, columns, &mut walk, ahead),
                     // Two rows alone could not keep the multipliers busy, so eight are four and four.
-                    3 | 4 | 7 | 8 => self.tile::<V, 4, WIDE>(b, columns, &mut walk, ahead),
-                    _ => self.tile::<V, TILE_ROWS, WIDE>(b, columns, &mut walk, ahead),
+                    3 | 4 | 7 | 8 => self.tile::<V, 4, WIDE>(b, None, columns, &mut walk, ahead),
+                    _ => self.tile::<V, TILE_ROWS, WIDE>(b, None, columns, &mut walk, ahead),
                 }
             }
         }
@@ -143,6 +152,7 @@ impl<'a> Product<'a> {
     unsafe fn tile<V: Vector, const TALL: usize, const WIDE: usize>(
         &self,
         b: *const f32,
+        mut unpacked: Option<Matrix>,
         columns: usize,
         walk: &mut Walk,
         ahead: &mut Ahead,
@@ -160,7 +170,13 @@ impl<'a> Product<'a> {
                 for _ in 0..run.len {
                     let mut row = [V::splat(0.0); WIDE];
                     for j in 0..WIDE {
-                        row[j] = V::load(b.add(j * V::LANES));
+                        row[j] = V::load(unpacked.map_or(b, |from| from.first).add(j * V::LANES));
+                        if unpacked.is_some() {
+                            row[j].store(b.add(j * V::LANES).cast_mut());
+                        }
+                    }
+                    if let Some(from) = &mut unpacked {
+                        from.first = from.first.wrapping_add(from.row_step);
                     }
                     for i in 0..TALL {
                         let factor = V::splat(*a[i].add(offset));

@@ -6,8 +6,10 @@
 use core::ops::Range;
 
 use super::{
-    Isa, Machine, Operands, Routine, padded,
-    panel::{self, Matrix, Product, Rows, Run},
+    Isa, Machine, Operands, Routine,
+    ahead::{Ahead, FAR, Purpose},
+    padded,
+    panel::{self, Matrix, Product, Repeat, Rows, Run},
     part_mut,
     simd::{Vector, math},
 };
@@ -31,7 +33,25 @@ pub(super) struct Recurrent {
     /// Which of the inputs are there.
     has: [bool; 6],
     backward: bool,
+    workers: usize,
+    /// The sequences of a task.
+    per_task: usize,
     packed_len: usize,
+    /// Each worker packs a small kernel for itself, which is quicker than sharing lines that another has
+    /// just written. A large one is packed once, ahead of the workers' scratch.
+    shares_kernel: bool,
+    /// The floats from one worker's scratch to the next.
+    worker_step: usize,
+}
+
+/// What one task has.
+struct Task<'a> {
+    isa: Isa,
+    at: Operands<'a>,
+    sequences: Range<usize>,
+    packed: *const f32,
+    /// For each sequence, the gradients that it carries to its previous step: of the state, then of the cell.
+    carried: *mut f32,
 }
 
 /// A row of `units` floats that may be absent, and then reads as zeros.
@@ -58,7 +78,44 @@ impl Recurrent {
             (kernel[0], kernel[1], core::array::from_fn(|input| call.inputs[input].shape.size() > 0));
         let (depth, columns) = if backward { (sums, units) } else { (units, sums) };
         let packed_len = panel::packed_len(machine.isa, depth, columns);
-        Self { cell, batch: shape[0], steps: shape[1], units, sums, has, backward, packed_len }
+        let (batch, steps, shares_kernel) = (shape[0], shape[1], packed_len >= FAR);
+        let workers =
+            machine.workers((batch * steps * sums).saturating_mul(units / 16 + 2)).min(batch.div_ceil(2));
+        // Enough sequences to share each read of the kernel, and few enough to stay in cache.
+        let per_task = batch.div_ceil(workers * batch.div_ceil(48 * workers)).next_multiple_of(2);
+        let carried_len = if backward { per_task * 2 * padded(units) } else { 0 };
+        let worker_step = carried_len + if shares_kernel { 0 } else { packed_len };
+        Self {
+            cell,
+            batch,
+            steps,
+            units,
+            sums,
+            has,
+            backward,
+            workers,
+            per_task,
+            packed_len,
+            shares_kernel,
+            worker_step,
+        }
+    }
+
+    /// Has `ahead` fetch one step of an operand that has `len` floats for each, if the sequences are long.
+    fn fetch(
+        &self,
+        ahead: &mut Ahead,
+        task: &Task,
+        purpose: Purpose,
+        all: *const f32,
+        step: usize,
+        len: usize,
+    ) {
+        let (first, bytes) =
+            (all.wrapping_add((task.sequences.start * self.steps + step) * len), len * size_of::<f32>());
+        if self.batch * self.steps * self.sums >= 4 * FAR {
+            ahead.add(purpose, first.cast(), [task.sequences.len(), bytes], self.steps * bytes);
+        }
     }
 
     /// Row `index` of an optional input.
@@ -86,7 +143,8 @@ impl Recurrent {
 
     /// # Safety
     /// `at` holds the operands with the kernel packed, and no other thread has these sequences.
-    unsafe fn forward(&self, isa: Isa, at: Operands, sequences: Range<usize>) {
+    unsafe fn forward(&self, task: &Task) {
+        let &Task { isa, at, ref sequences, packed, .. } = task;
         for step in 0..self.steps {
             let previous = self.before(at, at.output(0), FIRST_STATE, sequences.start, step).0;
             let runs = [Run { a: 0, b: 0, len: if previous.is_some() { self.units } else { 0 } }];
@@ -95,9 +153,22 @@ impl Recurrent {
                 ([0, self.units * if step == 0 { 1 } else { self.steps }], [0, self.steps * self.sums]);
             let rows =
                 Rows { groups: 1, per_group: sequences.len(), a: previous.unwrap_or(c), a_steps, c, c_steps };
+            let mut ahead = Ahead::default();
+            if step + 1 < self.steps {
+                self.fetch(&mut ahead, task, Purpose::Writing, at.output(2), step + 1, self.sums);
+            }
+            for output in 0..if self.cell == Cell::Simple { 1 } else { 2 } {
+                self.fetch(&mut ahead, task, Purpose::Writing, at.output(output), step, self.units);
+            }
+            self.fetch(&mut ahead, task, Purpose::Reading, at.input(0), step, self.sums);
             // SAFETY: the caller's promise.
             unsafe {
-                Product::packed(isa, &runs, at.scratch.cast(), self.units, self.sums).run(isa, &rows);
+                Product::packed(isa, &runs, packed, self.units, self.sums).run_with(
+                    isa,
+                    &rows,
+                    Repeat::ONCE,
+                    &mut ahead,
+                );
                 sequences
                     .clone()
                     .for_each(|sequence| dispatch!(isa, V => self.finish_step::<V>(at, sequence, step)));
@@ -168,41 +239,65 @@ impl Recurrent {
         }
     }
 
-    /// The gradients that one sequence carries to its previous step: of the state, then of the cell.
-    fn carried(&self, at: Operands, sequence: usize) -> *mut f32 {
-        at.scratch.cast::<f32>().wrapping_add(self.packed_len + sequence * 2 * padded(self.units))
-    }
-
     /// # Safety
     /// As for [`forward`](Self::forward).
-    unsafe fn backward(&self, isa: Isa, at: Operands, sequences: Range<usize>) {
-        let (units, c, c_step) = (self.units, self.carried(at, sequences.start), 2 * padded(self.units));
-        let (runs, of_sums) =
-            ([Run { a: 0, b: 0, len: self.sums }], at.output::<f32>(usize::from(self.cell == Cell::Gru)));
+    unsafe fn backward(&self, task: &Task) {
+        let &Task { isa, at, ref sequences, packed, carried: c } = task;
+        let (units, c_step, width) = (self.units, 2 * padded(self.units), panel::width(isa));
+        let carried = |sequence: usize| c.wrapping_add((sequence - sequences.start) * c_step);
+        // A run for each gate, so that the fetches come between them.
+        let runs: [Run; 4] =
+            core::array::from_fn(|gate| Run { a: gate * units, b: gate * units * width, len: units });
+        let of_sums = usize::from(self.cell == Cell::Gru);
         // The packed kernel's padding is zeros, so whole vectors can be written.
-        let product =
-            Product::packed(isa, &runs, at.scratch.cast(), self.sums, units.next_multiple_of(isa.lanes()));
+        let product = Product {
+            accumulate: true,
+            ..Product::packed(
+                isa,
+                &runs[..self.cell.gates()],
+                packed,
+                self.sums,
+                units.next_multiple_of(isa.lanes()),
+            )
+        };
         // SAFETY: the caller's promise.
         unsafe {
             part_mut(c, 0, sequences.len() * c_step).fill(0.0);
             for step in (0..self.steps).rev() {
-                sequences
-                    .clone()
-                    .for_each(|sequence| dispatch!(isa, V => self.step_gradient::<V>(at, sequence, step)));
-                if step > 0 || self.has[FIRST_STATE] {
-                    let (a, a_steps) = (
-                        of_sums.add((sequences.start * self.steps + step) * self.sums),
-                        [0, self.steps * self.sums],
-                    );
-                    let rows =
-                        Rows { groups: 1, per_group: sequences.len(), a, a_steps, c, c_steps: [0, c_step] };
-                    Product { accumulate: true, ..product }.run(isa, &rows);
+                for sequence in sequences.clone() {
+                    dispatch!(isa, V => self.step_gradient::<V>(at, sequence, step, carried(sequence)));
                 }
+                let mut ahead = Ahead::default();
+                if let Some(next) = step.checked_sub(1) {
+                    (0..=of_sums).for_each(|output| {
+                        self.fetch(&mut ahead, task, Purpose::Writing, at.output(output), next, self.sums)
+                    });
+                    self.fetch(&mut ahead, task, Purpose::Reading, at.input(0), next, units);
+                    self.fetch(&mut ahead, task, Purpose::Reading, at.input(8), next, self.sums);
+                    let before = next.saturating_sub(1);
+                    match self.cell {
+                        Cell::Simple => {}
+                        Cell::Lstm => {
+                            self.fetch(&mut ahead, task, Purpose::Reading, at.input(7), before, units)
+                        }
+                        Cell::Gru => {
+                            self.fetch(&mut ahead, task, Purpose::Reading, at.input(6), before, units);
+                            self.fetch(&mut ahead, task, Purpose::Reading, at.input(7), next, units);
+                        }
+                    }
+                } else if !self.has[FIRST_STATE] {
+                    break;
+                }
+                let a = at.output::<f32>(of_sums).add((sequences.start * self.steps + step) * self.sums);
+                let a_steps = [0, self.steps * self.sums];
+                let rows =
+                    Rows { groups: 1, per_group: sequences.len(), a, a_steps, c, c_steps: [0, c_step] };
+                product.run_with(isa, &rows, Repeat::ONCE, &mut ahead);
             }
             for first in [FIRST_STATE, FIRST_CELL].into_iter().filter(|&first| self.has[first]) {
                 for sequence in sequences.clone() {
-                    let carried = self.carried(at, sequence).add((first - FIRST_STATE) * padded(units));
-                    at.output::<f32>(first).add(sequence * units).copy_from_nonoverlapping(carried, units);
+                    let from = carried(sequence).add((first - FIRST_STATE) * padded(units));
+                    at.output::<f32>(first).add(sequence * units).copy_from_nonoverlapping(from, units);
                 }
             }
         }
@@ -210,7 +305,7 @@ impl Recurrent {
 
     /// Writes the gradients of one step's sums, and leaves in `carried` what passes around the product.
     #[inline(always)]
-    unsafe fn step_gradient<V: Vector>(&self, at: Operands, sequence: usize, step: usize) {
+    unsafe fn step_gradient<V: Vector>(&self, at: Operands, sequence: usize, step: usize, carried: *mut f32) {
         let (units, row, zero, one) =
             (self.units, sequence * self.steps + step, V::splat(0.0), V::splat(1.0));
         let (states, cells) = (at.input::<f32>(6), at.input::<f32>(7));
@@ -222,8 +317,7 @@ impl Recurrent {
         unsafe {
             let is_masked = self.is_masked(at, row);
             for unit in (0..units).step_by(V::LANES) {
-                let (lanes, place, carried) =
-                    (units - unit, row * self.sums + unit, self.carried(at, sequence).add(unit));
+                let (lanes, place, carried) = (units - unit, row * self.sums + unit, carried.add(unit));
                 macro_rules! gate {
                     ($index:literal) => {
                         V::load_some(at.input::<f32>(8).add(place + $index * units), lanes)
@@ -277,28 +371,48 @@ impl Recurrent {
 
 impl Routine for Recurrent {
     fn scratch_bytes(&self) -> usize {
-        (self.packed_len + if self.backward { self.batch * 2 * padded(self.units) } else { 0 })
+        (if self.shares_kernel { self.packed_len } else { 0 } + self.workers * self.worker_step)
             * size_of::<f32>()
     }
 
+    fn scratch_shares(&self) -> usize {
+        if self.shares_kernel { 1 } else { self.workers }
+    }
+
+    fn space_shares(&mut self, bytes: usize) {
+        self.worker_step = bytes / size_of::<f32>();
+    }
+
     unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
-        let (isa, units, sums, first) = (machine.isa, self.units, self.sums, at.input(KERNEL));
-        let (kernel, depth, columns) = match self.backward {
-            false => (Matrix { first, row_step: sums, column_step: 1 }, units, sums),
-            true => (Matrix { first, row_step: 1, column_step: sums }, sums, units),
-        };
-        let workers = machine.workers((self.batch * self.steps * sums).saturating_mul(units / 16 + 2));
-        // Enough sequences to share each read of the kernel, and few enough to stay in cache.
-        let per_task = self.batch.div_ceil(workers * self.batch.div_ceil(48 * workers)).next_multiple_of(2);
-        // SAFETY: the scratch starts with room for the packed kernel, and each task has its own sequences.
+        let (isa, units, sums, scratch) = (machine.isa, self.units, self.sums, at.scratch.cast::<f32>());
+        let ([row_step, column_step], depth, columns) =
+            if self.backward { ([1, sums], sums, units) } else { ([sums, 1], units, sums) };
+        // SAFETY: the scratch has room for the packed kernels, and each task has its own columns or sequences.
         unsafe {
-            panel::pack(isa, kernel, depth, columns, at.scratch.cast(), depth);
-            machine.parallel(workers, self.batch.div_ceil(per_task), &|task, _| {
-                let sequences = task * per_task..self.batch.min((task + 1) * per_task);
-                if self.backward {
-                    self.backward(isa, at, sequences)
-                } else {
-                    self.forward(isa, at, sequences)
+            let pack = |columns: Range<usize>, to: *mut f32| {
+                let from = Matrix {
+                    first: at.input::<f32>(KERNEL).add(columns.start * column_step),
+                    row_step,
+                    column_step,
+                };
+                panel::pack(isa, from, depth, columns.len(), to.add(columns.start * depth), depth);
+            };
+            if self.shares_kernel {
+                machine.split(columns, panel::width(isa), self.packed_len / 2, &|columns| {
+                    pack(columns, scratch)
+                });
+            }
+            machine.share(self.workers, self.batch.div_ceil(self.per_task), &|claims, worker| {
+                let own = scratch.add(worker * self.worker_step);
+                let (packed, carried) =
+                    (if self.shares_kernel { scratch } else { own }, own.add(self.packed_len));
+                for (done, index) in claims.enumerate() {
+                    if done == 0 && !self.shares_kernel {
+                        pack(0..columns, packed);
+                    }
+                    let sequences = index * self.per_task..self.batch.min((index + 1) * self.per_task);
+                    let task = Task { isa, at, sequences, packed, carried };
+                    if self.backward { self.backward(&task) } else { self.forward(&task) }
                 }
             });
         }

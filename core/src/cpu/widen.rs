@@ -2,7 +2,12 @@
 
 use half::bf16;
 
-use super::{Isa, panel::Matrix, part, part_mut};
+use super::{
+    Isa,
+    panel::Matrix,
+    part, part_mut,
+    simd::{MAX_LANES, Vector},
+};
 use crate::{DType, Spec, backend::Address};
 
 /// How the elements of a `float32` or `bfloat16` operand are reached.
@@ -21,7 +26,7 @@ impl Floats {
 
     /// The scratch that `len` elements are widened in, in floats.
     pub fn scratch_len(self, len: usize) -> usize {
-        if self.is_copied { super::padded(len) } else { 0 }
+        if self.is_copied { super::padded(len + MAX_LANES) } else { 0 }
     }
 
     /// The address of element `index`.
@@ -65,9 +70,21 @@ impl Floats {
             _ => (columns, rows, column_step, [1, rows]),
         };
         let (lines, len) = if step == len { (1, lines * len) } else { (lines, len) };
-        for line in 0..lines {
-            // SAFETY: the caller's promise.
-            unsafe { self.read(isa, self.at(first, line * step), part_mut(scratch, line * len, len)) };
+        // SAFETY: the caller's promise.
+        unsafe {
+            if self.is_narrow {
+                (0..lines).for_each(|line| {
+                    self.read(isa, self.at(first, line * step), part_mut(scratch, line * len, len))
+                });
+            } else {
+                // The lines are too short to repay a call each. What a last vector spills, the next line covers.
+                dispatch!(isa, V => for line in 0..lines {
+                    let (from, to) = (first.cast::<f32>().add(line * step), scratch.add(line * len));
+                    for place in (0..len).step_by(V::LANES) {
+                        V::load_some(from.add(place), len - place).store(to.add(place));
+                    }
+                });
+            }
         }
         Matrix { first: scratch, row_step, column_step }
     }

@@ -59,6 +59,7 @@ impl Assembly {
         let homes = program.values.iter().map(home).collect();
         let mut assembly = Self { plan, homes, lifetimes: Vec::new(), last_read };
         assembly.add_steps(program, launches);
+        assembly.settle_shares();
         assembly.plan.live_bytes = layout::live_bytes(&assembly.lifetimes);
         assembly
     }
@@ -111,6 +112,24 @@ impl Assembly {
             if let Place::Arena(lifetime) = self.touch(output.value) {
                 self.plan.outputs.push((lifetime, program.spec(output)));
             }
+        }
+    }
+
+    /// Gives each thread the same scratch in every step. Lines that another core last wrote are slow to get.
+    fn settle_shares(&mut self) {
+        let mut common: Option<(usize, usize, usize)> = None;
+        for (index, step) in self.plan.steps.iter_mut().enumerate() {
+            let shares @ 2.. = step.kernel.scratch_shares() else { continue };
+            let bytes = core::mem::take(&mut self.lifetimes[step.scratch].bytes) / shares;
+            let (lifetime, most_shares, most_bytes) = common.get_or_insert((step.scratch, 0, 0));
+            (step.scratch, *most_shares, *most_bytes) =
+                (*lifetime, shares.max(*most_shares), bytes.max(*most_bytes));
+            self.lifetimes[*lifetime].last = index;
+        }
+        if let Some((lifetime, shares, bytes)) = common {
+            self.lifetimes[lifetime].bytes = shares * bytes;
+            let sharing = self.plan.steps.iter_mut().filter(|step| step.scratch == lifetime);
+            sharing.for_each(|step| step.kernel.space_shares(bytes));
         }
     }
 

@@ -164,12 +164,16 @@ impl Plan {
         self.make_variables()?;
         let arena = workspace.buffer.address();
         for (address, &place) in self.addresses.iter_mut().zip(&self.places) {
-            *address = match place {
+            let now = match place {
                 Place::Input(index) => inputs[index].buffer()?.address(),
                 Place::Constant(index) => self.constants[index].buffer()?.address(),
                 Place::Variable(index) => self.variables[index].0.buffer()?.address(),
                 Place::Arena(offset) => arena.wrapping_add(offset),
             };
+            // A store would take the line from every worker's cache.
+            if *address != now {
+                *address = now;
+            }
         }
         let (engine, steps, addresses) = (&self.engine, &self.steps, &self.addresses);
         let kernels = || {

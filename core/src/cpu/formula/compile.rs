@@ -2,7 +2,7 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{Code, DEPTH, Instruction, Kind, MAX_SLOTS, Program, STORE, Slot, View};
+use super::{Code, DEPTH, Instruction, Kind, MAX_SLOTS, Program, STORE, Shortcut, Slot, View};
 use crate::{
     Binary, Unary,
     backend::{Formula, Term},
@@ -46,7 +46,9 @@ impl Program {
         });
         let cycles =
             instructions.iter().map(|instruction| cycles(instruction.code)).sum::<usize>() + 12 * streams;
-        Self { len: formula.len, slots: slots.collect(), instructions, fetched, block, cycles }
+        let shortcut = Shortcut::find(formula);
+        let cycles = shortcut.as_ref().map_or(cycles, Shortcut::cycles);
+        Self { len: formula.len, shortcut, slots: slots.collect(), instructions, fetched, block, cycles }
     }
 }
 

@@ -7,7 +7,7 @@ use crate::{
     Binary, DType, Unary,
     cpu::{
         Isa, Operands,
-        ahead::{Ahead, FAR},
+        ahead::{Ahead, FAR, Purpose},
         part, part_mut,
         simd::{Vector, math, prefetch},
     },
@@ -82,7 +82,8 @@ impl Session<'_> {
         }
     }
 
-    /// Has `ahead` fetch its large operands for `[rows, columns]` from `start`, in lines of `width`.
+    /// Has `ahead` fetch its operands for `[rows, columns]` from `start`, in lines of `width`: all that
+    /// are large, or else the outputs, which another core may have read.
     pub(in crate::cpu) fn fetch_with(
         &mut self,
         ahead: &mut Ahead,
@@ -90,15 +91,27 @@ impl Session<'_> {
         [rows, columns]: [usize; 2],
         width: usize,
     ) {
-        for slot in self.program.slots.iter().filter(|_| self.program.len >= FAR) {
-            let (base, size) = match &slot.kind {
-                Kind::Input(input, view) if view.axes.rank == 1 => {
-                    (self.at.inputs[*input], view.dtype.size())
+        let is_near = self.program.len < FAR;
+        // Backwards, so that an input which is overwritten is fetched as the output that it is.
+        for slot in self.program.slots.iter().rev() {
+            let (base, size, purpose) = match &slot.kind {
+                Kind::Input(input, view) if view.axes.rank == 1 && !is_near => {
+                    (self.at.inputs[*input], view.dtype.size(), Purpose::Reading)
                 }
-                Kind::Output(output, dtype) => (self.at.outputs[*output], dtype.size()),
+                Kind::Output(output, _)
+                    if is_near
+                        && self
+                            .program
+                            .shortcut
+                            .as_ref()
+                            .is_some_and(|shortcut| shortcut.is_private(*output)) =>
+                {
+                    continue;
+                }
+                Kind::Output(output, dtype) => (self.at.outputs[*output], dtype.size(), Purpose::Writing),
                 _ => continue,
             };
-            ahead.add(base.wrapping_add(start * size), [rows, columns * size], width * size);
+            ahead.add(purpose, base.wrapping_add(start * size), [rows, columns * size], width * size);
         }
         self.lead = 2 * self.strip;
     }
@@ -108,9 +121,32 @@ impl Session<'_> {
     /// # Safety
     /// The positions exist, and no other thread uses them.
     pub unsafe fn run(&mut self, start: usize, len: usize, product: *const f32) {
-        let isa = self.isa;
         // SAFETY: the caller's promise.
-        dispatch!(isa, V => unsafe { self.run_blocks::<V>(start, len, product) });
+        unsafe { self.run_rows(start, [1, len], len, product) }
+    }
+
+    /// [`run`](Self::run) for `[rows, columns]` from `start`, in lines of `width`. `product` has no gaps.
+    pub unsafe fn run_rows(
+        &mut self,
+        start: usize,
+        [rows, columns]: [usize; 2],
+        width: usize,
+        product: *const f32,
+    ) {
+        let (isa, at) = (self.isa, self.at);
+        let (rows, len) = if columns == width { (1, rows * columns) } else { (rows, columns) };
+        let lines = (0..rows).map(|row| (start + row * width, product.wrapping_add(row * len)));
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &self.program.shortcut {
+                Some(shortcut) => dispatch!(isa, V => for (start, product) in lines {
+                    shortcut.run::<V>(at, start, len, product);
+                }),
+                None => dispatch!(isa, V => for (start, product) in lines {
+                    self.run_blocks::<V>(start, len, product);
+                }),
+            }
+        }
     }
 
     #[inline(always)]

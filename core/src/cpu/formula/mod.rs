@@ -7,11 +7,14 @@
 mod compile;
 mod integers;
 mod interpret;
+mod shortcut;
 
 use alloc::vec::Vec;
 
 pub(super) use integers::Integers;
 pub(super) use interpret::Session;
+
+use shortcut::Shortcut;
 
 use super::{Machine, Operands, Routine, odometer::Axes};
 use crate::{Binary, DType, Result, Unary, backend::Load};
@@ -25,6 +28,8 @@ const MAX_SLOTS: usize = 64;
 
 pub(super) struct Program {
     len: usize,
+    /// Takes the place of the instructions.
+    shortcut: Option<Shortcut>,
     instructions: Vec<Instruction>,
     slots: Vec<Slot>,
     /// The slots of inputs that are too large for any cache, and are fetched ahead of their use.

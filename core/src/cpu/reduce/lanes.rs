@@ -66,6 +66,14 @@ fn beats<A: Lane>(other: A, best: A) -> bool {
 #[allow(clippy::eq_op)]
 pub(super) fn extreme<T: Number, A: Lane>(values: &[T], sign: A, wants_place: bool) -> (f64, usize) {
     let lowest = A::of(f64::NEG_INFINITY);
+    if values.len() < SHORT {
+        // Without a branch, since the winner among a few classes is anywhere.
+        let (best, place) = values.iter().enumerate().fold((lowest, 0), |(best, place), (index, &value)| {
+            let value = sign * A::read(value);
+            (larger(best, value), place.max(index * usize::from(beats(value, best))))
+        });
+        return ((sign * best).into(), place);
+    }
     let best =
         sign * fold(values, lowest, |value| sign * value, |a, b| if (b > a) | (b != b) { b } else { a });
     let is_best = |&value: &T| (A::read(value) == best) | (A::read(value) != A::read(value));

@@ -158,6 +158,16 @@ pub(super) fn prefetch_far<T>(_address: *const T) {
     }
 }
 
+/// The same for what will be written.
+#[inline(always)]
+pub(super) fn prefetch_to_write<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it never faults, and processors that lack it pass over it.
+    unsafe {
+        core::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags))
+    }
+}
+
 #[inline(never)]
 pub(super) fn outlined<R>(body: impl FnOnce() -> R) -> R {
     body()

@@ -11,7 +11,7 @@ use crate::{
     backend::Call,
     cpu::{
         Isa, Machine, Operands, Routine,
-        ahead::Ahead,
+        ahead::{Ahead, Purpose},
         formula::{Program, Session},
         padded,
         panel::{self, Matrix, Product, Repeat, Rows, Run},
@@ -138,7 +138,7 @@ impl Conv {
             let (first, len) = (lines.start * width * columns, lines.len() * width * columns);
             match &mut epilogue {
                 Some(session) => session.fetch_with(&mut ahead, first, [1, len], len),
-                None => ahead.add(at.output::<f32>(0).add(first).cast(), [1, 4 * len], 0),
+                None => ahead.add(Purpose::Writing, at.output::<f32>(0).add(first).cast(), [1, 4 * len], 0),
             }
             Product::packed(isa, &runs, at.scratch.cast(), channels, self.row_len)
                 .run_with(isa, &rows, repeat, &mut ahead);

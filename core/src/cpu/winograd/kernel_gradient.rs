@@ -87,6 +87,7 @@ impl KernelGradient {
                     panel_step: panel::width(isa),
                     columns: gradients.row_len,
                     accumulate: block > blocks.start,
+                    unpacked: None,
                 };
                 product.run_with(
                     isa,

@@ -16,7 +16,13 @@ pub(super) use conv::Conv;
 pub(super) use kernel_gradient::KernelGradient;
 use transforms::{from_gradients, from_pixels};
 
-use super::{Isa, ahead::Ahead, padded, part_mut, simd::Vector, widen::Floats};
+use super::{
+    Isa,
+    ahead::{Ahead, Purpose},
+    padded, part_mut,
+    simd::Vector,
+    widen::Floats,
+};
 use crate::{Spec, Window, backend::Address};
 
 const POINTS: usize = 36;
@@ -129,6 +135,7 @@ impl Source {
         let [first, end] =
             [lines.start, lines.end].map(|line| line / tiles.size[0] * shape[1] + line % tiles.size[0]);
         ahead.add(
+            Purpose::Reading,
             images.wrapping_add((first + (self.side - 4) / 2) * line_bytes),
             [end - first, line_bytes],
             line_bytes,

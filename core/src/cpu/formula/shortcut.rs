@@ -1,0 +1,241 @@
+//! The formulas that nearly every training step has, as plain loops. They round as the machine would.
+
+use crate::{
+    Binary, DType, Unary,
+    backend::{Formula, Term},
+    cpu::{Operands, simd::Vector},
+    op::Function,
+};
+
+/// A shorter row would waste most of a vector.
+const SHORTEST_BIAS: usize = 16;
+
+/// The numbers in these are those of the formula's inputs and outputs.
+pub(super) enum Shortcut {
+    /// The product plus a row that repeats.
+    Bias {
+        input: usize,
+        len: usize,
+        is_rectified: bool,
+    },
+    /// The product where an input is above zero, which is a ReLU's gradient.
+    Gate {
+        input: usize,
+    },
+    Adam(Adam),
+}
+
+pub(super) struct Adam {
+    /// `None` if it is the product.
+    gradient: Option<usize>,
+    /// Of the momentum, the velocity and the weight.
+    inputs: [usize; 3],
+    outputs: [usize; 3],
+    /// How far each average moves.
+    shares: [f32; 2],
+    epsilon: f32,
+    /// Inputs of one element.
+    rate: usize,
+    decay: Option<usize>,
+}
+
+/// Questions about a formula's terms.
+#[derive(Clone, Copy)]
+struct Terms<'a>(&'a Formula);
+
+impl Terms<'_> {
+    fn applies<const N: usize>(self, term: usize, wanted: Function) -> Option<[usize; N]> {
+        let Term::Apply(function, operands) = self.0.terms[term] else { return None };
+        operands.first_chunk().copied().filter(|_| function == wanted)
+    }
+
+    fn binary(self, term: usize, function: Binary) -> Option<[usize; 2]> {
+        self.applies(term, Function::Binary(function))
+    }
+
+    fn unary(self, term: usize, function: Unary) -> Option<usize> {
+        self.applies(term, Function::Unary(function)).map(|[operand]| operand)
+    }
+
+    fn constant(self, term: usize) -> Option<f32> {
+        if let Term::Constant(value) = self.0.terms[term] { Some(value as f32) } else { None }
+    }
+
+    fn is_zero(self, term: usize) -> bool {
+        self.constant(term).map(f32::to_bits) == Some(0)
+    }
+
+    fn is_product(self, term: usize) -> bool {
+        matches!(self.0.terms[term], Term::Product)
+    }
+
+    /// A `float32` input of `len` elements.
+    fn input(self, term: usize, len: usize) -> Option<usize> {
+        let Term::Input(input) = self.0.terms[term] else { return None };
+        let spec = self.0.inputs[input].spec;
+        (spec.dtype == DType::F32 && spec.shape.size() == len).then_some(input)
+    }
+
+    fn stream(self, term: usize) -> Option<usize> {
+        self.input(term, self.0.len)
+    }
+
+    fn output(self, term: usize) -> Option<usize> {
+        self.0.outputs.iter().position(|store| store.term == term)
+    }
+
+    /// For `(new - old) * share + old`: the term of `new`, the input of `old`, and the share.
+    fn average(self, term: usize) -> Option<(usize, usize, f32)> {
+        let [step, old] = self.binary(term, Binary::Add)?;
+        let [gap, share] = self.binary(step, Binary::Mul)?;
+        let [new, _] = self.binary(gap, Binary::Sub).filter(|gap| gap[1] == old)?;
+        Some((new, self.stream(old)?, self.constant(share)?))
+    }
+
+    fn bias(self, result: usize) -> Option<Shortcut> {
+        let rectified = self.unary(result, Unary::Relu);
+        let [product, row] = self.binary(rectified.unwrap_or(result), Binary::Add)?;
+        let Term::Input(input) = self.0.terms[row] else { return None };
+        let load = &self.0.inputs[input];
+        let len = *load.over.last().filter(|&&len| load.spec.shape.last() == Some(&len))?;
+        let input = self.input(row, len).filter(|_| self.is_product(product) && len >= SHORTEST_BIAS)?;
+        Some(Shortcut::Bias { input, len, is_rectified: rectified.is_some() })
+    }
+
+    fn gate(self, result: usize) -> Option<Shortcut> {
+        let [is_open, product, otherwise] = self.applies(result, Function::Select)?;
+        let [level, floor] = self.binary(is_open, Binary::Greater)?;
+        let matches = self.is_product(product) && self.is_zero(otherwise) && self.is_zero(floor);
+        self.stream(level).filter(|_| matches).map(|input| Shortcut::Gate { input })
+    }
+
+    fn adam(self, result: usize) -> Option<Shortcut> {
+        let [before, change] = self.binary(result, Binary::Sub)?;
+        let [scaled, divisor] = self.binary(change, Binary::Div)?;
+        let ([momentum, rate], [root, epsilon]) =
+            (self.binary(scaled, Binary::Mul)?, self.binary(divisor, Binary::Add)?);
+        let velocity = self.unary(root, Unary::Sqrt)?;
+        let (gradient, old_momentum, first_share) = self.average(momentum)?;
+        let (squared, old_velocity, second_share) = self.average(velocity)?;
+        self.unary(squared, Unary::Square).filter(|&term| term == gradient)?;
+        let (weight, decay) = match self.binary(before, Binary::Sub) {
+            Some([weight, lost]) => {
+                let [_, share] = self.binary(lost, Binary::Mul).filter(|lost| lost[0] == weight)?;
+                (weight, Some(self.input(share, 1)?))
+            }
+            None => (before, None),
+        };
+        Some(Shortcut::Adam(Adam {
+            gradient: if self.is_product(gradient) { None } else { Some(self.stream(gradient)?) },
+            inputs: [old_momentum, old_velocity, self.stream(weight)?],
+            outputs: [self.output(momentum)?, self.output(velocity)?, self.output(result)?],
+            shares: [first_share, second_share],
+            epsilon: self.constant(epsilon)?,
+            rate: self.input(rate, 1)?,
+            decay,
+        }))
+    }
+}
+
+/// Runs `$body` for each vector of `$len` floats, the last of which may have fewer `$lanes`.
+macro_rules! each_vector {
+    ($V:ident, $len:expr, |$place:ident, $lanes:ident| $body:block) => {{
+        let whole = $len - $len % $V::LANES;
+        for $place in (0..whole).step_by($V::LANES) {
+            let $lanes = $V::LANES;
+            $body
+        }
+        if whole < $len {
+            let ($place, $lanes) = (whole, $len - whole);
+            $body
+        }
+    }};
+}
+
+impl Shortcut {
+    pub fn find(formula: &Formula) -> Option<Self> {
+        let terms = Terms(formula);
+        match &formula.outputs[..] {
+            outputs if outputs.iter().any(|store| store.dtype != DType::F32) => None,
+            [only] => terms.bias(only.term).or_else(|| terms.gate(only.term)),
+            outputs @ [_, _, _] => outputs.iter().find_map(|store| terms.adam(store.term)),
+            _ => None,
+        }
+    }
+
+    /// Whether no other kernel reads this output, so that it stays with the core that writes it.
+    pub fn is_private(&self, output: usize) -> bool {
+        matches!(self, Self::Adam(adam) if adam.outputs[..2].contains(&output))
+    }
+
+    /// Roughly, for 64 elements.
+    pub fn cycles(&self) -> usize {
+        if let Self::Adam(_) = self { 90 } else { 20 }
+    }
+
+    /// # Safety
+    /// As for [`Session::run`](super::Session::run), and `at` holds the formula's operands.
+    #[inline(always)]
+    pub unsafe fn run<V: Vector>(&self, at: Operands, start: usize, len: usize, product: *const f32) {
+        let zero = V::splat(0.0);
+        // SAFETY: the caller's promise; each access is clipped to the positions, and a bias's to its row.
+        unsafe {
+            let to = at.output::<f32>(0).add(start);
+            match *self {
+                Self::Bias { input, len: row_len, is_rectified } => {
+                    let (mut done, mut column) = (0, start % row_len);
+                    while done < len {
+                        let (count, bias) =
+                            ((row_len - column).min(len - done), at.input::<f32>(input).add(column));
+                        let (product, to) = (product.add(done), to.add(done));
+                        each_vector!(V, count, |place, lanes| {
+                            let sum = V::load_some(product.add(place), lanes)
+                                + V::load_some(bias.add(place), lanes);
+                            if is_rectified { sum.at_least(zero) } else { sum }
+                                .store_some(to.add(place), lanes);
+                        });
+                        (done, column) = (done + count, 0);
+                    }
+                }
+                Self::Gate { input } => {
+                    let levels = at.input::<f32>(input).add(start);
+                    each_vector!(V, len, |place, lanes| {
+                        let is_open = zero.less(V::load_some(levels.add(place), lanes));
+                        is_open.and(V::load_some(product.add(place), lanes)).store_some(to.add(place), lanes);
+                    });
+                }
+                Self::Adam(ref adam) => adam.run::<V>(at, start, len, product),
+            }
+        }
+    }
+}
+
+impl Adam {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(&self, at: Operands, start: usize, len: usize, product: *const f32) {
+        let (shares, epsilon) =
+            ([V::splat(self.shares[0]), V::splat(self.shares[1])], V::splat(self.epsilon));
+        // SAFETY: the caller's promise. A vector's inputs are all read before any of its outputs is written.
+        unsafe {
+            let gradients = self.gradient.map_or(product, |input| at.input::<f32>(input).add(start));
+            let from = self.inputs.map(|input| at.input::<f32>(input).add(start));
+            let to = self.outputs.map(|output| at.output::<f32>(output).add(start));
+            let (rate, decay) =
+                (V::splat(*at.input(self.rate)), self.decay.map(|input| *at.input::<f32>(input)));
+            each_vector!(V, len, |place, lanes| {
+                let gradient = V::load_some(gradients.add(place), lanes);
+                let momentum = V::load_some(from[0].add(place), lanes);
+                let velocity = V::load_some(from[1].add(place), lanes);
+                let mut weight = V::load_some(from[2].add(place), lanes);
+                let momentum = (gradient - momentum) * shares[0] + momentum;
+                let velocity = (gradient * gradient - velocity) * shares[1] + velocity;
+                if let Some(share) = decay {
+                    weight = weight - weight * V::splat(share);
+                }
+                momentum.store_some(to[0].add(place), lanes);
+                velocity.store_some(to[1].add(place), lanes);
+                (weight - momentum * rate / (velocity.sqrt() + epsilon)).store_some(to[2].add(place), lanes);
+            });
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! How a product is cut into tasks, and those into pieces that stay in cache.
+
+use core::ops::Range;
+
+use crate::cpu::{
+    Isa,
+    ahead::FAR,
+    machine::{balanced, portion},
+    panel::{self, TILE_ROWS},
+    widen::Floats,
+};
+
+/// The longest stretch of the sum that is done in registers. It fixes the order of the additions.
+const MAX_DEPTH: usize = 320;
+
+/// The floats in a packed block of B, and in a chunk of results: a quarter of a second-level cache.
+const BLOCK: usize = if cfg!(target_os = "none") { 1 << 10 } else { 1 << 15 };
+
+/// The floats of A and of results in a band.
+const BAND: usize = BLOCK / 2;
+
+/// From this size in all three directions, packing both operands pays, as matrixmultiply does.
+const LARGE: usize = 1536;
+
+const FEW_ROWS: usize = 16 * TILE_ROWS;
+
+#[derive(Clone, Copy)]
+pub(super) struct Size {
+    pub batch: usize,
+    pub rows: usize,
+    pub columns: usize,
+    pub depth: usize,
+}
+
+impl Size {
+    fn is_large(self) -> bool {
+        self.rows.min(self.columns).min(self.depth) >= LARGE
+    }
+
+    pub fn suits_matrixmultiply(self, isa: Isa) -> bool {
+        self.is_large() || isa == Isa::Portable
+    }
+}
+
+/// A task is one block of columns over one part of the rows. It takes those a chunk at a time through
+/// all the blocks of the depth, and a chunk meets each packed block of B a band at a time.
+pub(super) struct Cuts {
+    pub size: Size,
+    pub by_matrixmultiply: bool,
+    pub depth_blocks: usize,
+    pub block_columns: usize,
+    pub chunk_rows: usize,
+    pub band_rows: usize,
+    /// The rows are dealt to teams, and a team's rows are cut into parts. Tasks go through a team's
+    /// parts and then its columns, so a worker keeps to its own rows and seldom packs a block twice.
+    teams: usize,
+    parts: usize,
+}
+
+pub(super) struct Task {
+    pub batch: usize,
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+impl Cuts {
+    /// Only the cuts of the depth change the result, and they do not depend on the threads.
+    pub fn new(isa: Isa, size: Size, floats: [Floats; 2], workers: usize, cycles: usize) -> Self {
+        let Size { batch, rows, columns, depth } = size;
+        let (by_matrixmultiply, width) = (size.suits_matrixmultiply(isa), panel::width(isa));
+        let depth_blocks = depth.div_ceil(MAX_DEPTH).max(1);
+        let (block_depth, repacks) = (depth.div_ceil(depth_blocks).max(1), depth_blocks > 1);
+        let block = BLOCK
+            * match () {
+                _ if size.is_large() => 8,
+                // The results cost more than the sums, and main memory gives whole rows much faster than parts.
+                _ if depth <= FEW_ROWS && rows * columns >= 8 * FAR => 6,
+                _ if rows > FEW_ROWS => 2,
+                _ => 1,
+            };
+        let wanted = balanced(workers, cycles).div_ceil(batch);
+
+        // A worker with rows of its own reads all of B. Where B is small that is still the better way, as
+        // cores that write parts of the same rows prefetch each other's lines.
+        let by_columns = rows <= FEW_ROWS && depth * columns >= FAR || rows < 2 * TILE_ROWS * workers;
+        let mut column_blocks = columns.div_ceil((block / block_depth).max(width));
+        if by_columns {
+            column_blocks = column_blocks.max(wanted.min(columns.div_ceil(4 * width)));
+            if column_blocks > workers {
+                column_blocks = column_blocks.next_multiple_of(workers);
+            }
+        }
+        // Whole strips suit the epilogue.
+        let grain = if column_blocks > 1 { 4 * width } else { width };
+        let block_columns = columns.div_ceil(column_blocks).next_multiple_of(grain);
+        let column_blocks = columns.div_ceil(block_columns);
+
+        let band_tiles = (BAND / (block_depth + block_columns) / TILE_ROWS).max(1);
+        let chunk_tiles = match repacks || by_matrixmultiply {
+            true if floats[0].is_narrow || !repacks => block / block_columns.max(block_depth) / TILE_ROWS,
+            true => block / block_columns / TILE_ROWS,
+            false => band_tiles,
+        }
+        .max(1);
+        let by_columns = by_columns && batch * column_blocks >= workers;
+        let teams = if by_columns || batch >= 4 * workers {
+            1
+        } else {
+            workers.div_ceil(batch).min(rows.div_ceil(TILE_ROWS))
+        };
+        let tiles = rows.div_ceil(teams).div_ceil(TILE_ROWS);
+        let parts = match repacks {
+            true => tiles.div_ceil(chunk_tiles),
+            false if by_columns => 1,
+            false => wanted.div_ceil(teams * column_blocks).min(tiles),
+        };
+        let chunk_rows = TILE_ROWS * chunk_tiles.min(tiles.div_ceil(parts));
+        // It cuts the depth itself, unless the operands have to be widened first.
+        let is_whole = by_matrixmultiply && !floats[0].is_narrow && !floats[1].is_narrow;
+        Self {
+            size,
+            by_matrixmultiply,
+            depth_blocks: if is_whole { 1 } else { depth_blocks },
+            block_columns,
+            chunk_rows,
+            band_rows: if by_matrixmultiply { chunk_rows } else { chunk_rows.min(band_tiles * TILE_ROWS) },
+            teams,
+            parts,
+        }
+    }
+
+    fn column_blocks(&self) -> usize {
+        self.size.columns.div_ceil(self.block_columns)
+    }
+
+    pub fn tasks(&self) -> usize {
+        self.size.batch * self.teams * self.column_blocks() * self.parts
+    }
+
+    pub fn task(&self, index: usize) -> Task {
+        let (rest, part) = (index / self.parts, index % self.parts);
+        let (rest, first_column) =
+            (rest / self.column_blocks(), rest % self.column_blocks() * self.block_columns);
+        let (batch, team) = (rest / self.teams, rest % self.teams);
+        // Even shares are those that the kernels before and after give the same workers.
+        let of_team = portion(self.size.rows, self.teams, team);
+        let tiles = portion(of_team.len().div_ceil(TILE_ROWS), self.parts, part);
+        let row = |tile: usize| of_team.end.min(of_team.start + tile * TILE_ROWS);
+        Task {
+            batch,
+            rows: row(tiles.start)..row(tiles.end),
+            columns: first_column..self.size.columns.min(first_column + self.block_columns),
+        }
+    }
+}
