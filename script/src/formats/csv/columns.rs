@@ -76,7 +76,7 @@ impl Gatherer {
     }
 
     /// Keeps a cell of text. A number is given back, for a [`Tile`] to bring with others.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, cell: &[u8], row: u32, decoder: &mut Decoder, options: &Options) -> Result<f64> {
         if let Self::Numbers(numbers) = self
             && let Some(value) = numbers.quickly(cell)
@@ -156,7 +156,7 @@ impl Gatherer {
 
 impl NumberGatherer {
     /// The common case, which leaves no doubt.
-    #[inline]
+    #[inline(always)]
     fn quickly(&self, cell: &[u8]) -> Option<f64> {
         if let Some(count) = spelling::small_count(cell) {
             return Some(count.into());
