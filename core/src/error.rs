@@ -1,6 +1,6 @@
 //! Errors as values: what went wrong, with the shapes or numbers involved, and what to do.
 
-use alloc::{boxed::Box, format, string::String};
+use alloc::{boxed::Box, fmt::format, string::String};
 use core::fmt;
 
 /// The result of anything that can fail in this crate.
@@ -64,6 +64,13 @@ impl Error {
         Self(Box::new(Details { kind, message: message.into(), help: None }))
     }
 
+    /// What `error!` calls, so that a place which can fail carries little code.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn formatted(kind: ErrorKind, message: fmt::Arguments, help: Option<fmt::Arguments>) -> Self {
+        Self(Box::new(Details { kind, message: format(message), help: help.map(format) }))
+    }
+
     /// Attaches advice on what to do.
     #[must_use]
     pub fn with_help(mut self, help: impl Into<String>) -> Self {
@@ -74,7 +81,7 @@ impl Error {
     /// Says where it happened, as in `layer dense_1: ..`.
     #[must_use]
     pub fn within(mut self, place: impl fmt::Display) -> Self {
-        self.0.message = format!("{place}: {}", self.0.message);
+        self.0.message = format(format_args!("{place}: {}", self.0.message));
         self
     }
 
@@ -112,9 +119,11 @@ impl core::error::Error for Error {}
 
 /// `error!(Shape, "format", ..; "help", ..)`, where the help is optional.
 macro_rules! error {
-    ($kind:ident, $($message:expr),+ $(; $($help:expr),+)?) => {
-        $crate::Error::new($crate::ErrorKind::$kind, alloc::format!($($message),+))
-            $(.with_help(alloc::format!($($help),+)))?
+    ($kind:ident, $($message:expr),+) => {
+        $crate::Error::formatted($crate::ErrorKind::$kind, format_args!($($message),+), None)
+    };
+    ($kind:ident, $($message:expr),+; $($help:expr),+) => {
+        $crate::Error::formatted($crate::ErrorKind::$kind, format_args!($($message),+), Some(format_args!($($help),+)))
     };
 }
 

@@ -1,12 +1,35 @@
-//! The crate's one sort for bookkeeping. Each further use of the standard one would add 15 kB of code.
+//! Sorting and collecting for bookkeeping. The standard ways compile to kilobytes of code at each use.
 
 use alloc::vec::Vec;
 
+use crate::Result;
+
+/// An iterator of things that can fail.
+pub(crate) trait TryVec<T>: Iterator<Item = Result<T>> + Sized {
+    /// All the items, or the first error.
+    fn try_vec(self) -> Result<Vec<T>> {
+        let mut items = Vec::with_capacity(self.size_hint().0);
+        for item in self {
+            items.push(item?);
+        }
+        Ok(items)
+    }
+}
+
+impl<T, I: Iterator<Item = Result<T>>> TryVec<T> for I {}
+
 /// `items` by rising key. Those with equal keys keep their order.
 pub(crate) fn sorted_by<T>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> usize) -> Vec<T> {
-    let mut items: Vec<Option<T>> = items.into_iter().map(Some).collect();
-    let keys = items.iter().flatten().map(key).zip(0..).collect();
-    sorted(keys).into_iter().filter_map(|(_, index)| items[index].take()).collect()
+    let (mut keys, mut unsorted) = (Vec::new(), Vec::new());
+    for item in items {
+        keys.push((key(&item), keys.len()));
+        unsorted.push(Some(item));
+    }
+    let mut items = Vec::with_capacity(keys.len());
+    for (_, index) in sorted(keys) {
+        items.push(unsorted[index].take().expect("each index comes once"));
+    }
+    items
 }
 
 #[inline(never)]

@@ -8,6 +8,7 @@ use crate::{
     DType, Engine, Reduction, Result, Tensor,
     backend::{Address, Kernel},
     op::Concatenate,
+    order::TryVec,
 };
 
 /// The most numbers that are summed at once: enough to hide a network's latency, and few enough to stay in cache.
@@ -106,8 +107,7 @@ impl Engine {
             };
             let bucket;
             (bucket, left) = left.split_at(left.iter().take_while(fits).count().max(1));
-            let flat =
-                bucket.iter().map(|part| part.astype(DType::F32)?.flatten()).collect::<Result<Vec<_>>>()?;
+            let flat = bucket.iter().map(|part| part.astype(DType::F32)?.flatten()).try_vec()?;
             let (joined, mut start) = (self.pool_joined(&flat)?, 0);
             for part in bucket {
                 let end = start + part.size() as isize;

@@ -55,13 +55,15 @@ impl<'a> Args<'a> {
 
     /// The argument for the parameter `name`, if one was given.
     pub fn optional<T: Setting>(&self, name: &str) -> Result<Option<T>> {
-        let value =
-            self.given.iter().find(|(parameter, _)| *parameter == name).and_then(|(_, value)| value.as_ref());
-        value
-            .map(|value| {
-                T::from_value(value).map_err(|error| error.within(format_args!("{}'s {name}", self.function)))
-            })
-            .transpose()
+        let Some(value) = self.value(name) else { return Ok(None) };
+        match T::from_value(value) {
+            Ok(setting) => Ok(Some(setting)),
+            Err(error) => Err(error.within(format_args!("{}'s {name}", self.function))),
+        }
+    }
+
+    fn value(&self, name: &str) -> Option<&Value> {
+        self.given.iter().find(|(parameter, _)| *parameter == name)?.1.as_ref()
     }
 
     /// The argument for the parameter `name`, which must have been given.
@@ -104,12 +106,23 @@ pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) ->
 
 /// The choice that the string `value` names. `what` is a noun, such as "activation".
 pub fn choose<T: Clone>(what: &str, value: &Value, choices: &[(&str, T)]) -> Result<T> {
-    let names = || choices.iter().map(|(name, _)| *name).collect::<Vec<_>>();
+    Ok(choices[position(what, value, choices.len(), &|index| choices[index].0)?].1.clone())
+}
+
+/// The same among `count` names, by its index.
+pub(crate) fn position<'a>(
+    what: &str,
+    value: &Value,
+    count: usize,
+    name_at: &dyn Fn(usize) -> &'a str,
+) -> Result<usize> {
+    let names = || (0..count).map(name_at).collect::<Vec<_>>();
     let Value::Text(name) = value else {
         return Err(value.unexpected("a name in quotes").with_help(list_of(what, &names())));
     };
-    let found = choices.iter().find(|(choice, _)| same_name(choice, name)).map(|(_, choice)| choice.clone());
-    found.ok_or_else(|| error!(Argument, "the {what} {name:?} is unknown or not implemented"; "{}", suggest(what, name, &names())))
+    (0..count).find(|&index| same_name(name_at(index), name)).ok_or_else(|| {
+        error!(Argument, "the {what} {name:?} is unknown or not implemented"; "{}", suggest(what, name, &names()))
+    })
 }
 
 fn suggest(what: &str, name: &str, known: &[&str]) -> String {

@@ -2,7 +2,7 @@
 
 use alloc::{format, string::String, vec, vec::Vec};
 
-use super::{Args, Value, choose};
+use super::{Args, Setting, Value, choose};
 use crate::Result;
 
 /// A layer, initializer, optimizer or loss, as Keras names it.
@@ -88,20 +88,24 @@ pub(crate) trait Family: Clone + 'static {
     }
 }
 
+/// A name that stands for a class with its defaults.
+pub(crate) type Alias = (&'static str, &'static Class);
+
 /// An instance of the family, its plain data, or the name of a class to make with its defaults.
-pub(crate) fn by_name<F: Family>(value: &Value, older_names: &[(&'static str, &'static Class)]) -> Result<F> {
-    let find = |name| {
-        let classes = F::CLASSES.iter().map(|class| (class.name, class)).chain(older_names.iter().copied());
-        choose(F::NAME, name, &classes.collect::<Vec<_>>())
+pub(crate) fn by_name<F: Family>(value: &Value, other_names: &[Alias]) -> Result<F> {
+    let instance = made(value, F::NAME, F::CLASSES, other_names)?.downcast().cloned();
+    instance.ok_or_else(|| value.unexpected(&format!("one of the {} classes, or its name", F::NAME)))
+}
+
+/// An instance if `value` names or describes a class, and otherwise `value` itself.
+fn made(value: &Value, family: &str, classes: &'static [Class], other_names: &[Alias]) -> Result<Value> {
+    let (name, options) = match (value, value.get("class_name"), value.get("config")) {
+        (Value::Text(_), ..) => (value, vec![]),
+        (_, Some(name), Some(Value::Map(options))) => (name, options.clone()),
+        _ => return Ok(value.clone()),
     };
-    let made = match (value, value.get("class_name"), value.get("config")) {
-        (Value::Text(_), ..) => &find(value)?.create(vec![], vec![])?,
-        (_, Some(name), Some(Value::Map(options))) => &find(name)?.create(vec![], options.clone())?,
-        _ => value,
-    };
-    made.downcast()
-        .cloned()
-        .ok_or_else(|| value.unexpected(&format!("one of the {} classes, or its name", F::NAME)))
+    let known = classes.iter().map(|class| (class.name, class)).chain(other_names.iter().copied());
+    choose(family, name, &known.collect::<Vec<_>>())?.create(vec![], options)
 }
 
 /// What `class!` implements.
@@ -127,6 +131,10 @@ impl Rule {
     pub fn check(&self, owner: &str, option: &str, value: &Value) -> Result<()> {
         ensure!(self.holds(value), Argument, "{owner}'s {option} must be {}, not {value}", self.0);
         Ok(())
+    }
+
+    pub fn check_setting(&self, owner: &str, option: &str, setting: &impl Setting) -> Result<()> {
+        self.check(owner, option, &setting.to_value())
     }
 
     fn holds(&self, value: &Value) -> bool {

@@ -61,7 +61,10 @@ macro_rules! class {
                     make: |args| {
                         let options = Self {
                             $($required: args.required(stringify!($required))?,)*
-                            $($option: args.optional(stringify!($option))?.unwrap_or_else(|| $default),)*
+                            $($option: match args.optional(stringify!($option))? {
+                                Some(given) => given,
+                                None => $default,
+                            },)*
                         };
                         options.check()?;
                         Ok(Value::object(Self::CLASS.name, $family::of(options).configure(args)?))
@@ -76,7 +79,7 @@ macro_rules! class {
             }
 
             fn config(&self) -> $crate::config::Value {
-                $crate::config::Value::instance(Self::CLASS.name, [
+                $crate::config::Value::instance(Self::CLASS.name, alloc::vec![
                     $((stringify!($required), $crate::config::Setting::to_value(&self.$required)),)*
                     $((stringify!($option), $crate::config::Setting::to_value(&self.$option)),)*
                 ])
@@ -110,8 +113,7 @@ macro_rules! class {
         class!(@default $type $($required)*);
     };
     (@check $self:ident, $field:ident, $rule:ident) => {
-        let value = $crate::config::Setting::to_value(&$self.$field);
-        $crate::config::$rule.check(Self::CLASS.name, stringify!($field), &value)?;
+        $crate::config::$rule.check_setting(Self::CLASS.name, stringify!($field), &$self.$field)?;
     };
     (@default $type:ident) => {
         impl Default for $type {

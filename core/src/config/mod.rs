@@ -13,7 +13,7 @@ mod value;
 
 pub(crate) use args::{Args, choose, nearest};
 pub(crate) use class::{
-    AT_LEAST_ZERO, BELOW_ONE, Class, Described, Family, POSITIVE, Parameter, UP_TO_ONE, by_name,
+    AT_LEAST_ZERO, Alias, BELOW_ONE, Class, Described, Family, POSITIVE, Parameter, UP_TO_ONE, by_name,
 };
 pub use given::{Given, OneOrMore};
 pub(crate) use setting::Setting;

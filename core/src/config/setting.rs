@@ -3,7 +3,7 @@
 use alloc::{string::String, vec::Vec};
 
 use super::{OneOrMore, Value, choose};
-use crate::{DType, OPEN, Padding, Result, Shape};
+use crate::{DType, OPEN, Padding, Result, Shape, order::TryVec};
 
 /// A type that an option can have.
 pub trait Setting: Sized {
@@ -45,9 +45,10 @@ setting!(String, "a string", Value::Text(text) => Some(text.clone()); |it| Value
 /// One item stands for as many of itself as are needed.
 impl<T: Setting + Copy, const N: usize> Setting for [T; N] {
     fn from_value(value: &Value) -> Result<Self> {
-        let Value::List(items) = value else { return T::from_value(value).map(|item| [item; N]) };
-        let each = items.iter().map(T::from_value).collect::<Result<Vec<_>>>()?;
-        each.try_into().map_err(|_| value.unexpected(&alloc::format!("one value or an array of {N}")))
+        let Value::List(_) = value else { return T::from_value(value).map(|item| [item; N]) };
+        Vec::from_value(value)?
+            .try_into()
+            .map_err(|_| value.unexpected(&alloc::format!("one value or an array of {N}")))
     }
 
     fn to_value(&self) -> Value {
@@ -97,7 +98,7 @@ impl<T: Setting> Setting for Option<T> {
 impl<T: Setting> Setting for Vec<T> {
     fn from_value(value: &Value) -> Result<Self> {
         let Value::List(items) = value else { return Err(value.unexpected("an array")) };
-        items.iter().map(T::from_value).collect()
+        items.iter().map(T::from_value).try_vec()
     }
 
     fn to_value(&self) -> Value {

@@ -44,11 +44,14 @@ impl Value {
 
     /// A map with these entries.
     pub(crate) fn map<'a>(entries: impl IntoIterator<Item = (&'a str, Self)>) -> Self {
-        Self::Map(entries.into_iter().map(|(name, value)| (name.into(), value)).collect())
+        fn owned(entries: &mut dyn Iterator<Item = (&str, Value)>) -> Value {
+            Value::Map(entries.map(|(name, value)| (name.into(), value)).collect())
+        }
+        owned(&mut entries.into_iter())
     }
 
     /// An instance of a class as plain data, in Keras's layout.
-    pub(crate) fn instance<'a>(class: &str, options: impl IntoIterator<Item = (&'a str, Self)>) -> Self {
+    pub(crate) fn instance(class: &str, options: Vec<(&str, Self)>) -> Self {
         Self::map([("class_name", Self::Text(class.into())), ("config", Self::map(options))])
     }
 

@@ -47,12 +47,21 @@ pub(super) type Forward = Box<dyn Fn(&Call) -> Result<Vec<Tensor>>>;
 
 /// A forward pass from one tensor to one, whose steps no longer match the input's mask.
 pub(super) fn unmasked(forward: impl Fn(&Tensor, &Call) -> Result<Tensor> + 'static) -> Result<Forward> {
-    Ok(Box::new(move |call| Ok(vec![forward(&call.inputs[0], call)?.with_mask(None)])))
+    Ok(one_to_one(Box::new(forward), false))
 }
 
 /// A forward pass from one tensor to one, which hands on the input's mask.
 pub(super) fn stepwise(forward: impl Fn(&Tensor, &Call) -> Result<Tensor> + 'static) -> Result<Forward> {
-    Ok(Box::new(move |call| Ok(vec![forward(&call.inputs[0], call)?.with_mask(call.inputs[0].mask())])))
+    Ok(one_to_one(Box::new(forward), true))
+}
+
+type OneToOne = dyn Fn(&Tensor, &Call) -> Result<Tensor>;
+
+fn one_to_one(forward: Box<OneToOne>, keeps_mask: bool) -> Forward {
+    Box::new(move |call| {
+        let x = &call.inputs[0];
+        Ok(vec![forward(x, call)?.with_mask(x.mask().filter(|_| keeps_mask))])
+    })
 }
 
 /// One forward pass of one layer.
@@ -71,6 +80,8 @@ pub(crate) struct Context<'a> {
     pub training: bool,
     /// Where the terms of `add_loss` go, if anyone wants them.
     pub losses: Option<&'a RefCell<Vec<Tensor>>>,
+    /// Where ranks share a batch: which inputs are split among them. By default all are.
+    pub split: Option<&'a [bool]>,
 }
 
 /// The options of an application that are not tensors.

@@ -7,9 +7,10 @@ use super::{
     sharing::Sharing,
     symbol::{Node, Source, Step, Symbol, close},
 };
-use crate::{OPEN, Result, Spec, Tensor, Variable, order::sorted_by};
-
-type Key = (usize, usize);
+use crate::{
+    OPEN, Result, Shape, Spec, Tensor, Variable,
+    order::{TryVec, sorted_by},
+};
 
 /// Where a graph starts and stops.
 #[derive(Clone)]
@@ -20,12 +21,15 @@ pub(super) struct Ends {
     pub losses: Vec<Symbol>,
 }
 
+/// Its values are numbered: the inputs, and then each node's outputs.
 pub(super) struct Graph {
     pub ends: Ends,
     /// Each with the moment that the walk from the outputs first met it.
     nodes: Vec<(Rc<Node>, usize)>,
-    /// The last node that reads each value, after which it is let go.
-    last_use: BTreeMap<Key, usize>,
+    /// The number of each node's first output, by the node's address.
+    firsts: BTreeMap<usize, usize>,
+    /// For each value, the last node that reads it, after which it is let go.
+    last_use: Vec<Option<usize>>,
 }
 
 fn symbols(node: &Node) -> impl DoubleEndedIterator<Item = &Symbol> {
@@ -34,123 +38,152 @@ fn symbols(node: &Node) -> impl DoubleEndedIterator<Item = &Symbol> {
         .filter_map(|source| if let Source::Symbol(symbol) = source { Some(symbol) } else { None })
 }
 
-pub(super) fn address(node: &Rc<Node>) -> usize {
+fn address(node: &Rc<Node>) -> usize {
     Rc::as_ptr(node).addr()
 }
 
 impl Graph {
     pub fn new(ends: &Ends) -> Result<Self> {
-        let (mut nodes, mut met, results) =
-            (Vec::new(), BTreeMap::new(), || ends.outputs.iter().chain(&ends.losses));
-        let mut pending: Vec<_> = results().rev().map(|symbol| (symbol, false)).collect();
-        while let Some((symbol, sources_done)) = pending.pop() {
+        let last_use = vec![None; ends.inputs.len()];
+        let mut graph = Self { ends: ends.clone(), nodes: Vec::new(), firsts: BTreeMap::new(), last_use };
+        let results = || ends.outputs.iter().chain(&ends.losses);
+        // A node comes up twice: when it is met, and with that moment once its sources are done.
+        let (mut pending, mut moment) = (Vec::from_iter(results().rev().map(|symbol| (symbol, None))), 0);
+        while let Some((symbol, met)) = pending.pop() {
             let node = &symbol.node;
-            if sources_done {
-                nodes.push((node.clone(), met[&address(node)]));
-            } else if ends.inputs.iter().all(|input| input.key() != symbol.key())
-                && !met.contains_key(&address(node))
-            {
+            if let Some(met) = met {
+                graph.push(node, met);
+            } else if !ends.inputs.contains(symbol) && !graph.firsts.contains_key(&address(node)) {
                 ensure!(!matches!(node.step, Step::Input(_)), Argument,
                     "the model depends on an Input of shape {} that is not among its inputs", symbol.spec().shape;
                     "list every Input that the outputs were computed from");
-                met.insert(address(node), met.len());
-                pending.push((symbol, true));
-                pending.extend(symbols(node).rev().map(|source| (source, false)));
+                pending.push((symbol, Some(moment)));
+                pending.extend(symbols(node).rev().map(|source| (source, None)));
+                moment += 1;
             }
         }
-        let mut last_use = BTreeMap::new();
-        last_use.extend(
-            nodes
-                .iter()
-                .enumerate()
-                .flat_map(|(index, (node, _))| symbols(node).map(move |s| (s.key(), index))),
-        );
-        last_use.extend(results().map(|symbol| (symbol.key(), nodes.len())));
-        Ok(Self { ends: ends.clone(), last_use, nodes })
+        results().for_each(|symbol| graph.note_use(symbol));
+        Ok(graph)
+    }
+
+    fn push(&mut self, node: &Rc<Node>, met: usize) {
+        symbols(node).for_each(|symbol| self.note_use(symbol));
+        self.firsts.insert(address(node), self.last_use.len());
+        self.last_use.resize(self.last_use.len() + node.outputs(), None);
+        self.nodes.push((node.clone(), met));
+    }
+
+    /// Notes that whatever comes next reads `symbol`.
+    fn note_use(&mut self, symbol: &Symbol) {
+        let number = self.number(symbol);
+        self.last_use[number] = Some(self.nodes.len());
+    }
+
+    /// The number of one of its values.
+    pub fn number(&self, symbol: &Symbol) -> usize {
+        let as_input = self.ends.inputs.iter().position(|input| input == symbol);
+        as_input.unwrap_or_else(|| self.firsts[&address(&symbol.node)] + symbol.output)
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = &Rc<Node>> {
         self.nodes.iter().map(|(node, _)| node)
     }
 
-    /// Whether anything reads `input`.
-    pub fn uses(&self, input: &Symbol) -> bool {
-        self.last_use.contains_key(&input.key())
+    /// The first input that nothing reads.
+    pub fn unused_input(&self) -> Option<usize> {
+        self.last_use[..self.ends.inputs.len()].iter().position(Option::is_none)
     }
 
     /// Each use of a layer with its first output, in Keras's order: furthest from the outputs first.
     pub fn layers(&self) -> Vec<(Layer, Spec)> {
-        let mut depths = BTreeMap::<usize, usize>::new();
-        let mut layers = Vec::new();
+        // A node's depth is kept at its first output.
+        let (mut depths, mut uses) = (vec![0; self.last_use.len()], Vec::new());
         for (node, met) in self.nodes.iter().rev() {
-            let depth = depths.get(&address(node)).copied().unwrap_or(0);
-            for source in symbols(node) {
-                let known = depths.entry(address(&source.node)).or_default();
-                *known = (depth + 1).max(*known);
+            let depth = depths[self.firsts[&address(node)]];
+            for &source in symbols(node).filter_map(|source| self.firsts.get(&address(&source.node))) {
+                depths[source] = depths[source].max(depth + 1);
             }
             if let Step::Layer(layer, _) = &node.step {
-                layers.push((depth, *met, (layer.clone(), Symbol { node: node.clone(), output: 0 }.spec())));
+                uses.push((depth, *met, layer, node));
             }
         }
-        let layers = sorted_by(sorted_by(layers, |&(_, met, _)| met), |&(depth, ..)| !depth);
-        layers.into_iter().map(|(.., layer)| layer).collect()
+        let uses = sorted_by(sorted_by(uses, |&(_, met, ..)| met), |&(depth, ..)| !depth);
+        uses.iter().map(|&(.., layer, node)| (layer.clone(), node.spec(0))).collect()
     }
 
     /// The variables that plain tensor operations use.
-    pub fn variables(&self) -> impl Iterator<Item = &Variable> {
-        let sources = self.nodes().flat_map(|node| &node.sources);
-        sources.filter_map(|source| if let Source::Weight(variable) = source { Some(variable) } else { None })
+    pub fn variables(&self) -> Vec<Variable> {
+        let mut variables = Vec::new();
+        for source in self.nodes().flat_map(|node| &node.sources) {
+            if let Source::Weight(variable) = source {
+                variables.push(variable.clone());
+            }
+        }
+        variables
     }
 
     /// The outputs for `inputs`, which have been made to fit.
     pub fn run(&self, inputs: &[Tensor], context: Context) -> Result<Vec<Tensor>> {
-        let (engine, mut values) = (inputs[0].engine(), BTreeMap::new());
-        values.extend(self.ends.inputs.iter().map(Symbol::key).zip(inputs.iter().cloned()));
-        let mut sharing = engine.share().map(|_| Sharing::new(&self.ends.inputs));
-        for (index, (node, _)) in self.nodes.iter().enumerate() {
-            let value = |source: &Source| match source {
-                Source::Symbol(symbol) => Ok(values[&symbol.key()].clone()),
+        let mut values = Vec::from_iter(inputs.iter().cloned().map(Some));
+        let value = |values: &[Option<Tensor>], symbol: &Symbol| {
+            values[self.number(symbol)].clone().expect("a value is kept until its last use")
+        };
+        let mut sharing = inputs[0].engine().share().map(|_| Sharing::new(self, context.split));
+        for (index, node) in self.nodes().enumerate() {
+            let operand = |source: &Source| match source {
+                Source::Symbol(symbol) => Ok(value(&values, symbol)),
                 Source::Constant(tensor) => Ok(tensor.clone()),
                 Source::Weight(variable) => variable.value(),
             };
-            let operands = node.sources.iter().map(value).collect::<Result<Vec<_>>>()?;
-            for key in symbols(node).map(Symbol::key).filter(|key| self.last_use[key] == index) {
-                values.remove(&key);
+            let operands = node.sources.iter().map(operand).try_vec()?;
+            for number in symbols(node).map(|symbol| self.number(symbol)) {
+                values[number].take_if(|_| self.last_use[number] == Some(index));
             }
-            let pass =
-                |sharing: &mut Sharing| sharing.pass(Symbol { node: node.clone(), output: 0 }, &operands);
-            let pooled = sharing.as_mut().map_or(Ok(None), pass)?;
-            let outputs = match &node.step {
-                _ if pooled.is_some() => pooled.unwrap_or_default(),
-                Step::Op(op) => engine.apply_all(op.clone(), &operands.iter().collect::<Vec<_>>())?,
-                Step::Layer(layer, switches) => layer.forward(&operands, *switches, context)?,
-                Step::Fill(spec, value) => {
-                    vec![engine.full(self.close(spec.shape, inputs)?, *value, spec.dtype)?]
+            let split = sharing.as_ref().map(|sharing| sharing.operands_of(node));
+            let outputs = match sharing.as_mut().map_or(Ok(None), |sharing| sharing.pass(node, &operands))? {
+                Some(pooled) => pooled,
+                None => {
+                    self.step(&node.step, operands, inputs, Context { split: split.as_deref(), ..context })?
                 }
-                Step::Random(shape, distribution, stream) if shape.first() == Some(&OPEN) => {
-                    vec![stream.draw_by_sample(self.close(*shape, inputs)?, *distribution)?]
-                }
-                Step::Random(shape, distribution, stream) => {
-                    vec![stream.draw(self.close(*shape, inputs)?, *distribution)?]
-                }
-                Step::Input(_) => operands,
             };
-            values.extend(
-                outputs.into_iter().enumerate().map(|(output, tensor)| ((address(node), output), tensor)),
-            );
+            debug_assert_eq!(outputs.len(), node.outputs());
+            values.extend(outputs.into_iter().map(Some));
         }
-        let value = |symbol: &Symbol| values[&symbol.key()].clone();
         if let Some(losses) = context.losses {
-            for term in &self.ends.losses {
-                let is_split = sharing.as_ref().is_none_or(|sharing| sharing.is_split(term));
-                losses.borrow_mut().push(if is_split { value(term) } else { value(term).apportioned()? });
+            for symbol in &self.ends.losses {
+                let (term, is_split) =
+                    (value(&values, symbol), sharing.as_ref().is_none_or(|it| it.is_split(symbol)));
+                losses.borrow_mut().push(if is_split { term } else { term.apportioned()? });
             }
         }
-        Ok(self.ends.outputs.iter().map(value).collect())
+        Ok(self.ends.outputs.iter().map(|symbol| value(&values, symbol)).collect())
+    }
+
+    fn step(
+        &self,
+        step: &Step,
+        operands: Vec<Tensor>,
+        inputs: &[Tensor],
+        context: Context,
+    ) -> Result<Vec<Tensor>> {
+        let engine = inputs[0].engine();
+        let made = match step {
+            Step::Op(op) => return engine.apply_all(op.clone(), &operands.iter().collect::<Vec<_>>()),
+            Step::Layer(layer, switches) => return layer.forward(&operands, *switches, context),
+            Step::Fill(spec, value) => engine.full(self.close(spec.shape, inputs)?, *value, spec.dtype),
+            Step::Random(shape, distribution, stream) if shape.first() == Some(&OPEN) => {
+                stream.draw_by_sample(self.close(*shape, inputs)?, *distribution)
+            }
+            Step::Random(shape, distribution, stream) => {
+                stream.draw(self.close(*shape, inputs)?, *distribution)
+            }
+            Step::Input(_) => unreachable!("a graph has no node for an input"),
+        };
+        Ok(vec![made?])
     }
 
     /// `shape` with the batch size of `inputs`, and their first open length.
-    fn close(&self, shape: crate::Shape, inputs: &[Tensor]) -> Result<crate::Shape> {
+    fn close(&self, shape: Shape, inputs: &[Tensor]) -> Result<Shape> {
         let open_length = |(declared, given): (&Symbol, &Tensor)| {
             declared
                 .spec()

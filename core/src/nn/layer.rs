@@ -1,24 +1,20 @@
-//! The layer handle: naming, building and applying.
+//! The layer handle: building and applying.
 
-use alloc::{boxed::Box, collections::BTreeSet, format, rc::Rc, string::String, vec, vec::Vec};
+use alloc::{boxed::Box, rc::Rc, vec, vec::Vec};
 use core::{
-    cell::{Cell, RefCell},
+    cell::{Cell, OnceCell, RefCell},
     fmt,
 };
 
 use super::{
     Context, Model,
     definition::{Builder, Call, Definition, Forward, Switches, Takes},
-    layers, lineage,
+    lineage,
+    names::Name,
     network::{Kind, Network},
     symbol,
 };
-use crate::{
-    DType, Engine, OPEN, Result, Shape, Tensor, Variable,
-    config::{Args, Class, Family, Parameter, Setting, Value},
-    order::sorted_by,
-    scope::Scope,
-};
+use crate::{DType, Engine, Error, OPEN, Result, Shape, Spec, Tensor, Variable, scope::Scope};
 
 /// A layer, with its weights once it has seen an input. Clones are handles to the same layer, so
 /// one that is applied twice shares its weights.
@@ -37,8 +33,7 @@ use crate::{
 pub struct Layer(pub(super) Rc<State>);
 
 pub(super) struct State {
-    /// With whether the user chose it.
-    pub name: RefCell<Option<(String, bool)>>,
+    pub name: RefCell<Name>,
     pub trainable: Cell<bool>,
     /// The samples that it expects as the first layer of a sequential model.
     pub input_shape: Cell<Option<Shape>>,
@@ -48,8 +43,17 @@ pub(super) struct State {
 }
 
 pub(super) enum Body {
-    Single { definition: Box<dyn Definition>, built: RefCell<Option<Rc<(Builder, Forward)>>> },
+    Single { definition: Box<dyn Definition>, built: OnceCell<Box<(Builder, Forward)>> },
     Network(Box<Network>),
+}
+
+impl Body {
+    fn class_name(&self) -> &'static str {
+        match self {
+            Self::Single { definition, .. } => definition.class().name,
+            Self::Network(network) => network.kind.name(),
+        }
+    }
 }
 
 /// The options of [`Layer::apply_all`].
@@ -68,17 +72,14 @@ pub struct Apply {
     pub return_attention_scores: bool,
 }
 
-/// Layers may wrap or contain each other this deep, which bounds the recursion of a forward pass.
-const MAX_NESTING: usize = 32;
-
 impl Layer {
     pub(super) fn of(definition: impl Definition + 'static) -> Self {
-        Self::with_body(Body::Single { definition: Box::new(definition), built: RefCell::default() })
+        Self::with_body(Body::Single { definition: Box::new(definition), built: OnceCell::new() })
     }
 
     pub(super) fn with_body(body: Body) -> Self {
         Self(Rc::new(State {
-            name: RefCell::default(),
+            name: Name::of_class(body.class_name()).into(),
             trainable: Cell::new(true),
             input_shape: Cell::default(),
             first_use: Cell::default(),
@@ -88,34 +89,7 @@ impl Layer {
 
     /// Keras's name for its kind, such as `Dense`.
     pub fn class_name(&self) -> &'static str {
-        match &self.0.body {
-            Body::Single { definition, .. } => definition.class().name,
-            Body::Network(network) => network.kind.name(),
-        }
-    }
-
-    /// The name that it was given, or else one such as `dense_1` from the first model that it joined.
-    pub fn name(&self) -> String {
-        self.0.name.borrow().as_ref().map_or_else(|| snake_case(self.class_name()), |(name, _)| name.clone())
-    }
-
-    pub(super) fn chosen_name(&self) -> Option<String> {
-        self.0.name.borrow().clone().and_then(|(name, chosen)| chosen.then_some(name))
-    }
-
-    /// Takes the name that a model made up, unless it already has one.
-    pub(super) fn offer_name(&self, name: &str) {
-        self.0.name.borrow_mut().get_or_insert_with(|| (name.into(), false));
-        self.name_weights();
-    }
-
-    fn name_weights(&self) {
-        let name = self.name();
-        for layer in core::iter::successors(Some(self.clone()), Self::inner) {
-            for weight in layer.own_weights() {
-                weight.variable.set_name(&format!("{name}/{}", weight.name));
-            }
-        }
+        self.0.body.class_name()
     }
 
     /// The model that this layer is, if it is one.
@@ -222,7 +196,7 @@ impl Layer {
         let run = || match (&self.0.body, self.built()) {
             (Body::Network(network), _) => network.run(inputs, context),
             (_, built) => {
-                let (builder, forward) = &*built.expect("the layer was just built");
+                let (builder, forward) = built.expect("the layer was just built");
                 let (inputs, mask) = inputs.split_at(inputs.len() - usize::from(switches.has_mask));
                 builder.check(inputs)?;
                 forward(&Call { inputs, mask: mask.first(), switches, frozen: !self.trainable(), context })
@@ -235,7 +209,10 @@ impl Layer {
     /// Credits the operations of `body` to this layer, unless it is a loss or a metric.
     fn in_scope<R>(&self, engine: &Engine, body: impl FnOnce() -> R) -> R {
         let is_objective = matches!(&self.0.body, Body::Network(network) if network.kind == Kind::Objective);
-        engine.within(Scope { layer: (!is_objective).then(|| self.name().into()), ..engine.scope() }, body)
+        engine.within(
+            Scope { layer: (!is_objective).then(|| self.0.name.borrow().text.clone()), ..engine.scope() },
+            body,
+        )
     }
 
     /// [`forward`](Self::forward) with no options.
@@ -243,7 +220,7 @@ impl Layer {
         self.forward(inputs, Switches::default(), context)
     }
 
-    fn blame(&self, error: crate::Error) -> crate::Error {
+    fn blame(&self, error: Error) -> Error {
         match self.0.body {
             Body::Single { .. } => error.within(format_args!("layer {}", self.name().escape_debug())),
             Body::Network(_) => error,
@@ -254,16 +231,14 @@ impl Layer {
     /// They are the `stored` ones if there are any.
     pub(super) fn build(&self, engine: &Engine, inputs: &[Shape], mut stored: Vec<Variable>) -> Result<()> {
         match &self.0.body {
-            Body::Network(network) => {
-                network.build(engine, &[crate::Spec { shape: inputs[0], dtype: DType::F32 }])
-            }
-            Body::Single { built, .. } if built.borrow().is_some() => Ok(()),
+            Body::Network(network) => network.build(engine, &[Spec { shape: inputs[0], dtype: DType::F32 }]),
+            Body::Single { built, .. } if built.get().is_some() => Ok(()),
             Body::Single { definition, built } => {
                 definition.check()?;
                 stored.reverse();
                 let mut builder = Builder::new(engine, inputs, stored);
                 let forward = definition.build(&mut builder)?;
-                built.replace(Some(Rc::new((builder, forward))));
+                built.get_or_init(|| Box::new((builder, forward)));
                 self.name_weights();
                 Ok(())
             }
@@ -288,76 +263,10 @@ impl Layer {
         if let Body::Single { definition, .. } = &self.0.body { Some(&**definition) } else { None }
     }
 
-    pub(super) fn built(&self) -> Option<Rc<(Builder, Forward)>> {
-        if let Body::Single { built, .. } = &self.0.body { built.borrow().clone() } else { None }
-    }
-
-    fn inner(&self) -> Option<Self> {
-        self.definition()?.inner().cloned()
-    }
-
-    fn children(&self) -> Vec<Self> {
-        if let Body::Network(network) = &self.0.body {
-            network.layers()
-        } else {
-            self.inner().into_iter().collect()
-        }
-    }
-
-    pub(super) fn identity(&self) -> usize {
-        Rc::as_ptr(&self.0).addr()
-    }
-
-    /// This layer and those inside it, each once, parents first.
-    pub(crate) fn flatten(&self) -> Vec<Self> {
-        let (mut all, mut seen, mut pending) = (Vec::new(), BTreeSet::new(), vec![self.clone()]);
-        while let Some(layer) = pending.pop() {
-            if seen.insert(layer.identity()) {
-                pending.extend(layer.children().into_iter().rev());
-                all.push(layer);
-            }
-        }
-        all
-    }
-
-    pub(super) fn check_nesting(&self) -> Result<()> {
-        let mut level = self.children();
-        for _ in 0..MAX_NESTING {
-            if level.is_empty() {
-                return Ok(());
-            }
-            level = sorted_by(level.iter().flat_map(Self::children), Self::identity);
-            level.dedup();
-        }
-        bail!(Argument, "models and wrappers may be nested at most {MAX_NESTING} deep")
+    pub(super) fn built(&self) -> Option<&(Builder, Forward)> {
+        if let Body::Single { built, .. } = &self.0.body { built.get().map(|built| &**built) } else { None }
     }
 }
-
-/// Keras's name for the first layer of a class: `MaxPooling2D` gives `max_pooling2d`.
-pub(super) fn snake_case(class: &str) -> String {
-    let (mut name, letters) = (String::new(), class.as_bytes());
-    for (at, letter) in class.char_indices() {
-        let is_lowercase = |at: usize| letters.get(at).is_some_and(u8::is_ascii_lowercase);
-        let starts_word =
-            at > 0 && letter.is_ascii_uppercase() && (is_lowercase(at - 1) || is_lowercase(at + 1));
-        name.extend(starts_word.then_some('_'));
-        name.push(letter.to_ascii_lowercase());
-    }
-    name
-}
-
-/// Gives a name to anything that converts into a layer.
-pub trait Named: Into<Layer> {
-    /// The layer, called `name` in summaries, memory reports and [`Model::get_layer`].
-    fn named(self, name: &str) -> Layer {
-        let layer = self.into();
-        layer.0.name.replace(Some((name.into(), true)));
-        layer.name_weights();
-        layer
-    }
-}
-
-impl<T: Into<Layer>> Named for T {}
 
 impl From<&Self> for Layer {
     fn from(layer: &Self) -> Self {
@@ -375,75 +284,5 @@ impl PartialEq for Layer {
 impl fmt::Debug for Layer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}({:?})", self.class_name(), self.name())
-    }
-}
-
-impl Family for Layer {
-    const NAME: &'static str = "layer";
-    const CLASSES: &'static [Class] = layers::CLASSES;
-    const COMMON: &'static [Parameter] = &[
-        Parameter {
-            name: "name",
-            doc: "Its name. By default, layers are numbered within their model.",
-            default: Some(|| Value::None),
-        },
-        Parameter {
-            name: "trainable",
-            doc: "Whether training changes its weights.",
-            default: Some(|| Value::Bool(true)),
-        },
-        Parameter {
-            name: "input_shape",
-            doc: "The shape of a sample, for the first layer of a `Sequential` with no `Input`.",
-            default: Some(|| Value::None),
-        },
-        Parameter {
-            name: "input_dim",
-            doc: "Short for `input_shape: [input_dim]`.",
-            default: Some(|| Value::None),
-        },
-        Parameter {
-            name: "dtype",
-            doc: "The type of its weights, which must be `\"float32\"`.",
-            default: Some(|| DType::F32.to_value()),
-        },
-    ];
-
-    fn configure(self, args: &Args) -> Result<Self> {
-        let class = self.class_name();
-        if let Some(name) = args.optional::<Option<String>>("name")?.flatten() {
-            (&self).named(&name);
-        }
-        if let Some(trainable) = args.optional("trainable")? {
-            self.set_trainable(trainable);
-        }
-        // An embedding's input_dim is its own option, and means something else.
-        let width = args
-            .optional::<Option<usize>>("input_dim")?
-            .flatten()
-            .filter(|_| class != "Embedding")
-            .map(|width| Shape::new([width]))
-            .transpose()?;
-        let shape = args.optional::<Option<Shape>>("input_shape")?.flatten();
-        ensure!(
-            width.is_none() || shape.is_none(),
-            Argument,
-            "{class} was given both input_shape and input_dim"
-        );
-        self.0.input_shape.set(shape.or(width));
-        let dtype = args.optional::<Option<DType>>("dtype")?.flatten().unwrap_or(DType::F32);
-        ensure!(dtype == DType::F32, Argument, "{class} with dtype {dtype} is not implemented"; "layers compute in float32");
-        self.check_nesting().map(|()| self)
-    }
-}
-
-impl Setting for Layer {
-    fn from_value(value: &Value) -> Result<Self> {
-        let model = || value.downcast::<Model>().map(Self::from);
-        value.downcast().cloned().or_else(model).ok_or_else(|| value.unexpected("a layer"))
-    }
-
-    fn to_value(&self) -> Value {
-        Value::object(self.class_name(), self.clone())
     }
 }

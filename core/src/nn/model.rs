@@ -5,7 +5,7 @@ use core::{cell::RefCell, ops::Deref};
 
 use super::{
     Layer,
-    graph::Ends,
+    graph::{Ends, Graph},
     layer::Body,
     network::{Function, Kind, Network},
     symbol::{Step, Symbol},
@@ -13,6 +13,7 @@ use super::{
 use crate::{
     DType, Engine, OPEN, Result, Shape, Spec, Tensor,
     config::{Given, nearest},
+    order::TryVec,
     train::Compiled,
 };
 
@@ -110,17 +111,12 @@ impl Model {
                     "start from Input(shape), and apply layers to that")
             })
         };
-        let [inputs, outputs] =
-            [inputs, outputs].map(|tensors| tensors.iter().map(symbol).collect::<Result<Vec<_>>>());
-        model.network().connect(Ends { inputs: inputs?, outputs: outputs?, losses: vec![] })?;
-        let graph = model.network().graph()?;
-        for (index, input) in graph.ends.inputs.iter().enumerate() {
-            ensure!(
-                graph.ends.inputs[..index].iter().all(|other| other.key() != input.key()),
-                Argument,
-                "input {index} is listed twice"
-            );
+        let [inputs, outputs] = [inputs, outputs].map(|tensors| tensors.iter().map(symbol).try_vec());
+        let ends = Ends { inputs: inputs?, outputs: outputs?, losses: vec![] };
+        for (index, input) in ends.inputs.iter().enumerate() {
+            ensure!(!ends.inputs[..index].contains(input), Argument, "input {index} is listed twice");
         }
+        model.network().connect(ends)?;
         model.check_nesting()?;
         Ok(model)
     }
@@ -163,8 +159,7 @@ impl Model {
         let stated = layer.0.input_shape.get().map(|shape| shape.splice(0..0, &[OPEN])).transpose()?;
         match (&ends, stated.map(|shape| Spec { shape, dtype: DType::F32 }).or_else(own_input)) {
             (None, Some(Spec { shape, dtype })) if network.layers().is_empty() => {
-                let inputs: Vec<_> =
-                    Symbol::of(&network.engine.input(&shape[1..], dtype)?).into_iter().cloned().collect();
+                let inputs = Symbol::all_of(&[network.engine.input(&shape[1..], dtype)?]);
                 ends = Some(Ends { outputs: inputs.clone(), inputs, losses: vec![] });
             }
             (Some(ends), Some(Spec { shape, .. })) if stated.is_some() => {
@@ -180,7 +175,7 @@ impl Model {
         if let Some(Ends { outputs, .. }) = &mut ends {
             let output = layer.apply(&outputs[0].tensor(self.engine()))?;
             ensure!(!layer.flatten().contains(self), Argument, "a model cannot contain itself");
-            *outputs = Symbol::of(&output).into_iter().cloned().collect();
+            *outputs = Symbol::all_of(&[output]);
         }
         network.members.borrow_mut().push(name, &layer);
         network.set_ends(ends);
@@ -196,7 +191,7 @@ impl Model {
         };
         let mut ends = self.network().graph()?.ends.clone();
         ends.losses.push(term);
-        let uses = super::graph::Graph::new(&ends)?.layers();
+        let uses = Graph::new(&ends)?.layers();
         ensure!(uses.iter().all(|(layer, _)| !layer.flatten().contains(self)), Argument, "a model cannot contain itself";
             "compute the term from model.output, not from model.apply");
         self.network().connect(ends)
@@ -209,22 +204,12 @@ impl Model {
 
     /// Its inputs, once they are known.
     pub fn inputs(&self) -> Vec<Tensor> {
-        self.network()
-            .ends()
-            .iter()
-            .flat_map(|ends| &ends.inputs)
-            .map(|symbol| symbol.tensor(self.engine()))
-            .collect()
+        self.network().tensors(|ends| &ends.inputs)
     }
 
     /// Its outputs, once its inputs are known.
     pub fn outputs(&self) -> Vec<Tensor> {
-        self.network()
-            .ends()
-            .iter()
-            .flat_map(|ends| &ends.outputs)
-            .map(|symbol| symbol.tensor(self.engine()))
-            .collect()
+        self.network().tensors(|ends| &ends.outputs)
     }
 
     /// Its input, if it has exactly one.
@@ -240,11 +225,10 @@ impl Model {
     /// What logs call each output: the name of the layer that makes it, or else `output_1` and so on.
     pub fn output_names(&self) -> Vec<String> {
         let mut names = Vec::new();
-        for (index, output) in self.network().ends().iter().flat_map(|ends| &ends.outputs).enumerate() {
-            let name = if let Step::Layer(layer, _) = &output.node.step {
-                self.network().name_of(layer)
-            } else {
-                "output".into()
+        for (index, output) in self.outputs().iter().enumerate() {
+            let name = match Symbol::of(output).map(|symbol| &symbol.node.step) {
+                Some(Step::Layer(layer, _)) => self.network().name_of(layer),
+                _ => "output".into(),
             };
             names.push(if name == "output" || names.contains(&name) {
                 format!("{name}_{}", index + 1)
@@ -263,7 +247,7 @@ impl Model {
     /// The layer that has `name` in this model.
     pub fn get_layer(&self, name: &str) -> Result<Layer> {
         let members = self.network().members.borrow();
-        let Some(&index) = members.by_name.get(name) else {
+        let Some(layer) = members.get(name) else {
             let names: Vec<_> = members.layers.iter().map(|(name, _)| &**name).collect();
             let help = nearest(name, names.iter().copied()).map_or_else(
                 || format!("its layers are {names:?}"),
@@ -271,7 +255,7 @@ impl Model {
             );
             bail!(Argument, "the model has no layer named {name:?}"; "{help}");
         };
-        Ok(members.layers[index].1.clone())
+        Ok(layer.clone())
     }
 
     pub(crate) fn compiled(&self) -> &RefCell<Option<Rc<Compiled>>> {
@@ -282,13 +266,8 @@ impl Model {
     pub(crate) fn prepare(&self, inputs: &[Spec]) -> Result<()> {
         self.check_nesting()?;
         self.network().build(self.engine(), inputs)?;
-        let graph = self.network().graph()?;
-        let unused = graph
-            .ends
-            .inputs
-            .iter()
-            .position(|input| !graph.uses(input))
-            .filter(|_| self.network().kind == Kind::Functional);
+        let unused =
+            self.network().graph()?.unused_input().filter(|_| self.network().kind == Kind::Functional);
         unused.map_or(Ok(()), |index| bail!(Argument, "nothing in the model uses its input {index}"; "connect it or leave it out"))
     }
 }

@@ -1,17 +1,17 @@
 //! What is inside a model: its layers with their names, and the graph that joins them.
 
-use alloc::{collections::BTreeMap, format, rc::Rc, string::String, vec, vec::Vec};
+use alloc::{rc::Rc, string::String, vec, vec::Vec};
 use core::cell::RefCell;
 
 use super::{
     Context, Layer,
     graph::{Ends, Graph},
-    layer::snake_case,
     layers::InputLayer,
+    names::Members,
     symbol::Symbol,
 };
 use crate::{
-    DType, Engine, OPEN, Result, Spec, Tensor, Variable, engine::with_slot, order::sorted_by, train::Compiled,
+    DType, Engine, OPEN, Result, Spec, Tensor, Variable, engine::with_slot, order::TryVec, train::Compiled,
 };
 
 pub(crate) type Function = dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>;
@@ -47,51 +47,6 @@ pub(super) struct Network {
     pub metadata: RefCell<Option<crate::config::Value>>,
 }
 
-/// A model's layers, each with a name that is unique within the model.
-#[derive(Default)]
-pub(super) struct Members {
-    pub layers: Vec<(String, Layer)>,
-    pub by_name: BTreeMap<String, usize>,
-    /// How many names have been made up for each class.
-    counts: BTreeMap<&'static str, usize>,
-}
-
-impl Members {
-    pub fn name_of(&self, layer: &Layer) -> Option<&String> {
-        self.layers.iter().find(|(_, member)| member == layer).map(|(name, _)| name)
-    }
-
-    /// A name for `layer` that no other member has, nor any of `reserved`.
-    pub fn name_for(&mut self, layer: &Layer, reserved: &[String]) -> Result<String> {
-        if let Some(name) = self.name_of(layer) {
-            return Ok(name.clone());
-        }
-        if let Some(name) = layer.chosen_name() {
-            ensure!(
-                !self.by_name.contains_key(&name),
-                Argument,
-                "two layers of one model are both named {name:?}"
-            );
-            return Ok(name);
-        }
-        let (base, count) =
-            (snake_case(layer.class_name()), self.counts.entry(layer.class_name()).or_default());
-        loop {
-            let name = if *count == 0 { base.clone() } else { format!("{base}_{count}") };
-            if !self.by_name.contains_key(&name) && !reserved.contains(&name) {
-                return Ok(name);
-            }
-            *count += 1;
-        }
-    }
-
-    pub fn push(&mut self, name: String, layer: &Layer) {
-        layer.offer_name(&name);
-        self.by_name.insert(name.clone(), self.layers.len());
-        self.layers.push((name, layer.clone()));
-    }
-}
-
 impl Network {
     pub fn new(engine: &Engine, kind: Kind) -> Self {
         let (members, ends, graph, function, compiled, metadata) = Default::default();
@@ -108,11 +63,19 @@ impl Network {
 
     /// The variables that its plain operations use, and those of a custom loss.
     pub fn variables(&self) -> Vec<Variable> {
-        let compiled = self.compiled.borrow();
-        let losses =
-            compiled.iter().flat_map(|compiled| compiled.custom_losses()).filter_map(Layer::as_model);
-        let own = self.graph().iter().flat_map(|graph| graph.variables()).cloned().collect::<Vec<_>>();
-        own.into_iter().chain(losses.flat_map(|loss| loss.network().variables())).collect()
+        let mut variables = self.graph().map_or(Vec::new(), |graph| graph.variables());
+        if let Some(compiled) = &*self.compiled.borrow() {
+            for loss in compiled.custom_losses().filter_map(Layer::as_model) {
+                variables.append(&mut loss.network().variables());
+            }
+        }
+        variables
+    }
+
+    /// Some of its ends as tensors, once they are known.
+    pub fn tensors(&self, which: fn(&Ends) -> &[Symbol]) -> Vec<Tensor> {
+        let ends = self.ends.borrow();
+        ends.as_ref().map_or(&[][..], which).iter().map(|symbol| symbol.tensor(&self.engine)).collect()
     }
 
     pub fn ends(&self) -> Option<Ends> {
@@ -132,21 +95,7 @@ impl Network {
             if self.kind == Kind::Functional && members.layers.is_empty() { ends.inputs.len() } else { 0 };
         let used = graph.layers().into_iter().map(|(layer, _)| layer);
         let layers: Vec<Layer> = (0..input_layers).map(|_| InputLayer::new().into()).chain(used).collect();
-        let reserved: Vec<String> = layers.iter().filter_map(Layer::chosen_name).collect();
-        // Names are numbered as the layers were applied, but the list is in Keras's order.
-        let known = members.layers.len();
-        for layer in sorted_by(&layers, |layer| layer.0.first_use.get().unwrap_or(0) as usize) {
-            if members.name_of(layer).is_none() {
-                let name = members.name_for(layer, &reserved)?;
-                members.push(name, layer);
-            }
-        }
-        let new = members.layers.split_off(known);
-        for (name, layer) in
-            sorted_by(new, |(_, layer)| layers.iter().position(|other| other == layer).unwrap_or(0))
-        {
-            members.push(name, &layer);
-        }
+        members.admit(&layers)?;
         self.ends.replace(Some(ends));
         self.graph.replace(Some(Rc::new(graph)));
         Ok(())
@@ -166,7 +115,7 @@ impl Network {
             );
             engine.input(&spec.shape[1..], if self.kind == Kind::Lambda { spec.dtype } else { DType::F32 })
         };
-        let inputs = inputs.iter().map(input).collect::<Result<Vec<_>>>()?;
+        let inputs = inputs.iter().map(input).try_vec()?;
         if self.kind == Kind::Sequential {
             return self.stack_on(&inputs);
         }
@@ -187,22 +136,21 @@ impl Network {
             self.engine.check_owns(output.engine())?;
             Symbol::reaching(output)?.ok_or_else(|| error!(Argument, "a custom function returned a constant"; "compute the result from its arguments"))
         };
-        let inputs = inputs.iter().filter_map(Symbol::of).cloned().collect();
-        self.connect(Ends {
-            inputs,
-            outputs: outputs.iter().map(symbol).collect::<Result<_>>()?,
-            losses: vec![],
-        })
+        let inputs = Symbol::all_of(inputs);
+        self.connect(Ends { inputs, outputs: outputs.iter().map(symbol).try_vec()?, losses: vec![] })
     }
 
     /// Applies a sequential model's layers to its new inputs.
     pub fn stack_on(&self, inputs: &[Tensor]) -> Result<()> {
-        let symbols = |tensors: &[Tensor]| tensors.iter().filter_map(Symbol::of).cloned().collect();
         let apply = |x: Vec<Tensor>, layer: &Layer| {
             layer.apply_all(&x, Default::default()).and_then(|y| Ok(vec![layer.only(y)?]))
         };
         let outputs = self.layers().iter().try_fold(inputs.to_vec(), apply)?;
-        self.set_ends(Some(Ends { inputs: symbols(inputs), outputs: symbols(&outputs), losses: vec![] }));
+        self.set_ends(Some(Ends {
+            inputs: Symbol::all_of(inputs),
+            outputs: Symbol::all_of(&outputs),
+            losses: vec![],
+        }));
         Ok(())
     }
 
@@ -233,7 +181,7 @@ impl Network {
                 }
             })
         };
-        graph.run(&inputs.iter().zip(declared).enumerate().map(accept).collect::<Result<Vec<_>>>()?, context)
+        graph.run(&inputs.iter().zip(declared).enumerate().map(accept).try_vec()?, context)
     }
 
     /// `x` as its input was declared. Like Keras, this adds or drops a last axis of size one.

@@ -1,44 +1,56 @@
 //! A graph's plain operations when a batch is split among ranks: which can run on a share, and which must pool.
 
-use alloc::{collections::BTreeSet, vec, vec::Vec};
+use alloc::{vec, vec::Vec};
 
-use super::symbol::{Node, Source, Step, Symbol};
-use crate::{OPEN, Reduction, Result, Tensor, op::Op, op::Reduce};
+use super::{
+    graph::Graph,
+    symbol::{Node, Source, Step, Symbol},
+};
+use crate::{
+    OPEN, Reduction, Result, Tensor,
+    op::{Op, Reduce},
+};
 
-/// The values of a graph that have a row for each of this rank's samples. All others are the same on every rank.
-pub(super) struct Sharing(BTreeSet<(usize, usize)>);
+pub(super) struct Sharing<'a> {
+    graph: &'a Graph,
+    /// For each value so far, whether it has a row for each of this rank's samples. If not, every rank has the same.
+    split: Vec<bool>,
+}
 
-impl Sharing {
-    pub fn new(inputs: &[Symbol]) -> Self {
-        Self(inputs.iter().map(Symbol::key).collect())
+impl<'a> Sharing<'a> {
+    pub fn new(graph: &'a Graph, inputs: Option<&[bool]>) -> Self {
+        Self { graph, split: inputs.map_or(vec![true; graph.ends.inputs.len()], Vec::from) }
     }
 
     pub fn is_split(&self, symbol: &Symbol) -> bool {
-        self.0.contains(&symbol.key())
+        self.split[self.graph.number(symbol)]
     }
 
-    /// Takes note of the node of `first`, its first output. Gives its outputs if they are not those of its usual step.
-    pub fn pass(&mut self, first: Symbol, operands: &[Tensor]) -> Result<Option<Vec<Tensor>>> {
-        let Node { step, sources, .. } = &*first.node;
-        let is_split = |source: &Source| matches!(source, Source::Symbol(symbol) if self.is_split(symbol));
-        let split: Vec<bool> = sources.iter().map(is_split).collect();
-        let (has_samples, shape) = (split.contains(&true), first.spec().shape);
-        let is_open = shape.first() == Some(&OPEN);
-        match step {
+    /// Which of a node's operands are split.
+    pub fn operands_of(&self, node: &Node) -> Vec<bool> {
+        node.sources.iter().map(|source| matches!(source, Source::Symbol(it) if self.is_split(it))).collect()
+    }
+
+    /// Takes note of the graph's next node. Gives its outputs if they are not those of its usual step.
+    pub fn pass(&mut self, node: &Node, operands: &[Tensor]) -> Result<Option<Vec<Tensor>>> {
+        let split = self.operands_of(node);
+        let (has_samples, is_open) =
+            (split.contains(&true), |output| node.spec(output).shape.first() == Some(&OPEN));
+        // A custom layer or an inner model may pool its samples, as a plain reduction does.
+        self.split
+            .extend((0..node.outputs()).map(|output| is_open(output) && (has_samples || split.is_empty())));
+        match &node.step {
             Step::Op(Op::Reduce(op)) if has_samples && op.axes.contains(&0) => {
-                return reduce(op, &operands[0]).map(Some);
+                reduce(op, &operands[0]).map(Some)
             }
             Step::Op(op)
-                if has_samples && (!is_open || mixes_samples(op, operands, &split, shape.rank())) =>
+                if has_samples
+                    && (!is_open(0) || mixes_samples(op, operands, &split, node.spec(0).shape.rank())) =>
             {
-                return Err(refusal(op.name()));
+                Err(refusal(op.name()))
             }
-            _ => {}
+            _ => Ok(None),
         }
-        if has_samples || (is_open && sources.is_empty()) {
-            self.0.extend((0..first.node.outputs()).map(|output| (first.key().0, output)));
-        }
-        Ok(None)
     }
 }
 

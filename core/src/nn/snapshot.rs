@@ -4,7 +4,7 @@ use alloc::{string::String, vec::Vec};
 use core::fmt;
 
 use super::{Model, Saved};
-use crate::{Bytes, Engine, Result, Spec, config::Value, engine::with_slot};
+use crate::{Bytes, Engine, Result, Spec, config::Value, engine::with_slot, order::TryVec};
 
 /// A copy of a model's architecture, weights and metadata that belongs to no engine, and is `Send` and `Sync`.
 ///
@@ -30,7 +30,7 @@ impl Model {
     pub fn snapshot(&self) -> Result<Snapshot> {
         let Saved { config, tensors } = with_slot(self.compiled(), None, || self.to_saved()).0?;
         let tensors = tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.spec(), tensor.to_bytes()?)));
-        Ok(Snapshot { config: Plain::of(config)?, tensors: tensors.collect::<Result<_>>()? })
+        Ok(Snapshot { config: Plain::of(config)?, tensors: tensors.try_vec()? })
     }
 }
 
@@ -40,10 +40,7 @@ impl Snapshot {
         let tensors = self.tensors.iter().map(|(name, Spec { shape, dtype }, bytes)| {
             Ok((name.clone(), engine.tensor_from_bytes(shape, *dtype, bytes)?))
         });
-        Model::from_saved(
-            engine,
-            Saved { config: self.config.value(), tensors: tensors.collect::<Result<_>>()? },
-        )
+        Model::from_saved(engine, Saved { config: self.config.value(), tensors: tensors.try_vec()? })
     }
 }
 
@@ -75,8 +72,8 @@ impl Plain {
             Value::Int(number) => Self::Int(number),
             Value::Float(number) => Self::Float(number),
             Value::Text(text) => Self::Text(text),
-            Value::List(items) => Self::List(items.into_iter().map(Self::of).collect::<Result<_>>()?),
-            Value::Map(entries) => Self::Map(entries.into_iter().map(entry).collect::<Result<_>>()?),
+            Value::List(items) => Self::List(items.into_iter().map(Self::of).try_vec()?),
+            Value::Map(entries) => Self::Map(entries.into_iter().map(entry).try_vec()?),
             Value::Object(..) => return Err(value.unexpected("plain data")),
         })
     }

@@ -1,14 +1,14 @@
 //! A model as a table of its layers.
 
 use alloc::{
+    collections::BTreeSet,
     format,
     string::{String, ToString},
     vec,
-    vec::Vec,
 };
 use core::fmt::Write;
 
-use super::{Layer, Model, weights::count};
+use super::{Model, weights::count};
 use crate::{Bytes, Result, train::Footprint};
 
 /// `fit`'s default.
@@ -20,15 +20,15 @@ impl Model {
     pub fn summary(&self) -> Result<String> {
         let (network, graph) = (self.network(), self.network().graph()?);
         let mut rows = vec![["Layer (type)", "Output shape", "Params"].map(String::from)];
-        let mut seen: Vec<Layer> = Vec::new();
+        let mut seen = BTreeSet::new();
         let inputs = self.layers().into_iter().take_while(|layer| layer.class_name() == "InputLayer");
         for (layer, output) in
             inputs.zip(graph.ends.inputs.iter().map(|input| input.spec())).chain(graph.layers())
         {
-            let params = if seen.contains(&layer) { "shared".into() } else { grouped(layer.count_params()) };
+            let params =
+                if seen.insert(layer.identity()) { grouped(layer.count_params()) } else { "shared".into() };
             let name = format!("{} ({})", network.name_of(&layer).escape_debug(), layer.class_name());
             rows.push([name, output.shape.to_string(), params]);
-            seen.push(layer);
         }
 
         let [a, b, c] =

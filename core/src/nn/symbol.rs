@@ -9,7 +9,7 @@ use alloc::{rc::Rc, string::String, vec, vec::Vec};
 use super::{Context, Layer, definition::Switches, lineage};
 use crate::{
     DType, Distribution, Engine, Error, OPEN, RandomStream, Result, Shape, Spec, Tensor, Variable, op::Op,
-    plan::Recording, tensor::Storage,
+    order::TryVec, plan::Recording, tensor::Storage,
 };
 
 /// The made-up batch sizes and lengths. They divide well, so that pooling and reshaping work.
@@ -51,6 +51,10 @@ impl Symbol {
         if let Storage::Symbol(symbol) = tensor.storage() { Some(symbol) } else { None }
     }
 
+    pub fn all_of(tensors: &[Tensor]) -> Vec<Self> {
+        tensors.iter().filter_map(Self::of).cloned().collect()
+    }
+
     /// The symbol that stands for `tensor`, if that follows from an input or from variables.
     pub fn reaching(tensor: &Tensor) -> Result<Option<Self>> {
         Ok(match lineage::source_of(tensor)? {
@@ -68,14 +72,13 @@ impl Symbol {
     }
 
     pub fn spec(&self) -> Spec {
-        let [first, second] = self.node.trials.each_ref().map(|specs| specs[self.output]);
-        let sizes: Vec<_> =
-            first.shape.iter().zip(&*second.shape).map(|(&a, &b)| if a == b { a } else { OPEN }).collect();
-        first.with_shape(Shape::new(sizes).unwrap_or(first.shape))
+        self.node.spec(self.output)
     }
+}
 
-    pub fn key(&self) -> (usize, usize) {
-        (Rc::as_ptr(&self.node).addr(), self.output)
+impl PartialEq for Symbol {
+    fn eq(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.node, &other.node) && self.output == other.output
     }
 }
 
@@ -92,6 +95,16 @@ impl Source {
 impl Node {
     pub fn outputs(&self) -> usize {
         self.trials[0].len()
+    }
+
+    /// What is known of an output, in which the sizes that differ between the trials are open.
+    pub fn spec(&self, output: usize) -> Spec {
+        let [first, second] = [&self.trials[0][output], &self.trials[1][output]];
+        let mut shape = first.shape;
+        for axis in (0..shape.rank()).filter(|&axis| second.shape.get(axis) != Some(&first.shape[axis])) {
+            shape = shape.with(axis, OPEN).unwrap_or(shape);
+        }
+        first.with_shape(shape)
     }
 
     fn into_tensors(self, engine: &Engine) -> Vec<Tensor> {
@@ -148,11 +161,7 @@ pub(crate) fn random(engine: &Engine, shape: Shape, distribution: Distribution) 
 }
 
 pub(crate) fn apply_op(op: Op, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-    extend(
-        inputs[0].engine(),
-        Step::Op(op),
-        inputs.iter().copied().map(lineage::source_of).collect::<Result<_>>()?,
-    )
+    extend(inputs[0].engine(), Step::Op(op), inputs.iter().copied().map(lineage::source_of).try_vec()?)
 }
 
 pub(super) fn apply_layer(layer: &Layer, inputs: &[Tensor], switches: Switches) -> Result<Vec<Tensor>> {
@@ -160,22 +169,14 @@ pub(super) fn apply_layer(layer: &Layer, inputs: &[Tensor], switches: Switches) 
     extend(
         inputs[0].engine(),
         Step::Layer(layer.clone(), switches),
-        inputs.iter().map(lineage::source_of).collect::<Result<_>>()?,
+        inputs.iter().map(lineage::source_of).try_vec()?,
     )
 }
 
 /// `shape` with `batch` for an open first size, and `length` for any other.
 pub(super) fn close(shape: Shape, [batch, length]: [usize; 2]) -> Result<Shape> {
-    let size = |(axis, &size)| {
-        if size != OPEN {
-            size
-        } else if axis == 0 {
-            batch
-        } else {
-            length
-        }
-    };
-    Shape::new(shape.iter().enumerate().map(size).collect::<Vec<_>>())
+    let mut open = (0..shape.rank()).filter(|&axis| shape[axis] == OPEN);
+    open.try_fold(shape, |closed, axis| closed.with(axis, if axis == 0 { batch } else { length }))
 }
 
 impl Step {
@@ -233,5 +234,6 @@ fn with_open_sizes(first: &Error, second: &Error) -> Error {
         }
     };
     let error = Error::new(first.kind(), merge(first.message(), second.message()));
-    first.help().zip(second.help()).into_iter().fold(error, |error, (a, b)| error.with_help(merge(a, b)))
+    let (Some(first), Some(second)) = (first.help(), second.help()) else { return error };
+    error.with_help(merge(first, second))
 }

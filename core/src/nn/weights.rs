@@ -12,35 +12,35 @@ use super::{
     definition::{Role, Weight},
     layer::Body,
 };
-use crate::{Result, Tensor, Variable, order::sorted_by};
+use crate::{Result, Tensor, Variable, order::TryVec};
 
 impl Layer {
     /// What it declared itself, in that order.
-    pub(super) fn own_weights(&self) -> Vec<Weight> {
-        self.built().map(|built| built.0.weights.clone()).unwrap_or_default()
+    pub(super) fn own_weights(&self) -> &[Weight] {
+        self.built().map_or(&[], |(builder, _)| &builder.weights)
     }
 
     /// Every weight in Keras's order. Those of frozen layers count as statistics.
     fn all_weights(&self) -> Vec<Weight> {
         let (layers, mut seen, mut all) = (self.flatten(), BTreeSet::new(), Vec::new());
-        seen.extend(layers.iter().flat_map(Self::own_weights).map(|weight| weight.variable.identity()));
-        for layer in layers {
-            let mut own = sorted_by(layer.own_weights(), |weight| {
-                usize::from(!matches!(weight.role, Role::Trained(_)))
-            });
+        for weight in layers.iter().flat_map(Self::own_weights) {
+            seen.insert(weight.variable.identity());
+        }
+        for layer in &layers {
+            let (first, own) = (all.len(), layer.own_weights());
+            all.extend(own.iter().filter(|weight| matches!(weight.role, Role::Trained(_))).cloned());
+            all.extend(own.iter().filter(|weight| matches!(weight.role, Role::Statistic)).cloned());
             if let Body::Network(network) = &layer.0.body {
                 // A variable that plain operations use belongs to the model, unless a layer has it.
-                let free =
-                    network.variables().into_iter().filter(|variable| seen.insert(variable.identity()));
-                let role = |variable: &Variable| {
-                    if variable.spec().dtype.is_float() { Role::Trained(None) } else { Role::Statistic }
-                };
-                own.extend(free.map(|variable| Weight { name: "variable", role: role(&variable), variable }));
+                for variable in network.variables().into_iter().filter(|it| seen.insert(it.identity())) {
+                    let role =
+                        if variable.spec().dtype.is_float() { Role::Trained(None) } else { Role::Statistic };
+                    all.push(Weight { name: "variable", role, variable });
+                }
             }
-            own.retain(|weight| !matches!(weight.role, Role::Hidden));
-            all.extend(own.into_iter().map(|weight| {
-                if layer.trainable() { weight } else { Weight { role: Role::Statistic, ..weight } }
-            }));
+            if !layer.trainable() {
+                all[first..].iter_mut().for_each(|weight| weight.role = Role::Statistic);
+            }
         }
         all
     }
@@ -52,14 +52,13 @@ impl Layer {
 
     /// Its weights, and the constants that layers keep beside them, such as a mean that was given.
     pub(crate) fn weights_and_constants(&self) -> Vec<Variable> {
-        let hidden = self
-            .flatten()
-            .into_iter()
-            .flat_map(|layer| layer.own_weights())
-            .filter(|weight| matches!(weight.role, Role::Hidden));
-        let constants =
-            hidden.map(|weight| weight.variable).filter(|variable| variable.spec().dtype.is_float());
-        self.weights().into_iter().chain(constants).collect()
+        let mut all = self.weights();
+        for Weight { variable, role, .. } in self.flatten().iter().flat_map(Self::own_weights) {
+            if matches!(role, Role::Hidden) && variable.spec().dtype.is_float() {
+                all.push(variable.clone());
+            }
+        }
+        all
     }
 
     /// The weights that training changes.
@@ -76,12 +75,12 @@ impl Layer {
             }
             _ => None,
         };
-        self.all_weights().into_iter().filter_map(penalty).collect()
+        self.all_weights().into_iter().filter_map(penalty).try_vec()
     }
 
     /// Copies of the weights.
     pub fn get_weights(&self) -> Result<Vec<Tensor>> {
-        self.weights().iter().map(|weight| weight.value()?.stop_gradient()).collect()
+        self.weights().iter().map(|weight| weight.value()?.stop_gradient()).try_vec()
     }
 
     /// Replaces the weights. If a shape is wrong, none is changed.

@@ -17,6 +17,7 @@ use crate::{
     DType, Error, ErrorKind, Result, Tensor,
     config::{Setting, Value},
     nn::{Saved, Saver},
+    order::TryVec,
 };
 
 /// Where a fit keeps its state: see [`Fit::backup`](super::Fit::backup).
@@ -71,7 +72,9 @@ pub(super) struct Keeper<'a> {
 /// A backup that suits the fit, and has yet to be put into it.
 pub(super) struct Found {
     fit: Value,
-    tensors: BTreeMap<String, Tensor>,
+    /// Each is let go as it is put back.
+    tensors: Vec<Option<Tensor>>,
+    places: BTreeMap<String, usize>,
 }
 
 impl<'a> Keeper<'a> {
@@ -144,7 +147,11 @@ impl<'a> Keeper<'a> {
         callbacks: &mut [Box<dyn Callback + '_>],
     ) -> Result<Option<Found>> {
         let Some(Saved { config, tensors }) = self.backup.read()? else { return Ok(None) };
-        let mut found = Found { fit: config.field("fit")?, tensors: tensors.into_iter().collect() };
+        let mut found = Found { fit: config.field("fit")?, tensors: Vec::new(), places: BTreeMap::new() };
+        for (name, tensor) in tensors {
+            found.places.insert(name, found.tensors.len());
+            found.tensors.push(Some(tensor));
+        }
         let engine = progress.model.engine();
         agree("its data's", &found.fit.field("data").map_err(damaged)?, &self.data)?;
         (course.epoch, course.step) = (found.field("epoch")?, found.field("step")?);
@@ -166,7 +173,7 @@ impl<'a> Keeper<'a> {
             agree("its model's", &config.field(key)?, ours)?;
         }
         for (name, variable) in saver.into_variables() {
-            if found.tensors.get(&name).map(Tensor::spec) != Some(variable.spec()) {
+            if found.slot(&name).and_then(|slot| slot.as_ref().map(Tensor::spec)) != Some(variable.spec()) {
                 return Err(damaged(error!(File, "it has no tensor {name:?} of {}", variable.spec())));
             }
         }
@@ -183,7 +190,7 @@ impl<'a> Keeper<'a> {
             };
             let mut restore = || {
                 let names = state.field::<Vec<String>>("tensors")?;
-                let tensors = names.into_iter().map(&mut tensor).collect::<Result<_>>()?;
+                let tensors = names.into_iter().map(&mut tensor).try_vec()?;
                 let numbers = state.field("numbers")?;
                 callback.restore(CallbackState { key: key.clone(), numbers, tensors })
             };
@@ -213,18 +220,24 @@ impl Found {
 
     fn series(&self, key: &str) -> Result<Vec<(String, Vec<f64>)>> {
         let series = |entry: &Value| Ok((entry.field("name")?, entry.field("values")?));
-        self.field::<Vec<Value>>(key)?.iter().map(series).collect::<Result<_>>().map_err(damaged)
+        self.field::<Vec<Value>>(key)?.iter().map(series).try_vec().map_err(damaged)
+    }
+
+    fn slot(&mut self, name: &str) -> Option<&mut Option<Tensor>> {
+        Some(&mut self.tensors[*self.places.get(name)?])
     }
 
     fn take(&mut self, name: &str) -> Result<Tensor> {
-        self.tensors.remove(name).ok_or_else(|| error!(File, "there is no tensor named {name:?}"))
+        self.slot(name)
+            .and_then(Option::take)
+            .ok_or_else(|| error!(File, "there is no tensor named {name:?}"))
     }
 }
 
 /// The model as it is saved, with the epoch's running sums.
 fn describe(progress: &Progress) -> Result<(Vec<(&'static str, Value)>, Saver)> {
     let (mut config, mut saver) = Saver::of(&progress.model)?;
-    config.push(("sums", saver.variables(&progress.totals.sums.borrow().concat())?));
+    config.push(("sums", saver.variables(&progress.totals.sums.borrow().concat())));
     Ok((config, saver))
 }
 

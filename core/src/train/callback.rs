@@ -2,7 +2,7 @@
 
 use alloc::{rc::Rc, string::String, vec::Vec};
 
-use super::{Compiled, Logs, compile::Totals};
+use super::{Compiled, Logs, totals::Totals};
 use crate::{Result, Tensor, nn::Model};
 
 /// A moment in a fit.

@@ -2,7 +2,7 @@
 
 use alloc::{collections::BTreeSet, format, string::String, vec::Vec};
 
-use super::{Batch, Compiled, Data, Progress, feed::Feed, loss::classes};
+use super::{Batch, Compiled, Data, Progress, feed::Feed, targets::classes};
 use crate::{DType, Engine, Result, Shape, Spec, Tensor, Variable, nn::Model};
 
 /// Each target's class, whether it is one-hot, an id, or a yes or no.
@@ -76,7 +76,7 @@ pub(super) fn unseen_classes(compiled: &Compiled, held_out: &Data) -> Result<Opt
             }
             column += 1;
             if column == width {
-                let id = if width == 1 { value as i32 } else { best.0 as i32 };
+                let id = if width == 1 { value as usize } else { best.0 };
                 if row < rows.samples.start {
                     seen.insert(id);
                 } else if !seen.contains(&id) {

@@ -1,13 +1,14 @@
-//! Compiling a model: what it is trained and scored by, and the running totals of that.
+//! Compiling a model: what it is trained and scored by.
 
 use alloc::{format, rc::Rc, string::String, vec, vec::Vec};
-use core::cell::{Cell, RefCell};
+use core::cell::Cell;
 
-use super::{Batch, Logs, Loss, Metric, Optimizer, OptimizerState, metric::ratio};
+use super::{Loss, Metric, Optimizer, OptimizerState};
 use crate::{
-    DType, Engine, Result, Tensor, Variable,
+    Result, Variable,
     config::{AT_LEAST_ZERO, Setting, Value},
-    nn::{Context, Layer, Loader, Model, Saver},
+    nn::{Layer, Loader, Model, Saver},
+    order::TryVec,
 };
 
 /// How one output of a model is trained and scored.
@@ -30,7 +31,8 @@ impl Objective {
         Self { loss: loss.into(), weight: 1.0, metrics: Vec::new(), weighted_metrics: Vec::new() }
     }
 
-    fn all_metrics(&self) -> impl Iterator<Item = (&Metric, bool)> {
+    /// Each with whether it is weighted.
+    pub(super) fn all_metrics(&self) -> impl Iterator<Item = (&Metric, bool)> {
         self.metrics
             .iter()
             .map(|metric| (metric, false))
@@ -123,9 +125,8 @@ impl Compiled {
         let mut objectives = Vec::new();
         for Objective { loss, weight, metrics, weighted_metrics } in &self.objectives {
             let loss = loss.as_ref().map_or(Ok(Value::None), |loss| loss.save(saver))?;
-            let [plain, weighted] = [metrics, weighted_metrics].map(|list| {
-                list.iter().map(|metric| metric.save(saver)).collect::<Result<_>>().map(Value::List)
-            });
+            let [plain, weighted] = [metrics, weighted_metrics]
+                .map(|list| list.iter().map(|metric| metric.save(saver)).try_vec().map(Value::List));
             objectives.push(Value::map([
                 ("loss", loss),
                 ("weight", Value::Float(*weight)),
@@ -143,11 +144,7 @@ impl Compiled {
     pub fn load(model: &Model, saved: &Value, loader: &Loader) -> Result<Self> {
         let objective = |saved: &Value| {
             let metrics = |key| {
-                saved
-                    .field::<Vec<Value>>(key)?
-                    .iter()
-                    .map(|metric| Metric::load(metric, loader))
-                    .collect::<Result<_>>()
+                saved.field::<Vec<Value>>(key)?.iter().map(|metric| Metric::load(metric, loader)).try_vec()
             };
             let loss =
                 saved.field::<Option<Value>>("loss")?.map(|loss| Loss::load(&loss, loader)).transpose()?;
@@ -158,114 +155,11 @@ impl Compiled {
                 weighted_metrics: metrics("weighted_metrics")?,
             })
         };
-        let objectives =
-            saved.field::<Vec<Value>>("objectives")?.iter().map(objective).collect::<Result<_>>()?;
+        let objectives = saved.field::<Vec<Value>>("objectives")?.iter().map(objective).try_vec()?;
         let compiled =
             Self::new(model, OptimizerState::load(&saved.field("optimizer")?, loader)?, objectives)?;
         compiled.precision.set(saved.field::<Option<_>>("precision")?.unwrap_or(Precision::Float32));
         Ok(compiled)
-    }
-}
-
-/// The sums behind every logged number, over the batches so far. They stay on the device.
-pub(super) struct Totals {
-    pub compiled: Rc<Compiled>,
-    /// For each entry. They are made when the first batch is planned, which shows their shapes.
-    pub sums: RefCell<Vec<Vec<Variable>>>,
-    pub is_empty: Cell<bool>,
-}
-
-impl Totals {
-    pub fn new(compiled: &Rc<Compiled>) -> Self {
-        Self { compiled: compiled.clone(), sums: RefCell::default(), is_empty: Cell::new(true) }
-    }
-
-    pub fn reset(&self) -> Result<()> {
-        self.is_empty.set(true);
-        self.sums.borrow().iter().flatten().try_for_each(|sum| sum.fill(0.0))
-    }
-
-    /// Inside a plan: runs the model on a batch, adds to the sums, and returns the loss, or this rank's part of it.
-    pub fn score(&self, model: &Model, batch: &Batch, training: bool) -> Result<Tensor> {
-        let added = RefCell::default();
-        let outputs = model.run(&batch.inputs, Context { training, losses: Some(&added) })?;
-        let samples = batch.inputs[0].shape()[0] as f64;
-        let whole = model.engine().share().map_or(samples, |share| share.whole as f64);
-        let by_samples =
-            |loss: &Tensor| Ok::<_, crate::Error>(vec![loss.mul(whole)?, model.engine().scalar(samples)?]);
-        let (mut terms, mut sums) = (Vec::new(), Vec::new());
-        for (output, target) in self.compiled.pairs(batch.targets.len())? {
-            let (objective, y, outputs) =
-                (&self.compiled.objectives[output], &batch.targets[target], &outputs[output]);
-            let weights = batch.weights.get(target).or(batch.weights.first());
-            let mut measure = || {
-                ensure!(
-                    outputs.shape().first() == y.shape().first(),
-                    Shape,
-                    "the model must give an output for each sample, but gave shape {} for targets of shape {}",
-                    outputs.shape(),
-                    y.shape()
-                );
-                if let Some(loss) = &objective.loss {
-                    let loss = loss.weighted(y, outputs, weights)?;
-                    sums.extend((self.compiled.objectives.len() > 1).then(|| by_samples(&loss)).transpose()?);
-                    terms.push(if objective.weight == 1.0 { loss } else { loss.mul(objective.weight)? });
-                }
-                objective.all_metrics().try_for_each(|(metric, weighted)| {
-                    metric.sums(y, outputs, weights.filter(|_| weighted)).map(|own| sums.push(own))
-                })
-            };
-            let several = self.compiled.objectives.len() > 1;
-            measure().map_err(|error| {
-                if several {
-                    error.within(format_args!("output {}", model.output_names()[output]))
-                } else {
-                    error
-                }
-            })?;
-        }
-        let added = added.into_inner();
-        ensure!(!terms.is_empty() || !added.is_empty(), Argument, "the model has no loss"; "give compile one, or call add_loss");
-        let others =
-            added.iter().map(Tensor::sum).chain(model.penalties()?.into_iter().map(Tensor::apportioned));
-        let loss = terms
-            .into_iter()
-            .map(Ok)
-            .chain(others)
-            .reduce(|total, term| total? + term?)
-            .expect("there is a term")?;
-        sums.insert(0, by_samples(&loss)?);
-        self.add(model.engine(), &sums).map(|()| loss)
-    }
-
-    fn add(&self, engine: &Engine, batch: &[Vec<Tensor>]) -> Result<()> {
-        let mut sums = self.sums.borrow_mut();
-        for (new, (name, _)) in batch.iter().zip(&self.compiled.entries).skip(sums.len()) {
-            sums.push(
-                new.iter()
-                    .map(|new| Variable::zeros(new.engine(), new.spec().with_dtype(DType::F32)))
-                    .collect(),
-            );
-            sums.last().into_iter().flatten().for_each(|sum| sum.set_name(&format!("running {name}")));
-        }
-        sums.iter()
-            .flatten()
-            .zip(engine.pool(batch.concat())?)
-            .try_for_each(|(sum, new)| sum.assign(&sum.value()?.add(new)?))
-    }
-
-    pub fn averages(&self) -> Result<Logs> {
-        let mut logs = Logs::default();
-        for ((name, metric), sums) in
-            self.compiled.entries.iter().zip(&*self.sums.borrow()).filter(|_| !self.is_empty.get())
-        {
-            let sums = sums.iter().map(|sum| sum.value()?.to_f64_vec()).collect::<Result<Vec<_>>>()?;
-            logs.set(
-                name,
-                metric.as_ref().map_or_else(|| ratio(sums[0][0], sums[1][0]), |metric| metric.result(&sums)),
-            );
-        }
-        Ok(logs)
     }
 }
 
@@ -287,7 +181,7 @@ impl Model {
         let (engine, outputs) = (self.engine(), self.outputs());
         let own = |(index, objective): (usize, &Objective)| {
             let metrics = |list: &[Metric]| {
-                list.iter().map(|metric| metric.for_model(engine, outputs.get(index))).collect::<Result<_>>()
+                list.iter().map(|metric| metric.for_model(engine, outputs.get(index))).try_vec()
             };
             let loss =
                 objective.loss.as_ref().map(|loss| loss.for_model(engine, outputs.get(index))).transpose()?;
@@ -300,7 +194,7 @@ impl Model {
                 weighted_metrics: metrics(&objective.weighted_metrics)?,
             })
         };
-        let objectives = objectives.iter().enumerate().map(own).collect::<Result<_>>()?;
+        let objectives = objectives.iter().enumerate().map(own).try_vec()?;
         let compiled = Compiled::new(self, optimizer.into().build(engine, &[])?, objectives)?;
         self.compiled().replace(Some(Rc::new(compiled)));
         Ok(())

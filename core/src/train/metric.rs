@@ -7,12 +7,13 @@ use core::fmt;
 
 use super::{
     Loss,
-    loss::{SHORT_NAMES, classes, mask_for, weights_for},
+    loss::SHORT_NAMES,
     metrics::{self, BinaryAccuracy, CategoricalAccuracy, SparseCategoricalAccuracy},
+    targets::{aligned, classes, mask_for, weights_for},
 };
 use crate::{
     Engine, Result, Tensor,
-    config::{Args, Class, Described, Family, Parameter, Setting, Value, by_name, choose},
+    config::{Args, Class, Described, Family, Parameter, Setting, Value, args::position, by_name},
     nn::{Loader, Saver},
 };
 
@@ -80,7 +81,7 @@ impl Scored<'_> {
 
     /// The targets in the shape of `like`. They are never broadcast.
     pub fn targets_like(&self, like: &Tensor) -> Result<Tensor> {
-        super::loss::aligned(self.targets, like.shape()).unwrap_or_else(|| {
+        aligned(self.targets, like.shape()).unwrap_or_else(|| {
             bail!(Shape, "the metric {} needs targets of shape {}, but y has shape {}", self.name, like.shape(), self.targets.shape();
                 "metrics named sparse take class ids, and the others take targets shaped like the outputs")
         })
@@ -192,11 +193,8 @@ impl Family for Metric {
         &[Parameter { name: "name", doc: "Its key in logs and histories.", default: Some(|| Value::None) }];
 
     fn configure(self, args: &Args) -> Result<Self> {
-        Ok(args
-            .optional::<Option<String>>("name")?
-            .flatten()
-            .iter()
-            .fold(self, |metric, name| metric.named(name)))
+        let Some(name) = args.optional::<Option<String>>("name")?.flatten() else { return Ok(self) };
+        Ok(self.named(&name))
     }
 }
 
@@ -208,22 +206,16 @@ impl Setting for Metric {
                 .downcast::<Loss>()
                 .map_or_else(|| by_name(value, &[]), |loss| Ok(loss.clone().into()));
         };
-        let mut known = vec![Self::Accuracy, Self::Accuracy.named("acc")];
-        for (short, class) in SHORT_NAMES {
-            known.push(Self::from_value(&class.create(vec![], vec![])?)?.named(short));
+        let mut known = vec![("accuracy", None), ("acc", None)];
+        for names in [SHORT_NAMES, Loss::NAMES, metrics::NAMES] {
+            known.extend(names.iter().map(|&(name, class)| (name, Some(class))));
         }
-        known.extend(Loss::ALL.iter().map(|loss| loss().into()));
-        for class in Self::CLASSES {
-            known.push(Self::from_value(&class.create(vec![], vec![])?)?);
-        }
-        let metric = choose(
-            "metric",
-            value,
-            &known.iter().map(|metric| (metric.name(), metric.clone())).collect::<Vec<_>>(),
-        )?;
+        let (usual, class) = known[position("metric", value, known.len(), &|index| known[index].0)?];
+        let metric =
+            class.map_or(Ok(Self::Accuracy), |class| Self::from_value(&class.create(vec![], vec![])?))?;
         // Keras logs a metric under the spelling that named it. Spellings that it lacks get the usual key.
         let is_class = Self::CLASSES.iter().chain(Loss::CLASSES).any(|class| class.name == name);
-        Ok(if is_class || name.eq_ignore_ascii_case(metric.name()) { metric.named(name) } else { metric })
+        Ok(metric.named(if is_class || name.eq_ignore_ascii_case(usual) { name } else { usual }))
     }
 
     fn to_value(&self) -> Value {

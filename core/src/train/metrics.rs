@@ -4,10 +4,14 @@ use alloc::{vec, vec::Vec};
 
 use super::{
     Metric,
-    loss::expect_probabilities,
     metric::{Measure, Scored, ratio},
+    targets::{classes, expect_probabilities},
 };
-use crate::{DType, Reduction, Result, Tensor, config::Class};
+use crate::{
+    DType, Reduction, Result, Tensor,
+    config::{Alias, Class},
+    order::TryVec,
+};
 
 /// Declares each class with its key in the logs, its sums, and any other methods of `Measure`.
 macro_rules! metrics {
@@ -34,6 +38,7 @@ macro_rules! metrics {
         })+
 
         pub(super) const CLASSES: &[Class] = &[$($type::CLASS),+];
+        pub(super) const NAMES: &[Alias] = &[$(($name, &$type::CLASS)),+];
     };
 }
 
@@ -129,10 +134,7 @@ choices! {
 
 fn among_the_top(batch: &Scored, ids: &Tensor, k: usize) -> Result<Vec<Tensor>> {
     let over_classes = |x: Tensor, keepdims| x.reduce(Reduction::Sum, [-1], keepdims);
-    let own = over_classes(
-        ids.one_hot(super::loss::classes(batch.outputs.shape()))?.select(batch.outputs, 0)?,
-        true,
-    )?;
+    let own = over_classes(ids.one_hot(classes(batch.outputs.shape()))?.select(batch.outputs, 0)?, true)?;
     batch.mean_of(&over_classes(batch.outputs.greater(own)?, false)?.less(k as f64)?)
 }
 
@@ -205,5 +207,5 @@ fn moments_by_output(batch: &Scored) -> Result<Vec<Tensor>> {
         weights.mul(targets.square()?)?,
         weights.mul(outputs.sub(targets)?.square()?)?,
     ];
-    terms.iter().map(|terms| terms.reduce(Reduction::Sum, rows, false)).collect()
+    terms.iter().map(|terms| terms.reduce(Reduction::Sum, rows, false)).try_vec()
 }

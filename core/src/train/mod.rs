@@ -20,8 +20,10 @@ mod pass;
 pub mod schedules;
 mod score;
 mod step;
+mod targets;
 #[cfg(test)]
 mod tests;
+mod totals;
 mod updates;
 
 pub use backup::Backup;

@@ -220,9 +220,9 @@ impl OptimizerState {
             if own.iter().all(|slot| slot.needs_memory(false)) {
                 continue;
             }
-            slots.push(Value::map([("weight", saver.variable(&weight)?), ("slots", saver.variables(&own)?)]));
+            slots.push(Value::map([("weight", saver.variable(&weight)), ("slots", saver.variables(&own))]));
         }
-        let counters = saver.variables(&[self.learning_rate.clone(), self.steps.clone()])?;
+        let counters = saver.variables(&[self.learning_rate.clone(), self.steps.clone()]);
         Ok(Value::map([
             ("optimizer", self.optimizer.to_value()),
             ("counters", counters),

@@ -4,14 +4,15 @@ use alloc::{rc::Rc, vec, vec::Vec};
 
 use super::{
     Batch, Batching, Data, Logs, checks,
-    compile::Totals,
     feed::{Feed, Purpose},
     footprint::sum,
     pass::{Arena, Pass},
+    totals::Totals,
 };
 use crate::{
     Result, Spec, Tensor, Variable,
     nn::{Context, Model},
+    order::TryVec,
 };
 
 /// The loss and the metrics over some data, ready to be worked out again and again.
@@ -78,8 +79,7 @@ impl Model {
         };
         let whole =
             |spec: Spec| Ok(Variable::zeros(self.engine(), spec.with_shape(spec.shape.with(0, samples)?)));
-        let (results, mut done) =
-            (pass.output_specs().into_iter().map(whole).collect::<Result<Vec<_>>>()?, 0);
+        let (results, mut done) = (pass.output_specs().into_iter().map(whole).try_vec()?, 0);
         let mut arena = pass.arena(sum(results.iter().map(|result| result.spec().bytes())))?;
         while done < samples {
             let (size, outputs) = pass.run(&mut arena)?;

@@ -5,10 +5,10 @@ use alloc::{rc::Rc, vec, vec::Vec};
 use super::{
     Batch, Batching, Data, Fit,
     checks::{self, Divergence},
-    compile::Totals,
     feed::{Feed, Purpose},
     pass::Pass,
     score::Evaluation,
+    totals::Totals,
 };
 use crate::{
     DType, Result, Tensor,
@@ -110,7 +110,7 @@ impl Model {
             );
         };
         let (ids, classes) =
-            (checks::class_ids(y, output.shape())?, super::loss::classes(output.shape()).max(2));
+            (checks::class_ids(y, output.shape())?, super::targets::classes(output.shape()).max(2));
         let mut weights = self.engine().ones(ids.shape(), DType::F32)?;
         for &(class, weight) in class_weight {
             ensure!(

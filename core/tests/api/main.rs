@@ -5,6 +5,7 @@ mod memory;
 mod mistakes;
 mod misuse;
 mod models;
+mod ranks;
 mod serving;
 mod storing;
 mod training;

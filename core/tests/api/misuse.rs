@@ -96,7 +96,7 @@ fn an_operation_never_panics() -> Result<()> {
     let ((engine, tensors), mut panics) = (awkward()?, Vec::new());
     each!(panics, t in &tensors =>
         t.item()?, t.to_vec::<u8>()?, t.to_bytes()?, t.to_string(), t.flatten()?, t.squeeze()?, t.transpose()?,
-        t.std()?, t.max()?, t.masked(t)?, Variable::new(t)?, Tensor::stack(&[], 0)?, Tensor::concatenate(&[], 0)?);
+        t.std()?, t.max()?, Variable::new(t)?, Tensor::stack(&[], 0)?, Tensor::concatenate(&[], 0)?);
     each!(panics, t in &tensors, a in AXES, b in AXES =>
         t.reshape([a, b])?, t.reshape_keeping([None, Some(a), Some(b)])?, t.permute([a, b])?, t.index(a, b)?,
         t.slice(0, a..b)?, t.slice(0, a..=b)?, t.reduce(Reduction::Max, [a, b], true)?, t.moments([a], false)?,

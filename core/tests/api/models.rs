@@ -180,6 +180,28 @@ fn dropout_draws_a_new_mask_each_time_and_only_in_training() -> Result<()> {
 }
 
 #[test]
+fn a_layer_over_sequences_of_sequences_heeds_their_padding() -> Result<()> {
+    let engine = Engine::cpu();
+    let (words, sentence, document) = (
+        Layer::from(Embedding::new(9, 3).mask_zero(true)),
+        Layer::from(Lstm::new(2)),
+        Layer::from(Lstm::new(2)),
+    );
+    let model = Model::sequential(&engine, [3, 3])
+        .add(&words)
+        .add(TimeDistributed::new(Dense::new(3).use_bias(false).kernel_initializer(Identity::new())))
+        .add(TimeDistributed::new(sentence.clone()))
+        .add(&document)
+        .build()?;
+    let padded = model.predict(&engine.tensor([1, 3, 3], &[4, 5, 0, 6, 0, 0, 0, 0, 0])?)?;
+
+    let read = |ids: &[i32]| sentence.apply(&words.apply(&engine.tensor([1, ids.len()], ids)?)?);
+    let bare = document.apply(&Tensor::stack(&[read(&[4, 5])?, read(&[6])?], 1)?)?;
+    assert_near(&padded.to_vec()?, &bare.to_vec()?, 1e-7);
+    Ok(())
+}
+
+#[test]
 fn options_are_matched_loosely_and_never_ignored() -> Result<()> {
     let create = |class: &str, positional, name: &str, value| {
         classes().find(|known| known.name == class).unwrap().create(positional, vec![(name.into(), value)])

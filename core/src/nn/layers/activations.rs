@@ -3,7 +3,7 @@
 use super::kit::*;
 
 class! {
-    /// Any activation function. An [`Activation`] converts into this.
+    /// Any activation function.
     pub ActivationLayer as "Activation": Layer (
         /// The function.
         activation: Activation,
@@ -82,9 +82,10 @@ class! {
 impl Definition for PReLU {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         layer.fix_rank();
-        let shared = self.shared_axes.0.iter().map(|&axis| layer.input.axis(axis)).collect::<Result<Vec<_>>>()?;
-        let sizes = (1..layer.input.rank()).map(|axis| if shared.contains(&axis) { Ok(1) } else { layer.size_of(axis as isize) });
-        let shape = sizes.collect::<Result<Vec<_>>>()?;
+        let shared = self.shared_axes.0.iter().map(|&axis| layer.input.axis(axis)).try_vec()?;
+        let sizes = (1..layer.input.rank())
+            .map(|axis| if shared.contains(&axis) { Ok(1) } else { layer.size_of(axis as isize) });
+        let shape = sizes.try_vec()?;
         let alpha = layer.weight("alpha", &shape, &self.alpha_initializer, &self.alpha_regularizer)?;
         stepwise(move |x, _| x.relu()? - x.neg()?.relu()?.mul(alpha.value()?)?)
     }

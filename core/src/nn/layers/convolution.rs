@@ -45,7 +45,7 @@ fn grouped(x: &Tensor, kernel: &Tensor, window: Window, groups: usize) -> Result
         whole.slice(3, (group * size) as isize..((group + 1) * size) as isize)
     };
     let parts = (0..groups).map(|group| part(x, group)?.conv2d(&part(kernel, group)?, window));
-    Tensor::concatenate(&parts.collect::<Result<Vec<_>>>()?, 3)
+    Tensor::concatenate(&parts.try_vec()?, 3)
 }
 
 macro_rules! transposed {

@@ -47,7 +47,8 @@ class! {
 impl Definition for Embedding {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let (shape, mask_zero) = ([self.input_dim, self.output_dim], self.mask_zero);
-        let table = layer.weight("embeddings", &shape, &self.embeddings_initializer, &self.embeddings_regularizer)?;
+        let table =
+            layer.weight("embeddings", &shape, &self.embeddings_initializer, &self.embeddings_regularizer)?;
         Ok(Box::new(move |call| {
             let ids = &call.inputs[0];
             let mask = mask_zero.then(|| ids.not_equal(0)).transpose()?;

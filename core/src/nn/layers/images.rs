@@ -48,7 +48,8 @@ pub(super) fn resize(x: &Tensor, sizes: [usize; 2], interpolation: Interpolation
             return x.take(&centres.floor()?, axis);
         }
         let places = centres.sub(0.5)?.clip(0.0, len - 1.0)?;
-        let (below, above) = (x.take(&places.floor()?, axis)?, x.take(&places.floor()?.add(1)?.minimum(len - 1.0)?, axis)?);
+        let (below, above) =
+            (x.take(&places.floor()?, axis)?, x.take(&places.floor()?.add(1)?.minimum(len - 1.0)?, axis)?);
         let share = (axis..3).try_fold(places.sub(places.floor()?)?, |share, _| share.expand_dims(-1))?;
         above.sub(&below)?.mul(share)? + below
     })
@@ -77,10 +78,16 @@ impl Definition for Resizing {
 }
 
 /// A layer that applies `change` in training only.
-fn augmentation(layer: &mut Builder, seed: Option<u64>, change: impl Fn(&Tensor, &RandomStream) -> Result<Tensor> + 'static) -> Result<Forward> {
+fn augmentation(
+    layer: &mut Builder,
+    seed: Option<u64>,
+    change: impl Fn(&Tensor, &RandomStream) -> Result<Tensor> + 'static,
+) -> Result<Forward> {
     layer.expect_spatial(2)?;
     let stream = layer.random_stream(seed)?;
-    unmasked(move |x, call| x.astype(DType::F32).and_then(|x| if call.context.training { change(&x, &stream) } else { Ok(x) }))
+    unmasked(move |x, call| {
+        x.astype(DType::F32).and_then(|x| if call.context.training { change(&x, &stream) } else { Ok(x) })
+    })
 }
 
 /// A number for each image, of shape `[batch, 1, 1]`.
@@ -103,7 +110,9 @@ impl Definition for RandomFlip {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let axes: &[isize] = [&[2][..], &[1], &[1, 2]][self.mode as usize];
         augmentation(layer, self.seed, move |x, stream| {
-            axes.iter().try_fold(x.clone(), |x, &axis| each_image(&x, stream, [0.0, 1.0])?.expand_dims(3)?.less(0.5)?.select(x.flip(axis)?, &x))
+            axes.iter().try_fold(x.clone(), |x, &axis| {
+                each_image(&x, stream, [0.0, 1.0])?.expand_dims(3)?.less(0.5)?.select(x.flip(axis)?, &x)
+            })
         })
     }
 }
@@ -133,13 +142,21 @@ impl Sampler {
             let wrapped = |period: f64| places - places.add(0.5)?.div(period)?.floor()?.mul(period)?;
             match mode {
                 FillMode::Wrap => wrapped(len),
-                FillMode::Reflect => wrapped(2.0 * len).and_then(|place| place.minimum((2.0 * len - 1.0 - &place)?)),
+                FillMode::Reflect => {
+                    wrapped(2.0 * len).and_then(|place| place.minimum((2.0 * len - 1.0 - &place)?))
+                }
                 FillMode::Nearest | FillMode::Constant => places.clip(0.0, len - 1.0),
             }?
             .astype(DType::I32)
         };
-        let (line, column, images) = (inside(lines, height)?, inside(columns, width)?, x.engine().count_to(batch)?.reshape([-1, 1, 1])?);
-        let values = x.as_matrix()?.lookup(&images.mul(height as i64)?.add(&line)?.mul(width as i64)?.add(&column)?)?;
+        let (line, column, images) = (
+            inside(lines, height)?,
+            inside(columns, width)?,
+            x.engine().count_to(batch)?.reshape([-1, 1, 1])?,
+        );
+        let values = x
+            .as_matrix()?
+            .lookup(&images.mul(height as i64)?.add(&line)?.mul(width as i64)?.add(&column)?)?;
         if mode != FillMode::Constant {
             return Ok(values);
         }
@@ -157,7 +174,11 @@ fn bounds(factor: &OneOrMore<f64>) -> Result<[f64; 2]> {
     match factor.0[..] {
         [most @ 0.0..=1.0] => Ok([-most, most]),
         [low @ -1.0..=1.0, high @ -1.0..=1.0] if low <= high => Ok([low, high]),
-        _ => bail!(Argument, "a factor must be one number from 0 to 1, or two in order from -1 to 1, not {:?}", factor.0),
+        _ => bail!(
+            Argument,
+            "a factor must be one number from 0 to 1, or two in order from -1 to 1, not {:?}",
+            factor.0
+        ),
     }
 }
 
@@ -189,9 +210,13 @@ random_motion!(" In training, shifts each image at random." RandomTranslation (
 
 impl Definition for RandomTranslation {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let (factors, sampler) = ([bounds(&self.height_factor)?, bounds(&self.width_factor)?], Sampler(self.fill_mode, self.interpolation, self.fill_value));
+        let (factors, sampler) = (
+            [bounds(&self.height_factor)?, bounds(&self.width_factor)?],
+            Sampler(self.fill_mode, self.interpolation, self.fill_value),
+        );
         augmentation(layer, self.seed, move |x, stream| {
-            let (shift, (lines, columns)) = (|axis: usize| each_image(x, stream, factors[axis])? * x.shape()[1 + axis] as f64, grid(x)?);
+            let (shift, (lines, columns)) =
+                (|axis: usize| each_image(x, stream, factors[axis])? * x.shape()[1 + axis] as f64, grid(x)?);
             sampler.sample(x, &lines.sub(shift(0)?)?, &columns.sub(shift(1)?)?)
         })
     }
@@ -204,11 +229,14 @@ random_motion!(" In training, turns each image about its centre at random." Rand
 
 impl Definition for RandomRotation {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let (turns, sampler) = (bounds(&self.factor)?, Sampler(self.fill_mode, self.interpolation, self.fill_value));
+        let (turns, sampler) =
+            (bounds(&self.factor)?, Sampler(self.fill_mode, self.interpolation, self.fill_value));
         augmentation(layer, self.seed, move |x, stream| {
-            let (angle, (lines, columns)) = (each_image(x, stream, turns)?.mul(core::f64::consts::TAU)?, grid(x)?);
+            let (angle, (lines, columns)) =
+                (each_image(x, stream, turns)?.mul(core::f64::consts::TAU)?, grid(x)?);
             let [middle, centre] = [1, 2].map(|axis| (x.shape()[axis] as f64 - 1.0) / 2.0);
-            let (down, across, sin, cos) = (lines.sub(middle)?, columns.sub(centre)?, angle.sin()?, angle.cos()?);
+            let (down, across, sin, cos) =
+                (lines.sub(middle)?, columns.sub(centre)?, angle.sin()?, angle.cos()?);
             let lines = across.mul(&sin)?.add(down.mul(&cos)?)?.add(middle)?;
             sampler.sample(x, &lines, &across.mul(cos)?.sub(down.mul(sin)?)?.add(centre)?)
         })

@@ -16,13 +16,17 @@ fn lined_up(x: &Tensor, inputs: &[Tensor]) -> Result<Tensor> {
 }
 
 fn fold(inputs: &[Tensor], function: Binary) -> Result<Tensor> {
-    inputs[1..].iter().try_fold(lined_up(&inputs[0], inputs)?, |total, x| total.engine().binary(function, &total, lined_up(x, inputs)?))
+    inputs[1..].iter().try_fold(lined_up(&inputs[0], inputs)?, |total, x| {
+        total.engine().binary(function, &total, lined_up(x, inputs)?)
+    })
 }
 
 /// Padding counts as one, and a step that is padding in every input gives zeros.
 fn product(inputs: &[Tensor]) -> Result<Tensor> {
-    let filled = |x: &Tensor, mask: Option<&Tensor>, filler| mask.into_iter().try_fold(x.clone(), |x, mask| mask.lined_up_with(&x)?.select(&x, filler));
-    let factors = inputs.iter().map(|x| filled(x, x.mask(), 1)).collect::<Result<Vec<_>>>()?;
+    let filled = |x: &Tensor, mask: Option<&Tensor>, filler| {
+        mask.into_iter().try_fold(x.clone(), |x, mask| mask.lined_up_with(&x)?.select(&x, filler))
+    };
+    let factors = inputs.iter().map(|x| filled(x, x.mask(), 1)).try_vec()?;
     filled(&fold(&factors, Binary::Mul)?, joint_mask(inputs)?.as_ref(), 0)
 }
 
@@ -33,7 +37,7 @@ fn extreme(inputs: &[Tensor], function: Binary) -> Result<Tensor> {
         None => lined_up(x, inputs),
     };
     let real = inputs.iter().rev().try_fold(lined_up(&inputs[0], inputs)?, |later, x| or_else(x, &later))?;
-    fold(&inputs.iter().map(|x| or_else(x, &real)).collect::<Result<Vec<_>>>()?, function)
+    fold(&inputs.iter().map(|x| or_else(x, &real)).try_vec()?, function)
 }
 
 macro_rules! merge {
@@ -80,10 +84,13 @@ impl Definition for Concatenate {
         let axis = self.axis;
         Ok(Box::new(move |call| {
             let (inputs, joined) = (call.inputs, Tensor::concatenate(call.inputs, axis)?);
-            let (axis, mask_rank) = (joined.shape().axis(axis)?, inputs.iter().find_map(Tensor::mask).map_or(0, Tensor::rank));
-            let mask_of = |x: &Tensor| x.mask().cloned().map_or_else(|| x.engine().ones(&x.shape()[..mask_rank], DType::Bool), Ok);
+            let (axis, mask_rank) =
+                (joined.shape().axis(axis)?, inputs.iter().find_map(Tensor::mask).map_or(0, Tensor::rank));
+            let mask_of = |x: &Tensor| {
+                x.mask().cloned().map_or_else(|| x.engine().ones(&x.shape()[..mask_rank], DType::Bool), Ok)
+            };
             let mask = match axis < mask_rank {
-                true => Some(Tensor::concatenate(&inputs.iter().map(mask_of).collect::<Result<Vec<_>>>()?, axis as isize)?),
+                true => Some(Tensor::concatenate(&inputs.iter().map(mask_of).try_vec()?, axis as isize)?),
                 false => joint_mask(inputs)?,
             };
             Ok(vec![joined.with_mask(mask.as_ref())])
@@ -112,17 +119,32 @@ impl Definition for Dot {
         let Self { axes, normalize } = *self;
         Ok(Box::new(move |call| {
             // Each as `[batch, the other axes, the summed one]`.
-            let (mut matrices, mut shape) = (Vec::new(), call.inputs[0].shape().get(..1).unwrap_or_default().to_vec());
+            let (mut matrices, mut shape) =
+                (Vec::new(), call.inputs[0].shape().get(..1).unwrap_or_default().to_vec());
             for (x, axis) in call.inputs.iter().zip(axes) {
                 let summed = x.shape().axis(axis)?;
                 ensure!(summed > 0, Argument, "a dot product cannot be taken over the batch axis");
-                let x = x.permute(x.axes().into_iter().filter(|&axis| axis != summed as isize).chain([axis]).collect::<Vec<_>>())?;
-                let x = if normalize { x.div(x.square()?.reduce(Reduction::Sum, [-1], true)?.maximum(1e-14)?.sqrt()?)? } else { x };
+                let x = x.permute(
+                    x.axes()
+                        .into_iter()
+                        .filter(|&axis| axis != summed as isize)
+                        .chain([axis])
+                        .collect::<Vec<_>>(),
+                )?;
+                let x = if normalize {
+                    x.div(x.square()?.reduce(Reduction::Sum, [-1], true)?.maximum(1e-14)?.sqrt()?)?
+                } else {
+                    x
+                };
                 shape.extend(&x.shape()[1..x.rank() - 1]);
                 matrices.push(x.reshape_to(Shape::new(x.shape().around(1..x.rank() - 1))?)?);
             }
             shape.extend((shape.len() == 1).then_some(1));
-            Ok(vec![matrices[0].apply_as_f32(MatMul { transposed: [false, true] }, &[&matrices[1]])?.reshape_to(Shape::new(shape)?)?])
+            Ok(vec![
+                matrices[0]
+                    .apply_as_f32(MatMul { transposed: [false, true] }, &[&matrices[1]])?
+                    .reshape_to(Shape::new(shape)?)?,
+            ])
         }))
     }
 

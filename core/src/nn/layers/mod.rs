@@ -1,10 +1,24 @@
 //! The layers. Each is its options and a `build` that declares weights and returns the forward pass.
 
-/// Declares each module, exports its layers, and lists them for scripts.
+mod activations;
+mod attention;
+mod convolution;
+mod dense;
+mod depthwise;
+mod images;
+mod merging;
+mod noise;
+mod normalization;
+mod pooling;
+mod recurrence;
+mod recurrent;
+mod reshaping;
+mod sequences;
+
+/// Exports the layers, and lists them for scripts.
 macro_rules! layers {
     ($($module:ident: $($layer:ident),+;)+) => {
-        $(mod $module;
-        pub use $module::{$($layer),+};)+
+        $(pub use $module::{$($layer),+};)+
 
         pub(super) const CLASSES: &[crate::config::Class] = &[$($($layer::CLASS,)+)+];
     };
@@ -28,8 +42,6 @@ layers! {
         ZeroPadding1D, ZeroPadding2D, Cropping1D, Cropping2D, UpSampling1D, UpSampling2D;
 }
 
-mod recurrence;
-
 pub use images::{FillMode, FlipMode, Interpolation};
 pub(super) use recurrence::Recurrence;
 pub use recurrent::MergeMode;
@@ -47,6 +59,7 @@ mod kit {
             definition::{Builder, Definition, Forward, Takes, stepwise, unmasked},
             initializers::{GlorotUniform, Ones, Zeros},
         },
+        order::TryVec,
     };
 
     pub(super) fn add_bias(x: Tensor, bias: &Option<Variable>) -> Result<Tensor> {

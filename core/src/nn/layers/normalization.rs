@@ -45,10 +45,15 @@ struct Features {
 
 impl Features {
     fn new(input: Shape, axes: &[isize], mut size_of: impl FnMut(isize) -> Result<usize>) -> Result<Self> {
-        let named = axes.iter().map(|&axis| input.axis(axis)).collect::<Result<Vec<_>>>()?;
-        let (axes, others): (Vec<_>, _) = (0..input.rank() as isize).partition(|&axis| named.contains(&(axis as usize)));
-        let sizes = axes.iter().map(|&axis| size_of(axis)).collect::<Result<_>>()?;
-        let lined_up = Shape::new((0..input.rank()).map(|axis| if named.contains(&axis) { input[axis] } else { 1 }).collect::<Vec<_>>())?;
+        let named = axes.iter().map(|&axis| input.axis(axis)).try_vec()?;
+        let (axes, others): (Vec<_>, _) =
+            (0..input.rank() as isize).partition(|&axis| named.contains(&(axis as usize)));
+        let sizes = axes.iter().map(|&axis| size_of(axis)).try_vec()?;
+        let lined_up = Shape::new(
+            (0..input.rank())
+                .map(|axis| if named.contains(&axis) { input[axis] } else { 1 })
+                .collect::<Vec<_>>(),
+        )?;
         Ok(Self { axes, others, sizes, lined_up })
     }
 
@@ -66,10 +71,16 @@ impl Features {
 
 /// Declares `gamma` and `beta` as the layer's options say.
 macro_rules! gamma_and_beta {
-    ($it:ident, $layer:ident, $sizes:expr) => {[
-        $it.scale.then(|| $layer.weight("gamma", $sizes, &$it.gamma_initializer, &$it.gamma_regularizer)).transpose()?,
-        $it.center.then(|| $layer.weight("beta", $sizes, &$it.beta_initializer, &$it.beta_regularizer)).transpose()?,
-    ]};
+    ($it:ident, $layer:ident, $sizes:expr) => {
+        [
+            $it.scale
+                .then(|| $layer.weight("gamma", $sizes, &$it.gamma_initializer, &$it.gamma_regularizer))
+                .transpose()?,
+            $it.center
+                .then(|| $layer.weight("beta", $sizes, &$it.beta_initializer, &$it.beta_regularizer))
+                .transpose()?,
+        ]
+    };
 }
 
 impl Definition for BatchNormalization {
@@ -77,19 +88,27 @@ impl Definition for BatchNormalization {
         let Features { others, sizes, lined_up, .. } = Features::of(layer, &[self.axis])?;
         let [gamma, beta] = gamma_and_beta!(self, layer, &sizes);
         let moving_mean = layer.statistic("moving_mean", &sizes, &self.moving_mean_initializer)?;
-        let moving_variance = layer.statistic("moving_variance", &sizes, &self.moving_variance_initializer)?;
+        let moving_variance =
+            layer.statistic("moving_variance", &sizes, &self.moving_variance_initializer)?;
         let Self { momentum, epsilon, .. } = *self;
-        let blend = move |average: &Variable, new: &Tensor| average.assign(&average.value()?.mul(momentum)?.add(new.mul(1.0 - momentum)?)?);
+        let blend = move |average: &Variable, new: &Tensor| {
+            average.assign(&average.value()?.mul(momentum)?.add(new.mul(1.0 - momentum)?)?)
+        };
         stepwise(move |x, call| {
             let (mean, variance) = if call.context.training && !call.frozen {
-                let (mean, variance) = x.mask().map_or_else(|| x.pooled_moments(&others, false), |mask| masked_moments(x, mask, &others, lined_up))?;
+                let (mean, variance) = x.mask().map_or_else(
+                    || x.pooled_moments(&others, false),
+                    |mask| masked_moments(x, mask, &others, lined_up),
+                )?;
                 blend(&moving_mean, &mean)?;
                 blend(&moving_variance, &variance)?;
                 (mean, variance)
             } else {
                 (moving_mean.value()?, moving_variance.value()?)
             };
-            let scale = gamma.iter().try_fold((1.0 / variance.add(epsilon)?.sqrt()?)?, |scale, gamma| scale * gamma.value()?)?;
+            let scale = gamma
+                .iter()
+                .try_fold((1.0 / variance.add(epsilon)?.sqrt()?)?, |scale, gamma| scale * gamma.value()?)?;
             let shift = add_bias(mean.mul(&scale)?.neg()?, &beta)?;
             x.mul(scale.reshape_to(lined_up)?)? + shift.reshape_to(lined_up)?
         })
@@ -99,7 +118,8 @@ impl Definition for BatchNormalization {
 fn masked_moments(x: &Tensor, mask: &Tensor, axes: &[isize], lined_up: Shape) -> Result<(Tensor, Tensor)> {
     let mask = mask.lined_up_with(x)?;
     let count = mask.broadcast_to(x.shape())?.reduce(Reduction::Sum, axes, false)?.pooled()?.add(1e-7)?;
-    let average = |values: &Tensor| mask.select(values, 0)?.reduce(Reduction::Sum, axes, false)?.pooled()? / &count;
+    let average =
+        |values: &Tensor| mask.select(values, 0)?.reduce(Reduction::Sum, axes, false)?.pooled()? / &count;
     let mean = average(x)?;
     Ok((mean.clone(), average(&x.sub(mean.reshape_to(lined_up)?)?.square()?)?))
 }
@@ -143,7 +163,7 @@ per_sample!(" Gives each sample or step zero mean and unit variance over its fea
 impl Definition for LayerNormalization {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         ensure!(!self.axis.0.is_empty(), Argument, "it needs an axis to normalise over");
-let (features, epsilon) = (Features::of(layer, &self.axis.0)?, self.epsilon);
+        let (features, epsilon) = (Features::of(layer, &self.axis.0)?, self.epsilon);
         let weights = gamma_and_beta!(self, layer, &features.sizes);
         stepwise(move |x, _| features.affine(standardized(x, &features.axes, epsilon)?, &weights))
     }
@@ -161,11 +181,21 @@ impl Definition for GroupNormalization {
         let (features, epsilon) = (Features::of(layer, &[self.axis])?, self.epsilon);
         let (axis, channels) = (features.axes[0] as usize, features.sizes[0]);
         let groups = if self.groups == -1 { channels } else { self.groups.max(0) as usize };
-        ensure!(channels.is_multiple_of(groups), Argument, "{} groups do not divide the {channels} channels", self.groups);
+        ensure!(
+            channels.is_multiple_of(groups),
+            Argument,
+            "{} groups do not divide the {channels} channels",
+            self.groups
+        );
         let weights = gamma_and_beta!(self, layer, &features.sizes);
         stepwise(move |x, _| {
             let (shape, [_, before, _]) = (x.shape(), x.shape().around(1..axis));
-            let grouped = x.reshape_to(Shape::new([shape[0], before, groups, channels / groups * shape.around(0..axis + 1)[2]])?)?;
+            let grouped = x.reshape_to(Shape::new([
+                shape[0],
+                before,
+                groups,
+                channels / groups * shape.around(0..axis + 1)[2],
+            ])?)?;
             features.affine(standardized(&grouped, &[1, 3], epsilon)?.reshape_to(shape)?, &weights)
         })
     }
@@ -190,27 +220,52 @@ impl Definition for Normalization {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let (Features { sizes, lined_up, .. }, invert) = (Features::of(layer, &self.axis.0)?, self.invert);
         let (spec, given) = (Spec::new(sizes, DType::F32)?, !self.mean.0.is_empty());
-        ensure!(given != self.variance.0.is_empty(), Argument, "give both mean and variance, or neither and call adapt");
+        ensure!(
+            given != self.variance.0.is_empty(),
+            Argument,
+            "give both mean and variance, or neither and call adapt"
+        );
         let mut statistic = |name, values: &[f64], default| {
             let values = if given { values.to_vec() } else { vec![default] };
-            ensure!([1, spec.shape.size()].contains(&values.len()), Shape, "{name} has {} values for features of shape {}", values.len(), spec.shape);
-            let variable = Variable::deferred(&layer.engine, spec, move |engine| engine.tensor_from_fn(spec.shape, DType::F32, |i| values[i % values.len()]));
+            ensure!(
+                [1, spec.shape.size()].contains(&values.len()),
+                Shape,
+                "{name} has {} values for features of shape {}",
+                values.len(),
+                spec.shape
+            );
+            let variable = Variable::deferred(&layer.engine, spec, move |engine| {
+                engine.tensor_from_fn(spec.shape, DType::F32, |i| values[i % values.len()])
+            });
             layer.add(name, variable, if given { Role::Hidden } else { Role::Statistic })
         };
-        let (mean, variance) = (statistic("mean", &self.mean.0, 0.0)?, statistic("variance", &self.variance.0, 1.0)?);
+        let (mean, variance) =
+            (statistic("mean", &self.mean.0, 0.0)?, statistic("variance", &self.variance.0, 1.0)?);
         if !given {
             // Keras has this third weight, and leaves it at zero.
-            layer.add("count", Variable::zeros(&layer.engine, Spec::new([], DType::I32)?), Role::Statistic)?;
+            layer.add(
+                "count",
+                Variable::zeros(&layer.engine, Spec::new([], DType::I32)?),
+                Role::Statistic,
+            )?;
         }
         stepwise(move |x, _| {
-            let (mean, deviation) = (mean.value()?.reshape_to(lined_up)?, variance.value()?.sqrt()?.maximum(1e-7)?.reshape_to(lined_up)?);
+            let (mean, deviation) = (
+                mean.value()?.reshape_to(lined_up)?,
+                variance.value()?.sqrt()?.maximum(1e-7)?.reshape_to(lined_up)?,
+            );
             if invert { x.mul(deviation)? + mean } else { x.sub(mean)? / deviation }
         })
     }
 
     fn adapted(&self, data: &Tensor) -> Result<Vec<Tensor>> {
-        ensure!(self.mean.0.is_empty(), Argument, "it was given its mean and variance, so it has nothing to adapt");
-        let (mean, variance) = data.moments(Features::new(data.shape(), &self.axis.0, |_| Ok(0))?.others, false)?;
+        ensure!(
+            self.mean.0.is_empty(),
+            Argument,
+            "it was given its mean and variance, so it has nothing to adapt"
+        );
+        let (mean, variance) =
+            data.moments(Features::new(data.shape(), &self.axis.0, |_| Ok(0))?.others, false)?;
         Ok(vec![mean, variance, data.engine().zeros([], DType::I32)?])
     }
 }

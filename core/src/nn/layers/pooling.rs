@@ -20,7 +20,8 @@ macro_rules! pooling {
         impl Definition for $type {
             fn build(&self, layer: &mut Builder) -> Result<Forward> {
                 layer.expect_spatial($axes)?;
-                let window = window(self.pool_size, self.strides.unwrap_or(self.pool_size), [1; $axes], self.padding)?;
+                let window =
+                    window(self.pool_size, self.strides.unwrap_or(self.pool_size), [1; $axes], self.padding)?;
                 unmasked(move |x, _| as_images(x, |x| $pool(x, window)))
             }
         }
@@ -35,7 +36,8 @@ pooling!(" Averages each window of an image." AveragePooling2D 2 average);
 /// What overhangs the edge does not count.
 fn average(x: &Tensor, window: Window) -> Result<Tensor> {
     let ones = |shape: &[usize]| x.engine().ones(shape, DType::F32);
-    let total = |x: &Tensor| x.depthwise_conv2d(&ones(&[window.size[0], window.size[1], x.shape()[3]])?, window);
+    let total =
+        |x: &Tensor| x.depthwise_conv2d(&ones(&[window.size[0], window.size[1], x.shape()[3]])?, window);
     total(x)? / total(&ones(&[1, x.shape()[1], x.shape()[2], 1])?)?
 }
 
@@ -67,7 +69,9 @@ global_pooling!(" Averages each channel over the whole image." GlobalAveragePool
 
 fn globally(x: &Tensor, reduction: Reduction, keepdims: bool) -> Result<Tensor> {
     let over_space = |x: &Tensor, reduction| x.reduce(reduction, &[1, 2][..x.rank() - 2], keepdims);
-    let Some(mask) = x.mask().filter(|_| reduction == Reduction::Mean && x.rank() == 3) else { return over_space(x, reduction) };
+    let Some(mask) = x.mask().filter(|_| reduction == Reduction::Mean && x.rank() == 3) else {
+        return over_space(x, reduction);
+    };
     let mask = mask.lined_up_with(x)?;
     // A sequence that is all padding gives zeros.
     over_space(&mask.select(x, 0)?, Reduction::Sum)? / over_space(&mask, Reduction::Sum)?.maximum(1)?

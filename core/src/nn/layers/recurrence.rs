@@ -160,8 +160,7 @@ impl Runner {
         let outputs = projected
             .engine()
             .apply_all(Recurrent(self.settings.cell), &[&[projected, &kernel][..], &optional].concat())?;
-        let last =
-            outputs[..self.settings.states()].iter().map(|all| all.index(1, -1)).collect::<Result<_>>()?;
+        let last = outputs[..self.settings.states()].iter().map(|all| all.index(1, -1)).try_vec()?;
         Ok((outputs[0].clone(), last))
     }
 
@@ -246,18 +245,15 @@ mod tests {
             let mask = rng.flip().then(|| rng.tensor(engine, &[batch, steps]).greater(-0.3)).transpose()?;
             let mut shapes = vec![vec![batch, steps, settings.cell.gates() * units], vec![units]];
             shapes.resize(2 + if rng.flip() { settings.states() } else { 0 }, vec![batch, units]);
-            let mut variables = shapes
-                .iter()
-                .map(|shape| Variable::new(&rng.tensor(engine, shape)))
-                .collect::<Result<Vec<_>>>()?;
+            let mut variables =
+                shapes.iter().map(|shape| Variable::new(&rng.tensor(engine, shape))).try_vec()?;
             variables.push(runner.recurrent.clone());
             let weights = [rng.tensor(engine, &[batch, steps, units]), rng.tensor(engine, &[batch, units])];
 
             let results = |fused: bool| {
                 let mut states = None;
                 let (_, gradients) = engine.partial_gradients(&variables, || {
-                    let values =
-                        variables[..shapes.len()].iter().map(Variable::value).collect::<Result<Vec<_>>>()?;
+                    let values = variables[..shapes.len()].iter().map(Variable::value).try_vec()?;
                     let (bias, first) =
                         ((settings.cell == Cell::Gru).then(|| values[1].clone()), values[2..].to_vec());
                     let (all, last) = if fused {

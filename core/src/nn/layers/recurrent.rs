@@ -1,10 +1,6 @@
 //! The recurrent layers, over sequences of shape `[batch, steps, features]`.
 
-use super::{
-    Recurrence,
-    kit::*,
-    recurrence::mask_of,
-};
+use super::{Recurrence, kit::*, recurrence::mask_of};
 use crate::{nn::initializers::Orthogonal, op::Cell};
 
 macro_rules! recurrent {
@@ -140,15 +136,23 @@ class! {
 impl Bidirectional {
     fn directions(&self) -> Result<[Recurrence; 2]> {
         let settings = |layer: &Layer| {
-            let definition = layer.definition().filter(|definition| definition.recurrence().is_some());
-            let definition = definition.ok_or_else(|| error!(Argument, "Bidirectional needs a SimpleRNN, a GRU or an LSTM, not {layer:?}"))?;
-            definition.check().map(|()| definition.recurrence().expect("it was just seen"))
+            let Some((definition, settings)) = layer.definition().and_then(|it| Some((it, it.recurrence()?)))
+            else {
+                bail!(Argument, "Bidirectional needs a SimpleRNN, a GRU or an LSTM, not {layer:?}")
+            };
+            definition.check().map(|()| settings)
         };
         let forward = settings(&self.layer)?;
-        let backward = self.backward_layer.as_ref().map_or_else(|| Ok(Recurrence { go_backwards: true, ..forward.clone() }), settings)?;
+        let backward = self
+            .backward_layer
+            .as_ref()
+            .map_or_else(|| Ok(Recurrence { go_backwards: true, ..forward.clone() }), settings)?;
         let returns = |it: &Recurrence| (it.return_sequences, it.return_state);
-        ensure!(!forward.go_backwards && backward.go_backwards && returns(&forward) == returns(&backward), Argument,
-            "only the backward layer must have go_backwards, and both must agree on return_sequences and return_state");
+        ensure!(
+            !forward.go_backwards && backward.go_backwards && returns(&forward) == returns(&backward),
+            Argument,
+            "only the backward layer must have go_backwards, and both must agree on return_sequences and return_state"
+        );
         Ok([forward, backward])
     }
 }
@@ -156,7 +160,8 @@ impl Bidirectional {
 impl Definition for Bidirectional {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let ([forward, backward], mode) = (self.directions()?, self.merge_mode);
-        let (runners, sequences, states) = ([forward.build(layer)?, backward.build(layer)?], forward.return_sequences, forward.states());
+        let (runners, sequences, states) =
+            ([forward.build(layer)?, backward.build(layer)?], forward.return_sequences, forward.states());
         Ok(Box::new(move |call| {
             let (first, second) = call.inputs[1..].split_at(states.min(call.inputs.len() - 1));
             let (ahead, back) = (runners[0].run(call, first, true)?, runners[1].run(call, second, true)?);
@@ -169,7 +174,11 @@ impl Definition for Bidirectional {
                 Some(MergeMode::Average) => vec![a.add(b)?.div(2)?],
             };
             let mask = mask_of(call)?.filter(|_| sequences);
-            Ok(merged.iter().map(|y| y.with_mask(mask.as_ref())).chain([&ahead[1..], &back[1..]].concat()).collect())
+            Ok(merged
+                .iter()
+                .map(|y| y.with_mask(mask.as_ref()))
+                .chain([&ahead[1..], &back[1..]].concat())
+                .collect())
         }))
     }
 

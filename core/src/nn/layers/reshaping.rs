@@ -128,7 +128,12 @@ fn pad(x: &Tensor, edges: &[[usize; 2]]) -> Result<Tensor> {
 fn crop(x: &Tensor, edges: &[[usize; 2]]) -> Result<Tensor> {
     edges.iter().zip(1..).try_fold(x.clone(), |cropped, (&[before, after], axis)| {
         let len = x.shape()[axis];
-        ensure!(before.saturating_add(after) < len, Shape, "cropping {edges:?} leaves nothing of the shape {}", x.shape());
+        ensure!(
+            before.saturating_add(after) < len,
+            Shape,
+            "cropping {edges:?} leaves nothing of the shape {}",
+            x.shape()
+        );
         cropped.slice(axis as isize, before as isize..(len - after) as isize)
     })
 }
@@ -136,7 +141,9 @@ fn crop(x: &Tensor, edges: &[[usize; 2]]) -> Result<Tensor> {
 /// Each entry of `axis`, `times` over.
 fn repeat(x: &Tensor, axis: usize, times: usize) -> Result<Tensor> {
     let stretched = x.shape().splice(axis + 1..axis + 1, &[times])?;
-    x.expand_dims(axis as isize + 1)?.broadcast_to(stretched)?.reshape_to(x.shape().with(axis, stretched[axis] * times)?)
+    x.expand_dims(axis as isize + 1)?
+        .broadcast_to(stretched)?
+        .reshape_to(x.shape().with(axis, stretched[axis] * times)?)
 }
 
 class! {
@@ -173,7 +180,9 @@ impl Definition for UpSampling2D {
         let Self { size, interpolation } = *self;
         unmasked(move |x, _| match interpolation {
             Interpolation::Nearest => repeat(&repeat(x, 2, size[1])?, 1, size[0]),
-            Interpolation::Bilinear => resize(x, [0, 1].map(|axis| x.shape()[1 + axis].saturating_mul(size[axis])), interpolation),
+            Interpolation::Bilinear => {
+                resize(x, [0, 1].map(|axis| x.shape()[1 + axis].saturating_mul(size[axis])), interpolation)
+            }
         })
     }
 }

@@ -17,12 +17,23 @@ impl Definition for TimeDistributed {
         ensure!(input.rank() >= 3, Shape, "the input must have shape [batch, steps, ..], not {input}");
         layer.fix_rank();
         inner.apply(&layer.engine.input(&input[2..], DType::F32)?)?;
-        stepwise(move |x, call| {
-            let shape = x.shape();
-            let steps = x.reshape_to(shape.splice(0..2, &[shape[0] * shape[1]])?)?.with_mask(None);
+        Ok(Box::new(move |call| {
+            let (x, shape) = (&call.inputs[0], call.inputs[0].shape());
+            let as_samples = |x: &Tensor| x.reshape_to(x.shape().splice(0..2, &[shape[0] * shape[1]])?);
+            let as_steps = |y: &Tensor| {
+                y.reshape_to(Shape::new([&shape[..2], y.shape().get(1..).unwrap_or_default()].concat())?)
+            };
+            // Where each step is itself a sequence, the mask is the inner layer's to heed.
+            let within = x.mask().filter(|mask| mask.rank() > 2);
+            let steps = as_samples(x)?.with_mask(within.map(as_samples).transpose()?.as_ref());
             let y = inner.only(inner.run(&[steps], call.context)?)?;
-            y.reshape_to(Shape::new([&shape[..2], y.shape().get(1..).unwrap_or_default()].concat())?)
-        })
+            let mask = match (within, y.mask()) {
+                (None, _) => x.mask().cloned(),
+                (Some(_), Some(handed_on)) => Some(as_steps(handed_on)?),
+                (Some(within), None) => Some(within.any(&within.axes()[2..], false)?),
+            };
+            Ok(vec![as_steps(&y)?.with_mask(mask.as_ref())])
+        }))
     }
 
     fn inner(&self) -> Option<&Layer> {

@@ -33,7 +33,7 @@ impl Model {
                 ValueSource::Constant(index) => {
                     saver.tensor("constant", program.constants[index].clone()).to_value()
                 }
-                ValueSource::Variable(index) => saver.variable(&program.variables[index].variable)?,
+                ValueSource::Variable(index) => saver.variable(&program.variables[index].variable),
                 _ => Value::None,
             };
             values.push(Value::map(spec_fields(value.spec).into_iter().chain([("tensor", tensor)])));

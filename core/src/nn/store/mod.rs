@@ -9,10 +9,17 @@ mod ops;
 
 use alloc::{collections::BTreeMap, format, rc::Rc, string::String, vec, vec::Vec};
 
-use super::{Layer, Model, layer::Body, layers::InputLayer, network::Kind};
+use super::{
+    Layer, Model,
+    layer::Body,
+    layers::InputLayer,
+    names::{Giver, Name},
+    network::Kind,
+};
 use crate::{
     Engine, Error, ErrorKind, Result, Shape, Tensor, Variable,
     config::{Setting, Value, by_name},
+    order::TryVec,
     train::Compiled,
 };
 
@@ -28,9 +35,8 @@ pub struct Saved {
 #[derive(Default)]
 pub(crate) struct Saver {
     layers: Vec<Value>,
-    /// By identity: the place of each layer in the table, and the name of each variable.
+    /// By identity: the place of each layer in the table, and of each variable among the parts.
     places: BTreeMap<usize, usize>,
-    names: BTreeMap<usize, String>,
     uses_of_name: BTreeMap<String, usize>,
     /// Variables are read only at the end, so a model can be described without being given memory.
     parts: Vec<(String, Part)>,
@@ -64,7 +70,7 @@ impl Saver {
             Part::Variable(variable) => Ok((name, variable.value()?)),
             Part::Constant(tensor) => Ok((name, tensor)),
         };
-        self.parts.into_iter().map(read).collect()
+        self.parts.into_iter().map(read).try_vec()
     }
 
     pub fn into_variables(self) -> Vec<(String, Variable)> {
@@ -86,48 +92,43 @@ impl Saver {
         name
     }
 
-    pub fn variable(&mut self, variable: &Variable) -> Result<Value> {
-        if !self.names.contains_key(&variable.identity()) {
-            let name =
-                self.part(&variable.name().unwrap_or("variable".into()), Part::Variable(variable.clone()));
-            self.names.insert(variable.identity(), name);
+    pub fn variable(&mut self, variable: &Variable) -> Value {
+        let place = *self.places.entry(variable.identity()).or_insert(self.parts.len());
+        if place == self.parts.len() {
+            self.part(variable.name().as_deref().unwrap_or("variable"), Part::Variable(variable.clone()));
         }
-        Ok(self.names[&variable.identity()].to_value())
+        self.parts[place].0.to_value()
     }
 
-    pub fn variables(&mut self, variables: &[Variable]) -> Result<Value> {
-        variables.iter().map(|variable| self.variable(variable)).collect::<Result<_>>().map(Value::List)
+    pub fn variables(&mut self, variables: &[Variable]) -> Value {
+        Value::List(variables.iter().map(|variable| self.variable(variable)).collect())
     }
 
     /// A reference to `layer`, which joins the table if it is new.
     pub fn layer(&mut self, layer: &Layer) -> Result<Value> {
         if !self.places.contains_key(&layer.identity()) {
-            let mut entry = match &layer.0.body {
-                Body::Single { definition, .. } => vec![
-                    ("options", self.plain(definition.config())?),
-                    ("built_for", layer.built().map(|built| built.0.inputs.clone()).to_value()),
-                    (
-                        "weights",
-                        self.variables(
-                            &layer
-                                .own_weights()
-                                .into_iter()
-                                .map(|weight| weight.variable)
-                                .collect::<Vec<_>>(),
-                        )?,
-                    ),
-                ],
+            let Name { text, giver } = layer.0.name.borrow().clone();
+            let mut entry = vec![
+                ("class_name", Value::Text(layer.class_name().into())),
+                ("name", if giver == Giver::Class { Value::None } else { Value::Text((*text).into()) }),
+                ("name_was_chosen", Value::Bool(giver == Giver::User)),
+                ("trainable", Value::Bool(layer.trainable())),
+            ];
+            entry.append(&mut match &layer.0.body {
+                Body::Single { definition, .. } => {
+                    let options = self.plain(definition.config())?;
+                    let weights = layer.own_weights().iter().map(|weight| self.variable(&weight.variable));
+                    vec![
+                        ("options", options),
+                        (
+                            "built_for",
+                            layer.built().map_or(Value::None, |(builder, _)| builder.inputs.to_value()),
+                        ),
+                        ("weights", Value::List(weights.collect())),
+                    ]
+                }
                 Body::Network(network) => self.network(network)?,
-            };
-            entry.splice(
-                0..0,
-                [
-                    ("class_name", Value::Text(layer.class_name().into())),
-                    ("name", layer.0.name.borrow().clone().map(|(name, _)| name).to_value()),
-                    ("name_was_chosen", Value::Bool(layer.chosen_name().is_some())),
-                    ("trainable", Value::Bool(layer.trainable())),
-                ],
-            );
+            });
             self.places.insert(layer.identity(), self.layers.len());
             self.layers.push(Value::map(entry));
         }
@@ -136,32 +137,40 @@ impl Saver {
 
     /// Options with references in place of layers.
     fn plain(&mut self, value: Value) -> Result<Value> {
-        match (value.downcast::<Layer>().cloned(), value) {
-            (Some(layer), _) => self.layer(&layer),
-            (_, Value::Map(entries)) => entries
-                .into_iter()
-                .map(|(name, value)| Ok((name, self.plain(value)?)))
-                .collect::<Result<_>>()
-                .map(Value::Map),
-            (_, value) => Ok(value),
+        match value.downcast::<Layer>() {
+            Some(layer) => self.layer(layer),
+            None => with_entries(value, &mut |entry| self.plain(entry)),
         }
     }
+}
+
+/// `value` with `change` made to each entry, if it is a map.
+fn with_entries(mut value: Value, change: &mut dyn FnMut(Value) -> Result<Value>) -> Result<Value> {
+    if let Value::Map(entries) = &mut value {
+        for (_, entry) in entries {
+            *entry = change(core::mem::replace(entry, Value::None))?;
+        }
+    }
+    Ok(value)
 }
 
 pub(crate) struct Loader {
     pub engine: Engine,
     layers: Vec<Layer>,
-    variables: BTreeMap<String, Variable>,
+    variables: Vec<Variable>,
+    /// The place of each of those by its name.
+    places: BTreeMap<String, usize>,
 }
 
 impl Loader {
     pub fn variable(&self, name: &str) -> Result<Variable> {
-        self.variables.get(name).cloned().ok_or_else(|| error!(File, "there is no tensor named {name:?}"))
+        let place = self.places.get(name).ok_or_else(|| error!(File, "there is no tensor named {name:?}"))?;
+        Ok(self.variables[*place].clone())
     }
 
     /// The variables that the list `key` of `saved` names.
     pub fn variables(&self, saved: &Value, key: &str) -> Result<Vec<Variable>> {
-        saved.field::<Vec<String>>(key)?.iter().map(|name| self.variable(name)).collect()
+        saved.field::<Vec<String>>(key)?.iter().map(|name| self.variable(name)).try_vec()
     }
 
     /// The layer that `saved` refers to, if it is a reference.
@@ -181,14 +190,9 @@ impl Loader {
 
     /// Options with layers in place of references.
     fn options(&self, saved: Value) -> Result<Value> {
-        match (self.layer(&saved), saved) {
-            (Some(layer), _) => Ok(layer?.to_value()),
-            (_, Value::Map(entries)) => entries
-                .into_iter()
-                .map(|(name, value)| Ok((name, self.options(value)?)))
-                .collect::<Result<_>>()
-                .map(Value::Map),
-            (_, value) => Ok(value),
+        match self.layer(&saved) {
+            Some(layer) => Ok(layer?.to_value()),
+            None => with_entries(saved, &mut |entry| self.options(entry)),
         }
     }
 
@@ -199,8 +203,10 @@ impl Loader {
             None if class == "InputLayer" => InputLayer::new().into(),
             None => by_name::<Layer>(&self.options(saved.field("options")?)?, &[])?,
         };
-        let chosen = saved.field("name_was_chosen")?;
-        layer.0.name.replace(saved.field::<Option<String>>("name")?.map(|name| (name, chosen)));
+        let giver = if saved.field("name_was_chosen")? { Giver::User } else { Giver::Model };
+        if let Some(name) = saved.field::<Option<String>>("name")? {
+            layer.0.name.replace(Name { text: name.into(), giver });
+        }
         layer.0.trainable.set(saved.field("trainable")?);
         layer.check_nesting()?;
         if let Some(inputs) = saved.field::<Option<Vec<Shape>>>("built_for")? {
@@ -228,13 +234,14 @@ impl Model {
 
     /// The model that [`to_saved`](Self::to_saved) described. It takes over the tensors' memory.
     pub fn from_saved(engine: &Engine, saved: Saved) -> Result<Self> {
-        let (Saved { config, tensors }, mut loader) =
-            (saved, Loader { engine: engine.clone(), layers: Vec::new(), variables: BTreeMap::new() });
+        let (Saved { config, tensors }, (layers, variables, places)) = (saved, Default::default());
+        let mut loader = Loader { engine: engine.clone(), layers, variables, places };
         for (name, tensor) in tensors {
             engine.check_owns(tensor.engine())?;
             let variable = Variable::around(&tensor)?;
             variable.set_name(name.split('#').next().unwrap_or_default());
-            loader.variables.insert(name, variable);
+            loader.places.insert(name, loader.variables.len());
+            loader.variables.push(variable);
         }
         let mut load = || {
             for (place, entry) in config.field::<Vec<Value>>("layers")?.iter().enumerate() {

@@ -1,6 +1,6 @@
-//! A model's graph as plain data. Its values are numbered: the inputs, then each node's outputs.
+//! A model's graph as plain data, which refers to values by the graph's own numbers.
 
-use alloc::{collections::BTreeMap, string::String, vec, vec::Vec};
+use alloc::{string::String, vec, vec::Vec};
 
 use super::{Loader, Saver, ops};
 use crate::{
@@ -9,10 +9,11 @@ use crate::{
     nn::{
         Model,
         definition::Switches,
-        graph::{Ends, address},
+        graph::Ends,
         network::{Kind, Network},
         symbol::{self, Source, Step, Symbol},
     },
+    order::TryVec,
 };
 
 pub(super) fn spec_fields(spec: Spec) -> [(&'static str, Value); 2] {
@@ -44,26 +45,20 @@ impl Saver {
         let mut entry = vec![("members", Value::List(members))];
         let Some(graph) = network.ends().map(|_| network.graph()).transpose()? else { return Ok(entry) };
 
-        let (mut numbers, mut nodes) = (BTreeMap::new(), Vec::new());
-        numbers.extend(graph.ends.inputs.iter().map(Symbol::key).zip(0usize..));
-        let mut count = graph.ends.inputs.len();
+        let mut nodes = Vec::new();
         for node in graph.nodes() {
             let source = |source: &Source| match source {
-                Source::Symbol(symbol) => Ok(numbers[&symbol.key()].to_value()),
-                Source::Weight(variable) => Ok(Value::map([("variable", self.variable(variable)?)])),
+                Source::Symbol(symbol) => graph.number(symbol).to_value(),
+                Source::Weight(variable) => Value::map([("variable", self.variable(variable))]),
                 Source::Constant(tensor) => {
-                    Ok(Value::map([("constant", self.tensor("constant", tensor.clone()).to_value())]))
+                    Value::map([("constant", self.tensor("constant", tensor.clone()).to_value())])
                 }
             };
-            let sources = ("inputs", Value::List(node.sources.iter().map(source).collect::<Result<_>>()?));
+            let sources = ("inputs", Value::List(node.sources.iter().map(source).collect()));
             nodes.push(Value::map(self.step(&node.step)?.into_iter().chain([sources])));
-            for output in 0..node.outputs() {
-                numbers.entry((address(node), output)).or_insert(count + output);
-            }
-            count += node.outputs();
         }
         let numbered = |symbols: &[Symbol]| {
-            symbols.iter().map(|symbol| numbers[&symbol.key()]).collect::<Vec<_>>().to_value()
+            Value::List(symbols.iter().map(|symbol| graph.number(symbol).to_value()).collect())
         };
         entry.extend([
             (
@@ -100,7 +95,7 @@ impl Saver {
                 [("fill", ops::number(*value))].into_iter().chain(spec_fields(*spec)).collect()
             }
             Step::Random(shape, distribution, stream) => {
-                let own = [("shape", shape.to_value()), ("state", self.variable(&stream.0)?)];
+                let own = [("shape", shape.to_value()), ("state", self.variable(&stream.0))];
                 distribution_fields(*distribution).into_iter().chain(own).collect()
             }
             Step::Input(_) => unreachable!("a graph has no node for an input"),
@@ -124,14 +119,13 @@ impl Loader {
             return Ok(model);
         };
         let mut values = Vec::new();
-        for Spec { shape, dtype } in inputs.iter().map(spec_of).collect::<Result<Vec<_>>>()? {
+        for Spec { shape, dtype } in inputs.iter().map(spec_of).try_vec()? {
             ensure!(shape.rank() > 0, File, "an input has no batch axis");
-            values.extend(
-                symbol::extend(&self.engine, Step::Input(Spec { shape, dtype }), vec![])?
-                    .iter()
-                    .filter_map(Symbol::of)
-                    .cloned(),
-            );
+            values.append(&mut Symbol::all_of(&symbol::extend(
+                &self.engine,
+                Step::Input(Spec { shape, dtype }),
+                vec![],
+            )?));
         }
         let numbered = |values: &[Symbol], number: usize| {
             values
@@ -150,18 +144,12 @@ impl Loader {
                 }
                 _ => numbered(&values, usize::from_value(saved)?).map(Source::Symbol),
             };
-            let sources =
-                node.field::<Vec<Value>>("inputs")?.iter().map(source).collect::<Result<Vec<_>>>()?;
+            let sources = node.field::<Vec<Value>>("inputs")?.iter().map(source).try_vec()?;
             let step = self.step(&node, &sources.iter().map(Source::spec).collect::<Vec<_>>())?;
-            values
-                .extend(symbol::extend(&self.engine, step, sources)?.iter().filter_map(Symbol::of).cloned());
+            values.append(&mut Symbol::all_of(&symbol::extend(&self.engine, step, sources)?));
         }
         let [outputs, losses] = ["outputs", "losses"].map(|key| {
-            saved
-                .field::<Vec<usize>>(key)?
-                .into_iter()
-                .map(|number| numbered(&values, number))
-                .collect::<Result<Vec<_>>>()
+            saved.field::<Vec<usize>>(key)?.into_iter().map(|number| numbered(&values, number)).try_vec()
         });
         let ends = Ends { inputs: values[..inputs.len()].into(), outputs: outputs?, losses: losses? };
         ensure!(!ends.inputs.is_empty() && !ends.outputs.is_empty(), File, "it has no inputs or no outputs");

@@ -6,6 +6,7 @@ use crate::{
     Binary, DType, Reduction, Result, Spec, Unary, Window,
     config::{Setting, Value, choose},
     op::*,
+    order::TryVec,
 };
 
 const FUNCTIONS: &[(&str, Function)] = {
@@ -163,7 +164,7 @@ pub(super) fn restore(saved: &Value, inputs: &[Spec]) -> Result<Op> {
         Value::Map(_) => within(size.field("axis")?).map(Size::Like),
         _ => usize::from_value(size).map(Size::Exactly),
     };
-    let sizes = || saved.field::<Vec<Value>>("shape")?.iter().map(size).collect::<Result<Vec<_>>>();
+    let sizes = || saved.field::<Vec<Value>>("shape")?.iter().map(size).try_vec();
     let window = || -> Result<_> {
         Ok(Window {
             size: saved.field("size")?,

@@ -1,0 +1,52 @@
+//! Layers inside layers: walking them, and bounding their depth.
+
+use alloc::{collections::BTreeSet, rc::Rc, vec, vec::Vec};
+
+use super::{Layer, layer::Body};
+use crate::{Result, order::sorted_by};
+
+/// Layers may wrap or contain each other this deep, which bounds the recursion of a forward pass.
+const MAX_NESTING: usize = 32;
+
+impl Layer {
+    /// The layer that this one wraps.
+    pub(super) fn inner(&self) -> Option<&Self> {
+        self.definition()?.inner()
+    }
+
+    fn children(&self) -> Vec<Self> {
+        if let Body::Network(network) = &self.0.body {
+            network.layers()
+        } else {
+            self.inner().into_iter().cloned().collect()
+        }
+    }
+
+    pub(super) fn identity(&self) -> usize {
+        Rc::as_ptr(&self.0).addr()
+    }
+
+    /// This layer and those inside it, each once, parents first.
+    pub(crate) fn flatten(&self) -> Vec<Self> {
+        let (mut all, mut seen, mut pending) = (Vec::new(), BTreeSet::new(), vec![self.clone()]);
+        while let Some(layer) = pending.pop() {
+            if seen.insert(layer.identity()) {
+                pending.extend(layer.children().into_iter().rev());
+                all.push(layer);
+            }
+        }
+        all
+    }
+
+    pub(super) fn check_nesting(&self) -> Result<()> {
+        let mut level = self.children();
+        for _ in 0..MAX_NESTING {
+            if level.is_empty() {
+                return Ok(());
+            }
+            level = sorted_by(level.iter().flat_map(Self::children), Self::identity);
+            level.dedup();
+        }
+        bail!(Argument, "models and wrappers may be nested at most {MAX_NESTING} deep")
+    }
+}

@@ -1,0 +1,79 @@
+//! The options that every layer takes, and a layer as the option of another.
+
+use alloc::string::String;
+
+use super::{Layer, Model, Named, layers};
+use crate::{
+    DType, Result, Shape,
+    config::{Args, Class, Family, Parameter, Setting, Value},
+};
+
+impl Family for Layer {
+    const NAME: &'static str = "layer";
+    const CLASSES: &'static [Class] = layers::CLASSES;
+    const COMMON: &'static [Parameter] = &[
+        Parameter {
+            name: "name",
+            doc: "Its name. By default, layers are numbered within their model.",
+            default: Some(|| Value::None),
+        },
+        Parameter {
+            name: "trainable",
+            doc: "Whether training changes its weights.",
+            default: Some(|| Value::Bool(true)),
+        },
+        Parameter {
+            name: "input_shape",
+            doc: "The shape of a sample, for the first layer of a `Sequential` with no `Input`.",
+            default: Some(|| Value::None),
+        },
+        Parameter {
+            name: "input_dim",
+            doc: "Short for `input_shape: [input_dim]`.",
+            default: Some(|| Value::None),
+        },
+        Parameter {
+            name: "dtype",
+            doc: "The type of its weights, which must be `\"float32\"`.",
+            default: Some(|| DType::F32.to_value()),
+        },
+    ];
+
+    fn configure(self, args: &Args) -> Result<Self> {
+        let class = self.class_name();
+        if let Some(name) = args.optional::<Option<String>>("name")?.flatten() {
+            (&self).named(&name);
+        }
+        if let Some(trainable) = args.optional("trainable")? {
+            self.set_trainable(trainable);
+        }
+        // An embedding's input_dim is its own option, and means something else.
+        let width = args
+            .optional::<Option<usize>>("input_dim")?
+            .flatten()
+            .filter(|_| class != "Embedding")
+            .map(|width| Shape::new([width]))
+            .transpose()?;
+        let shape = args.optional::<Option<Shape>>("input_shape")?.flatten();
+        ensure!(
+            width.is_none() || shape.is_none(),
+            Argument,
+            "{class} was given both input_shape and input_dim"
+        );
+        self.0.input_shape.set(shape.or(width));
+        let dtype = args.optional::<Option<DType>>("dtype")?.flatten().unwrap_or(DType::F32);
+        ensure!(dtype == DType::F32, Argument, "{class} with dtype {dtype} is not implemented"; "layers compute in float32");
+        self.check_nesting().map(|()| self)
+    }
+}
+
+impl Setting for Layer {
+    fn from_value(value: &Value) -> Result<Self> {
+        let model = || value.downcast::<Model>().map(Self::from);
+        value.downcast().cloned().or_else(model).ok_or_else(|| value.unexpected("a layer"))
+    }
+
+    fn to_value(&self) -> Value {
+        Value::object(self.class_name(), self.clone())
+    }
+}

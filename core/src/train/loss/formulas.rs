@@ -1,0 +1,155 @@
+//! What each loss computes.
+
+use super::{Custom, Kind, Loss};
+use crate::{
+    DType, Reduction, Result, Shape, Tensor, Unary,
+    nn::Context,
+    op::{Function, Op, Softmax},
+    train::targets::{aligned, classes, expect_probabilities, mask_for, weights_for},
+};
+
+/// Keras keeps probabilities this far from 0 and 1.
+const EPSILON: f64 = 1e-7;
+
+impl Loss {
+    /// The sum of the weighted values over the number that are not masked, or this rank's part of that.
+    pub(in crate::train) fn weighted(
+        &self,
+        targets: &Tensor,
+        outputs: &Tensor,
+        weights: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        let values = self.values(targets, outputs)?;
+        let weighed = weights
+            .into_iter()
+            .try_fold(values, |values, weights| &values * weights_for(weights, &values)?)?;
+        let Some(mask) = mask_for(outputs, &weighed)? else { return weighed.mean()?.apportioned() };
+        mask.select(weighed, 0)?.sum()? / mask.sum()?.pooled()?.maximum(1)?
+    }
+
+    /// The loss of each sample, or of each step: the outputs' shape without its last axis.
+    pub(in crate::train) fn values(&self, targets: &Tensor, outputs: &Tensor) -> Result<Tensor> {
+        self.check()?;
+        let outputs = &outputs.astype(DType::F32)?;
+        if let Some(custom) = &self.custom {
+            let pair = [
+                aligned(targets, outputs.shape())
+                    .unwrap_or_else(|| Ok(targets.clone()))?
+                    .astype(DType::F32)?,
+                outputs.clone(),
+            ];
+            let values = match custom {
+                Custom::Function(function) => function(&pair),
+                Custom::Recorded(layer) => layer.run(&pair, Context::default()),
+            };
+            return values?.swap_remove(0).astype(DType::F32);
+        }
+        let targets = self.align(targets, outputs.shape())?;
+        let smoothed = |classes: usize| match self.label_smoothing {
+            0.0 => Ok(targets.clone()),
+            amount => targets.mul(1.0 - amount)? + amount / classes as f64,
+        };
+        let each = match self.kind {
+            Kind::Squared => outputs.sub(&targets)?.square(),
+            Kind::Absolute => outputs.sub(&targets)?.abs(),
+            Kind::Percentage => outputs.sub(&targets)?.div(targets.abs()?.maximum(EPSILON)?)?.abs()? * 100.0,
+            Kind::Huber => {
+                let (size, delta) = (outputs.sub(&targets)?.abs()?, self.delta);
+                size.less_equal(delta)?.select(size.square()?.mul(0.5)?, size.sub(delta / 2.0)?.mul(delta)?)
+            }
+            Kind::Poisson => outputs - targets.mul(outputs.add(EPSILON)?.log()?)?,
+            Kind::Divergence => {
+                expect_probabilities(outputs, self.name(), "end the model with a softmax")?;
+                let targets = targets.clip(EPSILON, 1.0)?;
+                targets.mul(targets.div(outputs.clip(EPSILON, 1.0)?)?.log()?)?
+                    * classes(outputs.shape()) as f64
+            }
+            Kind::Binary => self
+                .binary_logits(outputs)
+                .and_then(|logits| logits.softplus()? - logits.mul(smoothed(2)?)?),
+            Kind::Categorical => {
+                return self
+                    .class_logits(outputs)?
+                    .softmax_cross_entropy(&smoothed(classes(outputs.shape()))?);
+            }
+            Kind::Sparse | Kind::Custom => {
+                return self.class_logits(outputs)?.sparse_softmax_cross_entropy(&targets);
+            }
+        };
+        if outputs.rank() > 1 { each?.reduce(Reduction::Mean, [-1], false) } else { each }
+    }
+
+    /// The targets in the shape that this loss needs. They are never broadcast.
+    fn align(&self, targets: &Tensor, outputs: Shape) -> Result<Tensor> {
+        let (name, given) = (self.name(), targets.shape());
+        let ids = outputs.splice(outputs.rank().saturating_sub(1)..outputs.rank(), &[])?;
+        if matches!(self.kind, Kind::Categorical | Kind::Sparse) {
+            ensure!(outputs.rank() > 0 && classes(outputs) > 1, Shape,
+                "{name} needs an output for each class, but the model's output has shape {outputs}";
+                "for a single yes-or-no output, use a sigmoid and \"binary_crossentropy\"");
+        }
+        let needed = if self.kind == Kind::Sparse { ids } else { outputs };
+        if let Some(aligned) = aligned(targets, needed) {
+            return aligned;
+        }
+        match self.kind {
+            Kind::Sparse if given == outputs => {
+                bail!(Shape, "{name} needs class ids of shape {ids}, but y has shape {given}";
+                "for one-hot labels, use \"categorical_crossentropy\"")
+            }
+            Kind::Categorical if aligned(targets, ids).is_some() => {
+                bail!(Shape, "{name} needs one-hot labels of shape {outputs}, but y has shape {given}";
+                    "use \"sparse_categorical_crossentropy\", or pass to_categorical(y)")
+            }
+            _ => {
+                bail!(Shape, "{name} needs targets of shape {needed} for outputs of shape {outputs}, but y has shape {given}";
+                "reshape y, or change the model's last layer")
+            }
+        }
+    }
+
+    fn binary_logits(&self, outputs: &Tensor) -> Result<Tensor> {
+        let sigmoid =
+            |op: &Op| matches!(op, Op::Elementwise(op) if op.function == Function::Unary(Unary::Sigmoid));
+        self.logits(outputs, outputs.made_by(sigmoid), "sigmoid", || {
+            let chance = outputs.clip(EPSILON, 1.0 - EPSILON)?;
+            chance.log()? - (1.0 - chance)?.log()?
+        })
+    }
+
+    fn class_logits(&self, outputs: &Tensor) -> Result<Tensor> {
+        let before = outputs.made_by(|op| matches!(op, Op::Softmax(Softmax { log: false })));
+        self.logits(
+            outputs,
+            before.filter(|logits| logits.shape().last() == outputs.shape().last()),
+            "softmax",
+            || outputs.div(outputs.reduce(Reduction::Sum, [-1], true)?)?.clip(EPSILON, 1.0 - EPSILON)?.log(),
+        )
+    }
+
+    /// The outputs themselves, what came `before` the activation, or else their `inverse`.
+    fn logits(
+        &self,
+        outputs: &Tensor,
+        before: Option<Tensor>,
+        activation: &str,
+        inverse: impl FnOnce() -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        match (self.from_logits, before) {
+            (true, Some(_)) => {
+                bail!(Argument, "{} has from_logits, but the model ends in a {activation}", self.name();
+                "remove one of the two")
+            }
+            (true, None) => Ok(outputs.clone()),
+            (false, Some(logits)) => logits.reshape_to(outputs.shape()),
+            (false, None) => {
+                expect_probabilities(
+                    outputs,
+                    self.name(),
+                    &alloc::format!("end the model with a {activation}, or give the loss from_logits: true"),
+                )?;
+                inverse()
+            }
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! Losses: their options, their names and their stored form.
+
+mod formulas;
+
+use alloc::{rc::Rc, string::String, vec};
+use core::fmt;
+
+use crate::{
+    Engine, Result, Tensor,
+    config::{
+        Alias, Args, Class, Described, Family, POSITIVE, Parameter, Setting, UP_TO_ONE, Value, by_name,
+    },
+    nn::{Layer, Loader, Saver},
+};
+
+/// What training makes small.
+///
+/// In `fit` and `evaluate`, a cross-entropy that follows a softmax or a sigmoid is computed from
+/// the logits, so it stays accurate however sure the model is.
+#[derive(Clone)]
+pub struct Loss {
+    kind: Kind,
+    from_logits: bool,
+    label_smoothing: f64,
+    delta: f64,
+    custom: Option<Custom>,
+    /// Its key in the logs when it serves as a metric.
+    pub(super) key: Option<Rc<str>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Squared,
+    Absolute,
+    Percentage,
+    Huber,
+    Poisson,
+    Divergence,
+    Binary,
+    Categorical,
+    Sparse,
+    Custom,
+}
+
+#[derive(Clone)]
+enum Custom {
+    Function(Rc<crate::nn::Function>),
+    /// One model's recording of it.
+    Recorded(Layer),
+}
+
+/// Declares each loss as a constant of [`Loss`] for Rust, and as a class for scripts.
+macro_rules! losses {
+    ($($(#[doc = $doc:literal])+ $type:ident $kind:ident $name:literal $positional:literal {
+        $(#[doc = $option_doc:literal] $option:ident: $option_type:ty = $default:expr $(=> $rule:ident)?,)*
+    })+) => {
+        #[allow(non_upper_case_globals)]
+        impl Loss {
+            $($(#[doc = $doc])+
+            pub const $type: Self = Self::plain(Kind::$kind);)+
+
+            pub(super) const NAMES: &[Alias] = &[$(($name, &$type::CLASS)),+];
+
+            /// Its name in Keras.
+            pub fn name(&self) -> &'static str {
+                match self.kind {
+                    $(Kind::$kind => $name,)+
+                    Kind::Custom => "custom",
+                }
+            }
+
+            fn config(&self) -> Value {
+                match self.kind {
+                    $(Kind::$kind => $type { $($option: self.$option),* }.config(),)+
+                    Kind::Custom => Value::object("a custom loss", self.clone()),
+                }
+            }
+        }
+
+        $(class! {
+            $(#[doc = $doc])+
+            $type: Loss () { $(#[doc = $option_doc] $option: $option_type = $default $(=> $rule)?,)* }
+            positional: $positional, unimplemented: [axis, ignore_class, reduction, dtype]
+        }
+
+        impl Options for $type {
+            fn loss(self) -> Loss {
+                Loss::$type$(.$option(self.$option))*
+            }
+        })+
+
+        impl Family for Loss {
+            const NAME: &'static str = "loss";
+            const CLASSES: &'static [Class] = &[$($type::CLASS),+];
+            const COMMON: &'static [Parameter] =
+                &[Parameter { name: "name", doc: "Its key in logs and histories, as a metric.", default: Some(|| Value::None) }];
+
+            fn configure(self, args: &Args) -> Result<Self> {
+                Ok(Self { key: args.optional::<Option<String>>("name")?.flatten().map(Rc::from), ..self })
+            }
+        }
+    };
+}
+
+trait Options {
+    fn loss(self) -> Loss;
+}
+
+losses! {
+    /// The mean squared difference, also named `"mse"`.
+    MeanSquaredError Squared "mean_squared_error" 0 {}
+    /// The mean absolute difference, also named `"mae"`.
+    MeanAbsoluteError Absolute "mean_absolute_error" 0 {}
+    /// The mean absolute difference in percent of the target, also named `"mape"`.
+    MeanAbsolutePercentageError Percentage "mean_absolute_percentage_error" 0 {}
+    /// Squared for small differences and absolute for large ones.
+    Huber Huber "huber" 1 {
+        /// The difference at which one becomes the other.
+        delta: f64 = 1.0 => POSITIVE,
+    }
+    /// For counts, with the model giving their rate.
+    Poisson Poisson "poisson" 0 {}
+    /// How far the model's probabilities are from the targets'.
+    KLDivergence Divergence "kl_divergence" 0 {}
+    /// For independent yes-or-no outputs, with targets from 0 to 1.
+    BinaryCrossentropy Binary "binary_crossentropy" 2 {
+        /// Whether the model gives logits rather than probabilities.
+        from_logits: bool = false,
+        /// How far the targets are moved towards a half.
+        label_smoothing: f64 = 0.0 => UP_TO_ONE,
+    }
+    /// For one class out of several, with one-hot targets.
+    CategoricalCrossentropy Categorical "categorical_crossentropy" 2 {
+        /// Whether the model gives logits rather than probabilities.
+        from_logits: bool = false,
+        /// How far the targets are moved towards equal chances.
+        label_smoothing: f64 = 0.0 => UP_TO_ONE,
+    }
+    /// For one class out of several, with class ids as targets.
+    SparseCategoricalCrossentropy Sparse "sparse_categorical_crossentropy" 1 {
+        /// Whether the model gives logits rather than probabilities.
+        from_logits: bool = false,
+    }
+}
+
+impl Loss {
+    const fn plain(kind: Kind) -> Self {
+        Self { kind, from_logits: false, label_smoothing: 0.0, delta: 1.0, custom: None, key: None }
+    }
+
+    /// Your own function of the targets and the outputs, which gives a value for each sample or one
+    /// for the batch. Each model that is compiled with it calls it once and keeps only the operations.
+    pub fn custom(function: impl Fn(&Tensor, &Tensor) -> Result<Tensor> + 'static) -> Self {
+        let function = move |inputs: &[Tensor]| Ok(vec![function(&inputs[0], &inputs[1])?]);
+        Self { custom: Some(Custom::Function(Rc::new(function))), ..Self::plain(Kind::Custom) }
+    }
+
+    /// Sets where the Huber loss turns from squared to absolute.
+    #[must_use]
+    pub fn delta(self, delta: f64) -> Self {
+        Self { delta, ..self }
+    }
+
+    fn of(options: impl Options) -> Self {
+        options.loss()
+    }
+
+    /// Says that the model gives logits rather than probabilities. Only for cross-entropies.
+    #[must_use]
+    #[allow(clippy::wrong_self_convention)]
+    pub fn from_logits(self, from_logits: bool) -> Self {
+        Self { from_logits, ..self }
+    }
+
+    /// Moves the targets this far towards equal chances. Only for binary and categorical cross-entropy.
+    #[must_use]
+    pub fn label_smoothing(self, label_smoothing: f64) -> Self {
+        Self { label_smoothing, ..self }
+    }
+
+    /// The mean loss of a batch, for a training loop of your own.
+    pub fn compute(&self, targets: &Tensor, outputs: &Tensor) -> Result<Tensor> {
+        self.weighted(targets, outputs, None)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let (name, kind) = (self.name(), self.kind);
+        ensure!(
+            !self.from_logits || matches!(kind, Kind::Binary | Kind::Categorical | Kind::Sparse),
+            Argument,
+            "{name} has no from_logits"
+        );
+        ensure!(
+            self.label_smoothing == 0.0 || matches!(kind, Kind::Binary | Kind::Categorical),
+            Argument,
+            "{name} has no label_smoothing"
+        );
+        ensure!(self.delta == 1.0 || kind == Kind::Huber, Argument, "{name} has no delta");
+        POSITIVE.check(name, "delta", &Value::Float(self.delta))?;
+        UP_TO_ONE.check(name, "label_smoothing", &Value::Float(self.label_smoothing))
+    }
+
+    /// Whether its targets say which class each sample is in.
+    pub(super) fn classifies(&self) -> bool {
+        matches!(self.kind, Kind::Binary | Kind::Categorical | Kind::Sparse)
+    }
+
+    pub(super) fn is_binary(&self) -> bool {
+        self.kind == Kind::Binary
+    }
+
+    pub(super) fn is_sparse(&self) -> bool {
+        self.kind == Kind::Sparse
+    }
+
+    /// For one model: a custom loss gets a recording of its own, made now if `output` is known and
+    /// the function works on targets of its shape, and otherwise when the first targets come.
+    pub(super) fn for_model(&self, engine: &Engine, output: Option<&Tensor>) -> Result<Self> {
+        self.check()?;
+        let Some(Custom::Function(function)) = &self.custom else { return Ok(self.clone()) };
+        let layer = Layer::objective(engine, function.clone());
+        if let Some(output) = output {
+            let _ = layer.apply_all(&[output.clone(), output.clone()], Default::default());
+        }
+        Ok(Self { custom: Some(Custom::Recorded(layer)), ..self.clone() })
+    }
+
+    pub(super) fn recording(&self) -> Option<&Layer> {
+        if let Some(Custom::Recorded(layer)) = &self.custom { Some(layer) } else { None }
+    }
+
+    pub(super) fn save(&self, saver: &mut Saver) -> Result<Value> {
+        self.recording().map_or_else(|| Ok(self.config()), |layer| saver.layer(layer))
+    }
+
+    pub(super) fn load(saved: &Value, loader: &Loader) -> Result<Self> {
+        let custom = |layer| Self { custom: Some(Custom::Recorded(layer)), ..Self::plain(Kind::Custom) };
+        loader.layer(saved).map_or_else(|| Self::from_value(saved), |layer| layer.map(custom))
+    }
+}
+
+pub(super) const SHORT_NAMES: &[Alias] = &[
+    ("mse", &MeanSquaredError::CLASS),
+    ("mae", &MeanAbsoluteError::CLASS),
+    ("mape", &MeanAbsolutePercentageError::CLASS),
+    ("bce", &BinaryCrossentropy::CLASS),
+    ("kld", &KLDivergence::CLASS),
+];
+
+impl Setting for Loss {
+    fn from_value(value: &Value) -> Result<Self> {
+        by_name(value, SHORT_NAMES)
+    }
+
+    fn to_value(&self) -> Value {
+        self.config()
+    }
+}
+
+impl fmt::Debug for Loss {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}", self.config())
+    }
+}

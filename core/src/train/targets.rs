@@ -1,0 +1,58 @@
+//! Lining targets, sample weights and masks up with a model's outputs, so that none is misread.
+
+use crate::{
+    Binary, Result, Shape, Tensor, Unary,
+    op::{Function, Op, Softmax},
+};
+
+/// Refuses outputs that a plan shows to come from something unbounded, such as a plain `Dense`.
+pub(super) fn expect_probabilities(outputs: &Tensor, user: &str, help: &str) -> Result<()> {
+    use Unary::*;
+    let is_product = |op: &Op| op.feeds_formulas() || matches!(op, Op::Recurrent(_) | Op::Depthwise(_));
+    let is_other = |op: &Op| match op {
+        Op::Elementwise(op) => matches!(op.function, Function::Unary(Relu | Elu | Selu | Tanh | Softplus)),
+        _ => matches!(op, Op::Softmax(Softmax { log: true })),
+    };
+    let biased = outputs
+        .made_by(|op| matches!(op, Op::Elementwise(op) if op.function == Function::Binary(Binary::Add)));
+    let gives_none = outputs.made_by(is_other).is_some()
+        || biased.as_ref().unwrap_or(outputs).made_by(is_product).is_some();
+    ensure!(!gives_none, Argument, "{user} needs probabilities, but the model's last layer does not give them"; "{help}");
+    Ok(())
+}
+
+/// A weight for each sample, or each step, lined up with `values`.
+pub(super) fn weights_for(weights: &Tensor, values: &Tensor) -> Result<Tensor> {
+    let weights = if weights.rank() == values.rank() + 1 {
+        aligned(weights, values.shape()).unwrap_or(Ok(weights.clone()))?
+    } else {
+        weights.clone()
+    };
+    ensure!(values.shape().starts_with(&weights.shape()), Shape,
+        "sample weights of shape {} do not suit values of shape {}", weights.shape(), values.shape();
+        "give a weight for each sample or each step; a custom function must give a value for each");
+    weights.lined_up_with(values)
+}
+
+/// Which of `values` count, if the outputs that they come from are masked.
+pub(super) fn mask_for(outputs: &Tensor, values: &Tensor) -> Result<Option<Tensor>> {
+    let mask = outputs.mask().filter(|mask| values.shape().starts_with(&mask.shape()));
+    mask.map(|mask| mask.lined_up_with(values)?.broadcast_to(values.shape())).transpose()
+}
+
+pub(super) fn classes(outputs: Shape) -> usize {
+    outputs.last().copied().unwrap_or(1)
+}
+
+/// `targets` as `needed`, if they differ by no more than a last axis of size one.
+pub(super) fn aligned(targets: &Tensor, needed: Shape) -> Option<Result<Tensor>> {
+    let given = targets.shape();
+    let one_longer = |long: &Shape, short: &Shape| long.split_last() == Some((&1, short));
+    if given == needed {
+        Some(Ok(targets.clone()))
+    } else if one_longer(&given, &needed) {
+        Some(targets.squeeze_axis(-1))
+    } else {
+        one_longer(&needed, &given).then(|| targets.expand_dims(-1))
+    }
+}
