@@ -3,9 +3,13 @@
 
 #[cfg(target_os = "linux")]
 mod linux;
+mod recycling;
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use recycling::Recycling;
+pub use recycling::begin as recycle_on_this_thread;
 
 #[cfg(target_os = "linux")]
 static SOURCE: linux::Returning = linux::Returning::new();
@@ -13,15 +17,16 @@ static SOURCE: linux::Returning = linux::Returning::new();
 static SOURCE: std::alloc::System = std::alloc::System;
 
 #[global_allocator]
-static ALLOCATOR: Counting = Counting { bytes: AtomicUsize::new(0) };
+static ALLOCATOR: Recycling<Counting> = Recycling(Counting { bytes: AtomicUsize::new(0) });
 
-/// The bytes that the whole process has allocated and not yet freed.
+/// The bytes that the whole process has allocated and not yet freed, and those that wait for a [`trim`].
 pub fn heap_bytes() -> usize {
-    ALLOCATOR.bytes.load(Relaxed)
+    ALLOCATOR.0.bytes.load(Relaxed)
 }
 
 /// Gives back the few freed blocks that were waiting to be used again.
 pub fn trim() {
+    ALLOCATOR.empty();
     #[cfg(target_os = "linux")]
     SOURCE.reuse(0);
 }
@@ -47,6 +52,7 @@ impl Counting {
 
 // SAFETY: every call is passed on unchanged.
 unsafe impl GlobalAlloc for Counting {
+    #[inline(never)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises.
         self.count(unsafe { SOURCE.alloc(layout) }, layout.size(), 0)
@@ -57,6 +63,7 @@ unsafe impl GlobalAlloc for Counting {
         self.count(unsafe { SOURCE.alloc_zeroed(layout) }, layout.size(), 0)
     }
 
+    #[inline(never)]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         self.bytes.fetch_sub(layout.size(), Relaxed);
         // SAFETY: the caller's promises.

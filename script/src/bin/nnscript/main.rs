@@ -42,6 +42,7 @@ fn fail(status: u8, why: impl std::fmt::Display) -> ExitCode {
 }
 
 fn perform(options: Options) -> ExitCode {
+    allocator::recycle_on_this_thread();
     let answer = match &options.task {
         Task::Run(script) => return with_runner(&options, |runner| run(runner, script)),
         Task::Inspect(path) => return with_runner(&options, |runner| status(runner.inspect(path))),
