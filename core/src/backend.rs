@@ -281,8 +281,12 @@ pub struct Load {
 impl Load {
     /// Loads that read the same elements in the same order compare equal.
     pub fn new(spec: Spec, over: Shape) -> Self {
-        let flat = Shape::new([over.size()]).ok().filter(|_| spec.shape.size() == over.size());
-        flat.map_or(Self { spec, over }, |flat| Self { spec: spec.with_shape(flat), over: flat })
+        let flat = over.flat();
+        if spec.shape.size() == flat[0] {
+            Self { spec: spec.with_shape(flat), over: flat }
+        } else {
+            Self { spec, over }
+        }
     }
 }
 

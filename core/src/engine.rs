@@ -12,12 +12,13 @@ use core::{
 };
 
 use crate::{
-    DType, LiveTensor, Memory, Origin, Result, Spec, Tensor, Threads,
+    LiveTensor, Memory, Origin, Result, Spec, Tensor, Threads,
     autodiff::Tape,
     backend::{Address, Backend, Work},
+    buffer::Buffer,
     cpu::{Cpu, Isa},
-    ledger::{Key, Ledger},
-    observe::{Label, Observation, Observer},
+    ledger::Ledger,
+    observe::{Label, Observer},
     op::Op,
     plan::Recording,
     ranks::Team,
@@ -37,7 +38,7 @@ type HeapProbe = fn() -> Option<usize>;
 
 pub(crate) struct State {
     pub backend: Box<dyn Backend>,
-    ledger: RefCell<Ledger>,
+    pub ledger: RefCell<Ledger>,
     origin: Cell<Origin>,
     last_id: Cell<u64>,
     pub seed: Cell<u64>,
@@ -176,105 +177,12 @@ impl Engine {
         self.0.recording.borrow().is_some()
     }
 
-    /// Memory for one tensor, not yet written. One as large as a data set may be on the host.
-    pub(crate) fn allocate(&self, spec: Spec) -> Result<Buffer> {
-        let host_will_do = spec.bytes() > self.0.backend.capacity() / 8 && self.0.resident.borrow().is_none();
-        self.allocate_for(format_args!("a {} tensor of shape {}", spec.dtype, spec.shape), spec, host_will_do)
-    }
-
-    /// Memory for kernels to work in.
-    pub(crate) fn allocate_workspace(&self, bytes: usize) -> Result<Buffer> {
-        let what = "the workspace";
-        let spec =
-            Spec::new([bytes], DType::U8).map_err(|_| self.0.ledger.borrow().out_of_memory(what, bytes))?;
-        let buffer = self.allocate_for(what, spec, false)?;
-        buffer.describe(self.origin(), Some("workspace".into()));
-        Ok(buffer)
-    }
-
-    fn allocate_for(&self, what: impl fmt::Display, spec: Spec, host_will_do: bool) -> Result<Buffer> {
-        let (mut ledger, bytes) = (self.0.ledger.borrow_mut(), spec.bytes());
-        let on_host = || host_will_do.then(|| self.allocate_on_host(bytes))?;
-        let home = match bytes {
-            0 => Some(Home::Device(core::ptr::without_provenance_mut(crate::backend::ALIGNMENT))),
-            _ if ledger.has_room_for(bytes) => self.allocate_on_device(bytes).or_else(on_host),
-            _ => None,
-        };
-        let home = Cell::new(home.ok_or_else(|| ledger.out_of_memory(what, bytes))?);
-        self.tell(Observation::Held(self.origin(), bytes as isize));
-        Ok(Buffer { engine: self.clone(), key: ledger.enter(spec, self.origin()), home, bytes })
-    }
-
-    /// Makes room, if it must and can, by moving data to the host, largest first.
-    fn allocate_on_device(&self, bytes: usize) -> Option<Home> {
-        let backend = &self.0.backend;
-        loop {
-            if let Some(address) = backend.allocate(bytes) {
-                return Some(Home::Device(address));
-            }
-            let largest = self
-                .movable()
-                .into_iter()
-                .filter(|_| bytes <= backend.capacity())
-                .max_by_key(|data| data.bytes)?;
-            largest.move_to(self.allocate_on_host(largest.bytes)?).ok()?;
-        }
-    }
-
-    fn allocate_on_host(&self, bytes: usize) -> Option<Home> {
-        let free = self.0.heap_probe.get().and_then(|probe| probe());
-        self.0.backend.allocate_on_host(bytes, free).map(Home::Host)
-    }
-
-    /// The data on the device that could move to the host, each buffer once.
-    fn movable(&self) -> Vec<Rc<Buffer>> {
-        const WORTH_MOVING: usize = 1 << 20;
-        let mut movable: Vec<Rc<Buffer>> = Vec::new();
-        for data in self.0.streamable.borrow().iter().filter_map(Weak::upgrade) {
-            if !data.is_on_host()
-                && data.bytes >= WORTH_MOVING
-                && !movable.iter().any(|known| Rc::ptr_eq(known, &data))
-            {
-                movable.push(data);
-            }
-        }
-        movable
-    }
-
-    /// What can still be allocated, where that is known and is less than `wanted`, and what sets that bound.
-    #[cfg(feature = "nn")]
-    pub(crate) fn room_below(&self, wanted: usize) -> Option<(usize, String)> {
-        /// Asking the system takes longer than a small fit, and it never has less than this to give.
-        const WORTH_ASKING: usize = 1 << 26;
-        let Memory { bytes: held, limit_bytes, .. } = self.memory();
-        let limit = limit_bytes.map(|limit| {
-            (limit.saturating_sub(held), alloc::format!("under the {} limit", crate::Bytes(limit)))
-        });
-        let machine = match self.0.backend.free_bytes() {
-            Some(free) => Some((
-                self.movable().iter().fold(free, |free, data| free + data.bytes),
-                "on the device".into(),
-            )),
-            None => self
-                .0
-                .heap_probe
-                .get()
-                .filter(|_| wanted > WORTH_ASKING)
-                .and_then(|probe| probe())
-                .map(|free| (free, "on this machine".into())),
-        };
-        limit.into_iter().chain(machine).min_by_key(|&(free, _)| free).filter(|&(free, _)| free < wanted)
-    }
-
-    /// A table of the lines that hold the most, to follow a message.
-    #[cfg(feature = "nn")]
-    pub(crate) fn largest_holders(&self) -> String {
-        self.0.ledger.borrow().largest_holders()
-    }
-
     /// Adds `op` to a model's graph, records it, or runs it, as the inputs and the moment demand.
     pub(crate) fn apply_all(&self, op: impl Into<Op>, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-        let op = op.into();
+        self.route(op.into(), inputs)
+    }
+
+    fn route(&self, op: Op, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         inputs.iter().try_for_each(|input| self.check_owns(input.engine()))?;
         #[cfg(feature = "nn")]
         if inputs.iter().any(|input| input.is_symbolic()) {
@@ -310,34 +218,41 @@ impl Engine {
         if let Work::Formula(formula) = &mut work {
             formula.outputs[0].overwrites = Some(0);
         }
-        let addresses =
-            inputs.iter().map(|input| Ok(input.buffer()?.address())).collect::<Result<Vec<_>>>()?;
-        let (kernel, label) =
-            (self.0.backend.prepare(&work), self.is_observed().then(|| Label::new(&work, self.scope())));
-        // SAFETY: the inputs match `work`, whose one output overwrites the first. A formula needs no scratch.
-        self.timed(label.as_ref(), || unsafe {
-            kernel.run(&addresses, &addresses[..1], core::ptr::null_mut())
-        })?;
+        // SAFETY: the inputs match `work`, whose one output overwrites the first.
+        unsafe { self.launch(&work, inputs, core::slice::from_ref(target)) }?;
         target.describe(self.origin(), None);
         Ok(Tensor::new(self, specs[0], Storage::Buffer(target.clone())))
     }
 
     pub(crate) fn run(&self, work: &Work, inputs: &[&Tensor], specs: &[Spec]) -> Result<Vec<Tensor>> {
-        let inputs = inputs.iter().map(|input| input.buffer()).collect::<Result<Vec<_>>>()?;
-        let buffers = specs.iter().map(|&spec| self.allocate(spec)).collect::<Result<Vec<_>>>()?;
+        inputs.iter().try_for_each(|input| input.buffer().map(drop))?;
+        let buffers =
+            specs.iter().map(|&spec| self.allocate(spec).map(Rc::new)).collect::<Result<Vec<_>>>()?;
         if buffers.iter().any(|buffer| buffer.bytes > 0) {
-            let kernel = self.0.backend.prepare(work);
-            let scratch = Some(kernel.scratch_bytes()).filter(|&bytes| bytes > 0);
-            let scratch = scratch.map(|bytes| self.allocate_workspace(bytes)).transpose()?;
-            let scratch_address = scratch.as_ref().map_or(core::ptr::null_mut(), Buffer::address);
-            let inputs: Vec<Address> = inputs.iter().map(|buffer| buffer.address()).collect();
-            let outputs: Vec<Address> = buffers.iter().map(Buffer::address).collect();
-            let label = self.is_observed().then(|| Label::new(work, self.scope()));
-            // SAFETY: the inputs are alive and match `work`; the outputs and scratch were just made for it.
-            self.timed(label.as_ref(), || unsafe { kernel.run(&inputs, &outputs, scratch_address) })?;
+            // SAFETY: the inputs match `work`, and the outputs were just made for it.
+            unsafe { self.launch(work, inputs, &buffers) }?;
         }
         let tensors = buffers.into_iter().zip(specs);
-        Ok(tensors.map(|(buffer, &spec)| Tensor::new(self, spec, Storage::Buffer(Rc::new(buffer)))).collect())
+        Ok(tensors.map(|(buffer, &spec)| Tensor::new(self, spec, Storage::Buffer(buffer))).collect())
+    }
+
+    /// # Safety
+    /// The operands are as `work` describes them, and no tensor that is still in use can see the outputs.
+    unsafe fn launch(&self, work: &Work, inputs: &[&Tensor], outputs: &[Rc<Buffer>]) -> Result<()> {
+        let kernel = self.0.backend.prepare(work);
+        let scratch = Some(kernel.scratch_bytes()).filter(|&bytes| bytes > 0);
+        let scratch = scratch.map(|bytes| self.allocate_workspace(bytes)).transpose()?;
+        // Only now, since allocating may move a buffer.
+        let mut addresses: Vec<Address> = Vec::with_capacity(inputs.len() + outputs.len());
+        for input in inputs {
+            addresses.push(input.buffer()?.address());
+        }
+        addresses.extend(outputs.iter().map(|buffer| buffer.address()));
+        let (inputs, outputs) = addresses.split_at(inputs.len());
+        let scratch_address = scratch.as_ref().map_or(core::ptr::null_mut(), Buffer::address);
+        let label = self.is_observed().then(|| Label::new(work, self.scope()));
+        // SAFETY: the caller's promise, and the scratch was just made for the kernel.
+        self.timed(label.as_ref(), || unsafe { kernel.run(inputs, outputs, scratch_address) })
     }
 }
 
@@ -368,100 +283,4 @@ pub(crate) fn with_slot<T, R>(
     }
     let _restore = Restore(slot, slot.replace(value));
     (body(), slot.take())
-}
-
-/// Device memory with one entry in the ledger. Dropping it gives the memory back.
-pub(crate) struct Buffer {
-    engine: Engine,
-    key: Key,
-    home: Cell<Home>,
-    pub bytes: usize,
-}
-
-#[derive(Clone, Copy)]
-enum Home {
-    Device(Address),
-    /// The memory of a device's host, from which kernels read just the rows that they need.
-    Host(Address),
-}
-
-impl Home {
-    fn address(self) -> Address {
-        let (Self::Device(address) | Self::Host(address)) = self;
-        address
-    }
-}
-
-impl Buffer {
-    /// Where it is until the engine next allocates.
-    pub fn address(&self) -> Address {
-        self.home.get().address()
-    }
-
-    fn is_on_host(&self) -> bool {
-        matches!(self.home.get(), Home::Host(_))
-    }
-
-    /// Brings it from the host, if it is there. The error calls it `what`.
-    pub fn keep_on_device(&self, what: impl fmt::Display) -> Result<()> {
-        if !self.is_on_host() {
-            return Ok(());
-        }
-        let home = self.engine.allocate_on_device(self.bytes);
-        self.move_to(home.ok_or_else(|| self.engine.0.ledger.borrow().out_of_memory(what, self.bytes))?)
-    }
-
-    /// Takes over `home`, which was just allocated with this buffer's size.
-    fn move_to(&self, home: Home) -> Result<()> {
-        let backend = &self.engine.0.backend;
-        // SAFETY: both homes have that size, and the one that is freed is forgotten.
-        unsafe {
-            let copied = backend.copy(self.address(), home.address(), self.bytes);
-            backend.free(if copied.is_ok() { self.home.replace(home) } else { home }.address(), self.bytes);
-            copied
-        }
-    }
-
-    pub fn describe(&self, origin: Origin, label: Option<Rc<str>>) {
-        let before = self.engine.0.ledger.borrow_mut().describe(self.key, origin, label);
-        if before != origin {
-            self.engine.tell(Observation::Held(before, -(self.bytes as isize)));
-            self.engine.tell(Observation::Held(origin, self.bytes as isize));
-        }
-    }
-
-    /// The address of `bytes` bytes at `offset`. Callers have checked the range, so a miss is a bug.
-    fn range(&self, offset: usize, bytes: usize) -> Address {
-        assert!(offset <= self.bytes && bytes <= self.bytes - offset);
-        self.address().wrapping_add(offset)
-    }
-
-    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        // SAFETY: `range` keeps the copy inside the buffer.
-        unsafe { self.engine.0.backend.upload(bytes, self.range(offset, bytes.len())) }
-    }
-
-    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        // SAFETY: `range` keeps the copy inside the buffer, and a buffer is written before it is shared.
-        unsafe { self.engine.0.backend.download(self.range(offset, bytes.len()), bytes) }
-    }
-
-    pub fn copy_from(&self, offset: usize, source: &Self, source_offset: usize, bytes: usize) -> Result<()> {
-        assert!(self.key != source.key);
-        // SAFETY: `range` keeps the copy inside both buffers, which are distinct.
-        unsafe {
-            self.engine.0.backend.copy(source.range(source_offset, bytes), self.range(offset, bytes), bytes)
-        }
-    }
-}
-
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        if self.bytes > 0 {
-            // SAFETY: the buffer came from this backend and has no other owner.
-            unsafe { self.engine.0.backend.free(self.address(), self.bytes) };
-        }
-        let origin = self.engine.0.ledger.borrow_mut().remove(self.key);
-        self.engine.tell(Observation::Held(origin, -(self.bytes as isize)));
-    }
 }

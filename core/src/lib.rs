@@ -38,6 +38,7 @@ mod error;
 
 mod autodiff;
 mod backend;
+mod buffer;
 mod cpu;
 mod dtype;
 mod engine;

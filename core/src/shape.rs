@@ -43,6 +43,13 @@ impl Shape {
         Ok(shape)
     }
 
+    /// One axis of as many elements as this has.
+    pub(crate) fn flat(&self) -> Self {
+        let mut sizes = [0; MAX_RANK];
+        sizes[0] = self.size();
+        Self { rank: 1, sizes }
+    }
+
     /// The number of axes.
     pub fn rank(&self) -> usize {
         self.rank.into()
@@ -50,7 +57,7 @@ impl Shape {
 
     /// The number of elements, or [`OPEN`] if any size is.
     pub fn size(&self) -> usize {
-        if self.is_open() { OPEN } else { self.iter().product() }
+        self.iter().try_fold(1, |product, &size| (size != OPEN).then(|| product * size)).unwrap_or(OPEN)
     }
 
     /// Whether any size is [`OPEN`].
@@ -83,6 +90,9 @@ impl Shape {
     /// NumPy's broadcast of two shapes.
     pub(crate) fn broadcast(&self, other: &Self) -> Option<Result<Self>> {
         let (long, short) = if self.rank >= other.rank { (self, other) } else { (other, self) };
+        if short.rank == 0 || short == long {
+            return Some(Ok(*long));
+        }
         let mut sizes = long.sizes;
         for (size, &other) in sizes[..long.rank()].iter_mut().rev().zip(short.iter().rev()) {
             match (*size, other) {

@@ -7,9 +7,7 @@ use core::{
 };
 
 use crate::{
-    Engine, Origin, Result, Shape, Spec, Tensor,
-    engine::{Buffer, with_slot},
-    tensor::Storage,
+    Engine, Origin, Result, Shape, Spec, Tensor, buffer::Buffer, engine::with_slot, tensor::Storage,
 };
 
 /// A value that can be replaced: a weight, an optimizer's state, a running total.

@@ -5,7 +5,7 @@
 //! that launch reads it position for position. A node only ever moves later, and never past a
 //! use, so the order stays valid.
 
-use alloc::{collections::BTreeMap, vec, vec::Vec};
+use alloc::{vec, vec::Vec};
 
 use super::record::{Node, Program, Source};
 use crate::{
@@ -46,6 +46,7 @@ struct Group {
     /// Upper bounds on the size of its formula.
     terms: usize,
     outputs: usize,
+    /// It is a formula, and not of integers.
     accepts_more: bool,
 }
 
@@ -72,7 +73,8 @@ pub(super) fn fuse(program: &Program, order: &[usize]) -> Vec<Launch> {
     for &index in order.iter().rev() {
         let node = &program.nodes[index];
         let (elementwise, result) = (node.op.is_elementwise(), &program.values[node.outputs[0]]);
-        let integer = elementwise && node.op.is_integer(&program.input_specs(node), result.spec.dtype);
+        let may_be_integer = elementwise && !result.spec.dtype.is_float();
+        let integer = may_be_integer && node.op.is_integer(&program.input_specs(node), result.spec.dtype);
         let Readers { first, in_step, escapes } = readers[node.outputs[0]];
         // Its operands are new terms; its function takes the place of the load of its result.
         let terms = if elementwise { node.inputs.len() + node.op.literal_count() } else { 0 };
@@ -144,31 +146,35 @@ fn launch(program: &Program, group: &Group, readers: &[Readers]) -> Launch {
         };
     }
 
-    let (mut formula, first_load) = (Formula::default(), inputs.len());
-    let mut computed = BTreeMap::new();
+    let (terms, first_load) = (Vec::with_capacity(group.terms), inputs.len());
+    let mut formula = Formula { terms, inputs: Vec::with_capacity(group.terms.min(8)), ..Formula::default() };
+    // The term of each value that is computed here, and of each input.
+    let (mut computed, mut loaded) =
+        (Vec::with_capacity(group.members.len() + 1), Vec::with_capacity(group.terms));
     computed.extend(call.map(|node| (node.outputs[0], formula.push(Term::Product))));
-    let mut load_terms = Vec::new();
     for node in group.members.iter().rev().map(|&index| &program.nodes[index]) {
         let (result, specs) = (program.values[node.outputs[0]].spec, program.input_specs(node));
-        let mut arguments = Vec::with_capacity(specs.len());
-        for (input, &spec) in node.inputs.iter().zip(&specs) {
-            let load = Load::new(spec, result.shape);
-            let mut loaded = inputs[first_load..].iter().zip(&formula.inputs).zip(&load_terms);
-            let same = loaded
-                .find(|&((&value, &other), _)| value == input.value && other == load)
-                .map(|(_, term)| term);
-            arguments.push(computed.get(&input.value).or(same).copied().unwrap_or_else(|| {
-                inputs.push(input.value);
-                load_terms.push(formula.load(load));
-                formula.terms.len() - 1
-            }));
+        let mut arguments = [0; 3];
+        for ((input, &spec), argument) in node.inputs.iter().zip(&specs).zip(&mut arguments) {
+            let known = computed.iter().find(|&&(value, _)| value == input.value);
+            *argument = known.map(|&(_, term)| term).unwrap_or_else(|| {
+                let load = Load::new(spec, result.shape);
+                let mut loads = inputs[first_load..].iter().zip(&formula.inputs);
+                let same = loads.position(|(&value, &other)| value == input.value && other == load);
+                same.map(|index| loaded[index]).unwrap_or_else(|| {
+                    inputs.push(input.value);
+                    loaded.push(formula.load(load));
+                    formula.terms.len() - 1
+                })
+            });
         }
-        computed.insert(node.outputs[0], node.op.write_terms(&mut formula, &specs, &arguments));
+        computed
+            .push((node.outputs[0], node.op.write_terms(&mut formula, &specs, &arguments[..specs.len()])));
         formula.len = result.shape.size();
-        formula.integer = node.op.is_integer(&specs, result.dtype);
     }
-    let mut outputs = Vec::new();
-    for (&value, &term) in computed.iter().filter(|&(&value, _)| readers[value].escapes) {
+    formula.integer = !group.accepts_more;
+    let mut outputs = Vec::with_capacity(group.outputs);
+    for &(value, term) in computed.iter().filter(|&&(value, _)| readers[value].escapes) {
         formula.outputs.push(Store { term, dtype: program.values[value].spec.dtype, overwrites: None });
         outputs.push(value);
     }

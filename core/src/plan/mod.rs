@@ -22,7 +22,8 @@ pub(crate) use record::{Source as ValueSource, Use};
 use crate::{
     Engine, Result, Spec, Tensor, Variable,
     backend::{Address, Kernel, Replay},
-    engine::{Buffer, with_slot},
+    buffer::Buffer,
+    engine::with_slot,
     observe::{Label, Observation},
     tensor::Storage,
 };

@@ -178,9 +178,11 @@ impl Recording {
         inputs: &[&Tensor],
         specs: &[Spec],
     ) -> Result<Vec<Tensor>> {
-        let (inputs, recording) =
-            (inputs.iter().map(|input| self.use_of(input)).collect::<Result<_>>()?, self.id);
-        let outputs = self.program.add_node(op, inputs, specs, engine.scope()).iter().zip(specs);
+        let (mut uses, recording) = (Vec::with_capacity(inputs.len()), self.id);
+        for input in inputs {
+            uses.push(self.use_of(input)?);
+        }
+        let outputs = self.program.add_node(op, uses, specs, engine.scope()).iter().zip(specs);
         Ok(outputs
             .map(|(&value, &spec)| Tensor::new(engine, spec, Storage::Recorded { recording, value }))
             .collect())

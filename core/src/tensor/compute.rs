@@ -55,15 +55,21 @@ impl Engine {
     }
 
     fn elementwise(&self, function: Function, operands: &[Operand]) -> Result<Tensor> {
-        let (mut inputs, mut literals) = (Vec::with_capacity(operands.len()), [None; 3]);
-        for (operand, literal) in operands.iter().zip(&mut literals) {
-            match &operand.0 {
-                Kind::Tensor(tensor) => inputs.push(tensor),
-                Kind::Number(number) => *literal = Some(*number),
-            }
-        }
-        self.apply(Elementwise { function, literals }, &inputs)
+        let (op, inputs) = split(function, operands);
+        self.apply(op, &inputs)
     }
+}
+
+/// The operation with the plain numbers among `operands` in it, and the tensors.
+fn split(function: Function, operands: &[Operand]) -> (Op, Vec<&Tensor>) {
+    let (mut inputs, mut literals) = (Vec::with_capacity(operands.len()), [None; 3]);
+    for (operand, literal) in operands.iter().zip(&mut literals) {
+        match &operand.0 {
+            Kind::Tensor(tensor) => inputs.push(tensor),
+            Kind::Number(number) => *literal = Some(*number),
+        }
+    }
+    (Elementwise { function, literals }.into(), inputs)
 }
 
 macro_rules! unary_methods {
@@ -90,22 +96,14 @@ impl Tensor {
     #[doc(hidden)]
     pub fn combine(&mut self, function: Binary, other: impl Into<Operand>) -> Result<()> {
         let other = other.into();
-        let (literal, tensor) = match &other.0 {
-            Kind::Tensor(tensor) => (None, Some(tensor)),
-            Kind::Number(number) => (Some(*number), None),
-        };
-        let op =
-            Op::from(Elementwise { function: Function::Binary(function), literals: [None, literal, None] });
-        let inputs: Vec<&Self> = [&*self].into_iter().chain(tensor).collect();
-        let specs: Vec<_> = inputs.iter().map(|input| input.spec()).collect();
-        let engine = self.engine().clone();
-        let is_plain = |input: &&Self| input.engine() == &engine && input.is_plain();
-        let is_reusable = self.spec().bytes() >= 1 << 16
-            && self.is_only_handle()
-            && inputs.iter().all(is_plain)
+        let is_alone = self.spec().bytes() >= 1 << 16 && self.is_only_handle();
+        let (engine, operands) = (self.engine(), [Operand::from(&*self), other]);
+        let (op, inputs) = split(Function::Binary(function), &operands);
+        let is_reusable = is_alone
+            && inputs.iter().all(|input| input.engine() == engine && input.is_plain())
             && !engine.is_recording()
             && engine.0.tape.borrow().is_none()
-            && op.outputs(&specs)? == [self.spec()];
+            && op.outputs(&inputs.iter().map(|input| input.spec()).collect::<Vec<_>>())? == [self.spec()];
         *self = match is_reusable {
             true => engine.run_in_place(&op, &inputs)?,
             false => engine.apply(op, &inputs)?,

@@ -122,7 +122,19 @@ impl Engine {
         {
             return crate::nn::symbol::fill(self, Spec { shape, dtype }, value);
         }
-        self.apply(Fill { spec: Spec::new(shape, dtype)?, value }, &[])
+        self.filled(Spec::new(shape, dtype)?, value)
+    }
+
+    fn filled(&self, spec: Spec, value: f64) -> Result<Tensor> {
+        /// The bytes that take less time to write than a kernel takes to prepare.
+        const FEW: usize = 1 << 10;
+        if spec.bytes() > FEW || self.is_recording() {
+            return self.apply(Fill { spec, value }, &[]);
+        }
+        self.fill(spec, &mut |chunk| {
+            for_dtype!(spec.dtype, T => chunk.chunks_exact_mut(size_of::<T>()).for_each(|bytes| <T as Number>::from_f64(value).write(bytes)));
+            Ok(())
+        })
     }
 
     /// Zero everywhere.

@@ -13,8 +13,8 @@ pub use compute::Operand;
 
 use crate::{
     DType, Element, Engine, Result, Shape, Spec,
+    buffer::Buffer,
     dtype::{Number, for_dtype},
-    engine::Buffer,
     op::Op,
 };
 

@@ -3,7 +3,7 @@
 use alloc::{collections::BTreeSet, format, rc::Rc, string::String, vec::Vec};
 
 use super::{Batch, Data, Fit, pass::Pass, step::Steps};
-use crate::{Bytes, DType, Error, OPEN, Result, Spec, Tensor, Variable, nn::Model};
+use crate::{Bytes, DType, Error, OPEN, Plan, Result, Spec, Tensor, Variable, nn::Model};
 
 /// The bytes that a model and a fit of it hold at their peak, beside the data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,7 +46,7 @@ impl Model {
         self.engine().set_seed(seed);
         sampled?;
         call.shrink()?;
-        Ok(call.tally().0)
+        Ok(call.tally())
     }
 
     /// [`plan`](Self::plan) for one step on this many samples, with no data. It leaves out what
@@ -66,14 +66,10 @@ impl Model {
         };
         let inputs = self.inputs().iter().map(|input| stand_in(input.spec())).collect::<Result<Vec<_>>>()?;
         ensure!(!inputs.is_empty(), Argument, "the model does not know the shape of its input yet"; "{help}");
+        ensure!(!compiled.has_unrecorded_loss(), Argument, "the custom loss has yet to see its targets"; "{help}");
         let mut targets = Vec::new();
         for (objective, output) in compiled.objectives.iter().zip(self.outputs()) {
             let (Some(loss), shape) = (&objective.loss, output.shape()) else { continue };
-            let is_unrecorded = loss
-                .recording()
-                .and_then(|loss| loss.as_model())
-                .is_some_and(|loss| loss.inputs().is_empty());
-            ensure!(!is_unrecorded, Argument, "the custom loss has yet to see its targets"; "{help}");
             targets.push(stand_in(match loss.is_sparse() && shape.rank() > 1 {
                 true => Spec { shape: shape.splice(shape.rank() - 1..shape.rank(), &[])?, dtype: DType::I32 },
                 false => output.spec(),
@@ -120,7 +116,7 @@ impl Call<'_, '_> {
             return Err(self.refusal(shortage));
         }
         // An initializer's temporaries are gone before the arena comes, so they never set the peak.
-        self.passes.iter().flat_map(|pass| pass.plans()).try_for_each(|plan| plan.make_variables())?;
+        self.plans().try_for_each(Plan::make_variables)?;
         Ok(shortage.map(|Shortage { bound, arena, .. }| {
             format!(
                 "a step's workspace of {} does not fit {bound}, so it recomputes activations and takes {}; \
@@ -137,7 +133,7 @@ impl Call<'_, '_> {
 
     /// If it does not fit, says how; and if recomputing makes it fit, has the passes do so.
     fn shrink(&mut self) -> Result<Option<Shortage>> {
-        let (fixed, arena) = (self.tally().1, self.arena_bytes());
+        let (fixed, arena) = (self.missing_bytes(), self.arena_bytes());
         let wanted = fixed.saturating_add(arena.saturating_sub(self.arena));
         let Some((free, bound)) = self.model.engine().room_below(wanted) else { return Ok(None) };
         let shortage = Shortage { free: free + self.arena, bound, fixed, arena };
@@ -147,19 +143,29 @@ impl Call<'_, '_> {
         Ok(Some(shortage))
     }
 
-    /// Its footprint, and how much of that, beside the arena, has yet to be allocated.
-    fn tally(&self) -> (Footprint, usize) {
-        let plans = || self.passes.iter().flat_map(|pass| pass.plans());
-        let used = || plans().flat_map(|plan| plan.variables());
-        let is_used: BTreeSet<usize> = used().map(|(variable, _)| variable.identity()).collect();
-        let (mut counted, mut missing) = (BTreeSet::new(), 0usize);
+    fn plans(&self) -> impl Iterator<Item = &Plan> {
+        self.passes.iter().flat_map(|pass| pass.plans())
+    }
+
+    /// What it will allocate that is neither a variable nor the arena.
+    fn beside_bytes(&self) -> usize {
+        sum(self.passes.iter().map(|pass| pass.feed.own_bytes()).chain([self.reserved]))
+    }
+
+    /// What it has yet to allocate, beside the arena.
+    fn missing_bytes(&self) -> usize {
+        let mut counted = BTreeSet::new();
         // A variable that is shared with a tensor moves to a copy when it changes.
-        for (variable, changes) in used() {
-            if variable.needs_memory(*changes) && counted.insert(variable.identity()) {
-                missing = missing.saturating_add(variable.spec().bytes());
-            }
-        }
-        counted.clear();
+        let missing = self.plans().flat_map(Plan::variables).filter(|(variable, changes)| {
+            variable.needs_memory(*changes) && counted.insert(variable.identity())
+        });
+        sum(missing.map(|(variable, _)| variable.spec().bytes()).chain([self.beside_bytes()]))
+    }
+
+    fn tally(&self) -> Footprint {
+        let used = || self.plans().flat_map(Plan::variables);
+        let is_used: BTreeSet<usize> = used().map(|(variable, _)| variable.identity()).collect();
+        let mut counted = BTreeSet::new();
         let mut add_up = |variables: &mut dyn Iterator<Item = &Variable>| {
             let held = variables
                 .filter(|variable| is_used.contains(&variable.identity()) || !variable.needs_memory(false));
@@ -171,19 +177,15 @@ impl Call<'_, '_> {
         let optimizer = self.model.optimizer().map_or(0, |optimizer| add_up(&mut optimizer.state().iter()));
         let others = add_up(&mut used().map(|(variable, _)| variable));
 
-        let constants =
-            plans().flat_map(|plan| plan.constants()).filter_map(|constant| constant.buffer().ok());
+        let constants = self.plans().flat_map(Plan::constants).filter_map(|constant| constant.buffer().ok());
         let constants = constants.filter(|buffer| counted.insert(Rc::as_ptr(buffer).addr()));
         let weights = sum(constants.map(|buffer| buffer.bytes).chain([weights]));
-        let beside = sum(self.passes.iter().map(|pass| pass.feed.own_bytes()).chain([self.reserved]));
-        let workspace = sum([others, beside, self.arena_bytes()]);
-        let footprint =
-            Footprint { weights, optimizer, workspace, total: sum([weights, optimizer, workspace]) };
-        (footprint, sum([missing, beside]))
+        let workspace = sum([others, self.beside_bytes(), self.arena_bytes()]);
+        Footprint { weights, optimizer, workspace, total: sum([weights, optimizer, workspace]) }
     }
 
     fn refusal(&self, shortage: &Shortage) -> Error {
-        let (Footprint { weights, optimizer, workspace, total }, _) = self.tally();
+        let Footprint { weights, optimizer, workspace, total } = self.tally();
         let (purpose, batch) = (self.passes[0].feed.purpose.name(), self.passes[0].batch_size());
         let needed = shortage.fixed.saturating_add(self.arena_bytes());
         let held = match total.saturating_sub(needed) {

@@ -5,6 +5,7 @@ use alloc::{rc::Rc, vec, vec::Vec};
 use super::{
     Batch, Batching, Data, Fit,
     checks::{self, Divergence},
+    compile::Compiled,
     feed::{Feed, Purpose},
     pass::Pass,
     score::Evaluation,
@@ -70,14 +71,16 @@ impl Fit<'_> {
     }
 }
 
+impl Compiled {
+    pub(super) fn has_unrecorded_loss(&self) -> bool {
+        self.custom_losses().any(|loss| loss.as_model().is_some_and(|loss| loss.inputs().is_empty()))
+    }
+}
+
 impl Model {
     /// Forward, loss, backward, update and metrics, written once as tensor operations. Returns the loss.
     fn train_step(&self, batch: &Batch, totals: &Totals) -> Result<Tensor> {
-        if totals
-            .compiled
-            .custom_losses()
-            .any(|loss| loss.as_model().is_some_and(|loss| loss.inputs().is_empty()))
-        {
+        if totals.compiled.has_unrecorded_loss() {
             // A custom loss that had to wait for its targets may bring weights, so it is recorded first.
             let specs: Vec<_> = batch.tensors().map(Tensor::spec).collect();
             crate::Plan::record(self.engine(), &specs, |parts| {

@@ -27,8 +27,9 @@ struct Compiler<'a> {
 impl Program {
     pub fn new(isa: Isa, formula: &Formula) -> Self {
         let homes = vec![None; formula.terms.len()];
-        let mut compiler =
-            Compiler { formula, kinds: Vec::new(), instructions: Vec::new(), homes, accumulator: None };
+        let (kinds, instructions) =
+            (Vec::with_capacity(homes.len() + 1), Vec::with_capacity(2 * homes.len()));
+        let mut compiler = Compiler { formula, kinds, instructions, homes, accumulator: None };
         compiler.compile();
         let Compiler { kinds, instructions, .. } = compiler;
 

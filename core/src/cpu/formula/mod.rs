@@ -72,6 +72,11 @@ struct View {
 
 impl View {
     fn new(load: &Load) -> Self {
+        if let [len] = *load.over
+            && load.spec.shape == load.over
+        {
+            return Self { dtype: load.spec.dtype, axes: Axes::new([(len, 1)].into_iter()) };
+        }
         let strides = load.spec.shape.strides_over(&load.over).into_iter().map(|stride| stride as isize);
         Self { dtype: load.spec.dtype, axes: Axes::new(load.over.iter().copied().zip(strides)) }
     }

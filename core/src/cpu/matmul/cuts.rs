@@ -16,9 +16,6 @@ const MAX_DEPTH: usize = 320;
 /// The floats in a packed block of B, and in a chunk of results: a quarter of a second-level cache.
 const BLOCK: usize = if cfg!(target_os = "none") { 1 << 10 } else { 1 << 15 };
 
-/// The floats of A and of results in a band.
-const BAND: usize = BLOCK / 2;
-
 /// From this size in all three directions, packing both operands pays, as matrixmultiply does.
 const LARGE: usize = 1536;
 
@@ -82,7 +79,7 @@ impl Cuts {
 
         // A worker with rows of its own reads all of B. Where B is small that is still the better way, as
         // cores that write parts of the same rows prefetch each other's lines.
-        let by_columns = rows <= FEW_ROWS && depth * columns >= FAR || rows < 2 * TILE_ROWS * workers;
+        let by_columns = rows <= FEW_ROWS.max(columns / 2) && depth * columns >= FAR || rows < 2 * TILE_ROWS * workers;
         let mut column_blocks = columns.div_ceil((block / block_depth).max(width));
         if by_columns {
             column_blocks = column_blocks.max(wanted.min(columns.div_ceil(4 * width)));
@@ -95,7 +92,9 @@ impl Cuts {
         let block_columns = columns.div_ceil(column_blocks).next_multiple_of(grain);
         let column_blocks = columns.div_ceil(block_columns);
 
-        let band_tiles = (BAND / (block_depth + block_columns) / TILE_ROWS).max(1);
+        // A short band leaves its results in cache for the epilogue, and a tall one shares each read of a panel.
+        let band = if repacks { 2 * BLOCK } else { BLOCK / 2 };
+        let band_tiles = (band / (block_depth + block_columns) / TILE_ROWS).max(1);
         let chunk_tiles = match repacks || by_matrixmultiply {
             true if floats[0].is_narrow || !repacks => block / block_columns.max(block_depth) / TILE_ROWS,
             true => block / block_columns / TILE_ROWS,

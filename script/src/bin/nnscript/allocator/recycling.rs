@@ -35,7 +35,8 @@ struct Class(usize);
 impl Class {
     #[inline(always)]
     fn of(layout: Layout) -> Option<Self> {
-        let (first, grain) = if layout.align() <= GRAINS[0] { (0, GRAINS[0]) } else { (CLASSES_A_GRAIN, GRAINS[1]) };
+        let (first, grain) =
+            if layout.align() <= GRAINS[0] { (0, GRAINS[0]) } else { (CLASSES_A_GRAIN, GRAINS[1]) };
         let index = layout.size().wrapping_sub(1) / grain;
         (index < CLASSES_A_GRAIN && layout.align() <= grain).then_some(Self(first + index))
     }
@@ -163,10 +164,15 @@ mod tests {
 
     #[test]
     fn a_class_is_as_large_and_as_aligned_as_its_requests() {
-        for layout in (0..9).flat_map(|shift| (1..9000).map(move |size| Layout::from_size_align(size, 1 << shift))) {
+        for layout in
+            (0..9).flat_map(|shift| (1..9000).map(move |size| Layout::from_size_align(size, 1 << shift)))
+        {
             let layout = layout.unwrap();
             let served = Class::of(layout).map_or(layout, Class::layout);
-            assert!((layout.size()..layout.size() + 64).contains(&served.size()) && served.align() >= layout.align());
+            assert!(
+                (layout.size()..layout.size() + 64).contains(&served.size())
+                    && served.align() >= layout.align()
+            );
         }
     }
 }
