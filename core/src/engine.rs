@@ -20,6 +20,7 @@ use crate::{
     ledger::Ledger,
     observe::{Label, Observer},
     op::Op,
+    order::TryVec,
     plan::Recording,
     ranks::Team,
     scope::Scope,
@@ -226,8 +227,7 @@ impl Engine {
 
     pub(crate) fn run(&self, work: &Work, inputs: &[&Tensor], specs: &[Spec]) -> Result<Vec<Tensor>> {
         inputs.iter().try_for_each(|input| input.buffer().map(drop))?;
-        let buffers =
-            specs.iter().map(|&spec| self.allocate(spec).map(Rc::new)).collect::<Result<Vec<_>>>()?;
+        let buffers = specs.iter().map(|&spec| self.allocate(spec).map(Rc::new)).try_vec()?;
         if buffers.iter().any(|buffer| buffer.bytes > 0) {
             // SAFETY: the inputs match `work`, and the outputs were just made for it.
             unsafe { self.launch(work, inputs, &buffers) }?;

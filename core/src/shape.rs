@@ -23,7 +23,10 @@ impl Shape {
 
     /// Fails if there are more than six axes, or more elements than memory can address.
     pub fn new(sizes: impl AsRef<[usize]>) -> Result<Self> {
-        let sizes = sizes.as_ref();
+        Self::checked(sizes.as_ref())
+    }
+
+    fn checked(sizes: &[usize]) -> Result<Self> {
         let rank = sizes.len();
         ensure!(
             rank <= MAX_RANK,

@@ -9,6 +9,7 @@ use super::create::check_fits;
 use crate::{
     DType, OPEN, Result, Shape, Tensor,
     op::{Broadcast, Concatenate, Flip, OneHot, Pad, Reshape, RowsAt, Size, Slice, Take, Transpose},
+    order::TryVec,
     shape::position,
 };
 
@@ -28,7 +29,7 @@ impl Tensor {
                 bail!(Shape, "a shape cannot have the size {size}"; "only -1 stands for whatever fits")
             }
         });
-        let sizes = sizes.collect::<Result<Vec<_>>>()?;
+        let sizes = sizes.try_vec()?;
         ensure!(
             sizes.iter().filter(|&&size| size == Size::Rest).count() <= 1,
             Shape,
@@ -259,7 +260,7 @@ impl Tensor {
     pub fn concatenate(tensors: &[Self], axis: isize) -> Result<Self> {
         let Some(first) = tensors.first() else { bail!(Argument, "there are no tensors to join") };
         let dtype = tensors.iter().fold(first.dtype(), |dtype, tensor| dtype.promote(tensor.dtype()));
-        let tensors = tensors.iter().map(|tensor| tensor.astype(dtype)).collect::<Result<Vec<_>>>()?;
+        let tensors = tensors.iter().map(|tensor| tensor.astype(dtype)).try_vec()?;
         first.engine().apply(Concatenate(first.shape().axis(axis)?), &tensors.iter().collect::<Vec<_>>())
     }
 

@@ -6,6 +6,7 @@ use core::ops;
 use crate::{
     Binary, DType, Engine, Result, Tensor, Unary,
     op::{Elementwise, Function, Literal, MatMul, Op},
+    order::TryVec,
 };
 
 /// A tensor or a plain number. A number takes the tensor's type where it fits.
@@ -191,7 +192,7 @@ impl Tensor {
     /// Applies an operation whose kernel is `float32`, and returns to 16 bits if all inputs had them.
     pub(crate) fn apply_as_f32(&self, op: impl Into<crate::op::Op>, others: &[&Self]) -> Result<Self> {
         let dtype = others.iter().fold(self.dtype(), |dtype, other| dtype.promote(other.dtype()));
-        let others = others.iter().map(|other| other.astype(DType::F32)).collect::<Result<Vec<_>>>()?;
+        let others = others.iter().map(|other| other.astype(DType::F32)).try_vec()?;
         self.astype(DType::F32)?.apply_with(op, &others.iter().collect::<Vec<_>>())?.astype(dtype.or_float())
     }
 }

@@ -6,6 +6,7 @@ use core::ops::Range;
 use crate::{
     DType, Reduction, Result, Tensor,
     op::{CumulativeSum, Reduce, Sort},
+    order::TryVec,
     order::sorted_by,
 };
 
@@ -61,10 +62,7 @@ impl Tensor {
 
     /// `axes` as runs of neighbours, in order. No axes make one empty run.
     fn runs_of(&self, axes: &[isize]) -> Result<Vec<Range<usize>>> {
-        let sorted = sorted_by(
-            axes.iter().map(|&axis| self.shape().axis(axis)).collect::<Result<Vec<_>>>()?,
-            |&axis| axis,
-        );
+        let sorted = sorted_by(axes.iter().map(|&axis| self.shape().axis(axis)).try_vec()?, |&axis| axis);
         ensure!(
             sorted.windows(2).all(|pair| pair[0] != pair[1]),
             Argument,

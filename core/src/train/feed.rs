@@ -10,7 +10,7 @@ use super::{
     data::{Source, positive},
     footprint::sum,
 };
-use crate::{DType, Result, Spec, Tensor, Variable};
+use crate::{DType, Result, Spec, Tensor, Variable, order::TryVec};
 
 const DEFAULT_BATCH_SIZE: usize = 32;
 
@@ -271,9 +271,7 @@ impl Feed {
                 let (start, size) =
                     (if share.start > 0 { start.add(share.start as i64)? } else { start }, share.len());
                 match (order.first().map(|order| order.rows_at(&start, size)).transpose()?, rows.windows) {
-                    (None, None) => {
-                        whole.iter().map(|whole| whole.rows_at(&start, size)).collect::<Result<Vec<_>>>()?
-                    }
+                    (None, None) => whole.iter().map(|whole| whole.rows_at(&start, size)).try_vec()?,
                     (Some(picked), None) => {
                         whole.iter().map(|whole| whole.take(&picked, 0)).collect::<Result<_>>()?
                     }

@@ -3,7 +3,7 @@
 use alloc::{collections::BTreeSet, format, rc::Rc, string::String, vec::Vec};
 
 use super::{Batch, Data, Fit, pass::Pass, step::Steps};
-use crate::{Bytes, DType, Error, OPEN, Plan, Result, Spec, Tensor, Variable, nn::Model};
+use crate::{Bytes, DType, Error, OPEN, Plan, Result, Spec, Tensor, Variable, nn::Model, order::TryVec};
 
 /// The bytes that a model and a fit of it hold at their peak, beside the data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +64,7 @@ impl Model {
                 "memory depends on the sizes that {shape} leaves open"; "{help}");
             Ok(Tensor::without_values(self.engine(), Spec::new(shape.with(0, batch_size)?, dtype)?))
         };
-        let inputs = self.inputs().iter().map(|input| stand_in(input.spec())).collect::<Result<Vec<_>>>()?;
+        let inputs = self.inputs().iter().map(|input| stand_in(input.spec())).try_vec()?;
         ensure!(!inputs.is_empty(), Argument, "the model does not know the shape of its input yet"; "{help}");
         ensure!(!compiled.has_unrecorded_loss(), Argument, "the custom loss has yet to see its targets"; "{help}");
         let mut targets = Vec::new();

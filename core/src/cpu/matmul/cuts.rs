@@ -54,10 +54,12 @@ pub(super) struct Cuts {
     parts: usize,
 }
 
-pub(super) struct Task {
-    pub batch: usize,
+/// A chunk of rows by a block of B.
+#[derive(Clone)]
+pub(super) struct Piece {
     pub rows: Range<usize>,
     pub columns: Range<usize>,
+    pub depth: Range<usize>,
 }
 
 impl Cuts {
@@ -79,7 +81,8 @@ impl Cuts {
 
         // A worker with rows of its own reads all of B. Where B is small that is still the better way, as
         // cores that write parts of the same rows prefetch each other's lines.
-        let by_columns = rows <= FEW_ROWS.max(columns / 2) && depth * columns >= FAR || rows < 2 * TILE_ROWS * workers;
+        let by_columns = rows <= FEW_ROWS.max(columns.min(depth) / 2) && depth * columns >= FAR
+            || rows < 2 * TILE_ROWS * workers;
         let mut column_blocks = columns.div_ceil((block / block_depth).max(width));
         if by_columns {
             column_blocks = column_blocks.max(wanted.min(columns.div_ceil(4 * width)));
@@ -136,19 +139,25 @@ impl Cuts {
         self.size.batch * self.teams * self.column_blocks() * self.parts
     }
 
-    pub fn task(&self, index: usize) -> Task {
-        let (rest, part) = (index / self.parts, index % self.parts);
+    pub fn batch_of(&self, task: usize) -> usize {
+        task / (self.teams * self.column_blocks() * self.parts)
+    }
+
+    pub fn pieces(&self, task: usize) -> impl Iterator<Item = Piece> {
+        let (rest, part) = (task / self.parts, task % self.parts);
         let (rest, first_column) =
             (rest / self.column_blocks(), rest % self.column_blocks() * self.block_columns);
-        let (batch, team) = (rest / self.teams, rest % self.teams);
         // Even shares are those that the kernels before and after give the same workers.
-        let of_team = portion(self.size.rows, self.teams, team);
+        let of_team = portion(self.size.rows, self.teams, rest % self.teams);
         let tiles = portion(of_team.len().div_ceil(TILE_ROWS), self.parts, part);
-        let row = |tile: usize| of_team.end.min(of_team.start + tile * TILE_ROWS);
-        Task {
-            batch,
-            rows: row(tiles.start)..row(tiles.end),
-            columns: first_column..self.size.columns.min(first_column + self.block_columns),
-        }
+        let [start, end] =
+            [tiles.start, tiles.end].map(|tile| of_team.end.min(of_team.start + tile * TILE_ROWS));
+        (start..end).step_by(self.chunk_rows).flat_map(move |first_row| {
+            (0..self.depth_blocks).map(move |index| Piece {
+                rows: first_row..end.min(first_row + self.chunk_rows),
+                columns: first_column..self.size.columns.min(first_column + self.block_columns),
+                depth: portion(self.size.depth, self.depth_blocks, index),
+            })
+        })
     }
 }

@@ -1,0 +1,133 @@
+//! The innermost piece of a product: a band of A by a block of B.
+
+use core::ops::Range;
+
+use crate::cpu::{
+    Isa,
+    ahead::{Ahead, Purpose},
+    panel::{self, Matrix, Product, Repeat, Rows, Run},
+};
+
+/// The fewest steps of the sum between fetches, when there is something to fetch.
+const RUN: usize = 16;
+
+/// A block of results, and one stretch of the rows of A that make it.
+pub(super) struct Block {
+    pub a: Matrix,
+    pub c: *mut f32,
+    pub c_step: usize,
+    pub rows: usize,
+    pub columns: usize,
+    pub depth: usize,
+    /// Whether to add to C, rather than replace it.
+    pub accumulate: bool,
+}
+
+impl Block {
+    /// With the B at `packed`, which is first put there if it is still `unpacked`. Unless that
+    /// `is_fetched`, another core may hold it.
+    pub unsafe fn by_panels(
+        &self,
+        isa: Isa,
+        packed: *mut f32,
+        unpacked: Option<Matrix>,
+        is_fetched: bool,
+        ahead: &mut Ahead,
+    ) {
+        let width = panel::width(isa);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let Some(b) = unpacked else { return self.multiply(isa, 0..self.columns, packed, None, ahead) };
+            let whole = self.columns - self.columns % width;
+            if whole < self.columns {
+                let rest = Matrix { first: b.first.add(whole), ..b };
+                panel::pack(
+                    isa,
+                    rest,
+                    self.depth,
+                    self.columns - whole,
+                    packed.add(whole * self.depth),
+                    self.depth,
+                );
+            }
+            // Each panel but the last fetches the next.
+            let last = if is_fetched { 0 } else { whole.saturating_sub(width) };
+            for first in (0..last).step_by(width) {
+                let mut next = Ahead::default();
+                let bytes = size_of::<f32>();
+                next.add(
+                    Purpose::Reading,
+                    b.first.add(first + 2 * width - 1).cast(),
+                    [self.depth, 1],
+                    b.row_step * bytes,
+                );
+                self.multiply(isa, first..first + width, packed, unpacked, &mut next);
+            }
+            self.multiply(isa, last..self.columns, packed, unpacked, ahead);
+        }
+    }
+
+    unsafe fn multiply(
+        &self,
+        isa: Isa,
+        columns: Range<usize>,
+        packed: *mut f32,
+        unpacked: Option<Matrix>,
+        ahead: &mut Ahead,
+    ) {
+        let (a, most) = (self.a, if ahead.is_empty() { usize::MAX } else { RUN.max(self.depth / 5) });
+        let count = self.depth.div_ceil(most).max(1);
+        let (mut runs, len) = ([Run { a: 0, b: 0, len: 0 }; 6], self.depth.div_ceil(count));
+        for (run, first) in runs.iter_mut().zip((0..self.depth).step_by(len.max(1))) {
+            *run = Run {
+                a: first * a.column_step,
+                b: first * panel::width(isa),
+                len: len.min(self.depth - first),
+            };
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            let product = Product {
+                a_step: a.column_step,
+                accumulate: self.accumulate,
+                unpacked: unpacked.map(|b| Matrix { first: b.first.add(columns.start), ..b }),
+                ..Product::packed(
+                    isa,
+                    &runs[..count],
+                    packed.add(columns.start * self.depth),
+                    self.depth,
+                    columns.len(),
+                )
+            };
+            let (c, a_steps, c_steps) = (self.c.add(columns.start), [0, a.row_step], [0, self.c_step]);
+            let rows = Rows { groups: 1, per_group: self.rows, a: a.first, a_steps, c, c_steps };
+            product.run_with(isa, &rows, Repeat::ONCE, ahead);
+        }
+    }
+
+    /// This allocates a packing buffer, outside the ledger.
+    pub unsafe fn by_matrixmultiply(&self, b: Matrix) {
+        let Self { a, c, c_step, rows, columns, depth, accumulate } = *self;
+        let [a_row, a_column, b_row, b_column] =
+            [a.row_step, a.column_step, b.row_step, b.column_step].map(|step| step as isize);
+        // SAFETY: the caller's promise. With a factor of zero, C is not read.
+        unsafe {
+            matrixmultiply::sgemm(
+                rows,
+                depth,
+                columns,
+                1.0,
+                a.first,
+                a_row,
+                a_column,
+                b.first,
+                b_row,
+                b_column,
+                f32::from(accumulate),
+                c,
+                c_step as isize,
+                1,
+            );
+        }
+    }
+}
