@@ -8,7 +8,7 @@ mod recompute;
 mod record;
 mod schedule;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 use alloc::{boxed::Box, rc::Rc, vec::Vec};
 use core::{fmt, ops::Range};

@@ -143,3 +143,14 @@ fn misusing_a_plan_is_an_error() -> Result<()> {
     assert!(plan.run(&mut workspace, core::slice::from_ref(&x))?.get(1).is_err());
     Ok(())
 }
+
+/// What a plan of `function` would ask of the backend.
+#[cfg(feature = "nn")]
+pub fn work_of(
+    engine: &Engine,
+    inputs: &[Spec],
+    function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
+) -> Result<Vec<crate::backend::Work>> {
+    let program = Recording::of(engine, inputs, function)?;
+    Ok(fuse::fuse(&program, &schedule::schedule(&program)).into_iter().map(|launch| launch.work).collect())
+}

@@ -117,7 +117,7 @@ impl OptimizerState {
     }
 
     /// One step for any weights, as tensor operations.
-    pub(super) fn update<'a>(
+    pub(crate) fn update<'a>(
         &self,
         gradients: impl Iterator<Item = (&'a Variable, &'a Tensor)>,
     ) -> Result<()> {

@@ -239,3 +239,73 @@ impl Adam {
         }
     }
 }
+
+#[cfg(all(test, feature = "nn"))]
+mod tests {
+    use alloc::{vec, vec::Vec};
+
+    use super::*;
+    use crate::{
+        Plan, Result, Tensor, Variable, Workspace,
+        backend::Work,
+        plan::tests::work_of,
+        testing::*,
+        train::{AdamW, Optimizer, OptimizerState},
+    };
+
+    /// Trains two dense layers, the first with a ReLU.
+    fn step(x: &Tensor, weights: &[Variable], optimizer: &OptimizerState) -> Result<Vec<Tensor>> {
+        let dense =
+            |x: &Tensor, first: usize| x.matmul(&weights[first].value()?)? + weights[first + 1].value()?;
+        let (loss, gradients) =
+            x.engine().value_and_grad(weights, || dense(&dense(x, 0)?.relu()?, 2)?.square()?.mean())?;
+        optimizer.update(weights.iter().zip(&gradients)).map(|()| vec![loss])
+    }
+
+    #[test]
+    fn a_training_step_takes_each_shortcut_and_has_the_bits_of_eager_operations() {
+        on_every_machine(24, |engine, rng| {
+            let (rows, [features, hidden, outputs]) =
+                (rng.pick(&[2, 13, 64]), [(); 3].map(|()| rng.pick(&[16, 21, 75, 200])));
+            let optimizer: Optimizer =
+                if rng.flip() { crate::train::Adam::new().into() } else { AdamW::new().into() };
+            let shapes: [&[usize]; 4] = [&[features, hidden], &[hidden], &[hidden, outputs], &[outputs]];
+            let (x, initial) =
+                ([rng.tensor(engine, &[rows, features])], shapes.map(|shape| rng.tensor(engine, shape)));
+            let [eager, planned] = [(); 2].map(|()| {
+                let weights = initial.each_ref().map(|value| Variable::new(value).unwrap());
+                (optimizer.build(engine, &weights).unwrap(), weights)
+            });
+            let planned_step = |x: &[Tensor]| step(&x[0], &planned.1, &planned.0);
+
+            let mut taken = [0; 3];
+            for work in work_of(engine, &[x[0].spec()], planned_step)? {
+                let (Work::Formula(formula) | Work::Fused(_, formula)) = work else { continue };
+                match Shortcut::find(&formula) {
+                    Some(Shortcut::Bias { .. }) => taken[0] += 1,
+                    Some(Shortcut::Gate { .. }) => taken[1] += 1,
+                    Some(Shortcut::Adam(_)) => taken[2] += 1,
+                    None => {}
+                }
+            }
+            // The second bias is fused with the loss.
+            assert_eq!(taken, [1, 1, 4]);
+
+            let mut plan = Plan::record(engine, &[x[0].spec()], planned_step)?;
+            let mut workspace = Workspace::new(engine, plan.workspace_bytes())?;
+            for run in 0..3 {
+                plan.run(&mut workspace, &x)?;
+                step(&x[0], &eager.1, &eager.0)?;
+                for (planned, eager) in planned.1.iter().zip(&eager.1) {
+                    assert_close(
+                        &planned.value()?,
+                        &values(&eager.value()?),
+                        0.0,
+                        (run, &optimizer, planned),
+                    );
+                }
+            }
+            planned.1.iter().map(Variable::value).collect()
+        });
+    }
+}

@@ -51,6 +51,12 @@ fn matrix_products_match_the_reference() {
         if rng.below(60) == 0 {
             sizes = [515, 513, 517];
         }
+        // Large weights with a small batch: going forwards, and as the gradient.
+        match rng.below(25) {
+            0 => sizes = [rng.pick(&[5, 7, 32, 100]), 650, 333],
+            1 => sizes = [1030, 3, 1025],
+            _ => {}
+        }
         let ([m, k, n], transposed) = (sizes, [rng.flip(), rng.flip()]);
         let batches: &[[&[usize]; 3]] =
             &[[&[], &[], &[]], [&[3], &[], &[3]], [&[1], &[2], &[2]], [&[2, 1], &[3], &[2, 3]]];
