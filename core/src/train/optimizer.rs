@@ -50,7 +50,9 @@ impl Optimizer {
             Argument,
             "only one of clipnorm, clipvalue and global_clipnorm can be set"
         );
-        Plan::record(engine, &[], |_| schedule.at(&engine.scalar(0.0)?).map(|_| Vec::new()))?;
+        if schedule.number().is_none() {
+            Plan::record(engine, &[], |_| schedule.at(&engine.scalar(0.0)?).map(|_| Vec::new()))?;
+        }
         let (rate, class) = (schedule.number().unwrap_or(0.0), self.0.class().name);
         let learning_rate =
             Variable::deferred(engine, Spec::scalar(DType::F32), move |engine| engine.scalar(rate));
