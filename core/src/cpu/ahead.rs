@@ -23,31 +23,43 @@ pub(super) struct Ahead {
     count: usize,
     /// The lines of each [`fetch`](Self::fetch), which is none once all are done.
     pub lines: usize,
-    /// What is left of the current stretch: an address, which is never read through, and a number of lines.
-    next: usize,
-    stretch: usize,
+    /// What is left of the current stretch.
+    stretch: Stretch,
+}
+
+/// `lines` that start `step` bytes apart. Only addresses, since they are never read through.
+#[derive(Clone, Copy, Default)]
+struct Stretch {
+    start: usize,
+    lines: usize,
+    step: usize,
     purpose: Purpose,
 }
 
-/// Stretches of `len` bytes that start `step` apart.
+/// The next of `left` stretches that start `step` bytes apart.
 #[derive(Clone, Copy, Default)]
 struct Region {
-    start: usize,
-    len: usize,
+    next: Stretch,
     step: usize,
     left: usize,
-    purpose: Purpose,
 }
 
 impl Ahead {
-    /// Adds `count` stretches of `len` bytes. Beyond six regions, it is left to the processor.
+    /// Adds `count` rows of `len` bytes that start `step` apart. Beyond six regions, it is left to the processor.
     pub fn add(&mut self, purpose: Purpose, start: *const u8, [count, len]: [usize; 2], step: usize) {
-        let (start, [left, len]) = (start.addr(), if step == len { [1, count * len] } else { [count, len] });
-        let is_new = self.regions[..self.count].iter().all(|region| region.start != start);
-        if let Some(region) = self.regions.get_mut(self.count).filter(|_| is_new && count * len > 0) {
-            *region = Region { start, len, step, left, purpose };
-            self.count += 1;
-        }
+        let (start, [rows, len]) = (start.addr(), if step == len { [1, count * len] } else { [count, len] });
+        let is_new = self.regions[..self.count].iter().all(|region| region.next.start != start);
+        let Some(region) = self.regions.get_mut(self.count).filter(|_| is_new && count * len > 0) else {
+            return;
+        };
+        let skew = if rows == 1 || step.is_multiple_of(LINE) { start % LINE } else { LINE - 1 };
+        let lines = (skew + len).div_ceil(LINE);
+        // Starting a stretch costs as much as several lines, so short rows are gone down rather than along.
+        *region = match lines <= 2 {
+            true => Region { next: Stretch { start, lines: rows, step, purpose }, step: LINE, left: lines },
+            false => Region { next: Stretch { start, lines, step: LINE, purpose }, step, left: rows },
+        };
+        self.count += 1;
     }
 
     pub fn is_empty(&self) -> bool {
@@ -56,7 +68,7 @@ impl Ahead {
 
     /// Readies it to be done in this many fetches.
     pub fn spread_over(&mut self, fetches: usize) {
-        let lines = self.regions[..self.count].iter().map(|region| region.left * (region.len / LINE + 1));
+        let lines = self.regions[..self.count].iter().map(|region| region.left * region.next.lines);
         self.lines = lines.sum::<usize>().div_ceil(fetches.max(1));
     }
 
@@ -64,24 +76,24 @@ impl Ahead {
     pub fn fetch(&mut self) {
         let mut left = self.lines;
         while left > 0 {
-            if self.stretch == 0 {
+            if self.stretch.lines == 0 {
                 let Some(region) = self.count.checked_sub(1).and_then(|last| self.regions.get_mut(last))
                 else {
                     return self.lines = 0;
                 };
-                (self.next, self.purpose) = (region.start, region.purpose);
-                self.stretch = (region.start % LINE + region.len).div_ceil(LINE);
-                (region.start, region.left) = (region.start.wrapping_add(region.step), region.left - 1);
+                self.stretch = region.next;
+                (region.next.start, region.left) =
+                    (region.next.start.wrapping_add(region.step), region.left - 1);
                 self.count -= usize::from(region.left == 0);
             }
-            let (first, count) =
-                (core::ptr::without_provenance::<[u8; LINE]>(self.next), left.min(self.stretch));
-            match self.purpose {
-                Purpose::Reading => (0..count).for_each(|line| prefetch_far(first.wrapping_add(line))),
-                Purpose::Writing => (0..count).for_each(|line| prefetch_to_write(first.wrapping_add(line))),
+            let Stretch { start, lines, step, purpose } = self.stretch;
+            let (count, line) = (left.min(lines), |index: usize| start.wrapping_add(index * step));
+            let addresses = (0..count).map(|index| core::ptr::without_provenance::<u8>(line(index)));
+            match purpose {
+                Purpose::Reading => addresses.for_each(prefetch_far),
+                Purpose::Writing => addresses.for_each(prefetch_to_write),
             }
-            (self.next, self.stretch, left) =
-                (self.next.wrapping_add(count * LINE), self.stretch - count, left - count);
+            (self.stretch.start, self.stretch.lines, left) = (line(count), lines - count, left - count);
         }
     }
 }

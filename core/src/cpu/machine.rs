@@ -147,6 +147,9 @@ pub(super) fn balanced(workers: usize, cycles: usize) -> usize {
 
 /// Part `index` of `0..len` cut into `parts` nearly equal ones.
 pub(super) fn portion(len: usize, parts: usize, index: usize) -> Range<usize> {
+    if parts == 1 {
+        return 0..len;
+    }
     let start = |index: usize| index * (len / parts) + index.min(len % parts);
     start(index)..start(index + 1)
 }

@@ -50,8 +50,9 @@ impl Block {
                     self.depth,
                 );
             }
-            // Each panel but the last fetches the next.
-            let last = if is_fetched { 0 } else { whole.saturating_sub(width) };
+            // Each panel but the last fetches the next, if it takes long enough.
+            let last =
+                if is_fetched || self.rows * self.depth < 1024 { 0 } else { whole.saturating_sub(width) };
             for first in (0..last).step_by(width) {
                 let mut next = Ahead::default();
                 let bytes = size_of::<f32>();

@@ -51,6 +51,7 @@ pub(super) struct Cuts {
     /// The rows are dealt to teams, and a team's rows are cut into parts. Tasks go through a team's
     /// parts and then its columns, so a worker keeps to its own rows and seldom packs a block twice.
     teams: usize,
+    column_blocks: usize,
     parts: usize,
 }
 
@@ -82,7 +83,7 @@ impl Cuts {
         // A worker with rows of its own reads all of B. Where B is small that is still the better way, as
         // cores that write parts of the same rows prefetch each other's lines.
         let by_columns = rows <= FEW_ROWS.max(columns.min(depth) / 2) && depth * columns >= FAR
-            || rows < 2 * TILE_ROWS * workers;
+            || rows < 4 * TILE_ROWS * workers;
         let mut column_blocks = columns.div_ceil((block / block_depth).max(width));
         if by_columns {
             column_blocks = column_blocks.max(wanted.min(columns.div_ceil(4 * width)));
@@ -127,26 +128,23 @@ impl Cuts {
             chunk_rows,
             band_rows: if by_matrixmultiply { chunk_rows } else { chunk_rows.min(band_tiles * TILE_ROWS) },
             teams,
+            column_blocks,
             parts,
         }
     }
 
-    fn column_blocks(&self) -> usize {
-        self.size.columns.div_ceil(self.block_columns)
-    }
-
     pub fn tasks(&self) -> usize {
-        self.size.batch * self.teams * self.column_blocks() * self.parts
+        self.size.batch * self.teams * self.column_blocks * self.parts
     }
 
     pub fn batch_of(&self, task: usize) -> usize {
-        task / (self.teams * self.column_blocks() * self.parts)
+        task / (self.teams * self.column_blocks * self.parts)
     }
 
     pub fn pieces(&self, task: usize) -> impl Iterator<Item = Piece> {
         let (rest, part) = (task / self.parts, task % self.parts);
         let (rest, first_column) =
-            (rest / self.column_blocks(), rest % self.column_blocks() * self.block_columns);
+            (rest / self.column_blocks, rest % self.column_blocks * self.block_columns);
         // Even shares are those that the kernels before and after give the same workers.
         let of_team = portion(self.size.rows, self.teams, rest % self.teams);
         let tiles = portion(of_team.len().div_ceil(TILE_ROWS), self.parts, part);

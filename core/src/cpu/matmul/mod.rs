@@ -27,6 +27,8 @@ pub(super) struct MatMul {
     cuts: Cuts,
     /// Whether A, B and the results are too large for the second-level cache.
     is_far: [bool; 3],
+    /// Each matrix of the batch takes long enough for fetching ahead to pay.
+    fetches: bool,
     workers: usize,
     /// Each worker's scratch: a packed block, results for the epilogue, and copied blocks of A and B.
     packed_len: usize,
@@ -81,6 +83,7 @@ impl MatMul {
             floats,
             cuts,
             is_far: lens.map(|len| len >= FAR),
+            fetches: cycles / size.batch >= 1 << 12,
             workers,
             packed_len,
             results_len,
@@ -92,7 +95,7 @@ impl MatMul {
 
     /// Whether A, B or the results may be outside a worker's caches: in main memory, or with another core.
     fn may_miss(&self, operand: usize) -> bool {
-        self.is_far[operand] || self.workers > 1
+        self.fetches && (self.is_far[operand] || self.workers > 1)
     }
 }
 

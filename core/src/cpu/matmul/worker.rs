@@ -72,7 +72,7 @@ impl<'a, 'b> Worker<'a, 'b> {
         while let Some(piece) = pieces.next() {
             // The next task is most likely this worker's too.
             let of_next_task = || cuts.pieces(task + 1).next().filter(|_| cuts.batch_of(task + 1) == batch);
-            let next = pieces.peek().cloned().or_else(of_next_task);
+            let next = self.product.fetches.then(|| pieces.peek().cloned().or_else(of_next_task)).flatten();
             // SAFETY: the caller's promise.
             unsafe { self.add(batch, &piece, next.as_ref()) };
         }
@@ -137,7 +137,11 @@ impl<'a, 'b> Worker<'a, 'b> {
                     if let Some(after) = if rest.rows.is_empty() { next } else { Some(&rest) } {
                         let (row, rows) = (after.rows.start, cuts.band_rows.min(after.rows.len()));
                         self.fetch(&mut ahead, 0, [row, after.depth.start], [rows, after.depth.len()]);
-                        if self.epilogue.is_none() && product.may_miss(2) && after.depth.start == 0 {
+                        if self.epilogue.is_none()
+                            && product.may_miss(2)
+                            && after.depth.start == 0
+                            && depth >= 32
+                        {
                             let results =
                                 self.at.output::<f32>(0).wrapping_add(position(row, after.columns.start));
                             ahead.add(
@@ -151,7 +155,7 @@ impl<'a, 'b> Worker<'a, 'b> {
                     if let (true, Some(session)) = (is_complete && product.may_miss(2), &mut self.epilogue) {
                         session.fetch_with(&mut ahead, first, [rows, columns], width);
                     }
-                    let is_fetched = product.is_far[1] || product.workers == 1;
+                    let is_fetched = product.is_far[1] || !product.may_miss(1);
                     block.by_panels(self.isa, self.scratch, unpacked.take(), is_fetched, &mut ahead);
                 }
                 if let (true, Some(session)) = (is_complete, &mut self.epilogue) {
