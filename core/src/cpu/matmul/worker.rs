@@ -168,7 +168,8 @@ impl<'a, 'b> Worker<'a, 'b> {
     /// Has as much of the next block of a large B fetched as the `band` is of its piece.
     fn fetch_share_of_b(&mut self, ahead: &mut Ahead, piece: &Piece, band: [usize; 2], next: &Piece) {
         let place = Some(self.place(1, [next.depth.start, next.columns.start]));
-        if !self.product.is_far[1] || place == self.packed {
+        // Very few rows have too little work to hide it behind.
+        if !self.product.is_far[1] || place == self.packed || piece.rows.len() < 2 * TILE_ROWS {
             return;
         }
         let (mut corner, mut size) =
