@@ -32,7 +32,9 @@ impl Service {
         let engine = Engine::cpu();
         let (mut requests, mut answer) = (0, [0.0]);
         while let version @ ..CLOSED = self.version.load(SeqCst) {
-            let mut predictor = self.latest.read().unwrap().clone().restore(&engine)?.predictor([1, 4])?;
+            // The lock is let go before the slow part.
+            let snapshot = self.latest.read().unwrap().clone();
+            let mut predictor = snapshot.restore(&engine)?.predictor([1, 4])?;
             self.adopted.fetch_add(1, SeqCst);
             while self.version.load(SeqCst) == version {
                 predictor.predict(&[0.5, 0.5, 0.5, 0.5], &mut answer)?;

@@ -62,6 +62,14 @@ impl<'a> Args<'a> {
         }
     }
 
+    /// Puts the argument for the parameter `name` in place of its default, if one was given.
+    pub fn read<T: Setting>(&self, name: &str, option: &mut T) -> Result<()> {
+        if let Some(given) = self.optional(name)? {
+            *option = given;
+        }
+        Ok(())
+    }
+
     fn value(&self, name: &str) -> Option<&Value> {
         self.given.iter().find(|(parameter, _)| *parameter == name)?.1.as_ref()
     }

@@ -34,6 +34,14 @@ pub struct Parameter {
     pub doc: &'static str,
     /// Gives the default, unless the parameter is required.
     pub default: Option<fn() -> Value>,
+    pub(crate) rule: Option<Rule>,
+}
+
+impl Parameter {
+    /// An option that every class of a family takes.
+    pub(crate) const fn common(name: &'static str, doc: &'static str, default: fn() -> Value) -> Self {
+        Self { name, doc, default: Some(default), rule: None }
+    }
 }
 
 impl Class {
@@ -53,6 +61,19 @@ impl Class {
         made.map_err(|error| {
             if error.help().is_some() { error } else { error.with_help(format!("usage: {}", self.usage())) }
         })
+    }
+
+    fn describe(&self, options: Vec<&dyn AnySetting>) -> Value {
+        let entries =
+            self.parameters.iter().zip(options).map(|(parameter, option)| (parameter.name, option.value()));
+        Value::map([("class_name", Value::Text(self.name.into())), ("config", Value::map(entries))])
+    }
+
+    fn check(&self, options: Vec<&dyn AnySetting>) -> Result<()> {
+        for (Parameter { name, rule, .. }, option) in self.parameters.iter().zip(options) {
+            rule.map_or(Ok(()), |rule| rule.check(self.name, name, &option.value()))?;
+        }
+        Ok(())
     }
 
     /// How a script calls it, as in `Dropout(rate, #{ seed, .. })`.
@@ -112,14 +133,33 @@ fn made(value: &Value, family: &str, classes: &'static [Class], other_names: &[A
 pub(crate) trait Described {
     fn class(&self) -> &'static Class;
 
-    /// Its class and options as plain data.
-    fn config(&self) -> Value;
+    /// The value of each of the class's parameters.
+    fn options(&self) -> Vec<&dyn AnySetting>;
+
+    /// Its class and options as plain data, in Keras's layout.
+    fn config(&self) -> Value {
+        self.class().describe(self.options())
+    }
 
     /// Checks each option against its [`Rule`].
-    fn check(&self) -> Result<()>;
+    fn check(&self) -> Result<()> {
+        self.class().check(self.options())
+    }
+}
+
+/// A [`Setting`] whose type is forgotten, so that all classes share the code that goes through their options.
+pub(crate) trait AnySetting {
+    fn value(&self) -> Value;
+}
+
+impl<T: Setting> AnySetting for T {
+    fn value(&self) -> Value {
+        self.to_value()
+    }
 }
 
 /// What every number in an option must satisfy.
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Rule(&'static str, fn(f64) -> bool);
 
 pub(crate) const POSITIVE: Rule = Rule("above 0", |x| x > 0.0 && x.is_finite());
@@ -131,10 +171,6 @@ impl Rule {
     pub fn check(&self, owner: &str, option: &str, value: &Value) -> Result<()> {
         ensure!(self.holds(value), Argument, "{owner}'s {option} must be {}, not {value}", self.0);
         Ok(())
-    }
-
-    pub fn check_setting(&self, owner: &str, option: &str, setting: &impl Setting) -> Result<()> {
-        self.check(owner, option, &setting.to_value())
     }
 
     fn holds(&self, value: &Value) -> bool {

@@ -48,24 +48,26 @@ macro_rules! class {
                     family: $family::NAME,
                     doc: concat!($($doc),+).trim_ascii(),
                     parameters: &[
-                        $(Parameter { name: stringify!($required), doc: concat!($($required_doc),+).trim_ascii(), default: None },)*
+                        $(Parameter {
+                            name: stringify!($required),
+                            doc: concat!($($required_doc),+).trim_ascii(),
+                            default: None,
+                            rule: [$(Some($crate::config::$required_rule),)? None][0],
+                        },)*
                         $(Parameter {
                             name: stringify!($option),
                             doc: concat!($($option_doc),+).trim_ascii(),
                             default: Some(|| <$option_type>::to_value(&$default)),
+                            rule: [$(Some($crate::config::$option_rule),)? None][0],
                         },)*
                     ],
                     common: $family::COMMON,
                     positional: $positional,
                     unimplemented: &[$(stringify!($unimplemented)),*],
                     make: |args| {
-                        let options = Self {
-                            $($required: args.required(stringify!($required))?,)*
-                            $($option: match args.optional(stringify!($option))? {
-                                Some(given) => given,
-                                None => $default,
-                            },)*
-                        };
+                        #[allow(unused_mut)]
+                        let mut options = Self::new($(args.required::<$required_type>(stringify!($required))?),*);
+                        $(args.read(stringify!($option), &mut options.$option)?;)*
                         options.check()?;
                         Ok(Value::object(Self::CLASS.name, $family::of(options).configure(args)?))
                     },
@@ -78,17 +80,8 @@ macro_rules! class {
                 &Self::CLASS
             }
 
-            fn config(&self) -> $crate::config::Value {
-                $crate::config::Value::instance(Self::CLASS.name, alloc::vec![
-                    $((stringify!($required), $crate::config::Setting::to_value(&self.$required)),)*
-                    $((stringify!($option), $crate::config::Setting::to_value(&self.$option)),)*
-                ])
-            }
-
-            fn check(&self) -> $crate::Result<()> {
-                $($(class!(@check self, $required, $required_rule);)?)*
-                $($(class!(@check self, $option, $option_rule);)?)*
-                Ok(())
+            fn options(&self) -> alloc::vec::Vec<&dyn $crate::config::class::AnySetting> {
+                alloc::vec![$(&self.$required,)* $(&self.$option,)*]
             }
         }
 
@@ -111,9 +104,6 @@ macro_rules! class {
         }
 
         class!(@default $type $($required)*);
-    };
-    (@check $self:ident, $field:ident, $rule:ident) => {
-        $crate::config::$rule.check_setting(Self::CLASS.name, stringify!($field), &$self.$field)?;
     };
     (@default $type:ident) => {
         impl Default for $type {

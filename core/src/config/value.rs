@@ -50,11 +50,6 @@ impl Value {
         owned(&mut entries.into_iter())
     }
 
-    /// An instance of a class as plain data, in Keras's layout.
-    pub(crate) fn instance(class: &str, options: Vec<(&str, Self)>) -> Self {
-        Self::map([("class_name", Self::Text(class.into())), ("config", Self::map(options))])
-    }
-
     /// The entry `name`, if this is a map that has one.
     pub fn get(&self, name: &str) -> Option<&Self> {
         let Self::Map(entries) = self else { return None };

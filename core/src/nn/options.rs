@@ -12,31 +12,19 @@ impl Family for Layer {
     const NAME: &'static str = "layer";
     const CLASSES: &'static [Class] = layers::CLASSES;
     const COMMON: &'static [Parameter] = &[
-        Parameter {
-            name: "name",
-            doc: "Its name. By default, layers are numbered within their model.",
-            default: Some(|| Value::None),
-        },
-        Parameter {
-            name: "trainable",
-            doc: "Whether training changes its weights.",
-            default: Some(|| Value::Bool(true)),
-        },
-        Parameter {
-            name: "input_shape",
-            doc: "The shape of a sample, for the first layer of a `Sequential` with no `Input`.",
-            default: Some(|| Value::None),
-        },
-        Parameter {
-            name: "input_dim",
-            doc: "Short for `input_shape: [input_dim]`.",
-            default: Some(|| Value::None),
-        },
-        Parameter {
-            name: "dtype",
-            doc: "The type of its weights, which must be `\"float32\"`.",
-            default: Some(|| DType::F32.to_value()),
-        },
+        Parameter::common("name", "Its name. By default, layers are numbered within their model.", || {
+            Value::None
+        }),
+        Parameter::common("trainable", "Whether training changes its weights.", || Value::Bool(true)),
+        Parameter::common(
+            "input_shape",
+            "The shape of a sample, for the first layer of a `Sequential` with no `Input`.",
+            || Value::None,
+        ),
+        Parameter::common("input_dim", "Short for `input_shape: [input_dim]`.", || Value::None),
+        Parameter::common("dtype", "The type of its weights, which must be `\"float32\"`.", || {
+            DType::F32.to_value()
+        }),
     ];
 
     fn configure(self, args: &Args) -> Result<Self> {

@@ -190,7 +190,7 @@ impl Family for Metric {
     const NAME: &'static str = "metric";
     const CLASSES: &'static [Class] = metrics::CLASSES;
     const COMMON: &'static [Parameter] =
-        &[Parameter { name: "name", doc: "Its key in logs and histories.", default: Some(|| Value::None) }];
+        &[Parameter::common("name", "Its key in logs and histories.", || Value::None)];
 
     fn configure(self, args: &Args) -> Result<Self> {
         let Some(name) = args.optional::<Option<String>>("name")?.flatten() else { return Ok(self) };

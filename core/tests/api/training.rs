@@ -156,7 +156,10 @@ fn a_callback_can_use_the_model_and_stop_it_and_so_can_the_host() -> Result<()> 
     let ((x, y), model, mut kept) = (quadrants(&engine, 64)?, classifier(&engine)?, Vec::new());
     let watch = Fit::epochs(9).on(Event::EpochEnd, |progress| {
         kept.push((progress.model().weights()[0].value()?, model.predict(&x)?));
-        if progress.epoch() == 1 { model.stop_training() } else { Ok(()) }
+        if progress.epoch() == 1 {
+            progress.stop();
+        }
+        Ok(())
     });
     assert_eq!(model.fit(&x, &y, watch)?.get("loss").map(<[f64]>::len), Some(2));
     assert_ne!(kept[0].0.to_vec::<f32>()?, kept[1].0.to_vec::<f32>()?);

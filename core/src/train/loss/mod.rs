@@ -93,7 +93,7 @@ macro_rules! losses {
             const NAME: &'static str = "loss";
             const CLASSES: &'static [Class] = &[$($type::CLASS),+];
             const COMMON: &'static [Parameter] =
-                &[Parameter { name: "name", doc: "Its key in logs and histories, as a metric.", default: Some(|| Value::None) }];
+                &[Parameter::common("name", "Its key in logs and histories, as a metric.", || Value::None)];
 
             fn configure(self, args: &Args) -> Result<Self> {
                 Ok(Self { key: args.optional::<Option<String>>("name")?.flatten().map(Rc::from), ..self })
