@@ -148,6 +148,9 @@ impl Members {
                 firsts.push(index);
             }
         }
+        if firsts.is_sorted() {
+            return Ok(());
+        }
         for (_, (name, layer)) in
             sorted_by(firsts.into_iter().zip(self.layers.split_off(known)), |entry| entry.0)
         {
