@@ -117,19 +117,21 @@ impl Assembly {
 
     /// Gives each thread the same scratch in every step. Lines that another core last wrote are slow to get.
     fn settle_shares(&mut self) {
-        let mut common: Option<(usize, usize, usize)> = None;
-        for (index, step) in self.plan.steps.iter_mut().enumerate() {
-            let shares @ 2.. = step.kernel.scratch_shares() else { continue };
-            let bytes = core::mem::take(&mut self.lifetimes[step.scratch].bytes) / shares;
-            let (lifetime, most_shares, most_bytes) = common.get_or_insert((step.scratch, 0, 0));
-            (step.scratch, *most_shares, *most_bytes) =
-                (*lifetime, shares.max(*most_shares), bytes.max(*most_bytes));
-            self.lifetimes[*lifetime].last = index;
+        let is_shared = |step: &Step| step.kernel.scratch_shares() > 1;
+        let Some(common) = self.plan.steps.iter().find(|step| is_shared(step)).map(|step| step.scratch)
+        else {
+            return;
+        };
+        let (mut most_shares, mut most_bytes) = (0, 0);
+        for (index, step) in self.plan.steps.iter_mut().enumerate().filter(|(_, step)| is_shared(step)) {
+            let (shares, bytes) =
+                (step.kernel.scratch_shares(), core::mem::take(&mut self.lifetimes[step.scratch].bytes));
+            (most_shares, most_bytes) = (most_shares.max(shares), most_bytes.max(bytes / shares));
+            (step.scratch, self.lifetimes[common].last) = (common, index);
         }
-        if let Some((lifetime, shares, bytes)) = common {
-            self.lifetimes[lifetime].bytes = shares * bytes;
-            let sharing = self.plan.steps.iter_mut().filter(|step| step.scratch == lifetime);
-            sharing.for_each(|step| step.kernel.space_shares(bytes));
+        self.lifetimes[common].bytes = most_shares * most_bytes;
+        for step in self.plan.steps.iter_mut().filter(|step| is_shared(step)) {
+            step.kernel.space_shares(most_bytes);
         }
     }
 

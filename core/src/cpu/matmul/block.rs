@@ -12,6 +12,7 @@ use crate::cpu::{
 const RUN: usize = 16;
 
 /// A block of results, and one stretch of the rows of A that make it.
+#[derive(Clone, Copy)]
 pub(super) struct Block {
     pub a: Matrix,
     pub c: *mut f32,
@@ -34,37 +35,23 @@ impl Block {
         is_fetched: bool,
         ahead: &mut Ahead,
     ) {
-        let width = panel::width(isa);
+        let (width, Self { rows, columns, depth, .. }) = (panel::width(isa), *self);
         // SAFETY: the caller's promise.
         unsafe {
-            let Some(b) = unpacked else { return self.multiply(isa, 0..self.columns, packed, None, ahead) };
-            let whole = self.columns - self.columns % width;
-            if whole < self.columns {
+            let Some(b) = unpacked else { return self.multiply(isa, 0..columns, packed, None, ahead) };
+            let whole = columns - columns % width;
+            if whole < columns {
                 let rest = Matrix { first: b.first.add(whole), ..b };
-                panel::pack(
-                    isa,
-                    rest,
-                    self.depth,
-                    self.columns - whole,
-                    packed.add(whole * self.depth),
-                    self.depth,
-                );
+                panel::pack(isa, rest, depth, columns - whole, packed.add(whole * depth), depth);
             }
             // Each panel but the last fetches the next, if it takes long enough.
-            let last =
-                if is_fetched || self.rows * self.depth < 1024 { 0 } else { whole.saturating_sub(width) };
+            let last = if is_fetched || rows * depth < 1024 { 0 } else { whole.saturating_sub(width) };
             for first in (0..last).step_by(width) {
-                let mut next = Ahead::default();
-                let bytes = size_of::<f32>();
-                next.add(
-                    Purpose::Reading,
-                    b.first.add(first + 2 * width - 1).cast(),
-                    [self.depth, 1],
-                    b.row_step * bytes,
-                );
+                let (mut next, next_end) = (Ahead::default(), b.first.add(first + 2 * width - 1));
+                next.add(Purpose::Reading, next_end.cast(), [depth, 1], b.row_step * size_of::<f32>());
                 self.multiply(isa, first..first + width, packed, unpacked, &mut next);
             }
-            self.multiply(isa, last..self.columns, packed, unpacked, ahead);
+            self.multiply(isa, last..columns, packed, unpacked, ahead);
         }
     }
 
@@ -88,17 +75,12 @@ impl Block {
         }
         // SAFETY: the caller's promise.
         unsafe {
+            let panels = packed.add(columns.start * self.depth);
             let product = Product {
                 a_step: a.column_step,
                 accumulate: self.accumulate,
                 unpacked: unpacked.map(|b| Matrix { first: b.first.add(columns.start), ..b }),
-                ..Product::packed(
-                    isa,
-                    &runs[..count],
-                    packed.add(columns.start * self.depth),
-                    self.depth,
-                    columns.len(),
-                )
+                ..Product::packed(isa, &runs[..count], panels, self.depth, columns.len())
             };
             let (c, a_steps, c_steps) = (self.c.add(columns.start), [0, a.row_step], [0, self.c_step]);
             let rows = Rows { groups: 1, per_group: self.rows, a: a.first, a_steps, c, c_steps };

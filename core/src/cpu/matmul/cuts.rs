@@ -34,6 +34,20 @@ impl Size {
         self.rows.min(self.columns).min(self.depth) >= LARGE
     }
 
+    /// How many times [`BLOCK`] a block of B may be.
+    fn block_factor(self) -> usize {
+        if self.is_large() {
+            8
+        } else if self.depth <= FEW_ROWS && self.rows * self.columns >= 8 * FAR {
+            // The results cost more than the sums, and main memory gives whole rows much faster than parts.
+            6
+        } else if self.rows > FEW_ROWS {
+            2
+        } else {
+            1
+        }
+    }
+
     pub fn suits_matrixmultiply(self, isa: Isa) -> bool {
         self.is_large() || isa == Isa::Portable
     }
@@ -70,14 +84,7 @@ impl Cuts {
         let (by_matrixmultiply, width) = (size.suits_matrixmultiply(isa), panel::width(isa));
         let depth_blocks = depth.div_ceil(MAX_DEPTH).max(1);
         let (block_depth, repacks) = (depth.div_ceil(depth_blocks).max(1), depth_blocks > 1);
-        let block = BLOCK
-            * match () {
-                _ if size.is_large() => 8,
-                // The results cost more than the sums, and main memory gives whole rows much faster than parts.
-                _ if depth <= FEW_ROWS && rows * columns >= 8 * FAR => 6,
-                _ if rows > FEW_ROWS => 2,
-                _ => 1,
-            };
+        let block = BLOCK * size.block_factor();
         let wanted = balanced(workers, cycles).div_ceil(batch);
 
         // A worker with rows of its own reads all of B. Where B is small that is still the better way, as
@@ -105,16 +112,16 @@ impl Cuts {
             false => band_tiles,
         }
         .max(1);
-        let by_columns = by_columns && batch * column_blocks >= workers;
-        let teams = if by_columns || batch >= 4 * workers {
-            1
-        } else {
-            workers.div_ceil(batch).min(rows.div_ceil(TILE_ROWS))
+        let enough_teams = match by_columns {
+            true => workers.div_ceil(batch * column_blocks),
+            false if batch >= 4 * workers => 1,
+            false => workers.div_ceil(batch),
         };
+        let teams = enough_teams.min(rows.div_ceil(TILE_ROWS));
         let tiles = rows.div_ceil(teams).div_ceil(TILE_ROWS);
         let parts = match repacks {
             true => tiles.div_ceil(chunk_tiles),
-            false if by_columns => 1,
+            false if by_columns && teams == 1 => 1,
             false => wanted.div_ceil(teams * column_blocks).min(tiles),
         };
         let chunk_rows = TILE_ROWS * chunk_tiles.min(tiles.div_ceil(parts));

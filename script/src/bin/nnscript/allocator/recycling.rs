@@ -152,7 +152,9 @@ mod tests {
     #[test]
     fn a_freed_block_serves_its_class_again_and_few_wait() {
         begin();
-        let address = black_box(vec![7u8; 1000]).as_ptr().addr();
+        let sevens = black_box(vec![7u8; 1000]);
+        let address = sevens.as_ptr().addr();
+        drop(sevens);
         let zeros = black_box(vec![0u8; 1001]);
         assert!(zeros.as_ptr().addr() == address && zeros.iter().all(|&byte| byte == 0));
 
