@@ -1,6 +1,6 @@
 //! What the unit tests share: seeded data, comparisons, and engines that catch stray memory accesses.
 
-use alloc::{boxed::Box, rc::Rc, vec, vec::Vec};
+use alloc::{boxed::Box, format, rc::Rc, string::String, vec, vec::Vec};
 use core::cell::Cell;
 use std::sync::LazyLock;
 
@@ -152,16 +152,28 @@ pub fn engine() -> Engine {
     guarded(Isa::detect(), 1)
 }
 
-/// Runs `cases` seeded cases on each set of instructions, with one thread and with several. The
-/// tensors that a case returns must have the same bits at both thread counts.
-pub fn on_every_machine(cases: u64, case: impl Fn(&Engine, &mut Rng) -> Result<Vec<Tensor>>) {
+/// The instructions that an emulator is there to test. It has time for no others, and for fewer cases.
+static EMULATED: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("NNSCRIPT_EMULATED").ok());
+
+fn isas() -> Vec<Isa> {
+    if let Some(name) = &*EMULATED {
+        assert_eq!(&format!("{:?}", Isa::detect()), name, "other instructions were detected");
+        return vec![Isa::detect()];
+    }
     let mut isas = vec![Isa::Wide, Isa::Portable, Isa::detect()];
     #[cfg(target_arch = "x86_64")]
     isas.extend((Isa::detect() == Isa::Avx512).then_some(Isa::Avx2));
     isas.dedup();
-    for isa in isas {
+    isas
+}
+
+/// Runs `cases` seeded cases on each set of instructions, with one thread and with several. The
+/// tensors that a case returns must have the same bits at both thread counts.
+pub fn on_every_machine(cases: u64, case: impl Fn(&Engine, &mut Rng) -> Result<Vec<Tensor>>) {
+    let is_slow = *UNDER_VALGRIND || EMULATED.is_some();
+    for isa in isas() {
         // The wide arrays are slow, and differ from the others only in their width.
-        let share = if isa == Isa::Wide { 3 } else { 1 } * if *UNDER_VALGRIND { 10 } else { 1 };
+        let share = if isa == Isa::Wide { 3 } else { 1 } * if is_slow { 10 } else { 1 };
         for seed in 0..cases.div_ceil(share) {
             let [alone, together] = [1, 3 + seed as usize % 3].map(|threads| {
                 let engine = guarded(isa, threads);
