@@ -205,6 +205,7 @@ impl Tensor {
 
     /// `count` rows, starting where the one-element tensor `start` says. A plan uses this to walk
     /// through data without the host's help.
+    #[doc(hidden)]
     pub fn rows_at(&self, start: &Self, count: usize) -> Result<Self> {
         self.apply_with(RowsAt(count), &[start])
     }

@@ -6,8 +6,7 @@ use core::ops::Range;
 use crate::{
     DType, Reduction, Result, Tensor,
     op::{CumulativeSum, Reduce, Sort},
-    order::TryVec,
-    order::sorted_by,
+    order::{TryVec, sorted_by},
 };
 
 macro_rules! over_everything {
