@@ -50,9 +50,9 @@ impl Indices {
         if self.dtype == DType::I32 {
             // SAFETY: the caller's promise.
             let values = unsafe { part(base.cast::<i32>(), 0, self.count) };
-            let (least, most) =
-                values.iter().fold((0, -1), |(least, most), &value| (value.min(least), value.max(most)));
-            if f64::from(least) >= lowest && f64::from(most) < len as f64 {
+            let (least, above) = (lowest as i32, i32::try_from(len).unwrap_or(i32::MAX));
+            // Comparisons, since the plainest vectors have no minimum of integers.
+            if values.iter().fold(true, |fit, &value| fit & (value >= least) & (value < above)) {
                 return Ok(());
             }
         }
@@ -115,14 +115,15 @@ impl Routine for Take {
             // Rows picked at random mostly miss the cache.
             machine.split(rows, 1, rows.saturating_mul(100 + bytes / 4), &|rows| {
                 let (mut outer, mut position) = (rows.start / count, rows.start % count);
-                if bytes == 4 {
-                    let (from, to, indices) = (from.cast::<u32>(), to.cast::<u32>(), self.indices);
+                if bytes == 4 && self.indices.dtype == DType::I32 {
+                    let (from, to) = (from.cast::<[u8; 4]>(), to.cast::<[u8; 4]>());
                     for outer in outer..rows.end.div_ceil(count) {
-                        for row in rows.start.max(outer * count)..rows.end.min((outer + 1) * count) {
-                            to.add(row).write_unaligned(
-                                from.add(outer * len + indices.get(at.input(1), row - outer * count))
-                                    .read_unaligned(),
-                            );
+                        let (first, end) = (rows.start.max(outer * count), rows.end.min((outer + 1) * count));
+                        let indices = part(at.input::<i32>(1), first - outer * count, end - first);
+                        let (line, to) = (from.add(outer * len), part_mut(to, first, end - first));
+                        for (to, &index) in to.iter_mut().zip(indices) {
+                            *to = *line
+                                .add((if index < 0 { len } else { 0 }).wrapping_add_signed(index as isize));
                         }
                     }
                     return;
