@@ -38,7 +38,7 @@ def main() -> int:
     parser.add_argument("--rounds", type=int, default=3, help="the fastest of this many counts")
     args = parser.parse_args()
 
-    print("| Workload | 1 rank | 2 ranks | Speed-up | 1 rank, 2 threads |\n|---|---|---|---|---|")
+    print("| Workload | 1 rank | 2 ranks | Speed-up | 1 rank, 2 threads |\n|---|--:|--:|--:|--:|")
     losses_agree = True
     for workload, title in WORKLOADS.items():
         settings = [(1, 1), (2, 1), (1, 2)]
