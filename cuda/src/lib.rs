@@ -57,7 +57,7 @@ pub fn open(index: usize) -> Result<Device> {
     let open = || {
         let (gpu, name) = gpu::Gpu::open(index)?;
         let engine = device::engine(backend::Cuda(Rc::new(gpu)));
-        if engine.full([], 7.0, DType::I32)?.item()? != 7.0 {
+        if engine.full([], 3.0, DType::I32)?.add(4)?.item()? != 7.0 {
             return Err(Error::new(ErrorKind::Device, "a test kernel gave the wrong result"));
         }
         engine.reset_peak();
