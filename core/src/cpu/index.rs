@@ -1,9 +1,6 @@
 //! Kernels steered by indices. Each checks every index before it writes anything.
 
-use super::{
-    Machine, Operands, Routine, part, part_mut,
-    simd::{prefetch, prefetch_to_write},
-};
+use super::{Machine, Operands, Routine, part, part_mut, simd::prefetch};
 use crate::{
     DType, Result, Spec,
     backend::{Call, Fault},
@@ -108,7 +105,7 @@ impl Routine for Take {
     unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
         let (Indices { count, len, .. }, bytes) = (self.indices, self.row_bytes);
         let (from, to, rows) = (at.input::<u8>(0), at.output::<u8>(0), self.outer * count);
-        let rows_ahead = (2048 / bytes).clamp(4, 16);
+        let rows_ahead = (2048 / bytes).clamp(3, 16);
         // SAFETY: the indices are checked first, and each task writes only its own rows.
         unsafe {
             self.indices.check(at.input(1))?;
@@ -131,18 +128,11 @@ impl Routine for Take {
                 let source = |outer: usize, position: usize| {
                     from.add((outer * len + self.indices.get(at.input(1), position)) * bytes)
                 };
-                // The next row to fetch.
-                let mut ahead = rows.start;
-                for row in rows.clone() {
-                    let end = rows.end.min(row + rows_ahead.min(count - position));
-                    for later in ahead..end {
-                        let (from, to) = (source(outer, position + later - row), to.add(later * bytes));
-                        for line in (0..bytes.min(1024)).step_by(64) {
-                            prefetch(from.add(line));
-                            prefetch_to_write(to.add(line));
-                        }
+                for row in rows {
+                    if position + rows_ahead < count {
+                        let ahead = source(outer, position + rows_ahead);
+                        (0..bytes.min(1024)).step_by(64).for_each(|line| prefetch(ahead.add(line)));
                     }
-                    ahead = end;
                     to.add(row * bytes).copy_from_nonoverlapping(source(outer, position), bytes);
                     (outer, position) =
                         if position + 1 == count { (outer + 1, 0) } else { (outer, position + 1) };

@@ -267,27 +267,11 @@ impl Recurrent {
                 for sequence in sequences.clone() {
                     dispatch!(isa, V => self.step_gradient::<V>(at, sequence, step, carried(sequence)));
                 }
-                let mut ahead = Ahead::default();
-                if let Some(next) = step.checked_sub(1) {
-                    (0..=of_sums).for_each(|output| {
-                        self.fetch(&mut ahead, task, Purpose::Writing, at.output(output), next, self.sums)
-                    });
-                    self.fetch(&mut ahead, task, Purpose::Reading, at.input(0), next, units);
-                    self.fetch(&mut ahead, task, Purpose::Reading, at.input(8), next, self.sums);
-                    let before = next.saturating_sub(1);
-                    match self.cell {
-                        Cell::Simple => {}
-                        Cell::Lstm => {
-                            self.fetch(&mut ahead, task, Purpose::Reading, at.input(7), before, units)
-                        }
-                        Cell::Gru => {
-                            self.fetch(&mut ahead, task, Purpose::Reading, at.input(6), before, units);
-                            self.fetch(&mut ahead, task, Purpose::Reading, at.input(7), next, units);
-                        }
-                    }
-                } else if !self.has[FIRST_STATE] {
-                    break;
-                }
+                let mut ahead = match step.checked_sub(1) {
+                    Some(next) => self.ahead_of_gradient(task, next),
+                    None if self.has[FIRST_STATE] => Ahead::default(),
+                    None => break,
+                };
                 let a = at.output::<f32>(of_sums).add((sequences.start * self.steps + step) * self.sums);
                 let a_steps = [0, self.steps * self.sums];
                 let rows =
@@ -301,6 +285,27 @@ impl Recurrent {
                 }
             }
         }
+    }
+
+    /// What [`step_gradient`](Self::step_gradient) will read and write at `step`.
+    fn ahead_of_gradient(&self, task: &Task, step: usize) -> Ahead {
+        let (at, before, mut ahead) = (task.at, step.saturating_sub(1), Ahead::default());
+        for output in 0..=usize::from(self.cell == Cell::Gru) {
+            self.fetch(&mut ahead, task, Purpose::Writing, at.output(output), step, self.sums);
+        }
+        let mut read =
+            |input, step, len| self.fetch(&mut ahead, task, Purpose::Reading, at.input(input), step, len);
+        read(0, step, self.units);
+        read(8, step, self.sums);
+        match self.cell {
+            Cell::Simple => {}
+            Cell::Lstm => read(7, before, self.units),
+            Cell::Gru => {
+                read(6, before, self.units);
+                read(7, step, self.units);
+            }
+        }
+        ahead
     }
 
     /// Writes the gradients of one step's sums, and leaves in `carried` what passes around the product.

@@ -6,6 +6,7 @@ use crate::{
     Engine, Result, Shape, Spec, Tensor, Variable,
     engine::with_slot,
     op::{Elementwise, Op},
+    order::TryVec,
     ranks::Share,
     scope::Scope,
     tensor::Storage,
@@ -178,10 +179,7 @@ impl Recording {
         inputs: &[&Tensor],
         specs: &[Spec],
     ) -> Result<Vec<Tensor>> {
-        let (mut uses, recording) = (Vec::with_capacity(inputs.len()), self.id);
-        for input in inputs {
-            uses.push(self.use_of(input)?);
-        }
+        let (uses, recording) = (inputs.iter().map(|input| self.use_of(input)).try_vec()?, self.id);
         let outputs = self.program.add_node(op, uses, specs, engine.scope()).iter().zip(specs);
         Ok(outputs
             .map(|(&value, &spec)| Tensor::new(engine, spec, Storage::Recorded { recording, value }))

@@ -91,23 +91,15 @@ impl Session<'_> {
         [rows, columns]: [usize; 2],
         width: usize,
     ) {
-        let is_near = self.program.len < FAR;
+        let (is_near, shortcut) = (self.program.len < FAR, self.program.shortcut.as_ref());
+        let is_private = |output| shortcut.is_some_and(|shortcut| shortcut.is_private(output));
         // Backwards, so that an input which is overwritten is fetched as the output that it is.
         for slot in self.program.slots.iter().rev() {
             let (base, size, purpose) = match &slot.kind {
                 Kind::Input(input, view) if view.axes.rank == 1 && !is_near => {
                     (self.at.inputs[*input], view.dtype.size(), Purpose::Reading)
                 }
-                Kind::Output(output, _)
-                    if is_near
-                        && self
-                            .program
-                            .shortcut
-                            .as_ref()
-                            .is_some_and(|shortcut| shortcut.is_private(*output)) =>
-                {
-                    continue;
-                }
+                Kind::Output(output, _) if is_near && is_private(*output) => continue,
                 Kind::Output(output, dtype) => (self.at.outputs[*output], dtype.size(), Purpose::Writing),
                 _ => continue,
             };

@@ -77,6 +77,13 @@ pub(super) struct Piece {
     pub depth: Range<usize>,
 }
 
+impl Piece {
+    /// The corner and the size of its block of B.
+    pub fn of_b(&self) -> ([usize; 2], [usize; 2]) {
+        ([self.depth.start, self.columns.start], [self.depth.len(), self.columns.len()])
+    }
+}
+
 impl Cuts {
     /// Only the cuts of the depth change the result, and they do not depend on the threads.
     pub fn new(isa: Isa, size: Size, floats: [Floats; 2], workers: usize, cycles: usize) -> Self {

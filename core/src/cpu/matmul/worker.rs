@@ -80,8 +80,7 @@ impl<'a, 'b> Worker<'a, 'b> {
 
     /// Readies a piece's block of B in the scratch, or returns it if it is best packed as it is first read.
     unsafe fn pack(&mut self, piece: &Piece) -> Option<Matrix> {
-        let (corner, size) =
-            ([piece.depth.start, piece.columns.start], [piece.depth.len(), piece.columns.len()]);
+        let (corner, size) = piece.of_b();
         let place = Some(self.place(1, corner));
         if core::mem::replace(&mut self.packed, place) == place {
             return None;
@@ -104,15 +103,12 @@ impl<'a, 'b> Worker<'a, 'b> {
         let (product, cuts) = (self.product, &self.product.cuts);
         let (width, depth, columns) = (cuts.size.columns, piece.depth.len(), piece.columns.len());
         let (accumulate, is_complete) = (piece.depth.start > 0, piece.depth.end == cuts.size.depth);
-        let position = |row: usize, column: usize| (batch * cuts.size.rows + row) * width + column;
         // SAFETY: the blocks lie inside the matrices, and their results belong to this task.
         unsafe {
             let mut unpacked = if cuts.by_matrixmultiply { None } else { self.pack(piece) };
             for first_row in piece.rows.clone().step_by(cuts.band_rows) {
-                let (rows, first) = (
-                    cuts.band_rows.min(piece.rows.end - first_row),
-                    position(first_row, piece.columns.start),
-                );
+                let rows = cuts.band_rows.min(piece.rows.end - first_row);
+                let first = self.position(batch, first_row, piece);
                 let (c, c_step) = match self.epilogue {
                     Some(_) => (
                         self.scratch.add(product.packed_len + (first_row - piece.rows.start) * columns),
@@ -123,35 +119,10 @@ impl<'a, 'b> Worker<'a, 'b> {
                 let a = self.block(0, [first_row, piece.depth.start], [rows, depth]);
                 let block = Block { a, c, c_step, rows, columns, depth, accumulate };
                 if cuts.by_matrixmultiply {
-                    block.by_matrixmultiply(self.block(
-                        1,
-                        [piece.depth.start, piece.columns.start],
-                        [depth, columns],
-                    ));
+                    let (corner, size) = piece.of_b();
+                    block.by_matrixmultiply(self.block(1, corner, size));
                 } else {
-                    let (mut ahead, next_row) = (Ahead::default(), first_row + rows);
-                    if let Some(next) = next {
-                        self.fetch_share_of_b(&mut ahead, piece, [first_row, next_row], next);
-                    }
-                    let rest = Piece { rows: next_row..piece.rows.end, ..piece.clone() };
-                    if let Some(after) = if rest.rows.is_empty() { next } else { Some(&rest) } {
-                        let (row, rows) = (after.rows.start, cuts.band_rows.min(after.rows.len()));
-                        self.fetch(&mut ahead, 0, [row, after.depth.start], [rows, after.depth.len()]);
-                        if self.epilogue.is_none()
-                            && product.may_miss(2)
-                            && after.depth.start == 0
-                            && depth >= 32
-                        {
-                            let results =
-                                self.at.output::<f32>(0).wrapping_add(position(row, after.columns.start));
-                            ahead.add(
-                                Purpose::Writing,
-                                results.cast(),
-                                [rows, 4 * after.columns.len()],
-                                4 * width,
-                            );
-                        }
-                    }
+                    let mut ahead = self.ahead_of(batch, piece, [first_row, first_row + rows], next);
                     if let (true, Some(session)) = (is_complete && product.may_miss(2), &mut self.epilogue) {
                         session.fetch_with(&mut ahead, first, [rows, columns], width);
                     }
@@ -165,15 +136,40 @@ impl<'a, 'b> Worker<'a, 'b> {
         }
     }
 
+    /// Where a row of a piece starts among the results.
+    fn position(&self, batch: usize, row: usize, piece: &Piece) -> usize {
+        let size = self.product.cuts.size;
+        (batch * size.rows + row) * size.columns + piece.columns.start
+    }
+
+    /// What to fetch during a `band` of a piece: some of the next block of B, and what the next band reads and writes.
+    fn ahead_of(&mut self, batch: usize, piece: &Piece, band: [usize; 2], next: Option<&Piece>) -> Ahead {
+        let (product, mut ahead) = (self.product, Ahead::default());
+        if let Some(next) = next {
+            self.fetch_share_of_b(&mut ahead, piece, band, next);
+        }
+        let rest = Piece { rows: band[1]..piece.rows.end, ..piece.clone() };
+        let Some(after) = (if rest.rows.is_empty() { next } else { Some(&rest) }) else { return ahead };
+        let (row, rows) = (after.rows.start, product.cuts.band_rows.min(after.rows.len()));
+        self.fetch(&mut ahead, 0, [row, after.depth.start], [rows, after.depth.len()]);
+        // A short sum takes no longer than the fetches would.
+        if self.epilogue.is_none() && product.may_miss(2) && after.depth.start == 0 && piece.depth.len() >= 32
+        {
+            let results = self.at.output::<f32>(0).wrapping_add(self.position(batch, row, after));
+            let [len, step] = [after.columns.len(), product.cuts.size.columns].map(|floats| 4 * floats);
+            ahead.add(Purpose::Writing, results.cast(), [rows, len], step);
+        }
+        ahead
+    }
+
     /// Has as much of the next block of a large B fetched as the `band` is of its piece.
     fn fetch_share_of_b(&mut self, ahead: &mut Ahead, piece: &Piece, band: [usize; 2], next: &Piece) {
-        let place = Some(self.place(1, [next.depth.start, next.columns.start]));
+        let (mut corner, mut size) = next.of_b();
+        let place = Some(self.place(1, corner));
         // Very few rows have too little work to hide it behind.
         if !self.product.is_far[1] || place == self.packed || piece.rows.len() < 2 * TILE_ROWS {
             return;
         }
-        let (mut corner, mut size) =
-            ([next.depth.start, next.columns.start], [next.depth.len(), next.columns.len()]);
         // Whole lines of it, whichever way it lies.
         let across = usize::from(self.product.steps[1][1] != 1);
         let [from, to] = band.map(|row| (row - piece.rows.start) * size[across] / piece.rows.len());

@@ -1,5 +1,5 @@
 //! Small blocks that the script's thread has freed, kept for its next requests. Building and planning a model
-//! makes thousands, and the system's allocator takes ten times as long over each.
+//! makes thousands, and the system's allocator is slower over each.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::Cell;
