@@ -170,6 +170,7 @@ pub enum Fault {
     Rows { first: usize, count: usize, len: usize },
     Sum,
     RunningSum,
+    Arithmetic,
 }
 
 impl Fault {
@@ -197,6 +198,9 @@ impl Fault {
             }
             Fault::RunningSum => {
                 error!(Argument, "the running sum does not fit in int32"; "use astype(\"float32\") first")
+            }
+            Fault::Arithmetic => {
+                error!(Argument, "the result of this arithmetic does not fit in int32"; "use astype(\"float32\") first")
             }
         }
     }

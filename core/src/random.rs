@@ -141,10 +141,10 @@ impl RandomStream {
 
     fn draw_from(&self, first: usize, shape: Shape, distribution: Distribution) -> Result<Tensor> {
         let state = self.0.value()?;
-        let numbers = state.apply(Random { distribution, shape, seed: 0, first })?;
-        let next = state.add(1)?;
+        let mut outputs =
+            state.engine().apply_all(Random { distribution, shape, seed: 0, first }, &[&state])?;
         drop(state);
-        self.0.assign(&next)?;
-        Ok(numbers)
+        self.0.assign(&outputs[1])?;
+        Ok(outputs.swap_remove(0))
     }
 }

@@ -2,7 +2,9 @@
 #pragma once
 #include "common.cuh"
 
-enum FaultKind : u32 { NO_FAULT, BAD_INDEX, BAD_ID, BAD_LABEL, TOO_FEW_ROWS, SUM_OVERFLOW, RUNNING_SUM_OVERFLOW };
+enum FaultKind : u32 {
+    NO_FAULT, BAD_INDEX, BAD_ID, BAD_LABEL, TOO_FEW_ROWS, SUM_OVERFLOW, RUNNING_SUM_OVERFLOW, ARITHMETIC_OVERFLOW,
+};
 
 struct Fault {
     u32 kind;

@@ -1,4 +1,5 @@
 // Formulas on their own, after the parts of a split sum, and on integers.
+#include "fault.cuh"
 #include "formula.cuh"
 
 struct FormulaArgs {
@@ -72,26 +73,33 @@ struct IntegerArgs {
     IntegerOperand operands[3];
     void* output;
     const u32* halted;
+    // Null for an operation that cannot overflow.
+    Fault* fault;
     u64 len;
     u32 code, dtype;
 };
 
-// Arithmetic wraps, as NumPy's does.
-INLINE int apply_to_integers(u32 code, int x, int y, int z) {
+INLINE bool is_int32(i64 value) { return value == i64(int(value)); }
+
+// Exact if the result fits in int32, and outside that range otherwise.
+INLINE i64 integer_power(i64 base, i64 power) {
+    if (base >= -1 && base <= 1) return power == 0 ? 1 : power % 2 ? base : base * base;
+    i64 result = 1;
+    for (; power > 0 && is_int32(result); power--) result *= base;
+    return result;
+}
+
+INLINE i64 apply_to_integers(u32 code, i64 x, i64 y, i64 z) {
     switch (code) {
-    case NEG: return -u32(x);
-    case ABS: return x < 0 ? -u32(x) : x;
+    case NEG: return -x;
+    case ABS: return x < 0 ? -x : x;
     case SIGN: return (x > 0) - (x < 0);
-    case SQUARE: return u32(x) * u32(x);
+    case SQUARE: return x * x;
     case RELU: return x > 0 ? x : 0;
-    case ADD: return u32(x) + u32(y);
-    case SUB: return u32(x) - u32(y);
-    case MUL: return u32(x) * u32(y);
-    case POW: {
-        u32 result = 1;
-        for (u32 base = x, power = y; power > 0; power /= 2, base *= base) result *= power % 2 ? base : 1;
-        return result;
-    }
+    case ADD: return x + y;
+    case SUB: return x - y;
+    case MUL: return x * y;
+    case POW: return integer_power(x, y);
     case MAXIMUM: return x > y ? x : y;
     case MINIMUM: return x < y ? x : y;
     case EQUAL: return x == y;
@@ -111,11 +119,12 @@ KERNEL(integers, THREADS, 4, IntegerArgs) {
     const u64 position = thread_position();
     if (position >= a.len) return;
     const u32 halted = *a.halted;
-    const int result = apply_to_integers(a.code, a.operands[0].get(position, a.code == SELECT),
+    const i64 result = apply_to_integers(a.code, a.operands[0].get(position, a.code == SELECT),
                                          a.operands[1].get(position, false), a.operands[2].get(position, false));
     if (halted) return;
+    if (!is_int32(result)) a.fault->claim(ARITHMETIC_OVERFLOW);
     if (a.dtype == I32) {
-        static_cast<int*>(a.output)[position] = result;
+        static_cast<int*>(a.output)[position] = int(result);
     } else {
         static_cast<u8*>(a.output)[position] = result != 0;
     }

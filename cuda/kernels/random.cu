@@ -6,8 +6,9 @@ enum Distribution : u32 { UNIFORM, NORMAL, INTEGERS };
 constexpr u32 DRAWS_PER_THREAD = 4;
 
 struct RandomArgs {
-    // The position in a stream, or null.
+    // A stream's state and the place for its next one, or both null.
     const u64* draws;
+    u32* next_draws;
     void* output;
     // The output has the numbers of `len` positions from `start`. Unless that is zero, they are all below 2^32.
     u64 seed, start, len;
@@ -36,6 +37,7 @@ KERNEL(random_numbers, THREADS, 4, RandomArgs) {
     // A block's positions never cross a multiple of 2^32, so they share a key.
     const u64 first = u64(blockIdx.x) * DRAWS_PER_THREAD * THREADS + threadIdx.x;
     const u64 seed = mix(a.seed, a.draws ? *a.draws : 0), key = mix(seed, first >> 32);
+    if (a.draws && first < 2) a.next_draws[first] = u32(*a.draws >> (32 * first)) + 1;
 #pragma unroll
     for (u32 i = 0; i < DRAWS_PER_THREAD; i++) {
         const u64 at = first + i * THREADS, position = a.start + at;

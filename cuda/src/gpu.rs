@@ -167,6 +167,7 @@ impl Gpu {
             Some(FaultKind::Rows) => Fault::Rows { first: value as usize, count, len },
             Some(FaultKind::Sum) => Fault::Sum,
             Some(FaultKind::RunningSum) => Fault::RunningSum,
+            Some(FaultKind::Arithmetic) => Fault::Arithmetic,
         };
         self.clear_note()?;
         Err(fault.error())

@@ -73,6 +73,11 @@ impl Routine for Random {
     unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
         // SAFETY: the input, if there is one, is two `int32`.
         let draws = if self.has_draws { unsafe { *at.input::<u64>(0) } } else { 0 };
+        if self.has_draws {
+            let next = [draws as u32, (draws >> 32) as u32].map(|word| word.wrapping_add(1));
+            // SAFETY: with an input, there is a second output like it.
+            unsafe { *at.output::<[u32; 2]>(1) = next };
+        }
         let (seed, len) = (mix(self.op.seed, draws), self.op.shape.size());
         let task = |range: Range<usize>| {
             if let Distribution::Integers { low, high } = self.op.distribution {

@@ -2,11 +2,11 @@
 
 use alloc::vec::Vec;
 
-use super::{Rules, one};
+use super::Rules;
 use crate::{DType, Distribution, Result, Shape, Spec};
 
-/// An optional input of two `int32` is mixed into the seed, so that a plan can give new numbers
-/// each time that it runs.
+/// An optional input of two `int32`, a stream's state, is mixed into the seed, so that a plan can give
+/// new numbers each time that it runs. The next state is then a second output: each word plus one, wrapping.
 #[derive(Clone, Debug)]
 pub struct Random {
     pub distribution: Distribution,
@@ -17,7 +17,7 @@ pub struct Random {
 }
 
 impl Rules for Random {
-    fn outputs(&self, _: &[Spec]) -> Result<Vec<Spec>> {
+    fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         let finite = |a: f64, b: f64| (a as f32).is_finite() && (b as f32).is_finite();
         let dtype = match self.distribution {
             Distribution::Uniform { low, high } => {
@@ -45,6 +45,6 @@ impl Rules for Random {
                 DType::I32
             }
         };
-        one(Spec::new(self.shape, dtype)?)
+        Ok([&[Spec::new(self.shape, dtype)?], inputs].concat())
     }
 }

@@ -250,7 +250,16 @@ impl Job {
                 },
             );
         }
-        let rest = fields![Place::Output(0), Place::Halted, formula.len, u32::from(code), dtype];
+        let can_overflow = matches!(
+            formula.terms[term],
+            Term::Apply(
+                Function::Unary(Unary::Neg | Unary::Abs | Unary::Square)
+                    | Function::Binary(Binary::Add | Binary::Sub | Binary::Mul | Binary::Pow),
+                _
+            )
+        );
+        let fault = if can_overflow { Place::Fault } else { Place::Null };
+        let rest = fields![Place::Output(0), Place::Halted, fault, formula.len, u32::from(code), dtype];
         self.for_each("integers", formula.len, fields![arguments, rest])
     }
 }

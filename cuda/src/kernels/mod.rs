@@ -42,10 +42,12 @@ pub enum FaultKind {
     Rows,
     Sum,
     RunningSum,
+    Arithmetic,
 }
 
 impl FaultKind {
-    pub const ALL: [Self; 6] = [Self::Index, Self::Id, Self::Label, Self::Rows, Self::Sum, Self::RunningSum];
+    pub const ALL: [Self; 7] =
+        [Self::Index, Self::Id, Self::Label, Self::Rows, Self::Sum, Self::RunningSum, Self::Arithmetic];
 }
 
 /// The launches that do one piece of work.

@@ -29,9 +29,13 @@ impl Job {
             }
             other => unreachable!("this version of the core has no {other:?}"),
         };
-        let (draws, len) =
-            (if call.inputs.is_empty() { Place::Null } else { Place::Input(0) }, op.shape.size());
-        let arguments = fields![draws, Place::Output(0), op.seed, op.first, len, distribution];
-        self.for_each("random_numbers", len.div_ceil(DRAWS_PER_THREAD), arguments)
+        let state = match call.inputs.is_empty() {
+            true => fields![Place::Null, Place::Null],
+            false => fields![Place::Input(0), Place::Output(1)],
+        };
+        let len = op.shape.size();
+        let arguments = fields![state, Place::Output(0), op.seed, op.first, len, distribution];
+        // Even an empty draw moves the stream on.
+        self.for_each("random_numbers", len.div_ceil(DRAWS_PER_THREAD).max(1), arguments)
     }
 }

@@ -77,11 +77,16 @@ fn conversions_round_and_saturate_alike() {
 }
 
 #[test]
-fn integers_are_exact_and_wrap() {
+fn integers_are_exact() {
     agree(2, 0.0, |engine, rng| {
-        let [x, y] = [(); 2].map(|()| rng.whole(engine, &[100], i32::MIN, i32::MAX, DType::I32).unwrap());
+        let [x, y] = [(); 2].map(|()| rng.whole(engine, &[100], -1 << 30, 1 << 30, DType::I32).unwrap());
+        let small = rng.whole(engine, &[100], -73, 74, DType::I32)?;
         let filled = engine.full([3], 16_777_217.0, DType::I32)?;
-        Ok(vec![x.add(&y)?, x.mul(&y)?, x.pow(5)?, x.less(x.add(1)?)?, x.abs()?, x.neg()?, filled])
+        let powers =
+            [small.pow(5)?, small.pow(0)?, small.sign()?.pow(i32::MAX)?, small.sign()?.pow(1 << 30)?];
+        let others =
+            [x.add(&y)?, powers[0].mul(small.sign()?)?, x.less(x.add(1)?)?, x.abs()?, x.neg()?, filled];
+        Ok([&powers[..], &others].concat())
     });
 }
 

@@ -7,7 +7,7 @@ use super::{Result, apply, assert_close, devices, op};
 
 #[test]
 fn a_bad_value_gives_the_error_of_the_cpu_and_spoils_nothing() {
-    let cases: [fn(&Engine) -> Result<Tensor>; 12] = [
+    let cases: [fn(&Engine) -> Result<Tensor>; 16] = [
         |engine| engine.ones([4, 3], DType::F32)?.take(&engine.tensor([3], &[1, 4, -9])?, 0),
         |engine| engine.ones([4], DType::U8)?.take(&engine.tensor([2], &[0.0f32, 1.5])?, 0),
         |engine| engine.ones([4], DType::U8)?.take(&engine.tensor([1], &[f32::NAN])?, 0),
@@ -25,6 +25,10 @@ fn a_bad_value_gives_the_error_of_the_cpu_and_spoils_nothing() {
         },
         |engine| engine.full([3], 1e9, DType::I32)?.sum(),
         |engine| engine.full([300], -1e7, DType::I32)?.cumsum(0),
+        |engine| engine.tensor([2], &[0, i32::MAX])?.add(1),
+        |engine| engine.tensor([2], &[0, i32::MIN])?.abs(),
+        |engine| engine.full([300], 46_341.0, DType::I32)?.square(),
+        |engine| engine.tensor([2], &[1, -2])?.pow(i32::MAX),
     ];
     for engine in devices() {
         for case in cases {

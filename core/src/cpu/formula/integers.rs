@@ -1,11 +1,15 @@
 //! Single `int32` operations, carried in `f64` because that holds every operand exactly.
 
 use alloc::vec::Vec;
+use core::{
+    ops::RangeInclusive,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use super::View;
 use crate::{
     Binary, DType, Result, Unary,
-    backend::{Formula, Term},
+    backend::{Fault, Formula, Term},
     cpu::{Machine, Operands, Routine, part_mut},
     dtype::{Number, for_dtype},
     op::Function,
@@ -15,6 +19,8 @@ const BLOCK: usize = 64;
 
 /// Three operands and their function.
 const MAX_TERMS: usize = 4;
+
+const INT32: RangeInclusive<f64> = i32::MIN as f64..=i32::MAX as f64;
 
 pub struct Integers {
     len: usize,
@@ -33,9 +39,18 @@ impl Integers {
         Self { len: formula.len, inputs, terms: formula.terms.clone(), output: (output.term, output.dtype) }
     }
 
+    /// Computes `count` positions, and says whether every result fits in `int32`.
+    ///
     /// # Safety
     /// The positions exist, and no other thread uses them.
-    unsafe fn block(&self, at: Operands, start: usize, count: usize, values: &mut [[f64; BLOCK]; MAX_TERMS]) {
+    unsafe fn block(
+        &self,
+        at: Operands,
+        start: usize,
+        count: usize,
+        values: &mut [[f64; BLOCK]; MAX_TERMS],
+    ) -> bool {
+        let mut fits = true;
         for (index, term) in self.terms.iter().enumerate() {
             let (earlier, rest) = values.split_at_mut(index);
             let to = &mut rest[0][..count];
@@ -45,7 +60,10 @@ impl Integers {
                     unsafe { self.inputs[input].axes.at(start).gather(at.input::<T>(input), to, Number::to_f64) }
                 }),
                 Term::Constant(value) => to.fill(value),
-                Term::Apply(function, operands) => apply(function, operands.map(|term| &earlier[term]), to),
+                Term::Apply(function, operands) => {
+                    apply(function, operands.map(|term| &earlier[term]), to);
+                    fits = to.iter().fold(true, |fits, value| fits & INT32.contains(value));
+                }
                 Term::Product => unreachable!("integer operations are never fused"),
             }
         }
@@ -54,30 +72,30 @@ impl Integers {
             let to = unsafe { part_mut(at.output::<T>(0), start, count) };
             to.iter_mut().zip(&values[self.output.0]).for_each(|(to, &value)| *to = Number::from_f64(value));
         });
+        fits
     }
 }
 
-/// Arithmetic wraps, as NumPy's does.
+/// A result is exact if it fits in `int32`, and outside that range otherwise.
 fn apply(function: Function, [a, b, c]: [&[f64; BLOCK]; 3], to: &mut [f64]) {
     macro_rules! each {
         (|$a:pat_param, $b:pat_param| $body:expr) => {
-            to.iter_mut().zip(a.iter().zip(b)).for_each(|(to, (&a, &b))| {
-                let ($a, $b) = (a as i32, b as i32);
-                *to = f64::from($body);
-            })
+            to.iter_mut().zip(a.iter().zip(b)).for_each(|(to, (&$a, &$b))| *to = f64::from($body))
         };
     }
     match function {
         Function::Select => (0..to.len()).for_each(|i| to[i] = if a[i] != 0.0 { b[i] } else { c[i] }),
-        Function::Unary(Unary::Neg) => each!(|a, _| a.wrapping_neg()),
-        Function::Unary(Unary::Abs) => each!(|a, _| a.wrapping_abs()),
-        Function::Unary(Unary::Sign) => each!(|a, _| a.signum()),
-        Function::Unary(Unary::Square) => each!(|a, _| a.wrapping_mul(a)),
-        Function::Unary(Unary::Relu) => each!(|a, _| a.max(0)),
-        Function::Binary(Binary::Add) => each!(|a, b| a.wrapping_add(b)),
-        Function::Binary(Binary::Sub) => each!(|a, b| a.wrapping_sub(b)),
-        Function::Binary(Binary::Mul) => each!(|a, b| a.wrapping_mul(b)),
-        Function::Binary(Binary::Pow) => each!(|a, b| a.wrapping_pow(b as u32)),
+        Function::Unary(Unary::Neg) => each!(|a, _| -a),
+        Function::Unary(Unary::Abs) => each!(|a, _| a.abs()),
+        Function::Unary(Unary::Sign) => each!(|a, _| (a as i32).signum()),
+        Function::Unary(Unary::Square) => each!(|a, _| a * a),
+        Function::Unary(Unary::Relu) => each!(|a, _| a.max(0.0)),
+        Function::Binary(Binary::Add) => each!(|a, b| a + b),
+        Function::Binary(Binary::Sub) => each!(|a, b| a - b),
+        Function::Binary(Binary::Mul) => each!(|a, b| a * b),
+        Function::Binary(Binary::Pow) => {
+            each!(|a, b| (a as i32).checked_pow(b as u32).map_or(f64::INFINITY, f64::from))
+        }
         Function::Binary(Binary::Maximum) => each!(|a, b| a.max(b)),
         Function::Binary(Binary::Minimum) => each!(|a, b| a.min(b)),
         Function::Binary(Binary::Equal) => each!(|a, b| a == b),
@@ -93,15 +111,18 @@ fn apply(function: Function, [a, b, c]: [&[f64; BLOCK]; 3], to: &mut [f64]) {
 
 impl Routine for Integers {
     unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+        let overflowed = AtomicBool::new(false);
         // SAFETY: each task reads and writes only the positions of its range.
         unsafe {
             machine.split(self.len, BLOCK, self.len.saturating_mul(4), &|range| {
                 let mut values = [[0.0; BLOCK]; MAX_TERMS];
                 for start in range.clone().step_by(BLOCK) {
-                    self.block(at, start, BLOCK.min(range.end - start), &mut values);
+                    if !self.block(at, start, BLOCK.min(range.end - start), &mut values) {
+                        overflowed.store(true, Relaxed);
+                    }
                 }
             });
         }
-        Ok(())
+        if overflowed.into_inner() { Err(Fault::Arithmetic.error()) } else { Ok(()) }
     }
 }

@@ -120,7 +120,7 @@ fn nan_and_infinity_pass_through_functions_of_two_operands() {
 #[test]
 fn int32_is_exact_beyond_what_float32_holds() -> Result<()> {
     let x = engine().tensor([3], &[16_777_217, -2_000_000_001, i32::MAX])?;
-    assert_eq!(x.add(2)?.to_vec::<i32>()?, [16_777_219, -1_999_999_999, i32::MIN + 1]);
+    assert_eq!(x.sub(2)?.to_vec::<i32>()?, [16_777_215, -2_000_000_003, i32::MAX - 2]);
     assert_eq!(x.equal(16_777_216)?.to_vec::<bool>()?, [false; 3]);
     assert_eq!(x.greater(0)?.select(&x, x.abs()?)?.to_vec::<i32>()?, [16_777_217, 2_000_000_001, i32::MAX]);
     assert_eq!(x.sign()?.mul(3)?.pow(3)?.neg()?.relu()?.square()?.floor()?.to_vec::<i32>()?, [0, 729, 0]);

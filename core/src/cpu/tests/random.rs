@@ -21,6 +21,15 @@ fn assert_follows(sample: &Tensor, cdf: impl Fn(f64) -> f64) -> Result<()> {
 }
 
 #[test]
+fn a_stream_moves_on_past_the_largest_int32() -> Result<()> {
+    let engine = engine();
+    let stream = RandomStream(crate::Variable::new(&engine.tensor([2], &[i32::MAX, -1])?)?);
+    stream.draw([0], Distribution::Integers { low: 0, high: 2 })?;
+    assert_eq!(stream.0.value()?.to_vec::<i32>()?, [i32::MIN, 0]);
+    Ok(())
+}
+
+#[test]
 fn each_distribution_has_its_shape_and_its_bounds() {
     on_every_machine(1, |engine, _| {
         let uniform = engine.random([COUNT], Distribution::Uniform { low: -1.0, high: 3.0 })?;

@@ -62,7 +62,9 @@ pub(super) fn translate(model: &Model) -> CoreResult<proto::Graph> {
     for node in
         program.nodes.iter().filter(|node| node.outputs.iter().any(|output| program.used.contains(output)))
     {
-        let inputs = node.inputs.iter().map(|used| graph.read(used)).collect::<CoreResult<Vec<_>>>()?;
+        // The runtime draws its own random numbers, and has no use for a stream's state.
+        let needed = if node.op() == "random" { &[] } else { &node.inputs[..] };
+        let inputs = needed.iter().map(|used| graph.read(used)).collect::<CoreResult<Vec<_>>>()?;
         let results = operations::translate(&mut graph, node, inputs)?;
         node.outputs.iter().zip(results).for_each(|(&value, result)| graph.define(value, result));
     }
