@@ -18,6 +18,7 @@ mod images;
 mod leaks;
 mod memory;
 mod models;
+mod numbers;
 mod planning;
 mod profile;
 mod rhai_traps;

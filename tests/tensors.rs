@@ -101,6 +101,61 @@ fn assignment_changes_one_variable_only() {
 }
 
 #[test]
+fn what_is_assigned_is_what_reading_then_gives() {
+    let script = "
+        let whole = arange(120).reshape([4, 5, 6]);
+        let indices = [
+            -1, 1..3, 3..1, ..=-1, [2, 3], [.., -2], [1, .., 2..], [.., .., 0], [1..3, tensor([4, 0]), 5], [tensor([[0], [-1]]), 1],
+            [tensor([3, 0]), tensor([[1], [-1]])], whole > 100, whole[[.., .., 0]] < 40, [1, tensor([true, false, true, false, true])],
+        ];
+        for index in indices {
+            let old = whole[index];
+            let changed = whole;
+            changed[index] = -1 - old;
+            assert_close(changed[index], -1 - old);
+            assert((changed != whole).sum().item() == old.size, `${index}`);
+        }
+        assert_close(whole, arange(120).reshape([4, 5, 6]));
+
+        let w = Variable([1.0, 2.0]);
+        let step = value_and_grad([w], || { let t = zeros([3, 2]); t[1] = w * w; t[[1, 0]] = 7; t.sum() });
+        assert_close(step.grads[0], [0, 4]);";
+    eval(script).succeeds();
+    assert_errors(
+        M,
+        &[
+            ("m[2] = 0", &["index 2 is out of range", "[2, 3]"]),
+            ("m[[0, tensor([-4])]] = 0", &["index -4 is out of range", "axis 1"]),
+            ("m[tensor([0.5])] = 0", &["whole numbers"]),
+            ("m[v > 0] = 0", &["mask of shape [3]", "[2, 3]"]),
+            ("m[0] = [1, 2]", &["[2]", "[3]"]),
+        ],
+    );
+}
+
+#[test]
+fn indexing_makes_nothing_as_large_as_the_tensor() {
+    let script = "
+        let buffer = #{ rows: zeros([20000, 8]) };
+        let x = zeros([20000, 8]);
+        let store = |i| x[i] = i;
+        reset_peak();
+        let before = memory().bytes;
+        for i in 0..3 {
+            x[i] = i;
+            x[i][1] = 5;
+            x[[i, 2]] += 1;
+            x[i..i + 4] = ones([8]);
+            x[tensor([7, i])] = x[[i, 3]];
+            x[[tensor([i]), tensor([1])]] = x[[tensor([9]), tensor([2])]];
+            buffer.rows[i] = x[[tensor([i]), 0]];
+            store.call(i);
+        }
+        assert(memory().peak_bytes - before < 1000, `${memory().peak_bytes - before} bytes`);";
+    eval(script).succeeds();
+}
+
+#[test]
 fn shapes_change_as_in_numpy() {
     assert_tensors(&[
         ("m.reshape([-1, 2])", "int32 [[1, 2], [3, 4], [5, 6]]"),

@@ -53,6 +53,11 @@ impl DType {
         self >= Self::F16
     }
 
+    /// Whether this is one of the 16-bit floating-point types.
+    pub(crate) fn is_half(self) -> bool {
+        matches!(self, Self::F16 | Self::BF16)
+    }
+
     /// The type that holds values of both.
     pub(crate) fn promote(self, other: Self) -> Self {
         match (self.min(other), self.max(other)) {

@@ -37,6 +37,8 @@ pub struct Engine(pub(crate) Rc<State>);
 /// Says how much the host has free.
 type HeapProbe = fn() -> Option<usize>;
 
+type Warn = dyn Fn(&str);
+
 pub(crate) struct State {
     pub backend: Box<dyn Backend>,
     pub ledger: RefCell<Ledger>,
@@ -44,6 +46,7 @@ pub(crate) struct State {
     last_id: Cell<u64>,
     pub seed: Cell<u64>,
     interrupt: RefCell<Option<Rc<dyn Fn() -> bool>>>,
+    on_warning: RefCell<Option<Rc<Warn>>>,
     pub observer: RefCell<Option<Rc<Observer>>>,
     pub team: RefCell<Option<Rc<Team>>>,
     pub heap_probe: Cell<Option<HeapProbe>>,
@@ -82,6 +85,7 @@ impl Engine {
             last_id: Cell::default(),
             seed: Cell::default(),
             interrupt: RefCell::default(),
+            on_warning: RefCell::default(),
             observer: RefCell::default(),
             team: RefCell::default(),
             heap_probe: Cell::default(),
@@ -152,7 +156,8 @@ impl Engine {
     }
 
     /// Has `should_stop` asked before each run of a plan, which is each batch of `fit`, `evaluate`
-    /// and `predict`. While it says yes, they fail as [interrupted](crate::ErrorKind::Interrupted).
+    /// and `predict`, and now and then while a plan or a large weight is made. While it says yes,
+    /// they fail as [interrupted](crate::ErrorKind::Interrupted).
     pub fn set_interrupt(&self, should_stop: impl Fn() -> bool + 'static) {
         self.0.interrupt.replace(Some(Rc::new(should_stop)));
     }
@@ -161,6 +166,20 @@ impl Engine {
         let should_stop = self.0.interrupt.borrow().clone();
         ensure!(!should_stop.is_some_and(|should_stop| should_stop()), Interrupted, "interrupted");
         Ok(())
+    }
+
+    /// Has `warn` told of what looks like a mistake but is no error, such as a layer that drops a
+    /// padding mask. A fit's own warnings go to its callbacks instead.
+    pub fn on_warning(&self, warn: impl Fn(&str) + 'static) {
+        self.0.on_warning.replace(Some(Rc::new(warn)));
+    }
+
+    #[cfg(feature = "nn")]
+    pub(crate) fn warn(&self, message: fmt::Arguments) {
+        let warn = self.0.on_warning.borrow().clone();
+        if let Some(warn) = warn {
+            warn(&alloc::fmt::format(message));
+        }
     }
 
     pub(crate) fn new_id(&self) -> u64 {
@@ -178,6 +197,15 @@ impl Engine {
         self.0.recording.borrow().is_some()
     }
 
+    /// Whether operations are being noted for a gradient, a plan or a custom layer, which a write in place would escape.
+    pub(crate) fn is_following_operations(&self) -> bool {
+        #[cfg(feature = "nn")]
+        if self.0.tracing.borrow().is_some() {
+            return true;
+        }
+        self.is_recording() || self.0.tape.borrow().is_some()
+    }
+
     /// Adds `op` to a model's graph, records it, or runs it, as the inputs and the moment demand.
     pub(crate) fn apply_all(&self, op: impl Into<Op>, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         self.route(op.into(), inputs)
@@ -191,6 +219,9 @@ impl Engine {
         }
         let input_specs: Vec<Spec> = inputs.iter().map(|input| input.spec()).collect();
         let specs = op.outputs(&input_specs)?;
+        if self.0.recording.borrow().as_ref().is_some_and(Recording::is_at_milestone) {
+            self.check_interrupt()?;
+        }
         let outputs = if let Op::Reshape(_) = op {
             alloc::vec![Tensor::new(self, specs[0], inputs[0].storage().clone())]
         } else if let Some(recording) = self.0.recording.borrow_mut().as_mut() {

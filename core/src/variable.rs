@@ -40,6 +40,9 @@ enum Contents {
     Ready(Rc<Buffer>),
 }
 
+/// The bytes from which a variable takes long enough to make that an interrupt should come first.
+const SLOW_TO_MAKE: usize = 1 << 20;
+
 type Make = dyn Fn(&Engine) -> Result<Tensor>;
 
 impl Variable {
@@ -183,6 +186,9 @@ impl Variable {
             Contents::Ready(buffer) => return Ok(buffer.clone()),
             Contents::Deferred(make) => make.clone(),
         };
+        if self.spec().bytes() >= SLOW_TO_MAKE {
+            self.engine().check_interrupt()?;
+        }
         let value = with_slot(&self.engine().0.tape, None, || make(self.engine())).0?;
         self.engine().check_owns(value.engine())?;
         ensure!(

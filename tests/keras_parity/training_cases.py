@@ -184,7 +184,8 @@ OBJECTIVES = [
         K.BinaryCrossentropy(from_logits=True),
         targets="binary",
         samples=23,
-        metrics=["accuracy", K.BinaryAccuracy(threshold=0.0), K.AUC(from_logits=True)],
+        # Keras's "accuracy" cuts logits at 0.5, and ours at 0.
+        metrics=[K.BinaryAccuracy(name="accuracy"), K.BinaryAccuracy(threshold=0.0), K.AUC(from_logits=True)],
     ),
     Case(
         "metrics_by_name",

@@ -1,15 +1,16 @@
 //! Reverse-mode differentiation on a flat tape that ends with the call that made it.
 
-use alloc::{
-    collections::{BTreeMap, BTreeSet},
-    rc::Rc,
-    vec::Vec,
-};
+mod sums;
+
+use alloc::{collections::BTreeSet, rc::Rc, vec::Vec};
+
+use sums::Gradients;
 
 use crate::{
     Engine, Error, Reduction, Result, Shape, Tensor, Variable,
     engine::with_slot,
     op::{Backward, Op},
+    order::TryVec,
     scope::{Phase, Scope},
 };
 
@@ -43,15 +44,19 @@ impl Tape {
     }
 
     /// The gradients of `loss` by tensor id. Each entry lets go of its tensors once it is passed.
-    fn backward(mut self, loss: &Tensor) -> Result<BTreeMap<u64, Tensor>> {
-        let mut gradients = BTreeMap::new();
-        gradients.insert(loss.id(), loss.engine().ones(loss.shape(), loss.dtype())?);
+    fn backward(mut self, loss: &Tensor) -> Result<Gradients> {
+        let mut gradients = Gradients::default();
+        gradients.add(loss, loss.engine().ones(loss.shape(), loss.dtype())?)?;
         while let Some(Entry { op, inputs, outputs, layer }) = self.entries.pop() {
-            let mut upstream: Vec<_> = outputs.iter().map(|output| gradients.remove(&output.id())).collect();
+            loss.engine().0.scope.replace(Some(Scope { layer, phase: Phase::Backward }));
+            let mut upstream = outputs.iter().map(|output| gradients.take(output.id())).try_vec()?;
             if upstream.iter().all(Option::is_none) {
                 continue;
             }
-            loss.engine().0.scope.replace(Some(Scope { layer, phase: Phase::Backward }));
+            if let (Op::Slice(slice), [Some(gradient)]) = (&op, &upstream[..]) {
+                gradients.add_slice(&inputs[0], slice, gradient.clone())?;
+                continue;
+            }
             if let ([Some(own)], true) = (&mut upstream[..], self.pooled.contains(&outputs[0].id())) {
                 *own = loss.engine().pool_joined(core::slice::from_ref(own))?;
             }
@@ -60,16 +65,13 @@ impl Tape {
                 outputs: &outputs,
                 upstream: &upstream,
                 shared: Default::default(),
+                offsets: Default::default(),
             };
             for (index, input) in
                 inputs.iter().enumerate().filter(|(_, input)| self.tracked.contains(&input.id()))
             {
                 if let Some(gradient) = op.gradient(&at, index)? {
-                    let mut total = sum_to(&gradient, input.shape())?.astype(input.dtype())?;
-                    if let Some(so_far) = gradients.remove(&input.id()) {
-                        total = so_far.add(total)?;
-                    }
-                    gradients.insert(input.id(), total);
+                    gradients.add(input, sum_to(&gradient, input.shape())?.astype(input.dtype())?)?;
                 }
             }
         }
@@ -140,9 +142,12 @@ impl Engine {
         self.check_owns(value.engine())?;
         ensure!(value.size() == 1, Shape, "the loss must be one number, but it has shape {}", value.shape();
             "reduce it with mean() or sum()");
-        let gradients =
-            tape.map_or(Ok(BTreeMap::new()), |tape| self.within(Scope::default(), || tape.backward(&value)))?;
-        Ok((value, leaves.iter().map(|id| gradients.get(id).cloned()).collect()))
+        let tape = tape.expect("only this function removes a tape");
+        let gradients = self.within(Scope::default(), || {
+            let mut gradients = tape.backward(&value)?;
+            leaves.iter().map(|&id| gradients.get(id)).try_vec()
+        })?;
+        Ok((value, gradients))
     }
 }
 

@@ -27,10 +27,13 @@ macro_rules! activations {
             }
 
             /// The function of `x`.
-            pub fn apply(self, $x: &Tensor) -> Result<Tensor> {
-                match self {
-                    $(Self::$variant => $body,)+
+            pub fn apply(self, x: &Tensor) -> Result<Tensor> {
+                if self == Self::Linear {
+                    return Ok(x.clone());
                 }
+                x.in_full_precision(|$x| match self {
+                    $(Self::$variant => $body,)+
+                })
             }
         }
     };

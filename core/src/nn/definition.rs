@@ -15,6 +15,11 @@ pub(super) trait Definition: Described {
         Takes::Inputs(1..=1)
     }
 
+    /// Whether it takes an input's mask into account even when its output has none.
+    fn consumes_mask(&self) -> bool {
+        !matches!(self.takes(), Takes::Inputs(_))
+    }
+
     /// The layer that this one wraps.
     fn inner(&self) -> Option<&Layer> {
         None

@@ -1,6 +1,8 @@
 //! Where a weight's first values come from.
 
-use crate::{DType, Distribution, Engine, Result, Shape, Spec, Tensor, Variable, config::Described};
+use crate::{
+    DType, Distribution, Engine, Result, Shape, Spec, Tensor, Variable, config::Described, op::MatMul,
+};
 
 family! {
     /// Any of the classes in this module.
@@ -231,21 +233,58 @@ impl Draw<'_> {
         let rank = self.shape.rank();
         ensure!(rank >= 2, Shape, "an orthogonal initializer needs a matrix, not the shape {}", self.shape);
         let [rows, columns, _] = self.shape.around(rank - 1..rank);
-        let len = rows.max(columns).max(1);
-        let mut vectors = self.from(Distribution::Normal { mean: 0.0, stddev: 1.0 })?.to_f64_vec()?;
-        for start in (0..vectors.len()).step_by(len) {
-            let (done, rest) = vectors.split_at_mut(start);
-            let vector = &mut rest[..len];
-            for other in done.chunks_exact(len) {
-                let overlap = dot(vector, other);
-                vector.iter_mut().zip(other).for_each(|(value, other)| *value -= overlap * other);
-            }
-            let norm = libm::sqrt(dot(vector, vector));
-            vector.iter_mut().for_each(|value| *value /= norm);
+        let count = rows.min(columns);
+        let len = rows.max(columns);
+
+        // The temporaries are on an engine of their own, so that they never set a planned peak.
+        let normal = self.from(Distribution::Normal { mean: 0.0, stddev: 1.0 })?;
+        let mut vectors = Engine::cpu().tensor_from_bytes([count, len], DType::F32, &normal.to_bytes()?)?;
+        drop(normal);
+        // A random matrix that is nearly square is badly conditioned, and takes a second pass in float32.
+        let passes = if count > FEW_VECTORS && 2 * count > len { 2 } else { 1 };
+        for _ in 0..passes {
+            vectors = orthonormal(vectors, self.engine)?;
         }
-        let source = |i| if rows <= columns { i } else { i % columns * rows + i / columns };
-        self.engine.tensor_from_fn(self.shape, DType::F32, |i| gain * vectors[source(i)])
+        if rows > columns {
+            vectors = vectors.transpose()?;
+        }
+        self.engine.tensor_from_bytes(self.shape, DType::F32, &vectors.mul(gain)?.to_bytes()?)
     }
+}
+
+/// Up to this many vectors are made orthogonal one by one.
+const FEW_VECTORS: usize = 16;
+
+/// Gram-Schmidt by halves, so that nearly all the work is in matmuls. `owner` may interrupt it.
+fn orthonormal(vectors: Tensor, owner: &Engine) -> Result<Tensor> {
+    let count = vectors.shape()[0];
+    if count <= FEW_VECTORS {
+        return one_by_one(&vectors);
+    }
+    owner.check_interrupt()?;
+    let half = (count / 2) as isize;
+    let first = orthonormal(vectors.slice(0, ..half)?, owner)?;
+    let mut second = vectors.slice(0, half..)?;
+    drop(vectors);
+    let overlaps = second.apply_with(MatMul { transposed: [false, true] }, &[&first])?;
+    second = second.sub(overlaps.matmul(&first)?)?;
+    Tensor::concatenate(&[first, orthonormal(second, owner)?], 0)
+}
+
+fn one_by_one(vectors: &Tensor) -> Result<Tensor> {
+    let len = vectors.shape()[1].max(1);
+    let mut values = vectors.to_f64_vec()?;
+    for start in (0..values.len()).step_by(len) {
+        let (done, rest) = values.split_at_mut(start);
+        let vector = &mut rest[..len];
+        for other in done.chunks_exact(len) {
+            let overlap = dot(vector, other);
+            vector.iter_mut().zip(other).for_each(|(value, other)| *value -= overlap * other);
+        }
+        let norm = libm::sqrt(dot(vector, vector));
+        vector.iter_mut().for_each(|value| *value /= norm);
+    }
+    vectors.engine().tensor_with(vectors.shape(), || values.iter().map(|&value| value as f32))
 }
 
 /// With several running sums, so that it vectorises.

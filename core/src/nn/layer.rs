@@ -39,6 +39,7 @@ pub(super) struct State {
     pub input_shape: Cell<Option<Shape>>,
     /// When it was first applied to a model's input, which orders the names that models make up.
     pub first_use: Cell<Option<u64>>,
+    has_warned_of_mask: Cell<bool>,
     pub body: Body,
 }
 
@@ -83,6 +84,7 @@ impl Layer {
             trainable: Cell::new(true),
             input_shape: Cell::default(),
             first_use: Cell::default(),
+            has_warned_of_mask: Cell::default(),
             body,
         }))
     }
@@ -203,7 +205,29 @@ impl Layer {
             }
         };
         let outputs = self.prepare(inputs, switches).and_then(|()| self.in_scope(inputs[0].engine(), run));
-        outputs.map_err(|error| self.blame(error))
+        let outputs = outputs.map_err(|error| self.blame(error))?;
+        self.warn_if_mask_is_lost(inputs, &outputs);
+        Ok(outputs)
+    }
+
+    fn warn_if_mask_is_lost(&self, inputs: &[Tensor], outputs: &[Tensor]) {
+        let is_masked = |tensors: &[Tensor]| tensors.iter().any(|tensor| tensor.mask().is_some());
+        if !is_masked(inputs) || is_masked(outputs) {
+            return;
+        }
+        let is_lost = match &self.0.body {
+            Body::Single { definition, .. } => !definition.consumes_mask(),
+            // The layers inside speak for themselves.
+            Body::Network(network) => network.kind == Kind::Lambda && network.layers().is_empty(),
+        };
+        if is_lost && !self.0.has_warned_of_mask.replace(true) {
+            inputs[0].engine().warn(format_args!(
+                "{} layer {:?} is given a padding mask but does not support masking, so it and all that follows \
+                 treat the padding as data",
+                self.class_name(),
+                self.name()
+            ));
+        }
     }
 
     /// Credits the operations of `body` to this layer, unless it is a loss or a metric.

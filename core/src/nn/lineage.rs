@@ -70,6 +70,11 @@ pub(crate) fn of_op(op: Op, inputs: &[&Tensor], outputs: Vec<Tensor>) -> Vec<Ten
     }
 }
 
+/// `result`, which was made from `inputs` by a step that cannot be done again.
+pub(crate) fn lost_if_any(inputs: [&Tensor; 2], result: Tensor) -> Tensor {
+    noted(&result, inputs.iter().any(|input| input.notes().lineage.is_some()).then_some(Lineage::Lost))
+}
+
 /// Outside a custom layer, the layer itself is not kept, since that would keep its weights.
 pub(super) fn of_layer(
     layer: &Layer,

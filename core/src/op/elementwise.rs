@@ -169,7 +169,7 @@ impl Rules for Elementwise {
     }
 
     fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
-        let (g, y) = (&at.grad()?, &at.outputs[0]);
+        let (g, y) = (&at.grad()?.upcast()?, &at.outputs[0]);
         let mut tensors = at.inputs.iter();
         let mut operand = |i: usize| match self.literals[i] {
             Some(literal) => Operand::from(literal.value),
@@ -178,7 +178,7 @@ impl Rules for Elementwise {
         let (a, b) = (&operand(0), &operand(1));
         let position = (0..3).filter(|&i| self.literals[i].is_none()).nth(input);
         match self.function {
-            Function::Unary(function) => unary_gradient(function, &at.inputs[0], y, g),
+            Function::Unary(function) => unary_gradient(function, &at.inputs[0].upcast()?, &y.upcast()?, g),
             Function::Binary(function) => binary_gradient(function, a, b, position == Some(0), y, g),
             Function::Select if position == Some(1) => at.inputs[0].select(g, 0).map(Some),
             Function::Select if position == Some(2) => at.inputs[0].select(0, g).map(Some),

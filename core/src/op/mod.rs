@@ -59,6 +59,7 @@ pub(crate) struct Backward<'a> {
     pub upstream: &'a [Option<Tensor>],
     /// What a rule works out once for all its inputs.
     pub shared: OnceCell<Vec<Tensor>>,
+    pub offsets: OnceCell<Vec<usize>>,
 }
 
 impl Backward<'_> {

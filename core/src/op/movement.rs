@@ -153,8 +153,12 @@ impl Rules for Concatenate {
     }
 
     fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
-        let len = |tensor: &Tensor| tensor.shape()[self.0];
-        part(at, self.0, at.inputs[..input].iter().map(len).sum(), len(&at.inputs[input]))
+        // Where each input starts is worked out once, since there may be thousands.
+        let starts = at.offsets.get_or_init(|| {
+            let lengths = at.inputs.iter().map(|input| input.shape()[self.0]);
+            lengths.scan(0, |next, len| Some(core::mem::replace(next, *next + len))).collect()
+        });
+        part(at, self.0, starts[input], at.inputs[input].shape()[self.0])
     }
 }
 

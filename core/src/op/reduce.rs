@@ -60,14 +60,14 @@ impl Rules for Reduce {
         let x = &at.inputs[0];
         let count = x.shape().around(self.axes.clone())[1] as f64;
         let kept = x.shape().splice(self.axes.clone(), &vec![1; self.axes.len()])?;
-        let g = at.grad()?.reshape_to(kept)?;
+        let g = at.grad()?.upcast()?.reshape_to(kept)?;
         match self.reduction {
             Reduction::Sum => g.broadcast_to(x.shape()),
             Reduction::Mean => g.div(count)?.broadcast_to(x.shape()),
             Reduction::Variance => {
-                let spread = x.sub(at.outputs[1].reshape_to(kept)?)?.mul(g.mul(2.0 / count)?)?;
+                let spread = x.upcast()?.sub(at.outputs[1].reshape_to(kept)?)?.mul(g.mul(2.0 / count)?)?;
                 match &at.upstream[1] {
-                    Some(of_mean) => spread + of_mean.reshape_to(kept)?.div(count)?,
+                    Some(of_mean) => spread + of_mean.upcast()?.reshape_to(kept)?.div(count)?,
                     None => Ok(spread),
                 }
             }

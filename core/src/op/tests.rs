@@ -91,6 +91,12 @@ fn movement_gradients() {
     check(shape, |x| x[0].permute([2, 0, 1]));
     check(shape, |x| x[0].slice(2, -3..3));
     check(shape, |x| x[0].index(1, -1));
+    // Slices that leave gaps, overlap, are empty, and lie along several axes.
+    check(&[&[7, 3]], |x| {
+        let rows = [1..3, 5..6, 2..4, 0..0, 0..7, 6..7, 2..3].map(|rows| x[0].slice(0, rows));
+        let parts = rows.into_iter().chain([x[0].slice(1, 1..), x[0].slice(0, 3..5), x[0].square()]);
+        Tensor::concatenate(&parts.map(|part| part?.flatten()).collect::<Result<Vec<_>>>()?, 0)
+    });
     check(shape, |x| x[0].flip(1));
     check(shape, |x| x[0].pad([[0, 1], [0, 0], [2, 1]], 0.5));
     check(shape, |x| x[0].tile([2, 1, 3]));

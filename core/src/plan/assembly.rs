@@ -3,13 +3,13 @@
 use alloc::{borrow::Cow, boxed::Box, vec, vec::Vec};
 
 use super::{
-    Place, Plan, Step,
+    Place, Plan, STEPS_BETWEEN_CHECKS, Step,
     fuse::Launch,
     layout::{self, Lifetime},
     record::{self, Program, Source},
 };
 use crate::{
-    Engine, Spec,
+    Engine, Result, Spec,
     backend::{Address, Work},
     observe::Label,
     op::Elementwise,
@@ -26,7 +26,7 @@ pub(super) struct Assembly {
 }
 
 impl Assembly {
-    pub fn new(engine: &Engine, inputs: &[Spec], program: &Program, launches: &[Launch]) -> Self {
+    pub fn new(engine: &Engine, inputs: &[Spec], program: &Program, launches: &[Launch]) -> Result<Self> {
         let home = |value: &record::Value| match value.source {
             Source::Input(index) => Some(Place::Input(index)),
             Source::Constant(index) => Some(Place::Constant(index)),
@@ -58,10 +58,10 @@ impl Assembly {
         };
         let homes = program.values.iter().map(home).collect();
         let mut assembly = Self { plan, homes, lifetimes: Vec::new(), last_read };
-        assembly.add_steps(program, launches);
+        assembly.add_steps(program, launches)?;
         assembly.settle_shares();
         assembly.plan.live_bytes = layout::live_bytes(&assembly.lifetimes);
-        assembly
+        Ok(assembly)
     }
 
     /// The least that its arena could be.
@@ -69,9 +69,12 @@ impl Assembly {
         self.plan.live_bytes
     }
 
-    fn add_steps(&mut self, program: &Program, launches: &[Launch]) {
+    fn add_steps(&mut self, program: &Program, launches: &[Launch]) -> Result<()> {
         let mut copied_back = Vec::new();
         for (index, launch) in launches.iter().enumerate() {
+            if (index + 1).is_multiple_of(STEPS_BETWEEN_CHECKS) {
+                self.plan.engine.check_interrupt()?;
+            }
             let mut launch = Cow::Borrowed(launch);
             for output in 0..launch.outputs.len() {
                 let (value, spec) = (launch.outputs[output], program.values[launch.outputs[output]].spec);
@@ -113,6 +116,7 @@ impl Assembly {
                 self.plan.outputs.push((lifetime, program.spec(output)));
             }
         }
+        Ok(())
     }
 
     /// Gives each thread the same scratch in every step. Lines that another core last wrote are slow to get.
@@ -135,8 +139,9 @@ impl Assembly {
         }
     }
 
-    pub fn finish(self) -> Plan {
-        let (offsets, workspace_bytes) = layout::lay_out(&self.lifetimes);
+    pub fn finish(self) -> Result<Plan> {
+        let (offsets, workspace_bytes) =
+            layout::lay_out(&self.lifetimes, &|| self.plan.engine.check_interrupt())?;
         let mut plan = Plan { workspace_bytes, ..self.plan };
         plan.addresses = vec![Address::default(); plan.places.len()];
         let in_arena = plan
@@ -146,7 +151,7 @@ impl Assembly {
         let (scratch, outputs) =
             (plan.steps.iter_mut().map(|step| &mut step.scratch), plan.outputs.iter_mut());
         in_arena.chain(scratch).chain(outputs.map(|(at, _)| at)).for_each(|at| *at = offsets[*at]);
-        plan
+        Ok(plan)
     }
 
     /// Whether launch `index` may write an output straight into `variable`. If the launch also

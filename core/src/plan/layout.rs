@@ -2,7 +2,14 @@
 
 use alloc::{vec, vec::Vec};
 
-use crate::{backend::ALIGNMENT, order::sorted_by};
+use super::{
+    STEPS_BETWEEN_CHECKS,
+    occupancy::{List, Occupancy, Tree},
+};
+use crate::{Result, backend::ALIGNMENT, order::sorted_by};
+
+/// Up to this many buffers, going through all that have been placed is quicker than searching a tree.
+const FEW_BUFFERS: usize = 2000;
 
 /// Memory that is needed from step `first` to step `last`, both included.
 #[derive(Clone, Copy, Debug)]
@@ -13,15 +20,18 @@ pub(super) struct Lifetime {
 }
 
 impl Lifetime {
-    fn room(&self) -> usize {
+    pub fn room(&self) -> usize {
         self.bytes.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX)
     }
 }
 
+fn steps(lifetimes: &[Lifetime]) -> usize {
+    lifetimes.iter().map(|lifetime| lifetime.last + 1).max().unwrap_or(0)
+}
+
 /// The most that is alive at once, which no layout can beat.
 pub(super) fn live_bytes(lifetimes: &[Lifetime]) -> usize {
-    let steps = lifetimes.iter().map(|lifetime| lifetime.last + 2).max().unwrap_or(0);
-    let mut changes = vec![0i128; steps];
+    let mut changes = vec![0i128; steps(lifetimes) + 1];
     for lifetime in lifetimes {
         changes[lifetime.first] += lifetime.room() as i128;
         changes[lifetime.last + 1] -= lifetime.room() as i128;
@@ -34,8 +44,11 @@ pub(super) fn live_bytes(lifetimes: &[Lifetime]) -> usize {
 ///
 /// The largest go first. While that wastes more than a fiftieth, those that ended up sticking out
 /// count as larger than they are, and it is tried again.
-pub(super) fn lay_out(lifetimes: &[Lifetime]) -> (Vec<usize>, usize) {
-    // Each try is quadratic, so a very long plan gets few.
+pub(super) fn lay_out(
+    lifetimes: &[Lifetime],
+    check_interrupt: &dyn Fn() -> Result<()>,
+) -> Result<(Vec<usize>, usize)> {
+    // A long plan gets few tries, so that all of them together take a few milliseconds.
     let tries = ((1 << 24) / lifetimes.len().saturating_pow(2).max(1)).clamp(1, 24);
     let least = live_bytes(lifetimes);
     let enough = least.saturating_add((least / 50).max(1024));
@@ -43,7 +56,12 @@ pub(super) fn lay_out(lifetimes: &[Lifetime]) -> (Vec<usize>, usize) {
         !lifetimes[index].bytes
     });
     let mut ranks: Vec<usize> = lifetimes.iter().map(Lifetime::room).collect();
-    let mut latest = first_fit(lifetimes, &order);
+    let attempt = |order: &[usize]| {
+        let occupancy: &mut dyn Occupancy =
+            if order.len() <= FEW_BUFFERS { &mut List::default() } else { &mut Tree::new(steps(lifetimes)) };
+        first_fit(lifetimes, order, occupancy, check_interrupt)
+    };
+    let mut latest = attempt(&order)?;
     let mut best = latest.clone();
     for _ in 1..tries {
         if best.1 <= enough {
@@ -55,43 +73,32 @@ pub(super) fn lay_out(lifetimes: &[Lifetime]) -> (Vec<usize>, usize) {
             }
         }
         order = sorted_by(order, |&index| !ranks[index]);
-        latest = first_fit(lifetimes, &order);
+        latest = attempt(&order)?;
         if latest.1 < best.1 {
             best.clone_from(&latest);
         }
     }
-    best
+    Ok(best)
 }
 
 /// Puts each in turn into the lowest gap.
-fn first_fit(lifetimes: &[Lifetime], order: &[usize]) -> (Vec<usize>, usize) {
-    struct Placed {
-        start: usize,
-        end: usize,
-        first: usize,
-        last: usize,
-    }
-    let (mut offsets, mut size) = (vec![0; lifetimes.len()], 0);
-    let mut by_offset: Vec<Placed> = Vec::with_capacity(order.len());
-    for &index in order {
-        let (Lifetime { first, last, .. }, bytes) = (lifetimes[index], lifetimes[index].room());
-        let mut start = 0usize;
-        for other in by_offset.iter().filter(|other| other.first <= last && first <= other.last) {
-            if start.saturating_add(bytes) <= other.start {
-                break;
-            }
-            start = start.max(other.end);
+fn first_fit(
+    lifetimes: &[Lifetime],
+    order: &[usize],
+    occupancy: &mut dyn Occupancy,
+    check_interrupt: &dyn Fn() -> Result<()>,
+) -> Result<(Vec<usize>, usize)> {
+    let mut offsets = vec![0; lifetimes.len()];
+    let mut size = 0;
+    for (placed, &index) in order.iter().enumerate() {
+        if (placed + 1).is_multiple_of(STEPS_BETWEEN_CHECKS) {
+            check_interrupt()?;
         }
-        // Saturating, because a plan may be far larger than the machine and still has a size to report.
-        let end = start.saturating_add(bytes);
-        by_offset.insert(
-            by_offset.partition_point(|other| other.start <= start),
-            Placed { start, end, first, last },
-        );
-        offsets[index] = start;
-        size = end.max(size);
+        let bytes = occupancy.place(&lifetimes[index]);
+        offsets[index] = bytes.start;
+        size = size.max(bytes.end);
     }
-    (offsets, size)
+    Ok((offsets, size))
 }
 
 #[cfg(test)]
@@ -108,7 +115,7 @@ mod tests {
                 Lifetime { bytes: rng.below(1000), first, last: first + rng.below(8) }
             };
             let lifetimes: Vec<_> = (0..40).map(lifetime).collect();
-            let (offsets, size) = lay_out(&lifetimes);
+            let (offsets, size) = lay_out(&lifetimes, &|| Ok(())).unwrap();
             for (i, a) in lifetimes.iter().enumerate() {
                 assert!(offsets[i] % ALIGNMENT == 0 && offsets[i] + a.bytes <= size);
                 for (j, b) in lifetimes[..i].iter().enumerate() {
@@ -124,6 +131,6 @@ mod tests {
     fn a_chain_takes_turns_in_two_places() {
         let chain: Vec<_> =
             (0..10).map(|step| Lifetime { bytes: 640, first: step, last: step + 1 }).collect();
-        assert_eq!(lay_out(&chain).1, 1280);
+        assert_eq!(lay_out(&chain, &|| Ok(())).unwrap().1, 1280);
     }
 }

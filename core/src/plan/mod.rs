@@ -4,6 +4,7 @@ mod assembly;
 mod fuse;
 mod layout;
 mod narrow;
+mod occupancy;
 mod recompute;
 mod record;
 mod schedule;
@@ -27,6 +28,9 @@ use crate::{
     observe::{Label, Observation},
     tensor::Storage,
 };
+
+/// Planning asks whether it has been interrupted once in this many operations.
+const STEPS_BETWEEN_CHECKS: usize = 1024;
 
 /// A function of tensors, prepared for fixed shapes so that it runs fused and without allocating.
 ///
@@ -113,7 +117,7 @@ impl Plan {
         if thrift.is_mixed {
             narrow::narrow(&mut program, &mut launches);
         }
-        let mut plan = Assembly::new(engine, inputs, &program, &launches).finish();
+        let mut plan = Assembly::new(engine, inputs, &program, &launches)?.finish()?;
         if let Some(most) = thrift.most_bytes.filter(|&most| plan.workspace_bytes > most) {
             let saved = Saved::new(&program, &launches);
             plan = plan.or_smaller(
@@ -122,28 +126,32 @@ impl Plan {
                     let launches = saved.recompute(&mut program, count);
                     Assembly::new(engine, inputs, &program, &launches)
                 }),
-            );
+            )?;
         }
         engine.tell(Observation::Planned { arena_bytes: plan.workspace_bytes, live_bytes: plan.live_bytes });
         Ok(plan)
     }
 
     /// The first of `others` whose workspace is at most `most`, or failing that the smallest plan.
-    fn or_smaller(mut self, most: usize, others: impl Iterator<Item = Assembly>) -> Self {
+    fn or_smaller(mut self, most: usize, others: impl Iterator<Item = Result<Assembly>>) -> Result<Self> {
         let smaller = |a: Self, b: Self| if b.workspace_bytes < a.workspace_bytes { b } else { a };
         // Laying out is slow, so it waits for one that could fit.
         let mut leanest: Option<Assembly> = None;
         for other in others {
+            let other = other?;
             if other.live_bytes() > most {
                 leanest = leanest.into_iter().chain([other]).min_by_key(Assembly::live_bytes);
                 continue;
             }
-            self = smaller(self, other.finish());
+            self = smaller(self, other.finish()?);
             if self.workspace_bytes <= most {
-                return self;
+                return Ok(self);
             }
         }
-        leanest.into_iter().map(Assembly::finish).fold(self, smaller)
+        match leanest {
+            Some(leanest) => Ok(smaller(self, leanest.finish()?)),
+            None => Ok(self),
+        }
     }
 
     /// The size of the [`Workspace`] that a run needs.

@@ -157,6 +157,11 @@ impl Recording {
         Ok(self.program)
     }
 
+    /// Says when a long recording should look whether it has been interrupted.
+    pub fn is_at_milestone(&self) -> bool {
+        (self.program.nodes.len() + 1).is_multiple_of(super::STEPS_BETWEEN_CHECKS)
+    }
+
     fn storage(&self, value: usize) -> Storage {
         Storage::Recorded { recording: self.id, value }
     }

@@ -144,6 +144,43 @@ fn misusing_a_plan_is_an_error() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn the_gradient_of_a_loop_over_steps_writes_memory_in_proportion_to_them() -> Result<()> {
+    let written = |steps: usize| {
+        let engine = engine();
+        let x = [Variable::zeros(&engine, Spec::new([8, steps], DType::F32)?)];
+        let program = Recording::of(&engine, &[], |_| {
+            let loss = || {
+                let each = (0..steps as isize).map(|step| x[0].value()?.index(1, step)?.tanh());
+                Tensor::stack(&each.collect::<Result<Vec<_>>>()?, 1)?.sum()
+            };
+            Ok(engine.value_and_grad(&x, loss)?.1)
+        })?;
+        Ok::<usize, crate::Error>(program.values.iter().map(|value| value.spec.bytes()).sum())
+    };
+    assert!(written(1000)? < 11 * written(100)?);
+    Ok(())
+}
+
+#[test]
+fn planning_and_making_weights_can_be_interrupted_at_any_point() -> Result<()> {
+    let engine = engine();
+    let chain = |x: &[Tensor]| Ok(vec![(0..3000).try_fold(x[0].clone(), |x, _| x.flip(0))?]);
+    let mut allowed = 0;
+    loop {
+        let left = core::cell::Cell::new(allowed);
+        engine.set_interrupt(move || left.replace(left.get() - 1) <= 0);
+        let Err(error) = Plan::record(&engine, &[Spec::new([4], DType::F32)?], chain) else { break };
+        assert_eq!(error.kind(), ErrorKind::Interrupted);
+        allowed += 1;
+    }
+    // Twice in each of recording, preparing the kernels and laying out.
+    assert_eq!(allowed, 6);
+    let large = Variable::zeros(&engine, Spec::new([1 << 20], DType::F32)?);
+    assert_eq!(large.value().unwrap_err().kind(), ErrorKind::Interrupted);
+    Ok(())
+}
+
 /// What a plan of `function` would ask of the backend.
 #[cfg(feature = "nn")]
 pub fn work_of(

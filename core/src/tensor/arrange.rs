@@ -5,7 +5,7 @@
 use alloc::{vec, vec::Vec};
 use core::ops::{Bound, RangeBounds};
 
-use super::create::check_fits;
+use super::{Storage, create::check_fits};
 use crate::{
     DType, OPEN, Result, Shape, Tensor,
     op::{Broadcast, Concatenate, Flip, OneHot, Pad, Reshape, RowsAt, Size, Slice, Take, Transpose},
@@ -143,8 +143,13 @@ impl Tensor {
         for (axis, &times) in (rank - repeats.len()..).zip(repeats).filter(|(_, times)| **times != 1) {
             let mut stretched: Vec<_> = (0..=rank).map(Size::Like).collect();
             stretched[axis] = Size::Exactly(times);
+            // "Whatever fits" could not be told from a tensor with no elements.
+            let length = match tiled.shape()[axis] {
+                OPEN => Size::Rest,
+                known => Size::Exactly(known.saturating_mul(times).min(isize::MAX as usize)),
+            };
             let merged =
-                (0..rank).map(|i| if i == axis { Size::Rest } else { Size::Like(i + usize::from(i > axis)) });
+                (0..rank).map(|i| if i == axis { length } else { Size::Like(i + usize::from(i > axis)) });
             tiled = tiled
                 .expand_dims(axis as isize)?
                 .apply(Broadcast(stretched))?
@@ -250,6 +255,49 @@ impl Tensor {
         replaced.iter().zip(rows..).for_each(|(&row, source)| sources[row as usize] = source);
         let sources = engine.tensor_from_fn([rows], DType::I32, |row| sources[row] as f64)?;
         Self::concatenate(&[self.clone(), values], 0)?.take(&sources, 0)
+    }
+
+    /// Replaces rows with those of `values`, where a row is all that lies beyond the first `axes` axes, and
+    /// `rows` are row-major positions among those. `values` is broadcast to `picked` followed by a row's shape.
+    ///
+    /// Only the rows are written if nothing else can see the tensor, and other handles keep the old values.
+    #[doc(hidden)]
+    pub fn set_rows(&mut self, axes: usize, rows: &[usize], picked: Shape, values: &Self) -> Result<()> {
+        let engine = self.engine().clone();
+        let shape = self.shape();
+        let [_, row_count, row_size] = shape.around(0..axes);
+        assert!(picked.size() == rows.len() && rows.iter().all(|&row| row < row_count));
+        engine.check_owns(values.engine())?;
+        self.buffer()?;
+        let values = values.astype(self.dtype())?.broadcast_to(shape.splice(0..axes, &picked)?)?;
+
+        if engine.is_following_operations() || values.buffer().is_err() {
+            let indices = engine.tensor_from_fn(picked, DType::I32, |index| rows[index] as f64)?;
+            let as_rows = self.reshape_to(shape.splice(0..axes, &[row_count])?)?;
+            *self = as_rows.with_rows(&indices, &values)?.reshape_to(shape)?;
+            return Ok(());
+        }
+        let target = if self.is_only_handle() {
+            self.buffer()?.clone()
+        } else {
+            self.stop_gradient()?.buffer()?.clone()
+        };
+        let row_bytes = row_size * self.dtype().size();
+        let mut done = 0;
+        for run in rows.chunk_by(|row, next| row + 1 == *next) {
+            target.copy_from(
+                run[0] * row_bytes,
+                values.buffer()?,
+                done * row_bytes,
+                run.len() * row_bytes,
+            )?;
+            done += run.len();
+        }
+        let changed = Self::new(&engine, self.spec(), Storage::Buffer(target));
+        #[cfg(feature = "nn")]
+        let changed = crate::nn::lineage::lost_if_any([self, &values], changed);
+        *self = changed;
+        Ok(())
     }
 
     /// Class ids as `float32` rows of `classes` zeros with a single one.

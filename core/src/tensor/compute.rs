@@ -97,7 +97,8 @@ impl Tensor {
     #[doc(hidden)]
     pub fn combine(&mut self, function: Binary, other: impl Into<Operand>) -> Result<()> {
         let other = other.into();
-        let is_alone = self.spec().bytes() >= 1 << 16 && self.is_only_handle();
+        // Integer arithmetic can overflow, which must leave the tensor as it was.
+        let is_alone = self.spec().bytes() >= 1 << 16 && self.dtype().is_float() && self.is_only_handle();
         let (engine, operands) = (self.engine(), [Operand::from(&*self), other]);
         let (op, inputs) = split(Function::Binary(function), &operands);
         let is_reusable = is_alone
@@ -140,7 +141,7 @@ impl Tensor {
     }
 
     binary_methods! {
-        add Add "`self + other`. `uint8` and `bool` widen to `int32`, which wraps.",
+        add Add "`self + other`. `uint8` and `bool` widen to `int32`, and a result that does not fit in that is an error.",
         sub Sub "`self - other`",
         mul Mul "`self * other`",
         div Div "`self / other`. Integers give `float32`.",
@@ -187,6 +188,17 @@ impl Tensor {
             (1, _) => self.expand_dims(0)?.matmul(other)?.squeeze_axis(-2),
             _ => self.apply_as_f32(MatMul::default(), &[other]),
         }
+    }
+
+    /// As `float32` if it is of half precision, and otherwise as it is.
+    pub(crate) fn upcast(&self) -> Result<Self> {
+        if self.dtype().is_half() { self.astype(DType::F32) } else { Ok(self.clone()) }
+    }
+
+    /// Applies a function of several steps so that a half-precision tensor is rounded only at the end.
+    pub(crate) fn in_full_precision(&self, function: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
+        let result = function(&self.upcast()?)?;
+        if self.dtype().is_half() { result.astype(self.dtype()) } else { Ok(result) }
     }
 
     /// Applies an operation whose kernel is `float32`, and returns to 16 bits if all inputs had them.

@@ -30,15 +30,17 @@ impl Tensor {
     pub fn reduce(&self, reduction: Reduction, axes: impl AsRef<[isize]>, keepdims: bool) -> Result<Self> {
         let axes = axes.as_ref();
         let runs = self.runs_of(axes)?;
+        let run_by_run = |x: &Self| {
+            let mut from_last = runs.iter().rev().cloned();
+            from_last.try_fold(x.clone(), |x, axes| x.apply(Reduce { reduction, axes, keepdims }))
+        };
         match reduction {
             Reduction::Variance => Ok(self.moments(axes, keepdims)?.1),
             Reduction::ArgMin | Reduction::ArgMax if runs.len() > 1 => {
                 bail!(Argument, "positions can be found along neighbouring axes only, not {axes:?}")
             }
-            _ => runs
-                .into_iter()
-                .rev()
-                .try_fold(self.clone(), |x, axes| x.apply(Reduce { reduction, axes, keepdims })),
+            Reduction::Sum | Reduction::Mean if runs.len() > 1 => self.in_full_precision(run_by_run),
+            _ => run_by_run(self),
         }
     }
 
@@ -50,8 +52,19 @@ impl Tensor {
             let outputs = self.engine().apply_all(op, &[self])?;
             return Ok((outputs[1].clone(), outputs[0].clone()));
         }
-        let mean = |x: &Self, keepdims| x.reduce(Reduction::Mean, axes, keepdims);
-        Ok((mean(self, keepdims)?, mean(&self.sub(mean(self, true)?)?.square()?, keepdims)?))
+        let mean_of = |x: &Self, keepdims| x.reduce(Reduction::Mean, axes, keepdims);
+        let x = self.upcast()?;
+        let rounded_mean = mean_of(&x, true)?;
+        let centred = x.sub(&rounded_mean)?;
+        // What rounding took from the mean would otherwise count as spread.
+        let rounding = mean_of(&centred, true)?;
+        let variance = mean_of(&centred.sub(&rounding)?.square()?, keepdims)?;
+        let mut mean = rounded_mean;
+        if !keepdims {
+            mean = mean_of(&mean, false)?;
+        }
+        let dtype = self.dtype().or_float();
+        Ok((mean.astype(dtype)?, variance.astype(dtype)?))
     }
 
     /// Every axis, for reducing over all of them.
@@ -81,7 +94,17 @@ impl Tensor {
 
     /// The standard deviation of all elements.
     pub fn std(&self) -> Result<Self> {
-        self.variance()?.sqrt()
+        self.std_over(self.axes(), false)
+    }
+
+    /// The standard deviation over `axes`. Where that is zero, so is its gradient.
+    pub fn std_over(&self, axes: impl AsRef<[isize]>, keepdims: bool) -> Result<Self> {
+        self.in_full_precision(|x| {
+            let variance = x.reduce(Reduction::Variance, axes, keepdims)?;
+            // The root's slope at zero is infinite, so it is never taken there.
+            let is_constant = variance.equal(0)?;
+            is_constant.select(0, is_constant.select(1, variance)?.sqrt()?)
+        })
     }
 
     /// The positions of the largest values along `axis`.

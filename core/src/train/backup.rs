@@ -131,6 +131,7 @@ impl<'a> Keeper<'a> {
             ("history", Value::List(course.history.iter().map(series).collect())),
             ("logs", Value::List(logs.collect())),
             ("callbacks", Value::List(callbacks)),
+            ("totals", progress.totals.save()?),
         ]);
         config.push(("fit", fit));
         self.backup.write(Saved { config: Value::map(config), tensors: saver.into_tensors()? })
@@ -208,6 +209,10 @@ impl Found {
         }
         progress.compiled.stopping.set(self.field("stopping")?);
         progress.totals.is_empty.set(false);
+        progress
+            .totals
+            .restore(&self.field::<Option<Vec<Value>>>("totals")?.unwrap_or_default())
+            .map_err(damaged)?;
         progress.step = course.step.saturating_sub(1);
         progress.model.engine().set_seed(self.field::<i64>("seed")? as u64);
         let variables = describe(progress)?.1.into_variables();
@@ -237,7 +242,7 @@ impl Found {
 /// The model as it is saved, with the epoch's running sums.
 fn describe(progress: &Progress) -> Result<(Vec<(&'static str, Value)>, Saver)> {
     let (mut config, mut saver) = Saver::of(&progress.model)?;
-    config.push(("sums", saver.variables(&progress.totals.sums.borrow().concat())));
+    config.push(("sums", saver.variables(&progress.totals.variables())));
     Ok((config, saver))
 }
 

@@ -196,6 +196,12 @@ impl Model {
         };
         let objectives = objectives.iter().enumerate().map(own).try_vec()?;
         let compiled = Compiled::new(self, optimizer.into().build(engine, &[])?, objectives)?;
+        for objective in &compiled.objectives {
+            let doubts = objective
+                .all_metrics()
+                .filter_map(|(metric, _)| metric.doubt_beside(objective.loss.as_ref()?));
+            doubts.for_each(|doubt| engine.warn(format_args!("{doubt}")));
+        }
         self.compiled().replace(Some(Rc::new(compiled)));
         Ok(())
     }

@@ -198,8 +198,8 @@ impl Loop<'_, '_> {
             self.course.pass_seed = seed;
         }
         self.progress.pass_on(&mut self.arena);
-        self.progress.totals.is_empty.set(false);
         self.course.step += 1;
+        self.progress.totals.count_batch(self.course.step)?;
         if self.course.step.is_multiple_of(Divergence::CHECK_EVERY) {
             self.divergence.check(&self.progress)?;
         }

@@ -9,6 +9,7 @@ use super::{
     Loss,
     loss::SHORT_NAMES,
     metrics::{self, BinaryAccuracy, CategoricalAccuracy, SparseCategoricalAccuracy},
+    running::Sums,
     targets::{aligned, classes, mask_for, weights_for},
 };
 use crate::{
@@ -22,6 +23,8 @@ use crate::{
 pub struct Metric {
     name: Cow<'static, str>,
     kind: Kind,
+    /// Whether its model's loss says that the outputs are logits.
+    sees_logits: bool,
 }
 
 #[derive(Clone)]
@@ -42,6 +45,14 @@ pub(super) trait Measure: Described {
         ratio(sums[0][0], sums[1][0])
     }
 
+    /// The output above which the answer is yes, for a metric that does not check that it is given probabilities.
+    fn threshold(&self) -> Option<f64> {
+        None
+    }
+
+    /// Makes `sums` fit to be added to `earlier`, if they were taken about another centre.
+    fn align(&self, _sums: &mut Sums, _earlier: &Sums) {}
+
     fn higher_is_better(&self) -> bool {
         true
     }
@@ -53,6 +64,8 @@ pub(super) struct Scored<'a> {
     pub targets: &'a Tensor,
     pub outputs: &'a Tensor,
     pub weights: Option<&'a Tensor>,
+    /// See [`Running::centre_on`](super::running::Running::centre_on).
+    pub centre_on: &'a dyn Fn(&Tensor) -> Result<Tensor>,
 }
 
 impl Scored<'_> {
@@ -60,7 +73,7 @@ impl Scored<'_> {
     pub fn weights(&self, values: &Tensor) -> Result<Option<Tensor>> {
         let given = self
             .weights
-            .map(|weights| weights_for(weights, values)?.broadcast_to(values.shape()))
+            .map(|weights| weights_for(&weights.upcast()?, values)?.broadcast_to(values.shape()))
             .transpose()?;
         match (given, mask_for(self.outputs, values)?) {
             (Some(given), Some(mask)) => mask.select(given, 0).map(Some),
@@ -95,12 +108,13 @@ pub(super) fn ratio(above: f64, below: f64) -> f64 {
 
 impl Metric {
     /// The share of right answers: yes-or-no ones for a single output, and otherwise the likeliest
-    /// class against one-hot rows or class ids.
+    /// class against one-hot rows or class ids. Beside a loss with `from_logits`, a logit above zero is a yes.
     #[allow(non_upper_case_globals)]
-    pub const Accuracy: Self = Self { name: Cow::Borrowed("accuracy"), kind: Kind::Accuracy };
+    pub const Accuracy: Self =
+        Self { name: Cow::Borrowed("accuracy"), kind: Kind::Accuracy, sees_logits: false };
 
     pub(super) fn of(measure: impl Measure + 'static) -> Self {
-        Self { name: measure.default_name().into(), kind: Kind::Class(Rc::new(measure)) }
+        Self { name: measure.default_name().into(), kind: Kind::Class(Rc::new(measure)), sees_logits: false }
     }
 
     /// The mean of your own function of the targets and the outputs, recorded as a [`Loss::custom`] is.
@@ -124,10 +138,15 @@ impl Metric {
         targets: &Tensor,
         outputs: &Tensor,
         weights: Option<&Tensor>,
+        centre_on: &dyn Fn(&Tensor) -> Result<Tensor>,
     ) -> Result<Vec<Tensor>> {
-        let (batch, shape) = (&Scored { name: &self.name, targets, outputs, weights }, outputs.shape());
+        let outputs = &outputs.upcast()?.with_mask(outputs.mask());
+        let batch = &Scored { name: &self.name, targets, outputs, weights, centre_on };
+        let shape = outputs.shape();
         match &self.kind {
-            Kind::Accuracy if shape.rank() < 2 || classes(shape) == 1 => BinaryAccuracy::new().sums(batch),
+            Kind::Accuracy if shape.rank() < 2 || classes(shape) == 1 => {
+                BinaryAccuracy::new().threshold(if self.sees_logits { 0.0 } else { 0.5 }).sums(batch)
+            }
             Kind::Accuracy if targets.shape() == shape => CategoricalAccuracy::new().sums(batch),
             Kind::Accuracy => SparseCategoricalAccuracy::new().sums(batch),
             Kind::Class(measure) => measure.sums(batch),
@@ -143,6 +162,29 @@ impl Metric {
         }
     }
 
+    pub(super) fn align(&self, sums: &mut Sums, earlier: &Sums) {
+        if let Kind::Class(measure) = &self.kind {
+            measure.align(sums, earlier);
+        }
+    }
+
+    /// The same metric, for an output that is trained with `loss`.
+    pub(super) fn beside(&self, loss: &Loss) -> Self {
+        Self { sees_logits: loss.takes_logits(), ..self.clone() }
+    }
+
+    /// A warning if it would cut logits at a half, as is right only for probabilities.
+    pub(super) fn doubt_beside(&self, loss: &Loss) -> Option<String> {
+        let Kind::Class(measure) = &self.kind else { return None };
+        (loss.takes_logits() && measure.threshold() == Some(0.5)).then(|| {
+            alloc::format!(
+                "the metric {:?} has a threshold of 0.5, but the loss says that the outputs are logits; \
+                 give it threshold: 0, or use \"accuracy\"",
+                self.name
+            )
+        })
+    }
+
     /// Unknown for a custom one.
     pub(super) fn higher_is_better(&self) -> Option<bool> {
         match &self.kind {
@@ -155,7 +197,7 @@ impl Metric {
     pub(super) fn for_model(&self, engine: &Engine, output: Option<&Tensor>) -> Result<Self> {
         match &self.kind {
             Kind::Loss(loss) => {
-                Ok(Self { kind: Kind::Loss(loss.for_model(engine, output)?), name: self.name.clone() })
+                Ok(Self { kind: Kind::Loss(loss.for_model(engine, output)?), ..self.clone() })
             }
             Kind::Class(measure) => measure.check().map(|()| self.clone()),
             Kind::Accuracy => Ok(self.clone()),
@@ -182,7 +224,7 @@ impl Metric {
 impl From<Loss> for Metric {
     fn from(loss: Loss) -> Self {
         let name = loss.key.as_deref().map_or(loss.name().into(), |key| String::from(key).into());
-        Self { name, kind: Kind::Loss(loss) }
+        Self { name, kind: Kind::Loss(loss), sees_logits: false }
     }
 }
 

@@ -5,12 +5,12 @@ use alloc::{vec, vec::Vec};
 use super::{
     Metric,
     metric::{Measure, Scored, ratio},
+    running::Sums,
     targets::{classes, expect_probabilities},
 };
 use crate::{
     DType, Reduction, Result, Tensor,
     config::{Alias, Class},
-    order::TryVec,
 };
 
 /// Declares each class with its key in the logs, its sums, and any other methods of `Measure`.
@@ -50,6 +50,9 @@ metrics! {
     |it, batch| {
         let right = batch.outputs.greater(it.threshold)?.equal(batch.targets_like(batch.outputs)?)?;
         batch.mean_of(&right)
+    },
+    fn threshold(&self) -> Option<f64> {
+        Some(self.threshold)
     };
 
     " The share of rows whose likeliest class is the one-hot target's." CategoricalAccuracy "CategoricalAccuracy" "categorical_accuracy" {} 0 []
@@ -116,9 +119,21 @@ metrics! {
         let score = |output: usize| {
             let [count, sum, squares, errors] = [0, 1, 2, 3].map(|which| sums[which][output]);
             let spread = squares - sum * sum / count;
-            if errors == 0.0 { 1.0 } else if spread == 0.0 { 0.0 } else { 1.0 - errors / spread }
+            if errors == 0.0 { 1.0 } else if spread <= 0.0 { 0.0 } else { 1.0 - errors / spread }
         };
         (0..sums[0].len()).map(score).sum::<f64>() / sums[0].len() as f64
+    },
+    fn align(&self, sums: &mut Sums, earlier: &Sums) {
+        for output in 0..sums[0].len() {
+            // Sums over no weight have no centre to keep to.
+            if earlier[0][output] != 0.0 {
+                let [count, sum, centre] = [0, 1, 4].map(|which| sums[which][output]);
+                let shift = centre - earlier[4][output];
+                sums[1][output] += count * shift;
+                sums[2][output] += shift * (2.0 * sum + count * shift);
+                sums[4][output] = earlier[4][output];
+            }
+        }
     };
 }
 
@@ -145,8 +160,11 @@ fn confusion(batch: &Scored, chances: &Tensor, thresholds: &Tensor) -> Result<Ve
         .weights(chances)?
         .map_or_else(|| chances.engine().scalar(1.0), |weights| weights.astype(DType::F32))?;
     let answers = chances.reshape([-1, 1])?.greater(thresholds)?;
-    let [yes, no] = [truth.select(&weights, 0)?.flatten()?, truth.select(0, &weights)?.flatten()?];
-    Ok(vec![yes.matmul(&answers)?, no.matmul(&answers)?, yes.sum()?, no.sum()?])
+    let yes = truth.select(&weights, 0)?.reshape([-1, 1])?;
+    let no = truth.select(0, &weights)?.reshape([-1, 1])?;
+    // A matmul would add in float32, and lose count in a batch of millions of pixels.
+    let answered = |weights: &Tensor| answers.select(weights, 0)?.reduce(Reduction::Sum, [0], false);
+    Ok(vec![answered(&yes)?, answered(&no)?, yes.sum()?, no.sum()?])
 }
 
 fn at_threshold(batch: &Scored, threshold: Option<f64>) -> Result<Vec<Tensor>> {
@@ -195,17 +213,31 @@ impl Auc {
     }
 }
 
-/// For each output: the count, and the sums of the targets, of their squares and of the squared errors.
+/// For each output: the count, the sums of the targets and of their squares, and the sum of the squared errors.
+/// The targets are measured from the first batch's mean, so that a large mean does not swamp their spread.
 fn moments_by_output(batch: &Scored) -> Result<Vec<Tensor>> {
-    let (outputs, targets) = (batch.outputs, batch.targets_like(batch.outputs)?.astype(DType::F32)?);
-    let weights =
-        batch.weights(outputs)?.map_or_else(|| outputs.engine().ones(outputs.shape(), DType::F32), Ok)?;
+    let outputs = batch.outputs;
+    let targets = batch.targets_like(outputs)?.astype(DType::F32)?;
+    let weights = match batch.weights(outputs)? {
+        Some(weights) => weights.astype(DType::F32)?,
+        None => outputs.engine().ones(outputs.shape(), DType::F32)?,
+    };
     let rows = &outputs.axes()[..outputs.rank().max(2) - 1];
-    let terms = [
-        weights.clone(),
-        weights.mul(&targets)?,
-        weights.mul(targets.square()?)?,
-        weights.mul(outputs.sub(targets)?.square()?)?,
-    ];
-    terms.iter().map(|terms| terms.reduce(Reduction::Sum, rows, false)).try_vec()
+    let weighted_sum = |terms: &Tensor| terms.mul(&weights)?.reduce(Reduction::Sum, rows, false);
+    let count = weights.reduce(Reduction::Sum, rows, false)?;
+
+    let whole_count = count.clone().pooled()?;
+    let mean_of = |terms: &Tensor| weighted_sum(terms)?.pooled()? / whole_count.select(&whole_count, 1)?;
+    let rough_mean = mean_of(&targets)?;
+    // The correction makes the mean of constant targets exact, and so their spread exactly zero.
+    let centre = (batch.centre_on)(&rough_mean.add(mean_of(&targets.sub(&rough_mean)?)?)?)?;
+
+    let centred = targets.sub(centre)?;
+    let errors = outputs.sub(targets)?;
+    Ok(vec![
+        count,
+        weighted_sum(&centred)?,
+        weighted_sum(&centred.square()?)?,
+        weighted_sum(&errors.square()?)?,
+    ])
 }

@@ -17,6 +17,7 @@ mod monitors;
 mod optimizer;
 pub(crate) mod order;
 mod pass;
+mod running;
 pub mod schedules;
 mod score;
 mod step;

@@ -33,8 +33,10 @@ impl<'a> Evaluation<'a> {
         self.pass.meet("an evaluation", [0; 3])?;
         self.totals.reset()?;
         self.pass.feed.rewind();
-        (0..self.pass.feed.steps).try_for_each(|_| self.pass.run(arena).map(drop))?;
-        self.totals.is_empty.set(false);
+        for batches in 1..=self.pass.feed.steps {
+            self.pass.run(arena)?;
+            self.totals.count_batch(batches)?;
+        }
         self.totals.averages()
     }
 }

@@ -1,31 +1,78 @@
 //! Scoring batches, and the running totals of that.
 
-use alloc::{format, rc::Rc, vec, vec::Vec};
+use alloc::{rc::Rc, vec, vec::Vec};
 use core::cell::{Cell, RefCell};
 
-use super::{Batch, Compiled, Logs, metric::ratio};
+use super::{Batch, Compiled, Logs, metric::ratio, running::Running};
 use crate::{
-    DType, Engine, Result, Tensor, Variable,
+    Engine, Result, Tensor, Variable,
+    config::{Setting, Value},
     nn::{Context, Model},
     order::TryVec,
 };
 
-/// The sums behind every logged number, over the batches so far. They stay on the device.
+/// The batches that are added up in `float32`, which keeps about five digits of their sum at worst.
+const BATCHES_ON_DEVICE: usize = 256;
+
+/// The sums behind every logged number, over the batches so far.
 pub(super) struct Totals {
     pub compiled: Rc<Compiled>,
-    /// For each entry. They are made when the first batch is planned, which shows their shapes.
-    pub sums: RefCell<Vec<Vec<Variable>>>,
+    /// One for each of the compiled entries.
+    running: RefCell<Vec<Running>>,
     pub is_empty: Cell<bool>,
 }
 
 impl Totals {
     pub fn new(compiled: &Rc<Compiled>) -> Self {
-        Self { compiled: compiled.clone(), sums: RefCell::default(), is_empty: Cell::new(true) }
+        let running = compiled.entries.iter().map(|(name, _)| Running::new(name)).collect();
+        Self { compiled: compiled.clone(), running: RefCell::new(running), is_empty: Cell::new(true) }
     }
 
     pub fn reset(&self) -> Result<()> {
         self.is_empty.set(true);
-        self.sums.borrow().iter().flatten().try_for_each(|sum| sum.fill(0.0))
+        self.running.borrow_mut().iter_mut().try_for_each(|running| running.restart(None))
+    }
+
+    /// To be called after each batch, with the number of batches since the last reset.
+    pub fn count_batch(&self, batches: usize) -> Result<()> {
+        self.is_empty.set(false);
+        if batches.is_multiple_of(BATCHES_ON_DEVICE) {
+            for (running, (_, metric)) in self.running.borrow_mut().iter_mut().zip(&self.compiled.entries) {
+                running.restart(Some(running.total(metric.as_ref())?))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The sums on the device, for a backup.
+    pub fn variables(&self) -> Vec<Variable> {
+        self.running.borrow().iter().flat_map(|running| running.recent.clone()).collect()
+    }
+
+    /// What a backup needs beside the [`variables`](Self::variables).
+    pub fn save(&self) -> Result<Value> {
+        let entry = |running: &Running| {
+            let centre = running.centre.as_ref().map(|centre| centre.value()?.to_f64_vec()).transpose()?;
+            Ok(Value::map([("earlier", running.earlier.to_value()), ("centre", centre.to_value())]))
+        };
+        self.running.borrow().iter().map(entry).try_vec().map(Value::List)
+    }
+
+    /// Takes back what [`save`](Self::save) gave. A backup without that has all its sums in the variables,
+    /// taken about zero.
+    pub fn restore(&self, saved: &[Value]) -> Result<()> {
+        for (running, saved) in self.running.borrow_mut().iter_mut().zip(saved) {
+            running.earlier = saved.field("earlier")?;
+            let sizes = running.recent.iter().chain(&running.centre).map(|sum| sum.shape().size());
+            let fits = running.earlier.as_ref().is_none_or(|earlier| earlier.iter().map(Vec::len).eq(sizes));
+            ensure!(fits, File, "its running sums have other sizes than the metrics need");
+            if let Some(centre) = &running.centre {
+                let values: Vec<f32> =
+                    saved.field::<Vec<f64>>("centre")?.iter().map(|&value| value as f32).collect();
+                centre.reload(&Engine::cpu().tensor(centre.shape(), &values)?)?;
+            }
+        }
+        Ok(())
     }
 
     /// Inside a plan: runs the model on a batch, adds to the sums, and returns the loss, or this rank's part of it.
@@ -49,13 +96,19 @@ impl Totals {
                     outputs.shape(),
                     y.shape()
                 );
-                if let Some(loss) = &objective.loss {
-                    let loss = loss.weighted(y, outputs, weights)?;
-                    sums.extend((self.compiled.objectives.len() > 1).then(|| by_samples(&loss)).transpose()?);
-                    terms.push(if objective.weight == 1.0 { loss } else { loss.mul(objective.weight)? });
-                }
+                // An output with no loss has no metrics either.
+                let Some(loss) = &objective.loss else { return Ok(()) };
+                let term = loss.weighted(y, outputs, weights)?;
+                sums.extend((self.compiled.objectives.len() > 1).then(|| by_samples(&term)).transpose()?);
+                terms.push(if objective.weight == 1.0 { term } else { term.mul(objective.weight)? });
                 objective.all_metrics().try_for_each(|(metric, weighted)| {
-                    metric.sums(y, outputs, weights.filter(|_| weighted)).map(|own| sums.push(own))
+                    // The total loss comes first among the entries.
+                    let centre_on =
+                        &|candidate: &Tensor| self.running.borrow_mut()[1 + sums.len()].centre_on(candidate);
+                    let own =
+                        metric.beside(loss).sums(y, outputs, weights.filter(|_| weighted), centre_on)?;
+                    sums.push(own);
+                    Ok(())
                 })
             };
             let several = self.compiled.objectives.len() > 1;
@@ -82,31 +135,27 @@ impl Totals {
     }
 
     fn add(&self, engine: &Engine, batch: &[Vec<Tensor>]) -> Result<()> {
-        let mut sums = self.sums.borrow_mut();
-        for (new, (name, _)) in batch.iter().zip(&self.compiled.entries).skip(sums.len()) {
-            sums.push(
-                new.iter()
-                    .map(|new| Variable::zeros(new.engine(), new.spec().with_dtype(DType::F32)))
-                    .collect(),
-            );
-            sums.last().into_iter().flatten().for_each(|sum| sum.set_name(&format!("running {name}")));
+        let pooled = engine.pool(batch.concat())?;
+        let mut start = 0;
+        for (running, terms) in self.running.borrow_mut().iter_mut().zip(batch) {
+            running.add(&pooled[start..start + terms.len()])?;
+            start += terms.len();
         }
-        sums.iter()
-            .flatten()
-            .zip(engine.pool(batch.concat())?)
-            .try_for_each(|(sum, new)| sum.assign(&sum.value()?.add(new)?))
+        Ok(())
     }
 
     pub fn averages(&self) -> Result<Logs> {
         let mut logs = Logs::default();
-        for ((name, metric), sums) in
-            self.compiled.entries.iter().zip(&*self.sums.borrow()).filter(|_| !self.is_empty.get())
-        {
-            let sums = sums.iter().map(|sum| sum.value()?.to_f64_vec()).try_vec()?;
-            logs.set(
-                name,
-                metric.as_ref().map_or_else(|| ratio(sums[0][0], sums[1][0]), |metric| metric.result(&sums)),
-            );
+        if self.is_empty.get() {
+            return Ok(logs);
+        }
+        for ((name, metric), running) in self.compiled.entries.iter().zip(&*self.running.borrow()) {
+            let sums = running.total(metric.as_ref())?;
+            let average = match metric {
+                Some(metric) => metric.result(&sums),
+                None => ratio(sums[0][0], sums[1][0]),
+            };
+            logs.set(name, average);
         }
         Ok(logs)
     }

@@ -3,7 +3,7 @@
 use std::any::TypeId;
 use std::ops::{Range, RangeInclusive};
 
-use nnscript_core::{DType, Tensor, Variable};
+use nnscript_core::{DType, Shape, Tensor, Variable};
 use rhai::{Dynamic, EvalAltResult, INT, Position};
 
 use super::call::Site;
@@ -15,7 +15,6 @@ use crate::fault::{Fault, Result};
 enum Pick {
     One(isize),
     Span(Range<isize>),
-    Through(RangeInclusive<isize>),
     Indices(Tensor),
     Mask(Tensor),
 }
@@ -27,7 +26,8 @@ from_script!(Pick: "a whole number, a range, or a tensor of indices or booleans"
     } else if let Some(range) = value.read_lock::<Range<INT>>() {
         Some(Pick::Span(bound(range.start)..bound(range.end)))
     } else if let Some(range) = value.read_lock::<RangeInclusive<INT>>() {
-        Some(Pick::Through(bound(*range.start())..=bound(*range.end())))
+        let end = if *range.end() == -1 { isize::MAX } else { bound(*range.end()).saturating_add(1) };
+        Some(Pick::Span(bound(*range.start())..end))
     } else if value.is_float() || value.is_bool() {
         None
     } else {
@@ -43,6 +43,75 @@ impl Pick {
             _ => 1,
         }
     }
+
+    fn apply(&self, tensor: &Tensor, axis: isize) -> Result<Tensor> {
+        Ok(match self {
+            Self::One(index) => tensor.index(axis, *index)?,
+            Self::Span(Range { start: 0, end: isize::MAX }) => tensor.clone(),
+            Self::Span(range) => tensor.slice(axis, range.clone())?,
+            Self::Indices(indices) => tensor.take(indices, axis)?,
+            Self::Mask(mask) if axis == 0 => tensor.masked(mask)?,
+            Self::Mask(mask) => {
+                let size = tensor.shape()[axis as usize];
+                tensor.take(&positions(tensor, &[size])?.masked(mask)?, axis)?
+            }
+        })
+    }
+
+    /// About how much of `axis` it keeps. An index that is out of range is an error with the whole shape.
+    fn share(&self, shape: Shape, axis: usize) -> Result<f64> {
+        let kept = match self {
+            Self::One(_) => self.entries(shape, axis)?.0.len(),
+            Self::Span(range) => clamped(range, shape[axis]).len(),
+            Self::Indices(indices) => indices.size(),
+            Self::Mask(_) => return Ok(1.0),
+        };
+        Ok(kept as f64 / shape[axis].max(1) as f64)
+    }
+
+    /// The entries that it chooses from `axis` on, and the shape that reading gives them.
+    fn entries(&self, shape: Shape, axis: usize) -> Result<(Vec<usize>, Vec<usize>)> {
+        let entry = |index: f64| {
+            let size = shape[axis] as f64;
+            if index.fract() != 0.0 {
+                return Err(Fault::argument(format!("indices must be whole numbers, not {}", index as f32)));
+            }
+            if !(-size..size).contains(&index) {
+                return Err(Fault::argument(format!(
+                    "index {index} is out of range for axis {axis} of the shape {shape}"
+                )));
+            }
+            Ok(if index < 0.0 { index + size } else { index } as usize)
+        };
+        let entries: Vec<usize> = match self {
+            Self::One(index) => return Ok((vec![entry(*index as f64)?], Vec::new())),
+            Self::Indices(indices) => {
+                let entries = indices.to_f64_vec()?.into_iter().map(entry).collect::<Result<_>>()?;
+                return Ok((entries, indices.shape().to_vec()));
+            }
+            Self::Span(range) => clamped(range, shape[axis]).collect(),
+            Self::Mask(mask) => {
+                if !shape[axis..].starts_with(&mask.shape()) {
+                    let sizes = mask.shape();
+                    return Err(Fault::shape(format!(
+                        "a mask of shape {sizes} does not match {shape} from axis {axis} on"
+                    )));
+                }
+                let flags = mask.to_vec::<bool>()?;
+                (0..flags.len()).filter(|&position| flags[position]).collect()
+            }
+        };
+        let count = entries.len();
+        Ok((entries, vec![count]))
+    }
+}
+
+/// As in Python: a negative bound counts from the end, and both stop at the ends.
+fn clamped(range: &Range<isize>, size: usize) -> Range<usize> {
+    let clamp = |bound: isize| {
+        if bound < 0 { size.saturating_sub(bound.unsigned_abs()) } else { size.min(bound as usize) }
+    };
+    clamp(range.start)..clamp(range.end)
 }
 
 pub(super) fn install(natives: &mut Natives) {
@@ -62,8 +131,8 @@ pub(super) fn install(natives: &mut Natives) {
         if stamp(site) != Some(arguments[2].tag() as _) {
             ensure_writable(arguments[0])?;
             let value = site.convert(arguments[2], "what is assigned to a tensor's elements")?;
-            let changed = set(site, &site.convert(arguments[0], "t")?, arguments[1], &value)?;
-            *arguments[0].write_lock::<Tensor>().expect("registered for tensors") = changed;
+            let picks = picks(site, &site.convert(arguments[0], "t")?, arguments[1])?;
+            set(&mut arguments[0].write_lock::<Tensor>().expect("registered for tensors"), &picks, &value)?;
             // In `t[i][j] = v`, this is a row that does have to go back.
             arguments[0].set_tag(0);
         }
@@ -83,9 +152,8 @@ pub(super) fn get(site: Site, tensor: &Tensor, index: &Dynamic) -> Result<Tensor
     pick(tensor, &picks(site, tensor, index)?)
 }
 
-/// A copy of `tensor` with `value` where `index` points.
-fn set(site: Site, tensor: &Tensor, index: &Dynamic, value: &Tensor) -> Result<Tensor> {
-    let (picks, shape) = (picks(site, tensor, index)?, tensor.shape());
+/// Puts `value` where `picks` point, at a cost that follows the elements that change.
+fn set(tensor: &mut Tensor, picks: &[Pick], value: &Tensor) -> Result<()> {
     if !tensor.dtype().is_float() && value.astype(tensor.dtype())?.not_equal(value)?.sum()?.item()? > 0.0 {
         return Err(Fault::argument(format!(
             "a tensor of {} cannot hold what is assigned to it",
@@ -93,11 +161,40 @@ fn set(site: Site, tensor: &Tensor, index: &Dynamic, value: &Tensor) -> Result<T
         ))
         .help("convert the tensor with astype(\"float32\"), or the value to the tensor's type"));
     }
-    // With the indexed axes as one, indexing the row numbers tells which rows to replace.
-    let (indexed, rest) = shape.split_at(picks.iter().map(Pick::axes).sum());
-    let rows = pick(&positions(tensor, indexed)?, &picks)?;
-    let as_rows = tensor.reshape(signed(&[&[indexed.iter().product()], rest].concat()))?;
-    Ok(as_rows.with_rows(&rows, value)?.reshape(signed(&shape))?)
+    let rows = Rows::of(tensor, picks)?;
+    Ok(tensor.set_rows(rows.axes, &rows.positions, Shape::new(rows.shape)?, value)?)
+}
+
+/// What some picks choose, with the axes that they index taken as one.
+struct Rows {
+    axes: usize,
+    positions: Vec<usize>,
+    /// The shape that reading would give those.
+    shape: Vec<usize>,
+}
+
+impl Rows {
+    fn of(tensor: &Tensor, picks: &[Pick]) -> Result<Self> {
+        if tensor.is_symbolic() {
+            // Reading gives the usual error for a tensor with no values.
+            tensor.item()?;
+        }
+        if are_paired(picks) {
+            let rows = paired_rows(tensor, picks)?;
+            let positions = rows.to_f64_vec()?.into_iter().map(|row| row as usize).collect();
+            return Ok(Self { axes: picks.len(), positions, shape: rows.shape().to_vec() });
+        }
+        let mut rows = Self { axes: 0, positions: vec![0], shape: Vec::new() };
+        for pick in picks {
+            let size: usize = tensor.shape()[rows.axes..][..pick.axes()].iter().product();
+            let (entries, shape) = pick.entries(tensor.shape(), rows.axes)?;
+            let within = |row: usize| entries.iter().map(move |entry| row * size + entry);
+            rows.positions = rows.positions.into_iter().flat_map(within).collect();
+            rows.shape.extend(shape);
+            rows.axes += pick.axes();
+        }
+        Ok(rows)
+    }
 }
 
 fn picks(site: Site, tensor: &Tensor, index: &Dynamic) -> Result<Vec<Pick>> {
@@ -114,44 +211,59 @@ fn picks(site: Site, tensor: &Tensor, index: &Dynamic) -> Result<Vec<Pick>> {
     }
 }
 
-fn pick(tensor: &Tensor, picks: &[Pick]) -> Result<Tensor> {
-    if picks.iter().filter(|pick| matches!(pick, Pick::Indices(_) | Pick::Mask(_))).count() > 1 {
-        return pick_pairs(tensor, picks);
-    }
-    // From the last axis back, so that those which vanish do not renumber the others.
-    let mut axis = picks.iter().map(Pick::axes).sum::<usize>() as isize;
-    picks.iter().rev().try_fold(tensor.clone(), |tensor, pick| {
-        axis -= pick.axes() as isize;
-        Ok(match pick {
-            Pick::One(index) => tensor.index(axis, *index)?,
-            Pick::Span(Range { start: 0, end: isize::MAX }) => tensor,
-            Pick::Span(range) => tensor.slice(axis, range.clone())?,
-            Pick::Through(range) => tensor.slice(axis, range.clone())?,
-            Pick::Indices(indices) => tensor.take(indices, axis)?,
-            Pick::Mask(mask) if axis == 0 => tensor.masked(mask)?,
-            Pick::Mask(mask) => {
-                let size = tensor.shape()[axis as usize];
-                tensor.take(&positions(&tensor, &[size])?.masked(mask)?, axis)?
-            }
-        })
-    })
+fn are_paired(picks: &[Pick]) -> bool {
+    picks.iter().filter(|pick| matches!(pick, Pick::Indices(_) | Pick::Mask(_))).count() > 1
 }
 
-/// Several tensors of indices are paired up element by element, as in NumPy.
-fn pick_pairs(tensor: &Tensor, picks: &[Pick]) -> Result<Tensor> {
-    let shape = tensor.shape();
-    let mut rows = tensor.engine().zeros([], DType::I32)?;
-    for (pick, &size) in picks.iter().zip(shape.iter()) {
+fn pick(tensor: &Tensor, picks: &[Pick]) -> Result<Tensor> {
+    if are_paired(picks) {
+        let rows = paired_rows(tensor, picks)?;
+        let as_rows = tensor.reshape([&[-1], &signed(&tensor.shape()[picks.len()..])[..]].concat())?;
+        return Ok(as_rows.take(&rows, 0)?);
+    }
+    // Each pick copies what it keeps, so the one that keeps least goes first.
+    let mut pending = Vec::new();
+    let mut next_axis = 0;
+    for pick in picks {
+        pending.push((next_axis, pick, pick.share(tensor.shape(), next_axis)?));
+        next_axis += pick.axes();
+    }
+    pending.sort_by(|a, b| b.2.total_cmp(&a.2));
+
+    let mut picked = tensor.clone();
+    while let Some((axis, pick, _)) = pending.pop() {
+        let rank = picked.rank();
+        picked = pick.apply(&picked, axis as isize)?;
+        for (later, ..) in pending.iter_mut().filter(|(other, ..)| *other > axis) {
+            *later = *later + picked.rank() - rank;
+        }
+    }
+    Ok(picked)
+}
+
+/// Several tensors of indices are paired up element by element, as in NumPy. Gives the positions that they
+/// name, with the axes that they index taken as one.
+fn paired_rows(tensor: &Tensor, picks: &[Pick]) -> Result<Tensor> {
+    let engine = tensor.engine();
+    let mut rows = engine.zeros([], DType::I32)?;
+    for (axis, pick) in picks.iter().enumerate() {
         let Pick::Indices(indices) = pick else {
             return Err(Fault::argument(
                 "an index with several tensors can hold nothing but tensors of indices",
             )
             .help("index in two steps, or use t.take(indices, axis)"));
         };
-        // Taking from the axis's own numbers checks the indices' range.
-        rows = rows.mul(size as i64)?.add(positions(tensor, &[size])?.take(indices, 0)?)?;
+        let size = tensor.shape()[axis];
+        let entries = if indices.is_symbolic() || size <= indices.size() {
+            // Taking from the axis's own numbers checks the indices' range.
+            positions(tensor, &[size])?.take(indices, 0)?
+        } else {
+            let (entries, shape) = pick.entries(tensor.shape(), axis)?;
+            engine.tensor_from_fn(shape, DType::I32, |index| entries[index] as f64)?
+        };
+        rows = rows.mul(size as i64)?.add(entries)?;
     }
-    Ok(tensor.reshape([&[-1], &signed(&shape[picks.len()..])[..]].concat())?.take(&rows, 0)?)
+    Ok(rows)
 }
 
 /// A tensor of `sizes` in which each element is its own position.

@@ -94,9 +94,7 @@ pub(super) fn reducing() -> Vec<Function> {
     let plain = REDUCTIONS
         .map(|(name, doc, kind)| reduction(name, doc, move |t, axes, keep| t.reduce(kind, axes, keep)));
     let others = [
-        reduction("std", "The standard deviation.", |t, axes, keep| {
-            t.reduce(Reduction::Variance, axes, keep)?.sqrt()
-        }),
+        reduction("std", "The standard deviation.", |t, axes, keep| t.std_over(axes, keep)),
         reduction("any", "Whether any element is true or not zero.", |t, axes, keep| t.any(axes, keep)),
         reduction("all", "Whether every element is.", |t, axes, keep| t.all(axes, keep)),
         function("t.cumsum(axis = ())", "The running total along an axis, or over all elements.", |call| {

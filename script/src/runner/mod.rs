@@ -69,7 +69,8 @@ impl Runner {
 
     /// A runner that reports to `host`, and whose scripts may touch no file.
     ///
-    /// A run takes the place of any [interrupt](Engine::set_interrupt) that the engine had.
+    /// A run takes the place of any [interrupt](Engine::set_interrupt) and [warning handler](Engine::on_warning)
+    /// that the engine had.
     pub fn new(engine: &Engine, host: impl Host + 'static) -> Self {
         let (arguments, files, limits, extensions) = Default::default();
         Self { engine: engine.clone(), host: Rc::new(host), arguments, files, limits, extensions }

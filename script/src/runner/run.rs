@@ -69,12 +69,19 @@ impl Run {
         // The host may well hold the engine.
         let watch = Rc::downgrade(&self.watch);
         self.engine.set_interrupt(move || watch.upgrade().is_some_and(|watch| watch.tick()));
+        let host = Rc::downgrade(&self.host);
+        self.engine.on_warning(move |text| {
+            if let Some(host) = host.upgrade() {
+                host.warn(&names::printable(text));
+            }
+        });
         self.engine.origin()
     }
 
     pub(super) fn end(&self, origin: Origin) {
         self.is_running.set(false);
         self.engine.set_interrupt(|| false);
+        self.engine.on_warning(|_| {});
         self.engine.set_origin(origin);
     }
 

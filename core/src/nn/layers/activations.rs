@@ -2,6 +2,11 @@
 
 use super::kit::*;
 
+/// The forward pass of a function of several steps.
+fn activation(function: impl Fn(&Tensor) -> Result<Tensor> + 'static) -> Result<Forward> {
+    stepwise(move |x, _| x.in_full_precision(&function))
+}
+
 class! {
     /// Any activation function.
     pub ActivationLayer as "Activation": Layer (
@@ -40,7 +45,7 @@ class! {
 impl Definition for ReLU {
     fn build(&self, _: &mut Builder) -> Result<Forward> {
         let Self { max_value, negative_slope, threshold } = *self;
-        stepwise(move |x, _| {
+        activation(move |x| {
             let y = match (negative_slope, threshold) {
                 (0.0, 0.0) => x.relu(),
                 _ => x.greater(threshold)?.select(x, x.sub(threshold)?.mul(negative_slope)?),
@@ -62,7 +67,7 @@ class! {
 impl Definition for LeakyReLU {
     fn build(&self, _: &mut Builder) -> Result<Forward> {
         let slope = self.negative_slope;
-        stepwise(move |x, _| x.greater_equal(0)?.select(x, x.mul(slope)?))
+        activation(move |x| x.greater_equal(0)?.select(x, x.mul(slope)?))
     }
 }
 
@@ -103,7 +108,7 @@ class! {
 impl Definition for Elu {
     fn build(&self, _: &mut Builder) -> Result<Forward> {
         let alpha = self.alpha;
-        stepwise(move |x, _| x.greater(0)?.select(x, x.elu()?.mul(alpha)?))
+        activation(move |x| x.greater(0)?.select(x, x.elu()?.mul(alpha)?))
     }
 }
 

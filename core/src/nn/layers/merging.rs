@@ -21,6 +21,13 @@ fn fold(inputs: &[Tensor], function: Binary) -> Result<Tensor> {
     })
 }
 
+/// A sum in half precision could overflow where the mean does not.
+fn average(inputs: &[Tensor]) -> Result<Tensor> {
+    let dtype = inputs.iter().fold(DType::Bool, |dtype, x| dtype.promote(x.dtype()));
+    let total = fold(&inputs.iter().map(Tensor::upcast).try_vec()?, Binary::Add)?;
+    total.div(inputs.len() as f64)?.astype(dtype.or_float())
+}
+
 /// Padding counts as one, and a step that is padding in every input gives zeros.
 fn product(inputs: &[Tensor]) -> Result<Tensor> {
     let filled = |x: &Tensor, mask: Option<&Tensor>, filler| {
@@ -59,6 +66,10 @@ macro_rules! merge {
             fn takes(&self) -> Takes {
                 Takes::Inputs($counts)
             }
+
+            fn consumes_mask(&self) -> bool {
+                true
+            }
         }
     };
 }
@@ -66,7 +77,7 @@ macro_rules! merge {
 merge!(" The sum of its inputs." Add 2..=usize::MAX, |x| fold(x, Binary::Add));
 merge!(" The first input less the second." Subtract 2..=2, |x| fold(x, Binary::Sub));
 merge!(" The product of its inputs." Multiply 2..=usize::MAX, |x| product(x));
-merge!(" The mean of its inputs." Average 2..=usize::MAX, |x| fold(x, Binary::Add)?.div(x.len() as f64));
+merge!(" The mean of its inputs." Average 2..=usize::MAX, |x| average(x));
 merge!(" The largest of its inputs at each position." Maximum 2..=usize::MAX, |x| extreme(x, Binary::Maximum));
 merge!(" The smallest of its inputs at each position." Minimum 2..=usize::MAX, |x| extreme(x, Binary::Minimum));
 
@@ -100,6 +111,10 @@ impl Definition for Concatenate {
     fn takes(&self) -> Takes {
         Takes::Inputs(1..=usize::MAX)
     }
+
+    fn consumes_mask(&self) -> bool {
+        true
+    }
 }
 
 class! {
@@ -132,7 +147,9 @@ impl Definition for Dot {
                         .collect::<Vec<_>>(),
                 )?;
                 let x = if normalize {
-                    x.div(x.square()?.reduce(Reduction::Sum, [-1], true)?.maximum(1e-14)?.sqrt()?)?
+                    x.in_full_precision(|x| {
+                        x / x.square()?.reduce(Reduction::Sum, [-1], true)?.maximum(1e-14)?.sqrt()?
+                    })?
                 } else {
                     x
                 };

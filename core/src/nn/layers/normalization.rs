@@ -1,7 +1,7 @@
 //! Layers that bring values to a standard scale.
 
 use super::kit::*;
-use crate::{Spec, nn::definition::Role};
+use crate::{OPEN, Spec, nn::definition::Role};
 
 class! {
     /// Gives each feature zero mean and unit variance: by the batch's statistics in training, and
@@ -96,10 +96,10 @@ impl Definition for BatchNormalization {
         };
         stepwise(move |x, call| {
             let (mean, variance) = if call.context.training && !call.frozen {
-                let (mean, variance) = x.mask().map_or_else(
-                    || x.pooled_moments(&others, false),
-                    |mask| masked_moments(x, mask, &others, lined_up),
-                )?;
+                let (mean, variance) = match x.mask() {
+                    Some(mask) => masked_moments(&x.upcast()?, mask, &others, lined_up)?,
+                    None => x.upcast()?.pooled_moments(&others, false)?,
+                };
                 blend(&moving_mean, &mean)?;
                 blend(&moving_variance, &variance)?;
                 (mean, variance)
@@ -125,8 +125,10 @@ fn masked_moments(x: &Tensor, mask: &Tensor, axes: &[isize], lined_up: Shape) ->
 }
 
 fn standardized(x: &Tensor, axes: &[isize], epsilon: f64) -> Result<Tensor> {
-    let (mean, variance) = x.moments(axes, true)?;
-    x.sub(mean)? * (1.0 / variance.add(epsilon)?.sqrt()?)?
+    x.in_full_precision(|x| {
+        let (mean, variance) = x.moments(axes, true)?;
+        x.sub(mean)? * (1.0 / variance.add(epsilon)?.sqrt()?)?
+    })
 }
 
 macro_rules! per_sample {
@@ -216,10 +218,22 @@ class! {
     positional: 4, unimplemented: []
 }
 
+fn feature_size(input: Shape, axis: isize) -> Result<usize> {
+    ensure!(axis > 0, Shape, "the features cannot lie along the first axis of {input}, which counts the samples";
+        "for a plain column of numbers, give it axis: (), or use expand_dims(-1)");
+    let size = input[axis as usize];
+    ensure!(size != OPEN && size > 0, Shape, "axis {axis} of the input {input} must have a known size";
+        "give that size in the Input");
+    Ok(size)
+}
+
 impl Definition for Normalization {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let (Features { sizes, lined_up, .. }, invert) = (Features::of(layer, &self.axis.0)?, self.invert);
-        let (spec, given) = (Spec::new(sizes, DType::F32)?, !self.mean.0.is_empty());
+        let Self { invert, axis: OneOrMore(axes), .. } = self.clone();
+        let built_for = layer.input;
+        let sizes = Features::new(built_for, &axes, |axis| feature_size(built_for, axis))?.sizes;
+        let spec = Spec::new(&sizes, DType::F32)?;
+        let given = !self.mean.0.is_empty();
         ensure!(
             given != self.variance.0.is_empty(),
             Argument,
@@ -250,6 +264,12 @@ impl Definition for Normalization {
             )?;
         }
         stepwise(move |x, _| {
+            // The features are found anew, since the input may have another rank than the adapted data had.
+            let features = Features::new(x.shape(), &axes, |axis| Ok(x.shape()[axis as usize]))?;
+            ensure!(features.sizes == sizes, Shape,
+                "it has statistics for features of shape {sizes:?}, from inputs like {built_for}, but got {}", x.shape();
+                "adapt it to data with the same features, or make a new layer");
+            let lined_up = features.lined_up;
             let (mean, deviation) = (
                 mean.value()?.reshape_to(lined_up)?,
                 variance.value()?.sqrt()?.maximum(1e-7)?.reshape_to(lined_up)?,
@@ -264,8 +284,18 @@ impl Definition for Normalization {
             Argument,
             "it was given its mean and variance, so it has nothing to adapt"
         );
-        let (mean, variance) =
-            data.moments(Features::new(data.shape(), &self.axis.0, |_| Ok(0))?.others, false)?;
+        let features = Features::new(data.shape(), &self.axis.0, |axis| feature_size(data.shape(), axis))?;
+        let (mean, variance) = data.upcast()?.moments(features.others, false)?;
+        let variances = variance.to_f64_vec()?;
+        let mut constant = (0..variances.len()).filter(|&feature| variances[feature] == 0.0);
+        if let Some(first) = constant.next() {
+            data.engine().warn(format_args!(
+                "Normalization was adapted to data in which {} of {} feature(s) are constant, the first being feature {first}, \
+                 counting from 0; any other value there will be multiplied by ten million, so drop such features",
+                1 + constant.count(),
+                variances.len()
+            ));
+        }
         Ok(vec![mean, variance, data.engine().zeros([], DType::I32)?])
     }
 }

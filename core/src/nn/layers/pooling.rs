@@ -58,6 +58,10 @@ macro_rules! global_pooling {
                 let keepdims = self.keepdims;
                 unmasked(move |x, _| globally(x, Reduction::$reduction, keepdims))
             }
+
+            fn consumes_mask(&self) -> bool {
+                $axes == 1 && Reduction::$reduction == Reduction::Mean
+            }
         }
     };
 }
@@ -74,5 +78,6 @@ fn globally(x: &Tensor, reduction: Reduction, keepdims: bool) -> Result<Tensor> 
     };
     let mask = mask.lined_up_with(x)?;
     // A sequence that is all padding gives zeros.
-    over_space(&mask.select(x, 0)?, Reduction::Sum)? / over_space(&mask, Reduction::Sum)?.maximum(1)?
+    let steps = over_space(&mask, Reduction::Sum)?.maximum(1)?;
+    x.in_full_precision(|x| over_space(&mask.select(x, 0)?, Reduction::Sum)? / steps)
 }

@@ -44,7 +44,7 @@ impl Loss {
             };
             return values?.swap_remove(0).astype(DType::F32);
         }
-        let targets = self.align(targets, outputs.shape())?;
+        let targets = self.align(targets, outputs.shape())?.upcast()?;
         let smoothed = |classes: usize| match self.label_smoothing {
             0.0 => Ok(targets.clone()),
             amount => targets.mul(1.0 - amount)? + amount / classes as f64,

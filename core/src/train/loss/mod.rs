@@ -205,6 +205,10 @@ impl Loss {
         matches!(self.kind, Kind::Binary | Kind::Categorical | Kind::Sparse)
     }
 
+    pub(super) fn takes_logits(&self) -> bool {
+        self.from_logits
+    }
+
     pub(super) fn is_binary(&self) -> bool {
         self.kind == Kind::Binary
     }

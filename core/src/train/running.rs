@@ -1,0 +1,83 @@
+//! The running sums behind one logged number.
+//!
+//! Batches add up in `float32` on the device, where a step can reach them. Such a sum stops growing once it is
+//! some million times what is added, so every few hundred batches it is moved to `f64` on the host.
+
+use alloc::{format, string::String, vec::Vec};
+
+use super::Metric;
+use crate::{DType, Result, Tensor, Variable, order::TryVec};
+
+/// Sums as the host holds them. A metric that has a centre gives that as the last.
+pub(super) type Sums = Vec<Vec<f64>>;
+
+pub(super) struct Running {
+    /// What memory reports call its variables.
+    label: String,
+    /// Over the latest batches. They are made when the first batch is planned, which shows their shapes.
+    pub recent: Vec<Variable>,
+    /// What those are taken about, for a metric whose sums would otherwise cancel.
+    pub centre: Option<Variable>,
+    /// Over all batches before the latest.
+    pub earlier: Option<Sums>,
+}
+
+impl Running {
+    pub fn new(name: &str) -> Self {
+        Self { label: format!("running {name}"), recent: Vec::new(), centre: None, earlier: None }
+    }
+
+    fn variable_like(&self, tensor: &Tensor) -> Variable {
+        let variable = Variable::zeros(tensor.engine(), tensor.spec().with_dtype(DType::F32));
+        variable.set_name(&self.label);
+        variable
+    }
+
+    /// The variable for sum number `index`, which has the shape of `term`.
+    fn sum(&mut self, index: usize, term: &Tensor) -> &Variable {
+        if index == self.recent.len() {
+            self.recent.push(self.variable_like(term));
+        }
+        &self.recent[index]
+    }
+
+    /// Inside a plan: adds a batch's terms.
+    pub fn add(&mut self, terms: &[Tensor]) -> Result<()> {
+        for (index, term) in terms.iter().enumerate() {
+            let sum = self.sum(index, term);
+            sum.assign(&sum.value()?.add(term)?)?;
+        }
+        Ok(())
+    }
+
+    /// Inside a plan: the centre, which is `candidate` while the first sum, a count, is still zero.
+    pub fn centre_on(&mut self, candidate: &Tensor) -> Result<Tensor> {
+        let centre = self.centre.clone().unwrap_or_else(|| self.variable_like(candidate));
+        let is_first = self.sum(0, candidate).value()?.equal(0)?;
+        let value = is_first.select(candidate, centre.value()?)?;
+        centre.assign(&value)?;
+        self.centre = Some(centre);
+        Ok(value)
+    }
+
+    /// The sums over all batches. The loss has no `metric`.
+    pub fn total(&self, metric: Option<&Metric>) -> Result<Sums> {
+        let variables = self.recent.iter().chain(&self.centre);
+        let mut recent = variables.map(|variable| variable.value()?.to_f64_vec()).try_vec()?;
+        let Some(earlier) = &self.earlier else { return Ok(recent) };
+        if let Some(metric) = metric {
+            metric.align(&mut recent, earlier);
+        }
+        let sums = &mut recent[..self.recent.len()];
+        for (sum, earlier) in sums.iter_mut().flatten().zip(earlier.iter().flatten()) {
+            *sum += earlier;
+        }
+        Ok(recent)
+    }
+
+    /// Starts the device's sums again, from `earlier` on the host.
+    pub fn restart(&mut self, earlier: Option<Sums>) -> Result<()> {
+        self.earlier = earlier;
+        self.recent.iter().try_for_each(|sum| sum.fill(0.0))
+    }
+}
