@@ -133,6 +133,10 @@ fn a_fit_that_is_killed_again_and_again_ends_with_the_same_bits() {
             assert!(kills <= 2 * total, "with {options}, the fit gets no further");
         }
         assert!(kills >= 4, "with {options}, there were only {kills} kills");
+        // The last kill may have come after the results were saved, but before the script's end.
+        if folder.path("backup").exists() {
+            finish(&folder);
+        }
         assert_same_results(&folder, &calm);
         assert!(!folder.path("backup").exists());
     }
@@ -148,7 +152,8 @@ fn each_of_a_scripts_fits_resumes_from_its_own_backup() {
     child.kill().unwrap();
     child.wait().unwrap();
     assert!(folder.path("backup/fit-2.safetensors").exists());
-    assert_eq!(finish(&folder).len(), 36 - 4);
+    // The first fit is not run again, nor is the first epoch of the second.
+    assert_eq!(finish(&folder).len(), 36 - 12 - 4);
     assert_same_results(&folder, &calm);
 }
 

@@ -21,6 +21,7 @@ mod models;
 mod numbers;
 mod planning;
 mod profile;
+mod resume;
 mod rhai_traps;
 mod saving;
 mod search;

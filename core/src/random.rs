@@ -36,7 +36,8 @@ impl Engine {
 
     /// What to give [`set_seed`](Self::set_seed) to draw the same numbers from here on again.
     #[cfg(feature = "nn")]
-    pub(crate) fn seed(&self) -> u64 {
+    #[doc(hidden)]
+    pub fn seed(&self) -> u64 {
         self.0.seed.get()
     }
 

@@ -7,10 +7,10 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
-use nnscript::{Host, Runner};
+use nnscript::{Files, Host, Runner};
 use nnscript_core::{Engine, Error, ErrorKind, Ranks};
 
-use crate::harness::{Outcome, SMALL_MODEL, nnscript};
+use crate::harness::{Folder, Outcome, SMALL_MODEL, nnscript};
 
 const FITS: &str = include_str!("fits.rhai");
 
@@ -57,6 +57,10 @@ impl Host for Transcript {
 
 /// What each rank printed, and then its error if it had one. The script can use `rank` and `limit(bytes)`.
 fn on_ranks(count: usize, script: &str) -> Vec<String> {
+    on_ranks_with_files(count, script, &Files::Refused)
+}
+
+fn on_ranks_with_files(count: usize, script: &str, files: &Files) -> Vec<String> {
     let mut ranks: Vec<_> = (0..count).map(|rank| Thread { rank, to: vec![], from: vec![] }).collect();
     for (sender, receiver) in (0..count).flat_map(|sender| (0..count).map(move |receiver| (sender, receiver)))
     {
@@ -69,7 +73,7 @@ fn on_ranks(count: usize, script: &str) -> Vec<String> {
         let script = format!("let rank = {}; {script}", ranks.rank);
         engine.set_ranks(Some(Rc::new(ranks)));
         let limited = engine.clone();
-        let runner = Runner::new(&engine, transcript.clone()).extend(move |rhai| {
+        let runner = Runner::new(&engine, transcript.clone()).files(files.clone()).extend(move |rhai| {
             let engine = limited.clone();
             rhai.register_fn("limit", move |bytes: i64| engine.set_memory_limit(Some(bytes as usize)));
         });
@@ -108,6 +112,35 @@ fn ranks_end_with_the_same_bits_as_each_other_and_as_one_process_to_rounding() {
         assert_agree(&ranks[0], alone, 9);
         assert!(ranks.iter().all(|rank| *rank == ranks[0]), "with {count} ranks");
     }
+}
+
+#[test]
+fn ranks_resume_the_second_of_two_fits_even_if_one_of_them_stopped_the_first() {
+    let script = |fails: bool| {
+        format!(
+            r#"{SMALL_MODEL} for phase in 0..2 {{
+                let steer = |epoch, logs| {{
+                    if phase == 0 && epoch == 1 && rank == 1 {{ model.stop_training = true; }}
+                    if phase == 1 && epoch == 2 && {fails} {{ throw "a bad node"; }}
+                }};
+                print(model.fit(x, y, #{{ epochs: 4, batch_size: 8, callbacks: [
+                    BackupAndRestore("backup"), CSVLogger("log.csv", #{{ append: true }}), ModelCheckpoint("last"),
+                    LambdaCallback(#{{ on_epoch_end: steer }}),
+                ] }}).loss);
+                print(load_model("last").evaluate(x, y).loss);
+            }}"#
+        )
+    };
+    let whole = Folder::new();
+    let expected = on_ranks_with_files(2, &script(false), &Files::Within(whole.path("")));
+    let cut = Folder::new();
+    let files = Files::Within(cut.path(""));
+    assert!(on_ranks_with_files(2, &script(true), &files).iter().all(|rank| rank.contains("a bad node")));
+    assert_eq!(on_ranks_with_files(2, &script(false), &files), expected);
+    for name in ["log.csv", "last"] {
+        assert!(std::fs::read(cut.path(name)).unwrap() == std::fs::read(whole.path(name)).unwrap(), "{name}");
+    }
+    assert!(!cut.path("backup").exists());
 }
 
 const DEEP: &str = r#"let x = random_normal([512, 32]); let model = Sequential([Input([32])]);

@@ -32,6 +32,19 @@ pub trait Backup {
 
     /// Keeps `state`, which is also a [saved model](crate::nn::Model::from_saved). An error ends the fit.
     fn write(&mut self, state: Saved) -> Result<()>;
+
+    /// Whether it stores [`Progress::history`] itself, an epoch at a time. If so, the state that it is
+    /// given has an empty history, and the state that it reads must have the whole.
+    #[doc(hidden)]
+    fn stores_history(&self) -> bool {
+        false
+    }
+
+    /// Whether to write after the last epoch, before [`TrainEnd`](Event::TrainEnd).
+    #[doc(hidden)]
+    fn is_due_at_end(&mut self, _progress: &Progress) -> bool {
+        false
+    }
 }
 
 impl<B: Backup + ?Sized> Backup for &mut B {
@@ -46,6 +59,14 @@ impl<B: Backup + ?Sized> Backup for &mut B {
     fn write(&mut self, state: Saved) -> Result<()> {
         (**self).write(state)
     }
+
+    fn stores_history(&self) -> bool {
+        (**self).stores_history()
+    }
+
+    fn is_due_at_end(&mut self, progress: &Progress) -> bool {
+        (**self).is_due_at_end(progress)
+    }
 }
 
 /// The rows of each tensor by which one data set is told from another.
@@ -57,7 +78,6 @@ pub(super) struct Course {
     /// The epoch to go on with, and the steps of it that are done.
     pub epoch: usize,
     pub step: usize,
-    pub history: History,
     /// The engine's seed when this pass through the data began, from which its order follows.
     pub pass_seed: u64,
 }
@@ -120,6 +140,11 @@ impl<'a> Keeper<'a> {
             Value::map([("name", Value::Text(name.into())), ("values", values.to_vec().to_value())])
         };
         let logs = progress.extra.iter().map(|(name, value)| series((name, &[value])));
+        let history = if self.backup.stores_history() {
+            Vec::new()
+        } else {
+            progress.history.iter().map(series).collect()
+        };
         let fit = Value::map([
             ("data", self.data.clone()),
             ("epoch", course.epoch.to_value()),
@@ -128,7 +153,7 @@ impl<'a> Keeper<'a> {
             ("pass_seed", Value::Int(course.pass_seed as i64)),
             ("seed", Value::Int(progress.model.engine().seed() as i64)),
             ("stopping", progress.compiled.stopping.get().to_value()),
-            ("history", Value::List(course.history.iter().map(series).collect())),
+            ("history", Value::List(history)),
             ("logs", Value::List(logs.collect())),
             ("callbacks", Value::List(callbacks)),
             ("totals", progress.totals.save()?),
@@ -138,11 +163,11 @@ impl<'a> Keeper<'a> {
     }
 
     /// Reads any backup and checks it against this fit. If it suits, the callbacks, the data's
-    /// position and `course` are put as they were.
+    /// position, the history and `course` are put as they were.
     pub fn find(
         &mut self,
         course: &mut Course,
-        progress: &Progress,
+        progress: &mut Progress,
         training: &mut Pass,
         arena: &mut Arena,
         callbacks: &mut [Box<dyn Callback + '_>],
@@ -179,7 +204,7 @@ impl<'a> Keeper<'a> {
             }
         }
 
-        course.history = History(found.series("history")?);
+        progress.history = History(found.series("history")?);
         let mut stored = found.field::<Vec<Value>>("callbacks")?;
         for callback in callbacks {
             let Some(CallbackState { key, .. }) = callback.state() else { continue };

@@ -67,6 +67,18 @@ impl Best {
         !value.is_nan() && (other.is_nan() || sign * value - self.min_delta > sign * other)
     }
 
+    /// Takes in the epochs from before a fit was resumed, and gives the best value up to each.
+    pub fn catch_up(&mut self, progress: &Progress) -> Vec<f64> {
+        let mut curve = Vec::new();
+        for &value in progress.history.get(&self.name).unwrap_or_default() {
+            if self.beats(value, self.value) {
+                self.value = value;
+            }
+            curve.push(self.value);
+        }
+        curve
+    }
+
     /// Whether the number in the logs is a new best, which it then becomes.
     pub fn improves(&mut self, progress: &Progress) -> Result<bool> {
         let better = progress.logs()?.get(&self.name).filter(|&value| self.beats(value, self.value));

@@ -2,7 +2,7 @@
 
 use alloc::{rc::Rc, string::String, vec::Vec};
 
-use super::{Compiled, Logs, totals::Totals};
+use super::{Compiled, History, Logs, totals::Totals};
 use crate::{Result, Tensor, nn::Model};
 
 /// A moment in a fit.
@@ -112,6 +112,7 @@ pub struct Progress {
     pub(super) totals: Rc<Totals>,
     /// What is logged beside the training averages.
     pub(super) extra: Logs,
+    pub(super) history: History,
 }
 
 impl Progress {
@@ -151,6 +152,12 @@ impl Progress {
         let mut logs = self.totals.averages()?;
         self.extra.iter().for_each(|(name, value)| logs.set(name, value));
         Ok(logs)
+    }
+
+    /// The logs of the epochs that are over, including those from before a fit was resumed.
+    #[doc(hidden)]
+    pub fn history(&self) -> &History {
+        &self.history
     }
 
     /// Adds a number to this epoch's logs, and so to the history.

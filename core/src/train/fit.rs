@@ -162,9 +162,15 @@ impl Loop<'_, '_> {
         while self.course.step > 0 || (self.course.epoch < self.progress.epochs && !self.is_stopping()?) {
             self.epoch()?;
         }
+        // Before `TrainEnd`, which may put the best weights back: a longer fit goes on from the last ones.
+        if let Some(keeper) = &mut self.keeper
+            && keeper.backup.is_due_at_end(&self.progress)
+        {
+            keeper.write(&self.course, &self.progress, &self.training, &self.options.callbacks)?;
+        }
         self.notify(Event::TrainEnd)?;
         // What one rank's callbacks wrote, the others may now read.
-        self.training.meet("the end of a fit", [self.course.epoch, 0, 0]).map(|()| self.course.history)
+        self.training.meet("the end of a fit", [self.course.epoch, 0, 0]).map(|()| self.progress.history)
     }
 
     fn epoch(&mut self) -> Result<()> {
@@ -184,7 +190,8 @@ impl Loop<'_, '_> {
             logs.iter().for_each(|(name, value)| self.progress.log(&format!("val_{name}"), value));
         }
         self.notify(Event::EpochEnd)?;
-        self.course.history.push(&self.progress.logs()?);
+        let logs = self.progress.logs()?;
+        self.progress.history.push(&logs);
         (self.course.epoch, self.course.step) = (self.course.epoch + 1, 0);
         self.back_up(Event::EpochEnd)
     }
@@ -280,6 +287,7 @@ impl Model {
             compiled,
             totals,
             extra: Logs::default(),
+            history: History::default(),
         };
         let course = Course { epoch: options.initial_epoch, ..Course::default() };
         Loop { options, training, validation, arena, divergence, progress, course, keeper }.run()

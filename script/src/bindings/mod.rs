@@ -32,6 +32,7 @@ mod types;
 mod usage;
 mod validation;
 
+pub(crate) use callbacks::{Backups, ScriptEnd};
 pub(crate) use collections::NOT_A_CONDITION;
 pub(crate) use registry::Registry;
 pub(crate) use types::{describe, with_script_type_names};

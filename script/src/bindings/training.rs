@@ -5,7 +5,7 @@ use nnscript_core::train::{Batching, Fit, Footprint, Logs};
 use rhai::{Dynamic, Instant, Map};
 
 use super::call::Call;
-use super::callbacks::{self, Callback, Reporter};
+use super::callbacks::{self, Callback, FitBackup, Reporter};
 use super::convert::{OneOrMore, array, map, one_or_array, size};
 use super::models::model;
 use super::registry::{Function, function};
@@ -77,21 +77,19 @@ pub(super) fn functions() -> Vec<Function> {
 fn fit(call: &Call) -> Result<Map> {
     let model = model(call)?;
     let callbacks = callbacks_of(call)?;
-    let mut options = fit_options(call, &model, &callbacks)?;
-    options = options.callback(Reporter::new(call.site.run, verbosity(call)?));
-    let data = data::labelled(call, &model)?;
+    let verbosity = verbosity(call)?;
     let mut backups =
         callbacks.iter().filter_map(|it| if let Callback::Backup(it) = it { Some(it) } else { None });
-    let history = match (backups.next(), backups.next()) {
-        (None, _) => model.fit_data(&data, options)?,
-        (Some(backup), None) => {
-            // Ctrl-C waits for the end of the batch, where the backup is written.
-            let _deferred = call.site.run.defer_cancellation();
-            let mut keeper = backup.start(call.site.run, &model, verbosity(call)? > 0);
-            let outcome = model.fit_data(&data, options.backup(&mut keeper));
-            keeper.conclude(outcome)?
-        }
-        _ => return Err(Fault::argument("fit was given two BackupAndRestore callbacks").help("keep one")),
+    let backup = backups.next().map(|backup| backup.start(call.site.run, &model, verbosity > 0));
+    if backups.next().is_some() {
+        return Err(Fault::argument("fit was given two BackupAndRestore callbacks").help("keep one"));
+    }
+    let mut options = fit_options(call, &model, &callbacks, backup.as_ref())?;
+    options = options.callback(Reporter::new(call.site.run, verbosity));
+    let data = data::labelled(call, &model)?;
+    let history = match &backup {
+        Some(backup) => backup.fit(&data, options)?,
+        None => model.fit_data(&data, options)?,
     };
     Ok(map(history.iter().map(|(name, values)| (name, array(values.iter().copied()).into()))))
 }
@@ -100,7 +98,12 @@ fn callbacks_of(call: &Call) -> Result<Vec<Callback>> {
     Ok(call.get::<Option<OneOrMore<Callback>>>("callbacks")?.map(|all| all.0).unwrap_or_default())
 }
 
-fn fit_options<'a>(call: &Call<'a>, model: &Model, callbacks: &'a [Callback]) -> Result<Fit<'a>> {
+fn fit_options<'a>(
+    call: &Call<'a>,
+    model: &Model,
+    callbacks: &'a [Callback],
+    backup: Option<&'a FitBackup>,
+) -> Result<Fit<'a>> {
     let mut options = Fit::epochs(call.get("epochs")?)
         .initial_epoch(call.get("initial_epoch")?)
         .class_weight(class_weights(call)?)
@@ -118,8 +121,11 @@ fn fit_options<'a>(call: &Call<'a>, model: &Model, callbacks: &'a [Callback]) ->
     if let Some(data) = data::for_validation(call, model)? {
         options = options.validation_data(data);
     }
+    if let Some(backup) = backup {
+        options = backup.attach(options);
+    }
     for callback in callbacks {
-        options = callback.attach(options, call.site);
+        options = callback.attach(options, call.site, backup);
     }
     Ok(options)
 }
@@ -132,7 +138,7 @@ fn plan(call: &Call) -> Result<Map> {
         }
         model.plan_step(call.get::<Option<usize>>("batch_size")?.unwrap_or(32))?
     } else {
-        model.plan(&data::labelled(call, &model)?, fit_options(call, &model, &callbacks)?)?
+        model.plan(&data::labelled(call, &model)?, fit_options(call, &model, &callbacks, None)?)?
     };
     let parts = [("weights", weights), ("optimizer", optimizer), ("workspace", workspace), ("total", total)];
     Ok(map(parts.map(|(name, bytes)| (name, size(bytes)))))

@@ -10,6 +10,7 @@ pub(crate) mod idx;
 pub(crate) mod image;
 mod input;
 pub(crate) mod json;
+mod lock;
 pub(crate) mod model;
 pub(crate) mod npy;
 mod output;
@@ -23,6 +24,7 @@ use nnscript_core::unstable::Bytes;
 use nnscript_core::{Error, ErrorKind, Tensor};
 
 pub(crate) use self::input::{open, read_text};
+pub(crate) use self::lock::{LockFile, open_locked};
 pub(crate) use self::output::{check_writable, make_parent, sync_parent, write_whole};
 use crate::fault::Fault;
 

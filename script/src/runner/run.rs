@@ -14,7 +14,7 @@ use super::limits::Watch;
 use super::sources::{Source, Sources};
 use super::unlock::Tokens;
 use super::{CLOSURE_PREFIX, MAX_CALL_DEPTH, Runner, explain, growth, numbers};
-use crate::bindings::Registry;
+use crate::bindings::{Backups, Registry, ScriptEnd};
 use crate::fault::{Fault, Relay, Result};
 use crate::{Host, names};
 
@@ -29,6 +29,7 @@ pub(crate) struct Run {
     pub registry: Registry,
     pub relay: Relay,
     pub trial: RefCell<Option<crate::search::Running>>,
+    pub backups: RefCell<Backups>,
     settings: Runner,
     arguments_read: Cell<bool>,
     is_running: Cell<bool>,
@@ -50,6 +51,7 @@ impl Run {
             registry: Registry::new(),
             relay: Relay::default(),
             trial: RefCell::default(),
+            backups: RefCell::new(Backups::new(runner.engine.seed())),
             settings: runner.clone(),
             arguments_read: Cell::new(false),
             is_running: Cell::new(false),
@@ -78,7 +80,13 @@ impl Run {
         self.engine.origin()
     }
 
-    pub(super) fn end(&self, origin: Origin) {
+    pub(super) fn end(&self, origin: Origin, has_failed: bool) {
+        let end = match (has_failed, self.watch.stop()) {
+            (false, _) => ScriptEnd::Success,
+            (true, None) => ScriptEnd::Error,
+            (true, Some(_)) => ScriptEnd::Stopped,
+        };
+        self.backups.borrow_mut().end_script(self, end);
         self.is_running.set(false);
         self.engine.set_interrupt(|| false);
         self.engine.on_warning(|_| {});

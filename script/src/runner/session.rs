@@ -84,7 +84,7 @@ impl Session {
             Err(fault) => Err(fault),
         };
         self.drop_shadowed();
-        run.end(origin);
+        run.end(origin, outcome.is_err());
         outcome.map_err(|fault| explain::report(&run, *run.throw(fault, Position::NONE)))
     }
 

@@ -1,8 +1,8 @@
 //! The journal: a line of JSON that describes a search, then one for each trial, each synced as it is added.
 
 use std::collections::BTreeMap;
-use std::fs::{File, TryLockError};
-use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
 use nnscript_core::{Error, ErrorKind, Result};
@@ -11,7 +11,7 @@ use serde_json::{Value as Json, json};
 use super::design::{Design, Sampler};
 use super::space::Range;
 use super::trial::Trial;
-use crate::formats::{make_parent, sync_parent};
+use crate::formats::{open_locked, sync_parent};
 
 const VERSION: u64 = 1;
 const FORMAT: &str = "nnscript search";
@@ -41,7 +41,8 @@ impl Journal {
     /// Opens or begins the journal of this search, keeps other searches out, and gives the trials that it has.
     pub fn open(path: &Path, design: &Design) -> Result<(Self, BTreeMap<u32, Trial>)> {
         let failed = |error| fault(path, error);
-        let file = open_alone(path).map_err(failed)?;
+        let file = open_locked(path).map_err(failed)?;
+        let file = file.ok_or_else(|| fault(path, "another search is writing it"))?;
         let Contents { design: found, trials, length, is_unterminated } = Contents::parse(path, &file)?;
         if let Some(difference) = found.as_ref().and_then(|found| found.difference(design)) {
             let help = match difference.starts_with("the seed") {
@@ -78,23 +79,6 @@ impl Journal {
         }
         let written = self.file.write_all(line.as_bytes()).and_then(|()| self.file.sync_data());
         written.map_err(|error| fault(&self.path, error))
-    }
-}
-
-fn open_alone(path: &Path) -> io::Result<File> {
-    if path.exists() && !path.is_file() {
-        return Err(io::Error::other("it is not a regular file"));
-    }
-    make_parent(path)?;
-    let mut options = File::options();
-    // A lock on Windows would keep readers out too.
-    #[cfg(windows)]
-    std::os::windows::fs::OpenOptionsExt::share_mode(&mut options, 1);
-    let file = options.read(true).write(true).create(true).truncate(false).open(path)?;
-    // Some network file systems have no locks, and the search goes on without.
-    match (!cfg!(windows)).then(|| file.try_lock()) {
-        Some(Err(TryLockError::WouldBlock)) => Err(io::Error::other("another search is writing it")),
-        _ => Ok(file),
     }
 }
 

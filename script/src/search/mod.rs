@@ -114,13 +114,14 @@ impl Search<'_> {
         let began = Instant::now();
         let score = self.run.relay.receive((self.objective)(&params));
         let seconds = began.elapsed().as_millis() as f64 / 1e3;
-        let Running { curves, is_pruned, leftovers, .. } = self.run.trial.replace(outer).unwrap_or_default();
+        let Running { curves, is_pruned, backup_folders, .. } =
+            self.run.trial.replace(outer).unwrap_or_default();
         let outcome = match score {
             Ok(score) if score.is_finite() => Ok(score),
             Ok(score) => Err(self.failure(Fault::new(ErrorKind::Diverged, format!("the score is {score}")))?),
             Err(fault) => Err(self.failure(fault)?),
         };
-        leftovers.iter().for_each(|folder| drop(std::fs::remove_dir_all(folder)));
+        self.run.backups.borrow_mut().end_trial(self.run, &backup_folders, self.journal.is_some());
         Ok(Trial { number, seed, params, outcome, is_pruned, curves, seconds })
     }
 

@@ -39,13 +39,11 @@ pub(crate) struct MedianStopping {
 pub(crate) struct Watching<'a> {
     options: MedianStopping,
     run: &'a Run,
-    /// What a backup had of this fit's curve, until the fit begins.
-    restored: Vec<f64>,
 }
 
 impl MedianStopping {
     pub fn start<'a>(&self, run: &'a Run) -> Watching<'a> {
-        Watching { options: self.clone(), run, restored: Vec::new() }
+        Watching { options: self.clone(), run }
     }
 }
 
@@ -56,7 +54,11 @@ impl Callback for Watching<'_> {
         match (event, &mut *trial) {
             (Event::TrainBegin, trial) => {
                 best.begin("MedianStopping", progress)?;
-                trial.iter_mut().for_each(|trial| trial.curves.push(std::mem::take(&mut self.restored)));
+                // A resumed fit's curve follows from its history, so no backup has to hold it.
+                let curve = best.catch_up(progress);
+                if let Some(trial) = trial {
+                    trial.curves.push(curve);
+                }
             }
             (Event::EpochEnd, Some(Running { medians, curves, is_pruned, .. })) => {
                 best.improves(progress)?;
@@ -75,21 +77,15 @@ impl Callback for Watching<'_> {
         Ok(())
     }
 
-    /// Whether the trial is pruned, and then this fit's curve.
+    /// Whether the trial is pruned.
     fn state(&self) -> Option<CallbackState> {
-        let trial = self.run.trial.borrow();
-        let Running { curves, is_pruned, .. } = trial.as_ref()?;
-        let numbers = [f64::from(*is_pruned)].into_iter().chain(curves.last().into_iter().flatten().copied());
-        Some(CallbackState::new("MedianStopping".into(), Vec::from_iter(numbers)))
+        let is_pruned = self.run.trial.borrow().as_ref()?.is_pruned;
+        Some(CallbackState::new("MedianStopping".into(), [f64::from(is_pruned)]))
     }
 
     fn restore(&mut self, state: CallbackState) -> Result<()> {
-        if let (Some(trial), [is_pruned, curve @ ..]) =
-            (&mut *self.run.trial.borrow_mut(), &state.numbers[..])
-        {
+        if let (Some(trial), [is_pruned, ..]) = (&mut *self.run.trial.borrow_mut(), &state.numbers[..]) {
             trial.is_pruned |= *is_pruned != 0.0;
-            self.options.best.value = curve.last().copied().unwrap_or(f64::NAN);
-            self.restored = curve.into();
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! A trial, running or finished. As JSON, a finished one is kept in a journal and sent between ranks.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use serde_json::{Value as Json, json};
@@ -15,10 +16,8 @@ pub(crate) struct Running {
     pub number: u32,
     /// Its number and a digest of its seed and parameters, which no other search's trial shares.
     pub name: String,
-    /// Its fits that had a backup and have ended.
-    pub backed_up_fits: usize,
-    /// Its own folders with the backups of fits that failed. Once the trial is over, nothing will resume those.
-    pub leftovers: Vec<PathBuf>,
+    /// Its own folders with its fits' backups.
+    pub backup_folders: BTreeSet<PathBuf>,
     pub(super) medians: Curves,
     pub(super) curves: Curves,
     pub(super) is_pruned: bool,

@@ -1,11 +1,13 @@
 //! Keras's `ModelCheckpoint`: saves the model as it trains.
 
+use std::cell::RefCell;
 use std::path::PathBuf;
 
 use nnscript_core::DType;
 use nnscript_core::train::{self, CallbackState, Direction, Event};
 use nnscript_core::unstable::Best;
 
+use super::backup::FitFiles;
 use super::{Callback, Frequency, is_worth_keeping};
 use crate::Progress;
 use crate::bindings::call::Call;
@@ -125,12 +127,13 @@ impl Piece {
 pub(super) struct Saver<'a> {
     options: &'a ModelCheckpoint,
     run: &'a Run,
+    backup: Option<&'a RefCell<FitFiles>>,
     best: Option<Best>,
 }
 
 impl ModelCheckpoint {
-    pub(super) fn start<'a>(&'a self, run: &'a Run) -> Saver<'a> {
-        Saver { options: self, run, best: self.best.clone() }
+    pub(super) fn start<'a>(&'a self, run: &'a Run, backup: Option<&'a RefCell<FitFiles>>) -> Saver<'a> {
+        Saver { options: self, run, backup, best: self.best.clone() }
     }
 
     fn file_name(&self, mut value_of: impl FnMut(&str) -> Option<f64>) -> Result<String> {
@@ -163,9 +166,11 @@ impl Saver<'_> {
             [1.0, 2.0].map(|value| self.options.file_name(|name| is_logged(name).then_some(value)));
         let [one, other] = [self.run.admit(one?)?, self.run.admit(other?)?];
         if one.parent() == other.parent() {
-            make_parent(&one).map_err(|error| unwritable(&one, error))
-        } else {
-            Ok(())
+            make_parent(&one).map_err(|error| unwritable(&one, error))?;
+        }
+        match self.backup {
+            Some(backup) => backup.borrow().checkpoints.restore(&self.options.filepath, self.run),
+            None => Ok(()),
         }
     }
 
@@ -198,6 +203,9 @@ impl Saver<'_> {
             progress.model(),
             model::Options { dtype: DType::F32, include_optimizer: *include_optimizer },
         )?;
+        if let Some(backup) = self.backup {
+            backup.borrow_mut().checkpoints.note_saved(&self.options.filepath, &name);
+        }
         self.say(|| format!("Epoch {epoch}: {reason}saved {name}"));
         Ok(())
     }
@@ -211,6 +219,9 @@ impl Saver<'_> {
 
 impl train::Callback for Saver<'_> {
     fn on(&mut self, event: Event, progress: &mut train::Progress) -> nnscript_core::Result<()> {
+        if self.backup.is_some_and(|backup| backup.borrow().is_read_only) {
+            return Ok(());
+        }
         let outcome = match event {
             Event::TrainBegin => self.begin(progress),
             _ if self.options.frequency.is_due(event, progress) => self.save(progress),

@@ -4,12 +4,13 @@ mod backup;
 mod checkpoint;
 mod csv_log;
 mod reporter;
+mod shared_logs;
 mod tensorboard;
 
 use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use nnscript_core::DType;
 use nnscript_core::nn::Model;
@@ -17,6 +18,8 @@ use nnscript_core::train::{self, Event, Fit, LearningRateScheduler, Logs, Monito
 use rhai::{Dynamic, FnPtr, Map};
 
 use self::backup::BackupAndRestore;
+pub(super) use self::backup::FitBackup;
+pub(crate) use self::backup::{Backups, ScriptEnd};
 use self::checkpoint::ModelCheckpoint;
 use self::csv_log::CsvLog;
 pub(super) use self::reporter::Reporter;
@@ -146,13 +149,13 @@ fn is_worth_keeping(model: &Model) -> nnscript_core::Result<bool> {
     Ok(is_finite)
 }
 
-/// Opens a log to go on at its end, or after its first `kept` bytes.
-fn reopen(path: &Path, kept: Option<u64>) -> io::Result<File> {
+/// Opens a file to go on after its first `kept` bytes.
+fn reopen(path: &Path, kept: u64) -> io::Result<File> {
     crate::formats::make_parent(path)?;
     let mut file = File::options().create(true).write(true).truncate(false).open(path)?;
     // A pipe or a terminal has no length, and no place to go to.
     if let length @ 1.. = file.metadata()?.len() {
-        file.set_len(kept.map_or(length, |kept| kept.min(length)))?;
+        file.set_len(kept.min(length))?;
         file.seek(SeekFrom::End(0))?;
     }
     Ok(file)
@@ -161,6 +164,11 @@ fn reopen(path: &Path, kept: Option<u64>) -> io::Result<File> {
 /// What a backup knows a log by, so that the folder around it may move.
 fn last_part(path: &Path) -> Cow<'_, str> {
     path.file_name().unwrap_or_default().to_string_lossy()
+}
+
+/// The same for `run/log.csv` and `./run/log.csv`, whether or not there is such a file yet.
+fn identity(path: &Path) -> PathBuf {
+    std::path::absolute(path).unwrap_or_else(|_| path.to_owned())
 }
 
 fn lambda(call: &Call) -> Result<Callback> {
@@ -185,8 +193,9 @@ impl Callback {
         }
     }
 
-    pub fn attach<'a>(&'a self, options: Fit<'a>, site: Site<'a>) -> Fit<'a> {
+    pub fn attach<'a>(&'a self, options: Fit<'a>, site: Site<'a>, backup: Option<&'a FitBackup>) -> Fit<'a> {
         let relay = &site.run.relay;
+        let files = backup.map(|backup| &backup.files);
         match self {
             Self::Lambda(hooks) => hooks.iter().fold(options, |options, (event, closure)| {
                 options.on(*event, move |progress| relay.send(notify(site, closure, *event, progress)))
@@ -194,9 +203,9 @@ impl Callback {
             Self::Monitor(_, monitor) => options.monitor(monitor.clone()),
             Self::Pruning(pruning) => options.callback(pruning.start(site.run)),
             Self::Log(_) | Self::Board(_) | Self::Checkpoint(_) if !site.run.is_first_rank() => options,
-            Self::Log(log) => options.callback(log.start(relay)),
-            Self::Board(board) => options.callback(board.start(relay)),
-            Self::Checkpoint(checkpoint) => options.callback(checkpoint.start(site.run)),
+            Self::Log(log) => options.callback(log.start(site.run, files)),
+            Self::Board(board) => options.callback(board.start(relay, files)),
+            Self::Checkpoint(checkpoint) => options.callback(checkpoint.start(site.run, files)),
             // It is the fit's own business, since it keeps the other callbacks' state.
             Self::Backup(_) => options,
             Self::Schedule(closure) => options.callback(LearningRateScheduler(move |epoch, rate: f64| {

@@ -1,5 +1,7 @@
 //! Keras's `TensorBoard` callback: scalars and histograms as event files, under Keras's tags.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Seek, Write};
 use std::path::PathBuf;
@@ -10,6 +12,7 @@ use nnscript_core::Variable;
 use nnscript_core::train::{self, CallbackState, Event, Progress};
 use prost::Message;
 
+use super::backup::{Entry, FitFiles};
 use super::{Callback, Frequency, last_part, reopen};
 use crate::bindings::registry::{Function, function};
 use crate::fault::{Relay, Result};
@@ -46,6 +49,7 @@ pub(super) fn declare() -> Function {
 pub(super) struct Writer<'a> {
     options: &'a TensorBoard,
     relay: &'a Relay,
+    backup: Option<&'a RefCell<FitFiles>>,
     /// In microseconds since 1970. It names the files.
     began: u64,
     files: [Option<File>; 2],
@@ -54,8 +58,15 @@ pub(super) struct Writer<'a> {
 }
 
 impl TensorBoard {
-    pub(super) fn start<'a>(&'a self, relay: &'a Relay) -> Writer<'a> {
-        Writer { options: self, relay, began: (now() * 1e6) as u64, files: [None, None], lengths: [0; 2] }
+    pub(super) fn start<'a>(&'a self, relay: &'a Relay, backup: Option<&'a RefCell<FitFiles>>) -> Writer<'a> {
+        Writer {
+            options: self,
+            relay,
+            backup,
+            began: (now() * 1e6) as u64,
+            files: [None, None],
+            lengths: [0; 2],
+        }
     }
 }
 
@@ -64,6 +75,37 @@ fn now() -> f64 {
 }
 
 impl Writer<'_> {
+    fn begin(&mut self) -> Result<()> {
+        if let Some(backup) = self.backup {
+            let mut backup = backup.borrow_mut();
+            backup.has_logs = true;
+            let board = backup.key(&last_part(&self.options.folder));
+            // An attempt that was killed before its first backup has files too, which this one writes over.
+            match backup.recorded.event_files.get(&board) {
+                Some(&began) => self.began = began,
+                None => backup.record.append(&Entry::EventFiles { board, began: self.began })?,
+            }
+            for run in 0..RUNS.len() {
+                if self.path(run).exists() {
+                    self.write(run, 0, Vec::new())?;
+                }
+            }
+            // The fit may have nothing left to log.
+            if backup.is_resumed {
+                return Ok(());
+            }
+        }
+        // Opening the file now shows at once if it cannot be written.
+        self.write(0, 0, Vec::new())
+    }
+
+    fn path(&self, run: usize) -> PathBuf {
+        let seconds = self.began / 1_000_000;
+        let microseconds = self.began % 1_000_000;
+        let name = format!("events.out.tfevents.{seconds}.{microseconds:06}.nnscript");
+        self.options.folder.join(RUNS[run]).join(name)
+    }
+
     fn log(&mut self, event: Event, progress: &Progress) -> Result<()> {
         let scalar = |prefix: &str, name: &str, value: f64| SummaryValue {
             tag: format!("{prefix}_{name}"),
@@ -71,8 +113,7 @@ impl Writer<'_> {
             histo: None,
         };
         match event {
-            // Opening the file now shows at once if it cannot be written.
-            Event::TrainBegin => self.write(0, 0, Vec::new()),
+            Event::TrainBegin => self.begin(),
             Event::BatchEnd if self.options.frequency.is_due(event, progress) => {
                 let values =
                     progress.logs()?.iter().map(|(name, value)| scalar("batch", name, value)).collect();
@@ -102,16 +143,12 @@ impl Writer<'_> {
     }
 
     fn write(&mut self, run: usize, step: u64, value: Vec<SummaryValue>) -> Result<()> {
-        let path = self.options.folder.join(RUNS[run]).join(format!(
-            "events.out.tfevents.{}.{:06}.nnscript",
-            self.began / 1_000_000,
-            self.began % 1_000_000
-        ));
+        let path = self.path(run);
         let (slot, length) = (&mut self.files[run], &mut self.lengths[run]);
         let write = || {
             let file = match slot {
                 Some(file) => file,
-                None => slot.insert(reopen(&path, Some(*length))?),
+                None => slot.insert(reopen(&path, *length)?),
             };
             let event = LoggedEvent { wall_time: now(), ..LoggedEvent::default() };
             if file.stream_position()? == 0 {
@@ -137,6 +174,7 @@ fn append(file: &mut File, event: &LoggedEvent) -> io::Result<()> {
 
 fn histograms(weights: &[Variable]) -> Result<Vec<SummaryValue>> {
     let mut histograms: Vec<SummaryValue> = Vec::new();
+    let mut tags = BTreeSet::new();
     for (index, weight) in weights.iter().enumerate() {
         let mut values = weight.value()?.to_f64_vec()?;
         values.retain(|value| value.is_finite());
@@ -159,7 +197,7 @@ fn histograms(weights: &[Variable]) -> Result<Vec<SummaryValue>> {
         });
         let mut tag = format!("{}/histogram", weight.name().as_deref().unwrap_or("variable"));
         // Nested models number their layers apart, so names can repeat.
-        if histograms.iter().any(|other| other.tag == tag) {
+        if !tags.insert(tag.clone()) {
             tag += &format!("_{index}");
         }
         histograms.push(SummaryValue { tag, simple_value: None, histo });
@@ -169,6 +207,9 @@ fn histograms(weights: &[Variable]) -> Result<Vec<SummaryValue>> {
 
 impl train::Callback for Writer<'_> {
     fn on(&mut self, event: Event, progress: &mut Progress) -> nnscript_core::Result<()> {
+        if self.backup.is_some_and(|backup| backup.borrow().is_read_only) {
+            return Ok(());
+        }
         self.relay.send(self.log(event, progress))
     }
 

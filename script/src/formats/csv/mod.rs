@@ -16,7 +16,7 @@ use nnscript_core::Error;
 use self::layout::Layout;
 use self::reading::Reading;
 use self::records::MAX_ROW_BYTES;
-pub(crate) use self::spelling::Mark;
+pub(crate) use self::spelling::{Mark, guarded, unguarded};
 use super::input::{Input, wrong_format};
 use super::output::write_packed;
 use super::{in_file, malformed};

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use flate2::Crc;
+use nnscript_core::config::Value;
 use nnscript_core::nn::Saved;
 use nnscript_core::{Engine, Tensor};
 
@@ -17,6 +18,8 @@ const MODEL_KEY: &str = "nnscript.model";
 const CHECKSUM_KEY: &str = "nnscript.crc32";
 /// The version that is written, and the newest that is read.
 pub(super) const VERSION: u32 = 1;
+/// The same for what a backup has beyond its model. It is counted apart, so that any backup still opens as a model.
+pub(crate) const BACKUP_VERSION: i64 = 2;
 
 pub(crate) fn write(path: &Path, saved: &Saved) -> Result<()> {
     let config = json::from_value(&saved.config)
@@ -58,6 +61,19 @@ pub(crate) fn read(path: &Path, engine: &Engine) -> Result<Saved> {
         return Err(damaged("its contents do not match their checksum"));
     }
     Ok(Saved { config: json::to_value(json), tensors })
+}
+
+/// The version of a backup, or none for a plain model.
+pub(crate) fn backup_version(saved: &Saved) -> Option<i64> {
+    match saved.config.get("fit")?.get("version") {
+        Some(&Value::Int(version)) => Some(version),
+        _ => Some(1),
+    }
+}
+
+/// The checksum in a file's header, which tells two models apart without reading their tensors.
+pub(crate) fn stored_checksum(path: &Path) -> Option<String> {
+    Reader::open(path).ok()?.note(CHECKSUM_KEY).map(str::to_owned)
 }
 
 /// Of the JSON, and then of each tensor's name, type, shape and bytes, in the order of the names.

@@ -121,8 +121,10 @@ pub(crate) fn load_any(path: &Path, engine: &Engine, compile: bool) -> Result<St
 
 fn load_ours(path: &Path, engine: &Engine, compile: bool) -> Result<Stored> {
     let mut saved = file::read(path, engine)?;
-    let kind = if saved.config.get("fit").is_some() { "backup" } else { "model" };
-    let mut format = format!("nnscript {kind}, format version {}", file::VERSION);
+    let mut format = match file::backup_version(&saved) {
+        Some(version) => format!("nnscript backup, format version {version}"),
+        None => format!("nnscript model, format version {}", file::VERSION),
+    };
     if let dtype @ (DType::F16 | DType::BF16) = slim::widen(&mut saved)? {
         format += &format!(", with {dtype} weights");
     }
