@@ -4,6 +4,7 @@ mod arrays;
 mod backup;
 mod cluster;
 mod command;
+mod convolution;
 mod csv;
 mod custom;
 mod documents;

@@ -7,6 +7,10 @@ const LINE: usize = 64;
 /// The floats from which an operand is taken to be outside the second-level cache.
 pub(super) const FAR: usize = 1 << 17;
 
+/// One fetch of more than this would push its own lines out of that cache. It also bounds the time
+/// that a wrong range can cost.
+const MAX_LINES_PER_FETCH: usize = FAR * size_of::<f32>() / LINE;
+
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) enum Purpose {
     #[default]
@@ -69,7 +73,7 @@ impl Ahead {
     /// Readies it to be done in this many fetches.
     pub fn spread_over(&mut self, fetches: usize) {
         let lines = self.regions[..self.count].iter().map(|region| region.left * region.next.lines);
-        self.lines = lines.sum::<usize>().div_ceil(fetches.max(1));
+        self.lines = lines.sum::<usize>().div_ceil(fetches.max(1)).min(MAX_LINES_PER_FETCH);
     }
 
     #[inline(always)]

@@ -132,8 +132,13 @@ impl Source {
     fn ahead(&self, images: Address, tiles: &Tiles, block: usize, ahead: &mut Ahead) {
         let (shape, lines) = (self.spec.shape, tiles.lines(block));
         let line_bytes = shape[2] * shape[3] * self.spec.dtype.size();
-        let [first, end] =
-            [lines.start, lines.end].map(|line| line / tiles.size[0] * shape[1] + line % tiles.size[0]);
+        // The gradient of an unpadded convolution has more lines than its source. Unclipped, its last ones
+        // would count as lines of the next image, and `end` could come before `first`.
+        let source_line = |line: usize| {
+            let image = line / tiles.size[0];
+            image * shape[1] + (line % tiles.size[0]).min(shape[1])
+        };
+        let [first, end] = [lines.start, lines.end].map(source_line);
         ahead.add(
             Purpose::Reading,
             images.wrapping_add((first + (self.side - 4) / 2) * line_bytes),
