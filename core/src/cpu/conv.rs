@@ -23,6 +23,9 @@ use crate::{
 /// The floats that a band should read or write, at most, to stay in cache.
 const BAND: usize = if cfg!(target_os = "none") { 1 << 9 } else { 1 << 13 };
 
+/// Fewer pixels in a band would waste tiles, and reread the kernel too often.
+const MIN_BAND_PIXELS: usize = 48;
+
 /// How one axis of the target draws on the source.
 ///
 /// Target position `j * phases.len() + p` reads the source at `j * step + offset`, for each tap of
@@ -77,12 +80,29 @@ impl Axis {
         (count - 1) * self.step + self.reach
     }
 
+    /// The offsets of all the phases' taps, rising and each only once.
+    fn offsets(&self) -> Vec<isize> {
+        let mut offsets: Vec<isize> = self.phases.iter().flatten().map(|&(_, offset)| offset).collect();
+        offsets.sort_unstable();
+        offsets.dedup();
+        offsets
+    }
+
     fn overhangs(&self) -> bool {
         self.lowest != 0 || self.span(self.count()) > self.source_len
     }
 }
 
 /// Source images, read a band at a time with zeros around them.
+///
+/// A band is usually a run of neighbouring lines. Where dilation or a stride leaves most of those
+/// unread, the copy holds only each tap's own lines, one tap after another. For a band two lines
+/// high and three taps with a dilation of 100:
+///
+/// ```text
+/// neighbouring:  0 1 2 3 .. 200 201
+/// by tap:        0 1 | 100 101 | 200 201
+/// ```
 pub(super) struct Bands {
     pub down: Axis,
     pub across: Axis,
@@ -92,6 +112,8 @@ pub(super) struct Bands {
     floats: Floats,
     /// Whether a band is copied, to be padded or widened.
     is_copied: bool,
+    /// The taps' offsets going down, if the copy is laid out by tap.
+    tap_offsets: Option<Vec<isize>>,
 }
 
 impl Bands {
@@ -99,11 +121,14 @@ impl Bands {
     pub fn new([down, across]: [Axis; 2], images: Spec, most: usize) -> Self {
         let (channels, floats) = (images.shape[3], Floats::of(images));
         let is_copied = floats.is_narrow || down.overhangs() || across.overhangs();
-        let mut bands = Self { down, across, channels, height: 1, floats, is_copied };
-        // Too few pixels would waste tiles, and reread the kernel too often.
-        let least = 48usize.div_ceil(bands.across.count());
-        let height = (BAND / (bands.line_step() * bands.down.step)).min(most).max(least);
+        let mut bands = Self { down, across, channels, height: 1, floats, is_copied, tap_offsets: None };
+        let least = MIN_BAND_PIXELS.div_ceil(bands.across.count());
+        let height = (BAND / bands.line_step() / bands.down.step).min(most).max(least);
         bands.height = bands.down.count().div_ceil(bands.down.count().div_ceil(height));
+        let offsets = bands.down.offsets();
+        if is_copied && offsets.len() * bands.height < bands.down.span(bands.height) {
+            bands.tap_offsets = Some(offsets);
+        }
         bands
     }
 
@@ -118,13 +143,38 @@ impl Bands {
     }
 
     /// The floats from one line of a band to the next.
-    pub fn line_step(&self) -> usize {
+    fn line_step(&self) -> usize {
         self.channels
             * if self.is_copied { self.across.span(self.across.count()) } else { self.across.source_len }
     }
 
+    /// The floats from the line that a tap reads for one value of `j` to the one for the next.
+    pub fn row_step(&self) -> usize {
+        let lines = if self.tap_offsets.is_some() { 1 } else { self.down.step };
+        lines * self.line_step()
+    }
+
+    /// Where in a band the first line starts that the tap at `offset`, going down, reads.
+    fn tap_start(&self, offset: isize) -> usize {
+        let line = match &self.tap_offsets {
+            Some(offsets) => offsets.partition_point(|&other| other < offset) * self.height,
+            None => (offset - self.down.lowest) as usize,
+        };
+        line * self.line_step()
+    }
+
+    /// The floats from one tap's lines to the next one's, where the taps are `dilation` lines apart.
+    pub fn tap_step(&self, dilation: usize) -> usize {
+        self.tap_start(self.down.lowest + dilation as isize)
+    }
+
     pub fn scratch_len(&self) -> usize {
-        if self.is_copied { padded(self.down.span(self.height) * self.line_step()) } else { 0 }
+        let lines = match &self.tap_offsets {
+            Some(offsets) => offsets.len() * self.height,
+            None if self.is_copied => self.down.span(self.height),
+            None => 0,
+        };
+        padded(lines * self.line_step())
     }
 
     /// Where the lowest taps of the band's first pixel are: in the images, or in a padded copy.
@@ -149,8 +199,8 @@ impl Bands {
         let before = (across.lowest.min(0).unsigned_abs() * self.channels).min(line_step);
         let skipped = (across.lowest.max(0) as usize * self.channels).min(source_line);
         let copied = (source_line - skipped).min(line_step - before);
-        for (index, line) in (0..down.span(lines.len())).zip(first..) {
-            // SAFETY: the caller's promise; the copy is clipped to both lines.
+        let copy_line = |index: usize, line: isize| {
+            // SAFETY: `index` is below the lines that `scratch_len` counts, and the copy is clipped to both lines.
             unsafe {
                 let to = part_mut(scratch, index * line_step, line_step);
                 if (0..down.source_len as isize).contains(&line) {
@@ -161,6 +211,17 @@ impl Bands {
                 } else {
                     to.fill(0.0);
                 }
+            }
+        };
+        if let Some(offsets) = &self.tap_offsets {
+            for (tap, offset) in offsets.iter().enumerate() {
+                for (row, j) in lines.clone().enumerate() {
+                    copy_line(tap * self.height + row, (j * down.step) as isize + offset);
+                }
+            }
+        } else {
+            for index in 0..down.span(lines.len()) {
+                copy_line(index, first + index as isize);
             }
         }
         scratch
@@ -215,8 +276,7 @@ impl Conv {
                 for (&(row, below), &(column, right)) in
                     rows.iter().flat_map(|row| columns.iter().map(move |column| (row, column)))
                 {
-                    let a = (below - down.lowest) as usize * bands.line_step()
-                        + (right - across.lowest) as usize * channels;
+                    let a = bands.tap_start(below) + (right - across.lowest) as usize * channels;
                     match runs.last_mut() {
                         Some(run) if run.a + run.len == a => run.len += channels,
                         _ => runs.push(Run { a, b: taps.len() * channels * width, len: channels }),
@@ -227,9 +287,11 @@ impl Conv {
             }
         }
         let products = (target[0] * down.count() * across.count()).saturating_mul(kernel.size());
+        let cycles = (products / width).saturating_add(target.size());
         Self {
             images: target[0],
-            workers: machine.workers((products / width).saturating_add(target.size())),
+            // A band of a sequence is all of it, so an idle worker's scratch would be large.
+            workers: machine.workers(cycles).min(target[0] * bands.per_image()),
             packed_len: panel::packed_len(machine.isa, taps.len() * channels, columns),
             results_len: if epilogue.is_some() { padded(bands.height * target_band) } else { 0 },
             bands,
@@ -280,7 +342,7 @@ impl Conv {
                     groups: target_lines.saturating_sub(*row_phase).div_ceil(row_phases),
                     per_group: (across.target_len - column_phase).div_ceil(column_phases),
                     a: source,
-                    a_steps: [down.step * self.bands.line_step(), across.step * channels],
+                    a_steps: [self.bands.row_step(), across.step * channels],
                     c: target.wrapping_add(row_phase * target_line + column_phase * self.columns),
                     c_steps: [row_phases * target_line, column_phases * self.columns],
                 };

@@ -18,11 +18,11 @@ use super::{
 use crate::{Result, Window, backend::Call};
 
 /// The pixels whose gradients, one panel wide, fit in a first-level cache beside their inputs.
-const BAND_PIXELS: usize = 192;
+pub(super) const BAND_PIXELS: usize = 192;
 
 /// The partial sums together take at most this many floats, unless there is only one.
-const PARTIALS_LEN: usize = if cfg!(target_os = "none") { 0 } else { 1 << 18 };
-const MOST_TASKS: usize = 32;
+pub(super) const PARTIALS_LEN: usize = if cfg!(target_os = "none") { 0 } else { 1 << 18 };
+pub(super) const MOST_TASKS: usize = 32;
 
 pub(super) struct KernelGradient {
     bands: Bands,
@@ -33,8 +33,8 @@ pub(super) struct KernelGradient {
     /// One for each line of a band.
     runs: Vec<Run>,
     /// A task is one partial sum for one chunk of the filters.
-    partials: usize,
-    chunk_filters: usize,
+    pub partials: usize,
+    pub chunk_filters: usize,
     workers: usize,
     kernel_len: usize,
     packed_len: usize,
@@ -48,17 +48,15 @@ impl KernelGradient {
         let bands = Bands::new(axes, call.inputs[0], BAND_PIXELS / gradient[2]);
         let (band_count, filters, width) =
             (images[0] * bands.per_image(), gradient[3], panel::width(machine.isa));
-        let line = |line| Run {
-            a: line * bands.down.step * bands.line_step(),
-            b: line * gradient[2] * width,
-            len: gradient[2],
-        };
+        let line = |line| Run { a: line * bands.row_step(), b: line * gradient[2] * width, len: gradient[2] };
 
         let partials = (PARTIALS_LEN / kernel_len).min(band_count).clamp(1, MOST_TASKS);
         let chunk_filters = filters.div_ceil(MOST_TASKS / partials).next_multiple_of(width);
+        let cycles = (gradient.size() / filters).saturating_mul(kernel_len) / width;
+        let tasks = partials * filters.div_ceil(chunk_filters);
         Self {
             runs: (0..bands.height).map(line).collect(),
-            workers: machine.workers((gradient.size() / filters).saturating_mul(kernel_len) / width),
+            workers: machine.workers(cycles).min(tasks),
             packed_len: panel::packed_len(machine.isa, bands.height * gradient[2], chunk_filters),
             window: *window,
             gradient: Floats::of(call.inputs[1]),
@@ -94,10 +92,11 @@ impl KernelGradient {
     ) {
         let (Bands { down, across, channels, .. }, Window { size, dilation, .. }) =
             (&self.bands, self.window);
-        let (line_step, share) = (self.bands.line_step(), portion(self.band_count, self.partials, index));
+        let tap_step = self.bands.tap_step(dilation[0]);
+        let share = portion(self.band_count, self.partials, index);
         // Undilated, a line of the window is one stretch of memory and needs no call of its own.
         let (calls, groups, per_group, group_step) = match dilation[1] {
-            1 => (1, size[0], size[1] * channels, dilation[0] * line_step),
+            1 => (1, size[0], size[1] * channels, tap_step),
             _ => (size[0], size[1], *channels, dilation[1] * channels),
         };
         for band in share.clone() {
@@ -123,7 +122,7 @@ impl KernelGradient {
                 let product =
                     Product { a_step: across.step * channels, accumulate: band > share.start, ..product };
                 for call in 0..calls {
-                    let a = source.add(call * dilation[0] * line_step);
+                    let a = source.add(call * tap_step);
                     let c =
                         self.partial(at, index).add(call * groups * per_group * self.filters + filters.start);
                     let c_steps = [per_group * self.filters, self.filters];

@@ -115,7 +115,7 @@ impl<'a> Product<'a> {
                     let rows = Rows { a: rows.a.add(time * repeat.a), c: rows.c.add(time * repeat.c + first), ..*rows };
                     let mut walk = Walk { rows, left: rows.groups * rows.per_group, index: 0 };
                     if let Some(from) = self.unpacked.filter(|_| columns >= 2 * V::LANES) {
-                        let from = Matrix { first: from.first.add(first), ..from };
+                        let from = Matrix { first: from.first.wrapping_add(first), ..from };
                         self.tile::<V, TILE_ROWS, 2>(b, Some(from), columns, &mut walk, ahead);
                     }
                     match columns > V::LANES {

@@ -41,13 +41,13 @@ impl Block {
             let Some(b) = unpacked else { return self.multiply(isa, 0..columns, packed, None, ahead) };
             let whole = columns - columns % width;
             if whole < columns {
-                let rest = Matrix { first: b.first.add(whole), ..b };
+                let rest = Matrix { first: b.first.wrapping_add(whole), ..b };
                 panel::pack(isa, rest, depth, columns - whole, packed.add(whole * depth), depth);
             }
             // Each panel but the last fetches the next, if it takes long enough.
             let last = if is_fetched || rows * depth < 1024 { 0 } else { whole.saturating_sub(width) };
             for first in (0..last).step_by(width) {
-                let (mut next, next_end) = (Ahead::default(), b.first.add(first + 2 * width - 1));
+                let (mut next, next_end) = (Ahead::default(), b.first.wrapping_add(first + 2 * width - 1));
                 next.add(Purpose::Reading, next_end.cast(), [depth, 1], b.row_step * size_of::<f32>());
                 self.multiply(isa, first..first + width, packed, unpacked, &mut next);
             }
@@ -79,7 +79,7 @@ impl Block {
             let product = Product {
                 a_step: a.column_step,
                 accumulate: self.accumulate,
-                unpacked: unpacked.map(|b| Matrix { first: b.first.add(columns.start), ..b }),
+                unpacked: unpacked.map(|b| Matrix { first: b.first.wrapping_add(columns.start), ..b }),
                 ..Product::packed(isa, &runs[..count], panels, self.depth, columns.len())
             };
             let (c, a_steps, c_steps) = (self.c.add(columns.start), [0, a.row_step], [0, self.c_step]);

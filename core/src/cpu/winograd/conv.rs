@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Enough to share each read of the kernel, and few enough to stay in cache.
-const BLOCK_TILES: usize = 24;
+pub(super) const BLOCK_TILES: usize = 24;
 
 pub(in crate::cpu) struct Conv {
     source: Source,
@@ -53,10 +53,11 @@ impl Conv {
         let (channels, columns) = (source.shape[3], target.shape[3]);
         let (source, tiles) = (Source::new(isa, source, 6, overhang), Tiles::new(target, BLOCK_TILES));
         let row_len = columns.next_multiple_of(isa.lanes());
+        let cycles = target.shape.size().saturating_mul(channels) / 4;
         Self {
             packed_len: panel::packed_len(isa, channels, columns),
             point_step: tiles.point_step(row_len.max(source.row_len)),
-            workers: machine.workers(target.shape.size().saturating_mul(channels) / 4),
+            workers: machine.workers(cycles).min(tiles.blocks()),
             source,
             tiles,
             columns,
