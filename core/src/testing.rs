@@ -1,8 +1,11 @@
 //! What the unit tests share: seeded data, comparisons, and engines that catch stray memory accesses.
 
 use alloc::{boxed::Box, format, rc::Rc, string::String, vec, vec::Vec};
-use core::cell::Cell;
-use std::sync::LazyLock;
+use core::{cell::Cell, time::Duration};
+use std::{
+    io::Write,
+    sync::{LazyLock, mpsc},
+};
 
 use crate::{
     DType, Engine, Result, Tensor, Threads,
@@ -28,6 +31,13 @@ impl Rng {
 
     pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.below(choices.len())]
+    }
+
+    /// From `low` to `high`, both included, with each order of magnitude as likely as any other.
+    pub fn size(&mut self, low: usize, high: usize) -> usize {
+        let share = self.below(1 << 20) as f64 / f64::from(1 << 20);
+        let ratio = (high + 1) as f64 / low as f64;
+        (low as f64 * libm::pow(ratio, share)) as usize
     }
 
     pub fn flip(&mut self) -> bool {
@@ -124,7 +134,7 @@ impl Backend for Guarded {
     }
 }
 
-struct Spawning(usize);
+pub struct Spawning(pub usize);
 
 impl Threads for Spawning {
     fn count(&self) -> usize {
@@ -138,7 +148,7 @@ impl Threads for Spawning {
     }
 }
 
-fn guarded(isa: Isa, threads: usize) -> Engine {
+pub fn guarded(isa: Isa, threads: usize) -> Engine {
     Engine::new(Box::new(Guarded(Cpu::new(isa, Some(Box::new(Spawning(threads)))), Refusal::default())))
 }
 
@@ -155,7 +165,13 @@ pub fn engine() -> Engine {
 /// The instructions that an emulator is there to test. It has time for no others, and for fewer cases.
 static EMULATED: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("NNSCRIPT_EMULATED").ok());
 
-fn isas() -> Vec<Isa> {
+/// Whether the tests run under Valgrind or an emulator, which have time for only a tenth of the cases.
+pub fn is_slow() -> bool {
+    *UNDER_VALGRIND || EMULATED.is_some()
+}
+
+/// Every set of instructions that this machine can run.
+pub fn isas() -> Vec<Isa> {
     if let Some(name) = &*EMULATED {
         assert_eq!(&format!("{:?}", Isa::detect()), name, "other instructions were detected");
         return vec![Isa::detect()];
@@ -167,18 +183,42 @@ fn isas() -> Vec<Isa> {
     isas
 }
 
+/// Runs one case of a test, and names it if it panics or hangs.
+///
+/// A thread cannot be stopped, so a hang ends the whole process. The limit is two minutes, or
+/// `NNSCRIPT_TIME_LIMIT` seconds.
+pub fn with_time_limit<R>(name: &str, case: impl FnOnce() -> R) -> R {
+    let setting = std::env::var("NNSCRIPT_TIME_LIMIT");
+    let seconds = setting.map_or(120, |seconds| seconds.parse().expect("the time limit is in whole seconds"));
+    let test = String::from(std::thread::current().name().unwrap_or("a test"));
+    let (finished, waiting) = mpsc::channel::<()>();
+    let outcome = std::thread::scope(|scope| {
+        scope.spawn(move || {
+            if waiting.recv_timeout(Duration::from_secs(seconds)) == Err(mpsc::RecvTimeoutError::Timeout) {
+                // What `eprintln!` writes is captured, and would be lost with the process.
+                let _ = writeln!(std::io::stderr(), "{test} did not finish within {seconds} s: {name}");
+                std::process::exit(1);
+            }
+        });
+        let outcome = std::panic::catch_unwind(core::panic::AssertUnwindSafe(case));
+        drop(finished);
+        outcome
+    });
+    outcome.unwrap_or_else(|_| panic!("the case that failed is {name}"))
+}
+
 /// Runs `cases` seeded cases on each set of instructions, with one thread and with several. The
 /// tensors that a case returns must have the same bits at both thread counts.
 pub fn on_every_machine(cases: u64, case: impl Fn(&Engine, &mut Rng) -> Result<Vec<Tensor>>) {
-    let is_slow = *UNDER_VALGRIND || EMULATED.is_some();
     for isa in isas() {
         // The wide arrays are slow, and differ from the others only in their width.
-        let share = if isa == Isa::Wide { 3 } else { 1 } * if is_slow { 10 } else { 1 };
+        let share = if isa == Isa::Wide { 3 } else { 1 } * if is_slow() { 10 } else { 1 };
         for seed in 0..cases.div_ceil(share) {
             let [alone, together] = [1, 3 + seed as usize % 3].map(|threads| {
                 let engine = guarded(isa, threads);
-                let results =
-                    case(&engine, &mut Rng::new(seed)).unwrap_or_else(|error| panic!("seed {seed}: {error}"));
+                let name = format!("seed {seed} on {isa:?} with {threads} threads");
+                let results = with_time_limit(&name, || case(&engine, &mut Rng::new(seed)))
+                    .unwrap_or_else(|error| panic!("{name}: {error}"));
                 let bits: Vec<u64> =
                     results.into_iter().flat_map(|result| values(&result)).map(f64::to_bits).collect();
                 assert_eq!(engine.memory().tensors, 0, "seed {seed} left tensors alive");

@@ -3,6 +3,9 @@
 //! A task takes a band of lines of one image, pads it if it must, and runs the panel kernel with a
 //! pixel for a row and the window's taps for runs. Nothing is unfolded.
 
+#[cfg(test)]
+pub(super) mod tests;
+
 use alloc::{vec, vec::Vec};
 use core::ops::Range;
 

@@ -7,7 +7,7 @@ use super::{Isa, Machine, Operands, Routine, machine::portion, padded, part, par
 use crate::{Result, op};
 
 /// The partial sums of the kernel's gradient, at most.
-const PARTIALS: usize = 16;
+pub(super) const PARTIALS: usize = 16;
 
 pub(super) struct Depthwise {
     op: op::Depthwise,

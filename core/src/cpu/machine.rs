@@ -43,7 +43,7 @@ pub trait Threads {
 }
 
 /// The cycles of work that repay waking one more thread.
-const WORTH_A_THREAD: usize = 10_000;
+pub(super) const WORTH_A_THREAD: usize = 10_000;
 
 pub(super) struct Machine {
     pub isa: Isa,

@@ -12,7 +12,7 @@ use crate::{Distribution, Result, backend::Call, op, random::mix};
 const WITHIN_TWO: f32 = 0.954_499_7;
 
 /// The elements that are made at a time. A power of two, so that a block never crosses 2^32.
-const BLOCK: usize = 1024;
+pub(super) const BLOCK: usize = 1024;
 
 pub(super) struct Random {
     op: op::Random,

@@ -3,6 +3,9 @@
 //! Sequences do not depend on each other, so each thread takes some through all their steps and
 //! never waits. The recurrent kernel is packed once.
 
+#[cfg(test)]
+mod tests;
+
 use core::ops::Range;
 
 use super::{
@@ -22,6 +25,12 @@ const FIRST_CELL: usize = 3;
 const MASK: usize = 4;
 /// Going forwards a GRU's bias, and going backwards the gradient of an LSTM's cells.
 const EXTRA: usize = 5;
+
+/// Enough sequences to share each read of the kernel, and few enough to stay in cache.
+const TASK_SEQUENCES: usize = 48;
+
+/// The sums, over all steps of all sequences, from which each step's operands are prefetched.
+const PREFETCHED_SUMS: usize = 4 * FAR;
 
 pub(super) struct Recurrent {
     cell: Cell,
@@ -81,8 +90,7 @@ impl Recurrent {
         let (batch, steps, shares_kernel) = (shape[0], shape[1], packed_len >= FAR);
         let workers =
             machine.workers((batch * steps * sums).saturating_mul(units / 16 + 2)).min(batch.div_ceil(2));
-        // Enough sequences to share each read of the kernel, and few enough to stay in cache.
-        let per_task = batch.div_ceil(workers * batch.div_ceil(48 * workers)).next_multiple_of(2);
+        let per_task = batch.div_ceil(workers * batch.div_ceil(TASK_SEQUENCES * workers)).next_multiple_of(2);
         let carried_len = if backward { per_task * 2 * padded(units) } else { 0 };
         let worker_step = carried_len + if shares_kernel { 0 } else { packed_len };
         Self {
@@ -113,7 +121,7 @@ impl Recurrent {
     ) {
         let (first, bytes) =
             (all.wrapping_add((task.sequences.start * self.steps + step) * len), len * size_of::<f32>());
-        if self.batch * self.steps * self.sums >= 4 * FAR {
+        if self.batch * self.steps * self.sums >= PREFETCHED_SUMS {
             ahead.add(purpose, first.cast(), [task.sequences.len(), bytes], self.steps * bytes);
         }
     }

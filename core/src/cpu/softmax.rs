@@ -13,7 +13,7 @@ use super::{
 use crate::{Result, backend::Call, op};
 
 /// The floats that are done at a time, so that the passes over them stay in cache.
-const BLOCK: usize = 2048;
+pub(super) const BLOCK: usize = 2048;
 
 pub(super) struct Softmax {
     rows: usize,

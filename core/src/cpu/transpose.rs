@@ -4,7 +4,10 @@ use super::{Machine, Operands, Routine, odometer::Axes, simd::Vector};
 use crate::{Result, backend::Call, op};
 
 /// The rows of the output in a task: enough to use whole cache lines of the input.
-const BAND: usize = 32;
+pub(super) const BAND: usize = 32;
+
+/// Matrices with a shorter side are left to a strided copy.
+pub(super) const MIN_SIDE: usize = 8;
 
 pub(super) struct Transpose {
     /// Where each matrix starts, in the input and in the output.
@@ -24,7 +27,7 @@ impl Transpose {
         let last = output.rank().checked_sub(1)?;
         let row_axis = op.0.iter().position(|&axis| axis == last)?;
         let (rows, columns) = (output[row_axis], output[last]);
-        if input.dtype.size() != size_of::<f32>() || row_axis == last || rows.min(columns) < 8 {
+        if input.dtype.size() != size_of::<f32>() || row_axis == last || rows.min(columns) < MIN_SIDE {
             return None;
         }
         let (from, to) = (input.shape.strides_over(&input.shape), output.strides_over(&output));

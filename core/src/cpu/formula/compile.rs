@@ -13,7 +13,10 @@ use crate::{
 /// A term needs at most one slot, and an output two.
 const _: () = assert!(Formula::MAX_TERMS + 2 * Formula::MAX_OUTPUTS <= MAX_SLOTS);
 
-const BEYOND_CACHE: usize = 1 << 19;
+pub(super) const BEYOND_CACHE: usize = 1 << 19;
+
+/// The most elements that are converted or broadcast at a time.
+pub(super) const MAX_BLOCK: usize = 1024;
 
 struct Compiler<'a> {
     formula: &'a Formula,
@@ -36,7 +39,7 @@ impl Program {
         let strip = DEPTH * isa.lanes();
         let streams = kinds.iter().filter(|kind| kind.is_stream()).count();
         let room = (STORE - (kinds.len() - streams) * strip) / streams;
-        let block = (1 << room.ilog2()).min(1024);
+        let block = (1 << room.ilog2()).min(MAX_BLOCK);
         let is_far = |kind: &Kind| matches!(kind, Kind::Input(_, view) if view.axes.rank == 1 && formula.len >= BEYOND_CACHE);
         let fetched = (0..).zip(&kinds).filter(|(_, kind)| is_far(kind)).map(|(slot, _)| slot).collect();
         let mut used = 0;

@@ -8,6 +8,8 @@ mod compile;
 mod integers;
 mod interpret;
 mod shortcut;
+#[cfg(test)]
+mod tests;
 
 use alloc::vec::Vec;
 

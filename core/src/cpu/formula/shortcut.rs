@@ -248,6 +248,7 @@ mod tests {
     use crate::{
         Plan, Result, Tensor, Variable, Workspace,
         backend::Work,
+        cpu::{ahead::FAR, panel::TILE_ROWS},
         plan::tests::work_of,
         testing::*,
         train::{AdamW, Optimizer, OptimizerState},
@@ -264,9 +265,22 @@ mod tests {
 
     #[test]
     fn a_training_step_takes_each_shortcut_and_has_the_bits_of_eager_operations() {
-        on_every_machine(24, |engine, rng| {
-            let (rows, [features, hidden, outputs]) =
-                (rng.pick(&[2, 13, 64]), [(); 3].map(|()| rng.pick(&[16, 21, 75, 200])));
+        check_steps(24, |rng| {
+            (rng.pick(&[2, 13, 64]), [(); 3].map(|()| rng.pick(&[SHORTEST_BIAS, 21, 75, 200])))
+        });
+    }
+
+    #[test]
+    fn the_shortcuts_keep_those_bits_when_weights_or_activations_outgrow_the_cache() {
+        let hidden = 401;
+        check_steps(1, |_| (2 * TILE_ROWS + 1, [FAR / hidden + 1, hidden, SHORTEST_BIAS]));
+        check_steps(1, |_| (FAR / hidden + 1, [5, hidden, SHORTEST_BIAS]));
+    }
+
+    /// `sizes` gives the rows of the batch, and the widths of the input and of both layers.
+    fn check_steps(cases: u64, sizes: impl Fn(&mut Rng) -> (usize, [usize; 3])) {
+        on_every_machine(cases, |engine, rng| {
+            let (rows, [features, hidden, outputs]) = sizes(rng);
             let optimizer: Optimizer =
                 if rng.flip() { crate::train::Adam::new().into() } else { AdamW::new().into() };
             let shapes: [&[usize]; 4] = [&[features, hidden], &[hidden], &[hidden, outputs], &[outputs]];

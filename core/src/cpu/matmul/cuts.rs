@@ -11,15 +11,15 @@ use crate::cpu::{
 };
 
 /// The longest stretch of the sum that is done in registers. It fixes the order of the additions.
-const MAX_DEPTH: usize = 320;
+pub(super) const MAX_DEPTH: usize = 320;
 
 /// The floats in a packed block of B, and in a chunk of results: a quarter of a second-level cache.
-const BLOCK: usize = if cfg!(target_os = "none") { 1 << 10 } else { 1 << 15 };
+pub(super) const BLOCK: usize = if cfg!(target_os = "none") { 1 << 10 } else { 1 << 15 };
 
 /// From this size in all three directions, packing both operands pays, as matrixmultiply does.
-const LARGE: usize = 1536;
+pub(super) const LARGE: usize = 1536;
 
-const FEW_ROWS: usize = 16 * TILE_ROWS;
+pub(super) const FEW_ROWS: usize = 16 * TILE_ROWS;
 
 #[derive(Clone, Copy)]
 pub(super) struct Size {
@@ -35,7 +35,7 @@ impl Size {
     }
 
     /// How many times [`BLOCK`] a block of B may be.
-    fn block_factor(self) -> usize {
+    pub fn block_factor(self) -> usize {
         if self.is_large() {
             8
         } else if self.depth <= FEW_ROWS && self.rows * self.columns >= 8 * FAR {
@@ -64,9 +64,9 @@ pub(super) struct Cuts {
     pub band_rows: usize,
     /// The rows are dealt to teams, and a team's rows are cut into parts. Tasks go through a team's
     /// parts and then its columns, so a worker keeps to its own rows and seldom packs a block twice.
-    teams: usize,
-    column_blocks: usize,
-    parts: usize,
+    pub teams: usize,
+    pub column_blocks: usize,
+    pub parts: usize,
 }
 
 /// A chunk of rows by a block of B.

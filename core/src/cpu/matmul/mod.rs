@@ -2,6 +2,8 @@
 
 mod block;
 mod cuts;
+#[cfg(test)]
+mod tests;
 mod worker;
 
 use cuts::{Cuts, Size};
@@ -17,6 +19,9 @@ use super::{
     widen::Floats,
 };
 use crate::{Result, backend::Call, op};
+
+/// The rows and columns from which it pays to copy a transposed A.
+const MIN_COPIED: usize = 64;
 
 pub(super) struct MatMul {
     /// Where each matrix of the batch starts in A and in B.
@@ -64,7 +69,7 @@ impl MatMul {
         let mut floats = [0, 1].map(|input| Floats::of(call.inputs[input]));
         // Read down its columns, a wide A would take a cache line for each step, often all from one set.
         floats[0].is_copied |=
-            op.transposed[0] && rows >= 64 && columns >= 64 && !size.suits_matrixmultiply(isa);
+            op.transposed[0] && rows.min(columns) >= MIN_COPIED && !size.suits_matrixmultiply(isa);
         let cuts = Cuts::new(isa, size, floats, workers, cycles);
         let (block_depth, block_columns) =
             (depth.div_ceil(cuts.depth_blocks), cuts.block_columns.min(columns));

@@ -4,6 +4,8 @@
 //! accurate. How a sum is cut up depends only on the shape.
 
 mod lanes;
+#[cfg(test)]
+mod tests;
 
 use core::{
     ops::Range,
@@ -26,6 +28,10 @@ const WIDTH: usize = 128;
 /// The terms that a lane adds before its sum moves to `f64`.
 const LANE_TERMS: usize = 32;
 
+/// Long reductions are cut into parts of at least `MIN_PART` elements, to make up to `MAX_TASKS` tasks.
+const MIN_PART: usize = 1 << 14;
+const MAX_TASKS: usize = 32;
+
 pub(super) struct Reduce {
     reduction: Reduction,
     outer: usize,
@@ -44,7 +50,8 @@ type Partial = [f64; 2];
 impl Reduce {
     pub fn new(op: &op::Reduce, call: &Call) -> Self {
         let [outer, len, inner] = call.inputs[0].shape.around(op.axes.clone());
-        let parts = (32 / (outer * inner.div_ceil(WIDTH))).min(len * inner.min(WIDTH) / (1 << 14)).max(1);
+        let parts =
+            (MAX_TASKS / (outer * inner.div_ceil(WIDTH))).min(len * inner.min(WIDTH) / MIN_PART).max(1);
         Self {
             reduction: op.reduction,
             outer,
@@ -221,9 +228,9 @@ impl Routine for Reduce {
 
     unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
         let (tasks, fit) = (self.outer * self.inner.div_ceil(WIDTH) * self.parts, AtomicBool::new(true));
-        let cycles =
-            (self.outer * self.len * self.inner / 4).saturating_mul(if self.is_sum() { 1 } else { 2 })
-                + 50 * tasks;
+        let cycles = (self.outer * self.len * self.inner / 4)
+            .saturating_mul(if self.is_sum() { 1 } else { 2 })
+            .saturating_add(tasks.saturating_mul(50));
         // SAFETY: each task writes its own results, or its own partial ones.
         unsafe {
             machine.split(tasks, 1, cycles, &|tasks| {

@@ -4,7 +4,8 @@ mod arranging;
 mod elementwise;
 mod products;
 mod random;
-mod reductions;
+pub(super) mod reductions;
+pub(super) mod sweep;
 
 use alloc::{vec, vec::Vec};
 
@@ -24,7 +25,7 @@ fn awkward_shape(rng: &mut Rng, most: usize) -> Vec<usize> {
 }
 
 /// The result of `function`, and each input's gradient when the result's is `upstream`.
-fn with_gradients(
+pub(super) fn with_gradients(
     inputs: &[Tensor],
     upstream: &Tensor,
     function: impl Fn(&[Tensor]) -> Result<Tensor>,

@@ -3,7 +3,7 @@
 use super::*;
 use crate::Reduction;
 
-fn reduce(reduction: Reduction, xs: &[f64]) -> f64 {
+pub fn reduce(reduction: Reduction, xs: &[f64]) -> f64 {
     let mean = xs.iter().sum::<f64>() / xs.len() as f64;
     let first = |better: fn(&f64, &f64) -> bool| {
         (0..xs.len()).reduce(|best, i| if better(&xs[i], &xs[best]) { i } else { best }).unwrap()

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// The stretch of the sum that is done in registers.
-const BLOCK_TILES: usize = 32;
+pub(super) const BLOCK_TILES: usize = 32;
 
 /// The blocks are dealt to a number of partial sums that depends only on the shapes.
 pub(in crate::cpu) struct KernelGradient {
@@ -25,7 +25,7 @@ pub(in crate::cpu) struct KernelGradient {
     point_step: usize,
     /// The floats of one point of a partial sum.
     sum_len: usize,
-    partials: usize,
+    pub(super) partials: usize,
     workers: usize,
 }
 

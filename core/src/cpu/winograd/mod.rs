@@ -9,6 +9,8 @@ mod transforms;
 
 mod conv;
 mod kernel_gradient;
+#[cfg(test)]
+mod tests;
 
 use core::ops::Range;
 
@@ -27,6 +29,13 @@ use crate::{Spec, Window, backend::Address};
 
 const POINTS: usize = 36;
 
+/// The fewest channels and filters, and the fewest tiles, that repay the transforms.
+const MIN_CHANNELS: usize = 12;
+const MIN_TILES: usize = 64;
+
+/// The most channels times filters. The transformed kernel has 36 floats for each.
+const MAX_CHANNEL_PAIRS: usize = 1 << 16;
+
 /// Whether this is faster than the direct way: the transforms need channels, and tiles, to be shared by.
 pub(super) fn suits(isa: Isa, window: &Window, images: Spec, filters: usize) -> bool {
     let (shape, channels) = (images.shape, images.shape[3]);
@@ -34,9 +43,9 @@ pub(super) fn suits(isa: Isa, window: &Window, images: Spec, filters: usize) -> 
     let tiles = height.div_ceil(4) * width.div_ceil(4);
     !cfg!(target_os = "none")
         && (window.size, window.strides, window.dilation) == ([3; 2], [1; 2], [1; 2])
-        && channels.min(filters) >= isa.lanes().max(12)
-        && channels.saturating_mul(filters) <= 1 << 16
-        && tiles.saturating_mul(shape[0]) >= channels.max(filters).max(64)
+        && channels.min(filters) >= isa.lanes().max(MIN_CHANNELS)
+        && channels.saturating_mul(filters) <= MAX_CHANNEL_PAIRS
+        && tiles.saturating_mul(shape[0]) >= channels.max(filters).max(MIN_TILES)
         && height * width >= 9 * tiles
 }
 

@@ -1,0 +1,198 @@
+//! Products on both sides of each block size, and of the hand-over to matrixmultiply.
+
+use alloc::{vec, vec::Vec};
+
+use super::{
+    FAR, MIN_COPIED, MatMul, TILE_ROWS,
+    cuts::{BLOCK, FEW_ROWS, LARGE, MAX_DEPTH},
+    panel,
+};
+use crate::{
+    DType, Engine, Result, Spec, Tensor,
+    backend::Call,
+    cpu::{
+        Isa, Machine,
+        tests::sweep::{product::*, *},
+    },
+    op,
+    testing::*,
+};
+
+#[derive(Clone, Copy, Debug)]
+struct Case {
+    /// How many matrices A and B each have: as many as the other, or one.
+    batches: [usize; 2],
+    rows: usize,
+    depth: usize,
+    columns: usize,
+    transposed: [bool; 2],
+    dtypes: [DType; 2],
+    epilogue: Option<Epilogue>,
+}
+
+impl Case {
+    fn plain([rows, depth, columns]: [usize; 3]) -> Self {
+        Self {
+            batches: [1; 2],
+            rows,
+            depth,
+            columns,
+            transposed: [false; 2],
+            dtypes: [DType::F32; 2],
+            epilogue: None,
+        }
+    }
+
+    /// With seeded layouts, types and epilogue.
+    fn varied(self, rng: &mut Rng) -> Self {
+        Self {
+            transposed: [rng.flip(), rng.flip()],
+            dtypes: [float_type(rng), float_type(rng)],
+            epilogue: Some(rng.pick(&Epilogue::ALL)),
+            ..self
+        }
+    }
+
+    fn call(&self) -> Call {
+        let matrices = [[self.rows, self.depth], [self.depth, self.columns]];
+        let specs = [0, 1].map(|input| {
+            let [height, width] = matrices[input];
+            let [height, width] = if self.transposed[input] { [width, height] } else { [height, width] };
+            Spec::new([self.batches[input], height, width], self.dtypes[input]).unwrap()
+        });
+        call(op::MatMul { transposed: self.transposed }, specs)
+    }
+
+    fn check(&self, engine: &Engine, rng: &mut Rng) -> Result<Vec<Tensor>> {
+        let Self { rows, depth, columns, .. } = *self;
+        let call = self.call();
+        let a = operand(engine, rng, call.inputs[0])?;
+        let b = operand(engine, rng, call.inputs[1])?;
+        let product = run(&call, &[&a, &b])?;
+
+        let projection = Projection::new(rng, columns);
+        let a_values = values(&a);
+        let b_values = values(&b);
+        let mut expected = Vec::new();
+        for matrix in 0..product.shape()[0] {
+            let a = &a_values[matrix % self.batches[0] * rows * depth..][..rows * depth];
+            let b = &b_values[matrix % self.batches[1] * depth * columns..][..depth * columns];
+            let projected = times_vector(b, self.transposed[1], depth, &projection.0);
+            expected.extend(times_vector(a, self.transposed[0], rows, &projected));
+        }
+        projection.check(&product, &expected, depth, "the product");
+
+        let fused =
+            self.epilogue.map(|epilogue| epilogue.check(rng, &call, [&a, &b], &product)).transpose()?;
+        Ok([product].into_iter().chain(fused).collect())
+    }
+}
+
+fn times_vector(matrix: &[f64], is_transposed: bool, rows: usize, vector: &[f64]) -> Vec<f64> {
+    let mut result = vec![0.0; rows];
+    if is_transposed {
+        for (index, factor) in vector.iter().enumerate() {
+            result.iter_mut().zip(&matrix[index * rows..]).for_each(|(sum, value)| *sum += value * factor);
+        }
+    } else {
+        for (index, sum) in result.iter_mut().enumerate() {
+            *sum = dot(&matrix[index * vector.len()..], vector);
+        }
+    }
+    result
+}
+
+fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
+    let width = panel::width(isa);
+    let odd_rows = 2 * TILE_ROWS + 1;
+    let odd_columns = 2 * width + 3;
+    // Each is [rows, depth, columns].
+    let mut sizes = Vec::new();
+    // Every remainder of a tile of rows, and of a panel.
+    sizes.extend((1..=odd_rows).map(|rows| [rows, 9, odd_columns]));
+    sizes.extend((1..=odd_columns).map(|columns| [odd_rows, 9, columns]));
+    // Blocks of the depth, from no sum at all to a kernel's gradient over many rows.
+    for depth in around(MAX_DEPTH).into_iter().chain([0, 1, 2 * MAX_DEPTH + 1, 20 * MAX_DEPTH + 7]) {
+        sizes.push([odd_rows, depth, odd_columns]);
+    }
+    // Blocks of columns, which are wider once there are more than a few rows.
+    sizes.extend(around(BLOCK / 64).map(|columns| [odd_rows, 64, columns]));
+    sizes.extend(around(FEW_ROWS).map(|rows| [rows, 32, 2 * BLOCK / 32 + 1]));
+    // Several chunks and bands of rows, with one block of the depth and with two.
+    sizes.push([FAR / 40 + 1, 40, odd_columns]);
+    sizes.push([2 * BLOCK / 64 + odd_rows, MAX_DEPTH + 1, 64]);
+    // A B that is beyond the cache, for too few rows to prefetch it and for enough.
+    sizes.extend([1, TILE_ROWS, 2 * TILE_ROWS, 41].map(|rows| [rows, MAX_DEPTH + 5, FAR / MAX_DEPTH + 1]));
+    sizes.push([odd_rows, MAX_DEPTH, FAR / MAX_DEPTH]);
+    // Results that cost more than their sums.
+    sizes.push([FEW_ROWS + 1, 3, 8 * FAR / FEW_ROWS]);
+    sizes.extend([[FAR + 1, 1, 1], [1, 1, FAR + 1], [1, FAR + 1, 1]]);
+    let mut plain: Vec<Case> = sizes.into_iter().map(Case::plain).collect();
+    for batches in [[29, 29], [3, 3], [3, 1], [1, 3]] {
+        plain.push(Case { batches, ..Case::plain([45, 40, odd_columns]) });
+    }
+    plain.push(Case { batches: [1, 2], ..Case::plain([odd_rows, MAX_DEPTH + 1, BLOCK / MAX_DEPTH * 3]) });
+
+    let mut cases: Vec<Case> = plain.iter().flat_map(|case| [*case, case.varied(rng)]).collect();
+    for side in around(MIN_COPIED) {
+        let case = Case::plain([side, MAX_DEPTH + 1, side]);
+        cases.push(Case { transposed: [true, false], epilogue: Some(Epilogue::Bias), ..case });
+    }
+    for _ in 0..20 {
+        let rows = rng.size(1, 2000);
+        let depth = rng.size(1, (FAR / rows).min(2000));
+        let columns = rng.size(1, 2 * FAR / rows.max(depth).max(100));
+        cases.push(Case::plain([rows, depth, columns]).varied(rng));
+    }
+    cases
+}
+
+#[test]
+fn products_are_right_across_every_block_size() {
+    sweep(cases, Case::check);
+}
+
+#[test]
+fn the_cases_take_every_way_of_tiling() {
+    assert_covers(cases, |case, machine, branches| {
+        let matmul = MatMul::new(machine, &op::MatMul { transposed: case.transposed }, &case.call(), None);
+        let cuts = &matmul.cuts;
+        branches.note("several workers", matmul.workers > 1);
+        branches.note("several blocks of the depth", cuts.depth_blocks > 1);
+        branches.note("several blocks of columns", cuts.column_blocks > 1);
+        branches.note("several teams", cuts.teams > 1);
+        branches.note("several parts", cuts.parts > 1);
+        branches.note("several chunks in a task", cuts.pieces(0).count() > cuts.depth_blocks);
+        branches.note("blocks for many rows", cuts.size.block_factor() == 2);
+        branches.note("blocks for large results", cuts.size.block_factor() > 2);
+        if !cuts.by_matrixmultiply {
+            branches.note("several bands in a chunk", cuts.band_rows < cuts.chunk_rows);
+            branches.note("A is copied", matmul.floats[0].is_copied && !matmul.floats[0].is_narrow);
+            branches.note("prefetching", matmul.fetches);
+            branches.note("A is beyond the cache", matmul.is_far[0]);
+            branches.note("B is beyond the cache", matmul.is_far[1]);
+            branches.note("the results are beyond the cache", matmul.is_far[2]);
+        }
+    });
+}
+
+#[test]
+fn the_largest_products_are_right_on_both_sides_of_the_hand_over_to_matrixmultiply() {
+    let below = Case::plain([LARGE - 1, LARGE, LARGE]);
+    let above = Case::plain([LARGE; 3]);
+    let mixed = Case {
+        transposed: [true, true],
+        dtypes: [DType::BF16, DType::F32],
+        epilogue: Some(Epilogue::Bias),
+        ..Case::plain([LARGE + 1, LARGE + 3, LARGE + 5])
+    };
+    let machine = Machine::new(Isa::detect(), None);
+    let hands_over = |case: Case| {
+        MatMul::new(&machine, &op::MatMul { transposed: case.transposed }, &case.call(), None)
+            .cuts
+            .by_matrixmultiply
+    };
+    assert_eq!([below, above, mixed].map(hands_over), [machine.isa == Isa::Portable, true, true]);
+    // matrixmultiply picks its own instructions, so one set of ours is enough.
+    sweep(|isa, _| if isa == machine.isa { vec![below, above, mixed] } else { vec![] }, Case::check);
+}
