@@ -2,6 +2,8 @@
 
 mod arranging;
 mod elementwise;
+#[cfg(feature = "nn")]
+mod models;
 mod products;
 mod random;
 pub(super) mod reductions;
