@@ -15,7 +15,9 @@ use super::registry::{Function, function};
 use super::{classes, tables, training};
 use crate::fault::{Fault, Result};
 use crate::formats::{json, unreadable};
-use crate::search::{self, Contents, Design, MedianStopping, Range, Sampler, Search, Space, Trial, report};
+use crate::search::{
+    self, Choices, Contents, Design, MedianStopping, Range, Sampler, Search, Space, Trial, report,
+};
 use crate::table::Table;
 use crate::{chart, names};
 
@@ -34,10 +36,8 @@ pub(super) fn functions() -> Vec<Function> {
         ),
         function("choice(values)", "One of these numbers, strings, or arrays or maps of them.", |call| {
             let values = call.get::<Vec<Dynamic>>("values")?;
-            checked(
-                call,
-                Range::Choice(values.iter().map(|value| to_json(call, value)).collect::<Result<_>>()?),
-            )
+            let values = values.iter().map(|value| to_json(call, value)).collect::<Result<_>>()?;
+            checked(call, Range::Choice(Choices::new(values)))
         }),
         function("uniform(low, high)", "Any number between the two.", |call| {
             checked(call, Range::Uniform([call.get("low")?, call.get("high")?]))

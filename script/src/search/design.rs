@@ -1,7 +1,10 @@
 //! What a search is: its space, its sampler and its seed. Each trial follows from these and the trials before it.
 
+use std::collections::BTreeMap;
+
 use serde_json::Value as Json;
 
+use super::history::History;
 use super::random::Random;
 use super::space::{Range, Space};
 use super::tpe;
@@ -44,24 +47,22 @@ impl Design {
         })
     }
 
-    /// The seed and the parameters of a trial. `ranked` has the parameters of the others, best first, and the
-    /// first `scored` of those have a score.
-    pub(super) fn propose(&self, number: u32, ranked: &[&[Json]], scored: usize) -> (u32, Vec<Json>) {
+    /// The seed and the parameters of a trial. Only TPE looks at the `history`.
+    pub(super) fn propose(&self, number: u32, history: &History) -> (u32, Vec<Json>) {
         let mut random = Random::new(self.seed, number);
         let seed = random.bits() as u32;
         let ranges = || self.space.iter().map(|(_, range)| range);
         let point = match self.sampler {
             Sampler::Random => ranges().map(|_| random.unit()).collect(),
             Sampler::Grid => self.grid_point(number),
-            Sampler::Tpe => {
-                let place = |params: &&[Json]| {
-                    ranges().zip(*params).filter_map(|(range, value)| range.place_of(value)).collect()
-                };
-                let axes: Vec<_> = ranges().map(Range::axis).collect();
-                tpe::propose(&axes, &ranked.iter().map(place).collect::<Vec<_>>(), scored, &mut random)
-            }
+            Sampler::Tpe => tpe::propose(&Vec::from_iter(ranges().map(Range::axis)), history, &mut random),
         };
         (seed, ranges().zip(point).map(|(range, x)| range.value_at(x)).collect())
+    }
+
+    /// Where these parameters are in the unit cube.
+    pub(super) fn point_of(&self, params: &[Json]) -> Vec<f64> {
+        self.space.iter().zip(params).filter_map(|((_, range), value)| range.place_of(value)).collect()
     }
 
     /// The grid is crossed in long strides, so that the first trials are spread over all of it.
@@ -86,13 +87,12 @@ impl Design {
 
     /// What `self`, from a journal, has otherwise than `wanted`.
     pub(super) fn difference(&self, wanted: &Self) -> Option<String> {
-        let show = |design: &Self, name: &str| {
-            let range = design.space.iter().find(|(known, _)| known == name);
-            range.map_or("absent".into(), |(_, range)| range.to_string())
-        };
+        let [there, here] = [self, wanted]
+            .map(|design| BTreeMap::from_iter(design.space.iter().map(|(name, range)| (name, range))));
+        let show = |range: Option<&&Range>| range.map_or("absent".into(), ToString::to_string);
         let parameters = self.space.iter().chain(&wanted.space);
-        let parameters =
-            parameters.map(|(name, _)| (format!("the space's {name}"), show(self, name), show(wanted, name)));
+        let parameters = parameters
+            .map(|(name, _)| (format!("the space's {name}"), show(there.get(name)), show(here.get(name))));
         let options = [
             ("the sampler".into(), self.sampler.name().into(), wanted.sampler.name().into()),
             ("the seed".into(), self.seed.to_string(), wanted.seed.to_string()),

@@ -1,6 +1,7 @@
 //! Hyperparameter search: runs trials, on one rank or on several, and outlives those that fail.
 
 mod design;
+mod history;
 mod journal;
 mod pruning;
 mod random;
@@ -20,7 +21,7 @@ use serde_json::Value as Json;
 pub(crate) use self::design::{Design, Sampler};
 pub(crate) use self::journal::Contents;
 pub(crate) use self::pruning::MedianStopping;
-pub(crate) use self::space::{Range, Space};
+pub(crate) use self::space::{Choices, Range, Space};
 use self::study::{Assignment, Study};
 use self::trial::Failure;
 pub(crate) use self::trial::{Running, Trial};
@@ -151,7 +152,9 @@ impl Search<'_> {
 
 /// The lowest score first, and the failures last.
 pub(crate) fn ranked<'a>(trials: impl IntoIterator<Item = &'a Trial>) -> Vec<Trial> {
-    trial::ranked(trials).into_iter().cloned().collect()
+    let mut trials: Vec<Trial> = trials.into_iter().cloned().collect();
+    trials.sort_by_key(Trial::rank);
+    trials
 }
 
 fn kind_named(name: &str) -> ErrorKind {

@@ -40,11 +40,9 @@ fn plain(text: &str) -> String {
 
 /// How the search stands, after the `latest` trial if there is one.
 pub(super) fn progress(study: &Study, latest: Option<&Trial>, left: Option<Duration>) -> String {
-    let scores = study.trials.values().filter_map(|trial| Some((trial.score()?, trial.number)));
-    let best = scores.min_by(|a, b| a.0.total_cmp(&b.0));
+    let best = study.tally.best();
     let mut parts = Vec::from_iter(best.map(|(score, number)| format!("best {} (#{number})", figure(score))));
-    for state in ["pruned", "failed"] {
-        let count = study.trials.values().filter(|trial| trial.state() == state).count();
+    for (count, state) in [(study.tally.pruned, "pruned"), (study.tally.failed, "failed")] {
         parts.extend((count > 0).then(|| format!("{count} {state}")));
     }
     parts.extend(left.map(|left| format!("{} left", span(left))));
@@ -95,6 +93,11 @@ pub(super) fn ranking(space: &Space, ranked: &[Trial]) -> String {
     lines.join("\n")
 }
 
+/// A point with a gap after it, so that no line joins it to the next.
+fn dot(x: f64, y: f64) -> [[f64; 2]; 2] {
+    [[x, y], [f64::NAN; 2]]
+}
+
 /// The scores in the order of the trials with the best so far, and then against each parameter.
 pub(crate) fn charts<'a>(space: &Space, trials: impl Iterator<Item = &'a Trial>) -> Vec<Chart> {
     let mut scored: Vec<(&Trial, f64)> = trials.filter_map(|trial| Some((trial, trial.score()?))).collect();
@@ -103,7 +106,7 @@ pub(crate) fn charts<'a>(space: &Space, trials: impl Iterator<Item = &'a Trial>)
     let is_wide = lowest > 0.0 && scored.iter().any(|&(_, score)| score > 100.0 * lowest);
     scored.iter_mut().filter(|_| is_wide).for_each(|(_, score)| *score = score.log10());
     let dots = |name: &str, x: &dyn Fn(&Trial) -> Option<f64>| {
-        let points = scored.iter().filter_map(|&(trial, score)| Some([[x(trial)?, score], [f64::NAN; 2]]));
+        let points = scored.iter().filter_map(|&(trial, score)| Some(dot(x(trial)?, score)));
         Line { name: name.into(), points: points.flatten().collect() }
     };
     let by_state = |x: &dyn Fn(&Trial) -> Option<f64>| {
@@ -132,10 +135,14 @@ pub(crate) fn charts<'a>(space: &Space, trials: impl Iterator<Item = &'a Trial>)
         let number = |trial: &Trial| trial.params[index].as_f64();
         charts.push(match range {
             Range::Choice(values) if !values.iter().all(Json::is_number) => {
-                let line = |(place, value): (u32, &Json)| {
-                    dots(&text(value), &|trial| (trial.params[index] == *value).then_some(place.into()))
-                };
-                chart(name, "choice", Unit::Count, (1..).zip(values).map(line).collect())
+                let mut lines: Vec<Line> =
+                    values.iter().map(|value| Line { name: text(value), points: Vec::new() }).collect();
+                for &(trial, score) in &scored {
+                    if let Some(place) = values.index_of(&trial.params[index]) {
+                        lines[place].points.extend(dot((place + 1) as f64, score));
+                    }
+                }
+                chart(name, "choice", Unit::Count, lines)
             }
             Range::LogUniform(_) => chart(
                 name,

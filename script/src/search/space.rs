@@ -1,16 +1,49 @@
 //! The values that a search may give each parameter, and their places in the samplers' unit cube.
 
+use std::collections::HashMap;
+use std::ops::Deref;
+
 use serde_json::{Value as Json, json};
 
 use super::tpe::Axis;
 
 #[derive(Clone, PartialEq)]
 pub(crate) enum Range {
-    Choice(Vec<Json>),
+    Choice(Choices),
     Uniform([f64; 2]),
     LogUniform([f64; 2]),
     /// Both ends are included.
     Int([i32; 2]),
+}
+
+/// The values of a choice, in order.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Choices {
+    values: Vec<Json>,
+    /// The first index of each.
+    indices: HashMap<Json, usize>,
+}
+
+impl Choices {
+    pub fn new(values: Vec<Json>) -> Self {
+        let mut indices = HashMap::new();
+        for (index, value) in values.iter().enumerate() {
+            indices.entry(value.clone()).or_insert(index);
+        }
+        Self { values, indices }
+    }
+
+    pub fn index_of(&self, value: &Json) -> Option<usize> {
+        self.indices.get(value).copied()
+    }
+}
+
+impl Deref for Choices {
+    type Target = [Json];
+
+    fn deref(&self) -> &[Json] {
+        &self.values
+    }
 }
 
 /// Each parameter's name and range, in alphabetical order.
@@ -22,8 +55,9 @@ impl Range {
         let why = match &self {
             Self::Choice(values) if values.is_empty() => "there is nothing to choose from".into(),
             Self::Choice(values) => {
-                let mut seen = std::collections::HashSet::new();
-                let Some(twice) = values.iter().find(|value| !seen.insert(*value)) else { return Ok(self) };
+                let repeated =
+                    values.iter().enumerate().find(|&(index, value)| values.index_of(value) != Some(index));
+                let Some((_, twice)) = repeated else { return Ok(self) };
                 format!("{twice} is listed twice")
             }
             Self::Uniform([low, high]) | Self::LogUniform([low, high]) if !(high - low).is_finite() => {
@@ -76,7 +110,7 @@ impl Range {
         let between =
             |x: f64, [low, high]: [f64; 2]| Some(if x == low { 0.0 } else { (x - low) / (high - low) });
         let x = match self {
-            Self::Choice(values) => middle(values.iter().position(|known| known == value)? as f64),
+            Self::Choice(values) => middle(values.index_of(value)? as f64),
             Self::Int([low, _]) => middle(value.as_i64()? as f64 - f64::from(*low)),
             Self::Uniform(ends) => between(value.as_f64()?, *ends),
             Self::LogUniform(ends) => between(value.as_f64()?.ln(), ends.map(f64::ln)),
@@ -86,7 +120,7 @@ impl Range {
 
     fn call(&self) -> (&'static str, Json) {
         match self {
-            Self::Choice(values) => ("choice", json!(values)),
+            Self::Choice(values) => ("choice", json!(**values)),
             Self::Uniform(ends) => ("uniform", json!(ends)),
             Self::LogUniform(ends) => ("log_uniform", json!(ends)),
             Self::Int(ends) => ("int_range", json!(ends)),
@@ -102,7 +136,7 @@ impl Range {
         let (name, arguments) = json.as_object()?.iter().next()?;
         let ends = || serde_json::from_value(arguments.clone()).ok();
         let range = match name.as_str() {
-            "choice" => Self::Choice(arguments.as_array()?.clone()),
+            "choice" => Self::Choice(Choices::new(arguments.as_array()?.clone())),
             "uniform" => Self::Uniform(ends()?),
             "log_uniform" => Self::LogUniform(ends()?),
             "int_range" => Self::Int(serde_json::from_value(arguments.clone()).ok()?),

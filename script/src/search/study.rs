@@ -1,15 +1,16 @@
 //! A search's books: which trial comes next, what became of the others, and when to give up. It runs no script.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use nnscript_core::{Error, Result};
 use serde_json::Value as Json;
 
-use super::design::Design;
+use super::design::{Design, Sampler};
+use super::history::History;
 use super::journal::Journal;
-use super::pruning;
-use super::trial::{self, Curves, Failure, Trial};
+use super::pruning::Medians;
+use super::trial::{Curves, Ordered, Rank, Trial};
 
 /// A trial that is to be run.
 pub(super) struct Assignment {
@@ -20,6 +21,23 @@ pub(super) struct Assignment {
     pub medians: Curves,
 }
 
+/// How the finished trials have gone.
+#[derive(Default)]
+pub(super) struct Tally {
+    best: Option<Rank>,
+    pub pruned: usize,
+    pub failed: usize,
+    /// Whether one has failed with another kind of error than the first trial, or in another place.
+    has_unlike_failures: bool,
+}
+
+impl Tally {
+    /// The lowest score, and the number of the first trial that has it.
+    pub fn best(&self) -> Option<(f64, u32)> {
+        self.best.map(|(Ordered(score), number)| (score, number))
+    }
+}
+
 pub(super) struct Study<'a> {
     pub design: &'a Design,
     pub budget: u32,
@@ -27,7 +45,11 @@ pub(super) struct Study<'a> {
     patience: usize,
     journal: Option<Journal>,
     pub trials: BTreeMap<u32, Trial>,
-    running: BTreeMap<u32, Vec<Json>>,
+    running: BTreeSet<u32>,
+    /// These three are brought up to date as each trial ends, so that no step goes through all the trials.
+    pub tally: Tally,
+    medians: Medians,
+    history: History,
     /// Every trial below this has been handed out.
     next: u32,
     /// The trials that have ended since the user was last told.
@@ -39,25 +61,42 @@ pub(super) struct Study<'a> {
 impl<'a> Study<'a> {
     pub fn open(design: &'a Design, budget: u32, patience: usize, journal: Option<&Path>) -> Result<Self> {
         let (journal, trials) = journal.map(|path| Journal::open(path, design)).transpose()?.unzip();
-        let (trials, running, news) = (trials.unwrap_or_default(), BTreeMap::new(), Vec::new());
-        let mut study =
-            Self { design, budget, patience, journal, trials, running, next: 0, news, verdict: None };
+        let mut study = Self {
+            design,
+            budget,
+            patience,
+            journal,
+            trials: BTreeMap::new(),
+            running: BTreeSet::new(),
+            tally: Tally::default(),
+            medians: Medians::default(),
+            history: History::default(),
+            next: 0,
+            news: Vec::new(),
+            verdict: None,
+        };
+        for trial in trials.unwrap_or_default().into_values() {
+            study.remember(trial);
+        }
         study.check_progress().map(|()| study)
     }
 
     /// The lowest-numbered trial that is neither finished nor running.
     pub fn assign(&mut self) -> Option<Assignment> {
-        let is_open = |number: &u32| self.verdict.is_none() && !self.trials.contains_key(number);
-        let number = (self.next..self.budget).find(is_open)?;
-        let finished = trial::ranked(self.trials.values());
-        let scored = finished.partition_point(|trial| trial.outcome.is_ok());
-        // A running trial counts as a poor one, so that the ranks do not all try the same place.
-        let others = finished.iter().map(|trial| &trial.params).chain(self.running.values());
-        let (seed, params) =
-            self.design.propose(number, &others.map(Vec::as_slice).collect::<Vec<_>>(), scored);
-        self.running.insert(number, params.clone());
-        self.next = number + 1;
-        Some(Assignment { number, seed, params, medians: pruning::medians(&finished[..scored]) })
+        while self.trials.contains_key(&self.next) && self.next < self.budget {
+            self.next += 1;
+        }
+        if self.verdict.is_some() || self.next == self.budget {
+            return None;
+        }
+        let number = self.next;
+        self.next += 1;
+        let (seed, params) = self.design.propose(number, &self.history);
+        self.running.insert(number);
+        if self.design.sampler == Sampler::Tpe {
+            self.history.start(number, self.design.point_of(&params));
+        }
+        Some(Assignment { number, seed, params, medians: self.medians.curves() })
     }
 
     /// Takes a finished trial, or the news that the search cannot go on.
@@ -71,8 +110,32 @@ impl<'a> Study<'a> {
         self.journal.iter_mut().try_for_each(|journal| journal.add(&trial, self.design))?;
         self.running.remove(&trial.number);
         self.news.push(trial.number);
-        self.trials.insert(trial.number, trial);
+        self.remember(trial);
         self.check_progress()
+    }
+
+    fn remember(&mut self, trial: Trial) {
+        match &trial.outcome {
+            Ok(_) => {
+                self.tally.best = self.tally.best.into_iter().chain([trial.rank()]).min();
+                if trial.is_pruned {
+                    self.tally.pruned += 1;
+                } else {
+                    self.medians.add(&trial.curves);
+                }
+            }
+            Err(failure) => {
+                self.tally.failed += 1;
+                if let Some(Trial { outcome: Err(first), .. }) = self.trials.values().next() {
+                    self.tally.has_unlike_failures |=
+                        failure.kind != first.kind || failure.place != first.place;
+                }
+            }
+        }
+        if self.design.sampler == Sampler::Tpe {
+            self.history.finish(trial.rank(), self.design.point_of(&trial.params));
+        }
+        self.trials.insert(trial.number, trial);
     }
 
     /// Whether nothing more will be recorded, once there is nothing left to assign.
@@ -87,11 +150,8 @@ impl<'a> Study<'a> {
 
     fn check_progress(&mut self) -> Result<()> {
         let Some(Trial { outcome: Err(first), .. }) = self.trials.values().next() else { return Ok(()) };
-        let is_alike = |other: &Failure| (&other.kind, &other.place) == (&first.kind, &first.place);
         let count = self.trials.len();
-        if count < self.patience
-            || !self.trials.values().all(|it| it.outcome.as_ref().is_err_and(|it| is_alike(it)))
-        {
+        if count < self.patience || self.tally.failed < count || self.tally.has_unlike_failures {
             return Ok(());
         }
         self.journal.iter_mut().try_for_each(Journal::give_up)?;

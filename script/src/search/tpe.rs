@@ -5,6 +5,7 @@
 
 use std::f64::consts::TAU;
 
+use super::history::History;
 use super::random::Random;
 
 /// The trials that are drawn at random before there is enough to fit.
@@ -38,19 +39,22 @@ impl Axis {
     }
 }
 
-/// The next point to try. `ranked` has the points so far, best first. Only the first `scored` have a score.
-pub(super) fn propose(axes: &[Axis], ranked: &[Vec<f64>], scored: usize, random: &mut Random) -> Vec<f64> {
-    let good = if ranked.len() < STARTUP { 0 } else { (GOOD_SHARE * scored as f64).ceil() as usize };
-    let (good, poor) = ranked.split_at(good.min(MOST_GOOD));
-    let poor = poor.iter().step_by(poor.len().div_ceil(MOST_POOR).max(1)).filter(|_| !good.is_empty());
-    let good =
-        Density::new(axes, good.iter().zip((1..).map(|place| 1.0 / f64::from(place * place))).collect());
-    let poor = Density::new(axes, poor.map(|point| (point, 1.0)).collect());
+/// The next point to try.
+pub(super) fn propose(axes: &[Axis], history: &History, random: &mut Random) -> Vec<f64> {
+    let count = history.len();
+    let good_count = if count < STARTUP { 0 } else { (GOOD_SHARE * history.scored() as f64).ceil() as usize };
+    let good_count = good_count.min(MOST_GOOD);
+    let good = (0..good_count).map(|place| (history.point(place), 1.0 / (place + 1).pow(2) as f64));
+    let good = Density::new(axes, good.collect());
+
+    let stride = (count - good_count).div_ceil(MOST_POOR).max(1);
+    let poor = (good_count..count).step_by(stride).filter(|_| good_count > 0);
+    let poor = Density::new(axes, poor.map(|place| (history.point(place), 1.0)).collect());
 
     let candidates = (0..CANDIDATES).map(|_| {
         let point = good.draw(random);
         // In a space of whole numbers and choices, trying a point again would teach nothing.
-        (!ranked.contains(&point), good.at(&point) / poor.at(&point), point)
+        (!history.contains(&point), good.at(&point) / poor.at(&point), point)
     });
     let best = candidates.max_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
     best.map(|(.., point)| point).unwrap_or_default()
@@ -72,10 +76,10 @@ struct Kernel<'a> {
 }
 
 impl<'a> Density<'a> {
-    fn new(axes: &'a [Axis], points: Vec<(&'a Vec<f64>, f64)>) -> Self {
+    fn new(axes: &'a [Axis], points: Vec<(&'a [f64], f64)>) -> Self {
         let (count, total) = (points.len() as f64, points.iter().map(|(_, weight)| weight).sum::<f64>());
         let prior = 1.0 / (count + 1.0);
-        let kernel = |&(centre, weight): &(&'a Vec<f64>, f64)| Kernel {
+        let kernel = |&(centre, weight): &(&'a [f64], f64)| Kernel {
             centre,
             widths: Vec::with_capacity(axes.len()),
             weight: (1.0 - prior) * weight / total,

@@ -1,5 +1,6 @@
 //! A trial, running or finished. As JSON, a finished one is kept in a journal and sent between ranks.
 
+use std::cmp::Ordering;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
@@ -50,17 +51,40 @@ impl Failure {
     }
 }
 
-/// The lowest score first and the failures last. Equals keep the order of their numbers.
-pub(super) fn ranked<'a>(trials: impl IntoIterator<Item = &'a Trial>) -> Vec<&'a Trial> {
-    let mut trials: Vec<_> = trials.into_iter().collect();
-    let key = |trial: &Trial| trial.score().unwrap_or(f64::INFINITY);
-    trials.sort_by(|a, b| key(a).total_cmp(&key(b)).then(a.number.cmp(&b.number)));
-    trials
+/// A number that can be sorted, or kept in a heap.
+#[derive(Clone, Copy)]
+pub(super) struct Ordered(pub f64);
+
+impl Ord for Ordered {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.0.total_cmp(&other.0)
+    }
 }
+
+impl PartialOrd for Ordered {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for Ordered {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for Ordered {}
+
+/// Puts the lowest score first and the failures last. Equals keep the order of their numbers.
+pub(super) type Rank = (Ordered, u32);
 
 impl Trial {
     pub fn score(&self) -> Option<f64> {
         self.outcome.as_ref().ok().copied()
+    }
+
+    pub(super) fn rank(&self) -> Rank {
+        (Ordered(self.score().unwrap_or(f64::INFINITY)), self.number)
     }
 
     /// The epochs that `MedianStopping` saw, if it saw any.
