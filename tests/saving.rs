@@ -186,3 +186,30 @@ fn a_save_that_fails_half_way_leaves_the_previous_file_whole() {
     assert_eq!(fs::read_to_string(folder.path("m")).unwrap(), "previous");
     assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 1);
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn every_writer_takes_the_longest_name_that_the_file_system_does() {
+    let folder = Folder::new();
+    let writers = [
+        ("safetensors", "model.save(path); load_model(path)"),
+        ("checkpoint", "model.fit(x, y, #{ callbacks: [ModelCheckpoint(path)] })"),
+        ("onnx", "model.export_onnx(path)"),
+        ("npy", "save(path, x); load(path)"),
+        ("npz", "save(path, #{ x: x })"),
+        ("json.gz", "save(path, [1])"),
+        ("csv", "write_csv(path, Table(#{ a: [1] }))"),
+        ("log", "model.fit(x, y, #{ callbacks: [CSVLogger(path)] })"),
+        ("png", "save_img(path, ones([2, 2, 3]))"),
+        ("svg", "plot(#{ loss: [1] }, path)"),
+        ("jsonl", "search(#{ a: uniform(0, 1) }, |hp| hp.a, #{ trials: 1, journal: path })"),
+    ];
+    let name = |extension: &str| format!("{}{:a>15}", "東".repeat(80), format!(".{extension}"));
+    let writes = writers.map(|(extension, write)| format!("let path = {:?}; {write};", name(extension)));
+    folder.run(&["--profile", &name("html"), "-e", &format!("{SMALL_MODEL} {}", writes.concat())]).succeeds();
+    assert!(writers.iter().all(|(extension, _)| folder.path(&name(extension)).is_file()));
+    assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), writers.len() + 1);
+
+    let outcome = folder.run(&["--profile", &format!("a{}", name("html")), "-e", "print(1)"]).exits(2);
+    assert_eq!(outcome.says(&["too long"]).stdout, "");
+}

@@ -25,6 +25,21 @@ fn new_writes_a_script_that_trains_from_any_folder_and_never_overwrites() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn new_leaves_nothing_in_the_way_of_another_try_when_the_disk_is_full() {
+    // There is room for nothing, and then for only the script.
+    for blocks in [0, 8] {
+        let folder = Folder::new();
+        let limited = format!("trap '' XFSZ; ulimit -f {blocks}; exec \"$0\" new .");
+        let mut shell = std::process::Command::new("sh");
+        shell.current_dir(folder.path("")).args(["-c", &limited, env!("CARGO_BIN_EXE_nnscript")]);
+        Outcome::of(&mut shell).fails(&["cannot write"]);
+        assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 0);
+        folder.run(&["new", "."]).succeeds();
+    }
+}
+
+#[test]
 fn doc_explains_classes_methods_and_near_misses() {
     for (name, phrases) in [
         (

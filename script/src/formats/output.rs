@@ -1,10 +1,14 @@
 //! Writing a file whole or not at all.
+//!
+//! `tempfile` and `atomic-write-file` give the temporary file a random name, so each kill leaves one behind for good,
+//! as large as a checkpoint. Here the names are known, and the next write clears them away.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use flate2::Crc;
 use flate2::write::GzEncoder;
 
 use super::unwritable;
@@ -12,6 +16,10 @@ use crate::fault::Result;
 
 /// More processes than this do not write one file at one time.
 const MOST_WRITERS: usize = 1000;
+/// A temporary file for a longer name than this has only the start of it, and is no longer in all than this. File
+/// systems allow from 143 to 255 bytes.
+const LONGEST_WHOLE_NAME: usize = 128;
+const SHORTENED_NAME: usize = 100;
 
 /// Writes a temporary file beside `path`, syncs it and renames it, so that a failure or a kill leaves the
 /// previous file as it was.
@@ -77,16 +85,33 @@ pub(crate) fn sync_parent(path: &Path) {
 /// A link is written through, not replaced.
 fn target_of(path: &Path) -> Result<PathBuf> {
     let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    match target.exists() && !target.is_file() {
-        true => Err(unwritable(path, "it is not a regular file")),
-        false => Ok(target),
+    match target.metadata() {
+        Ok(about) if !about.is_file() => Err(unwritable(path, "it is not a regular file")),
+        // The temporary file's name is shorter, so this would otherwise show only once all is written.
+        Err(error) if error.kind() == io::ErrorKind::InvalidFilename => Err(unwritable(path, error)),
+        _ => Ok(target),
     }
+}
+
+/// What the names of the temporary files for `target` start with.
+fn temporary_stem(target: &Path) -> PathBuf {
+    let name = target.file_name().unwrap_or_default();
+    if name.len() <= LONGEST_WHOLE_NAME {
+        return target.to_owned();
+    }
+    let mut digest = Crc::new();
+    digest.update(name.as_encoded_bytes());
+    let name = name.to_string_lossy();
+    let start: String =
+        name.char_indices().take_while(|&(at, _)| at < SHORTENED_NAME).map(|(_, c)| c).collect();
+    target.with_file_name(format!("{start}.{:08x}", digest.sum()))
 }
 
 /// A new, locked file beside `target`. It takes the place of one that a killed process left.
 fn claim_temporary(target: &Path) -> io::Result<(PathBuf, File)> {
+    let stem = temporary_stem(target);
     for number in 0..MOST_WRITERS {
-        let mut name = target.as_os_str().to_owned();
+        let mut name = stem.as_os_str().to_owned();
         name.push(format!(".{number}.partial"));
         let path = PathBuf::from(name);
         if is_abandoned(&path) {
@@ -131,6 +156,16 @@ mod tests {
         })
         .unwrap();
         assert_eq!(fs::read(&path).unwrap(), b"outer");
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
+    }
+
+    #[test]
+    fn what_a_killed_writer_of_a_long_name_left_is_cleared_away() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("é".repeat(127));
+        fs::write(format!("{}.0.partial", temporary_stem(&path).display()), "half").unwrap();
+        write_whole(&path, |file| file.write_all(b"whole")).unwrap();
+        assert_eq!(fs::read(&path).unwrap(), b"whole");
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);
     }
 }
