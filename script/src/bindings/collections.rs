@@ -18,8 +18,9 @@ pub(super) fn install(natives: &mut Natives) {
     let array = TypeId::of::<Array>();
     for collection in [array, TypeId::of::<Map>()] {
         for (symbol, when_equal) in [("==", true), ("!=", false)] {
-            natives.add(symbol, &[collection, collection], move |site, sides| {
-                Ok(Dynamic::from(are_equal(site, &sides[0], &sides[1])? == when_equal))
+            // Borrowed, so that `while queue != []` does not copy the queue.
+            natives.add_borrowing(symbol, &[collection, collection], move |site, sides| {
+                Ok(Dynamic::from(are_equal(site, sides[0], sides[1])? == when_equal))
             });
         }
     }

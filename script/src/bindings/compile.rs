@@ -1,5 +1,7 @@
 //! `compile`: a loss, a weight and metrics for each of a model's outputs, which may be the script's own.
 
+use std::collections::BTreeSet;
+
 use nnscript_core::Tensor;
 use nnscript_core::nn::Model;
 use nnscript_core::train::{Loss, Metric, Objective, Optimizer};
@@ -47,7 +49,8 @@ pub(super) fn compile(call: &Call) -> Result<()> {
 pub(super) fn by_output(model: &Model, what: &str, given: &Dynamic) -> Result<Vec<Dynamic>> {
     let names = model.output_names();
     if let Ok(map) = given.as_map_ref() {
-        if let Some(stray) = map.keys().find(|key| !names.iter().any(|name| name == key.as_str())) {
+        let known: BTreeSet<&str> = names.iter().map(String::as_str).collect();
+        if let Some(stray) = map.keys().find(|key| !known.contains(key.as_str())) {
             return Err(Fault::argument(format!(
                 "{what} has an entry for {stray:?}, but the model has no such output"
             ))

@@ -137,12 +137,15 @@ fn write_csv(call: &Call) -> Result<()> {
 fn load(call: &Call) -> Result<Dynamic> {
     let (path, engine) = (call.get::<PathBuf>("path")?, call.engine());
     let (only, extension) = (name_list(call, "only")?, formats::extension(&path));
-    let is_wanted = |name: &str| only.as_ref().is_none_or(|only| only.iter().any(|wanted| wanted == name));
-    let check_names = |known: Vec<String>| match only.iter().flatten().find(|wanted| !known.contains(wanted))
-    {
-        Some(absent) => Err(unreadable(&path, format!("it has no tensor {absent:?}"))
-            .help(names::suggest(absent, known.iter().map(String::as_str)))),
-        None => Ok(()),
+    let wanted: Option<BTreeSet<&str>> = only.as_ref().map(|only| only.iter().map(String::as_str).collect());
+    let is_wanted = |name: &str| wanted.as_ref().is_none_or(|wanted| wanted.contains(name));
+    let check_names = |known: Vec<String>| {
+        let present = BTreeSet::from_iter(&known);
+        match only.iter().flatten().find(|name| !present.contains(name)) {
+            Some(absent) => Err(unreadable(&path, format!("it has no tensor {absent:?}"))
+                .help(names::suggest(absent, known.iter().map(String::as_str)))),
+            None => Ok(()),
+        }
     };
     let tensors = match extension.as_str() {
         "npz" => {

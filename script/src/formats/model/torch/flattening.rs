@@ -1,6 +1,8 @@
 //! PyTorch flattens a feature map channel by channel, and `Flatten` pixel by pixel. So the rows of the
 //! `Dense` kernel that comes next have to change places.
 
+use std::collections::BTreeMap;
+
 use nnscript_core::nn::{Layer, Model};
 use nnscript_core::{OPEN, Result, Spec, Tensor, Variable};
 use serde_json::Value as Json;
@@ -10,6 +12,9 @@ use crate::formats::json;
 
 /// A length for open axes that any pooling divides.
 const ANY_LENGTH: usize = 960;
+
+/// Each operation, by the number of its first output.
+type Makers<'a> = BTreeMap<u64, &'a Json>;
 
 fn has_flatten(layer: &Layer) -> bool {
     layer.class_name() == "Flatten"
@@ -22,12 +27,14 @@ pub(super) fn reorder(model: &Model, values: &mut [(Variable, Tensor)]) -> Resul
     }
     let program = operations(model, values)?;
     let nodes = program["nodes"].as_array().map_or(&[][..], Vec::as_slice);
-    let mut kernels = std::collections::BTreeMap::new();
+    let makers: Makers = nodes.iter().filter_map(|node| Some((node["outputs"][0].as_u64()?, node))).collect();
+    let mut kernels = BTreeMap::new();
     for product in nodes.iter().filter(|node| node["op"] == "matmul") {
         let name = value_of(&program, &product["inputs"][1])["tensor"].as_str();
         if let Some(place) = name.and_then(|name| name.strip_prefix(MARK)?.parse::<usize>().ok()) {
-            kernels
-                .extend(channels(&program, nodes, &product["inputs"][0])?.map(|channels| (place, channels)));
+            kernels.extend(
+                channels(&program, &makers, &product["inputs"][0])?.map(|channels| (place, channels)),
+            );
         }
     }
     for (place, channels) in kernels {
@@ -69,7 +76,7 @@ fn rank(shaped: &Json) -> usize {
 }
 
 /// The channels of the feature map that `used` is a flattening of, if it is one.
-fn channels<'a>(program: &Json, nodes: &'a [Json], mut used: &'a Json) -> Result<Option<u64>> {
+fn channels<'a>(program: &Json, makers: &Makers<'a>, mut used: &'a Json) -> Result<Option<u64>> {
     let (mut channels, mut is_mixed) = (None, false);
     if rank(used) != 2 {
         return Ok(None);
@@ -79,7 +86,7 @@ fn channels<'a>(program: &Json, nodes: &'a [Json], mut used: &'a Json) -> Result
         if rank(value) > 2 {
             channels = channels.or(value["shape"][rank(value) - 1].as_u64());
         }
-        let maker = nodes.iter().find(|node| node["outputs"][0] == used["value"]);
+        let maker = used["value"].as_u64().and_then(|value| makers.get(&value).copied());
         let inputs = maker.and_then(|node| node["inputs"].as_array()).map_or(&[][..], Vec::as_slice);
         let is_map = match maker
             .map(|node| (node["op"].as_str().unwrap_or_default(), node["operand_type"].is_string()))

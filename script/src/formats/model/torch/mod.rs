@@ -26,6 +26,7 @@ pub(crate) struct Names {
 struct State {
     tensors: BTreeMap<String, Tensor>,
     used: BTreeSet<String>,
+    /// In the order of the layers, with repeats.
     missing: Vec<String>,
 }
 
@@ -43,7 +44,6 @@ impl State {
         let tensor = self.tensors.get(&key).cloned();
         match tensor {
             Some(_) => _ = self.used.insert(key),
-            None if self.missing.contains(&key) => {}
             None => self.missing.push(key),
         }
         tensor
@@ -55,7 +55,13 @@ pub(crate) fn load(path: &Path, model: &Model, names: &Names) -> Result<()> {
     if model.inputs().is_empty() {
         return Err(Fault::argument("the model has no weights yet").help("start it with Input(shape)"));
     }
-    let mut matcher = Matcher { names, mapped: BTreeSet::new(), known: Vec::new(), layers: Vec::new() };
+    let mut matcher = Matcher {
+        names,
+        mapped: BTreeSet::new(),
+        known: Vec::new(),
+        layers: Vec::new(),
+        met: BTreeMap::new(),
+    };
     matcher.visit(model, "", "");
     if let Some(stray) = names.modules.keys().find(|name| !matcher.mapped.contains(*name)) {
         return Err(Fault::argument(format!(
@@ -89,24 +95,30 @@ pub(crate) fn load(path: &Path, model: &Model, names: &Names) -> Result<()> {
     Ok(())
 }
 
+/// The modules that `key` is in, and `key` itself.
+fn enclosing(key: &str) -> impl Iterator<Item = &str> {
+    key.match_indices('.').map(|(dot, _)| &key[..dot]).chain([key])
+}
+
 fn check_names(state: &State, ignored: &[String]) -> CoreResult<()> {
-    let is_in = |key: &str, module: &str| {
-        key.strip_prefix(module).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-    };
     let keys = || state.tensors.keys();
-    if let Some(stray) = ignored.iter().find(|module| !keys().any(|key| is_in(key, module))) {
+    let present: BTreeSet<&str> = keys().flat_map(|key| enclosing(key)).collect();
+    if let Some(stray) = ignored.iter().find(|module| !present.contains(module.as_str())) {
         return Err(mismatch(format!(
             "ignore has {}, but the file has nothing of that name",
             names::quoted(stray)
         )));
     }
+    let ignored: BTreeSet<&str> = ignored.iter().map(String::as_str).collect();
     // PyTorch counts the batches that a batch normalization has seen, for a kind of average that Keras lacks.
     let is_wanted = |key: &&String| {
-        !key.ends_with("num_batches_tracked") && !ignored.iter().any(|module| is_in(key, module))
+        !key.ends_with("num_batches_tracked") && !enclosing(key).any(|module| ignored.contains(module))
     };
     let unused: Vec<_> = keys().filter(is_wanted).filter(|key| !state.used.contains(*key)).cloned().collect();
+    let mut seen = BTreeSet::new();
+    let missing: Vec<_> = state.missing.iter().filter(|key| seen.insert(*key)).cloned().collect();
     let lists = [
-        ("it lacks", &state.missing, "map each layer to its module, or to () to leave it as it is"),
+        ("it lacks", &missing, "map each layer to its module, or to () to leave it as it is"),
         ("the model has no use for", &unused, "list what is not needed in ignore"),
     ];
     let (mut faults, mut helps) = (Vec::new(), Vec::new());
@@ -128,15 +140,24 @@ struct Matcher<'a> {
     known: Vec<String>,
     /// Each layer that has weights of its own, with them and its module.
     layers: Vec<(Layer, Vec<Variable>, String)>,
+    /// The same layers by their names, which nested models may repeat.
+    met: BTreeMap<String, Vec<Layer>>,
 }
 
 impl Matcher<'_> {
     /// `path` is the layer's name with those of the nested models around it.
     fn visit(&mut self, layer: &Layer, path: &str, module: &str) {
         let children = layer.as_model().map(|model| model.layers()).unwrap_or_default();
-        let inner: Vec<_> = children.iter().flat_map(Layer::weights).collect();
-        let own: Vec<_> = layer.weights().into_iter().filter(|weight| !inner.contains(weight)).collect();
-        if !own.is_empty() && self.layers.iter().all(|(known, ..)| known != layer) {
+        let mut inner = BTreeMap::<_, Vec<Variable>>::new();
+        for weight in children.iter().flat_map(Layer::weights) {
+            inner.entry(weight.name()).or_default().push(weight);
+        }
+        let is_inner =
+            |weight: &Variable| inner.get(&weight.name()).is_some_and(|named| named.contains(weight));
+        let own: Vec<_> = layer.weights().into_iter().filter(|weight| !is_inner(weight)).collect();
+        let namesakes = self.met.entry(layer.name()).or_default();
+        if !own.is_empty() && !namesakes.contains(layer) {
+            namesakes.push(layer.clone());
             self.layers.push((layer.clone(), own, module.to_owned()));
         }
         for child in &children {
