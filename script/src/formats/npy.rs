@@ -1,4 +1,7 @@
 //! NumPy's `.npy` files, whole or a few rows at a time, and `.npz` archives of them.
+//!
+//! `npyz` and `ndarray-npy` parse the header with `py_literal`, whose build needs a C compiler. It does not get
+//! through a header of 24 nested brackets in 20 seconds, and `npyz` allocates whatever length a header claims.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};

@@ -5,75 +5,34 @@
 mod linux;
 mod recycling;
 
-use std::alloc::{GlobalAlloc, Layout};
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+#[cfg(not(target_os = "linux"))]
+use std::alloc::System as Source;
 
+use cap::Cap;
+#[cfg(target_os = "linux")]
+use linux::Returning as Source;
 use recycling::Recycling;
 pub use recycling::begin as recycle_on_this_thread;
 
-#[cfg(target_os = "linux")]
-static SOURCE: linux::Returning = linux::Returning::new();
-#[cfg(not(target_os = "linux"))]
-static SOURCE: std::alloc::System = std::alloc::System;
-
 #[global_allocator]
-static ALLOCATOR: Recycling<Counting> = Recycling(Counting { bytes: AtomicUsize::new(0) });
+static ALLOCATOR: Recycling<Cap<Source>> = Recycling(Cap::new(Source, usize::MAX));
 
 /// The bytes that the whole process has allocated and not yet freed, and those that wait for a [`trim`].
 pub fn heap_bytes() -> usize {
-    ALLOCATOR.0.bytes.load(Relaxed)
+    ALLOCATOR.0.allocated()
 }
 
 /// Gives back the few freed blocks that were waiting to be used again.
 pub fn trim() {
     ALLOCATOR.empty();
     #[cfg(target_os = "linux")]
-    SOURCE.reuse(0);
+    linux::reuse(0);
 }
 
 /// To be called before any other thread starts.
 pub fn configure() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
     linux::fix_thresholds();
-}
-
-struct Counting {
-    bytes: AtomicUsize,
-}
-
-impl Counting {
-    fn count(&self, block: *mut u8, gained: usize, lost: usize) -> *mut u8 {
-        if !block.is_null() {
-            self.bytes.fetch_add(gained.wrapping_sub(lost), Relaxed);
-        }
-        block
-    }
-}
-
-// SAFETY: every call is passed on unchanged.
-unsafe impl GlobalAlloc for Counting {
-    #[inline(never)]
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promises.
-        self.count(unsafe { SOURCE.alloc(layout) }, layout.size(), 0)
-    }
-
-    unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: the caller's promises.
-        self.count(unsafe { SOURCE.alloc_zeroed(layout) }, layout.size(), 0)
-    }
-
-    #[inline(never)]
-    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        self.bytes.fetch_sub(layout.size(), Relaxed);
-        // SAFETY: the caller's promises.
-        unsafe { SOURCE.dealloc(block, layout) }
-    }
-
-    unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller's promises.
-        self.count(unsafe { SOURCE.realloc(block, layout, size) }, size, layout.size())
-    }
 }
 
 #[cfg(test)]

@@ -14,6 +14,7 @@ pub fn memory() -> ProcessMemory {
     ProcessMemory { heap_bytes, rss_bytes, peak_rss_bytes }
 }
 
+// Neither `memory-stats` nor `sysinfo` gives the peak.
 // Linux's `getrusage` would include the peak of whichever process launched this one.
 #[cfg(target_os = "linux")]
 fn peak_rss() -> Option<usize> {
