@@ -95,9 +95,37 @@ fn what_had_to_be_assumed_is_said() {
 }
 
 #[test]
-fn other_encodings_are_named_and_not_guessed() {
+fn text_that_is_not_utf_8_is_read_with_a_warning_that_names_the_encoding() {
+    use encoding_rs::{GBK, SHIFT_JIS, WINDOWS_1251, WINDOWS_1252};
+
+    for (encoding, words) in [
+        (WINDOWS_1252, &["Liège"][..]),
+        (WINDOWS_1252, &["Tromsø", "µg/m³"]),
+        // The second is also valid UTF-8, of other letters.
+        (WINDOWS_1251, &["Москва", "Её"]),
+        (SHIFT_JIS, &["東京都", "さいたま市"]),
+        (GBK, &["北京市", "上海市"]),
+    ] {
+        let text = format!("city\n{}\n", words.join("\n"));
+        read_csv(encoding.encode(&text).0, "", "print(t.city)")
+            .prints(&format!("{words:?}"))
+            .says(&["it is not UTF-8", &format!("encoding: {:?}", encoding.name().to_lowercase())]);
+    }
+}
+
+#[test]
+fn western_text_is_read_far_into_a_file_and_among_rows_of_utf_8() {
+    for plain_rows in [0, 30_000] {
+        let start = format!("city\n{}Genève\n", "Paris\n".repeat(plain_rows));
+        read_csv([start.as_bytes(), b"Li\xe8ge\n"].concat(), "", "print([t.city[-2], t.city[-1]])")
+            .prints(r#"["Genève", "Liège"]"#)
+            .says(&["Windows-1252"]);
+    }
+}
+
+#[test]
+fn an_encoding_that_is_named_is_not_guessed() {
     let moscow = b"city\n\xcc\xee\xf1\xea\xe2\xe0\n";
-    read_csv(moscow, "", "").fails(&["row 2 is neither UTF-8 nor Windows-1252", "encoding:"]);
     read_csv(moscow, "encoding: \"cp1251\"", "print(t.city[0])").prints("Москва");
     read_csv(moscow, "encoding: \"utf_8\"", "").fails(&["row 2 is not UTF-8 text"]);
     read_csv(moscow, "encoding: \"ebcdic\"", "").fails(&["no encoding \"ebcdic\""]);

@@ -16,6 +16,7 @@ use nnscript_core::Error;
 use self::layout::Layout;
 use self::reading::Reading;
 use self::records::MAX_ROW_BYTES;
+use self::spelling::Decoder;
 pub(crate) use self::spelling::{Mark, guarded, unguarded};
 use super::input::{Input, wrong_format};
 use super::output::write_packed;
@@ -81,7 +82,8 @@ pub(super) fn read_from(
     let (mut stream, encoding) = decoded(open()?, options).map_err(&named)?;
     let (head, whole_lines) = head(&mut stream, options.skip_lines.unwrap_or(0)).map_err(&named)?;
     let layout = Layout::of(&head[..whole_lines], options).map_err(&named)?;
-    let mut reading = Reading::new(path, &layout, encoding, options, watch);
+    let decoder = Decoder::new(encoding, &head[..whole_lines]);
+    let mut reading = Reading::new(path, &layout, decoder, options, watch);
     reading.rehearse(&head[..whole_lines]);
     let mut outcome = reading.read(head.chain(stream))?;
     loop {
@@ -100,6 +102,7 @@ fn decoded(mut input: Input, options: &Options) -> Result<(Box<dyn Read>, Option
         return Err(error);
     }
     let bom = Encoding::for_bom(head);
+    // `chardetng` does not look for UTF-16, which some exports write with no byte order mark.
     let encoding = bom.map(|(encoding, _)| encoding).or(options.encoding).or(match head {
         [1..=255, 0, 1..=255, 0, ..] => Some(UTF_16LE),
         [0, 1..=255, 0, 1..=255, ..] => Some(UTF_16BE),

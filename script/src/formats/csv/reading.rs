@@ -10,7 +10,7 @@ use nnscript_core::{Error, ErrorKind};
 use super::columns::{Gatherer, Kind, NumberGatherer, Tile};
 use super::layout::Layout;
 use super::records::Records;
-use super::spelling::{self, Decoder, Mark};
+use super::spelling::{self, Decoder, Guess, Mark};
 use super::{Options, Watch};
 use crate::fault::Result;
 use crate::formats::{can_allocate, in_file, malformed};
@@ -46,19 +46,11 @@ impl<'a> Reading<'a> {
     pub fn new(
         path: &'a Path,
         layout: &'a Layout,
-        encoding: Option<&'static str>,
+        decoder: Decoder,
         options: &'a Options,
         watch: &'a Watch<'a>,
     ) -> Self {
-        Self {
-            path,
-            layout,
-            options,
-            watch,
-            decoder: Decoder::new(encoding),
-            names: Vec::new(),
-            kinds: Vec::new(),
-        }
+        Self { path, layout, options, watch, decoder, names: Vec::new(), kinds: Vec::new() }
     }
 
     /// Learns what it can from the first rows. A fault in them is left for the real reading to report.
@@ -100,10 +92,12 @@ impl<'a> Reading<'a> {
         }
         table.select(&self.options.text)?;
 
-        let guess = self.decoder.guessed.as_ref().map(|(row, text)| {
+        let guess = self.decoder.guess.as_ref().map(|Guess { encoding, row, text }| {
             format!(
-                "it is not UTF-8, and is read as Windows-1252, which makes {} of row {row}; pass #{{ encoding: \"windows-1252\" }} to say so, or name another",
-                names::quoted(text)
+                "it is not UTF-8, and is read as {}, which makes {} of row {row}; pass #{{ encoding: {:?} }} to say so, or name another",
+                encoding.name().replace("windows", "Windows"),
+                names::quoted(text),
+                encoding.name().to_lowercase()
             )
         });
         let total = total.map(|row| format!("row {row} looks like a row of totals, and is read as data; pass #{{ skip_rows: [{row}] }} to leave it out"));

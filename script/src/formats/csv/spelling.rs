@@ -2,11 +2,11 @@
 
 use std::borrow::Cow;
 
-use encoding_rs::WINDOWS_1252;
+use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
+use encoding_rs::{Encoding, WINDOWS_1252};
 use nnscript_core::Result;
 
 use crate::formats::malformed;
-use crate::names;
 
 /// Missing in any column. Among numbers, in any case.
 const MISSING: [&str; 12] =
@@ -17,6 +17,11 @@ const NO_NUMBER: [&str; 9] = ["None", "nil", "NaT", "-NaN", "#NA", "-", "--", "\
 const GROUPERS: [char; 5] = ['\u{a0}', '\u{202f}', '\u{2009}', '\'', '\u{2019}'];
 /// What starts a formula in a spreadsheet.
 const FORMULA_STARTS: [char; 6] = ['=', '+', '-', '@', '\t', '\r'];
+/// The detector leans to the encoding of a country, named by its domain. With none, it takes lone Western words such
+/// as `Liège` and `£5` for Central European.
+const WESTERN_DOMAIN: &[u8] = b"fr";
+/// The detector is slow, and has long made up its mind by then.
+const LINES_TO_DETECT_BY: usize = 1000;
 
 /// What marks decimals.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -115,42 +120,63 @@ pub(crate) fn unguarded(text: &str) -> &str {
 pub(super) struct Decoder {
     /// The encoding that the user or a byte order mark gave. The stream is then UTF-8 already.
     known: Option<&'static str>,
-    /// The first text that was taken for Windows-1252, with its row.
-    pub guessed: Option<(u32, String)>,
+    /// Otherwise, what the text is taken for, once some has turned out not to be UTF-8.
+    detected: Option<&'static Encoding>,
+    /// The first cell that was decoded so.
+    pub guess: Option<Guess>,
+}
+
+pub(super) struct Guess {
+    pub encoding: &'static Encoding,
+    pub row: u32,
+    pub text: String,
 }
 
 impl Decoder {
-    pub fn new(known: Option<&'static str>) -> Self {
-        Self { known, guessed: None }
+    /// `head` is the start of the file, in whole lines.
+    pub fn new(known: Option<&'static str>, head: &[u8]) -> Self {
+        let lines = head.split_inclusive(|byte| matches!(byte, b'\n' | b'\r'));
+        let sample: Vec<&[u8]> =
+            lines.filter(|line| str::from_utf8(line).is_err()).take(LINES_TO_DETECT_BY).collect();
+        let detected = (known.is_none() && !sample.is_empty()).then(|| detect(&sample.concat()));
+        Self { known, detected, guess: None }
     }
 
     /// The cell without the spaces or zeros that pad it.
     pub fn text<'a>(&mut self, cell: &'a [u8], row: u32) -> Result<Cow<'a, str>> {
-        let trimmed = |text: &'a str| text.trim_matches(|c: char| c.is_whitespace() || c == '\0');
-        let help = "name the encoding, as in #{ encoding: \"shift_jis\" }, or save the file as UTF-8";
-        match (str::from_utf8(cell), self.known) {
+        let undecodable = |encoding: &str| {
+            malformed(format!("row {row} is not {encoding} text"))
+                .with_help("name the encoding, as in #{ encoding: \"shift_jis\" }, or save the file as UTF-8")
+        };
+        let utf8 = str::from_utf8(cell).ok();
+        if let Some(known) = self.known {
             // That character is what decoding leaves of bytes that it cannot read.
-            (Ok(text), known)
-                if known.is_none_or(|name| name == "UTF-8")
-                    || !text.contains(char::REPLACEMENT_CHARACTER) =>
-            {
-                Ok(trimmed(text).into())
-            }
-            (_, Some(name)) => Err(malformed(format!("row {row} is not {name} text")).with_help(help)),
-            (_, None) => {
-                let text = WINDOWS_1252.decode_without_bom_handling(cell).0.trim().to_owned();
-                // Western text has its accents among plain letters, and other scripts have runs of high bytes.
-                let has_run = cell.windows(4).any(|run| run.iter().all(|byte| !byte.is_ascii()));
-                if has_run || text.contains(|c: char| !c.is_ascii() && c.is_control()) {
-                    let why = format!(
-                        "row {row} is neither UTF-8 nor Windows-1252, which would make it {}",
-                        names::quoted(&text)
-                    );
-                    return Err(malformed(why).with_help(help));
-                }
-                self.guessed.get_or_insert_with(|| (row, text.clone()));
-                Ok(text.into())
-            }
+            let text = utf8.filter(|text| known == "UTF-8" || !text.contains(char::REPLACEMENT_CHARACTER));
+            return Ok(trimmed(text.ok_or_else(|| undecodable(known))?).into());
         }
+        // Western text is hardly ever UTF-8 by chance, so there a file may have rows of both. Other scripts often are.
+        if let Some(text) = utf8
+            && (self.detected.is_none_or(|encoding| encoding == WINDOWS_1252) || text.is_ascii())
+        {
+            return Ok(trimmed(text).into());
+        }
+        let encoding = *self.detected.get_or_insert_with(|| detect(cell));
+        let text = encoding.decode_without_bom_handling_and_without_replacement(cell);
+        // An encoding of one byte a character gives a control character for a byte that it does not have.
+        let text = text.filter(|text| !text.contains(|c: char| !c.is_ascii() && c.is_control()));
+        let text =
+            trimmed(&text.ok_or_else(|| undecodable(&format!("UTF-8 or {}", encoding.name())))?).to_owned();
+        self.guess.get_or_insert_with(|| Guess { encoding, row, text: text.clone() });
+        Ok(text.into())
     }
+}
+
+fn trimmed(text: &str) -> &str {
+    text.trim_matches(|c: char| c.is_whitespace() || c == '\0')
+}
+
+fn detect(sample: &[u8]) -> &'static Encoding {
+    let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
+    detector.feed(sample, true);
+    detector.guess(Some(WESTERN_DOMAIN), Utf8Detection::Deny)
 }
