@@ -12,7 +12,11 @@ use nnscript_core::prelude::*;
 
 use crate::harness::{Folder, SMALL_MODEL};
 
-thread_local!(static HELD: Cell<isize> = const { Cell::new(0) });
+thread_local! {
+    pub static HELD: Cell<isize> = const { Cell::new(0) };
+    /// All the bytes that were asked for, whether or not they have been freed.
+    pub static ALLOCATED: Cell<usize> = const { Cell::new(0) };
+}
 
 /// Counts what each test's thread holds.
 struct Counting;
@@ -23,6 +27,7 @@ unsafe impl GlobalAlloc for Counting {
         // SAFETY: the caller's promises.
         let block = unsafe { System.alloc(layout) };
         HELD.set(HELD.get() + if block.is_null() { 0 } else { layout.size() as isize });
+        ALLOCATED.set(ALLOCATED.get().wrapping_add(layout.size()));
         block
     }
 

@@ -5,6 +5,7 @@ mod backup;
 mod cluster;
 mod command;
 mod convolution;
+mod costs;
 mod csv;
 mod custom;
 mod documents;

@@ -239,3 +239,77 @@ fn syntax_from_python_gets_its_spelling_here() {
         ],
     );
 }
+
+#[test]
+fn arrays_sort_as_in_plain_rhai() {
+    let calls = [
+        "sort()",
+        "sort_desc()",
+        "order()",
+        "order_desc()",
+        "sort(|a, b| a < b)",
+        "sort_by(|a, b| if a < b { 1 } else if a > b { -1 } else { 0 })",
+        "order(|a, b| `${a}`.len() - `${b}`.len())",
+        "order_by(|a, b| if a < b { -1 })",
+    ];
+    for items in [
+        "[]",
+        "[30, 1, 200, 5, 10, 1, -7]",
+        "[2.5, -1.0, 10.0]",
+        r#"["pear", "fig", "é", "Fig"]"#,
+        "['b', 'a']",
+    ] {
+        let cases = calls.map(|call| format!("{{ let a = {items}; let r = a.{call}; `${{[r, a]}}` }}"));
+        let expected = cases.each_ref().map(|case| rhai::Engine::new().eval::<String>(case).unwrap());
+        assert_prints("", &std::iter::zip(&cases, &expected).map(|(a, b)| (&**a, &**b)).collect::<Vec<_>>());
+    }
+    assert_prints(
+        "",
+        &[
+            ("[2.0, nan, 1.0, 3.0].order()", "[1.0, 2.0, 3.0, NaN]"),
+            ("[2.0, nan, 1.0, 3.0].order_desc()", "[3.0, 2.0, 1.0, NaN]"),
+            ("[0.3, 0.1, 0.2].order(|a, b| a - b)", "[0.1, 0.2, 0.3]"),
+            ("[true, false].order()", "[false, true]"),
+        ],
+    );
+}
+
+#[test]
+fn a_comparator_that_contradicts_itself_loses_no_item_and_does_not_panic() {
+    let script = r#"fn coin(a, b) { random_int([], -1, 2).item() }
+        let all = arange(200).to_array();
+        let a = all;
+        a.sort(coin); a.sort_by(coin); a.sort("coin");
+        a = a.order(coin).order_by(coin);
+        print([a != all, a.order() == all]);"#;
+    assert!(!eval(script).prints("[true, true]").stderr.contains("panicked"));
+}
+
+#[test]
+fn a_sort_that_cannot_be_done_is_an_error_and_changes_nothing() {
+    assert_errors(
+        "let a = [3, 1, 2];",
+        &[
+            ("a.sort(|p, q| throw \"no order\")", &["no order"]),
+            ("a.sort(|p, q| tensor(p) < q)", &["the comparator gave a tensor", ".item()"]),
+            ("a.sort(|p| p)", &["|a, b|"]),
+            ("[1, \"a\"].sort()", &["elements of different types cannot be sorted"]),
+            ("[[1], [2]].sort()", &["elements of array cannot be sorted"]),
+            ("const A = [2, 1]; A.sort();", &["constant"]),
+        ],
+    );
+    eval("let a = [3, 1, 2]; try { a.sort(|p, q| if p == 3 || q == 3 { throw 0 } else { q - p }); } catch {} print(a)")
+        .prints("[3, 1, 2]");
+}
+
+#[test]
+fn a_closure_cycle_is_not_written_as_json() {
+    assert_errors(
+        "let m = #{}; m.f = || m;",
+        &[
+            ("m.to_json()", &["captures what holds it"]),
+            ("#{ f: [m.f] }.to_json()", &["captures what holds it"]),
+        ],
+    );
+    eval("let n = 7; print(#{ f: || n }.to_json().ends_with(\",7]}\"))").prints("true");
+}

@@ -142,3 +142,88 @@ fn the_csv_log_has_a_row_an_epoch_and_appends_only_to_its_own_kind() {
         .eval(&format!("{SMALL_MODEL} {script}"))
         .fails(&["its columns are [\"epoch\", \"loss\"]", "val_loss"]);
 }
+
+#[test]
+fn reading_part_of_a_column_gives_what_reading_all_of_it_would() {
+    let uses = [
+        "[0]",
+        "[-1]",
+        "[4]",
+        "[-5]",
+        "[1.5]",
+        "[1..3]",
+        "[-3..]",
+        "[..=-1]",
+        "[..=-2]",
+        "[3..1]",
+        "[-9..9]",
+        "[[1]]",
+        "[tensor([[3], [-4]])]",
+        "[tensor([4])]",
+        "[arange(4) > 1]",
+        "[0].len()",
+        ".get(1)",
+        ".get(9)",
+        ".get(-9)",
+        ".len()",
+        ".len",
+        ".size",
+        ".shape",
+        ".dtype",
+    ];
+    let shown = |expression: String| {
+        format!(
+            "try {{ let value = {expression}; print(`${{type_of(value)}} ${{value}}`.split(\"\\n\")); }}
+            catch (error) {{ print(if \"kind\" in error {{ error.message.split(\"\\n\") }} else {{ error.error }}); }}\n"
+        )
+    };
+    let printed = |columns: [&str; 2]| {
+        let prints = columns.iter().flat_map(|column| uses.map(|rest| shown(format!("{column}{rest}"))));
+        let script = format!("{PETS} let kind = t.kind; let age = t.age;\n{}", prints.collect::<String>());
+        eval(&script).succeeds().stdout
+    };
+    let whole = printed(["kind", "age"]);
+    assert!(whole.starts_with("[\"string dog\"]\n"), "{whole}");
+    assert_eq!(printed(["t.kind", "t.age"]), whole);
+    assert_eq!(printed(["t[\"kind\"]", "t[\"age\"]"]), whole);
+}
+
+#[test]
+fn a_column_is_a_copy_that_the_script_may_change() {
+    assert_prints(
+        &format!(
+            "{PETS} let copy = t.kind; copy[0] = \"fox\"; copy.push(\"hen\");
+            t.kind[0] = \"ox\"; t.kind.clear(); t.kind[0].make_upper(); t.age[0] = 9;
+            fn get(i) {{ this[i] + this.pop() }}"
+        ),
+        &[
+            ("[type_of(t.kind), type_of(t[\"age\"])]", r#"["array", "Tensor"]"#),
+            ("copy", r#"["fox", (), "cat", "dog", "hen"]"#),
+            ("[t.kind[0], t.age[0].item()]", r#"["dog", 3.0]"#),
+            ("t.kind.get(2)", "catdog"),
+            ("[t.kind[t[2..].len()], t[t.age[0..2].argmax()].kind]", r#"["cat", [()]]"#),
+        ],
+    );
+}
+
+#[test]
+fn only_a_missing_cell_that_is_read_gets_a_warning() {
+    assert!(!eval(&format!("{PETS} t.age[0];")).succeeds().stderr.contains("warning"));
+    eval(&format!("{PETS} t.age[2];")).succeeds().says(&["row 3, column \"age\": a missing value"]);
+}
+
+#[test]
+fn columns_keep_their_order_through_any_changes() {
+    assert_prints(
+        "let t = Table(#{ a: [1], b: [2], B: [3], c: [4] });",
+        &[
+            (
+                "t.drop(\"c\").with_column(\"d\", [5]).with_column(\"A\", [6]).to_tensor().to_array()",
+                "[[3.0, 6.0, 2.0, 5.0]]",
+            ),
+            ("t.drop([\"B\", \"B\"]).B.item()", "2.0"),
+            ("t.select([\"c\", \"a\", \"c\"]).columns", r#"["c", "a", "c"]"#),
+            ("t.select([\"c\", \"a\", \"c\"]).drop(\"c\").columns", r#"["a"]"#),
+        ],
+    );
+}

@@ -11,7 +11,7 @@ use super::registry::Function;
 use super::types::describe;
 use crate::fault::{Fault, Result};
 use crate::names;
-use crate::runner::Run;
+use crate::runner::{Run, Source};
 
 /// Where in a run some native code was called from.
 #[derive(Clone, Copy)]
@@ -59,13 +59,14 @@ pub(crate) struct KeptSite {
     run: Rc<Run>,
     rhai: Rc<rhai::Engine>,
     context: rhai::NativeCallContextStore,
+    _source: Option<Rc<Source>>,
 }
 
 #[allow(deprecated, reason = "Rhai marks its volatile API so")]
 impl KeptSite {
     pub fn new(Site { run, context }: Site) -> Self {
-        run.note_kept(context);
-        Self { run: Rc::clone(run), rhai: run.interpreter(), context: context.store_data() }
+        let source = run.note_kept(context);
+        Self { run: Rc::clone(run), rhai: run.interpreter(), context: context.store_data(), _source: source }
     }
 
     /// Runs `body` on the engine's behalf.

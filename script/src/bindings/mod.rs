@@ -23,6 +23,7 @@ mod plot;
 mod reference;
 mod registry;
 mod search;
+mod sorting;
 mod storing;
 mod surroundings;
 mod tables;
@@ -31,6 +32,7 @@ mod training;
 mod types;
 mod usage;
 mod validation;
+mod views;
 
 pub(crate) use callbacks::{Backups, ScriptEnd};
 pub(crate) use collections::NOT_A_CONDITION;

@@ -15,7 +15,7 @@ use super::call::{Call, Site};
 use super::natives::Natives;
 use super::types::{self, describe};
 use super::usage::Usage;
-use super::{absent, classes, collections, index, operators, sections, surroundings, tables};
+use super::{absent, classes, collections, index, operators, sections, sorting, surroundings, tables, views};
 use crate::fault::{Fault, Result};
 use crate::names;
 use crate::runner::Run;
@@ -175,7 +175,9 @@ impl Registry {
         operators::install(&mut global, rhai);
         index::install(&mut global);
         collections::install(&mut global);
+        sorting::install(&mut global);
         tables::install_indexer(&mut global);
+        views::install(&mut global);
         surroundings::install_overrides(&mut global);
 
         rhai.register_global_module(Rc::new(global.module));

@@ -2,26 +2,31 @@
 
 use std::any::TypeId;
 use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use nnscript_core::{DType, Tensor};
 use rhai::{Array, Dynamic, Map};
 
 use super::call::{Call, Site};
-use super::convert::{OneOrMore, array, from_script, map, size};
+use super::convert::{OneOrMore, from_script, map, size};
 use super::index;
 use super::natives::Natives;
 use super::registry::{Function, function};
 use super::types::describe;
+use super::views::{self, Selection};
 use crate::fault::{Fault, Result};
 use crate::names;
-use crate::table::{Cells, Numbers, Table, composed, dates, number_text};
+use crate::table::{Cells, Columns, Numbers, Table, composed, dates, number_text};
 
 from_script!(Table: "a table");
 
 pub(super) fn functions() -> Vec<Function> {
     vec![
         function("Table(#{ name: values, .. })", "From tensors or arrays of one length, with the columns in alphabetical order. `table[\"name\"]` is a column, and `table[rows]` a table of those rows.", make).raw(),
-        function("table.columns", "The columns' names.", |call| Ok(array(table(call)?.columns.iter().map(|column| column.name.clone())))),
+        function("table.columns", "The columns' names.", |call| {
+            let columns = table(call)?.columns;
+            Ok(views::array(call.site, columns.len(), move |index| columns[index].name.as_str().into()))
+        }),
         function("table.len()", "The number of rows.", |call| Ok(size(table(call)?.rows.len()))),
         function("table.select(names)", "Only these columns, in this order.", |call| table(call)?.select(&call.get::<OneOrMore<_>>("names")?.0)),
         function("table.drop(names)", "Without these columns.", |call| table(call)?.without(&call.get::<OneOrMore<_>>("names")?.0)),
@@ -49,10 +54,17 @@ pub(super) fn install_indexer(natives: &mut Natives) {
             return Err(Fault::argument("a table cannot be indexed with an array")
                 .help("use table.select([..]) for columns, and table[tensor([..])] for rows"));
         }
-        let all = site.engine().arange(0.0, table.rows.len() as f64, 1.0, DType::I32)?;
-        let rows = index::get(site, &all, &arguments[1])?.to_vec::<i32>()?;
-        Ok(Dynamic::from(table.take(&rows.into_iter().map(|row| row as usize).collect::<Vec<_>>())?))
+        Ok(Dynamic::from(table.take(&picked_rows(site, &table, &arguments[1])?)?))
     });
+}
+
+fn picked_rows(site: Site, table: &Table, index: &Dynamic) -> Result<Vec<usize>> {
+    if let Some(selection) = Selection::of(index, table.rows.len()) {
+        return Ok(selection.positions);
+    }
+    let all = site.engine().arange(0.0, table.rows.len() as f64, 1.0, DType::I32)?;
+    let rows = index::get(site, &all, index)?.to_vec::<i32>()?;
+    Ok(rows.into_iter().map(|row| row as usize).collect())
 }
 
 fn table(call: &Call) -> Result<Table> {
@@ -100,13 +112,18 @@ pub(super) fn make_column(site: Site, name: String, values: &Dynamic) -> Result<
 /// A tensor of numbers, or an array of strings with `()` for the missing.
 fn read_column(site: Site, table: &Table, name: &str) -> Result<Dynamic> {
     let (column, cells) = table.sound_column(name)?;
-    match *cells {
-        Cells::Text(_) => {
-            Ok((0..cells.len()).map(|row| cells.text(row).map_or(Dynamic::UNIT, Dynamic::from)).collect())
-        }
-        Cells::Numbers(_) => {
-            table.vector(site.engine(), column, |warning| site.run.warn(warning)).map(Dynamic::from)
-        }
+    let len = cells.len();
+    if let Cells::Text(_) = *cells {
+        return Ok(views::array(site, len, move |row| cells.text(row).map_or(Dynamic::UNIT, Dynamic::from)));
+    }
+    let whole = Table { columns: Columns::from_iter([Rc::clone(column)]), ..table.clone() };
+    let view = views::vector(site, len, move |site, rows| {
+        let part = whole.take(rows)?;
+        part.vector(site.engine(), &part.columns[0], |warning| site.run.warn(warning))
+    });
+    match view {
+        Some(view) => Ok(view),
+        None => table.vector(site.engine(), column, |warning| site.run.warn(warning)).map(Dynamic::from),
     }
 }
 
@@ -130,7 +147,7 @@ fn drop_missing(call: &Call) -> Result<Table> {
         None => table.columns.clone(),
     };
     let mut whole: Vec<usize> = (0..table.rows.len()).collect();
-    for column in judged {
+    for column in judged.iter() {
         let cells = column.cells()?;
         whole.retain(|&row| !cells.is_missing(row));
     }

@@ -115,7 +115,7 @@ fn unknown_function(run: &Run, name: &str, types: &str) -> String {
     }
 
     let sources = run.sources.borrow();
-    let mut known = sources.function_names();
+    let mut known: Vec<String> = sources.functions().map(|function| function.name.to_string()).collect();
     known.extend(rhai::Engine::new().collect_fn_metadata(
         None,
         |info| Some(info.metadata.name.to_string()),
@@ -124,7 +124,7 @@ fn unknown_function(run: &Run, name: &str, types: &str) -> String {
     let known = known.iter().map(String::as_str).chain(run.registry.names());
     let help = match names::nearest(name, known.clone()) {
         Some(_) if known.clone().any(|known| known == name) => return format!("{name} cannot take {types}"),
-        _ if sources.mentions(&format!("let {name} ")) => {
+        _ if sources.has_variable(name) => {
             format!(
                 "{name} is a variable: write {name}.apply(x) for a layer or a model, {name}.call(..) for a closure"
             )

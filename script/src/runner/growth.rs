@@ -8,7 +8,8 @@ use std::rc::Rc;
 use nnscript_core::ErrorKind;
 use nnscript_core::unstable::Bytes;
 use rhai::{
-    Array, Blob, Dynamic, EvalAltResult, FuncRegistration, INT, ImmutableString, Map, NativeCallContext,
+    Array, Blob, Dynamic, EvalAltResult, FnPtr, FuncRegistration, INT, ImmutableString, Map,
+    NativeCallContext,
 };
 
 use super::Run;
@@ -16,6 +17,9 @@ use crate::fault::{Fault, Result};
 
 /// Smaller requests are not worth trying out on the allocator.
 const LARGE: usize = 1 << 20;
+
+/// Closures that capture one another to this depth are taken for a cycle.
+const MAX_CAPTURE_DEPTH: usize = 64;
 
 /// The bytes that a call with these arguments would take, or somewhat more.
 type Weigh = fn(&[&mut Dynamic]) -> usize;
@@ -39,6 +43,11 @@ pub(super) fn install(run: &Rc<Run>, rhai: &mut rhai::Engine) {
             let position = context.call_position();
             if arguments[0].is_read_only() && matches!(name, "pad" | "replace") {
                 return Err(EvalAltResult::ErrorNonPureMethodCallOnConstant(name.into(), position).into());
+            }
+            if name == "to_json" && has_closure_cycle(arguments[0], 0) {
+                let fault = Fault::argument("to_json cannot write a closure that captures what holds it")
+                    .help("remove the closure from the map first");
+                return Err(run.throw(fault, position));
             }
             make_room(&run, name, weigh(arguments)).map_err(|fault| run.throw(fault, position))?;
             let (first, rest) = arguments.split_at_mut(1);
@@ -92,4 +101,20 @@ fn weight(value: &Dynamic, spelled_out: bool) -> usize {
         .or_else(|_| value.as_blob_ref().map(|blob| blob.len()))
         .or_else(|_| value.as_immutable_string_ref().map(|text| if spelled_out { text.len() } else { 0 }));
     inside.unwrap_or(0).saturating_add(size_of::<Dynamic>())
+}
+
+/// Rhai's `to_json` writes out what each closure captures. On a cycle it overflows the stack, or panics at the
+/// variable that the call itself has locked.
+fn has_closure_cycle(value: &Dynamic, depth: usize) -> bool {
+    if depth > MAX_CAPTURE_DEPTH || (value.is_shared() && value.is_locked()) {
+        return true;
+    }
+    if let Ok(items) = value.as_array_ref() {
+        return items.iter().any(|item| has_closure_cycle(item, depth));
+    }
+    if let Ok(map) = value.as_map_ref() {
+        return map.values().any(|item| has_closure_cycle(item, depth));
+    }
+    let closure = value.read_lock::<FnPtr>();
+    closure.is_some_and(|closure| closure.iter_curry().any(|captured| has_closure_cycle(captured, depth + 1)))
 }

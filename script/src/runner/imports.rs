@@ -10,7 +10,7 @@ use std::rc::Rc;
 
 use rhai::{AST, Dynamic, EvalAltResult, EvalContext, GlobalRuntimeState, Module, Position, Scope, Stmt};
 
-use super::{CLOSURE_PREFIX, Run, read_script};
+use super::{CLOSURE_PREFIX, Run, Source, read_script};
 use crate::fault::{Fault, Result};
 
 const MAX_DEPTH: usize = 32;
@@ -18,12 +18,15 @@ const MAX_DEPTH: usize = 32;
 /// An alias, and its module once the import has run.
 type Kept = (String, Option<Rc<Module>>);
 
+/// A file may be evaluated again, so its text is kept with its syntax tree.
+type Parsed = (Rc<AST>, Rc<Source>);
+
 #[derive(Default)]
 pub(crate) struct Imports {
-    parsed: RefCell<BTreeMap<PathBuf, Rc<AST>>>,
+    parsed: RefCell<BTreeMap<PathBuf, Parsed>>,
     under_way: RefCell<Vec<PathBuf>>,
-    /// The functions of each file that makes closures.
-    functions: RefCell<BTreeMap<PathBuf, Rc<Module>>>,
+    /// By the name of each closure, the functions of its file.
+    functions: RefCell<BTreeMap<String, Rc<Module>>>,
     /// The imports that outlast a session's piece, by the position of their path.
     kept: RefCell<BTreeMap<Position, Kept>>,
 }
@@ -102,16 +105,16 @@ impl Imports {
 
         let parsed = self.parsed.borrow().get(&key).cloned();
         let ast = match parsed {
-            Some(ast) => ast,
+            Some((ast, _)) => ast,
             None => {
                 let source = run.add_source(name.clone(), path.parent(), &read_script(path)?)?;
                 let ast = Rc::new(run.compile(rhai, &source, &AST::empty())?);
-                self.parsed.borrow_mut().insert(key.clone(), Rc::clone(&ast));
+                self.parsed.borrow_mut().insert(key.clone(), (Rc::clone(&ast), source));
                 ast
             }
         };
 
-        self.under_way.borrow_mut().push(key.clone());
+        self.under_way.borrow_mut().push(key);
         let module = Module::eval_ast_as_new_raw(rhai, &mut Scope::new(), global, &ast);
         self.under_way.borrow_mut().pop();
         let module = module.map_err(|error| match error.is_catchable() {
@@ -119,13 +122,18 @@ impl Imports {
             false => error,
         })?;
 
-        if ast.iter_functions().any(|function| function.name.starts_with(CLOSURE_PREFIX)) {
+        let names = ast.iter_functions().map(|function| function.name);
+        let closures: Vec<&str> = names.filter(|name| name.starts_with(CLOSURE_PREFIX)).collect();
+        if !closures.is_empty() {
             let mut functions = module.clone();
             for (exported, _) in module.iter_var() {
                 functions.set_var(exported, ());
             }
             functions.build_index();
-            self.functions.borrow_mut().insert(key, Rc::new(functions));
+            let functions = Rc::new(functions);
+            for closure in closures {
+                self.functions.borrow_mut().insert(closure.to_owned(), Rc::clone(&functions));
+            }
         }
         Ok(Rc::new(module))
     }
@@ -139,9 +147,10 @@ impl Imports {
         is_method: bool,
     ) -> Result<Option<Dynamic>, Box<EvalAltResult>> {
         let count = arguments.len() - usize::from(is_method);
-        let home =
-            self.functions.borrow().values().find(|file| file.get_script_fn(name, count).is_some()).cloned();
-        let Some(home) = home else { return Ok(None) };
+        let home = self.functions.borrow().get(name).cloned();
+        let Some(home) = home.filter(|file| file.get_script_fn(name, count).is_some()) else {
+            return Ok(None);
+        };
         let mut frame = context.new_frame().with_new_caching_layer().with_namespace(home);
         frame.call_fn_raw(name, is_method, is_method, arguments).map(Some)
     }

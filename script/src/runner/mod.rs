@@ -1,6 +1,7 @@
 //! Runs one script from start to end, on a Rhai engine of its own, and frees all that it made.
 
 mod captures;
+mod chains;
 mod explain;
 mod files;
 mod growth;
@@ -18,10 +19,12 @@ use std::rc::Rc;
 use nnscript_core::Engine;
 use rhai::{Dynamic, Map};
 
+pub(crate) use self::chains::INDEXER;
 pub use self::files::Files;
 use self::limits::Limits;
 pub(crate) use self::run::Run;
 pub use self::session::Session;
+pub(crate) use self::sources::Source;
 use crate::fault::Result;
 use crate::{Cause, Error, Host, formats};
 

@@ -13,7 +13,7 @@ use super::imports::{Imports, Resolver};
 use super::limits::Watch;
 use super::sources::{Source, Sources};
 use super::unlock::Tokens;
-use super::{CLOSURE_PREFIX, MAX_CALL_DEPTH, Runner, explain, growth, numbers};
+use super::{CLOSURE_PREFIX, INDEXER, MAX_CALL_DEPTH, Runner, explain, growth, numbers};
 use crate::bindings::{Backups, Registry, ScriptEnd};
 use crate::fault::{Fault, Relay, Result};
 use crate::{Host, names};
@@ -113,11 +113,13 @@ impl Run {
         if self.watch.tick() { Err(Fault::new(ErrorKind::Interrupted, "interrupted")) } else { Ok(()) }
     }
 
-    /// Notes that `context` is being kept, perhaps by one of the very constants that it holds.
-    pub fn note_kept(&self, context: &NativeCallContext) {
+    /// Notes that `context` is being kept, perhaps by one of the very constants that it holds. Its position has a
+    /// meaning for as long as the file that is returned is kept too.
+    pub fn note_kept(&self, context: &NativeCallContext) -> Option<Rc<Source>> {
         if let Some(constants) = &context.global_runtime_state().constants {
             self.captures.borrow_mut().adopt_constants(constants);
         }
+        self.sources.borrow().locate(context.call_position()).map(|(source, _)| Rc::clone(source))
     }
 
     #[allow(deprecated, reason = "Rhai marks its volatile API so")]
@@ -163,8 +165,7 @@ impl Run {
     }
 
     pub(super) fn add_source(&self, name: String, folder: Option<&Path>, text: &str) -> Result<Rc<Source>> {
-        let (id, folder) = (self.engine.file_id(&name), folder.map(Path::to_owned).unwrap_or_default());
-        self.sources.borrow_mut().add(name, folder, id, text)
+        self.sources.borrow_mut().add(name, folder.map(Path::to_owned).unwrap_or_default(), text)
     }
 
     /// `earlier` has the functions and closures of a session's earlier pieces.
@@ -220,8 +221,18 @@ impl Run {
     /// Tags the tensors made from now on with this place.
     pub fn set_origin(&self, position: Position) {
         if let Some((source, line)) = self.sources.borrow().locate(position) {
-            self.engine.set_origin(Origin { file: source.id, line: line as u32 });
+            self.engine.set_origin(Origin { file: source.id(&self.engine), line: line as u32 });
         }
+    }
+
+    /// Whether the value of the getter at `position` goes straight to one of these native functions.
+    pub fn calls_next(&self, position: Position, natives: &[&str]) -> bool {
+        let sources = self.sources.borrow();
+        let Some(next) = sources.next_call(position).filter(|next| natives.contains(next)) else {
+            return false;
+        };
+        // A script's own method of that name would be called instead.
+        next == INDEXER || sources.functions().all(|function| function.name != next)
     }
 
     /// What the host would be told of `error`.

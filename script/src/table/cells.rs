@@ -10,6 +10,9 @@ use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 pub(super) const BLOCK: usize = 4096;
 /// From here on, `float32` would change a number's whole part.
 const ROUNDED_BELOW: f64 = (1 << f32::MANTISSA_DIGITS) as f64;
+/// Rows that are picked from a table share its words, unless they are so few that going through all of those, as
+/// `encode` does, would cost far more than the rows.
+const MAX_SHARED_WORDS_PER_ROW: usize = 16;
 
 pub(crate) enum Cells {
     Numbers(Numbers),
@@ -42,11 +45,7 @@ impl Cells {
     pub(super) fn take(&self, rows: &[usize]) -> Self {
         match self {
             Self::Numbers(numbers) => Self::Numbers(numbers.like(rows.iter().map(|&row| numbers.get(row)))),
-            Self::Text(text) => Self::Text(Text {
-                ids: rows.iter().map(|&row| text.ids[row]).collect(),
-                words: Rc::clone(&text.words),
-                stray: text.stray.clone(),
-            }),
+            Self::Text(text) => Self::Text(text.take(rows)),
         }
     }
 }
@@ -147,6 +146,15 @@ pub(crate) struct Text {
 }
 
 impl Text {
+    fn take(&self, rows: &[usize]) -> Self {
+        let ids = rows.iter().map(|&row| self.ids[row]);
+        let stray = self.stray.clone();
+        if rows.len() >= self.words.len() / MAX_SHARED_WORDS_PER_ROW {
+            return Self { ids: ids.collect(), words: Rc::clone(&self.words), stray };
+        }
+        Self { stray, ..ids.map(|id| &self.words[id as usize]).collect() }
+    }
+
     /// Two words that may well be one, typed in two ways: with the row of the second.
     pub fn near_twins(&self) -> Option<(&str, &str, usize)> {
         let mut seen = HashMap::new();

@@ -2,6 +2,7 @@
 
 mod cells;
 mod column;
+mod columns;
 pub(crate) mod dates;
 
 use std::rc::Rc;
@@ -10,6 +11,7 @@ use nnscript_core::{DType, Engine, Tensor};
 
 pub(crate) use self::cells::{Cells, Numbers, RowNumbers, Stray, Text, TextBuilder, composed, number_text};
 pub(crate) use self::column::Column;
+pub(crate) use self::columns::{Columns, NameIndex};
 use crate::fault::{Fault, Result};
 use crate::names;
 
@@ -17,46 +19,14 @@ use crate::names;
 pub(crate) struct Table {
     /// What messages call it.
     pub file: Rc<str>,
-    pub columns: Vec<Rc<Column>>,
+    pub columns: Columns,
     pub rows: RowNumbers,
-}
-
-/// Which of `names` is `wanted`: the one that is spelled so, or else the only one that is but for its case,
-/// or for a space in place of an underscore.
-pub(crate) fn find_name<'a>(
-    names: impl Iterator<Item = &'a str> + Clone,
-    wanted: &str,
-) -> Result<Option<usize>> {
-    let wanted = composed(wanted);
-    if let Some(index) = names.clone().position(|name| name == wanted) {
-        return Ok(Some(index));
-    }
-    let folded_wanted = folded(&wanted);
-    let mut alike = names.enumerate().filter(|(_, name)| folded(name) == folded_wanted);
-    match (alike.next(), alike.next()) {
-        (Some((_, one)), Some((_, other))) => Err(Fault::argument(format!(
-            "{wanted:?} could be column {} or column {}",
-            names::quoted(one),
-            names::quoted(other)
-        ))
-        .help("spell it exactly")),
-        (found, _) => Ok(found.map(|(index, _)| index)),
-    }
-}
-
-/// The same for `Bill Length` and `bill_length`. Upper case has ß as SS, and only one sigma.
-fn folded(name: &str) -> String {
-    name.trim().to_uppercase().replace(' ', "_")
 }
 
 impl Table {
     /// A table that no file is behind, with no columns yet.
     pub fn blank(rows: usize) -> Self {
-        Self { file: "the table".into(), columns: Vec::new(), rows: (1..=rows as u32).collect() }
-    }
-
-    fn names(&self) -> impl Iterator<Item = &str> + Clone {
-        self.columns.iter().map(|column| column.name.as_str())
+        Self { file: "the table".into(), columns: Columns::default(), rows: (1..=rows as u32).collect() }
     }
 
     /// A column for this table.
@@ -72,11 +42,9 @@ impl Table {
 
     /// With `cells` in place of the column of this name, or else at the end.
     pub fn with(&self, name: &str, cells: Cells) -> Result<Table> {
+        let name = self.columns.find(name)?.map_or(name, |column| &column.name);
         let mut table = self.clone();
-        match find_name(self.names(), name)? {
-            Some(index) => table.columns[index] = self.new_column(&self.columns[index].name, cells)?,
-            None => table.columns.push(self.new_column(name, cells)?),
-        }
+        table.columns.put(self.new_column(name, cells)?);
         Ok(table)
     }
 
@@ -96,9 +64,9 @@ impl Table {
     }
 
     pub fn column(&self, name: &str) -> Result<&Rc<Column>> {
-        find_name(self.names(), name)?.map(|index| &self.columns[index]).ok_or_else(|| {
-            Fault::argument(format!("{} has no column {name:?}", self.file))
-                .help(names::suggest(name, self.names()))
+        self.columns.find(name)?.ok_or_else(|| {
+            let known = self.columns.iter().map(|column| column.name.as_str());
+            Fault::argument(format!("{} has no column {name:?}", self.file)).help(names::suggest(name, known))
         })
     }
 
@@ -109,20 +77,17 @@ impl Table {
 
     pub fn without(&self, names: &[String]) -> Result<Table> {
         let mut table = self.clone();
-        for unwanted in self.select(names)?.columns {
-            table.columns.retain(|column| !Rc::ptr_eq(column, &unwanted));
+        for name in names {
+            table.columns.remove(self.column(name)?);
         }
         Ok(table)
     }
 
     /// The rows at `indices`, which must be in range.
     pub fn take(&self, indices: &[usize]) -> Result<Table> {
-        let columns = self
-            .columns
-            .iter()
-            .map(|column| Ok(Column::new(column.name.clone(), column.cells()?.take(indices))));
+        let columns = self.columns.map_cells(|cells| cells.take(indices))?;
         let rows = indices.iter().map(|&row| self.rows.get(row)).collect();
-        Ok(Table { file: self.file.clone(), columns: columns.collect::<Result<_>>()?, rows })
+        Ok(Table { file: self.file.clone(), columns, rows })
     }
 
     /// The column's numbers, or the cell that is in the way.

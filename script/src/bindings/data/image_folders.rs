@@ -1,6 +1,7 @@
 //! Keras's `image_dataset_from_directory`: a folder of images for each class, decoded as they are needed.
 
 use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -15,10 +16,10 @@ use rhai::{Array, Dynamic};
 use super::Batches;
 use super::ahead::Ahead;
 use crate::bindings::call::Call;
-use crate::bindings::convert::array;
 use crate::bindings::files::room;
 use crate::bindings::images::{channels, choice, resize};
 use crate::bindings::registry::{Function, function};
+use crate::bindings::views;
 use crate::fault::{Fault, Result};
 use crate::formats::image::folder::Walker;
 use crate::formats::image::{self, Filter, Resize};
@@ -59,17 +60,30 @@ pub(super) fn functions() -> [Function; 4] {
             from_directory,
         ),
         function("data.class_names", "An image dataset's classes, in the order of their ids.", |call| {
-            Ok(array(dataset(call)?.class_names.iter().cloned()))
+            let names = dataset(call)?.class_names;
+            Ok(views::array(call.site, names.len(), move |id| names[id].as_str().into()))
         }),
         function("data.file_paths", "Its files, in the order in which `predict` takes them.", |call| {
-            Ok(array(dataset(call)?.paths.iter().map(|path| path.display().to_string())))
+            let paths = dataset(call)?.paths;
+            Ok(views::array(call.site, paths.len(), move |row| paths[row].display().to_string().into()))
         }),
-        function("data.labels", "Their class ids.", |call| {
-            let ImageDataset { labels, label_mode, .. } = dataset(call)?;
-            label_mode.ok_or_else(|| Fault::argument("this dataset was made without labels"))?;
-            Ok(call.engine().tensor_from_fn([labels.len()], DType::I32, |row| labels[row].into())?)
-        }),
+        function("data.labels", "Their class ids.", labels),
     ]
+}
+
+fn labels(call: &Call) -> Result<Dynamic> {
+    let ImageDataset { labels, label_mode, .. } = dataset(call)?;
+    label_mode.ok_or_else(|| Fault::argument("this dataset was made without labels"))?;
+    let all = Rc::clone(&labels);
+    let view = views::vector(call.site, labels.len(), move |site, rows| {
+        Ok(site.engine().tensor_from_fn([rows.len()], DType::I32, |at| all[rows[at]].into())?)
+    });
+    match view {
+        Some(view) => Ok(view),
+        None => Ok(Dynamic::from(
+            call.engine().tensor_from_fn([labels.len()], DType::I32, |row| labels[row].into())?,
+        )),
+    }
 }
 
 fn dataset(call: &Call) -> Result<ImageDataset> {
@@ -172,14 +186,16 @@ fn by_class(call: &Call, walker: &mut Walker, folder: &Path, wanted: Option<Vec<
         ));
     }
     let known = || listing.folders.iter().map(|(name, _)| name.as_str());
+    let folders: BTreeMap<_, _> = listing.folders.iter().map(|(name, path)| (name, path)).collect();
+    let mut seen = BTreeSet::new();
     let mut found = Found::default();
     for (id, name) in (0..).zip(wanted.unwrap_or_else(|| known().map(str::to_owned).collect())) {
         let name = composed(&name).into_owned();
-        let Some((_, path)) = listing.folders.iter().find(|(known, _)| *known == name) else {
+        let Some(path) = folders.get(&name) else {
             return Err(Fault::file(format!("{} has no folder {}", folder.display(), names::quoted(&name)))
                 .help(names::suggest(&name, known())));
         };
-        if found.class_names.contains(&name) {
+        if !seen.insert(name.clone()) {
             return Err(Fault::argument(format!("{} is among the classes twice", names::quoted(&name))));
         }
         found.paths.extend(walker.images(path)?);

@@ -15,7 +15,7 @@ use super::{Options, Watch};
 use crate::fault::Result;
 use crate::formats::{can_allocate, in_file, malformed};
 use crate::names;
-use crate::table::{Column, RowNumbers, Table, composed, find_name};
+use crate::table::{Column, Columns, NameIndex, RowNumbers, Table, composed};
 
 /// Up to this many cells, numbers keep every digit. A larger table holds them as its tensor will.
 const MOST_EXACT_CELLS: usize = 2_000_000;
@@ -72,7 +72,8 @@ impl<'a> Reading<'a> {
         if rows.len() == 0 {
             return Err(named(malformed("it has a header and no rows")).into());
         }
-        let mut table = Table { file: self.path.display().to_string().into(), columns: Vec::new(), rows };
+        let mut table =
+            Table { file: self.path.display().to_string().into(), columns: Columns::default(), rows };
         for (index, (name, column)) in self.names.iter().zip(columns).enumerate() {
             let cells = column.finish(&table.rows).expect("a mistaken column would have been a surprise");
             let name = match (name.is_empty(), index) {
@@ -192,13 +193,15 @@ impl<'a> Reading<'a> {
             return Err(self.bad_header(format!("two columns are named {}", names::quoted(name))));
         }
         self.kinds = vec![Kind::Numbers(self.options.decimal); names.len()];
-        for wanted in &self.options.text {
-            let shown = names
-                .iter()
-                .enumerate()
-                .map(|(index, name)| if index == 0 && name.is_empty() { "index" } else { name });
-            if let Ok(Some(index)) = find_name(shown, wanted) {
-                self.kinds[index] = Kind::Verbatim;
+        if !self.options.text.is_empty() {
+            let mut known = NameIndex::default();
+            for (index, name) in names.iter().enumerate() {
+                known.insert(if index == 0 && name.is_empty() { "index" } else { name }, index);
+            }
+            for wanted in &self.options.text {
+                if let Ok(Some(index)) = known.find(wanted) {
+                    self.kinds[index] = Kind::Verbatim;
+                }
             }
         }
         self.names = names;
