@@ -2,6 +2,7 @@
 
 import statistics
 import subprocess
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,6 +16,8 @@ CROWDED_TARGET = 1.5
 GROWTH = 10
 NOISE = 1.1  # how far a time may exceed its ideal
 PLANNING_TARGET_S = 0.5
+LOOKUP_GROWTH = 20  # for jobs that sort or look up by name, and that outgrow the cache; a quadratic one gives 100
+LSTM_GROWTH = 64  # four times the units, whose orthogonal matrix takes cubic work
 
 
 def start(bench: Bench) -> Section:
@@ -61,7 +64,8 @@ def growth(bench: Bench) -> Section:
     records = []
 
     def run(job: str, scale: int = 1) -> Record:
-        [record] = bench.records(bench.nnscript("growth.rhai", f"job={job}", f"scale={scale}"))
+        with tempfile.TemporaryDirectory() as folder:
+            [record] = bench.records(bench.nnscript("growth.rhai", f"job={job}", f"scale={scale}", f"folder={folder}"))
         records.append(record | {"job": job, "scale": scale})
         return record
 
@@ -80,15 +84,32 @@ def growth(bench: Bench) -> Section:
         memory = max(ratio["peak_bytes"], ratio["peak_rss_bytes"])
         rows.append([label, *at_most(ratio["seconds"], GROWTH * NOISE), *at_most(memory, memory_target)])
 
+    lookups = []
+    for job, label in [
+        ("assignment", "rows, each assigned to"),
+        ("unrolling", "steps of an unrolled LSTM, planned"),
+        ("cells", "rows of a table, each read"),
+        ("columns", "columns, selected and dropped"),
+        ("trials", "trials of a random search"),
+        ("journal", "choices in a journal, resumed and plotted"),
+        ("arrays", "arrays in a file, loaded by name"),
+        ("torch", "layers, loaded from PyTorch"),
+        ("charts", "charts in a plot"),
+    ]:
+        lookups.append([label, *at_most(run(job, GROWTH)["seconds"] / run(job)["seconds"], LOOKUP_GROWTH)])
+
+    lstm = run("lstm", 4)["seconds"] / run("lstm")["seconds"]
     planning = run("planning")["seconds"]
     planning_target = verdict(f"under {PLANNING_TARGET_S} s", planning < PLANNING_TARGET_S)
     denormals = run("denormals", 4)["seconds"] / run("normals", 4)["seconds"]
     others = [
         ["Building, compiling and planning 1,000 layers", f"{number(planning)} s", planning_target],
+        ["Building LSTM(2048), against LSTM(512)", *at_most(lstm, LSTM_GROWTH)],
         ["An epoch on denormal numbers, against ordinary ones", *at_most(denormals, NOISE)],
     ]
     blocks = [
         table(["Ten times the", "Time", "Target", "Memory", "Target"], rows),
+        table(["Ten times the", "Time", "Target"], lookups),
         table(["Job", "Time", "Target"], others),
     ]
     return Section(blocks, records)
