@@ -92,8 +92,9 @@ fn reading_a_cell_costs_the_same_in_any_number_of_rows() {
 
 #[test]
 fn using_one_column_costs_about_the_same_among_any_number() {
+    // The first lookup indexes the names.
     assert_constant(
-        WIDE_TABLE,
+        &format!("{WIDE_TABLE} t.c0;"),
         &[
             "t.c7[0]",
             "t[\"C7\"]",

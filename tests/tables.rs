@@ -227,3 +227,15 @@ fn columns_keep_their_order_through_any_changes() {
         ],
     );
 }
+
+#[test]
+fn a_few_columns_of_a_wide_table_are_dropped_and_added_again_in_order() {
+    assert_prints(
+        "let m = #{}; for i in 10..50 { m[`c${i}`] = [i]; } let wide = Table(m);
+        let t = wide.select(wide.columns + [\"c10\"]).drop([\"C10\", \"c12\"]).drop(\"c49\").with_column(\"c12\", [0]);",
+        &[
+            ("[t.columns[0], t.columns[1], t.columns[-2], t.columns[-1]]", r#"["c11", "c13", "c48", "c12"]"#),
+            ("[t.columns.len(), t.c12.item(), wide.c12.item()]", "[38, 0.0, 12.0]"),
+        ],
+    );
+}

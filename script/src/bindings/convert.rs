@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use nnscript_core::{DType, Engine, OPEN, Operand, Shape, Tensor, Variable};
-use rhai::{Array, Dynamic, FnPtr, INT, Map};
+use rhai::{Array, Dynamic, FnPtr, INT, ImmutableString, Map};
 
 use super::types::describe;
 use crate::fault::{Fault, Result};
@@ -49,6 +49,7 @@ from_script!(Dynamic: "anything", |value| Some(value.flatten_clone()));
 from_script!(Variable: "a Variable");
 from_script!(FnPtr: "a closure");
 from_script!(Map: "a map");
+from_script!(ImmutableString: "a string");
 from_script!(bool: "true or false", |value| value.as_bool().ok());
 from_script!(f64: "a number", |value| number(value));
 from_script!(INT: "a whole number", |value| value.as_int().ok());

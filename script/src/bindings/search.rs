@@ -182,10 +182,11 @@ fn table(call: &Call) -> Result<Table> {
     type Cell<'a> = &'a dyn Fn(&Trial) -> Dynamic;
     let (space, trials) = read(call)?;
     let trials = search::ranked(&trials);
-    let mut table = Table::blank(trials.len());
+    let blank = Table::blank(trials.len());
+    let mut columns = Vec::new();
     let mut add = |name: &str, cell: Cell| {
         let cells = tables::make_column(call.site, name.into(), &trials.iter().map(cell).collect())?;
-        table.new_column(name, cells).map(|column| table.columns.push(column))
+        blank.new_column(name, cells).map(|column| columns.push(column))
     };
     let own: [(&str, Cell); 7] = [
         ("trial", &|trial| whole(trial.number)),
@@ -207,7 +208,7 @@ fn table(call: &Call) -> Result<Table> {
         })?;
     }
     own[2..].iter().try_for_each(|(name, cell)| add(name, cell))?;
-    Ok(table)
+    Ok(Table { columns: columns.into_iter().collect(), ..blank })
 }
 
 fn to_json(call: &Call, value: &Dynamic) -> Result<Json> {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use nnscript_core::{DType, Tensor};
-use rhai::{Array, Dynamic, Map};
+use rhai::{Array, Dynamic, ImmutableString, Map};
 
 use super::call::{Call, Site};
 use super::convert::{OneOrMore, from_script, map, size};
@@ -25,11 +25,11 @@ pub(super) fn functions() -> Vec<Function> {
         function("Table(#{ name: values, .. })", "From tensors or arrays of one length, with the columns in alphabetical order. `table[\"name\"]` is a column, and `table[rows]` a table of those rows.", make).raw(),
         function("table.columns", "The columns' names.", |call| {
             let columns = table(call)?.columns;
-            Ok(views::array(call.site, columns.len(), move |index| columns[index].name.as_str().into()))
+            Ok(views::array(call.site, columns.len(), move |index| columns[index].name.clone().into()))
         }),
         function("table.len()", "The number of rows.", |call| Ok(size(table(call)?.rows.len()))),
-        function("table.select(names)", "Only these columns, in this order.", |call| table(call)?.select(&call.get::<OneOrMore<_>>("names")?.0)),
-        function("table.drop(names)", "Without these columns.", |call| table(call)?.without(&call.get::<OneOrMore<_>>("names")?.0)),
+        function("table.select(names)", "Only these columns, in this order.", |call| table(call)?.select(&call.get::<OneOrMore<ImmutableString>>("names")?.0)),
+        function("table.drop(names)", "Without these columns.", |call| table(call)?.without(&call.get::<OneOrMore<ImmutableString>>("names")?.0)),
         function("table.with_column(name, values)", "With a column added or replaced.", |call| {
             let name: String = call.get("name")?;
             table(call)?.with(&name, make_column(call.site, name.clone(), &call.get("values")?)?)
@@ -72,13 +72,15 @@ fn table(call: &Call) -> Result<Table> {
 }
 
 fn make(call: &Call) -> Result<Table> {
-    let mut table = None;
+    let mut blank = None;
+    let mut columns = Vec::new();
     for (name, values) in call.named.iter().filter(|_| call.positional.is_empty()) {
         let cells = make_column(call.site, name.to_string(), values)?;
-        let table = table.get_or_insert_with(|| Table::blank(cells.len()));
-        table.columns.push(table.new_column(name, cells)?);
+        let blank = blank.get_or_insert_with(|| Table::blank(cells.len()));
+        columns.push(blank.new_column(name, cells)?);
     }
-    table.ok_or_else(|| call.misuse("Table takes a map with at least one column"))
+    let blank = blank.ok_or_else(|| call.misuse("Table takes a map with at least one column"))?;
+    Ok(Table { columns: Columns::from_iter(columns), ..blank })
 }
 
 /// From a tensor with one number a row, or from an array of numbers or of strings in which `()` is missing.
@@ -142,7 +144,7 @@ fn parse_dates(call: &Call) -> Result<Table> {
 
 fn drop_missing(call: &Call) -> Result<Table> {
     let table = table(call)?;
-    let judged = match call.get::<Option<OneOrMore<_>>>("names")? {
+    let judged = match call.get::<Option<OneOrMore<ImmutableString>>>("names")? {
         Some(names) => table.select(&names.0)?.columns,
         None => table.columns.clone(),
     };

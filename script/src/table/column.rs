@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use nnscript_core::{DType, Engine, Tensor};
+use rhai::ImmutableString;
 
 use super::cells::{BLOCK, Cells, Numbers};
 use crate::fault::{Fault, Result};
@@ -14,7 +15,8 @@ use crate::fault::{Fault, Result};
 const TILE_CELLS: usize = 1 << 16;
 
 pub(crate) struct Column {
-    pub name: String,
+    /// Rhai's string, which scripts can share.
+    pub name: ImmutableString,
     home: RefCell<Home>,
 }
 
@@ -28,8 +30,8 @@ enum Home {
 }
 
 impl Column {
-    pub fn new(name: String, cells: Cells) -> Rc<Self> {
-        Rc::new(Self { name, home: RefCell::new(Home::Own(Rc::new(cells))) })
+    pub fn new(name: impl Into<ImmutableString>, cells: Cells) -> Rc<Self> {
+        Rc::new(Self { name: name.into(), home: RefCell::new(Home::Own(Rc::new(cells))) })
     }
 
     /// The values, which are copied back if they had moved into a tensor.

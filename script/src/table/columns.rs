@@ -13,6 +13,9 @@ use super::{Cells, Column, composed};
 use crate::fault::{Fault, Result};
 use crate::names;
 
+/// A lookup in the trees misses the cache about as often as scanning this many columns does.
+const COLUMNS_SCANNED_PER_LOOKUP: usize = 8;
+
 /// Finds a column's key by its name.
 #[derive(Clone, Default)]
 pub(crate) struct NameIndex {
@@ -89,8 +92,10 @@ impl Columns {
         Ok(trees.names.find(name)?.map(|key| &trees.by_key[&key]))
     }
 
-    pub fn push(&mut self, column: Rc<Column>) {
-        self.trees_mut().push(column);
+    /// Whether going through all the columns once is cheaper than looking up `count` of them in the trees.
+    pub fn is_worth_scanning_for(&self, count: usize) -> bool {
+        let len = self.trees.get().map_or_else(|| self.len(), |trees| trees.by_key.size());
+        count > len / COLUMNS_SCANNED_PER_LOOKUP
     }
 
     /// Puts `column` in the place of the first one that has exactly its name, or else at the end.

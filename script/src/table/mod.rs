@@ -5,6 +5,7 @@ mod column;
 mod columns;
 pub(crate) mod dates;
 
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use nnscript_core::{DType, Engine, Tensor};
@@ -70,15 +71,29 @@ impl Table {
         })
     }
 
-    pub fn select(&self, names: &[String]) -> Result<Table> {
-        let columns = names.iter().map(|name| self.column(name).cloned()).collect::<Result<_>>()?;
-        Ok(Table { columns, ..self.clone() })
+    pub fn select(&self, names: &[impl AsRef<str>]) -> Result<Table> {
+        let mut exact = HashMap::new();
+        if self.columns.is_worth_scanning_for(names.len()) {
+            // Backwards, so that of two columns with one name the first stays.
+            exact.extend(self.columns.iter().rev().map(|column| (column.name.as_str(), column)));
+        }
+        let mut columns = Vec::with_capacity(names.len());
+        for name in names.iter().map(AsRef::as_ref) {
+            let column = exact.get(name).copied().map_or_else(|| self.column(name), Ok)?;
+            columns.push(Rc::clone(column));
+        }
+        Ok(Table { columns: Columns::from_iter(columns), ..self.clone() })
     }
 
-    pub fn without(&self, names: &[String]) -> Result<Table> {
+    pub fn without(&self, names: &[impl AsRef<str>]) -> Result<Table> {
+        let unwanted = self.select(names)?.columns;
         let mut table = self.clone();
-        for name in names {
-            table.columns.remove(self.column(name)?);
+        if self.columns.is_worth_scanning_for(names.len()) {
+            let unwanted: HashSet<_> = unwanted.iter().map(Rc::as_ptr).collect();
+            let kept = self.columns.iter().filter(|column| !unwanted.contains(&Rc::as_ptr(column)));
+            table.columns = kept.cloned().collect();
+        } else {
+            unwanted.iter().for_each(|column| table.columns.remove(column));
         }
         Ok(table)
     }

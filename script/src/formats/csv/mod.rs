@@ -149,7 +149,7 @@ pub(crate) fn write<'a>(path: &Path, table: &'a Table) -> Result<Option<&'a str>
     let delimiter = if super::extension(path) == "tsv" { b'\t' } else { b',' };
     write_packed(path, |file| {
         let mut writer = csv::WriterBuilder::new().delimiter(delimiter).from_writer(file);
-        writer.write_record(table.columns.iter().map(|column| spelling::guarded(column.name.clone())))?;
+        writer.write_record(table.columns.iter().map(|column| spelling::guarded(column.name.to_string())))?;
         for row in 0..table.rows.len() {
             writer.write_record(columns.iter().map(|cells| match (cells.text(row), &**cells) {
                 // A row of empty cells would be read back as no row.

@@ -72,10 +72,9 @@ impl<'a> Reading<'a> {
         if rows.len() == 0 {
             return Err(named(malformed("it has a header and no rows")).into());
         }
-        let mut table =
-            Table { file: self.path.display().to_string().into(), columns: Columns::default(), rows };
+        let mut finished = Vec::new();
         for (index, (name, column)) in self.names.iter().zip(columns).enumerate() {
-            let cells = column.finish(&table.rows).expect("a mistaken column would have been a surprise");
+            let cells = column.finish(&rows).expect("a mistaken column would have been a surprise");
             let name = match (name.is_empty(), index) {
                 (false, _) => name.clone(),
                 (true, _) if (0..cells.len()).all(|row| cells.is_missing(row)) => continue,
@@ -89,8 +88,13 @@ impl<'a> Reading<'a> {
                     .into());
                 }
             };
-            table.columns.push(Column::new(name, cells));
+            finished.push(Column::new(name, cells));
         }
+        let table = Table {
+            file: self.path.display().to_string().into(),
+            columns: Columns::from_iter(finished),
+            rows,
+        };
         table.select(&self.options.text)?;
 
         let guess = self.decoder.guess.as_ref().map(|Guess { encoding, row, text }| {
