@@ -150,7 +150,7 @@ fn table(bytes: &[u8], options: &csv::Options) -> Result<Table> {
 
 fn texts(table: &Table) -> Vec<(String, Vec<Option<String>>)> {
     let cells = |cells: &Cells| (0..table.rows.len()).map(|row| cells.text(row)).collect();
-    table.columns.iter().map(|column| (column.name.clone(), cells(&column.cells().unwrap()))).collect()
+    table.columns.iter().map(|column| (column.name.to_string(), cells(&column.cells().unwrap()))).collect()
 }
 
 #[test]
