@@ -17,7 +17,17 @@ from harness import BENCH, CPUS, PEERS, ROOT, TARGET, Record, launch, positive, 
 
 WORKLOADS = ["cnn", "lstm", "mlp", "autoencoder"]
 BINARIES = ["nnscript", "device", "long", "end_to_end"]
-END_TO_END = ["custom::", "errors::", "examples::", "memory::", "models::", "planning::", "tensors::", "catalogue"]
+END_TO_END = [
+    "custom::",
+    "errors::",
+    "examples::",
+    "keras_parity::",
+    "memory::",
+    "models::",
+    "planning::",
+    "tensors::",
+    "catalogue",
+]
 ABOUT_THE_HOST = ["goes_back_to_the_system", "far_larger_than_the_machine"]
 SHARE_OF_CUBLAS = 0.8
 

@@ -1,4 +1,4 @@
-//! The shipped examples, and agreement with Keras.
+//! The shipped examples.
 
 use std::fs;
 
@@ -27,17 +27,6 @@ fn the_fashion_example_learns_from_a_folder_of_idx_files() {
     let data = format!("data={}", folder.path("").display());
     let outcome = run(&["examples/fashion_mnist.rhai", &data, "epochs=8"]).succeeds();
     assert!(outcome.stdout.ends_with("test accuracy: 100.0%\n"), "{}", outcome.stdout);
-}
-
-#[test]
-fn every_keras_recording_is_matched() {
-    let files =
-        fs::read_dir(root().join("tests/keras_parity/cases")).unwrap().map(|entry| entry.unwrap().path());
-    let cases: Vec<_> = files.filter(|path| path.extension().is_some_and(|end| end == "rhai")).collect();
-    assert!(cases.len() >= 201);
-    for case in cases {
-        Folder::new().run(&[case.to_str().unwrap(), "save_to=model.safetensors"]).succeeds();
-    }
 }
 
 #[test]

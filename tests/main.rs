@@ -17,6 +17,7 @@ mod files;
 mod gpu;
 mod harness;
 mod images;
+mod keras_parity;
 mod leaks;
 mod memory;
 mod models;
