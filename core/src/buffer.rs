@@ -4,30 +4,20 @@ use alloc::{
     rc::{Rc, Weak},
     vec::Vec,
 };
-use core::{cell::Cell, fmt};
+use core::fmt;
 
-use crate::{DType, Engine, Origin, Result, Spec, backend::Address, ledger::Key, observe::Observation};
+use crate::{
+    DType, Engine, Origin, Result, Spec,
+    backend::Address,
+    ledger::{Home, Key},
+    observe::Observation,
+};
 
-/// Device memory with one entry in the ledger. Dropping it gives the memory back.
+/// The handle to one allocation, which the engine's ledger owns. Dropping it gives the memory back.
 pub(crate) struct Buffer {
     engine: Engine,
     key: Key,
-    home: Cell<Home>,
     pub bytes: usize,
-}
-
-#[derive(Clone, Copy)]
-enum Home {
-    Device(Address),
-    /// The memory of a device's host, from which kernels read just the rows that they need.
-    Host(Address),
-}
-
-impl Home {
-    fn address(self) -> Address {
-        let (Self::Device(address) | Self::Host(address)) = self;
-        address
-    }
 }
 
 impl Engine {
@@ -48,16 +38,20 @@ impl Engine {
     }
 
     fn allocate_for(&self, what: impl fmt::Display, spec: Spec, host_will_do: bool) -> Result<Buffer> {
-        let (mut ledger, bytes) = (self.0.ledger.borrow_mut(), spec.bytes());
+        self.check_idle()?;
+        let bytes = spec.bytes();
+        let has_room = self.0.ledger.borrow().has_room_for(bytes);
         let on_host = || host_will_do.then(|| self.allocate_on_host(bytes))?;
         let home = match bytes {
             0 => Some(Home::Device(core::ptr::without_provenance_mut(crate::backend::ALIGNMENT))),
-            _ if ledger.has_room_for(bytes) => self.allocate_on_device(bytes).or_else(on_host),
+            _ if has_room => self.allocate_on_device(bytes).or_else(on_host),
             _ => None,
         };
-        let home = Cell::new(home.ok_or_else(|| ledger.out_of_memory(what, bytes))?);
+        let home = home.ok_or_else(|| self.0.ledger.borrow().out_of_memory(what, bytes))?;
+        let key = self.0.ledger.borrow_mut().enter(spec, self.origin(), home);
+        let buffer = Buffer { engine: self.clone(), key, bytes };
         self.tell(Observation::Held(self.origin(), bytes as isize));
-        Ok(Buffer { engine: self.clone(), key: ledger.enter(spec, self.origin()), home, bytes })
+        Ok(buffer)
     }
 
     /// Makes room, if it must and can, by moving data to the host, largest first.
@@ -77,7 +71,7 @@ impl Engine {
     }
 
     fn allocate_on_host(&self, bytes: usize) -> Option<Home> {
-        let free = self.0.heap_probe.get().and_then(|probe| probe());
+        let free = self.0.heap_probe.get().and_then(|probe| self.while_busy(probe));
         self.0.backend.allocate_on_host(bytes, free).map(Home::Host)
     }
 
@@ -131,11 +125,15 @@ impl Engine {
 impl Buffer {
     /// Where it is until the engine next allocates.
     pub fn address(&self) -> Address {
-        self.home.get().address()
+        self.home().address()
+    }
+
+    fn home(&self) -> Home {
+        self.engine.0.ledger.borrow().home(self.key)
     }
 
     fn is_on_host(&self) -> bool {
-        matches!(self.home.get(), Home::Host(_))
+        matches!(self.home(), Home::Host(_))
     }
 
     /// Brings it from the host, if it is there. The error calls it `what`.
@@ -150,12 +148,13 @@ impl Buffer {
     /// Takes over `home`, which was just allocated with this buffer's size.
     fn move_to(&self, home: Home) -> Result<()> {
         let backend = &self.engine.0.backend;
-        // SAFETY: both homes have that size, and the one that is freed is forgotten.
-        unsafe {
-            let copied = backend.copy(self.address(), home.address(), self.bytes);
-            backend.free(if copied.is_ok() { self.home.replace(home) } else { home }.address(), self.bytes);
-            copied
-        }
+        // SAFETY: both homes have that size.
+        let copied = unsafe { backend.copy(self.address(), home.address(), self.bytes) };
+        let unused =
+            if copied.is_ok() { self.engine.0.ledger.borrow_mut().rehome(self.key, home) } else { home };
+        // SAFETY: it was allocated with that size, and the ledger does not hold it.
+        unsafe { backend.free(unused.address(), self.bytes) };
+        copied
     }
 
     pub fn describe(&self, origin: Origin, label: Option<Rc<str>>) {
@@ -167,37 +166,38 @@ impl Buffer {
     }
 
     /// The address of `bytes` bytes at `offset`. Callers have checked the range, so a miss is a bug.
-    fn range(&self, offset: usize, bytes: usize) -> Address {
+    fn range(&self, offset: usize, bytes: usize) -> Result<Address> {
+        self.engine.check_idle()?;
         assert!(offset <= self.bytes && bytes <= self.bytes - offset);
-        self.address().wrapping_add(offset)
+        Ok(self.address().wrapping_add(offset))
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         // SAFETY: `range` keeps the copy inside the buffer.
-        unsafe { self.engine.0.backend.upload(bytes, self.range(offset, bytes.len())) }
+        unsafe { self.engine.0.backend.upload(bytes, self.range(offset, bytes.len())?) }
     }
 
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: `range` keeps the copy inside the buffer, and a buffer is written before it is shared.
-        unsafe { self.engine.0.backend.download(self.range(offset, bytes.len()), bytes) }
+        unsafe { self.engine.0.backend.download(self.range(offset, bytes.len())?, bytes) }
     }
 
     pub fn copy_from(&self, offset: usize, source: &Self, source_offset: usize, bytes: usize) -> Result<()> {
         assert!(self.key != source.key);
         // SAFETY: `range` keeps the copy inside both buffers, which are distinct.
         unsafe {
-            self.engine.0.backend.copy(source.range(source_offset, bytes), self.range(offset, bytes), bytes)
+            self.engine.0.backend.copy(source.range(source_offset, bytes)?, self.range(offset, bytes)?, bytes)
         }
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        let (home, origin) = self.engine.0.ledger.borrow_mut().remove(self.key);
         if self.bytes > 0 {
-            // SAFETY: the buffer came from this backend and has no other owner.
-            unsafe { self.engine.0.backend.free(self.address(), self.bytes) };
+            // SAFETY: it came from this backend, and the ledger, which had the only record of it, has let go.
+            unsafe { self.engine.0.backend.free(home.address(), self.bytes) };
         }
-        let origin = self.engine.0.ledger.borrow_mut().remove(self.key);
         self.engine.tell(Observation::Held(origin, -(self.bytes as isize)));
     }
 }

@@ -19,7 +19,7 @@ use crate::{
     cpu::{Cpu, Isa},
     ledger::Ledger,
     observe::{Label, Observer},
-    op::Op,
+    op::{Execution, Op},
     order::TryVec,
     plan::Recording,
     ranks::Team,
@@ -45,6 +45,8 @@ pub(crate) struct State {
     origin: Cell<Origin>,
     last_id: Cell<u64>,
     pub seed: Cell<u64>,
+    /// See [`Engine::while_busy`].
+    is_busy: Cell<bool>,
     interrupt: RefCell<Option<Rc<dyn Fn() -> bool>>>,
     on_warning: RefCell<Option<Rc<Warn>>>,
     pub observer: RefCell<Option<Rc<Observer>>>,
@@ -84,6 +86,7 @@ impl Engine {
             origin: Cell::default(),
             last_id: Cell::default(),
             seed: Cell::default(),
+            is_busy: Cell::default(),
             interrupt: RefCell::default(),
             on_warning: RefCell::default(),
             observer: RefCell::default(),
@@ -193,6 +196,26 @@ impl Engine {
         Ok(())
     }
 
+    /// Runs `body`, which holds raw addresses and may call the host: its threads, its ranks or its observer.
+    /// Meanwhile nothing can allocate, read, write or replace the engine's memory, so the addresses stay valid.
+    pub(crate) fn while_busy<R>(&self, body: impl FnOnce() -> R) -> R {
+        /// The host may panic.
+        struct Restore<'a>(&'a Cell<bool>, bool);
+        impl Drop for Restore<'_> {
+            fn drop(&mut self) {
+                self.0.set(self.1);
+            }
+        }
+        let _restore = Restore(&self.0.is_busy, self.0.is_busy.replace(true));
+        body()
+    }
+
+    pub(crate) fn check_idle(&self) -> Result<()> {
+        ensure!(!self.0.is_busy.get(), Argument, "the engine cannot be used while it is running an operation";
+            "Threads::broadcast and Ranks::sum must leave its tensors and variables alone; use another engine there");
+        Ok(())
+    }
+
     pub(crate) fn is_recording(&self) -> bool {
         self.0.recording.borrow().is_some()
     }
@@ -222,7 +245,7 @@ impl Engine {
         if self.0.recording.borrow().as_ref().is_some_and(Recording::is_at_milestone) {
             self.check_interrupt()?;
         }
-        let outputs = if let Op::Reshape(_) = op {
+        let outputs = if op.signature().execution == Execution::View {
             alloc::vec![Tensor::new(self, specs[0], inputs[0].storage().clone())]
         } else if let Some(recording) = self.0.recording.borrow_mut().as_mut() {
             recording.push(self, op.clone(), inputs, &specs)?
@@ -270,6 +293,7 @@ impl Engine {
     /// # Safety
     /// The operands are as `work` describes them, and no tensor that is still in use can see the outputs.
     unsafe fn launch(&self, work: &Work, inputs: &[&Tensor], outputs: &[Rc<Buffer>]) -> Result<()> {
+        self.check_idle()?;
         let kernel = self.0.backend.prepare(work);
         let scratch = Some(kernel.scratch_bytes()).filter(|&bytes| bytes > 0);
         let scratch = scratch.map(|bytes| self.allocate_workspace(bytes)).transpose()?;
@@ -283,7 +307,8 @@ impl Engine {
         let scratch_address = scratch.as_ref().map_or(core::ptr::null_mut(), Buffer::address);
         let label = self.is_observed().then(|| Label::new(work, self.scope()));
         // SAFETY: the caller's promise, and the scratch was just made for the kernel.
-        self.timed(label.as_ref(), || unsafe { kernel.run(inputs, outputs, scratch_address) })
+        let run = || unsafe { kernel.run(inputs, outputs, scratch_address) };
+        self.while_busy(|| self.timed(label.as_ref(), run))
     }
 }
 

@@ -1,11 +1,11 @@
-//! The exact account of an engine's buffers: how many, how large, and who made them.
+//! The owner of an engine's allocations, and its exact account of them: how many, how large, and who made them.
 
 use alloc::{collections::BTreeMap, format, rc::Rc, string::String, vec::Vec};
 use core::fmt::{self, Write};
 
 use slotmap::{DefaultKey, SlotMap};
 
-use crate::{DType, Error, Shape, Spec, order::sorted_by};
+use crate::{DType, Error, Shape, Spec, backend::Address, order::sorted_by};
 
 /// The place in the host's program that made a buffer. The default is "unknown".
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -62,6 +62,26 @@ impl fmt::Display for Bytes {
     }
 }
 
+/// Where an allocation is.
+#[derive(Clone, Copy)]
+pub(crate) enum Home {
+    Device(Address),
+    /// The memory of a device's host, from which kernels read just the rows that they need.
+    Host(Address),
+}
+
+impl Home {
+    pub fn address(self) -> Address {
+        let (Self::Device(address) | Self::Host(address)) = self;
+        address
+    }
+}
+
+struct Allocation {
+    home: Home,
+    about: LiveTensor,
+}
+
 /// A buffer's page, and its entry there.
 pub(crate) type Key = (usize, DefaultKey);
 
@@ -70,7 +90,7 @@ const PAGE: usize = 1000;
 
 #[derive(Default)]
 pub(crate) struct Ledger {
-    pages: Vec<SlotMap<DefaultKey, LiveTensor>>,
+    pages: Vec<SlotMap<DefaultKey, Allocation>>,
     /// No earlier page has room.
     open_page: usize,
     pub memory: Memory,
@@ -83,8 +103,9 @@ impl Ledger {
         self.memory.limit_bytes.is_none_or(|limit| bytes <= limit.saturating_sub(self.memory.bytes))
     }
 
-    pub fn enter(&mut self, spec: Spec, origin: Origin) -> Key {
-        let (bytes, memory) = (spec.bytes(), &mut self.memory);
+    pub fn enter(&mut self, spec: Spec, origin: Origin, home: Home) -> Key {
+        let bytes = spec.bytes();
+        let memory = &mut self.memory;
         memory.tensors += 1;
         memory.bytes += bytes;
         memory.peak_bytes = memory.peak_bytes.max(memory.bytes);
@@ -94,27 +115,36 @@ impl Ledger {
         if self.open_page == self.pages.len() {
             self.pages.push(SlotMap::new());
         }
-        let entry = LiveTensor { shape: spec.shape, dtype: spec.dtype, bytes, origin, label: None };
-        (self.open_page, self.pages[self.open_page].insert(entry))
+        let about = LiveTensor { shape: spec.shape, dtype: spec.dtype, bytes, origin, label: None };
+        (self.open_page, self.pages[self.open_page].insert(Allocation { home, about }))
     }
 
-    /// Gives the origin that the entry had.
-    pub fn remove(&mut self, (page, key): Key) -> Origin {
-        let Some(entry) = self.pages[page].remove(key) else { return Origin::default() };
+    pub fn home(&self, (page, key): Key) -> Home {
+        self.pages[page][key].home
+    }
+
+    /// Gives the home that the entry had, for the caller to free.
+    pub fn rehome(&mut self, (page, key): Key, home: Home) -> Home {
+        core::mem::replace(&mut self.pages[page][key].home, home)
+    }
+
+    /// Gives the entry's home, for the caller to free, and its origin.
+    pub fn remove(&mut self, (page, key): Key) -> (Home, Origin) {
+        let Allocation { home, about } = self.pages[page].remove(key).expect("a buffer is dropped once");
         self.memory.tensors -= 1;
-        self.memory.bytes -= entry.bytes;
+        self.memory.bytes -= about.bytes;
         self.open_page = self.open_page.min(page);
         if page > 0 && self.pages[page].is_empty() {
             self.pages[page] = SlotMap::new();
             while self.pages.len() > 1 && self.pages.pop_if(|page| page.is_empty()).is_some() {}
             self.open_page = self.open_page.min(self.pages.len());
         }
-        entry.origin
+        (home, about.origin)
     }
 
     /// Gives the origin that the entry had.
     pub fn describe(&mut self, (page, key): Key, origin: Origin, label: Option<Rc<str>>) -> Origin {
-        let entry = &mut self.pages[page][key];
+        let entry = &mut self.pages[page][key].about;
         entry.label = label;
         core::mem::replace(&mut entry.origin, origin)
     }
@@ -124,7 +154,7 @@ impl Ledger {
     }
 
     fn entries(&self) -> impl Iterator<Item = &LiveTensor> {
-        self.pages.iter().flat_map(SlotMap::values)
+        self.pages.iter().flat_map(SlotMap::values).map(|allocation| &allocation.about)
     }
 
     pub fn file_id(&mut self, name: &str) -> u32 {
@@ -289,12 +319,13 @@ mod tests {
     #[test]
     fn the_ledger_shrinks_again_after_a_crowd() -> Result<()> {
         let (mut ledger, spec) = (Ledger::default(), Spec::new([1], DType::U8)?);
-        let keys: Vec<_> = (0..5 * PAGE).map(|_| ledger.enter(spec, Origin::default())).collect();
+        let nowhere = Home::Device(core::ptr::null_mut());
+        let keys: Vec<_> = (0..5 * PAGE).map(|_| ledger.enter(spec, Origin::default(), nowhere)).collect();
         keys[1..5 * PAGE - 1].iter().for_each(|&key| _ = ledger.remove(key));
         let room = |ledger: &Ledger| ledger.pages.iter().filter(|page| page.capacity() > 10).count();
         assert_eq!((ledger.live().len(), room(&ledger)), (2, 2));
         ledger.remove(keys[5 * PAGE - 1]);
-        assert_eq!((ledger.pages.len(), ledger.enter(spec, Origin::default()).0), (1, 0));
+        assert_eq!((ledger.pages.len(), ledger.enter(spec, Origin::default(), nowhere).0), (1, 0));
         Ok(())
     }
 }

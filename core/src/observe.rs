@@ -72,7 +72,7 @@ impl Engine {
 
     pub(crate) fn tell(&self, observation: Observation) {
         if let Some(observer) = &*self.0.observer.borrow() {
-            observer(observation);
+            self.while_busy(|| observer(observation));
         }
     }
 

@@ -23,7 +23,8 @@ pub trait Ranks {
     fn count(&self) -> usize;
 
     /// Replaces `values` with their sums over all the ranks, with the same bits on each.
-    /// Every rank makes the same calls in the same order.
+    /// Every rank makes the same calls in the same order. The engine is busy meanwhile, so using its
+    /// tensors or variables here is an error.
     fn sum(&self, values: &mut [f32]) -> Result<()>;
 }
 

@@ -55,6 +55,7 @@ impl Variable {
     }
 
     /// A variable that takes no memory until it is first read, when `make` gives its value.
+    /// That may be another variable's value: the two share memory only until one of them changes.
     pub fn deferred(engine: &Engine, spec: Spec, make: impl Fn(&Engine) -> Result<Tensor> + 'static) -> Self {
         Self(Rc::new(State {
             engine: engine.clone(),
@@ -155,7 +156,9 @@ impl Variable {
     /// Takes the values of a tensor like it from any engine. The old ones go first, so no more memory is needed.
     #[cfg(feature = "nn")]
     pub(crate) fn reload(&self, value: &Tensor) -> Result<()> {
-        let (Spec { shape, dtype }, bytes) = (self.spec(), value.to_bytes()?);
+        self.engine().check_idle()?;
+        let Spec { shape, dtype } = self.spec();
+        let bytes = value.to_bytes()?;
         let make = move |engine: &Engine| engine.tensor_from_bytes(shape, dtype, &bytes);
         self.0.contents.replace(Contents::Deferred(Rc::new(make)));
         self.0.version.set(self.engine().new_id());
@@ -182,6 +185,7 @@ impl Variable {
 
     /// Its memory, made now if it was deferred.
     pub(crate) fn buffer(&self) -> Result<Rc<Buffer>> {
+        self.engine().check_idle()?;
         let make = match &*self.0.contents.borrow() {
             Contents::Ready(buffer) => return Ok(buffer.clone()),
             Contents::Deferred(make) => make.clone(),

@@ -4,13 +4,19 @@
 /// Flush to zero, and denormals are zero.
 const FLUSH: u32 = 0x8040;
 
-/// While this lives, the thread flushes them.
+/// Changes whether the thread flushes them, until it is dropped.
 pub(super) struct Flushing(u32);
 
 impl Flushing {
     pub fn begin() -> Self {
         let before = control();
         set_control(before | FLUSH);
+        Self(before)
+    }
+
+    pub fn suspend() -> Self {
+        let before = control();
+        set_control(before & !FLUSH);
         Self(before)
     }
 
@@ -38,7 +44,7 @@ fn control() -> u32 {
 
 fn set_control(_bits: u32) {
     #[cfg(all(target_arch = "x86_64", target_feature = "sse"))]
-    // SAFETY: the bits are the thread's own, with at most two more that every x86-64 has. Only kernels run
+    // SAFETY: the bits are the thread's own, but for two that every x86-64 has. Only kernels run
     // under them, and no address or branch that safety rests on depends on how a tiny number rounds.
     unsafe {
         core::arch::asm!("ldmxcsr [{}]", in(reg) &raw const _bits, options(nostack, readonly))

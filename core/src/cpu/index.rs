@@ -34,6 +34,8 @@ impl Indices {
         Self { kind: Kind::Label, ..Self::new(spec, classes) }
     }
 
+    /// # Safety
+    /// `base` holds the indices, and `position` is below their count.
     #[inline(always)]
     unsafe fn value(&self, base: *const u8, position: usize) -> f64 {
         // SAFETY: the caller's promise.

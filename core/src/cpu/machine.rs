@@ -11,7 +11,8 @@ use super::{Isa, denormals::Flushing};
 /// Threads that a host lends to an [`Engine`](crate::Engine).
 ///
 /// Jobs can be as short as ten microseconds, so waking has to be cheap. The engine splits the work
-/// and balances it, and any thread that does not turn up is simply done without.
+/// and balances it, and any thread that does not turn up is simply done without. During a broadcast
+/// the engine is busy, and using its tensors or variables is an error.
 ///
 /// ```
 /// /// Correct, but far too slow to wake: a real host keeps its threads waiting.
@@ -87,6 +88,9 @@ impl Machine {
     ///
     /// Each worker starts on its own run of tasks, so that it meets the same data from one kernel
     /// to the next, and then helps the others.
+    ///
+    /// # Safety
+    /// As for [`parallel`](Self::parallel).
     pub unsafe fn share(&self, workers: usize, tasks: usize, work: &dyn Fn(Claims, usize)) {
         struct Shared<'a>(&'a dyn Fn(Claims, usize));
         // SAFETY: the caller's promise.
@@ -119,7 +123,11 @@ impl Machine {
             });
             work.call(&mut claims, worker);
         };
-        threads.broadcast(&join);
+        {
+            // The host's own code expects IEEE arithmetic.
+            let _suspended = flushes.then(Flushing::suspend);
+            threads.broadcast(&join);
+        }
         join(0);
     }
 

@@ -127,6 +127,8 @@ impl<'a> Product<'a> {
         });
     }
 
+    /// # Safety
+    /// As for [`run`](Self::run), with `b` at one packed panel and `walk` over its rows.
     #[inline(always)]
     unsafe fn panel<V: Vector, const WIDE: usize>(
         &self,
@@ -148,6 +150,9 @@ impl<'a> Product<'a> {
         }
     }
 
+    /// # Safety
+    /// As for [`panel`](Self::panel). If B is still `unpacked`, that has a whole panel's columns, and `b` is
+    /// this thread's to write.
     #[inline(always)]
     unsafe fn tile<V: Vector, const TALL: usize, const WIDE: usize>(
         &self,
@@ -276,6 +281,9 @@ pub(super) unsafe fn pack(isa: Isa, from: Matrix, rows: usize, columns: usize, t
 }
 
 /// Reads along the rows, because a large matrix comes from main memory.
+///
+/// # Safety
+/// As for [`pack`], and the column step is 1.
 #[inline(always)]
 unsafe fn pack_rows<V: Vector>(from: Matrix, rows: usize, columns: usize, to: *mut f32, depth: usize) {
     const ROWS_AHEAD: usize = 8;
@@ -301,6 +309,8 @@ unsafe fn pack_rows<V: Vector>(from: Matrix, rows: usize, columns: usize, to: *m
     }
 }
 
+/// # Safety
+/// As for [`pack`], and the row step is 1.
 #[inline(always)]
 unsafe fn pack_columns<V: Vector>(from: Matrix, rows: usize, columns: usize, to: *mut f32, depth: usize) {
     let width = 2 * V::LANES;

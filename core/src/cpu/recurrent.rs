@@ -185,6 +185,9 @@ impl Recurrent {
     }
 
     /// Finishes one step of one sequence, whose gates hold the recurrent sums.
+    ///
+    /// # Safety
+    /// `at` holds the forward operands, the sequence's earlier steps are finished, and no other thread has it.
     #[inline(always)]
     unsafe fn finish_step<V: Vector>(&self, at: Operands, sequence: usize, step: usize) {
         let (units, row) = (self.units, sequence * self.steps + step);
@@ -317,6 +320,9 @@ impl Recurrent {
     }
 
     /// Writes the gradients of one step's sums, and leaves in `carried` what passes around the product.
+    ///
+    /// # Safety
+    /// `at` holds the gradient's operands, no other thread has this sequence, and `carried` is its scratch.
     #[inline(always)]
     unsafe fn step_gradient<V: Vector>(&self, at: Operands, sequence: usize, step: usize, carried: *mut f32) {
         let (units, row, zero, one) =

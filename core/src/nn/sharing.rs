@@ -45,7 +45,8 @@ impl<'a> Sharing<'a> {
             }
             Step::Op(op)
                 if has_samples
-                    && (!is_open(0) || mixes_samples(op, operands, &split, node.spec(0).shape.rank())) =>
+                    && (!is_open(0)
+                        || op.signature().rows.are_mixed(operands, &split, node.spec(0).shape.rank())) =>
             {
                 Err(refusal(op.name()))
             }
@@ -64,24 +65,6 @@ fn reduce(op: &Reduce, x: &Tensor) -> Result<Vec<Tensor>> {
         }
         other => return Err(refusal(format_args!("{other:?}"))),
     })
-}
-
-/// Whether a row of the result, which has `rank` axes, needs more than that row of the `split` operands.
-fn mixes_samples(op: &Op, operands: &[Tensor], split: &[bool], rank: usize) -> bool {
-    let is_stretched = operands.iter().zip(split).any(|(operand, &split)| split && operand.rank() < rank);
-    match op {
-        Op::Elementwise(_) | Op::Broadcast(_) => is_stretched,
-        Op::MatMul(product) => is_stretched || (rank == 2 && (split[1] || product.transposed[0])),
-        Op::Take(take) => split[0] && (take.axis == 0 || split[1]),
-        Op::Transpose(order) => order.0[0] != 0,
-        Op::Slice(slice) => slice.axis == 0,
-        Op::Pad(pad) => pad.axis == 0,
-        Op::Flip(axis) => axis.0 == 0,
-        Op::Concatenate(axis) => axis.0 == 0,
-        Op::CumulativeSum(axis) => axis.0 == 0,
-        Op::Sort(_) | Op::Softmax(_) => rank == 1,
-        _ => false,
-    }
 }
 
 fn refusal(what: impl core::fmt::Display) -> crate::Error {

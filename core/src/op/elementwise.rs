@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use super::{Backward, Rules, Size, one};
+use super::{Backward, Rules, Size, one, signature::*};
 use crate::{
     DType, Operand, Result, Shape, Spec, Tensor,
     backend::{Formula, Term},
@@ -111,6 +111,11 @@ impl Elementwise {
         Self { function: Function::Cast(dtype), literals: [None; 3] }
     }
 
+    /// The operands that are not literals.
+    fn tensor_count(&self) -> usize {
+        self.literals[..self.function.arity()].iter().filter(|literal| literal.is_none()).count()
+    }
+
     /// The type that the operands are brought to. A condition has no say in it.
     pub fn operand_type(&self, inputs: &[Spec]) -> DType {
         let conditions = usize::from(self.function == Function::Select);
@@ -158,7 +163,19 @@ impl Elementwise {
 }
 
 impl Rules for Elementwise {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[ANY; 3][..self.tensor_count()]),
+            execution: Execution::Elementwise,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::Any,
+            rows: Rows::Broadcast,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        let has_literal_condition = self.function == Function::Select && self.literals[0].is_some();
+        ensure!(!has_literal_condition, Argument, "the condition must be a tensor");
         let shape = inputs.iter().try_fold(Shape::SCALAR, |shape, input| {
             shape.broadcast(&input.shape).unwrap_or_else(|| {
                 bail!(Shape, "the shapes {shape} and {} cannot be broadcast together", input.shape;
@@ -247,6 +264,16 @@ fn binary_gradient(
 pub struct Broadcast(pub Vec<Size>);
 
 impl Rules for Broadcast {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[ANY]),
+            execution: Execution::Elementwise,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::Any,
+            rows: Rows::Broadcast,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         let from = inputs[0].shape;
         let shape = Size::resolve(&self.0, &from)?;
@@ -268,7 +295,21 @@ pub struct Fill {
 }
 
 impl Rules for Fill {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[]),
+            execution: Execution::Elementwise,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::Any,
+            rows: Rows::Independent,
+        }
+    }
+
     fn outputs(&self, _: &[Spec]) -> Result<Vec<Spec>> {
         one(self.spec)
+    }
+
+    fn gradient(&self, _: &Backward, _: usize) -> Result<Option<Tensor>> {
+        Ok(None)
     }
 }

@@ -4,7 +4,7 @@
 
 use alloc::vec::Vec;
 
-use super::{Backward, Rules, one};
+use super::{Backward, Rules, check_axis, one, signature::*};
 use crate::{DType, Result, Spec, Tensor};
 
 /// Picks entries of one axis. Inputs: the tensor, the indices.
@@ -16,7 +16,18 @@ pub struct Take {
 }
 
 impl Rules for Take {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[ANY, ANY]),
+            execution: Execution::Kernel,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::None,
+            rows: Rows::Gathered { axis: self.axis },
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        check_axis(&inputs[0], self.axis)?;
         one(inputs[0].with_shape(inputs[0].shape.splice(self.axis..self.axis + 1, &inputs[1].shape)?))
     }
 
@@ -34,9 +45,32 @@ pub struct ScatterAdd {
 }
 
 impl Rules for ScatterAdd {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[F32, ANY]),
+            execution: Execution::Kernel,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::None,
+            rows: Rows::Mixed,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
-        let picked = self.axis..self.axis + inputs[1].shape.rank();
-        one(inputs[0].with_shape(inputs[0].shape.splice(picked, &[self.len])?))
+        let values = inputs[0].shape;
+        let indices = inputs[1].shape;
+        let picked = self.axis..self.axis.saturating_add(indices.rank());
+        ensure!(
+            values.get(picked.clone()) == Some(&*indices),
+            Shape,
+            "values of shape {values} do not have the indices' shape {indices} from axis {} on",
+            self.axis
+        );
+        one(inputs[0].with_shape(values.splice(picked, &[self.len])?))
+    }
+
+    fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
+        let take = Take { axis: self.axis, from_end: true };
+        (input == 0).then(|| at.grad()?.apply_with(take, &[&at.inputs[1]])).transpose()
     }
 }
 
@@ -45,6 +79,16 @@ impl Rules for ScatterAdd {
 pub struct RowsAt(pub usize);
 
 impl Rules for RowsAt {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[ANY, ANY]),
+            execution: Execution::Kernel,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::None,
+            rows: Rows::Mixed,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         let (from, start, count) = (inputs[0].shape, inputs[1].shape, self.0);
         ensure!(start.size() == 1, Shape, "the first row must be one number, but it has shape {start}");
@@ -71,8 +115,22 @@ impl Rules for RowsAt {
 pub struct OneHot(pub usize);
 
 impl Rules for OneHot {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[ANY]),
+            execution: Execution::Kernel,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::None,
+            rows: Rows::Independent,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         ensure!(self.0 > 0, Argument, "one-hot rows need at least one class");
         one(Spec::new([&inputs[0].shape[..], &[self.0]].concat(), DType::F32)?)
+    }
+
+    fn gradient(&self, _: &Backward, _: usize) -> Result<Option<Tensor>> {
+        Ok(None)
     }
 }

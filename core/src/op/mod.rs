@@ -1,4 +1,4 @@
-//! The closed set of operations. Each has its shape rule and its gradient rule, side by side.
+//! The closed set of operations. Each has its signature, its shape rule and its gradient rule, side by side.
 //!
 //! An operation keeps what was asked (a mean over an axis, a reshape with -1) and not the sizes
 //! that it first met, so that a model's graph can apply it again at any batch size.
@@ -8,11 +8,14 @@
 
 mod elementwise;
 mod index;
+#[cfg(test)]
+mod misuse;
 mod movement;
 mod product;
 mod random;
 mod recurrent;
 mod reduce;
+mod signature;
 mod softmax;
 #[cfg(test)]
 mod tests;
@@ -30,6 +33,7 @@ pub use product::MatMul;
 pub use random::Random;
 pub use recurrent::{Cell, Recurrent, RecurrentGradient};
 pub use reduce::{CumulativeSum, Reduce, Reduction, Sort};
+pub(crate) use signature::{Activations, Bfloat16, Execution, Signature};
 pub use softmax::{CrossEntropy, Softmax};
 pub use window::{
     Conv, ConvInputGradient, ConvKernelGradient, Depthwise, MaxPool, MaxPoolGradient, Padding, Window,
@@ -40,15 +44,17 @@ use crate::{
     backend::{Formula, Term},
 };
 
+/// No method has a default, so an operation that leaves one out fails to compile.
 trait Rules {
-    /// Checks the inputs and describes the outputs. Kernels rely on these checks.
+    fn signature(&self) -> Signature;
+
+    /// The shape rule, for inputs that the signature accepts. Kernels check nothing, so it must refuse
+    /// all that they cannot handle, whatever the operation's fields are.
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>>;
 
-    /// The gradient with respect to one input, in ordinary operations, or `None` where it is zero.
-    /// The caller sums it over broadcast axes and gives it the input's type.
-    fn gradient(&self, _at: &Backward, _input: usize) -> Result<Option<Tensor>> {
-        Ok(None)
-    }
+    /// The gradient with respect to one input, in ordinary operations. It is `None` where it is zero, and
+    /// an error where there is no rule. The caller sums it over broadcast axes and gives it the input's type.
+    fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>>;
 }
 
 /// One application of an operation, as the backward pass meets it.
@@ -83,6 +89,9 @@ macro_rules! operations {
         })+
 
         impl Op {
+            #[cfg(test)]
+            const COUNT: usize = [$(stringify!($name)),+].len();
+
             pub(crate) fn name(&self) -> &'static str {
                 match self {
                     $(Self::$name(_) => stringify!($name)),+
@@ -112,7 +121,21 @@ operations! {
 
 impl Op {
     pub fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
-        self.rules().outputs(inputs)
+        ensure!(
+            self.signature().operands.accept(inputs),
+            Argument,
+            "the operation {} cannot take the inputs {inputs:?}",
+            self.name()
+        );
+        let outputs = self.rules().outputs(inputs)?;
+        for output in &outputs {
+            ensure!(!output.shape.is_open(), Shape, "the result of {} is too large", self.name());
+        }
+        Ok(outputs)
+    }
+
+    pub(crate) fn signature(&self) -> Signature {
+        self.rules().signature()
     }
 
     pub(crate) fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
@@ -121,12 +144,12 @@ impl Op {
 
     /// Whether it runs as part of a [`Formula`].
     pub fn is_elementwise(&self) -> bool {
-        matches!(self, Self::Elementwise(_) | Self::Broadcast(_) | Self::Fill(_))
+        self.signature().execution == Execution::Elementwise
     }
 
     /// Whether a [`Formula`] can take its result tile by tile.
     pub fn feeds_formulas(&self) -> bool {
-        matches!(self, Self::MatMul(_) | Self::Conv(_) | Self::ConvInputGradient(_))
+        self.signature().execution == Execution::KernelWithEpilogue
     }
 
     /// Whether this elementwise operation needs more digits than `f32` has.
@@ -158,4 +181,14 @@ impl Op {
 
 fn one(spec: Spec) -> Result<Vec<Spec>> {
     Ok(alloc::vec![spec])
+}
+
+fn check_axis(input: &Spec, axis: usize) -> Result<()> {
+    ensure!(axis < input.shape.rank(), Shape, "the shape {} has no axis {axis}", input.shape);
+    Ok(())
+}
+
+/// The answer of an operation that has no gradient rule.
+fn no_gradient(what: &str) -> Result<Option<Tensor>> {
+    bail!(Argument, "the gradient of {what} cannot itself be differentiated")
 }

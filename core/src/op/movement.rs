@@ -3,8 +3,11 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::{Backward, Rules, one};
-use crate::{Result, Shape, Spec, Tensor, order::sorted_by};
+use super::{Backward, Rules, check_axis, one, signature::*};
+use crate::{
+    Result, Shape, Spec, Tensor,
+    order::{TryVec, sorted_by},
+};
 
 /// One size of a requested shape.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,11 +22,11 @@ pub enum Size {
 impl Size {
     pub fn resolve(sizes: &[Self], from: &Shape) -> Result<Shape> {
         let known = |size: &Self| match *size {
-            Self::Exactly(size) => size,
-            Self::Like(axis) => from[axis],
-            Self::Rest => 1,
+            Self::Exactly(size) => Ok(size),
+            Self::Like(axis) => from.axis(isize::try_from(axis).unwrap_or(isize::MAX)).map(|axis| from[axis]),
+            Self::Rest => Ok(1),
         };
-        let shape = Spec::new(sizes.iter().map(known).collect::<Vec<_>>(), crate::DType::F32)?.shape;
+        let shape = Spec::new(sizes.iter().map(known).try_vec()?, crate::DType::F32)?.shape;
         match sizes.iter().position(|&size| size == Self::Rest) {
             Some(axis) => shape.with(axis, from.size().checked_div(shape.size()).unwrap_or(0)),
             None => Ok(shape),
@@ -36,6 +39,16 @@ impl Size {
 pub struct Reshape(pub Vec<Size>);
 
 impl Rules for Reshape {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[ANY]),
+            execution: Execution::View,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::AllOrNone,
+            rows: Rows::Independent,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         let from = inputs[0].shape;
         let shape = Size::resolve(&self.0, &from)?;
@@ -59,6 +72,16 @@ impl Rules for Reshape {
 pub struct Transpose(pub Vec<usize>);
 
 impl Rules for Transpose {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[ANY]),
+            execution: Execution::Kernel,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::AllOrNone,
+            rows: Rows::mixed_if(self.0.first() != Some(&0)),
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         let (from, order) = (inputs[0].shape, &self.0);
         ensure!(order.len() == from.rank() && (0..from.rank()).all(|axis| order.contains(&axis)),
@@ -89,7 +112,18 @@ impl Slice {
 }
 
 impl Rules for Slice {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[ANY]),
+            execution: Execution::Kernel,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::AllOrNone,
+            rows: Rows::mixed_if(self.axis == 0),
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        check_axis(&inputs[0], self.axis)?;
         let from = inputs[0].shape;
         one(inputs[0].with_shape(from.with(self.axis, self.range(&from).len())?))
     }
@@ -108,7 +142,18 @@ impl Rules for Slice {
 pub struct Flip(pub usize);
 
 impl Rules for Flip {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[ANY]),
+            execution: Execution::Kernel,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::AllOrNone,
+            rows: Rows::mixed_if(self.0 == 0),
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        check_axis(&inputs[0], self.0)?;
         one(inputs[0])
     }
 
@@ -127,7 +172,18 @@ pub struct Pad {
 }
 
 impl Rules for Pad {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[ANY]),
+            execution: Execution::Kernel,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::AllOrNone,
+            rows: Rows::mixed_if(self.axis == 0),
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        check_axis(&inputs[0], self.axis)?;
         let from = inputs[0].shape;
         one(inputs[0].with_shape(from.with(self.axis, total([self.before, from[self.axis], self.after]))?))
     }
@@ -142,8 +198,20 @@ impl Rules for Pad {
 pub struct Concatenate(pub usize);
 
 impl Rules for Concatenate {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Alike,
+            execution: Execution::Kernel,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::AllOrNone,
+            rows: Rows::mixed_if(self.0 == 0),
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
-        let (axis, first) = (self.0, inputs[0].shape);
+        let axis = self.0;
+        check_axis(&inputs[0], axis)?;
+        let first = inputs[0].shape;
         for Spec { shape, .. } in inputs {
             ensure!(shape.rank() == first.rank() && shape.with(axis, 1)? == first.with(axis, 1)?,
                 Shape, "cannot join the shapes {first} and {shape} along axis {axis}";

@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use super::{Backward, Rules, one};
+use super::{Backward, Rules, one, signature::*};
 use crate::{Result, Shape, Spec, Tensor};
 
 /// Each flag reads the last two axes of that input swapped, which saves gradients a copy.
@@ -23,8 +23,20 @@ impl MatMul {
 }
 
 impl Rules for MatMul {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[F32, F32]),
+            execution: Execution::KernelWithEpilogue,
+            activations: Activations::Made,
+            bfloat16: Bfloat16::Any,
+            rows: Rows::Multiplied { is_first_transposed: self.transposed[0] },
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
-        let (a, b) = (inputs[0].shape, inputs[1].shape);
+        let a = inputs[0].shape;
+        let b = inputs[1].shape;
+        ensure!(a.rank().min(b.rank()) >= 2, Shape, "matrices have two axes, unlike the shapes {a} and {b}");
         let ((a_batch, rows, a_depth), (b_batch, b_depth, columns)) =
             (self.matrix(inputs, 0), self.matrix(inputs, 1));
         ensure!(a_depth == b_depth, Shape, "cannot multiply matrices of shapes {a} and {b}";

@@ -2,8 +2,8 @@
 
 use alloc::vec::Vec;
 
-use super::Rules;
-use crate::{DType, Distribution, Result, Shape, Spec};
+use super::{Backward, Rules, signature::*};
+use crate::{DType, Distribution, Result, Shape, Spec, Tensor};
 
 /// An optional input of two `int32`, a stream's state, is mixed into the seed, so that a plan can give
 /// new numbers each time that it runs. The next state is then a second output: each word plus one, wrapping.
@@ -17,7 +17,22 @@ pub struct Random {
 }
 
 impl Rules for Random {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Optional(DType::I32),
+            execution: Execution::Kernel,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::None,
+            rows: Rows::Independent,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        ensure!(
+            inputs.iter().all(|state| state.shape == [2]),
+            Shape,
+            "a random stream's state is two numbers"
+        );
         let finite = |a: f64, b: f64| (a as f32).is_finite() && (b as f32).is_finite();
         let dtype = match self.distribution {
             Distribution::Uniform { low, high } => {
@@ -46,5 +61,9 @@ impl Rules for Random {
             }
         };
         Ok([&[Spec::new(self.shape, dtype)?], inputs].concat())
+    }
+
+    fn gradient(&self, _: &Backward, _: usize) -> Result<Option<Tensor>> {
+        Ok(None)
     }
 }

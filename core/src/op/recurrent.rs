@@ -5,7 +5,7 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{Backward, MatMul, Rules};
+use super::{Backward, MatMul, Rules, no_gradient, signature::*};
 use crate::{DType, Reduction, Result, Shape, Spec, Tensor};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -34,6 +34,16 @@ impl Cell {
 pub struct Recurrent(pub Cell);
 
 impl Rules for Recurrent {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[F32, F32, F32, F32, ANY, F32]),
+            execution: Execution::Kernel,
+            activations: Activations::Made,
+            bfloat16: Bfloat16::None,
+            rows: Rows::Independent,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         let (projected, kernel) = (inputs[0].shape, inputs[1].shape);
         let (&[batch, steps, sums], &[units, columns]) = (&*projected, &*kernel) else {
@@ -57,6 +67,13 @@ impl Rules for Recurrent {
                 "the {name} must have shape {needed:?}, not {shape}"
             );
         }
+        let mask = inputs[4];
+        ensure!(
+            mask.shape == [0] || mask.dtype == DType::Bool,
+            Argument,
+            "the mask must be bool, not {}",
+            mask.dtype
+        );
         let states = inputs[0].with_shape(projected.with(2, units)?);
         Ok(vec![states, if self.0 == Cell::Simple { absent() } else { states }, inputs[0]])
     }
@@ -111,7 +128,30 @@ fn absent() -> Spec {
 pub struct RecurrentGradient(pub Cell);
 
 impl Rules for RecurrentGradient {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[F32, F32, F32, F32, ANY, F32, F32, F32, F32]),
+            execution: Execution::Kernel,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::None,
+            rows: Rows::Independent,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
-        Ok(vec![inputs[8], if self.0 == Cell::Gru { inputs[8] } else { absent() }, inputs[2], inputs[3]])
+        let &[of_states, kernel, state, cell, mask, of_cells, states, cells, gates] = inputs else {
+            unreachable!("the signature has nine operands")
+        };
+        let forward = Recurrent(self.0).outputs(&[gates, kernel, state, cell, mask, absent()])?;
+        ensure!(
+            forward == [states, cells, gates] && of_states == states && [absent(), cells].contains(&of_cells),
+            Shape,
+            "a recurrence gives {forward:?}, which the operands of its gradient, {inputs:?}, do not match"
+        );
+        Ok(vec![gates, if self.0 == Cell::Gru { gates } else { absent() }, state, cell])
+    }
+
+    fn gradient(&self, _: &Backward, _: usize) -> Result<Option<Tensor>> {
+        no_gradient("a recurrent layer")
     }
 }

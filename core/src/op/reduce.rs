@@ -3,7 +3,7 @@
 use alloc::{vec, vec::Vec};
 use core::ops::Range;
 
-use super::{Backward, Flip, Rules, ScatterAdd, one};
+use super::{Backward, Flip, Rules, ScatterAdd, check_axis, one, signature::*};
 use crate::{DType, Result, Spec, Tensor};
 
 /// A way of summing up axes, for [`Tensor::reduce`].
@@ -35,9 +35,20 @@ pub struct Reduce {
 }
 
 impl Rules for Reduce {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[ANY]),
+            execution: Execution::Kernel,
+            activations: Activations::None,
+            bfloat16: Bfloat16::AnyInput,
+            rows: Rows::mixed_if(self.axes.contains(&0)),
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         use Reduction::*;
         let Spec { shape: from, dtype } = inputs[0];
+        ensure!(from.get(self.axes.clone()).is_some(), Shape, "the shape {from} has no axes {:?}", self.axes);
         let [_, len, _] = from.around(self.axes.clone());
         ensure!(
             len > 0 || self.reduction == Sum,
@@ -91,7 +102,18 @@ impl Rules for Reduce {
 pub struct CumulativeSum(pub usize);
 
 impl Rules for CumulativeSum {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[ANY]),
+            execution: Execution::Kernel,
+            activations: Activations::None,
+            bfloat16: Bfloat16::None,
+            rows: Rows::mixed_if(self.0 == 0),
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        check_axis(&inputs[0], self.0)?;
         one(inputs[0].with_dtype(inputs[0].dtype.or_int()))
     }
 
@@ -105,6 +127,16 @@ impl Rules for CumulativeSum {
 pub struct Sort;
 
 impl Rules for Sort {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[ANY]),
+            execution: Execution::Kernel,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::None,
+            rows: Rows::AlongLastAxis,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         let shape = inputs[0].shape;
         Ok(vec![inputs[0], positions(inputs[0], shape[shape.axis(-1)?])?])

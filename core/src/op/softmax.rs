@@ -2,7 +2,7 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{Backward, Rules, one};
+use super::{Backward, Rules, one, signature::*};
 use crate::{Reduction, Result, Spec, Tensor};
 
 #[derive(Clone, Debug)]
@@ -11,6 +11,16 @@ pub struct Softmax {
 }
 
 impl Rules for Softmax {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[F32]),
+            execution: Execution::Kernel,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::None,
+            rows: Rows::AlongLastAxis,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         inputs[0].shape.axis(-1)?;
         one(inputs[0])
@@ -31,6 +41,16 @@ pub struct CrossEntropy {
 }
 
 impl Rules for CrossEntropy {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(if self.sparse { &[F32, ANY] } else { &[F32, F32] }),
+            execution: Execution::Kernel,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::None,
+            rows: Rows::Independent,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         let (logits, targets) = (inputs[0].shape, inputs[1].shape);
         let last = logits.axis(-1)?;

@@ -2,7 +2,7 @@
 
 use alloc::vec::Vec;
 
-use super::{Backward, Rules, one};
+use super::{Backward, Rules, no_gradient, one, signature::*};
 use crate::{Result, Shape, Spec, Tensor};
 
 /// What a window does at the edge of an image.
@@ -102,6 +102,16 @@ impl Window {
 pub struct Conv(pub Window);
 
 impl Rules for Conv {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[F32, F32]),
+            execution: Execution::KernelWithEpilogue,
+            activations: Activations::Made,
+            bfloat16: Bfloat16::AnyButInput(1),
+            rows: Rows::Independent,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         let (images, kernel, [height, width]) = (inputs[0].shape, inputs[1].shape, self.0.size);
         let shape = self.0.slide(&images, kernel.last().copied())?;
@@ -132,9 +142,20 @@ pub struct ConvInputGradient {
 }
 
 impl Rules for ConvInputGradient {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[F32, F32]),
+            execution: Execution::KernelWithEpilogue,
+            activations: Activations::Made,
+            bfloat16: Bfloat16::AnyButInput(1),
+            rows: Rows::Independent,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         let given = inputs[0].shape;
-        let convolved = Conv(self.window).outputs(&[inputs[0].with_shape(self.images), inputs[1]])?[0].shape;
+        let images = Spec::new(self.images, inputs[0].dtype)?;
+        let convolved = Conv(self.window).outputs(&[images, inputs[1]])?[0].shape;
         ensure!(
             given == convolved,
             Shape,
@@ -142,7 +163,7 @@ impl Rules for ConvInputGradient {
             inputs[1].shape,
             self.images
         );
-        one(inputs[0].with_shape(self.images))
+        one(images)
     }
 
     fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
@@ -159,9 +180,26 @@ impl Rules for ConvInputGradient {
 pub struct ConvKernelGradient(pub Window);
 
 impl Rules for ConvKernelGradient {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[F32, F32]),
+            execution: Execution::Kernel,
+            activations: Activations::None,
+            bfloat16: Bfloat16::Any,
+            rows: Rows::Mixed,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        let images = inputs[0].shape;
+        let convolved = self.0.slide(&images, inputs[1].shape.last().copied())?;
+        check_shapes(&inputs[1..], convolved)?;
         let [height, width] = self.0.size;
-        one(inputs[0].with_shape(Shape::new([height, width, inputs[0].shape[3], inputs[1].shape[3]])?))
+        one(inputs[0].with_shape(Shape::new([height, width, images[3], convolved[3]])?))
+    }
+
+    fn gradient(&self, _: &Backward, _: usize) -> Result<Option<Tensor>> {
+        no_gradient("a convolution's kernel")
     }
 }
 
@@ -176,9 +214,22 @@ pub struct Depthwise {
 }
 
 impl Rules for Depthwise {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[F32, F32]),
+            execution: Execution::Kernel,
+            activations: Activations::Made,
+            bfloat16: Bfloat16::None,
+            rows: Rows::mixed_if(self.makes == 1),
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
-        let (result, [height, width]) = (self.window.slide(&self.images, None)?, self.window.size);
-        let mut shapes = alloc::vec![self.images, Shape::new([height, width, result[3]])?, result];
+        ensure!(self.makes < 3, Argument, "a depthwise convolution has no operand {}", self.makes);
+        let images = Spec::new(self.images, inputs[0].dtype)?.shape;
+        let result = self.window.slide(&images, None)?;
+        let [height, width] = self.window.size;
+        let mut shapes = alloc::vec![images, Shape::new([height, width, result[3]])?, result];
         let made = shapes.remove(self.makes);
         ensure!(
             inputs.iter().map(|input| &input.shape).eq(&shapes),
@@ -200,6 +251,16 @@ impl Rules for Depthwise {
 pub struct MaxPool(pub Window);
 
 impl Rules for MaxPool {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[F32]),
+            execution: Execution::Kernel,
+            activations: Activations::Passed,
+            bfloat16: Bfloat16::AllOrNone,
+            rows: Rows::Independent,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
         ensure!(self.0.dilation == [1, 1], Argument, "a pooling window cannot be dilated");
         one(inputs[0].with_shape(self.0.slide(&inputs[0].shape, None)?))
@@ -216,7 +277,32 @@ impl Rules for MaxPool {
 pub struct MaxPoolGradient(pub Window);
 
 impl Rules for MaxPoolGradient {
+    fn signature(&self) -> Signature {
+        Signature {
+            operands: Operands::Each(&[F32, F32, F32]),
+            execution: Execution::Kernel,
+            activations: Activations::Passed,
+            // Each window's winner is found by comparing the first two, so they must round alike.
+            bfloat16: Bfloat16::AllOrNoneAround(2),
+            rows: Rows::Independent,
+        }
+    }
+
     fn outputs(&self, inputs: &[Spec]) -> Result<Vec<Spec>> {
+        let pooled = MaxPool(self.0).outputs(&inputs[..1])?[0].shape;
+        check_shapes(&inputs[1..], pooled)?;
         one(inputs[0])
     }
+
+    fn gradient(&self, _: &Backward, _: usize) -> Result<Option<Tensor>> {
+        no_gradient("max pooling")
+    }
+}
+
+/// Refuses operands of a gradient that do not have the shape of the `forward` result.
+fn check_shapes(inputs: &[Spec], forward: Shape) -> Result<()> {
+    for Spec { shape, .. } in inputs {
+        ensure!(*shape == forward, Shape, "the window gives the shape {forward}, not {shape}");
+    }
+    Ok(())
 }

@@ -195,24 +195,33 @@ impl Plan {
                 })
             })
         };
-        match &mut self.replay {
+        engine.while_busy(|| match &mut self.replay {
             // SAFETY: the steps never change, and their memory is all in `addresses` and the arena.
             Some(replay) => unsafe { replay.run(addresses, arena, &kernels) },
             None => kernels(),
-        }?;
+        })?;
         Ok(Outputs { plan: self, arena: &workspace.buffer })
     }
 
     /// Gives every variable memory on the device, and those that change memory of their own.
     pub(crate) fn make_variables(&self) -> Result<()> {
-        let make = |(variable, changes): &(Variable, bool)| {
-            if *changes { variable.buffer_to_change() } else { variable.buffer() }?
-                .keep_on_device(format_args!("a variable of {}", variable.spec()))
+        let make = || {
+            // A deferred variable runs the host's code, which may come to share another variable's memory.
+            // So all are made before any is given memory of its own.
+            for (variable, _) in &self.variables {
+                variable.buffer()?;
+            }
+            for (variable, changes) in &self.variables {
+                let buffer = if *changes { variable.buffer_to_change()? } else { variable.buffer()? };
+                buffer.keep_on_device(format_args!("a variable of {}", variable.spec()))?;
+            }
+            Ok(())
         };
-        with_slot(&self.engine.0.resident, Some(()), || self.variables.iter().try_for_each(make)).0
+        with_slot(&self.engine.0.resident, Some(()), make).0
     }
 
     fn check(&self, workspace: &Workspace, inputs: &[Tensor]) -> Result<()> {
+        self.engine.check_idle()?;
         self.engine.check_interrupt()?;
         ensure!(!self.engine.is_recording(), Argument, "a plan cannot run while another is being recorded");
         self.engine.check_owns(&workspace.engine)?;

@@ -9,7 +9,7 @@ use super::{fuse::Launch, record::Program};
 use crate::{
     DType,
     backend::{Formula, Store, Term, Work},
-    op::Op,
+    op::{Activations, Bfloat16},
     scope::Phase,
 };
 
@@ -61,12 +61,10 @@ fn activations(program: &Program) -> Vec<bool> {
     program.outputs.iter().for_each(|output| private[output.value] = false);
     for node in &program.nodes {
         let inputs = || node.inputs.iter().map(|input| input.value);
-        let is_activation = match node.op {
-            Op::MatMul(_) | Op::Conv(_) | Op::ConvInputGradient(_) | Op::Depthwise(_) | Op::Recurrent(_) => {
-                true
-            }
-            Op::Reduce(_) | Op::CumulativeSum(_) | Op::ConvKernelGradient(_) => false,
-            _ => inputs().any(|value| from_product[value]),
+        let is_activation = match node.op.signature().activations {
+            Activations::Made => true,
+            Activations::Passed => inputs().any(|value| from_product[value]),
+            Activations::None => false,
         };
         node.outputs.iter().for_each(|&value| from_product[value] = is_activation);
         if node.scope.layer.is_none() || node.scope.phase == Phase::Update || node.is_pooled {
@@ -88,22 +86,16 @@ fn refuse(Launch { work, inputs, outputs, .. }: &Launch, chosen: &mut [bool]) ->
     match work {
         Work::Formula(formula) if !formula.integer => {}
         Work::Formula(_) => all_or_none(&[inputs, outputs], false),
-        Work::Op(call) | Work::Fused(call, _) => match call.op {
-            Op::MatMul(_) | Op::ConvKernelGradient(_) => {}
-            Op::Conv(_) | Op::ConvInputGradient(_) => all_or_none(&[&inputs[1..2]], false),
-            Op::Reduce(_) => all_or_none(&[outputs], false),
-            // The gradient finds each window's winner by comparing these two, so they must round alike.
-            Op::MaxPoolGradient(_) => {
-                all_or_none(&[&inputs[..2]], true);
-                all_or_none(&[&inputs[2..], outputs], true);
+        Work::Op(call) | Work::Fused(call, _) => match call.op.signature().bfloat16 {
+            Bfloat16::Any => {}
+            Bfloat16::AnyButInput(input) => all_or_none(&[&inputs[input..=input]], false),
+            Bfloat16::AnyInput => all_or_none(&[outputs], false),
+            Bfloat16::AllOrNone => all_or_none(&[inputs, outputs], true),
+            Bfloat16::AllOrNoneAround(count) => {
+                all_or_none(&[&inputs[..count]], true);
+                all_or_none(&[&inputs[count..], outputs], true);
             }
-            Op::MaxPool(_)
-            | Op::Transpose(_)
-            | Op::Slice(_)
-            | Op::Flip(_)
-            | Op::Pad(_)
-            | Op::Concatenate(_) => all_or_none(&[inputs, outputs], true),
-            _ => all_or_none(&[inputs, outputs], false),
+            Bfloat16::None => all_or_none(&[inputs, outputs], false),
         },
     }
     changed

@@ -2,13 +2,13 @@
 
 use crate::{
     Binary, Result, Shape, Tensor, Unary,
-    op::{Function, Op, Softmax},
+    op::{Activations, Function, Op, Softmax},
 };
 
 /// Refuses outputs that a plan shows to come from something unbounded, such as a plain `Dense`.
 pub(super) fn expect_probabilities(outputs: &Tensor, user: &str, help: &str) -> Result<()> {
     use Unary::*;
-    let is_product = |op: &Op| op.feeds_formulas() || matches!(op, Op::Recurrent(_) | Op::Depthwise(_));
+    let is_product = |op: &Op| matches!(op.signature().activations, Activations::Made);
     let is_other = |op: &Op| match op {
         Op::Elementwise(op) => matches!(op.function, Function::Unary(Relu | Elu | Selu | Tanh | Softplus)),
         _ => matches!(op, Op::Softmax(Softmax { log: true })),

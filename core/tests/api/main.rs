@@ -7,6 +7,7 @@ mod misuse;
 mod models;
 mod ranks;
 mod serving;
+mod soundness;
 mod storing;
 mod training;
 

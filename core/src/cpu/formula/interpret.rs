@@ -69,6 +69,9 @@ impl Session<'_> {
     }
 
     /// [`with`](Self::with), for a program that may not be there.
+    ///
+    /// # Safety
+    /// As for [`with`](Self::with).
     pub(in crate::cpu) unsafe fn with_any(
         program: Option<&Program>,
         isa: Isa,
@@ -118,6 +121,9 @@ impl Session<'_> {
     }
 
     /// [`run`](Self::run) for `[rows, columns]` from `start`, in lines of `width`. `product` has no gaps.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), for each line.
     pub unsafe fn run_rows(
         &mut self,
         start: usize,
@@ -141,6 +147,8 @@ impl Session<'_> {
         }
     }
 
+    /// # Safety
+    /// As for [`run`](Self::run).
     #[inline(always)]
     unsafe fn run_blocks<V: Vector>(&mut self, start: usize, len: usize, product: *const f32) {
         let mut done = 0;
@@ -161,6 +169,9 @@ impl Session<'_> {
     }
 
     /// Points each stream at `count` positions from `start`. Says whether any output goes to the store.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), and `count` is at most a block.
     #[inline(always)]
     unsafe fn open(&mut self, start: usize, count: usize, product: *const f32) -> bool {
         let (whole, mut needs_closing) = (count >= self.strip, false);
@@ -192,6 +203,9 @@ impl Session<'_> {
     }
 
     /// An input that is broadcast, of another type, or short of a strip.
+    ///
+    /// # Safety
+    /// The positions exist, `count` is at most a block, and `slot` is the one that reads `input` through `view`.
     #[inline(always)]
     unsafe fn gather(
         &mut self,
@@ -228,6 +242,9 @@ impl Session<'_> {
     }
 
     /// Converts and writes the outputs that went to the store.
+    ///
+    /// # Safety
+    /// These positions have just been opened and computed.
     #[inline(always)]
     unsafe fn close(&self, start: usize, count: usize) {
         for (slot, &pointer) in self.program.slots.iter().zip(&self.pointers) {

@@ -211,6 +211,9 @@ impl Shortcut {
 }
 
 impl Adam {
+    /// # Safety
+    /// `at` holds the update's operands, the positions exist, and no other thread uses them.
+    /// Unless the gradient is an input, `product` holds it for just those.
     #[inline(always)]
     unsafe fn run<V: Vector>(&self, at: Operands, start: usize, len: usize, product: *const f32) {
         let (shares, epsilon) =

@@ -27,6 +27,9 @@ pub(super) struct Block {
 impl Block {
     /// With the B at `packed`, which is first put there if it is still `unpacked`. Unless that
     /// `is_fetched`, another core may hold it.
+    ///
+    /// # Safety
+    /// A, C and B are valid for the block's sizes, `packed` has room for B, and no other thread uses it or C.
     pub unsafe fn by_panels(
         &self,
         isa: Isa,
@@ -55,6 +58,8 @@ impl Block {
         }
     }
 
+    /// # Safety
+    /// As for [`by_panels`](Self::by_panels), and `columns` starts at a panel.
     unsafe fn multiply(
         &self,
         isa: Isa,
@@ -89,6 +94,9 @@ impl Block {
     }
 
     /// This allocates a packing buffer, outside the ledger.
+    ///
+    /// # Safety
+    /// A, C and `b` are valid for the block's sizes, and no other thread uses C.
     pub unsafe fn by_matrixmultiply(&self, b: Matrix) {
         let Self { a, c, c_step, rows, columns, depth, accumulate } = *self;
         let [a_row, a_column, b_row, b_column] =

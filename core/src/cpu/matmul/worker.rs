@@ -79,6 +79,9 @@ impl<'a, 'b> Worker<'a, 'b> {
     }
 
     /// Readies a piece's block of B in the scratch, or returns it if it is best packed as it is first read.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), and `piece` is of the current task.
     unsafe fn pack(&mut self, piece: &Piece) -> Option<Matrix> {
         let (corner, size) = piece.of_b();
         let place = Some(self.place(1, corner));
@@ -99,6 +102,9 @@ impl<'a, 'b> Worker<'a, 'b> {
     }
 
     /// Adds a piece to its results, and hands those to the epilogue if they are complete.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run), and `piece` is the current task's next.
     unsafe fn add(&mut self, batch: usize, piece: &Piece, next: Option<&Piece>) {
         let (product, cuts) = (self.product, &self.product.cuts);
         let (width, depth, columns) = (cuts.size.columns, piece.depth.len(), piece.columns.len());

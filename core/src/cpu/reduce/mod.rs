@@ -209,6 +209,9 @@ impl Reduce {
     }
 
     /// `count` partial results of part `index` from `position` on, in the scratch.
+    ///
+    /// # Safety
+    /// That part and those positions exist, and nothing else uses them while the slice lives.
     unsafe fn stored<'a>(
         &self,
         at: Operands,

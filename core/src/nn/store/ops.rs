@@ -3,7 +3,7 @@
 use alloc::{format, string::String, vec, vec::Vec};
 
 use crate::{
-    Binary, DType, Reduction, Result, Spec, Unary, Window,
+    Binary, Reduction, Result, Spec, Unary, Window,
     config::{Setting, Value, choose},
     op::*,
     order::TryVec,
@@ -152,7 +152,7 @@ pub(super) fn describe(op: &Op) -> Result<Vec<(&'static str, Value)>> {
     Ok([("op", Value::Text(name.into()))].into_iter().chain(fields).collect())
 }
 
-/// The operation, checked for all that the tensor method which first made it had made sure of.
+/// The operation, if it can take that many inputs of those types. Its shape rule checks the rest.
 pub(super) fn restore(saved: &Value, inputs: &[Spec]) -> Result<Op> {
     let (name, Some(first)) = (saved.field::<String>("op")?, inputs.first()) else {
         bail!(File, "an operation has no inputs")
@@ -173,84 +173,61 @@ pub(super) fn restore(saved: &Value, inputs: &[Spec]) -> Result<Op> {
             padding: saved.field("padding")?,
         })
     };
-    let all_are = |dtype, count: usize| inputs.iter().take(count).all(|input| input.dtype == dtype);
-    // Each with its number of inputs, and whether their types and ranks will do.
-    let (op, count, is_sound): (Op, _, _) = match &*name {
-        "astype" => (Elementwise::cast(saved.field("dtype")?).into(), 1, true),
-        "broadcast_to" => (Broadcast(sizes()?).into(), 1, true),
-        "reshape" => (Reshape(sizes()?).into(), 1, true),
-        "transpose" => (Transpose(saved.field("order")?).into(), 1, true),
-        "slice" => (
-            Slice {
-                axis: axis()?,
-                start: saved.field("start")?,
-                stop: saved.field::<Option<_>>("stop")?.unwrap_or(isize::MAX),
-            }
-            .into(),
-            1,
-            true,
-        ),
-        "flip" => (Flip(axis()?).into(), 1, true),
+    let op: Op = match &*name {
+        "astype" => Elementwise::cast(saved.field("dtype")?).into(),
+        "broadcast_to" => Broadcast(sizes()?).into(),
+        "reshape" => Reshape(sizes()?).into(),
+        "transpose" => Transpose(saved.field("order")?).into(),
+        "slice" => {
+            let stop = saved.field::<Option<_>>("stop")?.unwrap_or(isize::MAX);
+            Slice { axis: axis()?, start: saved.field("start")?, stop }.into()
+        }
+        "flip" => Flip(axis()?).into(),
         "pad" => {
             let [before, after] = saved.field("widths")?;
-            (
-                Pad { axis: axis()?, before, after, value: number_from(&saved.field("value")?)? }.into(),
-                1,
-                true,
-            )
+            Pad { axis: axis()?, before, after, value: number_from(&saved.field("value")?)? }.into()
         }
-        "concatenate" => (Concatenate(axis()?).into(), inputs.len(), all_are(first.dtype, inputs.len())),
-        "take" | "lookup" => (Take { axis: axis()?, from_end: name == "take" }.into(), 2, true),
-        "rows_at" => (RowsAt(saved.field("count")?).into(), 2, true),
-        "one_hot" => (OneHot(saved.field("count")?).into(), 1, true),
-        "cumsum" => (CumulativeSum(axis()?).into(), 1, true),
-        "sort" => (Sort.into(), 1, true),
-        "softmax" | "log_softmax" => {
-            (Softmax { log: name == "log_softmax" }.into(), 1, all_are(DType::F32, 1))
-        }
-        "cross_entropy" => (CrossEntropy { sparse: false }.into(), 2, all_are(DType::F32, 2)),
-        "sparse_cross_entropy" => (CrossEntropy { sparse: true }.into(), 2, all_are(DType::F32, 1)),
-        "matmul" => (
-            MatMul::default().into(),
-            2,
-            all_are(DType::F32, 2) && inputs.iter().all(|input| input.shape.rank() >= 2),
-        ),
-        "conv2d" => (Conv(window()?).into(), 2, all_are(DType::F32, 2)),
-        "max_pool2d" => (MaxPool(window()?).into(), 1, all_are(DType::F32, 1)),
+        "concatenate" => Concatenate(axis()?).into(),
+        "take" | "lookup" => Take { axis: axis()?, from_end: name == "take" }.into(),
+        "rows_at" => RowsAt(saved.field("count")?).into(),
+        "one_hot" => OneHot(saved.field("count")?).into(),
+        "cumsum" => CumulativeSum(axis()?).into(),
+        "sort" => Sort.into(),
+        "softmax" | "log_softmax" => Softmax { log: name == "log_softmax" }.into(),
+        "cross_entropy" => CrossEntropy { sparse: false }.into(),
+        "sparse_cross_entropy" => CrossEntropy { sparse: true }.into(),
+        "matmul" => MatMul::default().into(),
+        "conv2d" => Conv(window()?).into(),
+        "max_pool2d" => MaxPool(window()?).into(),
         _ if saved.get("axes").is_some() => {
-            let ([start, end], reduction): ([usize; 2], _) =
-                (saved.field("axes")?, choose("reduction", &name.to_value(), REDUCTIONS)?);
-            (
-                Reduce { reduction, axes: start..end, keepdims: saved.field("keepdims")? }.into(),
-                1,
-                start <= end && end <= first.shape.rank(),
-            )
+            let [start, end]: [usize; 2] = saved.field("axes")?;
+            let reduction = choose("reduction", &name.to_value(), REDUCTIONS)?;
+            Reduce { reduction, axes: start..end, keepdims: saved.field("keepdims")? }.into()
         }
-        _ => {
-            let (function, numbers, mut literals) = (
-                choose("operation", &name.to_value(), FUNCTIONS)?,
-                saved.field::<Vec<Value>>("numbers")?,
-                [None; 3],
-            );
-            for (literal, saved) in
-                literals.iter_mut().zip(&numbers).filter(|(_, saved)| !matches!(saved, Value::None))
-            {
-                *literal =
-                    Some(Literal { value: number_from(saved)?, integer: matches!(saved, Value::Int(_)) });
-            }
-            let is_sound =
-                numbers.len() == function.arity() && (function != Function::Select || literals[0].is_none());
-            (
-                Elementwise { function, literals }.into(),
-                numbers.len() - literals.iter().flatten().count(),
-                is_sound,
-            )
-        }
+        _ => restore_elementwise(&name, &saved.field::<Vec<Value>>("numbers")?)?.into(),
     };
     ensure!(
-        is_sound && inputs.len() == count,
+        op.signature().operands.accept(inputs),
         File,
         "the operation {name:?} cannot take the inputs {inputs:?}"
     );
     Ok(op)
+}
+
+/// `numbers` has a literal, or nothing where there is a tensor, for each operand.
+fn restore_elementwise(name: &str, numbers: &[Value]) -> Result<Elementwise> {
+    let function = choose("operation", &Value::Text(name.into()), FUNCTIONS)?;
+    ensure!(
+        numbers.len() == function.arity(),
+        File,
+        "the operation {name:?} cannot take {} operands",
+        numbers.len()
+    );
+    let mut literals = [None; 3];
+    for (literal, saved) in literals.iter_mut().zip(numbers) {
+        if !matches!(saved, Value::None) {
+            *literal = Some(Literal { value: number_from(saved)?, integer: matches!(saved, Value::Int(_)) });
+        }
+    }
+    Ok(Elementwise { function, literals })
 }
