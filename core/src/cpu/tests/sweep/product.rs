@@ -51,7 +51,7 @@ pub fn operand(engine: &Engine, rng: &mut Rng, spec: Spec) -> Result<Tensor> {
 /// A call with one `float32` result, which as in a mixed-precision plan may read `bfloat16`.
 pub fn call(op: impl Into<Op>, inputs: [Spec; 2]) -> Call {
     let op = op.into();
-    let output = op.outputs(&inputs).unwrap()[0].with_dtype(DType::F32);
+    let output = op.outputs(&inputs.map(|input| input.with_dtype(DType::F32))).unwrap()[0];
     Call { op, inputs: inputs.into(), outputs: vec![output] }
 }
 
