@@ -65,7 +65,8 @@ def growth(bench: Bench) -> Section:
 
     def run(job: str, scale: int = 1) -> Record:
         with tempfile.TemporaryDirectory() as folder:
-            [record] = bench.records(bench.nnscript("growth.rhai", f"job={job}", f"scale={scale}", f"folder={folder}"))
+            command = bench.nnscript("growth.rhai", f"job={job}", f"scale={scale}", f"folder={folder}")
+            [record] = bench.records(command)
         records.append(record | {"job": job, "scale": scale})
         return record
 
