@@ -1,14 +1,28 @@
-//! Shapes, and the arithmetic on them that operations share.
+//! Shapes: as plain numbers in a [`Shape`], and with expressions for the open ones in [`Sizes`].
+
+mod polynomial;
+mod size;
+mod sizes;
 
 use alloc::vec::Vec;
-use core::{fmt, ops::Deref};
+use core::{
+    fmt,
+    ops::{Deref, Range},
+};
 
-use crate::{DType, Result};
+pub use size::{Arithmetic, Expression, Size};
+pub(crate) use polynomial::Unknown;
+pub use sizes::{IntoSizes, Sizes, TensorType};
 
-/// A size that is not known yet, such as the batch size of a model's input. It prints as `()`.
+use crate::{dtype::DType, error::Result};
+
+/// Marks a size that is not known yet, such as the batch size of a model's input. It prints as `()`.
+///
+/// It is no number, and using it as one is an error. To compute with such a size, ask for
+/// [`Tensor::size_of`](crate::Tensor::size_of).
 pub const OPEN: usize = usize::MAX;
 
-pub(crate) const MAX_RANK: usize = 6;
+const MAX_RANK: usize = 6;
 
 /// The sizes of a tensor's axes, outermost first. It derefs to `[usize]`.
 #[derive(Clone, Copy, PartialEq, Eq, Default)]
@@ -60,7 +74,7 @@ impl Shape {
 
     /// The number of elements, or [`OPEN`] if any size is.
     pub fn size(&self) -> usize {
-        self.iter().try_fold(1, |product, &size| (size != OPEN).then(|| product * size)).unwrap_or(OPEN)
+        product(self)
     }
 
     /// Whether any size is [`OPEN`].
@@ -74,41 +88,31 @@ impl Shape {
     }
 
     /// This shape with `axes` replaced by `sizes`.
-    pub(crate) fn splice(&self, axes: core::ops::Range<usize>, sizes: &[usize]) -> Result<Self> {
+    ///
+    /// # Panics
+    /// If it does not have those axes.
+    pub fn splice(&self, axes: Range<usize>, sizes: &[usize]) -> Result<Self> {
         Self::new([&self[..axes.start], sizes, &self[axes.end..]].concat())
     }
 
     /// This shape with another size on one axis.
-    pub(crate) fn with(&self, axis: usize, size: usize) -> Result<Self> {
+    pub fn with(&self, axis: usize, size: usize) -> Result<Self> {
+        ensure!(axis < self.rank(), Shape, "the shape {self} has no axis {axis}");
         let mut sizes = self.sizes;
         sizes[axis] = size;
         Self::new(&sizes[..self.rank()])
     }
 
-    /// The numbers of elements before, within and after `axes`.
-    pub(crate) fn around(&self, axes: core::ops::Range<usize>) -> [usize; 3] {
-        [&self[..axes.start], &self[axes.clone()], &self[axes.end..]].map(|sizes| sizes.iter().product())
-    }
-
-    /// NumPy's broadcast of two shapes.
-    pub(crate) fn broadcast(&self, other: &Self) -> Option<Result<Self>> {
-        let (long, short) = if self.rank >= other.rank { (self, other) } else { (other, self) };
-        if short.rank == 0 || short == long {
-            return Some(Ok(*long));
-        }
-        let mut sizes = long.sizes;
-        for (size, &other) in sizes[..long.rank()].iter_mut().rev().zip(short.iter().rev()) {
-            match (*size, other) {
-                (1, _) => *size = other,
-                (a, b) if b != 1 && a != b => return None,
-                _ => {}
-            }
-        }
-        Some(Self::new(&sizes[..long.rank()]))
+    /// The numbers of elements before, within and after `axes`, each of which may be [`OPEN`].
+    ///
+    /// # Panics
+    /// If it does not have those axes.
+    pub fn around(&self, axes: Range<usize>) -> [usize; 3] {
+        [&self[..axes.start], &self[axes.clone()], &self[axes.end..]].map(product)
     }
 
     /// The distance between neighbours on each axis of `over`, when this shape is broadcast to it.
-    pub(crate) fn strides_over(&self, over: &[usize]) -> Vec<usize> {
+    pub fn strides_over(&self, over: &[usize]) -> Vec<usize> {
         let mut strides = alloc::vec![0; over.len()];
         let mut step = 1;
         for (stride, &size) in strides.iter_mut().rev().zip(self.iter().rev()) {
@@ -117,6 +121,17 @@ impl Shape {
         }
         strides
     }
+}
+
+fn product(sizes: &[usize]) -> usize {
+    let mut product = 1;
+    for &size in sizes {
+        if size == OPEN {
+            return OPEN;
+        }
+        product *= size;
+    }
+    product
 }
 
 /// Where `index` falls among `len` items, counting from the end when negative.
@@ -184,16 +199,20 @@ impl Spec {
         self.shape.size().saturating_mul(self.dtype.size())
     }
 
-    #[cfg(feature = "nn")]
-    pub(crate) fn scalar(dtype: DType) -> Self {
+    /// A single number of this type.
+    pub fn scalar(dtype: DType) -> Self {
         Self { shape: Shape::SCALAR, dtype }
     }
 
-    pub(crate) fn with_shape(self, shape: Shape) -> Self {
+    /// The same type with another shape.
+    #[must_use]
+    pub fn with_shape(self, shape: Shape) -> Self {
         Self { shape, ..self }
     }
 
-    pub(crate) fn with_dtype(self, dtype: DType) -> Self {
+    /// The same shape with another type.
+    #[must_use]
+    pub fn with_dtype(self, dtype: DType) -> Self {
         Self { dtype, ..self }
     }
 }

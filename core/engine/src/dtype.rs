@@ -1,10 +1,11 @@
 //! Element types, how they mix, and their Rust counterparts.
 
+use alloc::vec::Vec;
 use core::{fmt, str::FromStr};
 
 use half::{bf16, f16};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The type of a tensor's elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,7 +26,8 @@ pub enum DType {
 }
 
 impl DType {
-    pub(crate) const ALL: [Self; 6] = [Self::F32, Self::F16, Self::BF16, Self::I32, Self::U8, Self::Bool];
+    /// Every type.
+    pub const ALL: &[Self] = &[Self::F32, Self::F16, Self::BF16, Self::I32, Self::U8, Self::Bool];
 
     /// The name in NumPy and Keras, such as `float32`.
     pub fn name(self) -> &'static str {
@@ -59,15 +61,15 @@ impl DType {
     }
 
     /// The type that holds values of both.
-    pub(crate) fn promote(self, other: Self) -> Self {
+    pub fn promote(self, other: Self) -> Self {
         match (self.min(other), self.max(other)) {
             (Self::F16, Self::BF16) => Self::F32,
             (_, wider) => wider,
         }
     }
 
-    /// The type of a fractional result.
-    pub(crate) fn or_float(self) -> Self {
+    /// The type of a fractional result: this one if it is floating-point, and otherwise `float32`.
+    pub fn or_float(self) -> Self {
         if self.is_float() { self } else { Self::F32 }
     }
 
@@ -92,9 +94,9 @@ impl FromStr for DType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.into_iter().find(|dtype| dtype.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
-            error!(Argument, "there is no dtype {name:?}";
-                "use one of {}", Self::ALL.map(Self::name).join(", "))
+        Self::ALL.iter().copied().find(|dtype| dtype.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
+            let names: Vec<_> = Self::ALL.iter().map(|dtype| dtype.name()).collect();
+            error!(Argument, "there is no dtype {name:?}"; "use one of {}", names.join(", "))
         })
     }
 }
@@ -106,7 +108,7 @@ macro_rules! for_dtype {
     };
     (@ $dtype:expr, $T:ident, $body:expr, $($variant:ident $type:ty),+) => {
         match $dtype {
-            $($crate::DType::$variant => {
+            $($crate::dtype::DType::$variant => {
                 type $T = $type;
                 $body
             })+
@@ -122,7 +124,6 @@ pub trait Element: Number {
 }
 
 /// Conversions between elements. Nothing outside the crate can name it, which seals [`Element`].
-#[doc(hidden)]
 pub trait Number: Copy + Send + Sync + 'static {
     /// Rounds floats to nearest; truncates and saturates integers.
     fn from_f64(value: f64) -> Self;

@@ -1,11 +1,12 @@
-//! Sorting and collecting for bookkeeping. The standard ways compile to kilobytes of code at each use.
+//! Sorting and collecting for bookkeeping. The standard library's compile to kilobytes of code at
+//! each use, which a microcontroller has no room for.
 
 use alloc::vec::Vec;
 
-use crate::Result;
+use crate::error::Result;
 
 /// An iterator of things that can fail.
-pub(crate) trait TryVec<T>: Iterator<Item = Result<T>> + Sized {
+pub trait TryVec<T>: Iterator<Item = Result<T>> + Sized {
     /// All the items, or the first error.
     fn try_vec(self) -> Result<Vec<T>> {
         let mut items = Vec::with_capacity(self.size_hint().0);
@@ -19,8 +20,9 @@ pub(crate) trait TryVec<T>: Iterator<Item = Result<T>> + Sized {
 impl<T, I: Iterator<Item = Result<T>>> TryVec<T> for I {}
 
 /// `items` by rising key. Those with equal keys keep their order.
-pub(crate) fn sorted_by<T>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> usize) -> Vec<T> {
-    let (mut keys, mut unsorted) = (Vec::new(), Vec::new());
+pub fn sorted_by<T>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> usize) -> Vec<T> {
+    let mut keys = Vec::new();
+    let mut unsorted = Vec::new();
     for item in items {
         keys.push((key(&item), keys.len()));
         unsorted.push(Some(item));

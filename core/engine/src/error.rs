@@ -64,10 +64,10 @@ impl Error {
         Self(Box::new(Details { kind, message: message.into(), help: None }))
     }
 
-    /// What `error!` calls, so that a place which can fail carries little code.
+    /// An error from `format_args!`. It is never inlined, so a place that can fail carries little code.
     #[cold]
     #[inline(never)]
-    pub(crate) fn formatted(kind: ErrorKind, message: fmt::Arguments, help: Option<fmt::Arguments>) -> Self {
+    pub fn formatted(kind: ErrorKind, message: fmt::Arguments, help: Option<fmt::Arguments>) -> Self {
         Self(Box::new(Details { kind, message: format(message), help: help.map(format) }))
     }
 
@@ -117,27 +117,34 @@ impl fmt::Debug for Error {
 
 impl core::error::Error for Error {}
 
-/// `error!(Shape, "format", ..; "help", ..)`, where the help is optional.
+/// Makes an [`Error`]: `error!(Shape, "format", ..; "help", ..)`, where the help is optional.
+#[macro_export]
 macro_rules! error {
     ($kind:ident, $($message:expr),+) => {
         $crate::Error::formatted($crate::ErrorKind::$kind, format_args!($($message),+), None)
     };
     ($kind:ident, $($message:expr),+; $($help:expr),+) => {
-        $crate::Error::formatted($crate::ErrorKind::$kind, format_args!($($message),+), Some(format_args!($($help),+)))
+        $crate::Error::formatted(
+            $crate::ErrorKind::$kind,
+            format_args!($($message),+),
+            Some(format_args!($($help),+)),
+        )
     };
 }
 
 /// Returns an [`error!`].
+#[macro_export]
 macro_rules! bail {
-    ($($error:tt)+) => { return Err(error!($($error)+)) };
+    ($($error:tt)+) => { return Err($crate::error!($($error)+)) };
 }
 
 /// Returns an [`error!`] unless the condition holds.
+#[macro_export]
 macro_rules! ensure {
     ($condition:expr, $($error:tt)+) => {
         match $condition {
             true => {}
-            false => bail!($($error)+),
+            false => $crate::bail!($($error)+),
         }
     };
 }

@@ -1,0 +1,143 @@
+//! The closed set of operations.
+//!
+//! Each declares all that the engine knows of it in one `impl Rules`, which has no defaults: its
+//! stored name, its operands' types, its attributes, its shape rule, its gradient, and what it does
+//! along the batch axis. A back end then matches on [`Op`] to pick a kernel.
+//!
+//! An operation keeps what was asked (a mean over an axis, a reshape with -1) and not the sizes
+//! that it first met, so that a recorded program can apply it again at any size.
+
+mod attribute;
+mod elementwise;
+mod index;
+mod matmul;
+mod movement;
+mod random;
+mod recurrent;
+mod reduce;
+mod rules;
+mod shaping;
+mod softmax;
+#[cfg(test)]
+mod tests;
+mod window;
+
+use alloc::vec::Vec;
+
+pub use attribute::{Attribute, Visit};
+pub use elementwise::{Binary, Elementwise, Function, Literal, SELU_ALPHA, SELU_SCALE, Unary};
+pub use index::{OneHot, RowsAt, ScatterAdd, Take};
+pub use matmul::MatMul;
+pub use movement::{AllReduce, Concatenate, Flip, Pad, Slice, Transpose};
+pub use random::{Distribution, Random};
+pub use recurrent::{Cell, Recurrent, RecurrentGradient};
+pub use reduce::{CumulativeSum, Reduce, Reduction, Sort};
+pub(crate) use rules::{Activations, AlongBatch, Backward, Bfloat16, Sharded};
+pub use rules::{Execution, Operands, Signature};
+use rules::{Rules, one};
+pub use shaping::{Broadcast, Extent, Fill, Reshape, SizeValue};
+pub use softmax::{CrossEntropy, Softmax};
+pub use window::{
+    Conv, ConvInputGradient, ConvKernelGradient, Depthwise, DepthwisePart, MaxPool, MaxPoolGradient, Padding,
+    Slide, Window,
+};
+
+pub use crate::shape::{Arithmetic, Expression, TensorType};
+pub use crate::tensor::{apply, binary, binary_assign, unary};
+use crate::{error::Result, shape::Size, tensor::Tensor};
+
+macro_rules! operations {
+    ($($name:ident),+ $(,)?) => {
+        /// Any operation.
+        #[derive(Clone, Debug)]
+        pub enum Op {
+            $(#[doc = concat!("See [`", stringify!($name), "`].")]
+            $name($name)),+
+        }
+
+        $(impl From<$name> for Op {
+            fn from(op: $name) -> Self {
+                Self::$name(op)
+            }
+        })+
+
+        impl Op {
+            /// One operation of each stored name, whose [attributes](Self::attributes) are yet to be set.
+            pub fn blanks() -> Vec<Self> {
+                let mut blanks = Vec::new();
+                $($name::blanks(&mut |op| blanks.push(op.into()));)+
+                blanks
+            }
+
+            /// The name of its variant, for profiles and messages.
+            pub fn kind(&self) -> &'static str {
+                match self {
+                    $(Self::$name(_) => stringify!($name)),+
+                }
+            }
+
+            fn rules(&self) -> &dyn Rules {
+                match self {
+                    $(Self::$name(op) => op),+
+                }
+            }
+
+            /// Shows each attribute to `visit` under its stored name, to be read or changed.
+            pub fn attributes(&mut self, visit: Visit) -> Result<()> {
+                match self {
+                    $(Self::$name(op) => op.attributes(visit)),+
+                }
+            }
+        }
+    };
+}
+
+operations! {
+    Elementwise, Broadcast, Fill, SizeValue,
+    Reshape, Transpose, Slice, Flip, Pad, Concatenate, AllReduce,
+    Take, ScatterAdd, RowsAt, OneHot,
+    Reduce, CumulativeSum, Sort,
+    Softmax, CrossEntropy,
+    MatMul,
+    Conv, ConvInputGradient, ConvKernelGradient, Depthwise, MaxPool, MaxPoolGradient,
+    Recurrent, RecurrentGradient,
+    Random,
+}
+
+impl Op {
+    /// Its stored name, its operands, and how it runs.
+    pub fn signature(&self) -> Signature {
+        self.rules().signature()
+    }
+
+    /// Checks the inputs and describes the outputs. A kernel may rely on all of these checks.
+    pub fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
+        let Signature { name, operands, .. } = self.signature();
+        ensure!(operands.accept(inputs), Argument, "the operation {name:?} cannot take the inputs {:?}",
+            inputs.iter().map(|input| input.spec()).collect::<Vec<_>>());
+        self.rules().outputs(inputs)
+    }
+
+    pub(crate) fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
+        self.rules().gradient(at, input)
+    }
+
+    pub(crate) fn along_batch(&self, operands: &[Sharded], result_rank: usize) -> AlongBatch<'_> {
+        self.rules().along_batch(operands, result_rank)
+    }
+
+    /// Replaces each open size among its attributes with what `change` gives for it.
+    pub(crate) fn change_open_sizes(&mut self, change: &mut dyn FnMut(&Size) -> Result<Size>) -> Result<()> {
+        self.attributes(&mut |_, attribute| attribute.change_open_sizes(change))
+    }
+
+    pub(crate) fn has_open_sizes(&mut self) -> bool {
+        let mut is_open = false;
+        // Nothing changes, so nothing can fail.
+        let _ = self.change_open_sizes(&mut |size| {
+            is_open = true;
+            Ok(size.clone())
+        });
+        is_open
+    }
+}

@@ -1,0 +1,512 @@
+//! The size of one axis: a number, or an expression over the open axes of a program's inputs.
+
+use alloc::{rc::Rc, vec};
+use core::{fmt, ops};
+
+use super::{
+    OPEN,
+    polynomial::{Atom, Polynomial, Unknown},
+};
+
+/// The most atoms in an expression, nested ones included. It bounds the time and the depth of all work on one.
+const MOST_ATOMS: usize = 64;
+
+/// The size of an axis, which knows what it stands for even when it is open.
+///
+/// It takes part in arithmetic, and is accepted as a size in a shape and as a number beside a tensor.
+///
+/// ```
+/// # use nnscript_engine::{DType, Engine, OPEN, Sizes};
+/// let engine = Engine::cpu();
+/// let x = engine.input([OPEN, 4], DType::F32)?;
+/// let steps = x.size_of(1)?;
+///
+/// let pairs = x.reshape_to(Sizes::new([x.size_of(0)?, &steps * 2, 2.into()])?)?;
+/// assert_eq!(pairs.size_of(1)? / 2, steps);
+/// assert_eq!(x.div(&steps)?.shape(), [OPEN, OPEN, 4]);
+/// # Ok::<(), nnscript_engine::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Size(Repr);
+
+#[derive(Clone)]
+enum Repr {
+    Fixed(i64),
+    Open(Rc<Open>),
+}
+
+struct Open {
+    polynomial: Polynomial,
+    atoms: usize,
+    /// The size if every minimum and maximum in it comes to its first operand. `None` if it has neither.
+    unclamped: Option<Size>,
+}
+
+/// What sizes are combined by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arithmetic {
+    /// The sum.
+    Add,
+    /// The product.
+    Mul,
+    /// The quotient, rounded down. Dividing by zero gives zero.
+    FloorDiv,
+    /// The smaller. Where neither is known to be, a [`Shape`](super::Shape) shows the first.
+    Min,
+    /// The larger. Where neither is known to be, a [`Shape`](super::Shape) shows the first.
+    Max,
+}
+
+/// The outermost step of a [`Size`].
+pub enum Expression {
+    /// A number.
+    Fixed(i64),
+    /// An open axis of an input, or another size that is computed from nothing.
+    Variable,
+    /// Two simpler sizes combined.
+    Apply(Arithmetic, Size, Size),
+}
+
+impl Expression {
+    /// The outermost step of `size`.
+    pub fn of(size: &Size) -> Self {
+        let mut rest = size.polynomial();
+        let Some(mut term) = rest.terms.pop() else { return Self::Fixed(rest.constant) };
+        let part = |coefficient, atoms| Size::new(Polynomial::of_term(coefficient, atoms));
+        if rest.constant != 0 || !rest.terms.is_empty() {
+            return Self::Apply(Arithmetic::Add, Size::new(rest), part(term.coefficient, term.atoms));
+        }
+        let atom = term.atoms.pop().expect("a term has an atom");
+        if term.coefficient != 1 || !term.atoms.is_empty() {
+            return Self::Apply(Arithmetic::Mul, part(term.coefficient, term.atoms), part(1, vec![atom]));
+        }
+        match &*atom {
+            Atom::Variable(_) => Self::Variable,
+            Atom::Apply(arithmetic, a, b) => Self::Apply(*arithmetic, a.clone(), b.clone()),
+        }
+    }
+}
+
+impl Arithmetic {
+    /// The two sizes combined, and simplified.
+    pub fn apply(self, a: &Size, b: &Size) -> Size {
+        if let (Repr::Fixed(a), Repr::Fixed(b)) = (&a.0, &b.0) {
+            return Size::from(self.of_numbers(*a, *b));
+        }
+        match self {
+            Self::Add => {
+                let mut sum = a.polynomial();
+                sum.add(1, &b.polynomial());
+                Size::new(sum)
+            }
+            Self::Mul => Size::new(a.polynomial().times(&b.polynomial())),
+            Self::FloorDiv => floor_div(a, b),
+            Self::Min | Self::Max => {
+                let [if_a_is_larger, if_b_is_larger] = if self == Self::Max { [a, b] } else { [b, a] };
+                if (a - b).is_never_negative() {
+                    if_a_is_larger.clone()
+                } else if (b - a).is_never_negative() {
+                    if_b_is_larger.clone()
+                } else {
+                    self.unsimplified(a, b)
+                }
+            }
+        }
+    }
+
+    fn of_numbers(self, a: i64, b: i64) -> i64 {
+        match self {
+            Self::Add => a.saturating_add(b),
+            Self::Mul => a.saturating_mul(b),
+            Self::FloorDiv if b == 0 => 0,
+            Self::FloorDiv if b < 0 => a.saturating_neg().div_euclid(b.saturating_neg()),
+            Self::FloorDiv => a.div_euclid(b),
+            Self::Min => a.min(b),
+            Self::Max => a.max(b),
+        }
+    }
+
+    fn unsimplified(self, a: &Size, b: &Size) -> Size {
+        Size::new(Polynomial::of_atom(Atom::Apply(self, a.clone(), b.clone())))
+    }
+}
+
+fn floor_div(a: &Size, b: &Size) -> Size {
+    let dividend = a.polynomial();
+    match b.fixed() {
+        Some(0) => 0.into(),
+        Some(divisor @ 1..) => {
+            let (quotient, remainder) = dividend.split(divisor);
+            Size::new(quotient) + floor_div_of_remainder(&remainder, divisor)
+        }
+        Some(_) => Arithmetic::FloorDiv.unsimplified(a, b),
+        None => {
+            // The open part of the divisor may cancel even if its constant factor does not.
+            let divisor = b.polynomial();
+            let factor = divisor.common_factor(divisor.constant);
+            match dividend.exact_quotient(&divisor.split(factor).0) {
+                Some(quotient) => Size::new(quotient) / factor,
+                None => Arithmetic::FloorDiv.unsimplified(a, b),
+            }
+        }
+    }
+}
+
+/// For a `remainder` whose constant is below `divisor`, and whose terms that does not divide.
+fn floor_div_of_remainder(remainder: &Polynomial, divisor: i64) -> Size {
+    if remainder.terms.is_empty() {
+        return 0.into();
+    }
+    // As after two poolings: (x / a + c) / b is (x + a c) / (a b).
+    if let Some(Atom::Apply(Arithmetic::FloorDiv, x, inner)) = remainder.only_atom()
+        && let Some(both @ 1..) = inner.fixed().and_then(|inner| inner.checked_mul(divisor))
+    {
+        return (x + inner * remainder.constant) / both;
+    }
+    let common = remainder.common_factor(divisor);
+    let reduced = Size::new(remainder.split(common).0);
+    Arithmetic::FloorDiv.unsimplified(&reduced, &(divisor / common).into())
+}
+
+impl Size {
+    fn new(polynomial: Polynomial) -> Self {
+        if polynomial.terms.is_empty() {
+            return polynomial.constant.into();
+        }
+        let mut atoms = 0;
+        let mut is_clamped = false;
+        for atom in polynomial.atoms() {
+            atoms += 1;
+            if let Atom::Apply(arithmetic, a, b) = atom {
+                atoms += a.atoms() + b.atoms();
+                is_clamped |= *arithmetic != Arithmetic::FloorDiv || a.is_clamped() || b.is_clamped();
+            }
+        }
+        let unclamped = is_clamped.then(|| unclamp(&polynomial));
+        if atoms > MOST_ATOMS {
+            // The shape that it shows is kept, but no program can evaluate it.
+            let polynomial = Polynomial::of_atom(Atom::Variable(Unknown::TooComplex));
+            let unclamped = unclamped.filter(|size| size.fixed().is_some());
+            return Self(Repr::Open(Rc::new(Open { polynomial, atoms: 1, unclamped })));
+        }
+        Self(Repr::Open(Rc::new(Open { polynomial, atoms, unclamped })))
+    }
+
+    /// A size that equals no other.
+    pub(crate) fn variable(unknown: Unknown) -> Self {
+        Self::new(Polynomial::of_atom(Atom::Variable(unknown)))
+    }
+
+    fn open(&self) -> Option<&Open> {
+        match &self.0 {
+            Repr::Fixed(_) => None,
+            Repr::Open(open) => Some(open),
+        }
+    }
+
+    fn polynomial(&self) -> Polynomial {
+        match &self.0 {
+            Repr::Fixed(size) => Polynomial::constant(*size),
+            Repr::Open(open) => open.polynomial.clone(),
+        }
+    }
+
+    fn atoms(&self) -> usize {
+        self.open().map_or(0, |open| open.atoms)
+    }
+
+    fn is_clamped(&self) -> bool {
+        self.open().is_some_and(|open| open.unclamped.is_some())
+    }
+
+    fn unclamped(&self) -> &Self {
+        self.open().and_then(|open| open.unclamped.as_ref()).unwrap_or(self)
+    }
+
+    /// Its value, unless that depends on an open size.
+    pub fn fixed(&self) -> Option<i64> {
+        match self.0 {
+            Repr::Fixed(size) => Some(size),
+            Repr::Open(_) => None,
+        }
+    }
+
+    /// The number that a [`Shape`](super::Shape) shows for it, if any. That is its value where every slice
+    /// lies inside its axis: the first ten of an open number of steps count as ten, so a layer can be built
+    /// on them. As a number in a program, it is still the true size.
+    pub fn nominal(&self) -> Option<i64> {
+        self.unclamped().fixed()
+    }
+
+    /// The smaller of the two. If either is open, so is the result.
+    #[must_use]
+    pub fn min(&self, other: impl Into<Self>) -> Self {
+        self.extreme(Arithmetic::Min, &other.into())
+    }
+
+    /// The larger of the two. If either is open, so is the result.
+    #[must_use]
+    pub fn max(&self, other: impl Into<Self>) -> Self {
+        self.extreme(Arithmetic::Max, &other.into())
+    }
+
+    fn extreme(&self, arithmetic: Arithmetic, other: &Self) -> Self {
+        if self.nominal().is_some() { arithmetic.apply(other, self) } else { arithmetic.apply(self, other) }
+    }
+
+    /// What it stands for, if it is a variable on its own.
+    pub(crate) fn as_variable(&self) -> Option<Unknown> {
+        let polynomial = &self.open()?.polynomial;
+        match polynomial.only_atom()? {
+            Atom::Variable(unknown) if polynomial.constant == 0 => Some(*unknown),
+            Atom::Variable(_) | Atom::Apply(..) => None,
+        }
+    }
+
+    pub(crate) fn is_unnamed(&self) -> bool {
+        matches!(self.as_variable(), Some(Unknown::Unnamed { .. }))
+    }
+
+    fn is_never_negative(&self) -> bool {
+        let Some(Open { polynomial, .. }) = self.open() else { return self.fixed() >= Some(0) };
+        let atom_is_never_negative = |atom: &Atom| match atom {
+            Atom::Variable(_) => true,
+            Atom::Apply(Arithmetic::Max, a, b) => a.is_never_negative() || b.is_never_negative(),
+            Atom::Apply(_, a, b) => a.is_never_negative() && b.is_never_negative(),
+        };
+        polynomial.constant >= 0
+            && polynomial.terms.iter().all(|term| term.coefficient > 0)
+            && polynomial.atoms().all(atom_is_never_negative)
+    }
+
+    /// Whether it is below zero once the open sizes are large enough, as `-n` and `2 - n` are.
+    pub(crate) fn counts_from_end(&self) -> bool {
+        match &self.unclamped().0 {
+            Repr::Fixed(size) => *size < 0,
+            Repr::Open(open) => open.polynomial.terms.iter().all(|term| term.coefficient < 0),
+        }
+    }
+
+    /// Whether the two are equal, or could be for the inputs that a program will be given, as `n` and
+    /// `2 * (n / 2)` could. Each run then checks the real sizes. An open size never matches a number.
+    pub fn may_equal(&self, other: &Self) -> bool {
+        if let (Repr::Fixed(a), Repr::Fixed(b)) = (&self.0, &other.0) {
+            return a == b;
+        }
+        match (self.nominal(), other.nominal()) {
+            (Some(a), Some(b)) => a == b,
+            (None, None) => {
+                let difference = self.unclamped() - other.unclamped();
+                let has_one_sign = difference.is_never_negative() || (&difference * -1).is_never_negative();
+                difference.fixed() == Some(0) || !has_one_sign
+            }
+            // A clamp may turn either into the other.
+            (Some(_), None) | (None, Some(_)) => self.is_clamped() || other.is_clamped(),
+        }
+    }
+
+    /// It with each part replaced for which `known` has a value. `None` if a variable is left.
+    pub(crate) fn substitute(&self, known: &dyn Fn(&Self) -> Option<Self>) -> Option<Self> {
+        if self.fixed().is_some() {
+            return Some(self.clone());
+        }
+        known(self).or_else(|| match Expression::of(self) {
+            Expression::Fixed(_) | Expression::Variable => None,
+            Expression::Apply(arithmetic, a, b) => {
+                Some(arithmetic.apply(&a.substitute(known)?, &b.substitute(known)?))
+            }
+        })
+    }
+
+    /// Calls `visit` with each variable that it depends on.
+    pub(crate) fn for_each_variable(&self, visit: &mut dyn FnMut(&Self)) {
+        match Expression::of(self) {
+            Expression::Fixed(_) => {}
+            Expression::Variable => visit(self),
+            Expression::Apply(_, a, b) => {
+                a.for_each_variable(visit);
+                b.for_each_variable(visit);
+            }
+        }
+    }
+
+    /// As a [`Shape`](super::Shape) shows it. One that is negative or overflowed is too large for any shape.
+    pub(crate) fn shown(&self) -> usize {
+        self.nominal().map_or(OPEN, |size| usize::try_from(size).unwrap_or(OPEN).min(OPEN - 1))
+    }
+}
+
+/// `polynomial` with each minimum and maximum replaced by its first operand.
+fn unclamp(polynomial: &Polynomial) -> Size {
+    let mut sum = Size::from(polynomial.constant);
+    for term in &polynomial.terms {
+        let mut product = Size::from(term.coefficient);
+        for atom in &term.atoms {
+            product = product
+                * match &**atom {
+                    Atom::Variable(_) => Size::new(Polynomial::of_term(1, vec![atom.clone()])),
+                    Atom::Apply(Arithmetic::FloorDiv, a, b) => a.unclamped() / b.unclamped(),
+                    Atom::Apply(_, first, _) => first.unclamped().clone(),
+                };
+        }
+        sum = sum + product;
+    }
+    sum
+}
+
+impl From<i64> for Size {
+    fn from(size: i64) -> Self {
+        Self(Repr::Fixed(size))
+    }
+}
+
+impl From<i32> for Size {
+    fn from(size: i32) -> Self {
+        i64::from(size).into()
+    }
+}
+
+impl From<isize> for Size {
+    fn from(size: isize) -> Self {
+        (size as i64).into()
+    }
+}
+
+/// [`OPEN`] does not say which size it stands for, so it is too large for any shape.
+impl From<usize> for Size {
+    fn from(size: usize) -> Self {
+        i64::try_from(size).ok().filter(|_| size != OPEN).unwrap_or(i64::MAX).into()
+    }
+}
+
+impl From<&Self> for Size {
+    fn from(size: &Self) -> Self {
+        size.clone()
+    }
+}
+
+macro_rules! operators {
+    ($($operator:ident $method:ident |$a:ident, $b:ident| $result:expr;)+) => {$(
+        impl<T: Into<Size>> ops::$operator<T> for &Size {
+            type Output = Size;
+
+            fn $method(self, other: T) -> Size {
+                let ($a, $b) = (self, &other.into());
+                $result
+            }
+        }
+
+        impl<T: Into<Size>> ops::$operator<T> for Size {
+            type Output = Size;
+
+            fn $method(self, other: T) -> Size {
+                (&self).$method(other)
+            }
+        }
+    )+};
+}
+
+operators! {
+    Add add |a, b| Arithmetic::Add.apply(a, b);
+    Sub sub |a, b| Arithmetic::Add.apply(a, &Arithmetic::Mul.apply(b, &Size::from(-1)));
+    Mul mul |a, b| Arithmetic::Mul.apply(a, b);
+    Div div |a, b| Arithmetic::FloorDiv.apply(a, b);
+    Rem rem |a, b| a - a / b * b;
+}
+
+/// Two sizes are equal when they are so whatever the open sizes come to.
+impl PartialEq for Size {
+    fn eq(&self, other: &Self) -> bool {
+        match (&self.0, &other.0) {
+            (Repr::Fixed(a), Repr::Fixed(b)) => a == b,
+            (Repr::Open(a), Repr::Open(b)) => Rc::ptr_eq(a, b) || a.polynomial == b.polynomial,
+            (Repr::Fixed(_), Repr::Open(_)) | (Repr::Open(_), Repr::Fixed(_)) => false,
+        }
+    }
+}
+
+/// An open size prints as `()`.
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.nominal() {
+            Some(size) => write!(f, "{size}"),
+            None => f.write_str("()"),
+        }
+    }
+}
+
+impl fmt::Debug for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use alloc::vec::Vec;
+
+    use super::*;
+    use crate::testing::Rng;
+
+    fn variables<const N: usize>() -> [Size; N] {
+        [(); N].map(|()| Size::variable(Unknown::InputAxis))
+    }
+
+    #[test]
+    fn simplifying_never_changes_a_value() {
+        use Arithmetic::*;
+        let mut evaluated = 0;
+        for seed in 0..2000 {
+            let mut rng = Rng::new(seed);
+            let open = variables::<2>();
+            let values = [(); 2].map(|()| rng.below(40) as i64);
+            let mut pool: Vec<(Size, i64)> = open.iter().cloned().zip(values).collect();
+            for _ in 0..8 {
+                let number = rng.below(12) as i64 - 3;
+                pool.push((number.into(), number));
+                let (a, a_value) = pool[rng.below(pool.len())].clone();
+                let (b, b_value) = pool[rng.below(pool.len())].clone();
+                let arithmetic = rng.pick(&[Add, Add, Mul, FloorDiv, FloorDiv, Min, Max]);
+                if arithmetic != FloorDiv || b_value != 0 {
+                    pool.push((arithmetic.apply(&a, &b), arithmetic.of_numbers(a_value, b_value)));
+                }
+            }
+            let known = |size: &Size| Some(values[open.iter().position(|open| open == size)?].into());
+            for (size, value) in &pool {
+                if let Some(result) = size.substitute(&known) {
+                    assert_eq!(result.fixed(), Some(*value), "seed {seed}");
+                    evaluated += usize::from(size.fixed().is_none());
+                }
+            }
+        }
+        assert!(evaluated > 10_000, "{evaluated}");
+    }
+
+    #[test]
+    fn the_sizes_that_layers_make_simplify() {
+        let [batch, height, width] = variables();
+        assert_eq!((&height - 2) / 2 + 1, &height / 2);
+        assert_eq!(&height / 2 / 2, &height / 4);
+        assert_eq!(&height / 2 * 2 / 2, &height / 2);
+        assert_eq!(&batch * &height * 4 / (&batch * 8), &height / 2);
+        let pixels = (&height - 2) * (&width - 2);
+        assert_eq!(&batch * &pixels * 8 / (&batch * (&height - 2)), (&width - 2) * 8);
+        assert_eq!((&batch * &pixels * 8 / (&pixels * &batch)).fixed(), Some(8));
+    }
+
+    #[test]
+    fn sizes_may_be_equal_unless_they_cannot() {
+        let [a, b] = variables();
+        assert!(a.may_equal(&b) && a.may_equal(&(&a / 2 * 2)) && a.may_equal(&a.min(512)));
+        assert!(!a.may_equal(&(&a - 1)) && !a.may_equal(&(&a * 2)) && !a.may_equal(&4.into()));
+    }
+
+    #[test]
+    fn an_expression_stops_growing() {
+        let [mut size] = variables();
+        for _ in 0..10_000 {
+            size = (&size * &size + 1) / 3;
+        }
+        assert!(size.atoms() <= MOST_ATOMS);
+    }
+}
