@@ -9,9 +9,10 @@ pub use crate::{
 #[cfg(feature = "nn")]
 pub use crate::{
     config::{
-        args::{choose, nearest, same_name},
-        class::{Class, Parameter, classes},
+        class::{Class, Parameter},
+        names::{choose, nearest, same_name},
+        registry::classes,
         setting::Setting,
     },
-    train::{best::Best, order::Order},
+    train::{callbacks::best::Best, data::order::Order},
 };

@@ -2,7 +2,7 @@
 
 use alloc::{format, string::String, vec, vec::Vec};
 
-use super::{Args, Setting, Value, choose};
+use super::{Args, Setting, Value, choose, rule::Rule};
 use crate::Result;
 
 /// A layer, initializer, optimizer or loss, as Keras names it.
@@ -88,15 +88,6 @@ impl Class {
     }
 }
 
-/// Every class there is, family by family.
-pub fn classes() -> impl Iterator<Item = &'static Class> {
-    use crate::{nn::*, train::*};
-    let of_models = [Layer::CLASSES, Initializer::CLASSES, Regularizer::CLASSES];
-    let of_training =
-        [Optimizer::CLASSES, Schedule::CLASSES, Loss::CLASSES, Metric::CLASSES, Monitor::CLASSES];
-    of_models.into_iter().chain(of_training).flatten()
-}
-
 /// What the classes of one kind have in common.
 pub(crate) trait Family: Clone + 'static {
     const NAME: &'static str;
@@ -158,27 +149,3 @@ impl<T: Setting> AnySetting for T {
     }
 }
 
-/// What every number in an option must satisfy.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Rule(&'static str, fn(f64) -> bool);
-
-pub(crate) const POSITIVE: Rule = Rule("above 0", |x| x > 0.0 && x.is_finite());
-pub(crate) const AT_LEAST_ZERO: Rule = Rule("at least 0", |x| x >= 0.0 && x.is_finite());
-pub(crate) const BELOW_ONE: Rule = Rule("at least 0 and below 1", |x| (0.0..1.0).contains(&x));
-pub(crate) const UP_TO_ONE: Rule = Rule("from 0 to 1", |x| (0.0..=1.0).contains(&x));
-
-impl Rule {
-    pub fn check(&self, owner: &str, option: &str, value: &Value) -> Result<()> {
-        ensure!(self.holds(value), Argument, "{owner}'s {option} must be {}, not {value}", self.0);
-        Ok(())
-    }
-
-    fn holds(&self, value: &Value) -> bool {
-        match value {
-            Value::Int(n) => self.1(*n as f64),
-            Value::Float(x) => self.1(*x),
-            Value::List(items) => items.iter().all(|item| self.holds(item)),
-            _ => true,
-        }
-    }
-}

@@ -1,20 +1,23 @@
 //! The types that options and metadata are given in.
 
-// Each class declares its options once. That declaration gives the Rust builder, the checks, and the `Class` from
-// which a script binding or a reference page is made.
+// Each class declares its options once, with `class!`. That declaration generates the Rust builder,
+// the range checks, and the `Class` from which script bindings and reference pages are made.
 #[macro_use]
 mod declare;
 
-pub(crate) mod args;
+mod args;
 pub(crate) mod class;
-mod given;
+mod into_setting;
+pub(crate) mod names;
+pub(crate) mod registry;
+mod rule;
 pub(crate) mod setting;
 mod value;
 
-pub(crate) use args::{Args, choose, nearest};
-pub(crate) use class::{
-    AT_LEAST_ZERO, Alias, BELOW_ONE, Class, Described, Family, POSITIVE, Parameter, UP_TO_ONE, by_name,
-};
-pub use given::{Given, OneOrMore};
+pub(crate) use args::Args;
+pub(crate) use class::{Alias, Class, Described, Family, Parameter, by_name};
+pub use into_setting::{Given, OneOrMore};
+pub(crate) use names::{choose, nearest};
+pub(crate) use rule::{AT_LEAST_ZERO, BELOW_ONE, POSITIVE, UP_TO_ONE};
 pub(crate) use setting::Setting;
 pub use value::Value;

@@ -14,6 +14,13 @@ pub trait Setting: Sized {
     fn to_value(&self) -> Value;
 }
 
+impl Value {
+    /// The entry `name` as a `T`. A missing one reads as `None`.
+    pub(crate) fn field<T: Setting>(&self, name: &str) -> Result<T> {
+        T::from_value(self.get(name).unwrap_or(&Self::None)).map_err(|error| error.within(name))
+    }
+}
+
 /// `setting!(Type, "what it takes", pattern => Option<Type>, ..; |it| Value)`
 macro_rules! setting {
     ($type:ty, $expected:literal, $($pattern:pat => $read:expr),+; |$it:ident| $write:expr) => {

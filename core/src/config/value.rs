@@ -3,8 +3,7 @@
 use alloc::{rc::Rc, string::String, vec::Vec};
 use core::{any::Any, fmt};
 
-use super::Setting;
-use crate::{Error, Result};
+use crate::Error;
 
 /// Plain data, as JSON has it: a model's [metadata](crate::nn::Model::metadata), or its [description](crate::nn::Saved).
 #[derive(Clone, Debug)]
@@ -54,11 +53,6 @@ impl Value {
     pub fn get(&self, name: &str) -> Option<&Self> {
         let Self::Map(entries) = self else { return None };
         entries.iter().find(|(key, _)| key == name).map(|(_, value)| value)
-    }
-
-    /// The entry `name` as a `T`. A missing one reads as `None`.
-    pub(crate) fn field<T: Setting>(&self, name: &str) -> Result<T> {
-        T::from_value(self.get(name).unwrap_or(&Self::None)).map_err(|error| error.within(name))
     }
 
     /// The error for this value where something else was `expected`.

@@ -3,7 +3,7 @@
 use alloc::{format, rc::Rc, string::String, vec, vec::Vec};
 use core::cell::Cell;
 
-use super::{Loss, Metric, Optimizer, OptimizerState};
+use super::{loss::Loss, metrics::base::Metric, optimizer::{Optimizer, OptimizerState}};
 use crate::{
     Result, Variable,
     config::{AT_LEAST_ZERO, Setting, Value},
@@ -32,7 +32,7 @@ impl Objective {
     }
 
     /// Each with whether it is weighted.
-    pub(super) fn all_metrics(&self) -> impl Iterator<Item = (&Metric, bool)> {
+    pub(crate) fn all_metrics(&self) -> impl Iterator<Item = (&Metric, bool)> {
         self.metrics
             .iter()
             .map(|metric| (metric, false))
@@ -52,13 +52,13 @@ choices! {
 
 /// What `compile` leaves in a model.
 pub(crate) struct Compiled {
-    pub(super) optimizer: Rc<OptimizerState>,
-    pub(super) objectives: Vec<Objective>,
+    pub(crate) optimizer: Rc<OptimizerState>,
+    pub(crate) objectives: Vec<Objective>,
     /// Each number that is logged: the total loss, and then each output's loss and metrics.
-    pub(super) entries: Vec<(String, Option<Metric>)>,
-    pub(super) stopping: Cell<bool>,
+    pub(crate) entries: Vec<(String, Option<Metric>)>,
+    pub(crate) stopping: Cell<bool>,
     precision: Cell<Precision>,
-    pub(super) has_recomputed: Cell<bool>,
+    pub(crate) has_recomputed: Cell<bool>,
 }
 
 impl Compiled {
@@ -103,8 +103,12 @@ impl Compiled {
         self.objectives.iter().filter_map(|objective| objective.loss.as_ref()?.recording())
     }
 
-    /// For each output that has a loss: its index, and the index of its targets among `count`.
-    pub(super) fn pairs(&self, count: usize) -> Result<Vec<(usize, usize)>> {
+        pub(crate) fn has_unrecorded_loss(&self) -> bool {
+        self.custom_losses().any(|loss| loss.as_model().is_some_and(|loss| loss.inputs().is_empty()))
+    }
+
+/// For each output that has a loss: its index, and the index of its targets among `count`.
+    pub(crate) fn pairs(&self, count: usize) -> Result<Vec<(usize, usize)>> {
         let trained: Vec<_> =
             (0..self.objectives.len()).filter(|&output| self.objectives[output].loss.is_some()).collect();
         ensure!(count == trained.len() || (count == self.objectives.len() && !trained.is_empty()), Argument,
@@ -216,7 +220,7 @@ impl Model {
         self.compiled().borrow().as_ref().map_or(Precision::Float32, |compiled| compiled.precision.get())
     }
 
-    pub(super) fn require_compiled(&self) -> Result<Rc<Compiled>> {
+    pub(crate) fn require_compiled(&self) -> Result<Rc<Compiled>> {
         self.compiled().borrow().clone().ok_or_else(|| {
             error!(Argument, "the model has not been compiled"; "call compile with an optimizer and a loss first")
         })

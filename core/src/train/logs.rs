@@ -17,7 +17,7 @@ impl Logs {
         self.0.iter().map(|(name, value)| (&**name, *value))
     }
 
-    pub(super) fn set(&mut self, name: &str, value: f64) {
+    pub(crate) fn set(&mut self, name: &str, value: f64) {
         match self.0.iter_mut().find(|(key, _)| key == name) {
             Some(entry) => entry.1 = value,
             None => self.0.push((name.into(), value)),
@@ -27,7 +27,7 @@ impl Logs {
 
 /// What [`fit`](crate::nn::Model::fit) logged: for each name, one number per epoch.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct History(pub(super) Vec<(String, Vec<f64>)>);
+pub struct History(pub(crate) Vec<(String, Vec<f64>)>);
 
 impl History {
     /// The numbers logged as `name`.
@@ -45,7 +45,7 @@ impl History {
         self.0.iter().map(|(name, values)| (&**name, &**values))
     }
 
-    pub(super) fn push(&mut self, logs: &Logs) {
+    pub(crate) fn push(&mut self, logs: &Logs) {
         for (name, value) in logs.iter() {
             match self.0.iter_mut().find(|(key, _)| key == name) {
                 Some(entry) => entry.1.push(value),

@@ -1,45 +1,37 @@
-//! Losses, metrics, optimizers, and the loops that use them. Every loop replays a [`Plan`](crate::Plan).
+//! Losses, metrics, optimizers, and the loops that use them. Every loop replays a
+//! [`Plan`](crate::Plan).
 
-mod backup;
-pub(crate) mod best;
-mod callback;
-mod checks;
+// Each module depends only on those in the rows below it:
+//
+//     fit                          the training loop, its options and its backups
+//     callbacks, inference         hooks into that loop; `evaluate` and `predict`
+//     runner                       runs a recorded function over batches, within a memory budget
+//     compile                      a model's optimizer, losses and metrics
+//     metrics
+//     data, loss, optimizer
+//     bytes, logs
+
+mod bytes;
+pub(crate) mod callbacks;
 mod compile;
-mod data;
-mod feed;
+pub(crate) mod data;
 mod fit;
-mod footprint;
+mod inference;
 mod logs;
 mod loss;
-mod metric;
 pub mod metrics;
-mod monitors;
 mod optimizer;
-pub(crate) mod order;
-mod pass;
-mod running;
-pub mod schedules;
-mod score;
-mod step;
-mod targets;
+mod runner;
 #[cfg(test)]
 mod tests;
-mod totals;
-mod updates;
 
-pub use backup::Backup;
-pub use best::Direction;
-pub use callback::{Callback, CallbackState, Event, LearningRateScheduler, Progress};
+pub use callbacks::{Callback, CallbackState, Direction, EarlyStopping, Event, LearningRateScheduler, Monitor, Progress, ReduceLROnPlateau};
 pub(crate) use compile::Compiled;
 pub use compile::{Objective, Precision};
 pub use data::{Batch, Batching, Data, Windows};
-pub use fit::Fit;
-pub use footprint::Footprint;
+pub use fit::{Backup, Fit};
 pub use logs::{History, Logs};
 pub use loss::Loss;
-pub use metric::Metric;
-pub use monitors::{EarlyStopping, Monitor, ReduceLROnPlateau};
-pub use optimizer::{Optimizer, OptimizerState};
-use order::Order;
-pub use schedules::Schedule;
-pub use updates::{Adagrad, Adam, AdamW, RmsProp, Sgd};
+pub use metrics::base::Metric;
+pub use optimizer::{Adagrad, Adam, AdamW, Optimizer, OptimizerState, RmsProp, Sgd, schedules::{self, Schedule}};
+pub use runner::Footprint;

@@ -1,11 +1,11 @@
 //! What each loss computes.
 
-use super::{Custom, Kind, Loss};
+use super::{Custom, Kind, Loss, targets::{aligned, classes, expect_probabilities, mask_for, weights_for}};
 use crate::{
     DType, Reduction, Result, Shape, Tensor, Unary,
     nn::Context,
     op::{Function, Op, Softmax},
-    train::targets::{aligned, classes, expect_probabilities, mask_for, weights_for},
+    
 };
 
 /// Keras keeps probabilities this far from 0 and 1.
@@ -13,7 +13,7 @@ const EPSILON: f64 = 1e-7;
 
 impl Loss {
     /// The sum of the weighted values over the number that are not masked, or this rank's part of that.
-    pub(in crate::train) fn weighted(
+    pub(crate) fn weighted(
         &self,
         targets: &Tensor,
         outputs: &Tensor,
@@ -28,7 +28,7 @@ impl Loss {
     }
 
     /// The loss of each sample, or of each step: the outputs' shape without its last axis.
-    pub(in crate::train) fn values(&self, targets: &Tensor, outputs: &Tensor) -> Result<Tensor> {
+    pub(crate) fn values(&self, targets: &Tensor, outputs: &Tensor) -> Result<Tensor> {
         self.check()?;
         let outputs = &outputs.astype(DType::F32)?;
         if let Some(custom) = &self.custom {

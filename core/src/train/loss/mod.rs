@@ -1,6 +1,7 @@
 //! Losses: their options, their names and their stored form.
 
 mod formulas;
+pub(crate) mod targets;
 
 use alloc::{rc::Rc, string::String, vec};
 use core::fmt;
@@ -25,7 +26,7 @@ pub struct Loss {
     delta: f64,
     custom: Option<Custom>,
     /// Its key in the logs when it serves as a metric.
-    pub(super) key: Option<Rc<str>>,
+    pub(crate) key: Option<Rc<str>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,7 +60,7 @@ macro_rules! losses {
             $($(#[doc = $doc])+
             pub const $type: Self = Self::plain(Kind::$kind);)+
 
-            pub(super) const NAMES: &[Alias] = &[$(($name, &$type::CLASS)),+];
+            pub(crate) const NAMES: &[Alias] = &[$(($name, &$type::CLASS)),+];
 
             /// Its name in Keras.
             pub fn name(&self) -> &'static str {
@@ -183,7 +184,7 @@ impl Loss {
         self.weighted(targets, outputs, None)
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let (name, kind) = (self.name(), self.kind);
         ensure!(
             !self.from_logits || matches!(kind, Kind::Binary | Kind::Categorical | Kind::Sparse),
@@ -201,25 +202,25 @@ impl Loss {
     }
 
     /// Whether its targets say which class each sample is in.
-    pub(super) fn classifies(&self) -> bool {
+    pub(crate) fn classifies(&self) -> bool {
         matches!(self.kind, Kind::Binary | Kind::Categorical | Kind::Sparse)
     }
 
-    pub(super) fn takes_logits(&self) -> bool {
+    pub(crate) fn takes_logits(&self) -> bool {
         self.from_logits
     }
 
-    pub(super) fn is_binary(&self) -> bool {
+    pub(crate) fn is_binary(&self) -> bool {
         self.kind == Kind::Binary
     }
 
-    pub(super) fn is_sparse(&self) -> bool {
+    pub(crate) fn is_sparse(&self) -> bool {
         self.kind == Kind::Sparse
     }
 
     /// For one model: a custom loss gets a recording of its own, made now if `output` is known and
     /// the function works on targets of its shape, and otherwise when the first targets come.
-    pub(super) fn for_model(&self, engine: &Engine, output: Option<&Tensor>) -> Result<Self> {
+    pub(crate) fn for_model(&self, engine: &Engine, output: Option<&Tensor>) -> Result<Self> {
         self.check()?;
         let Some(Custom::Function(function)) = &self.custom else { return Ok(self.clone()) };
         let layer = Layer::objective(engine, function.clone());
@@ -229,21 +230,21 @@ impl Loss {
         Ok(Self { custom: Some(Custom::Recorded(layer)), ..self.clone() })
     }
 
-    pub(super) fn recording(&self) -> Option<&Layer> {
+    pub(crate) fn recording(&self) -> Option<&Layer> {
         if let Some(Custom::Recorded(layer)) = &self.custom { Some(layer) } else { None }
     }
 
-    pub(super) fn save(&self, saver: &mut Saver) -> Result<Value> {
+    pub(crate) fn save(&self, saver: &mut Saver) -> Result<Value> {
         self.recording().map_or_else(|| Ok(self.config()), |layer| saver.layer(layer))
     }
 
-    pub(super) fn load(saved: &Value, loader: &Loader) -> Result<Self> {
+    pub(crate) fn load(saved: &Value, loader: &Loader) -> Result<Self> {
         let custom = |layer| Self { custom: Some(Custom::Recorded(layer)), ..Self::plain(Kind::Custom) };
         loader.layer(saved).map_or_else(|| Self::from_value(saved), |layer| layer.map(custom))
     }
 }
 
-pub(super) const SHORT_NAMES: &[Alias] = &[
+pub(crate) const SHORT_NAMES: &[Alias] = &[
     ("mse", &MeanSquaredError::CLASS),
     ("mae", &MeanAbsoluteError::CLASS),
     ("mape", &MeanAbsolutePercentageError::CLASS),

@@ -6,9 +6,9 @@ use crate::random::mix;
 /// however many samples there are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Order {
-    pub(super) samples: usize,
+    pub(crate) samples: usize,
     /// `None` leaves the samples as they are.
-    pub(super) seed: Option<u64>,
+    pub(crate) seed: Option<u64>,
 }
 
 impl Order {

@@ -1,24 +1,14 @@
-//! Metrics: numbers that are reported beside the loss and do not steer training.
-//!
-//! A metric turns each batch into sums, which add up on the device, and the sums into its result.
+//! [`Metric`]: a number that is reported beside the loss and does not affect training.
 
 use alloc::{borrow::Cow, rc::Rc, string::String, vec, vec::Vec};
 use core::fmt;
 
-use super::{
-    Loss,
-    loss::SHORT_NAMES,
-    metrics::{self, BinaryAccuracy, CategoricalAccuracy, SparseCategoricalAccuracy},
-    running::Sums,
-    targets::{aligned, classes, mask_for, weights_for},
-};
-use crate::{
-    Engine, Result, Tensor,
-    config::{Args, Class, Described, Family, Parameter, Setting, Value, args::position, by_name},
-    nn::{Loader, Saver},
-};
+use super::{BinaryAccuracy, CategoricalAccuracy, SparseCategoricalAccuracy, measure::{Measure, Scored, Sums, ratio}};
+use crate::{Engine, Result, Tensor,
+config::{Args, Class, Family, Parameter, Setting, Value, by_name, names::position},
+nn::{Loader, Saver}, train::loss::{Loss, SHORT_NAMES, targets::classes}};
 
-/// Something to measure over an epoch: any class in [`metrics`], or any [`Loss`].
+/// Something to measure over an epoch: any class in [`metrics`](super), or any [`Loss`].
 #[derive(Clone)]
 pub struct Metric {
     name: Cow<'static, str>,
@@ -35,77 +25,6 @@ enum Kind {
     Loss(Loss),
 }
 
-pub(super) trait Measure: Described {
-    fn default_name(&self) -> &'static str;
-
-    /// The batch's sums.
-    fn sums(&self, batch: &Scored) -> Result<Vec<Tensor>>;
-
-    fn result(&self, sums: &[Vec<f64>]) -> f64 {
-        ratio(sums[0][0], sums[1][0])
-    }
-
-    /// The output above which the answer is yes, for a metric that does not check that it is given probabilities.
-    fn threshold(&self) -> Option<f64> {
-        None
-    }
-
-    /// Makes `sums` fit to be added to `earlier`, if they were taken about another centre.
-    fn align(&self, _sums: &mut Sums, _earlier: &Sums) {}
-
-    fn higher_is_better(&self) -> bool {
-        true
-    }
-}
-
-/// One batch as a metric sees it.
-pub(super) struct Scored<'a> {
-    pub name: &'a str,
-    pub targets: &'a Tensor,
-    pub outputs: &'a Tensor,
-    pub weights: Option<&'a Tensor>,
-    /// See [`Running::centre_on`](super::running::Running::centre_on).
-    pub centre_on: &'a dyn Fn(&Tensor) -> Result<Tensor>,
-}
-
-impl Scored<'_> {
-    /// How much each of `values` counts, unless they all count as one.
-    pub fn weights(&self, values: &Tensor) -> Result<Option<Tensor>> {
-        let given = self
-            .weights
-            .map(|weights| weights_for(&weights.upcast()?, values)?.broadcast_to(values.shape()))
-            .transpose()?;
-        match (given, mask_for(self.outputs, values)?) {
-            (Some(given), Some(mask)) => mask.select(given, 0).map(Some),
-            (given, mask) => Ok(given.or(mask)),
-        }
-    }
-
-    /// The sums whose ratio is the mean of `values`, in which each sample has the same say.
-    pub fn mean_of(&self, values: &Tensor) -> Result<Vec<Tensor>> {
-        let (samples, size) = (self.outputs.shape()[0] as f64, values.size() as f64);
-        let per_sample =
-            |values: &Tensor| if size == samples { values.sum() } else { values.sum()? * (samples / size) };
-        Ok(match self.weights(values)? {
-            Some(weights) => vec![per_sample(&values.mul(&weights)?)?, per_sample(&weights)?],
-            None => vec![per_sample(values)?, values.engine().scalar(samples)?],
-        })
-    }
-
-    /// The targets in the shape of `like`. They are never broadcast.
-    pub fn targets_like(&self, like: &Tensor) -> Result<Tensor> {
-        aligned(self.targets, like.shape()).unwrap_or_else(|| {
-            bail!(Shape, "the metric {} needs targets of shape {}, but y has shape {}", self.name, like.shape(), self.targets.shape();
-                "metrics named sparse take class ids, and the others take targets shaped like the outputs")
-        })
-    }
-}
-
-/// Zero over zero is zero, as in Keras.
-pub(super) fn ratio(above: f64, below: f64) -> f64 {
-    if below == 0.0 { 0.0 } else { above / below }
-}
-
 impl Metric {
     /// The share of right answers: yes-or-no ones for a single output, and otherwise the likeliest
     /// class against one-hot rows or class ids. Beside a loss with `from_logits`, a logit above zero is a yes.
@@ -113,7 +32,7 @@ impl Metric {
     pub const Accuracy: Self =
         Self { name: Cow::Borrowed("accuracy"), kind: Kind::Accuracy, sees_logits: false };
 
-    pub(super) fn of(measure: impl Measure + 'static) -> Self {
+    pub(crate) fn of(measure: impl Measure + 'static) -> Self {
         Self { name: measure.default_name().into(), kind: Kind::Class(Rc::new(measure)), sees_logits: false }
     }
 
@@ -133,7 +52,7 @@ impl Metric {
         Self { name: String::from(name).into(), ..self }
     }
 
-    pub(super) fn sums(
+    pub(crate) fn sums(
         &self,
         targets: &Tensor,
         outputs: &Tensor,
@@ -154,7 +73,7 @@ impl Metric {
         }
     }
 
-    pub(super) fn result(&self, sums: &[Vec<f64>]) -> f64 {
+    pub(crate) fn result(&self, sums: &[Vec<f64>]) -> f64 {
         if let Kind::Class(measure) = &self.kind {
             measure.result(sums)
         } else {
@@ -162,19 +81,19 @@ impl Metric {
         }
     }
 
-    pub(super) fn align(&self, sums: &mut Sums, earlier: &Sums) {
+    pub(crate) fn align(&self, sums: &mut Sums, earlier: &Sums) {
         if let Kind::Class(measure) = &self.kind {
             measure.align(sums, earlier);
         }
     }
 
     /// The same metric, for an output that is trained with `loss`.
-    pub(super) fn beside(&self, loss: &Loss) -> Self {
+    pub(crate) fn beside(&self, loss: &Loss) -> Self {
         Self { sees_logits: loss.takes_logits(), ..self.clone() }
     }
 
     /// A warning if it would cut logits at a half, as is right only for probabilities.
-    pub(super) fn doubt_beside(&self, loss: &Loss) -> Option<String> {
+    pub(crate) fn doubt_beside(&self, loss: &Loss) -> Option<String> {
         let Kind::Class(measure) = &self.kind else { return None };
         (loss.takes_logits() && measure.threshold() == Some(0.5)).then(|| {
             alloc::format!(
@@ -186,7 +105,7 @@ impl Metric {
     }
 
     /// Unknown for a custom one.
-    pub(super) fn higher_is_better(&self) -> Option<bool> {
+    pub(crate) fn higher_is_better(&self) -> Option<bool> {
         match &self.kind {
             Kind::Accuracy => Some(true),
             Kind::Class(measure) => Some(measure.higher_is_better()),
@@ -194,7 +113,7 @@ impl Metric {
         }
     }
 
-    pub(super) fn for_model(&self, engine: &Engine, output: Option<&Tensor>) -> Result<Self> {
+    pub(crate) fn for_model(&self, engine: &Engine, output: Option<&Tensor>) -> Result<Self> {
         match &self.kind {
             Kind::Loss(loss) => {
                 Ok(Self { kind: Kind::Loss(loss.for_model(engine, output)?), ..self.clone() })
@@ -204,7 +123,7 @@ impl Metric {
         }
     }
 
-    pub(super) fn save(&self, saver: &mut Saver) -> Result<Value> {
+    pub(crate) fn save(&self, saver: &mut Saver) -> Result<Value> {
         let what = if let Kind::Loss(loss) = &self.kind {
             ("loss", loss.save(saver)?)
         } else {
@@ -213,7 +132,7 @@ impl Metric {
         Ok(Value::map([("name", Value::Text(self.name().into())), what]))
     }
 
-    pub(super) fn load(saved: &Value, loader: &Loader) -> Result<Self> {
+    pub(crate) fn load(saved: &Value, loader: &Loader) -> Result<Self> {
         let metric = saved
             .get("loss")
             .map_or_else(|| saved.field("metric"), |loss| Loss::load(loss, loader).map(Self::from))?;
@@ -230,7 +149,7 @@ impl From<Loss> for Metric {
 
 impl Family for Metric {
     const NAME: &'static str = "metric";
-    const CLASSES: &'static [Class] = metrics::CLASSES;
+    const CLASSES: &'static [Class] = super::CLASSES;
     const COMMON: &'static [Parameter] =
         &[Parameter::common("name", "Its key in logs and histories.", || Value::None)];
 
@@ -249,7 +168,7 @@ impl Setting for Metric {
                 .map_or_else(|| by_name(value, &[]), |loss| Ok(loss.clone().into()));
         };
         let mut known = vec![("accuracy", None), ("acc", None)];
-        for names in [SHORT_NAMES, Loss::NAMES, metrics::NAMES] {
+        for names in [SHORT_NAMES, Loss::NAMES, super::NAMES] {
             known.extend(names.iter().map(|&(name, class)| (name, Some(class))));
         }
         let (usual, class) = known[position("metric", value, known.len(), &|index| known[index].0)?];

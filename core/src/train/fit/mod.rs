@@ -1,138 +1,23 @@
 //! The training loop.
 
-use alloc::{boxed::Box, format, rc::Rc, string::String, vec::Vec};
-use core::fmt;
+mod backup;
+mod divergence;
+mod footprint;
+mod options;
+mod step;
+mod warnings;
 
-use super::{
-    Backup, Batch, Batching, Callback, Data, Event, History, Logs, Monitor, Progress,
-    backup::{Course, Keeper},
-    callback::Lambda,
-    checks::{self, Divergence},
-    footprint::{Call, sum},
-    pass::{Arena, Pass},
-    score::Evaluation,
-    step::Steps,
-};
+use alloc::{format, rc::Rc, string::String, vec::Vec};
+
+pub use backup::Backup;
+use backup::{Course, Keeper};
+use divergence::Divergence;
+pub use options::Fit;
+use step::Steps;
+use warnings::{lone_sample, unseen_classes};
+
+use super::{callbacks::{Event, Progress}, data::{Batch, Data}, inference::Evaluation, logs::{History, Logs}, runner::{Arena, Call, Pass, checks}};
 use crate::{Result, Tensor, nn::Model};
-
-/// The options of [`Model::fit`].
-#[derive(Default)]
-#[must_use]
-pub struct Fit<'a> {
-    epochs: Option<usize>,
-    initial_epoch: usize,
-    pub(super) training: Batching,
-    pub(super) shuffle: Option<bool>,
-    pub(super) validation_split: f64,
-    pub(super) validation_data: Option<Data>,
-    pub(super) validation: Batching,
-    pub(super) class_weight: Vec<(usize, f64)>,
-    callbacks: Vec<Box<dyn Callback + 'a>>,
-    backup: Option<Box<dyn Backup + 'a>>,
-}
-
-impl<'a> Fit<'a> {
-    /// Goes through the data this many times. The default is once.
-    pub fn epochs(epochs: usize) -> Self {
-        Self { epochs: Some(epochs), ..Self::default() }
-    }
-
-    /// Counts the epochs from here, to carry on an earlier fit.
-    pub fn initial_epoch(self, initial_epoch: usize) -> Self {
-        Self { initial_epoch, ..self }
-    }
-
-    /// The samples in a step. By default 32. A short last batch runs at its true size.
-    pub fn batch_size(mut self, batch_size: usize) -> Self {
-        self.training.batch_size = Some(batch_size);
-        self
-    }
-
-    /// Ends each epoch after this many steps. The next goes on from there, and the data starts
-    /// again when it runs out.
-    pub fn steps_per_epoch(mut self, steps: usize) -> Self {
-        self.training.steps = Some(steps);
-        self
-    }
-
-    /// Whether the rows come in a new order each time through. By default they do.
-    pub fn shuffle(self, shuffle: bool) -> Self {
-        Self { shuffle: Some(shuffle), ..self }
-    }
-
-    /// Holds out this last fraction of the rows, before any shuffling, and scores it after each epoch.
-    pub fn validation_split(self, validation_split: f64) -> Self {
-        Self { validation_split, ..self }
-    }
-
-    /// Scores this after each epoch.
-    pub fn validation_data(self, data: Data) -> Self {
-        Self { validation_data: Some(data), ..self }
-    }
-
-    /// How the validation data is gone through. By default whole, at the training batch size.
-    pub fn validation_batching(self, validation: Batching) -> Self {
-        Self { validation, ..self }
-    }
-
-    /// Weighs each sample's loss by its class. A class that is not listed weighs one.
-    pub fn class_weight(self, weights: impl IntoIterator<Item = (usize, f64)>) -> Self {
-        Self { class_weight: weights.into_iter().collect(), ..self }
-    }
-
-    /// Adds a callback such as [`EarlyStopping`](super::EarlyStopping), with fresh state.
-    pub fn monitor(self, monitor: impl Into<Monitor>) -> Self {
-        self.callback(monitor.into().start())
-    }
-
-    /// Adds a callback. They are called in the order that they were added.
-    pub fn callback(mut self, callback: impl Callback + 'a) -> Self {
-        self.callbacks.push(Box::new(callback));
-        self
-    }
-
-    /// Adds a closure to call at each `event`: Keras's `LambdaCallback`.
-    pub fn on(self, event: Event, action: impl FnMut(&mut Progress) -> Result<()> + 'a) -> Self {
-        self.callback(Lambda(event, action))
-    }
-
-    /// Goes on from what `backup` holds, if anything, and keeps it up to date. However often it is
-    /// interrupted, the fit then ends with the same bits: weights, optimizer, random numbers and history.
-    pub fn backup(self, backup: impl Backup + 'a) -> Self {
-        Self { backup: Some(Box::new(backup)), ..self }
-    }
-
-    fn notify(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
-        // A callback's own allocations move the origin, and the fit's must not be credited to it.
-        let engine = progress.model.engine().clone();
-        let origin = engine.origin();
-        let mut tell = |event, progress: &mut Progress| {
-            self.callbacks.iter_mut().try_for_each(|callback| callback.on(event, progress))
-        };
-        let result = tell(event, progress).and_then(|()| {
-            core::mem::take(&mut progress.pending).into_iter().try_for_each(|(event, message)| {
-                progress.message = message;
-                tell(event, progress)
-            })
-        });
-        engine.set_origin(origin);
-        result
-    }
-
-    /// What its callbacks will hold.
-    pub(super) fn reserved_bytes(&self, model: &Model) -> usize {
-        sum(self.callbacks.iter().map(|callback| callback.reserved_bytes(model)))
-    }
-}
-
-impl fmt::Debug for Fit<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Fit")
-            .field("epochs", &self.epochs)
-            .field("training", &self.training)
-            .finish_non_exhaustive()
-    }
-}
 
 /// A fit that has been planned and has its memory.
 struct Loop<'a, 'b> {
@@ -257,11 +142,11 @@ impl Model {
         let mut steps = Steps::new(self, data, &options)?;
         let compiled = steps.totals.compiled.clone();
         checks::rows(self, &steps.data)?;
-        let mut warnings = Vec::from_iter(checks::lone_sample(self, &steps.training.feed));
+        let mut warnings = Vec::from_iter(lone_sample(self, &steps.training.feed));
         match &steps.held_out {
             // A split's rows were checked with the training rows, which lie in the same tensors.
             Some(held_out) if options.validation_split > 0.0 => {
-                warnings.extend(checks::unseen_classes(&compiled, held_out)?)
+                warnings.extend(unseen_classes(&compiled, held_out)?)
             }
             Some(held_out) => checks::rows(self, held_out).map_err(|error| error.within("validation"))?,
             None => {}

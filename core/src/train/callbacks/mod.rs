@@ -1,8 +1,14 @@
-//! Watching and steering a fit.
+//! Callbacks: observing and controlling a fit while it runs.
+
+pub(crate) mod best;
+mod monitor;
 
 use alloc::{rc::Rc, string::String, vec::Vec};
 
-use super::{Compiled, History, Logs, totals::Totals};
+pub use best::Direction;
+pub use monitor::{EarlyStopping, Monitor, ReduceLROnPlateau};
+
+use super::{compile::Compiled, logs::{History, Logs}, runner::Totals};
 use crate::{Result, Tensor, nn::Model};
 
 /// A moment in a fit.
@@ -99,20 +105,20 @@ forward!(&mut C, alloc::boxed::Box<C>);
 
 /// Where a fit stands.
 pub struct Progress {
-    pub(super) model: Model,
-    pub(super) epoch: usize,
-    pub(super) epochs: usize,
-    pub(super) step: usize,
-    pub(super) steps: usize,
-    pub(super) message: String,
+    pub(crate) model: Model,
+    pub(crate) epoch: usize,
+    pub(crate) epochs: usize,
+    pub(crate) step: usize,
+    pub(crate) steps: usize,
+    pub(crate) message: String,
     /// The warnings and notices that callbacks have yet to be told of.
-    pub(super) pending: Vec<(Event, String)>,
-    pub(super) validates: bool,
-    pub(super) compiled: Rc<Compiled>,
-    pub(super) totals: Rc<Totals>,
+    pub(crate) pending: Vec<(Event, String)>,
+    pub(crate) validates: bool,
+    pub(crate) compiled: Rc<Compiled>,
+    pub(crate) totals: Rc<Totals>,
     /// What is logged beside the training averages.
-    pub(super) extra: Logs,
-    pub(super) history: History,
+    pub(crate) extra: Logs,
+    pub(crate) history: History,
 }
 
 impl Progress {
@@ -190,7 +196,7 @@ impl<F: FnMut(usize, f64) -> Result<f64>> Callback for LearningRateScheduler<F> 
 }
 
 /// Calls a closure at one kind of event.
-pub(super) struct Lambda<F>(pub Event, pub F);
+pub(crate) struct Lambda<F>(pub Event, pub F);
 
 impl<F: FnMut(&mut Progress) -> Result<()>> Callback for Lambda<F> {
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {

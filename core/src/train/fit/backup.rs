@@ -1,24 +1,9 @@
-//! Everything that a fit needs to go on after its process has died, to the same bits.
+//! Backing up a fit, so that it can resume after a crash with bit-identical results.
 
-use alloc::{
-    boxed::Box,
-    collections::BTreeMap,
-    format,
-    string::{String, ToString},
-    vec,
-    vec::Vec,
-};
+use alloc::{boxed::Box, collections::BTreeMap, format, string::{String, ToString}, vec, vec::Vec};
 
-use super::{
-    Callback, CallbackState, Data, Event, History, Progress,
-    pass::{Arena, Pass},
-};
-use crate::{
-    DType, Error, ErrorKind, Result, Tensor,
-    config::{Setting, Value},
-    nn::{Saved, Saver},
-    order::TryVec,
-};
+use crate::{DType, Error, ErrorKind, Result, Tensor, config::{Setting, Value}, nn::{Saved, Saver}, order::TryVec,
+train::{callbacks::{Callback, CallbackState, Event, Progress}, data::Data, logs::History, runner::{Arena, Pass}}};
 
 /// Where a fit keeps its state: see [`Fit::backup`](super::Fit::backup).
 pub trait Backup {

@@ -2,21 +2,11 @@
 
 use alloc::{rc::Rc, vec, vec::Vec};
 
-use super::{
-    Batch, Batching, Data, Logs, checks,
-    feed::{Feed, Purpose},
-    footprint::sum,
-    pass::{Arena, Pass},
-    totals::Totals,
-};
-use crate::{
-    Result, Spec, Tensor, Variable,
-    nn::{Context, Model},
-    order::TryVec,
-};
+use super::{bytes::sum, data::{Batch, Batching, Data, Feed, Purpose}, logs::Logs, runner::{Arena, Pass, Totals, checks}};
+use crate::{Result, Spec, Tensor, Variable, nn::{Context, Model}, order::TryVec};
 
 /// The loss and the metrics over some data, ready to be worked out again and again.
-pub(super) struct Evaluation<'a> {
+pub(crate) struct Evaluation<'a> {
     pub pass: Pass<'a>,
     totals: Rc<Totals>,
 }

@@ -1,22 +1,20 @@
-//! One call's walk through its data. Rows are gathered inside the plan from where they lie, so no
-//! data is ever copied whole. If a GPU has no room for the data, it lies on the host, and the same
-//! gather streams it a batch at a time.
+//! Iterating over [`Data`] during one `fit`, `evaluate` or `predict`.
+//!
+//! Each batch of rows is gathered inside the plan from the original tensors, so the data is never
+//! copied whole. If a GPU has no room for the data, it stays on the host and the same gather
+//! streams it a batch at a time.
 
 use alloc::{rc::Rc, vec::Vec};
 use core::{fmt, ops::Range};
 
-use super::{
-    Batch, Batching, Data, Order,
-    data::{Source, positive},
-    footprint::sum,
-};
-use crate::{DType, Result, Spec, Tensor, Variable, order::TryVec};
+use super::{Batch, Batching, Data, Order, Source, positive};
+use crate::{DType, Result, Spec, Tensor, Variable, order::TryVec, train::bytes::sum};
 
 const DEFAULT_BATCH_SIZE: usize = 32;
 
 /// What the data is for.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Purpose {
+pub(crate) enum Purpose {
     /// With what `fit` was told about shuffling.
     Training(Option<bool>),
     Scoring,
@@ -34,7 +32,7 @@ impl Purpose {
 }
 
 /// At the end of the data it starts again.
-pub(super) struct Feed {
+pub(crate) struct Feed {
     source: Source,
     pub purpose: Purpose,
     pub batch_size: usize,

@@ -1,9 +1,12 @@
-//! What a call will hold, known before it runs: adding it up, making it fit, or saying why it cannot.
+//! The memory that a `fit`, `evaluate` or `predict` needs, worked out before it runs.
+//!
+//! If it does not fit, the plans are recorded again to recompute activations (gradient
+//! checkpointing). If that is not enough, the error gives the largest batch size that would fit.
 
 use alloc::{collections::BTreeSet, format, rc::Rc, string::String, vec::Vec};
 
-use super::{Batch, Data, Fit, pass::Pass, step::Steps};
-use crate::{Bytes, DType, Error, OPEN, Plan, Result, Spec, Tensor, Variable, nn::Model, order::TryVec};
+use super::Pass;
+use crate::{Bytes, Error, Plan, Result, Variable, nn::Model, train::bytes::sum};
 
 /// The bytes that a model and a fit of it hold at their peak, beside the data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,69 +22,8 @@ pub struct Footprint {
     pub total: usize,
 }
 
-impl Model {
-    /// What [`fit_data`](Self::fit_data) would hold at its peak with these arguments, to the byte.
-    ///
-    /// It allocates no tensor, so the model may be far larger than the machine. A generator is
-    /// asked for its first batch, and the others are taken to be like it.
-    ///
-    /// ```
-    /// # use nnscript_core::prelude::*;
-    /// let engine = Engine::cpu();
-    /// let x = engine.ones([100, 4], DType::F32)?;
-    /// let model = Model::sequential(&engine, [4]).add(Dense::new(4)).build()?;
-    /// model.compile(Adam::new(), Loss::MeanSquaredError, [])?;
-    ///
-    /// let planned = model.plan(&Data::new(&x, &x)?, Fit::epochs(2))?;
-    /// model.fit(&x, &x, Fit::epochs(2))?;
-    /// assert_eq!(engine.memory().peak_bytes, x.spec().bytes() + planned.total);
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn plan(&self, data: &Data, options: Fit) -> Result<Footprint> {
-        let mut steps = Steps::new(self, data, &options)?;
-        let mut call =
-            Call { model: self, passes: steps.passes(), reserved: options.reserved_bytes(self), arena: 0 };
-        let seed = self.engine().seed();
-        let sampled = call.passes.iter_mut().try_for_each(|pass| pass.sample());
-        self.engine().set_seed(seed);
-        sampled?;
-        call.shrink()?;
-        Ok(call.tally())
-    }
-
-    /// [`plan`](Self::plan) for one step on this many samples, with no data. It leaves out what
-    /// depends on the rows and the callbacks.
-    pub fn plan_step(&self, batch_size: usize) -> Result<Footprint> {
-        let (compiled, help) = (self.require_compiled()?, "give plan the arguments of fit instead");
-        ensure!(
-            (1..=i32::MAX as usize).contains(&batch_size),
-            Argument,
-            "batch_size must be from 1 to {}, not {batch_size}",
-            i32::MAX
-        );
-        let stand_in = |Spec { shape, dtype }: Spec| {
-            ensure!(shape.rank() > 0 && !shape[1..].contains(&OPEN), Argument,
-                "memory depends on the sizes that {shape} leaves open"; "{help}");
-            Ok(Tensor::without_values(self.engine(), Spec::new(shape.with(0, batch_size)?, dtype)?))
-        };
-        let inputs = self.inputs().iter().map(|input| stand_in(input.spec())).try_vec()?;
-        ensure!(!inputs.is_empty(), Argument, "the model does not know the shape of its input yet"; "{help}");
-        ensure!(!compiled.has_unrecorded_loss(), Argument, "the custom loss has yet to see its targets"; "{help}");
-        let mut targets = Vec::new();
-        for (objective, output) in compiled.objectives.iter().zip(self.outputs()) {
-            let (Some(loss), shape) = (&objective.loss, output.shape()) else { continue };
-            targets.push(stand_in(match loss.is_sparse() && shape.rank() > 1 {
-                true => Spec { shape: shape.splice(shape.rank() - 1..shape.rank(), &[])?, dtype: DType::I32 },
-                false => output.spec(),
-            })?);
-        }
-        let data = Data::unchecked(Batch::new(&inputs, &targets), batch_size);
-        self.plan(&data, Fit::epochs(1).batch_size(batch_size).shuffle(false))
-    }
-}
-
 /// The passes of one `fit`, `evaluate` or `predict`, which share an arena.
-pub(super) struct Call<'a, 'b> {
+pub(crate) struct Call<'a, 'b> {
     pub model: &'a Model,
     pub passes: Vec<&'a mut Pass<'b>>,
     /// What it will allocate beside its plans: results, and callbacks' copies.
@@ -91,7 +33,7 @@ pub(super) struct Call<'a, 'b> {
 }
 
 /// How a call falls short, with no recomputation.
-struct Shortage {
+pub(crate) struct Shortage {
     free: usize,
     /// What sets that bound, such as "on the device".
     bound: String,
@@ -132,7 +74,7 @@ impl Call<'_, '_> {
     }
 
     /// If it does not fit, says how; and if recomputing makes it fit, has the passes do so.
-    fn shrink(&mut self) -> Result<Option<Shortage>> {
+    pub fn shrink(&mut self) -> Result<Option<Shortage>> {
         let (fixed, arena) = (self.missing_bytes(), self.arena_bytes());
         let wanted = fixed.saturating_add(arena.saturating_sub(self.arena));
         let Some((free, bound)) = self.model.engine().room_below(wanted) else { return Ok(None) };
@@ -162,7 +104,7 @@ impl Call<'_, '_> {
         sum(missing.map(|(variable, _)| variable.spec().bytes()).chain([self.beside_bytes()]))
     }
 
-    fn tally(&self) -> Footprint {
+    pub fn tally(&self) -> Footprint {
         let used = || self.plans().flat_map(Plan::variables);
         let is_used: BTreeSet<usize> = used().map(|(variable, _)| variable.identity()).collect();
         let mut counted = BTreeSet::new();
@@ -220,7 +162,3 @@ impl Call<'_, '_> {
     }
 }
 
-/// Saturating, since a model may be far larger than the machine.
-pub(super) fn sum(sizes: impl IntoIterator<Item = usize>) -> usize {
-    sizes.into_iter().fold(0, usize::saturating_add)
-}

@@ -3,11 +3,11 @@
 
 use alloc::{boxed::Box, format, string::String, vec::Vec};
 
-use super::{Callback, CallbackState, Direction, Event, Progress, best::Best, footprint::sum};
+use super::{Callback, CallbackState, Direction, Event, Progress, best::Best};
 use crate::{
     Result, Tensor,
     config::{Described, Setting},
-    nn::Model,
+    nn::Model, train::bytes::sum,
 };
 
 family! {
@@ -15,7 +15,7 @@ family! {
     Monitor "callback": Start = [EarlyStopping, ReduceLROnPlateau]
 }
 
-pub(super) trait Start: Described {
+pub(crate) trait Start: Described {
     fn start(&self) -> Box<dyn Callback>;
 }
 

@@ -28,12 +28,12 @@ impl Schedule {
         Self(Rate::Curve(Rc::new(curve)))
     }
 
-    pub(super) const fn fixed(rate: f64) -> Self {
+    pub(crate) const fn fixed(rate: f64) -> Self {
         Self(Rate::Fixed(rate))
     }
 
     /// The rate, if it never changes by itself.
-    pub(super) fn number(&self) -> Option<f64> {
+    pub(crate) fn number(&self) -> Option<f64> {
         if let Rate::Fixed(rate) = self.0 { Some(rate) } else { None }
     }
 

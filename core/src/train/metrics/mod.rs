@@ -1,17 +1,16 @@
 //! The classes of [`Metric`].
 
+pub(super) mod accumulator;
+pub(super) mod base;
+pub(super) mod measure;
+
 use alloc::{vec, vec::Vec};
 
-use super::{
-    Metric,
-    metric::{Measure, Scored, ratio},
-    running::Sums,
-    targets::{classes, expect_probabilities},
-};
-use crate::{
-    DType, Reduction, Result, Tensor,
-    config::{Alias, Class},
-};
+use base::Metric;
+use measure::{Measure, Scored, Sums, ratio};
+
+use super::loss::targets::{classes, expect_probabilities};
+use crate::{DType, Reduction, Result, Tensor, config::{Alias, Class}};
 
 /// Declares each class with its key in the logs, its sums, and any other methods of `Measure`.
 macro_rules! metrics {
@@ -37,8 +36,8 @@ macro_rules! metrics {
             $($method)*
         })+
 
-        pub(super) const CLASSES: &[Class] = &[$($type::CLASS),+];
-        pub(super) const NAMES: &[Alias] = &[$(($name, &$type::CLASS)),+];
+        pub(crate) const CLASSES: &[Class] = &[$($type::CLASS),+];
+        pub(crate) const NAMES: &[Alias] = &[$(($name, &$type::CLASS)),+];
     };
 }
 

@@ -1,21 +1,10 @@
-//! The training step and the validation step of a fit, planned but not yet given memory.
+//! The training step, and recording it and the validation step before any memory is allocated.
 
 use alloc::{rc::Rc, vec, vec::Vec};
 
-use super::{
-    Batch, Batching, Data, Fit,
-    checks::{self, Divergence},
-    compile::Compiled,
-    feed::{Feed, Purpose},
-    pass::Pass,
-    score::Evaluation,
-    totals::Totals,
-};
-use crate::{
-    DType, Result, Tensor,
-    config::{AT_LEAST_ZERO, BELOW_ONE, Value},
-    nn::Model,
-};
+use super::{Divergence, Fit};
+use crate::{DType, Result, Tensor, config::{AT_LEAST_ZERO, Value}, nn::Model,
+train::{data::{Batch, Batching, Data, Feed, Purpose}, inference::Evaluation, loss::targets, runner::{Pass, Totals}}};
 
 pub(super) struct Steps<'a> {
     pub data: Data,
@@ -50,30 +39,6 @@ impl<'a> Steps<'a> {
     pub fn passes(&mut self) -> Vec<&mut Pass<'a>> {
         let validation = self.validation.as_mut().map(|validation| &mut validation.pass);
         [&mut self.training].into_iter().chain(validation).collect()
-    }
-}
-
-impl Fit<'_> {
-    /// The data to train on, and any to validate on.
-    fn divide(&self, data: &Data) -> Result<(Data, Option<Data>)> {
-        BELOW_ONE.check("fit", "validation_split", &Value::Float(self.validation_split))?;
-        if self.validation_split == 0.0 {
-            ensure!(
-                self.validation_data.is_some()
-                    || self.validation.batch_size.or(self.validation.steps).is_none(),
-                Argument,
-                "validation_steps and validation_batch_size need validation_data or a validation_split"
-            );
-            return Ok((data.clone(), self.validation_data.clone()));
-        }
-        ensure!(self.validation_data.is_none(), Argument, "fit was given both validation_split and validation_data"; "keep one");
-        data.split(self.validation_split).map(|(training, held_out)| (training, Some(held_out)))
-    }
-}
-
-impl Compiled {
-    pub(super) fn has_unrecorded_loss(&self) -> bool {
-        self.custom_losses().any(|loss| loss.as_model().is_some_and(|loss| loss.inputs().is_empty()))
     }
 }
 
@@ -113,7 +78,7 @@ impl Model {
             );
         };
         let (ids, classes) =
-            (checks::class_ids(y, output.shape())?, super::targets::classes(output.shape()).max(2));
+            (targets::class_ids(y, output.shape())?, targets::classes(output.shape()).max(2));
         let mut weights = self.engine().ones(ids.shape(), DType::F32)?;
         for &(class, weight) in class_weight {
             ensure!(

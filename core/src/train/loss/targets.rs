@@ -6,7 +6,7 @@ use crate::{
 };
 
 /// Refuses outputs that a plan shows to come from something unbounded, such as a plain `Dense`.
-pub(super) fn expect_probabilities(outputs: &Tensor, user: &str, help: &str) -> Result<()> {
+pub(crate) fn expect_probabilities(outputs: &Tensor, user: &str, help: &str) -> Result<()> {
     use Unary::*;
     let is_product = |op: &Op| matches!(op.signature().activations, Activations::Made);
     let is_other = |op: &Op| match op {
@@ -22,7 +22,7 @@ pub(super) fn expect_probabilities(outputs: &Tensor, user: &str, help: &str) -> 
 }
 
 /// A weight for each sample, or each step, lined up with `values`.
-pub(super) fn weights_for(weights: &Tensor, values: &Tensor) -> Result<Tensor> {
+pub(crate) fn weights_for(weights: &Tensor, values: &Tensor) -> Result<Tensor> {
     let weights = if weights.rank() == values.rank() + 1 {
         aligned(weights, values.shape()).unwrap_or(Ok(weights.clone()))?
     } else {
@@ -35,17 +35,17 @@ pub(super) fn weights_for(weights: &Tensor, values: &Tensor) -> Result<Tensor> {
 }
 
 /// Which of `values` count, if the outputs that they come from are masked.
-pub(super) fn mask_for(outputs: &Tensor, values: &Tensor) -> Result<Option<Tensor>> {
+pub(crate) fn mask_for(outputs: &Tensor, values: &Tensor) -> Result<Option<Tensor>> {
     let mask = outputs.mask().filter(|mask| values.shape().starts_with(&mask.shape()));
     mask.map(|mask| mask.lined_up_with(values)?.broadcast_to(values.shape())).transpose()
 }
 
-pub(super) fn classes(outputs: Shape) -> usize {
+pub(crate) fn classes(outputs: Shape) -> usize {
     outputs.last().copied().unwrap_or(1)
 }
 
 /// `targets` as `needed`, if they differ by no more than a last axis of size one.
-pub(super) fn aligned(targets: &Tensor, needed: Shape) -> Option<Result<Tensor>> {
+pub(crate) fn aligned(targets: &Tensor, needed: Shape) -> Option<Result<Tensor>> {
     let given = targets.shape();
     let one_longer = |long: &Shape, short: &Shape| long.split_last() == Some((&1, short));
     if given == needed {
@@ -54,5 +54,14 @@ pub(super) fn aligned(targets: &Tensor, needed: Shape) -> Option<Result<Tensor>>
         Some(targets.squeeze_axis(-1))
     } else {
         one_longer(&needed, &given).then(|| targets.expand_dims(-1))
+    }
+}
+
+/// Each target's class, whether it is one-hot, an id, or a yes or no.
+pub(crate) fn class_ids(targets: &Tensor, output: Shape) -> Result<Tensor> {
+    match targets.shape().last() {
+        Some(1) if targets.rank() > 1 => targets.squeeze_axis(-1)?.round(),
+        Some(_) if targets.rank() == output.rank().max(2) => targets.argmax(-1),
+        _ => targets.round(),
     }
 }

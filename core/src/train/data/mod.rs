@@ -1,95 +1,25 @@
 //! Descriptions of where batches come from.
 
-use alloc::{format, rc::Rc, vec, vec::Vec};
+mod batch;
+mod feed;
+pub(crate) mod order;
+
+use alloc::{rc::Rc, vec, vec::Vec};
 use core::{fmt, ops::Range};
 
-use super::Order;
+pub use batch::Batch;
+pub(crate) use feed::{Feed, Purpose};
+use order::Order;
+
 use crate::{Result, Tensor};
-
-/// Samples as tensors whose first axis counts them.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Batch {
-    /// One for each input of the model.
-    pub inputs: Vec<Tensor>,
-    /// One for each output that has a loss.
-    pub targets: Vec<Tensor>,
-    /// Sample weights: none, one tensor for all outputs, or one for each target.
-    pub weights: Vec<Tensor>,
-}
-
-impl Batch {
-    /// With no sample weights.
-    pub fn new(inputs: &[Tensor], targets: &[Tensor]) -> Self {
-        Self { inputs: inputs.into(), targets: targets.into(), weights: Vec::new() }
-    }
-
-    pub(super) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        self.inputs.iter().chain(&self.targets).chain(&self.weights)
-    }
-
-    /// Each tensor with what the user calls it.
-    fn named(&self) -> impl Iterator<Item = (alloc::string::String, &Tensor)> {
-        [("x", &self.inputs), ("y", &self.targets), ("sample_weight", &self.weights)].into_iter().flat_map(
-            |(name, tensors)| {
-                (0..).zip(tensors).map(move |(index, tensor)| {
-                    (if tensors.len() > 1 { format!("{name}[{index}]") } else { name.into() }, tensor)
-                })
-            },
-        )
-    }
-
-    /// The number of samples, which every tensor must agree on.
-    pub(super) fn count(&self) -> Result<usize> {
-        let Some(x) = self.inputs.first() else { bail!(Argument, "the data has no inputs") };
-        for (name, tensor) in self.named() {
-            x.engine().check_owns(tensor.engine())?;
-            tensor.buffer()?;
-            ensure!(
-                tensor.rank() > 0,
-                Shape,
-                "{name} is a single number, with no first axis to count the samples"
-            );
-            let (first, other) = (x.shape(), tensor.shape());
-            ensure!(first[0] == other[0], Shape, "x has {} samples but {name} has {}: their shapes are {first} and {other}", first[0], other[0];
-                "give one row of each for each sample");
-        }
-        ensure!(
-            self.weights.len() <= 1 || self.weights.len() == self.targets.len(),
-            Argument,
-            "there are {} sample weights for {} targets",
-            self.weights.len(),
-            self.targets.len()
-        );
-        ensure!(x.shape()[0] > 0, Shape, "there are no samples: x has shape {}", x.shape());
-        ensure!(
-            i32::try_from(x.shape()[0]).is_ok(),
-            Shape,
-            "at most {} samples can be batched, not {}",
-            i32::MAX,
-            x.shape()[0]
-        );
-        Ok(x.shape()[0])
-    }
-
-    pub(super) fn check_finite(&self) -> Result<()> {
-        self.named().try_for_each(|(name, tensor)| tensor.check_finite(name))
-    }
-}
-
-impl From<(Tensor, Tensor)> for Batch {
-    fn from((x, y): (Tensor, Tensor)) -> Self {
-        Self { inputs: vec![x], targets: vec![y], weights: Vec::new() }
-    }
-}
 
 /// Samples for `fit`, `evaluate` and `predict`: rows of tensors, windows of a series, or a generator.
 /// It has no position of its own, so one can serve many calls.
 #[derive(Clone)]
-pub struct Data(pub(super) Source);
+pub struct Data(pub(crate) Source);
 
 #[derive(Clone)]
-pub(super) enum Source {
+pub(crate) enum Source {
     Rows(Rows),
     Generator { batch: Rc<dyn Fn(usize) -> Result<Batch>>, steps: Option<usize> },
     Loader(Loader),
@@ -98,7 +28,7 @@ pub(super) enum Source {
 type Load = dyn Fn(Order, Range<usize>) -> Result<Batch>;
 
 #[derive(Clone)]
-pub(super) struct Loader {
+pub(crate) struct Loader {
     /// A batch of no samples, which has the types and the other sizes of every batch.
     pub empty: Batch,
     pub samples: usize,
@@ -108,7 +38,7 @@ pub(super) struct Loader {
 }
 
 #[derive(Clone)]
-pub(super) struct Rows {
+pub(crate) struct Rows {
     pub whole: Batch,
     pub samples: Range<usize>,
     pub batch_size: Option<usize>,
@@ -258,7 +188,7 @@ impl Data {
     }
 
     /// Rows that may have only shapes, for planning.
-    pub(super) fn unchecked(whole: Batch, samples: usize) -> Self {
+    pub(crate) fn unchecked(whole: Batch, samples: usize) -> Self {
         Self(Source::Rows(Rows {
             samples: 0..samples,
             whole,
@@ -268,12 +198,12 @@ impl Data {
         }))
     }
 
-    pub(super) fn as_rows(&self) -> Option<&Rows> {
+    pub(crate) fn as_rows(&self) -> Option<&Rows> {
         if let Source::Rows(rows) = &self.0 { Some(rows) } else { None }
     }
 
     /// The first samples, and the last `fraction` of them.
-    pub(super) fn split(&self, fraction: f64) -> Result<(Self, Self)> {
+    pub(crate) fn split(&self, fraction: f64) -> Result<(Self, Self)> {
         let Some(rows) = self.as_rows().filter(|_| !self.is_batched()) else {
             bail!(Argument, "validation_split needs tensors, not a dataset or a generator"; "use validation_data");
         };
@@ -289,7 +219,7 @@ impl Data {
     }
 
     /// Whether it decides its own batch size.
-    pub(super) fn is_batched(&self) -> bool {
+    pub(crate) fn is_batched(&self) -> bool {
         self.as_rows().is_none_or(|rows| rows.batch_size.is_some())
     }
 }
@@ -304,7 +234,7 @@ impl fmt::Debug for Data {
     }
 }
 
-pub(super) fn positive(name: &str, value: usize) -> Result<usize> {
+pub(crate) fn positive(name: &str, value: usize) -> Result<usize> {
     ensure!(value > 0, Argument, "{name} must be at least 1");
     Ok(value)
 }

@@ -5,13 +5,10 @@
 
 use alloc::{format, string::String, vec::Vec};
 
-use super::Metric;
+use super::{Metric, measure::Sums};
 use crate::{DType, Result, Tensor, Variable, order::TryVec};
 
-/// Sums as the host holds them. A metric that has a centre gives that as the last.
-pub(super) type Sums = Vec<Vec<f64>>;
-
-pub(super) struct Running {
+pub(crate) struct Running {
     /// What memory reports call its variables.
     label: String,
     /// Over the latest batches. They are made when the first batch is planned, which shows their shapes.

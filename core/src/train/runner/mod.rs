@@ -1,22 +1,32 @@
-//! Running one function over batches: a plan for each shape of batch, all in one workspace.
+//! Running one function over batches, with a recorded plan for each shape of batch.
+//!
+//! ```text
+//! Feed --batch--> Runner --runs a Plan in--> Arena
+//!                    |                         ^
+//!                    +----> MemoryBudget ------+  sizes it, or reports that it cannot fit
+//! ```
 
-use alloc::{boxed::Box, string::String, vec, vec::Vec};
+mod arena;
+mod budget;
+pub(crate) mod checks;
+mod tracker;
 
-use super::{
-    Batch, Precision, checks,
-    feed::{Feed, Purpose},
-    footprint::Call,
-};
-use crate::{
-    Engine, Error, ErrorKind, Outputs, Plan, Result, Spec, Tensor, Workspace, nn::Model, plan::Thrift,
-};
+use alloc::{boxed::Box, vec::Vec};
+
+pub(crate) use arena::Arena;
+pub(crate) use budget::Call;
+pub use budget::Footprint;
+pub(crate) use tracker::Totals;
+
+use super::{compile::Precision, data::{Batch, Feed, Purpose}};
+use crate::{Error, ErrorKind, Plan, Result, Spec, Tensor, nn::Model, plan::Thrift};
 
 /// A generator may bring new shapes for ever, so only this many of the latest plans are kept.
 const MOST_PLANS: usize = 16;
 
 type Step<'a> = dyn Fn(Batch) -> Result<Vec<Tensor>> + 'a;
 
-pub(super) struct Pass<'a> {
+pub(crate) struct Pass<'a> {
     model: &'a Model,
     pub feed: Feed,
     step: Box<Step<'a>>,
@@ -145,69 +155,10 @@ impl<'a> Pass<'a> {
         self.plans().map(Plan::workspace_bytes).max().unwrap_or(0)
     }
 
-    /// The arena for a call that has only this pass, and will allocate `reserved` bytes more.
-    pub fn arena(&mut self, reserved: usize) -> Result<Arena> {
-        Arena::new(Call { model: self.model, passes: vec![self], reserved, arena: 0 })
-    }
-
     /// The outputs of the first kind of batch that was planned.
     pub fn output_specs(&self) -> Vec<Spec> {
         self.plans.first().into_iter().flat_map(|known| known.plan.output_specs()).collect()
     }
 
-    /// Brings the next batch, with its plan and the memory for that, and returns its number of samples.
-    pub fn advance(&mut self, arena: &mut Arena) -> Result<usize> {
-        let size = self.feed.advance()?;
-        let is_new = self.plan(size)?;
-        if let Some((batch, name)) = self.feed.arrival() {
-            checks::batch(self.model, &batch).map_err(|error| error.within(name))?;
-        }
-        if is_new {
-            arena.make_room(Call {
-                model: self.model,
-                passes: vec![self],
-                reserved: 0,
-                arena: arena.bytes(),
-            })?;
-        }
-        Ok(size)
-    }
-
-    /// Runs the next batch, and returns its number of samples and its outputs.
-    pub fn run<'b>(&'b mut self, arena: &'b mut Arena) -> Result<(usize, Outputs<'b>)> {
-        let size = self.advance(arena)?;
-        let plan = &mut self.plans.last_mut().expect("one was just made the last").plan;
-        Ok((size, plan.run(arena.at_least(plan.workspace_bytes())?, &self.feed.inputs)?))
-    }
 }
 
-/// The workspace of one call. It grows only when a generator brings a larger batch.
-pub(super) struct Arena {
-    engine: Engine,
-    workspace: Option<Workspace>,
-    /// Says that the call recomputes, until someone passes it on.
-    pub notice: Option<String>,
-}
-
-impl Arena {
-    /// Fails if the call cannot fit, before it has allocated anything.
-    pub fn new(call: Call) -> Result<Self> {
-        let mut arena = Self { engine: call.model.engine().clone(), workspace: None, notice: None };
-        arena.make_room(call).map(|()| arena)
-    }
-
-    fn make_room(&mut self, mut call: Call) -> Result<()> {
-        self.notice = call.make_room()?.or(self.notice.take());
-        self.at_least(call.arena_bytes()).map(drop)
-    }
-
-    fn bytes(&self) -> usize {
-        self.workspace.as_ref().map_or(0, Workspace::bytes)
-    }
-
-    fn at_least(&mut self, bytes: usize) -> Result<&mut Workspace> {
-        // The old one goes first, so that the two never count together.
-        let kept = self.workspace.take().filter(|workspace| workspace.bytes() >= bytes);
-        Ok(self.workspace.insert(kept.map_or_else(|| Workspace::new(&self.engine, bytes), Ok)?))
-    }
-}

@@ -2,10 +2,10 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{Optimizer, Schedule};
+use super::{Optimizer, schedules::Schedule};
 use crate::{Binary, Result, Tensor, Variable, config::Described};
 
-pub(super) trait Update {
+pub(crate) trait Update {
     /// The name and the first value of each tensor that it keeps for a weight.
     fn slots(&self) -> Vec<(&'static str, f64)>;
 
@@ -18,12 +18,12 @@ pub(super) trait Update {
     fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor>;
 }
 
-pub(super) trait Rule: Update + Described {
+pub(crate) trait Rule: Update + Described {
     fn common(&self) -> Common;
 }
 
 /// The options that every optimizer has.
-pub(super) struct Common {
+pub(crate) struct Common {
     pub learning_rate: Schedule,
     pub decay: f64,
     pub weight_decay: Option<f64>,

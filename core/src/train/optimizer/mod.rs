@@ -1,9 +1,14 @@
 //! Optimizers: descriptions of an update, apart from the state that a model or a loop keeps for it.
 
+mod rules;
+pub mod schedules;
+
 use alloc::{collections::BTreeMap, format, vec::Vec};
 use core::cell::RefCell;
 
-use super::updates::{Adagrad, Adam, AdamW, Common, RmsProp, Rule, Sgd};
+pub use rules::{Adagrad, Adam, AdamW, RmsProp, Sgd};
+use rules::{Common, Rule};
+
 use crate::{
     DType, Engine, Origin, Plan, Result, Spec, Tensor, Variable, Workspace,
     config::{AT_LEAST_ZERO, Setting, Value},
@@ -179,7 +184,7 @@ impl OptimizerState {
     }
 
     /// All its variables, whether or not they have been made.
-    pub(super) fn state(&self) -> Vec<Variable> {
+    pub(crate) fn state(&self) -> Vec<Variable> {
         let slots = self.slots.borrow();
         slots
             .values()
@@ -213,7 +218,7 @@ impl OptimizerState {
     }
 
     /// The optimizer and its state for `weights`, as plain data.
-    pub(super) fn save(&self, weights: &[Variable], saver: &mut Saver) -> Result<Value> {
+    pub(crate) fn save(&self, weights: &[Variable], saver: &mut Saver) -> Result<Value> {
         let mut slots = Vec::new();
         for (weight, own) in
             weights.iter().filter_map(|weight| self.slots.borrow().get(&weight.identity()).cloned())
@@ -232,7 +237,7 @@ impl OptimizerState {
         ]))
     }
 
-    pub(super) fn load(saved: &Value, loader: &Loader) -> Result<Self> {
+    pub(crate) fn load(saved: &Value, loader: &Loader) -> Result<Self> {
         let mut state = saved.field::<Optimizer>("optimizer")?.build(&loader.engine, &[])?;
         let like = |fresh: &[Variable], stored: Vec<Variable>| {
             ensure!(

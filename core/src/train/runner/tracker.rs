@@ -3,19 +3,19 @@
 use alloc::{rc::Rc, vec, vec::Vec};
 use core::cell::{Cell, RefCell};
 
-use super::{Batch, Compiled, Logs, metric::ratio, running::Running};
+
 use crate::{
     Engine, Result, Tensor, Variable,
     config::{Setting, Value},
     nn::{Context, Model},
-    order::TryVec,
+    order::TryVec, train::{compile::Compiled, data::Batch, logs::Logs, metrics::{accumulator::Running, measure::ratio}},
 };
 
 /// The batches that are added up in `float32`, which keeps about five digits of their sum at worst.
 const BATCHES_ON_DEVICE: usize = 256;
 
 /// The sums behind every logged number, over the batches so far.
-pub(super) struct Totals {
+pub(crate) struct Totals {
     pub compiled: Rc<Compiled>,
     /// One for each of the compiled entries.
     running: RefCell<Vec<Running>>,

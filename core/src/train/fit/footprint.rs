@@ -1,0 +1,67 @@
+//! Predicting a fit's peak memory without running it.
+
+use alloc::vec::Vec;
+
+use super::{Fit, step::Steps};
+use crate::{DType, OPEN, Result, Spec, Tensor, nn::Model, order::TryVec, train::{data::{Batch, Data}, runner::{Call, Footprint}}};
+
+impl Model {
+    /// What [`fit_data`](Self::fit_data) would hold at its peak with these arguments, to the byte.
+    ///
+    /// It allocates no tensor, so the model may be far larger than the machine. A generator is
+    /// asked for its first batch, and the others are taken to be like it.
+    ///
+    /// ```
+    /// # use nnscript_core::prelude::*;
+    /// let engine = Engine::cpu();
+    /// let x = engine.ones([100, 4], DType::F32)?;
+    /// let model = Model::sequential(&engine, [4]).add(Dense::new(4)).build()?;
+    /// model.compile(Adam::new(), Loss::MeanSquaredError, [])?;
+    ///
+    /// let planned = model.plan(&Data::new(&x, &x)?, Fit::epochs(2))?;
+    /// model.fit(&x, &x, Fit::epochs(2))?;
+    /// assert_eq!(engine.memory().peak_bytes, x.spec().bytes() + planned.total);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn plan(&self, data: &Data, options: Fit) -> Result<Footprint> {
+        let mut steps = Steps::new(self, data, &options)?;
+        let mut call =
+            Call { model: self, passes: steps.passes(), reserved: options.reserved_bytes(self), arena: 0 };
+        let seed = self.engine().seed();
+        let sampled = call.passes.iter_mut().try_for_each(|pass| pass.sample());
+        self.engine().set_seed(seed);
+        sampled?;
+        call.shrink()?;
+        Ok(call.tally())
+    }
+
+    /// [`plan`](Self::plan) for one step on this many samples, with no data. It leaves out what
+    /// depends on the rows and the callbacks.
+    pub fn plan_step(&self, batch_size: usize) -> Result<Footprint> {
+        let (compiled, help) = (self.require_compiled()?, "give plan the arguments of fit instead");
+        ensure!(
+            (1..=i32::MAX as usize).contains(&batch_size),
+            Argument,
+            "batch_size must be from 1 to {}, not {batch_size}",
+            i32::MAX
+        );
+        let stand_in = |Spec { shape, dtype }: Spec| {
+            ensure!(shape.rank() > 0 && !shape[1..].contains(&OPEN), Argument,
+                "memory depends on the sizes that {shape} leaves open"; "{help}");
+            Ok(Tensor::without_values(self.engine(), Spec::new(shape.with(0, batch_size)?, dtype)?))
+        };
+        let inputs = self.inputs().iter().map(|input| stand_in(input.spec())).try_vec()?;
+        ensure!(!inputs.is_empty(), Argument, "the model does not know the shape of its input yet"; "{help}");
+        ensure!(!compiled.has_unrecorded_loss(), Argument, "the custom loss has yet to see its targets"; "{help}");
+        let mut targets = Vec::new();
+        for (objective, output) in compiled.objectives.iter().zip(self.outputs()) {
+            let (Some(loss), shape) = (&objective.loss, output.shape()) else { continue };
+            targets.push(stand_in(match loss.is_sparse() && shape.rank() > 1 {
+                true => Spec { shape: shape.splice(shape.rank() - 1..shape.rank(), &[])?, dtype: DType::I32 },
+                false => output.spec(),
+            })?);
+        }
+        let data = Data::unchecked(Batch::new(&inputs, &targets), batch_size);
+        self.plan(&data, Fit::epochs(1).batch_size(batch_size).shuffle(false))
+    }
+}

@@ -1,0 +1,63 @@
+//! Warnings about data that a fit can run on, but that will probably train badly.
+
+use alloc::{collections::BTreeSet, format, string::String, vec::Vec};
+
+use crate::{Result, nn::Model, train::{compile::Compiled, data::{Data, Feed}}};
+
+/// A warning if the held-out tail has classes that the rows before it lack.
+pub(super) fn unseen_classes(compiled: &Compiled, held_out: &Data) -> Result<Option<String>> {
+    let Some(rows) = held_out.as_rows().filter(|rows| rows.windows.is_none()) else { return Ok(None) };
+    for (output, target) in compiled.pairs(rows.whole.targets.len())? {
+        let y = &rows.whole.targets[target];
+        let width = match (&compiled.objectives[output].loss, &*y.shape()) {
+            (Some(loss), [_] | [_, 1]) if loss.is_sparse() || loss.is_binary() => 1,
+            (Some(loss), &[_, width @ (2..)])
+                if loss.classifies() && !loss.is_sparse() && !loss.is_binary() =>
+            {
+                width
+            }
+            _ => continue,
+        };
+        // Read on the host, so that the check makes no tensor that grows with the rows.
+        let (mut seen, mut unseen) = (BTreeSet::new(), BTreeSet::new());
+        let (mut row, mut column, mut best) = (0, 0, (0, 0.0));
+        y.for_each_value(|value| {
+            if column == 0 || value > best.1 {
+                best = (column, value);
+            }
+            column += 1;
+            if column == width {
+                let id = if width == 1 { value as usize } else { best.0 };
+                if row < rows.samples.start {
+                    seen.insert(id);
+                } else if !seen.contains(&id) {
+                    unseen.insert(id);
+                }
+                (row, column) = (row + 1, 0);
+            }
+        })?;
+        if !unseen.is_empty() {
+            return Ok(Some(format!(
+                "validation_split holds out the last rows, and they have {} class(es) that training never sees, such as {:?}; shuffle the rows first",
+                unseen.len(),
+                unseen.iter().take(5).collect::<Vec<_>>()
+            )));
+        }
+    }
+    Ok(None)
+}
+
+/// A warning if batch statistics would be taken from one sample.
+pub(super) fn lone_sample(model: &Model, feed: &Feed) -> Option<String> {
+    feed.known_sizes().find(|&size| size == 1)?;
+    let layer = model
+        .flatten()
+        .into_iter()
+        .find(|layer| layer.class_name() == "BatchNormalization" && layer.trainable())?;
+    Some(format!(
+        "{} samples in batches of {} leave a batch of one, which spoils the statistics of BatchNormalization layer {:?}; change the batch size",
+        feed.samples()?,
+        feed.batch_size,
+        layer.name()
+    ))
+}
