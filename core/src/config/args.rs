@@ -12,7 +12,7 @@ const OLDER_NAMES: [(&str, &str); 1] = [("lr", "learning_rate")];
 #[derive(Debug)]
 pub(crate) struct Args<'a> {
     function: &'a str,
-    given: Vec<(&'a str, Option<Value>)>,
+    values: Vec<(&'a str, Option<Value>)>,
 }
 
 impl<'a> Args<'a> {
@@ -33,12 +33,12 @@ impl<'a> Args<'a> {
             parameters.len(),
             positional.len()
         );
-        let mut values = positional.into_iter();
-        let mut given: Vec<_> = parameters.iter().map(|&name| (name, values.next())).collect();
+        let mut positional = positional.into_iter();
+        let mut values: Vec<_> = parameters.iter().map(|&name| (name, positional.next())).collect();
         for (name, value) in named {
             let older = OLDER_NAMES.iter().find(|(old, _)| same_name(old, &name));
             let current = older.map_or(&*name, |(_, new)| new);
-            match given.iter_mut().find(|(parameter, _)| same_name(parameter, current)) {
+            match values.iter_mut().find(|(parameter, _)| same_name(parameter, current)) {
                 Some((parameter, Some(_))) => bail!(Argument, "{function} was given {parameter} twice"),
                 Some((_, slot)) => *slot = Some(value),
                 None if unimplemented.iter().any(|option| same_name(option, &name)) => {
@@ -50,7 +50,7 @@ impl<'a> Args<'a> {
                 }
             }
         }
-        Ok(Self { function, given })
+        Ok(Self { function, values })
     }
 
     /// The argument for the parameter `name`, if one was given.
@@ -64,14 +64,13 @@ impl<'a> Args<'a> {
 
     /// Puts the argument for the parameter `name` in place of its default, if one was given.
     pub fn read<T: Setting>(&self, name: &str, option: &mut T) -> Result<()> {
-        if let Some(given) = self.optional(name)? {
-            *option = given;
+        if let Some(value) = self.optional(name)? { *option = value;
         }
         Ok(())
     }
 
     fn value(&self, name: &str) -> Option<&Value> {
-        self.given.iter().find(|(parameter, _)| *parameter == name)?.1.as_ref()
+        self.values.iter().find(|(parameter, _)| *parameter == name)?.1.as_ref()
     }
 
     /// The argument for the parameter `name`, which must have been given.

@@ -50,7 +50,7 @@ impl Class {
     pub fn create(&self, positional: Vec<Value>, named: Vec<(String, Value)>) -> Result<Value> {
         let names: Vec<_> =
             self.parameters.iter().chain(self.common).map(|parameter| parameter.name).collect();
-        let made = match positional.len() {
+        let instantiate = match positional.len() {
             count if count > self.positional => Err(error!(
                 Argument,
                 "{} takes at most {} by position, but got {count} arguments", self.name, self.positional
@@ -58,7 +58,7 @@ impl Class {
             _ => Args::new(self.name, &names, self.unimplemented, positional, named)
                 .and_then(|args| (self.make)(&args)),
         };
-        made.map_err(|error| {
+        instantiate.map_err(|error| {
             if error.help().is_some() { error } else { error.with_help(format!("usage: {}", self.usage())) }
         })
     }
@@ -104,19 +104,19 @@ pub(crate) trait Family: Clone + 'static {
 pub(crate) type Alias = (&'static str, &'static Class);
 
 /// An instance of the family, its plain data, or the name of a class to make with its defaults.
-pub(crate) fn by_name<F: Family>(value: &Value, other_names: &[Alias]) -> Result<F> {
-    let instance = made(value, F::NAME, F::CLASSES, other_names)?.downcast().cloned();
+pub(crate) fn by_name<F: Family>(value: &Value, aliases: &[Alias]) -> Result<F> {
+    let instance = instantiate(value, F::NAME, F::CLASSES, aliases)?.downcast().cloned();
     instance.ok_or_else(|| value.unexpected(&format!("one of the {} classes, or its name", F::NAME)))
 }
 
 /// An instance if `value` names or describes a class, and otherwise `value` itself.
-fn made(value: &Value, family: &str, classes: &'static [Class], other_names: &[Alias]) -> Result<Value> {
+fn instantiate(value: &Value, family: &str, classes: &'static [Class], aliases: &[Alias]) -> Result<Value> {
     let (name, options) = match (value, value.get("class_name"), value.get("config")) {
         (Value::Text(_), ..) => (value, vec![]),
         (_, Some(name), Some(Value::Map(options))) => (name, options.clone()),
         _ => return Ok(value.clone()),
     };
-    let known = classes.iter().map(|class| (class.name, class)).chain(other_names.iter().copied());
+    let known = classes.iter().map(|class| (class.name, class)).chain(aliases.iter().copied());
     choose(family, name, &known.collect::<Vec<_>>())?.create(vec![], options)
 }
 

@@ -58,7 +58,7 @@ pub(crate) struct Compiled {
     pub(crate) entries: Vec<(String, Option<Metric>)>,
     pub(crate) stopping: Cell<bool>,
     precision: Cell<Precision>,
-    pub(crate) has_recomputed: Cell<bool>,
+    pub(crate) has_warned_of_recompute: Cell<bool>,
 }
 
 impl Compiled {
@@ -95,7 +95,7 @@ impl Compiled {
             entries,
             stopping: Cell::new(false),
             precision: Cell::new(Precision::Float32),
-            has_recomputed: Cell::new(false),
+            has_warned_of_recompute: Cell::new(false),
         })
     }
 
@@ -108,7 +108,7 @@ impl Compiled {
     }
 
 /// For each output that has a loss: its index, and the index of its targets among `count`.
-    pub(crate) fn pairs(&self, count: usize) -> Result<Vec<(usize, usize)>> {
+    pub(crate) fn output_target_pairs(&self, count: usize) -> Result<Vec<(usize, usize)>> {
         let trained: Vec<_> =
             (0..self.objectives.len()).filter(|&output| self.objectives[output].loss.is_some()).collect();
         ensure!(count == trained.len() || (count == self.objectives.len() && !trained.is_empty()), Argument,
@@ -203,7 +203,7 @@ impl Model {
         for objective in &compiled.objectives {
             let doubts = objective
                 .all_metrics()
-                .filter_map(|(metric, _)| metric.doubt_beside(objective.loss.as_ref()?));
+                .filter_map(|(metric, _)| metric.threshold_warning(objective.loss.as_ref()?));
             doubts.for_each(|doubt| engine.warn(format_args!("{doubt}")));
         }
         self.compiled().replace(Some(Rc::new(compiled)));

@@ -2,32 +2,32 @@
 
 use alloc::{rc::Rc, vec, vec::Vec};
 
-use super::{bytes::sum, data::{Batch, Batching, Data, Feed, Purpose}, logs::Logs, runner::{Arena, Pass, Totals, checks}};
+use super::{bytes::saturating_sum, data::{Batch, Batching, Data, Feed, Purpose}, logs::Logs, runner::{Arena, Runner, Tracker, checks}};
 use crate::{Result, Spec, Tensor, Variable, nn::{Context, Model}, order::TryVec};
 
 /// The loss and the metrics over some data, ready to be worked out again and again.
 pub(crate) struct Evaluation<'a> {
-    pub pass: Pass<'a>,
-    totals: Rc<Totals>,
+    pub runner: Runner<'a>,
+    tracker: Rc<Tracker>,
 }
 
 impl<'a> Evaluation<'a> {
     pub fn new(model: &'a Model, data: &Data, batching: Batching) -> Result<Self> {
-        let totals = Rc::new(Totals::new(&model.require_compiled()?));
-        let (sums, feed) = (totals.clone(), Feed::new(data, batching, Purpose::Scoring)?);
-        let pass = Pass::new(model, feed, move |batch| sums.score(model, &batch, false).map(|_| vec![]))?;
-        Ok(Self { pass, totals })
+        let tracker = Rc::new(Tracker::new(&model.require_compiled()?));
+        let (sums, feed) = (tracker.clone(), Feed::new(data, batching, Purpose::Evaluating)?);
+        let runner = Runner::new(model, feed, move |batch| sums.score(model, &batch, false).map(|_| vec![]))?;
+        Ok(Self { runner, tracker })
     }
 
     pub fn run(&mut self, arena: &mut Arena) -> Result<Logs> {
-        self.pass.meet("an evaluation", [0; 3])?;
-        self.totals.reset()?;
-        self.pass.feed.rewind();
-        for batches in 1..=self.pass.feed.steps {
-            self.pass.run(arena)?;
-            self.totals.count_batch(batches)?;
+        self.runner.barrier("an evaluation", [0; 3])?;
+        self.tracker.reset()?;
+        self.runner.feed.rewind();
+        for batches in 1..=self.runner.feed.steps {
+            self.runner.run(arena)?;
+            self.tracker.count_batch(batches)?;
         }
-        self.totals.averages()
+        self.tracker.averages()
     }
 }
 
@@ -41,7 +41,7 @@ impl Model {
     pub fn evaluate_data(&self, data: &Data, batching: Batching) -> Result<Logs> {
         let mut evaluation = Evaluation::new(self, data, batching)?;
         checks::rows(self, data)?;
-        let mut arena = evaluation.pass.arena(0)?;
+        let mut arena = evaluation.runner.arena(0)?;
         evaluation.run(&mut arena)
     }
 
@@ -54,7 +54,7 @@ impl Model {
 
     /// Every output for any [`Data`], in the order of its samples. Its targets are not used.
     pub fn predict_data(&self, data: &Data, batching: Batching) -> Result<Vec<Tensor>> {
-        let mut pass = Pass::new(self, Feed::new(data, batching, Purpose::Predicting)?, |batch| {
+        let mut runner = Runner::new(self, Feed::new(data, batching, Purpose::Predicting)?, |batch| {
             let (outputs, given) = (self.run(&batch.inputs, Context::default())?, batch.inputs[0].shape());
             for shape in outputs.iter().map(Tensor::shape) {
                 ensure!(shape.first() == given.first(), Shape,
@@ -64,17 +64,17 @@ impl Model {
             Ok(outputs)
         })?;
         checks::inputs(data)?;
-        let Some(samples) = pass.feed.count().map(|all| all.min(pass.feed.steps * pass.feed.batch_size))
+        let Some(samples) = runner.feed.count().map(|all| all.min(runner.feed.steps * runner.feed.batch_size))
         else {
-            let mut arena = pass.arena(0)?;
-            return self.predict_generated(&mut pass, &mut arena);
+            let mut arena = runner.arena(0)?;
+            return self.predict_generated(&mut runner, &mut arena);
         };
         let whole =
             |spec: Spec| Ok(Variable::zeros(self.engine(), spec.with_shape(spec.shape.with(0, samples)?)));
-        let (results, mut done) = (pass.output_specs().into_iter().map(whole).try_vec()?, 0);
-        let mut arena = pass.arena(sum(results.iter().map(|result| result.spec().bytes())))?;
+        let (results, mut done) = (runner.output_specs().into_iter().map(whole).try_vec()?, 0);
+        let mut arena = runner.arena(saturating_sum(results.iter().map(|result| result.spec().bytes())))?;
         while done < samples {
-            let (size, outputs) = pass.run(&mut arena)?;
+            let (size, outputs) = runner.run(&mut arena)?;
             results
                 .iter()
                 .enumerate()
@@ -85,10 +85,10 @@ impl Model {
     }
 
     /// A generator's samples cannot be counted beforehand, so its batches are joined afterwards.
-    fn predict_generated(&self, pass: &mut Pass, arena: &mut Arena) -> Result<Vec<Tensor>> {
+    fn predict_generated(&self, runner: &mut Runner, arena: &mut Arena) -> Result<Vec<Tensor>> {
         let mut parts: Vec<Vec<Tensor>> = Vec::new();
-        for _ in 0..pass.feed.steps {
-            let (_, outputs) = pass.run(arena)?;
+        for _ in 0..runner.feed.steps {
+            let (_, outputs) = runner.run(arena)?;
             parts.resize(self.outputs().len(), Vec::new());
             parts
                 .iter_mut()

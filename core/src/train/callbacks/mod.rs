@@ -8,7 +8,7 @@ use alloc::{rc::Rc, string::String, vec::Vec};
 pub use best::Direction;
 pub use monitor::{EarlyStopping, Monitor, ReduceLROnPlateau};
 
-use super::{compile::Compiled, logs::{History, Logs}, runner::Totals};
+use super::{compile::Compiled, logs::{History, Logs}, runner::Tracker};
 use crate::{Result, Tensor, nn::Model};
 
 /// A moment in a fit.
@@ -115,7 +115,7 @@ pub struct Progress {
     pub(crate) pending: Vec<(Event, String)>,
     pub(crate) validates: bool,
     pub(crate) compiled: Rc<Compiled>,
-    pub(crate) totals: Rc<Totals>,
+    pub(crate) tracker: Rc<Tracker>,
     /// What is logged beside the training averages.
     pub(crate) extra: Logs,
     pub(crate) history: History,
@@ -155,7 +155,7 @@ impl Progress {
     /// The epoch's averages so far, with the validation results once it has ended.
     /// This reads from the device, so ask only when the numbers are needed.
     pub fn logs(&self) -> Result<Logs> {
-        let mut logs = self.totals.averages()?;
+        let mut logs = self.tracker.averages()?;
         self.extra.iter().for_each(|(name, value)| logs.set(name, value));
         Ok(logs)
     }

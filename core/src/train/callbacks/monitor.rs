@@ -7,15 +7,15 @@ use super::{Callback, CallbackState, Direction, Event, Progress, best::Best};
 use crate::{
     Result, Tensor,
     config::{Described, Setting},
-    nn::Model, train::bytes::sum,
+    nn::Model, train::bytes::saturating_sum,
 };
 
 family! {
     /// [`EarlyStopping`] or [`ReduceLROnPlateau`].
-    Monitor "callback": Start = [EarlyStopping, ReduceLROnPlateau]
+    Monitor "callback": MonitorClass = [EarlyStopping, ReduceLROnPlateau]
 }
 
-pub(crate) trait Start: Described {
+pub(crate) trait MonitorClass: Described {
     fn start(&self) -> Box<dyn Callback>;
 }
 
@@ -32,7 +32,7 @@ fn key(owner: &str, name: &str, mode: Direction) -> String {
     format!("{owner} of {name}, {}", mode.to_value())
 }
 
-fn say(progress: &mut Progress, verbose: usize, text: impl FnOnce() -> String) {
+fn notify(progress: &mut Progress, verbose: usize, text: impl FnOnce() -> String) {
     progress.pending.extend((verbose > 0).then(|| (Event::Notice, text())));
 }
 
@@ -59,7 +59,7 @@ class! {
     positional: 8, unimplemented: []
 }
 
-struct Stopping {
+struct EarlyStoppingState {
     options: EarlyStopping,
     best: Best,
     waited: usize,
@@ -68,14 +68,14 @@ struct Stopping {
     best_weights: Vec<Tensor>,
 }
 
-impl Start for EarlyStopping {
+impl MonitorClass for EarlyStopping {
     fn start(&self) -> Box<dyn Callback> {
         let best = Best::new(&self.monitor, self.mode, self.min_delta);
-        Box::new(Stopping { options: self.clone(), best, waited: 0, best_epoch: 0, best_weights: Vec::new() })
+        Box::new(EarlyStoppingState { options: self.clone(), best, waited: 0, best_epoch: 0, best_weights: Vec::new() })
     }
 }
 
-impl Callback for Stopping {
+impl Callback for EarlyStoppingState {
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
         let (options, epoch) = (&self.options, progress.epoch);
         match event {
@@ -96,12 +96,12 @@ impl Callback for Stopping {
                     }
                 } else if self.waited >= options.patience && epoch > 0 {
                     progress.stop();
-                    say(progress, options.verbose, || format!("Epoch {}: early stopping", epoch + 1));
+                    notify(progress, options.verbose, || format!("Epoch {}: early stopping", epoch + 1));
                 }
             }
             Event::TrainEnd if options.restore_best_weights && !self.best_weights.is_empty() => {
                 progress.model.set_weights(&core::mem::take(&mut self.best_weights))?;
-                say(progress, options.verbose, || {
+                notify(progress, options.verbose, || {
                     format!("Restored the weights of the best epoch, {}", self.best_epoch + 1)
                 });
             }
@@ -111,7 +111,7 @@ impl Callback for Stopping {
     }
 
     fn reserved_bytes(&self, model: &Model) -> usize {
-        sum(model
+        saturating_sum(model
             .weights()
             .iter()
             .filter(|_| self.options.restore_best_weights)
@@ -126,14 +126,14 @@ impl Callback for Stopping {
 
     fn restore(&mut self, state: CallbackState) -> Result<()> {
         let [best, waited, epoch] = state.to_array()?;
-        (self.best.value, self.waited, self.best_epoch) = (best, count(waited), count(epoch));
+        (self.best.value, self.waited, self.best_epoch) = (best, stored_epochs(waited), stored_epochs(epoch));
         self.best_weights = state.tensors;
         Ok(())
     }
 }
 
 /// A stored number of epochs, small enough to go on counting from.
-fn count(stored: f64) -> usize {
+fn stored_epochs(stored: f64) -> usize {
     (stored as usize).min(usize::MAX / 2)
 }
 
@@ -160,21 +160,21 @@ class! {
     positional: 8, unimplemented: []
 }
 
-struct Reducing {
+struct PlateauState {
     options: ReduceLROnPlateau,
     best: Best,
     waited: usize,
-    cooling: usize,
+    cooldown_left: usize,
 }
 
-impl Start for ReduceLROnPlateau {
+impl MonitorClass for ReduceLROnPlateau {
     fn start(&self) -> Box<dyn Callback> {
         let best = Best::new(&self.monitor, self.mode, self.min_delta);
-        Box::new(Reducing { options: self.clone(), best, waited: 0, cooling: 0 })
+        Box::new(PlateauState { options: self.clone(), best, waited: 0, cooldown_left: 0 })
     }
 }
 
-impl Callback for Reducing {
+impl Callback for PlateauState {
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
         let (options, optimizer, epoch) =
             (&self.options, progress.compiled.optimizer.clone(), progress.epoch);
@@ -188,14 +188,14 @@ impl Callback for Reducing {
             Event::EpochEnd => {
                 let rate = optimizer.learning_rate()?;
                 progress.log("learning_rate", rate);
-                self.cooling = self.cooling.saturating_sub(1);
+                self.cooldown_left = self.cooldown_left.saturating_sub(1);
                 self.waited =
-                    if self.best.improves(progress)? || self.cooling > 0 { 0 } else { self.waited + 1 };
+                    if self.best.improves(progress)? || self.cooldown_left > 0 { 0 } else { self.waited + 1 };
                 if self.waited >= options.patience.max(1) && rate > f64::from(options.min_lr as f32) {
                     let lower = (rate * options.factor).max(options.min_lr);
                     optimizer.set_learning_rate(lower)?;
-                    (self.cooling, self.waited) = (options.cooldown, 0);
-                    say(progress, options.verbose, || {
+                    (self.cooldown_left, self.waited) = (options.cooldown, 0);
+                    notify(progress, options.verbose, || {
                         format!("Epoch {}: the learning rate is now {}", epoch + 1, lower as f32)
                     });
                 }
@@ -207,12 +207,12 @@ impl Callback for Reducing {
 
     fn state(&self) -> Option<CallbackState> {
         let key = key("ReduceLROnPlateau", &self.options.monitor, self.options.mode);
-        Some(CallbackState::new(key, [self.best.value, self.waited as f64, self.cooling as f64]))
+        Some(CallbackState::new(key, [self.best.value, self.waited as f64, self.cooldown_left as f64]))
     }
 
     fn restore(&mut self, state: CallbackState) -> Result<()> {
-        let [best, waited, cooling] = state.to_array()?;
-        (self.best.value, self.waited, self.cooling) = (best, count(waited), count(cooling));
+        let [best, waited, cooldown_left] = state.to_array()?;
+        (self.best.value, self.waited, self.cooldown_left) = (best, stored_epochs(waited), stored_epochs(cooldown_left));
         Ok(())
     }
 }

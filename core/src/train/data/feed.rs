@@ -7,8 +7,8 @@
 use alloc::{rc::Rc, vec::Vec};
 use core::{fmt, ops::Range};
 
-use super::{Batch, Batching, Data, Order, Source, positive};
-use crate::{DType, Result, Spec, Tensor, Variable, order::TryVec, train::bytes::sum};
+use super::{Batch, Batching, Data, Order, DataSource, positive};
+use crate::{DType, Result, Spec, Tensor, Variable, order::TryVec, train::bytes::saturating_sum};
 
 const DEFAULT_BATCH_SIZE: usize = 32;
 
@@ -17,7 +17,7 @@ const DEFAULT_BATCH_SIZE: usize = 32;
 pub(crate) enum Purpose {
     /// With what `fit` was told about shuffling.
     Training(Option<bool>),
-    Scoring,
+    Evaluating,
     Predicting,
 }
 
@@ -25,7 +25,7 @@ impl Purpose {
     pub fn name(self) -> &'static str {
         match self {
             Self::Training(_) => "training",
-            Self::Scoring => "evaluating",
+            Self::Evaluating => "evaluating",
             Self::Predicting => "predicting",
         }
     }
@@ -33,7 +33,7 @@ impl Purpose {
 
 /// At the end of the data it starts again.
 pub(crate) struct Feed {
-    source: Source,
+    source: DataSource,
     pub purpose: Purpose,
     pub batch_size: usize,
     /// The batches that one epoch or one evaluation takes.
@@ -68,23 +68,23 @@ impl Feed {
             counts: [0; 3],
         };
         match &data.0 {
-            Source::Rows(rows) => {
-                let batch_size = agreed("batch_size", rows.batch_size, requested)?;
-                feed.divide(rows.samples.len(), batch_size, rows.shuffle, steps)?;
+            DataSource::Rows(rows) => {
+                let batch_size = reconcile("batch_size", rows.batch_size, requested)?;
+                feed.set_batching(rows.samples.len(), batch_size, rows.shuffle, steps)?;
                 let cursor = Variable::zeros(rows.whole.inputs[0].engine(), Spec::scalar(DType::I32));
                 cursor.set_name("position in the data");
                 feed.cursor = Some(cursor);
                 for tensor in rows.whole.tensors() {
                     tensor.engine().0.streamable.borrow_mut().extend(tensor.buffer().map(Rc::downgrade));
                 }
-                feed.take(rows.whole.clone());
+                feed.set_inputs(rows.whole.clone());
             }
-            Source::Loader(loader) => {
-                let batch_size = agreed("batch_size", loader.batch_size, requested)?;
-                feed.divide(loader.samples, batch_size, loader.shuffle, steps)?;
-                feed.take(loader.empty.clone());
+            DataSource::Loader(loader) => {
+                let batch_size = reconcile("batch_size", loader.batch_size, requested)?;
+                feed.set_batching(loader.samples, batch_size, loader.shuffle, steps)?;
+                feed.set_inputs(loader.empty.clone());
             }
-            Source::Generator { steps: own, .. } => {
+            DataSource::Generator { steps: own, .. } => {
                 ensure!(
                     requested.is_none(),
                     Argument,
@@ -105,7 +105,7 @@ impl Feed {
     }
 
     /// Settles the batches of data whose samples can be counted.
-    fn divide(
+    fn set_batching(
         &mut self,
         samples: usize,
         batch_size: Option<usize>,
@@ -116,13 +116,13 @@ impl Feed {
         let available = samples.div_ceil(self.batch_size);
         self.steps = steps.unwrap_or(available);
         match self.purpose {
-            Purpose::Training(told) => self.shuffle = agreed("shuffle", shuffle, told)?.unwrap_or(true),
+            Purpose::Training(requested) => self.shuffle = reconcile("shuffle", shuffle, requested)?.unwrap_or(true),
             _ => self.steps = self.steps.min(available),
         }
         Ok(())
     }
 
-    fn take(&mut self, mut batch: Batch) {
+    fn set_inputs(&mut self, mut batch: Batch) {
         if self.purpose == Purpose::Predicting {
             batch = Batch::new(&batch.inputs, &[]);
         }
@@ -131,17 +131,17 @@ impl Feed {
     }
 
     /// The batch that [`advance`](Self::advance) has just brought in from outside, and what to call it.
-    pub fn arrival(&self) -> Option<(Batch, impl fmt::Display + use<>)> {
+    pub fn incoming_batch(&self) -> Option<(Batch, impl fmt::Display + use<>)> {
         let owner = match self.source {
-            Source::Rows(_) => return None,
-            Source::Generator { .. } => "generator",
-            Source::Loader(_) => "dataset",
+            DataSource::Rows(_) => return None,
+            DataSource::Generator { .. } => "generator",
+            DataSource::Loader(_) => "dataset",
         };
-        let batch = self.parted(self.inputs.clone());
+        let batch = self.regroup(self.inputs.clone());
         Some((batch, alloc::format!("the {owner}'s batch {}", self.position - 1)))
     }
 
-    fn parted(&self, mut parts: Vec<Tensor>) -> Batch {
+    fn regroup(&self, mut parts: Vec<Tensor>) -> Batch {
         let (weights, targets) =
             (parts.split_off(self.counts[0] + self.counts[1]), parts.split_off(self.counts[0]));
         Batch { inputs: parts, targets, weights }
@@ -164,7 +164,7 @@ impl Feed {
     /// After the first batch of a pass: goes on as if `position` batches had been taken.
     pub fn skip_to(&mut self, position: usize) -> Result<()> {
         self.position = position;
-        let (Source::Rows(rows), Some(cursor)) = (&self.source, &self.cursor) else { return Ok(()) };
+        let (DataSource::Rows(rows), Some(cursor)) = (&self.source, &self.cursor) else { return Ok(()) };
         cursor.fill(
             (rows.samples.start + position.saturating_mul(self.batch_size).min(rows.samples.len())) as f64,
         )
@@ -172,18 +172,18 @@ impl Feed {
 
     /// All the samples there are, unless a generator makes them.
     pub fn samples(&self) -> Option<usize> {
-        if let Source::Rows(rows) = &self.source { Some(rows.samples.len()) } else { None }
+        if let DataSource::Rows(rows) = &self.source { Some(rows.samples.len()) } else { None }
     }
 
     /// The same, with those that a loader brings.
     pub fn count(&self) -> Option<usize> {
-        if let Source::Loader(loader) = &self.source { Some(loader.samples) } else { self.samples() }
+        if let DataSource::Loader(loader) = &self.source { Some(loader.samples) } else { self.samples() }
     }
 
     /// What it allocates itself: the shuffled order, or a loader's batch.
-    pub fn own_bytes(&self) -> usize {
-        let given = if let Source::Loader(_) = self.source { 0 } else { self.counts.iter().sum() };
-        sum(self.specs(self.batch_size).skip(given).map(|spec| spec.bytes()))
+    pub fn allocated_bytes(&self) -> usize {
+        let given = if let DataSource::Loader(_) = self.source { 0 } else { self.counts.iter().sum() };
+        saturating_sum(self.specs(self.batch_size).skip(given).map(|spec| spec.bytes()))
     }
 
     /// The sizes of batch that are known to come: the full one and the short last one.
@@ -208,7 +208,7 @@ impl Feed {
 
     /// The shapes of the model's inputs, but for the size of the batch.
     pub fn model_inputs(&self) -> Result<Vec<Spec>> {
-        let steps = if let Source::Rows(rows) = &self.source {
+        let steps = if let DataSource::Rows(rows) = &self.source {
             rows.windows.map(|windows| windows.sequence_length)
         } else {
             None
@@ -223,7 +223,7 @@ impl Feed {
     /// Readies the inputs for the next run of a plan, and returns the samples that it is to take.
     pub fn advance(&mut self) -> Result<usize> {
         let size = match &self.source {
-            Source::Rows(rows) => {
+            DataSource::Rows(rows) => {
                 self.position %= rows.samples.len().div_ceil(self.batch_size);
                 if let (0, Some(cursor)) = (self.position, &self.cursor) {
                     cursor.fill(rows.samples.start as f64)?;
@@ -234,16 +234,16 @@ impl Feed {
                 }
                 self.batch_size.min(rows.samples.len() - self.position * self.batch_size)
             }
-            Source::Generator { batch, steps } => {
+            DataSource::Generator { batch, steps } => {
                 self.position %= steps.unwrap_or(usize::MAX);
                 // A fault in the last batch must not be blamed on the making of this one.
                 self.finish()?;
                 self.inputs.clear();
                 let (batch, position) = (batch(self.position)?, self.position);
-                let size = batch.count().inspect(|_| self.take(batch));
+                let size = batch.count().inspect(|_| self.set_inputs(batch));
                 size.map_err(|error| error.within(format_args!("the generator's batch {position}")))?
             }
-            Source::Loader(loader) => {
+            DataSource::Loader(loader) => {
                 self.position %= loader.samples.div_ceil(self.batch_size);
                 if self.position == 0 {
                     self.seed = self.shuffle.then(|| loader.empty.inputs[0].engine().next_seed());
@@ -252,22 +252,22 @@ impl Feed {
                 let start = self.position * self.batch_size;
                 let positions = start..loader.samples.min(start + self.batch_size);
                 let batch = (loader.load)(Order { samples: loader.samples, seed: self.seed }, positions)?;
-                batch.count().inspect(|_| self.take(batch))?
+                batch.count().inspect(|_| self.set_inputs(batch))?
             }
         };
         self.position += 1;
         Ok(size)
     }
 
-    /// Inside a plan: the `share` of a batch of `size` samples, given the plan's inputs.
-    pub fn gather(&self, inputs: &[Tensor], size: usize, share: Range<usize>) -> Result<Batch> {
+    /// Inside a plan: the `shard` of a batch of `size` samples, given the plan's inputs.
+    pub fn gather(&self, inputs: &[Tensor], size: usize, shard: Range<usize>) -> Result<Batch> {
         let (whole, order) = inputs.split_at(self.counts.iter().sum());
         let parts = match (&self.source, &self.cursor) {
-            (Source::Rows(rows), Some(cursor)) => {
+            (DataSource::Rows(rows), Some(cursor)) => {
                 let (engine, start) = (cursor.engine(), cursor.value()?);
                 cursor.assign(&start.add(size as i64)?)?;
                 let (start, size) =
-                    (if share.start > 0 { start.add(share.start as i64)? } else { start }, share.len());
+                    (if shard.start > 0 { start.add(shard.start as i64)? } else { start }, shard.len());
                 match (order.first().map(|order| order.rows_at(&start, size)).transpose()?, rows.windows) {
                     (None, None) => whole.iter().map(|whole| whole.rows_at(&start, size)).try_vec()?,
                     (Some(picked), None) => {
@@ -288,13 +288,13 @@ impl Feed {
                     }
                 }
             }
-            _ if share.len() == size => whole.to_vec(),
+            _ if shard.len() == size => whole.to_vec(),
             _ => whole
                 .iter()
-                .map(|whole| whole.slice(0, share.start as isize..share.end as isize))
+                .map(|whole| whole.slice(0, shard.start as isize..shard.end as isize))
                 .collect::<Result<_>>()?,
         };
-        Ok(self.parted(parts))
+        Ok(self.regroup(parts))
     }
 }
 
@@ -302,7 +302,7 @@ impl Drop for Feed {
     fn drop(&mut self) {
         // A call that ends with a fault unreported is already failing, and must not fail a later one.
         let _ = self.finish();
-        let Source::Rows(rows) = &self.source else { return };
+        let DataSource::Rows(rows) = &self.source else { return };
         for tensor in rows.whole.tensors() {
             let (mut streamable, own) =
                 (tensor.engine().0.streamable.borrow_mut(), tensor.buffer().map(Rc::as_ptr));
@@ -314,9 +314,9 @@ impl Drop for Feed {
 }
 
 /// An option that both a dataset and the call that uses it may give.
-fn agreed<T: PartialEq + fmt::Display>(name: &str, own: Option<T>, told: Option<T>) -> Result<Option<T>> {
-    if let (Some(own), Some(told)) = (&own, &told) {
-        ensure!(own == told, Argument, "{name} is {told} here, but the dataset was made with {own}"; "give it in one place");
+fn reconcile<T: PartialEq + fmt::Display>(name: &str, own: Option<T>, requested: Option<T>) -> Result<Option<T>> {
+    if let (Some(own), Some(requested)) = (&own, &requested) {
+        ensure!(own == requested, Argument, "{name} is {requested} here, but the dataset was made with {own}"; "give it in one place");
     }
-    Ok(own.or(told))
+    Ok(own.or(requested))
 }

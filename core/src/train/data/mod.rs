@@ -16,25 +16,25 @@ use crate::{Result, Tensor};
 /// Samples for `fit`, `evaluate` and `predict`: rows of tensors, windows of a series, or a generator.
 /// It has no position of its own, so one can serve many calls.
 #[derive(Clone)]
-pub struct Data(pub(crate) Source);
+pub struct Data(pub(crate) DataSource);
 
 #[derive(Clone)]
-pub(crate) enum Source {
+pub(crate) enum DataSource {
     Rows(Rows),
     Generator { batch: Rc<dyn Fn(usize) -> Result<Batch>>, steps: Option<usize> },
-    Loader(Loader),
+    Loader(SampleLoader),
 }
 
-type Load = dyn Fn(Order, Range<usize>) -> Result<Batch>;
+type LoadFn = dyn Fn(Order, Range<usize>) -> Result<Batch>;
 
 #[derive(Clone)]
-pub(crate) struct Loader {
+pub(crate) struct SampleLoader {
     /// A batch of no samples, which has the types and the other sizes of every batch.
     pub empty: Batch,
     pub samples: usize,
     pub batch_size: Option<usize>,
     pub shuffle: Option<bool>,
-    pub load: Rc<Load>,
+    pub load: Rc<LoadFn>,
 }
 
 #[derive(Clone)]
@@ -134,7 +134,7 @@ impl Data {
         };
         let windows =
             Some(Windows { sequence_stride: stride.min(rows), sampling_rate: rate.min(rows), ..windows });
-        Ok(Self(Source::Rows(Rows {
+        Ok(Self(DataSource::Rows(Rows {
             whole,
             samples: 0..starts.div_ceil(stride),
             batch_size: None,
@@ -147,9 +147,9 @@ impl Data {
     pub fn batched(self, batch_size: usize, shuffle: bool) -> Result<Self> {
         let (batch_size, shuffle) = (Some(positive("batch_size", batch_size)?), Some(shuffle));
         Ok(Self(match self.0 {
-            Source::Rows(rows) => Source::Rows(Rows { batch_size, shuffle, ..rows }),
-            Source::Loader(loader) => Source::Loader(Loader { batch_size, shuffle, ..loader }),
-            Source::Generator { .. } => bail!(Argument, "a generator makes its own batches"),
+            DataSource::Rows(rows) => DataSource::Rows(Rows { batch_size, shuffle, ..rows }),
+            DataSource::Loader(loader) => DataSource::Loader(SampleLoader { batch_size, shuffle, ..loader }),
+            DataSource::Generator { .. } => bail!(Argument, "a generator makes its own batches"),
         }))
     }
 
@@ -168,7 +168,7 @@ impl Data {
             Shape,
             "a loader's empty batch needs an input, and a first axis of size 0 on every tensor"
         );
-        Ok(Self(Source::Loader(Loader {
+        Ok(Self(DataSource::Loader(SampleLoader {
             empty,
             samples,
             batch_size: None,
@@ -184,12 +184,12 @@ impl Data {
         batch: impl Fn(usize) -> Result<B> + 'static,
     ) -> Result<Self> {
         let steps = steps.map(|steps| positive("steps", steps)).transpose()?;
-        Ok(Self(Source::Generator { batch: Rc::new(move |step| batch(step).map(Into::into)), steps }))
+        Ok(Self(DataSource::Generator { batch: Rc::new(move |step| batch(step).map(Into::into)), steps }))
     }
 
     /// Rows that may have only shapes, for planning.
     pub(crate) fn unchecked(whole: Batch, samples: usize) -> Self {
-        Self(Source::Rows(Rows {
+        Self(DataSource::Rows(Rows {
             samples: 0..samples,
             whole,
             batch_size: None,
@@ -199,7 +199,7 @@ impl Data {
     }
 
     pub(crate) fn as_rows(&self) -> Option<&Rows> {
-        if let Source::Rows(rows) = &self.0 { Some(rows) } else { None }
+        if let DataSource::Rows(rows) = &self.0 { Some(rows) } else { None }
     }
 
     /// The first samples, and the last `fraction` of them.
@@ -214,7 +214,7 @@ impl Data {
             Argument,
             "a validation_split of {fraction} leaves no samples on one side, as there are {count}"
         );
-        let part = |samples| Self(Source::Rows(Rows { samples, ..rows.clone() }));
+        let part = |samples| Self(DataSource::Rows(Rows { samples, ..rows.clone() }));
         Ok((part(0..cut), part(cut..count)))
     }
 
@@ -227,9 +227,9 @@ impl Data {
 impl fmt::Debug for Data {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Source::Rows(rows) => write!(f, "dataset of {} samples", rows.samples.len()),
-            Source::Loader(loader) => write!(f, "dataset of {} samples", loader.samples),
-            Source::Generator { .. } => f.write_str("generator"),
+            DataSource::Rows(rows) => write!(f, "dataset of {} samples", rows.samples.len()),
+            DataSource::Loader(loader) => write!(f, "dataset of {} samples", loader.samples),
+            DataSource::Generator { .. } => f.write_str("generator"),
         }
     }
 }

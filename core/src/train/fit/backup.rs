@@ -3,7 +3,7 @@
 use alloc::{boxed::Box, collections::BTreeMap, format, string::{String, ToString}, vec, vec::Vec};
 
 use crate::{DType, Error, ErrorKind, Result, Tensor, config::{Setting, Value}, nn::{Saved, Saver}, order::TryVec,
-train::{callbacks::{Callback, CallbackState, Event, Progress}, data::Data, logs::History, runner::{Arena, Pass}}};
+train::{callbacks::{Callback, CallbackState, Event, Progress}, data::Data, logs::History, runner::{Arena, Runner}}};
 
 /// Where a fit keeps its state: see [`Fit::backup`](super::Fit::backup).
 pub trait Backup {
@@ -59,31 +59,31 @@ const SAMPLED_ROWS: usize = 16;
 
 /// What the loop knows beside its [`Progress`].
 #[derive(Default)]
-pub(super) struct Course {
+pub(super) struct FitPosition {
     /// The epoch to go on with, and the steps of it that are done.
     pub epoch: usize,
     pub step: usize,
     /// The engine's seed when this pass through the data began, from which its order follows.
-    pub pass_seed: u64,
+    pub shuffle_seed: u64,
 }
 
 /// One fit's use of a [`Backup`].
-pub(super) struct Keeper<'a> {
+pub(super) struct BackupWriter<'a> {
     pub backup: Box<dyn Backup + 'a>,
     /// What the fit trains on. A backup of a fit on anything else is refused.
     data: Value,
 }
 
 /// A backup that suits the fit, and has yet to be put into it.
-pub(super) struct Found {
+pub(super) struct PendingRestore {
     fit: Value,
     /// Each is let go as it is put back.
     tensors: Vec<Option<Tensor>>,
-    places: BTreeMap<String, usize>,
+    indices: BTreeMap<String, usize>,
 }
 
-impl<'a> Keeper<'a> {
-    pub fn new(backup: Box<dyn Backup + 'a>, data: &Data, training: &Pass) -> Result<Self> {
+impl<'a> BackupWriter<'a> {
+    pub fn new(backup: Box<dyn Backup + 'a>, data: &Data, training: &Runner) -> Result<Self> {
         let (mut shapes, mut sums) = (Vec::new(), Vec::new());
         if let Some(rows) = data.as_rows() {
             shapes.extend(training.feed.specs(training.feed.batch_size).map(|spec| spec.to_string()));
@@ -106,9 +106,9 @@ impl<'a> Keeper<'a> {
 
     pub fn write(
         &mut self,
-        course: &Course,
+        position: &FitPosition,
         progress: &Progress,
-        training: &Pass,
+        training: &Runner,
         callbacks: &[Box<dyn Callback + '_>],
     ) -> Result<()> {
         let (mut config, mut saver) = describe(progress)?;
@@ -132,71 +132,71 @@ impl<'a> Keeper<'a> {
         };
         let fit = Value::map([
             ("data", self.data.clone()),
-            ("epoch", course.epoch.to_value()),
-            ("step", course.step.to_value()),
+            ("epoch", position.epoch.to_value()),
+            ("step", position.step.to_value()),
             ("position", training.feed.position().to_value()),
-            ("pass_seed", Value::Int(course.pass_seed as i64)),
+            ("pass_seed", Value::Int(position.shuffle_seed as i64)),
             ("seed", Value::Int(progress.model.engine().seed() as i64)),
             ("stopping", progress.compiled.stopping.get().to_value()),
             ("history", Value::List(history)),
             ("logs", Value::List(logs.collect())),
             ("callbacks", Value::List(callbacks)),
-            ("totals", progress.totals.save()?),
+            ("totals", progress.tracker.save()?),
         ]);
         config.push(("fit", fit));
         self.backup.write(Saved { config: Value::map(config), tensors: saver.into_tensors()? })
     }
 
     /// Reads any backup and checks it against this fit. If it suits, the callbacks, the data's
-    /// position, the history and `course` are put as they were.
-    pub fn find(
+    /// position, the history and `position` are put as they were.
+    pub fn resume(
         &mut self,
-        course: &mut Course,
+        position: &mut FitPosition,
         progress: &mut Progress,
-        training: &mut Pass,
+        training: &mut Runner,
         arena: &mut Arena,
         callbacks: &mut [Box<dyn Callback + '_>],
-    ) -> Result<Option<Found>> {
+    ) -> Result<Option<PendingRestore>> {
         let Some(Saved { config, tensors }) = self.backup.read()? else { return Ok(None) };
-        let mut found = Found { fit: config.field("fit")?, tensors: Vec::new(), places: BTreeMap::new() };
+        let mut stored_fit = PendingRestore { fit: config.field("fit")?, tensors: Vec::new(), indices: BTreeMap::new() };
         for (name, tensor) in tensors {
-            found.places.insert(name, found.tensors.len());
-            found.tensors.push(Some(tensor));
+            stored_fit.indices.insert(name, stored_fit.tensors.len());
+            stored_fit.tensors.push(Some(tensor));
         }
         let engine = progress.model.engine();
-        agree("its data's", &found.fit.field("data").map_err(damaged)?, &self.data)?;
-        (course.epoch, course.step) = (found.field("epoch")?, found.field("step")?);
-        let position = found.field::<usize>("position")?;
-        if course.step > progress.steps || position == 0 || position > isize::MAX as usize {
-            return Err(damaged(error!(File, "it stands at step {} and position {position}", course.step)));
+        check_same("its data's", &stored_fit.fit.field("data").map_err(damaged)?, &self.data)?;
+        (position.epoch, position.step) = (stored_fit.field("epoch")?, stored_fit.field("step")?);
+        let batches_taken = stored_fit.field::<usize>("position")?;
+        if position.step > progress.steps || batches_taken == 0 || batches_taken > isize::MAX as usize {
+            return Err(damaged(error!(File, "it stands at step {} and position {batches_taken}", position.step)));
         }
-        let epochs = course.epoch.saturating_add(usize::from(course.step > 0));
+        let epochs = position.epoch.saturating_add(usize::from(position.step > 0));
         ensure!(epochs <= progress.epochs, File, "the backup has reached epoch {epochs}, but this fit has only {}", progress.epochs;
             "ask for more epochs, or delete the backup");
 
         // The first batch of the pass draws its order again, and makes any weights that wait for data.
-        course.pass_seed = found.field::<i64>("pass_seed")? as u64;
-        engine.set_seed(course.pass_seed);
+        position.shuffle_seed = stored_fit.field::<i64>("pass_seed")? as u64;
+        engine.set_seed(position.shuffle_seed);
         training.advance(arena)?;
-        training.feed.skip_to(position)?;
+        training.feed.skip_to(batches_taken)?;
         let (ours, saver) = describe(progress)?;
         for (key, ours) in ours.iter().filter(|(key, _)| *key != "metadata") {
-            agree("its model's", &config.field(key)?, ours)?;
+            check_same("its model's", &config.field(key)?, ours)?;
         }
         for (name, variable) in saver.into_variables() {
-            if found.slot(&name).and_then(|slot| slot.as_ref().map(Tensor::spec)) != Some(variable.spec()) {
+            if stored_fit.slot(&name).and_then(|slot| slot.as_ref().map(Tensor::spec)) != Some(variable.spec()) {
                 return Err(damaged(error!(File, "it has no tensor {name:?} of {}", variable.spec())));
             }
         }
 
-        progress.history = History(found.series("history")?);
-        let mut stored = found.field::<Vec<Value>>("callbacks")?;
+        progress.history = History(stored_fit.series("history")?);
+        let mut stored = stored_fit.field::<Vec<Value>>("callbacks")?;
         for callback in callbacks {
             let Some(CallbackState { key, .. }) = callback.state() else { continue };
             let is_its = |state: &Value| state.field::<String>("key").is_ok_and(|stored| stored == key);
             let Some(state) = stored.iter().position(is_its).map(|at| stored.remove(at)) else { continue };
             let mut tensor = |name: String| {
-                let tensor = found.take(&name)?;
+                let tensor = stored_fit.take(&name)?;
                 engine.tensor_from_bytes(tensor.shape(), tensor.dtype(), &tensor.to_bytes()?)
             };
             let mut restore = || {
@@ -207,23 +207,23 @@ impl<'a> Keeper<'a> {
             };
             restore().map_err(damaged)?;
         }
-        Ok(Some(found))
+        Ok(Some(stored_fit))
     }
 }
 
-impl Found {
+impl PendingRestore {
     /// Puts back the variables and the engine's seed, undoing what the start of training did to them.
-    pub fn restore(mut self, course: &Course, progress: &mut Progress) -> Result<()> {
+    pub fn restore(mut self, position: &FitPosition, progress: &mut Progress) -> Result<()> {
         for (name, values) in self.series("logs")? {
             values.iter().for_each(|&value| progress.log(&name, value));
         }
         progress.compiled.stopping.set(self.field("stopping")?);
-        progress.totals.is_empty.set(false);
+        progress.tracker.is_empty.set(false);
         progress
-            .totals
+            .tracker
             .restore(&self.field::<Option<Vec<Value>>>("totals")?.unwrap_or_default())
             .map_err(damaged)?;
-        progress.step = course.step.saturating_sub(1);
+        progress.step = position.step.saturating_sub(1);
         progress.model.engine().set_seed(self.field::<i64>("seed")? as u64);
         let variables = describe(progress)?.1.into_variables();
         variables.iter().try_for_each(|(name, variable)| variable.reload(&self.take(name)?))
@@ -239,7 +239,7 @@ impl Found {
     }
 
     fn slot(&mut self, name: &str) -> Option<&mut Option<Tensor>> {
-        Some(&mut self.tensors[*self.places.get(name)?])
+        Some(&mut self.tensors[*self.indices.get(name)?])
     }
 
     fn take(&mut self, name: &str) -> Result<Tensor> {
@@ -252,7 +252,7 @@ impl Found {
 /// The model as it is saved, with the epoch's running sums.
 fn describe(progress: &Progress) -> Result<(Vec<(&'static str, Value)>, Saver)> {
     let (mut config, mut saver) = Saver::of(&progress.model)?;
-    config.push(("sums", saver.variables(&progress.totals.variables())));
+    config.push(("sums", saver.variables(&progress.tracker.variables())));
     Ok((config, saver))
 }
 
@@ -266,7 +266,7 @@ fn damaged(error: Error) -> Error {
 }
 
 /// Refuses a backup that describes anything otherwise than this fit does.
-fn agree(whose: &str, stored: &Value, ours: &Value) -> Result<()> {
+fn check_same(whose: &str, stored: &Value, ours: &Value) -> Result<()> {
     let mut pending = vec![("description", stored, ours)];
     while let Some((name, stored, ours)) = pending.pop() {
         let is_same = match (stored, ours) {

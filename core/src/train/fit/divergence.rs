@@ -3,13 +3,13 @@
 use crate::{DType, Engine, Result, Spec, Tensor, Variable, train::callbacks::Progress};
 
 /// Notes on the device the first step of an epoch whose loss is not finite.
-pub(super) struct Divergence {
+pub(super) struct DivergenceCheck {
     /// The steps before that one.
     good_steps: Variable,
     has_diverged: Variable,
 }
 
-impl Divergence {
+impl DivergenceCheck {
     /// Steps between looks, so that a device need not be waited for at each.
     pub const CHECK_EVERY: usize = 16;
 

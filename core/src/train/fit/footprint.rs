@@ -2,8 +2,8 @@
 
 use alloc::vec::Vec;
 
-use super::{Fit, step::Steps};
-use crate::{DType, OPEN, Result, Spec, Tensor, nn::Model, order::TryVec, train::{data::{Batch, Data}, runner::{Call, Footprint}}};
+use super::{Fit, step::PreparedFit};
+use crate::{DType, OPEN, Result, Spec, Tensor, nn::Model, order::TryVec, train::{data::{Batch, Data}, runner::{MemoryBudget, Footprint}}};
 
 impl Model {
     /// What [`fit_data`](Self::fit_data) would hold at its peak with these arguments, to the byte.
@@ -24,15 +24,15 @@ impl Model {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn plan(&self, data: &Data, options: Fit) -> Result<Footprint> {
-        let mut steps = Steps::new(self, data, &options)?;
-        let mut call =
-            Call { model: self, passes: steps.passes(), reserved: options.reserved_bytes(self), arena: 0 };
+        let mut steps = PreparedFit::new(self, data, &options)?;
+        let mut budget =
+            MemoryBudget { model: self, runners: steps.runners(), reserved: options.reserved_bytes(self), arena: 0 };
         let seed = self.engine().seed();
-        let sampled = call.passes.iter_mut().try_for_each(|pass| pass.sample());
+        let sampled = budget.runners.iter_mut().try_for_each(|runner| runner.plan_first_batch());
         self.engine().set_seed(seed);
         sampled?;
-        call.shrink()?;
-        Ok(call.tally())
+        budget.recompute_if_needed()?;
+        Ok(budget.footprint())
     }
 
     /// [`plan`](Self::plan) for one step on this many samples, with no data. It leaves out what
@@ -45,18 +45,18 @@ impl Model {
             "batch_size must be from 1 to {}, not {batch_size}",
             i32::MAX
         );
-        let stand_in = |Spec { shape, dtype }: Spec| {
+        let placeholder = |Spec { shape, dtype }: Spec| {
             ensure!(shape.rank() > 0 && !shape[1..].contains(&OPEN), Argument,
                 "memory depends on the sizes that {shape} leaves open"; "{help}");
             Ok(Tensor::without_values(self.engine(), Spec::new(shape.with(0, batch_size)?, dtype)?))
         };
-        let inputs = self.inputs().iter().map(|input| stand_in(input.spec())).try_vec()?;
+        let inputs = self.inputs().iter().map(|input| placeholder(input.spec())).try_vec()?;
         ensure!(!inputs.is_empty(), Argument, "the model does not know the shape of its input yet"; "{help}");
         ensure!(!compiled.has_unrecorded_loss(), Argument, "the custom loss has yet to see its targets"; "{help}");
         let mut targets = Vec::new();
         for (objective, output) in compiled.objectives.iter().zip(self.outputs()) {
             let (Some(loss), shape) = (&objective.loss, output.shape()) else { continue };
-            targets.push(stand_in(match loss.is_sparse() && shape.rank() > 1 {
+            targets.push(placeholder(match loss.is_sparse() && shape.rank() > 1 {
                 true => Spec { shape: shape.splice(shape.rank() - 1..shape.rank(), &[])?, dtype: DType::I32 },
                 false => output.spec(),
             })?);

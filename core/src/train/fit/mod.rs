@@ -10,63 +10,63 @@ mod warnings;
 use alloc::{format, rc::Rc, string::String, vec::Vec};
 
 pub use backup::Backup;
-use backup::{Course, Keeper};
-use divergence::Divergence;
+use backup::{FitPosition, BackupWriter};
+use divergence::DivergenceCheck;
 pub use options::Fit;
-use step::Steps;
-use warnings::{lone_sample, unseen_classes};
+use step::PreparedFit;
+use warnings::{batch_of_one, unseen_classes};
 
-use super::{callbacks::{Event, Progress}, data::{Batch, Data}, inference::Evaluation, logs::{History, Logs}, runner::{Arena, Call, Pass, checks}};
+use super::{callbacks::{Event, Progress}, data::{Batch, Data}, inference::Evaluation, logs::{History, Logs}, runner::{Arena, MemoryBudget, Runner, checks}};
 use crate::{Result, Tensor, nn::Model};
 
 /// A fit that has been planned and has its memory.
-struct Loop<'a, 'b> {
+struct FitLoop<'a, 'b> {
     options: Fit<'b>,
-    training: Pass<'a>,
+    training: Runner<'a>,
     validation: Option<Evaluation<'a>>,
     arena: Arena,
-    divergence: Rc<Divergence>,
+    divergence: Rc<DivergenceCheck>,
     progress: Progress,
-    course: Course,
-    keeper: Option<Keeper<'b>>,
+    position: FitPosition,
+    writer: Option<BackupWriter<'b>>,
 }
 
-impl Loop<'_, '_> {
+impl FitLoop<'_, '_> {
     fn run(mut self) -> Result<History> {
-        let Self { options, training, arena, progress, course, keeper, .. } = &mut self;
+        let Self { options, training, arena, progress, position, writer, .. } = &mut self;
         progress.compiled.stopping.set(false);
-        let found = keeper.as_mut().map_or(Ok(None), |keeper| {
-            keeper.find(course, progress, training, arena, &mut options.callbacks)
+        let pending_restore = writer.as_mut().map_or(Ok(None), |writer| {
+            writer.resume(position, progress, training, arena, &mut options.callbacks)
         })?;
-        training.meet("the start of a fit", [course.epoch, course.step, progress.epochs])?;
-        progress.epoch = course.epoch;
-        progress.pass_on(arena);
+        training.barrier("the start of a fit", [position.epoch, position.step, progress.epochs])?;
+        progress.epoch = position.epoch;
+        progress.queue_recompute_warning(arena);
         options.notify(Event::TrainBegin, progress)?;
-        found.map_or(Ok(()), |found| found.restore(course, progress))?;
+        pending_restore.map_or(Ok(()), |pending_restore| pending_restore.restore(position, progress))?;
         // An epoch that has begun is always ended, as is a batch.
-        while self.course.step > 0 || (self.course.epoch < self.progress.epochs && !self.is_stopping()?) {
+        while self.position.step > 0 || (self.position.epoch < self.progress.epochs && !self.is_stopping()?) {
             self.epoch()?;
         }
         // Before `TrainEnd`, which may put the best weights back: a longer fit goes on from the last ones.
-        if let Some(keeper) = &mut self.keeper
-            && keeper.backup.is_due_at_end(&self.progress)
+        if let Some(writer) = &mut self.writer
+            && writer.backup.is_due_at_end(&self.progress)
         {
-            keeper.write(&self.course, &self.progress, &self.training, &self.options.callbacks)?;
+            writer.write(&self.position, &self.progress, &self.training, &self.options.callbacks)?;
         }
         self.notify(Event::TrainEnd)?;
         // What one rank's callbacks wrote, the others may now read.
-        self.training.meet("the end of a fit", [self.course.epoch, 0, 0]).map(|()| self.progress.history)
+        self.training.barrier("the end of a fit", [self.position.epoch, 0, 0]).map(|()| self.progress.history)
     }
 
     fn epoch(&mut self) -> Result<()> {
-        self.divergence.reset(self.course.step)?;
-        if self.course.step == 0 {
+        self.divergence.reset(self.position.step)?;
+        if self.position.step == 0 {
             let progress = &mut self.progress;
-            (progress.epoch, progress.step, progress.extra) = (self.course.epoch, 0, Logs::default());
-            progress.totals.reset()?;
+            (progress.epoch, progress.step, progress.extra) = (self.position.epoch, 0, Logs::default());
+            progress.tracker.reset()?;
             self.notify(Event::EpochBegin)?;
         }
-        while self.course.step == 0 || (self.course.step < self.progress.steps && !self.is_stopping()?) {
+        while self.position.step == 0 || (self.position.step < self.progress.steps && !self.is_stopping()?) {
             self.step()?;
         }
         self.divergence.check(&self.progress)?;
@@ -77,22 +77,22 @@ impl Loop<'_, '_> {
         self.notify(Event::EpochEnd)?;
         let logs = self.progress.logs()?;
         self.progress.history.push(&logs);
-        (self.course.epoch, self.course.step) = (self.course.epoch + 1, 0);
+        (self.position.epoch, self.position.step) = (self.position.epoch + 1, 0);
         self.back_up(Event::EpochEnd)
     }
 
     fn step(&mut self) -> Result<()> {
-        self.progress.step = self.course.step;
+        self.progress.step = self.position.step;
         self.notify(Event::BatchBegin)?;
         let seed = self.progress.model.engine().seed();
         self.training.run(&mut self.arena)?;
         if self.training.feed.position() == 1 {
-            self.course.pass_seed = seed;
+            self.position.shuffle_seed = seed;
         }
-        self.progress.pass_on(&mut self.arena);
-        self.course.step += 1;
-        self.progress.totals.count_batch(self.course.step)?;
-        if self.course.step.is_multiple_of(Divergence::CHECK_EVERY) {
+        self.progress.queue_recompute_warning(&mut self.arena);
+        self.position.step += 1;
+        self.progress.tracker.count_batch(self.position.step)?;
+        if self.position.step.is_multiple_of(DivergenceCheck::CHECK_EVERY) {
             self.divergence.check(&self.progress)?;
         }
         self.notify(Event::BatchEnd)?;
@@ -100,13 +100,13 @@ impl Loop<'_, '_> {
     }
 
     fn back_up(&mut self, event: Event) -> Result<()> {
-        let Some(keeper) = &mut self.keeper else { return Ok(()) };
-        if !keeper.backup.is_due(event, &self.progress) {
+        let Some(writer) = &mut self.writer else { return Ok(()) };
+        if !writer.backup.is_due(event, &self.progress) {
             return Ok(());
         }
         // Weights that have turned to NaN must not replace a good backup.
         self.divergence.check(&self.progress)?;
-        keeper.write(&self.course, &self.progress, &self.training, &self.options.callbacks)
+        writer.write(&self.position, &self.progress, &self.training, &self.options.callbacks)
     }
 
     fn notify(&mut self, event: Event) -> Result<()> {
@@ -116,7 +116,7 @@ impl Loop<'_, '_> {
     /// A callback on any rank stops them all.
     fn is_stopping(&self) -> Result<bool> {
         let (stopping, place) =
-            (&self.progress.compiled.stopping, [self.course.epoch as u64, self.course.step as u64]);
+            (&self.progress.compiled.stopping, [self.position.epoch as u64, self.position.step as u64]);
         stopping.set(self.progress.model.engine().meet_ranks("a step of a fit", &place, stopping.get())?);
         Ok(stopping.get())
     }
@@ -124,8 +124,8 @@ impl Loop<'_, '_> {
 
 impl Progress {
     /// Warns that the fit recomputes, unless an earlier fit of this compiled model has.
-    fn pass_on(&mut self, arena: &mut Arena) {
-        let notice = arena.notice.take().filter(|_| !self.compiled.has_recomputed.replace(true));
+    fn queue_recompute_warning(&mut self, arena: &mut Arena) {
+        let notice = arena.notice.take().filter(|_| !self.compiled.has_warned_of_recompute.replace(true));
         self.pending.extend(notice.map(|notice| (Event::Warning, notice)));
     }
 }
@@ -139,10 +139,10 @@ impl Model {
 
     /// Trains on any [`Data`].
     pub fn fit_data(&self, data: &Data, mut options: Fit) -> Result<History> {
-        let mut steps = Steps::new(self, data, &options)?;
-        let compiled = steps.totals.compiled.clone();
+        let mut steps = PreparedFit::new(self, data, &options)?;
+        let compiled = steps.tracker.compiled.clone();
         checks::rows(self, &steps.data)?;
-        let mut warnings = Vec::from_iter(lone_sample(self, &steps.training.feed));
+        let mut warnings = Vec::from_iter(batch_of_one(self, &steps.training.feed));
         match &steps.held_out {
             // A split's rows were checked with the training rows, which lie in the same tensors.
             Some(held_out) if options.validation_split > 0.0 => {
@@ -151,15 +151,15 @@ impl Model {
             Some(held_out) => checks::rows(self, held_out).map_err(|error| error.within("validation"))?,
             None => {}
         }
-        let keeper = options
+        let writer = options
             .backup
             .take()
-            .map(|backup| Keeper::new(backup, &steps.data, &steps.training))
+            .map(|backup| BackupWriter::new(backup, &steps.data, &steps.training))
             .transpose()?;
         let reserved = options.reserved_bytes(self);
-        let arena = Arena::new(Call { model: self, passes: steps.passes(), reserved, arena: 0 })?;
+        let arena = Arena::new(MemoryBudget { model: self, runners: steps.runners(), reserved, arena: 0 })?;
 
-        let Steps { training, validation, totals, divergence, .. } = steps;
+        let PreparedFit { training, validation, tracker, divergence, .. } = steps;
         let progress = Progress {
             model: self.clone(),
             epoch: options.initial_epoch,
@@ -170,12 +170,12 @@ impl Model {
             pending: warnings.into_iter().map(|warning| (Event::Warning, warning)).collect(),
             validates: validation.is_some(),
             compiled,
-            totals,
+            tracker,
             extra: Logs::default(),
             history: History::default(),
         };
-        let course = Course { epoch: options.initial_epoch, ..Course::default() };
-        Loop { options, training, validation, arena, divergence, progress, course, keeper }.run()
+        let position = FitPosition { epoch: options.initial_epoch, ..FitPosition::default() };
+        FitLoop { options, training, validation, arena, divergence, progress, position, writer }.run()
     }
 
     /// One step on one batch. Returns the loss and the metrics from before the step.

@@ -4,7 +4,7 @@ use alloc::{boxed::Box, vec::Vec};
 use core::fmt;
 
 use super::Backup;
-use crate::{Result, config::{BELOW_ONE, Value}, nn::Model, train::{bytes::sum, callbacks::{Callback, Event, Lambda, Monitor, Progress}, data::{Batching, Data}}};
+use crate::{Result, config::{BELOW_ONE, Value}, nn::Model, train::{bytes::saturating_sum, callbacks::{Callback, Event, Lambda, Monitor, Progress}, data::{Batching, Data}}};
 
 /// The options of [`Model::fit`].
 #[derive(Default)]
@@ -111,7 +111,7 @@ impl<'a> Fit<'a> {
     }
 
     /// The data to train on, and any to validate on.
-    pub(super) fn divide(&self, data: &Data) -> Result<(Data, Option<Data>)> {
+    pub(super) fn split_data(&self, data: &Data) -> Result<(Data, Option<Data>)> {
         BELOW_ONE.check("fit", "validation_split", &Value::Float(self.validation_split))?;
         if self.validation_split == 0.0 {
             ensure!(
@@ -128,7 +128,7 @@ impl<'a> Fit<'a> {
 
     /// What its callbacks will hold.
     pub(super) fn reserved_bytes(&self, model: &Model) -> usize {
-        sum(self.callbacks.iter().map(|callback| callback.reserved_bytes(model)))
+        saturating_sum(self.callbacks.iter().map(|callback| callback.reserved_bytes(model)))
     }
 }
 

@@ -2,29 +2,29 @@
 
 use alloc::{rc::Rc, vec, vec::Vec};
 
-use super::{Divergence, Fit};
+use super::{DivergenceCheck, Fit};
 use crate::{DType, Result, Tensor, config::{AT_LEAST_ZERO, Value}, nn::Model,
-train::{data::{Batch, Batching, Data, Feed, Purpose}, inference::Evaluation, loss::targets, runner::{Pass, Totals}}};
+train::{data::{Batch, Batching, Data, Feed, Purpose}, inference::Evaluation, loss::targets, runner::{Runner, Tracker}}};
 
-pub(super) struct Steps<'a> {
+pub(super) struct PreparedFit<'a> {
     pub data: Data,
     pub held_out: Option<Data>,
-    pub training: Pass<'a>,
+    pub training: Runner<'a>,
     pub validation: Option<Evaluation<'a>>,
-    pub totals: Rc<Totals>,
-    pub divergence: Rc<Divergence>,
+    pub tracker: Rc<Tracker>,
+    pub divergence: Rc<DivergenceCheck>,
 }
 
-impl<'a> Steps<'a> {
+impl<'a> PreparedFit<'a> {
     pub fn new(model: &'a Model, data: &Data, options: &Fit) -> Result<Self> {
-        let totals = Rc::new(Totals::new(&model.require_compiled()?));
+        let tracker = Rc::new(Tracker::new(&model.require_compiled()?));
         let (divergence, (data, held_out)) =
-            (Rc::new(Divergence::new(model.engine())), options.divide(data)?);
+            (Rc::new(DivergenceCheck::new(model.engine())), options.split_data(data)?);
         let feed = Feed::new(&data, options.training, Purpose::Training(options.shuffle))?;
-        let (sums, watch, class_weight) = (totals.clone(), divergence.clone(), options.class_weight.clone());
-        let training = Pass::new(model, feed, move |batch| {
+        let (sums, watch, class_weight) = (tracker.clone(), divergence.clone(), options.class_weight.clone());
+        let training = Runner::new(model, feed, move |batch| {
             watch
-                .watch(&model.train_step(&model.weigh_classes(batch, &class_weight)?, &sums)?)
+                .watch(&model.train_step(&model.apply_class_weights(batch, &class_weight)?, &sums)?)
                 .map(|()| vec![])
         })?;
         let validation = held_out.as_ref().map(|held_out| {
@@ -33,41 +33,41 @@ impl<'a> Steps<'a> {
             Evaluation::new(model, held_out, Batching { batch_size, ..options.validation })
         });
         let validation = validation.transpose().map_err(|error| error.within("validation"))?;
-        Ok(Self { data, held_out, training, validation, totals, divergence })
+        Ok(Self { data, held_out, training, validation, tracker, divergence })
     }
 
-    pub fn passes(&mut self) -> Vec<&mut Pass<'a>> {
-        let validation = self.validation.as_mut().map(|validation| &mut validation.pass);
+    pub fn runners(&mut self) -> Vec<&mut Runner<'a>> {
+        let validation = self.validation.as_mut().map(|validation| &mut validation.runner);
         [&mut self.training].into_iter().chain(validation).collect()
     }
 }
 
 impl Model {
     /// Forward, loss, backward, update and metrics, written once as tensor operations. Returns the loss.
-    fn train_step(&self, batch: &Batch, totals: &Totals) -> Result<Tensor> {
-        if totals.compiled.has_unrecorded_loss() {
+    fn train_step(&self, batch: &Batch, tracker: &Tracker) -> Result<Tensor> {
+        if tracker.compiled.has_unrecorded_loss() {
             // A custom loss that had to wait for its targets may bring weights, so it is recorded first.
             let specs: Vec<_> = batch.tensors().map(Tensor::spec).collect();
             crate::Plan::record(self.engine(), &specs, |parts| {
                 let (inputs, rest) = parts.split_at(batch.inputs.len());
-                Totals::new(&totals.compiled)
+                Tracker::new(&tracker.compiled)
                     .score(self, &Batch::new(inputs, &rest[..batch.targets.len()]), false)
                     .map(|_| vec![])
             })?;
         }
         let weights = self.trainable_weights();
         let (loss, gradients) =
-            self.engine().partial_gradients(&weights, || totals.score(self, batch, true))?;
+            self.engine().partial_gradients(&weights, || tracker.score(self, batch, true))?;
         ensure!(gradients.iter().any(Option::is_some), Argument, "the model has no trainable weight that the loss depends on";
             "add a layer with weights, or set trainable on a frozen one");
         let known = weights.iter().zip(gradients).filter_map(|(weight, gradient)| Some((weight, gradient?)));
         let (weights, gradients): (Vec<_>, Vec<_>) = known.unzip();
         let pooled = self.engine().pool([vec![loss], gradients].concat())?;
-        totals.compiled.optimizer.update(weights.into_iter().zip(&pooled[1..])).map(|()| pooled[0].clone())
+        tracker.compiled.optimizer.update(weights.into_iter().zip(&pooled[1..])).map(|()| pooled[0].clone())
     }
 
     /// The batch with its classes' weights as its sample weights.
-    fn weigh_classes(&self, mut batch: Batch, class_weight: &[(usize, f64)]) -> Result<Batch> {
+    fn apply_class_weights(&self, mut batch: Batch, class_weight: &[(usize, f64)]) -> Result<Batch> {
         if class_weight.is_empty() {
             return Ok(batch);
         }

@@ -7,7 +7,7 @@ use crate::{Result, nn::Model, train::{compile::Compiled, data::{Data, Feed}}};
 /// A warning if the held-out tail has classes that the rows before it lack.
 pub(super) fn unseen_classes(compiled: &Compiled, held_out: &Data) -> Result<Option<String>> {
     let Some(rows) = held_out.as_rows().filter(|rows| rows.windows.is_none()) else { return Ok(None) };
-    for (output, target) in compiled.pairs(rows.whole.targets.len())? {
+    for (output, target) in compiled.output_target_pairs(rows.whole.targets.len())? {
         let y = &rows.whole.targets[target];
         let width = match (&compiled.objectives[output].loss, &*y.shape()) {
             (Some(loss), [_] | [_, 1]) if loss.is_sparse() || loss.is_binary() => 1,
@@ -48,7 +48,7 @@ pub(super) fn unseen_classes(compiled: &Compiled, held_out: &Data) -> Result<Opt
 }
 
 /// A warning if batch statistics would be taken from one sample.
-pub(super) fn lone_sample(model: &Model, feed: &Feed) -> Option<String> {
+pub(super) fn batch_of_one(model: &Model, feed: &Feed) -> Option<String> {
     feed.known_sizes().find(|&size| size == 1)?;
     let layer = model
         .flatten()

@@ -49,7 +49,7 @@ impl Loss {
             0.0 => Ok(targets.clone()),
             amount => targets.mul(1.0 - amount)? + amount / classes as f64,
         };
-        let each = match self.kind {
+        let elementwise = match self.kind {
             Kind::Squared => outputs.sub(&targets)?.square(),
             Kind::Absolute => outputs.sub(&targets)?.abs(),
             Kind::Percentage => outputs.sub(&targets)?.div(targets.abs()?.maximum(EPSILON)?)?.abs()? * 100.0,
@@ -76,12 +76,12 @@ impl Loss {
                 return self.class_logits(outputs)?.sparse_softmax_cross_entropy(&targets);
             }
         };
-        if outputs.rank() > 1 { each?.reduce(Reduction::Mean, [-1], false) } else { each }
+        if outputs.rank() > 1 { elementwise?.reduce(Reduction::Mean, [-1], false) } else { elementwise }
     }
 
     /// The targets in the shape that this loss needs. They are never broadcast.
     fn align(&self, targets: &Tensor, outputs: Shape) -> Result<Tensor> {
-        let (name, given) = (self.name(), targets.shape());
+        let (name, actual) = (self.name(), targets.shape());
         let ids = outputs.splice(outputs.rank().saturating_sub(1)..outputs.rank(), &[])?;
         if matches!(self.kind, Kind::Categorical | Kind::Sparse) {
             ensure!(outputs.rank() > 0 && classes(outputs) > 1, Shape,
@@ -93,16 +93,16 @@ impl Loss {
             return aligned;
         }
         match self.kind {
-            Kind::Sparse if given == outputs => {
-                bail!(Shape, "{name} needs class ids of shape {ids}, but y has shape {given}";
+            Kind::Sparse if actual == outputs => {
+                bail!(Shape, "{name} needs class ids of shape {ids}, but y has shape {actual}";
                 "for one-hot labels, use \"categorical_crossentropy\"")
             }
             Kind::Categorical if aligned(targets, ids).is_some() => {
-                bail!(Shape, "{name} needs one-hot labels of shape {outputs}, but y has shape {given}";
+                bail!(Shape, "{name} needs one-hot labels of shape {outputs}, but y has shape {actual}";
                     "use \"sparse_categorical_crossentropy\", or pass to_categorical(y)")
             }
             _ => {
-                bail!(Shape, "{name} needs targets of shape {needed} for outputs of shape {outputs}, but y has shape {given}";
+                bail!(Shape, "{name} needs targets of shape {needed} for outputs of shape {outputs}, but y has shape {actual}";
                 "reshape y, or change the model's last layer")
             }
         }
@@ -112,8 +112,8 @@ impl Loss {
         let sigmoid =
             |op: &Op| matches!(op, Op::Elementwise(op) if op.function == Function::Unary(Unary::Sigmoid));
         self.logits(outputs, outputs.made_by(sigmoid), "sigmoid", || {
-            let chance = outputs.clip(EPSILON, 1.0 - EPSILON)?;
-            chance.log()? - (1.0 - chance)?.log()?
+            let probability = outputs.clip(EPSILON, 1.0 - EPSILON)?;
+            probability.log()? - (1.0 - probability)?.log()?
         })
     }
 

@@ -8,16 +8,16 @@ use crate::{
 /// Refuses outputs that a plan shows to come from something unbounded, such as a plain `Dense`.
 pub(crate) fn expect_probabilities(outputs: &Tensor, user: &str, help: &str) -> Result<()> {
     use Unary::*;
-    let is_product = |op: &Op| matches!(op.signature().activations, Activations::Made);
-    let is_other = |op: &Op| match op {
+    let is_matmul = |op: &Op| matches!(op.signature().activations, Activations::Made);
+    let is_other_activation = |op: &Op| match op {
         Op::Elementwise(op) => matches!(op.function, Function::Unary(Relu | Elu | Selu | Tanh | Softplus)),
         _ => matches!(op, Op::Softmax(Softmax { log: true })),
     };
     let biased = outputs
         .made_by(|op| matches!(op, Op::Elementwise(op) if op.function == Function::Binary(Binary::Add)));
-    let gives_none = outputs.made_by(is_other).is_some()
-        || biased.as_ref().unwrap_or(outputs).made_by(is_product).is_some();
-    ensure!(!gives_none, Argument, "{user} needs probabilities, but the model's last layer does not give them"; "{help}");
+    let is_not_probability = outputs.made_by(is_other_activation).is_some()
+        || biased.as_ref().unwrap_or(outputs).made_by(is_matmul).is_some();
+    ensure!(!is_not_probability, Argument, "{user} needs probabilities, but the model's last layer does not give them"; "{help}");
     Ok(())
 }
 
@@ -46,14 +46,14 @@ pub(crate) fn classes(outputs: Shape) -> usize {
 
 /// `targets` as `needed`, if they differ by no more than a last axis of size one.
 pub(crate) fn aligned(targets: &Tensor, needed: Shape) -> Option<Result<Tensor>> {
-    let given = targets.shape();
+    let actual = targets.shape();
     let one_longer = |long: &Shape, short: &Shape| long.split_last() == Some((&1, short));
-    if given == needed {
+    if actual == needed {
         Some(Ok(targets.clone()))
-    } else if one_longer(&given, &needed) {
+    } else if one_longer(&actual, &needed) {
         Some(targets.squeeze_axis(-1))
     } else {
-        one_longer(&needed, &given).then(|| targets.expand_dims(-1))
+        one_longer(&needed, &actual).then(|| targets.expand_dims(-1))
     }
 }
 

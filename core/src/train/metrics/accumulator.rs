@@ -8,7 +8,7 @@ use alloc::{format, string::String, vec::Vec};
 use super::{Metric, measure::Sums};
 use crate::{DType, Result, Tensor, Variable, order::TryVec};
 
-pub(crate) struct Running {
+pub(crate) struct Accumulator {
     /// What memory reports call its variables.
     label: String,
     /// Over the latest batches. They are made when the first batch is planned, which shows their shapes.
@@ -19,7 +19,7 @@ pub(crate) struct Running {
     pub earlier: Option<Sums>,
 }
 
-impl Running {
+impl Accumulator {
     pub fn new(name: &str) -> Self {
         Self { label: format!("running {name}"), recent: Vec::new(), centre: None, earlier: None }
     }

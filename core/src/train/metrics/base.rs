@@ -3,7 +3,7 @@
 use alloc::{borrow::Cow, rc::Rc, string::String, vec, vec::Vec};
 use core::fmt;
 
-use super::{BinaryAccuracy, CategoricalAccuracy, SparseCategoricalAccuracy, measure::{Measure, Scored, Sums, ratio}};
+use super::{BinaryAccuracy, CategoricalAccuracy, SparseCategoricalAccuracy, measure::{Measure, MetricInput, Sums, ratio}};
 use crate::{Engine, Result, Tensor,
 config::{Args, Class, Family, Parameter, Setting, Value, by_name, names::position},
 nn::{Loader, Saver}, train::loss::{Loss, SHORT_NAMES, targets::classes}};
@@ -14,7 +14,7 @@ pub struct Metric {
     name: Cow<'static, str>,
     kind: Kind,
     /// Whether its model's loss says that the outputs are logits.
-    sees_logits: bool,
+    outputs_are_logits: bool,
 }
 
 #[derive(Clone)]
@@ -30,10 +30,10 @@ impl Metric {
     /// class against one-hot rows or class ids. Beside a loss with `from_logits`, a logit above zero is a yes.
     #[allow(non_upper_case_globals)]
     pub const Accuracy: Self =
-        Self { name: Cow::Borrowed("accuracy"), kind: Kind::Accuracy, sees_logits: false };
+        Self { name: Cow::Borrowed("accuracy"), kind: Kind::Accuracy, outputs_are_logits: false };
 
     pub(crate) fn of(measure: impl Measure + 'static) -> Self {
-        Self { name: measure.default_name().into(), kind: Kind::Class(Rc::new(measure)), sees_logits: false }
+        Self { name: measure.default_name().into(), kind: Kind::Class(Rc::new(measure)), outputs_are_logits: false }
     }
 
     /// The mean of your own function of the targets and the outputs, recorded as a [`Loss::custom`] is.
@@ -60,11 +60,11 @@ impl Metric {
         centre_on: &dyn Fn(&Tensor) -> Result<Tensor>,
     ) -> Result<Vec<Tensor>> {
         let outputs = &outputs.upcast()?.with_mask(outputs.mask());
-        let batch = &Scored { name: &self.name, targets, outputs, weights, centre_on };
+        let batch = &MetricInput { name: &self.name, targets, outputs, weights, centre_on };
         let shape = outputs.shape();
         match &self.kind {
             Kind::Accuracy if shape.rank() < 2 || classes(shape) == 1 => {
-                BinaryAccuracy::new().threshold(if self.sees_logits { 0.0 } else { 0.5 }).sums(batch)
+                BinaryAccuracy::new().threshold(if self.outputs_are_logits { 0.0 } else { 0.5 }).sums(batch)
             }
             Kind::Accuracy if targets.shape() == shape => CategoricalAccuracy::new().sums(batch),
             Kind::Accuracy => SparseCategoricalAccuracy::new().sums(batch),
@@ -88,12 +88,12 @@ impl Metric {
     }
 
     /// The same metric, for an output that is trained with `loss`.
-    pub(crate) fn beside(&self, loss: &Loss) -> Self {
-        Self { sees_logits: loss.takes_logits(), ..self.clone() }
+    pub(crate) fn paired_with(&self, loss: &Loss) -> Self {
+        Self { outputs_are_logits: loss.takes_logits(), ..self.clone() }
     }
 
     /// A warning if it would cut logits at a half, as is right only for probabilities.
-    pub(crate) fn doubt_beside(&self, loss: &Loss) -> Option<String> {
+    pub(crate) fn threshold_warning(&self, loss: &Loss) -> Option<String> {
         let Kind::Class(measure) = &self.kind else { return None };
         (loss.takes_logits() && measure.threshold() == Some(0.5)).then(|| {
             alloc::format!(
@@ -143,7 +143,7 @@ impl Metric {
 impl From<Loss> for Metric {
     fn from(loss: Loss) -> Self {
         let name = loss.key.as_deref().map_or(loss.name().into(), |key| String::from(key).into());
-        Self { name, kind: Kind::Loss(loss), sees_logits: false }
+        Self { name, kind: Kind::Loss(loss), outputs_are_logits: false }
     }
 }
 

@@ -14,7 +14,7 @@ pub(crate) trait Measure: Described {
     fn default_name(&self) -> &'static str;
 
     /// The batch's sums.
-    fn sums(&self, batch: &Scored) -> Result<Vec<Tensor>>;
+    fn sums(&self, batch: &MetricInput) -> Result<Vec<Tensor>>;
 
     fn result(&self, sums: &[Vec<f64>]) -> f64 {
         ratio(sums[0][0], sums[1][0])
@@ -34,25 +34,25 @@ pub(crate) trait Measure: Described {
 }
 
 /// One batch as a metric sees it.
-pub(crate) struct Scored<'a> {
+pub(crate) struct MetricInput<'a> {
     pub name: &'a str,
     pub targets: &'a Tensor,
     pub outputs: &'a Tensor,
     pub weights: Option<&'a Tensor>,
-    /// See [`Running::centre_on`](super::accumulator::Running::centre_on).
+    /// See [`Accumulator::centre_on`](super::accumulator::Accumulator::centre_on).
     pub centre_on: &'a dyn Fn(&Tensor) -> Result<Tensor>,
 }
 
-impl Scored<'_> {
+impl MetricInput<'_> {
     /// How much each of `values` counts, unless they all count as one.
     pub fn weights(&self, values: &Tensor) -> Result<Option<Tensor>> {
-        let given = self
+        let weights = self
             .weights
             .map(|weights| weights_for(&weights.upcast()?, values)?.broadcast_to(values.shape()))
             .transpose()?;
-        match (given, mask_for(self.outputs, values)?) {
-            (Some(given), Some(mask)) => mask.select(given, 0).map(Some),
-            (given, mask) => Ok(given.or(mask)),
+        match (weights, mask_for(self.outputs, values)?) {
+            (Some(weights), Some(mask)) => mask.select(weights, 0).map(Some),
+            (weights, mask) => Ok(weights.or(mask)),
         }
     }
 
@@ -77,6 +77,6 @@ impl Scored<'_> {
 }
 
 /// Zero over zero is zero, as in Keras.
-pub(crate) fn ratio(above: f64, below: f64) -> f64 {
-    if below == 0.0 { 0.0 } else { above / below }
+pub(crate) fn ratio(numerator: f64, denominator: f64) -> f64 {
+    if denominator == 0.0 { 0.0 } else { numerator / denominator }
 }

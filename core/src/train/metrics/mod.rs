@@ -7,7 +7,7 @@ pub(super) mod measure;
 use alloc::{vec, vec::Vec};
 
 use base::Metric;
-use measure::{Measure, Scored, Sums, ratio};
+use measure::{Measure, MetricInput, Sums, ratio};
 
 use super::loss::targets::{classes, expect_probabilities};
 use crate::{DType, Reduction, Result, Tensor, config::{Alias, Class}};
@@ -28,7 +28,7 @@ macro_rules! metrics {
                 $name
             }
 
-            fn sums(&self, $batch: &Scored) -> Result<Vec<Tensor>> {
+            fn sums(&self, $batch: &MetricInput) -> Result<Vec<Tensor>> {
                 let $it = self;
                 $sums
             }
@@ -146,14 +146,14 @@ choices! {
     }
 }
 
-fn among_the_top(batch: &Scored, ids: &Tensor, k: usize) -> Result<Vec<Tensor>> {
+fn among_the_top(batch: &MetricInput, ids: &Tensor, k: usize) -> Result<Vec<Tensor>> {
     let over_classes = |x: Tensor, keepdims| x.reduce(Reduction::Sum, [-1], keepdims);
     let own = over_classes(ids.one_hot(classes(batch.outputs.shape()))?.select(batch.outputs, 0)?, true)?;
     batch.mean_of(&over_classes(batch.outputs.greater(own)?, false)?.less(k as f64)?)
 }
 
 /// For each threshold, the true and the false positives. Then all the positives, and all the negatives.
-fn confusion(batch: &Scored, chances: &Tensor, thresholds: &Tensor) -> Result<Vec<Tensor>> {
+fn confusion(batch: &MetricInput, chances: &Tensor, thresholds: &Tensor) -> Result<Vec<Tensor>> {
     let truth = batch.targets_like(chances)?.not_equal(0)?;
     let weights = batch
         .weights(chances)?
@@ -166,7 +166,7 @@ fn confusion(batch: &Scored, chances: &Tensor, thresholds: &Tensor) -> Result<Ve
     Ok(vec![answered(&yes)?, answered(&no)?, yes.sum()?, no.sum()?])
 }
 
-fn at_threshold(batch: &Scored, threshold: Option<f64>) -> Result<Vec<Tensor>> {
+fn at_threshold(batch: &MetricInput, threshold: Option<f64>) -> Result<Vec<Tensor>> {
     if threshold.is_none() {
         expect_probabilities(
             batch.outputs,
@@ -178,7 +178,7 @@ fn at_threshold(batch: &Scored, threshold: Option<f64>) -> Result<Vec<Tensor>> {
 }
 
 impl Auc {
-    fn counts(&self, batch: &Scored) -> Result<Vec<Tensor>> {
+    fn counts(&self, batch: &MetricInput) -> Result<Vec<Tensor>> {
         ensure!(self.num_thresholds > 1, Argument, "AUC's num_thresholds must be at least 2");
         if !self.from_logits {
             expect_probabilities(
@@ -214,7 +214,7 @@ impl Auc {
 
 /// For each output: the count, the sums of the targets and of their squares, and the sum of the squared errors.
 /// The targets are measured from the first batch's mean, so that a large mean does not swamp their spread.
-fn moments_by_output(batch: &Scored) -> Result<Vec<Tensor>> {
+fn moments_by_output(batch: &MetricInput) -> Result<Vec<Tensor>> {
     let outputs = batch.outputs;
     let targets = batch.targets_like(outputs)?.astype(DType::F32)?;
     let weights = match batch.weights(outputs)? {

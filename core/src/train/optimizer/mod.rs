@@ -7,7 +7,7 @@ use alloc::{collections::BTreeMap, format, vec::Vec};
 use core::cell::RefCell;
 
 pub use rules::{Adagrad, Adam, AdamW, RmsProp, Sgd};
-use rules::{Common, Rule};
+use rules::{CommonOptions, OptimizerClass};
 
 use crate::{
     DType, Engine, Origin, Plan, Result, Spec, Tensor, Variable, Workspace,
@@ -18,7 +18,7 @@ use crate::{
 
 family! {
     /// Any optimizer, such as [`Sgd`] or [`Adam`]. It has no state, so one can serve many models.
-    Optimizer "optimizer": Rule = [Sgd, Adam, AdamW, RmsProp, Adagrad]
+    Optimizer "optimizer": OptimizerClass = [Sgd, Adam, AdamW, RmsProp, Adagrad]
 }
 
 impl Optimizer {
@@ -49,16 +49,16 @@ impl Optimizer {
                 "{variable:?} is listed twice, so it would be updated twice"
             );
         }
-        let Common { learning_rate: schedule, clipnorm, clipvalue, global_clipnorm, .. } = self.0.common();
+        let CommonOptions { learning_rate: schedule, clipnorm, clipvalue, global_clipnorm, .. } = self.0.common();
         ensure!(
             [clipnorm, clipvalue, global_clipnorm].iter().flatten().count() <= 1,
             Argument,
             "only one of clipnorm, clipvalue and global_clipnorm can be set"
         );
-        if schedule.number().is_none() {
+        if schedule.constant().is_none() {
             Plan::record(engine, &[], |_| schedule.at(&engine.scalar(0.0)?).map(|_| Vec::new()))?;
         }
-        let (rate, class) = (schedule.number().unwrap_or(0.0), self.0.class().name);
+        let (rate, class) = (schedule.constant().unwrap_or(0.0), self.0.class().name);
         let learning_rate =
             Variable::deferred(engine, Spec::scalar(DType::F32), move |engine| engine.scalar(rate));
         let steps = Variable::zeros(engine, Spec::scalar(DType::I32));
@@ -138,7 +138,7 @@ impl OptimizerState {
         if common.decay > 0.0 {
             rate = rate.div(steps.mul(common.decay)?.add(1.0)?)?;
         }
-        let corrected = rule.correct(rate.clone(), &steps.add(1.0)?)?;
+        let corrected = rule.bias_corrected_rate(rate.clone(), &steps.add(1.0)?)?;
         let shrinkage = common.weight_decay.map(|share| &rate * share).transpose()?;
         // The factor that brings the joint norm of some gradients down to `most`.
         let limit = |gradients: &[(&Variable, &Tensor)], most: f64| {
@@ -196,7 +196,7 @@ impl OptimizerState {
 
     fn scheduled_rate(&self) -> Result<Tensor> {
         let schedule = self.optimizer.0.common().learning_rate;
-        if schedule.number().is_some() {
+        if schedule.constant().is_some() {
             self.learning_rate.value()
         } else {
             schedule.at(&self.steps.value()?)
@@ -211,7 +211,7 @@ impl OptimizerState {
     /// Changes the learning rate from the next step on.
     pub fn set_learning_rate(&self, rate: f64) -> Result<()> {
         let class = self.optimizer.0.class().name;
-        ensure!(self.optimizer.0.common().learning_rate.number().is_some(), Argument,
+        ensure!(self.optimizer.0.common().learning_rate.constant().is_some(), Argument,
             "{class}'s learning rate follows a schedule, so it cannot be set"; "use either a schedule or a callback that sets the rate");
         AT_LEAST_ZERO.check(class, "learning_rate", &Value::Float(rate))?;
         self.learning_rate.fill(rate)

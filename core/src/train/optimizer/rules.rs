@@ -5,12 +5,12 @@ use alloc::{vec, vec::Vec};
 use super::{Optimizer, schedules::Schedule};
 use crate::{Binary, Result, Tensor, Variable, config::Described};
 
-pub(crate) trait Update {
+pub(crate) trait UpdateRule {
     /// The name and the first value of each tensor that it keeps for a weight.
     fn slots(&self) -> Vec<(&'static str, f64)>;
 
     /// The rate that [`change`](Self::change) gets at a step, counted from 1.
-    fn correct(&self, rate: Tensor, _step: &Tensor) -> Result<Tensor> {
+    fn bias_corrected_rate(&self, rate: Tensor, _step: &Tensor) -> Result<Tensor> {
         Ok(rate)
     }
 
@@ -18,12 +18,12 @@ pub(crate) trait Update {
     fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor>;
 }
 
-pub(crate) trait Rule: Update + Described {
-    fn common(&self) -> Common;
+pub(crate) trait OptimizerClass: UpdateRule + Described {
+    fn common(&self) -> CommonOptions;
 }
 
 /// The options that every optimizer has.
-pub(crate) struct Common {
+pub(crate) struct CommonOptions {
     pub learning_rate: Schedule,
     pub decay: f64,
     pub weight_decay: Option<f64>,
@@ -54,23 +54,23 @@ macro_rules! optimizer {
             positional: $positional, unimplemented: [use_ema, ema_momentum, gradient_accumulation_steps, name]
         }
 
-        impl Rule for $type {
-            fn common(&self) -> Common {
+        impl OptimizerClass for $type {
+            fn common(&self) -> CommonOptions {
                 let Self { learning_rate, decay, weight_decay, clipnorm, clipvalue, global_clipnorm, .. } = self.clone();
-                Common { learning_rate, decay, weight_decay, clipnorm, clipvalue, global_clipnorm }
+                CommonOptions { learning_rate, decay, weight_decay, clipnorm, clipvalue, global_clipnorm }
             }
         }
     };
 }
 
-fn set(variable: &Variable, value: Result<Tensor>) -> Result<Tensor> {
+fn assign(variable: &Variable, value: Result<Tensor>) -> Result<Tensor> {
     value.and_then(|value| variable.assign(&value).map(|()| value))
 }
 
-/// Moves a moving average towards `new`, keeping the share `kept` of it.
-fn average(slot: &Variable, new: &Tensor, kept: f64) -> Result<Tensor> {
+/// Moves a moving average towards `new`, keeping the share `decay` of it.
+fn update_moving_average(slot: &Variable, new: &Tensor, decay: f64) -> Result<Tensor> {
     let old = slot.value()?;
-    set(slot, new.sub(&old)?.mul(1.0 - kept)? + old)
+    assign(slot, new.sub(&old)?.mul(1.0 - decay)? + old)
 }
 
 optimizer!(" Gradient descent, with optional momentum." Sgd "SGD" rate 0.01, weight_decay None, {
@@ -80,7 +80,7 @@ optimizer!(" Gradient descent, with optional momentum." Sgd "SGD" rate 0.01, wei
     nesterov: bool = false,
 } 7);
 
-impl Update for Sgd {
+impl UpdateRule for Sgd {
     fn slots(&self) -> Vec<(&'static str, f64)> {
         (self.momentum > 0.0).then_some(("momentum", 0.0)).into_iter().collect()
     }
@@ -88,7 +88,7 @@ impl Update for Sgd {
     fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
         let descent = gradient.mul(rate)?;
         let [momentum] = slots else { return Ok(descent) };
-        let velocity = set(momentum, momentum.value()?.mul(self.momentum)? - &descent)?;
+        let velocity = assign(momentum, momentum.value()?.mul(self.momentum)? - &descent)?;
         if self.nesterov { descent - velocity.mul(self.momentum)? } else { velocity.neg() }
     }
 }
@@ -106,21 +106,21 @@ macro_rules! adam {
             amsgrad: bool = false,
         } $positional);
 
-        impl Update for $type {
+        impl UpdateRule for $type {
             fn slots(&self) -> Vec<(&'static str, f64)> {
                 [("momentum", 0.0), ("velocity", 0.0), ("largest velocity", 0.0)][..2 + usize::from(self.amsgrad)].into()
             }
 
-            fn correct(&self, rate: Tensor, step: &Tensor) -> Result<Tensor> {
-                let warmed = |beta: f64| 1.0 - step.engine().binary(Binary::Pow, beta, step)?;
-                rate.mul(warmed(self.beta_2)?.sqrt()?)? / warmed(self.beta_1)?
+            fn bias_corrected_rate(&self, rate: Tensor, step: &Tensor) -> Result<Tensor> {
+                let correction = |beta: f64| 1.0 - step.engine().binary(Binary::Pow, beta, step)?;
+                rate.mul(correction(self.beta_2)?.sqrt()?)? / correction(self.beta_1)?
             }
 
             fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
-                let momentum = average(&slots[0], gradient, self.beta_1)?;
-                let mut velocity = average(&slots[1], &gradient.square()?, self.beta_2)?;
+                let momentum = update_moving_average(&slots[0], gradient, self.beta_1)?;
+                let mut velocity = update_moving_average(&slots[1], &gradient.square()?, self.beta_2)?;
                 if let Some(largest) = slots.get(2) {
-                    velocity = set(largest, velocity.maximum(largest.value()?))?;
+                    velocity = assign(largest, velocity.maximum(largest.value()?))?;
                 }
                 momentum.mul(rate)? / velocity.sqrt()?.add(self.epsilon)?
             }
@@ -142,20 +142,20 @@ optimizer!(" Steps scaled by a moving average of each gradient's square." RmsPro
     centered: bool = false,
 } 9);
 
-impl Update for RmsProp {
+impl UpdateRule for RmsProp {
     fn slots(&self) -> Vec<(&'static str, f64)> {
         let slots = [("velocity", true), ("average", self.centered), ("momentum", self.momentum > 0.0)];
         slots.into_iter().filter_map(|(name, is_kept)| is_kept.then_some((name, 0.0))).collect()
     }
 
     fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
-        let mut spread = average(&slots[0], &gradient.square()?, self.rho)?;
+        let mut variance = update_moving_average(&slots[0], &gradient.square()?, self.rho)?;
         if self.centered {
-            spread = spread.sub(average(&slots[1], gradient, self.rho)?.square()?)?;
+            variance = variance.sub(update_moving_average(&slots[1], gradient, self.rho)?.square()?)?;
         }
         let (step, momentum) =
-            (gradient.mul(rate)? / spread.add(self.epsilon)?.sqrt()?, &slots[slots.len() - 1]);
-        if self.momentum > 0.0 { set(momentum, momentum.value()?.mul(self.momentum)? + step?) } else { step }
+            (gradient.mul(rate)? / variance.add(self.epsilon)?.sqrt()?, &slots[slots.len() - 1]);
+        if self.momentum > 0.0 { assign(momentum, momentum.value()?.mul(self.momentum)? + step?) } else { step }
     }
 }
 
@@ -166,13 +166,13 @@ optimizer!(" Steps scaled by the sum of each gradient's squares so far." Adagrad
     epsilon: f64 = 1e-7 => POSITIVE,
 } 7);
 
-impl Update for Adagrad {
+impl UpdateRule for Adagrad {
     fn slots(&self) -> Vec<(&'static str, f64)> {
         vec![("accumulator", self.initial_accumulator_value)]
     }
 
     fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
         gradient.mul(rate)?
-            / set(&slots[0], slots[0].value()? + gradient.square()?)?.add(self.epsilon)?.sqrt()?
+            / assign(&slots[0], slots[0].value()? + gradient.square()?)?.add(self.epsilon)?.sqrt()?
     }
 }

@@ -15,17 +15,17 @@ pub struct Schedule(Rate);
 #[derive(Clone)]
 enum Rate {
     Fixed(f64),
-    Curve(Rc<dyn Curve>),
+    Scheduled(Rc<dyn ScheduleClass>),
 }
 
-trait Curve: Described {
+trait ScheduleClass: Described {
     /// The rate after this many steps.
     fn at(&self, step: &Tensor) -> Result<Tensor>;
 }
 
 impl Schedule {
-    fn of(curve: impl Curve + 'static) -> Self {
-        Self(Rate::Curve(Rc::new(curve)))
+    fn of(schedule: impl ScheduleClass + 'static) -> Self {
+        Self(Rate::Scheduled(Rc::new(schedule)))
     }
 
     pub(crate) const fn fixed(rate: f64) -> Self {
@@ -33,7 +33,7 @@ impl Schedule {
     }
 
     /// The rate, if it never changes by itself.
-    pub(crate) fn number(&self) -> Option<f64> {
+    pub(crate) fn constant(&self) -> Option<f64> {
         if let Rate::Fixed(rate) = self.0 { Some(rate) } else { None }
     }
 
@@ -41,7 +41,7 @@ impl Schedule {
     pub fn at(&self, step: &Tensor) -> Result<Tensor> {
         match &self.0 {
             Rate::Fixed(rate) => step.mul(0.0)? + *rate,
-            Rate::Curve(curve) => curve.check().and_then(|()| curve.at(&step.astype(crate::DType::F32)?)),
+            Rate::Scheduled(schedule) => schedule.check().and_then(|()| schedule.at(&step.astype(crate::DType::F32)?)),
         }
     }
 }
@@ -76,7 +76,7 @@ impl Setting for Schedule {
     fn to_value(&self) -> Value {
         match &self.0 {
             Rate::Fixed(rate) => Value::Float(*rate),
-            Rate::Curve(curve) => curve.config(),
+            Rate::Scheduled(schedule) => schedule.config(),
         }
     }
 }
@@ -106,7 +106,7 @@ macro_rules! decay {
             positional: 4, unimplemented: [name]
         }
 
-        impl Curve for $type {
+        impl ScheduleClass for $type {
             fn at(&self, step: &Tensor) -> Result<Tensor> {
                 let ($periods, $rate) = (step.div(self.decay_steps)?, self.decay_rate);
                 let $periods = if self.staircase { $periods.floor()? } else { $periods };
@@ -135,7 +135,7 @@ class! {
     positional: 4, unimplemented: [cycle, name]
 }
 
-impl Curve for PolynomialDecay {
+impl ScheduleClass for PolynomialDecay {
     fn at(&self, step: &Tensor) -> Result<Tensor> {
         let left = (1.0 - step.div(self.decay_steps)?.minimum(1.0)?)?.pow(self.power)?;
         left.mul(self.initial_learning_rate - self.end_learning_rate)? + self.end_learning_rate
@@ -160,7 +160,7 @@ class! {
     positional: 3, unimplemented: [name]
 }
 
-impl Curve for CosineDecay {
+impl ScheduleClass for CosineDecay {
     fn at(&self, step: &Tensor) -> Result<Tensor> {
         let (first, warmup) = (self.initial_learning_rate, self.warmup_steps);
         ensure!(
@@ -187,7 +187,7 @@ class! {
     positional: 2, unimplemented: [name]
 }
 
-impl Curve for PiecewiseConstantDecay {
+impl ScheduleClass for PiecewiseConstantDecay {
     fn at(&self, step: &Tensor) -> Result<Tensor> {
         let Self { boundaries, values } = self;
         ensure!(

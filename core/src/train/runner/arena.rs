@@ -2,7 +2,7 @@
 
 use alloc::{string::String, vec};
 
-use super::{Call, Pass, checks};
+use super::{MemoryBudget, Runner, checks};
 use crate::{Engine, Outputs, Result, Workspace};
 
 /// The workspace of one call. It grows only when a generator brings a larger batch.
@@ -15,14 +15,14 @@ pub(crate) struct Arena {
 
 impl Arena {
     /// Fails if the call cannot fit, before it has allocated anything.
-    pub fn new(call: Call) -> Result<Self> {
-        let mut arena = Self { engine: call.model.engine().clone(), workspace: None, notice: None };
-        arena.make_room(call).map(|()| arena)
+    pub fn new(budget: MemoryBudget) -> Result<Self> {
+        let mut arena = Self { engine: budget.model.engine().clone(), workspace: None, notice: None };
+        arena.make_room(budget).map(|()| arena)
     }
 
-    fn make_room(&mut self, mut call: Call) -> Result<()> {
-        self.notice = call.make_room()?.or(self.notice.take());
-        self.at_least(call.arena_bytes()).map(drop)
+    fn make_room(&mut self, mut budget: MemoryBudget) -> Result<()> {
+        self.notice = budget.make_room()?.or(self.notice.take());
+        self.at_least(budget.arena_bytes()).map(drop)
     }
 
     fn bytes(&self) -> usize {
@@ -36,23 +36,23 @@ impl Arena {
     }
 }
 
-impl Pass<'_> {
+impl Runner<'_> {
     /// The arena for a call that has only this pass, and will allocate `reserved` bytes more.
     pub fn arena(&mut self, reserved: usize) -> Result<Arena> {
-        Arena::new(Call { model: self.model, passes: vec![self], reserved, arena: 0 })
+        Arena::new(MemoryBudget { model: self.model, runners: vec![self], reserved, arena: 0 })
     }
 
     /// Brings the next batch, with its plan and the memory for that, and returns its number of samples.
     pub fn advance(&mut self, arena: &mut Arena) -> Result<usize> {
         let size = self.feed.advance()?;
         let is_new = self.plan(size)?;
-        if let Some((batch, name)) = self.feed.arrival() {
+        if let Some((batch, name)) = self.feed.incoming_batch() {
             checks::batch(self.model, &batch).map_err(|error| error.within(name))?;
         }
         if is_new {
-            arena.make_room(Call {
+            arena.make_room(MemoryBudget {
                 model: self.model,
-                passes: vec![self],
+                runners: vec![self],
                 reserved: 0,
                 arena: arena.bytes(),
             })?;

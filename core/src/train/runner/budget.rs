@@ -5,8 +5,8 @@
 
 use alloc::{collections::BTreeSet, format, rc::Rc, string::String, vec::Vec};
 
-use super::Pass;
-use crate::{Bytes, Error, Plan, Result, Variable, nn::Model, train::bytes::sum};
+use super::Runner;
+use crate::{Bytes, Error, Plan, Result, Variable, nn::Model, train::bytes::saturating_sum};
 
 /// The bytes that a model and a fit of it hold at their peak, beside the data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,9 +23,9 @@ pub struct Footprint {
 }
 
 /// The passes of one `fit`, `evaluate` or `predict`, which share an arena.
-pub(crate) struct Call<'a, 'b> {
+pub(crate) struct MemoryBudget<'a, 'b> {
     pub model: &'a Model,
-    pub passes: Vec<&'a mut Pass<'b>>,
+    pub runners: Vec<&'a mut Runner<'b>>,
     /// What it will allocate beside its plans: results, and callbacks' copies.
     pub reserved: usize,
     /// The size of the arena that it has so far.
@@ -48,14 +48,14 @@ impl Shortage {
     }
 }
 
-impl Call<'_, '_> {
+impl MemoryBudget<'_, '_> {
     /// Makes sure that it fits, and then makes its variables. Gives a notice if it has to recompute.
     pub fn make_room(&mut self) -> Result<Option<String>> {
-        let shortage = self.shrink()?;
+        let shortage = self.recompute_if_needed()?;
         if let Some(shortage) =
             shortage.as_ref().filter(|shortage| self.arena_bytes() > shortage.room_for_arena())
         {
-            return Err(self.refusal(shortage));
+            return Err(self.out_of_memory(shortage));
         }
         // An initializer's temporaries are gone before the arena comes, so they never set the peak.
         self.plans().try_for_each(Plan::make_variables)?;
@@ -70,28 +70,28 @@ impl Call<'_, '_> {
     }
 
     pub fn arena_bytes(&self) -> usize {
-        self.passes.iter().map(|pass| pass.workspace_bytes()).max().unwrap_or(0)
+        self.runners.iter().map(|runner| runner.workspace_bytes()).max().unwrap_or(0)
     }
 
     /// If it does not fit, says how; and if recomputing makes it fit, has the passes do so.
-    pub fn shrink(&mut self) -> Result<Option<Shortage>> {
+    pub fn recompute_if_needed(&mut self) -> Result<Option<Shortage>> {
         let (fixed, arena) = (self.missing_bytes(), self.arena_bytes());
         let wanted = fixed.saturating_add(arena.saturating_sub(self.arena));
         let Some((free, bound)) = self.model.engine().room_below(wanted) else { return Ok(None) };
         let shortage = Shortage { free: free + self.arena, bound, fixed, arena };
         if fixed < shortage.free {
-            self.passes.iter_mut().try_for_each(|pass| pass.shrink_to(shortage.room_for_arena()))?;
+            self.runners.iter_mut().try_for_each(|runner| runner.shrink_to(shortage.room_for_arena()))?;
         }
         Ok(Some(shortage))
     }
 
     fn plans(&self) -> impl Iterator<Item = &Plan> {
-        self.passes.iter().flat_map(|pass| pass.plans())
+        self.runners.iter().flat_map(|runner| runner.plans())
     }
 
     /// What it will allocate that is neither a variable nor the arena.
-    fn beside_bytes(&self) -> usize {
-        sum(self.passes.iter().map(|pass| pass.feed.own_bytes()).chain([self.reserved]))
+    fn extra_bytes(&self) -> usize {
+        saturating_sum(self.runners.iter().map(|runner| runner.feed.allocated_bytes()).chain([self.reserved]))
     }
 
     /// What it has yet to allocate, beside the arena.
@@ -101,17 +101,17 @@ impl Call<'_, '_> {
         let missing = self.plans().flat_map(Plan::variables).filter(|(variable, changes)| {
             variable.needs_memory(*changes) && counted.insert(variable.identity())
         });
-        sum(missing.map(|(variable, _)| variable.spec().bytes()).chain([self.beside_bytes()]))
+        saturating_sum(missing.map(|(variable, _)| variable.spec().bytes()).chain([self.extra_bytes()]))
     }
 
-    pub fn tally(&self) -> Footprint {
+    pub fn footprint(&self) -> Footprint {
         let used = || self.plans().flat_map(Plan::variables);
         let is_used: BTreeSet<usize> = used().map(|(variable, _)| variable.identity()).collect();
         let mut counted = BTreeSet::new();
         let mut add_up = |variables: &mut dyn Iterator<Item = &Variable>| {
             let held = variables
                 .filter(|variable| is_used.contains(&variable.identity()) || !variable.needs_memory(false));
-            sum(held
+            saturating_sum(held
                 .filter(|variable| counted.insert(variable.identity()))
                 .map(|variable| variable.spec().bytes()))
         };
@@ -121,14 +121,14 @@ impl Call<'_, '_> {
 
         let constants = self.plans().flat_map(Plan::constants).filter_map(|constant| constant.buffer().ok());
         let constants = constants.filter(|buffer| counted.insert(Rc::as_ptr(buffer).addr()));
-        let weights = sum(constants.map(|buffer| buffer.bytes).chain([weights]));
-        let workspace = sum([others, self.beside_bytes(), self.arena_bytes()]);
-        Footprint { weights, optimizer, workspace, total: sum([weights, optimizer, workspace]) }
+        let weights = saturating_sum(constants.map(|buffer| buffer.bytes).chain([weights]));
+        let workspace = saturating_sum([others, self.extra_bytes(), self.arena_bytes()]);
+        Footprint { weights, optimizer, workspace, total: saturating_sum([weights, optimizer, workspace]) }
     }
 
-    fn refusal(&self, shortage: &Shortage) -> Error {
-        let Footprint { weights, optimizer, workspace, total } = self.tally();
-        let (purpose, batch) = (self.passes[0].feed.purpose.name(), self.passes[0].batch_size());
+    fn out_of_memory(&self, shortage: &Shortage) -> Error {
+        let Footprint { weights, optimizer, workspace, total } = self.footprint();
+        let (purpose, batch) = (self.runners[0].feed.purpose.name(), self.runners[0].batch_size());
         let needed = shortage.fixed.saturating_add(self.arena_bytes());
         let held = match total.saturating_sub(needed) {
             0 => String::new(),
@@ -149,10 +149,10 @@ impl Call<'_, '_> {
     /// By bisection, since the arena grows with the batch.
     fn largest_batch(&self, room: usize) -> usize {
         let (mut fits, mut too_large) =
-            (0, self.passes.iter().map(|pass| pass.batch_size()).max().unwrap_or(1));
+            (0, self.runners.iter().map(|runner| runner.batch_size()).max().unwrap_or(1));
         while room > 0 && too_large - fits > 1 {
             let size = fits.midpoint(too_large);
-            *(if self.passes.iter().all(|pass| pass.would_fit(size, room)) {
+            *(if self.runners.iter().all(|runner| runner.would_fit(size, room)) {
                 &mut fits
             } else {
                 &mut too_large

@@ -19,7 +19,7 @@ pub(crate) fn batch(model: &Model, batch: &Batch) -> Result<()> {
         return Ok(());
     }
     let (compiled, outputs) = (model.require_compiled()?, model.outputs());
-    for (output, target) in compiled.pairs(batch.targets.len())? {
+    for (output, target) in compiled.output_target_pairs(batch.targets.len())? {
         let (y, classes) = (&batch.targets[target], classes(outputs[output].shape()));
         let Some(loss) =
             compiled.objectives[output].loss.as_ref().filter(|loss| loss.classifies() && y.size() > 0)

@@ -14,52 +14,52 @@ mod tracker;
 use alloc::{boxed::Box, vec::Vec};
 
 pub(crate) use arena::Arena;
-pub(crate) use budget::Call;
+pub(crate) use budget::MemoryBudget;
 pub use budget::Footprint;
-pub(crate) use tracker::Totals;
+pub(crate) use tracker::Tracker;
 
 use super::{compile::Precision, data::{Batch, Feed, Purpose}};
 use crate::{Error, ErrorKind, Plan, Result, Spec, Tensor, nn::Model, plan::Thrift};
 
 /// A generator may bring new shapes for ever, so only this many of the latest plans are kept.
-const MOST_PLANS: usize = 16;
+const MAX_CACHED_PLANS: usize = 16;
 
-type Step<'a> = dyn Fn(Batch) -> Result<Vec<Tensor>> + 'a;
+type BatchFn<'a> = dyn Fn(Batch) -> Result<Vec<Tensor>> + 'a;
 
-pub(crate) struct Pass<'a> {
+pub(crate) struct Runner<'a> {
     model: &'a Model,
     pub feed: Feed,
-    step: Box<Step<'a>>,
+    function: Box<BatchFn<'a>>,
     /// The most recently used comes last.
-    plans: Vec<Planned>,
+    plans: Vec<CachedPlan>,
 }
 
 /// A plan, with the kind of batch that it is for.
-struct Planned {
+struct CachedPlan {
     size: usize,
     counts: [usize; 3],
     specs: Vec<Spec>,
     plan: Plan,
 }
 
-impl<'a> Pass<'a> {
-    /// Plans `step` for the batches that are known to come, which finds shape errors early.
+impl<'a> Runner<'a> {
+    /// Plans `function` for the batches that are known to come, which finds shape errors early.
     pub fn new(
         model: &'a Model,
         feed: Feed,
-        step: impl Fn(Batch) -> Result<Vec<Tensor>> + 'a,
+        function: impl Fn(Batch) -> Result<Vec<Tensor>> + 'a,
     ) -> Result<Self> {
-        let mut pass = Self { model, feed, step: Box::new(step), plans: Vec::new() };
-        pass.feed.known_sizes().try_for_each(|size| pass.plan(size).map(drop))?;
-        Ok(pass)
+        let mut runner = Self { model, feed, function: Box::new(function), plans: Vec::new() };
+        runner.feed.known_sizes().try_for_each(|size| runner.plan(size).map(drop))?;
+        Ok(runner)
     }
 
     /// Makes the plan for `size` samples of the feed's current inputs the last one. Says whether it is new.
     fn plan(&mut self, size: usize) -> Result<bool> {
         let feed = &self.feed;
-        let fits = |known: &Planned| {
-            (known.size, known.counts) == (size, feed.counts)
-                && feed.specs(size).eq(known.specs.iter().copied())
+        let fits = |cached: &CachedPlan| {
+            (cached.size, cached.counts) == (size, feed.counts)
+                && feed.specs(size).eq(cached.specs.iter().copied())
         };
         if let Some(index) = self.plans.iter().rposition(fits) {
             self.plans[index..].rotate_left(1);
@@ -74,10 +74,10 @@ impl<'a> Pass<'a> {
                 .unwrap_or(error)
         };
         let plan = self.record(size, None).map_err(retold)?;
-        if self.plans.len() == MOST_PLANS {
+        if self.plans.len() == MAX_CACHED_PLANS {
             self.plans.remove(0);
         }
-        self.plans.push(Planned { size, counts: feed.counts, specs: feed.specs(size).collect(), plan });
+        self.plans.push(CachedPlan { size, counts: feed.counts, specs: feed.specs(size).collect(), plan });
         Ok(true)
     }
 
@@ -86,17 +86,17 @@ impl<'a> Pass<'a> {
         self.record_rows(size, most_bytes, self.feed.purpose != Purpose::Predicting)
     }
 
-    fn record_rows(&self, size: usize, most_bytes: Option<usize>, is_shared: bool) -> Result<Plan> {
+    fn record_rows(&self, size: usize, most_bytes: Option<usize>, is_sharded: bool) -> Result<Plan> {
         let thrift = Thrift { is_mixed: self.model.precision() == Precision::MixedBfloat16, most_bytes };
         let specs: Vec<_> = self.feed.specs(size).collect();
         Plan::record_with(self.model.engine(), &specs, thrift, |inputs| {
-            let rows = if is_shared { self.model.engine().take_share(size) } else { 0..size };
-            (self.step)(self.feed.gather(inputs, size, rows)?)
+            let rows = if is_sharded { self.model.engine().take_share(size) } else { 0..size };
+            (self.function)(self.feed.gather(inputs, size, rows)?)
         })
     }
 
     /// If it has no plan yet, as a generator's pass has not, plans the first batch.
-    pub fn sample(&mut self) -> Result<()> {
+    pub fn plan_first_batch(&mut self) -> Result<()> {
         if self.plans.is_empty() {
             let size = self.feed.advance()?;
             self.plan(size)?;
@@ -104,16 +104,16 @@ impl<'a> Pass<'a> {
         Ok(())
     }
 
-    /// Has the plans that need more than `most` bytes recompute, where that is enough.
-    pub fn shrink_to(&mut self, most: usize) -> Result<()> {
+    /// Has the plans that need more than `max_bytes` bytes recompute, where that is enough.
+    pub fn shrink_to(&mut self, max_bytes: usize) -> Result<()> {
         if self.feed.known_sizes().next().is_none() {
             // The generator has moved on from all but the last.
             self.plans.drain(..self.plans.len().saturating_sub(1));
         }
         for index in 0..self.plans.len() {
-            if self.plans[index].plan.workspace_bytes() > most {
-                let plan = self.record(self.plans[index].size, Some(most))?;
-                if plan.workspace_bytes() <= most {
+            if self.plans[index].plan.workspace_bytes() > max_bytes {
+                let plan = self.record(self.plans[index].size, Some(max_bytes))?;
+                if plan.workspace_bytes() <= max_bytes {
                     self.plans[index].plan = plan;
                 }
             }
@@ -130,7 +130,7 @@ impl<'a> Pass<'a> {
     }
 
     /// Waits for any other ranks, which must be at the same `place` with the same data and `facts`.
-    pub fn meet(&self, place: &str, facts: [usize; 3]) -> Result<()> {
+    pub fn barrier(&self, place: &str, facts: [usize; 3]) -> Result<()> {
         let (engine, feed) = (self.model.engine(), &self.feed);
         if engine.ranks().is_none() {
             return Ok(());
@@ -144,11 +144,11 @@ impl<'a> Pass<'a> {
 
     /// The most samples that any of its plans takes.
     pub fn batch_size(&self) -> usize {
-        self.plans.iter().map(|known| known.size).max().unwrap_or(0)
+        self.plans.iter().map(|cached| cached.size).max().unwrap_or(0)
     }
 
     pub fn plans(&self) -> impl Iterator<Item = &Plan> {
-        self.plans.iter().map(|known| &known.plan)
+        self.plans.iter().map(|cached| &cached.plan)
     }
 
     pub fn workspace_bytes(&self) -> usize {
@@ -157,7 +157,7 @@ impl<'a> Pass<'a> {
 
     /// The outputs of the first kind of batch that was planned.
     pub fn output_specs(&self) -> Vec<Spec> {
-        self.plans.first().into_iter().flat_map(|known| known.plan.output_specs()).collect()
+        self.plans.first().into_iter().flat_map(|cached| cached.plan.output_specs()).collect()
     }
 
 }

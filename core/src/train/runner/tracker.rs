@@ -8,37 +8,37 @@ use crate::{
     Engine, Result, Tensor, Variable,
     config::{Setting, Value},
     nn::{Context, Model},
-    order::TryVec, train::{compile::Compiled, data::Batch, logs::Logs, metrics::{accumulator::Running, measure::ratio}},
+    order::TryVec, train::{compile::Compiled, data::Batch, logs::Logs, metrics::{accumulator::Accumulator, measure::ratio}},
 };
 
 /// The batches that are added up in `float32`, which keeps about five digits of their sum at worst.
 const BATCHES_ON_DEVICE: usize = 256;
 
 /// The sums behind every logged number, over the batches so far.
-pub(crate) struct Totals {
+pub(crate) struct Tracker {
     pub compiled: Rc<Compiled>,
     /// One for each of the compiled entries.
-    running: RefCell<Vec<Running>>,
+    accumulators: RefCell<Vec<Accumulator>>,
     pub is_empty: Cell<bool>,
 }
 
-impl Totals {
+impl Tracker {
     pub fn new(compiled: &Rc<Compiled>) -> Self {
-        let running = compiled.entries.iter().map(|(name, _)| Running::new(name)).collect();
-        Self { compiled: compiled.clone(), running: RefCell::new(running), is_empty: Cell::new(true) }
+        let accumulators = compiled.entries.iter().map(|(name, _)| Accumulator::new(name)).collect();
+        Self { compiled: compiled.clone(), accumulators: RefCell::new(accumulators), is_empty: Cell::new(true) }
     }
 
     pub fn reset(&self) -> Result<()> {
         self.is_empty.set(true);
-        self.running.borrow_mut().iter_mut().try_for_each(|running| running.restart(None))
+        self.accumulators.borrow_mut().iter_mut().try_for_each(|accumulator| accumulator.restart(None))
     }
 
     /// To be called after each batch, with the number of batches since the last reset.
     pub fn count_batch(&self, batches: usize) -> Result<()> {
         self.is_empty.set(false);
         if batches.is_multiple_of(BATCHES_ON_DEVICE) {
-            for (running, (_, metric)) in self.running.borrow_mut().iter_mut().zip(&self.compiled.entries) {
-                running.restart(Some(running.total(metric.as_ref())?))?;
+            for (accumulator, (_, metric)) in self.accumulators.borrow_mut().iter_mut().zip(&self.compiled.entries) {
+                accumulator.restart(Some(accumulator.total(metric.as_ref())?))?;
             }
         }
         Ok(())
@@ -46,27 +46,27 @@ impl Totals {
 
     /// The sums on the device, for a backup.
     pub fn variables(&self) -> Vec<Variable> {
-        self.running.borrow().iter().flat_map(|running| running.recent.clone()).collect()
+        self.accumulators.borrow().iter().flat_map(|accumulator| accumulator.recent.clone()).collect()
     }
 
     /// What a backup needs beside the [`variables`](Self::variables).
     pub fn save(&self) -> Result<Value> {
-        let entry = |running: &Running| {
-            let centre = running.centre.as_ref().map(|centre| centre.value()?.to_f64_vec()).transpose()?;
-            Ok(Value::map([("earlier", running.earlier.to_value()), ("centre", centre.to_value())]))
+        let entry = |accumulator: &Accumulator| {
+            let centre = accumulator.centre.as_ref().map(|centre| centre.value()?.to_f64_vec()).transpose()?;
+            Ok(Value::map([("earlier", accumulator.earlier.to_value()), ("centre", centre.to_value())]))
         };
-        self.running.borrow().iter().map(entry).try_vec().map(Value::List)
+        self.accumulators.borrow().iter().map(entry).try_vec().map(Value::List)
     }
 
     /// Takes back what [`save`](Self::save) gave. A backup without that has all its sums in the variables,
     /// taken about zero.
     pub fn restore(&self, saved: &[Value]) -> Result<()> {
-        for (running, saved) in self.running.borrow_mut().iter_mut().zip(saved) {
-            running.earlier = saved.field("earlier")?;
-            let sizes = running.recent.iter().chain(&running.centre).map(|sum| sum.shape().size());
-            let fits = running.earlier.as_ref().is_none_or(|earlier| earlier.iter().map(Vec::len).eq(sizes));
+        for (accumulator, saved) in self.accumulators.borrow_mut().iter_mut().zip(saved) {
+            accumulator.earlier = saved.field("earlier")?;
+            let sizes = accumulator.recent.iter().chain(&accumulator.centre).map(|sum| sum.shape().size());
+            let fits = accumulator.earlier.as_ref().is_none_or(|earlier| earlier.iter().map(Vec::len).eq(sizes));
             ensure!(fits, File, "its running sums have other sizes than the metrics need");
-            if let Some(centre) = &running.centre {
+            if let Some(centre) = &accumulator.centre {
                 let values: Vec<f32> =
                     saved.field::<Vec<f64>>("centre")?.iter().map(|&value| value as f32).collect();
                 centre.reload(&Engine::cpu().tensor(centre.shape(), &values)?)?;
@@ -84,7 +84,7 @@ impl Totals {
         let by_samples =
             |loss: &Tensor| Ok::<_, crate::Error>(vec![loss.mul(whole)?, model.engine().scalar(samples)?]);
         let (mut terms, mut sums) = (Vec::new(), Vec::new());
-        for (output, target) in self.compiled.pairs(batch.targets.len())? {
+        for (output, target) in self.compiled.output_target_pairs(batch.targets.len())? {
             let (objective, y, outputs) =
                 (&self.compiled.objectives[output], &batch.targets[target], &outputs[output]);
             let weights = batch.weights.get(target).or(batch.weights.first());
@@ -104,9 +104,9 @@ impl Totals {
                 objective.all_metrics().try_for_each(|(metric, weighted)| {
                     // The total loss comes first among the entries.
                     let centre_on =
-                        &|candidate: &Tensor| self.running.borrow_mut()[1 + sums.len()].centre_on(candidate);
+                        &|candidate: &Tensor| self.accumulators.borrow_mut()[1 + sums.len()].centre_on(candidate);
                     let own =
-                        metric.beside(loss).sums(y, outputs, weights.filter(|_| weighted), centre_on)?;
+                        metric.paired_with(loss).sums(y, outputs, weights.filter(|_| weighted), centre_on)?;
                     sums.push(own);
                     Ok(())
                 })
@@ -135,10 +135,10 @@ impl Totals {
     }
 
     fn add(&self, engine: &Engine, batch: &[Vec<Tensor>]) -> Result<()> {
-        let pooled = engine.pool(batch.concat())?;
+        let reduced = engine.pool(batch.concat())?;
         let mut start = 0;
-        for (running, terms) in self.running.borrow_mut().iter_mut().zip(batch) {
-            running.add(&pooled[start..start + terms.len()])?;
+        for (accumulator, terms) in self.accumulators.borrow_mut().iter_mut().zip(batch) {
+            accumulator.add(&reduced[start..start + terms.len()])?;
             start += terms.len();
         }
         Ok(())
@@ -149,8 +149,8 @@ impl Totals {
         if self.is_empty.get() {
             return Ok(logs);
         }
-        for ((name, metric), running) in self.compiled.entries.iter().zip(&*self.running.borrow()) {
-            let sums = running.total(metric.as_ref())?;
+        for ((name, metric), accumulator) in self.compiled.entries.iter().zip(&*self.accumulators.borrow()) {
+            let sums = accumulator.total(metric.as_ref())?;
             let average = match metric {
                 Some(metric) => metric.result(&sums),
                 None => ratio(sums[0][0], sums[1][0]),
