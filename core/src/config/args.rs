@@ -2,7 +2,10 @@
 
 use alloc::{string::String, vec::Vec};
 
-use super::{Setting, Value, names::{list_of, same_name, suggest}};
+use super::{
+    Setting, Value,
+    names::{list_of, same_name, suggest},
+};
 use crate::Result;
 
 /// Spellings from older Keras that people's code still has.
@@ -34,19 +37,37 @@ impl<'a> Args<'a> {
             positional.len()
         );
         let mut positional = positional.into_iter();
-        let mut values: Vec<_> = parameters.iter().map(|&name| (name, positional.next())).collect();
+        let mut values: Vec<_> = parameters
+            .iter()
+            .map(|&name| (name, positional.next()))
+            .collect();
         for (name, value) in named {
             let older = OLDER_NAMES.iter().find(|(old, _)| same_name(old, &name));
             let current = older.map_or(&*name, |(_, new)| new);
-            match values.iter_mut().find(|(parameter, _)| same_name(parameter, current)) {
-                Some((parameter, Some(_))) => bail!(Argument, "{function} was given {parameter} twice"),
+            match values
+                .iter_mut()
+                .find(|(parameter, _)| same_name(parameter, current))
+            {
+                Some((parameter, Some(_))) => {
+                    bail!(Argument, "{function} was given {parameter} twice")
+                }
                 Some((_, slot)) => *slot = Some(value),
                 None if unimplemented.iter().any(|option| same_name(option, &name)) => {
-                    ensure!(matches!(value, Value::None), Argument, "{function}'s option {name:?} is not implemented";
-                        "{}", list_of("option", parameters));
+                    ensure!(
+                        matches!(value, Value::None),
+                        Argument,
+                        "{function}'s option {name:?} is not implemented";
+                        "{}",
+                        list_of("option", parameters)
+                    );
                 }
                 None => {
-                    bail!(Argument, "{function} has no option {name:?}"; "{}", suggest("option", &name, parameters))
+                    bail!(
+                        Argument,
+                        "{function} has no option {name:?}";
+                        "{}",
+                        suggest("option", &name, parameters)
+                    )
                 }
             }
         }
@@ -55,27 +76,34 @@ impl<'a> Args<'a> {
 
     /// The argument for the parameter `name`, if one was given.
     pub fn optional<T: Setting>(&self, name: &str) -> Result<Option<T>> {
-        let Some(value) = self.value(name) else { return Ok(None) };
+        let Some(value) = self.value(name) else {
+            return Ok(None);
+        };
         match T::from_value(value) {
             Ok(setting) => Ok(Some(setting)),
             Err(error) => Err(error.within(format_args!("{}'s {name}", self.function))),
         }
     }
 
-    /// Puts the argument for the parameter `name` in place of its default, if one was given.
+    /// Overwrites `option` with the argument for the parameter `name`, if one was given.
     pub fn read<T: Setting>(&self, name: &str, option: &mut T) -> Result<()> {
-        if let Some(value) = self.optional(name)? { *option = value;
+        if let Some(value) = self.optional(name)? {
+            *option = value;
         }
         Ok(())
     }
 
     fn value(&self, name: &str) -> Option<&Value> {
-        self.values.iter().find(|(parameter, _)| *parameter == name)?.1.as_ref()
+        let (_, value) = self
+            .values
+            .iter()
+            .find(|(parameter, _)| *parameter == name)?;
+        value.as_ref()
     }
 
     /// The argument for the parameter `name`, which must have been given.
     pub fn required<T: Setting>(&self, name: &str) -> Result<T> {
-        self.optional(name)?.ok_or_else(|| error!(Argument, "{} needs a value for {name}", self.function))
+        self.optional(name)?
+            .ok_or_else(|| error!(Argument, "{} needs a value for {name}", self.function))
     }
 }
-

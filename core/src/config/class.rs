@@ -1,4 +1,5 @@
-//! The description that a class's declaration leaves, from which it is made by name.
+//! The run-time description of a class, which `class!` generates and which creates instances by
+//! name.
 
 use alloc::{format, string::String, vec, vec::Vec};
 
@@ -20,7 +21,7 @@ pub struct Class {
     pub common: &'static [Parameter],
     /// How many parameters may be given by position.
     pub positional: usize,
-    /// Keras's options that it lacks.
+    /// The options that Keras has and this class does not implement.
     pub unimplemented: &'static [&'static str],
     pub(crate) make: fn(&Args) -> Result<Value>,
 }
@@ -39,39 +40,64 @@ pub struct Parameter {
 
 impl Parameter {
     /// An option that every class of a family takes.
-    pub(crate) const fn common(name: &'static str, doc: &'static str, default: fn() -> Value) -> Self {
-        Self { name, doc, default: Some(default), rule: None }
+    pub(crate) const fn common(
+        name: &'static str,
+        doc: &'static str,
+        default: fn() -> Value,
+    ) -> Self {
+        Self {
+            name,
+            doc,
+            default: Some(default),
+            rule: None,
+        }
     }
 }
 
 impl Class {
-    /// An instance: a [`Value::Object`] that holds its family's type, such as a
+    /// Creates an instance: a [`Value::Object`] that holds its family's type, such as a
     /// [`Layer`](crate::nn::Layer) or an [`Optimizer`](crate::train::Optimizer).
     pub fn create(&self, positional: Vec<Value>, named: Vec<(String, Value)>) -> Result<Value> {
-        let names: Vec<_> =
-            self.parameters.iter().chain(self.common).map(|parameter| parameter.name).collect();
-        let instantiate = match positional.len() {
-            count if count > self.positional => Err(error!(
+        let parameters = self.parameters.iter().chain(self.common);
+        let names: Vec<_> = parameters.map(|parameter| parameter.name).collect();
+        let count = positional.len();
+        let instance = if count > self.positional {
+            Err(error!(
                 Argument,
-                "{} takes at most {} by position, but got {count} arguments", self.name, self.positional
-            )),
-            _ => Args::new(self.name, &names, self.unimplemented, positional, named)
-                .and_then(|args| (self.make)(&args)),
+                "{} takes at most {} by position, but got {count} arguments",
+                self.name,
+                self.positional
+            ))
+        } else {
+            Args::new(self.name, &names, self.unimplemented, positional, named)
+                .and_then(|args| (self.make)(&args))
         };
-        instantiate.map_err(|error| {
-            if error.help().is_some() { error } else { error.with_help(format!("usage: {}", self.usage())) }
+        instance.map_err(|error| {
+            if error.help().is_some() {
+                error
+            } else {
+                error.with_help(format!("usage: {}", self.usage()))
+            }
         })
     }
 
     fn describe(&self, options: Vec<&dyn AnySetting>) -> Value {
-        let entries =
-            self.parameters.iter().zip(options).map(|(parameter, option)| (parameter.name, option.value()));
-        Value::map([("class_name", Value::Text(self.name.into())), ("config", Value::map(entries))])
+        let entries = self
+            .parameters
+            .iter()
+            .zip(options)
+            .map(|(parameter, option)| (parameter.name, option.value()));
+        Value::map([
+            ("class_name", Value::Text(self.name.into())),
+            ("config", Value::map(entries)),
+        ])
     }
 
     fn check(&self, options: Vec<&dyn AnySetting>) -> Result<()> {
         for (Parameter { name, rule, .. }, option) in self.parameters.iter().zip(options) {
-            rule.map_or(Ok(()), |rule| rule.check(self.name, name, &option.value()))?;
+            if let Some(rule) = rule {
+                rule.check(self.name, name, &option.value())?;
+            }
         }
         Ok(())
     }
@@ -79,11 +105,18 @@ impl Class {
     /// How a script calls it, as in `Dropout(rate, #{ seed, .. })`.
     pub fn usage(&self) -> String {
         let names = |required| {
-            self.parameters.iter().filter(move |p| p.default.is_none() == required).map(|p| p.name)
+            self.parameters
+                .iter()
+                .filter(move |p| p.default.is_none() == required)
+                .map(|p| p.name)
         };
-        let options: Vec<_> = names(false).chain(self.common.first().map(|_| "..")).collect();
+        let options: Vec<_> = names(false)
+            .chain(self.common.first().map(|_| ".."))
+            .collect();
         let map = format!("#{{ {} }}", options.join(", "));
-        let arguments: Vec<_> = names(true).chain((!options.is_empty()).then_some(&*map)).collect();
+        let arguments: Vec<_> = names(true)
+            .chain((!options.is_empty()).then_some(&*map))
+            .collect();
         format!("{}({})", self.name, arguments.join(", "))
     }
 }
@@ -100,23 +133,35 @@ pub(crate) trait Family: Clone + 'static {
     }
 }
 
-/// A name that stands for a class with its defaults.
+/// Another name for a class, such as `"mse"`.
 pub(crate) type Alias = (&'static str, &'static Class);
 
-/// An instance of the family, its plain data, or the name of a class to make with its defaults.
+/// Reads an instance of the family from `value`, which is an instance already, the serialized
+/// config of one, or the name of a class to create with its defaults.
 pub(crate) fn by_name<F: Family>(value: &Value, aliases: &[Alias]) -> Result<F> {
-    let instance = instantiate(value, F::NAME, F::CLASSES, aliases)?.downcast().cloned();
-    instance.ok_or_else(|| value.unexpected(&format!("one of the {} classes, or its name", F::NAME)))
+    let instance = instantiate(value, F::NAME, F::CLASSES, aliases)?
+        .downcast()
+        .cloned();
+    instance
+        .ok_or_else(|| value.unexpected(&format!("one of the {} classes, or its name", F::NAME)))
 }
 
 /// An instance if `value` names or describes a class, and otherwise `value` itself.
-fn instantiate(value: &Value, family: &str, classes: &'static [Class], aliases: &[Alias]) -> Result<Value> {
+fn instantiate(
+    value: &Value,
+    family: &str,
+    classes: &'static [Class],
+    aliases: &[Alias],
+) -> Result<Value> {
     let (name, options) = match (value, value.get("class_name"), value.get("config")) {
         (Value::Text(_), ..) => (value, vec![]),
         (_, Some(name), Some(Value::Map(options))) => (name, options.clone()),
         _ => return Ok(value.clone()),
     };
-    let known = classes.iter().map(|class| (class.name, class)).chain(aliases.iter().copied());
+    let known = classes
+        .iter()
+        .map(|class| (class.name, class))
+        .chain(aliases.iter().copied());
     choose(family, name, &known.collect::<Vec<_>>())?.create(vec![], options)
 }
 
@@ -138,7 +183,7 @@ pub(crate) trait Described {
     }
 }
 
-/// A [`Setting`] whose type is forgotten, so that all classes share the code that goes through their options.
+/// A type-erased [`Setting`], so that all classes share the code that iterates over their options.
 pub(crate) trait AnySetting {
     fn value(&self) -> Value;
 }
@@ -148,4 +193,3 @@ impl<T: Setting> AnySetting for T {
         self.to_value()
     }
 }
-

@@ -1,5 +1,8 @@
 //! The macros that declare a class, a choice of names, or a family of classes.
 
+// These macros write `[$($argument,)? default][0]` to choose an optional argument, or else a
+// default.
+
 /// Declares a class: its struct, `new`, a builder method for each option, and its [`Class`].
 ///
 /// Required parameters go in the parentheses and options in the braces, in Keras's order, each
@@ -66,10 +69,13 @@ macro_rules! class {
                     unimplemented: &[$(stringify!($unimplemented)),*],
                     make: |args| {
                         #[allow(unused_mut)]
-                        let mut options = Self::new($(args.required::<$required_type>(stringify!($required))?),*);
+                        let mut options = Self::new($(
+                            args.required::<$required_type>(stringify!($required))?
+                        ),*);
                         $(args.read(stringify!($option), &mut options.$option)?;)*
                         options.check()?;
-                        Ok(Value::object(Self::CLASS.name, $family::of(options).configure(args)?))
+                        let instance = $family::of(options).configure(args)?;
+                        Ok(Value::object(Self::CLASS.name, instance))
                     },
                 }
             };
@@ -117,7 +123,13 @@ macro_rules! class {
 
 /// Declares an option that is one of a few names.
 macro_rules! choices {
-    ($(#[doc = $doc:literal])+ $type:ident $what:literal { $($(#[doc = $variant_doc:literal])+ $variant:ident $name:literal,)+ }) => {
+    (
+        $(#[doc = $doc:literal])+
+        $type:ident $what:literal {$(
+            $(#[doc = $variant_doc:literal])+
+            $variant:ident $name:literal,
+        )+}
+    ) => {
         $(#[doc = $doc])+
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         #[non_exhaustive]
@@ -139,7 +151,11 @@ macro_rules! choices {
 
 /// Declares a family whose instances are shared descriptions that implement `$behaviour`.
 macro_rules! family {
-    ($(#[doc = $doc:literal])+ $family:ident $name:literal: $behaviour:ident = [$($class:ident),+ $(,)?] $(, also $older:expr)?) => {
+    (
+        $(#[doc = $doc:literal])+
+        $family:ident $name:literal: $behaviour:ident = [$($class:ident),+ $(,)?]
+        $(, also $aliases:expr)?
+    ) => {
         $(#[doc = $doc])+
         #[derive(Clone)]
         pub struct $family(alloc::rc::Rc<dyn $behaviour>);
@@ -157,7 +173,7 @@ macro_rules! family {
 
         impl $crate::config::Setting for $family {
             fn from_value(value: &$crate::config::Value) -> $crate::Result<Self> {
-                $crate::config::by_name(value, [$(&$older[..],)? &[]][0])
+                $crate::config::by_name(value, [$(&$aliases[..],)? &[]][0])
             }
 
             fn to_value(&self) -> $crate::config::Value {

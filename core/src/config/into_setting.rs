@@ -1,4 +1,4 @@
-//! What a builder method accepts.
+//! Conversions from the arguments of builder methods into the types of their options.
 
 use alloc::{string::String, vec, vec::Vec};
 
@@ -9,7 +9,7 @@ pub struct OneOrMore<T>(pub Vec<T>);
 /// What a builder method accepts for an option of type `T`: the type itself, a bare value for an
 /// `Option`, one number for a pair, an array for a `Vec`, and any class of the right family.
 pub trait Given<T> {
-    /// The option's value.
+    /// Converts the argument into the option's type.
     fn into_setting(self) -> T;
 }
 

@@ -7,10 +7,10 @@ use crate::{DType, OPEN, Padding, Result, Shape, order::TryVec};
 
 /// A type that an option can have.
 pub trait Setting: Sized {
-    /// Reads it, or says what was expected.
+    /// Reads the option from plain data. The error says what was expected.
     fn from_value(value: &Value) -> Result<Self>;
 
-    /// It as a script would write it.
+    /// The option as plain data, in the form that a script would give it.
     fn to_value(&self) -> Value;
 }
 
@@ -41,18 +41,55 @@ macro_rules! setting {
     };
 }
 
-setting!(bool, "true or false", &Value::Bool(flag) => Some(flag); |it| Value::Bool(*it));
-setting!(i64, "a whole number", &Value::Int(n) => Some(n); |it| Value::Int(*it));
-setting!(isize, "a whole number", &Value::Int(n) => n.try_into().ok(); |it| Value::Int(*it as i64));
-setting!(usize, "a whole number of at least 0", &Value::Int(n) => n.try_into().ok(); |it| Value::Int(*it as i64));
-setting!(u64, "a whole number of at least 0", &Value::Int(n) => n.try_into().ok(); |it| Value::Int(*it as i64));
-setting!(f64, "a number", &Value::Float(x) => Some(x), &Value::Int(n) => Some(n as f64); |it| Value::Float(*it));
-setting!(String, "a string", Value::Text(text) => Some(text.clone()); |it| Value::Text(it.clone()));
+setting! {
+    bool, "true or false",
+    &Value::Bool(flag) => Some(flag);
+    |it| Value::Bool(*it)
+}
 
-/// One item stands for as many of itself as are needed.
+setting! {
+    i64, "a whole number",
+    &Value::Int(n) => Some(n);
+    |it| Value::Int(*it)
+}
+
+setting! {
+    isize, "a whole number",
+    &Value::Int(n) => n.try_into().ok();
+    |it| Value::Int(*it as i64)
+}
+
+setting! {
+    usize, "a whole number of at least 0",
+    &Value::Int(n) => n.try_into().ok();
+    |it| Value::Int(*it as i64)
+}
+
+setting! {
+    u64, "a whole number of at least 0",
+    &Value::Int(n) => n.try_into().ok();
+    |it| Value::Int(*it as i64)
+}
+
+setting! {
+    f64, "a number",
+    &Value::Float(x) => Some(x),
+    &Value::Int(n) => Some(n as f64);
+    |it| Value::Float(*it)
+}
+
+setting! {
+    String, "a string",
+    Value::Text(text) => Some(text.clone());
+    |it| Value::Text(it.clone())
+}
+
+/// A single item is repeated `N` times.
 impl<T: Setting + Copy, const N: usize> Setting for [T; N] {
     fn from_value(value: &Value) -> Result<Self> {
-        let Value::List(_) = value else { return T::from_value(value).map(|item| [item; N]) };
+        let Value::List(_) = value else {
+            return T::from_value(value).map(|item| [item; N]);
+        };
         Vec::from_value(value)?
             .try_into()
             .map_err(|_| value.unexpected(&alloc::format!("one value or an array of {N}")))
@@ -65,12 +102,12 @@ impl<T: Setting + Copy, const N: usize> Setting for [T; N] {
 
 impl<T: Setting> Setting for OneOrMore<T> {
     fn from_value(value: &Value) -> Result<Self> {
-        match value {
+        let items = match value {
             Value::None => Ok(Vec::new()),
             Value::List(_) => Vec::from_value(value),
             _ => T::from_value(value).map(|item| alloc::vec![item]),
-        }
-        .map(Self)
+        };
+        items.map(Self)
     }
 
     fn to_value(&self) -> Value {
@@ -94,7 +131,11 @@ impl Setting for Value {
 
 impl<T: Setting> Setting for Option<T> {
     fn from_value(value: &Value) -> Result<Self> {
-        if matches!(value, Value::None) { Ok(None) } else { T::from_value(value).map(Some) }
+        if matches!(value, Value::None) {
+            Ok(None)
+        } else {
+            T::from_value(value).map(Some)
+        }
     }
 
     fn to_value(&self) -> Value {
@@ -104,7 +145,9 @@ impl<T: Setting> Setting for Option<T> {
 
 impl<T: Setting> Setting for Vec<T> {
     fn from_value(value: &Value) -> Result<Self> {
-        let Value::List(items) = value else { return Err(value.unexpected("an array")) };
+        let Value::List(items) = value else {
+            return Err(value.unexpected("an array"));
+        };
         items.iter().map(T::from_value).try_vec()
     }
 
@@ -118,17 +161,30 @@ impl Setting for Shape {
     fn from_value(value: &Value) -> Result<Self> {
         let sizes = Vec::<Option<usize>>::from_value(value)
             .map_err(|_| value.unexpected("a shape such as [28, 28]"))?;
-        Self::new(sizes.iter().map(|size| size.unwrap_or(OPEN)).collect::<Vec<_>>())
+        Self::new(
+            sizes
+                .iter()
+                .map(|size| size.unwrap_or(OPEN))
+                .collect::<Vec<_>>(),
+        )
     }
 
     fn to_value(&self) -> Value {
-        self.iter().map(|&size| Some(size).filter(|&size| size != OPEN)).collect::<Vec<_>>().to_value()
+        let sizes: Vec<_> = self
+            .iter()
+            .map(|&size| (size != OPEN).then_some(size))
+            .collect();
+        sizes.to_value()
     }
 }
 
 impl Setting for DType {
     fn from_value(value: &Value) -> Result<Self> {
-        choose("dtype", value, &Self::ALL.map(|dtype| (dtype.name(), dtype)))
+        choose(
+            "dtype",
+            value,
+            &Self::ALL.map(|dtype| (dtype.name(), dtype)),
+        )
     }
 
     fn to_value(&self) -> Value {
@@ -136,8 +192,11 @@ impl Setting for DType {
     }
 }
 
-const PADDINGS: &[(&str, Padding)] =
-    &[("valid", Padding::Valid), ("same", Padding::Same), ("causal", Padding::Causal)];
+const PADDINGS: &[(&str, Padding)] = &[
+    ("valid", Padding::Valid),
+    ("same", Padding::Same),
+    ("causal", Padding::Causal),
+];
 
 impl Setting for Padding {
     fn from_value(value: &Value) -> Result<Self> {

@@ -5,7 +5,8 @@ use core::{any::Any, fmt};
 
 use crate::Error;
 
-/// Plain data, as JSON has it: a model's [metadata](crate::nn::Model::metadata), or its [description](crate::nn::Saved).
+/// Plain data, as JSON has it: a model's [metadata](crate::nn::Model::metadata), or its
+/// [description](crate::nn::Saved).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Value {
@@ -38,11 +39,16 @@ impl Value {
     /// The wrapped Rust value, if it is a `T`.
     #[doc(hidden)]
     pub fn downcast<T: Any>(&self) -> Option<&T> {
-        if let Self::Object(_, object) = self { object.downcast_ref() } else { None }
+        if let Self::Object(_, object) = self {
+            object.downcast_ref()
+        } else {
+            None
+        }
     }
 
     /// A map with these entries.
     pub(crate) fn map<'a>(entries: impl IntoIterator<Item = (&'a str, Self)>) -> Self {
+        // Not generic, so that all callers share one copy of the code.
         fn owned(entries: &mut dyn Iterator<Item = (&str, Value)>) -> Value {
             Value::Map(entries.map(|(name, value)| (name.into(), value)).collect())
         }
@@ -51,8 +57,13 @@ impl Value {
 
     /// The entry `name`, if this is a map that has one.
     pub fn get(&self, name: &str) -> Option<&Self> {
-        let Self::Map(entries) = self else { return None };
-        entries.iter().find(|(key, _)| key == name).map(|(_, value)| value)
+        let Self::Map(entries) = self else {
+            return None;
+        };
+        entries
+            .iter()
+            .find(|(key, _)| key == name)
+            .map(|(_, value)| value)
     }
 
     /// The error for this value where something else was `expected`.
@@ -64,6 +75,7 @@ impl Value {
 /// Prints as a script would write it.
 impl fmt::Display for Value {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        /// Longer lists and maps are cut short with `..`.
         const SHOWN: usize = 8;
         match self {
             Self::None => f.write_str("()"),
@@ -78,19 +90,17 @@ impl fmt::Display for Value {
                 {
                     write!(f, "{}()", class.escape_debug())
                 }
-                (Some(Self::Text(class)), Some(options)) => write!(f, "{}({options})", class.escape_debug()),
+                (Some(Self::Text(class)), Some(options)) => {
+                    write!(f, "{}({options})", class.escape_debug())
+                }
                 _ => {
                     let shown: Vec<_> = entries
                         .iter()
                         .take(SHOWN)
                         .map(|(name, value)| alloc::format!("{}: {value}", name.escape_debug()))
                         .collect();
-                    write!(
-                        f,
-                        "#{{ {}{} }}",
-                        shown.join(", "),
-                        if entries.len() > SHOWN { ", .." } else { "" }
-                    )
+                    let ellipsis = if entries.len() > SHOWN { ", .." } else { "" };
+                    write!(f, "#{{ {}{ellipsis} }}", shown.join(", "))
                 }
             },
             Self::List(items) => {

@@ -3,7 +3,11 @@
 use alloc::{format, rc::Rc, string::String, vec, vec::Vec};
 use core::cell::Cell;
 
-use super::{loss::Loss, metrics::base::Metric, optimizer::{Optimizer, OptimizerState}};
+use super::{
+    loss::Loss,
+    metrics::base::Metric,
+    optimizer::{Optimizer, OptimizerState},
+};
 use crate::{
     Result, Variable,
     config::{AT_LEAST_ZERO, Setting, Value},
@@ -28,10 +32,15 @@ pub struct Objective {
 impl Objective {
     /// With a weight of one and no metrics.
     pub fn new(loss: impl Into<Option<Loss>>) -> Self {
-        Self { loss: loss.into(), weight: 1.0, metrics: Vec::new(), weighted_metrics: Vec::new() }
+        Self {
+            loss: loss.into(),
+            weight: 1.0,
+            metrics: Vec::new(),
+            weighted_metrics: Vec::new(),
+        }
     }
 
-    /// Each with whether it is weighted.
+    /// Every metric, with whether it uses sample weights.
     pub(crate) fn all_metrics(&self) -> impl Iterator<Item = (&Metric, bool)> {
         self.metrics
             .iter()
@@ -50,12 +59,13 @@ choices! {
     }
 }
 
-/// What `compile` leaves in a model.
+/// The state that `compile` stores in a model.
 pub(crate) struct Compiled {
     pub(crate) optimizer: Rc<OptimizerState>,
     pub(crate) objectives: Vec<Objective>,
     /// Each number that is logged: the total loss, and then each output's loss and metrics.
     pub(crate) entries: Vec<(String, Option<Metric>)>,
+    /// Whether a callback has asked the current fit to stop.
     pub(crate) stopping: Cell<bool>,
     precision: Cell<Precision>,
     pub(crate) has_warned_of_recompute: Cell<bool>,
@@ -63,10 +73,16 @@ pub(crate) struct Compiled {
 
 impl Compiled {
     fn new(model: &Model, optimizer: OptimizerState, objectives: Vec<Objective>) -> Result<Self> {
-        let (names, several) = (model.output_names(), objectives.len() > 1);
-        ensure!(objectives.len() == names.len().max(1), Argument,
-            "the model has {} output(s), but compile was given {} loss(es)", names.len().max(1), objectives.len();
-            "give one loss for all outputs, or an array with one for each");
+        let names = model.output_names();
+        let several = objectives.len() > 1;
+        ensure!(
+            objectives.len() == names.len().max(1),
+            Argument,
+            "the model has {} output(s), but compile was given {} loss(es)",
+            names.len().max(1),
+            objectives.len();
+            "give one loss for all outputs, or an array with one for each"
+        );
         let mut entries = vec![(String::from("loss"), None)];
         for (index, objective) in objectives.iter().enumerate() {
             AT_LEAST_ZERO.check("compile", "loss_weights", &Value::Float(objective.weight))?;
@@ -75,8 +91,14 @@ impl Compiled {
                 Argument,
                 "output {index} has metrics but no loss, and so no targets to measure against"
             );
-            let prefix = if several { format!("{}_", names[index]) } else { String::new() };
-            entries.extend((several && objective.loss.is_some()).then(|| (format!("{prefix}loss"), None)));
+            let prefix = if several {
+                format!("{}_", names[index])
+            } else {
+                String::new()
+            };
+            if several && objective.loss.is_some() {
+                entries.push((format!("{prefix}loss"), None));
+            }
             for (metric, weighted) in objective.all_metrics() {
                 let is_taken = |name: &String| entries.iter().any(|(other, _)| other == name);
                 let plain = format!("{prefix}{}", metric.name());
@@ -85,7 +107,12 @@ impl Compiled {
                 } else {
                     plain
                 };
-                ensure!(!is_taken(&name), Argument, "the metric {name:?} is listed twice"; "give one of them a name");
+                ensure!(
+                    !is_taken(&name),
+                    Argument,
+                    "the metric {name:?} is listed twice";
+                    "give one of them a name"
+                );
                 entries.push((name, Some(metric.clone())));
             }
         }
@@ -100,37 +127,61 @@ impl Compiled {
     }
 
     pub fn custom_losses(&self) -> impl Iterator<Item = &Layer> {
-        self.objectives.iter().filter_map(|objective| objective.loss.as_ref()?.recording())
-    }
-
-        pub(crate) fn has_unrecorded_loss(&self) -> bool {
-        self.custom_losses().any(|loss| loss.as_model().is_some_and(|loss| loss.inputs().is_empty()))
-    }
-
-/// For each output that has a loss: its index, and the index of its targets among `count`.
-    pub(crate) fn output_target_pairs(&self, count: usize) -> Result<Vec<(usize, usize)>> {
-        let trained: Vec<_> =
-            (0..self.objectives.len()).filter(|&output| self.objectives[output].loss.is_some()).collect();
-        ensure!(count == trained.len() || (count == self.objectives.len() && !trained.is_empty()), Argument,
-        "the model has {} output(s) with a loss, but y has {count} tensor(s)", trained.len();
-        "{}", match (trained.len(), count) {
-            (0, _) => "give compile a loss",
-            (_, 0) => "pass the targets after x",
-            _ => "several targets are an array, in the order of the outputs",
-        });
-        Ok(trained
+        self.objectives
             .iter()
-            .enumerate()
-            .map(|(rank, &output)| (output, if count == trained.len() { rank } else { output }))
-            .collect())
+            .filter_map(|objective| objective.loss.as_ref()?.recording())
+    }
+
+    /// Whether a custom loss still waits for its first targets before it can be recorded.
+    pub(crate) fn has_unrecorded_loss(&self) -> bool {
+        self.custom_losses()
+            .any(|loss| loss.as_model().is_some_and(|loss| loss.inputs().is_empty()))
+    }
+
+    /// For each output that has a loss: its index, and the index of its targets among `count`.
+    /// Targets may be given for only those outputs, or for all outputs.
+    pub(crate) fn output_target_pairs(&self, count: usize) -> Result<Vec<(usize, usize)>> {
+        let trained: Vec<_> = (0..self.objectives.len())
+            .filter(|&output| self.objectives[output].loss.is_some())
+            .collect();
+        let is_for_trained = count == trained.len();
+        let is_for_all = count == self.objectives.len() && !trained.is_empty();
+        if !is_for_trained && !is_for_all {
+            let help = match (trained.len(), count) {
+                (0, _) => "give compile a loss",
+                (_, 0) => "pass the targets after x",
+                _ => "several targets are an array, in the order of the outputs",
+            };
+            bail!(
+                Argument,
+                "the model has {} output(s) with a loss, but y has {count} tensor(s)",
+                trained.len();
+                "{help}"
+            );
+        }
+        let pair = |(index, &output)| (output, if is_for_trained { index } else { output });
+        Ok(trained.iter().enumerate().map(pair).collect())
     }
 
     pub fn save(&self, weights: &[Variable], saver: &mut Saver) -> Result<Value> {
         let mut objectives = Vec::new();
-        for Objective { loss, weight, metrics, weighted_metrics } in &self.objectives {
-            let loss = loss.as_ref().map_or(Ok(Value::None), |loss| loss.save(saver))?;
-            let [plain, weighted] = [metrics, weighted_metrics]
-                .map(|list| list.iter().map(|metric| metric.save(saver)).try_vec().map(Value::List));
+        for Objective {
+            loss,
+            weight,
+            metrics,
+            weighted_metrics,
+        } in &self.objectives
+        {
+            let loss = match loss {
+                Some(loss) => loss.save(saver)?,
+                None => Value::None,
+            };
+            let [plain, weighted] = [metrics, weighted_metrics].map(|list| {
+                list.iter()
+                    .map(|metric| metric.save(saver))
+                    .try_vec()
+                    .map(Value::List)
+            });
             objectives.push(Value::map([
                 ("loss", loss),
                 ("weight", Value::Float(*weight)),
@@ -148,10 +199,16 @@ impl Compiled {
     pub fn load(model: &Model, saved: &Value, loader: &Loader) -> Result<Self> {
         let objective = |saved: &Value| {
             let metrics = |key| {
-                saved.field::<Vec<Value>>(key)?.iter().map(|metric| Metric::load(metric, loader)).try_vec()
+                saved
+                    .field::<Vec<Value>>(key)?
+                    .iter()
+                    .map(|metric| Metric::load(metric, loader))
+                    .try_vec()
             };
-            let loss =
-                saved.field::<Option<Value>>("loss")?.map(|loss| Loss::load(&loss, loader)).transpose()?;
+            let loss = match saved.field::<Option<Value>>("loss")? {
+                Some(loss) => Some(Loss::load(&loss, loader)?),
+                None => None,
+            };
             Ok(Objective {
                 loss,
                 weight: saved.field("weight")?,
@@ -159,38 +216,62 @@ impl Compiled {
                 weighted_metrics: metrics("weighted_metrics")?,
             })
         };
-        let objectives = saved.field::<Vec<Value>>("objectives")?.iter().map(objective).try_vec()?;
-        let compiled =
-            Self::new(model, OptimizerState::load(&saved.field("optimizer")?, loader)?, objectives)?;
-        compiled.precision.set(saved.field::<Option<_>>("precision")?.unwrap_or(Precision::Float32));
+        let objectives = saved
+            .field::<Vec<Value>>("objectives")?
+            .iter()
+            .map(objective)
+            .try_vec()?;
+        let optimizer = OptimizerState::load(&saved.field("optimizer")?, loader)?;
+        let compiled = Self::new(model, optimizer, objectives)?;
+        if let Some(precision) = saved.field("precision")? {
+            compiled.precision.set(precision);
+        }
         Ok(compiled)
     }
 }
 
 impl Model {
-    /// Chooses how the model is trained and scored, with the same loss and metrics for every output.
-    /// The optimizer's state starts afresh, and any earlier state is freed.
+    /// Chooses how the model is trained and scored, with the same loss and metrics for every
+    /// output. The optimizer's state starts afresh, and any earlier state is freed.
     pub fn compile(
         &self,
         optimizer: impl Into<Optimizer>,
         loss: Loss,
         metrics: impl IntoIterator<Item = Metric>,
     ) -> Result<()> {
-        let objective = Objective { metrics: metrics.into_iter().collect(), ..Objective::new(loss) };
+        let objective = Objective {
+            metrics: metrics.into_iter().collect(),
+            ..Objective::new(loss)
+        };
         self.compile_outputs(optimizer, &vec![objective; self.outputs().len().max(1)])
     }
 
     /// [`compile`](Self::compile), with an objective for each output.
-    pub fn compile_outputs(&self, optimizer: impl Into<Optimizer>, objectives: &[Objective]) -> Result<()> {
-        let (engine, outputs) = (self.engine(), self.outputs());
-        let own = |(index, objective): (usize, &Objective)| {
+    pub fn compile_outputs(
+        &self,
+        optimizer: impl Into<Optimizer>,
+        objectives: &[Objective],
+    ) -> Result<()> {
+        let engine = self.engine();
+        let outputs = self.outputs();
+        let for_this_model = |(index, objective): (usize, &Objective)| {
             let metrics = |list: &[Metric]| {
-                list.iter().map(|metric| metric.for_model(engine, outputs.get(index))).try_vec()
+                list.iter()
+                    .map(|metric| metric.for_model(engine, outputs.get(index)))
+                    .try_vec()
             };
-            let loss =
-                objective.loss.as_ref().map(|loss| loss.for_model(engine, outputs.get(index))).transpose()?;
-            ensure!(!loss.iter().filter_map(Loss::recording).any(|loss| loss.flatten().contains(self)), Argument,
-                "a loss cannot apply the model that it is for"; "use the outputs that it is given, or add_loss");
+            let loss = match &objective.loss {
+                Some(loss) => Some(loss.for_model(engine, outputs.get(index))?),
+                None => None,
+            };
+            if let Some(layer) = loss.as_ref().and_then(Loss::recording) {
+                ensure!(
+                    !layer.flatten().contains(self),
+                    Argument,
+                    "a loss cannot apply the model that it is for";
+                    "use the outputs that it is given, or add_loss"
+                );
+            }
             Ok(Objective {
                 loss,
                 weight: objective.weight,
@@ -198,13 +279,21 @@ impl Model {
                 weighted_metrics: metrics(&objective.weighted_metrics)?,
             })
         };
-        let objectives = objectives.iter().enumerate().map(own).try_vec()?;
+        let objectives = objectives
+            .iter()
+            .enumerate()
+            .map(for_this_model)
+            .try_vec()?;
         let compiled = Compiled::new(self, optimizer.into().build(engine, &[])?, objectives)?;
         for objective in &compiled.objectives {
-            let doubts = objective
-                .all_metrics()
-                .filter_map(|(metric, _)| metric.threshold_warning(objective.loss.as_ref()?));
-            doubts.for_each(|doubt| engine.warn(format_args!("{doubt}")));
+            let Some(loss) = &objective.loss else {
+                continue;
+            };
+            for (metric, _) in objective.all_metrics() {
+                if let Some(warning) = metric.threshold_warning(loss) {
+                    engine.warn(format_args!("{warning}"));
+                }
+            }
         }
         self.compiled().replace(Some(Rc::new(compiled)));
         Ok(())
@@ -212,17 +301,25 @@ impl Model {
 
     /// Sets the precision of a compiled model. Compiling again goes back to `float32`.
     pub fn set_precision(&self, precision: Precision) -> Result<()> {
-        self.require_compiled().map(|compiled| compiled.precision.set(precision))
+        self.require_compiled()?.precision.set(precision);
+        Ok(())
     }
 
     /// How its activations are kept.
     pub fn precision(&self) -> Precision {
-        self.compiled().borrow().as_ref().map_or(Precision::Float32, |compiled| compiled.precision.get())
+        self.compiled()
+            .borrow()
+            .as_ref()
+            .map_or(Precision::Float32, |compiled| compiled.precision.get())
     }
 
     pub(crate) fn require_compiled(&self) -> Result<Rc<Compiled>> {
         self.compiled().borrow().clone().ok_or_else(|| {
-            error!(Argument, "the model has not been compiled"; "call compile with an optimizer and a loss first")
+            error!(
+                Argument,
+                "the model has not been compiled";
+                "call compile with an optimizer and a loss first"
+            )
         })
     }
 
@@ -234,6 +331,7 @@ impl Model {
     /// From a callback: ends the fit that is under way, after the current batch.
     #[doc(hidden)]
     pub fn stop_training(&self) -> Result<()> {
-        self.require_compiled().map(|compiled| compiled.stopping.set(true))
+        self.require_compiled()?.stopping.set(true);
+        Ok(())
     }
 }

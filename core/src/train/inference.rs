@@ -2,10 +2,19 @@
 
 use alloc::{rc::Rc, vec, vec::Vec};
 
-use super::{bytes::saturating_sum, data::{Batch, Batching, Data, Feed, Purpose}, logs::Logs, runner::{Arena, Runner, Tracker, checks}};
-use crate::{Result, Spec, Tensor, Variable, nn::{Context, Model}, order::TryVec};
+use super::{
+    bytes::saturating_sum,
+    data::{Batch, Batching, Data, Feed, Purpose},
+    logs::Logs,
+    runner::{Arena, Runner, Tracker, checks},
+};
+use crate::{
+    Result, Spec, Tensor, Variable,
+    nn::{Context, Model},
+    order::TryVec,
+};
 
-/// The loss and the metrics over some data, ready to be worked out again and again.
+/// A recorded evaluation of some data, which `fit` runs again after each epoch.
 pub(crate) struct Evaluation<'a> {
     pub runner: Runner<'a>,
     tracker: Rc<Tracker>,
@@ -14,8 +23,15 @@ pub(crate) struct Evaluation<'a> {
 impl<'a> Evaluation<'a> {
     pub fn new(model: &'a Model, data: &Data, batching: Batching) -> Result<Self> {
         let tracker = Rc::new(Tracker::new(&model.require_compiled()?));
-        let (sums, feed) = (tracker.clone(), Feed::new(data, batching, Purpose::Evaluating)?);
-        let runner = Runner::new(model, feed, move |batch| sums.score(model, &batch, false).map(|_| vec![]))?;
+        let feed = Feed::new(data, batching, Purpose::Evaluating)?;
+        let step = {
+            let tracker = tracker.clone();
+            move |batch| {
+                tracker.score(model, &batch, false)?;
+                Ok(vec![])
+            }
+        };
+        let runner = Runner::new(model, feed, step)?;
         Ok(Self { runner, tracker })
     }
 
@@ -47,41 +63,56 @@ impl Model {
 
     /// The output for the rows of `x`, worked out in batches of 32.
     pub fn predict(&self, x: &Tensor) -> Result<Tensor> {
-        self.only(
-            self.predict_data(&Data::rows(Batch::new(core::slice::from_ref(x), &[]))?, Batching::default())?,
-        )
+        let data = Data::rows(Batch::new(core::slice::from_ref(x), &[]))?;
+        self.only(self.predict_data(&data, Batching::default())?)
     }
 
     /// Every output for any [`Data`], in the order of its samples. Its targets are not used.
     pub fn predict_data(&self, data: &Data, batching: Batching) -> Result<Vec<Tensor>> {
-        let mut runner = Runner::new(self, Feed::new(data, batching, Purpose::Predicting)?, |batch| {
-            let (outputs, given) = (self.run(&batch.inputs, Context::default())?, batch.inputs[0].shape());
+        let feed = Feed::new(data, batching, Purpose::Predicting)?;
+        let mut runner = Runner::new(self, feed, |batch| {
+            let outputs = self.run(&batch.inputs, Context::default())?;
+            let input_shape = batch.inputs[0].shape();
             for shape in outputs.iter().map(Tensor::shape) {
-                ensure!(shape.first() == given.first(), Shape,
-                    "predict needs an output for each sample, but inputs of shape {given} gave {shape}";
-                    "use apply for a model that mixes its samples");
+                ensure!(
+                    shape.first() == input_shape.first(),
+                    Shape,
+                    "predict needs an output for each sample, but inputs of shape {input_shape} \
+                     gave {shape}";
+                    "use apply for a model that mixes its samples"
+                );
             }
             Ok(outputs)
         })?;
         checks::inputs(data)?;
-        let Some(samples) = runner.feed.count().map(|all| all.min(runner.feed.steps * runner.feed.batch_size))
-        else {
+        let Some(available) = runner.feed.count() else {
             let mut arena = runner.arena(0)?;
             return self.predict_generated(&mut runner, &mut arena);
         };
-        let whole =
-            |spec: Spec| Ok(Variable::zeros(self.engine(), spec.with_shape(spec.shape.with(0, samples)?)));
-        let (results, mut done) = (runner.output_specs().into_iter().map(whole).try_vec()?, 0);
-        let mut arena = runner.arena(saturating_sum(results.iter().map(|result| result.spec().bytes())))?;
+        let samples = available.min(runner.feed.steps * runner.feed.batch_size);
+
+        // Each batch is written straight into its rows of the results.
+        let whole = |spec: Spec| {
+            Ok(Variable::zeros(
+                self.engine(),
+                spec.with_shape(spec.shape.with(0, samples)?),
+            ))
+        };
+        let results = runner.output_specs().into_iter().map(whole).try_vec()?;
+        let mut done = 0;
+        let result_bytes = saturating_sum(results.iter().map(|result| result.spec().bytes()));
+        let mut arena = runner.arena(result_bytes)?;
         while done < samples {
             let (size, outputs) = runner.run(&mut arena)?;
-            results
-                .iter()
-                .enumerate()
-                .try_for_each(|(index, result)| outputs.write_rows(index, result, done))?;
+            for (index, result) in results.iter().enumerate() {
+                outputs.write_rows(index, result, done)?;
+            }
             done += size;
         }
-        results.into_iter().map(|result| Ok(result.value()?.with_notes(Default::default()))).collect()
+        results
+            .into_iter()
+            .map(|result| Ok(result.value()?.with_notes(Default::default())))
+            .collect()
     }
 
     /// A generator's samples cannot be counted beforehand, so its batches are joined afterwards.
@@ -90,11 +121,13 @@ impl Model {
         for _ in 0..runner.feed.steps {
             let (_, outputs) = runner.run(arena)?;
             parts.resize(self.outputs().len(), Vec::new());
-            parts
-                .iter_mut()
-                .enumerate()
-                .try_for_each(|(index, part)| outputs.get(index).map(|batch| part.push(batch)))?;
+            for (index, part) in parts.iter_mut().enumerate() {
+                part.push(outputs.get(index)?);
+            }
         }
-        parts.iter().map(|part| Tensor::concatenate(part, 0)).collect()
+        parts
+            .iter()
+            .map(|part| Tensor::concatenate(part, 0))
+            .collect()
     }
 }

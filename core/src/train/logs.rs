@@ -9,7 +9,9 @@ pub struct Logs(Vec<(String, f64)>);
 impl Logs {
     /// The number logged as `name`, such as `loss` or `val_accuracy`.
     pub fn get(&self, name: &str) -> Option<f64> {
-        self.iter().find(|&(key, _)| key == name).map(|(_, value)| value)
+        self.iter()
+            .find(|&(key, _)| key == name)
+            .map(|(_, value)| value)
     }
 
     /// Every name with its number.
@@ -32,7 +34,9 @@ pub struct History(pub(crate) Vec<(String, Vec<f64>)>);
 impl History {
     /// The numbers logged as `name`.
     pub fn get(&self, name: &str) -> Option<&[f64]> {
-        self.iter().find(|&(key, _)| key == name).map(|(_, values)| values)
+        self.iter()
+            .find(|&(key, _)| key == name)
+            .map(|(_, values)| values)
     }
 
     /// The last epoch's number for `name`.

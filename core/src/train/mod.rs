@@ -25,7 +25,10 @@ mod runner;
 #[cfg(test)]
 mod tests;
 
-pub use callbacks::{Callback, CallbackState, Direction, EarlyStopping, Event, LearningRateScheduler, Monitor, Progress, ReduceLROnPlateau};
+pub use callbacks::{
+    Callback, CallbackState, Direction, EarlyStopping, Event, LearningRateScheduler, Monitor,
+    Progress, ReduceLROnPlateau,
+};
 pub(crate) use compile::Compiled;
 pub use compile::{Objective, Precision};
 pub use data::{Batch, Batching, Data, Windows};
@@ -33,5 +36,8 @@ pub use fit::{Backup, Fit};
 pub use logs::{History, Logs};
 pub use loss::Loss;
 pub use metrics::base::Metric;
-pub use optimizer::{Adagrad, Adam, AdamW, Optimizer, OptimizerState, RmsProp, Sgd, schedules::{self, Schedule}};
+pub use optimizer::{
+    Adagrad, Adam, AdamW, Optimizer, OptimizerState, RmsProp, Sgd,
+    schedules::{self, Schedule},
+};
 pub use runner::Footprint;

@@ -8,7 +8,11 @@ use alloc::{rc::Rc, string::String, vec::Vec};
 pub use best::Direction;
 pub use monitor::{EarlyStopping, Monitor, ReduceLROnPlateau};
 
-use super::{compile::Compiled, logs::{History, Logs}, runner::Tracker};
+use super::{
+    compile::Compiled,
+    logs::{History, Logs},
+    runner::Tracker,
+};
 use crate::{Result, Tensor, nn::Model};
 
 /// A moment in a fit.
@@ -33,22 +37,24 @@ pub enum Event {
     Notice,
 }
 
-/// Something that [`fit`](Model::fit) tells of each [`Event`]. An error from it ends the fit.
+/// A hook that [`fit`](Model::fit) calls at each [`Event`]. An error from it ends the fit.
 pub trait Callback {
     /// Called at each event. It may use the model that is being fitted.
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()>;
 
-    /// The bytes of tensors that it will hold while `model` is fitted, for [`Model::plan`] to count.
+    /// The bytes of tensors that it will hold while `model` is fitted, for [`Model::plan`] to
+    /// count.
     fn reserved_bytes(&self, _model: &Model) -> usize {
         0
     }
 
-    /// What it has learned in this fit, for a [`Backup`](super::Backup) to keep.
+    /// Its state in this fit, for a [`Backup`](super::Backup) to keep.
     fn state(&self) -> Option<CallbackState> {
         None
     }
 
-    /// Takes back what [`state`](Self::state) gave under the same key, before a resumed fit begins.
+    /// Restores what [`state`](Self::state) returned under the same key, before a resumed fit
+    /// begins.
     fn restore(&mut self, _state: CallbackState) -> Result<()> {
         Ok(())
     }
@@ -58,7 +64,8 @@ pub trait Callback {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CallbackState {
-    /// Says whose it is, with any option that would change its meaning. It is the same throughout a fit.
+    /// Identifies the callback, and any option that would change the state's meaning. It must not
+    /// change during a fit.
     pub key: String,
     /// Counters, best values and the like.
     pub numbers: Vec<f64>,
@@ -69,13 +76,19 @@ pub struct CallbackState {
 impl CallbackState {
     /// With no tensors.
     pub fn new(key: String, numbers: impl Into<Vec<f64>>) -> Self {
-        Self { key, numbers: numbers.into(), tensors: Vec::new() }
+        Self {
+            key,
+            numbers: numbers.into(),
+            tensors: Vec::new(),
+        }
     }
 
     /// The numbers, or an error if there are not `N`.
     pub fn to_array<const N: usize>(&self) -> Result<[f64; N]> {
         let count = self.numbers.len();
-        self.numbers[..].try_into().map_err(|_| error!(File, "{} keeps {N} numbers, not {count}", self.key))
+        self.numbers[..]
+            .try_into()
+            .map_err(|_| error!(File, "{} keeps {N} numbers, not {count}", self.key))
     }
 }
 
@@ -111,7 +124,7 @@ pub struct Progress {
     pub(crate) step: usize,
     pub(crate) steps: usize,
     pub(crate) message: String,
-    /// The warnings and notices that callbacks have yet to be told of.
+    /// Warnings and notices that have not been sent to the callbacks yet.
     pub(crate) pending: Vec<(Event, String)>,
     pub(crate) validates: bool,
     pub(crate) compiled: Rc<Compiled>,
@@ -156,7 +169,9 @@ impl Progress {
     /// This reads from the device, so ask only when the numbers are needed.
     pub fn logs(&self) -> Result<Logs> {
         let mut logs = self.tracker.averages()?;
-        self.extra.iter().for_each(|(name, value)| logs.set(name, value));
+        for (name, value) in self.extra.iter() {
+            logs.set(name, value);
+        }
         Ok(logs)
     }
 
@@ -177,7 +192,8 @@ impl Progress {
     }
 }
 
-/// Sets the learning rate at the start of each epoch to `schedule(epoch, current rate)`, and logs it.
+/// Sets the learning rate at the start of each epoch to `schedule(epoch, current rate)`, and logs
+/// it.
 #[derive(Clone, Debug)]
 pub struct LearningRateScheduler<F>(pub F);
 
@@ -186,7 +202,8 @@ impl<F: FnMut(usize, f64) -> Result<f64>> Callback for LearningRateScheduler<F> 
         let optimizer = progress.compiled.optimizer.clone();
         match event {
             Event::EpochBegin => {
-                optimizer.set_learning_rate(self.0(progress.epoch, optimizer.learning_rate()?)?)?
+                let rate = self.0(progress.epoch, optimizer.learning_rate()?)?;
+                optimizer.set_learning_rate(rate)?;
             }
             Event::EpochEnd => progress.log("learning_rate", optimizer.learning_rate()?),
             _ => {}
@@ -196,10 +213,17 @@ impl<F: FnMut(usize, f64) -> Result<f64>> Callback for LearningRateScheduler<F> 
 }
 
 /// Calls a closure at one kind of event.
-pub(crate) struct Lambda<F>(pub Event, pub F);
+pub(crate) struct Lambda<F> {
+    pub event: Event,
+    pub action: F,
+}
 
 impl<F: FnMut(&mut Progress) -> Result<()>> Callback for Lambda<F> {
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
-        if event == self.0 { self.1(progress) } else { Ok(()) }
+        if event == self.event {
+            (self.action)(progress)
+        } else {
+            Ok(())
+        }
     }
 }

@@ -7,7 +7,8 @@ use super::{Callback, CallbackState, Direction, Event, Progress, best::Best};
 use crate::{
     Result, Tensor,
     config::{Described, Setting},
-    nn::Model, train::bytes::saturating_sum,
+    nn::Model,
+    train::bytes::saturating_sum,
 };
 
 family! {
@@ -32,8 +33,11 @@ fn key(owner: &str, name: &str, mode: Direction) -> String {
     format!("{owner} of {name}, {}", mode.to_value())
 }
 
+/// Queues an [`Event::Notice`] if the callback is verbose.
 fn notify(progress: &mut Progress, verbose: usize, text: impl FnOnce() -> String) {
-    progress.pending.extend((verbose > 0).then(|| (Event::Notice, text())));
+    if verbose > 0 {
+        progress.pending.push((Event::Notice, text()));
+    }
 }
 
 class! {
@@ -71,13 +75,20 @@ struct EarlyStoppingState {
 impl MonitorClass for EarlyStopping {
     fn start(&self) -> Box<dyn Callback> {
         let best = Best::new(&self.monitor, self.mode, self.min_delta);
-        Box::new(EarlyStoppingState { options: self.clone(), best, waited: 0, best_epoch: 0, best_weights: Vec::new() })
+        Box::new(EarlyStoppingState {
+            options: self.clone(),
+            best,
+            waited: 0,
+            best_epoch: 0,
+            best_weights: Vec::new(),
+        })
     }
 }
 
 impl Callback for EarlyStoppingState {
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
-        let (options, epoch) = (&self.options, progress.epoch);
+        let options = &self.options;
+        let epoch = progress.epoch;
         match event {
             Event::TrainBegin => {
                 options.check()?;
@@ -86,23 +97,34 @@ impl Callback for EarlyStoppingState {
             Event::EpochEnd if epoch >= options.start_from_epoch => {
                 self.waited += 1;
                 if self.best.improves(progress)? {
-                    // The old copy goes first, so that there is never more than one.
-                    (self.best_epoch, self.best_weights) = (epoch, Vec::new());
+                    self.best_epoch = epoch;
+                    // The old copy is freed first, so that there is never more than one.
+                    self.best_weights = Vec::new();
                     if options.restore_best_weights {
                         self.best_weights = progress.model.get_weights()?;
                     }
-                    if self.best.beats(self.best.value, options.baseline.unwrap_or(f64::NAN)) {
+                    if self
+                        .best
+                        .beats(self.best.value, options.baseline.unwrap_or(f64::NAN))
+                    {
                         self.waited = 0;
                     }
                 } else if self.waited >= options.patience && epoch > 0 {
                     progress.stop();
-                    notify(progress, options.verbose, || format!("Epoch {}: early stopping", epoch + 1));
+                    notify(progress, options.verbose, || {
+                        format!("Epoch {}: early stopping", epoch + 1)
+                    });
                 }
             }
             Event::TrainEnd if options.restore_best_weights && !self.best_weights.is_empty() => {
-                progress.model.set_weights(&core::mem::take(&mut self.best_weights))?;
+                progress
+                    .model
+                    .set_weights(&core::mem::take(&mut self.best_weights))?;
                 notify(progress, options.verbose, || {
-                    format!("Restored the weights of the best epoch, {}", self.best_epoch + 1)
+                    format!(
+                        "Restored the weights of the best epoch, {}",
+                        self.best_epoch + 1
+                    )
                 });
             }
             _ => {}
@@ -111,28 +133,33 @@ impl Callback for EarlyStoppingState {
     }
 
     fn reserved_bytes(&self, model: &Model) -> usize {
-        saturating_sum(model
-            .weights()
-            .iter()
-            .filter(|_| self.options.restore_best_weights)
-            .map(|weight| weight.spec().bytes()))
+        if !self.options.restore_best_weights {
+            return 0;
+        }
+        saturating_sum(model.weights().iter().map(|weight| weight.spec().bytes()))
     }
 
     fn state(&self) -> Option<CallbackState> {
         let key = key("EarlyStopping", &self.options.monitor, self.options.mode);
         let numbers = [self.best.value, self.waited as f64, self.best_epoch as f64].into();
-        Some(CallbackState { key, numbers, tensors: self.best_weights.clone() })
+        Some(CallbackState {
+            key,
+            numbers,
+            tensors: self.best_weights.clone(),
+        })
     }
 
     fn restore(&mut self, state: CallbackState) -> Result<()> {
         let [best, waited, epoch] = state.to_array()?;
-        (self.best.value, self.waited, self.best_epoch) = (best, stored_epochs(waited), stored_epochs(epoch));
+        self.best.value = best;
+        self.waited = stored_epochs(waited);
+        self.best_epoch = stored_epochs(epoch);
         self.best_weights = state.tensors;
         Ok(())
     }
 }
 
-/// A stored number of epochs, small enough to go on counting from.
+/// A number of epochs from a backup, capped so that adding to it cannot overflow.
 fn stored_epochs(stored: f64) -> usize {
     (stored as usize).min(usize::MAX / 2)
 }
@@ -170,17 +197,24 @@ struct PlateauState {
 impl MonitorClass for ReduceLROnPlateau {
     fn start(&self) -> Box<dyn Callback> {
         let best = Best::new(&self.monitor, self.mode, self.min_delta);
-        Box::new(PlateauState { options: self.clone(), best, waited: 0, cooldown_left: 0 })
+        Box::new(PlateauState {
+            options: self.clone(),
+            best,
+            waited: 0,
+            cooldown_left: 0,
+        })
     }
 }
 
 impl Callback for PlateauState {
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
-        let (options, optimizer, epoch) =
-            (&self.options, progress.compiled.optimizer.clone(), progress.epoch);
+        let options = &self.options;
+        let optimizer = progress.compiled.optimizer.clone();
+        let epoch = progress.epoch;
         match event {
             Event::TrainBegin => {
-                // Setting the rate to itself fails now, rather than hours in, if it follows a schedule.
+                // Setting the rate to itself fails now, rather than hours in, if it follows a
+                // schedule.
                 optimizer.set_learning_rate(optimizer.learning_rate()?)?;
                 options.check()?;
                 self.best.begin(options.class().name, progress)?;
@@ -189,14 +223,24 @@ impl Callback for PlateauState {
                 let rate = optimizer.learning_rate()?;
                 progress.log("learning_rate", rate);
                 self.cooldown_left = self.cooldown_left.saturating_sub(1);
-                self.waited =
-                    if self.best.improves(progress)? || self.cooldown_left > 0 { 0 } else { self.waited + 1 };
-                if self.waited >= options.patience.max(1) && rate > f64::from(options.min_lr as f32) {
+                if self.best.improves(progress)? || self.cooldown_left > 0 {
+                    self.waited = 0;
+                } else {
+                    self.waited += 1;
+                }
+                // The rate is stored as `float32`, so the minimum is rounded likewise.
+                let is_above_minimum = rate > f64::from(options.min_lr as f32);
+                if self.waited >= options.patience.max(1) && is_above_minimum {
                     let lower = (rate * options.factor).max(options.min_lr);
                     optimizer.set_learning_rate(lower)?;
-                    (self.cooldown_left, self.waited) = (options.cooldown, 0);
+                    self.cooldown_left = options.cooldown;
+                    self.waited = 0;
                     notify(progress, options.verbose, || {
-                        format!("Epoch {}: the learning rate is now {}", epoch + 1, lower as f32)
+                        format!(
+                            "Epoch {}: the learning rate is now {}",
+                            epoch + 1,
+                            lower as f32
+                        )
                     });
                 }
             }
@@ -206,13 +250,26 @@ impl Callback for PlateauState {
     }
 
     fn state(&self) -> Option<CallbackState> {
-        let key = key("ReduceLROnPlateau", &self.options.monitor, self.options.mode);
-        Some(CallbackState::new(key, [self.best.value, self.waited as f64, self.cooldown_left as f64]))
+        let key = key(
+            "ReduceLROnPlateau",
+            &self.options.monitor,
+            self.options.mode,
+        );
+        Some(CallbackState::new(
+            key,
+            [
+                self.best.value,
+                self.waited as f64,
+                self.cooldown_left as f64,
+            ],
+        ))
     }
 
     fn restore(&mut self, state: CallbackState) -> Result<()> {
         let [best, waited, cooldown_left] = state.to_array()?;
-        (self.best.value, self.waited, self.cooldown_left) = (best, stored_epochs(waited), stored_epochs(cooldown_left));
+        self.best.value = best;
+        self.waited = stored_epochs(waited);
+        self.cooldown_left = stored_epochs(cooldown_left);
         Ok(())
     }
 }

@@ -19,27 +19,41 @@ pub struct Batch {
 impl Batch {
     /// With no sample weights.
     pub fn new(inputs: &[Tensor], targets: &[Tensor]) -> Self {
-        Self { inputs: inputs.into(), targets: targets.into(), weights: Vec::new() }
+        Self {
+            inputs: inputs.into(),
+            targets: targets.into(),
+            weights: Vec::new(),
+        }
     }
 
     pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.inputs.iter().chain(&self.targets).chain(&self.weights)
     }
 
-    /// Each tensor with what the user calls it.
+    /// Each tensor with its name in error messages, such as `x` or `y[1]`.
     fn named(&self) -> impl Iterator<Item = (String, &Tensor)> {
-        [("x", &self.inputs), ("y", &self.targets), ("sample_weight", &self.weights)].into_iter().flat_map(
-            |(name, tensors)| {
-                (0..).zip(tensors).map(move |(index, tensor)| {
-                    (if tensors.len() > 1 { format!("{name}[{index}]") } else { name.into() }, tensor)
-                })
-            },
-        )
+        let groups = [
+            ("x", &self.inputs),
+            ("y", &self.targets),
+            ("sample_weight", &self.weights),
+        ];
+        groups.into_iter().flat_map(|(group, tensors)| {
+            (0..).zip(tensors).map(move |(index, tensor)| {
+                let name = if tensors.len() > 1 {
+                    format!("{group}[{index}]")
+                } else {
+                    group.into()
+                };
+                (name, tensor)
+            })
+        })
     }
 
     /// The number of samples, which every tensor must agree on.
     pub(crate) fn count(&self) -> Result<usize> {
-        let Some(x) = self.inputs.first() else { bail!(Argument, "the data has no inputs") };
+        let Some(x) = self.inputs.first() else {
+            bail!(Argument, "the data has no inputs")
+        };
         for (name, tensor) in self.named() {
             x.engine().check_owns(tensor.engine())?;
             tensor.buffer()?;
@@ -48,9 +62,16 @@ impl Batch {
                 Shape,
                 "{name} is a single number, with no first axis to count the samples"
             );
-            let (first, other) = (x.shape(), tensor.shape());
-            ensure!(first[0] == other[0], Shape, "x has {} samples but {name} has {}: their shapes are {first} and {other}", first[0], other[0];
-                "give one row of each for each sample");
+            let first = x.shape();
+            let other = tensor.shape();
+            ensure!(
+                first[0] == other[0],
+                Shape,
+                "x has {} samples but {name} has {}: their shapes are {first} and {other}",
+                first[0],
+                other[0];
+                "give one row of each for each sample"
+            );
         }
         ensure!(
             self.weights.len() <= 1 || self.weights.len() == self.targets.len(),
@@ -59,7 +80,12 @@ impl Batch {
             self.weights.len(),
             self.targets.len()
         );
-        ensure!(x.shape()[0] > 0, Shape, "there are no samples: x has shape {}", x.shape());
+        ensure!(
+            x.shape()[0] > 0,
+            Shape,
+            "there are no samples: x has shape {}",
+            x.shape()
+        );
         ensure!(
             i32::try_from(x.shape()[0]).is_ok(),
             Shape,
@@ -71,12 +97,17 @@ impl Batch {
     }
 
     pub(crate) fn check_finite(&self) -> Result<()> {
-        self.named().try_for_each(|(name, tensor)| tensor.check_finite(name))
+        self.named()
+            .try_for_each(|(name, tensor)| tensor.check_finite(name))
     }
 }
 
 impl From<(Tensor, Tensor)> for Batch {
     fn from((x, y): (Tensor, Tensor)) -> Self {
-        Self { inputs: vec![x], targets: vec![y], weights: Vec::new() }
+        Self {
+            inputs: vec![x],
+            targets: vec![y],
+            weights: Vec::new(),
+        }
     }
 }

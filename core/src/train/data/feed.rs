@@ -7,7 +7,7 @@
 use alloc::{rc::Rc, vec::Vec};
 use core::{fmt, ops::Range};
 
-use super::{Batch, Batching, Data, Order, DataSource, positive};
+use super::{Batch, Batching, Data, DataSource, Order, Windows, positive};
 use crate::{DType, Result, Spec, Tensor, Variable, order::TryVec, train::bytes::saturating_sum};
 
 const DEFAULT_BATCH_SIZE: usize = 32;
@@ -15,8 +15,10 @@ const DEFAULT_BATCH_SIZE: usize = 32;
 /// What the data is for.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
-    /// With what `fit` was told about shuffling.
-    Training(Option<bool>),
+    /// `shuffle` is the option of `fit`, if it was given.
+    Training {
+        shuffle: Option<bool>,
+    },
     Evaluating,
     Predicting,
 }
@@ -24,14 +26,28 @@ pub(crate) enum Purpose {
 impl Purpose {
     pub fn name(self) -> &'static str {
         match self {
-            Self::Training(_) => "training",
+            Self::Training { .. } => "training",
             Self::Evaluating => "evaluating",
             Self::Predicting => "predicting",
         }
     }
 }
 
-/// At the end of the data it starts again.
+/// How many of a plan's input tensors belong to each part of a [`Batch`], in this order.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Counts {
+    inputs: usize,
+    targets: usize,
+    weights: usize,
+}
+
+impl Counts {
+    fn total(self) -> usize {
+        self.inputs + self.targets + self.weights
+    }
+}
+
+/// A position in some [`Data`], which supplies one batch after another and wraps round at the end.
 pub(crate) struct Feed {
     source: DataSource,
     pub purpose: Purpose,
@@ -42,21 +58,25 @@ pub(crate) struct Feed {
     /// Where the next samples start, on the device so that a step needs nothing from the host.
     cursor: Option<Variable>,
     shuffle: bool,
-    /// What a loader's samples are shuffled by in this pass.
+    /// The seed that shuffles a loader's samples in this pass.
     seed: Option<u64>,
-    /// What a plan is given: the tensors of a batch or of the whole data, and then any shuffled order.
+    /// The inputs of a plan: the tensors of a batch or of the whole data, and then any permutation.
     pub inputs: Vec<Tensor>,
-    /// How many of those are the model's inputs, targets and sample weights.
-    pub counts: [usize; 3],
+    pub counts: Counts,
 }
 
 impl Feed {
     pub fn new(data: &Data, batching: Batching, purpose: Purpose) -> Result<Self> {
-        let requested = batching.batch_size.map(|size| positive("batch_size", size)).transpose()?;
-        let steps = batching.steps.map(|steps| positive("the number of steps", steps)).transpose()?;
-        let (source, inputs) = (data.0.clone(), Vec::new());
+        let requested = batching
+            .batch_size
+            .map(|size| positive("batch_size", size))
+            .transpose()?;
+        let steps = batching
+            .steps
+            .map(|steps| positive("the number of steps", steps))
+            .transpose()?;
         let mut feed = Self {
-            source,
+            source: data.0.clone(),
             purpose,
             batch_size: 0,
             steps: 0,
@@ -64,18 +84,25 @@ impl Feed {
             cursor: None,
             shuffle: false,
             seed: None,
-            inputs,
-            counts: [0; 3],
+            inputs: Vec::new(),
+            counts: Counts::default(),
         };
         match &data.0 {
             DataSource::Rows(rows) => {
                 let batch_size = reconcile("batch_size", rows.batch_size, requested)?;
                 feed.set_batching(rows.samples.len(), batch_size, rows.shuffle, steps)?;
-                let cursor = Variable::zeros(rows.whole.inputs[0].engine(), Spec::scalar(DType::I32));
+                let cursor =
+                    Variable::zeros(rows.whole.inputs[0].engine(), Spec::scalar(DType::I32));
                 cursor.set_name("position in the data");
                 feed.cursor = Some(cursor);
+                // While this feed lives, the engine may move the data to the host to make room.
                 for tensor in rows.whole.tensors() {
-                    tensor.engine().0.streamable.borrow_mut().extend(tensor.buffer().map(Rc::downgrade));
+                    tensor
+                        .engine()
+                        .0
+                        .streamable
+                        .borrow_mut()
+                        .extend(tensor.buffer().map(Rc::downgrade));
                 }
                 feed.set_inputs(rows.whole.clone());
             }
@@ -91,20 +118,28 @@ impl Feed {
                     "batch_size cannot be used with a generator, which makes its own batches"
                 );
                 ensure!(
-                    purpose != Purpose::Training(Some(true)),
+                    !matches!(
+                        purpose,
+                        Purpose::Training {
+                            shuffle: Some(true)
+                        }
+                    ),
                     Argument,
                     "shuffle cannot be used with a generator, which chooses its own order"
                 );
                 feed.steps = steps.or(*own).ok_or_else(|| {
-                    error!(Argument, "the generator does not say how many batches it has";
-                        "give it steps, or pass steps_per_epoch, validation_steps or steps")
+                    error!(
+                        Argument,
+                        "the generator does not say how many batches it has";
+                        "give it steps, or pass steps_per_epoch, validation_steps or steps"
+                    )
                 })?;
             }
         }
         Ok(feed)
     }
 
-    /// Settles the batches of data whose samples can be counted.
+    /// Sets the batch size, the steps and the shuffling, for data with a known number of samples.
     fn set_batching(
         &mut self,
         samples: usize,
@@ -115,9 +150,10 @@ impl Feed {
         self.batch_size = batch_size.unwrap_or(DEFAULT_BATCH_SIZE).min(samples);
         let available = samples.div_ceil(self.batch_size);
         self.steps = steps.unwrap_or(available);
-        match self.purpose {
-            Purpose::Training(requested) => self.shuffle = reconcile("shuffle", shuffle, requested)?.unwrap_or(true),
-            _ => self.steps = self.steps.min(available),
+        if let Purpose::Training { shuffle: requested } = self.purpose {
+            self.shuffle = reconcile("shuffle", shuffle, requested)?.unwrap_or(true);
+        } else {
+            self.steps = self.steps.min(available);
         }
         Ok(())
     }
@@ -126,11 +162,16 @@ impl Feed {
         if self.purpose == Purpose::Predicting {
             batch = Batch::new(&batch.inputs, &[]);
         }
-        self.counts = [batch.inputs.len(), batch.targets.len(), batch.weights.len()];
+        self.counts = Counts {
+            inputs: batch.inputs.len(),
+            targets: batch.targets.len(),
+            weights: batch.weights.len(),
+        };
         self.inputs = batch.tensors().cloned().collect();
     }
 
-    /// The batch that [`advance`](Self::advance) has just brought in from outside, and what to call it.
+    /// The batch that [`advance`](Self::advance) has just fetched from a generator or a loader,
+    /// with its name in error messages.
     pub fn incoming_batch(&self) -> Option<(Batch, impl fmt::Display + use<>)> {
         let owner = match self.source {
             DataSource::Rows(_) => return None,
@@ -138,17 +179,29 @@ impl Feed {
             DataSource::Loader(_) => "dataset",
         };
         let batch = self.regroup(self.inputs.clone());
-        Some((batch, alloc::format!("the {owner}'s batch {}", self.position - 1)))
+        Some((
+            batch,
+            alloc::format!("the {owner}'s batch {}", self.position - 1),
+        ))
     }
 
-    fn regroup(&self, mut parts: Vec<Tensor>) -> Batch {
-        let (weights, targets) =
-            (parts.split_off(self.counts[0] + self.counts[1]), parts.split_off(self.counts[0]));
-        Batch { inputs: parts, targets, weights }
+    /// Groups a flat list of tensors into inputs, targets and sample weights.
+    fn regroup(&self, mut tensors: Vec<Tensor>) -> Batch {
+        let weights = tensors.split_off(self.counts.inputs + self.counts.targets);
+        let targets = tensors.split_off(self.counts.inputs);
+        Batch {
+            inputs: tensors,
+            targets,
+            weights,
+        }
     }
 
+    /// Waits for the device, and reports any fault in the work that was queued on it.
     fn finish(&self) -> Result<()> {
-        self.inputs.first().map_or(Ok(()), |input| input.engine().0.backend.finish())
+        let Some(input) = self.inputs.first() else {
+            return Ok(());
+        };
+        input.engine().0.backend.finish()
     }
 
     /// Goes back to the first batch.
@@ -156,34 +209,54 @@ impl Feed {
         self.position = 0;
     }
 
-    /// The batches that it has given since it last started from the top.
+    /// The number of batches taken in this pass through the data.
     pub fn position(&self) -> usize {
         self.position
     }
 
-    /// After the first batch of a pass: goes on as if `position` batches had been taken.
+    /// Continues as if `position` batches had been taken. The first batch of the pass must have
+    /// been fetched already, since that draws the shuffle.
     pub fn skip_to(&mut self, position: usize) -> Result<()> {
         self.position = position;
-        let (DataSource::Rows(rows), Some(cursor)) = (&self.source, &self.cursor) else { return Ok(()) };
-        cursor.fill(
-            (rows.samples.start + position.saturating_mul(self.batch_size).min(rows.samples.len())) as f64,
-        )
+        let (DataSource::Rows(rows), Some(cursor)) = (&self.source, &self.cursor) else {
+            return Ok(());
+        };
+        let skipped = position
+            .saturating_mul(self.batch_size)
+            .min(rows.samples.len());
+        cursor.fill((rows.samples.start + skipped) as f64)
     }
 
-    /// All the samples there are, unless a generator makes them.
+    /// The number of samples, if the data is in memory.
     pub fn samples(&self) -> Option<usize> {
-        if let DataSource::Rows(rows) = &self.source { Some(rows.samples.len()) } else { None }
+        if let DataSource::Rows(rows) = &self.source {
+            Some(rows.samples.len())
+        } else {
+            None
+        }
     }
 
-    /// The same, with those that a loader brings.
+    /// The number of samples, if the data is in memory or comes from a loader.
     pub fn count(&self) -> Option<usize> {
-        if let DataSource::Loader(loader) = &self.source { Some(loader.samples) } else { self.samples() }
+        if let DataSource::Loader(loader) = &self.source {
+            Some(loader.samples)
+        } else {
+            self.samples()
+        }
     }
 
-    /// What it allocates itself: the shuffled order, or a loader's batch.
+    /// The bytes that the feed itself allocates: the permutation, or a loader's batch.
     pub fn allocated_bytes(&self) -> usize {
-        let given = if let DataSource::Loader(_) = self.source { 0 } else { self.counts.iter().sum() };
-        saturating_sum(self.specs(self.batch_size).skip(given).map(|spec| spec.bytes()))
+        let borrowed = if let DataSource::Loader(_) = self.source {
+            0
+        } else {
+            self.counts.total()
+        };
+        saturating_sum(
+            self.specs(self.batch_size)
+                .skip(borrowed)
+                .map(|spec| spec.bytes()),
+        )
     }
 
     /// The sizes of batch that are known to come: the full one and the short last one.
@@ -195,117 +268,176 @@ impl Feed {
             .filter(|&size| size > 0)
     }
 
-    /// The shapes of [`inputs`](Self::inputs) for `size` samples, with the order even before it is first drawn.
+    /// The shapes of [`inputs`](Self::inputs) for `size` samples. They include the permutation,
+    /// even before it is first drawn.
     pub fn specs(&self, size: usize) -> impl Iterator<Item = Spec> {
-        let order =
-            self.samples().filter(|_| self.shuffle).and_then(|samples| Spec::new([samples], DType::I32).ok());
+        let order = self
+            .samples()
+            .filter(|_| self.shuffle)
+            .and_then(|samples| Spec::new([samples], DType::I32).ok());
         let spec = move |input: &Tensor| match input.shape().with(0, size) {
             Ok(shape) if self.samples().is_none() => input.spec().with_shape(shape),
             _ => input.spec(),
         };
-        self.inputs[..self.counts.iter().sum()].iter().map(spec).chain(order)
+        self.inputs[..self.counts.total()]
+            .iter()
+            .map(spec)
+            .chain(order)
     }
 
-    /// The shapes of the model's inputs, but for the size of the batch.
+    /// The shapes of the model's inputs. The size of their batch axis is not meaningful.
     pub fn model_inputs(&self) -> Result<Vec<Spec>> {
-        let steps = if let DataSource::Rows(rows) = &self.source {
+        // Cutting a series into windows adds a time axis.
+        let time_steps = if let DataSource::Rows(rows) = &self.source {
             rows.windows.map(|windows| windows.sequence_length)
         } else {
             None
         };
-        self.inputs[..self.counts[0]]
+        self.inputs[..self.counts.inputs]
             .iter()
             .map(Tensor::spec)
-            .map(|spec| Ok(spec.with_shape(spec.shape.splice(1..1, steps.as_slice())?)))
+            .map(|spec| Ok(spec.with_shape(spec.shape.splice(1..1, time_steps.as_slice())?)))
             .collect()
     }
 
-    /// Readies the inputs for the next run of a plan, and returns the samples that it is to take.
+    /// Prepares the inputs for the next run of a plan, and returns the size of that batch.
     pub fn advance(&mut self) -> Result<usize> {
         let size = match &self.source {
             DataSource::Rows(rows) => {
                 self.position %= rows.samples.len().div_ceil(self.batch_size);
-                if let (0, Some(cursor)) = (self.position, &self.cursor) {
+                if self.position == 0
+                    && let Some(cursor) = &self.cursor
+                {
                     cursor.fill(rows.samples.start as f64)?;
-                    self.inputs.truncate(self.counts.iter().sum());
-                    self.inputs.extend(
-                        self.shuffle.then(|| cursor.engine().permutation(rows.samples.len())).transpose()?,
-                    );
+                    self.inputs.truncate(self.counts.total());
+                    if self.shuffle {
+                        self.inputs
+                            .push(cursor.engine().permutation(rows.samples.len())?);
+                    }
                 }
-                self.batch_size.min(rows.samples.len() - self.position * self.batch_size)
+                self.batch_size
+                    .min(rows.samples.len() - self.position * self.batch_size)
             }
             DataSource::Generator { batch, steps } => {
                 self.position %= steps.unwrap_or(usize::MAX);
-                // A fault in the last batch must not be blamed on the making of this one.
+                // A device fault in the previous batch must not be reported as the generator's
+                // error.
                 self.finish()?;
                 self.inputs.clear();
-                let (batch, position) = (batch(self.position)?, self.position);
-                let size = batch.count().inspect(|_| self.set_inputs(batch));
-                size.map_err(|error| error.within(format_args!("the generator's batch {position}")))?
+                let position = self.position;
+                let batch = batch(position)?;
+                let size = batch.count().map_err(|error| {
+                    error.within(format_args!("the generator's batch {position}"))
+                })?;
+                self.set_inputs(batch);
+                size
             }
             DataSource::Loader(loader) => {
                 self.position %= loader.samples.div_ceil(self.batch_size);
                 if self.position == 0 {
-                    self.seed = self.shuffle.then(|| loader.empty.inputs[0].engine().next_seed());
+                    self.seed = self
+                        .shuffle
+                        .then(|| loader.empty.inputs[0].engine().next_seed());
                 }
                 self.inputs.clear();
                 let start = self.position * self.batch_size;
                 let positions = start..loader.samples.min(start + self.batch_size);
-                let batch = (loader.load)(Order { samples: loader.samples, seed: self.seed }, positions)?;
-                batch.count().inspect(|_| self.set_inputs(batch))?
+                let order = Order {
+                    samples: loader.samples,
+                    seed: self.seed,
+                };
+                let batch = (loader.load)(order, positions)?;
+                let size = batch.count()?;
+                self.set_inputs(batch);
+                size
             }
         };
         self.position += 1;
         Ok(size)
     }
 
-    /// Inside a plan: the `shard` of a batch of `size` samples, given the plan's inputs.
+    /// Inside a plan: gathers the rows `shard` of a batch of `size` samples from the plan's inputs.
+    /// Without data parallelism, the shard is the whole batch.
     pub fn gather(&self, inputs: &[Tensor], size: usize, shard: Range<usize>) -> Result<Batch> {
-        let (whole, order) = inputs.split_at(self.counts.iter().sum());
-        let parts = match (&self.source, &self.cursor) {
-            (DataSource::Rows(rows), Some(cursor)) => {
-                let (engine, start) = (cursor.engine(), cursor.value()?);
-                cursor.assign(&start.add(size as i64)?)?;
-                let (start, size) =
-                    (if shard.start > 0 { start.add(shard.start as i64)? } else { start }, shard.len());
-                match (order.first().map(|order| order.rows_at(&start, size)).transpose()?, rows.windows) {
-                    (None, None) => whole.iter().map(|whole| whole.rows_at(&start, size)).try_vec()?,
-                    (Some(picked), None) => {
-                        whole.iter().map(|whole| whole.take(&picked, 0)).collect::<Result<_>>()?
-                    }
-                    (picked, Some(windows)) => {
-                        let picked = picked.map_or_else(|| engine.count_to(size)? + start, Ok)?;
-                        let firsts =
-                            picked.mul(windows.sequence_stride as i64)?.add(windows.start_index as i64)?;
-                        let steps =
-                            engine.count_to(windows.sequence_length)?.mul(windows.sampling_rate as i64)?;
-                        let indices = [firsts.expand_dims(1)?.add(steps)?, firsts];
-                        whole
-                            .iter()
-                            .zip(&indices)
-                            .map(|(whole, indices)| whole.take(indices, 0))
-                            .collect::<Result<_>>()?
-                    }
-                }
+        let (whole, permutation) = inputs.split_at(self.counts.total());
+        let tensors = if let DataSource::Rows(rows) = &self.source
+            && let Some(cursor) = &self.cursor
+        {
+            let mut start = cursor.value()?;
+            cursor.assign(&start.add(size as i64)?)?;
+            if shard.start > 0 {
+                start = start.add(shard.start as i64)?;
             }
-            _ if shard.len() == size => whole.to_vec(),
-            _ => whole
+            gather_rows(whole, permutation.first(), rows.windows, start, shard.len())?
+        } else if shard.len() == size {
+            whole.to_vec()
+        } else {
+            let rows = shard.start as isize..shard.end as isize;
+            whole
                 .iter()
-                .map(|whole| whole.slice(0, shard.start as isize..shard.end as isize))
-                .collect::<Result<_>>()?,
+                .map(|tensor| tensor.slice(0, rows.clone()))
+                .try_vec()?
         };
-        Ok(self.regroup(parts))
+        Ok(self.regroup(tensors))
     }
+}
+
+/// The `size` samples from position `start` on, out of each of the tensors `whole`.
+fn gather_rows(
+    whole: &[Tensor],
+    permutation: Option<&Tensor>,
+    windows: Option<Windows>,
+    start: Tensor,
+    size: usize,
+) -> Result<Vec<Tensor>> {
+    let shuffled = match permutation {
+        Some(permutation) => Some(permutation.rows_at(&start, size)?),
+        None => None,
+    };
+    let Some(windows) = windows else {
+        return match shuffled {
+            Some(samples) => whole
+                .iter()
+                .map(|tensor| tensor.take(&samples, 0))
+                .try_vec(),
+            None => whole
+                .iter()
+                .map(|tensor| tensor.rows_at(&start, size))
+                .try_vec(),
+        };
+    };
+
+    let engine = start.engine();
+    let samples = match shuffled {
+        Some(samples) => samples,
+        None => (engine.count_to(size)? + &start)?,
+    };
+    let first_rows = samples
+        .mul(windows.sequence_stride as i64)?
+        .add(windows.start_index as i64)?;
+    let offsets = engine
+        .count_to(windows.sequence_length)?
+        .mul(windows.sampling_rate as i64)?;
+    // The series gives every row of a window, and the targets give only its first.
+    let indices = [first_rows.expand_dims(1)?.add(offsets)?, first_rows];
+    whole
+        .iter()
+        .zip(&indices)
+        .map(|(tensor, indices)| tensor.take(indices, 0))
+        .try_vec()
 }
 
 impl Drop for Feed {
     fn drop(&mut self) {
-        // A call that ends with a fault unreported is already failing, and must not fail a later one.
+        // A device fault is only left here if the call is failing anyway. It is discarded, so that
+        // it does not fail the next call too.
         let _ = self.finish();
-        let DataSource::Rows(rows) = &self.source else { return };
+        let DataSource::Rows(rows) = &self.source else {
+            return;
+        };
         for tensor in rows.whole.tensors() {
-            let (mut streamable, own) =
-                (tensor.engine().0.streamable.borrow_mut(), tensor.buffer().map(Rc::as_ptr));
+            let mut streamable = tensor.engine().0.streamable.borrow_mut();
+            let own = tensor.buffer().map(Rc::as_ptr);
             if let Some(index) = streamable.iter().position(|data| Ok(data.as_ptr()) == own) {
                 streamable.swap_remove(index);
             }
@@ -313,10 +445,19 @@ impl Drop for Feed {
     }
 }
 
-/// An option that both a dataset and the call that uses it may give.
-fn reconcile<T: PartialEq + fmt::Display>(name: &str, own: Option<T>, requested: Option<T>) -> Result<Option<T>> {
+/// An option that a dataset and the call that uses it may both set. If both do, they must agree.
+fn reconcile<T: PartialEq + fmt::Display>(
+    name: &str,
+    own: Option<T>,
+    requested: Option<T>,
+) -> Result<Option<T>> {
     if let (Some(own), Some(requested)) = (&own, &requested) {
-        ensure!(own == requested, Argument, "{name} is {requested} here, but the dataset was made with {own}"; "give it in one place");
+        ensure!(
+            own == requested,
+            Argument,
+            "{name} is {requested} here, but the dataset was made with {own}";
+            "give it in one place"
+        );
     }
     Ok(own.or(requested))
 }

@@ -8,20 +8,23 @@ use alloc::{rc::Rc, vec, vec::Vec};
 use core::{fmt, ops::Range};
 
 pub use batch::Batch;
-pub(crate) use feed::{Feed, Purpose};
+pub(crate) use feed::{Counts, Feed, Purpose};
 use order::Order;
 
 use crate::{Result, Tensor};
 
-/// Samples for `fit`, `evaluate` and `predict`: rows of tensors, windows of a series, or a generator.
-/// It has no position of its own, so one can serve many calls.
+/// Samples for `fit`, `evaluate` and `predict`: rows of tensors, windows of a series, or a
+/// generator. It has no position of its own, so one can serve many calls.
 #[derive(Clone)]
 pub struct Data(pub(crate) DataSource);
 
 #[derive(Clone)]
 pub(crate) enum DataSource {
     Rows(Rows),
-    Generator { batch: Rc<dyn Fn(usize) -> Result<Batch>>, steps: Option<usize> },
+    Generator {
+        batch: Rc<dyn Fn(usize) -> Result<Batch>>,
+        steps: Option<usize>,
+    },
     Loader(SampleLoader),
 }
 
@@ -39,7 +42,9 @@ pub(crate) struct SampleLoader {
 
 #[derive(Clone)]
 pub(crate) struct Rows {
+    /// The tensors that batches are gathered from.
     pub whole: Batch,
+    /// The rows, or the windows, that are used.
     pub samples: Range<usize>,
     pub batch_size: Option<usize>,
     pub shuffle: Option<bool>,
@@ -65,7 +70,13 @@ pub struct Windows {
 impl Windows {
     /// Every run of this many rows.
     pub fn of(sequence_length: usize) -> Self {
-        Self { sequence_length, sequence_stride: 1, sampling_rate: 1, start_index: 0, end_index: None }
+        Self {
+            sequence_length,
+            sequence_stride: 1,
+            sampling_rate: 1,
+            start_index: 0,
+            end_index: None,
+        }
     }
 }
 
@@ -82,7 +93,10 @@ pub struct Batching {
 impl Batching {
     /// Batches of `batch_size` samples.
     pub fn of(batch_size: usize) -> Self {
-        Self { batch_size: Some(batch_size), steps: None }
+        Self {
+            batch_size: Some(batch_size),
+            steps: None,
+        }
     }
 }
 
@@ -108,19 +122,27 @@ impl Data {
             start_index: start,
             end_index,
         } = windows;
-        [("sequence_length", length), ("sequence_stride", stride), ("sampling_rate", rate)]
-            .into_iter()
-            .try_for_each(|(name, n)| positive(name, n).map(drop))?;
+        positive("sequence_length", length)?;
+        positive("sequence_stride", stride)?;
+        positive("sampling_rate", rate)?;
         let count = |tensor: &Tensor| {
-            series
-                .engine()
-                .check_owns(tensor.engine())
-                .and_then(|()| Batch::new(core::slice::from_ref(tensor), &[]).count())
+            series.engine().check_owns(tensor.engine())?;
+            Batch::new(core::slice::from_ref(tensor), &[]).count()
         };
-        let (rows, span) = (count(series)?, (length - 1).saturating_mul(rate));
+        let rows = count(series)?;
+        let span = (length - 1).saturating_mul(rate);
         let end = end_index.unwrap_or(rows);
-        ensure!(end <= rows, Argument, "end_index is {end}, but the series has {rows} rows");
-        let starts = end.saturating_sub(span).min(targets.map_or(Ok(rows), count)?).saturating_sub(start);
+        ensure!(
+            end <= rows,
+            Argument,
+            "end_index is {end}, but the series has {rows} rows"
+        );
+        // A window can start at any row that has a target and leaves room for the whole window.
+        let target_rows = targets.map_or(Ok(rows), count)?;
+        let starts = end
+            .saturating_sub(span)
+            .min(target_rows)
+            .saturating_sub(start);
         ensure!(
             starts > 0,
             Shape,
@@ -132,8 +154,11 @@ impl Data {
             targets: targets.into_iter().cloned().collect(),
             weights: Vec::new(),
         };
-        let windows =
-            Some(Windows { sequence_stride: stride.min(rows), sampling_rate: rate.min(rows), ..windows });
+        let windows = Some(Windows {
+            sequence_stride: stride.min(rows),
+            sampling_rate: rate.min(rows),
+            ..windows
+        });
         Ok(Self(DataSource::Rows(Rows {
             whole,
             samples: 0..starts.div_ceil(stride),
@@ -143,19 +168,30 @@ impl Data {
         })))
     }
 
-    /// The same samples with a batch size of their own, and shuffled anew for each epoch of training or not.
+    /// The same samples with a batch size of their own, and shuffled anew for each epoch of
+    /// training or not.
     pub fn batched(self, batch_size: usize, shuffle: bool) -> Result<Self> {
-        let (batch_size, shuffle) = (Some(positive("batch_size", batch_size)?), Some(shuffle));
+        let batch_size = Some(positive("batch_size", batch_size)?);
+        let shuffle = Some(shuffle);
         Ok(Self(match self.0 {
-            DataSource::Rows(rows) => DataSource::Rows(Rows { batch_size, shuffle, ..rows }),
-            DataSource::Loader(loader) => DataSource::Loader(SampleLoader { batch_size, shuffle, ..loader }),
+            DataSource::Rows(rows) => DataSource::Rows(Rows {
+                batch_size,
+                shuffle,
+                ..rows
+            }),
+            DataSource::Loader(loader) => DataSource::Loader(SampleLoader {
+                batch_size,
+                shuffle,
+                ..loader
+            }),
             DataSource::Generator { .. } => bail!(Argument, "a generator makes its own batches"),
         }))
     }
 
-    /// Samples that stay outside the engine until their batch is due, as in files. They are batched and
-    /// shuffled like rows: `load(order, positions)` gives the batch of each `order.sample(position)`.
-    /// `empty` is a batch of no samples, which tells the types and the other sizes.
+    /// Samples that stay outside the engine until their batch is due, as in files. They are batched
+    /// and shuffled like rows: `load(order, positions)` gives the batch of each
+    /// `order.sample(position)`. `empty` is a batch of no samples, which tells the types and the
+    /// other sizes.
     #[doc(hidden)]
     pub fn loader(
         empty: Batch,
@@ -164,7 +200,10 @@ impl Data {
     ) -> Result<Self> {
         ensure!(samples > 0, Shape, "there are no samples");
         ensure!(
-            !empty.inputs.is_empty() && empty.tensors().all(|tensor| tensor.shape().first() == Some(&0)),
+            !empty.inputs.is_empty()
+                && empty
+                    .tensors()
+                    .all(|tensor| tensor.shape().first() == Some(&0)),
             Shape,
             "a loader's empty batch needs an input, and a first axis of size 0 on every tensor"
         );
@@ -177,17 +216,21 @@ impl Data {
         })))
     }
 
-    /// Batches made on demand by `batch(step)`, as an `(x, y)` or a [`Batch`]. The step counts from 0, and
-    /// starts again after `steps` if that is given; otherwise the call that uses it must say how many to take.
+    /// Batches made on demand by `batch(step)`, as an `(x, y)` or a [`Batch`]. The step counts from
+    /// 0, and starts again after `steps` if that is given; otherwise the call that uses it must say
+    /// how many to take.
     pub fn generator<B: Into<Batch>>(
         steps: Option<usize>,
         batch: impl Fn(usize) -> Result<B> + 'static,
     ) -> Result<Self> {
         let steps = steps.map(|steps| positive("steps", steps)).transpose()?;
-        Ok(Self(DataSource::Generator { batch: Rc::new(move |step| batch(step).map(Into::into)), steps }))
+        Ok(Self(DataSource::Generator {
+            batch: Rc::new(move |step| batch(step).map(Into::into)),
+            steps,
+        }))
     }
 
-    /// Rows that may have only shapes, for planning.
+    /// Rows that are not validated, so that planning can use tensors with shapes and no values.
     pub(crate) fn unchecked(whole: Batch, samples: usize) -> Self {
         Self(DataSource::Rows(Rows {
             samples: 0..samples,
@@ -199,13 +242,21 @@ impl Data {
     }
 
     pub(crate) fn as_rows(&self) -> Option<&Rows> {
-        if let DataSource::Rows(rows) = &self.0 { Some(rows) } else { None }
+        if let DataSource::Rows(rows) = &self.0 {
+            Some(rows)
+        } else {
+            None
+        }
     }
 
-    /// The first samples, and the last `fraction` of them.
+    /// Splits off the last `fraction` of the samples. Returns the rest, and then those.
     pub(crate) fn split(&self, fraction: f64) -> Result<(Self, Self)> {
         let Some(rows) = self.as_rows().filter(|_| !self.is_batched()) else {
-            bail!(Argument, "validation_split needs tensors, not a dataset or a generator"; "use validation_data");
+            bail!(
+                Argument,
+                "validation_split needs tensors, not a dataset or a generator";
+                "use validation_data"
+            );
         };
         let count = rows.samples.len();
         let cut = libm::floor(count as f64 * (1.0 - fraction)) as usize;
@@ -214,7 +265,12 @@ impl Data {
             Argument,
             "a validation_split of {fraction} leaves no samples on one side, as there are {count}"
         );
-        let part = |samples| Self(DataSource::Rows(Rows { samples, ..rows.clone() }));
+        let part = |samples| {
+            Self(DataSource::Rows(Rows {
+                samples,
+                ..rows.clone()
+            }))
+        };
         Ok((part(0..cut), part(cut..count)))
     }
 

@@ -2,8 +2,13 @@
 
 use crate::random::mix;
 
-/// The order of the samples in one pass of a `Data::loader`. It is a formula, so it takes no memory
-/// however many samples there are.
+const FEISTEL_ROUNDS: u64 = 8;
+
+/// The fewest bits in each half of the Feistel network. Narrower halves shuffle unevenly.
+const MIN_HALF_BITS: u32 = 3;
+
+/// The order of the samples in one pass of a `Data::loader`. Each position is computed on demand,
+/// so it takes no memory however many samples there are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Order {
     pub(crate) samples: usize,
@@ -14,15 +19,23 @@ pub struct Order {
 impl Order {
     /// The sample that comes at `position`, which wraps round at the number of samples.
     pub fn sample(self, position: usize) -> usize {
-        let (samples, mut index) = (self.samples as u64, (position % self.samples) as u64);
-        let Some(seed) = self.seed else { return index as usize };
-        // A Feistel network permutes an even number of bits, and is repeated until it lands in range.
-        let half = (samples.ilog2() / 2 + 1).max(3);
+        let samples = self.samples as u64;
+        let mut index = (position % self.samples) as u64;
+        let Some(seed) = self.seed else {
+            return index as usize;
+        };
+        // A Feistel network permutes the numbers that have `2 * half` bits. It is applied again
+        // until the result is in range (cycle walking).
+        let half = (samples.ilog2() / 2 + 1).max(MIN_HALF_BITS);
         let mask = (1 << half) - 1;
         loop {
-            let (mut left, mut right) = (index >> half, index & mask);
-            for round in 0..8 {
-                (left, right) = (right, (left + (mix(mix(seed, round), right) & mask)) & mask);
+            let mut left = index >> half;
+            let mut right = index & mask;
+            for round in 0..FEISTEL_ROUNDS {
+                let hash = mix(mix(seed, round), right) & mask;
+                let mixed = (left + hash) & mask;
+                left = right;
+                right = mixed;
             }
             index = left << half | right;
             if index < samples {
@@ -39,7 +52,15 @@ mod tests {
     use super::*;
 
     fn drawn(samples: usize, seed: u64) -> Vec<usize> {
-        (0..samples).map(|position| Order { samples, seed: Some(seed) }.sample(position)).collect()
+        (0..samples)
+            .map(|position| {
+                Order {
+                    samples,
+                    seed: Some(seed),
+                }
+                .sample(position)
+            })
+            .collect()
     }
 
     #[test]
@@ -55,9 +76,17 @@ mod tests {
     fn each_sample_is_as_likely_at_each_position() {
         let mut counts = [[0; 10]; 10];
         for seed in 0..10_000 {
-            drawn(10, seed).into_iter().enumerate().for_each(|(at, sample)| counts[at][sample] += 1);
+            for (position, sample) in drawn(10, seed).into_iter().enumerate() {
+                counts[position][sample] += 1;
+            }
         }
         // Four standard deviations either way.
-        assert!(counts.as_flattened().iter().all(|count| (880..1120).contains(count)), "{counts:?}");
+        assert!(
+            counts
+                .as_flattened()
+                .iter()
+                .all(|count| (880..1120).contains(count)),
+            "{counts:?}"
+        );
     }
 }

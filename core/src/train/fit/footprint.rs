@@ -3,7 +3,15 @@
 use alloc::vec::Vec;
 
 use super::{Fit, step::PreparedFit};
-use crate::{DType, OPEN, Result, Spec, Tensor, nn::Model, order::TryVec, train::{data::{Batch, Data}, runner::{MemoryBudget, Footprint}}};
+use crate::{
+    DType, OPEN, Result, Spec, Tensor,
+    nn::Model,
+    order::TryVec,
+    train::{
+        data::{Batch, Data},
+        runner::{Footprint, MemoryBudget},
+    },
+};
 
 impl Model {
     /// What [`fit_data`](Self::fit_data) would hold at its peak with these arguments, to the byte.
@@ -24,11 +32,19 @@ impl Model {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn plan(&self, data: &Data, options: Fit) -> Result<Footprint> {
-        let mut steps = PreparedFit::new(self, data, &options)?;
-        let mut budget =
-            MemoryBudget { model: self, runners: steps.runners(), reserved: options.reserved_bytes(self), arena: 0 };
+        let mut prepared = PreparedFit::new(self, data, &options)?;
+        let mut budget = MemoryBudget {
+            model: self,
+            runners: prepared.runners(),
+            reserved: options.reserved_bytes(self),
+            arena: 0,
+        };
+        // A generator may draw random numbers, and planning must not change the fit that follows.
         let seed = self.engine().seed();
-        let sampled = budget.runners.iter_mut().try_for_each(|runner| runner.plan_first_batch());
+        let sampled = budget
+            .runners
+            .iter_mut()
+            .try_for_each(|runner| runner.plan_first_batch());
         self.engine().set_seed(seed);
         sampled?;
         budget.recompute_if_needed()?;
@@ -38,7 +54,8 @@ impl Model {
     /// [`plan`](Self::plan) for one step on this many samples, with no data. It leaves out what
     /// depends on the rows and the callbacks.
     pub fn plan_step(&self, batch_size: usize) -> Result<Footprint> {
-        let (compiled, help) = (self.require_compiled()?, "give plan the arguments of fit instead");
+        let compiled = self.require_compiled()?;
+        let help = "give plan the arguments of fit instead";
         ensure!(
             (1..=i32::MAX as usize).contains(&batch_size),
             Argument,
@@ -46,20 +63,50 @@ impl Model {
             i32::MAX
         );
         let placeholder = |Spec { shape, dtype }: Spec| {
-            ensure!(shape.rank() > 0 && !shape[1..].contains(&OPEN), Argument,
-                "memory depends on the sizes that {shape} leaves open"; "{help}");
-            Ok(Tensor::without_values(self.engine(), Spec::new(shape.with(0, batch_size)?, dtype)?))
+            ensure!(
+                shape.rank() > 0 && !shape[1..].contains(&OPEN),
+                Argument,
+                "memory depends on the sizes that {shape} leaves open";
+                "{help}"
+            );
+            Ok(Tensor::without_values(
+                self.engine(),
+                Spec::new(shape.with(0, batch_size)?, dtype)?,
+            ))
         };
-        let inputs = self.inputs().iter().map(|input| placeholder(input.spec())).try_vec()?;
-        ensure!(!inputs.is_empty(), Argument, "the model does not know the shape of its input yet"; "{help}");
-        ensure!(!compiled.has_unrecorded_loss(), Argument, "the custom loss has yet to see its targets"; "{help}");
+        let inputs = self
+            .inputs()
+            .iter()
+            .map(|input| placeholder(input.spec()))
+            .try_vec()?;
+        ensure!(
+            !inputs.is_empty(),
+            Argument,
+            "the model does not know the shape of its input yet";
+            "{help}"
+        );
+        ensure!(
+            !compiled.has_unrecorded_loss(),
+            Argument,
+            "the custom loss has yet to see its targets";
+            "{help}"
+        );
         let mut targets = Vec::new();
         for (objective, output) in compiled.objectives.iter().zip(self.outputs()) {
-            let (Some(loss), shape) = (&objective.loss, output.shape()) else { continue };
-            targets.push(placeholder(match loss.is_sparse() && shape.rank() > 1 {
-                true => Spec { shape: shape.splice(shape.rank() - 1..shape.rank(), &[])?, dtype: DType::I32 },
-                false => output.spec(),
-            })?);
+            let Some(loss) = &objective.loss else {
+                continue;
+            };
+            let shape = output.shape();
+            let spec = if loss.is_sparse() && shape.rank() > 1 {
+                // Class ids lack the output's last axis.
+                Spec {
+                    shape: shape.splice(shape.rank() - 1..shape.rank(), &[])?,
+                    dtype: DType::I32,
+                }
+            } else {
+                output.spec()
+            };
+            targets.push(placeholder(spec)?);
         }
         let data = Data::unchecked(Batch::new(&inputs, &targets), batch_size);
         self.plan(&data, Fit::epochs(1).batch_size(batch_size).shuffle(false))

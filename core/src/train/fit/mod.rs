@@ -10,13 +10,19 @@ mod warnings;
 use alloc::{format, rc::Rc, string::String, vec::Vec};
 
 pub use backup::Backup;
-use backup::{FitPosition, BackupWriter};
+use backup::{BackupWriter, FitPosition};
 use divergence::DivergenceCheck;
 pub use options::Fit;
 use step::PreparedFit;
 use warnings::{batch_of_one, unseen_classes};
 
-use super::{callbacks::{Event, Progress}, data::{Batch, Data}, inference::Evaluation, logs::{History, Logs}, runner::{Arena, MemoryBudget, Runner, checks}};
+use super::{
+    callbacks::{Event, Progress},
+    data::{Batch, Data},
+    inference::Evaluation,
+    logs::{History, Logs},
+    runner::{Arena, MemoryBudget, Runner, checks},
+};
 use crate::{Result, Tensor, nn::Model};
 
 /// A fit that has been planned and has its memory.
@@ -33,51 +39,85 @@ struct FitLoop<'a, 'b> {
 
 impl FitLoop<'_, '_> {
     fn run(mut self) -> Result<History> {
-        let Self { options, training, arena, progress, position, writer, .. } = &mut self;
+        let Self {
+            options,
+            training,
+            arena,
+            progress,
+            position,
+            writer,
+            ..
+        } = &mut self;
         progress.compiled.stopping.set(false);
-        let pending_restore = writer.as_mut().map_or(Ok(None), |writer| {
-            writer.resume(position, progress, training, arena, &mut options.callbacks)
-        })?;
-        training.barrier("the start of a fit", [position.epoch, position.step, progress.epochs])?;
+        let mut pending_restore = None;
+        if let Some(writer) = writer {
+            pending_restore =
+                writer.resume(position, progress, training, arena, &mut options.callbacks)?;
+        }
+        training.barrier(
+            "the start of a fit",
+            [position.epoch, position.step, progress.epochs],
+        )?;
         progress.epoch = position.epoch;
         progress.queue_recompute_warning(arena);
         options.notify(Event::TrainBegin, progress)?;
-        pending_restore.map_or(Ok(()), |pending_restore| pending_restore.restore(position, progress))?;
-        // An epoch that has begun is always ended, as is a batch.
-        while self.position.step > 0 || (self.position.epoch < self.progress.epochs && !self.is_stopping()?) {
+        if let Some(pending_restore) = pending_restore {
+            pending_restore.restore(position, progress)?;
+        }
+        // An epoch that was resumed part-way is always finished, even if the fit is stopping.
+        while self.position.step > 0
+            || (self.position.epoch < self.progress.epochs && !self.is_stopping()?)
+        {
             self.epoch()?;
         }
-        // Before `TrainEnd`, which may put the best weights back: a longer fit goes on from the last ones.
+        // `TrainEnd` may restore the best weights. The backup comes first, so that a fit that is
+        // given more epochs later resumes from the last weights.
         if let Some(writer) = &mut self.writer
             && writer.backup.is_due_at_end(&self.progress)
         {
-            writer.write(&self.position, &self.progress, &self.training, &self.options.callbacks)?;
+            writer.write(
+                &self.position,
+                &self.progress,
+                &self.training,
+                &self.options.callbacks,
+            )?;
         }
         self.notify(Event::TrainEnd)?;
-        // What one rank's callbacks wrote, the others may now read.
-        self.training.barrier("the end of a fit", [self.position.epoch, 0, 0]).map(|()| self.progress.history)
+        // After this barrier, every rank can read the files that any rank's callbacks wrote.
+        self.training
+            .barrier("the end of a fit", [self.position.epoch, 0, 0])?;
+        Ok(self.progress.history)
     }
 
     fn epoch(&mut self) -> Result<()> {
         self.divergence.reset(self.position.step)?;
         if self.position.step == 0 {
             let progress = &mut self.progress;
-            (progress.epoch, progress.step, progress.extra) = (self.position.epoch, 0, Logs::default());
+            progress.epoch = self.position.epoch;
+            progress.step = 0;
+            progress.extra = Logs::default();
             progress.tracker.reset()?;
             self.notify(Event::EpochBegin)?;
         }
-        while self.position.step == 0 || (self.position.step < self.progress.steps && !self.is_stopping()?) {
+        while self.position.step == 0
+            || (self.position.step < self.progress.steps && !self.is_stopping()?)
+        {
             self.step()?;
         }
         self.divergence.check(&self.progress)?;
         if let Some(validation) = &mut self.validation {
-            let logs = validation.run(&mut self.arena).map_err(|error| error.within("validation"))?;
-            logs.iter().for_each(|(name, value)| self.progress.log(&format!("val_{name}"), value));
+            let logs = validation
+                .run(&mut self.arena)
+                .map_err(|error| error.within("validation"))?;
+            for (name, value) in logs.iter() {
+                self.progress.log(&format!("val_{name}"), value);
+            }
         }
         self.notify(Event::EpochEnd)?;
         let logs = self.progress.logs()?;
         self.progress.history.push(&logs);
-        (self.position.epoch, self.position.step) = (self.position.epoch + 1, 0);
+        self.position.epoch += 1;
+        self.position.step = 0;
         self.back_up(Event::EpochEnd)
     }
 
@@ -87,12 +127,17 @@ impl FitLoop<'_, '_> {
         let seed = self.progress.model.engine().seed();
         self.training.run(&mut self.arena)?;
         if self.training.feed.position() == 1 {
+            // This step began a new pass through the data, and so drew its shuffle.
             self.position.shuffle_seed = seed;
         }
         self.progress.queue_recompute_warning(&mut self.arena);
         self.position.step += 1;
         self.progress.tracker.count_batch(self.position.step)?;
-        if self.position.step.is_multiple_of(DivergenceCheck::CHECK_EVERY) {
+        if self
+            .position
+            .step
+            .is_multiple_of(DivergenceCheck::CHECK_EVERY)
+        {
             self.divergence.check(&self.progress)?;
         }
         self.notify(Event::BatchEnd)?;
@@ -100,33 +145,45 @@ impl FitLoop<'_, '_> {
     }
 
     fn back_up(&mut self, event: Event) -> Result<()> {
-        let Some(writer) = &mut self.writer else { return Ok(()) };
+        let Some(writer) = &mut self.writer else {
+            return Ok(());
+        };
         if !writer.backup.is_due(event, &self.progress) {
             return Ok(());
         }
         // Weights that have turned to NaN must not replace a good backup.
         self.divergence.check(&self.progress)?;
-        writer.write(&self.position, &self.progress, &self.training, &self.options.callbacks)
+        writer.write(
+            &self.position,
+            &self.progress,
+            &self.training,
+            &self.options.callbacks,
+        )
     }
 
     fn notify(&mut self, event: Event) -> Result<()> {
         self.options.notify(event, &mut self.progress)
     }
 
-    /// A callback on any rank stops them all.
+    /// Whether a callback has asked to stop. Under data parallelism, one on any rank stops them
+    /// all.
     fn is_stopping(&self) -> Result<bool> {
-        let (stopping, place) =
-            (&self.progress.compiled.stopping, [self.position.epoch as u64, self.position.step as u64]);
-        stopping.set(self.progress.model.engine().meet_ranks("a step of a fit", &place, stopping.get())?);
+        let stopping = &self.progress.compiled.stopping;
+        let position = [self.position.epoch as u64, self.position.step as u64];
+        let engine = self.progress.model.engine();
+        stopping.set(engine.meet_ranks("a step of a fit", &position, stopping.get())?);
         Ok(stopping.get())
     }
 }
 
 impl Progress {
-    /// Warns that the fit recomputes, unless an earlier fit of this compiled model has.
+    /// Warns that the fit recomputes activations, once for each compiled model.
     fn queue_recompute_warning(&mut self, arena: &mut Arena) {
-        let notice = arena.notice.take().filter(|_| !self.compiled.has_warned_of_recompute.replace(true));
-        self.pending.extend(notice.map(|notice| (Event::Warning, notice)));
+        if let Some(notice) = arena.notice.take()
+            && !self.compiled.has_warned_of_recompute.replace(true)
+        {
+            self.pending.push((Event::Warning, notice));
+        }
     }
 }
 
@@ -139,27 +196,43 @@ impl Model {
 
     /// Trains on any [`Data`].
     pub fn fit_data(&self, data: &Data, mut options: Fit) -> Result<History> {
-        let mut steps = PreparedFit::new(self, data, &options)?;
-        let compiled = steps.tracker.compiled.clone();
-        checks::rows(self, &steps.data)?;
-        let mut warnings = Vec::from_iter(batch_of_one(self, &steps.training.feed));
-        match &steps.held_out {
+        let mut prepared = PreparedFit::new(self, data, &options)?;
+        let compiled = prepared.tracker.compiled.clone();
+        checks::rows(self, &prepared.data)?;
+        let mut warnings = Vec::from_iter(batch_of_one(self, &prepared.training.feed));
+        match &prepared.held_out {
             // A split's rows were checked with the training rows, which lie in the same tensors.
             Some(held_out) if options.validation_split > 0.0 => {
                 warnings.extend(unseen_classes(&compiled, held_out)?)
             }
-            Some(held_out) => checks::rows(self, held_out).map_err(|error| error.within("validation"))?,
+            Some(held_out) => {
+                checks::rows(self, held_out).map_err(|error| error.within("validation"))?
+            }
             None => {}
         }
-        let writer = options
-            .backup
-            .take()
-            .map(|backup| BackupWriter::new(backup, &steps.data, &steps.training))
-            .transpose()?;
+        let writer = match options.backup.take() {
+            Some(backup) => Some(BackupWriter::new(
+                backup,
+                &prepared.data,
+                &prepared.training,
+            )?),
+            None => None,
+        };
         let reserved = options.reserved_bytes(self);
-        let arena = Arena::new(MemoryBudget { model: self, runners: steps.runners(), reserved, arena: 0 })?;
+        let arena = Arena::new(MemoryBudget {
+            model: self,
+            runners: prepared.runners(),
+            reserved,
+            arena: 0,
+        })?;
 
-        let PreparedFit { training, validation, tracker, divergence, .. } = steps;
+        let PreparedFit {
+            training,
+            validation,
+            tracker,
+            divergence,
+            ..
+        } = prepared;
         let progress = Progress {
             model: self.clone(),
             epoch: options.initial_epoch,
@@ -167,15 +240,31 @@ impl Model {
             step: 0,
             steps: training.feed.steps,
             message: String::new(),
-            pending: warnings.into_iter().map(|warning| (Event::Warning, warning)).collect(),
+            pending: warnings
+                .into_iter()
+                .map(|warning| (Event::Warning, warning))
+                .collect(),
             validates: validation.is_some(),
             compiled,
             tracker,
             extra: Logs::default(),
             history: History::default(),
         };
-        let position = FitPosition { epoch: options.initial_epoch, ..FitPosition::default() };
-        FitLoop { options, training, validation, arena, divergence, progress, position, writer }.run()
+        let position = FitPosition {
+            epoch: options.initial_epoch,
+            ..FitPosition::default()
+        };
+        FitLoop {
+            options,
+            training,
+            validation,
+            arena,
+            divergence,
+            progress,
+            position,
+            writer,
+        }
+        .run()
     }
 
     /// One step on one batch. Returns the loss and the metrics from before the step.
@@ -184,10 +273,11 @@ impl Model {
             .batch_size(batch.count()?)
             .shuffle(false)
             .class_weight(class_weight.iter().copied());
+        let history = self.fit_data(&Data::rows(batch)?, options)?;
         let mut logs = Logs::default();
-        self.fit_data(&Data::rows(batch)?, options)?
-            .iter()
-            .for_each(|(name, values)| logs.set(name, values[0]));
+        for (name, values) in history.iter() {
+            logs.set(name, values[0]);
+        }
         Ok(logs)
     }
 }

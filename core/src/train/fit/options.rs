@@ -4,7 +4,16 @@ use alloc::{boxed::Box, vec::Vec};
 use core::fmt;
 
 use super::Backup;
-use crate::{Result, config::{BELOW_ONE, Value}, nn::Model, train::{bytes::saturating_sum, callbacks::{Callback, Event, Lambda, Monitor, Progress}, data::{Batching, Data}}};
+use crate::{
+    Result,
+    config::{BELOW_ONE, Value},
+    nn::Model,
+    train::{
+        bytes::saturating_sum,
+        callbacks::{Callback, Event, Lambda, Monitor, Progress},
+        data::{Batching, Data},
+    },
+};
 
 /// The options of [`Model::fit`].
 #[derive(Default)]
@@ -25,12 +34,18 @@ pub struct Fit<'a> {
 impl<'a> Fit<'a> {
     /// Goes through the data this many times. The default is once.
     pub fn epochs(epochs: usize) -> Self {
-        Self { epochs: Some(epochs), ..Self::default() }
+        Self {
+            epochs: Some(epochs),
+            ..Self::default()
+        }
     }
 
     /// Counts the epochs from here, to carry on an earlier fit.
     pub fn initial_epoch(self, initial_epoch: usize) -> Self {
-        Self { initial_epoch, ..self }
+        Self {
+            initial_epoch,
+            ..self
+        }
     }
 
     /// The samples in a step. By default 32. A short last batch runs at its true size.
@@ -48,17 +63,27 @@ impl<'a> Fit<'a> {
 
     /// Whether the rows come in a new order each time through. By default they do.
     pub fn shuffle(self, shuffle: bool) -> Self {
-        Self { shuffle: Some(shuffle), ..self }
+        Self {
+            shuffle: Some(shuffle),
+            ..self
+        }
     }
 
-    /// Holds out this last fraction of the rows, before any shuffling, and scores it after each epoch.
+    /// Holds out this last fraction of the rows, before any shuffling, and scores it after each
+    /// epoch.
     pub fn validation_split(self, validation_split: f64) -> Self {
-        Self { validation_split, ..self }
+        Self {
+            validation_split,
+            ..self
+        }
     }
 
     /// Scores this after each epoch.
     pub fn validation_data(self, data: Data) -> Self {
-        Self { validation_data: Some(data), ..self }
+        Self {
+            validation_data: Some(data),
+            ..self
+        }
     }
 
     /// How the validation data is gone through. By default whole, at the training batch size.
@@ -66,9 +91,12 @@ impl<'a> Fit<'a> {
         Self { validation, ..self }
     }
 
-    /// Weighs each sample's loss by its class. A class that is not listed weighs one.
+    /// Weights each sample's loss by its class. A class that is not listed has a weight of one.
     pub fn class_weight(self, weights: impl IntoIterator<Item = (usize, f64)>) -> Self {
-        Self { class_weight: weights.into_iter().collect(), ..self }
+        Self {
+            class_weight: weights.into_iter().collect(),
+            ..self
+        }
     }
 
     /// Adds a callback such as [`EarlyStopping`](crate::train::EarlyStopping), with fresh state.
@@ -84,27 +112,35 @@ impl<'a> Fit<'a> {
 
     /// Adds a closure to call at each `event`: Keras's `LambdaCallback`.
     pub fn on(self, event: Event, action: impl FnMut(&mut Progress) -> Result<()> + 'a) -> Self {
-        self.callback(Lambda(event, action))
+        self.callback(Lambda { event, action })
     }
 
-    /// Goes on from what `backup` holds, if anything, and keeps it up to date. However often it is
-    /// interrupted, the fit then ends with the same bits: weights, optimizer, random numbers and history.
+    /// Resumes from what `backup` holds, if anything, and keeps it up to date. However often the
+    /// fit is interrupted, its weights, optimizer, random numbers and history end up bit-identical.
     pub fn backup(self, backup: impl Backup + 'a) -> Self {
-        Self { backup: Some(Box::new(backup)), ..self }
+        Self {
+            backup: Some(Box::new(backup)),
+            ..self
+        }
     }
 
+    /// Sends `event` to every callback, and then any warnings and notices that are queued.
     pub(super) fn notify(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
-        // A callback's own allocations move the origin, and the fit's must not be credited to it.
+        // A callback may change the origin that the ledger attributes allocations to. It is put
+        // back, so that the fit's own allocations are not attributed to the callback.
         let engine = progress.model.engine().clone();
         let origin = engine.origin();
-        let mut tell = |event, progress: &mut Progress| {
-            self.callbacks.iter_mut().try_for_each(|callback| callback.on(event, progress))
+        let mut send = |event, progress: &mut Progress| {
+            self.callbacks
+                .iter_mut()
+                .try_for_each(|callback| callback.on(event, progress))
         };
-        let result = tell(event, progress).and_then(|()| {
-            core::mem::take(&mut progress.pending).into_iter().try_for_each(|(event, message)| {
+        let result = send(event, progress).and_then(|()| {
+            for (event, message) in core::mem::take(&mut progress.pending) {
                 progress.message = message;
-                tell(event, progress)
-            })
+                send(event, progress)?;
+            }
+            Ok(())
         });
         engine.set_origin(origin);
         result
@@ -112,23 +148,42 @@ impl<'a> Fit<'a> {
 
     /// The data to train on, and any to validate on.
     pub(super) fn split_data(&self, data: &Data) -> Result<(Data, Option<Data>)> {
-        BELOW_ONE.check("fit", "validation_split", &Value::Float(self.validation_split))?;
+        BELOW_ONE.check(
+            "fit",
+            "validation_split",
+            &Value::Float(self.validation_split),
+        )?;
         if self.validation_split == 0.0 {
             ensure!(
                 self.validation_data.is_some()
-                    || self.validation.batch_size.or(self.validation.steps).is_none(),
+                    || self
+                        .validation
+                        .batch_size
+                        .or(self.validation.steps)
+                        .is_none(),
                 Argument,
-                "validation_steps and validation_batch_size need validation_data or a validation_split"
+                "validation_steps and validation_batch_size need validation_data or a \
+                 validation_split"
             );
             return Ok((data.clone(), self.validation_data.clone()));
         }
-        ensure!(self.validation_data.is_none(), Argument, "fit was given both validation_split and validation_data"; "keep one");
-        data.split(self.validation_split).map(|(training, held_out)| (training, Some(held_out)))
+        ensure!(
+            self.validation_data.is_none(),
+            Argument,
+            "fit was given both validation_split and validation_data";
+            "keep one"
+        );
+        let (training, held_out) = data.split(self.validation_split)?;
+        Ok((training, Some(held_out)))
     }
 
-    /// What its callbacks will hold.
+    /// The bytes of tensors that its callbacks will hold.
     pub(super) fn reserved_bytes(&self, model: &Model) -> usize {
-        saturating_sum(self.callbacks.iter().map(|callback| callback.reserved_bytes(model)))
+        saturating_sum(
+            self.callbacks
+                .iter()
+                .map(|callback| callback.reserved_bytes(model)),
+        )
     }
 }
 

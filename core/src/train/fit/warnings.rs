@@ -2,13 +2,27 @@
 
 use alloc::{collections::BTreeSet, format, string::String, vec::Vec};
 
-use crate::{Result, nn::Model, train::{compile::Compiled, data::{Data, Feed}}};
+use crate::{
+    Result,
+    nn::Model,
+    train::{
+        compile::Compiled,
+        data::{Data, Feed},
+    },
+};
 
-/// A warning if the held-out tail has classes that the rows before it lack.
+/// How many of the unseen classes a warning names.
+const CLASSES_SHOWN: usize = 5;
+
+/// A warning if the rows that `validation_split` holds out have classes that the training rows
+/// lack.
 pub(super) fn unseen_classes(compiled: &Compiled, held_out: &Data) -> Result<Option<String>> {
-    let Some(rows) = held_out.as_rows().filter(|rows| rows.windows.is_none()) else { return Ok(None) };
+    let Some(rows) = held_out.as_rows().filter(|rows| rows.windows.is_none()) else {
+        return Ok(None);
+    };
     for (output, target) in compiled.output_target_pairs(rows.whole.targets.len())? {
         let y = &rows.whole.targets[target];
+        // The values in a row of targets: one for a class id, or one for each class if one-hot.
         let width = match (&compiled.objectives[output].loss, &*y.shape()) {
             (Some(loss), [_] | [_, 1]) if loss.is_sparse() || loss.is_binary() => 1,
             (Some(loss), &[_, width @ (2..)])
@@ -19,28 +33,35 @@ pub(super) fn unseen_classes(compiled: &Compiled, held_out: &Data) -> Result<Opt
             _ => continue,
         };
         // Read on the host, so that the check makes no tensor that grows with the rows.
-        let (mut seen, mut unseen) = (BTreeSet::new(), BTreeSet::new());
-        let (mut row, mut column, mut best) = (0, 0, (0, 0.0));
+        let mut seen = BTreeSet::new();
+        let mut unseen = BTreeSet::new();
+        let mut row = 0;
+        let mut column = 0;
+        let mut argmax = 0;
+        let mut largest = 0.0;
         y.for_each_value(|value| {
-            if column == 0 || value > best.1 {
-                best = (column, value);
+            if column == 0 || value > largest {
+                argmax = column;
+                largest = value;
             }
             column += 1;
             if column == width {
-                let id = if width == 1 { value as usize } else { best.0 };
+                let id = if width == 1 { value as usize } else { argmax };
                 if row < rows.samples.start {
                     seen.insert(id);
                 } else if !seen.contains(&id) {
                     unseen.insert(id);
                 }
-                (row, column) = (row + 1, 0);
+                row += 1;
+                column = 0;
             }
         })?;
         if !unseen.is_empty() {
             return Ok(Some(format!(
-                "validation_split holds out the last rows, and they have {} class(es) that training never sees, such as {:?}; shuffle the rows first",
+                "validation_split holds out the last rows, and they have {} class(es) that \
+                 training never sees, such as {:?}; shuffle the rows first",
                 unseen.len(),
-                unseen.iter().take(5).collect::<Vec<_>>()
+                unseen.iter().take(CLASSES_SHOWN).collect::<Vec<_>>()
             )));
         }
     }
@@ -55,7 +76,8 @@ pub(super) fn batch_of_one(model: &Model, feed: &Feed) -> Option<String> {
         .into_iter()
         .find(|layer| layer.class_name() == "BatchNormalization" && layer.trainable())?;
     Some(format!(
-        "{} samples in batches of {} leave a batch of one, which spoils the statistics of BatchNormalization layer {:?}; change the batch size",
+        "{} samples in batches of {} leave a batch of one, which spoils the statistics of \
+         BatchNormalization layer {:?}; change the batch size",
         feed.samples()?,
         feed.batch_size,
         layer.name()

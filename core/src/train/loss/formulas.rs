@@ -1,30 +1,35 @@
 //! What each loss computes.
 
-use super::{Custom, Kind, Loss, targets::{aligned, classes, expect_probabilities, mask_for, weights_for}};
+use super::{
+    Custom, Kind, Loss,
+    targets::{aligned, classes, expect_probabilities, mask_for, weights_for},
+};
 use crate::{
     DType, Reduction, Result, Shape, Tensor, Unary,
     nn::Context,
     op::{Function, Op, Softmax},
-    
 };
 
 /// Keras keeps probabilities this far from 0 and 1.
 const EPSILON: f64 = 1e-7;
 
 impl Loss {
-    /// The sum of the weighted values over the number that are not masked, or this rank's part of that.
+    /// The sum of the weighted losses, divided by how many are not masked. Under data parallelism,
+    /// it is this rank's contribution to that.
     pub(crate) fn weighted(
         &self,
         targets: &Tensor,
         outputs: &Tensor,
         weights: Option<&Tensor>,
     ) -> Result<Tensor> {
-        let values = self.values(targets, outputs)?;
-        let weighed = weights
-            .into_iter()
-            .try_fold(values, |values, weights| &values * weights_for(weights, &values)?)?;
-        let Some(mask) = mask_for(outputs, &weighed)? else { return weighed.mean()?.apportioned() };
-        mask.select(weighed, 0)?.sum()? / mask.sum()?.pooled()?.maximum(1)?
+        let mut values = self.values(targets, outputs)?;
+        if let Some(weights) = weights {
+            values = (&values * weights_for(weights, &values)?)?;
+        }
+        let Some(mask) = mask_for(outputs, &values)? else {
+            return values.mean()?.apportioned();
+        };
+        mask.select(values, 0)?.sum()? / mask.sum()?.pooled()?.maximum(1)?
     }
 
     /// The loss of each sample, or of each step: the outputs' shape without its last axis.
@@ -52,66 +57,100 @@ impl Loss {
         let elementwise = match self.kind {
             Kind::Squared => outputs.sub(&targets)?.square(),
             Kind::Absolute => outputs.sub(&targets)?.abs(),
-            Kind::Percentage => outputs.sub(&targets)?.div(targets.abs()?.maximum(EPSILON)?)?.abs()? * 100.0,
+            Kind::Percentage => {
+                outputs
+                    .sub(&targets)?
+                    .div(targets.abs()?.maximum(EPSILON)?)?
+                    .abs()?
+                    * 100.0
+            }
             Kind::Huber => {
-                let (size, delta) = (outputs.sub(&targets)?.abs()?, self.delta);
-                size.less_equal(delta)?.select(size.square()?.mul(0.5)?, size.sub(delta / 2.0)?.mul(delta)?)
+                let size = outputs.sub(&targets)?.abs()?;
+                let delta = self.delta;
+                size.less_equal(delta)?
+                    .select(size.square()?.mul(0.5)?, size.sub(delta / 2.0)?.mul(delta)?)
             }
             Kind::Poisson => outputs - targets.mul(outputs.add(EPSILON)?.log()?)?,
             Kind::Divergence => {
                 expect_probabilities(outputs, self.name(), "end the model with a softmax")?;
                 let targets = targets.clip(EPSILON, 1.0)?;
+                // Multiplying by the number of classes turns the mean below into a sum.
                 targets.mul(targets.div(outputs.clip(EPSILON, 1.0)?)?.log()?)?
                     * classes(outputs.shape()) as f64
             }
-            Kind::Binary => self
-                .binary_logits(outputs)
-                .and_then(|logits| logits.softplus()? - logits.mul(smoothed(2)?)?),
+            Kind::Binary => {
+                let logits = self.binary_logits(outputs)?;
+                logits.softplus()? - logits.mul(smoothed(2)?)?
+            }
             Kind::Categorical => {
                 return self
                     .class_logits(outputs)?
                     .softmax_cross_entropy(&smoothed(classes(outputs.shape()))?);
             }
             Kind::Sparse | Kind::Custom => {
-                return self.class_logits(outputs)?.sparse_softmax_cross_entropy(&targets);
+                return self
+                    .class_logits(outputs)?
+                    .sparse_softmax_cross_entropy(&targets);
             }
         };
-        if outputs.rank() > 1 { elementwise?.reduce(Reduction::Mean, [-1], false) } else { elementwise }
+        if outputs.rank() > 1 {
+            elementwise?.reduce(Reduction::Mean, [-1], false)
+        } else {
+            elementwise
+        }
     }
 
     /// The targets in the shape that this loss needs. They are never broadcast.
     fn align(&self, targets: &Tensor, outputs: Shape) -> Result<Tensor> {
-        let (name, actual) = (self.name(), targets.shape());
+        let name = self.name();
+        let actual = targets.shape();
         let ids = outputs.splice(outputs.rank().saturating_sub(1)..outputs.rank(), &[])?;
         if matches!(self.kind, Kind::Categorical | Kind::Sparse) {
-            ensure!(outputs.rank() > 0 && classes(outputs) > 1, Shape,
+            ensure!(
+                outputs.rank() > 0 && classes(outputs) > 1,
+                Shape,
                 "{name} needs an output for each class, but the model's output has shape {outputs}";
-                "for a single yes-or-no output, use a sigmoid and \"binary_crossentropy\"");
+                "for a single yes-or-no output, use a sigmoid and \"binary_crossentropy\""
+            );
         }
-        let needed = if self.kind == Kind::Sparse { ids } else { outputs };
+        let needed = if self.kind == Kind::Sparse {
+            ids
+        } else {
+            outputs
+        };
         if let Some(aligned) = aligned(targets, needed) {
             return aligned;
         }
         match self.kind {
             Kind::Sparse if actual == outputs => {
-                bail!(Shape, "{name} needs class ids of shape {ids}, but y has shape {actual}";
-                "for one-hot labels, use \"categorical_crossentropy\"")
+                bail!(
+                    Shape,
+                    "{name} needs class ids of shape {ids}, but y has shape {actual}";
+                    "for one-hot labels, use \"categorical_crossentropy\""
+                )
             }
             Kind::Categorical if aligned(targets, ids).is_some() => {
-                bail!(Shape, "{name} needs one-hot labels of shape {outputs}, but y has shape {actual}";
-                    "use \"sparse_categorical_crossentropy\", or pass to_categorical(y)")
+                bail!(
+                    Shape,
+                    "{name} needs one-hot labels of shape {outputs}, but y has shape {actual}";
+                    "use \"sparse_categorical_crossentropy\", or pass to_categorical(y)"
+                )
             }
             _ => {
-                bail!(Shape, "{name} needs targets of shape {needed} for outputs of shape {outputs}, but y has shape {actual}";
-                "reshape y, or change the model's last layer")
+                bail!(
+                    Shape,
+                    "{name} needs targets of shape {needed} for outputs of shape {outputs}, but \
+                     y has shape {actual}";
+                    "reshape y, or change the model's last layer"
+                )
             }
         }
     }
 
     fn binary_logits(&self, outputs: &Tensor) -> Result<Tensor> {
-        let sigmoid =
-            |op: &Op| matches!(op, Op::Elementwise(op) if op.function == Function::Unary(Unary::Sigmoid));
-        self.logits(outputs, outputs.made_by(sigmoid), "sigmoid", || {
+        let sigmoid = Function::Unary(Unary::Sigmoid);
+        let is_sigmoid = |op: &Op| matches!(op, Op::Elementwise(op) if op.function == sigmoid);
+        self.logits(outputs, outputs.made_by(is_sigmoid), "sigmoid", || {
             let probability = outputs.clip(EPSILON, 1.0 - EPSILON)?;
             probability.log()? - (1.0 - probability)?.log()?
         })
@@ -119,15 +158,18 @@ impl Loss {
 
     fn class_logits(&self, outputs: &Tensor) -> Result<Tensor> {
         let before = outputs.made_by(|op| matches!(op, Op::Softmax(Softmax { log: false })));
-        self.logits(
-            outputs,
-            before.filter(|logits| logits.shape().last() == outputs.shape().last()),
-            "softmax",
-            || outputs.div(outputs.reduce(Reduction::Sum, [-1], true)?)?.clip(EPSILON, 1.0 - EPSILON)?.log(),
-        )
+        let before = before.filter(|logits| logits.shape().last() == outputs.shape().last());
+        self.logits(outputs, before, "softmax", || {
+            outputs
+                .div(outputs.reduce(Reduction::Sum, [-1], true)?)?
+                .clip(EPSILON, 1.0 - EPSILON)?
+                .log()
+        })
     }
 
-    /// The outputs themselves, what came `before` the activation, or else their `inverse`.
+    /// The logits of `outputs`. With `from_logits` they are the outputs themselves. Otherwise they
+    /// are `before`, the input of the model's final activation, if that is known, or else what
+    /// `inverse` computes from the probabilities.
     fn logits(
         &self,
         outputs: &Tensor,
@@ -137,8 +179,12 @@ impl Loss {
     ) -> Result<Tensor> {
         match (self.from_logits, before) {
             (true, Some(_)) => {
-                bail!(Argument, "{} has from_logits, but the model ends in a {activation}", self.name();
-                "remove one of the two")
+                bail!(
+                    Argument,
+                    "{} has from_logits, but the model ends in a {activation}",
+                    self.name();
+                    "remove one of the two"
+                )
             }
             (true, None) => Ok(outputs.clone()),
             (false, Some(logits)) => logits.reshape_to(outputs.shape()),
@@ -146,7 +192,9 @@ impl Loss {
                 expect_probabilities(
                     outputs,
                     self.name(),
-                    &alloc::format!("end the model with a {activation}, or give the loss from_logits: true"),
+                    &alloc::format!(
+                        "end the model with a {activation}, or give the loss from_logits: true"
+                    ),
                 )?;
                 inverse()
             }

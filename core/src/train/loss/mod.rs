@@ -9,15 +9,16 @@ use core::fmt;
 use crate::{
     Engine, Result, Tensor,
     config::{
-        Alias, Args, Class, Described, Family, POSITIVE, Parameter, Setting, UP_TO_ONE, Value, by_name,
+        Alias, Args, Class, Described, Family, POSITIVE, Parameter, Setting, UP_TO_ONE, Value,
+        by_name,
     },
     nn::{Layer, Loader, Saver},
 };
 
-/// What training makes small.
+/// The function that training minimizes.
 ///
 /// In `fit` and `evaluate`, a cross-entropy that follows a softmax or a sigmoid is computed from
-/// the logits, so it stays accurate however sure the model is.
+/// the logits, so it stays accurate however confident the model is.
 #[derive(Clone)]
 pub struct Loss {
     kind: Kind,
@@ -50,11 +51,16 @@ enum Custom {
     Recorded(Layer),
 }
 
-/// Declares each loss as a constant of [`Loss`] for Rust, and as a class for scripts.
+/// Declares each loss as a constant of [`Loss`] for Rust, and as a class for scripts. An entry has
+/// its class, its `Kind`, its name in logs, how many options can be positional, and its options.
 macro_rules! losses {
-    ($($(#[doc = $doc:literal])+ $type:ident $kind:ident $name:literal $positional:literal {
-        $(#[doc = $option_doc:literal] $option:ident: $option_type:ty = $default:expr $(=> $rule:ident)?,)*
-    })+) => {
+    ($(
+        $(#[doc = $doc:literal])+
+        $type:ident $kind:ident $name:literal $positional:literal {$(
+            #[doc = $option_doc:literal]
+            $option:ident: $option_type:ty = $default:expr $(=> $rule:ident)?,
+        )*}
+    )+) => {
         #[allow(non_upper_case_globals)]
         impl Loss {
             $($(#[doc = $doc])+
@@ -80,7 +86,9 @@ macro_rules! losses {
 
         $(class! {
             $(#[doc = $doc])+
-            $type: Loss () { $(#[doc = $option_doc] $option: $option_type = $default $(=> $rule)?,)* }
+            $type: Loss () {
+                $(#[doc = $option_doc] $option: $option_type = $default $(=> $rule)?,)*
+            }
             positional: $positional, unimplemented: [axis, ignore_class, reduction, dtype]
         }
 
@@ -93,11 +101,15 @@ macro_rules! losses {
         impl Family for Loss {
             const NAME: &'static str = "loss";
             const CLASSES: &'static [Class] = &[$($type::CLASS),+];
-            const COMMON: &'static [Parameter] =
-                &[Parameter::common("name", "Its key in logs and histories, as a metric.", || Value::None)];
+            const COMMON: &'static [Parameter] = &[Parameter::common(
+                "name",
+                "Its key in logs and histories, as a metric.",
+                || Value::None,
+            )];
 
             fn configure(self, args: &Args) -> Result<Self> {
-                Ok(Self { key: args.optional::<Option<String>>("name")?.flatten().map(Rc::from), ..self })
+                let name = args.optional::<Option<String>>("name")?.flatten();
+                Ok(Self { key: name.map(Rc::from), ..self })
             }
         }
     };
@@ -146,14 +158,25 @@ losses! {
 
 impl Loss {
     const fn plain(kind: Kind) -> Self {
-        Self { kind, from_logits: false, label_smoothing: 0.0, delta: 1.0, custom: None, key: None }
+        Self {
+            kind,
+            from_logits: false,
+            label_smoothing: 0.0,
+            delta: 1.0,
+            custom: None,
+            key: None,
+        }
     }
 
     /// Your own function of the targets and the outputs, which gives a value for each sample or one
-    /// for the batch. Each model that is compiled with it calls it once and keeps only the operations.
+    /// for the batch. Each model that is compiled with it calls it once and keeps only the
+    /// operations.
     pub fn custom(function: impl Fn(&Tensor, &Tensor) -> Result<Tensor> + 'static) -> Self {
         let function = move |inputs: &[Tensor]| Ok(vec![function(&inputs[0], &inputs[1])?]);
-        Self { custom: Some(Custom::Function(Rc::new(function))), ..Self::plain(Kind::Custom) }
+        Self {
+            custom: Some(Custom::Function(Rc::new(function))),
+            ..Self::plain(Kind::Custom)
+        }
     }
 
     /// Sets where the Huber loss turns from squared to absolute.
@@ -170,13 +193,20 @@ impl Loss {
     #[must_use]
     #[allow(clippy::wrong_self_convention)]
     pub fn from_logits(self, from_logits: bool) -> Self {
-        Self { from_logits, ..self }
+        Self {
+            from_logits,
+            ..self
+        }
     }
 
-    /// Moves the targets this far towards equal chances. Only for binary and categorical cross-entropy.
+    /// Moves the targets this far towards equal chances. Only for binary and categorical
+    /// cross-entropy.
     #[must_use]
     pub fn label_smoothing(self, label_smoothing: f64) -> Self {
-        Self { label_smoothing, ..self }
+        Self {
+            label_smoothing,
+            ..self
+        }
     }
 
     /// The mean loss of a batch, for a training loop of your own.
@@ -185,7 +215,8 @@ impl Loss {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        let (name, kind) = (self.name(), self.kind);
+        let name = self.name();
+        let kind = self.kind;
         ensure!(
             !self.from_logits || matches!(kind, Kind::Binary | Kind::Categorical | Kind::Sparse),
             Argument,
@@ -196,7 +227,11 @@ impl Loss {
             Argument,
             "{name} has no label_smoothing"
         );
-        ensure!(self.delta == 1.0 || kind == Kind::Huber, Argument, "{name} has no delta");
+        ensure!(
+            self.delta == 1.0 || kind == Kind::Huber,
+            Argument,
+            "{name} has no delta"
+        );
         POSITIVE.check(name, "delta", &Value::Float(self.delta))?;
         UP_TO_ONE.check(name, "label_smoothing", &Value::Float(self.label_smoothing))
     }
@@ -218,29 +253,46 @@ impl Loss {
         self.kind == Kind::Sparse
     }
 
-    /// For one model: a custom loss gets a recording of its own, made now if `output` is known and
-    /// the function works on targets of its shape, and otherwise when the first targets come.
+    /// The loss as one model uses it. A custom loss is recorded for that model: now, if `output` is
+    /// known and the function accepts targets of its shape, and otherwise at the first batch.
     pub(crate) fn for_model(&self, engine: &Engine, output: Option<&Tensor>) -> Result<Self> {
         self.check()?;
-        let Some(Custom::Function(function)) = &self.custom else { return Ok(self.clone()) };
+        let Some(Custom::Function(function)) = &self.custom else {
+            return Ok(self.clone());
+        };
         let layer = Layer::objective(engine, function.clone());
         if let Some(output) = output {
             let _ = layer.apply_all(&[output.clone(), output.clone()], Default::default());
         }
-        Ok(Self { custom: Some(Custom::Recorded(layer)), ..self.clone() })
+        Ok(Self {
+            custom: Some(Custom::Recorded(layer)),
+            ..self.clone()
+        })
     }
 
     pub(crate) fn recording(&self) -> Option<&Layer> {
-        if let Some(Custom::Recorded(layer)) = &self.custom { Some(layer) } else { None }
+        if let Some(Custom::Recorded(layer)) = &self.custom {
+            Some(layer)
+        } else {
+            None
+        }
     }
 
     pub(crate) fn save(&self, saver: &mut Saver) -> Result<Value> {
-        self.recording().map_or_else(|| Ok(self.config()), |layer| saver.layer(layer))
+        match self.recording() {
+            Some(layer) => saver.layer(layer),
+            None => Ok(self.config()),
+        }
     }
 
     pub(crate) fn load(saved: &Value, loader: &Loader) -> Result<Self> {
-        let custom = |layer| Self { custom: Some(Custom::Recorded(layer)), ..Self::plain(Kind::Custom) };
-        loader.layer(saved).map_or_else(|| Self::from_value(saved), |layer| layer.map(custom))
+        let Some(layer) = loader.layer(saved) else {
+            return Self::from_value(saved);
+        };
+        Ok(Self {
+            custom: Some(Custom::Recorded(layer?)),
+            ..Self::plain(Kind::Custom)
+        })
     }
 }
 

@@ -1,23 +1,37 @@
-//! Lining targets, sample weights and masks up with a model's outputs, so that none is misread.
+//! Aligning targets, sample weights and masks with a model's outputs, without silent broadcasting.
 
 use crate::{
     Binary, Result, Shape, Tensor, Unary,
     op::{Activations, Function, Op, Softmax},
 };
 
-/// Refuses outputs that a plan shows to come from something unbounded, such as a plain `Dense`.
+/// Refuses outputs whose recorded operation does not give probabilities: a matmul or a convolution,
+/// with or without a bias, or an activation such as ReLU. `user` is the loss or metric that asks.
 pub(crate) fn expect_probabilities(outputs: &Tensor, user: &str, help: &str) -> Result<()> {
     use Unary::*;
     let is_matmul = |op: &Op| matches!(op.signature().activations, Activations::Made);
     let is_other_activation = |op: &Op| match op {
-        Op::Elementwise(op) => matches!(op.function, Function::Unary(Relu | Elu | Selu | Tanh | Softplus)),
+        Op::Elementwise(op) => matches!(
+            op.function,
+            Function::Unary(Relu | Elu | Selu | Tanh | Softplus)
+        ),
         _ => matches!(op, Op::Softmax(Softmax { log: true })),
     };
-    let biased = outputs
-        .made_by(|op| matches!(op, Op::Elementwise(op) if op.function == Function::Binary(Binary::Add)));
+    let before_bias = outputs.made_by(
+        |op| matches!(op, Op::Elementwise(op) if op.function == Function::Binary(Binary::Add)),
+    );
     let is_not_probability = outputs.made_by(is_other_activation).is_some()
-        || biased.as_ref().unwrap_or(outputs).made_by(is_matmul).is_some();
-    ensure!(!is_not_probability, Argument, "{user} needs probabilities, but the model's last layer does not give them"; "{help}");
+        || before_bias
+            .as_ref()
+            .unwrap_or(outputs)
+            .made_by(is_matmul)
+            .is_some();
+    ensure!(
+        !is_not_probability,
+        Argument,
+        "{user} needs probabilities, but the model's last layer does not give them";
+        "{help}"
+    );
     Ok(())
 }
 
@@ -28,23 +42,33 @@ pub(crate) fn weights_for(weights: &Tensor, values: &Tensor) -> Result<Tensor> {
     } else {
         weights.clone()
     };
-    ensure!(values.shape().starts_with(&weights.shape()), Shape,
-        "sample weights of shape {} do not suit values of shape {}", weights.shape(), values.shape();
-        "give a weight for each sample or each step; a custom function must give a value for each");
+    ensure!(
+        values.shape().starts_with(&weights.shape()),
+        Shape,
+        "sample weights of shape {} do not suit values of shape {}",
+        weights.shape(),
+        values.shape();
+        "give a weight for each sample or each step; a custom function must give a value for each"
+    );
     weights.lined_up_with(values)
 }
 
 /// Which of `values` count, if the outputs that they come from are masked.
 pub(crate) fn mask_for(outputs: &Tensor, values: &Tensor) -> Result<Option<Tensor>> {
-    let mask = outputs.mask().filter(|mask| values.shape().starts_with(&mask.shape()));
-    mask.map(|mask| mask.lined_up_with(values)?.broadcast_to(values.shape())).transpose()
+    let mask = outputs
+        .mask()
+        .filter(|mask| values.shape().starts_with(&mask.shape()));
+    mask.map(|mask| mask.lined_up_with(values)?.broadcast_to(values.shape()))
+        .transpose()
 }
 
+/// The number of classes in outputs of this shape.
 pub(crate) fn classes(outputs: Shape) -> usize {
     outputs.last().copied().unwrap_or(1)
 }
 
-/// `targets` as `needed`, if they differ by no more than a last axis of size one.
+/// `targets` reshaped to `needed`, or `None` if the shapes differ by more than a last axis of size
+/// one.
 pub(crate) fn aligned(targets: &Tensor, needed: Shape) -> Option<Result<Tensor>> {
     let actual = targets.shape();
     let one_longer = |long: &Shape, short: &Shape| long.split_last() == Some((&1, short));
@@ -57,7 +81,7 @@ pub(crate) fn aligned(targets: &Tensor, needed: Shape) -> Option<Result<Tensor>>
     }
 }
 
-/// Each target's class, whether it is one-hot, an id, or a yes or no.
+/// The class id of each target, whether the targets are one-hot, class ids or binary.
 pub(crate) fn class_ids(targets: &Tensor, output: Shape) -> Result<Tensor> {
     match targets.shape().last() {
         Some(1) if targets.rank() > 1 => targets.squeeze_axis(-1)?.round(),

@@ -1,7 +1,6 @@
 //! The running sums behind one logged number.
-//!
-//! Batches add up in `float32` on the device, where a step can reach them. Such a sum stops growing once it is
-//! some million times what is added, so every few hundred batches it is moved to `f64` on the host.
+//! Each step adds to `float32` sums on the device. Such a sum stops growing once it is some million
+//! times larger than what is added, so every few hundred batches it is moved to `f64` on the host.
 
 use alloc::{format, string::String, vec::Vec};
 
@@ -11,17 +10,24 @@ use crate::{DType, Result, Tensor, Variable, order::TryVec};
 pub(crate) struct Accumulator {
     /// What memory reports call its variables.
     label: String,
-    /// Over the latest batches. They are made when the first batch is planned, which shows their shapes.
+    /// The sums over the latest batches, on the device. They are created when the first batch is
+    /// planned, since that shows their shapes.
     pub recent: Vec<Variable>,
-    /// What those are taken about, for a metric whose sums would otherwise cancel.
+    /// A value that is subtracted before summing, for a metric such as R² whose sums would
+    /// otherwise suffer catastrophic cancellation.
     pub centre: Option<Variable>,
-    /// Over all batches before the latest.
+    /// The sums over all batches before those, on the host.
     pub earlier: Option<Sums>,
 }
 
 impl Accumulator {
     pub fn new(name: &str) -> Self {
-        Self { label: format!("running {name}"), recent: Vec::new(), centre: None, earlier: None }
+        Self {
+            label: format!("running {name}"),
+            recent: Vec::new(),
+            centre: None,
+            earlier: None,
+        }
     }
 
     fn variable_like(&self, tensor: &Tensor) -> Variable {
@@ -47,9 +53,13 @@ impl Accumulator {
         Ok(())
     }
 
-    /// Inside a plan: the centre, which is `candidate` while the first sum, a count, is still zero.
+    /// Inside a plan: returns the centre. It is set to `candidate` as long as the first sum, which
+    /// is a count, is zero, and stays fixed after that.
     pub fn centre_on(&mut self, candidate: &Tensor) -> Result<Tensor> {
-        let centre = self.centre.clone().unwrap_or_else(|| self.variable_like(candidate));
+        let centre = self
+            .centre
+            .clone()
+            .unwrap_or_else(|| self.variable_like(candidate));
         let is_first = self.sum(0, candidate).value()?.equal(0)?;
         let value = is_first.select(candidate, centre.value()?)?;
         centre.assign(&value)?;
@@ -60,8 +70,12 @@ impl Accumulator {
     /// The sums over all batches. The loss has no `metric`.
     pub fn total(&self, metric: Option<&Metric>) -> Result<Sums> {
         let variables = self.recent.iter().chain(&self.centre);
-        let mut recent = variables.map(|variable| variable.value()?.to_f64_vec()).try_vec()?;
-        let Some(earlier) = &self.earlier else { return Ok(recent) };
+        let mut recent = variables
+            .map(|variable| variable.value()?.to_f64_vec())
+            .try_vec()?;
+        let Some(earlier) = &self.earlier else {
+            return Ok(recent);
+        };
         if let Some(metric) = metric {
             metric.align(&mut recent, earlier);
         }
@@ -72,7 +86,7 @@ impl Accumulator {
         Ok(recent)
     }
 
-    /// Starts the device's sums again, from `earlier` on the host.
+    /// Zeroes the sums on the device, and replaces those on the host with `earlier`.
     pub fn restart(&mut self, earlier: Option<Sums>) -> Result<()> {
         self.earlier = earlier;
         self.recent.iter().try_for_each(|sum| sum.fill(0.0))

@@ -1,4 +1,5 @@
-//! Optimizers: descriptions of an update, apart from the state that a model or a loop keeps for it.
+//! Optimizers. An [`Optimizer`] only describes the update, and an [`OptimizerState`] holds the
+//! variables that one model or training loop needs for it.
 
 mod rules;
 pub mod schedules;
@@ -49,18 +50,34 @@ impl Optimizer {
                 "{variable:?} is listed twice, so it would be updated twice"
             );
         }
-        let CommonOptions { learning_rate: schedule, clipnorm, clipvalue, global_clipnorm, .. } = self.0.common();
+        let CommonOptions {
+            learning_rate: schedule,
+            clipnorm,
+            clipvalue,
+            global_clipnorm,
+            ..
+        } = self.0.common();
         ensure!(
-            [clipnorm, clipvalue, global_clipnorm].iter().flatten().count() <= 1,
+            [clipnorm, clipvalue, global_clipnorm]
+                .iter()
+                .flatten()
+                .count()
+                <= 1,
             Argument,
             "only one of clipnorm, clipvalue and global_clipnorm can be set"
         );
         if schedule.constant().is_none() {
-            Plan::record(engine, &[], |_| schedule.at(&engine.scalar(0.0)?).map(|_| Vec::new()))?;
+            // Recording the schedule once reports any invalid option now, rather than at the first
+            // step.
+            Plan::record(engine, &[], |_| {
+                schedule.at(&engine.scalar(0.0)?).map(|_| Vec::new())
+            })?;
         }
-        let (rate, class) = (schedule.constant().unwrap_or(0.0), self.0.class().name);
-        let learning_rate =
-            Variable::deferred(engine, Spec::scalar(DType::F32), move |engine| engine.scalar(rate));
+        let rate = schedule.constant().unwrap_or(0.0);
+        let class = self.0.class().name;
+        let learning_rate = Variable::deferred(engine, Spec::scalar(DType::F32), move |engine| {
+            engine.scalar(rate)
+        });
         let steps = Variable::zeros(engine, Spec::scalar(DType::I32));
         learning_rate.set_name(&format!("{class} learning rate"));
         steps.set_name(&format!("{class} step count"));
@@ -84,16 +101,18 @@ pub struct OptimizerState {
     variables: Vec<Variable>,
     learning_rate: Variable,
     steps: Variable,
-    /// By the identity of their weight, which is held so that the identity is not reused.
+    /// Each weight's slots, keyed by its identity. The weight is held so that the key is not
+    /// reused.
     slots: RefCell<BTreeMap<usize, (Variable, Vec<Variable>)>>,
-    /// The update of `variables`, so that a step outside any plan is one pass too.
+    /// The recorded update of `variables`, so that an eager step runs as fused kernels too.
     plan: RefCell<Option<Plan>>,
 }
 
 impl OptimizerState {
     /// Takes one step, given a gradient for each variable that it was built for.
     pub fn apply(&self, gradients: &[Tensor]) -> Result<()> {
-        let (engine, variables) = (self.steps.engine(), &self.variables);
+        let engine = self.steps.engine();
+        let variables = &self.variables;
         ensure!(
             gradients.len() == variables.len(),
             Argument,
@@ -103,20 +122,28 @@ impl OptimizerState {
         );
         let mut inputs = Vec::with_capacity(gradients.len());
         for (index, (variable, gradient)) in variables.iter().zip(gradients).enumerate() {
-            ensure!(variable.shape() == gradient.shape(), Shape, "gradient {index} has shape {}, but it is for {variable:?}", gradient.shape();
-                "give the gradients in the order of the variables");
+            ensure!(
+                variable.shape() == gradient.shape(),
+                Shape,
+                "gradient {index} has shape {}, but it is for {variable:?}",
+                gradient.shape();
+                "give the gradients in the order of the variables"
+            );
             inputs.push(gradient.astype(DType::F32)?);
         }
         if engine.is_recording() {
             return self.update(variables.iter().zip(&inputs));
         }
-        let record = || {
-            let specs: Vec<_> = inputs.iter().map(Tensor::spec).collect();
-            Plan::record(engine, &specs, |gradients| {
-                self.update(variables.iter().zip(gradients)).map(|()| Vec::new())
-            })
+        let mut plan = match self.plan.take() {
+            Some(plan) => plan,
+            None => {
+                let specs: Vec<_> = inputs.iter().map(Tensor::spec).collect();
+                Plan::record(engine, &specs, |gradients| {
+                    self.update(variables.iter().zip(gradients))?;
+                    Ok(Vec::new())
+                })?
+            }
         };
-        let mut plan = self.plan.take().map_or_else(record, Ok)?;
         let mut workspace = Workspace::new(engine, plan.workspace_bytes())?;
         plan.run(&mut workspace, &inputs)?;
         self.plan.replace(Some(plan));
@@ -128,37 +155,55 @@ impl OptimizerState {
         &self,
         gradients: impl Iterator<Item = (&'a Variable, &'a Tensor)>,
     ) -> Result<()> {
-        let scope = Scope { layer: None, phase: Phase::Update };
-        self.steps.engine().within(scope, || self.step(gradients.collect()))
+        let scope = Scope {
+            layer: None,
+            phase: Phase::Update,
+        };
+        self.steps
+            .engine()
+            .within(scope, || self.step(gradients.collect()))
     }
 
     fn step(&self, gradients: Vec<(&Variable, &Tensor)>) -> Result<()> {
-        let (rule, common, steps) = (&self.optimizer.0, self.optimizer.0.common(), self.steps.value()?);
+        let rule = &self.optimizer.0;
+        let common = rule.common();
+        let steps = self.steps.value()?;
         let mut rate = self.scheduled_rate()?;
         if common.decay > 0.0 {
             rate = rate.div(steps.mul(common.decay)?.add(1.0)?)?;
         }
-        let corrected = rule.bias_corrected_rate(rate.clone(), &steps.add(1.0)?)?;
-        let shrinkage = common.weight_decay.map(|share| &rate * share).transpose()?;
-        // The factor that brings the joint norm of some gradients down to `most`.
-        let limit = |gradients: &[(&Variable, &Tensor)], most: f64| {
-            let squares = gradients
-                .iter()
-                .try_fold(rate.zeros_like()?, |sum, (_, gradient)| sum + gradient.square()?.sum()?)?;
-            most / squares.sqrt()?.maximum(most)?
+        let corrected_rate = rule.bias_corrected_rate(rate.clone(), &steps.add(1.0)?)?;
+        let weight_decay = common.weight_decay.map(|decay| &rate * decay).transpose()?;
+
+        // The factor that scales the joint norm of `gradients` down to at most `max_norm`.
+        let clip_factor = |gradients: &[(&Variable, &Tensor)], max_norm: f64| {
+            let mut squares = rate.zeros_like()?;
+            for (_, gradient) in gradients {
+                squares = (squares + gradient.square()?.sum()?)?;
+            }
+            max_norm / squares.sqrt()?.maximum(max_norm)?
         };
-        let joint = common.global_clipnorm.map(|most| limit(&gradients, most)).transpose()?;
+        let global_factor = common
+            .global_clipnorm
+            .map(|max_norm| clip_factor(&gradients, max_norm))
+            .transpose()?;
+
         for &(weight, gradient) in &gradients {
-            let gradient = match (&joint, common.clipnorm, common.clipvalue) {
-                (Some(factor), ..) => gradient.mul(factor)?,
-                (_, Some(most), _) => gradient.mul(limit(&[(weight, gradient)], most)?)?,
-                (.., Some(most)) => gradient.clip(-most, most)?,
-                _ => gradient.clone(),
+            let gradient = if let Some(factor) = &global_factor {
+                gradient.mul(factor)?
+            } else if let Some(max_norm) = common.clipnorm {
+                gradient.mul(clip_factor(&[(weight, gradient)], max_norm)?)?
+            } else if let Some(limit) = common.clipvalue {
+                gradient.clip(-limit, limit)?
+            } else {
+                gradient.clone()
             };
-            let change = rule.change(&gradient, &self.slots_of(weight), &corrected)?;
-            let shrunk =
-                shrinkage.iter().try_fold(weight.value()?, |value, share| &value - value.mul(share)?)?;
-            weight.assign(&shrunk.sub(change)?)?;
+            let change = rule.change(&gradient, &self.slots_of(weight), &corrected_rate)?;
+            let mut value = weight.value()?;
+            if let Some(decay) = &weight_decay {
+                value = (&value - value.mul(decay)?)?;
+            }
+            weight.assign(&value.sub(change)?)?;
         }
         self.steps.assign(&steps.add(1)?)
     }
@@ -168,22 +213,31 @@ impl OptimizerState {
         &self.steps
     }
 
-    /// What it remembers for `weight`, such as Adam's two moments. Assigning to them imports a state.
+    /// What it remembers for `weight`, such as Adam's two moments. Assigning to them imports a
+    /// state.
     #[doc(hidden)]
     pub fn slots_of(&self, weight: &Variable) -> Vec<Variable> {
-        let (spec, class) = (weight.spec().with_dtype(DType::F32), self.optimizer.0.class().name);
-        let make = |(name, first)| {
+        let spec = weight.spec().with_dtype(DType::F32);
+        let class = self.optimizer.0.class().name;
+        let make = |(name, initial_value)| {
             let slot = Variable::deferred(weight.engine(), spec, move |engine| {
-                engine.full(spec.shape, first, spec.dtype)
+                engine.full(spec.shape, initial_value, spec.dtype)
             });
-            slot.set_name(&format!("{}/{class} {name}", weight.name().unwrap_or("variable".into())));
+            slot.set_name(&format!(
+                "{}/{class} {name}",
+                weight.name().unwrap_or("variable".into())
+            ));
             slot.made_at(self.origin)
         };
-        let slots = || (weight.clone(), self.optimizer.0.slots().into_iter().map(make).collect());
-        self.slots.borrow_mut().entry(weight.identity()).or_insert_with(slots).1.clone()
+        let mut all_slots = self.slots.borrow_mut();
+        let (_, slots) = all_slots.entry(weight.identity()).or_insert_with(|| {
+            let slots = self.optimizer.0.slots().into_iter().map(make).collect();
+            (weight.clone(), slots)
+        });
+        slots.clone()
     }
 
-    /// All its variables, whether or not they have been made.
+    /// All its variables, whether or not they have been allocated.
     pub(crate) fn state(&self) -> Vec<Variable> {
         let slots = self.slots.borrow();
         slots
@@ -211,8 +265,12 @@ impl OptimizerState {
     /// Changes the learning rate from the next step on.
     pub fn set_learning_rate(&self, rate: f64) -> Result<()> {
         let class = self.optimizer.0.class().name;
-        ensure!(self.optimizer.0.common().learning_rate.constant().is_some(), Argument,
-            "{class}'s learning rate follows a schedule, so it cannot be set"; "use either a schedule or a callback that sets the rate");
+        ensure!(
+            self.optimizer.0.common().learning_rate.constant().is_some(),
+            Argument,
+            "{class}'s learning rate follows a schedule, so it cannot be set";
+            "use either a schedule or a callback that sets the rate"
+        );
         AT_LEAST_ZERO.check(class, "learning_rate", &Value::Float(rate))?;
         self.learning_rate.fill(rate)
     }
@@ -220,14 +278,18 @@ impl OptimizerState {
     /// The optimizer and its state for `weights`, as plain data.
     pub(crate) fn save(&self, weights: &[Variable], saver: &mut Saver) -> Result<Value> {
         let mut slots = Vec::new();
-        for (weight, own) in
-            weights.iter().filter_map(|weight| self.slots.borrow().get(&weight.identity()).cloned())
-        {
-            // Planning declares slots that no step has made yet, and saving must not make them.
+        for weight in weights {
+            let Some((weight, own)) = self.slots.borrow().get(&weight.identity()).cloned() else {
+                continue;
+            };
+            // Planning declares slots without allocating them, and saving must not allocate them.
             if own.iter().all(|slot| slot.needs_memory(false)) {
                 continue;
             }
-            slots.push(Value::map([("weight", saver.variable(&weight)), ("slots", saver.variables(&own))]));
+            slots.push(Value::map([
+                ("weight", saver.variable(&weight)),
+                ("slots", saver.variables(&own)),
+            ]));
         }
         let counters = saver.variables(&[self.learning_rate.clone(), self.steps.clone()]);
         Ok(Value::map([
@@ -238,22 +300,33 @@ impl OptimizerState {
     }
 
     pub(crate) fn load(saved: &Value, loader: &Loader) -> Result<Self> {
-        let mut state = saved.field::<Optimizer>("optimizer")?.build(&loader.engine, &[])?;
-        let like = |fresh: &[Variable], stored: Vec<Variable>| {
+        let mut state = saved
+            .field::<Optimizer>("optimizer")?
+            .build(&loader.engine, &[])?;
+        let checked = |fresh: &[Variable], stored: Vec<Variable>| {
             ensure!(
-                stored.iter().map(Variable::spec).eq(fresh.iter().map(Variable::spec)),
+                stored
+                    .iter()
+                    .map(Variable::spec)
+                    .eq(fresh.iter().map(Variable::spec)),
                 Shape,
                 "the optimizer's state is {stored:?}, where {fresh:?} is needed"
             );
             Ok(stored)
         };
-        let counters =
-            like(&[state.learning_rate.clone(), state.steps.clone()], loader.variables(saved, "counters")?)?;
-        (state.learning_rate, state.steps) = (counters[0].clone(), counters[1].clone());
+        let counters = checked(
+            &[state.learning_rate.clone(), state.steps.clone()],
+            loader.variables(saved, "counters")?,
+        )?;
+        state.learning_rate = counters[0].clone();
+        state.steps = counters[1].clone();
         for entry in saved.field::<Vec<Value>>("state")? {
             let weight = loader.variable(&entry.field::<alloc::string::String>("weight")?)?;
-            let slots = like(&state.slots_of(&weight), loader.variables(&entry, "slots")?)?;
-            state.slots.get_mut().insert(weight.identity(), (weight, slots));
+            let slots = checked(&state.slots_of(&weight), loader.variables(&entry, "slots")?)?;
+            state
+                .slots
+                .get_mut()
+                .insert(weight.identity(), (weight, slots));
         }
         Ok(state)
     }

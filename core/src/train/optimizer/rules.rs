@@ -6,10 +6,10 @@ use super::{Optimizer, schedules::Schedule};
 use crate::{Binary, Result, Tensor, Variable, config::Described};
 
 pub(crate) trait UpdateRule {
-    /// The name and the first value of each tensor that it keeps for a weight.
+    /// The name and the initial value of each slot: a tensor that it keeps for each weight.
     fn slots(&self) -> Vec<(&'static str, f64)>;
 
-    /// The rate that [`change`](Self::change) gets at a step, counted from 1.
+    /// The rate to pass to [`change`](Self::change) at `step`, which counts from 1.
     fn bias_corrected_rate(&self, rate: Tensor, _step: &Tensor) -> Result<Tensor> {
         Ok(rate)
     }
@@ -32,8 +32,15 @@ pub(crate) struct CommonOptions {
     pub global_clipnorm: Option<f64>,
 }
 
+/// Declares an optimizer's class, with its own options among those that every optimizer has.
 macro_rules! optimizer {
-    ($doc:literal $type:ident $name:literal rate $rate:literal, weight_decay $weight_decay:expr, { $($options:tt)* } $positional:literal) => {
+    (
+        #[doc = $doc:literal]
+        $type:ident as $name:literal { $($options:tt)* }
+        learning_rate: $rate:literal,
+        weight_decay: $weight_decay:expr,
+        positional: $positional:literal
+    ) => {
         class! {
             #[doc = $doc]
             pub $type as $name: Optimizer () {
@@ -51,64 +58,104 @@ macro_rules! optimizer {
                 /// Divides the rate by `1 + decay * steps`, as older Keras did.
                 decay: f64 = 0.0 => AT_LEAST_ZERO,
             }
-            positional: $positional, unimplemented: [use_ema, ema_momentum, gradient_accumulation_steps, name]
+            positional: $positional,
+            unimplemented: [use_ema, ema_momentum, gradient_accumulation_steps, name]
         }
 
         impl OptimizerClass for $type {
             fn common(&self) -> CommonOptions {
-                let Self { learning_rate, decay, weight_decay, clipnorm, clipvalue, global_clipnorm, .. } = self.clone();
-                CommonOptions { learning_rate, decay, weight_decay, clipnorm, clipvalue, global_clipnorm }
+                CommonOptions {
+                    learning_rate: self.learning_rate.clone(),
+                    decay: self.decay,
+                    weight_decay: self.weight_decay,
+                    clipnorm: self.clipnorm,
+                    clipvalue: self.clipvalue,
+                    global_clipnorm: self.global_clipnorm,
+                }
             }
         }
     };
 }
 
+/// Assigns `value` to `variable`, and returns it.
 fn assign(variable: &Variable, value: Result<Tensor>) -> Result<Tensor> {
-    value.and_then(|value| variable.assign(&value).map(|()| value))
+    let value = value?;
+    variable.assign(&value)?;
+    Ok(value)
 }
 
-/// Moves a moving average towards `new`, keeping the share `decay` of it.
+/// Sets `slot` to `decay * slot + (1 - decay) * new`, and returns that.
 fn update_moving_average(slot: &Variable, new: &Tensor, decay: f64) -> Result<Tensor> {
     let old = slot.value()?;
     assign(slot, new.sub(&old)?.mul(1.0 - decay)? + old)
 }
 
-optimizer!(" Gradient descent, with optional momentum." Sgd "SGD" rate 0.01, weight_decay None, {
-    /// How much of the last step is carried into the next.
-    momentum: f64 = 0.0 => UP_TO_ONE,
-    /// Whether to use Nesterov's momentum.
-    nesterov: bool = false,
-} 7);
+optimizer! {
+    /// Gradient descent, with optional momentum.
+    Sgd as "SGD" {
+        /// How much of the last step is carried into the next.
+        momentum: f64 = 0.0 => UP_TO_ONE,
+        /// Whether to use Nesterov's momentum.
+        nesterov: bool = false,
+    }
+    learning_rate: 0.01, weight_decay: None, positional: 7
+}
 
 impl UpdateRule for Sgd {
     fn slots(&self) -> Vec<(&'static str, f64)> {
-        (self.momentum > 0.0).then_some(("momentum", 0.0)).into_iter().collect()
+        if self.momentum > 0.0 {
+            vec![("momentum", 0.0)]
+        } else {
+            Vec::new()
+        }
     }
 
     fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
         let descent = gradient.mul(rate)?;
-        let [momentum] = slots else { return Ok(descent) };
+        let [momentum] = slots else {
+            return Ok(descent);
+        };
         let velocity = assign(momentum, momentum.value()?.mul(self.momentum)? - &descent)?;
-        if self.nesterov { descent - velocity.mul(self.momentum)? } else { velocity.neg() }
+        if self.nesterov {
+            descent - velocity.mul(self.momentum)?
+        } else {
+            velocity.neg()
+        }
     }
 }
 
+/// Declares Adam or AdamW, which differ only in their defaults.
 macro_rules! adam {
-    ($doc:literal $type:ident $name:literal $weight_decay:expr, $positional:literal) => {
-        optimizer!($doc $type $name rate 0.001, weight_decay $weight_decay, {
-            /// How much of the gradient's average is kept at each step.
-            beta_1: f64 = 0.9 => BELOW_ONE,
-            /// How much of the squared gradient's average is kept.
-            beta_2: f64 = 0.999 => BELOW_ONE,
-            /// Added to the divisor.
-            epsilon: f64 = 1e-7 => POSITIVE,
-            /// Whether to divide by the largest average so far.
-            amsgrad: bool = false,
-        } $positional);
+    (
+        #[doc = $doc:literal]
+        $type:ident as $name:literal,
+        weight_decay: $weight_decay:expr,
+        positional: $positional:literal
+    ) => {
+        optimizer! {
+            #[doc = $doc]
+            $type as $name {
+                /// How much of the gradient's average is kept at each step.
+                beta_1: f64 = 0.9 => BELOW_ONE,
+                /// How much of the squared gradient's average is kept.
+                beta_2: f64 = 0.999 => BELOW_ONE,
+                /// Added to the divisor.
+                epsilon: f64 = 1e-7 => POSITIVE,
+                /// Whether to divide by the largest average so far.
+                amsgrad: bool = false,
+            }
+            learning_rate: 0.001, weight_decay: $weight_decay, positional: $positional
+        }
 
         impl UpdateRule for $type {
             fn slots(&self) -> Vec<(&'static str, f64)> {
-                [("momentum", 0.0), ("velocity", 0.0), ("largest velocity", 0.0)][..2 + usize::from(self.amsgrad)].into()
+                let slots = &[
+                    ("momentum", 0.0),
+                    ("velocity", 0.0),
+                    ("largest velocity", 0.0),
+                ];
+                let count = if self.amsgrad { 3 } else { 2 };
+                slots[..count].into()
             }
 
             fn bias_corrected_rate(&self, rate: Tensor, step: &Tensor) -> Result<Tensor> {
@@ -116,9 +163,15 @@ macro_rules! adam {
                 rate.mul(correction(self.beta_2)?.sqrt()?)? / correction(self.beta_1)?
             }
 
-            fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
+            fn change(
+                &self,
+                gradient: &Tensor,
+                slots: &[Variable],
+                rate: &Tensor,
+            ) -> Result<Tensor> {
                 let momentum = update_moving_average(&slots[0], gradient, self.beta_1)?;
-                let mut velocity = update_moving_average(&slots[1], &gradient.square()?, self.beta_2)?;
+                let squared = gradient.square()?;
+                let mut velocity = update_moving_average(&slots[1], &squared, self.beta_2)?;
                 if let Some(largest) = slots.get(2) {
                     velocity = assign(largest, velocity.maximum(largest.value()?))?;
                 }
@@ -128,43 +181,70 @@ macro_rules! adam {
     };
 }
 
-adam!(" Steps scaled by moving averages of each gradient and of its square." Adam "Adam" None, 9);
-adam!(" Adam with weight decay." AdamW "AdamW" Some(0.004), 1);
+adam! {
+    /// Steps scaled by moving averages of each gradient and of its square.
+    Adam as "Adam", weight_decay: None, positional: 9
+}
 
-optimizer!(" Steps scaled by a moving average of each gradient's square." RmsProp "RMSprop" rate 0.001, weight_decay None, {
-    /// How much of the average is kept at each step.
-    rho: f64 = 0.9 => UP_TO_ONE,
-    /// How much of the last step is carried into the next.
-    momentum: f64 = 0.0 => UP_TO_ONE,
-    /// Added to the average.
-    epsilon: f64 = 1e-7 => POSITIVE,
-    /// Whether to scale by the gradient's variance instead.
-    centered: bool = false,
-} 9);
+adam! {
+    /// Adam with weight decay.
+    AdamW as "AdamW", weight_decay: Some(0.004), positional: 1
+}
+
+optimizer! {
+    /// Steps scaled by a moving average of each gradient's square.
+    RmsProp as "RMSprop" {
+        /// How much of the average is kept at each step.
+        rho: f64 = 0.9 => UP_TO_ONE,
+        /// How much of the last step is carried into the next.
+        momentum: f64 = 0.0 => UP_TO_ONE,
+        /// Added to the average.
+        epsilon: f64 = 1e-7 => POSITIVE,
+        /// Whether to scale by the gradient's variance instead.
+        centered: bool = false,
+    }
+    learning_rate: 0.001, weight_decay: None, positional: 9
+}
 
 impl UpdateRule for RmsProp {
     fn slots(&self) -> Vec<(&'static str, f64)> {
-        let slots = [("velocity", true), ("average", self.centered), ("momentum", self.momentum > 0.0)];
-        slots.into_iter().filter_map(|(name, is_kept)| is_kept.then_some((name, 0.0))).collect()
+        let slots = [
+            ("velocity", true),
+            ("average", self.centered),
+            ("momentum", self.momentum > 0.0),
+        ];
+        slots
+            .into_iter()
+            .filter_map(|(name, is_kept)| is_kept.then_some((name, 0.0)))
+            .collect()
     }
 
     fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
         let mut variance = update_moving_average(&slots[0], &gradient.square()?, self.rho)?;
         if self.centered {
-            variance = variance.sub(update_moving_average(&slots[1], gradient, self.rho)?.square()?)?;
+            let mean = update_moving_average(&slots[1], gradient, self.rho)?;
+            variance = variance.sub(mean.square()?)?;
         }
-        let (step, momentum) =
-            (gradient.mul(rate)? / variance.add(self.epsilon)?.sqrt()?, &slots[slots.len() - 1]);
-        if self.momentum > 0.0 { assign(momentum, momentum.value()?.mul(self.momentum)? + step?) } else { step }
+        let step = gradient.mul(rate)? / variance.add(self.epsilon)?.sqrt()?;
+        let momentum = &slots[slots.len() - 1];
+        if self.momentum > 0.0 {
+            assign(momentum, momentum.value()?.mul(self.momentum)? + step?)
+        } else {
+            step
+        }
     }
 }
 
-optimizer!(" Steps scaled by the sum of each gradient's squares so far." Adagrad "Adagrad" rate 0.001, weight_decay None, {
-    /// What that sum starts from.
-    initial_accumulator_value: f64 = 0.1 => AT_LEAST_ZERO,
-    /// Added to the sum.
-    epsilon: f64 = 1e-7 => POSITIVE,
-} 7);
+optimizer! {
+    /// Steps scaled by the sum of each gradient's squares so far.
+    Adagrad as "Adagrad" {
+        /// What that sum starts from.
+        initial_accumulator_value: f64 = 0.1 => AT_LEAST_ZERO,
+        /// Added to the sum.
+        epsilon: f64 = 1e-7 => POSITIVE,
+    }
+    learning_rate: 0.001, weight_decay: None, positional: 7
+}
 
 impl UpdateRule for Adagrad {
     fn slots(&self) -> Vec<(&'static str, f64)> {
@@ -172,7 +252,8 @@ impl UpdateRule for Adagrad {
     }
 
     fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
-        gradient.mul(rate)?
-            / assign(&slots[0], slots[0].value()? + gradient.square()?)?.add(self.epsilon)?.sqrt()?
+        let descent = gradient.mul(rate)?;
+        let squares = assign(&slots[0], slots[0].value()? + gradient.square()?)?;
+        descent / squares.add(self.epsilon)?.sqrt()?
     }
 }

@@ -1,4 +1,5 @@
-//! Learning rates that change with the step. They are tensor operations, so they run inside the plan.
+//! Learning rates that change with the step. They are tensor operations, so they run inside the
+//! plan.
 
 use alloc::{rc::Rc, vec::Vec};
 use core::fmt;
@@ -34,14 +35,21 @@ impl Schedule {
 
     /// The rate, if it never changes by itself.
     pub(crate) fn constant(&self) -> Option<f64> {
-        if let Rate::Fixed(rate) = self.0 { Some(rate) } else { None }
+        if let Rate::Fixed(rate) = self.0 {
+            Some(rate)
+        } else {
+            None
+        }
     }
 
     /// The rate after `step` steps, as `float32`.
     pub fn at(&self, step: &Tensor) -> Result<Tensor> {
         match &self.0 {
             Rate::Fixed(rate) => step.mul(0.0)? + *rate,
-            Rate::Scheduled(schedule) => schedule.check().and_then(|()| schedule.at(&step.astype(crate::DType::F32)?)),
+            Rate::Scheduled(schedule) => {
+                schedule.check()?;
+                schedule.at(&step.astype(crate::DType::F32)?)
+            }
         }
     }
 }
@@ -89,7 +97,7 @@ impl fmt::Debug for Schedule {
 
 /// A schedule that is a function of how many periods have passed.
 macro_rules! decay {
-    ($doc:literal $type:ident, |$periods:ident, $rate:ident| $factor:expr) => {
+    (#[doc = $doc:literal] $type:ident, |$periods:ident, $rate:ident| $factor:expr) => {
         class! {
             #[doc = $doc]
             pub $type: Schedule (
@@ -108,16 +116,28 @@ macro_rules! decay {
 
         impl ScheduleClass for $type {
             fn at(&self, step: &Tensor) -> Result<Tensor> {
-                let ($periods, $rate) = (step.div(self.decay_steps)?, self.decay_rate);
-                let $periods = if self.staircase { $periods.floor()? } else { $periods };
+                let $rate = self.decay_rate;
+                let $periods = step.div(self.decay_steps)?;
+                let $periods = if self.staircase {
+                    $periods.floor()?
+                } else {
+                    $periods
+                };
                 $factor? * self.initial_learning_rate
             }
         }
     };
 }
 
-decay!(" The first rate times `decay_rate ** periods`." ExponentialDecay, |periods, rate| periods.engine().binary(Binary::Pow, rate, &periods));
-decay!(" The first rate over `1 + decay_rate * periods`." InverseTimeDecay, |periods, rate| 1.0 / periods.mul(rate)?.add(1.0)?);
+decay! {
+    /// The first rate times `decay_rate ** periods`.
+    ExponentialDecay, |periods, rate| periods.engine().binary(Binary::Pow, rate, &periods)
+}
+
+decay! {
+    /// The first rate over `1 + decay_rate * periods`.
+    InverseTimeDecay, |periods, rate| 1.0 / periods.mul(rate)?.add(1.0)?
+}
 
 class! {
     /// Falls from one rate to another along a power curve, and stays there.
@@ -162,17 +182,23 @@ class! {
 
 impl ScheduleClass for CosineDecay {
     fn at(&self, step: &Tensor) -> Result<Tensor> {
-        let (first, warmup) = (self.initial_learning_rate, self.warmup_steps);
+        let first = self.initial_learning_rate;
+        let warmup = self.warmup_steps;
         ensure!(
             warmup == 0.0 || self.warmup_target.is_some(),
             Argument,
             "CosineDecay's warmup_steps need a warmup_target"
         );
-        let (top, fallen) =
-            (self.warmup_target.unwrap_or(first), step.sub(warmup)?.div(self.decay_steps)?.minimum(1.0)?);
-        let wave = fallen.mul(core::f64::consts::PI)?.cos()?.add(1.0)?.mul(0.5)?;
+        let top = self.warmup_target.unwrap_or(first);
+        let fallen = step.sub(warmup)?.div(self.decay_steps)?.minimum(1.0)?;
+        let wave = fallen
+            .mul(core::f64::consts::PI)?
+            .cos()?
+            .add(1.0)?
+            .mul(0.5)?;
         let falling = wave.mul(1.0 - self.alpha)?.add(self.alpha)?.mul(top)?;
-        step.less(warmup)?.select(step.div(warmup)?.mul(top - first)?.add(first)?, falling)
+        step.less(warmup)?
+            .select(step.div(warmup)?.mul(top - first)?.add(first)?, falling)
     }
 }
 
@@ -193,12 +219,13 @@ impl ScheduleClass for PiecewiseConstantDecay {
         ensure!(
             values.len() == boundaries.len() + 1 && boundaries.is_sorted(),
             Argument,
-            "PiecewiseConstantDecay needs rising boundaries and one more value, not {boundaries:?} and {values:?}"
+            "PiecewiseConstantDecay needs rising boundaries and one more value, not \
+             {boundaries:?} and {values:?}"
         );
-        let first = step.mul(0.0)?.add(values[0])?;
-        boundaries
-            .iter()
-            .zip(&values[1..])
-            .try_fold(first, |rate, (&boundary, &value)| step.greater(boundary)?.select(value, rate))
+        let mut rate = step.mul(0.0)?.add(values[0])?;
+        for (&boundary, &value) in boundaries.iter().zip(&values[1..]) {
+            rate = step.greater(boundary)?.select(value, rate)?;
+        }
+        Ok(rate)
     }
 }

@@ -5,24 +5,33 @@ use alloc::{string::String, vec};
 use super::{MemoryBudget, Runner, checks};
 use crate::{Engine, Outputs, Result, Workspace};
 
-/// The workspace of one call. It grows only when a generator brings a larger batch.
+/// The workspace of one `fit`, `evaluate` or `predict`. It grows only when a generator brings a
+/// larger batch.
 pub(crate) struct Arena {
     engine: Engine,
     workspace: Option<Workspace>,
-    /// Says that the call recomputes, until someone passes it on.
+    /// A warning that activations are recomputed, which `fit` takes and sends to its callbacks.
     pub notice: Option<String>,
 }
 
 impl Arena {
-    /// Fails if the call cannot fit, before it has allocated anything.
+    /// Fails before allocating anything if the budget cannot be met.
     pub fn new(budget: MemoryBudget) -> Result<Self> {
-        let mut arena = Self { engine: budget.model.engine().clone(), workspace: None, notice: None };
-        arena.make_room(budget).map(|()| arena)
+        let mut arena = Self {
+            engine: budget.model.engine().clone(),
+            workspace: None,
+            notice: None,
+        };
+        arena.make_room(budget)?;
+        Ok(arena)
     }
 
     fn make_room(&mut self, mut budget: MemoryBudget) -> Result<()> {
-        self.notice = budget.make_room()?.or(self.notice.take());
-        self.at_least(budget.arena_bytes()).map(drop)
+        if let Some(notice) = budget.make_room()? {
+            self.notice = Some(notice);
+        }
+        self.at_least(budget.arena_bytes())?;
+        Ok(())
     }
 
     fn bytes(&self) -> usize {
@@ -30,19 +39,32 @@ impl Arena {
     }
 
     fn at_least(&mut self, bytes: usize) -> Result<&mut Workspace> {
-        // The old one goes first, so that the two never count together.
-        let kept = self.workspace.take().filter(|workspace| workspace.bytes() >= bytes);
-        Ok(self.workspace.insert(kept.map_or_else(|| Workspace::new(&self.engine, bytes), Ok)?))
+        // A workspace that is too small is freed first, so that the two never exist together.
+        let kept = self
+            .workspace
+            .take()
+            .filter(|workspace| workspace.bytes() >= bytes);
+        let workspace = match kept {
+            Some(workspace) => workspace,
+            None => Workspace::new(&self.engine, bytes)?,
+        };
+        Ok(self.workspace.insert(workspace))
     }
 }
 
 impl Runner<'_> {
-    /// The arena for a call that has only this pass, and will allocate `reserved` bytes more.
+    /// An arena for this runner alone, which leaves room for `reserved` more bytes.
     pub fn arena(&mut self, reserved: usize) -> Result<Arena> {
-        Arena::new(MemoryBudget { model: self.model, runners: vec![self], reserved, arena: 0 })
+        Arena::new(MemoryBudget {
+            model: self.model,
+            runners: vec![self],
+            reserved,
+            arena: 0,
+        })
     }
 
-    /// Brings the next batch, with its plan and the memory for that, and returns its number of samples.
+    /// Fetches the next batch, and makes sure that it has a plan and enough memory. Returns its
+    /// size.
     pub fn advance(&mut self, arena: &mut Arena) -> Result<usize> {
         let size = self.feed.advance()?;
         let is_new = self.plan(size)?;
@@ -63,7 +85,12 @@ impl Runner<'_> {
     /// Runs the next batch, and returns its number of samples and its outputs.
     pub fn run<'b>(&'b mut self, arena: &'b mut Arena) -> Result<(usize, Outputs<'b>)> {
         let size = self.advance(arena)?;
-        let plan = &mut self.plans.last_mut().expect("one was just made the last").plan;
-        Ok((size, plan.run(arena.at_least(plan.workspace_bytes())?, &self.feed.inputs)?))
+        let plan = &mut self
+            .plans
+            .last_mut()
+            .expect("one was just made the last")
+            .plan;
+        let workspace = arena.at_least(plan.workspace_bytes())?;
+        Ok((size, plan.run(workspace, &self.feed.inputs)?))
     }
 }

@@ -22,22 +22,22 @@ pub struct Footprint {
     pub total: usize,
 }
 
-/// The passes of one `fit`, `evaluate` or `predict`, which share an arena.
+/// The memory needs of one `fit`, `evaluate` or `predict`, whose runners share an arena.
 pub(crate) struct MemoryBudget<'a, 'b> {
     pub model: &'a Model,
     pub runners: Vec<&'a mut Runner<'b>>,
     /// What it will allocate beside its plans: results, and callbacks' copies.
     pub reserved: usize,
-    /// The size of the arena that it has so far.
+    /// The bytes of the arena that it already holds.
     pub arena: usize,
 }
 
-/// How a call falls short, with no recomputation.
+/// The bytes that are free and needed, when the plans do not fit without recomputation.
 pub(crate) struct Shortage {
     free: usize,
-    /// What sets that bound, such as "on the device".
+    /// What limits the free bytes, such as "on the device".
     bound: String,
-    /// What it has yet to allocate beside the arena.
+    /// The bytes still to be allocated, apart from the arena.
     fixed: usize,
     arena: usize,
 }
@@ -49,20 +49,21 @@ impl Shortage {
 }
 
 impl MemoryBudget<'_, '_> {
-    /// Makes sure that it fits, and then makes its variables. Gives a notice if it has to recompute.
+    /// Checks that everything fits, and then allocates the variables. Returns a warning if the
+    /// plans have to recompute activations.
     pub fn make_room(&mut self) -> Result<Option<String>> {
         let shortage = self.recompute_if_needed()?;
-        if let Some(shortage) =
-            shortage.as_ref().filter(|shortage| self.arena_bytes() > shortage.room_for_arena())
+        if let Some(shortage) = &shortage
+            && self.arena_bytes() > shortage.room_for_arena()
         {
             return Err(self.out_of_memory(shortage));
         }
-        // An initializer's temporaries are gone before the arena comes, so they never set the peak.
+        // Initializers run before the arena is allocated, so their temporaries never set the peak.
         self.plans().try_for_each(Plan::make_variables)?;
         Ok(shortage.map(|Shortage { bound, arena, .. }| {
             format!(
-                "a step's workspace of {} does not fit {bound}, so it recomputes activations and takes {}; \
-                 the results are the same, and training is slower",
+                "a step's workspace of {} does not fit {bound}, so it recomputes activations and \
+                 takes {}; the results are the same, and training is slower",
                 Bytes(arena),
                 Bytes(self.arena_bytes())
             )
@@ -70,17 +71,32 @@ impl MemoryBudget<'_, '_> {
     }
 
     pub fn arena_bytes(&self) -> usize {
-        self.runners.iter().map(|runner| runner.workspace_bytes()).max().unwrap_or(0)
+        self.runners
+            .iter()
+            .map(|runner| runner.workspace_bytes())
+            .max()
+            .unwrap_or(0)
     }
 
-    /// If it does not fit, says how; and if recomputing makes it fit, has the passes do so.
+    /// Returns the shortage if the plans do not fit as they are. Where recomputing activations
+    /// makes a plan fit, that plan is replaced.
     pub fn recompute_if_needed(&mut self) -> Result<Option<Shortage>> {
-        let (fixed, arena) = (self.missing_bytes(), self.arena_bytes());
+        let fixed = self.missing_bytes();
+        let arena = self.arena_bytes();
         let wanted = fixed.saturating_add(arena.saturating_sub(self.arena));
-        let Some((free, bound)) = self.model.engine().room_below(wanted) else { return Ok(None) };
-        let shortage = Shortage { free: free + self.arena, bound, fixed, arena };
+        let Some((free, bound)) = self.model.engine().room_below(wanted) else {
+            return Ok(None);
+        };
+        let shortage = Shortage {
+            free: free + self.arena,
+            bound,
+            fixed,
+            arena,
+        };
         if fixed < shortage.free {
-            self.runners.iter_mut().try_for_each(|runner| runner.shrink_to(shortage.room_for_arena()))?;
+            for runner in &mut self.runners {
+                runner.shrink_to(shortage.room_for_arena())?;
+            }
         }
         Ok(Some(shortage))
     }
@@ -91,17 +107,29 @@ impl MemoryBudget<'_, '_> {
 
     /// What it will allocate that is neither a variable nor the arena.
     fn extra_bytes(&self) -> usize {
-        saturating_sum(self.runners.iter().map(|runner| runner.feed.allocated_bytes()).chain([self.reserved]))
+        saturating_sum(
+            self.runners
+                .iter()
+                .map(|runner| runner.feed.allocated_bytes())
+                .chain([self.reserved]),
+        )
     }
 
     /// What it has yet to allocate, beside the arena.
     fn missing_bytes(&self) -> usize {
         let mut counted = BTreeSet::new();
-        // A variable that is shared with a tensor moves to a copy when it changes.
-        let missing = self.plans().flat_map(Plan::variables).filter(|(variable, changes)| {
-            variable.needs_memory(*changes) && counted.insert(variable.identity())
-        });
-        saturating_sum(missing.map(|(variable, _)| variable.spec().bytes()).chain([self.extra_bytes()]))
+        // A variable that shares its buffer with a tensor is copied on write, so it counts too.
+        let missing = self
+            .plans()
+            .flat_map(Plan::variables)
+            .filter(|(variable, changes)| {
+                variable.needs_memory(*changes) && counted.insert(variable.identity())
+            });
+        saturating_sum(
+            missing
+                .map(|(variable, _)| variable.spec().bytes())
+                .chain([self.extra_bytes()]),
+        )
     }
 
     pub fn footprint(&self) -> Footprint {
@@ -109,56 +137,94 @@ impl MemoryBudget<'_, '_> {
         let is_used: BTreeSet<usize> = used().map(|(variable, _)| variable.identity()).collect();
         let mut counted = BTreeSet::new();
         let mut add_up = |variables: &mut dyn Iterator<Item = &Variable>| {
-            let held = variables
-                .filter(|variable| is_used.contains(&variable.identity()) || !variable.needs_memory(false));
-            saturating_sum(held
-                .filter(|variable| counted.insert(variable.identity()))
-                .map(|variable| variable.spec().bytes()))
+            let held = variables.filter(|variable| {
+                is_used.contains(&variable.identity()) || !variable.needs_memory(false)
+            });
+            saturating_sum(
+                held.filter(|variable| counted.insert(variable.identity()))
+                    .map(|variable| variable.spec().bytes()),
+            )
         };
+        // Each variable counts once, in the first of these groups that has it.
         let weights = add_up(&mut self.model.weights_and_constants().iter());
-        let optimizer = self.model.optimizer().map_or(0, |optimizer| add_up(&mut optimizer.state().iter()));
+        let optimizer = self
+            .model
+            .optimizer()
+            .map_or(0, |optimizer| add_up(&mut optimizer.state().iter()));
         let others = add_up(&mut used().map(|(variable, _)| variable));
 
-        let constants = self.plans().flat_map(Plan::constants).filter_map(|constant| constant.buffer().ok());
+        let constants = self
+            .plans()
+            .flat_map(Plan::constants)
+            .filter_map(|constant| constant.buffer().ok());
         let constants = constants.filter(|buffer| counted.insert(Rc::as_ptr(buffer).addr()));
         let weights = saturating_sum(constants.map(|buffer| buffer.bytes).chain([weights]));
         let workspace = saturating_sum([others, self.extra_bytes(), self.arena_bytes()]);
-        Footprint { weights, optimizer, workspace, total: saturating_sum([weights, optimizer, workspace]) }
+        Footprint {
+            weights,
+            optimizer,
+            workspace,
+            total: saturating_sum([weights, optimizer, workspace]),
+        }
     }
 
     fn out_of_memory(&self, shortage: &Shortage) -> Error {
-        let Footprint { weights, optimizer, workspace, total } = self.footprint();
-        let (purpose, batch) = (self.runners[0].feed.purpose.name(), self.runners[0].batch_size());
+        let Footprint {
+            weights,
+            optimizer,
+            workspace,
+            total,
+        } = self.footprint();
+        let purpose = self.runners[0].feed.purpose.name();
+        let batch = self.runners[0].batch_size();
         let needed = shortage.fixed.saturating_add(self.arena_bytes());
         let held = match total.saturating_sub(needed) {
             0 => String::new(),
             held => format!(", of which it has {}", Bytes(held)),
         };
         let help = match self.largest_batch(shortage.room_for_arena()) {
-            0 => "not even a batch of one would fit: use a smaller model, let go of what is no longer needed, or allow more memory".into(),
+            0 => "not even a batch of one would fit: use a smaller model, let go of what is no \
+                  longer needed, or allow more memory"
+                .into(),
             size => format!("the largest batch that would fit is {size}"),
         };
-        error!(OutOfMemory,
+        error!(
+            OutOfMemory,
             "out of memory: {purpose} in batches of {batch} needs {}{held}, but {} is free {}\n\
              weights {}, optimizer state {}, workspace {}{}",
-            Bytes(total), Bytes(shortage.free), shortage.bound,
-            Bytes(weights), Bytes(optimizer), Bytes(workspace), self.model.engine().largest_holders();
-            "{help}")
+            Bytes(total),
+            Bytes(shortage.free),
+            shortage.bound,
+            Bytes(weights),
+            Bytes(optimizer),
+            Bytes(workspace),
+            self.model.engine().largest_holders();
+            "{help}"
+        )
     }
 
-    /// By bisection, since the arena grows with the batch.
+    /// The largest batch size whose arena fits in `room` bytes. The arena grows with the batch, so
+    /// a binary search finds it.
     fn largest_batch(&self, room: usize) -> usize {
-        let (mut fits, mut too_large) =
-            (0, self.runners.iter().map(|runner| runner.batch_size()).max().unwrap_or(1));
+        let mut fits = 0;
+        let mut too_large = self
+            .runners
+            .iter()
+            .map(|runner| runner.batch_size())
+            .max()
+            .unwrap_or(1);
         while room > 0 && too_large - fits > 1 {
             let size = fits.midpoint(too_large);
-            *(if self.runners.iter().all(|runner| runner.would_fit(size, room)) {
-                &mut fits
+            if self
+                .runners
+                .iter()
+                .all(|runner| runner.would_fit(size, room))
+            {
+                fits = size;
             } else {
-                &mut too_large
-            }) = size;
+                too_large = size;
+            }
         }
         fits
     }
 }
-

@@ -14,11 +14,14 @@ mod tracker;
 use alloc::{boxed::Box, vec::Vec};
 
 pub(crate) use arena::Arena;
-pub(crate) use budget::MemoryBudget;
 pub use budget::Footprint;
+pub(crate) use budget::MemoryBudget;
 pub(crate) use tracker::Tracker;
 
-use super::{compile::Precision, data::{Batch, Feed, Purpose}};
+use super::{
+    compile::Precision,
+    data::{Batch, Counts, Feed, Purpose},
+};
 use crate::{Error, ErrorKind, Plan, Result, Spec, Tensor, nn::Model, plan::Thrift};
 
 /// A generator may bring new shapes for ever, so only this many of the latest plans are kept.
@@ -26,6 +29,14 @@ const MAX_CACHED_PLANS: usize = 16;
 
 type BatchFn<'a> = dyn Fn(Batch) -> Result<Vec<Tensor>> + 'a;
 
+/// Whether a plan computes a whole batch, or under data parallelism only this rank's shard of it.
+#[derive(Clone, Copy)]
+enum Coverage {
+    WholeBatch,
+    Shard,
+}
+
+/// Runs a function on each batch of a [`Feed`], by replaying a plan of it.
 pub(crate) struct Runner<'a> {
     model: &'a Model,
     pub feed: Feed,
@@ -37,7 +48,7 @@ pub(crate) struct Runner<'a> {
 /// A plan, with the kind of batch that it is for.
 struct CachedPlan {
     size: usize,
-    counts: [usize; 3],
+    counts: Counts,
     specs: Vec<Spec>,
     plan: Plan,
 }
@@ -49,16 +60,25 @@ impl<'a> Runner<'a> {
         feed: Feed,
         function: impl Fn(Batch) -> Result<Vec<Tensor>> + 'a,
     ) -> Result<Self> {
-        let mut runner = Self { model, feed, function: Box::new(function), plans: Vec::new() };
-        runner.feed.known_sizes().try_for_each(|size| runner.plan(size).map(drop))?;
+        let mut runner = Self {
+            model,
+            feed,
+            function: Box::new(function),
+            plans: Vec::new(),
+        };
+        for size in runner.feed.known_sizes() {
+            runner.plan(size)?;
+        }
         Ok(runner)
     }
 
-    /// Makes the plan for `size` samples of the feed's current inputs the last one. Says whether it is new.
+    /// Finds or records the plan for `size` samples of the feed's current inputs, and moves it to
+    /// the end of `plans`. Returns whether it is new.
     fn plan(&mut self, size: usize) -> Result<bool> {
         let feed = &self.feed;
         let fits = |cached: &CachedPlan| {
-            (cached.size, cached.counts) == (size, feed.counts)
+            cached.size == size
+                && cached.counts == feed.counts
                 && feed.specs(size).eq(cached.specs.iter().copied())
         };
         if let Some(index) = self.plans.iter().rposition(fits) {
@@ -66,36 +86,63 @@ impl<'a> Runner<'a> {
             return Ok(false);
         }
         self.model.prepare(&feed.model_inputs()?)?;
-        // Told again for all the samples, a shape error has the shapes that the user knows.
-        let retold = |error: Error| {
-            feed.samples()
-                .filter(|_| error.kind() == ErrorKind::Shape)
-                .and_then(|all| self.record_rows(all, None, false).err())
-                .unwrap_or(error)
-        };
-        let plan = self.record(size, None).map_err(retold)?;
+        let plan = self
+            .record(size, None)
+            .map_err(|error| self.with_full_shapes(error))?;
         if self.plans.len() == MAX_CACHED_PLANS {
             self.plans.remove(0);
         }
-        self.plans.push(CachedPlan { size, counts: feed.counts, specs: feed.specs(size).collect(), plan });
+        self.plans.push(CachedPlan {
+            size,
+            counts: feed.counts,
+            specs: feed.specs(size).collect(),
+            plan,
+        });
         Ok(true)
     }
 
-    fn record(&self, size: usize, most_bytes: Option<usize>) -> Result<Plan> {
-        // Every rank needs every prediction.
-        self.record_rows(size, most_bytes, self.feed.purpose != Purpose::Predicting)
+    /// Reproduces a shape error with all the samples as one batch, so that its message has the
+    /// shapes of the tensors that the user passed.
+    fn with_full_shapes(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::Shape
+            && let Some(samples) = self.feed.samples()
+            && let Err(reproduced) = self.record_rows(samples, None, Coverage::WholeBatch)
+        {
+            return reproduced;
+        }
+        error
     }
 
-    fn record_rows(&self, size: usize, most_bytes: Option<usize>, is_sharded: bool) -> Result<Plan> {
-        let thrift = Thrift { is_mixed: self.model.precision() == Precision::MixedBfloat16, most_bytes };
+    fn record(&self, size: usize, most_bytes: Option<usize>) -> Result<Plan> {
+        let coverage = match self.feed.purpose {
+            // Every rank needs every prediction.
+            Purpose::Predicting => Coverage::WholeBatch,
+            Purpose::Training { .. } | Purpose::Evaluating => Coverage::Shard,
+        };
+        self.record_rows(size, most_bytes, coverage)
+    }
+
+    fn record_rows(
+        &self,
+        size: usize,
+        most_bytes: Option<usize>,
+        coverage: Coverage,
+    ) -> Result<Plan> {
+        let thrift = Thrift {
+            is_mixed: self.model.precision() == Precision::MixedBfloat16,
+            most_bytes,
+        };
         let specs: Vec<_> = self.feed.specs(size).collect();
         Plan::record_with(self.model.engine(), &specs, thrift, |inputs| {
-            let rows = if is_sharded { self.model.engine().take_share(size) } else { 0..size };
+            let rows = match coverage {
+                Coverage::WholeBatch => 0..size,
+                Coverage::Shard => self.model.engine().take_share(size),
+            };
             (self.function)(self.feed.gather(inputs, size, rows)?)
         })
     }
 
-    /// If it has no plan yet, as a generator's pass has not, plans the first batch.
+    /// Fetches and plans the first batch if there is no plan yet, as is the case for a generator.
     pub fn plan_first_batch(&mut self) -> Result<()> {
         if self.plans.is_empty() {
             let size = self.feed.advance()?;
@@ -104,10 +151,12 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
-    /// Has the plans that need more than `max_bytes` bytes recompute, where that is enough.
+    /// Records each plan that needs more than `max_bytes` again with recomputation, and keeps the
+    /// new plan if it fits.
     pub fn shrink_to(&mut self, max_bytes: usize) -> Result<()> {
         if self.feed.known_sizes().next().is_none() {
-            // The generator has moved on from all but the last.
+            // Only the generator's current batch is still there to record from, so the plans for
+            // earlier batches are dropped.
             self.plans.drain(..self.plans.len().saturating_sub(1));
         }
         for index in 0..self.plans.len() {
@@ -126,25 +175,45 @@ impl<'a> Runner<'a> {
         let size = size.min(self.batch_size());
         let last = self.feed.count().and_then(|count| count.checked_rem(size));
         let mut sizes = [size].into_iter().chain(last).filter(|&size| size > 0);
-        sizes.all(|size| self.record(size, Some(room)).is_ok_and(|plan| plan.workspace_bytes() <= room))
+        sizes.all(|size| {
+            self.record(size, Some(room))
+                .is_ok_and(|plan| plan.workspace_bytes() <= room)
+        })
     }
 
-    /// Waits for any other ranks, which must be at the same `place` with the same data and `facts`.
+    /// Under data parallelism, waits for the other ranks. It is an error if they are not at the
+    /// same `place` with the same `facts`, sizes of data and weights, and seed.
     pub fn barrier(&self, place: &str, facts: [usize; 3]) -> Result<()> {
-        let (engine, feed) = (self.model.engine(), &self.feed);
+        let engine = self.model.engine();
+        let feed = &self.feed;
         if engine.ranks().is_none() {
             return Ok(());
         }
         let shapes = feed.specs(feed.batch_size).map(|spec| spec.shape.size());
-        let sizes = facts.into_iter().chain([feed.batch_size, feed.steps]).chain(shapes);
-        let sizes = sizes.chain(self.model.weights().into_iter().map(|weight| weight.shape().size()));
-        let facts: Vec<u64> = sizes.map(|size| size as u64).chain([engine.seed()]).collect();
+        let sizes = facts
+            .into_iter()
+            .chain([feed.batch_size, feed.steps])
+            .chain(shapes);
+        let sizes = sizes.chain(
+            self.model
+                .weights()
+                .into_iter()
+                .map(|weight| weight.shape().size()),
+        );
+        let facts: Vec<u64> = sizes
+            .map(|size| size as u64)
+            .chain([engine.seed()])
+            .collect();
         engine.meet_ranks(place, &facts, false).map(drop)
     }
 
     /// The most samples that any of its plans takes.
     pub fn batch_size(&self) -> usize {
-        self.plans.iter().map(|cached| cached.size).max().unwrap_or(0)
+        self.plans
+            .iter()
+            .map(|cached| cached.size)
+            .max()
+            .unwrap_or(0)
     }
 
     pub fn plans(&self) -> impl Iterator<Item = &Plan> {
@@ -157,8 +226,10 @@ impl<'a> Runner<'a> {
 
     /// The outputs of the first kind of batch that was planned.
     pub fn output_specs(&self) -> Vec<Spec> {
-        self.plans.first().into_iter().flat_map(|cached| cached.plan.output_specs()).collect()
+        self.plans
+            .first()
+            .into_iter()
+            .flat_map(|cached| cached.plan.output_specs())
+            .collect()
     }
-
 }
-

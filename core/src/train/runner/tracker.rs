@@ -1,17 +1,23 @@
-//! Scoring batches, and the running totals of that.
+//! Computing the loss and the metrics of each batch, and accumulating them over an epoch.
 
 use alloc::{rc::Rc, vec, vec::Vec};
 use core::cell::{Cell, RefCell};
-
 
 use crate::{
     Engine, Result, Tensor, Variable,
     config::{Setting, Value},
     nn::{Context, Model},
-    order::TryVec, train::{compile::Compiled, data::Batch, logs::Logs, metrics::{accumulator::Accumulator, measure::ratio}},
+    order::TryVec,
+    train::{
+        compile::Compiled,
+        data::Batch,
+        logs::Logs,
+        metrics::{accumulator::Accumulator, measure::ratio},
+    },
 };
 
-/// The batches that are added up in `float32`, which keeps about five digits of their sum at worst.
+/// How many batches are summed in `float32` on the device before the sums move to `f64` on the
+/// host. At worst, this keeps about five significant digits.
 const BATCHES_ON_DEVICE: usize = 256;
 
 /// The sums behind every logged number, over the batches so far.
@@ -24,21 +30,38 @@ pub(crate) struct Tracker {
 
 impl Tracker {
     pub fn new(compiled: &Rc<Compiled>) -> Self {
-        let accumulators = compiled.entries.iter().map(|(name, _)| Accumulator::new(name)).collect();
-        Self { compiled: compiled.clone(), accumulators: RefCell::new(accumulators), is_empty: Cell::new(true) }
+        let accumulators = compiled
+            .entries
+            .iter()
+            .map(|(name, _)| Accumulator::new(name))
+            .collect();
+        Self {
+            compiled: compiled.clone(),
+            accumulators: RefCell::new(accumulators),
+            is_empty: Cell::new(true),
+        }
     }
 
     pub fn reset(&self) -> Result<()> {
         self.is_empty.set(true);
-        self.accumulators.borrow_mut().iter_mut().try_for_each(|accumulator| accumulator.restart(None))
+        self.accumulators
+            .borrow_mut()
+            .iter_mut()
+            .try_for_each(|accumulator| accumulator.restart(None))
     }
 
     /// To be called after each batch, with the number of batches since the last reset.
     pub fn count_batch(&self, batches: usize) -> Result<()> {
         self.is_empty.set(false);
         if batches.is_multiple_of(BATCHES_ON_DEVICE) {
-            for (accumulator, (_, metric)) in self.accumulators.borrow_mut().iter_mut().zip(&self.compiled.entries) {
-                accumulator.restart(Some(accumulator.total(metric.as_ref())?))?;
+            for (accumulator, (_, metric)) in self
+                .accumulators
+                .borrow_mut()
+                .iter_mut()
+                .zip(&self.compiled.entries)
+            {
+                let total = accumulator.total(metric.as_ref())?;
+                accumulator.restart(Some(total))?;
             }
         }
         Ok(())
@@ -46,94 +69,144 @@ impl Tracker {
 
     /// The sums on the device, for a backup.
     pub fn variables(&self) -> Vec<Variable> {
-        self.accumulators.borrow().iter().flat_map(|accumulator| accumulator.recent.clone()).collect()
+        self.accumulators
+            .borrow()
+            .iter()
+            .flat_map(|accumulator| accumulator.recent.clone())
+            .collect()
     }
 
     /// What a backup needs beside the [`variables`](Self::variables).
     pub fn save(&self) -> Result<Value> {
         let entry = |accumulator: &Accumulator| {
-            let centre = accumulator.centre.as_ref().map(|centre| centre.value()?.to_f64_vec()).transpose()?;
-            Ok(Value::map([("earlier", accumulator.earlier.to_value()), ("centre", centre.to_value())]))
+            let centre = match &accumulator.centre {
+                Some(centre) => Some(centre.value()?.to_f64_vec()?),
+                None => None,
+            };
+            Ok(Value::map([
+                ("earlier", accumulator.earlier.to_value()),
+                ("centre", centre.to_value()),
+            ]))
         };
-        self.accumulators.borrow().iter().map(entry).try_vec().map(Value::List)
+        self.accumulators
+            .borrow()
+            .iter()
+            .map(entry)
+            .try_vec()
+            .map(Value::List)
     }
 
-    /// Takes back what [`save`](Self::save) gave. A backup without that has all its sums in the variables,
-    /// taken about zero.
+    /// Restores what [`save`](Self::save) returned. `saved` is empty for an older backup, whose
+    /// sums are all in the variables and centred on zero.
     pub fn restore(&self, saved: &[Value]) -> Result<()> {
         for (accumulator, saved) in self.accumulators.borrow_mut().iter_mut().zip(saved) {
             accumulator.earlier = saved.field("earlier")?;
-            let sizes = accumulator.recent.iter().chain(&accumulator.centre).map(|sum| sum.shape().size());
-            let fits = accumulator.earlier.as_ref().is_none_or(|earlier| earlier.iter().map(Vec::len).eq(sizes));
-            ensure!(fits, File, "its running sums have other sizes than the metrics need");
+            let sizes = accumulator
+                .recent
+                .iter()
+                .chain(&accumulator.centre)
+                .map(|sum| sum.shape().size());
+            let fits = accumulator
+                .earlier
+                .as_ref()
+                .is_none_or(|earlier| earlier.iter().map(Vec::len).eq(sizes));
+            ensure!(
+                fits,
+                File,
+                "its running sums have other sizes than the metrics need"
+            );
             if let Some(centre) = &accumulator.centre {
-                let values: Vec<f32> =
-                    saved.field::<Vec<f64>>("centre")?.iter().map(|&value| value as f32).collect();
+                let values: Vec<f32> = saved
+                    .field::<Vec<f64>>("centre")?
+                    .iter()
+                    .map(|&value| value as f32)
+                    .collect();
                 centre.reload(&Engine::cpu().tensor(centre.shape(), &values)?)?;
             }
         }
         Ok(())
     }
 
-    /// Inside a plan: runs the model on a batch, adds to the sums, and returns the loss, or this rank's part of it.
+    /// Inside a plan: runs the model on a batch, adds to the sums, and returns the loss. Under data
+    /// parallelism, that is this rank's contribution to the loss.
     pub fn score(&self, model: &Model, batch: &Batch, training: bool) -> Result<Tensor> {
-        let added = RefCell::default();
-        let outputs = model.run(&batch.inputs, Context { training, losses: Some(&added), split: None })?;
+        let engine = model.engine();
+        let added_losses = RefCell::default();
+        let context = Context {
+            training,
+            losses: Some(&added_losses),
+            split: None,
+        };
+        let outputs = model.run(&batch.inputs, context)?;
+
+        // A logged loss is the ratio of two sums, so that each batch counts by its size.
         let samples = batch.inputs[0].shape()[0] as f64;
-        let whole = model.engine().share().map_or(samples, |share| share.whole as f64);
-        let by_samples =
-            |loss: &Tensor| Ok::<_, crate::Error>(vec![loss.mul(whole)?, model.engine().scalar(samples)?]);
-        let (mut terms, mut sums) = (Vec::new(), Vec::new());
+        let global_samples = engine.share().map_or(samples, |shard| shard.whole as f64);
+        let loss_sums = |loss: &Tensor| -> Result<_> {
+            Ok(vec![loss.mul(global_samples)?, engine.scalar(samples)?])
+        };
+
+        let has_several_outputs = self.compiled.objectives.len() > 1;
+        let mut terms = Vec::new();
+        // The sums of each logged entry. Those of the total loss are inserted at the front
+        // afterwards.
+        let mut sums = Vec::new();
         for (output, target) in self.compiled.output_target_pairs(batch.targets.len())? {
-            let (objective, y, outputs) =
-                (&self.compiled.objectives[output], &batch.targets[target], &outputs[output]);
+            let objective = &self.compiled.objectives[output];
+            let y = &batch.targets[target];
+            let outputs = &outputs[output];
             let weights = batch.weights.get(target).or(batch.weights.first());
-            let mut measure = || {
+            let mut score_output = || {
                 ensure!(
                     outputs.shape().first() == y.shape().first(),
                     Shape,
-                    "the model must give an output for each sample, but gave shape {} for targets of shape {}",
+                    "the model must give an output for each sample, but gave shape {} for \
+                     targets of shape {}",
                     outputs.shape(),
                     y.shape()
                 );
                 // An output with no loss has no metrics either.
-                let Some(loss) = &objective.loss else { return Ok(()) };
-                let term = loss.weighted(y, outputs, weights)?;
-                sums.extend((self.compiled.objectives.len() > 1).then(|| by_samples(&term)).transpose()?);
-                terms.push(if objective.weight == 1.0 { term } else { term.mul(objective.weight)? });
-                objective.all_metrics().try_for_each(|(metric, weighted)| {
-                    // The total loss comes first among the entries.
-                    let centre_on =
-                        &|candidate: &Tensor| self.accumulators.borrow_mut()[1 + sums.len()].centre_on(candidate);
-                    let own =
-                        metric.paired_with(loss).sums(y, outputs, weights.filter(|_| weighted), centre_on)?;
-                    sums.push(own);
-                    Ok(())
-                })
+                let Some(loss) = &objective.loss else {
+                    return Ok(());
+                };
+                let mut term = loss.weighted(y, outputs, weights)?;
+                if has_several_outputs {
+                    sums.push(loss_sums(&term)?);
+                }
+                if objective.weight != 1.0 {
+                    term = term.mul(objective.weight)?;
+                }
+                terms.push(term);
+                for (metric, is_weighted) in objective.all_metrics() {
+                    let entry = 1 + sums.len();
+                    let centre_on = |candidate: &Tensor| {
+                        self.accumulators.borrow_mut()[entry].centre_on(candidate)
+                    };
+                    let weights = if is_weighted { weights } else { None };
+                    sums.push(
+                        metric
+                            .paired_with(loss)
+                            .sums(y, outputs, weights, &centre_on)?,
+                    );
+                }
+                Ok(())
             };
-            let several = self.compiled.objectives.len() > 1;
-            measure().map_err(|error| {
-                if several {
+            score_output().map_err(|error| {
+                if has_several_outputs {
                     error.within(format_args!("output {}", model.output_names()[output]))
                 } else {
                     error
                 }
             })?;
         }
-        let added = added.into_inner();
-        ensure!(!terms.is_empty() || !added.is_empty(), Argument, "the model has no loss"; "give compile one, or call add_loss");
-        let others =
-            added.iter().map(Tensor::sum).chain(model.penalties()?.into_iter().map(Tensor::apportioned));
-        let loss = terms
-            .into_iter()
-            .map(Ok)
-            .chain(others)
-            .reduce(|total, term| total? + term?)
-            .expect("there is a term")?;
-        sums.insert(0, by_samples(&loss)?);
-        self.add(model.engine(), &sums).map(|()| loss)
+
+        let loss = total_loss(model, terms, &added_losses.into_inner())?;
+        sums.insert(0, loss_sums(&loss)?);
+        self.add(engine, &sums)?;
+        Ok(loss)
     }
 
+    /// Inside a plan: all-reduces a batch's sums, and adds them to each entry's accumulator.
     fn add(&self, engine: &Engine, batch: &[Vec<Tensor>]) -> Result<()> {
         let reduced = engine.pool(batch.concat())?;
         let mut start = 0;
@@ -149,7 +222,12 @@ impl Tracker {
         if self.is_empty.get() {
             return Ok(logs);
         }
-        for ((name, metric), accumulator) in self.compiled.entries.iter().zip(&*self.accumulators.borrow()) {
+        for ((name, metric), accumulator) in self
+            .compiled
+            .entries
+            .iter()
+            .zip(&*self.accumulators.borrow())
+        {
             let sums = accumulator.total(metric.as_ref())?;
             let average = match metric {
                 Some(metric) => metric.result(&sums),
@@ -159,4 +237,20 @@ impl Tracker {
         }
         Ok(logs)
     }
+}
+
+/// The sum of the outputs' weighted losses, the losses from `add_loss`, and the weight penalties.
+fn total_loss(model: &Model, terms: Vec<Tensor>, added_losses: &[Tensor]) -> Result<Tensor> {
+    ensure!(
+        !terms.is_empty() || !added_losses.is_empty(),
+        Argument,
+        "the model has no loss";
+        "give compile one, or call add_loss"
+    );
+    let added = added_losses.iter().map(Tensor::sum);
+    // Every rank computes the same penalties, so each scales them by the size of its shard.
+    let penalties = model.penalties()?.into_iter().map(Tensor::apportioned);
+    let all = terms.into_iter().map(Ok).chain(added).chain(penalties);
+    all.reduce(|total, term| total? + term?)
+        .expect("there is a term")
 }
