@@ -48,7 +48,7 @@ pub trait Callback {
         0
     }
 
-    /// Its state in this fit, for a [`Backup`](super::Backup) to keep.
+    /// Its state in this fit, for a [`Backup`](crate::train::Backup) to keep.
     fn state(&self) -> Option<CallbackState> {
         None
     }

@@ -218,13 +218,15 @@ impl Feed {
     /// been fetched already, since that draws the shuffle.
     pub fn skip_to(&mut self, position: usize) -> Result<()> {
         self.position = position;
-        let (DataSource::Rows(rows), Some(cursor)) = (&self.source, &self.cursor) else {
-            return Ok(());
-        };
-        let skipped = position
-            .saturating_mul(self.batch_size)
-            .min(rows.samples.len());
-        cursor.fill((rows.samples.start + skipped) as f64)
+        if let DataSource::Rows(rows) = &self.source
+            && let Some(cursor) = &self.cursor
+        {
+            let skipped = position
+                .saturating_mul(self.batch_size)
+                .min(rows.samples.len());
+            cursor.fill((rows.samples.start + skipped) as f64)?;
+        }
+        Ok(())
     }
 
     /// The number of samples, if the data is in memory.
@@ -451,7 +453,9 @@ fn reconcile<T: PartialEq + fmt::Display>(
     own: Option<T>,
     requested: Option<T>,
 ) -> Result<Option<T>> {
-    if let (Some(own), Some(requested)) = (&own, &requested) {
+    if let Some(own) = &own
+        && let Some(requested) = &requested
+    {
         ensure!(
             own == requested,
             Argument,

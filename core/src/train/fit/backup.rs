@@ -10,7 +10,7 @@ use alloc::{
 };
 
 use crate::{
-    DType, Error, ErrorKind, Result, Tensor,
+    DType, Engine, Error, ErrorKind, Result, Tensor,
     config::{Setting, Value},
     nn::{Saved, Saver},
     order::TryVec,
@@ -211,24 +211,24 @@ impl<'a> BackupWriter<'a> {
         let Some(Saved { config, tensors }) = self.backup.read()? else {
             return Ok(None);
         };
-        let mut stored_fit = PendingRestore {
+        let mut restore = PendingRestore {
             fit: config.field("fit")?,
             tensors: Vec::new(),
             indices: BTreeMap::new(),
         };
         for (name, tensor) in tensors {
-            stored_fit.indices.insert(name, stored_fit.tensors.len());
-            stored_fit.tensors.push(Some(tensor));
+            restore.indices.insert(name, restore.tensors.len());
+            restore.tensors.push(Some(tensor));
         }
         let engine = progress.model.engine();
         check_same(
             "its data's",
-            &stored_fit.fit.field("data").map_err(damaged)?,
+            &restore.fit.field("data").map_err(damaged)?,
             &self.data,
         )?;
-        position.epoch = stored_fit.field("epoch")?;
-        position.step = stored_fit.field("step")?;
-        let batches_taken = stored_fit.field::<usize>("position")?;
+        position.epoch = restore.field("epoch")?;
+        position.step = restore.field("step")?;
+        let batches_taken = restore.field::<usize>("position")?;
         if position.step > progress.steps
             || batches_taken == 0
             || batches_taken > isize::MAX as usize
@@ -251,7 +251,7 @@ impl<'a> BackupWriter<'a> {
 
         // Fetching the first batch repeats the shuffle, and builds any weights that need its
         // shapes.
-        position.shuffle_seed = stored_fit.field::<i64>("pass_seed")? as u64;
+        position.shuffle_seed = restore.field::<i64>("pass_seed")? as u64;
         engine.set_seed(position.shuffle_seed);
         training.advance(arena)?;
         training.feed.skip_to(batches_taken)?;
@@ -260,7 +260,7 @@ impl<'a> BackupWriter<'a> {
             check_same("its model's", &config.field(key)?, ours)?;
         }
         for (name, variable) in saver.into_variables() {
-            let stored_spec = stored_fit
+            let stored_spec = restore
                 .slot(&name)
                 .and_then(|slot| slot.as_ref().map(Tensor::spec));
             if stored_spec != Some(variable.spec()) {
@@ -272,38 +272,9 @@ impl<'a> BackupWriter<'a> {
             }
         }
 
-        progress.history = History(stored_fit.series("history")?);
-        let mut stored = stored_fit.field::<Vec<Value>>("callbacks")?;
-        for callback in callbacks {
-            let Some(CallbackState { key, .. }) = callback.state() else {
-                continue;
-            };
-            let has_key = |state: &Value| {
-                state
-                    .field::<String>("key")
-                    .is_ok_and(|stored| stored == key)
-            };
-            let Some(index) = stored.iter().position(has_key) else {
-                continue;
-            };
-            let state = stored.remove(index);
-            let mut tensor = |name: String| {
-                let tensor = stored_fit.take(&name)?;
-                engine.tensor_from_bytes(tensor.shape(), tensor.dtype(), &tensor.to_bytes()?)
-            };
-            let mut restore = || {
-                let names = state.field::<Vec<String>>("tensors")?;
-                let tensors = names.into_iter().map(&mut tensor).try_vec()?;
-                let numbers = state.field("numbers")?;
-                callback.restore(CallbackState {
-                    key: key.clone(),
-                    numbers,
-                    tensors,
-                })
-            };
-            restore().map_err(damaged)?;
-        }
-        Ok(Some(stored_fit))
+        progress.history = History(restore.series("history")?);
+        restore.restore_callbacks(engine, callbacks)?;
+        Ok(Some(restore))
     }
 }
 
@@ -329,6 +300,45 @@ impl PendingRestore {
         let variables = describe(progress)?.1.into_variables();
         for (name, variable) in &variables {
             variable.reload(&self.take(name)?)?;
+        }
+        Ok(())
+    }
+
+    /// Gives each callback the state that is stored under its key, if there is one.
+    fn restore_callbacks(
+        &mut self,
+        engine: &Engine,
+        callbacks: &mut [Box<dyn Callback + '_>],
+    ) -> Result<()> {
+        let mut stored = self.field::<Vec<Value>>("callbacks")?;
+        for callback in callbacks {
+            let Some(CallbackState { key, .. }) = callback.state() else {
+                continue;
+            };
+            let has_key = |state: &Value| {
+                state
+                    .field::<String>("key")
+                    .is_ok_and(|stored| stored == key)
+            };
+            let Some(index) = stored.iter().position(has_key) else {
+                continue;
+            };
+            let state = stored.remove(index);
+            let mut copy_to_engine = |name: String| {
+                let tensor = self.take(&name)?;
+                engine.tensor_from_bytes(tensor.shape(), tensor.dtype(), &tensor.to_bytes()?)
+            };
+            let mut restore = || {
+                let names = state.field::<Vec<String>>("tensors")?;
+                let tensors = names.into_iter().map(&mut copy_to_engine).try_vec()?;
+                let numbers = state.field("numbers")?;
+                callback.restore(CallbackState {
+                    key: key.clone(),
+                    numbers,
+                    tensors,
+                })
+            };
+            restore().map_err(damaged)?;
         }
         Ok(())
     }

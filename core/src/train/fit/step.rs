@@ -30,13 +30,10 @@ impl<'a> PreparedFit<'a> {
         let tracker = Rc::new(Tracker::new(&model.require_compiled()?));
         let divergence = Rc::new(DivergenceCheck::new(model.engine()));
         let (data, held_out) = options.split_data(data)?;
-        let feed = Feed::new(
-            &data,
-            options.training,
-            Purpose::Training {
-                shuffle: options.shuffle,
-            },
-        )?;
+        let purpose = Purpose::Training {
+            shuffle: options.shuffle,
+        };
+        let feed = Feed::new(&data, options.training, purpose)?;
         let step = {
             let tracker = tracker.clone();
             let divergence = divergence.clone();
@@ -55,14 +52,11 @@ impl<'a> PreparedFit<'a> {
                 .batch_size
                 .filter(|_| !held_out.is_batched());
             let batch_size = options.validation.batch_size.or(inherited);
-            Evaluation::new(
-                model,
-                held_out,
-                Batching {
-                    batch_size,
-                    ..options.validation
-                },
-            )
+            let batching = Batching {
+                batch_size,
+                ..options.validation
+            };
+            Evaluation::new(model, held_out, batching)
         });
         let validation = validation
             .transpose()

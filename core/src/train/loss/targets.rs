@@ -5,8 +5,9 @@ use crate::{
     op::{Activations, Function, Op, Softmax},
 };
 
-/// Refuses outputs whose recorded operation does not give probabilities: a matmul or a convolution,
-/// with or without a bias, or an activation such as ReLU. `user` is the loss or metric that asks.
+/// Refuses outputs whose recorded operation does not give probabilities: a matmul, a convolution or
+/// a recurrence, with or without a bias, or an activation such as ReLU. `user` is the loss or
+/// metric that asks.
 pub(crate) fn expect_probabilities(outputs: &Tensor, user: &str, help: &str) -> Result<()> {
     use Unary::*;
     let is_matmul = |op: &Op| matches!(op.signature().activations, Activations::Made);
@@ -20,12 +21,9 @@ pub(crate) fn expect_probabilities(outputs: &Tensor, user: &str, help: &str) -> 
     let before_bias = outputs.made_by(
         |op| matches!(op, Op::Elementwise(op) if op.function == Function::Binary(Binary::Add)),
     );
-    let is_not_probability = outputs.made_by(is_other_activation).is_some()
-        || before_bias
-            .as_ref()
-            .unwrap_or(outputs)
-            .made_by(is_matmul)
-            .is_some();
+    let unbiased = before_bias.as_ref().unwrap_or(outputs);
+    let is_not_probability =
+        outputs.made_by(is_other_activation).is_some() || unbiased.made_by(is_matmul).is_some();
     ensure!(
         !is_not_probability,
         Argument,
