@@ -6,20 +6,13 @@
 #[macro_use]
 mod simd;
 
-mod ahead;
 mod conv;
-mod conv_kernel_gradient;
 mod denormals;
-mod depthwise;
-mod formula;
-mod index;
-
+mod fused;
 mod machine;
 mod matmul;
+mod mixed_precision;
 mod movement;
-mod odometer;
-mod panel;
-mod pool;
 mod random;
 mod recurrent;
 mod reduce;
@@ -27,9 +20,6 @@ mod scan;
 mod softmax;
 #[cfg(test)]
 mod tests;
-mod transpose;
-mod widen;
-mod winograd;
 
 use alloc::{
     alloc::{Layout, alloc, dealloc},
@@ -38,15 +28,13 @@ use alloc::{
 };
 use core::cell::Cell;
 
+use conv::{depthwise, direct, kernel_gradient, pool, winograd};
 use machine::Machine;
 pub use machine::Threads;
+use movement::{index, strided, transpose};
 pub(crate) use simd::Isa;
 
-use crate::{
-    Result,
-    backend::{ALIGNMENT, Address, Backend, Call, Kernel, Work},
-    op::Op,
-};
+use crate::{Result, backend::{ALIGNMENT, Address, Backend, Call, Kernel, Work}, op::Op};
 
 /// Allocators start large blocks at the same place in a page. An optimizer's streams would then share their
 /// sets of the first-level cache, which can halve its speed, so buffers from this size on are staggered.
@@ -71,7 +59,7 @@ impl Cpu {
         Self { machine: Rc::new(Machine::new(isa, threads)), stagger: Cell::new(0) }
     }
 
-    fn prepare_call(&self, call: &Call, epilogue: Option<formula::Program>) -> Box<dyn Routine> {
+    fn prepare_call(&self, call: &Call, epilogue: Option<fused::Program>) -> Box<dyn Routine> {
         let machine = &*self.machine;
         // The filters are the last axis of the kernel, and of the results' gradient.
         let is_winograd =
@@ -87,10 +75,10 @@ impl Cpu {
             Op::ConvKernelGradient(op) if is_winograd(&op.0, call.inputs[0]) => {
                 Box::new(winograd::KernelGradient::new(machine, &op.0, call))
             }
-            Op::Conv(op) => Box::new(conv::Conv::forward(machine, &op.0, call, epilogue)),
-            Op::ConvInputGradient(op) => Box::new(conv::Conv::backward(machine, &op.window, call, epilogue)),
+            Op::Conv(op) => Box::new(direct::Conv::forward(machine, &op.0, call, epilogue)),
+            Op::ConvInputGradient(op) => Box::new(direct::Conv::backward(machine, &op.window, call, epilogue)),
             Op::ConvKernelGradient(op) => {
-                Box::new(conv_kernel_gradient::KernelGradient::new(machine, &op.0, call))
+                Box::new(kernel_gradient::KernelGradient::new(machine, &op.0, call))
             }
             Op::MaxPool(op) => Box::new(pool::MaxPool::new(machine, op.0, call, false)),
             Op::MaxPoolGradient(op) => Box::new(pool::MaxPool::new(machine, op.0, call, true)),
@@ -109,12 +97,12 @@ impl Cpu {
             Op::Random(op) => Box::new(random::Random::new(op, call)),
             Op::Transpose(op) => match transpose::Transpose::new(op, call) {
                 Some(by_squares) => Box::new(by_squares),
-                None => Box::new(movement::Movement::transpose(op, call)),
+                None => Box::new(strided::Movement::transpose(op, call)),
             },
-            Op::Slice(op) => Box::new(movement::Movement::slice(op, call)),
-            Op::Flip(op) => Box::new(movement::Movement::flip(op, call)),
-            Op::Pad(op) => Box::new(movement::Movement::pad(op, call)),
-            Op::Concatenate(op) => Box::new(movement::Movement::concatenate(op, call)),
+            Op::Slice(op) => Box::new(strided::Movement::slice(op, call)),
+            Op::Flip(op) => Box::new(strided::Movement::flip(op, call)),
+            Op::Pad(op) => Box::new(strided::Movement::pad(op, call)),
+            Op::Concatenate(op) => Box::new(strided::Movement::concatenate(op, call)),
             Op::Elementwise(_) | Op::Broadcast(_) | Op::Fill(_) | Op::Reshape(_) => {
                 unreachable!("elementwise operations come as formulas, and reshaping has no work")
             }
@@ -157,11 +145,11 @@ impl Backend for Cpu {
 
     fn prepare(&self, work: &Work) -> Box<dyn Kernel> {
         let routine: Box<dyn Routine> = match work {
-            Work::Formula(formula) if formula.integer => Box::new(formula::Integers::new(formula)),
-            Work::Formula(formula) => Box::new(formula::Program::new(self.machine.isa, formula)),
+            Work::Formula(formula) if formula.integer => Box::new(fused::Integers::new(formula)),
+            Work::Formula(formula) => Box::new(fused::Program::new(self.machine.isa, formula)),
             Work::Op(call) => self.prepare_call(call, None),
             Work::Fused(call, formula) => {
-                self.prepare_call(call, Some(formula::Program::new(self.machine.isa, formula)))
+                self.prepare_call(call, Some(fused::Program::new(self.machine.isa, formula)))
             }
         };
         // Products and updates, which is where training meets denormals. A single operation keeps them.

@@ -2,10 +2,7 @@
 
 use core::ops::Range;
 
-use super::{
-    Machine, Operands, Routine, part_mut,
-    simd::{Vector, math},
-};
+use super::{Machine, Operands, Routine, part_mut, simd::{Vector, math}};
 use crate::{Distribution, Result, backend::Call, op, random::mix};
 
 /// The chance that a standard normal number is within two of zero.

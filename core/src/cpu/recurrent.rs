@@ -8,14 +8,7 @@ mod tests;
 
 use core::ops::Range;
 
-use super::{
-    Isa, Machine, Operands, Routine,
-    ahead::{Ahead, FAR, Purpose},
-    padded,
-    panel::{self, Matrix, Product, Repeat, Rows, Run},
-    part_mut,
-    simd::{Vector, math},
-};
+use super::{Isa, Machine, Operands, Routine, matmul::{prefetch::{Ahead, FAR, Purpose}, panel::{self, Matrix, Product, Repeat, Rows, Run}}, padded, part_mut, simd::{Vector, math}};
 use crate::{Result, backend::Call, op::Cell};
 
 // The inputs that both directions have.

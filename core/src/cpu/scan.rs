@@ -1,12 +1,7 @@
 //! Running sums and sorting.
 
 use super::{Machine, Operands, Routine, part, part_mut};
-use crate::{
-    DType, Result, Spec,
-    backend::{Call, Fault},
-    dtype::{Number, for_dtype},
-    op,
-};
+use crate::{DType, Result, Spec, backend::{Call, Fault}, dtype::{Number, for_dtype}, op};
 
 pub(super) struct CumulativeSum {
     sizes: [usize; 3],

@@ -4,12 +4,7 @@
 
 use core::ops::Range;
 
-use super::{
-    Machine, Operands, Routine,
-    index::Indices,
-    part, part_mut,
-    simd::{Vector, math},
-};
+use super::{Machine, Operands, Routine, movement::index::Indices, part, part_mut, simd::{Vector, math}};
 use crate::{Result, backend::Call, op};
 
 /// The floats that are done at a time, so that the passes over them stay in cache.

@@ -1,15 +1,15 @@
 //! Turning work into launches. Each module writes the arguments of the kernels in the `.cu` file of its
 //! name, in the order that they have there. Nothing here calls the driver.
 
-mod formula;
+mod fused;
 mod movement;
-mod product;
+mod matmul;
 mod random;
 mod recurrent;
 mod reduce;
 mod softmax;
 mod sort;
-mod tiles;
+mod tiling;
 mod window;
 
 use nnscript_core::unstable::device::{self, Call, Formula, Work, op::Op};

@@ -3,8 +3,8 @@
 use nnscript_core::Result;
 use nnscript_core::unstable::device::{Call, op::Cell};
 
-use super::product::{Operand, Product};
-use super::tiles::Sizes;
+use super::matmul::{Operand, Product};
+use super::tiling::Sizes;
 use super::{Job, WARP};
 use crate::launch::{Arguments, Place, Pointer};
 

@@ -3,7 +3,7 @@
 use nnscript_core::unstable::device::{self, Call, op};
 use nnscript_core::{DType, Result, Shape, Window};
 
-use super::formula::{Program, storing};
+use super::fused::{Program, storing};
 use super::{Job, THREADS, WARP, team};
 use crate::launch::{Arguments, Divisor, Place, Pointer};
 

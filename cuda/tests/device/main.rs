@@ -5,7 +5,7 @@ mod empty;
 mod faults;
 mod movement;
 mod plans;
-mod products;
+mod matmul;
 mod recurrent;
 mod reductions;
 mod training;

@@ -2,21 +2,8 @@
 
 use alloc::{boxed::Box, vec, vec::Vec};
 
-use super::{BAND, Conv, MIN_BAND_PIXELS};
-use crate::{
-    DType, Engine, Padding, Result, Spec, Tensor, Window,
-    backend::Call,
-    cpu::{
-        Isa, Machine, Routine,
-        ahead::FAR,
-        conv_kernel_gradient::{BAND_PIXELS, KernelGradient, MOST_TASKS, PARTIALS_LEN},
-        panel,
-        tests::sweep::{product::*, windows::Sliding, *},
-        winograd,
-    },
-    op,
-    testing::*,
-};
+use super::{bands::{BAND, MIN_BAND_PIXELS}, direct::Conv, kernel_gradient::{BAND_PIXELS, KernelGradient, MOST_TASKS, PARTIALS_LEN}, winograd};
+use crate::{DType, Engine, Padding, Result, Spec, Tensor, Window, backend::Call, cpu::{Isa, Machine, Routine, matmul::{prefetch::FAR, panel}, tests::sweep::{matmul::*, windows::Sliding, *}}, op, testing::*};
 
 /// A convolution with both its gradients, by whichever algorithm suits it.
 #[derive(Clone, Copy, Debug)]

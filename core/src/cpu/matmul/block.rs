@@ -2,11 +2,8 @@
 
 use core::ops::Range;
 
-use crate::cpu::{
-    Isa,
-    ahead::{Ahead, Purpose},
-    panel::{self, Matrix, Product, Repeat, Rows, Run},
-};
+use super::{prefetch::{Ahead, Purpose}, panel::{self, Matrix, Product, Repeat, Rows, Run}};
+use crate::cpu::Isa;
 
 /// The fewest steps of the sum between fetches, when there is something to fetch.
 const RUN: usize = 16;

@@ -1,23 +1,19 @@
 //! The matrix product, cut into blocks that stay in cache, with an optional formula on each result.
 
 mod block;
-mod cuts;
+pub(super) mod panel;
+pub(super) mod prefetch;
 #[cfg(test)]
 mod tests;
+mod tiling;
 mod worker;
 
-use cuts::{Cuts, Size};
+use panel::TILE_ROWS;
+use prefetch::FAR;
+use tiling::{Cuts, Size};
 use worker::Worker;
 
-use super::{
-    Machine, Operands, Routine,
-    ahead::FAR,
-    formula::{Program, Session},
-    odometer::Axes,
-    padded,
-    panel::{self, TILE_ROWS},
-    widen::Floats,
-};
+use super::{Machine, Operands, Routine,  fused::{Program, Session}, movement::odometer::Axes, padded, mixed_precision::Floats};
 use crate::{Result, backend::Call, op};
 
 /// The rows and columns from which it pays to copy a transposed A.

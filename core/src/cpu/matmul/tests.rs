@@ -2,21 +2,8 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{
-    FAR, MIN_COPIED, MatMul, TILE_ROWS,
-    cuts::{BLOCK, FEW_ROWS, LARGE, MAX_DEPTH},
-    panel,
-};
-use crate::{
-    DType, Engine, Result, Spec, Tensor,
-    backend::Call,
-    cpu::{
-        Isa, Machine,
-        tests::sweep::{product::*, *},
-    },
-    op,
-    testing::*,
-};
+use super::{FAR, MIN_COPIED, MatMul, TILE_ROWS, tiling::{BLOCK, FEW_ROWS, LARGE, MAX_DEPTH}, panel};
+use crate::{DType, Engine, Result, Spec, Tensor, backend::Call, cpu::{Isa, Machine, tests::sweep::{matmul::*, *}}, op, testing::*};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {

@@ -1,15 +1,7 @@
 //! One thread's walk through its tasks, fetching what each piece needs while the one before it runs.
 
-use super::{MatMul, block::Block, cuts::Piece};
-use crate::{
-    backend::Address,
-    cpu::{
-        Isa, Operands,
-        ahead::{Ahead, Purpose},
-        formula::Session,
-        panel::{self, Matrix, TILE_ROWS},
-    },
-};
+use super::{MatMul, block::Block, tiling::Piece, prefetch::{Ahead, Purpose}, panel::{self, Matrix, TILE_ROWS}};
+use crate::{backend::Address, cpu::{Isa, Operands, fused::Session}};
 
 /// One thread's part in one run of a product.
 pub(super) struct Worker<'a, 'b> {

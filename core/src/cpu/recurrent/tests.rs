@@ -3,16 +3,7 @@
 use alloc::{vec, vec::Vec};
 
 use super::{FAR, PREFETCHED_SUMS, Recurrent, TASK_SEQUENCES};
-use crate::{
-    DType, Engine, Result, Spec, Tensor,
-    backend::Call,
-    cpu::{
-        Isa,
-        tests::{sweep::*, with_gradients},
-    },
-    op::{self, Cell},
-    testing::*,
-};
+use crate::{DType, Engine, Result, Spec, Tensor, backend::Call, cpu::{Isa, tests::{sweep::*, with_gradients}}, op::{self, Cell}, testing::*};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {

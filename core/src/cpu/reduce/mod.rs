@@ -15,12 +15,7 @@ use core::{
 use lanes::{Lane, Lanes, SHORT, extreme, short_sums};
 
 use super::{Machine, Operands, Routine, machine::portion, part, part_mut};
-use crate::{
-    DType, Reduction, Result,
-    backend::{Call, Fault},
-    dtype::{Number, for_dtype},
-    op,
-};
+use crate::{DType, Reduction, Result, backend::{Call, Fault}, dtype::{Number, for_dtype}, op};
 
 /// The columns that are reduced side by side.
 const WIDTH: usize = 128;

@@ -1,10 +1,10 @@
 //! Every kernel against a plain `f64` reference, on awkward sizes, for each set of instructions.
 
-mod arranging;
+mod movement;
 mod elementwise;
 #[cfg(feature = "nn")]
 mod models;
-mod products;
+mod matmul;
 mod random;
 pub(super) mod reductions;
 pub(super) mod sweep;

@@ -3,19 +3,15 @@
 //! A kernel with private tiling has its sweep in its own `tests` module, and the others' are here.
 //! The sizes come from the kernels' constants, so that the cases follow when those are tuned.
 
-mod moving;
-pub mod product;
+mod movement;
+pub mod matmul;
 mod rows;
 pub mod windows;
 
 use alloc::{boxed::Box, collections::BTreeMap, format, vec::Vec};
 use core::{fmt::Debug, hint::black_box};
 
-use crate::{
-    Engine, Result, Tensor,
-    cpu::{Isa, Machine, machine::WORTH_A_THREAD},
-    testing::*,
-};
+use crate::{Engine, Result, Tensor, cpu::{Isa, Machine, machine::WORTH_A_THREAD}, testing::*};
 
 /// Alone, an even split, and more threads than some cases have tasks.
 const THREADS: [usize; 3] = [1, 2, 7];

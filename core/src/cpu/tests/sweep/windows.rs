@@ -2,13 +2,8 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{product::*, *};
-use crate::{
-    DType, Padding, Spec, Window,
-    backend::Call,
-    cpu::{depthwise::PARTIALS, tests::with_gradients},
-    op,
-};
+use super::{matmul::*, *};
+use crate::{DType, Padding, Spec, Window, backend::Call, cpu::{conv::depthwise::PARTIALS, tests::with_gradients}, op};
 
 /// A window over images `[batch, height, width, channels]`.
 #[derive(Clone, Copy, Debug)]

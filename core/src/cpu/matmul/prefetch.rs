@@ -1,18 +1,18 @@
 //! Fetching the memory that is needed after a product while the product runs.
 
-use super::simd::{prefetch_far, prefetch_to_write};
+use crate::cpu::simd::{prefetch_far, prefetch_to_write};
 
 const LINE: usize = 64;
 
 /// The floats from which an operand is taken to be outside the second-level cache.
-pub(super) const FAR: usize = 1 << 17;
+pub(in crate::cpu) const FAR: usize = 1 << 17;
 
 /// One fetch of more than this would push its own lines out of that cache. It also bounds the time
 /// that a wrong range can cost.
 const MAX_LINES_PER_FETCH: usize = FAR * size_of::<f32>() / LINE;
 
 #[derive(Clone, Copy, Default, PartialEq)]
-pub(super) enum Purpose {
+pub(in crate::cpu) enum Purpose {
     #[default]
     Reading,
     /// Other cores are made to let go of the lines, which a store would otherwise wait for.
@@ -22,7 +22,7 @@ pub(super) enum Purpose {
 /// What there is to fetch. It goes a few lines at a time, since a burst would stall the
 /// multiplications that it is meant to hide behind.
 #[derive(Default)]
-pub(super) struct Ahead {
+pub(in crate::cpu) struct Ahead {
     regions: [Region; 6],
     count: usize,
     /// The lines of each [`fetch`](Self::fetch), which is none once all are done.

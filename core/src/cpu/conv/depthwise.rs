@@ -3,13 +3,12 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::{Isa, Machine, Operands, Routine, machine::portion, padded, part, part_mut, simd::Vector};
-use crate::{Result, op};
+use crate::{cpu::{Isa, Machine, Operands, Routine, machine::portion, padded, part, part_mut, simd::Vector}, Result, op};
 
 /// The partial sums of the kernel's gradient, at most.
-pub(super) const PARTIALS: usize = 16;
+pub(in crate::cpu) const PARTIALS: usize = 16;
 
-pub(super) struct Depthwise {
+pub(in crate::cpu) struct Depthwise {
     op: op::Depthwise,
     /// The positions and the overhang, down and across.
     places: [(usize, usize); 2],

@@ -2,15 +2,10 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{Machine, Operands, Routine, odometer::Axes, part_mut};
-use crate::{
-    DType, Result, Shape,
-    backend::Call,
-    dtype::{Number, for_dtype},
-    op,
-};
+use super::odometer::Axes;
+use crate::{cpu::{Machine, Operands, Routine, part_mut}, DType, Result, Shape, backend::Call, dtype::{Number, for_dtype}, op};
 
-pub(super) struct Movement {
+pub(in crate::cpu) struct Movement {
     dtype: DType,
     /// The output as rows, into which each piece puts a stretch.
     rows: usize,

@@ -7,13 +7,7 @@ use core::{
 };
 
 use super::View;
-use crate::{
-    Binary, DType, Result, Unary,
-    backend::{Fault, Formula, Term},
-    cpu::{Machine, Operands, Routine, part_mut},
-    dtype::{Number, for_dtype},
-    op::Function,
-};
+use crate::{Binary, DType, Result, Unary, backend::{Fault, Formula, Term}, cpu::{Machine, Operands, Routine, part_mut}, dtype::{Number, for_dtype}, op::Function};
 
 const BLOCK: usize = 64;
 

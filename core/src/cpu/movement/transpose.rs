@@ -1,15 +1,15 @@
 //! Transposes of four-byte elements that move the last axis, a square of vectors at a time.
 
-use super::{Machine, Operands, Routine, odometer::Axes, simd::Vector};
-use crate::{Result, backend::Call, op};
+use super::odometer::Axes;
+use crate::{cpu::{Machine, Operands, Routine, simd::Vector}, Result, backend::Call, op};
 
 /// The rows of the output in a task: enough to use whole cache lines of the input.
-pub(super) const BAND: usize = 32;
+pub(in crate::cpu) const BAND: usize = 32;
 
 /// Matrices with a shorter side are left to a strided copy.
-pub(super) const MIN_SIDE: usize = 8;
+pub(in crate::cpu) const MIN_SIDE: usize = 8;
 
-pub(super) struct Transpose {
+pub(in crate::cpu) struct Transpose {
     /// Where each matrix starts, in the input and in the output.
     starts: [Axes; 2],
     matrices: usize,

@@ -1,18 +1,7 @@
 //! The gradient with respect to the kernel: each point's product sums over the tiles.
 
 use super::{POINTS, Source, Tiles, transforms::to_taps};
-use crate::{
-    Result, Window,
-    backend::Call,
-    cpu::{
-        Isa, Machine, Operands, Routine,
-        ahead::Ahead,
-        machine::portion,
-        padded,
-        panel::{self, Product, Repeat, Rows, Run},
-        simd::Vector,
-    },
-};
+use crate::{Result, Window, backend::Call, cpu::{Isa, Machine, Operands, Routine, matmul::{prefetch::Ahead, panel::{self, Product, Repeat, Rows, Run}}, machine::portion, padded, simd::Vector}};
 
 /// The stretch of the sum that is done in registers.
 pub(super) const BLOCK_TILES: usize = 32;

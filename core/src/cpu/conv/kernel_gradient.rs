@@ -6,25 +6,17 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::{
-    Isa, Machine, Operands, Routine,
-    conv::{Axis, Bands},
-    machine::portion,
-    padded,
-    panel::{self, Product, Rows, Run},
-    part, part_mut,
-    widen::Floats,
-};
-use crate::{Result, Window, backend::Call};
+use super::bands::{Axis, Bands};
+use crate::{cpu::{Isa, Machine, Operands, Routine, machine::portion, padded, matmul::panel::{self, Product, Rows, Run}, part, part_mut, mixed_precision::Floats}, Result, Window, backend::Call};
 
 /// The pixels whose gradients, one panel wide, fit in a first-level cache beside their inputs.
-pub(super) const BAND_PIXELS: usize = 192;
+pub(in crate::cpu) const BAND_PIXELS: usize = 192;
 
 /// The partial sums together take at most this many floats, unless there is only one.
-pub(super) const PARTIALS_LEN: usize = if cfg!(target_os = "none") { 0 } else { 1 << 18 };
-pub(super) const MOST_TASKS: usize = 32;
+pub(in crate::cpu) const PARTIALS_LEN: usize = if cfg!(target_os = "none") { 0 } else { 1 << 18 };
+pub(in crate::cpu) const MOST_TASKS: usize = 32;
 
-pub(super) struct KernelGradient {
+pub(in crate::cpu) struct KernelGradient {
     bands: Bands,
     band_count: usize,
     window: Window,

@@ -1,16 +1,10 @@
 //! Kernels steered by indices. Each checks every index before it writes anything.
 
-use super::{Machine, Operands, Routine, part, part_mut, simd::prefetch};
-use crate::{
-    DType, Result, Spec,
-    backend::{Call, Fault},
-    dtype::{Number, for_dtype},
-    op,
-};
+use crate::{cpu::{Machine, Operands, Routine, part, part_mut, simd::prefetch}, DType, Result, Spec, backend::{Call, Fault}, dtype::{Number, for_dtype}, op};
 
 /// A tensor of any type whose values pick among `len` things.
 #[derive(Clone, Copy)]
-pub(super) struct Indices {
+pub(in crate::cpu) struct Indices {
     dtype: DType,
     count: usize,
     len: usize,
@@ -83,7 +77,7 @@ impl Indices {
     }
 }
 
-pub(super) struct Take {
+pub(in crate::cpu) struct Take {
     indices: Indices,
     outer: usize,
     row_bytes: usize,
@@ -145,7 +139,7 @@ impl Routine for Take {
     }
 }
 
-pub(super) struct ScatterAdd {
+pub(in crate::cpu) struct ScatterAdd {
     indices: Indices,
     outer: usize,
     inner: usize,
@@ -181,7 +175,7 @@ impl Routine for ScatterAdd {
     }
 }
 
-pub(super) struct RowsAt {
+pub(in crate::cpu) struct RowsAt {
     start: Indices,
     count: usize,
     row_bytes: usize,
@@ -217,7 +211,7 @@ impl Routine for RowsAt {
     }
 }
 
-pub(super) struct OneHot(Indices);
+pub(in crate::cpu) struct OneHot(Indices);
 
 impl OneHot {
     pub fn new(op: &op::OneHot, call: &Call) -> Self {

@@ -3,23 +3,20 @@
 //! It computes `C = A * B` for a B that is two vectors wide, six rows at a time. A is read where it
 //! lies, through strides and a list of runs, which is what lets a convolution be direct.
 
-use super::{
-    Isa,
-    ahead::Ahead,
-    simd::{MAX_LANES, Vector, prefetch},
-};
+use super::prefetch::Ahead;
+use crate::cpu::{Isa, simd::{MAX_LANES, Vector, prefetch}};
 
 /// The rows that one pass keeps in registers.
-pub(super) const TILE_ROWS: usize = 6;
+pub(in crate::cpu) const TILE_ROWS: usize = 6;
 
 /// The columns in a panel.
-pub(super) fn width(isa: Isa) -> usize {
+pub(in crate::cpu) fn width(isa: Isa) -> usize {
     2 * isa.lanes()
 }
 
 /// A stretch of the sum: `len` steps, from these offsets into a row of A and into B.
 #[derive(Clone, Copy)]
-pub(super) struct Run {
+pub(in crate::cpu) struct Run {
     pub a: usize,
     pub b: usize,
     pub len: usize,
@@ -27,7 +24,7 @@ pub(super) struct Run {
 
 /// A matrix of floats, anywhere in memory.
 #[derive(Clone, Copy)]
-pub(super) struct Matrix {
+pub(in crate::cpu) struct Matrix {
     pub first: *const f32,
     pub row_step: usize,
     pub column_step: usize,
@@ -36,7 +33,7 @@ pub(super) struct Matrix {
 /// The rows of A and of C, as `groups` groups of `per_group`: a matrix has one group, and an image
 /// has one for each line. Steps are `[between groups, between rows]`.
 #[derive(Clone, Copy)]
-pub(super) struct Rows {
+pub(in crate::cpu) struct Rows {
     pub groups: usize,
     pub per_group: usize,
     pub a: *const f32,
@@ -47,7 +44,7 @@ pub(super) struct Rows {
 
 /// One product of [`Rows`] with all the panels of a B.
 #[derive(Clone, Copy)]
-pub(super) struct Product<'a> {
+pub(in crate::cpu) struct Product<'a> {
     pub runs: &'a [Run],
     /// How far A and B move with each step of the sum.
     pub a_step: usize,
@@ -66,7 +63,7 @@ pub(super) struct Product<'a> {
 
 /// The same product again and again, with A, B and C moved on by so many floats each time.
 #[derive(Clone, Copy)]
-pub(super) struct Repeat {
+pub(in crate::cpu) struct Repeat {
     pub count: usize,
     pub a: usize,
     pub b: usize,
@@ -261,8 +258,8 @@ impl Walk {
 }
 
 /// The floats that a packed matrix takes.
-pub(super) fn packed_len(isa: Isa, depth: usize, columns: usize) -> usize {
-    super::padded(depth * columns.next_multiple_of(width(isa)))
+pub(in crate::cpu) fn packed_len(isa: Isa, depth: usize, columns: usize) -> usize {
+    crate::cpu::padded(depth * columns.next_multiple_of(width(isa)))
 }
 
 /// Copies `rows` by `columns` of `from` into panels that are `depth` rows tall, padded with zeros.
@@ -270,7 +267,7 @@ pub(super) fn packed_len(isa: Isa, depth: usize, columns: usize) -> usize {
 ///
 /// # Safety
 /// `from` is valid, and `to` is at a row of the first panel from which `rows` more fit.
-pub(super) unsafe fn pack(isa: Isa, from: Matrix, rows: usize, columns: usize, to: *mut f32, depth: usize) {
+pub(in crate::cpu) unsafe fn pack(isa: Isa, from: Matrix, rows: usize, columns: usize, to: *mut f32, depth: usize) {
     // SAFETY: the caller's promise.
     dispatch!(isa, V => unsafe {
         match from.column_step {

@@ -3,8 +3,8 @@
 use nnscript_core::unstable::device::{self, Call, Formula, Slide, op::MatMul};
 use nnscript_core::{DType, Result, Shape, Window};
 
-use super::formula::{Program, storing};
-use super::tiles::{LARGE, MEDIUM, NARROW, SMALL, Sizes, TENSOR_LARGE, TENSOR_MEDIUM, Tile, Tiling};
+use super::fused::{Program, storing};
+use super::tiling::{LARGE, MEDIUM, NARROW, SMALL, Sizes, TENSOR_LARGE, TENSOR_MEDIUM, Tile, Tiling};
 use super::{Broadcast, Job, THREADS};
 use crate::launch::{Arguments, Divisor, Place, Pointer};
 

@@ -5,7 +5,7 @@ use crate::shape::MAX_RANK;
 /// Sizes with their strides, innermost first, and with neighbours merged where they run on.
 /// There is always at least one axis.
 #[derive(Clone, Copy)]
-pub(super) struct Axes {
+pub(in crate::cpu) struct Axes {
     pub rank: usize,
     pub sizes: [usize; MAX_RANK],
     pub strides: [isize; MAX_RANK],
@@ -42,7 +42,7 @@ impl Axes {
     }
 }
 
-pub(super) struct Odometer<'a> {
+pub(in crate::cpu) struct Odometer<'a> {
     axes: &'a Axes,
     pub index: [usize; MAX_RANK],
     pub offset: isize,

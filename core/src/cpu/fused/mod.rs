@@ -7,7 +7,7 @@
 mod compile;
 mod integers;
 mod interpret;
-mod shortcut;
+mod fast_path;
 #[cfg(test)]
 mod tests;
 
@@ -16,9 +16,9 @@ use alloc::vec::Vec;
 pub(super) use integers::Integers;
 pub(super) use interpret::Session;
 
-use shortcut::Shortcut;
+use fast_path::Shortcut;
 
-use super::{Machine, Operands, Routine, odometer::Axes};
+use super::{Machine, Operands, Routine, movement::odometer::Axes};
 use crate::{Binary, DType, Result, Unary, backend::Load};
 
 /// The vectors in the accumulator. That many elements are a strip.

@@ -3,17 +3,7 @@
 use alloc::{vec, vec::Vec};
 
 use super::{KernelGradient, MAX_CHANNEL_PAIRS, MIN_CHANNELS, MIN_TILES, Tiles, conv, kernel_gradient};
-use crate::{
-    Padding, Window,
-    cpu::{
-        Isa,
-        ahead::FAR,
-        conv::tests::Case,
-        panel,
-        tests::sweep::{around, assert_covers, sweep},
-    },
-    testing::*,
-};
+use crate::{Padding, Window, cpu::{Isa, matmul::{prefetch::FAR, panel}, conv::tests::Case, tests::sweep::{around, assert_covers, sweep}}, testing::*};
 
 const PADDINGS: [Padding; 3] = [Padding::Valid, Padding::Same, Padding::Causal];
 

@@ -3,12 +3,7 @@
 use alloc::{vec, vec::Vec};
 
 use super::{Code, DEPTH, Instruction, Kind, MAX_SLOTS, Program, STORE, Shortcut, Slot, View};
-use crate::{
-    Binary, Unary,
-    backend::{Formula, Term},
-    cpu::Isa,
-    op::Function,
-};
+use crate::{Binary, Unary, backend::{Formula, Term}, cpu::Isa, op::Function};
 
 /// A term needs at most one slot, and an output two.
 const _: () = assert!(Formula::MAX_TERMS + 2 * Formula::MAX_OUTPUTS <= MAX_SLOTS);

@@ -14,18 +14,11 @@ mod tests;
 
 use core::ops::Range;
 
-pub(super) use conv::Conv;
-pub(super) use kernel_gradient::KernelGradient;
+pub(in crate::cpu) use conv::Conv;
+pub(in crate::cpu) use kernel_gradient::KernelGradient;
 use transforms::{from_gradients, from_pixels};
 
-use super::{
-    Isa,
-    ahead::{Ahead, Purpose},
-    padded, part_mut,
-    simd::Vector,
-    widen::Floats,
-};
-use crate::{Spec, Window, backend::Address};
+use crate::{cpu::{Isa, matmul::prefetch::{Ahead, Purpose}, padded, part_mut, simd::Vector, mixed_precision::Floats}, Spec, Window, backend::Address};
 
 const POINTS: usize = 36;
 
@@ -37,7 +30,7 @@ const MIN_TILES: usize = 64;
 const MAX_CHANNEL_PAIRS: usize = 1 << 16;
 
 /// Whether this is faster than the direct way: the transforms need channels, and tiles, to be shared by.
-pub(super) fn suits(isa: Isa, window: &Window, images: Spec, filters: usize) -> bool {
+pub(in crate::cpu) fn suits(isa: Isa, window: &Window, images: Spec, filters: usize) -> bool {
     let (shape, channels) = (images.shape, images.shape[3]);
     let [height, width] = [0, 1].map(|axis| window.place(axis, shape[1 + axis]).0);
     let tiles = height.div_ceil(4) * width.div_ceil(4);

@@ -2,13 +2,8 @@
 
 use core::ops::Range;
 
-use crate::cpu::{
-    Isa,
-    ahead::FAR,
-    machine::{balanced, portion},
-    panel::{self, TILE_ROWS},
-    widen::Floats,
-};
+use super::{prefetch::FAR, panel::{self, TILE_ROWS}};
+use crate::cpu::{Isa, machine::{balanced, portion}, mixed_precision::Floats};
 
 /// The longest stretch of the sum that is done in registers. It fixes the order of the additions.
 pub(super) const MAX_DEPTH: usize = 320;

@@ -3,14 +3,9 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::{
-    Isa, Machine, Operands, Routine, part, part_mut,
-    simd::{Vector, math},
-    widen::{Floats, narrow},
-};
-use crate::{Result, Shape, Window, backend::Call};
+use crate::{cpu::{Isa, Machine, Operands, Routine, part, part_mut, simd::{Vector, math}, mixed_precision::{Floats, narrow}}, Result, Shape, Window, backend::Call};
 
-pub(super) struct MaxPool {
+pub(in crate::cpu) struct MaxPool {
     window: Window,
     images: Shape,
     /// The positions and the overhang, down and across.

@@ -2,20 +2,8 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{
-    DEPTH, Program,
-    compile::{BEYOND_CACHE, MAX_BLOCK},
-};
-use crate::{
-    Binary, DType, Engine, Result, Shape, Spec, Tensor,
-    backend::{Formula, Load, Store, Term, Work},
-    cpu::{
-        Isa,
-        tests::sweep::{product::*, *},
-    },
-    op::Function,
-    testing::*,
-};
+use super::{DEPTH, Program, compile::{BEYOND_CACHE, MAX_BLOCK}};
+use crate::{Binary, DType, Engine, Result, Shape, Spec, Tensor, backend::{Formula, Load, Store, Term, Work}, cpu::{Isa, tests::sweep::{matmul::*, *}}, op::Function, testing::*};
 
 /// Each input takes a load and a subtraction, and the first only a load.
 const MAX_INPUTS: usize = Formula::MAX_TERMS / 2;

@@ -2,12 +2,7 @@
 
 use half::bf16;
 
-use super::{
-    Isa,
-    panel::Matrix,
-    part, part_mut,
-    simd::{MAX_LANES, Vector},
-};
+use super::{Isa, matmul::panel::Matrix, part, part_mut, simd::{MAX_LANES, Vector}};
 use crate::{DType, Spec, backend::Address};
 
 /// How the elements of a `float32` or `bfloat16` operand are reached.

@@ -3,12 +3,7 @@
 use alloc::{vec, vec::Vec};
 
 use super::assert_within;
-use crate::{
-    Binary, DType, Engine, Result, Shape, Spec, Tensor, Unary,
-    backend::{Call, Formula, Load, Store, Term, Work},
-    op::{Function, Op},
-    testing::*,
-};
+use crate::{Binary, DType, Engine, Result, Shape, Spec, Tensor, Unary, backend::{Call, Formula, Load, Store, Term, Work}, op::{Function, Op}, testing::*};
 
 /// Random weights that reduce each row of a result to one number, as in Freivalds' check.
 ///

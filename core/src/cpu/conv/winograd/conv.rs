@@ -2,22 +2,8 @@
 
 use core::ops::Range;
 
-use super::{
-    POINTS, Source, Strip, Tiles,
-    transforms::{from_taps, to_results},
-};
-use crate::{
-    Result, Window,
-    backend::Call,
-    cpu::{
-        Isa, Machine, Operands, Routine,
-        ahead::{Ahead, Purpose},
-        formula::{Program, Session},
-        padded,
-        panel::{self, Matrix, Product, Repeat, Rows, Run},
-        simd::Vector,
-    },
-};
+use super::{POINTS, Source, Strip, Tiles, transforms::{from_taps, to_results}};
+use crate::{Result, Window, backend::Call, cpu::{Isa, Machine, Operands, Routine, matmul::{prefetch::{Ahead, Purpose}, panel::{self, Matrix, Product, Repeat, Rows, Run}}, fused::{Program, Session}, padded, simd::Vector}};
 
 /// Enough to share each read of the kernel, and few enough to stay in cache.
 pub(super) const BLOCK_TILES: usize = 24;

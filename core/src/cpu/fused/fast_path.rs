@@ -1,11 +1,6 @@
 //! The formulas that nearly every training step has, as plain loops. They round as the machine would.
 
-use crate::{
-    Binary, DType, Unary,
-    backend::{Formula, Term},
-    cpu::{Operands, simd::Vector},
-    op::Function,
-};
+use crate::{Binary, DType, Unary, backend::{Formula, Term}, cpu::{Operands, simd::Vector}, op::Function};
 
 /// A shorter row would waste most of a vector.
 const SHORTEST_BIAS: usize = 16;
@@ -251,7 +246,7 @@ mod tests {
     use crate::{
         Plan, Result, Tensor, Variable, Workspace,
         backend::Work,
-        cpu::{ahead::FAR, panel::TILE_ROWS},
+        cpu::matmul::{panel::TILE_ROWS, prefetch::FAR},
         plan::tests::work_of,
         testing::*,
         train::{AdamW, Optimizer, OptimizerState},

@@ -1,12 +1,7 @@
 //! Matrix products, convolution, and pooling, forwards and backwards.
 
 use super::*;
-use crate::{
-    Padding, Plan, Window, Workspace,
-    backend::{Call, Work},
-    cpu::Isa,
-    op::{self, MatMul, Op},
-};
+use crate::{Padding, Plan, Window, Workspace, backend::{Call, Work}, cpu::Isa, op::{self, MatMul, Op}};
 
 /// `relu(product + bias)` through a plan, where the product hands over its result tile by tile.
 fn check_fused(
@@ -173,7 +168,7 @@ fn winograd_convolution_and_its_gradients_agree_with_the_direct_ones() {
         let [channels, filters] = [(); 2].map(|()| rng.pick(&[16, 19, 24, 35]));
         let [height, width] = rng.pick(&[[16, 16], [13, 21], [9, 110]]);
         let x = rng.tensor(engine, &[5, height, width, channels]);
-        assert!(crate::cpu::winograd::suits(Isa::Wide, &window, x.spec(), filters));
+        assert!(crate::cpu::conv::winograd::suits(Isa::Wide, &window, x.spec(), filters));
         let inputs = [x, rng.tensor(engine, &[3, 3, channels, filters])];
         let convolve = |inputs: &[Tensor]| inputs[0].conv2d(&inputs[1], window);
         let upstream = rng.tensor(engine, &convolve(&inputs)?.shape());

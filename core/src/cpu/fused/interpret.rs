@@ -3,16 +3,7 @@
 use core::mem::MaybeUninit;
 
 use super::{Code, DEPTH, Kind, MAX_SLOTS, Program, STORE, View};
-use crate::{
-    Binary, DType, Unary,
-    cpu::{
-        Isa, Operands,
-        ahead::{Ahead, FAR, Purpose},
-        part, part_mut,
-        simd::{Vector, math, prefetch},
-    },
-    dtype::{Number, for_dtype},
-};
+use crate::{Binary, DType, Unary, cpu::{Isa, Operands, matmul::prefetch::{Ahead, FAR, Purpose}, part, part_mut, simd::{Vector, math, prefetch}}, dtype::{Number, for_dtype}};
 
 #[repr(align(64))]
 struct Store([MaybeUninit<f32>; STORE]);

@@ -1,0 +1,174 @@
+//! Direct convolution, and its gradient with respect to the images, which is a convolution too.
+//!
+//! A task takes a band of lines of one image, pads it if it must, and runs the panel kernel with a
+//! pixel for a row and the window's taps for runs. Nothing is unfolded.
+
+use alloc::vec::Vec;
+
+use super::bands::{Axis, BAND, Bands};
+use crate::{Result, Shape, Window, backend::Call, cpu::{Isa, Machine, Operands, Routine, fused::{Program, Session}, matmul::{panel::{self, Matrix, Product, Repeat, Rows, Run}, prefetch::Ahead}, padded}};
+
+pub(in crate::cpu) struct Conv {
+    pub(super) bands: Bands,
+    images: usize,
+    /// The target's channels.
+    columns: usize,
+    /// Where each tap's matrix is in the kernel, in the order that they are packed.
+    pub(super) taps: Vec<usize>,
+    /// The steps of that matrix between source channels and between target channels.
+    tap_steps: [usize; 2],
+    /// The sum for each pair of phases.
+    pub(super) phases: Vec<([usize; 2], Vec<Run>)>,
+    pub(super) workers: usize,
+    packed_len: usize,
+    results_len: usize,
+    epilogue: Option<Program>,
+}
+
+impl Conv {
+    pub fn forward(machine: &Machine, window: &Window, call: &Call, epilogue: Option<Program>) -> Self {
+        let axes = [0, 1].map(|axis| Axis::forward(window, axis, call.inputs[0].shape[1 + axis]));
+        Self::new(machine, axes, call, [call.inputs[1].shape[3], 1], epilogue)
+    }
+
+    pub fn backward(machine: &Machine, window: &Window, call: &Call, epilogue: Option<Program>) -> Self {
+        let axes = [0, 1].map(|axis| Axis::backward(window, axis, call.outputs[0].shape[1 + axis]));
+        Self::new(machine, axes, call, [1, call.inputs[1].shape[3]], epilogue)
+    }
+
+    fn new(
+        machine: &Machine,
+        axes: [Axis; 2],
+        call: &Call,
+        tap_steps: [usize; 2],
+        epilogue: Option<Program>,
+    ) -> Self {
+        let (kernel, target): (Shape, Shape) = (call.inputs[1].shape, call.outputs[0].shape);
+        let (channels, columns, width) = (call.inputs[0].shape[3], target[3], panel::width(machine.isa));
+        let target_band = axes[0].phases.len() * target[2] * columns;
+        let bands = Bands::new(axes, call.inputs[0], BAND / target_band);
+
+        let (down, across) = (&bands.down, &bands.across);
+        let (mut taps, mut phases) = (Vec::new(), Vec::new());
+        for (row_phase, rows) in down.phases.iter().enumerate() {
+            for (column_phase, columns) in across.phases.iter().enumerate() {
+                let mut runs: Vec<Run> = Vec::new();
+                for (&(row, below), &(column, right)) in
+                    rows.iter().flat_map(|row| columns.iter().map(move |column| (row, column)))
+                {
+                    let a = bands.tap_start(below) + (right - across.lowest) as usize * channels;
+                    match runs.last_mut() {
+                        Some(run) if run.a + run.len == a => run.len += channels,
+                        _ => runs.push(Run { a, b: taps.len() * channels * width, len: channels }),
+                    }
+                    taps.push((row * kernel[1] + column) * kernel[2] * kernel[3]);
+                }
+                phases.push(([row_phase, column_phase], runs));
+            }
+        }
+        let products = (target[0] * down.count() * across.count()).saturating_mul(kernel.size());
+        let cycles = (products / width).saturating_add(target.size());
+        Self {
+            images: target[0],
+            // A band of a sequence is all of it, so an idle worker's scratch would be large.
+            workers: machine.workers(cycles).min(target[0] * bands.per_image()),
+            packed_len: panel::packed_len(machine.isa, taps.len() * channels, columns),
+            results_len: if epilogue.is_some() { padded(bands.height * target_band) } else { 0 },
+            bands,
+            columns,
+            taps,
+            tap_steps,
+            phases,
+            epilogue,
+        }
+    }
+
+    fn worker_len(&self) -> usize {
+        self.bands.scratch_len() + self.results_len
+    }
+
+    /// # Safety
+    /// `at` holds the operands with the kernel packed, and no other thread has this band or this worker's scratch.
+    unsafe fn band(
+        &self,
+        isa: Isa,
+        at: Operands,
+        band: usize,
+        worker: usize,
+        mut epilogue: Option<&mut Session>,
+    ) {
+        let Bands { down, across, channels, .. } = &self.bands;
+        let (image, lines) = self.bands.locate(band);
+        let (row_phases, column_phases, target_line) =
+            (down.phases.len(), across.phases.len(), across.target_len * self.columns);
+        let target_lines = down.target_len.min(lines.end * row_phases) - lines.start * row_phases;
+        let position = (image * down.target_len + lines.start * row_phases) * target_line;
+        let packed = at.scratch.cast::<f32>();
+        // SAFETY: the caller's promise; the runs stay inside the band, and the rows inside the target.
+        unsafe {
+            let scratch = packed.add(self.packed_len + worker * self.worker_len());
+            let source = self.bands.read(isa, at.inputs[0], image, &lines, scratch);
+            let target = if epilogue.is_some() {
+                scratch.add(self.bands.scratch_len())
+            } else {
+                at.output::<f32>(0).add(position)
+            };
+            let mut ahead = Ahead::default();
+            if let Some(session) = &mut epilogue {
+                session.fetch_with(&mut ahead, position, [target_lines, target_line], target_line);
+            }
+            for ([row_phase, column_phase], runs) in &self.phases {
+                let rows = Rows {
+                    groups: target_lines.saturating_sub(*row_phase).div_ceil(row_phases),
+                    per_group: (across.target_len - column_phase).div_ceil(column_phases),
+                    a: source,
+                    a_steps: [self.bands.row_step(), across.step * channels],
+                    c: target.wrapping_add(row_phase * target_line + column_phase * self.columns),
+                    c_steps: [row_phases * target_line, column_phases * self.columns],
+                };
+                if rows.groups > 0 {
+                    Product::packed(isa, runs, packed, self.taps.len() * channels, self.columns).run_with(
+                        isa,
+                        &rows,
+                        Repeat::ONCE,
+                        &mut ahead,
+                    );
+                }
+            }
+            if let Some(session) = epilogue {
+                session.run(position, target_lines * target_line, target);
+            }
+        }
+    }
+}
+
+impl Routine for Conv {
+    fn scratch_bytes(&self) -> usize {
+        self.workers
+            .saturating_mul(self.worker_len())
+            .saturating_add(self.packed_len)
+            .saturating_mul(size_of::<f32>())
+    }
+
+    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+        let (isa, channels, [row_step, column_step]) = (machine.isa, self.bands.channels, self.tap_steps);
+        // SAFETY: taps have their own rows of the packed kernel, bands their own lines of the target,
+        // and workers their own scratch.
+        unsafe {
+            machine.split(self.taps.len(), 1, self.packed_len / 2, &|taps| {
+                for tap in taps {
+                    let matrix =
+                        Matrix { first: at.input::<f32>(1).add(self.taps[tap]), row_step, column_step };
+                    let to = at.scratch.cast::<f32>().add(tap * channels * panel::width(isa));
+                    panel::pack(isa, matrix, channels, self.columns, to, self.taps.len() * channels);
+                }
+            });
+            machine.parallel(self.workers, self.images * self.bands.per_image(), &|band, worker| {
+                Session::with_any(self.epilogue.as_ref(), isa, at.of_epilogue(), |epilogue| {
+                    self.band(isa, at, band, worker, epilogue)
+                });
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,13 @@
+//! Kernels that slide a window over images of shape `[batch, height, width, channels]`.
+//!
+//! A convolution uses [`winograd`] where that is faster, and otherwise [`direct`] and
+//! [`kernel_gradient`].
+
+mod bands;
+pub(super) mod depthwise;
+pub(super) mod direct;
+pub(super) mod kernel_gradient;
+pub(super) mod pool;
+#[cfg(test)]
+mod tests;
+pub(super) mod winograd;
