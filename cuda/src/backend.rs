@@ -132,15 +132,16 @@ impl Kernel for Prepared {
     }
 
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address], scratch: Address) -> Result<()> {
-        let (gpu, mut may_fault) = (&self.gpu, false);
+        let gpu = &self.gpu;
+        let mut may_fault = false;
         for launch in &self.job.as_ref().map_err(Clone::clone)?.launches {
-            let ready = gpu.ready(launch, inputs, outputs, scratch)?;
+            let bound = gpu.bind(launch, inputs, outputs, scratch)?;
             match gpu.collected.borrow_mut().as_mut() {
-                Some(collected) => collected.push(ready),
+                Some(collected) => collected.push(bound),
                 None => {
-                    may_fault |= ready.may_fault;
+                    may_fault |= bound.may_fault;
                     // SAFETY: the caller's promise, and `free` waits for the stream.
-                    unsafe { gpu.launch(&ready) }?;
+                    unsafe { gpu.launch(&bound) }?;
                 }
             }
         }

@@ -109,10 +109,10 @@ forward! {
     );
     cuGraphCreate(graph: *mut CUgraph, flags: c_uint);
     cuGraphAddKernelNode(node: *mut CUgraphNode, graph: CUgraph, after: *const CUgraphNode, count: usize, launch: *const CUDA_KERNEL_NODE_PARAMS);
-    cuGraphInstantiateWithFlags(ready: *mut CUgraphExec, graph: CUgraph, flags: c_ulonglong);
-    cuGraphExecKernelNodeSetParams(ready: CUgraphExec, node: CUgraphNode, launch: *const CUDA_KERNEL_NODE_PARAMS);
-    cuGraphLaunch(ready: CUgraphExec, stream: CUstream);
-    cuGraphExecDestroy(ready: CUgraphExec);
+    cuGraphInstantiateWithFlags(bound: *mut CUgraphExec, graph: CUgraph, flags: c_ulonglong);
+    cuGraphExecKernelNodeSetParams(bound: CUgraphExec, node: CUgraphNode, launch: *const CUDA_KERNEL_NODE_PARAMS);
+    cuGraphLaunch(bound: CUgraphExec, stream: CUstream);
+    cuGraphExecDestroy(bound: CUgraphExec);
     cuGraphDestroy(graph: CUgraph);
 }
 
@@ -169,7 +169,8 @@ impl Outcome<()> for CUresult {
 }
 
 fn last_failure() -> Error {
-    let ((call, code), mut text) = (FAILURE.get(), std::ptr::null());
+    let (call, code) = FAILURE.get();
+    let mut text = std::ptr::null();
     // SAFETY: that is its signature, for codes of any age. It gives a static string, or leaves null.
     let words = unsafe {
         if let Some(describe) =

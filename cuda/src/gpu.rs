@@ -17,30 +17,30 @@ use nnscript_core::{Error, ErrorKind, Result};
 
 use crate::driver::{self, Outcome};
 use crate::kernels::{Card, FaultKind};
-use crate::launch::{Launch, MOST_ARGUMENT_BYTES, Place};
+use crate::launch::{Launch, MAX_ARGUMENT_BYTES, Place};
 use crate::ptx;
 
 /// The kernels' `Fault`, as its kind, value, length and count, and then a word that stays zero.
-type Note = [u64; 5];
+type FaultRecord = [u64; 5];
 
 pub struct Gpu {
     pub card: Card,
     pub capacity: usize,
-    note: DevicePointer<Note>,
+    fault_record: DevicePointer<FaultRecord>,
     /// Whether work may still be running, and whether any since the last look could have met a fault.
     is_busy: Cell<bool>,
     may_have_faulted: Cell<bool>,
     /// While a plan's launches are collected instead of made.
-    pub collected: RefCell<Option<Vec<Ready>>>,
+    pub collected: RefCell<Option<Vec<BoundLaunch>>>,
     /// The size of each piece of the host's memory that is pinned, by its address.
     pub pinned: RefCell<HashMap<usize, usize>>,
     // These three are dropped in this order.
-    kernels: RefCell<HashMap<String, Loaded>>,
+    kernels: RefCell<HashMap<String, LoadedKernel>>,
     pub stream: Stream,
     context: Context,
 }
 
-struct Loaded {
+struct LoadedKernel {
     function: CUfunction,
     argument_bytes: usize,
     _module: Module,
@@ -48,7 +48,7 @@ struct Loaded {
 
 /// A launch with its function and its addresses filled in.
 #[derive(PartialEq)]
-pub struct Ready {
+pub struct BoundLaunch {
     function: CUfunction,
     blocks: u32,
     threads: u32,
@@ -57,10 +57,10 @@ pub struct Ready {
     pub may_fault: bool,
 }
 
-impl Ready {
+impl BoundLaunch {
     /// Calls `body` with the driver's description of it, which is valid until that returns.
-    pub fn described<T>(&self, body: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> T) -> T {
-        let mut whole = [0u8; MOST_ARGUMENT_BYTES];
+    pub fn with_node_params<T>(&self, body: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> T) -> T {
+        let mut whole = [0u8; MAX_ARGUMENT_BYTES];
         whole[..self.arguments.len()].copy_from_slice(&self.arguments);
         let mut arguments = [whole.as_mut_ptr().cast::<c_void>()];
         body(&sys::CUDA_KERNEL_NODE_PARAMS {
@@ -98,22 +98,23 @@ impl Gpu {
             return Err(unusable(format!("the driver sees {count} GPU(s), which are numbered from 0")));
         }
         let device = Device::get_device(index as u32).checked()?;
-        let (name, attribute) = (device.name().checked()?, |which| device.get_attribute(which).checked());
+        let name = device.name().checked()?;
+        let attribute = |which| device.get_attribute(which).checked();
         let generation = attribute(DeviceAttribute::ComputeCapabilityMajor)?;
         if generation < 5 || attribute(DeviceAttribute::UnifiedAddressing)? == 0 {
             return Err(unusable(format!(
                 "{name:?} is too old: compute capability 5.0 and unified addressing are needed"
             )));
         }
-        let processors = attribute(DeviceAttribute::MultiprocessorCount)?.max(1) as usize;
+        let multiprocessors = attribute(DeviceAttribute::MultiprocessorCount)?.max(1) as usize;
 
         let context = Context::new(device).checked()?;
         let stream = Stream::new(StreamFlags::DEFAULT, None).checked()?;
         let gpu = Self {
-            card: Card { processors, has_tensor_cores: generation >= 8 },
+            card: Card { multiprocessors, has_tensor_cores: generation >= 8 },
             capacity: mem_get_info().checked()?.1,
             // SAFETY: it is cleared before any kernel reads it, and freed with the rest.
-            note: unsafe { cuda_malloc(1) }.checked()?,
+            fault_record: unsafe { cuda_malloc(1) }.checked()?,
             is_busy: Cell::default(),
             may_have_faulted: Cell::default(),
             collected: RefCell::default(),
@@ -122,7 +123,7 @@ impl Gpu {
             stream,
             context,
         };
-        gpu.clear_note()?;
+        gpu.clear_fault_record()?;
         Ok((gpu, name))
     }
 
@@ -154,12 +155,20 @@ impl Gpu {
         if !self.may_have_faulted.replace(false) {
             return Ok(());
         }
-        let mut note = Note::default();
-        // SAFETY: both are a `Note`.
-        unsafe { sys::cuMemcpyDtoH_v2(note.as_mut_ptr().cast(), self.note.as_raw(), size_of::<Note>()) }
-            .checked()?;
-        let (value, len, count) = (f64::from_bits(note[1]), note[2] as usize, note[3] as usize);
-        let fault = match FaultKind::ALL.into_iter().find(|&kind| kind as u64 == note[0]) {
+        let mut fault_record = FaultRecord::default();
+        // SAFETY: both are a `FaultRecord`.
+        unsafe {
+            sys::cuMemcpyDtoH_v2(
+                fault_record.as_mut_ptr().cast(),
+                self.fault_record.as_raw(),
+                size_of::<FaultRecord>(),
+            )
+        }
+        .checked()?;
+        let value = f64::from_bits(fault_record[1]);
+        let len = fault_record[2] as usize;
+        let count = fault_record[3] as usize;
+        let fault = match FaultKind::ALL.into_iter().find(|&kind| kind as u64 == fault_record[0]) {
             None => return Ok(()),
             Some(FaultKind::Index) => Fault::Index { value, len },
             Some(FaultKind::Id) => Fault::Id { value, len },
@@ -169,39 +178,47 @@ impl Gpu {
             Some(FaultKind::RunningSum) => Fault::RunningSum,
             Some(FaultKind::Arithmetic) => Fault::Arithmetic,
         };
-        self.clear_note()?;
+        self.clear_fault_record()?;
         Err(fault.error())
     }
 
-    fn clear_note(&self) -> Result<()> {
-        // SAFETY: both are a `Note`.
-        unsafe { memcpy_htod(self.note.as_raw(), Note::default().as_ptr().cast(), size_of::<Note>()) }
-            .checked()
+    fn clear_fault_record(&self) -> Result<()> {
+        // SAFETY: both are a `FaultRecord`.
+        unsafe {
+            memcpy_htod(
+                self.fault_record.as_raw(),
+                FaultRecord::default().as_ptr().cast(),
+                size_of::<FaultRecord>(),
+            )
+        }
+        .checked()
     }
 
     /// Loads the kernel of `launch` if need be, and fills in its addresses.
-    pub fn ready(
+    pub fn bind(
         &self,
         launch: &Launch,
         inputs: &[Address],
         outputs: &[Address],
         scratch: Address,
-    ) -> Result<Ready> {
-        let (mut kernels, name) = (self.kernels.borrow_mut(), &launch.kernel);
+    ) -> Result<BoundLaunch> {
+        let mut kernels = self.kernels.borrow_mut();
+        let name = &launch.kernel;
         if !kernels.contains_key(name) {
             kernels.insert(
                 name.clone(),
                 self.load(name).map_err(|error| error.within(format_args!("kernel {name}")))?,
             );
         }
-        let Loaded { function, argument_bytes, .. } = kernels[name];
+        let LoadedKernel { function, argument_bytes, .. } = kernels[name];
         assert_eq!(
             launch.arguments.size(),
             argument_bytes,
             "the arguments of {name} are not those of its PTX"
         );
 
-        let (mut arguments, mut may_fault) = (launch.arguments.bytes.clone(), false);
+        let mut arguments = launch.arguments.bytes.clone();
+        let mut may_fault = false;
         for &(at, pointer) in &launch.arguments.pointers {
             may_fault |= pointer.place == Place::Fault;
             let base = match pointer.place {
@@ -211,32 +228,32 @@ impl Gpu {
                 Place::Scratch => scratch as u64,
                 // Only plans halt: an operation on its own must never leave its result unwritten.
                 Place::Halted if self.collected.borrow().is_none() => {
-                    self.note.as_raw() + size_of::<Note>() as u64 - 8
+                    self.fault_record.as_raw() + size_of::<FaultRecord>() as u64 - 8
                 }
-                Place::Fault | Place::Halted => self.note.as_raw(),
+                Place::Fault | Place::Halted => self.fault_record.as_raw(),
             };
             arguments[at..at + 8].copy_from_slice(&(base + pointer.bytes as u64).to_le_bytes());
         }
         let Launch { blocks, threads, shared_bytes, .. } = *launch;
-        Ok(Ready { function, blocks, threads, shared_bytes, arguments, may_fault })
+        Ok(BoundLaunch { function, blocks, threads, shared_bytes, arguments, may_fault })
     }
 
-    fn load(&self, name: &str) -> Result<Loaded> {
+    fn load(&self, name: &str) -> Result<LoadedKernel> {
         let ptx::Extract { text, argument_bytes } =
             ptx::extract(name).ok_or_else(|| unusable("it has no PTX".into()))?;
         self.enter()?;
         let module = Module::from_ptx(text, &[]).checked()?;
         let function = module.get_function(name).checked()?.to_raw();
-        Ok(Loaded { function, argument_bytes, _module: module })
+        Ok(LoadedKernel { function, argument_bytes, _module: module })
     }
 
     /// # Safety
     /// Its addresses hold what the kernel expects, until the stream has been waited for.
-    pub unsafe fn launch(&self, ready: &Ready) -> Result<()> {
-        self.start(ready.may_fault)?;
-        let Ready { function, blocks, threads, shared_bytes, .. } = *ready;
+    pub unsafe fn launch(&self, bound: &BoundLaunch) -> Result<()> {
+        self.start(bound.may_fault)?;
+        let BoundLaunch { function, blocks, threads, shared_bytes, .. } = *bound;
         // SAFETY: the caller's promise. The driver copies the arguments before it returns.
-        let result = ready.described(|launch| unsafe {
+        let result = bound.with_node_params(|launch| unsafe {
             let stream = self.stream.as_inner();
             sys::cuLaunchKernel(
                 function,
@@ -261,6 +278,6 @@ impl Drop for Gpu {
         // A GPU that has failed has nothing left to wait for or to give back.
         let _ = self.wait();
         // SAFETY: no kernel is running, and none will.
-        let _ = unsafe { cuda_free(self.note) };
+        let _ = unsafe { cuda_free(self.fault_record) };
     }
 }

@@ -11,7 +11,7 @@ use nnscript_core::Result;
 use nnscript_core::unstable::device::{Address, Replay};
 
 use crate::driver::Outcome;
-use crate::gpu::{Gpu, Ready};
+use crate::gpu::{BoundLaunch, Gpu};
 
 pub struct Graph {
     chain: Option<Chain>,
@@ -24,7 +24,7 @@ struct Chain {
     graph: CUgraph,
     executable: CUgraphExec,
     nodes: Vec<CUgraphNode>,
-    launches: Vec<Ready>,
+    launches: Vec<BoundLaunch>,
     may_fault: bool,
     addresses: Vec<Address>,
     arena: Address,
@@ -36,9 +36,10 @@ impl Graph {
     }
 
     /// The launches of `kernels`, none of them made. A kernel that cannot load thus spoils no step.
-    fn collect(&self, kernels: &dyn Fn() -> Result<()>) -> Result<Vec<Ready>> {
+    fn collect(&self, kernels: &dyn Fn() -> Result<()>) -> Result<Vec<BoundLaunch>> {
         self.gpu.collected.replace(Some(Vec::new()));
-        let (outcome, launches) = (kernels(), self.gpu.collected.take());
+        let outcome = kernels();
+        let launches = self.gpu.collected.take();
         outcome.map(|()| launches.unwrap_or_default())
     }
 }
@@ -65,7 +66,8 @@ impl Replay for Graph {
                     Some(chain) => chain.updated(launches),
                     None => Chain::new(launches),
                 }?;
-                (chain.addresses, chain.arena) = (addresses.into(), arena);
+                chain.addresses = addresses.into();
+                chain.arena = arena;
                 chain
             }
         };
@@ -86,7 +88,7 @@ impl Drop for Graph {
 }
 
 impl Chain {
-    fn new(launches: Vec<Ready>) -> Result<Self> {
+    fn new(launches: Vec<BoundLaunch>) -> Result<Self> {
         let mut chain = Self {
             graph: null_mut(),
             executable: null_mut(),
@@ -100,10 +102,11 @@ impl Chain {
         unsafe {
             sys::cuGraphCreate(&mut chain.graph, 0).checked()?;
             for launch in &chain.launches {
-                let (mut node, last) = (null_mut(), chain.nodes.last());
+                let mut node = null_mut();
+                let last = chain.nodes.last();
                 let (after, count) = last.map_or((std::ptr::null(), 0), |last| (last, 1));
                 launch
-                    .described(|launch| {
+                    .with_node_params(|launch| {
                         sys::cuGraphAddKernelNode(&mut node, chain.graph, after, count, launch)
                     })
                     .checked()?;
@@ -117,11 +120,11 @@ impl Chain {
     }
 
     /// The same launches on other memory. Runs that were already started are not affected.
-    fn updated(mut self, launches: Vec<Ready>) -> Result<Self> {
+    fn updated(mut self, launches: Vec<BoundLaunch>) -> Result<Self> {
         for ((&node, old), new) in self.nodes.iter().zip(&self.launches).zip(&launches) {
             if old != new {
                 // SAFETY: the node is of the graph that the executable was made from.
-                new.described(|launch| unsafe {
+                new.with_node_params(|launch| unsafe {
                     sys::cuGraphExecKernelNodeSetParams(self.executable, node, launch)
                 })
                 .checked()?;

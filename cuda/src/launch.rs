@@ -3,7 +3,7 @@
 use nnscript_core::DType;
 
 /// CUDA's limit.
-pub const MOST_ARGUMENT_BYTES: usize = 4096;
+pub const MAX_ARGUMENT_BYTES: usize = 4096;
 
 /// What an address is relative to. It is known only when the launch is made.
 #[derive(Clone, Copy, PartialEq)]

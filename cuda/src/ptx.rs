@@ -41,7 +41,8 @@ fn entries(module: &str) -> impl Iterator<Item = (&str, Range<usize>)> {
 pub fn extract(name: &str) -> Option<Extract> {
     let heading = format!("{ENTRY}{name}(");
     let module = MODULES.into_iter().find(|module| module.contains(&heading))?;
-    let (mut text, mut done) = (String::new(), 0);
+    let mut text = String::new();
+    let mut done = 0;
     for (_, place) in entries(module).filter(|&(other, _)| other != name) {
         text += &module[done..place.start];
         done = place.end;
@@ -61,7 +62,7 @@ mod tests {
             let Extract { text, argument_bytes } = extract(name).unwrap();
             assert_eq!(entries(&text).map(|(name, _)| name).collect::<Vec<_>>(), [name]);
             assert_eq!(text.matches('{').count(), text.matches('}').count(), "{name}");
-            assert!(argument_bytes <= crate::launch::MOST_ARGUMENT_BYTES, "{name}");
+            assert!(argument_bytes <= crate::launch::MAX_ARGUMENT_BYTES, "{name}");
         }
     }
 

@@ -75,7 +75,8 @@ fn a_dropped_model_gives_back_its_memory_and_a_dropped_engine_everything() -> Re
     let engine = open();
     let (x, y) = data(&engine, 40, 6)?;
     let round = || network(&engine, 6, 8)?.fit(&x, &y, Fit::epochs(2).batch_size(8).validation_split(0.2));
-    let (own_bytes, _) = (driver.count("bytes") - engine.memory().bytes, round()?);
+    let own_bytes = driver.count("bytes") - engine.memory().bytes;
+    let _ = round()?;
     let settled = driver.held();
     for _ in 0..3 {
         round()?;
@@ -91,7 +92,8 @@ fn a_dropped_model_gives_back_its_memory_and_a_dropped_engine_everything() -> Re
 fn a_step_is_one_launch_of_a_graph_and_is_not_waited_for() -> Result<()> {
     let driver = StandIn::with_memory(100 * MB);
     let engine = open();
-    let (model, (x, y)) = (network(&engine, 6, 8)?, data(&engine, 400, 6)?);
+    let model = network(&engine, 6, 8)?;
+    let (x, y) = data(&engine, 400, 6)?;
     let fit = |steps| {
         let options = Fit::epochs(1).batch_size(4).steps_per_epoch(steps);
         driver.during(["graph launches", "graphs built", "launches", "waits"], || {
@@ -110,8 +112,8 @@ fn a_generators_batches_update_the_graph_in_place() -> Result<()> {
     let driver = StandIn::with_memory(100 * MB);
     let engine = open();
     let batches = [data(&engine, 4, 6)?, data(&engine, 4, 6)?];
-    let (model, generator) =
-        (network(&engine, 6, 8)?, Data::generator(Some(10), move |step| Ok(batches[step % 2].clone()))?);
+    let model = network(&engine, 6, 8)?;
+    let generator = Data::generator(Some(10), move |step| Ok(batches[step % 2].clone()))?;
     let fit = || drop(model.fit_data(&generator, Fit::epochs(1)).unwrap());
     let [launched, built, updated] = driver.during(["graph launches", "graphs built", "nodes updated"], fit);
     assert!((launched, built) == (9, 1) && updated >= 8, "{launched} {built} {updated}");
@@ -147,7 +149,8 @@ fn after_a_model_that_is_too_large_a_smaller_one_trains() -> Result<()> {
 #[test]
 fn hoarded_tensors_run_out_of_memory_and_do_not_spill_to_the_host() {
     let driver = StandIn::with_memory(5 * MB);
-    let (engine, mut hoard) = (open(), Vec::new());
+    let engine = open();
+    let mut hoard = Vec::new();
     let error = std::iter::repeat_with(|| engine.ones([500_000], DType::U8).map(|one| hoard.push(one)))
         .find_map(Result::err);
     assert!(error.is_some_and(
@@ -158,7 +161,8 @@ fn hoarded_tensors_run_out_of_memory_and_do_not_spill_to_the_host() {
 
 #[test]
 fn no_more_of_the_host_is_pinned_than_stays_free() -> Result<()> {
-    let (driver, engine) = (StandIn::with_memory(MB), open());
+    let driver = StandIn::with_memory(MB);
+    let engine = open();
     device::probe_heap_with(&engine, || Some(10 * MB));
     let refusal = |bytes| engine.ones([bytes], DType::U8).unwrap_err().kind();
     assert_eq!(refusal(5 * MB + 1), ErrorKind::OutOfMemory);
@@ -171,9 +175,11 @@ fn no_more_of_the_host_is_pinned_than_stays_free() -> Result<()> {
 fn data_that_does_not_fit_is_streamed_from_the_host_to_the_same_bits() {
     // The data takes 4.8 MB, and the model with its optimizer 1.4 MB.
     let [roomy, tight, tiny] = [100 * MB, 5_500_000, 3 * MB].map(|bytes| {
-        let (driver, engine) = (StandIn::with_memory(bytes), open());
+        let driver = StandIn::with_memory(bytes);
+        let engine = open();
         let run = || {
-            let (model, (x, y)) = (network(&engine, 600, 200)?, data(&engine, 2000, 600)?);
+            let model = network(&engine, 600, 200)?;
+            let (x, y) = data(&engine, 2000, 600)?;
             let at_first = driver.count("host bytes");
             model.fit(&x, &y, Fit::epochs(1).batch_size(8).steps_per_epoch(4))?;
             let bits = [model.predict(&x.slice(0, 1990..)?)?.to_bytes()?, x.to_bytes()?];
@@ -192,7 +198,8 @@ fn data_that_does_not_fit_is_streamed_from_the_host_to_the_same_bits() {
 fn a_variable_that_began_on_the_host_comes_to_the_device_for_a_plan() -> Result<()> {
     let driver = StandIn::with_memory(3 * MB);
     let engine = open();
-    let (model, (x, y)) = (network(&engine, 600, 200)?, data(&engine, 8, 600)?);
+    let model = network(&engine, 600, 200)?;
+    let (x, y) = data(&engine, 8, 600)?;
     let blocker = engine.ones([2_700_000], DType::U8)?;
     let before = model.weights()[0].value()?.to_bytes()?;
     assert_eq!(driver.count("host bytes"), before.len());
@@ -210,7 +217,8 @@ fn any_request_for_memory_can_fail_and_leave_nothing_behind() {
         model.predict(x)?.sum()?.item()
     };
     for successes in 0.. {
-        let (mut opened, mut built) = (None, None);
+        let mut opened = None;
+        let mut built = None;
         let outcome = driver.failing_after(successes, || {
             let engine = opened.insert(nnscript_cuda::open(0)?.engine);
             let (model, rows) = built.insert((network(engine, 3, 4)?, data(engine, 8, 3)?));
@@ -224,11 +232,10 @@ fn any_request_for_memory_can_fail_and_leave_nothing_behind() {
         }
         assert_eq!(opened.take().map_or(0, |engine| engine.memory().tensors), 0);
         assert_eq!(driver.held(), [0; 3], "after request {successes} failed");
-        match outcome {
-            Some(outcome) => {
-                assert_eq!(outcome.unwrap_err().kind(), ErrorKind::OutOfMemory, "request {successes}")
-            }
-            None => return assert!(successes > 50, "only {successes} requests were made"),
-        }
+        if let Some(outcome) = outcome {
+assert_eq!(outcome.unwrap_err().kind(), ErrorKind::OutOfMemory, "request {successes}")
+} else {
+return assert!(successes > 50, "only {successes} requests were made")
+}
     }
 }

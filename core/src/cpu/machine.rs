@@ -44,7 +44,16 @@ pub trait Threads {
 }
 
 /// The cycles of work that repay waking one more thread.
-pub(super) const WORTH_A_THREAD: usize = 10_000;
+pub(super) const MIN_CYCLES_PER_THREAD: usize = 10_000;
+
+/// The most threads that are used, however many the host has.
+const MAX_THREADS: usize = 1024;
+
+/// A worker's share is split into several tasks only if each takes this many cycles.
+const MIN_EXTRA_TASK_CYCLES: usize = 20 * MIN_CYCLES_PER_THREAD;
+
+/// The most tasks that a worker's share is split into.
+const MAX_TASKS_PER_WORKER: usize = 8;
 
 pub(super) struct Machine {
     pub isa: Isa,
@@ -66,13 +75,13 @@ struct Share {
 
 impl Machine {
     pub fn new(isa: Isa, threads: Option<Box<dyn Threads>>) -> Self {
-        let count = threads.as_ref().map_or(1, |threads| threads.count().clamp(1, 1024));
+        let count = threads.as_ref().map_or(1, |threads| threads.count().clamp(1, MAX_THREADS));
         Self { isa, threads, shares: (0..count).map(|_| Share::default()).collect() }
     }
 
     /// How many threads work of about this many cycles deserves.
     pub fn workers(&self, cycles: usize) -> usize {
-        (cycles / WORTH_A_THREAD).clamp(1, self.shares.len())
+        (cycles / MIN_CYCLES_PER_THREAD).clamp(1, self.shares.len())
     }
 
     /// Calls `task(index, worker)` once for each index below `tasks`, with `worker` below `workers`.
@@ -102,8 +111,11 @@ impl Machine {
         }
 
         let workers = workers.min(tasks);
-        let (Some(threads), 2..) = (&self.threads, workers) else { return work(&mut (0..tasks), 0) };
-        let (shares, work) = (&self.shares[..workers], Shared(work));
+        let Some(threads) = self.threads.as_ref().filter(|_| workers >= 2) else {
+            return work(&mut (0..tasks), 0);
+        };
+        let shares = &self.shares[..workers];
+        let work = Shared(work);
         for (worker, share) in shares.iter().enumerate() {
             share.next.store(portion(tasks, workers, worker).start, Relaxed);
             share.taken.store(false, Relaxed);
@@ -137,7 +149,8 @@ impl Machine {
     /// # Safety
     /// As for [`parallel`](Self::parallel).
     pub unsafe fn split(&self, len: usize, grain: usize, cycles: usize, task: &dyn Fn(Range<usize>)) {
-        let (workers, grains) = (self.workers(cycles), len.div_ceil(grain));
+        let workers = self.workers(cycles);
+        let grains = len.div_ceil(grain);
         let tasks = balanced(workers, cycles).min(grains);
         let run = |index, _| {
             let Range { start, end } = portion(grains, tasks, index);
@@ -150,7 +163,11 @@ impl Machine {
 
 /// A number of tasks that divides evenly, and for long work lets a fast thread help a slow one.
 pub(super) fn balanced(workers: usize, cycles: usize) -> usize {
-    if workers == 1 { 1 } else { workers * (cycles / workers / (20 * WORTH_A_THREAD)).clamp(1, 8) }
+    if workers == 1 {
+        1
+    } else {
+        workers * (cycles / workers / MIN_EXTRA_TASK_CYCLES).clamp(1, MAX_TASKS_PER_WORKER)
+    }
 }
 
 /// Part `index` of `0..len` cut into `parts` nearly equal ones.

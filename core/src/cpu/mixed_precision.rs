@@ -2,21 +2,26 @@
 
 use half::bf16;
 
-use super::{Isa, matmul::panel::Matrix, part, part_mut, simd::{MAX_LANES, Vector}};
+use super::{
+    Isa,
+    matmul::panel::Matrix,
+    simd::{MAX_LANES, Vector},
+    slice_at, slice_at_mut,
+};
 use crate::{DType, Spec, backend::Address};
 
 /// How the elements of a `float32` or `bfloat16` operand are reached.
 #[derive(Clone, Copy)]
-pub(super) struct Floats {
-    pub is_narrow: bool,
+pub(super) struct FloatFormat {
+    pub is_bf16: bool,
     /// Blocks are copied to scratch: to be widened, or to bring scattered lines together.
     pub is_copied: bool,
 }
 
-impl Floats {
+impl FloatFormat {
     pub fn of(spec: Spec) -> Self {
-        let is_narrow = spec.dtype == DType::BF16;
-        Self { is_narrow, is_copied: is_narrow }
+        let is_bf16 = spec.dtype == DType::BF16;
+        Self { is_bf16, is_copied: is_bf16 }
     }
 
     /// The scratch that `len` elements are widened in, in floats.
@@ -26,7 +31,7 @@ impl Floats {
 
     /// The address of element `index`.
     pub fn at(self, base: Address, index: usize) -> Address {
-        base.wrapping_add(index * if self.is_narrow { size_of::<bf16>() } else { size_of::<f32>() })
+        base.wrapping_add(index * if self.is_bf16 { size_of::<bf16>() } else { size_of::<f32>() })
     }
 
     /// Fills `to` with the elements at `from`.
@@ -36,10 +41,10 @@ impl Floats {
     pub unsafe fn read(self, isa: Isa, from: Address, to: &mut [f32]) {
         // SAFETY: the caller's promise.
         unsafe {
-            if !self.is_narrow {
-                return to.copy_from_slice(part(from.cast(), 0, to.len()));
+            if !self.is_bf16 {
+                return to.copy_from_slice(slice_at(from.cast(), 0, to.len()));
             }
-            let from = part(from.cast::<bf16>(), 0, to.len());
+            let from = slice_at(from.cast::<bf16>(), 0, to.len());
             dispatch!(isa, V => to.iter_mut().zip(from).for_each(|(to, from)| *to = from.to_f32()));
         }
     }
@@ -67,14 +72,15 @@ impl Floats {
         let (lines, len) = if step == len { (1, lines * len) } else { (lines, len) };
         // SAFETY: the caller's promise.
         unsafe {
-            if self.is_narrow {
+            if self.is_bf16 {
                 (0..lines).for_each(|line| {
-                    self.read(isa, self.at(first, line * step), part_mut(scratch, line * len, len))
+                    self.read(isa, self.at(first, line * step), slice_at_mut(scratch, line * len, len))
                 });
             } else {
                 // The lines are too short to repay a call each. What a last vector spills, the next line covers.
                 dispatch!(isa, V => for line in 0..lines {
-                    let (from, to) = (first.cast::<f32>().add(line * step), scratch.add(line * len));
+                    let from = first.cast::<f32>().add(line * step);
+                    let to = scratch.add(line * len);
                     for place in (0..len).step_by(V::LANES) {
                         V::load_some(from.add(place), len - place).store(to.add(place));
                     }
@@ -85,6 +91,6 @@ impl Floats {
     }
 }
 
-pub(super) fn narrow(isa: Isa, from: &[f32], to: &mut [bf16]) {
+pub(super) fn round_to_bf16(isa: Isa, from: &[f32], to: &mut [bf16]) {
     dispatch!(isa, V => to.iter_mut().zip(from).for_each(|(to, &from)| *to = bf16::from_f32(from)));
 }

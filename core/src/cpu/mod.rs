@@ -34,12 +34,26 @@ pub use machine::Threads;
 use movement::{index, strided, transpose};
 pub(crate) use simd::Isa;
 
-use crate::{Result, backend::{ALIGNMENT, Address, Backend, Call, Kernel, Work}, op::Op};
+use crate::{
+    Result,
+    backend::{ALIGNMENT, Address, Backend, Call, Kernel, Work},
+    op::Op,
+};
 
 /// Allocators start large blocks at the same place in a page. An optimizer's streams would then share their
 /// sets of the first-level cache, which can halve its speed, so buffers from this size on are staggered.
-const STAGGERED: usize = 1 << 20;
+const MIN_STAGGERED_BYTES: usize = 1 << 20;
 const PAGE: usize = 4096;
+const CACHE_LINE: usize = 64;
+const CACHE_LINE_FLOATS: usize = CACHE_LINE / size_of::<f32>();
+
+/// How far each staggered buffer starts after the last. An odd number of cache lines visits every
+/// cache set before it repeats.
+const STAGGER_STEP: usize = 21 * ALIGNMENT;
+
+/// The most terms of an in-place formula that is taken for a single operation, and not for an
+/// optimizer update.
+const MAX_UNFUSED_TERMS: usize = 3;
 
 pub(crate) struct Cpu {
     machine: Rc<Machine>,
@@ -48,9 +62,10 @@ pub(crate) struct Cpu {
 }
 
 fn layout(bytes: usize) -> Option<Layout> {
-    match bytes < STAGGERED {
-        true => Layout::from_size_align(bytes, ALIGNMENT).ok(),
-        false => Layout::from_size_align(bytes.checked_add(PAGE)?, PAGE).ok(),
+    if bytes < MIN_STAGGERED_BYTES {
+        Layout::from_size_align(bytes, ALIGNMENT).ok()
+    } else {
+        Layout::from_size_align(bytes.checked_add(PAGE)?, PAGE).ok()
     }
 }
 
@@ -67,18 +82,20 @@ impl Cpu {
         match &call.op {
             Op::MatMul(op) => Box::new(matmul::MatMul::new(machine, op, call, epilogue)),
             Op::Conv(op) if is_winograd(&op.0, call.inputs[0]) => {
-                Box::new(winograd::Conv::new(machine, &op.0, call, false, epilogue))
+                Box::new(winograd::WinogradConv::new(machine, &op.0, call, false, epilogue))
             }
             Op::ConvInputGradient(op) if is_winograd(&op.window, call.outputs[0]) => {
-                Box::new(winograd::Conv::new(machine, &op.window, call, true, epilogue))
+                Box::new(winograd::WinogradConv::new(machine, &op.window, call, true, epilogue))
             }
             Op::ConvKernelGradient(op) if is_winograd(&op.0, call.inputs[0]) => {
-                Box::new(winograd::KernelGradient::new(machine, &op.0, call))
+                Box::new(winograd::WinogradKernelGradient::new(machine, &op.0, call))
             }
-            Op::Conv(op) => Box::new(direct::Conv::forward(machine, &op.0, call, epilogue)),
-            Op::ConvInputGradient(op) => Box::new(direct::Conv::backward(machine, &op.window, call, epilogue)),
+            Op::Conv(op) => Box::new(direct::DirectConv::forward(machine, &op.0, call, epilogue)),
+            Op::ConvInputGradient(op) => {
+                Box::new(direct::DirectConv::backward(machine, &op.window, call, epilogue))
+            }
             Op::ConvKernelGradient(op) => {
-                Box::new(kernel_gradient::KernelGradient::new(machine, &op.0, call))
+                Box::new(kernel_gradient::DirectKernelGradient::new(machine, &op.0, call))
             }
             Op::MaxPool(op) => Box::new(pool::MaxPool::new(machine, op.0, call, false)),
             Op::MaxPoolGradient(op) => Box::new(pool::MaxPool::new(machine, op.0, call, true)),
@@ -95,10 +112,13 @@ impl Cpu {
             Op::RowsAt(op) => Box::new(index::RowsAt::new(op, call)),
             Op::OneHot(op) => Box::new(index::OneHot::new(op, call)),
             Op::Random(op) => Box::new(random::Random::new(op, call)),
-            Op::Transpose(op) => match transpose::Transpose::new(op, call) {
-                Some(by_squares) => Box::new(by_squares),
-                None => Box::new(strided::Movement::transpose(op, call)),
-            },
+            Op::Transpose(op) => {
+                if let Some(by_squares) = transpose::Transpose::new(op, call) {
+                    Box::new(by_squares)
+                } else {
+                    Box::new(strided::Movement::transpose(op, call))
+                }
+            }
             Op::Slice(op) => Box::new(strided::Movement::slice(op, call)),
             Op::Flip(op) => Box::new(strided::Movement::flip(op, call)),
             Op::Pad(op) => Box::new(strided::Movement::pad(op, call)),
@@ -114,10 +134,10 @@ impl Backend for Cpu {
     fn allocate(&self, bytes: usize) -> Option<Address> {
         // SAFETY: the engine never asks for zero bytes.
         let start = Some(unsafe { alloc(layout(bytes)?) }).filter(|start| !start.is_null())?;
-        if bytes < STAGGERED {
+        if bytes < MIN_STAGGERED_BYTES {
             return Some(start);
         }
-        self.stagger.update(|offset| (offset + 21 * ALIGNMENT) % PAGE);
+        self.stagger.update(|offset| (offset + STAGGER_STEP) % PAGE);
         Some(start.wrapping_add(self.stagger.get()))
     }
 
@@ -153,9 +173,10 @@ impl Backend for Cpu {
             }
         };
         // Products and updates, which is where training meets denormals. A single operation keeps them.
-        let flushes = match work {
+        let flushes_denormals = match work {
             Work::Formula(formula) => {
-                formula.terms.len() > 3 && formula.outputs.iter().any(|store| store.overwrites.is_some())
+                formula.terms.len() > MAX_UNFUSED_TERMS
+                    && formula.outputs.iter().any(|store| store.overwrites.is_some())
             }
             Work::Op(call) | Work::Fused(call, _) => {
                 call.op.feeds_formulas()
@@ -168,7 +189,7 @@ impl Backend for Cpu {
                     )
             }
         };
-        Box::new(Bound { machine: self.machine.clone(), routine, flushes })
+        Box::new(CpuKernel { machine: self.machine.clone(), routine, flushes_denormals })
     }
 }
 
@@ -186,16 +207,16 @@ trait Routine {
 
     /// # Safety
     /// As for [`Kernel::run`].
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()>;
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()>;
 }
 
-struct Bound {
+struct CpuKernel {
     machine: Rc<Machine>,
     routine: Box<dyn Routine>,
-    flushes: bool,
+    flushes_denormals: bool,
 }
 
-impl Kernel for Bound {
+impl Kernel for CpuKernel {
     fn scratch_bytes(&self) -> usize {
         self.routine.scratch_bytes()
     }
@@ -209,7 +230,7 @@ impl Kernel for Bound {
     }
 
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address], scratch: Address) -> Result<()> {
-        let _flushing = self.flushes.then(denormals::Flushing::begin);
+        let _flushing = self.flushes_denormals.then(denormals::Flushing::begin);
         // SAFETY: the caller's promise.
         unsafe { self.routine.run(&self.machine, Operands { inputs, outputs, scratch }) }
     }
@@ -233,7 +254,7 @@ impl Operands<'_> {
     }
 
     /// What the formula after a call with two inputs sees.
-    fn of_epilogue(&self) -> Self {
+    fn for_epilogue(&self) -> Self {
         Self { inputs: &self.inputs[2..], ..*self }
     }
 }
@@ -243,15 +264,15 @@ impl Operands<'_> {
 /// # Safety
 /// They are inside one operand, and nothing writes them while the slice lives.
 #[inline(always)]
-unsafe fn part<'a, T>(base: *const T, start: usize, len: usize) -> &'a [T] {
+unsafe fn slice_at<'a, T>(base: *const T, start: usize, len: usize) -> &'a [T] {
     // SAFETY: the caller's promise.
     unsafe { core::slice::from_raw_parts(base.add(start), len) }
 }
 
 /// # Safety
-/// As for [`part`], and nothing else reads them either.
+/// As for [`slice_at`], and nothing else reads them either.
 #[inline(always)]
-unsafe fn part_mut<'a, T>(base: *mut T, start: usize, len: usize) -> &'a mut [T] {
+unsafe fn slice_at_mut<'a, T>(base: *mut T, start: usize, len: usize) -> &'a mut [T] {
     // SAFETY: the caller's promise.
     unsafe { core::slice::from_raw_parts_mut(base.add(start), len) }
 }

@@ -2,7 +2,11 @@
 
 use core::ops::Range;
 
-use super::{Machine, Operands, Routine, part_mut, simd::{Vector, math}};
+use super::{
+    Machine, Operands, Routine,
+    simd::{Vector, math},
+    slice_at_mut,
+};
 use crate::{Distribution, Result, backend::Call, op, random::mix};
 
 /// The chance that a standard normal number is within two of zero.
@@ -33,7 +37,8 @@ impl Random {
     #[inline(always)]
     fn floats<V: Vector>(&self, seed: u64, first: usize, values: &mut [f32]) {
         let key = mix(seed, first as u64 >> 32);
-        let (start, second_key) = ((first as u32).wrapping_add(key as u32), (key >> 32) as u32);
+        let start = (first as u32).wrapping_add(key as u32);
+        let second_key = (key >> 32) as u32;
         // From 0 up to 1, in steps of 2^-24.
         let unit = |i: usize| {
             (scramble(scramble(start.wrapping_add(i as u32)) ^ second_key) >> 8) as i32 as f32
@@ -43,9 +48,10 @@ impl Random {
             Distribution::Normal { mean, stddev } => (mean, stddev, 1.0, f32::INFINITY),
             Distribution::TruncatedNormal { mean, stddev } => (mean, stddev, WITHIN_TWO, 2.0),
             Distribution::Uniform { low, high } => {
+                let width = (high - low) as f32;
+                let low = low as f32;
                 // Rounding could otherwise reach the upper bound.
-                let (low, width, highest) =
-                    (low as f32, (high - low) as f32, (high as f32).next_down().max(low as f32));
+                let highest = (high as f32).next_down().max(low);
                 for (i, value) in values.iter_mut().enumerate() {
                     let drawn = unit(i) * width + low;
                     *value = if drawn < highest { drawn } else { highest };
@@ -57,8 +63,10 @@ impl Random {
         for (i, value) in values.iter_mut().enumerate() {
             *value = (unit(i) * 2.0 - (1.0 - f32::EPSILON / 2.0)) * share;
         }
-        let (mean, stddev, lowest, highest) =
-            (V::splat(mean as f32), V::splat(stddev as f32), V::splat(-limit), V::splat(limit));
+        let mean = V::splat(mean as f32);
+        let stddev = V::splat(stddev as f32);
+        let lowest = V::splat(-limit);
+        let highest = V::splat(limit);
         map_in_place!(V, values, |x| math::normal_quantile(x)
             .at_least(lowest)
             .at_most(highest)
@@ -67,19 +75,20 @@ impl Random {
 }
 
 impl Routine for Random {
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
         // SAFETY: the input, if there is one, is two `int32`.
-        let draws = if self.has_draws { unsafe { *at.input::<u64>(0) } } else { 0 };
+        let draws = if self.has_draws { unsafe { *operands.input::<u64>(0) } } else { 0 };
         if self.has_draws {
             let next = [draws as u32, (draws >> 32) as u32].map(|word| word.wrapping_add(1));
             // SAFETY: with an input, there is a second output like it.
-            unsafe { *at.output::<[u32; 2]>(1) = next };
+            unsafe { *operands.output::<[u32; 2]>(1) = next };
         }
-        let (seed, len) = (mix(self.op.seed, draws), self.op.shape.size());
+        let seed = mix(self.op.seed, draws);
+        let len = self.op.shape.size();
         let task = |range: Range<usize>| {
             if let Distribution::Integers { low, high } = self.op.distribution {
                 // SAFETY: the range is this task's own.
-                let values = unsafe { part_mut(at.output::<i32>(0), range.start, range.len()) };
+                let values = unsafe { slice_at_mut(operands.output::<i32>(0), range.start, range.len()) };
                 for (value, position) in values.iter_mut().zip(range) {
                     let above = (u128::from(mix(seed, (self.op.first + position) as u64))
                         * u128::from(high.abs_diff(low)))
@@ -90,7 +99,7 @@ impl Routine for Random {
             }
             for first in range.clone().step_by(BLOCK) {
                 // SAFETY: the block is inside this task's range.
-                let values = unsafe { part_mut(at.output(0), first, BLOCK.min(range.end - first)) };
+                let values = unsafe { slice_at_mut(operands.output(0), first, BLOCK.min(range.end - first)) };
                 dispatch!(machine.isa, V => self.floats::<V>(seed, self.op.first + first, values));
             }
         };

@@ -8,7 +8,16 @@ mod tests;
 
 use core::ops::Range;
 
-use super::{Isa, Machine, Operands, Routine, matmul::{prefetch::{Ahead, FAR, Purpose}, panel::{self, Matrix, Product, Repeat, Rows, Run}}, padded, part_mut, simd::{Vector, math}};
+use super::{
+    Isa, Machine, Operands, Routine,
+    matmul::{
+        panel::{self, Gemm, Matrix, Repeat, Rows, Run},
+        prefetch::{L2_FLOATS, Prefetcher, Purpose},
+    },
+    padded,
+    simd::{Vector, math},
+    slice_at_mut,
+};
 use crate::{Result, backend::Call, op::Cell};
 
 // The inputs that both directions have.
@@ -19,11 +28,16 @@ const MASK: usize = 4;
 /// Going forwards a GRU's bias, and going backwards the gradient of an LSTM's cells.
 const EXTRA: usize = 5;
 
+// The forward pass's outputs, as inputs of the backward pass.
+const SAVED_STATES: usize = 6;
+const SAVED_CELLS: usize = 7;
+const SAVED_GATES: usize = 8;
+
 /// Enough sequences to share each read of the kernel, and few enough to stay in cache.
 const TASK_SEQUENCES: usize = 48;
 
 /// The sums, over all steps of all sequences, from which each step's operands are prefetched.
-const PREFETCHED_SUMS: usize = 4 * FAR;
+const PREFETCHED_SUMS: usize = 4 * L2_FLOATS;
 
 pub(super) struct Recurrent {
     cell: Cell,
@@ -49,7 +63,7 @@ pub(super) struct Recurrent {
 /// What one task has.
 struct Task<'a> {
     isa: Isa,
-    at: Operands<'a>,
+    operands: Operands<'a>,
     sequences: Range<usize>,
     packed: *const f32,
     /// For each sequence, the gradients that it carries to its previous step: of the state, then of the cell.
@@ -58,29 +72,34 @@ struct Task<'a> {
 
 /// A row of `units` floats that may be absent, and then reads as zeros.
 #[derive(Clone, Copy)]
-struct Row(Option<*const f32>);
+struct OptionalRow(Option<*const f32>);
 
-impl Row {
+impl OptionalRow {
     /// # Safety
     /// The row, if there is one, has `lanes` floats or a whole vector from `unit` on.
     #[inline(always)]
     unsafe fn load<V: Vector>(self, unit: usize, lanes: usize) -> V {
-        match self.0 {
+        if let Some(row) = self.0 {
             // SAFETY: the caller's promise.
-            Some(row) => unsafe { V::load_some(row.add(unit), lanes) },
-            None => V::splat(0.0),
+            unsafe { V::load_some(row.add(unit), lanes) }
+        } else {
+            V::splat(0.0)
         }
     }
 }
 
 impl Recurrent {
     pub fn new(machine: &Machine, cell: Cell, call: &Call, backward: bool) -> Self {
-        let (shape, kernel) = (call.inputs[0].shape, call.inputs[KERNEL].shape);
-        let (units, sums, has) =
-            (kernel[0], kernel[1], core::array::from_fn(|input| call.inputs[input].shape.size() > 0));
+        let shape = call.inputs[0].shape;
+        let kernel = call.inputs[KERNEL].shape;
+        let units = kernel[0];
+        let sums = kernel[1];
+        let has = core::array::from_fn(|input| call.inputs[input].shape.size() > 0);
         let (depth, columns) = if backward { (sums, units) } else { (units, sums) };
         let packed_len = panel::packed_len(machine.isa, depth, columns);
-        let (batch, steps, shares_kernel) = (shape[0], shape[1], packed_len >= FAR);
+        let batch = shape[0];
+        let steps = shape[1];
+        let shares_kernel = packed_len >= L2_FLOATS;
         let workers =
             machine.workers((batch * steps * sums).saturating_mul(units / 16 + 2)).min(batch.div_ceil(2));
         let per_task = batch.div_ceil(workers * batch.div_ceil(TASK_SEQUENCES * workers)).next_multiple_of(2);
@@ -102,77 +121,98 @@ impl Recurrent {
         }
     }
 
-    /// Has `ahead` fetch one step of an operand that has `len` floats for each, if the sequences are long.
-    fn fetch(
+    /// Has `prefetcher` fetch one step of an operand that has `len` floats for each, if the sequences are long.
+    fn prefetch(
         &self,
-        ahead: &mut Ahead,
+        prefetcher: &mut Prefetcher,
         task: &Task,
         purpose: Purpose,
         all: *const f32,
         step: usize,
         len: usize,
     ) {
-        let (first, bytes) =
-            (all.wrapping_add((task.sequences.start * self.steps + step) * len), len * size_of::<f32>());
+        let first = all.wrapping_add((task.sequences.start * self.steps + step) * len);
+        let bytes = len * size_of::<f32>();
         if self.batch * self.steps * self.sums >= PREFETCHED_SUMS {
-            ahead.add(purpose, first.cast(), [task.sequences.len(), bytes], self.steps * bytes);
+            prefetcher.add(purpose, first.cast(), [task.sequences.len(), bytes], self.steps * bytes);
         }
     }
 
     /// Row `index` of an optional input.
     #[inline(always)]
-    fn optional(&self, at: Operands, input: usize, index: usize) -> Row {
-        Row(self.has[input].then(|| at.input::<f32>(input).wrapping_add(index * self.units)))
+    fn optional(&self, operands: Operands, input: usize, index: usize) -> OptionalRow {
+        OptionalRow(self.has[input].then(|| operands.input::<f32>(input).wrapping_add(index * self.units)))
     }
 
     /// What came before a step: the previous row of `all`, or the sequence's row of input `first`.
     #[inline(always)]
-    fn before(&self, at: Operands, all: *const f32, first: usize, sequence: usize, step: usize) -> Row {
+    fn before(
+        &self,
+        operands: Operands,
+        all: *const f32,
+        first: usize,
+        sequence: usize,
+        step: usize,
+    ) -> OptionalRow {
         match step {
-            0 => self.optional(at, first, sequence),
-            _ => Row(Some(all.wrapping_add((sequence * self.steps + step - 1) * self.units))),
+            0 => self.optional(operands, first, sequence),
+            _ => OptionalRow(Some(all.wrapping_add((sequence * self.steps + step - 1) * self.units))),
         }
     }
 
     /// # Safety
-    /// `at` holds the operands, and the row exists.
+    /// `operands` holds the operands, and the row exists.
     #[inline(always)]
-    unsafe fn is_masked(&self, at: Operands, row: usize) -> bool {
+    unsafe fn is_masked(&self, operands: Operands, row: usize) -> bool {
         // SAFETY: the caller's promise.
-        self.has[MASK] && !unsafe { *at.input::<bool>(MASK).add(row) }
+        self.has[MASK] && !unsafe { *operands.input::<bool>(MASK).add(row) }
     }
 
     /// # Safety
-    /// `at` holds the operands with the kernel packed, and no other thread has these sequences.
+    /// `operands` holds the operands with the kernel packed, and no other thread has these sequences.
     unsafe fn forward(&self, task: &Task) {
-        let &Task { isa, at, ref sequences, packed, .. } = task;
+        let &Task { isa, operands, ref sequences, packed, .. } = task;
         for step in 0..self.steps {
-            let previous = self.before(at, at.output(0), FIRST_STATE, sequences.start, step).0;
+            let previous = self.before(operands, operands.output(0), FIRST_STATE, sequences.start, step).0;
             let runs = [Run { a: 0, b: 0, len: if previous.is_some() { self.units } else { 0 } }];
-            let c = at.output::<f32>(2).wrapping_add((sequences.start * self.steps + step) * self.sums);
-            let (a_steps, c_steps) =
-                ([0, self.units * if step == 0 { 1 } else { self.steps }], [0, self.steps * self.sums]);
+            let c = operands.output::<f32>(2).wrapping_add((sequences.start * self.steps + step) * self.sums);
+            let a_steps = [0, self.units * if step == 0 { 1 } else { self.steps }];
+            let c_steps = [0, self.steps * self.sums];
             let rows =
                 Rows { groups: 1, per_group: sequences.len(), a: previous.unwrap_or(c), a_steps, c, c_steps };
-            let mut ahead = Ahead::default();
+            let mut prefetcher = Prefetcher::default();
             if step + 1 < self.steps {
-                self.fetch(&mut ahead, task, Purpose::Writing, at.output(2), step + 1, self.sums);
+                self.prefetch(
+                    &mut prefetcher,
+                    task,
+                    Purpose::Writing,
+                    operands.output(2),
+                    step + 1,
+                    self.sums,
+                );
             }
             for output in 0..if self.cell == Cell::Simple { 1 } else { 2 } {
-                self.fetch(&mut ahead, task, Purpose::Writing, at.output(output), step, self.units);
+                self.prefetch(
+                    &mut prefetcher,
+                    task,
+                    Purpose::Writing,
+                    operands.output(output),
+                    step,
+                    self.units,
+                );
             }
-            self.fetch(&mut ahead, task, Purpose::Reading, at.input(0), step, self.sums);
+            self.prefetch(&mut prefetcher, task, Purpose::Reading, operands.input(0), step, self.sums);
             // SAFETY: the caller's promise.
             unsafe {
-                Product::packed(isa, &runs, packed, self.units, self.sums).run_with(
+                Gemm::packed(isa, &runs, packed, self.units, self.sums).run_with(
                     isa,
                     &rows,
                     Repeat::ONCE,
-                    &mut ahead,
+                    &mut prefetcher,
                 );
-                sequences
-                    .clone()
-                    .for_each(|sequence| dispatch!(isa, V => self.finish_step::<V>(at, sequence, step)));
+                sequences.clone().for_each(
+                    |sequence| dispatch!(isa, V => self.finish_step::<V>(operands, sequence, step)),
+                );
             }
         }
     }
@@ -180,18 +220,19 @@ impl Recurrent {
     /// Finishes one step of one sequence, whose gates hold the recurrent sums.
     ///
     /// # Safety
-    /// `at` holds the forward operands, the sequence's earlier steps are finished, and no other thread has it.
+    /// `operands` holds the forward operands, the sequence's earlier steps are finished, and no other thread has it.
     #[inline(always)]
-    unsafe fn finish_step<V: Vector>(&self, at: Operands, sequence: usize, step: usize) {
-        let (units, row) = (self.units, sequence * self.steps + step);
-        let old_state = self.before(at, at.output(0), FIRST_STATE, sequence, step);
-        let old_cell = self.before(at, at.output(1), FIRST_CELL, sequence, step);
-        let (state, cell) =
-            (at.output::<f32>(0).wrapping_add(row * units), at.output::<f32>(1).wrapping_add(row * units));
+    unsafe fn finish_step<V: Vector>(&self, operands: Operands, sequence: usize, step: usize) {
+        let units = self.units;
+        let row = sequence * self.steps + step;
+        let old_state = self.before(operands, operands.output(0), FIRST_STATE, sequence, step);
+        let old_cell = self.before(operands, operands.output(1), FIRST_CELL, sequence, step);
+        let state = operands.output::<f32>(0).wrapping_add(row * units);
+        let cell = operands.output::<f32>(1).wrapping_add(row * units);
         // SAFETY: the caller's promise; each access is clipped to its row.
         unsafe {
-            let (projected, gates) =
-                (at.input::<f32>(0).add(row * self.sums), at.output::<f32>(2).add(row * self.sums));
+            let projected = operands.input::<f32>(0).add(row * self.sums);
+            let gates = operands.output::<f32>(2).add(row * self.sums);
             // Short loops, one for each function, let the processor overlap their long chains.
             macro_rules! activate {
                 ($gates:expr, $function:path) => {{
@@ -211,7 +252,7 @@ impl Recurrent {
                 activate!(2..3, math::tanh);
                 activate!(3..4, math::sigmoid);
             }
-            let is_masked = self.is_masked(at, row);
+            let is_masked = self.is_masked(operands, row);
             for unit in (0..units).step_by(V::LANES) {
                 let lanes = units - unit;
                 macro_rules! gate {
@@ -222,7 +263,7 @@ impl Recurrent {
                 let new_state = match self.cell {
                     Cell::Simple => gate!(0),
                     Cell::Gru => {
-                        let sum = gate!(2) + self.optional(at, EXTRA, 0).load(unit, lanes);
+                        let sum = gate!(2) + self.optional(operands, EXTRA, 0).load(unit, lanes);
                         let candidate = math::tanh(
                             gate!(1).mul_add(sum, V::load_some(projected.add(2 * units + unit), lanes)),
                         );
@@ -246,17 +287,19 @@ impl Recurrent {
     /// # Safety
     /// As for [`forward`](Self::forward).
     unsafe fn backward(&self, task: &Task) {
-        let &Task { isa, at, ref sequences, packed, carried: c } = task;
-        let (units, c_step, width) = (self.units, 2 * padded(self.units), panel::width(isa));
+        let &Task { isa, operands, ref sequences, packed, carried: c } = task;
+        let units = self.units;
+        let c_step = 2 * padded(self.units);
+        let width = panel::width(isa);
         let carried = |sequence: usize| c.wrapping_add((sequence - sequences.start) * c_step);
         // A run for each gate, so that the fetches come between them.
         let runs: [Run; 4] =
             core::array::from_fn(|gate| Run { a: gate * units, b: gate * units * width, len: units });
         let of_sums = usize::from(self.cell == Cell::Gru);
         // The packed kernel's padding is zeros, so whole vectors can be written.
-        let product = Product {
+        let gemm = Gemm {
             accumulate: true,
-            ..Product::packed(
+            ..Gemm::packed(
                 isa,
                 &runs[..self.cell.gates()],
                 packed,
@@ -266,87 +309,102 @@ impl Recurrent {
         };
         // SAFETY: the caller's promise.
         unsafe {
-            part_mut(c, 0, sequences.len() * c_step).fill(0.0);
+            slice_at_mut(c, 0, sequences.len() * c_step).fill(0.0);
             for step in (0..self.steps).rev() {
                 for sequence in sequences.clone() {
-                    dispatch!(isa, V => self.step_gradient::<V>(at, sequence, step, carried(sequence)));
+                    dispatch!(isa, V => self.step_gradient::<V>(operands, sequence, step, carried(sequence)));
                 }
-                let mut ahead = match step.checked_sub(1) {
-                    Some(next) => self.ahead_of_gradient(task, next),
-                    None if self.has[FIRST_STATE] => Ahead::default(),
+                let mut prefetcher = match step.checked_sub(1) {
+                    Some(next) => self.gradient_prefetches(task, next),
+                    None if self.has[FIRST_STATE] => Prefetcher::default(),
                     None => break,
                 };
-                let a = at.output::<f32>(of_sums).add((sequences.start * self.steps + step) * self.sums);
+                let a =
+                    operands.output::<f32>(of_sums).add((sequences.start * self.steps + step) * self.sums);
                 let a_steps = [0, self.steps * self.sums];
                 let rows =
                     Rows { groups: 1, per_group: sequences.len(), a, a_steps, c, c_steps: [0, c_step] };
-                product.run_with(isa, &rows, Repeat::ONCE, &mut ahead);
+                gemm.run_with(isa, &rows, Repeat::ONCE, &mut prefetcher);
             }
             for first in [FIRST_STATE, FIRST_CELL].into_iter().filter(|&first| self.has[first]) {
                 for sequence in sequences.clone() {
                     let from = carried(sequence).add((first - FIRST_STATE) * padded(units));
-                    at.output::<f32>(first).add(sequence * units).copy_from_nonoverlapping(from, units);
+                    operands.output::<f32>(first).add(sequence * units).copy_from_nonoverlapping(from, units);
                 }
             }
         }
     }
 
     /// What [`step_gradient`](Self::step_gradient) will read and write at `step`.
-    fn ahead_of_gradient(&self, task: &Task, step: usize) -> Ahead {
-        let (at, before, mut ahead) = (task.at, step.saturating_sub(1), Ahead::default());
+    fn gradient_prefetches(&self, task: &Task, step: usize) -> Prefetcher {
+        let operands = task.operands;
+        let before = step.saturating_sub(1);
+        let mut prefetcher = Prefetcher::default();
         for output in 0..=usize::from(self.cell == Cell::Gru) {
-            self.fetch(&mut ahead, task, Purpose::Writing, at.output(output), step, self.sums);
+            self.prefetch(&mut prefetcher, task, Purpose::Writing, operands.output(output), step, self.sums);
         }
-        let mut read =
-            |input, step, len| self.fetch(&mut ahead, task, Purpose::Reading, at.input(input), step, len);
+        let mut read = |input, step, len| {
+            self.prefetch(&mut prefetcher, task, Purpose::Reading, operands.input(input), step, len)
+        };
         read(0, step, self.units);
-        read(8, step, self.sums);
+        read(SAVED_GATES, step, self.sums);
         match self.cell {
             Cell::Simple => {}
-            Cell::Lstm => read(7, before, self.units),
+            Cell::Lstm => read(SAVED_CELLS, before, self.units),
             Cell::Gru => {
-                read(6, before, self.units);
-                read(7, step, self.units);
+                read(SAVED_STATES, before, self.units);
+                read(SAVED_CELLS, step, self.units);
             }
         }
-        ahead
+        prefetcher
     }
 
     /// Writes the gradients of one step's sums, and leaves in `carried` what passes around the product.
     ///
     /// # Safety
-    /// `at` holds the gradient's operands, no other thread has this sequence, and `carried` is its scratch.
+    /// `operands` holds the gradient's operands, no other thread has this sequence, and `carried` is its scratch.
     #[inline(always)]
-    unsafe fn step_gradient<V: Vector>(&self, at: Operands, sequence: usize, step: usize, carried: *mut f32) {
-        let (units, row, zero, one) =
-            (self.units, sequence * self.steps + step, V::splat(0.0), V::splat(1.0));
-        let (states, cells) = (at.input::<f32>(6), at.input::<f32>(7));
-        let (old_state, old_cell) = (
-            self.before(at, states, FIRST_STATE, sequence, step),
-            self.before(at, cells, FIRST_CELL, sequence, step),
-        );
+    unsafe fn step_gradient<V: Vector>(
+        &self,
+        operands: Operands,
+        sequence: usize,
+        step: usize,
+        carried: *mut f32,
+    ) {
+        let units = self.units;
+        let row = sequence * self.steps + step;
+        let zero = V::splat(0.0);
+        let one = V::splat(1.0);
+        let states = operands.input::<f32>(SAVED_STATES);
+        let cells = operands.input::<f32>(SAVED_CELLS);
+        let old_state = self.before(operands, states, FIRST_STATE, sequence, step);
+        let old_cell = self.before(operands, cells, FIRST_CELL, sequence, step);
         // SAFETY: the caller's promise; each access is clipped to its row, or is in padded scratch.
         unsafe {
-            let is_masked = self.is_masked(at, row);
+            let is_masked = self.is_masked(operands, row);
             for unit in (0..units).step_by(V::LANES) {
-                let (lanes, place, carried) = (units - unit, row * self.sums + unit, carried.add(unit));
+                let lanes = units - unit;
+                let place = row * self.sums + unit;
+                let carried = carried.add(unit);
                 macro_rules! gate {
                     ($index:literal) => {
-                        V::load_some(at.input::<f32>(8).add(place + $index * units), lanes)
+                        V::load_some(operands.input::<f32>(SAVED_GATES).add(place + $index * units), lanes)
                     };
                 }
                 macro_rules! write {
                     ($output:literal: $($index:literal $gradient:expr),+) => {{
-                        $((if is_masked { zero } else { $gradient }).store_some(at.output::<f32>($output).add(place + $index * units), lanes);)+
+                        $((if is_masked { zero } else { $gradient }).store_some(operands.output::<f32>($output).add(place + $index * units), lanes);)+
                     }};
                 }
                 let of_state =
-                    V::load_some(at.input::<f32>(0).add(row * units + unit), lanes) + V::load(carried);
-                let mut around = zero;
+                    V::load_some(operands.input::<f32>(0).add(row * units + unit), lanes) + V::load(carried);
+                let mut direct = zero;
                 match self.cell {
                     Cell::Simple => write!(0: 0 of_state * (one - gate!(0) * gate!(0))),
                     Cell::Gru => {
-                        let (update, reset, candidate) = (gate!(0), gate!(1), gate!(2));
+                        let update = gate!(0);
+                        let reset = gate!(1);
+                        let candidate = gate!(2);
                         let of_candidate = of_state * (one - update) * (one - candidate * candidate);
                         let of_update = of_state
                             * (old_state.load::<V>(unit, lanes) - candidate)
@@ -358,13 +416,16 @@ impl Recurrent {
                             * (one - reset);
                         write!(0: 0 of_update, 1 of_reset, 2 of_candidate);
                         write!(1: 0 of_update, 1 of_reset, 2 of_candidate * reset);
-                        around = of_state * update;
+                        direct = of_state * update;
                     }
                     Cell::Lstm => {
-                        let (input, forget, candidate, output) = (gate!(0), gate!(1), gate!(2), gate!(3));
+                        let input = gate!(0);
+                        let forget = gate!(1);
+                        let candidate = gate!(2);
+                        let output = gate!(3);
                         let squashed = math::tanh(V::load_some(cells.add(row * units + unit), lanes));
                         let passed = V::load(carried.add(padded(units)))
-                            + self.optional(at, EXTRA, row).load(unit, lanes);
+                            + self.optional(operands, EXTRA, row).load(unit, lanes);
                         let of_cell = (of_state * output).mul_add(one - squashed * squashed, passed);
                         if is_masked { passed } else { of_cell * forget }.store(carried.add(padded(units)));
                         write!(0:
@@ -375,7 +436,7 @@ impl Recurrent {
                         );
                     }
                 }
-                if is_masked { of_state } else { around }.store(carried);
+                if is_masked { of_state } else { direct }.store(carried);
             }
         }
     }
@@ -395,15 +456,18 @@ impl Routine for Recurrent {
         self.worker_step = bytes / size_of::<f32>();
     }
 
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
-        let (isa, units, sums, scratch) = (machine.isa, self.units, self.sums, at.scratch.cast::<f32>());
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
+        let isa = machine.isa;
+        let units = self.units;
+        let sums = self.sums;
+        let scratch = operands.scratch.cast::<f32>();
         let ([row_step, column_step], depth, columns) =
             if self.backward { ([1, sums], sums, units) } else { ([sums, 1], units, sums) };
         // SAFETY: the scratch has room for the packed kernels, and each task has its own columns or sequences.
         unsafe {
             let pack = |columns: Range<usize>, to: *mut f32| {
                 let from = Matrix {
-                    first: at.input::<f32>(KERNEL).add(columns.start * column_step),
+                    first: operands.input::<f32>(KERNEL).add(columns.start * column_step),
                     row_step,
                     column_step,
                 };
@@ -416,14 +480,14 @@ impl Routine for Recurrent {
             }
             machine.share(self.workers, self.batch.div_ceil(self.per_task), &|claims, worker| {
                 let own = scratch.add(worker * self.worker_step);
-                let (packed, carried) =
-                    (if self.shares_kernel { scratch } else { own }, own.add(self.packed_len));
+                let packed = if self.shares_kernel { scratch } else { own };
+                let carried = own.add(self.packed_len);
                 for (done, index) in claims.enumerate() {
                     if done == 0 && !self.shares_kernel {
                         pack(0..columns, packed);
                     }
                     let sequences = index * self.per_task..self.batch.min((index + 1) * self.per_task);
-                    let task = Task { isa, at, sequences, packed, carried };
+                    let task = Task { isa, operands, sequences, packed, carried };
                     if self.backward { self.backward(&task) } else { self.forward(&task) }
                 }
             });

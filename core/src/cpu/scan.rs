@@ -1,7 +1,15 @@
 //! Running sums and sorting.
 
-use super::{Machine, Operands, Routine, part, part_mut};
-use crate::{DType, Result, Spec, backend::{Call, Fault}, dtype::{Number, for_dtype}, op};
+use super::{Machine, Operands, Routine, slice_at, slice_at_mut};
+use crate::{
+    DType, Result, Spec,
+    backend::{Call, Fault},
+    dtype::{Number, for_dtype},
+    op,
+};
+
+/// An estimate, for choosing the number of threads.
+const SORT_CYCLES_PER_ELEMENT: usize = 30;
 
 pub(super) struct CumulativeSum {
     sizes: [usize; 3],
@@ -25,23 +33,23 @@ impl Routine for CumulativeSum {
         self.sizes[2] * size_of::<f64>()
     }
 
-    unsafe fn run(&self, _: &Machine, at: Operands) -> Result<()> {
+    unsafe fn run(&self, _: &Machine, operands: Operands) -> Result<()> {
         let [outer, len, inner] = self.sizes;
         // SAFETY: the sizes are those of the operands and the scratch.
         unsafe {
-            let totals = part_mut(at.scratch.cast::<f64>(), 0, inner);
+            let totals = slice_at_mut(operands.scratch.cast::<f64>(), 0, inner);
             for row in 0..outer * len {
                 if row % len == 0 {
                     totals.fill(0.0);
                 }
                 for_dtype!(self.input, T => {
-                    totals.iter_mut().zip(part(at.input::<T>(0), row * inner, inner)).for_each(|(total, &value)| *total += Number::to_f64(value));
+                    totals.iter_mut().zip(slice_at(operands.input::<T>(0), row * inner, inner)).for_each(|(total, &value)| *total += Number::to_f64(value));
                 });
                 if !self.output.is_float() && totals.iter().any(|&total| total != f64::from(total as i32)) {
                     return Err(Fault::RunningSum.error());
                 }
                 for_dtype!(self.output, T => {
-                    part_mut(at.output::<T>(0), row * inner, inner).iter_mut().zip(&*totals).for_each(|(to, &total)| *to = Number::from_f64(total));
+                    slice_at_mut(operands.output::<T>(0), row * inner, inner).iter_mut().zip(&*totals).for_each(|(to, &total)| *to = Number::from_f64(total));
                 });
             }
         }
@@ -60,7 +68,12 @@ impl Sort {
     pub fn new(machine: &Machine, call: &Call) -> Self {
         let Spec { shape, dtype } = call.inputs[0];
         let [rows, len, _] = shape.around(shape.rank() - 1..shape.rank());
-        Self { rows, len, dtype, workers: machine.workers(shape.size().saturating_mul(30)).min(rows) }
+        Self {
+            rows,
+            len,
+            dtype,
+            workers: machine.workers(shape.size().saturating_mul(SORT_CYCLES_PER_ELEMENT)).min(rows),
+        }
     }
 
     /// Sorts whole numbers that have a value's rank above its position, which keeps equal values in order.
@@ -78,7 +91,8 @@ impl Sort {
         }
         keys.sort_unstable();
         for ((value, position), &key) in sorted.iter_mut().zip(order).zip(&*keys) {
-            (*value, *position) = (values[key as u32 as usize], key as i32);
+            *value = values[key as u32 as usize];
+            *position = key as i32;
         }
     }
 }
@@ -88,14 +102,15 @@ impl Routine for Sort {
         self.workers * self.len * size_of::<u64>()
     }
 
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
         let len = self.len;
         // SAFETY: each task writes only its own row, and each worker has its own keys.
         unsafe {
             machine.parallel(self.workers, self.rows, &|row, worker| {
-                let (keys, order) = (part_mut(at.scratch.cast(), worker * len, len), part_mut(at.output(1), row * len, len));
+                let keys = slice_at_mut(operands.scratch.cast(), worker * len, len);
+                let order = slice_at_mut(operands.output(1), row * len, len);
                 for_dtype!(self.dtype, T => {
-                    self.row::<T>(part(at.input(0), row * len, len), keys, part_mut(at.output(0), row * len, len), order);
+                    self.row::<T>(slice_at(operands.input(0), row * len, len), keys, slice_at_mut(operands.output(0), row * len, len), order);
                 });
             });
         }

@@ -4,11 +4,19 @@
 
 use core::ops::Range;
 
-use super::{Machine, Operands, Routine, movement::index::Indices, part, part_mut, simd::{Vector, math}};
+use super::{
+    Machine, Operands, Routine,
+    movement::index::Indices,
+    simd::{Vector, math},
+    slice_at, slice_at_mut,
+};
 use crate::{Result, backend::Call, op};
 
 /// The floats that are done at a time, so that the passes over them stay in cache.
 pub(super) const BLOCK: usize = 2048;
+
+/// The estimated fixed cost of a row.
+const ROW_CYCLES: usize = 60;
 
 pub(super) struct Softmax {
     rows: usize,
@@ -47,13 +55,16 @@ impl Softmax {
     }
 
     /// # Safety
-    /// `at` holds the operands, any labels have been checked, and no other thread has these rows.
+    /// `operands` holds the operands, any labels have been checked, and no other thread has these rows.
     #[inline(always)]
-    unsafe fn block<V: Vector>(&self, at: Operands, rows: Range<usize>) {
-        let (classes, first, len) = (self.classes, rows.start * self.classes, rows.len() * self.classes);
+    unsafe fn block<V: Vector>(&self, operands: Operands, rows: Range<usize>) {
+        let classes = self.classes;
+        let first = rows.start * self.classes;
+        let len = rows.len() * self.classes;
         // SAFETY: the caller's promise. The last output has the shape of the logits.
-        let (logits, results) =
-            unsafe { (part(at.input(0), first, len), part_mut(at.output(at.outputs.len() - 1), first, len)) };
+        let logits = unsafe { slice_at(operands.input(0), first, len) };
+        // SAFETY: the last output has the shape of the logits, and only this thread has these rows.
+        let results = unsafe { slice_at_mut(operands.output(operands.outputs.len() - 1), first, len) };
         for (logits, results) in logits.chunks_exact(classes).zip(results.chunks_exact_mut(classes)) {
             let top = largest(logits);
             results.iter_mut().zip(logits).for_each(|(result, logit)| *result = logit - top);
@@ -68,19 +79,20 @@ impl Softmax {
                 results.iter_mut().for_each(|result| *result /= total);
                 continue;
             }
-            let (top, log_total) = (largest(logits), libm::logf(total));
+            let top = largest(logits);
+            let log_total = libm::logf(total);
             let surprise = |logit: f32| log_total - (logit - top);
             let loss = match &self.mode {
                 Mode::SparseLoss(labels) => {
                     // SAFETY: the caller's promise.
-                    let label = unsafe { labels.get(at.input(1), row) };
+                    let label = unsafe { labels.get(operands.input(1), row) };
                     results.iter_mut().for_each(|result| *result /= total);
                     results[label] -= 1.0;
                     surprise(logits[label])
                 }
                 Mode::DenseLoss => {
                     // SAFETY: the caller's promise.
-                    let targets: &[f32] = unsafe { part(at.input(1), row * classes, classes) };
+                    let targets: &[f32] = unsafe { slice_at(operands.input(1), row * classes, classes) };
                     let scale = sum(targets) / total;
                     results
                         .iter_mut()
@@ -99,7 +111,7 @@ impl Softmax {
                 }
             };
             // SAFETY: the caller's promise.
-            unsafe { *at.output::<f32>(0).add(row) = loss };
+            unsafe { *operands.output::<f32>(0).add(row) = loss };
         }
     }
 }
@@ -128,16 +140,16 @@ fn sum(values: &[f32]) -> f32 {
 }
 
 impl Routine for Softmax {
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
         let per_block = BLOCK.div_ceil(self.classes);
         // SAFETY: the labels are checked first, and each task writes only its own rows.
         unsafe {
             if let Mode::SparseLoss(labels) = &self.mode {
-                labels.check(at.input(1))?;
+                labels.check(operands.input(1))?;
             }
-            machine.split(self.rows, 1, self.rows.saturating_mul(2 * self.classes + 60), &|rows| {
+            machine.split(self.rows, 1, self.rows.saturating_mul(2 * self.classes + ROW_CYCLES), &|rows| {
                 for first in rows.clone().step_by(per_block) {
-                    dispatch!(machine.isa, V => self.block::<V>(at, first..rows.end.min(first + per_block)));
+                    dispatch!(machine.isa, V => self.block::<V>(operands, first..rows.end.min(first + per_block)));
                 }
             });
         }

@@ -4,13 +4,13 @@ use nnscript_core::unstable::device::{Formula, Store, Term, op::Function};
 use nnscript_core::unstable::{Binary, Unary};
 use nnscript_core::{DType, Result};
 
-use super::{Broadcast, Job, MOST_ELEMENTS, THREADS, WARP, team};
+use super::{Broadcast, Job, MAX_ELEMENTS, THREADS, WARP, group_size};
 use crate::launch::{Arguments, Divisor, Place, Pointer, dtype_code};
 
 const COPY: u8 = 0;
 const STORE: u8 = 1;
 const FIRST_SCALAR: u8 = 64;
-const MOST_SCALARS: usize = 48;
+const MAX_SCALARS: usize = 48;
 const LATEST: u8 = 255;
 const CONSTANT: u32 = 255;
 const PROGRAM_BYTES: usize = 8 + 400 * 8;
@@ -21,26 +21,65 @@ const SLOT_BYTES: usize = 16;
 /// What a block may have on every card.
 const SHARED_BYTES: usize = 48 * 1024;
 
+/// Beyond this, each block loops over more elements, which saves installing the program again.
+const MAX_BLOCKS_PER_MULTIPROCESSOR: usize = 32;
+
 // The kernels have room for programs of this size. At worst, three terms in four are inputs of twelve words.
 const _: () = assert!(Formula::MAX_TERMS <= 40 && Formula::MAX_OUTPUTS <= 8);
 
-/// The kernels' `Code`.
-fn code(function: Function) -> u8 {
-    use {Binary::*, Unary::*};
-    const UNARY: [Unary; 18] = [
-        Neg, Abs, Sign, Square, Sqrt, Exp, Log, Sin, Cos, Erf, Floor, Round, Relu, Elu, Selu, Sigmoid, Tanh,
-        Softplus,
-    ];
-    const BINARY: [Binary; 13] =
-        [Add, Sub, Mul, Div, Pow, Maximum, Minimum, Equal, NotEqual, Less, LessEqual, Greater, GreaterEqual];
-    let mut all =
-        UNARY.map(Function::Unary).into_iter().chain(BINARY.map(Function::Binary)).chain([Function::Select]);
-    let index = all.position(|known| known == function).expect("every function in a formula has a code");
-    STORE + 1 + index as u8
+/// The value of `enum Code` in `formula.cuh` that computes `function`.
+///
+/// `Unary` and `Binary` are `#[non_exhaustive]`, so outside their crate a match on them must end in
+/// a wildcard. The lints make it an error for that wildcard to cover any variant that exists.
+#[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+fn opcode(function: Function) -> u8 {
+    match function {
+        Function::Unary(function) => match function {
+            Unary::Neg => 2,
+            Unary::Abs => 3,
+            Unary::Sign => 4,
+            Unary::Square => 5,
+            Unary::Sqrt => 6,
+            Unary::Exp => 7,
+            Unary::Log => 8,
+            Unary::Sin => 9,
+            Unary::Cos => 10,
+            Unary::Erf => 11,
+            Unary::Floor => 12,
+            Unary::Round => 13,
+            Unary::Relu => 14,
+            Unary::Elu => 15,
+            Unary::Selu => 16,
+            Unary::Sigmoid => 17,
+            Unary::Tanh => 18,
+            Unary::Softplus => 19,
+            _ => unreachable!("this version of the core has no {function:?}"),
+        },
+        Function::Binary(function) => match function {
+            Binary::Add => 20,
+            Binary::Sub => 21,
+            Binary::Mul => 22,
+            Binary::Div => 23,
+            Binary::Pow => 24,
+            Binary::Maximum => 25,
+            Binary::Minimum => 26,
+            Binary::Equal => 27,
+            Binary::NotEqual => 28,
+            Binary::Less => 29,
+            Binary::LessEqual => 30,
+            Binary::Greater => 31,
+            Binary::GreaterEqual => 32,
+            _ => unreachable!("this version of the core has no {function:?}"),
+        },
+        Function::Select => 33,
+        Function::Cast(_) | Function::StopGradient => {
+            unreachable!("{function:?} is never a term of a formula")
+        }
+    }
 }
 
 /// The formula that just stores a product.
-pub fn storing(len: usize, dtype: DType) -> Formula {
+pub fn store_only(len: usize, dtype: DType) -> Formula {
     let outputs = vec![Store { term: 0, dtype, overwrites: None }];
     Formula { len, terms: vec![Term::Product], outputs, ..Formula::default() }
 }
@@ -83,9 +122,10 @@ impl Program {
         let is_applied = |term: &usize| matches!(terms[*term], Term::Apply(..));
 
         // Where each term is kept, if anywhere but as the latest result.
-        let (mut homes, mut slots) = (vec![LATEST; terms.len()], Slots::default());
-        let (mut scalars, mut loaded) =
-            (fields![Place::Halted, u64::from(dtype_code(DType::I32))], Vec::new());
+        let mut homes = vec![LATEST; terms.len()];
+        let mut slots = Slots::default();
+        let mut scalars = fields![Place::Halted, u64::from(dtype_code(DType::I32))];
+        let mut loaded = Vec::new();
         for (term, home) in homes.iter_mut().enumerate() {
             let next_scalar = FIRST_SCALAR + (scalars.size() / 16) as u8;
             *home = match terms[term] {
@@ -108,20 +148,23 @@ impl Program {
         }
 
         loaded.sort_by_key(|(_, load, _)| load.spec.dtype != DType::F32);
-        let (mut loads, mut axes) = (Arguments::default(), Arguments::default());
+        let mut loads = Arguments::default();
+        let mut axes = Arguments::default();
         for &(place, load, slot) in &loaded {
-            let (view, word) =
-                (Broadcast::new(&load.spec.shape, &load.over), 2 + 2 * loaded.len() + axes.size() / 8);
-            let (dtype, is_kept) = (dtype_code(load.spec.dtype), u8::from(view.innermost_is_kept));
+            let view = Broadcast::new(&load.spec.shape, &load.over);
+            let word = 2 + 2 * loaded.len() + axes.size() / 8;
+            let dtype = dtype_code(load.spec.dtype);
+            let is_kept = u8::from(view.innermost_is_kept);
             loads.push(fields![place, dtype, slot, view.axes.len() as u8, is_kept, word as u16]);
             view.axes.iter().for_each(|&size| axes.push(Divisor(size)));
         }
         loads.push(axes);
 
         // What needs no arithmetic comes first, while the product is still the latest result.
-        let (applied, given): (Vec<_>, Vec<_>) = (0..terms.len()).partition(is_applied);
-        let (mut instructions, mut latest) = (Arguments::default(), None);
-        for &term in given.iter().chain(&applied) {
+        let (applied, leaves): (Vec<_>, Vec<_>) = (0..terms.len()).partition(is_applied);
+        let mut instructions = Arguments::default();
+        let mut latest = None;
+        for &term in leaves.iter().chain(&applied) {
             let next_applied = applied.iter().copied().find(|&next| next > term || !is_applied(&term));
             let mut sources = [LATEST; 3];
             for (source, operand) in sources.iter_mut().zip(operands(&terms[term])) {
@@ -131,7 +174,7 @@ impl Program {
                 slots.0.iter_mut().for_each(|slot| *slot = slot.filter(|&held| last_use[held] > Some(term)));
             }
             let operation = match terms[term] {
-                Term::Apply(function, _) => Some(code(function)),
+                Term::Apply(function, _) => Some(opcode(function)),
                 Term::Product => Some(COPY),
                 Term::Input(_) | Term::Constant(_) => None,
             };
@@ -166,12 +209,12 @@ impl Program {
     }
 
     fn installed_bytes(&self) -> usize {
-        4 * MOST_SCALARS + 8 * self.copied_words()
+        4 * MAX_SCALARS + 8 * self.copied_words()
     }
 
     /// The most threads that can have slots in the shared memory after `taken` bytes. Half a warp always
     /// can, and a whole one except beside the largest tile's results.
-    pub fn most_lanes(&self, taken: usize) -> usize {
+    pub fn max_lanes(&self, taken: usize) -> usize {
         let room = SHARED_BYTES - taken - self.installed_bytes();
         1 << (room / (self.slots.max(1) * SLOT_BYTES)).min(THREADS).ilog2()
     }
@@ -179,7 +222,8 @@ impl Program {
     /// The kernels' `Program`, and the block's shared memory. The slots come after `taken` bytes, and
     /// the program keeps clear of the first `reserved` too.
     pub fn arguments(&self, lanes: usize, taken: usize, reserved: usize) -> (Arguments, usize) {
-        let (at, end) = (reserved.max(taken + self.slots * lanes * SLOT_BYTES), self.copied_words());
+        let at = reserved.max(taken + self.slots * lanes * SLOT_BYTES);
+        let end = self.copied_words();
         let mut program = fields![at as u32, end as u16, (self.scalars.size() / 16) as u16];
         let header = [self.floats, self.inputs, 2 + self.loads.size() / 8, end, lanes, taken];
         header.into_iter().for_each(|quarter| program.push(quarter as u16));
@@ -191,19 +235,20 @@ impl Program {
     }
 
     /// The kernels' `Program`, with nothing to install.
-    pub fn absent() -> Arguments {
+    pub fn none() -> Arguments {
         Arguments { unused: PROGRAM_BYTES, ..Arguments::default() }
     }
 }
 
 impl Job {
     pub(super) fn formula(&mut self, formula: &Formula) -> Result<()> {
-        let (program, len) = (Program::new(formula, 0), formula.len);
-        let lanes = team(len / 4, THREADS).max(THREADS / 2).min(program.most_lanes(0));
-        // Past a few blocks for each processor, a block goes round again rather than install anew.
-        let blocks = len.div_ceil(4 * lanes).min(32 * self.card.processors);
+        let program = Program::new(formula, 0);
+        let len = formula.len;
+        let lanes = group_size(len / 4, THREADS).max(THREADS / 2).min(program.max_lanes(0));
+
+        let blocks = len.div_ceil(4 * lanes).min(MAX_BLOCKS_PER_MULTIPROCESSOR * self.card.multiprocessors);
         let (program, shared_bytes) = program.arguments(lanes, 0, 0);
-        let kernel = if len <= MOST_ELEMENTS { "formula" } else { "formula_long" };
+        let kernel = if len <= MAX_ELEMENTS { "formula" } else { "formula_long" };
         self.launch(kernel, blocks, lanes, shared_bytes, fields![len, program])
     }
 
@@ -217,8 +262,8 @@ impl Job {
     ) -> Result<()> {
         const POSTED_BYTES: usize = THREADS * SLOT_BYTES;
         // Threads share the parts of a sum when those are many, and then fewer are left to run the program.
-        let groups = team(count / 4, THREADS / WARP);
-        let lanes = (THREADS / groups).min(program.most_lanes(POSTED_BYTES));
+        let groups = group_size(count / 4, THREADS / WARP);
+        let lanes = (THREADS / groups).min(program.max_lanes(POSTED_BYTES));
         let (program, shared_bytes) = program.arguments(lanes, POSTED_BYTES, 0);
         let arguments = fields![parts, len as u32, count as u32, groups as u32, program];
         self.launch("sum_parts", len.div_ceil(4 * lanes), THREADS, shared_bytes, arguments)
@@ -229,7 +274,7 @@ impl Job {
             unreachable!("integer operations are never fused")
         };
         let (code, operands) = match formula.terms[term] {
-            Term::Apply(function, operands) => (code(function), operands[..function.arity()].to_vec()),
+            Term::Apply(function, operands) => (opcode(function), operands[..function.arity()].to_vec()),
             _ => (COPY, vec![term]),
         };
         let mut arguments = Arguments::default();

@@ -3,8 +3,8 @@
 use nnscript_core::unstable::device::{self, Call, Formula, Slide, op::MatMul};
 use nnscript_core::{DType, Result, Shape, Window};
 
-use super::fused::{Program, storing};
-use super::tiling::{LARGE, MEDIUM, NARROW, SMALL, Sizes, TENSOR_LARGE, TENSOR_MEDIUM, Tile, Tiling};
+use super::fused::{Program, store_only};
+use super::tiling::{GemmSize, LARGE, MEDIUM, NARROW, SMALL, TENSOR_LARGE, TENSOR_MEDIUM, Tile, Tiling};
 use super::{Broadcast, Job, THREADS};
 use crate::launch::{Arguments, Divisor, Place, Pointer};
 
@@ -51,7 +51,8 @@ impl Operand {
     /// The first input, as a row for each position of a window. Going `backward` that input is a
     /// convolution's result, and there is a row for each pixel of the convolved images.
     fn patches(call: &Call, slides: [Slide; 2], backward: bool) -> Self {
-        let (shape, dtype) = (call.inputs[0].shape, call.inputs[0].dtype);
+        let shape = call.inputs[0].shape;
+        let dtype = call.inputs[0].dtype;
         let axis = |Slide { len, stride, dilation, positions, overhang, .. }| {
             let [step, reach, overhang] = [stride, dilation, overhang].map(|n| n as i32);
             if backward {
@@ -67,7 +68,8 @@ impl Operand {
                 fields![Divisor(positions), Divisor(1), -overhang, step, reach, len as u32]
             }
         };
-        let ([down, across], channels) = (slides, shape[3]);
+        let [down, across] = slides;
+        let channels = shape[3];
         let per_image = if backward { down.len * across.len } else { down.positions * across.positions };
         let rest = fields![
             (down.taps * across.taps * channels) as u32,
@@ -85,7 +87,8 @@ impl Operand {
 
     /// The second input, a convolution's kernel, with a row for each channel.
     fn filters(call: &Call) -> Self {
-        let (shape, dtype) = (call.inputs[1].shape, call.inputs[1].dtype);
+        let shape = call.inputs[1].shape;
+        let dtype = call.inputs[1].dtype;
         let [taps, channels, filters] = device::around(&shape, 2..3);
         let rest = fields![(taps * filters) as u32, (channels * filters) as u32, Divisor(filters)];
         Self {
@@ -108,14 +111,14 @@ impl Operand {
     }
 }
 
-pub struct Product {
+pub struct Gemm {
     /// The kernel's name, less its tile.
     pub kind: &'static str,
     pub operands: [Operand; 2],
-    pub sizes: Sizes,
+    pub sizes: GemmSize,
 }
 
-impl Product {
+impl Gemm {
     fn is_in_bfloat16(&self) -> bool {
         self.operands.iter().any(|operand| operand.dtype == DType::BF16)
     }
@@ -143,7 +146,8 @@ impl Product {
         direct: Pointer,
         epilogue: Option<&Program>,
     ) -> Result<()> {
-        let (Tiling { tile, parts, part_depth }, Sizes { rows, columns, depth, .. }) = (tiling, self.sizes);
+        let Tiling { tile, parts, part_depth } = tiling;
+        let GemmSize { rows, columns, depth, .. } = self.sizes;
         let mut arguments = Arguments::default();
         for operand in &self.operands {
             let access = operand.access(self.is_in_bfloat16());
@@ -156,11 +160,10 @@ impl Product {
         [rows, columns, depth, *part_depth, self.sizes.len()]
             .into_iter()
             .for_each(|size| arguments.push(size as u32));
-        let (program, shared_bytes) = match epilogue {
-            Some(program) => {
-                program.arguments(program.most_lanes(tile.stage_bytes), tile.stage_bytes, tile.buffer_bytes)
-            }
-            None => (Program::absent(), tile.buffer_bytes.max(tile.stage_bytes)),
+        let (program, shared_bytes) = if let Some(program) = epilogue {
+            program.arguments(program.max_lanes(tile.stage_bytes), tile.stage_bytes, tile.buffer_bytes)
+        } else {
+            (Program::none(), tile.buffer_bytes.max(tile.stage_bytes))
         };
         arguments.push(program);
         job.launch(
@@ -174,28 +177,30 @@ impl Product {
 }
 
 impl Job {
-    fn product(&mut self, product: Product, call: &Call, epilogue: Option<&Formula>) -> Result<()> {
-        let (len, dtype) = (product.sizes.len(), call.outputs[0].dtype);
-        let program = Program::new(epilogue.unwrap_or(&storing(len, dtype)), call.inputs.len());
+    fn gemm(&mut self, gemm: Gemm, call: &Call, epilogue: Option<&Formula>) -> Result<()> {
+        let len = gemm.sizes.len();
+        let dtype = call.outputs[0].dtype;
+        let program = Program::new(epilogue.unwrap_or(&store_only(len, dtype)), call.inputs.len());
         let needed = Some(&program).filter(|_| epilogue.is_some() || dtype != DType::F32);
-        let tiling = product.tiling(self);
+        let tiling = gemm.tiling(self);
         if tiling.parts == 1 {
             let direct = if needed.is_some() { Place::Null } else { Place::Output(0) };
-            return product.launch(self, &tiling, direct.plus(0), needed);
+            return gemm.launch(self, &tiling, direct.plus(0), needed);
         }
         let parts = self.reserve::<f32>(tiling.parts * len);
-        product.launch(self, &tiling, parts, None)?;
+        gemm.launch(self, &tiling, parts, None)?;
         self.sum_parts(parts, tiling.parts, len, &program)
     }
 
     pub(super) fn matmul(&mut self, op: &MatMul, call: &Call, epilogue: Option<&Formula>) -> Result<()> {
-        let ((a_batch, mut rows, depth), (b_batch, _, columns)) =
-            (op.matrix(&call.inputs, 0), op.matrix(&call.inputs, 1));
+        let (a_batch, mut rows, depth) = op.matrix(&call.inputs, 0);
+        let (b_batch, _, columns) = op.matrix(&call.inputs, 1);
         let result = call.outputs[0].shape;
         let mut batch = Shape::new(&result[..result.rank() - 2])?;
         if b_batch.size() == 1 && !op.transposed[0] {
             // One matrix serves the whole batch, which is then one tall product.
-            (rows, batch) = (rows * batch.size(), Shape::SCALAR);
+            rows *= batch.size();
+            batch = Shape::SCALAR;
         }
         let operands =
             [(0, a_batch, [rows, depth]), (1, b_batch, [depth, columns])].map(|(input, own, mut sizes)| {
@@ -218,16 +223,20 @@ impl Job {
             [true, false] => "matmul_tn",
             [true, true] => "matmul_tt",
         };
-        let sizes = Sizes { batch: batch.size(), rows, columns, depth };
-        self.product(Product { kind, operands, sizes }, call, epilogue)
+        let sizes = GemmSize { batch: batch.size(), rows, columns, depth };
+        self.gemm(Gemm { kind, operands, sizes }, call, epilogue)
     }
 
     pub(super) fn conv(&mut self, window: &Window, call: &Call, epilogue: Option<&Formula>) -> Result<()> {
         let slides = device::slides(window, &call.inputs[0].shape);
         let [patches, kernel] = [Operand::patches(call, slides, false), Operand::flat(call, 1)];
-        let sizes =
-            Sizes { batch: 1, rows: patches.outers, columns: call.outputs[0].shape[3], depth: kernel.outers };
-        self.product(Product { kind: "conv", operands: [patches, kernel], sizes }, call, epilogue)
+        let sizes = GemmSize {
+            batch: 1,
+            rows: patches.outers,
+            columns: call.outputs[0].shape[3],
+            depth: kernel.outers,
+        };
+        self.gemm(Gemm { kind: "conv", operands: [patches, kernel], sizes }, call, epilogue)
     }
 
     pub(super) fn conv_input_gradient(
@@ -239,8 +248,8 @@ impl Job {
         let slides = device::slides(window, &call.outputs[0].shape);
         let [taps, columns, filters] = device::around(&call.inputs[1].shape, 2..3);
         let operands = [Operand::patches(call, slides, true), Operand::filters(call)];
-        let sizes = Sizes { batch: 1, rows: operands[0].outers, columns, depth: taps * filters };
-        self.product(Product { kind: "conv_input", operands, sizes }, call, epilogue)
+        let sizes = GemmSize { batch: 1, rows: operands[0].outers, columns, depth: taps * filters };
+        self.gemm(Gemm { kind: "conv_input", operands, sizes }, call, epilogue)
     }
 
     pub(super) fn conv_kernel_gradient(
@@ -252,7 +261,7 @@ impl Job {
         let slides = device::slides(window, &call.inputs[0].shape);
         let [rows, columns, _] = device::around(&call.outputs[0].shape, 3..4);
         let operands = [Operand::patches(call, slides, false), Operand::flat(call, 1)];
-        let sizes = Sizes { batch: 1, rows, columns, depth: operands[1].outers };
-        self.product(Product { kind: "conv_kernel", operands, sizes }, call, epilogue)
+        let sizes = GemmSize { batch: 1, rows, columns, depth: operands[1].outers };
+        self.gemm(Gemm { kind: "conv_kernel", operands, sizes }, call, epilogue)
     }
 }

@@ -2,8 +2,8 @@
 //! name, in the order that they have there. Nothing here calls the driver.
 
 mod fused;
-mod movement;
 mod matmul;
+mod movement;
 mod random;
 mod recurrent;
 mod reduce;
@@ -23,12 +23,12 @@ const WARP: usize = 32;
 
 /// The most elements of a tensor that a kernel with 32-bit indices takes. It leaves room below 2^31
 /// for tiles and windows that overhang.
-const MOST_ELEMENTS: usize = 2_000_000_000;
+const MAX_ELEMENTS: usize = 2_000_000_000;
 
 /// What the choice of launches depends on.
 #[derive(Clone, Copy)]
 pub struct Card {
-    pub processors: usize,
+    pub multiprocessors: usize,
     /// For bfloat16.
     pub has_tensor_cores: bool,
 }
@@ -70,27 +70,28 @@ impl Job {
     }
 
     fn call(&mut self, call: &Call, epilogue: Option<&Formula>) -> Result<()> {
-        let short = |what| check_short(what, call.inputs.iter().chain(&call.outputs));
+        let check_size = |what| check_32_bit_size(what, call.inputs.iter().chain(&call.outputs));
         match &call.op {
-            Op::MatMul(op) => short("a matrix product").and_then(|()| self.matmul(op, call, epilogue)),
-            Op::Conv(op) => short("a convolution").and_then(|()| self.conv(&op.0, call, epilogue)),
-            Op::ConvInputGradient(op) => {
-                short("a convolution").and_then(|()| self.conv_input_gradient(&op.window, call, epilogue))
-            }
+            Op::MatMul(op) => check_size("a matrix product").and_then(|()| self.matmul(op, call, epilogue)),
+            Op::Conv(op) => check_size("a convolution").and_then(|()| self.conv(&op.0, call, epilogue)),
+            Op::ConvInputGradient(op) => check_size("a convolution")
+                .and_then(|()| self.conv_input_gradient(&op.window, call, epilogue)),
             Op::ConvKernelGradient(op) => {
-                short("a convolution").and_then(|()| self.conv_kernel_gradient(&op.0, call, epilogue))
+                check_size("a convolution").and_then(|()| self.conv_kernel_gradient(&op.0, call, epilogue))
             }
-            Op::Depthwise(op) => short("a convolution").and_then(|()| self.depthwise(op, call)),
-            Op::MaxPool(op) => short("pooling").and_then(|()| self.max_pool(&op.0, call, false)),
-            Op::MaxPoolGradient(op) => short("pooling").and_then(|()| self.max_pool(&op.0, call, true)),
-            Op::Recurrent(op) => short("a recurrence").and_then(|()| self.recurrent(op.0, call, false)),
+            Op::Depthwise(op) => check_size("a convolution").and_then(|()| self.depthwise(op, call)),
+            Op::MaxPool(op) => check_size("pooling").and_then(|()| self.max_pool(&op.0, call, false)),
+            Op::MaxPoolGradient(op) => check_size("pooling").and_then(|()| self.max_pool(&op.0, call, true)),
+            Op::Recurrent(op) => check_size("a recurrence").and_then(|()| self.recurrent(op.0, call, false)),
             Op::RecurrentGradient(op) => {
-                short("a recurrence").and_then(|()| self.recurrent(op.0, call, true))
+                check_size("a recurrence").and_then(|()| self.recurrent(op.0, call, true))
             }
-            Op::Sort(_) => short("sorting").and_then(|()| self.sort(call)),
-            Op::ScatterAdd(op) => short("the gradient of a lookup").and_then(|()| self.scatter_add(op, call)),
-            Op::Softmax(op) => short("a softmax").and_then(|()| self.softmax(op, call)),
-            Op::CrossEntropy(op) => short("cross-entropy").and_then(|()| self.cross_entropy(op, call)),
+            Op::Sort(_) => check_size("sorting").and_then(|()| self.sort(call)),
+            Op::ScatterAdd(op) => {
+                check_size("the gradient of a lookup").and_then(|()| self.scatter_add(op, call))
+            }
+            Op::Softmax(op) => check_size("a softmax").and_then(|()| self.softmax(op, call)),
+            Op::CrossEntropy(op) => check_size("cross-entropy").and_then(|()| self.cross_entropy(op, call)),
             Op::Reduce(op) => self.reduce(op, call),
             Op::CumulativeSum(op) => self.running_sum(op, call),
             Op::Take(op) => self.take(op, call),
@@ -141,17 +142,17 @@ impl Job {
     }
 }
 
-fn check_short<'a>(what: &str, mut specs: impl Iterator<Item = &'a Spec>) -> Result<()> {
-    let Some(Spec { shape, .. }) = specs.find(|spec| spec.shape.size() > MOST_ELEMENTS) else {
+fn check_32_bit_size<'a>(what: &str, mut specs: impl Iterator<Item = &'a Spec>) -> Result<()> {
+    let Some(Spec { shape, .. }) = specs.find(|spec| spec.shape.size() > MAX_ELEMENTS) else {
         return Ok(());
     };
     let message =
-        format!("on a GPU, {what} takes tensors of at most {MOST_ELEMENTS} elements, not the shape {shape}");
+        format!("on a GPU, {what} takes tensors of at most {MAX_ELEMENTS} elements, not the shape {shape}");
     Err(Error::new(ErrorKind::Shape, message).with_help("use a smaller batch, or do it in parts"))
 }
 
 /// The threads that share `count` things: a power of two, at most `most`.
-fn team(count: usize, most: usize) -> usize {
+fn group_size(count: usize, most: usize) -> usize {
     count.min(most).next_power_of_two()
 }
 
@@ -200,7 +201,7 @@ mod tests {
     fn what_32_bit_indices_cannot_reach_is_refused_or_takes_a_kernel_with_longer_ones() -> Result<()> {
         let job = |op: Op, inputs: &[Spec]| {
             let work = Work::single(&op, inputs, &op.outputs(inputs)?);
-            Job::new(Card { processors: 132, has_tensor_cores: true }, &work)
+            Job::new(Card { multiprocessors: 132, has_tensor_cores: true }, &work)
         };
         let [column, row] = [[50_000, 1], [1, 50_000]].map(|shape| Spec::new(shape, DType::F32).unwrap());
         let error = job(op::MatMul::default().into(), &[column, row]).err().unwrap();

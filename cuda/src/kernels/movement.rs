@@ -6,6 +6,9 @@ use nnscript_core::{DType, Result, Shape, bf16, f16};
 use super::{FaultKind, Job, THREADS, WARP, indices};
 use crate::launch::{Arguments, Divisor, Place, Pointer};
 
+/// The shortest side for which the tiled transpose beats a strided copy.
+const MIN_TRANSPOSE_SIDE: usize = 8;
+
 /// The widest unit of copying that divides all these numbers of bytes.
 fn unit_for(sizes: impl IntoIterator<Item = usize>) -> usize {
     let all = sizes.into_iter().fold(0, |all, size| all | size);
@@ -57,12 +60,14 @@ impl Job {
                 _ => axes.push(next),
             }
         }
-        let (mut unit, places) = (dtype.size(), fields![from.0, to.0]);
-        let is_long_run = |axis: &Axis, step: isize| step == unit as isize && axis.size >= 8;
+        let mut unit = dtype.size();
+        let places = fields![from.0, to.0];
+        let is_long_run = |axis: &Axis, step: isize| step == unit as isize && axis.size >= MIN_TRANSPOSE_SIDE;
         if let Some(across) = axes.iter().skip(1).position(|axis| is_long_run(axis, axis.from))
             && is_long_run(&axes[0], axes[0].to)
         {
-            let (columns, rows) = (axes.remove(across + 1), axes.remove(0));
+            let columns = axes.remove(across + 1);
+            let rows = axes.remove(0);
             let tiles = [rows.size, columns.size].map(|size| size.div_ceil(WARP));
             let arguments = fields![
                 places,
@@ -78,7 +83,8 @@ impl Job {
         if let [run, outer @ ..] = &mut axes[..]
             && [run.from, run.to] == [unit as isize; 2]
         {
-            let (bytes, steps) = (run.size * unit, outer.iter().flat_map(|axis| [axis.from, axis.to]));
+            let bytes = run.size * unit;
+            let steps = outer.iter().flat_map(|axis| [axis.from, axis.to]);
             unit = unit_for(steps.map(isize::unsigned_abs).chain([bytes, from.0.bytes, to.0.bytes]));
             *run = Axis { size: bytes / unit, from: unit as isize, to: unit as isize };
         }
@@ -88,7 +94,8 @@ impl Job {
 
     /// Fills the output from the input, read from `first` bytes on with these strides.
     fn gather(&mut self, call: &Call, first: isize, from: &[isize]) -> Result<()> {
-        let (shape, dtype) = (&call.outputs[0].shape, call.outputs[0].dtype);
+        let shape = &call.outputs[0].shape;
+        let dtype = call.outputs[0].dtype;
         self.copy(
             shape,
             dtype,
@@ -115,7 +122,8 @@ impl Job {
     }
 
     pub(super) fn concatenate(&mut self, op: &op::Concatenate, call: &Call) -> Result<()> {
-        let (dtype, mut done) = (call.outputs[0].dtype, 0);
+        let dtype = call.outputs[0].dtype;
+        let mut done = 0;
         let to = strides(&call.outputs[0].shape, dtype);
         for (input, shape) in call.inputs.iter().map(|spec| &spec.shape).enumerate() {
             let target = Place::Output(0).plus(done * to[op.0] as usize);
@@ -164,8 +172,8 @@ impl Job {
     /// Takes what each index picks, or `consecutive` entries from the one that the only index picks.
     fn pick(&mut self, call: &Call, axis: usize, kind: FaultKind, consecutive: Option<usize>) -> Result<()> {
         let [outer, len, inner] = device::around(&call.inputs[0].shape, axis..axis + 1);
-        let (count, row_bytes) =
-            (consecutive.unwrap_or(call.inputs[1].shape.size()), inner * call.inputs[0].dtype.size());
+        let count = consecutive.unwrap_or(call.inputs[1].shape.size());
+        let row_bytes = inner * call.inputs[0].dtype.size();
         let unit = unit_for([row_bytes]);
         let units = outer * count * row_bytes / unit;
         let arguments = fields![

@@ -29,9 +29,10 @@ impl Job {
             }
             other => unreachable!("this version of the core has no {other:?}"),
         };
-        let state = match call.inputs.is_empty() {
-            true => fields![Place::Null, Place::Null],
-            false => fields![Place::Input(0), Place::Output(1)],
+        let state = if call.inputs.is_empty() {
+            fields![Place::Null, Place::Null]
+        } else {
+            fields![Place::Input(0), Place::Output(1)]
         };
         let len = op.shape.size();
         let arguments = fields![state, Place::Output(0), op.seed, op.first, len, distribution];

@@ -3,20 +3,23 @@
 use nnscript_core::Result;
 use nnscript_core::unstable::device::{Call, op::Cell};
 
-use super::matmul::{Operand, Product};
-use super::tiling::Sizes;
+use super::matmul::{Gemm, Operand};
+use super::tiling::GemmSize;
 use super::{Job, WARP};
 use crate::launch::{Arguments, Place, Pointer};
 
-const MOST_THREADS: usize = 512;
+const MAX_THREADS: usize = 512;
 
 /// With whole sequences, a processor reads the kernel once a step for each sequence that it has. Past
 /// this many weights that takes longer than the two launches of a single step.
-const MOST_WEIGHTS_A_STEP: usize = 200_000;
+const MAX_WEIGHTS_PER_STEP: usize = 200_000;
 
 // The inputs that both directions have.
 const KERNEL: usize = 1;
 const FIRST_STATE: usize = 2;
+
+/// The threads that the whole-sequence backward kernel is given for each unit.
+const BACKWARD_THREADS_PER_UNIT: usize = 8;
 
 struct Recurrence {
     cell: Cell,
@@ -47,44 +50,48 @@ impl Recurrence {
     }
 
     /// The product of `rows` with the kernel or, going backwards, with its transpose.
-    fn through_kernel(&self, rows: Operand, backward: bool) -> Product {
+    fn through_kernel(&self, rows: Operand, backward: bool) -> Gemm {
         let kernel = Operand::strided(Place::Input(KERNEL).plus(0), [self.units, self.sums], self.sums);
         let (kind, columns, depth) = if backward {
             ("matmul_nt", self.units, self.sums)
         } else {
             ("matmul_nn", self.sums, self.units)
         };
-        Product {
+        Gemm {
             kind,
             operands: [rows, kernel],
-            sizes: Sizes { batch: 1, rows: self.batch, columns, depth },
+            sizes: GemmSize { batch: 1, rows: self.batch, columns, depth },
         }
     }
 }
 
 impl Job {
     pub(super) fn recurrent(&mut self, cell: Cell, call: &Call, backward: bool) -> Result<()> {
-        let (shape, kernel) = (call.inputs[0].shape, call.inputs[KERNEL].shape);
+        let shape = call.inputs[0].shape;
+        let kernel = call.inputs[KERNEL].shape;
         let has = |input: usize| call.inputs[input].shape.size() > 0;
         let inputs =
             (0..call.inputs.len()).map(|input| if has(input) { Place::Input(input) } else { Place::Null });
         let places = inputs.chain((0..call.outputs.len()).map(Place::Output)).chain([Place::Null; 4]);
         let mut operands = Arguments::default();
         places.take(13).for_each(|place| operands.push(place));
-        let (batch, steps, units, sums) = (shape[0], shape[1], kernel[0], kernel[1]);
+        let batch = shape[0];
+        let steps = shape[1];
+        let units = kernel[0];
+        let sums = kernel[1];
         let recurrence =
             Recurrence { cell, batch, steps, units, sums, has_first_state: has(FIRST_STATE), operands };
 
-        if batch.div_ceil(self.card.processors) * kernel.size() > MOST_WEIGHTS_A_STEP {
+        if batch.div_ceil(self.card.multiprocessors) * kernel.size() > MAX_WEIGHTS_PER_STEP {
             return self.step_by_step(&recurrence, backward);
         }
         let (name, threads, floats) = if backward {
-            ("recur_backwards", 8 * units, 2 * units + sums)
+            ("recur_backwards", BACKWARD_THREADS_PER_UNIT * units, 2 * units + sums)
         } else {
             ("recur", sums, units + sums)
         };
         let arguments = recurrence.arguments(Place::Null.plus(0), Place::Null.plus(0), 0, 0);
-        self.launch(name, batch, threads.next_multiple_of(WARP).min(MOST_THREADS), 4 * floats, arguments)
+        self.launch(name, batch, threads.next_multiple_of(WARP).min(MAX_THREADS), 4 * floats, arguments)
     }
 
     fn step_by_step(&mut self, recurrence: &Recurrence, backward: bool) -> Result<()> {
@@ -94,12 +101,11 @@ impl Job {
         let parts = self.reserve::<f32>(0);
         let mut step = |kernel, step, rows: Option<Operand>| {
             let mut part_count = 0;
-            if let Some(product) = rows.map(|rows| recurrence.through_kernel(rows, backward)) {
-                let tiling = product.tiling(self);
+            if let Some(gemm) = rows.map(|rows| recurrence.through_kernel(rows, backward)) {
+                let tiling = gemm.tiling(self);
                 part_count = tiling.parts;
-                self.scratch_bytes =
-                    self.scratch_bytes.max(parts.bytes + 4 * part_count * product.sizes.len());
-                product.launch(self, &tiling, parts, None)?;
+                self.scratch_bytes = self.scratch_bytes.max(parts.bytes + 4 * part_count * gemm.sizes.len());
+                gemm.launch(self, &tiling, parts, None)?;
             }
             self.for_each(kernel, batch * units, recurrence.arguments(carried, parts, part_count, step))
         };

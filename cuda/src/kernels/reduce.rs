@@ -3,8 +3,23 @@
 use nnscript_core::unstable::device::{self, Call, op};
 use nnscript_core::{DType, Reduction, Result};
 
-use super::{Job, THREADS, WARP, team};
+use super::{Job, THREADS, WARP, group_size};
 use crate::launch::{Divisor, Place, Pointer};
+
+/// The blocks that keep one multiprocessor busy.
+const BUSY_BLOCKS: usize = 4;
+
+/// The fewest rows for each thread that shares a column of a reduction.
+const MIN_REDUCE_ROWS: usize = 4;
+
+/// The same for a running sum.
+const MIN_SCAN_ROWS: usize = 8;
+
+/// A second launch costs about as much as this many rows on each thread.
+const LAUNCH_COST_ROWS: usize = 64;
+
+/// The fewest rows for each thread when a reduction is split into parts.
+const MIN_PART_ROWS: usize = 16;
 
 /// How groups of threads cover `[outer, rows, inner]`.
 struct Cover {
@@ -18,9 +33,9 @@ impl Cover {
     /// Threads share a column, at `least_rows` each, only as far as the card would otherwise be idle or
     /// a warp's loads scattered.
     fn new(job: &Job, [outer, rows, inner]: [usize; 3], least_rows: usize) -> Self {
-        let width = team(inner, WARP);
-        let idle = (job.card.processors * 4 * THREADS / (outer * inner)).max(WARP / width);
-        let height = team(rows / least_rows, team(idle, THREADS / width));
+        let width = group_size(inner, WARP);
+        let idle = (job.card.multiprocessors * BUSY_BLOCKS * THREADS / (outer * inner)).max(WARP / width);
+        let height = group_size(rows / least_rows, group_size(idle, THREADS / width));
         Self { width, height, column_tiles: inner.div_ceil(width) }
     }
 
@@ -51,9 +66,10 @@ impl Job {
             Reduction::ArgMax => ("reduce_extreme", 6),
             other => unreachable!("this version of the core has no {other:?}"),
         };
-        let (input, output) = (call.inputs[0].dtype, call.outputs[0].dtype);
+        let input = call.inputs[0].dtype;
+        let output = call.outputs[0].dtype;
         let pass = |job: &mut Self, rows: usize, parts: usize, [from, to]: [Pointer; 2]| {
-            let cover = Cover::new(job, [outer, rows, inner], 4);
+            let cover = Cover::new(job, [outer, rows, inner], MIN_REDUCE_ROWS);
             let arguments = fields![
                 Place::Input(0),
                 Place::Output(0),
@@ -69,13 +85,14 @@ impl Job {
             job.for_each(kernel, cover.threads(outer * parts), arguments)
         };
 
-        // A second launch costs about as much as 64 rows on each thread.
-        let (cover, none) = (Cover::new(self, [outer, len, inner], 4), Place::Null.plus(0));
-        let (idle, each) = (self.card.processors * 4 * THREADS / cover.threads(outer), len / cover.height);
-        if idle < 2 || each <= 64 {
+        let cover = Cover::new(self, [outer, len, inner], MIN_REDUCE_ROWS);
+        let none = Place::Null.plus(0);
+        let idle = self.card.multiprocessors * BUSY_BLOCKS * THREADS / cover.threads(outer);
+        let each = len / cover.height;
+        if idle < 2 || each <= LAUNCH_COST_ROWS {
             return pass(self, len, 1, [none; 2]);
         }
-        let parts = idle.min(each / 16);
+        let parts = idle.min(each / MIN_PART_ROWS);
         let partials = self.reserve::<[f64; 2]>(outer * parts * inner);
         pass(self, len, parts, [none, partials])?;
         pass(self, parts, 1, [partials, none])
@@ -83,7 +100,8 @@ impl Job {
 
     pub(super) fn running_sum(&mut self, op: &op::CumulativeSum, call: &Call) -> Result<()> {
         let [outer, len, inner] = device::around(&call.inputs[0].shape, op.0..op.0 + 1);
-        let (cover, output) = (Cover::new(self, [outer, len, inner], 8), call.outputs[0].dtype);
+        let cover = Cover::new(self, [outer, len, inner], MIN_SCAN_ROWS);
+        let output = call.outputs[0].dtype;
         let arguments = fields![
             Place::Input(0),
             Place::Output(0),

@@ -3,8 +3,11 @@
 use nnscript_core::Result;
 use nnscript_core::unstable::device::{self, Call, op};
 
-use super::{FaultKind, Job, THREADS, WARP, indices, team};
+use super::{FaultKind, Job, THREADS, WARP, group_size, indices};
 use crate::launch::{Arguments, Place};
+
+/// A row takes more than one warp only if each thread gets this many classes.
+const CLASSES_PER_THREAD: usize = 16;
 
 /// The kernel's `Mode`.
 enum Mode {
@@ -37,7 +40,7 @@ impl Job {
         let shape = call.inputs[0].shape;
         let [rows, classes, _] = device::around(&shape, shape.rank() - 1..shape.rank());
         // Up to a warp, a row needs only shuffles.
-        let span = team(classes, WARP).max(team(classes / 16, THREADS));
+        let span = group_size(classes, WARP).max(group_size(classes / CLASSES_PER_THREAD, THREADS));
         let arguments = fields![Place::Input(0), operands, rows, classes as u32, span as u32, mode as u32];
         self.for_each("softmax", rows * span, arguments)
     }

@@ -3,7 +3,7 @@
 use nnscript_core::Result;
 use nnscript_core::unstable::device::{self, Call, op};
 
-use super::{FaultKind, Job, THREADS, indices, team};
+use super::{FaultKind, Job, THREADS, group_size, indices};
 use crate::launch::{Arguments, Divisor, Place, Pointer};
 
 const KEYS_PER_BLOCK: usize = 1024;
@@ -11,20 +11,24 @@ const KEYS_PER_BLOCK: usize = 1024;
 impl Job {
     /// Sorts the keys of each of `rows` rows of `source`, and returns where they are.
     fn sorted_keys(&mut self, source: Arguments, rows: usize, len: usize) -> Result<Pointer> {
-        let (mut run, count) = (team(len, KEYS_PER_BLOCK), rows * len);
-        let (mut keys, runs) = (self.reserve::<u64>(count), len.div_ceil(run));
+        let mut run = group_size(len, KEYS_PER_BLOCK);
+        let count = rows * len;
+        let mut keys = self.reserve::<u64>(count);
+        let runs = len.div_ceil(run);
         let arguments = fields![source, keys, Divisor(runs), rows as u32, len as u32, run.ilog2()];
         self.launch("sort_runs", (rows * runs * run).div_ceil(KEYS_PER_BLOCK), THREADS, 0, arguments)?;
         let mut spare = self.reserve::<u64>(if run < len { count } else { 0 });
         while run < len {
             self.for_each("merge_runs", count, fields![keys, spare, Divisor(len), count as u32, run as u32])?;
-            (keys, spare, run) = (spare, keys, 2 * run);
+            std::mem::swap(&mut keys, &mut spare);
+            run *= 2;
         }
         Ok(keys)
     }
 
     pub(super) fn sort(&mut self, call: &Call) -> Result<()> {
-        let (shape, dtype) = (call.inputs[0].shape, call.inputs[0].dtype);
+        let shape = call.inputs[0].shape;
+        let dtype = call.inputs[0].dtype;
         let [rows, len, _] = device::around(&shape, shape.rank() - 1..shape.rank());
         let keys = self.sorted_keys(fields![Place::Input(0), Place::Null, 0usize, dtype, 0], rows, len)?;
         let places = fields![keys, Place::Input(0), Place::Output(0), Place::Output(1)];
@@ -34,7 +38,8 @@ impl Job {
 
     pub(super) fn scatter_add(&mut self, op: &op::ScatterAdd, call: &Call) -> Result<()> {
         let [outer, len, inner] = device::around(&call.outputs[0].shape, op.axis..op.axis + 1);
-        let (count, span) = (call.inputs[1].shape.size(), team(inner, THREADS / 2));
+        let count = call.inputs[1].shape.size();
+        let span = group_size(inner, THREADS / 2);
         let keys = self.sorted_keys(indices(call, 1, len, FaultKind::Index), 1, count)?;
         let places = fields![keys, Place::Input(0), Place::Output(0)];
         let arguments = fields![places, outer * len, inner, Divisor(len), count as u32, span as u32];

@@ -6,7 +6,7 @@
 
 use super::{Card, THREADS};
 
-/// The shape of a kernel in `product.cu` or `tensor_cores.cu`.
+/// The shape of a kernel in `gemm.cu` or `tensor_cores.cu`.
 pub struct Tile {
     pub name: &'static str,
     pub rows: usize,
@@ -43,7 +43,8 @@ const fn tile(
 }
 
 const fn tensor_tile(name: &'static str, side: usize, resident: usize, step_cycles: usize) -> Tile {
-    let (buffer_bytes, stage_bytes) = (2 * 2 * side * (32 + 8) * 2, 64 * (64 + 4) * 4);
+    let buffer_bytes = 2 * 2 * side * (32 + 8) * 2;
+    let stage_bytes = 64 * (64 + 4) * 4;
     Tile { name, rows: side, columns: side, depth: 32, buffer_bytes, stage_bytes, resident, step_cycles }
 }
 
@@ -64,14 +65,14 @@ const FINISH_CYCLES: usize = 400;
 
 /// The sizes of a batch of products.
 #[derive(Clone, Copy)]
-pub struct Sizes {
+pub struct GemmSize {
     pub batch: usize,
     pub rows: usize,
     pub columns: usize,
     pub depth: usize,
 }
 
-impl Sizes {
+impl GemmSize {
     pub fn len(&self) -> usize {
         self.batch * self.rows * self.columns
     }
@@ -84,12 +85,12 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    pub fn best(card: Card, sizes: Sizes, tiles: &[&'static Tile]) -> Self {
+    pub fn best(card: Card, sizes: GemmSize, tiles: &[&'static Tile]) -> Self {
         let splits = |&tile: &&'static Tile| {
             let steps = sizes.depth.div_ceil(tile.depth).max(1);
             let whole = Self { tile, parts: 1, part_depth: steps * tile.depth };
             // Splitting only pays while it fills idle processors, which also bounds its scratch.
-            let most = (card.processors * tile.resident / whole.blocks(sizes).max(1)).clamp(1, steps);
+            let most = (card.multiprocessors * tile.resident / whole.blocks(sizes).max(1)).clamp(1, steps);
             (0..=most.ilog2()).map(move |halvings| {
                 let part_steps = steps.div_ceil(most >> halvings);
                 Self { tile, parts: steps.div_ceil(part_steps), part_depth: part_steps * tile.depth }
@@ -102,24 +103,28 @@ impl Tiling {
             .expect("there is always a tile")
     }
 
-    pub fn blocks(&self, sizes: Sizes) -> usize {
+    pub fn blocks(&self, sizes: GemmSize) -> usize {
         sizes.batch
             * self.parts
             * sizes.rows.div_ceil(self.tile.rows)
             * sizes.columns.div_ceil(self.tile.columns)
     }
 
-    fn cycles(&self, card: Card, sizes: Sizes) -> usize {
-        let (tile, steps) = (self.tile, self.part_depth / self.tile.depth);
+    fn cycles(&self, card: Card, sizes: GemmSize) -> usize {
+        let tile = self.tile;
+        let steps = self.part_depth / self.tile.depth;
         // The large tile's results leave room for the slots of only half the threads of a long formula.
         let lanes = if tile.stage_bytes > 32 * 1024 { THREADS / 2 } else { THREADS };
         let finishes = (tile.rows.min(sizes.rows) * tile.columns).div_ceil(4 * lanes);
-        let each = self.blocks(sizes).div_ceil(card.processors);
+        let each = self.blocks(sizes).div_ceil(card.multiprocessors);
         // A processor is bound either by its instructions or by waiting for loads.
         let busy = each * (steps * tile.step_cycles + finishes * FINISH_CYCLES);
         let waiting = each.div_ceil(tile.resident) * (steps + 1 + finishes) * LOAD_CYCLES;
-        let summing =
-            if self.parts > 1 { LAUNCH_CYCLES + self.parts * sizes.len() / (2 * card.processors) } else { 0 };
+        let summing = if self.parts > 1 {
+            LAUNCH_CYCLES + self.parts * sizes.len() / (2 * card.multiprocessors)
+        } else {
+            0
+        };
         busy.max(waiting) + busy.min(waiting) / 4 + summing
     }
 }
@@ -129,11 +134,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_tile_suits_the_shape_and_only_thin_products_are_split() {
+    fn the_tile_suits_the_shape_and_only_thin_matmuls_are_split() {
         let choose = |rows, columns, depth| {
             let tiles = [&LARGE, &MEDIUM, &SMALL, &NARROW];
-            let card = Card { processors: 132, has_tensor_cores: true };
-            let tiling = Tiling::best(card, Sizes { batch: 1, rows, columns, depth }, &tiles);
+            let card = Card { multiprocessors: 132, has_tensor_cores: true };
+            let tiling = Tiling::best(card, GemmSize { batch: 1, rows, columns, depth }, &tiles);
             (tiling.tile.name, tiling.parts > 1)
         };
         assert_eq!(choose(4096, 4096, 4096), ("large", false));

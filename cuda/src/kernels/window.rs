@@ -3,9 +3,15 @@
 use nnscript_core::unstable::device::{self, Call, op};
 use nnscript_core::{DType, Result, Shape, Window};
 
-use super::fused::{Program, storing};
-use super::{Job, THREADS, WARP, team};
+use super::fused::{Program, store_only};
+use super::{Job, THREADS, WARP, group_size};
 use crate::launch::{Arguments, Divisor, Place, Pointer};
+
+/// The blocks that keep one multiprocessor busy.
+const BUSY_BLOCKS: usize = 4;
+
+/// The fewest positions that a thread sums for a depthwise kernel's gradient.
+const MIN_POSITIONS_PER_THREAD: usize = 8;
 
 /// The kernels' `WindowArgs`, whose operands are the first input and input `second`.
 fn arguments(window: &Window, images: &Shape, call: &Call, second: usize, output: Pointer) -> Arguments {
@@ -14,7 +20,8 @@ fn arguments(window: &Window, images: &Shape, call: &Call, second: usize, output
         let divisors = fields![Divisor(slide.len), Divisor(slide.positions), Divisor(slide.stride)];
         arguments.push(fields![divisors, slide.taps as u32, slide.dilation as u32, slide.overhang as u32]);
     }
-    let (len, dtype) = (call.outputs[0].shape.size() as u32, call.outputs[0].dtype);
+    let len = call.outputs[0].shape.size() as u32;
+    let dtype = call.outputs[0].dtype;
     fields![arguments, Divisor(images[3]), len, call.inputs[0].dtype, call.inputs[second].dtype, dtype]
 }
 
@@ -26,16 +33,18 @@ impl Job {
     }
 
     pub(super) fn depthwise(&mut self, op: &op::Depthwise, call: &Call) -> Result<()> {
-        let (made, into) =
-            (call.outputs[0].shape, |output| arguments(&op.window, &op.images, call, 1, output));
+        let made = call.outputs[0].shape;
+        let into = |output| arguments(&op.window, &op.images, call, 1, output);
         if op.makes != 1 {
             let kernel = if op.makes == 0 { "depthwise_input_gradient" } else { "depthwise" };
             return self.for_each(kernel, made.size(), into(Place::Output(0).plus(0)));
         }
         let [positions, channels, _] = device::around(&call.inputs[1].shape, 3..4);
-        let width = team(channels, WARP);
+        let width = group_size(channels, WARP);
         let blocks = made[0] * made[1] * channels.div_ceil(width);
-        let count = (4 * self.card.processors / blocks).min(positions * width / (8 * THREADS)).max(1);
+        let count = (BUSY_BLOCKS * self.card.multiprocessors / blocks)
+            .min(positions * width / (MIN_POSITIONS_PER_THREAD * THREADS))
+            .max(1);
         let parts = self.reserve::<f32>(count * made.size());
         let arguments = fields![
             into(parts),
@@ -43,6 +52,6 @@ impl Job {
             fields![positions as u32, positions.div_ceil(count) as u32, width as u32],
         ];
         self.launch("depthwise_kernel_gradient", blocks * count, THREADS, 0, arguments)?;
-        self.sum_parts(parts, count, made.size(), &Program::new(&storing(made.size(), DType::F32), 0))
+        self.sum_parts(parts, count, made.size(), &Program::new(&store_only(made.size(), DType::F32), 0))
     }
 }

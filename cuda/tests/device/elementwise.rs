@@ -38,9 +38,11 @@ const EDGES: [f32; 20] = [
 #[test]
 fn every_function_agrees_on_every_type() {
     agree(DTYPES.len() as u64 * 3, 2e-6, |engine, rng| {
-        let (len, mut results) = (rng.pick(&[1, 33, 600]), Vec::new());
+        let len = rng.pick(&[1, 33, 600]);
+        let mut results = Vec::new();
         for dtype in [DTYPES[rng.below(6)], DType::F32, DType::I32] {
-            let (x, y) = (rng.any(engine, &[len], dtype)?, rng.any(engine, &[len], rng.pick(&DTYPES))?);
+            let x = rng.any(engine, &[len], dtype)?;
+            let y = rng.any(engine, &[len], rng.pick(&DTYPES))?;
             for function in UNARY {
                 results.push(x.unary(function)?);
             }
@@ -56,7 +58,8 @@ fn every_function_agrees_on_every_type() {
 #[test]
 fn zeros_infinities_and_nan_go_as_on_the_cpu() {
     agree(1, 2e-6, |engine, _| {
-        let (x, y) = (engine.tensor([20], &EDGES)?, engine.tensor([20, 1], &EDGES)?);
+        let x = engine.tensor([20], &EDGES)?;
+        let y = engine.tensor([20, 1], &EDGES)?;
         UNARY
             .map(|function| x.unary(function))
             .into_iter()
@@ -93,7 +96,8 @@ fn integers_are_exact() {
 #[test]
 fn every_pattern_of_broadcasting_reads_the_right_elements() {
     agree(80, 0.0, |engine, rng| {
-        let (whole, dtype) = (rng.shape(rng.below(7), &[1, 2, 3, 5]), rng.pick(&DTYPES));
+        let whole = rng.shape(rng.below(7), &[1, 2, 3, 5]);
+        let dtype = rng.pick(&DTYPES);
         let part = || {
             let sizes = whole[rng.below(whole.len() + 1).min(rng.pick(&[0, 6]))..].iter();
             rng.any(engine, &sizes.map(|&size| rng.pick(&[1, size])).collect::<Vec<_>>(), dtype)
@@ -110,10 +114,12 @@ fn a_block_goes_round_again_on_a_long_tensor() {
 #[test]
 fn a_tensor_that_nothing_else_holds_is_changed_in_place() {
     agree(12, 0.0, |engine, rng| {
-        let (dtype, shape) = (rng.pick(&[DType::F32, DType::BF16, DType::I32]), [131, 257]);
+        let dtype = rng.pick(&[DType::F32, DType::BF16, DType::I32]);
+        let shape = [131, 257];
         let mut results = Vec::new();
         for other in [&shape[..], &[257], &[131, 1], &[]] {
-            let (mut x, y) = (rng.any(engine, &shape, dtype)?, rng.any(engine, other, dtype)?);
+            let mut x = rng.any(engine, &shape, dtype)?;
+            let y = rng.any(engine, other, dtype)?;
             let function = rng.pick(&[Add, Sub, Mul, Maximum]);
             let expected = engine.binary(function, &x, &y)?.mul(3)?;
             engine.reset_peak();
@@ -130,7 +136,8 @@ fn a_tensor_that_nothing_else_holds_is_changed_in_place() {
 #[test]
 fn random_numbers_have_the_bits_of_the_cpu() {
     agree(3, 0.0, |engine, rng| {
-        let (stream, len) = (RandomStream::new(engine, rng.below(1000) as u64), rng.pick(&[5000, 20_001]));
+        let stream = RandomStream::new(engine, rng.below(1000) as u64);
+        let len = rng.pick(&[5000, 20_001]);
         let distributions = [
             Distribution::Uniform { low: -0.3, high: 7.1 },
             Distribution::Normal { mean: 1.0, stddev: 0.7 },

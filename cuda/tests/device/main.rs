@@ -96,7 +96,8 @@ fn assert_close(actual: &Tensor, expected: &Tensor, tolerance: f64, what: impl D
 /// Runs `cases` seeded cases on the CPU and on every device, and compares the tensors that they return.
 #[track_caller]
 fn agree(cases: u64, tolerance: f64, case: impl Fn(&Engine, &Rng) -> Result<Vec<Tensor>>) {
-    let (cpu, engines) = (Engine::cpu(), Vec::from_iter(devices()));
+    let cpu = Engine::cpu();
+    let engines = Vec::from_iter(devices());
     for seed in 0..cases {
         let run = |engine: &Engine| {
             engine.set_seed(seed);

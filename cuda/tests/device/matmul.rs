@@ -9,7 +9,7 @@ const MIXED: [[DType; 2]; 3] = [[DType::F32, DType::BF16], [DType::BF16, DType::
 
 /// A product of operands of these types, scaled so that its results are near one. If either is bfloat16 a
 /// device must round both, so the CPU is given them rounded.
-fn product(
+fn scaled_result(
     engine: &Engine,
     rng: &Rng,
     op: impl Into<op::Op>,
@@ -36,11 +36,11 @@ fn matmul(
 ) -> Result<Tensor> {
     let a = [batches[0], &if transposed[0] { [depth, rows] } else { [rows, depth] }].concat();
     let b = [batches[1], &if transposed[1] { [columns, depth] } else { [depth, columns] }].concat();
-    product(engine, rng, op::MatMul { transposed }, [&a, &b], dtypes, depth)
+    scaled_result(engine, rng, op::MatMul { transposed }, [&a, &b], dtypes, depth)
 }
 
 #[test]
-fn products_agree_at_ragged_sizes_and_over_broadcast_batches() {
+fn matmuls_agree_at_ragged_sizes_and_over_broadcast_batches() {
     agree(120, 1e-5, |engine, rng| {
         let sizes = [
             rng.pick(&[1, 5, 32, 67, 132]),
@@ -55,7 +55,7 @@ fn products_agree_at_ragged_sizes_and_over_broadcast_batches() {
 }
 
 #[test]
-fn products_agree_in_every_tile_and_when_split() {
+fn matmuls_agree_in_every_tile_and_when_split() {
     agree(1, 1e-5, |engine, rng| {
         let mut results = Vec::new();
         for transposed in [[false, false], [false, true], [true, false]] {
@@ -71,8 +71,9 @@ fn products_agree_in_every_tile_and_when_split() {
 
 /// Only this is large enough for a whole card to take its largest tiles.
 #[test]
-fn a_large_product_agrees() {
-    let (engine, cpu) = (devices().next().unwrap(), Engine::cpu());
+fn a_large_matmul_agrees() {
+    let engine = devices().next().unwrap();
+    let cpu = Engine::cpu();
     for transposed in [[false, false], [false, true], [true, false]] {
         let run =
             |engine| matmul(engine, &Rng::new(0), [1404, 1532, 256], transposed, [&[], &[]], PLAIN).unwrap();
@@ -91,12 +92,13 @@ fn convolutions(
 ) -> Result<Vec<Tensor>> {
     let shape = Shape::new(images)?;
     let [down, across] = device::slides(&window, &shape);
-    let (kernel, taps) = ([down.taps, across.taps, images[3], filters], down.taps * across.taps);
-    let (result, positions) =
-        ([images[0], down.positions, across.positions, filters], down.positions * across.positions);
+    let kernel = [down.taps, across.taps, images[3], filters];
+    let taps = down.taps * across.taps;
+    let result = [images[0], down.positions, across.positions, filters];
+    let positions = down.positions * across.positions;
     Ok(vec![
-        product(engine, rng, op::Conv(window), [&images, &kernel], dtypes, taps * images[3])?,
-        product(
+        scaled_result(engine, rng, op::Conv(window), [&images, &kernel], dtypes, taps * images[3])?,
+        scaled_result(
             engine,
             rng,
             op::ConvInputGradient { window, images: shape },
@@ -104,7 +106,7 @@ fn convolutions(
             dtypes,
             taps * filters,
         )?,
-        product(
+        scaled_result(
             engine,
             rng,
             op::ConvKernelGradient(window),
@@ -128,8 +130,8 @@ fn images_and_window(rng: &Rng, is_dilated: bool) -> ([usize; 4], Window) {
 #[test]
 fn convolutions_and_their_gradients_agree_for_any_window() {
     agree(80, 1e-5, |engine, rng| {
-        let ((images, window), dtypes) =
-            (images_and_window(rng, true), if rng.flip() { PLAIN } else { rng.pick(&MIXED) });
+        let (images, window) = images_and_window(rng, true);
+        let dtypes = if rng.flip() { PLAIN } else { rng.pick(&MIXED) };
         convolutions(engine, rng, images, window, rng.pick(&[1, 4, 6, 20]), dtypes)
     });
 }
@@ -137,7 +139,8 @@ fn convolutions_and_their_gradients_agree_for_any_window() {
 #[test]
 fn convolutions_agree_in_every_tile() {
     agree(1, 1e-5, |engine, rng| {
-        let (window, mut results) = (Window::new([2, 2]).padding(Padding::Same), Vec::new());
+        let window = Window::new([2, 2]).padding(Padding::Same);
+        let mut results = Vec::new();
         for (images, filters) in [
             ([2, 8, 16, 128], 128),
             ([2, 8, 8, 63], 62),
@@ -160,11 +163,11 @@ fn depthwise_convolutions_and_their_gradients_agree() {
         images[0] *= rng.pick(&[1, 1, 20]);
         let shape = Shape::new(images)?;
         let [down, across] = device::slides(&window, &shape);
-        let (kernel, result) =
-            ([down.taps, across.taps, images[3]], [images[0], down.positions, across.positions, images[3]]);
+        let kernel = [down.taps, across.taps, images[3]];
+        let result = [images[0], down.positions, across.positions, images[3]];
         let operands: [[&[usize]; 2]; 3] = [[&kernel, &result], [&images, &result], [&images, &kernel]];
         let made = |(makes, shapes)| {
-            product(engine, rng, op::Depthwise { window, images: shape, makes }, shapes, PLAIN, shape.size())
+            scaled_result(engine, rng, op::Depthwise { window, images: shape, makes }, shapes, PLAIN, shape.size())
         };
         operands.into_iter().enumerate().map(made).collect()
     });
@@ -173,20 +176,19 @@ fn depthwise_convolutions_and_their_gradients_agree() {
 #[test]
 fn pooling_sends_each_gradient_to_the_first_largest() {
     agree(60, 0.0, |engine, rng| {
-        let ((images, window), [of_images, of_gradient]) =
-            (images_and_window(rng, false), rng.pick(&[PLAIN, MIXED[0], MIXED[2]]));
+        let (images, window) = images_and_window(rng, false);
+        let [of_images, of_gradient] = rng.pick(&[PLAIN, MIXED[0], MIXED[2]]);
         let x = rng.whole(engine, &images, -3, 4, DType::F32)?;
         let x = rng.floats(engine, &images)?.greater(0.95)?.select(f32::NAN, x)?.astype(of_images)?;
         let pooled = apply(op::MaxPool(window), &[&x])?;
         let gradient = rng.whole(engine, &pooled.shape(), -9, 9, of_gradient)?;
-        let spread = match device::is_on_heap(engine) {
-            true => {
-                let [x, pooled, gradient] =
+        let spread = if device::is_on_heap(engine) {
+let [x, pooled, gradient] =
                     [&x, &pooled, &gradient].map(|tensor| tensor.astype(DType::F32).unwrap());
                 apply(op::MaxPoolGradient(window), &[&x, &pooled, &gradient])?.astype(of_images)?
-            }
-            false => apply(op::MaxPoolGradient(window), &[&x, &pooled, &gradient])?,
-        };
+} else {
+apply(op::MaxPoolGradient(window), &[&x, &pooled, &gradient])?
+};
         Ok(vec![spread, pooled])
     });
 }

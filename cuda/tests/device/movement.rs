@@ -5,10 +5,12 @@ use super::*;
 #[test]
 fn rearrangements_agree_for_every_size_of_element() {
     agree(150, 0.0, |engine, rng| {
-        let (rank, dtype) = (1 + rng.below(6), rng.pick(&DTYPES));
+        let rank = 1 + rng.below(6);
+        let dtype = rng.pick(&DTYPES);
         let shape = rng.shape(rank, if rank <= 3 { &[1, 3, 8, 16, 37] } else { &[1, 2, 3, 4] });
-        let (x, axis, mut order) =
-            (rng.any(engine, &shape, dtype)?, rng.below(rank), Vec::from_iter(0..rank));
+        let x = rng.any(engine, &shape, dtype)?;
+        let axis = rng.below(rank);
+        let mut order = Vec::from_iter(0..rank);
         (1..rank).for_each(|last| order.swap(last, rng.below(last + 1)));
         let slice = apply(
             op::Slice { axis, start: rng.pick(&[0, 1, 4, -2]), stop: rng.pick(&[0, 3, -1, 8, 99]) },
@@ -30,10 +32,12 @@ fn rearrangements_agree_for_every_size_of_element() {
 #[test]
 fn rows_are_picked_and_their_gradients_added_in_order() {
     agree(60, 0.0, |engine, rng| {
-        let (shape, axis) = (rng.shape(3, &[1, 4, 7]), rng.below(3));
-        let (x, len) = (rng.any(engine, &shape, rng.pick(&DTYPES))?, shape[axis]);
-        let (count, dtype) =
-            (rng.pick(&[1, 5, 70, 2500]), rng.pick(&[DType::I32, DType::F32, DType::U8, DType::F16]));
+        let shape = rng.shape(3, &[1, 4, 7]);
+        let axis = rng.below(3);
+        let x = rng.any(engine, &shape, rng.pick(&DTYPES))?;
+        let len = shape[axis];
+        let count = rng.pick(&[1, 5, 70, 2500]);
+        let dtype = rng.pick(&[DType::I32, DType::F32, DType::U8, DType::F16]);
         let indices = rng.whole(engine, &[count], -(len as i32), len as i32, dtype)?;
         let taken = x.take(&indices, axis as isize)?;
         let rows = 1 + rng.below(shape[0]);
@@ -50,8 +54,8 @@ fn rows_are_picked_and_their_gradients_added_in_order() {
 fn a_scatter_clears_what_nothing_picks() {
     agree(1, 0.0, |engine, rng| {
         let scatter = |count| {
-            let (values, ids) =
-                (rng.floats(engine, &[count, 300])?, rng.whole(engine, &[count], 0, 50, DType::I32)?);
+            let values = rng.floats(engine, &[count, 300])?;
+            let ids = rng.whole(engine, &[count], 0, 50, DType::I32)?;
             apply(op::ScatterAdd { axis: 0, len: 50 }, &[&values, &ids])
         };
         [0, 9].map(scatter).into_iter().collect()

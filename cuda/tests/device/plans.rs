@@ -7,10 +7,15 @@ use super::*;
 
 /// A random program over related shapes, which reads and assigns `variables`.
 fn random_program(seed: u64, inputs: &[Tensor], variables: &[Variable; 2]) -> Result<Vec<Tensor>> {
-    let (rng, shape, mut pool) = (Rng::new(seed), inputs[0].shape(), inputs.to_vec());
+    let rng = Rng::new(seed);
+    let shape = inputs[0].shape();
+    let mut pool = inputs.to_vec();
     for _ in 0..rng.pick(&[4, 15, 60]) {
         let pick = || pool[pool.len() - 1 - rng.below(pool.len()).min(rng.pick(&[0, 2, usize::MAX]))].clone();
-        let (a, b, c, [square, whole]) = (pick(), pick(), pick(), variables);
+        let a = pick();
+        let b = pick();
+        let c = pick();
+        let [square, whole] = variables;
         let next = match rng.below(12) {
             0 | 1 => a.unary(rng.pick(&[Unary::Neg, Unary::Tanh, Unary::Relu, Unary::Sin]))?,
             2..=4 => a
@@ -44,7 +49,8 @@ fn random_programs_replay_to_the_same_bits_as_eager_execution() -> Result<()> {
     for (device, engine) in devices().enumerate() {
         for seed in (0..40).map(|seed| 100 * device as u64 + seed) {
             let rng = Rng::new(seed);
-            let (rows, columns) = (rng.pick(&[1, 7, 100, 600]), rng.pick(&[1, 5, 16]));
+            let rows = rng.pick(&[1, 7, 100, 600]);
+            let columns = rng.pick(&[1, 5, 16]);
             let draw = || {
                 [&[rows, columns][..], &[columns], &[rows, 1], &[]]
                     .map(|shape| rng.floats(&engine, shape).unwrap())
@@ -52,7 +58,8 @@ fn random_programs_replay_to_the_same_bits_as_eager_execution() -> Result<()> {
             let initial = [rng.floats(&engine, &[columns, columns])?, rng.floats(&engine, &[rows, columns])?];
             let [eager, planned] =
                 [(); 2].map(|()| initial.each_ref().map(|value| Variable::new(value).unwrap()));
-            let (first, second) = (draw(), draw());
+            let first = draw();
+            let second = draw();
             let mut plan = Plan::record(&engine, &first.each_ref().map(Tensor::spec), |inputs| {
                 random_program(seed, inputs, &planned)
             })?;
@@ -73,17 +80,19 @@ fn random_programs_replay_to_the_same_bits_as_eager_execution() -> Result<()> {
 }
 
 fn planned(inputs: &[Tensor], function: impl Fn(&[Tensor]) -> Result<Tensor>) -> Result<Tensor> {
-    let (engine, specs) = (inputs[0].engine(), Vec::from_iter(inputs.iter().map(Tensor::spec)));
+    let engine = inputs[0].engine();
+    let specs = Vec::from_iter(inputs.iter().map(Tensor::spec));
     let mut plan = Plan::record(engine, &specs, |inputs| Ok(vec![function(inputs)?]))?;
     plan.run(&mut Workspace::new(engine, plan.workspace_bytes())?, inputs)?.get(0)
 }
 
 /// The most inputs that a formula can have, which leave the fewest threads room for their slots.
 #[test]
-fn the_widest_formula_follows_a_product_in_any_tile() -> Result<()> {
+fn the_widest_formula_follows_a_matmul_in_any_tile() -> Result<()> {
     for engine in devices() {
         for [rows, columns, depth] in [[256, 256, 200], [128, 124, 70], [512, 16, 48], [16, 20, 5000]] {
-            let (rng, over) = (Rng::new(0), [2, 2, 2, rows / 8, 2, columns / 2]);
+            let rng = Rng::new(0);
+            let over = [2, 2, 2, rows / 8, 2, columns / 2];
             let mut inputs =
                 vec![rng.floats(&engine, &[rows, depth])?, rng.floats(&engine, &[depth, columns])?];
             for _ in 0..13 {

@@ -11,15 +11,14 @@ fn both_ways(
     [batch, steps, units]: [usize; 3],
 ) -> Result<Vec<Tensor>> {
     let optional = |is_given: bool, shape: &[usize]| rng.floats(engine, if is_given { shape } else { &[0] });
-    let (sums, has_state) = (cell.gates() * units, rng.flip());
+    let sums = cell.gates() * units;
+    let has_state = rng.flip();
     let projected = rng.floats(engine, &[batch, steps, sums])?;
     let kernel = rng.floats(engine, &[units, sums])?.div((units as f64).sqrt())?;
-    let (state, first_cell) =
-        (optional(has_state, &[batch, units])?, optional(has_state && cell == Cell::Lstm, &[batch, units])?);
-    let (mask, bias) = (
-        optional(rng.flip(), &[batch, steps])?.greater(-0.4)?,
-        optional(cell == Cell::Gru && rng.flip(), &[units])?,
-    );
+    let state = optional(has_state, &[batch, units])?;
+    let first_cell = optional(has_state && cell == Cell::Lstm, &[batch, units])?;
+    let mask = optional(rng.flip(), &[batch, steps])?.greater(-0.4)?;
+    let bias = optional(cell == Cell::Gru && rng.flip(), &[units])?;
     let forward = device::apply(
         engine,
         op::Recurrent(cell),

@@ -44,8 +44,8 @@ fn every_reduction_agrees_on_every_shape_and_type() {
 #[test]
 fn the_first_nan_or_infinity_is_the_extreme() {
     agree(6, 0.0, |engine, rng| {
-        let (x, odd) =
-            (rng.floats(engine, &rng.pick(&SHAPES[2..]))?, rng.pick(&[f32::NAN, f32::NEG_INFINITY]));
+        let x = rng.floats(engine, &rng.pick(&SHAPES[2..]))?;
+        let odd = rng.pick(&[f32::NAN, f32::NEG_INFINITY]);
         let x = x.greater(rng.pick(&[0.9, -2.0]))?.select(odd, x)?;
         Ok([Min, Max, ArgMin, ArgMax].map(|reduction| reduce(&x, reduction).unwrap()).concat())
     });

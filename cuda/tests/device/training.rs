@@ -17,7 +17,8 @@ fn trained(engine: &Engine, rng: &Rng) -> Result<Vec<Tensor>> {
         .add(Dense::new(5).activation(Softmax))
         .build()?;
     model.compile(Sgd::new().momentum(0.9), Loss::SparseCategoricalCrossentropy, [Metric::Accuracy])?;
-    let (x, y) = (rng.floats(engine, &[30, 8, 8, 3])?, rng.whole(engine, &[30], 0, 5, DType::I32)?);
+    let x = rng.floats(engine, &[30, 8, 8, 3])?;
+    let y = rng.whole(engine, &[30], 0, 5, DType::I32)?;
     let history = model.fit(&x, &y, Fit::epochs(2).batch_size(7).validation_split(0.2))?;
     let logs = ["loss", "accuracy", "val_loss"].map(|name| engine.scalar(history.last(name).unwrap()));
     model.weights().iter().map(Variable::value).chain(logs).chain([model.predict(&x)]).collect()

@@ -3,10 +3,14 @@
 use alloc::{vec, vec::Vec};
 use core::ops::Range;
 
-use crate::{Spec, Window, backend::Address, cpu::{Isa, mixed_precision::Floats, padded, part_mut}};
+use crate::{
+    Spec, Window,
+    backend::Address,
+    cpu::{Isa, mixed_precision::FloatFormat, padded, slice_at_mut},
+};
 
 /// The floats that a band should read or write, at most, to stay in cache.
-pub(super) const BAND: usize = if cfg!(target_os = "none") { 1 << 9 } else { 1 << 13 };
+pub(super) const BAND_FLOATS: usize = if cfg!(target_os = "none") { 1 << 9 } else { 1 << 13 };
 
 /// Fewer pixels in a band would waste tiles, and reread the kernel too often.
 pub(super) const MIN_BAND_PIXELS: usize = 48;
@@ -16,7 +20,7 @@ pub(super) const MIN_BAND_PIXELS: usize = 48;
 /// Target position `j * phases.len() + p` reads the source at `j * step + offset`, for each tap of
 /// phase `p`. Going forwards there is one phase. Going backwards there is one for each place in
 /// the stride, which saves multiplying by the gaps.
-pub(super) struct Axis {
+pub(super) struct ConvAxis {
     /// Each tap's index in the kernel and its offset, by rising offset.
     pub phases: Vec<Vec<(usize, isize)>>,
     pub step: usize,
@@ -27,7 +31,7 @@ pub(super) struct Axis {
     reach: usize,
 }
 
-impl Axis {
+impl ConvAxis {
     pub fn forward(window: &Window, axis: usize, len: usize) -> Self {
         let (positions, overhang) = window.place(axis, len);
         let taps = (0..window.size[axis])
@@ -36,7 +40,8 @@ impl Axis {
     }
 
     pub fn backward(window: &Window, axis: usize, len: usize) -> Self {
-        let ((positions, overhang), stride) = (window.place(axis, len), window.strides[axis] as isize);
+        let (positions, overhang) = window.place(axis, len);
+        let stride = window.strides[axis] as isize;
         let taps = |phase: usize| {
             let distances = (0..window.size[axis])
                 .rev()
@@ -51,7 +56,8 @@ impl Axis {
 
     fn new(phases: Vec<Vec<(usize, isize)>>, step: usize, source_len: usize, target_len: usize) -> Self {
         let offsets = || phases.iter().flatten().map(|&(_, offset)| offset);
-        let (lowest, highest) = (offsets().min().unwrap_or(0), offsets().max().unwrap_or(0));
+        let lowest = offsets().min().unwrap_or(0);
+        let highest = offsets().max().unwrap_or(0);
         Self { phases, step, source_len, target_len, lowest, reach: (highest - lowest) as usize + 1 }
     }
 
@@ -89,26 +95,27 @@ impl Axis {
 /// by tap:        0 1 | 100 101 | 200 201
 /// ```
 pub(super) struct Bands {
-    pub down: Axis,
-    pub across: Axis,
+    pub down: ConvAxis,
+    pub across: ConvAxis,
     pub channels: usize,
     /// The values of `j`, going down, in a band.
     pub height: usize,
-    floats: Floats,
+    format: FloatFormat,
     /// Whether a band is copied, to be padded or widened.
-    is_copied: bool,
+    pub is_copied: bool,
     /// The taps' offsets going down, if the copy is laid out by tap.
-    tap_offsets: Option<Vec<isize>>,
+    pub tap_offsets: Option<Vec<isize>>,
 }
 
 impl Bands {
     /// `most` limits a band's height, beside the cache.
-    pub fn new([down, across]: [Axis; 2], images: Spec, most: usize) -> Self {
-        let (channels, floats) = (images.shape[3], Floats::of(images));
-        let is_copied = floats.is_narrow || down.overhangs() || across.overhangs();
-        let mut bands = Self { down, across, channels, height: 1, floats, is_copied, tap_offsets: None };
+    pub fn new([down, across]: [ConvAxis; 2], images: Spec, most: usize) -> Self {
+        let channels = images.shape[3];
+        let format = FloatFormat::of(images);
+        let is_copied = format.is_bf16 || down.overhangs() || across.overhangs();
+        let mut bands = Self { down, across, channels, height: 1, format, is_copied, tap_offsets: None };
         let least = MIN_BAND_PIXELS.div_ceil(bands.across.count());
-        let height = (BAND / bands.line_step() / bands.down.step).min(most).max(least);
+        let height = (BAND_FLOATS / bands.line_step() / bands.down.step).min(most).max(least);
         bands.height = bands.down.count().div_ceil(bands.down.count().div_ceil(height));
         let offsets = bands.down.offsets();
         if is_copied && offsets.len() * bands.height < bands.down.span(bands.height) {
@@ -128,7 +135,7 @@ impl Bands {
     }
 
     /// The floats from one line of a band to the next.
-    fn line_step(&self) -> usize {
+    pub fn line_step(&self) -> usize {
         self.channels
             * if self.is_copied { self.across.span(self.across.count()) } else { self.across.source_len }
     }
@@ -141,9 +148,10 @@ impl Bands {
 
     /// Where in a band the first line starts that the tap at `offset`, going down, reads.
     pub fn tap_start(&self, offset: isize) -> usize {
-        let line = match &self.tap_offsets {
-            Some(offsets) => offsets.partition_point(|&other| other < offset) * self.height,
-            None => (offset - self.down.lowest) as usize,
+        let line = if let Some(offsets) = &self.tap_offsets {
+            offsets.partition_point(|&other| other < offset) * self.height
+        } else {
+            (offset - self.down.lowest) as usize
         };
         line * self.line_step()
     }
@@ -174,12 +182,14 @@ impl Bands {
         lines: &Range<usize>,
         scratch: *mut f32,
     ) -> *const f32 {
-        let (down, across, line_step) = (&self.down, &self.across, self.line_step());
+        let down = &self.down;
+        let across = &self.across;
+        let line_step = self.line_step();
         let source_line = across.source_len * self.channels;
-        let image = self.floats.at(images, image * down.source_len * source_line);
+        let image = self.format.at(images, image * down.source_len * source_line);
         let first = (lines.start * down.step) as isize + down.lowest;
         if !self.is_copied {
-            return self.floats.at(image, first as usize * source_line).cast();
+            return self.format.at(image, first as usize * source_line).cast();
         }
         let before = (across.lowest.min(0).unsigned_abs() * self.channels).min(line_step);
         let skipped = (across.lowest.max(0) as usize * self.channels).min(source_line);
@@ -187,11 +197,11 @@ impl Bands {
         let copy_line = |index: usize, line: isize| {
             // SAFETY: `index` is below the lines that `scratch_len` counts, and the copy is clipped to both lines.
             unsafe {
-                let to = part_mut(scratch, index * line_step, line_step);
+                let to = slice_at_mut(scratch, index * line_step, line_step);
                 if (0..down.source_len as isize).contains(&line) {
                     to[..before].fill(0.0);
-                    let from = self.floats.at(image, line as usize * source_line + skipped);
-                    self.floats.read(isa, from, &mut to[before..][..copied]);
+                    let from = self.format.at(image, line as usize * source_line + skipped);
+                    self.format.read(isa, from, &mut to[before..][..copied]);
                     to[before + copied..].fill(0.0);
                 } else {
                     to.fill(0.0);

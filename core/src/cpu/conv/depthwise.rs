@@ -3,10 +3,18 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use crate::{cpu::{Isa, Machine, Operands, Routine, machine::portion, padded, part, part_mut, simd::Vector}, Result, op};
+use crate::{
+    Result,
+    cpu::{Isa, Machine, Operands, Routine, machine::portion, padded, simd::Vector, slice_at, slice_at_mut},
+    op,
+};
 
 /// The partial sums of the kernel's gradient, at most.
 pub(in crate::cpu) const PARTIALS: usize = 16;
+
+// Values of `op::Depthwise::makes`, which says which operand is computed from the other two.
+const IMAGES_GRADIENT: usize = 0;
+const KERNEL_GRADIENT: usize = 1;
 
 pub(in crate::cpu) struct Depthwise {
     op: op::Depthwise,
@@ -21,8 +29,9 @@ pub(in crate::cpu) struct Depthwise {
 
 impl Depthwise {
     pub fn new(op: &op::Depthwise) -> Self {
-        let (window, images) = (op.window, op.images);
-        let groups = if op.makes == 1 { images[0].clamp(1, PARTIALS) } else { images[0] };
+        let window = op.window;
+        let images = op.images;
+        let groups = if op.makes == KERNEL_GRADIENT { images[0].clamp(1, PARTIALS) } else { images[0] };
         let places = [0, 1].map(|axis| window.place(axis, images[1 + axis]));
         let kernel_len = window.size[0] * window.size[1] * images[3];
         let bare = Self { op: op.clone(), places, taps: Default::default(), kernel_len, groups };
@@ -34,8 +43,10 @@ impl Depthwise {
 
     /// The positions along `axis` at which a tap falls inside the image, and its pixel at the first.
     fn inside(&self, axis: usize, tap: usize) -> (Range<usize>, usize) {
-        let (window, (positions, overhang)) = (&self.op.window, self.places[axis]);
-        let (offset, stride) = (tap * window.dilation[axis], window.strides[axis]);
+        let window = &self.op.window;
+        let (positions, overhang) = self.places[axis];
+        let offset = tap * window.dilation[axis];
+        let stride = window.strides[axis];
         let first = overhang.saturating_sub(offset).div_ceil(stride);
         let end = (self.op.images[1 + axis] + overhang).saturating_sub(offset).div_ceil(stride);
         (first..end.min(positions), first * stride + offset - overhang)
@@ -47,8 +58,8 @@ impl Depthwise {
     /// # Safety
     /// They are valid, and no other thread writes this image's part of the one being made.
     unsafe fn image(&self, isa: Isa, [x, kernel, y]: [*mut f32; 3], image: usize) {
-        let (window, [height, width, channels]) =
-            (&self.op.window, [1, 2, 3].map(|axis| self.op.images[axis]));
+        let window = &self.op.window;
+        let [height, width, channels] = [1, 2, 3].map(|axis| self.op.images[axis]);
         let [(lines, _), (pixels, _)] = self.places;
         let order = [self.op.makes, (self.op.makes + 1) % 3, (self.op.makes + 2) % 3];
         let steps = order.map(|operand| [window.strides[1] * channels, 0, channels][operand]);
@@ -83,17 +94,23 @@ unsafe fn multiply_add<V: Vector>(
     count: usize,
     channels: usize,
 ) {
-    let (whole, rest) = (channels - channels % V::LANES, channels % V::LANES);
+    let whole = channels - channels % V::LANES;
+    let rest = channels % V::LANES;
     for pixel in 0..count {
         // SAFETY: the caller's promise.
         unsafe {
-            let (sum, a, b) = (sum.add(pixel * steps[0]), a.add(pixel * steps[1]), b.add(pixel * steps[2]));
-            for at in (0..whole).step_by(V::LANES) {
-                V::load(a.add(at)).mul_add(V::load(b.add(at)), V::load(sum.add(at))).store(sum.add(at));
+            let sum = sum.add(pixel * steps[0]);
+            let a = a.add(pixel * steps[1]);
+            let b = b.add(pixel * steps[2]);
+            for channel in (0..whole).step_by(V::LANES) {
+                V::load(a.add(channel))
+                    .mul_add(V::load(b.add(channel)), V::load(sum.add(channel)))
+                    .store(sum.add(channel));
             }
             if rest > 0 {
-                let (sum, a, b) =
-                    (sum.add(whole), V::load_some(a.add(whole), rest), V::load_some(b.add(whole), rest));
+                let sum = sum.add(whole);
+                let a = V::load_some(a.add(whole), rest);
+                let b = V::load_some(b.add(whole), rest);
                 a.mul_add(b, V::load_some(sum, rest)).store_some(sum, rest);
             }
         }
@@ -102,39 +119,46 @@ unsafe fn multiply_add<V: Vector>(
 
 impl Routine for Depthwise {
     fn scratch_bytes(&self) -> usize {
-        if self.op.makes == 1 { self.groups * padded(self.kernel_len) * size_of::<f32>() } else { 0 }
+        if self.op.makes == KERNEL_GRADIENT {
+            self.groups * padded(self.kernel_len) * size_of::<f32>()
+        } else {
+            0
+        }
     }
 
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
-        let ([a, b], made, images) =
-            ([0, 1].map(|input| at.input::<f32>(input).cast_mut()), at.output::<f32>(0), self.op.images);
-        let (isa, image_len) = (machine.isa, images[1] * images[2] * images[3]);
-        let partial = |group: usize| at.scratch.cast::<f32>().wrapping_add(group * padded(self.kernel_len));
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
+        let [a, b] = [0, 1].map(|input| operands.input::<f32>(input).cast_mut());
+        let made = operands.output::<f32>(0);
+        let images = self.op.images;
+        let isa = machine.isa;
+        let image_len = images[1] * images[2] * images[3];
+        let partial =
+            |group: usize| operands.scratch.cast::<f32>().wrapping_add(group * padded(self.kernel_len));
         let workers = machine
             .workers((images[0] * self.places[0].0 * self.places[1].0).saturating_mul(self.kernel_len) / 4);
         // SAFETY: each task has its own images, or its own partial sum.
         unsafe {
             machine.parallel(workers, self.groups, &|group, _| match self.op.makes {
-                0 => {
-                    part_mut(made, group * image_len, image_len).fill(0.0);
+                IMAGES_GRADIENT => {
+                    slice_at_mut(made, group * image_len, image_len).fill(0.0);
                     self.image(isa, [made, a, b], group);
                 }
-                1 => {
-                    part_mut(partial(group), 0, self.kernel_len).fill(0.0);
+                KERNEL_GRADIENT => {
+                    slice_at_mut(partial(group), 0, self.kernel_len).fill(0.0);
                     for image in portion(images[0], self.groups, group) {
                         self.image(isa, [a, partial(group), b], image);
                     }
                 }
                 _ => {
                     let len = self.places[0].0 * self.places[1].0 * images[3];
-                    part_mut(made, group * len, len).fill(0.0);
+                    slice_at_mut(made, group * len, len).fill(0.0);
                     self.image(isa, [a, b, made], group);
                 }
             });
-            if self.op.makes == 1 {
-                let total = part_mut(made, 0, self.kernel_len);
+            if self.op.makes == KERNEL_GRADIENT {
+                let total = slice_at_mut(made, 0, self.kernel_len);
                 total.fill(0.0);
-                for sums in (0..self.groups).map(|group| part(partial(group), 0, self.kernel_len)) {
+                for sums in (0..self.groups).map(|group| slice_at(partial(group), 0, self.kernel_len)) {
                     total.iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
                 }
             }

@@ -5,10 +5,22 @@
 
 use alloc::vec::Vec;
 
-use super::bands::{Axis, BAND, Bands};
-use crate::{Result, Shape, Window, backend::Call, cpu::{Isa, Machine, Operands, Routine, fused::{Program, Session}, matmul::{panel::{self, Matrix, Product, Repeat, Rows, Run}, prefetch::Ahead}, padded}};
+use super::bands::{BAND_FLOATS, Bands, ConvAxis};
+use crate::{
+    Result, Shape, Window,
+    backend::Call,
+    cpu::{
+        Isa, Machine, Operands, Routine,
+        fused::{Interpreter, Program},
+        matmul::{
+            panel::{self, Gemm, Matrix, Repeat, Rows, Run},
+            prefetch::Prefetcher,
+        },
+        padded,
+    },
+};
 
-pub(in crate::cpu) struct Conv {
+pub(in crate::cpu) struct DirectConv {
     pub(super) bands: Bands,
     images: usize,
     /// The target's channels.
@@ -25,31 +37,36 @@ pub(in crate::cpu) struct Conv {
     epilogue: Option<Program>,
 }
 
-impl Conv {
+impl DirectConv {
     pub fn forward(machine: &Machine, window: &Window, call: &Call, epilogue: Option<Program>) -> Self {
-        let axes = [0, 1].map(|axis| Axis::forward(window, axis, call.inputs[0].shape[1 + axis]));
+        let axes = [0, 1].map(|axis| ConvAxis::forward(window, axis, call.inputs[0].shape[1 + axis]));
         Self::new(machine, axes, call, [call.inputs[1].shape[3], 1], epilogue)
     }
 
     pub fn backward(machine: &Machine, window: &Window, call: &Call, epilogue: Option<Program>) -> Self {
-        let axes = [0, 1].map(|axis| Axis::backward(window, axis, call.outputs[0].shape[1 + axis]));
+        let axes = [0, 1].map(|axis| ConvAxis::backward(window, axis, call.outputs[0].shape[1 + axis]));
         Self::new(machine, axes, call, [1, call.inputs[1].shape[3]], epilogue)
     }
 
     fn new(
         machine: &Machine,
-        axes: [Axis; 2],
+        axes: [ConvAxis; 2],
         call: &Call,
         tap_steps: [usize; 2],
         epilogue: Option<Program>,
     ) -> Self {
-        let (kernel, target): (Shape, Shape) = (call.inputs[1].shape, call.outputs[0].shape);
-        let (channels, columns, width) = (call.inputs[0].shape[3], target[3], panel::width(machine.isa));
+        let kernel: Shape = call.inputs[1].shape;
+        let target: Shape = call.outputs[0].shape;
+        let channels = call.inputs[0].shape[3];
+        let columns = target[3];
+        let width = panel::width(machine.isa);
         let target_band = axes[0].phases.len() * target[2] * columns;
-        let bands = Bands::new(axes, call.inputs[0], BAND / target_band);
+        let bands = Bands::new(axes, call.inputs[0], BAND_FLOATS / target_band);
 
-        let (down, across) = (&bands.down, &bands.across);
-        let (mut taps, mut phases) = (Vec::new(), Vec::new());
+        let down = &bands.down;
+        let across = &bands.across;
+        let mut taps = Vec::new();
+        let mut phases = Vec::new();
         for (row_phase, rows) in down.phases.iter().enumerate() {
             for (column_phase, columns) in across.phases.iter().enumerate() {
                 let mut runs: Vec<Run> = Vec::new();
@@ -66,8 +83,8 @@ impl Conv {
                 phases.push(([row_phase, column_phase], runs));
             }
         }
-        let products = (target[0] * down.count() * across.count()).saturating_mul(kernel.size());
-        let cycles = (products / width).saturating_add(target.size());
+        let multiplications = (target[0] * down.count() * across.count()).saturating_mul(kernel.size());
+        let cycles = (multiplications / width).saturating_add(target.size());
         Self {
             images: target[0],
             // A band of a sequence is all of it, so an idle worker's scratch would be large.
@@ -88,34 +105,40 @@ impl Conv {
     }
 
     /// # Safety
-    /// `at` holds the operands with the kernel packed, and no other thread has this band or this worker's scratch.
+    /// `operands` holds the operands with the kernel packed, and no other thread has this band or this worker's scratch.
     unsafe fn band(
         &self,
         isa: Isa,
-        at: Operands,
+        operands: Operands,
         band: usize,
         worker: usize,
-        mut epilogue: Option<&mut Session>,
+        mut epilogue: Option<&mut Interpreter>,
     ) {
         let Bands { down, across, channels, .. } = &self.bands;
         let (image, lines) = self.bands.locate(band);
-        let (row_phases, column_phases, target_line) =
-            (down.phases.len(), across.phases.len(), across.target_len * self.columns);
+        let row_phases = down.phases.len();
+        let column_phases = across.phases.len();
+        let target_line = across.target_len * self.columns;
         let target_lines = down.target_len.min(lines.end * row_phases) - lines.start * row_phases;
         let position = (image * down.target_len + lines.start * row_phases) * target_line;
-        let packed = at.scratch.cast::<f32>();
+        let packed = operands.scratch.cast::<f32>();
         // SAFETY: the caller's promise; the runs stay inside the band, and the rows inside the target.
         unsafe {
             let scratch = packed.add(self.packed_len + worker * self.worker_len());
-            let source = self.bands.read(isa, at.inputs[0], image, &lines, scratch);
+            let source = self.bands.read(isa, operands.inputs[0], image, &lines, scratch);
             let target = if epilogue.is_some() {
                 scratch.add(self.bands.scratch_len())
             } else {
-                at.output::<f32>(0).add(position)
+                operands.output::<f32>(0).add(position)
             };
-            let mut ahead = Ahead::default();
-            if let Some(session) = &mut epilogue {
-                session.fetch_with(&mut ahead, position, [target_lines, target_line], target_line);
+            let mut prefetcher = Prefetcher::default();
+            if let Some(interpreter) = &mut epilogue {
+                interpreter.prefetch_operands(
+                    &mut prefetcher,
+                    position,
+                    [target_lines, target_line],
+                    target_line,
+                );
             }
             for ([row_phase, column_phase], runs) in &self.phases {
                 let rows = Rows {
@@ -127,22 +150,22 @@ impl Conv {
                     c_steps: [row_phases * target_line, column_phases * self.columns],
                 };
                 if rows.groups > 0 {
-                    Product::packed(isa, runs, packed, self.taps.len() * channels, self.columns).run_with(
+                    Gemm::packed(isa, runs, packed, self.taps.len() * channels, self.columns).run_with(
                         isa,
                         &rows,
                         Repeat::ONCE,
-                        &mut ahead,
+                        &mut prefetcher,
                     );
                 }
             }
-            if let Some(session) = epilogue {
-                session.run(position, target_lines * target_line, target);
+            if let Some(interpreter) = epilogue {
+                interpreter.run(position, target_lines * target_line, target);
             }
         }
     }
 }
 
-impl Routine for Conv {
+impl Routine for DirectConv {
     fn scratch_bytes(&self) -> usize {
         self.workers
             .saturating_mul(self.worker_len())
@@ -150,23 +173,28 @@ impl Routine for Conv {
             .saturating_mul(size_of::<f32>())
     }
 
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
-        let (isa, channels, [row_step, column_step]) = (machine.isa, self.bands.channels, self.tap_steps);
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
+        let isa = machine.isa;
+        let channels = self.bands.channels;
+        let [row_step, column_step] = self.tap_steps;
         // SAFETY: taps have their own rows of the packed kernel, bands their own lines of the target,
         // and workers their own scratch.
         unsafe {
             machine.split(self.taps.len(), 1, self.packed_len / 2, &|taps| {
                 for tap in taps {
                     let matrix =
-                        Matrix { first: at.input::<f32>(1).add(self.taps[tap]), row_step, column_step };
-                    let to = at.scratch.cast::<f32>().add(tap * channels * panel::width(isa));
+                        Matrix { first: operands.input::<f32>(1).add(self.taps[tap]), row_step, column_step };
+                    let to = operands.scratch.cast::<f32>().add(tap * channels * panel::width(isa));
                     panel::pack(isa, matrix, channels, self.columns, to, self.taps.len() * channels);
                 }
             });
             machine.parallel(self.workers, self.images * self.bands.per_image(), &|band, worker| {
-                Session::with_any(self.epilogue.as_ref(), isa, at.of_epilogue(), |epilogue| {
-                    self.band(isa, at, band, worker, epilogue)
-                });
+                Interpreter::with_optional(
+                    self.epilogue.as_ref(),
+                    isa,
+                    operands.for_epilogue(),
+                    |epilogue| self.band(isa, operands, band, worker, epilogue),
+                );
             });
         }
         Ok(())

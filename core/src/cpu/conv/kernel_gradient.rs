@@ -6,22 +6,32 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use super::bands::{Axis, Bands};
-use crate::{cpu::{Isa, Machine, Operands, Routine, machine::portion, padded, matmul::panel::{self, Product, Rows, Run}, part, part_mut, mixed_precision::Floats}, Result, Window, backend::Call};
+use super::bands::{Bands, ConvAxis};
+use crate::{
+    Result, Window,
+    backend::Call,
+    cpu::{
+        Isa, Machine, Operands, Routine,
+        machine::portion,
+        matmul::panel::{self, Gemm, Rows, Run},
+        mixed_precision::FloatFormat,
+        padded, slice_at, slice_at_mut,
+    },
+};
 
 /// The pixels whose gradients, one panel wide, fit in a first-level cache beside their inputs.
 pub(in crate::cpu) const BAND_PIXELS: usize = 192;
 
 /// The partial sums together take at most this many floats, unless there is only one.
 pub(in crate::cpu) const PARTIALS_LEN: usize = if cfg!(target_os = "none") { 0 } else { 1 << 18 };
-pub(in crate::cpu) const MOST_TASKS: usize = 32;
+pub(in crate::cpu) const MAX_TASKS: usize = 32;
 
-pub(in crate::cpu) struct KernelGradient {
+pub(in crate::cpu) struct DirectKernelGradient {
     bands: Bands,
     band_count: usize,
     window: Window,
     filters: usize,
-    gradient: Floats,
+    gradient: FloatFormat,
     /// One for each line of a band.
     runs: Vec<Run>,
     /// A task is one partial sum for one chunk of the filters.
@@ -32,18 +42,20 @@ pub(in crate::cpu) struct KernelGradient {
     packed_len: usize,
 }
 
-impl KernelGradient {
+impl DirectKernelGradient {
     pub fn new(machine: &Machine, window: &Window, call: &Call) -> Self {
-        let (images, gradient, kernel_len) =
-            (call.inputs[0].shape, call.inputs[1].shape, call.outputs[0].shape.size());
-        let axes = [0, 1].map(|axis| Axis::forward(window, axis, images[1 + axis]));
+        let images = call.inputs[0].shape;
+        let gradient = call.inputs[1].shape;
+        let kernel_len = call.outputs[0].shape.size();
+        let axes = [0, 1].map(|axis| ConvAxis::forward(window, axis, images[1 + axis]));
         let bands = Bands::new(axes, call.inputs[0], BAND_PIXELS / gradient[2]);
-        let (band_count, filters, width) =
-            (images[0] * bands.per_image(), gradient[3], panel::width(machine.isa));
+        let band_count = images[0] * bands.per_image();
+        let filters = gradient[3];
+        let width = panel::width(machine.isa);
         let line = |line| Run { a: line * bands.row_step(), b: line * gradient[2] * width, len: gradient[2] };
 
-        let partials = (PARTIALS_LEN / kernel_len).min(band_count).clamp(1, MOST_TASKS);
-        let chunk_filters = filters.div_ceil(MOST_TASKS / partials).next_multiple_of(width);
+        let partials = (PARTIALS_LEN / kernel_len).min(band_count).clamp(1, MAX_TASKS);
+        let chunk_filters = filters.div_ceil(MAX_TASKS / partials).next_multiple_of(width);
         let cycles = (gradient.size() / filters).saturating_mul(kernel_len) / width;
         let tasks = partials * filters.div_ceil(chunk_filters);
         Self {
@@ -51,7 +63,7 @@ impl KernelGradient {
             workers: machine.workers(cycles).min(tasks),
             packed_len: panel::packed_len(machine.isa, bands.height * gradient[2], chunk_filters),
             window: *window,
-            gradient: Floats::of(call.inputs[1]),
+            gradient: FloatFormat::of(call.inputs[1]),
             bands,
             band_count,
             filters,
@@ -62,9 +74,9 @@ impl KernelGradient {
     }
 
     /// The first partial sum is the output itself, and the others start the scratch.
-    fn partial(&self, at: Operands, index: usize) -> *mut f32 {
-        index.checked_sub(1).map_or(at.output(0), |index| {
-            at.scratch.cast::<f32>().wrapping_add(index * padded(self.kernel_len))
+    fn partial(&self, operands: Operands, index: usize) -> *mut f32 {
+        index.checked_sub(1).map_or(operands.output(0), |index| {
+            operands.scratch.cast::<f32>().wrapping_add(index * padded(self.kernel_len))
         })
     }
 
@@ -73,17 +85,17 @@ impl KernelGradient {
     }
 
     /// # Safety
-    /// `at` holds the operands, and no other thread has these filters of this sum, or this scratch.
+    /// `operands` holds the operands, and no other thread has these filters of this sum, or this scratch.
     unsafe fn add_bands(
         &self,
         isa: Isa,
-        at: Operands,
+        operands: Operands,
         index: usize,
         filters: Range<usize>,
         scratch: *mut f32,
     ) {
-        let (Bands { down, across, channels, .. }, Window { size, dilation, .. }) =
-            (&self.bands, self.window);
+        let Bands { down, across, channels, .. } = &self.bands;
+        let Window { size, dilation, .. } = self.window;
         let tap_step = self.bands.tap_step(dilation[0]);
         let share = portion(self.band_count, self.partials, index);
         // Undilated, a line of the window is one stretch of memory and needs no call of its own.
@@ -93,65 +105,66 @@ impl KernelGradient {
         };
         for band in share.clone() {
             let (image, lines) = self.bands.locate(band);
-            let (pixels, first_pixel) =
-                (lines.len() * across.count(), (image * down.count() + lines.start) * across.count());
+            let pixels = lines.len() * across.count();
+            let first_pixel = (image * down.count() + lines.start) * across.count();
             // SAFETY: the caller's promise; the rows and runs stay inside the band.
             unsafe {
-                let (source, packed) = (
-                    self.bands.read(isa, at.inputs[0], image, &lines, scratch),
-                    scratch.add(self.bands.scratch_len()),
-                );
-                let first = self.gradient.at(at.inputs[1], first_pixel * self.filters + filters.start);
-                let (size, widened) = ([pixels, filters.len()], packed.add(self.packed_len));
-                let gradient = self.gradient.matrix(isa, first, [self.filters, 1], size, widened);
-                let mut product =
-                    Product::packed(isa, &self.runs[..lines.len()], packed, pixels, filters.len());
+                let source = self.bands.read(isa, operands.inputs[0], image, &lines, scratch);
+                let packed = scratch.add(self.bands.scratch_len());
+                let first = self.gradient.at(operands.inputs[1], first_pixel * self.filters + filters.start);
+                let size = [pixels, filters.len()];
+                let converted = packed.add(self.packed_len);
+                let gradient = self.gradient.matrix(isa, first, [self.filters, 1], size, converted);
+                let mut gemm = Gemm::packed(isa, &self.runs[..lines.len()], packed, pixels, filters.len());
                 if self.filters == panel::width(isa) {
-                    product.b = gradient.first;
+                    gemm.b = gradient.first;
                 } else {
                     panel::pack(isa, gradient, pixels, filters.len(), packed, pixels);
                 }
-                let product =
-                    Product { a_step: across.step * channels, accumulate: band > share.start, ..product };
+                let gemm = Gemm { a_step: across.step * channels, accumulate: band > share.start, ..gemm };
                 for call in 0..calls {
                     let a = source.add(call * tap_step);
-                    let c =
-                        self.partial(at, index).add(call * groups * per_group * self.filters + filters.start);
+                    let c = self
+                        .partial(operands, index)
+                        .add(call * groups * per_group * self.filters + filters.start);
                     let c_steps = [per_group * self.filters, self.filters];
-                    product.run(isa, &Rows { groups, per_group, a, a_steps: [group_step, 1], c, c_steps });
+                    gemm.run(isa, &Rows { groups, per_group, a, a_steps: [group_step, 1], c, c_steps });
                 }
             }
         }
     }
 }
 
-impl Routine for KernelGradient {
+impl Routine for DirectKernelGradient {
     fn scratch_bytes(&self) -> usize {
         let others = (self.partials - 1) * padded(self.kernel_len);
         self.workers.saturating_mul(self.worker_len()).saturating_add(others).saturating_mul(size_of::<f32>())
     }
 
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
         let chunks = self.filters.div_ceil(self.chunk_filters);
-        let scratch = at.scratch.cast::<f32>().wrapping_add((self.partials - 1) * padded(self.kernel_len));
+        let scratch =
+            operands.scratch.cast::<f32>().wrapping_add((self.partials - 1) * padded(self.kernel_len));
         // SAFETY: each task has its own filters of its own partial sum, and each worker its own scratch.
         unsafe {
             if self.band_count == 0 {
-                part_mut(self.partial(at, 0), 0, self.kernel_len).fill(0.0);
+                slice_at_mut(self.partial(operands, 0), 0, self.kernel_len).fill(0.0);
             }
             machine.parallel(self.workers, self.partials * chunks, &|task, worker| {
                 let first = task % chunks * self.chunk_filters;
                 let filters = first..self.filters.min(first + self.chunk_filters);
                 self.add_bands(
                     machine.isa,
-                    at,
+                    operands,
                     task / chunks,
                     filters,
                     scratch.add(worker * self.worker_len()),
                 );
             });
-            let total = part_mut(self.partial(at, 0), 0, self.kernel_len);
-            for other in (1..self.partials).map(|index| part(self.partial(at, index), 0, self.kernel_len)) {
+            let total = slice_at_mut(self.partial(operands, 0), 0, self.kernel_len);
+            for other in
+                (1..self.partials).map(|index| slice_at(self.partial(operands, index), 0, self.kernel_len))
+            {
                 total.iter_mut().zip(other).for_each(|(total, other)| *total += other);
             }
         }

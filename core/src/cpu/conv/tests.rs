@@ -2,8 +2,23 @@
 
 use alloc::{boxed::Box, vec, vec::Vec};
 
-use super::{bands::{BAND, MIN_BAND_PIXELS}, direct::Conv, kernel_gradient::{BAND_PIXELS, KernelGradient, MOST_TASKS, PARTIALS_LEN}, winograd};
-use crate::{DType, Engine, Padding, Result, Spec, Tensor, Window, backend::Call, cpu::{Isa, Machine, Routine, matmul::{prefetch::FAR, panel}, tests::sweep::{matmul::*, windows::Sliding, *}}, op, testing::*};
+use super::{
+    bands::{BAND_FLOATS, MIN_BAND_PIXELS},
+    direct::DirectConv,
+    kernel_gradient::{BAND_PIXELS, DirectKernelGradient, MAX_TASKS, PARTIALS_LEN},
+    winograd,
+};
+use crate::{
+    DType, Engine, Padding, Result, Spec, Tensor, Window,
+    backend::Call,
+    cpu::{
+        Isa, Machine, Routine,
+        matmul::{panel, prefetch::L2_FLOATS},
+        tests::sweep::{matmul::*, windows::Sliding, *},
+    },
+    op,
+    testing::*,
+};
 
 /// A convolution with both its gradients, by whichever algorithm suits it.
 #[derive(Clone, Copy, Debug)]
@@ -93,19 +108,25 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
     // Each is (images, filters, window).
     let mut shapes = Vec::new();
     // Images of about one band, which the source limits or the target does.
-    shapes.extend(around(BAND / (32 * 8)).map(|height| ([2, height, 32, 8], 3, pointwise)));
-    shapes.extend(around(BAND / (32 * 8)).map(|height| ([2, height, 32, 3], 8, same)));
+    shapes.extend(around(BAND_FLOATS / (32 * 8)).map(|height| ([2, height, 32, 8], 3, pointwise)));
+    shapes.extend(around(BAND_FLOATS / (32 * 8)).map(|height| ([2, height, 32, 3], 8, same)));
     // Lines of about the fewest pixels in a band, of about the most in the kernel's gradient, and longer than a band.
-    shapes.extend(around(MIN_BAND_PIXELS).map(|pixels| ([1, 5, pixels, 3], BAND / MIN_BAND_PIXELS, same)));
+    shapes.extend(
+        around(MIN_BAND_PIXELS).map(|pixels| ([1, 5, pixels, 3], BAND_FLOATS / MIN_BAND_PIXELS, same)),
+    );
     shapes.extend(around(BAND_PIXELS).map(|pixels| ([1, 5, pixels + 2, 3], 5, valid)));
-    shapes.push(([2, 1, BAND + 1, 3], 5, Window::new([1, 3]).dilation([1, 64]).padding(Padding::Causal)));
+    shapes.push((
+        [2, 1, BAND_FLOATS + 1, 3],
+        5,
+        Window::new([1, 3]).dilation([1, 64]).padding(Padding::Causal),
+    ));
     // The kernel's gradient reads exactly one panel of filters in place.
     shapes.extend(around(width).map(|filters| ([2, 21, 23, 3], filters, valid)));
     // As many bands as partial sums, and kernels too large for two of those.
-    shapes.extend(around(MOST_TASKS).map(|batch| ([batch, 6, 7, 5], 2 * width + 1, same)));
+    shapes.extend(around(MAX_TASKS).map(|batch| ([batch, 6, 7, 5], 2 * width + 1, same)));
     shapes.extend([255, 257].map(|filters| ([2, 5, 4, PARTIALS_LEN / 2 / 256], filters, pointwise)));
     // First layers, with results beyond the cache.
-    shapes.push(([2, FAR / (2 * 91 * 17) + 3, 93, 3], 17, valid));
+    shapes.push(([2, L2_FLOATS / (2 * 91 * 17) + 3, 93, 3], 17, valid));
     shapes.push(([1, 131, 127, 3], 9, Window::new([7, 7]).strides([2, 2]).padding(Padding::Same)));
     // Strides and dilations that skip lines, and that go beyond the image.
     for step in [2, 5, 40] {
@@ -139,25 +160,25 @@ fn the_cases_take_every_way_of_reading_bands() {
     assert_covers(cases, |case, machine, branches| {
         let window = &case.sliding.window;
         let [forward, backward, to_kernel] = case.calls();
-        let conv = Conv::forward(machine, window, &forward, None);
+        let conv = DirectConv::forward(machine, window, &forward, None);
         let bands = &conv.bands;
         branches.note("several workers", conv.workers > 1);
         branches.note("several bands", bands.per_image() > 1);
         branches.note("a short last band", !bands.down.count().is_multiple_of(bands.height));
-        branches.note("a line is longer than a band", bands.line_step() > BAND);
+        branches.note("a line is longer than a band", bands.line_step() > BAND_FLOATS);
         branches.note("bands are copied", bands.is_copied);
         branches.note("several lines for each tap", bands.tap_offsets.is_some() && bands.height > 1);
-        branches.note("results beyond the cache", forward.outputs[0].shape.size() >= FAR);
+        branches.note("results beyond the cache", forward.outputs[0].shape.size() >= L2_FLOATS);
 
-        let transposed = Conv::backward(machine, window, &backward, None);
+        let transposed = DirectConv::backward(machine, window, &backward, None);
         branches.note("several phases", transposed.phases.len() > 1);
         branches.note("a phase with no taps", transposed.phases.iter().any(|(_, runs)| runs.is_empty()));
         branches.note("no taps at all", transposed.taps.is_empty());
         branches.note("copied by tap going backwards", transposed.bands.tap_offsets.is_some());
 
-        let gradient = KernelGradient::new(machine, window, &to_kernel);
+        let gradient = DirectKernelGradient::new(machine, window, &to_kernel);
         branches.note("one partial sum", gradient.partials == 1);
-        branches.note("the most partial sums", gradient.partials == MOST_TASKS);
+        branches.note("the most partial sums", gradient.partials == MAX_TASKS);
         branches.note("several chunks of filters", gradient.chunk_filters < case.filters);
     });
 }
@@ -173,9 +194,9 @@ fn scratch_bytes(threads: usize, images: [usize; 4], window: Window) -> [usize; 
     };
     let [forward, backward, to_kernel] = case.calls();
     [
-        Conv::forward(&machine, &window, &forward, None).scratch_bytes(),
-        Conv::backward(&machine, &window, &backward, None).scratch_bytes(),
-        KernelGradient::new(&machine, &window, &to_kernel).scratch_bytes(),
+        DirectConv::forward(&machine, &window, &forward, None).scratch_bytes(),
+        DirectConv::backward(&machine, &window, &backward, None).scratch_bytes(),
+        DirectKernelGradient::new(&machine, &window, &to_kernel).scratch_bytes(),
     ]
 }
 

@@ -1,33 +1,38 @@
 //! The formulas that nearly every training step has, as plain loops. They round as the machine would.
 
-use crate::{Binary, DType, Unary, backend::{Formula, Term}, cpu::{Operands, simd::Vector}, op::Function};
+use crate::{
+    Binary, DType, Unary,
+    backend::{Formula, Term},
+    cpu::{Operands, simd::Vector},
+    op::Function,
+};
 
 /// A shorter row would waste most of a vector.
-const SHORTEST_BIAS: usize = 16;
+const MIN_BIAS_LEN: usize = 16;
 
 /// The numbers in these are those of the formula's inputs and outputs.
-pub(super) enum Shortcut {
+pub(super) enum FastPath {
     /// The product plus a row that repeats.
     Bias {
         input: usize,
         len: usize,
-        is_rectified: bool,
+        has_relu: bool,
     },
     /// The product where an input is above zero, which is a ReLU's gradient.
-    Gate {
+    ReluGradient {
         input: usize,
     },
-    Adam(Adam),
+    Adam(AdamUpdate),
 }
 
-pub(super) struct Adam {
+pub(super) struct AdamUpdate {
     /// `None` if it is the product.
     gradient: Option<usize>,
     /// Of the momentum, the velocity and the weight.
     inputs: [usize; 3],
     outputs: [usize; 3],
     /// How far each average moves.
-    shares: [f32; 2],
+    smoothing: [f32; 2],
     epsilon: f32,
     /// Inputs of one element.
     rate: usize,
@@ -60,7 +65,7 @@ impl Terms<'_> {
         self.constant(term).map(f32::to_bits) == Some(0)
     }
 
-    fn is_product(self, term: usize) -> bool {
+    fn is_gemm_result(self, term: usize) -> bool {
         matches!(self.0.terms[term], Term::Product)
     }
 
@@ -87,28 +92,29 @@ impl Terms<'_> {
         Some((new, self.stream(old)?, self.constant(share)?))
     }
 
-    fn bias(self, result: usize) -> Option<Shortcut> {
+    fn bias(self, result: usize) -> Option<FastPath> {
         let rectified = self.unary(result, Unary::Relu);
-        let [product, row] = self.binary(rectified.unwrap_or(result), Binary::Add)?;
+        let [gemm_result, row] = self.binary(rectified.unwrap_or(result), Binary::Add)?;
         let Term::Input(input) = self.0.terms[row] else { return None };
         let load = &self.0.inputs[input];
         let len = *load.over.last().filter(|&&len| load.spec.shape.last() == Some(&len))?;
-        let input = self.input(row, len).filter(|_| self.is_product(product) && len >= SHORTEST_BIAS)?;
-        Some(Shortcut::Bias { input, len, is_rectified: rectified.is_some() })
+        let input =
+            self.input(row, len).filter(|_| self.is_gemm_result(gemm_result) && len >= MIN_BIAS_LEN)?;
+        Some(FastPath::Bias { input, len, has_relu: rectified.is_some() })
     }
 
-    fn gate(self, result: usize) -> Option<Shortcut> {
-        let [is_open, product, otherwise] = self.applies(result, Function::Select)?;
-        let [level, floor] = self.binary(is_open, Binary::Greater)?;
-        let matches = self.is_product(product) && self.is_zero(otherwise) && self.is_zero(floor);
-        self.stream(level).filter(|_| matches).map(|input| Shortcut::Gate { input })
+    fn relu_gradient(self, result: usize) -> Option<FastPath> {
+        let [is_positive, gemm_result, otherwise] = self.applies(result, Function::Select)?;
+        let [level, floor] = self.binary(is_positive, Binary::Greater)?;
+        let matches = self.is_gemm_result(gemm_result) && self.is_zero(otherwise) && self.is_zero(floor);
+        self.stream(level).filter(|_| matches).map(|input| FastPath::ReluGradient { input })
     }
 
-    fn adam(self, result: usize) -> Option<Shortcut> {
+    fn adam(self, result: usize) -> Option<FastPath> {
         let [before, change] = self.binary(result, Binary::Sub)?;
         let [scaled, divisor] = self.binary(change, Binary::Div)?;
-        let ([momentum, rate], [root, epsilon]) =
-            (self.binary(scaled, Binary::Mul)?, self.binary(divisor, Binary::Add)?);
+        let [momentum, rate] = self.binary(scaled, Binary::Mul)?;
+        let [root, epsilon] = self.binary(divisor, Binary::Add)?;
         let velocity = self.unary(root, Unary::Sqrt)?;
         let (gradient, old_momentum, first_share) = self.average(momentum)?;
         let (squared, old_velocity, second_share) = self.average(velocity)?;
@@ -120,11 +126,11 @@ impl Terms<'_> {
             }
             None => (before, None),
         };
-        Some(Shortcut::Adam(Adam {
-            gradient: if self.is_product(gradient) { None } else { Some(self.stream(gradient)?) },
+        Some(FastPath::Adam(AdamUpdate {
+            gradient: if self.is_gemm_result(gradient) { None } else { Some(self.stream(gradient)?) },
             inputs: [old_momentum, old_velocity, self.stream(weight)?],
             outputs: [self.output(momentum)?, self.output(velocity)?, self.output(result)?],
-            shares: [first_share, second_share],
+            smoothing: [first_share, second_share],
             epsilon: self.constant(epsilon)?,
             rate: self.input(rate, 1)?,
             decay,
@@ -141,18 +147,19 @@ macro_rules! each_vector {
             $body
         }
         if whole < $len {
-            let ($place, $lanes) = (whole, $len - whole);
+            let $place = whole;
+            let $lanes = $len - whole;
             $body
         }
     }};
 }
 
-impl Shortcut {
+impl FastPath {
     pub fn find(formula: &Formula) -> Option<Self> {
         let terms = Terms(formula);
         match &formula.outputs[..] {
             outputs if outputs.iter().any(|store| store.dtype != DType::F32) => None,
-            [only] => terms.bias(only.term).or_else(|| terms.gate(only.term)),
+            [only] => terms.bias(only.term).or_else(|| terms.relu_gradient(only.term)),
             outputs @ [_, _, _] => outputs.iter().find_map(|store| terms.adam(store.term)),
             _ => None,
         }
@@ -169,64 +176,75 @@ impl Shortcut {
     }
 
     /// # Safety
-    /// As for [`Session::run`](super::Session::run), and `at` holds the formula's operands.
+    /// As for [`Interpreter::run`](super::Interpreter::run), and `operands` holds the formula's operands.
     #[inline(always)]
-    pub unsafe fn run<V: Vector>(&self, at: Operands, start: usize, len: usize, product: *const f32) {
+    pub unsafe fn run<V: Vector>(
+        &self,
+        operands: Operands,
+        start: usize,
+        len: usize,
+        gemm_result: *const f32,
+    ) {
         let zero = V::splat(0.0);
         // SAFETY: the caller's promise; each access is clipped to the positions, and a bias's to its row.
         unsafe {
-            let to = at.output::<f32>(0).add(start);
+            let to = operands.output::<f32>(0).add(start);
             match *self {
-                Self::Bias { input, len: row_len, is_rectified } => {
-                    let (mut done, mut column) = (0, start % row_len);
+                Self::Bias { input, len: row_len, has_relu } => {
+                    let mut done = 0;
+                    let mut column = start % row_len;
                     while done < len {
-                        let (count, bias) =
-                            ((row_len - column).min(len - done), at.input::<f32>(input).add(column));
-                        let (product, to) = (product.add(done), to.add(done));
+                        let count = (row_len - column).min(len - done);
+                        let bias = operands.input::<f32>(input).add(column);
+                        let gemm_result = gemm_result.add(done);
+                        let to = to.add(done);
                         each_vector!(V, count, |place, lanes| {
-                            let sum = V::load_some(product.add(place), lanes)
+                            let sum = V::load_some(gemm_result.add(place), lanes)
                                 + V::load_some(bias.add(place), lanes);
-                            if is_rectified { sum.at_least(zero) } else { sum }
-                                .store_some(to.add(place), lanes);
+                            if has_relu { sum.at_least(zero) } else { sum }.store_some(to.add(place), lanes);
                         });
-                        (done, column) = (done + count, 0);
+                        done += count;
+                        column = 0;
                     }
                 }
-                Self::Gate { input } => {
-                    let levels = at.input::<f32>(input).add(start);
+                Self::ReluGradient { input } => {
+                    let levels = operands.input::<f32>(input).add(start);
                     each_vector!(V, len, |place, lanes| {
-                        let is_open = zero.less(V::load_some(levels.add(place), lanes));
-                        is_open.and(V::load_some(product.add(place), lanes)).store_some(to.add(place), lanes);
+                        let is_positive = zero.less(V::load_some(levels.add(place), lanes));
+                        is_positive
+                            .and(V::load_some(gemm_result.add(place), lanes))
+                            .store_some(to.add(place), lanes);
                     });
                 }
-                Self::Adam(ref adam) => adam.run::<V>(at, start, len, product),
+                Self::Adam(ref adam) => adam.run::<V>(operands, start, len, gemm_result),
             }
         }
     }
 }
 
-impl Adam {
+impl AdamUpdate {
     /// # Safety
-    /// `at` holds the update's operands, the positions exist, and no other thread uses them.
-    /// Unless the gradient is an input, `product` holds it for just those.
+    /// `operands` holds the update's operands, the positions exist, and no other thread uses them.
+    /// Unless the gradient is an input, `gemm_result` holds it for just those.
     #[inline(always)]
-    unsafe fn run<V: Vector>(&self, at: Operands, start: usize, len: usize, product: *const f32) {
-        let (shares, epsilon) =
-            ([V::splat(self.shares[0]), V::splat(self.shares[1])], V::splat(self.epsilon));
+    unsafe fn run<V: Vector>(&self, operands: Operands, start: usize, len: usize, gemm_result: *const f32) {
+        let smoothing = [V::splat(self.smoothing[0]), V::splat(self.smoothing[1])];
+        let epsilon = V::splat(self.epsilon);
         // SAFETY: the caller's promise. A vector's inputs are all read before any of its outputs is written.
         unsafe {
-            let gradients = self.gradient.map_or(product, |input| at.input::<f32>(input).add(start));
-            let from = self.inputs.map(|input| at.input::<f32>(input).add(start));
-            let to = self.outputs.map(|output| at.output::<f32>(output).add(start));
-            let (rate, decay) =
-                (V::splat(*at.input(self.rate)), self.decay.map(|input| *at.input::<f32>(input)));
+            let gradients =
+                self.gradient.map_or(gemm_result, |input| operands.input::<f32>(input).add(start));
+            let from = self.inputs.map(|input| operands.input::<f32>(input).add(start));
+            let to = self.outputs.map(|output| operands.output::<f32>(output).add(start));
+            let rate = V::splat(*operands.input(self.rate));
+            let decay = self.decay.map(|input| *operands.input::<f32>(input));
             each_vector!(V, len, |place, lanes| {
                 let gradient = V::load_some(gradients.add(place), lanes);
                 let momentum = V::load_some(from[0].add(place), lanes);
                 let velocity = V::load_some(from[1].add(place), lanes);
                 let mut weight = V::load_some(from[2].add(place), lanes);
-                let momentum = (gradient - momentum) * shares[0] + momentum;
-                let velocity = (gradient * gradient - velocity) * shares[1] + velocity;
+                let momentum = (gradient - momentum) * smoothing[0] + momentum;
+                let velocity = (gradient * gradient - velocity) * smoothing[1] + velocity;
                 if let Some(share) = decay {
                     weight = weight - weight * V::splat(share);
                 }
@@ -246,7 +264,7 @@ mod tests {
     use crate::{
         Plan, Result, Tensor, Variable, Workspace,
         backend::Work,
-        cpu::matmul::{panel::TILE_ROWS, prefetch::FAR},
+        cpu::matmul::{panel::TILE_ROWS, prefetch::L2_FLOATS},
         plan::tests::work_of,
         testing::*,
         train::{AdamW, Optimizer, OptimizerState},
@@ -262,17 +280,17 @@ mod tests {
     }
 
     #[test]
-    fn a_training_step_takes_each_shortcut_and_has_the_bits_of_eager_operations() {
+    fn a_training_step_takes_each_fast_path_and_has_the_bits_of_eager_operations() {
         check_steps(24, |rng| {
-            (rng.pick(&[2, 13, 64]), [(); 3].map(|()| rng.pick(&[SHORTEST_BIAS, 21, 75, 200])))
+            (rng.pick(&[2, 13, 64]), [(); 3].map(|()| rng.pick(&[MIN_BIAS_LEN, 21, 75, 200])))
         });
     }
 
     #[test]
-    fn the_shortcuts_keep_those_bits_when_weights_or_activations_outgrow_the_cache() {
+    fn the_fast_paths_keep_those_bits_when_weights_or_activations_outgrow_the_cache() {
         let hidden = 401;
-        check_steps(1, |_| (2 * TILE_ROWS + 1, [FAR / hidden + 1, hidden, SHORTEST_BIAS]));
-        check_steps(1, |_| (FAR / hidden + 1, [5, hidden, SHORTEST_BIAS]));
+        check_steps(1, |_| (2 * TILE_ROWS + 1, [L2_FLOATS / hidden + 1, hidden, MIN_BIAS_LEN]));
+        check_steps(1, |_| (L2_FLOATS / hidden + 1, [5, hidden, MIN_BIAS_LEN]));
     }
 
     /// `sizes` gives the rows of the batch, and the widths of the input and of both layers.
@@ -282,8 +300,8 @@ mod tests {
             let optimizer: Optimizer =
                 if rng.flip() { crate::train::Adam::new().into() } else { AdamW::new().into() };
             let shapes: [&[usize]; 4] = [&[features, hidden], &[hidden], &[hidden, outputs], &[outputs]];
-            let (x, initial) =
-                ([rng.tensor(engine, &[rows, features])], shapes.map(|shape| rng.tensor(engine, shape)));
+            let x = [rng.tensor(engine, &[rows, features])];
+            let initial = shapes.map(|shape| rng.tensor(engine, shape));
             let [eager, planned] = [(); 2].map(|()| {
                 let weights = initial.each_ref().map(|value| Variable::new(value).unwrap());
                 (optimizer.build(engine, &weights).unwrap(), weights)
@@ -293,10 +311,10 @@ mod tests {
             let mut taken = [0; 3];
             for work in work_of(engine, &[x[0].spec()], planned_step)? {
                 let (Work::Formula(formula) | Work::Fused(_, formula)) = work else { continue };
-                match Shortcut::find(&formula) {
-                    Some(Shortcut::Bias { .. }) => taken[0] += 1,
-                    Some(Shortcut::Gate { .. }) => taken[1] += 1,
-                    Some(Shortcut::Adam(_)) => taken[2] += 1,
+                match FastPath::find(&formula) {
+                    Some(FastPath::Bias { .. }) => taken[0] += 1,
+                    Some(FastPath::ReluGradient { .. }) => taken[1] += 1,
+                    Some(FastPath::Adam(_)) => taken[2] += 1,
                     None => {}
                 }
             }

@@ -7,7 +7,13 @@ use core::{
 };
 
 use super::View;
-use crate::{Binary, DType, Result, Unary, backend::{Fault, Formula, Term}, cpu::{Machine, Operands, Routine, part_mut}, dtype::{Number, for_dtype}, op::Function};
+use crate::{
+    Binary, DType, Result, Unary,
+    backend::{Fault, Formula, Term},
+    cpu::{Machine, Operands, Routine, slice_at_mut},
+    dtype::{Number, for_dtype},
+    op::Function,
+};
 
 const BLOCK: usize = 64;
 
@@ -15,6 +21,9 @@ const BLOCK: usize = 64;
 const MAX_TERMS: usize = 4;
 
 const INT32: RangeInclusive<f64> = i32::MIN as f64..=i32::MAX as f64;
+
+/// An estimate, for choosing the number of threads.
+const CYCLES_PER_ELEMENT: usize = 4;
 
 pub struct Integers {
     len: usize,
@@ -29,7 +38,8 @@ impl Integers {
             formula.terms.len() <= MAX_TERMS && formula.outputs.len() == 1,
             "integer operations are never fused"
         );
-        let (inputs, output) = (formula.inputs.iter().map(View::new).collect(), &formula.outputs[0]);
+        let inputs = formula.inputs.iter().map(View::new).collect();
+        let output = &formula.outputs[0];
         Self { len: formula.len, inputs, terms: formula.terms.clone(), output: (output.term, output.dtype) }
     }
 
@@ -39,7 +49,7 @@ impl Integers {
     /// The positions exist, and no other thread uses them.
     unsafe fn block(
         &self,
-        at: Operands,
+        operands: Operands,
         start: usize,
         count: usize,
         values: &mut [[f64; BLOCK]; MAX_TERMS],
@@ -51,7 +61,7 @@ impl Integers {
             match *term {
                 Term::Input(input) => for_dtype!(self.inputs[input].dtype, T => {
                     // SAFETY: the caller's promise.
-                    unsafe { self.inputs[input].axes.at(start).gather(at.input::<T>(input), to, Number::to_f64) }
+                    unsafe { self.inputs[input].axes.at(start).gather(operands.input::<T>(input), to, Number::to_f64) }
                 }),
                 Term::Constant(value) => to.fill(value),
                 Term::Apply(function, operands) => {
@@ -63,7 +73,7 @@ impl Integers {
         }
         for_dtype!(self.output.1, T => {
             // SAFETY: the caller's promise.
-            let to = unsafe { part_mut(at.output::<T>(0), start, count) };
+            let to = unsafe { slice_at_mut(operands.output::<T>(0), start, count) };
             to.iter_mut().zip(&values[self.output.0]).for_each(|(to, &value)| *to = Number::from_f64(value));
         });
         fits
@@ -98,20 +108,36 @@ fn apply(function: Function, [a, b, c]: [&[f64; BLOCK]; 3], to: &mut [f64]) {
         Function::Binary(Binary::LessEqual) => each!(|a, b| a <= b),
         Function::Binary(Binary::Greater) => each!(|a, b| a > b),
         Function::Binary(Binary::GreaterEqual) => each!(|a, b| a >= b),
-        // Rounding a whole number. Every other function has a floating-point result.
-        _ => each!(|a, _| a),
+        // These leave a whole number as it is.
+        Function::Unary(Unary::Floor | Unary::Round) | Function::Cast(_) | Function::StopGradient => {
+            each!(|a, _| a)
+        }
+        Function::Unary(
+            Unary::Sqrt
+            | Unary::Exp
+            | Unary::Log
+            | Unary::Sin
+            | Unary::Cos
+            | Unary::Erf
+            | Unary::Elu
+            | Unary::Selu
+            | Unary::Sigmoid
+            | Unary::Tanh
+            | Unary::Softplus,
+        )
+        | Function::Binary(Binary::Div) => unreachable!("{function:?} is computed in floating point"),
     }
 }
 
 impl Routine for Integers {
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
         let overflowed = AtomicBool::new(false);
         // SAFETY: each task reads and writes only the positions of its range.
         unsafe {
-            machine.split(self.len, BLOCK, self.len.saturating_mul(4), &|range| {
+            machine.split(self.len, BLOCK, self.len.saturating_mul(CYCLES_PER_ELEMENT), &|range| {
                 let mut values = [[0.0; BLOCK]; MAX_TERMS];
                 for start in range.clone().step_by(BLOCK) {
-                    if !self.block(at, start, BLOCK.min(range.end - start), &mut values) {
+                    if !self.block(operands, start, BLOCK.min(range.end - start), &mut values) {
                         overflowed.store(true, Relaxed);
                     }
                 }

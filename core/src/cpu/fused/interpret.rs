@@ -2,116 +2,132 @@
 
 use core::mem::MaybeUninit;
 
-use super::{Code, DEPTH, Kind, MAX_SLOTS, Program, STORE, View};
-use crate::{Binary, DType, Unary, cpu::{Isa, Operands, matmul::prefetch::{Ahead, FAR, Purpose}, part, part_mut, simd::{Vector, math, prefetch}}, dtype::{Number, for_dtype}};
+use super::{BUFFER_FLOATS, MAX_SLOTS, Opcode, Program, STRIP_VECTORS, SlotKind, View};
+use crate::{
+    Binary, DType, Unary,
+    cpu::{
+        CACHE_LINE_FLOATS, Isa, Operands,
+        matmul::prefetch::{L2_FLOATS, Prefetcher, Purpose},
+        simd::{Vector, math, prefetch},
+        slice_at, slice_at_mut,
+    },
+    dtype::{Number, for_dtype},
+};
 
 #[repr(align(64))]
-struct Store([MaybeUninit<f32>; STORE]);
+struct Buffer([MaybeUninit<f32>; BUFFER_FLOATS]);
 
 /// One thread's use of a program, over any ranges of its positions.
-pub struct Session<'a> {
+pub struct Interpreter<'a> {
     program: &'a Program,
     isa: Isa,
     strip: usize,
     /// How many positions ahead it fetches its large inputs.
-    lead: usize,
-    at: Operands<'a>,
-    store: *mut f32,
+    prefetch_distance: usize,
+    operands: Operands<'a>,
+    buffer: *mut f32,
     pointers: [*mut f32; MAX_SLOTS],
     /// For a slot that holds a repeating row: the offset that it was gathered from, and how much.
     gathered: [(isize, usize); MAX_SLOTS],
 }
 
-impl Session<'_> {
+impl Interpreter<'_> {
     /// # Safety
-    /// `at` holds the formula's operands.
+    /// `operands` holds the formula's operands.
     #[inline(never)]
     pub(in crate::cpu) unsafe fn with(
         program: &Program,
         isa: Isa,
-        at: Operands,
-        body: impl FnOnce(&mut Session),
+        operands: Operands,
+        body: impl FnOnce(&mut Interpreter),
     ) {
-        let mut store = Store([MaybeUninit::uninit(); STORE]);
-        let (store, strip) = (store.0.as_mut_ptr().cast::<f32>(), DEPTH * isa.lanes());
-        let mut session = Session {
+        let mut buffer = Buffer([MaybeUninit::uninit(); BUFFER_FLOATS]);
+        let buffer = buffer.0.as_mut_ptr().cast::<f32>();
+        let strip = STRIP_VECTORS * isa.lanes();
+        let mut interpreter = Interpreter {
             program,
             isa,
             strip,
-            lead: program.block,
-            at,
-            store,
-            pointers: [store; MAX_SLOTS],
+            prefetch_distance: program.block,
+            operands,
+            buffer,
+            pointers: [buffer; MAX_SLOTS],
             gathered: [(0, 0); MAX_SLOTS],
         };
-        for (slot, pointer) in program.slots.iter().zip(&mut session.pointers) {
+        for (slot, pointer) in program.slots.iter().zip(&mut interpreter.pointers) {
             // SAFETY: the compiler gave each slot its own room in the store, and a scalar has one element.
             unsafe {
-                *pointer = store.add(slot.offset);
+                *pointer = buffer.add(slot.offset);
                 let value = match slot.kind {
-                    Kind::Constant(value) => value,
-                    Kind::Scalar(input, dtype) => for_dtype!(dtype, T => (*at.input::<T>(input)).to_f32()),
+                    SlotKind::Constant(value) => value,
+                    SlotKind::Scalar(input, dtype) => {
+                        for_dtype!(dtype, T => (*operands.input::<T>(input)).to_f32())
+                    }
                     _ => continue,
                 };
-                part_mut(*pointer, 0, strip).fill(value);
+                slice_at_mut(*pointer, 0, strip).fill(value);
             }
         }
-        body(&mut session);
+        body(&mut interpreter);
     }
 
     /// [`with`](Self::with), for a program that may not be there.
     ///
     /// # Safety
     /// As for [`with`](Self::with).
-    pub(in crate::cpu) unsafe fn with_any(
+    pub(in crate::cpu) unsafe fn with_optional(
         program: Option<&Program>,
         isa: Isa,
-        at: Operands,
-        body: impl FnOnce(Option<&mut Session>),
+        operands: Operands,
+        body: impl FnOnce(Option<&mut Interpreter>),
     ) {
-        match program {
+        if let Some(program) = program {
             // SAFETY: the caller's promise.
-            Some(program) => unsafe { Self::with(program, isa, at, |session| body(Some(session))) },
-            None => body(None),
+            unsafe { Self::with(program, isa, operands, |interpreter| body(Some(interpreter))) }
+        } else {
+            body(None)
         }
     }
 
-    /// Has `ahead` fetch its operands for `[rows, columns]` from `start`, in lines of `width`: all that
+    /// Has `prefetcher` fetch its operands for `[rows, columns]` from `start`, in lines of `width`: all that
     /// are large, or else the outputs, which another core may have read.
-    pub(in crate::cpu) fn fetch_with(
+    pub(in crate::cpu) fn prefetch_operands(
         &mut self,
-        ahead: &mut Ahead,
+        prefetcher: &mut Prefetcher,
         start: usize,
         [rows, columns]: [usize; 2],
         width: usize,
     ) {
-        let (is_near, shortcut) = (self.program.len < FAR, self.program.shortcut.as_ref());
-        let is_private = |output| shortcut.is_some_and(|shortcut| shortcut.is_private(output));
+        let fits_l2 = self.program.len < L2_FLOATS;
+        let fast_path = self.program.fast_path.as_ref();
+        let is_private = |output| fast_path.is_some_and(|fast_path| fast_path.is_private(output));
         // Backwards, so that an input which is overwritten is fetched as the output that it is.
         for slot in self.program.slots.iter().rev() {
             let (base, size, purpose) = match &slot.kind {
-                Kind::Input(input, view) if view.axes.rank == 1 && !is_near => {
-                    (self.at.inputs[*input], view.dtype.size(), Purpose::Reading)
+                SlotKind::Input(input, view) if view.axes.rank == 1 && !fits_l2 => {
+                    (self.operands.inputs[*input], view.dtype.size(), Purpose::Reading)
                 }
-                Kind::Output(output, _) if is_near && is_private(*output) => continue,
-                Kind::Output(output, dtype) => (self.at.outputs[*output], dtype.size(), Purpose::Writing),
+                SlotKind::Output(output, _) if fits_l2 && is_private(*output) => continue,
+                SlotKind::Output(output, dtype) => {
+                    (self.operands.outputs[*output], dtype.size(), Purpose::Writing)
+                }
                 _ => continue,
             };
-            ahead.add(purpose, base.wrapping_add(start * size), [rows, columns * size], width * size);
+            prefetcher.add(purpose, base.wrapping_add(start * size), [rows, columns * size], width * size);
         }
-        self.lead = 2 * self.strip;
+        self.prefetch_distance = 2 * self.strip;
     }
 
-    /// Computes `len` positions from `start`. `product` holds the fused call's result for just those.
+    /// Computes `len` positions from `start`. `gemm_result` holds the fused call's result for just those.
     ///
     /// # Safety
     /// The positions exist, and no other thread uses them.
-    pub unsafe fn run(&mut self, start: usize, len: usize, product: *const f32) {
+    pub unsafe fn run(&mut self, start: usize, len: usize, gemm_result: *const f32) {
         // SAFETY: the caller's promise.
-        unsafe { self.run_rows(start, [1, len], len, product) }
+        unsafe { self.run_rows(start, [1, len], len, gemm_result) }
     }
 
-    /// [`run`](Self::run) for `[rows, columns]` from `start`, in lines of `width`. `product` has no gaps.
+    /// [`run`](Self::run) for `[rows, columns]` from `start`, in lines of `width`. `gemm_result` has no gaps.
     ///
     /// # Safety
     /// As for [`run`](Self::run), for each line.
@@ -120,20 +136,22 @@ impl Session<'_> {
         start: usize,
         [rows, columns]: [usize; 2],
         width: usize,
-        product: *const f32,
+        gemm_result: *const f32,
     ) {
-        let (isa, at) = (self.isa, self.at);
+        let isa = self.isa;
+        let operands = self.operands;
         let (rows, len) = if columns == width { (1, rows * columns) } else { (rows, columns) };
-        let lines = (0..rows).map(|row| (start + row * width, product.wrapping_add(row * len)));
+        let lines = (0..rows).map(|row| (start + row * width, gemm_result.wrapping_add(row * len)));
         // SAFETY: the caller's promise.
         unsafe {
-            match &self.program.shortcut {
-                Some(shortcut) => dispatch!(isa, V => for (start, product) in lines {
-                    shortcut.run::<V>(at, start, len, product);
-                }),
-                None => dispatch!(isa, V => for (start, product) in lines {
-                    self.run_blocks::<V>(start, len, product);
-                }),
+            if let Some(fast_path) = &self.program.fast_path {
+                dispatch!(isa, V => for (start, gemm_result) in lines {
+                    fast_path.run::<V>(operands, start, len, gemm_result);
+                })
+            } else {
+                dispatch!(isa, V => for (start, gemm_result) in lines {
+                    self.run_blocks::<V>(start, len, gemm_result);
+                })
             }
         }
     }
@@ -141,18 +159,18 @@ impl Session<'_> {
     /// # Safety
     /// As for [`run`](Self::run).
     #[inline(always)]
-    unsafe fn run_blocks<V: Vector>(&mut self, start: usize, len: usize, product: *const f32) {
+    unsafe fn run_blocks<V: Vector>(&mut self, start: usize, len: usize, gemm_result: *const f32) {
         let mut done = 0;
         while done < len {
             // Whole strips are used where they lie. The last part of one goes through the store.
             let rest = (len - done).min(self.program.block);
-            let count = if rest < self.strip { rest } else { rest - rest % (DEPTH * V::LANES) };
-            // SAFETY: the block is inside the caller's range, and `open` points every slot at whole strips.
+            let count = if rest < self.strip { rest } else { rest - rest % (STRIP_VECTORS * V::LANES) };
+            // SAFETY: the block is inside the caller's range, and `bind_block` points every slot at whole strips.
             unsafe {
-                let needs_closing = self.open(start + done, count, product.wrapping_add(done));
+                let needs_write_back = self.bind_block(start + done, count, gemm_result.wrapping_add(done));
                 self.execute::<V>(count);
-                if needs_closing {
-                    self.close(start + done, count);
+                if needs_write_back {
+                    self.write_back(start + done, count);
                 }
             }
             done += count;
@@ -164,33 +182,36 @@ impl Session<'_> {
     /// # Safety
     /// As for [`run`](Self::run), and `count` is at most a block.
     #[inline(always)]
-    unsafe fn open(&mut self, start: usize, count: usize, product: *const f32) -> bool {
-        let (whole, mut needs_closing) = (count >= self.strip, false);
+    unsafe fn bind_block(&mut self, start: usize, count: usize, gemm_result: *const f32) -> bool {
+        let whole = count >= self.strip;
+        let mut needs_write_back = false;
         for (index, slot) in self.program.slots.iter().enumerate() {
             // SAFETY: the positions exist in every operand, and a stream's room holds a block.
             unsafe {
-                let room = self.store.add(slot.offset);
+                let area = self.buffer.add(slot.offset);
                 self.pointers[index] = match &slot.kind {
-                    Kind::Temporary | Kind::Constant(_) | Kind::Scalar(..) => continue,
-                    Kind::Product if whole => product.cast_mut(),
-                    Kind::Product => {
-                        part_mut(room, 0, self.strip).fill(0.0);
-                        room.copy_from_nonoverlapping(product, count);
-                        room
+                    SlotKind::Temporary | SlotKind::Constant(_) | SlotKind::Scalar(..) => continue,
+                    SlotKind::GemmResult if whole => gemm_result.cast_mut(),
+                    SlotKind::GemmResult => {
+                        slice_at_mut(area, 0, self.strip).fill(0.0);
+                        area.copy_from_nonoverlapping(gemm_result, count);
+                        area
                     }
-                    Kind::Output(output, DType::F32) if whole => self.at.output::<f32>(*output).add(start),
-                    Kind::Output(..) => {
-                        needs_closing = true;
-                        room
+                    SlotKind::Output(output, DType::F32) if whole => {
+                        self.operands.output::<f32>(*output).add(start)
                     }
-                    Kind::Input(input, View { dtype: DType::F32, axes }) if whole && axes.rank == 1 => {
-                        self.at.input::<f32>(*input).add(start).cast_mut()
+                    SlotKind::Output(..) => {
+                        needs_write_back = true;
+                        area
                     }
-                    Kind::Input(input, view) => self.gather(index, *input, view, start, count),
+                    SlotKind::Input(input, View { dtype: DType::F32, axes }) if whole && axes.rank == 1 => {
+                        self.operands.input::<f32>(*input).add(start).cast_mut()
+                    }
+                    SlotKind::Input(input, view) => self.gather(index, *input, view, start, count),
                 };
             }
         }
-        needs_closing
+        needs_write_back
     }
 
     /// An input that is broadcast, of another type, or short of a strip.
@@ -206,17 +227,18 @@ impl Session<'_> {
         start: usize,
         count: usize,
     ) -> *mut f32 {
-        let (axes, mut odometer) = (&view.axes, view.axes.at(start));
+        let axes = &view.axes;
+        let mut odometer = view.axes.at(start);
         // SAFETY: the positions exist in the input, and the slot's room holds a block.
         unsafe {
             if view.dtype == DType::F32
                 && axes.strides[0] == 1
                 && (self.strip..=odometer.run()).contains(&count)
             {
-                return self.at.input::<f32>(input).offset(odometer.offset).cast_mut();
+                return self.operands.input::<f32>(input).offset(odometer.offset).cast_mut();
             }
             // A row that repeats, such as a bias, is often just what the last block needed.
-            let room = self.store.add(self.program.slots[slot].offset);
+            let area = self.buffer.add(self.program.slots[slot].offset);
             let repeats = axes.rank > 1
                 && axes.strides[1] == 0
                 && count <= (axes.sizes[1] - odometer.index[1]) * axes.sizes[0] - odometer.index[0];
@@ -224,11 +246,11 @@ impl Session<'_> {
             if !(repeats && offset == odometer.offset && count <= known) {
                 self.gathered[slot] = (odometer.offset, if repeats { count } else { 0 });
                 if count < self.strip {
-                    part_mut(room, 0, self.strip).fill(0.0);
+                    slice_at_mut(area, 0, self.strip).fill(0.0);
                 }
-                for_dtype!(view.dtype, T => odometer.gather(self.at.input::<T>(input), part_mut(room, 0, count), Number::to_f32));
+                for_dtype!(view.dtype, T => odometer.gather(self.operands.input::<T>(input), slice_at_mut(area, 0, count), Number::to_f32));
             }
-            room
+            area
         }
     }
 
@@ -237,16 +259,17 @@ impl Session<'_> {
     /// # Safety
     /// These positions have just been opened and computed.
     #[inline(always)]
-    unsafe fn close(&self, start: usize, count: usize) {
+    unsafe fn write_back(&self, start: usize, count: usize) {
         for (slot, &pointer) in self.program.slots.iter().zip(&self.pointers) {
-            if let Kind::Output(output, dtype) = slot.kind
-                && pointer == self.store.wrapping_add(slot.offset)
+            if let SlotKind::Output(output, dtype) = slot.kind
+                && pointer == self.buffer.wrapping_add(slot.offset)
             {
                 // SAFETY: the positions exist in the output, and the machine has just filled the room.
-                let (values, base) = unsafe { (part(pointer, 0, count), self.at.outputs[output]) };
+                let values = unsafe { slice_at(pointer, 0, count) };
+                let base = self.operands.outputs[output];
                 for_dtype!(dtype, T => {
                     // SAFETY: as above.
-                    let to = unsafe { part_mut(base.cast::<T>(), start, count) };
+                    let to = unsafe { slice_at_mut(base.cast::<T>(), start, count) };
                     to.iter_mut().zip(values).for_each(|(to, &value)| *to = Number::from_f32(value));
                 });
             }
@@ -257,14 +280,20 @@ impl Session<'_> {
     /// Every stream has `count` floats, rounded up to whole strips, and every other slot has one strip.
     #[inline(always)]
     unsafe fn execute<V: Vector>(&self, count: usize) {
-        let (program, isa, pointers) = (self.program, self.isa, &self.pointers);
-        let (zero, one) = (V::splat(0.0), V::splat(1.0));
-        for position in (0..count).step_by(DEPTH * V::LANES) {
-            for &slot in &program.fetched {
-                let next = pointers[usize::from(slot) % MAX_SLOTS].wrapping_add(position + self.lead);
-                (0..DEPTH * V::LANES).step_by(16).for_each(|line| prefetch(next.wrapping_add(line)));
+        let program = self.program;
+        let isa = self.isa;
+        let pointers = &self.pointers;
+        let zero = V::splat(0.0);
+        let one = V::splat(1.0);
+        for position in (0..count).step_by(STRIP_VECTORS * V::LANES) {
+            for &slot in &program.prefetched {
+                let next =
+                    pointers[usize::from(slot) % MAX_SLOTS].wrapping_add(position + self.prefetch_distance);
+                (0..STRIP_VECTORS * V::LANES)
+                    .step_by(CACHE_LINE_FLOATS)
+                    .for_each(|line| prefetch(next.wrapping_add(line)));
             }
-            let mut accumulator = [zero; DEPTH];
+            let mut accumulator = [zero; STRIP_VECTORS];
             for instruction in &program.instructions {
                 macro_rules! slot {
                     ($which:literal) => {
@@ -290,41 +319,63 @@ impl Session<'_> {
                 }
                 // SAFETY: the caller's promise.
                 unsafe {
-                    match instruction.code {
-                        Code::Load => each!(|_, a @ 0| a),
-                        Code::Store => {
+                    match instruction.opcode {
+                        Opcode::Load => each!(|_, a @ 0| a),
+                        Opcode::Store => {
                             let to = slot!(0);
-                            for i in 0..DEPTH {
+                            for i in 0..STRIP_VECTORS {
                                 accumulator[i].store(to.add(i * V::LANES));
                             }
                         }
-                        Code::Add => each!(|x, a @ 0| x + a),
-                        Code::Mul => each!(|x, a @ 0| x * a),
-                        Code::Sub => each!(|x, a @ 0| x - a),
-                        Code::SubFrom => each!(|x, a @ 0| a - x),
-                        Code::Div => each!(|x, a @ 0| x / a),
-                        Code::DivInto => each!(|x, a @ 0| a / x),
-                        Code::Blend => each!(|x, a @ 0, b @ 1| (x - a) * b + a),
-                        Code::OverRoot => each!(|x, a @ 0, b @ 1| b / (x.sqrt() + a)),
-                        Code::Select => each!(|x, a @ 0, b @ 1| x.equal(zero).select(b, a)),
-                        Code::Unary(Unary::Neg) => each!(|x| math::neg(x)),
-                        Code::Unary(Unary::Abs) => each!(|x| math::abs(x)),
-                        Code::Unary(Unary::Square) => each!(|x| x * x),
-                        Code::Unary(Unary::Sqrt) => each!(|x| x.sqrt()),
-                        Code::Unary(Unary::Relu) => each!(|x| x.at_least(zero)),
-                        Code::Binary(Binary::Maximum) => each!(|x, a @ 0| math::maximum(x, a)),
-                        Code::Binary(Binary::Minimum) => each!(|x, a @ 0| math::minimum(x, a)),
-                        Code::Binary(Binary::Equal) => each!(|x, a @ 0| math::flag(x.equal(a))),
-                        Code::Binary(Binary::NotEqual) => each!(|x, a @ 0| x.equal(a).select(zero, one)),
-                        Code::Binary(Binary::Less) => each!(|x, a @ 0| math::flag(x.less(a))),
-                        Code::Binary(Binary::LessEqual) => each!(|x, a @ 0| math::flag(x.less_equal(a))),
-                        Code::Binary(Binary::Greater) => each!(|x, a @ 0| math::flag(a.less(x))),
-                        Code::Binary(Binary::GreaterEqual) => each!(|x, a @ 0| math::flag(a.less_equal(x))),
-                        code @ (Code::Unary(_) | Code::Binary(_)) => {
+                        Opcode::Add => each!(|x, a @ 0| x + a),
+                        Opcode::Mul => each!(|x, a @ 0| x * a),
+                        Opcode::Sub => each!(|x, a @ 0| x - a),
+                        Opcode::SubFrom => each!(|x, a @ 0| a - x),
+                        Opcode::Div => each!(|x, a @ 0| x / a),
+                        Opcode::DivInto => each!(|x, a @ 0| a / x),
+                        Opcode::MovingAverage => each!(|x, a @ 0, b @ 1| (x - a) * b + a),
+                        Opcode::DivBySqrt => each!(|x, a @ 0, b @ 1| b / (x.sqrt() + a)),
+                        Opcode::Select => each!(|x, a @ 0, b @ 1| x.equal(zero).select(b, a)),
+                        Opcode::Unary(Unary::Neg) => each!(|x| math::neg(x)),
+                        Opcode::Unary(Unary::Abs) => each!(|x| math::abs(x)),
+                        Opcode::Unary(Unary::Square) => each!(|x| x * x),
+                        Opcode::Unary(Unary::Sqrt) => each!(|x| x.sqrt()),
+                        Opcode::Unary(Unary::Relu) => each!(|x| x.at_least(zero)),
+                        Opcode::Binary(Binary::Maximum) => each!(|x, a @ 0| math::maximum(x, a)),
+                        Opcode::Binary(Binary::Minimum) => each!(|x, a @ 0| math::minimum(x, a)),
+                        Opcode::Binary(Binary::Equal) => each!(|x, a @ 0| math::flag(x.equal(a))),
+                        Opcode::Binary(Binary::NotEqual) => each!(|x, a @ 0| x.equal(a).select(zero, one)),
+                        Opcode::Binary(Binary::Less) => each!(|x, a @ 0| math::flag(x.less(a))),
+                        Opcode::Binary(Binary::LessEqual) => each!(|x, a @ 0| math::flag(x.less_equal(a))),
+                        Opcode::Binary(Binary::Greater) => each!(|x, a @ 0| math::flag(a.less(x))),
+                        Opcode::Binary(Binary::GreaterEqual) => each!(|x, a @ 0| math::flag(a.less_equal(x))),
+                        opcode @ (Opcode::Unary(
+                            Unary::Sign
+                            | Unary::Exp
+                            | Unary::Log
+                            | Unary::Sin
+                            | Unary::Cos
+                            | Unary::Erf
+                            | Unary::Floor
+                            | Unary::Round
+                            | Unary::Elu
+                            | Unary::Selu
+                            | Unary::Sigmoid
+                            | Unary::Tanh
+                            | Unary::Softplus,
+                        )
+                        | Opcode::Binary(
+                            Binary::Pow | Binary::Add | Binary::Sub | Binary::Mul | Binary::Div,
+                        )) => {
                             // A copy, because taking the accumulator's address would keep it in memory throughout.
                             let mut values = accumulator;
-                            let live = (count - position).min(DEPTH * V::LANES);
-                            long_function(isa, code, part_mut(values.as_mut_ptr().cast(), 0, live), slot!(0));
+                            let live = (count - position).min(STRIP_VECTORS * V::LANES);
+                            call_out_of_line(
+                                isa,
+                                opcode,
+                                slice_at_mut(values.as_mut_ptr().cast(), 0, live),
+                                slot!(0),
+                            );
                             accumulator = values;
                         }
                     }
@@ -338,19 +389,45 @@ impl Session<'_> {
 ///
 /// # Safety
 /// For a power, `operand` has as many floats as `values`.
-unsafe fn long_function(isa: Isa, code: Code, values: &mut [f32], operand: *const f32) {
+unsafe fn call_out_of_line(isa: Isa, opcode: Opcode, values: &mut [f32], operand: *const f32) {
     let mut each = |function: fn(f32) -> f32| values.iter_mut().for_each(|value| *value = function(*value));
-    match code {
-        Code::Unary(Unary::Sin) => each(libm::sinf),
-        Code::Unary(Unary::Cos) => each(libm::cosf),
-        Code::Unary(function) => dispatch!(isa, V => vector_function::<V>(function, values)),
-        _ => {
+    match opcode {
+        Opcode::Unary(Unary::Sin) => each(libm::sinf),
+        Opcode::Unary(Unary::Cos) => each(libm::cosf),
+        // `vector_function` matches on every `Unary`.
+        Opcode::Unary(function) => dispatch!(isa, V => vector_function::<V>(function, values)),
+        Opcode::Binary(Binary::Pow) => {
             // SAFETY: the caller's promise.
-            let powers = unsafe { part(operand, 0, values.len()) };
+            let powers = unsafe { slice_at(operand, 0, values.len()) };
             for (x, &power) in values.iter_mut().zip(powers) {
                 *x = if power == 2.0 { *x * *x } else { libm::powf(*x, power) };
             }
         }
+        Opcode::Binary(
+            Binary::Add
+            | Binary::Sub
+            | Binary::Mul
+            | Binary::Div
+            | Binary::Maximum
+            | Binary::Minimum
+            | Binary::Equal
+            | Binary::NotEqual
+            | Binary::Less
+            | Binary::LessEqual
+            | Binary::Greater
+            | Binary::GreaterEqual,
+        )
+        | Opcode::Load
+        | Opcode::Store
+        | Opcode::Add
+        | Opcode::Mul
+        | Opcode::Sub
+        | Opcode::SubFrom
+        | Opcode::Div
+        | Opcode::DivInto
+        | Opcode::MovingAverage
+        | Opcode::DivBySqrt
+        | Opcode::Select => unreachable!("this is computed in the accumulator"),
     }
 }
 
@@ -368,6 +445,8 @@ fn vector_function<V: Vector>(function: Unary, values: &mut [f32]) {
         Unary::Sigmoid => map_in_place!(V, values, |x| math::sigmoid(x)),
         Unary::Tanh => map_in_place!(V, values, |x| math::tanh(x)),
         Unary::Softplus => map_in_place!(V, values, |x| math::softplus(x)),
-        short => unreachable!("{short:?} is done in the accumulator"),
+        Unary::Neg | Unary::Abs | Unary::Square | Unary::Sqrt | Unary::Relu | Unary::Sin | Unary::Cos => {
+            unreachable!("{function:?} is computed elsewhere")
+        }
     }
 }

@@ -5,37 +5,40 @@
 //! intermediate values never leave the first-level cache.
 
 mod compile;
+mod fast_path;
 mod integers;
 mod interpret;
-mod fast_path;
 #[cfg(test)]
 mod tests;
 
 use alloc::vec::Vec;
 
 pub(super) use integers::Integers;
-pub(super) use interpret::Session;
+pub(super) use interpret::Interpreter;
 
-use fast_path::Shortcut;
+use fast_path::FastPath;
 
 use super::{Machine, Operands, Routine, movement::odometer::Axes};
 use crate::{Binary, DType, Result, Unary, backend::Load};
 
 /// The vectors in the accumulator. That many elements are a strip.
-const DEPTH: usize = 8;
+const STRIP_VECTORS: usize = 8;
 
 /// The floats of stack that a run keeps its constants, temporaries and converted operands in.
-const STORE: usize = if cfg!(target_os = "none") { 1 << 11 } else { 1 << 13 };
+const BUFFER_FLOATS: usize = if cfg!(target_os = "none") { 1 << 11 } else { 1 << 13 };
 const MAX_SLOTS: usize = 64;
+
+/// The number of elements that cycle estimates are given for.
+const ESTIMATE_LEN: usize = 64;
 
 pub(super) struct Program {
     len: usize,
     /// Takes the place of the instructions.
-    shortcut: Option<Shortcut>,
+    fast_path: Option<FastPath>,
     instructions: Vec<Instruction>,
     slots: Vec<Slot>,
     /// The slots of inputs that are too large for any cache, and are fetched ahead of their use.
-    fetched: Vec<u8>,
+    prefetched: Vec<u8>,
     /// The elements that are converted or broadcast at a time.
     block: usize,
     /// Roughly, for a strip.
@@ -44,25 +47,25 @@ pub(super) struct Program {
 
 /// Somewhere that an instruction reads or writes.
 struct Slot {
-    kind: Kind,
+    kind: SlotKind,
     /// Its room in the store.
     offset: usize,
 }
 
-enum Kind {
+enum SlotKind {
     Temporary,
     Constant(f32),
     /// An input with one element.
     Scalar(usize, DType),
     Input(usize, View),
-    Product,
+    GemmResult,
     Output(usize, DType),
 }
 
-impl Kind {
+impl SlotKind {
     /// Whether it has a place for every position, rather than one strip for all.
     fn is_stream(&self) -> bool {
-        matches!(self, Self::Input(..) | Self::Product | Self::Output(..))
+        matches!(self, Self::Input(..) | Self::GemmResult | Self::Output(..))
     }
 }
 
@@ -86,7 +89,7 @@ impl View {
 
 #[derive(Clone, Copy)]
 struct Instruction {
-    code: Code,
+    opcode: Opcode,
     slots: [u8; 2],
     /// For each slot: all ones if it is a stream, so that it picks up the position.
     streams: [i8; 2],
@@ -94,7 +97,7 @@ struct Instruction {
 
 /// What an instruction does to the accumulator `x`, with its slots `a` and `b`.
 #[derive(Clone, Copy, PartialEq)]
-enum Code {
+enum Opcode {
     Load,
     Store,
     Add,
@@ -106,9 +109,9 @@ enum Code {
     /// `a / x`
     DivInto,
     /// `(x - a) * b + a`, which moves an average.
-    Blend,
+    MovingAverage,
     /// `b / (sqrt(x) + a)`, which scales a step by one.
-    OverRoot,
+    DivBySqrt,
     /// `x` where it is not zero gives `a`, and elsewhere `b`.
     Select,
     Unary(Unary),
@@ -119,17 +122,17 @@ enum Code {
 impl Program {
     /// About how long it takes on `len` elements.
     pub fn cycles(&self, len: usize) -> usize {
-        (len / 64).saturating_mul(self.cycles)
+        (len / ESTIMATE_LEN).saturating_mul(self.cycles)
     }
 }
 
 impl Routine for Program {
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
         // SAFETY: each task reads and writes only the positions of its range.
         unsafe {
             machine.split(self.len, self.block, self.cycles(self.len), &|range| {
-                Session::with(self, machine.isa, at, |session| {
-                    session.run(range.start, range.len(), core::ptr::null())
+                Interpreter::with(self, machine.isa, operands, |interpreter| {
+                    interpreter.run(range.start, range.len(), core::ptr::null())
                 });
             });
         }

@@ -2,8 +2,20 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{DEPTH, Program, compile::{BEYOND_CACHE, MAX_BLOCK}};
-use crate::{Binary, DType, Engine, Result, Shape, Spec, Tensor, backend::{Formula, Load, Store, Term, Work}, cpu::{Isa, tests::sweep::{matmul::*, *}}, op::Function, testing::*};
+use super::{
+    Program, STRIP_VECTORS,
+    compile::{MAX_BLOCK, MIN_PREFETCHED_LEN},
+};
+use crate::{
+    Binary, DType, Engine, Result, Shape, Spec, Tensor,
+    backend::{Formula, Load, Store, Term, Work},
+    cpu::{
+        Isa,
+        tests::sweep::{matmul::*, *},
+    },
+    op::Function,
+    testing::*,
+};
 
 /// Each input takes a load and a subtraction, and the first only a load.
 const MAX_INPUTS: usize = Formula::MAX_TERMS / 2;
@@ -78,7 +90,7 @@ impl Case {
 }
 
 fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
-    let strip = DEPTH * isa.lanes();
+    let strip = STRIP_VECTORS * isa.lanes();
     let mut cases = Vec::new();
     // Rows that divide a strip or a block, so that a gathered row is reused, and rows that just do not.
     for len in [4, strip, MAX_BLOCK] {
@@ -90,7 +102,7 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
         }
     }
     cases.push(Case::new(rng, [3, 7, 3 * MAX_BLOCK + strip + 1], 8));
-    cases.push(Case::new(rng, [3, BEYOND_CACHE / (3 * 37) + 1, 37], 3));
+    cases.push(Case::new(rng, [3, MIN_PREFETCHED_LEN / (3 * 37) + 1, 37], 3));
     cases
 }
 
@@ -104,9 +116,9 @@ fn the_cases_take_every_size_of_block() {
     assert_covers(cases, |case, machine, branches| {
         let program = Program::new(machine.isa, &case.formula());
         branches.note("the largest block", program.block == MAX_BLOCK);
-        branches.note("less than a strip", program.len < DEPTH * machine.isa.lanes());
+        branches.note("less than a strip", program.len < STRIP_VECTORS * machine.isa.lanes());
         branches.note("several blocks", program.len > program.block);
-        branches.note("prefetching", !program.fetched.is_empty());
+        branches.note("prefetching", !program.prefetched.is_empty());
         branches.note("several workers", machine.workers(program.cycles(program.len)) > 1);
     });
 }

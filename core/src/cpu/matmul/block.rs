@@ -2,11 +2,21 @@
 
 use core::ops::Range;
 
-use super::{prefetch::{Ahead, Purpose}, panel::{self, Matrix, Product, Repeat, Rows, Run}};
+use super::{
+    panel::{self, Gemm, Matrix, Repeat, Rows, Run},
+    prefetch::{Prefetcher, Purpose},
+};
 use crate::cpu::Isa;
 
 /// The fewest steps of the sum between fetches, when there is something to fetch.
-const RUN: usize = 16;
+const MIN_RUN_LEN: usize = 16;
+
+/// The depth is split into about this many runs, with prefetches between them. Rounding can add one
+/// more.
+const RUNS_PER_BLOCK: usize = 5;
+
+/// The rows times depth from which a panel takes long enough to hide prefetching the next one.
+const MIN_PANEL_PREFETCH_WORK: usize = 1024;
 
 /// A block of results, and one stretch of the rows of A that make it.
 #[derive(Clone, Copy)]
@@ -23,7 +33,7 @@ pub(super) struct Block {
 
 impl Block {
     /// With the B at `packed`, which is first put there if it is still `unpacked`. Unless that
-    /// `is_fetched`, another core may hold it.
+    /// `is_prefetched`, another core may hold it.
     ///
     /// # Safety
     /// A, C and B are valid for the block's sizes, `packed` has room for B, and no other thread uses it or C.
@@ -32,26 +42,32 @@ impl Block {
         isa: Isa,
         packed: *mut f32,
         unpacked: Option<Matrix>,
-        is_fetched: bool,
-        ahead: &mut Ahead,
+        is_prefetched: bool,
+        prefetcher: &mut Prefetcher,
     ) {
-        let (width, Self { rows, columns, depth, .. }) = (panel::width(isa), *self);
+        let width = panel::width(isa);
+        let Self { rows, columns, depth, .. } = *self;
         // SAFETY: the caller's promise.
         unsafe {
-            let Some(b) = unpacked else { return self.multiply(isa, 0..columns, packed, None, ahead) };
+            let Some(b) = unpacked else { return self.multiply(isa, 0..columns, packed, None, prefetcher) };
             let whole = columns - columns % width;
             if whole < columns {
                 let rest = Matrix { first: b.first.wrapping_add(whole), ..b };
                 panel::pack(isa, rest, depth, columns - whole, packed.add(whole * depth), depth);
             }
             // Each panel but the last fetches the next, if it takes long enough.
-            let last = if is_fetched || rows * depth < 1024 { 0 } else { whole.saturating_sub(width) };
+            let last = if is_prefetched || rows * depth < MIN_PANEL_PREFETCH_WORK {
+                0
+            } else {
+                whole.saturating_sub(width)
+            };
             for first in (0..last).step_by(width) {
-                let (mut next, next_end) = (Ahead::default(), b.first.wrapping_add(first + 2 * width - 1));
+                let mut next = Prefetcher::default();
+                let next_end = b.first.wrapping_add(first + 2 * width - 1);
                 next.add(Purpose::Reading, next_end.cast(), [depth, 1], b.row_step * size_of::<f32>());
                 self.multiply(isa, first..first + width, packed, unpacked, &mut next);
             }
-            self.multiply(isa, last..columns, packed, unpacked, ahead);
+            self.multiply(isa, last..columns, packed, unpacked, prefetcher);
         }
     }
 
@@ -63,11 +79,14 @@ impl Block {
         columns: Range<usize>,
         packed: *mut f32,
         unpacked: Option<Matrix>,
-        ahead: &mut Ahead,
+        prefetcher: &mut Prefetcher,
     ) {
-        let (a, most) = (self.a, if ahead.is_empty() { usize::MAX } else { RUN.max(self.depth / 5) });
+        let a = self.a;
+        let most =
+            if prefetcher.is_empty() { usize::MAX } else { MIN_RUN_LEN.max(self.depth / RUNS_PER_BLOCK) };
         let count = self.depth.div_ceil(most).max(1);
-        let (mut runs, len) = ([Run { a: 0, b: 0, len: 0 }; 6], self.depth.div_ceil(count));
+        let mut runs = [Run { a: 0, b: 0, len: 0 }; RUNS_PER_BLOCK + 1];
+        let len = self.depth.div_ceil(count);
         for (run, first) in runs.iter_mut().zip((0..self.depth).step_by(len.max(1))) {
             *run = Run {
                 a: first * a.column_step,
@@ -78,15 +97,17 @@ impl Block {
         // SAFETY: the caller's promise.
         unsafe {
             let panels = packed.add(columns.start * self.depth);
-            let product = Product {
+            let gemm = Gemm {
                 a_step: a.column_step,
                 accumulate: self.accumulate,
                 unpacked: unpacked.map(|b| Matrix { first: b.first.wrapping_add(columns.start), ..b }),
-                ..Product::packed(isa, &runs[..count], panels, self.depth, columns.len())
+                ..Gemm::packed(isa, &runs[..count], panels, self.depth, columns.len())
             };
-            let (c, a_steps, c_steps) = (self.c.add(columns.start), [0, a.row_step], [0, self.c_step]);
+            let c = self.c.add(columns.start);
+            let a_steps = [0, a.row_step];
+            let c_steps = [0, self.c_step];
             let rows = Rows { groups: 1, per_group: self.rows, a: a.first, a_steps, c, c_steps };
-            product.run_with(isa, &rows, Repeat::ONCE, ahead);
+            gemm.run_with(isa, &rows, Repeat::ONCE, prefetcher);
         }
     }
 

@@ -9,27 +9,36 @@ mod tiling;
 mod worker;
 
 use panel::TILE_ROWS;
-use prefetch::FAR;
-use tiling::{Cuts, Size};
+use prefetch::L2_FLOATS;
+use tiling::{GemmSize, Tiling};
 use worker::Worker;
 
-use super::{Machine, Operands, Routine,  fused::{Program, Session}, movement::odometer::Axes, padded, mixed_precision::Floats};
+use super::{
+    Machine, Operands, Routine,
+    fused::{Interpreter, Program},
+    mixed_precision::FloatFormat,
+    movement::odometer::Axes,
+    padded,
+};
 use crate::{Result, backend::Call, op};
 
 /// The rows and columns from which it pays to copy a transposed A.
-const MIN_COPIED: usize = 64;
+const MIN_COPIED_SIDE: usize = 64;
+
+/// The cycles that one matrix of the batch must take for prefetching to pay.
+const MIN_PREFETCH_CYCLES: usize = 1 << 12;
 
 pub(super) struct MatMul {
     /// Where each matrix of the batch starts in A and in B.
     batches: [Axes; 2],
     /// The steps between rows and between columns, of A and of B.
     steps: [[usize; 2]; 2],
-    floats: [Floats; 2],
-    cuts: Cuts,
+    formats: [FloatFormat; 2],
+    tiling: Tiling,
     /// Whether A, B and the results are too large for the second-level cache.
-    is_far: [bool; 3],
+    exceeds_l2: [bool; 3],
     /// Each matrix of the batch takes long enough for fetching ahead to pay.
-    fetches: bool,
+    prefetches: bool,
     workers: usize,
     /// Each worker's scratch: a packed block, results for the epilogue, and copied blocks of A and B.
     packed_len: usize,
@@ -42,49 +51,52 @@ pub(super) struct MatMul {
 
 impl MatMul {
     pub fn new(machine: &Machine, op: &op::MatMul, call: &Call, epilogue: Option<Program>) -> Self {
-        let ((a_batch, mut rows, depth), (b_batch, _, columns)) =
-            (op.matrix(&call.inputs, 0), op.matrix(&call.inputs, 1));
-        let (isa, output) = (machine.isa, call.outputs[0].shape);
+        let (a_batch, mut rows, depth) = op.matrix(&call.inputs, 0);
+        let (b_batch, _, columns) = op.matrix(&call.inputs, 1);
+        let isa = machine.isa;
+        let output = call.outputs[0].shape;
         let mut batch = &output[..output.rank() - 2];
         let a_steps = if op.transposed[0] { [1, rows] } else { [depth, 1] };
         let b_steps = if op.transposed[1] { [1, depth] } else { [columns, 1] };
         if b_batch.size() == 1 && !op.transposed[0] {
-            (rows, batch) = (rows * a_batch.size(), &[]);
+            // Every matrix of the batch meets the same B, so the batch is one tall matrix.
+            rows *= a_batch.size();
+            batch = &[];
         }
         let batches = [(a_batch, rows * depth), (b_batch, depth * columns)].map(|(shape, matrix)| {
             let strides = shape.strides_over(batch).into_iter().map(|stride| (stride * matrix) as isize);
             Axes::new(batch.iter().copied().zip(strides))
         });
-        let size = Size { batch: batch.iter().product(), rows, columns, depth };
+        let size = GemmSize { batch: batch.iter().product(), rows, columns, depth };
 
         let panels = (size.batch * rows.max(TILE_ROWS)).saturating_mul(columns.div_ceil(panel::width(isa)));
         let cycles = panels
             .saturating_mul(depth)
             .saturating_add(epilogue.as_ref().map_or(0, |epilogue| epilogue.cycles(output.size())));
         let workers = machine.workers(cycles);
-        let mut floats = [0, 1].map(|input| Floats::of(call.inputs[input]));
+        let mut formats = [0, 1].map(|input| FloatFormat::of(call.inputs[input]));
         // Read down its columns, a wide A would take a cache line for each step, often all from one set.
-        floats[0].is_copied |=
-            op.transposed[0] && rows.min(columns) >= MIN_COPIED && !size.suits_matrixmultiply(isa);
-        let cuts = Cuts::new(isa, size, floats, workers, cycles);
-        let (block_depth, block_columns) =
-            (depth.div_ceil(cuts.depth_blocks), cuts.block_columns.min(columns));
+        formats[0].is_copied |=
+            op.transposed[0] && rows.min(columns) >= MIN_COPIED_SIDE && !size.suits_matrixmultiply(isa);
+        let tiling = Tiling::new(isa, size, formats, workers, cycles);
+        let block_depth = depth.div_ceil(tiling.depth_blocks);
+        let block_columns = tiling.block_columns.min(columns);
         let packed_len =
-            if cuts.by_matrixmultiply { 0 } else { panel::packed_len(isa, block_depth, block_columns) };
+            if tiling.by_matrixmultiply { 0 } else { panel::packed_len(isa, block_depth, block_columns) };
         let results_len =
-            if epilogue.is_some() { padded(cuts.chunk_rows.min(rows) * block_columns) } else { 0 };
+            if epilogue.is_some() { padded(tiling.chunk_rows.min(rows) * block_columns) } else { 0 };
         let copied_len = [
-            floats[0].scratch_len(cuts.band_rows.min(rows) * block_depth),
-            floats[1].scratch_len(block_columns * block_depth),
+            formats[0].scratch_len(tiling.band_rows.min(rows) * block_depth),
+            formats[1].scratch_len(block_columns * block_depth),
         ];
         let lens = [call.inputs[0].shape.size(), call.inputs[1].shape.size(), output.size()];
         Self {
             batches,
             steps: [a_steps, b_steps],
-            floats,
-            cuts,
-            is_far: lens.map(|len| len >= FAR),
-            fetches: cycles / size.batch >= 1 << 12,
+            formats,
+            tiling,
+            exceeds_l2: lens.map(|len| len >= L2_FLOATS),
+            prefetches: cycles / size.batch >= MIN_PREFETCH_CYCLES,
             workers,
             packed_len,
             results_len,
@@ -96,7 +108,7 @@ impl MatMul {
 
     /// Whether A, B or the results may be outside a worker's caches: in main memory, or with another core.
     fn may_miss(&self, operand: usize) -> bool {
-        self.fetches && (self.is_far[operand] || self.workers > 1)
+        self.prefetches && (self.exceeds_l2[operand] || self.workers > 1)
     }
 }
 
@@ -113,15 +125,20 @@ impl Routine for MatMul {
         self.worker_step = bytes / size_of::<f32>();
     }
 
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
         let isa = machine.isa;
         // SAFETY: the tasks' blocks of results do not overlap, and each worker has its own scratch.
         unsafe {
-            machine.share(self.workers, self.cuts.tasks(), &|claims, worker| {
-                Session::with_any(self.epilogue.as_ref(), isa, at.of_epilogue(), |epilogue| {
-                    let mut worker = Worker::new(self, isa, at, worker, epilogue);
-                    claims.for_each(|task| worker.run(task));
-                });
+            machine.share(self.workers, self.tiling.tasks(), &|claims, worker| {
+                Interpreter::with_optional(
+                    self.epilogue.as_ref(),
+                    isa,
+                    operands.for_epilogue(),
+                    |epilogue| {
+                        let mut worker = Worker::new(self, isa, operands, worker, epilogue);
+                        claims.for_each(|task| worker.run(task));
+                    },
+                );
             });
         }
         Ok(())

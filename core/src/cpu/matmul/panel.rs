@@ -3,8 +3,11 @@
 //! It computes `C = A * B` for a B that is two vectors wide, six rows at a time. A is read where it
 //! lies, through strides and a list of runs, which is what lets a convolution be direct.
 
-use super::prefetch::Ahead;
-use crate::cpu::{Isa, simd::{MAX_LANES, Vector, prefetch}};
+use super::prefetch::Prefetcher;
+use crate::cpu::{
+    Isa,
+    simd::{MAX_LANES, Vector, prefetch},
+};
 
 /// The rows that one pass keeps in registers.
 pub(in crate::cpu) const TILE_ROWS: usize = 6;
@@ -44,7 +47,7 @@ pub(in crate::cpu) struct Rows {
 
 /// One product of [`Rows`] with all the panels of a B.
 #[derive(Clone, Copy)]
-pub(in crate::cpu) struct Product<'a> {
+pub(in crate::cpu) struct Gemm<'a> {
     pub runs: &'a [Run],
     /// How far A and B move with each step of the sum.
     pub a_step: usize,
@@ -74,7 +77,7 @@ impl Repeat {
     pub const ONCE: Self = Self { count: 1, a: 0, b: 0, c: 0 };
 }
 
-impl<'a> Product<'a> {
+impl<'a> Gemm<'a> {
     /// With a B that [`pack`] laid out with `depth` rows.
     pub fn packed(isa: Isa, runs: &'a [Run], b: *const f32, depth: usize, columns: usize) -> Self {
         Self {
@@ -93,55 +96,57 @@ impl<'a> Product<'a> {
     /// Every place that the strides and runs reach is valid, and no other thread uses C's.
     pub unsafe fn run(&self, isa: Isa, rows: &Rows) {
         // SAFETY: the caller's promise.
-        unsafe { self.run_with(isa, rows, Repeat::ONCE, &mut Ahead::default()) }
+        unsafe { self.run_with(isa, rows, Repeat::ONCE, &mut Prefetcher::default()) }
     }
 
     /// # Safety
     /// As for [`run`](Self::run), each time.
-    pub unsafe fn run_with(&self, isa: Isa, rows: &Rows, repeat: Repeat, ahead: &mut Ahead) {
-        if !ahead.is_empty() {
+    pub unsafe fn run_with(&self, isa: Isa, rows: &Rows, repeat: Repeat, prefetcher: &mut Prefetcher) {
+        if !prefetcher.is_empty() {
             let tiles =
                 (rows.groups * rows.per_group).div_ceil(TILE_ROWS) * self.columns.div_ceil(width(isa));
-            ahead.spread_over(repeat.count * tiles * self.runs.len());
+            prefetcher.spread_over(repeat.count * tiles * self.runs.len());
         }
         // SAFETY: the caller's promise.
         dispatch!(isa, V => unsafe {
-            for time in 0..repeat.count {
-                for (panel, first) in (0..self.columns).step_by(2 * V::LANES).enumerate() {
-                    let (b, columns) = (self.b.add(time * repeat.b + panel * self.panel_step), self.columns - first);
-                    let rows = Rows { a: rows.a.add(time * repeat.a), c: rows.c.add(time * repeat.c + first), ..*rows };
-                    let mut walk = Walk { rows, left: rows.groups * rows.per_group, index: 0 };
-                    if let Some(from) = self.unpacked.filter(|_| columns >= 2 * V::LANES) {
-                        let from = Matrix { first: from.first.wrapping_add(first), ..from };
-                        self.tile::<V, TILE_ROWS, 2>(b, Some(from), columns, &mut walk, ahead);
+                    for time in 0..repeat.count {
+                        for (panel, first) in (0..self.columns).step_by(2 * V::LANES).enumerate() {
+                            let b = self.b.add(time * repeat.b + panel * self.panel_step);
+                            let columns = self.columns - first;
+                            let rows = Rows { a: rows.a.add(time * repeat.a), c: rows.c.add(time * repeat.c + first), ..*rows };
+                            let mut cursor = RowCursor { rows, left: rows.groups * rows.per_group, index: 0 };
+                            if let Some(from) = self.unpacked.filter(|_| columns >= 2 * V::LANES) {
+                                let from = Matrix { first: from.first.wrapping_add(first), ..from };
+                                self.tile::<V, TILE_ROWS, 2>(b, Some(from), columns, &mut cursor, prefetcher);
+                            }
+                            if columns > V::LANES {
+        self.panel::<V, 2>(b, columns, cursor, prefetcher)
+        } else {
+        self.panel::<V, 1>(b, columns, cursor, prefetcher)
+        }
+                        }
                     }
-                    match columns > V::LANES {
-                        true => self.panel::<V, 2>(b, columns, walk, ahead),
-                        false => self.panel::<V, 1>(b, columns, walk, ahead),
-                    }
-                }
-            }
-        });
+                });
     }
 
     /// # Safety
-    /// As for [`run`](Self::run), with `b` at one packed panel and `walk` over its rows.
+    /// As for [`run`](Self::run), with `b` at one packed panel and `cursor` over its rows.
     #[inline(always)]
-    unsafe fn panel<V: Vector, const WIDE: usize>(
+    unsafe fn panel<V: Vector, const VECTORS: usize>(
         &self,
         b: *const f32,
         columns: usize,
-        mut walk: Walk,
-        ahead: &mut Ahead,
+        mut cursor: RowCursor,
+        prefetcher: &mut Prefetcher,
     ) {
-        while walk.left > 0 {
+        while cursor.left > 0 {
             // SAFETY: the caller's promise.
             unsafe {
-                match walk.left {
-                    1 | 2 => self.tile::<V, 2, WIDE>(b, None, columns, &mut walk, ahead),
+                match cursor.left {
+                    1 | 2 => self.tile::<V, 2, VECTORS>(b, None, columns, &mut cursor, prefetcher),
                     // Two rows alone could not keep the multipliers busy, so eight are four and four.
-                    3 | 4 | 7 | 8 => self.tile::<V, 4, WIDE>(b, None, columns, &mut walk, ahead),
-                    _ => self.tile::<V, TILE_ROWS, WIDE>(b, None, columns, &mut walk, ahead),
+                    3 | 4 | 7 | 8 => self.tile::<V, 4, VECTORS>(b, None, columns, &mut cursor, prefetcher),
+                    _ => self.tile::<V, TILE_ROWS, VECTORS>(b, None, columns, &mut cursor, prefetcher),
                 }
             }
         }
@@ -151,27 +156,28 @@ impl<'a> Product<'a> {
     /// As for [`panel`](Self::panel). If B is still `unpacked`, that has a whole panel's columns, and `b` is
     /// this thread's to write.
     #[inline(always)]
-    unsafe fn tile<V: Vector, const TALL: usize, const WIDE: usize>(
+    unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
         &self,
         b: *const f32,
         mut unpacked: Option<Matrix>,
         columns: usize,
-        walk: &mut Walk,
-        ahead: &mut Ahead,
+        cursor: &mut RowCursor,
+        prefetcher: &mut Prefetcher,
     ) {
-        let count = walk.left.min(TALL);
-        let (a, c) = walk.take::<TALL>();
-        let mut sums = [[V::splat(0.0); WIDE]; TALL];
+        let count = cursor.left.min(ROWS);
+        let (a, c) = cursor.take::<ROWS>();
+        let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
         // SAFETY: the caller's promise.
         unsafe {
             for run in self.runs {
-                if ahead.lines > 0 {
-                    ahead.fetch();
+                if prefetcher.lines_per_issue > 0 {
+                    prefetcher.issue();
                 }
-                let (mut offset, mut b) = (run.a, b.add(run.b));
+                let mut offset = run.a;
+                let mut b = b.add(run.b);
                 for _ in 0..run.len {
-                    let mut row = [V::splat(0.0); WIDE];
-                    for j in 0..WIDE {
+                    let mut row = [V::splat(0.0); VECTORS];
+                    for j in 0..VECTORS {
                         row[j] = V::load(unpacked.map_or(b, |from| from.first).add(j * V::LANES));
                         if unpacked.is_some() {
                             row[j].store(b.add(j * V::LANES).cast_mut());
@@ -180,13 +186,14 @@ impl<'a> Product<'a> {
                     if let Some(from) = &mut unpacked {
                         from.first = from.first.wrapping_add(from.row_step);
                     }
-                    for i in 0..TALL {
+                    for i in 0..ROWS {
                         let factor = V::splat(*a[i].add(offset));
-                        for j in 0..WIDE {
+                        for j in 0..VECTORS {
                             sums[i][j] = factor.mul_add(row[j], sums[i][j]);
                         }
                     }
-                    (offset, b) = (offset + self.a_step, b.wrapping_add(self.b_step));
+                    offset += self.a_step;
+                    b = b.wrapping_add(self.b_step);
                 }
             }
             // Each place in `sums` is named by constants: one computed index would keep them all in memory.
@@ -195,15 +202,17 @@ impl<'a> Product<'a> {
                     each_sum!($i, $j, $body, 0 0, 0 1, 1 0, 1 1, 2 0, 2 1, 3 0, 3 1, 4 0, 4 1, 5 0, 5 1)
                 };
                 ($i:ident, $j:ident, $body:block, $($row:literal $column:literal),+) => {
-                    $(if $row < TALL && $column < WIDE {
-                        let ($i, $j) = ($row % TALL, $column % WIDE);
+                    $(if $row < ROWS && $column < VECTORS {
+                        let $i = $row % ROWS;
+                        let $j = $column % VECTORS;
                         $body
                     })+
                 };
             }
-            if columns < WIDE * V::LANES || count < TALL {
+            if columns < VECTORS * V::LANES || count < ROWS {
                 each_sum!(|i, j| {
-                    let (to, lanes) = (c[i].add(j * V::LANES), columns - j * V::LANES);
+                    let to = c[i].add(j * V::LANES);
+                    let lanes = columns - j * V::LANES;
                     if i < count {
                         let sum =
                             if self.accumulate { sums[i][j] + V::load_some(to, lanes) } else { sums[i][j] };
@@ -222,34 +231,36 @@ impl<'a> Product<'a> {
 }
 
 /// The rows still to do. `rows.a` and `rows.c` are at the start of the current group.
-struct Walk {
+struct RowCursor {
     rows: Rows,
     left: usize,
     index: usize,
 }
 
-impl Walk {
+impl RowCursor {
     /// The next rows of A and C. Where too few are left, the last is repeated.
     #[inline(always)]
-    fn take<const TALL: usize>(&mut self) -> ([*const f32; TALL], [*mut f32; TALL]) {
+    fn take<const ROWS: usize>(&mut self) -> ([*const f32; ROWS], [*mut f32; ROWS]) {
         let rows = &mut self.rows;
-        let (mut a, mut c) = ([rows.a; TALL], [rows.c; TALL]);
-        if self.index + TALL < rows.per_group {
-            for i in 0..TALL {
+        let mut a = [rows.a; ROWS];
+        let mut c = [rows.c; ROWS];
+        if self.index + ROWS < rows.per_group {
+            for i in 0..ROWS {
                 a[i] = rows.a.wrapping_add((self.index + i) * rows.a_steps[1]);
                 c[i] = rows.c.wrapping_add((self.index + i) * rows.c_steps[1]);
             }
-            (self.index, self.left) = (self.index + TALL, self.left - TALL);
+            self.index += ROWS;
+            self.left -= ROWS;
             return (a, c);
         }
-        for i in 0..TALL {
+        for i in 0..ROWS {
             a[i] = rows.a.wrapping_add(self.index * rows.a_steps[1]);
             c[i] = rows.c.wrapping_add(self.index * rows.c_steps[1]);
             self.left = self.left.saturating_sub(1);
             self.index += usize::from(self.left > 0);
             if self.index == rows.per_group {
-                (rows.a, rows.c) =
-                    (rows.a.wrapping_add(rows.a_steps[0]), rows.c.wrapping_add(rows.c_steps[0]));
+                rows.a = rows.a.wrapping_add(rows.a_steps[0]);
+                rows.c = rows.c.wrapping_add(rows.c_steps[0]);
                 self.index = 0;
             }
         }
@@ -267,7 +278,14 @@ pub(in crate::cpu) fn packed_len(isa: Isa, depth: usize, columns: usize) -> usiz
 ///
 /// # Safety
 /// `from` is valid, and `to` is at a row of the first panel from which `rows` more fit.
-pub(in crate::cpu) unsafe fn pack(isa: Isa, from: Matrix, rows: usize, columns: usize, to: *mut f32, depth: usize) {
+pub(in crate::cpu) unsafe fn pack(
+    isa: Isa,
+    from: Matrix,
+    rows: usize,
+    columns: usize,
+    to: *mut f32,
+    depth: usize,
+) {
     // SAFETY: the caller's promise.
     dispatch!(isa, V => unsafe {
         match from.column_step {
@@ -283,18 +301,21 @@ pub(in crate::cpu) unsafe fn pack(isa: Isa, from: Matrix, rows: usize, columns: 
 /// As for [`pack`], and the column step is 1.
 #[inline(always)]
 unsafe fn pack_rows<V: Vector>(from: Matrix, rows: usize, columns: usize, to: *mut f32, depth: usize) {
-    const ROWS_AHEAD: usize = 8;
+    const PREFETCH_ROWS: usize = 8;
     let width = 2 * V::LANES;
-    let (whole, rest) = (columns / width, columns % width);
+    let whole = columns / width;
+    let rest = columns % width;
     for row in 0..rows {
         // SAFETY: the caller's promise.
         unsafe {
-            let (mut source, mut target) = (from.first.add(row * from.row_step), to.add(row * width));
+            let mut source = from.first.add(row * from.row_step);
+            let mut target = to.add(row * width);
             for _ in 0..whole {
-                prefetch(source.wrapping_add(ROWS_AHEAD * from.row_step));
+                prefetch(source.wrapping_add(PREFETCH_ROWS * from.row_step));
                 V::load(source).store(target);
                 V::load(source.add(V::LANES)).store(target.add(V::LANES));
-                (source, target) = (source.add(width), target.wrapping_add(depth * width));
+                source = source.add(width);
+                target = target.wrapping_add(depth * width);
             }
             if rest > 0 {
                 V::load_some(source, rest).store(target);

@@ -2,8 +2,20 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{FAR, MIN_COPIED, MatMul, TILE_ROWS, tiling::{BLOCK, FEW_ROWS, LARGE, MAX_DEPTH}, panel};
-use crate::{DType, Engine, Result, Spec, Tensor, backend::Call, cpu::{Isa, Machine, tests::sweep::{matmul::*, *}}, op, testing::*};
+use super::{
+    L2_FLOATS, MIN_COPIED_SIDE, MatMul, TILE_ROWS, panel,
+    tiling::{BLOCK_FLOATS, FEW_ROWS, LARGE_SIDE, MAX_DEPTH},
+};
+use crate::{
+    DType, Engine, Result, Spec, Tensor,
+    backend::Call,
+    cpu::{
+        Isa, Machine,
+        tests::sweep::{matmul::*, *},
+    },
+    op,
+    testing::*,
+};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -55,23 +67,23 @@ impl Case {
         let call = self.call();
         let a = operand(engine, rng, call.inputs[0])?;
         let b = operand(engine, rng, call.inputs[1])?;
-        let product = run(&call, &[&a, &b])?;
+        let gemm_result = run(&call, &[&a, &b])?;
 
         let projection = Projection::new(rng, columns);
         let a_values = values(&a);
         let b_values = values(&b);
         let mut expected = Vec::new();
-        for matrix in 0..product.shape()[0] {
+        for matrix in 0..gemm_result.shape()[0] {
             let a = &a_values[matrix % self.batches[0] * rows * depth..][..rows * depth];
             let b = &b_values[matrix % self.batches[1] * depth * columns..][..depth * columns];
             let projected = times_vector(b, self.transposed[1], depth, &projection.0);
             expected.extend(times_vector(a, self.transposed[0], rows, &projected));
         }
-        projection.check(&product, &expected, depth, "the product");
+        projection.check(&gemm_result, &expected, depth, "the product");
 
         let fused =
-            self.epilogue.map(|epilogue| epilogue.check(rng, &call, [&a, &b], &product)).transpose()?;
-        Ok([product].into_iter().chain(fused).collect())
+            self.epilogue.map(|epilogue| epilogue.check(rng, &call, [&a, &b], &gemm_result)).transpose()?;
+        Ok([gemm_result].into_iter().chain(fused).collect())
     }
 }
 
@@ -103,39 +115,44 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
         sizes.push([odd_rows, depth, odd_columns]);
     }
     // Blocks of columns, which are wider once there are more than a few rows.
-    sizes.extend(around(BLOCK / 64).map(|columns| [odd_rows, 64, columns]));
-    sizes.extend(around(FEW_ROWS).map(|rows| [rows, 32, 2 * BLOCK / 32 + 1]));
+    sizes.extend(around(BLOCK_FLOATS / 64).map(|columns| [odd_rows, 64, columns]));
+    sizes.extend(around(FEW_ROWS).map(|rows| [rows, 32, 2 * BLOCK_FLOATS / 32 + 1]));
     // Several chunks and bands of rows, with one block of the depth and with two.
-    sizes.push([FAR / 40 + 1, 40, odd_columns]);
-    sizes.push([2 * BLOCK / 64 + odd_rows, MAX_DEPTH + 1, 64]);
+    sizes.push([L2_FLOATS / 40 + 1, 40, odd_columns]);
+    sizes.push([2 * BLOCK_FLOATS / 64 + odd_rows, MAX_DEPTH + 1, 64]);
     // A B that is beyond the cache, for too few rows to prefetch it and for enough.
-    sizes.extend([1, TILE_ROWS, 2 * TILE_ROWS, 41].map(|rows| [rows, MAX_DEPTH + 5, FAR / MAX_DEPTH + 1]));
-    sizes.push([odd_rows, MAX_DEPTH, FAR / MAX_DEPTH]);
+    sizes.extend(
+        [1, TILE_ROWS, 2 * TILE_ROWS, 41].map(|rows| [rows, MAX_DEPTH + 5, L2_FLOATS / MAX_DEPTH + 1]),
+    );
+    sizes.push([odd_rows, MAX_DEPTH, L2_FLOATS / MAX_DEPTH]);
     // Results that cost more than their sums.
-    sizes.push([FEW_ROWS + 1, 3, 8 * FAR / FEW_ROWS]);
-    sizes.extend([[FAR + 1, 1, 1], [1, 1, FAR + 1], [1, FAR + 1, 1]]);
+    sizes.push([FEW_ROWS + 1, 3, 8 * L2_FLOATS / FEW_ROWS]);
+    sizes.extend([[L2_FLOATS + 1, 1, 1], [1, 1, L2_FLOATS + 1], [1, L2_FLOATS + 1, 1]]);
     let mut plain: Vec<Case> = sizes.into_iter().map(Case::plain).collect();
     for batches in [[29, 29], [3, 3], [3, 1], [1, 3]] {
         plain.push(Case { batches, ..Case::plain([45, 40, odd_columns]) });
     }
-    plain.push(Case { batches: [1, 2], ..Case::plain([odd_rows, MAX_DEPTH + 1, BLOCK / MAX_DEPTH * 3]) });
+    plain.push(Case {
+        batches: [1, 2],
+        ..Case::plain([odd_rows, MAX_DEPTH + 1, BLOCK_FLOATS / MAX_DEPTH * 3])
+    });
 
     let mut cases: Vec<Case> = plain.iter().flat_map(|case| [*case, case.varied(rng)]).collect();
-    for side in around(MIN_COPIED) {
+    for side in around(MIN_COPIED_SIDE) {
         let case = Case::plain([side, MAX_DEPTH + 1, side]);
         cases.push(Case { transposed: [true, false], epilogue: Some(Epilogue::Bias), ..case });
     }
     for _ in 0..20 {
         let rows = rng.size(1, 2000);
-        let depth = rng.size(1, (FAR / rows).min(2000));
-        let columns = rng.size(1, 2 * FAR / rows.max(depth).max(100));
+        let depth = rng.size(1, (L2_FLOATS / rows).min(2000));
+        let columns = rng.size(1, 2 * L2_FLOATS / rows.max(depth).max(100));
         cases.push(Case::plain([rows, depth, columns]).varied(rng));
     }
     cases
 }
 
 #[test]
-fn products_are_right_across_every_block_size() {
+fn matmuls_are_right_across_every_block_size() {
     sweep(cases, Case::check);
 }
 
@@ -143,40 +160,40 @@ fn products_are_right_across_every_block_size() {
 fn the_cases_take_every_way_of_tiling() {
     assert_covers(cases, |case, machine, branches| {
         let matmul = MatMul::new(machine, &op::MatMul { transposed: case.transposed }, &case.call(), None);
-        let cuts = &matmul.cuts;
+        let tiling = &matmul.tiling;
         branches.note("several workers", matmul.workers > 1);
-        branches.note("several blocks of the depth", cuts.depth_blocks > 1);
-        branches.note("several blocks of columns", cuts.column_blocks > 1);
-        branches.note("several teams", cuts.teams > 1);
-        branches.note("several parts", cuts.parts > 1);
-        branches.note("several chunks in a task", cuts.pieces(0).count() > cuts.depth_blocks);
-        branches.note("blocks for many rows", cuts.size.block_factor() == 2);
-        branches.note("blocks for large results", cuts.size.block_factor() > 2);
-        if !cuts.by_matrixmultiply {
-            branches.note("several bands in a chunk", cuts.band_rows < cuts.chunk_rows);
-            branches.note("A is copied", matmul.floats[0].is_copied && !matmul.floats[0].is_narrow);
-            branches.note("prefetching", matmul.fetches);
-            branches.note("A is beyond the cache", matmul.is_far[0]);
-            branches.note("B is beyond the cache", matmul.is_far[1]);
-            branches.note("the results are beyond the cache", matmul.is_far[2]);
+        branches.note("several blocks of the depth", tiling.depth_blocks > 1);
+        branches.note("several blocks of columns", tiling.column_blocks > 1);
+        branches.note("several teams", tiling.teams > 1);
+        branches.note("several parts", tiling.parts > 1);
+        branches.note("several chunks in a task", tiling.pieces(0).count() > tiling.depth_blocks);
+        branches.note("blocks for many rows", tiling.size.block_factor() == 2);
+        branches.note("blocks for large results", tiling.size.block_factor() > 2);
+        if !tiling.by_matrixmultiply {
+            branches.note("several bands in a chunk", tiling.band_rows < tiling.chunk_rows);
+            branches.note("A is copied", matmul.formats[0].is_copied && !matmul.formats[0].is_bf16);
+            branches.note("prefetching", matmul.prefetches);
+            branches.note("A is beyond the cache", matmul.exceeds_l2[0]);
+            branches.note("B is beyond the cache", matmul.exceeds_l2[1]);
+            branches.note("the results are beyond the cache", matmul.exceeds_l2[2]);
         }
     });
 }
 
 #[test]
-fn the_largest_products_are_right_on_both_sides_of_the_hand_over_to_matrixmultiply() {
-    let below = Case::plain([LARGE - 1, LARGE, LARGE]);
-    let above = Case::plain([LARGE; 3]);
+fn the_largest_matmuls_are_right_on_both_sides_of_the_hand_over_to_matrixmultiply() {
+    let below = Case::plain([LARGE_SIDE - 1, LARGE_SIDE, LARGE_SIDE]);
+    let above = Case::plain([LARGE_SIDE; 3]);
     let mixed = Case {
         transposed: [true, true],
         dtypes: [DType::BF16, DType::F32],
         epilogue: Some(Epilogue::Bias),
-        ..Case::plain([LARGE + 1, LARGE + 3, LARGE + 5])
+        ..Case::plain([LARGE_SIDE + 1, LARGE_SIDE + 3, LARGE_SIDE + 5])
     };
     let machine = Machine::new(Isa::detect(), None);
     let hands_over = |case: Case| {
         MatMul::new(&machine, &op::MatMul { transposed: case.transposed }, &case.call(), None)
-            .cuts
+            .tiling
             .by_matrixmultiply
     };
     assert_eq!([below, above, mixed].map(hands_over), [machine.isa == Isa::Portable, true, true]);

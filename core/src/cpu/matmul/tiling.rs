@@ -2,38 +2,57 @@
 
 use core::ops::Range;
 
-use super::{prefetch::FAR, panel::{self, TILE_ROWS}};
-use crate::cpu::{Isa, machine::{balanced, portion}, mixed_precision::Floats};
+use super::{
+    panel::{self, TILE_ROWS},
+    prefetch::L2_FLOATS,
+};
+use crate::cpu::{
+    Isa,
+    machine::{balanced, portion},
+    mixed_precision::FloatFormat,
+};
 
 /// The longest stretch of the sum that is done in registers. It fixes the order of the additions.
 pub(super) const MAX_DEPTH: usize = 320;
 
 /// The floats in a packed block of B, and in a chunk of results: a quarter of a second-level cache.
-pub(super) const BLOCK: usize = if cfg!(target_os = "none") { 1 << 10 } else { 1 << 15 };
+pub(super) const BLOCK_FLOATS: usize = if cfg!(target_os = "none") { 1 << 10 } else { 1 << 15 };
 
 /// From this size in all three directions, packing both operands pays, as matrixmultiply does.
-pub(super) const LARGE: usize = 1536;
+pub(super) const LARGE_SIDE: usize = 1536;
 
 pub(super) const FEW_ROWS: usize = 16 * TILE_ROWS;
 
+/// A result of this size goes to main memory.
+const LARGE_RESULT_FLOATS: usize = 8 * L2_FLOATS;
+
+/// With fewer rows than this for each worker, the columns are shared out instead.
+const MIN_ROWS_PER_WORKER: usize = 4 * TILE_ROWS;
+
+/// The panels in one strip of the epilogue's interpreter.
+const STRIP_PANELS: usize = 4;
+
+/// With this many matrices for each worker, they are shared out whole.
+const MIN_MATRICES_PER_WORKER: usize = 4;
+
 #[derive(Clone, Copy)]
-pub(super) struct Size {
+pub(super) struct GemmSize {
     pub batch: usize,
     pub rows: usize,
     pub columns: usize,
     pub depth: usize,
 }
 
-impl Size {
+impl GemmSize {
     fn is_large(self) -> bool {
-        self.rows.min(self.columns).min(self.depth) >= LARGE
+        self.rows.min(self.columns).min(self.depth) >= LARGE_SIDE
     }
 
-    /// How many times [`BLOCK`] a block of B may be.
+    /// How many times [`BLOCK_FLOATS`] a block of B may be.
     pub fn block_factor(self) -> usize {
         if self.is_large() {
             8
-        } else if self.depth <= FEW_ROWS && self.rows * self.columns >= 8 * FAR {
+        } else if self.depth <= FEW_ROWS && self.rows * self.columns >= LARGE_RESULT_FLOATS {
             // The results cost more than the sums, and main memory gives whole rows much faster than parts.
             6
         } else if self.rows > FEW_ROWS {
@@ -50,8 +69,8 @@ impl Size {
 
 /// A task is one block of columns over one part of the rows. It takes those a chunk at a time through
 /// all the blocks of the depth, and a chunk meets each packed block of B a band at a time.
-pub(super) struct Cuts {
-    pub size: Size,
+pub(super) struct Tiling {
+    pub size: GemmSize,
     pub by_matrixmultiply: bool,
     pub depth_blocks: usize,
     pub block_columns: usize,
@@ -74,49 +93,51 @@ pub(super) struct Piece {
 
 impl Piece {
     /// The corner and the size of its block of B.
-    pub fn of_b(&self) -> ([usize; 2], [usize; 2]) {
+    pub fn block_of_b(&self) -> ([usize; 2], [usize; 2]) {
         ([self.depth.start, self.columns.start], [self.depth.len(), self.columns.len()])
     }
 }
 
-impl Cuts {
+impl Tiling {
     /// Only the cuts of the depth change the result, and they do not depend on the threads.
-    pub fn new(isa: Isa, size: Size, floats: [Floats; 2], workers: usize, cycles: usize) -> Self {
-        let Size { batch, rows, columns, depth } = size;
-        let (by_matrixmultiply, width) = (size.suits_matrixmultiply(isa), panel::width(isa));
+    pub fn new(isa: Isa, size: GemmSize, formats: [FloatFormat; 2], workers: usize, cycles: usize) -> Self {
+        let GemmSize { batch, rows, columns, depth } = size;
+        let by_matrixmultiply = size.suits_matrixmultiply(isa);
+        let width = panel::width(isa);
         let depth_blocks = depth.div_ceil(MAX_DEPTH).max(1);
-        let (block_depth, repacks) = (depth.div_ceil(depth_blocks).max(1), depth_blocks > 1);
-        let block = BLOCK * size.block_factor();
+        let block_depth = depth.div_ceil(depth_blocks).max(1);
+        let repacks = depth_blocks > 1;
+        let block = BLOCK_FLOATS * size.block_factor();
         let wanted = balanced(workers, cycles).div_ceil(batch);
 
         // A worker with rows of its own reads all of B. Where B is small that is still the better way, as
         // cores that write parts of the same rows prefetch each other's lines.
-        let by_columns = rows <= FEW_ROWS.max(columns.min(depth) / 2) && depth * columns >= FAR
-            || rows < 4 * TILE_ROWS * workers;
+        let by_columns = rows <= FEW_ROWS.max(columns.min(depth) / 2) && depth * columns >= L2_FLOATS
+            || rows < MIN_ROWS_PER_WORKER * workers;
         let mut column_blocks = columns.div_ceil((block / block_depth).max(width));
         if by_columns {
-            column_blocks = column_blocks.max(wanted.min(columns.div_ceil(4 * width)));
+            column_blocks = column_blocks.max(wanted.min(columns.div_ceil(STRIP_PANELS * width)));
             if column_blocks > workers {
                 column_blocks = column_blocks.next_multiple_of(workers);
             }
         }
         // Whole strips suit the epilogue.
-        let grain = if column_blocks > 1 { 4 * width } else { width };
+        let grain = if column_blocks > 1 { STRIP_PANELS * width } else { width };
         let block_columns = columns.div_ceil(column_blocks).next_multiple_of(grain);
         let column_blocks = columns.div_ceil(block_columns);
 
         // A short band leaves its results in cache for the epilogue, and a tall one shares each read of a panel.
-        let band = if repacks { 2 * BLOCK } else { BLOCK / 2 };
+        let band = if repacks { 2 * BLOCK_FLOATS } else { BLOCK_FLOATS / 2 };
         let band_tiles = (band / (block_depth + block_columns) / TILE_ROWS).max(1);
         let chunk_tiles = match repacks || by_matrixmultiply {
-            true if floats[0].is_narrow || !repacks => block / block_columns.max(block_depth) / TILE_ROWS,
+            true if formats[0].is_bf16 || !repacks => block / block_columns.max(block_depth) / TILE_ROWS,
             true => block / block_columns / TILE_ROWS,
             false => band_tiles,
         }
         .max(1);
         let enough_teams = match by_columns {
             true => workers.div_ceil(batch * column_blocks),
-            false if batch >= 4 * workers => 1,
+            false if batch >= MIN_MATRICES_PER_WORKER * workers => 1,
             false => workers.div_ceil(batch),
         };
         let teams = enough_teams.min(rows.div_ceil(TILE_ROWS));
@@ -128,7 +149,7 @@ impl Cuts {
         };
         let chunk_rows = TILE_ROWS * chunk_tiles.min(tiles.div_ceil(parts));
         // It cuts the depth itself, unless the operands have to be widened first.
-        let is_whole = by_matrixmultiply && !floats[0].is_narrow && !floats[1].is_narrow;
+        let is_whole = by_matrixmultiply && !formats[0].is_bf16 && !formats[1].is_bf16;
         Self {
             size,
             by_matrixmultiply,
@@ -151,11 +172,12 @@ impl Cuts {
     }
 
     pub fn pieces(&self, task: usize) -> impl Iterator<Item = Piece> {
-        let (rest, part) = (task / self.parts, task % self.parts);
-        let (rest, first_column) =
-            (rest / self.column_blocks, rest % self.column_blocks * self.block_columns);
+        let rest = task / self.parts;
+        let part = task % self.parts;
+        let first_column = rest % self.column_blocks * self.block_columns;
+        let team = rest / self.column_blocks % self.teams;
         // Even shares are those that the kernels before and after give the same workers.
-        let of_team = portion(self.size.rows, self.teams, rest % self.teams);
+        let of_team = portion(self.size.rows, self.teams, team);
         let tiles = portion(of_team.len().div_ceil(TILE_ROWS), self.parts, part);
         let [start, end] =
             [tiles.start, tiles.end].map(|tile| of_team.end.min(of_team.start + tile * TILE_ROWS));

@@ -1,72 +1,91 @@
 //! One thread's walk through its tasks, fetching what each piece needs while the one before it runs.
 
-use super::{MatMul, block::Block, tiling::Piece, prefetch::{Ahead, Purpose}, panel::{self, Matrix, TILE_ROWS}};
-use crate::{backend::Address, cpu::{Isa, Operands, fused::Session}};
+use super::{
+    MatMul,
+    block::Block,
+    panel::{self, Matrix, TILE_ROWS},
+    prefetch::{Prefetcher, Purpose},
+    tiling::Piece,
+};
+use crate::{
+    backend::Address,
+    cpu::{Isa, Operands, fused::Interpreter},
+};
+
+// Indices into the arrays of `MatMul` that have an entry for each operand.
+const A: usize = 0;
+const B: usize = 1;
+const RESULT: usize = 2;
+
+/// The least depth at which results are prefetched. A shorter sum takes no longer than that would.
+const MIN_DEPTH_TO_PREFETCH_RESULTS: usize = 32;
 
 /// One thread's part in one run of a product.
 pub(super) struct Worker<'a, 'b> {
-    product: &'a MatMul,
+    matmul: &'a MatMul,
     isa: Isa,
-    at: Operands<'a>,
+    operands: Operands<'a>,
     scratch: *mut f32,
-    epilogue: Option<&'a mut Session<'b>>,
+    epilogue: Option<&'a mut Interpreter<'b>>,
     /// Where the block that is packed in the scratch came from.
     packed: Option<Address>,
     /// Where the block of B that was last fetched starts.
-    fetched: Option<Address>,
+    prefetched: Option<Address>,
     /// Where the current task's matrices start in A and in B.
     starts: [usize; 2],
 }
 
 impl<'a, 'b> Worker<'a, 'b> {
     pub fn new(
-        product: &'a MatMul,
+        matmul: &'a MatMul,
         isa: Isa,
-        at: Operands<'a>,
+        operands: Operands<'a>,
         index: usize,
-        epilogue: Option<&'a mut Session<'b>>,
+        epilogue: Option<&'a mut Interpreter<'b>>,
     ) -> Self {
-        let scratch = at.scratch.cast::<f32>().wrapping_add(index * product.worker_step);
-        Self { product, isa, at, scratch, epilogue, packed: None, fetched: None, starts: [0; 2] }
+        let scratch = operands.scratch.cast::<f32>().wrapping_add(index * matmul.worker_step);
+        Self { matmul, isa, operands, scratch, epilogue, packed: None, prefetched: None, starts: [0; 2] }
     }
 
-    fn place(&self, input: usize, [row, column]: [usize; 2]) -> Address {
-        let steps = self.product.steps[input];
-        self.product.floats[input]
-            .at(self.at.inputs[input], self.starts[input] + row * steps[0] + column * steps[1])
+    fn address(&self, input: usize, [row, column]: [usize; 2]) -> Address {
+        let steps = self.matmul.steps[input];
+        self.matmul.formats[input]
+            .at(self.operands.inputs[input], self.starts[input] + row * steps[0] + column * steps[1])
     }
 
     /// # Safety
     /// The block lies inside its matrix.
     unsafe fn block(&self, input: usize, corner: [usize; 2], size: [usize; 2]) -> Matrix {
-        let MatMul { floats, steps, packed_len, results_len, copied_len, .. } = self.product;
+        let MatMul { formats, steps, packed_len, results_len, copied_len, .. } = self.matmul;
         let scratch = self.scratch.wrapping_add(packed_len + results_len + input * copied_len[0]);
         // SAFETY: the caller's promise, and the scratch is this worker's.
-        unsafe { floats[input].matrix(self.isa, self.place(input, corner), steps[input], size, scratch) }
+        unsafe { formats[input].matrix(self.isa, self.address(input, corner), steps[input], size, scratch) }
     }
 
-    fn fetch(&self, ahead: &mut Ahead, input: usize, corner: [usize; 2], size: [usize; 2]) {
-        let (steps, bytes) =
-            (self.product.steps[input], if self.product.floats[input].is_narrow { 2 } else { 4 });
-        if self.product.may_miss(input) {
+    fn prefetch(&self, prefetcher: &mut Prefetcher, input: usize, corner: [usize; 2], size: [usize; 2]) {
+        let steps = self.matmul.steps[input];
+        let bytes = if self.matmul.formats[input].is_bf16 { 2 } else { 4 };
+        if self.matmul.may_miss(input) {
             let along = usize::from(steps[1] == 1);
             let lines = [size[1 - along], size[along] * bytes];
-            ahead.add(Purpose::Reading, self.place(input, corner), lines, steps[1 - along] * bytes);
+            prefetcher.add(Purpose::Reading, self.address(input, corner), lines, steps[1 - along] * bytes);
         }
     }
 
     /// # Safety
-    /// `at` holds the operands, and no other thread has this task or this worker's scratch.
+    /// `operands` holds the operands, and no other thread has this task or this worker's scratch.
     pub unsafe fn run(&mut self, task: usize) {
-        let cuts = &self.product.cuts;
-        let (batch, mut pieces) = (cuts.batch_of(task), cuts.pieces(task).peekable());
-        self.starts = [0, 1].map(|input| self.product.batches[input].at(batch).offset as usize);
+        let tiling = &self.matmul.tiling;
+        let batch = tiling.batch_of(task);
+        let mut pieces = tiling.pieces(task).peekable();
+        self.starts = [0, 1].map(|input| self.matmul.batches[input].at(batch).offset as usize);
         while let Some(piece) = pieces.next() {
             // The next task is most likely this worker's too.
-            let of_next_task = || cuts.pieces(task + 1).next().filter(|_| cuts.batch_of(task + 1) == batch);
-            let next = self.product.fetches.then(|| pieces.peek().cloned().or_else(of_next_task)).flatten();
+            let of_next_task =
+                || tiling.pieces(task + 1).next().filter(|_| tiling.batch_of(task + 1) == batch);
+            let next = self.matmul.prefetches.then(|| pieces.peek().cloned().or_else(of_next_task)).flatten();
             // SAFETY: the caller's promise.
-            unsafe { self.add(batch, &piece, next.as_ref()) };
+            unsafe { self.compute(batch, &piece, next.as_ref()) };
         }
     }
 
@@ -75,17 +94,17 @@ impl<'a, 'b> Worker<'a, 'b> {
     /// # Safety
     /// As for [`run`](Self::run), and `piece` is of the current task.
     unsafe fn pack(&mut self, piece: &Piece) -> Option<Matrix> {
-        let (corner, size) = piece.of_b();
-        let place = Some(self.place(1, corner));
-        if core::mem::replace(&mut self.packed, place) == place {
+        let (corner, size) = piece.block_of_b();
+        let address = Some(self.address(B, corner));
+        if core::mem::replace(&mut self.packed, address) == address {
             return None;
         }
         // Main memory must be read along its rows, so a block that nothing has fetched is packed first.
-        let is_near = !self.product.is_far[1] || self.fetched == place;
+        let is_cached = !self.matmul.exceeds_l2[B] || self.prefetched == address;
         // SAFETY: the block lies inside B, and the scratch has room for it.
         unsafe {
-            let b = self.block(1, corner, size);
-            if b.column_step == 1 && is_near && piece.rows.len() >= TILE_ROWS {
+            let b = self.block(B, corner, size);
+            if b.column_step == 1 && is_cached && piece.rows.len() >= TILE_ROWS {
                 return Some(b);
             }
             panel::pack(self.isa, b, size[0], size[1], self.scratch, size[0]);
@@ -97,38 +116,45 @@ impl<'a, 'b> Worker<'a, 'b> {
     ///
     /// # Safety
     /// As for [`run`](Self::run), and `piece` is the current task's next.
-    unsafe fn add(&mut self, batch: usize, piece: &Piece, next: Option<&Piece>) {
-        let (product, cuts) = (self.product, &self.product.cuts);
-        let (width, depth, columns) = (cuts.size.columns, piece.depth.len(), piece.columns.len());
-        let (accumulate, is_complete) = (piece.depth.start > 0, piece.depth.end == cuts.size.depth);
+    unsafe fn compute(&mut self, batch: usize, piece: &Piece, next: Option<&Piece>) {
+        let matmul = self.matmul;
+        let tiling = &self.matmul.tiling;
+        let width = tiling.size.columns;
+        let depth = piece.depth.len();
+        let columns = piece.columns.len();
+        let accumulate = piece.depth.start > 0;
+        let is_complete = piece.depth.end == tiling.size.depth;
         // SAFETY: the blocks lie inside the matrices, and their results belong to this task.
         unsafe {
-            let mut unpacked = if cuts.by_matrixmultiply { None } else { self.pack(piece) };
-            for first_row in piece.rows.clone().step_by(cuts.band_rows) {
-                let rows = cuts.band_rows.min(piece.rows.end - first_row);
+            let mut unpacked = if tiling.by_matrixmultiply { None } else { self.pack(piece) };
+            for first_row in piece.rows.clone().step_by(tiling.band_rows) {
+                let rows = tiling.band_rows.min(piece.rows.end - first_row);
                 let first = self.position(batch, first_row, piece);
-                let (c, c_step) = match self.epilogue {
-                    Some(_) => (
-                        self.scratch.add(product.packed_len + (first_row - piece.rows.start) * columns),
-                        columns,
-                    ),
-                    None => (self.at.output::<f32>(0).add(first), width),
-                };
-                let a = self.block(0, [first_row, piece.depth.start], [rows, depth]);
-                let block = Block { a, c, c_step, rows, columns, depth, accumulate };
-                if cuts.by_matrixmultiply {
-                    let (corner, size) = piece.of_b();
-                    block.by_matrixmultiply(self.block(1, corner, size));
+                let (c, c_step) = if self.epilogue.is_some() {
+                    let offset = matmul.packed_len + (first_row - piece.rows.start) * columns;
+                    (self.scratch.add(offset), columns)
                 } else {
-                    let mut ahead = self.ahead_of(batch, piece, [first_row, first_row + rows], next);
-                    if let (true, Some(session)) = (is_complete && product.may_miss(2), &mut self.epilogue) {
-                        session.fetch_with(&mut ahead, first, [rows, columns], width);
+                    (self.operands.output::<f32>(0).add(first), width)
+                };
+                let a = self.block(A, [first_row, piece.depth.start], [rows, depth]);
+                let block = Block { a, c, c_step, rows, columns, depth, accumulate };
+                if tiling.by_matrixmultiply {
+                    let (corner, size) = piece.block_of_b();
+                    block.by_matrixmultiply(self.block(B, corner, size));
+                } else {
+                    let mut prefetcher =
+                        self.band_prefetches(batch, piece, [first_row, first_row + rows], next);
+                    if is_complete
+                        && matmul.may_miss(RESULT)
+                        && let Some(interpreter) = &mut self.epilogue
+                    {
+                        interpreter.prefetch_operands(&mut prefetcher, first, [rows, columns], width);
                     }
-                    let is_fetched = product.is_far[1] || !product.may_miss(1);
-                    block.by_panels(self.isa, self.scratch, unpacked.take(), is_fetched, &mut ahead);
+                    let is_prefetched = matmul.exceeds_l2[B] || !matmul.may_miss(B);
+                    block.by_panels(self.isa, self.scratch, unpacked.take(), is_prefetched, &mut prefetcher);
                 }
-                if let (true, Some(session)) = (is_complete, &mut self.epilogue) {
-                    session.run_rows(first, [rows, columns], width, c);
+                if is_complete && let Some(interpreter) = &mut self.epilogue {
+                    interpreter.run_rows(first, [rows, columns], width, c);
                 }
             }
         }
@@ -136,43 +162,62 @@ impl<'a, 'b> Worker<'a, 'b> {
 
     /// Where a row of a piece starts among the results.
     fn position(&self, batch: usize, row: usize, piece: &Piece) -> usize {
-        let size = self.product.cuts.size;
+        let size = self.matmul.tiling.size;
         (batch * size.rows + row) * size.columns + piece.columns.start
     }
 
     /// What to fetch during a `band` of a piece: some of the next block of B, and what the next band reads and writes.
-    fn ahead_of(&mut self, batch: usize, piece: &Piece, band: [usize; 2], next: Option<&Piece>) -> Ahead {
-        let (product, mut ahead) = (self.product, Ahead::default());
+    fn band_prefetches(
+        &mut self,
+        batch: usize,
+        piece: &Piece,
+        band: [usize; 2],
+        next: Option<&Piece>,
+    ) -> Prefetcher {
+        let matmul = self.matmul;
+        let mut prefetcher = Prefetcher::default();
         if let Some(next) = next {
-            self.fetch_share_of_b(&mut ahead, piece, band, next);
+            self.prefetch_share_of_b(&mut prefetcher, piece, band, next);
         }
         let rest = Piece { rows: band[1]..piece.rows.end, ..piece.clone() };
-        let Some(after) = (if rest.rows.is_empty() { next } else { Some(&rest) }) else { return ahead };
-        let (row, rows) = (after.rows.start, product.cuts.band_rows.min(after.rows.len()));
-        self.fetch(&mut ahead, 0, [row, after.depth.start], [rows, after.depth.len()]);
-        // A short sum takes no longer than the fetches would.
-        if self.epilogue.is_none() && product.may_miss(2) && after.depth.start == 0 && piece.depth.len() >= 32
+        let Some(after) = (if rest.rows.is_empty() { next } else { Some(&rest) }) else { return prefetcher };
+        let row = after.rows.start;
+        let rows = matmul.tiling.band_rows.min(after.rows.len());
+        self.prefetch(&mut prefetcher, A, [row, after.depth.start], [rows, after.depth.len()]);
+
+        if self.epilogue.is_none()
+            && matmul.may_miss(RESULT)
+            && after.depth.start == 0
+            && piece.depth.len() >= MIN_DEPTH_TO_PREFETCH_RESULTS
         {
-            let results = self.at.output::<f32>(0).wrapping_add(self.position(batch, row, after));
-            let [len, step] = [after.columns.len(), product.cuts.size.columns].map(|floats| 4 * floats);
-            ahead.add(Purpose::Writing, results.cast(), [rows, len], step);
+            let results = self.operands.output::<f32>(0).wrapping_add(self.position(batch, row, after));
+            let [len, step] =
+                [after.columns.len(), matmul.tiling.size.columns].map(|floats| floats * size_of::<f32>());
+            prefetcher.add(Purpose::Writing, results.cast(), [rows, len], step);
         }
-        ahead
+        prefetcher
     }
 
     /// Has as much of the next block of a large B fetched as the `band` is of its piece.
-    fn fetch_share_of_b(&mut self, ahead: &mut Ahead, piece: &Piece, band: [usize; 2], next: &Piece) {
-        let (mut corner, mut size) = next.of_b();
-        let place = Some(self.place(1, corner));
+    fn prefetch_share_of_b(
+        &mut self,
+        prefetcher: &mut Prefetcher,
+        piece: &Piece,
+        band: [usize; 2],
+        next: &Piece,
+    ) {
+        let (mut corner, mut size) = next.block_of_b();
+        let address = Some(self.address(B, corner));
         // Very few rows have too little work to hide it behind.
-        if !self.product.is_far[1] || place == self.packed || piece.rows.len() < 2 * TILE_ROWS {
+        if !self.matmul.exceeds_l2[B] || address == self.packed || piece.rows.len() < 2 * TILE_ROWS {
             return;
         }
         // Whole lines of it, whichever way it lies.
-        let across = usize::from(self.product.steps[1][1] != 1);
+        let across = usize::from(self.matmul.steps[B][1] != 1);
         let [from, to] = band.map(|row| (row - piece.rows.start) * size[across] / piece.rows.len());
-        (corner[across], size[across]) = (corner[across] + from, to - from);
-        self.fetch(ahead, 1, corner, size);
-        self.fetched = place;
+        corner[across] += from;
+        size[across] = to - from;
+        self.prefetch(prefetcher, B, corner, size);
+        self.prefetched = address;
     }
 }

@@ -1,6 +1,30 @@
 //! Kernels steered by indices. Each checks every index before it writes anything.
 
-use crate::{cpu::{Machine, Operands, Routine, part, part_mut, simd::prefetch}, DType, Result, Spec, backend::{Call, Fault}, dtype::{Number, for_dtype}, op};
+use crate::{
+    DType, Result, Spec,
+    backend::{Call, Fault},
+    cpu::{CACHE_LINE, Machine, Operands, Routine, simd::prefetch, slice_at, slice_at_mut},
+    dtype::{Number, for_dtype},
+    op,
+};
+
+/// `Take` prefetches about this far ahead, within the two limits in rows below.
+const PREFETCH_BYTES: usize = 2048;
+
+/// The shortest prefetch distance.
+const MIN_PREFETCH_ROWS: usize = 3;
+
+/// The longest prefetch distance.
+const MAX_PREFETCH_ROWS: usize = 16;
+
+/// Only this much of a row is prefetched. The hardware prefetcher follows the rest.
+const MAX_PREFETCHED_ROW_BYTES: usize = 1024;
+
+/// The estimated cost of reaching a row that is not in cache.
+const ROW_MISS_CYCLES: usize = 100;
+
+/// Tasks start on multiples of this many elements, so that they share no cache line.
+const TASK_GRAIN: usize = 64;
 
 /// A tensor of any type whose values pick among `len` things.
 #[derive(Clone, Copy)]
@@ -8,12 +32,12 @@ pub(in crate::cpu) struct Indices {
     dtype: DType,
     count: usize,
     len: usize,
-    kind: Kind,
+    kind: IndexKind,
 }
 
 /// Only an index may count from the end.
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum IndexKind {
     Index,
     Id,
     Label,
@@ -21,11 +45,11 @@ enum Kind {
 
 impl Indices {
     fn new(spec: Spec, len: usize) -> Self {
-        Self { dtype: spec.dtype, count: spec.shape.size(), len, kind: Kind::Index }
+        Self { dtype: spec.dtype, count: spec.shape.size(), len, kind: IndexKind::Index }
     }
 
     pub fn labels(spec: Spec, classes: usize) -> Self {
-        Self { kind: Kind::Label, ..Self::new(spec, classes) }
+        Self { kind: IndexKind::Label, ..Self::new(spec, classes) }
     }
 
     /// # Safety
@@ -39,11 +63,13 @@ impl Indices {
     /// # Safety
     /// `base` holds the indices.
     pub unsafe fn check(&self, base: *const u8) -> Result<()> {
-        let (len, lowest) = (self.len, if self.kind == Kind::Index { -(self.len as f64) } else { 0.0 });
+        let len = self.len;
+        let lowest = if self.kind == IndexKind::Index { -(self.len as f64) } else { 0.0 };
         if self.dtype == DType::I32 {
             // SAFETY: the caller's promise.
-            let values = unsafe { part(base.cast::<i32>(), 0, self.count) };
-            let (least, above) = (lowest as i32, i32::try_from(len).unwrap_or(i32::MAX));
+            let values = unsafe { slice_at(base.cast::<i32>(), 0, self.count) };
+            let least = lowest as i32;
+            let above = i32::try_from(len).unwrap_or(i32::MAX);
             // Comparisons, since the plainest vectors have no minimum of integers.
             if values.iter().fold(true, |fit, &value| fit & (value >= least) & (value < above)) {
                 return Ok(());
@@ -51,13 +77,16 @@ impl Indices {
         }
         // SAFETY: the caller's promise.
         let mut values = (0..self.count).map(|position| unsafe { self.value(base, position) });
-        match values.find(|&value| value != value as i64 as f64 || value < lowest || value >= len as f64) {
-            None => Ok(()),
-            Some(value) => Err(Fault::error(match self.kind {
-                Kind::Index => Fault::Index { value, len },
-                Kind::Id => Fault::Id { value, len },
-                Kind::Label => Fault::Label { value, len },
-            })),
+        if let Some(value) =
+            values.find(|&value| value != value as i64 as f64 || value < lowest || value >= len as f64)
+        {
+            Err(Fault::error(match self.kind {
+                IndexKind::Index => Fault::Index { value, len },
+                IndexKind::Id => Fault::Id { value, len },
+                IndexKind::Label => Fault::Label { value, len },
+            }))
+        } else {
+            Ok(())
         }
     }
 
@@ -88,7 +117,7 @@ impl Take {
         let [outer, len, inner] = call.inputs[0].shape.around(op.axis..op.axis + 1);
         Self {
             indices: Indices {
-                kind: if op.from_end { Kind::Index } else { Kind::Id },
+                kind: if op.from_end { IndexKind::Index } else { IndexKind::Id },
                 ..Indices::new(call.inputs[1], len)
             },
             outer,
@@ -98,22 +127,29 @@ impl Take {
 }
 
 impl Routine for Take {
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
-        let (Indices { count, len, .. }, bytes) = (self.indices, self.row_bytes);
-        let (from, to, rows) = (at.input::<u8>(0), at.output::<u8>(0), self.outer * count);
-        let rows_ahead = (2048 / bytes).clamp(3, 16);
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
+        let Indices { count, len, .. } = self.indices;
+        let bytes = self.row_bytes;
+        let from = operands.input::<u8>(0);
+        let to = operands.output::<u8>(0);
+        let rows = self.outer * count;
+        let prefetch_distance = (PREFETCH_BYTES / bytes).clamp(MIN_PREFETCH_ROWS, MAX_PREFETCH_ROWS);
         // SAFETY: the indices are checked first, and each task writes only its own rows.
         unsafe {
-            self.indices.check(at.input(1))?;
+            self.indices.check(operands.input(1))?;
             // Rows picked at random mostly miss the cache.
-            machine.split(rows, 1, rows.saturating_mul(100 + bytes / 4), &|rows| {
-                let (mut outer, mut position) = (rows.start / count, rows.start % count);
+            machine.split(rows, 1, rows.saturating_mul(ROW_MISS_CYCLES + bytes / 4), &|rows| {
+                let mut outer = rows.start / count;
+                let mut position = rows.start % count;
                 if bytes == 4 && self.indices.dtype == DType::I32 {
-                    let (from, to) = (from.cast::<[u8; 4]>(), to.cast::<[u8; 4]>());
+                    let from = from.cast::<[u8; 4]>();
+                    let to = to.cast::<[u8; 4]>();
                     for outer in outer..rows.end.div_ceil(count) {
-                        let (first, end) = (rows.start.max(outer * count), rows.end.min((outer + 1) * count));
-                        let indices = part(at.input::<i32>(1), first - outer * count, end - first);
-                        let (line, to) = (from.add(outer * len), part_mut(to, first, end - first));
+                        let first = rows.start.max(outer * count);
+                        let end = rows.end.min((outer + 1) * count);
+                        let indices = slice_at(operands.input::<i32>(1), first - outer * count, end - first);
+                        let line = from.add(outer * len);
+                        let to = slice_at_mut(to, first, end - first);
                         for (to, &index) in to.iter_mut().zip(indices) {
                             *to = *line
                                 .add((if index < 0 { len } else { 0 }).wrapping_add_signed(index as isize));
@@ -122,12 +158,14 @@ impl Routine for Take {
                     return;
                 }
                 let source = |outer: usize, position: usize| {
-                    from.add((outer * len + self.indices.get(at.input(1), position)) * bytes)
+                    from.add((outer * len + self.indices.get(operands.input(1), position)) * bytes)
                 };
                 for row in rows {
-                    if position + rows_ahead < count {
-                        let ahead = source(outer, position + rows_ahead);
-                        (0..bytes.min(1024)).step_by(64).for_each(|line| prefetch(ahead.add(line)));
+                    if position + prefetch_distance < count {
+                        let upcoming = source(outer, position + prefetch_distance);
+                        (0..bytes.min(MAX_PREFETCHED_ROW_BYTES))
+                            .step_by(CACHE_LINE)
+                            .for_each(|byte| prefetch(upcoming.add(byte)));
                     }
                     to.add(row * bytes).copy_from_nonoverlapping(source(outer, position), bytes);
                     (outer, position) =
@@ -153,20 +191,22 @@ impl ScatterAdd {
 }
 
 impl Routine for ScatterAdd {
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
-        let (Indices { count, len, .. }, inner) = (self.indices, self.inner);
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
+        let Indices { count, len, .. } = self.indices;
+        let inner = self.inner;
         // SAFETY: the indices are checked first, and the sizes are those of the operands.
         unsafe {
-            self.indices.check(at.input(1))?;
+            self.indices.check(operands.input(1))?;
             let size = self.outer * len * inner;
-            machine.split(size, 64, size / 8, &|range| {
-                part_mut(at.output::<f32>(0), range.start, range.len()).fill(0.0)
+            machine.split(size, TASK_GRAIN, size / 8, &|range| {
+                slice_at_mut(operands.output::<f32>(0), range.start, range.len()).fill(0.0)
             });
-            let totals = part_mut(at.output::<f32>(0), 0, size);
+            let totals = slice_at_mut(operands.output::<f32>(0), 0, size);
             for (outer, totals) in totals.chunks_exact_mut(len * inner).enumerate() {
                 for position in 0..count {
-                    let values = part(at.input::<f32>(0), (outer * count + position) * inner, inner);
-                    let totals = &mut totals[self.indices.get(at.input(1), position) * inner..];
+                    let values =
+                        slice_at(operands.input::<f32>(0), (outer * count + position) * inner, inner);
+                    let totals = &mut totals[self.indices.get(operands.input(1), position) * inner..];
                     totals.iter_mut().zip(values).for_each(|(total, value)| *total += value);
                 }
             }
@@ -193,18 +233,20 @@ impl RowsAt {
 }
 
 impl Routine for RowsAt {
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
-        let (count, rows, bytes) = (self.count, self.start.len, self.count * self.row_bytes);
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
+        let count = self.count;
+        let rows = self.start.len;
+        let bytes = self.count * self.row_bytes;
         // SAFETY: the first and the last row are checked first, and each task copies its own bytes.
         unsafe {
-            self.start.check(at.input(1))?;
-            let first = self.start.get(at.input(1), 0);
+            self.start.check(operands.input(1))?;
+            let first = self.start.get(operands.input(1), 0);
             if first + count > rows {
                 return Err(Fault::Rows { first, count, len: rows }.error());
             }
-            machine.split(bytes, 64, bytes / 8, &|range| {
-                let from = at.input::<u8>(0).add(first * self.row_bytes + range.start);
-                at.output::<u8>(0).add(range.start).copy_from_nonoverlapping(from, range.len());
+            machine.split(bytes, TASK_GRAIN, bytes / 8, &|range| {
+                let from = operands.input::<u8>(0).add(first * self.row_bytes + range.start);
+                operands.output::<u8>(0).add(range.start).copy_from_nonoverlapping(from, range.len());
             });
         }
         Ok(())
@@ -220,16 +262,16 @@ impl OneHot {
 }
 
 impl Routine for OneHot {
-    unsafe fn run(&self, _: &Machine, at: Operands) -> Result<()> {
+    unsafe fn run(&self, _: &Machine, operands: Operands) -> Result<()> {
         let Indices { count, len, .. } = self.0;
         // SAFETY: the labels are checked first, and the output has a row for each.
         unsafe {
-            self.0.check(at.input(0))?;
+            self.0.check(operands.input(0))?;
             for (position, row) in
-                part_mut(at.output::<f32>(0), 0, count * len).chunks_exact_mut(len).enumerate()
+                slice_at_mut(operands.output::<f32>(0), 0, count * len).chunks_exact_mut(len).enumerate()
             {
                 row.fill(0.0);
-                row[self.0.get(at.input(0), position)] = 1.0;
+                row[self.0.get(operands.input(0), position)] = 1.0;
             }
         }
         Ok(())

@@ -21,7 +21,8 @@ impl Axes {
                     merged.sizes[last] *= size
                 }
                 _ => {
-                    (merged.sizes[merged.rank], merged.strides[merged.rank]) = (size, stride);
+                    merged.sizes[merged.rank] = size;
+                    merged.strides[merged.rank] = stride;
                     merged.rank += 1;
                 }
             }
@@ -59,7 +60,8 @@ impl Odometer<'_> {
     #[inline(always)]
     pub fn advance(&mut self, mut by: usize) {
         for axis in 0..self.axes.rank {
-            let (size, stride) = (self.axes.sizes[axis], self.axes.strides[axis]);
+            let size = self.axes.sizes[axis];
+            let stride = self.axes.strides[axis];
             self.index[axis] += by;
             self.offset += by as isize * stride;
             if self.index[axis] < size {

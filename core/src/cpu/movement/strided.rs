@@ -3,24 +3,33 @@
 use alloc::{vec, vec::Vec};
 
 use super::odometer::Axes;
-use crate::{cpu::{Machine, Operands, Routine, part_mut}, DType, Result, Shape, backend::Call, dtype::{Number, for_dtype}, op};
+use crate::{
+    DType, Result, Shape,
+    backend::Call,
+    cpu::{Machine, Operands, Routine, slice_at_mut},
+    dtype::{Number, for_dtype},
+    op,
+};
+
+/// Tasks start on multiples of this many elements.
+const TASK_GRAIN: usize = 64;
 
 pub(in crate::cpu) struct Movement {
     dtype: DType,
     /// The output as rows, into which each piece puts a stretch.
     rows: usize,
     row_len: usize,
-    pieces: Vec<Piece>,
+    segments: Vec<Segment>,
 }
 
-struct Piece {
-    source: Source,
+struct Segment {
+    source: SegmentSource,
     /// Where its stretch starts in each row, and how long it is.
     start: usize,
     len: usize,
 }
 
-enum Source {
+enum SegmentSource {
     /// An input, the offset of its first element, and how the others follow.
     View(usize, isize, Axes),
     Value(f64),
@@ -35,11 +44,9 @@ impl Movement {
     /// The whole output from one view of the input.
     fn view(call: &Call, first: isize, strides: Vec<isize>) -> Self {
         let output = call.outputs[0];
-        let (source, len) = (
-            Source::View(0, first, Axes::new(output.shape.iter().copied().zip(strides))),
-            output.shape.size(),
-        );
-        Self { dtype: output.dtype, rows: 1, row_len: len, pieces: vec![Piece { source, start: 0, len }] }
+        let source = SegmentSource::View(0, first, Axes::new(output.shape.iter().copied().zip(strides)));
+        let len = output.shape.size();
+        Self { dtype: output.dtype, rows: 1, row_len: len, segments: vec![Segment { source, start: 0, len }] }
     }
 
     pub fn transpose(op: &op::Transpose, call: &Call) -> Self {
@@ -60,7 +67,7 @@ impl Movement {
     }
 
     pub fn pad(op: &op::Pad, call: &Call) -> Self {
-        let value = |len| (Source::Value(op.value), len);
+        let value = |len| (SegmentSource::Value(op.value), len);
         Self::join(
             call,
             op.axis,
@@ -73,52 +80,58 @@ impl Movement {
     }
 
     /// An input as it is, with its size along `axis`.
-    fn whole(call: &Call, input: usize, axis: usize) -> (Source, usize) {
+    fn whole(call: &Call, input: usize, axis: usize) -> (SegmentSource, usize) {
         let shape = call.inputs[input].shape;
-        (Source::View(input, 0, Axes::new([(shape.size(), 1)].into_iter())), shape[axis])
+        (SegmentSource::View(input, 0, Axes::new([(shape.size(), 1)].into_iter())), shape[axis])
     }
 
-    fn join(call: &Call, axis: usize, parts: impl Iterator<Item = (Source, usize)>) -> Self {
-        let ([rows, _, inner], mut row_len) = (call.outputs[0].shape.around(axis..axis + 1), 0);
-        let pieces = parts.filter(|&(_, size)| size > 0).map(|(source, size)| {
+    fn join(call: &Call, axis: usize, parts: impl Iterator<Item = (SegmentSource, usize)>) -> Self {
+        let [rows, _, inner] = call.outputs[0].shape.around(axis..axis + 1);
+        let mut row_len = 0;
+        let segments = parts.filter(|&(_, size)| size > 0).map(|(source, size)| {
             row_len += size * inner;
-            Piece { source, start: row_len - size * inner, len: size * inner }
+            Segment { source, start: row_len - size * inner, len: size * inner }
         });
-        Self { dtype: call.outputs[0].dtype, pieces: pieces.collect(), rows, row_len }
+        Self { dtype: call.outputs[0].dtype, segments: segments.collect(), rows, row_len }
     }
 
     /// # Safety
-    /// `at` holds the operands, whose elements are `T`.
-    unsafe fn copy<T: Number>(&self, machine: &Machine, at: Operands, piece: &Piece) {
-        let len = self.rows * piece.len;
+    /// `operands` holds the operands, whose elements are `T`.
+    unsafe fn copy<T: Number>(&self, machine: &Machine, operands: Operands, segment: &Segment) {
+        let len = self.rows * segment.len;
         let task = |range: core::ops::Range<usize>| {
             let mut position = range.start;
             while position < range.end {
-                let (row, column) = (position / piece.len, position % piece.len);
-                let count = (piece.len - column).min(range.end - position);
+                let row = position / segment.len;
+                let column = position % segment.len;
+                let count = (segment.len - column).min(range.end - position);
                 // SAFETY: the stretch is inside its row, and the view has the same number of positions.
                 unsafe {
-                    let to = part_mut(at.output::<T>(0), row * self.row_len + piece.start + column, count);
-                    match &piece.source {
-                        Source::View(input, first, axes) => {
-                            axes.at(position).gather(at.input::<T>(*input).offset(*first), to, |x| x)
+                    let to = slice_at_mut(
+                        operands.output::<T>(0),
+                        row * self.row_len + segment.start + column,
+                        count,
+                    );
+                    match &segment.source {
+                        SegmentSource::View(input, first, axes) => {
+                            axes.at(position).gather(operands.input::<T>(*input).offset(*first), to, |x| x)
                         }
-                        Source::Value(value) => to.fill(T::from_f64(*value)),
+                        SegmentSource::Value(value) => to.fill(T::from_f64(*value)),
                     }
                 }
                 position += count;
             }
         };
         // SAFETY: each task writes only the positions of its range.
-        unsafe { machine.split(len, 64, len / 2, &task) }
+        unsafe { machine.split(len, TASK_GRAIN, len / 2, &task) }
     }
 }
 
 impl Routine for Movement {
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
-        for piece in &self.pieces {
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
+        for segment in &self.segments {
             // SAFETY: the caller's promise.
-            for_dtype!(self.dtype, T => unsafe { self.copy::<T>(machine, at, piece) });
+            for_dtype!(self.dtype, T => unsafe { self.copy::<T>(machine, operands, segment) });
         }
         Ok(())
     }

@@ -2,8 +2,17 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{FAR, PREFETCHED_SUMS, Recurrent, TASK_SEQUENCES};
-use crate::{DType, Engine, Result, Spec, Tensor, backend::Call, cpu::{Isa, tests::{sweep::*, with_gradients}}, op::{self, Cell}, testing::*};
+use super::{L2_FLOATS, PREFETCHED_SUMS, Recurrent, TASK_SEQUENCES};
+use crate::{
+    DType, Engine, Result, Spec, Tensor,
+    backend::Call,
+    cpu::{
+        Isa,
+        tests::{sweep::*, with_gradients},
+    },
+    op::{self, Cell},
+    testing::*,
+};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -52,9 +61,8 @@ impl Case {
             let recurrent = state.matmul(&inputs[1])?;
             let sums = projected.add(&recurrent)?;
             let sigmoid = |index| gate(&sums, index)?.sigmoid();
-            let unless_masked = |new: Tensor, old: &Tensor| match self.has_mask {
-                true => mask.slice(1, step..step + 1)?.select(new, old),
-                false => Ok(new),
+            let unless_masked = |new: Tensor, old: &Tensor| {
+                if self.has_mask { mask.slice(1, step..step + 1)?.select(new, old) } else { Ok(new) }
             };
             let new_state = match self.cell {
                 Cell::Simple => sums.tanh()?,
@@ -116,7 +124,7 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
         sizes.extend(around(isa.lanes()).map(|units| [7, 3, units]));
         sizes.extend(around(TASK_SEQUENCES).map(|batch| [batch, 3, 2 * isa.lanes() + 1]));
         // A kernel so large that the threads share one packed copy.
-        sizes.push([5, 2, (FAR / cell.gates()).isqrt() + 1]);
+        sizes.push([5, 2, (L2_FLOATS / cell.gates()).isqrt() + 1]);
         // Enough sequences for several tasks on each thread, and to be prefetched.
         sizes.push([PREFETCHED_SUMS / (3 * 19 * cell.gates()) + 1, 3, 19]);
         sizes.extend((0..4).map(|_| [rng.size(1, 100), rng.size(1, 8), rng.size(1, 70)]));

@@ -34,7 +34,8 @@ fn fold<T: Number, A: Lane>(values: &[T], start: A, term: impl Fn(A) -> A, join:
 /// The [`Partial`] sums of a line that is short enough to add up in the lanes alone.
 #[inline(always)]
 pub(super) fn short_sums<T: Number, A: Lane>(values: &[T], with_squares: bool) -> Partial {
-    let (zero, count) = (A::of(0.0), values.len() as f64);
+    let zero = A::of(0.0);
+    let count = values.len() as f64;
     if !with_squares {
         return [fold(values, zero, |value| value, |a, b| a + b).into(), 0.0];
     }
@@ -141,7 +142,8 @@ impl<A: Lane> Lanes<A> {
         first: usize,
         to: &mut [Partial],
     ) {
-        let (best, mut places) = (&mut self.sums[..to.len()], [0u32; WIDTH]);
+        let best = &mut self.sums[..to.len()];
+        let mut places = [0u32; WIDTH];
         best.fill(A::of(f64::NEG_INFINITY));
         for (row, values) in values.chunks(step).enumerate() {
             if !wants_places {
@@ -165,7 +167,8 @@ impl<A: Lane> Lanes<A> {
     /// Totals `term(value, centre)` down `width` lanes of `values`, whose rows start `step` apart.
     #[inline(always)]
     pub fn add_up<T: Number>(&mut self, values: &[T], width: usize, step: usize, term: impl Fn(A, A) -> A) {
-        let (sums, totals) = (&mut self.sums[..width], &mut self.totals[..width]);
+        let sums = &mut self.sums[..width];
+        let totals = &mut self.totals[..width];
         totals.fill(0.0);
         for stretch in values.chunks(step.saturating_mul(LANE_TERMS)) {
             sums.fill(A::of(0.0));

@@ -14,8 +14,13 @@ use core::{
 
 use lanes::{Lane, Lanes, SHORT, extreme, short_sums};
 
-use super::{Machine, Operands, Routine, machine::portion, part, part_mut};
-use crate::{DType, Reduction, Result, backend::{Call, Fault}, dtype::{Number, for_dtype}, op};
+use super::{Machine, Operands, Routine, machine::portion, slice_at, slice_at_mut};
+use crate::{
+    DType, Reduction, Result,
+    backend::{Call, Fault},
+    dtype::{Number, for_dtype},
+    op,
+};
 
 /// The columns that are reduced side by side.
 const WIDTH: usize = 128;
@@ -26,6 +31,9 @@ const LANE_TERMS: usize = 32;
 /// Long reductions are cut into parts of at least `MIN_PART` elements, to make up to `MAX_TASKS` tasks.
 const MIN_PART: usize = 1 << 14;
 const MAX_TASKS: usize = 32;
+
+/// The estimated fixed cost of a task.
+const TASK_CYCLES: usize = 50;
 
 pub(super) struct Reduce {
     reduction: Reduction,
@@ -86,16 +94,19 @@ impl Reduce {
             let wants_place = matches!(self.reduction, Reduction::ArgMax | Reduction::ArgMin);
             if self.inner == 1 {
                 let (best, place) = extreme(values, sign, wants_place);
-                return to[0] = [best, (rows.start + place) as f64];
+                to[0] = [best, (rows.start + place) as f64];
+                return;
             }
             return lanes.extremes(values, self.inner, sign, wants_place, rows.start, to);
         }
         if self.inner == 1 && values.len() <= SHORT * LANE_TERMS {
-            return to[0] = short_sums::<T, A>(values, self.reduction == Reduction::Variance);
+            to[0] = short_sums::<T, A>(values, self.reduction == Reduction::Variance);
+            return;
         }
         // Narrow rows are taken several at a time, to fill the lanes.
         let together = if columns == self.inner { (WIDTH / columns).min(rows.len()).max(1) } else { 1 };
-        let (width, step) = (together * columns, together * self.inner);
+        let width = together * columns;
+        let step = together * self.inner;
         let total =
             |lanes: &Lanes<A>, column| lanes.totals[column..width].iter().step_by(columns).sum::<f64>();
         if self.reduction != Reduction::Variance {
@@ -137,7 +148,8 @@ impl Reduce {
             return self.challenge(so_far, next);
         }
         let rows = portion(self.len, self.parts, index);
-        let (before, added) = (rows.start as f64, rows.len() as f64);
+        let before = rows.start as f64;
+        let added = rows.len() as f64;
         let gap = next[0] / added - so_far[0] / before;
         *so_far = [so_far[0] + next[0], so_far[1] + next[1] + gap * gap * before * added / (before + added)];
     }
@@ -147,11 +159,11 @@ impl Reduce {
     /// # Safety
     /// The outputs have those positions, and no other thread does.
     #[inline(always)]
-    unsafe fn finish(&self, at: Operands, position: usize, results: &[Partial]) -> bool {
+    unsafe fn finish(&self, operands: Operands, position: usize, results: &[Partial]) -> bool {
         let write = |output, item: usize, divisor: f64| {
             for_dtype!(self.output, T => {
                 // SAFETY: the caller's promise.
-                let to = unsafe { part_mut(at.output::<T>(output), position, results.len()) };
+                let to = unsafe { slice_at_mut(operands.output::<T>(output), position, results.len()) };
                 to.iter_mut().zip(results).for_each(|(to, result)| *to = Number::from_f64(result[item] / divisor));
             });
         };
@@ -170,33 +182,40 @@ impl Reduce {
     }
 
     /// # Safety
-    /// `at` holds the operands, whose elements are `T`, and no other thread has these tasks.
+    /// `operands` holds the operands, whose elements are `T`, and no other thread has these tasks.
     #[inline(always)]
-    unsafe fn tasks<T: Number, A: Lane>(&self, at: Operands, tasks: Range<usize>) -> bool {
+    unsafe fn tasks<T: Number, A: Lane>(&self, operands: Operands, tasks: Range<usize>) -> bool {
         let mut lanes =
             Lanes { sums: [A::of(0.0); WIDTH], centres: [A::of(0.0); WIDTH], totals: [0.0; WIDTH] };
-        let (mut results, mut fit) = ([[0.0; 2]; WIDTH], true);
+        let mut results = [[0.0; 2]; WIDTH];
+        let mut fit = true;
         // Single lines are many small tasks, whose results are written a batch at a time.
-        let (batches_lines, mut waiting, end) = (self.inner == 1 && self.parts == 1, 0, tasks.end);
+        let batches_lines = self.inner == 1 && self.parts == 1;
+        let mut waiting = 0;
+        let end = tasks.end;
         for task in tasks {
             let (block, index, rows) = match self.parts {
                 1 => (task, 0, 0..self.len),
                 parts => (task / parts, task % parts, portion(self.len, parts, task % parts)),
             };
             let (outer, columns) = self.block(block);
-            let (position, results) =
-                (outer * self.inner + columns.start, &mut results[..waiting + columns.len()]);
+            let position = outer * self.inner + columns.start;
+            let results = &mut results[..waiting + columns.len()];
             // SAFETY: the caller's promise; the values end with the last row's last column.
             unsafe {
                 if !rows.is_empty() {
                     let first = (outer * self.len + rows.start) * self.inner + columns.start;
-                    let values = part(at.input::<T>(0), first, (rows.len() - 1) * self.inner + columns.len());
+                    let values = slice_at(
+                        operands.input::<T>(0),
+                        first,
+                        (rows.len() - 1) * self.inner + columns.len(),
+                    );
                     self.partials(values, rows, &mut lanes, &mut results[waiting..]);
                 }
                 match self.parts {
                     1 if batches_lines && results.len() < WIDTH && task + 1 < end => waiting += 1,
-                    1 => fit &= self.finish(at, position - core::mem::take(&mut waiting), results),
-                    _ => self.stored(at, index, position, results.len()).copy_from_slice(results),
+                    1 => fit &= self.finish(operands, position - core::mem::take(&mut waiting), results),
+                    _ => self.stored(operands, index, position, results.len()).copy_from_slice(results),
                 }
             }
         }
@@ -209,13 +228,13 @@ impl Reduce {
     /// That part and those positions exist, and nothing else uses them while the slice lives.
     unsafe fn stored<'a>(
         &self,
-        at: Operands,
+        operands: Operands,
         index: usize,
         position: usize,
         count: usize,
     ) -> &'a mut [Partial] {
         // SAFETY: the caller's promise.
-        unsafe { part_mut(at.scratch.cast(), index * self.outer * self.inner + position, count) }
+        unsafe { slice_at_mut(operands.scratch.cast(), index * self.outer * self.inner + position, count) }
     }
 }
 
@@ -224,35 +243,38 @@ impl Routine for Reduce {
         if self.parts == 1 { 0 } else { self.parts * self.outer * self.inner * size_of::<Partial>() }
     }
 
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
-        let (tasks, fit) = (self.outer * self.inner.div_ceil(WIDTH) * self.parts, AtomicBool::new(true));
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
+        let tasks = self.outer * self.inner.div_ceil(WIDTH) * self.parts;
+        let fit = AtomicBool::new(true);
         let cycles = (self.outer * self.len * self.inner / 4)
             .saturating_mul(if self.is_sum() { 1 } else { 2 })
-            .saturating_add(tasks.saturating_mul(50));
+            .saturating_add(tasks.saturating_mul(TASK_CYCLES));
         // SAFETY: each task writes its own results, or its own partial ones.
         unsafe {
             machine.split(tasks, 1, cycles, &|tasks| {
                 let fits = match self.input {
-                    DType::I32 => self.tasks::<i32, f64>(at, tasks),
-                    DType::F32 => dispatch!(machine.isa, V => self.tasks::<f32, f32>(at, tasks.clone())),
-                    DType::U8 | DType::Bool => self.tasks::<u8, f32>(at, tasks),
-                    DType::F16 => self.tasks::<half::f16, f32>(at, tasks),
+                    DType::I32 => self.tasks::<i32, f64>(operands, tasks),
+                    DType::F32 => {
+                        dispatch!(machine.isa, V => self.tasks::<f32, f32>(operands, tasks.clone()))
+                    }
+                    DType::U8 | DType::Bool => self.tasks::<u8, f32>(operands, tasks),
+                    DType::F16 => self.tasks::<half::f16, f32>(operands, tasks),
                     DType::BF16 => {
-                        dispatch!(machine.isa, V => self.tasks::<half::bf16, f32>(at, tasks.clone()))
+                        dispatch!(machine.isa, V => self.tasks::<half::bf16, f32>(operands, tasks.clone()))
                     }
                 };
                 fit.fetch_and(fits, Relaxed);
             });
             if self.parts > 1 {
-                let results = self.stored(at, 0, 0, self.outer * self.inner);
+                let results = self.stored(operands, 0, 0, self.outer * self.inner);
                 for index in 1..self.parts {
-                    let next = self.stored(at, index, 0, results.len());
+                    let next = self.stored(operands, index, 0, results.len());
                     results
                         .iter_mut()
                         .zip(&*next)
                         .for_each(|(so_far, &next)| self.merge(so_far, next, index));
                 }
-                fit.store(self.finish(at, 0, results), Relaxed);
+                fit.store(self.finish(operands, 0, results), Relaxed);
             }
         }
         if fit.into_inner() { Ok(()) } else { Err(Fault::Sum.error()) }

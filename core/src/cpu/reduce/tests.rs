@@ -3,7 +3,16 @@
 use alloc::{format, vec, vec::Vec};
 
 use super::{LANE_TERMS, MAX_TASKS, MIN_PART, Reduce, SHORT, WIDTH};
-use crate::{DType, Engine, Reduction, Result, Spec, Tensor, backend::Call, cpu::{Isa, tests::{reductions::reduce, sweep::*}}, op, testing::*};
+use crate::{
+    DType, Engine, Reduction, Result, Spec, Tensor,
+    backend::Call,
+    cpu::{
+        Isa,
+        tests::{reductions::reduce, sweep::*},
+    },
+    op,
+    testing::*,
+};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {

@@ -62,7 +62,8 @@ pub fn minimum<V: Vector>(a: V, b: V) -> V {
 
 #[inline(always)]
 pub fn round<V: Vector>(x: V) -> V {
-    let (size, whole) = (abs(x), V::splat(WHOLE));
+    let size = abs(x);
+    let whole = V::splat(WHOLE);
     size.less(whole).select((size + whole - whole).xor(sign_bit(x)), x)
 }
 
@@ -76,7 +77,8 @@ pub fn floor<V: Vector>(x: V) -> V {
 #[inline(always)]
 pub fn exp<V: Vector>(x: V) -> V {
     // exp(x) = 2^n * exp(r), with |r| at most ln(2) / 2. The sum keeps n + 126 in its lowest bits.
-    let (x, bias) = (x.at_least(V::splat(-87.5)).at_most(V::splat(89.0)), V::splat(WHOLE + 126.0));
+    let x = x.at_least(V::splat(-87.5)).at_most(V::splat(89.0));
+    let bias = V::splat(WHOLE + 126.0);
     let biased = x.mul_add(V::splat(LOG2_E), bias);
     let n = biased - bias;
     let r = n.mul_add(V::splat(-LN_2_LOW), n.mul_add(V::splat(-LN_2_HIGH), x));
@@ -87,7 +89,9 @@ pub fn exp<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn log<V: Vector>(x: V) -> V {
-    let (zero, one, whole) = (V::splat(0.0), V::splat(1.0), V::splat(WHOLE));
+    let zero = V::splat(0.0);
+    let one = V::splat(1.0);
+    let whole = V::splat(WHOLE);
     let denormal = x.less(V::splat(f32::MIN_POSITIVE));
     let normal = denormal.select(x * whole, x);
     // x = 2^n * m, with m between 1 / sqrt(2) and sqrt(2).
@@ -112,7 +116,9 @@ pub fn sigmoid<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn tanh<V: Vector>(x: V) -> V {
-    let (size, one, square) = (abs(x), V::splat(1.0), x * x);
+    let size = abs(x);
+    let one = V::splat(1.0);
+    let square = x * x;
     let far = (one - V::splat(2.0) / (exp(size + size) + one)).xor(sign_bit(x));
     // Below a half, that difference would lose digits.
     let near = (x * square)
@@ -122,7 +128,8 @@ pub fn tanh<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn erf<V: Vector>(x: V) -> V {
-    let (size, one) = (abs(x), V::splat(1.0));
+    let size = abs(x);
+    let one = V::splat(1.0);
     let near = [
         7.875_875e-5,
         -8.016_864e-4,
@@ -149,7 +156,8 @@ pub fn erf<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn softplus<V: Vector>(x: V) -> V {
-    let (small, one) = (exp(neg(abs(x))), V::splat(1.0));
+    let small = exp(neg(abs(x)));
+    let one = V::splat(1.0);
     // The last term gives back what rounding took from `1 + small`.
     let sum = one + small;
     x.at_least(V::splat(0.0)) + (log(sum) + (small - (sum - one)) / sum)
@@ -192,6 +200,7 @@ pub fn normal_quantile<V: Vector>(x: V) -> V {
         1.416_589,
         4.006_434_4,
     ];
-    let (centre, tail) = (polynomial(w - V::splat(2.5), centre), polynomial(w.sqrt() - V::splat(3.0), tail));
+    let centre = polynomial(w - V::splat(2.5), centre);
+    let tail = polynomial(w.sqrt() - V::splat(3.0), tail);
     x * w.less(V::splat(5.0)).select(centre, tail)
 }

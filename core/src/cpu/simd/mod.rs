@@ -150,7 +150,7 @@ pub(super) fn prefetch<T>(_address: *const T) {
 
 /// The same for what will be read a little later, and should wait in the second-level cache.
 #[inline(always)]
-pub(super) fn prefetch_far<T>(_address: *const T) {
+pub(super) fn prefetch_to_l2<T>(_address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: as for `prefetch`.
     unsafe {

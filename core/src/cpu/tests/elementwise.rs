@@ -85,8 +85,10 @@ fn broadcasting_and_mixed_types_match_the_reference() {
             let dtype = if rng.flip() { DType::F32 } else { rng.pick(&DType::ALL) };
             whole_numbers(engine, rng, &own, dtype)
         };
-        let (operands, function) = ([operand(rng)?, operand(rng)?, operand(rng)?], rng.pick(&BINARY));
-        let ([a, b, c], all) = (&operands, operands.each_ref().map(values));
+        let operands = [operand(rng)?, operand(rng)?, operand(rng)?];
+        let function = rng.pick(&BINARY);
+        let [a, b, c] = &operands;
+        let all = operands.each_ref().map(values);
         let results = [engine.binary(function, a, b)?, a.select(b, c)?];
         for (which, result) in results.iter().enumerate() {
             let shape = result.shape();
@@ -108,7 +110,8 @@ fn broadcasting_and_mixed_types_match_the_reference() {
 fn nan_and_infinity_pass_through_functions_of_two_operands() {
     on_every_machine(1, |engine, _| {
         let xs = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 0.0, -2.0, 3.0];
-        let (a, b) = (tensor(engine, &[6, 1], &xs), tensor(engine, &[6], &xs));
+        let a = tensor(engine, &[6, 1], &xs);
+        let b = tensor(engine, &[6], &xs);
         for function in BINARY {
             let expected: Vec<_> = xs.iter().flat_map(|&a| xs.map(|b| binary(function, a, b))).collect();
             assert_close(&engine.binary(function, &a, &b)?, &expected, 1e-6, function);

@@ -1,19 +1,25 @@
 //! Matrix products, convolution, and pooling, forwards and backwards.
 
 use super::*;
-use crate::{Padding, Plan, Window, Workspace, backend::{Call, Work}, cpu::Isa, op::{self, MatMul, Op}};
+use crate::{
+    Padding, Plan, Window, Workspace,
+    backend::{Call, Work},
+    cpu::Isa,
+    op::{self, MatMul, Op},
+};
 
-/// `relu(product + bias)` through a plan, where the product hands over its result tile by tile.
+/// `relu(multiply + bias)` through a plan, where the product hands over its result tile by tile.
 fn check_fused(
     rng: &mut Rng,
     inputs: &[Tensor],
     expected: &[f64],
-    product: impl Fn(&[Tensor]) -> Result<Tensor>,
+    multiply: impl Fn(&[Tensor]) -> Result<Tensor>,
 ) -> Result<Tensor> {
-    let (engine, shape) = (inputs[0].engine(), product(inputs)?.shape());
+    let engine = inputs[0].engine();
+    let shape = multiply(inputs)?.shape();
     let bias = rng.tensor(engine, &shape[shape.rank() - 1..]);
     let specs: Vec<_> = inputs.iter().map(Tensor::spec).collect();
-    let mut plan = Plan::record(engine, &specs, |inputs| Ok(vec![product(inputs)?.add(&bias)?.relu()?]))?;
+    let mut plan = Plan::record(engine, &specs, |inputs| Ok(vec![multiply(inputs)?.add(&bias)?.relu()?]))?;
     let mut workspace = Workspace::new(engine, plan.workspace_bytes())?;
     let result = plan.run(&mut workspace, inputs)?.get(0)?;
     let expected: Vec<_> =
@@ -22,22 +28,23 @@ fn check_fused(
     Ok(result)
 }
 
-/// With each input and then the output in `bfloat16` where `narrow` says so, against the same values as `float32`.
-fn check_narrow(op: impl Into<Op>, inputs: &[&Tensor], narrow: &[bool]) -> Result<Tensor> {
-    let (op, engine) = (op.into(), inputs[0].engine());
-    let dtype = |index: usize| if narrow.get(index) == Some(&true) { DType::BF16 } else { DType::F32 };
+/// With each input and then the output in `bfloat16` where `is_bf16` says so, against the same values as `float32`.
+fn check_bf16(op: impl Into<Op>, inputs: &[&Tensor], is_bf16: &[bool]) -> Result<Tensor> {
+    let op = op.into();
+    let engine = inputs[0].engine();
+    let dtype = |index: usize| if is_bf16.get(index) == Some(&true) { DType::BF16 } else { DType::F32 };
     let stored =
         (0..).zip(inputs).map(|(index, input)| input.astype(dtype(index))).collect::<Result<Vec<_>>>()?;
-    let widened = stored.iter().map(|input| input.astype(DType::F32)).collect::<Result<Vec<_>>>()?;
-    let expected = engine.apply(op.clone(), &Vec::from_iter(&widened))?.astype(dtype(inputs.len()))?;
+    let as_f32 = stored.iter().map(|input| input.astype(DType::F32)).collect::<Result<Vec<_>>>()?;
+    let expected = engine.apply(op.clone(), &Vec::from_iter(&as_f32))?.astype(dtype(inputs.len()))?;
     let call = Call { op, inputs: stored.iter().map(Tensor::spec).collect(), outputs: vec![expected.spec()] };
     let result = engine.run(&Work::Op(call), &Vec::from_iter(&stored), &[expected.spec()])?.remove(0);
-    assert_close(&result, &values(&expected), 1e-4, (narrow, inputs));
+    assert_close(&result, &values(&expected), 1e-4, (is_bf16, inputs));
     Ok(result)
 }
 
 #[test]
-fn matrix_products_match_the_reference() {
+fn matmuls_match_the_reference() {
     on_every_machine(150, |engine, rng| {
         let mut sizes = [0; 3].map(|_| rng.pick(AWKWARD));
         for _ in 0..rng.below(3) {
@@ -52,19 +59,20 @@ fn matrix_products_match_the_reference() {
             1 => sizes = [1030, 3, 1025],
             _ => {}
         }
-        let ([m, k, n], transposed) = (sizes, [rng.flip(), rng.flip()]);
+        let [m, k, n] = sizes;
+        let transposed = [rng.flip(), rng.flip()];
         let batches: &[[&[usize]; 3]] =
             &[[&[], &[], &[]], [&[3], &[], &[3]], [&[1], &[2], &[2]], [&[2, 1], &[3], &[2, 3]]];
         let [a_batch, b_batch, batch] = if m * k * n > 2_000_000 { batches[0] } else { rng.pick(batches) };
         let a = rng.tensor(engine, &[a_batch, &if transposed[0] { [k, m] } else { [m, k] }].concat());
         let b = rng.tensor(engine, &[b_batch, &if transposed[1] { [n, k] } else { [k, n] }].concat());
 
-        let (a_values, b_values, mut expected) = (values(&a), values(&b), Vec::new());
+        let a_values = values(&a);
+        let b_values = values(&b);
+        let mut expected = Vec::new();
         for index in indices(batch) {
-            let (a, b) = (
-                &a_values[position(a_batch, &index) * m * k..],
-                &b_values[position(b_batch, &index) * k * n..],
-            );
+            let a = &a_values[position(a_batch, &index) * m * k..];
+            let b = &b_values[position(b_batch, &index) * k * n..];
             for (i, j) in (0..m * n).map(|at| (at / n, at % n)) {
                 let term = |l| {
                     a[if transposed[0] { l * m + i } else { i * k + l }]
@@ -73,13 +81,13 @@ fn matrix_products_match_the_reference() {
                 expected.push((0..k).map(term).sum());
             }
         }
-        let product = |inputs: &[Tensor]| inputs[0].apply_with(MatMul { transposed }, &[&inputs[1]]);
+        let multiply = |inputs: &[Tensor]| inputs[0].apply_with(MatMul { transposed }, &[&inputs[1]]);
         let inputs = [a, b];
-        let result = product(&inputs)?;
+        let result = multiply(&inputs)?;
         assert_close(&result, &expected, 1e-4, (&inputs, transposed));
-        let narrow = rng.pick(&[[true, true], [true, false], [false, true]]);
-        let narrow = check_narrow(MatMul { transposed }, &inputs.each_ref(), &narrow)?;
-        Ok(vec![result, narrow, check_fused(rng, &inputs, &expected, product)?])
+        let is_bf16 = rng.pick(&[[true, true], [true, false], [false, true]]);
+        let mixed = check_bf16(MatMul { transposed }, &inputs.each_ref(), &is_bf16)?;
+        Ok(vec![result, mixed, check_fused(rng, &inputs, &expected, multiply)?])
     });
 }
 
@@ -94,8 +102,10 @@ struct Sliding {
 impl Sliding {
     fn new(rng: &mut Rng, dilations: &[usize]) -> Self {
         let mut pair = |choices: &[usize]| [rng.pick(choices), rng.pick(choices)];
-        let (size, strides, dilation, spare) =
-            (pair(&[1, 2, 3, 3, 5]), pair(&[1, 1, 1, 2, 3]), pair(dilations), pair(&[0, 1, 4, 13, 30]));
+        let size = pair(&[1, 2, 3, 3, 5]);
+        let strides = pair(&[1, 1, 1, 2, 3]);
+        let dilation = pair(dilations);
+        let spare = pair(&[0, 1, 4, 13, 30]);
         let padding = rng.pick(&[Padding::Valid, Padding::Same]);
         let spans = [0, 1].map(|axis| (size[axis] - 1) * dilation[axis] + 1);
         let lens = [0, 1].map(|axis| spare[axis] + if padding == Padding::Valid { spans[axis] } else { 1 });
@@ -123,7 +133,8 @@ impl Sliding {
 fn convolution_and_its_gradients_match_the_reference() {
     on_every_machine(150, |engine, rng| {
         let Sliding { window, images, output, taps } = Sliding::new(rng, &[1, 1, 2, 3]);
-        let (channels, filters) = (rng.pick(&[1, 3, 8, 16, 19, 40]), rng.pick(&[1, 5, 8, 16, 17, 44]));
+        let channels = rng.pick(&[1, 3, 8, 16, 19, 40]);
+        let filters = rng.pick(&[1, 5, 8, 16, 17, 44]);
         let x = rng.tensor(engine, &[&images[..], &[channels]].concat());
         let kernel = rng.tensor(engine, &[&window.size[..], &[channels, filters]].concat());
         let upstream = rng.tensor(engine, &[&output[..], &[filters]].concat());
@@ -133,24 +144,26 @@ fn convolution_and_its_gradients_match_the_reference() {
         for (pixel, taps) in taps.iter().enumerate() {
             for &(tap, source) in taps {
                 for (c, f) in (0..channels * filters).map(|at| (at / filters, at % filters)) {
-                    let (x, k, y) =
-                        (source * channels + c, (tap * channels + c) * filters + f, pixel * filters + f);
+                    let x = source * channels + c;
+                    let k = (tap * channels + c) * filters + f;
+                    let y = pixel * filters + f;
                     expected[0][y] += xs[x] * ks[k];
                     expected[1][x] += gs[y] * ks[k];
                     expected[2][k] += gs[y] * xs[x];
                 }
             }
         }
-        let (inputs, convolve) = ([x, kernel], |inputs: &[Tensor]| inputs[0].conv2d(&inputs[1], window));
+        let inputs = [x, kernel];
+        let convolve = |inputs: &[Tensor]| inputs[0].conv2d(&inputs[1], window);
         let mut results = with_gradients(&inputs, &upstream, convolve)?;
         for (which, (result, expected)) in results.iter().zip(&expected).enumerate() {
             assert_close(result, expected, 1e-4, (which, window, &inputs));
         }
         results.push(check_fused(rng, &inputs, &expected[0], convolve)?);
         let backwards = crate::op::ConvInputGradient { window, images: inputs[0].shape() };
-        results.push(check_narrow(op::Conv(window), &inputs.each_ref(), &[true])?);
-        results.push(check_narrow(backwards.clone(), &[&upstream, &inputs[1]], &[true])?);
-        results.push(check_narrow(
+        results.push(check_bf16(op::Conv(window), &inputs.each_ref(), &[true])?);
+        results.push(check_bf16(backwards.clone(), &[&upstream, &inputs[1]], &[true])?);
+        results.push(check_bf16(
             op::ConvKernelGradient(window),
             &[&inputs[0], &upstream],
             &[rng.flip(), true],
@@ -181,7 +194,8 @@ fn winograd_convolution_and_its_gradients_agree_with_the_direct_ones() {
             (8..channels as isize).step_by(8).try_fold(part(0)?, |sum, first| sum + part(first)?)
         })?;
         for (which, (result, direct)) in results.iter().zip(&direct).enumerate() {
-            let (error, largest) = (result.sub(direct)?.abs()?.max()?.item()?, direct.abs()?.max()?.item()?);
+            let error = result.sub(direct)?.abs()?.max()?.item()?;
+            let largest = direct.abs()?.max()?.item()?;
             assert!(
                 error <= 4e-6 * largest,
                 "{which}: {error} beside {largest}, for {inputs:?} and {window:?}"
@@ -189,18 +203,18 @@ fn winograd_convolution_and_its_gradients_agree_with_the_direct_ones() {
         }
         let forward = values(&results[0]);
         results.push(check_fused(rng, &inputs, &forward, convolve)?);
-        results.push(check_narrow(op::Conv(window), &inputs.each_ref(), &[true])?);
-        results.push(check_narrow(op::ConvKernelGradient(window), &[&inputs[0], &upstream], &[true, true])?);
+        results.push(check_bf16(op::Conv(window), &inputs.each_ref(), &[true])?);
+        results.push(check_bf16(op::ConvKernelGradient(window), &[&inputs[0], &upstream], &[true, true])?);
         Ok(results)
     });
 }
 
 #[test]
 #[cfg(target_arch = "x86_64")]
-fn products_flush_denormals_on_every_thread_and_leave_the_caller_as_it_was() {
+fn matmuls_flush_denormals_on_every_thread_and_leave_the_caller_as_it_was() {
     on_every_machine(1, |engine, _| {
-        let (tiny, ones) =
-            (engine.full([300, 300], 1e-40, DType::F32)?, engine.ones([300, 300], DType::F32)?);
+        let tiny = engine.full([300, 300], 1e-40, DType::F32)?;
+        let ones = engine.ones([300, 300], DType::F32)?;
         assert_eq!(tiny.matmul(&ones)?.max()?.item()?, 0.0);
         assert!(tiny.mul(2)?.min()?.item()? > 0.0 && core::hint::black_box(1e-40f32) * 2.0 > 0.0);
         Ok(vec![])
@@ -210,11 +224,12 @@ fn products_flush_denormals_on_every_thread_and_leave_the_caller_as_it_was() {
 #[test]
 fn max_pooling_sends_its_gradient_to_the_first_of_equal_values() {
     on_every_machine(80, |engine, rng| {
-        let (Sliding { window, images, output, taps }, channels) =
-            (Sliding::new(rng, &[1]), rng.pick(AWKWARD));
+        let Sliding { window, images, output, taps } = Sliding::new(rng, &[1]);
+        let channels = rng.pick(AWKWARD);
         let x = rng.tensor(engine, &[&images[..], &[channels]].concat()).mul(4.0)?.round()?.sub(5.0)?;
         let upstream = rng.tensor(engine, &[&output[..], &[channels]].concat());
-        let (xs, gs) = (values(&x), values(&upstream));
+        let xs = values(&x);
+        let gs = values(&upstream);
         let mut expected = [Vec::new(), vec![0.0; xs.len()]];
         for (at, g) in gs.iter().enumerate() {
             let places = taps[at / channels].iter().map(|(_, source)| source * channels + at % channels);
@@ -224,9 +239,9 @@ fn max_pooling_sends_its_gradient_to_the_first_of_equal_values() {
         }
         let results =
             with_gradients(core::slice::from_ref(&x), &upstream, |inputs| inputs[0].max_pool2d(window))?;
-        check_narrow(op::MaxPool(window), &[&x], &[true, true])?;
+        check_bf16(op::MaxPool(window), &[&x], &[true, true])?;
         let [of_images, of_gradients] = rng.pick(&[[true, true], [true, false], [false, true]]);
-        check_narrow(
+        check_bf16(
             op::MaxPoolGradient(window),
             &[&x, &results[0], &upstream],
             &[of_images, of_images, of_gradients, of_gradients],
@@ -242,8 +257,8 @@ fn max_pooling_sends_its_gradient_to_the_first_of_equal_values() {
 #[test]
 fn depthwise_convolution_and_its_gradients_match_the_reference() {
     on_every_machine(80, |engine, rng| {
-        let (Sliding { window, images, output, taps }, channels) =
-            (Sliding::new(rng, &[1, 1, 2, 3]), rng.pick(AWKWARD));
+        let Sliding { window, images, output, taps } = Sliding::new(rng, &[1, 1, 2, 3]);
+        let channels = rng.pick(AWKWARD);
         let [x, kernel, upstream] = [&images[..], &window.size, &output]
             .map(|shape| rng.tensor(engine, &[shape, &[channels]].concat()));
         let [xs, ks, gs] = [&x, &kernel, &upstream].map(values);

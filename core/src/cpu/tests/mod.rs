@@ -1,10 +1,10 @@
 //! Every kernel against a plain `f64` reference, on awkward sizes, for each set of instructions.
 
-mod movement;
 mod elementwise;
+mod matmul;
 #[cfg(feature = "nn")]
 mod models;
-mod matmul;
+mod movement;
 mod random;
 pub(super) mod reductions;
 pub(super) mod sweep;

@@ -6,7 +6,13 @@
 use alloc::{format, string::String, vec::Vec};
 
 use super::sweep::{assert_within, largest};
-use crate::{DType, Engine, Padding, Result, Tensor, cpu::Isa, nn::*, testing::*, train::{Adam, Fit, Loss, Optimizer, Precision, RmsProp, Sgd}};
+use crate::{
+    DType, Engine, Padding, Result, Tensor,
+    cpu::Isa,
+    nn::*,
+    testing::*,
+    train::{Adam, Fit, Loss, Optimizer, Precision, RmsProp, Sgd},
+};
 
 /// How many models a run trains, unless `NNSCRIPT_MODELS` gives other seeds, such as `17..18`.
 const MODELS: u64 = 200;

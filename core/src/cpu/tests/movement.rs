@@ -4,7 +4,8 @@ use super::*;
 
 /// Checks that each element of `result` is the one of `x` at `source(index)`, or else `fill`.
 fn check(result: Tensor, x: &Tensor, fill: f64, source: impl Fn(Vec<usize>) -> Option<Vec<usize>>) -> Tensor {
-    let (xs, shape) = (values(x), result.shape());
+    let xs = values(x);
+    let shape = result.shape();
     let expected =
         indices(&shape).map(|index| source(index).map_or(fill, |index| xs[position(&x.shape(), &index)]));
     assert_close(&result, &expected.collect::<Vec<_>>(), 0.0, (x, &result));
@@ -33,16 +34,21 @@ fn transposing_by_squares_moves_every_bit() {
 #[test]
 fn moved_elements_land_where_the_reference_puts_them() {
     on_every_machine(60, |engine, rng| {
-        let (shape, dtype) = (awkward_shape(rng, 25_000), rng.pick(&DType::ALL));
-        let (x, axis) = (whole_numbers(engine, rng, &shape, dtype)?, rng.below(shape.len()));
-        let (at, len) = (axis as isize, shape[axis]);
+        let shape = awkward_shape(rng, 25_000);
+        let dtype = rng.pick(&DType::ALL);
+        let x = whole_numbers(engine, rng, &shape, dtype)?;
+        let axis = rng.below(shape.len());
+        let at = axis as isize;
+        let len = shape[axis];
         let along = |result, source: &dyn Fn(usize) -> Option<usize>| {
             check(result, &x, 1.0, |mut index| {
                 index[axis] = source(index[axis])?;
                 Some(index)
             })
         };
-        let (start, before, count) = (rng.below(len), rng.below(3), rng.below(len) + 1);
+        let start = rng.below(len);
+        let before = rng.below(3);
+        let count = rng.below(len) + 1;
         let mut widths = vec![[0, 0]; shape.len()];
         widths[axis] = [before, rng.below(3)];
         let mut repeats = vec![1; shape.len()];
@@ -91,11 +97,13 @@ fn moved_elements_land_where_the_reference_puts_them() {
 #[test]
 fn the_gradient_of_take_adds_up_repeated_indices() {
     on_every_machine(30, |engine, rng| {
-        let ([outer, len, inner], count) = ([0; 3].map(|_| rng.pick(&AWKWARD[..10])), rng.pick(AWKWARD));
-        let (x, upstream) =
-            (rng.tensor(engine, &[outer, len, inner]), rng.tensor(engine, &[outer, count, inner]));
+        let [outer, len, inner] = [0; 3].map(|_| rng.pick(&AWKWARD[..10]));
+        let count = rng.pick(AWKWARD);
+        let x = rng.tensor(engine, &[outer, len, inner]);
+        let upstream = rng.tensor(engine, &[outer, count, inner]);
         let picked = engine.tensor_from_fn([count], DType::I32, |_| rng.below(len) as f64)?;
-        let (mut expected, picks) = (vec![0.0; x.size()], values(&picked));
+        let mut expected = vec![0.0; x.size()];
+        let picks = values(&picked);
         for (index, g) in indices(&upstream.shape()).zip(values(&upstream)) {
             expected[position(&x.shape(), &[index[0], picks[index[1]] as usize, index[2]])] += g;
         }
@@ -108,7 +116,8 @@ fn the_gradient_of_take_adds_up_repeated_indices() {
 #[test]
 fn bad_indices_are_errors_that_name_the_value() -> Result<()> {
     let engine = engine();
-    let (x, of) = (engine.zeros([3, 2], DType::F32)?, |value: f32| engine.tensor([3], &[0.0, value, 0.0]));
+    let x = engine.zeros([3, 2], DType::F32)?;
+    let of = |value: f32| engine.tensor([3], &[0.0, value, 0.0]);
     for (result, expected) in [
         (x.take(&of(3.0)?, 0), "index 3 is out of range for an axis of size 3"),
         (x.take(&of(-4.0)?, 0), "index -4 is out of range"),

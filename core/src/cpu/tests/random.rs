@@ -57,7 +57,8 @@ fn each_distribution_has_its_shape_and_its_bounds() {
 fn neighbours_and_successive_draws_are_uncorrelated() -> Result<()> {
     let stream = RandomStream::new(&engine(), 0);
     let draw = || stream.draw([COUNT], Distribution::Normal { mean: 0.0, stddev: 1.0 });
-    let (first, second) = (draw()?, draw()?);
+    let first = draw()?;
+    let second = draw()?;
     let lagged = |lag: isize| -> Result<_> { Ok((first.slice(0, lag..)?, first.slice(0, ..-lag)?)) };
     for pair in [Ok((first.clone(), second)), lagged(1), lagged(2), lagged(1024)] {
         let (a, b) = pair?;
@@ -68,7 +69,8 @@ fn neighbours_and_successive_draws_are_uncorrelated() -> Result<()> {
 
 #[test]
 fn every_order_of_a_permutation_is_as_likely() -> Result<()> {
-    let (engine, mut counts) = (engine(), alloc::collections::BTreeMap::<Vec<i32>, usize>::new());
+    let engine = engine();
+    let mut counts = alloc::collections::BTreeMap::<Vec<i32>, usize>::new();
     for _ in 0..6000 {
         *counts.entry(engine.permutation(3)?.to_vec()?).or_default() += 1;
     }

@@ -32,15 +32,16 @@ fn lines(shape: &[usize], axes: &[usize]) -> Vec<Vec<usize>> {
 fn reductions_match_the_reference_on_any_axes() {
     use Reduction::*;
     on_every_machine(300, |engine, rng| {
-        let (shape, reduction) =
-            (awkward_shape(rng, 70_000), rng.pick(&[Sum, Mean, Variance, Min, Max, ArgMin, ArgMax]));
+        let shape = awkward_shape(rng, 70_000);
+        let reduction = rng.pick(&[Sum, Mean, Variance, Min, Max, ArgMin, ArgMax]);
         let axes: Vec<usize> = match reduction {
             ArgMin | ArgMax => vec![rng.below(shape.len())],
             _ => (0..shape.len()).filter(|_| rng.below(3) > 0).collect(),
         };
         let dtype = rng.pick(&[DType::F32, DType::F32, DType::U8, DType::I32, DType::Bool, DType::BF16]);
         let x = whole_numbers(engine, rng, &shape, dtype)?;
-        let (xs, signed): (_, Vec<_>) = (values(&x), axes.iter().map(|&axis| axis as isize).collect());
+        let xs: _ = values(&x);
+        let signed: Vec<_> = axes.iter().map(|&axis| axis as isize).collect();
         let result = x.reduce(reduction, signed, rng.flip())?;
         let line = |line: Vec<usize>| reduce(reduction, &line.iter().map(|&at| xs[at]).collect::<Vec<_>>());
         let tolerance = if result.dtype() == DType::BF16 { 2e-2 } else { 2e-6 };
@@ -85,13 +86,15 @@ fn extremes_report_nan_and_an_integer_sum_never_wraps() -> Result<()> {
 fn running_sums_sorting_and_softmax_match_the_reference() {
     on_every_machine(60, |engine, rng| {
         let shape = awkward_shape(rng, 20_000);
-        let (axis, x) = (rng.below(shape.len()), rng.tensor(engine, &shape).mul(20.0)?.round()?.add(100.0)?);
+        let axis = rng.below(shape.len());
+        let x = rng.tensor(engine, &shape).mul(20.0)?.round()?.add(100.0)?;
         let xs = values(&x);
         let mut expected = [(); 5].map(|()| vec![0.0; xs.len()]);
         for line in lines(&shape, &[axis]) {
             let mut order: Vec<usize> = (0..line.len()).collect();
             order.sort_by(|&i, &j| xs[line[i]].total_cmp(&xs[line[j]]));
-            let (log_total, mut running) = (line.iter().map(|&at| xs[at].exp()).sum::<f64>().ln(), 0.0);
+            let log_total = line.iter().map(|&at| xs[at].exp()).sum::<f64>().ln();
+            let mut running = 0.0;
             for (&at, from) in line.iter().zip(order) {
                 running += xs[at];
                 let row =
@@ -111,9 +114,10 @@ fn running_sums_sorting_and_softmax_match_the_reference() {
 #[test]
 fn fused_cross_entropy_matches_log_softmax() {
     on_every_machine(40, |engine, rng| {
-        let (rows, classes) = (rng.pick(&[1, 7, 700]), rng.pick(AWKWARD));
-        let (logits, upstream) =
-            ([rng.tensor(engine, &[rows, classes]).mul(60.0)?], rng.tensor(engine, &[rows]));
+        let rows = rng.pick(&[1, 7, 700]);
+        let classes = rng.pick(AWKWARD);
+        let logits = [rng.tensor(engine, &[rows, classes]).mul(60.0)?];
+        let upstream = rng.tensor(engine, &[rows]);
         let labels = engine.tensor_from_fn([rows], rng.pick(&[DType::I32, DType::U8, DType::F32]), |_| {
             rng.below(classes) as f64
         })?;

@@ -1,15 +1,34 @@
 //! The gradient with respect to the kernel: each point's product sums over the tiles.
 
-use super::{POINTS, Source, Tiles, transforms::to_taps};
-use crate::{Result, Window, backend::Call, cpu::{Isa, Machine, Operands, Routine, matmul::{prefetch::Ahead, panel::{self, Product, Repeat, Rows, Run}}, machine::portion, padded, simd::Vector}};
+use super::{POINTS, TileReader, Tiles, transforms::to_taps};
+use crate::{
+    Result, Window,
+    backend::Call,
+    cpu::{
+        Isa, Machine, Operands, Routine,
+        machine::portion,
+        matmul::{
+            panel::{self, Gemm, Repeat, Rows, Run},
+            prefetch::Prefetcher,
+        },
+        padded,
+        simd::Vector,
+    },
+};
 
 /// The stretch of the sum that is done in registers.
 pub(super) const BLOCK_TILES: usize = 32;
 
+/// The fewest partial sums, unless there are fewer blocks.
+const MIN_PARTIALS: usize = 2;
+
+/// The most partial sums.
+const MAX_PARTIALS: usize = 16;
+
 /// The blocks are dealt to a number of partial sums that depends only on the shapes.
-pub(in crate::cpu) struct KernelGradient {
+pub(in crate::cpu) struct WinogradKernelGradient {
     /// The images, and the gradient of the results.
-    sources: [Source; 2],
+    sources: [TileReader; 2],
     tiles: Tiles,
     point_step: usize,
     /// The floats of one point of a partial sum.
@@ -18,16 +37,18 @@ pub(in crate::cpu) struct KernelGradient {
     workers: usize,
 }
 
-impl KernelGradient {
+impl WinogradKernelGradient {
     pub fn new(machine: &Machine, window: &Window, call: &Call) -> Self {
-        let (isa, images, gradient) = (machine.isa, call.inputs[0], call.inputs[1]);
+        let isa = machine.isa;
+        let images = call.inputs[0];
+        let gradient = call.inputs[1];
         let overhang = [0, 1].map(|axis| window.place(axis, images.shape[1 + axis]).1);
-        let sources = [Source::new(isa, images, 6, overhang), Source::new(isa, gradient, 4, [0; 2])];
-        let (tiles, sum_len) =
-            (Tiles::new(gradient, BLOCK_TILES), padded(images.shape[3] * sources[1].row_len));
+        let sources = [TileReader::new(isa, images, 6, overhang), TileReader::new(isa, gradient, 4, [0; 2])];
+        let tiles = Tiles::new(gradient, BLOCK_TILES);
+        let sum_len = padded(images.shape[3] * sources[1].row_len);
         // Together they take less than half of what the images do.
         let affordable = images.shape.size() / (2 * POINTS * sum_len);
-        let partials = (1 << affordable.clamp(2, 16).ilog2()).min(tiles.blocks());
+        let partials = (1 << affordable.clamp(MIN_PARTIALS, MAX_PARTIALS).ilog2()).min(tiles.blocks());
         Self {
             point_step: tiles.point_step(sources[0].row_len.max(sources[1].row_len)),
             workers: machine.workers(gradient.shape.size().saturating_mul(images.shape[3]) / 4).min(partials),
@@ -44,14 +65,15 @@ impl KernelGradient {
     }
 
     /// # Safety
-    /// `at` holds the operands, and no other thread has this partial sum or `scratch`.
-    unsafe fn add_blocks(&self, isa: Isa, at: Operands, partial: usize, scratch: *mut f32) {
-        let ([images, gradients], step) = (&self.sources, self.point_step);
+    /// `operands` holds the operands, and no other thread has this partial sum or `scratch`.
+    unsafe fn add_blocks(&self, isa: Isa, operands: Operands, partial: usize, scratch: *mut f32) {
+        let [images, gradients] = &self.sources;
+        let step = self.point_step;
         let blocks = portion(self.tiles.blocks(), self.partials, partial);
         // SAFETY: the caller's promise.
         unsafe {
-            let [a, b, strip_room] = [0, 1, 2].map(|index| scratch.add(index * POINTS * step));
-            let c = at.scratch.cast::<f32>().add(partial * POINTS * self.sum_len);
+            let [a, b, strip_buffer] = [0, 1, 2].map(|index| scratch.add(index * POINTS * step));
+            let c = operands.scratch.cast::<f32>().add(partial * POINTS * self.sum_len);
             let rows = Rows {
                 groups: 1,
                 per_group: images.spec.shape[3],
@@ -61,14 +83,14 @@ impl KernelGradient {
                 c_steps: [0, gradients.row_len],
             };
             for block in blocks.clone() {
-                let mut ahead = Ahead::default();
+                let mut prefetcher = Prefetcher::default();
                 for (input, (source, to)) in self.sources.iter().zip([a, b]).enumerate() {
                     self.tiles.strips(block).for_each(|strip| {
-                        source.transform(isa, at.inputs[input], &strip, strip_room, to, step)
+                        source.transform(isa, operands.inputs[input], &strip, strip_buffer, to, step)
                     });
-                    source.ahead(at.inputs[input], &self.tiles, block + 1, &mut ahead);
+                    source.prefetch(operands.inputs[input], &self.tiles, block + 1, &mut prefetcher);
                 }
-                let product = Product {
+                let gemm = Gemm {
                     runs: &[Run { a: 0, b: 0, len: self.tiles.len_of(block) }],
                     a_step: images.row_len,
                     b_step: gradients.row_len,
@@ -78,11 +100,11 @@ impl KernelGradient {
                     accumulate: block > blocks.start,
                     unpacked: None,
                 };
-                product.run_with(
+                gemm.run_with(
                     isa,
                     &rows,
                     Repeat { count: POINTS, a: step, b: step, c: self.sum_len },
-                    &mut ahead,
+                    &mut prefetcher,
                 );
             }
         }
@@ -93,18 +115,18 @@ impl KernelGradient {
     /// # Safety
     /// The sums are complete, and no other thread has this channel.
     #[inline(always)]
-    unsafe fn finish<V: Vector>(&self, at: Operands, channel: usize) {
+    unsafe fn finish<V: Vector>(&self, operands: Operands, channel: usize) {
         let [channels, filters] = [0, 1].map(|input| self.sources[input].spec.shape[3]);
         for filter in (0..filters).step_by(V::LANES) {
             // SAFETY: the caller's promise; the sums have whole vectors, and the taps are clipped.
             unsafe {
-                let from = at.scratch.cast::<f32>().add(channel * self.sources[1].row_len + filter);
-                let (to, mut sums) =
-                    (at.output::<f32>(0).add(channel * filters + filter), [V::splat(0.0); POINTS]);
+                let from = operands.scratch.cast::<f32>().add(channel * self.sources[1].row_len + filter);
+                let to = operands.output::<f32>(0).add(channel * filters + filter);
+                let mut sums = [V::splat(0.0); POINTS];
                 for point in 0..self.partials * POINTS {
                     sums[point % POINTS] = sums[point % POINTS] + V::load(from.add(point * self.sum_len));
                 }
-                both_ways!(to_taps: 6 to 3,
+                transform_2d!(to_taps: 6 to 3,
                     |row, column| sums[row * 6 + column],
                     |value| value.store_some(to.add((row * 3 + column) * channels * filters), filters - filter));
             }
@@ -112,25 +134,26 @@ impl KernelGradient {
     }
 }
 
-impl Routine for KernelGradient {
+impl Routine for WinogradKernelGradient {
     fn scratch_bytes(&self) -> usize {
         (self.partials * POINTS * self.sum_len + self.workers * self.worker_len()) * size_of::<f32>()
     }
 
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
-        let (isa, sums_len) = (machine.isa, self.partials * POINTS * self.sum_len);
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
+        let isa = machine.isa;
+        let sums_len = self.partials * POINTS * self.sum_len;
         // SAFETY: each task has its own partial sum or its own channels, and each worker its own scratch.
         unsafe {
             machine.parallel(self.workers, self.partials, &|partial, worker| {
                 self.add_blocks(
                     isa,
-                    at,
+                    operands,
                     partial,
-                    at.scratch.cast::<f32>().add(sums_len + worker * self.worker_len()),
+                    operands.scratch.cast::<f32>().add(sums_len + worker * self.worker_len()),
                 );
             });
             machine.split(self.sources[0].spec.shape[3], 1, sums_len / 2, &|channels| {
-                channels.for_each(|channel| dispatch!(isa, V => self.finish::<V>(at, channel)));
+                channels.for_each(|channel| dispatch!(isa, V => self.finish::<V>(operands, channel)));
             });
         }
         Ok(())

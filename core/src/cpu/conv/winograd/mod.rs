@@ -14,11 +14,22 @@ mod tests;
 
 use core::ops::Range;
 
-pub(in crate::cpu) use conv::Conv;
-pub(in crate::cpu) use kernel_gradient::KernelGradient;
+pub(in crate::cpu) use conv::WinogradConv;
+pub(in crate::cpu) use kernel_gradient::WinogradKernelGradient;
 use transforms::{from_gradients, from_pixels};
 
-use crate::{cpu::{Isa, matmul::prefetch::{Ahead, Purpose}, padded, part_mut, simd::Vector, mixed_precision::Floats}, Spec, Window, backend::Address};
+use crate::{
+    Spec, Window,
+    backend::Address,
+    cpu::{
+        CACHE_LINE_FLOATS, Isa,
+        matmul::prefetch::{Prefetcher, Purpose},
+        mixed_precision::FloatFormat,
+        padded,
+        simd::Vector,
+        slice_at_mut,
+    },
+};
 
 const POINTS: usize = 36;
 
@@ -29,9 +40,13 @@ const MIN_TILES: usize = 64;
 /// The most channels times filters. The transformed kernel has 36 floats for each.
 const MAX_CHANNEL_PAIRS: usize = 1 << 16;
 
+/// On average, this many of a tile's 16 results must lie inside the image.
+const MIN_RESULTS_PER_TILE: usize = 9;
+
 /// Whether this is faster than the direct way: the transforms need channels, and tiles, to be shared by.
 pub(in crate::cpu) fn suits(isa: Isa, window: &Window, images: Spec, filters: usize) -> bool {
-    let (shape, channels) = (images.shape, images.shape[3]);
+    let shape = images.shape;
+    let channels = images.shape[3];
     let [height, width] = [0, 1].map(|axis| window.place(axis, shape[1 + axis]).0);
     let tiles = height.div_ceil(4) * width.div_ceil(4);
     !cfg!(target_os = "none")
@@ -39,7 +54,7 @@ pub(in crate::cpu) fn suits(isa: Isa, window: &Window, images: Spec, filters: us
         && channels.min(filters) >= isa.lanes().max(MIN_CHANNELS)
         && channels.saturating_mul(filters) <= MAX_CHANNEL_PAIRS
         && tiles.saturating_mul(shape[0]) >= channels.max(filters).max(MIN_TILES)
-        && height * width >= 9 * tiles
+        && height * width >= MIN_RESULTS_PER_TILE * tiles
 }
 
 /// The tiles of a batch of results, numbered along the lines, and dealt into blocks.
@@ -86,10 +101,13 @@ impl Tiles {
     }
 
     fn strips(&self, block: usize) -> impl Iterator<Item = Strip> {
-        let ([down, across], len, mut done) = (self.size.map(|len| len.div_ceil(4)), self.len_of(block), 0);
+        let [down, across] = self.size.map(|len| len.div_ceil(4));
+        let len = self.len_of(block);
+        let mut done = 0;
         core::iter::from_fn(move || {
             let tile = block * self.per_block + done;
-            let (line, first) = (tile / across, tile % across);
+            let line = tile / across;
+            let first = tile % across;
             let places = done..len.min(done + across - first);
             done = places.end;
             (!places.is_empty()).then(|| Strip {
@@ -102,12 +120,12 @@ impl Tiles {
 
     /// The floats from one point's matrix to the next. The extra line keeps them out of each other's cache sets.
     fn point_step(&self, row_len: usize) -> usize {
-        padded(self.per_block * row_len) | 16
+        padded(self.per_block * row_len) | CACHE_LINE_FLOATS
     }
 }
 
 /// Images that tiles are read from: 6×6 pixels each, or 4×4 for a gradient of the results.
-struct Source {
+struct TileReader {
     spec: Spec,
     side: usize,
     /// The pixels by which the first tile sticks out.
@@ -116,14 +134,14 @@ struct Source {
     row_len: usize,
 }
 
-impl Source {
+impl TileReader {
     fn new(isa: Isa, spec: Spec, side: usize, overhang: [usize; 2]) -> Self {
         Self { spec, side, overhang, row_len: spec.shape[3].next_multiple_of(isa.lanes()) }
     }
 
     /// The floats in a line of a strip's copy. Whole vectors are read, so it ends with a spare one.
     fn line_len(&self, tiles: usize) -> usize {
-        padded((4 * tiles + self.side - 4) * self.spec.shape[3]) + 16
+        padded((4 * tiles + self.side - 4) * self.spec.shape[3]) + CACHE_LINE_FLOATS
     }
 
     fn scratch_len(&self, tiles: &Tiles) -> usize {
@@ -131,8 +149,9 @@ impl Source {
     }
 
     /// Has the lines that `block` is the first to read fetched.
-    fn ahead(&self, images: Address, tiles: &Tiles, block: usize, ahead: &mut Ahead) {
-        let (shape, lines) = (self.spec.shape, tiles.lines(block));
+    fn prefetch(&self, images: Address, tiles: &Tiles, block: usize, prefetcher: &mut Prefetcher) {
+        let shape = self.spec.shape;
+        let lines = tiles.lines(block);
         let line_bytes = shape[2] * shape[3] * self.spec.dtype.size();
         // The gradient of an unpadded convolution has more lines than its source. Unclipped, its last ones
         // would count as lines of the next image, and `end` could come before `first`.
@@ -141,7 +160,7 @@ impl Source {
             image * shape[1] + (line % tiles.size[0]).min(shape[1])
         };
         let [first, end] = [lines.start, lines.end].map(source_line);
-        ahead.add(
+        prefetcher.add(
             Purpose::Reading,
             images.wrapping_add((first + (self.side - 4) / 2) * line_bytes),
             [end - first, line_bytes],
@@ -162,32 +181,34 @@ impl Source {
         to: *mut f32,
         point_step: usize,
     ) {
-        let ([height, width, channels], floats) =
-            ([1, 2, 3].map(|axis| self.spec.shape[axis]), Floats::of(self.spec));
-        let (line_len, span) = (self.line_len(strip.places.len()), 4 * strip.places.len() + self.side - 4);
+        let [height, width, channels] = [1, 2, 3].map(|axis| self.spec.shape[axis]);
+        let format = FloatFormat::of(self.spec);
+        let line_len = self.line_len(strip.places.len());
+        let span = 4 * strip.places.len() + self.side - 4;
         let before = self.overhang[1].saturating_sub(strip.corner[1]);
         let first = strip.corner[1] + before - self.overhang[1];
-        let (before, copied) =
-            (before * channels, (span - before).min(width.saturating_sub(first)) * channels);
+        let copied = (span - before).min(width.saturating_sub(first)) * channels;
+        let before = before * channels;
         // SAFETY: the caller's promise; the copy is clipped to the image, and holds every tile.
         unsafe {
             for row in 0..self.side {
                 let line = (strip.corner[0] + row).wrapping_sub(self.overhang[0]);
-                let (copy, copied) =
-                    (part_mut(scratch, row * line_len, line_len), if line < height { copied } else { 0 });
+                let copy = slice_at_mut(scratch, row * line_len, line_len);
+                let copied = if line < height { copied } else { 0 };
                 copy[..before].fill(0.0);
                 copy[before + copied..].fill(0.0);
                 if copied > 0 {
-                    let from = floats.at(images, ((strip.image * height + line) * width + first) * channels);
-                    floats.read(isa, from, &mut copy[before..][..copied]);
+                    let from = format.at(images, ((strip.image * height + line) * width + first) * channels);
+                    format.read(isa, from, &mut copy[before..][..copied]);
                 }
             }
             dispatch!(isa, V => for (tile, place) in strip.places.clone().enumerate() {
                 for channel in (0..channels).step_by(V::LANES) {
-                    let (from, to) = (scratch.add(4 * tile * channels + channel), to.add(place * self.row_len + channel));
+                    let from = scratch.add(4 * tile * channels + channel);
+                    let to = to.add(place * self.row_len + channel);
                     macro_rules! transform {
                         ($transform:ident, $side:literal) => {
-                            both_ways!($transform: $side to 6,
+                            transform_2d!($transform: $side to 6,
                                 |row, column| V::load(from.add(row * line_len + column * channels)),
                                 |value| value.store(to.add((row * 6 + column) * point_step)))
                         };

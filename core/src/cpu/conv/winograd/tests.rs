@@ -2,8 +2,19 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{KernelGradient, MAX_CHANNEL_PAIRS, MIN_CHANNELS, MIN_TILES, Tiles, conv, kernel_gradient};
-use crate::{Padding, Window, cpu::{Isa, matmul::{prefetch::FAR, panel}, conv::tests::Case, tests::sweep::{around, assert_covers, sweep}}, testing::*};
+use super::{
+    MAX_CHANNEL_PAIRS, MIN_CHANNELS, MIN_TILES, Tiles, WinogradKernelGradient, conv, kernel_gradient,
+};
+use crate::{
+    Padding, Window,
+    cpu::{
+        Isa,
+        conv::tests::Case,
+        matmul::{panel, prefetch::L2_FLOATS},
+        tests::sweep::{around, assert_covers, sweep},
+    },
+    testing::*,
+};
 
 const PADDINGS: [Padding; 3] = [Padding::Valid, Padding::Same, Padding::Causal];
 
@@ -48,7 +59,7 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
         cases.push(making(rng, [5, 14, 15, filters.max(fewest)], channels.max(fewest), padding));
     }
     // Beyond the cache, and with more partial sums.
-    cases.push(making(rng, [FAR / (47 * 45 * fewest) + 1, 47, 45, fewest], fewest, Padding::Valid));
+    cases.push(making(rng, [L2_FLOATS / (47 * 45 * fewest) + 1, 47, 45, fewest], fewest, Padding::Valid));
     for _ in 0..8 {
         let [height, width] = [rng.size(10, 60), rng.size(10, 60)];
         let [channels, filters] = [rng.size(fewest, 40), rng.size(fewest, 40)];
@@ -73,7 +84,7 @@ fn the_cases_end_blocks_in_every_kind_of_place() {
         branches.note("a short last block", tiles.len_of(tiles.blocks() - 1) < tiles.per_block);
         branches.note("a block inside one line", tiles.strips(0).count() == 1);
         branches.note("a block across images", tiles.strips(0).any(|strip| strip.image > 0));
-        branches.note("results beyond the cache", forward.outputs[0].shape.size() >= FAR);
+        branches.note("results beyond the cache", forward.outputs[0].shape.size() >= L2_FLOATS);
 
         // Unpadded, the images' gradient has more lines than what it is computed from.
         let tiles = Tiles::new(backward.outputs[0], conv::BLOCK_TILES);
@@ -85,7 +96,7 @@ fn the_cases_end_blocks_in_every_kind_of_place() {
             (0..tiles.blocks()).any(|block| is_past_source(block) && is_one_line(block)),
         );
 
-        let gradient = KernelGradient::new(machine, &case.sliding.window, &to_kernel);
+        let gradient = WinogradKernelGradient::new(machine, &case.sliding.window, &to_kernel);
         branches.note("more than two partial sums", gradient.partials > 2);
     });
 }

@@ -7,7 +7,7 @@ const A: f32 = 0.625;
 const B: f32 = 1.5;
 
 /// Applies a transform down the columns of a square of vectors, and then along its rows.
-macro_rules! both_ways {
+macro_rules! transform_2d {
     ($transform:ident: $from:literal to $to:literal, |$row:ident, $column:ident| $load:expr, |$value:ident| $store:expr) => {{
         let mut halfway = [[V::splat(0.0); $from]; $to];
         for $column in 0..$from {
@@ -38,8 +38,10 @@ fn plus<V: Vector>(sum: V, factor: f32, x: V) -> V {
 
 #[inline(always)]
 pub(super) fn from_pixels<V: Vector>(d: [V; 6]) -> [V; 6] {
-    let (even_a, odd_a) = (plus(d[4], -B * B, d[2]), plus(d[3], -B * B, d[1]));
-    let (even_b, odd_b) = (plus(d[4], -A * A, d[2]), plus(d[3], -A * A, d[1]));
+    let even_a = plus(d[4], -B * B, d[2]);
+    let odd_a = plus(d[3], -B * B, d[1]);
+    let even_b = plus(d[4], -A * A, d[2]);
+    let odd_b = plus(d[3], -A * A, d[1]);
     [
         plus(plus(d[4], -(A * A + B * B), d[2]), A * A * B * B, d[0]),
         plus(even_a, A, odd_a),
@@ -52,7 +54,10 @@ pub(super) fn from_pixels<V: Vector>(d: [V; 6]) -> [V; 6] {
 
 #[inline(always)]
 pub(super) fn to_results<V: Vector>(m: [V; 6]) -> [V; 4] {
-    let (sum_a, gap_a, sum_b, gap_b) = (m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]);
+    let sum_a = m[1] + m[2];
+    let gap_a = m[1] - m[2];
+    let sum_b = m[3] + m[4];
+    let gap_b = m[3] - m[4];
     [
         m[0] + sum_a + sum_b,
         plus(gap_a * V::splat(A), B, gap_b),
@@ -64,8 +69,10 @@ pub(super) fn to_results<V: Vector>(m: [V; 6]) -> [V; 4] {
 /// The transpose of [`to_results`].
 #[inline(always)]
 pub(super) fn from_gradients<V: Vector>(y: [V; 4]) -> [V; 6] {
-    let (even_a, odd_a) = (plus(y[0], A * A, y[2]), plus(y[1], A * A, y[3]));
-    let (even_b, odd_b) = (plus(y[0], B * B, y[2]), plus(y[1], B * B, y[3]));
+    let even_a = plus(y[0], A * A, y[2]);
+    let odd_a = plus(y[1], A * A, y[3]);
+    let even_b = plus(y[0], B * B, y[2]);
+    let odd_b = plus(y[1], B * B, y[3]);
     [
         y[0],
         plus(even_a, A, odd_a),
@@ -82,8 +89,10 @@ const SCALES: [f32; 3] =
 
 #[inline(always)]
 pub(super) fn from_taps<V: Vector>(g: [V; 3]) -> [V; 6] {
-    let (even_a, even_b) = (plus(g[0], A * A, g[2]), plus(g[0], B * B, g[2]));
-    let (scale_a, scale_b) = (V::splat(SCALES[1]), V::splat(SCALES[2]));
+    let even_a = plus(g[0], A * A, g[2]);
+    let even_b = plus(g[0], B * B, g[2]);
+    let scale_a = V::splat(SCALES[1]);
+    let scale_b = V::splat(SCALES[2]);
     [
         g[0] * V::splat(SCALES[0]),
         plus(even_a, A, g[1]) * scale_a,
@@ -97,7 +106,8 @@ pub(super) fn from_taps<V: Vector>(g: [V; 3]) -> [V; 6] {
 /// The transpose of [`from_taps`].
 #[inline(always)]
 pub(super) fn to_taps<V: Vector>(u: [V; 6]) -> [V; 3] {
-    let (sum_a, sum_b) = ((u[1] + u[2]) * V::splat(SCALES[1]), (u[3] + u[4]) * V::splat(SCALES[2]));
+    let sum_a = (u[1] + u[2]) * V::splat(SCALES[1]);
+    let sum_b = (u[3] + u[4]) * V::splat(SCALES[2]);
     [
         plus(sum_a + sum_b, SCALES[0], u[0]),
         plus((u[1] - u[2]) * V::splat(A * SCALES[1]), B * SCALES[2], u[3] - u[4]),

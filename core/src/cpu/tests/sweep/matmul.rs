@@ -3,7 +3,12 @@
 use alloc::{vec, vec::Vec};
 
 use super::assert_within;
-use crate::{Binary, DType, Engine, Result, Shape, Spec, Tensor, Unary, backend::{Call, Formula, Load, Store, Term, Work}, op::{Function, Op}, testing::*};
+use crate::{
+    Binary, DType, Engine, Result, Shape, Spec, Tensor, Unary,
+    backend::{Call, Formula, Load, Store, Term, Work},
+    op::{Function, Op},
+    testing::*,
+};
 
 /// Random weights that reduce each row of a result to one number, as in Freivalds' check.
 ///
@@ -57,7 +62,7 @@ pub fn run(call: &Call, inputs: &[&Tensor]) -> Result<Tensor> {
 /// A formula that takes a product tile by tile.
 #[derive(Clone, Copy, Debug)]
 pub enum Epilogue {
-    /// `relu(product + bias)`, which has a shortcut unless the rows are short.
+    /// `relu(gemm_result + bias)`, which has a shortcut unless the rows are short.
     Bias,
     /// The product where another tensor is positive, which has a shortcut.
     ReluGradient,
@@ -75,9 +80,9 @@ impl Epilogue {
             Self::Residual => Spec::new(shape, DType::BF16)?,
         };
         let mut formula = Formula { len: shape.size(), ..Formula::default() };
-        let product = formula.push(Term::Product);
+        let gemm_result = formula.push(Term::Product);
         let input = formula.load(Load::new(other, shape));
-        let sum = Term::Apply(Function::Binary(Binary::Add), [product, input, 0]);
+        let sum = Term::Apply(Function::Binary(Binary::Add), [gemm_result, input, 0]);
         let term = match self {
             Self::Bias => {
                 let sum = formula.push(sum);
@@ -87,7 +92,7 @@ impl Epilogue {
                 let zero = formula.push(Term::Constant(0.0));
                 let is_positive =
                     formula.push(Term::Apply(Function::Binary(Binary::Greater), [input, zero, 0]));
-                formula.push(Term::Apply(Function::Select, [is_positive, product, zero]))
+                formula.push(Term::Apply(Function::Select, [is_positive, gemm_result, zero]))
             }
             Self::Residual => formula.push(sum),
         };
@@ -95,27 +100,33 @@ impl Epilogue {
         Ok(formula)
     }
 
-    fn reference(self, product: f32, other: f32) -> f64 {
+    fn reference(self, gemm_result: f32, other: f32) -> f64 {
         match self {
-            Self::Bias => f64::from((product + other).max(0.0)),
-            Self::ReluGradient => f64::from(if other > 0.0 { product } else { 0.0 }),
-            Self::Residual => half::bf16::from_f32(product + other).to_f64(),
+            Self::Bias => f64::from((gemm_result + other).max(0.0)),
+            Self::ReluGradient => f64::from(if other > 0.0 { gemm_result } else { 0.0 }),
+            Self::Residual => half::bf16::from_f32(gemm_result + other).to_f64(),
         }
     }
 
-    /// Runs `call` fused with this, which must give exactly this function of the unfused `product`.
-    pub fn check(self, rng: &mut Rng, call: &Call, inputs: [&Tensor; 2], product: &Tensor) -> Result<Tensor> {
-        let engine = product.engine();
-        let formula = self.formula(product.shape())?;
+    /// Runs `call` fused with this, which must give exactly this function of the unfused `gemm_result`.
+    pub fn check(
+        self,
+        rng: &mut Rng,
+        call: &Call,
+        inputs: [&Tensor; 2],
+        gemm_result: &Tensor,
+    ) -> Result<Tensor> {
+        let engine = gemm_result.engine();
+        let formula = self.formula(gemm_result.shape())?;
         let other = operand(engine, rng, formula.inputs[0].spec)?;
-        let output = product.spec().with_dtype(formula.outputs[0].dtype);
+        let output = gemm_result.spec().with_dtype(formula.outputs[0].dtype);
         let work = Work::Fused(call.clone(), formula);
         let fused = engine.run(&work, &[inputs[0], inputs[1], &other], &[output])?.remove(0);
 
         let others = values(&other);
-        let pairs = values(product).into_iter().zip(others.iter().cycle());
+        let pairs = values(gemm_result).into_iter().zip(others.iter().cycle());
         let expected: Vec<f64> =
-            pairs.map(|(product, &other)| self.reference(product as f32, other as f32)).collect();
+            pairs.map(|(gemm_result, &other)| self.reference(gemm_result as f32, other as f32)).collect();
         assert_within(&values(&fused), &expected, 0.0, "the epilogue");
         Ok(fused)
     }

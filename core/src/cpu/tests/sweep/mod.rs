@@ -3,21 +3,25 @@
 //! A kernel with private tiling has its sweep in its own `tests` module, and the others' are here.
 //! The sizes come from the kernels' constants, so that the cases follow when those are tuned.
 
-mod movement;
 pub mod matmul;
+mod movement;
 mod rows;
 pub mod windows;
 
 use alloc::{boxed::Box, collections::BTreeMap, format, vec::Vec};
 use core::{fmt::Debug, hint::black_box};
 
-use crate::{Engine, Result, Tensor, cpu::{Isa, Machine, machine::WORTH_A_THREAD}, testing::*};
+use crate::{
+    Engine, Result, Tensor,
+    cpu::{Isa, Machine, machine::MIN_CYCLES_PER_THREAD},
+    testing::*,
+};
 
 /// Alone, an even split, and more threads than some cases have tasks.
 const THREADS: [usize; 3] = [1, 2, 7];
 
 /// Elements enough for even the cheapest kernel, a copy, to use all of those threads.
-const FOR_ALL_THREADS: usize = 2 * WORTH_A_THREAD * THREADS[2];
+const FOR_ALL_THREADS: usize = 2 * MIN_CYCLES_PER_THREAD * THREADS[2];
 
 /// Runs `check` on each of the `cases` for each set of instructions, at several thread counts. The
 /// tensors that it returns must have the same bits at all of them.

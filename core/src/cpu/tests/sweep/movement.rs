@@ -3,7 +3,11 @@
 use alloc::vec;
 
 use super::*;
-use crate::{DType, cpu::movement::transpose::{BAND, MIN_SIDE}, op};
+use crate::{
+    DType,
+    cpu::movement::transpose::{BAND, MIN_SIDE},
+    op,
+};
 
 /// A tensor of three axes whose elements are easy to tell apart, with its values.
 struct Numbered {

@@ -3,7 +3,11 @@
 use alloc::vec;
 
 use super::*;
-use crate::{DType, Distribution, Shape, cpu::{random, softmax}, op};
+use crate::{
+    DType, Distribution, Shape,
+    cpu::{random, softmax},
+    op,
+};
 
 #[test]
 fn softmax_and_cross_entropy_are_right_across_blocks() {

@@ -3,7 +3,12 @@
 use alloc::{vec, vec::Vec};
 
 use super::{matmul::*, *};
-use crate::{DType, Padding, Spec, Window, backend::Call, cpu::{conv::depthwise::PARTIALS, tests::with_gradients}, op};
+use crate::{
+    DType, Padding, Spec, Window,
+    backend::Call,
+    cpu::{conv::depthwise::PARTIALS, tests::with_gradients},
+    op,
+};
 
 /// A window over images `[batch, height, width, channels]`.
 #[derive(Clone, Copy, Debug)]
