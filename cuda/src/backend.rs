@@ -1,4 +1,4 @@
-//! The core's contract for a device, kept with the driver's memory and the hand-written kernels.
+//! The core's `Backend` trait, implemented with the driver's memory and the hand-written kernels.
 //!
 //! There is no pool: each buffer is one allocation of the driver's, and freeing it gives it back.
 
@@ -34,7 +34,8 @@ impl Backend for Cuda {
     /// With unified addressing, kernels reach pinned memory at the host's own address for it.
     fn allocate_on_host(&self, bytes: usize, host_free: Option<usize>) -> Option<Address> {
         let mut pinned = self.0.pinned.borrow_mut();
-        // It cannot be paged out, and Linux would rather kill a process than refuse it, so as much stays free.
+        // Pinned memory cannot be paged out, and Linux kills a process rather than refuse it. So
+        // this leaves at least as much memory free as is pinned.
         let all = bytes.saturating_add(pinned.values().sum());
         if host_free.is_some_and(|free| free.saturating_sub(bytes) < all) {
             return None;
@@ -58,7 +59,8 @@ impl Backend for Cuda {
     unsafe fn free(&self, address: Address, _: usize) {
         // A GPU that has failed keeps failing, so the next call that can report it will.
         let _ = self.0.wait();
-        // SAFETY: the caller's promise, and no kernel is still using it.
+        // SAFETY: the caller guarantees that this backend allocated `address` and that it is not
+        // used again. The wait above ended every kernel that used it.
         let _ = unsafe {
             match self.0.pinned.borrow_mut().remove(&address.addr()) {
                 Some(_) => cuda_free_locked(address),
@@ -72,11 +74,13 @@ impl Backend for Cuda {
             return Ok(());
         }
         if self.is_on_host(to) {
-            // SAFETY: the caller's promise, and no kernel is using it.
+            // SAFETY: `to` is pinned host memory with room for `from`, and after the wait no kernel
+            // uses it.
             return self.0.wait().map(|()| unsafe { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) });
         }
         self.0.enter()?;
-        // SAFETY: the caller's promise. The copy is on the default stream, which takes turns with ours.
+        // SAFETY: the caller guarantees that `to` has room for `from`. The copy is on the default
+        // stream, which synchronises with ours.
         unsafe { memcpy_htod(to as u64, from.as_ptr().cast(), from.len()) }.checked()
     }
 
@@ -86,11 +90,13 @@ impl Backend for Cuda {
             return Ok(());
         }
         if self.is_on_host(from) {
-            // SAFETY: the caller's promise, and no kernel is writing it.
+            // SAFETY: `from` is pinned host memory with `to.len()` written bytes, and `finish` has
+            // waited for every kernel.
             unsafe { from.copy_to_nonoverlapping(to.as_mut_ptr(), to.len()) };
             return Ok(());
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees `to.len()` written bytes at `from`, and the copy is
+        // synchronous.
         unsafe { sys::cuMemcpyDtoH_v2(to.as_mut_ptr().cast(), from as u64, to.len()) }.checked()
     }
 
@@ -99,11 +105,13 @@ impl Backend for Cuda {
             return Ok(());
         }
         if self.is_on_host(from) && self.is_on_host(to) {
-            // SAFETY: the caller's promise, and no kernel is using either.
+            // SAFETY: both ranges are pinned host memory and do not overlap, and after the wait no
+            // kernel uses either.
             return self.0.wait().map(|()| unsafe { to.copy_from_nonoverlapping(from, bytes) });
         }
         self.0.start(false)?;
-        // SAFETY: the caller's promise, and `free` waits for the stream.
+        // SAFETY: the caller guarantees that both ranges are allocated and disjoint. They outlive
+        // the copy, because `free` waits for the stream.
         unsafe { sys::cuMemcpyAsync(to as u64, from as u64, bytes, self.0.stream.as_inner()) }.checked()
     }
 
@@ -140,7 +148,8 @@ impl Kernel for Prepared {
                 Some(collected) => collected.push(bound),
                 None => {
                     may_fault |= bound.may_fault;
-                    // SAFETY: the caller's promise, and `free` waits for the stream.
+                    // SAFETY: the caller guarantees that the addresses hold the tensors of this
+                    // job. They outlive the launch, because `free` waits for the stream.
                     unsafe { gpu.launch(&bound) }?;
                 }
             }

@@ -30,7 +30,8 @@ thread_local! {
 /// # Safety
 /// `T` is the type of the driver's function with this name.
 unsafe fn find<T: Copy>(name: &str) -> Option<T> {
-    // SAFETY: the caller's promise, and the library is never unloaded.
+    // SAFETY: the caller guarantees that `T` is the function's type, and the library is never
+    // unloaded.
     unsafe { LIBRARY.as_ref()?.get::<T>(name) }.ok().map(|function| *function)
 }
 

@@ -1,4 +1,5 @@
-//! One GPU as an engine holds it: a context, a stream, the kernels loaded so far, and a note of faults.
+//! One GPU as an engine holds it: a context, a stream, the kernels loaded so far, and the record in
+//! which kernels report faults.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -30,7 +31,7 @@ pub struct Gpu {
     /// Whether work may still be running, and whether any since the last look could have met a fault.
     is_busy: Cell<bool>,
     may_have_faulted: Cell<bool>,
-    /// While a plan's launches are collected instead of made.
+    /// `Some` while a plan's launches are being recorded for a graph instead of run.
     pub collected: RefCell<Option<Vec<BoundLaunch>>>,
     /// The size of each piece of the host's memory that is pinned, by its address.
     pub pinned: RefCell<HashMap<usize, usize>>,
@@ -132,14 +133,14 @@ impl Gpu {
         CurrentContext::set_current(&self.context).checked()
     }
 
-    /// Enters, to put work on the stream.
+    /// Makes this GPU current, and notes that work is about to be put on the stream.
     pub fn start(&self, may_fault: bool) -> Result<()> {
         self.is_busy.set(true);
         self.may_have_faulted.update(|earlier| earlier || may_fault);
         self.enter()
     }
 
-    /// Enters, and waits for the stream.
+    /// Makes this GPU current, and waits for the stream.
     pub fn wait(&self) -> Result<()> {
         self.enter()?;
         if self.is_busy.get() {
@@ -248,11 +249,13 @@ impl Gpu {
     }
 
     /// # Safety
-    /// Its addresses hold what the kernel expects, until the stream has been waited for.
+    /// The addresses in `bound` must hold what the kernel expects until the stream has been waited
+    /// for.
     pub unsafe fn launch(&self, bound: &BoundLaunch) -> Result<()> {
         self.start(bound.may_fault)?;
         let BoundLaunch { function, blocks, threads, shared_bytes, .. } = *bound;
-        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
+        // SAFETY: the caller guarantees the addresses, and `bind` checked the size of the
+        // arguments, which the driver copies before it returns.
         let result = bound.with_node_params(|launch| unsafe {
             let stream = self.stream.as_inner();
             sys::cuLaunchKernel(

@@ -35,7 +35,8 @@ impl Graph {
         Self { chain: None, has_run: false, gpu }
     }
 
-    /// The launches of `kernels`, none of them made. A kernel that cannot load thus spoils no step.
+    /// Records the launches of `kernels` without running any, so that a kernel which fails to load
+    /// leaves no step half done.
     fn collect(&self, kernels: &dyn Fn() -> Result<()>) -> Result<Vec<BoundLaunch>> {
         self.gpu.collected.replace(Some(Vec::new()));
         let outcome = kernels();
@@ -59,7 +60,8 @@ impl Replay for Graph {
                 let launches = self.collect(kernels)?;
                 // A plan that runs once is not worth a graph.
                 if !std::mem::replace(&mut self.has_run, true) || launches.is_empty() {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: `kernels` has just bound these launches to the plan's memory, and
+                    // `free` waits for the stream.
                     return launches.iter().try_for_each(|launch| unsafe { self.gpu.launch(launch) });
                 }
                 let mut chain = match known {

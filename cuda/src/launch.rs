@@ -12,7 +12,7 @@ pub enum Place {
     Input(usize),
     Output(usize),
     Scratch,
-    /// The engine's note of a fault.
+    /// The record in which kernels report a fault.
     Fault,
     /// A word that is not zero when a plan must store nothing more.
     Halted,

@@ -1,10 +1,10 @@
-//! Counting numbers below about 1e-38 as zero for a while. Many x86 processors take a hundred times
-//! as long over them, and decaying averages and vanishing gradients are full of them.
+//! Temporarily flushing denormals (floats below about 1e-38) to zero. Many x86 processors take a
+//! hundred times as long on them, and decaying averages and vanishing gradients are full of them.
 
-/// Flush to zero, and denormals are zero.
+/// The FTZ (flush to zero) and DAZ (denormals are zero) bits of the MXCSR register.
 const FLUSH: u32 = 0x8040;
 
-/// Changes whether the thread flushes them, until it is dropped.
+/// A guard that sets whether this thread flushes denormals, and restores the setting when dropped.
 pub(super) struct Flushing(u32);
 
 impl Flushing {
@@ -44,8 +44,9 @@ fn control() -> u32 {
 
 fn set_control(_bits: u32) {
     #[cfg(all(target_arch = "x86_64", target_feature = "sse"))]
-    // SAFETY: the bits are the thread's own, but for two that every x86-64 has. Only kernels run
-    // under them, and no address or branch that safety rests on depends on how a tiny number rounds.
+    // SAFETY: the value came from this thread's MXCSR with at most FTZ and DAZ changed, which every
+    // x86-64 supports. Only kernels run with them set, and no address or bounds check depends on
+    // how a tiny number rounds.
     unsafe {
         core::arch::asm!("ldmxcsr [{}]", in(reg) &raw const _bits, options(nostack, readonly))
     };

@@ -43,7 +43,7 @@ pub trait Threads {
     fn broadcast(&self, work: &(dyn Fn(usize) + Sync));
 }
 
-/// The cycles of work that repay waking one more thread.
+/// The least work, in cycles, that is worth waking one more thread for.
 pub(super) const MIN_CYCLES_PER_THREAD: usize = 10_000;
 
 /// The most threads that are used, however many the host has.
@@ -64,7 +64,8 @@ pub(super) struct Machine {
 /// The tasks that one worker gets, each claimed as it is asked for.
 pub(super) type Claims<'a> = &'a mut dyn Iterator<Item = usize>;
 
-/// One worker's tasks, on a cache line of its own.
+/// The queue of tasks that one worker starts on. It has a cache line to itself, to avoid false
+/// sharing.
 #[derive(Default)]
 #[repr(align(128))]
 struct Share {
@@ -87,22 +88,24 @@ impl Machine {
     /// Calls `task(index, worker)` once for each index below `tasks`, with `worker` below `workers`.
     ///
     /// # Safety
-    /// Tasks may run at the same time: each writes only its own part and its worker's scratch.
+    /// Tasks may run at the same time, on other threads. Each call of `task` may write only memory
+    /// that no other task uses, and the scratch of its `worker`.
     pub unsafe fn parallel(&self, workers: usize, tasks: usize, task: &dyn Fn(usize, usize)) {
-        // SAFETY: the caller's promise.
+        // SAFETY: each claimed index is passed to `task` once, and the caller guarantees that
+        // different tasks and workers write different memory.
         unsafe { self.share(workers, tasks, &|claims, worker| claims.for_each(|index| task(index, worker))) }
     }
 
     /// [`parallel`](Self::parallel), for workers that keep something from one task to the next.
     ///
-    /// Each worker starts on its own run of tasks, so that it meets the same data from one kernel
-    /// to the next, and then helps the others.
+    /// Each worker starts on its own range of tasks, so that it finds the same data in its cache
+    /// from one kernel to the next. It then steals tasks from the others.
     ///
     /// # Safety
-    /// As for [`parallel`](Self::parallel).
+    /// `work` may run on several threads at once. Each call may write only memory that belongs to the tasks it claims, and the scratch of its worker.
     pub unsafe fn share(&self, workers: usize, tasks: usize, work: &dyn Fn(Claims, usize)) {
         struct Shared<'a>(&'a dyn Fn(Claims, usize));
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller of `share` guarantees that concurrent calls write different memory.
         unsafe impl Sync for Shared<'_> {}
         impl Shared<'_> {
             fn call(&self, claims: Claims, worker: usize) {
@@ -126,7 +129,8 @@ impl Machine {
                 return;
             }
             let _flushing = flushes.then(Flushing::begin);
-            // The caller takes up what is left. With a task each, the others need not look beyond their own.
+            // The calling thread (worker 0) finishes whatever is left. So when there is one task
+            // for each worker, the others need not look for work to steal.
             let owners = if tasks == workers && worker > 0 { 1 } else { workers };
             let mut claims = (worker..workers).chain(0..worker).take(owners).flat_map(|owner| {
                 let end = portion(tasks, workers, owner).end;
@@ -147,7 +151,7 @@ impl Machine {
     /// The ranges depend on the number of threads, so results must not depend on the ranges.
     ///
     /// # Safety
-    /// As for [`parallel`](Self::parallel).
+    /// `task` may run on several threads at once, and may write only memory that belongs to its range.
     pub unsafe fn split(&self, len: usize, grain: usize, cycles: usize, task: &dyn Fn(Range<usize>)) {
         let workers = self.workers(cycles);
         let grains = len.div_ceil(grain);
@@ -156,12 +160,14 @@ impl Machine {
             let Range { start, end } = portion(grains, tasks, index);
             task(start * grain..len.min(end * grain));
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the ranges are disjoint, and the caller guarantees that each writes only its own
+        // part.
         unsafe { self.parallel(workers, tasks, &run) }
     }
 }
 
-/// A number of tasks that divides evenly, and for long work lets a fast thread help a slow one.
+/// How many tasks to make: a multiple of `workers`, and for long work several each, so that a fast
+/// thread can steal from a slow one.
 pub(super) fn balanced(workers: usize, cycles: usize) -> usize {
     if workers == 1 {
         1

@@ -1,4 +1,5 @@
-//! Operands that a plan keeps in `bfloat16`. Kernels compute in `f32`, on a block at a time.
+//! Mixed precision: operands that are stored as `bfloat16`. Kernels always compute in `f32`, and
+//! convert such operands a block at a time.
 
 use half::bf16;
 
@@ -10,11 +11,12 @@ use super::{
 };
 use crate::{DType, Spec, backend::Address};
 
-/// How the elements of a `float32` or `bfloat16` operand are reached.
+/// Whether an operand is `float32` or `bfloat16`, and whether it can be read in place.
 #[derive(Clone, Copy)]
 pub(super) struct FloatFormat {
     pub is_bf16: bool,
-    /// Blocks are copied to scratch: to be widened, or to bring scattered lines together.
+    /// Whether blocks are copied to scratch first: to convert them, or to make strided rows
+    /// contiguous.
     pub is_copied: bool,
 }
 
@@ -24,7 +26,7 @@ impl FloatFormat {
         Self { is_bf16, is_copied: is_bf16 }
     }
 
-    /// The scratch that `len` elements are widened in, in floats.
+    /// The floats of scratch needed to copy `len` elements.
     pub fn scratch_len(self, len: usize) -> usize {
         if self.is_copied { super::padded(len + MAX_LANES) } else { 0 }
     }
@@ -37,9 +39,10 @@ impl FloatFormat {
     /// Fills `to` with the elements at `from`.
     ///
     /// # Safety
-    /// There are that many.
+    /// `from` must point to at least `to.len()` elements of this format.
     pub unsafe fn read(self, isa: Isa, from: Address, to: &mut [f32]) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees `to.len()` elements at `from`, of the type that each branch
+        // reads.
         unsafe {
             if !self.is_bf16 {
                 return to.copy_from_slice(slice_at(from.cast(), 0, to.len()));
@@ -53,7 +56,8 @@ impl FloatFormat {
     /// One of the `steps` between rows and between columns is 1.
     ///
     /// # Safety
-    /// The block is inside the operand, and `scratch` is this thread's and has room for it.
+    /// The block must be inside the operand. `scratch` must hold [`scratch_len`](Self::scratch_len)
+    /// of `rows * columns` floats that no other thread uses.
     pub unsafe fn matrix(
         self,
         isa: Isa,
@@ -70,14 +74,16 @@ impl FloatFormat {
             _ => (columns, rows, column_step, [1, rows]),
         };
         let (lines, len) = if step == len { (1, lines * len) } else { (lines, len) };
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that the block is readable. The copy writes `rows *
+        // columns` floats and at most one vector more, which `scratch_len` allows for.
         unsafe {
             if self.is_bf16 {
                 (0..lines).for_each(|line| {
                     self.read(isa, self.at(first, line * step), slice_at_mut(scratch, line * len, len))
                 });
             } else {
-                // The lines are too short to repay a call each. What a last vector spills, the next line covers.
+                // The rows are too short to be worth a `memcpy` each. A row's last vector may write
+                // past its end, and the next row overwrites that.
                 dispatch!(isa, V => for line in 0..lines {
                     let from = first.cast::<f32>().add(line * step);
                     let to = scratch.add(line * len);

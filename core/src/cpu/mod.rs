@@ -40,8 +40,9 @@ use crate::{
     op::Op,
 };
 
-/// Allocators start large blocks at the same place in a page. An optimizer's streams would then share their
-/// sets of the first-level cache, which can halve its speed, so buffers from this size on are staggered.
+/// Allocators start large blocks at the same offset in a page. The tensors that an optimizer
+/// streams through together would then compete for the same L1 cache sets, which can halve its
+/// speed. Buffers of at least this size are therefore given different offsets.
 const MIN_STAGGERED_BYTES: usize = 1 << 20;
 const PAGE: usize = 4096;
 const CACHE_LINE: usize = 64;
@@ -148,17 +149,18 @@ impl Backend for Cpu {
     }
 
     unsafe fn upload(&self, from: &[u8], to: Address) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `to` has room for `from`, and `from` is only read.
         unsafe { self.copy(from.as_ptr().cast_mut(), to, from.len()) }
     }
 
     unsafe fn download(&self, from: Address, to: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `from` holds `to.len()` written bytes, and `to` is
+        // borrowed exclusively, so they do not overlap.
         unsafe { self.copy(from, to.as_mut_ptr(), to.len()) }
     }
 
     unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that both ranges are allocated and do not overlap.
         unsafe { to.copy_from_nonoverlapping(from, bytes) };
         Ok(())
     }
@@ -172,7 +174,8 @@ impl Backend for Cpu {
                 self.prepare_call(call, Some(fused::Program::new(self.machine.isa, formula)))
             }
         };
-        // Products and updates, which is where training meets denormals. A single operation keeps them.
+        // Training meets denormals in matmuls, convolutions and optimizer updates, so those flush
+        // them to zero. A single elementwise operation keeps IEEE behaviour.
         let flushes_denormals = match work {
             Work::Formula(formula) => {
                 formula.terms.len() > MAX_UNFUSED_TERMS
@@ -193,7 +196,8 @@ impl Backend for Cpu {
     }
 }
 
-/// A [`Kernel`] that is handed the machine when it runs.
+/// The CPU's implementation of one piece of work: a [`Kernel`] whose `run` is also given the
+/// [`Machine`].
 trait Routine {
     fn scratch_bytes(&self) -> usize {
         0
@@ -206,10 +210,13 @@ trait Routine {
     fn space_shares(&mut self, _bytes: usize) {}
 
     /// # Safety
-    /// As for [`Kernel::run`].
+    /// `operands` must be valid. Throughout this backend, that means what [`Kernel::run`] requires:
+    /// the addresses hold tensors as the `Work` described them, the scratch has `scratch_bytes`,
+    /// and no output overlaps anything but an input that it is declared to overwrite.
     unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()>;
 }
 
+/// Adapts a [`Routine`] to the [`Kernel`] interface.
 struct CpuKernel {
     machine: Rc<Machine>,
     routine: Box<dyn Routine>,
@@ -231,7 +238,7 @@ impl Kernel for CpuKernel {
 
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address], scratch: Address) -> Result<()> {
         let _flushing = self.flushes_denormals.then(denormals::Flushing::begin);
-        // SAFETY: the caller's promise.
+        // SAFETY: `Kernel::run` requires of these addresses exactly what `Routine::run` does.
         unsafe { self.routine.run(&self.machine, Operands { inputs, outputs, scratch }) }
     }
 }
@@ -253,7 +260,8 @@ impl Operands<'_> {
         self.outputs[index].cast()
     }
 
-    /// What the formula after a call with two inputs sees.
+    /// The operands of the epilogue: the elementwise formula that is fused onto a matmul or
+    /// convolution. Its inputs follow that operation's two.
     fn for_epilogue(&self) -> Self {
         Self { inputs: &self.inputs[2..], ..*self }
     }
@@ -262,18 +270,19 @@ impl Operands<'_> {
 /// `len` elements from `start` on.
 ///
 /// # Safety
-/// They are inside one operand, and nothing writes them while the slice lives.
+/// Those elements must be inside one allocation, and nothing may write them while the slice lives.
 #[inline(always)]
 unsafe fn slice_at<'a, T>(base: *const T, start: usize, len: usize) -> &'a [T] {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that the range is in bounds and is not written meanwhile.
     unsafe { core::slice::from_raw_parts(base.add(start), len) }
 }
 
 /// # Safety
-/// As for [`slice_at`], and nothing else reads them either.
+/// The `len` elements from `start` must be inside one allocation, and nothing else may read or
+/// write them while the slice lives.
 #[inline(always)]
 unsafe fn slice_at_mut<'a, T>(base: *mut T, start: usize, len: usize) -> &'a mut [T] {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that the range is in bounds and that this is its only use.
     unsafe { core::slice::from_raw_parts_mut(base.add(start), len) }
 }
 

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{Distribution, Result, backend::Call, op, random::mix};
 
-/// The chance that a standard normal number is within two of zero.
+/// The probability that a standard normal sample is within two standard deviations of zero.
 const WITHIN_TWO: f32 = 0.954_499_7;
 
 /// The elements that are made at a time. A power of two, so that a block never crosses 2^32.

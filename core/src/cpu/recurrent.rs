@@ -1,7 +1,8 @@
 //! The recurrences of the LSTM, the GRU and the plain RNN, and their gradients.
 //!
-//! Sequences do not depend on each other, so each thread takes some through all their steps and
-//! never waits. The recurrent kernel is packed once.
+//! Sequences are independent, so each thread takes some of them through all time steps without
+//! synchronising. A step is one GEMM with the recurrent kernel, which is packed once, followed by
+//! the gates' elementwise arithmetic.
 
 #[cfg(test)]
 mod tests;
@@ -25,7 +26,8 @@ const KERNEL: usize = 1;
 const FIRST_STATE: usize = 2;
 const FIRST_CELL: usize = 3;
 const MASK: usize = 4;
-/// Going forwards a GRU's bias, and going backwards the gradient of an LSTM's cells.
+/// In the forward pass, a GRU's recurrent bias. In the backward pass, the gradient of an LSTM's
+/// cells.
 const EXTRA: usize = 5;
 
 // The forward pass's outputs, as inputs of the backward pass.
@@ -33,10 +35,10 @@ const SAVED_STATES: usize = 6;
 const SAVED_CELLS: usize = 7;
 const SAVED_GATES: usize = 8;
 
-/// Enough sequences to share each read of the kernel, and few enough to stay in cache.
+/// The sequences in a task: enough to amortise reading the kernel, and few enough to stay in cache.
 const TASK_SEQUENCES: usize = 48;
 
-/// The sums, over all steps of all sequences, from which each step's operands are prefetched.
+/// Operands are prefetched if all steps of all sequences have at least this many pre-activations.
 const PREFETCHED_SUMS: usize = 4 * L2_FLOATS;
 
 pub(super) struct Recurrent {
@@ -44,23 +46,24 @@ pub(super) struct Recurrent {
     batch: usize,
     steps: usize,
     units: usize,
-    /// The sums of one step of one sequence: the units times the gates.
+    /// The pre-activations in one step of one sequence: the units times the gates.
     sums: usize,
-    /// Which of the inputs are there.
+    /// Which of the optional inputs are present.
     has: [bool; 6],
     backward: bool,
     workers: usize,
     /// The sequences of a task.
     per_task: usize,
     packed_len: usize,
-    /// Each worker packs a small kernel for itself, which is quicker than sharing lines that another has
-    /// just written. A large one is packed once, ahead of the workers' scratch.
+    /// Whether the kernel is packed once, at the start of the scratch, for all workers. If it is
+    /// small each worker packs its own, which is faster than reading cache lines that another core
+    /// has just written.
     shares_kernel: bool,
     /// The floats from one worker's scratch to the next.
     worker_step: usize,
 }
 
-/// What one task has.
+/// A range of sequences, with the memory that is needed to process them.
 struct Task<'a> {
     isa: Isa,
     operands: Operands<'a>,
@@ -76,11 +79,11 @@ struct OptionalRow(Option<*const f32>);
 
 impl OptionalRow {
     /// # Safety
-    /// The row, if there is one, has `lanes` floats or a whole vector from `unit` on.
+    /// If the row is present, it must have `min(lanes, LANES)` floats from `unit` on.
     #[inline(always)]
     unsafe fn load<V: Vector>(self, unit: usize, lanes: usize) -> V {
         if let Some(row) = self.0 {
-            // SAFETY: the caller's promise.
+            // SAFETY: the row is present, and the caller guarantees these lanes of it.
             unsafe { V::load_some(row.add(unit), lanes) }
         } else {
             V::splat(0.0)
@@ -121,7 +124,8 @@ impl Recurrent {
         }
     }
 
-    /// Has `prefetcher` fetch one step of an operand that has `len` floats for each, if the sequences are long.
+    /// If the operands are large, queues one time step of `all`, which has `len` floats for each
+    /// step.
     fn prefetch(
         &self,
         prefetcher: &mut Prefetcher,
@@ -144,7 +148,8 @@ impl Recurrent {
         OptionalRow(self.has[input].then(|| operands.input::<f32>(input).wrapping_add(index * self.units)))
     }
 
-    /// What came before a step: the previous row of `all`, or the sequence's row of input `first`.
+    /// The state before a step: the previous row of `all`, or at step 0 the sequence's row of input
+    /// `first`.
     #[inline(always)]
     fn before(
         &self,
@@ -161,15 +166,16 @@ impl Recurrent {
     }
 
     /// # Safety
-    /// `operands` holds the operands, and the row exists.
+    /// `operands` must be valid, and the row exists.
     #[inline(always)]
     unsafe fn is_masked(&self, operands: Operands, row: usize) -> bool {
-        // SAFETY: the caller's promise.
+        // SAFETY: there is a mask, which has an element for each row, and the caller guarantees the
+        // row.
         self.has[MASK] && !unsafe { *operands.input::<bool>(MASK).add(row) }
     }
 
     /// # Safety
-    /// `operands` holds the operands with the kernel packed, and no other thread has these sequences.
+    /// `operands` must be valid with the kernel packed, and no other thread may use these sequences.
     unsafe fn forward(&self, task: &Task) {
         let &Task { isa, operands, ref sequences, packed, .. } = task;
         for step in 0..self.steps {
@@ -202,7 +208,8 @@ impl Recurrent {
                 );
             }
             self.prefetch(&mut prefetcher, task, Purpose::Reading, operands.input(0), step, self.sums);
-            // SAFETY: the caller's promise.
+            // SAFETY: the GEMM reads these sequences' previous states and writes their gates at
+            // this step, which only this thread uses. Earlier steps are finished.
             unsafe {
                 Gemm::packed(isa, &runs, packed, self.units, self.sums).run_with(
                     isa,
@@ -220,7 +227,7 @@ impl Recurrent {
     /// Finishes one step of one sequence, whose gates hold the recurrent sums.
     ///
     /// # Safety
-    /// `operands` holds the forward operands, the sequence's earlier steps are finished, and no other thread has it.
+    /// `operands` must be valid for the forward pass, the sequence's earlier steps are finished, and no other thread may use it.
     #[inline(always)]
     unsafe fn finish_step<V: Vector>(&self, operands: Operands, sequence: usize, step: usize) {
         let units = self.units;
@@ -229,7 +236,8 @@ impl Recurrent {
         let old_cell = self.before(operands, operands.output(1), FIRST_CELL, sequence, step);
         let state = operands.output::<f32>(0).wrapping_add(row * units);
         let cell = operands.output::<f32>(1).wrapping_add(row * units);
-        // SAFETY: the caller's promise; each access is clipped to its row.
+        // SAFETY: `row` belongs to the sequence that the caller gave to this thread, and every
+        // access is clipped to it.
         unsafe {
             let projected = operands.input::<f32>(0).add(row * self.sums);
             let gates = operands.output::<f32>(2).add(row * self.sums);
@@ -285,14 +293,15 @@ impl Recurrent {
     }
 
     /// # Safety
-    /// As for [`forward`](Self::forward).
+    /// `operands` must be valid for the backward pass, with the kernel packed, and no other thread
+    /// may use these sequences or `carried`.
     unsafe fn backward(&self, task: &Task) {
         let &Task { isa, operands, ref sequences, packed, carried: c } = task;
         let units = self.units;
         let c_step = 2 * padded(self.units);
         let width = panel::width(isa);
         let carried = |sequence: usize| c.wrapping_add((sequence - sequences.start) * c_step);
-        // A run for each gate, so that the fetches come between them.
+        // One run for each gate, so that prefetches are issued between them.
         let runs: [Run; 4] =
             core::array::from_fn(|gate| Run { a: gate * units, b: gate * units * width, len: units });
         let of_sums = usize::from(self.cell == Cell::Gru);
@@ -307,7 +316,8 @@ impl Recurrent {
                 units.next_multiple_of(isa.lanes()),
             )
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: `carried` is this worker's scratch, with two padded rows for each sequence. All
+        // other accesses are to rows of these sequences, which only this thread uses.
         unsafe {
             slice_at_mut(c, 0, sequences.len() * c_step).fill(0.0);
             for step in (0..self.steps).rev() {
@@ -359,10 +369,11 @@ impl Recurrent {
         prefetcher
     }
 
-    /// Writes the gradients of one step's sums, and leaves in `carried` what passes around the product.
+    /// Writes the gradients of one step's pre-activations. Leaves in `carried` the gradient that
+    /// reaches the previous step directly, and not through the recurrent kernel.
     ///
     /// # Safety
-    /// `operands` holds the gradient's operands, no other thread has this sequence, and `carried` is its scratch.
+    /// `operands` must be valid for the backward pass, no other thread may use this sequence, and `carried` is its scratch.
     #[inline(always)]
     unsafe fn step_gradient<V: Vector>(
         &self,
@@ -379,7 +390,8 @@ impl Recurrent {
         let cells = operands.input::<f32>(SAVED_CELLS);
         let old_state = self.before(operands, states, FIRST_STATE, sequence, step);
         let old_cell = self.before(operands, cells, FIRST_CELL, sequence, step);
-        // SAFETY: the caller's promise; each access is clipped to its row, or is in padded scratch.
+        // SAFETY: every access is clipped to this row of the caller's sequence, or is in `carried`,
+        // whose rows are padded to whole vectors.
         unsafe {
             let is_masked = self.is_masked(operands, row);
             for unit in (0..units).step_by(V::LANES) {

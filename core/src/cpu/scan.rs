@@ -76,7 +76,8 @@ impl Sort {
         }
     }
 
-    /// Sorts whole numbers that have a value's rank above its position, which keeps equal values in order.
+    /// Sorts one row by 64-bit keys: an order-preserving encoding of the value in the high half,
+    /// and its position in the low half, which makes the sort stable.
     fn row<T: Number>(&self, values: &[T], keys: &mut [u64], sorted: &mut [T], order: &mut [i32]) {
         const SIGN: u32 = 1 << 31;
         for ((key, value), position) in keys.iter_mut().zip(values).zip(0..) {

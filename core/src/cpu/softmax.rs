@@ -55,13 +55,13 @@ impl Softmax {
     }
 
     /// # Safety
-    /// `operands` holds the operands, any labels have been checked, and no other thread has these rows.
+    /// `operands` must be valid, any labels have been checked, and no other thread may use these rows.
     #[inline(always)]
     unsafe fn block<V: Vector>(&self, operands: Operands, rows: Range<usize>) {
         let classes = self.classes;
         let first = rows.start * self.classes;
         let len = rows.len() * self.classes;
-        // SAFETY: the caller's promise. The last output has the shape of the logits.
+        // SAFETY: the caller guarantees that these rows of the logits exist.
         let logits = unsafe { slice_at(operands.input(0), first, len) };
         // SAFETY: the last output has the shape of the logits, and only this thread has these rows.
         let results = unsafe { slice_at_mut(operands.output(operands.outputs.len() - 1), first, len) };
@@ -84,14 +84,14 @@ impl Softmax {
             let surprise = |logit: f32| log_total - (logit - top);
             let loss = match &self.mode {
                 Mode::SparseLoss(labels) => {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the caller has checked the labels, and there is one for each row.
                     let label = unsafe { labels.get(operands.input(1), row) };
                     results.iter_mut().for_each(|result| *result /= total);
                     results[label] -= 1.0;
                     surprise(logits[label])
                 }
                 Mode::DenseLoss => {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: dense targets have the shape of the logits, so this row exists.
                     let targets: &[f32] = unsafe { slice_at(operands.input(1), row * classes, classes) };
                     let scale = sum(targets) / total;
                     results
@@ -110,7 +110,7 @@ impl Softmax {
                     continue;
                 }
             };
-            // SAFETY: the caller's promise.
+            // SAFETY: the first output has a loss for each row, and only this thread has this row.
             unsafe { *operands.output::<f32>(0).add(row) = loss };
         }
     }

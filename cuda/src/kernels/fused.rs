@@ -1,4 +1,5 @@
-//! Compiling a formula for the machine in `formula.cuh`, which describes a program's words.
+//! Fused elementwise kernels: compiles a formula for the interpreter in `formula.cuh`, which
+//! documents the program's encoding.
 
 use nnscript_core::unstable::device::{Formula, Store, Term, op::Function};
 use nnscript_core::unstable::{Binary, Unary};
@@ -18,7 +19,7 @@ const PROGRAM_BYTES: usize = 8 + 400 * 8;
 /// A slot holds four floats for each lane.
 const SLOT_BYTES: usize = 16;
 
-/// What a block may have on every card.
+/// The shared memory that a block may use on every supported GPU.
 const SHARED_BYTES: usize = 48 * 1024;
 
 /// Beyond this, each block loops over more elements, which saves installing the program again.
@@ -78,7 +79,7 @@ fn opcode(function: Function) -> u8 {
     }
 }
 
-/// The formula that just stores a product.
+/// The epilogue that only stores a GEMM's result, as `dtype`.
 pub fn store_only(len: usize, dtype: DType) -> Formula {
     let outputs = vec![Store { term: 0, dtype, overwrites: None }];
     Formula { len, terms: vec![Term::Product], outputs, ..Formula::default() }
@@ -121,7 +122,8 @@ impl Program {
             .collect();
         let is_applied = |term: &usize| matches!(terms[*term], Term::Apply(..));
 
-        // Where each term is kept, if anywhere but as the latest result.
+        // The slot or scalar that holds each term. `LATEST` means that it is only ever the previous
+        // instruction's result.
         let mut homes = vec![LATEST; terms.len()];
         let mut slots = Slots::default();
         let mut scalars = fields![Place::Halted, u64::from(dtype_code(DType::I32))];
@@ -160,7 +162,7 @@ impl Program {
         }
         loads.push(axes);
 
-        // What needs no arithmetic comes first, while the product is still the latest result.
+        // Inputs, constants and the GEMM's result come first, while that result is still `LATEST`.
         let (applied, leaves): (Vec<_>, Vec<_>) = (0..terms.len()).partition(is_applied);
         let mut instructions = Arguments::default();
         let mut latest = None;
@@ -212,8 +214,8 @@ impl Program {
         4 * MAX_SCALARS + 8 * self.copied_words()
     }
 
-    /// The most threads that can have slots in the shared memory after `taken` bytes. Half a warp always
-    /// can, and a whole one except beside the largest tile's results.
+    /// The most threads whose slots fit in shared memory after `taken` bytes. It is always at least
+    /// half a warp, and a whole warp except beside the largest tile's results.
     pub fn max_lanes(&self, taken: usize) -> usize {
         let room = SHARED_BYTES - taken - self.installed_bytes();
         1 << (room / (self.slots.max(1) * SLOT_BYTES)).min(THREADS).ilog2()
@@ -234,7 +236,7 @@ impl Program {
         (program, at + self.installed_bytes())
     }
 
-    /// The kernels' `Program`, with nothing to install.
+    /// The kernels' `Program` for a launch that has no epilogue.
     pub fn none() -> Arguments {
         Arguments { unused: PROGRAM_BYTES, ..Arguments::default() }
     }
@@ -252,7 +254,7 @@ impl Job {
         self.launch(kernel, blocks, lanes, shared_bytes, fields![len, program])
     }
 
-    /// Hands `program` the sums of `count` parts of `len` floats.
+    /// Adds up `count` partial results of `len` floats each, and runs `program` on the sums.
     pub(super) fn sum_parts(
         &mut self,
         parts: Pointer,
@@ -261,7 +263,7 @@ impl Job {
         program: &Program,
     ) -> Result<()> {
         const POSTED_BYTES: usize = THREADS * SLOT_BYTES;
-        // Threads share the parts of a sum when those are many, and then fewer are left to run the program.
+        // With many parts, several threads share each sum, which leaves fewer to run the program.
         let groups = group_size(count / 4, THREADS / WARP);
         let lanes = (THREADS / groups).min(program.max_lanes(POSTED_BYTES));
         let (program, shared_bytes) = program.arguments(lanes, POSTED_BYTES, 0);

@@ -1,4 +1,4 @@
-//! Matrix products, and convolutions as products whose patches are never written out.
+//! Matmul, and convolution as an implicit GEMM, whose matrix of patches is never written to memory.
 
 use nnscript_core::unstable::device::{self, Call, Formula, Slide, op::MatMul};
 use nnscript_core::{DType, Result, Shape, Window};
@@ -17,9 +17,10 @@ const ROUNDED_TO_BFLOAT16: u32 = 4;
 pub struct Operand {
     data: Pointer,
     dtype: DType,
-    /// Whether four inner neighbours are always one aligned load.
+    /// Whether four consecutive elements can always be read with one aligned load.
     has_quads: bool,
-    /// The fields after the access, with the first apart because it shares the access's word.
+    /// The fields that follow `Access`. `outers` is kept apart because it shares a 64-bit word with
+    /// it.
     outers: usize,
     rest: Arguments,
 }
@@ -198,7 +199,7 @@ impl Job {
         let result = call.outputs[0].shape;
         let mut batch = Shape::new(&result[..result.rank() - 2])?;
         if b_batch.size() == 1 && !op.transposed[0] {
-            // One matrix serves the whole batch, which is then one tall product.
+            // Every matrix of the batch meets the same B, so the batch is one tall matrix.
             rows *= batch.size();
             batch = Shape::SCALAR;
         }

@@ -1,5 +1,8 @@
-//! Turning work into launches. Each module writes the arguments of the kernels in the `.cu` file of its
-//! name, in the order that they have there. Nothing here calls the driver.
+//! Turns work into kernel launches. Nothing here calls the driver.
+//!
+//! Each module writes the arguments of its kernels in the order that their source declares them.
+//! That source is the `.cu` file of the same name, except that `fused` goes with `formula.cu`, and
+//! `matmul` with `product.cu` and `tensor_cores.cu`.
 
 mod fused;
 mod matmul;
@@ -25,7 +28,7 @@ const WARP: usize = 32;
 /// for tiles and windows that overhang.
 const MAX_ELEMENTS: usize = 2_000_000_000;
 
-/// What the choice of launches depends on.
+/// The properties of the GPU that the choice of launches depends on.
 #[derive(Clone, Copy)]
 pub struct Card {
     pub multiprocessors: usize,
@@ -151,7 +154,7 @@ fn check_32_bit_size<'a>(what: &str, mut specs: impl Iterator<Item = &'a Spec>) 
     Err(Error::new(ErrorKind::Shape, message).with_help("use a smaller batch, or do it in parts"))
 }
 
-/// The threads that share `count` things: a power of two, at most `most`.
+/// The size of a group of threads that shares `count` items: a power of two, at most `most`.
 fn group_size(count: usize, most: usize) -> usize {
     count.min(most).next_power_of_two()
 }
@@ -161,8 +164,8 @@ fn indices(call: &Call, input: usize, len: usize, kind: FaultKind) -> Arguments 
     fields![Place::Input(input), Place::Fault, len, call.inputs[input].dtype, kind as u32]
 }
 
-/// The kernels' `Broadcast`: the sizes of runs of axes that are in turn kept and repeated, innermost
-/// first and without the outermost.
+/// The kernels' `Broadcast`. Adjacent axes are merged into runs that are alternately kept and
+/// repeated. These are the runs' sizes, innermost first and without the outermost.
 struct Broadcast {
     axes: Vec<usize>,
     innermost_is_kept: bool,

@@ -1,4 +1,4 @@
-//! Recurrences: one launch for whole sequences, or a product and a fused cell for each step.
+//! Recurrent layers: one launch for whole sequences, or a GEMM and a fused cell for each step.
 
 use nnscript_core::Result;
 use nnscript_core::unstable::device::{Call, op::Cell};
@@ -10,8 +10,8 @@ use crate::launch::{Arguments, Place, Pointer};
 
 const MAX_THREADS: usize = 512;
 
-/// With whole sequences, a processor reads the kernel once a step for each sequence that it has. Past
-/// this many weights that takes longer than the two launches of a single step.
+/// In the whole-sequence kernel, a multiprocessor rereads the weights at every step of each of its
+/// sequences. Beyond this many reads for one step, two launches for each step are faster.
 const MAX_WEIGHTS_PER_STEP: usize = 200_000;
 
 // The inputs that both directions have.
@@ -49,7 +49,7 @@ impl Recurrence {
         )
     }
 
-    /// The product of `rows` with the kernel or, going backwards, with its transpose.
+    /// The GEMM of `rows` with the recurrent kernel, or in the backward pass with its transpose.
     fn through_kernel(&self, rows: Operand, backward: bool) -> Gemm {
         let kernel = Operand::strided(Place::Input(KERNEL).plus(0), [self.units, self.sums], self.sums);
         let (kind, columns, depth) = if backward {

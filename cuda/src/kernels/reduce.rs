@@ -30,8 +30,8 @@ struct Cover {
 }
 
 impl Cover {
-    /// Threads share a column, at `least_rows` each, only as far as the card would otherwise be idle or
-    /// a warp's loads scattered.
+    /// Several threads share a column only as far as is needed to fill the GPU or to coalesce a
+    /// warp's loads, and each gets at least `least_rows`.
     fn new(job: &Job, [outer, rows, inner]: [usize; 3], least_rows: usize) -> Self {
         let width = group_size(inner, WARP);
         let idle = (job.card.multiprocessors * BUSY_BLOCKS * THREADS / (outer * inner)).max(WARP / width);

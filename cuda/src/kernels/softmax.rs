@@ -17,7 +17,7 @@ enum Mode {
     SparseLoss,
 }
 
-/// The kernel's `Indices`, for what is only an address.
+/// The kernel's `Indices`, for an operand that is only an address and is not checked.
 fn unchecked(data: Place) -> Arguments {
     fields![data, Place::Null, 0usize, 0, 0]
 }

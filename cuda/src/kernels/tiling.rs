@@ -1,8 +1,8 @@
-//! Choosing a product's tile, and into how many parts to split its depth.
+//! Chooses a GEMM's tile size, and into how many parts to split its depth (split-K).
 //!
-//! The choice is by an estimate of cycles, from each kernel's instructions and rough latencies. It
-//! depends only on the shapes and the card, so a product has the same bits on every run, and
-//! whatever formula it feeds.
+//! The choice minimises an estimate of cycles, from each kernel's instruction count and rough
+//! latencies. It depends only on the shapes and the GPU, so a GEMM gives the same bits on every run
+//! and with any epilogue.
 
 use super::{Card, THREADS};
 
@@ -56,14 +56,14 @@ pub static NARROW: Tile = tile("narrow", [128, 16, 16], 3, 520);
 pub static TENSOR_LARGE: Tile = tensor_tile("tensor_large", 128, 1, 600);
 pub static TENSOR_MEDIUM: Tile = tensor_tile("tensor_medium", 64, 2, 300);
 
-/// A load that misses the first cache, and a further launch.
+/// The latency of a load that misses the L1 cache, and the cost of one more launch.
 const LOAD_CYCLES: usize = 600;
 const LAUNCH_CYCLES: usize = 4000;
 
-/// Finishing four results on each of a block's threads.
+/// The cost of the epilogue for four results on each of a block's threads.
 const FINISH_CYCLES: usize = 400;
 
-/// The sizes of a batch of products.
+/// The sizes of a batch of GEMMs.
 #[derive(Clone, Copy)]
 pub struct GemmSize {
     pub batch: usize,

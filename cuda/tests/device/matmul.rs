@@ -1,4 +1,4 @@
-//! Products, convolutions and pooling, in float32 and with bfloat16 operands.
+//! Matmul, convolution and pooling, in float32 and with bfloat16 operands.
 
 use nnscript_core::{Padding, Shape, Window};
 

@@ -12,14 +12,16 @@ use crate::{
 /// The floats that a band should read or write, at most, to stay in cache.
 pub(super) const BAND_FLOATS: usize = if cfg!(target_os = "none") { 1 << 9 } else { 1 << 13 };
 
-/// Fewer pixels in a band would waste tiles, and reread the kernel too often.
+/// With fewer pixels in a band, register tiles would be partly empty and the kernel reread too
+/// often.
 pub(super) const MIN_BAND_PIXELS: usize = 48;
 
-/// How one axis of the target draws on the source.
+/// Which source positions each target position reads, along one axis of a convolution.
 ///
-/// Target position `j * phases.len() + p` reads the source at `j * step + offset`, for each tap of
-/// phase `p`. Going forwards there is one phase. Going backwards there is one for each place in
-/// the stride, which saves multiplying by the gaps.
+/// Target position `j * phases.len() + p` reads the source at `j * step + offset`, for each tap
+/// (kernel position) of phase `p`. The forward pass has one phase. The backward pass has one for
+/// each position within the stride, which avoids multiplying by the zeros of a transposed
+/// convolution.
 pub(super) struct ConvAxis {
     /// Each tap's index in the kernel and its offset, by rising offset.
     pub phases: Vec<Vec<(usize, isize)>>,
@@ -101,14 +103,15 @@ pub(super) struct Bands {
     /// The values of `j`, going down, in a band.
     pub height: usize,
     format: FloatFormat,
-    /// Whether a band is copied, to be padded or widened.
+    /// Whether each band is copied, to pad it or to convert it from `bfloat16`.
     pub is_copied: bool,
     /// The taps' offsets going down, if the copy is laid out by tap.
     pub tap_offsets: Option<Vec<isize>>,
 }
 
 impl Bands {
-    /// `most` limits a band's height, beside the cache.
+    /// A band is at most `most` lines high, and lower if it would not fit in cache, but has at
+    /// least `MIN_BAND_PIXELS`.
     pub fn new([down, across]: [ConvAxis; 2], images: Spec, most: usize) -> Self {
         let channels = images.shape[3];
         let format = FloatFormat::of(images);
@@ -146,7 +149,7 @@ impl Bands {
         lines * self.line_step()
     }
 
-    /// Where in a band the first line starts that the tap at `offset`, going down, reads.
+    /// The offset in a band of the first line that is read by the tap at vertical `offset`.
     pub fn tap_start(&self, offset: isize) -> usize {
         let line = if let Some(offsets) = &self.tap_offsets {
             offsets.partition_point(|&other| other < offset) * self.height
@@ -170,10 +173,13 @@ impl Bands {
         padded(lines * self.line_step())
     }
 
-    /// Where the lowest taps of the band's first pixel are: in the images, or in a padded copy.
+    /// Returns the top left corner of the band's first window: in the images, or in a padded copy
+    /// that is made in `scratch`.
     ///
     /// # Safety
-    /// `images` has that image, and `scratch` is this thread's and holds `scratch_len`.
+    /// `images` must be the tensor that `new` was told of, and `image` and `lines` must come from
+    /// [`locate`](Self::locate). `scratch` must hold `scratch_len` floats that no other thread
+    /// uses.
     pub unsafe fn read(
         &self,
         isa: Isa,

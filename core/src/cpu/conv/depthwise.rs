@@ -18,12 +18,12 @@ const KERNEL_GRADIENT: usize = 1;
 
 pub(in crate::cpu) struct Depthwise {
     op: op::Depthwise,
-    /// The positions and the overhang, down and across.
+    /// The number of window positions and the leading padding, vertically and horizontally.
     places: [(usize, usize); 2],
     /// What [`inside`](Self::inside) gives for each tap, down and across.
     taps: [Vec<(Range<usize>, usize)>; 2],
     kernel_len: usize,
-    /// The groups that the images are dealt to, each a task.
+    /// The images are divided into this many groups, each of which is a task.
     groups: usize,
 }
 
@@ -52,11 +52,12 @@ impl Depthwise {
         (first..end.min(positions), first * stride + offset - overhang)
     }
 
-    /// One image, given the images, the kernel and the result, of which the one being made is added to.
-    /// Each tap takes a whole line at a time.
+    /// Processes one image. Of the images `x`, the `kernel` and the result `y`, it adds to the one
+    /// that `op.makes` names and reads the other two. Each tap handles a whole line at a time.
     ///
     /// # Safety
-    /// They are valid, and no other thread writes this image's part of the one being made.
+    /// The three pointers must be valid for the operation's shapes, and no other thread may use the
+    /// part of the written one that this image adds to.
     unsafe fn image(&self, isa: Isa, [x, kernel, y]: [*mut f32; 3], image: usize) {
         let window = &self.op.window;
         let [height, width, channels] = [1, 2, 3].map(|axis| self.op.images[axis]);
@@ -75,7 +76,8 @@ impl Depthwise {
                         y.wrapping_add(((image * lines + down) * pixels + across.start) * channels),
                     ];
                     let starts = order.map(|operand| starts[operand]);
-                    // SAFETY: the caller's promise; `inside` keeps the taps within the image.
+                    // SAFETY: the caller guarantees the three tensors, and `inside` keeps every tap
+                    // within the image.
                     dispatch!(isa, V => unsafe { multiply_add::<V>(starts, steps, across.len(), channels) });
                 }
             }
@@ -83,10 +85,12 @@ impl Depthwise {
     }
 }
 
-/// Adds the product of the second and the third to the first, for `count` pixels that are `steps` apart.
+/// `sum += a * b` on each channel of `count` pixels. `steps` gives the distance between pixels in
+/// each of the three.
 ///
 /// # Safety
-/// All those pixels are valid.
+/// Each pointer must be valid for `channels` floats at each of those pixels, and no other thread
+/// may use those of `sum`.
 #[inline(always)]
 unsafe fn multiply_add<V: Vector>(
     [sum, a, b]: [*mut f32; 3],
@@ -97,7 +101,7 @@ unsafe fn multiply_add<V: Vector>(
     let whole = channels - channels % V::LANES;
     let rest = channels % V::LANES;
     for pixel in 0..count {
-        // SAFETY: the caller's promise.
+        // SAFETY: `pixel` is below `count`, and the last vector is clipped to `channels`.
         unsafe {
             let sum = sum.add(pixel * steps[0]);
             let a = a.add(pixel * steps[1]);

@@ -1,7 +1,17 @@
 //! Direct convolution, and its gradient with respect to the images, which is a convolution too.
 //!
-//! A task takes a band of lines of one image, pads it if it must, and runs the panel kernel with a
-//! pixel for a row and the window's taps for runs. Nothing is unfolded.
+//! It is a GEMM that reads its A straight from the image, with no im2col copy. Each output pixel
+//! is a row of A, and each line of its window is one contiguous run of the depth:
+//!
+//! ```text
+//!  band of the image      one row of A                     B            one row of C
+//!  . a b c . .
+//!  . d e f . .       ->   [a b c] [d e f] [g h i]    *   packed    =   the pixel's filters
+//!  . g h i . .             run 0   run 1   run 2         kernel
+//!  (each letter is all the channels of one pixel)
+//! ```
+//!
+//! A task is one band of lines of one image, which [`Bands`] copies first if it needs padding.
 
 use alloc::vec::Vec;
 
@@ -29,7 +39,7 @@ pub(in crate::cpu) struct DirectConv {
     pub(super) taps: Vec<usize>,
     /// The steps of that matrix between source channels and between target channels.
     tap_steps: [usize; 2],
-    /// The sum for each pair of phases.
+    /// For each pair of vertical and horizontal phases, the runs that make up its depth.
     pub(super) phases: Vec<([usize; 2], Vec<Run>)>,
     pub(super) workers: usize,
     packed_len: usize,
@@ -87,7 +97,8 @@ impl DirectConv {
         let cycles = (multiplications / width).saturating_add(target.size());
         Self {
             images: target[0],
-            // A band of a sequence is all of it, so an idle worker's scratch would be large.
+            // For a 1-D convolution a band is a whole sequence, so scratch for idle workers would
+            // be large.
             workers: machine.workers(cycles).min(target[0] * bands.per_image()),
             packed_len: panel::packed_len(machine.isa, taps.len() * channels, columns),
             results_len: if epilogue.is_some() { padded(bands.height * target_band) } else { 0 },
@@ -105,7 +116,7 @@ impl DirectConv {
     }
 
     /// # Safety
-    /// `operands` holds the operands with the kernel packed, and no other thread has this band or this worker's scratch.
+    /// `operands` must be valid with the kernel packed, and no other thread may use this band or this worker's scratch.
     unsafe fn band(
         &self,
         isa: Isa,
@@ -122,7 +133,8 @@ impl DirectConv {
         let target_lines = down.target_len.min(lines.end * row_phases) - lines.start * row_phases;
         let position = (image * down.target_len + lines.start * row_phases) * target_line;
         let packed = operands.scratch.cast::<f32>();
-        // SAFETY: the caller's promise; the runs stay inside the band, and the rows inside the target.
+        // SAFETY: the caller guarantees the operands and this worker's scratch. The runs stay
+        // inside the band that `read` returns, and the rows inside this band's lines of the target.
         unsafe {
             let scratch = packed.add(self.packed_len + worker * self.worker_len());
             let source = self.bands.read(isa, operands.inputs[0], image, &lines, scratch);

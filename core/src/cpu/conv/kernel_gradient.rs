@@ -1,7 +1,8 @@
 //! The gradient of a convolution with respect to its kernel.
 //!
-//! It is the panel kernel with a weight's place in the window for a row, summing over the pixels
-//! of a band. The bands are dealt to a number of partial sums that depends only on the shapes.
+//! It is a GEMM with a row for each tap and input channel, a column for each filter, and the pixels
+//! of a band as its depth. The bands are divided among several partial sums, which are added at the
+//! end. Their number depends only on the shapes, so the result does not depend on the threads.
 
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -19,7 +20,7 @@ use crate::{
     },
 };
 
-/// The pixels whose gradients, one panel wide, fit in a first-level cache beside their inputs.
+/// The pixels in a band: as many as fit in the L1 cache with one panel of their gradients.
 pub(in crate::cpu) const BAND_PIXELS: usize = 192;
 
 /// The partial sums together take at most this many floats, unless there is only one.
@@ -85,7 +86,7 @@ impl DirectKernelGradient {
     }
 
     /// # Safety
-    /// `operands` holds the operands, and no other thread has these filters of this sum, or this scratch.
+    /// `operands` must be valid, and no other thread may use these filters of this sum, or this scratch.
     unsafe fn add_bands(
         &self,
         isa: Isa,
@@ -98,7 +99,8 @@ impl DirectKernelGradient {
         let Window { size, dilation, .. } = self.window;
         let tap_step = self.bands.tap_step(dilation[0]);
         let share = portion(self.band_count, self.partials, index);
-        // Undilated, a line of the window is one stretch of memory and needs no call of its own.
+        // Without dilation, each line of the window is contiguous, and one GEMM covers the whole
+        // window.
         let (calls, groups, per_group, group_step) = match dilation[1] {
             1 => (1, size[0], size[1] * channels, tap_step),
             _ => (size[0], size[1], *channels, dilation[1] * channels),
@@ -107,7 +109,8 @@ impl DirectKernelGradient {
             let (image, lines) = self.bands.locate(band);
             let pixels = lines.len() * across.count();
             let first_pixel = (image * down.count() + lines.start) * across.count();
-            // SAFETY: the caller's promise; the rows and runs stay inside the band.
+            // SAFETY: the caller guarantees the operands and the scratch. The rows and runs stay
+            // inside the band, and only these filters of this partial sum are written.
             unsafe {
                 let source = self.bands.read(isa, operands.inputs[0], image, &lines, scratch);
                 let packed = scratch.add(self.bands.scratch_len());

@@ -17,10 +17,10 @@ use crate::{
 pub(in crate::cpu) struct MaxPool {
     window: Window,
     images: Shape,
-    /// The positions and the overhang, down and across.
+    /// The number of window positions and the leading padding, vertically and horizontally.
     places: [(usize, usize); 2],
     backward: bool,
-    /// The inputs and then the output, each with its elements for one image.
+    /// The format of each input and then of the output, with its number of elements for one image.
     formats: Vec<(FloatFormat, usize)>,
     workers: usize,
 }
@@ -47,11 +47,12 @@ impl MaxPool {
     }
 
     /// # Safety
-    /// `operands` holds the operands, and no other thread has this image or this scratch.
+    /// `operands` must be valid, and no other thread may use this image or this scratch.
     unsafe fn image(&self, isa: Isa, operands: Operands, image: usize, mut scratch: *mut f32) {
         let count = operands.inputs.len();
         let mut places = [operands.scratch; 4];
-        // SAFETY: the caller's promise; the scratch has room for one image of each narrow operand.
+        // SAFETY: the caller guarantees the operands and that this image is this thread's. The
+        // scratch has room for one image of each `bfloat16` operand.
         unsafe {
             for (index, (&(format, len), &base)) in
                 self.formats.iter().zip(operands.inputs.iter().chain(operands.outputs)).enumerate()
@@ -84,7 +85,7 @@ impl MaxPool {
     }
 
     /// # Safety
-    /// `operands` holds one image of each operand as floats, and no other thread writes them.
+    /// `operands` must hold one image of each operand as `f32`, and no other thread may write them.
     #[inline(always)]
     unsafe fn pool<V: Vector>(&self, operands: Operands) {
         let height = self.images[1];
@@ -94,7 +95,8 @@ impl MaxPool {
         let x = operands.input::<f32>(0);
         let mut pooled = 0;
         if self.backward {
-            // SAFETY: the caller's promise.
+            // SAFETY: the output is one image of this size, which the caller gave to this thread
+            // alone.
             unsafe { slice_at_mut(operands.output::<f32>(0), 0, height * width * channels) }.fill(0.0);
         }
         for down in 0..self.places[0].0 {
@@ -114,7 +116,8 @@ impl MaxPool {
                             }
                         };
                     }
-                    // SAFETY: the caller's promise; `covered` keeps the window inside the image.
+                    // SAFETY: each operand is one image, `covered` keeps the window inside it, and
+                    // every access is clipped to the channels.
                     unsafe {
                         if self.backward {
                             let largest = V::load_some(operands.input::<f32>(1).add(result), lanes);

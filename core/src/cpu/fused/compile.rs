@@ -1,4 +1,4 @@
-//! From a formula's terms to instructions for the accumulator machine.
+//! Compiles a formula's terms into instructions for the interpreter.
 
 use alloc::{vec, vec::Vec};
 
@@ -15,6 +15,7 @@ use crate::{
 /// A term needs at most one slot, and an output two.
 const _: () = assert!(Formula::MAX_TERMS + 2 * Formula::MAX_OUTPUTS <= MAX_SLOTS);
 
+/// Inputs of at least this many elements are assumed to be in main memory.
 pub(super) const MIN_PREFETCHED_LEN: usize = 1 << 19;
 
 /// The most elements that are converted or broadcast at a time.
@@ -61,6 +62,7 @@ impl Program {
     }
 }
 
+/// The estimated cycles of one instruction, for choosing the number of threads.
 fn cycles(opcode: Opcode) -> usize {
     match opcode {
         Opcode::Unary(Unary::Sin | Unary::Cos) | Opcode::Binary(Binary::Pow) => 2000,
@@ -142,7 +144,8 @@ impl Compiler<'_> {
                 self.emit(Opcode::Store, [first; 2]);
                 self.homes[index] = Some(first);
             }
-            // A term that only the next one reads can wait in the accumulator, until `apply` needs that.
+            // A term that only the next instruction reads can stay in the accumulator. `apply`
+            // spills it if need be.
             let next = (index + 1..terms.len()).find(|&later| {
                 !operands(&terms[later]).is_empty() || outputs.iter().any(|store| store.term == later)
             });
@@ -214,7 +217,8 @@ impl Compiler<'_> {
     fn emit(&mut self, opcode: Opcode, slots: [u8; 2]) {
         let streams = slots.map(|slot| -i8::from(self.kinds[usize::from(slot)].is_stream()));
         self.instructions.push(Instruction { opcode, slots, streams });
-        // The optimizers' commonest runs of three are one instruction each, which rounds as they do.
+        // Peephole optimisation: two sequences that are common in optimizers become one instruction
+        // each, with the same rounding.
         let Some(&[first, second, third]) = self.instructions.last_chunk() else { return };
         let (opcode, [a, b]) = match [first.opcode, second.opcode, third.opcode] {
             [Opcode::Sub, Opcode::Mul, Opcode::Add] if first.slots == third.slots => {

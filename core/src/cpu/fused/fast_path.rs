@@ -1,4 +1,5 @@
-//! The formulas that nearly every training step has, as plain loops. They round as the machine would.
+//! Hand-written loops for the formulas that nearly every training step has. They give the same bits
+//! as the interpreter.
 
 use crate::{
     Binary, DType, Unary,
@@ -7,18 +8,18 @@ use crate::{
     op::Function,
 };
 
-/// A shorter row would waste most of a vector.
+/// A shorter bias would leave most of each vector unused.
 const MIN_BIAS_LEN: usize = 16;
 
-/// The numbers in these are those of the formula's inputs and outputs.
+/// A recognised formula. Its fields `input`, `inputs` and `outputs` index the formula's own.
 pub(super) enum FastPath {
-    /// The product plus a row that repeats.
+    /// `gemm_result + bias`, optionally followed by a ReLU.
     Bias {
         input: usize,
         len: usize,
         has_relu: bool,
     },
-    /// The product where an input is above zero, which is a ReLU's gradient.
+    /// `if input > 0 { gemm_result } else { 0 }`
     ReluGradient {
         input: usize,
     },
@@ -26,20 +27,20 @@ pub(super) enum FastPath {
 }
 
 pub(super) struct AdamUpdate {
-    /// `None` if it is the product.
+    /// The input that holds the gradient, or `None` if it is the GEMM's result.
     gradient: Option<usize>,
     /// Of the momentum, the velocity and the weight.
     inputs: [usize; 3],
     outputs: [usize; 3],
-    /// How far each average moves.
+    /// `1 - beta_1` and `1 - beta_2`.
     smoothing: [f32; 2],
     epsilon: f32,
-    /// Inputs of one element.
+    /// The scalar inputs that hold the learning rate and the weight decay.
     rate: usize,
     decay: Option<usize>,
 }
 
-/// Questions about a formula's terms.
+/// Pattern matching on a formula's terms.
 #[derive(Clone, Copy)]
 struct Terms<'a>(&'a Formula);
 
@@ -170,13 +171,13 @@ impl FastPath {
         matches!(self, Self::Adam(adam) if adam.outputs[..2].contains(&output))
     }
 
-    /// Roughly, for 64 elements.
+    /// The estimated cycles for `ESTIMATE_LEN` elements.
     pub fn cycles(&self) -> usize {
         if let Self::Adam(_) = self { 90 } else { 20 }
     }
 
     /// # Safety
-    /// As for [`Interpreter::run`](super::Interpreter::run), and `operands` holds the formula's operands.
+    /// As for [`Interpreter::run`](super::Interpreter::run), and `operands` must be valid for the formula.
     #[inline(always)]
     pub unsafe fn run<V: Vector>(
         &self,
@@ -186,7 +187,8 @@ impl FastPath {
         gemm_result: *const f32,
     ) {
         let zero = V::splat(0.0);
-        // SAFETY: the caller's promise; each access is clipped to the positions, and a bias's to its row.
+        // SAFETY: every access is clipped to the positions that the caller guarantees, or to the
+        // bias's row. `find` checked that all operands are `float32` of those lengths.
         unsafe {
             let to = operands.output::<f32>(0).add(start);
             match *self {
@@ -224,13 +226,14 @@ impl FastPath {
 
 impl AdamUpdate {
     /// # Safety
-    /// `operands` holds the update's operands, the positions exist, and no other thread uses them.
-    /// Unless the gradient is an input, `gemm_result` holds it for just those.
+    /// `operands` must be valid for the update, the positions must exist, and no other thread may use them.
+    /// Unless the gradient is an input, `gemm_result` must hold it for those positions.
     #[inline(always)]
     unsafe fn run<V: Vector>(&self, operands: Operands, start: usize, len: usize, gemm_result: *const f32) {
         let smoothing = [V::splat(self.smoothing[0]), V::splat(self.smoothing[1])];
         let epsilon = V::splat(self.epsilon);
-        // SAFETY: the caller's promise. A vector's inputs are all read before any of its outputs is written.
+        // SAFETY: every access is clipped to the positions that the caller guarantees. Outputs may
+        // overwrite inputs, but each vector is read in full before it is written.
         unsafe {
             let gradients =
                 self.gradient.map_or(gemm_result, |input| operands.input::<f32>(input).add(start));

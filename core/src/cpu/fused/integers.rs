@@ -46,7 +46,8 @@ impl Integers {
     /// Computes `count` positions, and says whether every result fits in `int32`.
     ///
     /// # Safety
-    /// The positions exist, and no other thread uses them.
+    /// `operands` must be valid, `count` positions from `start` must exist, and no other thread may
+    /// use them.
     unsafe fn block(
         &self,
         operands: Operands,
@@ -60,7 +61,7 @@ impl Integers {
             let to = &mut rest[0][..count];
             match *term {
                 Term::Input(input) => for_dtype!(self.inputs[input].dtype, T => {
-                    // SAFETY: the caller's promise.
+                    // SAFETY: the positions exist, and the view maps each of them into the input.
                     unsafe { self.inputs[input].axes.at(start).gather(operands.input::<T>(input), to, Number::to_f64) }
                 }),
                 Term::Constant(value) => to.fill(value),
@@ -72,7 +73,7 @@ impl Integers {
             }
         }
         for_dtype!(self.output.1, T => {
-            // SAFETY: the caller's promise.
+            // SAFETY: the positions exist in the output, and only this thread has them.
             let to = unsafe { slice_at_mut(operands.output::<T>(0), start, count) };
             to.iter_mut().zip(&values[self.output.0]).for_each(|(to, &value)| *to = Number::from_f64(value));
         });

@@ -1,4 +1,5 @@
-//! Running a compiled formula: finding each block's operands, and the accumulator machine itself.
+//! The interpreter: it locates or converts the operands of each block, and then executes the
+//! instructions a strip at a time.
 
 use core::mem::MaybeUninit;
 
@@ -17,12 +18,12 @@ use crate::{
 #[repr(align(64))]
 struct Buffer([MaybeUninit<f32>; BUFFER_FLOATS]);
 
-/// One thread's use of a program, over any ranges of its positions.
+/// One thread's state for running a program over ranges of its positions.
 pub struct Interpreter<'a> {
     program: &'a Program,
     isa: Isa,
     strip: usize,
-    /// How many positions ahead it fetches its large inputs.
+    /// How many positions ahead large inputs are prefetched.
     prefetch_distance: usize,
     operands: Operands<'a>,
     buffer: *mut f32,
@@ -33,7 +34,7 @@ pub struct Interpreter<'a> {
 
 impl Interpreter<'_> {
     /// # Safety
-    /// `operands` holds the formula's operands.
+    /// `operands` must be valid for the formula.
     #[inline(never)]
     pub(in crate::cpu) unsafe fn with(
         program: &Program,
@@ -55,7 +56,8 @@ impl Interpreter<'_> {
             gathered: [(0, 0); MAX_SLOTS],
         };
         for (slot, pointer) in program.slots.iter().zip(&mut interpreter.pointers) {
-            // SAFETY: the compiler gave each slot its own room in the store, and a scalar has one element.
+            // SAFETY: the compiler gave each slot its own area of the buffer, and a scalar input
+            // has one element.
             unsafe {
                 *pointer = buffer.add(slot.offset);
                 let value = match slot.kind {
@@ -74,7 +76,7 @@ impl Interpreter<'_> {
     /// [`with`](Self::with), for a program that may not be there.
     ///
     /// # Safety
-    /// As for [`with`](Self::with).
+    /// If there is a program, `operands` must be valid for its formula.
     pub(in crate::cpu) unsafe fn with_optional(
         program: Option<&Program>,
         isa: Isa,
@@ -82,15 +84,17 @@ impl Interpreter<'_> {
         body: impl FnOnce(Option<&mut Interpreter>),
     ) {
         if let Some(program) = program {
-            // SAFETY: the caller's promise.
+            // SAFETY: a program is present, and the caller guarantees that `operands` are its
+            // operands.
             unsafe { Self::with(program, isa, operands, |interpreter| body(Some(interpreter))) }
         } else {
             body(None)
         }
     }
 
-    /// Has `prefetcher` fetch its operands for `[rows, columns]` from `start`, in lines of `width`: all that
-    /// are large, or else the outputs, which another core may have read.
+    /// Queues the operands of `[rows, columns]` positions from `start`, with rows `width` apart.
+    /// Outputs are queued because another core may hold them, and inputs only if they exceed the L2
+    /// cache.
     pub(in crate::cpu) fn prefetch_operands(
         &mut self,
         prefetcher: &mut Prefetcher,
@@ -101,7 +105,7 @@ impl Interpreter<'_> {
         let fits_l2 = self.program.len < L2_FLOATS;
         let fast_path = self.program.fast_path.as_ref();
         let is_private = |output| fast_path.is_some_and(|fast_path| fast_path.is_private(output));
-        // Backwards, so that an input which is overwritten is fetched as the output that it is.
+        // In reverse, so that an input which is overwritten is prefetched for writing.
         for slot in self.program.slots.iter().rev() {
             let (base, size, purpose) = match &slot.kind {
                 SlotKind::Input(input, view) if view.axes.rank == 1 && !fits_l2 => {
@@ -118,19 +122,23 @@ impl Interpreter<'_> {
         self.prefetch_distance = 2 * self.strip;
     }
 
-    /// Computes `len` positions from `start`. `gemm_result` holds the fused call's result for just those.
+    /// Computes `len` positions from `start`. In an epilogue, `gemm_result` points to the matmul's
+    /// or convolution's results for those positions.
     ///
     /// # Safety
-    /// The positions exist, and no other thread uses them.
+    /// The positions must exist, and no other thread may use them. If the formula reads
+    /// `gemm_result`, it must hold `len` floats.
     pub unsafe fn run(&mut self, start: usize, len: usize, gemm_result: *const f32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the one row is exactly the range that the caller guarantees.
         unsafe { self.run_rows(start, [1, len], len, gemm_result) }
     }
 
-    /// [`run`](Self::run) for `[rows, columns]` from `start`, in lines of `width`. `gemm_result` has no gaps.
+    /// [`run`](Self::run) for `[rows, columns]` positions from `start`, with rows `width` apart.
+    /// The rows of `gemm_result` are contiguous.
     ///
     /// # Safety
-    /// As for [`run`](Self::run), for each line.
+    /// The positions of every row must exist, and no other thread may use them. If the formula
+    /// reads `gemm_result`, it must hold `rows * columns` floats.
     pub unsafe fn run_rows(
         &mut self,
         start: usize,
@@ -142,7 +150,8 @@ impl Interpreter<'_> {
         let operands = self.operands;
         let (rows, len) = if columns == width { (1, rows * columns) } else { (rows, columns) };
         let lines = (0..rows).map(|row| (start + row * width, gemm_result.wrapping_add(row * len)));
-        // SAFETY: the caller's promise.
+        // SAFETY: each row is a range that the caller guarantees, with its own part of
+        // `gemm_result`, and `with` was given the program's operands.
         unsafe {
             if let Some(fast_path) = &self.program.fast_path {
                 dispatch!(isa, V => for (start, gemm_result) in lines {
@@ -162,7 +171,7 @@ impl Interpreter<'_> {
     unsafe fn run_blocks<V: Vector>(&mut self, start: usize, len: usize, gemm_result: *const f32) {
         let mut done = 0;
         while done < len {
-            // Whole strips are used where they lie. The last part of one goes through the store.
+            // Whole strips are used in place. A final partial strip is copied through the buffer.
             let rest = (len - done).min(self.program.block);
             let count = if rest < self.strip { rest } else { rest - rest % (STRIP_VECTORS * V::LANES) };
             // SAFETY: the block is inside the caller's range, and `bind_block` points every slot at whole strips.
@@ -177,16 +186,18 @@ impl Interpreter<'_> {
         }
     }
 
-    /// Points each stream at `count` positions from `start`. Says whether any output goes to the store.
+    /// Points each stream's slot at `count` positions from `start`. Returns whether any output goes
+    /// to the buffer, and so needs [`write_back`](Self::write_back).
     ///
     /// # Safety
-    /// As for [`run`](Self::run), and `count` is at most a block.
+    /// As for [`run`](Self::run), and `count` must be at most a block.
     #[inline(always)]
     unsafe fn bind_block(&mut self, start: usize, count: usize, gemm_result: *const f32) -> bool {
         let whole = count >= self.strip;
         let mut needs_write_back = false;
         for (index, slot) in self.program.slots.iter().enumerate() {
-            // SAFETY: the positions exist in every operand, and a stream's room holds a block.
+            // SAFETY: the positions exist in every operand, and a stream's area of the buffer holds
+            // a block.
             unsafe {
                 let area = self.buffer.add(slot.offset);
                 self.pointers[index] = match &slot.kind {
@@ -214,10 +225,12 @@ impl Interpreter<'_> {
         needs_write_back
     }
 
-    /// An input that is broadcast, of another type, or short of a strip.
+    /// Locates an input that is broadcast, is not `float32`, or is shorter than a strip, copying it
+    /// to the buffer if need be.
     ///
     /// # Safety
-    /// The positions exist, `count` is at most a block, and `slot` is the one that reads `input` through `view`.
+    /// The positions must exist, `count` must be at most a block, and `slot` must be the one that
+    /// reads `input` through `view`.
     #[inline(always)]
     unsafe fn gather(
         &mut self,
@@ -229,7 +242,8 @@ impl Interpreter<'_> {
     ) -> *mut f32 {
         let axes = &view.axes;
         let mut odometer = view.axes.at(start);
-        // SAFETY: the positions exist in the input, and the slot's room holds a block.
+        // SAFETY: the positions exist in the input, and the slot's area of the buffer holds a
+        // block.
         unsafe {
             if view.dtype == DType::F32
                 && axes.strides[0] == 1
@@ -237,7 +251,8 @@ impl Interpreter<'_> {
             {
                 return self.operands.input::<f32>(input).offset(odometer.offset).cast_mut();
             }
-            // A row that repeats, such as a bias, is often just what the last block needed.
+            // A repeating row, such as a bias, is often still in the buffer from the previous
+            // block.
             let area = self.buffer.add(self.program.slots[slot].offset);
             let repeats = axes.rank > 1
                 && axes.strides[1] == 0
@@ -254,21 +269,21 @@ impl Interpreter<'_> {
         }
     }
 
-    /// Converts and writes the outputs that went to the store.
+    /// Converts the outputs that were computed in the buffer, and writes them to their tensors.
     ///
     /// # Safety
-    /// These positions have just been opened and computed.
+    /// `bind_block` and `execute` must just have been called for these positions.
     #[inline(always)]
     unsafe fn write_back(&self, start: usize, count: usize) {
         for (slot, &pointer) in self.program.slots.iter().zip(&self.pointers) {
             if let SlotKind::Output(output, dtype) = slot.kind
                 && pointer == self.buffer.wrapping_add(slot.offset)
             {
-                // SAFETY: the positions exist in the output, and the machine has just filled the room.
+                // SAFETY: `execute` has just written `count` floats to this slot's area.
                 let values = unsafe { slice_at(pointer, 0, count) };
                 let base = self.operands.outputs[output];
                 for_dtype!(dtype, T => {
-                    // SAFETY: as above.
+                    // SAFETY: the positions exist in the output, and only this thread has them.
                     let to = unsafe { slice_at_mut(base.cast::<T>(), start, count) };
                     to.iter_mut().zip(values).for_each(|(to, &value)| *to = Number::from_f32(value));
                 });
@@ -277,7 +292,8 @@ impl Interpreter<'_> {
     }
 
     /// # Safety
-    /// Every stream has `count` floats, rounded up to whole strips, and every other slot has one strip.
+    /// Every stream's slot must point to `count` floats, rounded up to whole strips, and every
+    /// other slot to one strip.
     #[inline(always)]
     unsafe fn execute<V: Vector>(&self, count: usize) {
         let program = self.program;
@@ -317,7 +333,8 @@ impl Interpreter<'_> {
                     (@find [$($operand:ident $which:tt)*]) => { $(let $operand = slot!($which);)* };
                     (@load $i:literal [$($operand:ident $which:tt)*]) => { $(let $operand = V::load($operand.add($i * V::LANES));)* };
                 }
-                // SAFETY: the caller's promise.
+                // SAFETY: `position` starts a strip below `count`, and the caller guarantees a
+                // whole strip there in every stream. Other slots mask the position to zero.
                 unsafe {
                     match instruction.opcode {
                         Opcode::Load => each!(|_, a @ 0| a),
@@ -385,10 +402,10 @@ impl Interpreter<'_> {
     }
 }
 
-/// The functions that need more registers than the accumulator leaves.
+/// Applies a function that needs more registers than the accumulator leaves free.
 ///
 /// # Safety
-/// For a power, `operand` has as many floats as `values`.
+/// For `Binary::Pow`, `operand` must point to as many floats as `values` has.
 unsafe fn call_out_of_line(isa: Isa, opcode: Opcode, values: &mut [f32], operand: *const f32) {
     let mut each = |function: fn(f32) -> f32| values.iter_mut().for_each(|value| *value = function(*value));
     match opcode {
@@ -397,7 +414,7 @@ unsafe fn call_out_of_line(isa: Isa, opcode: Opcode, values: &mut [f32], operand
         // `vector_function` matches on every `Unary`.
         Opcode::Unary(function) => dispatch!(isa, V => vector_function::<V>(function, values)),
         Opcode::Binary(Binary::Pow) => {
-            // SAFETY: the caller's promise.
+            // SAFETY: this is a power, for which the caller guarantees that many floats.
             let powers = unsafe { slice_at(operand, 0, values.len()) };
             for (x, &power) in values.iter_mut().zip(powers) {
                 *x = if power == 2.0 { *x * *x } else { libm::powf(*x, power) };

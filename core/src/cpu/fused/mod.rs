@@ -1,8 +1,22 @@
-//! Elementwise formulas in one pass over memory.
+//! The fused elementwise kernel: it evaluates a whole `Formula` in one pass over memory, alone or
+//! as the epilogue of a matmul or convolution.
 //!
-//! A formula is compiled for a small machine whose accumulator is eight vector registers. Each
-//! instruction combines them with a strip of memory, so its dispatch is shared by 64 elements, and
-//! intermediate values never leave the first-level cache.
+//! A formula is compiled for an interpreter whose accumulator `x` is eight vector registers. Each
+//! instruction works on a strip of that many vectors, which amortises its dispatch, and
+//! intermediate values never leave the L1 cache. For `y = relu(a * b + c)`:
+//!
+//! ```text
+//!  a, b, c, y:  | strip | strip | strip | ...      for each strip:
+//!               \______ block ________/               Load  a     x = a
+//!                                                     Mul   b     x = x * b
+//!  Operands that are broadcast or not float32         Add   c     x = x + c
+//!  are converted a block at a time, in a buffer       Relu        x = max(x, 0)
+//!  on the stack. Others are used in place.            Store y     y = x
+//! ```
+//!
+//! A new function needs one line of arithmetic in [`interpret`]: in `execute` if it is short, and
+//! otherwise in `vector_function`. The other matches only classify it, and as they are exhaustive
+//! the compiler points to each.
 
 mod compile;
 mod fast_path;
@@ -21,34 +35,35 @@ use fast_path::FastPath;
 use super::{Machine, Operands, Routine, movement::odometer::Axes};
 use crate::{Binary, DType, Result, Unary, backend::Load};
 
-/// The vectors in the accumulator. That many elements are a strip.
+/// The vectors in the accumulator. The elements that they hold are called a strip.
 const STRIP_VECTORS: usize = 8;
 
-/// The floats of stack that a run keeps its constants, temporaries and converted operands in.
+/// The size of the stack buffer that holds constants, temporaries and converted operands.
 const BUFFER_FLOATS: usize = if cfg!(target_os = "none") { 1 << 11 } else { 1 << 13 };
 const MAX_SLOTS: usize = 64;
 
 /// The number of elements that cycle estimates are given for.
 const ESTIMATE_LEN: usize = 64;
 
+/// A compiled formula.
 pub(super) struct Program {
     len: usize,
-    /// Takes the place of the instructions.
+    /// A hand-written loop that runs instead of the instructions.
     fast_path: Option<FastPath>,
     instructions: Vec<Instruction>,
     slots: Vec<Slot>,
-    /// The slots of inputs that are too large for any cache, and are fetched ahead of their use.
+    /// The slots of inputs that are too large for any cache, and so are prefetched.
     prefetched: Vec<u8>,
     /// The elements that are converted or broadcast at a time.
     block: usize,
-    /// Roughly, for a strip.
+    /// The estimated cycles for `ESTIMATE_LEN` elements.
     cycles: usize,
 }
 
-/// Somewhere that an instruction reads or writes.
+/// An operand of an instruction.
 struct Slot {
     kind: SlotKind,
-    /// Its room in the store.
+    /// The start of its area in the stack buffer.
     offset: usize,
 }
 
@@ -58,12 +73,13 @@ enum SlotKind {
     /// An input with one element.
     Scalar(usize, DType),
     Input(usize, View),
+    /// The result of the matmul or convolution that this formula is the epilogue of.
     GemmResult,
     Output(usize, DType),
 }
 
 impl SlotKind {
-    /// Whether it has a place for every position, rather than one strip for all.
+    /// Whether it has a different value at each position. Other slots are one strip that is reused.
     fn is_stream(&self) -> bool {
         matches!(self, Self::Input(..) | Self::GemmResult | Self::Output(..))
     }
@@ -91,7 +107,7 @@ impl View {
 struct Instruction {
     opcode: Opcode,
     slots: [u8; 2],
-    /// For each slot: all ones if it is a stream, so that it picks up the position.
+    /// For each slot, a mask for the position: all ones for a stream, and zero for a reused strip.
     streams: [i8; 2],
 }
 
@@ -108,11 +124,11 @@ enum Opcode {
     Div,
     /// `a / x`
     DivInto,
-    /// `(x - a) * b + a`, which moves an average.
+    /// `(x - a) * b + a`, the update of an exponential moving average.
     MovingAverage,
-    /// `b / (sqrt(x) + a)`, which scales a step by one.
+    /// `b / (sqrt(x) + a)`, the step of Adam and RMSprop.
     DivBySqrt,
-    /// `x` where it is not zero gives `a`, and elsewhere `b`.
+    /// `if x != 0 { a } else { b }`
     Select,
     Unary(Unary),
     /// Any other function of `x` and `a`.

@@ -1,4 +1,4 @@
-//! The innermost piece of a product: a band of A by a block of B.
+//! The innermost level of the tiling: a band of A times a block of B.
 
 use core::ops::Range;
 
@@ -8,7 +8,7 @@ use super::{
 };
 use crate::cpu::Isa;
 
-/// The fewest steps of the sum between fetches, when there is something to fetch.
+/// The fewest steps of the depth between two batches of prefetches.
 const MIN_RUN_LEN: usize = 16;
 
 /// The depth is split into about this many runs, with prefetches between them. Rounding can add one
@@ -18,7 +18,7 @@ const RUNS_PER_BLOCK: usize = 5;
 /// The rows times depth from which a panel takes long enough to hide prefetching the next one.
 const MIN_PANEL_PREFETCH_WORK: usize = 1024;
 
-/// A block of results, and one stretch of the rows of A that make it.
+/// A block of C, and the band of A that contributes to it.
 #[derive(Clone, Copy)]
 pub(super) struct Block {
     pub a: Matrix,
@@ -32,11 +32,13 @@ pub(super) struct Block {
 }
 
 impl Block {
-    /// With the B at `packed`, which is first put there if it is still `unpacked`. Unless that
-    /// `is_prefetched`, another core may hold it.
+    /// Multiplies by the block of B at `packed`, packing it there on the way if it is still
+    /// `unpacked`. Unless B `is_prefetched`, it may be in another core's cache, and is prefetched a
+    /// panel at a time.
     ///
     /// # Safety
-    /// A, C and B are valid for the block's sizes, `packed` has room for B, and no other thread uses it or C.
+    /// A, C and B must be valid for the block's sizes, `packed` must have room for B, and no other
+    /// thread may use `packed` or C.
     pub unsafe fn by_panels(
         &self,
         isa: Isa,
@@ -47,7 +49,8 @@ impl Block {
     ) {
         let width = panel::width(isa);
         let Self { rows, columns, depth, .. } = *self;
-        // SAFETY: the caller's promise.
+        // SAFETY: every range of columns below starts at a multiple of the panel width and lies
+        // inside the block, for which the caller guarantees A, B, C and `packed`.
         unsafe {
             let Some(b) = unpacked else { return self.multiply(isa, 0..columns, packed, None, prefetcher) };
             let whole = columns - columns % width;
@@ -55,7 +58,7 @@ impl Block {
                 let rest = Matrix { first: b.first.wrapping_add(whole), ..b };
                 panel::pack(isa, rest, depth, columns - whole, packed.add(whole * depth), depth);
             }
-            // Each panel but the last fetches the next, if it takes long enough.
+            // Each panel but the last prefetches the next, if it takes long enough to hide that.
             let last = if is_prefetched || rows * depth < MIN_PANEL_PREFETCH_WORK {
                 0
             } else {
@@ -72,7 +75,7 @@ impl Block {
     }
 
     /// # Safety
-    /// As for [`by_panels`](Self::by_panels), and `columns` starts at a panel.
+    /// As for [`by_panels`](Self::by_panels), and `columns` must start at a panel.
     unsafe fn multiply(
         &self,
         isa: Isa,
@@ -94,7 +97,8 @@ impl Block {
                 len: len.min(self.depth - first),
             };
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: the runs cover exactly the block's depth, and `columns` starts at a panel inside
+        // the block, so the GEMM stays within the memory that the caller guarantees.
         unsafe {
             let panels = packed.add(columns.start * self.depth);
             let gemm = Gemm {
@@ -111,15 +115,17 @@ impl Block {
         }
     }
 
-    /// This allocates a packing buffer, outside the ledger.
+    /// Multiplies with the matrixmultiply crate. That allocates a packing buffer, which the
+    /// engine's memory accounting does not see.
     ///
     /// # Safety
-    /// A, C and `b` are valid for the block's sizes, and no other thread uses C.
+    /// A, C and `b` must be valid for the block's sizes, and no other thread may use C.
     pub unsafe fn by_matrixmultiply(&self, b: Matrix) {
         let Self { a, c, c_step, rows, columns, depth, accumulate } = *self;
         let [a_row, a_column, b_row, b_column] =
             [a.row_step, a.column_step, b.row_step, b.column_step].map(|step| step as isize);
-        // SAFETY: the caller's promise. With a factor of zero, C is not read.
+        // SAFETY: the caller guarantees all three matrices for these sizes and steps. When beta is
+        // zero, C is not read.
         unsafe {
             matrixmultiply::sgemm(
                 rows,

@@ -1,4 +1,8 @@
-//! The matrix product, cut into blocks that stay in cache, with an optional formula on each result.
+//! Matrix multiplication, `C = A * B`, with an optional fused elementwise epilogue.
+//!
+//! From the outside in: [`tiling`] divides the work into tasks and cache-sized pieces, [`worker`]
+//! runs one thread's pieces, [`block`] multiplies one band of a piece, and [`panel`] is the
+//! microkernel. Convolutions and recurrent layers use [`panel`] and [`prefetch`] too.
 
 mod block;
 pub(super) mod panel;
@@ -22,7 +26,7 @@ use super::{
 };
 use crate::{Result, backend::Call, op};
 
-/// The rows and columns from which it pays to copy a transposed A.
+/// A transposed A is copied if the result has at least this many rows and columns.
 const MIN_COPIED_SIDE: usize = 64;
 
 /// The cycles that one matrix of the batch must take for prefetching to pay.
@@ -35,12 +39,13 @@ pub(super) struct MatMul {
     steps: [[usize; 2]; 2],
     formats: [FloatFormat; 2],
     tiling: Tiling,
-    /// Whether A, B and the results are too large for the second-level cache.
+    /// Whether each of A, B and the result is too large for the L2 cache.
     exceeds_l2: [bool; 3],
-    /// Each matrix of the batch takes long enough for fetching ahead to pay.
+    /// Whether each matrix of the batch takes long enough for prefetching to pay.
     prefetches: bool,
     workers: usize,
-    /// Each worker's scratch: a packed block, results for the epilogue, and copied blocks of A and B.
+    /// The parts of each worker's scratch, in floats: a packed block of B, results that wait for
+    /// the epilogue, and copied blocks of A and B.
     packed_len: usize,
     results_len: usize,
     copied_len: [usize; 2],
@@ -75,7 +80,8 @@ impl MatMul {
             .saturating_add(epilogue.as_ref().map_or(0, |epilogue| epilogue.cycles(output.size())));
         let workers = machine.workers(cycles);
         let mut formats = [0, 1].map(|input| FloatFormat::of(call.inputs[input]));
-        // Read down its columns, a wide A would take a cache line for each step, often all from one set.
+        // Reading a wide transposed A in place would touch a new cache line at every step, often
+        // all in the same cache set.
         formats[0].is_copied |=
             op.transposed[0] && rows.min(columns) >= MIN_COPIED_SIDE && !size.suits_matrixmultiply(isa);
         let tiling = Tiling::new(isa, size, formats, workers, cycles);
@@ -106,7 +112,8 @@ impl MatMul {
         }
     }
 
-    /// Whether A, B or the results may be outside a worker's caches: in main memory, or with another core.
+    /// Whether this operand (A, B or the result) may be outside a worker's caches: in main memory,
+    /// or in another core's.
     fn may_miss(&self, operand: usize) -> bool {
         self.prefetches && (self.exceeds_l2[operand] || self.workers > 1)
     }

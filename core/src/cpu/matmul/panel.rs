@@ -1,7 +1,19 @@
-//! The multiply-add kernel under matrix products, convolutions and the LSTM.
+//! The GEMM microkernel under matmul, convolution and the recurrent layers, and the packing of B.
 //!
-//! It computes `C = A * B` for a B that is two vectors wide, six rows at a time. A is read where it
-//! lies, through strides and a list of runs, which is what lets a convolution be direct.
+//! B is packed into panels that are two vectors wide. The kernel keeps a tile of C, six rows by
+//! one panel, in twelve registers. Each step of the depth broadcasts one element from each row of
+//! A and multiplies it by one row of the panel:
+//!
+//! ```text
+//!        A, read in place         panel of B       tile of C
+//!        run 0     run 1          +---+---+        +---+---+
+//!    6  [. . x .] [. . .]    *    | v | v |   ->   | v | v |  6 rows
+//!  rows [. . x .] [. . .]         |  ...  |        |  ...  |
+//!                                 +---+---+        +---+---+
+//! ```
+//!
+//! A is never packed. It is read through strides and a list of [`Run`]s, so that a convolution can
+//! use the lines of its window as the depth without copying them.
 
 use super::prefetch::Prefetcher;
 use crate::cpu::{
@@ -9,7 +21,7 @@ use crate::cpu::{
     simd::{MAX_LANES, Vector, prefetch},
 };
 
-/// The rows that one pass keeps in registers.
+/// The rows of C that the microkernel keeps in registers.
 pub(in crate::cpu) const TILE_ROWS: usize = 6;
 
 /// The columns in a panel.
@@ -17,7 +29,8 @@ pub(in crate::cpu) fn width(isa: Isa) -> usize {
     2 * isa.lanes()
 }
 
-/// A stretch of the sum: `len` steps, from these offsets into a row of A and into B.
+/// A contiguous piece of the depth: `len` steps, starting at offset `a` in each row of A and at
+/// offset `b` in the panel of B.
 #[derive(Clone, Copy)]
 pub(in crate::cpu) struct Run {
     pub a: usize,
@@ -33,8 +46,9 @@ pub(in crate::cpu) struct Matrix {
     pub column_step: usize,
 }
 
-/// The rows of A and of C, as `groups` groups of `per_group`: a matrix has one group, and an image
-/// has one for each line. Steps are `[between groups, between rows]`.
+/// The rows of A and of C, as `groups` groups of `per_group` rows. A matrix is one group. In a
+/// convolution a row is a pixel, and a group is a line of the image. Steps are `[between groups,
+/// between rows]`.
 #[derive(Clone, Copy)]
 pub(in crate::cpu) struct Rows {
     pub groups: usize,
@@ -45,7 +59,7 @@ pub(in crate::cpu) struct Rows {
     pub c_steps: [usize; 2],
 }
 
-/// One product of [`Rows`] with all the panels of a B.
+/// A matrix multiplication `C = A * B`, described by B and the depth. [`Rows`] supplies A and C.
 #[derive(Clone, Copy)]
 pub(in crate::cpu) struct Gemm<'a> {
     pub runs: &'a [Run],
@@ -58,13 +72,13 @@ pub(in crate::cpu) struct Gemm<'a> {
     pub columns: usize,
     /// Whether to add to C, rather than replace it.
     pub accumulate: bool,
-    /// Where the whole panels of B still lie, in rows, if they are to be packed to `b` as they are first
-    /// read. That costs nothing, since the multiplications leave time for the stores. It needs a whole tile
-    /// of rows, and runs that follow each other.
+    /// The row-major source of B, if its full panels are not packed yet. The first tile of each
+    /// panel then packs it into `b` while reading it, which is free because the multiplications
+    /// leave time for the stores. This needs at least `TILE_ROWS` rows, and consecutive runs.
     pub unpacked: Option<Matrix>,
 }
 
-/// The same product again and again, with A, B and C moved on by so many floats each time.
+/// Repeats a GEMM `count` times, advancing A, B and C by these numbers of floats each time.
 #[derive(Clone, Copy)]
 pub(in crate::cpu) struct Repeat {
     pub count: usize,
@@ -78,7 +92,7 @@ impl Repeat {
 }
 
 impl<'a> Gemm<'a> {
-    /// With a B that [`pack`] laid out with `depth` rows.
+    /// A GEMM whose B was laid out by [`pack`] with `depth` rows.
     pub fn packed(isa: Isa, runs: &'a [Run], b: *const f32, depth: usize, columns: usize) -> Self {
         Self {
             runs,
@@ -93,21 +107,24 @@ impl<'a> Gemm<'a> {
     }
 
     /// # Safety
-    /// Every place that the strides and runs reach is valid, and no other thread uses C's.
+    /// Every element of A, B and C that the steps and runs reach must be valid, and no other thread
+    /// may use those of C.
     pub unsafe fn run(&self, isa: Isa, rows: &Rows) {
-        // SAFETY: the caller's promise.
+        // SAFETY: with one repetition, `run_with` requires the same as this function.
         unsafe { self.run_with(isa, rows, Repeat::ONCE, &mut Prefetcher::default()) }
     }
 
     /// # Safety
-    /// As for [`run`](Self::run), each time.
+    /// In every repetition, all elements of A, B and C that the steps and runs reach must be valid,
+    /// and no other thread may use those of C. If B is `unpacked`, `b` must be writable too.
     pub unsafe fn run_with(&self, isa: Isa, rows: &Rows, repeat: Repeat, prefetcher: &mut Prefetcher) {
         if !prefetcher.is_empty() {
             let tiles =
                 (rows.groups * rows.per_group).div_ceil(TILE_ROWS) * self.columns.div_ceil(width(isa));
             prefetcher.spread_over(repeat.count * tiles * self.runs.len());
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: each panel starts below `columns`, so it and its columns of C are among those
+        // that the caller guarantees. Only full panels are packed on the way.
         dispatch!(isa, V => unsafe {
                     for time in 0..repeat.count {
                         for (panel, first) in (0..self.columns).step_by(2 * V::LANES).enumerate() {
@@ -130,7 +147,8 @@ impl<'a> Gemm<'a> {
     }
 
     /// # Safety
-    /// As for [`run`](Self::run), with `b` at one packed panel and `cursor` over its rows.
+    /// `b` must point to one packed panel. The rows left in `cursor` must be valid in A along the
+    /// runs, and in C for this panel's columns, which no other thread may use.
     #[inline(always)]
     unsafe fn panel<V: Vector, const VECTORS: usize>(
         &self,
@@ -140,11 +158,13 @@ impl<'a> Gemm<'a> {
         prefetcher: &mut Prefetcher,
     ) {
         while cursor.left > 0 {
-            // SAFETY: the caller's promise.
+            // SAFETY: a tile takes only rows that are left in `cursor`, and the panel is the
+            // caller's.
             unsafe {
                 match cursor.left {
                     1 | 2 => self.tile::<V, 2, VECTORS>(b, None, columns, &mut cursor, prefetcher),
-                    // Two rows alone could not keep the multipliers busy, so eight are four and four.
+                    // A tile of two rows cannot keep the multipliers busy, so eight rows are done
+                    // as 4 + 4, not 6 + 2.
                     3 | 4 | 7 | 8 => self.tile::<V, 4, VECTORS>(b, None, columns, &mut cursor, prefetcher),
                     _ => self.tile::<V, TILE_ROWS, VECTORS>(b, None, columns, &mut cursor, prefetcher),
                 }
@@ -153,8 +173,8 @@ impl<'a> Gemm<'a> {
     }
 
     /// # Safety
-    /// As for [`panel`](Self::panel). If B is still `unpacked`, that has a whole panel's columns, and `b` is
-    /// this thread's to write.
+    /// As for [`panel`](Self::panel). If B is still `unpacked`, it must have a full panel of
+    /// columns, and `b` must be writable by this thread alone.
     #[inline(always)]
     unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
         &self,
@@ -167,7 +187,9 @@ impl<'a> Gemm<'a> {
         let count = cursor.left.min(ROWS);
         let (a, c) = cursor.take::<ROWS>();
         let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
-        // SAFETY: the caller's promise.
+        // SAFETY: the loads follow the runs through A and the panel, which the caller guarantees.
+        // Spare rows repeat the last real one, and stores are clipped to `count` rows and
+        // `columns`.
         unsafe {
             for run in self.runs {
                 if prefetcher.lines_per_issue > 0 {
@@ -196,7 +218,8 @@ impl<'a> Gemm<'a> {
                     b = b.wrapping_add(self.b_step);
                 }
             }
-            // Each place in `sums` is named by constants: one computed index would keep them all in memory.
+            // `sums` is only ever indexed by constants. One computed index would move it from
+            // registers to memory.
             macro_rules! each_sum {
                 (|$i:ident, $j:ident| $body:block) => {
                     each_sum!($i, $j, $body, 0 0, 0 1, 1 0, 1 1, 2 0, 2 1, 3 0, 3 1, 4 0, 4 1, 5 0, 5 1)
@@ -230,7 +253,8 @@ impl<'a> Gemm<'a> {
     }
 }
 
-/// The rows still to do. `rows.a` and `rows.c` are at the start of the current group.
+/// Iterates over the rows of A and C. `rows.a` and `rows.c` point to the start of the current
+/// group.
 struct RowCursor {
     rows: Rows,
     left: usize,
@@ -277,7 +301,8 @@ pub(in crate::cpu) fn packed_len(isa: Isa, depth: usize, columns: usize) -> usiz
 /// One of its steps must be 1.
 ///
 /// # Safety
-/// `from` is valid, and `to` is at a row of the first panel from which `rows` more fit.
+/// `from` must be readable for `rows` by `columns`. `to` must point to a row of the first panel
+/// that has room for `rows` rows from there, as must each later panel.
 pub(in crate::cpu) unsafe fn pack(
     isa: Isa,
     from: Matrix,
@@ -286,7 +311,7 @@ pub(in crate::cpu) unsafe fn pack(
     to: *mut f32,
     depth: usize,
 ) {
-    // SAFETY: the caller's promise.
+    // SAFETY: both functions require what this one does, and one of the two steps is 1.
     dispatch!(isa, V => unsafe {
         match from.column_step {
             1 => pack_rows::<V>(from, rows, columns, to, depth),
@@ -295,10 +320,10 @@ pub(in crate::cpu) unsafe fn pack(
     });
 }
 
-/// Reads along the rows, because a large matrix comes from main memory.
+/// Packs a row-major matrix. It reads along the rows, which is fastest from main memory.
 ///
 /// # Safety
-/// As for [`pack`], and the column step is 1.
+/// As for [`pack`], and the column step must be 1.
 #[inline(always)]
 unsafe fn pack_rows<V: Vector>(from: Matrix, rows: usize, columns: usize, to: *mut f32, depth: usize) {
     const PREFETCH_ROWS: usize = 8;
@@ -306,7 +331,8 @@ unsafe fn pack_rows<V: Vector>(from: Matrix, rows: usize, columns: usize, to: *m
     let whole = columns / width;
     let rest = columns % width;
     for row in 0..rows {
-        // SAFETY: the caller's promise.
+        // SAFETY: reads stay inside `rows` by `columns` of `from`, with partial loads at the edge,
+        // and writes stay inside this row of each panel.
         unsafe {
             let mut source = from.first.add(row * from.row_step);
             let mut target = to.add(row * width);
@@ -328,14 +354,15 @@ unsafe fn pack_rows<V: Vector>(from: Matrix, rows: usize, columns: usize, to: *m
 }
 
 /// # Safety
-/// As for [`pack`], and the row step is 1.
+/// As for [`pack`], and the row step must be 1.
 #[inline(always)]
 unsafe fn pack_columns<V: Vector>(from: Matrix, rows: usize, columns: usize, to: *mut f32, depth: usize) {
     let width = 2 * V::LANES;
     for first in (0..columns).step_by(V::LANES) {
         let count = (columns - first).min(V::LANES);
         let squares = if count == V::LANES { rows / V::LANES } else { 0 };
-        // SAFETY: the caller's promise.
+        // SAFETY: only full squares are transposed as vectors and the rest is copied singly, so
+        // reads stay inside `from`. Writes stay inside the first `rows` rows of the panel.
         unsafe {
             let source = from.first.add(first * from.column_step);
             let target = to.add(first / width * depth * width + first % width);

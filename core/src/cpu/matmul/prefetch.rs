@@ -1,15 +1,16 @@
-//! Fetching the memory that is needed after a product while the product runs.
+//! Software prefetching. While a GEMM computes one block, it prefetches the memory that the next
+//! will need.
 
 use crate::cpu::{
     CACHE_LINE,
     simd::{prefetch_to_l2, prefetch_to_write},
 };
 
-/// The floats from which an operand is taken to be outside the second-level cache.
+/// An operand of at least this many floats is assumed not to fit in the L2 cache.
 pub(in crate::cpu) const L2_FLOATS: usize = 1 << 17;
 
-/// One fetch of more than this would push its own lines out of that cache. It also bounds the time
-/// that a wrong range can cost.
+/// Prefetching more than this at once would evict the same data from L2 again. The limit also
+/// bounds the time that a wrong range can waste.
 const MAX_LINES_PER_ISSUE: usize = L2_FLOATS * size_of::<f32>() / CACHE_LINE;
 
 /// The most regions that can be queued.
@@ -22,23 +23,25 @@ const SHORT_ROW_LINES: usize = 2;
 pub(in crate::cpu) enum Purpose {
     #[default]
     Reading,
-    /// Other cores are made to let go of the lines, which a store would otherwise wait for.
+    /// Takes the cache lines from other cores in advance, which a store would otherwise wait for.
     Writing,
 }
 
-/// What there is to fetch. It goes a few lines at a time, since a burst would stall the
-/// multiplications that it is meant to hide behind.
+/// A queue of memory regions to prefetch. The GEMM kernel issues them a few cache lines at a time,
+/// because a burst would stall the arithmetic that is meant to hide them.
 #[derive(Default)]
 pub(in crate::cpu) struct Prefetcher {
     regions: [Region; MAX_REGIONS],
     count: usize,
-    /// The lines of each [`issue`](Self::issue), which is none once all are done.
+    /// The cache lines that each call of [`issue`](Self::issue) prefetches. Zero once the queue is
+    /// empty.
     pub lines_per_issue: usize,
-    /// What is left of the current stretch.
+    /// The cache lines that are being prefetched now.
     current: CacheLines,
 }
 
-/// `lines` that start `step` bytes apart. Only addresses, since they are never read through.
+/// `lines` cache lines, `step` bytes apart. `start` is a plain address, as it is never
+/// dereferenced.
 #[derive(Clone, Copy, Default)]
 struct CacheLines {
     start: usize,
@@ -47,7 +50,8 @@ struct CacheLines {
     purpose: Purpose,
 }
 
-/// The next of `left` stretches that start `step` bytes apart.
+/// A two-dimensional region: `left` groups of cache lines that start `step` bytes apart, of which
+/// `next` is the first.
 #[derive(Clone, Copy, Default)]
 struct Region {
     next: CacheLines,
@@ -56,7 +60,8 @@ struct Region {
 }
 
 impl Prefetcher {
-    /// Adds `count` rows of `len` bytes that start `step` apart. Beyond six regions, it is left to the processor.
+    /// Queues `count` rows of `len` bytes that start `step` bytes apart. If the queue is full, they
+    /// are left to the hardware prefetcher.
     pub fn add(&mut self, purpose: Purpose, start: *const u8, [count, len]: [usize; 2], step: usize) {
         let start = start.addr();
         let [rows, len] = if step == len { [1, count * len] } else { [count, len] };
@@ -67,7 +72,8 @@ impl Prefetcher {
         let skew =
             if rows == 1 || step.is_multiple_of(CACHE_LINE) { start % CACHE_LINE } else { CACHE_LINE - 1 };
         let lines = (skew + len).div_ceil(CACHE_LINE);
-        // Starting a stretch costs as much as several lines, so short rows are gone down rather than along.
+        // Starting a group costs as much as several prefetches, so short rows are grouped by
+        // column.
         *region = if lines <= SHORT_ROW_LINES {
             Region { next: CacheLines { start, lines: rows, step, purpose }, step: CACHE_LINE, left: lines }
         } else {
@@ -80,12 +86,13 @@ impl Prefetcher {
         self.count == 0
     }
 
-    /// Readies it to be done in this many fetches.
+    /// Sets the rate so that the queue is empty after this many calls of [`issue`](Self::issue).
     pub fn spread_over(&mut self, issues: usize) {
         let lines = self.regions[..self.count].iter().map(|region| region.left * region.next.lines);
         self.lines_per_issue = lines.sum::<usize>().div_ceil(issues.max(1)).min(MAX_LINES_PER_ISSUE);
     }
 
+    /// Prefetches the next few cache lines.
     #[inline(always)]
     pub fn issue(&mut self) {
         let mut left = self.lines_per_issue;

@@ -1,4 +1,4 @@
-//! Products on both sides of each block size, and of the hand-over to matrixmultiply.
+//! Matmuls on both sides of each block size, and of the hand-over to matrixmultiply.
 
 use alloc::{vec, vec::Vec};
 

@@ -1,4 +1,29 @@
-//! How a product is cut into tasks, and those into pieces that stay in cache.
+//! How a matmul is divided into tasks for threads, and those into pieces that stay in cache.
+//!
+//! ```text
+//!                                    B   block_columns
+//!                                    +----+======+----+
+//!                                    |    |block |    |  depth block 0
+//!                                    +----+======+----+
+//!                                    |    |      |    |  depth block 1
+//!                                    +----+------+----+
+//!               A    depth           C
+//!            /  +======+------+      +----+======+----+
+//!           |   | band |      |      |    | band |    |  \
+//!    chunk <    +======+      |      |    +======+    |   |
+//!           |   | band |      |      |    | band |    |    > task
+//!            \  +------+------+      |    +------+    |   |
+//!    chunk      |      |      |      |    |      |    |  /
+//!               +------+------+      +----+------+----+
+//! ```
+//!
+//! A task is one block of C's columns over one part of its rows. It runs as:
+//!
+//! ```text
+//! for each chunk of rows               its results stay in L2 across the depth blocks
+//!     for each depth block             a "piece": pack this block of B once
+//!         for each band of the chunk   multiply, and after the last block run the epilogue
+//! ```
 
 use core::ops::Range;
 
@@ -12,15 +37,18 @@ use crate::cpu::{
     mixed_precision::FloatFormat,
 };
 
-/// The longest stretch of the sum that is done in registers. It fixes the order of the additions.
+/// The most depth that is summed in registers. It fixes the order of the additions, and so the
+/// rounding.
 pub(super) const MAX_DEPTH: usize = 320;
 
-/// The floats in a packed block of B, and in a chunk of results: a quarter of a second-level cache.
+/// The floats in a packed block of B, and in a chunk of results: a quarter of an L2 cache.
 pub(super) const BLOCK_FLOATS: usize = if cfg!(target_os = "none") { 1 << 10 } else { 1 << 15 };
 
-/// From this size in all three directions, packing both operands pays, as matrixmultiply does.
+/// From this size in all three dimensions it pays to pack both operands, so the matrixmultiply
+/// crate takes over.
 pub(super) const LARGE_SIDE: usize = 1536;
 
+/// Up to this many rows, a packed block of B is reused too little to be worth enlarging.
 pub(super) const FEW_ROWS: usize = 16 * TILE_ROWS;
 
 /// A result of this size goes to main memory.
@@ -53,7 +81,8 @@ impl GemmSize {
         if self.is_large() {
             8
         } else if self.depth <= FEW_ROWS && self.rows * self.columns >= LARGE_RESULT_FLOATS {
-            // The results cost more than the sums, and main memory gives whole rows much faster than parts.
+            // Writing the results costs more than computing them, and main memory is much faster
+            // with whole rows than with parts of rows.
             6
         } else if self.rows > FEW_ROWS {
             2
@@ -67,8 +96,7 @@ impl GemmSize {
     }
 }
 
-/// A task is one block of columns over one part of the rows. It takes those a chunk at a time through
-/// all the blocks of the depth, and a chunk meets each packed block of B a band at a time.
+/// The sizes of the tasks, chunks, bands and blocks of one matmul. See the diagram above.
 pub(super) struct Tiling {
     pub size: GemmSize,
     pub by_matrixmultiply: bool,
@@ -76,8 +104,9 @@ pub(super) struct Tiling {
     pub block_columns: usize,
     pub chunk_rows: usize,
     pub band_rows: usize,
-    /// The rows are dealt to teams, and a team's rows are cut into parts. Tasks go through a team's
-    /// parts and then its columns, so a worker keeps to its own rows and seldom packs a block twice.
+    /// The rows are divided among teams of workers, and each team's rows into parts. Consecutive
+    /// tasks go through a team's parts and then its column blocks, so a worker keeps to its own
+    /// rows and seldom packs a block twice.
     pub teams: usize,
     pub column_blocks: usize,
     pub parts: usize,
@@ -99,7 +128,8 @@ impl Piece {
 }
 
 impl Tiling {
-    /// Only the cuts of the depth change the result, and they do not depend on the threads.
+    /// Only the split of the depth affects rounding, and it does not depend on the number of
+    /// threads.
     pub fn new(isa: Isa, size: GemmSize, formats: [FloatFormat; 2], workers: usize, cycles: usize) -> Self {
         let GemmSize { batch, rows, columns, depth } = size;
         let by_matrixmultiply = size.suits_matrixmultiply(isa);
@@ -110,8 +140,9 @@ impl Tiling {
         let block = BLOCK_FLOATS * size.block_factor();
         let wanted = balanced(workers, cycles).div_ceil(batch);
 
-        // A worker with rows of its own reads all of B. Where B is small that is still the better way, as
-        // cores that write parts of the same rows prefetch each other's lines.
+        // Splitting by rows makes every worker read all of B. For a small B that is still better
+        // than splitting by columns, where cores that write parts of the same rows prefetch each
+        // other's cache lines.
         let by_columns = rows <= FEW_ROWS.max(columns.min(depth) / 2) && depth * columns >= L2_FLOATS
             || rows < MIN_ROWS_PER_WORKER * workers;
         let mut column_blocks = columns.div_ceil((block / block_depth).max(width));
@@ -121,12 +152,13 @@ impl Tiling {
                 column_blocks = column_blocks.next_multiple_of(workers);
             }
         }
-        // Whole strips suit the epilogue.
+        // The epilogue is fastest on whole strips.
         let grain = if column_blocks > 1 { STRIP_PANELS * width } else { width };
         let block_columns = columns.div_ceil(column_blocks).next_multiple_of(grain);
         let column_blocks = columns.div_ceil(block_columns);
 
-        // A short band leaves its results in cache for the epilogue, and a tall one shares each read of a panel.
+        // A short band leaves its results in cache for the epilogue. A tall one reuses each panel
+        // of B more.
         let band = if repacks { 2 * BLOCK_FLOATS } else { BLOCK_FLOATS / 2 };
         let band_tiles = (band / (block_depth + block_columns) / TILE_ROWS).max(1);
         let chunk_tiles = match repacks || by_matrixmultiply {
@@ -148,7 +180,8 @@ impl Tiling {
             false => wanted.div_ceil(teams * column_blocks).min(tiles),
         };
         let chunk_rows = TILE_ROWS * chunk_tiles.min(tiles.div_ceil(parts));
-        // It cuts the depth itself, unless the operands have to be widened first.
+        // matrixmultiply splits the depth itself, unless `bfloat16` blocks must be converted for
+        // it.
         let is_whole = by_matrixmultiply && !formats[0].is_bf16 && !formats[1].is_bf16;
         Self {
             size,
@@ -176,7 +209,8 @@ impl Tiling {
         let part = task % self.parts;
         let first_column = rest % self.column_blocks * self.block_columns;
         let team = rest / self.column_blocks % self.teams;
-        // Even shares are those that the kernels before and after give the same workers.
+        // Equal shares match how the kernels before and after divide the same rows, so those stay
+        // in the same worker's cache.
         let of_team = portion(self.size.rows, self.teams, team);
         let tiles = portion(of_team.len().div_ceil(TILE_ROWS), self.parts, part);
         let [start, end] =

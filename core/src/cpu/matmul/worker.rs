@@ -1,4 +1,4 @@
-//! One thread's walk through its tasks, fetching what each piece needs while the one before it runs.
+//! Runs one thread's matmul tasks, prefetching each piece's operands during the piece before.
 
 use super::{
     MatMul,
@@ -20,7 +20,7 @@ const RESULT: usize = 2;
 /// The least depth at which results are prefetched. A shorter sum takes no longer than that would.
 const MIN_DEPTH_TO_PREFETCH_RESULTS: usize = 32;
 
-/// One thread's part in one run of a product.
+/// One thread's state during one run of a matmul.
 pub(super) struct Worker<'a, 'b> {
     matmul: &'a MatMul,
     isa: Isa,
@@ -29,7 +29,7 @@ pub(super) struct Worker<'a, 'b> {
     epilogue: Option<&'a mut Interpreter<'b>>,
     /// Where the block that is packed in the scratch came from.
     packed: Option<Address>,
-    /// Where the block of B that was last fetched starts.
+    /// The start of the block of B that was prefetched last.
     prefetched: Option<Address>,
     /// Where the current task's matrices start in A and in B.
     starts: [usize; 2],
@@ -54,11 +54,13 @@ impl<'a, 'b> Worker<'a, 'b> {
     }
 
     /// # Safety
-    /// The block lies inside its matrix.
+    /// The operands must be valid, and `size` elements from `corner` must lie inside the matrix of
+    /// `input` and be no larger than the tiling's blocks.
     unsafe fn block(&self, input: usize, corner: [usize; 2], size: [usize; 2]) -> Matrix {
         let MatMul { formats, steps, packed_len, results_len, copied_len, .. } = self.matmul;
         let scratch = self.scratch.wrapping_add(packed_len + results_len + input * copied_len[0]);
-        // SAFETY: the caller's promise, and the scratch is this worker's.
+        // SAFETY: the caller guarantees that the block is inside its matrix. The scratch is this
+        // worker's, and `copied_len` was sized for the largest block.
         unsafe { formats[input].matrix(self.isa, self.address(input, corner), steps[input], size, scratch) }
     }
 
@@ -73,7 +75,7 @@ impl<'a, 'b> Worker<'a, 'b> {
     }
 
     /// # Safety
-    /// `operands` holds the operands, and no other thread has this task or this worker's scratch.
+    /// `operands` must be valid, and no other thread may use this task or this worker's scratch.
     pub unsafe fn run(&mut self, task: usize) {
         let tiling = &self.matmul.tiling;
         let batch = tiling.batch_of(task);
@@ -84,22 +86,25 @@ impl<'a, 'b> Worker<'a, 'b> {
             let of_next_task =
                 || tiling.pieces(task + 1).next().filter(|_| tiling.batch_of(task + 1) == batch);
             let next = self.matmul.prefetches.then(|| pieces.peek().cloned().or_else(of_next_task)).flatten();
-            // SAFETY: the caller's promise.
+            // SAFETY: the piece is the next of this task, which the caller gave to this thread
+            // alone.
             unsafe { self.compute(batch, &piece, next.as_ref()) };
         }
     }
 
-    /// Readies a piece's block of B in the scratch, or returns it if it is best packed as it is first read.
+    /// Packs a piece's block of B into the scratch, unless it is there already. Returns the
+    /// unpacked block instead if the microkernel should pack it while reading it.
     ///
     /// # Safety
-    /// As for [`run`](Self::run), and `piece` is of the current task.
+    /// As for [`run`](Self::run), and `piece` must belong to the current task.
     unsafe fn pack(&mut self, piece: &Piece) -> Option<Matrix> {
         let (corner, size) = piece.block_of_b();
         let address = Some(self.address(B, corner));
         if core::mem::replace(&mut self.packed, address) == address {
             return None;
         }
-        // Main memory must be read along its rows, so a block that nothing has fetched is packed first.
+        // Main memory is only fast along rows, so a block that is not in cache is packed in a pass
+        // of its own.
         let is_cached = !self.matmul.exceeds_l2[B] || self.prefetched == address;
         // SAFETY: the block lies inside B, and the scratch has room for it.
         unsafe {
@@ -115,7 +120,7 @@ impl<'a, 'b> Worker<'a, 'b> {
     /// Adds a piece to its results, and hands those to the epilogue if they are complete.
     ///
     /// # Safety
-    /// As for [`run`](Self::run), and `piece` is the current task's next.
+    /// As for [`run`](Self::run), and `piece` must be the current task's next.
     unsafe fn compute(&mut self, batch: usize, piece: &Piece, next: Option<&Piece>) {
         let matmul = self.matmul;
         let tiling = &self.matmul.tiling;
@@ -166,7 +171,8 @@ impl<'a, 'b> Worker<'a, 'b> {
         (batch * size.rows + row) * size.columns + piece.columns.start
     }
 
-    /// What to fetch during a `band` of a piece: some of the next block of B, and what the next band reads and writes.
+    /// What to prefetch during one `band` of a piece: a share of the next block of B, and what the
+    /// next band reads and writes.
     fn band_prefetches(
         &mut self,
         batch: usize,
@@ -198,7 +204,7 @@ impl<'a, 'b> Worker<'a, 'b> {
         prefetcher
     }
 
-    /// Has as much of the next block of a large B fetched as the `band` is of its piece.
+    /// Prefetches part of the next block of a large B: the same fraction as `band` is of its piece.
     fn prefetch_share_of_b(
         &mut self,
         prefetcher: &mut Prefetcher,
@@ -212,7 +218,7 @@ impl<'a, 'b> Worker<'a, 'b> {
         if !self.matmul.exceeds_l2[B] || address == self.packed || piece.rows.len() < 2 * TILE_ROWS {
             return;
         }
-        // Whole lines of it, whichever way it lies.
+        // Split it across its slow axis, so that each share is made of contiguous rows.
         let across = usize::from(self.matmul.steps[B][1] != 1);
         let [from, to] = band.map(|row| (row - piece.rows.start) * size[across] / piece.rows.len());
         corner[across] += from;

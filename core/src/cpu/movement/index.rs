@@ -1,4 +1,4 @@
-//! Kernels steered by indices. Each checks every index before it writes anything.
+//! Gather, scatter and one-hot kernels. Each checks every index before it writes anything.
 
 use crate::{
     DType, Result, Spec,
@@ -26,7 +26,7 @@ const ROW_MISS_CYCLES: usize = 100;
 /// Tasks start on multiples of this many elements, so that they share no cache line.
 const TASK_GRAIN: usize = 64;
 
-/// A tensor of any type whose values pick among `len` things.
+/// Describes a tensor, of any type, of indices into an axis of length `len`.
 #[derive(Clone, Copy)]
 pub(in crate::cpu) struct Indices {
     dtype: DType,
@@ -35,7 +35,8 @@ pub(in crate::cpu) struct Indices {
     kind: IndexKind,
 }
 
-/// Only an index may count from the end.
+/// Decides the error message, and whether negative values count from the end, as only an `Index`
+/// may.
 #[derive(Clone, Copy, PartialEq)]
 enum IndexKind {
     Index,
@@ -53,29 +54,30 @@ impl Indices {
     }
 
     /// # Safety
-    /// `base` holds the indices, and `position` is below their count.
+    /// `base` must point to the indices, and `position` must be below their count.
     #[inline(always)]
     unsafe fn value(&self, base: *const u8, position: usize) -> f64 {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `position` is inside the tensor, whose type is `T`.
         for_dtype!(self.dtype, T => unsafe { *base.cast::<T>().add(position) }.to_f64())
     }
 
     /// # Safety
-    /// `base` holds the indices.
+    /// `base` must point to the tensor that this describes.
     pub unsafe fn check(&self, base: *const u8) -> Result<()> {
         let len = self.len;
         let lowest = if self.kind == IndexKind::Index { -(self.len as f64) } else { 0.0 };
         if self.dtype == DType::I32 {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller guarantees `count` indices at `base`, and their type is `int32`.
             let values = unsafe { slice_at(base.cast::<i32>(), 0, self.count) };
             let least = lowest as i32;
             let above = i32::try_from(len).unwrap_or(i32::MAX);
-            // Comparisons, since the plainest vectors have no minimum of integers.
+            // Comparisons vectorise everywhere, whereas SSE2 has no minimum of 32-bit integers.
             if values.iter().fold(true, |fit, &value| fit & (value >= least) & (value < above)) {
                 return Ok(());
             }
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: `position` is below `count`, and the caller guarantees that many indices at
+        // `base`.
         let mut values = (0..self.count).map(|position| unsafe { self.value(base, position) });
         if let Some(value) =
             values.find(|&value| value != value as i64 as f64 || value < lowest || value >= len as f64)
@@ -91,10 +93,12 @@ impl Indices {
     }
 
     /// # Safety
-    /// `base` holds the indices, they have been checked, and `position` is one of theirs.
+    /// `base` must point to the indices, which must have passed [`check`](Self::check), and
+    /// `position` must be below their count.
     #[inline(always)]
     pub unsafe fn get(&self, base: *const u8, position: usize) -> usize {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees that `position` is inside the tensor, and each branch reads
+        // its type.
         let value = unsafe {
             if self.dtype == DType::I32 {
                 *base.cast::<i32>().add(position) as isize

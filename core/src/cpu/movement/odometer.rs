@@ -2,8 +2,8 @@
 
 use crate::shape::MAX_RANK;
 
-/// Sizes with their strides, innermost first, and with neighbours merged where they run on.
-/// There is always at least one axis.
+/// Sizes and strides, innermost first, with adjacent axes merged where they are contiguous. There
+/// is always at least one axis.
 #[derive(Clone, Copy)]
 pub(in crate::cpu) struct Axes {
     pub rank: usize,
@@ -76,7 +76,7 @@ impl Odometer<'_> {
     /// Fills `to` from the next positions of the view at `base`.
     ///
     /// # Safety
-    /// Those positions are inside the tensor at `base`.
+    /// The next `to.len()` positions must be inside the tensor at `base`.
     #[inline(always)]
     pub unsafe fn gather<T: Copy, U: Copy>(
         &mut self,
@@ -86,7 +86,8 @@ impl Odometer<'_> {
     ) {
         while !to.is_empty() {
             let (now, rest) = to.split_at_mut(self.run().min(to.len()));
-            // SAFETY: the caller's promise.
+            // SAFETY: `now` ends within the innermost axis, so each offset is one of the positions
+            // that the caller guarantees.
             unsafe {
                 let from = base.offset(self.offset);
                 match self.axes.strides[0] {

@@ -16,7 +16,7 @@ const TASK_GRAIN: usize = 64;
 
 pub(in crate::cpu) struct Movement {
     dtype: DType,
-    /// The output as rows, into which each piece puts a stretch.
+    /// The output is seen as rows, and each segment fills the same columns of every row.
     rows: usize,
     row_len: usize,
     segments: Vec<Segment>,
@@ -24,7 +24,7 @@ pub(in crate::cpu) struct Movement {
 
 struct Segment {
     source: SegmentSource,
-    /// Where its stretch starts in each row, and how long it is.
+    /// The first column that it fills, and the number of columns.
     start: usize,
     len: usize,
 }
@@ -96,7 +96,7 @@ impl Movement {
     }
 
     /// # Safety
-    /// `operands` holds the operands, whose elements are `T`.
+    /// `operands` must be valid, whose elements are `T`.
     unsafe fn copy<T: Number>(&self, machine: &Machine, operands: Operands, segment: &Segment) {
         let len = self.rows * segment.len;
         let task = |range: core::ops::Range<usize>| {
@@ -105,7 +105,8 @@ impl Movement {
                 let row = position / segment.len;
                 let column = position % segment.len;
                 let count = (segment.len - column).min(range.end - position);
-                // SAFETY: the stretch is inside its row, and the view has the same number of positions.
+                // SAFETY: the columns are inside their row, and the view has as many positions as
+                // the segment.
                 unsafe {
                     let to = slice_at_mut(
                         operands.output::<T>(0),
@@ -130,7 +131,7 @@ impl Movement {
 impl Routine for Movement {
     unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
         for segment in &self.segments {
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller guarantees the operands, and `T` is their element type.
             for_dtype!(self.dtype, T => unsafe { self.copy::<T>(machine, operands, segment) });
         }
         Ok(())

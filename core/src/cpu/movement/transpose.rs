@@ -50,12 +50,13 @@ impl Transpose {
     }
 
     /// # Safety
-    /// `operands` holds the operands, and no other thread has this band.
+    /// `operands` must be valid, and no other thread may use this band.
     #[inline(always)]
     unsafe fn band<V: Vector>(&self, operands: Operands, matrix: usize, first: usize) {
         let [from_step, to_step] = self.steps;
         let rows = BAND.min(self.rows - first);
-        // SAFETY: the caller's promise. Nothing is computed, so any four bytes come through as they were.
+        // SAFETY: the caller guarantees the operands and this band, and whole squares are used only
+        // where they fit. Values are only moved, so any four-byte type is preserved.
         unsafe {
             let from = operands.input::<f32>(0).offset(self.starts[0].at(matrix).offset).add(first);
             let to = operands.output::<f32>(0).offset(self.starts[1].at(matrix).offset).add(first * to_step);

@@ -21,7 +21,8 @@ fn fold<T: Number, A: Lane>(values: &[T], start: A, term: impl Fn(A) -> A, join:
             lanes[lane] = join(lanes[lane], term(A::read(chunk[lane])));
         }
     }
-    // Hidden, or the compiler would narrow the loop above to suit the pairs below.
+    // Without `black_box`, the compiler would use narrower vectors in the loop above to suit the
+    // pairwise sums below.
     let mut lanes = core::hint::black_box(lanes);
     for half in [8, 4, 2, 1] {
         for lane in 0..half {
@@ -48,7 +49,8 @@ pub(super) fn short_sums<T: Number, A: Lane>(values: &[T], with_squares: bool) -
     [sum, if squares < 0.0 { 0.0 } else { squares }]
 }
 
-/// NaN if either is. A choice of `a` itself would become a masked store.
+/// The maximum, or NaN if either is. It is written as a sum because selecting `a` itself would
+/// compile to a masked store.
 #[inline(always)]
 #[allow(clippy::eq_op)]
 fn larger<A: Lane>(a: A, b: A) -> A {
@@ -87,7 +89,7 @@ pub(super) fn extreme<T: Number, A: Lane>(values: &[T], sign: A, wants_place: bo
     (best.into(), passed + values[passed..].iter().position(is_best).unwrap_or(0))
 }
 
-/// What a lane adds in: `f32`, or `f64` for `int32`, which `f32` would round.
+/// The accumulator type: `f32`, or `f64` for `int32`, which `f32` would round.
 pub(super) trait Lane:
     Copy + Add<Output = Self> + AddAssign + Sub<Output = Self> + Mul<Output = Self> + PartialOrd + Into<f64>
 {
@@ -154,7 +156,8 @@ impl<A: Lane> Lanes<A> {
             }
             for ((best, place), &value) in best.iter_mut().zip(&mut places).zip(values) {
                 let value = sign * A::read(value);
-                // Arithmetic, since a choice would become a masked store, which some processors are slow at.
+                // A multiplication, because a branch would compile to a masked store, which is slow
+                // on some processors.
                 *place = (*place).max(row as u32 * u32::from(beats(value, *best)));
                 *best = larger(*best, value);
             }

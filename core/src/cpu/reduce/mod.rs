@@ -1,7 +1,7 @@
 //! Reductions of the middle axis of `[outer, len, inner]`.
 //!
-//! Short sums are made in the lanes of vectors and then added up in `f64`, so long ones stay
-//! accurate. How a sum is cut up depends only on the shape.
+//! Short partial sums are computed in vector lanes and then added in `f64`, so that long sums stay
+//! accurate. How a sum is split depends only on the shape, and never on the threads.
 
 mod lanes;
 #[cfg(test)]
@@ -46,8 +46,8 @@ pub(super) struct Reduce {
     parts: usize,
 }
 
-/// What some rows of one column come to: their sum and their squared distances from their mean,
-/// or their extreme value and its row.
+/// The partial result for some rows of one column: `[sum, sum of squared deviations from their
+/// mean]`, or `[extreme value, its row]`.
 type Partial = [f64; 2];
 
 impl Reduce {
@@ -129,7 +129,8 @@ impl Reduce {
         }
     }
 
-    /// Keeps the earlier of equal values, and the first NaN.
+    /// Replaces `best` if `other` is more extreme. The earlier of equal values wins, as does the
+    /// first NaN.
     #[inline(always)]
     fn challenge(&self, best: &mut Partial, other: Partial) {
         let holds = if matches!(self.reduction, Reduction::Max | Reduction::ArgMax) {
@@ -157,12 +158,13 @@ impl Reduce {
     /// Writes results from `position` on. Says whether they fit the output's type.
     ///
     /// # Safety
-    /// The outputs have those positions, and no other thread does.
+    /// Those positions must exist in the outputs, and no other thread may use them.
     #[inline(always)]
     unsafe fn finish(&self, operands: Operands, position: usize, results: &[Partial]) -> bool {
         let write = |output, item: usize, divisor: f64| {
             for_dtype!(self.output, T => {
-                // SAFETY: the caller's promise.
+                // SAFETY: the caller guarantees these positions in each output, for this thread
+                // alone.
                 let to = unsafe { slice_at_mut(operands.output::<T>(output), position, results.len()) };
                 to.iter_mut().zip(results).for_each(|(to, result)| *to = Number::from_f64(result[item] / divisor));
             });
@@ -182,14 +184,14 @@ impl Reduce {
     }
 
     /// # Safety
-    /// `operands` holds the operands, whose elements are `T`, and no other thread has these tasks.
+    /// `operands` must be valid, whose elements are `T`, and no other thread may use these tasks.
     #[inline(always)]
     unsafe fn tasks<T: Number, A: Lane>(&self, operands: Operands, tasks: Range<usize>) -> bool {
         let mut lanes =
             Lanes { sums: [A::of(0.0); WIDTH], centres: [A::of(0.0); WIDTH], totals: [0.0; WIDTH] };
         let mut results = [[0.0; 2]; WIDTH];
         let mut fit = true;
-        // Single lines are many small tasks, whose results are written a batch at a time.
+        // Reducing the last axis makes many small tasks, so their results are written in batches.
         let batches_lines = self.inner == 1 && self.parts == 1;
         let mut waiting = 0;
         let end = tasks.end;
@@ -201,7 +203,8 @@ impl Reduce {
             let (outer, columns) = self.block(block);
             let position = outer * self.inner + columns.start;
             let results = &mut results[..waiting + columns.len()];
-            // SAFETY: the caller's promise; the values end with the last row's last column.
+            // SAFETY: the slice ends at the last row's last column, inside the input. The results
+            // and partial results at `position` belong to this task alone.
             unsafe {
                 if !rows.is_empty() {
                     let first = (outer * self.len + rows.start) * self.inner + columns.start;
@@ -225,7 +228,8 @@ impl Reduce {
     /// `count` partial results of part `index` from `position` on, in the scratch.
     ///
     /// # Safety
-    /// That part and those positions exist, and nothing else uses them while the slice lives.
+    /// That part and those positions must exist, and nothing else may use them while the slice
+    /// lives.
     unsafe fn stored<'a>(
         &self,
         operands: Operands,
@@ -233,7 +237,8 @@ impl Reduce {
         position: usize,
         count: usize,
     ) -> &'a mut [Partial] {
-        // SAFETY: the caller's promise.
+        // SAFETY: `scratch_bytes` has room for every position of every part, and the caller
+        // guarantees that this is the only use of these.
         unsafe { slice_at_mut(operands.scratch.cast(), index * self.outer * self.inner + position, count) }
     }
 }

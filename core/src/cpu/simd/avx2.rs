@@ -53,13 +53,13 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees `LANES` writable floats, and the store needs no alignment.
         unsafe { _mm256_storeu_ps(to, self.0) }
     }
 
     #[inline(always)]
     unsafe fn store_partial(self, to: *mut f32, count: usize) {
-        // SAFETY: the caller's promise; lanes outside the mask are not touched.
+        // SAFETY: the mask covers only the `count` floats that the caller guarantees.
         unsafe { _mm256_maskstore_ps(to, first_lanes(count), self.0) }
     }
 
@@ -67,7 +67,7 @@ impl Vector for Avx2 {
     unsafe fn transpose(from: *const f32, from_step: usize, to: *mut f32, to_step: usize) {
         // Rows `r` and `r + 4` are loaded side by side, which leaves a 4 by 4 transpose in each half.
         for first in [0, 4] {
-            // SAFETY: the caller's promise.
+            // SAFETY: all offsets are inside the two 8 by 8 squares that the caller guarantees.
             unsafe {
                 let mut rows = [_mm256_setzero_ps(); 4];
                 for r in 0..4 {

@@ -53,20 +53,20 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees `LANES` writable floats, and the store needs no alignment.
         unsafe { _mm512_storeu_ps(to, self.0) }
     }
 
     #[inline(always)]
     unsafe fn store_partial(self, to: *mut f32, count: usize) {
-        // SAFETY: the caller's promise; lanes outside the mask are not touched.
+        // SAFETY: the mask covers only the `count` floats that the caller guarantees.
         unsafe { _mm512_mask_storeu_ps(to, first_lanes(count), self.0) }
     }
 
     #[inline(always)]
     unsafe fn transpose(from: *const f32, from_step: usize, to: *mut f32, to_step: usize) {
         for (row, column) in [(0, 0), (0, 8), (8, 0), (8, 8)] {
-            // SAFETY: the caller's promise, and a processor with these instructions has AVX2.
+            // SAFETY: each 8 by 8 quarter is inside the caller's squares, and AVX-512 implies AVX2.
             unsafe {
                 Avx2::transpose(
                     from.add(row * from_step + column),

@@ -82,7 +82,7 @@ pub fn exp<V: Vector>(x: V) -> V {
     let biased = x.mul_add(V::splat(LOG2_E), bias);
     let n = biased - bias;
     let r = n.mul_add(V::splat(-LN_2_LOW), n.mul_add(V::splat(-LN_2_HIGH), x));
-    // Twice the function, against half the power, so that n = 128 still has an exponent.
+    // Computes 2 * exp(r) * 2^(n - 1), so that the exponent does not overflow for n = 128.
     let twice = polynomial(r, [0.002_785_235_2, 0.016_726_346, 0.083_333_11, 0.333_331_56, 1.0, 2.0, 2.0]);
     twice * biased.shift_up()
 }
@@ -139,7 +139,7 @@ pub fn erf<V: Vector>(x: V) -> V {
         -0.376_126_26,
         core::f32::consts::FRAC_2_SQRT_PI,
     ];
-    // The logarithm of what is missing to one, from 1 to 4, beyond which nothing is.
+    // log(1 - erf(|x|)) for |x| from 1 to 4. Beyond 4, erf rounds to 1.
     let far = [
         -1.823_041_8e-5,
         2.691_332_6e-4,

@@ -1,4 +1,5 @@
-//! The small vector abstraction that kernels are written over once, and the choice of instructions.
+//! A small SIMD abstraction, so that each kernel is written once, and the choice of instruction set
+//! at run time.
 //!
 //! Code that is generic over [`Vector`] is `#[inline(always)]` all the way down, so that it is
 //! compiled inside the one function of [`dispatch!`] that has the instructions switched on.
@@ -24,7 +25,8 @@ pub(super) const MAX_LANES: usize = if cfg!(any(target_arch = "x86_64", test)) {
 pub(crate) enum Isa {
     /// Plain arrays, which the compiler vectorises for whatever the target always has.
     Portable,
-    /// Plain arrays as wide as AVX-512, which puts the kernels to that test on any processor.
+    /// Plain arrays as wide as AVX-512, so that kernels can be tested at that width on any
+    /// processor.
     #[cfg(test)]
     Wide,
     #[cfg(target_arch = "x86_64")]
@@ -182,11 +184,11 @@ pub(super) trait Vector:
     fn splat(value: f32) -> Self;
 
     /// # Safety
-    /// `LANES` floats can be read.
+    /// `from` must be valid for reading `LANES` floats.
     unsafe fn load(from: *const f32) -> Self;
 
     /// # Safety
-    /// `LANES` floats can be written.
+    /// `to` must be valid for writing `LANES` floats.
     unsafe fn store(self, to: *mut f32);
 
     /// `self * factor + term`, in one rounding where the processor can.
@@ -199,7 +201,7 @@ pub(super) trait Vector:
     fn select(self, yes: Self, no: Self) -> Self;
     fn and(self, bits: Self) -> Self;
     fn xor(self, bits: Self) -> Self;
-    /// The bits moved up from the fraction's place to the exponent's.
+    /// Shifts each lane left by 23 bits, from the mantissa into the exponent.
     fn shift_up(self) -> Self;
     /// The reverse of [`shift_up`](Self::shift_up).
     fn shift_down(self) -> Self;
@@ -219,29 +221,30 @@ pub(super) trait Vector:
     /// The first `count` lanes, or all if that is more, with zeros in the rest.
     ///
     /// # Safety
-    /// That many floats can be read.
+    /// `from` must be valid for reading `min(count, LANES)` floats.
     #[inline(always)]
     unsafe fn load_some(from: *const f32, count: usize) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: either branch reads `min(count, LANES)` floats, which the caller guarantees.
         unsafe { if count >= Self::LANES { Self::load(from) } else { Self::load_partial(from, count) } }
     }
 
     /// # Safety
-    /// `count` floats, or `LANES` if that is fewer, can be written.
+    /// `to` must be valid for writing `min(count, LANES)` floats.
     #[inline(always)]
     unsafe fn store_some(self, to: *mut f32, count: usize) {
-        // SAFETY: the caller's promise.
+        // SAFETY: either branch writes `min(count, LANES)` floats, which the caller guarantees.
         unsafe { if count >= Self::LANES { self.store(to) } else { self.store_partial(to, count) } }
     }
 
     /// # Safety
-    /// `count` is below `LANES`, and that many floats can be read.
+    /// `count` must be below `LANES`, and `from` valid for reading that many floats.
     #[inline(always)]
     unsafe fn load_partial(from: *const f32, count: usize) -> Self {
         let mut lanes = [0.0; MAX_LANES];
         for lane in 0..Self::LANES {
             if lane < count {
-                // SAFETY: the caller's promise.
+                // SAFETY: `lane` is below `count`, and the caller guarantees that many readable
+                // floats.
                 lanes[lane] = unsafe { *from.add(lane) };
             }
         }
@@ -250,13 +253,14 @@ pub(super) trait Vector:
     }
 
     /// # Safety
-    /// `count` is below `LANES`, and that many floats can be written.
+    /// `count` must be below `LANES`, and `to` valid for writing that many floats.
     #[inline(always)]
     unsafe fn store_partial(self, to: *mut f32, count: usize) {
         let lanes = self.lanes();
         for lane in 0..Self::LANES {
             if lane < count {
-                // SAFETY: the caller's promise.
+                // SAFETY: `lane` is below `count`, and the caller guarantees that many writable
+                // floats.
                 unsafe { *to.add(lane) = lanes[lane] };
             }
         }
@@ -265,12 +269,14 @@ pub(super) trait Vector:
     /// Copies a square of `LANES` rows, so that they become columns.
     ///
     /// # Safety
-    /// Both squares, whose rows are the given steps apart, are valid.
+    /// `from` must be readable and `to` writable for `LANES` rows of `LANES` floats, the given
+    /// steps apart.
     #[inline(always)]
     unsafe fn transpose(from: *const f32, from_step: usize, to: *mut f32, to_step: usize) {
         for row in 0..Self::LANES {
             for column in 0..Self::LANES {
-                // SAFETY: the caller's promise.
+                // SAFETY: `row` and `column` are below `LANES`, so both are inside the caller's
+                // squares.
                 unsafe { *to.add(row * to_step + column) = *from.add(column * from_step + row) };
             }
         }

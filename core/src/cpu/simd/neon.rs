@@ -30,7 +30,7 @@ impl Vector for Neon {
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees `LANES` writable floats.
         unsafe { vst1q_f32(to, self.0) }
     }
 }

@@ -49,13 +49,15 @@ impl<const N: usize> Vector for Portable<N> {
 
     #[inline(always)]
     unsafe fn load(from: *const f32) -> Self {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees `LANES` readable floats, and the array is aligned as one
+        // float.
         Self(unsafe { *from.cast() })
     }
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees `LANES` writable floats, and the array is aligned as one
+        // float.
         unsafe { *to.cast() = self.0 }
     }
 

@@ -33,7 +33,7 @@ impl Vector for Simd128 {
 
     #[inline(always)]
     unsafe fn store(self, to: *mut f32) {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller guarantees `LANES` writable floats, and the store needs no alignment.
         unsafe { v128_store(to.cast(), self.0) }
     }
 }

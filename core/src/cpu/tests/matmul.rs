@@ -1,4 +1,4 @@
-//! Matrix products, convolution, and pooling, forwards and backwards.
+//! Matmul, convolution and pooling, forwards and backwards.
 
 use super::*;
 use crate::{
@@ -8,7 +8,8 @@ use crate::{
     op::{self, MatMul, Op},
 };
 
-/// `relu(multiply + bias)` through a plan, where the product hands over its result tile by tile.
+/// `relu(multiply(inputs) + bias)` through a plan, which fuses the bias and the ReLU as an
+/// epilogue.
 fn check_fused(
     rng: &mut Rng,
     inputs: &[Tensor],

@@ -21,16 +21,16 @@ use crate::{
     },
 };
 
-/// Enough to share each read of the kernel, and few enough to stay in cache.
+/// The tiles in a block: enough to amortise reading the kernel, and few enough to stay in cache.
 pub(super) const BLOCK_TILES: usize = 24;
 
 pub(in crate::cpu) struct WinogradConv {
     source: TileReader,
     tiles: Tiles,
-    /// The target's channels, and those in whole vectors.
+    /// The target's channels, and that number rounded up to whole vectors.
     columns: usize,
     row_len: usize,
-    /// Going backwards, the kernel is turned round and its channels swap sides.
+    /// For the input gradient, the kernel is flipped and its channel and filter axes are swapped.
     backward: bool,
     /// The floats of one point of the transformed kernel, packed.
     packed_len: usize,
@@ -81,18 +81,21 @@ impl WinogradConv {
         padded(4 * self.tiles.longest_strip() * self.columns) + CACHE_LINE_FLOATS
     }
 
-    /// The points' matrices with a spare one, and room for a strip of pixels or of results.
+    /// A worker's scratch: a matrix for each point and a spare one, then a strip of pixels or of
+    /// results.
     fn worker_len(&self) -> usize {
         (POINTS + 1) * self.point_step + self.source.scratch_len(&self.tiles).max(4 * self.line_len())
     }
 
     /// # Safety
-    /// `operands` holds the operands, and no other thread has these panels of the scratch.
+    /// `operands` must be valid, and no other thread may use these panels of the scratch.
     unsafe fn transform_kernel(&self, isa: Isa, operands: Operands, panels: Range<usize>) {
         let channels = self.source.spec.shape[3];
         let width = panel::width(isa);
         let [row_step, column_step] = if self.backward { [1, channels] } else { [self.columns, 1] };
-        // SAFETY: the caller's promise. The taps are packed into the first nine points, and read before any is written.
+        // SAFETY: the caller guarantees the kernel and these panels of the scratch. The taps are
+        // packed into the first nine points, and each vector of them is read before it is
+        // overwritten.
         unsafe {
             for panel in panels {
                 let to = operands.scratch.cast::<f32>().add(panel * channels * width);
@@ -119,7 +122,7 @@ impl WinogradConv {
     }
 
     /// # Safety
-    /// `operands` holds the operands with the kernel transformed, and no other thread has this block or `points`.
+    /// `operands` must be valid with the kernel transformed, and no other thread may use this block or `points`.
     unsafe fn block(
         &self,
         isa: Isa,
@@ -133,9 +136,10 @@ impl WinogradConv {
         let columns = self.columns;
         let [height, width] = self.tiles.size;
         let line_len = self.line_len();
-        // SAFETY: the caller's promise; the results are clipped to the image.
+        // SAFETY: `points` is this worker's scratch, which `worker_len` sized for the matrices and
+        // a strip. Results are clipped to the image, and belong to this block alone.
         unsafe {
-            // Each point's product goes where the point before it was, which is still in cache.
+            // Each point's GEMM writes over the previous point's input, which is still in cache.
             let pixels = points.add(step);
             let strip_buffer = points.add((POINTS + 1) * step);
             for strip in self.tiles.strips(block) {
@@ -167,7 +171,8 @@ impl WinogradConv {
             for Strip { image, corner, places } in self.tiles.strips(block) {
                 let len = (4 * places.len()).min(width - corner[1]) * columns;
                 dispatch!(isa, V => for (tile, place) in places.clone().enumerate() {
-                    // Backwards, so that what a last, partial vector spills is written over by the next pixel's first.
+                    // A pixel's last vector may spill into the next pixel. Going through the
+                    // channels in reverse lets that pixel's first vector overwrite the spill.
                     for channel in (0..columns.div_ceil(V::LANES)).rev().map(|vector| vector * V::LANES) {
                         let from = points.add(place * self.row_len + channel);
                         let to = strip_buffer.add(4 * tile * columns + channel);

@@ -1,4 +1,4 @@
-//! The gradient with respect to the kernel: each point's product sums over the tiles.
+//! The gradient with respect to the kernel. For each point it is a GEMM whose depth is the tiles.
 
 use super::{POINTS, TileReader, Tiles, transforms::to_taps};
 use crate::{
@@ -16,7 +16,7 @@ use crate::{
     },
 };
 
-/// The stretch of the sum that is done in registers.
+/// The tiles in a block, which is the depth that is summed in registers.
 pub(super) const BLOCK_TILES: usize = 32;
 
 /// The fewest partial sums, unless there are fewer blocks.
@@ -25,7 +25,8 @@ const MIN_PARTIALS: usize = 2;
 /// The most partial sums.
 const MAX_PARTIALS: usize = 16;
 
-/// The blocks are dealt to a number of partial sums that depends only on the shapes.
+/// The blocks are divided among partial sums. Their number depends only on the shapes, so the
+/// result does not depend on the threads.
 pub(in crate::cpu) struct WinogradKernelGradient {
     /// The images, and the gradient of the results.
     sources: [TileReader; 2],
@@ -46,7 +47,7 @@ impl WinogradKernelGradient {
         let sources = [TileReader::new(isa, images, 6, overhang), TileReader::new(isa, gradient, 4, [0; 2])];
         let tiles = Tiles::new(gradient, BLOCK_TILES);
         let sum_len = padded(images.shape[3] * sources[1].row_len);
-        // Together they take less than half of what the images do.
+        // The partial sums together should take less than half the memory of the images.
         let affordable = images.shape.size() / (2 * POINTS * sum_len);
         let partials = (1 << affordable.clamp(MIN_PARTIALS, MAX_PARTIALS).ilog2()).min(tiles.blocks());
         Self {
@@ -65,12 +66,13 @@ impl WinogradKernelGradient {
     }
 
     /// # Safety
-    /// `operands` holds the operands, and no other thread has this partial sum or `scratch`.
+    /// `operands` must be valid, and no other thread may use this partial sum or `scratch`.
     unsafe fn add_blocks(&self, isa: Isa, operands: Operands, partial: usize, scratch: *mut f32) {
         let [images, gradients] = &self.sources;
         let step = self.point_step;
         let blocks = portion(self.tiles.blocks(), self.partials, partial);
-        // SAFETY: the caller's promise.
+        // SAFETY: `worker_len` sized `scratch` for two sets of matrices and a strip, and the caller
+        // gave it and this partial sum to this thread alone.
         unsafe {
             let [a, b, strip_buffer] = [0, 1, 2].map(|index| scratch.add(index * POINTS * step));
             let c = operands.scratch.cast::<f32>().add(partial * POINTS * self.sum_len);
@@ -113,12 +115,14 @@ impl WinogradKernelGradient {
     /// Adds up the partial sums for one channel, and turns them into its taps.
     ///
     /// # Safety
-    /// The sums are complete, and no other thread has this channel.
+    /// `operands` must be valid with every partial sum complete, `channel` must exist, and no other
+    /// thread may write its taps.
     #[inline(always)]
     unsafe fn finish<V: Vector>(&self, operands: Operands, channel: usize) {
         let [channels, filters] = [0, 1].map(|input| self.sources[input].spec.shape[3]);
         for filter in (0..filters).step_by(V::LANES) {
-            // SAFETY: the caller's promise; the sums have whole vectors, and the taps are clipped.
+            // SAFETY: the rows of the partial sums are padded to whole vectors, and the stores are
+            // clipped to this channel's filters.
             unsafe {
                 let from = operands.scratch.cast::<f32>().add(channel * self.sources[1].row_len + filter);
                 let to = operands.output::<f32>(0).add(channel * filters + filter);

@@ -1,8 +1,18 @@
-//! 3×3 convolution and its gradients by Winograd's method, with a quarter of the multiplications.
+//! 3×3 convolution and its gradients by Winograd's F(4×4, 3×3), with a quarter of the
+//! multiplications.
 //!
-//! Images are cut into tiles of 4×4 results, each made from 6×6 pixels. Seen as polynomials and
-//! evaluated at six points each way, a tile and the kernel just multiply, which leaves 36 matrix
-//! products over the channels. A block of tiles goes through all the stages while it is in cache.
+//! The output is divided into 4×4 tiles, each of which depends on 6×6 pixels. A tile and the kernel
+//! are both treated as polynomials and evaluated at 6×6 points, where convolving is multiplying.
+//! Summing over the channels then makes one GEMM for each of the 36 points:
+//!
+//! ```text
+//!  6×6 pixels --from_pixels--> 36 × [tiles, channels] --+
+//!                                                       +-- 36 GEMMs --> 36 × [tiles, filters]
+//!  3×3 kernel --from_taps--> 36 × [channels, filters] --+                        |
+//!                                                       4×4 results <--to_results+
+//! ```
+//!
+//! A block of tiles goes through all three stages while it is in cache.
 
 #[macro_use]
 mod transforms;
@@ -33,7 +43,7 @@ use crate::{
 
 const POINTS: usize = 36;
 
-/// The fewest channels and filters, and the fewest tiles, that repay the transforms.
+/// The fewest channels and filters, and the fewest tiles, for which the transforms pay.
 const MIN_CHANNELS: usize = 12;
 const MIN_TILES: usize = 64;
 
@@ -43,7 +53,8 @@ const MAX_CHANNEL_PAIRS: usize = 1 << 16;
 /// On average, this many of a tile's 16 results must lie inside the image.
 const MIN_RESULTS_PER_TILE: usize = 9;
 
-/// Whether this is faster than the direct way: the transforms need channels, and tiles, to be shared by.
+/// Whether Winograd's method applies and beats direct convolution. The image transforms are
+/// amortised over the channels, and the kernel's over the tiles.
 pub(in crate::cpu) fn suits(isa: Isa, window: &Window, images: Spec, filters: usize) -> bool {
     let shape = images.shape;
     let channels = images.shape[3];
@@ -57,7 +68,7 @@ pub(in crate::cpu) fn suits(isa: Isa, window: &Window, images: Spec, filters: us
         && height * width >= MIN_RESULTS_PER_TILE * tiles
 }
 
-/// The tiles of a batch of results, numbered along the lines, and dealt into blocks.
+/// The tiles of a batch of results, numbered in row-major order and grouped into blocks.
 struct Tiles {
     /// Of the results, in pixels.
     size: [usize; 2],
@@ -65,7 +76,7 @@ struct Tiles {
     per_block: usize,
 }
 
-/// Neighbouring tiles: their image, the first one's corner, and their places in the block.
+/// A horizontal run of tiles: their image, the first one's corner, and their indices in the block.
 struct Strip {
     image: usize,
     corner: [usize; 2],
@@ -118,19 +129,21 @@ impl Tiles {
         })
     }
 
-    /// The floats from one point's matrix to the next. The extra line keeps them out of each other's cache sets.
+    /// The floats from one point's matrix to the next. An odd number of cache lines keeps the
+    /// matrices out of each other's cache sets.
     fn point_step(&self, row_len: usize) -> usize {
         padded(self.per_block * row_len) | CACHE_LINE_FLOATS
     }
 }
 
-/// Images that tiles are read from: 6×6 pixels each, or 4×4 for a gradient of the results.
+/// Reads and transforms the tiles of a tensor: 6×6 pixels each, or 4×4 for the gradient of the
+/// results.
 struct TileReader {
     spec: Spec,
     side: usize,
-    /// The pixels by which the first tile sticks out.
+    /// The padding above and to the left of the image.
     overhang: [usize; 2],
-    /// The channels in whole vectors.
+    /// The number of channels, rounded up to whole vectors.
     row_len: usize,
 }
 
@@ -148,7 +161,7 @@ impl TileReader {
         self.side * self.line_len(tiles.longest_strip())
     }
 
-    /// Has the lines that `block` is the first to read fetched.
+    /// Prefetches the lines of the images that `block` reads and earlier blocks did not.
     fn prefetch(&self, images: Address, tiles: &Tiles, block: usize, prefetcher: &mut Prefetcher) {
         let shape = self.spec.shape;
         let lines = tiles.lines(block);
@@ -171,7 +184,9 @@ impl TileReader {
     /// Writes each point of each of a block's tiles as a row of that point's matrix.
     ///
     /// # Safety
-    /// `images` are as described, and `scratch` and the matrices are this thread's.
+    /// `images` must match `spec`, and `strip` must come from [`Tiles::strips`]. `scratch` must
+    /// hold `scratch_len` floats and `to` a matrix for each point, `point_step` apart, and no other
+    /// thread may use either.
     unsafe fn transform(
         &self,
         isa: Isa,
@@ -189,7 +204,8 @@ impl TileReader {
         let first = strip.corner[1] + before - self.overhang[1];
         let copied = (span - before).min(width.saturating_sub(first)) * channels;
         let before = before * channels;
-        // SAFETY: the caller's promise; the copy is clipped to the image, and holds every tile.
+        // SAFETY: the copy is clipped to the image and fits in `scratch_len`. It covers every tile
+        // of the strip, with a spare vector, and each tile has its own row of the matrices.
         unsafe {
             for row in 0..self.side {
                 let line = (strip.corner[0] + row).wrapping_sub(self.overhang[0]);

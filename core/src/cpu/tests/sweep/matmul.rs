@@ -1,4 +1,4 @@
-//! What the sweeps of matrix products and convolutions share: their check, and their epilogues.
+//! What the matmul and convolution sweeps share: their check, and their epilogues.
 
 use alloc::{vec, vec::Vec};
 
@@ -59,14 +59,14 @@ pub fn run(call: &Call, inputs: &[&Tensor]) -> Result<Tensor> {
     Ok(inputs[0].engine().run(&Work::Op(call.clone()), inputs, &call.outputs)?.remove(0))
 }
 
-/// A formula that takes a product tile by tile.
+/// An elementwise formula that is fused onto a matmul or convolution.
 #[derive(Clone, Copy, Debug)]
 pub enum Epilogue {
-    /// `relu(gemm_result + bias)`, which has a shortcut unless the rows are short.
+    /// `relu(gemm_result + bias)`, which has a fast path unless the rows are short.
     Bias,
-    /// The product where another tensor is positive, which has a shortcut.
+    /// The result where another tensor is positive, which has a fast path.
     ReluGradient,
-    /// The product plus another tensor, from and to `bfloat16`, which is interpreted.
+    /// The result plus another tensor, from and to `bfloat16`, which is interpreted.
     Residual,
 }
 
