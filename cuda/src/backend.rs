@@ -5,7 +5,8 @@
 use std::rc::Rc;
 
 use cust::memory::{
-    DevicePointer, cuda_free, cuda_free_locked, cuda_malloc, cuda_malloc_locked, mem_get_info, memcpy_htod,
+    DevicePointer, cuda_free, cuda_free_locked, cuda_malloc, cuda_malloc_locked, mem_get_info,
+    memcpy_htod,
 };
 use cust::sys;
 use nnscript_core::Result;
@@ -20,7 +21,11 @@ pub struct Cuda(pub Rc<Gpu>);
 
 impl Cuda {
     fn is_on_host(&self, address: Address) -> bool {
-        self.0.pinned.borrow().iter().any(|(&start, &bytes)| (start..start + bytes).contains(&address.addr()))
+        self.0
+            .pinned
+            .borrow()
+            .iter()
+            .any(|(&start, &bytes)| (start..start + bytes).contains(&address.addr()))
     }
 }
 
@@ -28,7 +33,9 @@ impl Backend for Cuda {
     fn allocate(&self, bytes: usize) -> Option<Address> {
         self.0.enter().ok()?;
         // SAFETY: the engine writes a buffer before it reads it.
-        unsafe { cuda_malloc::<u8>(bytes) }.ok().map(|pointer| pointer.as_mut_ptr())
+        unsafe { cuda_malloc::<u8>(bytes) }
+            .ok()
+            .map(|pointer| pointer.as_mut_ptr())
     }
 
     /// With unified addressing, kernels reach pinned memory at the host's own address for it.
@@ -53,7 +60,12 @@ impl Backend for Cuda {
 
     fn free_bytes(&self) -> Option<usize> {
         // If the driver cannot say, the next call that can fail will tell why.
-        Some(self.0.enter().and_then(|()| mem_get_info().checked()).map_or(self.0.capacity, |(free, _)| free))
+        Some(
+            self.0
+                .enter()
+                .and_then(|()| mem_get_info().checked())
+                .map_or(self.0.capacity, |(free, _)| free),
+        )
     }
 
     unsafe fn free(&self, address: Address, _: usize) {
@@ -76,7 +88,10 @@ impl Backend for Cuda {
         if self.is_on_host(to) {
             // SAFETY: `to` is pinned host memory with room for `from`, and after the wait no kernel
             // uses it.
-            return self.0.wait().map(|()| unsafe { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) });
+            return self
+                .0
+                .wait()
+                .map(|()| unsafe { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) });
         }
         self.0.enter()?;
         // SAFETY: the caller guarantees that `to` has room for `from`. The copy is on the default
@@ -107,16 +122,23 @@ impl Backend for Cuda {
         if self.is_on_host(from) && self.is_on_host(to) {
             // SAFETY: both ranges are pinned host memory and do not overlap, and after the wait no
             // kernel uses either.
-            return self.0.wait().map(|()| unsafe { to.copy_from_nonoverlapping(from, bytes) });
+            return self
+                .0
+                .wait()
+                .map(|()| unsafe { to.copy_from_nonoverlapping(from, bytes) });
         }
         self.0.start(false)?;
         // SAFETY: the caller guarantees that both ranges are allocated and disjoint. They outlive
         // the copy, because `free` waits for the stream.
-        unsafe { sys::cuMemcpyAsync(to as u64, from as u64, bytes, self.0.stream.as_inner()) }.checked()
+        unsafe { sys::cuMemcpyAsync(to as u64, from as u64, bytes, self.0.stream.as_inner()) }
+            .checked()
     }
 
     fn prepare(&self, work: &Work) -> Box<dyn Kernel> {
-        Box::new(Prepared { gpu: self.0.clone(), job: Job::new(self.0.card, work) })
+        Box::new(Prepared {
+            gpu: self.0.clone(),
+            job: Job::new(self.0.card, work),
+        })
     }
 
     fn replay(&self) -> Option<Box<dyn Replay>> {

@@ -28,7 +28,8 @@ pub struct Gpu {
     pub card: Card,
     pub capacity: usize,
     fault_record: DevicePointer<FaultRecord>,
-    /// Whether work may still be running, and whether any since the last look could have met a fault.
+    /// Whether work may still be running, and whether any since the last look could have met a
+    /// fault.
     is_busy: Cell<bool>,
     may_have_faulted: Cell<bool>,
     /// `Some` while a plan's launches are being recorded for a graph instead of run.
@@ -90,13 +91,20 @@ impl Gpu {
         cust::init(CudaFlags::empty()).checked()?;
         let version = CudaApiVersion::get().checked()?;
         if version.major() < 12 {
-            let reason =
-                format!("the driver is for CUDA {}.{}, and 12.0 is needed", version.major(), version.minor());
-            return Err(unusable(reason).with_help("update the NVIDIA driver to version 525 or newer"));
+            let reason = format!(
+                "the driver is for CUDA {}.{}, and 12.0 is needed",
+                version.major(),
+                version.minor()
+            );
+            return Err(
+                unusable(reason).with_help("update the NVIDIA driver to version 525 or newer")
+            );
         }
         let count = Device::num_devices().checked()?;
         if index >= count as usize {
-            return Err(unusable(format!("the driver sees {count} GPU(s), which are numbered from 0")));
+            return Err(unusable(format!(
+                "the driver sees {count} GPU(s), which are numbered from 0"
+            )));
         }
         let device = Device::get_device(index as u32).checked()?;
         let name = device.name().checked()?;
@@ -112,7 +120,10 @@ impl Gpu {
         let context = Context::new(device).checked()?;
         let stream = Stream::new(StreamFlags::DEFAULT, None).checked()?;
         let gpu = Self {
-            card: Card { multiprocessors, has_tensor_cores: generation >= 8 },
+            card: Card {
+                multiprocessors,
+                has_tensor_cores: generation >= 8,
+            },
             capacity: mem_get_info().checked()?.1,
             // SAFETY: it is cleared before any kernel reads it, and freed with the rest.
             fault_record: unsafe { cuda_malloc(1) }.checked()?,
@@ -169,12 +180,19 @@ impl Gpu {
         let value = f64::from_bits(fault_record[1]);
         let len = fault_record[2] as usize;
         let count = fault_record[3] as usize;
-        let fault = match FaultKind::ALL.into_iter().find(|&kind| kind as u64 == fault_record[0]) {
+        let fault = match FaultKind::ALL
+            .into_iter()
+            .find(|&kind| kind as u64 == fault_record[0])
+        {
             None => return Ok(()),
             Some(FaultKind::Index) => Fault::Index { value, len },
             Some(FaultKind::Id) => Fault::Id { value, len },
             Some(FaultKind::Label) => Fault::Label { value, len },
-            Some(FaultKind::Rows) => Fault::Rows { first: value as usize, count, len },
+            Some(FaultKind::Rows) => Fault::Rows {
+                first: value as usize,
+                count,
+                len,
+            },
             Some(FaultKind::Sum) => Fault::Sum,
             Some(FaultKind::RunningSum) => Fault::RunningSum,
             Some(FaultKind::Arithmetic) => Fault::Arithmetic,
@@ -208,10 +226,15 @@ impl Gpu {
         if !kernels.contains_key(name) {
             kernels.insert(
                 name.clone(),
-                self.load(name).map_err(|error| error.within(format_args!("kernel {name}")))?,
+                self.load(name)
+                    .map_err(|error| error.within(format_args!("kernel {name}")))?,
             );
         }
-        let LoadedKernel { function, argument_bytes, .. } = kernels[name];
+        let LoadedKernel {
+            function,
+            argument_bytes,
+            ..
+        } = kernels[name];
         assert_eq!(
             launch.arguments.size(),
             argument_bytes,
@@ -235,17 +258,35 @@ impl Gpu {
             };
             arguments[at..at + 8].copy_from_slice(&(base + pointer.bytes as u64).to_le_bytes());
         }
-        let Launch { blocks, threads, shared_bytes, .. } = *launch;
-        Ok(BoundLaunch { function, blocks, threads, shared_bytes, arguments, may_fault })
+        let Launch {
+            blocks,
+            threads,
+            shared_bytes,
+            ..
+        } = *launch;
+        Ok(BoundLaunch {
+            function,
+            blocks,
+            threads,
+            shared_bytes,
+            arguments,
+            may_fault,
+        })
     }
 
     fn load(&self, name: &str) -> Result<LoadedKernel> {
-        let ptx::Extract { text, argument_bytes } =
-            ptx::extract(name).ok_or_else(|| unusable("it has no PTX".into()))?;
+        let ptx::Extract {
+            text,
+            argument_bytes,
+        } = ptx::extract(name).ok_or_else(|| unusable("it has no PTX".into()))?;
         self.enter()?;
         let module = Module::from_ptx(text, &[]).checked()?;
         let function = module.get_function(name).checked()?.to_raw();
-        Ok(LoadedKernel { function, argument_bytes, _module: module })
+        Ok(LoadedKernel {
+            function,
+            argument_bytes,
+            _module: module,
+        })
     }
 
     /// # Safety
@@ -253,7 +294,13 @@ impl Gpu {
     /// for.
     pub unsafe fn launch(&self, bound: &BoundLaunch) -> Result<()> {
         self.start(bound.may_fault)?;
-        let BoundLaunch { function, blocks, threads, shared_bytes, .. } = *bound;
+        let BoundLaunch {
+            function,
+            blocks,
+            threads,
+            shared_bytes,
+            ..
+        } = *bound;
         // SAFETY: the caller guarantees the addresses, and `bind` checked the size of the
         // arguments, which the driver copies before it returns.
         let result = bound.with_node_params(|launch| unsafe {

@@ -1,7 +1,8 @@
 //! Replaying a plan as one CUDA graph.
 //!
-//! The graph is a chain of kernel nodes, built from the launches themselves. Nothing is captured, so no
-//! other use of the GPU can spoil it, and when a tensor moves only the nodes that read it are updated.
+//! The graph is a chain of kernel nodes, built from the launches themselves. Nothing is captured,
+//! so no other use of the GPU can spoil it, and when a tensor moves only the nodes that read it are
+//! updated.
 
 use std::ptr::null_mut;
 use std::rc::Rc;
@@ -32,7 +33,11 @@ struct Chain {
 
 impl Graph {
     pub fn new(gpu: Rc<Gpu>) -> Self {
-        Self { chain: None, has_run: false, gpu }
+        Self {
+            chain: None,
+            has_run: false,
+            gpu,
+        }
     }
 
     /// Records the launches of `kernels` without running any, so that a kernel which fails to load
@@ -62,7 +67,9 @@ impl Replay for Graph {
                 if !std::mem::replace(&mut self.has_run, true) || launches.is_empty() {
                     // SAFETY: `kernels` has just bound these launches to the plan's memory, and
                     // `free` waits for the stream.
-                    return launches.iter().try_for_each(|launch| unsafe { self.gpu.launch(launch) });
+                    return launches
+                        .iter()
+                        .try_for_each(|launch| unsafe { self.gpu.launch(launch) });
                 }
                 let mut chain = match known {
                     Some(chain) => chain.updated(launches),

@@ -59,7 +59,8 @@ impl Arguments {
     }
 
     fn append(&mut self, bytes: &[u8], alignment: usize) {
-        let start = (self.bytes.len() + std::mem::take(&mut self.unused)).next_multiple_of(alignment);
+        let start =
+            (self.bytes.len() + std::mem::take(&mut self.unused)).next_multiple_of(alignment);
         self.bytes.resize(start, 0);
         self.bytes.extend(bytes);
     }
@@ -138,7 +139,11 @@ impl Field for Arguments {
     fn write(self, to: &mut Arguments) {
         to.append(&self.bytes, 8);
         let start = to.bytes.len() - self.bytes.len();
-        to.pointers.extend(self.pointers.iter().map(|&(at, pointer)| (start + at, pointer)));
+        to.pointers.extend(
+            self.pointers
+                .iter()
+                .map(|&(at, pointer)| (start + at, pointer)),
+        );
         to.unused = self.size() - self.bytes.len();
     }
 }
@@ -170,7 +175,8 @@ mod tests {
     #[test]
     fn a_divisor_divides_exactly_up_to_its_limit() {
         const LIMIT: u64 = 1 << 31;
-        let near_powers = (1..40).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1]);
+        let near_powers =
+            (1..40).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1]);
         for value in (1..2000).chain(near_powers) {
             let (magic, shift) = Divisor(value as usize).magic_and_shift();
             let last = (LIMIT - 1) / value * value;

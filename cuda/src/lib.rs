@@ -1,7 +1,7 @@
 //! Runs [`nnscript_core`]'s tensors and models on an NVIDIA GPU, with hand-written kernels.
 //!
-//! It needs only the driver, which it looks for when [`open`] is called. Everything else is the same
-//! as on the CPU.
+//! It needs only the driver, which it looks for when [`open`] is called. Everything else is the
+//! same as on the CPU.
 //!
 //! ```
 //! use nnscript_core::Engine;
@@ -16,9 +16,10 @@
 //!
 //! # Building without a CUDA toolkit
 //!
-//! The build script of cust, through which this crate calls the driver, demands a toolkit. Cargo applies a
-//! `[patch]` only in the workspace that has it, so a workspace that depends on this crate must repeat
-//! nnscript's, with a copy of the two files in the repository's `cuda/find_cuda_helper`:
+//! The build script of cust, through which this crate calls the driver, demands a toolkit. Cargo
+//! applies a `[patch]` only in the workspace that has it, so a workspace that depends on this crate
+//! must repeat nnscript's, with a copy of the two files in the repository's
+//! `cuda/find_cuda_helper`:
 //!
 //! ```toml
 //! [patch.crates-io]
@@ -58,7 +59,10 @@ pub fn open(index: usize) -> Result<Device> {
         let (gpu, name) = gpu::Gpu::open(index)?;
         let engine = device::engine(backend::Cuda(Rc::new(gpu)));
         if engine.full([], 3.0, DType::I32)?.add(4)?.item()? != 7.0 {
-            return Err(Error::new(ErrorKind::Device, "a test kernel gave the wrong result"));
+            return Err(Error::new(
+                ErrorKind::Device,
+                "a test kernel gave the wrong result",
+            ));
         }
         engine.reset_peak();
         Ok(Device { engine, name })

@@ -1,4 +1,5 @@
-//! What only the stand-in can show: the driver's own counts, and a device that is small or that fails.
+//! What only the stand-in can show: the driver's own counts, and a device that is small or that
+//! fails.
 
 use std::ffi::{CString, c_char, c_long};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
@@ -58,15 +59,31 @@ fn open() -> Engine {
 }
 
 fn network(engine: &Engine, features: usize, hidden: usize) -> Result<Model> {
-    let layers =
-        Model::sequential(engine, [features]).add(Dense::new(hidden).activation(Relu)).add(Dropout::new(0.1));
+    let layers = Model::sequential(engine, [features])
+        .add(Dense::new(hidden).activation(Relu))
+        .add(Dropout::new(0.1));
     let model = layers.add(Dense::new(3).activation(Softmax)).build()?;
-    model.compile(Adam::new(), Loss::SparseCategoricalCrossentropy, [Metric::Accuracy]).map(|()| model)
+    model
+        .compile(
+            Adam::new(),
+            Loss::SparseCategoricalCrossentropy,
+            [Metric::Accuracy],
+        )
+        .map(|()| model)
 }
 
 fn data(engine: &Engine, rows: usize, features: usize) -> Result<(Tensor, Tensor)> {
-    let x = engine.random([rows, features], Distribution::Uniform { low: -1.0, high: 1.0 })?;
-    Ok((x, engine.random([rows], Distribution::Integers { low: 0, high: 3 })?))
+    let x = engine.random(
+        [rows, features],
+        Distribution::Uniform {
+            low: -1.0,
+            high: 1.0,
+        },
+    )?;
+    Ok((
+        x,
+        engine.random([rows], Distribution::Integers { low: 0, high: 3 })?,
+    ))
 }
 
 #[test]
@@ -74,7 +91,8 @@ fn a_dropped_model_gives_back_its_memory_and_a_dropped_engine_everything() -> Re
     let driver = StandIn::with_memory(100 * MB);
     let engine = open();
     let (x, y) = data(&engine, 40, 6)?;
-    let round = || network(&engine, 6, 8)?.fit(&x, &y, Fit::epochs(2).batch_size(8).validation_split(0.2));
+    let round =
+        || network(&engine, 6, 8)?.fit(&x, &y, Fit::epochs(2).batch_size(8).validation_split(0.2));
     let own_bytes = driver.count("bytes") - engine.memory().bytes;
     let _ = round()?;
     let settled = driver.held();
@@ -82,7 +100,10 @@ fn a_dropped_model_gives_back_its_memory_and_a_dropped_engine_everything() -> Re
         round()?;
         assert_eq!(driver.held(), settled);
     }
-    assert_eq!((own_bytes, settled[0]), (40, own_bytes + engine.memory().bytes));
+    assert_eq!(
+        (own_bytes, settled[0]),
+        (40, own_bytes + engine.memory().bytes)
+    );
     drop((x, y, engine));
     assert_eq!(driver.held(), [0; 3]);
     Ok(())
@@ -96,13 +117,15 @@ fn a_step_is_one_launch_of_a_graph_and_is_not_waited_for() -> Result<()> {
     let (x, y) = data(&engine, 400, 6)?;
     let fit = |steps| {
         let options = Fit::epochs(1).batch_size(4).steps_per_epoch(steps);
-        driver.during(["graph launches", "graphs built", "launches", "waits"], || {
-            drop(model.fit(&x, &y, options).unwrap())
-        })
+        driver.during(
+            ["graph launches", "graphs built", "launches", "waits"],
+            || drop(model.fit(&x, &y, options).unwrap()),
+        )
     };
     let [_, few, many] = [1, 20, 84].map(fit);
     assert_eq!([many[0], many[1], many[2]], [83, 1, few[2]]);
-    // Every sixteenth step looks for a loss that is not finite: the stream, the note of faults, the flag.
+    // Every sixteenth step looks for a loss that is not finite: the stream, the note of faults, the
+    // flag.
     assert_eq!(many[3] - few[3], 4 * 3);
     Ok(())
 }
@@ -115,8 +138,12 @@ fn a_generators_batches_update_the_graph_in_place() -> Result<()> {
     let model = network(&engine, 6, 8)?;
     let generator = Data::generator(Some(10), move |step| Ok(batches[step % 2].clone()))?;
     let fit = || drop(model.fit_data(&generator, Fit::epochs(1)).unwrap());
-    let [launched, built, updated] = driver.during(["graph launches", "graphs built", "nodes updated"], fit);
-    assert!((launched, built) == (9, 1) && updated >= 8, "{launched} {built} {updated}");
+    let [launched, built, updated] =
+        driver.during(["graph launches", "graphs built", "nodes updated"], fit);
+    assert!(
+        (launched, built) == (9, 1) && updated >= 8,
+        "{launched} {built} {updated}"
+    );
     Ok(())
 }
 
@@ -124,7 +151,9 @@ fn a_generators_batches_update_the_graph_in_place() -> Result<()> {
 fn engines_on_two_devices_take_turns_on_one_thread() -> Result<()> {
     let driver = StandIn::with_memory(100 * MB);
     let engines = [open(), nnscript_cuda::open(1)?.engine];
-    let [a, b] = engines.each_ref().map(|engine| engine.ones([100], DType::F32).unwrap());
+    let [a, b] = engines
+        .each_ref()
+        .map(|engine| engine.ones([100], DType::F32).unwrap());
     let sums = [a.sum()?, b.add(1.0)?.sum()?];
     assert_eq!([sums[0].item()?, sums[1].item()?], [100.0, 200.0]);
     drop((engines, a, b, sums));
@@ -137,12 +166,23 @@ fn after_a_model_that_is_too_large_a_smaller_one_trains() -> Result<()> {
     let driver = StandIn::with_memory(5 * MB);
     let engine = open();
     let (x, y) = data(&engine, 8, 600)?;
-    let error = network(&engine, 600, 1000)?.fit(&x, &y, Fit::epochs(1)).unwrap_err();
-    assert!(error.kind() == ErrorKind::OutOfMemory && error.message().contains("on the device"), "{error}");
+    let error = network(&engine, 600, 1000)?
+        .fit(&x, &y, Fit::epochs(1))
+        .unwrap_err();
     assert!(
-        network(&engine, 600, 300)?.fit(&x, &y, Fit::epochs(1))?.last("loss").is_some_and(f64::is_finite)
+        error.kind() == ErrorKind::OutOfMemory && error.message().contains("on the device"),
+        "{error}"
     );
-    assert_eq!((engine.memory().tensors, driver.count("host bytes")), (2, 0));
+    assert!(
+        network(&engine, 600, 300)?
+            .fit(&x, &y, Fit::epochs(1))?
+            .last("loss")
+            .is_some_and(f64::is_finite)
+    );
+    assert_eq!(
+        (engine.memory().tensors, driver.count("host bytes")),
+        (2, 0)
+    );
     Ok(())
 }
 
@@ -151,11 +191,13 @@ fn hoarded_tensors_run_out_of_memory_and_do_not_spill_to_the_host() {
     let driver = StandIn::with_memory(5 * MB);
     let engine = open();
     let mut hoard = Vec::new();
-    let error = std::iter::repeat_with(|| engine.ones([500_000], DType::U8).map(|one| hoard.push(one)))
-        .find_map(Result::err);
-    assert!(error.is_some_and(
-        |error| error.kind() == ErrorKind::OutOfMemory && error.message().contains("4.5 MB in use")
-    ));
+    let error =
+        std::iter::repeat_with(|| engine.ones([500_000], DType::U8).map(|one| hoard.push(one)))
+            .find_map(Result::err);
+    assert!(
+        error.is_some_and(|error| error.kind() == ErrorKind::OutOfMemory
+            && error.message().contains("4.5 MB in use"))
+    );
     assert_eq!((hoard.len(), driver.count("host bytes")), (9, 0));
 }
 
@@ -167,7 +209,10 @@ fn no_more_of_the_host_is_pinned_than_stays_free() -> Result<()> {
     let refusal = |bytes| engine.ones([bytes], DType::U8).unwrap_err().kind();
     assert_eq!(refusal(5 * MB + 1), ErrorKind::OutOfMemory);
     let _held = engine.ones([5 * MB], DType::U8)?;
-    assert_eq!((refusal(3 * MB), driver.count("host bytes")), (ErrorKind::OutOfMemory, 5 * MB));
+    assert_eq!(
+        (refusal(3 * MB), driver.count("host bytes")),
+        (ErrorKind::OutOfMemory, 5 * MB)
+    );
     Ok(())
 }
 
@@ -182,7 +227,10 @@ fn data_that_does_not_fit_is_streamed_from_the_host_to_the_same_bits() {
             let (x, y) = data(&engine, 2000, 600)?;
             let at_first = driver.count("host bytes");
             model.fit(&x, &y, Fit::epochs(1).batch_size(8).steps_per_epoch(4))?;
-            let bits = [model.predict(&x.slice(0, 1990..)?)?.to_bytes()?, x.to_bytes()?];
+            let bits = [
+                model.predict(&x.slice(0, 1990..)?)?.to_bytes()?,
+                x.to_bytes()?,
+            ];
             Ok::<_, Error>(([at_first, driver.count("host bytes")], bits))
         };
         let outcome = run().unwrap();
@@ -190,7 +238,10 @@ fn data_that_does_not_fit_is_streamed_from_the_host_to_the_same_bits() {
         assert_eq!(driver.held(), [0; 3]);
         outcome
     });
-    assert_eq!([roomy.0, tight.0, tiny.0], [[0, 0], [0, 4_800_000], [4_800_000; 2]]);
+    assert_eq!(
+        [roomy.0, tight.0, tiny.0],
+        [[0, 0], [0, 4_800_000], [4_800_000; 2]]
+    );
     assert!(roomy.1 == tight.1 && roomy.1 == tiny.1);
 }
 
@@ -233,9 +284,13 @@ fn any_request_for_memory_can_fail_and_leave_nothing_behind() {
         assert_eq!(opened.take().map_or(0, |engine| engine.memory().tensors), 0);
         assert_eq!(driver.held(), [0; 3], "after request {successes} failed");
         if let Some(outcome) = outcome {
-assert_eq!(outcome.unwrap_err().kind(), ErrorKind::OutOfMemory, "request {successes}")
-} else {
-return assert!(successes > 50, "only {successes} requests were made")
-}
+            assert_eq!(
+                outcome.unwrap_err().kind(),
+                ErrorKind::OutOfMemory,
+                "request {successes}"
+            )
+        } else {
+            return assert!(successes > 50, "only {successes} requests were made");
+        }
     }
 }

@@ -76,8 +76,14 @@ struct Share {
 
 impl Machine {
     pub fn new(isa: Isa, threads: Option<Box<dyn Threads>>) -> Self {
-        let count = threads.as_ref().map_or(1, |threads| threads.count().clamp(1, MAX_THREADS));
-        Self { isa, threads, shares: (0..count).map(|_| Share::default()).collect() }
+        let count = threads
+            .as_ref()
+            .map_or(1, |threads| threads.count().clamp(1, MAX_THREADS));
+        Self {
+            isa,
+            threads,
+            shares: (0..count).map(|_| Share::default()).collect(),
+        }
     }
 
     /// How many threads work of about this many cycles deserves.
@@ -85,7 +91,8 @@ impl Machine {
         (cycles / MIN_CYCLES_PER_THREAD).clamp(1, self.shares.len())
     }
 
-    /// Calls `task(index, worker)` once for each index below `tasks`, with `worker` below `workers`.
+    /// Calls `task(index, worker)` once for each index below `tasks`, with `worker` below
+    /// `workers`.
     ///
     /// # Safety
     /// Tasks may run at the same time, on other threads. Each call of `task` may write only memory
@@ -93,7 +100,11 @@ impl Machine {
     pub unsafe fn parallel(&self, workers: usize, tasks: usize, task: &dyn Fn(usize, usize)) {
         // SAFETY: each claimed index is passed to `task` once, and the caller guarantees that
         // different tasks and workers write different memory.
-        unsafe { self.share(workers, tasks, &|claims, worker| claims.for_each(|index| task(index, worker))) }
+        unsafe {
+            self.share(workers, tasks, &|claims, worker| {
+                claims.for_each(|index| task(index, worker))
+            })
+        }
     }
 
     /// [`parallel`](Self::parallel), for workers that keep something from one task to the next.
@@ -102,7 +113,8 @@ impl Machine {
     /// from one kernel to the next. It then steals tasks from the others.
     ///
     /// # Safety
-    /// `work` may run on several threads at once. Each call may write only memory that belongs to the tasks it claims, and the scratch of its worker.
+    /// `work` may run on several threads at once. Each call may write only memory that belongs to
+    /// the tasks it claims, and the scratch of its worker.
     pub unsafe fn share(&self, workers: usize, tasks: usize, work: &dyn Fn(Claims, usize)) {
         struct Shared<'a>(&'a dyn Fn(Claims, usize));
         // SAFETY: the caller of `share` guarantees that concurrent calls write different memory.
@@ -120,23 +132,35 @@ impl Machine {
         let shares = &self.shares[..workers];
         let work = Shared(work);
         for (worker, share) in shares.iter().enumerate() {
-            share.next.store(portion(tasks, workers, worker).start, Relaxed);
+            share
+                .next
+                .store(portion(tasks, workers, worker).start, Relaxed);
             share.taken.store(false, Relaxed);
         }
         let flushes = Flushing::is_on();
         let join = move |worker: usize| {
-            if shares.get(worker).is_none_or(|share| share.taken.swap(true, Relaxed)) {
+            if shares
+                .get(worker)
+                .is_none_or(|share| share.taken.swap(true, Relaxed))
+            {
                 return;
             }
             let _flushing = flushes.then(Flushing::begin);
             // The calling thread (worker 0) finishes whatever is left. So when there is one task
             // for each worker, the others need not look for work to steal.
-            let owners = if tasks == workers && worker > 0 { 1 } else { workers };
-            let mut claims = (worker..workers).chain(0..worker).take(owners).flat_map(|owner| {
-                let end = portion(tasks, workers, owner).end;
-                core::iter::repeat_with(move || shares[owner].next.fetch_add(1, Relaxed))
-                    .take_while(move |&index| index < end)
-            });
+            let owners = if tasks == workers && worker > 0 {
+                1
+            } else {
+                workers
+            };
+            let mut claims = (worker..workers)
+                .chain(0..worker)
+                .take(owners)
+                .flat_map(|owner| {
+                    let end = portion(tasks, workers, owner).end;
+                    core::iter::repeat_with(move || shares[owner].next.fetch_add(1, Relaxed))
+                        .take_while(move |&index| index < end)
+                });
             work.call(&mut claims, worker);
         };
         {
@@ -151,8 +175,15 @@ impl Machine {
     /// The ranges depend on the number of threads, so results must not depend on the ranges.
     ///
     /// # Safety
-    /// `task` may run on several threads at once, and may write only memory that belongs to its range.
-    pub unsafe fn split(&self, len: usize, grain: usize, cycles: usize, task: &dyn Fn(Range<usize>)) {
+    /// `task` may run on several threads at once, and may write only memory that belongs to its
+    /// range.
+    pub unsafe fn split(
+        &self,
+        len: usize,
+        grain: usize,
+        cycles: usize,
+        task: &dyn Fn(Range<usize>),
+    ) {
         let workers = self.workers(cycles);
         let grains = len.div_ceil(grain);
         let tasks = balanced(workers, cycles).min(grains);

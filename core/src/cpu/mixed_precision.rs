@@ -23,17 +23,31 @@ pub(super) struct FloatFormat {
 impl FloatFormat {
     pub fn of(spec: Spec) -> Self {
         let is_bf16 = spec.dtype == DType::BF16;
-        Self { is_bf16, is_copied: is_bf16 }
+        Self {
+            is_bf16,
+            is_copied: is_bf16,
+        }
     }
 
     /// The floats of scratch needed to copy `len` elements.
     pub fn scratch_len(self, len: usize) -> usize {
-        if self.is_copied { super::padded(len + MAX_LANES) } else { 0 }
+        if self.is_copied {
+            super::padded(len + MAX_LANES)
+        } else {
+            0
+        }
     }
 
     /// The address of element `index`.
     pub fn at(self, base: Address, index: usize) -> Address {
-        base.wrapping_add(index * if self.is_bf16 { size_of::<bf16>() } else { size_of::<f32>() })
+        base.wrapping_add(
+            index
+                * if self.is_bf16 {
+                    size_of::<bf16>()
+                } else {
+                    size_of::<f32>()
+                },
+        )
     }
 
     /// Fills `to` with the elements at `from`.
@@ -67,19 +81,31 @@ impl FloatFormat {
         scratch: *mut f32,
     ) -> Matrix {
         if !self.is_copied || rows * columns == 0 {
-            return Matrix { first: first.cast(), row_step, column_step };
+            return Matrix {
+                first: first.cast(),
+                row_step,
+                column_step,
+            };
         }
         let (lines, len, step, [row_step, column_step]) = match column_step {
             1 => (rows, columns, row_step, [columns, 1]),
             _ => (columns, rows, column_step, [1, rows]),
         };
-        let (lines, len) = if step == len { (1, lines * len) } else { (lines, len) };
+        let (lines, len) = if step == len {
+            (1, lines * len)
+        } else {
+            (lines, len)
+        };
         // SAFETY: the caller guarantees that the block is readable. The copy writes `rows *
         // columns` floats and at most one vector more, which `scratch_len` allows for.
         unsafe {
             if self.is_bf16 {
                 (0..lines).for_each(|line| {
-                    self.read(isa, self.at(first, line * step), slice_at_mut(scratch, line * len, len))
+                    self.read(
+                        isa,
+                        self.at(first, line * step),
+                        slice_at_mut(scratch, line * len, len),
+                    )
                 });
             } else {
                 // The rows are too short to be worth a `memcpy` each. A row's last vector may write
@@ -93,7 +119,11 @@ impl FloatFormat {
                 });
             }
         }
-        Matrix { first: scratch, row_step, column_step }
+        Matrix {
+            first: scratch,
+            row_step,
+            column_step,
+        }
     }
 }
 

@@ -72,7 +72,10 @@ fn layout(bytes: usize) -> Option<Layout> {
 
 impl Cpu {
     pub fn new(isa: Isa, threads: Option<Box<dyn Threads>>) -> Self {
-        Self { machine: Rc::new(Machine::new(isa, threads)), stagger: Cell::new(0) }
+        Self {
+            machine: Rc::new(Machine::new(isa, threads)),
+            stagger: Cell::new(0),
+        }
     }
 
     fn prepare_call(&self, call: &Call, epilogue: Option<fused::Program>) -> Box<dyn Routine> {
@@ -82,27 +85,29 @@ impl Cpu {
             |window, images| winograd::suits(machine.isa, window, images, call.inputs[1].shape[3]);
         match &call.op {
             Op::MatMul(op) => Box::new(matmul::MatMul::new(machine, op, call, epilogue)),
-            Op::Conv(op) if is_winograd(&op.0, call.inputs[0]) => {
-                Box::new(winograd::WinogradConv::new(machine, &op.0, call, false, epilogue))
-            }
-            Op::ConvInputGradient(op) if is_winograd(&op.window, call.outputs[0]) => {
-                Box::new(winograd::WinogradConv::new(machine, &op.window, call, true, epilogue))
-            }
+            Op::Conv(op) if is_winograd(&op.0, call.inputs[0]) => Box::new(
+                winograd::WinogradConv::new(machine, &op.0, call, false, epilogue),
+            ),
+            Op::ConvInputGradient(op) if is_winograd(&op.window, call.outputs[0]) => Box::new(
+                winograd::WinogradConv::new(machine, &op.window, call, true, epilogue),
+            ),
             Op::ConvKernelGradient(op) if is_winograd(&op.0, call.inputs[0]) => {
                 Box::new(winograd::WinogradKernelGradient::new(machine, &op.0, call))
             }
             Op::Conv(op) => Box::new(direct::DirectConv::forward(machine, &op.0, call, epilogue)),
-            Op::ConvInputGradient(op) => {
-                Box::new(direct::DirectConv::backward(machine, &op.window, call, epilogue))
-            }
-            Op::ConvKernelGradient(op) => {
-                Box::new(kernel_gradient::DirectKernelGradient::new(machine, &op.0, call))
-            }
+            Op::ConvInputGradient(op) => Box::new(direct::DirectConv::backward(
+                machine, &op.window, call, epilogue,
+            )),
+            Op::ConvKernelGradient(op) => Box::new(kernel_gradient::DirectKernelGradient::new(
+                machine, &op.0, call,
+            )),
             Op::MaxPool(op) => Box::new(pool::MaxPool::new(machine, op.0, call, false)),
             Op::MaxPoolGradient(op) => Box::new(pool::MaxPool::new(machine, op.0, call, true)),
             Op::Depthwise(op) => Box::new(depthwise::Depthwise::new(op)),
             Op::Recurrent(op) => Box::new(recurrent::Recurrent::new(machine, op.0, call, false)),
-            Op::RecurrentGradient(op) => Box::new(recurrent::Recurrent::new(machine, op.0, call, true)),
+            Op::RecurrentGradient(op) => {
+                Box::new(recurrent::Recurrent::new(machine, op.0, call, true))
+            }
             Op::Softmax(op) => Box::new(softmax::Softmax::new(op, call)),
             Op::CrossEntropy(op) => Box::new(softmax::Softmax::cross_entropy(op, call)),
             Op::Reduce(op) => Box::new(reduce::Reduce::new(op, call)),
@@ -144,7 +149,8 @@ impl Backend for Cpu {
 
     unsafe fn free(&self, address: Address, bytes: usize) {
         let layout = layout(bytes).expect("it was allocated");
-        // SAFETY: this is the layout that `allocate` used, and the block starts on a multiple of its alignment.
+        // SAFETY: this is the layout that `allocate` used, and the block starts on a multiple of
+        // its alignment.
         unsafe { dealloc(address.sub(address.addr() % layout.align()), layout) }
     }
 
@@ -179,7 +185,10 @@ impl Backend for Cpu {
         let flushes_denormals = match work {
             Work::Formula(formula) => {
                 formula.terms.len() > MAX_UNFUSED_TERMS
-                    && formula.outputs.iter().any(|store| store.overwrites.is_some())
+                    && formula
+                        .outputs
+                        .iter()
+                        .any(|store| store.overwrites.is_some())
             }
             Work::Op(call) | Work::Fused(call, _) => {
                 call.op.feeds_formulas()
@@ -192,7 +201,11 @@ impl Backend for Cpu {
                     )
             }
         };
-        Box::new(CpuKernel { machine: self.machine.clone(), routine, flushes_denormals })
+        Box::new(CpuKernel {
+            machine: self.machine.clone(),
+            routine,
+            flushes_denormals,
+        })
     }
 }
 
@@ -239,7 +252,16 @@ impl Kernel for CpuKernel {
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address], scratch: Address) -> Result<()> {
         let _flushing = self.flushes_denormals.then(denormals::Flushing::begin);
         // SAFETY: `Kernel::run` requires of these addresses exactly what `Routine::run` does.
-        unsafe { self.routine.run(&self.machine, Operands { inputs, outputs, scratch }) }
+        unsafe {
+            self.routine.run(
+                &self.machine,
+                Operands {
+                    inputs,
+                    outputs,
+                    scratch,
+                },
+            )
+        }
     }
 }
 
@@ -263,7 +285,10 @@ impl Operands<'_> {
     /// The operands of the epilogue: the elementwise formula that is fused onto a matmul or
     /// convolution. Its inputs follow that operation's two.
     fn for_epilogue(&self) -> Self {
-        Self { inputs: &self.inputs[2..], ..*self }
+        Self {
+            inputs: &self.inputs[2..],
+            ..*self
+        }
     }
 }
 

@@ -30,7 +30,10 @@ fn scramble(x: u32) -> u32 {
 
 impl Random {
     pub fn new(op: &op::Random, call: &Call) -> Self {
-        Self { op: op.clone(), has_draws: !call.inputs.is_empty() }
+        Self {
+            op: op.clone(),
+            has_draws: !call.inputs.is_empty(),
+        }
     }
 
     /// Fills the block that starts at `first`.
@@ -76,8 +79,12 @@ impl Random {
 
 impl Routine for Random {
     unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
-        // SAFETY: the input, if there is one, is two `int32`.
-        let draws = if self.has_draws { unsafe { *operands.input::<u64>(0) } } else { 0 };
+        let draws = if self.has_draws {
+            // SAFETY: the input is two `int32`, in a buffer that is aligned for a `u64`.
+            unsafe { *operands.input::<u64>(0) }
+        } else {
+            0
+        };
         if self.has_draws {
             let next = [draws as u32, (draws >> 32) as u32].map(|word| word.wrapping_add(1));
             // SAFETY: with an input, there is a second output like it.
@@ -88,7 +95,8 @@ impl Routine for Random {
         let task = |range: Range<usize>| {
             if let Distribution::Integers { low, high } = self.op.distribution {
                 // SAFETY: the range is this task's own.
-                let values = unsafe { slice_at_mut(operands.output::<i32>(0), range.start, range.len()) };
+                let values =
+                    unsafe { slice_at_mut(operands.output::<i32>(0), range.start, range.len()) };
                 for (value, position) in values.iter_mut().zip(range) {
                     let above = (u128::from(mix(seed, (self.op.first + position) as u64))
                         * u128::from(high.abs_diff(low)))
@@ -99,7 +107,9 @@ impl Routine for Random {
             }
             for first in range.clone().step_by(BLOCK) {
                 // SAFETY: the block is inside this task's range.
-                let values = unsafe { slice_at_mut(operands.output(0), first, BLOCK.min(range.end - first)) };
+                let values = unsafe {
+                    slice_at_mut(operands.output(0), first, BLOCK.min(range.end - first))
+                };
                 dispatch!(machine.isa, V => self.floats::<V>(seed, self.op.first + first, values));
             }
         };

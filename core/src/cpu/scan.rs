@@ -43,13 +43,21 @@ impl Routine for CumulativeSum {
                     totals.fill(0.0);
                 }
                 for_dtype!(self.input, T => {
-                    totals.iter_mut().zip(slice_at(operands.input::<T>(0), row * inner, inner)).for_each(|(total, &value)| *total += Number::to_f64(value));
+                    totals
+                        .iter_mut()
+                        .zip(slice_at(operands.input::<T>(0), row * inner, inner))
+                        .for_each(|(total, &value)| *total += Number::to_f64(value));
                 });
-                if !self.output.is_float() && totals.iter().any(|&total| total != f64::from(total as i32)) {
+                if !self.output.is_float()
+                    && totals.iter().any(|&total| total != f64::from(total as i32))
+                {
                     return Err(Fault::RunningSum.error());
                 }
                 for_dtype!(self.output, T => {
-                    slice_at_mut(operands.output::<T>(0), row * inner, inner).iter_mut().zip(&*totals).for_each(|(to, &total)| *to = Number::from_f64(total));
+                    slice_at_mut(operands.output::<T>(0), row * inner, inner)
+                        .iter_mut()
+                        .zip(&*totals)
+                        .for_each(|(to, &total)| *to = Number::from_f64(total));
                 });
             }
         }
@@ -72,7 +80,9 @@ impl Sort {
             rows,
             len,
             dtype,
-            workers: machine.workers(shape.size().saturating_mul(SORT_CYCLES_PER_ELEMENT)).min(rows),
+            workers: machine
+                .workers(shape.size().saturating_mul(SORT_CYCLES_PER_ELEMENT))
+                .min(rows),
         }
     }
 
@@ -111,7 +121,9 @@ impl Routine for Sort {
                 let keys = slice_at_mut(operands.scratch.cast(), worker * len, len);
                 let order = slice_at_mut(operands.output(1), row * len, len);
                 for_dtype!(self.dtype, T => {
-                    self.row::<T>(slice_at(operands.input(0), row * len, len), keys, slice_at_mut(operands.output(0), row * len, len), order);
+                    let values = slice_at(operands.input(0), row * len, len);
+                    let sorted = slice_at_mut(operands.output(0), row * len, len);
+                    self.row::<T>(values, keys, sorted, order);
                 });
             });
         }

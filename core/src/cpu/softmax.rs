@@ -51,11 +51,16 @@ impl Softmax {
     fn with_mode(call: &Call, mode: Mode) -> Self {
         let shape = call.inputs[0].shape;
         let [rows, classes, _] = shape.around(shape.rank() - 1..shape.rank());
-        Self { rows, classes, mode }
+        Self {
+            rows,
+            classes,
+            mode,
+        }
     }
 
     /// # Safety
-    /// `operands` must be valid, any labels have been checked, and no other thread may use these rows.
+    /// `operands` must be valid, any labels have been checked, and no other thread may use these
+    /// rows.
     #[inline(always)]
     unsafe fn block<V: Vector>(&self, operands: Operands, rows: Range<usize>) {
         let classes = self.classes;
@@ -64,15 +69,24 @@ impl Softmax {
         // SAFETY: the caller guarantees that these rows of the logits exist.
         let logits = unsafe { slice_at(operands.input(0), first, len) };
         // SAFETY: the last output has the shape of the logits, and only this thread has these rows.
-        let results = unsafe { slice_at_mut(operands.output(operands.outputs.len() - 1), first, len) };
-        for (logits, results) in logits.chunks_exact(classes).zip(results.chunks_exact_mut(classes)) {
+        let results =
+            unsafe { slice_at_mut(operands.output(operands.outputs.len() - 1), first, len) };
+        for (logits, results) in logits
+            .chunks_exact(classes)
+            .zip(results.chunks_exact_mut(classes))
+        {
             let top = largest(logits);
-            results.iter_mut().zip(logits).for_each(|(result, logit)| *result = logit - top);
+            results
+                .iter_mut()
+                .zip(logits)
+                .for_each(|(result, logit)| *result = logit - top);
         }
         map_in_place!(V, results, |x| math::exp(x));
 
-        for ((logits, results), row) in
-            logits.chunks_exact(classes).zip(results.chunks_exact_mut(classes)).zip(rows)
+        for ((logits, results), row) in logits
+            .chunks_exact(classes)
+            .zip(results.chunks_exact_mut(classes))
+            .zip(rows)
         {
             let total = sum(results);
             if let Mode::Plain = self.mode {
@@ -92,21 +106,29 @@ impl Softmax {
                 }
                 Mode::DenseLoss => {
                     // SAFETY: dense targets have the shape of the logits, so this row exists.
-                    let targets: &[f32] = unsafe { slice_at(operands.input(1), row * classes, classes) };
+                    let targets: &[f32] =
+                        unsafe { slice_at(operands.input(1), row * classes, classes) };
                     let scale = sum(targets) / total;
                     results
                         .iter_mut()
                         .zip(targets)
                         .for_each(|(result, target)| *result = *result * scale - target);
-                    // A class that cannot be right costs nothing, even if its logit is minus infinity.
-                    let costs = targets
-                        .iter()
-                        .zip(logits)
-                        .map(|(&target, &logit)| if target == 0.0 { 0.0 } else { target * surprise(logit) });
+                    // A class that cannot be right costs nothing, even if its logit is minus
+                    // infinity.
+                    let costs = targets.iter().zip(logits).map(|(&target, &logit)| {
+                        if target == 0.0 {
+                            0.0
+                        } else {
+                            target * surprise(logit)
+                        }
+                    });
                     costs.sum()
                 }
                 Mode::Plain | Mode::Log => {
-                    results.iter_mut().zip(logits).for_each(|(result, &logit)| *result = -surprise(logit));
+                    results
+                        .iter_mut()
+                        .zip(logits)
+                        .for_each(|(result, &logit)| *result = -surprise(logit));
                     continue;
                 }
             };
@@ -124,8 +146,9 @@ fn fold(values: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
     if chunks.is_empty() {
         return result;
     }
-    let lanes =
-        chunks.iter().fold([start; 8], |lanes, chunk| core::array::from_fn(|i| combine(lanes[i], chunk[i])));
+    let lanes = chunks.iter().fold([start; 8], |lanes, chunk| {
+        core::array::from_fn(|i| combine(lanes[i], chunk[i]))
+    });
     lanes.into_iter().fold(result, combine)
 }
 
@@ -147,9 +170,12 @@ impl Routine for Softmax {
             if let Mode::SparseLoss(labels) = &self.mode {
                 labels.check(operands.input(1))?;
             }
-            machine.split(self.rows, 1, self.rows.saturating_mul(2 * self.classes + ROW_CYCLES), &|rows| {
+            let cycles = self.rows.saturating_mul(2 * self.classes + ROW_CYCLES);
+            machine.split(self.rows, 1, cycles, &|rows| {
                 for first in rows.clone().step_by(per_block) {
-                    dispatch!(machine.isa, V => self.block::<V>(operands, first..rows.end.min(first + per_block)));
+                    dispatch!(machine.isa, V => {
+                        self.block::<V>(operands, first..rows.end.min(first + per_block))
+                    });
                 }
             });
         }

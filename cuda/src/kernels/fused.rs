@@ -25,14 +25,18 @@ const SHARED_BYTES: usize = 48 * 1024;
 /// Beyond this, each block loops over more elements, which saves installing the program again.
 const MAX_BLOCKS_PER_MULTIPROCESSOR: usize = 32;
 
-// The kernels have room for programs of this size. At worst, three terms in four are inputs of twelve words.
+// The kernels have room for programs of this size. At worst, three terms in four are inputs of
+// twelve words.
 const _: () = assert!(Formula::MAX_TERMS <= 40 && Formula::MAX_OUTPUTS <= 8);
 
 /// The value of `enum Code` in `formula.cuh` that computes `function`.
 ///
 /// `Unary` and `Binary` are `#[non_exhaustive]`, so outside their crate a match on them must end in
 /// a wildcard. The lints make it an error for that wildcard to cover any variant that exists.
-#[deny(clippy::wildcard_enum_match_arm, clippy::match_wildcard_for_single_variants)]
+#[deny(
+    clippy::wildcard_enum_match_arm,
+    clippy::match_wildcard_for_single_variants
+)]
 fn opcode(function: Function) -> u8 {
     match function {
         Function::Unary(function) => match function {
@@ -81,8 +85,17 @@ fn opcode(function: Function) -> u8 {
 
 /// The epilogue that only stores a GEMM's result, as `dtype`.
 pub fn store_only(len: usize, dtype: DType) -> Formula {
-    let outputs = vec![Store { term: 0, dtype, overwrites: None }];
-    Formula { len, terms: vec![Term::Product], outputs, ..Formula::default() }
+    let outputs = vec![Store {
+        term: 0,
+        dtype,
+        overwrites: None,
+    }];
+    Formula {
+        len,
+        terms: vec![Term::Product],
+        outputs,
+        ..Formula::default()
+    }
 }
 
 /// A compiled formula.
@@ -102,7 +115,11 @@ struct Slots(Vec<Option<usize>>);
 
 impl Slots {
     fn take(&mut self, term: usize) -> u8 {
-        let slot = self.0.iter().position(Option::is_none).unwrap_or(self.0.len());
+        let slot = self
+            .0
+            .iter()
+            .position(Option::is_none)
+            .unwrap_or(self.0.len());
         self.0.resize(self.0.len().max(slot + 1), None);
         self.0[slot] = Some(term);
         slot as u8
@@ -118,7 +135,11 @@ impl Program {
             _ => Vec::new(),
         };
         let last_use: Vec<_> = (0..terms.len())
-            .map(|term| terms.iter().rposition(|user| operands(user).contains(&term)))
+            .map(|term| {
+                terms
+                    .iter()
+                    .rposition(|user| operands(user).contains(&term))
+            })
             .collect();
         let is_applied = |term: &usize| matches!(terms[*term], Term::Apply(..));
 
@@ -142,7 +163,11 @@ impl Program {
                 }
                 Term::Input(input) => {
                     let slot = slots.take(term);
-                    loaded.push((Place::Input(first_input + input), &formula.inputs[input], slot));
+                    loaded.push((
+                        Place::Input(first_input + input),
+                        &formula.inputs[input],
+                        slot,
+                    ));
                     slot
                 }
                 Term::Product | Term::Apply(..) => LATEST,
@@ -157,7 +182,14 @@ impl Program {
             let word = 2 + 2 * loaded.len() + axes.size() / 8;
             let dtype = dtype_code(load.spec.dtype);
             let is_kept = u8::from(view.innermost_is_kept);
-            loads.push(fields![place, dtype, slot, view.axes.len() as u8, is_kept, word as u16]);
+            loads.push(fields![
+                place,
+                dtype,
+                slot,
+                view.axes.len() as u8,
+                is_kept,
+                word as u16
+            ]);
             view.axes.iter().for_each(|&size| axes.push(Divisor(size)));
         }
         loads.push(axes);
@@ -167,13 +199,23 @@ impl Program {
         let mut instructions = Arguments::default();
         let mut latest = None;
         for &term in leaves.iter().chain(&applied) {
-            let next_applied = applied.iter().copied().find(|&next| next > term || !is_applied(&term));
+            let next_applied = applied
+                .iter()
+                .copied()
+                .find(|&next| next > term || !is_applied(&term));
             let mut sources = [LATEST; 3];
             for (source, operand) in sources.iter_mut().zip(operands(&terms[term])) {
-                *source = if latest == Some(operand) { LATEST } else { homes[operand] };
+                *source = if latest == Some(operand) {
+                    LATEST
+                } else {
+                    homes[operand]
+                };
             }
             if is_applied(&term) {
-                slots.0.iter_mut().for_each(|slot| *slot = slot.filter(|&held| last_use[held] > Some(term)));
+                slots
+                    .0
+                    .iter_mut()
+                    .for_each(|slot| *slot = slot.filter(|&held| last_use[held] > Some(term)));
             }
             let operation = match terms[term] {
                 Term::Apply(function, _) => Some(opcode(function)),
@@ -186,12 +228,26 @@ impl Program {
                     homes[term] = slots.take(term);
                 }
                 if operation != COPY || homes[term] != LATEST {
-                    instructions.push(fields![operation, sources[0], sources[1], sources[2], homes[term]]);
+                    instructions.push(fields![
+                        operation,
+                        sources[0],
+                        sources[1],
+                        sources[2],
+                        homes[term]
+                    ]);
                 }
             }
-            for (output, store) in formula.outputs.iter().enumerate().filter(|(_, store)| store.term == term)
+            for (output, store) in formula
+                .outputs
+                .iter()
+                .enumerate()
+                .filter(|(_, store)| store.term == term)
             {
-                let source = if latest == Some(term) { LATEST } else { homes[term] };
+                let source = if latest == Some(term) {
+                    LATEST
+                } else {
+                    homes[term]
+                };
                 instructions.push(fields![
                     STORE,
                     source,
@@ -202,8 +258,18 @@ impl Program {
                 ]);
             }
         }
-        let floats = loaded.iter().filter(|(_, load, _)| load.spec.dtype == DType::F32).count();
-        Self { floats, inputs: loaded.len(), loads, instructions, scalars, slots: slots.0.len() }
+        let floats = loaded
+            .iter()
+            .filter(|(_, load, _)| load.spec.dtype == DType::F32)
+            .count();
+        Self {
+            floats,
+            inputs: loaded.len(),
+            loads,
+            instructions,
+            scalars,
+            slots: slots.0.len(),
+        }
     }
 
     fn copied_words(&self) -> usize {
@@ -218,17 +284,28 @@ impl Program {
     /// half a warp, and a whole warp except beside the largest tile's results.
     pub fn max_lanes(&self, taken: usize) -> usize {
         let room = SHARED_BYTES - taken - self.installed_bytes();
-        1 << (room / (self.slots.max(1) * SLOT_BYTES)).min(THREADS).ilog2()
+        1 << (room / (self.slots.max(1) * SLOT_BYTES))
+            .min(THREADS)
+            .ilog2()
     }
 
-    /// The kernels' `Program`, and the block's shared memory. The slots come after `taken` bytes, and
-    /// the program keeps clear of the first `reserved` too.
+    /// The kernels' `Program`, and the block's shared memory. The slots come after `taken` bytes,
+    /// and the program keeps clear of the first `reserved` too.
     pub fn arguments(&self, lanes: usize, taken: usize, reserved: usize) -> (Arguments, usize) {
         let at = reserved.max(taken + self.slots * lanes * SLOT_BYTES);
         let end = self.copied_words();
         let mut program = fields![at as u32, end as u16, (self.scalars.size() / 16) as u16];
-        let header = [self.floats, self.inputs, 2 + self.loads.size() / 8, end, lanes, taken];
-        header.into_iter().for_each(|quarter| program.push(quarter as u16));
+        let header = [
+            self.floats,
+            self.inputs,
+            2 + self.loads.size() / 8,
+            end,
+            lanes,
+            taken,
+        ];
+        header
+            .into_iter()
+            .for_each(|quarter| program.push(quarter as u16));
         [&self.loads, &self.instructions, &self.scalars]
             .into_iter()
             .for_each(|part| program.push(part.clone()));
@@ -238,7 +315,10 @@ impl Program {
 
     /// The kernels' `Program` for a launch that has no epilogue.
     pub fn none() -> Arguments {
-        Arguments { unused: PROGRAM_BYTES, ..Arguments::default() }
+        Arguments {
+            unused: PROGRAM_BYTES,
+            ..Arguments::default()
+        }
     }
 }
 
@@ -246,11 +326,19 @@ impl Job {
     pub(super) fn formula(&mut self, formula: &Formula) -> Result<()> {
         let program = Program::new(formula, 0);
         let len = formula.len;
-        let lanes = group_size(len / 4, THREADS).max(THREADS / 2).min(program.max_lanes(0));
+        let lanes = group_size(len / 4, THREADS)
+            .max(THREADS / 2)
+            .min(program.max_lanes(0));
 
-        let blocks = len.div_ceil(4 * lanes).min(MAX_BLOCKS_PER_MULTIPROCESSOR * self.card.multiprocessors);
+        let blocks = len
+            .div_ceil(4 * lanes)
+            .min(MAX_BLOCKS_PER_MULTIPROCESSOR * self.card.multiprocessors);
         let (program, shared_bytes) = program.arguments(lanes, 0, 0);
-        let kernel = if len <= MAX_ELEMENTS { "formula" } else { "formula_long" };
+        let kernel = if len <= MAX_ELEMENTS {
+            "formula"
+        } else {
+            "formula_long"
+        };
         self.launch(kernel, blocks, lanes, shared_bytes, fields![len, program])
     }
 
@@ -268,7 +356,13 @@ impl Job {
         let lanes = (THREADS / groups).min(program.max_lanes(POSTED_BYTES));
         let (program, shared_bytes) = program.arguments(lanes, POSTED_BYTES, 0);
         let arguments = fields![parts, len as u32, count as u32, groups as u32, program];
-        self.launch("sum_parts", len.div_ceil(4 * lanes), THREADS, shared_bytes, arguments)
+        self.launch(
+            "sum_parts",
+            len.div_ceil(4 * lanes),
+            THREADS,
+            shared_bytes,
+            arguments,
+        )
     }
 
     pub(super) fn integers(&mut self, formula: &Formula) -> Result<()> {
@@ -276,13 +370,18 @@ impl Job {
             unreachable!("integer operations are never fused")
         };
         let (code, operands) = match formula.terms[term] {
-            Term::Apply(function, operands) => (opcode(function), operands[..function.arity()].to_vec()),
+            Term::Apply(function, operands) => {
+                (opcode(function), operands[..function.arity()].to_vec())
+            }
             _ => (COPY, vec![term]),
         };
         let mut arguments = Arguments::default();
         for operand in 0..3 {
             arguments.push(
-                match operands.get(operand).map_or(Term::Constant(0.0), |&term| formula.terms[term]) {
+                match operands
+                    .get(operand)
+                    .map_or(Term::Constant(0.0), |&term| formula.terms[term])
+                {
                     Term::Input(input) => {
                         let load = formula.inputs[input];
                         fields![
@@ -292,8 +391,12 @@ impl Job {
                             Broadcast::new(&load.spec.shape, &load.over)
                         ]
                     }
-                    Term::Constant(value) => fields![Place::Null, CONSTANT, value as i32, Broadcast::none()],
-                    Term::Product | Term::Apply(..) => unreachable!("integer operations are never fused"),
+                    Term::Constant(value) => {
+                        fields![Place::Null, CONSTANT, value as i32, Broadcast::none()]
+                    }
+                    Term::Product | Term::Apply(..) => {
+                        unreachable!("integer operations are never fused")
+                    }
                 },
             );
         }
@@ -305,8 +408,19 @@ impl Job {
                 _
             )
         );
-        let fault = if can_overflow { Place::Fault } else { Place::Null };
-        let rest = fields![Place::Output(0), Place::Halted, fault, formula.len, u32::from(code), dtype];
+        let fault = if can_overflow {
+            Place::Fault
+        } else {
+            Place::Null
+        };
+        let rest = fields![
+            Place::Output(0),
+            Place::Halted,
+            fault,
+            formula.len,
+            u32::from(code),
+            dtype
+        ];
         self.for_each("integers", formula.len, fields![arguments, rest])
     }
 }

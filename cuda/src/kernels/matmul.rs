@@ -4,7 +4,9 @@ use nnscript_core::unstable::device::{self, Call, Formula, Slide, op::MatMul};
 use nnscript_core::{DType, Result, Shape, Window};
 
 use super::fused::{Program, store_only};
-use super::tiling::{GemmSize, LARGE, MEDIUM, NARROW, SMALL, TENSOR_LARGE, TENSOR_MEDIUM, Tile, Tiling};
+use super::tiling::{
+    GemmSize, LARGE, MEDIUM, NARROW, SMALL, TENSOR_LARGE, TENSOR_MEDIUM, Tile, Tiling,
+};
 use super::{Broadcast, Job, THREADS};
 use crate::launch::{Arguments, Divisor, Place, Pointer};
 
@@ -39,14 +41,26 @@ impl Operand {
         batches: Broadcast,
     ) -> Self {
         let has_quads = (inners | stride).is_multiple_of(4) && data.bytes.is_multiple_of(16);
-        Self { data, dtype, has_quads, outers, rest: fields![inners as u32, stride as u32, batches] }
+        Self {
+            data,
+            dtype,
+            has_quads,
+            outers,
+            rest: fields![inners as u32, stride as u32, batches],
+        }
     }
 
     /// An input as one matrix whose columns are its last axis.
     fn flat(call: &Call, input: usize) -> Self {
         let spec = call.inputs[input];
         let [rows, columns, _] = device::around(&spec.shape, 3..4);
-        Self::matrices(Place::Input(input).plus(0), spec.dtype, [rows, columns], columns, Broadcast::none())
+        Self::matrices(
+            Place::Input(input).plus(0),
+            spec.dtype,
+            [rows, columns],
+            columns,
+            Broadcast::none(),
+        )
     }
 
     /// The first input, as a row for each position of a window. Going `backward` that input is a
@@ -54,7 +68,14 @@ impl Operand {
     fn patches(call: &Call, slides: [Slide; 2], backward: bool) -> Self {
         let shape = call.inputs[0].shape;
         let dtype = call.inputs[0].dtype;
-        let axis = |Slide { len, stride, dilation, positions, overhang, .. }| {
+        let axis = |Slide {
+                        len,
+                        stride,
+                        dilation,
+                        positions,
+                        overhang,
+                        ..
+                    }| {
             let [step, reach, overhang] = [stride, dilation, overhang].map(|n| n as i32);
             if backward {
                 fields![
@@ -66,12 +87,23 @@ impl Operand {
                     ((positions - 1) * stride + 1) as u32
                 ]
             } else {
-                fields![Divisor(positions), Divisor(1), -overhang, step, reach, len as u32]
+                fields![
+                    Divisor(positions),
+                    Divisor(1),
+                    -overhang,
+                    step,
+                    reach,
+                    len as u32
+                ]
             }
         };
         let [down, across] = slides;
         let channels = shape[3];
-        let per_image = if backward { down.len * across.len } else { down.positions * across.positions };
+        let per_image = if backward {
+            down.len * across.len
+        } else {
+            down.positions * across.positions
+        };
         let rest = fields![
             (down.taps * across.taps * channels) as u32,
             (shape[1] * shape[2] * channels) as u32,
@@ -83,7 +115,13 @@ impl Operand {
             axis(across),
         ];
         let has_quads = channels.is_multiple_of(4);
-        Self { data: Place::Input(0).plus(0), dtype, has_quads, outers: shape[0] * per_image, rest }
+        Self {
+            data: Place::Input(0).plus(0),
+            dtype,
+            has_quads,
+            outers: shape[0] * per_image,
+            rest,
+        }
     }
 
     /// The second input, a convolution's kernel, with a row for each channel.
@@ -91,7 +129,11 @@ impl Operand {
         let shape = call.inputs[1].shape;
         let dtype = call.inputs[1].dtype;
         let [taps, channels, filters] = device::around(&shape, 2..3);
-        let rest = fields![(taps * filters) as u32, (channels * filters) as u32, Divisor(filters)];
+        let rest = fields![
+            (taps * filters) as u32,
+            (channels * filters) as u32,
+            Divisor(filters)
+        ];
         Self {
             data: Place::Input(1).plus(0),
             dtype,
@@ -121,13 +163,21 @@ pub struct Gemm {
 
 impl Gemm {
     fn is_in_bfloat16(&self) -> bool {
-        self.operands.iter().any(|operand| operand.dtype == DType::BF16)
+        self.operands
+            .iter()
+            .any(|operand| operand.dtype == DType::BF16)
     }
 
     pub fn tiling(&self, job: &Job) -> Tiling {
         let depth = self.sizes.depth;
-        let is_plain = self.operands.iter().all(|operand| operand.access(false) == 0);
-        let tiles: &[&'static Tile] = match (self.is_in_bfloat16() && job.card.has_tensor_cores, self.kind) {
+        let is_plain = self
+            .operands
+            .iter()
+            .all(|operand| operand.access(false) == 0);
+        let tiles: &[&'static Tile] = match (
+            self.is_in_bfloat16() && job.card.has_tensor_cores,
+            self.kind,
+        ) {
             (true, "matmul_tt") => &[&TENSOR_MEDIUM],
             (true, _) => &[&TENSOR_LARGE, &TENSOR_MEDIUM],
             (false, "matmul_tt") => &[&MEDIUM],
@@ -147,22 +197,44 @@ impl Gemm {
         direct: Pointer,
         epilogue: Option<&Program>,
     ) -> Result<()> {
-        let Tiling { tile, parts, part_depth } = tiling;
-        let GemmSize { rows, columns, depth, .. } = self.sizes;
+        let Tiling {
+            tile,
+            parts,
+            part_depth,
+        } = tiling;
+        let GemmSize {
+            rows,
+            columns,
+            depth,
+            ..
+        } = self.sizes;
         let mut arguments = Arguments::default();
         for operand in &self.operands {
             let access = operand.access(self.is_in_bfloat16());
-            arguments.push(fields![operand.data, access, operand.outers as u32, operand.rest.clone()]);
+            arguments.push(fields![
+                operand.data,
+                access,
+                operand.outers as u32,
+                operand.rest.clone()
+            ]);
         }
         arguments.push(direct);
-        for count in [columns.div_ceil(tile.columns), rows.div_ceil(tile.rows), *parts] {
+        for count in [
+            columns.div_ceil(tile.columns),
+            rows.div_ceil(tile.rows),
+            *parts,
+        ] {
             arguments.push(Divisor(count));
         }
         [rows, columns, depth, *part_depth, self.sizes.len()]
             .into_iter()
             .for_each(|size| arguments.push(size as u32));
         let (program, shared_bytes) = if let Some(program) = epilogue {
-            program.arguments(program.max_lanes(tile.stage_bytes), tile.stage_bytes, tile.buffer_bytes)
+            program.arguments(
+                program.max_lanes(tile.stage_bytes),
+                tile.stage_bytes,
+                tile.buffer_bytes,
+            )
         } else {
             (Program::none(), tile.buffer_bytes.max(tile.stage_bytes))
         };
@@ -181,11 +253,18 @@ impl Job {
     fn gemm(&mut self, gemm: Gemm, call: &Call, epilogue: Option<&Formula>) -> Result<()> {
         let len = gemm.sizes.len();
         let dtype = call.outputs[0].dtype;
-        let program = Program::new(epilogue.unwrap_or(&store_only(len, dtype)), call.inputs.len());
+        let program = Program::new(
+            epilogue.unwrap_or(&store_only(len, dtype)),
+            call.inputs.len(),
+        );
         let needed = Some(&program).filter(|_| epilogue.is_some() || dtype != DType::F32);
         let tiling = gemm.tiling(self);
         if tiling.parts == 1 {
-            let direct = if needed.is_some() { Place::Null } else { Place::Output(0) };
+            let direct = if needed.is_some() {
+                Place::Null
+            } else {
+                Place::Output(0)
+            };
             return gemm.launch(self, &tiling, direct.plus(0), needed);
         }
         let parts = self.reserve::<f32>(tiling.parts * len);
@@ -193,7 +272,12 @@ impl Job {
         self.sum_parts(parts, tiling.parts, len, &program)
     }
 
-    pub(super) fn matmul(&mut self, op: &MatMul, call: &Call, epilogue: Option<&Formula>) -> Result<()> {
+    pub(super) fn matmul(
+        &mut self,
+        op: &MatMul,
+        call: &Call,
+        epilogue: Option<&Formula>,
+    ) -> Result<()> {
         let (a_batch, mut rows, depth) = op.matrix(&call.inputs, 0);
         let (b_batch, _, columns) = op.matrix(&call.inputs, 1);
         let result = call.outputs[0].shape;
@@ -203,13 +287,16 @@ impl Job {
             rows *= batch.size();
             batch = Shape::SCALAR;
         }
-        let operands =
-            [(0, a_batch, [rows, depth]), (1, b_batch, [depth, columns])].map(|(input, own, mut sizes)| {
+        let operands = [(0, a_batch, [rows, depth]), (1, b_batch, [depth, columns])].map(
+            |(input, own, mut sizes)| {
                 if op.transposed[input] {
                     sizes.reverse();
                 }
-                let batches =
-                    if batch.size() == 1 { Broadcast::none() } else { Broadcast::new(&own, &batch) };
+                let batches = if batch.size() == 1 {
+                    Broadcast::none()
+                } else {
+                    Broadcast::new(&own, &batch)
+                };
                 Operand::matrices(
                     Place::Input(input).plus(0),
                     call.inputs[input].dtype,
@@ -217,27 +304,57 @@ impl Job {
                     sizes[1],
                     batches,
                 )
-            });
+            },
+        );
         let kind = match op.transposed {
             [false, false] => "matmul_nn",
             [false, true] => "matmul_nt",
             [true, false] => "matmul_tn",
             [true, true] => "matmul_tt",
         };
-        let sizes = GemmSize { batch: batch.size(), rows, columns, depth };
-        self.gemm(Gemm { kind, operands, sizes }, call, epilogue)
+        let sizes = GemmSize {
+            batch: batch.size(),
+            rows,
+            columns,
+            depth,
+        };
+        self.gemm(
+            Gemm {
+                kind,
+                operands,
+                sizes,
+            },
+            call,
+            epilogue,
+        )
     }
 
-    pub(super) fn conv(&mut self, window: &Window, call: &Call, epilogue: Option<&Formula>) -> Result<()> {
+    pub(super) fn conv(
+        &mut self,
+        window: &Window,
+        call: &Call,
+        epilogue: Option<&Formula>,
+    ) -> Result<()> {
         let slides = device::slides(window, &call.inputs[0].shape);
-        let [patches, kernel] = [Operand::patches(call, slides, false), Operand::flat(call, 1)];
+        let [patches, kernel] = [
+            Operand::patches(call, slides, false),
+            Operand::flat(call, 1),
+        ];
         let sizes = GemmSize {
             batch: 1,
             rows: patches.outers,
             columns: call.outputs[0].shape[3],
             depth: kernel.outers,
         };
-        self.gemm(Gemm { kind: "conv", operands: [patches, kernel], sizes }, call, epilogue)
+        self.gemm(
+            Gemm {
+                kind: "conv",
+                operands: [patches, kernel],
+                sizes,
+            },
+            call,
+            epilogue,
+        )
     }
 
     pub(super) fn conv_input_gradient(
@@ -249,8 +366,21 @@ impl Job {
         let slides = device::slides(window, &call.outputs[0].shape);
         let [taps, columns, filters] = device::around(&call.inputs[1].shape, 2..3);
         let operands = [Operand::patches(call, slides, true), Operand::filters(call)];
-        let sizes = GemmSize { batch: 1, rows: operands[0].outers, columns, depth: taps * filters };
-        self.gemm(Gemm { kind: "conv_input", operands, sizes }, call, epilogue)
+        let sizes = GemmSize {
+            batch: 1,
+            rows: operands[0].outers,
+            columns,
+            depth: taps * filters,
+        };
+        self.gemm(
+            Gemm {
+                kind: "conv_input",
+                operands,
+                sizes,
+            },
+            call,
+            epilogue,
+        )
     }
 
     pub(super) fn conv_kernel_gradient(
@@ -261,8 +391,24 @@ impl Job {
     ) -> Result<()> {
         let slides = device::slides(window, &call.inputs[0].shape);
         let [rows, columns, _] = device::around(&call.outputs[0].shape, 3..4);
-        let operands = [Operand::patches(call, slides, false), Operand::flat(call, 1)];
-        let sizes = GemmSize { batch: 1, rows, columns, depth: operands[1].outers };
-        self.gemm(Gemm { kind: "conv_kernel", operands, sizes }, call, epilogue)
+        let operands = [
+            Operand::patches(call, slides, false),
+            Operand::flat(call, 1),
+        ];
+        let sizes = GemmSize {
+            batch: 1,
+            rows,
+            columns,
+            depth: operands[1].outers,
+        };
+        self.gemm(
+            Gemm {
+                kind: "conv_kernel",
+                operands,
+                sizes,
+            },
+            call,
+            epilogue,
+        )
     }
 }

@@ -49,8 +49,15 @@ pub enum FaultKind {
 }
 
 impl FaultKind {
-    pub const ALL: [Self; 7] =
-        [Self::Index, Self::Id, Self::Label, Self::Rows, Self::Sum, Self::RunningSum, Self::Arithmetic];
+    pub const ALL: [Self; 7] = [
+        Self::Index,
+        Self::Id,
+        Self::Label,
+        Self::Rows,
+        Self::Sum,
+        Self::RunningSum,
+        Self::Arithmetic,
+    ];
 }
 
 /// The launches that do one piece of work.
@@ -62,7 +69,11 @@ pub struct Job {
 
 impl Job {
     pub fn new(card: Card, work: &Work) -> Result<Self> {
-        let mut job = Self { card, launches: Vec::new(), scratch_bytes: 0 };
+        let mut job = Self {
+            card,
+            launches: Vec::new(),
+            scratch_bytes: 0,
+        };
         match work {
             Work::Formula(formula) if formula.integer => job.integers(formula),
             Work::Formula(formula) => job.formula(formula),
@@ -75,17 +86,28 @@ impl Job {
     fn call(&mut self, call: &Call, epilogue: Option<&Formula>) -> Result<()> {
         let check_size = |what| check_32_bit_size(what, call.inputs.iter().chain(&call.outputs));
         match &call.op {
-            Op::MatMul(op) => check_size("a matrix product").and_then(|()| self.matmul(op, call, epilogue)),
-            Op::Conv(op) => check_size("a convolution").and_then(|()| self.conv(&op.0, call, epilogue)),
+            Op::MatMul(op) => {
+                check_size("a matrix product").and_then(|()| self.matmul(op, call, epilogue))
+            }
+            Op::Conv(op) => {
+                check_size("a convolution").and_then(|()| self.conv(&op.0, call, epilogue))
+            }
             Op::ConvInputGradient(op) => check_size("a convolution")
                 .and_then(|()| self.conv_input_gradient(&op.window, call, epilogue)),
-            Op::ConvKernelGradient(op) => {
-                check_size("a convolution").and_then(|()| self.conv_kernel_gradient(&op.0, call, epilogue))
+            Op::ConvKernelGradient(op) => check_size("a convolution")
+                .and_then(|()| self.conv_kernel_gradient(&op.0, call, epilogue)),
+            Op::Depthwise(op) => {
+                check_size("a convolution").and_then(|()| self.depthwise(op, call))
             }
-            Op::Depthwise(op) => check_size("a convolution").and_then(|()| self.depthwise(op, call)),
-            Op::MaxPool(op) => check_size("pooling").and_then(|()| self.max_pool(&op.0, call, false)),
-            Op::MaxPoolGradient(op) => check_size("pooling").and_then(|()| self.max_pool(&op.0, call, true)),
-            Op::Recurrent(op) => check_size("a recurrence").and_then(|()| self.recurrent(op.0, call, false)),
+            Op::MaxPool(op) => {
+                check_size("pooling").and_then(|()| self.max_pool(&op.0, call, false))
+            }
+            Op::MaxPoolGradient(op) => {
+                check_size("pooling").and_then(|()| self.max_pool(&op.0, call, true))
+            }
+            Op::Recurrent(op) => {
+                check_size("a recurrence").and_then(|()| self.recurrent(op.0, call, false))
+            }
             Op::RecurrentGradient(op) => {
                 check_size("a recurrence").and_then(|()| self.recurrent(op.0, call, true))
             }
@@ -94,7 +116,9 @@ impl Job {
                 check_size("the gradient of a lookup").and_then(|()| self.scatter_add(op, call))
             }
             Op::Softmax(op) => check_size("a softmax").and_then(|()| self.softmax(op, call)),
-            Op::CrossEntropy(op) => check_size("cross-entropy").and_then(|()| self.cross_entropy(op, call)),
+            Op::CrossEntropy(op) => {
+                check_size("cross-entropy").and_then(|()| self.cross_entropy(op, call))
+            }
             Op::Reduce(op) => self.reduce(op, call),
             Op::CumulativeSum(op) => self.running_sum(op, call),
             Op::Take(op) => self.take(op, call),
@@ -133,13 +157,21 @@ impl Job {
         arguments: Arguments,
     ) -> Result<()> {
         if i32::try_from(blocks).is_err() {
-            let message =
-                format!("this is too large for a GPU: {kernel} would need {blocks} blocks of threads");
+            let message = format!(
+                "this is too large for a GPU: {kernel} would need {blocks} blocks of threads"
+            );
             return Err(Error::new(ErrorKind::Shape, message).with_help("do it in parts"));
         }
         if blocks > 0 {
-            let [blocks, threads, shared_bytes] = [blocks, threads, shared_bytes].map(|size| size as u32);
-            self.launches.push(Launch { kernel: kernel.into(), blocks, threads, shared_bytes, arguments });
+            let [blocks, threads, shared_bytes] =
+                [blocks, threads, shared_bytes].map(|size| size as u32);
+            self.launches.push(Launch {
+                kernel: kernel.into(),
+                blocks,
+                threads,
+                shared_bytes,
+                arguments,
+            });
         }
         Ok(())
     }
@@ -149,8 +181,9 @@ fn check_32_bit_size<'a>(what: &str, mut specs: impl Iterator<Item = &'a Spec>) 
     let Some(Spec { shape, .. }) = specs.find(|spec| spec.shape.size() > MAX_ELEMENTS) else {
         return Ok(());
     };
-    let message =
-        format!("on a GPU, {what} takes tensors of at most {MAX_ELEMENTS} elements, not the shape {shape}");
+    let message = format!(
+        "on a GPU, {what} takes tensors of at most {MAX_ELEMENTS} elements, not the shape {shape}"
+    );
     Err(Error::new(ErrorKind::Shape, message).with_help("use a smaller batch, or do it in parts"))
 }
 
@@ -161,7 +194,13 @@ fn group_size(count: usize, most: usize) -> usize {
 
 /// The kernels' `Indices`: an input whose values pick among `len` things.
 fn indices(call: &Call, input: usize, len: usize, kind: FaultKind) -> Arguments {
-    fields![Place::Input(input), Place::Fault, len, call.inputs[input].dtype, kind as u32]
+    fields![
+        Place::Input(input),
+        Place::Fault,
+        len,
+        call.inputs[input].dtype,
+        kind as u32
+    ]
 }
 
 /// The kernels' `Broadcast`. Adjacent axes are merged into runs that are alternately kept and
@@ -174,11 +213,21 @@ struct Broadcast {
 impl Broadcast {
     fn new(shape: &Shape, over: &[usize]) -> Self {
         let strides = device::strides_over(shape, over);
-        let axes: Vec<_> = over.iter().zip(strides).rev().filter(|&(&size, _)| size != 1).collect();
+        let axes: Vec<_> = over
+            .iter()
+            .zip(strides)
+            .rev()
+            .filter(|&(&size, _)| size != 1)
+            .collect();
         let runs = axes.chunk_by(|a, b| (a.1 == 0) == (b.1 == 0));
-        let mut sizes: Vec<usize> = runs.map(|run| run.iter().map(|&(size, _)| size).product()).collect();
+        let mut sizes: Vec<usize> = runs
+            .map(|run| run.iter().map(|&(size, _)| size).product())
+            .collect();
         sizes.pop();
-        Self { axes: sizes, innermost_is_kept: axes.first().is_some_and(|&(_, stride)| stride != 0) }
+        Self {
+            axes: sizes,
+            innermost_is_kept: axes.first().is_some_and(|&(_, stride)| stride != 0),
+        }
     }
 
     fn none() -> Self {
@@ -201,15 +250,26 @@ mod tests {
     use super::*;
 
     #[test]
-    fn what_32_bit_indices_cannot_reach_is_refused_or_takes_a_kernel_with_longer_ones() -> Result<()> {
+    fn work_beyond_32_bit_indices_is_refused_or_uses_a_64_bit_kernel() -> Result<()> {
         let job = |op: Op, inputs: &[Spec]| {
             let work = Work::single(&op, inputs, &op.outputs(inputs)?);
-            Job::new(Card { multiprocessors: 132, has_tensor_cores: true }, &work)
+            Job::new(
+                Card {
+                    multiprocessors: 132,
+                    has_tensor_cores: true,
+                },
+                &work,
+            )
         };
-        let [column, row] = [[50_000, 1], [1, 50_000]].map(|shape| Spec::new(shape, DType::F32).unwrap());
-        let error = job(op::MatMul::default().into(), &[column, row]).err().unwrap();
+        let [column, row] =
+            [[50_000, 1], [1, 50_000]].map(|shape| Spec::new(shape, DType::F32).unwrap());
+        let error = job(op::MatMul::default().into(), &[column, row])
+            .err()
+            .unwrap();
         assert!(
-            error.message().contains("at most 2000000000 elements, not the shape [50000, 50000]"),
+            error
+                .message()
+                .contains("at most 2000000000 elements, not the shape [50000, 50000]"),
             "{error}"
         );
 
@@ -218,7 +278,9 @@ mod tests {
             job(op::Elementwise::cast(DType::F32).into(), &[long])?.launches[0].kernel,
             "formula_long"
         );
-        let error = job(op::Flip(0).into(), &[Spec::new([1 << 40], DType::U8)?]).err().unwrap();
+        let error = job(op::Flip(0).into(), &[Spec::new([1 << 40], DType::U8)?])
+            .err()
+            .unwrap();
         assert!(error.message().contains("too large for a GPU"), "{error}");
         Ok(())
     }

@@ -12,7 +12,10 @@ const MIN_TRANSPOSE_SIDE: usize = 8;
 /// The widest unit of copying that divides all these numbers of bytes.
 fn unit_for(sizes: impl IntoIterator<Item = usize>) -> usize {
     let all = sizes.into_iter().fold(0, |all, size| all | size);
-    [16, 4, 2].into_iter().find(|&unit| all.is_multiple_of(unit)).unwrap_or(1)
+    [16, 4, 2]
+        .into_iter()
+        .find(|&unit| all.is_multiple_of(unit))
+        .unwrap_or(1)
 }
 
 /// One axis of a copy, with the bytes between neighbours in the source and in the target.
@@ -25,15 +28,25 @@ struct Axis {
 
 /// The bytes between neighbours on each axis.
 fn strides(shape: &Shape, dtype: DType) -> Vec<isize> {
-    (1..=shape.rank()).map(|axis| (shape[axis..].iter().product::<usize>() * dtype.size()) as isize).collect()
+    (1..=shape.rank())
+        .map(|axis| (shape[axis..].iter().product::<usize>() * dtype.size()) as isize)
+        .collect()
 }
 
 /// The kernels' `Axes`.
 fn in_units(axes: &[Axis], unit: usize) -> Arguments {
     let mut arguments = Arguments::default();
     for index in 0..6 {
-        let Axis { size, from, to } = axes.get(index).copied().unwrap_or(Axis { size: 1, from: 0, to: 0 });
-        arguments.push(fields![Divisor(size), from / unit as isize, to / unit as isize]);
+        let Axis { size, from, to } = axes.get(index).copied().unwrap_or(Axis {
+            size: 1,
+            from: 0,
+            to: 0,
+        });
+        arguments.push(fields![
+            Divisor(size),
+            from / unit as isize,
+            to / unit as isize
+        ]);
     }
     fields![arguments, axes.len()]
 }
@@ -50,10 +63,15 @@ impl Job {
         // Innermost first, with neighbours merged where both layouts allow it.
         let mut axes: Vec<Axis> = Vec::new();
         for axis in (0..shape.rank()).rev().filter(|&axis| shape[axis] != 1) {
-            let next = Axis { size: shape[axis], from: from.1[axis], to: to.1[axis] };
+            let next = Axis {
+                size: shape[axis],
+                from: from.1[axis],
+                to: to.1[axis],
+            };
             match axes.last_mut() {
                 Some(last)
-                    if [last.from, last.to].map(|step| step * last.size as isize) == [next.from, next.to] =>
+                    if [last.from, last.to].map(|step| step * last.size as isize)
+                        == [next.from, next.to] =>
                 {
                     last.size *= next.size;
                 }
@@ -62,8 +80,12 @@ impl Job {
         }
         let mut unit = dtype.size();
         let places = fields![from.0, to.0];
-        let is_long_run = |axis: &Axis, step: isize| step == unit as isize && axis.size >= MIN_TRANSPOSE_SIDE;
-        if let Some(across) = axes.iter().skip(1).position(|axis| is_long_run(axis, axis.from))
+        let is_long_run =
+            |axis: &Axis, step: isize| step == unit as isize && axis.size >= MIN_TRANSPOSE_SIDE;
+        if let Some(across) = axes
+            .iter()
+            .skip(1)
+            .position(|axis| is_long_run(axis, axis.from))
             && is_long_run(&axes[0], axes[0].to)
         {
             let columns = axes.remove(across + 1);
@@ -71,7 +93,12 @@ impl Job {
             let tiles = [rows.size, columns.size].map(|size| size.div_ceil(WARP));
             let arguments = fields![
                 places,
-                fields![rows.size, columns.size, rows.from / unit as isize, columns.to / unit as isize],
+                fields![
+                    rows.size,
+                    columns.size,
+                    rows.from / unit as isize,
+                    columns.to / unit as isize
+                ],
                 Divisor(tiles[0]),
                 Divisor(tiles[1]),
                 in_units(&axes, unit),
@@ -85,11 +112,24 @@ impl Job {
         {
             let bytes = run.size * unit;
             let steps = outer.iter().flat_map(|axis| [axis.from, axis.to]);
-            unit = unit_for(steps.map(isize::unsigned_abs).chain([bytes, from.0.bytes, to.0.bytes]));
-            *run = Axis { size: bytes / unit, from: unit as isize, to: unit as isize };
+            unit =
+                unit_for(
+                    steps
+                        .map(isize::unsigned_abs)
+                        .chain([bytes, from.0.bytes, to.0.bytes]),
+                );
+            *run = Axis {
+                size: bytes / unit,
+                from: unit as isize,
+                to: unit as isize,
+            };
         }
         let len = axes.iter().map(|axis| axis.size).product();
-        self.for_each("rearrange", len, fields![places, len, in_units(&axes, unit), unit as u32])
+        self.for_each(
+            "rearrange",
+            len,
+            fields![places, len, in_units(&axes, unit), unit as u32],
+        )
     }
 
     /// Fills the output from the input, read from `first` bytes on with these strides.
@@ -106,12 +146,20 @@ impl Job {
 
     pub(super) fn transpose(&mut self, op: &op::Transpose, call: &Call) -> Result<()> {
         let from = strides(&call.inputs[0].shape, call.inputs[0].dtype);
-        self.gather(call, 0, &op.0.iter().map(|&axis| from[axis]).collect::<Vec<_>>())
+        self.gather(
+            call,
+            0,
+            &op.0.iter().map(|&axis| from[axis]).collect::<Vec<_>>(),
+        )
     }
 
     pub(super) fn slice(&mut self, op: &op::Slice, call: &Call) -> Result<()> {
         let from = strides(&call.inputs[0].shape, call.inputs[0].dtype);
-        self.gather(call, op.range(&call.inputs[0].shape).start as isize * from[op.axis], &from)
+        self.gather(
+            call,
+            op.range(&call.inputs[0].shape).start as isize * from[op.axis],
+            &from,
+        )
     }
 
     pub(super) fn flip(&mut self, op: &op::Flip, call: &Call) -> Result<()> {
@@ -127,7 +175,12 @@ impl Job {
         let to = strides(&call.outputs[0].shape, dtype);
         for (input, shape) in call.inputs.iter().map(|spec| &spec.shape).enumerate() {
             let target = Place::Output(0).plus(done * to[op.0] as usize);
-            self.copy(shape, dtype, (Place::Input(input).plus(0), &strides(shape, dtype)), (target, &to))?;
+            self.copy(
+                shape,
+                dtype,
+                (Place::Input(input).plus(0), &strides(shape, dtype)),
+                (target, &to),
+            )?;
             done += shape[op.0];
         }
         Ok(())
@@ -162,15 +215,31 @@ impl Job {
     }
 
     pub(super) fn take(&mut self, op: &op::Take, call: &Call) -> Result<()> {
-        self.pick(call, op.axis, if op.from_end { FaultKind::Index } else { FaultKind::Id }, None)
+        self.pick(
+            call,
+            op.axis,
+            if op.from_end {
+                FaultKind::Index
+            } else {
+                FaultKind::Id
+            },
+            None,
+        )
     }
 
     pub(super) fn rows_at(&mut self, op: &op::RowsAt, call: &Call) -> Result<()> {
         self.pick(call, 0, FaultKind::Index, Some(op.0))
     }
 
-    /// Takes what each index picks, or `consecutive` entries from the one that the only index picks.
-    fn pick(&mut self, call: &Call, axis: usize, kind: FaultKind, consecutive: Option<usize>) -> Result<()> {
+    /// Takes what each index picks, or `consecutive` entries from the one that the only index
+    /// picks.
+    fn pick(
+        &mut self,
+        call: &Call,
+        axis: usize,
+        kind: FaultKind,
+        consecutive: Option<usize>,
+    ) -> Result<()> {
         let [outer, len, inner] = device::around(&call.inputs[0].shape, axis..axis + 1);
         let count = consecutive.unwrap_or(call.inputs[1].shape.size());
         let row_bytes = inner * call.inputs[0].dtype.size();
@@ -194,7 +263,12 @@ impl Job {
         self.for_each(
             "one_hot",
             len,
-            fields![indices(call, 0, op.0, FaultKind::Label), Place::Output(0), len, Divisor(op.0)],
+            fields![
+                indices(call, 0, op.0, FaultKind::Label),
+                Place::Output(0),
+                len,
+                Divisor(op.0)
+            ],
         )
     }
 }

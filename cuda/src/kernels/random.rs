@@ -35,8 +35,19 @@ impl Job {
             fields![Place::Input(0), Place::Output(1)]
         };
         let len = op.shape.size();
-        let arguments = fields![state, Place::Output(0), op.seed, op.first, len, distribution];
+        let arguments = fields![
+            state,
+            Place::Output(0),
+            op.seed,
+            op.first,
+            len,
+            distribution
+        ];
         // Even an empty draw moves the stream on.
-        self.for_each("random_numbers", len.div_ceil(DRAWS_PER_THREAD).max(1), arguments)
+        self.for_each(
+            "random_numbers",
+            len.div_ceil(DRAWS_PER_THREAD).max(1),
+            arguments,
+        )
     }
 }

@@ -33,10 +33,26 @@ struct Recurrence {
 }
 
 impl Recurrence {
-    fn arguments(&self, carried: Pointer, parts: Pointer, part_count: usize, step: usize) -> Arguments {
+    fn arguments(
+        &self,
+        carried: Pointer,
+        parts: Pointer,
+        part_count: usize,
+        step: usize,
+    ) -> Arguments {
         let mut arguments = fields![self.operands.clone(), carried, parts];
-        let numbers = [part_count, step, self.cell as usize, self.batch, self.steps, self.units, self.sums];
-        numbers.into_iter().for_each(|number| arguments.push(number as u32));
+        let numbers = [
+            part_count,
+            step,
+            self.cell as usize,
+            self.batch,
+            self.steps,
+            self.units,
+            self.sums,
+        ];
+        numbers
+            .into_iter()
+            .for_each(|number| arguments.push(number as u32));
         arguments
     }
 
@@ -51,7 +67,11 @@ impl Recurrence {
 
     /// The GEMM of `rows` with the recurrent kernel, or in the backward pass with its transpose.
     fn through_kernel(&self, rows: Operand, backward: bool) -> Gemm {
-        let kernel = Operand::strided(Place::Input(KERNEL).plus(0), [self.units, self.sums], self.sums);
+        let kernel = Operand::strided(
+            Place::Input(KERNEL).plus(0),
+            [self.units, self.sums],
+            self.sums,
+        );
         let (kind, columns, depth) = if backward {
             ("matmul_nt", self.units, self.sums)
         } else {
@@ -60,7 +80,12 @@ impl Recurrence {
         Gemm {
             kind,
             operands: [rows, kernel],
-            sizes: GemmSize { batch: 1, rows: self.batch, columns, depth },
+            sizes: GemmSize {
+                batch: 1,
+                rows: self.batch,
+                columns,
+                depth,
+            },
         }
     }
 }
@@ -70,32 +95,64 @@ impl Job {
         let shape = call.inputs[0].shape;
         let kernel = call.inputs[KERNEL].shape;
         let has = |input: usize| call.inputs[input].shape.size() > 0;
-        let inputs =
-            (0..call.inputs.len()).map(|input| if has(input) { Place::Input(input) } else { Place::Null });
-        let places = inputs.chain((0..call.outputs.len()).map(Place::Output)).chain([Place::Null; 4]);
+        let inputs = (0..call.inputs.len()).map(|input| {
+            if has(input) {
+                Place::Input(input)
+            } else {
+                Place::Null
+            }
+        });
+        let places = inputs
+            .chain((0..call.outputs.len()).map(Place::Output))
+            .chain([Place::Null; 4]);
         let mut operands = Arguments::default();
         places.take(13).for_each(|place| operands.push(place));
         let batch = shape[0];
         let steps = shape[1];
         let units = kernel[0];
         let sums = kernel[1];
-        let recurrence =
-            Recurrence { cell, batch, steps, units, sums, has_first_state: has(FIRST_STATE), operands };
+        let recurrence = Recurrence {
+            cell,
+            batch,
+            steps,
+            units,
+            sums,
+            has_first_state: has(FIRST_STATE),
+            operands,
+        };
 
         if batch.div_ceil(self.card.multiprocessors) * kernel.size() > MAX_WEIGHTS_PER_STEP {
             return self.step_by_step(&recurrence, backward);
         }
         let (name, threads, floats) = if backward {
-            ("recur_backwards", BACKWARD_THREADS_PER_UNIT * units, 2 * units + sums)
+            (
+                "recur_backwards",
+                BACKWARD_THREADS_PER_UNIT * units,
+                2 * units + sums,
+            )
         } else {
             ("recur", sums, units + sums)
         };
         let arguments = recurrence.arguments(Place::Null.plus(0), Place::Null.plus(0), 0, 0);
-        self.launch(name, batch, threads.next_multiple_of(WARP).min(MAX_THREADS), 4 * floats, arguments)
+        self.launch(
+            name,
+            batch,
+            threads.next_multiple_of(WARP).min(MAX_THREADS),
+            4 * floats,
+            arguments,
+        )
     }
 
     fn step_by_step(&mut self, recurrence: &Recurrence, backward: bool) -> Result<()> {
-        let &Recurrence { cell, batch, steps, units, sums, has_first_state, .. } = recurrence;
+        let &Recurrence {
+            cell,
+            batch,
+            steps,
+            units,
+            sums,
+            has_first_state,
+            ..
+        } = recurrence;
         let carried = self.reserve::<[f32; 2]>(if backward { batch * units } else { 0 });
         // Every step's parts go to the same place, at the end of the scratch.
         let parts = self.reserve::<f32>(0);
@@ -104,16 +161,22 @@ impl Job {
             if let Some(gemm) = rows.map(|rows| recurrence.through_kernel(rows, backward)) {
                 let tiling = gemm.tiling(self);
                 part_count = tiling.parts;
-                self.scratch_bytes = self.scratch_bytes.max(parts.bytes + 4 * part_count * gemm.sizes.len());
+                self.scratch_bytes = self
+                    .scratch_bytes
+                    .max(parts.bytes + 4 * part_count * gemm.sizes.len());
                 gemm.launch(self, &tiling, parts, None)?;
             }
-            self.for_each(kernel, batch * units, recurrence.arguments(carried, parts, part_count, step))
+            self.for_each(
+                kernel,
+                batch * units,
+                recurrence.arguments(carried, parts, part_count, step),
+            )
         };
         if backward {
             return (0..=steps).rev().try_for_each(|left| {
                 let is_needed = left < steps && (left > 0 || has_first_state);
-                let of_sums =
-                    is_needed.then(|| recurrence.step_of(usize::from(cell == Cell::Gru), sums, left));
+                let of_sums = is_needed
+                    .then(|| recurrence.step_of(usize::from(cell == Cell::Gru), sums, left));
                 step("recur_one_step_backwards", left, of_sums)
             });
         }

@@ -34,9 +34,14 @@ impl Cover {
     /// warp's loads, and each gets at least `least_rows`.
     fn new(job: &Job, [outer, rows, inner]: [usize; 3], least_rows: usize) -> Self {
         let width = group_size(inner, WARP);
-        let idle = (job.card.multiprocessors * BUSY_BLOCKS * THREADS / (outer * inner)).max(WARP / width);
+        let idle =
+            (job.card.multiprocessors * BUSY_BLOCKS * THREADS / (outer * inner)).max(WARP / width);
         let height = group_size(rows / least_rows, group_size(idle, THREADS / width));
-        Self { width, height, column_tiles: inner.div_ceil(width) }
+        Self {
+            width,
+            height,
+            column_tiles: inner.div_ceil(width),
+        }
     }
 
     fn span(&self) -> usize {
@@ -73,14 +78,24 @@ impl Job {
             let arguments = fields![
                 Place::Input(0),
                 Place::Output(0),
-                if call.outputs.len() > 1 { Place::Output(1) } else { Place::Null },
+                if call.outputs.len() > 1 {
+                    Place::Output(1)
+                } else {
+                    Place::Null
+                },
                 from,
                 to,
                 fault_if(op.reduction == Reduction::Sum && output == DType::I32),
                 fields![outer, len, inner, rows, rows.div_ceil(parts)],
                 Divisor(cover.column_tiles),
                 Divisor(parts),
-                fields![cover.width as u32, cover.span() as u32, input, output, reduction],
+                fields![
+                    cover.width as u32,
+                    cover.span() as u32,
+                    input,
+                    output,
+                    reduction
+                ],
             ];
             job.for_each(kernel, cover.threads(outer * parts), arguments)
         };
@@ -108,7 +123,12 @@ impl Job {
             fault_if(output == DType::I32),
             fields![outer, len, inner, len.div_ceil(cover.height)],
             Divisor(cover.column_tiles),
-            fields![cover.width as u32, cover.span() as u32, call.inputs[0].dtype, output],
+            fields![
+                cover.width as u32,
+                cover.span() as u32,
+                call.inputs[0].dtype,
+                output
+            ],
         ];
         self.for_each("running_sum", cover.threads(outer), arguments)
     }

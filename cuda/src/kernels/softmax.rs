@@ -25,15 +25,26 @@ fn unchecked(data: Place) -> Arguments {
 impl Job {
     pub(super) fn softmax(&mut self, op: &op::Softmax, call: &Call) -> Result<()> {
         let operands = fields![unchecked(Place::Null), Place::Output(0), Place::Null];
-        self.over_rows(call, operands, if op.log { Mode::Logarithm } else { Mode::Plain })
+        self.over_rows(
+            call,
+            operands,
+            if op.log { Mode::Logarithm } else { Mode::Plain },
+        )
     }
 
     pub(super) fn cross_entropy(&mut self, op: &op::CrossEntropy, call: &Call) -> Result<()> {
         let (targets, mode) = match (op.sparse, call.inputs[0].shape.last()) {
-            (true, Some(&classes)) => (indices(call, 1, classes, FaultKind::Label), Mode::SparseLoss),
+            (true, Some(&classes)) => (
+                indices(call, 1, classes, FaultKind::Label),
+                Mode::SparseLoss,
+            ),
             _ => (unchecked(Place::Input(1)), Mode::DenseLoss),
         };
-        self.over_rows(call, fields![targets, Place::Output(1), Place::Output(0)], mode)
+        self.over_rows(
+            call,
+            fields![targets, Place::Output(1), Place::Output(0)],
+            mode,
+        )
     }
 
     fn over_rows(&mut self, call: &Call, operands: Arguments, mode: Mode) -> Result<()> {
@@ -41,7 +52,14 @@ impl Job {
         let [rows, classes, _] = device::around(&shape, shape.rank() - 1..shape.rank());
         // Up to a warp, a row needs only shuffles.
         let span = group_size(classes, WARP).max(group_size(classes / CLASSES_PER_THREAD, THREADS));
-        let arguments = fields![Place::Input(0), operands, rows, classes as u32, span as u32, mode as u32];
+        let arguments = fields![
+            Place::Input(0),
+            operands,
+            rows,
+            classes as u32,
+            span as u32,
+            mode as u32
+        ];
         self.for_each("softmax", rows * span, arguments)
     }
 }

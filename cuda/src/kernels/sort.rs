@@ -15,11 +15,28 @@ impl Job {
         let count = rows * len;
         let mut keys = self.reserve::<u64>(count);
         let runs = len.div_ceil(run);
-        let arguments = fields![source, keys, Divisor(runs), rows as u32, len as u32, run.ilog2()];
-        self.launch("sort_runs", (rows * runs * run).div_ceil(KEYS_PER_BLOCK), THREADS, 0, arguments)?;
+        let arguments = fields![
+            source,
+            keys,
+            Divisor(runs),
+            rows as u32,
+            len as u32,
+            run.ilog2()
+        ];
+        self.launch(
+            "sort_runs",
+            (rows * runs * run).div_ceil(KEYS_PER_BLOCK),
+            THREADS,
+            0,
+            arguments,
+        )?;
         let mut spare = self.reserve::<u64>(if run < len { count } else { 0 });
         while run < len {
-            self.for_each("merge_runs", count, fields![keys, spare, Divisor(len), count as u32, run as u32])?;
+            self.for_each(
+                "merge_runs",
+                count,
+                fields![keys, spare, Divisor(len), count as u32, run as u32],
+            )?;
             std::mem::swap(&mut keys, &mut spare);
             run *= 2;
         }
@@ -30,9 +47,18 @@ impl Job {
         let shape = call.inputs[0].shape;
         let dtype = call.inputs[0].dtype;
         let [rows, len, _] = device::around(&shape, shape.rank() - 1..shape.rank());
-        let keys = self.sorted_keys(fields![Place::Input(0), Place::Null, 0usize, dtype, 0], rows, len)?;
+        let keys = self.sorted_keys(
+            fields![Place::Input(0), Place::Null, 0usize, dtype, 0],
+            rows,
+            len,
+        )?;
         let places = fields![keys, Place::Input(0), Place::Output(0), Place::Output(1)];
-        let arguments = fields![places, Divisor(len), shape.size() as u32, dtype.size() as u32];
+        let arguments = fields![
+            places,
+            Divisor(len),
+            shape.size() as u32,
+            dtype.size() as u32
+        ];
         self.for_each("arrange_by_keys", shape.size(), arguments)
     }
 
@@ -42,7 +68,14 @@ impl Job {
         let span = group_size(inner, THREADS / 2);
         let keys = self.sorted_keys(indices(call, 1, len, FaultKind::Index), 1, count)?;
         let places = fields![keys, Place::Input(0), Place::Output(0)];
-        let arguments = fields![places, outer * len, inner, Divisor(len), count as u32, span as u32];
+        let arguments = fields![
+            places,
+            outer * len,
+            inner,
+            Divisor(len),
+            count as u32,
+            span as u32
+        ];
         self.for_each("scatter_add", outer * len * span, arguments)
     }
 }

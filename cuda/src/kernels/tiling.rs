@@ -29,7 +29,11 @@ const fn tile(
 ) -> Tile {
     let buffer_bytes = 2 * depth * (rows + 4 + columns + 4) * 4;
     // Each thread stages 4x4 results, or two such blocks in the large tile.
-    let staged_rows = if columns == 128 { 64 } else { 16 * THREADS / columns };
+    let staged_rows = if columns == 128 {
+        64
+    } else {
+        16 * THREADS / columns
+    };
     Tile {
         name,
         rows,
@@ -45,7 +49,16 @@ const fn tile(
 const fn tensor_tile(name: &'static str, side: usize, resident: usize, step_cycles: usize) -> Tile {
     let buffer_bytes = 2 * 2 * side * (32 + 8) * 2;
     let stage_bytes = 64 * (64 + 4) * 4;
-    Tile { name, rows: side, columns: side, depth: 32, buffer_bytes, stage_bytes, resident, step_cycles }
+    Tile {
+        name,
+        rows: side,
+        columns: side,
+        depth: 32,
+        buffer_bytes,
+        stage_bytes,
+        resident,
+        step_cycles,
+    }
 }
 
 /// Only for aligned float32 operands whose depth is a whole number of its steps.
@@ -88,12 +101,21 @@ impl Tiling {
     pub fn best(card: Card, sizes: GemmSize, tiles: &[&'static Tile]) -> Self {
         let splits = |&tile: &&'static Tile| {
             let steps = sizes.depth.div_ceil(tile.depth).max(1);
-            let whole = Self { tile, parts: 1, part_depth: steps * tile.depth };
+            let whole = Self {
+                tile,
+                parts: 1,
+                part_depth: steps * tile.depth,
+            };
             // Splitting only pays while it fills idle processors, which also bounds its scratch.
-            let most = (card.multiprocessors * tile.resident / whole.blocks(sizes).max(1)).clamp(1, steps);
+            let most =
+                (card.multiprocessors * tile.resident / whole.blocks(sizes).max(1)).clamp(1, steps);
             (0..=most.ilog2()).map(move |halvings| {
                 let part_steps = steps.div_ceil(most >> halvings);
-                Self { tile, parts: steps.div_ceil(part_steps), part_depth: part_steps * tile.depth }
+                Self {
+                    tile,
+                    parts: steps.div_ceil(part_steps),
+                    part_depth: part_steps * tile.depth,
+                }
             })
         };
         tiles
@@ -113,8 +135,13 @@ impl Tiling {
     fn cycles(&self, card: Card, sizes: GemmSize) -> usize {
         let tile = self.tile;
         let steps = self.part_depth / self.tile.depth;
-        // The large tile's results leave room for the slots of only half the threads of a long formula.
-        let lanes = if tile.stage_bytes > 32 * 1024 { THREADS / 2 } else { THREADS };
+        // The large tile's results leave room for the slots of only half the threads of a long
+        // formula.
+        let lanes = if tile.stage_bytes > 32 * 1024 {
+            THREADS / 2
+        } else {
+            THREADS
+        };
         let finishes = (tile.rows.min(sizes.rows) * tile.columns).div_ceil(4 * lanes);
         let each = self.blocks(sizes).div_ceil(card.multiprocessors);
         // A processor is bound either by its instructions or by waiting for loads.
@@ -137,8 +164,20 @@ mod tests {
     fn the_tile_suits_the_shape_and_only_thin_matmuls_are_split() {
         let choose = |rows, columns, depth| {
             let tiles = [&LARGE, &MEDIUM, &SMALL, &NARROW];
-            let card = Card { multiprocessors: 132, has_tensor_cores: true };
-            let tiling = Tiling::best(card, GemmSize { batch: 1, rows, columns, depth }, &tiles);
+            let card = Card {
+                multiprocessors: 132,
+                has_tensor_cores: true,
+            };
+            let tiling = Tiling::best(
+                card,
+                GemmSize {
+                    batch: 1,
+                    rows,
+                    columns,
+                    depth,
+                },
+                &tiles,
+            );
             (tiling.tile.name, tiling.parts > 1)
         };
         assert_eq!(choose(4096, 4096, 4096), ("large", false));

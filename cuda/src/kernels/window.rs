@@ -14,21 +14,53 @@ const BUSY_BLOCKS: usize = 4;
 const MIN_POSITIONS_PER_THREAD: usize = 8;
 
 /// The kernels' `WindowArgs`, whose operands are the first input and input `second`.
-fn arguments(window: &Window, images: &Shape, call: &Call, second: usize, output: Pointer) -> Arguments {
+fn arguments(
+    window: &Window,
+    images: &Shape,
+    call: &Call,
+    second: usize,
+    output: Pointer,
+) -> Arguments {
     let mut arguments = fields![Place::Input(0), Place::Input(second), output];
     for slide in device::slides(window, images) {
-        let divisors = fields![Divisor(slide.len), Divisor(slide.positions), Divisor(slide.stride)];
-        arguments.push(fields![divisors, slide.taps as u32, slide.dilation as u32, slide.overhang as u32]);
+        let divisors = fields![
+            Divisor(slide.len),
+            Divisor(slide.positions),
+            Divisor(slide.stride)
+        ];
+        arguments.push(fields![
+            divisors,
+            slide.taps as u32,
+            slide.dilation as u32,
+            slide.overhang as u32
+        ]);
     }
     let len = call.outputs[0].shape.size() as u32;
     let dtype = call.outputs[0].dtype;
-    fields![arguments, Divisor(images[3]), len, call.inputs[0].dtype, call.inputs[second].dtype, dtype]
+    fields![
+        arguments,
+        Divisor(images[3]),
+        len,
+        call.inputs[0].dtype,
+        call.inputs[second].dtype,
+        dtype
+    ]
 }
 
 impl Job {
     pub(super) fn max_pool(&mut self, window: &Window, call: &Call, backward: bool) -> Result<()> {
-        let (kernel, second) = if backward { ("max_pool_gradient", 2) } else { ("max_pool", 0) };
-        let arguments = arguments(window, &call.inputs[0].shape, call, second, Place::Output(0).plus(0));
+        let (kernel, second) = if backward {
+            ("max_pool_gradient", 2)
+        } else {
+            ("max_pool", 0)
+        };
+        let arguments = arguments(
+            window,
+            &call.inputs[0].shape,
+            call,
+            second,
+            Place::Output(0).plus(0),
+        );
         self.for_each(kernel, call.outputs[0].shape.size(), arguments)
     }
 
@@ -36,7 +68,11 @@ impl Job {
         let made = call.outputs[0].shape;
         let into = |output| arguments(&op.window, &op.images, call, 1, output);
         if op.makes != 1 {
-            let kernel = if op.makes == 0 { "depthwise_input_gradient" } else { "depthwise" };
+            let kernel = if op.makes == 0 {
+                "depthwise_input_gradient"
+            } else {
+                "depthwise"
+            };
             return self.for_each(kernel, made.size(), into(Place::Output(0).plus(0)));
         }
         let [positions, channels, _] = device::around(&call.inputs[1].shape, 3..4);
@@ -48,10 +84,29 @@ impl Job {
         let parts = self.reserve::<f32>(count * made.size());
         let arguments = fields![
             into(parts),
-            fields![Divisor(channels.div_ceil(width)), Divisor(made[1]), Divisor(made[0])],
-            fields![positions as u32, positions.div_ceil(count) as u32, width as u32],
+            fields![
+                Divisor(channels.div_ceil(width)),
+                Divisor(made[1]),
+                Divisor(made[0])
+            ],
+            fields![
+                positions as u32,
+                positions.div_ceil(count) as u32,
+                width as u32
+            ],
         ];
-        self.launch("depthwise_kernel_gradient", blocks * count, THREADS, 0, arguments)?;
-        self.sum_parts(parts, count, made.size(), &Program::new(&store_only(made.size(), DType::F32), 0))
+        self.launch(
+            "depthwise_kernel_gradient",
+            blocks * count,
+            THREADS,
+            0,
+            arguments,
+        )?;
+        self.sum_parts(
+            parts,
+            count,
+            made.size(),
+            &Program::new(&store_only(made.size(), DType::F32), 0),
+        )
     }
 }

@@ -6,11 +6,24 @@ use nnscript_core::unstable::{Binary, Binary::*, Unary, Unary::*};
 use super::*;
 
 const UNARY: [Unary; 18] = [
-    Neg, Abs, Sign, Square, Sqrt, Exp, Log, Sin, Cos, Erf, Floor, Round, Relu, Elu, Selu, Sigmoid, Tanh,
-    Softplus,
+    Neg, Abs, Sign, Square, Sqrt, Exp, Log, Sin, Cos, Erf, Floor, Round, Relu, Elu, Selu, Sigmoid,
+    Tanh, Softplus,
 ];
-const BINARY: [Binary; 13] =
-    [Add, Sub, Mul, Div, Pow, Maximum, Minimum, Equal, NotEqual, Less, LessEqual, Greater, GreaterEqual];
+const BINARY: [Binary; 13] = [
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Pow,
+    Maximum,
+    Minimum,
+    Equal,
+    NotEqual,
+    Less,
+    LessEqual,
+    Greater,
+    GreaterEqual,
+];
 
 const EDGES: [f32; 20] = [
     0.0,
@@ -47,7 +60,10 @@ fn every_function_agrees_on_every_type() {
                 results.push(x.unary(function)?);
             }
             for function in BINARY {
-                results.extend([engine.binary(function, &x, &y)?, engine.binary(function, &x, 3)?]);
+                results.extend([
+                    engine.binary(function, &x, &y)?,
+                    engine.binary(function, &x, 3)?,
+                ]);
             }
             results.extend([y.select(&x, 2)?, x.select(0.5, &y)?]);
         }
@@ -72,23 +88,42 @@ fn zeros_infinities_and_nan_go_as_on_the_cpu() {
 fn conversions_round_and_saturate_alike() {
     agree(1, 0.0, |engine, rng| {
         let values = Tensor::concatenate(
-            &[engine.tensor([20], &EDGES)?, rng.floats(engine, &[2000])?.mul(300.0)?],
+            &[
+                engine.tensor([20], &EDGES)?,
+                rng.floats(engine, &[2000])?.mul(300.0)?,
+            ],
             0,
         )?;
-        DTYPES.iter().flat_map(|&from| DTYPES.map(|to| values.astype(from)?.astype(to))).collect()
+        DTYPES
+            .iter()
+            .flat_map(|&from| DTYPES.map(|to| values.astype(from)?.astype(to)))
+            .collect()
     });
 }
 
 #[test]
 fn integers_are_exact() {
     agree(2, 0.0, |engine, rng| {
-        let [x, y] = [(); 2].map(|()| rng.whole(engine, &[100], -1 << 30, 1 << 30, DType::I32).unwrap());
+        let [x, y] = [(); 2].map(|()| {
+            rng.whole(engine, &[100], -1 << 30, 1 << 30, DType::I32)
+                .unwrap()
+        });
         let small = rng.whole(engine, &[100], -73, 74, DType::I32)?;
         let filled = engine.full([3], 16_777_217.0, DType::I32)?;
-        let powers =
-            [small.pow(5)?, small.pow(0)?, small.sign()?.pow(i32::MAX)?, small.sign()?.pow(1 << 30)?];
-        let others =
-            [x.add(&y)?, powers[0].mul(small.sign()?)?, x.less(x.add(1)?)?, x.abs()?, x.neg()?, filled];
+        let powers = [
+            small.pow(5)?,
+            small.pow(0)?,
+            small.sign()?.pow(i32::MAX)?,
+            small.sign()?.pow(1 << 30)?,
+        ];
+        let others = [
+            x.add(&y)?,
+            powers[0].mul(small.sign()?)?,
+            x.less(x.add(1)?)?,
+            x.abs()?,
+            x.neg()?,
+            filled,
+        ];
         Ok([&powers[..], &others].concat())
     });
 }
@@ -100,15 +135,27 @@ fn every_pattern_of_broadcasting_reads_the_right_elements() {
         let dtype = rng.pick(&DTYPES);
         let part = || {
             let sizes = whole[rng.below(whole.len() + 1).min(rng.pick(&[0, 6]))..].iter();
-            rng.any(engine, &sizes.map(|&size| rng.pick(&[1, size])).collect::<Vec<_>>(), dtype)
+            rng.any(
+                engine,
+                &sizes.map(|&size| rng.pick(&[1, size])).collect::<Vec<_>>(),
+                dtype,
+            )
         };
-        Ok(vec![part()?.broadcast_to(&whole)?, part()?.select(part()?, part()?)?])
+        Ok(vec![
+            part()?.broadcast_to(&whole)?,
+            part()?.select(part()?, part()?)?,
+        ])
     });
 }
 
 #[test]
 fn a_block_goes_round_again_on_a_long_tensor() {
-    agree(1, 0.0, |engine, rng| Ok(vec![rng.floats(engine, &[4401, 1])?.add(rng.floats(engine, &[1001])?)?]));
+    agree(1, 0.0, |engine, rng| {
+        Ok(vec![
+            rng.floats(engine, &[4401, 1])?
+                .add(rng.floats(engine, &[1001])?)?,
+        ])
+    });
 }
 
 #[test]
@@ -125,7 +172,11 @@ fn a_tensor_that_nothing_else_holds_is_changed_in_place() {
             engine.reset_peak();
             x.combine(function, &y)?;
             x.combine(Mul, 3)?;
-            assert_eq!(engine.memory().peak_bytes, engine.memory().bytes, "{function:?} took new memory");
+            assert_eq!(
+                engine.memory().peak_bytes,
+                engine.memory().bytes,
+                "{function:?} took new memory"
+            );
             assert_close(&x, &expected, 0.0, (function, other));
             results.push(x);
         }
@@ -139,12 +190,33 @@ fn random_numbers_have_the_bits_of_the_cpu() {
         let stream = RandomStream::new(engine, rng.below(1000) as u64);
         let len = rng.pick(&[5000, 20_001]);
         let distributions = [
-            Distribution::Uniform { low: -0.3, high: 7.1 },
-            Distribution::Normal { mean: 1.0, stddev: 0.7 },
-            Distribution::TruncatedNormal { mean: -2.0, stddev: 3.0 },
-            Distribution::Integers { low: i32::MIN, high: 99 },
+            Distribution::Uniform {
+                low: -0.3,
+                high: 7.1,
+            },
+            Distribution::Normal {
+                mean: 1.0,
+                stddev: 0.7,
+            },
+            Distribution::TruncatedNormal {
+                mean: -2.0,
+                stddev: 3.0,
+            },
+            Distribution::Integers {
+                low: i32::MIN,
+                high: 99,
+            },
         ];
-        let draws = |distribution| [engine.random([len], distribution), stream.draw([3], distribution)];
-        distributions.into_iter().flat_map(draws).chain([engine.permutation(100)]).collect()
+        let draws = |distribution| {
+            [
+                engine.random([len], distribution),
+                stream.draw([3], distribution),
+            ]
+        };
+        distributions
+            .into_iter()
+            .flat_map(draws)
+            .chain([engine.permutation(100)])
+            .collect()
     });
 }

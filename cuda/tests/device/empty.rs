@@ -1,4 +1,5 @@
-//! A tensor with no elements has no memory, so a kernel that reads it anyway brings the device down.
+//! A tensor with no elements has no memory, so a kernel that reads it anyway brings the device
+//! down.
 
 use nnscript_core::{Plan, Reduction::*, Variable, Window, Workspace};
 
@@ -20,12 +21,22 @@ const CASES: [Case; 20] = [
     |x| x.transpose(),
     |x| x.flip(1),
     |x| x.pad([[0, 1], [1, 0], [0, 0], [1, 1]], 2.0),
-    |x| Tensor::concatenate(&[x.clone(), x.pad([[0, 0], [0, 2], [0, 0], [0, 0]], 2.0)?], 1),
+    |x| {
+        Tensor::concatenate(
+            &[x.clone(), x.pad([[0, 0], [0, 2], [0, 0], [0, 0]], 2.0)?],
+            1,
+        )
+    },
     |x| x.take(&x.engine().zeros([2], DType::I32)?, 0),
     |x| x.pad([[0, 1]; 4], 2.0)?.take(x, 1)?.sum(),
     |x| x.matmul(&x.permute([0, 1, 3, 2])?)?.add(1),
     |x| x.permute([0, 1, 3, 2])?.matmul(x),
-    |x| x.conv2d(&x.engine().ones([2, 2, x.shape()[3], 2], DType::F32)?, Window::new([2, 2])),
+    |x| {
+        x.conv2d(
+            &x.engine().ones([2, 2, x.shape()[3], 2], DType::F32)?,
+            Window::new([2, 2]),
+        )
+    },
     |x| x.max_pool2d(Window::new([2, 2])),
 ];
 
@@ -34,11 +45,15 @@ fn outcomes(engine: &Engine, shape: [usize; 4], case: Case) -> [Result<Tensor>; 
     let x = [engine.ones(shape, DType::F32).unwrap()];
     let planned = || {
         let mut plan = Plan::record(engine, &[x[0].spec()], |x| Ok(vec![case(&x[0])?]))?;
-        plan.run(&mut Workspace::new(engine, plan.workspace_bytes())?, &x)?.get(0)
+        plan.run(&mut Workspace::new(engine, plan.workspace_bytes())?, &x)?
+            .get(0)
     };
     let gradient = || {
         let x = [Variable::new(&x[0])?];
-        Ok(engine.value_and_grad(&x, || case(&x[0].value()?)?.sum())?.1.swap_remove(0))
+        Ok(engine
+            .value_and_grad(&x, || case(&x[0].value()?)?.sum())?
+            .1
+            .swap_remove(0))
     };
     [case(&x[0]), planned(), gradient()]
 }
@@ -51,8 +66,12 @@ fn an_empty_axis_gives_the_result_or_the_error_of_the_cpu() {
                 let expected = outcomes(&Engine::cpu(), shape, case);
                 for pair in outcomes(&engine, shape, case).into_iter().zip(expected) {
                     match pair {
-                        (Ok(actual), Ok(expected)) => assert_close(&actual, &expected, 0.0, (shape, index)),
-                        (actual, expected) => assert_eq!(actual.err(), expected.err(), "{shape:?}, {index}"),
+                        (Ok(actual), Ok(expected)) => {
+                            assert_close(&actual, &expected, 0.0, (shape, index))
+                        }
+                        (actual, expected) => {
+                            assert_eq!(actual.err(), expected.err(), "{shape:?}, {index}")
+                        }
                     }
                 }
             }

@@ -1,11 +1,12 @@
-//! Every operation against the CPU, on each device that the driver has: real cards, or the stand-in's three.
+//! Every operation against the CPU, on each device that the driver has: real cards, or the
+//! stand-in's three.
 
 mod elementwise;
 mod empty;
 mod faults;
+mod matmul;
 mod movement;
 mod plans;
-mod matmul;
 mod recurrent;
 mod reductions;
 mod training;
@@ -15,12 +16,21 @@ use std::fmt::Debug;
 use nnscript_core::unstable::device::{self, op};
 use nnscript_core::{DType, Distribution, Engine, Result, Tensor};
 
-const DTYPES: [DType; 6] = [DType::F32, DType::F16, DType::BF16, DType::I32, DType::U8, DType::Bool];
+const DTYPES: [DType; 6] = [
+    DType::F32,
+    DType::F16,
+    DType::BF16,
+    DType::I32,
+    DType::U8,
+    DType::Bool,
+];
 
 /// An engine on each device, of which there must be one.
 fn devices() -> impl Iterator<Item = Engine> {
     let first = nnscript_cuda::open(0).unwrap().engine;
-    [first].into_iter().chain((1..).map_while(|index| Some(nnscript_cuda::open(index).ok()?.engine)))
+    [first]
+        .into_iter()
+        .chain((1..).map_while(|index| Some(nnscript_cuda::open(index).ok()?.engine)))
 }
 
 /// A seeded source of choices and of data, which gives every engine the same.
@@ -51,12 +61,34 @@ impl Rng {
 
     /// Uniform between -1 and 1.
     fn floats(&self, engine: &Engine, shape: &[usize]) -> Result<Tensor> {
-        moved(engine, &self.0.random(shape, Distribution::Uniform { low: -1.0, high: 1.0 })?)
+        moved(
+            engine,
+            &self.0.random(
+                shape,
+                Distribution::Uniform {
+                    low: -1.0,
+                    high: 1.0,
+                },
+            )?,
+        )
     }
 
     /// Whole numbers from `low` up to `high`, as `dtype`.
-    fn whole(&self, engine: &Engine, shape: &[usize], low: i32, high: i32, dtype: DType) -> Result<Tensor> {
-        moved(engine, &self.0.random(shape, Distribution::Integers { low, high })?.astype(dtype)?)
+    fn whole(
+        &self,
+        engine: &Engine,
+        shape: &[usize],
+        low: i32,
+        high: i32,
+        dtype: DType,
+    ) -> Result<Tensor> {
+        moved(
+            engine,
+            &self
+                .0
+                .random(shape, Distribution::Integers { low, high })?
+                .astype(dtype)?,
+        )
     }
 
     /// Small values that suit `dtype`, with many ties among integers.
@@ -64,7 +96,10 @@ impl Rng {
         match dtype {
             DType::Bool => self.whole(engine, shape, 0, 2, dtype),
             DType::U8 | DType::I32 => self.whole(engine, shape, -5, 12, dtype),
-            _ => moved(engine, &self.floats(&self.0, shape)?.mul(3.0)?.astype(dtype)?),
+            _ => moved(
+                engine,
+                &self.floats(&self.0, shape)?.mul(3.0)?.astype(dtype)?,
+            ),
         }
     }
 }
@@ -73,8 +108,8 @@ fn moved(engine: &Engine, tensor: &Tensor) -> Result<Tensor> {
     engine.tensor_from_bytes(tensor.shape(), tensor.dtype(), &tensor.to_bytes()?)
 }
 
-/// Each value is within `tolerance` of the expected one, relatively where that is above one. With any
-/// tolerance at all, a 16-bit float may also have rounded the other way.
+/// Each value is within `tolerance` of the expected one, relatively where that is above one. With
+/// any tolerance at all, a 16-bit float may also have rounded the other way.
 #[track_caller]
 fn assert_close(actual: &Tensor, expected: &Tensor, tolerance: f64, what: impl Debug) {
     assert_eq!(actual.spec(), expected.spec(), "{what:?}");
@@ -83,17 +118,31 @@ fn assert_close(actual: &Tensor, expected: &Tensor, tolerance: f64, what: impl D
         DType::F16 if tolerance > 0.0 => 1.0 / 1024.0,
         _ => 0.0,
     };
-    let tolerance = if actual.dtype().is_float() { tolerance } else { 0.0 };
-    for (i, (a, e)) in
-        actual.to_f64_vec().unwrap().into_iter().zip(expected.to_f64_vec().unwrap()).enumerate()
+    let tolerance = if actual.dtype().is_float() {
+        tolerance
+    } else {
+        0.0
+    };
+    for (i, (a, e)) in actual
+        .to_f64_vec()
+        .unwrap()
+        .into_iter()
+        .zip(expected.to_f64_vec().unwrap())
+        .enumerate()
     {
-        let is_near = e.is_finite() && (a - e).abs() <= tolerance * e.abs().max(1.0) + step * e.abs();
+        let is_near =
+            e.is_finite() && (a - e).abs() <= tolerance * e.abs().max(1.0) + step * e.abs();
         let agrees = a == e || (a.is_nan() && e.is_nan()) || is_near;
-        assert!(agrees, "{what:?}: element {i} of {} is {a}, not {e}", actual.spec());
+        assert!(
+            agrees,
+            "{what:?}: element {i} of {} is {a}, not {e}",
+            actual.spec()
+        );
     }
 }
 
-/// Runs `cases` seeded cases on the CPU and on every device, and compares the tensors that they return.
+/// Runs `cases` seeded cases on the CPU and on every device, and compares the tensors that they
+/// return.
 #[track_caller]
 fn agree(cases: u64, tolerance: f64, case: impl Fn(&Engine, &Rng) -> Result<Vec<Tensor>>) {
     let cpu = Engine::cpu();

@@ -5,10 +5,14 @@ use nnscript_core::{Padding, Shape, Window};
 use super::*;
 
 const PLAIN: [DType; 2] = [DType::F32; 2];
-const MIXED: [[DType; 2]; 3] = [[DType::F32, DType::BF16], [DType::BF16, DType::F32], [DType::BF16; 2]];
+const MIXED: [[DType; 2]; 3] = [
+    [DType::F32, DType::BF16],
+    [DType::BF16, DType::F32],
+    [DType::BF16; 2],
+];
 
-/// A product of operands of these types, scaled so that its results are near one. If either is bfloat16 a
-/// device must round both, so the CPU is given them rounded.
+/// A product of operands of these types, scaled so that its results are near one. If either is
+/// bfloat16 a device must round both, so the CPU is given them rounded.
 fn scaled_result(
     engine: &Engine,
     rng: &Rng,
@@ -18,7 +22,10 @@ fn scaled_result(
     depth: usize,
 ) -> Result<Tensor> {
     let a = rng.floats(engine, shapes[0])?.astype(dtypes[0])?;
-    let b = rng.floats(engine, shapes[1])?.div((depth.max(1) as f64).sqrt())?.astype(dtypes[1])?;
+    let b = rng
+        .floats(engine, shapes[1])?
+        .div((depth.max(1) as f64).sqrt())?
+        .astype(dtypes[1])?;
     if dtypes == PLAIN || !device::is_on_heap(engine) {
         return apply(op, &[&a, &b]);
     }
@@ -34,9 +41,32 @@ fn matmul(
     batches: [&[usize]; 2],
     dtypes: [DType; 2],
 ) -> Result<Tensor> {
-    let a = [batches[0], &if transposed[0] { [depth, rows] } else { [rows, depth] }].concat();
-    let b = [batches[1], &if transposed[1] { [columns, depth] } else { [depth, columns] }].concat();
-    scaled_result(engine, rng, op::MatMul { transposed }, [&a, &b], dtypes, depth)
+    let a = [
+        batches[0],
+        &if transposed[0] {
+            [depth, rows]
+        } else {
+            [rows, depth]
+        },
+    ]
+    .concat();
+    let b = [
+        batches[1],
+        &if transposed[1] {
+            [columns, depth]
+        } else {
+            [depth, columns]
+        },
+    ]
+    .concat();
+    scaled_result(
+        engine,
+        rng,
+        op::MatMul { transposed },
+        [&a, &b],
+        dtypes,
+        depth,
+    )
 }
 
 #[test]
@@ -47,10 +77,23 @@ fn matmuls_agree_at_ragged_sizes_and_over_broadcast_batches() {
             rng.pick(&[1, 7, 16, 36, 65]),
             rng.pick(&[0, 1, 9, 32, 50, 200]),
         ];
-        let batches: [[&[usize]; 2]; 6] =
-            [[&[], &[]], [&[], &[]], [&[3], &[]], [&[], &[2]], [&[2, 1], &[3]], [&[2, 1, 2], &[2, 2, 1]]];
+        let batches: [[&[usize]; 2]; 6] = [
+            [&[], &[]],
+            [&[], &[]],
+            [&[3], &[]],
+            [&[], &[2]],
+            [&[2, 1], &[3]],
+            [&[2, 1, 2], &[2, 2, 1]],
+        ];
         let dtypes = if rng.flip() { PLAIN } else { rng.pick(&MIXED) };
-        Ok(vec![matmul(engine, rng, sizes, [rng.flip(), rng.flip()], rng.pick(&batches), dtypes)?])
+        Ok(vec![matmul(
+            engine,
+            rng,
+            sizes,
+            [rng.flip(), rng.flip()],
+            rng.pick(&batches),
+            dtypes,
+        )?])
     });
 }
 
@@ -59,7 +102,13 @@ fn matmuls_agree_in_every_tile_and_when_split() {
     agree(1, 1e-5, |engine, rng| {
         let mut results = Vec::new();
         for transposed in [[false, false], [false, true], [true, false]] {
-            for sizes in [[252, 248, 200], [127, 125, 70], [500, 13, 48], [9, 20, 5000], [32, 130, 1500]] {
+            for sizes in [
+                [252, 248, 200],
+                [127, 125, 70],
+                [500, 13, 48],
+                [9, 20, 5000],
+                [32, 130, 1500],
+            ] {
                 for dtypes in [PLAIN, rng.pick(&MIXED)] {
                     results.push(matmul(engine, rng, sizes, transposed, [&[], &[]], dtypes)?);
                 }
@@ -75,8 +124,17 @@ fn a_large_matmul_agrees() {
     let engine = devices().next().unwrap();
     let cpu = Engine::cpu();
     for transposed in [[false, false], [false, true], [true, false]] {
-        let run =
-            |engine| matmul(engine, &Rng::new(0), [1404, 1532, 256], transposed, [&[], &[]], PLAIN).unwrap();
+        let run = |engine| {
+            matmul(
+                engine,
+                &Rng::new(0),
+                [1404, 1532, 256],
+                transposed,
+                [&[], &[]],
+                PLAIN,
+            )
+            .unwrap()
+        };
         assert_close(&run(&engine), &run(&cpu), 1e-5, transposed);
     }
 }
@@ -97,11 +155,21 @@ fn convolutions(
     let result = [images[0], down.positions, across.positions, filters];
     let positions = down.positions * across.positions;
     Ok(vec![
-        scaled_result(engine, rng, op::Conv(window), [&images, &kernel], dtypes, taps * images[3])?,
         scaled_result(
             engine,
             rng,
-            op::ConvInputGradient { window, images: shape },
+            op::Conv(window),
+            [&images, &kernel],
+            dtypes,
+            taps * images[3],
+        )?,
+        scaled_result(
+            engine,
+            rng,
+            op::ConvInputGradient {
+                window,
+                images: shape,
+            },
             [&result, &kernel],
             dtypes,
             taps * filters,
@@ -121,10 +189,24 @@ fn convolutions(
 fn images_and_window(rng: &Rng, is_dilated: bool) -> ([usize; 4], Window) {
     let pair = |choices: &[usize]| [rng.pick(choices), rng.pick(choices)];
     let padding = rng.pick(&[Padding::Valid, Padding::Same, Padding::Causal]);
-    let window = Window::new(pair(&[1, 2, 3, 4])).strides(pair(&[1, 1, 2, 3])).padding(padding);
-    let [height, width] = pair(if padding == Padding::Valid { &[7, 8, 13] } else { &[1, 2, 8, 13] });
-    let images = [rng.pick(&[1, 3]), height, width, rng.pick(&[1, 3, 4, 8, 37])];
-    (images, window.dilation(pair(if is_dilated { &[1, 2] } else { &[1] })))
+    let window = Window::new(pair(&[1, 2, 3, 4]))
+        .strides(pair(&[1, 1, 2, 3]))
+        .padding(padding);
+    let [height, width] = pair(if padding == Padding::Valid {
+        &[7, 8, 13]
+    } else {
+        &[1, 2, 8, 13]
+    });
+    let images = [
+        rng.pick(&[1, 3]),
+        height,
+        width,
+        rng.pick(&[1, 3, 4, 8, 37]),
+    ];
+    (
+        images,
+        window.dilation(pair(if is_dilated { &[1, 2] } else { &[1] })),
+    )
 }
 
 #[test]
@@ -132,7 +214,14 @@ fn convolutions_and_their_gradients_agree_for_any_window() {
     agree(80, 1e-5, |engine, rng| {
         let (images, window) = images_and_window(rng, true);
         let dtypes = if rng.flip() { PLAIN } else { rng.pick(&MIXED) };
-        convolutions(engine, rng, images, window, rng.pick(&[1, 4, 6, 20]), dtypes)
+        convolutions(
+            engine,
+            rng,
+            images,
+            window,
+            rng.pick(&[1, 4, 6, 20]),
+            dtypes,
+        )
     });
 }
 
@@ -165,9 +254,21 @@ fn depthwise_convolutions_and_their_gradients_agree() {
         let [down, across] = device::slides(&window, &shape);
         let kernel = [down.taps, across.taps, images[3]];
         let result = [images[0], down.positions, across.positions, images[3]];
-        let operands: [[&[usize]; 2]; 3] = [[&kernel, &result], [&images, &result], [&images, &kernel]];
+        let operands: [[&[usize]; 2]; 3] =
+            [[&kernel, &result], [&images, &result], [&images, &kernel]];
         let made = |(makes, shapes)| {
-            scaled_result(engine, rng, op::Depthwise { window, images: shape, makes }, shapes, PLAIN, shape.size())
+            scaled_result(
+                engine,
+                rng,
+                op::Depthwise {
+                    window,
+                    images: shape,
+                    makes,
+                },
+                shapes,
+                PLAIN,
+                shape.size(),
+            )
         };
         operands.into_iter().enumerate().map(made).collect()
     });
@@ -179,16 +280,20 @@ fn pooling_sends_each_gradient_to_the_first_largest() {
         let (images, window) = images_and_window(rng, false);
         let [of_images, of_gradient] = rng.pick(&[PLAIN, MIXED[0], MIXED[2]]);
         let x = rng.whole(engine, &images, -3, 4, DType::F32)?;
-        let x = rng.floats(engine, &images)?.greater(0.95)?.select(f32::NAN, x)?.astype(of_images)?;
+        let x = rng
+            .floats(engine, &images)?
+            .greater(0.95)?
+            .select(f32::NAN, x)?
+            .astype(of_images)?;
         let pooled = apply(op::MaxPool(window), &[&x])?;
         let gradient = rng.whole(engine, &pooled.shape(), -9, 9, of_gradient)?;
         let spread = if device::is_on_heap(engine) {
-let [x, pooled, gradient] =
-                    [&x, &pooled, &gradient].map(|tensor| tensor.astype(DType::F32).unwrap());
-                apply(op::MaxPoolGradient(window), &[&x, &pooled, &gradient])?.astype(of_images)?
-} else {
-apply(op::MaxPoolGradient(window), &[&x, &pooled, &gradient])?
-};
+            let [x, pooled, gradient] =
+                [&x, &pooled, &gradient].map(|tensor| tensor.astype(DType::F32).unwrap());
+            apply(op::MaxPoolGradient(window), &[&x, &pooled, &gradient])?.astype(of_images)?
+        } else {
+            apply(op::MaxPoolGradient(window), &[&x, &pooled, &gradient])?
+        };
         Ok(vec![spread, pooled])
     });
 }

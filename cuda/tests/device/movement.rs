@@ -7,20 +7,36 @@ fn rearrangements_agree_for_every_size_of_element() {
     agree(150, 0.0, |engine, rng| {
         let rank = 1 + rng.below(6);
         let dtype = rng.pick(&DTYPES);
-        let shape = rng.shape(rank, if rank <= 3 { &[1, 3, 8, 16, 37] } else { &[1, 2, 3, 4] });
+        let shape = rng.shape(
+            rank,
+            if rank <= 3 {
+                &[1, 3, 8, 16, 37]
+            } else {
+                &[1, 2, 3, 4]
+            },
+        );
         let x = rng.any(engine, &shape, dtype)?;
         let axis = rng.below(rank);
         let mut order = Vec::from_iter(0..rank);
         (1..rank).for_each(|last| order.swap(last, rng.below(last + 1)));
         let slice = apply(
-            op::Slice { axis, start: rng.pick(&[0, 1, 4, -2]), stop: rng.pick(&[0, 3, -1, 8, 99]) },
+            op::Slice {
+                axis,
+                start: rng.pick(&[0, 1, 4, -2]),
+                stop: rng.pick(&[0, 3, -1, 8, 99]),
+            },
             &[&x],
         )?;
         Ok(vec![
             apply(op::Transpose(order), &[&x])?,
             apply(op::Flip(axis), &[&x])?,
             apply(
-                op::Pad { axis, before: rng.pick(&[0, 1, 16]), after: rng.pick(&[0, 3, 16]), value: 7.0 },
+                op::Pad {
+                    axis,
+                    before: rng.pick(&[0, 1, 16]),
+                    after: rng.pick(&[0, 3, 16]),
+                    value: 7.0,
+                },
                 &[&slice],
             )?,
             apply(op::Concatenate(axis), &[&x, &slice, &x])?,
@@ -42,8 +58,14 @@ fn rows_are_picked_and_their_gradients_added_in_order() {
         let taken = x.take(&indices, axis as isize)?;
         let rows = 1 + rng.below(shape[0]);
         Ok(vec![
-            apply(op::ScatterAdd { axis, len }, &[&rng.floats(engine, &taken.shape())?, &indices])?,
-            x.rows_at(&engine.full([], rng.below(shape[0] - rows + 1) as f64, dtype)?, rows)?,
+            apply(
+                op::ScatterAdd { axis, len },
+                &[&rng.floats(engine, &taken.shape())?, &indices],
+            )?,
+            x.rows_at(
+                &engine.full([], rng.below(shape[0] - rows + 1) as f64, dtype)?,
+                rows,
+            )?,
             indices.abs()?.one_hot(len + 1)?,
             taken,
         ])
@@ -66,8 +88,16 @@ fn a_scatter_clears_what_nothing_picks() {
 fn sorting_is_stable_with_nan_last_at_any_length() {
     agree(24, 0.0, |engine, rng| {
         let len = rng.pick(&[1, 2, 7, 100, 1024, 1025, 3000, 5000]);
-        let x = rng.any(engine, &[if len < 1000 { 21 } else { 2 }, len], rng.pick(&DTYPES))?;
-        let x = if x.dtype().is_float() { x.greater(2.5)?.select(f32::NAN, x.round()?)? } else { x };
+        let x = rng.any(
+            engine,
+            &[if len < 1000 { 21 } else { 2 }, len],
+            rng.pick(&DTYPES),
+        )?;
+        let x = if x.dtype().is_float() {
+            x.greater(2.5)?.select(f32::NAN, x.round()?)?
+        } else {
+            x
+        };
         device::apply(engine, op::Sort, &[&x])
     });
 }

@@ -16,12 +16,23 @@ fn trained(engine: &Engine, rng: &Rng) -> Result<Vec<Tensor>> {
         .add(Dropout::new(0.25))
         .add(Dense::new(5).activation(Softmax))
         .build()?;
-    model.compile(Sgd::new().momentum(0.9), Loss::SparseCategoricalCrossentropy, [Metric::Accuracy])?;
+    model.compile(
+        Sgd::new().momentum(0.9),
+        Loss::SparseCategoricalCrossentropy,
+        [Metric::Accuracy],
+    )?;
     let x = rng.floats(engine, &[30, 8, 8, 3])?;
     let y = rng.whole(engine, &[30], 0, 5, DType::I32)?;
     let history = model.fit(&x, &y, Fit::epochs(2).batch_size(7).validation_split(0.2))?;
-    let logs = ["loss", "accuracy", "val_loss"].map(|name| engine.scalar(history.last(name).unwrap()));
-    model.weights().iter().map(Variable::value).chain(logs).chain([model.predict(&x)]).collect()
+    let logs =
+        ["loss", "accuracy", "val_loss"].map(|name| engine.scalar(history.last(name).unwrap()));
+    model
+        .weights()
+        .iter()
+        .map(Variable::value)
+        .chain(logs)
+        .chain([model.predict(&x)])
+        .collect()
 }
 
 #[test]
@@ -35,7 +46,10 @@ fn training_twice_gives_the_same_bits() {
         let [first, second] = [(); 2].map(|()| {
             engine.set_seed(3);
             Vec::from_iter(
-                trained(&engine, &Rng::new(3)).unwrap().iter().map(|tensor| tensor.to_bytes().unwrap()),
+                trained(&engine, &Rng::new(3))
+                    .unwrap()
+                    .iter()
+                    .map(|tensor| tensor.to_bytes().unwrap()),
             )
         });
         assert!(first == second);

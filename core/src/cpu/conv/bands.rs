@@ -10,7 +10,11 @@ use crate::{
 };
 
 /// The floats that a band should read or write, at most, to stay in cache.
-pub(super) const BAND_FLOATS: usize = if cfg!(target_os = "none") { 1 << 9 } else { 1 << 13 };
+pub(super) const BAND_FLOATS: usize = if cfg!(target_os = "none") {
+    1 << 9
+} else {
+    1 << 13
+};
 
 /// With fewer pixels in a band, register tiles would be partly empty and the kernel reread too
 /// often.
@@ -36,8 +40,12 @@ pub(super) struct ConvAxis {
 impl ConvAxis {
     pub fn forward(window: &Window, axis: usize, len: usize) -> Self {
         let (positions, overhang) = window.place(axis, len);
-        let taps = (0..window.size[axis])
-            .map(|tap| (tap, (tap * window.dilation[axis]) as isize - overhang as isize));
+        let taps = (0..window.size[axis]).map(|tap| {
+            (
+                tap,
+                (tap * window.dilation[axis]) as isize - overhang as isize,
+            )
+        });
         Self::new(vec![taps.collect()], window.strides[axis], len, positions)
     }
 
@@ -45,22 +53,42 @@ impl ConvAxis {
         let (positions, overhang) = window.place(axis, len);
         let stride = window.strides[axis] as isize;
         let taps = |phase: usize| {
-            let distances = (0..window.size[axis])
-                .rev()
-                .map(|tap| (tap, (phase + overhang) as isize - (tap * window.dilation[axis]) as isize));
+            let distances = (0..window.size[axis]).rev().map(|tap| {
+                (
+                    tap,
+                    (phase + overhang) as isize - (tap * window.dilation[axis]) as isize,
+                )
+            });
             distances
                 .filter(|(_, distance)| distance % stride == 0)
                 .map(|(tap, distance)| (tap, distance / stride))
                 .collect()
         };
-        Self::new((0..window.strides[axis].min(len)).map(taps).collect(), 1, positions, len)
+        Self::new(
+            (0..window.strides[axis].min(len)).map(taps).collect(),
+            1,
+            positions,
+            len,
+        )
     }
 
-    fn new(phases: Vec<Vec<(usize, isize)>>, step: usize, source_len: usize, target_len: usize) -> Self {
+    fn new(
+        phases: Vec<Vec<(usize, isize)>>,
+        step: usize,
+        source_len: usize,
+        target_len: usize,
+    ) -> Self {
         let offsets = || phases.iter().flatten().map(|&(_, offset)| offset);
         let lowest = offsets().min().unwrap_or(0);
         let highest = offsets().max().unwrap_or(0);
-        Self { phases, step, source_len, target_len, lowest, reach: (highest - lowest) as usize + 1 }
+        Self {
+            phases,
+            step,
+            source_len,
+            target_len,
+            lowest,
+            reach: (highest - lowest) as usize + 1,
+        }
     }
 
     /// How many values `j` takes.
@@ -75,7 +103,12 @@ impl ConvAxis {
 
     /// The offsets of all the phases' taps, rising and each only once.
     fn offsets(&self) -> Vec<isize> {
-        let mut offsets: Vec<isize> = self.phases.iter().flatten().map(|&(_, offset)| offset).collect();
+        let mut offsets: Vec<isize> = self
+            .phases
+            .iter()
+            .flatten()
+            .map(|&(_, offset)| offset)
+            .collect();
         offsets.sort_unstable();
         offsets.dedup();
         offsets
@@ -116,10 +149,23 @@ impl Bands {
         let channels = images.shape[3];
         let format = FloatFormat::of(images);
         let is_copied = format.is_bf16 || down.overhangs() || across.overhangs();
-        let mut bands = Self { down, across, channels, height: 1, format, is_copied, tap_offsets: None };
+        let mut bands = Self {
+            down,
+            across,
+            channels,
+            height: 1,
+            format,
+            is_copied,
+            tap_offsets: None,
+        };
         let least = MIN_BAND_PIXELS.div_ceil(bands.across.count());
-        let height = (BAND_FLOATS / bands.line_step() / bands.down.step).min(most).max(least);
-        bands.height = bands.down.count().div_ceil(bands.down.count().div_ceil(height));
+        let height = (BAND_FLOATS / bands.line_step() / bands.down.step)
+            .min(most)
+            .max(least);
+        bands.height = bands
+            .down
+            .count()
+            .div_ceil(bands.down.count().div_ceil(height));
         let offsets = bands.down.offsets();
         if is_copied && offsets.len() * bands.height < bands.down.span(bands.height) {
             bands.tap_offsets = Some(offsets);
@@ -134,18 +180,29 @@ impl Bands {
     /// The image and the values of `j` that make band `index`.
     pub fn locate(&self, index: usize) -> (usize, Range<usize>) {
         let first = index % self.per_image() * self.height;
-        (index / self.per_image(), first..self.down.count().min(first + self.height))
+        (
+            index / self.per_image(),
+            first..self.down.count().min(first + self.height),
+        )
     }
 
     /// The floats from one line of a band to the next.
     pub fn line_step(&self) -> usize {
         self.channels
-            * if self.is_copied { self.across.span(self.across.count()) } else { self.across.source_len }
+            * if self.is_copied {
+                self.across.span(self.across.count())
+            } else {
+                self.across.source_len
+            }
     }
 
     /// The floats from the line that a tap reads for one value of `j` to the one for the next.
     pub fn row_step(&self) -> usize {
-        let lines = if self.tap_offsets.is_some() { 1 } else { self.down.step };
+        let lines = if self.tap_offsets.is_some() {
+            1
+        } else {
+            self.down.step
+        };
         lines * self.line_step()
     }
 
@@ -159,7 +216,8 @@ impl Bands {
         line * self.line_step()
     }
 
-    /// The floats from one tap's lines to the next one's, where the taps are `dilation` lines apart.
+    /// The floats from one tap's lines to the next one's, where the taps are `dilation` lines
+    /// apart.
     pub fn tap_step(&self, dilation: usize) -> usize {
         self.tap_start(self.down.lowest + dilation as isize)
     }
@@ -192,7 +250,9 @@ impl Bands {
         let across = &self.across;
         let line_step = self.line_step();
         let source_line = across.source_len * self.channels;
-        let image = self.format.at(images, image * down.source_len * source_line);
+        let image = self
+            .format
+            .at(images, image * down.source_len * source_line);
         let first = (lines.start * down.step) as isize + down.lowest;
         if !self.is_copied {
             return self.format.at(image, first as usize * source_line).cast();
@@ -201,7 +261,8 @@ impl Bands {
         let skipped = (across.lowest.max(0) as usize * self.channels).min(source_line);
         let copied = (source_line - skipped).min(line_step - before);
         let copy_line = |index: usize, line: isize| {
-            // SAFETY: `index` is below the lines that `scratch_len` counts, and the copy is clipped to both lines.
+            // SAFETY: `index` is below the lines that `scratch_len` counts, and the copy is clipped
+            // to both lines.
             unsafe {
                 let to = slice_at_mut(scratch, index * line_step, line_step);
                 if (0..down.source_len as isize).contains(&line) {

@@ -5,7 +5,10 @@ use core::ops::Range;
 
 use crate::{
     Result,
-    cpu::{Isa, Machine, Operands, Routine, machine::portion, padded, simd::Vector, slice_at, slice_at_mut},
+    cpu::{
+        Isa, Machine, Operands, Routine, machine::portion, padded, simd::Vector, slice_at,
+        slice_at_mut,
+    },
     op,
 };
 
@@ -31,25 +34,45 @@ impl Depthwise {
     pub fn new(op: &op::Depthwise) -> Self {
         let window = op.window;
         let images = op.images;
-        let groups = if op.makes == KERNEL_GRADIENT { images[0].clamp(1, PARTIALS) } else { images[0] };
+        let groups = if op.makes == KERNEL_GRADIENT {
+            images[0].clamp(1, PARTIALS)
+        } else {
+            images[0]
+        };
         let places = [0, 1].map(|axis| window.place(axis, images[1 + axis]));
         let kernel_len = window.size[0] * window.size[1] * images[3];
-        let bare = Self { op: op.clone(), places, taps: Default::default(), kernel_len, groups };
+        let bare = Self {
+            op: op.clone(),
+            places,
+            taps: Default::default(),
+            kernel_len,
+            groups,
+        };
         Self {
-            taps: [0, 1].map(|axis| (0..window.size[axis]).map(|tap| bare.inside(axis, tap)).collect()),
+            taps: [0, 1].map(|axis| {
+                (0..window.size[axis])
+                    .map(|tap| bare.inside(axis, tap))
+                    .collect()
+            }),
             ..bare
         }
     }
 
-    /// The positions along `axis` at which a tap falls inside the image, and its pixel at the first.
+    /// The positions along `axis` at which a tap falls inside the image, and its pixel at the
+    /// first.
     fn inside(&self, axis: usize, tap: usize) -> (Range<usize>, usize) {
         let window = &self.op.window;
         let (positions, overhang) = self.places[axis];
         let offset = tap * window.dilation[axis];
         let stride = window.strides[axis];
         let first = overhang.saturating_sub(offset).div_ceil(stride);
-        let end = (self.op.images[1 + axis] + overhang).saturating_sub(offset).div_ceil(stride);
-        (first..end.min(positions), first * stride + offset - overhang)
+        let end = (self.op.images[1 + axis] + overhang)
+            .saturating_sub(offset)
+            .div_ceil(stride);
+        (
+            first..end.min(positions),
+            first * stride + offset - overhang,
+        )
     }
 
     /// Processes one image. Of the images `x`, the `kernel` and the result `y`, it adds to the one
@@ -62,11 +85,17 @@ impl Depthwise {
         let window = &self.op.window;
         let [height, width, channels] = [1, 2, 3].map(|axis| self.op.images[axis]);
         let [(lines, _), (pixels, _)] = self.places;
-        let order = [self.op.makes, (self.op.makes + 1) % 3, (self.op.makes + 2) % 3];
+        let order = [
+            self.op.makes,
+            (self.op.makes + 1) % 3,
+            (self.op.makes + 2) % 3,
+        ];
         let steps = order.map(|operand| [window.strides[1] * channels, 0, channels][operand]);
         for down in 0..lines {
-            for (row, (rows, first_line)) in
-                self.taps[0].iter().enumerate().filter(|(_, (rows, _))| rows.contains(&down))
+            for (row, (rows, first_line)) in self.taps[0]
+                .iter()
+                .enumerate()
+                .filter(|(_, (rows, _))| rows.contains(&down))
             {
                 let line = image * height + first_line + (down - rows.start) * window.strides[0];
                 for (column, (across, first_pixel)) in self.taps[1].iter().enumerate() {
@@ -78,7 +107,9 @@ impl Depthwise {
                     let starts = order.map(|operand| starts[operand]);
                     // SAFETY: the caller guarantees the three tensors, and `inside` keeps every tap
                     // within the image.
-                    dispatch!(isa, V => unsafe { multiply_add::<V>(starts, steps, across.len(), channels) });
+                    dispatch!(isa, V => unsafe {
+                        multiply_add::<V>(starts, steps, across.len(), channels)
+                    });
                 }
             }
         }
@@ -136,10 +167,15 @@ impl Routine for Depthwise {
         let images = self.op.images;
         let isa = machine.isa;
         let image_len = images[1] * images[2] * images[3];
-        let partial =
-            |group: usize| operands.scratch.cast::<f32>().wrapping_add(group * padded(self.kernel_len));
-        let workers = machine
-            .workers((images[0] * self.places[0].0 * self.places[1].0).saturating_mul(self.kernel_len) / 4);
+        let partial = |group: usize| {
+            operands
+                .scratch
+                .cast::<f32>()
+                .wrapping_add(group * padded(self.kernel_len))
+        };
+        let workers = machine.workers(
+            (images[0] * self.places[0].0 * self.places[1].0).saturating_mul(self.kernel_len) / 4,
+        );
         // SAFETY: each task has its own images, or its own partial sum.
         unsafe {
             machine.parallel(workers, self.groups, &|group, _| match self.op.makes {
@@ -162,8 +198,13 @@ impl Routine for Depthwise {
             if self.op.makes == KERNEL_GRADIENT {
                 let total = slice_at_mut(made, 0, self.kernel_len);
                 total.fill(0.0);
-                for sums in (0..self.groups).map(|group| slice_at(partial(group), 0, self.kernel_len)) {
-                    total.iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
+                for sums in
+                    (0..self.groups).map(|group| slice_at(partial(group), 0, self.kernel_len))
+                {
+                    total
+                        .iter_mut()
+                        .zip(sums)
+                        .for_each(|(total, sum)| *total += sum);
                 }
             }
         }

@@ -48,13 +48,25 @@ pub(in crate::cpu) struct DirectConv {
 }
 
 impl DirectConv {
-    pub fn forward(machine: &Machine, window: &Window, call: &Call, epilogue: Option<Program>) -> Self {
-        let axes = [0, 1].map(|axis| ConvAxis::forward(window, axis, call.inputs[0].shape[1 + axis]));
+    pub fn forward(
+        machine: &Machine,
+        window: &Window,
+        call: &Call,
+        epilogue: Option<Program>,
+    ) -> Self {
+        let axes =
+            [0, 1].map(|axis| ConvAxis::forward(window, axis, call.inputs[0].shape[1 + axis]));
         Self::new(machine, axes, call, [call.inputs[1].shape[3], 1], epilogue)
     }
 
-    pub fn backward(machine: &Machine, window: &Window, call: &Call, epilogue: Option<Program>) -> Self {
-        let axes = [0, 1].map(|axis| ConvAxis::backward(window, axis, call.outputs[0].shape[1 + axis]));
+    pub fn backward(
+        machine: &Machine,
+        window: &Window,
+        call: &Call,
+        epilogue: Option<Program>,
+    ) -> Self {
+        let axes =
+            [0, 1].map(|axis| ConvAxis::backward(window, axis, call.outputs[0].shape[1 + axis]));
         Self::new(machine, axes, call, [1, call.inputs[1].shape[3]], epilogue)
     }
 
@@ -80,20 +92,26 @@ impl DirectConv {
         for (row_phase, rows) in down.phases.iter().enumerate() {
             for (column_phase, columns) in across.phases.iter().enumerate() {
                 let mut runs: Vec<Run> = Vec::new();
-                for (&(row, below), &(column, right)) in
-                    rows.iter().flat_map(|row| columns.iter().map(move |column| (row, column)))
+                for (&(row, below), &(column, right)) in rows
+                    .iter()
+                    .flat_map(|row| columns.iter().map(move |column| (row, column)))
                 {
                     let a = bands.tap_start(below) + (right - across.lowest) as usize * channels;
                     match runs.last_mut() {
                         Some(run) if run.a + run.len == a => run.len += channels,
-                        _ => runs.push(Run { a, b: taps.len() * channels * width, len: channels }),
+                        _ => runs.push(Run {
+                            a,
+                            b: taps.len() * channels * width,
+                            len: channels,
+                        }),
                     }
                     taps.push((row * kernel[1] + column) * kernel[2] * kernel[3]);
                 }
                 phases.push(([row_phase, column_phase], runs));
             }
         }
-        let multiplications = (target[0] * down.count() * across.count()).saturating_mul(kernel.size());
+        let multiplications =
+            (target[0] * down.count() * across.count()).saturating_mul(kernel.size());
         let cycles = (multiplications / width).saturating_add(target.size());
         Self {
             images: target[0],
@@ -101,7 +119,11 @@ impl DirectConv {
             // be large.
             workers: machine.workers(cycles).min(target[0] * bands.per_image()),
             packed_len: panel::packed_len(machine.isa, taps.len() * channels, columns),
-            results_len: if epilogue.is_some() { padded(bands.height * target_band) } else { 0 },
+            results_len: if epilogue.is_some() {
+                padded(bands.height * target_band)
+            } else {
+                0
+            },
             bands,
             columns,
             taps,
@@ -116,7 +138,8 @@ impl DirectConv {
     }
 
     /// # Safety
-    /// `operands` must be valid with the kernel packed, and no other thread may use this band or this worker's scratch.
+    /// `operands` must be valid with the kernel packed, and no other thread may use this band or
+    /// this worker's scratch.
     unsafe fn band(
         &self,
         isa: Isa,
@@ -125,7 +148,12 @@ impl DirectConv {
         worker: usize,
         mut epilogue: Option<&mut Interpreter>,
     ) {
-        let Bands { down, across, channels, .. } = &self.bands;
+        let Bands {
+            down,
+            across,
+            channels,
+            ..
+        } = &self.bands;
         let (image, lines) = self.bands.locate(band);
         let row_phases = down.phases.len();
         let column_phases = across.phases.len();
@@ -137,7 +165,9 @@ impl DirectConv {
         // inside the band that `read` returns, and the rows inside this band's lines of the target.
         unsafe {
             let scratch = packed.add(self.packed_len + worker * self.worker_len());
-            let source = self.bands.read(isa, operands.inputs[0], image, &lines, scratch);
+            let source = self
+                .bands
+                .read(isa, operands.inputs[0], image, &lines, scratch);
             let target = if epilogue.is_some() {
                 scratch.add(self.bands.scratch_len())
             } else {
@@ -162,12 +192,8 @@ impl DirectConv {
                     c_steps: [row_phases * target_line, column_phases * self.columns],
                 };
                 if rows.groups > 0 {
-                    Gemm::packed(isa, runs, packed, self.taps.len() * channels, self.columns).run_with(
-                        isa,
-                        &rows,
-                        Repeat::ONCE,
-                        &mut prefetcher,
-                    );
+                    Gemm::packed(isa, runs, packed, self.taps.len() * channels, self.columns)
+                        .run_with(isa, &rows, Repeat::ONCE, &mut prefetcher);
                 }
             }
             if let Some(interpreter) = epilogue {
@@ -189,25 +215,42 @@ impl Routine for DirectConv {
         let isa = machine.isa;
         let channels = self.bands.channels;
         let [row_step, column_step] = self.tap_steps;
-        // SAFETY: taps have their own rows of the packed kernel, bands their own lines of the target,
-        // and workers their own scratch.
+        // SAFETY: taps have their own rows of the packed kernel, bands their own lines of the
+        // target, and workers their own scratch.
         unsafe {
             machine.split(self.taps.len(), 1, self.packed_len / 2, &|taps| {
                 for tap in taps {
-                    let matrix =
-                        Matrix { first: operands.input::<f32>(1).add(self.taps[tap]), row_step, column_step };
-                    let to = operands.scratch.cast::<f32>().add(tap * channels * panel::width(isa));
-                    panel::pack(isa, matrix, channels, self.columns, to, self.taps.len() * channels);
+                    let matrix = Matrix {
+                        first: operands.input::<f32>(1).add(self.taps[tap]),
+                        row_step,
+                        column_step,
+                    };
+                    let to = operands
+                        .scratch
+                        .cast::<f32>()
+                        .add(tap * channels * panel::width(isa));
+                    panel::pack(
+                        isa,
+                        matrix,
+                        channels,
+                        self.columns,
+                        to,
+                        self.taps.len() * channels,
+                    );
                 }
             });
-            machine.parallel(self.workers, self.images * self.bands.per_image(), &|band, worker| {
-                Interpreter::with_optional(
-                    self.epilogue.as_ref(),
-                    isa,
-                    operands.for_epilogue(),
-                    |epilogue| self.band(isa, operands, band, worker, epilogue),
-                );
-            });
+            machine.parallel(
+                self.workers,
+                self.images * self.bands.per_image(),
+                &|band, worker| {
+                    Interpreter::with_optional(
+                        self.epilogue.as_ref(),
+                        isa,
+                        operands.for_epilogue(),
+                        |epilogue| self.band(isa, operands, band, worker, epilogue),
+                    );
+                },
+            );
         }
         Ok(())
     }

@@ -53,10 +53,18 @@ impl DirectKernelGradient {
         let band_count = images[0] * bands.per_image();
         let filters = gradient[3];
         let width = panel::width(machine.isa);
-        let line = |line| Run { a: line * bands.row_step(), b: line * gradient[2] * width, len: gradient[2] };
+        let line = |line| Run {
+            a: line * bands.row_step(),
+            b: line * gradient[2] * width,
+            len: gradient[2],
+        };
 
-        let partials = (PARTIALS_LEN / kernel_len).min(band_count).clamp(1, MAX_TASKS);
-        let chunk_filters = filters.div_ceil(MAX_TASKS / partials).next_multiple_of(width);
+        let partials = (PARTIALS_LEN / kernel_len)
+            .min(band_count)
+            .clamp(1, MAX_TASKS);
+        let chunk_filters = filters
+            .div_ceil(MAX_TASKS / partials)
+            .next_multiple_of(width);
         let cycles = (gradient.size() / filters).saturating_mul(kernel_len) / width;
         let tasks = partials * filters.div_ceil(chunk_filters);
         Self {
@@ -77,7 +85,10 @@ impl DirectKernelGradient {
     /// The first partial sum is the output itself, and the others start the scratch.
     fn partial(&self, operands: Operands, index: usize) -> *mut f32 {
         index.checked_sub(1).map_or(operands.output(0), |index| {
-            operands.scratch.cast::<f32>().wrapping_add(index * padded(self.kernel_len))
+            operands
+                .scratch
+                .cast::<f32>()
+                .wrapping_add(index * padded(self.kernel_len))
         })
     }
 
@@ -86,7 +97,8 @@ impl DirectKernelGradient {
     }
 
     /// # Safety
-    /// `operands` must be valid, and no other thread may use these filters of this sum, or this scratch.
+    /// `operands` must be valid, and no other thread may use these filters of this sum, or this
+    /// scratch.
     unsafe fn add_bands(
         &self,
         isa: Isa,
@@ -95,7 +107,12 @@ impl DirectKernelGradient {
         filters: Range<usize>,
         scratch: *mut f32,
     ) {
-        let Bands { down, across, channels, .. } = &self.bands;
+        let Bands {
+            down,
+            across,
+            channels,
+            ..
+        } = &self.bands;
         let Window { size, dilation, .. } = self.window;
         let tap_step = self.bands.tap_step(dilation[0]);
         let share = portion(self.band_count, self.partials, index);
@@ -112,26 +129,53 @@ impl DirectKernelGradient {
             // SAFETY: the caller guarantees the operands and the scratch. The rows and runs stay
             // inside the band, and only these filters of this partial sum are written.
             unsafe {
-                let source = self.bands.read(isa, operands.inputs[0], image, &lines, scratch);
+                let source = self
+                    .bands
+                    .read(isa, operands.inputs[0], image, &lines, scratch);
                 let packed = scratch.add(self.bands.scratch_len());
-                let first = self.gradient.at(operands.inputs[1], first_pixel * self.filters + filters.start);
+                let first = self.gradient.at(
+                    operands.inputs[1],
+                    first_pixel * self.filters + filters.start,
+                );
                 let size = [pixels, filters.len()];
                 let converted = packed.add(self.packed_len);
-                let gradient = self.gradient.matrix(isa, first, [self.filters, 1], size, converted);
-                let mut gemm = Gemm::packed(isa, &self.runs[..lines.len()], packed, pixels, filters.len());
+                let gradient = self
+                    .gradient
+                    .matrix(isa, first, [self.filters, 1], size, converted);
+                let mut gemm = Gemm::packed(
+                    isa,
+                    &self.runs[..lines.len()],
+                    packed,
+                    pixels,
+                    filters.len(),
+                );
                 if self.filters == panel::width(isa) {
                     gemm.b = gradient.first;
                 } else {
                     panel::pack(isa, gradient, pixels, filters.len(), packed, pixels);
                 }
-                let gemm = Gemm { a_step: across.step * channels, accumulate: band > share.start, ..gemm };
+                let gemm = Gemm {
+                    a_step: across.step * channels,
+                    accumulate: band > share.start,
+                    ..gemm
+                };
                 for call in 0..calls {
                     let a = source.add(call * tap_step);
                     let c = self
                         .partial(operands, index)
                         .add(call * groups * per_group * self.filters + filters.start);
                     let c_steps = [per_group * self.filters, self.filters];
-                    gemm.run(isa, &Rows { groups, per_group, a, a_steps: [group_step, 1], c, c_steps });
+                    gemm.run(
+                        isa,
+                        &Rows {
+                            groups,
+                            per_group,
+                            a,
+                            a_steps: [group_step, 1],
+                            c,
+                            c_steps,
+                        },
+                    );
                 }
             }
         }
@@ -141,14 +185,20 @@ impl DirectKernelGradient {
 impl Routine for DirectKernelGradient {
     fn scratch_bytes(&self) -> usize {
         let others = (self.partials - 1) * padded(self.kernel_len);
-        self.workers.saturating_mul(self.worker_len()).saturating_add(others).saturating_mul(size_of::<f32>())
+        self.workers
+            .saturating_mul(self.worker_len())
+            .saturating_add(others)
+            .saturating_mul(size_of::<f32>())
     }
 
     unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
         let chunks = self.filters.div_ceil(self.chunk_filters);
-        let scratch =
-            operands.scratch.cast::<f32>().wrapping_add((self.partials - 1) * padded(self.kernel_len));
-        // SAFETY: each task has its own filters of its own partial sum, and each worker its own scratch.
+        let scratch = operands
+            .scratch
+            .cast::<f32>()
+            .wrapping_add((self.partials - 1) * padded(self.kernel_len));
+        // SAFETY: each task has its own filters of its own partial sum, and each worker its own
+        // scratch.
         unsafe {
             if self.band_count == 0 {
                 slice_at_mut(self.partial(operands, 0), 0, self.kernel_len).fill(0.0);
@@ -165,10 +215,13 @@ impl Routine for DirectKernelGradient {
                 );
             });
             let total = slice_at_mut(self.partial(operands, 0), 0, self.kernel_len);
-            for other in
-                (1..self.partials).map(|index| slice_at(self.partial(operands, index), 0, self.kernel_len))
+            for other in (1..self.partials)
+                .map(|index| slice_at(self.partial(operands, index), 0, self.kernel_len))
             {
-                total.iter_mut().zip(other).for_each(|(total, other)| *total += other);
+                total
+                    .iter_mut()
+                    .zip(other)
+                    .for_each(|(total, other)| *total += other);
             }
         }
         Ok(())

@@ -30,8 +30,9 @@ impl MaxPool {
         let images = call.inputs[0].shape;
         let places = [0, 1].map(|axis| window.place(axis, images[1 + axis]));
         let formats = call.inputs.iter().chain(&call.outputs);
-        let formats =
-            formats.map(|&spec| (FloatFormat::of(spec), spec.shape[1..].iter().product())).collect();
+        let formats = formats
+            .map(|&spec| (FloatFormat::of(spec), spec.shape[1..].iter().product()))
+            .collect();
         Self {
             window,
             images,
@@ -43,7 +44,10 @@ impl MaxPool {
     }
 
     fn worker_len(&self) -> usize {
-        self.formats.iter().map(|&(format, len)| format.scratch_len(len)).sum()
+        self.formats
+            .iter()
+            .map(|&(format, len)| format.scratch_len(len))
+            .sum()
     }
 
     /// # Safety
@@ -54,11 +58,18 @@ impl MaxPool {
         // SAFETY: the caller guarantees the operands and that this image is this thread's. The
         // scratch has room for one image of each `bfloat16` operand.
         unsafe {
-            for (index, (&(format, len), &base)) in
-                self.formats.iter().zip(operands.inputs.iter().chain(operands.outputs)).enumerate()
+            for (index, (&(format, len), &base)) in self
+                .formats
+                .iter()
+                .zip(operands.inputs.iter().chain(operands.outputs))
+                .enumerate()
             {
                 let place = format.at(base, image * len);
-                places[index] = if format.is_bf16 { scratch.cast() } else { place };
+                places[index] = if format.is_bf16 {
+                    scratch.cast()
+                } else {
+                    place
+                };
                 if format.is_bf16 && index < count {
                     format.read(isa, place, slice_at_mut(scratch, 0, len));
                 }
@@ -81,7 +92,8 @@ impl MaxPool {
     fn covered(&self, axis: usize, position: usize) -> Range<usize> {
         let start = position * self.window.strides[axis];
         let overhang = self.places[axis].1;
-        start.saturating_sub(overhang)..self.images[1 + axis].min(start + self.window.size[axis] - overhang)
+        start.saturating_sub(overhang)
+            ..self.images[1 + axis].min(start + self.window.size[axis] - overhang)
     }
 
     /// # Safety
@@ -97,7 +109,8 @@ impl MaxPool {
         if self.backward {
             // SAFETY: the output is one image of this size, which the caller gave to this thread
             // alone.
-            unsafe { slice_at_mut(operands.output::<f32>(0), 0, height * width * channels) }.fill(0.0);
+            unsafe { slice_at_mut(operands.output::<f32>(0), 0, height * width * channels) }
+                .fill(0.0);
         }
         for down in 0..self.places[0].0 {
             for across in 0..self.places[1].0 {
@@ -121,7 +134,8 @@ impl MaxPool {
                     unsafe {
                         if self.backward {
                             let largest = V::load_some(operands.input::<f32>(1).add(result), lanes);
-                            let mut unspent = V::load_some(operands.input::<f32>(2).add(result), lanes);
+                            let mut unspent =
+                                V::load_some(operands.input::<f32>(2).add(result), lanes);
                             for_each_place!(|place| {
                                 let won = V::load_some(x.add(place), lanes).equal(largest);
                                 let to = operands.output::<f32>(0).add(place);
@@ -145,14 +159,19 @@ impl MaxPool {
 
 impl Routine for MaxPool {
     fn scratch_bytes(&self) -> usize {
-        self.workers.saturating_mul(self.worker_len()).saturating_mul(size_of::<f32>())
+        self.workers
+            .saturating_mul(self.worker_len())
+            .saturating_mul(size_of::<f32>())
     }
 
     unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
         // SAFETY: each task writes only its own image, and each worker its own scratch.
         unsafe {
             machine.parallel(self.workers, self.images[0], &|image, worker| {
-                let scratch = operands.scratch.cast::<f32>().wrapping_add(worker * self.worker_len());
+                let scratch = operands
+                    .scratch
+                    .cast::<f32>()
+                    .wrapping_add(worker * self.worker_len());
                 self.image(machine.isa, operands, image, scratch);
             });
         }

@@ -44,19 +44,35 @@ impl Case {
     /// The convolution, the images' gradient and the kernel's gradient.
     pub fn calls(&self) -> [Call; 3] {
         let window = self.sliding.window;
-        let kernel_shape = [window.size[0], window.size[1], self.sliding.images[3], self.filters];
+        let kernel_shape = [
+            window.size[0],
+            window.size[1],
+            self.sliding.images[3],
+            self.filters,
+        ];
         let images = Spec::new(self.sliding.images, self.dtypes[0]).unwrap();
         let kernel = Spec::new(kernel_shape, DType::F32).unwrap();
         let upstream = Spec::new(self.sliding.output(self.filters), self.dtypes[1]).unwrap();
         [
             call(op::Conv(window), [images, kernel]),
-            call(op::ConvInputGradient { window, images: images.shape }, [upstream, kernel]),
+            call(
+                op::ConvInputGradient {
+                    window,
+                    images: images.shape,
+                },
+                [upstream, kernel],
+            ),
             call(op::ConvKernelGradient(window), [images, upstream]),
         ]
     }
 
     pub fn is_winograd(&self, isa: Isa) -> bool {
-        winograd::suits(isa, &self.sliding.window, self.calls()[0].inputs[0], self.filters)
+        winograd::suits(
+            isa,
+            &self.sliding.window,
+            self.calls()[0].inputs[0],
+            self.filters,
+        )
     }
 
     pub fn check(&self, engine: &Engine, rng: &mut Rng) -> Result<Vec<Tensor>> {
@@ -91,12 +107,32 @@ impl Case {
             }
         });
         over_filters.check(&result, &expected_result, taps * channels, "the result");
-        over_channels.check(&of_images, &expected_of_images, taps * filters, "the images' gradient");
-        over_filters.check(&of_kernel, &expected_of_kernel, one_gradient.len(), "the kernel's gradient");
+        over_channels.check(
+            &of_images,
+            &expected_of_images,
+            taps * filters,
+            "the images' gradient",
+        );
+        over_filters.check(
+            &of_kernel,
+            &expected_of_kernel,
+            one_gradient.len(),
+            "the kernel's gradient",
+        );
 
-        let fused_forward = self.epilogue.check(rng, &forward, [&images, &kernel], &result)?;
-        let fused_backward = self.epilogue.check(rng, &backward, [&upstream, &kernel], &of_images)?;
-        Ok(vec![result, of_images, of_kernel, fused_forward, fused_backward])
+        let fused_forward = self
+            .epilogue
+            .check(rng, &forward, [&images, &kernel], &result)?;
+        let fused_backward =
+            self.epilogue
+                .check(rng, &backward, [&upstream, &kernel], &of_images)?;
+        Ok(vec![
+            result,
+            of_images,
+            of_kernel,
+            fused_forward,
+            fused_backward,
+        ])
     }
 }
 
@@ -110,24 +146,33 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
     // Images of about one band, which the source limits or the target does.
     shapes.extend(around(BAND_FLOATS / (32 * 8)).map(|height| ([2, height, 32, 8], 3, pointwise)));
     shapes.extend(around(BAND_FLOATS / (32 * 8)).map(|height| ([2, height, 32, 3], 8, same)));
-    // Lines of about the fewest pixels in a band, of about the most in the kernel's gradient, and longer than a band.
+    // Lines of about the fewest pixels in a band, of about the most in the kernel's gradient, and
+    // longer than a band.
     shapes.extend(
-        around(MIN_BAND_PIXELS).map(|pixels| ([1, 5, pixels, 3], BAND_FLOATS / MIN_BAND_PIXELS, same)),
+        around(MIN_BAND_PIXELS)
+            .map(|pixels| ([1, 5, pixels, 3], BAND_FLOATS / MIN_BAND_PIXELS, same)),
     );
     shapes.extend(around(BAND_PIXELS).map(|pixels| ([1, 5, pixels + 2, 3], 5, valid)));
     shapes.push((
         [2, 1, BAND_FLOATS + 1, 3],
         5,
-        Window::new([1, 3]).dilation([1, 64]).padding(Padding::Causal),
+        Window::new([1, 3])
+            .dilation([1, 64])
+            .padding(Padding::Causal),
     ));
     // The kernel's gradient reads exactly one panel of filters in place.
     shapes.extend(around(width).map(|filters| ([2, 21, 23, 3], filters, valid)));
     // As many bands as partial sums, and kernels too large for two of those.
     shapes.extend(around(MAX_TASKS).map(|batch| ([batch, 6, 7, 5], 2 * width + 1, same)));
-    shapes.extend([255, 257].map(|filters| ([2, 5, 4, PARTIALS_LEN / 2 / 256], filters, pointwise)));
+    shapes
+        .extend([255, 257].map(|filters| ([2, 5, 4, PARTIALS_LEN / 2 / 256], filters, pointwise)));
     // First layers, with results beyond the cache.
     shapes.push(([2, L2_FLOATS / (2 * 91 * 17) + 3, 93, 3], 17, valid));
-    shapes.push(([1, 131, 127, 3], 9, Window::new([7, 7]).strides([2, 2]).padding(Padding::Same)));
+    shapes.push((
+        [1, 131, 127, 3],
+        9,
+        Window::new([7, 7]).strides([2, 2]).padding(Padding::Same),
+    ));
     // Strides and dilations that skip lines, and that go beyond the image.
     for step in [2, 5, 40] {
         shapes.push(([2, 33, 37, 7], 9, same.dilation([step, step])));
@@ -138,7 +183,10 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
     shapes.push((
         [2, 1, 1, 3],
         5,
-        Window::new([2, 2]).dilation([2, 2]).strides([2, 2]).padding(Padding::Same),
+        Window::new([2, 2])
+            .dilation([2, 2])
+            .strides([2, 2])
+            .padding(Padding::Same),
     ));
     shapes.push(([0, 9, 9, 3], 5, same));
     for _ in 0..40 {
@@ -146,7 +194,9 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
         let Sliding { images, window } = Sliding::random(rng, &[1, 1, 2, 9], 70, channels);
         shapes.push((images, rng.size(1, 40), window));
     }
-    let cases = shapes.into_iter().map(|(images, filters, window)| Case::new(rng, images, filters, window));
+    let cases = shapes
+        .into_iter()
+        .map(|(images, filters, window)| Case::new(rng, images, filters, window));
     cases.filter(|case| !case.is_winograd(isa)).collect()
 }
 
@@ -164,22 +214,43 @@ fn the_cases_take_every_way_of_reading_bands() {
         let bands = &conv.bands;
         branches.note("several workers", conv.workers > 1);
         branches.note("several bands", bands.per_image() > 1);
-        branches.note("a short last band", !bands.down.count().is_multiple_of(bands.height));
-        branches.note("a line is longer than a band", bands.line_step() > BAND_FLOATS);
+        branches.note(
+            "a short last band",
+            !bands.down.count().is_multiple_of(bands.height),
+        );
+        branches.note(
+            "a line is longer than a band",
+            bands.line_step() > BAND_FLOATS,
+        );
         branches.note("bands are copied", bands.is_copied);
-        branches.note("several lines for each tap", bands.tap_offsets.is_some() && bands.height > 1);
-        branches.note("results beyond the cache", forward.outputs[0].shape.size() >= L2_FLOATS);
+        branches.note(
+            "several lines for each tap",
+            bands.tap_offsets.is_some() && bands.height > 1,
+        );
+        branches.note(
+            "results beyond the cache",
+            forward.outputs[0].shape.size() >= L2_FLOATS,
+        );
 
         let transposed = DirectConv::backward(machine, window, &backward, None);
         branches.note("several phases", transposed.phases.len() > 1);
-        branches.note("a phase with no taps", transposed.phases.iter().any(|(_, runs)| runs.is_empty()));
+        branches.note(
+            "a phase with no taps",
+            transposed.phases.iter().any(|(_, runs)| runs.is_empty()),
+        );
         branches.note("no taps at all", transposed.taps.is_empty());
-        branches.note("copied by tap going backwards", transposed.bands.tap_offsets.is_some());
+        branches.note(
+            "copied by tap going backwards",
+            transposed.bands.tap_offsets.is_some(),
+        );
 
         let gradient = DirectKernelGradient::new(machine, window, &to_kernel);
         branches.note("one partial sum", gradient.partials == 1);
         branches.note("the most partial sums", gradient.partials == MAX_TASKS);
-        branches.note("several chunks of filters", gradient.chunk_filters < case.filters);
+        branches.note(
+            "several chunks of filters",
+            gradient.chunk_filters < case.filters,
+        );
     });
 }
 
@@ -203,14 +274,24 @@ fn scratch_bytes(threads: usize, images: [usize; 4], window: Window) -> [usize; 
 /// The scratch is filled anew for each band, so its size is also the work of copying.
 #[test]
 fn a_band_does_not_hold_the_lines_that_dilation_skips() {
-    let dilated = |lines| Window::new([3, 3]).dilation([lines, 1]).padding(Padding::Same);
+    let dilated = |lines| {
+        Window::new([3, 3])
+            .dilation([lines, 1])
+            .padding(Padding::Same)
+    };
     let images = [1, 256, 256, 8];
-    assert_eq!(scratch_bytes(1, images, dilated(1000)), scratch_bytes(1, images, dilated(10)));
+    assert_eq!(
+        scratch_bytes(1, images, dilated(1000)),
+        scratch_bytes(1, images, dilated(10))
+    );
 }
 
 #[test]
 fn threads_that_have_no_band_take_no_scratch() {
     let window = Window::new([1, 3]).padding(Padding::Same);
     let sequences = [2, 1, 1_000_000, 4];
-    assert_eq!(scratch_bytes(64, sequences, window), scratch_bytes(2, sequences, window));
+    assert_eq!(
+        scratch_bytes(64, sequences, window),
+        scratch_bytes(2, sequences, window)
+    );
 }

@@ -3,7 +3,8 @@
 use alloc::{vec, vec::Vec};
 
 use super::{
-    BUFFER_FLOATS, FastPath, Instruction, MAX_SLOTS, Opcode, Program, STRIP_VECTORS, Slot, SlotKind, View,
+    BUFFER_FLOATS, FastPath, Instruction, MAX_SLOTS, Opcode, Program, STRIP_VECTORS, Slot,
+    SlotKind, View,
 };
 use crate::{
     Binary, Unary,
@@ -38,27 +39,55 @@ impl Program {
         let homes = vec![None; formula.terms.len()];
         let kinds = Vec::with_capacity(homes.len() + 1);
         let instructions = Vec::with_capacity(2 * homes.len());
-        let mut compiler = Compiler { formula, kinds, instructions, homes, accumulator: None };
+        let mut compiler = Compiler {
+            formula,
+            kinds,
+            instructions,
+            homes,
+            accumulator: None,
+        };
         compiler.compile();
-        let Compiler { kinds, instructions, .. } = compiler;
+        let Compiler {
+            kinds,
+            instructions,
+            ..
+        } = compiler;
 
         let strip = STRIP_VECTORS * isa.lanes();
         let streams = kinds.iter().filter(|kind| kind.is_stream()).count();
         let room = (BUFFER_FLOATS - (kinds.len() - streams) * strip) / streams;
         let block = (1 << room.ilog2()).min(MAX_BLOCK);
-        let is_large = |kind: &SlotKind| matches!(kind, SlotKind::Input(_, view) if view.axes.rank == 1 && formula.len >= MIN_PREFETCHED_LEN);
-        let prefetched = (0..).zip(&kinds).filter(|(_, kind)| is_large(kind)).map(|(slot, _)| slot).collect();
+        let is_large = |kind: &SlotKind| {
+            formula.len >= MIN_PREFETCHED_LEN
+                && matches!(kind, SlotKind::Input(_, view) if view.axes.rank == 1)
+        };
+        let prefetched = (0..)
+            .zip(&kinds)
+            .filter(|(_, kind)| is_large(kind))
+            .map(|(slot, _)| slot)
+            .collect();
         let mut used = 0;
         let slots = kinds.into_iter().map(|kind| {
             let offset = used;
             used += if kind.is_stream() { block } else { strip };
             Slot { kind, offset }
         });
-        let cycles = instructions.iter().map(|instruction| cycles(instruction.opcode)).sum::<usize>()
+        let cycles = instructions
+            .iter()
+            .map(|instruction| cycles(instruction.opcode))
+            .sum::<usize>()
             + STREAM_CYCLES * streams;
         let fast_path = FastPath::find(formula);
         let cycles = fast_path.as_ref().map_or(cycles, FastPath::cycles);
-        Self { len: formula.len, fast_path, slots: slots.collect(), instructions, prefetched, block, cycles }
+        Self {
+            len: formula.len,
+            fast_path,
+            slots: slots.collect(),
+            instructions,
+            prefetched,
+            block,
+            cycles,
+        }
     }
 }
 
@@ -87,7 +116,13 @@ fn cycles(opcode: Opcode) -> usize {
         | Opcode::SubFrom
         | Opcode::Select
         | Opcode::Unary(
-            Unary::Neg | Unary::Abs | Unary::Sign | Unary::Square | Unary::Floor | Unary::Round | Unary::Relu,
+            Unary::Neg
+            | Unary::Abs
+            | Unary::Sign
+            | Unary::Square
+            | Unary::Floor
+            | Unary::Round
+            | Unary::Relu,
         )
         | Opcode::Binary(
             Binary::Add
@@ -107,16 +142,27 @@ fn cycles(opcode: Opcode) -> usize {
 }
 
 fn operands(term: &Term) -> &[usize] {
-    if let Term::Apply(function, operands) = term { &operands[..function.arity()] } else { &[] }
+    if let Term::Apply(function, operands) = term {
+        &operands[..function.arity()]
+    } else {
+        &[]
+    }
 }
 
 impl Compiler<'_> {
     fn compile(&mut self) {
-        let Formula { terms, outputs, inputs, .. } = self.formula;
+        let Formula {
+            terms,
+            outputs,
+            inputs,
+            ..
+        } = self.formula;
         // The last term that reads each one.
         let mut last_use: Vec<usize> = (0..terms.len()).collect();
         for (index, term) in terms.iter().enumerate() {
-            operands(term).iter().for_each(|&operand| last_use[operand] = index);
+            operands(term)
+                .iter()
+                .for_each(|&operand| last_use[operand] = index);
         }
         let mut postponed = Vec::new();
         for (index, term) in terms.iter().enumerate() {
@@ -124,7 +170,9 @@ impl Compiler<'_> {
                 Term::Input(input) if inputs[input].spec.shape.size() == 1 => {
                     self.place(index, SlotKind::Scalar(input, inputs[input].spec.dtype));
                 }
-                Term::Input(input) => self.place(index, SlotKind::Input(input, View::new(&inputs[input]))),
+                Term::Input(input) => {
+                    self.place(index, SlotKind::Input(input, View::new(&inputs[input])))
+                }
                 Term::Product => self.place(index, SlotKind::GemmResult),
                 Term::Constant(value) => self.place(index, SlotKind::Constant(value as f32)),
                 Term::Apply(function, operands) => {
@@ -132,14 +180,26 @@ impl Compiler<'_> {
                     self.accumulator = Some(index);
                 }
             }
-            for (output, store) in outputs.iter().enumerate().filter(|(_, store)| store.term == index) {
+            for (output, store) in outputs
+                .iter()
+                .enumerate()
+                .filter(|(_, store)| store.term == index)
+            {
                 self.load(index);
                 let target = self.slot(SlotKind::Output(output, store.dtype));
-                let is_overwritten =
-                    |term: &Term| matches!(*term, Term::Input(input) if store.overwrites == Some(input));
-                let still_read =
-                    terms.iter().position(is_overwritten).is_some_and(|old| last_use[old] > index);
-                let first = if still_read { self.slot(SlotKind::Temporary) } else { target };
+                let is_overwritten = |term: &Term| match *term {
+                    Term::Input(input) => store.overwrites == Some(input),
+                    _ => false,
+                };
+                let still_read = terms
+                    .iter()
+                    .position(is_overwritten)
+                    .is_some_and(|old| last_use[old] > index);
+                let first = if still_read {
+                    self.slot(SlotKind::Temporary)
+                } else {
+                    target
+                };
                 postponed.extend(still_read.then_some([first, target]));
                 self.emit(Opcode::Store, [first; 2]);
                 self.homes[index] = Some(first);
@@ -147,7 +207,8 @@ impl Compiler<'_> {
             // A term that only the next instruction reads can stay in the accumulator. `apply`
             // spills it if need be.
             let next = (index + 1..terms.len()).find(|&later| {
-                !operands(&terms[later]).is_empty() || outputs.iter().any(|store| store.term == later)
+                !operands(&terms[later]).is_empty()
+                    || outputs.iter().any(|store| store.term == later)
             });
             if last_use[index] > index && next != Some(last_use[index]) {
                 self.home(index);
@@ -216,10 +277,16 @@ impl Compiler<'_> {
 
     fn emit(&mut self, opcode: Opcode, slots: [u8; 2]) {
         let streams = slots.map(|slot| -i8::from(self.kinds[usize::from(slot)].is_stream()));
-        self.instructions.push(Instruction { opcode, slots, streams });
+        self.instructions.push(Instruction {
+            opcode,
+            slots,
+            streams,
+        });
         // Peephole optimisation: two sequences that are common in optimizers become one instruction
         // each, with the same rounding.
-        let Some(&[first, second, third]) = self.instructions.last_chunk() else { return };
+        let Some(&[first, second, third]) = self.instructions.last_chunk() else {
+            return;
+        };
         let (opcode, [a, b]) = match [first.opcode, second.opcode, third.opcode] {
             [Opcode::Sub, Opcode::Mul, Opcode::Add] if first.slots == third.slots => {
                 (Opcode::MovingAverage, [first, second])

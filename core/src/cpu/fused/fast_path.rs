@@ -46,8 +46,13 @@ struct Terms<'a>(&'a Formula);
 
 impl Terms<'_> {
     fn applies<const N: usize>(self, term: usize, wanted: Function) -> Option<[usize; N]> {
-        let Term::Apply(function, operands) = self.0.terms[term] else { return None };
-        operands.first_chunk().copied().filter(|_| function == wanted)
+        let Term::Apply(function, operands) = self.0.terms[term] else {
+            return None;
+        };
+        operands
+            .first_chunk()
+            .copied()
+            .filter(|_| function == wanted)
     }
 
     fn binary(self, term: usize, function: Binary) -> Option<[usize; 2]> {
@@ -55,11 +60,16 @@ impl Terms<'_> {
     }
 
     fn unary(self, term: usize, function: Unary) -> Option<usize> {
-        self.applies(term, Function::Unary(function)).map(|[operand]| operand)
+        self.applies(term, Function::Unary(function))
+            .map(|[operand]| operand)
     }
 
     fn constant(self, term: usize) -> Option<f32> {
-        if let Term::Constant(value) = self.0.terms[term] { Some(value as f32) } else { None }
+        if let Term::Constant(value) = self.0.terms[term] {
+            Some(value as f32)
+        } else {
+            None
+        }
     }
 
     fn is_zero(self, term: usize) -> bool {
@@ -72,7 +82,9 @@ impl Terms<'_> {
 
     /// A `float32` input of `len` elements.
     fn input(self, term: usize, len: usize) -> Option<usize> {
-        let Term::Input(input) = self.0.terms[term] else { return None };
+        let Term::Input(input) = self.0.terms[term] else {
+            return None;
+        };
         let spec = self.0.inputs[input].spec;
         (spec.dtype == DType::F32 && spec.shape.size() == len).then_some(input)
     }
@@ -96,19 +108,32 @@ impl Terms<'_> {
     fn bias(self, result: usize) -> Option<FastPath> {
         let rectified = self.unary(result, Unary::Relu);
         let [gemm_result, row] = self.binary(rectified.unwrap_or(result), Binary::Add)?;
-        let Term::Input(input) = self.0.terms[row] else { return None };
+        let Term::Input(input) = self.0.terms[row] else {
+            return None;
+        };
         let load = &self.0.inputs[input];
-        let len = *load.over.last().filter(|&&len| load.spec.shape.last() == Some(&len))?;
-        let input =
-            self.input(row, len).filter(|_| self.is_gemm_result(gemm_result) && len >= MIN_BIAS_LEN)?;
-        Some(FastPath::Bias { input, len, has_relu: rectified.is_some() })
+        let len = *load
+            .over
+            .last()
+            .filter(|&&len| load.spec.shape.last() == Some(&len))?;
+        let input = self
+            .input(row, len)
+            .filter(|_| self.is_gemm_result(gemm_result) && len >= MIN_BIAS_LEN)?;
+        Some(FastPath::Bias {
+            input,
+            len,
+            has_relu: rectified.is_some(),
+        })
     }
 
     fn relu_gradient(self, result: usize) -> Option<FastPath> {
         let [is_positive, gemm_result, otherwise] = self.applies(result, Function::Select)?;
         let [level, floor] = self.binary(is_positive, Binary::Greater)?;
-        let matches = self.is_gemm_result(gemm_result) && self.is_zero(otherwise) && self.is_zero(floor);
-        self.stream(level).filter(|_| matches).map(|input| FastPath::ReluGradient { input })
+        let matches =
+            self.is_gemm_result(gemm_result) && self.is_zero(otherwise) && self.is_zero(floor);
+        self.stream(level)
+            .filter(|_| matches)
+            .map(|input| FastPath::ReluGradient { input })
     }
 
     fn adam(self, result: usize) -> Option<FastPath> {
@@ -119,18 +144,29 @@ impl Terms<'_> {
         let velocity = self.unary(root, Unary::Sqrt)?;
         let (gradient, old_momentum, first_share) = self.average(momentum)?;
         let (squared, old_velocity, second_share) = self.average(velocity)?;
-        self.unary(squared, Unary::Square).filter(|&term| term == gradient)?;
+        self.unary(squared, Unary::Square)
+            .filter(|&term| term == gradient)?;
         let (weight, decay) = match self.binary(before, Binary::Sub) {
             Some([weight, lost]) => {
-                let [_, share] = self.binary(lost, Binary::Mul).filter(|lost| lost[0] == weight)?;
+                let [_, share] = self
+                    .binary(lost, Binary::Mul)
+                    .filter(|lost| lost[0] == weight)?;
                 (weight, Some(self.input(share, 1)?))
             }
             None => (before, None),
         };
         Some(FastPath::Adam(AdamUpdate {
-            gradient: if self.is_gemm_result(gradient) { None } else { Some(self.stream(gradient)?) },
+            gradient: if self.is_gemm_result(gradient) {
+                None
+            } else {
+                Some(self.stream(gradient)?)
+            },
             inputs: [old_momentum, old_velocity, self.stream(weight)?],
-            outputs: [self.output(momentum)?, self.output(velocity)?, self.output(result)?],
+            outputs: [
+                self.output(momentum)?,
+                self.output(velocity)?,
+                self.output(result)?,
+            ],
             smoothing: [first_share, second_share],
             epsilon: self.constant(epsilon)?,
             rate: self.input(rate, 1)?,
@@ -160,7 +196,9 @@ impl FastPath {
         let terms = Terms(formula);
         match &formula.outputs[..] {
             outputs if outputs.iter().any(|store| store.dtype != DType::F32) => None,
-            [only] => terms.bias(only.term).or_else(|| terms.relu_gradient(only.term)),
+            [only] => terms
+                .bias(only.term)
+                .or_else(|| terms.relu_gradient(only.term)),
             outputs @ [_, _, _] => outputs.iter().find_map(|store| terms.adam(store.term)),
             _ => None,
         }
@@ -177,7 +215,8 @@ impl FastPath {
     }
 
     /// # Safety
-    /// As for [`Interpreter::run`](super::Interpreter::run), and `operands` must be valid for the formula.
+    /// As for [`Interpreter::run`](super::Interpreter::run), and `operands` must be valid for the
+    /// formula.
     #[inline(always)]
     pub unsafe fn run<V: Vector>(
         &self,
@@ -192,7 +231,11 @@ impl FastPath {
         unsafe {
             let to = operands.output::<f32>(0).add(start);
             match *self {
-                Self::Bias { input, len: row_len, has_relu } => {
+                Self::Bias {
+                    input,
+                    len: row_len,
+                    has_relu,
+                } => {
                     let mut done = 0;
                     let mut column = start % row_len;
                     while done < len {
@@ -203,7 +246,8 @@ impl FastPath {
                         each_vector!(V, count, |place, lanes| {
                             let sum = V::load_some(gemm_result.add(place), lanes)
                                 + V::load_some(bias.add(place), lanes);
-                            if has_relu { sum.at_least(zero) } else { sum }.store_some(to.add(place), lanes);
+                            if has_relu { sum.at_least(zero) } else { sum }
+                                .store_some(to.add(place), lanes);
                         });
                         done += count;
                         column = 0;
@@ -226,19 +270,30 @@ impl FastPath {
 
 impl AdamUpdate {
     /// # Safety
-    /// `operands` must be valid for the update, the positions must exist, and no other thread may use them.
-    /// Unless the gradient is an input, `gemm_result` must hold it for those positions.
+    /// `operands` must be valid for the update, the positions must exist, and no other thread may
+    /// use them. Unless the gradient is an input, `gemm_result` must hold it for those positions.
     #[inline(always)]
-    unsafe fn run<V: Vector>(&self, operands: Operands, start: usize, len: usize, gemm_result: *const f32) {
+    unsafe fn run<V: Vector>(
+        &self,
+        operands: Operands,
+        start: usize,
+        len: usize,
+        gemm_result: *const f32,
+    ) {
         let smoothing = [V::splat(self.smoothing[0]), V::splat(self.smoothing[1])];
         let epsilon = V::splat(self.epsilon);
         // SAFETY: every access is clipped to the positions that the caller guarantees. Outputs may
         // overwrite inputs, but each vector is read in full before it is written.
         unsafe {
-            let gradients =
-                self.gradient.map_or(gemm_result, |input| operands.input::<f32>(input).add(start));
-            let from = self.inputs.map(|input| operands.input::<f32>(input).add(start));
-            let to = self.outputs.map(|output| operands.output::<f32>(output).add(start));
+            let gradients = self
+                .gradient
+                .map_or(gemm_result, |input| operands.input::<f32>(input).add(start));
+            let from = self
+                .inputs
+                .map(|input| operands.input::<f32>(input).add(start));
+            let to = self
+                .outputs
+                .map(|output| operands.output::<f32>(output).add(start));
             let rate = V::splat(*operands.input(self.rate));
             let decay = self.decay.map(|input| *operands.input::<f32>(input));
             each_vector!(V, len, |place, lanes| {
@@ -253,7 +308,8 @@ impl AdamUpdate {
                 }
                 momentum.store_some(to[0].add(place), lanes);
                 velocity.store_some(to[1].add(place), lanes);
-                (weight - momentum * rate / (velocity.sqrt() + epsilon)).store_some(to[2].add(place), lanes);
+                (weight - momentum * rate / (velocity.sqrt() + epsilon))
+                    .store_some(to[2].add(place), lanes);
             });
         }
     }
@@ -275,24 +331,36 @@ mod tests {
 
     /// Trains two dense layers, the first with a ReLU.
     fn step(x: &Tensor, weights: &[Variable], optimizer: &OptimizerState) -> Result<Vec<Tensor>> {
-        let dense =
-            |x: &Tensor, first: usize| x.matmul(&weights[first].value()?)? + weights[first + 1].value()?;
-        let (loss, gradients) =
-            x.engine().value_and_grad(weights, || dense(&dense(x, 0)?.relu()?, 2)?.square()?.mean())?;
-        optimizer.update(weights.iter().zip(&gradients)).map(|()| vec![loss])
+        let dense = |x: &Tensor, first: usize| {
+            x.matmul(&weights[first].value()?)? + weights[first + 1].value()?
+        };
+        let (loss, gradients) = x.engine().value_and_grad(weights, || {
+            dense(&dense(x, 0)?.relu()?, 2)?.square()?.mean()
+        })?;
+        optimizer
+            .update(weights.iter().zip(&gradients))
+            .map(|()| vec![loss])
     }
 
     #[test]
     fn a_training_step_takes_each_fast_path_and_has_the_bits_of_eager_operations() {
         check_steps(24, |rng| {
-            (rng.pick(&[2, 13, 64]), [(); 3].map(|()| rng.pick(&[MIN_BIAS_LEN, 21, 75, 200])))
+            (
+                rng.pick(&[2, 13, 64]),
+                [(); 3].map(|()| rng.pick(&[MIN_BIAS_LEN, 21, 75, 200])),
+            )
         });
     }
 
     #[test]
     fn the_fast_paths_keep_those_bits_when_weights_or_activations_outgrow_the_cache() {
         let hidden = 401;
-        check_steps(1, |_| (2 * TILE_ROWS + 1, [L2_FLOATS / hidden + 1, hidden, MIN_BIAS_LEN]));
+        check_steps(1, |_| {
+            (
+                2 * TILE_ROWS + 1,
+                [L2_FLOATS / hidden + 1, hidden, MIN_BIAS_LEN],
+            )
+        });
         check_steps(1, |_| (L2_FLOATS / hidden + 1, [5, hidden, MIN_BIAS_LEN]));
     }
 
@@ -300,20 +368,32 @@ mod tests {
     fn check_steps(cases: u64, sizes: impl Fn(&mut Rng) -> (usize, [usize; 3])) {
         on_every_machine(cases, |engine, rng| {
             let (rows, [features, hidden, outputs]) = sizes(rng);
-            let optimizer: Optimizer =
-                if rng.flip() { crate::train::Adam::new().into() } else { AdamW::new().into() };
-            let shapes: [&[usize]; 4] = [&[features, hidden], &[hidden], &[hidden, outputs], &[outputs]];
+            let optimizer: Optimizer = if rng.flip() {
+                crate::train::Adam::new().into()
+            } else {
+                AdamW::new().into()
+            };
+            let shapes: [&[usize]; 4] = [
+                &[features, hidden],
+                &[hidden],
+                &[hidden, outputs],
+                &[outputs],
+            ];
             let x = [rng.tensor(engine, &[rows, features])];
             let initial = shapes.map(|shape| rng.tensor(engine, shape));
             let [eager, planned] = [(); 2].map(|()| {
-                let weights = initial.each_ref().map(|value| Variable::new(value).unwrap());
+                let weights = initial
+                    .each_ref()
+                    .map(|value| Variable::new(value).unwrap());
                 (optimizer.build(engine, &weights).unwrap(), weights)
             });
             let planned_step = |x: &[Tensor]| step(&x[0], &planned.1, &planned.0);
 
             let mut taken = [0; 3];
             for work in work_of(engine, &[x[0].spec()], planned_step)? {
-                let (Work::Formula(formula) | Work::Fused(_, formula)) = work else { continue };
+                let (Work::Formula(formula) | Work::Fused(_, formula)) = work else {
+                    continue;
+                };
                 match FastPath::find(&formula) {
                     Some(FastPath::Bias { .. }) => taken[0] += 1,
                     Some(FastPath::ReluGradient { .. }) => taken[1] += 1,

@@ -40,7 +40,12 @@ impl Integers {
         );
         let inputs = formula.inputs.iter().map(View::new).collect();
         let output = &formula.outputs[0];
-        Self { len: formula.len, inputs, terms: formula.terms.clone(), output: (output.term, output.dtype) }
+        Self {
+            len: formula.len,
+            inputs,
+            terms: formula.terms.clone(),
+            output: (output.term, output.dtype),
+        }
     }
 
     /// Computes `count` positions, and says whether every result fits in `int32`.
@@ -62,12 +67,17 @@ impl Integers {
             match *term {
                 Term::Input(input) => for_dtype!(self.inputs[input].dtype, T => {
                     // SAFETY: the positions exist, and the view maps each of them into the input.
-                    unsafe { self.inputs[input].axes.at(start).gather(operands.input::<T>(input), to, Number::to_f64) }
+                    unsafe {
+                        let mut odometer = self.inputs[input].axes.at(start);
+                        odometer.gather(operands.input::<T>(input), to, Number::to_f64)
+                    }
                 }),
                 Term::Constant(value) => to.fill(value),
                 Term::Apply(function, operands) => {
                     apply(function, operands.map(|term| &earlier[term]), to);
-                    fits = to.iter().fold(true, |fits, value| fits & INT32.contains(value));
+                    fits = to
+                        .iter()
+                        .fold(true, |fits, value| fits & INT32.contains(value));
                 }
                 Term::Product => unreachable!("integer operations are never fused"),
             }
@@ -75,7 +85,9 @@ impl Integers {
         for_dtype!(self.output.1, T => {
             // SAFETY: the positions exist in the output, and only this thread has them.
             let to = unsafe { slice_at_mut(operands.output::<T>(0), start, count) };
-            to.iter_mut().zip(&values[self.output.0]).for_each(|(to, &value)| *to = Number::from_f64(value));
+            to.iter_mut()
+                .zip(&values[self.output.0])
+                .for_each(|(to, &value)| *to = Number::from_f64(value));
         });
         fits
     }
@@ -85,11 +97,15 @@ impl Integers {
 fn apply(function: Function, [a, b, c]: [&[f64; BLOCK]; 3], to: &mut [f64]) {
     macro_rules! each {
         (|$a:pat_param, $b:pat_param| $body:expr) => {
-            to.iter_mut().zip(a.iter().zip(b)).for_each(|(to, (&$a, &$b))| *to = f64::from($body))
+            to.iter_mut()
+                .zip(a.iter().zip(b))
+                .for_each(|(to, (&$a, &$b))| *to = f64::from($body))
         };
     }
     match function {
-        Function::Select => (0..to.len()).for_each(|i| to[i] = if a[i] != 0.0 { b[i] } else { c[i] }),
+        Function::Select => {
+            (0..to.len()).for_each(|i| to[i] = if a[i] != 0.0 { b[i] } else { c[i] })
+        }
         Function::Unary(Unary::Neg) => each!(|a, _| -a),
         Function::Unary(Unary::Abs) => each!(|a, _| a.abs()),
         Function::Unary(Unary::Sign) => each!(|a, _| (a as i32).signum()),
@@ -99,7 +115,9 @@ fn apply(function: Function, [a, b, c]: [&[f64; BLOCK]; 3], to: &mut [f64]) {
         Function::Binary(Binary::Sub) => each!(|a, b| a - b),
         Function::Binary(Binary::Mul) => each!(|a, b| a * b),
         Function::Binary(Binary::Pow) => {
-            each!(|a, b| (a as i32).checked_pow(b as u32).map_or(f64::INFINITY, f64::from))
+            each!(|a, b| (a as i32)
+                .checked_pow(b as u32)
+                .map_or(f64::INFINITY, f64::from))
         }
         Function::Binary(Binary::Maximum) => each!(|a, b| a.max(b)),
         Function::Binary(Binary::Minimum) => each!(|a, b| a.min(b)),
@@ -110,7 +128,9 @@ fn apply(function: Function, [a, b, c]: [&[f64; BLOCK]; 3], to: &mut [f64]) {
         Function::Binary(Binary::Greater) => each!(|a, b| a > b),
         Function::Binary(Binary::GreaterEqual) => each!(|a, b| a >= b),
         // These leave a whole number as it is.
-        Function::Unary(Unary::Floor | Unary::Round) | Function::Cast(_) | Function::StopGradient => {
+        Function::Unary(Unary::Floor | Unary::Round)
+        | Function::Cast(_)
+        | Function::StopGradient => {
             each!(|a, _| a)
         }
         Function::Unary(
@@ -126,7 +146,9 @@ fn apply(function: Function, [a, b, c]: [&[f64; BLOCK]; 3], to: &mut [f64]) {
             | Unary::Tanh
             | Unary::Softplus,
         )
-        | Function::Binary(Binary::Div) => unreachable!("{function:?} is computed in floating point"),
+        | Function::Binary(Binary::Div) => {
+            unreachable!("{function:?} is computed in floating point")
+        }
     }
 }
 
@@ -135,15 +157,24 @@ impl Routine for Integers {
         let overflowed = AtomicBool::new(false);
         // SAFETY: each task reads and writes only the positions of its range.
         unsafe {
-            machine.split(self.len, BLOCK, self.len.saturating_mul(CYCLES_PER_ELEMENT), &|range| {
-                let mut values = [[0.0; BLOCK]; MAX_TERMS];
-                for start in range.clone().step_by(BLOCK) {
-                    if !self.block(operands, start, BLOCK.min(range.end - start), &mut values) {
-                        overflowed.store(true, Relaxed);
+            machine.split(
+                self.len,
+                BLOCK,
+                self.len.saturating_mul(CYCLES_PER_ELEMENT),
+                &|range| {
+                    let mut values = [[0.0; BLOCK]; MAX_TERMS];
+                    for start in range.clone().step_by(BLOCK) {
+                        if !self.block(operands, start, BLOCK.min(range.end - start), &mut values) {
+                            overflowed.store(true, Relaxed);
+                        }
                     }
-                }
-            });
+                },
+            );
         }
-        if overflowed.into_inner() { Err(Fault::Arithmetic.error()) } else { Ok(()) }
+        if overflowed.into_inner() {
+            Err(Fault::Arithmetic.error())
+        } else {
+            Ok(())
+        }
     }
 }

@@ -15,6 +15,10 @@ use crate::{
     dtype::{Number, for_dtype},
 };
 
+/// How far ahead an epilogue prefetches into L1 what the GEMM has already brought into L2.
+const EPILOGUE_PREFETCH_STRIPS: usize = 2;
+
+/// Memory on the stack for the slots that are not used in place.
 #[repr(align(64))]
 struct Buffer([MaybeUninit<f32>; BUFFER_FLOATS]);
 
@@ -86,7 +90,11 @@ impl Interpreter<'_> {
         if let Some(program) = program {
             // SAFETY: a program is present, and the caller guarantees that `operands` are its
             // operands.
-            unsafe { Self::with(program, isa, operands, |interpreter| body(Some(interpreter))) }
+            unsafe {
+                Self::with(program, isa, operands, |interpreter| {
+                    body(Some(interpreter))
+                })
+            }
         } else {
             body(None)
         }
@@ -108,18 +116,27 @@ impl Interpreter<'_> {
         // In reverse, so that an input which is overwritten is prefetched for writing.
         for slot in self.program.slots.iter().rev() {
             let (base, size, purpose) = match &slot.kind {
-                SlotKind::Input(input, view) if view.axes.rank == 1 && !fits_l2 => {
-                    (self.operands.inputs[*input], view.dtype.size(), Purpose::Reading)
-                }
+                SlotKind::Input(input, view) if view.axes.rank == 1 && !fits_l2 => (
+                    self.operands.inputs[*input],
+                    view.dtype.size(),
+                    Purpose::Reading,
+                ),
                 SlotKind::Output(output, _) if fits_l2 && is_private(*output) => continue,
-                SlotKind::Output(output, dtype) => {
-                    (self.operands.outputs[*output], dtype.size(), Purpose::Writing)
-                }
+                SlotKind::Output(output, dtype) => (
+                    self.operands.outputs[*output],
+                    dtype.size(),
+                    Purpose::Writing,
+                ),
                 _ => continue,
             };
-            prefetcher.add(purpose, base.wrapping_add(start * size), [rows, columns * size], width * size);
+            prefetcher.add(
+                purpose,
+                base.wrapping_add(start * size),
+                [rows, columns * size],
+                width * size,
+            );
         }
-        self.prefetch_distance = 2 * self.strip;
+        self.prefetch_distance = EPILOGUE_PREFETCH_STRIPS * self.strip;
     }
 
     /// Computes `len` positions from `start`. In an epilogue, `gemm_result` points to the matmul's
@@ -148,7 +165,11 @@ impl Interpreter<'_> {
     ) {
         let isa = self.isa;
         let operands = self.operands;
-        let (rows, len) = if columns == width { (1, rows * columns) } else { (rows, columns) };
+        let (rows, len) = if columns == width {
+            (1, rows * columns)
+        } else {
+            (rows, columns)
+        };
         let lines = (0..rows).map(|row| (start + row * width, gemm_result.wrapping_add(row * len)));
         // SAFETY: each row is a range that the caller guarantees, with its own part of
         // `gemm_result`, and `with` was given the program's operands.
@@ -173,10 +194,16 @@ impl Interpreter<'_> {
         while done < len {
             // Whole strips are used in place. A final partial strip is copied through the buffer.
             let rest = (len - done).min(self.program.block);
-            let count = if rest < self.strip { rest } else { rest - rest % (STRIP_VECTORS * V::LANES) };
-            // SAFETY: the block is inside the caller's range, and `bind_block` points every slot at whole strips.
+            let count = if rest < self.strip {
+                rest
+            } else {
+                rest - rest % (STRIP_VECTORS * V::LANES)
+            };
+            // SAFETY: the block is inside the caller's range, and `bind_block` points every slot at
+            // whole strips.
             unsafe {
-                let needs_write_back = self.bind_block(start + done, count, gemm_result.wrapping_add(done));
+                let needs_write_back =
+                    self.bind_block(start + done, count, gemm_result.wrapping_add(done));
                 self.execute::<V>(count);
                 if needs_write_back {
                     self.write_back(start + done, count);
@@ -215,7 +242,13 @@ impl Interpreter<'_> {
                         needs_write_back = true;
                         area
                     }
-                    SlotKind::Input(input, View { dtype: DType::F32, axes }) if whole && axes.rank == 1 => {
+                    SlotKind::Input(
+                        input,
+                        View {
+                            dtype: DType::F32,
+                            axes,
+                        },
+                    ) if whole && axes.rank == 1 => {
                         self.operands.input::<f32>(*input).add(start).cast_mut()
                     }
                     SlotKind::Input(input, view) => self.gather(index, *input, view, start, count),
@@ -249,7 +282,11 @@ impl Interpreter<'_> {
                 && axes.strides[0] == 1
                 && (self.strip..=odometer.run()).contains(&count)
             {
-                return self.operands.input::<f32>(input).offset(odometer.offset).cast_mut();
+                return self
+                    .operands
+                    .input::<f32>(input)
+                    .offset(odometer.offset)
+                    .cast_mut();
             }
             // A repeating row, such as a bias, is often still in the buffer from the previous
             // block.
@@ -263,7 +300,11 @@ impl Interpreter<'_> {
                 if count < self.strip {
                     slice_at_mut(area, 0, self.strip).fill(0.0);
                 }
-                for_dtype!(view.dtype, T => odometer.gather(self.operands.input::<T>(input), slice_at_mut(area, 0, count), Number::to_f32));
+                for_dtype!(view.dtype, T => odometer.gather(
+                    self.operands.input::<T>(input),
+                    slice_at_mut(area, 0, count),
+                    Number::to_f32,
+                ));
             }
             area
         }
@@ -285,7 +326,9 @@ impl Interpreter<'_> {
                 for_dtype!(dtype, T => {
                     // SAFETY: the positions exist in the output, and only this thread has them.
                     let to = unsafe { slice_at_mut(base.cast::<T>(), start, count) };
-                    to.iter_mut().zip(values).for_each(|(to, &value)| *to = Number::from_f32(value));
+                    to.iter_mut()
+                        .zip(values)
+                        .for_each(|(to, &value)| *to = Number::from_f32(value));
                 });
             }
         }
@@ -303,8 +346,8 @@ impl Interpreter<'_> {
         let one = V::splat(1.0);
         for position in (0..count).step_by(STRIP_VECTORS * V::LANES) {
             for &slot in &program.prefetched {
-                let next =
-                    pointers[usize::from(slot) % MAX_SLOTS].wrapping_add(position + self.prefetch_distance);
+                let next = pointers[usize::from(slot) % MAX_SLOTS]
+                    .wrapping_add(position + self.prefetch_distance);
                 (0..STRIP_VECTORS * V::LANES)
                     .step_by(CACHE_LINE_FLOATS)
                     .for_each(|line| prefetch(next.wrapping_add(line)));
@@ -331,7 +374,9 @@ impl Interpreter<'_> {
                         };)+
                     }};
                     (@find [$($operand:ident $which:tt)*]) => { $(let $operand = slot!($which);)* };
-                    (@load $i:literal [$($operand:ident $which:tt)*]) => { $(let $operand = V::load($operand.add($i * V::LANES));)* };
+                    (@load $i:literal [$($operand:ident $which:tt)*]) => {
+                        $(let $operand = V::load($operand.add($i * V::LANES));)*
+                    };
                 }
                 // SAFETY: `position` starts a strip below `count`, and the caller guarantees a
                 // whole strip there in every stream. Other slots mask the position to zero.
@@ -361,11 +406,17 @@ impl Interpreter<'_> {
                         Opcode::Binary(Binary::Maximum) => each!(|x, a @ 0| math::maximum(x, a)),
                         Opcode::Binary(Binary::Minimum) => each!(|x, a @ 0| math::minimum(x, a)),
                         Opcode::Binary(Binary::Equal) => each!(|x, a @ 0| math::flag(x.equal(a))),
-                        Opcode::Binary(Binary::NotEqual) => each!(|x, a @ 0| x.equal(a).select(zero, one)),
+                        Opcode::Binary(Binary::NotEqual) => {
+                            each!(|x, a @ 0| x.equal(a).select(zero, one))
+                        }
                         Opcode::Binary(Binary::Less) => each!(|x, a @ 0| math::flag(x.less(a))),
-                        Opcode::Binary(Binary::LessEqual) => each!(|x, a @ 0| math::flag(x.less_equal(a))),
+                        Opcode::Binary(Binary::LessEqual) => {
+                            each!(|x, a @ 0| math::flag(x.less_equal(a)))
+                        }
                         Opcode::Binary(Binary::Greater) => each!(|x, a @ 0| math::flag(a.less(x))),
-                        Opcode::Binary(Binary::GreaterEqual) => each!(|x, a @ 0| math::flag(a.less_equal(x))),
+                        Opcode::Binary(Binary::GreaterEqual) => {
+                            each!(|x, a @ 0| math::flag(a.less_equal(x)))
+                        }
                         opcode @ (Opcode::Unary(
                             Unary::Sign
                             | Unary::Exp
@@ -384,7 +435,8 @@ impl Interpreter<'_> {
                         | Opcode::Binary(
                             Binary::Pow | Binary::Add | Binary::Sub | Binary::Mul | Binary::Div,
                         )) => {
-                            // A copy, because taking the accumulator's address would keep it in memory throughout.
+                            // A copy, because taking the accumulator's address would keep it in
+                            // memory throughout.
                             let mut values = accumulator;
                             let live = (count - position).min(STRIP_VECTORS * V::LANES);
                             call_out_of_line(
@@ -407,7 +459,11 @@ impl Interpreter<'_> {
 /// # Safety
 /// For `Binary::Pow`, `operand` must point to as many floats as `values` has.
 unsafe fn call_out_of_line(isa: Isa, opcode: Opcode, values: &mut [f32], operand: *const f32) {
-    let mut each = |function: fn(f32) -> f32| values.iter_mut().for_each(|value| *value = function(*value));
+    let mut each = |function: fn(f32) -> f32| {
+        values
+            .iter_mut()
+            .for_each(|value| *value = function(*value))
+    };
     match opcode {
         Opcode::Unary(Unary::Sin) => each(libm::sinf),
         Opcode::Unary(Unary::Cos) => each(libm::cosf),
@@ -417,7 +473,11 @@ unsafe fn call_out_of_line(isa: Isa, opcode: Opcode, values: &mut [f32], operand
             // SAFETY: this is a power, for which the caller guarantees that many floats.
             let powers = unsafe { slice_at(operand, 0, values.len()) };
             for (x, &power) in values.iter_mut().zip(powers) {
-                *x = if power == 2.0 { *x * *x } else { libm::powf(*x, power) };
+                *x = if power == 2.0 {
+                    *x * *x
+                } else {
+                    libm::powf(*x, power)
+                };
             }
         }
         Opcode::Binary(
@@ -462,7 +522,13 @@ fn vector_function<V: Vector>(function: Unary, values: &mut [f32]) {
         Unary::Sigmoid => map_in_place!(V, values, |x| math::sigmoid(x)),
         Unary::Tanh => map_in_place!(V, values, |x| math::tanh(x)),
         Unary::Softplus => map_in_place!(V, values, |x| math::softplus(x)),
-        Unary::Neg | Unary::Abs | Unary::Square | Unary::Sqrt | Unary::Relu | Unary::Sin | Unary::Cos => {
+        Unary::Neg
+        | Unary::Abs
+        | Unary::Square
+        | Unary::Sqrt
+        | Unary::Relu
+        | Unary::Sin
+        | Unary::Cos => {
             unreachable!("{function:?} is computed elsewhere")
         }
     }

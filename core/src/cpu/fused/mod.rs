@@ -39,7 +39,11 @@ use crate::{Binary, DType, Result, Unary, backend::Load};
 const STRIP_VECTORS: usize = 8;
 
 /// The size of the stack buffer that holds constants, temporaries and converted operands.
-const BUFFER_FLOATS: usize = if cfg!(target_os = "none") { 1 << 11 } else { 1 << 13 };
+const BUFFER_FLOATS: usize = if cfg!(target_os = "none") {
+    1 << 11
+} else {
+    1 << 13
+};
 const MAX_SLOTS: usize = 64;
 
 /// The number of elements that cycle estimates are given for.
@@ -96,10 +100,21 @@ impl View {
         if let [len] = *load.over
             && load.spec.shape == load.over
         {
-            return Self { dtype: load.spec.dtype, axes: Axes::new([(len, 1)].into_iter()) };
+            return Self {
+                dtype: load.spec.dtype,
+                axes: Axes::new([(len, 1)].into_iter()),
+            };
         }
-        let strides = load.spec.shape.strides_over(&load.over).into_iter().map(|stride| stride as isize);
-        Self { dtype: load.spec.dtype, axes: Axes::new(load.over.iter().copied().zip(strides)) }
+        let strides = load
+            .spec
+            .shape
+            .strides_over(&load.over)
+            .into_iter()
+            .map(|stride| stride as isize);
+        Self {
+            dtype: load.spec.dtype,
+            axes: Axes::new(load.over.iter().copied().zip(strides)),
+        }
     }
 }
 

@@ -36,9 +36,19 @@ impl Case {
             let own = shape.map(|size| if rng.below(3) == 0 { 1 } else { size });
             Spec::new(own, float_type(rng)).unwrap()
         };
-        let inputs: Vec<Spec> = [whole].into_iter().chain((1..inputs).map(|_| broadcast())).collect();
-        let outputs = (1..inputs.len()).take(Formula::MAX_OUTPUTS).map(|_| float_type(rng)).collect();
-        Self { shape, inputs, outputs }
+        let inputs: Vec<Spec> = [whole]
+            .into_iter()
+            .chain((1..inputs).map(|_| broadcast()))
+            .collect();
+        let outputs = (1..inputs.len())
+            .take(Formula::MAX_OUTPUTS)
+            .map(|_| float_type(rng))
+            .collect();
+        Self {
+            shape,
+            inputs,
+            outputs,
+        }
     }
 
     /// The input after which the first output is stored.
@@ -48,23 +58,41 @@ impl Case {
 
     fn formula(&self) -> Formula {
         let shape = Shape::new(self.shape).unwrap();
-        let mut formula = Formula { len: shape.size(), ..Formula::default() };
+        let mut formula = Formula {
+            len: shape.size(),
+            ..Formula::default()
+        };
         let mut term = formula.load(Load::new(self.inputs[0], shape));
         for (index, &spec) in self.inputs.iter().enumerate().skip(1) {
             let input = formula.load(Load::new(spec, shape));
             term = formula.push(Term::Apply(Function::Binary(Binary::Sub), [term, input, 0]));
             if let Some(output) = index.checked_sub(self.first_stored()) {
-                formula.outputs.push(Store { term, dtype: self.outputs[output], overwrites: None });
+                formula.outputs.push(Store {
+                    term,
+                    dtype: self.outputs[output],
+                    overwrites: None,
+                });
             }
         }
         formula
     }
 
     fn check(&self, engine: &Engine, rng: &mut Rng) -> Result<Vec<Tensor>> {
-        let inputs =
-            self.inputs.iter().map(|&spec| operand(engine, rng, spec)).collect::<Result<Vec<_>>>()?;
-        let specs: Vec<Spec> = self.outputs.iter().map(|&dtype| self.inputs[0].with_dtype(dtype)).collect();
-        let results = engine.run(&Work::Formula(self.formula()), &Vec::from_iter(&inputs), &specs)?;
+        let inputs = self
+            .inputs
+            .iter()
+            .map(|&spec| operand(engine, rng, spec))
+            .collect::<Result<Vec<_>>>()?;
+        let specs: Vec<Spec> = self
+            .outputs
+            .iter()
+            .map(|&dtype| self.inputs[0].with_dtype(dtype))
+            .collect();
+        let results = engine.run(
+            &Work::Formula(self.formula()),
+            &Vec::from_iter(&inputs),
+            &specs,
+        )?;
 
         let [_, rows, columns] = self.shape;
         let mut differences = inputs[0].to_vec::<f32>()?;
@@ -73,15 +101,19 @@ impl Case {
             let operand = values(input);
             for (line, differences) in differences.chunks_mut(columns).enumerate() {
                 let start = position(&shape, &[line / rows, line % rows, 0]);
-                for (difference, &value) in
-                    differences.iter_mut().zip(operand[start..][..shape[2]].iter().cycle())
+                for (difference, &value) in differences
+                    .iter_mut()
+                    .zip(operand[start..][..shape[2]].iter().cycle())
                 {
                     *difference -= value as f32;
                 }
             }
             if let Some(output) = index.checked_sub(self.first_stored()) {
                 let dtype = self.outputs[output];
-                let expected: Vec<f64> = differences.iter().map(|&value| dtype.round(value.into())).collect();
+                let expected: Vec<f64> = differences
+                    .iter()
+                    .map(|&value| dtype.round(value.into()))
+                    .collect();
                 assert_within(&values(&results[output]), &expected, 0.0, "an output");
             }
         }
@@ -92,17 +124,26 @@ impl Case {
 fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
     let strip = STRIP_VECTORS * isa.lanes();
     let mut cases = Vec::new();
-    // Rows that divide a strip or a block, so that a gathered row is reused, and rows that just do not.
+    // Rows that divide a strip or a block, so that a gathered row is reused, and rows that just do
+    // not.
     for len in [4, strip, MAX_BLOCK] {
         for columns in around(len) {
             for inputs in [2, 5, MAX_INPUTS] {
                 cases.push(Case::new(rng, [1, 1, columns], inputs));
-                cases.push(Case::new(rng, [2, 2 * MAX_BLOCK / columns + 1, columns], inputs));
+                cases.push(Case::new(
+                    rng,
+                    [2, 2 * MAX_BLOCK / columns + 1, columns],
+                    inputs,
+                ));
             }
         }
     }
     cases.push(Case::new(rng, [3, 7, 3 * MAX_BLOCK + strip + 1], 8));
-    cases.push(Case::new(rng, [3, MIN_PREFETCHED_LEN / (3 * 37) + 1, 37], 3));
+    cases.push(Case::new(
+        rng,
+        [3, MIN_PREFETCHED_LEN / (3 * 37) + 1, 37],
+        3,
+    ));
     cases
 }
 
@@ -116,10 +157,16 @@ fn the_cases_take_every_size_of_block() {
     assert_covers(cases, |case, machine, branches| {
         let program = Program::new(machine.isa, &case.formula());
         branches.note("the largest block", program.block == MAX_BLOCK);
-        branches.note("less than a strip", program.len < STRIP_VECTORS * machine.isa.lanes());
+        branches.note(
+            "less than a strip",
+            program.len < STRIP_VECTORS * machine.isa.lanes(),
+        );
         branches.note("several blocks", program.len > program.block);
         branches.note("prefetching", !program.prefetched.is_empty());
-        branches.note("several workers", machine.workers(program.cycles(program.len)) > 1);
+        branches.note(
+            "several workers",
+            machine.workers(program.cycles(program.len)) > 1,
+        );
     });
 }
 
@@ -127,10 +174,16 @@ fn the_cases_take_every_size_of_block() {
 fn integer_formulas_are_right_across_threads() {
     let shapes = |_, _: &mut Rng| vec![[1001, 37], [3, 10_001]];
     sweep(shapes, |&[rows, columns], engine, _| {
-        let row_starts = engine.tensor_from_fn([rows, 1], DType::I32, |row| (row * columns) as f64)?;
+        let row_starts =
+            engine.tensor_from_fn([rows, 1], DType::I32, |row| (row * columns) as f64)?;
         let offsets = engine.tensor_from_fn([columns], DType::I32, |column| column as f64)?;
         let positions = row_starts.add(offsets)?;
-        assert!(positions.to_vec::<i32>()?.into_iter().eq(0..(rows * columns) as i32));
+        assert!(
+            positions
+                .to_vec::<i32>()?
+                .into_iter()
+                .eq(0..(rows * columns) as i32)
+        );
         Ok(vec![positions])
     });
 }

@@ -48,15 +48,32 @@ impl Block {
         prefetcher: &mut Prefetcher,
     ) {
         let width = panel::width(isa);
-        let Self { rows, columns, depth, .. } = *self;
+        let Self {
+            rows,
+            columns,
+            depth,
+            ..
+        } = *self;
         // SAFETY: every range of columns below starts at a multiple of the panel width and lies
         // inside the block, for which the caller guarantees A, B, C and `packed`.
         unsafe {
-            let Some(b) = unpacked else { return self.multiply(isa, 0..columns, packed, None, prefetcher) };
+            let Some(b) = unpacked else {
+                return self.multiply(isa, 0..columns, packed, None, prefetcher);
+            };
             let whole = columns - columns % width;
             if whole < columns {
-                let rest = Matrix { first: b.first.wrapping_add(whole), ..b };
-                panel::pack(isa, rest, depth, columns - whole, packed.add(whole * depth), depth);
+                let rest = Matrix {
+                    first: b.first.wrapping_add(whole),
+                    ..b
+                };
+                panel::pack(
+                    isa,
+                    rest,
+                    depth,
+                    columns - whole,
+                    packed.add(whole * depth),
+                    depth,
+                );
             }
             // Each panel but the last prefetches the next, if it takes long enough to hide that.
             let last = if is_prefetched || rows * depth < MIN_PANEL_PREFETCH_WORK {
@@ -67,7 +84,12 @@ impl Block {
             for first in (0..last).step_by(width) {
                 let mut next = Prefetcher::default();
                 let next_end = b.first.wrapping_add(first + 2 * width - 1);
-                next.add(Purpose::Reading, next_end.cast(), [depth, 1], b.row_step * size_of::<f32>());
+                next.add(
+                    Purpose::Reading,
+                    next_end.cast(),
+                    [depth, 1],
+                    b.row_step * size_of::<f32>(),
+                );
                 self.multiply(isa, first..first + width, packed, unpacked, &mut next);
             }
             self.multiply(isa, last..columns, packed, unpacked, prefetcher);
@@ -85,8 +107,11 @@ impl Block {
         prefetcher: &mut Prefetcher,
     ) {
         let a = self.a;
-        let most =
-            if prefetcher.is_empty() { usize::MAX } else { MIN_RUN_LEN.max(self.depth / RUNS_PER_BLOCK) };
+        let most = if prefetcher.is_empty() {
+            usize::MAX
+        } else {
+            MIN_RUN_LEN.max(self.depth / RUNS_PER_BLOCK)
+        };
         let count = self.depth.div_ceil(most).max(1);
         let mut runs = [Run { a: 0, b: 0, len: 0 }; RUNS_PER_BLOCK + 1];
         let len = self.depth.div_ceil(count);
@@ -104,13 +129,23 @@ impl Block {
             let gemm = Gemm {
                 a_step: a.column_step,
                 accumulate: self.accumulate,
-                unpacked: unpacked.map(|b| Matrix { first: b.first.wrapping_add(columns.start), ..b }),
+                unpacked: unpacked.map(|b| Matrix {
+                    first: b.first.wrapping_add(columns.start),
+                    ..b
+                }),
                 ..Gemm::packed(isa, &runs[..count], panels, self.depth, columns.len())
             };
             let c = self.c.add(columns.start);
             let a_steps = [0, a.row_step];
             let c_steps = [0, self.c_step];
-            let rows = Rows { groups: 1, per_group: self.rows, a: a.first, a_steps, c, c_steps };
+            let rows = Rows {
+                groups: 1,
+                per_group: self.rows,
+                a: a.first,
+                a_steps,
+                c,
+                c_steps,
+            };
             gemm.run_with(isa, &rows, Repeat::ONCE, prefetcher);
         }
     }
@@ -121,7 +156,15 @@ impl Block {
     /// # Safety
     /// A, C and `b` must be valid for the block's sizes, and no other thread may use C.
     pub unsafe fn by_matrixmultiply(&self, b: Matrix) {
-        let Self { a, c, c_step, rows, columns, depth, accumulate } = *self;
+        let Self {
+            a,
+            c,
+            c_step,
+            rows,
+            columns,
+            depth,
+            accumulate,
+        } = *self;
         let [a_row, a_column, b_row, b_column] =
             [a.row_step, a.column_step, b.row_step, b.column_step].map(|step| step as isize);
         // SAFETY: the caller guarantees all three matrices for these sizes and steps. When beta is

@@ -61,41 +61,72 @@ impl MatMul {
         let isa = machine.isa;
         let output = call.outputs[0].shape;
         let mut batch = &output[..output.rank() - 2];
-        let a_steps = if op.transposed[0] { [1, rows] } else { [depth, 1] };
-        let b_steps = if op.transposed[1] { [1, depth] } else { [columns, 1] };
+        let a_steps = if op.transposed[0] {
+            [1, rows]
+        } else {
+            [depth, 1]
+        };
+        let b_steps = if op.transposed[1] {
+            [1, depth]
+        } else {
+            [columns, 1]
+        };
         if b_batch.size() == 1 && !op.transposed[0] {
             // Every matrix of the batch meets the same B, so the batch is one tall matrix.
             rows *= a_batch.size();
             batch = &[];
         }
-        let batches = [(a_batch, rows * depth), (b_batch, depth * columns)].map(|(shape, matrix)| {
-            let strides = shape.strides_over(batch).into_iter().map(|stride| (stride * matrix) as isize);
-            Axes::new(batch.iter().copied().zip(strides))
-        });
-        let size = GemmSize { batch: batch.iter().product(), rows, columns, depth };
+        let batches =
+            [(a_batch, rows * depth), (b_batch, depth * columns)].map(|(shape, matrix)| {
+                let strides = shape
+                    .strides_over(batch)
+                    .into_iter()
+                    .map(|stride| (stride * matrix) as isize);
+                Axes::new(batch.iter().copied().zip(strides))
+            });
+        let size = GemmSize {
+            batch: batch.iter().product(),
+            rows,
+            columns,
+            depth,
+        };
 
-        let panels = (size.batch * rows.max(TILE_ROWS)).saturating_mul(columns.div_ceil(panel::width(isa)));
-        let cycles = panels
-            .saturating_mul(depth)
-            .saturating_add(epilogue.as_ref().map_or(0, |epilogue| epilogue.cycles(output.size())));
+        let panels =
+            (size.batch * rows.max(TILE_ROWS)).saturating_mul(columns.div_ceil(panel::width(isa)));
+        let cycles = panels.saturating_mul(depth).saturating_add(
+            epilogue
+                .as_ref()
+                .map_or(0, |epilogue| epilogue.cycles(output.size())),
+        );
         let workers = machine.workers(cycles);
         let mut formats = [0, 1].map(|input| FloatFormat::of(call.inputs[input]));
         // Reading a wide transposed A in place would touch a new cache line at every step, often
         // all in the same cache set.
-        formats[0].is_copied |=
-            op.transposed[0] && rows.min(columns) >= MIN_COPIED_SIDE && !size.suits_matrixmultiply(isa);
+        formats[0].is_copied |= op.transposed[0]
+            && rows.min(columns) >= MIN_COPIED_SIDE
+            && !size.suits_matrixmultiply(isa);
         let tiling = Tiling::new(isa, size, formats, workers, cycles);
         let block_depth = depth.div_ceil(tiling.depth_blocks);
         let block_columns = tiling.block_columns.min(columns);
-        let packed_len =
-            if tiling.by_matrixmultiply { 0 } else { panel::packed_len(isa, block_depth, block_columns) };
-        let results_len =
-            if epilogue.is_some() { padded(tiling.chunk_rows.min(rows) * block_columns) } else { 0 };
+        let packed_len = if tiling.by_matrixmultiply {
+            0
+        } else {
+            panel::packed_len(isa, block_depth, block_columns)
+        };
+        let results_len = if epilogue.is_some() {
+            padded(tiling.chunk_rows.min(rows) * block_columns)
+        } else {
+            0
+        };
         let copied_len = [
             formats[0].scratch_len(tiling.band_rows.min(rows) * block_depth),
             formats[1].scratch_len(block_columns * block_depth),
         ];
-        let lens = [call.inputs[0].shape.size(), call.inputs[1].shape.size(), output.size()];
+        let lens = [
+            call.inputs[0].shape.size(),
+            call.inputs[1].shape.size(),
+            output.size(),
+        ];
         Self {
             batches,
             steps: [a_steps, b_steps],

@@ -88,7 +88,12 @@ pub(in crate::cpu) struct Repeat {
 }
 
 impl Repeat {
-    pub const ONCE: Self = Self { count: 1, a: 0, b: 0, c: 0 };
+    pub const ONCE: Self = Self {
+        count: 1,
+        a: 0,
+        b: 0,
+        c: 0,
+    };
 }
 
 impl<'a> Gemm<'a> {
@@ -117,33 +122,44 @@ impl<'a> Gemm<'a> {
     /// # Safety
     /// In every repetition, all elements of A, B and C that the steps and runs reach must be valid,
     /// and no other thread may use those of C. If B is `unpacked`, `b` must be writable too.
-    pub unsafe fn run_with(&self, isa: Isa, rows: &Rows, repeat: Repeat, prefetcher: &mut Prefetcher) {
+    pub unsafe fn run_with(
+        &self,
+        isa: Isa,
+        rows: &Rows,
+        repeat: Repeat,
+        prefetcher: &mut Prefetcher,
+    ) {
         if !prefetcher.is_empty() {
-            let tiles =
-                (rows.groups * rows.per_group).div_ceil(TILE_ROWS) * self.columns.div_ceil(width(isa));
+            let tiles = (rows.groups * rows.per_group).div_ceil(TILE_ROWS)
+                * self.columns.div_ceil(width(isa));
             prefetcher.spread_over(repeat.count * tiles * self.runs.len());
         }
         // SAFETY: each panel starts below `columns`, so it and its columns of C are among those
         // that the caller guarantees. Only full panels are packed on the way.
         dispatch!(isa, V => unsafe {
-                    for time in 0..repeat.count {
-                        for (panel, first) in (0..self.columns).step_by(2 * V::LANES).enumerate() {
-                            let b = self.b.add(time * repeat.b + panel * self.panel_step);
-                            let columns = self.columns - first;
-                            let rows = Rows { a: rows.a.add(time * repeat.a), c: rows.c.add(time * repeat.c + first), ..*rows };
-                            let mut cursor = RowCursor { rows, left: rows.groups * rows.per_group, index: 0 };
-                            if let Some(from) = self.unpacked.filter(|_| columns >= 2 * V::LANES) {
-                                let from = Matrix { first: from.first.wrapping_add(first), ..from };
-                                self.tile::<V, TILE_ROWS, 2>(b, Some(from), columns, &mut cursor, prefetcher);
-                            }
-                            if columns > V::LANES {
-        self.panel::<V, 2>(b, columns, cursor, prefetcher)
-        } else {
-        self.panel::<V, 1>(b, columns, cursor, prefetcher)
-        }
-                        }
+            for time in 0..repeat.count {
+                for (panel, first) in (0..self.columns).step_by(2 * V::LANES).enumerate() {
+                    let b = self.b.add(time * repeat.b + panel * self.panel_step);
+                    let columns = self.columns - first;
+                    let rows = Rows {
+                        a: rows.a.add(time * repeat.a),
+                        c: rows.c.add(time * repeat.c + first),
+                        ..*rows
+                    };
+                    let left = rows.groups * rows.per_group;
+                    let mut cursor = RowCursor { rows, left, index: 0 };
+                    if let Some(from) = self.unpacked.filter(|_| columns >= 2 * V::LANES) {
+                        let from = Some(Matrix { first: from.first.wrapping_add(first), ..from });
+                        self.tile::<V, TILE_ROWS, 2>(b, from, columns, &mut cursor, prefetcher);
                     }
-                });
+                    if columns > V::LANES {
+                        self.panel::<V, 2>(b, columns, cursor, prefetcher)
+                    } else {
+                        self.panel::<V, 1>(b, columns, cursor, prefetcher)
+                    }
+                }
+            }
+        });
     }
 
     /// # Safety
@@ -165,8 +181,16 @@ impl<'a> Gemm<'a> {
                     1 | 2 => self.tile::<V, 2, VECTORS>(b, None, columns, &mut cursor, prefetcher),
                     // A tile of two rows cannot keep the multipliers busy, so eight rows are done
                     // as 4 + 4, not 6 + 2.
-                    3 | 4 | 7 | 8 => self.tile::<V, 4, VECTORS>(b, None, columns, &mut cursor, prefetcher),
-                    _ => self.tile::<V, TILE_ROWS, VECTORS>(b, None, columns, &mut cursor, prefetcher),
+                    3 | 4 | 7 | 8 => {
+                        self.tile::<V, 4, VECTORS>(b, None, columns, &mut cursor, prefetcher)
+                    }
+                    _ => self.tile::<V, TILE_ROWS, VECTORS>(
+                        b,
+                        None,
+                        columns,
+                        &mut cursor,
+                        prefetcher,
+                    ),
                 }
             }
         }
@@ -222,7 +246,10 @@ impl<'a> Gemm<'a> {
             // registers to memory.
             macro_rules! each_sum {
                 (|$i:ident, $j:ident| $body:block) => {
-                    each_sum!($i, $j, $body, 0 0, 0 1, 1 0, 1 1, 2 0, 2 1, 3 0, 3 1, 4 0, 4 1, 5 0, 5 1)
+                    each_sum!(
+                        $i, $j, $body,
+                        0 0, 0 1, 1 0, 1 1, 2 0, 2 1, 3 0, 3 1, 4 0, 4 1, 5 0, 5 1
+                    )
                 };
                 ($i:ident, $j:ident, $body:block, $($row:literal $column:literal),+) => {
                     $(if $row < ROWS && $column < VECTORS {
@@ -237,8 +264,11 @@ impl<'a> Gemm<'a> {
                     let to = c[i].add(j * V::LANES);
                     let lanes = columns - j * V::LANES;
                     if i < count {
-                        let sum =
-                            if self.accumulate { sums[i][j] + V::load_some(to, lanes) } else { sums[i][j] };
+                        let sum = if self.accumulate {
+                            sums[i][j] + V::load_some(to, lanes)
+                        } else {
+                            sums[i][j]
+                        };
                         sum.store_some(to, lanes);
                     }
                 });
@@ -325,7 +355,13 @@ pub(in crate::cpu) unsafe fn pack(
 /// # Safety
 /// As for [`pack`], and the column step must be 1.
 #[inline(always)]
-unsafe fn pack_rows<V: Vector>(from: Matrix, rows: usize, columns: usize, to: *mut f32, depth: usize) {
+unsafe fn pack_rows<V: Vector>(
+    from: Matrix,
+    rows: usize,
+    columns: usize,
+    to: *mut f32,
+    depth: usize,
+) {
     const PREFETCH_ROWS: usize = 8;
     let width = 2 * V::LANES;
     let whole = columns / width;
@@ -356,23 +392,39 @@ unsafe fn pack_rows<V: Vector>(from: Matrix, rows: usize, columns: usize, to: *m
 /// # Safety
 /// As for [`pack`], and the row step must be 1.
 #[inline(always)]
-unsafe fn pack_columns<V: Vector>(from: Matrix, rows: usize, columns: usize, to: *mut f32, depth: usize) {
+unsafe fn pack_columns<V: Vector>(
+    from: Matrix,
+    rows: usize,
+    columns: usize,
+    to: *mut f32,
+    depth: usize,
+) {
     let width = 2 * V::LANES;
     for first in (0..columns).step_by(V::LANES) {
         let count = (columns - first).min(V::LANES);
-        let squares = if count == V::LANES { rows / V::LANES } else { 0 };
+        let squares = if count == V::LANES {
+            rows / V::LANES
+        } else {
+            0
+        };
         // SAFETY: only full squares are transposed as vectors and the rest is copied singly, so
         // reads stay inside `from`. Writes stay inside the first `rows` rows of the panel.
         unsafe {
             let source = from.first.add(first * from.column_step);
             let target = to.add(first / width * depth * width + first % width);
             for row in (0..squares).map(|square| square * V::LANES) {
-                V::transpose(source.add(row), from.column_step, target.add(row * width), width);
+                V::transpose(
+                    source.add(row),
+                    from.column_step,
+                    target.add(row * width),
+                    width,
+                );
             }
             for row in squares * V::LANES..rows {
                 V::splat(0.0).store(target.add(row * width));
                 for column in 0..count.min(MAX_LANES) {
-                    *target.add(row * width + column) = *source.add(column * from.column_step + row);
+                    *target.add(row * width + column) =
+                        *source.add(column * from.column_step + row);
                 }
             }
         }

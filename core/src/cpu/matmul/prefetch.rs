@@ -62,22 +62,59 @@ struct Region {
 impl Prefetcher {
     /// Queues `count` rows of `len` bytes that start `step` bytes apart. If the queue is full, they
     /// are left to the hardware prefetcher.
-    pub fn add(&mut self, purpose: Purpose, start: *const u8, [count, len]: [usize; 2], step: usize) {
+    pub fn add(
+        &mut self,
+        purpose: Purpose,
+        start: *const u8,
+        [count, len]: [usize; 2],
+        step: usize,
+    ) {
         let start = start.addr();
-        let [rows, len] = if step == len { [1, count * len] } else { [count, len] };
-        let is_new = self.regions[..self.count].iter().all(|region| region.next.start != start);
-        let Some(region) = self.regions.get_mut(self.count).filter(|_| is_new && count * len > 0) else {
+        let [rows, len] = if step == len {
+            [1, count * len]
+        } else {
+            [count, len]
+        };
+        let is_new = self.regions[..self.count]
+            .iter()
+            .all(|region| region.next.start != start);
+        let Some(region) = self
+            .regions
+            .get_mut(self.count)
+            .filter(|_| is_new && count * len > 0)
+        else {
             return;
         };
-        let skew =
-            if rows == 1 || step.is_multiple_of(CACHE_LINE) { start % CACHE_LINE } else { CACHE_LINE - 1 };
+        let skew = if rows == 1 || step.is_multiple_of(CACHE_LINE) {
+            start % CACHE_LINE
+        } else {
+            CACHE_LINE - 1
+        };
         let lines = (skew + len).div_ceil(CACHE_LINE);
         // Starting a group costs as much as several prefetches, so short rows are grouped by
         // column.
         *region = if lines <= SHORT_ROW_LINES {
-            Region { next: CacheLines { start, lines: rows, step, purpose }, step: CACHE_LINE, left: lines }
+            Region {
+                next: CacheLines {
+                    start,
+                    lines: rows,
+                    step,
+                    purpose,
+                },
+                step: CACHE_LINE,
+                left: lines,
+            }
         } else {
-            Region { next: CacheLines { start, lines, step: CACHE_LINE, purpose }, step, left: rows }
+            Region {
+                next: CacheLines {
+                    start,
+                    lines,
+                    step: CACHE_LINE,
+                    purpose,
+                },
+                step,
+                left: rows,
+            }
         };
         self.count += 1;
     }
@@ -88,8 +125,13 @@ impl Prefetcher {
 
     /// Sets the rate so that the queue is empty after this many calls of [`issue`](Self::issue).
     pub fn spread_over(&mut self, issues: usize) {
-        let lines = self.regions[..self.count].iter().map(|region| region.left * region.next.lines);
-        self.lines_per_issue = lines.sum::<usize>().div_ceil(issues.max(1)).min(MAX_LINES_PER_ISSUE);
+        let lines = self.regions[..self.count]
+            .iter()
+            .map(|region| region.left * region.next.lines);
+        self.lines_per_issue = lines
+            .sum::<usize>()
+            .div_ceil(issues.max(1))
+            .min(MAX_LINES_PER_ISSUE);
     }
 
     /// Prefetches the next few cache lines.
@@ -98,7 +140,10 @@ impl Prefetcher {
         let mut left = self.lines_per_issue;
         while left > 0 {
             if self.current.lines == 0 {
-                let Some(region) = self.count.checked_sub(1).and_then(|last| self.regions.get_mut(last))
+                let Some(region) = self
+                    .count
+                    .checked_sub(1)
+                    .and_then(|last| self.regions.get_mut(last))
                 else {
                     self.lines_per_issue = 0;
                     return;
@@ -108,10 +153,16 @@ impl Prefetcher {
                 region.left -= 1;
                 self.count -= usize::from(region.left == 0);
             }
-            let CacheLines { start, lines, step, purpose } = self.current;
+            let CacheLines {
+                start,
+                lines,
+                step,
+                purpose,
+            } = self.current;
             let count = left.min(lines);
             let line = |index: usize| start.wrapping_add(index * step);
-            let addresses = (0..count).map(|index| core::ptr::without_provenance::<u8>(line(index)));
+            let addresses =
+                (0..count).map(|index| core::ptr::without_provenance::<u8>(line(index)));
             match purpose {
                 Purpose::Reading => addresses.for_each(prefetch_to_l2),
                 Purpose::Writing => addresses.for_each(prefetch_to_write),

@@ -56,14 +56,28 @@ impl Case {
         let matrices = [[self.rows, self.depth], [self.depth, self.columns]];
         let specs = [0, 1].map(|input| {
             let [height, width] = matrices[input];
-            let [height, width] = if self.transposed[input] { [width, height] } else { [height, width] };
+            let [height, width] = if self.transposed[input] {
+                [width, height]
+            } else {
+                [height, width]
+            };
             Spec::new([self.batches[input], height, width], self.dtypes[input]).unwrap()
         });
-        call(op::MatMul { transposed: self.transposed }, specs)
+        call(
+            op::MatMul {
+                transposed: self.transposed,
+            },
+            specs,
+        )
     }
 
     fn check(&self, engine: &Engine, rng: &mut Rng) -> Result<Vec<Tensor>> {
-        let Self { rows, depth, columns, .. } = *self;
+        let Self {
+            rows,
+            depth,
+            columns,
+            ..
+        } = *self;
         let call = self.call();
         let a = operand(engine, rng, call.inputs[0])?;
         let b = operand(engine, rng, call.inputs[1])?;
@@ -81,8 +95,10 @@ impl Case {
         }
         projection.check(&gemm_result, &expected, depth, "the product");
 
-        let fused =
-            self.epilogue.map(|epilogue| epilogue.check(rng, &call, [&a, &b], &gemm_result)).transpose()?;
+        let fused = self
+            .epilogue
+            .map(|epilogue| epilogue.check(rng, &call, [&a, &b], &gemm_result))
+            .transpose()?;
         Ok([gemm_result].into_iter().chain(fused).collect())
     }
 }
@@ -91,7 +107,10 @@ fn times_vector(matrix: &[f64], is_transposed: bool, rows: usize, vector: &[f64]
     let mut result = vec![0.0; rows];
     if is_transposed {
         for (index, factor) in vector.iter().enumerate() {
-            result.iter_mut().zip(&matrix[index * rows..]).for_each(|(sum, value)| *sum += value * factor);
+            result
+                .iter_mut()
+                .zip(&matrix[index * rows..])
+                .for_each(|(sum, value)| *sum += value * factor);
         }
     } else {
         for (index, sum) in result.iter_mut().enumerate() {
@@ -111,7 +130,10 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
     sizes.extend((1..=odd_rows).map(|rows| [rows, 9, odd_columns]));
     sizes.extend((1..=odd_columns).map(|columns| [odd_rows, 9, columns]));
     // Blocks of the depth, from no sum at all to a kernel's gradient over many rows.
-    for depth in around(MAX_DEPTH).into_iter().chain([0, 1, 2 * MAX_DEPTH + 1, 20 * MAX_DEPTH + 7]) {
+    for depth in around(MAX_DEPTH)
+        .into_iter()
+        .chain([0, 1, 2 * MAX_DEPTH + 1, 20 * MAX_DEPTH + 7])
+    {
         sizes.push([odd_rows, depth, odd_columns]);
     }
     // Blocks of columns, which are wider once there are more than a few rows.
@@ -122,25 +144,40 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
     sizes.push([2 * BLOCK_FLOATS / 64 + odd_rows, MAX_DEPTH + 1, 64]);
     // A B that is beyond the cache, for too few rows to prefetch it and for enough.
     sizes.extend(
-        [1, TILE_ROWS, 2 * TILE_ROWS, 41].map(|rows| [rows, MAX_DEPTH + 5, L2_FLOATS / MAX_DEPTH + 1]),
+        [1, TILE_ROWS, 2 * TILE_ROWS, 41]
+            .map(|rows| [rows, MAX_DEPTH + 5, L2_FLOATS / MAX_DEPTH + 1]),
     );
     sizes.push([odd_rows, MAX_DEPTH, L2_FLOATS / MAX_DEPTH]);
     // Results that cost more than their sums.
     sizes.push([FEW_ROWS + 1, 3, 8 * L2_FLOATS / FEW_ROWS]);
-    sizes.extend([[L2_FLOATS + 1, 1, 1], [1, 1, L2_FLOATS + 1], [1, L2_FLOATS + 1, 1]]);
+    sizes.extend([
+        [L2_FLOATS + 1, 1, 1],
+        [1, 1, L2_FLOATS + 1],
+        [1, L2_FLOATS + 1, 1],
+    ]);
     let mut plain: Vec<Case> = sizes.into_iter().map(Case::plain).collect();
     for batches in [[29, 29], [3, 3], [3, 1], [1, 3]] {
-        plain.push(Case { batches, ..Case::plain([45, 40, odd_columns]) });
+        plain.push(Case {
+            batches,
+            ..Case::plain([45, 40, odd_columns])
+        });
     }
     plain.push(Case {
         batches: [1, 2],
         ..Case::plain([odd_rows, MAX_DEPTH + 1, BLOCK_FLOATS / MAX_DEPTH * 3])
     });
 
-    let mut cases: Vec<Case> = plain.iter().flat_map(|case| [*case, case.varied(rng)]).collect();
+    let mut cases: Vec<Case> = plain
+        .iter()
+        .flat_map(|case| [*case, case.varied(rng)])
+        .collect();
     for side in around(MIN_COPIED_SIDE) {
         let case = Case::plain([side, MAX_DEPTH + 1, side]);
-        cases.push(Case { transposed: [true, false], epilogue: Some(Epilogue::Bias), ..case });
+        cases.push(Case {
+            transposed: [true, false],
+            epilogue: Some(Epilogue::Bias),
+            ..case
+        });
     }
     for _ in 0..20 {
         let rows = rng.size(1, 2000);
@@ -159,19 +196,35 @@ fn matmuls_are_right_across_every_block_size() {
 #[test]
 fn the_cases_take_every_way_of_tiling() {
     assert_covers(cases, |case, machine, branches| {
-        let matmul = MatMul::new(machine, &op::MatMul { transposed: case.transposed }, &case.call(), None);
+        let matmul = MatMul::new(
+            machine,
+            &op::MatMul {
+                transposed: case.transposed,
+            },
+            &case.call(),
+            None,
+        );
         let tiling = &matmul.tiling;
         branches.note("several workers", matmul.workers > 1);
         branches.note("several blocks of the depth", tiling.depth_blocks > 1);
         branches.note("several blocks of columns", tiling.column_blocks > 1);
         branches.note("several teams", tiling.teams > 1);
         branches.note("several parts", tiling.parts > 1);
-        branches.note("several chunks in a task", tiling.pieces(0).count() > tiling.depth_blocks);
+        branches.note(
+            "several chunks in a task",
+            tiling.pieces(0).count() > tiling.depth_blocks,
+        );
         branches.note("blocks for many rows", tiling.size.block_factor() == 2);
         branches.note("blocks for large results", tiling.size.block_factor() > 2);
         if !tiling.by_matrixmultiply {
-            branches.note("several bands in a chunk", tiling.band_rows < tiling.chunk_rows);
-            branches.note("A is copied", matmul.formats[0].is_copied && !matmul.formats[0].is_bf16);
+            branches.note(
+                "several bands in a chunk",
+                tiling.band_rows < tiling.chunk_rows,
+            );
+            branches.note(
+                "A is copied",
+                matmul.formats[0].is_copied && !matmul.formats[0].is_bf16,
+            );
             branches.note("prefetching", matmul.prefetches);
             branches.note("A is beyond the cache", matmul.exceeds_l2[0]);
             branches.note("B is beyond the cache", matmul.exceeds_l2[1]);
@@ -192,11 +245,30 @@ fn the_largest_matmuls_are_right_on_both_sides_of_the_hand_over_to_matrixmultipl
     };
     let machine = Machine::new(Isa::detect(), None);
     let hands_over = |case: Case| {
-        MatMul::new(&machine, &op::MatMul { transposed: case.transposed }, &case.call(), None)
-            .tiling
-            .by_matrixmultiply
+        MatMul::new(
+            &machine,
+            &op::MatMul {
+                transposed: case.transposed,
+            },
+            &case.call(),
+            None,
+        )
+        .tiling
+        .by_matrixmultiply
     };
-    assert_eq!([below, above, mixed].map(hands_over), [machine.isa == Isa::Portable, true, true]);
+    assert_eq!(
+        [below, above, mixed].map(hands_over),
+        [machine.isa == Isa::Portable, true, true]
+    );
     // matrixmultiply picks its own instructions, so one set of ours is enough.
-    sweep(|isa, _| if isa == machine.isa { vec![below, above, mixed] } else { vec![] }, Case::check);
+    sweep(
+        |isa, _| {
+            if isa == machine.isa {
+                vec![below, above, mixed]
+            } else {
+                vec![]
+            }
+        },
+        Case::check,
+    );
 }

@@ -42,7 +42,11 @@ use crate::cpu::{
 pub(super) const MAX_DEPTH: usize = 320;
 
 /// The floats in a packed block of B, and in a chunk of results: a quarter of an L2 cache.
-pub(super) const BLOCK_FLOATS: usize = if cfg!(target_os = "none") { 1 << 10 } else { 1 << 15 };
+pub(super) const BLOCK_FLOATS: usize = if cfg!(target_os = "none") {
+    1 << 10
+} else {
+    1 << 15
+};
 
 /// From this size in all three dimensions it pays to pack both operands, so the matrixmultiply
 /// crate takes over.
@@ -123,15 +127,29 @@ pub(super) struct Piece {
 impl Piece {
     /// The corner and the size of its block of B.
     pub fn block_of_b(&self) -> ([usize; 2], [usize; 2]) {
-        ([self.depth.start, self.columns.start], [self.depth.len(), self.columns.len()])
+        (
+            [self.depth.start, self.columns.start],
+            [self.depth.len(), self.columns.len()],
+        )
     }
 }
 
 impl Tiling {
     /// Only the split of the depth affects rounding, and it does not depend on the number of
     /// threads.
-    pub fn new(isa: Isa, size: GemmSize, formats: [FloatFormat; 2], workers: usize, cycles: usize) -> Self {
-        let GemmSize { batch, rows, columns, depth } = size;
+    pub fn new(
+        isa: Isa,
+        size: GemmSize,
+        formats: [FloatFormat; 2],
+        workers: usize,
+        cycles: usize,
+    ) -> Self {
+        let GemmSize {
+            batch,
+            rows,
+            columns,
+            depth,
+        } = size;
         let by_matrixmultiply = size.suits_matrixmultiply(isa);
         let width = panel::width(isa);
         let depth_blocks = depth.div_ceil(MAX_DEPTH).max(1);
@@ -143,7 +161,8 @@ impl Tiling {
         // Splitting by rows makes every worker read all of B. For a small B that is still better
         // than splitting by columns, where cores that write parts of the same rows prefetch each
         // other's cache lines.
-        let by_columns = rows <= FEW_ROWS.max(columns.min(depth) / 2) && depth * columns >= L2_FLOATS
+        let by_columns = rows <= FEW_ROWS.max(columns.min(depth) / 2)
+            && depth * columns >= L2_FLOATS
             || rows < MIN_ROWS_PER_WORKER * workers;
         let mut column_blocks = columns.div_ceil((block / block_depth).max(width));
         if by_columns {
@@ -153,16 +172,26 @@ impl Tiling {
             }
         }
         // The epilogue is fastest on whole strips.
-        let grain = if column_blocks > 1 { STRIP_PANELS * width } else { width };
+        let grain = if column_blocks > 1 {
+            STRIP_PANELS * width
+        } else {
+            width
+        };
         let block_columns = columns.div_ceil(column_blocks).next_multiple_of(grain);
         let column_blocks = columns.div_ceil(block_columns);
 
         // A short band leaves its results in cache for the epilogue. A tall one reuses each panel
         // of B more.
-        let band = if repacks { 2 * BLOCK_FLOATS } else { BLOCK_FLOATS / 2 };
+        let band = if repacks {
+            2 * BLOCK_FLOATS
+        } else {
+            BLOCK_FLOATS / 2
+        };
         let band_tiles = (band / (block_depth + block_columns) / TILE_ROWS).max(1);
         let chunk_tiles = match repacks || by_matrixmultiply {
-            true if formats[0].is_bf16 || !repacks => block / block_columns.max(block_depth) / TILE_ROWS,
+            true if formats[0].is_bf16 || !repacks => {
+                block / block_columns.max(block_depth) / TILE_ROWS
+            }
             true => block / block_columns / TILE_ROWS,
             false => band_tiles,
         }
@@ -189,7 +218,11 @@ impl Tiling {
             depth_blocks: if is_whole { 1 } else { depth_blocks },
             block_columns,
             chunk_rows,
-            band_rows: if by_matrixmultiply { chunk_rows } else { chunk_rows.min(band_tiles * TILE_ROWS) },
+            band_rows: if by_matrixmultiply {
+                chunk_rows
+            } else {
+                chunk_rows.min(band_tiles * TILE_ROWS)
+            },
             teams,
             column_blocks,
             parts,
@@ -215,12 +248,14 @@ impl Tiling {
         let tiles = portion(of_team.len().div_ceil(TILE_ROWS), self.parts, part);
         let [start, end] =
             [tiles.start, tiles.end].map(|tile| of_team.end.min(of_team.start + tile * TILE_ROWS));
-        (start..end).step_by(self.chunk_rows).flat_map(move |first_row| {
-            (0..self.depth_blocks).map(move |index| Piece {
-                rows: first_row..end.min(first_row + self.chunk_rows),
-                columns: first_column..self.size.columns.min(first_column + self.block_columns),
-                depth: portion(self.size.depth, self.depth_blocks, index),
+        (start..end)
+            .step_by(self.chunk_rows)
+            .flat_map(move |first_row| {
+                (0..self.depth_blocks).map(move |index| Piece {
+                    rows: first_row..end.min(first_row + self.chunk_rows),
+                    columns: first_column..self.size.columns.min(first_column + self.block_columns),
+                    depth: portion(self.size.depth, self.depth_blocks, index),
+                })
             })
-        })
     }
 }

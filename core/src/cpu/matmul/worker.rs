@@ -43,34 +43,80 @@ impl<'a, 'b> Worker<'a, 'b> {
         index: usize,
         epilogue: Option<&'a mut Interpreter<'b>>,
     ) -> Self {
-        let scratch = operands.scratch.cast::<f32>().wrapping_add(index * matmul.worker_step);
-        Self { matmul, isa, operands, scratch, epilogue, packed: None, prefetched: None, starts: [0; 2] }
+        let scratch = operands
+            .scratch
+            .cast::<f32>()
+            .wrapping_add(index * matmul.worker_step);
+        Self {
+            matmul,
+            isa,
+            operands,
+            scratch,
+            epilogue,
+            packed: None,
+            prefetched: None,
+            starts: [0; 2],
+        }
     }
 
     fn address(&self, input: usize, [row, column]: [usize; 2]) -> Address {
         let steps = self.matmul.steps[input];
-        self.matmul.formats[input]
-            .at(self.operands.inputs[input], self.starts[input] + row * steps[0] + column * steps[1])
+        self.matmul.formats[input].at(
+            self.operands.inputs[input],
+            self.starts[input] + row * steps[0] + column * steps[1],
+        )
     }
 
     /// # Safety
     /// The operands must be valid, and `size` elements from `corner` must lie inside the matrix of
     /// `input` and be no larger than the tiling's blocks.
     unsafe fn block(&self, input: usize, corner: [usize; 2], size: [usize; 2]) -> Matrix {
-        let MatMul { formats, steps, packed_len, results_len, copied_len, .. } = self.matmul;
-        let scratch = self.scratch.wrapping_add(packed_len + results_len + input * copied_len[0]);
+        let MatMul {
+            formats,
+            steps,
+            packed_len,
+            results_len,
+            copied_len,
+            ..
+        } = self.matmul;
+        let scratch = self
+            .scratch
+            .wrapping_add(packed_len + results_len + input * copied_len[0]);
         // SAFETY: the caller guarantees that the block is inside its matrix. The scratch is this
         // worker's, and `copied_len` was sized for the largest block.
-        unsafe { formats[input].matrix(self.isa, self.address(input, corner), steps[input], size, scratch) }
+        unsafe {
+            formats[input].matrix(
+                self.isa,
+                self.address(input, corner),
+                steps[input],
+                size,
+                scratch,
+            )
+        }
     }
 
-    fn prefetch(&self, prefetcher: &mut Prefetcher, input: usize, corner: [usize; 2], size: [usize; 2]) {
+    fn prefetch(
+        &self,
+        prefetcher: &mut Prefetcher,
+        input: usize,
+        corner: [usize; 2],
+        size: [usize; 2],
+    ) {
         let steps = self.matmul.steps[input];
-        let bytes = if self.matmul.formats[input].is_bf16 { 2 } else { 4 };
+        let bytes = if self.matmul.formats[input].is_bf16 {
+            2
+        } else {
+            4
+        };
         if self.matmul.may_miss(input) {
             let along = usize::from(steps[1] == 1);
             let lines = [size[1 - along], size[along] * bytes];
-            prefetcher.add(Purpose::Reading, self.address(input, corner), lines, steps[1 - along] * bytes);
+            prefetcher.add(
+                Purpose::Reading,
+                self.address(input, corner),
+                lines,
+                steps[1 - along] * bytes,
+            );
         }
     }
 
@@ -83,9 +129,17 @@ impl<'a, 'b> Worker<'a, 'b> {
         self.starts = [0, 1].map(|input| self.matmul.batches[input].at(batch).offset as usize);
         while let Some(piece) = pieces.next() {
             // The next task is most likely this worker's too.
-            let of_next_task =
-                || tiling.pieces(task + 1).next().filter(|_| tiling.batch_of(task + 1) == batch);
-            let next = self.matmul.prefetches.then(|| pieces.peek().cloned().or_else(of_next_task)).flatten();
+            let of_next_task = || {
+                tiling
+                    .pieces(task + 1)
+                    .next()
+                    .filter(|_| tiling.batch_of(task + 1) == batch)
+            };
+            let next = self
+                .matmul
+                .prefetches
+                .then(|| pieces.peek().cloned().or_else(of_next_task))
+                .flatten();
             // SAFETY: the piece is the next of this task, which the caller gave to this thread
             // alone.
             unsafe { self.compute(batch, &piece, next.as_ref()) };
@@ -131,7 +185,11 @@ impl<'a, 'b> Worker<'a, 'b> {
         let is_complete = piece.depth.end == tiling.size.depth;
         // SAFETY: the blocks lie inside the matrices, and their results belong to this task.
         unsafe {
-            let mut unpacked = if tiling.by_matrixmultiply { None } else { self.pack(piece) };
+            let mut unpacked = if tiling.by_matrixmultiply {
+                None
+            } else {
+                self.pack(piece)
+            };
             for first_row in piece.rows.clone().step_by(tiling.band_rows) {
                 let rows = tiling.band_rows.min(piece.rows.end - first_row);
                 let first = self.position(batch, first_row, piece);
@@ -142,7 +200,15 @@ impl<'a, 'b> Worker<'a, 'b> {
                     (self.operands.output::<f32>(0).add(first), width)
                 };
                 let a = self.block(A, [first_row, piece.depth.start], [rows, depth]);
-                let block = Block { a, c, c_step, rows, columns, depth, accumulate };
+                let block = Block {
+                    a,
+                    c,
+                    c_step,
+                    rows,
+                    columns,
+                    depth,
+                    accumulate,
+                };
                 if tiling.by_matrixmultiply {
                     let (corner, size) = piece.block_of_b();
                     block.by_matrixmultiply(self.block(B, corner, size));
@@ -153,10 +219,21 @@ impl<'a, 'b> Worker<'a, 'b> {
                         && matmul.may_miss(RESULT)
                         && let Some(interpreter) = &mut self.epilogue
                     {
-                        interpreter.prefetch_operands(&mut prefetcher, first, [rows, columns], width);
+                        interpreter.prefetch_operands(
+                            &mut prefetcher,
+                            first,
+                            [rows, columns],
+                            width,
+                        );
                     }
                     let is_prefetched = matmul.exceeds_l2[B] || !matmul.may_miss(B);
-                    block.by_panels(self.isa, self.scratch, unpacked.take(), is_prefetched, &mut prefetcher);
+                    block.by_panels(
+                        self.isa,
+                        self.scratch,
+                        unpacked.take(),
+                        is_prefetched,
+                        &mut prefetcher,
+                    );
                 }
                 if is_complete && let Some(interpreter) = &mut self.epilogue {
                     interpreter.run_rows(first, [rows, columns], width, c);
@@ -185,20 +262,37 @@ impl<'a, 'b> Worker<'a, 'b> {
         if let Some(next) = next {
             self.prefetch_share_of_b(&mut prefetcher, piece, band, next);
         }
-        let rest = Piece { rows: band[1]..piece.rows.end, ..piece.clone() };
-        let Some(after) = (if rest.rows.is_empty() { next } else { Some(&rest) }) else { return prefetcher };
+        let rest = Piece {
+            rows: band[1]..piece.rows.end,
+            ..piece.clone()
+        };
+        let Some(after) = (if rest.rows.is_empty() {
+            next
+        } else {
+            Some(&rest)
+        }) else {
+            return prefetcher;
+        };
         let row = after.rows.start;
         let rows = matmul.tiling.band_rows.min(after.rows.len());
-        self.prefetch(&mut prefetcher, A, [row, after.depth.start], [rows, after.depth.len()]);
+        self.prefetch(
+            &mut prefetcher,
+            A,
+            [row, after.depth.start],
+            [rows, after.depth.len()],
+        );
 
         if self.epilogue.is_none()
             && matmul.may_miss(RESULT)
             && after.depth.start == 0
             && piece.depth.len() >= MIN_DEPTH_TO_PREFETCH_RESULTS
         {
-            let results = self.operands.output::<f32>(0).wrapping_add(self.position(batch, row, after));
-            let [len, step] =
-                [after.columns.len(), matmul.tiling.size.columns].map(|floats| floats * size_of::<f32>());
+            let results = self
+                .operands
+                .output::<f32>(0)
+                .wrapping_add(self.position(batch, row, after));
+            let [len, step] = [after.columns.len(), matmul.tiling.size.columns]
+                .map(|floats| floats * size_of::<f32>());
             prefetcher.add(Purpose::Writing, results.cast(), [rows, len], step);
         }
         prefetcher
@@ -215,7 +309,8 @@ impl<'a, 'b> Worker<'a, 'b> {
         let (mut corner, mut size) = next.block_of_b();
         let address = Some(self.address(B, corner));
         // Very few rows have too little work to hide it behind.
-        if !self.matmul.exceeds_l2[B] || address == self.packed || piece.rows.len() < 2 * TILE_ROWS {
+        if !self.matmul.exceeds_l2[B] || address == self.packed || piece.rows.len() < 2 * TILE_ROWS
+        {
             return;
         }
         // Split it across its slow axis, so that each share is made of contiguous rows.

@@ -46,11 +46,19 @@ enum IndexKind {
 
 impl Indices {
     fn new(spec: Spec, len: usize) -> Self {
-        Self { dtype: spec.dtype, count: spec.shape.size(), len, kind: IndexKind::Index }
+        Self {
+            dtype: spec.dtype,
+            count: spec.shape.size(),
+            len,
+            kind: IndexKind::Index,
+        }
     }
 
     pub fn labels(spec: Spec, classes: usize) -> Self {
-        Self { kind: IndexKind::Label, ..Self::new(spec, classes) }
+        Self {
+            kind: IndexKind::Label,
+            ..Self::new(spec, classes)
+        }
     }
 
     /// # Safety
@@ -65,22 +73,29 @@ impl Indices {
     /// `base` must point to the tensor that this describes.
     pub unsafe fn check(&self, base: *const u8) -> Result<()> {
         let len = self.len;
-        let lowest = if self.kind == IndexKind::Index { -(self.len as f64) } else { 0.0 };
+        let lowest = if self.kind == IndexKind::Index {
+            -(self.len as f64)
+        } else {
+            0.0
+        };
         if self.dtype == DType::I32 {
             // SAFETY: the caller guarantees `count` indices at `base`, and their type is `int32`.
             let values = unsafe { slice_at(base.cast::<i32>(), 0, self.count) };
             let least = lowest as i32;
             let above = i32::try_from(len).unwrap_or(i32::MAX);
             // Comparisons vectorise everywhere, whereas SSE2 has no minimum of 32-bit integers.
-            if values.iter().fold(true, |fit, &value| fit & (value >= least) & (value < above)) {
+            if values
+                .iter()
+                .fold(true, |fit, &value| fit & (value >= least) & (value < above))
+            {
                 return Ok(());
             }
         }
         // SAFETY: `position` is below `count`, and the caller guarantees that many indices at
         // `base`.
         let mut values = (0..self.count).map(|position| unsafe { self.value(base, position) });
-        if let Some(value) =
-            values.find(|&value| value != value as i64 as f64 || value < lowest || value >= len as f64)
+        if let Some(value) = values
+            .find(|&value| value != value as i64 as f64 || value < lowest || value >= len as f64)
         {
             Err(Fault::error(match self.kind {
                 IndexKind::Index => Fault::Index { value, len },
@@ -106,7 +121,11 @@ impl Indices {
                 self.value(base, position) as isize
             }
         };
-        if value < 0 { self.len - value.unsigned_abs() } else { value as usize }
+        if value < 0 {
+            self.len - value.unsigned_abs()
+        } else {
+            value as usize
+        }
     }
 }
 
@@ -121,7 +140,11 @@ impl Take {
         let [outer, len, inner] = call.inputs[0].shape.around(op.axis..op.axis + 1);
         Self {
             indices: Indices {
-                kind: if op.from_end { IndexKind::Index } else { IndexKind::Id },
+                kind: if op.from_end {
+                    IndexKind::Index
+                } else {
+                    IndexKind::Id
+                },
                 ..Indices::new(call.inputs[1], len)
             },
             outer,
@@ -137,45 +160,63 @@ impl Routine for Take {
         let from = operands.input::<u8>(0);
         let to = operands.output::<u8>(0);
         let rows = self.outer * count;
-        let prefetch_distance = (PREFETCH_BYTES / bytes).clamp(MIN_PREFETCH_ROWS, MAX_PREFETCH_ROWS);
+        let prefetch_distance =
+            (PREFETCH_BYTES / bytes).clamp(MIN_PREFETCH_ROWS, MAX_PREFETCH_ROWS);
         // SAFETY: the indices are checked first, and each task writes only its own rows.
         unsafe {
             self.indices.check(operands.input(1))?;
             // Rows picked at random mostly miss the cache.
-            machine.split(rows, 1, rows.saturating_mul(ROW_MISS_CYCLES + bytes / 4), &|rows| {
-                let mut outer = rows.start / count;
-                let mut position = rows.start % count;
-                if bytes == 4 && self.indices.dtype == DType::I32 {
-                    let from = from.cast::<[u8; 4]>();
-                    let to = to.cast::<[u8; 4]>();
-                    for outer in outer..rows.end.div_ceil(count) {
-                        let first = rows.start.max(outer * count);
-                        let end = rows.end.min((outer + 1) * count);
-                        let indices = slice_at(operands.input::<i32>(1), first - outer * count, end - first);
-                        let line = from.add(outer * len);
-                        let to = slice_at_mut(to, first, end - first);
-                        for (to, &index) in to.iter_mut().zip(indices) {
-                            *to = *line
-                                .add((if index < 0 { len } else { 0 }).wrapping_add_signed(index as isize));
+            machine.split(
+                rows,
+                1,
+                rows.saturating_mul(ROW_MISS_CYCLES + bytes / 4),
+                &|rows| {
+                    let mut outer = rows.start / count;
+                    let mut position = rows.start % count;
+                    if bytes == 4 && self.indices.dtype == DType::I32 {
+                        let from = from.cast::<[u8; 4]>();
+                        let to = to.cast::<[u8; 4]>();
+                        for outer in outer..rows.end.div_ceil(count) {
+                            let first = rows.start.max(outer * count);
+                            let end = rows.end.min((outer + 1) * count);
+                            let indices = slice_at(
+                                operands.input::<i32>(1),
+                                first - outer * count,
+                                end - first,
+                            );
+                            let line = from.add(outer * len);
+                            let to = slice_at_mut(to, first, end - first);
+                            for (to, &index) in to.iter_mut().zip(indices) {
+                                *to = *line.add(
+                                    (if index < 0 { len } else { 0 })
+                                        .wrapping_add_signed(index as isize),
+                                );
+                            }
                         }
+                        return;
                     }
-                    return;
-                }
-                let source = |outer: usize, position: usize| {
-                    from.add((outer * len + self.indices.get(operands.input(1), position)) * bytes)
-                };
-                for row in rows {
-                    if position + prefetch_distance < count {
-                        let upcoming = source(outer, position + prefetch_distance);
-                        (0..bytes.min(MAX_PREFETCHED_ROW_BYTES))
-                            .step_by(CACHE_LINE)
-                            .for_each(|byte| prefetch(upcoming.add(byte)));
+                    let source = |outer: usize, position: usize| {
+                        from.add(
+                            (outer * len + self.indices.get(operands.input(1), position)) * bytes,
+                        )
+                    };
+                    for row in rows {
+                        if position + prefetch_distance < count {
+                            let upcoming = source(outer, position + prefetch_distance);
+                            (0..bytes.min(MAX_PREFETCHED_ROW_BYTES))
+                                .step_by(CACHE_LINE)
+                                .for_each(|byte| prefetch(upcoming.add(byte)));
+                        }
+                        to.add(row * bytes)
+                            .copy_from_nonoverlapping(source(outer, position), bytes);
+                        (outer, position) = if position + 1 == count {
+                            (outer + 1, 0)
+                        } else {
+                            (outer, position + 1)
+                        };
                     }
-                    to.add(row * bytes).copy_from_nonoverlapping(source(outer, position), bytes);
-                    (outer, position) =
-                        if position + 1 == count { (outer + 1, 0) } else { (outer, position + 1) };
-                }
-            });
+                },
+            );
         }
         Ok(())
     }
@@ -190,7 +231,11 @@ pub(in crate::cpu) struct ScatterAdd {
 impl ScatterAdd {
     pub fn new(op: &op::ScatterAdd, call: &Call) -> Self {
         let [outer, len, inner] = call.outputs[0].shape.around(op.axis..op.axis + 1);
-        Self { indices: Indices::new(call.inputs[1], len), outer, inner }
+        Self {
+            indices: Indices::new(call.inputs[1], len),
+            outer,
+            inner,
+        }
     }
 }
 
@@ -208,10 +253,17 @@ impl Routine for ScatterAdd {
             let totals = slice_at_mut(operands.output::<f32>(0), 0, size);
             for (outer, totals) in totals.chunks_exact_mut(len * inner).enumerate() {
                 for position in 0..count {
-                    let values =
-                        slice_at(operands.input::<f32>(0), (outer * count + position) * inner, inner);
-                    let totals = &mut totals[self.indices.get(operands.input(1), position) * inner..];
-                    totals.iter_mut().zip(values).for_each(|(total, value)| *total += value);
+                    let values = slice_at(
+                        operands.input::<f32>(0),
+                        (outer * count + position) * inner,
+                        inner,
+                    );
+                    let totals =
+                        &mut totals[self.indices.get(operands.input(1), position) * inner..];
+                    totals
+                        .iter_mut()
+                        .zip(values)
+                        .for_each(|(total, value)| *total += value);
                 }
             }
         }
@@ -246,11 +298,21 @@ impl Routine for RowsAt {
             self.start.check(operands.input(1))?;
             let first = self.start.get(operands.input(1), 0);
             if first + count > rows {
-                return Err(Fault::Rows { first, count, len: rows }.error());
+                return Err(Fault::Rows {
+                    first,
+                    count,
+                    len: rows,
+                }
+                .error());
             }
             machine.split(bytes, TASK_GRAIN, bytes / 8, &|range| {
-                let from = operands.input::<u8>(0).add(first * self.row_bytes + range.start);
-                operands.output::<u8>(0).add(range.start).copy_from_nonoverlapping(from, range.len());
+                let from = operands
+                    .input::<u8>(0)
+                    .add(first * self.row_bytes + range.start);
+                operands
+                    .output::<u8>(0)
+                    .add(range.start)
+                    .copy_from_nonoverlapping(from, range.len());
             });
         }
         Ok(())
@@ -271,8 +333,9 @@ impl Routine for OneHot {
         // SAFETY: the labels are checked first, and the output has a row for each.
         unsafe {
             self.0.check(operands.input(0))?;
-            for (position, row) in
-                slice_at_mut(operands.output::<f32>(0), 0, count * len).chunks_exact_mut(len).enumerate()
+            for (position, row) in slice_at_mut(operands.output::<f32>(0), 0, count * len)
+                .chunks_exact_mut(len)
+                .enumerate()
             {
                 row.fill(0.0);
                 row[self.0.get(operands.input(0), position)] = 1.0;

@@ -14,7 +14,11 @@ pub(in crate::cpu) struct Axes {
 impl Axes {
     /// From sizes and strides that are outermost first.
     pub fn new(axes: impl DoubleEndedIterator<Item = (usize, isize)>) -> Self {
-        let mut merged = Self { rank: 0, sizes: [1; MAX_RANK], strides: [1; MAX_RANK] };
+        let mut merged = Self {
+            rank: 0,
+            sizes: [1; MAX_RANK],
+            strides: [1; MAX_RANK],
+        };
         for (size, stride) in axes.rev().filter(|&(size, _)| size != 1) {
             match merged.rank.checked_sub(1) {
                 Some(last) if merged.strides[last] * merged.sizes[last] as isize == stride => {
@@ -27,13 +31,20 @@ impl Axes {
                 }
             }
         }
-        Self { rank: merged.rank.max(1), ..merged }
+        Self {
+            rank: merged.rank.max(1),
+            ..merged
+        }
     }
 
     /// An odometer at a row-major position. No size may be zero.
     #[inline]
     pub fn at(&self, mut position: usize) -> Odometer<'_> {
-        let mut odometer = Odometer { axes: self, index: [0; MAX_RANK], offset: 0 };
+        let mut odometer = Odometer {
+            axes: self,
+            index: [0; MAX_RANK],
+            offset: 0,
+        };
         for axis in 0..self.rank {
             odometer.index[axis] = position % self.sizes[axis];
             position /= self.sizes[axis];
@@ -92,10 +103,14 @@ impl Odometer<'_> {
                 let from = base.offset(self.offset);
                 match self.axes.strides[0] {
                     0 => now.fill(convert(*from)),
-                    1 => now.iter_mut().enumerate().for_each(|(i, to)| *to = convert(*from.add(i))),
-                    stride => {
-                        now.iter_mut().zip(0..).for_each(|(to, i)| *to = convert(*from.offset(i * stride)))
-                    }
+                    1 => now
+                        .iter_mut()
+                        .enumerate()
+                        .for_each(|(i, to)| *to = convert(*from.add(i))),
+                    stride => now
+                        .iter_mut()
+                        .zip(0..)
+                        .for_each(|(to, i)| *to = convert(*from.offset(i * stride))),
                 }
             }
             self.advance(now.len());

@@ -37,16 +37,33 @@ enum SegmentSource {
 
 /// The strides of a tensor as it lies in memory.
 fn strides(shape: &Shape) -> Vec<isize> {
-    shape.strides_over(shape).into_iter().map(|stride| stride as isize).collect()
+    shape
+        .strides_over(shape)
+        .into_iter()
+        .map(|stride| stride as isize)
+        .collect()
 }
 
 impl Movement {
     /// The whole output from one view of the input.
     fn view(call: &Call, first: isize, strides: Vec<isize>) -> Self {
         let output = call.outputs[0];
-        let source = SegmentSource::View(0, first, Axes::new(output.shape.iter().copied().zip(strides)));
+        let source = SegmentSource::View(
+            0,
+            first,
+            Axes::new(output.shape.iter().copied().zip(strides)),
+        );
         let len = output.shape.size();
-        Self { dtype: output.dtype, rows: 1, row_len: len, segments: vec![Segment { source, start: 0, len }] }
+        Self {
+            dtype: output.dtype,
+            rows: 1,
+            row_len: len,
+            segments: vec![Segment {
+                source,
+                start: 0,
+                len,
+            }],
+        }
     }
 
     pub fn transpose(op: &op::Transpose, call: &Call) -> Self {
@@ -56,7 +73,11 @@ impl Movement {
 
     pub fn slice(op: &op::Slice, call: &Call) -> Self {
         let strides = strides(&call.inputs[0].shape);
-        Self::view(call, op.range(&call.inputs[0].shape).start as isize * strides[op.axis], strides)
+        Self::view(
+            call,
+            op.range(&call.inputs[0].shape).start as isize * strides[op.axis],
+            strides,
+        )
     }
 
     pub fn flip(op: &op::Flip, call: &Call) -> Self {
@@ -71,18 +92,30 @@ impl Movement {
         Self::join(
             call,
             op.axis,
-            [value(op.before), Self::whole(call, 0, op.axis), value(op.after)].into_iter(),
+            [
+                value(op.before),
+                Self::whole(call, 0, op.axis),
+                value(op.after),
+            ]
+            .into_iter(),
         )
     }
 
     pub fn concatenate(op: &op::Concatenate, call: &Call) -> Self {
-        Self::join(call, op.0, (0..call.inputs.len()).map(|input| Self::whole(call, input, op.0)))
+        Self::join(
+            call,
+            op.0,
+            (0..call.inputs.len()).map(|input| Self::whole(call, input, op.0)),
+        )
     }
 
     /// An input as it is, with its size along `axis`.
     fn whole(call: &Call, input: usize, axis: usize) -> (SegmentSource, usize) {
         let shape = call.inputs[input].shape;
-        (SegmentSource::View(input, 0, Axes::new([(shape.size(), 1)].into_iter())), shape[axis])
+        (
+            SegmentSource::View(input, 0, Axes::new([(shape.size(), 1)].into_iter())),
+            shape[axis],
+        )
     }
 
     fn join(call: &Call, axis: usize, parts: impl Iterator<Item = (SegmentSource, usize)>) -> Self {
@@ -90,9 +123,18 @@ impl Movement {
         let mut row_len = 0;
         let segments = parts.filter(|&(_, size)| size > 0).map(|(source, size)| {
             row_len += size * inner;
-            Segment { source, start: row_len - size * inner, len: size * inner }
+            Segment {
+                source,
+                start: row_len - size * inner,
+                len: size * inner,
+            }
         });
-        Self { dtype: call.outputs[0].dtype, segments: segments.collect(), rows, row_len }
+        Self {
+            dtype: call.outputs[0].dtype,
+            segments: segments.collect(),
+            rows,
+            row_len,
+        }
     }
 
     /// # Safety
@@ -114,9 +156,11 @@ impl Movement {
                         count,
                     );
                     match &segment.source {
-                        SegmentSource::View(input, first, axes) => {
-                            axes.at(position).gather(operands.input::<T>(*input).offset(*first), to, |x| x)
-                        }
+                        SegmentSource::View(input, first, axes) => axes.at(position).gather(
+                            operands.input::<T>(*input).offset(*first),
+                            to,
+                            |x| x,
+                        ),
                         SegmentSource::Value(value) => to.fill(T::from_f64(*value)),
                     }
                 }

@@ -34,7 +34,10 @@ impl Transpose {
         let row_axis = op.0.iter().position(|&axis| axis == last)?;
         let rows = output[row_axis];
         let columns = output[last];
-        if input.dtype.size() != size_of::<f32>() || row_axis == last || rows.min(columns) < MIN_SIDE {
+        if input.dtype.size() != size_of::<f32>()
+            || row_axis == last
+            || rows.min(columns) < MIN_SIDE
+        {
             return None;
         }
         let from = input.shape.strides_over(&input.shape);
@@ -46,7 +49,13 @@ impl Transpose {
         ];
         let matrices = output.size() / (rows * columns);
         let steps = [from[op.0[last]], to[row_axis]];
-        Some(Self { starts, matrices, rows, columns, steps })
+        Some(Self {
+            starts,
+            matrices,
+            rows,
+            columns,
+            steps,
+        })
     }
 
     /// # Safety
@@ -58,11 +67,21 @@ impl Transpose {
         // SAFETY: the caller guarantees the operands and this band, and whole squares are used only
         // where they fit. Values are only moved, so any four-byte type is preserved.
         unsafe {
-            let from = operands.input::<f32>(0).offset(self.starts[0].at(matrix).offset).add(first);
-            let to = operands.output::<f32>(0).offset(self.starts[1].at(matrix).offset).add(first * to_step);
+            let from = operands
+                .input::<f32>(0)
+                .offset(self.starts[0].at(matrix).offset)
+                .add(first);
+            let to = operands
+                .output::<f32>(0)
+                .offset(self.starts[1].at(matrix).offset)
+                .add(first * to_step);
             for column in (0..self.columns).step_by(V::LANES) {
                 let count = V::LANES.min(self.columns - column);
-                let whole = if count == V::LANES { rows - rows % V::LANES } else { 0 };
+                let whole = if count == V::LANES {
+                    rows - rows % V::LANES
+                } else {
+                    0
+                };
                 let from = from.add(column * from_step);
                 let to = to.add(column);
                 for row in (0..whole).step_by(V::LANES) {
@@ -83,10 +102,13 @@ impl Routine for Transpose {
         let bands = self.rows.div_ceil(BAND);
         // SAFETY: each task writes only its own bands.
         unsafe {
-            machine.split(self.matrices * bands, 1, self.matrices * self.rows * self.columns / 2, &|tasks| {
-                tasks.for_each(
-                    |task| dispatch!(machine.isa, V => self.band::<V>(operands, task / bands, task % bands * BAND)),
-                );
+            let cycles = self.matrices * self.rows * self.columns / 2;
+            machine.split(self.matrices * bands, 1, cycles, &|tasks| {
+                tasks.for_each(|task| {
+                    dispatch!(machine.isa, V => {
+                        self.band::<V>(operands, task / bands, task % bands * BAND)
+                    })
+                });
             });
         }
         Ok(())

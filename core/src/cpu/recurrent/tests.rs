@@ -1,4 +1,5 @@
-//! The recurrent kernels against the same cells in ordinary operations, across each limit on a task.
+//! The recurrent kernels against the same cells in ordinary operations, across each limit on a
+//! task.
 
 use alloc::{vec, vec::Vec};
 
@@ -27,8 +28,16 @@ struct Case {
 impl Case {
     /// Of the projections, the kernel, the first state, the first cell and the bias.
     fn shapes(&self) -> [Vec<usize>; 5] {
-        let Self { cell, batch, steps, units, has_first_state, .. } = *self;
-        let optional = |is_there: bool, shape: &[usize]| if is_there { shape.to_vec() } else { vec![0] };
+        let Self {
+            cell,
+            batch,
+            steps,
+            units,
+            has_first_state,
+            ..
+        } = *self;
+        let optional =
+            |is_there: bool, shape: &[usize]| if is_there { shape.to_vec() } else { vec![0] };
         [
             vec![batch, steps, cell.gates() * units],
             vec![units, cell.gates() * units],
@@ -40,8 +49,12 @@ impl Case {
 
     /// The states, and beside them an LSTM's cells.
     fn by_kernel(&self, inputs: &[Tensor], mask: &Tensor) -> Result<Tensor> {
-        let operands = [&inputs[0], &inputs[1], &inputs[2], &inputs[3], mask, &inputs[4]];
-        let outputs = mask.engine().apply_all(op::Recurrent(self.cell), &operands)?;
+        let operands = [
+            &inputs[0], &inputs[1], &inputs[2], &inputs[3], mask, &inputs[4],
+        ];
+        let outputs = mask
+            .engine()
+            .apply_all(op::Recurrent(self.cell), &operands)?;
         Tensor::concatenate(&outputs[..if self.cell == Cell::Lstm { 2 } else { 1 }], 2)
     }
 
@@ -62,7 +75,11 @@ impl Case {
             let sums = projected.add(&recurrent)?;
             let sigmoid = |index| gate(&sums, index)?.sigmoid();
             let unless_masked = |new: Tensor, old: &Tensor| {
-                if self.has_mask { mask.slice(1, step..step + 1)?.select(new, old) } else { Ok(new) }
+                if self.has_mask {
+                    mask.slice(1, step..step + 1)?.select(new, old)
+                } else {
+                    Ok(new)
+                }
             };
             let new_state = match self.cell {
                 Cell::Simple => sums.tanh()?,
@@ -90,27 +107,51 @@ impl Case {
         let mut inputs = self.shapes().map(|shape| rng.tensor(engine, &shape));
         // A larger kernel would make the recurrence chaotic, and amplify rounding.
         inputs[1] = inputs[1].div((self.units as f64).sqrt())?;
-        let mask_shape = if self.has_mask { vec![self.batch, self.steps] } else { vec![0] };
+        let mask_shape = if self.has_mask {
+            vec![self.batch, self.steps]
+        } else {
+            vec![0]
+        };
         let mask = rng.tensor(engine, &mask_shape).greater(-0.5)?;
-        let width = if self.cell == Cell::Lstm { 2 * self.units } else { self.units };
+        let width = if self.cell == Cell::Lstm {
+            2 * self.units
+        } else {
+            self.units
+        };
         let upstream = rng.tensor(engine, &[self.batch, self.steps, width]);
 
         // Only the operands that are there have a gradient.
-        let present: Vec<usize> = (0..inputs.len()).filter(|&input| inputs[input].shape() != [0]).collect();
+        let present: Vec<usize> = (0..inputs.len())
+            .filter(|&input| inputs[input].shape() != [0])
+            .collect();
         let varied: Vec<Tensor> = present.iter().map(|&input| inputs[input].clone()).collect();
         let with_absent = |varied: &[Tensor]| {
             let mut all = inputs.clone();
-            present.iter().zip(varied).for_each(|(&input, value)| all[input] = value.clone());
+            present
+                .iter()
+                .zip(varied)
+                .for_each(|(&input, value)| all[input] = value.clone());
             all
         };
-        let results =
-            with_gradients(&varied, &upstream, |varied| self.by_kernel(&with_absent(varied), &mask))?;
-        let expected =
-            with_gradients(&varied, &upstream, |varied| self.by_steps(&with_absent(varied), &mask))?;
+        let results = with_gradients(&varied, &upstream, |varied| {
+            self.by_kernel(&with_absent(varied), &mask)
+        })?;
+        let expected = with_gradients(&varied, &upstream, |varied| {
+            self.by_steps(&with_absent(varied), &mask)
+        })?;
         for (index, (result, expected)) in results.iter().zip(&expected).enumerate() {
             let expected = values(expected);
-            let name = if index == 0 { "the states" } else { "a gradient" };
-            assert_within(&values(result), &expected, 1e-5 * largest(&expected).max(1.0), name);
+            let name = if index == 0 {
+                "the states"
+            } else {
+                "a gradient"
+            };
+            assert_within(
+                &values(result),
+                &expected,
+                1e-5 * largest(&expected).max(1.0),
+                name,
+            );
         }
         Ok(results)
     }
@@ -129,7 +170,14 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
         sizes.push([PREFETCHED_SUMS / (3 * 19 * cell.gates()) + 1, 3, 19]);
         sizes.extend((0..4).map(|_| [rng.size(1, 100), rng.size(1, 8), rng.size(1, 70)]));
         for [batch, steps, units] in sizes {
-            cases.push(Case { cell, batch, steps, units, has_first_state: rng.flip(), has_mask: rng.flip() });
+            cases.push(Case {
+                cell,
+                batch,
+                steps,
+                units,
+                has_first_state: rng.flip(),
+                has_mask: rng.flip(),
+            });
         }
     }
     cases
@@ -147,16 +195,38 @@ fn the_cases_take_every_way_of_sharing_work() {
         if case.batch == 0 {
             return;
         }
-        let mut inputs = case.shapes().map(|shape| Spec::new(shape, DType::F32).unwrap()).to_vec();
+        let mut inputs = case
+            .shapes()
+            .map(|shape| Spec::new(shape, DType::F32).unwrap())
+            .to_vec();
         inputs.insert(super::MASK, Spec::new([0], DType::Bool).unwrap());
-        let call = Call { op: op::Recurrent(case.cell).into(), inputs, outputs: vec![] };
+        let call = Call {
+            op: op::Recurrent(case.cell).into(),
+            inputs,
+            outputs: vec![],
+        };
         let forward = Recurrent::new(machine, case.cell, &call, false);
         let backward = Recurrent::new(machine, case.cell, &call, true);
         branches.note("several workers", forward.workers > 1);
-        branches.note("several tasks for a worker", case.batch > forward.per_task * forward.workers);
-        branches.note("a short last task", !case.batch.is_multiple_of(forward.per_task));
-        branches.note("a shared kernel", forward.shares_kernel && forward.workers > 1);
-        branches.note("a shared kernel going backwards", backward.shares_kernel && backward.workers > 1);
-        branches.note("prefetching", case.batch * case.steps * forward.sums >= PREFETCHED_SUMS);
+        branches.note(
+            "several tasks for a worker",
+            case.batch > forward.per_task * forward.workers,
+        );
+        branches.note(
+            "a short last task",
+            !case.batch.is_multiple_of(forward.per_task),
+        );
+        branches.note(
+            "a shared kernel",
+            forward.shares_kernel && forward.workers > 1,
+        );
+        branches.note(
+            "a shared kernel going backwards",
+            backward.shares_kernel && backward.workers > 1,
+        );
+        branches.note(
+            "prefetching",
+            case.batch * case.steps * forward.sums >= PREFETCHED_SUMS,
+        );
     });
 }

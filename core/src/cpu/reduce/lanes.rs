@@ -9,9 +9,16 @@ use crate::dtype::Number;
 pub(super) const SHORT: usize = 16;
 
 #[inline(always)]
-fn fold<T: Number, A: Lane>(values: &[T], start: A, term: impl Fn(A) -> A, join: impl Fn(A, A) -> A) -> A {
+fn fold<T: Number, A: Lane>(
+    values: &[T],
+    start: A,
+    term: impl Fn(A) -> A,
+    join: impl Fn(A, A) -> A,
+) -> A {
     let (chunks, rest) = values.as_chunks::<SHORT>();
-    let rest = rest.iter().fold(start, |so_far, &value| join(so_far, term(A::read(value))));
+    let rest = rest
+        .iter()
+        .fold(start, |so_far, &value| join(so_far, term(A::read(value))));
     if chunks.is_empty() {
         return rest;
     }
@@ -43,7 +50,13 @@ pub(super) fn short_sums<T: Number, A: Lane>(values: &[T], with_squares: bool) -
     let first = A::read(values[0]);
     let sum = fold(values, zero, |value| value - first, |a, b| a + b).into() + count * first.into();
     let centre = A::of(sum / count);
-    let squares = fold(values, zero, |value| (value - centre) * (value - centre), |a, b| a + b).into();
+    let squares = fold(
+        values,
+        zero,
+        |value| (value - centre) * (value - centre),
+        |a, b| a + b,
+    )
+    .into();
     let rounding = sum / count - centre.into();
     let squares = squares - count * rounding * rounding;
     [sum, if squares < 0.0 { 0.0 } else { squares }]
@@ -64,34 +77,62 @@ fn beats<A: Lane>(other: A, best: A) -> bool {
     !(best >= other) & (best == best)
 }
 
-/// The value of a line that is largest when multiplied by `sign`, and where it first is, if that is wanted.
+/// The value of a line that is largest when multiplied by `sign`, and where it first is, if that is
+/// wanted.
 #[inline(always)]
 #[allow(clippy::eq_op)]
-pub(super) fn extreme<T: Number, A: Lane>(values: &[T], sign: A, wants_place: bool) -> (f64, usize) {
+pub(super) fn extreme<T: Number, A: Lane>(
+    values: &[T],
+    sign: A,
+    wants_place: bool,
+) -> (f64, usize) {
     let lowest = A::of(f64::NEG_INFINITY);
     if values.len() < SHORT {
         // Without a branch, since the winner among a few classes is anywhere.
-        let (best, place) = values.iter().enumerate().fold((lowest, 0), |(best, place), (index, &value)| {
-            let value = sign * A::read(value);
-            (larger(best, value), place.max(index * usize::from(beats(value, best))))
-        });
+        let (best, place) =
+            values
+                .iter()
+                .enumerate()
+                .fold((lowest, 0), |(best, place), (index, &value)| {
+                    let value = sign * A::read(value);
+                    (
+                        larger(best, value),
+                        place.max(index * usize::from(beats(value, best))),
+                    )
+                });
         return ((sign * best).into(), place);
     }
-    let best =
-        sign * fold(values, lowest, |value| sign * value, |a, b| if (b > a) | (b != b) { b } else { a });
+    let best = sign
+        * fold(
+            values,
+            lowest,
+            |value| sign * value,
+            |a, b| if (b > a) | (b != b) { b } else { a },
+        );
     let is_best = |&value: &T| (A::read(value) == best) | (A::read(value) != A::read(value));
     if !wants_place {
         return (best.into(), 0);
     }
     let chunks = values.as_chunks::<SHORT>().0.iter();
     let passed = SHORT
-        * chunks.take_while(|chunk| !chunk.iter().fold(false, |any, value| any | is_best(value))).count();
-    (best.into(), passed + values[passed..].iter().position(is_best).unwrap_or(0))
+        * chunks
+            .take_while(|chunk| !chunk.iter().fold(false, |any, value| any | is_best(value)))
+            .count();
+    (
+        best.into(),
+        passed + values[passed..].iter().position(is_best).unwrap_or(0),
+    )
 }
 
 /// The accumulator type: `f32`, or `f64` for `int32`, which `f32` would round.
 pub(super) trait Lane:
-    Copy + Add<Output = Self> + AddAssign + Sub<Output = Self> + Mul<Output = Self> + PartialOrd + Into<f64>
+    Copy
+    + Add<Output = Self>
+    + AddAssign
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + PartialOrd
+    + Into<f64>
 {
     fn of(value: f64) -> Self;
     fn read(value: impl Number) -> Self;
@@ -130,10 +171,14 @@ pub(super) struct Lanes<A> {
 impl<A: Lane> Lanes<A> {
     #[inline(always)]
     pub fn centre_on(&mut self, width: usize, columns: impl Iterator<Item = A> + Clone) {
-        self.centres[..width].iter_mut().zip(columns.cycle()).for_each(|(centre, value)| *centre = value);
+        self.centres[..width]
+            .iter_mut()
+            .zip(columns.cycle())
+            .for_each(|(centre, value)| *centre = value);
     }
 
-    /// [`extreme`] down each column, for rows that start `step` apart and are numbered from `first`.
+    /// [`extreme`] down each column, for rows that start `step` apart and are numbered from
+    /// `first`.
     #[inline(always)]
     pub fn extremes<T: Number>(
         &mut self,
@@ -169,7 +214,13 @@ impl<A: Lane> Lanes<A> {
 
     /// Totals `term(value, centre)` down `width` lanes of `values`, whose rows start `step` apart.
     #[inline(always)]
-    pub fn add_up<T: Number>(&mut self, values: &[T], width: usize, step: usize, term: impl Fn(A, A) -> A) {
+    pub fn add_up<T: Number>(
+        &mut self,
+        values: &[T],
+        width: usize,
+        step: usize,
+        term: impl Fn(A, A) -> A,
+    ) {
         let sums = &mut self.sums[..width];
         let totals = &mut self.totals[..width];
         totals.fill(0.0);
@@ -181,7 +232,10 @@ impl<A: Lane> Lanes<A> {
                     .zip(&self.centres)
                     .for_each(|((sum, &value), &centre)| *sum += term(A::read(value), centre));
             }
-            totals.iter_mut().zip(&*sums).for_each(|(total, &sum)| *total += sum.into());
+            totals
+                .iter_mut()
+                .zip(&*sums)
+                .for_each(|(total, &sum)| *total += sum.into());
         }
     }
 }

@@ -28,7 +28,8 @@ const WIDTH: usize = 128;
 /// The terms that a lane adds before its sum moves to `f64`.
 const LANE_TERMS: usize = 32;
 
-/// Long reductions are cut into parts of at least `MIN_PART` elements, to make up to `MAX_TASKS` tasks.
+/// Long reductions are cut into parts of at least `MIN_PART` elements, to make up to `MAX_TASKS`
+/// tasks.
 const MIN_PART: usize = 1 << 14;
 const MAX_TASKS: usize = 32;
 
@@ -53,8 +54,9 @@ type Partial = [f64; 2];
 impl Reduce {
     pub fn new(op: &op::Reduce, call: &Call) -> Self {
         let [outer, len, inner] = call.inputs[0].shape.around(op.axes.clone());
-        let parts =
-            (MAX_TASKS / (outer * inner.div_ceil(WIDTH))).min(len * inner.min(WIDTH) / MIN_PART).max(1);
+        let parts = (MAX_TASKS / (outer * inner.div_ceil(WIDTH)))
+            .min(len * inner.min(WIDTH) / MIN_PART)
+            .max(1);
         Self {
             reduction: op.reduction,
             outer,
@@ -67,13 +69,20 @@ impl Reduce {
     }
 
     fn is_sum(&self) -> bool {
-        matches!(self.reduction, Reduction::Sum | Reduction::Mean | Reduction::Variance)
+        matches!(
+            self.reduction,
+            Reduction::Sum | Reduction::Mean | Reduction::Variance
+        )
     }
 
     /// The outer index and the columns of a block.
     fn block(&self, index: usize) -> (usize, Range<usize>) {
         let blocks = self.inner.div_ceil(WIDTH);
-        let (outer, first) = if blocks == 1 { (index, 0) } else { (index / blocks, index % blocks * WIDTH) };
+        let (outer, first) = if blocks == 1 {
+            (index, 0)
+        } else {
+            (index / blocks, index % blocks * WIDTH)
+        };
         (outer, first..self.inner.min(first + WIDTH))
     }
 
@@ -89,8 +98,13 @@ impl Reduce {
         let columns = to.len();
         if !self.is_sum() {
             // The smallest is the largest of the negatives.
-            let sign =
-                A::of(if matches!(self.reduction, Reduction::Max | Reduction::ArgMax) { 1.0 } else { -1.0 });
+            let sign = A::of(
+                if matches!(self.reduction, Reduction::Max | Reduction::ArgMax) {
+                    1.0
+                } else {
+                    -1.0
+                },
+            );
             let wants_place = matches!(self.reduction, Reduction::ArgMax | Reduction::ArgMin);
             if self.inner == 1 {
                 let (best, place) = extreme(values, sign, wants_place);
@@ -104,14 +118,25 @@ impl Reduce {
             return;
         }
         // Narrow rows are taken several at a time, to fill the lanes.
-        let together = if columns == self.inner { (WIDTH / columns).min(rows.len()).max(1) } else { 1 };
+        let together = if columns == self.inner {
+            (WIDTH / columns).min(rows.len()).max(1)
+        } else {
+            1
+        };
         let width = together * columns;
         let step = together * self.inner;
-        let total =
-            |lanes: &Lanes<A>, column| lanes.totals[column..width].iter().step_by(columns).sum::<f64>();
+        let total = |lanes: &Lanes<A>, column| {
+            lanes.totals[column..width]
+                .iter()
+                .step_by(columns)
+                .sum::<f64>()
+        };
         if self.reduction != Reduction::Variance {
             lanes.add_up(values, width, step, |value, _| value);
-            return to.iter_mut().enumerate().for_each(|(column, partial)| partial[0] = total(lanes, column));
+            return to
+                .iter_mut()
+                .enumerate()
+                .for_each(|(column, partial)| partial[0] = total(lanes, column));
         }
         // Both passes sum distances from a nearby centre, so values far from zero lose no digits.
         let count = rows.len() as f64;
@@ -121,7 +146,9 @@ impl Reduce {
             partial[0] = total(lanes, column) + count * lanes.centres[column].into();
         }
         lanes.centre_on(width, to.iter().map(|partial| A::of(partial[0] / count)));
-        lanes.add_up(values, width, step, |value, centre| (value - centre) * (value - centre));
+        lanes.add_up(values, width, step, |value, centre| {
+            (value - centre) * (value - centre)
+        });
         for (column, partial) in to.iter_mut().enumerate() {
             let rounding = partial[0] / count - lanes.centres[column].into();
             let squares = total(lanes, column) - count * rounding * rounding;
@@ -152,7 +179,10 @@ impl Reduce {
         let before = rows.start as f64;
         let added = rows.len() as f64;
         let gap = next[0] / added - so_far[0] / before;
-        *so_far = [so_far[0] + next[0], so_far[1] + next[1] + gap * gap * before * added / (before + added)];
+        *so_far = [
+            so_far[0] + next[0],
+            so_far[1] + next[1] + gap * gap * before * added / (before + added),
+        ];
     }
 
     /// Writes results from `position` on. Says whether they fit the output's type.
@@ -165,8 +195,12 @@ impl Reduce {
             for_dtype!(self.output, T => {
                 // SAFETY: the caller guarantees these positions in each output, for this thread
                 // alone.
-                let to = unsafe { slice_at_mut(operands.output::<T>(output), position, results.len()) };
-                to.iter_mut().zip(results).for_each(|(to, result)| *to = Number::from_f64(result[item] / divisor));
+                let to = unsafe {
+                    slice_at_mut(operands.output::<T>(output), position, results.len())
+                };
+                to.iter_mut()
+                    .zip(results)
+                    .for_each(|(to, result)| *to = Number::from_f64(result[item] / divisor));
             });
         };
         match self.reduction {
@@ -187,8 +221,11 @@ impl Reduce {
     /// `operands` must be valid, whose elements are `T`, and no other thread may use these tasks.
     #[inline(always)]
     unsafe fn tasks<T: Number, A: Lane>(&self, operands: Operands, tasks: Range<usize>) -> bool {
-        let mut lanes =
-            Lanes { sums: [A::of(0.0); WIDTH], centres: [A::of(0.0); WIDTH], totals: [0.0; WIDTH] };
+        let mut lanes = Lanes {
+            sums: [A::of(0.0); WIDTH],
+            centres: [A::of(0.0); WIDTH],
+            totals: [0.0; WIDTH],
+        };
         let mut results = [[0.0; 2]; WIDTH];
         let mut fit = true;
         // Reducing the last axis makes many small tasks, so their results are written in batches.
@@ -198,7 +235,11 @@ impl Reduce {
         for task in tasks {
             let (block, index, rows) = match self.parts {
                 1 => (task, 0, 0..self.len),
-                parts => (task / parts, task % parts, portion(self.len, parts, task % parts)),
+                parts => (
+                    task / parts,
+                    task % parts,
+                    portion(self.len, parts, task % parts),
+                ),
             };
             let (outer, columns) = self.block(block);
             let position = outer * self.inner + columns.start;
@@ -217,8 +258,13 @@ impl Reduce {
                 }
                 match self.parts {
                     1 if batches_lines && results.len() < WIDTH && task + 1 < end => waiting += 1,
-                    1 => fit &= self.finish(operands, position - core::mem::take(&mut waiting), results),
-                    _ => self.stored(operands, index, position, results.len()).copy_from_slice(results),
+                    1 => {
+                        fit &=
+                            self.finish(operands, position - core::mem::take(&mut waiting), results)
+                    }
+                    _ => self
+                        .stored(operands, index, position, results.len())
+                        .copy_from_slice(results),
                 }
             }
         }
@@ -239,13 +285,23 @@ impl Reduce {
     ) -> &'a mut [Partial] {
         // SAFETY: `scratch_bytes` has room for every position of every part, and the caller
         // guarantees that this is the only use of these.
-        unsafe { slice_at_mut(operands.scratch.cast(), index * self.outer * self.inner + position, count) }
+        unsafe {
+            slice_at_mut(
+                operands.scratch.cast(),
+                index * self.outer * self.inner + position,
+                count,
+            )
+        }
     }
 }
 
 impl Routine for Reduce {
     fn scratch_bytes(&self) -> usize {
-        if self.parts == 1 { 0 } else { self.parts * self.outer * self.inner * size_of::<Partial>() }
+        if self.parts == 1 {
+            0
+        } else {
+            self.parts * self.outer * self.inner * size_of::<Partial>()
+        }
     }
 
     unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
@@ -265,7 +321,9 @@ impl Routine for Reduce {
                     DType::U8 | DType::Bool => self.tasks::<u8, f32>(operands, tasks),
                     DType::F16 => self.tasks::<half::f16, f32>(operands, tasks),
                     DType::BF16 => {
-                        dispatch!(machine.isa, V => self.tasks::<half::bf16, f32>(operands, tasks.clone()))
+                        dispatch!(machine.isa, V => {
+                            self.tasks::<half::bf16, f32>(operands, tasks.clone())
+                        })
                     }
                 };
                 fit.fetch_and(fits, Relaxed);
@@ -282,6 +340,10 @@ impl Routine for Reduce {
                 fit.store(self.finish(operands, 0, results), Relaxed);
             }
         }
-        if fit.into_inner() { Ok(()) } else { Err(Fault::Sum.error()) }
+        if fit.into_inner() {
+            Ok(())
+        } else {
+            Err(Fault::Sum.error())
+        }
     }
 }

@@ -36,13 +36,18 @@ impl Case {
         let element = |at: usize| lines[at / (len * inner) * inner + at % inner][at / inner % len];
         let x = engine.tensor_from_fn(self.shape, self.dtype, element)?;
 
-        let reductions: &[_] =
-            if len == 0 { &[Sum] } else { &[Sum, Mean, Variance, Min, Max, ArgMin, ArgMax] };
+        let reductions: &[_] = if len == 0 {
+            &[Sum]
+        } else {
+            &[Sum, Mean, Variance, Min, Max, ArgMin, ArgMax]
+        };
         let mut results = Vec::new();
         for &reduction in reductions {
             let result = x.reduce(reduction, [1], false)?;
-            let expected: Vec<f64> =
-                lines.iter().map(|line| result.dtype().round(reduce(reduction, line))).collect();
+            let expected: Vec<f64> = lines
+                .iter()
+                .map(|line| result.dtype().round(reduce(reduction, line)))
+                .collect();
             let tolerance = match (reduction, result.dtype()) {
                 (Variance, DType::F32) => 2e-6,
                 // Rounding may go to either neighbour.
@@ -74,9 +79,15 @@ fn cases(_: Isa, rng: &mut Rng) -> Vec<Case> {
     shapes.push([1, MAX_TASKS * MIN_PART / WIDTH + 5, WIDTH]);
     let mut cases = Vec::new();
     for shape in shapes {
-        cases.push(Case { shape, dtype: DType::F32 });
+        cases.push(Case {
+            shape,
+            dtype: DType::F32,
+        });
         if shape.iter().product::<usize>() < MAX_TASKS * MIN_PART {
-            cases.push(Case { shape, dtype: rng.pick(&[DType::BF16, DType::BF16, DType::I32, DType::U8]) });
+            cases.push(Case {
+                shape,
+                dtype: rng.pick(&[DType::BF16, DType::BF16, DType::I32, DType::U8]),
+            });
         }
     }
     cases
@@ -95,12 +106,27 @@ fn the_cases_take_every_way_of_cutting_a_reduction() {
         if outer * inner == 0 {
             return;
         }
-        let op = op::Reduce { reduction: Reduction::Sum, axes: 1..2, keepdims: false };
+        let op = op::Reduce {
+            reduction: Reduction::Sum,
+            axes: 1..2,
+            keepdims: false,
+        };
         let inputs = vec![Spec::new(case.shape, case.dtype).unwrap()];
         let outputs = vec![Spec::new([outer, inner], case.dtype).unwrap()];
-        let parts = Reduce::new(&op, &Call { op: op.clone().into(), inputs, outputs }).parts;
+        let parts = Reduce::new(
+            &op,
+            &Call {
+                op: op.clone().into(),
+                inputs,
+                outputs,
+            },
+        )
+        .parts;
         branches.note("a single line in parts", parts > 1 && inner == 1);
-        branches.note("narrow columns in parts", parts > 1 && (2..WIDTH / 2).contains(&inner));
+        branches.note(
+            "narrow columns in parts",
+            parts > 1 && (2..WIDTH / 2).contains(&inner),
+        );
         branches.note("blocks of columns in parts", parts > 1 && inner > WIDTH);
         branches.note("uneven parts", !len.is_multiple_of(parts));
         branches.note("the most parts", parts == MAX_TASKS);

@@ -24,7 +24,12 @@ pub fn enabled<R>(body: impl FnOnce() -> R) -> R {
 #[inline(always)]
 fn first_lanes(count: usize) -> __m256i {
     // SAFETY: see `Avx2`.
-    unsafe { _mm256_cmpgt_epi32(_mm256_set1_epi32(count as i32), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)) }
+    unsafe {
+        _mm256_cmpgt_epi32(
+            _mm256_set1_epi32(count as i32),
+            _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7),
+        )
+    }
 }
 
 arithmetic!(Avx2: _mm256_add_ps, _mm256_sub_ps, _mm256_mul_ps, _mm256_div_ps);
@@ -35,7 +40,8 @@ impl Vector for Avx2 {
     intrinsics! {
         fn splat(value: f32) = _mm256_set1_ps(value);
         @unsafe fn load(from: *const f32) = _mm256_loadu_ps(from);
-        @unsafe fn load_partial(from: *const f32, count: usize) = _mm256_maskload_ps(from, first_lanes(count));
+        @unsafe fn load_partial(from: *const f32, count: usize) =
+            _mm256_maskload_ps(from, first_lanes(count));
         fn mul_add(self, factor: Self, term: Self) = _mm256_fmadd_ps(self.0, factor.0, term.0);
         fn sqrt(self) = _mm256_sqrt_ps(self.0);
         fn less(self, other: Self) = _mm256_cmp_ps::<_CMP_LT_OQ>(self.0, other.0);
@@ -44,8 +50,10 @@ impl Vector for Avx2 {
         fn select(self, yes: Self, no: Self) = _mm256_blendv_ps(no.0, yes.0, self.0);
         fn and(self, bits: Self) = _mm256_and_ps(self.0, bits.0);
         fn xor(self, bits: Self) = _mm256_xor_ps(self.0, bits.0);
-        fn shift_up(self) = _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0)));
-        fn shift_down(self) = _mm256_castsi256_ps(_mm256_srli_epi32::<23>(_mm256_castps_si256(self.0)));
+        fn shift_up(self) =
+            _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(self.0)));
+        fn shift_down(self) =
+            _mm256_castsi256_ps(_mm256_srli_epi32::<23>(_mm256_castps_si256(self.0)));
         // These give their second operand when either is NaN.
         fn at_least(self, floor: Self) = _mm256_max_ps(floor.0, self.0);
         fn at_most(self, ceiling: Self) = _mm256_min_ps(ceiling.0, self.0);
@@ -65,7 +73,8 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     unsafe fn transpose(from: *const f32, from_step: usize, to: *mut f32, to_step: usize) {
-        // Rows `r` and `r + 4` are loaded side by side, which leaves a 4 by 4 transpose in each half.
+        // Rows `r` and `r + 4` are loaded side by side, which leaves a 4 by 4 transpose in each
+        // half.
         for first in [0, 4] {
             // SAFETY: all offsets are inside the two 8 by 8 squares that the caller guarantees.
             unsafe {
@@ -76,12 +85,30 @@ impl Vector for Avx2 {
                         from.add(r * from_step + first),
                     );
                 }
-                let low = [_mm256_unpacklo_ps(rows[0], rows[1]), _mm256_unpacklo_ps(rows[2], rows[3])];
-                let high = [_mm256_unpackhi_ps(rows[0], rows[1]), _mm256_unpackhi_ps(rows[2], rows[3])];
-                _mm256_storeu_ps(to.add(first * to_step), _mm256_shuffle_ps::<0x44>(low[0], low[1]));
-                _mm256_storeu_ps(to.add((first + 1) * to_step), _mm256_shuffle_ps::<0xee>(low[0], low[1]));
-                _mm256_storeu_ps(to.add((first + 2) * to_step), _mm256_shuffle_ps::<0x44>(high[0], high[1]));
-                _mm256_storeu_ps(to.add((first + 3) * to_step), _mm256_shuffle_ps::<0xee>(high[0], high[1]));
+                let low = [
+                    _mm256_unpacklo_ps(rows[0], rows[1]),
+                    _mm256_unpacklo_ps(rows[2], rows[3]),
+                ];
+                let high = [
+                    _mm256_unpackhi_ps(rows[0], rows[1]),
+                    _mm256_unpackhi_ps(rows[2], rows[3]),
+                ];
+                _mm256_storeu_ps(
+                    to.add(first * to_step),
+                    _mm256_shuffle_ps::<0x44>(low[0], low[1]),
+                );
+                _mm256_storeu_ps(
+                    to.add((first + 1) * to_step),
+                    _mm256_shuffle_ps::<0xee>(low[0], low[1]),
+                );
+                _mm256_storeu_ps(
+                    to.add((first + 2) * to_step),
+                    _mm256_shuffle_ps::<0x44>(high[0], high[1]),
+                );
+                _mm256_storeu_ps(
+                    to.add((first + 3) * to_step),
+                    _mm256_shuffle_ps::<0xee>(high[0], high[1]),
+                );
             }
         }
     }

@@ -31,17 +31,23 @@ arithmetic!(Avx512: _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps);
 impl Vector for Avx512 {
     const LANES: usize = 16;
 
-    // A mask is spread over the lanes, as everywhere else. The compiler keeps it in a mask register where it can.
+    // A mask is spread over the lanes, as everywhere else. The compiler keeps it in a mask register
+    // where it can.
     intrinsics! {
         fn splat(value: f32) = _mm512_set1_ps(value);
         @unsafe fn load(from: *const f32) = _mm512_loadu_ps(from);
-        @unsafe fn load_partial(from: *const f32, count: usize) = _mm512_maskz_loadu_ps(first_lanes(count), from);
+        @unsafe fn load_partial(from: *const f32, count: usize) =
+            _mm512_maskz_loadu_ps(first_lanes(count), from);
         fn mul_add(self, factor: Self, term: Self) = _mm512_fmadd_ps(self.0, factor.0, term.0);
         fn sqrt(self) = _mm512_sqrt_ps(self.0);
-        fn less(self, other: Self) = floats(_mm512_movm_epi32(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0)));
-        fn less_equal(self, other: Self) = floats(_mm512_movm_epi32(_mm512_cmp_ps_mask::<_CMP_LE_OQ>(self.0, other.0)));
-        fn equal(self, other: Self) = floats(_mm512_movm_epi32(_mm512_cmp_ps_mask::<_CMP_EQ_OQ>(self.0, other.0)));
-        fn select(self, yes: Self, no: Self) = _mm512_mask_blend_ps(_mm512_movepi32_mask(bits_of(self.0)), no.0, yes.0);
+        fn less(self, other: Self) =
+            floats(_mm512_movm_epi32(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0)));
+        fn less_equal(self, other: Self) =
+            floats(_mm512_movm_epi32(_mm512_cmp_ps_mask::<_CMP_LE_OQ>(self.0, other.0)));
+        fn equal(self, other: Self) =
+            floats(_mm512_movm_epi32(_mm512_cmp_ps_mask::<_CMP_EQ_OQ>(self.0, other.0)));
+        fn select(self, yes: Self, no: Self) =
+            _mm512_mask_blend_ps(_mm512_movepi32_mask(bits_of(self.0)), no.0, yes.0);
         fn and(self, bits: Self) = _mm512_and_ps(self.0, bits.0);
         fn xor(self, bits: Self) = _mm512_xor_ps(self.0, bits.0);
         fn shift_up(self) = floats(_mm512_slli_epi32::<23>(bits_of(self.0)));

@@ -41,7 +41,9 @@ pub fn abs<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn sign<V: Vector>(x: V) -> V {
-    V::splat(0.0).less(abs(x)).select(V::splat(1.0).xor(sign_bit(x)), x)
+    V::splat(0.0)
+        .less(abs(x))
+        .select(V::splat(1.0).xor(sign_bit(x)), x)
 }
 
 /// 1 where the mask is set, and 0 elsewhere.
@@ -64,7 +66,8 @@ pub fn minimum<V: Vector>(a: V, b: V) -> V {
 pub fn round<V: Vector>(x: V) -> V {
     let size = abs(x);
     let whole = V::splat(WHOLE);
-    size.less(whole).select((size + whole - whole).xor(sign_bit(x)), x)
+    size.less(whole)
+        .select((size + whole - whole).xor(sign_bit(x)), x)
 }
 
 #[inline(always)]
@@ -83,7 +86,18 @@ pub fn exp<V: Vector>(x: V) -> V {
     let n = biased - bias;
     let r = n.mul_add(V::splat(-LN_2_LOW), n.mul_add(V::splat(-LN_2_HIGH), x));
     // Computes 2 * exp(r) * 2^(n - 1), so that the exponent does not overflow for n = 128.
-    let twice = polynomial(r, [0.002_785_235_2, 0.016_726_346, 0.083_333_11, 0.333_331_56, 1.0, 2.0, 2.0]);
+    let twice = polynomial(
+        r,
+        [
+            0.002_785_235_2,
+            0.016_726_346,
+            0.083_333_11,
+            0.333_331_56,
+            1.0,
+            2.0,
+            2.0,
+        ],
+    );
     twice * biased.shift_up()
 }
 
@@ -95,18 +109,28 @@ pub fn log<V: Vector>(x: V) -> V {
     let denormal = x.less(V::splat(f32::MIN_POSITIVE));
     let normal = denormal.select(x * whole, x);
     // x = 2^n * m, with m between 1 / sqrt(2) and sqrt(2).
-    let half_to_one = normal.and(V::splat(f32::from_bits((1 << 23) - 1))).xor(V::splat(0.5));
+    let half_to_one = normal
+        .and(V::splat(f32::from_bits((1 << 23) - 1)))
+        .xor(V::splat(0.5));
     let low = half_to_one.less(V::splat(FRAC_1_SQRT_2));
     let m = half_to_one + low.and(half_to_one);
-    let n =
-        normal.shift_down().xor(whole) - V::splat(WHOLE + 126.0) - flag(low) - denormal.and(V::splat(23.0));
+    let n = normal.shift_down().xor(whole)
+        - V::splat(WHOLE + 126.0)
+        - flag(low)
+        - denormal.and(V::splat(23.0));
     // log(m) = 2 * atanh(s), whose series is short because |s| is below 0.18.
     let s = (m - one) / (m + one);
-    let result =
-        n.mul_add(V::splat(LN_2), s * polynomial(s * s, [2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0]));
-    let special =
-        x.equal(zero).select(V::splat(f32::NEG_INFINITY), x.less(zero).select(V::splat(f32::NAN), x));
-    zero.less(x).and(x.less(V::splat(f32::INFINITY))).select(result, special)
+    let result = n.mul_add(
+        V::splat(LN_2),
+        s * polynomial(s * s, [2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0]),
+    );
+    let special = x.equal(zero).select(
+        V::splat(f32::NEG_INFINITY),
+        x.less(zero).select(V::splat(f32::NAN), x),
+    );
+    zero.less(x)
+        .and(x.less(V::splat(f32::INFINITY)))
+        .select(result, special)
 }
 
 #[inline(always)]
@@ -121,8 +145,13 @@ pub fn tanh<V: Vector>(x: V) -> V {
     let square = x * x;
     let far = (one - V::splat(2.0) / (exp(size + size) + one)).xor(sign_bit(x));
     // Below a half, that difference would lose digits.
-    let near = (x * square)
-        .mul_add(polynomial(square, [0.017_988_741, -0.053_387_105, 0.133_304_76, -0.333_333_1]), x);
+    let near = (x * square).mul_add(
+        polynomial(
+            square,
+            [0.017_988_741, -0.053_387_105, 0.133_304_76, -0.333_333_1],
+        ),
+        x,
+    );
     size.less(V::splat(0.5)).select(near, far)
 }
 
@@ -170,8 +199,10 @@ pub fn elu<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn selu<V: Vector>(x: V) -> V {
-    let scale =
-        V::splat(0.0).less(x).select(V::splat(SELU_SCALE as f32), V::splat((SELU_SCALE * SELU_ALPHA) as f32));
+    let scale = V::splat(0.0).less(x).select(
+        V::splat(SELU_SCALE as f32),
+        V::splat((SELU_SCALE * SELU_ALPHA) as f32),
+    );
     elu(x) * scale
 }
 

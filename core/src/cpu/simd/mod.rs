@@ -18,7 +18,11 @@ pub(super) mod wasm;
 use core::ops::{Add, Div, Mul, Sub};
 
 /// The most lanes that any [`Vector`] has.
-pub(super) const MAX_LANES: usize = if cfg!(any(target_arch = "x86_64", test)) { 16 } else { 4 };
+pub(super) const MAX_LANES: usize = if cfg!(any(target_arch = "x86_64", test)) {
+    16
+} else {
+    4
+};
 
 /// Vector instructions that this processor has.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,13 +48,17 @@ impl Isa {
     pub fn detect() -> Self {
         #[cfg(all(target_arch = "x86_64", feature = "std"))]
         if std::is_x86_feature_detected!("avx2") && std::is_x86_feature_detected!("fma") {
-            let is_wide =
-                std::is_x86_feature_detected!("avx512f") && std::is_x86_feature_detected!("avx512dq");
+            let is_wide = std::is_x86_feature_detected!("avx512f")
+                && std::is_x86_feature_detected!("avx512dq");
             return if is_wide { Self::Avx512 } else { Self::Avx2 };
         }
         #[cfg(target_arch = "x86_64")]
         if cfg!(all(target_feature = "avx2", target_feature = "fma")) {
-            return if cfg!(target_feature = "avx512dq") { Self::Avx512 } else { Self::Avx2 };
+            return if cfg!(target_feature = "avx512dq") {
+                Self::Avx512
+            } else {
+                Self::Avx2
+            };
         }
         #[cfg(target_arch = "aarch64")]
         if cfg!(target_feature = "neon") {
@@ -166,7 +174,11 @@ pub(super) fn prefetch_to_write<T>(_address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: it never faults, and processors that lack it pass over it.
     unsafe {
-        core::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags))
+        core::arch::asm!(
+            "prefetchw [{}]",
+            in(reg) _address,
+            options(nostack, readonly, preserves_flags),
+        )
     }
 }
 
@@ -225,7 +237,13 @@ pub(super) trait Vector:
     #[inline(always)]
     unsafe fn load_some(from: *const f32, count: usize) -> Self {
         // SAFETY: either branch reads `min(count, LANES)` floats, which the caller guarantees.
-        unsafe { if count >= Self::LANES { Self::load(from) } else { Self::load_partial(from, count) } }
+        unsafe {
+            if count >= Self::LANES {
+                Self::load(from)
+            } else {
+                Self::load_partial(from, count)
+            }
+        }
     }
 
     /// # Safety
@@ -233,7 +251,13 @@ pub(super) trait Vector:
     #[inline(always)]
     unsafe fn store_some(self, to: *mut f32, count: usize) {
         // SAFETY: either branch writes `min(count, LANES)` floats, which the caller guarantees.
-        unsafe { if count >= Self::LANES { self.store(to) } else { self.store_partial(to, count) } }
+        unsafe {
+            if count >= Self::LANES {
+                self.store(to)
+            } else {
+                self.store_partial(to, count)
+            }
+        }
     }
 
     /// # Safety
@@ -305,7 +329,11 @@ macro_rules! map_in_place {
 }
 
 /// Implements the four operators of a vector type from four functions of its contents.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128"))]
+#[cfg(any(
+    target_arch = "x86_64",
+    target_arch = "aarch64",
+    target_feature = "simd128"
+))]
 macro_rules! arithmetic {
     ($type:ident: $add:expr, $sub:expr, $mul:expr, $div:expr) => {
         arithmetic!(@ $type: Add add $add, Sub sub $sub, Mul mul $mul, Div div $div);
@@ -323,19 +351,32 @@ macro_rules! arithmetic {
         })+
     };
 }
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128"))]
+#[cfg(any(
+    target_arch = "x86_64",
+    target_arch = "aarch64",
+    target_feature = "simd128"
+))]
 use arithmetic;
 
 /// Implements methods of [`Vector`] that are each one expression of intrinsics.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128"))]
+#[cfg(any(
+    target_arch = "x86_64",
+    target_arch = "aarch64",
+    target_feature = "simd128"
+))]
 macro_rules! intrinsics {
     ($($(@$unsafe:tt)? fn $name:ident($($parameters:tt)*) = $body:expr;)+) => {
         $(#[inline(always)]
         $($unsafe)? fn $name($($parameters)*) -> Self {
-            // SAFETY: the type is named only where its instructions exist, and callers vouch for pointers.
+            // SAFETY: the type is named only where its instructions exist, and callers vouch for
+            // pointers.
             Self(unsafe { $body })
         })+
     };
 }
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128"))]
+#[cfg(any(
+    target_arch = "x86_64",
+    target_arch = "aarch64",
+    target_feature = "simd128"
+))]
 use intrinsics;

@@ -15,12 +15,16 @@ fn zip<const N: usize>(a: [f32; N], b: [f32; N], function: impl Fn(f32, f32) -> 
 impl<const N: usize> Portable<N> {
     #[inline(always)]
     fn bits(self, other: Self, function: impl Fn(u32, u32) -> u32) -> Self {
-        Self(zip(self.0, other.0, |a, b| f32::from_bits(function(a.to_bits(), b.to_bits()))))
+        Self(zip(self.0, other.0, |a, b| {
+            f32::from_bits(function(a.to_bits(), b.to_bits()))
+        }))
     }
 
     #[inline(always)]
     fn mask(self, other: Self, holds: impl Fn(&f32, &f32) -> bool) -> Self {
-        Self(zip(self.0, other.0, |a, b| f32::from_bits(if holds(&a, &b) { !0 } else { 0 })))
+        Self(zip(self.0, other.0, |a, b| {
+            f32::from_bits(if holds(&a, &b) { !0 } else { 0 })
+        }))
     }
 }
 

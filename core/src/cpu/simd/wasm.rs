@@ -1,4 +1,5 @@
-//! Four lanes with WebAssembly's SIMD, which is chosen when compiling: `-C target-feature=+simd128`.
+//! Four lanes with WebAssembly's SIMD, which is chosen when compiling: `-C
+//! target-feature=+simd128`.
 
 // Most of these intrinsics are safe, unlike those of other processors.
 #![allow(unused_unsafe)]
@@ -18,7 +19,8 @@ impl Vector for Simd128 {
     intrinsics! {
         fn splat(value: f32) = f32x4_splat(value);
         @unsafe fn load(from: *const f32) = v128_load(from.cast());
-        // The fused instruction is in relaxed SIMD, whose results differ from one machine to the next.
+        // The fused instruction is in relaxed SIMD, whose results differ from one machine to the
+        // next.
         fn mul_add(self, factor: Self, term: Self) = f32x4_add(f32x4_mul(self.0, factor.0), term.0);
         fn sqrt(self) = f32x4_sqrt(self.0);
         fn less(self, other: Self) = f32x4_lt(self.0, other.0);

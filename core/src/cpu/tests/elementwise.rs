@@ -20,27 +20,58 @@ const UNARY: [(Unary, Reference); 18] = [
     (Unary::Round, f64::round_ties_even),
     (Unary::Relu, |x| if x < 0.0 { 0.0 } else { x }),
     (Unary::Elu, |x| if x > 0.0 { x } else { x.exp_m1() }),
-    (Unary::Selu, |x| 1.050_700_987 * if x > 0.0 { x } else { 1.673_263_242 * x.exp_m1() }),
+    (Unary::Selu, |x| {
+        1.050_700_987
+            * if x > 0.0 {
+                x
+            } else {
+                1.673_263_242 * x.exp_m1()
+            }
+    }),
     (Unary::Sigmoid, |x| 1.0 / (1.0 + (-x).exp())),
     (Unary::Tanh, f64::tanh),
-    (Unary::Softplus, |x| if x > 40.0 { x } else { x.exp().ln_1p() }),
+    (
+        Unary::Softplus,
+        |x| if x > 40.0 { x } else { x.exp().ln_1p() },
+    ),
 ];
 
 #[test]
 fn functions_are_accurate_over_the_whole_range_and_keep_nan() {
     on_every_machine(1, |engine, _| {
-        let special =
-            [0.0, 0.5, 1.5, 2.5, 1.0, 88.7, 88.8, 1e-42, 8_388_607.5, 3e38, f64::INFINITY, f64::NAN];
-        let sizes = (0..4001).map(|i| 10f64.powf(f64::from(i) / 250.0 - 10.0)).chain(special);
-        let xs: Vec<f64> = sizes.flat_map(|x| [x, -x]).map(|x| f64::from(x as f32)).collect();
+        let special = [
+            0.0,
+            0.5,
+            1.5,
+            2.5,
+            1.0,
+            88.7,
+            88.8,
+            1e-42,
+            8_388_607.5,
+            3e38,
+            f64::INFINITY,
+            f64::NAN,
+        ];
+        let sizes = (0..4001)
+            .map(|i| 10f64.powf(f64::from(i) / 250.0 - 10.0))
+            .chain(special);
+        let xs: Vec<f64> = sizes
+            .flat_map(|x| [x, -x])
+            .map(|x| f64::from(x as f32))
+            .collect();
         let x = tensor(engine, &[xs.len()], &xs);
         for (function, reference) in UNARY {
             // ELUs subtract one from an exponential, so their error is absolute near zero.
-            let floor = if matches!(function, Unary::Elu | Unary::Selu) { 0.5 } else { 1e-31 };
+            let floor = if matches!(function, Unary::Elu | Unary::Selu) {
+                0.5
+            } else {
+                1e-31
+            };
             for (&x, actual) in xs.iter().zip(values(&x.unary(function)?)) {
                 let expected = f64::from(reference(x) as f32);
-                let close =
-                    expected.is_finite() && (actual - expected).abs() <= 6e-7 * expected.abs().max(floor);
+                let close = expected.is_finite()
+                    && (actual - expected).abs() <= 6e-7 * expected.abs().max(floor);
                 assert!(
                     close || actual == expected || (actual.is_nan() && expected.is_nan()),
                     "{function:?}({x}) is {actual}, not {expected}"
@@ -72,7 +103,21 @@ fn binary(function: Binary, a: f64, b: f64) -> f64 {
 
 const BINARY: [Binary; 13] = {
     use Binary::*;
-    [Add, Sub, Mul, Div, Pow, Maximum, Minimum, Equal, NotEqual, Less, LessEqual, Greater, GreaterEqual]
+    [
+        Add,
+        Sub,
+        Mul,
+        Div,
+        Pow,
+        Maximum,
+        Minimum,
+        Equal,
+        NotEqual,
+        Less,
+        LessEqual,
+        Greater,
+        GreaterEqual,
+    ]
 };
 
 #[test]
@@ -80,9 +125,15 @@ fn broadcasting_and_mixed_types_match_the_reference() {
     on_every_machine(400, |engine, rng| {
         let shape = awkward_shape(rng, 30_000);
         let operand = |rng: &mut Rng| {
-            let own: Vec<_> =
-                shape[rng.below(2)..].iter().map(|&size| if rng.below(3) == 0 { 1 } else { size }).collect();
-            let dtype = if rng.flip() { DType::F32 } else { rng.pick(&DType::ALL) };
+            let own: Vec<_> = shape[rng.below(2)..]
+                .iter()
+                .map(|&size| if rng.below(3) == 0 { 1 } else { size })
+                .collect();
+            let dtype = if rng.flip() {
+                DType::F32
+            } else {
+                rng.pick(&DType::ALL)
+            };
             whole_numbers(engine, rng, &own, dtype)
         };
         let operands = [operand(rng)?, operand(rng)?, operand(rng)?];
@@ -100,7 +151,12 @@ fn broadcasting_and_mixed_types_match_the_reference() {
                     at(if at(0) != 0.0 { 1 } else { 2 })
                 })
             });
-            assert_close(result, &expected.collect::<Vec<_>>(), 1e-6, (which, function, &operands));
+            assert_close(
+                result,
+                &expected.collect::<Vec<_>>(),
+                1e-6,
+                (which, function, &operands),
+            );
         }
         Ok(results.into())
     });
@@ -113,7 +169,10 @@ fn nan_and_infinity_pass_through_functions_of_two_operands() {
         let a = tensor(engine, &[6, 1], &xs);
         let b = tensor(engine, &[6], &xs);
         for function in BINARY {
-            let expected: Vec<_> = xs.iter().flat_map(|&a| xs.map(|b| binary(function, a, b))).collect();
+            let expected: Vec<_> = xs
+                .iter()
+                .flat_map(|&a| xs.map(|b| binary(function, a, b)))
+                .collect();
             assert_close(&engine.binary(function, &a, &b)?, &expected, 1e-6, function);
         }
         Ok(vec![])
@@ -123,10 +182,26 @@ fn nan_and_infinity_pass_through_functions_of_two_operands() {
 #[test]
 fn int32_is_exact_beyond_what_float32_holds() -> Result<()> {
     let x = engine().tensor([3], &[16_777_217, -2_000_000_001, i32::MAX])?;
-    assert_eq!(x.sub(2)?.to_vec::<i32>()?, [16_777_215, -2_000_000_003, i32::MAX - 2]);
+    assert_eq!(
+        x.sub(2)?.to_vec::<i32>()?,
+        [16_777_215, -2_000_000_003, i32::MAX - 2]
+    );
     assert_eq!(x.equal(16_777_216)?.to_vec::<bool>()?, [false; 3]);
-    assert_eq!(x.greater(0)?.select(&x, x.abs()?)?.to_vec::<i32>()?, [16_777_217, 2_000_000_001, i32::MAX]);
-    assert_eq!(x.sign()?.mul(3)?.pow(3)?.neg()?.relu()?.square()?.floor()?.to_vec::<i32>()?, [0, 729, 0]);
+    assert_eq!(
+        x.greater(0)?.select(&x, x.abs()?)?.to_vec::<i32>()?,
+        [16_777_217, 2_000_000_001, i32::MAX]
+    );
+    assert_eq!(
+        x.sign()?
+            .mul(3)?
+            .pow(3)?
+            .neg()?
+            .relu()?
+            .square()?
+            .floor()?
+            .to_vec::<i32>()?,
+        [0, 729, 0]
+    );
     assert_eq!(x.broadcast_to([1, 3])?.sum()?.item()?, 164_260_863.0);
     Ok(())
 }
@@ -147,13 +222,28 @@ fn types_mix_as_documented() -> Result<()> {
         assert_eq!(of(a)?.add(of(b)?)?.dtype(), sum);
     }
     let byte = engine.tensor([1], &[200u8])?;
-    assert_eq!((byte.add(&byte)?.item()?, byte.neg()?.item()?), (400.0, -200.0));
     assert_eq!(
-        [byte.maximum(7)?, byte.maximum(300)?, byte.maximum(0.5)?, byte.div(2)?].map(|x| x.dtype()),
+        (byte.add(&byte)?.item()?, byte.neg()?.item()?),
+        (400.0, -200.0)
+    );
+    assert_eq!(
+        [
+            byte.maximum(7)?,
+            byte.maximum(300)?,
+            byte.maximum(0.5)?,
+            byte.div(2)?
+        ]
+        .map(|x| x.dtype()),
         [U8, I32, F32, F32]
     );
     assert_eq!(
-        [of(F16)?.mul(0.1)?, of(F16)?.mul(1e6)?, of(I32)?.pow(-1)?, of(I32)?.mean()?].map(|x| x.dtype()),
+        [
+            of(F16)?.mul(0.1)?,
+            of(F16)?.mul(1e6)?,
+            of(I32)?.pow(-1)?,
+            of(I32)?.mean()?
+        ]
+        .map(|x| x.dtype()),
         [F16, F32, F32, F32]
     );
     let floats = engine.tensor([4], &[-1.7f32, 0.4, 300.9, f32::NAN])?;

@@ -20,7 +20,11 @@ const AWKWARD: &[usize] = &[1, 2, 3, 5, 6, 7, 8, 9, 13, 16, 17, 31, 33, 64, 65];
 fn awkward_shape(rng: &mut Rng, most: usize) -> Vec<usize> {
     let mut shape: Vec<usize> = Vec::new();
     for _ in 0..=rng.below(4) {
-        let size = if rng.below(8) == 0 { 100 + rng.below(2000) } else { rng.pick(AWKWARD) };
+        let size = if rng.below(8) == 0 {
+            100 + rng.below(2000)
+        } else {
+            rng.pick(AWKWARD)
+        };
         shape.push(size.min(most / shape.iter().product::<usize>()).max(1));
     }
     shape
@@ -32,14 +36,26 @@ pub(super) fn with_gradients(
     upstream: &Tensor,
     function: impl Fn(&[Tensor]) -> Result<Tensor>,
 ) -> Result<Vec<Tensor>> {
-    let variables = inputs.iter().map(Variable::new).collect::<Result<Vec<_>>>()?;
+    let variables = inputs
+        .iter()
+        .map(Variable::new)
+        .collect::<Result<Vec<_>>>()?;
     let (_, gradients) = upstream.engine().value_and_grad(&variables, || {
-        function(&variables.iter().map(Variable::value).collect::<Result<Vec<_>>>()?)?.mul(upstream)?.sum()
+        function(
+            &variables
+                .iter()
+                .map(Variable::value)
+                .collect::<Result<Vec<_>>>()?,
+        )?
+        .mul(upstream)?
+        .sum()
     })?;
     Ok([vec![function(inputs)?], gradients].concat())
 }
 
 /// Small whole numbers, which every type holds.
 fn whole_numbers(engine: &Engine, rng: &mut Rng, shape: &[usize], dtype: DType) -> Result<Tensor> {
-    engine.tensor_from_fn(shape, dtype, |_| rng.below(if dtype == DType::Bool { 2 } else { 100 }) as f64)
+    engine.tensor_from_fn(shape, dtype, |_| {
+        rng.below(if dtype == DType::Bool { 2 } else { 100 }) as f64
+    })
 }

@@ -1,7 +1,9 @@
-//! Random whole models at realistic sizes, which meet the kernels in the combinations that users do.
+//! Random whole models at realistic sizes, which meet the kernels in the combinations that users
+//! do.
 //!
-//! Each is trained for one full batch and a short one. `fit` must give the bits of eager execution at any
-//! thread count. The portable kernels, which tile differently, and mixed precision must come close.
+//! Each is trained for one full batch and a short one. `fit` must give the bits of eager execution
+//! at any thread count. The portable kernels, which tile differently, and mixed precision must come
+//! close.
 
 use alloc::{format, string::String, vec::Vec};
 
@@ -35,7 +37,13 @@ impl Stack {
     fn new(engine: &Engine, mut rng: Rng, shape: &[usize], dtype: DType) -> Result<Self> {
         let input = engine.input(shape, dtype)?;
         let is_smooth = rng.below(3) == 0;
-        Ok(Self { rng, output: input.clone(), input, is_smooth, description: format!("{shape:?}") })
+        Ok(Self {
+            rng,
+            output: input.clone(),
+            input,
+            is_smooth,
+            description: format!("{shape:?}"),
+        })
     }
 
     fn add(&mut self, layer: impl Into<Layer>) -> Result<()> {
@@ -57,19 +65,31 @@ impl Stack {
 
     fn activation(&mut self) -> Activation {
         use Activation::*;
-        self.rng.pick(if self.is_smooth { &[Tanh, Gelu, Linear] } else { &[Relu, Relu, Relu, Gelu] })
+        self.rng.pick(if self.is_smooth {
+            &[Tanh, Gelu, Linear]
+        } else {
+            &[Relu, Relu, Relu, Gelu]
+        })
     }
 
     /// Half are powers of two, as people choose them.
     fn width(&mut self, low: usize, high: usize) -> usize {
         let width = self.rng.size(low, high);
-        if self.rng.flip() { 1 << width.ilog2() } else { width }
+        if self.rng.flip() {
+            1 << width.ilog2()
+        } else {
+            width
+        }
     }
 }
 
 fn convnet(engine: &Engine, mut rng: Rng) -> Result<(Stack, usize)> {
     let height = rng.size(100, 300);
-    let width = if rng.flip() { height } else { rng.size(100, 300) };
+    let width = if rng.flip() {
+        height
+    } else {
+        rng.size(100, 300)
+    };
     let channels = rng.pick(&[1, 3, 3]);
     let batch = rng.size(2, 12);
     let mut stack = Stack::new(engine, rng, &[height, width, channels], DType::F32)?;
@@ -79,9 +99,12 @@ fn convnet(engine: &Engine, mut rng: Rng) -> Result<(Stack, usize)> {
         match stack.rng.below(6) {
             0..=2 if can_shrink && stack.is_smooth => stack.add(AveragePooling2D::new())?,
             0..=2 if can_shrink => stack.add(MaxPooling2D::new())?,
-            3 if can_shrink && !stack.is_smooth => {
-                stack.add(MaxPooling2D::new().pool_size(3).strides(2).padding(Padding::Same))?
-            }
+            3 if can_shrink && !stack.is_smooth => stack.add(
+                MaxPooling2D::new()
+                    .pool_size(3)
+                    .strides(2)
+                    .padding(Padding::Same),
+            )?,
             4 => stack.add(BatchNormalization::new())?,
             _ => {}
         }
@@ -99,10 +122,22 @@ fn add_convolution(stack: &mut Stack) -> Result<()> {
     let filters = stack.width(12, 128).min(MAX_ACTIVATIONS / pixels).max(1);
     let activation = stack.activation();
     let size = stack.rng.pick(&[1, 2, 3, 3, 3, 3, 3, 5]);
-    let (stride, dilation) =
-        stack.rng.pick(&[(1, 1), (1, 1), (1, 1), (1, 1), (2, 1), (3, 1), (1, 2), (1, 6)]);
+    let (stride, dilation) = stack.rng.pick(&[
+        (1, 1),
+        (1, 1),
+        (1, 1),
+        (1, 1),
+        (2, 1),
+        (3, 1),
+        (1, 2),
+        (1, 6),
+    ]);
     let fits = stack.size(1).min(stack.size(2)) > size * dilation;
-    let padding = if fits && stack.rng.flip() { Padding::Valid } else { Padding::Same };
+    let padding = if fits && stack.rng.flip() {
+        Padding::Valid
+    } else {
+        Padding::Same
+    };
     let plain = Conv2D::new(filters, size).activation(activation);
     match stack.rng.below(9) {
         0 => stack.add(
@@ -112,11 +147,23 @@ fn add_convolution(stack: &mut Stack) -> Result<()> {
                 .padding(padding)
                 .activation(activation),
         ),
-        1 => stack.add(DepthwiseConv2D::new(size).strides(stride).dilation_rate(dilation).padding(padding)),
+        1 => stack.add(
+            DepthwiseConv2D::new(size)
+                .strides(stride)
+                .dilation_rate(dilation)
+                .padding(padding),
+        ),
         2 | 3 => {
-            let stride = if 4 * pixels * filters <= MAX_ACTIVATIONS { stack.rng.size(1, 2) } else { 1 };
+            let stride = if 4 * pixels * filters <= MAX_ACTIVATIONS {
+                stack.rng.size(1, 2)
+            } else {
+                1
+            };
             stack.add(
-                Conv2DTranspose::new(filters, size).strides(stride).padding(padding).activation(activation),
+                Conv2DTranspose::new(filters, size)
+                    .strides(stride)
+                    .padding(padding)
+                    .activation(activation),
             )
         }
         4 => {
@@ -125,7 +172,12 @@ fn add_convolution(stack: &mut Stack) -> Result<()> {
             stack.add(Conv2D::new(shortcut.shape()[3], 3).padding(Padding::Same))?;
             stack.add_with(Add::new(), &[shortcut])
         }
-        _ => stack.add(plain.strides(stride).dilation_rate(dilation).padding(padding)),
+        _ => stack.add(
+            plain
+                .strides(stride)
+                .dilation_rate(dilation)
+                .padding(padding),
+        ),
     }
 }
 
@@ -169,7 +221,11 @@ fn recurrent(engine: &Engine, mut rng: Rng) -> Result<(Stack, usize)> {
     if starts_with_convolution {
         let filters = stack.width(16, 128);
         let dilation = stack.width(1, 64);
-        stack.add(Conv1D::new(filters, 3).dilation_rate(dilation).padding(Padding::Causal))?;
+        stack.add(
+            Conv1D::new(filters, 3)
+                .dilation_rate(dilation)
+                .padding(Padding::Causal),
+        )?;
     }
     for layers_left in (0..stack.rng.size(1, 2)).rev() {
         let units = stack.width(16, 400);
@@ -232,11 +288,24 @@ impl Problem {
     fn new(engine: &Engine, seed: u64) -> Result<Self> {
         engine.set_seed(seed);
         let mut rng = Rng::new(seed);
-        let family = rng.pick(&[convnet, convnet, convnet, perceptron, recurrent, transformer]);
+        let family = rng.pick(&[
+            convnet,
+            convnet,
+            convnet,
+            perceptron,
+            recurrent,
+            transformer,
+        ]);
         let (mut stack, batch) = family(engine, rng)?;
         let classes = stack.rng.size(2, 100);
         stack.add(Dense::new(classes))?;
-        let Stack { mut rng, input, output, is_smooth, description } = stack;
+        let Stack {
+            mut rng,
+            input,
+            output,
+            is_smooth,
+            description,
+        } = stack;
 
         let rows = batch + 1 + rng.below(batch - 1);
         let shape = [&[rows], &input.shape()[1..]].concat();
@@ -248,8 +317,12 @@ impl Problem {
             _ => rng.tensor(engine, &shape),
         };
         let (loss, y) = if rng.flip() {
-            let labels = engine.tensor_from_fn([rows], DType::I32, |_| rng.below(classes) as f64)?;
-            (Loss::SparseCategoricalCrossentropy.from_logits(true), labels)
+            let labels =
+                engine.tensor_from_fn([rows], DType::I32, |_| rng.below(classes) as f64)?;
+            (
+                Loss::SparseCategoricalCrossentropy.from_logits(true),
+                labels,
+            )
         } else {
             (Loss::MeanSquaredError, rng.tensor(engine, &[rows, classes]))
         };
@@ -260,11 +333,24 @@ impl Problem {
             _ => Adam::new().learning_rate(1e-3).epsilon(0.03).into(),
         };
         let description = format!("{description}, {rows} rows in batches of {batch}");
-        Ok(Self { model: Model::new(&input, &output)?, optimizer, loss, x, y, batch, is_smooth, description })
+        Ok(Self {
+            model: Model::new(&input, &output)?,
+            optimizer,
+            loss,
+            x,
+            y,
+            batch,
+            is_smooth,
+            description,
+        })
     }
 
     fn weights(&self) -> Result<Vec<Vec<f64>>> {
-        self.model.trainable_weights().iter().map(|weight| weight.value()?.to_f64_vec()).collect()
+        self.model
+            .trainable_weights()
+            .iter()
+            .map(|weight| weight.value()?.to_f64_vec())
+            .collect()
     }
 
     fn outcome(&self, predictions: &Tensor, train: impl FnOnce() -> Result<()>) -> Result<Outcome> {
@@ -274,7 +360,10 @@ impl Problem {
         for (change, before) in changes.iter_mut().flatten().zip(before.iter().flatten()) {
             *change -= before;
         }
-        Ok(Outcome { predictions: values(predictions), changes })
+        Ok(Outcome {
+            predictions: values(predictions),
+            changes,
+        })
     }
 
     fn first_batch(&self) -> Result<Tensor> {
@@ -282,7 +371,8 @@ impl Problem {
     }
 
     fn planned(&self, precision: Precision) -> Result<Outcome> {
-        self.model.compile(self.optimizer.clone(), self.loss.clone(), [])?;
+        self.model
+            .compile(self.optimizer.clone(), self.loss.clone(), [])?;
         self.model.set_precision(precision)?;
         let options = Fit::epochs(1).batch_size(self.batch).shuffle(false);
         self.outcome(&self.model.predict(&self.first_batch()?)?, || {
@@ -316,7 +406,11 @@ impl Outcome {
     #[track_caller]
     fn assert_near(&self, expected: &Self, of_predictions: f64, of_changes: f64, what: &str) {
         let size = norm(expected.changes.iter().flatten().copied());
-        let pairs = self.changes.iter().flatten().zip(expected.changes.iter().flatten());
+        let pairs = self
+            .changes
+            .iter()
+            .flatten()
+            .zip(expected.changes.iter().flatten());
         let error = norm(pairs.map(|(actual, expected)| actual - expected));
         assert_within(
             &self.predictions,
@@ -340,22 +434,43 @@ fn check(seed: u64, is_smooth: bool) -> Result<()> {
         planned == problem(isa, threads)?.planned(Precision::Float32)?,
         "{threads} threads give other bits"
     );
-    assert!(planned == problem(isa, threads)?.eager()?, "eager execution gives other bits");
+    assert!(
+        planned == problem(isa, threads)?.eager()?,
+        "eager execution gives other bits"
+    );
 
-    // Where the rounding differs, so do a few signs of ReLUs and winners of pools, and each changes a gradient.
+    // Where the rounding differs, so do a few signs of ReLUs and winners of pools, and each changes
+    // a gradient.
     let portable = problem(Isa::Portable, 1)?.eager()?;
-    planned.assert_near(&portable, 1e-4, if is_smooth { 1e-3 } else { 2e-2 }, "against the portable kernels");
+    planned.assert_near(
+        &portable,
+        1e-4,
+        if is_smooth { 1e-3 } else { 2e-2 },
+        "against the portable kernels",
+    );
 
     let mixed = problem(isa, 1)?.planned(Precision::MixedBfloat16)?;
     let is_same = mixed == problem(isa, threads)?.planned(Precision::MixedBfloat16)?;
-    assert!(is_same, "{threads} threads give other bits in mixed precision");
-    mixed.assert_near(&planned, 5e-2, if is_smooth { 5e-2 } else { 0.25 }, "mixed precision against float32");
+    assert!(
+        is_same,
+        "{threads} threads give other bits in mixed precision"
+    );
+    mixed.assert_near(
+        &planned,
+        5e-2,
+        if is_smooth { 5e-2 } else { 0.25 },
+        "mixed precision against float32",
+    );
     Ok(())
 }
 
 fn seeds() -> impl Iterator<Item = u64> {
-    let Ok(range) = std::env::var("NNSCRIPT_MODELS") else { return 0..MODELS };
-    let (first, end) = range.split_once("..").expect("the seeds are a range, such as 17..18");
+    let Ok(range) = std::env::var("NNSCRIPT_MODELS") else {
+        return 0..MODELS;
+    };
+    let (first, end) = range
+        .split_once("..")
+        .expect("the seeds are a range, such as 17..18");
     first.parse().unwrap()..end.parse().unwrap()
 }
 
@@ -363,7 +478,11 @@ fn seeds() -> impl Iterator<Item = u64> {
 #[ignore = "it takes about ten minutes; `.ci/slow/models` runs it"]
 fn random_models_train_as_eager_execution_does() -> Result<()> {
     for seed in seeds() {
-        let Problem { description, is_smooth, .. } = Problem::new(&engine(), seed)?;
+        let Problem {
+            description,
+            is_smooth,
+            ..
+        } = Problem::new(&engine(), seed)?;
         let name = format!("model {seed}: {description}");
         std::println!("{name}");
         with_time_limit(&name, || check(seed, is_smooth).unwrap());

@@ -6,7 +6,9 @@ use crate::Reduction;
 pub fn reduce(reduction: Reduction, xs: &[f64]) -> f64 {
     let mean = xs.iter().sum::<f64>() / xs.len() as f64;
     let first = |better: fn(&f64, &f64) -> bool| {
-        (0..xs.len()).reduce(|best, i| if better(&xs[i], &xs[best]) { i } else { best }).unwrap()
+        (0..xs.len())
+            .reduce(|best, i| if better(&xs[i], &xs[best]) { i } else { best })
+            .unwrap()
     };
     match reduction {
         Reduction::Sum => xs.iter().sum(),
@@ -21,10 +23,13 @@ pub fn reduce(reduction: Reduction, xs: &[f64]) -> f64 {
 
 /// The positions of `shape`, grouped by their index on every axis but `axes`.
 fn lines(shape: &[usize], axes: &[usize]) -> Vec<Vec<usize>> {
-    let kept: Vec<_> =
-        (0..shape.len()).map(|axis| if axes.contains(&axis) { 1 } else { shape[axis] }).collect();
+    let kept: Vec<_> = (0..shape.len())
+        .map(|axis| if axes.contains(&axis) { 1 } else { shape[axis] })
+        .collect();
     let mut lines = vec![Vec::new(); kept.iter().product()];
-    indices(shape).enumerate().for_each(|(at, index)| lines[position(&kept, &index)].push(at));
+    indices(shape)
+        .enumerate()
+        .for_each(|(at, index)| lines[position(&kept, &index)].push(at));
     lines
 }
 
@@ -38,16 +43,35 @@ fn reductions_match_the_reference_on_any_axes() {
             ArgMin | ArgMax => vec![rng.below(shape.len())],
             _ => (0..shape.len()).filter(|_| rng.below(3) > 0).collect(),
         };
-        let dtype = rng.pick(&[DType::F32, DType::F32, DType::U8, DType::I32, DType::Bool, DType::BF16]);
+        let dtype = rng.pick(&[
+            DType::F32,
+            DType::F32,
+            DType::U8,
+            DType::I32,
+            DType::Bool,
+            DType::BF16,
+        ]);
         let x = whole_numbers(engine, rng, &shape, dtype)?;
-        let xs: _ = values(&x);
+        let xs = values(&x);
         let signed: Vec<_> = axes.iter().map(|&axis| axis as isize).collect();
         let result = x.reduce(reduction, signed, rng.flip())?;
-        let line = |line: Vec<usize>| reduce(reduction, &line.iter().map(|&at| xs[at]).collect::<Vec<_>>());
-        let tolerance = if result.dtype() == DType::BF16 { 2e-2 } else { 2e-6 };
+        let line = |line: Vec<usize>| {
+            reduce(
+                reduction,
+                &line.iter().map(|&at| xs[at]).collect::<Vec<_>>(),
+            )
+        };
+        let tolerance = if result.dtype() == DType::BF16 {
+            2e-2
+        } else {
+            2e-6
+        };
         assert_close(
             &result,
-            &lines(&shape, &axes).into_iter().map(line).collect::<Vec<_>>(),
+            &lines(&shape, &axes)
+                .into_iter()
+                .map(line)
+                .collect::<Vec<_>>(),
             tolerance,
             (reduction, &x, &axes),
         );
@@ -59,8 +83,15 @@ fn reductions_match_the_reference_on_any_axes() {
 fn long_sums_stay_accurate() -> Result<()> {
     let tenths = engine().full([3_000_000, 2], 0.1, DType::F32)?;
     assert_close(&tenths.sum()?, &[600_000.0], 1e-6, "sum");
-    assert_close(&tenths.reduce(Reduction::Sum, [0], false)?, &[300_000.0; 2], 1e-6, "columns");
-    let far_from_zero = tenths.engine().tensor_from_fn([1_000_000], DType::F32, |i| 1e6 + (i % 2) as f64)?;
+    assert_close(
+        &tenths.reduce(Reduction::Sum, [0], false)?,
+        &[300_000.0; 2],
+        1e-6,
+        "columns",
+    );
+    let far_from_zero = tenths
+        .engine()
+        .tensor_from_fn([1_000_000], DType::F32, |i| 1e6 + (i % 2) as f64)?;
     assert_close(&far_from_zero.variance()?, &[0.25], 1e-6, "variance");
     Ok(())
 }
@@ -69,10 +100,18 @@ fn long_sums_stay_accurate() -> Result<()> {
 fn extremes_report_nan_and_an_integer_sum_never_wraps() -> Result<()> {
     let x = engine().tensor([4], &[1.0, f32::NAN, 5.0, f32::NAN])?;
     assert!(x.max()?.item()?.is_nan() && x.min()?.item()?.is_nan());
-    assert_eq!((x.argmax(0)?.item()?, x.argsort(0)?.to_vec::<i32>()?), (1.0, vec![0, 2, 1, 3]));
+    assert_eq!(
+        (x.argmax(0)?.item()?, x.argsort(0)?.to_vec::<i32>()?),
+        (1.0, vec![0, 2, 1, 3])
+    );
     let large = x.engine().tensor([2], &[i32::MAX, 1])?;
     for result in [large.sum(), large.cumsum(0)] {
-        assert!(result.unwrap_err().message().contains("does not fit in int32"));
+        assert!(
+            result
+                .unwrap_err()
+                .message()
+                .contains("does not fit in int32")
+        );
     }
     let signed = x.engine().tensor([5], &[0.0f32, -3.0, -0.0, 2.0, -7.0])?;
     for signed in [signed.astype(DType::I32)?, signed] {
@@ -97,13 +136,27 @@ fn running_sums_sorting_and_softmax_match_the_reference() {
             let mut running = 0.0;
             for (&at, from) in line.iter().zip(order) {
                 running += xs[at];
-                let row =
-                    [running, xs[line[from]], from as f64, (xs[at] - log_total).exp(), xs[at] - log_total];
-                expected.iter_mut().zip(row).for_each(|(all, value)| all[at] = value);
+                let row = [
+                    running,
+                    xs[line[from]],
+                    from as f64,
+                    (xs[at] - log_total).exp(),
+                    xs[at] - log_total,
+                ];
+                expected
+                    .iter_mut()
+                    .zip(row)
+                    .for_each(|(all, value)| all[at] = value);
             }
         }
         let at = axis as isize;
-        let results = [x.cumsum(at)?, x.sort(at)?, x.argsort(at)?, x.softmax(at)?, x.log_softmax(at)?];
+        let results = [
+            x.cumsum(at)?,
+            x.sort(at)?,
+            x.argsort(at)?,
+            x.softmax(at)?,
+            x.log_softmax(at)?,
+        ];
         for (which, (result, expected)) in results.iter().zip(&expected).enumerate() {
             assert_close(result, expected, 2e-6, (which, &x, axis));
         }
@@ -118,13 +171,16 @@ fn fused_cross_entropy_matches_log_softmax() {
         let classes = rng.pick(AWKWARD);
         let logits = [rng.tensor(engine, &[rows, classes]).mul(60.0)?];
         let upstream = rng.tensor(engine, &[rows]);
-        let labels = engine.tensor_from_fn([rows], rng.pick(&[DType::I32, DType::U8, DType::F32]), |_| {
-            rng.below(classes) as f64
-        })?;
+        let labels = engine.tensor_from_fn(
+            [rows],
+            rng.pick(&[DType::I32, DType::U8, DType::F32]),
+            |_| rng.below(classes) as f64,
+        )?;
         let mut all = Vec::new();
-        for (targets, sparse) in
-            [(labels.one_hot(classes)?, true), (rng.tensor(engine, &[rows, classes]).abs()?, false)]
-        {
+        for (targets, sparse) in [
+            (labels.one_hot(classes)?, true),
+            (rng.tensor(engine, &[rows, classes]).abs()?, false),
+        ] {
             let fused = |x: &[Tensor]| {
                 if sparse {
                     x[0].sparse_softmax_cross_entropy(&labels)
@@ -133,10 +189,16 @@ fn fused_cross_entropy_matches_log_softmax() {
                 }
             };
             let plain = |x: &[Tensor]| {
-                x[0].log_softmax(-1)?.mul(&targets)?.reduce(Reduction::Sum, [-1], false)?.neg()
+                x[0].log_softmax(-1)?
+                    .mul(&targets)?
+                    .reduce(Reduction::Sum, [-1], false)?
+                    .neg()
             };
             let results = with_gradients(&logits, &upstream, fused)?;
-            for (result, expected) in results.iter().zip(with_gradients(&logits, &upstream, plain)?) {
+            for (result, expected) in results
+                .iter()
+                .zip(with_gradients(&logits, &upstream, plain)?)
+            {
                 assert_close(result, &values(&expected), 1e-5, (&logits, sparse));
             }
             all.extend(results);

@@ -44,15 +44,21 @@ impl WinogradKernelGradient {
         let images = call.inputs[0];
         let gradient = call.inputs[1];
         let overhang = [0, 1].map(|axis| window.place(axis, images.shape[1 + axis]).1);
-        let sources = [TileReader::new(isa, images, 6, overhang), TileReader::new(isa, gradient, 4, [0; 2])];
+        let sources = [
+            TileReader::new(isa, images, 6, overhang),
+            TileReader::new(isa, gradient, 4, [0; 2]),
+        ];
         let tiles = Tiles::new(gradient, BLOCK_TILES);
         let sum_len = padded(images.shape[3] * sources[1].row_len);
         // The partial sums together should take less than half the memory of the images.
         let affordable = images.shape.size() / (2 * POINTS * sum_len);
-        let partials = (1 << affordable.clamp(MIN_PARTIALS, MAX_PARTIALS).ilog2()).min(tiles.blocks());
+        let partials =
+            (1 << affordable.clamp(MIN_PARTIALS, MAX_PARTIALS).ilog2()).min(tiles.blocks());
         Self {
             point_step: tiles.point_step(sources[0].row_len.max(sources[1].row_len)),
-            workers: machine.workers(gradient.shape.size().saturating_mul(images.shape[3]) / 4).min(partials),
+            workers: machine
+                .workers(gradient.shape.size().saturating_mul(images.shape[3]) / 4)
+                .min(partials),
             sources,
             tiles,
             sum_len,
@@ -61,7 +67,11 @@ impl WinogradKernelGradient {
     }
 
     fn worker_len(&self) -> usize {
-        let strip = self.sources.iter().map(|source| source.scratch_len(&self.tiles)).max();
+        let strip = self
+            .sources
+            .iter()
+            .map(|source| source.scratch_len(&self.tiles))
+            .max();
         2 * POINTS * self.point_step + strip.unwrap_or(0)
     }
 
@@ -75,7 +85,10 @@ impl WinogradKernelGradient {
         // gave it and this partial sum to this thread alone.
         unsafe {
             let [a, b, strip_buffer] = [0, 1, 2].map(|index| scratch.add(index * POINTS * step));
-            let c = operands.scratch.cast::<f32>().add(partial * POINTS * self.sum_len);
+            let c = operands
+                .scratch
+                .cast::<f32>()
+                .add(partial * POINTS * self.sum_len);
             let rows = Rows {
                 groups: 1,
                 per_group: images.spec.shape[3],
@@ -88,12 +101,28 @@ impl WinogradKernelGradient {
                 let mut prefetcher = Prefetcher::default();
                 for (input, (source, to)) in self.sources.iter().zip([a, b]).enumerate() {
                     self.tiles.strips(block).for_each(|strip| {
-                        source.transform(isa, operands.inputs[input], &strip, strip_buffer, to, step)
+                        source.transform(
+                            isa,
+                            operands.inputs[input],
+                            &strip,
+                            strip_buffer,
+                            to,
+                            step,
+                        )
                     });
-                    source.prefetch(operands.inputs[input], &self.tiles, block + 1, &mut prefetcher);
+                    source.prefetch(
+                        operands.inputs[input],
+                        &self.tiles,
+                        block + 1,
+                        &mut prefetcher,
+                    );
                 }
                 let gemm = Gemm {
-                    runs: &[Run { a: 0, b: 0, len: self.tiles.len_of(block) }],
+                    runs: &[Run {
+                        a: 0,
+                        b: 0,
+                        len: self.tiles.len_of(block),
+                    }],
                     a_step: images.row_len,
                     b_step: gradients.row_len,
                     b,
@@ -105,7 +134,12 @@ impl WinogradKernelGradient {
                 gemm.run_with(
                     isa,
                     &rows,
-                    Repeat { count: POINTS, a: step, b: step, c: self.sum_len },
+                    Repeat {
+                        count: POINTS,
+                        a: step,
+                        b: step,
+                        c: self.sum_len,
+                    },
                     &mut prefetcher,
                 );
             }
@@ -124,15 +158,22 @@ impl WinogradKernelGradient {
             // SAFETY: the rows of the partial sums are padded to whole vectors, and the stores are
             // clipped to this channel's filters.
             unsafe {
-                let from = operands.scratch.cast::<f32>().add(channel * self.sources[1].row_len + filter);
+                let from = operands
+                    .scratch
+                    .cast::<f32>()
+                    .add(channel * self.sources[1].row_len + filter);
                 let to = operands.output::<f32>(0).add(channel * filters + filter);
                 let mut sums = [V::splat(0.0); POINTS];
                 for point in 0..self.partials * POINTS {
-                    sums[point % POINTS] = sums[point % POINTS] + V::load(from.add(point * self.sum_len));
+                    sums[point % POINTS] =
+                        sums[point % POINTS] + V::load(from.add(point * self.sum_len));
                 }
                 transform_2d!(to_taps: 6 to 3,
-                    |row, column| sums[row * 6 + column],
-                    |value| value.store_some(to.add((row * 3 + column) * channels * filters), filters - filter));
+                |row, column| sums[row * 6 + column],
+                |value| value.store_some(
+                    to.add((row * 3 + column) * channels * filters),
+                    filters - filter,
+                ));
             }
         }
     }
@@ -140,25 +181,37 @@ impl WinogradKernelGradient {
 
 impl Routine for WinogradKernelGradient {
     fn scratch_bytes(&self) -> usize {
-        (self.partials * POINTS * self.sum_len + self.workers * self.worker_len()) * size_of::<f32>()
+        (self.partials * POINTS * self.sum_len + self.workers * self.worker_len())
+            * size_of::<f32>()
     }
 
     unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
         let isa = machine.isa;
         let sums_len = self.partials * POINTS * self.sum_len;
-        // SAFETY: each task has its own partial sum or its own channels, and each worker its own scratch.
+        // SAFETY: each task has its own partial sum or its own channels, and each worker its own
+        // scratch.
         unsafe {
             machine.parallel(self.workers, self.partials, &|partial, worker| {
                 self.add_blocks(
                     isa,
                     operands,
                     partial,
-                    operands.scratch.cast::<f32>().add(sums_len + worker * self.worker_len()),
+                    operands
+                        .scratch
+                        .cast::<f32>()
+                        .add(sums_len + worker * self.worker_len()),
                 );
             });
-            machine.split(self.sources[0].spec.shape[3], 1, sums_len / 2, &|channels| {
-                channels.for_each(|channel| dispatch!(isa, V => self.finish::<V>(operands, channel)));
-            });
+            machine.split(
+                self.sources[0].spec.shape[3],
+                1,
+                sums_len / 2,
+                &|channels| {
+                    channels.for_each(
+                        |channel| dispatch!(isa, V => self.finish::<V>(operands, channel)),
+                    );
+                },
+            );
         }
         Ok(())
     }

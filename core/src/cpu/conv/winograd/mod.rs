@@ -86,7 +86,11 @@ struct Strip {
 impl Tiles {
     fn new(results: Spec, per_block: usize) -> Self {
         let size = [results.shape[1], results.shape[2]];
-        Self { size, count: results.shape[0] * size[0].div_ceil(4) * size[1].div_ceil(4), per_block }
+        Self {
+            size,
+            count: results.shape[0] * size[0].div_ceil(4) * size[1].div_ceil(4),
+            per_block,
+        }
     }
 
     fn blocks(&self) -> usize {
@@ -149,7 +153,12 @@ struct TileReader {
 
 impl TileReader {
     fn new(isa: Isa, spec: Spec, side: usize, overhang: [usize; 2]) -> Self {
-        Self { spec, side, overhang, row_len: spec.shape[3].next_multiple_of(isa.lanes()) }
+        Self {
+            spec,
+            side,
+            overhang,
+            row_len: spec.shape[3].next_multiple_of(isa.lanes()),
+        }
     }
 
     /// The floats in a line of a strip's copy. Whole vectors are read, so it ends with a spare one.
@@ -166,8 +175,8 @@ impl TileReader {
         let shape = self.spec.shape;
         let lines = tiles.lines(block);
         let line_bytes = shape[2] * shape[3] * self.spec.dtype.size();
-        // The gradient of an unpadded convolution has more lines than its source. Unclipped, its last ones
-        // would count as lines of the next image, and `end` could come before `first`.
+        // The gradient of an unpadded convolution has more lines than its source. Unclipped, its
+        // last ones would count as lines of the next image, and `end` could come before `first`.
         let source_line = |line: usize| {
             let image = line / tiles.size[0];
             image * shape[1] + (line % tiles.size[0]).min(shape[1])
@@ -214,7 +223,10 @@ impl TileReader {
                 copy[..before].fill(0.0);
                 copy[before + copied..].fill(0.0);
                 if copied > 0 {
-                    let from = format.at(images, ((strip.image * height + line) * width + first) * channels);
+                    let from = format.at(
+                        images,
+                        ((strip.image * height + line) * width + first) * channels,
+                    );
                     format.read(isa, from, &mut copy[before..][..copied]);
                 }
             }
@@ -229,7 +241,11 @@ impl TileReader {
                                 |value| value.store(to.add((row * 6 + column) * point_step)))
                         };
                     }
-                    if self.side == 6 { transform!(from_pixels, 6) } else { transform!(from_gradients, 4) }
+                    if self.side == 6 {
+                        transform!(from_pixels, 6)
+                    } else {
+                        transform!(from_gradients, 4)
+                    }
                 }
             });
         }

@@ -3,7 +3,8 @@
 use alloc::{vec, vec::Vec};
 
 use super::{
-    MAX_CHANNEL_PAIRS, MIN_CHANNELS, MIN_TILES, Tiles, WinogradKernelGradient, conv, kernel_gradient,
+    MAX_CHANNEL_PAIRS, MIN_CHANNELS, MIN_TILES, Tiles, WinogradKernelGradient, conv,
+    kernel_gradient,
 };
 use crate::{
     Padding, Window,
@@ -40,7 +41,12 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
     // Every remainder of a tile, in images that do not divide into blocks.
     for padding in PADDINGS {
         for remainder in 1..=4 {
-            cases.push(making(rng, [8, 16 + remainder, 13 - remainder, fewest], fewest, padding));
+            cases.push(making(
+                rng,
+                [8, 16 + remainder, 13 - remainder, fewest],
+                fewest,
+                padding,
+            ));
         }
     }
     // Lines of about one block, and of several.
@@ -51,21 +57,48 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
         }
     }
     // Many images in a block.
-    cases.push(making(rng, [MIN_TILES + 1, 3, 3, fewest], fewest, Padding::Valid));
+    cases.push(making(
+        rng,
+        [MIN_TILES + 1, 3, 3, fewest],
+        fewest,
+        Padding::Valid,
+    ));
     // Channels and filters around a vector and a panel.
-    for size in around(3 * panel::width(isa) / 2).into_iter().chain(around(2 * panel::width(isa))) {
+    for size in around(3 * panel::width(isa) / 2)
+        .into_iter()
+        .chain(around(2 * panel::width(isa)))
+    {
         let padding = rng.pick(&PADDINGS);
-        let [channels, filters] = if rng.flip() { [size, fewest + 1] } else { [fewest + 1, size] };
-        cases.push(making(rng, [5, 14, 15, filters.max(fewest)], channels.max(fewest), padding));
+        let [channels, filters] = if rng.flip() {
+            [size, fewest + 1]
+        } else {
+            [fewest + 1, size]
+        };
+        cases.push(making(
+            rng,
+            [5, 14, 15, filters.max(fewest)],
+            channels.max(fewest),
+            padding,
+        ));
     }
     // Beyond the cache, and with more partial sums.
-    cases.push(making(rng, [L2_FLOATS / (47 * 45 * fewest) + 1, 47, 45, fewest], fewest, Padding::Valid));
+    cases.push(making(
+        rng,
+        [L2_FLOATS / (47 * 45 * fewest) + 1, 47, 45, fewest],
+        fewest,
+        Padding::Valid,
+    ));
     for _ in 0..8 {
         let [height, width] = [rng.size(10, 60), rng.size(10, 60)];
         let [channels, filters] = [rng.size(fewest, 40), rng.size(fewest, 40)];
         let batch = MIN_TILES.div_ceil(height / 4 * (width / 4));
         let padding = rng.pick(&PADDINGS);
-        cases.push(making(rng, [batch, height, width, filters], channels, padding));
+        cases.push(making(
+            rng,
+            [batch, height, width, filters],
+            channels,
+            padding,
+        ));
     }
     cases
 }
@@ -78,13 +111,26 @@ fn winograd_convolution_and_its_gradients_are_right_wherever_a_block_ends() {
 #[test]
 fn the_cases_end_blocks_in_every_kind_of_place() {
     assert_covers(cases, |case, machine, branches| {
-        assert!(case.is_winograd(machine.isa), "{case:?} is direct on {:?}", machine.isa);
+        assert!(
+            case.is_winograd(machine.isa),
+            "{case:?} is direct on {:?}",
+            machine.isa
+        );
         let [forward, backward, to_kernel] = case.calls();
         let tiles = Tiles::new(forward.outputs[0], conv::BLOCK_TILES);
-        branches.note("a short last block", tiles.len_of(tiles.blocks() - 1) < tiles.per_block);
+        branches.note(
+            "a short last block",
+            tiles.len_of(tiles.blocks() - 1) < tiles.per_block,
+        );
         branches.note("a block inside one line", tiles.strips(0).count() == 1);
-        branches.note("a block across images", tiles.strips(0).any(|strip| strip.image > 0));
-        branches.note("results beyond the cache", forward.outputs[0].shape.size() >= L2_FLOATS);
+        branches.note(
+            "a block across images",
+            tiles.strips(0).any(|strip| strip.image > 0),
+        );
+        branches.note(
+            "results beyond the cache",
+            forward.outputs[0].shape.size() >= L2_FLOATS,
+        );
 
         // Unpadded, the images' gradient has more lines than what it is computed from.
         let tiles = Tiles::new(backward.outputs[0], conv::BLOCK_TILES);
@@ -106,7 +152,11 @@ fn check_switches(pairs: impl Fn(Isa, &mut Rng) -> Vec<[Case; 2]>) {
     let cases = |isa, rng: &mut Rng| {
         let pairs = pairs(isa, rng);
         for pair in &pairs {
-            assert_eq!(pair.map(|case| case.is_winograd(isa)), [true, false], "{pair:?} on {isa:?}");
+            assert_eq!(
+                pair.map(|case| case.is_winograd(isa)),
+                [true, false],
+                "{pair:?} on {isa:?}"
+            );
         }
         pairs.concat()
     };
@@ -135,8 +185,12 @@ fn the_largest_winograd_kernel_and_the_next_are_right() {
     let side = MAX_CHANNEL_PAIRS.isqrt();
     // The other sets of instructions would take several times as long.
     check_switches(|isa, rng| {
-        let pair =
-            [side, side + 1].map(|filters| making(rng, [side + 1, 3, 3, filters], side, Padding::Same));
-        if isa == Isa::detect() { vec![pair] } else { vec![] }
+        let pair = [side, side + 1]
+            .map(|filters| making(rng, [side + 1, 3, 3, filters], side, Padding::Same));
+        if isa == Isa::detect() {
+            vec![pair]
+        } else {
+            vec![]
+        }
     });
 }

@@ -2,13 +2,18 @@
 
 use crate::cpu::simd::Vector;
 
-/// The points are 0, ±A, ±B and infinity. These are exact in binary, and lose fewer digits than 1 and 2.
+/// The points are 0, ±A, ±B and infinity. These are exact in binary, and lose fewer digits than 1
+/// and 2.
 const A: f32 = 0.625;
 const B: f32 = 1.5;
 
 /// Applies a transform down the columns of a square of vectors, and then along its rows.
 macro_rules! transform_2d {
-    ($transform:ident: $from:literal to $to:literal, |$row:ident, $column:ident| $load:expr, |$value:ident| $store:expr) => {{
+    (
+        $transform:ident: $from:literal to $to:literal,
+        |$row:ident, $column:ident| $load:expr,
+        |$value:ident| $store:expr
+    ) => {{
         let mut halfway = [[V::splat(0.0); $from]; $to];
         for $column in 0..$from {
             let mut line = [V::splat(0.0); $from];
@@ -84,8 +89,11 @@ pub(super) fn from_gradients<V: Vector>(y: [V; 4]) -> [V; 6] {
 }
 
 /// One over the product of each finite point's distances from the others.
-const SCALES: [f32; 3] =
-    [1.0 / (A * A * B * B), 0.5 / (A * A * (A * A - B * B)), 0.5 / (B * B * (B * B - A * A))];
+const SCALES: [f32; 3] = [
+    1.0 / (A * A * B * B),
+    0.5 / (A * A * (A * A - B * B)),
+    0.5 / (B * B * (B * B - A * A)),
+];
 
 #[inline(always)]
 pub(super) fn from_taps<V: Vector>(g: [V; 3]) -> [V; 6] {
@@ -110,7 +118,11 @@ pub(super) fn to_taps<V: Vector>(u: [V; 6]) -> [V; 3] {
     let sum_b = (u[3] + u[4]) * V::splat(SCALES[2]);
     [
         plus(sum_a + sum_b, SCALES[0], u[0]),
-        plus((u[1] - u[2]) * V::splat(A * SCALES[1]), B * SCALES[2], u[3] - u[4]),
+        plus(
+            (u[1] - u[2]) * V::splat(A * SCALES[1]),
+            B * SCALES[2],
+            u[3] - u[4],
+        ),
         plus(plus(u[5], A * A, sum_a), B * B, sum_b),
     ]
 }

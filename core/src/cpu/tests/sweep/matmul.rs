@@ -12,20 +12,29 @@ use crate::{
 
 /// Random weights that reduce each row of a result to one number, as in Freivalds' check.
 ///
-/// A product is linear, so a reference can apply them to an operand first and then has only one column
-/// to compute. No weight is near zero, so every element of the result counts.
+/// A product is linear, so a reference can apply them to an operand first and then has only one
+/// column to compute. No weight is near zero, so every element of the result counts.
 pub struct Projection(pub Vec<f64>);
 
 impl Projection {
     pub fn new(rng: &mut Rng, len: usize) -> Self {
-        Self(rng.values(len).into_iter().map(|value| (value + value.signum()) / 2.0).collect())
+        Self(
+            rng.values(len)
+                .into_iter()
+                .map(|value| (value + value.signum()) / 2.0)
+                .collect(),
+        )
     }
 
     pub fn of_rows(&self, values: &[f64]) -> Vec<f64> {
-        values.chunks(self.0.len()).map(|row| dot(row, &self.0)).collect()
+        values
+            .chunks(self.0.len())
+            .map(|row| dot(row, &self.0))
+            .collect()
     }
 
-    /// Checks a result whose elements are each a sum of `terms` products of numbers between -1 and 1.
+    /// Checks a result whose elements are each a sum of `terms` products of numbers between -1 and
+    /// 1.
     #[track_caller]
     pub fn check(&self, result: &Tensor, expected: &[f64], terms: usize, what: &str) {
         // Rounding errors add up as a random walk. One wrong term is still far beyond this.
@@ -52,11 +61,18 @@ pub fn operand(engine: &Engine, rng: &mut Rng, spec: Spec) -> Result<Tensor> {
 pub fn call(op: impl Into<Op>, inputs: [Spec; 2]) -> Call {
     let op = op.into();
     let output = op.outputs(&inputs).unwrap()[0].with_dtype(DType::F32);
-    Call { op, inputs: inputs.into(), outputs: vec![output] }
+    Call {
+        op,
+        inputs: inputs.into(),
+        outputs: vec![output],
+    }
 }
 
 pub fn run(call: &Call, inputs: &[&Tensor]) -> Result<Tensor> {
-    Ok(inputs[0].engine().run(&Work::Op(call.clone()), inputs, &call.outputs)?.remove(0))
+    Ok(inputs[0]
+        .engine()
+        .run(&Work::Op(call.clone()), inputs, &call.outputs)?
+        .remove(0))
 }
 
 /// An elementwise formula that is fused onto a matmul or convolution.
@@ -79,7 +95,10 @@ impl Epilogue {
             Self::ReluGradient => Spec::new(shape, DType::F32)?,
             Self::Residual => Spec::new(shape, DType::BF16)?,
         };
-        let mut formula = Formula { len: shape.size(), ..Formula::default() };
+        let mut formula = Formula {
+            len: shape.size(),
+            ..Formula::default()
+        };
         let gemm_result = formula.push(Term::Product);
         let input = formula.load(Load::new(other, shape));
         let sum = Term::Apply(Function::Binary(Binary::Add), [gemm_result, input, 0]);
@@ -90,13 +109,22 @@ impl Epilogue {
             }
             Self::ReluGradient => {
                 let zero = formula.push(Term::Constant(0.0));
-                let is_positive =
-                    formula.push(Term::Apply(Function::Binary(Binary::Greater), [input, zero, 0]));
-                formula.push(Term::Apply(Function::Select, [is_positive, gemm_result, zero]))
+                let is_positive = formula.push(Term::Apply(
+                    Function::Binary(Binary::Greater),
+                    [input, zero, 0],
+                ));
+                formula.push(Term::Apply(
+                    Function::Select,
+                    [is_positive, gemm_result, zero],
+                ))
             }
             Self::Residual => formula.push(sum),
         };
-        formula.outputs.push(Store { term, dtype: other.dtype, overwrites: None });
+        formula.outputs.push(Store {
+            term,
+            dtype: other.dtype,
+            overwrites: None,
+        });
         Ok(formula)
     }
 
@@ -108,7 +136,8 @@ impl Epilogue {
         }
     }
 
-    /// Runs `call` fused with this, which must give exactly this function of the unfused `gemm_result`.
+    /// Runs `call` fused with this, which must give exactly this function of the unfused
+    /// `gemm_result`.
     pub fn check(
         self,
         rng: &mut Rng,
@@ -121,12 +150,15 @@ impl Epilogue {
         let other = operand(engine, rng, formula.inputs[0].spec)?;
         let output = gemm_result.spec().with_dtype(formula.outputs[0].dtype);
         let work = Work::Fused(call.clone(), formula);
-        let fused = engine.run(&work, &[inputs[0], inputs[1], &other], &[output])?.remove(0);
+        let fused = engine
+            .run(&work, &[inputs[0], inputs[1], &other], &[output])?
+            .remove(0);
 
         let others = values(&other);
         let pairs = values(gemm_result).into_iter().zip(others.iter().cycle());
-        let expected: Vec<f64> =
-            pairs.map(|(gemm_result, &other)| self.reference(gemm_result as f32, other as f32)).collect();
+        let expected: Vec<f64> = pairs
+            .map(|(gemm_result, &other)| self.reference(gemm_result as f32, other as f32))
+            .collect();
         assert_within(&values(&fused), &expected, 0.0, "the epilogue");
         Ok(fused)
     }

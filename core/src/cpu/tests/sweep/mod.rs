@@ -36,11 +36,17 @@ pub fn sweep<Case: Debug>(
                 let name = format!("{case:?} on {isa:?} with {threads} threads");
                 with_time_limit(&name, || {
                     let tensors = check(case, &guarded(isa, threads), &mut Rng::new(seed)).unwrap();
-                    tensors.iter().map(|tensor| tensor.to_bytes().unwrap()).collect::<Vec<_>>()
+                    tensors
+                        .iter()
+                        .map(|tensor| tensor.to_bytes().unwrap())
+                        .collect::<Vec<_>>()
                 })
             });
             let is_same = results.iter().all(|result| *result == results[0]);
-            assert!(is_same, "{case:?} on {isa:?} depends on the number of threads");
+            assert!(
+                is_same,
+                "{case:?} on {isa:?} depends on the number of threads"
+            );
         }
     }
 }
@@ -55,7 +61,8 @@ impl Branches {
     }
 }
 
-/// Checks that on each set of instructions, every choice that `visit` notes goes both ways among the `cases`.
+/// Checks that on each set of instructions, every choice that `visit` notes goes both ways among
+/// the `cases`.
 pub fn assert_covers<Case>(
     cases: impl Fn(Isa, &mut Rng) -> Vec<Case>,
     visit: impl Fn(&Case, &Machine, &mut Branches),
@@ -70,7 +77,11 @@ pub fn assert_covers<Case>(
         }
         assert!(!branches.0.is_empty(), "no choice was noted on {isa:?}");
         branches.0.retain(|_, ways| *ways != [true, true]);
-        assert!(branches.0.is_empty(), "on {isa:?}, these are not both [skipped, taken]: {:?}", branches.0);
+        assert!(
+            branches.0.is_empty(),
+            "on {isa:?}, these are not both [skipped, taken]: {:?}",
+            branches.0
+        );
     }
 }
 
@@ -84,18 +95,29 @@ pub fn around(threshold: usize) -> [usize; 3] {
 pub fn assert_within(actual: &[f64], expected: &[f64], bound: f64, what: &str) {
     assert_eq!(actual.len(), expected.len(), "{what}");
     for (position, (actual, expected)) in actual.iter().zip(expected).enumerate() {
-        assert!((actual - expected).abs() <= bound, "{what}: element {position} is {actual}, not {expected}");
+        assert!(
+            (actual - expected).abs() <= bound,
+            "{what}: element {position} is {actual}, not {expected}"
+        );
     }
 }
 
 /// The largest magnitude.
 pub fn largest(values: &[f64]) -> f64 {
-    values.iter().fold(0.0, |largest, value| value.abs().max(largest))
+    values
+        .iter()
+        .fold(0.0, |largest, value| value.abs().max(largest))
 }
 
 #[test]
-#[cfg_attr(not(debug_assertions), ignore = "of the optimised profiles, only `checked` has them")]
+#[cfg_attr(
+    not(debug_assertions),
+    ignore = "of the optimised profiles, only `checked` has them"
+)]
 fn the_tests_have_overflow_checks() {
     let difference = std::panic::catch_unwind(|| black_box(0usize) - 1);
-    assert!(difference.is_err(), "overflow checks are off: use `--profile checked` instead of `--release`");
+    assert!(
+        difference.is_err(),
+        "overflow checks are off: use `--profile checked` instead of `--release`"
+    );
 }

@@ -18,11 +18,17 @@ struct Numbered {
 impl Numbered {
     fn new(engine: &Engine, rng: &mut Rng, shape: [usize; 3], dtype: DType) -> Result<Self> {
         let limit = if dtype.size() == 4 { 1 << 20 } else { 256 };
-        let values: Vec<f64> = (0..shape.iter().product()).map(|_| rng.below(limit) as f64).collect();
-        Ok(Self { tensor: engine.tensor_from_fn(shape, dtype, |at| values[at])?, values })
+        let values: Vec<f64> = (0..shape.iter().product())
+            .map(|_| rng.below(limit) as f64)
+            .collect();
+        Ok(Self {
+            tensor: engine.tensor_from_fn(shape, dtype, |at| values[at])?,
+            values,
+        })
     }
 
-    /// Checks that `result` has this `shape`, and at each index the element at `source(index)`, or else one.
+    /// Checks that `result` has this `shape`, and at each index the element at `source(index)`, or
+    /// else one.
     #[track_caller]
     fn check(
         &self,
@@ -93,11 +99,15 @@ fn slices_flips_pads_and_joins_are_right_across_threads() {
         let joined = Tensor::concatenate(&[sliced.clone(), x.tensor.clone()], 1)?;
         Ok(vec![
             x.check(flipped, shape, |[a, b, c]| Some([a, len - 1 - b, c])),
-            x.check(sliced, [outer, len - start, inner], |[a, b, c]| Some([a, start + b, c])),
+            x.check(sliced, [outer, len - start, inner], |[a, b, c]| {
+                Some([a, start + b, c])
+            }),
             x.check(padded, [outer, len + 3, inner], |[a, b, c]| {
                 (2..len + 2).contains(&b).then(|| [a, b - 2, c])
             }),
-            x.check(joined, [outer, 2 * len - start, inner], |[a, b, c]| Some([a, (start + b) % len, c])),
+            x.check(joined, [outer, 2 * len - start, inner], |[a, b, c]| {
+                Some([a, (start + b) % len, c])
+            }),
         ])
     });
 }
@@ -112,7 +122,9 @@ fn a_run_of_rows_is_right_across_threads() {
             let x = Numbered::new(engine, rng, shape, DType::F32)?;
             let count = shape[0] - 7;
             let rows = x.tensor.rows_at(&engine.scalar(first as f64)?, count)?;
-            Ok(vec![x.check(rows, [count, 1, 37], |[a, b, c]| Some([first + a, b, c]))])
+            Ok(vec![x.check(rows, [count, 1, 37], |[a, b, c]| {
+                Some([first + a, b, c])
+            })])
         },
     );
 }
@@ -132,12 +144,22 @@ fn gathers(_: Isa, _: &mut Rng) -> Vec<Gather> {
     for (inner, many) in [(1, 1001), (5, 401), (700, 45)] {
         for count in [0, 1, 3, 17, many] {
             for (dtype, index_type) in [(DType::F32, DType::I32), (DType::BF16, DType::F32)] {
-                cases.push(Gather { shape: [3, 11, inner], count, dtype, index_type });
+                cases.push(Gather {
+                    shape: [3, 11, inner],
+                    count,
+                    dtype,
+                    index_type,
+                });
             }
         }
     }
     // Threads start in the middle of a run of indices, and share the clearing of a large table.
-    cases.push(Gather { shape: [401, 5, 1], count: 3, dtype: DType::F32, index_type: DType::I32 });
+    cases.push(Gather {
+        shape: [401, 5, 1],
+        count: 3,
+        dtype: DType::F32,
+        index_type: DType::I32,
+    });
     cases.push(Gather {
         shape: [1, FOR_ALL_THREADS / 16, 33],
         count: 50,
@@ -153,17 +175,23 @@ fn gathers_and_scatters_are_right_across_row_sizes_and_threads() {
         let [outer, len, inner] = case.shape;
         let x = Numbered::new(engine, rng, case.shape, case.dtype)?;
         let picks: Vec<usize> = (0..case.count).map(|_| rng.below(len)).collect();
-        let from_either_end = |at: usize| picks[at] as f64 - if rng.flip() { len as f64 } else { 0.0 };
+        let from_either_end =
+            |at: usize| picks[at] as f64 - if rng.flip() { len as f64 } else { 0.0 };
         let indices = engine.tensor_from_fn([case.count], case.index_type, from_either_end)?;
         let picked_shape = [outer, case.count, inner];
-        let gathered = x.check(x.tensor.take(&indices, 1)?, picked_shape, |[a, b, c]| Some([a, picks[b], c]));
+        let gathered = x.check(x.tensor.take(&indices, 1)?, picked_shape, |[a, b, c]| {
+            Some([a, picks[b], c])
+        });
 
         let updates = engine.tensor_from_fn(picked_shape, DType::F32, |_| rng.below(100) as f64)?;
         let scattered = updates.apply_with(op::ScatterAdd { axis: 1, len }, &[&indices])?;
         let mut expected = vec![0.0; x.values.len()];
         for (row, update) in values(&updates).chunks(inner).enumerate() {
             let start = (row / case.count * len + picks[row % case.count]) * inner;
-            expected[start..].iter_mut().zip(update).for_each(|(total, value)| *total += value);
+            expected[start..]
+                .iter_mut()
+                .zip(update)
+                .for_each(|(total, value)| *total += value);
         }
         assert_within(&values(&scattered), &expected, 0.0, "the scatter");
         Ok(vec![gathered, scattered])

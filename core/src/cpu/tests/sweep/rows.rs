@@ -13,7 +13,8 @@ use crate::{
 fn softmax_and_cross_entropy_are_right_across_blocks() {
     let shapes = |isa: Isa, _: &mut Rng| {
         let mut shapes = vec![[0, 3], [softmax::BLOCK + 1, 1], [2, 8 * softmax::BLOCK + 1]];
-        shapes.extend(around(isa.lanes()).map(|classes| [3 * softmax::BLOCK / classes + 1, classes]));
+        shapes
+            .extend(around(isa.lanes()).map(|classes| [3 * softmax::BLOCK / classes + 1, classes]));
         shapes.extend(around(softmax::BLOCK / 10).map(|rows| [rows, 10]));
         shapes.extend(around(softmax::BLOCK).map(|classes| [11, classes]));
         shapes
@@ -21,12 +22,20 @@ fn softmax_and_cross_entropy_are_right_across_blocks() {
     sweep(shapes, check_softmax);
 }
 
-fn check_softmax(&[rows, classes]: &[usize; 2], engine: &Engine, rng: &mut Rng) -> Result<Vec<Tensor>> {
+fn check_softmax(
+    &[rows, classes]: &[usize; 2],
+    engine: &Engine,
+    rng: &mut Rng,
+) -> Result<Vec<Tensor>> {
     let logits = rng.tensor(engine, &[rows, classes]).mul(3.0)?;
     let labels = engine.tensor_from_fn([rows], DType::I32, |_| rng.below(classes) as f64)?;
     let mut logs = Vec::new();
     for row in values(&logits).chunks(classes) {
-        let log_total = row.iter().map(|logit| (logit - row[0]).exp()).sum::<f64>().ln();
+        let log_total = row
+            .iter()
+            .map(|logit| (logit - row[0]).exp())
+            .sum::<f64>()
+            .ln();
         logs.extend(row.iter().map(|logit| logit - row[0] - log_total));
     }
     let probabilities: Vec<f64> = logs.iter().map(|log| log.exp()).collect();
@@ -40,8 +49,10 @@ fn check_softmax(&[rows, classes]: &[usize; 2], engine: &Engine, rng: &mut Rng) 
 
     let mut results = vec![logits.softmax(-1)?, logits.log_softmax(-1)?];
     results.extend(engine.apply_all(op::CrossEntropy { sparse: true }, &[&logits, &labels])?);
-    results
-        .extend(engine.apply_all(op::CrossEntropy { sparse: false }, &[&logits, &labels.one_hot(classes)?])?);
+    results.extend(engine.apply_all(
+        op::CrossEntropy { sparse: false },
+        &[&logits, &labels.one_hot(classes)?],
+    )?);
     let expected = [
         ("softmax", &probabilities),
         ("its logarithm", &logs),
@@ -66,7 +77,12 @@ fn sorting_is_stable_in_long_rows_and_across_threads() {
     let cases = |_, rng: &mut Rng| {
         // The longest has positions that need more than 16 bits.
         let shapes = [[0, 5], [5, 0], [3001, 1], [501, 7], [9, 1001], [1, 70_001]];
-        Vec::from(shapes.map(|shape| (shape, rng.pick(&[DType::F32, DType::BF16, DType::I32, DType::U8]))))
+        Vec::from(shapes.map(|shape| {
+            (
+                shape,
+                rng.pick(&[DType::F32, DType::BF16, DType::I32, DType::U8]),
+            )
+        }))
     };
     sweep(cases, |&(shape, dtype), engine, rng| {
         let x = tied(engine, rng, &shape, dtype)?;
@@ -90,7 +106,10 @@ fn running_sums_are_exact_along_long_and_wide_axes() {
     let cases = |_, _: &mut Rng| {
         // The longest passes 2^24, beyond which a `float32` total would round at every step.
         let shapes = [[2, 0, 3], [1, 180_001, 1], [3, 2, 5001], [1001, 3, 2]];
-        shapes.into_iter().flat_map(|shape| [(shape, DType::F32), (shape, DType::U8)]).collect()
+        shapes
+            .into_iter()
+            .flat_map(|shape| [(shape, DType::F32), (shape, DType::U8)])
+            .collect()
     };
     sweep(cases, |&(shape, dtype), engine, rng| {
         let [_, len, inner] = shape;
@@ -100,7 +119,10 @@ fn running_sums_are_exact_along_long_and_wide_axes() {
         for at in (0..totals.len()).filter(|at| at / inner % len > 0) {
             totals[at] += totals[at - inner];
         }
-        let expected: Vec<f64> = totals.into_iter().map(|total| result.dtype().round(total)).collect();
+        let expected: Vec<f64> = totals
+            .into_iter()
+            .map(|total| result.dtype().round(total))
+            .collect();
         assert_within(&values(&result), &expected, 0.0, "the running sum");
         Ok(vec![result])
     });
@@ -110,23 +132,51 @@ fn running_sums_are_exact_along_long_and_wide_axes() {
 fn a_random_number_depends_only_on_its_position() {
     let cases = |_, _: &mut Rng| {
         let distributions = [
-            Distribution::Uniform { low: -1.0, high: 3.0 },
-            Distribution::Normal { mean: 1.0, stddev: 2.0 },
-            Distribution::TruncatedNormal { mean: 0.0, stddev: 1.0 },
-            Distribution::Integers { low: -5, high: 1000 },
+            Distribution::Uniform {
+                low: -1.0,
+                high: 3.0,
+            },
+            Distribution::Normal {
+                mean: 1.0,
+                stddev: 2.0,
+            },
+            Distribution::TruncatedNormal {
+                mean: 0.0,
+                stddev: 1.0,
+            },
+            Distribution::Integers {
+                low: -5,
+                high: 1000,
+            },
         ];
-        let lens = around(random::BLOCK).into_iter().chain([FOR_ALL_THREADS / 4 + 1]);
-        lens.flat_map(|len| distributions.map(|distribution| (len, distribution))).collect()
+        let lens = around(random::BLOCK)
+            .into_iter()
+            .chain([FOR_ALL_THREADS / 4 + 1]);
+        lens.flat_map(|len| distributions.map(|distribution| (len, distribution)))
+            .collect()
     };
     sweep(cases, |&(len, distribution), engine, rng| {
         let draw = |first: usize| {
             let shape = Shape::new([len - first])?;
-            engine.apply(op::Random { distribution, shape, seed: 1, first }, &[])
+            engine.apply(
+                op::Random {
+                    distribution,
+                    shape,
+                    seed: 1,
+                    first,
+                },
+                &[],
+            )
         };
         // Starting later moves every boundary between blocks.
         let skipped = 1 + rng.below(random::BLOCK / 2);
         let whole = draw(0)?;
-        assert_within(&values(&draw(skipped)?), &values(&whole)[skipped..], 0.0, "the later numbers");
+        assert_within(
+            &values(&draw(skipped)?),
+            &values(&whole)[skipped..],
+            0.0,
+            "the later numbers",
+        );
         Ok(vec![whole])
     });
 }

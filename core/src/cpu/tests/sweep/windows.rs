@@ -18,7 +18,8 @@ pub struct Sliding {
 }
 
 impl Sliding {
-    /// A seeded window, with images that it fits in and whose sides exceed it by up to `most_spare` pixels.
+    /// A seeded window, with images that it fits in and whose sides exceed it by up to `most_spare`
+    /// pixels.
     pub fn random(rng: &mut Rng, dilations: &[usize], most_spare: usize, channels: usize) -> Self {
         let mut pair = |choices: &[usize]| [rng.pick(choices), rng.pick(choices)];
         let window = Window::new(pair(&[1, 2, 3, 3, 5]))
@@ -26,13 +27,21 @@ impl Sliding {
             .dilation(pair(dilations))
             .padding(rng.pick(&[Padding::Valid, Padding::Same, Padding::Causal]));
         let [height, width] = [0, 1].map(|axis| {
-            let least = if window.padding == Padding::Valid { window.span(axis) } else { 1 };
+            let least = if window.padding == Padding::Valid {
+                window.span(axis)
+            } else {
+                1
+            };
             least + rng.size(1, most_spare) - 1
         });
-        Self { images: [rng.size(1, 4), height, width, channels], window }
+        Self {
+            images: [rng.size(1, 4), height, width, channels],
+            window,
+        }
     }
 
-    /// The window's positions along `axis`, and the zeros before the image, as TensorFlow defines them.
+    /// The window's positions along `axis`, and the zeros before the image, as TensorFlow defines
+    /// them.
     fn positions_and_padding(&self, axis: usize) -> (usize, usize) {
         let len = self.images[1 + axis];
         let stride = self.window.strides[axis];
@@ -40,18 +49,31 @@ impl Sliding {
         let positions = len.div_ceil(stride);
         match self.window.padding {
             Padding::Valid => ((len + 1 - span).div_ceil(stride), 0),
-            Padding::Same => (positions, ((positions - 1) * stride + span).saturating_sub(len) / 2),
+            Padding::Same => (
+                positions,
+                ((positions - 1) * stride + span).saturating_sub(len) / 2,
+            ),
             Padding::Causal => (positions, span - 1),
         }
     }
 
     pub fn output(&self, channels: usize) -> [usize; 4] {
-        [self.images[0], self.positions_and_padding(0).0, self.positions_and_padding(1).0, channels]
+        [
+            self.images[0],
+            self.positions_and_padding(0).0,
+            self.positions_and_padding(1).0,
+            channels,
+        ]
     }
 
     /// Calls `visit(output pixel, tap, input pixel)` for each tap that falls inside an image.
     pub fn for_each_tap(&self, mut visit: impl FnMut(usize, usize, usize)) {
-        let Window { size, strides, dilation, .. } = self.window;
+        let Window {
+            size,
+            strides,
+            dilation,
+            ..
+        } = self.window;
         let [batch, height, width, _] = self.images;
         let (lines, above) = self.positions_and_padding(0);
         let (pixels, left) = self.positions_and_padding(1);
@@ -64,7 +86,11 @@ impl Sliding {
                     let y = (top + row * dilation[0]).wrapping_sub(above);
                     let x = (start + column * dilation[1]).wrapping_sub(left);
                     if y < height && x < width {
-                        visit(output, row * size[1] + column, (image * height + y) * width + x);
+                        visit(
+                            output,
+                            row * size[1] + column,
+                            (image * height + y) * width + x,
+                        );
                     }
                 }
             }
@@ -78,8 +104,16 @@ fn cases(isa: Isa, rng: &mut Rng, dilations: &[usize]) -> Vec<Sliding> {
     let mut images = Vec::new();
     images.extend(around(isa.lanes()).map(|channels| [2, 7, 9, channels]));
     images.extend(around(PARTIALS).map(|batch| [batch, 13, 11, 2 * isa.lanes() + 1]));
-    images.extend([[0, 5, 5, 3], [2 * PARTIALS + 1, 30, 31, 3], [2, 1, 3001, 5], [2, 121, 119, 3]]);
-    let mut cases: Vec<Sliding> = images.into_iter().map(|images| Sliding { images, window }).collect();
+    images.extend([
+        [0, 5, 5, 3],
+        [2 * PARTIALS + 1, 30, 31, 3],
+        [2, 1, 3001, 5],
+        [2, 121, 119, 3],
+    ]);
+    let mut cases: Vec<Sliding> = images
+        .into_iter()
+        .map(|images| Sliding { images, window })
+        .collect();
     for _ in 0..20 {
         let channels = rng.size(1, 40);
         cases.push(Sliding::random(rng, dilations, 50, channels));
@@ -112,9 +146,18 @@ fn check_depthwise(case: &Sliding, engine: &Engine, rng: &mut Rng) -> Result<Vec
     let results = with_gradients(&[images, kernel], &upstream, |inputs| {
         inputs[0].depthwise_conv2d(&inputs[1], case.window)
     })?;
-    let names = ["the result", "the images' gradient", "the kernel's gradient"];
+    let names = [
+        "the result",
+        "the images' gradient",
+        "the kernel's gradient",
+    ];
     for ((result, expected), name) in results.iter().zip(&expected).zip(names) {
-        assert_within(&values(result), expected, 1e-5 * largest(expected).max(1.0), name);
+        assert_within(
+            &values(result),
+            expected,
+            1e-5 * largest(expected).max(1.0),
+            name,
+        );
     }
     Ok(results)
 }
@@ -161,7 +204,11 @@ fn check_pooling(case: &Sliding, engine: &Engine, rng: &mut Rng) -> Result<Vec<T
     }
     assert_within(&values(&pooled), &maxima, 0.0, "the result");
     // A `bfloat16` has eight significant bits.
-    let tolerance = if gradient_spec.dtype == DType::BF16 { 1.0 / 256.0 } else { 1e-6 };
+    let tolerance = if gradient_spec.dtype == DType::BF16 {
+        1.0 / 256.0
+    } else {
+        1e-6
+    };
     assert_close(&gradient, &expected, tolerance, "the gradient");
     Ok(vec![pooled, gradient])
 }
