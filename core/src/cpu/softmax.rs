@@ -6,14 +6,17 @@ use core::ops::Range;
 
 use super::{
     Machine, Operands, Routine,
-    index::Indices,
-    part, part_mut,
+    movement::index::Indices,
     simd::{Vector, math},
+    slice_at, slice_at_mut,
 };
 use crate::{Result, backend::Call, op};
 
 /// The floats that are done at a time, so that the passes over them stay in cache.
 pub(super) const BLOCK: usize = 2048;
+
+/// The estimated fixed cost of a row.
+const ROW_CYCLES: usize = 60;
 
 pub(super) struct Softmax {
     rows: usize,
@@ -48,63 +51,89 @@ impl Softmax {
     fn with_mode(call: &Call, mode: Mode) -> Self {
         let shape = call.inputs[0].shape;
         let [rows, classes, _] = shape.around(shape.rank() - 1..shape.rank());
-        Self { rows, classes, mode }
+        Self {
+            rows,
+            classes,
+            mode,
+        }
     }
 
     /// # Safety
-    /// `at` holds the operands, any labels have been checked, and no other thread has these rows.
+    /// `operands` must be valid, any labels have been checked, and no other thread may use these
+    /// rows.
     #[inline(always)]
-    unsafe fn block<V: Vector>(&self, at: Operands, rows: Range<usize>) {
-        let (classes, first, len) = (self.classes, rows.start * self.classes, rows.len() * self.classes);
-        // SAFETY: the caller's promise. The last output has the shape of the logits.
-        let (logits, results) =
-            unsafe { (part(at.input(0), first, len), part_mut(at.output(at.outputs.len() - 1), first, len)) };
-        for (logits, results) in logits.chunks_exact(classes).zip(results.chunks_exact_mut(classes)) {
+    unsafe fn block<V: Vector>(&self, operands: Operands, rows: Range<usize>) {
+        let classes = self.classes;
+        let first = rows.start * self.classes;
+        let len = rows.len() * self.classes;
+        // SAFETY: the caller guarantees that these rows of the logits exist.
+        let logits = unsafe { slice_at(operands.input(0), first, len) };
+        // SAFETY: the last output has the shape of the logits, and only this thread has these rows.
+        let results =
+            unsafe { slice_at_mut(operands.output(operands.outputs.len() - 1), first, len) };
+        for (logits, results) in logits
+            .chunks_exact(classes)
+            .zip(results.chunks_exact_mut(classes))
+        {
             let top = largest(logits);
-            results.iter_mut().zip(logits).for_each(|(result, logit)| *result = logit - top);
+            results
+                .iter_mut()
+                .zip(logits)
+                .for_each(|(result, logit)| *result = logit - top);
         }
         map_in_place!(V, results, |x| math::exp(x));
 
-        for ((logits, results), row) in
-            logits.chunks_exact(classes).zip(results.chunks_exact_mut(classes)).zip(rows)
+        for ((logits, results), row) in logits
+            .chunks_exact(classes)
+            .zip(results.chunks_exact_mut(classes))
+            .zip(rows)
         {
             let total = sum(results);
             if let Mode::Plain = self.mode {
                 results.iter_mut().for_each(|result| *result /= total);
                 continue;
             }
-            let (top, log_total) = (largest(logits), libm::logf(total));
+            let top = largest(logits);
+            let log_total = libm::logf(total);
             let surprise = |logit: f32| log_total - (logit - top);
             let loss = match &self.mode {
                 Mode::SparseLoss(labels) => {
-                    // SAFETY: the caller's promise.
-                    let label = unsafe { labels.get(at.input(1), row) };
+                    // SAFETY: the caller has checked the labels, and there is one for each row.
+                    let label = unsafe { labels.get(operands.input(1), row) };
                     results.iter_mut().for_each(|result| *result /= total);
                     results[label] -= 1.0;
                     surprise(logits[label])
                 }
                 Mode::DenseLoss => {
-                    // SAFETY: the caller's promise.
-                    let targets: &[f32] = unsafe { part(at.input(1), row * classes, classes) };
+                    // SAFETY: dense targets have the shape of the logits, so this row exists.
+                    let targets: &[f32] =
+                        unsafe { slice_at(operands.input(1), row * classes, classes) };
                     let scale = sum(targets) / total;
                     results
                         .iter_mut()
                         .zip(targets)
                         .for_each(|(result, target)| *result = *result * scale - target);
-                    // A class that cannot be right costs nothing, even if its logit is minus infinity.
-                    let costs = targets
-                        .iter()
-                        .zip(logits)
-                        .map(|(&target, &logit)| if target == 0.0 { 0.0 } else { target * surprise(logit) });
+                    // A class that cannot be right costs nothing, even if its logit is minus
+                    // infinity.
+                    let costs = targets.iter().zip(logits).map(|(&target, &logit)| {
+                        if target == 0.0 {
+                            0.0
+                        } else {
+                            target * surprise(logit)
+                        }
+                    });
                     costs.sum()
                 }
                 Mode::Plain | Mode::Log => {
-                    results.iter_mut().zip(logits).for_each(|(result, &logit)| *result = -surprise(logit));
+                    results
+                        .iter_mut()
+                        .zip(logits)
+                        .for_each(|(result, &logit)| *result = -surprise(logit));
                     continue;
                 }
             };
-            // SAFETY: the caller's promise.
-            unsafe { *at.output::<f32>(0).add(row) = loss };
+            // SAFETY: the first output has a loss for each row, and only this thread has this row.
+            unsafe { *operands.output::<f32>(0).add(row) = loss };
         }
     }
 }
@@ -117,8 +146,9 @@ fn fold(values: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
     if chunks.is_empty() {
         return result;
     }
-    let lanes =
-        chunks.iter().fold([start; 8], |lanes, chunk| core::array::from_fn(|i| combine(lanes[i], chunk[i])));
+    let lanes = chunks.iter().fold([start; 8], |lanes, chunk| {
+        core::array::from_fn(|i| combine(lanes[i], chunk[i]))
+    });
     lanes.into_iter().fold(result, combine)
 }
 
@@ -133,16 +163,19 @@ fn sum(values: &[f32]) -> f32 {
 }
 
 impl Routine for Softmax {
-    unsafe fn run(&self, machine: &Machine, at: Operands) -> Result<()> {
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
         let per_block = BLOCK.div_ceil(self.classes);
         // SAFETY: the labels are checked first, and each task writes only its own rows.
         unsafe {
             if let Mode::SparseLoss(labels) = &self.mode {
-                labels.check(at.input(1))?;
+                labels.check(operands.input(1))?;
             }
-            machine.split(self.rows, 1, self.rows.saturating_mul(2 * self.classes + 60), &|rows| {
+            let cycles = self.rows.saturating_mul(2 * self.classes + ROW_CYCLES);
+            machine.split(self.rows, 1, cycles, &|rows| {
                 for first in rows.clone().step_by(per_block) {
-                    dispatch!(machine.isa, V => self.block::<V>(at, first..rows.end.min(first + per_block)));
+                    dispatch!(machine.isa, V => {
+                        self.block::<V>(operands, first..rows.end.min(first + per_block))
+                    });
                 }
             });
         }

@@ -1,4 +1,5 @@
-//! The small vector abstraction that kernels are written over once, and the choice of instructions.
+//! A small SIMD abstraction, so that each kernel is written once, and the choice of instruction set
+//! at run time.
 //!
 //! Code that is generic over [`Vector`] is `#[inline(always)]` all the way down, so that it is
 //! compiled inside the one function of [`dispatch!`] that has the instructions switched on.
@@ -17,14 +18,19 @@ pub(super) mod wasm;
 use core::ops::{Add, Div, Mul, Sub};
 
 /// The most lanes that any [`Vector`] has.
-pub(super) const MAX_LANES: usize = if cfg!(any(target_arch = "x86_64", test)) { 16 } else { 4 };
+pub(super) const MAX_LANES: usize = if cfg!(any(target_arch = "x86_64", test)) {
+    16
+} else {
+    4
+};
 
 /// Vector instructions that this processor has.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Isa {
     /// Plain arrays, which the compiler vectorises for whatever the target always has.
     Portable,
-    /// Plain arrays as wide as AVX-512, which puts the kernels to that test on any processor.
+    /// Plain arrays as wide as AVX-512, so that kernels can be tested at that width on any
+    /// processor.
     #[cfg(test)]
     Wide,
     #[cfg(target_arch = "x86_64")]
@@ -42,13 +48,17 @@ impl Isa {
     pub fn detect() -> Self {
         #[cfg(all(target_arch = "x86_64", feature = "std"))]
         if std::is_x86_feature_detected!("avx2") && std::is_x86_feature_detected!("fma") {
-            let is_wide =
-                std::is_x86_feature_detected!("avx512f") && std::is_x86_feature_detected!("avx512dq");
+            let is_wide = std::is_x86_feature_detected!("avx512f")
+                && std::is_x86_feature_detected!("avx512dq");
             return if is_wide { Self::Avx512 } else { Self::Avx2 };
         }
         #[cfg(target_arch = "x86_64")]
         if cfg!(all(target_feature = "avx2", target_feature = "fma")) {
-            return if cfg!(target_feature = "avx512dq") { Self::Avx512 } else { Self::Avx2 };
+            return if cfg!(target_feature = "avx512dq") {
+                Self::Avx512
+            } else {
+                Self::Avx2
+            };
         }
         #[cfg(target_arch = "aarch64")]
         if cfg!(target_feature = "neon") {
@@ -150,7 +160,7 @@ pub(super) fn prefetch<T>(_address: *const T) {
 
 /// The same for what will be read a little later, and should wait in the second-level cache.
 #[inline(always)]
-pub(super) fn prefetch_far<T>(_address: *const T) {
+pub(super) fn prefetch_to_l2<T>(_address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: as for `prefetch`.
     unsafe {
@@ -164,7 +174,11 @@ pub(super) fn prefetch_to_write<T>(_address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: it never faults, and processors that lack it pass over it.
     unsafe {
-        core::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags))
+        core::arch::asm!(
+            "prefetchw [{}]",
+            in(reg) _address,
+            options(nostack, readonly, preserves_flags),
+        )
     }
 }
 
@@ -182,11 +196,11 @@ pub(super) trait Vector:
     fn splat(value: f32) -> Self;
 
     /// # Safety
-    /// `LANES` floats can be read.
+    /// `from` must be valid for reading `LANES` floats.
     unsafe fn load(from: *const f32) -> Self;
 
     /// # Safety
-    /// `LANES` floats can be written.
+    /// `to` must be valid for writing `LANES` floats.
     unsafe fn store(self, to: *mut f32);
 
     /// `self * factor + term`, in one rounding where the processor can.
@@ -199,7 +213,7 @@ pub(super) trait Vector:
     fn select(self, yes: Self, no: Self) -> Self;
     fn and(self, bits: Self) -> Self;
     fn xor(self, bits: Self) -> Self;
-    /// The bits moved up from the fraction's place to the exponent's.
+    /// Shifts each lane left by 23 bits, from the mantissa into the exponent.
     fn shift_up(self) -> Self;
     /// The reverse of [`shift_up`](Self::shift_up).
     fn shift_down(self) -> Self;
@@ -219,29 +233,42 @@ pub(super) trait Vector:
     /// The first `count` lanes, or all if that is more, with zeros in the rest.
     ///
     /// # Safety
-    /// That many floats can be read.
+    /// `from` must be valid for reading `min(count, LANES)` floats.
     #[inline(always)]
     unsafe fn load_some(from: *const f32, count: usize) -> Self {
-        // SAFETY: the caller's promise.
-        unsafe { if count >= Self::LANES { Self::load(from) } else { Self::load_partial(from, count) } }
+        // SAFETY: either branch reads `min(count, LANES)` floats, which the caller guarantees.
+        unsafe {
+            if count >= Self::LANES {
+                Self::load(from)
+            } else {
+                Self::load_partial(from, count)
+            }
+        }
     }
 
     /// # Safety
-    /// `count` floats, or `LANES` if that is fewer, can be written.
+    /// `to` must be valid for writing `min(count, LANES)` floats.
     #[inline(always)]
     unsafe fn store_some(self, to: *mut f32, count: usize) {
-        // SAFETY: the caller's promise.
-        unsafe { if count >= Self::LANES { self.store(to) } else { self.store_partial(to, count) } }
+        // SAFETY: either branch writes `min(count, LANES)` floats, which the caller guarantees.
+        unsafe {
+            if count >= Self::LANES {
+                self.store(to)
+            } else {
+                self.store_partial(to, count)
+            }
+        }
     }
 
     /// # Safety
-    /// `count` is below `LANES`, and that many floats can be read.
+    /// `count` must be below `LANES`, and `from` valid for reading that many floats.
     #[inline(always)]
     unsafe fn load_partial(from: *const f32, count: usize) -> Self {
         let mut lanes = [0.0; MAX_LANES];
         for lane in 0..Self::LANES {
             if lane < count {
-                // SAFETY: the caller's promise.
+                // SAFETY: `lane` is below `count`, and the caller guarantees that many readable
+                // floats.
                 lanes[lane] = unsafe { *from.add(lane) };
             }
         }
@@ -250,13 +277,14 @@ pub(super) trait Vector:
     }
 
     /// # Safety
-    /// `count` is below `LANES`, and that many floats can be written.
+    /// `count` must be below `LANES`, and `to` valid for writing that many floats.
     #[inline(always)]
     unsafe fn store_partial(self, to: *mut f32, count: usize) {
         let lanes = self.lanes();
         for lane in 0..Self::LANES {
             if lane < count {
-                // SAFETY: the caller's promise.
+                // SAFETY: `lane` is below `count`, and the caller guarantees that many writable
+                // floats.
                 unsafe { *to.add(lane) = lanes[lane] };
             }
         }
@@ -265,12 +293,14 @@ pub(super) trait Vector:
     /// Copies a square of `LANES` rows, so that they become columns.
     ///
     /// # Safety
-    /// Both squares, whose rows are the given steps apart, are valid.
+    /// `from` must be readable and `to` writable for `LANES` rows of `LANES` floats, the given
+    /// steps apart.
     #[inline(always)]
     unsafe fn transpose(from: *const f32, from_step: usize, to: *mut f32, to_step: usize) {
         for row in 0..Self::LANES {
             for column in 0..Self::LANES {
-                // SAFETY: the caller's promise.
+                // SAFETY: `row` and `column` are below `LANES`, so both are inside the caller's
+                // squares.
                 unsafe { *to.add(row * to_step + column) = *from.add(column * from_step + row) };
             }
         }
@@ -299,7 +329,11 @@ macro_rules! map_in_place {
 }
 
 /// Implements the four operators of a vector type from four functions of its contents.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128"))]
+#[cfg(any(
+    target_arch = "x86_64",
+    target_arch = "aarch64",
+    target_feature = "simd128"
+))]
 macro_rules! arithmetic {
     ($type:ident: $add:expr, $sub:expr, $mul:expr, $div:expr) => {
         arithmetic!(@ $type: Add add $add, Sub sub $sub, Mul mul $mul, Div div $div);
@@ -317,19 +351,32 @@ macro_rules! arithmetic {
         })+
     };
 }
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128"))]
+#[cfg(any(
+    target_arch = "x86_64",
+    target_arch = "aarch64",
+    target_feature = "simd128"
+))]
 use arithmetic;
 
 /// Implements methods of [`Vector`] that are each one expression of intrinsics.
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128"))]
+#[cfg(any(
+    target_arch = "x86_64",
+    target_arch = "aarch64",
+    target_feature = "simd128"
+))]
 macro_rules! intrinsics {
     ($($(@$unsafe:tt)? fn $name:ident($($parameters:tt)*) = $body:expr;)+) => {
         $(#[inline(always)]
         $($unsafe)? fn $name($($parameters)*) -> Self {
-            // SAFETY: the type is named only where its instructions exist, and callers vouch for pointers.
+            // SAFETY: the type is named only where its instructions exist, and callers vouch for
+            // pointers.
             Self(unsafe { $body })
         })+
     };
 }
-#[cfg(any(target_arch = "x86_64", target_arch = "aarch64", target_feature = "simd128"))]
+#[cfg(any(
+    target_arch = "x86_64",
+    target_arch = "aarch64",
+    target_feature = "simd128"
+))]
 use intrinsics;
