@@ -3,10 +3,10 @@
 use std::fmt::{self, Write};
 use std::path::Path;
 
+use nnscript_io::formats::{unwritable, write_whole};
 use nnscript_core::unstable::Bytes;
 
 use crate::fault::Result;
-use crate::formats::{unwritable, write_whole};
 
 const WIDTH: f64 = 720.0;
 const HEIGHT: f64 = 340.0;
@@ -48,13 +48,13 @@ pub(crate) struct Chart {
 pub(crate) fn check_name(path: &Path) -> Result<()> {
     match path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("svg")) {
         true => Ok(()),
-        false => Err(unwritable(path, "a plot is written as SVG").help("end the name with .svg")),
+        false => Err(unwritable(path, "a plot is written as SVG").with_help("end the name with .svg").into()),
     }
 }
 
 pub(crate) fn write(path: &Path, charts: &[Chart]) -> Result<()> {
     check_name(path)?;
-    write_whole(path, |file| file.write_all(svg(charts).as_bytes()))
+    Ok(write_whole(path, |file| file.write_all(svg(charts).as_bytes()))?)
 }
 
 /// One image with the charts below each other. It can be a file, or part of an HTML page.

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use crate::names::printable;
+
+use nnscript_io::names::printable;
 
 /// A longer line is shown only around the caret.
 const WIDEST_LINE: usize = 160;

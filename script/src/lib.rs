@@ -29,11 +29,9 @@ mod chart;
 mod cluster;
 mod error;
 mod fault;
-mod formats;
 mod heap;
 mod host;
 mod leak;
-mod names;
 mod pool;
 // What is hidden is for the command alone, and may change in any release.
 #[cfg(feature = "cli")]
@@ -41,8 +39,6 @@ mod pool;
 pub mod profile;
 mod runner;
 mod search;
-mod storing;
-mod table;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/embedding.md")]
@@ -58,4 +54,4 @@ pub use host::{Host, ProcessMemory, Progress, Status};
 pub use pool::ThreadPool;
 pub use rhai;
 pub use runner::{Files, Runner, Session};
-pub use storing::{load_model, save_model};
+pub use nnscript_io::{load_model, save_model};

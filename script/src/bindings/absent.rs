@@ -1,6 +1,7 @@
 //! Names that people will try and that are not here: those that are not needed, and those that are not built.
 
-use crate::names;
+
+use nnscript_io::names;
 
 const FREED_AT_ONCE: &str = "a tensor or model is freed as soon as the last variable that holds it is gone";
 const NO_GRAPH: &str = "gradients exist only inside value_and_grad, so a tensor never holds a graph";

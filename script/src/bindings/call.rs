@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use nnscript_io::names;
 use nnscript_core::{Engine, Error, ErrorKind, Tensor};
 use rhai::{Dynamic, EvalAltResult, FnPtr, Map, NativeCallContext};
 
@@ -10,7 +11,6 @@ use super::convert::FromScript;
 use super::registry::Function;
 use super::types::describe;
 use crate::fault::{Fault, Result};
-use crate::names;
 use crate::runner::{Run, Source};
 
 /// Where in a run some native code was called from.

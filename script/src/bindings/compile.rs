@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use nnscript_io::names;
 use nnscript_core::Tensor;
 use nnscript_core::nn::Model;
 use nnscript_core::train::{Loss, Metric, Objective, Optimizer};
@@ -12,7 +13,6 @@ use super::classes::setting;
 use super::convert::OneOrMore;
 use super::models::model;
 use crate::fault::{Fault, Result};
-use crate::names;
 
 pub(super) fn compile(call: &Call) -> Result<()> {
     let model = model(call)?;

@@ -80,7 +80,7 @@ impl FromScript for PathBuf {
     }
 
     fn admitted(self, run: &Run) -> Result<Self> {
-        run.admit(self)
+        Ok(run.admit(self)?)
     }
 }
 

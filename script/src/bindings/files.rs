@@ -3,6 +3,9 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use nnscript_io::formats::{self, Split, cifar, csv, idx, json, npy, safetensors, unreadable, unwritable};
+use nnscript_io::names;
+use nnscript_io::table::{Table, number_text};
 use encoding_rs::Encoding;
 use nnscript_core::config::Value;
 use nnscript_core::{Engine, Tensor};
@@ -14,9 +17,6 @@ use super::registry::{Function, function};
 use super::types::describe;
 use super::{classes, images};
 use crate::fault::{Fault, Result};
-use crate::formats::{self, Split, cifar, csv, idx, json, npy, safetensors, unreadable, unwritable};
-use crate::names;
-use crate::table::{Table, number_text};
 
 pub(super) fn functions() -> Vec<Function> {
     let general = [
@@ -35,12 +35,12 @@ pub(super) fn functions() -> Vec<Function> {
         function(
             "datasets::mnist(dir)",
             "`#{ x_train, y_train, x_test, y_test }` as `uint8`, from the four IDX files of MNIST or Fashion-MNIST, gzipped or not.",
-            |call| idx::mnist(&call.get::<PathBuf>("dir")?, call.engine()).map(data_set),
+            |call| Ok(idx::mnist(&call.get::<PathBuf>("dir")?, call.engine()).map(data_set)?),
         ),
         function(
             "datasets::cifar10(dir)",
             "The same from CIFAR-10's binary version, packed or unpacked. As in Keras, labels have the shape `[n, 1]`.",
-            |call| cifar::cifar10(&call.get::<PathBuf>("dir")?, call.engine()).map(data_set),
+            |call| Ok(cifar::cifar10(&call.get::<PathBuf>("dir")?, call.engine()).map(data_set)?),
         ),
     ];
     general.into_iter().chain(images::functions()).collect()
@@ -104,7 +104,7 @@ fn read_csv(call: &Call) -> Result<Table> {
         is_cancelled: &|| run.tick().is_err(),
         warn: &|text| run.warn(text),
     };
-    csv::read(&path, &options, &watch)
+    Ok(csv::read(&path, &options, &watch)?)
 }
 
 /// By its name on the web, or Python's.
@@ -143,7 +143,7 @@ fn load(call: &Call) -> Result<Dynamic> {
         let present = BTreeSet::from_iter(&known);
         match only.iter().flatten().find(|name| !present.contains(name)) {
             Some(absent) => Err(unreadable(&path, format!("it has no tensor {absent:?}"))
-                .help(names::suggest(absent, known.iter().map(String::as_str)))),
+                .with_help(names::suggest(absent, known.iter().map(String::as_str)))),
             None => Ok(()),
         }
     };
@@ -161,18 +161,18 @@ fn load(call: &Call) -> Result<Dynamic> {
         _ if only.is_some() => {
             return Err(call.misuse("only is for .npz and .safetensors files, which have names"));
         }
-        "npy" => return npy::read(&path, engine).map(Dynamic::from),
-        "json" => return json::read(&path, room(engine)).map(classes::plain),
+        "npy" => return Ok(npy::read(&path, engine).map(Dynamic::from)?),
+        "json" => return Ok(json::read(&path, room(engine)).map(classes::plain)?),
         other => {
             let help = match reader_of(other) {
                 Some(reader) => format!("use {reader}"),
-                None if idx::is_named_so(&path) => return idx::read(&path, engine).map(Dynamic::from),
+                None if idx::is_named_so(&path) => return Ok(idx::read(&path, engine).map(Dynamic::from)?),
                 None => {
                     "load reads .npy, .npz, .safetensors, .json and IDX files such as x.idx or x-idx3-ubyte"
                         .to_owned()
                 }
             };
-            return Err(unreadable(&path, "its name does not say which of load's formats it is").help(help));
+            return Err(unreadable(&path, "its name does not say which of load's formats it is").with_help(help).into());
         }
     };
     Ok(map(tensors.into_iter().map(|(name, tensor)| (name, Dynamic::from(tensor)))).into())
@@ -202,12 +202,12 @@ fn save(call: &Call) -> Result<()> {
     }
     let is_packed = formats::is_named_gz(&path);
     match formats::extension(&path).as_str() {
-        "npy" => npy::write(&path, &call.site.convert(&value, "the value for a .npy file")?),
-        "json" => json::write(&path, &classes::setting::<Value>(call, "value", &value)?),
-        "npz" if !is_packed => npy::write_archive(&path, &named_tensors(call, &path, &value)?),
-        "safetensors" if !is_packed => safetensors::write(&path, [], &named_tensors(call, &path, &value)?),
+        "npy" => Ok(npy::write(&path, &call.site.convert(&value, "the value for a .npy file")?)?),
+        "json" => Ok(json::write(&path, &classes::setting::<Value>(call, "value", &value)?)?),
+        "npz" if !is_packed => Ok(npy::write_archive(&path, &named_tensors(call, &path, &value)?)?),
+        "safetensors" if !is_packed => Ok(safetensors::write(&path, [], &named_tensors(call, &path, &value)?)?),
         _ => Err(unwritable(&path, "its name does not say which of save's formats it is")
-            .help("end it with .npy, .npz, .safetensors or .json; write_csv, save_img and model.save write the rest")),
+            .with_help("end it with .npy, .npz, .safetensors or .json; write_csv, save_img and model.save write the rest").into()),
     }
 }
 

@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use nnscript_io::formats::image::{self, Filter, Image, MAX_PIXELS, Resize};
+use nnscript_io::formats::open;
 use nnscript_core::config::Value;
 use nnscript_core::unstable::choose;
 use nnscript_core::{DType, Tensor};
@@ -10,8 +12,6 @@ use super::call::Call;
 use super::files::room;
 use super::registry::{Function, function};
 use crate::fault::{Fault, Result};
-use crate::formats::image::{self, Filter, Image, MAX_PIXELS, Resize};
-use crate::formats::open;
 
 pub(super) fn functions() -> [Function; 2] {
     [
@@ -111,5 +111,5 @@ fn save(call: &Call) -> Result<()> {
             .help("clip them, or leave scale as true"));
         }
     };
-    image::write(&path, &Image { height, width, channels, pixels }, quality)
+    Ok(image::write(&path, &Image { height, width, channels, pixels }, quality)?)
 }

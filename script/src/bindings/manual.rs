@@ -2,12 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use nnscript_io::names;
 use nnscript_core::unstable::{Class, Parameter, classes};
 
 pub use super::reference::reference;
 use super::registry::Function;
 use super::{absent, sections};
-use crate::names;
 
 /// A function, a method, a property or a class.
 struct Entry {

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use nnscript_io::names;
 use rhai::Map;
 
 use super::call::Call;
 use super::registry::{Function, function};
 use crate::chart::{self, Chart, Line, Unit};
 use crate::fault::{Fault, Result};
-use crate::names;
 
 pub(super) fn plot() -> Function {
     function(

@@ -9,6 +9,7 @@ use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use nnscript_io::names;
 use rhai::Dynamic;
 
 use super::call::{Call, Site};
@@ -17,7 +18,6 @@ use super::types::{self, describe};
 use super::usage::Usage;
 use super::{absent, classes, collections, index, operators, sections, sorting, surroundings, tables, views};
 use crate::fault::{Fault, Result};
-use crate::names;
 use crate::runner::Run;
 
 type Text = Cow<'static, str>;

@@ -2,6 +2,9 @@
 
 use std::path::PathBuf;
 
+use nnscript_io::formats::{json, unreadable};
+use nnscript_io::table::Table;
+use nnscript_io::names;
 use nnscript_core::Tensor;
 use nnscript_core::config::Value;
 use nnscript_core::unstable::Best;
@@ -14,12 +17,10 @@ use super::convert::{from_script, is_tensor, map, size};
 use super::registry::{Function, function};
 use super::{classes, tables, training};
 use crate::fault::{Fault, Result};
-use crate::formats::{json, unreadable};
 use crate::search::{
     self, Choices, Contents, Design, MedianStopping, Range, Sampler, Search, Space, Trial, report,
 };
-use crate::table::Table;
-use crate::{chart, names};
+use crate::{chart};
 
 const DEFAULT_TRIALS: u64 = 50;
 const MOST_TRIALS: u64 = 100_000;
@@ -184,9 +185,10 @@ fn table(call: &Call) -> Result<Table> {
     let trials = search::ranked(&trials);
     let blank = Table::blank(trials.len());
     let mut columns = Vec::new();
-    let mut add = |name: &str, cell: Cell| {
+    let mut add = |name: &str, cell: Cell| -> Result<()> {
         let cells = tables::make_column(call.site, name.into(), &trials.iter().map(cell).collect())?;
-        blank.new_column(name, cells).map(|column| columns.push(column))
+        columns.push(blank.new_column(name, cells)?);
+        Ok(())
     };
     let own: [(&str, Cell); 7] = [
         ("trial", &|trial| whole(trial.number)),

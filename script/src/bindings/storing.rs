@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use nnscript_io::formats::{self, model::SaveOptions, model::torch};
 use nnscript_core::nn::Model;
 use nnscript_core::{DType, Variable};
 use rhai::{Dynamic, Map};
@@ -12,7 +13,6 @@ use super::convert::OneOrMore;
 use super::models::model;
 use super::registry::{Function, function};
 use crate::fault::Result;
-use crate::formats::{self, model::Options, model::torch};
 
 pub(super) fn functions() -> Vec<Function> {
     vec![
@@ -35,7 +35,7 @@ pub(super) fn functions() -> Vec<Function> {
         function(
             "model.export_onnx(path)",
             "Writes what the model predicts as an ONNX file, with any batch size.",
-            |call| formats::model::onnx::export(&call.get::<PathBuf>("path")?, &model(call)?),
+            |call| Ok(formats::model::onnx::export(&call.get::<PathBuf>("path")?, &model(call)?)?),
         ),
         function(
             "model.metadata",
@@ -55,7 +55,7 @@ fn save(call: &Call) -> Result<()> {
         return Err(call.misuse(format!("weights are saved as float32, float16 or bfloat16, not as {dtype}")));
     }
     let include_optimizer = call.get::<Option<bool>>("include_optimizer")?.unwrap_or(dtype == DType::F32);
-    formats::model::save(&call.get::<PathBuf>("path")?, &model(call)?, Options { dtype, include_optimizer })
+    Ok(formats::model::save(&call.get::<PathBuf>("path")?, &model(call)?, SaveOptions { dtype, include_optimizer })?)
 }
 
 fn load_torch_weights(call: &Call) -> Result<()> {
@@ -71,11 +71,11 @@ fn load_torch_weights(call: &Call) -> Result<()> {
             .collect::<Result<_>>()?,
         ignored: call.get::<Option<OneOrMore<_>>>("ignore")?.map(|all| all.0).unwrap_or_default(),
     };
-    torch::load(&call.get::<PathBuf>("path")?, &model(call)?, &names)
+    Ok(torch::load(&call.get::<PathBuf>("path")?, &model(call)?, &names)?)
 }
 
 fn load_model(call: &Call, compile: bool) -> Result<Model> {
-    let stored = formats::model::load_any(&call.get::<PathBuf>("path")?, call.engine(), compile)?;
+    let stored = formats::model::load_with(&call.get::<PathBuf>("path")?, call.engine(), compile)?;
     stored.warnings.iter().for_each(|warning| call.site.run.warn(warning));
     Ok(stored.model)
 }

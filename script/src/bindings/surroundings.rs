@@ -3,6 +3,7 @@
 use std::any::TypeId;
 use std::time::Duration;
 
+use nnscript_io::names;
 use nnscript_core::ErrorKind;
 use rhai::{Dynamic, EvalAltResult, INT, Instant, Map, Position};
 
@@ -11,7 +12,6 @@ use super::natives::Natives;
 use super::registry::{Function, function};
 use super::types::describe;
 use crate::fault::{Fault, Result};
-use crate::names;
 
 /// How long a sleeping script goes without asking whether it is cancelled.
 const NAP: Duration = Duration::from_millis(20);

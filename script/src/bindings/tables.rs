@@ -4,6 +4,8 @@ use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use nnscript_io::names;
+use nnscript_io::table::{Cells, Columns, Numbers, Table, composed, dates, number_text};
 use nnscript_core::{DType, Tensor};
 use rhai::{Array, Dynamic, ImmutableString, Map};
 
@@ -15,8 +17,6 @@ use super::registry::{Function, function};
 use super::types::describe;
 use super::views::{self, Selection};
 use crate::fault::{Fault, Result};
-use crate::names;
-use crate::table::{Cells, Columns, Numbers, Table, composed, dates, number_text};
 
 from_script!(Table: "a table");
 
@@ -25,21 +25,21 @@ pub(super) fn functions() -> Vec<Function> {
         function("Table(#{ name: values, .. })", "From tensors or arrays of one length, with the columns in alphabetical order. `table[\"name\"]` is a column, and `table[rows]` a table of those rows.", make).raw(),
         function("table.columns", "The columns' names.", |call| {
             let columns = table(call)?.columns;
-            Ok(views::array(call.site, columns.len(), move |index| columns[index].name.clone().into()))
+            Ok(views::array(call.site, columns.len(), move |index| columns[index].shared_name::<ImmutableString>().into()))
         }),
         function("table.len()", "The number of rows.", |call| Ok(size(table(call)?.rows.len()))),
-        function("table.select(names)", "Only these columns, in this order.", |call| table(call)?.select(&call.get::<OneOrMore<ImmutableString>>("names")?.0)),
-        function("table.drop(names)", "Without these columns.", |call| table(call)?.without(&call.get::<OneOrMore<ImmutableString>>("names")?.0)),
+        function("table.select(names)", "Only these columns, in this order.", |call| Ok(table(call)?.select(&call.get::<OneOrMore<ImmutableString>>("names")?.0)?)),
+        function("table.drop(names)", "Without these columns.", |call| Ok(table(call)?.without(&call.get::<OneOrMore<ImmutableString>>("names")?.0)?)),
         function("table.with_column(name, values)", "With a column added or replaced.", |call| {
             let name: String = call.get("name")?;
-            table(call)?.with(&name, make_column(call.site, name.clone(), &call.get("values")?)?)
+            Ok(table(call)?.with(&name, make_column(call.site, name.clone(), &call.get("values")?)?)?)
         }),
         function("table.drop_missing(names = ())", "Without the rows that lack a value in these columns, or in any.", drop_missing),
         function("table.fill_missing(name, value)", "With `value` wherever the column lacks one.", fill_missing),
         function("table.encode(name, #{ classes, unknown })", "`#{ ids, classes }`, with the classes sorted. Given `classes`, a value that is not among them is an error, unless `unknown` is its id.", encode),
         function("table.parse_dates(name, #{ format, day_first, origin: \"1970-01-01\" })", "With the column's dates and times as days since `origin`. `format`, as for `strftime`, is for unusual spellings, and `day_first` for such as 01/02/2024.", parse_dates),
         function("table.to_tensor()", "`float32` of shape `[rows, columns]`.", |call| {
-            table(call)?.to_tensor(call.engine(), |warning| call.site.run.warn(warning))
+            Ok(table(call)?.to_tensor(call.engine(), |warning| call.site.run.warn(warning))?)
         }),
     ]
 }
@@ -121,11 +121,11 @@ fn read_column(site: Site, table: &Table, name: &str) -> Result<Dynamic> {
     let whole = Table { columns: Columns::from_iter([Rc::clone(column)]), ..table.clone() };
     let view = views::vector(site, len, move |site, rows| {
         let part = whole.take(rows)?;
-        part.vector(site.engine(), &part.columns[0], |warning| site.run.warn(warning))
+        Ok(part.vector(site.engine(), &part.columns[0], |warning| site.run.warn(warning))?)
     });
     match view {
         Some(view) => Ok(view),
-        None => table.vector(site.engine(), column, |warning| site.run.warn(warning)).map(Dynamic::from),
+        None => Ok(Dynamic::from(table.vector(site.engine(), column, |warning| site.run.warn(warning))?)),
     }
 }
 
@@ -139,7 +139,7 @@ fn parse_dates(call: &Call) -> Result<Table> {
     if options.format.is_some() && options.day_first.is_some() {
         return Err(call.misuse("a format has its own order, so day_first must be left out"));
     }
-    table.with(&name, Cells::Numbers(dates::parse(&table, table.column(&name)?, &options)?))
+    Ok(table.with(&name, Cells::Numbers(dates::parse(&table, table.column(&name)?, &options)?))?)
 }
 
 fn drop_missing(call: &Call) -> Result<Table> {
@@ -153,7 +153,7 @@ fn drop_missing(call: &Call) -> Result<Table> {
         let cells = column.cells()?;
         whole.retain(|&row| !cells.is_missing(row));
     }
-    if whole.len() == table.rows.len() { Ok(table) } else { table.take(&whole) }
+    if whole.len() == table.rows.len() { Ok(table) } else { Ok(table.take(&whole)?) }
 }
 
 fn fill_missing(call: &Call) -> Result<Table> {
@@ -180,7 +180,7 @@ fn fill_missing(call: &Call) -> Result<Table> {
             Cells::Text(rows.map(|row| column.text(row).unwrap_or_else(|| filler.clone())).collect())
         }
     };
-    table.with(&name, cells)
+    Ok(table.with(&name, cells)?)
 }
 
 fn encode(call: &Call) -> Result<Map> {

@@ -3,6 +3,8 @@
 use std::any::TypeId;
 use std::rc::Rc;
 
+use nnscript_io::names;
+use nnscript_io::table::Table;
 use nnscript_core::nn::{Layer, Model};
 use nnscript_core::train::{Loss, Optimizer, OptimizerState, Schedule};
 use nnscript_core::{Tensor, Variable};
@@ -12,8 +14,6 @@ use super::callbacks::Callback;
 use super::classes::Instance;
 use super::data::Batches;
 use super::natives::Natives;
-use crate::names;
-use crate::table::Table;
 
 const ITEMS_SHOWN: usize = 6;
 const COLUMNS_SHOWN: usize = 12;

@@ -7,13 +7,14 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::PathBuf;
 
+use nnscript_io::formats::check_writable;
+use nnscript_io::names;
 use nnscript_core::unstable::Bytes;
 use nnscript_core::{Engine, ErrorKind, LiveTensor, Memory, Origin};
 
 use crate::fault::{Fault, Result};
-use crate::formats::check_writable;
 use crate::runner::Run;
-use crate::{ProcessMemory, chart, names};
+use crate::{ProcessMemory, chart};
 
 const MAX_ROUNDS: usize = 1_000_000;
 /// Between the first rounds and the last, about this many are printed.
@@ -121,7 +122,7 @@ impl LeakCheck {
             return self
                 .plot
                 .iter()
-                .try_for_each(|path| chart::check_name(path).and_then(|()| check_writable(path)));
+                .try_for_each(|path| chart::check_name(path).and_then(|()| Ok(check_writable(path)?)));
         };
         Err(Fault::argument(why))
     }

@@ -8,11 +8,11 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
+use nnscript_io::formats::{check_writable, write_whole};
 use nnscript_core::Engine;
 use nnscript_core::unstable::device::observe;
 
 use self::log::Log;
-use crate::formats::{check_writable, write_whole};
 
 /// A profile that is being taken.
 pub struct Profile {
@@ -35,7 +35,7 @@ impl Profile {
                 ));
             }
         };
-        check_writable(path).map_err(|fault| fault.to_string())?;
+        check_writable(path).map_err(|error| error.to_string())?;
         let log = Rc::new(RefCell::new(Log::new()));
         let shared = Rc::clone(&log);
         observe(engine, Some(Rc::new(move |observation| shared.borrow_mut().note(observation))));
@@ -49,6 +49,6 @@ impl Profile {
         log.close();
         let text =
             if self.is_trace { trace::json(&log, title) } else { page::html(&log, &self.engine, title) };
-        write_whole(&self.path, |file| file.write_all(text.as_bytes())).map_err(|fault| fault.to_string())
+        write_whole(&self.path, |file| file.write_all(text.as_bytes())).map_err(|error| error.to_string())
     }
 }

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use nnscript_io::names;
 use rhai::{Dynamic, EvalAltResult, Map, ParseError, ParseErrorType};
 
 use super::limits::Stop;
 use super::{CLOSURE_PREFIX, MAX_CALL_DEPTH, Run};
 use crate::bindings::{NOT_A_CONDITION, absent, describe, with_script_type_names};
 use crate::fault::Fault;
-use crate::{Cause, Error, names};
+use crate::{Cause, Error};
 
 const MAX_PLACES: usize = 6;
 

@@ -2,7 +2,7 @@
 
 use std::path::{Component, Path, PathBuf};
 
-use crate::fault::{Fault, Result};
+use nnscript_core::{Error, ErrorKind, Result};
 
 /// The files that scripts may read, write and import.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub enum Files {
 impl Files {
     /// The path to use for the one that a script gave, if it is granted.
     pub(super) fn admit(&self, path: &Path) -> Result<PathBuf> {
-        let refusal = |why: &str| Fault::file(format!("cannot use {}: {why}", path.display()));
+        let refusal = |why: &str| Error::new(ErrorKind::File, format!("cannot use {}: {why}", path.display()));
         match self {
             Self::Refused => Err(refusal("this program does not let scripts use files")),
             Self::Anywhere => Ok(path.to_owned()),
@@ -33,7 +33,7 @@ impl Files {
                 wanted.extend(path.components());
                 resolve(&wanted).filter(|resolved| resolved.starts_with(&folder)).ok_or_else(|| {
                     refusal("it is outside the folder that this program lets scripts use")
-                        .help("give a relative path that stays inside")
+                        .with_help("give a relative path that stays inside")
                 })
             }
         }

@@ -56,7 +56,10 @@ impl rhai::ModuleResolver for Resolver {
         let folder = run.sources.borrow().locate(position).map(|(source, _)| source.folder.clone());
         let file = if path.ends_with(".rhai") { path.to_owned() } else { format!("{path}.rhai") };
         let path = folder.unwrap_or_default().join(file);
-        let module = run.admit(path).and_then(|path| run.imports.import(run, rhai, global, &path, position));
+        let module = match run.admit(path) {
+            Ok(path) => run.imports.import(run, rhai, global, &path, position),
+            Err(refusal) => Err(refusal.into()),
+        };
         let module = module.map_err(|fault| run.throw(fault, position))?;
         if let Some((_, kept)) = run.imports.kept.borrow_mut().get_mut(&position) {
             *kept = Some(Rc::clone(&module));

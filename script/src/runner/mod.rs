@@ -16,6 +16,7 @@ mod unlock;
 use std::path::Path;
 use std::rc::Rc;
 
+use nnscript_io::formats;
 use nnscript_core::Engine;
 use rhai::{Dynamic, Map};
 
@@ -26,7 +27,7 @@ pub(crate) use self::run::Run;
 pub use self::session::Session;
 pub(crate) use self::sources::Source;
 use crate::fault::Result;
-use crate::{Cause, Error, Host, formats};
+use crate::{Cause, Error, Host};
 
 /// How the names that Rhai gives to closures begin.
 pub(crate) const CLOSURE_PREFIX: &str = "anon$";
@@ -170,5 +171,5 @@ impl Runner {
 }
 
 fn read_script(path: &Path) -> Result<String> {
-    formats::read_text(path, MAX_SCRIPT_BYTES)
+    Ok(formats::read_text(path, MAX_SCRIPT_BYTES)?)
 }

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 
+use nnscript_io::names;
 use nnscript_core::unstable::Bytes;
 use nnscript_core::{Engine, ErrorKind, Origin};
 use rhai::{AST, Dynamic, EvalAltResult, INT, Map, NativeCallContext, OptimizationLevel, Position};
@@ -16,7 +17,7 @@ use super::unlock::Tokens;
 use super::{CLOSURE_PREFIX, INDEXER, MAX_CALL_DEPTH, Runner, explain, growth, numbers};
 use crate::bindings::{Backups, Registry, ScriptEnd};
 use crate::fault::{Fault, Relay, Result};
-use crate::{Host, names};
+use crate::{Host};
 
 /// Found by name, since a closure could not capture a constant of a Rhai module.
 const CONSTANTS: [(&str, f64); 2] = [("inf", f64::INFINITY), ("nan", f64::NAN)];
@@ -99,7 +100,7 @@ impl Run {
     }
 
     /// The path to use for one that came from the script or its data, if the host has granted it.
-    pub fn admit(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+    pub fn admit(&self, path: impl AsRef<Path>) -> nnscript_core::Result<PathBuf> {
         self.settings.files.admit(path.as_ref())
     }
 

@@ -5,13 +5,13 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
+use nnscript_io::formats::{open_locked, sync_parent};
 use nnscript_core::{Error, ErrorKind, Result};
 use serde_json::{Value as Json, json};
 
 use super::design::{Design, Sampler};
 use super::space::Range;
 use super::trial::Trial;
-use crate::formats::{open_locked, sync_parent};
 
 const VERSION: u64 = 1;
 const FORMAT: &str = "nnscript search";

@@ -80,7 +80,7 @@ impl Search<'_> {
         let study = Study::open(&self.design, self.budget, self.give_up_after, self.journal.as_deref())?;
         if let (true, Some(path), done @ 1..) = (self.is_verbose, &self.journal, study.trials.len()) {
             let notice = format!("Resuming from {}, which has {done} trial(s)", path.display());
-            self.run.host.progress(Progress::Notice(&crate::names::printable(&notice)));
+            self.run.host.progress(Progress::Notice(&nnscript_io::names::printable(&notice)));
         }
         if let (true, done) = (self.is_verbose, study.trials.len())
             && done < self.budget as usize

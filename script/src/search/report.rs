@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
+use nnscript_io::names;
 use serde_json::Value as Json;
 
 use super::space::{Range, Space};
 use super::study::Study;
 use super::trial::Trial;
 use crate::chart::{Chart, Line, Unit};
-use crate::names;
 
 const ROWS_SHOWN: usize = 10;
 const WIDEST_CELL: usize = 40;

@@ -3,6 +3,8 @@
 use std::cell::RefCell;
 use std::path::PathBuf;
 
+use nnscript_io::formats::{make_parent, model, unwritable};
+use nnscript_io::names;
 use nnscript_core::DType;
 use nnscript_core::train::{self, CallbackState, Direction, Event};
 use nnscript_core::unstable::Best;
@@ -14,8 +16,6 @@ use crate::bindings::call::Call;
 use crate::bindings::classes;
 use crate::bindings::registry::{Function, function};
 use crate::fault::{Fault, Result};
-use crate::formats::{make_parent, model, unwritable};
-use crate::names;
 use crate::runner::Run;
 
 /// The widest number, and the most decimals, that a file name may ask for.
@@ -201,7 +201,7 @@ impl Saver<'_> {
         model::save(
             &path,
             progress.model(),
-            model::Options { dtype: DType::F32, include_optimizer: *include_optimizer },
+            model::SaveOptions { dtype: DType::F32, include_optimizer: *include_optimizer },
         )?;
         if let Some(backup) = self.backup {
             backup.borrow_mut().checkpoints.note_saved(&self.options.filepath, &name);

@@ -8,16 +8,16 @@ use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
+use nnscript_io::formats::csv::{guarded, unguarded};
+use nnscript_io::formats::{make_parent, unwritable};
+use nnscript_io::table::number_text;
 use nnscript_core::train::{Callback, CallbackState, Event, Progress};
 
 use super::backup::{Entry, FitFiles, LogStart, RecordedLog, crc32};
 use super::shared_logs::read_header;
 use super::{last_part, reopen};
 use crate::fault::{Fault, Result};
-use crate::formats::csv::{guarded, unguarded};
-use crate::formats::{make_parent, unwritable};
 use crate::runner::Run;
-use crate::table::number_text;
 
 /// A log is recognised by this many bytes before a fit's rows. Reading all would take longer with each fit.
 const CHECKED_BYTES: u64 = 1024;
@@ -47,7 +47,7 @@ impl CsvLog {
     }
 
     fn failed(&self, error: impl std::fmt::Display) -> Fault {
-        unwritable(&self.path, error)
+        unwritable(&self.path, error).into()
     }
 
     fn line(&self, cells: impl IntoIterator<Item = String>) -> Result<String> {

@@ -104,7 +104,7 @@ impl Frequency {
     pub fn of(call: &Call, option: &str) -> Result<Self> {
         let value: Dynamic = call.get(option)?;
         let is =
-            |word| value.as_immutable_string_ref().is_ok_and(|text| crate::names::same_name(&text, word));
+            |word| value.as_immutable_string_ref().is_ok_and(|text| nnscript_io::names::same_name(&text, word));
         match value.as_int() {
             Ok(batches @ 1..) => Ok(Self::Batches(batches as u64)),
             _ if is("batch") => Ok(Self::Batches(1)),
@@ -151,7 +151,7 @@ fn is_worth_keeping(model: &Model) -> nnscript_core::Result<bool> {
 
 /// Opens a file to go on after its first `kept` bytes.
 fn reopen(path: &Path, kept: u64) -> io::Result<File> {
-    crate::formats::make_parent(path)?;
+    nnscript_io::formats::make_parent(path)?;
     let mut file = File::options().create(true).write(true).truncate(false).open(path)?;
     // A pipe or a terminal has no length, and no place to go to.
     if let length @ 1.. = file.metadata()?.len() {

@@ -51,7 +51,7 @@ impl train::Callback for Reporter<'_> {
             Event::EpochEnd if self.verbosity > 0 => self.report(progress, true)?,
             Event::Warning => self.run.warn(progress.message()),
             Event::Notice => {
-                self.run.host.progress(Progress::Notice(&crate::names::printable(progress.message())))
+                self.run.host.progress(Progress::Notice(&nnscript_io::names::printable(progress.message())))
             }
             _ => {}
         }

@@ -9,10 +9,11 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, Write};
 use std::path::{Path, PathBuf};
 
+use nnscript_io::formats::{unreadable, write_whole};
+
 use super::backup::crc32;
 use super::identity;
 use crate::fault::Result;
-use crate::formats::{unreadable, write_whole};
 use crate::runner::Run;
 
 /// By the log's [`identity`].

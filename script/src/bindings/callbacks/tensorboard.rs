@@ -7,6 +7,7 @@ use std::io::{self, Seek, Write};
 use std::path::PathBuf;
 use std::time::SystemTime;
 
+use nnscript_io::formats::unwritable;
 use crc::{CRC_32_ISCSI, Crc};
 use nnscript_core::Variable;
 use nnscript_core::train::{self, CallbackState, Event, Progress};
@@ -16,7 +17,6 @@ use super::backup::{Entry, FitFiles};
 use super::{Callback, Frequency, last_part, reopen};
 use crate::bindings::registry::{Function, function};
 use crate::fault::{Relay, Result};
-use crate::formats::unwritable;
 
 /// As in Keras.
 const BUCKETS: usize = 30;
@@ -159,7 +159,7 @@ impl Writer<'_> {
             }
             file.stream_position().map(|end| *length = end)
         };
-        write().map_err(|error| unwritable(&path, error))
+        Ok(write().map_err(|error| unwritable(&path, error))?)
     }
 }
 

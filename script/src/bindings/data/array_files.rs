@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
+use nnscript_io::formats::{extension, npy, unreadable};
 use nnscript_core::train::{Batch, Data};
 use nnscript_core::unstable::Order;
 use nnscript_core::{Engine, Shape, Tensor};
@@ -11,7 +12,6 @@ use rhai::Dynamic;
 use crate::bindings::call::Call;
 use crate::bindings::convert::is_tensor;
 use crate::fault::{Fault, Result};
-use crate::formats::{extension, npy, unreadable};
 
 const ARGUMENTS: [&str; 3] = ["x", "y", "sample_weight"];
 
@@ -98,6 +98,6 @@ fn open(path: PathBuf) -> Result<Samples> {
     match extension(&path).as_str() {
         "npy" => Ok(Samples::File(npy::Rows::open(&path)?)),
         _ => Err(unreadable(&path, "only .npy files can be read a batch at a time")
-            .help("pass the tensors that load or read_csv gives")),
+            .with_help("pass the tensors that load or read_csv gives").into()),
     }
 }

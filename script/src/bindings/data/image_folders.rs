@@ -8,6 +8,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
+use nnscript_io::formats::image::folder::Walker;
+use nnscript_io::formats::image::{self, Filter, Resize};
+use nnscript_io::names;
+use nnscript_io::table::composed;
 use nnscript_core::train::{Batch, Data};
 use nnscript_core::unstable::Order;
 use nnscript_core::{DType, Engine, Tensor};
@@ -21,10 +25,6 @@ use crate::bindings::images::{channels, choice, resize};
 use crate::bindings::registry::{Function, function};
 use crate::bindings::views;
 use crate::fault::{Fault, Result};
-use crate::formats::image::folder::Walker;
-use crate::formats::image::{self, Filter, Resize};
-use crate::names;
-use crate::table::composed;
 
 const USUAL_SIDE: usize = 256;
 /// The batches that are decoded ahead are at most this many, and beyond the first take at most this much.

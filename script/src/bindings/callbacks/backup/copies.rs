@@ -8,10 +8,11 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use nnscript_io::formats::model::file;
+use nnscript_io::formats::{make_parent, sync_parent, unreadable, unwritable, write_whole};
+
 use super::record::{Entry, Record, RecordedCheckpoint};
 use crate::fault::Result;
-use crate::formats::model::file;
-use crate::formats::{make_parent, sync_parent, unreadable, unwritable, write_whole};
 use crate::runner::Run;
 
 #[derive(Default)]
@@ -93,5 +94,5 @@ impl CheckpointCopies {
 fn copy_whole(from: &Path, to: &Path) -> Result<()> {
     let mut source = File::open(from).map_err(|error| unreadable(from, error))?;
     make_parent(to).map_err(|error| unwritable(to, error))?;
-    write_whole(to, |file| io::copy(&mut source, file).map(drop))
+    Ok(write_whole(to, |file| io::copy(&mut source, file).map(drop))?)
 }

@@ -9,10 +9,11 @@ use std::io;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
+use nnscript_io::formats::{LockFile, unwritable};
+
 use super::super::shared_logs::SharedLogs;
 use super::super::{identity, last_part};
 use crate::fault::{Fault, Result};
-use crate::formats::{LockFile, unwritable};
 use crate::runner::Run;
 
 /// Each lock is an open file, so a script with more folders than this holds the rest only while their fits run.

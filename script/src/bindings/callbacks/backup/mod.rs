@@ -21,6 +21,8 @@ use std::cell::{Cell, RefCell};
 use std::fs;
 use std::path::PathBuf;
 
+use nnscript_io::formats::{model::file, unwritable};
+use nnscript_io::names::printable;
 use nnscript_core::nn::{Model, Saved};
 use nnscript_core::train::{self, Data, Event, Fit, History};
 use nnscript_core::{Engine, Error, ErrorKind};
@@ -35,8 +37,6 @@ use super::{Callback, Frequency, is_worth_keeping};
 use crate::Progress;
 use crate::bindings::registry::{Function, function};
 use crate::fault::{Fault, Result};
-use crate::formats::{model::file, unwritable};
-use crate::names::printable;
 use crate::runner::Run;
 
 #[derive(Clone)]
@@ -243,7 +243,7 @@ impl FitBackup<'_> {
         // Ranks that run trials side by side share `backup_dir`, so each locks only its trial's folder.
         let is_shared = self.run.host.post().is_some();
         self.run.backups.borrow_mut().lock(if is_shared { &self.folder } else { &self.options.folder })?;
-        fs::create_dir_all(&self.folder).map_err(|error| unwritable(&self.folder, error))
+        Ok(fs::create_dir_all(&self.folder).map_err(|error| unwritable(&self.folder, error))?)
     }
 
     /// The latest backup that can be read, with its record.
@@ -268,7 +268,7 @@ impl FitBackup<'_> {
         let path = self.path(part);
         // On an engine of its own, so that resuming needs no more of the device than the fit does.
         let mut saved =
-            file::read(&path, &Engine::cpu()).map_err(|fault| fault.help("delete it to start afresh"))?;
+            file::read(&path, &Engine::cpu()).map_err(|error| error.with_help("delete it to start afresh"))?;
         let mark = state::mark(&saved, &path)?;
         let (record, recorded) =
             Record::open(&self.path(Part::Record), self.seeds, mark).map_err(|fault| {

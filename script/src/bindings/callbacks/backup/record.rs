@@ -13,14 +13,14 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use nnscript_io::formats::model::file::BACKUP_VERSION;
+use nnscript_io::formats::{json, unreadable, unwritable};
 use flate2::Crc;
 use nnscript_core::config::Value;
 use serde_json::{Value as Json, json};
 
 use crate::bindings::callbacks::reopen;
 use crate::fault::Result;
-use crate::formats::model::file::BACKUP_VERSION;
-use crate::formats::{json, unreadable, unwritable};
 
 const FORMAT: &str = "nnscript fit";
 
@@ -139,7 +139,7 @@ impl Record {
         if let Some(mark) = mark
             && (mark.length > record.length || crc32(&text[..mark.length as usize]) != mark.checksum)
         {
-            return Err(unreadable(path, "it is damaged, or belongs to another backup"));
+            return Err(unreadable(path, "it is damaged, or belongs to another backup").into());
         }
         let counted = mark.map_or(0, |mark| mark.length);
         record.rewind_to = (record.length > counted).then_some(counted);

@@ -2,13 +2,13 @@
 
 use std::path::Path;
 
+use nnscript_io::formats::model::file::{BACKUP_VERSION, backup_version};
+use nnscript_io::formats::unreadable;
 use nnscript_core::config::Value;
 use nnscript_core::nn::Saved;
 
 use super::record::Mark;
 use crate::fault::Result;
-use crate::formats::model::file::{BACKUP_VERSION, backup_version};
-use crate::formats::unreadable;
 
 /// How much of its record a backup counts on. One of version 1 has no record, and holds its history itself.
 pub(super) fn mark(saved: &Saved, path: &Path) -> Result<Option<Mark>> {
@@ -18,14 +18,14 @@ pub(super) fn mark(saved: &Saved, path: &Path) -> Result<Option<Mark>> {
             let checksum = whole(saved, "record_crc32").and_then(|checksum| checksum.try_into().ok());
             match (whole(saved, "record_length"), checksum) {
                 (Some(length), Some(checksum)) => Ok(Some(Mark { length, checksum })),
-                _ => Err(unreadable(path, "it does not name its record").help("delete it to start afresh")),
+                _ => Err(unreadable(path, "it does not name its record").with_help("delete it to start afresh").into()),
             }
         }
         Some(version) => {
             let why = format!(
                 "it is a backup of version {version}, and this nnscript reads up to {BACKUP_VERSION}"
             );
-            Err(unreadable(path, why).help("use a newer nnscript"))
+            Err(unreadable(path, why).with_help("use a newer nnscript").into())
         }
     }
 }

@@ -1,0 +1,72 @@
+//! A model's prediction as an ONNX file.
+//!
+//! It is translated operation by operation rather than layer by layer, so custom layers and masks need
+//! nothing of their own.
+
+mod graph;
+mod operations;
+mod program;
+mod proto;
+mod recurrent;
+mod windows;
+
+use std::path::Path;
+
+use nnscript_core::nn::Model;
+use nnscript_core::{Error, ErrorKind, Result, Result as CoreResult};
+use prost::Message;
+
+use self::graph::Graph;
+use self::program::Program;
+use crate::formats::{json, unwritable, write_whole};
+
+const IR_VERSION: i64 = 8;
+const OPSET: i64 = 18;
+/// Protocol Buffers' own limit.
+const MAX_BYTES: usize = i32::MAX as usize;
+
+fn unsupported(why: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Argument, format!("the model cannot be exported to ONNX: {why}"))
+}
+
+/// For what is worked out anew for each size, in a way that a file cannot say.
+fn depends_on_size(what: &str) -> Error {
+    unsupported(format!("{what} depends on a size that is left open")).with_help("give the Input fixed sizes")
+}
+
+/// Writes the model's inference graph as an ONNX file.
+pub fn export(path: &Path, model: &Model) -> Result<()> {
+    let metadata = json::from_value(&model.metadata()).ok().filter(|it| *it != serde_json::json!({}));
+    let file = proto::Model {
+        ir_version: IR_VERSION,
+        producer_name: "nnscript".into(),
+        producer_version: env!("CARGO_PKG_VERSION").into(),
+        graph: Some(translate(model)?),
+        opset_import: vec![proto::OperatorSet { domain: Some(String::new()), version: OPSET }],
+        metadata_props: Vec::from_iter(
+            metadata.map(|it| proto::Entry { key: "metadata".into(), value: it.to_string() }),
+        ),
+    };
+    match file.encoded_len() {
+        ..=MAX_BYTES => write_whole(path, |writer| writer.write_all(&file.encode_to_vec())),
+        bytes => Err(unwritable(
+            path,
+            format!("it would have {bytes} bytes, and an ONNX file can have {MAX_BYTES}"),
+        )),
+    }
+}
+
+pub(super) fn translate(model: &Model) -> CoreResult<proto::Graph> {
+    let program = Program::of(model)?;
+    let mut graph = Graph::new(&program, model.output_names());
+    for node in
+        program.nodes.iter().filter(|node| node.outputs.iter().any(|output| program.used.contains(output)))
+    {
+        // The runtime draws its own random numbers, and has no use for a stream's state.
+        let needed = if node.op() == "random" { &[] } else { &node.inputs[..] };
+        let inputs = needed.iter().map(|used| graph.read(used)).collect::<CoreResult<Vec<_>>>()?;
+        let results = operations::translate(&mut graph, node, inputs)?;
+        node.outputs.iter().zip(results).for_each(|(&value, result)| graph.define(value, result));
+    }
+    graph.finish(model.name())
+}
