@@ -30,7 +30,7 @@ fn the_reference_page_is_up_to_date() {
     let path = root().join("docs/script-reference.md");
     let page = fs::read_to_string(&path).unwrap().replace("\r\n", "\n");
     let (manual, _) = page.split_once(REFERENCE_MARK).unwrap();
-    let current = format!("{manual}{REFERENCE_MARK}{}", nnscript::manual::reference());
+    let current = format!("{manual}{REFERENCE_MARK}{}", nnscript::command::manual::reference());
     if std::env::var_os("UPDATE_DOCS").is_some() {
         fs::write(path, current).unwrap();
     } else {

@@ -287,7 +287,7 @@ fn calls_that_take_a_path() -> Vec<String> {
     };
     let mut calls = Vec::new();
     for usage in
-        nnscript::manual::reference().lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next())
+        nnscript::command::manual::reference().lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next())
     {
         let Some((name, parameters)) = usage.strip_suffix(')').and_then(|usage| usage.split_once('(')) else {
             continue;

@@ -9,7 +9,7 @@ use crate::runner::Run;
 const WRITERS: [&str; 6] = ["export_onnx", "plot", "plot_journal", "save", "save_img", "write_csv"];
 
 /// Messages between the [ranks](nnscript_core::Ranks) of a job. One thread at a time uses either.
-pub trait Post: Sync {
+pub trait Mailbox: Sync {
     /// Returns once the message is on its way, which may be when it has been received.
     fn send(&self, rank: usize, message: &[u8]) -> EngineResult<()>;
 
@@ -46,7 +46,7 @@ mod tests {
 
     #[test]
     fn each_function_that_takes_a_path_is_known_to_read_it_or_to_write_it() {
-        let reference = crate::manual::reference();
+        let reference = crate::command::manual::reference();
         let usages =
             reference.lines().filter_map(|line| line.strip_prefix("| `")?.split_once('`')?.0.split_once('('));
         let with_paths =

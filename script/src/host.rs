@@ -26,8 +26,9 @@ pub trait Host {
     }
 
     /// With this, the ranks of the engine share a search's trials. Without, each trial runs on all of them.
-    #[doc(hidden)]
-    fn post(&self) -> Option<&dyn crate::Post> {
+    ///
+    /// This is for the [command](crate::command), and outside the compatibility promise.
+    fn mailbox(&self) -> Option<&dyn crate::command::Mailbox> {
         None
     }
 }

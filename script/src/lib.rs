@@ -27,16 +27,16 @@
 mod bindings;
 mod chart;
 mod cluster;
+pub mod command;
 mod error;
 mod fault;
 mod heap;
 mod host;
 mod leak;
 mod pool;
-// What is hidden is for the command alone, and may change in any release.
 #[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod profile;
+mod profile;
+mod rhai_workarounds;
 mod runner;
 mod search;
 
@@ -44,10 +44,6 @@ mod search;
 #[doc = include_str!("../../docs/embedding.md")]
 struct Guide;
 
-#[doc(hidden)]
-pub use bindings::manual;
-#[doc(hidden)]
-pub use cluster::Post;
 pub use error::{Cause, Error};
 pub use heap::HeapMeter;
 pub use host::{Host, ProcessMemory, Progress, Status};

@@ -2,9 +2,9 @@
 
 use rhai::{Array, Dynamic, Map};
 
-use super::call::Call;
-use super::convert::{array, map, shape, size};
-use super::registry::{Function, function};
+use super::calls::call::Call;
+use super::calls::convert::{array, map, shape, size};
+use super::calls::registry::{Function, function};
 use crate::fault::Result;
 use crate::leak::{LeakCheck, Reading};
 

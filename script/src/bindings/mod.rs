@@ -1,66 +1,45 @@
 //! Everything that a script can call. These modules only translate to the engine.
 
-pub(crate) mod absent;
-mod call;
 mod callbacks;
-mod checks;
-mod classes;
-mod collections;
-mod compile;
-mod convert;
+pub(crate) mod calls;
 mod data;
-mod files;
-mod gradients;
-mod images;
-mod index;
-pub mod manual;
-mod math;
+pub(crate) mod manual;
 mod memory;
 mod models;
-mod natives;
-mod operators;
-mod plot;
-mod reference;
-mod registry;
+mod process;
 mod search;
-mod sorting;
-mod storing;
-mod surroundings;
-mod tables;
-mod tensors;
-mod training;
-mod types;
-mod usage;
-mod validation;
-mod views;
+pub(crate) mod tensors;
 
-pub(crate) use callbacks::{Backups, ScriptEnd};
-pub(crate) use collections::NOT_A_CONDITION;
-pub(crate) use registry::Registry;
-pub(crate) use types::{describe, with_script_type_names};
+pub(crate) use self::callbacks::{Backups, ScriptEnd};
+use self::calls::registry;
+pub(crate) use self::calls::registry::Registry;
+pub(crate) use self::calls::types::{describe, with_script_type_names};
+use self::data::{datasets, files, tables};
+use self::models::{building, saving, training, validation};
+use self::tensors::{assertions, basics, gradients, math};
 
 /// The functions that are declared here, under their headings in the reference. The engine's classes are
 /// the rest.
 fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
     vec![
-        ("Making tensors", tensors::making()),
-        ("Reading tensors", tensors::reading()),
-        ("Shaping", tensors::shaping()),
+        ("Making tensors", basics::making()),
+        ("Reading tensors", basics::reading()),
+        ("Shaping", basics::shaping()),
         ("Computing", math::computing()),
         ("Activations", math::activations()),
         ("Reducing", math::reducing()),
-        ("Checking", checks::functions()),
+        ("Checking", assertions::functions()),
         ("Gradients", gradients::functions()),
-        ("Building and inspecting models", models::functions()),
+        ("Building and inspecting models", building::functions()),
         ("Training and predicting", training::functions()),
-        ("Datasets", data::functions()),
+        ("Datasets", datasets::functions()),
         ("Callbacks that run closures or write files", callbacks::functions()),
         ("Measuring memory", memory::functions()),
         ("Cross-validation", validation::functions()),
         ("Searching", search::functions()),
-        ("Saving and exchanging models", storing::functions()),
+        ("Saving and exchanging models", saving::functions()),
         ("Reading and writing files", files::functions()),
         ("Working with tables", tables::functions()),
-        ("The script's surroundings", surroundings::functions()),
+        ("The script's surroundings", process::functions()),
     ]
 }

@@ -11,16 +11,18 @@ use nnscript_core::unstable::Best;
 use rhai::{Array, Dynamic, FnPtr, INT, Map};
 use serde_json::{Value as Json, json};
 
-use super::call::Call;
+use super::calls::call::Call;
 use super::callbacks::Callback;
-use super::convert::{from_script, is_tensor, map, size};
-use super::registry::{Function, function};
-use super::{classes, tables, training};
+use super::calls::convert::{from_script, is_tensor, map, size};
+use super::calls::registry::{Function, function};
+use super::calls::classes;
+use super::data::tables;
+use super::models::training;
 use crate::fault::{Fault, Result};
 use crate::search::{
     self, Choices, Contents, Design, MedianStopping, Range, Sampler, Search, Space, Trial, report,
 };
-use crate::{chart};
+use crate::chart;
 
 const DEFAULT_TRIALS: u64 = 50;
 const MOST_TRIALS: u64 = 100_000;

@@ -6,8 +6,11 @@ use nnscript_io::names;
 use rhai::{Dynamic, EvalAltResult, Map, ParseError, ParseErrorType};
 
 use super::limits::Stop;
-use super::{CLOSURE_PREFIX, MAX_CALL_DEPTH, Run};
-use crate::bindings::{NOT_A_CONDITION, absent, describe, with_script_type_names};
+use super::{MAX_CALL_DEPTH, Run};
+use crate::rhai_workarounds::CLOSURE_PREFIX;
+use crate::bindings::{describe, with_script_type_names};
+use crate::rhai_workarounds::conditions::NOT_A_CONDITION;
+use crate::bindings::calls::hints;
 use crate::fault::Fault;
 use crate::{Cause, Error};
 
@@ -105,7 +108,7 @@ fn unknown_function(run: &Run, name: &str, types: &str) -> String {
     if name.starts_with(CLOSURE_PREFIX) {
         return "a closure was called with the wrong number of arguments".to_owned();
     }
-    if let Some(message) = absent::explain(name) {
+    if let Some(message) = hints::explain(name) {
         return message;
     }
     if let Some(usage) = run.registry.usage(name) {

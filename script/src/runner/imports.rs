@@ -10,7 +10,8 @@ use std::rc::Rc;
 
 use rhai::{AST, Dynamic, EvalAltResult, EvalContext, GlobalRuntimeState, Module, Position, Scope, Stmt};
 
-use super::{CLOSURE_PREFIX, Run, Source, read_script};
+use super::{Run, Source, read_script};
+use crate::rhai_workarounds::CLOSURE_PREFIX;
 use crate::fault::{Fault, Result};
 
 const MAX_DEPTH: usize = 32;

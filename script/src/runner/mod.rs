@@ -1,17 +1,12 @@
 //! Runs one script from start to end, on a Rhai engine of its own, and frees all that it made.
 
-mod captures;
-mod chains;
 mod explain;
 mod files;
-mod growth;
 mod imports;
 mod limits;
-mod numbers;
 mod run;
 mod session;
 mod sources;
-mod unlock;
 
 use std::path::Path;
 use std::rc::Rc;
@@ -20,17 +15,13 @@ use nnscript_io::formats;
 use nnscript_core::Engine;
 use rhai::{Dynamic, Map};
 
-pub(crate) use self::chains::INDEXER;
 pub use self::files::Files;
 use self::limits::Limits;
 pub(crate) use self::run::Run;
 pub use self::session::Session;
 pub(crate) use self::sources::Source;
 use crate::fault::Result;
-use crate::{Cause, Error, Host};
-
-/// How the names that Rhai gives to closures begin.
-pub(crate) const CLOSURE_PREFIX: &str = "anon$";
+use crate::{Error, Host};
 
 const MAX_SCRIPT_BYTES: u64 = 16_000_000;
 // Rhai's own limit differs between debug and release builds.
@@ -58,8 +49,8 @@ type Extension = dyn Fn(&mut rhai::Engine);
 /// ```
 #[derive(Clone)]
 pub struct Runner {
-    engine: Engine,
-    host: Rc<dyn Host>,
+    pub(crate) engine: Engine,
+    pub(crate) host: Rc<dyn Host>,
     arguments: Vec<(String, String)>,
     files: Files,
     limits: Limits,
@@ -155,18 +146,6 @@ impl Runner {
     /// Starts a run that takes its script piece by piece.
     pub fn session(&self) -> Session {
         Session::new(Run::new(self, None))
-    }
-
-    /// Prints what is in a saved model's file.
-    #[doc(hidden)]
-    pub fn inspect(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        match formats::model::load(path.as_ref(), &self.engine).and_then(|stored| stored.describe()) {
-            Ok(text) => self.host.print(&text),
-            Err(fault) => {
-                return Err(Error { cause: Cause::Script, message: fault.to_string(), places: Vec::new() });
-            }
-        }
-        Ok(())
     }
 }
 

@@ -9,15 +9,18 @@ use nnscript_core::unstable::Bytes;
 use nnscript_core::{Engine, ErrorKind, Origin};
 use rhai::{AST, Dynamic, EvalAltResult, INT, Map, NativeCallContext, OptimizationLevel, Position};
 
-use super::captures::Captures;
+use crate::rhai_workarounds::closure_cycles::Captures;
 use super::imports::{Imports, Resolver};
 use super::limits::Watch;
 use super::sources::{Source, Sources};
-use super::unlock::Tokens;
-use super::{CLOSURE_PREFIX, INDEXER, MAX_CALL_DEPTH, Runner, explain, growth, numbers};
+use crate::rhai_workarounds::source_rewriting::Tokens;
+use super::{MAX_CALL_DEPTH, Runner, explain};
+use crate::rhai_workarounds::INDEXER;
+use crate::rhai_workarounds::CLOSURE_PREFIX;
+use crate::rhai_workarounds::{large_allocations, float_comparisons};
 use crate::bindings::{Backups, Registry, ScriptEnd};
 use crate::fault::{Fault, Relay, Result};
-use crate::{Host};
+use crate::Host;
 
 /// Found by name, since a closure could not capture a constant of a Rhai module.
 const CONSTANTS: [(&str, f64); 2] = [("inf", f64::INFINITY), ("nan", f64::NAN)];
@@ -109,6 +112,11 @@ impl Run {
         self.watch.defer_cancellation()
     }
 
+    /// Whether allocating `bytes` would take the run past its heap limit. If so, the run is stopped.
+    pub fn refuses_allocation(&self, bytes: usize) -> bool {
+        self.watch.refuses(bytes)
+    }
+
     /// Counts one operation, and fails if the run has been cancelled or is past a limit.
     pub fn tick(&self) -> Result<()> {
         if self.watch.tick() { Err(Fault::new(ErrorKind::Interrupted, "interrupted")) } else { Ok(()) }
@@ -116,7 +124,7 @@ impl Run {
 
     /// Notes that `context` is being kept, perhaps by one of the very constants that it holds. Its position has a
     /// meaning for as long as the file that is returned is kept too.
-    pub fn note_kept(&self, context: &NativeCallContext) -> Option<Rc<Source>> {
+    pub fn note_stored_context(&self, context: &NativeCallContext) -> Option<Rc<Source>> {
         if let Some(constants) = &context.global_runtime_state().constants {
             self.captures.borrow_mut().adopt_constants(constants);
         }
@@ -139,8 +147,8 @@ impl Run {
             .set_module_resolver(Resolver(Rc::clone(self)));
         self.tokens.install(&mut rhai);
         self.registry.install(self, &mut rhai);
-        growth::install(self, &mut rhai);
-        numbers::install(&mut rhai);
+        large_allocations::install(self, &mut rhai);
+        float_comparisons::install(&mut rhai);
 
         let host = Rc::clone(&self.host);
         rhai.on_print(move |text| host.print(text));

@@ -7,9 +7,10 @@ use std::rc::Rc;
 use rhai::{AST, Dynamic, Module, Position, Scope};
 
 use super::sources::Source;
-use super::{CLOSURE_PREFIX, Run, explain};
+use super::{Run, explain};
 use crate::Error;
 use crate::fault::{Fault, Result};
+use crate::rhai_workarounds::closure_cycles;
 
 /// A run that takes its script piece by piece, from [`Runner::session`](crate::Runner::session).
 ///
@@ -86,7 +87,7 @@ impl Session {
         self.drop_shadowed();
         run.end(origin, outcome.is_err());
         let outcome = outcome.map_err(|fault| explain::report(&run, *run.throw(fault, Position::NONE)));
-        self.drop_unused_closures();
+        closure_cycles::drop_unused_closures(&mut self.functions);
         run.settle();
         run.sources.borrow_mut().forget_finished(self.variables().map(|(name, _)| name.to_owned()).collect());
         outcome
@@ -119,17 +120,6 @@ impl Session {
             run.check_arguments_read()?;
         }
         Ok(value)
-    }
-
-    /// Rhai compiles a closure to a function. Every pointer to it shares the string that is its name, so a function
-    /// that is the only owner of its name can never be called again.
-    fn drop_unused_closures(&mut self) {
-        let names = self.functions.iter_fn_def().map(|function| &function.name);
-        let unused = names.filter(|name| name.starts_with(CLOSURE_PREFIX) && name.strong_count() == 1);
-        let unused: BTreeSet<String> = unused.map(ToString::to_string).collect();
-        if !unused.is_empty() {
-            self.functions.retain_functions(|_, _, name, _| !unused.contains(name));
-        }
     }
 
     /// Rhai reuses a variable's place only within one script.

@@ -10,8 +10,8 @@ use std::rc::{Rc, Weak};
 use nnscript_core::Engine;
 use rhai::{AST, ParseError, Position, ScriptFuncDef};
 
-use super::chains::{self, NextCalls};
-use super::unlock::{self, Insertion, Tokens};
+use crate::rhai_workarounds::next_calls::{self, NextCalls};
+use crate::rhai_workarounds::source_rewriting::{self, Insertion, Tokens};
 use crate::error::Place;
 use crate::fault::{Fault, Result};
 
@@ -122,7 +122,7 @@ impl Sources {
     pub fn place(&self, position: Position) -> Option<Place> {
         let (source, line) = self.locate(position)?;
         let insertions = source.insertions.get().map_or(&[][..], Vec::as_slice);
-        let column = unlock::original_column(insertions, line, position.position().unwrap_or(1));
+        let column = source_rewriting::original_column(insertions, line, position.position().unwrap_or(1));
         let text = source.text.split('\n').nth(line - 1).unwrap_or_default().to_owned();
         // Rhai blames a missing property on the dot before it.
         let column = column + usize::from(text.chars().nth(column.saturating_sub(1)) == Some('.'));
@@ -147,14 +147,14 @@ impl Source {
         let (ast, tokens) = tokens.record(|| rhai.compile(format!("{padding}{}", self.text)));
         let mut ast = ast?;
         let insertions = self.insertions.get_or_init(|| {
-            unlock::plan(&earlier.merge(&ast.clone_functions_only()), &tokens, self.lines_before)
+            source_rewriting::plan(&earlier.merge(&ast.clone_functions_only()), &tokens, self.lines_before)
         });
         if !insertions.is_empty() {
-            ast = rhai.compile(padding + unlock::apply(insertions, &self.text).as_str())?;
+            ast = rhai.compile(padding + source_rewriting::apply(insertions, &self.text).as_str())?;
         }
         self.parsed.get_or_init(|| Parsed {
             functions: ast.iter_fn_def().map(Rc::downgrade).collect(),
-            next_calls: chains::next_calls(&ast),
+            next_calls: next_calls::next_calls(&ast),
         });
         Ok(ast)
     }

@@ -48,8 +48,8 @@ impl Search<'_> {
     pub fn run(&self) -> Result<Vec<Trial>> {
         // What the script draws next must not depend on which trials ran in this process.
         let seed_after = self.run.engine.next_seed();
-        let trials = match self.run.host.post().zip(self.run.engine.ranks()) {
-            Some((post, ranks)) => self.together(post, ranks.count()),
+        let trials = match self.run.host.mailbox().zip(self.run.engine.ranks()) {
+            Some((mailbox, ranks)) => self.together(mailbox, ranks.count()),
             None => self.alone(),
         };
         self.run.engine.set_seed(seed_after);

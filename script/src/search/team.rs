@@ -13,7 +13,7 @@ use serde_json::{Value as Json, json};
 use super::study::{Assignment, Study};
 use super::trial::curves_from_json;
 use super::{Search, Space, Trial, kind_named, ranked};
-use crate::Post;
+use crate::command::Mailbox;
 use crate::fault::{Fault, Result};
 
 /// How long to sleep between looks. MPI's own waiting would take a core from the trials.
@@ -22,7 +22,7 @@ const PAUSE: Duration = Duration::from_millis(1);
 type Report = nnscript_core::Result<Trial>;
 
 impl Search<'_> {
-    pub(super) fn together(&self, post: &dyn Post, ranks: usize) -> Result<Vec<Trial>> {
+    pub(super) fn together(&self, mailbox: &dyn Mailbox, ranks: usize) -> Result<Vec<Trial>> {
         self.run.engine.meet_ranks(
             "a search",
             &[self.design.seed.into(), self.design.space.len() as u64],
@@ -31,12 +31,12 @@ impl Search<'_> {
         let study = self.run.on_first_rank("search", || self.open())?;
         // Within a trial, a rank works alone.
         let team = self.run.engine.set_ranks(None);
-        let trials = study.map_or_else(|| self.follow(post), |study| self.lead(study, post, ranks));
+        let trials = study.map_or_else(|| self.follow(mailbox), |study| self.lead(study, mailbox, ranks));
         self.run.engine.set_ranks(team);
         trials
     }
 
-    fn lead(&self, study: Study, post: &dyn Post, ranks: usize) -> Result<Vec<Trial>> {
+    fn lead(&self, study: Study, mailbox: &dyn Mailbox, ranks: usize) -> Result<Vec<Trial>> {
         struct Abandon<'a>(&'a AtomicBool);
         impl Drop for Abandon<'_> {
             fn drop(&mut self) {
@@ -47,7 +47,7 @@ impl Search<'_> {
         let (study, is_abandoned) = (Mutex::new(study), AtomicBool::new(false));
         thread::scope(|scope| {
             let server =
-                thread::Builder::new().spawn_scoped(scope, || serve(&study, post, ranks, &is_abandoned));
+                thread::Builder::new().spawn_scoped(scope, || serve(&study, mailbox, ranks, &is_abandoned));
             let server = server
                 .map_err(|error| Fault::new(ErrorKind::Device, format!("cannot start a thread: {error}")))?;
             // The scope waits for the server, however this thread leaves it.
@@ -69,12 +69,12 @@ impl Search<'_> {
         })
     }
 
-    fn follow(&self, post: &dyn Post) -> Result<Vec<Trial>> {
+    fn follow(&self, mailbox: &dyn Mailbox) -> Result<Vec<Trial>> {
         let (space, mut request) = (&self.design.space, Json::Null);
         loop {
-            post.send(0, request.to_string().as_bytes())?;
+            mailbox.send(0, request.to_string().as_bytes())?;
             let answer = loop {
-                match post.receive()? {
+                match mailbox.receive()? {
                     Some((_, answer)) => break parse(&answer)?,
                     None => self.pause()?,
                 }
@@ -112,7 +112,7 @@ fn lock<'a, 'b>(study: &'a Mutex<Study<'b>>) -> MutexGuard<'a, Study<'b>> {
 /// Answers the other ranks until there is nothing left to run, and then sends each the outcome.
 fn serve(
     study: &Mutex<Study>,
-    post: &dyn Post,
+    mailbox: &dyn Mailbox,
     ranks: usize,
     is_abandoned: &AtomicBool,
 ) -> nnscript_core::Result<()> {
@@ -122,7 +122,7 @@ fn serve(
         if is_abandoned.load(Relaxed) {
             return Ok(());
         }
-        let Some((rank, request)) = post.receive()? else {
+        let Some((rank, request)) = mailbox.receive()? else {
             thread::sleep(PAUSE);
             continue;
         };
@@ -133,7 +133,7 @@ fn serve(
         match study.assign() {
             Some(Assignment { number, seed, params, medians }) => {
                 let answer = json!({ "trial": number, "seed": seed, "params": params, "medians": medians });
-                post.send(rank, answer.to_string().as_bytes())?;
+                mailbox.send(rank, answer.to_string().as_bytes())?;
             }
             None => idle += 1,
         }
@@ -143,7 +143,7 @@ fn serve(
         Err(error) => json!([report_to_json(Err(&error), space)]),
     };
     let outcome = outcome.to_string();
-    (1..ranks).try_for_each(|rank| post.send(rank, outcome.as_bytes()))
+    (1..ranks).try_for_each(|rank| mailbox.send(rank, outcome.as_bytes()))
 }
 
 fn parse(message: &[u8]) -> nnscript_core::Result<Json> {

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use nnscript::Post;
+use nnscript::command::Mailbox;
 use nnscript_core::{Engine, Ranks};
 
 use crate::terminal::tell;
@@ -20,7 +20,7 @@ const HEAD_START: Duration = Duration::from_secs(2);
 
 static JOB: OnceLock<Box<dyn Job>> = OnceLock::new();
 
-pub trait Job: Ranks + Post + Send {
+pub trait Job: Ranks + Mailbox + Send {
     /// This rank's number among those on its host.
     fn rank_on_host(&self) -> usize;
 

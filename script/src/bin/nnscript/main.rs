@@ -13,8 +13,8 @@ mod terminal;
 use std::io::{self, Read};
 use std::process::ExitCode;
 
-use nnscript::profile::Profile;
-use nnscript::{Cause, Files, Runner, manual};
+use nnscript::command::{self, Profile, manual};
+use nnscript::{Cause, Files, Runner};
 use nnscript_core::Engine;
 use nnscript_core::unstable::Bytes;
 
@@ -45,7 +45,7 @@ fn perform(options: Options) -> ExitCode {
     allocator::recycle_on_this_thread();
     let answer = match &options.task {
         Task::Run(script) => return with_runner(&options, |runner| run(runner, script)),
-        Task::Inspect(path) => return with_runner(&options, |runner| status(runner.inspect(path))),
+        Task::Inspect(path) => return with_runner(&options, |runner| status(command::inspect(runner, path))),
         Task::New(folder) => starter::write(folder),
         Task::Doc(name) => name.as_deref().map_or_else(|| Ok(manual::contents()), manual::look_up),
         Task::Definitions => Ok(manual::definitions()),

@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 
 use nnscript::rhai::{self, LexError, ParseErrorType};
-use nnscript::{Runner, manual};
+use nnscript::command::manual;
+use nnscript::{Runner};
 use rustyline::completion::Completer;
 use rustyline::error::ReadlineError;
 use rustyline::highlight::Highlighter;

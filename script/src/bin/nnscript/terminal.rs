@@ -131,7 +131,7 @@ impl Host for Terminal {
         INTERRUPTED.load(Relaxed)
     }
 
-    fn post(&self) -> Option<&dyn nnscript::Post> {
+    fn mailbox(&self) -> Option<&dyn nnscript::command::Mailbox> {
         job::current().map(|job| job as _)
     }
 

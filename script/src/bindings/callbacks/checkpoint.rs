@@ -12,9 +12,9 @@ use nnscript_core::unstable::Best;
 use super::backup::FitFiles;
 use super::{Callback, Frequency, is_worth_keeping};
 use crate::Progress;
-use crate::bindings::call::Call;
-use crate::bindings::classes;
-use crate::bindings::registry::{Function, function};
+use crate::bindings::calls::call::Call;
+use crate::bindings::calls::classes;
+use crate::bindings::calls::registry::{Function, function};
 use crate::fault::{Fault, Result};
 use crate::runner::Run;
 
@@ -76,7 +76,7 @@ fn create(call: &Call) -> Result<Callback> {
         best: best_only.then_some(best),
         frequency,
         include_optimizer: !call.get::<bool>("save_weights_only")?,
-        is_verbose: crate::bindings::training::verbosity(call)? > 0,
+        is_verbose: crate::bindings::models::training::verbosity(call)? > 0,
     }))
 }
 

@@ -24,11 +24,11 @@ use self::checkpoint::ModelCheckpoint;
 use self::csv_log::CsvLog;
 pub(super) use self::reporter::Reporter;
 use self::tensorboard::TensorBoard;
-use super::call::{Call, Site};
-use super::classes::Instance;
-use super::convert::{from_script, map, size};
-use super::registry::{Function, function};
-use super::types::describe;
+use super::calls::call::{Call, Site};
+use super::calls::classes::Instance;
+use super::calls::convert::{from_script, map, size};
+use super::calls::registry::{Function, function};
+use super::calls::types::describe;
 use crate::fault::Result;
 use crate::search::MedianStopping;
 
@@ -78,7 +78,7 @@ pub(super) fn functions() -> Vec<Function> {
             "CSVLogger(filename, separator = \",\", append = false)",
             "Writes a row to a CSV file at the end of each epoch.",
             |call| {
-                let separator = super::files::delimiter(call, "separator")?.unwrap_or(b',');
+                let separator = super::data::files::delimiter(call, "separator")?.unwrap_or(b',');
                 Ok(Callback::Log(CsvLog {
                     path: call.get("filename")?,
                     separator,

@@ -15,7 +15,7 @@ use prost::Message;
 
 use super::backup::{Entry, FitFiles};
 use super::{Callback, Frequency, last_part, reopen};
-use crate::bindings::registry::{Function, function};
+use crate::bindings::calls::registry::{Function, function};
 use crate::fault::{Relay, Result};
 
 /// As in Keras.

@@ -6,7 +6,7 @@ use mpi::collective::SystemOperation;
 use mpi::environment::Universe;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Source};
-use nnscript::Post;
+use nnscript::command::Mailbox;
 use nnscript_core::{Ranks, Result};
 
 use super::Job;
@@ -94,7 +94,7 @@ impl Ranks for Mpi {
     }
 }
 
-impl Post for Mpi {
+impl Mailbox for Mpi {
     fn send(&self, rank: usize, message: &[u8]) -> Result<()> {
         let _turn = self.turn();
         world().process_at_rank(rank as i32).send(message);

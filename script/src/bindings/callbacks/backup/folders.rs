@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 
 use nnscript_io::formats::{LockFile, unwritable};
 
-use super::super::shared_logs::SharedLogs;
-use super::super::{identity, last_part};
+use crate::bindings::callbacks::shared_logs::SharedLogs;
+use crate::bindings::callbacks::{identity, last_part};
 use crate::fault::{Fault, Result};
 use crate::runner::Run;
 

@@ -35,7 +35,7 @@ pub(super) use self::record::{Entry, LogStart, RecordedLog, crc32};
 use self::record::{Record, Recorded, Seeds};
 use super::{Callback, Frequency, is_worth_keeping};
 use crate::Progress;
-use crate::bindings::registry::{Function, function};
+use crate::bindings::calls::registry::{Function, function};
 use crate::fault::{Fault, Result};
 use crate::runner::Run;
 
@@ -241,7 +241,7 @@ impl FitBackup<'_> {
 
     fn lock(&self) -> Result<()> {
         // Ranks that run trials side by side share `backup_dir`, so each locks only its trial's folder.
-        let is_shared = self.run.host.post().is_some();
+        let is_shared = self.run.host.mailbox().is_some();
         self.run.backups.borrow_mut().lock(if is_shared { &self.folder } else { &self.options.folder })?;
         Ok(fs::create_dir_all(&self.folder).map_err(|error| unwritable(&self.folder, error))?)
     }

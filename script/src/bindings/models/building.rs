@@ -1,0 +1,189 @@
+//! Building models, and looking inside them and their layers.
+
+use nnscript_core::Tensor;
+use nnscript_core::nn::{Apply, Layer, Model, Named};
+use rhai::Dynamic;
+
+use crate::bindings::calls::call::{Call};
+use crate::rhai_workarounds::stored_site::StoredSite;
+use crate::bindings::calls::classes;
+use crate::bindings::calls::convert::{Sizes, Tensors, array, from_script, one_or_array, size};
+use crate::bindings::calls::registry::{Function, function};
+use crate::fault::{Fault, Result};
+
+from_script!(Model: "a model");
+from_script!(Layer: "a layer", |value| {
+    let model = || value.read_lock::<Model>().map(|model| Layer::from(&*model));
+    value.read_lock::<Layer>().map(|layer| layer.clone()).or_else(model)
+});
+
+pub(crate) fn functions() -> Vec<Function> {
+    vec![
+        function(
+            "Input(shape, #{ dtype: \"float32\" })",
+            "Stands for a batch of samples of this shape, where `()` is any size. It works like a tensor.",
+            |call| Ok(call.engine().input(call.get::<Sizes>("shape")?.0, call.get("dtype")?)?),
+        ),
+        function(
+            "Sequential(layers = (), #{ name })",
+            "A stack of layers, which may start with an `Input`.",
+            |call| {
+                let model = Model::empty(call.engine());
+                for layer in call.get::<Option<Vec<Dynamic>>>("layers")?.unwrap_or_default() {
+                    add(call, &model, &layer)?;
+                }
+                named(call, model)
+            },
+        ),
+        function(
+            "Model(inputs, outputs, #{ name })",
+            "The model that computes `outputs` from `Input`s. Several of either are an array.",
+            |call| {
+                named(
+                    call,
+                    Model::joining(&call.get::<Tensors>("inputs")?.0, &call.get::<Tensors>("outputs")?.0)?,
+                )
+            },
+        ),
+        function("model.add(layer)", "Puts a layer on top of a `Sequential`.", |call| {
+            add(call, &model(call)?, &call.get("layer")?)
+        }),
+        function(
+            "Lambda(function, #{ name })",
+            "A layer from `|x| ..`, which is called once and recorded. A `Variable` that it uses becomes a weight.",
+            lambda,
+        ),
+        function(
+            "layer.apply(x, value = (), key = (), #{ training, initial_state, mask, attention_mask, use_causal_mask: false, return_attention_scores: false })",
+            "The output of a layer or a model. Several inputs or outputs are an array; attention takes its query, value and key. Dropout is off unless `training` is true.",
+            apply,
+        ),
+        function("layer.adapt(data)", "Has a `Normalization` learn its mean and variance.", |call| {
+            Ok(layer(call)?.adapt(&call.get("data")?)?)
+        }),
+        function(
+            "model.add_loss(term)",
+            "Adds a tensor that follows from the model's inputs or weights to its loss.",
+            |call| Ok(model(call)?.add_loss(&call.get("term")?)?),
+        ),
+        function(
+            "layer.losses",
+            "The regularizers' penalties, for a training loop of the script's own.",
+            |call| Ok(array(layer(call)?.penalties()?)),
+        ),
+        function("model.summary()", "Prints the layers with their shapes and sizes.", |call| {
+            call.site.run.host.print(&model(call)?.summary()?);
+            Ok(())
+        }),
+        function("model.layers", "Its layers, in order.", |call| {
+            Ok(array(model(call)?.layers().into_iter().map(classes::layer)))
+        }),
+        function("model.get_layer(name = (), index = ())", "One of them.", get_layer),
+        function("model.input", "Its `Input`, or an array of them; `()` until that is known.", |call| {
+            Ok(ends(model(call)?.inputs()))
+        }),
+        function("model.output", "What it computes from that.", |call| Ok(ends(model(call)?.outputs()))),
+        function("model.inputs", "Always an array.", |call| Ok(array(model(call)?.inputs()))),
+        function("model.outputs", "Always an array.", |call| Ok(array(model(call)?.outputs()))),
+        function("model.output_names", "What `compile` and the logs call its outputs.", |call| {
+            Ok(array(model(call)?.output_names()))
+        }),
+        function("layer.name", "Its name.", |call| Ok(layer(call)?.name())),
+        function("layer.count_params()", "The number of values in its weights.", |call| {
+            Ok(size(layer(call)?.count_params()))
+        }),
+        function("layer.weights", "Its variables, in Keras's order.", |call| {
+            Ok(array(layer(call)?.weights()))
+        }),
+        function("layer.trainable_weights", "Those that training changes.", |call| {
+            Ok(array(layer(call)?.trainable_weights()))
+        }),
+        function("layer.get_weights()", "Copies of the weights.", |call| {
+            Ok(array(layer(call)?.get_weights()?))
+        }),
+        function("layer.set_weights(weights)", "Replaces the weights.", |call| {
+            Ok(layer(call)?.set_weights(&call.get::<Vec<_>>("weights")?)?)
+        }),
+        function("layer.trainable", "Set it to false to freeze the layer and those inside it.", |call| {
+            Ok(layer(call)?.trainable())
+        })
+        .settable(|call, trainable| {
+            layer(call)?.set_trainable(call.site.convert(trainable, "trainable")?);
+            Ok(())
+        }),
+    ]
+}
+
+pub(crate) fn model(call: &Call) -> Result<Model> {
+    call.get("model")
+}
+
+fn layer(call: &Call) -> Result<Layer> {
+    call.get("layer")
+}
+
+fn add(call: &Call, model: &Model, layer: &Dynamic) -> Result<()> {
+    match layer.read_lock::<Tensor>() {
+        Some(input) => Ok(model.set_input(&input)?),
+        None => Ok(model.add(call.site.convert::<Layer>(layer, "each part of a Sequential")?)?),
+    }
+}
+
+fn named<T: Clone + Into<Layer>>(call: &Call, layer: T) -> Result<T> {
+    if let Some(name) = call.get::<Option<String>>("name")? {
+        layer.clone().named(&name);
+    }
+    Ok(layer)
+}
+
+fn apply(call: &Call) -> Result<Dynamic> {
+    let mut inputs = call.get::<Tensors>("x")?.0;
+    match (call.get("value")?, call.get::<Option<Tensor>>("key")?) {
+        (None, Some(_)) => return Err(call.misuse("attention was given a key, but no value")),
+        (value, key) => inputs.extend([value, key].into_iter().flatten()),
+    }
+    let mut options = Apply::default();
+    options.training = call.get("training")?;
+    options.initial_state =
+        call.get::<Option<Tensors>>("initial_state")?.map_or_else(Vec::new, |states| states.0);
+    options.mask = match (call.get("mask")?, call.get("attention_mask")?) {
+        (Some(_), Some(_)) => return Err(call.misuse("apply was given both mask and attention_mask")),
+        (mask, other) => mask.or(other),
+    };
+    options.use_causal_mask = call.get("use_causal_mask")?;
+    options.return_attention_scores = call.get("return_attention_scores")?;
+    Ok(one_or_array(layer(call)?.apply_all(&inputs, options)?))
+}
+
+fn lambda(call: &Call) -> Result<Layer> {
+    let (site, closure) = (StoredSite::new(call.site), call.get("function")?);
+    let layer = Layer::lambda(call.engine(), move |inputs| {
+        site.enter(|site| {
+            let outputs = site.invoke(&closure, "|x|", [one_or_array(inputs.to_vec())])?;
+            Ok(site.convert::<Tensors>(&outputs, "what a Lambda gives")?.0)
+        })
+    });
+    named(call, layer)
+}
+
+fn get_layer(call: &Call) -> Result<Dynamic> {
+    let (model, name, index) =
+        (model(call)?, call.get::<Option<String>>("name")?, call.get::<Option<usize>>("index")?);
+    let found = match (name, index) {
+        (Some(name), None) => model.get_layer(&name)?,
+        (None, Some(index)) => {
+            let layers = model.layers();
+            let missing = || {
+                Fault::argument(format!("the model has {} layers, and none at index {index}", layers.len()))
+            };
+            layers.get(index).cloned().ok_or_else(missing)?
+        }
+        _ => return Err(call.misuse("get_layer needs either a name or an index")),
+    };
+    Ok(classes::layer(found))
+}
+
+/// A model's inputs or outputs, which are `()` until they are known.
+fn ends(tensors: Vec<Tensor>) -> Dynamic {
+    if tensors.is_empty() { Dynamic::UNIT } else { one_or_array(tensors) }
+}

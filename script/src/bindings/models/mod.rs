@@ -1,0 +1,8 @@
+//! Script functions that build, train, judge and save models.
+
+pub(crate) mod building;
+pub(crate) mod compile;
+pub(crate) mod plot;
+pub(crate) mod saving;
+pub(crate) mod training;
+pub(crate) mod validation;

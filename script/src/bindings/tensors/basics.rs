@@ -1,0 +1,214 @@
+//! Making, reading and reshaping tensors.
+
+use nnscript_core::{DType, Distribution, Tensor};
+use rhai::{Dynamic, INT};
+
+use crate::bindings::calls::call::Call;
+use crate::bindings::calls::convert::{self, OneOrMore, Sizes};
+use crate::bindings::calls::registry::{Function, function};
+use crate::fault::{Fault, Result};
+
+pub(crate) fn making() -> Vec<Function> {
+    vec![
+        function(
+            "tensor(values, #{ dtype })",
+            "From nested arrays: `int32` if every number is an integer, else `float32`.",
+            |call| convert::make_tensor(&call.get("values")?, call.get("dtype")?, call.engine()),
+        ),
+        function("zeros(shape, #{ dtype: \"float32\" })", "Zero everywhere.", |call| filled(call, 0.0)),
+        function("ones(shape, #{ dtype: \"float32\" })", "One everywhere.", |call| filled(call, 1.0)),
+        function("full(shape, value, #{ dtype: \"float32\" })", "`value` everywhere.", |call| {
+            filled(call, call.get("value")?)
+        }),
+        function("eye(n, #{ dtype: \"float32\" })", "The identity matrix.", |call| {
+            Ok(call.engine().eye(call.get("n")?, call.get("dtype")?)?)
+        }),
+        function(
+            "arange(start = (), stop = (), step = 1, #{ dtype })",
+            "Counts up to `stop`, leaving it out. `arange(n)` starts at 0.",
+            arange,
+        ),
+        function(
+            "linspace(start, stop, n, #{ dtype: \"float32\" })",
+            "`n` evenly spaced numbers, both ends included.",
+            |call| {
+                Ok(call.engine().linspace(
+                    call.get("start")?,
+                    call.get("stop")?,
+                    call.get("n")?,
+                    call.get("dtype")?,
+                )?)
+            },
+        ),
+        function("one_hot(labels, num_classes)", "Each class id as a row of zeros with a one.", |call| {
+            Ok(call.get::<Tensor>("labels")?.one_hot(call.get("num_classes")?)?)
+        }),
+        function(
+            "to_categorical(labels, num_classes = ())",
+            "As `one_hot`, dropping a last axis of size 1 and counting the classes if need be.",
+            to_categorical,
+        ),
+        function(
+            "set_seed(n)",
+            "Restarts all that is random. Without it or `--seed`, the seed is 0.",
+            |call| {
+                call.engine().set_seed(call.get::<INT>("n")? as u64);
+                Ok(())
+            },
+        ),
+        function(
+            "random_uniform(shape, minval = 0, maxval = 1)",
+            "Evenly from `minval` up to `maxval`.",
+            |call| {
+                random(call, Distribution::Uniform { low: call.get("minval")?, high: call.get("maxval")? })
+            },
+        ),
+        function("random_normal(shape, mean = 0, stddev = 1)", "From the bell curve.", |call| {
+            random(call, Distribution::Normal { mean: call.get("mean")?, stddev: call.get("stddev")? })
+        }),
+        function(
+            "random_int(shape, low, high)",
+            "`int32` from `low` up to `high`, leaving it out.",
+            |call| random(call, Distribution::Integers { low: call.get("low")?, high: call.get("high")? }),
+        ),
+        function("permutation(n)", "The numbers below `n`, shuffled.", |call| {
+            Ok(call.engine().permutation(call.get("n")?)?)
+        }),
+    ]
+}
+
+pub(crate) fn reading() -> Vec<Function> {
+    vec![
+        function("t.shape", "The size of each axis, with `()` where an `Input` leaves it open.", |call| {
+            Ok(convert::shape(call.tensor()?.shape()))
+        }),
+        function("t.ndim", "The number of axes.", |call| Ok(convert::size(call.tensor()?.rank()))),
+        function("t.size", "The number of elements.", |call| Ok(convert::size(call.tensor()?.size()))),
+        function("t.dtype", "The elements' type, by name.", |call| Ok(call.tensor()?.dtype().name())),
+        function("t.len()", "The size of the first axis.", |call| {
+            let shape = call.tensor()?.shape();
+            Ok(convert::size(shape[shape.axis(0)?]))
+        }),
+        function("t.item()", "The only element, as a plain number or boolean.", |call| {
+            let tensor = call.tensor()?;
+            Ok(convert::element(tensor.item()?, tensor.dtype()))
+        }),
+        function("t.to_array()", "The elements as nested arrays.", |call| {
+            convert::nested_arrays(&call.tensor()?)
+        }),
+    ]
+}
+
+pub(crate) fn shaping() -> Vec<Function> {
+    vec![
+        function("t.slice(axis, start, stop = ())", "A range of one axis.", |call| {
+            let stop = call.get::<Option<isize>>("stop")?.unwrap_or(isize::MAX);
+            Ok(call.tensor()?.slice(call.get("axis")?, call.get("start")?..stop)?)
+        }),
+        function("t.take(indices, axis = 0)", "The entries of one axis that `indices` name.", |call| {
+            Ok(call.tensor()?.take(&call.get("indices")?, call.get("axis")?)?)
+        }),
+        function(
+            "t.astype(dtype)",
+            "As another type. To an integer, it drops the fraction and saturates.",
+            |call| Ok(call.tensor()?.astype(call.get("dtype")?)?),
+        ),
+        function(
+            "t.reshape(shape)",
+            "The same memory in another shape. One size may be -1, and `()` keeps an axis.",
+            |call| Ok(call.tensor()?.reshape_keeping(call.get::<OneOrMore<Option<isize>>>("shape")?.0)?),
+        ),
+        function("t.transpose(axes = ())", "With the axes in the given order, or reversed.", |call| {
+            Ok(match call.get::<Option<Vec<isize>>>("axes")? {
+                Some(axes) => call.tensor()?.permute(axes)?,
+                None => call.tensor()?.transpose()?,
+            })
+        }),
+        function("t.flatten()", "All elements along one axis.", |call| Ok(call.tensor()?.flatten()?)),
+        function("t.squeeze(axis = ())", "Without one axis of size 1, or without all of them.", |call| {
+            Ok(match call.get("axis")? {
+                Some(axis) => call.tensor()?.squeeze_axis(axis)?,
+                None => call.tensor()?.squeeze()?,
+            })
+        }),
+        function("t.expand_dims(axis)", "With a new axis of size 1.", |call| {
+            Ok(call.tensor()?.expand_dims(call.get("axis")?)?)
+        }),
+        function("t.broadcast_to(shape)", "Repeated as broadcasting would.", |call| {
+            Ok(call.tensor()?.broadcast_to(call.get::<Sizes>("shape")?.0)?)
+        }),
+        function(
+            "t.pad(pad_width, constant_values = 0)",
+            "With a border: one width, one `[before, after]`, or a pair for each axis.",
+            pad,
+        ),
+        function("t.tile(repeats)", "The whole tensor repeated along each axis.", |call| {
+            Ok(call.tensor()?.tile(call.get::<OneOrMore<usize>>("repeats")?.0)?)
+        }),
+        function("t.flip(axis = ())", "With some axes reversed, or all.", |call| {
+            let tensor = call.tensor()?;
+            Ok(axes(call, &tensor)?.into_iter().try_fold(tensor, |tensor, axis| tensor.flip(axis))?)
+        }),
+        function("concatenate(tensors, axis = 0)", "Joined along an axis that they have.", |call| {
+            Ok(Tensor::concatenate(&call.get::<Vec<_>>("tensors")?, call.get("axis")?)?)
+        }),
+        function("stack(tensors, axis = 0)", "Joined along a new axis.", |call| {
+            Ok(Tensor::stack(&call.get::<Vec<_>>("tensors")?, call.get("axis")?)?)
+        }),
+    ]
+}
+
+/// The call's `axis`, which is one, several, or `()` for all.
+pub(crate) fn axes(call: &Call, tensor: &Tensor) -> Result<Vec<isize>> {
+    Ok(call.get::<Option<OneOrMore<isize>>>("axis")?.map_or_else(|| tensor.axes(), |axes| axes.0))
+}
+
+fn filled(call: &Call, value: f64) -> Result<Tensor> {
+    Ok(call.engine().full(call.get::<Sizes>("shape")?.0, value, call.get("dtype")?)?)
+}
+
+fn random(call: &Call, distribution: Distribution) -> Result<Tensor> {
+    Ok(call.engine().random(call.get::<Sizes>("shape")?.0, distribution)?)
+}
+
+fn arange(call: &Call) -> Result<Tensor> {
+    let (start, stop) = match (call.get("start")?, call.get("stop")?) {
+        (Some(start), Some(stop)) => (start, stop),
+        (Some(stop), None) | (None, Some(stop)) => (0.0, stop),
+        (None, None) => return Err(call.misuse("arange needs stop")),
+    };
+    let is_float = |name| call.get::<Dynamic>(name).is_ok_and(|value| value.is_float());
+    let natural = if ["start", "stop", "step"].into_iter().any(is_float) { DType::F32 } else { DType::I32 };
+    Ok(call.engine().arange(
+        start,
+        stop,
+        call.get("step")?,
+        call.get::<Option<_>>("dtype")?.unwrap_or(natural),
+    )?)
+}
+
+fn to_categorical(call: &Call) -> Result<Tensor> {
+    let mut labels: Tensor = call.get("labels")?;
+    if let [_, .., 1] = *labels.shape() {
+        labels = labels.squeeze_axis(-1)?;
+    }
+    let classes = match call.get("num_classes")? {
+        Some(classes) => classes,
+        None => (labels.max()?.item()? + 1.0).min(i32::MAX.into()) as usize,
+    };
+    Ok(labels.one_hot(classes)?)
+}
+
+fn pad(call: &Call) -> Result<Tensor> {
+    let tensor = call.tensor()?;
+    let widths = match call.get::<OneOrMore<usize>>("pad_width") {
+        Ok(OneOrMore(everywhere)) => vec![everywhere; tensor.rank()],
+        Err(_) => call.get::<Vec<Vec<usize>>>("pad_width")?,
+    };
+    let pairs = widths.iter().map(|width| match width[..] {
+        [both] => Ok([both, both]),
+        [before, after] => Ok([before, after]),
+        _ => Err(Fault::argument(format!("pad takes widths as [before, after], not {width:?}"))),
+    });
+    Ok(tensor.pad(pairs.collect::<Result<Vec<_>>>()?, call.get("constant_values")?)?)
+}

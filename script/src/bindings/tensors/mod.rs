@@ -1,0 +1,8 @@
+//! Script functions and operators on tensors.
+
+pub(crate) mod assertions;
+pub(crate) mod basics;
+pub(crate) mod gradients;
+pub(crate) mod index;
+pub(crate) mod math;
+pub(crate) mod operators;
