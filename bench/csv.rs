@@ -24,7 +24,9 @@ impl Host for Silent {
 }
 
 fn main() -> Outcome {
-    let megabytes = std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(1000);
+    let megabytes = std::env::args()
+        .find_map(|argument| argument.parse().ok())
+        .unwrap_or(1000);
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("table.csv");
     let pixel: fn(u32) -> String = |bits| (bits >> 24).to_string();
@@ -32,7 +34,8 @@ fn main() -> Outcome {
     let mut is_met = true;
     for (kind, columns, cell) in [("bytes", 784, pixel), ("decimals", 20, measurement)] {
         write_table(&path, megabytes * 1_000_000, columns, cell)?;
-        let (mut ours, mut theirs) = (f64::MAX, f64::MAX);
+        let mut ours = f64::MAX;
+        let mut theirs = f64::MAX;
         for _ in 0..3 {
             ours = ours.min(seconds(|| with_nnscript(folder.path()))?);
             theirs = theirs.min(seconds(|| with_the_crate(&path))?);
@@ -43,18 +46,31 @@ fn main() -> Outcome {
         );
         is_met &= ours / theirs <= TARGET;
     }
-    if is_met { Ok(()) } else { Err(format!("the target is a ratio of at most {TARGET}").into()) }
+    if is_met {
+        Ok(())
+    } else {
+        Err(format!("the target is a ratio of at most {TARGET}").into())
+    }
 }
 
 fn write_table(path: &Path, bytes: usize, columns: usize, cell: fn(u32) -> String) -> Outcome {
-    let (mut file, mut bits) = (BufWriter::new(File::create(path)?), 1u32);
-    writeln!(file, "{}", (0..columns).map(|column| format!("c{column}")).collect::<Vec<_>>().join(","))?;
+    let mut file = BufWriter::new(File::create(path)?);
+    let mut bits = 1u32;
+    writeln!(
+        file,
+        "{}",
+        (0..columns)
+            .map(|column| format!("c{column}"))
+            .collect::<Vec<_>>()
+            .join(",")
+    )?;
     let mut next = || {
         bits = bits.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
         cell(bits)
     };
-    let rows: String =
-        (0..1000).map(|_| (0..columns).map(|_| next()).collect::<Vec<_>>().join(",") + "\n").collect();
+    let rows: String = (0..1000)
+        .map(|_| (0..columns).map(|_| next()).collect::<Vec<_>>().join(",") + "\n")
+        .collect();
     for _ in 0..bytes.div_ceil(rows.len()) {
         file.write_all(rows.as_bytes())?;
     }
@@ -72,8 +88,9 @@ fn with_nnscript(folder: &Path) -> Outcome {
 }
 
 fn with_the_crate(path: &Path) -> Outcome {
-    let (mut reader, mut record, mut values) =
-        (csv::Reader::from_path(path)?, csv::StringRecord::new(), Vec::<f32>::new());
+    let mut reader = csv::Reader::from_path(path)?;
+    let mut record = csv::StringRecord::new();
+    let mut values = Vec::<f32>::new();
     while reader.read_record(&mut record)? {
         for cell in &record {
             values.push(cell.parse()?);

@@ -68,7 +68,10 @@ fn training(fit: &str, backup: &str) -> Folder {
         model.metadata = #{{ history: history, next: random_normal([2]) }};
         model.save("final.safetensors");"#
     );
-    Folder::new().with("train.rhai", script).with("images/0/.keep", "").with("images/1/.keep", "")
+    Folder::new()
+        .with("train.rhai", script)
+        .with("images/0/.keep", "")
+        .with("images/1/.keep", "")
 }
 
 fn start(folder: &Folder) -> (Child, BufReader<ChildStdout>) {
@@ -84,7 +87,11 @@ fn start(folder: &Folder) -> (Child, BufReader<ChildStdout>) {
 }
 
 fn batches(output: impl BufRead, most: usize) -> Vec<String> {
-    output.lines().take(most).map(|line| line.unwrap().trim_end().to_owned()).collect()
+    output
+        .lines()
+        .take(most)
+        .map(|line| line.unwrap().trim_end().to_owned())
+        .collect()
 }
 
 /// Runs to the end, and gives what was printed for each batch.
@@ -99,7 +106,10 @@ fn finish(folder: &Folder) -> Vec<String> {
 fn assert_same_results(folder: &Folder, expected: &Folder) {
     assert!(expected.path("final.safetensors").exists());
     for name in ["final.safetensors", "best.safetensors", "log.csv"] {
-        assert!(fs::read(folder.path(name)).ok() == fs::read(expected.path(name)).ok(), "{name} differs");
+        assert!(
+            fs::read(folder.path(name)).ok() == fs::read(expected.path(name)).ok(),
+            "{name} differs"
+        );
     }
 }
 
@@ -113,8 +123,11 @@ fn a_fit_that_is_killed_again_and_again_ends_with_the_same_bits() {
         (ON_FILES, "save_freq: 1", 2),
         (ON_IMAGES, "save_freq: 2", 3),
     ] {
-        let (calm, folder) =
-            (training(fit, ""), training(fit, &format!("BackupAndRestore(\"backup\", #{{ {options} }})")));
+        let calm = training(fit, "");
+        let folder = training(
+            fit,
+            &format!("BackupAndRestore(\"backup\", #{{ {options} }})"),
+        );
         let total = finish(&calm).len();
         let mut kills = 0;
         // No attempt sees all the batches, so only one that resumes can get to the end.
@@ -128,9 +141,15 @@ fn a_fit_that_is_killed_again_and_again_ends_with_the_same_bits() {
                 kills += 1;
                 child.wait().unwrap();
             } else {
-                assert!(child.wait().unwrap().success(), "with {options}, the fit failed to resume");
+                assert!(
+                    child.wait().unwrap().success(),
+                    "with {options}, the fit failed to resume"
+                );
             }
-            assert!(kills <= 2 * total, "with {options}, the fit gets no further");
+            assert!(
+                kills <= 2 * total,
+                "with {options}, the fit gets no further"
+            );
         }
         assert!(kills >= 4, "with {options}, there were only {kills} kills");
         // The last kill may have come after the results were saved, but before the script's end.
@@ -144,8 +163,8 @@ fn a_fit_that_is_killed_again_and_again_ends_with_the_same_bits() {
 
 #[test]
 fn each_of_a_scripts_fits_resumes_from_its_own_backup() {
-    let (calm, folder) =
-        (training(ONE_AFTER_ANOTHER, ""), training(ONE_AFTER_ANOTHER, "BackupAndRestore(\"backup\")"));
+    let calm = training(ONE_AFTER_ANOTHER, "");
+    let folder = training(ONE_AFTER_ANOTHER, "BackupAndRestore(\"backup\")");
     assert_eq!(finish(&calm).len(), 36);
     let (mut child, mut output) = start(&folder);
     batches(&mut output, 12 + 6);
@@ -160,9 +179,10 @@ fn each_of_a_scripts_fits_resumes_from_its_own_backup() {
 #[test]
 #[cfg(unix)]
 fn ctrl_c_finishes_the_batch_and_backs_up_so_that_none_is_lost_or_repeated() {
-    let (calm, folder) =
-        (training(ON_TENSORS, ""), training(ON_TENSORS, "BackupAndRestore(\"backup\", false)"));
-    let (expected, mut printed) = (finish(&calm), Vec::new());
+    let calm = training(ON_TENSORS, "");
+    let folder = training(ON_TENSORS, "BackupAndRestore(\"backup\", false)");
+    let expected = finish(&calm);
+    let mut printed = Vec::new();
     assert!(expected.len() < 150, "it should stop early");
     for (before, signal) in [(2, "INT"), (1, "INT"), (3, "TERM"), (11, "INT")] {
         let (mut child, mut output) = start(&folder);
@@ -192,24 +212,38 @@ const BACKUP: &str = "BackupAndRestore(\"b\")";
 
 fn crashed_after_two_epochs(callbacks: &str) -> Folder {
     let folder = Folder::new();
-    folder.eval(&format!("{SMALL_MODEL} {}", crashing(4, 2, callbacks))).fails(&["crash"]);
+    folder
+        .eval(&format!("{SMALL_MODEL} {}", crashing(4, 2, callbacks)))
+        .fails(&["crash"]);
     folder
 }
 
 #[test]
 #[cfg(target_os = "linux")]
 fn a_full_disk_or_a_kill_in_the_middle_of_a_write_leaves_the_last_backup_whole() {
-    let model = SMALL_MODEL.replace("Dense(1)", "Dense(4000, \"tanh\"), Dense(1)").replace("0.1", "0.001");
+    let model = SMALL_MODEL
+        .replace("Dense(1)", "Dense(4000, \"tanh\"), Dense(1)")
+        .replace("0.1", "0.001");
     let folder = Folder::new().with("train.rhai", format!("{model} {}", crashing(4, -1, BACKUP)));
-    folder.eval(&format!("{model} {}", crashing(4, 2, BACKUP))).fails(&["crash"]);
+    folder
+        .eval(&format!("{model} {}", crashing(4, 2, BACKUP)))
+        .fails(&["crash"]);
     let before = fs::read(folder.path("b/fit-1.safetensors")).unwrap();
     // Past the limit a write fails as on a full disk if the signal is ignored, and otherwise ends the process.
     for (signal, code) in [("trap '' XFSZ;", Some(1)), ("ulimit -c 0;", None)] {
         let mut shell = std::process::Command::new("sh");
         let limited = format!("{signal} ulimit -f 20; exec \"$0\" train.rhai");
-        shell.current_dir(folder.path("")).args(["-c", &limited, env!("CARGO_BIN_EXE_nnscript")]);
+        shell
+            .current_dir(folder.path(""))
+            .args(["-c", &limited, env!("CARGO_BIN_EXE_nnscript")]);
         let outcome = crate::harness::Outcome::of(&mut shell);
-        assert_eq!((outcome.code, outcome.stderr.contains("cannot write b/fit-1")), (code, code.is_some()));
+        assert_eq!(
+            (
+                outcome.code,
+                outcome.stderr.contains("cannot write b/fit-1")
+            ),
+            (code, code.is_some())
+        );
         assert!(fs::read(folder.path("b/fit-1.safetensors")).unwrap() == before);
     }
     folder
@@ -220,49 +254,76 @@ fn a_full_disk_or_a_kill_in_the_middle_of_a_write_leaves_the_last_backup_whole()
 
 #[test]
 fn a_fit_that_failed_goes_on_when_it_is_called_again() {
-    let script =
-        format!("{SMALL_MODEL} try {{ {} }} catch {{ }} {}", crashing(4, 2, BACKUP), crashing(5, -1, BACKUP));
+    let script = format!(
+        "{SMALL_MODEL} try {{ {} }} catch {{ }} {}",
+        crashing(4, 2, BACKUP),
+        crashing(5, -1, BACKUP)
+    );
     Folder::new().eval(&script).prints("[[2, 3, 4], 5]");
 }
 
 #[test]
 fn a_backup_that_is_kept_lets_a_finished_fit_be_extended() {
-    let (folder, kept) = (Folder::new(), "BackupAndRestore(\"b\", #{ delete_checkpoint: false })");
+    let folder = Folder::new();
+    let kept = "BackupAndRestore(\"b\", #{ delete_checkpoint: false })";
     for (epochs, printed) in [(2, "[[0, 1], 2]"), (2, "[[], 2]"), (3, "[[2], 3]")] {
-        folder.eval(&format!("{SMALL_MODEL} {}", crashing(epochs, -1, kept))).prints(printed);
+        folder
+            .eval(&format!("{SMALL_MODEL} {}", crashing(epochs, -1, kept)))
+            .prints(printed);
     }
 }
 
 #[test]
 fn the_backup_of_another_fit_is_refused_and_left_alone() {
-    let (folder, script) =
-        (crashed_after_two_epochs(BACKUP), format!("{SMALL_MODEL} {}", crashing(4, -1, BACKUP)));
+    let folder = crashed_after_two_epochs(BACKUP);
+    let script = format!("{SMALL_MODEL} {}", crashing(4, -1, BACKUP));
     for (from, to, phrase) in [
-        ("Dense(1)", "Dense(1, \"tanh\")", "activation is \"linear\" there, and \"tanh\" here"),
-        ("SGD(0.1)", "SGD(0.2)", "learning_rate is 0.1 there, and 0.2 here"),
-        ("batch_size: 4", "batch_size: 8", "batch_size is 4 there, and 8 here"),
+        (
+            "Dense(1)",
+            "Dense(1, \"tanh\")",
+            "activation is \"linear\" there, and \"tanh\" here",
+        ),
+        (
+            "SGD(0.1)",
+            "SGD(0.2)",
+            "learning_rate is 0.1 there, and 0.2 here",
+        ),
+        (
+            "batch_size: 4",
+            "batch_size: 8",
+            "batch_size is 4 there, and 8 here",
+        ),
         ("[0.5]", "[0.6]", "its data's sums"),
         ("epochs: 4", "epochs: 1", "has reached epoch 2"),
     ] {
-        folder.eval(&script.replace(from, to)).fails(&["cannot resume from b", phrase]);
+        folder
+            .eval(&script.replace(from, to))
+            .fails(&["cannot resume from b", phrase]);
     }
     folder.eval(&script).prints("[[2, 3], 4]");
 }
 
 #[test]
 fn a_damaged_backup_is_an_error_unless_the_one_before_was_kept() {
-    for (callback, is_kept) in
-        [(BACKUP, false), ("BackupAndRestore(\"b\", #{ double_checkpoint: true })", true)]
-    {
+    for (callback, is_kept) in [
+        (BACKUP, false),
+        (
+            "BackupAndRestore(\"b\", #{ double_checkpoint: true })",
+            true,
+        ),
+    ] {
         let folder = crashed_after_two_epochs(callback);
         let mut bytes = fs::read(folder.path("b/fit-1.safetensors")).unwrap();
         *bytes.last_mut().unwrap() ^= 4;
         let outcome = folder
             .with("b/fit-1.safetensors", bytes)
             .eval(&format!("{SMALL_MODEL} {}", crashing(4, -1, callback)));
-        match is_kept {
-            true => outcome.prints("[[1, 2, 3], 4]").says(&["the backup before it"]),
-            false => outcome.fails(&["checksum", "delete it to start afresh"]),
+        if is_kept {
+            outcome
+                .prints("[[1, 2, 3], 4]")
+                .says(&["the backup before it"])
+        } else {
+            outcome.fails(&["checksum", "delete it to start afresh"])
         };
     }
 }
@@ -271,12 +332,15 @@ fn a_damaged_backup_is_an_error_unless_the_one_before_was_kept() {
 fn a_diverged_fit_replaces_neither_its_backup_nor_its_checkpoint() {
     let folder = Folder::new();
     let callbacks = "[BackupAndRestore(\"b\", 1), ModelCheckpoint(\"m\", #{ save_freq: 1 }), LearningRateScheduler(|epoch, rate| 1e3)]";
-    let script =
-        format!("{SMALL_MODEL} model.fit(x, y, #{{ epochs: 9, batch_size: 1, callbacks: {callbacks} }});");
+    let script = format!(
+        "{SMALL_MODEL} model.fit(x, y, #{{ epochs: 9, batch_size: 1, callbacks: {callbacks} }});"
+    );
     folder.eval(&script).fails(&["NaN or infinite"]);
     for file in ["b/fit-1.safetensors", "m"] {
         folder
-            .eval(&format!("print(load_model({file:?}).get_weights()[0].abs().max().item() < 1e38)"))
+            .eval(&format!(
+                "print(load_model({file:?}).get_weights()[0].abs().max().item() < 1e38)"
+            ))
             .prints("true");
     }
 }
@@ -292,33 +356,50 @@ fn a_backup_of_version_1_still_resumes() {
             .stdout
             .starts_with("nnscript backup, format version 1")
     );
-    let (resumed, whole) = (folder.eval(&script).succeeds().stdout, folder.eval(&script).succeeds().stdout);
+    let resumed = folder.eval(&script).succeeds().stdout;
+    let whole = folder.eval(&script).succeeds().stdout;
     let [(resumed_steps, resumed), (whole_steps, whole)] =
         [&resumed, &whole].map(|text| text.split_once('\n').unwrap());
     assert_eq!([resumed_steps, whole_steps], ["4", "9"]);
-    folder.eval(&format!("assert_close(tensor({resumed}), tensor({whole}))")).succeeds();
+    folder
+        .eval(&format!("assert_close(tensor({resumed}), tensor({whole}))"))
+        .succeeds();
 }
 
 #[test]
 fn backups_and_checkpoints_take_no_memory_of_the_fits() {
     let peak = |folder: &Folder, callbacks: &str| {
-        let stopping = "EarlyStopping(#{ monitor: \"loss\", patience: 9, restore_best_weights: true })";
+        let stopping =
+            "EarlyStopping(#{ monitor: \"loss\", patience: 9, restore_best_weights: true })";
         let fit = crashing(4, -1, &format!("{stopping}, {callbacks}"));
-        let script =
-            format!("{SMALL_MODEL} model.predict(x); reset_peak(); {fit} print(memory().peak_bytes);");
-        folder.eval(&script).succeeds().stdout.lines().last().unwrap().to_owned()
+        let script = format!(
+            "{SMALL_MODEL} model.predict(x); reset_peak(); {fit} print(memory().peak_bytes);"
+        );
+        folder
+            .eval(&script)
+            .succeeds()
+            .stdout
+            .lines()
+            .last()
+            .unwrap()
+            .to_owned()
     };
     let all = "BackupAndRestore(\"b\", 1), ModelCheckpoint(\"m\", #{ save_weights_only: true }), TensorBoard(\"logs\", 1)";
     let plain = peak(&Folder::new(), "");
     assert_eq!(
-        [peak(&Folder::new(), all), peak(&crashed_after_two_epochs(all), all)],
+        [
+            peak(&Folder::new(), all),
+            peak(&crashed_after_two_epochs(all), all)
+        ],
         [plain.clone(), plain]
     );
 }
 
 fn names_in(folder: &Folder, name: &str) -> Vec<String> {
     let entries = fs::read_dir(folder.path(name)).unwrap();
-    let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    let mut names: Vec<_> = entries
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect();
     names.sort();
     names
 }
@@ -336,11 +417,14 @@ fn checkpoints_are_named_by_their_template_and_kept_only_when_better() {
         ] });
         print(load_model("best/2").get_weights()[0].item());"#;
     let folder = Folder::new();
-    folder
-        .eval(script)
-        .prints("2.0")
-        .says(&["Epoch 2: val_loss improved to 0; saved best/2", "Epoch 3: val_loss did not"]);
-    assert_eq!(names_in(&folder, "all"), ["{01}-1.00-9", "{02}-0.00-8", "{03}-1.00-7", "{04}-2.00-6"]);
+    folder.eval(script).prints("2.0").says(&[
+        "Epoch 2: val_loss improved to 0; saved best/2",
+        "Epoch 3: val_loss did not",
+    ]);
+    assert_eq!(
+        names_in(&folder, "all"),
+        ["{01}-1.00-9", "{02}-0.00-8", "{03}-1.00-7", "{04}-2.00-6"]
+    );
     assert_eq!(
         ["best", "worst", "batches"].map(|name| names_in(&folder, name).join(" ")),
         ["1 2", "4", "3-1"]
@@ -351,21 +435,41 @@ fn checkpoints_are_named_by_their_template_and_kept_only_when_better() {
 fn a_callback_that_cannot_work_fails_before_the_first_epoch() {
     let folder = Folder::new().with("file", "");
     for (callback, phrase) in [
-        ("ModelCheckpoint(\"best.keras\")", "end the name with .safetensors"),
+        (
+            "ModelCheckpoint(\"best.keras\")",
+            "end the name with .safetensors",
+        ),
         ("ModelCheckpoint(\"{epoch\")", "braces"),
         ("ModelCheckpoint(\"{epoch:0999999999d}\")", "braces"),
-        ("ModelCheckpoint(\"{val_loss}\")", "\"val_loss\", which this fit does not log"),
-        ("ModelCheckpoint(\"m\", #{ save_best_only: true })", "give fit validation_data"),
-        ("ModelCheckpoint(\"m\", #{ save_best_only: true, save_freq: 5 })", "only at the end of an epoch"),
-        ("ModelCheckpoint(\"m\", #{ initial_value_threshold: 1 })", "needs save_best_only"),
+        (
+            "ModelCheckpoint(\"{val_loss}\")",
+            "\"val_loss\", which this fit does not log",
+        ),
+        (
+            "ModelCheckpoint(\"m\", #{ save_best_only: true })",
+            "give fit validation_data",
+        ),
+        (
+            "ModelCheckpoint(\"m\", #{ save_best_only: true, save_freq: 5 })",
+            "only at the end of an epoch",
+        ),
+        (
+            "ModelCheckpoint(\"m\", #{ initial_value_threshold: 1 })",
+            "needs save_best_only",
+        ),
         ("ModelCheckpoint(\"file/m\")", "cannot write"),
         ("BackupAndRestore(\"b\", 0)", "save_freq must be"),
         ("BackupAndRestore(\"file\")", "cannot write"),
-        ("BackupAndRestore(\"a\"), BackupAndRestore(\"b\")", "keep one"),
+        (
+            "BackupAndRestore(\"a\"), BackupAndRestore(\"b\")",
+            "keep one",
+        ),
         ("TensorBoard(\"file\")", "cannot write"),
         ("TensorBoard(#{ write_images: true })", "not implemented"),
     ] {
-        folder.eval(&format!("{SMALL_MODEL} {}", crashing(1, 0, callback))).fails(&[phrase]);
+        folder
+            .eval(&format!("{SMALL_MODEL} {}", crashing(1, 0, callback)))
+            .fails(&[phrase]);
     }
 }
 
@@ -373,28 +477,57 @@ fn a_callback_that_cannot_work_fails_before_the_first_epoch() {
 fn a_resumed_fit_logs_each_step_once_for_tensorboard() {
     let callbacks = "BackupAndRestore(\"b\", 7), TensorBoard(\"logs\", 2, #{ update_freq: 2 })";
     let folder = crashed_after_two_epochs(callbacks);
-    folder.eval(&format!("{SMALL_MODEL} {}", crashing(4, -1, callbacks))).prints("[[2, 3], 4]");
-    let [name] = &names_in(&folder, "logs/train")[..] else { panic!("there should be one event file") };
+    folder
+        .eval(&format!("{SMALL_MODEL} {}", crashing(4, -1, callbacks)))
+        .prints("[[2, 3], 4]");
+    let [name] = &names_in(&folder, "logs/train")[..] else {
+        panic!("there should be one event file")
+    };
     let events = fs::read(folder.path(&format!("logs/train/{name}"))).unwrap();
-    let count = |tag: &str| events.windows(tag.len()).filter(|window| *window == tag.as_bytes()).count();
-    let tags = ["brain.Event:2", "epoch_loss", "epoch_learning_rate", "batch_loss", "dense/kernel/histogram"];
+    let count = |tag: &str| {
+        events
+            .windows(tag.len())
+            .filter(|window| *window == tag.as_bytes())
+            .count()
+    };
+    let tags = [
+        "brain.Event:2",
+        "epoch_loss",
+        "epoch_learning_rate",
+        "batch_loss",
+        "dense/kernel/histogram",
+    ];
     assert_eq!(tags.map(count), [1, 4, 4, 8, 2]);
     // The first record's length, and its checksum as TensorFlow writes it.
-    assert_eq!(events[..12], [24, 0, 0, 0, 0, 0, 0, 0, 0xa3, 0x7f, 0x4b, 0x22]);
+    assert_eq!(
+        events[..12],
+        [24, 0, 0, 0, 0, 0, 0, 0, 0xa3, 0x7f, 0x4b, 0x22]
+    );
 }
 
 #[test]
 fn plot_draws_each_log_with_its_validation_and_keeps_text_as_text() {
     let folder = Folder::new();
     let history = r#"#{ val_loss: [3, nan, 1, 2], loss: [2, 1, 0.5, 0.2], "<b>&": [1] }"#;
-    folder.eval(&format!("plot({history}, \"curves.svg\")")).succeeds();
+    folder
+        .eval(&format!("plot({history}, \"curves.svg\")"))
+        .succeeds();
     let svg = fs::read_to_string(folder.path("curves.svg")).unwrap();
     assert!(
-        svg.contains("<title>loss, &lt;b&gt;&amp;</title>") && !svg.contains("<b>") && !svg.contains("NaN"),
+        svg.contains("<title>loss, &lt;b&gt;&amp;</title>")
+            && !svg.contains("<b>")
+            && !svg.contains("NaN"),
         "{svg}"
     );
-    assert_eq!(["<g ", "<polyline"].map(|part| svg.matches(part).count()), [2, 4]);
-    folder.eval("plot(#{ loss: [1] }, \"curves.png\")").fails(&[".svg"]);
-    folder.eval("plot(#{ loss: 1 }, \"curves.svg\")").fails(&["\"loss\" must be an array"]);
+    assert_eq!(
+        ["<g ", "<polyline"].map(|part| svg.matches(part).count()),
+        [2, 4]
+    );
+    folder
+        .eval("plot(#{ loss: [1] }, \"curves.png\")")
+        .fails(&[".svg"]);
+    folder
+        .eval("plot(#{ loss: 1 }, \"curves.svg\")")
+        .fails(&["\"loss\" must be an array"]);
     folder.eval("plot(#{}, \"curves.svg\")").fails(&["empty"]);
 }

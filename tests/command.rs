@@ -4,7 +4,8 @@ mod keyboard;
 
 use crate::harness::{Folder, SMALL_MODEL, eval, run};
 
-const TAKES_ARGUMENTS: &str = r#"print(args(#{ epochs: 10, rate: 0.5, name: "a", fast: false }).to_json())"#;
+const TAKES_ARGUMENTS: &str =
+    r#"print(args(#{ epochs: 10, rate: 0.5, name: "a", fast: false }).to_json())"#;
 
 #[test]
 fn a_script_without_tensors_leaves_stderr_empty() {
@@ -14,14 +15,27 @@ fn a_script_without_tensors_leaves_stderr_empty() {
 #[test]
 fn a_script_with_tensors_ends_with_its_peak_and_nothing_alive() {
     let outcome = eval("let kept = ones([1000, 250]);").prints("");
-    assert!(outcome.stderr.starts_with("peak memory: 1.0 MB in tensors"), "{}", outcome.stderr);
-    assert!(outcome.stderr.ends_with("left alive: 0 tensors, 0 B\n"), "{}", outcome.stderr);
+    assert!(
+        outcome.stderr.starts_with("peak memory: 1.0 MB in tensors"),
+        "{}",
+        outcome.stderr
+    );
+    assert!(
+        outcome.stderr.ends_with("left alive: 0 tensors, 0 B\n"),
+        "{}",
+        outcome.stderr
+    );
 }
 
 #[test]
 fn progress_is_a_plain_line_an_epoch_on_stderr() {
-    let outcome = eval(&format!("{SMALL_MODEL} model.fit(x, y, #{{ epochs: 2, validation_split: 0.25 }});"));
-    let outcome = outcome.prints("").says(&["Epoch 1/2  1/1", "Epoch 2/2", " - loss: ", " - val_loss: "]);
+    let outcome = eval(&format!(
+        "{SMALL_MODEL} model.fit(x, y, #{{ epochs: 2, validation_split: 0.25 }});"
+    ));
+    let outcome =
+        outcome
+            .prints("")
+            .says(&["Epoch 1/2  1/1", "Epoch 2/2", " - loss: ", " - val_loss: "]);
     assert_eq!(outcome.stderr.lines().count(), 3);
     assert!(!outcome.stderr.contains(['\r', '\x1b', '━']));
 }
@@ -48,8 +62,15 @@ fn exit_fails_the_script_unless_its_status_is_0() {
 
 #[test]
 fn arguments_take_the_types_of_their_defaults() {
-    run(&["-e", TAKES_ARGUMENTS, "epochs=3", "rate=2", "name=7=8", "fast=true"])
-        .prints(r#"{"epochs":3,"fast":true,"name":"7=8","rate":2.0}"#);
+    run(&[
+        "-e",
+        TAKES_ARGUMENTS,
+        "epochs=3",
+        "rate=2",
+        "name=7=8",
+        "fast=true",
+    ])
+    .prints(r#"{"epochs":3,"fast":true,"name":"7=8","rate":2.0}"#);
 }
 
 #[test]
@@ -69,7 +90,10 @@ fn bad_usage_exits_with_2() {
         (&["--memory-limit", "lots", "-e", "1"], "517MB"),
         (&["-e", "1", "stray"], "name=value"),
         (&["-e", "print(1)", "epochs=3"], "takes no arguments"),
-        (&["-e", "if false { args(#{}) }", "epochs=3"], "takes no arguments"),
+        (
+            &["-e", "if false { args(#{}) }", "epochs=3"],
+            "takes no arguments",
+        ),
         (&["-e", TAKES_ARGUMENTS, "epoch=3"], "did you mean epochs?"),
         (&["-e", TAKES_ARGUMENTS, "epochs=1.5"], "a whole number"),
         (&["-e", TAKES_ARGUMENTS, "fast=yes"], "true or false"),
@@ -93,9 +117,12 @@ fn the_seed_decides_the_numbers_and_the_thread_count_does_not() {
 
 #[test]
 fn memory_limits_are_read_in_decimal_and_binary_units() {
-    for (limit, bytes) in
-        [("517MB", "517000000"), ("2MiB", "2097152"), ("1.5GB", "1500000000"), ("4096", "4096")]
-    {
+    for (limit, bytes) in [
+        ("517MB", "517000000"),
+        ("2MiB", "2097152"),
+        ("1.5GB", "1500000000"),
+        ("4096", "4096"),
+    ] {
         run(&["--memory-limit", limit, "-e", "print(memory().limit_bytes)"]).prints(bytes);
     }
 }
@@ -112,9 +139,15 @@ fn a_script_saved_on_windows_or_made_executable_runs() {
 #[test]
 fn script_dir_finds_files_beside_the_script_from_anywhere() {
     let script = "print(read_csv(`${script_dir()}/t.csv`).len())";
-    let folder = Folder::new().with("a/main.rhai", script).with("a/t.csv", "n\n1\n2\n");
+    let folder = Folder::new()
+        .with("a/main.rhai", script)
+        .with("a/t.csv", "n\n1\n2\n");
     folder.run(&["a/main.rhai"]).prints("2");
-    folder.with("main.rhai", script).with("t.csv", "n\n1\n").run(&["main.rhai"]).prints("1");
+    folder
+        .with("main.rhai", script)
+        .with("t.csv", "n\n1\n")
+        .run(&["main.rhai"])
+        .prints("1");
 }
 
 #[cfg(unix)]
@@ -126,16 +159,26 @@ mod signals {
 
     /// Starts the script, and closes its stdout after the first line.
     fn start(script: &str) -> Child {
-        let mut child =
-            nnscript().args(["-e", script]).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+        let mut child = nnscript()
+            .args(["-e", script])
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        BufReader::new(child.stdout.take().unwrap())
+            .read_line(&mut String::new())
+            .unwrap();
         child
     }
 
     fn interrupt(script: &str) -> String {
         let child = start(script);
         assert!(
-            Command::new("sh").args(["-c", &format!("kill -INT {}", child.id())]).status().unwrap().success()
+            Command::new("sh")
+                .args(["-c", &format!("kill -INT {}", child.id())])
+                .status()
+                .unwrap()
+                .success()
         );
         let output = child.wait_with_output().unwrap();
         assert_eq!(output.status.code(), Some(130));
@@ -149,7 +192,10 @@ mod signals {
             let endless = generator(|step| [x, y], #{{ steps: 1000000000 }});
             model.fit(endless, #{{ callbacks: [started] }});"
         ));
-        assert!(stderr.contains("interrupted") && stderr.contains("left alive: 0 tensors"), "{stderr}");
+        assert!(
+            stderr.contains("interrupted") && stderr.contains("left alive: 0 tensors"),
+            "{stderr}"
+        );
     }
 
     #[test]
@@ -168,6 +214,9 @@ mod signals {
     #[test]
     fn a_closed_pipe_ends_the_script_without_a_message() {
         let output = start("loop { print(1); }").wait_with_output().unwrap();
-        assert_eq!((output.status.code(), output.stderr), (Some(141), Vec::new()));
+        assert_eq!(
+            (output.status.code(), output.stderr),
+            (Some(141), Vec::new())
+        );
     }
 }

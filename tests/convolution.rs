@@ -24,7 +24,10 @@ fn a_transposed_convolution_counts_the_taps_that_reach_each_pixel() {
                 "[taps[32][0][0][0].item(), taps[32][20][8][63].item(), taps[32][10][8][63].item()]",
                 "[1.0, 3.0, 9.0]",
             ),
-            (r#"taps.astype("int32").sum().item() == 33 * 19 * 15 * 9 * 64"#, "true"),
+            (
+                r#"taps.astype("int32").sum().item() == 33 * 19 * 15 * 9 * 64"#,
+                "true",
+            ),
         ],
     );
 }

@@ -20,23 +20,34 @@ impl Host for Quiet {
 }
 
 fn runner(folder: &Folder) -> Runner {
-    Runner::new(&Engine::cpu(), Quiet).files(Files::Within(folder.path(""))).extend(|rhai| {
-        rhai.register_fn("allocated", || ALLOCATED.get() as INT);
-    })
+    Runner::new(&Engine::cpu(), Quiet)
+        .files(Files::Within(folder.path("")))
+        .extend(|rhai| {
+            rhai.register_fn("allocated", || ALLOCATED.get() as INT);
+        })
 }
 
 /// The bytes that each job allocates, after a `setup` that is given the size `n`.
 fn costs(folder: &Folder, setup: &str, jobs: &[&str], n: INT) -> Vec<INT> {
-    let measure = |job| format!("{{ let start = allocated(); {job}; costs.push(allocated() - start); }}\n");
-    let script = format!("{setup}\nlet costs = [];\n{}costs", jobs.iter().map(measure).collect::<String>());
-    let costs = runner(folder).eval("costs", &script, Map::from([("n".into(), n.into())])).unwrap();
+    let measure =
+        |job| format!("{{ let start = allocated(); {job}; costs.push(allocated() - start); }}\n");
+    let script = format!(
+        "{setup}\nlet costs = [];\n{}costs",
+        jobs.iter().map(measure).collect::<String>()
+    );
+    let costs = runner(folder)
+        .eval("costs", &script, Map::from([("n".into(), n.into())]))
+        .unwrap();
     costs.into_typed_array().unwrap()
 }
 
 #[track_caller]
 fn assert_grows_at_most(factor: INT, jobs: &[&str], small: &[INT], large: &[INT]) {
     for ((job, small), large) in jobs.iter().zip(small).zip(large) {
-        assert!(*large <= factor * small, "{job} took {small} bytes, and then {large}");
+        assert!(
+            *large <= factor * small,
+            "{job} took {small} bytes, and then {large}"
+        );
     }
 }
 
@@ -128,10 +139,16 @@ fn naming_every_column_is_linear() {
 fn reading_about_one_image_costs_the_same_among_any_number() {
     let image = std::fs::read(root().join("tests/fixtures/shapes/disc/0.png")).unwrap();
     let setup = "let data = image_dataset_from_directory(\".\");";
-    let jobs = ["data.file_paths[7]", "data.class_names[7]", "data.labels[7]", "data.file_paths.len()"];
+    let jobs = [
+        "data.file_paths[7]",
+        "data.class_names[7]",
+        "data.labels[7]",
+        "data.file_paths.len()",
+    ];
     let [small, large] = [10, 1000].map(|n| {
-        let folder =
-            (0..n).fold(Folder::new(), |folder, class| folder.with(&format!("{class}/a.png"), &image));
+        let folder = (0..n).fold(Folder::new(), |folder, class| {
+            folder.with(&format!("{class}/a.png"), &image)
+        });
         costs(&folder, setup, &jobs, n)
     });
     assert_grows_at_most(2, &jobs, &small, &large);
@@ -200,17 +217,49 @@ fn a_session_keeps_nothing_of_the_inputs_that_are_over() {
 fn a_session_outlasts_the_limit_on_lines_and_still_knows_where_its_functions_are() {
     let folder = Folder::new();
     let mut session = runner(&folder).session();
-    for input in ["let same = [|| 1, || 1];", "let other = || 1;", "let nested = || || 2;"] {
+    for input in [
+        "let same = [|| 1, || 1];",
+        "let other = || 1;",
+        "let nested = || || 2;",
+    ] {
         assert!(session.eval("early", input).unwrap().is_unit());
     }
-    assert!(session.eval("early", "let fail = [||\nnothing()];").unwrap().is_unit());
+    assert!(
+        session
+            .eval("early", "let fail = [||\nnothing()];")
+            .unwrap()
+            .is_unit()
+    );
     for _ in 0..4 {
-        assert_eq!(session.eval("long", &("\n".repeat(20_000) + "(|| 1).call()")).unwrap().as_int(), Ok(1));
+        assert_eq!(
+            session
+                .eval("long", &("\n".repeat(20_000) + "(|| 1).call()"))
+                .unwrap()
+                .as_int(),
+            Ok(1)
+        );
     }
     let sum = "same[0].call() + same[1].call() + other.call() + nested.call().call()";
     assert_eq!(session.eval("late", sum).unwrap().as_int(), Ok(5));
-    assert_eq!(session.eval("late", "fail[0].call()").unwrap_err().location(), Some(("early", 2)));
+    assert_eq!(
+        session
+            .eval("late", "fail[0].call()")
+            .unwrap_err()
+            .location(),
+        Some(("early", 2))
+    );
 
-    assert!(session.eval("plain", "let layer = Dense(1);").unwrap().is_unit());
-    assert!(session.eval("late", "layer(1)").unwrap_err().message().contains("layer is a variable"));
+    assert!(
+        session
+            .eval("plain", "let layer = Dense(1);")
+            .unwrap()
+            .is_unit()
+    );
+    assert!(
+        session
+            .eval("late", "layer(1)")
+            .unwrap_err()
+            .message()
+            .contains("layer is a variable")
+    );
 }

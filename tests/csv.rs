@@ -8,9 +8,9 @@ use crate::harness::{Folder, Outcome};
 const SHOW_TABLE: &str = "print(`${t.columns} ${t.to_tensor().to_array()}`)";
 
 fn read_csv(contents: impl AsRef<[u8]>, options: &str, then: &str) -> Outcome {
-    Folder::new()
-        .with("t.csv", contents)
-        .eval(&format!("let t = read_csv(\"t.csv\", #{{ {options} }});\n{then}"))
+    Folder::new().with("t.csv", contents).eval(&format!(
+        "let t = read_csv(\"t.csv\", #{{ {options} }});\n{then}"
+    ))
 }
 
 fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
@@ -40,10 +40,16 @@ fn csv_as_people_save_it_gives_the_same_table() {
         ("sep=:\na:b\n1:2.5\n-3:4000\n", ""),
         ("a b\n1 2.5\n-3 4000\n", "delimiter: \" \""),
         ("Results\na,b\n1,2.5\n-3,4000\n", ""),
-        ("Results, by day, in 2024\nMade by me\n\na;b\n1;2.5\n-3;4000\n", ""),
+        (
+            "Results, by day, in 2024\nMade by me\n\na;b\n1;2.5\n-3;4000\n",
+            "",
+        ),
         ("Results,\n,\na,b\n1,2.5\n-3,4000\n", ""),
         ("\"Results\nx,y\na,b\n1,2.5\n-3,4000\n", "skip_rows: 2"),
-        ("a,b\nkg,m\n1,2.5\n-3,4000\nTotal,4002.5\n", "skip_rows: [2, 5]"),
+        (
+            "a,b\nkg,m\n1,2.5\n-3,4000\nTotal,4002.5\n",
+            "skip_rows: [2, 5]",
+        ),
     ];
     let marked = format!("\u{feff}{clean}");
     let encoded = [
@@ -60,7 +66,10 @@ fn csv_as_people_save_it_gives_the_same_table() {
         let outcome = read_csv(&contents, options, SHOW_TABLE);
         let expected = r#"["a", "b"] [[1.0, 2.5], [-3.0, 4000.0]]"#;
         assert_eq!(
-            (outcome.stdout.trim_end(), outcome.stderr.contains("warning")),
+            (
+                outcome.stdout.trim_end(),
+                outcome.stderr.contains("warning")
+            ),
             (expected, false),
             "for {}",
             contents.escape_ascii()
@@ -79,18 +88,31 @@ fn what_had_to_be_assumed_is_said() {
     read_csv("5.1,3.5\n4.9,3\n", "", "print(t.columns + [t.len()])")
         .prints(r#"["0", "1", 2]"#)
         .says(&["row 1 looks like data", "header: false"]);
-    read_csv("Pets\nname,kind\nRex,dog\nTom,cat\n", "", "print(t.columns)")
-        .prints(r#"["name", "kind"]"#)
-        .says(&["above row 2", "skip_rows: 1"]);
+    read_csv(
+        "Pets\nname,kind\nRex,dog\nTom,cat\n",
+        "",
+        "print(t.columns)",
+    )
+    .prints(r#"["name", "kind"]"#)
+    .says(&["above row 2", "skip_rows: 1"]);
     read_csv("name,n\nx,1\ny,2\nTotal,3\n", "", "")
         .succeeds()
         .says(&["row 4 looks like a row of totals", "skip_rows: [4]"]);
-    read_csv(b"city,n\nZ\xfcrich \x80,1\xa0000\n", "", "print([t.city[0], t.n.item()])")
-        .prints(r#"["Zürich €", 1000.0]"#)
-        .says(&["Windows-1252"]);
-    read_csv("1,2\n3,4\n", "header: false", SHOW_TABLE).prints(r#"["0", "1"] [[1.0, 2.0], [3.0, 4.0]]"#);
-    read_csv("land,2019,2020\nx,7,5\n", "header: true", "print(t.columns)")
-        .prints(r#"["land", "2019", "2020"]"#);
+    read_csv(
+        b"city,n\nZ\xfcrich \x80,1\xa0000\n",
+        "",
+        "print([t.city[0], t.n.item()])",
+    )
+    .prints(r#"["Zürich €", 1000.0]"#)
+    .says(&["Windows-1252"]);
+    read_csv("1,2\n3,4\n", "header: false", SHOW_TABLE)
+        .prints(r#"["0", "1"] [[1.0, 2.0], [3.0, 4.0]]"#);
+    read_csv(
+        "land,2019,2020\nx,7,5\n",
+        "header: true",
+        "print(t.columns)",
+    )
+    .prints(r#"["land", "2019", "2020"]"#);
     read_csv(",a\n0,5\n1,6\n", "", "print(t.columns)").prints(r#"["index", "a"]"#);
 }
 
@@ -109,7 +131,10 @@ fn text_that_is_not_utf_8_is_read_with_a_warning_that_names_the_encoding() {
         let text = format!("city\n{}\n", words.join("\n"));
         read_csv(encoding.encode(&text).0, "", "print(t.city)")
             .prints(&format!("{words:?}"))
-            .says(&["it is not UTF-8", &format!("encoding: {:?}", encoding.name().to_lowercase())]);
+            .says(&[
+                "it is not UTF-8",
+                &format!("encoding: {:?}", encoding.name().to_lowercase()),
+            ]);
     }
 }
 
@@ -117,9 +142,13 @@ fn text_that_is_not_utf_8_is_read_with_a_warning_that_names_the_encoding() {
 fn western_text_is_read_far_into_a_file_and_among_rows_of_utf_8() {
     for plain_rows in [0, 30_000] {
         let start = format!("city\n{}Genève\n", "Paris\n".repeat(plain_rows));
-        read_csv([start.as_bytes(), b"Li\xe8ge\n"].concat(), "", "print([t.city[-2], t.city[-1]])")
-            .prints(r#"["Genève", "Liège"]"#)
-            .says(&["Windows-1252"]);
+        read_csv(
+            [start.as_bytes(), b"Li\xe8ge\n"].concat(),
+            "",
+            "print([t.city[-2], t.city[-1]])",
+        )
+        .prints(r#"["Genève", "Liège"]"#)
+        .says(&["Windows-1252"]);
     }
 }
 
@@ -136,35 +165,67 @@ fn a_csv_file_is_never_silently_misread() {
     for (contents, phrases) in [
         ("", &["no rows"][..]),
         ("a,b\n", &["no rows"]),
-        ("a,b\r\n1,2\r\n\r\n3\r\n", &["row 4 has 1 cells", "row 1 has 2", "skip_rows: [4]"]),
+        (
+            "a,b\r\n1,2\r\n\r\n3\r\n",
+            &["row 4 has 1 cells", "row 1 has 2", "skip_rows: [4]"],
+        ),
         ("a,b\n1,2\n3,4,5\n", &["row 3 has 3 cells"]),
         ("a,b\n\"x\ny\",2\nz,4O\n", &["row 2, column \"a\""]),
-        ("a,b\n1,2\n3,4O\n", &["row 3, column \"b\": \"4O\" is not a number"]),
-        ("a,b\n1,2\n3,#DIV/0!\n", &["row 3, column \"b\"", "missing: [\"#DIV/0!\"]"]),
+        (
+            "a,b\n1,2\n3,4O\n",
+            &["row 3, column \"b\": \"4O\" is not a number"],
+        ),
+        (
+            "a,b\n1,2\n3,#DIV/0!\n",
+            &["row 3, column \"b\"", "missing: [\"#DIV/0!\"]"],
+        ),
         ("a,b\n1,1e99\n", &["row 2, column \"b\""]),
         ("a,b\n1,inf\n", &["row 2, column \"b\""]),
         ("a;b\n1;2.5\n1;2,5\n", &["row 3, column \"b\"", "decimal"]),
-        ("a;b\n1;1.234\n", &["row 2, column \"b\"", "could be 1.234 or 1234", "decimal: \",\" } for 1234"]),
-        ("a,b\n1,7\n1,\"1,234\"\n", &["row 3, column \"b\"", "could be 1234 or 1.234"]),
+        (
+            "a;b\n1;1.234\n",
+            &[
+                "row 2, column \"b\"",
+                "could be 1.234 or 1234",
+                "decimal: \",\" } for 1234",
+            ],
+        ),
+        (
+            "a,b\n1,7\n1,\"1,234\"\n",
+            &["row 3, column \"b\"", "could be 1234 or 1.234"],
+        ),
         ("a,b\n0.5,\"1,2\"\n", &["row 2, column \"b\""]),
         ("a\tb\n0.5\t1,2\n", &["row 2, column \"b\""]),
         ("a,b\n1.234,\"1,2\"\n", &["could be 1.234 or 1234"]),
-        ("a,b\n1,(2.5)\n", &["row 2, column \"b\"", "write it plainly"]),
+        (
+            "a,b\n1,(2.5)\n",
+            &["row 2, column \"b\"", "write it plainly"],
+        ),
         ("a,b\n1,2024-01-31\n", &["parse_dates(\"b\")"]),
         ("a,b\n1,\"2\n3,4\n", &["row 2 opens a quote"]),
         ("a,b\n1,\"x\n3,\"y\n", &["row 2 opens a quote"]),
         ("a,a\n1,2\n", &["two columns are named \"a\""]),
         ("a,,c\n1,2,3\n", &["column 2 has values but no name"]),
         ("0,1,2\n7,3,4\n", &["header: false", "header: true"]),
-        ("a,b\nkg,m\n1,2\n3,4\n", &["row 2, column \"a\"", "skip_rows: [2]"]),
-        ("PK\x03\x04\x14\0", &["zip archive", "save a spreadsheet as CSV"]),
+        (
+            "a,b\nkg,m\n1,2\n3,4\n",
+            &["row 2, column \"a\"", "skip_rows: [2]"],
+        ),
+        (
+            "PK\x03\x04\x14\0",
+            &["zip archive", "save a spreadsheet as CSV"],
+        ),
         ("\x01\0\0\0\x02\0\0\0\x03\0\0\0", &["binary data"]),
     ] {
-        read_csv(contents, "", SHOW_TABLE).fails(&["t.csv"]).says(phrases);
+        read_csv(contents, "", SHOW_TABLE)
+            .fails(&["t.csv"])
+            .says(phrases);
     }
     read_csv("a\n1\nx\n", "", "t[\"a\"]").fails(&["row 3, column \"a\"", "text: [\"a\"]"]);
     read_csv("a,b\n\"x\r\ny\",2\r\n\r\nz,?!\r\n", "", "t.b").fails(&["row 5, column \"b\""]);
-    Folder::new().eval("read_csv(\"none.csv\")").fails(&["cannot read none.csv", "script_dir()"]);
+    Folder::new()
+        .eval("read_csv(\"none.csv\")")
+        .fails(&["cannot read none.csv", "script_dir()"]);
 }
 
 #[test]
@@ -178,15 +239,19 @@ fn quotes_count_after_a_space_too() {
 fn a_late_row_can_change_what_a_column_is() {
     let contents = format!("code;size\n{}x;2,5\n", "007;1.000\n".repeat(20_000));
     let script = "print([t.size[0].item(), t.size[-1].item()]); t.code";
-    let outcome =
-        read_csv(&contents, "", script).fails(&["row 20002, column \"code\": \"x\" is not a number"]);
+    let outcome = read_csv(&contents, "", script)
+        .fails(&["row 20002, column \"code\": \"x\" is not a number"]);
     assert_eq!(outcome.stdout, "[1000.0, 2.5]\n");
 }
 
 #[test]
 fn flags_are_numbers_and_more_markers_can_mean_missing() {
-    read_csv("a,b\nTRUE,-999.0\nfalse,lost\n,3\n", "missing: [-999, \"lost\"]", SHOW_TABLE)
-        .prints(r#"["a", "b"] [[1.0, NaN], [0.0, NaN], [NaN, 3.0]]"#);
+    read_csv(
+        "a,b\nTRUE,-999.0\nfalse,lost\n,3\n",
+        "missing: [-999, \"lost\"]",
+        SHOW_TABLE,
+    )
+    .prints(r#"["a", "b"] [[1.0, NaN], [0.0, NaN], [NaN, 3.0]]"#);
 }
 
 #[test]
@@ -199,7 +264,10 @@ fn names_match_whatever_their_case_and_text_however_its_accents_are_stored() {
     read_csv("Bill Length\n1\n", "", "print(t.bill_length.item())").prints("1.0");
     read_csv("sex\nmale\nMALE.\n", "", "t.encode(\"sex\")")
         .succeeds()
-        .says(&["row 3", "\"MALE.\" is a class of its own, apart from \"male\""]);
+        .says(&[
+            "row 3",
+            "\"MALE.\" is a class of its own, apart from \"male\"",
+        ]);
     read_csv(contents, "", "t.Id").fails(&["could be column \"id\" or column \"ID\""]);
 }
 
@@ -227,7 +295,8 @@ fn a_table_gives_columns_rows_and_subsets() {
 
 #[test]
 fn a_files_text_cannot_drive_the_terminal() {
-    let outcome = read_csv("a\x1b[2J,b\n1,\x1b[31m\n", "", "print(t); t[\"c\"]").fails(&["no column"]);
+    let outcome =
+        read_csv("a\x1b[2J,b\n1,\x1b[31m\n", "", "print(t); t[\"c\"]").fails(&["no column"]);
     assert!(!outcome.stderr.contains('\x1b') && !outcome.stdout.contains('\x1b'));
 }
 
@@ -267,7 +336,11 @@ fn dates_in_the_usual_spellings_become_days() {
     ] {
         days(cells, options).prints("[19753.0, 19754.0]");
     }
-    days("2024-01-31 18:00|1/31/2024 6:00 AM|NA", "origin: \"2024-01-30\"").prints("[1.75, 1.25, NaN]");
+    days(
+        "2024-01-31 18:00|1/31/2024 6:00 AM|NA",
+        "origin: \"2024-01-30\"",
+    )
+    .prints("[1.75, 1.25, NaN]");
     days("01/01/2024|01/02/2024", "").fails(&[
         "row 3, column \"day\"",
         "2024-02-01 or 2024-01-02",
@@ -284,7 +357,13 @@ fn large_table() -> Folder {
     let names: Vec<String> = (0..49).map(|column| format!("c{column}")).collect();
     let mut contents = format!("id,{}\n", names.join(",")).into_bytes();
     for row in 0..50_000u64 {
-        writeln!(contents, "{},{row}.5{}", 100_000_000_000 + row, ",7".repeat(48)).unwrap();
+        writeln!(
+            contents,
+            "{},{row}.5{}",
+            100_000_000_000 + row,
+            ",7".repeat(48)
+        )
+        .unwrap();
     }
     Folder::new().with("t.csv", contents)
 }
@@ -297,28 +376,34 @@ fn a_large_table_moves_into_its_tensor_and_stays_usable() {
         assert_close(x[[.., 0]], arange(50000) + 0.5); assert_close(t.c0, x[[.., 0]]); assert_close(x[-1][1..], full([48], 7));
         write_csv(\"out.csv\", t.select([\"id\", \"c0\", \"c48\"])[49999..]);";
     let folder = large_table();
-    folder.eval(script).succeeds().says(&["\"c0\" have seven digits"]);
+    folder
+        .eval(script)
+        .succeeds()
+        .says(&["\"c0\" have seven digits"]);
     assert_eq!(
         std::fs::read_to_string(folder.path("out.csv")).unwrap(),
         "id,c0,c48\n100000049999,49999.5,7\n"
     );
-    folder.run(&["--memory-limit", "1MB", "-e", "read_csv(\"t.csv\")"]).fails(&[
-        "t.csv",
-        "out of memory: by row 5001",
-        ".npy",
-    ]);
+    folder
+        .run(&["--memory-limit", "1MB", "-e", "read_csv(\"t.csv\")"])
+        .fails(&["t.csv", "out of memory: by row 5001", ".npy"]);
 }
 
 #[test]
 fn bombs_and_endless_rows_are_refused() {
     let mut packer = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
-    packer.write_all(&[&[b' '; 999_999][..], b"\n"].concat()).unwrap();
+    packer
+        .write_all(&[&[b' '; 999_999][..], b"\n"].concat())
+        .unwrap();
     let whole = gzip(b"a,b\n1,2\n3,4\n");
     for (contents, phrase) in [
         (packer.finish().unwrap().repeat(5000), "decompression bomb"),
         (whole[..whole.len() - 6].to_vec(), "cut short"),
         (vec![b','; 300_000], "more columns than the limit of 100000"),
-        ([&b"a\n\""[..], &b"x\n".repeat(2_100_000)].concat(), "row 2 is longer than the limit"),
+        (
+            [&b"a\n\""[..], &b"x\n".repeat(2_100_000)].concat(),
+            "row 2 is longer than the limit",
+        ),
     ] {
         read_csv(contents, "", "").fails(&["cannot read t.csv", phrase]);
     }

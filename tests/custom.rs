@@ -15,7 +15,8 @@ fn outputs_take_their_losses_and_targets_in_order_or_by_name() {
         let outputs = model.predict(x);
         assert_close(listed.loss, 0.5 * (outputs[0].flatten() - size).square().mean() - 2 * outputs[1][[arange(10), kind]].log().mean());
         print(model.fit(generator(|step| [x, [size, kind]], #{ steps: 1 })).keys());";
-    eval(&format!("{TWO_HEADS} {script}")).prints(r#"["kind_accuracy", "kind_loss", "loss", "size_loss"]"#);
+    eval(&format!("{TWO_HEADS} {script}"))
+        .prints(r#"["kind_accuracy", "kind_loss", "loss", "size_loss"]"#);
 }
 
 #[test]
@@ -23,10 +24,22 @@ fn a_mismatch_with_the_outputs_names_them() {
     assert_errors(
         TWO_HEADS,
         &[
-            ("model.compile(#{ loss: #{ knid: \"mse\" } })", &["no such output", "did you mean kind?"]),
-            ("model.compile(#{ loss: [\"mse\"] })", &["[\"size\", \"kind\"]"]),
-            ("model.compile(#{ loss: \"mse\", metrics: [\"mae\"] })", &["an entry for each"]),
-            ("model.compile(#{ loss: \"mse\", loss_weights: 2 })", &["an entry for each"]),
+            (
+                "model.compile(#{ loss: #{ knid: \"mse\" } })",
+                &["no such output", "did you mean kind?"],
+            ),
+            (
+                "model.compile(#{ loss: [\"mse\"] })",
+                &["[\"size\", \"kind\"]"],
+            ),
+            (
+                "model.compile(#{ loss: \"mse\", metrics: [\"mae\"] })",
+                &["an entry for each"],
+            ),
+            (
+                "model.compile(#{ loss: \"mse\", loss_weights: 2 })",
+                &["an entry for each"],
+            ),
         ],
     );
 }
@@ -53,12 +66,18 @@ fn a_mistake_in_a_recorded_function_is_shown_at_its_own_line() {
     assert_errors(
         SMALL_MODEL,
         &[
-            ("let layer = Lambda(|h|\nh.item());\nlayer.apply(Input([1]))", &["--> -e:3", "no values"]),
+            (
+                "let layer = Lambda(|h|\nh.item());\nlayer.apply(Input([1]))",
+                &["--> -e:3", "no values"],
+            ),
             (
                 "model.compile(#{ loss: |y_true, y_pred|\nnothing() });\nmodel.fit(x, y)",
                 &["--> -e:3", "nothing"],
             ),
-            ("model.compile(#{ loss: |y_pred| y_pred }); model.fit(x, y)", &["|y_true, y_pred|"]),
+            (
+                "model.compile(#{ loss: |y_pred| y_pred }); model.fit(x, y)",
+                &["|y_true, y_pred|"],
+            ),
         ],
     );
 }
@@ -118,20 +137,27 @@ fn the_engines_callbacks_and_schedules_work_from_scripts() {
     let script = "let stop = EarlyStopping(#{ monitor: \"loss\", min_delta: 1000, patience: 2, verbose: 1 });
         print([0, 1].map(|turn| model.fit(x, y, #{ epochs: 9, callbacks: [stop] }).loss.len()));
         print(ExponentialDecay(0.5, 1, 0.5).apply(2).item());";
-    eval(&format!("{SMALL_MODEL} {script}")).prints("[3, 3]\n0.125").says(&["stopping"]);
+    eval(&format!("{SMALL_MODEL} {script}"))
+        .prints("[3, 3]\n0.125")
+        .says(&["stopping"]);
 }
 
 #[test]
 fn a_warning_shows_even_when_the_fit_is_silent() {
     let script = "let model = Sequential([Input([1]), Dense(2, \"softmax\")]); model.compile(\"sgd\", \"sparse_categorical_crossentropy\");
         model.fit(ones([4, 1]), [0, 0, 1, 1], #{ validation_split: 0.5, verbose: 0 });";
-    eval(script).succeeds().says(&["warning: ", "validation_split"]);
+    eval(script)
+        .succeeds()
+        .says(&["warning: ", "validation_split"]);
 }
 
 #[test]
 fn inf_and_nan_are_there_unless_the_script_has_its_own() {
     assert_prints(
         "let f = || -inf;",
-        &[("[f.call(), nan.is_nan(), { let inf = 1; inf }]", "[-inf, true, 1]")],
+        &[(
+            "[f.call(), nan.is_nan(), { let inf = 1; inf }]",
+            "[-inf, true, 1]",
+        )],
     );
 }

@@ -4,21 +4,36 @@ use std::fs;
 
 use crate::harness::{Folder, eval, root};
 
-const REFERENCE_MARK: &str = "<!-- What follows is generated: UPDATE_DOCS=1 cargo test reference -->\n";
+const REFERENCE_MARK: &str =
+    "<!-- What follows is generated: UPDATE_DOCS=1 cargo test reference -->\n";
 
 #[test]
 fn every_script_in_the_manual_runs() {
-    let docs = fs::read_dir(root().join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let docs = fs::read_dir(root().join("docs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
     let pages = docs.chain([root().join("README.md")]);
     let mut count = 0;
-    for page in pages.filter(|page| page.is_file() && page.extension().is_some_and(|end| end == "md")) {
+    for page in
+        pages.filter(|page| page.is_file() && page.extension().is_some_and(|end| end == "md"))
+    {
         let text = fs::read_to_string(&page).unwrap().replace("\r\n", "\n");
         for block in text.split("```rhai\n").skip(1) {
             let script = block.split("```").next().unwrap();
             // Only a script that reads the repository's files runs there, so that none is written there.
             let reads_ours = script.contains("examples/") || script.contains("tests/");
-            let outcome = if reads_ours { eval(script) } else { Folder::new().eval(script) };
-            assert_eq!(outcome.code, Some(0), "in {}:\n{script}\n{}", page.display(), outcome.stderr);
+            let outcome = if reads_ours {
+                eval(script)
+            } else {
+                Folder::new().eval(script)
+            };
+            assert_eq!(
+                outcome.code,
+                Some(0),
+                "in {}:\n{script}\n{}",
+                page.display(),
+                outcome.stderr
+            );
             count += 1;
         }
     }
@@ -30,10 +45,16 @@ fn the_reference_page_is_up_to_date() {
     let path = root().join("docs/script-reference.md");
     let page = fs::read_to_string(&path).unwrap().replace("\r\n", "\n");
     let (manual, _) = page.split_once(REFERENCE_MARK).unwrap();
-    let current = format!("{manual}{REFERENCE_MARK}{}", nnscript::command::manual::reference());
+    let current = format!(
+        "{manual}{REFERENCE_MARK}{}",
+        nnscript::command::manual::reference()
+    );
     if std::env::var_os("UPDATE_DOCS").is_some() {
         fs::write(path, current).unwrap();
     } else {
-        assert!(page == current, "the page is stale: run UPDATE_DOCS=1 cargo test reference");
+        assert!(
+            page == current,
+            "the page is stale: run UPDATE_DOCS=1 cargo test reference"
+        );
     }
 }

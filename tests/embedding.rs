@@ -26,7 +26,14 @@ unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises.
         let block = unsafe { System.alloc(layout) };
-        HELD.set(HELD.get() + if block.is_null() { 0 } else { layout.size() as isize });
+        HELD.set(
+            HELD.get()
+                + if block.is_null() {
+                    0
+                } else {
+                    layout.size() as isize
+                },
+        );
         ALLOCATED.set(ALLOCATED.get().wrapping_add(layout.size()));
         block
     }
@@ -63,25 +70,38 @@ fn runner() -> (Engine, Runner) {
 #[track_caller]
 fn assert_ends(runner: &Runner, script: &str, cause: Cause, phrase: &str) {
     let error = runner.run("user", script).expect_err(script);
-    assert!(error.cause() == cause && error.message().contains(phrase), "{script} gave {error:?}");
+    assert!(
+        error.cause() == cause && error.message().contains(phrase),
+        "{script} gave {error:?}"
+    );
 }
 
 #[test]
 fn however_a_run_ends_its_tensors_are_freed_and_the_host_is_let_go() {
-    let (engine, host) = (Engine::cpu(), Recorder::default());
+    let engine = Engine::cpu();
+    let host = Recorder::default();
     let runner = Runner::new(&engine, host.clone());
     let cycle = "let m = #{ t: ones([9]) }; m.f = || m;";
 
-    runner.run("fine", &format!("{cycle} print(memory().rss_bytes == ());")).unwrap();
-    let error = runner.run("failing", &format!("{cycle}\nassert(false, \"no\");")).unwrap_err();
+    runner
+        .run("fine", &format!("{cycle} print(memory().rss_bytes == ());"))
+        .unwrap();
+    let error = runner
+        .run("failing", &format!("{cycle}\nassert(false, \"no\");"))
+        .unwrap_err();
     assert_eq!(
         (error.cause(), error.message(), error.location()),
         (Cause::Script, "no", Some(("failing", 2)))
     );
-    let error = runner.run("endless", &format!("{cycle} print(\"stop\"); loop {{}}")).unwrap_err();
+    let error = runner
+        .run("endless", &format!("{cycle} print(\"stop\"); loop {{}}"))
+        .unwrap_err();
     assert_eq!(error.cause(), Cause::Cancelled);
 
-    assert_eq!((engine.memory().tensors, engine.memory().peak_bytes), (0, 36));
+    assert_eq!(
+        (engine.memory().tensors, engine.memory().peak_bytes),
+        (0, 36)
+    );
     assert_eq!(*host.0.borrow(), ["true", "stop"]);
     drop(runner);
     assert_eq!(Rc::strong_count(&host.0), 1);
@@ -113,19 +133,28 @@ fn no_run_leaves_a_byte_on_the_heap() {
 fn tensors_and_models_pass_both_ways_and_only_what_is_handed_back_stays() {
     let (engine, runner) = runner();
     let x = engine.ones([2, 3], DType::F32).unwrap();
-    let given = Model::sequential(&engine, [3]).add(Dense::new(2)).build().unwrap();
+    let given = Model::sequential(&engine, [3])
+        .add(Dense::new(2))
+        .build()
+        .unwrap();
     let expected = given.predict(&x).unwrap().to_vec::<f32>().unwrap();
     let before = engine.memory().bytes;
 
-    let variables =
-        Map::from([("x".into(), Dynamic::from(x.clone())), ("base".into(), Dynamic::from(given.clone()))]);
-    let script = "let m = #{ junk: ones([999]) }; m.f = || m; let y = base.predict(x) * 2; let f = || y;
+    let variables = Map::from([
+        ("x".into(), Dynamic::from(x.clone())),
+        ("base".into(), Dynamic::from(given.clone())),
+    ]);
+    let script =
+        "let m = #{ junk: ones([999]) }; m.f = || m; let y = base.predict(x) * 2; let f = || y;
         #{ y: y, model: Sequential([Input([3]), base, Lambda(|t| t * 2)]) }";
-    let mut result = runner.eval("user", script, variables).unwrap().cast::<Map>();
+    let mut result = runner
+        .eval("user", script, variables)
+        .unwrap()
+        .cast::<Map>();
     assert_eq!(engine.memory().bytes, before + 16);
 
-    let (y, model) =
-        (result.remove("y").unwrap().cast::<Tensor>(), result.remove("model").unwrap().cast::<Model>());
+    let y = result.remove("y").unwrap().cast::<Tensor>();
+    let model = result.remove("model").unwrap().cast::<Model>();
     let doubled: Vec<f32> = expected.iter().map(|value| value * 2.0).collect();
     assert_eq!(y.to_vec::<f32>().unwrap(), doubled);
     assert_eq!(model.predict(&x).unwrap().to_vec::<f32>().unwrap(), doubled);
@@ -133,14 +162,20 @@ fn tensors_and_models_pass_both_ways_and_only_what_is_handed_back_stays() {
 
 #[test]
 fn a_host_reads_and_writes_the_model_files_that_scripts_do() {
-    let ((engine, runner), folder) = (runner(), Folder::new());
+    let (engine, runner) = runner();
+    let folder = Folder::new();
     let desktop = crate::harness::root().join("examples/microcontroller/desktop.rhai");
-    folder.run(&[desktop.to_str().unwrap(), "model=first.safetensors"]).succeeds();
+    folder
+        .run(&[desktop.to_str().unwrap(), "model=first.safetensors"])
+        .succeeds();
     let model = nnscript::load_model(&engine, folder.path("first.safetensors")).unwrap();
     nnscript::save_model(&model, folder.path("second.safetensors")).unwrap();
 
     let script = "load_model(\"second.safetensors\").predict([[0.1, -2.0, 0.3]]).argmax().item()";
-    let axis = runner.files(Files::Within(folder.path(""))).eval("user", script, Map::new()).unwrap();
+    let axis = runner
+        .files(Files::Within(folder.path("")))
+        .eval("user", script, Map::new())
+        .unwrap();
     assert_eq!(axis.as_int(), Ok(1));
     let error = nnscript::load_model(&engine, folder.path("absent")).unwrap_err();
     assert_eq!(error.kind(), nnscript_core::ErrorKind::File);
@@ -149,8 +184,13 @@ fn a_host_reads_and_writes_the_model_files_that_scripts_do() {
 #[test]
 fn a_model_whose_closure_was_never_recorded_says_so_after_the_run() {
     let (engine, runner) = runner();
-    let model = runner.eval("user", "Sequential([Lambda(|x| x * 2)])", Map::new()).unwrap().cast::<Model>();
-    let error = model.predict(&engine.ones([1, 2], DType::F32).unwrap()).unwrap_err();
+    let model = runner
+        .eval("user", "Sequential([Lambda(|x| x * 2)])", Map::new())
+        .unwrap()
+        .cast::<Model>();
+    let error = model
+        .predict(&engine.ones([1, 2], DType::F32).unwrap())
+        .unwrap_err();
     assert!(error.message().contains("no longer running"), "{error}");
 }
 
@@ -163,12 +203,17 @@ fn a_host_adds_functions_and_types_but_cannot_displace_the_limits() {
         let engine = engine.clone();
         rhai.register_type_with_name::<Sensor>("Sensor")
             .register_fn("sensor", move |level: f64| Sensor(engine.clone(), level))
-            .register_fn("read", |sensor: Sensor| sensor.0.full([2], sensor.1, DType::F32).unwrap())
+            .register_fn("read", |sensor: Sensor| {
+                sensor.0.full([2], sensor.1, DType::F32).unwrap()
+            })
             .register_fn("sum", |sensor: Sensor| sensor.1)
             .on_progress(|_| None);
     });
     let script = "let s = sensor(1.5); `${type_of(s)} ${s.read().sum().item()} ${s.sum()}`";
-    assert_eq!(runner.eval("user", script, Map::new()).unwrap().to_string(), "Sensor 3.0 1.5");
+    assert_eq!(
+        runner.eval("user", script, Map::new()).unwrap().to_string(),
+        "Sensor 3.0 1.5"
+    );
     assert_ends(&runner, "loop {}", Cause::Limit, "1000 operations");
 }
 
@@ -185,7 +230,12 @@ fn the_budget_covers_loops_callbacks_batches_and_sleep_and_cannot_be_caught() {
     ] {
         assert_ends(&runner, &script, Cause::Limit, "budget of 300 operations");
     }
-    runner.run("user", &format!("{SMALL_MODEL} model.fit(x, y, #{{ epochs: 10 }});")).unwrap();
+    runner
+        .run(
+            "user",
+            &format!("{SMALL_MODEL} model.fit(x, y, #{{ epochs: 10 }});"),
+        )
+        .unwrap();
 }
 
 #[test]
@@ -206,9 +256,19 @@ fn a_huge_allocation_of_any_kind_is_an_error() {
     ] {
         assert_ends(&limited, script, Cause::Limit, "8.0 MB of memory");
     }
-    assert_ends(&runner, "let a = []; a.pad(100000000000000000, 0);", Cause::Script, "out of memory");
+    assert_ends(
+        &runner,
+        "let a = []; a.pad(100000000000000000, 0);",
+        Cause::Script,
+        "out of memory",
+    );
     engine.set_memory_limit(Some(1_000_000));
-    assert_ends(&runner, "ones([1000, 1000, 1000])", Cause::Script, "1.0 MB limit");
+    assert_ends(
+        &runner,
+        "ones([1000, 1000, 1000])",
+        Cause::Script,
+        "1.0 MB limit",
+    );
     assert_eq!(engine.memory().bytes, 0);
 }
 
@@ -217,9 +277,18 @@ fn the_functions_that_are_weighed_first_still_do_what_rhais_do() {
     let script = r#"let a = [1]; a.pad(3, [2]); let b = blob(2, 7); b.pad(3, 1); let s = "aé"; s.pad(4, 'x');
         s.pad(7, "yz"); s.replace("x", "--"); s.replace('é', "ee"); let c = [[0]]; c[0].pad(2, 1); a.pad(-1, 0);
         let f = || s; s.replace("--", "+"); `${a} ${b} ${blob(1)} ${s} ${c} ${#{ k: a }.to_json()}`"#;
-    let (runner, expected) = (runner().1, nnscript::rhai::Engine::new().eval::<String>(script).unwrap());
-    assert_eq!(runner.eval("user", script, Map::new()).unwrap().to_string(), expected);
-    for script in ["const A = []; A.pad(1, 0);", "const S = \"\"; S.pad(1, 'x');"] {
+    let runner = runner().1;
+    let expected = nnscript::rhai::Engine::new()
+        .eval::<String>(script)
+        .unwrap();
+    assert_eq!(
+        runner.eval("user", script, Map::new()).unwrap().to_string(),
+        expected
+    );
+    for script in [
+        "const A = []; A.pad(1, 0);",
+        "const S = \"\"; S.pad(1, 'x');",
+    ] {
         assert_ends(&runner, script, Cause::Script, "constant");
     }
 }
@@ -237,7 +306,14 @@ fn runaway_recursion_is_an_error_on_a_small_stack() {
         ] {
             assert_ends(&runner, &script, Cause::Limit, "nested");
         }
-        for (open, close) in [("(", ")"), ("[", "]"), ("{", "}"), ("#{a:", "}"), ("abs(", ")"), ("|| ", "")] {
+        for (open, close) in [
+            ("(", ")"),
+            ("[", "]"),
+            ("{", "}"),
+            ("#{a:", "}"),
+            ("abs(", ")"),
+            ("|| ", ""),
+        ] {
             assert_ends(
                 &runner,
                 &format!("{}1{}", open.repeat(5000), close.repeat(5000)),
@@ -245,9 +321,16 @@ fn runaway_recursion_is_an_error_on_a_small_stack() {
                 "nested",
             );
         }
-        runner.run("user", "fn f(n) { if n > 0 { f(n - 1) } } f(10)").unwrap();
+        runner
+            .run("user", "fn f(n) { if n > 0 { f(n - 1) } } f(10)")
+            .unwrap();
     };
-    std::thread::Builder::new().stack_size(1 << 20).spawn(check).unwrap().join().unwrap();
+    std::thread::Builder::new()
+        .stack_size(1 << 20)
+        .spawn(check)
+        .unwrap()
+        .join()
+        .unwrap();
 }
 
 #[test]
@@ -266,33 +349,51 @@ fn another_thread_cancels_inside_fit_and_the_engine_works_afterwards() {
             self.0.load(Relaxed)
         }
     }
-    let (engine, cancelled, (sender, epochs)) =
-        (Engine::cpu(), Arc::new(AtomicBool::new(false)), mpsc::channel());
+    let engine = Engine::cpu();
+    let cancelled = Arc::new(AtomicBool::new(false));
+    let (sender, epochs) = mpsc::channel();
     let runner = Runner::new(&engine, Watched(Arc::clone(&cancelled), sender));
     let canceller =
         std::thread::spawn(move || cancelled.store(epochs.iter().any(|epoch| epoch == 3), Relaxed));
-    let endless = format!("{SMALL_MODEL} try {{ model.fit(x, y, #{{ epochs: 1000000000 }}); }} catch {{}}");
+    let endless =
+        format!("{SMALL_MODEL} try {{ model.fit(x, y, #{{ epochs: 1000000000 }}); }} catch {{}}");
     assert_ends(&runner, &endless, Cause::Cancelled, "interrupted");
     canceller.join().unwrap();
 
     assert_eq!(engine.memory().bytes, 0);
-    let model = Model::sequential(&engine, [1]).add(Dense::new(1)).build().unwrap();
-    model.predict(&engine.ones([1, 1], DType::F32).unwrap()).unwrap();
+    let model = Model::sequential(&engine, [1])
+        .add(Dense::new(1))
+        .build()
+        .unwrap();
+    model
+        .predict(&engine.ones([1, 1], DType::F32).unwrap())
+        .unwrap();
 }
 
 /// A call for each parameter in the reference that names a file, with `PATH` in that place.
 fn calls_that_take_a_path() -> Vec<String> {
     let is_path = |name: &str| {
-        ["path", "dir", "directory", "filename", "folder", "journal"].iter().any(|end| name.ends_with(end))
+        ["path", "dir", "directory", "filename", "folder", "journal"]
+            .iter()
+            .any(|end| name.ends_with(end))
     };
     let mut calls = Vec::new();
-    for usage in
-        nnscript::command::manual::reference().lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next())
+    for usage in nnscript::command::manual::reference()
+        .lines()
+        .filter_map(|line| line.strip_prefix("| `")?.split('`').next())
     {
-        let Some((name, parameters)) = usage.strip_suffix(')').and_then(|usage| usage.split_once('(')) else {
+        let Some((name, parameters)) = usage
+            .strip_suffix(')')
+            .and_then(|usage| usage.split_once('('))
+        else {
             continue;
         };
-        let positional = parameters.split("#{").next().unwrap().split(", ").filter(|text| !text.is_empty());
+        let positional = parameters
+            .split("#{")
+            .next()
+            .unwrap()
+            .split(", ")
+            .filter(|text| !text.is_empty());
         let needed = positional.filter_map(|text| match text.split(" = ").next().unwrap() {
             name if is_path(name) => Some("PATH"),
             name => (name == text).then_some(name),
@@ -307,23 +408,43 @@ fn calls_that_take_a_path() -> Vec<String> {
 
 #[test]
 fn no_file_is_touched_unless_granted() {
-    let folder = Folder::new().with("lib.rhai", "fn f() { 1 }").with("inside/keep", "");
+    let folder = Folder::new()
+        .with("lib.rhai", "fn f() { 1 }")
+        .with("inside/keep", "");
     let setup = format!(
         "{SMALL_MODEL} let table = Table(#{{ a: [1] }}); let value = x; let t = x; let history = #{{ loss: [1.0] }};
         let image = zeros([2, 2, 3]); let text = \"\";"
     );
     let mut calls = calls_that_take_a_path();
-    assert!(calls.iter().any(|call| call == "model.save(PATH)"), "{calls:?}");
-    calls.extend(["import PATH as lib", "assert_no_leak(3, |round| 1, #{ plot: PATH })"].map(str::to_owned));
+    assert!(
+        calls.iter().any(|call| call == "model.save(PATH)"),
+        "{calls:?}"
+    );
+    calls.extend(
+        [
+            "import PATH as lib",
+            "assert_no_leak(3, |round| 1, #{ plot: PATH })",
+        ]
+        .map(str::to_owned),
+    );
 
     let path = format!("{:?}", folder.path("lib.rhai"));
-    let (refused, confined) = (runner().1, runner().1.files(Files::Within(folder.path("inside"))));
+    let refused = runner().1;
+    let confined = runner().1.files(Files::Within(folder.path("inside")));
     for call in calls {
         let script = format!("{setup} {};", call.replace("PATH", &path));
-        assert_ends(&refused, &script, Cause::Script, "does not let scripts use files");
+        assert_ends(
+            &refused,
+            &script,
+            Cause::Script,
+            "does not let scripts use files",
+        );
         assert_ends(&confined, &script, Cause::Script, "outside the folder");
     }
-    assert_eq!(std::fs::read_to_string(folder.path("lib.rhai")).unwrap(), "fn f() { 1 }");
+    assert_eq!(
+        std::fs::read_to_string(folder.path("lib.rhai")).unwrap(),
+        "fn f() { 1 }"
+    );
 }
 
 #[test]
@@ -337,17 +458,32 @@ fn a_granted_folder_is_where_paths_start_and_end() {
         .with("user/b.rhai", "export const N = 10;")
         .with("user-other/t.csv", "a\n1\n");
     let host = Recorder::default();
-    let runner = Runner::new(&Engine::cpu(), host.clone()).files(Files::Within(folder.path("user")));
-    runner.run("user", "write_csv(\"t.csv\", Table(#{ a: [1, 2] })); import \"main\" as main;").unwrap();
+    let runner =
+        Runner::new(&Engine::cpu(), host.clone()).files(Files::Within(folder.path("user")));
+    runner
+        .run(
+            "user",
+            "write_csv(\"t.csv\", Table(#{ a: [1, 2] })); import \"main\" as main;",
+        )
+        .unwrap();
     runner.run_file(folder.path("user/main.rhai")).unwrap();
     assert_eq!(*host.0.borrow(), ["12", "12"]);
 
     #[cfg(unix)]
     {
         std::os::unix::fs::symlink(folder.path("user-other"), folder.path("user/link")).unwrap();
-        assert_ends(&runner, "read_csv(\"link/t.csv\")", Cause::Script, "outside the folder");
+        assert_ends(
+            &runner,
+            "read_csv(\"link/t.csv\")",
+            Cause::Script,
+            "outside the folder",
+        );
     }
-    for path in ["../user-other/t.csv", "parts/../../new.csv", "absent/../../new.csv"] {
+    for path in [
+        "../user-other/t.csv",
+        "parts/../../new.csv",
+        "absent/../../new.csv",
+    ] {
         assert_ends(
             &runner,
             &format!("write_csv({path:?}, Table(#{{ a: [1] }}))"),
@@ -365,14 +501,26 @@ fn a_session_keeps_variables_functions_and_imports_and_frees_what_is_shadowed() 
     let mut eval = |script: &str| session.eval("line", script).map(|value| value.to_string());
     eval("import \"lib\" as lib; fn next(n) { n + 1 } let n = 1; let add = || n += 1;").unwrap();
     eval("let t = ones([100]); throw 1;").unwrap_err();
-    assert_eq!(eval("add.call(); lib::twice(next(n)) + t.len()").unwrap(), "106");
+    assert_eq!(
+        eval("add.call(); lib::twice(next(n)) + t.len()").unwrap(),
+        "106"
+    );
     eval("let t = ones([2]);").unwrap();
-    assert_eq!((engine.memory().bytes, eval("add.call(); n").unwrap().as_str()), (8, "3"));
+    assert_eq!(
+        (
+            engine.memory().bytes,
+            eval("add.call(); n").unwrap().as_str()
+        ),
+        (8, "3")
+    );
 
     eval(SMALL_MODEL).unwrap();
     eval("let watch = LambdaCallback(#{ on_epoch_end: |epoch, logs| model.predict(x) });").unwrap();
     eval("model.fit(x, y, #{ callbacks: [watch] })").unwrap();
-    assert_eq!(eval("\nnothing()").unwrap_err().location(), Some(("line", 2)));
+    assert_eq!(
+        eval("\nnothing()").unwrap_err().location(),
+        Some(("line", 2))
+    );
     drop(session);
     assert_eq!(engine.memory().bytes, 0);
 }

@@ -4,8 +4,10 @@ use crate::harness::{Folder, SMALL_MODEL, assert_errors, assert_prints, eval};
 
 #[test]
 fn an_error_shows_the_file_the_line_with_a_caret_and_what_to_do() {
-    let folder =
-        Folder::new().with("main.rhai", "fn make() {\n\tones([2], #{ dtpye: \"bool\" })\n}\nmake();");
+    let folder = Folder::new().with(
+        "main.rhai",
+        "fn make() {\n\tones([2], #{ dtpye: \"bool\" })\n}\nmake();",
+    );
     let expected = "\
 error: ones has no option dtpye
  --> main.rhai:2:2
@@ -20,7 +22,12 @@ error: ones has no option dtpye
 
 #[test]
 fn a_syntax_error_stops_the_script_before_it_starts() {
-    assert_eq!(eval("print(1);\nlet x = (1 + ;").fails(&["--> -e:2:14"]).stdout, "");
+    assert_eq!(
+        eval("print(1);\nlet x = (1 + ;")
+            .fails(&["--> -e:2:14"])
+            .stdout,
+        ""
+    );
 }
 
 #[test]
@@ -37,7 +44,12 @@ fn errors_can_be_caught_by_kind() {
         (caught("assert(false, \"no\")"), "assertion 5 true"),
         (caught("ones([1 << 50])"), "out_of_memory 6 true"),
     ];
-    assert_prints("", &cases.each_ref().map(|(code, expected)| (code.as_str(), *expected)));
+    assert_prints(
+        "",
+        &cases
+            .each_ref()
+            .map(|(code, expected)| (code.as_str(), *expected)),
+    );
 }
 
 #[test]
@@ -47,13 +59,22 @@ fn a_wrong_argument_gets_the_functions_usage() {
         &[
             (
                 "zeros(\"big\")",
-                &["not the string \"big\"", "the usage is zeros(shape, #{ dtype: \"float32\" })"],
+                &[
+                    "not the string \"big\"",
+                    "the usage is zeros(shape, #{ dtype: \"float32\" })",
+                ],
             ),
             ("zeros()", &["zeros needs shape", "zeros(shape"]),
             ("zeros(2, 3)", &["too many arguments", "zeros(shape"]),
             ("zeros([2], #{ shape: [3] })", &["given shape twice"]),
             ("x.reshape(1, 2, 3, 4, 5, 6, 7, 8)", &["t.reshape(shape)"]),
-            ("x.fit(y)", &["fit cannot be called on a tensor of float32 [16, 3]", "model.fit("]),
+            (
+                "x.fit(y)",
+                &[
+                    "fit cannot be called on a tensor of float32 [16, 3]",
+                    "model.fit(",
+                ],
+            ),
             ("x.shape()", &["the usage is t.shape"]),
             ("x.item", &["the usage is t.item()"]),
             ("datasets::mnist(1)", &["datasets::mnist(dir)"]),
@@ -75,7 +96,10 @@ fn an_unknown_name_gets_the_nearest_one() {
             ("model.layer", &["did you mean layers?"]),
             ("Dense(3, #{ activaton: \"relu\" })", &["activation"]),
             ("datasets::mnits(\".\")", &["did you mean datasets::mnist?"]),
-            ("model.fit(x, y, #{ verbose: 0 }).accuracy", &["no key \"accuracy\""]),
+            (
+                "model.fit(x, y, #{ verbose: 0 }).accuracy",
+                &["no key \"accuracy\""],
+            ),
         ],
     );
 }
@@ -85,7 +109,10 @@ fn what_is_not_built_says_so() {
     assert_errors(
         SMALL_MODEL,
         &[
-            ("TextVectorization()", &["TextVectorization is not implemented"]),
+            (
+                "TextVectorization()",
+                &["TextVectorization is not implemented"],
+            ),
             (
                 "model.compile(#{ optimizer: \"sgd\", loss: \"mse\", jit_compile: true })",
                 &["jit_compile is not implemented"],
@@ -118,5 +145,9 @@ fn a_failed_script_leaves_nothing_alive() {
 fn a_scripts_text_cannot_drive_the_terminal_or_flood_it() {
     let script = format!("let a = [{}]; throw \"\x1b[2J\";", "0, ".repeat(2000));
     let outcome = eval(&script).fails(&["^^^^^"]);
-    assert!(!outcome.stderr.contains('\x1b') && outcome.stderr.len() < 500, "{}", outcome.stderr);
+    assert!(
+        !outcome.stderr.contains('\x1b') && outcome.stderr.len() < 500,
+        "{}",
+        outcome.stderr
+    );
 }

@@ -20,11 +20,18 @@ fn a_keras_file_predicts_and_goes_on_training_as_in_keras() {
             print(model.fit(x, keras.y, #{{ epochs: 2, shuffle: false }}).keys());
             assert_close(model.predict(x), keras.after, #{{ atol: 1e-5 }});"#
         );
-        assert!(!eval(&script).prints(r#"["accuracy", "loss"]"#).stderr.contains("warning"));
+        assert!(
+            !eval(&script)
+                .prints(r#"["accuracy", "loss"]"#)
+                .stderr
+                .contains("warning")
+        );
     }
     let shown = run(&["inspect", KERAS]).succeeds().stdout;
     assert!(
-        ["saved by Keras 3.16", "kind (Dense)", "Optimizer: SGD"].iter().all(|it| shown.contains(it)),
+        ["saved by Keras 3.16", "kind (Dense)", "Optimizer: SGD"]
+            .iter()
+            .all(|it| shown.contains(it)),
         "{shown}"
     );
     let script = format!(
@@ -38,10 +45,19 @@ fn repacked(changed: &str, change: impl Fn(Vec<u8>) -> Vec<u8>) -> Folder {
     let mut archive = zip::ZipArchive::new(fs::File::open(root().join(KERAS)).unwrap()).unwrap();
     let mut writer = zip::ZipWriter::new(Cursor::new(Vec::new()));
     for index in 0..archive.len() {
-        let (mut entry, mut bytes) = (archive.by_index(index).unwrap(), Vec::new());
+        let mut entry = archive.by_index(index).unwrap();
+        let mut bytes = Vec::new();
         entry.read_to_end(&mut bytes).unwrap();
-        writer.start_file(entry.name(), SimpleFileOptions::default()).unwrap();
-        writer.write_all(&if entry.name() == changed { change(bytes) } else { bytes }).unwrap();
+        writer
+            .start_file(entry.name(), SimpleFileOptions::default())
+            .unwrap();
+        writer
+            .write_all(&if entry.name() == changed {
+                change(bytes)
+            } else {
+                bytes
+            })
+            .unwrap();
     }
     Folder::new().with("m.keras", writer.finish().unwrap().into_inner())
 }
@@ -55,7 +71,12 @@ fn with_config(change: impl Fn(&mut Json)) -> Folder {
 }
 
 fn layer<'a>(config: &'a mut Json, name: &str) -> &'a mut Json {
-    config["config"]["layers"].as_array_mut().unwrap().iter_mut().find(|layer| layer["name"] == name).unwrap()
+    config["config"]["layers"]
+        .as_array_mut()
+        .unwrap()
+        .iter_mut()
+        .find(|layer| layer["name"] == name)
+        .unwrap()
 }
 
 const LOAD: &str = "load_model(\"m.keras\")";
@@ -66,7 +87,11 @@ fn what_a_keras_file_needs_and_we_lack_is_named() {
         layer(config, "kind")["class_name"] = json!("EinsumDense");
         layer(config, "sequential")["config"]["layers"][1]["class_name"] = json!("Lambda");
     });
-    two_layers.eval(LOAD).fails(&["cannot read m.keras", "lacks: EinsumDense, Lambda", "never run"]);
+    two_layers.eval(LOAD).fails(&[
+        "cannot read m.keras",
+        "lacks: EinsumDense, Lambda",
+        "never run",
+    ]);
     for (key, value, phrase) in [
         ("/module", json!("my_layers"), "lacks: Dense"),
         (
@@ -74,9 +99,21 @@ fn what_a_keras_file_needs_and_we_lack_is_named() {
             json!({ "class_name": "MaxNorm" }),
             "kernel_constraint = \"MaxNorm\" is not",
         ),
-        ("/config/activation", json!("hard_silu"), "\"hard_silu\" is unknown or not implemented"),
-        ("/config/dtype", json!("int8_from_float32"), "\"int8_from_float32\" is not implemented"),
-        ("/inbound_nodes/0/kwargs", json!({ "gain": 2 }), "calling it with \"gain\""),
+        (
+            "/config/activation",
+            json!("hard_silu"),
+            "\"hard_silu\" is unknown or not implemented",
+        ),
+        (
+            "/config/dtype",
+            json!("int8_from_float32"),
+            "\"int8_from_float32\" is not implemented",
+        ),
+        (
+            "/inbound_nodes/0/kwargs",
+            json!({ "gain": 2 }),
+            "calling it with \"gain\"",
+        ),
     ] {
         with_config(|config| *layer(config, "kind").pointer_mut(key).unwrap() = value.clone())
             .eval(LOAD)
@@ -90,11 +127,17 @@ fn what_a_keras_file_needs_and_we_lack_is_named() {
         layer(config, "add")["inbound_nodes"][0]["args"][0][0]["config"]["keras_history"][0] =
             json!("embedding");
     });
-    residual.eval(LOAD).succeeds().says(&["Keras drops the mask", "\"multi_head_attention\""]);
+    residual
+        .eval(LOAD)
+        .succeeds()
+        .says(&["Keras drops the mask", "\"multi_head_attention\""]);
 
     let custom_loss =
         with_config(|config| config["compile_config"]["loss"] = json!({ "class_name": "Dice" }));
-    custom_loss.eval(LOAD).succeeds().says(&["left uncompiled", "\"Dice\" is not implemented"]);
+    custom_loss
+        .eval(LOAD)
+        .succeeds()
+        .says(&["left uncompiled", "\"Dice\" is not implemented"]);
 }
 
 #[test]
@@ -103,43 +146,73 @@ fn a_keras_file_that_is_damaged_or_of_another_kind_is_refused() {
     let mut flipped = good.clone();
     flipped[good.len() - 5000] ^= 1;
     let version = |number: &'static str| {
-        repacked("metadata.json", move |_| json!({ "keras_version": number }).to_string().into())
+        repacked("metadata.json", move |_| {
+            json!({ "keras_version": number }).to_string().into()
+        })
     };
     let own_input = |config: &mut Json| {
-        layer(config, "kind")["inbound_nodes"][0]["args"][0]["config"]["keras_history"][0] = json!("kind");
+        layer(config, "kind")["inbound_nodes"][0]["args"][0]["config"]["keras_history"][0] =
+            json!("kind");
     };
     for (folder, phrase) in [
-        (Folder::new().with("m.keras", &good[..good.len() / 2]), "not a whole zip archive"),
+        (
+            Folder::new().with("m.keras", &good[..good.len() / 2]),
+            "not a whole zip archive",
+        ),
         (Folder::new().with("m.keras", flipped), "checksum"),
-        (Folder::new().with("m.keras", b"\x89HDF\r\n\x1a\n and so on"), "save it as .keras"),
+        (
+            Folder::new().with("m.keras", b"\x89HDF\r\n\x1a\n and so on"),
+            "save it as .keras",
+        ),
         (version("2.15.0"), "only Keras 3's"),
         (version("4.0.0"), "only Keras 3's"),
-        (repacked("config.json", |_| b"[".repeat(100_000)), "nested more than 127 deep"),
-        (repacked("config.json", |_| b"[0,".repeat(2_000_000)), "the limit is 1000000"),
-        (repacked("config.json", |_| vec![b' '; 33_000_000]), "the limit is 32000000"),
-        (repacked("model.weights.h5", |bytes| bytes[..2000].into()), "model.weights.h5"),
-        (with_config(|config| layer(config, "kind")["config"]["units"] = json!(1u64 << 40)), "1099511627776"),
+        (
+            repacked("config.json", |_| b"[".repeat(100_000)),
+            "nested more than 127 deep",
+        ),
+        (
+            repacked("config.json", |_| b"[0,".repeat(2_000_000)),
+            "the limit is 1000000",
+        ),
+        (
+            repacked("config.json", |_| vec![b' '; 33_000_000]),
+            "the limit is 32000000",
+        ),
+        (
+            repacked("model.weights.h5", |bytes| bytes[..2000].into()),
+            "model.weights.h5",
+        ),
+        (
+            with_config(|config| layer(config, "kind")["config"]["units"] = json!(1u64 << 40)),
+            "1099511627776",
+        ),
         (
             with_config(|config| layer(config, "kind")["config"]["use_bias"] = json!(false)),
             "1 weights, but 2",
         ),
         (with_config(own_input), "depends on its own output"),
     ] {
-        folder.run(&["--memory-limit", "1MB", "-e", LOAD]).fails(&["cannot read m.keras", phrase]);
+        folder
+            .run(&["--memory-limit", "1MB", "-e", LOAD])
+            .fails(&["cannot read m.keras", phrase]);
     }
 }
 
 #[test]
 fn a_small_keras_file_cannot_claim_endless_work() {
     let doubled = |inner: Json, id: usize| {
-        let layers =
-            [inner, json!({ "module": "keras.layers", "class_name": "ReLU", "shared_object_id": id - 1 })];
+        let layers = [
+            inner,
+            json!({ "module": "keras.layers", "class_name": "ReLU", "shared_object_id": id - 1 }),
+        ];
         json!({ "module": "keras", "class_name": "Sequential", "shared_object_id": id, "config": { "layers": layers } })
     };
     let leaf = json!({ "module": "keras.layers", "class_name": "ReLU", "shared_object_id": 0 });
     let mut bomb = (1..30).fold(leaf, doubled);
     bomb["build_config"] = json!({ "input_shape": [null, 1] });
-    with_config(|config| *config = bomb.clone()).eval(LOAD).fails(&["more than 200000 steps"]);
+    with_config(|config| *config = bomb.clone())
+        .eval(LOAD)
+        .fails(&["more than 200000 steps"]);
 }
 
 fn contains(bytes: &[u8], part: &[u8]) -> bool {
@@ -169,8 +242,10 @@ fn an_onnx_file_has_the_models_names_weights_and_operators_and_no_training() {
         assert!(contains(&file, text.as_bytes()), "{text:?}");
     }
     assert!(
-        contains(&file, &[1.5f32.to_le_bytes(), (-2.25f32).to_le_bytes()].concat())
-            && !contains(&file, b"Random")
+        contains(
+            &file,
+            &[1.5f32.to_le_bytes(), (-2.25f32).to_le_bytes()].concat()
+        ) && !contains(&file, b"Random")
     );
 }
 
@@ -179,14 +254,22 @@ fn what_onnx_cannot_say_is_refused_and_nothing_is_written() {
     let folder = Folder::new();
     for (layers, phrase) in [
         ("Dense(1)", "start it with Input"),
-        ("Input([(), 2]), SimpleRNN(2, \"relu\")", "give the Input fixed sizes"),
-        ("Input([(), (), 1]), Resizing(4, 4)", "give the Input fixed sizes"),
+        (
+            "Input([(), 2]), SimpleRNN(2, \"relu\")",
+            "give the Input fixed sizes",
+        ),
+        (
+            "Input([(), (), 1]), Resizing(4, 4)",
+            "give the Input fixed sizes",
+        ),
     ] {
         folder
             .eval(&format!("Sequential([{layers}]).export_onnx(\"m.onnx\")"))
             .fails(&["cannot be exported", phrase]);
     }
-    folder.eval(&format!("{SMALL_MODEL} model.save(\"m.onnx\")")).fails(&["export_onnx"]);
+    folder
+        .eval(&format!("{SMALL_MODEL} model.save(\"m.onnx\")"))
+        .fails(&["export_onnx"]);
     assert!(!folder.path("m.onnx").exists());
 }
 
@@ -208,12 +291,16 @@ fn pytorch_weights_load_through_a_name_map_with_their_layouts_converted() {
     // PyTorch flattens to [1, 2, 10, 20], which its kernel makes 1 + 4 + 30 + 80.
     let script = r#"model.load_torch_weights("torch.safetensors", #{ names: names });
         print([model.predict([[[[1.0], [2.0]]]]).item(), model.weights[-2].name]);"#;
-    Folder::new().eval(&format!("{FROM_TORCH} {script}")).prints(r#"[115.25, "dense/kernel"]"#);
+    Folder::new()
+        .eval(&format!("{FROM_TORCH} {script}"))
+        .prints(r#"[115.25, "dense/kernel"]"#);
 
     let script = r#"let head = model.get_weights()[-2]; names.dense = ();
         model.load_torch_weights("torch.safetensors", #{ names: names, ignore: "fc" });
         assert_close(model.get_weights()[-2], head); print(model.get_weights()[0].flatten());"#;
-    Folder::new().eval(&format!("{FROM_TORCH} {script}")).prints("[ 1.0, 10.0]");
+    Folder::new()
+        .eval(&format!("{FROM_TORCH} {script}"))
+        .prints("[ 1.0, 10.0]");
 }
 
 #[test]
@@ -221,14 +308,23 @@ fn missing_unused_or_misshapen_pytorch_weights_are_an_error_that_changes_nothing
     for (change, phrases) in [
         (
             "names.remove(\"dense\");",
-            &["lacks \"dense.weight\", \"dense.bias\"", "no use for \"fc.bias\", \"fc.weight\""][..],
+            &[
+                "lacks \"dense.weight\", \"dense.bias\"",
+                "no use for \"fc.bias\", \"fc.weight\"",
+            ][..],
         ),
         ("names.dense = ();", &["no use for \"fc.bias\"", "ignore"]),
-        ("names.dence = \"fc\";", &["no such layer", "did you mean dense?"]),
+        (
+            "names.dence = \"fc\";",
+            &["no such layer", "did you mean dense?"],
+        ),
         ("ignore = \"f\";", &["ignore has \"f\""]),
         (
             "names.dense = \"features.conv\";",
-            &["\"features.conv.weight\" of shape [2, 1, 1, 1]", "kernel of shape [4, 1]"],
+            &[
+                "\"features.conv.weight\" of shape [2, 1, 1, 1]",
+                "kernel of shape [4, 1]",
+            ],
         ),
         (
             "model = Sequential([Input([1, 2, 1]), features, Flatten(), Normalization(#{ mean: [1, 2, 3, 4], variance: 1 }), model.layers[-1]]);",

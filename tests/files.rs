@@ -11,9 +11,16 @@ pub fn gzip(bytes: &[u8]) -> Vec<u8> {
 }
 
 fn safetensors(dtype: &str, shape: &str, data: &[u8]) -> Vec<u8> {
-    let header =
-        format!(r#"{{"t":{{"dtype":"{dtype}","shape":{shape},"data_offsets":[0,{}]}}}}"#, data.len());
-    [&(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat()
+    let header = format!(
+        r#"{{"t":{{"dtype":"{dtype}","shape":{shape},"data_offsets":[0,{}]}}}}"#,
+        data.len()
+    );
+    [
+        &(header.len() as u64).to_le_bytes(),
+        header.as_bytes(),
+        data,
+    ]
+    .concat()
 }
 
 fn load(contents: &[u8]) -> crate::harness::Outcome {
@@ -51,12 +58,17 @@ fn bad_safetensors_are_refused() {
 
 fn idx(shape: &[u32], data: &[u8]) -> Vec<u8> {
     let sizes = shape.iter().flat_map(|size| size.to_be_bytes());
-    [0, 0, 8, shape.len() as u8].into_iter().chain(sizes).chain(data.iter().copied()).collect()
+    [0, 0, 8, shape.len() as u8]
+        .into_iter()
+        .chain(sizes)
+        .chain(data.iter().copied())
+        .collect()
 }
 
 /// The same images for training, gzipped, and for testing, plain.
 pub fn idx_folder(shape: &[u32], images: &[u8], labels: &[u8]) -> Folder {
-    let (images, labels) = (idx(shape, images), idx(&shape[..1], labels));
+    let images = idx(shape, images);
+    let labels = idx(&shape[..1], labels);
     Folder::new()
         .with("train-images-idx3-ubyte.gz", gzip(&images))
         .with("train-labels-idx1-ubyte.gz", gzip(&labels))
@@ -76,12 +88,27 @@ fn mnist_has_keras_shapes_whether_gzipped_or_not() {
 #[test]
 fn load_reads_idx_of_every_type() {
     for (name, contents, expected) in [
-        ("a-idx2-ubyte.gz", gzip(&idx(&[1, 2], &[1, 255])), "uint8 [[1, 255]]"),
-        ("a.idx", b"\0\0\x0b\x01\0\0\0\x01\xff\xfe".to_vec(), "int32 [-2]"),
-        ("a.idx1-float", [&b"\0\0\x0d\x01\0\0\0\x01"[..], &1.5f32.to_be_bytes()].concat(), "float32 [1.5]"),
+        (
+            "a-idx2-ubyte.gz",
+            gzip(&idx(&[1, 2], &[1, 255])),
+            "uint8 [[1, 255]]",
+        ),
+        (
+            "a.idx",
+            b"\0\0\x0b\x01\0\0\0\x01\xff\xfe".to_vec(),
+            "int32 [-2]",
+        ),
+        (
+            "a.idx1-float",
+            [&b"\0\0\x0d\x01\0\0\0\x01"[..], &1.5f32.to_be_bytes()].concat(),
+            "float32 [1.5]",
+        ),
     ] {
         let script = format!("let t = load({name:?}); print(`${{t.dtype}} ${{t.to_array()}}`)");
-        Folder::new().with(name, contents).eval(&script).prints(expected);
+        Folder::new()
+            .with(name, contents)
+            .eval(&script)
+            .prints(expected);
     }
 }
 
@@ -89,10 +116,18 @@ fn load_reads_idx_of_every_type() {
 fn json_holds_plain_data() {
     let script = r#"save("a.json", #{ rate: 0.1, names: ["é", ()], best: inf, t: tensor([1, 2]) }); print(load("a.json"));
         save(#{ path: "b.JSON.gz", value: [true] }); print(load("b.JSON.gz")); print(load("wide.json"));"#;
-    let wide: Vec<u8> = "\u{feff}[\"é\"]".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let wide: Vec<u8> = "\u{feff}[\"é\"]"
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     let expected = r#"#{"best": inf, "names": ["é", ()], "rate": 0.1, "t": [1, 2]}"#;
-    Folder::new().with("wide.json", wide).eval(script).prints(&format!("{expected}\n[true]\n[\"é\"]"));
-    Folder::new().eval("save(\"a.json\", [|x| x])").fails(&["a closure cannot be stored"]);
+    Folder::new()
+        .with("wide.json", wide)
+        .eval(script)
+        .prints(&format!("{expected}\n[true]\n[\"é\"]"));
+    Folder::new()
+        .eval("save(\"a.json\", [|x| x])")
+        .fails(&["a closure cannot be stored"]);
 }
 
 #[test]
@@ -103,15 +138,23 @@ fn bad_json_is_refused() {
         (b"[NaN]".to_vec(), "write null"),
         (b"<!DOCTYPE html>".to_vec(), "a web page"),
         (b"[".repeat(100_000), "nested more than 127 deep"),
-        (gzip(&[b' '; 1_000_000]).repeat(2000), "more than the 32000000 bytes"),
+        (
+            gzip(&[b' '; 1_000_000]).repeat(2000),
+            "more than the 32000000 bytes",
+        ),
     ] {
         Folder::new()
             .with("a.json", contents)
             .eval("load(\"a.json\")")
             .fails(&["cannot read a.json", phrase]);
     }
-    let crowded = Folder::new().with("a.json", gzip(format!("[{}0]", "0,".repeat(100_000)).as_bytes()));
-    crowded.run(&["--memory-limit", "1MB", "-e", "load(\"a.json\")"]).fails(&["a.json: out of memory"]);
+    let crowded = Folder::new().with(
+        "a.json",
+        gzip(format!("[{}0]", "0,".repeat(100_000)).as_bytes()),
+    );
+    crowded
+        .run(&["--memory-limit", "1MB", "-e", "load(\"a.json\")"])
+        .fails(&["a.json: out of memory"]);
 }
 
 #[test]
@@ -120,23 +163,35 @@ fn bad_idx_files_are_refused() {
     for (contents, phrase) in [
         (Vec::new(), "no IDX header"),
         (b"<html>Not Found".to_vec(), "it is a web page"),
-        (idx(&[1, 1, 2], &[1]), "18 bytes in all, but it ends after 17"),
+        (
+            idx(&[1, 1, 2], &[1]),
+            "18 bytes in all, but it ends after 17",
+        ),
         (idx(&[1, 1, 2], &[1, 2, 3]), "more follows"),
         (idx(&[u32::MAX; 3], &[]), "claims"),
         (idx(&[2, 1, 1], &[1, 2]), "has 1 labels"),
         (zipped[..zipped.len() - 4].to_vec(), "cannot read"),
     ] {
         let folder = idx_folder(&[1, 1, 2], &[1, 2], &[0]).with("t10k-images-idx3-ubyte", contents);
-        folder.eval("datasets::mnist(\".\")").fails(&["t10k-images-idx3-ubyte", phrase]);
+        folder
+            .eval("datasets::mnist(\".\")")
+            .fails(&["t10k-images-idx3-ubyte", phrase]);
     }
-    Folder::new().eval("datasets::mnist(\".\")").fails(&["has no train-images", "dataset-fashion-mnist"]);
+    Folder::new()
+        .eval("datasets::mnist(\".\")")
+        .fails(&["has no train-images", "dataset-fashion-mnist"]);
 }
 
 /// Six batches of one image, whose label is the batch's number and whose planes are 1, 2 and 3.
 fn cifar_batches() -> Vec<(String, Vec<u8>)> {
-    let names = (1..=5).map(|number| format!("data_batch_{number}")).chain(["test_batch".to_owned()]);
+    let names = (1..=5)
+        .map(|number| format!("data_batch_{number}"))
+        .chain(["test_batch".to_owned()]);
     let record = |label| [&[label][..], &[1; 1024], &[2; 1024], &[3; 1024]].concat();
-    names.zip(1..).map(|(name, label)| (format!("cifar-10-batches-bin/{name}.bin"), record(label))).collect()
+    names
+        .zip(1..)
+        .map(|(name, label)| (format!("cifar-10-batches-bin/{name}.bin"), record(label)))
+        .collect()
 }
 
 fn archive(files: &[(String, Vec<u8>)]) -> Vec<u8> {
@@ -152,13 +207,22 @@ fn archive(files: &[(String, Vec<u8>)]) -> Vec<u8> {
 #[test]
 fn cifar10_is_channels_last_whether_packed_or_not() {
     let folder = Folder::new().with("packed/cifar-10-binary.tar.gz", archive(&cifar_batches()));
-    let folder = cifar_batches().into_iter().fold(folder, |folder, (name, bytes)| folder.with(&name, bytes));
-    for path in [".", "cifar-10-batches-bin", "packed", "packed/cifar-10-binary.tar.gz"] {
+    let folder = cifar_batches()
+        .into_iter()
+        .fold(folder, |folder, (name, bytes)| folder.with(&name, bytes));
+    for path in [
+        ".",
+        "cifar-10-batches-bin",
+        "packed",
+        "packed/cifar-10-binary.tar.gz",
+    ] {
         let script = format!(
             "let d = datasets::cifar10({path:?}); print(d.x_train.shape); print(d.x_test[[0, 31, 31]].to_array());
             print(d.y_train.to_array() + d.y_test.to_array());"
         );
-        folder.eval(&script).prints("[5, 32, 32, 3]\n[1, 2, 3]\n[[1], [2], [3], [4], [5], [6]]");
+        folder
+            .eval(&script)
+            .prints("[5, 32, 32, 3]\n[1, 2, 3]\n[[1], [2], [3], [4], [5], [6]]");
     }
 }
 
@@ -167,11 +231,18 @@ fn missing_or_bad_cifar10_says_where_to_get_it() {
     let whole = archive(&cifar_batches());
     let mut short = cifar_batches();
     short[2].1.pop();
-    for bad in [&whole[..whole.len() / 2], &archive(&cifar_batches()[1..]), &archive(&short), &[b'x'; 2000]] {
+    for bad in [
+        &whole[..whole.len() / 2],
+        &archive(&cifar_batches()[1..]),
+        &archive(&short),
+        &[b'x'; 2000],
+    ] {
         Folder::new()
             .with("c.tar.gz", bad)
             .eval("datasets::cifar10(\"c.tar.gz\")")
             .fails(&["c.tar.gz", "https://"]);
     }
-    Folder::new().eval("datasets::cifar10(\"nowhere\")").fails(&["no CIFAR-10 at nowhere", "https://"]);
+    Folder::new()
+        .eval("datasets::cifar10(\"nowhere\")")
+        .fails(&["no CIFAR-10 at nowhere", "https://"]);
 }

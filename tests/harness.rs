@@ -15,19 +15,27 @@ pub const SMALL_MODEL: &str = "let x = random_normal([16, 3]); let y = x.matmul(
 /// The repository. `NNSCRIPT_TEST_ROOT` and `NNSCRIPT_TEST_BINARY` let tests that were built elsewhere run here.
 pub fn root() -> &'static Path {
     static GIVEN: LazyLock<Option<OsString>> = LazyLock::new(|| var_os("NNSCRIPT_TEST_ROOT"));
-    GIVEN.as_ref().map_or(Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap(), Path::new)
+    GIVEN.as_ref().map_or(
+        Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap(),
+        Path::new,
+    )
 }
 
 /// The command, on the device that `NNSCRIPT_TEST_DEVICE` names if that is set.
 pub fn nnscript() -> Command {
     let mut command = bare_nnscript();
-    command.args(var_os("NNSCRIPT_TEST_DEVICE").into_iter().flat_map(|device| ["--device".into(), device]));
+    command.args(
+        var_os("NNSCRIPT_TEST_DEVICE")
+            .into_iter()
+            .flat_map(|device| ["--device".into(), device]),
+    );
     command
 }
 
 pub fn bare_nnscript() -> Command {
-    let mut command =
-        Command::new(var_os("NNSCRIPT_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_nnscript").into()));
+    let mut command = Command::new(
+        var_os("NNSCRIPT_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_nnscript").into()),
+    );
     command.current_dir(root());
     command
 }
@@ -44,9 +52,17 @@ pub fn eval(script: &str) -> Outcome {
 /// Checks what each expression prints, after `setup`.
 #[track_caller]
 pub fn assert_prints(setup: &str, cases: &[(&str, &str)]) {
-    let prints: String = cases.iter().map(|(expression, _)| format!("print({expression});\n")).collect();
+    let prints: String = cases
+        .iter()
+        .map(|(expression, _)| format!("print({expression});\n"))
+        .collect();
     let outcome = eval(&format!("{setup}\n{prints}")).succeeds();
-    assert_eq!(outcome.stdout.lines().count(), cases.len(), "{}", outcome.stdout);
+    assert_eq!(
+        outcome.stdout.lines().count(),
+        cases.len(),
+        "{}",
+        outcome.stdout
+    );
     for ((expression, expected), printed) in cases.iter().zip(outcome.stdout.lines()) {
         assert_eq!(printed, *expected, "for {expression}");
     }
@@ -71,12 +87,22 @@ impl Outcome {
     pub fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
-        Self { code: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+        Self {
+            code: output.status.code(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
     }
 
     #[track_caller]
     pub fn exits(self, code: i32) -> Self {
-        assert_eq!(self.code, Some(code), "stdout:\n{}\nstderr:\n{}", self.stdout, self.stderr);
+        assert_eq!(
+            self.code,
+            Some(code),
+            "stdout:\n{}\nstderr:\n{}",
+            self.stdout,
+            self.stderr
+        );
         self
     }
 
@@ -95,11 +121,22 @@ impl Outcome {
     /// Checks stderr, apart from the script's own line where an error quotes it.
     #[track_caller]
     pub fn says(self, phrases: &[&str]) -> Self {
-        let is_quote =
-            |line: &str| line.split_once(" | ").is_some_and(|(number, _)| number.parse::<u32>().is_ok());
-        let message = self.stderr.lines().filter(|line| !is_quote(line)).collect::<Vec<_>>().join("\n");
+        let is_quote = |line: &str| {
+            line.split_once(" | ")
+                .is_some_and(|(number, _)| number.parse::<u32>().is_ok())
+        };
+        let message = self
+            .stderr
+            .lines()
+            .filter(|line| !is_quote(line))
+            .collect::<Vec<_>>()
+            .join("\n");
         for phrase in phrases {
-            assert!(message.contains(phrase), "{phrase:?} is not in:\n{}", self.stderr);
+            assert!(
+                message.contains(phrase),
+                "{phrase:?} is not in:\n{}",
+                self.stderr
+            );
         }
         self
     }

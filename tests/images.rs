@@ -13,7 +13,11 @@ fn png(size: [u32; 2], color: png::ColorType, depth: png::BitDepth, data: &[u8])
         encoder.set_palette(&[10, 20, 30, 255, 0, 0][..]);
         encoder.set_trns(&[7][..]);
     }
-    encoder.write_header().unwrap().write_image_data(data).unwrap();
+    encoder
+        .write_header()
+        .unwrap()
+        .write_image_data(data)
+        .unwrap();
     bytes
 }
 
@@ -26,21 +30,40 @@ fn every_kind_of_png_gives_the_channels_that_are_asked_for() {
     use png::BitDepth::{Eight, One, Sixteen};
     use png::ColorType::{Grayscale, GrayscaleAlpha, Indexed, Rgb};
     for (contents, mode, expected) in [
-        (png([1, 2], Rgb, Eight, &[10, 20, 30, 255, 0, 0]), "grayscale", "[[18], [76]]"),
-        (png([1, 2], Indexed, One, &[0x40]), "rgb", "[[10, 20, 30], [255, 0, 0]]"),
-        (png([1, 2], Indexed, One, &[0x40]), "rgba", "[[10, 20, 30, 7], [255, 0, 0, 255]]"),
+        (
+            png([1, 2], Rgb, Eight, &[10, 20, 30, 255, 0, 0]),
+            "grayscale",
+            "[[18], [76]]",
+        ),
+        (
+            png([1, 2], Indexed, One, &[0x40]),
+            "rgb",
+            "[[10, 20, 30], [255, 0, 0]]",
+        ),
+        (
+            png([1, 2], Indexed, One, &[0x40]),
+            "rgba",
+            "[[10, 20, 30, 7], [255, 0, 0, 255]]",
+        ),
         (
             png([1, 2], Grayscale, Sixteen, &[0x12, 0x34, 0xff, 0xff]),
             "rgb",
             "[[18, 18, 18], [255, 255, 255]]",
         ),
-        (png([1, 2], GrayscaleAlpha, Eight, &[1, 2, 3, 4]), "grayscale", "[[1], [3]]"),
+        (
+            png([1, 2], GrayscaleAlpha, Eight, &[1, 2, 3, 4]),
+            "grayscale",
+            "[[1], [3]]",
+        ),
     ] {
         // What a file holds counts, not what it is called.
         let script = format!(
             "let x = load_img(\"a.jpg\", {mode:?}); assert(x.dtype == \"uint8\"); print(x[0].to_array())"
         );
-        Folder::new().with("a.jpg", contents).eval(&script).prints(expected);
+        Folder::new()
+            .with("a.jpg", contents)
+            .eval(&script)
+            .prints(expected);
     }
 }
 
@@ -50,7 +73,10 @@ fn an_image_is_resized_with_the_centres_of_its_pixels_lined_up() {
     for (options, expected) in [
         ("target_size: [1, 2]", "[40, 160]"),
         ("target_size: [1, 2], keep_aspect_ratio: true", "[80, 120]"),
-        ("target_size: [1, 2], interpolation: \"bilinear\"", "[50, 160]"),
+        (
+            "target_size: [1, 2], interpolation: \"bilinear\"",
+            "[50, 160]",
+        ),
     ] {
         folder
             .eval(&format!(
@@ -78,14 +104,26 @@ fn a_saved_image_reads_back() {
 fn mistakes_with_images_say_what_to_do() {
     for (script, phrase) in [
         (r#"save_img("a.png", ones([2, 4, 4, 3]))"#, "x[0]"),
-        (r#"save_img("a.png", full([2, 2], 300), #{ scale: false })"#, "from 300 to 300"),
+        (
+            r#"save_img("a.png", full([2, 2], 300), #{ scale: false })"#,
+            "from 300 to 300",
+        ),
         (r#"save_img("a.png", full([2, 2], nan))"#, "NaN"),
-        (r#"save_img("a.png", eye(2), #{ quality: 90 })"#, "no quality"),
+        (
+            r#"save_img("a.png", eye(2), #{ quality: 90 })"#,
+            "no quality",
+        ),
         (r#"save_img("a.jpg", ones([2, 2, 4]))"#, "no alpha"),
         (r#"save_img("a.gif", eye(2))"#, ".png or .jpg"),
         (r#"load_img("none.png")"#, "script_dir()"),
-        (r#"save_img("a.png", eye(2)); load_img("a.png", "greyscale")"#, "did you mean \"grayscale\"?"),
-        (r#"save_img("a.png", eye(2)); load_img("a.png", #{ target_size: [0, 2] })"#, "[height, width]"),
+        (
+            r#"save_img("a.png", eye(2)); load_img("a.png", "greyscale")"#,
+            "did you mean \"grayscale\"?",
+        ),
+        (
+            r#"save_img("a.png", eye(2)); load_img("a.png", #{ target_size: [0, 2] })"#,
+            "[height, width]",
+        ),
     ] {
         Folder::new().eval(script).fails(&[phrase]);
     }
@@ -94,17 +132,26 @@ fn mistakes_with_images_say_what_to_do() {
 #[test]
 fn bad_images_are_refused_before_their_pixels_are_allocated() {
     let folder = Folder::new();
-    folder.eval("save_img(\"a.jpg\", random_uniform([64, 64, 3]))").succeeds();
-    let (jpeg, good) = (fs::read(folder.path("a.jpg")).unwrap(), grey([2, 2], &[1, 2, 3, 4]));
+    folder
+        .eval("save_img(\"a.jpg\", random_uniform([64, 64, 3]))")
+        .succeeds();
+    let jpeg = fs::read(folder.path("a.jpg")).unwrap();
+    let good = grey([2, 2], &[1, 2, 3, 4]);
     let png_claiming = |side: u32| {
-        let (mut bytes, mut crc) = (good.clone(), flate2::Crc::new());
+        let mut bytes = good.clone();
+        let mut crc = flate2::Crc::new();
         bytes[16..24].copy_from_slice(&[side.to_be_bytes(); 2].concat());
         crc.update(&bytes[12..29]);
         bytes[29..33].copy_from_slice(&crc.sum().to_be_bytes());
         bytes
     };
-    let (mut tall, mut flipped) = (jpeg.clone(), good.clone());
-    tall[jpeg.windows(2).position(|marker| marker == [0xff, 0xc0]).unwrap() + 5..][..4]
+    let mut tall = jpeg.clone();
+    let mut flipped = good.clone();
+    tall[jpeg
+        .windows(2)
+        .position(|marker| marker == [0xff, 0xc0])
+        .unwrap()
+        + 5..][..4]
         .copy_from_slice(&[0x20, 0, 0x20, 0]);
     flipped[good.len() - 22] ^= 1;
     for (contents, phrase) in [
@@ -136,7 +183,10 @@ fn pets() -> Folder {
         .with("pets/.ipynb_checkpoints/a.png", "junk")
         .with("pets/dog/Thumbs.db", "junk");
     (0..10).fold(folder, |folder, number| {
-        let dog = format!("pets/dog/{}{number}.PNG", if number < 5 { "" } else { "more/" });
+        let dog = format!(
+            "pets/dog/{}{number}.PNG",
+            if number < 5 { "" } else { "more/" }
+        );
         folder
             .with(&format!("pets/cat/{number}.png"), grey([1, 1], &[number]))
             .with(&dog, grey([2, 3], &[200 + number; 6]))
@@ -162,8 +212,9 @@ fn a_folder_of_images_for_each_class_is_a_dataset() {
             }
             assert(losses[0] == losses[1]);
         }"#;
-    let outcome =
-        pets().eval(&format!("{SHADES} {script}")).prints("dataset of 20 images\n[\"cat\", \"dog\"]");
+    let outcome = pets()
+        .eval(&format!("{SHADES} {script}"))
+        .prints("dataset of 20 images\n[\"cat\", \"dog\"]");
     assert!(!outcome.stderr.contains("warning"), "{}", outcome.stderr);
 }
 
@@ -180,8 +231,10 @@ fn the_subsets_of_a_split_share_no_image_even_from_two_calls() {
 
 #[test]
 fn mistakes_with_a_folder_of_images_say_what_to_do() {
-    let folder =
-        pets().with("pets/rat/a.png", "<html>").with("pets/rat/b.bmp", "BM").with("pets/stray.png", "");
+    let folder = pets()
+        .with("pets/rat/a.png", "<html>")
+        .with("pets/rat/b.bmp", "BM")
+        .with("pets/stray.png", "");
     for (script, phrases) in [
         (
             "shades(pets(#{}))",
@@ -191,15 +244,36 @@ fn mistakes_with_a_folder_of_images_say_what_to_do() {
                 "stray.png are in no class's folder",
             ][..],
         ),
-        ("pets(#{ class_names: [\"dgo\"] })", &["no folder \"dgo\"", "did you mean dog?"]),
-        ("pets(#{ label_mode: \"binary\" })", &["there are 3: cat, dog, rat"]),
+        (
+            "pets(#{ class_names: [\"dgo\"] })",
+            &["no folder \"dgo\"", "did you mean dog?"],
+        ),
+        (
+            "pets(#{ label_mode: \"binary\" })",
+            &["there are 3: cat, dog, rat"],
+        ),
         ("pets(#{ validation_split: 0.2 })", &["go together"]),
-        ("pets(#{ validation_split: 0.01, subset: \"both\" })", &["no images on one side"]),
+        (
+            "pets(#{ validation_split: 0.01, subset: \"both\" })",
+            &["no images on one side"],
+        ),
         ("pets(#{ labels: [0, 1] })", &["22 images"]),
-        ("pets(#{ batch_size: 0 })", &["batch_size must be at least 1"]),
-        ("image_dataset_from_directory(\"pets/cat\")", &["labels: ()"]),
-        ("image_dataset_from_directory(\"nowhere\")", &["cannot read nowhere"]),
-        ("dataset(ones([2])).class_names", &["only a dataset from image_dataset_from_directory"]),
+        (
+            "pets(#{ batch_size: 0 })",
+            &["batch_size must be at least 1"],
+        ),
+        (
+            "image_dataset_from_directory(\"pets/cat\")",
+            &["labels: ()"],
+        ),
+        (
+            "image_dataset_from_directory(\"nowhere\")",
+            &["cannot read nowhere"],
+        ),
+        (
+            "dataset(ones([2])).class_names",
+            &["only a dataset from image_dataset_from_directory"],
+        ),
     ] {
         folder.eval(&format!("{SHADES} {script}")).fails(phrases);
     }
@@ -218,7 +292,10 @@ fn a_dataset_resizes_as_the_resizing_layer_does() {
 
 #[test]
 fn a_fit_on_files_that_fails_in_mid_epoch_resumes_to_the_same_bits() {
-    for data in ["pets(#{})", "dataset(\"x.npy\", arange(20), #{ batch_size: 3, shuffle: true })"] {
+    for data in [
+        "pets(#{})",
+        "dataset(\"x.npy\", arange(20), #{ batch_size: 3, shuffle: true })",
+    ] {
         let script = |fails_at: i32| {
             format!(
                 r#"{SHADES} save("x.npy", random_uniform([20, 2, 2, 3])); let steps = 0;
@@ -231,6 +308,8 @@ fn a_fit_on_files_that_fails_in_mid_epoch_resumes_to_the_same_bits() {
         let folder = pets();
         let calm = folder.eval(&script(0)).succeeds().stdout;
         folder.eval(&script(11)).fails(&["trouble"]);
-        folder.eval(&script(0)).prints(&calm.replace("\n21\n", "\n11"));
+        folder
+            .eval(&script(0))
+            .prints(&calm.replace("\n21\n", "\n11"));
     }
 }

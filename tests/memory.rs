@@ -7,7 +7,10 @@ fn the_count_is_exact_and_the_peak_can_be_reset() {
     assert_prints(
         "let kept = ones([10]); { let brief = ones([100]); } let before = memory(); reset_peak();",
         &[
-            ("[before.tensors, before.bytes, before.peak_bytes, before.limit_bytes]", "[1, 40, 440, ()]"),
+            (
+                "[before.tensors, before.bytes, before.peak_bytes, before.limit_bytes]",
+                "[1, 40, 440, ()]",
+            ),
             ("memory().peak_bytes", "40"),
             ("before.heap_bytes > 0 && before.rss_bytes > 0", "true"),
         ],
@@ -36,9 +39,13 @@ fn adding_to_a_large_tensor_reuses_its_memory_unless_it_is_shared() {
 
 #[test]
 fn the_report_lists_lines_largest_first() {
-    let report =
-        eval("let a = ones([250]);\nlet b = ones([500]);\nprint(memory_report());").succeeds().stdout;
-    assert!(report.find("-e:2").unwrap() < report.find("-e:1").unwrap(), "{report}");
+    let report = eval("let a = ones([250]);\nlet b = ones([500]);\nprint(memory_report());")
+        .succeeds()
+        .stdout;
+    assert!(
+        report.find("-e:2").unwrap() < report.find("-e:1").unwrap(),
+        "{report}"
+    );
 }
 
 #[test]
@@ -54,7 +61,10 @@ fn running_out_of_memory_names_the_holders_and_can_be_caught() {
 fn an_impossible_size_is_an_error_even_without_a_limit() {
     assert_errors(
         "",
-        &[("ones([1000000000, 1000000])", &["memory"]), ("ones([1 << 40, 1 << 40])", &["error: "])],
+        &[
+            ("ones([1000000000, 1000000])", &["memory"]),
+            ("ones([1 << 40, 1 << 40])", &["error: "]),
+        ],
     );
 }
 
@@ -120,11 +130,20 @@ fn a_check_that_could_not_fail_is_refused() {
         "",
         &[
             ("assert_no_leak(1, |round| 0)", &["at least 2 rounds"]),
-            ("assert_no_leak(3, |round| 0, #{ warmup: 3 })", &["at least 4 rounds"]),
+            (
+                "assert_no_leak(3, |round| 0, #{ warmup: 3 })",
+                &["at least 4 rounds"],
+            ),
             ("assert_no_leak(1000000000, |round| 0)", &["at most"]),
             ("assert_no_leak(3, || 0)", &["|round|"]),
-            ("assert_no_leak(3, |round| 0, #{ plot: \"no/such/folder.svg\" })", &["cannot write"]),
-            ("assert_no_leak(3, |round| 0, #{ plot: \"memory.png\" })", &["end the name with .svg"]),
+            (
+                "assert_no_leak(3, |round| 0, #{ plot: \"no/such/folder.svg\" })",
+                &["cannot write"],
+            ),
+            (
+                "assert_no_leak(3, |round| 0, #{ plot: \"memory.png\" })",
+                &["end the name with .svg"],
+            ),
         ],
     );
 }
@@ -132,6 +151,8 @@ fn a_check_that_could_not_fail_is_refused() {
 #[test]
 fn a_check_that_is_cut_short_leaves_no_empty_plot() {
     let folder = Folder::new();
-    folder.eval("assert_no_leak(3, |round| throw 1, #{ plot: \"memory.svg\" })").fails(&["threw 1"]);
+    folder
+        .eval("assert_no_leak(3, |round| throw 1, #{ plot: \"memory.svg\" })")
+        .fails(&["threw 1"]);
     assert_eq!(std::fs::read_dir(folder.path("")).unwrap().count(), 0);
 }

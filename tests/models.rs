@@ -11,8 +11,14 @@ fn a_model_can_be_built_in_each_of_keras_ways() {
     assert_prints(
         setup,
         &[
-            ("[listed.count_params(), added.count_params(), functional.count_params()]", "[23, 23, 43]"),
-            ("added.layers.map(|layer| layer.name)", r#"["dense", "dense_1"]"#),
+            (
+                "[listed.count_params(), added.count_params(), functional.count_params()]",
+                "[23, 23, 43]",
+            ),
+            (
+                "added.layers.map(|layer| layer.name)",
+                r#"["dense", "dense_1"]"#,
+            ),
             (
                 "[functional.name, functional.output.shape, functional.layers[-1].layers.len()]",
                 r#"["whole", [(), 2], 2]"#,
@@ -36,8 +42,14 @@ fn fit_gives_a_number_an_epoch_and_evaluate_agrees_with_predict() {
     assert_prints(
         &setup,
         &[
-            ("history.keys()", r#"["loss", "mae", "val_loss", "val_mae"]"#),
-            ("history.loss.len() == 3 && history.loss[2] < history.loss[0]", "true"),
+            (
+                "history.keys()",
+                r#"["loss", "mae", "val_loss", "val_mae"]"#,
+            ),
+            (
+                "history.loss.len() == 3 && history.loss[2] < history.loss[0]",
+                "true",
+            ),
         ],
     );
 }
@@ -102,7 +114,8 @@ fn dropout_acts_only_in_training() {
 
 #[test]
 fn a_loop_of_the_scripts_own_finds_the_weights_and_holds_no_graph() {
-    let script = "let w = Variable(zeros([3, 1])); let optimizer = SGD(0.2).build([w]); let losses = [];
+    let script =
+        "let w = Variable(zeros([3, 1])); let optimizer = SGD(0.2).build([w]); let losses = [];
         for i in 0..200 {
             let step = value_and_grad([w], || MeanSquaredError().apply(y, x.matmul(w)));
             optimizer.apply(step.grads);
@@ -118,7 +131,9 @@ fn a_loop_of_the_scripts_own_finds_the_weights_and_holds_no_graph() {
 fn verbose_decides_what_is_reported() {
     let stderr = |calls: &str| eval(&format!("{SMALL_MODEL} {calls}")).prints("").stderr;
     assert_eq!(
-        stderr("model.fit(x, y, #{ verbose: 0 }); model.evaluate(x, y); model.predict(x);").lines().count(),
+        stderr("model.fit(x, y, #{ verbose: 0 }); model.evaluate(x, y); model.predict(x);")
+            .lines()
+            .count(),
         1
     );
     assert!(stderr("model.evaluate(x, y, #{ verbose: 1 });").contains(" - loss: "));
@@ -145,7 +160,10 @@ fn mistakes_in_training_say_what_to_do() {
                 "model.fit(x, y, #{ callbacks: [LearningRateScheduler(|epoch, rate| ())] })",
                 &["must be a number"],
             ),
-            ("model.fit(generator(|step| x, #{ steps: 1 }))", &["a generator must give [x, y]"]),
+            (
+                "model.fit(generator(|step| x, #{ steps: 1 }))",
+                &["a generator must give [x, y]"],
+            ),
             ("model.compile(\"adm\", \"mse\")", &["Adam"]),
             ("Sequential([Dense(1), 3])", &["must be a layer, not 3"]),
             ("Sequential([Dense(1)]).fit(x, y)", &["compile"]),

@@ -3,7 +3,8 @@
 use crate::harness::{assert_errors, assert_prints, eval};
 
 /// A model that predicts its input.
-const IDENTITY: &str = "let model = Sequential([Input([1]), Dense(1, #{ kernel_initializer: \"ones\" })]);";
+const IDENTITY: &str =
+    "let model = Sequential([Input([1]), Dense(1, #{ kernel_initializer: \"ones\" })]);";
 
 #[test]
 fn r2_is_accurate_at_any_mean_and_batch_size() {
@@ -108,12 +109,21 @@ fn int32_overflow_is_an_error_everywhere() {
         "most.cumsum()",
         "most += most",
     ];
-    assert_errors(setup, &overflows.map(|script| (script, &["does not fit in int32", "float32"][..])));
+    assert_errors(
+        setup,
+        &overflows.map(|script| (script, &["does not fit in int32", "float32"][..])),
+    );
     assert_prints(
         setup,
         &[
-            ("[(most - 1 + 1)[1].item(), (tensor(-2) ** 31).item()]", "[2147483647, -2147483648]"),
-            ("{ let large = arange(100000); try { large *= 100000; } catch {} large[-1].item() }", "99999"),
+            (
+                "[(most - 1 + 1)[1].item(), (tensor(-2) ** 31).item()]",
+                "[2147483647, -2147483648]",
+            ),
+            (
+                "{ let large = arange(100000); try { large *= 100000; } catch {} large[-1].item() }",
+                "99999",
+            ),
         ],
     );
 }
@@ -125,7 +135,12 @@ fn accuracy_cuts_logits_at_zero() {
         let loss = BinaryCrossentropy(#{ from_logits: true });
         model.compile(#{ loss: loss, metrics: ["accuracy"] });
         print(model.evaluate(x, tensor([1, 1, 0, 1])).accuracy);"#;
-    assert!(!eval(&format!("{IDENTITY}{script}")).prints("1.0").stderr.contains("warning"));
+    assert!(
+        !eval(&format!("{IDENTITY}{script}"))
+            .prints("1.0")
+            .stderr
+            .contains("warning")
+    );
     let script = r#"model.compile(#{ loss: BinaryCrossentropy(#{ from_logits: true }), metrics: ["binary_accuracy"] });"#;
     eval(&format!("{IDENTITY}{script}")).succeeds().says(&[
         "warning",
@@ -149,8 +164,14 @@ fn normalization_works_at_another_rank_than_it_was_adapted_at() {
     assert_errors(
         "let each = Normalization();",
         &[
-            ("each.adapt(random_normal([4, 2])); each.apply(ones([4, 2, 3]))", &["shape [2]", "[4, 2, 3]"]),
-            ("each.adapt(random_normal([4]))", &["counts the samples", "axis: ()"]),
+            (
+                "each.adapt(random_normal([4, 2])); each.apply(ones([4, 2, 3]))",
+                &["shape [2]", "[4, 2, 3]"],
+            ),
+            (
+                "each.adapt(random_normal([4]))",
+                &["counts the samples", "axis: ()"],
+            ),
         ],
     );
 }
@@ -169,9 +190,18 @@ fn a_layer_that_loses_a_mask_warns_once() {
             "let model = Sequential([Input([4]), Embedding(5, 3, #{{ mask_zero: true }}), {layers}]);
             for i in 0..2 {{ model.predict(ones([40, 4])); }}"
         );
-        eval(&script).succeeds().stderr.matches("padding mask").count()
+        eval(&script)
+            .succeeds()
+            .stderr
+            .matches("padding mask")
+            .count()
     };
-    for loses in ["Conv1D(2, 2), Flatten()", "Flatten()", "GlobalMaxPooling1D()", "Lambda(|x| x * 2)"] {
+    for loses in [
+        "Conv1D(2, 2), Flatten()",
+        "Flatten()",
+        "GlobalMaxPooling1D()",
+        "Lambda(|x| x * 2)",
+    ] {
         assert_eq!(warnings(loses), 1, "for {loses}");
     }
     for heeds in [

@@ -23,7 +23,12 @@ const RESIDUAL: &str = r#"
     let options = #{ batch_size: 64, epochs: 2, verbose: 0 };"#;
 
 fn numbers(outcome: Outcome) -> Vec<f64> {
-    outcome.succeeds().stdout.split_whitespace().map(|word| word.parse().unwrap()).collect()
+    outcome
+        .succeeds()
+        .stdout
+        .split_whitespace()
+        .map(|word| word.parse().unwrap())
+        .collect()
 }
 
 fn limited(bytes: f64, script: &str) -> Outcome {
@@ -40,7 +45,10 @@ fn the_plan_is_the_peak_with_every_option_that_takes_memory() {
             ReduceLROnPlateau(#{ monitor: \"loss\" }), LearningRateScheduler(|epoch, rate| rate / 2)] }",
         "dataset(x, y, #{ batch_size: 50, shuffle: true }), #{ epochs: 2 }",
     ];
-    for (fit, precision) in fits.iter().zip(["float32", "mixed_bfloat16"].iter().cycle()) {
+    for (fit, precision) in fits
+        .iter()
+        .zip(["float32", "mixed_bfloat16"].iter().cycle())
+    {
         let script = format!(
             "{RESIDUAL} let model = residual(2, {precision:?}); let data = memory().bytes;
             for again in 0..2 {{
@@ -60,12 +68,23 @@ fn a_step_can_be_planned_with_no_data_and_is_in_the_summary() {
     assert_prints(
         SMALL_MODEL,
         &[
-            ("model.plan(#{ batch_size: 16 }) == model.plan(x, y, #{ shuffle: false })", "true"),
-            ("model.plan(generator(|step| [x, y], #{ steps: 2 })).weights", "16"),
-            ("model.plan(#{ batch_size: 1000 }).workspace > model.plan().workspace", "true"),
+            (
+                "model.plan(#{ batch_size: 16 }) == model.plan(x, y, #{ shuffle: false })",
+                "true",
+            ),
+            (
+                "model.plan(generator(|step| [x, y], #{ steps: 2 })).weights",
+                "16",
+            ),
+            (
+                "model.plan(#{ batch_size: 1000 }).workspace > model.plan().workspace",
+                "true",
+            ),
         ],
     );
-    let summary = eval(&format!("{SMALL_MODEL} model.summary();")).succeeds().stdout;
+    let summary = eval(&format!("{SMALL_MODEL} model.summary();"))
+        .succeeds()
+        .stdout;
     assert!(
         summary.contains("Training in batches of 32: ")
             && summary.contains("(weights 16 B, optimizer state 8 B, ")
@@ -73,9 +92,18 @@ fn a_step_can_be_planned_with_no_data_and_is_in_the_summary() {
     assert_errors(
         SMALL_MODEL,
         &[
-            ("model.plan(#{ epochs: 3 })", &["only batch_size, not epochs"]),
-            ("model.plan(#{ batch_size: 0 })", &["batch_size must be from 1"]),
-            ("Sequential([Input([3]), Dense(1)]).plan()", &["not been compiled"]),
+            (
+                "model.plan(#{ epochs: 3 })",
+                &["only batch_size, not epochs"],
+            ),
+            (
+                "model.plan(#{ batch_size: 0 })",
+                &["batch_size must be from 1"],
+            ),
+            (
+                "Sequential([Input([3]), Dense(1)]).plan()",
+                &["not been compiled"],
+            ),
             (
                 "let m = Sequential([Input([(), 3]), GRU(1)]); m.compile(#{ loss: \"mse\" }); m.plan()",
                 &["open"],
@@ -86,13 +114,17 @@ fn a_step_can_be_planned_with_no_data_and_is_in_the_summary() {
 
 #[test]
 fn a_model_far_larger_than_the_machine_is_planned_and_refused() {
-    let script = "let model = Sequential([Input([1000]), Dense(10000000), Dense(10000000), Dense(1000)]);
+    let script =
+        "let model = Sequential([Input([1000]), Dense(10000000), Dense(10000000), Dense(1000)]);
         model.compile(#{ optimizer: \"adam\", loss: \"mse\" });
         let plan = model.plan(#{ batch_size: 8 });
         print(`${plan.weights} ${plan.optimizer - 2 * plan.weights} ${memory().peak_bytes}`);";
     eval(script).prints("400080080004000 8 0");
     if cfg!(target_os = "linux") {
-        eval(&format!("{script} model.fit(ones([8, 1000]), ones([8, 1000]));")).fails(&[
+        eval(&format!(
+            "{script} model.fit(ones([8, 1000]), ones([8, 1000]));"
+        ))
+        .fails(&[
             "needs 1.2 PB",
             "is free on this machine",
             "not even a batch of one",
@@ -104,7 +136,8 @@ fn a_model_far_larger_than_the_machine_is_planned_and_refused() {
 #[test]
 fn planning_leaves_no_trace_in_a_saved_model() {
     let folder = Folder::new();
-    let save = "model.compile(#{ optimizer: \"adam\", loss: \"mse\" }); model.save(\"a.safetensors\");
+    let save =
+        "model.compile(#{ optimizer: \"adam\", loss: \"mse\" }); model.save(\"a.safetensors\");
         model.plan(x, y); model.save(\"b.safetensors\");";
     folder.eval(&format!("{SMALL_MODEL} {save}")).succeeds();
     let [before, after] =
@@ -124,7 +157,10 @@ fn a_fit_that_cannot_run_names_the_holders_and_the_largest_batch() {
         );
         limited(6e6, &script)
     };
-    for data in ["x, x, #{ batch_size: N", "generator(|step| [x[0..N], x[0..N]]), #{ steps_per_epoch: 1"] {
+    for data in [
+        "x, x, #{ batch_size: N",
+        "generator(|step| [x[0..N], x[0..N]]), #{ steps_per_epoch: 1",
+    ] {
         let fit = |size: usize| fit(&data.replace('N', &size.to_string()));
         let refused = fit(1000).fails(&[
             "training in batches of 1000 needs",
@@ -133,7 +169,11 @@ fn a_fit_that_cannot_run_names_the_holders_and_the_largest_batch() {
         ]);
         let refused = refused.says(&["1.0 MB        1  -e:1"]);
         assert_eq!(refused.stdout, "", "no step ran");
-        let largest = refused.stderr.split("the largest batch that would fit is ").nth(1).unwrap();
+        let largest = refused
+            .stderr
+            .split("the largest batch that would fit is ")
+            .nth(1)
+            .unwrap();
         let largest: usize = largest.split_whitespace().next().unwrap().parse().unwrap();
         fit(largest).succeeds();
         if data.starts_with('x') {
@@ -145,9 +185,13 @@ fn a_fit_that_cannot_run_names_the_holders_and_the_largest_batch() {
 #[test]
 fn recomputing_gives_the_same_bits_in_a_third_of_the_workspace_and_says_so_once() {
     for precision in ["float32", "mixed_bfloat16"] {
-        let setup = format!("{RESIDUAL} let model = residual(24, {precision:?}); let data = memory().bytes;");
+        let setup = format!(
+            "{RESIDUAL} let model = residual(24, {precision:?}); let data = memory().bytes;"
+        );
         let sizes = "let plan = model.plan(x, y, options); print(`${data + plan.total} ${plan.workspace}`);";
-        let [total, workspace] = numbers(eval(&format!("{setup} {sizes}")))[..] else { panic!() };
+        let [total, workspace] = numbers(eval(&format!("{setup} {sizes}")))[..] else {
+            panic!()
+        };
         let train = format!(
             "{setup} let planned = model.plan(x, y, options).total; reset_peak();
             print(model.fit(x, y, options).loss);
@@ -155,9 +199,12 @@ fn recomputing_gives_the_same_bits_in_a_third_of_the_workspace_and_says_so_once(
             print(memory().peak_bytes == data + planned);
             for weight in model.weights {{ print(weight.value.to_array()); }}"
         );
-        let (usual, lean) =
-            (eval(&train).succeeds(), limited(total - workspace * 2.0 / 3.0, &train).succeeds());
-        assert!(usual.stdout == lean.stdout && usual.stdout.contains("true"), "{precision}");
+        let usual = eval(&train).succeeds();
+        let lean = limited(total - workspace * 2.0 / 3.0, &train).succeeds();
+        assert!(
+            usual.stdout == lean.stdout && usual.stdout.contains("true"),
+            "{precision}"
+        );
         let notices = |outcome: &Outcome| outcome.stderr.matches("recomputes activations").count();
         assert_eq!((notices(&usual), notices(&lean)), (0, 1), "{}", lean.stderr);
     }
@@ -174,10 +221,18 @@ fn mixed_precision_halves_the_activations_and_learns_alike() {
             print(`${{model.plan(x, y, options).workspace}} ${{loss[0]}} ${{loss[-1]}}`);
         }}"
     );
-    let [full, first, last, half, mixed_first, mixed_last] = numbers(eval(&script))[..] else { panic!() };
+    let [full, first, last, half, mixed_first, mixed_last] = numbers(eval(&script))[..] else {
+        panic!()
+    };
     assert!(half < 0.6 * full, "{half} of {full}");
-    assert!(mixed_first != first && (mixed_first - first).abs() < 0.02 * first, "{mixed_first}, not {first}");
-    assert!(last < first / 2.0 && mixed_last < mixed_first / 2.0, "{last}, {mixed_last}");
+    assert!(
+        mixed_first != first && (mixed_first - first).abs() < 0.02 * first,
+        "{mixed_first}, not {first}"
+    );
+    assert!(
+        last < first / 2.0 && mixed_last < mixed_first / 2.0,
+        "{last}, {mixed_last}"
+    );
 }
 
 #[test]
@@ -187,5 +242,6 @@ fn the_precision_is_saved_and_a_wrong_one_is_refused() {
         print(load_model(\"m.safetensors\").plan() == model.plan() && model.plan() != residual(1, \"float32\").plan());"
     );
     Folder::new().eval(&script).prints("true");
-    eval(&format!("{RESIDUAL} residual(1, \"mixed_float16\");")).fails(&["precision", "mixed_bfloat16"]);
+    eval(&format!("{RESIDUAL} residual(1, \"mixed_float16\");"))
+        .fails(&["precision", "mixed_bfloat16"]);
 }

@@ -22,10 +22,15 @@ fn profile(script: &str, name: &str, status: i32) -> String {
 #[test]
 fn the_page_names_lines_layers_and_operations_as_plain_text() {
     let page = profile(SCRIPT, "run.html", 0);
-    let largest = "<td>run.rhai:1<code>let x = ones([1000, 250]); // &lt;b&gt;</code><td>1.0 MB<td>1.0 MB";
-    for part in
-        [largest, "<td>&lt;script&gt;<td>", "<td>MatMul + elementwise", "<polyline", "class='backward'"]
-    {
+    let largest =
+        "<td>run.rhai:1<code>let x = ones([1000, 250]); // &lt;b&gt;</code><td>1.0 MB<td>1.0 MB";
+    for part in [
+        largest,
+        "<td>&lt;script&gt;<td>",
+        "<td>MatMul + elementwise",
+        "<polyline",
+        "class='backward'",
+    ] {
         assert!(page.contains(part), "{part} is not in {page}");
     }
     assert!(!page.contains("<script") && !page.contains("src=") && !page.contains("href="));
@@ -40,8 +45,17 @@ fn the_trace_has_every_kernel_of_every_step_and_the_memory() {
             && event["cat"] == "forward"
             && event["args"]["layer"] == "<script>"
     };
-    assert_eq!(events().filter(is_forward_product).filter(|event| event["dur"].is_f64()).count(), 10);
-    let peak = events().filter_map(|event| event["args"]["bytes"].as_u64()).max().unwrap();
+    assert_eq!(
+        events()
+            .filter(is_forward_product)
+            .filter(|event| event["dur"].is_f64())
+            .count(),
+        10
+    );
+    let peak = events()
+        .filter_map(|event| event["args"]["bytes"].as_u64())
+        .max()
+        .unwrap();
     assert!((1_000_000..1_500_000).contains(&peak), "{peak}");
 }
 
@@ -53,7 +67,10 @@ fn a_run_that_fails_still_leaves_its_profile() {
 #[test]
 fn a_profile_that_could_not_be_written_is_refused_before_the_run() {
     for (path, phrase) in [("run.txt", ".html"), ("no/folder.json", "cannot write")] {
-        let outcome = Folder::new().run(&["--profile", path, "-e", "print(1)"]).exits(2).says(&[phrase]);
+        let outcome = Folder::new()
+            .run(&["--profile", path, "-e", "print(1)"])
+            .exits(2)
+            .says(&[phrase]);
         assert_eq!(outcome.stdout, "");
     }
 }

@@ -15,21 +15,32 @@ fn a_callback_may_use_the_model_that_is_being_fitted() {
 
 #[test]
 fn a_callback_may_use_the_model_in_an_imported_file_too() {
-    let folder = Folder::new().with("lib.rhai", format!("fn train() {{ {SMALL_MODEL} {WATCHED_FIT} }}"));
-    folder.eval("import \"lib\" as lib;\nlib::train();").prints("true");
+    let folder = Folder::new().with(
+        "lib.rhai",
+        format!("fn train() {{ {SMALL_MODEL} {WATCHED_FIT} }}"),
+    );
+    folder
+        .eval("import \"lib\" as lib;\nlib::train();")
+        .prints("true");
 }
 
 #[test]
 fn a_callback_may_use_a_model_that_is_kept_in_a_map_or_an_array() {
     let script = WATCHED_FIT.replace("model.", "runs[0].model.");
-    eval(&format!("{SMALL_MODEL} let runs = [#{{ model: model }}]; {script}")).prints("true");
+    eval(&format!(
+        "{SMALL_MODEL} let runs = [#{{ model: model }}]; {script}"
+    ))
+    .prints("true");
 }
 
 #[test]
 fn columns_are_those_of_the_script_as_it_was_written() {
     let setup = format!("{SMALL_MODEL} let f = || model;");
     eval(&format!("{setup}\nmodel.fit(x, y, #{{ epoch: 1 }});")).fails(&["-e:2:7\n"]);
-    eval(&format!("{setup}\nmodel.fit(x, y); model.fit(x, y); nothing();")).fails(&["-e:2:35\n"]);
+    eval(&format!(
+        "{setup}\nmodel.fit(x, y); model.fit(x, y); nothing();"
+    ))
+    .fails(&["-e:2:35\n"]);
 }
 
 #[test]
@@ -40,13 +51,15 @@ fn assignments_to_captured_variables_are_kept() {
 
 #[test]
 fn a_closure_cycle_is_freed_and_reported_when_the_run_ends() {
-    eval("for i in 0..40 {\nlet m = #{ big: ones([250]) };\nm.f = || m; }").succeeds().says(&[
-        "closure",
-        "40.0 kB",
-        "-e:2",
-        "left alive: 0 tensors",
-    ]);
-    assert!(!eval("let t = ones([3]); let f = || t;").succeeds().stderr.contains("warning"));
+    eval("for i in 0..40 {\nlet m = #{ big: ones([250]) };\nm.f = || m; }")
+        .succeeds()
+        .says(&["closure", "40.0 kB", "-e:2", "left alive: 0 tensors"]);
+    assert!(
+        !eval("let t = ones([3]); let f = || t;")
+            .succeeds()
+            .stderr
+            .contains("warning")
+    );
 }
 
 #[test]
@@ -60,7 +73,10 @@ fn a_closure_from_an_imported_file_can_be_called_anywhere() {
         let counter = lib::counter(); counter.bump(); print(counter.n);
         {SMALL_MODEL} model.fit(x, y, #{{ epochs: 2, callbacks: [lib::watch(5)] }});"
     );
-    Folder::new().with("lib.rhai", library).eval(&script).prints("7\n[3, 4]\n1\n5\n7");
+    Folder::new()
+        .with("lib.rhai", library)
+        .eval(&script)
+        .prints("7\n[3, 4]\n1\n5\n7");
 }
 
 #[test]
@@ -68,15 +84,26 @@ fn a_closure_is_blamed_in_the_file_that_wrote_it() {
     let folder = Folder::new().with("lib.rhai", "\n\nfn run(f) { [zeros([1]), f.call()] }");
     let script = "import \"lib\" as lib;\nlet made = lib::run(|| ones([2]));
         print(live_tensors().map(|t| `${t.file}:${t.line}`));\nlib::run(|| ones(\"a\"));";
-    let outcome = folder.eval(script).fails(&["--> -e:4:13", "called from lib.rhai:3"]);
-    assert!(outcome.stdout.contains("\"-e:2\"") && outcome.stdout.contains("\"lib.rhai:3\""), "{outcome:?}");
+    let outcome = folder
+        .eval(script)
+        .fails(&["--> -e:4:13", "called from lib.rhai:3"]);
+    assert!(
+        outcome.stdout.contains("\"-e:2\"") && outcome.stdout.contains("\"lib.rhai:3\""),
+        "{outcome:?}"
+    );
 }
 
 #[test]
 fn an_import_is_relative_to_the_importing_file() {
     let folder = Folder::new()
-        .with("a/main.rhai", "import \"b/one\" as one; print(one::later());")
-        .with("a/b/one.rhai", "fn later() { import \"two\" as two; two::N }")
+        .with(
+            "a/main.rhai",
+            "import \"b/one\" as one; print(one::later());",
+        )
+        .with(
+            "a/b/one.rhai",
+            "fn later() { import \"two\" as two; two::N }",
+        )
         .with("a/b/two.rhai", "export const N = 2;");
     folder.run(&["a/main.rhai"]).prints("2");
 }
@@ -84,7 +111,9 @@ fn an_import_is_relative_to_the_importing_file() {
 #[test]
 fn an_imports_tensors_go_with_the_block_that_imported_it() {
     let folder = Folder::new().with("lib.rhai", "export let big = ones([100]); fn f() { || 1 }");
-    folder.eval("{ import \"lib\" as lib; print(memory().bytes); } print(memory().bytes);").prints("400\n0");
+    folder
+        .eval("{ import \"lib\" as lib; print(memory().bytes); } print(memory().bytes);")
+        .prints("400\n0");
 }
 
 #[test]
@@ -93,9 +122,15 @@ fn bad_imports_are_errors_with_a_place() {
         .with("a.rhai", "import \"b\" as b;")
         .with("b.rhai", "import \"a\" as a;")
         .with("broken.rhai", "\nlet = 1;");
-    folder.eval("import \"a\" as a;").fails(&["a.rhai ends up importing itself", "--> b.rhai:1"]);
-    folder.eval("import \"none\" as a;").fails(&["cannot import none.rhai", "--> -e:1"]);
-    folder.eval("import \"broken\" as a;").fails(&["--> broken.rhai:2:5"]);
+    folder
+        .eval("import \"a\" as a;")
+        .fails(&["a.rhai ends up importing itself", "--> b.rhai:1"]);
+    folder
+        .eval("import \"none\" as a;")
+        .fails(&["cannot import none.rhai", "--> -e:1"]);
+    folder
+        .eval("import \"broken\" as a;")
+        .fails(&["--> broken.rhai:2:5"]);
 }
 
 #[test]
@@ -116,9 +151,12 @@ fn values_are_dropped_as_soon_as_nothing_can_reach_them() {
 
 #[test]
 fn dropping_deeply_nested_arrays_does_not_overflow_the_stack() {
-    let (open, close) = ("[".repeat(80), "]".repeat(80));
-    eval(&format!("let a = []; for i in 0..1250 {{ a = {open}take(a){close}; }} a = 0; print(a);"))
-        .prints("0");
+    let open = "[".repeat(80);
+    let close = "]".repeat(80);
+    eval(&format!(
+        "let a = []; for i in 0..1250 {{ a = {open}take(a){close}; }} a = 0; print(a);"
+    ))
+    .prints("0");
 }
 
 #[test]
@@ -178,7 +216,10 @@ fn plain_numbers_compare_exactly() {
                 "[tiny == 0, tiny <= 0.0, nan == nan, nan < 1, 0.1 + 0.2 == 0.3, [tiny] == [0.0], 0.0 in [tiny]]",
                 "[false, false, false, false, false, false, false]",
             ),
-            ("[nan != nan, 2 == 2.0, 1 < 2, \"a\" < \"b\", best != ()]", "[true, true, true, true, true]"),
+            (
+                "[nan != nan, 2 == 2.0, 1 < 2, \"a\" < \"b\", best != ()]",
+                "[true, true, true, true, true]",
+            ),
             ("[min(best, 2.0), max(tiny, 0.0)]", "[2.0, 1e-20]"),
         ],
     );
@@ -187,11 +228,21 @@ fn plain_numbers_compare_exactly() {
 #[test]
 fn arrays_answer_questions_as_in_plain_rhai() {
     let tests = ["|n| n > 1", "|n, i| i == 2", "|| this < 9", "|n| false"];
-    for name in ["filter", "some", "all", "find", "index_of", "retain", "drain"] {
-        let cases =
-            tests.map(|test| format!("{{ let a = [1, 5, 2]; let r = a.{name}({test}); `${{[r, a]}}` }}"));
-        let expected = cases.each_ref().map(|case| rhai::Engine::new().eval::<String>(case).unwrap());
-        assert_prints("", &std::iter::zip(&cases, &expected).map(|(a, b)| (&**a, &**b)).collect::<Vec<_>>());
+    for name in [
+        "filter", "some", "all", "find", "index_of", "retain", "drain",
+    ] {
+        let cases = tests.map(|test| {
+            format!("{{ let a = [1, 5, 2]; let r = a.{name}({test}); `${{[r, a]}}` }}")
+        });
+        let expected = cases
+            .each_ref()
+            .map(|case| rhai::Engine::new().eval::<String>(case).unwrap());
+        assert_prints(
+            "",
+            &std::iter::zip(&cases, &expected)
+                .map(|(a, b)| (&**a, &**b))
+                .collect::<Vec<_>>(),
+        );
     }
     eval("const A = [1]; print(A.some(|n| n == 1)); A.retain(|n| false);").fails(&["constant"]);
 }
@@ -201,7 +252,11 @@ fn a_variable_is_never_silently_swapped_for_a_tensor() {
     let help: &[&str] = &["w.assign("];
     assert_errors(
         "let w = Variable(ones([2]));",
-        &[("w -= 1", help), ("w[0] = 1", help), ("w.value = w + 1", help)],
+        &[
+            ("w -= 1", help),
+            ("w[0] = 1", help),
+            ("w.value = w + 1", help),
+        ],
     );
 }
 
@@ -259,9 +314,17 @@ fn arrays_sort_as_in_plain_rhai() {
         r#"["pear", "fig", "é", "Fig"]"#,
         "['b', 'a']",
     ] {
-        let cases = calls.map(|call| format!("{{ let a = {items}; let r = a.{call}; `${{[r, a]}}` }}"));
-        let expected = cases.each_ref().map(|case| rhai::Engine::new().eval::<String>(case).unwrap());
-        assert_prints("", &std::iter::zip(&cases, &expected).map(|(a, b)| (&**a, &**b)).collect::<Vec<_>>());
+        let cases =
+            calls.map(|call| format!("{{ let a = {items}; let r = a.{call}; `${{[r, a]}}` }}"));
+        let expected = cases
+            .each_ref()
+            .map(|case| rhai::Engine::new().eval::<String>(case).unwrap());
+        assert_prints(
+            "",
+            &std::iter::zip(&cases, &expected)
+                .map(|(a, b)| (&**a, &**b))
+                .collect::<Vec<_>>(),
+        );
     }
     assert_prints(
         "",
@@ -282,7 +345,12 @@ fn a_comparator_that_contradicts_itself_loses_no_item_and_does_not_panic() {
         a.sort(coin); a.sort_by(coin); a.sort("coin");
         a = a.order(coin).order_by(coin);
         print([a != all, a.order() == all]);"#;
-    assert!(!eval(script).prints("[true, true]").stderr.contains("panicked"));
+    assert!(
+        !eval(script)
+            .prints("[true, true]")
+            .stderr
+            .contains("panicked")
+    );
 }
 
 #[test]
@@ -291,9 +359,15 @@ fn a_sort_that_cannot_be_done_is_an_error_and_changes_nothing() {
         "let a = [3, 1, 2];",
         &[
             ("a.sort(|p, q| throw \"no order\")", &["no order"]),
-            ("a.sort(|p, q| tensor(p) < q)", &["the comparator gave a tensor", ".item()"]),
+            (
+                "a.sort(|p, q| tensor(p) < q)",
+                &["the comparator gave a tensor", ".item()"],
+            ),
             ("a.sort(|p| p)", &["|a, b|"]),
-            ("[1, \"a\"].sort()", &["elements of different types cannot be sorted"]),
+            (
+                "[1, \"a\"].sort()",
+                &["elements of different types cannot be sorted"],
+            ),
             ("[[1], [2]].sort()", &["elements of array cannot be sorted"]),
             ("const A = [2, 1]; A.sort();", &["constant"]),
         ],

@@ -35,8 +35,11 @@ fn metadata_comes_back_as_it_was() {
         "model.metadata = #{ names: [\"é\\n\", ()], whole: 2, real: 2.0, tiny: 0.1 + 0.2, far: -inf };
         model.metadata.mean = tensor([1, 2]); model.save(\"m\"); print(load_model(\"m\").metadata);";
     let expected = r#"#{"far": -inf, "mean": [1, 2], "names": ["é\n", ()], "real": 2.0, "tiny": 0.30000000000000004, "whole": 2}"#;
-    Folder::new().eval(&format!("{SMALL_MODEL} {script}")).prints(expected);
-    eval(&format!("{SMALL_MODEL} model.metadata = #{{ f: || 1 }};")).fails(&["plain data", "a closure"]);
+    Folder::new()
+        .eval(&format!("{SMALL_MODEL} {script}"))
+        .prints(expected);
+    eval(&format!("{SMALL_MODEL} model.metadata = #{{ f: || 1 }};"))
+        .fails(&["plain data", "a closure"]);
 }
 
 #[test]
@@ -45,16 +48,20 @@ fn weights_load_only_into_a_model_of_the_same_shapes() {
         assert_close(twin.predict(x), model.predict(x)); print(\"same\");
         Sequential([Input([4]), Dense(1)]).load_weights(\"m\");";
     assert_eq!(
-        Folder::new().eval(&format!("{SMALL_MODEL} {script}")).fails(&["[3, 1]", "[4, 1]"]).stdout,
+        Folder::new()
+            .eval(&format!("{SMALL_MODEL} {script}"))
+            .fails(&["[3, 1]", "[4, 1]"])
+            .stdout,
         "same\n"
     );
 }
 
 #[test]
 fn saving_and_loading_in_a_loop_holds_no_more() {
-    let script =
-        "model.fit(x, y); assert_no_leak(20, |round| { model.save(\"m\"); load_model(\"m\").predict(x); });";
-    Folder::new().eval(&format!("{SMALL_MODEL} {script}")).succeeds();
+    let script = "model.fit(x, y); assert_no_leak(20, |round| { model.save(\"m\"); load_model(\"m\").predict(x); });";
+    Folder::new()
+        .eval(&format!("{SMALL_MODEL} {script}"))
+        .succeeds();
 }
 
 #[test]
@@ -69,8 +76,15 @@ fn a_file_of_version_1_still_loads() {
 #[test]
 fn a_file_of_version_1_with_narrow_weights_still_loads() {
     let fixture = "tests/fixtures/model_v1_float16.safetensors";
-    eval(&format!("print(load_model({fixture:?}).predict([[3, 4]]).item())")).prints("23.0");
-    assert!(run(&["inspect", fixture]).stdout.contains("with float16 weights"));
+    eval(&format!(
+        "print(load_model({fixture:?}).predict([[3, 4]]).item())"
+    ))
+    .prints("23.0");
+    assert!(
+        run(&["inspect", fixture])
+            .stdout
+            .contains("with float16 weights")
+    );
 }
 
 #[test]
@@ -97,17 +111,24 @@ fn weights_saved_in_16_bits_come_back_rounded_in_half_the_room() {
         print([tensors["dense/kernel"].dtype, tensors["dense/kernel/Adam velocity"].dtype]);"#;
     let folder = Folder::new();
     folder.eval(script).prints(r#"["float16", "float32"]"#);
-    let [wide, half, brain] =
-        ["float32", "float16", "bfloat16"].map(|name| fs::metadata(folder.path(name)).unwrap().len());
-    assert!(wide < 180_000 && half.max(brain) < wide * 6 / 10, "{wide}, {half} and {brain} bytes");
+    let [wide, half, brain] = ["float32", "float16", "bfloat16"]
+        .map(|name| fs::metadata(folder.path(name)).unwrap().len());
+    assert!(
+        wide < 180_000 && half.max(brain) < wide * 6 / 10,
+        "{wide}, {half} and {brain} bytes"
+    );
 
     let huge = format!("{SMALL_MODEL} model.set_weights([full([3, 1], 70000), zeros([1])]);");
-    folder.eval(&format!("{huge} model.save(\"m\", #{{ dtype: \"float16\" }})")).fails(&[
-        "70000",
-        "dense/kernel",
-        "bfloat16",
-    ]);
-    folder.eval(&format!("{huge} model.save(\"m\", #{{ dtype: \"uint8\" }})")).fails(&["not as uint8"]);
+    folder
+        .eval(&format!(
+            "{huge} model.save(\"m\", #{{ dtype: \"float16\" }})"
+        ))
+        .fails(&["70000", "dense/kernel", "bfloat16"]);
+    folder
+        .eval(&format!(
+            "{huge} model.save(\"m\", #{{ dtype: \"uint8\" }})"
+        ))
+        .fails(&["not as uint8"]);
 }
 
 #[test]
@@ -130,58 +151,101 @@ fn inspect_shows_what_is_in_a_file() {
 fn a_file_that_is_not_a_whole_model_is_refused() {
     let good = fs::read(root().join(FIXTURE)).unwrap();
     let changed = |from: &str, to: &str| {
-        let at = good.windows(from.len()).position(|window| window == from.as_bytes()).unwrap();
+        let at = good
+            .windows(from.len())
+            .position(|window| window == from.as_bytes())
+            .unwrap();
         [&good[..at], to.as_bytes(), &good[at + to.len()..]].concat()
     };
     for (contents, phrase) in [
-        (good[..good.len() - 1].to_vec(), "not a whole safetensors file"),
+        (
+            good[..good.len() - 1].to_vec(),
+            "not a whole safetensors file",
+        ),
         (b"PK\x03\x04 as Keras saves".to_vec(), "zip"),
-        (changed("version\":\"1", "version\":\"2"), "use a newer nnscript"),
-        (changed("nnscript.model", "somebody.model"), "lacks the version, the model or the checksum"),
-        (changed("nnscript.model\":\"{", "nnscript.model\":\"["), "not valid JSON"),
-        (changed("units\\\":1", "units\\\":7"), "do not match their checksum"),
-        (fs::read(root().join("tests/keras_parity/cases/gru.safetensors")).unwrap(), "no nnscript model"),
+        (
+            changed("version\":\"1", "version\":\"2"),
+            "use a newer nnscript",
+        ),
+        (
+            changed("nnscript.model", "somebody.model"),
+            "lacks the version, the model or the checksum",
+        ),
+        (
+            changed("nnscript.model\":\"{", "nnscript.model\":\"["),
+            "not valid JSON",
+        ),
+        (
+            changed("units\\\":1", "units\\\":7"),
+            "do not match their checksum",
+        ),
+        (
+            fs::read(root().join("tests/keras_parity/cases/gru.safetensors")).unwrap(),
+            "no nnscript model",
+        ),
     ] {
         let folder = Folder::new().with("m", contents);
-        folder.eval("load_model(\"m\")").fails(&["cannot read m", phrase]);
+        folder
+            .eval("load_model(\"m\")")
+            .fails(&["cannot read m", phrase]);
         folder.run(&["inspect", "m"]).fails(&[phrase]);
     }
 }
 
 #[test]
 fn a_description_that_claims_too_much_is_refused_before_any_tensor_is_read() {
-    let doubling = |place: usize| json!({ "nodes": vec![json!({ "apply": { "layer": place } }); 2] });
+    let doubling =
+        |place: usize| json!({ "nodes": vec![json!({ "apply": { "layer": place } }); 2] });
     let layers = |layers: Vec<_>| json!({ "layers": layers }).to_string();
     for (description, phrase) in [
         ("[".repeat(100_000), "nested more than 127 deep"),
         ("[0,".repeat(1_000_000), "the limit is 1000000"),
         (layers(vec![json!({}); 10_001]), "more than 10000 layers"),
-        (layers([json!({})].into_iter().chain((0..30).map(doubling)).collect()), "more than 200000 steps"),
+        (
+            layers(
+                [json!({})]
+                    .into_iter()
+                    .chain((0..30).map(doubling))
+                    .collect(),
+            ),
+            "more than 200000 steps",
+        ),
     ] {
-        let notes =
-            json!({ "nnscript.format_version": "1", "nnscript.model": description, "nnscript.crc32": "0" });
+        let notes = json!({ "nnscript.format_version": "1", "nnscript.model": description, "nnscript.crc32": "0" });
         let tensor = json!({ "dtype": "U8", "shape": [2000], "data_offsets": [0, 2000] });
         let header = json!({ "__metadata__": notes, "too large": tensor }).to_string();
-        let file = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &[0; 2000]].concat();
-        let outcome =
-            Folder::new().with("m", file).run(&["--memory-limit", "1kB", "-e", "load_model(\"m\")"]);
+        let file = [
+            &(header.len() as u64).to_le_bytes(),
+            header.as_bytes(),
+            &[0; 2000],
+        ]
+        .concat();
+        let outcome = Folder::new().with("m", file).run(&[
+            "--memory-limit",
+            "1kB",
+            "-e",
+            "load_model(\"m\")",
+        ]);
         outcome.fails(&["cannot read m", phrase]);
     }
 }
 
 #[test]
 fn a_name_that_promises_another_format_is_refused() {
-    Folder::new().eval(&format!("{SMALL_MODEL} model.save(\"m.keras\")")).fails(&[".safetensors"]);
+    Folder::new()
+        .eval(&format!("{SMALL_MODEL} model.save(\"m.keras\")"))
+        .fails(&[".safetensors"]);
 }
 
 #[test]
 #[cfg(target_os = "linux")]
 fn a_save_that_fails_half_way_leaves_the_previous_file_whole() {
     let folder = Folder::new().with("m", "previous");
-    let limited =
-        "trap '' XFSZ; ulimit -f 8; exec \"$0\" -e 'Sequential([Input([100]), Dense(100)]).save(\"m\")'";
+    let limited = "trap '' XFSZ; ulimit -f 8; exec \"$0\" -e 'Sequential([Input([100]), Dense(100)]).save(\"m\")'";
     let mut shell = std::process::Command::new("sh");
-    shell.current_dir(folder.path("")).args(["-c", limited, env!("CARGO_BIN_EXE_nnscript")]);
+    shell
+        .current_dir(folder.path(""))
+        .args(["-c", limited, env!("CARGO_BIN_EXE_nnscript")]);
     crate::harness::Outcome::of(&mut shell).fails(&["cannot write m"]);
     assert_eq!(fs::read_to_string(folder.path("m")).unwrap(), "previous");
     assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 1);
@@ -193,7 +257,10 @@ fn every_writer_takes_the_longest_name_that_the_file_system_does() {
     let folder = Folder::new();
     let writers = [
         ("safetensors", "model.save(path); load_model(path)"),
-        ("checkpoint", "model.fit(x, y, #{ callbacks: [ModelCheckpoint(path)] })"),
+        (
+            "checkpoint",
+            "model.fit(x, y, #{ callbacks: [ModelCheckpoint(path)] })",
+        ),
         ("onnx", "model.export_onnx(path)"),
         ("npy", "save(path, x); load(path)"),
         ("npz", "save(path, #{ x: x })"),
@@ -202,14 +269,34 @@ fn every_writer_takes_the_longest_name_that_the_file_system_does() {
         ("log", "model.fit(x, y, #{ callbacks: [CSVLogger(path)] })"),
         ("png", "save_img(path, ones([2, 2, 3]))"),
         ("svg", "plot(#{ loss: [1] }, path)"),
-        ("jsonl", "search(#{ a: uniform(0, 1) }, |hp| hp.a, #{ trials: 1, journal: path })"),
+        (
+            "jsonl",
+            "search(#{ a: uniform(0, 1) }, |hp| hp.a, #{ trials: 1, journal: path })",
+        ),
     ];
     let name = |extension: &str| format!("{}{:a>15}", "東".repeat(80), format!(".{extension}"));
-    let writes = writers.map(|(extension, write)| format!("let path = {:?}; {write};", name(extension)));
-    folder.run(&["--profile", &name("html"), "-e", &format!("{SMALL_MODEL} {}", writes.concat())]).succeeds();
-    assert!(writers.iter().all(|(extension, _)| folder.path(&name(extension)).is_file()));
-    assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), writers.len() + 1);
+    let writes =
+        writers.map(|(extension, write)| format!("let path = {:?}; {write};", name(extension)));
+    folder
+        .run(&[
+            "--profile",
+            &name("html"),
+            "-e",
+            &format!("{SMALL_MODEL} {}", writes.concat()),
+        ])
+        .succeeds();
+    assert!(
+        writers
+            .iter()
+            .all(|(extension, _)| folder.path(&name(extension)).is_file())
+    );
+    assert_eq!(
+        fs::read_dir(folder.path("")).unwrap().count(),
+        writers.len() + 1
+    );
 
-    let outcome = folder.run(&["--profile", &format!("a{}", name("html")), "-e", "print(1)"]).exits(2);
+    let outcome = folder
+        .run(&["--profile", &format!("a{}", name("html")), "-e", "print(1)"])
+        .exits(2);
     assert_eq!(outcome.says(&["too long"]).stdout, "");
 }

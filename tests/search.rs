@@ -20,10 +20,19 @@ fn a_grid_tries_each_point_once_and_ranks_them() {
     assert_prints(
         setup,
         &[
-            ("grid.call(()).map(|trial| trial.score)", "[-9.5, -9.0, -8.0, 0.5, 1.0, 2.0]"),
-            ("grid.call(99)[1].params", r#"#{"a": 1, "b": -1, "c": "only"}"#),
+            (
+                "grid.call(()).map(|trial| trial.score)",
+                "[-9.5, -9.0, -8.0, 0.5, 1.0, 2.0]",
+            ),
+            (
+                "grid.call(99)[1].params",
+                r#"#{"a": 1, "b": -1, "c": "only"}"#,
+            ),
             ("[grid.call(99).len(), grid.call(4).len()]", "[6, 4]"),
-            ("[grid.call(1)[0].error, trial_number(), space.b]", "[(), (), int_range(-1, 0)]"),
+            (
+                "[grid.call(1)[0].error, trial_number(), space.b]",
+                "[(), (), int_range(-1, 0)]",
+            ),
         ],
     );
 }
@@ -42,9 +51,20 @@ fn random_values_fill_their_ranges_evenly() {
 #[test]
 fn tpe_beats_random_search_on_numbers_and_on_choices() {
     let median = |sampler| {
-        let printed =
-            run(&["-q", "bench/search.rhai", "function=branin", "seeds=5", "trials=60", sampler]).succeeds();
-        let mut scores: Vec<f64> = printed.stdout.lines().map(|score| score.parse().unwrap()).collect();
+        let printed = run(&[
+            "-q",
+            "bench/search.rhai",
+            "function=branin",
+            "seeds=5",
+            "trials=60",
+            sampler,
+        ])
+        .succeeds();
+        let mut scores: Vec<f64> = printed
+            .stdout
+            .lines()
+            .map(|score| score.parse().unwrap())
+            .collect();
         scores.sort_by(f64::total_cmp);
         scores[2]
     };
@@ -77,8 +97,19 @@ fn failed_trials_are_ranked_last_with_their_reasons_and_leave_nothing_behind() {
     );
     let outcome = run(&["--memory-limit", "10MB", "-e", &script])
         .prints("out_of_memory 4\ndiverged 4\nscript 10\ndiverged \nscript 12\nargument")
-        .says(&["Trial 7/7", "6 failed", "rank  trial", "1 failed at -e:10", "purpose", "the score is NaN"]);
-    assert!(!outcome.stderr.contains("Epoch") && !outcome.stderr.contains('\x1b'), "{}", outcome.stderr);
+        .says(&[
+            "Trial 7/7",
+            "6 failed",
+            "rank  trial",
+            "1 failed at -e:10",
+            "purpose",
+            "the score is NaN",
+        ]);
+    assert!(
+        !outcome.stderr.contains("Epoch") && !outcome.stderr.contains('\x1b'),
+        "{}",
+        outcome.stderr
+    );
 }
 
 #[test]
@@ -88,17 +119,26 @@ fn a_search_whose_first_trials_fail_alike_stops_and_starts_afresh_once_it_is_put
             "search(#{{ a: {space} }}, |hp| {{ print(1);\n{score} }}, #{{ trials: 8, journal: \"j\", {more} }});"
         )
     };
-    let (folder, broken) = (Folder::new(), "ones([2]).matmul(ones([3, 1]))");
+    let folder = Folder::new();
+    let broken = "ones([2]).matmul(ones([3, 1]))";
     let outcome = folder.eval(&script("uniform(0, 1)", broken, ""));
     assert_eq!(
-        outcome.fails(&["first 5 trials all failed the same way, at -e:2", "[3, 1]"]).stdout.lines().count(),
+        outcome
+            .fails(&["first 5 trials all failed the same way, at -e:2", "[3, 1]"])
+            .stdout
+            .lines()
+            .count(),
         5
     );
-    folder.eval(&script("uniform(0, 2)", "hp.a", "")).prints("1\n".repeat(8).trim_end());
+    folder
+        .eval(&script("uniform(0, 2)", "hp.a", ""))
+        .prints("1\n".repeat(8).trim_end());
     // A short try-out of the script leaves no failures in the journal either.
     let short = |score| script("uniform(0, 1)", score, "").replace("trials: 8", "trials: 2");
     let folder = Folder::new();
-    folder.eval(&short(broken)).fails(&["first 2 trials all failed the same way"]);
+    folder
+        .eval(&short(broken))
+        .fails(&["first 2 trials all failed the same way"]);
     folder.eval(&short("hp.a")).prints("1\n1");
     Folder::new()
         .eval(&script("uniform(0, 1)", broken, "give_up_after: 9"))
@@ -109,7 +149,8 @@ fn a_search_whose_first_trials_fail_alike_stops_and_starts_afresh_once_it_is_put
 #[test]
 fn what_ends_a_script_is_not_taken_for_a_failed_trial() {
     eval("search(#{ a: uniform(0, 1) }, |hp| { print(1); exit() }); print(2);").prints("1");
-    let outcome = eval("fn deep() { deep() } search(#{ a: uniform(0, 1) }, |hp| { print(1); deep() });");
+    let outcome =
+        eval("fn deep() { deep() } search(#{ a: uniform(0, 1) }, |hp| { print(1); deep() });");
     assert_eq!(outcome.fails(&["nested"]).stdout, "1\n");
 }
 
@@ -157,21 +198,31 @@ fn searching() -> Folder {
 
 fn start(folder: &Folder) -> Child {
     let mut command = nnscript();
-    command.current_dir(folder.path("")).arg("search.rhai").stdout(Stdio::piped()).stderr(Stdio::null());
+    command
+        .current_dir(folder.path(""))
+        .arg("search.rhai")
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null());
     command.spawn().unwrap()
 }
 
 #[test]
 fn a_search_that_is_killed_again_and_again_ends_as_one_that_was_not() {
-    let (whole, killed) = (searching(), searching());
+    let whole = searching();
+    let killed = searching();
     whole.run(&["search.rhai"]).succeeds();
     let mut journal = String::new();
     for trials in [1, 2, 7, 3, 6] {
         let mut child = start(&killed);
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
-        let begun: Vec<usize> =
-            lines.by_ref().take(trials).map(|line| line.unwrap().trim().parse().unwrap()).collect();
-        killed.run(&["search.rhai"]).fails(&["cannot use the journal"]);
+        let begun: Vec<usize> = lines
+            .by_ref()
+            .take(trials)
+            .map(|line| line.unwrap().trim().parse().unwrap())
+            .collect();
+        killed
+            .run(&["search.rhai"])
+            .fails(&["cannot use the journal"]);
         child.kill().and_then(|()| child.wait()).unwrap();
         assert_eq!(
             begun[0],
@@ -185,7 +236,10 @@ fn a_search_that_is_killed_again_and_again_ends_as_one_that_was_not() {
         );
         journal = longer;
     }
-    killed.run(&["search.rhai"]).succeeds().says(&["Resuming from journal"]);
+    killed
+        .run(&["search.rhai"])
+        .succeeds()
+        .says(&["Resuming from journal"]);
     let [whole, killed] =
         [whole, killed].map(|folder| fs::read_to_string(folder.path("result.json")).unwrap());
     assert_eq!(killed, whole);
@@ -206,15 +260,20 @@ fn each_trial_has_backups_of_its_own_and_one_that_is_cut_short_goes_on_from_them
         assert(trials.filter(|trial| trial.error != ()).len() == 1 && trials.some(|trial| trial.pruned), `${{trials}}`);
         print(trials.map(|trial| trial + #{{ seconds: 0 }})); print(epochs);"#
     );
-    let (whole, cut) = (Folder::new(), Folder::new());
+    let whole = Folder::new();
+    let cut = Folder::new();
     let expected = whole.eval(&script).succeeds().stdout;
     for trial in 0..12 {
-        cut.run(&["-e", &script, &format!("trial={trial}")]).prints("");
+        cut.run(&["-e", &script, &format!("trial={trial}")])
+            .prints("");
         assert_eq!(fs::read_dir(cut.path("backup")).unwrap().count(), 1);
     }
     let resumed = cut.eval(&script).succeeds().stdout;
     assert_eq!(resumed.lines().next(), expected.lines().next());
-    assert!(resumed.lines().last().unwrap().parse::<u32>().unwrap() <= 4, "the last trial began again");
+    assert!(
+        resumed.lines().last().unwrap().parse::<u32>().unwrap() <= 4,
+        "the last trial began again"
+    );
     assert_eq!(fs::read_dir(cut.path("backup")).unwrap().count(), 0);
 }
 
@@ -226,11 +285,15 @@ fn a_seed_that_is_read_from_the_journals_table_is_exact() {
 }
 
 fn fixture(name: &str) -> String {
-    fs::read_to_string(root().join("tests/fixtures").join(name)).unwrap().replace("\r\n", "\n")
+    fs::read_to_string(root().join("tests/fixtures").join(name))
+        .unwrap()
+        .replace("\r\n", "\n")
 }
 
 fn with_journal(journal: impl AsRef<[u8]>) -> Folder {
-    Folder::new().with("search.rhai", fixture("journal_v1.rhai")).with("journal_v1.jsonl", journal)
+    Folder::new()
+        .with("search.rhai", fixture("journal_v1.rhai"))
+        .with("journal_v1.jsonl", journal)
 }
 
 const RANKING: &str = "[7, 5, 4, 0, 1, 6, 3, 2]";
@@ -242,9 +305,15 @@ fn a_journal_of_version_1_is_read_and_carried_on() {
     with_journal(format!("\u{feff}{}\r\n", journal.replace('\n', "\r\n")))
         .run(&["search.rhai"])
         .prints(RANKING);
-    with_journal("").run(&["search.rhai"]).prints(&format!("{}{RANKING}", runs(0..8)));
+    with_journal("")
+        .run(&["search.rhai"])
+        .prints(&format!("{}{RANKING}", runs(0..8)));
     assert!(
-        with_journal(&journal).run(&["search.rhai", "trials=10"]).succeeds().stdout.starts_with(&runs(8..10))
+        with_journal(&journal)
+            .run(&["search.rhai", "trials=10"])
+            .succeeds()
+            .stdout
+            .starts_with(&runs(8..10))
     );
 }
 
@@ -255,12 +324,23 @@ fn runs(trials: std::ops::Range<usize>) -> String {
 #[test]
 fn a_journal_that_is_torn_anywhere_is_survived() {
     let journal = fixture("journal_v1.jsonl");
-    let (header, end) = (journal.find('\n').unwrap(), journal.len());
-    let cuts = [(1, 0), (40, 0), (header, 0), (header + 9, 0), (end - 60, 7), (end - 2, 7), (end - 1, 8)];
+    let header = journal.find('\n').unwrap();
+    let end = journal.len();
+    let cuts = [
+        (1, 0),
+        (40, 0),
+        (header, 0),
+        (header + 9, 0),
+        (end - 60, 7),
+        (end - 2, 7),
+        (end - 1, 8),
+    ];
     let torn = cuts.map(|(length, whole)| (journal[..length].to_owned(), whole));
     for (text, whole) in torn.into_iter().chain([(format!("{journal}\0\0\0"), 8)]) {
         let folder = with_journal(text);
-        folder.run(&["search.rhai"]).prints(&format!("{}{RANKING}", runs(whole..8)));
+        folder
+            .run(&["search.rhai"])
+            .prints(&format!("{}{RANKING}", runs(whole..8)));
         folder.run(&["search.rhai"]).prints(RANKING);
     }
 }
@@ -274,26 +354,53 @@ fn a_journal_of_something_else_is_refused_and_left_as_it_is() {
             journal.replacen("[1,4]", "[1,5]", 1),
             "the space's depth is int_range(1, 5) there, and int_range(1, 4) here",
         ),
-        (journal.replace("\"x\"", "\"y\""), "the space's y is uniform(-1.0, 1.0) there, and absent here"),
-        (journal.replacen("tpe", "random", 1), "the sampler is random there"),
-        (journal.replacen("\"seed\":1,", "\"seed\":2,", 1), "the seed is 2 there, and 1 here"),
-        (journal.replacen("\"version\":1", "\"version\":2", 1), "it has version 2"),
-        (journal.replacen("{\"curves\"", "{\"cur", 1), "line 2 is damaged"),
         (
-            journal.replacen("\"depth\":", "\"depth\":9", 2).replacen("9{", "{", 1),
+            journal.replace("\"x\"", "\"y\""),
+            "the space's y is uniform(-1.0, 1.0) there, and absent here",
+        ),
+        (
+            journal.replacen("tpe", "random", 1),
+            "the sampler is random there",
+        ),
+        (
+            journal.replacen("\"seed\":1,", "\"seed\":2,", 1),
+            "the seed is 2 there, and 1 here",
+        ),
+        (
+            journal.replacen("\"version\":1", "\"version\":2", 1),
+            "it has version 2",
+        ),
+        (
+            journal.replacen("{\"curves\"", "{\"cur", 1),
+            "line 2 is damaged",
+        ),
+        (
+            journal
+                .replacen("\"depth\":", "\"depth\":9", 2)
+                .replacen("9{", "{", 1),
             "line 2 has no valid \"params\"",
         ),
         (format!("{journal}{last}\n"), "line 10 repeats trial 7"),
-        (journal.replace('\n', "\r"), "line 1 does not describe a search"),
         (
-            journal.replace("\n{\"curves\"", "{\"curves\"").replacen("}{", "}\n{", 1).trim_end().into(),
+            journal.replace('\n', "\r"),
+            "line 1 does not describe a search",
+        ),
+        (
+            journal
+                .replace("\n{\"curves\"", "{\"curves\"")
+                .replacen("}{", "}\n{", 1)
+                .trim_end()
+                .into(),
             "line 2 is damaged",
         ),
         ("my notes".into(), "line 1 does not describe a search"),
     ] {
         let folder = with_journal(&text);
         folder.run(&["search.rhai"]).fails(&[phrase]);
-        assert_eq!(fs::read_to_string(folder.path("journal_v1.jsonl")).unwrap(), text);
+        assert_eq!(
+            fs::read_to_string(folder.path("journal_v1.jsonl")).unwrap(),
+            text
+        );
     }
 }
 
@@ -310,17 +417,36 @@ fn a_journal_becomes_a_csv_file_and_a_plot() {
          1,NA,<b>,2,failed,NA,\"a, b\"\n2,NA,'=1+1,2,failed,NA,\"a, b\"\n"
     );
     let svg = fs::read_to_string(folder.path("j.svg")).unwrap();
-    assert!(svg.contains("score by trial, score by name, score by seed") && svg.contains("&lt;b&gt;"));
-    assert_eq!(svg.matches("stroke-width='6'").count(), 2 * 3, "a dot for each score in each chart");
+    assert!(
+        svg.contains("score by trial, score by name, score by seed") && svg.contains("&lt;b&gt;")
+    );
+    assert_eq!(
+        svg.matches("stroke-width='6'").count(),
+        2 * 3,
+        "a dot for each score in each chart"
+    );
 }
 
 #[test]
 fn the_example_tunes_a_network_and_leaves_nothing() {
-    let (folder, script) = (Folder::new(), root().join("examples/search.rhai"));
-    let outcome =
-        folder.run(&[script.to_str().unwrap(), "trials=4"]).succeeds().says(&["left alive: 0 tensors"]);
-    let loss: f64 = outcome.stdout.trim().rsplit(' ').next().unwrap().parse().unwrap();
-    assert!(loss < 0.5 && folder.path("digits.jsonl.svg").exists(), "{loss}");
+    let folder = Folder::new();
+    let script = root().join("examples/search.rhai");
+    let outcome = folder
+        .run(&[script.to_str().unwrap(), "trials=4"])
+        .succeeds()
+        .says(&["left alive: 0 tensors"]);
+    let loss: f64 = outcome
+        .stdout
+        .trim()
+        .rsplit(' ')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
+    assert!(
+        loss < 0.5 && folder.path("digits.jsonl.svg").exists(),
+        "{loss}"
+    );
 }
 
 #[test]
@@ -329,15 +455,42 @@ fn mistakes_are_explained() {
         "let space = #{ a: uniform(0, 1) }; let score = |hp| 1;",
         &[
             ("search(#{}, score)", &["the space is empty"]),
-            ("search(#{ a: [1, 2] }, score)", &["the space's a must be choice([..])"]),
-            ("search(space, score, #{ sampler: \"grid\" })", &["not a grid", "a is uniform(0.0, 1.0)"]),
-            ("search(space, score, #{ sampler: \"randm\" })", &["did you mean random?"]),
-            ("search(space, score, #{ trials: 0 })", &["from 1 to 100000 trials"]),
-            ("search(#{ a: int_range(0, 999999) }, score, #{ sampler: \"grid\" })", &["not 1000000"]),
-            ("search(space, score, #{ seed: -1 })", &["seed must be from 0"]),
-            ("search(space, score, #{ journal: \"docs\" })", &["not a regular file"]),
-            ("search(space, |a, b| 1)", &["wrong number of parameters", "|hp|"]),
-            ("search(space, |hp| [1])", &["a trial's score must be a number"]),
+            (
+                "search(#{ a: [1, 2] }, score)",
+                &["the space's a must be choice([..])"],
+            ),
+            (
+                "search(space, score, #{ sampler: \"grid\" })",
+                &["not a grid", "a is uniform(0.0, 1.0)"],
+            ),
+            (
+                "search(space, score, #{ sampler: \"randm\" })",
+                &["did you mean random?"],
+            ),
+            (
+                "search(space, score, #{ trials: 0 })",
+                &["from 1 to 100000 trials"],
+            ),
+            (
+                "search(#{ a: int_range(0, 999999) }, score, #{ sampler: \"grid\" })",
+                &["not 1000000"],
+            ),
+            (
+                "search(space, score, #{ seed: -1 })",
+                &["seed must be from 0"],
+            ),
+            (
+                "search(space, score, #{ journal: \"docs\" })",
+                &["not a regular file"],
+            ),
+            (
+                "search(space, |a, b| 1)",
+                &["wrong number of parameters", "|hp|"],
+            ),
+            (
+                "search(space, |hp| [1])",
+                &["a trial's score must be a number"],
+            ),
             ("choice([])", &["nothing to choose from"]),
             ("choice([1, 1])", &["1 is listed twice"]),
             ("choice([Adam()])", &["plain data"]),

@@ -39,11 +39,26 @@ fn encoding_is_sorted_and_can_be_repeated_on_other_rows() {
     assert_prints(
         &format!("{PETS} let e = t.drop_missing(\"kind\").encode(\"kind\");"),
         &[
-            ("[e.classes, e.ids.to_array()]", r#"[["cat", "dog"], [1, 0, 1]]"#),
-            ("t[..1].encode(\"kind\", #{ classes: e.classes }).ids.to_array()", "[1]"),
-            ("t.encode(\"kind\", #{ classes: [\"dog\"], unknown: 7 }).ids.to_array()", "[0, 7, 7, 0]"),
-            ("Table(#{ n: [10, 9, 10] }).encode(\"n\").classes", "[9, 10]"),
-            ("Table(#{ n: [12] }).encode(\"n\", #{ classes: [\"x\", \"12\"] }).ids.item()", "1"),
+            (
+                "[e.classes, e.ids.to_array()]",
+                r#"[["cat", "dog"], [1, 0, 1]]"#,
+            ),
+            (
+                "t[..1].encode(\"kind\", #{ classes: e.classes }).ids.to_array()",
+                "[1]",
+            ),
+            (
+                "t.encode(\"kind\", #{ classes: [\"dog\"], unknown: 7 }).ids.to_array()",
+                "[0, 7, 7, 0]",
+            ),
+            (
+                "Table(#{ n: [10, 9, 10] }).encode(\"n\").classes",
+                "[9, 10]",
+            ),
+            (
+                "Table(#{ n: [12] }).encode(\"n\", #{ classes: [\"x\", \"12\"] }).ids.item()",
+                "1",
+            ),
         ],
     );
 }
@@ -53,16 +68,25 @@ fn mistakes_with_tables_give_the_row_and_the_remedy() {
     assert_errors(
         PETS,
         &[
-            ("t.encode(\"kind\")", &["row 2, column \"kind\"", "drop_missing"]),
+            (
+                "t.encode(\"kind\")",
+                &["row 2, column \"kind\"", "drop_missing"],
+            ),
             (
                 "t[2..].encode(\"kind\", #{ classes: [\"dog\"] })",
                 &["row 3", "\"cat\" is not among", "unknown"],
             ),
-            ("t.encode(\"kind\", #{ classes: [\"a\", \"a\"] })", &["twice"]),
+            (
+                "t.encode(\"kind\", #{ classes: [\"a\", \"a\"] })",
+                &["twice"],
+            ),
             ("t.with_column(\"n\", [1])", &["1 values", "4 rows"]),
             ("t.with_column(\"n\", ones([4, 2]))", &["[4, 2]"]),
             ("t.fill_missing(\"age\", \"old\")", &["value must be"]),
-            ("t.fill_missing(\"age\", t.age.mean())", &["drop_missing(\"age\")"]),
+            (
+                "t.fill_missing(\"age\", t.age.mean())",
+                &["drop_missing(\"age\")"],
+            ),
             ("Table(#{ a: [1, \"b\"] })", &["must be a string, not 1"]),
             ("t[\"n\"] = [1, 2, 3, 4]", &["with_column"]),
             ("t.age = [1, 2, 3, 4]", &["with_column"]),
@@ -74,14 +98,17 @@ fn mistakes_with_tables_give_the_row_and_the_remedy() {
 #[test]
 fn a_written_table_reads_back_the_same() {
     let folder = Folder::new().with("in.csv", "id,note\n123456789012,\"a, \"\"b\"\"\"\n2,\n");
-    let script = "write_csv(\"out.csv\", read_csv(\"in.csv\").with_column(\"p\", tensor([0.1, 1e-3])));
+    let script =
+        "write_csv(\"out.csv\", read_csv(\"in.csv\").with_column(\"p\", tensor([0.1, 1e-3])));
         print(read_csv(\"out.csv\").note);";
     folder.eval(script).prints(r#"["a, \"b\"", ()]"#);
     assert_eq!(
         read_to_string(folder.path("out.csv")).unwrap(),
         "id,note,p\n123456789012,\"a, \"\"b\"\"\",0.1\n2,NA,0.001\n"
     );
-    folder.eval("write_csv(\"no/out.csv\", Table(#{ a: [1] }))").fails(&["cannot write no/out.csv"]);
+    folder
+        .eval("write_csv(\"no/out.csv\", Table(#{ a: [1] }))")
+        .fails(&["cannot write no/out.csv"]);
     assert_eq!(std::fs::read_dir(folder.path("")).unwrap().count(), 2);
 }
 
@@ -107,8 +134,14 @@ fn a_confusion_matrix_has_a_row_for_each_true_class() {
     assert_prints(
         "",
         &[
-            ("confusion_matrix([0, 0, 1, 0], [0, 1, 1, 1]).to_array()", "[[1, 2], [0, 1]]"),
-            ("confusion_matrix([[0]], tensor([0.2]) > 0.5, 2).to_array()", "[[1, 0], [0, 0]]"),
+            (
+                "confusion_matrix([0, 0, 1, 0], [0, 1, 1, 1]).to_array()",
+                "[[1, 2], [0, 1]]",
+            ),
+            (
+                "confusion_matrix([[0]], tensor([0.2]) > 0.5, 2).to_array()",
+                "[[1, 0], [0, 0]]",
+            ),
         ],
     );
 }
@@ -120,12 +153,27 @@ fn splits_and_counts_that_make_no_sense_are_refused() {
         &[
             ("k_fold(3, 4)", &["3 rows", "4 folds"]),
             ("k_fold(3, 1)", &["at least 2"]),
-            ("k_fold(3, 2, #{ stratify: [0, 1] })", &["2 values", "3 rows"]),
-            ("k_fold(3, 3, #{ groups: [\"a\", \"b\", \"a\"] })", &["2 groups"]),
-            ("k_fold(3, 2, #{ groups: [0, 1, 2], time_ordered: true })", &["only one of"]),
+            (
+                "k_fold(3, 2, #{ stratify: [0, 1] })",
+                &["2 values", "3 rows"],
+            ),
+            (
+                "k_fold(3, 3, #{ groups: [\"a\", \"b\", \"a\"] })",
+                &["2 groups"],
+            ),
+            (
+                "k_fold(3, 2, #{ groups: [0, 1, 2], time_ordered: true })",
+                &["only one of"],
+            ),
             ("confusion_matrix([0, 1], eye(2))", &["[2, 2]", "argmax"]),
-            ("confusion_matrix([0, 1], [0.5, 1])", &["predicted[0] is 0.5"]),
-            ("confusion_matrix([0, 1], [0])", &["2 labels", "1 predictions"]),
+            (
+                "confusion_matrix([0, 1], [0.5, 1])",
+                &["predicted[0] is 0.5"],
+            ),
+            (
+                "confusion_matrix([0, 1], [0])",
+                &["2 labels", "1 predictions"],
+            ),
         ],
     );
 }
@@ -178,8 +226,13 @@ fn reading_part_of_a_column_gives_what_reading_all_of_it_would() {
         )
     };
     let printed = |columns: [&str; 2]| {
-        let prints = columns.iter().flat_map(|column| uses.map(|rest| shown(format!("{column}{rest}"))));
-        let script = format!("{PETS} let kind = t.kind; let age = t.age;\n{}", prints.collect::<String>());
+        let prints = columns
+            .iter()
+            .flat_map(|column| uses.map(|rest| shown(format!("{column}{rest}"))));
+        let script = format!(
+            "{PETS} let kind = t.kind; let age = t.age;\n{}",
+            prints.collect::<String>()
+        );
         eval(&script).succeeds().stdout
     };
     let whole = printed(["kind", "age"]);
@@ -197,19 +250,32 @@ fn a_column_is_a_copy_that_the_script_may_change() {
             fn get(i) {{ this[i] + this.pop() }}"
         ),
         &[
-            ("[type_of(t.kind), type_of(t[\"age\"])]", r#"["array", "Tensor"]"#),
+            (
+                "[type_of(t.kind), type_of(t[\"age\"])]",
+                r#"["array", "Tensor"]"#,
+            ),
             ("copy", r#"["fox", (), "cat", "dog", "hen"]"#),
             ("[t.kind[0], t.age[0].item()]", r#"["dog", 3.0]"#),
             ("t.kind.get(2)", "catdog"),
-            ("[t.kind[t[2..].len()], t[t.age[0..2].argmax()].kind]", r#"["cat", [()]]"#),
+            (
+                "[t.kind[t[2..].len()], t[t.age[0..2].argmax()].kind]",
+                r#"["cat", [()]]"#,
+            ),
         ],
     );
 }
 
 #[test]
 fn only_a_missing_cell_that_is_read_gets_a_warning() {
-    assert!(!eval(&format!("{PETS} t.age[0];")).succeeds().stderr.contains("warning"));
-    eval(&format!("{PETS} t.age[2];")).succeeds().says(&["row 3, column \"age\": a missing value"]);
+    assert!(
+        !eval(&format!("{PETS} t.age[0];"))
+            .succeeds()
+            .stderr
+            .contains("warning")
+    );
+    eval(&format!("{PETS} t.age[2];"))
+        .succeeds()
+        .says(&["row 3, column \"age\": a missing value"]);
 }
 
 #[test]
@@ -222,8 +288,14 @@ fn columns_keep_their_order_through_any_changes() {
                 "[[3.0, 6.0, 2.0, 5.0]]",
             ),
             ("t.drop([\"B\", \"B\"]).B.item()", "2.0"),
-            ("t.select([\"c\", \"a\", \"c\"]).columns", r#"["c", "a", "c"]"#),
-            ("t.select([\"c\", \"a\", \"c\"]).drop(\"c\").columns", r#"["a"]"#),
+            (
+                "t.select([\"c\", \"a\", \"c\"]).columns",
+                r#"["c", "a", "c"]"#,
+            ),
+            (
+                "t.select([\"c\", \"a\", \"c\"]).drop(\"c\").columns",
+                r#"["a"]"#,
+            ),
         ],
     );
 }

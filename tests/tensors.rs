@@ -7,10 +7,19 @@ const M: &str = "let m = tensor([[1, 2, 3], [4, 5, 6]]); let v = tensor([3.0, -1
 /// Checks each tensor's type and elements.
 #[track_caller]
 fn assert_tensors(cases: &[(&str, &str)]) {
-    let shown: Vec<String> = cases.iter().map(|(tensor, _)| format!("show({tensor})")).collect();
-    let cases: Vec<_> =
-        shown.iter().zip(cases).map(|(shown, (_, expected))| (shown.as_str(), *expected)).collect();
-    assert_prints(&format!("fn show(t) {{ `${{t.dtype}} ${{t.to_array()}}` }} {M}"), &cases);
+    let shown: Vec<String> = cases
+        .iter()
+        .map(|(tensor, _)| format!("show({tensor})"))
+        .collect();
+    let cases: Vec<_> = shown
+        .iter()
+        .zip(cases)
+        .map(|(shown, (_, expected))| (shown.as_str(), *expected))
+        .collect();
+    assert_prints(
+        &format!("fn show(t) {{ `${{t.dtype}} ${{t.to_array()}}` }} {M}"),
+        &cases,
+    );
 }
 
 #[test]
@@ -31,7 +40,10 @@ fn tensors_are_made_with_the_documented_types() {
         ("arange(0, 1, 0.5)", "float32 [0.0, 0.5]"),
         ("linspace(0, 1, 3)", "float32 [0.0, 0.5, 1.0]"),
         ("one_hot([1], 3)", "float32 [[0.0, 1.0, 0.0]]"),
-        ("to_categorical([[1], [0]])", "float32 [[0.0, 1.0], [1.0, 0.0]]"),
+        (
+            "to_categorical([[1], [0]])",
+            "float32 [[0.0, 1.0], [1.0, 0.0]]",
+        ),
     ]);
 }
 
@@ -52,8 +64,14 @@ fn tensors_describe_themselves() {
     assert_prints(
         M,
         &[
-            ("[m.shape, m.ndim, m.size, m.len(), m.shape.len()]", "[[2, 3], 2, 6, 2, 2]"),
-            ("[m.sum().item(), v.sum().item(), v.any().item()]", "[21, 4.0, true]"),
+            (
+                "[m.shape, m.ndim, m.size, m.len(), m.shape.len()]",
+                "[[2, 3], 2, 6, 2, 2]",
+            ),
+            (
+                "[m.sum().item(), v.sum().item(), v.any().item()]",
+                "[21, 4.0, true]",
+            ),
             ("`${m[0]} ${type_of(m)}`", "[1, 2, 3] Tensor"),
             ("arange(2000)", "[   0,    1,    2, ..., 1997, 1998, 1999]"),
             ("Input([(), 4]).shape", "[(), (), 4]"),
@@ -86,11 +104,26 @@ fn indexing_follows_numpy() {
 fn assignment_changes_one_variable_only() {
     assert_tensors(&[
         ("{ let t = m; t[0] = 0; t }", "int32 [[0, 0, 0], [4, 5, 6]]"),
-        ("{ let t = m; t[1][2] = 9; t }", "int32 [[1, 2, 3], [4, 5, 9]]"),
-        ("{ let t = m; t[[.., 1]] = [7, 8]; t }", "int32 [[1, 7, 3], [4, 8, 6]]"),
-        ("{ let t = m; t[t > 2] = -1; t }", "int32 [[1, 2, -1], [-1, -1, -1]]"),
-        ("{ let t = v; t[1..] += 1; t *= 2; t }", "float32 [6.0, 0.0, 6.0]"),
-        ("{ let t = v; let f = || t[0] = 0; f.call(); t }", "float32 [0.0, -1.0, 2.0]"),
+        (
+            "{ let t = m; t[1][2] = 9; t }",
+            "int32 [[1, 2, 3], [4, 5, 9]]",
+        ),
+        (
+            "{ let t = m; t[[.., 1]] = [7, 8]; t }",
+            "int32 [[1, 7, 3], [4, 8, 6]]",
+        ),
+        (
+            "{ let t = m; t[t > 2] = -1; t }",
+            "int32 [[1, 2, -1], [-1, -1, -1]]",
+        ),
+        (
+            "{ let t = v; t[1..] += 1; t *= 2; t }",
+            "float32 [6.0, 0.0, 6.0]",
+        ),
+        (
+            "{ let t = v; let f = || t[0] = 0; f.call(); t }",
+            "float32 [0.0, -1.0, 2.0]",
+        ),
         (
             "{ let t = m; for i in 0..2 { t[i] = t[1 - i] + 1; t[i] = t[0]; } t }",
             "int32 [[5, 6, 7], [5, 6, 7]]",
@@ -125,7 +158,10 @@ fn what_is_assigned_is_what_reading_then_gives() {
         M,
         &[
             ("m[2] = 0", &["index 2 is out of range", "[2, 3]"]),
-            ("m[[0, tensor([-4])]] = 0", &["index -4 is out of range", "axis 1"]),
+            (
+                "m[[0, tensor([-4])]] = 0",
+                &["index -4 is out of range", "axis 1"],
+            ),
             ("m[tensor([0.5])] = 0", &["whole numbers"]),
             ("m[v > 0] = 0", &["mask of shape [3]", "[2, 3]"]),
             ("m[0] = [1, 2]", &["[2]", "[3]"]),
@@ -160,15 +196,24 @@ fn shapes_change_as_in_numpy() {
     assert_tensors(&[
         ("m.reshape([-1, 2])", "int32 [[1, 2], [3, 4], [5, 6]]"),
         ("m.transpose().flatten()", "int32 [1, 4, 2, 5, 3, 6]"),
-        ("m.expand_dims(0).transpose([2, 0, 1]).squeeze(1)[0]", "int32 [1, 4]"),
+        (
+            "m.expand_dims(0).transpose([2, 0, 1]).squeeze(1)[0]",
+            "int32 [1, 4]",
+        ),
         ("m[..1].squeeze()", "int32 [1, 2, 3]"),
         ("tensor([1]).broadcast_to([2, 1])", "int32 [[1], [1]]"),
         ("m[0].pad(1)", "int32 [0, 1, 2, 3, 0]"),
-        ("tensor([[1]]).pad([[1, 0], [0, 1]], 9)", "int32 [[9, 9], [1, 9]]"),
+        (
+            "tensor([[1]]).pad([[1, 0], [0, 1]], 9)",
+            "int32 [[9, 9], [1, 9]]",
+        ),
         ("m[0].tile(2)", "int32 [1, 2, 3, 1, 2, 3]"),
         ("m.flip(1)", "int32 [[3, 2, 1], [6, 5, 4]]"),
         ("m.flip()", "int32 [[6, 5, 4], [3, 2, 1]]"),
-        ("concatenate([m[0], v[..1]])", "float32 [1.0, 2.0, 3.0, 3.0]"),
+        (
+            "concatenate([m[0], v[..1]])",
+            "float32 [1.0, 2.0, 3.0, 3.0]",
+        ),
         ("stack([m[0], m[1]], 1)", "int32 [[1, 4], [2, 5], [3, 6]]"),
         ("v.astype(\"uint8\")", "uint8 [3, 0, 2]"),
     ]);
@@ -188,8 +233,14 @@ fn arithmetic_broadcasts_and_promotes() {
         ("v.clip(0, 2.5)", "float32 [2.5, 0.0, 2.0]"),
         ("maximum(v, 0) + minimum(1, v)", "float32 [4.0, -1.0, 3.0]"),
         ("where(v > 0, v, 0)", "float32 [3.0, 0.0, 2.0]"),
-        ("(v / 2).round() + (v / 2).floor()", "float32 [3.0, -1.0, 2.0]"),
-        ("v.square().sqrt() - v.abs() + v.sign()", "float32 [1.0, -1.0, 1.0]"),
+        (
+            "(v / 2).round() + (v / 2).floor()",
+            "float32 [3.0, -1.0, 2.0]",
+        ),
+        (
+            "v.square().sqrt() - v.abs() + v.sign()",
+            "float32 [1.0, -1.0, 1.0]",
+        ),
         ("relu(v)", "float32 [3.0, 0.0, 2.0]"),
     ]);
     let identities = "assert_close(v.exp().log(), v); assert_close(v.sin() ** 2 + v.cos() ** 2, ones([3]));
@@ -263,11 +314,18 @@ fn assertions_fail_on_shape_distance_and_nan() {
             ("assert(v > 0)", &["assertion failed"]),
             ("assert(1)", &["true or false"]),
             ("assert_close(v, v.reshape([3, 1]))", &["[3] and [3, 1]"]),
-            ("assert_close(m, [[1, 2, 3], [4, 5.5, 6]])", &["1 of 6", "5.0 and 5.5, at [1, 1]"]),
-            ("assert_close(1e300, 1e301)", &["1e300 is not close to 1e301"]),
+            (
+                "assert_close(m, [[1, 2, 3], [4, 5.5, 6]])",
+                &["1 of 6", "5.0 and 5.5, at [1, 1]"],
+            ),
+            (
+                "assert_close(1e300, 1e301)",
+                &["1e300 is not close to 1e301"],
+            ),
             ("assert_close(v.log(), v.log())", &["NaN"]),
             ("assert_close(1, tensor(1) / 0)", &["inf"]),
         ],
     );
-    eval("assert_close(100, 101, #{ rtol: 0.01 }); assert_close(0, 0.1, #{ atol: 0.2 });").succeeds();
+    eval("assert_close(100, 101, #{ rtol: 0.01 }); assert_close(0, 0.1, #{ atol: 0.2 });")
+        .succeeds();
 }

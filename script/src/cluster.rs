@@ -6,7 +6,14 @@ use crate::fault::{Fault, Result};
 use crate::runner::Run;
 
 /// The functions that write a file and give nothing back.
-const WRITERS: [&str; 6] = ["export_onnx", "plot", "plot_journal", "save", "save_img", "write_csv"];
+const WRITERS: [&str; 6] = [
+    "export_onnx",
+    "plot",
+    "plot_journal",
+    "save",
+    "save_img",
+    "write_csv",
+];
 
 /// Messages between the [ranks](nnscript_core::Ranks) of a job. One thread at a time uses either.
 pub trait Mailbox: Sync {
@@ -29,13 +36,18 @@ impl Run {
 
     /// Has the first rank call `write`, between two meetings so that no rank reads too early or too late.
     /// If it fails there, it fails everywhere.
-    pub fn on_first_rank<T>(&self, call: &str, write: impl FnOnce() -> Result<T>) -> Result<Option<T>> {
+    pub fn on_first_rank<T>(
+        &self,
+        call: &str,
+        write: impl FnOnce() -> Result<T>,
+    ) -> Result<Option<T>> {
         let place = format!("a call of {call}");
         self.engine.meet_ranks(&place, &[], false)?;
         let written = self.is_first_rank().then(write).transpose();
-        match self.engine.meet_ranks(&place, &[], written.is_err())? {
-            true => written.and(Err(Fault::file(format!("{call} failed on rank 0")))),
-            false => written,
+        if self.engine.meet_ranks(&place, &[], written.is_err())? {
+            written.and(Err(Fault::file(format!("{call} failed on rank 0"))))
+        } else {
+            written
         }
     }
 }
@@ -47,12 +59,19 @@ mod tests {
     #[test]
     fn each_function_that_takes_a_path_is_known_to_read_it_or_to_write_it() {
         let reference = crate::command::manual::reference();
-        let usages =
-            reference.lines().filter_map(|line| line.strip_prefix("| `")?.split_once('`')?.0.split_once('('));
-        let with_paths =
-            usages.filter(|(_, parameters)| parameters.split([',', ')']).any(|name| name.trim() == "path"));
+        let usages = reference
+            .lines()
+            .filter_map(|line| line.strip_prefix("| `")?.split_once('`')?.0.split_once('('));
+        let with_paths = usages.filter(|(_, parameters)| {
+            parameters
+                .split([',', ')'])
+                .any(|name| name.trim() == "path")
+        });
         let names = with_paths.filter_map(|(name, _)| name.rsplit('.').next());
         let writers = names.filter(|name| !name.starts_with("load") && !name.starts_with("read"));
-        assert_eq!(std::collections::BTreeSet::from_iter(writers), WRITERS.into());
+        assert_eq!(
+            std::collections::BTreeSet::from_iter(writers),
+            WRITERS.into()
+        );
     }
 }

@@ -20,7 +20,11 @@ pub mod manual {
 pub fn inspect(runner: &Runner, path: &Path) -> Result<(), Error> {
     let description = model::load(path, &runner.engine)
         .and_then(|loaded| loaded.describe())
-        .map_err(|error| Error { cause: Cause::Script, message: error.to_string(), places: Vec::new() })?;
+        .map_err(|error| Error {
+            cause: Cause::Script,
+            message: error.to_string(),
+            places: Vec::new(),
+        })?;
     runner.host.print(&description);
     Ok(())
 }

@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-
 use nnscript_io::names::printable;
 
 /// A longer line is shown only around the caret.
@@ -53,7 +52,9 @@ impl Error {
 
     /// The file and line, where there is one.
     pub fn location(&self) -> Option<(&str, usize)> {
-        self.places.first().map(|place| (place.file.as_str(), place.line))
+        self.places
+            .first()
+            .map(|place| (place.file.as_str(), place.line))
     }
 }
 
@@ -64,18 +65,34 @@ impl fmt::Display for Error {
         let message = printable(&self.message);
         let mut lines = message.lines();
         write!(f, "error: {}", lines.next().unwrap_or_default())?;
-        let gutter = " ".repeat(self.places.first().map_or(1, |place| place.line.to_string().len()));
+        let gutter = " ".repeat(
+            self.places
+                .first()
+                .map_or(1, |place| place.line.to_string().len()),
+        );
         if let Some(place) = self.places.first() {
             let (text, indent, width) = place.excerpt();
-            write!(f, "\n{gutter}--> {place}\n{gutter} |\n{} | {text}", place.line)?;
-            write!(f, "\n{gutter} | {}{}", " ".repeat(indent), "^".repeat(width))?;
+            write!(
+                f,
+                "\n{gutter}--> {place}\n{gutter} |\n{} | {text}",
+                place.line
+            )?;
+            write!(
+                f,
+                "\n{gutter} | {}{}",
+                " ".repeat(indent),
+                "^".repeat(width)
+            )?;
         }
         for line in lines.filter(|line| !line.is_empty()) {
             // An indented line belongs to a table.
             let mark = if line.starts_with(' ') { "" } else { "= " };
             write!(f, "\n{gutter} {mark}{line}")?;
         }
-        self.places.iter().skip(1).try_for_each(|place| write!(f, "\n{gutter} = called from {place}"))
+        self.places
+            .iter()
+            .skip(1)
+            .try_for_each(|place| write!(f, "\n{gutter} = called from {place}"))
     }
 }
 
@@ -84,9 +101,20 @@ impl Place {
     fn excerpt(&self) -> (String, usize, usize) {
         let text: Vec<char> = printable(&self.text).chars().collect();
         let column = self.column.saturating_sub(1).min(text.len());
-        let word = text[column..].iter().take_while(|c| c.is_alphanumeric() || **c == '_').count();
-        let start = if text.len() > WIDEST_LINE { column.saturating_sub(WIDEST_LINE / 2) } else { 0 };
-        (text[start..].iter().take(WIDEST_LINE).collect(), column - start, word.clamp(1, WIDEST_LINE / 2))
+        let word = text[column..]
+            .iter()
+            .take_while(|c| c.is_alphanumeric() || **c == '_')
+            .count();
+        let start = if text.len() > WIDEST_LINE {
+            column.saturating_sub(WIDEST_LINE / 2)
+        } else {
+            0
+        };
+        (
+            text[start..].iter().take(WIDEST_LINE).collect(),
+            column - start,
+            word.clamp(1, WIDEST_LINE / 2),
+        )
     }
 }
 

@@ -86,7 +86,9 @@ impl Relay {
     /// Swaps the engine's error for the fault behind it. One that the engine got over is dropped.
     pub fn receive<T>(&self, result: Result<T>) -> Result<T> {
         match (&result, self.0.take()) {
-            (Err(Fault::Raised(error)), Some(sent)) if error.kind() == ErrorKind::Interrupted => Err(sent),
+            (Err(Fault::Raised(error)), Some(sent)) if error.kind() == ErrorKind::Interrupted => {
+                Err(sent)
+            }
             _ => result,
         }
     }

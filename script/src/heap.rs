@@ -30,7 +30,12 @@ impl Mark {
 
     /// How much more the thread holds than it did then.
     pub fn growth(self) -> usize {
-        BALANCE.get().wrapping_sub(self.0).cast_signed().max(0).cast_unsigned()
+        BALANCE
+            .get()
+            .wrapping_sub(self.0)
+            .cast_signed()
+            .max(0)
+            .cast_unsigned()
     }
 }
 
@@ -69,7 +74,11 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for HeapMeter<A> {
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: the caller's promises.
-        count(unsafe { self.0.realloc(block, layout, size) }, size, layout.size())
+        count(
+            unsafe { self.0.realloc(block, layout, size) },
+            size,
+            layout.size(),
+        )
     }
 }
 
@@ -85,6 +94,9 @@ mod tests {
         }
         let runner = Runner::new(&nnscript_core::Engine::cpu(), Quiet).heap_limit(1 << 30);
         let error = runner.run("any", "1").unwrap_err();
-        assert!(error.cause() == Cause::Usage && error.message().contains("HeapMeter"), "{error}");
+        assert!(
+            error.cause() == Cause::Usage && error.message().contains("HeapMeter"),
+            "{error}"
+        );
     }
 }

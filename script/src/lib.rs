@@ -47,7 +47,7 @@ struct Guide;
 pub use error::{Cause, Error};
 pub use heap::HeapMeter;
 pub use host::{Host, ProcessMemory, Progress, Status};
+pub use nnscript_io::{load_model, save_model};
 pub use pool::ThreadPool;
 pub use rhai;
 pub use runner::{Files, Runner, Session};
-pub use nnscript_io::{load_model, save_model};

@@ -54,7 +54,11 @@ impl ThreadPool {
     }
 
     fn exactly(count: usize) -> Self {
-        Self { count: count.clamp(1, INSIDE as usize), shared: Arc::default(), workers: OnceCell::new() }
+        Self {
+            count: count.clamp(1, INSIDE as usize),
+            shared: Arc::default(),
+            workers: OnceCell::new(),
+        }
     }
 
     fn spawn(&self) -> Vec<JoinHandle<()>> {
@@ -82,11 +86,15 @@ impl Threads for ThreadPool {
         }
         let workers = self.workers.get_or_init(|| self.spawn());
         let shared = &*self.shared;
-        shared.job.store((&raw const work).cast_mut().cast(), Relaxed);
+        shared
+            .job
+            .store((&raw const work).cast_mut().cast(), Relaxed);
         let open = OpenJob(shared);
         shared.state.fetch_add((1 << JOB_SHIFT) | OPEN, SeqCst);
         if shared.parked.load(SeqCst) > 0 {
-            workers.iter().for_each(|worker| worker.thread().unpark());
+            for worker in workers.iter() {
+                worker.thread().unpark();
+            }
         }
         work(0);
         drop(open);
@@ -114,7 +122,10 @@ struct OpenJob<'a>(&'a Shared);
 impl Drop for OpenJob<'_> {
     fn drop(&mut self) {
         self.0.state.fetch_and(!OPEN, Relaxed);
-        wait_until(|| self.0.state.load(Acquire) & INSIDE == 0, thread::yield_now);
+        wait_until(
+            || self.0.state.load(Acquire) & INSIDE == 0,
+            thread::yield_now,
+        );
     }
 }
 
@@ -135,7 +146,9 @@ impl Shared {
                 self.parked.fetch_sub(1, SeqCst);
             });
             fetch_frames(self.job.load(Relaxed));
-            let entered = self.state.fetch_update(Acquire, Relaxed, |s| (s & OPEN != 0).then_some(s + 1));
+            let entered = self
+                .state
+                .fetch_update(Acquire, Relaxed, |s| (s & OPEN != 0).then_some(s + 1));
             let (Ok(state) | Err(state)) = entered;
             last_job = state >> JOB_SHIFT;
             if entered.is_ok() {
@@ -193,7 +206,8 @@ mod tests {
         for count in [1, 2, 8] {
             let pool = ThreadPool::exactly(count);
             for _ in 0..2000 {
-                let (next, sum) = (AtomicUsize::new(0), AtomicUsize::new(0));
+                let next = AtomicUsize::new(0);
+                let sum = AtomicUsize::new(0);
                 pool.broadcast(&|index| {
                     assert!(index < count);
                     while let task @ ..50 = next.fetch_add(1, Relaxed) {
@@ -209,7 +223,8 @@ mod tests {
     fn parked_workers_wake_and_each_enters_once() {
         let pool = ThreadPool::exactly(4);
         for _ in 0..3 {
-            let (everyone, seen) = (Barrier::new(4), AtomicUsize::new(0));
+            let everyone = Barrier::new(4);
+            let seen = AtomicUsize::new(0);
             pool.broadcast(&|index| {
                 seen.fetch_add(1 << (4 * index), Relaxed);
                 everyone.wait();

@@ -31,12 +31,18 @@ impl Ranks for Thread {
     }
 
     fn sum(&self, values: &mut [f32]) -> Result<(), Error> {
-        self.to.iter().for_each(|rank| drop(rank.send(values.to_vec())));
+        for rank in self.to.iter() {
+            drop(rank.send(values.to_vec()));
+        }
         values.fill(0.0);
         for rank in &self.from {
-            let terms = rank.recv().map_err(|_| Error::new(ErrorKind::Device, "a rank has gone"))?;
+            let terms = rank
+                .recv()
+                .map_err(|_| Error::new(ErrorKind::Device, "a rank has gone"))?;
             assert_eq!(terms.len(), values.len(), "the ranks are out of step");
-            values.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+            for (sum, term) in values.iter_mut().zip(terms) {
+                *sum += term;
+            }
         }
         Ok(())
     }
@@ -51,7 +57,13 @@ impl Host for Transcript {
     }
 
     fn warn(&self, text: &str) {
-        self.0.borrow_mut().push_str(if text.contains("recomputes") { "recomputes\n" } else { "" });
+        self.0
+            .borrow_mut()
+            .push_str(if text.contains("recomputes") {
+                "recomputes\n"
+            } else {
+                ""
+            });
     }
 }
 
@@ -61,45 +73,81 @@ fn on_ranks(count: usize, script: &str) -> Vec<String> {
 }
 
 fn on_ranks_with_files(count: usize, script: &str, files: &Files) -> Vec<String> {
-    let mut ranks: Vec<_> = (0..count).map(|rank| Thread { rank, to: vec![], from: vec![] }).collect();
-    for (sender, receiver) in (0..count).flat_map(|sender| (0..count).map(move |receiver| (sender, receiver)))
+    let mut ranks: Vec<_> = (0..count)
+        .map(|rank| Thread {
+            rank,
+            to: vec![],
+            from: vec![],
+        })
+        .collect();
+    for (sender, receiver) in
+        (0..count).flat_map(|sender| (0..count).map(move |receiver| (sender, receiver)))
     {
         let (to, from) = channel();
         ranks[sender].to.push(to);
         ranks[receiver].from.push(from);
     }
     let run = |ranks: Thread| {
-        let (engine, transcript) = (Engine::cpu(), Transcript::default());
+        let engine = Engine::cpu();
+        let transcript = Transcript::default();
         let script = format!("let rank = {}; {script}", ranks.rank);
         engine.set_ranks(Some(Rc::new(ranks)));
         let limited = engine.clone();
-        let runner = Runner::new(&engine, transcript.clone()).files(files.clone()).extend(move |rhai| {
-            let engine = limited.clone();
-            rhai.register_fn("limit", move |bytes: i64| engine.set_memory_limit(Some(bytes as usize)));
-        });
+        let runner = Runner::new(&engine, transcript.clone())
+            .files(files.clone())
+            .extend(move |rhai| {
+                let engine = limited.clone();
+                rhai.register_fn("limit", move |bytes: i64| {
+                    engine.set_memory_limit(Some(bytes as usize))
+                });
+            });
         let error = runner.run("test", &script).err();
         assert_eq!(engine.memory().bytes, 0);
-        transcript.0.take() + error.map(|error| error.to_string()).unwrap_or_default().as_str()
+        transcript.0.take()
+            + error
+                .map(|error| error.to_string())
+                .unwrap_or_default()
+                .as_str()
     };
     std::thread::scope(|scope| {
-        let threads: Vec<_> = ranks.into_iter().map(|ranks| scope.spawn(|| run(ranks))).collect();
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        let threads: Vec<_> = ranks
+            .into_iter()
+            .map(|ranks| scope.spawn(|| run(ranks)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
     })
 }
 
 /// Checks that both have the same `lines` of a name and numbers, to rounding.
 #[track_caller]
 fn assert_agree(actual: &str, expected: &str, lines: usize) {
-    assert!(!expected.contains("error") && !actual.contains("error"), "{expected}\n{actual}");
-    assert_eq!([actual, expected].map(|text| text.lines().count()), [lines; 2]);
+    assert!(
+        !expected.contains("error") && !actual.contains("error"),
+        "{expected}\n{actual}"
+    );
+    assert_eq!(
+        [actual, expected].map(|text| text.lines().count()),
+        [lines; 2]
+    );
     for (actual, expected) in actual.lines().zip(expected.lines()) {
-        let numbers =
-            |line: &str| line.split(' ').skip(1).map(|it| it.parse().unwrap()).collect::<Vec<f64>>();
-        let (name, actual, expected) =
-            (expected.split(' ').next().unwrap(), numbers(actual), numbers(expected));
+        let numbers = |line: &str| {
+            line.split(' ')
+                .skip(1)
+                .map(|it| it.parse().unwrap())
+                .collect::<Vec<f64>>()
+        };
+        let name = expected.split(' ').next().unwrap();
+        let actual = numbers(actual);
+        let expected = numbers(expected);
         assert_eq!(actual.len(), expected.len(), "in {name}");
         for (a, e) in actual.into_iter().zip(expected) {
-            assert!((a - e).abs() <= 2e-5 * e.abs().max(1.0), "in {name}, {a} is not {e}");
+            assert!(
+                (a - e).abs() <= 2e-5 * e.abs().max(1.0),
+                "in {name}, {a} is not {e}"
+            );
         }
     }
 }
@@ -110,7 +158,10 @@ fn ranks_end_with_the_same_bits_as_each_other_and_as_one_process_to_rounding() {
     for count in [2, 3, 8] {
         let ranks = on_ranks(count, FITS);
         assert_agree(&ranks[0], alone, 9);
-        assert!(ranks.iter().all(|rank| *rank == ranks[0]), "with {count} ranks");
+        assert!(
+            ranks.iter().all(|rank| *rank == ranks[0]),
+            "with {count} ranks"
+        );
     }
 }
 
@@ -135,10 +186,17 @@ fn ranks_resume_the_second_of_two_fits_even_if_one_of_them_stopped_the_first() {
     let expected = on_ranks_with_files(2, &script(false), &Files::Within(whole.path("")));
     let cut = Folder::new();
     let files = Files::Within(cut.path(""));
-    assert!(on_ranks_with_files(2, &script(true), &files).iter().all(|rank| rank.contains("a bad node")));
+    assert!(
+        on_ranks_with_files(2, &script(true), &files)
+            .iter()
+            .all(|rank| rank.contains("a bad node"))
+    );
     assert_eq!(on_ranks_with_files(2, &script(false), &files), expected);
     for name in ["log.csv", "last"] {
-        assert!(std::fs::read(cut.path(name)).unwrap() == std::fs::read(whole.path(name)).unwrap(), "{name}");
+        assert!(
+            std::fs::read(cut.path(name)).unwrap() == std::fs::read(whole.path(name)).unwrap(),
+            "{name}"
+        );
     }
     assert!(!cut.path("backup").exists());
 }
@@ -155,8 +213,11 @@ fn a_rank_holds_what_was_planned_which_is_less_than_the_whole_batch_needs() {
         r#"let precision = "float32"; {DEEP}
         model.fit(x, x, options); assert(memory().peak_bytes == data + planned, "the peak"); print(planned);"#
     );
-    let planned =
-        |count| on_ranks(count, &script).into_iter().map(|text| text.trim().parse::<usize>().expect(&text));
+    let planned = |count| {
+        on_ranks(count, &script)
+            .into_iter()
+            .map(|text| text.trim().parse::<usize>().expect(&text))
+    };
     let alone = planned(1).next().unwrap();
     assert!(planned(3).all(|bytes| bytes < alone / 2));
 }
@@ -170,11 +231,15 @@ fn one_rank_may_recompute_while_the_others_do_not() {
                 print(model.fit(x, x, options).loss); print(model.get_weights()[0].to_array());"#
             )
         };
-        let (roomy, tight) = (
-            on_ranks(2, &script("")),
-            on_ranks(2, &script("if rank == 1 { limit(data + planned * 8 / 10); }")),
+        let roomy = on_ranks(2, &script(""));
+        let tight = on_ranks(
+            2,
+            &script("if rank == 1 { limit(data + planned * 8 / 10); }"),
         );
-        assert_eq!(tight, [roomy[0].clone(), format!("recomputes\n{}", roomy[0])]);
+        assert_eq!(
+            tight,
+            [roomy[0].clone(), format!("recomputes\n{}", roomy[0])]
+        );
     }
 }
 
@@ -195,7 +260,12 @@ fn ranks_that_part_ways_are_told_so() {
         "if rank == 0 { model.evaluate(x, y); } model.fit(x, y);",
     ] {
         let ranks = on_ranks(2, &format!("{SMALL_MODEL} {divergence}"));
-        assert!(ranks.iter().all(|rank| rank.contains("the ranks have parted ways")), "{ranks:?}");
+        assert!(
+            ranks
+                .iter()
+                .all(|rank| rank.contains("the ranks have parted ways")),
+            "{ranks:?}"
+        );
     }
 }
 
@@ -214,17 +284,24 @@ fn a_model_that_mixes_its_samples_is_refused_rather_than_trained_wrongly() {
             model.fit(ones([4, 2]), ones([4, 2]));"#
         );
         assert_eq!(on_ranks(1, &script), [""]);
-        assert!(on_ranks(2, &script)[0].contains("cannot be split among ranks"), "for {mixing}");
+        assert!(
+            on_ranks(2, &script)[0].contains("cannot be split among ranks"),
+            "for {mixing}"
+        );
     }
 }
 
 #[test]
 fn a_lone_process_of_a_launched_job_refuses_to_train_a_copy() {
-    let launched = |variable, size| Outcome::of(nnscript().env(variable, size).args(["-e", "print(1)"]));
+    let launched =
+        |variable, size| Outcome::of(nnscript().env(variable, size).args(["-e", "print(1)"]));
     #[cfg(not(feature = "mpi"))]
     for variable in ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"] {
-        let outcome =
-            launched(variable, "4").exits(2).says(&["one of 4 processes", "--features mpi", variable]);
+        let outcome = launched(variable, "4").exits(2).says(&[
+            "one of 4 processes",
+            "--features mpi",
+            variable,
+        ]);
         assert_eq!(outcome.stdout, "");
     }
     launched("OMPI_COMM_WORLD_SIZE", "1").prints("1");

@@ -9,8 +9,17 @@ use crate::harness::{Folder, Outcome, SMALL_MODEL};
 /// Runs the folder's `job.rhai` on a rank for each of `arguments`.
 fn mpirun(folder: &Folder, arguments: &[&str]) -> Outcome {
     let mut command = Command::new("mpirun");
-    command.current_dir(folder.path("")).args(["--oversubscribe", "--bind-to", "none", "--timeout", "120"]);
-    command.envs([("OMPI_ALLOW_RUN_AS_ROOT", "1"), ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")]);
+    command.current_dir(folder.path("")).args([
+        "--oversubscribe",
+        "--bind-to",
+        "none",
+        "--timeout",
+        "120",
+    ]);
+    command.envs([
+        ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+        ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+    ]);
     // Shared memory only, without the system call that containers forbid, and without spinning.
     for (name, value) in [
         ("pml", "ob1"),
@@ -22,7 +31,12 @@ fn mpirun(folder: &Folder, arguments: &[&str]) -> Outcome {
         command.args(["--mca", name, value]);
     }
     for (rank, arguments) in arguments.iter().enumerate() {
-        command.args((rank > 0).then_some(":")).args(["-n", "1", env!("CARGO_BIN_EXE_nnscript"), "job.rhai"]);
+        command.args((rank > 0).then_some(":")).args([
+            "-n",
+            "1",
+            env!("CARGO_BIN_EXE_nnscript"),
+            "job.rhai",
+        ]);
         command.args(arguments.split_whitespace());
     }
     Outcome::of(&mut command)
@@ -37,7 +51,11 @@ fn two_and_three_ranks_train_as_one_process_does() {
     let folder = job(FITS);
     let alone = folder.run(&["job.rhai"]).succeeds().stdout;
     for count in [2, 3] {
-        assert_agree(&mpirun(&folder, &vec![""; count]).succeeds().stdout, &alone, 9);
+        assert_agree(
+            &mpirun(&folder, &vec![""; count]).succeeds().stdout,
+            &alone,
+            9,
+        );
     }
 }
 
@@ -53,30 +71,51 @@ fn only_rank_0_prints_and_writes_and_every_rank_reads_what_it_wrote() {
         model.fit(x, y, #{{ verbose: 0 }});"#
     ));
     let outcome = mpirun(&folder, &["name=a", "name=b", "name=c"]).prints("file");
-    assert_eq!(["Epoch 2/2", "peak memory"].map(|line| outcome.stderr.matches(line).count()), [1, 1]);
-    let mut files: Vec<_> =
-        fs::read_dir(folder.path("")).unwrap().map(|entry| entry.unwrap().file_name()).collect();
+    assert_eq!(
+        ["Epoch 2/2", "peak memory"].map(|line| outcome.stderr.matches(line).count()),
+        [1, 1]
+    );
+    let mut files: Vec<_> = fs::read_dir(folder.path(""))
+        .unwrap()
+        .map(|entry| entry.unwrap().file_name())
+        .collect();
     files.sort();
-    assert_eq!(files, ["a-board", "a.csv", "a.json", "a.safetensors", "a.svg", "job.rhai"]);
+    assert_eq!(
+        files,
+        [
+            "a-board",
+            "a.csv",
+            "a.json",
+            "a.safetensors",
+            "a.svg",
+            "job.rhai"
+        ]
+    );
 }
 
 #[test]
 fn an_error_on_one_rank_ends_the_job_and_the_backup_resumes_it() {
-    let folder = job(r#"let fails = args(#{ fails: false }).fails; let x = random_normal([25, 4]);
+    let folder = job(
+        r#"let fails = args(#{ fails: false }).fails; let x = random_normal([25, 4]);
         let model = Sequential([Input([4]), Dense(8, #{ use_bias: false }), BatchNormalization(), Dropout(0.2), Dense(4)]);
         model.compile("adam", "mse"); let steps = 0;
         let fail = LambdaCallback(#{ on_batch_end: |batch, logs| { steps += 1; if fails && steps == 11 { throw "a bad node"; } } });
         let history = model.fit(x, x, #{ epochs: 5, batch_size: 8, callbacks: [fail, BackupAndRestore("backup", 3)] });
-        print(history.loss); print(model.get_weights().map(|weight| weight.to_array()));"#);
+        print(history.loss); print(model.get_weights().map(|weight| weight.to_array()));"#,
+    );
     let whole = mpirun(&folder, &[""; 3]).succeeds().stdout;
     mpirun(&folder, &["", "", "fails=true"]).fails(&["on rank 2, error: a bad node", "job.rhai:4"]);
-    mpirun(&folder, &[""; 3]).prints(whole.trim_end()).says(&["after 2 epoch(s) and 1 step(s)"]);
+    mpirun(&folder, &[""; 3])
+        .prints(whole.trim_end())
+        .says(&["after 2 epoch(s) and 1 step(s)"]);
     assert!(!folder.path("backup").exists());
 }
 
 #[test]
 fn a_rank_that_leaves_early_ends_the_job() {
-    let folder = job(&format!("{SMALL_MODEL} if args(#{{ trains: true }}).trains {{ model.fit(x, y); }}"));
+    let folder = job(&format!(
+        "{SMALL_MODEL} if args(#{{ trains: true }}).trains {{ model.fit(x, y); }}"
+    ));
     mpirun(&folder, &["", "trains=false"]).fails(&["the ranks have parted ways"]);
 }
 
@@ -111,16 +150,27 @@ fn journal(folder: &Folder) -> String {
 fn every_rank_runs_trials_and_a_slow_one_runs_fewer() {
     let folder = job(SEARCH);
     let outcome = mpirun(&folder, &["rank=0 pause=3.0", "rank=1", "rank=2"]).succeeds();
-    let counts: Vec<usize> = outcome.stdout.lines().map(|count| count.parse().unwrap()).collect();
-    assert!(counts[0] > 0 && counts[0] < counts[1].min(counts[2]), "{counts:?}");
-    assert_eq!((counts.iter().sum(), journal(&folder).lines().count()), (23, 25));
+    let counts: Vec<usize> = outcome
+        .stdout
+        .lines()
+        .map(|count| count.parse().unwrap())
+        .collect();
+    assert!(
+        counts[0] > 0 && counts[0] < counts[1].min(counts[2]),
+        "{counts:?}"
+    );
+    assert_eq!(
+        (counts.iter().sum(), journal(&folder).lines().count()),
+        (23, 25)
+    );
     assert_eq!(outcome.stderr.matches("Trial 24/24").count(), 1);
 }
 
 #[test]
 fn the_journal_resumes_a_search_that_lost_a_rank_on_another_number_of_ranks() {
     let folder = job(SEARCH);
-    mpirun(&folder, &["rank=0", "rank=1 dies_at=3", "rank=2"]).fails(&["on rank 1, error: calls are nested"]);
+    mpirun(&folder, &["rank=0", "rank=1 dies_at=3", "rank=2"])
+        .fails(&["on rank 1, error: calls are nested"]);
     let before = journal(&folder);
     assert!((3..25).contains(&before.lines().count()));
     mpirun(&folder, &["rank=0", "rank=1"]).succeeds();
@@ -134,6 +184,9 @@ fn a_search_that_is_given_up_fails_on_every_rank() {
         model.fit(x, y);"#
     ));
     assert!(
-        mpirun(&folder, &[""; 3]).succeeds().stdout.contains("the first 5 trials all failed the same way")
+        mpirun(&folder, &[""; 3])
+            .succeeds()
+            .stdout
+            .contains("the first 5 trials all failed the same way")
     );
 }

@@ -8,20 +8,42 @@ use crate::harness::{Folder, Outcome, nnscript, run};
 fn new_writes_a_script_that_trains_from_any_folder_and_never_overwrites() {
     let folder = Folder::new();
     let outcome = folder.run(&["new", "my models/first"]).succeeds();
-    assert!(outcome.stdout.contains("nnscript \"my models/first"), "{}", outcome.stdout);
+    assert!(
+        outcome.stdout.contains("nnscript \"my models/first"),
+        "{}",
+        outcome.stdout
+    );
     let outcome = folder.run(&["my models/first/train.rhai"]).succeeds();
-    let accuracy: f64 =
-        outcome.stdout.trim_end().trim_end_matches('%').rsplit(' ').next().unwrap().parse().unwrap();
+    let accuracy: f64 = outcome
+        .stdout
+        .trim_end()
+        .trim_end_matches('%')
+        .rsplit(' ')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap();
     assert!(accuracy >= 95.0, "{accuracy}");
     assert!(
-        folder.run(&["inspect", "my models/first/model.safetensors"]).succeeds().stdout.contains("Gentoo")
+        folder
+            .run(&["inspect", "my models/first/model.safetensors"])
+            .succeeds()
+            .stdout
+            .contains("Gentoo")
     );
 
     let folder = Folder::new().with("penguins.csv", "mine");
-    folder.run(&["new", "."]).fails(&["penguins.csv is already there"]);
-    assert_eq!(fs::read_to_string(folder.path("penguins.csv")).unwrap(), "mine");
+    folder
+        .run(&["new", "."])
+        .fails(&["penguins.csv is already there"]);
+    assert_eq!(
+        fs::read_to_string(folder.path("penguins.csv")).unwrap(),
+        "mine"
+    );
     assert!(!folder.path("train.rhai").exists());
-    folder.run(&["new", "penguins.csv"]).fails(&["cannot make the folder"]);
+    folder
+        .run(&["new", "penguins.csv"])
+        .fails(&["cannot make the folder"]);
 }
 
 #[test]
@@ -32,7 +54,9 @@ fn new_leaves_nothing_in_the_way_of_another_try_when_the_disk_is_full() {
         let folder = Folder::new();
         let limited = format!("trap '' XFSZ; ulimit -f {blocks}; exec \"$0\" new .");
         let mut shell = std::process::Command::new("sh");
-        shell.current_dir(folder.path("")).args(["-c", &limited, env!("CARGO_BIN_EXE_nnscript")]);
+        shell
+            .current_dir(folder.path(""))
+            .args(["-c", &limited, env!("CARGO_BIN_EXE_nnscript")]);
         Outcome::of(&mut shell).fails(&["cannot write"]);
         assert_eq!(fs::read_dir(folder.path("")).unwrap().count(), 0);
         folder.run(&["new", "."]).succeeds();
@@ -44,16 +68,29 @@ fn doc_explains_classes_methods_and_near_misses() {
     for (name, phrases) in [
         (
             "Dense",
-            &["Dense(units, #{", "`use_bias = true`: Whether there is a bias.", "kernel_constraint"][..],
+            &[
+                "Dense(units, #{",
+                "`use_bias = true`: Whether there is a bias.",
+                "kernel_constraint",
+            ][..],
         ),
         ("maxpooling2d", &["MaxPooling2D("]),
         ("model.fit", &["model.fit("]),
         ("mnist", &["datasets::mnist(dir)"]),
     ] {
         let outcome = run(&["doc", name]).succeeds();
-        assert!(phrases.iter().all(|phrase| outcome.stdout.contains(phrase)), "{}", outcome.stdout);
+        assert!(
+            phrases.iter().all(|phrase| outcome.stdout.contains(phrase)),
+            "{}",
+            outcome.stdout
+        );
     }
-    assert!(run(&["doc"]).succeeds().stdout.contains("Layer classes\n  Dense, "));
+    assert!(
+        run(&["doc"])
+            .succeeds()
+            .stdout
+            .contains("Layer classes\n  Dense, ")
+    );
     run(&["doc", "Dens"]).fails(&["did you mean Dense?"]);
     run(&["doc", "clear_session"]).fails(&["freed"]);
 }
@@ -71,11 +108,18 @@ fn the_definitions_declare_each_way_of_calling() {
     ] {
         assert!(text.lines().any(|declared| declared == line), "{line}");
     }
-    for list in
-        text.lines().filter_map(|line| line.strip_prefix("fn ")?.split_once('(')?.1.strip_suffix(") -> ?;"))
-    {
+    for list in text.lines().filter_map(|line| {
+        line.strip_prefix("fn ")?
+            .split_once('(')?
+            .1
+            .strip_suffix(") -> ?;")
+    }) {
         let is_name = |name: &str| name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
-        assert!(list.split(", ").all(|parameter| is_name(parameter.split(':').next().unwrap())), "{list}");
+        assert!(
+            list.split(", ")
+                .all(|parameter| is_name(parameter.split(':').next().unwrap())),
+            "{list}"
+        );
     }
 }
 
@@ -83,7 +127,10 @@ fn the_definitions_declare_each_way_of_calling() {
 fn completions_know_the_options_and_the_commands() {
     for shell in ["bash", "zsh", "fish", "powershell"] {
         let text = run(&["completions", shell]).succeeds().stdout;
-        assert!(text.contains("memory-limit") && text.contains("inspect"), "{shell}");
+        assert!(
+            text.contains("memory-limit") && text.contains("inspect"),
+            "{shell}"
+        );
     }
 }
 

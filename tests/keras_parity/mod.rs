@@ -12,7 +12,9 @@ fn cases() -> PathBuf {
 
 fn check(name: &str) {
     let script = cases().join(name).with_extension("rhai");
-    Folder::new().run(&[script.to_str().unwrap(), "save_to=model.safetensors"]).succeeds();
+    Folder::new()
+        .run(&[script.to_str().unwrap(), "save_to=model.safetensors"])
+        .succeeds();
 }
 
 macro_rules! recordings {
@@ -28,11 +30,17 @@ macro_rules! recordings {
 
 #[test]
 fn every_recording_has_a_test() {
-    let paths = fs::read_dir(cases()).unwrap().map(|entry| entry.unwrap().path());
-    let stems: BTreeSet<_> =
-        paths.map(|path| path.file_stem().unwrap().to_str().unwrap().to_owned()).collect();
+    let paths = fs::read_dir(cases())
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    let stems: BTreeSet<_> = paths
+        .map(|path| path.file_stem().unwrap().to_str().unwrap().to_owned())
+        .collect();
     let untested = Vec::from_iter(stems.iter().filter(|stem| !NAMES.contains(&stem.as_str())));
-    assert!(untested.is_empty(), "add {untested:?} to the list in this file");
+    assert!(
+        untested.is_empty(),
+        "add {untested:?} to the list in this file"
+    );
 }
 
 recordings! {

@@ -10,7 +10,11 @@ use nnscript_core::Engine;
 use crate::harness::{Folder, SMALL_MODEL};
 
 /// Runs `script` on this thread, and gives what `measure` said each time that the script printed.
-fn measure_at_prints(folder: &Folder, script: &str, measure: impl Fn() -> u64 + 'static) -> Vec<u64> {
+fn measure_at_prints(
+    folder: &Folder,
+    script: &str,
+    measure: impl Fn() -> u64 + 'static,
+) -> Vec<u64> {
     struct Measuring<F>(F, Rc<RefCell<Vec<u64>>>);
     impl<F: Fn() -> u64> Host for Measuring<F> {
         fn print(&self, _: &str) {
@@ -20,7 +24,9 @@ fn measure_at_prints(folder: &Folder, script: &str, measure: impl Fn() -> u64 + 
     let readings = Rc::default();
     let host = Measuring(measure, Rc::clone(&readings));
     let runner = Runner::new(&Engine::cpu(), host).files(Files::Within(folder.path("")));
-    runner.run("cost", &format!("{SMALL_MODEL} {script}")).unwrap();
+    runner
+        .run("cost", &format!("{SMALL_MODEL} {script}"))
+        .unwrap();
     readings.take()
 }
 
@@ -34,7 +40,10 @@ const MANY_EPOCHS: &str = r#"
 
 #[track_caller]
 fn assert_level(early: u64, late: u64) {
-    assert!(early > 0 && late <= early + early / 10, "{early} bytes early on, and {late} later");
+    assert!(
+        early > 0 && late <= early + early / 10,
+        "{early} bytes early on, and {late} later"
+    );
 }
 
 #[test]
@@ -42,8 +51,13 @@ fn the_file_that_each_backup_replaces_does_not_grow() {
     let folder = Folder::new();
     let backups = folder.path("backup");
     let sizes = measure_at_prints(&folder, MANY_EPOCHS, move || {
-        let mut folders = fs::read_dir(&backups).unwrap().map(|entry| entry.unwrap().path());
-        folders.find_map(|trial| trial.join("fit-1.safetensors").metadata().ok()).unwrap().len()
+        let mut folders = fs::read_dir(&backups)
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
+        folders
+            .find_map(|trial| trial.join("fit-1.safetensors").metadata().ok())
+            .unwrap()
+            .len()
     });
     assert_level(sizes[0], sizes[3]);
 }
@@ -51,8 +65,10 @@ fn the_file_that_each_backup_replaces_does_not_grow() {
 #[cfg(target_os = "linux")]
 fn bytes_read_and_written() -> u64 {
     let counts = fs::read_to_string("/proc/thread-self/io").unwrap();
-    let counts =
-        counts.lines().filter_map(|line| line.strip_prefix("rchar: ").or(line.strip_prefix("wchar: ")));
+    let counts = counts.lines().filter_map(|line| {
+        line.strip_prefix("rchar: ")
+            .or(line.strip_prefix("wchar: "))
+    });
     counts.map(|count| count.parse::<u64>().unwrap()).sum()
 }
 

@@ -10,7 +10,11 @@ fn log(folder: &Folder) -> String {
 }
 
 fn epochs_logged(folder: &Folder) -> String {
-    log(folder).lines().skip(1).map(|row| row.split(',').next().unwrap()).collect()
+    log(folder)
+        .lines()
+        .skip(1)
+        .map(|row| row.split(',').next().unwrap())
+        .collect()
 }
 
 #[test]
@@ -23,7 +27,14 @@ fn a_finished_script_whose_backups_are_deleted_logs_as_any_second_run_does() {
         kill_at(&folder, FITS, &arguments, MOMENTS_A_FIT + 8);
         run(&folder, FITS, &arguments).succeeds();
         let (_, rows) = first.split_once('\n').unwrap();
-        assert_eq!(log(&folder), if appends { format!("{first}{rows}") } else { first });
+        assert_eq!(
+            log(&folder),
+            if appends {
+                format!("{first}{rows}")
+            } else {
+                first
+            }
+        );
     }
 }
 
@@ -72,12 +83,19 @@ fn each_of_several_kept_fits_can_be_extended() {
     run(&folder, FITS, arguments).succeeds();
     let longer = format!("{arguments} epochs=5");
     kill_at(&folder, FITS, &longer, 11);
-    run(&folder, FITS, &longer).succeeds().says(&["an earlier fit has been extended"]);
+    run(&folder, FITS, &longer)
+        .succeeds()
+        .says(&["an earlier fit has been extended"]);
     assert_eq!(epochs_logged(&folder), "0123401234");
 
     // With nothing after it, an extended fit is one that was longer from the start.
     let folder = Folder::new();
-    run(&folder, FITS, "fits=1 append=true keep=true save_freq=never").succeeds();
+    run(
+        &folder,
+        FITS,
+        "fits=1 append=true keep=true save_freq=never",
+    )
+    .succeeds();
     let longer = "fits=1 append=true keep=true save_freq=never epochs=5";
     let whole = Folder::new();
     run(&folder, FITS, longer).prints(run(&whole, FITS, longer).succeeds().stdout.trim_end());
@@ -99,7 +117,11 @@ fn a_row_is_not_joined_to_a_last_line_that_has_no_end() {
     for backup in ["", "BackupAndRestore(\"b\")"] {
         let folder = Folder::new().with("out/log.csv", "epoch,loss\n7,1");
         let callbacks = format!("[CSVLogger(\"out/log.csv\", #{{ append: true }}), {backup}]");
-        folder.eval(&format!("{SMALL_MODEL} model.fit(x, y, #{{ callbacks: {callbacks} }});")).succeeds();
+        folder
+            .eval(&format!(
+                "{SMALL_MODEL} model.fit(x, y, #{{ callbacks: {callbacks} }});"
+            ))
+            .succeeds();
         assert_eq!(epochs_logged(&folder), "70");
     }
 }
@@ -116,7 +138,10 @@ fn a_name_that_a_spreadsheet_would_run_is_logged_as_text() {
     let folder = Folder::new();
     folder.eval(&script).succeeds();
     let first = log(&folder);
-    assert!(first.starts_with("epoch,'=1+1,\"'@a,\"\"b\"\"\nc\",loss\n0,"), "{first}");
+    assert!(
+        first.starts_with("epoch,'=1+1,\"'@a,\"\"b\"\"\nc\",loss\n0,"),
+        "{first}"
+    );
     folder.eval(&script).succeeds();
     assert_eq!(log(&folder), first);
 }

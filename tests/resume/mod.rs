@@ -31,11 +31,22 @@ fn run(folder: &Folder, script: &str, arguments: &str) -> Outcome {
 /// Starts `script`, and gives its process once that has paused.
 fn start_paused(folder: &Folder, script: &str, arguments: &str, moment: usize) -> Child {
     let mut command = nnscript();
-    command.current_dir(folder.path("")).args(["--quiet", "--threads", "1", "-e", script]);
-    command.args(arguments.split_whitespace()).args([&format!("pause={moment}"), "wait=600"]);
+    command
+        .current_dir(folder.path(""))
+        .args(["--quiet", "--threads", "1", "-e", script]);
+    command
+        .args(arguments.split_whitespace())
+        .args([&format!("pause={moment}"), "wait=600"]);
     let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
-    let line = BufReader::new(child.stdout.take().unwrap()).lines().next().map(Result::unwrap);
-    assert_eq!(line.as_deref(), Some("paused"), "with {arguments} pause={moment}");
+    let line = BufReader::new(child.stdout.take().unwrap())
+        .lines()
+        .next()
+        .map(Result::unwrap);
+    assert_eq!(
+        line.as_deref(),
+        Some("paused"),
+        "with {arguments} pause={moment}"
+    );
     child
 }
 
@@ -61,7 +72,9 @@ impl Host for Interrupting {
 
 fn interrupt_at(folder: &Folder, arguments: &str, moment: usize) {
     let arguments = format!("{arguments} pause={moment}");
-    let pairs = arguments.split_whitespace().map(|argument| argument.split_once('=').unwrap());
+    let pairs = arguments
+        .split_whitespace()
+        .map(|argument| argument.split_once('=').unwrap());
     let runner = Runner::new(&Engine::cpu(), Interrupting::default())
         .files(Files::Within(folder.path("")))
         .arguments(pairs.map(|(name, value)| (name.to_owned(), value.to_owned())));
@@ -71,15 +84,26 @@ fn interrupt_at(folder: &Folder, arguments: &str, moment: usize) {
 
 /// The files below `folder`, by their paths. Event files are numbered in the order of their names, which are times.
 fn files_in(folder: &Path) -> BTreeMap<String, Vec<u8>> {
-    let mut paths: Vec<_> = fs::read_dir(folder).into_iter().flatten().map(|it| it.unwrap().path()).collect();
+    let mut paths: Vec<_> = fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .map(|it| it.unwrap().path())
+        .collect();
     paths.sort();
     let mut files = BTreeMap::new();
     for (index, path) in paths.iter().enumerate() {
         let name = path.file_name().unwrap().to_str().unwrap();
         if path.is_dir() {
-            files.extend(files_in(path).into_iter().map(|(inner, bytes)| (format!("{name}/{inner}"), bytes)));
+            files.extend(
+                files_in(path)
+                    .into_iter()
+                    .map(|(inner, bytes)| (format!("{name}/{inner}"), bytes)),
+            );
         } else if name.starts_with("events.out") {
-            files.insert(format!("events-{index}"), without_wall_times(&fs::read(path).unwrap()));
+            files.insert(
+                format!("events-{index}"),
+                without_wall_times(&fs::read(path).unwrap()),
+            );
         } else {
             files.insert(name.to_owned(), fs::read(path).unwrap());
         }
@@ -104,10 +128,18 @@ fn assert_same_files(folder: &Folder, expected: &Folder, case: &str) {
     let files = files_in(&folder.path("out"));
     let expected = files_in(&expected.path("out"));
     assert!(!expected.is_empty());
-    assert_eq!(Vec::from_iter(files.keys()), Vec::from_iter(expected.keys()), "with {case}");
+    assert_eq!(
+        Vec::from_iter(files.keys()),
+        Vec::from_iter(expected.keys()),
+        "with {case}"
+    );
     for (name, bytes) in &files {
         if name.ends_with(".csv") {
-            assert_eq!(str::from_utf8(bytes), str::from_utf8(&expected[name]), "{name}, with {case}");
+            assert_eq!(
+                str::from_utf8(bytes),
+                str::from_utf8(&expected[name]),
+                "{name}, with {case}"
+            );
         }
         assert!(*bytes == expected[name], "{name} differs with {case}");
     }
@@ -118,7 +150,10 @@ struct Dice(u64);
 
 impl Dice {
     fn below(&mut self, limit: usize) -> usize {
-        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        self.0 = self
+            .0
+            .wrapping_mul(6364136223846793005)
+            .wrapping_add(1442695040888963407);
         (self.0 >> 33) as usize % limit
     }
 }
@@ -135,9 +170,16 @@ fn a_script_that_is_killed_or_interrupted_anywhere_leaves_what_an_unbroken_run_d
         let is_double = case & 4 != 0;
         let save_freq = ["epoch", "batches", "never"][case / 8 % 3];
         let fits = 2 + dice.below(3);
-        let mut arguments =
-            format!("fits={fits} keep={keeps} append={appends} double={is_double} save_freq={save_freq}");
-        for shape in ["new_models", "own_backups", "own_files", "reuse_callbacks", "by_epoch"] {
+        let mut arguments = format!(
+            "fits={fits} keep={keeps} append={appends} double={is_double} save_freq={save_freq}"
+        );
+        for shape in [
+            "new_models",
+            "own_backups",
+            "own_files",
+            "reuse_callbacks",
+            "by_epoch",
+        ] {
             arguments += &format!(" {shape}={}", dice.below(3) == 0);
         }
         let whole = Folder::new();
@@ -158,12 +200,24 @@ fn a_script_that_is_killed_or_interrupted_anywhere_leaves_what_an_unbroken_run_d
             }
             surely_reached = surely_reached.saturating_sub(moment + 4).max(fits * 4);
         }
-        assert_eq!(run(&cut, FITS, &arguments).succeeds().stdout, expected, "with {story}");
+        assert_eq!(
+            run(&cut, FITS, &arguments).succeeds().stdout,
+            expected,
+            "with {story}"
+        );
         assert_same_files(&cut, &whole, &story);
-        assert_eq!(files_in(&cut.path("backup")).is_empty(), !keeps, "with {story}");
+        assert_eq!(
+            files_in(&cut.path("backup")).is_empty(),
+            !keeps,
+            "with {story}"
+        );
 
         if keeps {
-            assert_eq!(run(&cut, FITS, &arguments).succeeds().stdout, expected, "again, with {story}");
+            assert_eq!(
+                run(&cut, FITS, &arguments).succeeds().stdout,
+                expected,
+                "again, with {story}"
+            );
             assert_same_files(&cut, &whole, &story);
         }
     }
@@ -189,8 +243,12 @@ fn the_backup_before_a_damaged_one_brings_its_own_files_back() {
     let expected = run(&whole, FITS, arguments).succeeds().stdout;
     let cut = Folder::new();
     kill_at(&cut, FITS, arguments, MOMENTS_A_FIT + 10);
-    let cut = cut.with("backup/fit-1.safetensors", "damaged").with("backup/fit-2.safetensors", "damaged");
-    run(&cut, FITS, arguments).prints(expected.trim_end()).says(&["the backup before it"]);
+    let cut = cut
+        .with("backup/fit-1.safetensors", "damaged")
+        .with("backup/fit-2.safetensors", "damaged");
+    run(&cut, FITS, arguments)
+        .prints(expected.trim_end())
+        .says(&["the backup before it"]);
     assert_same_files(&cut, &whole, "damage");
 }
 
@@ -198,7 +256,10 @@ fn the_backup_before_a_damaged_one_brings_its_own_files_back() {
 fn a_fit_without_a_backup_runs_again_and_the_next_puts_its_own_files_back() {
     let script = FITS
         .replace("TensorBoard(", "// TensorBoard(")
-        .replace("#{ list: callbacks,", "if fit == 0 { callbacks.remove(1); } #{ list: callbacks,")
+        .replace(
+            "#{ list: callbacks,",
+            "if fit == 0 { callbacks.remove(1); } #{ list: callbacks,",
+        )
         .replace("results.push(read_csv", "// results.push(read_csv");
     for arguments in ["append=true by_epoch=true", "append=false"] {
         let whole = Folder::new();

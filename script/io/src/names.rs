@@ -20,7 +20,9 @@ pub fn suggest<'a>(name: &str, known: impl IntoIterator<Item = &'a str>) -> Stri
 /// At most `longest` of the items, and how many more there are.
 pub fn list(items: &[impl Borrow<str>], longest: usize) -> String {
     match items.split_at_checked(longest) {
-        Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),
+        Some((shown, rest)) if !rest.is_empty() => {
+            format!("{} and {} more", shown.join(", "), rest.len())
+        }
         _ => items.join(", "),
     }
 }

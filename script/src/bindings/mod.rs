@@ -33,7 +33,10 @@ fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
         ("Building and inspecting models", building::functions()),
         ("Training and predicting", training::functions()),
         ("Datasets", datasets::functions()),
-        ("Callbacks that run closures or write files", callbacks::functions()),
+        (
+            "Callbacks that run closures or write files",
+            callbacks::functions(),
+        ),
         ("Measuring memory", memory::functions()),
         ("Cross-validation", validation::functions()),
         ("Searching", search::functions()),

@@ -1,6 +1,5 @@
 //! A script as a process: its arguments, its folder and the version that runs it.
 
-
 use nnscript_io::names;
 use rhai::{Dynamic, Map};
 
@@ -27,22 +26,32 @@ pub(crate) fn functions() -> Vec<Function> {
 
 fn args(call: &Call) -> Result<Map> {
     if let Some(stray) = call.positional.first() {
-        return Err(call.misuse(format!("args takes a map of defaults, not {}", describe(stray))));
+        return Err(call.misuse(format!(
+            "args takes a map of defaults, not {}",
+            describe(stray)
+        )));
     }
-    let (mut values, given) = (call.named.clone(), call.site.run.arguments());
+    let mut values = call.named.clone();
+    let given = call.site.run.arguments();
     for (index, (name, text)) in given.iter().enumerate() {
-        if given[..index].iter().any(|(earlier, _)| names::same_name(earlier, name)) {
+        if given[..index]
+            .iter()
+            .any(|(earlier, _)| names::same_name(earlier, name))
+        {
             return Err(Fault::usage(format!("the argument {name} is given twice")));
         }
         let exact = call.named.keys().find(|key| *key == name);
-        let Some(key) = exact.or_else(|| call.named.keys().find(|key| names::same_name(key, name))) else {
+        let Some(key) = exact.or_else(|| call.named.keys().find(|key| names::same_name(key, name)))
+        else {
             let known = call.named.keys().map(|key| key.as_str());
-            return Err(
-                Fault::usage(format!("the script has no argument {name}")).help(names::suggest(name, known))
-            );
+            return Err(Fault::usage(format!("the script has no argument {name}"))
+                .help(names::suggest(name, known)));
         };
         let value = parse_like(&call.named[key], text).map_err(|expected| {
-            Fault::usage(format!("{name} must be {expected}, not {}", names::quoted(text)))
+            Fault::usage(format!(
+                "{name} must be {expected}, not {}",
+                names::quoted(text)
+            ))
         })?;
         values.insert(key.clone(), value);
     }
@@ -52,7 +61,11 @@ fn args(call: &Call) -> Result<Map> {
 /// `text` as the type of `default`, or what it should have been.
 fn parse_like(default: &Dynamic, text: &str) -> Result<Dynamic, String> {
     if let Ok(items) = default.as_array_ref() {
-        let list = text.trim_start_matches('[').trim_end_matches(']').split(',').map(str::trim);
+        let list = text
+            .trim_start_matches('[')
+            .trim_end_matches(']')
+            .split(',')
+            .map(str::trim);
         let parse = |item| parse_like(items.first().unwrap_or(&Dynamic::UNIT), item);
         let parsed: Result<Vec<_>, _> = list.filter(|item| !item.is_empty()).map(parse).collect();
         return parsed
@@ -62,7 +75,10 @@ fn parse_like(default: &Dynamic, text: &str) -> Result<Dynamic, String> {
     let (parsed, expected) = match default {
         _ if default.is_int() => (text.parse().ok().map(Dynamic::from_int), "a whole number"),
         _ if default.is_float() => (text.parse().ok().map(Dynamic::from_float), "a number"),
-        _ if default.is_bool() => (text.to_lowercase().parse().ok().map(Dynamic::from_bool), "true or false"),
+        _ if default.is_bool() => (
+            text.to_lowercase().parse().ok().map(Dynamic::from_bool),
+            "true or false",
+        ),
         _ if default.is_string() || default.is_unit() => (Some(text.into()), "a string"),
         _ => (None, "set in the script"),
     };

@@ -7,10 +7,10 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use nnscript_io::formats::check_writable;
-use nnscript_io::names;
 use nnscript_core::unstable::Bytes;
 use nnscript_core::{Engine, ErrorKind, LiveTensor, Memory, Origin};
+use nnscript_io::formats::check_writable;
+use nnscript_io::names;
 
 use crate::fault::{Fault, Result};
 use crate::runner::Run;
@@ -44,11 +44,14 @@ impl Reading {
 
     /// The heap apart from tensors, whose count is exact and is judged by itself.
     fn script_heap(&self) -> usize {
-        self.process.heap_bytes.unwrap_or(0).saturating_sub(if self.tensors_are_on_heap {
-            self.engine.bytes
-        } else {
-            0
-        })
+        self.process
+            .heap_bytes
+            .unwrap_or(0)
+            .saturating_sub(if self.tensors_are_on_heap {
+                self.engine.bytes
+            } else {
+                0
+            })
     }
 }
 
@@ -60,7 +63,11 @@ pub(crate) struct LeakCheck {
 }
 
 impl LeakCheck {
-    pub fn run(&self, run: &Run, mut body: impl FnMut(usize) -> Result<()>) -> Result<Vec<Reading>> {
+    pub fn run(
+        &self,
+        run: &Run,
+        mut body: impl FnMut(usize) -> Result<()>,
+    ) -> Result<Vec<Reading>> {
         self.check_options()?;
         // All that the check keeps is allocated and touched before the level is read, so it never counts.
         let mut readings = vec![Reading::take(run); self.rounds];
@@ -91,7 +98,10 @@ impl LeakCheck {
             || growth(steady, |at| at.engine.tensors) > 0
         {
             let blame = blame(&run.engine, &level, steady.len() - 1);
-            format!("memory grew by {} {over}{blame}", per_round(|at| at.engine.bytes))
+            format!(
+                "memory grew by {} {over}{blame}",
+                per_round(|at| at.engine.bytes)
+            )
         } else if growth(steady, Reading::script_heap) > HEAP_SLACK {
             format!(
                 "the script's own heap grew by {} {over}\n\
@@ -119,22 +129,34 @@ impl LeakCheck {
             format!("assert_no_leak runs at most {MAX_ROUNDS} rounds, not {rounds}")
         } else {
             // A bad path should not wait for the last round to be found.
-            return self
-                .plot
-                .iter()
-                .try_for_each(|path| chart::check_name(path).and_then(|()| Ok(check_writable(path)?)));
+            return self.plot.iter().try_for_each(|path| {
+                chart::check_name(path).and_then(|()| Ok(check_writable(path)?))
+            });
         };
         Err(Fault::argument(why))
     }
 
-    fn print(&self, run: &Run, round: usize, Reading { engine, process, .. }: Reading) {
+    fn print(
+        &self,
+        run: &Run,
+        round: usize,
+        Reading {
+            engine, process, ..
+        }: Reading,
+    ) {
         if round == 0 {
-            run.host.print("  round  tensors  in tensors       heap   resident");
+            run.host
+                .print("  round  tensors  in tensors       heap   resident");
         }
-        if round < 2 || round + 1 == self.rounds || round.is_multiple_of(self.rounds.div_ceil(PRINTED_ROUNDS))
+        if round < 2
+            || round + 1 == self.rounds
+            || round.is_multiple_of(self.rounds.div_ceil(PRINTED_ROUNDS))
         {
-            let size = |bytes: Option<usize>| bytes.map_or("-".to_owned(), |bytes| Bytes(bytes).to_string());
-            let (heap, resident) = (size(process.heap_bytes), size(process.rss_bytes));
+            let size = |bytes: Option<usize>| {
+                bytes.map_or("-".to_owned(), |bytes| Bytes(bytes).to_string())
+            };
+            let heap = size(process.heap_bytes);
+            let resident = size(process.rss_bytes);
             run.host.print(&format!(
                 "{round:>7} {:>8} {:>11} {heap:>10} {resident:>10}",
                 engine.tensors,
@@ -146,8 +168,14 @@ impl LeakCheck {
 
 /// How far the last reading is above all of the first half. What only swings, or steps up once early on, is 0.
 fn growth(readings: &[Reading], measure: fn(&Reading) -> usize) -> usize {
-    let early = readings[..readings.len().div_ceil(2)].iter().map(measure).max();
-    readings.last().map_or(0, measure).saturating_sub(early.unwrap_or(0))
+    let early = readings[..readings.len().div_ceil(2)]
+        .iter()
+        .map(measure)
+        .max();
+    readings
+        .last()
+        .map_or(0, measure)
+        .saturating_sub(early.unwrap_or(0))
 }
 
 /// The bytes and the number of tensors that each line has alive.
@@ -157,27 +185,43 @@ fn holdings(engine: &Engine) -> Holdings {
     let mut holdings = Holdings::new();
     for tensor in engine.live_tensors() {
         let (bytes, tensors) = holdings.entry(tensor.origin).or_default();
-        (*bytes, *tensors) = (*bytes + tensor.bytes, *tensors + 1);
+        *bytes += tensor.bytes;
+        *tensors += 1;
     }
     holdings
 }
 
 /// A table of the lines that hold more than they did `rounds` ago.
 fn blame(engine: &Engine, level: &Holdings, rounds: usize) -> String {
-    let gains = holdings(engine).into_iter().map(|(origin, (bytes, tensors))| {
-        let before = level.get(&origin).copied().unwrap_or_default();
-        (bytes.saturating_sub(before.0), tensors.saturating_sub(before.1), origin)
-    });
-    let mut gains: Vec<_> = gains.filter(|&(bytes, tensors, _)| bytes + tensors > 0).collect();
+    let gains = holdings(engine)
+        .into_iter()
+        .map(|(origin, (bytes, tensors))| {
+            let before = level.get(&origin).copied().unwrap_or_default();
+            (
+                bytes.saturating_sub(before.0),
+                tensors.saturating_sub(before.1),
+                origin,
+            )
+        });
+    let mut gains: Vec<_> = gains
+        .filter(|&(bytes, tensors, _)| bytes + tensors > 0)
+        .collect();
     gains.sort_by_key(|&(bytes, ..)| std::cmp::Reverse(bytes));
 
-    let (live, mut table) = (engine.live_tensors(), "\n bytes/round  tensors/round  made at".to_owned());
+    let live = engine.live_tensors();
+    let mut table = "\n bytes/round  tensors/round  made at".to_owned();
     for &(bytes, tensors, origin) in gains.iter().take(MAX_LINES_BLAMED) {
-        let file = engine.file_name(origin.file).unwrap_or_else(|| "(unknown)".into());
-        let (bytes, tensors) =
-            (Bytes(bytes.div_ceil(rounds)), (100.0 * tensors as f64 / rounds as f64).ceil() / 100.0);
+        let file = engine
+            .file_name(origin.file)
+            .unwrap_or_else(|| "(unknown)".into());
+        let bytes = Bytes(bytes.div_ceil(rounds));
+        let tensors = (100.0 * tensors as f64 / rounds as f64).ceil() / 100.0;
         let what = contents(live.iter().filter(|tensor| tensor.origin == origin));
-        let _ = write!(table, "\n{bytes:>12}  {tensors:>13}  {file}:{}  {what}", origin.line);
+        let _ = write!(
+            table,
+            "\n{bytes:>12}  {tensors:>13}  {file}:{}  {what}",
+            origin.line
+        );
     }
     if let others @ 1.. = gains.len().saturating_sub(MAX_LINES_BLAMED) {
         let _ = write!(table, "\nand {others} more lines");
@@ -188,12 +232,22 @@ fn blame(engine: &Engine, level: &Holdings, rounds: usize) -> String {
 /// Says what tensors are: by their layers where they have labels, such as `conv2d/kernel/momentum`, and
 /// otherwise by their shapes.
 fn contents<'a>(tensors: impl Iterator<Item = &'a LiveTensor>) -> String {
-    let (mut layers, mut others) = (Vec::new(), Vec::new());
-    let (mut has_weights, mut has_state) = (false, false);
+    let mut layers = Vec::new();
+    let mut others = Vec::new();
+    let mut has_weights = false;
+    let mut has_state = false;
     for tensor in tensors {
-        let (list, name) = match tensor.label.as_deref().map(|label| (label, label.split_once('/'))) {
+        let (list, name) = match tensor
+            .label
+            .as_deref()
+            .map(|label| (label, label.split_once('/')))
+        {
             Some((_, Some((layer, rest)))) => {
-                *(if rest.contains('/') { &mut has_state } else { &mut has_weights }) = true;
+                *(if rest.contains('/') {
+                    &mut has_state
+                } else {
+                    &mut has_weights
+                }) = true;
                 (&mut layers, layer.to_owned())
             }
             Some((label, None)) => (&mut others, label.to_owned()),

@@ -17,8 +17,17 @@ pub(super) fn chart(readings: &[Reading]) -> Chart {
             .iter()
             .enumerate()
             .map(|(round, reading)| Some([round as f64, measure(reading)? as f64]));
-        Some(Line { name: name.into(), points: points.collect::<Option<_>>()? })
+        Some(Line {
+            name: name.into(),
+            points: points.collect::<Option<_>>()?,
+        })
     };
-    let (title, lines) = ("Memory after each round".into(), MEASURES.into_iter().filter_map(line).collect());
-    Chart { title, x_label: "round", units: [Unit::Count, Unit::Bytes], lines }
+    let title = "Memory after each round".into();
+    let lines = MEASURES.into_iter().filter_map(line).collect();
+    Chart {
+        title,
+        x_label: "round",
+        units: [Unit::Count, Unit::Bytes],
+        lines,
+    }
 }

@@ -11,16 +11,24 @@ const WIDTH: usize = 48;
 pub(super) fn chart(readings: &[Reading]) -> String {
     let line = |name: &str, jitter: usize, measure: fn(&Reading) -> Option<usize>| {
         let values = readings.iter().map(measure).collect::<Option<Vec<_>>>()?;
-        let (least, most) = (*values.iter().min()?, *values.iter().max()?);
+        let least = *values.iter().min()?;
+        let most = *values.iter().max()?;
         let range = (most - least).max(BLOCKS.len() * jitter).max(1);
         let block = |column: usize| {
             let first = column * values.len() / WIDTH;
             let end = ((column + 1) * values.len() / WIDTH).max(first + 1);
-            let height = values[first..end].iter().max().map_or(0, |value| value - least);
+            let height = values[first..end]
+                .iter()
+                .max()
+                .map_or(0, |value| value - least);
             BLOCKS[(height as u128 * (BLOCKS.len() - 1) as u128 / range as u128) as usize]
         };
         let blocks: String = (0..WIDTH).map(block).collect();
-        let spread = if most > least { format!(" + {}", Bytes(most - least)) } else { String::new() };
+        let spread = if most > least {
+            format!(" + {}", Bytes(most - least))
+        } else {
+            String::new()
+        };
         Some(format!("{name:>9} {blocks} {}{spread}", Bytes(least)))
     };
     let lines = [

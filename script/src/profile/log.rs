@@ -68,9 +68,14 @@ pub(super) struct Arena {
 impl Log {
     pub fn new() -> Self {
         const OTHERS: &str = "(others)";
-        let (mut kinds, mut names) = (Vec::with_capacity(MAX_KINDS), String::with_capacity(MAX_NAME_BYTES));
+        let mut kinds = Vec::with_capacity(MAX_KINDS);
+        let mut names = String::with_capacity(MAX_NAME_BYTES);
         names.push_str(OTHERS);
-        kinds.push(Kind { operation: 0..OTHERS.len(), layer: Some(0..OTHERS.len()), ..Kind::default() });
+        kinds.push(Kind {
+            operation: 0..OTHERS.len(),
+            layer: Some(0..OTHERS.len()),
+            ..Kind::default()
+        });
         Self {
             kinds,
             names,
@@ -95,16 +100,22 @@ impl Log {
             Observation::Held(origin, change) => self.hold(now, origin, change),
             Observation::Started => self.kernel_began = now,
             Observation::Finished(label) => {
-                let (kind, time) = (self.kind_of(label), self.kernel_began..now);
+                let kind = self.kind_of(label);
+                let time = self.kernel_began..now;
                 self.kinds[kind].calls += 1;
                 self.kinds[kind].time += time.end - time.start;
                 if self.spans.len() < MAX_SPANS {
                     self.spans.push(Span { kind, time });
                 }
             }
-            Observation::Planned { arena_bytes, live_bytes } if self.plans.len() < MAX_PLANS => {
-                self.plans.push(Arena { planned_at: now, bytes: arena_bytes, live_bytes })
-            }
+            Observation::Planned {
+                arena_bytes,
+                live_bytes,
+            } if self.plans.len() < MAX_PLANS => self.plans.push(Arena {
+                planned_at: now,
+                bytes: arena_bytes,
+                live_bytes,
+            }),
             Observation::Planned { .. } => {}
         }
     }
@@ -142,8 +153,14 @@ impl Log {
             self.names.push_str(name);
             self.names.len() - name.len()..self.names.len()
         };
-        let (operation, layer) = (keep(&label.operation), layer.map(keep));
-        self.kinds.push(Kind { operation, layer, phase: label.scope.phase, ..Kind::default() });
+        let operation = keep(&label.operation);
+        let layer = layer.map(keep);
+        self.kinds.push(Kind {
+            operation,
+            layer,
+            phase: label.scope.phase,
+            ..Kind::default()
+        });
         self.kind_by_hash.insert(hash, self.kinds.len() - 1);
         self.kinds.len() - 1
     }
@@ -154,12 +171,16 @@ impl Log {
             self.leave_peak();
         }
         let has_room = self.lines.len() < MAX_LINES || self.lines.contains_key(&origin);
-        let line = self.lines.entry(if has_room { origin } else { Origin::default() }).or_default();
+        let line = self
+            .lines
+            .entry(if has_room { origin } else { Origin::default() })
+            .or_default();
         line.now = line.now.saturating_add_signed(change);
         line.most = line.most.max(line.now);
         self.bytes = self.bytes.saturating_add_signed(change);
         if self.bytes > self.peak_bytes {
-            (self.peak_bytes, self.is_at_peak) = (self.bytes, true);
+            self.peak_bytes = self.bytes;
+            self.is_at_peak = true;
         }
         self.sample(now);
     }
@@ -167,7 +188,9 @@ impl Log {
     /// The lines are copied on the way down, since a climb sets a new peak at every step.
     fn leave_peak(&mut self) {
         if std::mem::take(&mut self.is_at_peak) {
-            self.lines.values_mut().for_each(|line| line.at_peak = line.now);
+            for line in self.lines.values_mut() {
+                line.at_peak = line.now;
+            }
         }
     }
 
@@ -176,7 +199,12 @@ impl Log {
         while now >= self.sample_time * MAX_SAMPLES as u32 {
             let pairs = self.samples.len().div_ceil(2);
             for pair in 0..pairs {
-                self.samples[pair] = self.samples[2 * pair..].iter().take(2).copied().max().unwrap_or(0);
+                self.samples[pair] = self.samples[2 * pair..]
+                    .iter()
+                    .take(2)
+                    .copied()
+                    .max()
+                    .unwrap_or(0);
             }
             self.samples.truncate(pairs);
             self.sample_time *= 2;

@@ -8,9 +8,9 @@ use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use nnscript_io::formats::{check_writable, write_whole};
 use nnscript_core::Engine;
 use nnscript_core::unstable::device::observe;
+use nnscript_io::formats::{check_writable, write_whole};
 
 use self::log::Log;
 
@@ -25,7 +25,9 @@ pub struct Profile {
 impl Profile {
     /// Starts watching `engine`. A path that could not be written is refused now, and not after the run.
     pub fn start(engine: &Engine, path: &Path) -> Result<Self, String> {
-        let extension = path.extension().map(|extension| extension.to_string_lossy().to_lowercase());
+        let extension = path
+            .extension()
+            .map(|extension| extension.to_string_lossy().to_lowercase());
         let is_trace = match extension.as_deref() {
             Some("html" | "htm") => false,
             Some("json") => true,
@@ -38,8 +40,18 @@ impl Profile {
         check_writable(path).map_err(|error| error.to_string())?;
         let log = Rc::new(RefCell::new(Log::new()));
         let shared = Rc::clone(&log);
-        observe(engine, Some(Rc::new(move |observation| shared.borrow_mut().note(observation))));
-        Ok(Self { engine: engine.clone(), path: path.to_owned(), is_trace, log })
+        observe(
+            engine,
+            Some(Rc::new(move |observation| {
+                shared.borrow_mut().note(observation)
+            })),
+        );
+        Ok(Self {
+            engine: engine.clone(),
+            path: path.to_owned(),
+            is_trace,
+            log,
+        })
     }
 
     /// Stops watching, and writes the file.
@@ -47,8 +59,12 @@ impl Profile {
         observe(&self.engine, None);
         let mut log = self.log.borrow_mut();
         log.close();
-        let text =
-            if self.is_trace { trace::json(&log, title) } else { page::html(&log, &self.engine, title) };
-        write_whole(&self.path, |file| file.write_all(text.as_bytes())).map_err(|error| error.to_string())
+        let text = if self.is_trace {
+            trace::json(&log, title)
+        } else {
+            page::html(&log, &self.engine, title)
+        };
+        write_whole(&self.path, |file| file.write_all(text.as_bytes()))
+            .map_err(|error| error.to_string())
     }
 }

@@ -28,13 +28,18 @@ impl Captures {
     /// just before handing it to the closure, so at that moment the scope is its only owner.
     pub fn adopt(&mut self, scope: &mut Scope, name: &str) {
         // A constant is not found here, and a cycle cannot be closed through one.
-        let Some(variable) = scope.get_mut(name).filter(|variable| variable.is_shared()) else { return };
-        let address = variable.read_lock::<Dynamic>().map(|value| (&raw const *value).addr());
+        let Some(variable) = scope.get_mut(name).filter(|variable| variable.is_shared()) else {
+            return;
+        };
+        let address = variable
+            .read_lock::<Dynamic>()
+            .map(|value| (&raw const *value).addr());
         if address.is_none_or(|address| self.cells.contains_key(&address)) {
             return;
         }
         let cell = Rc::new(RefCell::new(variable.take().flatten()));
-        self.cells.insert(cell.as_ptr().addr(), Rc::downgrade(&cell));
+        self.cells
+            .insert(cell.as_ptr().addr(), Rc::downgrade(&cell));
         *variable = cell.into();
         if self.cells.len() > 2 * self.survivors + 16 {
             self.sweep();
@@ -44,7 +49,8 @@ impl Captures {
     /// Takes note of a file's constants, which a closure that the engine keeps can make part of a cycle.
     pub fn adopt_constants(&mut self, constants: &Rc<Constants>) {
         let constants = Rc::downgrade(constants);
-        self.constants.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&constants));
+        self.constants
+            .retain(|known| known.strong_count() > 0 && !known.ptr_eq(&constants));
         self.constants.push(constants);
     }
 
@@ -57,12 +63,16 @@ impl Captures {
     /// Empties every cell, which breaks every cycle.
     pub fn release(&mut self) {
         // Holding them all first keeps a long chain from being dropped recursively.
-        let cells: Vec<_> = std::mem::take(&mut self.cells).values().filter_map(Weak::upgrade).collect();
-        cells.iter().for_each(|cell| drop(cell.take()));
-        self.constants
-            .drain(..)
-            .filter_map(|weak| weak.upgrade())
-            .for_each(|constants| drop(constants.take()));
+        let cells: Vec<_> = std::mem::take(&mut self.cells)
+            .values()
+            .filter_map(Weak::upgrade)
+            .collect();
+        for cell in cells.iter() {
+            drop(cell.take());
+        }
+        for constants in self.constants.drain(..).filter_map(|weak| weak.upgrade()) {
+            drop(constants.take());
+        }
     }
 }
 

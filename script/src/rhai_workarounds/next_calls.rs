@@ -21,7 +21,11 @@ pub(crate) fn next_calls(ast: &AST) -> NextCalls {
         true
     });
     // Columns stop counting at the largest that Rhai can hold, so from there on a position names no one getter.
-    calls.retain(|position, _| position.position().is_some_and(|column| column < usize::from(u16::MAX)));
+    calls.retain(|position, _| {
+        position
+            .position()
+            .is_some_and(|column| column < usize::from(u16::MAX))
+    });
     calls
 }
 

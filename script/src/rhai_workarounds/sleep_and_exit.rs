@@ -15,7 +15,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 pub(crate) fn install(natives: &mut Natives) {
     for number in [TypeId::of::<INT>(), TypeId::of::<f64>()] {
-        natives.add("sleep", &[number], |site, seconds| sleep(site, site.convert(&seconds[0], "seconds")?));
+        natives.add("sleep", &[number], |site, seconds| {
+            sleep(site, site.convert(&seconds[0], "seconds")?)
+        });
     }
     for status in [TypeId::of::<INT>(), TypeId::of::<Dynamic>()] {
         natives.add("exit", &[status], |site, status| exit(site, &status[0]));
@@ -29,7 +31,10 @@ fn exit(site: Site, status: &Dynamic) -> Result<Dynamic> {
     }
     match site.convert::<INT>(status, "exit's status")? {
         0 => Err(Box::new(EvalAltResult::Exit(Dynamic::UNIT, Position::NONE)).into()),
-        status => Err(Fault::new(ErrorKind::Assertion, format!("the script called exit({status})"))),
+        status => Err(Fault::new(
+            ErrorKind::Assertion,
+            format!("the script called exit({status})"),
+        )),
     }
 }
 
@@ -37,8 +42,9 @@ fn sleep(site: Site, seconds: f64) -> Result<Dynamic> {
     let started = Instant::now();
     while let left @ f64::MIN_POSITIVE.. = seconds - started.elapsed().as_secs_f64() {
         site.run.tick()?;
-        std::thread::sleep(Duration::from_secs_f64(left.min(POLL_INTERVAL.as_secs_f64())));
+        std::thread::sleep(Duration::from_secs_f64(
+            left.min(POLL_INTERVAL.as_secs_f64()),
+        ));
     }
     Ok(Dynamic::UNIT)
 }
-

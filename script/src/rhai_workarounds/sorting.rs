@@ -24,13 +24,21 @@ pub(crate) fn install(natives: &mut Natives) {
     for name in ["sort", "sort_by", "order", "order_by"] {
         natives.add_borrowing(name, &[array, closure], move |site, arguments| {
             let comparator = site.convert(arguments[1], "the comparator")?;
-            apply(name, arguments[0], |items| sort_with(site, items, &comparator))
+            apply(name, arguments[0], |items| {
+                sort_with(site, items, &comparator)
+            })
         });
     }
-    natives.add_borrowing("sort", &[array, TypeId::of::<ImmutableString>()], |site, arguments| {
-        let comparator = FnPtr::new(arguments[1].to_string())?;
-        apply("sort", arguments[0], |items| sort_with(site, items, &comparator))
-    });
+    natives.add_borrowing(
+        "sort",
+        &[array, TypeId::of::<ImmutableString>()],
+        |site, arguments| {
+            let comparator = FnPtr::new(arguments[1].to_string())?;
+            apply("sort", arguments[0], |items| {
+                sort_with(site, items, &comparator)
+            })
+        },
+    );
     for (name, direction) in [
         ("sort", Direction::Ascending),
         ("order", Direction::Ascending),
@@ -44,7 +52,11 @@ pub(crate) fn install(natives: &mut Natives) {
 }
 
 /// The `sort` functions change the array, and the `order` functions give a copy.
-fn apply(name: &str, array: &mut Dynamic, sort: impl FnOnce(&mut Array) -> Result<()>) -> Result<Dynamic> {
+fn apply(
+    name: &str,
+    array: &mut Dynamic,
+    sort: impl FnOnce(&mut Array) -> Result<()>,
+) -> Result<Dynamic> {
     if name.starts_with("order") {
         let mut copy = array.as_array_ref().expect("registered for arrays").clone();
         sort(&mut copy)?;
@@ -56,11 +68,17 @@ fn apply(name: &str, array: &mut Dynamic, sort: impl FnOnce(&mut Array) -> Resul
 }
 
 fn sort_plain(items: &mut Array, direction: Direction) -> Result<()> {
-    let [first, _, ..] = &items[..] else { return Ok(()) };
+    let [first, _, ..] = &items[..] else {
+        return Ok(());
+    };
     // Scripts catch these as Rhai's own errors.
     let refusal = |what: &str| {
         let message = format!("elements of {what} cannot be sorted");
-        Err(Box::new(EvalAltResult::ErrorFunctionNotFound(message, Position::NONE)).into())
+        Err(Box::new(EvalAltResult::ErrorFunctionNotFound(
+            message,
+            Position::NONE,
+        ))
+        .into())
     };
     if items.iter().any(|item| item.type_id() != first.type_id()) {
         return refusal("different types");
@@ -70,9 +88,11 @@ fn sort_plain(items: &mut Array, direction: Direction) -> Result<()> {
         _ if first.is_float() => |a, b| a.as_float().partial_cmp(&b.as_float()),
         _ if first.is_char() => |a, b| a.as_char().partial_cmp(&b.as_char()),
         _ if first.is_bool() => |a, b| a.as_bool().partial_cmp(&b.as_bool()),
-        _ if first.is_string() => {
-            |a, b| a.as_immutable_string_ref().as_deref().partial_cmp(&b.as_immutable_string_ref().as_deref())
-        }
+        _ if first.is_string() => |a, b| {
+            a.as_immutable_string_ref()
+                .as_deref()
+                .partial_cmp(&b.as_immutable_string_ref().as_deref())
+        },
         _ if first.is_unit() => return Ok(()),
         _ => return refusal(first.type_name()),
     };
@@ -117,7 +137,10 @@ fn says_before(answer: &Dynamic) -> Result<bool> {
 }
 
 /// A stable sort that ends with every index in some place, whatever `is_before` says.
-fn merge_sort(order: &mut [usize], is_before: &impl Fn(usize, usize) -> Result<bool>) -> Result<()> {
+fn merge_sort(
+    order: &mut [usize],
+    is_before: &impl Fn(usize, usize) -> Result<bool>,
+) -> Result<()> {
     if order.len() < 2 {
         return Ok(());
     }

@@ -63,20 +63,34 @@ impl Tokens {
 /// Where to wrap receivers, in order. Only those that start at a captured variable need it.
 pub(crate) fn plan(ast: &AST, tokens: &[(Token, Position)], lines_before: usize) -> Vec<Insertion> {
     // A closure takes what it captures as parameters.
-    let closures = ast.iter_functions().filter(|function| function.name.starts_with(super::CLOSURE_PREFIX));
+    let closures = ast
+        .iter_functions()
+        .filter(|function| function.name.starts_with(super::CLOSURE_PREFIX));
     let captured: BTreeSet<&str> = closures.flat_map(|closure| closure.params).collect();
-    let methods: Vec<&str> = METHODS.into_iter().filter(|method| !defines(tokens, method)).collect();
+    let methods: Vec<&str> = METHODS
+        .into_iter()
+        .filter(|method| !defines(tokens, method))
+        .collect();
     let insertion = |at: usize, text| {
         let position = tokens[at].1;
         // Columns stop counting at the largest that Rhai can hold.
-        let column = position.position().filter(|&column| column < usize::from(u16::MAX))?;
-        Some(Insertion { line: position.line()? - lines_before, column, text })
+        let column = position
+            .position()
+            .filter(|&column| column < usize::from(u16::MAX))?;
+        Some(Insertion {
+            line: position.line()? - lines_before,
+            column,
+            text,
+        })
     };
 
     let mut insertions = Vec::new();
     for (dot, window) in tokens.windows(3).enumerate() {
-        if let [(Token::Period | Token::Elvis, _), (Token::Identifier(method), _), (Token::LeftParen, _)] =
-            window
+        if let [
+            (Token::Period | Token::Elvis, _),
+            (Token::Identifier(method), _),
+            (Token::LeftParen, _),
+        ] = window
             && methods.contains(&method.as_str())
             && let Some((root, variable)) = root_variable(&tokens[..dot])
             && captured.contains(variable)
@@ -94,7 +108,11 @@ fn defines(tokens: &[(Token, Position)], method: &str) -> bool {
     tokens.windows(3).any(|window| match window {
         [(Token::Fn, _), (Token::Identifier(name), _), _]
         | [_, (Token::Identifier(name), _), (Token::Colon, _)]
-        | [(Token::Period, _), (Token::Identifier(name), _), (Token::Equals, _)] => name.as_str() == method,
+        | [
+            (Token::Period, _),
+            (Token::Identifier(name), _),
+            (Token::Equals, _),
+        ] => name.as_str() == method,
         _ => false,
     })
 }
@@ -107,12 +125,18 @@ fn root_variable(tokens: &[(Token, Position)]) -> Option<(usize, &str)> {
         let is_member = matches!(before, Some(Token::Period | Token::Elvis));
         match token {
             Token::RightParen | Token::RightBracket => depth += 1,
-            Token::LeftParen | Token::LeftBracket | Token::QuestionBracket => depth = depth.checked_sub(1)?,
+            Token::LeftParen | Token::LeftBracket | Token::QuestionBracket => {
+                depth = depth.checked_sub(1)?
+            }
             _ if depth > 0 || is_member => {}
             Token::Period | Token::Elvis | Token::Unit => {}
             Token::Identifier(name) => {
-                let is_call = matches!(tokens.get(at + 1), Some((Token::LeftParen | Token::Unit, _)));
-                return (!is_call && before != Some(&Token::DoubleColon)).then_some((at, name.as_str()));
+                let is_call = matches!(
+                    tokens.get(at + 1),
+                    Some((Token::LeftParen | Token::Unit, _))
+                );
+                return (!is_call && before != Some(&Token::DoubleColon))
+                    .then_some((at, name.as_str()));
             }
             _ => return None,
         }
@@ -125,7 +149,9 @@ pub(crate) fn apply(insertions: &[Insertion], text: &str) -> String {
     let mut rewritten = String::new();
     for (line, characters) in (1..).zip(text.split_inclusive('\n')) {
         for (column, character) in (1..).zip(characters.chars()) {
-            while let Some(insertion) = pending.next_if(|next| (next.line, next.column) == (line, column)) {
+            while let Some(insertion) =
+                pending.next_if(|next| (next.line, next.column) == (line, column))
+            {
                 rewritten += insertion.text;
             }
             rewritten.push(character);
@@ -138,7 +164,9 @@ pub(crate) fn apply(insertions: &[Insertion], text: &str) -> String {
 pub(crate) fn original_column(insertions: &[Insertion], line: usize, mut column: usize) -> usize {
     for insertion in insertions.iter().filter(|insertion| insertion.line == line) {
         if column > insertion.column {
-            column = column.saturating_sub(insertion.text.len()).max(insertion.column);
+            column = column
+                .saturating_sub(insertion.text.len())
+                .max(insertion.column);
         }
     }
     column
@@ -149,7 +177,8 @@ mod tests {
     use super::*;
 
     fn rewritten(script: &str) -> String {
-        let (mut rhai, tokens) = (rhai::Engine::new_raw(), Tokens::default());
+        let mut rhai = rhai::Engine::new_raw();
+        let tokens = Tokens::default();
         tokens.install(&mut rhai);
         let text = format!("let m; let f = || m;\n{script}");
         let (ast, tokens) = tokens.record(|| rhai.compile(&text));
@@ -160,23 +189,39 @@ mod tests {
     #[test]
     fn the_whole_receiver_is_wrapped() {
         assert_eq!(rewritten("m.fit(x)"), "U(m).fit(x)");
-        assert_eq!(rewritten("\"é\" + m[g(1)].net\n  .fit(x)"), "\"é\" + U(m[g(1)].net\n  ).fit(x)");
-        assert_eq!(rewritten("m.pop().fit(m.predict(x))"), "U(m.pop()).fit(U(m).predict(x))");
-        assert_eq!(rewritten("`m.fit( ${m.evaluate(x)}`"), "`m.fit( ${U(m).evaluate(x)}`");
+        assert_eq!(
+            rewritten("\"é\" + m[g(1)].net\n  .fit(x)"),
+            "\"é\" + U(m[g(1)].net\n  ).fit(x)"
+        );
+        assert_eq!(
+            rewritten("m.pop().fit(m.predict(x))"),
+            "U(m.pop()).fit(U(m).predict(x))"
+        );
+        assert_eq!(
+            rewritten("`m.fit( ${m.evaluate(x)}`"),
+            "`m.fit( ${U(m).evaluate(x)}`"
+        );
     }
 
     #[test]
     fn what_holds_no_lock_is_left_alone() {
-        for script in
-            ["other.fit(x)", "m(1).fit(x)", "\"m.fit(x)\" // m.fit(x)", "m.fitted(x)", "[m][0].fit(x)"]
-        {
+        for script in [
+            "other.fit(x)",
+            "m(1).fit(x)",
+            "\"m.fit(x)\" // m.fit(x)",
+            "m.fitted(x)",
+            "[m][0].fit(x)",
+        ] {
             assert_eq!(rewritten(script), script);
         }
     }
 
     #[test]
     fn a_method_of_the_scripts_own_keeps_its_receiver() {
-        for script in ["fn fit(x) { this += x } m.fit(1)", "m = #{ fit: |x| x }; m.fit(1)"] {
+        for script in [
+            "fn fit(x) { this += x } m.fit(1)",
+            "m = #{ fit: |x| x }; m.fit(1)",
+        ] {
             assert_eq!(rewritten(script), script);
         }
     }

@@ -21,7 +21,12 @@ pub(crate) struct StoredSite {
 impl StoredSite {
     pub fn new(Site { run, context }: Site) -> Self {
         let source = run.note_stored_context(context);
-        Self { run: Rc::clone(run), rhai: run.interpreter(), context: context.store_data(), _source: source }
+        Self {
+            run: Rc::clone(run),
+            rhai: run.interpreter(),
+            context: context.store_data(),
+            _source: source,
+        }
     }
 
     /// Runs `body` on the engine's behalf.
@@ -33,9 +38,11 @@ impl StoredSite {
             ));
         }
         let origin = self.run.engine.origin();
-        let result = body(Site { run: &self.run, context: &self.context.create_context(&self.rhai) });
+        let result = body(Site {
+            run: &self.run,
+            context: &self.context.create_context(&self.rhai),
+        });
         self.run.engine.set_origin(origin);
         self.run.relay.send(result)
     }
 }
-

@@ -10,12 +10,12 @@ use std::rc::Rc;
 use nnscript_core::{DType, Tensor};
 use rhai::{Dynamic, EvalAltResult, INT};
 
+use super::INDEXER;
 use crate::bindings::calls::call::Site;
 use crate::bindings::calls::convert::{from_script, size};
-use crate::bindings::tensors::index;
 use crate::bindings::calls::natives::Natives;
+use crate::bindings::tensors::index;
 use crate::fault::Result;
-use super::INDEXER;
 
 const ARRAY_FUNCTIONS: [&str; 4] = [INDEXER, "get", "len", "get$len"];
 const VECTOR_FUNCTIONS: [&str; 4] = [INDEXER, "len", "get$size", "get$shape"];
@@ -40,8 +40,14 @@ from_script!(VectorView: "a tensor");
 
 /// The array of `len` items, or a view of it where that will do.
 pub(crate) fn array(site: Site, len: usize, item: impl Fn(usize) -> Dynamic + 'static) -> Dynamic {
-    if site.run.calls_next(site.context.call_position(), &ARRAY_FUNCTIONS) {
-        Dynamic::from(ArrayView { len, item: Rc::new(item) })
+    if site
+        .run
+        .calls_next(site.context.call_position(), &ARRAY_FUNCTIONS)
+    {
+        Dynamic::from(ArrayView {
+            len,
+            item: Rc::new(item),
+        })
     } else {
         (0..len).map(item).collect()
     }
@@ -53,8 +59,15 @@ pub(crate) fn vector(
     len: usize,
     gather: impl Fn(Site, &[usize]) -> Result<Tensor> + 'static,
 ) -> Option<Dynamic> {
-    let will_do = site.run.calls_next(site.context.call_position(), &VECTOR_FUNCTIONS);
-    will_do.then(|| Dynamic::from(VectorView { len, gather: Rc::new(gather) }))
+    let will_do = site
+        .run
+        .calls_next(site.context.call_position(), &VECTOR_FUNCTIONS);
+    will_do.then(|| {
+        Dynamic::from(VectorView {
+            len,
+            gather: Rc::new(gather),
+        })
+    })
 }
 
 pub(crate) fn install(natives: &mut Natives) {
@@ -62,7 +75,9 @@ pub(crate) fn install(natives: &mut Natives) {
     let vector = TypeId::of::<VectorView>();
     let any = TypeId::of::<Dynamic>();
 
-    natives.module.set_custom_type_raw(type_name::<ArrayView>(), "array");
+    natives
+        .module
+        .set_custom_type_raw(type_name::<ArrayView>(), "array");
     natives.add(INDEXER, &[array, any], |site, arguments| {
         index_array(site, &site.convert(&arguments[0], "it")?, &arguments[1])
     });
@@ -74,15 +89,21 @@ pub(crate) fn install(natives: &mut Natives) {
         Ok(position(index, view.len).map_or(Dynamic::UNIT, &*view.item))
     });
     for name in ["len", "get$len"] {
-        natives.add(name, &[array], |site, this| Ok(size(site.convert::<ArrayView>(&this[0], "it")?.len)));
+        natives.add(name, &[array], |site, this| {
+            Ok(size(site.convert::<ArrayView>(&this[0], "it")?.len))
+        });
     }
 
-    natives.module.set_custom_type_raw(type_name::<VectorView>(), "Tensor");
+    natives
+        .module
+        .set_custom_type_raw(type_name::<VectorView>(), "Tensor");
     natives.add(INDEXER, &[vector, any], |site, arguments| {
         index_vector(site, &site.convert(&arguments[0], "it")?, &arguments[1]).map(Dynamic::from)
     });
     for name in ["len", "get$size"] {
-        natives.add(name, &[vector], |site, this| Ok(size(site.convert::<VectorView>(&this[0], "it")?.len)));
+        natives.add(name, &[vector], |site, this| {
+            Ok(size(site.convert::<VectorView>(&this[0], "it")?.len))
+        });
     }
     natives.add("get$shape", &[vector], |site, this| {
         Ok(vec![size(site.convert::<VectorView>(&this[0], "it")?.len)].into())
@@ -98,16 +119,28 @@ fn index_array(site: Site, view: &ArrayView, index: &Dynamic) -> Result<Dynamic>
     let brackets = site.context.call_position();
     let index = index.as_int().map_err(|given| {
         let given = site.context.engine().map_type_name(given);
-        Box::new(EvalAltResult::ErrorMismatchDataType("i64".into(), given.into(), brackets))
+        Box::new(EvalAltResult::ErrorMismatchDataType(
+            "i64".into(),
+            given.into(),
+            brackets,
+        ))
     })?;
     let out_of_bounds = || Box::new(EvalAltResult::ErrorArrayBounds(view.len, index, brackets));
-    Ok((view.item)(position(index, view.len).ok_or_else(out_of_bounds)?))
+    Ok((view.item)(
+        position(index, view.len).ok_or_else(out_of_bounds)?,
+    ))
 }
 
 fn index_vector(site: Site, view: &VectorView, index: &Dynamic) -> Result<Tensor> {
     match Selection::of(index, view.len) {
-        Some(Selection { positions, shape }) => Ok((view.gather)(site, &positions)?.reshape(shape)?),
-        None => index::get(site, &(view.gather)(site, &Vec::from_iter(0..view.len))?, index),
+        Some(Selection { positions, shape }) => {
+            Ok((view.gather)(site, &positions)?.reshape(shape)?)
+        }
+        None => index::get(
+            site,
+            &(view.gather)(site, &Vec::from_iter(0..view.len))?,
+            index,
+        ),
     }
 }
 
@@ -122,30 +155,51 @@ impl Selection {
     /// indexing of tensors, which goes through the whole axis.
     pub fn of(index: &Dynamic, len: usize) -> Option<Self> {
         if let Ok(index) = index.as_int() {
-            return Some(Self { positions: vec![position(index, len)?], shape: Vec::new() });
+            return Some(Self {
+                positions: vec![position(index, len)?],
+                shape: Vec::new(),
+            });
         }
         if let Some(range) = index.read_lock::<Range<INT>>() {
             return Some(Self::span(range.start, range.end, len));
         }
         if let Some(range) = index.read_lock::<RangeInclusive<INT>>() {
-            let end = if *range.end() == -1 { INT::MAX } else { range.end().saturating_add(1) };
+            let end = if *range.end() == -1 {
+                INT::MAX
+            } else {
+                range.end().saturating_add(1)
+            };
             return Some(Self::span(*range.start(), end, len));
         }
-        let indices = index.read_lock::<Tensor>().filter(|indices| indices.dtype() == DType::I32)?;
-        let positions = indices.to_vec::<i32>().ok()?.into_iter().map(|index| position(index.into(), len));
+        let indices = index
+            .read_lock::<Tensor>()
+            .filter(|indices| indices.dtype() == DType::I32)?;
+        let positions = indices
+            .to_vec::<i32>()
+            .ok()?
+            .into_iter()
+            .map(|index| position(index.into(), len));
         let shape = indices.shape().iter().map(|&size| size as isize).collect();
-        Some(Self { positions: positions.collect::<Option<_>>()?, shape })
+        Some(Self {
+            positions: positions.collect::<Option<_>>()?,
+            shape,
+        })
     }
 
     fn span(start: INT, end: INT, len: usize) -> Self {
         let clamped = |bound: INT| position(bound, len).unwrap_or(if bound < 0 { 0 } else { len });
         let positions = Vec::from_iter(clamped(start)..clamped(end));
-        Self { shape: vec![positions.len() as isize], positions }
+        Self {
+            shape: vec![positions.len() as isize],
+            positions,
+        }
     }
 }
 
 /// Where `index` points among `len` items. A negative one counts from the end.
 fn position(index: INT, len: usize) -> Option<usize> {
     let from_start = if index < 0 { index + len as INT } else { index };
-    usize::try_from(from_start).ok().filter(|&position| position < len)
+    usize::try_from(from_start)
+        .ok()
+        .filter(|&position| position < len)
 }

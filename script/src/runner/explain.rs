@@ -7,26 +7,29 @@ use rhai::{Dynamic, EvalAltResult, Map, ParseError, ParseErrorType};
 
 use super::limits::Stop;
 use super::{MAX_CALL_DEPTH, Run};
-use crate::rhai_workarounds::CLOSURE_PREFIX;
-use crate::bindings::{describe, with_script_type_names};
-use crate::rhai_workarounds::conditions::NOT_A_CONDITION;
 use crate::bindings::calls::hints;
+use crate::bindings::{describe, with_script_type_names};
 use crate::fault::Fault;
+use crate::rhai_workarounds::CLOSURE_PREFIX;
+use crate::rhai_workarounds::conditions::NOT_A_CONDITION;
 use crate::{Cause, Error};
 
 const MAX_PLACES: usize = 6;
 
 pub(super) fn report(run: &Run, mut error: EvalAltResult) -> Error {
     let mut positions = vec![error.position()];
-    while let EvalAltResult::ErrorInFunctionCall(.., inner, _) | EvalAltResult::ErrorInModule(_, inner, _) =
-        error
+    while let EvalAltResult::ErrorInFunctionCall(.., inner, _)
+    | EvalAltResult::ErrorInModule(_, inner, _) = error
     {
         error = *inner;
         positions.push(error.position());
     }
     positions.dedup();
     let sources = run.sources.borrow();
-    let places = positions.into_iter().rev().filter_map(|position| sources.place(position));
+    let places = positions
+        .into_iter()
+        .rev()
+        .filter_map(|position| sources.place(position));
     let places = places.take(MAX_PLACES).collect();
     let (cause, message) = match (run.watch.stop(), error) {
         (Some(stop @ Stop::Cancelled), _) => (Cause::Cancelled, stop.message()),
@@ -35,12 +38,17 @@ pub(super) fn report(run: &Run, mut error: EvalAltResult) -> Error {
             (Cause::Cancelled, Stop::Cancelled.message())
         }
         (_, EvalAltResult::ErrorTerminated(why, _)) => (Cause::Usage, why.to_string()),
-        (_, EvalAltResult::ErrorStackOverflow(_)) => {
-            (Cause::Limit, format!("calls are nested more than {MAX_CALL_DEPTH} deep"))
-        }
+        (_, EvalAltResult::ErrorStackOverflow(_)) => (
+            Cause::Limit,
+            format!("calls are nested more than {MAX_CALL_DEPTH} deep"),
+        ),
         (_, error) => (Cause::Script, message(run, error)),
     };
-    Error { cause, message, places }
+    Error {
+        cause,
+        message,
+        places,
+    }
 }
 
 fn message(run: &Run, mut error: EvalAltResult) -> String {
@@ -55,7 +63,9 @@ fn message(run: &Run, mut error: EvalAltResult) -> String {
                 None => sentence(what),
             };
         }
-        E::ErrorIndexingType(..) | E::ErrorDotExpr(..) if error.to_string().contains("Variable") => {
+        E::ErrorIndexingType(..) | E::ErrorDotExpr(..)
+            if error.to_string().contains("Variable") =>
+        {
             "a Variable is changed as a whole, with w.assign(t)"
         }
         E::ErrorIndexingType(..) | E::ErrorDotExpr(..) if error.to_string().contains("Table") => {
@@ -70,9 +80,13 @@ fn message(run: &Run, mut error: EvalAltResult) -> String {
             "None" => "Python's None is written ()",
             "True" | "False" => "true and false are written in lower case",
             _ if run.registry.has(name) => "it is a function: call it, with parentheses",
-            _ => "declare it with let. A fn sees only its parameters; a closure also sees what is around it",
+            _ => {
+                "declare it with let. A fn sees only its parameters; a closure also sees what is around it"
+            }
         },
-        E::ErrorMismatchDataType(wanted, given, _) if wanted == "bool" && given.ends_with("Tensor") => {
+        E::ErrorMismatchDataType(wanted, given, _)
+            if wanted == "bool" && given.ends_with("Tensor") =>
+        {
             NOT_A_CONDITION
         }
         E::ErrorFor(_) => "for a tensor's rows, write for i in 0..t.len() and use t[i]",
@@ -95,7 +109,9 @@ fn sentence(message: &impl ToString) -> String {
 }
 
 fn thrown_message(thrown: &Dynamic) -> String {
-    let message = thrown.read_lock::<Map>().and_then(|map| map.get("message").cloned());
+    let message = thrown
+        .read_lock::<Map>()
+        .and_then(|map| map.get("message").cloned());
     match message.as_ref().unwrap_or(thrown) {
         text if text.is_string() => text.to_string(),
         value => format!("the script threw {}", describe(value)),
@@ -119,7 +135,10 @@ fn unknown_function(run: &Run, name: &str, types: &str) -> String {
     }
 
     let sources = run.sources.borrow();
-    let mut known: Vec<String> = sources.functions().map(|function| function.name.to_string()).collect();
+    let mut known: Vec<String> = sources
+        .functions()
+        .map(|function| function.name.to_string())
+        .collect();
     known.extend(rhai::Engine::new().collect_fn_metadata(
         None,
         |info| Some(info.metadata.name.to_string()),
@@ -127,7 +146,9 @@ fn unknown_function(run: &Run, name: &str, types: &str) -> String {
     ));
     let known = known.iter().map(String::as_str).chain(run.registry.names());
     let help = match names::nearest(name, known.clone()) {
-        Some(_) if known.clone().any(|known| known == name) => return format!("{name} cannot take {types}"),
+        Some(_) if known.clone().any(|known| known == name) => {
+            return format!("{name} cannot take {types}");
+        }
         _ if sources.has_variable(name) => {
             format!(
                 "{name} is a variable: write {name}.apply(x) for a layer or a model, {name}.call(..) for a closure"
@@ -135,7 +156,9 @@ fn unknown_function(run: &Run, name: &str, types: &str) -> String {
         }
         Some(nearest) => {
             // Such as the layer `Reshape` and the method `reshape`.
-            let alike: BTreeSet<&str> = known.filter(|known| names::same_name(known, nearest)).collect();
+            let alike: BTreeSet<&str> = known
+                .filter(|known| names::same_name(known, nearest))
+                .collect();
             format!("did you mean {}?", Vec::from_iter(alike).join(" or "))
         }
         None => "the script reference lists every function".to_owned(),

@@ -8,11 +8,13 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
-use rhai::{AST, Dynamic, EvalAltResult, EvalContext, GlobalRuntimeState, Module, Position, Scope, Stmt};
+use rhai::{
+    AST, Dynamic, EvalAltResult, EvalContext, GlobalRuntimeState, Module, Position, Scope, Stmt,
+};
 
 use super::{Run, Source, read_script};
-use crate::rhai_workarounds::CLOSURE_PREFIX;
 use crate::fault::{Fault, Result};
+use crate::rhai_workarounds::CLOSURE_PREFIX;
 
 const MAX_DEPTH: usize = 32;
 
@@ -42,7 +44,13 @@ impl rhai::ModuleResolver for Resolver {
         path: &str,
         position: Position,
     ) -> Result<Rc<Module>, Box<EvalAltResult>> {
-        self.resolve_raw(rhai, &mut rhai.new_global_runtime_state(), &mut Scope::new(), path, position)
+        self.resolve_raw(
+            rhai,
+            &mut rhai.new_global_runtime_state(),
+            &mut Scope::new(),
+            path,
+            position,
+        )
     }
 
     fn resolve_raw(
@@ -54,8 +62,16 @@ impl rhai::ModuleResolver for Resolver {
         position: Position,
     ) -> Result<Rc<Module>, Box<EvalAltResult>> {
         let Resolver(run) = self;
-        let folder = run.sources.borrow().locate(position).map(|(source, _)| source.folder.clone());
-        let file = if path.ends_with(".rhai") { path.to_owned() } else { format!("{path}.rhai") };
+        let folder = run
+            .sources
+            .borrow()
+            .locate(position)
+            .map(|(source, _)| source.folder.clone());
+        let file = if path.ends_with(".rhai") {
+            path.to_owned()
+        } else {
+            format!("{path}.rhai")
+        };
         let path = folder.unwrap_or_default().join(file);
         let module = match run.admit(path) {
             Ok(path) => run.imports.import(run, rhai, global, &path, position),
@@ -71,18 +87,29 @@ impl rhai::ModuleResolver for Resolver {
 
 impl Imports {
     /// Calls `evaluate`, and also gives what `ast` imported outside any block, by alias.
-    pub fn keeping<T>(&self, ast: &AST, evaluate: impl FnOnce() -> T) -> (T, Vec<(String, Rc<Module>)>) {
-        let outermost = ast.statements().iter().filter_map(|statement| match statement {
-            Stmt::Import(import, _) if !import.1.name.is_empty() => {
-                Some((import.0.start_position(), (import.1.name.to_string(), None)))
-            }
-            _ => None,
-        });
+    pub fn keeping<T>(
+        &self,
+        ast: &AST,
+        evaluate: impl FnOnce() -> T,
+    ) -> (T, Vec<(String, Rc<Module>)>) {
+        let outermost = ast
+            .statements()
+            .iter()
+            .filter_map(|statement| match statement {
+                Stmt::Import(import, _) if !import.1.name.is_empty() => {
+                    Some((import.0.start_position(), (import.1.name.to_string(), None)))
+                }
+                _ => None,
+            });
         self.kept.replace(outermost.collect());
         let result = evaluate();
         (
             result,
-            self.kept.take().into_values().filter_map(|(alias, module)| Some((alias, module?))).collect(),
+            self.kept
+                .take()
+                .into_values()
+                .filter_map(|(alias, module)| Some((alias, module?)))
+                .collect(),
         )
     }
 
@@ -104,7 +131,9 @@ impl Imports {
                 .help("move what the files share into one that imports neither"));
         }
         if self.under_way.borrow().len() == MAX_DEPTH {
-            return Err(Fault::file(format!("importing {name} nests imports more than {MAX_DEPTH} deep")));
+            return Err(Fault::file(format!(
+                "importing {name} nests imports more than {MAX_DEPTH} deep"
+            )));
         }
 
         let parsed = self.parsed.borrow().get(&key).cloned();
@@ -113,7 +142,9 @@ impl Imports {
             None => {
                 let source = run.add_source(name.clone(), path.parent(), &read_script(path)?)?;
                 let ast = Rc::new(run.compile(rhai, &source, &AST::empty())?);
-                self.parsed.borrow_mut().insert(key.clone(), (Rc::clone(&ast), source));
+                self.parsed
+                    .borrow_mut()
+                    .insert(key.clone(), (Rc::clone(&ast), source));
                 ast
             }
         };
@@ -121,13 +152,18 @@ impl Imports {
         self.under_way.borrow_mut().push(key);
         let module = Module::eval_ast_as_new_raw(rhai, &mut Scope::new(), global, &ast);
         self.under_way.borrow_mut().pop();
-        let module = module.map_err(|error| match error.is_catchable() {
-            true => Box::new(EvalAltResult::ErrorInModule(name, error, position)),
-            false => error,
+        let module = module.map_err(|error| {
+            if error.is_catchable() {
+                Box::new(EvalAltResult::ErrorInModule(name, error, position))
+            } else {
+                error
+            }
         })?;
 
         let names = ast.iter_functions().map(|function| function.name);
-        let closures: Vec<&str> = names.filter(|name| name.starts_with(CLOSURE_PREFIX)).collect();
+        let closures: Vec<&str> = names
+            .filter(|name| name.starts_with(CLOSURE_PREFIX))
+            .collect();
         if !closures.is_empty() {
             let mut functions = module.clone();
             for (exported, _) in module.iter_var() {
@@ -136,7 +172,9 @@ impl Imports {
             functions.build_index();
             let functions = Rc::new(functions);
             for closure in closures {
-                self.functions.borrow_mut().insert(closure.to_owned(), Rc::clone(&functions));
+                self.functions
+                    .borrow_mut()
+                    .insert(closure.to_owned(), Rc::clone(&functions));
             }
         }
         Ok(Rc::new(module))
@@ -155,8 +193,13 @@ impl Imports {
         let Some(home) = home.filter(|file| file.get_script_fn(name, count).is_some()) else {
             return Ok(None);
         };
-        let mut frame = context.new_frame().with_new_caching_layer().with_namespace(home);
-        frame.call_fn_raw(name, is_method, is_method, arguments).map(Some)
+        let mut frame = context
+            .new_frame()
+            .with_new_caching_layer()
+            .with_namespace(home);
+        frame
+            .call_fn_raw(name, is_method, is_method, arguments)
+            .map(Some)
     }
 
     /// Lets go of the files' constants.

@@ -28,7 +28,11 @@ pub(super) struct Limits {
 impl Default for Limits {
     /// The smallest stack that a thread commonly has is that of the main one on Windows.
     fn default() -> Self {
-        Self { operations: None, heap_bytes: None, stack_bytes: 1 << 20 }
+        Self {
+            operations: None,
+            heap_bytes: None,
+            stack_bytes: 1 << 20,
+        }
     }
 }
 
@@ -85,7 +89,16 @@ pub(super) struct Watch {
 impl Watch {
     pub fn new(limits: Limits, host: Rc<dyn Host>) -> Self {
         let (stack_start, operations, stop, deferrals, cancelled_at) = Default::default();
-        Self { limits, host, heap_mark: Mark::now(), stack_start, operations, stop, deferrals, cancelled_at }
+        Self {
+            limits,
+            host,
+            heap_mark: Mark::now(),
+            stack_start,
+            operations,
+            stop,
+            deferrals,
+            cancelled_at,
+        }
     }
 
     /// Begins a script with a fresh budget.
@@ -110,7 +123,11 @@ impl Watch {
     }
 
     fn overrun(&self) -> Option<Stop> {
-        let Limits { operations, stack_bytes, .. } = self.limits;
+        let Limits {
+            operations,
+            stack_bytes,
+            ..
+        } = self.limits;
         if self.is_cancelled() {
             return Some(Stop::Cancelled);
         }
@@ -126,7 +143,8 @@ impl Watch {
 
     /// Says whether to stop rather than allocate `bytes` more.
     pub fn refuses(&self, bytes: usize) -> bool {
-        self.stop.update(|stop| stop.or_else(|| self.heap_overrun(bytes)));
+        self.stop
+            .update(|stop| stop.or_else(|| self.heap_overrun(bytes)));
         self.stop.get().is_some()
     }
 
@@ -139,8 +157,13 @@ impl Watch {
         if !self.host.is_cancelled() {
             return false;
         }
-        self.cancelled_at.update(|first| first.or_else(|| Some(Instant::now())));
-        self.deferrals.get() == 0 || self.cancelled_at.get().is_some_and(|first| first.elapsed() >= GRACE)
+        self.cancelled_at
+            .update(|first| first.or_else(|| Some(Instant::now())));
+        self.deferrals.get() == 0
+            || self
+                .cancelled_at
+                .get()
+                .is_some_and(|first| first.elapsed() >= GRACE)
     }
 
     pub fn defer_cancellation(self: &Rc<Self>) -> impl Drop + use<> {

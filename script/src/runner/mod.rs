@@ -11,8 +11,8 @@ mod sources;
 use std::path::Path;
 use std::rc::Rc;
 
-use nnscript_io::formats;
 use nnscript_core::Engine;
+use nnscript_io::formats;
 use rhai::{Dynamic, Map};
 
 pub use self::files::Files;
@@ -68,7 +68,14 @@ impl Runner {
     /// that the engine had.
     pub fn new(engine: &Engine, host: impl Host + 'static) -> Self {
         let (arguments, files, limits, extensions) = Default::default();
-        Self { engine: engine.clone(), host: Rc::new(host), arguments, files, limits, extensions }
+        Self {
+            engine: engine.clone(),
+            host: Rc::new(host),
+            arguments,
+            files,
+            limits,
+            extensions,
+        }
     }
 
     /// Sets the names and values that override the defaults which a script gives to `args`.
@@ -123,23 +130,31 @@ impl Runner {
     pub fn run_file(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let path = path.as_ref();
         // Within a granted folder, a relative path would no longer start at the working directory.
-        let whole = std::path::absolute(path).ok().filter(|_| matches!(self.files, Files::Within(_)));
+        let whole = std::path::absolute(path)
+            .ok()
+            .filter(|_| matches!(self.files, Files::Within(_)));
         let folder = whole.as_deref().unwrap_or(path).parent();
         let mut session = Session::new(Run::new(self, folder));
-        session.piece(&path.display().to_string(), folder, read_script(path), true).map(drop)
+        session
+            .piece(&path.display().to_string(), folder, read_script(path), true)
+            .map(drop)
     }
 
     /// Runs `script`, which messages call `name`.
     pub fn run(&self, name: &str, script: &str) -> Result<(), Error> {
         let mut session = self.session();
-        session.piece(name, None, Ok(script.to_owned()), true).map(drop)
+        session
+            .piece(name, None, Ok(script.to_owned()), true)
+            .map(drop)
     }
 
     /// Runs `script` with `variables`, and gives the value of its last expression. All else that it made is
     /// freed, and so are the variables that a closure in that value had captured.
     pub fn eval(&self, name: &str, script: &str, variables: Map) -> Result<Dynamic, Error> {
         let mut session = self.session();
-        variables.into_iter().for_each(|(name, value)| session.set(&name, value));
+        for (name, value) in variables {
+            session.set(&name, value);
+        }
         session.piece(name, None, Ok(script.to_owned()), true)
     }
 

@@ -4,23 +4,23 @@ use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 
-use nnscript_io::names;
 use nnscript_core::unstable::Bytes;
 use nnscript_core::{Engine, ErrorKind, Origin};
+use nnscript_io::names;
 use rhai::{AST, Dynamic, EvalAltResult, INT, Map, NativeCallContext, OptimizationLevel, Position};
 
-use crate::rhai_workarounds::closure_cycles::Captures;
 use super::imports::{Imports, Resolver};
 use super::limits::Watch;
 use super::sources::{Source, Sources};
-use crate::rhai_workarounds::source_rewriting::Tokens;
 use super::{MAX_CALL_DEPTH, Runner, explain};
-use crate::rhai_workarounds::INDEXER;
-use crate::rhai_workarounds::CLOSURE_PREFIX;
-use crate::rhai_workarounds::{large_allocations, float_comparisons};
+use crate::Host;
 use crate::bindings::{Backups, Registry, ScriptEnd};
 use crate::fault::{Fault, Relay, Result};
-use crate::Host;
+use crate::rhai_workarounds::CLOSURE_PREFIX;
+use crate::rhai_workarounds::INDEXER;
+use crate::rhai_workarounds::closure_cycles::Captures;
+use crate::rhai_workarounds::source_rewriting::Tokens;
+use crate::rhai_workarounds::{float_comparisons, large_allocations};
 
 /// Found by name, since a closure could not capture a constant of a Rhai module.
 const CONSTANTS: [(&str, f64); 2] = [("inf", f64::INFINITY), ("nan", f64::NAN)];
@@ -74,7 +74,8 @@ impl Run {
         self.is_running.set(true);
         // The host may well hold the engine.
         let watch = Rc::downgrade(&self.watch);
-        self.engine.set_interrupt(move || watch.upgrade().is_some_and(|watch| watch.tick()));
+        self.engine
+            .set_interrupt(move || watch.upgrade().is_some_and(|watch| watch.tick()));
         let host = Rc::downgrade(&self.host);
         self.engine.on_warning(move |text| {
             if let Some(host) = host.upgrade() {
@@ -119,7 +120,11 @@ impl Run {
 
     /// Counts one operation, and fails if the run has been cancelled or is past a limit.
     pub fn tick(&self) -> Result<()> {
-        if self.watch.tick() { Err(Fault::new(ErrorKind::Interrupted, "interrupted")) } else { Ok(()) }
+        if self.watch.tick() {
+            Err(Fault::new(ErrorKind::Interrupted, "interrupted"))
+        } else {
+            Ok(())
+        }
     }
 
     /// Notes that `context` is being kept, perhaps by one of the very constants that it holds. Its position has a
@@ -128,13 +133,19 @@ impl Run {
         if let Some(constants) = &context.global_runtime_state().constants {
             self.captures.borrow_mut().adopt_constants(constants);
         }
-        self.sources.borrow().locate(context.call_position()).map(|(source, _)| Rc::clone(source))
+        self.sources
+            .borrow()
+            .locate(context.call_position())
+            .map(|(source, _)| Rc::clone(source))
     }
 
     #[allow(deprecated, reason = "Rhai marks its volatile API so")]
     pub(super) fn rhai(self: &Rc<Self>) -> rhai::Engine {
-        let (mut rhai, depth) = (rhai::Engine::new(), self.watch.limits.expression_depth());
-        self.settings.extensions.iter().for_each(|register| register(&mut rhai));
+        let mut rhai = rhai::Engine::new();
+        let depth = self.watch.limits.expression_depth();
+        for register in self.settings.extensions.iter() {
+            register(&mut rhai);
+        }
         rhai.set_max_call_levels(MAX_CALL_DEPTH)
             .set_max_expr_depths(depth, depth)
             .set_fail_on_invalid_map_property(true)
@@ -159,44 +170,62 @@ impl Run {
         let run = Rc::clone(self);
         rhai.on_var(move |name, _, mut context| {
             run.captures.borrow_mut().adopt(context.scope_mut(), name);
-            let constant =
-                CONSTANTS.iter().find(|(known, _)| *known == name && !context.scope().contains(name));
+            let constant = CONSTANTS
+                .iter()
+                .find(|(known, _)| *known == name && !context.scope().contains(name));
             Ok(constant.map(|&(_, value)| value.into()))
         });
         let run = Rc::clone(self);
         rhai.on_missing_function(move |name, arguments, is_method, mut context| {
             if name.starts_with(CLOSURE_PREFIX) {
-                return run.imports.call_closure(&mut context, name, arguments, is_method);
+                return run
+                    .imports
+                    .call_closure(&mut context, name, arguments, is_method);
             }
             Ok(None)
         });
         rhai
     }
 
-    pub(super) fn add_source(&self, name: String, folder: Option<&Path>, text: &str) -> Result<Rc<Source>> {
-        self.sources.borrow_mut().add(name, folder.map(Path::to_owned).unwrap_or_default(), text)
+    pub(super) fn add_source(
+        &self,
+        name: String,
+        folder: Option<&Path>,
+        text: &str,
+    ) -> Result<Rc<Source>> {
+        self.sources
+            .borrow_mut()
+            .add(name, folder.map(Path::to_owned).unwrap_or_default(), text)
     }
 
     /// `earlier` has the functions and closures of a session's earlier pieces.
-    pub(super) fn compile(&self, rhai: &rhai::Engine, source: &Source, earlier: &AST) -> Result<AST> {
-        let (parsed, depth) =
-            (source.compile(rhai, &self.tokens, earlier), self.watch.limits.expression_depth());
+    pub(super) fn compile(
+        &self,
+        rhai: &rhai::Engine,
+        source: &Source,
+        earlier: &AST,
+    ) -> Result<AST> {
+        let parsed = source.compile(rhai, &self.tokens, earlier);
+        let depth = self.watch.limits.expression_depth();
         Ok(parsed.map_err(|error| self.throw(explain::syntax(&error, depth), error.position()))?)
     }
 
     pub(super) fn check_arguments_read(&self) -> Result<()> {
         match self.settings.arguments.first() {
-            Some((name, _)) if !self.arguments_read.get() => {
-                Err(Fault::usage(format!("the script takes no arguments, but was given {name}"))
-                    .help(format!("read it in the script with args(#{{ {name}: .. }})")))
-            }
+            Some((name, _)) if !self.arguments_read.get() => Err(Fault::usage(format!(
+                "the script takes no arguments, but was given {name}"
+            ))
+            .help(format!(
+                "read it in the script with args(#{{ {name}: .. }})"
+            ))),
             _ => Ok(()),
         }
     }
 
     pub(super) fn release(&self) {
         self.imports.release();
-        let (held, report) = (self.engine.memory().bytes, self.engine.memory_report());
+        let held = self.engine.memory().bytes;
+        let report = self.engine.memory_report();
         self.captures.borrow_mut().release();
         if let freed @ 1.. = held.saturating_sub(self.engine.memory().bytes) {
             let holders = report.split_once('\n').map_or("", |(_, table)| table);
@@ -209,7 +238,10 @@ impl Run {
     }
 
     pub fn interpreter(&self) -> Rc<rhai::Engine> {
-        self.interpreter.borrow().upgrade().expect("native code is only ever called by the interpreter")
+        self.interpreter
+            .borrow()
+            .upgrade()
+            .expect("native code is only ever called by the interpreter")
     }
 
     /// The names and values from the host.
@@ -230,14 +262,20 @@ impl Run {
     /// Tags the tensors made from now on with this place.
     pub fn set_origin(&self, position: Position) {
         if let Some((source, line)) = self.sources.borrow().locate(position) {
-            self.engine.set_origin(Origin { file: source.id(&self.engine), line: line as u32 });
+            self.engine.set_origin(Origin {
+                file: source.id(&self.engine),
+                line: line as u32,
+            });
         }
     }
 
     /// Whether the value of the getter at `position` goes straight to one of these native functions.
     pub fn calls_next(&self, position: Position, natives: &[&str]) -> bool {
         let sources = self.sources.borrow();
-        let Some(next) = sources.next_call(position).filter(|next| natives.contains(next)) else {
+        let Some(next) = sources
+            .next_call(position)
+            .filter(|next| natives.contains(next))
+        else {
             return false;
         };
         // A script's own method of that name would be called instead.
@@ -253,7 +291,9 @@ impl Run {
     pub fn throw(&self, fault: Fault, position: Position) -> Box<EvalAltResult> {
         Box::new(match fault {
             Fault::Thrown(error) => return error,
-            Fault::Usage(error) => EvalAltResult::ErrorTerminated(error.to_string().into(), position),
+            Fault::Usage(error) => {
+                EvalAltResult::ErrorTerminated(error.to_string().into(), position)
+            }
             Fault::Raised(error) if error.kind() == ErrorKind::Interrupted => {
                 EvalAltResult::ErrorTerminated(Dynamic::UNIT, position)
             }
@@ -263,9 +303,14 @@ impl Run {
                 caught.insert("message".into(), error.to_string().into());
                 let sources = self.sources.borrow();
                 let place = sources.locate(position);
-                caught
-                    .insert("file".into(), place.map_or(Dynamic::UNIT, |(source, _)| (&source.name).into()));
-                caught.insert("line".into(), place.map_or(Dynamic::UNIT, |(_, line)| (line as INT).into()));
+                caught.insert(
+                    "file".into(),
+                    place.map_or(Dynamic::UNIT, |(source, _)| (&source.name).into()),
+                );
+                caught.insert(
+                    "line".into(),
+                    place.map_or(Dynamic::UNIT, |(_, line)| (line as INT).into()),
+                );
                 EvalAltResult::ErrorRuntime(caught.into(), position)
             }
         })

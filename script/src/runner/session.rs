@@ -65,8 +65,13 @@ impl Session {
 
     /// A value as a prompt would show it: as `print` does, but with strings in quotes.
     pub fn show(&self, mut value: Dynamic) -> String {
-        let shown = self.interpreter.as_ref().map(|rhai| rhai.eval_fn_call("to_debug", Some(&mut value), ()));
-        shown.and_then(Result::ok).unwrap_or_else(|| value.to_string())
+        let shown = self
+            .interpreter
+            .as_ref()
+            .map(|rhai| rhai.eval_fn_call("to_debug", Some(&mut value), ()));
+        shown
+            .and_then(Result::ok)
+            .unwrap_or_else(|| value.to_string())
     }
 
     /// `is_whole` says that no other piece will come to read the host's arguments.
@@ -86,18 +91,23 @@ impl Session {
         };
         self.drop_shadowed();
         run.end(origin, outcome.is_err());
-        let outcome = outcome.map_err(|fault| explain::report(&run, *run.throw(fault, Position::NONE)));
+        let outcome =
+            outcome.map_err(|fault| explain::report(&run, *run.throw(fault, Position::NONE)));
         closure_cycles::drop_unused_closures(&mut self.functions);
         run.settle();
-        run.sources.borrow_mut().forget_finished(self.variables().map(|(name, _)| name.to_owned()).collect());
+        run.sources
+            .borrow_mut()
+            .forget_finished(self.variables().map(|(name, _)| name.to_owned()).collect());
         outcome
     }
 
     fn execute(&mut self, source: &Source, is_whole: bool) -> Result<Dynamic> {
         let run = &self.run;
         if !run.watch.limits.can_be_kept() {
-            return Err(Fault::usage("the host set a heap limit, but nothing counts the heap")
-                .help("make nnscript::HeapMeter the program's #[global_allocator]"));
+            return Err(
+                Fault::usage("the host set a heap limit, but nothing counts the heap")
+                    .help("make nnscript::HeapMeter the program's #[global_allocator]"),
+            );
         }
         let mut rhai = run.rhai();
         for (alias, module) in &self.imports {
@@ -106,14 +116,21 @@ impl Session {
         let rhai = self.interpreter.insert(Rc::new(rhai));
         run.interpreter.replace(Rc::downgrade(rhai));
 
-        let ast = self.functions.merge(&run.compile(rhai, source, &self.functions)?);
+        let ast = self
+            .functions
+            .merge(&run.compile(rhai, source, &self.functions)?);
         self.functions = ast.clone_functions_only();
         // Where it is plain that nothing will read the arguments, say so before a long run, not after.
-        if is_whole && !["args", "import"].iter().any(|word| run.sources.borrow().mentions(word)) {
+        if is_whole
+            && !["args", "import"]
+                .iter()
+                .any(|word| run.sources.borrow().mentions(word))
+        {
             run.check_arguments_read()?;
         }
-        let (value, imported) =
-            run.imports.keeping(&ast, || rhai.eval_ast_with_scope::<Dynamic>(&mut self.scope, &ast));
+        let (value, imported) = run.imports.keeping(&ast, || {
+            rhai.eval_ast_with_scope::<Dynamic>(&mut self.scope, &ast)
+        });
         self.imports.extend(imported);
         let value = value?.flatten();
         if is_whole {
@@ -124,7 +141,13 @@ impl Session {
 
     /// Rhai reuses a variable's place only within one script.
     fn drop_shadowed(&mut self) {
-        if self.variables().map(|(name, _)| name).collect::<BTreeSet<_>>().len() < self.scope.len() {
+        if self
+            .variables()
+            .map(|(name, _)| name)
+            .collect::<BTreeSet<_>>()
+            .len()
+            < self.scope.len()
+        {
             self.scope = self.scope.clone_visible();
         }
     }

@@ -10,10 +10,10 @@ use std::rc::{Rc, Weak};
 use nnscript_core::Engine;
 use rhai::{AST, ParseError, Position, ScriptFuncDef};
 
-use crate::rhai_workarounds::next_calls::{self, NextCalls};
-use crate::rhai_workarounds::source_rewriting::{self, Insertion, Tokens};
 use crate::error::Place;
 use crate::fault::{Fault, Result};
+use crate::rhai_workarounds::next_calls::{self, NextCalls};
+use crate::rhai_workarounds::source_rewriting::{self, Insertion, Tokens};
 
 /// Rhai keeps a line number in 16 bits.
 const MAX_LINES: usize = u16::MAX as usize;
@@ -49,8 +49,15 @@ pub(crate) struct Sources {
 
 impl Sources {
     pub fn add(&mut self, name: String, folder: PathBuf, text: &str) -> Result<Rc<Source>> {
-        let text = text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n");
-        let text = if text.starts_with("#!") { text.replacen("#!", "//", 1) } else { text };
+        let text = text
+            .strip_prefix('\u{feff}')
+            .unwrap_or(text)
+            .replace("\r\n", "\n");
+        let text = if text.starts_with("#!") {
+            text.replacen("#!", "//", 1)
+        } else {
+            text
+        };
         let lines = text.split('\n').count();
         let (index, lines_before) = self.first_gap(lines);
         if lines_before + lines > MAX_LINES {
@@ -89,14 +96,16 @@ impl Sources {
     /// Frees the text and the line numbers of each piece of a session that can never run again. `variables` are
     /// those that the session has now.
     pub fn forget_finished(&mut self, variables: Vec<String>) {
-        self.files.retain(|file| Rc::strong_count(file) > 1 || file.functions().next().is_some());
+        self.files
+            .retain(|file| Rc::strong_count(file) > 1 || file.functions().next().is_some());
         self.variables = variables;
     }
 
     /// The file that `position` is in, and the line within that file.
     pub fn locate(&self, position: Position) -> Option<(&Rc<Source>, usize)> {
         let line = position.line()?;
-        let source = self.files[..self.files.partition_point(|file| file.lines_before < line)].last()?;
+        let source =
+            self.files[..self.files.partition_point(|file| file.lines_before < line)].last()?;
         Some((source, line - source.lines_before))
     }
 
@@ -122,11 +131,22 @@ impl Sources {
     pub fn place(&self, position: Position) -> Option<Place> {
         let (source, line) = self.locate(position)?;
         let insertions = source.insertions.get().map_or(&[][..], Vec::as_slice);
-        let column = source_rewriting::original_column(insertions, line, position.position().unwrap_or(1));
-        let text = source.text.split('\n').nth(line - 1).unwrap_or_default().to_owned();
+        let column =
+            source_rewriting::original_column(insertions, line, position.position().unwrap_or(1));
+        let text = source
+            .text
+            .split('\n')
+            .nth(line - 1)
+            .unwrap_or_default()
+            .to_owned();
         // Rhai blames a missing property on the dot before it.
         let column = column + usize::from(text.chars().nth(column.saturating_sub(1)) == Some('.'));
-        Some(Place { file: source.name.clone(), line, column, text })
+        Some(Place {
+            file: source.name.clone(),
+            line,
+            column,
+            text,
+        })
     }
 }
 
@@ -138,19 +158,33 @@ impl Source {
 
     /// Its functions and closures that can still be called.
     fn functions(&self) -> impl Iterator<Item = Rc<ScriptFuncDef>> {
-        self.parsed.get().into_iter().flat_map(|parsed| &parsed.functions).filter_map(Weak::upgrade)
+        self.parsed
+            .get()
+            .into_iter()
+            .flat_map(|parsed| &parsed.functions)
+            .filter_map(Weak::upgrade)
     }
 
     /// Parses the file. `tokens` must be what `rhai` records its tokens in.
-    pub fn compile(&self, rhai: &rhai::Engine, tokens: &Tokens, earlier: &AST) -> Result<AST, ParseError> {
+    pub fn compile(
+        &self,
+        rhai: &rhai::Engine,
+        tokens: &Tokens,
+        earlier: &AST,
+    ) -> Result<AST, ParseError> {
         let padding = "\n".repeat(self.lines_before);
         let (ast, tokens) = tokens.record(|| rhai.compile(format!("{padding}{}", self.text)));
         let mut ast = ast?;
         let insertions = self.insertions.get_or_init(|| {
-            source_rewriting::plan(&earlier.merge(&ast.clone_functions_only()), &tokens, self.lines_before)
+            source_rewriting::plan(
+                &earlier.merge(&ast.clone_functions_only()),
+                &tokens,
+                self.lines_before,
+            )
         });
         if !insertions.is_empty() {
-            ast = rhai.compile(padding + source_rewriting::apply(insertions, &self.text).as_str())?;
+            ast =
+                rhai.compile(padding + source_rewriting::apply(insertions, &self.text).as_str())?;
         }
         self.parsed.get_or_init(|| Parsed {
             functions: ast.iter_fn_def().map(Rc::downgrade).collect(),

@@ -25,7 +25,9 @@ impl History {
         let (_, number) = rank;
         self.running.remove(&number);
         self.tried.insert(bits(&point));
-        let place = self.ranking.partition_point(|&other| self.finished[other as usize].0 < rank);
+        let place = self
+            .ranking
+            .partition_point(|&other| self.finished[other as usize].0 < rank);
         self.ranking.insert(place, self.finished.len() as u32);
         self.finished.push((rank, point));
     }
@@ -46,7 +48,11 @@ impl History {
     pub fn point(&self, place: usize) -> &[f64] {
         match self.ranking.get(place) {
             Some(&index) => &self.finished[index as usize].1,
-            None => self.running.values().nth(place - self.ranking.len()).expect("the place is below len"),
+            None => self
+                .running
+                .values()
+                .nth(place - self.ranking.len())
+                .expect("the place is below len"),
         }
     }
 

@@ -5,8 +5,8 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use nnscript_io::formats::{open_locked, sync_parent};
 use nnscript_core::{Error, ErrorKind, Result};
+use nnscript_io::formats::{open_locked, sync_parent};
 use serde_json::{Value as Json, json};
 
 use super::design::{Design, Sampler};
@@ -34,7 +34,10 @@ pub(crate) struct Contents {
 }
 
 fn fault(path: &Path, why: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::File, format!("cannot use the journal {}: {why}", path.display()))
+    Error::new(
+        ErrorKind::File,
+        format!("cannot use the journal {}: {why}", path.display()),
+    )
 }
 
 impl Journal {
@@ -43,16 +46,31 @@ impl Journal {
         let failed = |error| fault(path, error);
         let file = open_locked(path).map_err(failed)?;
         let file = file.ok_or_else(|| fault(path, "another search is writing it"))?;
-        let Contents { design: found, trials, length, is_unterminated } = Contents::parse(path, &file)?;
+        let Contents {
+            design: found,
+            trials,
+            length,
+            is_unterminated,
+        } = Contents::parse(path, &file)?;
         if let Some(difference) = found.as_ref().and_then(|found| found.difference(design)) {
-            let help = match difference.starts_with("the seed") {
-                true => "give search the journal's seed as its option seed, or name another journal",
-                false => "change it back, or name another journal",
+            let help = if difference.starts_with("the seed") {
+                "give search the journal's seed as its option seed, or name another journal"
+            } else {
+                "change it back, or name another journal"
             };
-            return Err(fault(path, format!("it is of another search: {difference}")).with_help(help));
+            return Err(
+                fault(path, format!("it is of another search: {difference}")).with_help(help),
+            );
         }
-        let mut journal = Self { path: path.to_owned(), file };
-        journal.file.set_len(length).and_then(|()| journal.file.seek(SeekFrom::End(0))).map_err(failed)?;
+        let mut journal = Self {
+            path: path.to_owned(),
+            file,
+        };
+        journal
+            .file
+            .set_len(length)
+            .and_then(|()| journal.file.seek(SeekFrom::End(0)))
+            .map_err(failed)?;
         if is_unterminated {
             journal.file.write_all(b"\n").map_err(failed)?;
         }
@@ -75,28 +93,56 @@ impl Journal {
     fn append(&mut self, entry: &Json) -> Result<()> {
         let line = format!("{entry}\n");
         if line.len() as u64 > LONGEST_LINE {
-            return Err(fault(&self.path, format!("a line would have more than {LONGEST_LINE} bytes")));
+            return Err(fault(
+                &self.path,
+                format!("a line would have more than {LONGEST_LINE} bytes"),
+            ));
         }
-        let written = self.file.write_all(line.as_bytes()).and_then(|()| self.file.sync_data());
+        let written = self
+            .file
+            .write_all(line.as_bytes())
+            .and_then(|()| self.file.sync_data());
         written.map_err(|error| fault(&self.path, error))
     }
 }
 
-fn header(Design { space, sampler, seed }: &Design) -> Json {
-    let space = Json::Object(space.iter().map(|(name, range)| (name.clone(), range.to_json())).collect());
+fn header(
+    Design {
+        space,
+        sampler,
+        seed,
+    }: &Design,
+) -> Json {
+    let space = Json::Object(
+        space
+            .iter()
+            .map(|(name, range)| (name.clone(), range.to_json()))
+            .collect(),
+    );
     json!({ "format": FORMAT, "version": VERSION, "sampler": sampler.name(), "seed": seed, "space": space })
 }
 
 fn design_from(header: &Json) -> Result<Design, String> {
     match header["version"].as_u64() {
         Some(VERSION) => {}
-        _ => return Err(format!("it has version {}, and this nnscript reads {VERSION}", header["version"])),
+        _ => {
+            return Err(format!(
+                "it has version {}, and this nnscript reads {VERSION}",
+                header["version"]
+            ));
+        }
     }
     let design = || {
         let range = |(name, range): (&String, _)| Some((name.clone(), Range::from_json(range)?));
         Some(Design {
-            space: header["space"].as_object()?.iter().map(range).collect::<Option<_>>()?,
-            sampler: Sampler::ALL.into_iter().find(|sampler| header["sampler"] == sampler.name())?,
+            space: header["space"]
+                .as_object()?
+                .iter()
+                .map(range)
+                .collect::<Option<_>>()?,
+            sampler: Sampler::ALL
+                .into_iter()
+                .find(|sampler| header["sampler"] == sampler.name())?,
             seed: header["seed"].as_u64()?.try_into().ok()?,
         })
     };
@@ -110,12 +156,19 @@ impl Contents {
     }
 
     fn parse(path: &Path, file: &File) -> Result<Self> {
-        let (mut contents, mut reader, mut line) = (Self::default(), BufReader::new(file), Vec::new());
+        let mut contents = Self::default();
+        let mut reader = BufReader::new(file);
+        let mut line = Vec::new();
         for number in 1u64.. {
             line.clear();
-            let length = (&mut reader).take(LONGEST_LINE).read_until(b'\n', &mut line);
+            let length = (&mut reader)
+                .take(LONGEST_LINE)
+                .read_until(b'\n', &mut line);
             let length = length.map_err(|error| fault(path, error))? as u64;
-            let text = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&line).trim_ascii();
+            let text = line
+                .strip_prefix("\u{feff}".as_bytes())
+                .unwrap_or(&line)
+                .trim_ascii();
             let is_last = !line.ends_with(b"\n") && length < LONGEST_LINE;
             let entry = serde_json::from_slice::<Json>(text).ok();
             // A kill leaves the start of a line, and a power cut may leave zeros.
@@ -129,7 +182,8 @@ impl Contents {
             if !text.is_empty() {
                 contents.take(path, number, &entry.unwrap_or_default())?;
             }
-            (contents.length, contents.is_unterminated) = (contents.length + length, is_last);
+            contents.length += length;
+            contents.is_unterminated = is_last;
         }
         Ok(contents)
     }
@@ -144,8 +198,10 @@ impl Contents {
                 self.design = Some(design_from(entry).map_err(|why| fault(path, why))?);
             }
             None => {
-                return Err(fault(path, format!("line {line} does not describe a search"))
-                    .with_help("name a journal, or a file that does not exist yet"));
+                return Err(
+                    fault(path, format!("line {line} does not describe a search"))
+                        .with_help("name a journal, or a file that does not exist yet"),
+                );
             }
             Some(_) if entry["given_up"] == true => (self.design, self.trials) = Default::default(),
             Some(_) if !entry.is_object() => return Err(damaged("is damaged")),
@@ -163,7 +219,10 @@ impl Contents {
 
 /// As a line has whose breaks were lost or changed. Dropping it would lose trials.
 fn has_several_entries(text: &[u8]) -> bool {
-    serde_json::Deserializer::from_slice(text).into_iter::<Json>().nth(1).is_some_and(|entry| entry.is_ok())
+    serde_json::Deserializer::from_slice(text)
+        .into_iter::<Json>()
+        .nth(1)
+        .is_some_and(|entry| entry.is_ok())
 }
 
 /// Whether a file with no more than this in it is ours to write over.

@@ -44,7 +44,10 @@ impl Medians {
     }
 
     pub fn curves(&self) -> Curves {
-        self.fits.iter().map(|fit| fit.epochs.iter().map(RunningMedian::value).collect()).collect()
+        self.fits
+            .iter()
+            .map(|fit| fit.epochs.iter().map(RunningMedian::value).collect())
+            .collect()
     }
 }
 
@@ -63,7 +66,8 @@ impl RunningMedian {
         // A value passes through the other half, so that it is the one nearest the middle that changes sides.
         if self.lower.len() == self.upper.len() {
             self.upper.push(Reverse(Ordered(value)));
-            self.lower.extend(self.upper.pop().map(|Reverse(least)| least));
+            self.lower
+                .extend(self.upper.pop().map(|Reverse(least)| least));
         } else {
             self.lower.push(Ordered(value));
             self.upper.extend(self.lower.pop().map(Reverse));
@@ -100,14 +104,20 @@ pub(crate) struct Watching<'a> {
 
 impl MedianStopping {
     pub fn start<'a>(&self, run: &'a Run) -> Watching<'a> {
-        Watching { options: self.clone(), run }
+        Watching {
+            options: self.clone(),
+            run,
+        }
     }
 }
 
 impl Callback for Watching<'_> {
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
-        let (MedianStopping { best, start_from_epoch }, mut trial) =
-            (&mut self.options, self.run.trial.borrow_mut());
+        let MedianStopping {
+            best,
+            start_from_epoch,
+        } = &mut self.options;
+        let mut trial = self.run.trial.borrow_mut();
         match (event, &mut *trial) {
             (Event::TrainBegin, trial) => {
                 best.begin("MedianStopping", progress)?;
@@ -117,14 +127,26 @@ impl Callback for Watching<'_> {
                     trial.curves.push(curve);
                 }
             }
-            (Event::EpochEnd, Some(Running { medians, curves, is_pruned, .. })) => {
+            (
+                Event::EpochEnd,
+                Some(Running {
+                    medians,
+                    curves,
+                    is_pruned,
+                    ..
+                }),
+            ) => {
                 best.improves(progress)?;
                 let medians = medians.get(curves.len() - 1).map_or(&[][..], Vec::as_slice);
-                let Some(curve) = curves.last_mut() else { return Ok(()) };
+                let Some(curve) = curves.last_mut() else {
+                    return Ok(());
+                };
                 let median = medians.get(curve.len()).or(medians.last());
                 curve.push(best.value);
-                let may_stop = (*start_from_epoch..progress.epochs() - 1).contains(&progress.epoch());
-                *is_pruned |= may_stop && median.is_some_and(|&median| best.beats(median, best.value));
+                let may_stop =
+                    (*start_from_epoch..progress.epochs() - 1).contains(&progress.epoch());
+                *is_pruned |=
+                    may_stop && median.is_some_and(|&median| best.beats(median, best.value));
                 if *is_pruned {
                     progress.stop();
                 }
@@ -137,11 +159,16 @@ impl Callback for Watching<'_> {
     /// Whether the trial is pruned.
     fn state(&self) -> Option<CallbackState> {
         let is_pruned = self.run.trial.borrow().as_ref()?.is_pruned;
-        Some(CallbackState::new("MedianStopping".into(), [f64::from(is_pruned)]))
+        Some(CallbackState::new(
+            "MedianStopping".into(),
+            [f64::from(is_pruned)],
+        ))
     }
 
     fn restore(&mut self, state: CallbackState) -> Result<()> {
-        if let (Some(trial), [is_pruned, ..]) = (&mut *self.run.trial.borrow_mut(), &state.numbers[..]) {
+        if let (Some(trial), [is_pruned, ..]) =
+            (&mut *self.run.trial.borrow_mut(), &state.numbers[..])
+        {
             trial.is_pruned |= *is_pruned != 0.0;
         }
         Ok(())
@@ -160,13 +187,21 @@ mod tests {
         let mut curves: Curves = Vec::new();
         for trial in 0..200 {
             let epochs = random.bits() % (2 + trial / 20);
-            let value = |_| if random.unit() < 0.1 { f64::NAN } else { (20.0 * random.unit()).floor() };
+            let value = |_| {
+                if random.unit() < 0.1 {
+                    f64::NAN
+                } else {
+                    (20.0 * random.unit()).floor()
+                }
+            };
             let curve: Vec<f64> = (0..epochs).map(value).collect();
             medians.add(&vec![curve.clone()]);
             curves.push(curve);
 
             let by_sorting = |epoch: usize| {
-                let values = curves.iter().filter_map(|curve| curve.get(epoch).or(curve.last()).copied());
+                let values = curves
+                    .iter()
+                    .filter_map(|curve| curve.get(epoch).or(curve.last()).copied());
                 let mut values: Vec<f64> = values.filter(|value| value.is_finite()).collect();
                 values.sort_by(f64::total_cmp);
                 match values.len() {
@@ -176,7 +211,10 @@ mod tests {
             };
             let longest = curves.iter().map(Vec::len).max().unwrap();
             let expected: Vec<f64> = (0..longest).map(by_sorting).collect();
-            assert_eq!(format!("{:?}", medians.curves()), format!("{:?}", [expected]));
+            assert_eq!(
+                format!("{:?}", medians.curves()),
+                format!("{:?}", [expected])
+            );
         }
     }
 }

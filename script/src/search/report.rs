@@ -15,7 +15,9 @@ const WIDEST_CELL: usize = 40;
 
 /// A parameter's value, with no quotes around a string.
 pub(crate) fn text(value: &Json) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+    value
+        .as_str()
+        .map_or_else(|| value.to_string(), str::to_owned)
 }
 
 fn figure(number: f64) -> String {
@@ -41,8 +43,12 @@ fn plain(text: &str) -> String {
 /// How the search stands, after the `latest` trial if there is one.
 pub(super) fn progress(study: &Study, latest: Option<&Trial>, left: Option<Duration>) -> String {
     let best = study.tally.best();
-    let mut parts = Vec::from_iter(best.map(|(score, number)| format!("best {} (#{number})", figure(score))));
-    for (count, state) in [(study.tally.pruned, "pruned"), (study.tally.failed, "failed")] {
+    let mut parts =
+        Vec::from_iter(best.map(|(score, number)| format!("best {} (#{number})", figure(score))));
+    for (count, state) in [
+        (study.tally.pruned, "pruned"),
+        (study.tally.failed, "failed"),
+    ] {
         parts.extend((count > 0).then(|| format!("{count} {state}")));
     }
     parts.extend(left.map(|left| format!("{} left", span(left))));
@@ -56,7 +62,10 @@ pub(super) fn progress(study: &Study, latest: Option<&Trial>, left: Option<Durat
 /// The best trials, and then each way in which others failed.
 pub(super) fn ranking(space: &Space, ranked: &[Trial]) -> String {
     let names = space.iter().map(|(name, _)| name.as_str());
-    let head = ["rank", "trial", "score"].into_iter().chain(names).chain(["time", ""]);
+    let head = ["rank", "trial", "score"]
+        .into_iter()
+        .chain(names)
+        .chain(["time", ""]);
     let mut rows: Vec<Vec<String>> = vec![head.map(str::to_owned).collect()];
     let (scored, failed) = ranked.split_at(ranked.partition_point(|trial| trial.outcome.is_ok()));
     for (rank, trial) in (1u32..).zip(scored.iter().take(ROWS_SHOWN)) {
@@ -68,27 +77,56 @@ pub(super) fn ranking(space: &Space, ranked: &[Trial]) -> String {
                 _ => text(value),
             }
         }));
-        row.push(span(Duration::try_from_secs_f64(trial.seconds).unwrap_or_default()));
+        row.push(span(
+            Duration::try_from_secs_f64(trial.seconds).unwrap_or_default(),
+        ));
         row.push(if trial.is_pruned { "pruned" } else { "" }.into());
         rows.push(row);
     }
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let width = |column: usize| {
+        rows.iter()
+            .map(|row| row[column].chars().count())
+            .max()
+            .unwrap_or(0)
+    };
     let line = |row: &Vec<String>| {
         let cell = |(column, text): (usize, &String)| {
             format!("{:>1$.1$}", plain(text), width(column).min(WIDEST_CELL))
         };
-        row.iter().enumerate().map(cell).collect::<Vec<_>>().join("  ").trim_end().to_owned()
+        row.iter()
+            .enumerate()
+            .map(cell)
+            .collect::<Vec<_>>()
+            .join("  ")
+            .trim_end()
+            .to_owned()
     };
-    let mut lines: Vec<String> = rows.iter().filter(|_| !scored.is_empty()).map(line).collect();
-    lines.extend((scored.len() > ROWS_SHOWN).then(|| format!("and {} more", scored.len() - ROWS_SHOWN)));
+    let mut lines: Vec<String> = rows
+        .iter()
+        .filter(|_| !scored.is_empty())
+        .map(line)
+        .collect();
+    lines.extend(
+        (scored.len() > ROWS_SHOWN).then(|| format!("and {} more", scored.len() - ROWS_SHOWN)),
+    );
 
     let mut ways = std::collections::BTreeMap::new();
-    for (trial, failure) in failed.iter().filter_map(|trial| Some((trial, trial.outcome.as_ref().err()?))) {
-        ways.entry((&failure.kind, &failure.place)).or_insert((0, trial.number, failure.headline())).0 += 1;
+    for (trial, failure) in failed
+        .iter()
+        .filter_map(|trial| Some((trial, trial.outcome.as_ref().err()?)))
+    {
+        ways.entry((&failure.kind, &failure.place))
+            .or_insert((0, trial.number, failure.headline()))
+            .0 += 1;
     }
     for ((_, place), (count, first, headline)) in ways {
-        let place = place.as_ref().map(|(file, line)| format!(" at {file}:{line}")).unwrap_or_default();
-        lines.push(plain(&format!("{count} failed{place}, as #{first} did: {headline}")));
+        let place = place
+            .as_ref()
+            .map(|(file, line)| format!(" at {file}:{line}"))
+            .unwrap_or_default();
+        lines.push(plain(&format!(
+            "{count} failed{place}, as #{first} did: {headline}"
+        )));
     }
     lines.join("\n")
 }
@@ -100,14 +138,26 @@ fn dot(x: f64, y: f64) -> [[f64; 2]; 2] {
 
 /// The scores in the order of the trials with the best so far, and then against each parameter.
 pub(crate) fn charts<'a>(space: &Space, trials: impl Iterator<Item = &'a Trial>) -> Vec<Chart> {
-    let mut scored: Vec<(&Trial, f64)> = trials.filter_map(|trial| Some((trial, trial.score()?))).collect();
+    let mut scored: Vec<(&Trial, f64)> = trials
+        .filter_map(|trial| Some((trial, trial.score()?)))
+        .collect();
     // One wild score would flatten all the others.
-    let lowest = scored.iter().map(|&(_, score)| score).fold(f64::INFINITY, f64::min);
+    let lowest = scored
+        .iter()
+        .map(|&(_, score)| score)
+        .fold(f64::INFINITY, f64::min);
     let is_wide = lowest > 0.0 && scored.iter().any(|&(_, score)| score > 100.0 * lowest);
-    scored.iter_mut().filter(|_| is_wide).for_each(|(_, score)| *score = score.log10());
+    for (_, score) in scored.iter_mut().filter(|_| is_wide) {
+        *score = score.log10();
+    }
     let dots = |name: &str, x: &dyn Fn(&Trial) -> Option<f64>| {
-        let points = scored.iter().filter_map(|&(trial, score)| Some(dot(x(trial)?, score)));
-        Line { name: name.into(), points: points.flatten().collect() }
+        let points = scored
+            .iter()
+            .filter_map(|&(trial, score)| Some(dot(x(trial)?, score)));
+        Line {
+            name: name.into(),
+            points: points.flatten().collect(),
+        }
     };
     let by_state = |x: &dyn Fn(&Trial) -> Option<f64>| {
         let line = |state| dots(state, &|trial| x(trial).filter(|_| trial.state() == state));
@@ -129,14 +179,22 @@ pub(crate) fn charts<'a>(space: &Space, trials: impl Iterator<Item = &'a Trial>)
         Some([trial.number.into(), *best])
     });
     let mut lines = by_state(&|trial| Some(trial.number.into()));
-    lines.push(Line { name: "best so far".into(), points: best_so_far.collect() });
+    lines.push(Line {
+        name: "best so far".into(),
+        points: best_so_far.collect(),
+    });
     let mut charts = vec![chart("trial", "trial", Unit::Count, lines)];
     for (index, (name, range)) in space.iter().enumerate() {
         let number = |trial: &Trial| trial.params[index].as_f64();
         charts.push(match range {
             Range::Choice(values) if !values.iter().all(Json::is_number) => {
-                let mut lines: Vec<Line> =
-                    values.iter().map(|value| Line { name: text(value), points: Vec::new() }).collect();
+                let mut lines: Vec<Line> = values
+                    .iter()
+                    .map(|value| Line {
+                        name: text(value),
+                        points: Vec::new(),
+                    })
+                    .collect();
                 for &(trial, score) in &scored {
                     if let Some(place) = values.index_of(&trial.params[index]) {
                         lines[place].points.extend(dot((place + 1) as f64, score));

@@ -55,18 +55,26 @@ impl Range {
         let why = match &self {
             Self::Choice(values) if values.is_empty() => "there is nothing to choose from".into(),
             Self::Choice(values) => {
-                let repeated =
-                    values.iter().enumerate().find(|&(index, value)| values.index_of(value) != Some(index));
-                let Some((_, twice)) = repeated else { return Ok(self) };
+                let repeated = values
+                    .iter()
+                    .enumerate()
+                    .find(|&(index, value)| values.index_of(value) != Some(index));
+                let Some((_, twice)) = repeated else {
+                    return Ok(self);
+                };
                 format!("{twice} is listed twice")
             }
-            Self::Uniform([low, high]) | Self::LogUniform([low, high]) if !(high - low).is_finite() => {
+            Self::Uniform([low, high]) | Self::LogUniform([low, high])
+                if !(high - low).is_finite() =>
+            {
                 format!("the ends must be finite, not {low} and {high}")
             }
             Self::Uniform([low, high]) | Self::LogUniform([low, high]) if low >= high => {
                 format!("the low end must be below the high one, but they are {low} and {high}")
             }
-            Self::LogUniform([low, _]) if *low <= 0.0 => format!("the low end must be above 0, not {low}"),
+            Self::LogUniform([low, _]) if *low <= 0.0 => {
+                format!("the low end must be above 0, not {low}")
+            }
             Self::Int([low, high]) if low > high => {
                 format!("the low end, {low}, is above the high one, {high}")
             }
@@ -93,13 +101,19 @@ impl Range {
 
     /// The value at `x`, which is from 0 to 1.
     pub(super) fn value_at(&self, x: f64) -> Json {
-        let index = self.count().map_or(0, |count| ((x * count as f64) as u64).min(count - 1));
+        let index = self
+            .count()
+            .map_or(0, |count| ((x * count as f64) as u64).min(count - 1));
         match *self {
             Self::Choice(ref values) => values[index as usize].clone(),
             Self::Int([low, _]) => json!(i64::from(low) + index as i64),
             Self::Uniform([low, high]) => json!((low + x * (high - low)).clamp(low, high)),
             Self::LogUniform([low, high]) => {
-                json!((low.ln() + x * (high.ln() - low.ln())).exp().clamp(low, high))
+                json!(
+                    (low.ln() + x * (high.ln() - low.ln()))
+                        .exp()
+                        .clamp(low, high)
+                )
             }
         }
     }
@@ -107,8 +121,13 @@ impl Range {
     /// Where `value` is, from 0 to 1, if it is in the range.
     pub(super) fn place_of(&self, value: &Json) -> Option<f64> {
         let middle = |index: f64| Some((index + 0.5) / self.count()? as f64);
-        let between =
-            |x: f64, [low, high]: [f64; 2]| Some(if x == low { 0.0 } else { (x - low) / (high - low) });
+        let between = |x: f64, [low, high]: [f64; 2]| {
+            Some(if x == low {
+                0.0
+            } else {
+                (x - low) / (high - low)
+            })
+        };
         let x = match self {
             Self::Choice(values) => middle(values.index_of(value)? as f64),
             Self::Int([low, _]) => middle(value.as_i64()? as f64 - f64::from(*low)),

@@ -59,8 +59,16 @@ pub(super) struct Study<'a> {
 }
 
 impl<'a> Study<'a> {
-    pub fn open(design: &'a Design, budget: u32, patience: usize, journal: Option<&Path>) -> Result<Self> {
-        let (journal, trials) = journal.map(|path| Journal::open(path, design)).transpose()?.unzip();
+    pub fn open(
+        design: &'a Design,
+        budget: u32,
+        patience: usize,
+        journal: Option<&Path>,
+    ) -> Result<Self> {
+        let (journal, trials) = journal
+            .map(|path| Journal::open(path, design))
+            .transpose()?
+            .unzip();
         let mut study = Self {
             design,
             budget,
@@ -96,7 +104,12 @@ impl<'a> Study<'a> {
         if self.design.sampler == Sampler::Tpe {
             self.history.start(number, self.design.point_of(&params));
         }
-        Some(Assignment { number, seed, params, medians: self.medians.curves() })
+        Some(Assignment {
+            number,
+            seed,
+            params,
+            medians: self.medians.curves(),
+        })
     }
 
     /// Takes a finished trial, or the news that the search cannot go on.
@@ -107,7 +120,9 @@ impl<'a> Study<'a> {
     }
 
     fn add(&mut self, trial: Trial) -> Result<()> {
-        self.journal.iter_mut().try_for_each(|journal| journal.add(&trial, self.design))?;
+        for journal in self.journal.iter_mut() {
+            journal.add(&trial, self.design)?;
+        }
         self.running.remove(&trial.number);
         self.news.push(trial.number);
         self.remember(trial);
@@ -126,14 +141,19 @@ impl<'a> Study<'a> {
             }
             Err(failure) => {
                 self.tally.failed += 1;
-                if let Some(Trial { outcome: Err(first), .. }) = self.trials.values().next() {
+                if let Some(Trial {
+                    outcome: Err(first),
+                    ..
+                }) = self.trials.values().next()
+                {
                     self.tally.has_unlike_failures |=
                         failure.kind != first.kind || failure.place != first.place;
                 }
             }
         }
         if self.design.sampler == Sampler::Tpe {
-            self.history.finish(trial.rank(), self.design.point_of(&trial.params));
+            self.history
+                .finish(trial.rank(), self.design.point_of(&trial.params));
         }
         self.trials.insert(trial.number, trial);
     }
@@ -145,18 +165,29 @@ impl<'a> Study<'a> {
 
     /// The trials, best first, unless it has ended early.
     pub fn conclude(&self) -> Result<Vec<Trial>> {
-        self.verdict.clone().map_or_else(|| Ok(super::ranked(self.trials.values())), Err)
+        self.verdict
+            .clone()
+            .map_or_else(|| Ok(super::ranked(self.trials.values())), Err)
     }
 
     fn check_progress(&mut self) -> Result<()> {
-        let Some(Trial { outcome: Err(first), .. }) = self.trials.values().next() else { return Ok(()) };
+        let Some(Trial {
+            outcome: Err(first),
+            ..
+        }) = self.trials.values().next()
+        else {
+            return Ok(());
+        };
         let count = self.trials.len();
         if count < self.patience || self.tally.failed < count || self.tally.has_unlike_failures {
             return Ok(());
         }
         self.journal.iter_mut().try_for_each(Journal::give_up)?;
-        let place =
-            first.place.as_ref().map(|(file, line)| format!(", at {file}:{line}")).unwrap_or_default();
+        let place = first
+            .place
+            .as_ref()
+            .map(|(file, line)| format!(", at {file}:{line}"))
+            .unwrap_or_default();
         let what = match count {
             1 => "the first trial failed".to_owned(),
             _ => format!("the first {count} trials all failed the same way"),

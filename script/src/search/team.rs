@@ -31,7 +31,10 @@ impl Search<'_> {
         let study = self.run.on_first_rank("search", || self.open())?;
         // Within a trial, a rank works alone.
         let team = self.run.engine.set_ranks(None);
-        let trials = study.map_or_else(|| self.follow(mailbox), |study| self.lead(study, mailbox, ranks));
+        let trials = study.map_or_else(
+            || self.follow(mailbox),
+            |study| self.lead(study, mailbox, ranks),
+        );
         self.run.engine.set_ranks(team);
         trials
     }
@@ -44,25 +47,29 @@ impl Search<'_> {
             }
         }
         let clock = (Instant::now(), study.trials.len());
-        let (study, is_abandoned) = (Mutex::new(study), AtomicBool::new(false));
+        let study = Mutex::new(study);
+        let is_abandoned = AtomicBool::new(false);
         thread::scope(|scope| {
-            let server =
-                thread::Builder::new().spawn_scoped(scope, || serve(&study, mailbox, ranks, &is_abandoned));
-            let server = server
-                .map_err(|error| Fault::new(ErrorKind::Device, format!("cannot start a thread: {error}")))?;
+            let server = thread::Builder::new()
+                .spawn_scoped(scope, || serve(&study, mailbox, ranks, &is_abandoned));
+            let server = server.map_err(|error| {
+                Fault::new(ErrorKind::Device, format!("cannot start a thread: {error}"))
+            })?;
             // The scope waits for the server, however this thread leaves it.
             let _abandon = Abandon(&is_abandoned);
             while !server.is_finished() {
                 let assignment = lock(&study).assign();
                 match assignment {
-                    Some(assignment) => {
-                        self.report_on(assignment).map(|report| lock(&study).record(report))?
-                    }
+                    Some(assignment) => self
+                        .report_on(assignment)
+                        .map(|report| lock(&study).record(report))?,
                     None => self.pause()?,
                 }
                 self.announce(&mut lock(&study), clock);
             }
-            server.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            server
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
             let mut study = lock(&study);
             self.announce(&mut study, clock);
             Ok(study.conclude()?)
@@ -70,7 +77,8 @@ impl Search<'_> {
     }
 
     fn follow(&self, mailbox: &dyn Mailbox) -> Result<Vec<Trial>> {
-        let (space, mut request) = (&self.design.space, Json::Null);
+        let space = &self.design.space;
+        let mut request = Json::Null;
         loop {
             mailbox.send(0, request.to_string().as_bytes())?;
             let answer = loop {
@@ -92,9 +100,14 @@ impl Search<'_> {
     fn report_on(&self, assignment: Assignment) -> Result<Report> {
         match self.attempt(assignment) {
             Err(Fault::Raised(error)) if error.kind() != ErrorKind::Interrupted => Ok(Err(error)),
-            Err(Fault::Thrown(error)) if matches!(error.unwrap_inner(), EvalAltResult::Exit(..)) => Ok(Err(
-                Error::new(ErrorKind::Argument, "a trial called exit, which only one rank could obey"),
-            )),
+            Err(Fault::Thrown(error))
+                if matches!(error.unwrap_inner(), EvalAltResult::Exit(..)) =>
+            {
+                Ok(Err(Error::new(
+                    ErrorKind::Argument,
+                    "a trial called exit, which only one rank could obey",
+                )))
+            }
             outcome => outcome.map(Ok),
         }
     }
@@ -117,7 +130,8 @@ fn serve(
     is_abandoned: &AtomicBool,
 ) -> nnscript_core::Result<()> {
     let design = lock(study).design;
-    let (space, mut idle) = (&design.space, 0);
+    let space = &design.space;
+    let mut idle = 0;
     while idle < ranks - 1 || !lock(study).is_settled() {
         if is_abandoned.load(Relaxed) {
             return Ok(());
@@ -126,13 +140,20 @@ fn serve(
             thread::sleep(PAUSE);
             continue;
         };
-        let (request, mut study) = (parse(&request)?, lock(study));
+        let request = parse(&request)?;
+        let mut study = lock(study);
         if !request.is_null() {
             study.record(report_from_json(&request, space));
         }
         match study.assign() {
-            Some(Assignment { number, seed, params, medians }) => {
-                let answer = json!({ "trial": number, "seed": seed, "params": params, "medians": medians });
+            Some(Assignment {
+                number,
+                seed,
+                params,
+                medians,
+            }) => {
+                let answer =
+                    json!({ "trial": number, "seed": seed, "params": params, "medians": medians });
                 mailbox.send(rank, answer.to_string().as_bytes())?;
             }
             None => idle += 1,
@@ -157,8 +178,14 @@ fn garbled() -> Error {
 
 fn assignment_from_json(json: &Json) -> Option<Assignment> {
     let whole = |key: &str| json[key].as_u64()?.try_into().ok();
-    let (params, medians) = (json["params"].as_array()?.clone(), curves_from_json(&json["medians"])?);
-    Some(Assignment { number: whole("trial")?, seed: whole("seed")?, params, medians })
+    let params = json["params"].as_array()?.clone();
+    let medians = curves_from_json(&json["medians"])?;
+    Some(Assignment {
+        number: whole("trial")?,
+        seed: whole("seed")?,
+        params,
+        medians,
+    })
 }
 
 fn report_to_json(report: Result<&Trial, &Error>, space: &Space) -> Json {

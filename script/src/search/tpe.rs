@@ -42,19 +42,32 @@ impl Axis {
 /// The next point to try.
 pub(super) fn propose(axes: &[Axis], history: &History, random: &mut Random) -> Vec<f64> {
     let count = history.len();
-    let good_count = if count < STARTUP { 0 } else { (GOOD_SHARE * history.scored() as f64).ceil() as usize };
+    let good_count = if count < STARTUP {
+        0
+    } else {
+        (GOOD_SHARE * history.scored() as f64).ceil() as usize
+    };
     let good_count = good_count.min(MOST_GOOD);
     let good = (0..good_count).map(|place| (history.point(place), 1.0 / (place + 1).pow(2) as f64));
     let good = Density::new(axes, good.collect());
 
     let stride = (count - good_count).div_ceil(MOST_POOR).max(1);
-    let poor = (good_count..count).step_by(stride).filter(|_| good_count > 0);
-    let poor = Density::new(axes, poor.map(|place| (history.point(place), 1.0)).collect());
+    let poor = (good_count..count)
+        .step_by(stride)
+        .filter(|_| good_count > 0);
+    let poor = Density::new(
+        axes,
+        poor.map(|place| (history.point(place), 1.0)).collect(),
+    );
 
     let candidates = (0..CANDIDATES).map(|_| {
         let point = good.draw(random);
         // In a space of whole numbers and choices, trying a point again would teach nothing.
-        (!history.contains(&point), good.at(&point) / poor.at(&point), point)
+        (
+            !history.contains(&point),
+            good.at(&point) / poor.at(&point),
+            point,
+        )
     });
     let best = candidates.max_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
     best.map(|(.., point)| point).unwrap_or_default()
@@ -77,7 +90,8 @@ struct Kernel<'a> {
 
 impl<'a> Density<'a> {
     fn new(axes: &'a [Axis], points: Vec<(&'a [f64], f64)>) -> Self {
-        let (count, total) = (points.len() as f64, points.iter().map(|(_, weight)| weight).sum::<f64>());
+        let count = points.len() as f64;
+        let total = points.iter().map(|(_, weight)| weight).sum::<f64>();
         let prior = 1.0 / (count + 1.0);
         let kernel = |&(centre, weight): &(&'a [f64], f64)| Kernel {
             centre,
@@ -92,7 +106,10 @@ impl<'a> Density<'a> {
                 let x = kernel.centre[index];
                 let at = sorted.partition_point(|&other| other < x);
                 let neighbours = &sorted[at.saturating_sub(1)..sorted.len().min(at + 2)];
-                let gap = neighbours.iter().map(|other| (other - x).abs()).fold(0.0, f64::max);
+                let gap = neighbours
+                    .iter()
+                    .map(|other| (other - x).abs())
+                    .fold(0.0, f64::max);
                 let width = gap.max(NARROWEST).max(prior / 2.0).min(0.5);
                 kernel.widths.push(match *axis {
                     Axis::Continuous => width,
@@ -101,7 +118,11 @@ impl<'a> Density<'a> {
                 });
             }
         }
-        Self { axes, kernels, prior }
+        Self {
+            axes,
+            kernels,
+            prior,
+        }
     }
 
     fn draw(&self, random: &mut Random) -> Vec<f64> {
@@ -111,14 +132,21 @@ impl<'a> Density<'a> {
             left < 0.0
         });
         let coordinate = |(index, axis): (usize, &Axis)| {
-            axis.snap(match (kernel.map(|kernel| (kernel.centre[index], kernel.widths[index])), axis) {
-                (Some((centre, chance)), Axis::Categories(_)) if random.unit() >= chance => centre,
-                (None, _) | (_, Axis::Categories(_)) => random.unit(),
-                // What falls outside is mirrored back in.
-                (Some((centre, width)), _) => {
-                    1.0 - ((centre + width * random.normal()).rem_euclid(2.0) - 1.0).abs()
-                }
-            })
+            axis.snap(
+                match (
+                    kernel.map(|kernel| (kernel.centre[index], kernel.widths[index])),
+                    axis,
+                ) {
+                    (Some((centre, chance)), Axis::Categories(_)) if random.unit() >= chance => {
+                        centre
+                    }
+                    (None, _) | (_, Axis::Categories(_)) => random.unit(),
+                    // What falls outside is mirrored back in.
+                    (Some((centre, width)), _) => {
+                        1.0 - ((centre + width * random.normal()).rem_euclid(2.0) - 1.0).abs()
+                    }
+                },
+            )
         };
         self.axes.iter().enumerate().map(coordinate).collect()
     }
@@ -126,12 +154,20 @@ impl<'a> Density<'a> {
     fn at(&self, point: &[f64]) -> f64 {
         let height = |kernel: &Kernel| {
             let along = |(index, axis): (usize, &Axis)| {
-                let (x, centre, width) = (point[index], kernel.centre[index], kernel.widths[index]);
+                let x = point[index];
+                let centre = kernel.centre[index];
+                let width = kernel.widths[index];
                 if let Axis::Categories(choices) = *axis {
-                    return width + if x == centre { (1.0 - width) * choices as f64 } else { 0.0 };
+                    return width
+                        + if x == centre {
+                            (1.0 - width) * choices as f64
+                        } else {
+                            0.0
+                        };
                 }
                 let bell = |distance: f64| (-0.5 * (distance / width) * (distance / width)).exp();
-                (bell(x - centre) + bell(x + centre) + bell(2.0 - x - centre)) / (width * TAU.sqrt())
+                (bell(x - centre) + bell(x + centre) + bell(2.0 - x - centre))
+                    / (width * TAU.sqrt())
             };
             kernel.weight * self.axes.iter().enumerate().map(along).product::<f64>()
         };

@@ -89,7 +89,10 @@ impl Trial {
 
     /// The epochs that `MedianStopping` saw, if it saw any.
     pub fn epochs(&self) -> Option<usize> {
-        self.curves.iter().map(Vec::len).reduce(|sum, epochs| sum + epochs)
+        self.curves
+            .iter()
+            .map(Vec::len)
+            .reduce(|sum, epochs| sum + epochs)
     }
 
     pub fn state(&self) -> &'static str {
@@ -101,7 +104,10 @@ impl Trial {
     }
 
     pub(super) fn to_json(&self, space: &Space) -> Json {
-        let params = space.iter().zip(&self.params).map(|((name, _), value)| (name.clone(), value.clone()));
+        let params = space
+            .iter()
+            .zip(&self.params)
+            .map(|((name, _), value)| (name.clone(), value.clone()));
         let error = self.outcome.as_ref().err().map(
             |failure| json!({ "kind": failure.kind, "message": failure.message, "place": failure.place }),
         );
@@ -119,12 +125,19 @@ impl Trial {
             };
         }
         let param = |(name, range): &(String, super::Range)| {
-            json["params"].get(name).filter(|value| range.place_of(value).is_some()).cloned()
+            json["params"]
+                .get(name)
+                .filter(|value| range.place_of(value).is_some())
+                .cloned()
         };
         Ok(Self {
             number: field!(json, "trial"),
             seed: field!(json, "seed"),
-            params: space.iter().map(param).collect::<Option<_>>().ok_or("params")?,
+            params: space
+                .iter()
+                .map(param)
+                .collect::<Option<_>>()
+                .ok_or("params")?,
             outcome: match &json["error"] {
                 Json::Null => Ok(field!(json, "score")),
                 error => Err(Box::new(Failure {
@@ -146,7 +159,12 @@ pub(super) fn curves_from_json(json: &Json) -> Option<Curves> {
     Some(
         curves
             .into_iter()
-            .map(|curve| curve.iter().map(|value| value.unwrap_or(f64::NAN)).collect())
+            .map(|curve| {
+                curve
+                    .iter()
+                    .map(|value| value.unwrap_or(f64::NAN))
+                    .collect()
+            })
             .collect(),
     )
 }

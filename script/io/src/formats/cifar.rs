@@ -20,8 +20,7 @@ pub(super) const BATCHES: [&str; 6] = [
     "data_batch_5.bin",
     "test_batch.bin",
 ];
-const WHERE_TO_GET: &str =
-    "download https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz, and give its path or its folder";
+const WHERE_TO_GET: &str = "download https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz, and give its path or its folder";
 
 const SIDE: usize = 32;
 const PIXELS: usize = SIDE * SIDE;
@@ -33,25 +32,39 @@ const MAX_ARCHIVE_BYTES: u64 = 7 * MAX_BATCH_BYTES;
 
 /// Reads CIFAR-10 in its binary version.
 pub fn cifar10(path: &Path, engine: &Engine) -> Result<Split> {
-    let unpacked = [path.to_owned(), path.join(FOLDER)].into_iter().find(|at| at.join(BATCHES[0]).is_file());
-    let packed = [path.to_owned(), path.join(ARCHIVE)].into_iter().find(|at| at.is_file());
+    let unpacked = [path.to_owned(), path.join(FOLDER)]
+        .into_iter()
+        .find(|at| at.join(BATCHES[0]).is_file());
+    let packed = [path.to_owned(), path.join(ARCHIVE)]
+        .into_iter()
+        .find(|at| at.is_file());
     let mut batches = match (unpacked, packed) {
         (Some(folder), _) => {
             let read = |file: &Path| batch(Input::open(file)?, file);
-            BATCHES.iter().map(|name| read(&folder.join(name))).collect::<Result<_>>()?
+            BATCHES
+                .iter()
+                .map(|name| read(&folder.join(name)))
+                .collect::<Result<_>>()?
         }
         (None, Some(archive)) => read_archive(&archive)?,
         (None, None) => {
-            return Err(errors::file(format!("there is no CIFAR-10 at {}", path.display())).with_help(WHERE_TO_GET));
+            return Err(
+                errors::file(format!("there is no CIFAR-10 at {}", path.display()))
+                    .with_help(WHERE_TO_GET),
+            );
         }
     };
     let test = batches.split_off(BATCHES.len() - 1);
-    Ok(Split { train: channels_last(batches, engine)?, test: channels_last(test, engine)? })
+    Ok(Split {
+        train: channels_last(batches, engine)?,
+        test: channels_last(test, engine)?,
+    })
 }
 
 fn read_archive(path: &Path) -> Result<Vec<Vec<u8>>> {
-    let broken =
-        |error| unreadable(path, format!("it is not a whole tar archive: {error}")).with_help(WHERE_TO_GET);
+    let broken = |error| {
+        unreadable(path, format!("it is not a whole tar archive: {error}")).with_help(WHERE_TO_GET)
+    };
     let mut batches = [const { None }; BATCHES.len()];
     let mut archive = tar::Archive::new(Input::open(path)?.take(MAX_ARCHIVE_BYTES));
     for entry in archive.entries().map_err(broken)? {
@@ -63,31 +76,55 @@ fn read_archive(path: &Path) -> Result<Vec<Vec<u8>>> {
     }
     // gzip's checksum comes after the archive's last entry.
     std::io::copy(&mut archive.into_inner(), &mut std::io::sink()).map_err(broken)?;
-    let missing = |name| unreadable(path, format!("it has no {name}, so it is not the binary version"));
+    let missing = |name| {
+        unreadable(
+            path,
+            format!("it has no {name}, so it is not the binary version"),
+        )
+    };
     let named = batches.into_iter().zip(BATCHES);
-    named.map(|(batch, name)| batch.ok_or_else(|| missing(name).with_help(WHERE_TO_GET))).collect()
+    named
+        .map(|(batch, name)| batch.ok_or_else(|| missing(name).with_help(WHERE_TO_GET)))
+        .collect()
 }
 
 fn batch(reader: impl Read, path: &Path) -> Result<Vec<u8>> {
-    let bytes = read_up_to(reader, MAX_BATCH_BYTES, path).map_err(|error| error.with_help(WHERE_TO_GET))?;
+    let bytes =
+        read_up_to(reader, MAX_BATCH_BYTES, path).map_err(|error| error.with_help(WHERE_TO_GET))?;
     if bytes.is_empty() || !bytes.len().is_multiple_of(RECORD) {
-        let why = format!("its {} bytes are not a whole number of {RECORD}-byte images", bytes.len());
+        let why = format!(
+            "its {} bytes are not a whole number of {RECORD}-byte images",
+            bytes.len()
+        );
         return Err(unreadable(path, why).with_help(WHERE_TO_GET));
     }
-    if let Some((image, label)) = bytes.iter().step_by(RECORD).enumerate().find(|&(_, &label)| label > 9) {
-        return Err(unreadable(path, format!("image {image} has label {label}, and CIFAR-10's end at 9")));
+    if let Some((image, label)) = bytes
+        .iter()
+        .step_by(RECORD)
+        .enumerate()
+        .find(|&(_, &label)| label > 9)
+    {
+        return Err(unreadable(
+            path,
+            format!("image {image} has label {label}, and CIFAR-10's end at 9"),
+        ));
     }
     Ok(bytes)
 }
 
 fn channels_last(batches: Vec<Vec<u8>>, engine: &Engine) -> Result<Labelled> {
     let count = batches.iter().map(|batch| batch.len() / RECORD).sum();
-    let (mut images, mut labels) = (Vec::with_capacity(count * 3 * PIXELS), Vec::with_capacity(count));
+    let mut images = Vec::with_capacity(count * 3 * PIXELS);
+    let mut labels = Vec::with_capacity(count);
     for batch in batches {
         for record in batch.chunks_exact(RECORD) {
             labels.push(record[0]);
             for pixel in 1..=PIXELS {
-                images.extend([record[pixel], record[pixel + PIXELS], record[pixel + 2 * PIXELS]]);
+                images.extend([
+                    record[pixel],
+                    record[pixel + PIXELS],
+                    record[pixel + 2 * PIXELS],
+                ]);
             }
         }
     }

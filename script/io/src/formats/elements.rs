@@ -27,9 +27,16 @@ pub(super) enum Kind {
 impl Kind {
     /// The kind that stores `dtype` as it is.
     pub fn of(dtype: DType) -> Option<Self> {
-        [Self::Bool, Self::U8, Self::I32, Self::F16, Self::BF16, Self::F32]
-            .into_iter()
-            .find(|kind| kind.dtype() == dtype)
+        [
+            Self::Bool,
+            Self::U8,
+            Self::I32,
+            Self::F16,
+            Self::BF16,
+            Self::F32,
+        ]
+        .into_iter()
+        .find(|kind| kind.dtype() == dtype)
     }
 
     /// What it is read as.
@@ -37,7 +44,9 @@ impl Kind {
         match self {
             Self::Bool => DType::Bool,
             Self::U8 => DType::U8,
-            Self::I8 | Self::U16 | Self::I16 | Self::U32 | Self::I32 | Self::U64 | Self::I64 => DType::I32,
+            Self::I8 | Self::U16 | Self::I16 | Self::U32 | Self::I32 | Self::U64 | Self::I64 => {
+                DType::I32
+            }
             Self::F16 => DType::F16,
             Self::BF16 => DType::BF16,
             Self::F32 | Self::F64 => DType::F32,
@@ -55,7 +64,9 @@ impl Kind {
 
     /// The bytes of an array of `shape`, or the most that can be counted.
     pub fn bytes(self, shape: &[usize]) -> u64 {
-        shape.iter().fold(self.size() as u64, |bytes, &size| bytes.saturating_mul(size as u64))
+        shape.iter().fold(self.size() as u64, |bytes, &size| {
+            bytes.saturating_mul(size as u64)
+        })
     }
 }
 
@@ -67,12 +78,22 @@ pub(super) struct Stored {
 
 impl Stored {
     pub fn little_endian(kind: Kind) -> Self {
-        Self { kind, is_big_endian: false }
+        Self {
+            kind,
+            is_big_endian: false,
+        }
     }
 
     /// The tensor whose elements come next in `reader`.
-    pub fn tensor(self, engine: &Engine, shape: &[usize], reader: &mut impl Read) -> Result<Tensor> {
-        let (dtype, mut scratch, mut done) = (self.kind.dtype(), Vec::new(), 0);
+    pub fn tensor(
+        self,
+        engine: &Engine,
+        shape: &[usize],
+        reader: &mut impl Read,
+    ) -> Result<Tensor> {
+        let dtype = self.kind.dtype();
+        let mut scratch = Vec::new();
+        let mut done = 0;
         engine.tensor_from_chunks(shape, dtype, |chunk| {
             self.read(reader, done, chunk, &mut scratch)?;
             done += (chunk.len() / dtype.size()) as u64;
@@ -88,7 +109,8 @@ impl Stored {
         chunk: &mut [u8],
         scratch: &mut Vec<u8>,
     ) -> Result<()> {
-        let (size, dtype) = (self.kind.size(), self.kind.dtype());
+        let size = self.kind.size();
+        let dtype = self.kind.dtype();
         let mut fill = |bytes: &mut [u8]| {
             reader.read_exact(bytes).map_err(failed_read)?;
             if self.is_big_endian {
@@ -104,8 +126,10 @@ impl Stored {
                 for (index, (from, to)) in (first..).zip(pairs) {
                     let value = <$stored>::from_le_bytes(*from);
                     *to = $convert(value).ok_or_else(|| {
-                        malformed(format!("element {index} is {value:?}, which {dtype} cannot hold"))
-                            .with_help("scale or renumber the values before saving them")
+                        malformed(format!(
+                            "element {index} is {value:?}, which {dtype} cannot hold"
+                        ))
+                        .with_help("scale or renumber the values before saving them")
                     })?;
                 }
                 Ok(())
@@ -141,9 +165,9 @@ pub(super) fn first_not_finite(bytes: &[u8], dtype: DType) -> Option<usize> {
         _ => return None,
     };
     let size = dtype.size();
-    bytes
-        .chunks_exact(size)
-        .position(|element| u16::from_le_bytes([element[size - 2], element[size - 1]]) & exponent == exponent)
+    bytes.chunks_exact(size).position(|element| {
+        u16::from_le_bytes([element[size - 2], element[size - 1]]) & exponent == exponent
+    })
 }
 
 /// Writes the tensor's little-endian elements.

@@ -61,7 +61,10 @@ pub(super) struct Dice(pub u64);
 
 impl Dice {
     pub fn below(&mut self, bound: usize) -> usize {
-        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        self.0 = self
+            .0
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1_442_695_040_888_963_407);
         (((self.0 >> 32) * bound as u64) >> 32) as usize
     }
 
@@ -73,13 +76,17 @@ impl Dice {
         let mut bytes = good.to_vec();
         for _ in 0..=self.below(4) {
             let start = self.below(bytes.len() + 1);
-            let (end, token) = ((start + self.below(12)).min(bytes.len()), self.pick(&TOKENS));
+            let end = (start + self.below(12)).min(bytes.len());
+            let token = self.pick(&TOKENS);
             let (range, new) = match self.below(16) {
                 0 => (start..bytes.len(), Vec::new()),
                 1 | 2 => (start..end, Vec::new()),
                 3 => (start..start, bytes[start..end].repeat(self.below(40))),
                 4..=7 => (start..start, token.to_vec()),
-                8..=11 => (start..(start + token.len()).min(bytes.len()), token.to_vec()),
+                8..=11 => (
+                    start..(start + token.len()).min(bytes.len()),
+                    token.to_vec(),
+                ),
                 _ => (
                     start..(start + 1).min(bytes.len()),
                     vec![bytes.get(start).unwrap_or(&0) ^ (1 << self.below(8))],
@@ -97,15 +104,20 @@ fn rounds() -> usize {
 
 /// `read` must accept each of the `good` files, and refuse some of the damaged ones.
 fn fuzz(good: &[Vec<u8>], read: impl Fn(&[u8], &Engine) -> Result<()>) {
-    let (engine, mut dice, mut refused) = (Engine::cpu(), Dice(good.len() as u64), 0);
+    let engine = Engine::cpu();
+    let mut dice = Dice(good.len() as u64);
+    let mut refused = 0;
     engine.set_memory_limit(Some(MEMORY_LIMIT));
-    good.iter().for_each(|bytes| read(bytes, &engine).unwrap());
+    for bytes in good.iter() {
+        read(bytes, &engine).unwrap();
+    }
     for round in 0..rounds() {
         let bytes = dice.damage(&good[round % good.len()]);
         match catch_unwind(AssertUnwindSafe(|| read(&bytes, &engine))) {
             Ok(Ok(())) => {}
             Ok(Err(error))
-                if [ErrorKind::File, ErrorKind::Argument, ErrorKind::OutOfMemory].contains(&error.kind()) =>
+                if [ErrorKind::File, ErrorKind::Argument, ErrorKind::OutOfMemory]
+                    .contains(&error.kind()) =>
             {
                 refused += 1
             }
@@ -143,13 +155,21 @@ fn input(bytes: &[u8]) -> Result<Input> {
 }
 
 fn table(bytes: &[u8], options: &csv::Options) -> Result<Table> {
-    let watch = csv::Watch { room: Some(MEMORY_LIMIT), is_cancelled: &|| false, warn: &|_| {} };
+    let watch = csv::Watch {
+        room: Some(MEMORY_LIMIT),
+        is_cancelled: &|| false,
+        warn: &|_| {},
+    };
     csv::read_from(Path::new("t.csv"), true, || input(bytes), options, &watch)
 }
 
 fn texts(table: &Table) -> Vec<(String, Vec<Option<String>>)> {
     let cells = |cells: &Cells| (0..table.rows.len()).map(|row| cells.text(row)).collect();
-    table.columns.iter().map(|column| (column.name.to_string(), cells(&column.cells().unwrap()))).collect()
+    table
+        .columns
+        .iter()
+        .map(|column| (column.name.to_string(), cells(&column.cells().unwrap())))
+        .collect()
 }
 
 #[test]
@@ -170,8 +190,17 @@ fn damaged_csv() {
             _ => {}
         }
         let table = table(bytes, &options)?;
-        assert!(texts(&table).iter().all(|(name, cells)| !name.is_empty() && !cells.is_empty()));
-        assert!(table.columns.iter().all(|column| column.cells().unwrap().len() == table.rows.len()));
+        assert!(
+            texts(&table)
+                .iter()
+                .all(|(name, cells)| !name.is_empty() && !cells.is_empty())
+        );
+        assert!(
+            table
+                .columns
+                .iter()
+                .all(|column| column.cells().unwrap().len() == table.rows.len())
+        );
         let _ = table.to_tensor(engine, |_| {});
         Ok(())
     });
@@ -180,32 +209,56 @@ fn damaged_csv() {
 /// The other way round: a random table, saved in a random manner, must come back as it was.
 #[test]
 fn any_table_saved_in_any_manner_is_read_back() {
-    const WORDS: [&str; 9] =
-        ["x", "Zürich", "a, b", "a;b", "say \"hi\"", "two\nlines", "5\" disk", "a\tb", "O'Neil"];
+    const WORDS: [&str; 9] = [
+        "x",
+        "Zürich",
+        "a, b",
+        "a;b",
+        "say \"hi\"",
+        "two\nlines",
+        "5\" disk",
+        "a\tb",
+        "O'Neil",
+    ];
     const NUMBERS: [&str; 7] = ["0", "-7", "0.5", "12.25", "-1234.5", "1000000", "0.001"];
     let mut dice = Dice(1);
     for _ in 0..rounds() {
-        let (rows, width) = (1 + dice.below(6), 2 + dice.below(4));
-        let is_text: Vec<bool> = (0..width).map(|column| column > 0 && dice.below(2) == 0).collect();
+        let rows = 1 + dice.below(6);
+        let width = 2 + dice.below(4);
+        let is_text: Vec<bool> = (0..width)
+            .map(|column| column > 0 && dice.below(2) == 0)
+            .collect();
         let mut cell = |column: usize| {
-            (column == 0 || dice.below(6) > 0)
-                .then(|| dice.pick(if is_text[column] { &WORDS[..] } else { &NUMBERS }).to_owned())
+            (column == 0 || dice.below(6) > 0).then(|| {
+                dice.pick(if is_text[column] {
+                    &WORDS[..]
+                } else {
+                    &NUMBERS
+                })
+                .to_owned()
+            })
         };
         let expected: Vec<(String, Vec<_>)> = (0..width)
-            .map(|column| (format!("c{column}"), (0..rows).map(|_| cell(column)).collect()))
+            .map(|column| {
+                (
+                    format!("c{column}"),
+                    (0..rows).map(|_| cell(column)).collect(),
+                )
+            })
             .collect();
 
-        let (delimiter, end) = (dice.pick(&[",", ";", "\t"]), dice.pick(&["\n", "\r\n"]));
-        let (mark, quotes_all, space) = (
-            dice.pick(&[".", if delimiter == "," { "." } else { "," }]),
-            dice.below(3) == 0,
-            dice.pick(&["", "", " "]),
-        );
-        let quoted =
-            |text: &str| match quotes_all || text.contains([delimiter.chars().next().unwrap(), '"', '\n']) {
-                true => format!("\"{}\"", text.replace('"', "\"\"")),
-                false => text.to_owned(),
-            };
+        let delimiter = dice.pick(&[",", ";", "\t"]);
+        let end = dice.pick(&["\n", "\r\n"]);
+        let mark = dice.pick(&[".", if delimiter == "," { "." } else { "," }]);
+        let quotes_all = dice.below(3) == 0;
+        let space = dice.pick(&["", "", " "]);
+        let quoted = |text: &str| {
+            if quotes_all || text.contains([delimiter.chars().next().unwrap(), '"', '\n']) {
+                format!("\"{}\"", text.replace('"', "\"\""))
+            } else {
+                text.to_owned()
+            }
+        };
         let mut lines = dice.pick(&[
             vec![],
             vec!["Results".to_owned(), String::new()],
@@ -219,7 +272,10 @@ fn any_table_saved_in_any_manner_is_read_back() {
                 .join(&format!("{delimiter}{space}")),
         );
         // A padded title that names the only column with values is as good a header as any.
-        if expected[1..].iter().all(|(_, cells)| cells.iter().all(Option::is_none)) {
+        if expected[1..]
+            .iter()
+            .all(|(_, cells)| cells.iter().all(Option::is_none))
+        {
             lines.drain(..lines.len() - 1);
         }
         for row in 0..rows {
@@ -228,12 +284,19 @@ fn any_table_saved_in_any_manner_is_read_back() {
                 Some(text) if is_text[column] => quoted(text),
                 Some(number) => quoted(&number.replace('.', mark)),
             });
-            lines.push(spelled.collect::<Vec<_>>().join(&format!("{delimiter}{space}")));
+            lines.push(
+                spelled
+                    .collect::<Vec<_>>()
+                    .join(&format!("{delimiter}{space}")),
+            );
             lines.extend((dice.below(8) == 0).then(String::new));
         }
         let text = lines.join(end) + dice.pick(&["", end]);
         let bytes = match dice.below(5) {
-            0 => format!("\u{feff}{text}").encode_utf16().flat_map(u16::to_le_bytes).collect(),
+            0 => format!("\u{feff}{text}")
+                .encode_utf16()
+                .flat_map(u16::to_le_bytes)
+                .collect(),
             1 => encoding_rs::WINDOWS_1252.encode(&text).0.into_owned(),
             2 => gzip(format!("\u{feff}{text}").as_bytes()),
             _ => text.clone().into_bytes(),
@@ -257,21 +320,34 @@ fn damaged_dates() {
     ];
     fuzz(&good.map(Vec::from), |bytes, _| {
         let text = String::from_utf8_lossy(bytes);
-        let (cell, format) =
-            text.split_once('|').map_or((&*text, None), |(cell, format)| (cell, Some(format.to_owned())));
+        let (cell, format) = text
+            .split_once('|')
+            .map_or((&*text, None), |(cell, format)| {
+                (cell, Some(format.to_owned()))
+            });
         let table = Table::blank(1).with("day", Cells::Text([cell].into_iter().collect()))?;
         let day_first = cell.starts_with('3').then_some(true);
         dates::parse(
             &table,
             &table.columns[0],
-            &dates::Options { format, day_first, origin: "1970-01-01".into() },
+            &dates::Options {
+                format,
+                day_first,
+                origin: "1970-01-01".into(),
+            },
         )
         .map(drop)
     });
 }
 
 fn npy_file(header: &str, data: usize) -> Vec<u8> {
-    [b"\x93NUMPY\x01\0", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), &vec![0; data]].concat()
+    [
+        b"\x93NUMPY\x01\0",
+        &(header.len() as u16).to_le_bytes()[..],
+        header.as_bytes(),
+        &vec![0; data],
+    ]
+    .concat()
 }
 
 /// The header's length is mended after the damage, which would otherwise seldom get past it.
@@ -322,22 +398,37 @@ fn damaged_npz() {
         include_bytes!("../../../../tests/fixtures/numpy_compressed.npz").into(),
     ];
     fuzz_file("a.npz", &good, |path, engine| {
-        npy::Arrays::open(path)?.tensors_where(engine, |_| true).map(drop)
+        npy::Arrays::open(path)?
+            .tensors_where(engine, |_| true)
+            .map(drop)
     });
 }
 
 #[test]
 fn damaged_safetensors() {
-    let good = written("a", |path| safetensors::write(path, [("note", "x".into())], &two_tensors()));
-    fuzz_file("a", &[good], |path, engine| safetensors::Reader::open(path)?.tensors(engine).map(drop));
+    let good = written("a", |path| {
+        safetensors::write(path, [("note", "x".into())], &two_tensors())
+    });
+    fuzz_file("a", &[good], |path, engine| {
+        safetensors::Reader::open(path)?.tensors(engine).map(drop)
+    });
 }
 
 #[test]
 fn damaged_idx() {
     let bytes = b"\0\0\x08\x02\0\0\0\x02\0\0\0\x03abcdef";
-    fuzz(&[bytes.into(), gzip(bytes), b"\0\0\x0e\x01\0\0\0\x01\0\0\0\0\0\0\0\0".into()], |bytes, engine| {
-        idx::array(engine, input(bytes)?).map(drop).map_err(super::in_file(Path::new("a.idx")))
-    });
+    fuzz(
+        &[
+            bytes.into(),
+            gzip(bytes),
+            b"\0\0\x0e\x01\0\0\0\x01\0\0\0\0\0\0\0\0".into(),
+        ],
+        |bytes, engine| {
+            idx::array(engine, input(bytes)?)
+                .map(drop)
+                .map_err(super::in_file(Path::new("a.idx")))
+        },
+    );
 }
 
 #[test]
@@ -346,16 +437,22 @@ fn damaged_cifar() {
     for name in cifar::BATCHES {
         let mut header = tar::Header::new_gnu();
         header.set_size(3073);
-        archive.append_data(&mut header, name, &[1; 3073][..]).unwrap();
+        archive
+            .append_data(&mut header, name, &[1; 3073][..])
+            .unwrap();
     }
     let archive = archive.into_inner().unwrap();
-    fuzz_file("c.tar", &[gzip(&archive), archive], |path, engine| cifar::cifar10(path, engine).map(drop));
+    fuzz_file("c.tar", &[gzip(&archive), archive], |path, engine| {
+        cifar::cifar10(path, engine).map(drop)
+    });
 }
 
 #[test]
 fn damaged_json() {
     let good = br#"{"a": [1, -2.5e3, "\u00e9", null], "b": {"c": true, "d": {"$float": "inf"}}}"#;
-    fuzz_file("a.json", &[good.into()], |path, _| json::read(path, Some(MEMORY_LIMIT)).map(drop));
+    fuzz_file("a.json", &[good.into()], |path, _| {
+        json::read(path, Some(MEMORY_LIMIT)).map(drop)
+    });
 }
 
 #[test]
@@ -370,12 +467,21 @@ fn damaged_images() {
         .map(|(name, channels)| written(name, |path| image::write(path, &picture(channels), None)));
     fuzz(&good, |bytes, _| {
         let image = image::decode(Cursor::new(bytes), bytes.len() as u64, Some(MEMORY_LIMIT))?;
-        let (filter, mut count) = (
-            [image::Filter::Nearest, image::Filter::Bilinear, image::Filter::Antialiased][bytes.len() % 3],
-            0,
-        );
-        image::Resize { height: 12, width: 5, filter, crops: bytes.len().is_multiple_of(2) }
-            .apply(&image, |value| count += usize::from((0.0..255.5).contains(&value)));
+        let filter = [
+            image::Filter::Nearest,
+            image::Filter::Bilinear,
+            image::Filter::Antialiased,
+        ][bytes.len() % 3];
+        let mut count = 0;
+        image::Resize {
+            height: 12,
+            width: 5,
+            filter,
+            crops: bytes.len().is_multiple_of(2),
+        }
+        .apply(&image, |value| {
+            count += usize::from((0.0..255.5).contains(&value))
+        });
         assert_eq!(count, 12 * 5 * image.channels);
         Ok(())
     });

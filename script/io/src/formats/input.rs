@@ -5,8 +5,8 @@ use std::io::{self, BufRead, BufReader, Cursor, Read, Seek, Take};
 use std::path::Path;
 
 use flate2::bufread::MultiGzDecoder;
-use nnscript_core::{Error, Result};
 use nnscript_core::unstable::Bytes;
+use nnscript_core::{Error, Result};
 
 use super::{in_file, malformed, unreadable};
 
@@ -26,14 +26,22 @@ const SIGNATURES: [(&[u8], &str, &str); 20] = [
         "load reads .npz; save a spreadsheet as CSV, and unpack other archives",
     ),
     (b"\x89HDF", "an HDF5 file", "save the data as .npz"),
-    (b"\x93NUMPY", "a .npy file", "end its name with .npy, and use load"),
+    (
+        b"\x93NUMPY",
+        "a .npy file",
+        "end its name with .npy, and use load",
+    ),
     (b"\x89PNG", "a PNG image", "use load_img"),
     (b"\xff\xd8\xff", "a JPEG image", "use load_img"),
     (b"GIF87a", "a GIF image", "convert it to PNG"),
     (b"GIF89a", "a GIF image", "convert it to PNG"),
     (b"II*\0", "a TIFF image", "convert it to PNG"),
     (b"MM\0*", "a TIFF image", "convert it to PNG"),
-    (b"\xd0\xcf\x11\xe0", "an old Office file, such as .xls", "save it as CSV"),
+    (
+        b"\xd0\xcf\x11\xe0",
+        "an old Office file, such as .xls",
+        "save it as CSV",
+    ),
     (b"PAR1\x15", "a Parquet file", "save it as CSV or .npz"),
     (b"SQLite format 3", "an SQLite database", "export it as CSV"),
     (b"%PDF-", "a PDF document", "export the data itself"),
@@ -41,15 +49,30 @@ const SIGNATURES: [(&[u8], &str, &str); 20] = [
     (b"BZh91AY", "packed with bzip2", "unpack it first"),
     (b"\xfd7zXZ", "packed with xz", "unpack it first"),
     (b"\x28\xb5\x2f\xfd", "packed with zstd", "unpack it first"),
-    (b"version https://git-lfs", "a Git LFS pointer", "run git lfs pull"),
-    (b"<!doctype html", "a web page", "download the raw file, not the page that shows it"),
-    (b"<html", "a web page", "download the raw file, not the page that shows it"),
+    (
+        b"version https://git-lfs",
+        "a Git LFS pointer",
+        "run git lfs pull",
+    ),
+    (
+        b"<!doctype html",
+        "a web page",
+        "download the raw file, not the page that shows it",
+    ),
+    (
+        b"<html",
+        "a web page",
+        "download the raw file, not the page that shows it",
+    ),
 ];
 
 /// The error for a file that should be `expected`, if its first bytes show that it is something else.
 pub(super) fn wrong_format(head: &[u8], expected: &str) -> Option<Error> {
     let head = head.trim_ascii_start();
-    let matches = |start: &[u8]| head.get(..start.len()).is_some_and(|head| head.eq_ignore_ascii_case(start));
+    let matches = |start: &[u8]| {
+        head.get(..start.len())
+            .is_some_and(|head| head.eq_ignore_ascii_case(start))
+    };
     let (_, what, help) = SIGNATURES.iter().find(|(start, ..)| matches(start))?;
     Some(malformed(format!("it is not {expected}: it is {what}")).with_help(*help))
 }
@@ -59,11 +82,8 @@ pub fn open(path: &Path) -> Result<File> {
     if path.is_dir() {
         return Err(unreadable(path, "it is a folder"));
     }
-    File::open(path).map_err(|error| match path.is_relative() {
-        true => unreadable(path, error)
-            .with_help("a path is relative to the working directory; script_dir() gives the script's folder"),
-        false => unreadable(path, error),
-    })
+    File::open(path).map_err(|error| if path.is_relative() { unreadable(path, error)
+            .with_help("a path is relative to the working directory; script_dir() gives the script's folder") } else { unreadable(path, error) })
 }
 
 /// What error messages call a file that is in memory, in place of a path.
@@ -94,7 +114,10 @@ impl<'a> Location<'a> {
         match self {
             Self::Disk(path) => {
                 let file = open(path)?;
-                let length = file.metadata().map_err(|error| unreadable(path, error))?.len();
+                let length = file
+                    .metadata()
+                    .map_err(|error| unreadable(path, error))?
+                    .len();
                 Ok((Box::new(BufReader::new(file)), length))
             }
             Self::Memory(bytes) => Ok((Box::new(Cursor::new(bytes)), bytes.len() as u64)),
@@ -114,15 +137,15 @@ impl Length {
     pub fn check(self, claimed: u64, what: impl std::fmt::Display) -> Result<()> {
         let claim = format!("its header claims {what}, or {claimed} bytes in all");
         match self {
-            Self::Exactly(length) if claimed < length => {
-                Err(malformed(format!("{claim}, but there are {length}: more follows the array")))
-            }
+            Self::Exactly(length) if claimed < length => Err(malformed(format!(
+                "{claim}, but there are {length}: more follows the array"
+            ))),
             Self::Exactly(length) if claimed > length => {
                 Err(cut_short(format!("{claim}, but it ends after {length}")))
             }
-            Self::AtMost(length) if claimed > length => {
-                Err(cut_short(format!("{claim}, but it cannot unpack to that much")))
-            }
+            Self::AtMost(length) if claimed > length => Err(cut_short(format!(
+                "{claim}, but it cannot unpack to that much"
+            ))),
             _ => Ok(()),
         }
     }
@@ -158,19 +181,40 @@ impl Input {
     pub fn open(path: &Path) -> Result<Self> {
         let file = open(path)?;
         // A pipe has no length.
-        let length = file.metadata().ok().filter(|about| about.is_file()).map(|about| about.len());
+        let length = file
+            .metadata()
+            .ok()
+            .filter(|about| about.is_file())
+            .map(|about| about.len());
         Self::new(file, length).map_err(in_file(path))
     }
 
     pub fn new(source: impl Read + 'static, length: Option<u64>) -> Result<Self> {
         let mut source = BufReader::with_capacity(BUFFER_BYTES, source);
-        if !source.fill_buf().map_err(malformed)?.starts_with(&[0x1f, 0x8b]) {
+        if !source
+            .fill_buf()
+            .map_err(malformed)?
+            .starts_with(&[0x1f, 0x8b])
+        {
             let length = length.map_or(Length::AtMost(u64::MAX), Length::Exactly);
-            return Ok(Self { reader: Box::new(source), length });
+            return Ok(Self {
+                reader: Box::new(source),
+                length,
+            });
         }
-        let unpacker = Unpacker { decoder: MultiGzDecoder::new(source.take(u64::MAX)), unpacked: 0 };
-        let length = Length::AtMost(length.unwrap_or(u64::MAX).saturating_mul(BEST_PACKING_RATIO));
-        Ok(Self { reader: Box::new(BufReader::with_capacity(BUFFER_BYTES, unpacker)), length })
+        let unpacker = Unpacker {
+            decoder: MultiGzDecoder::new(source.take(u64::MAX)),
+            unpacked: 0,
+        };
+        let length = Length::AtMost(
+            length
+                .unwrap_or(u64::MAX)
+                .saturating_mul(BEST_PACKING_RATIO),
+        );
+        Ok(Self {
+            reader: Box::new(BufReader::with_capacity(BUFFER_BYTES, unpacker)),
+            length,
+        })
     }
 
     /// The first bytes, which are still to be read.
@@ -192,7 +236,8 @@ struct Unpacker<R> {
 
 impl<R: BufRead> Read for Unpacker<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let damaged = |error| io::Error::other(format!("its gzip stream is cut short or damaged: {error}"));
+        let damaged =
+            |error| io::Error::other(format!("its gzip stream is cut short or damaged: {error}"));
         let count = self.decoder.read(buffer).map_err(damaged)?;
         self.unpacked += count as u64;
         let packed = u64::MAX - self.decoder.get_ref().limit();
@@ -204,7 +249,8 @@ impl<R: BufRead> Read for Unpacker<R> {
 }
 
 pub(super) fn bomb(packed: u64, unpacked: u64) -> String {
-    let [packed, unpacked] = [packed, unpacked].map(|bytes| Bytes(bytes.try_into().unwrap_or(usize::MAX)));
+    let [packed, unpacked] =
+        [packed, unpacked].map(|bytes| Bytes(bytes.try_into().unwrap_or(usize::MAX)));
     format!(
         "{packed} of it unpacks to {unpacked}, over {MAX_PACKING_RATIO} times as much, as a decompression bomb \
          does; if you trust it, unpack it first"
@@ -214,9 +260,15 @@ pub(super) fn bomb(packed: u64, unpacked: u64) -> String {
 /// Reads to the end, which must come within `limit` bytes. Memory grows only as data arrives.
 pub(super) fn read_up_to(reader: impl Read, limit: u64, path: &Path) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    reader.take(limit.saturating_add(1)).read_to_end(&mut bytes).map_err(|error| unreadable(path, error))?;
+    reader
+        .take(limit.saturating_add(1))
+        .read_to_end(&mut bytes)
+        .map_err(|error| unreadable(path, error))?;
     if bytes.len() as u64 > limit {
-        return Err(unreadable(path, format!("it holds more than the {limit} bytes that it may")));
+        return Err(unreadable(
+            path,
+            format!("it holds more than the {limit} bytes that it may"),
+        ));
     }
     Ok(bytes)
 }
@@ -227,10 +279,15 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
     if let Length::Exactly(length) = input.length
         && length > limit
     {
-        return Err(unreadable(path, format!("it has {length} bytes, and the limit is {limit}")));
+        return Err(unreadable(
+            path,
+            format!("it has {length} bytes, and the limit is {limit}"),
+        ));
     }
     let bytes = read_up_to(
-        encoding_rs_io::DecodeReaderBytesBuilder::new().utf8_passthru(true).build(input),
+        encoding_rs_io::DecodeReaderBytesBuilder::new()
+            .utf8_passthru(true)
+            .build(input),
         limit,
         path,
     )?;
@@ -248,6 +305,9 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
         return Err(in_file(path)(error));
     }
     let line = 1 + bytes[..at].iter().filter(|&&byte| byte == b'\n').count();
-    Err(unreadable(path, format!("line {line} is not UTF-8 text (byte {:#04x})", bytes[at]))
-        .with_help("save the file as UTF-8"))
+    Err(unreadable(
+        path,
+        format!("line {line} is not UTF-8 text (byte {:#04x})", bytes[at]),
+    )
+    .with_help("save the file as UTF-8"))
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use nnscript_core::{Result};
+use nnscript_core::Result;
 use nnscript_core::config::Value;
 use serde_json::{Value as Json, json};
 
@@ -25,15 +25,27 @@ pub fn read(path: &Path, room: Option<usize>) -> Result<Value> {
         return Err(in_file(path)(error));
     }
     let count = |marks: &[u8]| text.bytes().filter(|byte| marks.contains(byte)).count();
-    let bytes =
-        count(b"{").saturating_mul(BYTES_A_MAP).saturating_add(count(b",:[").saturating_mul(BYTES_A_VALUE));
+    let bytes = count(b"{")
+        .saturating_mul(BYTES_A_MAP)
+        .saturating_add(count(b",:[").saturating_mul(BYTES_A_VALUE));
     check_room(bytes, room, "values").map_err(in_file(path))?;
     serde_json::from_str(text).map(to_value).map_err(|error| {
-        let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
-        let why = error.to_string().replace("recursion limit exceeded", "it is nested more than 127 deep");
+        let line = text
+            .lines()
+            .nth(error.line().saturating_sub(1))
+            .unwrap_or_default();
+        let why = error.to_string().replace(
+            "recursion limit exceeded",
+            "it is nested more than 127 deep",
+        );
         let invalid = unreadable(path, format!("it is not valid JSON: {why}"));
-        match line.get(error.column().saturating_sub(1)..).and_then(|rest| rest.chars().next()) {
-            Some('/' | '#' | '`') => invalid.with_help("JSON has no comments or code fences: remove this line"),
+        match line
+            .get(error.column().saturating_sub(1)..)
+            .and_then(|rest| rest.chars().next())
+        {
+            Some('/' | '#' | '`') => {
+                invalid.with_help("JSON has no comments or code fences: remove this line")
+            }
             Some('N' | 'I') => invalid.with_help("JSON has no NaN, None or Infinity: write null"),
             _ => invalid,
         }
@@ -42,11 +54,14 @@ pub fn read(path: &Path, room: Option<usize>) -> Result<Value> {
 
 /// Writes indented JSON, gzipped if the name ends in `.gz`.
 pub fn write(path: &Path, value: &Value) -> Result<()> {
-    let json =
-        from_value(value).map_err(|what| unwritable(path, format!("{what} cannot be stored as JSON")))?;
+    let json = from_value(value)
+        .map_err(|what| unwritable(path, format!("{what} cannot be stored as JSON")))?;
     let text = format!("{json:#}\n");
     if text.len() as u64 > MAX_BYTES {
-        let why = format!("it would have {} bytes, and the limit for JSON is {MAX_BYTES}", text.len());
+        let why = format!(
+            "it would have {} bytes, and the limit for JSON is {MAX_BYTES}",
+            text.len()
+        );
         return Err(unwritable(path, why).with_help("save tensors as .npz or .safetensors"));
     }
     write_packed(path, |file| file.write_all(text.as_bytes()))
@@ -66,7 +81,9 @@ pub fn from_value(value: &Value) -> Result<Json, String> {
             return Err(format!("the key {NOT_FINITE:?}"));
         }
         Value::Map(entries) => {
-            let entries = entries.iter().map(|(key, value)| Ok((key.clone(), from_value(value)?)));
+            let entries = entries
+                .iter()
+                .map(|(key, value)| Ok((key.clone(), from_value(value)?)));
             Json::Object(entries.collect::<Result<_, String>>()?)
         }
         other => return Err(other.to_string()),
@@ -78,14 +95,23 @@ pub fn to_value(json: Json) -> Value {
     match json {
         Json::Null => Value::None,
         Json::Bool(flag) => Value::Bool(flag),
-        Json::Number(number) => {
-            number.as_i64().map_or_else(|| Value::Float(number.as_f64().unwrap_or(f64::NAN)), Value::Int)
-        }
+        Json::Number(number) => number.as_i64().map_or_else(
+            || Value::Float(number.as_f64().unwrap_or(f64::NAN)),
+            Value::Int,
+        ),
         Json::String(text) => Value::Text(text),
         Json::Array(items) => Value::List(items.into_iter().map(to_value).collect()),
-        Json::Object(entries) => match entries.get(NOT_FINITE).and_then(|text| text.as_str()?.parse().ok()) {
+        Json::Object(entries) => match entries
+            .get(NOT_FINITE)
+            .and_then(|text| text.as_str()?.parse().ok())
+        {
             Some(number) => Value::Float(number),
-            None => Value::Map(entries.into_iter().map(|(key, json)| (key, to_value(json))).collect()),
+            None => Value::Map(
+                entries
+                    .into_iter()
+                    .map(|(key, json)| (key, to_value(json)))
+                    .collect(),
+            ),
         },
     }
 }

@@ -20,7 +20,13 @@ pub fn open_locked(path: &Path) -> io::Result<Option<File>> {
     // A lock on Windows would keep readers out too.
     #[cfg(windows)]
     std::os::windows::fs::OpenOptionsExt::share_mode(&mut options, 1);
-    let file = match options.read(true).write(true).create(true).truncate(false).open(path) {
+    let file = match options
+        .read(true)
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .open(path)
+    {
         Err(error) if cfg!(windows) && error.raw_os_error() == Some(WINDOWS_SHARING_VIOLATION) => {
             return Ok(None);
         }
@@ -43,9 +49,14 @@ impl LockFile {
     /// Gives none if another has the lock.
     pub fn acquire(path: &Path) -> io::Result<Option<Self>> {
         for _ in 0..ATTEMPTS {
-            let Some(file) = open_locked(path)? else { break };
+            let Some(file) = open_locked(path)? else {
+                break;
+            };
             if is_at(&file, path) {
-                return Ok(Some(Self { path: path.to_owned(), file: Some(file) }));
+                return Ok(Some(Self {
+                    path: path.to_owned(),
+                    file: Some(file),
+                }));
             }
         }
         Ok(None)

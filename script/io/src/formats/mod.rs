@@ -48,9 +48,13 @@ fn malformed(why: impl Display) -> Error {
 fn in_file(path: &Path) -> impl Fn(Error) -> Error {
     move |error| {
         let error = match (error.kind(), error.help()) {
-            (ErrorKind::File | ErrorKind::OutOfMemory | ErrorKind::Interrupted | ErrorKind::Device, _) => {
-                error
-            }
+            (
+                ErrorKind::File
+                | ErrorKind::OutOfMemory
+                | ErrorKind::Interrupted
+                | ErrorKind::Device,
+                _,
+            ) => error,
             (_, None) => malformed(error.message()),
             (_, Some(help)) => malformed(error.message()).with_help(help),
         };
@@ -69,25 +73,36 @@ fn can_allocate(bytes: usize) -> bool {
 
 /// Fails unless the system has `bytes` for `what`, and they are within any `room` that the memory limit leaves.
 fn check_room(bytes: usize, room: Option<usize>, what: &str) -> Result<()> {
-    match room.is_none_or(|room| bytes <= room) && can_allocate(bytes) {
-        true => Ok(()),
-        false => Err(Error::new(
+    if room.is_none_or(|room| bytes <= room) && can_allocate(bytes) {
+        Ok(())
+    } else {
+        Err(Error::new(
             ErrorKind::OutOfMemory,
-            format!("out of memory: there is no room for {} of {what}", Bytes(bytes)),
-        )),
+            format!(
+                "out of memory: there is no room for {} of {what}",
+                Bytes(bytes)
+            ),
+        ))
     }
 }
 
 /// The file's extension in lower case, looking past a `.gz`.
 pub fn extension(path: &Path) -> String {
-    let name = path.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    let name = path
+        .file_name()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .to_lowercase();
     let name = name.strip_suffix(".gz").unwrap_or(&name);
-    name.rsplit_once('.').map_or("", |(_, extension)| extension).to_owned()
+    name.rsplit_once('.')
+        .map_or("", |(_, extension)| extension)
+        .to_owned()
 }
 
 /// Whether the file's name ends in `.gz`.
 pub fn is_named_gz(path: &Path) -> bool {
-    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gz"))
+    path.extension()
+        .is_some_and(|extension| extension.eq_ignore_ascii_case("gz"))
 }
 
 /// Images with a label each.

@@ -51,9 +51,16 @@ struct Header {
 impl Header {
     fn read(reader: &mut impl Read, length: Length) -> Result<Self> {
         let mut start = Vec::new();
-        reader.by_ref().take(8).read_to_end(&mut start).map_err(failed_read)?;
+        reader
+            .by_ref()
+            .take(8)
+            .read_to_end(&mut start)
+            .map_err(failed_read)?;
         let Some(&[version, _]) = start.strip_prefix(MAGIC) else {
-            reader.take(64).read_to_end(&mut start).map_err(failed_read)?;
+            reader
+                .take(64)
+                .read_to_end(&mut start)
+                .map_err(failed_read)?;
             let unknown = || malformed("it is not a .npy file: it does not start as one");
             return Err(wrong_format(&start, "a .npy file")
                 .filter(|_| !start.starts_with(MAGIC))
@@ -65,8 +72,11 @@ impl Header {
             );
             return Err(malformed(why).with_help("use a newer nnscript"));
         }
-        let (mut size, size_bytes) = ([0; 4], if version == 1 { 2 } else { 4 });
-        reader.read_exact(&mut size[..size_bytes]).map_err(failed_read)?;
+        let mut size = [0; 4];
+        let size_bytes = if version == 1 { 2 } else { 4 };
+        reader
+            .read_exact(&mut size[..size_bytes])
+            .map_err(failed_read)?;
         let size = u32::from_le_bytes(size);
         if size > MAX_HEADER_BYTES {
             return Err(malformed(format!(
@@ -77,13 +87,25 @@ impl Header {
         reader.read_exact(&mut text).map_err(failed_read)?;
         let text = String::from_utf8_lossy(&text);
 
-        let (descr, is_fortran, sizes) = fields(&text)
-            .ok_or_else(|| malformed(format!("its header is not NumPy's: {}", names::quoted(text.trim()))))?;
-        let (stored, bytes) = (stored(&descr)?, (start.len() + size_bytes) as u64 + u64::from(size));
-        length
-            .check(stored.kind.bytes(&sizes).saturating_add(bytes), format_args!("{sizes:?} of {descr}"))?;
+        let (descr, is_fortran, sizes) = fields(&text).ok_or_else(|| {
+            malformed(format!(
+                "its header is not NumPy's: {}",
+                names::quoted(text.trim())
+            ))
+        })?;
+        let stored = stored(&descr)?;
+        let bytes = (start.len() + size_bytes) as u64 + u64::from(size);
+        length.check(
+            stored.kind.bytes(&sizes).saturating_add(bytes),
+            format_args!("{sizes:?} of {descr}"),
+        )?;
         let is_transposed = is_fortran && sizes.iter().filter(|&&size| size > 1).count() > 1;
-        Ok(Self { stored, shape: Spec::new(sizes, stored.kind.dtype())?.shape, is_transposed, bytes })
+        Ok(Self {
+            stored,
+            shape: Spec::new(sizes, stored.kind.dtype())?.shape,
+            is_transposed,
+            bytes,
+        })
     }
 }
 
@@ -102,9 +124,15 @@ fn fields(text: &str) -> Option<(Json, bool, Vec<usize>)> {
         ("(", "["),
         (")", "]"),
     ];
-    let json = spellings.iter().fold(compact, |text, (python, json)| text.replace(python, json));
+    let json = spellings
+        .iter()
+        .fold(compact, |text, (python, json)| text.replace(python, json));
     let header: Json = serde_json::from_str(&json).ok()?;
-    let sizes = header.get("shape")?.as_array()?.iter().map(|size| size.as_u64()?.try_into().ok());
+    let sizes = header
+        .get("shape")?
+        .as_array()?
+        .iter()
+        .map(|size| size.as_u64()?.try_into().ok());
     Some((
         header.get("descr")?.clone(),
         header.get("fortran_order")?.as_bool()?,
@@ -119,7 +147,10 @@ fn stored(descr: &Json) -> Result<Stored> {
     };
     let code = descr.trim_start_matches(['<', '>', '|', '=']);
     if let Some(&(_, kind)) = KINDS.iter().find(|(known, _)| *known == code) {
-        return Ok(Stored { kind, is_big_endian: descr.starts_with('>') });
+        return Ok(Stored {
+            kind,
+            is_big_endian: descr.starts_with('>'),
+        });
     }
     let (what, help) = match code.chars().next() {
         Some('O') => (
@@ -129,15 +160,26 @@ fn stored(descr: &Json) -> Result<Stored> {
         Some('U' | 'S') => ("text", "save text as CSV or JSON"),
         Some('M' | 'm') => ("dates or durations", "save them as numbers, such as days"),
         Some('c') => ("complex numbers", "save their real and imaginary parts"),
-        Some('V') => ("raw bytes, as NumPy saves bfloat16", "save bfloat16 as .safetensors"),
-        _ => ("a type that is not supported", "convert it with astype(\"float32\")"),
+        Some('V') => (
+            "raw bytes, as NumPy saves bfloat16",
+            "save bfloat16 as .safetensors",
+        ),
+        _ => (
+            "a type that is not supported",
+            "convert it with astype(\"float32\")",
+        ),
     };
     Err(malformed(format!("it holds {what} ({})", names::quoted(descr))).with_help(help))
 }
 
 /// The array that is all of `reader`.
 pub(super) fn array(engine: &Engine, mut reader: impl Read, length: Length) -> Result<Tensor> {
-    let Header { stored, shape, is_transposed, .. } = Header::read(&mut reader, length)?;
+    let Header {
+        stored,
+        shape,
+        is_transposed,
+        ..
+    } = Header::read(&mut reader, length)?;
     let mut sizes = shape.to_vec();
     if is_transposed {
         sizes.reverse();
@@ -167,12 +209,19 @@ pub struct Arrays<'a> {
 impl<'a> Arrays<'a> {
     /// Opens the archive, without unpacking any array.
     pub fn open(path: &'a Path) -> Result<Self> {
-        Ok(Self { path, archive: Archive::open(super::Location::Disk(path))? })
+        Ok(Self {
+            path,
+            archive: Archive::open(super::Location::Disk(path))?,
+        })
     }
 
     /// The names of the arrays.
     pub fn names(&self) -> Vec<String> {
-        self.archive.names().iter().map(|entry| array_name(entry).to_owned()).collect()
+        self.archive
+            .names()
+            .iter()
+            .map(|entry| array_name(entry).to_owned())
+            .collect()
     }
 
     /// Reads the arrays whose names `is_wanted` accepts.
@@ -182,12 +231,22 @@ impl<'a> Arrays<'a> {
         is_wanted: impl Fn(&str) -> bool,
     ) -> Result<Vec<(String, Tensor)>> {
         let mut tensors = Vec::new();
-        for entry in self.archive.names().iter().filter(|entry| is_wanted(array_name(entry))) {
+        for entry in self
+            .archive
+            .names()
+            .iter()
+            .filter(|entry| is_wanted(array_name(entry)))
+        {
             let (reader, length) = self.archive.entry(entry).map_err(in_file(self.path))?;
             let tensor = array(engine, reader, Length::Exactly(length)).map_err(|error| {
-                let help = error.help().map_or(String::new(), |help| format!("{help}; "));
-                let error = error.with_help(help + "load(path, #{ only: [..] }) leaves other arrays out");
-                in_file(self.path)(error.within(format_args!("array {}", names::quoted(array_name(entry)))))
+                let help = error
+                    .help()
+                    .map_or(String::new(), |help| format!("{help}; "));
+                let error =
+                    error.with_help(help + "load(path, #{ only: [..] }) leaves other arrays out");
+                in_file(self.path)(
+                    error.within(format_args!("array {}", names::quoted(array_name(entry)))),
+                )
             })?;
             tensors.push((array_name(entry).to_owned(), tensor));
         }
@@ -210,13 +269,24 @@ impl Rows {
     /// Opens the file and reads its header.
     pub fn open(path: &Path) -> Result<Self> {
         let mut file = open(path)?;
-        let length = Length::Exactly(file.metadata().map_err(|error| unreadable(path, error))?.len());
+        let length = Length::Exactly(
+            file.metadata()
+                .map_err(|error| unreadable(path, error))?
+                .len(),
+        );
         let header = Header::read(&mut file, length).map_err(in_file(path))?;
         if header.is_transposed {
-            return Err(unreadable(path, "it is in Fortran order, so each row is scattered all over it")
-                .with_help("save np.ascontiguousarray(x), or load it whole"));
+            return Err(unreadable(
+                path,
+                "it is in Fortran order, so each row is scattered all over it",
+            )
+            .with_help("save np.ascontiguousarray(x), or load it whole"));
         }
-        Ok(Self { path: path.to_owned(), file, header })
+        Ok(Self {
+            path: path.to_owned(),
+            file,
+            header,
+        })
     }
 
     /// The shape of the whole array.
@@ -226,21 +296,36 @@ impl Rows {
 
     /// The rows at `indices`, which are in range.
     pub fn take(&self, engine: &Engine, indices: &[usize]) -> Result<Tensor> {
-        let Header { stored, shape, bytes: start, .. } = self.header;
-        let (dtype, row_size) = (stored.kind.dtype(), shape[1..].iter().product::<usize>() as u64);
+        let Header {
+            stored,
+            shape,
+            bytes: start,
+            ..
+        } = self.header;
+        let dtype = stored.kind.dtype();
+        let row_size = shape[1..].iter().product::<usize>() as u64;
         // Neighbours are read together.
         let mut runs = indices.chunk_by(|row, next| row + 1 == *next);
-        let (mut file, mut scratch, mut elements) = (&self.file, Vec::new(), 0..0);
-        let tensor =
-            engine.tensor_from_chunks([&[indices.len()], &shape[1..]].concat(), dtype, |mut chunk| {
+        let mut file = &self.file;
+        let mut scratch = Vec::new();
+        let mut elements = 0..0;
+        let tensor = engine.tensor_from_chunks(
+            [&[indices.len()], &shape[1..]].concat(),
+            dtype,
+            |mut chunk| {
                 while !chunk.is_empty() {
                     if elements.is_empty() {
-                        let run = runs.next().expect("the tensor has no more rows than there are indices");
+                        let run = runs
+                            .next()
+                            .expect("the tensor has no more rows than there are indices");
                         elements = run[0] as u64 * row_size..(run[0] + run.len()) as u64 * row_size;
-                        file.seek(SeekFrom::Start(start + elements.start * stored.kind.size() as u64))
-                            .map_err(malformed)?;
+                        file.seek(SeekFrom::Start(
+                            start + elements.start * stored.kind.size() as u64,
+                        ))
+                        .map_err(malformed)?;
                     }
-                    let count = (elements.end - elements.start).min((chunk.len() / dtype.size()) as u64);
+                    let count =
+                        (elements.end - elements.start).min((chunk.len() / dtype.size()) as u64);
                     let (part, rest) = chunk.split_at_mut(count as usize * dtype.size());
                     stored.read(&mut file, elements.start, part, &mut scratch)?;
                     // The engine would refuse it too, but could only give its place in the batch.
@@ -251,10 +336,12 @@ impl Rows {
                         );
                         return Err(malformed(why).with_help("drop that row or fill in the value"));
                     }
-                    (elements.start, chunk) = (elements.start + count, rest);
+                    elements.start += count;
+                    chunk = rest;
                 }
                 Ok(())
-            });
+            },
+        );
         tensor.map_err(in_file(&self.path))
     }
 }
@@ -262,12 +349,18 @@ impl Rows {
 /// Writes a `.npy` file.
 pub fn write(path: &Path, tensor: &Tensor) -> Result<()> {
     let header = header_of(path, tensor)?;
-    write_packed(path, |file| file.write_all(&header).and_then(|()| elements::write(tensor, file)))
+    write_packed(path, |file| {
+        file.write_all(&header)
+            .and_then(|()| elements::write(tensor, file))
+    })
 }
 
 /// Writes a `.npz` archive.
 pub fn write_archive(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
-    let headers = tensors.iter().map(|(_, tensor)| header_of(path, tensor)).collect::<Result<Vec<_>>>()?;
+    let headers = tensors
+        .iter()
+        .map(|(_, tensor)| header_of(path, tensor))
+        .collect::<Result<Vec<_>>>()?;
     write_seeking(path, |file| {
         let mut archive = ZipWriter::new(file);
         for ((name, tensor), header) in tensors.iter().zip(headers) {
@@ -285,17 +378,27 @@ pub fn write_archive(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
 
 /// As NumPy's version 1 has it.
 fn header_of(path: &Path, tensor: &Tensor) -> Result<Vec<u8>> {
-    let Some(&(code, kind)) = KINDS.iter().find(|(_, kind)| Some(*kind) == Kind::of(tensor.dtype())) else {
+    let Some(&(code, kind)) = KINDS
+        .iter()
+        .find(|(_, kind)| Some(*kind) == Kind::of(tensor.dtype()))
+    else {
         return Err(unwritable(path, format!("NumPy has no {}", tensor.dtype()))
             .with_help("save it as .safetensors, or convert it with astype(\"float32\")"));
     };
     let sizes: Vec<String> = tensor.shape().iter().map(usize::to_string).collect();
-    let (order, comma) = (if kind.size() == 1 { '|' } else { '<' }, if sizes.len() == 1 { "," } else { "" });
+    let order = if kind.size() == 1 { '|' } else { '<' };
+    let comma = if sizes.len() == 1 { "," } else { "" };
     let text = format!(
         "{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({}{comma}), }}",
         sizes.join(", ")
     );
     let before = MAGIC.len() + 4;
     let size = (before + text.len() + 1).next_multiple_of(ALIGNMENT) - before;
-    Ok([MAGIC, &[1, 0], &(size as u16).to_le_bytes(), format!("{text:0$}\n", size - 1).as_bytes()].concat())
+    Ok([
+        MAGIC,
+        &[1, 0],
+        &(size as u16).to_le_bytes(),
+        format!("{text:0$}\n", size - 1).as_bytes(),
+    ]
+    .concat())
 }

@@ -8,9 +8,9 @@ use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use nnscript_core::{Result};
 use flate2::Crc;
 use flate2::write::GzEncoder;
+use nnscript_core::Result;
 
 use super::unwritable;
 
@@ -23,12 +23,18 @@ const SHORTENED_NAME: usize = 100;
 
 /// Writes a temporary file beside `path`, syncs it and renames it, so that a failure or a kill leaves the
 /// previous file as it was.
-pub fn write_whole(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+pub fn write_whole(
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> Result<()> {
     write_seeking(path, |file| write(file))
 }
 
 /// [`write_whole`], through gzip if the name ends in `.gz`.
-pub(super) fn write_packed(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+pub(super) fn write_packed(
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> Result<()> {
     if !super::is_named_gz(path) {
         return write_whole(path, write);
     }
@@ -67,7 +73,8 @@ pub(super) fn write_seeking(
 
 /// Fails now if [`write_whole`] could not begin later. It leaves no file.
 pub fn check_writable(path: &Path) -> Result<()> {
-    let (temporary, _lock) = claim_temporary(&target_of(path)?).map_err(|error| unwritable(path, error))?;
+    let (temporary, _lock) =
+        claim_temporary(&target_of(path)?).map_err(|error| unwritable(path, error))?;
     fs::remove_file(temporary).map_err(|error| unwritable(path, error))
 }
 
@@ -78,7 +85,10 @@ pub fn make_parent(path: &Path) -> io::Result<()> {
 
 /// A new name outlasts a power cut only once its folder is synced, which not every system can do.
 pub fn sync_parent(path: &Path) {
-    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let folder = path
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
     let _ = File::open(folder).and_then(|folder| folder.sync_all());
 }
 
@@ -88,7 +98,9 @@ fn target_of(path: &Path) -> Result<PathBuf> {
     match target.metadata() {
         Ok(about) if !about.is_file() => Err(unwritable(path, "it is not a regular file")),
         // The temporary file's name is shorter, so this would otherwise show only once all is written.
-        Err(error) if error.kind() == io::ErrorKind::InvalidFilename => Err(unwritable(path, error)),
+        Err(error) if error.kind() == io::ErrorKind::InvalidFilename => {
+            Err(unwritable(path, error))
+        }
         _ => Ok(target),
     }
 }
@@ -102,8 +114,11 @@ fn temporary_stem(target: &Path) -> PathBuf {
     let mut digest = Crc::new();
     digest.update(name.as_encoded_bytes());
     let name = name.to_string_lossy();
-    let start: String =
-        name.char_indices().take_while(|&(at, _)| at < SHORTENED_NAME).map(|(_, c)| c).collect();
+    let start: String = name
+        .char_indices()
+        .take_while(|&(at, _)| at < SHORTENED_NAME)
+        .map(|(_, c)| c)
+        .collect();
     target.with_file_name(format!("{start}.{:08x}", digest.sum()))
 }
 
@@ -127,11 +142,15 @@ fn claim_temporary(target: &Path) -> io::Result<(PathBuf, File)> {
             }
         }
     }
-    Err(io::Error::other(format!("there are {MOST_WRITERS} .partial files beside it")))
+    Err(io::Error::other(format!(
+        "there are {MOST_WRITERS} .partial files beside it"
+    )))
 }
 
 fn is_abandoned(path: &Path) -> bool {
-    let Ok(about) = path.symlink_metadata() else { return false };
+    let Ok(about) = path.symlink_metadata() else {
+        return false;
+    };
     // A file that was made a moment ago may be about to be locked.
     let age = about.modified().ok().and_then(|time| time.elapsed().ok());
     let is_settled = about.len() > 0 || age > Some(Duration::from_secs(1));
@@ -145,7 +164,8 @@ mod tests {
     #[test]
     fn a_killed_writers_file_is_cleared_away_and_a_live_ones_is_not() {
         let folder = tempfile::tempdir().unwrap();
-        let (path, left) = (folder.path().join("a"), folder.path().join("a.0.partial"));
+        let path = folder.path().join("a");
+        let left = folder.path().join("a.0.partial");
         fs::write(&left, "half").unwrap();
         write_whole(&path, |outer| {
             outer.write_all(b"outer")?;
@@ -163,7 +183,11 @@ mod tests {
     fn what_a_killed_writer_of_a_long_name_left_is_cleared_away() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("é".repeat(127));
-        fs::write(format!("{}.0.partial", temporary_stem(&path).display()), "half").unwrap();
+        fs::write(
+            format!("{}.0.partial", temporary_stem(&path).display()),
+            "half",
+        )
+        .unwrap();
         write_whole(&path, |file| file.write_all(b"whole")).unwrap();
         assert_eq!(fs::read(&path).unwrap(), b"whole");
         assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 1);

@@ -47,7 +47,8 @@ impl<'a> Reader<'a> {
 
     pub(super) fn new(location: Location<'a>) -> Result<Self> {
         let path = location.name();
-        let broken = |why: String| unreadable(path, format!("it is not a whole safetensors file: {why}"));
+        let broken =
+            |why: String| unreadable(path, format!("it is not a whole safetensors file: {why}"));
         let (mut file, length) = location.open()?;
         let head = file.fill_buf().map_err(|error| unreadable(path, error))?;
         // A header's length can look like another format's first bytes.
@@ -56,13 +57,21 @@ impl<'a> Reader<'a> {
         {
             return Err(in_file(path)(error));
         }
-        let start = next_bytes(&mut file, 8).map_err(|_| broken(format!("it has only {length} bytes")))?;
-        let header_bytes = start.iter().rev().fold(0, |number, &byte| number << 8 | u64::from(byte));
+        let start =
+            next_bytes(&mut file, 8).map_err(|_| broken(format!("it has only {length} bytes")))?;
+        let header_bytes = start
+            .iter()
+            .rev()
+            .fold(0, |number, &byte| number << 8 | u64::from(byte));
         if header_bytes > length.saturating_sub(8).min(MAX_HEADER_BYTES) {
-            return Err(broken(format!("its header claims {header_bytes} bytes, and the file has {length}")));
+            return Err(broken(format!(
+                "its header claims {header_bytes} bytes, and the file has {length}"
+            )));
         }
-        let header = next_bytes(&mut file, header_bytes as usize).map_err(|error| unreadable(path, error))?;
-        let header: Metadata = serde_json::from_slice(&header).map_err(|error| broken(error.to_string()))?;
+        let header = next_bytes(&mut file, header_bytes as usize)
+            .map_err(|error| unreadable(path, error))?;
+        let header: Metadata =
+            serde_json::from_slice(&header).map_err(|error| broken(error.to_string()))?;
         let claimed = (header.data_len() as u64).saturating_add(8 + header_bytes);
         if claimed != length {
             return Err(broken(format!(
@@ -74,7 +83,11 @@ impl<'a> Reader<'a> {
 
     /// A text from the header's `__metadata__`.
     pub fn note(&self, key: &str) -> Option<&str> {
-        self.header.metadata().as_ref()?.get(key).map(String::as_str)
+        self.header
+            .metadata()
+            .as_ref()?
+            .get(key)
+            .map(String::as_str)
     }
 
     /// The names of the tensors, in the order of their data.
@@ -99,15 +112,22 @@ impl<'a> Reader<'a> {
         for (name, entry) in entries {
             if !is_wanted(&name) {
                 let bytes = entry.data_offsets.1 - entry.data_offsets.0;
-                self.file.seek_relative(bytes as i64).map_err(|error| unreadable(self.path, error))?;
+                self.file
+                    .seek_relative(bytes as i64)
+                    .map_err(|error| unreadable(self.path, error))?;
                 continue;
             }
             let tensor = match KINDS.iter().find(|(dtype, _)| *dtype == entry.dtype) {
-                Some(&(_, kind)) => Stored::little_endian(kind).tensor(engine, &entry.shape, &mut self.file),
-                None => Err(malformed(format!("the type {} is not supported", entry.dtype))),
+                Some(&(_, kind)) => {
+                    Stored::little_endian(kind).tensor(engine, &entry.shape, &mut self.file)
+                }
+                None => Err(malformed(format!(
+                    "the type {} is not supported",
+                    entry.dtype
+                ))),
             };
-            let tensor =
-                tensor.map_err(|error| error.within(format_args!("tensor {}", names::quoted(&name))));
+            let tensor = tensor
+                .map_err(|error| error.within(format_args!("tensor {}", names::quoted(&name))));
             tensors.push((name, tensor.map_err(in_file(self.path))?));
         }
         Ok(tensors)
@@ -140,7 +160,10 @@ pub(super) fn to_bytes<const N: usize>(
 ) -> Result<Vec<u8>> {
     let name = Path::new(MEMORY_NAME);
     let header = header(name, notes, tensors)?;
-    let data_bytes: usize = tensors.iter().map(|(_, tensor)| tensor.spec().bytes()).sum();
+    let data_bytes: usize = tensors
+        .iter()
+        .map(|(_, tensor)| tensor.spec().bytes())
+        .sum();
     let length = size_of::<u64>() + header.len() + data_bytes;
     let mut bytes = Vec::new();
     if bytes.try_reserve_exact(length).is_err() {
@@ -151,10 +174,16 @@ pub(super) fn to_bytes<const N: usize>(
     Ok(bytes)
 }
 
-fn write_contents(file: &mut dyn Write, header: &str, tensors: &[(String, Tensor)]) -> io::Result<()> {
+fn write_contents(
+    file: &mut dyn Write,
+    header: &str,
+    tensors: &[(String, Tensor)],
+) -> io::Result<()> {
     file.write_all(&(header.len() as u64).to_le_bytes())?;
     file.write_all(header.as_bytes())?;
-    tensors.iter().try_for_each(|(_, tensor)| elements::write(tensor, file))
+    tensors
+        .iter()
+        .try_for_each(|(_, tensor)| elements::write(tensor, file))
 }
 
 /// The JSON header, padded with spaces to a multiple of eight bytes. `path` is only for errors.
@@ -163,22 +192,41 @@ fn header<const N: usize>(
     notes: [(&str, String); N],
     tensors: &[(String, Tensor)],
 ) -> Result<String> {
-    let (mut entries, mut end) = (Vec::new(), 0);
+    let mut entries = Vec::new();
+    let mut end = 0;
     for (name, tensor) in tensors {
         if name == NOTES_KEY {
-            return Err(unwritable(path, format!("the format keeps the name {NOTES_KEY} for itself")));
+            return Err(unwritable(
+                path,
+                format!("the format keeps the name {NOTES_KEY} for itself"),
+            ));
         }
-        let stored = KINDS.iter().find(|(_, kind)| Some(*kind) == Kind::of(tensor.dtype()));
-        let &(dtype, _) =
-            stored.ok_or_else(|| unwritable(path, format!("{} cannot be stored", tensor.dtype())))?;
+        let stored = KINDS
+            .iter()
+            .find(|(_, kind)| Some(*kind) == Kind::of(tensor.dtype()));
+        let &(dtype, _) = stored
+            .ok_or_else(|| unwritable(path, format!("{} cannot be stored", tensor.dtype())))?;
         let data_offsets = (end, end + tensor.spec().bytes());
-        entries.push((name.clone(), TensorInfo { dtype, shape: tensor.shape().to_vec(), data_offsets }));
+        entries.push((
+            name.clone(),
+            TensorInfo {
+                dtype,
+                shape: tensor.shape().to_vec(),
+                data_offsets,
+            },
+        ));
         end = data_offsets.1;
     }
-    let notes = notes.into_iter().map(|(key, text)| (key.to_owned(), text)).collect();
-    let header = Metadata::new((N > 0).then_some(notes), entries).map_err(|error| unwritable(path, error))?;
+    let notes = notes
+        .into_iter()
+        .map(|(key, text)| (key.to_owned(), text))
+        .collect();
+    let header = Metadata::new((N > 0).then_some(notes), entries)
+        .map_err(|error| unwritable(path, error))?;
     // Going through a JSON value sorts the keys, so that the same model always gives the same bytes.
-    let header = serde_json::to_value(header).map_err(|error| unwritable(path, error))?.to_string();
+    let header = serde_json::to_value(header)
+        .map_err(|error| unwritable(path, error))?
+        .to_string();
     let padded = header.len().next_multiple_of(8);
     if padded as u64 > MAX_HEADER_BYTES {
         return Err(unwritable(

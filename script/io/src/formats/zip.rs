@@ -6,7 +6,9 @@ use std::path::Path;
 use nnscript_core::{Error, Result};
 use zip::ZipArchive;
 
-use super::input::{BufReadSeek, BEST_PACKING_RATIO, MAX_PACKING_RATIO, bomb, cut_short, read_up_to, wrong_format};
+use super::input::{
+    BEST_PACKING_RATIO, BufReadSeek, MAX_PACKING_RATIO, bomb, cut_short, read_up_to, wrong_format,
+};
 use super::{Location, in_file, malformed, unreadable};
 use crate::names;
 
@@ -38,7 +40,10 @@ impl<'a> Archive<'a> {
         if length > limit {
             return Err(unreadable(
                 path,
-                format!("{} has {length} bytes, and the limit is {limit}", names::quoted(name)),
+                format!(
+                    "{} has {length} bytes, and the limit is {limit}",
+                    names::quoted(name)
+                ),
             ));
         }
         read_up_to(entry, length, &path.join(name))
@@ -48,9 +53,12 @@ impl<'a> Archive<'a> {
     pub(super) fn entry(&mut self, name: &str) -> Result<(impl Read, u64)> {
         let within = |error: Error| error.within(names::quoted(name));
         let entry = self.zip.by_name(name).map_err(malformed).map_err(within)?;
-        let (length, packed) = (entry.size(), entry.compressed_size());
+        let length = entry.size();
+        let packed = entry.compressed_size();
         if length > packed.saturating_mul(BEST_PACKING_RATIO) {
-            return Err(within(cut_short(format!("it claims that {packed} bytes unpack to {length}"))));
+            return Err(within(cut_short(format!(
+                "it claims that {packed} bytes unpack to {length}"
+            ))));
         }
         Ok((entry, length))
     }
@@ -59,9 +67,8 @@ impl<'a> Archive<'a> {
 fn open_checked<R: BufReadSeek>(mut file: R, length: u64) -> Result<ZipArchive<R>> {
     let head = file.fill_buf().map_err(malformed)?;
     if !head.starts_with(b"PK") {
-        return Err(
-            wrong_format(head, "a zip archive").unwrap_or_else(|| malformed("it is not a zip archive"))
-        );
+        return Err(wrong_format(head, "a zip archive")
+            .unwrap_or_else(|| malformed("it is not a zip archive")));
     }
     let broken = |error| cut_short(format!("it is not a whole zip archive: {error}"));
     let mut zip = ZipArchive::new(file).map_err(broken)?;

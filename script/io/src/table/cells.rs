@@ -54,7 +54,9 @@ impl Cells {
 
     pub(super) fn take(&self, rows: &[usize]) -> Self {
         match self {
-            Self::Numbers(numbers) => Self::Numbers(numbers.like(rows.iter().map(|&row| numbers.get(row)))),
+            Self::Numbers(numbers) => {
+                Self::Numbers(numbers.like(rows.iter().map(|&row| numbers.get(row))))
+            }
             Self::Text(text) => Self::Text(text.take(rows)),
         }
     }
@@ -63,7 +65,11 @@ impl Cells {
 /// The shortest text that reads back as the number, without the digits that a `float32` gains by widening.
 pub fn number_text(number: f64) -> String {
     let narrow = number as f32;
-    if number.fract() != 0.0 && f64::from(narrow) == number { narrow.to_string() } else { number.to_string() }
+    if number.fract() != 0.0 && f64::from(narrow) == number {
+        narrow.to_string()
+    } else {
+        number.to_string()
+    }
 }
 
 /// NaN stands for a missing value.
@@ -85,12 +91,19 @@ impl Numbers {
     pub fn len(&self) -> usize {
         match self {
             Self::Exact(values) => values.len(),
-            Self::Rounded(blocks) => blocks.last().map_or(0, |last| (blocks.len() - 1) * BLOCK + last.len()),
+            Self::Rounded(blocks) => blocks
+                .last()
+                .map_or(0, |last| (blocks.len() - 1) * BLOCK + last.len()),
         }
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.len() * if let Self::Exact(_) = self { size_of::<f64>() } else { size_of::<f32>() }
+        self.len()
+            * if let Self::Exact(_) = self {
+                size_of::<f64>()
+            } else {
+                size_of::<f32>()
+            }
     }
 
     /// The value in this row.
@@ -108,7 +121,10 @@ impl Numbers {
             Self::Exact(values) => (values, &[]),
             Self::Rounded(blocks) => (&[], blocks),
         };
-        exact.iter().copied().chain(blocks.iter().flatten().map(|&value| value.into()))
+        exact
+            .iter()
+            .copied()
+            .chain(blocks.iter().flatten().map(|&value| value.into()))
     }
 
     pub(crate) fn append(&mut self, mut values: &[f64]) {
@@ -116,7 +132,9 @@ impl Numbers {
             Self::Exact(exact) => exact.extend_from_slice(values),
             // Going through all of them lets the compiler use vectors.
             Self::Rounded(_)
-                if values.iter().fold(false, |any, value| any | (value.abs() >= ROUNDED_BELOW)) =>
+                if values
+                    .iter()
+                    .fold(false, |any, value| any | (value.abs() >= ROUNDED_BELOW)) =>
             {
                 *self = Self::Exact(self.iter().chain(values.iter().copied()).collect())
             }
@@ -124,7 +142,8 @@ impl Numbers {
                 while !values.is_empty() {
                     match blocks.last_mut() {
                         Some(last) if last.len() < BLOCK => {
-                            let (now, later) = values.split_at(values.len().min(BLOCK - last.len()));
+                            let (now, later) =
+                                values.split_at(values.len().min(BLOCK - last.len()));
                             last.extend(now.iter().map(|&value| value as f32));
                             values = later;
                         }
@@ -146,7 +165,9 @@ impl Numbers {
 
     /// Other values, stored as these are.
     pub fn like(&self, mut values: impl Iterator<Item = f64>) -> Self {
-        let Self::Rounded(_) = self else { return Self::Exact(values.collect()) };
+        let Self::Rounded(_) = self else {
+            return Self::Exact(values.collect());
+        };
         let mut numbers = Self::Rounded(Vec::new());
         while let block @ [_, ..] = &Vec::from_iter(values.by_ref().take(BLOCK))[..] {
             numbers.append(block);
@@ -170,16 +191,27 @@ impl Text {
         let ids = rows.iter().map(|&row| self.ids[row]);
         let stray = self.stray.clone();
         if rows.len() >= self.words.len() / MAX_SHARED_WORDS_PER_ROW {
-            return Self { ids: ids.collect(), words: Rc::clone(&self.words), stray };
+            return Self {
+                ids: ids.collect(),
+                words: Rc::clone(&self.words),
+                stray,
+            };
         }
-        Self { stray, ..ids.map(|id| &self.words[id as usize]).collect() }
+        Self {
+            stray,
+            ..ids.map(|id| &self.words[id as usize]).collect()
+        }
     }
 
     /// Two words that may well be one, typed in two ways: with the row of the second.
     pub fn near_twins(&self) -> Option<(&str, &str, usize)> {
         let mut seen = HashMap::new();
         self.used().find_map(|(_, row, word)| {
-            let plain = word.nfkc().collect::<String>().trim_end_matches('.').to_uppercase();
+            let plain = word
+                .nfkc()
+                .collect::<String>()
+                .trim_end_matches('.')
+                .to_uppercase();
             seen.insert(plain, word).map(|first| (first, word, row))
         })
     }
@@ -189,7 +221,8 @@ impl Text {
         let mut seen = vec![false; self.words.len()];
         self.ids.iter().enumerate().filter_map(move |(row, &id)| {
             let id = id as usize;
-            (id != 0 && !std::mem::replace(&mut seen[id], true)).then(|| (id, row, &*self.words[id]))
+            (id != 0 && !std::mem::replace(&mut seen[id], true))
+                .then(|| (id, row, &*self.words[id]))
         })
     }
 }
@@ -197,7 +230,9 @@ impl Text {
 impl<S: AsRef<str>> FromIterator<S> for Text {
     fn from_iter<I: IntoIterator<Item = S>>(cells: I) -> Self {
         let mut text = TextBuilder::default();
-        cells.into_iter().for_each(|cell| text.push(cell.as_ref()));
+        for cell in cells {
+            text.push(cell.as_ref());
+        }
         text.finish()
     }
 }
@@ -242,16 +277,23 @@ impl TextBuilder {
 
     pub fn finish(self) -> Text {
         let mut words = vec![Rc::from(""); self.known.len() + 1];
-        self.known.into_iter().for_each(|(word, id)| words[id as usize] = word);
-        Text { ids: self.ids, words: words.into(), stray: None }
+        for (word, id) in self.known {
+            words[id as usize] = word;
+        }
+        Text {
+            ids: self.ids,
+            words: words.into(),
+            stray: None,
+        }
     }
 }
 
 /// With each accent joined to its letter, as most systems store text and macOS often does not.
 pub fn composed(text: &str) -> Cow<'_, str> {
-    match text.is_ascii() || is_nfc_quick(text.chars()) == IsNormalized::Yes {
-        true => text.into(),
-        false => text.nfc().collect::<String>().into(),
+    if text.is_ascii() || is_nfc_quick(text.chars()) == IsNormalized::Yes {
+        text.into()
+    } else {
+        text.nfc().collect::<String>().into()
     }
 }
 
@@ -277,7 +319,10 @@ impl RowNumbers {
 
     /// The line of the row at this index.
     pub fn get(&self, row: usize) -> u32 {
-        let (index, number) = self.jumps[self.jumps.partition_point(|&(index, _)| index as usize <= row) - 1];
+        let (index, number) = self.jumps[self
+            .jumps
+            .partition_point(|&(index, _)| index as usize <= row)
+            - 1];
         number + (row as u32 - index)
     }
 
@@ -285,7 +330,8 @@ impl RowNumbers {
         if self.next != Some(number) {
             Rc::make_mut(&mut self.jumps).push((self.len as u32, number));
         }
-        (self.len, self.next) = (self.len + 1, number.checked_add(1));
+        self.len += 1;
+        self.next = number.checked_add(1);
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -296,7 +342,9 @@ impl RowNumbers {
 impl FromIterator<u32> for RowNumbers {
     fn from_iter<I: IntoIterator<Item = u32>>(numbers: I) -> Self {
         let mut rows = Self::default();
-        numbers.into_iter().for_each(|number| rows.push(number));
+        for number in numbers {
+            rows.push(number);
+        }
         rows
     }
 }

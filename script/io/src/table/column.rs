@@ -34,7 +34,11 @@ enum Home {
 
 impl Column {
     pub(crate) fn new(name: impl Into<Rc<str>>, cells: Cells) -> Rc<Self> {
-        Rc::new(Self { name: name.into(), shared_name: OnceCell::new(), home: RefCell::new(Home::Own(Rc::new(cells))) })
+        Rc::new(Self {
+            name: name.into(),
+            shared_name: OnceCell::new(),
+            home: RefCell::new(Home::Own(Rc::new(cells))),
+        })
     }
 
     /// The name in the caller's own reference-counted string type. It is converted once and then
@@ -51,7 +55,9 @@ impl Column {
             Home::Own(cells) => return Ok(Rc::clone(cells)),
             Home::Tensor(tensor, index) => {
                 let values = tensor.index(1, *index as isize)?.to_vec::<f32>()?;
-                Rc::new(Cells::Numbers(Numbers::Rounded(values.chunks(BLOCK).map(Vec::from).collect())))
+                Rc::new(Cells::Numbers(Numbers::Rounded(
+                    values.chunks(BLOCK).map(Vec::from).collect(),
+                )))
             }
             Home::Moving => {
                 return Err(errors::argument(format!(
@@ -81,24 +87,33 @@ pub(super) fn common_tensor(columns: &[Rc<Column>]) -> Option<Tensor> {
 
 /// `float32` of shape `[rows, columns]`, from columns of numbers. Rounded ones move into it block by block.
 pub(super) fn matrix(engine: &Engine, columns: &[Rc<Column>], rows: usize) -> Result<Tensor> {
-    let mut sources = columns.iter().map(|column| column.cells()).collect::<Result<Vec<_>>>()?;
+    let mut sources = columns
+        .iter()
+        .map(|column| column.cells())
+        .collect::<Result<Vec<_>>>()?;
     // A power of two, so that a tile lies within a block.
-    let tile_rows = (TILE_CELLS / columns.len().max(1)).next_power_of_two().min(BLOCK);
-    let (mut tile, mut taken, mut next_row) = (Vec::new(), 0, 0usize);
+    let tile_rows = (TILE_CELLS / columns.len().max(1))
+        .next_power_of_two()
+        .min(BLOCK);
+    let mut tile = Vec::new();
+    let mut taken = 0;
+    let mut next_row = 0usize;
     let tensor = engine.tensor_from_chunks([rows, columns.len()], DType::F32, |mut chunk| {
         while !chunk.is_empty() {
             if taken == tile.as_flattened().len() {
                 let tile_range = next_row..rows.min(next_row + tile_rows);
-                (taken, next_row) = (0, tile_range.end);
+                taken = 0;
+                next_row = tile_range.end;
                 fill_tile(&mut tile, &sources, tile_range);
                 if next_row.is_multiple_of(BLOCK) {
-                    columns
-                        .iter()
-                        .zip(&mut sources)
-                        .for_each(|(column, cells)| let_go(column, cells, next_row / BLOCK - 1));
+                    for (column, cells) in columns.iter().zip(&mut sources) {
+                        let_go(column, cells, next_row / BLOCK - 1);
+                    }
                 }
             }
-            taken += chunk.write(&tile.as_flattened()[taken..]).unwrap_or_default();
+            taken += chunk
+                .write(&tile.as_flattened()[taken..])
+                .unwrap_or_default();
         }
         Ok(())
     })?;
@@ -115,17 +130,20 @@ pub(super) fn matrix(engine: &Engine, columns: &[Rc<Column>], rows: usize) -> Re
 fn fill_tile(tile: &mut Vec<[u8; 4]>, sources: &[Rc<Cells>], rows: Range<usize>) {
     tile.resize(rows.len() * sources.len(), [0; 4]);
     for (index, cells) in sources.iter().enumerate() {
-        let places = tile.chunks_exact_mut(sources.len()).map(|row| &mut row[index]);
+        let places = tile
+            .chunks_exact_mut(sources.len())
+            .map(|row| &mut row[index]);
         match &**cells {
             Cells::Numbers(Numbers::Rounded(blocks)) => {
-                places
-                    .zip(&blocks[rows.start / BLOCK][rows.start % BLOCK..])
-                    .for_each(|(place, value)| *place = value.to_le_bytes());
+                for (place, value) in places.zip(&blocks[rows.start / BLOCK][rows.start % BLOCK..])
+                {
+                    *place = value.to_le_bytes();
+                }
             }
             Cells::Numbers(Numbers::Exact(values)) => {
-                places
-                    .zip(&values[rows.start..])
-                    .for_each(|(place, &value)| *place = (value as f32).to_le_bytes());
+                for (place, &value) in places.zip(&values[rows.start..]) {
+                    *place = (value as f32).to_le_bytes();
+                }
             }
             Cells::Text(_) => unreachable!("the table has checked that every column is numbers"),
         }

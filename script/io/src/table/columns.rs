@@ -7,12 +7,12 @@ use std::cell::OnceCell;
 use std::ops::Deref;
 use std::rc::Rc;
 
-use nnscript_core::{Result};
+use nnscript_core::Result;
 use rpds::{HashTrieMap, RedBlackTreeMap};
 
 use super::{Cells, Column, composed};
-use crate::names;
 use crate::errors;
+use crate::names;
 
 /// A lookup in the trees misses the cache about as often as scanning this many columns does.
 const COLUMNS_SCANNED_PER_LOOKUP: usize = 8;
@@ -97,14 +97,22 @@ impl Columns {
 
     /// Whether going through all the columns once is cheaper than looking up `count` of them in the trees.
     pub(super) fn is_worth_scanning_for(&self, count: usize) -> bool {
-        let len = self.trees.get().map_or_else(|| self.len(), |trees| trees.by_key.size());
+        let len = self
+            .trees
+            .get()
+            .map_or_else(|| self.len(), |trees| trees.by_key.size());
         count > len / COLUMNS_SCANNED_PER_LOOKUP
     }
 
     /// Puts `column` in the place of the first one that has exactly its name, or else at the end.
     pub(super) fn put(&mut self, column: Rc<Column>) {
         let trees = self.trees_mut();
-        match trees.names.alike(&column.name).iter().find(|(_, spelling)| **spelling == *column.name) {
+        match trees
+            .names
+            .alike(&column.name)
+            .iter()
+            .find(|(_, spelling)| **spelling == *column.name)
+        {
             Some(&(key, _)) => trees.by_key.insert_mut(key, column),
             None => trees.push(column),
         }
@@ -114,7 +122,9 @@ impl Columns {
     pub(super) fn remove(&mut self, column: &Rc<Column>) {
         let Trees { by_key, names } = self.trees_mut();
         let name = folded(&column.name);
-        let Some(alike) = names.spellings.get_mut(&name) else { return };
+        let Some(alike) = names.spellings.get_mut(&name) else {
+            return;
+        };
         alike.retain(|(key, _)| {
             let is_other = !Rc::ptr_eq(&by_key[key], column);
             if !is_other {
@@ -129,7 +139,9 @@ impl Columns {
 
     /// Columns of the same names, with the cells that `change` makes of theirs.
     pub(super) fn map_cells(&self, change: impl Fn(&Cells) -> Cells) -> Result<Self> {
-        self.iter().map(|column| Ok(Column::new(column.name.clone(), change(&*column.cells()?)))).collect()
+        self.iter()
+            .map(|column| Ok(Column::new(column.name.clone(), change(&*column.cells()?))))
+            .collect()
     }
 
     fn trees(&self) -> &Trees {
@@ -145,7 +157,9 @@ impl Columns {
     fn trees_mut(&mut self) -> &mut Trees {
         self.trees();
         self.list = Rc::default();
-        Rc::make_mut(&mut self.trees).get_mut().expect("they have just been made")
+        Rc::make_mut(&mut self.trees)
+            .get_mut()
+            .expect("they have just been made")
     }
 }
 
@@ -153,12 +167,16 @@ impl Deref for Columns {
     type Target = [Rc<Column>];
 
     fn deref(&self) -> &[Rc<Column>] {
-        self.list.get_or_init(|| self.trees().by_key.values().cloned().collect())
+        self.list
+            .get_or_init(|| self.trees().by_key.values().cloned().collect())
     }
 }
 
 impl FromIterator<Rc<Column>> for Columns {
     fn from_iter<I: IntoIterator<Item = Rc<Column>>>(columns: I) -> Self {
-        Self { list: Rc::new(Vec::from_iter(columns).into()), trees: Rc::default() }
+        Self {
+            list: Rc::new(Vec::from_iter(columns).into()),
+            trees: Rc::default(),
+        }
     }
 }

@@ -1,12 +1,12 @@
 //! Dates and times in their usual spellings, as days. An order of day and month is never guessed.
 
-use nnscript_core::{Error, Result};
 use chrono::format::{Item, Parsed, StrftimeItems};
 use chrono::{Datelike, FixedOffset, NaiveDate, NaiveDateTime, NaiveTime};
+use nnscript_core::{Error, Result};
 
 use super::{Cells, Column, Numbers, Table, Text};
-use crate::names;
 use crate::errors;
+use crate::names;
 
 const SECONDS_A_DAY: f64 = 86_400.0;
 
@@ -63,14 +63,21 @@ pub fn parse(table: &Table, column: &Column, options: &Options) -> Result<Number
     let text = match &*cells {
         Cells::Text(text) => text,
         // Such as 20240131.
-        Cells::Numbers(_) => &(0..cells.len()).map(|row| cells.text(row).unwrap_or_default()).collect(),
+        Cells::Numbers(_) => &(0..cells.len())
+            .map(|row| cells.text(row).unwrap_or_default())
+            .collect(),
     };
     let complaint = |row, word, what: &str| {
-        errors::file(format!("{}: {} {what}", table.place(row, column), names::quoted(word)))
+        errors::file(format!(
+            "{}: {} {what}",
+            table.place(row, column),
+            names::quoted(word)
+        ))
     };
     let mut days = vec![f64::NAN; text.words.len()];
-    let mut keep =
-        |id: usize, moment: NaiveDateTime| days[id] = (moment - origin).as_seconds_f64() / SECONDS_A_DAY;
+    let mut keep = |id: usize, moment: NaiveDateTime| {
+        days[id] = (moment - origin).as_seconds_f64() / SECONDS_A_DAY
+    };
     match &options.format {
         Some(format) if StrftimeItems::new(format).any(|item| item == Item::Error) => {
             return Err(errors::argument(format!("{format:?} is not a date format"))
@@ -81,14 +88,20 @@ pub fn parse(table: &Table, column: &Column, options: &Options) -> Result<Number
                 keep(
                     id,
                     formatted(word, format).ok_or_else(|| {
-                        complaint(row, word, &format!("is not a date in the format {format:?}"))
+                        complaint(
+                            row,
+                            word,
+                            &format!("is not a date in the format {format:?}"),
+                        )
                     })?,
                 );
             }
         }
         None => unformatted(text, options.day_first, complaint, keep)?,
     }
-    Ok(Numbers::Exact(text.ids.iter().map(|&id| days[id as usize]).collect()))
+    Ok(Numbers::Exact(
+        text.ids.iter().map(|&id| days[id as usize]).collect(),
+    ))
 }
 
 /// Finds the one order in which every word is a date.
@@ -99,7 +112,10 @@ fn unformatted<'a>(
     mut keep: impl FnMut(usize, NaiveDateTime),
 ) -> Result<()> {
     let mut orders = day_first.map_or(vec![0, 1, 2], |day_first| vec![usize::from(!day_first)]);
-    let words: Vec<_> = text.used().map(|(id, row, word)| (id, row, word, readings(word))).collect();
+    let words: Vec<_> = text
+        .used()
+        .map(|(id, row, word)| (id, row, word, readings(word)))
+        .collect();
     for &(_, row, word, readings) in &words {
         orders.retain(|&order| readings[order].is_some());
         if !orders.is_empty() {
@@ -116,7 +132,9 @@ fn unformatted<'a>(
     }
     for (id, row, word, readings) in words {
         let mut moments = orders.iter().filter_map(|&order| readings[order]);
-        let Some(moment) = moments.next() else { continue };
+        let Some(moment) = moments.next() else {
+            continue;
+        };
         if let Some(other) = moments.find(|other| *other != moment) {
             return Err(complaint(row, word, &format!("could be {} or {}, and no other row tells", moment.date(), other.date()))
                 .with_help("pass #{ day_first: true } or #{ day_first: false }, or a format such as #{ format: \"%y/%m/%d\" }"));
@@ -178,5 +196,8 @@ fn formatted(text: &str, format: &str) -> Option<NaiveDateTime> {
         let _ = parsed.set_minute(0);
     }
     let offset = parsed.offset().unwrap_or(0);
-    parsed.to_naive_datetime_with_offset(offset).ok()?.checked_sub_offset(FixedOffset::east_opt(offset)?)
+    parsed
+        .to_naive_datetime_with_offset(offset)
+        .ok()?
+        .checked_sub_offset(FixedOffset::east_opt(offset)?)
 }

@@ -15,8 +15,8 @@ pub(crate) use self::cells::{Stray, TextBuilder};
 pub use self::column::Column;
 pub use self::columns::Columns;
 pub(crate) use self::columns::NameIndex;
-use crate::names;
 use crate::errors;
+use crate::names;
 
 /// Named columns of one length. A clone shares them.
 #[derive(Clone)]
@@ -32,12 +32,17 @@ pub struct Table {
 impl Table {
     /// A table that no file is behind, with no columns yet.
     pub fn blank(rows: usize) -> Self {
-        Self { file: "the table".into(), columns: Columns::default(), rows: (1..=rows as u32).collect() }
+        Self {
+            file: "the table".into(),
+            columns: Columns::default(),
+            rows: (1..=rows as u32).collect(),
+        }
     }
 
     /// A column for this table.
     pub fn new_column(&self, name: &str, cells: Cells) -> Result<Rc<Column>> {
-        let (given, rows) = (cells.len(), self.rows.len());
+        let given = cells.len();
+        let rows = self.rows.len();
         if given != rows {
             return Err(errors::shape(format!(
                 "column {name:?} has {given} values, but the table has {rows} rows"
@@ -56,14 +61,25 @@ impl Table {
 
     /// Where a cell is, for a message.
     pub fn place(&self, row: usize, column: &Column) -> String {
-        format!("{}, row {}, column {}", self.file, self.rows.get(row), names::quoted(&column.name))
+        format!(
+            "{}, row {}, column {}",
+            self.file,
+            self.rows.get(row),
+            names::quoted(&column.name)
+        )
     }
 
     /// The column and its cells, unless they look like numbers with a mistake among them.
     pub fn sound_column(&self, name: &str) -> Result<(&Rc<Column>, Rc<Cells>)> {
         let column = self.column(name)?;
         let cells = column.cells()?;
-        if let Cells::Text(Text { stray: Some(Stray { is_suspect: true, .. }), .. }) = *cells {
+        if let Cells::Text(Text {
+            stray: Some(Stray {
+                is_suspect: true, ..
+            }),
+            ..
+        }) = *cells
+        {
             self.numbers(column, &cells)?;
         }
         Ok((column, cells))
@@ -73,7 +89,8 @@ impl Table {
     pub fn column(&self, name: &str) -> Result<&Rc<Column>> {
         self.columns.find(name)?.ok_or_else(|| {
             let known = self.columns.iter().map(|column| &*column.name);
-            errors::argument(format!("{} has no column {name:?}", self.file)).with_help(names::suggest(name, known))
+            errors::argument(format!("{} has no column {name:?}", self.file))
+                .with_help(names::suggest(name, known))
         })
     }
 
@@ -82,14 +99,25 @@ impl Table {
         let mut exact = HashMap::new();
         if self.columns.is_worth_scanning_for(names.len()) {
             // Backwards, so that of two columns with one name the first stays.
-            exact.extend(self.columns.iter().rev().map(|column| (&*column.name, column)));
+            exact.extend(
+                self.columns
+                    .iter()
+                    .rev()
+                    .map(|column| (&*column.name, column)),
+            );
         }
         let mut columns = Vec::with_capacity(names.len());
         for name in names.iter().map(AsRef::as_ref) {
-            let column = exact.get(name).copied().map_or_else(|| self.column(name), Ok)?;
+            let column = exact
+                .get(name)
+                .copied()
+                .map_or_else(|| self.column(name), Ok)?;
             columns.push(Rc::clone(column));
         }
-        Ok(Table { columns: Columns::from_iter(columns), ..self.clone() })
+        Ok(Table {
+            columns: Columns::from_iter(columns),
+            ..self.clone()
+        })
     }
 
     /// A table without these columns.
@@ -98,10 +126,15 @@ impl Table {
         let mut table = self.clone();
         if self.columns.is_worth_scanning_for(names.len()) {
             let unwanted: HashSet<_> = unwanted.iter().map(Rc::as_ptr).collect();
-            let kept = self.columns.iter().filter(|column| !unwanted.contains(&Rc::as_ptr(column)));
+            let kept = self
+                .columns
+                .iter()
+                .filter(|column| !unwanted.contains(&Rc::as_ptr(column)));
             table.columns = kept.cloned().collect();
         } else {
-            unwanted.iter().for_each(|column| table.columns.remove(column));
+            for column in unwanted.iter() {
+                table.columns.remove(column);
+            }
         }
         Ok(table)
     }
@@ -110,23 +143,39 @@ impl Table {
     pub fn take(&self, indices: &[usize]) -> Result<Table> {
         let columns = self.columns.map_cells(|cells| cells.take(indices))?;
         let rows = indices.iter().map(|&row| self.rows.get(row)).collect();
-        Ok(Table { file: self.file.clone(), columns, rows })
+        Ok(Table {
+            file: self.file.clone(),
+            columns,
+            rows,
+        })
     }
 
     /// The column's numbers, or the cell that is in the way.
     fn numbers<'a>(&self, column: &Column, cells: &'a Cells) -> Result<&'a Numbers> {
-        let (file, name) = (&self.file, names::quoted(&column.name));
-        let leave_out = format!("leave the column out with drop([{name}]), or number it with encode({name})");
-        let Stray { row, text, is_suspect } = match cells {
+        let file = &self.file;
+        let name = names::quoted(&column.name);
+        let leave_out =
+            format!("leave the column out with drop([{name}]), or number it with encode({name})");
+        let Stray {
+            row,
+            text,
+            is_suspect,
+        } = match cells {
             Cells::Numbers(numbers) => return Ok(numbers),
-            Cells::Text(Text { stray: Some(stray), .. }) => stray,
+            Cells::Text(Text {
+                stray: Some(stray), ..
+            }) => stray,
             Cells::Text(_) => {
-                return Err(errors::argument(format!("{file}, column {name} is text")).with_help(leave_out));
+                return Err(
+                    errors::argument(format!("{file}, column {name} is text")).with_help(leave_out)
+                );
             }
         };
         let quoted = names::quoted(text);
         let help = match is_suspect {
-            false if dates::is_date(text) => format!("turn dates into numbers with parse_dates({name})"),
+            false if dates::is_date(text) => {
+                format!("turn dates into numbers with parse_dates({name})")
+            }
             false => leave_out,
             true => {
                 let is_marked = |c: char| c.is_ascii_digit() || c == ',' || c == '.';
@@ -134,7 +183,8 @@ impl Table {
                 let remedy = if text.starts_with('#') || !text.contains(char::is_numeric) {
                     format!("give read_csv missing: [{quoted}] if it means no value")
                 } else if text.trim_start_matches('-').chars().all(is_marked) {
-                    "mark all decimals alike, and pass decimal: \",\" or \".\" to say how".to_owned()
+                    "mark all decimals alike, and pass decimal: \",\" or \".\" to say how"
+                        .to_owned()
                 } else {
                     "write it plainly, as in -1234.5, with no unit".to_owned()
                 };
@@ -143,29 +193,43 @@ impl Table {
                 )
             }
         };
-        Err(errors::file(format!("{file}, row {row}, column {name}: {quoted} is not a number")).with_help(help))
+        Err(errors::file(format!(
+            "{file}, row {row}, column {name}: {quoted} is not a number"
+        ))
+        .with_help(help))
     }
 
     /// Checks that every column is numbers, and warns of the missing ones.
     fn check_numbers(&self, columns: &[Rc<Column>], warn: impl Fn(&str)) -> Result<()> {
-        let (mut first, mut count) = (None, 0);
+        let mut first = None;
+        let mut count = 0;
         for column in columns {
             let cells = column.cells()?;
             let numbers = self.numbers(column, &cells)?;
             let gaps = numbers.iter().filter(|value| value.is_nan()).count();
             if gaps > 0 && first.is_none() {
-                first = numbers.iter().position(f64::is_nan).map(|row| self.place(row, column));
+                first = numbers
+                    .iter()
+                    .position(f64::is_nan)
+                    .map(|row| self.place(row, column));
             }
             count += gaps;
         }
         if let Some(place) = first {
-            warn(&format!("{place}: a missing value is read as NaN ({count} in all)"));
+            warn(&format!(
+                "{place}: a missing value is read as NaN ({count} in all)"
+            ));
         }
         Ok(())
     }
 
     /// One column of numbers, as `float32`.
-    pub fn vector(&self, engine: &Engine, column: &Rc<Column>, warn: impl Fn(&str)) -> Result<Tensor> {
+    pub fn vector(
+        &self,
+        engine: &Engine,
+        column: &Rc<Column>,
+        warn: impl Fn(&str),
+    ) -> Result<Tensor> {
         self.check_numbers(std::slice::from_ref(column), warn)?;
         let cells = column.cells()?;
         let numbers = self.numbers(column, &cells)?;

@@ -43,7 +43,8 @@ mod tests {
 
     #[test]
     fn contents_and_alignment_survive_growing_and_shrinking_across_every_threshold() {
-        let (mut plain, mut aligned) = (Vec::new(), Vec::new());
+        let mut plain = Vec::new();
+        let mut aligned = Vec::new();
         for value in 0..100_000 {
             plain.push([value; 16]);
             aligned.push(Line(value));
@@ -61,7 +62,11 @@ mod tests {
 
     #[test]
     fn a_block_that_cannot_be_had_is_an_error() {
-        assert!(std::hint::black_box(Vec::<u8>::new()).try_reserve_exact(isize::MAX as usize / 2).is_err());
+        assert!(
+            std::hint::black_box(Vec::<u8>::new())
+                .try_reserve_exact(isize::MAX as usize / 2)
+                .is_err()
+        );
     }
 
     #[test]

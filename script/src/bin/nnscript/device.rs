@@ -21,21 +21,27 @@ impl Device {
             "cpu" => Some(Self::Cpu),
             "auto" => Some(Self::Auto),
             "cuda" => Some(Self::Cuda(0)),
-            _ => text.strip_prefix("cuda:").and_then(|index| index.parse().ok()).map(Self::Cuda),
+            _ => text
+                .strip_prefix("cuda:")
+                .and_then(|index| index.parse().ok())
+                .map(Self::Cuda),
         }
         .ok_or("write cpu, cuda, auto, or cuda:N for the GPU numbered N from 0")
     }
 
     /// An engine on this device. `threads` is for the CPU, and `auto` says what it chose unless `quiet`.
     pub fn open(self, threads: Option<usize>, quiet: bool) -> Result<Engine> {
-        let cpu = || Engine::cpu_with_threads(threads.map_or_else(ThreadPool::all_cores, ThreadPool::new));
+        let cpu = || {
+            Engine::cpu_with_threads(threads.map_or_else(ThreadPool::all_cores, ThreadPool::new))
+        };
         let (engine, choice) = match self {
             Self::Cpu => return Ok(cpu()),
             Self::Cuda(index) => return gpu(job::gpu_index(index)).map(|(engine, _)| engine),
             Self::Auto => match gpu(job::gpu_index(0)) {
-                Ok((engine, name)) => {
-                    (engine, format!("cuda:{} ({})", job::gpu_index(0), name.escape_debug()))
-                }
+                Ok((engine, name)) => (
+                    engine,
+                    format!("cuda:{} ({})", job::gpu_index(0), name.escape_debug()),
+                ),
                 Err(error) => (cpu(), format!("cpu ({})", error.message())),
             },
         };
@@ -53,7 +59,10 @@ fn gpu(index: usize) -> Result<(Engine, String)> {
 
 #[cfg(not(feature = "cuda"))]
 fn gpu(index: usize) -> Result<(Engine, String)> {
-    let message = format!("cannot use cuda:{index}: this nnscript was built without the cuda feature");
-    Err(nnscript_core::Error::new(nnscript_core::ErrorKind::Device, message)
-        .with_help("build or install it with --features cuda, which needs no CUDA toolkit"))
+    let message =
+        format!("cannot use cuda:{index}: this nnscript was built without the cuda feature");
+    Err(
+        nnscript_core::Error::new(nnscript_core::ErrorKind::Device, message)
+            .with_help("build or install it with --features cuda, which needs no CUDA toolkit"),
+    )
 }

@@ -12,6 +12,7 @@ pub fn bytes() -> Option<usize> {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     // It gives zeros on a system that it does not know.
-    let free = (system.total_memory() > 0).then(|| system.available_memory() + system.free_swap())?;
+    let free =
+        (system.total_memory() > 0).then(|| system.available_memory() + system.free_swap())?;
     Some(free.try_into().unwrap_or(usize::MAX))
 }

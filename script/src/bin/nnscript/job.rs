@@ -13,8 +13,12 @@ use nnscript_core::{Engine, Ranks};
 use crate::terminal::tell;
 
 /// Where launchers say how many processes they started: Open MPI's, MVAPICH's, MPICH's and its kin's, and Slurm's.
-const SIZE_VARIABLES: [&str; 4] =
-    ["OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
+const SIZE_VARIABLES: [&str; 4] = [
+    "OMPI_COMM_WORLD_SIZE",
+    "MV2_COMM_WORLD_SIZE",
+    "PMI_SIZE",
+    "SLURM_STEP_NUM_TASKS",
+];
 /// Most errors strike every rank. The others leave rank 0 this long to report it, so that it is shown once.
 const HEAD_START: Duration = Duration::from_secs(2);
 
@@ -47,7 +51,9 @@ pub fn is_first() -> bool {
 /// Joins the job, if a launcher has started several copies of the command.
 pub fn join() -> Result<(), String> {
     let size = |name| Some((name, std::env::var(name).ok()?.parse::<usize>().ok()?));
-    let Some((variable, size @ 2..)) = SIZE_VARIABLES.into_iter().find_map(size) else { return Ok(()) };
+    let Some((variable, size @ 2..)) = SIZE_VARIABLES.into_iter().find_map(size) else {
+        return Ok(());
+    };
     let refusal = |why: &str, help: &str| {
         format!(
             "this is one of {size} processes that were started together, but {why}, so each would do all the work\n\
@@ -124,7 +130,11 @@ pub fn leave(engine: &Engine) -> nnscript_core::Result<()> {
 pub fn gpu_index(first: usize) -> usize {
     // A scheduler that gives each rank a GPU of its own shows it no other.
     let sees_one = std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| !list.contains(','));
-    first.saturating_add(current().filter(|_| !sees_one).map_or(0, |job| job.rank_on_host()))
+    first.saturating_add(
+        current()
+            .filter(|_| !sees_one)
+            .map_or(0, |job| job.rank_on_host()),
+    )
 }
 
 /// This rank's share of the cores that it may use, if it is in a job.

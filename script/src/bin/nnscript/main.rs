@@ -31,9 +31,17 @@ fn main() -> ExitCode {
     let options = options::parse();
     terminal::catch_ctrl_c();
     // The main thread's stack is whatever the system gives it.
-    match std::thread::Builder::new().stack_size(Runner::STACK_BYTES).spawn(|| perform(options)) {
-        Ok(script) => script.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-        Err(error) => fail(EXIT_FAILED, format_args!("cannot start the script's thread: {error}")),
+    match std::thread::Builder::new()
+        .stack_size(Runner::STACK_BYTES)
+        .spawn(|| perform(options))
+    {
+        Ok(script) => script
+            .join()
+            .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+        Err(error) => fail(
+            EXIT_FAILED,
+            format_args!("cannot start the script's thread: {error}"),
+        ),
     }
 }
 
@@ -45,9 +53,13 @@ fn perform(options: Options) -> ExitCode {
     allocator::recycle_on_this_thread();
     let answer = match &options.task {
         Task::Run(script) => return with_runner(&options, |runner| run(runner, script)),
-        Task::Inspect(path) => return with_runner(&options, |runner| status(command::inspect(runner, path))),
+        Task::Inspect(path) => {
+            return with_runner(&options, |runner| status(command::inspect(runner, path)));
+        }
         Task::New(folder) => starter::write(folder),
-        Task::Doc(name) => name.as_deref().map_or_else(|| Ok(manual::contents()), manual::look_up),
+        Task::Doc(name) => name
+            .as_deref()
+            .map_or_else(|| Ok(manual::contents()), manual::look_up),
         Task::Definitions => Ok(manual::definitions()),
         Task::Completions(shell) => {
             let mut text = Vec::new();
@@ -67,7 +79,10 @@ fn with_runner(options: &Options, work: impl FnOnce(&Runner) -> ExitCode) -> Exi
         return fail(EXIT_BAD_USAGE, why);
     }
     let quiet = options.quiet || !job::is_first();
-    let engine = match options.device.open(options.threads.or_else(job::threads), quiet) {
+    let engine = match options
+        .device
+        .open(options.threads.or_else(job::threads), quiet)
+    {
         Ok(engine) => engine,
         Err(error) => return fail(EXIT_FAILED, error),
     };
@@ -76,7 +91,10 @@ fn with_runner(options: &Options, work: impl FnOnce(&Runner) -> ExitCode) -> Exi
     engine.set_memory_limit(options.memory_limit);
     nnscript_core::unstable::device::probe_heap_with(&engine, free_memory::bytes);
     let profile = options.profile.as_ref().filter(|_| job::is_first());
-    let profile = match profile.map(|path| Profile::start(&engine, path)).transpose() {
+    let profile = match profile
+        .map(|path| Profile::start(&engine, path))
+        .transpose()
+    {
         Ok(profile) => profile,
         Err(error) => return fail(EXIT_BAD_USAGE, error),
     };
@@ -112,11 +130,17 @@ fn run(runner: &Runner, script: &Script) -> ExitCode {
                 fail(EXIT_BAD_USAGE, "give a script, or -e with code; see --help")
             }
             Ok(text) => status(runner.run("stdin", &text)),
-            Err(error) => fail(EXIT_BAD_USAGE, format_args!("cannot read a script from stdin: {error}")),
+            Err(error) => fail(
+                EXIT_BAD_USAGE,
+                format_args!("cannot read a script from stdin: {error}"),
+            ),
         },
         Script::Prompt => match repl::run(runner) {
             Ok(()) => ExitCode::SUCCESS,
-            Err(error) => fail(EXIT_FAILED, format_args!("cannot read from the terminal: {error}")),
+            Err(error) => fail(
+                EXIT_FAILED,
+                format_args!("cannot read from the terminal: {error}"),
+            ),
         },
     }
 }
@@ -125,12 +149,16 @@ fn read_stdin() -> io::Result<String> {
     let text = io::read_to_string(io::stdin().take(MAX_PIPED_BYTES + 1))?;
     match text.len() as u64 {
         ..=MAX_PIPED_BYTES => Ok(text),
-        _ => Err(io::Error::other(format!("it has more than {MAX_PIPED_BYTES} bytes"))),
+        _ => Err(io::Error::other(format!(
+            "it has more than {MAX_PIPED_BYTES} bytes"
+        ))),
     }
 }
 
 fn status(outcome: Result<(), nnscript::Error>) -> ExitCode {
-    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    let Err(error) = outcome else {
+        return ExitCode::SUCCESS;
+    };
     let status = match error.cause() {
         Cause::Usage => EXIT_BAD_USAGE,
         Cause::Cancelled => EXIT_INTERRUPTED,
@@ -141,7 +169,9 @@ fn status(outcome: Result<(), nnscript::Error>) -> ExitCode {
 
 fn memory_summary(engine: &Engine) -> String {
     let memory = engine.memory();
-    let resident = process::memory().peak_rss_bytes.map(|bytes| format!(", {} resident", Bytes(bytes)));
+    let resident = process::memory()
+        .peak_rss_bytes
+        .map(|bytes| format!(", {} resident", Bytes(bytes)));
     format!(
         "peak memory: {} in tensors{}; left alive: {} tensors, {}",
         Bytes(memory.peak_bytes),

@@ -46,16 +46,28 @@ pub fn parse() -> Options {
     let mut command = command();
     let mut matches = command.get_matches_mut();
     let is_given = |id: &&str| matches.value_source(id) == Some(ValueSource::CommandLine);
-    let run_option = ["device", "threads", "seed", "memory-limit", "profile"].into_iter().find(is_given);
-    let mut words = matches.remove_many::<String>("words").into_iter().flatten().peekable();
+    let run_option = ["device", "threads", "seed", "memory-limit", "profile"]
+        .into_iter()
+        .find(is_given);
+    let mut words = matches
+        .remove_many::<String>("words")
+        .into_iter()
+        .flatten()
+        .peekable();
     let task = match (matches.remove_subcommand(), matches.remove_one("eval")) {
-        (Some((name, _)), code) if code.is_some() || words.peek().is_some() => {
-            command.error(ErrorKind::ArgumentConflict, format!("{name} cannot go with a script")).exit()
-        }
+        (Some((name, _)), code) if code.is_some() || words.peek().is_some() => command
+            .error(
+                ErrorKind::ArgumentConflict,
+                format!("{name} cannot go with a script"),
+            )
+            .exit(),
         (Some((name, given)), _) => match run_option.filter(|_| name != "inspect") {
-            Some(option) => {
-                command.error(ErrorKind::ArgumentConflict, format!("{name} has no use for --{option}")).exit()
-            }
+            Some(option) => command
+                .error(
+                    ErrorKind::ArgumentConflict,
+                    format!("{name} has no use for --{option}"),
+                )
+                .exit(),
             None => subcommand(&name, given),
         },
         (None, Some(text)) => Task::Run(Script::Text(text)),
@@ -76,7 +88,9 @@ pub fn parse() -> Options {
         task,
         arguments: arguments.collect(),
         device: matches.remove_one("device").unwrap_or_default(),
-        threads: matches.remove_one::<NonZeroUsize>("threads").map(usize::from),
+        threads: matches
+            .remove_one::<NonZeroUsize>("threads")
+            .map(usize::from),
         seed: matches.remove_one("seed").unwrap_or(0),
         memory_limit: matches.remove_one("memory-limit"),
         profile: matches.remove_one("profile"),
@@ -96,8 +110,12 @@ fn subcommand(name: &str, mut given: ArgMatches) -> Task {
 }
 
 pub fn command() -> Command {
-    let path =
-        |name, hint| Arg::new(name).required(true).value_parser(value_parser!(PathBuf)).value_hint(hint);
+    let path = |name, hint| {
+        Arg::new(name)
+            .required(true)
+            .value_parser(value_parser!(PathBuf))
+            .value_hint(hint)
+    };
     let option = |name, value, help| Arg::new(name).long(name).value_name(value).help(help);
     Command::new("nnscript")
         .version(env!("CARGO_PKG_VERSION"))
@@ -137,6 +155,11 @@ Arg::new("quiet")
 }
 
 fn size(text: &str) -> Result<usize, &'static str> {
-    let bytes = text.parse::<ByteSize>().ok().and_then(|size| usize::try_from(size.as_u64()).ok());
-    bytes.filter(|&bytes| bytes > 0).ok_or("write a size above zero, such as 517MB (10^6 bytes each) or 2GiB")
+    let bytes = text
+        .parse::<ByteSize>()
+        .ok()
+        .and_then(|size| usize::try_from(size.as_u64()).ok());
+    bytes
+        .filter(|&bytes| bytes > 0)
+        .ok_or("write a size above zero, such as 517MB (10^6 bytes each) or 2GiB")
 }

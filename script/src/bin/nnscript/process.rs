@@ -11,7 +11,11 @@ pub fn memory() -> ProcessMemory {
     let rss_bytes = memory_stats::memory_stats().map(|stats| stats.physical_mem);
     // The system's high-water mark can lag behind the present.
     let peak_rss_bytes = peak_rss().map(|peak| peak.max(rss_bytes.unwrap_or(0)));
-    ProcessMemory { heap_bytes, rss_bytes, peak_rss_bytes }
+    ProcessMemory {
+        heap_bytes,
+        rss_bytes,
+        peak_rss_bytes,
+    }
 }
 
 // Neither `memory-stats` nor `sysinfo` gives the peak.
@@ -19,7 +23,9 @@ pub fn memory() -> ProcessMemory {
 #[cfg(target_os = "linux")]
 fn peak_rss() -> Option<usize> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    let line = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:"))?;
     Some(line.split_whitespace().next()?.parse::<usize>().ok()? * 1024)
 }
 
@@ -35,13 +41,16 @@ fn peak_rss() -> Option<usize> {
 
 #[cfg(windows)]
 fn peak_rss() -> Option<usize> {
-    use windows_sys::Win32::System::ProcessStatus::{K32GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS};
+    use windows_sys::Win32::System::ProcessStatus::{
+        K32GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS,
+    };
     use windows_sys::Win32::System::Threading::GetCurrentProcess;
 
     let mut counters = PROCESS_MEMORY_COUNTERS::default();
     let size = size_of_val(&counters) as u32;
     // SAFETY: a process may always ask about itself, and the structure has the size that is given.
-    let is_known = unsafe { K32GetProcessMemoryInfo(GetCurrentProcess(), &mut counters, size) } != 0;
+    let is_known =
+        unsafe { K32GetProcessMemoryInfo(GetCurrentProcess(), &mut counters, size) } != 0;
     is_known.then_some(counters.PeakWorkingSetSize)
 }
 

@@ -5,8 +5,10 @@ use std::io::Write;
 use std::path::Path;
 
 const SCRIPT: &str = "train.rhai";
-const FILES: [(&str, &str); 2] =
-    [(SCRIPT, include_str!("starter/train.rhai")), ("penguins.csv", include_str!("starter/penguins.csv"))];
+const FILES: [(&str, &str); 2] = [
+    (SCRIPT, include_str!("starter/train.rhai")),
+    ("penguins.csv", include_str!("starter/penguins.csv")),
+];
 
 /// Writes all the files into `folder` or none, unless that would replace one. Gives what to do next.
 pub fn write(folder: &Path) -> Result<String, String> {
@@ -37,5 +39,7 @@ pub fn write(folder: &Path) -> Result<String, String> {
     }
     let script = folder.join(SCRIPT).display().to_string();
     let quote = if script.contains(' ') { "\"" } else { "" };
-    Ok(format!("Wrote a script and its data. Train with:\n\n    nnscript {quote}{script}{quote}"))
+    Ok(format!(
+        "Wrote a script and its data. Train with:\n\n    nnscript {quote}{script}{quote}"
+    ))
 }

@@ -56,13 +56,17 @@ pub struct Terminal {
 
 impl Terminal {
     pub fn new(quiet: bool) -> Self {
-        Self { quiet, bar: RefCell::default() }
+        Self {
+            quiet,
+            bar: RefCell::default(),
+        }
     }
 
     fn draw_bar(&self, heading: String, [done, all]: [usize; 2], message: String) {
         let mut bar = self.bar.borrow_mut();
         let bar = bar.get_or_insert_with(|| {
-            let style = ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
+            let style =
+                ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
             ProgressBar::new(all as u64).with_style(style.progress_chars("━╸─"))
         });
         bar.update(|state| {
@@ -98,30 +102,52 @@ impl Host for Terminal {
     fn progress(&self, progress: Progress) {
         match progress {
             _ if self.quiet => {}
-            Progress::Training(status) if stderr().is_terminal() => {
-                self.draw_bar(heading(status), [status.step, status.steps], figures(status))
-            }
+            Progress::Training(status) if stderr().is_terminal() => self.draw_bar(
+                heading(status),
+                [status.step, status.steps],
+                figures(status),
+            ),
             Progress::Training(_) => {}
             Progress::EpochEnded(status) => {
                 self.clear_bar();
-                let bar = if stderr().is_terminal() { "━".repeat(20) } else { "-".to_owned() };
-                tell(format_args!("{}  {1}/{1} {bar} {2}", heading(status), status.step, figures(status)));
+                let bar = if stderr().is_terminal() {
+                    "━".repeat(20)
+                } else {
+                    "-".to_owned()
+                };
+                tell(format_args!(
+                    "{}  {1}/{1} {bar} {2}",
+                    heading(status),
+                    status.step,
+                    figures(status)
+                ));
             }
-            Progress::Searching { done, trials, text, .. } if stderr().is_terminal() => {
+            Progress::Searching {
+                done, trials, text, ..
+            } if stderr().is_terminal() => {
                 self.draw_bar("Trial".into(), [done, trials], text.into())
             }
             Progress::Searching { text: "", .. } => {}
-            Progress::Searching { done, trials, text, .. } => {
-                tell(format_args!("Trial {done}/{trials} - {text}"))
-            }
+            Progress::Searching {
+                done, trials, text, ..
+            } => tell(format_args!("Trial {done}/{trials} - {text}")),
             Progress::Notice(text) => {
                 self.clear_bar();
                 tell(text);
             }
             Progress::Stopped => self.clear_bar(),
-            Progress::Done { call, elapsed, logs, .. } => {
+            Progress::Done {
+                call,
+                elapsed,
+                logs,
+                ..
+            } => {
                 self.clear_bar();
-                tell(format_args!("{call} - {}{}", duration(elapsed), scores(logs)));
+                tell(format_args!(
+                    "{call} - {}{}",
+                    duration(elapsed),
+                    scores(logs)
+                ));
             }
             _ => {}
         }
@@ -141,12 +167,20 @@ impl Host for Terminal {
 }
 
 fn heading(Status { epoch, epochs, .. }: Status) -> String {
-    format!("Epoch {epoch:>width$}/{epochs}", width = epochs.to_string().len())
+    format!(
+        "Epoch {epoch:>width$}/{epochs}",
+        width = epochs.to_string().len()
+    )
 }
 
 fn figures(status: Status) -> String {
     let per_step = status.elapsed.div_f64(status.step.max(1) as f64);
-    format!("{} {}/step{}", duration(status.elapsed), duration(per_step), scores(status.logs))
+    format!(
+        "{} {}/step{}",
+        duration(status.elapsed),
+        duration(per_step),
+        scores(status.logs)
+    )
 }
 
 fn scores(logs: &Logs) -> String {

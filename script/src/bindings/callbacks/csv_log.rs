@@ -8,10 +8,10 @@ use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, SeekFrom, Write};
 use std::path::PathBuf;
 
+use nnscript_core::train::{Callback, CallbackState, Event, Progress};
 use nnscript_io::formats::csv::{guarded, unguarded};
 use nnscript_io::formats::{make_parent, unwritable};
 use nnscript_io::table::number_text;
-use nnscript_core::train::{Callback, CallbackState, Event, Progress};
 
 use super::backup::{Entry, FitFiles, LogStart, RecordedLog, crc32};
 use super::shared_logs::read_header;
@@ -32,7 +32,11 @@ pub(in crate::bindings) struct CsvLog {
 }
 
 impl CsvLog {
-    pub(super) fn start<'a>(&'a self, run: &'a Run, backup: Option<&'a RefCell<FitFiles>>) -> Logger<'a> {
+    pub(super) fn start<'a>(
+        &'a self,
+        run: &'a Run,
+        backup: Option<&'a RefCell<FitFiles>>,
+    ) -> Logger<'a> {
         Logger {
             log: self,
             run,
@@ -51,8 +55,12 @@ impl CsvLog {
     }
 
     fn line(&self, cells: impl IntoIterator<Item = String>) -> Result<String> {
-        let mut writer = csv::WriterBuilder::new().delimiter(self.separator).from_writer(Vec::new());
-        writer.write_record(cells).map_err(|error| self.failed(error))?;
+        let mut writer = csv::WriterBuilder::new()
+            .delimiter(self.separator)
+            .from_writer(Vec::new());
+        writer
+            .write_record(cells)
+            .map_err(|error| self.failed(error))?;
         let line = writer.into_inner().map_err(|error| self.failed(error))?;
         Ok(String::from_utf8_lossy(&line).into_owned())
     }
@@ -62,14 +70,23 @@ impl CsvLog {
     }
 
     fn columns_in(&self, header: &[u8]) -> Result<Vec<String>> {
-        let mut reader = csv::ReaderBuilder::new().delimiter(self.separator).from_reader(header);
+        let mut reader = csv::ReaderBuilder::new()
+            .delimiter(self.separator)
+            .from_reader(header);
         let names = reader.headers().map_err(|error| self.failed(error))?;
-        Ok(names.iter().map(|name| unguarded(name).to_owned()).collect())
+        Ok(names
+            .iter()
+            .map(|name| unguarded(name).to_owned())
+            .collect())
     }
 
     /// A pipe or a terminal has no length, and is never read or cut.
     fn length(&self) -> u64 {
-        self.path.metadata().ok().filter(|about| about.is_file()).map_or(0, |about| about.len())
+        self.path
+            .metadata()
+            .ok()
+            .filter(|about| about.is_file())
+            .map_or(0, |about| about.len())
     }
 
     fn header(&self) -> Result<Vec<u8>> {
@@ -103,7 +120,10 @@ impl CsvLog {
 
     fn start_at(&self, offset: u64) -> Result<LogStart> {
         let before = self.read(offset.saturating_sub(CHECKED_BYTES), offset)?;
-        Ok(LogStart { offset, checksum: crc32(&before) })
+        Ok(LogStart {
+            offset,
+            checksum: crc32(&before),
+        })
     }
 }
 
@@ -126,7 +146,10 @@ pub(super) struct Logger<'a> {
 
 impl Callback for Logger<'_> {
     fn on(&mut self, event: Event, progress: &mut Progress) -> nnscript_core::Result<()> {
-        if self.backup.is_some_and(|backup| backup.borrow().is_read_only) {
+        if self
+            .backup
+            .is_some_and(|backup| backup.borrow().is_read_only)
+        {
             return Ok(());
         }
         let outcome = match event {
@@ -134,7 +157,12 @@ impl Callback for Logger<'_> {
             Event::BatchBegin => self.open(progress),
             Event::EpochEnd => self.open(progress).and_then(|()| self.write_row(progress)),
             Event::TrainEnd if self.is_in_step => {
-                self.run.backups.borrow_mut().logs.get(&self.log.path).is_in_step = true;
+                self.run
+                    .backups
+                    .borrow_mut()
+                    .logs
+                    .get(&self.log.path)
+                    .is_in_step = true;
                 Ok(())
             }
             _ => Ok(()),
@@ -144,7 +172,10 @@ impl Callback for Logger<'_> {
 
     /// It has no numbers, but the key lets a backup of version 1 give its own.
     fn state(&self) -> Option<CallbackState> {
-        Some(CallbackState::new(format!("CSVLogger to {}", last_part(&self.log.path)), []))
+        Some(CallbackState::new(
+            format!("CSVLogger to {}", last_part(&self.log.path)),
+            [],
+        ))
     }
 
     fn restore(&mut self, state: CallbackState) -> nnscript_core::Result<()> {
@@ -161,7 +192,9 @@ impl Logger<'_> {
             self.key = backup.key(&last_part(&self.log.path));
             self.recorded = backup.recorded.logs.remove(&self.key).unwrap_or_default();
             // What no record has could not be put back, so the log is left alone unless there are epochs to log.
-            if backup.is_resumed && (self.recorded.start.is_none() || self.length_in_version_1.is_some()) {
+            if backup.is_resumed
+                && (self.recorded.start.is_none() || self.length_in_version_1.is_some())
+            {
                 return Ok(());
             }
         }
@@ -173,8 +206,8 @@ impl Logger<'_> {
             return Ok(());
         }
         let log = self.log;
-        let file =
-            make_parent(&log.path).and_then(|()| File::options().create(true).append(true).open(&log.path));
+        let file = make_parent(&log.path)
+            .and_then(|()| File::options().create(true).append(true).open(&log.path));
         let mut file = file.map_err(|error| log.failed(error))?;
         let missing = match self.backup {
             Some(backup) => {
@@ -190,7 +223,8 @@ impl Logger<'_> {
                 String::new()
             }
         };
-        file.write_all(missing.as_bytes()).map_err(|error| log.failed(error))?;
+        file.write_all(missing.as_bytes())
+            .map_err(|error| log.failed(error))?;
         let header = match log.length() {
             // A pipe cannot be read back, but has only what was just written.
             0 => missing.into_bytes(),
@@ -205,7 +239,11 @@ impl Logger<'_> {
     fn end_last_line(&self) -> Result<String> {
         let length = self.log.length();
         let last = self.log.read(length.saturating_sub(1), length)?;
-        Ok(if last.is_empty() || last == b"\n" { String::new() } else { "\n".to_owned() })
+        Ok(if last.is_empty() || last == b"\n" {
+            String::new()
+        } else {
+            "\n".to_owned()
+        })
     }
 
     /// Cuts from the log what it did not have at the backup, and gives what it had but now lacks.
@@ -236,7 +274,10 @@ impl Logger<'_> {
         let start = known_start.unwrap_or(log.length());
         let new_start = log.start_at(start)?;
         if self.recorded.start != Some(new_start) {
-            backup.record.append(&Entry::LogStart { log: self.key.clone(), start: new_start })?;
+            backup.record.append(&Entry::LogStart {
+                log: self.key.clone(),
+                start: new_start,
+            })?;
         }
 
         let rows = std::mem::take(&mut self.recorded.rows);
@@ -250,7 +291,12 @@ impl Logger<'_> {
         let is_in_place = log.read(start, end.min(log.length()))? == wanted.as_bytes();
         let kept = if is_in_place { end } else { start };
         if log.append {
-            shared.set_aside(&log.path, &backup.backup_dir, &header, &log.read(kept, log.length())?)?;
+            shared.set_aside(
+                &log.path,
+                &backup.backup_dir,
+                &header,
+                &log.read(kept, log.length())?,
+            )?;
         }
         log.cut(kept)?;
         let mut missing = self.end_last_line()?;
@@ -264,35 +310,69 @@ impl Logger<'_> {
     fn drop_torn_header(&self, own_header: &str) -> Result<()> {
         let began_log = self.recorded.start.is_some_and(|start| start.offset == 0);
         let header = self.log.header()?;
-        if began_log && header.len() < own_header.len() && own_header.as_bytes().starts_with(&header) {
+        if began_log
+            && header.len() < own_header.len()
+            && own_header.as_bytes().starts_with(&header)
+        {
             self.log.cut(0)?;
         }
         Ok(())
     }
 
     /// Records what the log had when it was `length` bytes long, at the start of `epoch`, in whole rows.
-    fn record_version_1(&self, length: u64, epoch: usize, backup: &mut FitFiles) -> Result<RecordedLog> {
+    fn record_version_1(
+        &self,
+        length: u64,
+        epoch: usize,
+        backup: &mut FitFiles,
+    ) -> Result<RecordedLog> {
         let log = self.log;
         let mut text = log.read(0, length.min(log.length()))?;
-        text.truncate(text.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1));
+        text.truncate(
+            text.iter()
+                .rposition(|&byte| byte == b'\n')
+                .map_or(0, |last| last + 1),
+        );
         if log.append {
             // Where this fit's rows begin is not known, so it goes on as if those before were another's.
             let start = log.start_at(text.len() as u64)?;
-            backup.record.append(&Entry::LogStart { log: self.key.clone(), start })?;
+            backup.record.append(&Entry::LogStart {
+                log: self.key.clone(),
+                start,
+            })?;
             // The rows that follow are this fit's for as long as they go on counting its epochs.
             let tail = String::from_utf8_lossy(&log.read(start.offset, log.length())?).into_owned();
-            let is_own =
-                |(row, epoch): &(&str, usize)| row.starts_with(&format!("{epoch}{}", log.separator as char));
-            let cancelled_rows =
-                tail.split_inclusive('\n').zip(epoch..).take_while(is_own).map(|(row, _)| row).collect();
-            return Ok(RecordedLog { start: Some(start), cancelled_rows, ..RecordedLog::default() });
+            let is_own = |(row, epoch): &(&str, usize)| {
+                row.starts_with(&format!("{epoch}{}", log.separator as char))
+            };
+            let cancelled_rows = tail
+                .split_inclusive('\n')
+                .zip(epoch..)
+                .take_while(is_own)
+                .map(|(row, _)| row)
+                .collect();
+            return Ok(RecordedLog {
+                start: Some(start),
+                cancelled_rows,
+                ..RecordedLog::default()
+            });
         }
         let header = read_header(&text[..]).map_err(|error| log.failed(error))?;
         let columns = log.columns_in(&header)?;
         let rows = String::from_utf8_lossy(&text[header.len()..]).into_owned();
-        backup.record.append(&Entry::LogColumns { log: self.key.clone(), names: columns.clone() })?;
-        backup.record.append(&Entry::LogRows { log: self.key.clone(), text: rows.clone() })?;
-        Ok(RecordedLog { columns, rows, ..RecordedLog::default() })
+        backup.record.append(&Entry::LogColumns {
+            log: self.key.clone(),
+            names: columns.clone(),
+        })?;
+        backup.record.append(&Entry::LogRows {
+            log: self.key.clone(),
+            text: rows.clone(),
+        })?;
+        Ok(RecordedLog {
+            columns,
+            rows,
+            ..RecordedLog::default()
+        })
     }
 
     fn write_row(&mut self, progress: &Progress) -> Result<()> {
@@ -303,24 +383,38 @@ impl Logger<'_> {
         cells.insert(0, ("epoch", progress.epoch() as f64));
         let names: Vec<String> = cells.iter().map(|&(name, _)| name.to_owned()).collect();
         if !self.columns.is_empty() && self.columns != names {
-            let why = format!("its columns are {:?}, but this fit logs {names:?}", self.columns);
-            return Err(log.failed(why).help("log to another file, or without append"));
+            let why = format!(
+                "its columns are {:?}, but this fit logs {names:?}",
+                self.columns
+            );
+            return Err(log
+                .failed(why)
+                .help("log to another file, or without append"));
         }
         let mut text = log.line(cells.iter().map(|&(_, value)| number_text(value)))?;
 
         if let Some(backup) = self.backup {
             let record = &mut backup.borrow_mut().record;
             if self.recorded.columns != names {
-                record.append(&Entry::LogColumns { log: self.key.clone(), names: names.clone() })?;
+                record.append(&Entry::LogColumns {
+                    log: self.key.clone(),
+                    names: names.clone(),
+                })?;
                 self.recorded.columns.clone_from(&names);
             }
-            record.append(&Entry::LogRows { log: self.key.clone(), text: text.clone() })?;
+            record.append(&Entry::LogRows {
+                log: self.key.clone(),
+                text: text.clone(),
+            })?;
         }
         if self.columns.is_empty() {
             text.insert_str(0, &log.header_line(&names)?);
             self.columns = names;
         }
-        let Some(file) = &mut self.file else { return Ok(()) };
-        file.write_all(text.as_bytes()).map_err(|error| log.failed(error))
+        let Some(file) = &mut self.file else {
+            return Ok(());
+        };
+        file.write_all(text.as_bytes())
+            .map_err(|error| log.failed(error))
     }
 }

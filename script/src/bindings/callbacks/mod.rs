@@ -65,7 +65,10 @@ from_script!(Callback: "a callback", |value| match value.read_lock::<Instance>()
 pub(super) fn functions() -> Vec<Function> {
     vec![
         function(
-            format!("LambdaCallback(#{{ {} }})", HOOKS.map(|(name, _)| name).join(", ")),
+            format!(
+                "LambdaCallback(#{{ {} }})",
+                HOOKS.map(|(name, _)| name).join(", ")
+            ),
             "Closures to call during a fit: `|epoch, logs|`, `|logs|` for the whole training, and `|batch, logs|`.",
             lambda,
         ),
@@ -103,8 +106,11 @@ enum Frequency {
 impl Frequency {
     pub fn of(call: &Call, option: &str) -> Result<Self> {
         let value: Dynamic = call.get(option)?;
-        let is =
-            |word| value.as_immutable_string_ref().is_ok_and(|text| nnscript_io::names::same_name(&text, word));
+        let is = |word| {
+            value
+                .as_immutable_string_ref()
+                .is_ok_and(|text| nnscript_io::names::same_name(&text, word))
+        };
         match value.as_int() {
             Ok(batches @ 1..) => Ok(Self::Batches(batches as u64)),
             _ if is("batch") => Ok(Self::Batches(1)),
@@ -136,13 +142,15 @@ impl Frequency {
 /// backup or checkpoint should outlive it.
 fn is_worth_keeping(model: &Model) -> nnscript_core::Result<bool> {
     let mut is_finite = true;
-    for weight in model.trainable_weights().iter().filter(|weight| weight.spec().dtype == DType::F32) {
+    for weight in model
+        .trainable_weights()
+        .iter()
+        .filter(|weight| weight.spec().dtype == DType::F32)
+    {
         weight.value()?.for_each_chunk(|chunk| {
-            is_finite &= chunk
-                .as_chunks()
-                .0
-                .iter()
-                .fold(true, |all, &bytes| all & f32::from_le_bytes(bytes).is_finite());
+            is_finite &= chunk.as_chunks().0.iter().fold(true, |all, &bytes| {
+                all & f32::from_le_bytes(bytes).is_finite()
+            });
             Ok(())
         })?;
     }
@@ -152,7 +160,11 @@ fn is_worth_keeping(model: &Model) -> nnscript_core::Result<bool> {
 /// Opens a file to go on after its first `kept` bytes.
 fn reopen(path: &Path, kept: u64) -> io::Result<File> {
     nnscript_io::formats::make_parent(path)?;
-    let mut file = File::options().create(true).write(true).truncate(false).open(path)?;
+    let mut file = File::options()
+        .create(true)
+        .write(true)
+        .truncate(false)
+        .open(path)?;
     // A pipe or a terminal has no length, and no place to go to.
     if let length @ 1.. = file.metadata()?.len() {
         file.set_len(kept.min(length))?;
@@ -174,7 +186,10 @@ fn identity(path: &Path) -> PathBuf {
 fn lambda(call: &Call) -> Result<Callback> {
     let mut hooks = Vec::new();
     for (name, event) in HOOKS {
-        hooks.extend(call.get::<Option<FnPtr>>(name)?.map(|closure| (event, closure)));
+        hooks.extend(
+            call.get::<Option<FnPtr>>(name)?
+                .map(|closure| (event, closure)),
+        );
     }
     Ok(Callback::Lambda(hooks))
 }
@@ -193,25 +208,38 @@ impl Callback {
         }
     }
 
-    pub fn attach<'a>(&'a self, options: Fit<'a>, site: Site<'a>, backup: Option<&'a FitBackup>) -> Fit<'a> {
+    pub fn attach<'a>(
+        &'a self,
+        options: Fit<'a>,
+        site: Site<'a>,
+        backup: Option<&'a FitBackup>,
+    ) -> Fit<'a> {
         let relay = &site.run.relay;
         let files = backup.map(|backup| &backup.files);
         match self {
             Self::Lambda(hooks) => hooks.iter().fold(options, |options, (event, closure)| {
-                options.on(*event, move |progress| relay.send(notify(site, closure, *event, progress)))
+                options.on(*event, move |progress| {
+                    relay.send(notify(site, closure, *event, progress))
+                })
             }),
             Self::Monitor(_, monitor) => options.monitor(monitor.clone()),
             Self::Pruning(pruning) => options.callback(pruning.start(site.run)),
-            Self::Log(_) | Self::Board(_) | Self::Checkpoint(_) if !site.run.is_first_rank() => options,
+            Self::Log(_) | Self::Board(_) | Self::Checkpoint(_) if !site.run.is_first_rank() => {
+                options
+            }
             Self::Log(log) => options.callback(log.start(site.run, files)),
             Self::Board(board) => options.callback(board.start(relay, files)),
             Self::Checkpoint(checkpoint) => options.callback(checkpoint.start(site.run, files)),
             // It is the fit's own business, since it keeps the other callbacks' state.
             Self::Backup(_) => options,
-            Self::Schedule(closure) => options.callback(LearningRateScheduler(move |epoch, rate: f64| {
-                let rate = site.invoke(closure, "|epoch, rate|", [size(epoch), rate.into()]);
-                relay.send(rate.and_then(|rate| site.convert(&rate, "what a learning rate schedule gives")))
-            })),
+            Self::Schedule(closure) => {
+                options.callback(LearningRateScheduler(move |epoch, rate: f64| {
+                    let rate = site.invoke(closure, "|epoch, rate|", [size(epoch), rate.into()]);
+                    relay.send(rate.and_then(|rate| {
+                        site.convert(&rate, "what a learning rate schedule gives")
+                    }))
+                }))
+            }
         }
     }
 }

@@ -20,14 +20,29 @@ pub(in crate::bindings) struct Reporter<'a> {
 
 impl<'a> Reporter<'a> {
     pub fn new(run: &'a Run, verbosity: i64) -> Self {
-        Self { run, verbosity, epoch_began: Instant::now(), last_report: None }
+        Self {
+            run,
+            verbosity,
+            epoch_began: Instant::now(),
+            last_report: None,
+        }
     }
 
     fn report(&self, progress: &train::Progress, has_ended: bool) -> nnscript_core::Result<()> {
-        let (epoch, epochs, step, steps) =
-            (progress.epoch(), progress.epochs(), progress.step(), progress.steps());
-        let (elapsed, logs) = (self.epoch_began.elapsed(), &progress.logs()?);
-        let status = Status { epoch: epoch + 1, epochs, step: step + 1, steps, elapsed, logs };
+        let epoch = progress.epoch();
+        let epochs = progress.epochs();
+        let step = progress.step();
+        let steps = progress.steps();
+        let elapsed = self.epoch_began.elapsed();
+        let logs = &progress.logs()?;
+        let status = Status {
+            epoch: epoch + 1,
+            epochs,
+            step: step + 1,
+            steps,
+            elapsed,
+            logs,
+        };
         self.run.host.progress(if has_ended {
             Progress::EpochEnded(status)
         } else {
@@ -43,7 +58,9 @@ impl train::Callback for Reporter<'_> {
             Event::EpochBegin => (self.epoch_began, self.last_report) = (Instant::now(), None),
             Event::BatchEnd
                 if self.verbosity == 1
-                    && self.last_report.is_none_or(|last| last.elapsed() >= REPORT_EVERY) =>
+                    && self
+                        .last_report
+                        .is_none_or(|last| last.elapsed() >= REPORT_EVERY) =>
             {
                 self.last_report = Some(Instant::now());
                 self.report(progress, false)?;
@@ -51,7 +68,11 @@ impl train::Callback for Reporter<'_> {
             Event::EpochEnd if self.verbosity > 0 => self.report(progress, true)?,
             Event::Warning => self.run.warn(progress.message()),
             Event::Notice => {
-                self.run.host.progress(Progress::Notice(&nnscript_io::names::printable(progress.message())))
+                self.run
+                    .host
+                    .progress(Progress::Notice(&nnscript_io::names::printable(
+                        progress.message(),
+                    )))
             }
             _ => {}
         }

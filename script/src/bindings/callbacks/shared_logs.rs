@@ -41,7 +41,10 @@ impl SharedLogs {
                 && let Err(error) = log.put_back(&path, set_aside)
             {
                 let rows = set_aside.display();
-                run.warn(&format!("cannot put the rows in {rows} back into {}: {error}", path.display()));
+                run.warn(&format!(
+                    "cannot put the rows in {rows} back into {}: {error}",
+                    path.display()
+                ));
             }
         }
     }
@@ -49,7 +52,8 @@ impl SharedLogs {
 
 impl SharedLog {
     pub fn claim(&mut self, text: &str) {
-        self.claimed.extend(rows(text.as_bytes()).map(<[u8]>::to_vec));
+        self.claimed
+            .extend(rows(text.as_bytes()).map(<[u8]>::to_vec));
     }
 
     /// Takes over the rows that an attempt which was killed had set aside.
@@ -60,20 +64,32 @@ impl SharedLog {
     }
 
     /// Keeps the rows in `tail`, which is about to be cut from a log with this `header`.
-    pub fn set_aside(&mut self, log: &Path, backup_dir: &Path, header: &[u8], tail: &[u8]) -> Result<()> {
+    pub fn set_aside(
+        &mut self,
+        log: &Path,
+        backup_dir: &Path,
+        header: &[u8],
+        tail: &[u8],
+    ) -> Result<()> {
         let earlier = match &self.set_aside {
             Some(path) => fs::read(path).map_err(|error| unreadable(path, error))?,
             None => Vec::new(),
         };
         let earlier = earlier.strip_prefix(header).unwrap_or_default();
         let known: BTreeSet<&[u8]> = rows(earlier).collect();
-        let new: Vec<&[u8]> =
-            rows(tail).filter(|row| !known.contains(row) && !self.claimed.contains(*row)).collect();
+        let new: Vec<&[u8]> = rows(tail)
+            .filter(|row| !known.contains(row) && !self.claimed.contains(*row))
+            .collect();
         if new.is_empty() {
             return Ok(());
         }
-        let path = self.set_aside.clone().unwrap_or_else(|| set_aside_path(log, backup_dir));
-        write_whole(&path, |file| file.write_all(&[header, earlier, &new.concat()].concat()))?;
+        let path = self
+            .set_aside
+            .clone()
+            .unwrap_or_else(|| set_aside_path(log, backup_dir));
+        write_whole(&path, |file| {
+            file.write_all(&[header, earlier, &new.concat()].concat())
+        })?;
         self.set_aside = Some(path);
         Ok(())
     }
@@ -99,12 +115,16 @@ impl SharedLog {
 }
 
 fn set_aside_path(log: &Path, backup_dir: &Path) -> PathBuf {
-    backup_dir.join(format!("set-aside-{:08x}.csv", crc32(log.as_os_str().as_encoded_bytes())))
+    backup_dir.join(format!(
+        "set-aside-{:08x}.csv",
+        crc32(log.as_os_str().as_encoded_bytes())
+    ))
 }
 
 /// The whole lines of `text`, with their ends. A row has only numbers, so it is one line.
 fn rows(text: &[u8]) -> impl Iterator<Item = &[u8]> {
-    text.split_inclusive(|&byte| byte == b'\n').filter(|row| row.ends_with(b"\n"))
+    text.split_inclusive(|&byte| byte == b'\n')
+        .filter(|row| row.ends_with(b"\n"))
 }
 
 /// A log's first line, or more where a quoted name has a line break in it.

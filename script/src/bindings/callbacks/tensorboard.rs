@@ -7,10 +7,10 @@ use std::io::{self, Seek, Write};
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use nnscript_io::formats::unwritable;
 use crc::{CRC_32_ISCSI, Crc};
 use nnscript_core::Variable;
 use nnscript_core::train::{self, CallbackState, Event, Progress};
+use nnscript_io::formats::unwritable;
 use prost::Message;
 
 use super::backup::{Entry, FitFiles};
@@ -58,7 +58,11 @@ pub(super) struct Writer<'a> {
 }
 
 impl TensorBoard {
-    pub(super) fn start<'a>(&'a self, relay: &'a Relay, backup: Option<&'a RefCell<FitFiles>>) -> Writer<'a> {
+    pub(super) fn start<'a>(
+        &'a self,
+        relay: &'a Relay,
+        backup: Option<&'a RefCell<FitFiles>>,
+    ) -> Writer<'a> {
         Writer {
             options: self,
             relay,
@@ -71,7 +75,10 @@ impl TensorBoard {
 }
 
 fn now() -> f64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_secs_f64()
 }
 
 impl Writer<'_> {
@@ -83,7 +90,10 @@ impl Writer<'_> {
             // An attempt that was killed before its first backup has files too, which this one writes over.
             match backup.recorded.event_files.get(&board) {
                 Some(&began) => self.began = began,
-                None => backup.record.append(&Entry::EventFiles { board, began: self.began })?,
+                None => backup.record.append(&Entry::EventFiles {
+                    board,
+                    began: self.began,
+                })?,
             }
             for run in 0..RUNS.len() {
                 if self.path(run).exists() {
@@ -115,14 +125,20 @@ impl Writer<'_> {
         match event {
             Event::TrainBegin => self.begin(),
             Event::BatchEnd if self.options.frequency.is_due(event, progress) => {
-                let values =
-                    progress.logs()?.iter().map(|(name, value)| scalar("batch", name, value)).collect();
+                let values = progress
+                    .logs()?
+                    .iter()
+                    .map(|(name, value)| scalar("batch", name, value))
+                    .collect();
                 self.write(0, Frequency::batches_done(progress), values)
             }
             Event::EpochEnd => {
-                let (logs, mut runs) = (progress.logs()?, [Vec::new(), Vec::new()]);
+                let logs = progress.logs()?;
+                let mut runs = [Vec::new(), Vec::new()];
                 for (name, value) in logs.iter() {
-                    let (run, name) = name.strip_prefix("val_").map_or((0, name), |name| (1, name));
+                    let (run, name) = name
+                        .strip_prefix("val_")
+                        .map_or((0, name), |name| (1, name));
                     runs[run].push(scalar("epoch", name, value));
                 }
                 if logs.get("learning_rate").is_none() {
@@ -135,7 +151,10 @@ impl Writer<'_> {
                 if progress.epoch().checked_rem(self.options.histogram_every) == Some(0) {
                     runs[0].extend(histograms(&progress.model().weights())?);
                 }
-                let mut runs = runs.into_iter().enumerate().filter(|(_, values)| !values.is_empty());
+                let mut runs = runs
+                    .into_iter()
+                    .enumerate()
+                    .filter(|(_, values)| !values.is_empty());
                 runs.try_for_each(|(run, values)| self.write(run, progress.epoch() as u64, values))
             }
             _ => Ok(()),
@@ -144,18 +163,35 @@ impl Writer<'_> {
 
     fn write(&mut self, run: usize, step: u64, value: Vec<SummaryValue>) -> Result<()> {
         let path = self.path(run);
-        let (slot, length) = (&mut self.files[run], &mut self.lengths[run]);
+        let slot = &mut self.files[run];
+        let length = &mut self.lengths[run];
         let write = || {
             let file = match slot {
                 Some(file) => file,
                 None => slot.insert(reopen(&path, *length)?),
             };
-            let event = LoggedEvent { wall_time: now(), ..LoggedEvent::default() };
+            let event = LoggedEvent {
+                wall_time: now(),
+                ..LoggedEvent::default()
+            };
             if file.stream_position()? == 0 {
-                append(file, &LoggedEvent { file_version: Some("brain.Event:2".into()), ..event.clone() })?;
+                append(
+                    file,
+                    &LoggedEvent {
+                        file_version: Some("brain.Event:2".into()),
+                        ..event.clone()
+                    },
+                )?;
             }
             if !value.is_empty() {
-                append(file, &LoggedEvent { step: step as i64, summary: Some(Summary { value }), ..event })?;
+                append(
+                    file,
+                    &LoggedEvent {
+                        step: step as i64,
+                        summary: Some(Summary { value }),
+                        ..event
+                    },
+                )?;
             }
             file.stream_position().map(|end| *length = end)
         };
@@ -166,7 +202,12 @@ impl Writer<'_> {
 /// Writes a TFRecord: the length and the message, each with its checksum.
 fn append(file: &mut File, event: &LoggedEvent) -> io::Result<()> {
     const CRC: Crc<u32> = Crc::<u32>::new(&CRC_32_ISCSI);
-    let masked = |bytes: &[u8]| CRC.checksum(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes();
+    let masked = |bytes: &[u8]| {
+        CRC.checksum(bytes)
+            .rotate_right(15)
+            .wrapping_add(0xa282_ead8)
+            .to_le_bytes()
+    };
     let message = event.encode_to_vec();
     let length = (message.len() as u64).to_le_bytes();
     file.write_all(&[&length[..], &masked(&length), &message, &masked(&message)].concat())
@@ -178,36 +219,52 @@ fn histograms(weights: &[Variable]) -> Result<Vec<SummaryValue>> {
     for (index, weight) in weights.iter().enumerate() {
         let mut values = weight.value()?.to_f64_vec()?;
         values.retain(|value| value.is_finite());
-        let (Some(min), Some(max)) =
-            (values.iter().copied().reduce(f64::min), values.iter().copied().reduce(f64::max))
-        else {
+        let (Some(min), Some(max)) = (
+            values.iter().copied().reduce(f64::min),
+            values.iter().copied().reduce(f64::max),
+        ) else {
             continue;
         };
         let buckets = if max > min { BUCKETS } else { 1 };
-        let (width, mut bucket) = ((max - min) / buckets as f64, vec![0.0; buckets]);
-        values.iter().for_each(|value| bucket[(((value - min) / width) as usize).min(buckets - 1)] += 1.0);
+        let width = (max - min) / buckets as f64;
+        let mut bucket = vec![0.0; buckets];
+        for value in values.iter() {
+            bucket[(((value - min) / width) as usize).min(buckets - 1)] += 1.0;
+        }
         let histo = Some(Histogram {
             min,
             max,
             num: values.len() as f64,
             sum: values.iter().sum(),
             sum_squares: values.iter().map(|value| value * value).sum(),
-            bucket_limit: (1..=buckets).map(|count| min + width * count as f64).collect(),
+            bucket_limit: (1..=buckets)
+                .map(|count| min + width * count as f64)
+                .collect(),
             bucket,
         });
-        let mut tag = format!("{}/histogram", weight.name().as_deref().unwrap_or("variable"));
+        let mut tag = format!(
+            "{}/histogram",
+            weight.name().as_deref().unwrap_or("variable")
+        );
         // Nested models number their layers apart, so names can repeat.
         if !tags.insert(tag.clone()) {
             tag += &format!("_{index}");
         }
-        histograms.push(SummaryValue { tag, simple_value: None, histo });
+        histograms.push(SummaryValue {
+            tag,
+            simple_value: None,
+            histo,
+        });
     }
     Ok(histograms)
 }
 
 impl train::Callback for Writer<'_> {
     fn on(&mut self, event: Event, progress: &mut Progress) -> nnscript_core::Result<()> {
-        if self.backup.is_some_and(|backup| backup.borrow().is_read_only) {
+        if self
+            .backup
+            .is_some_and(|backup| backup.borrow().is_read_only)
+        {
             return Ok(());
         }
         self.relay.send(self.log(event, progress))
@@ -215,12 +272,16 @@ impl train::Callback for Writer<'_> {
 
     fn state(&self) -> Option<CallbackState> {
         let numbers = [self.began, self.lengths[0], self.lengths[1]].map(|number| number as f64);
-        Some(CallbackState::new(format!("TensorBoard in {}", last_part(&self.options.folder)), numbers))
+        Some(CallbackState::new(
+            format!("TensorBoard in {}", last_part(&self.options.folder)),
+            numbers,
+        ))
     }
 
     fn restore(&mut self, state: CallbackState) -> nnscript_core::Result<()> {
         let [began, train, validation] = state.to_array()?.map(|number| number as u64);
-        (self.began, self.lengths) = (began, [train, validation]);
+        self.began = began;
+        self.lengths = [train, validation];
         Ok(())
     }
 }

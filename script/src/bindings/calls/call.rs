@@ -2,12 +2,12 @@
 
 use std::rc::Rc;
 
-use nnscript_io::names;
 use nnscript_core::{Engine, Tensor};
+use nnscript_io::names;
 use rhai::{Dynamic, EvalAltResult, FnPtr, Map, NativeCallContext};
 
-use super::hints;
 use super::convert::FromScript;
+use super::hints;
 use super::registry::Function;
 use super::types::describe;
 use crate::fault::{Fault, Result};
@@ -26,9 +26,17 @@ impl<'a> Site<'a> {
     }
 
     /// `value` as a `T`, or an error that calls it `what`.
-    pub fn convert<T: FromScript>(self, value: &Dynamic, what: impl std::fmt::Display) -> Result<T> {
+    pub fn convert<T: FromScript>(
+        self,
+        value: &Dynamic,
+        what: impl std::fmt::Display,
+    ) -> Result<T> {
         let converted = T::from_script(value, self.engine())?.ok_or_else(|| {
-            Fault::argument(format!("{what} must be {}, not {}", T::expected(), describe(value)))
+            Fault::argument(format!(
+                "{what} must be {}, not {}",
+                T::expected(),
+                describe(value)
+            ))
         });
         converted?.admitted(self.run)
     }
@@ -44,7 +52,9 @@ impl<'a> Site<'a> {
         // What is allocated from here on is this call's again, not the closure's.
         self.run.set_origin(self.context.call_position());
         result.map(Dynamic::flatten).map_err(|error| match *error {
-            EvalAltResult::ErrorFunctionNotFound(name, _) if name.starts_with(closure.fn_name()) => {
+            EvalAltResult::ErrorFunctionNotFound(name, _)
+                if name.starts_with(closure.fn_name()) =>
+            {
                 Fault::argument("a closure has the wrong number of parameters")
                     .help(format!("write it as {parameters} .."))
             }
@@ -64,29 +74,44 @@ pub(crate) struct Call<'a> {
 
 impl<'a> Call<'a> {
     pub fn new(site: Site<'a>, function: &'a Function, mut positional: Vec<Dynamic>) -> Self {
-        let named = positional.pop_if(|last| last.is_map()).map(Dynamic::cast).unwrap_or_default();
-        Self { site, positional, named, function }
+        let named = positional
+            .pop_if(|last| last.is_map())
+            .map(Dynamic::cast)
+            .unwrap_or_default();
+        Self {
+            site,
+            positional,
+            named,
+            function,
+        }
     }
 
     /// Checks that every argument has a parameter, and every parameter without a default an argument.
     pub fn check(&mut self) -> Result<()> {
-        let (usage, name) = (self.function.parsed(), self.name());
+        let usage = self.function.parsed();
+        let name = self.name();
         if self.positional.len() > usage.positional {
             return Err(self.misuse(format!("too many arguments for {name}")));
         }
         for (key, value) in std::mem::take(&mut self.named) {
-            let Some(index) = usage.parameters.iter().position(|known| names::same_name(&known.name, &key))
+            let Some(index) = usage
+                .parameters
+                .iter()
+                .position(|known| names::same_name(&known.name, &key))
             else {
                 return Err(self.unknown_option(&key));
             };
             let known = &usage.parameters[index].name;
-            if index < self.positional.len() || self.named.insert(known.into(), value.flatten()).is_some() {
+            if index < self.positional.len()
+                || self.named.insert(known.into(), value.flatten()).is_some()
+            {
                 return Err(self.misuse(format!("{name} was given {known} twice")));
             }
         }
         let mut left = usage.parameters.iter().skip(self.positional.len());
-        match left.find(|parameter| parameter.default.is_none() && !self.named.contains_key(&*parameter.name))
-        {
+        match left.find(|parameter| {
+            parameter.default.is_none() && !self.named.contains_key(&*parameter.name)
+        }) {
             Some(missing) => Err(self.misuse(format!("{name} needs {}", missing.name))),
             None => Ok(()),
         }
@@ -98,7 +123,14 @@ impl<'a> Call<'a> {
             return self.misuse(format!("{name}'s option {key} is not implemented"));
         }
         let message = format!("{name} has no option {key}");
-        match names::nearest(key, self.function.parsed().parameters.iter().map(|known| &*known.name)) {
+        match names::nearest(
+            key,
+            self.function
+                .parsed()
+                .parameters
+                .iter()
+                .map(|known| &*known.name),
+        ) {
             Some(nearest) => Fault::argument(message).help(format!("did you mean {nearest}?")),
             None => self.misuse(message),
         }
@@ -120,10 +152,14 @@ impl<'a> Call<'a> {
     /// The argument that the usage calls `name`, or its default.
     pub fn get<T: FromScript>(&self, name: &str) -> Result<T> {
         let parameters = &self.function.parsed().parameters;
-        let index =
-            parameters.iter().position(|known| known.name == name).expect("the usage has this parameter");
+        let index = parameters
+            .iter()
+            .position(|known| known.name == name)
+            .expect("the usage has this parameter");
         let value = self.positional.get(index).or_else(|| self.named.get(name));
-        let value = value.or(parameters[index].default.as_ref()).expect("`check` found nothing missing");
+        let value = value
+            .or(parameters[index].default.as_ref())
+            .expect("`check` found nothing missing");
         let converted = T::from_script(value, self.engine())?.ok_or_else(|| {
             self.misuse(format!(
                 "in {}, {name} must be {}, not {}",

@@ -24,12 +24,19 @@ pub(crate) struct Instance {
 }
 
 pub(crate) fn functions() -> impl Iterator<Item = Function> {
-    unstable::classes().map(|class| function(class.usage(), class.doc, move |call| create(class, call)).raw())
+    unstable::classes()
+        .map(|class| function(class.usage(), class.doc, move |call| create(class, call)).raw())
 }
 
 fn create(class: &'static Class, call: &Call) -> Result<Dynamic> {
-    let positional = call.positional.iter().map(|argument| value(call.site, argument, 0));
-    let made = class.create(positional.collect::<Result<_>>()?, entries(call.site, &call.named, 0)?)?;
+    let positional = call
+        .positional
+        .iter()
+        .map(|argument| value(call.site, argument, 0));
+    let made = class.create(
+        positional.collect::<Result<_>>()?,
+        entries(call.site, &call.named, 0)?,
+    )?;
     Ok((made.downcast().cloned().map(layer))
         .or_else(|| made.downcast::<Optimizer>().cloned().map(Dynamic::from))
         .or_else(|| made.downcast::<Schedule>().cloned().map(Dynamic::from))
@@ -39,7 +46,9 @@ fn create(class: &'static Class, call: &Call) -> Result<Dynamic> {
 
 /// A layer as a script value, which has a model's methods if it is one.
 pub(crate) fn layer(layer: Layer) -> Dynamic {
-    layer.as_model().map_or_else(|| Dynamic::from(layer), Dynamic::from)
+    layer
+        .as_model()
+        .map_or_else(|| Dynamic::from(layer), Dynamic::from)
 }
 
 /// An argument that the engine reads itself, such as an optimizer or its name. Errors call it `name`.
@@ -49,12 +58,16 @@ pub(crate) fn setting<T: Setting>(call: &Call, name: &str, argument: &Dynamic) -
 }
 
 fn entries(site: Site, map: &Map, depth: usize) -> Result<Vec<(String, Value)>> {
-    map.iter().map(|(name, item)| Ok((name.to_string(), value(site, item, depth)?))).collect()
+    map.iter()
+        .map(|(name, item)| Ok((name.to_string(), value(site, item, depth)?)))
+        .collect()
 }
 
 fn value(site: Site, argument: &Dynamic, depth: usize) -> Result<Value> {
     fn object<T: Clone + 'static>(argument: &Dynamic, description: &'static str) -> Option<Value> {
-        argument.read_lock::<T>().map(|object| Value::object(description, object.clone()))
+        argument
+            .read_lock::<T>()
+            .map(|object| Value::object(description, object.clone()))
     }
     if depth > MAX_NESTING {
         return Err(Fault::argument(format!(
@@ -62,27 +75,48 @@ fn value(site: Site, argument: &Dynamic, depth: usize) -> Result<Value> {
         )));
     }
     if let Ok(items) = argument.as_array_ref() {
-        return items.iter().map(|item| value(site, item, depth + 1)).collect::<Result<_>>().map(Value::List);
+        return items
+            .iter()
+            .map(|item| value(site, item, depth + 1))
+            .collect::<Result<_>>()
+            .map(Value::List);
     }
     if let Ok(map) = argument.as_map_ref() {
         return entries(site, &map, depth + 1).map(Value::Map);
     }
     if is_tensor(argument) {
-        return value(site, &nested_arrays(&site.convert::<Tensor>(argument, "it")?)?, depth);
+        return value(
+            site,
+            &nested_arrays(&site.convert::<Tensor>(argument, "it")?)?,
+            depth,
+        );
     }
     Ok((argument.is_unit().then_some(Value::None))
-        .or_else(|| (argument.is_string() || argument.is_char()).then(|| Value::Text(argument.to_string())))
+        .or_else(|| {
+            (argument.is_string() || argument.is_char()).then(|| Value::Text(argument.to_string()))
+        })
         .or_else(|| argument.as_bool().ok().map(Value::Bool))
         .or_else(|| argument.as_int().ok().map(Value::Int))
         .or_else(|| argument.as_float().ok().map(Value::Float))
-        .or_else(|| argument.read_lock::<Instance>().map(|instance| instance.value.clone()))
+        .or_else(|| {
+            argument
+                .read_lock::<Instance>()
+                .map(|instance| instance.value.clone())
+        })
         .or_else(|| object::<Layer>(argument, "a layer"))
         .or_else(|| object::<Model>(argument, "a model"))
         .or_else(|| object::<Optimizer>(argument, "an optimizer"))
         .or_else(|| object::<Schedule>(argument, "a schedule"))
         .or_else(|| object::<Loss>(argument, "a loss"))
         .unwrap_or_else(|| {
-            Value::object(if argument.is_fnptr() { "a closure" } else { "a value of another kind" }, ())
+            Value::object(
+                if argument.is_fnptr() {
+                    "a closure"
+                } else {
+                    "a value of another kind"
+                },
+                (),
+            )
         }))
 }
 

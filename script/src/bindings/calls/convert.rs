@@ -91,7 +91,11 @@ impl<T: FromScript> FromScript for Option<T> {
     }
 
     fn from_script(value: &Dynamic, engine: &Engine) -> Result<Option<Self>> {
-        Ok(if value.is_unit() { Some(None) } else { T::from_script(value, engine)?.map(Some) })
+        Ok(if value.is_unit() {
+            Some(None)
+        } else {
+            T::from_script(value, engine)?.map(Some)
+        })
     }
 
     fn admitted(self, run: &Run) -> Result<Self> {
@@ -105,8 +109,13 @@ impl<T: FromScript> FromScript for Vec<T> {
     }
 
     fn from_script(value: &Dynamic, engine: &Engine) -> Result<Option<Self>> {
-        let Ok(items) = value.as_array_ref() else { return Ok(None) };
-        items.iter().map(|item| T::from_script(item, engine)).collect()
+        let Ok(items) = value.as_array_ref() else {
+            return Ok(None);
+        };
+        items
+            .iter()
+            .map(|item| T::from_script(item, engine))
+            .collect()
     }
 
     fn admitted(self, run: &Run) -> Result<Self> {
@@ -123,9 +132,10 @@ impl<T: FromScript> FromScript for OneOrMore<T> {
     }
 
     fn from_script(value: &Dynamic, engine: &Engine) -> Result<Option<Self>> {
-        Ok(match value.is_array() {
-            true => Vec::from_script(value, engine)?.map(Self),
-            false => T::from_script(value, engine)?.map(|item| Self(vec![item])),
+        Ok(if value.is_array() {
+            Vec::from_script(value, engine)?.map(Self)
+        } else {
+            T::from_script(value, engine)?.map(|item| Self(vec![item]))
         })
     }
 
@@ -143,7 +153,10 @@ from_script!(Sizes: "an array of sizes such as [2, 3]", |value, engine| {
 });
 
 fn number(value: &Dynamic) -> Option<f64> {
-    value.as_float().or_else(|_| value.as_int().map(|integer| integer as f64)).ok()
+    value
+        .as_float()
+        .or_else(|_| value.as_int().map(|integer| integer as f64))
+        .ok()
 }
 
 fn whole<T: TryFrom<INT>>(value: &Dynamic) -> Option<T> {
@@ -162,23 +175,35 @@ fn existing_tensor(value: &Dynamic) -> Result<Option<Tensor>> {
 }
 
 /// A tensor from a number, a tensor, or nested arrays of either.
-pub(crate) fn make_tensor(value: &Dynamic, dtype: Option<DType>, engine: &Engine) -> Result<Tensor> {
+pub(crate) fn make_tensor(
+    value: &Dynamic,
+    dtype: Option<DType>,
+    engine: &Engine,
+) -> Result<Tensor> {
     let mut sizes = Vec::new();
     measure(value, &mut sizes)?;
-    let mut leaves = Leaves { numbers: Vec::new(), dtype: None, tensors: Vec::new() };
+    let mut leaves = Leaves {
+        numbers: Vec::new(),
+        dtype: None,
+        tensors: Vec::new(),
+    };
     leaves.gather(value, &sizes)?;
     let Some(first) = leaves.tensors.first() else {
         let dtype = dtype.or(leaves.dtype).unwrap_or(DType::F32);
         return Ok(engine.tensor_from_fn(sizes, dtype, |position| leaves.numbers[position])?);
     };
     if !leaves.numbers.is_empty() {
-        return Err(Fault::argument("an array that becomes a tensor cannot mix tensors with plain numbers"));
+        return Err(Fault::argument(
+            "an array that becomes a tensor cannot mix tensors with plain numbers",
+        ));
     }
     let joined = if sizes.is_empty() {
         first.clone()
     } else {
         let outer = sizes.iter().map(|&size| size as isize);
-        let shape: Vec<isize> = outer.chain(first.shape().iter().map(|&size| size as isize)).collect();
+        let shape: Vec<isize> = outer
+            .chain(first.shape().iter().map(|&size| size as isize))
+            .collect();
         Tensor::stack(&leaves.tensors, 0)?.reshape(shape)?
     };
     Ok(joined.astype(dtype.unwrap_or(joined.dtype()))?)
@@ -186,7 +211,9 @@ pub(crate) fn make_tensor(value: &Dynamic, dtype: Option<DType>, engine: &Engine
 
 /// Finds the shape from the first item at each depth.
 fn measure(value: &Dynamic, sizes: &mut Vec<usize>) -> Result<()> {
-    let Ok(items) = value.as_array_ref() else { return Ok(()) };
+    let Ok(items) = value.as_array_ref() else {
+        return Ok(());
+    };
     sizes.push(items.len());
     Shape::new(&sizes)?;
     items.first().map_or(Ok(()), |first| measure(first, sizes))
@@ -208,7 +235,10 @@ impl Leaves {
             ))
         };
         if let [size, inner @ ..] = sizes {
-            let items = value.as_array_ref().ok().filter(|items| items.len() == *size);
+            let items = value
+                .as_array_ref()
+                .ok()
+                .filter(|items| items.len() == *size);
             let items = items.ok_or_else(|| ragged(format!("an array of {size}")))?;
             return items.iter().try_for_each(|item| self.gather(item, inner));
         }
@@ -218,8 +248,10 @@ impl Leaves {
             (.., Ok(float)) => (float, DType::F32),
             _ if value.is_array() => return Err(ragged("a number".to_owned())),
             _ => {
-                let foreign = || Fault::argument(format!("a tensor holds numbers, not {}", describe(value)));
-                self.tensors.push(existing_tensor(value)?.ok_or_else(foreign)?);
+                let foreign =
+                    || Fault::argument(format!("a tensor holds numbers, not {}", describe(value)));
+                self.tensors
+                    .push(existing_tensor(value)?.ok_or_else(foreign)?);
                 return Ok(());
             }
         };
@@ -231,7 +263,11 @@ impl Leaves {
 
 /// A count or a size, with `()` for [`OPEN`].
 pub(crate) fn size(size: usize) -> Dynamic {
-    if size == OPEN { Dynamic::UNIT } else { Dynamic::from_int(size as INT) }
+    if size == OPEN {
+        Dynamic::UNIT
+    } else {
+        Dynamic::from_int(size as INT)
+    }
 }
 
 pub(crate) fn shape(shape: Shape) -> Array {
@@ -243,7 +279,10 @@ pub(crate) fn array<T: Clone + 'static>(items: impl IntoIterator<Item = T>) -> A
 }
 
 pub(crate) fn map<K: AsRef<str>>(entries: impl IntoIterator<Item = (K, Dynamic)>) -> Map {
-    entries.into_iter().map(|(key, value)| (key.as_ref().into(), value)).collect()
+    entries
+        .into_iter()
+        .map(|(key, value)| (key.as_ref().into(), value))
+        .collect()
 }
 
 /// One element, as the kind of script value that suits its type.
@@ -259,29 +298,35 @@ pub(crate) fn nested_arrays(tensor: &Tensor) -> Result<Dynamic> {
     fn nest(sizes: &[usize], next: &mut impl FnMut() -> Dynamic) -> Dynamic {
         match sizes {
             [] => next(),
-            [size, inner @ ..] => Dynamic::from_array((0..*size).map(|_| nest(inner, next)).collect()),
+            [size, inner @ ..] => {
+                Dynamic::from_array((0..*size).map(|_| nest(inner, next)).collect())
+            }
         }
     }
     let shape = tensor.shape();
-    if !shape.is_open() && shape.iter().map(|&size| size.max(1)).product::<usize>() > MAX_ARRAY_ELEMENTS {
-        let why = format!("to_array gives at most {MAX_ARRAY_ELEMENTS} elements, and the shape is {shape}");
+    if !shape.is_open()
+        && shape.iter().map(|&size| size.max(1)).product::<usize>() > MAX_ARRAY_ELEMENTS
+    {
+        let why = format!(
+            "to_array gives at most {MAX_ARRAY_ELEMENTS} elements, and the shape is {shape}"
+        );
         return Err(Fault::argument(why).help("take a slice first"));
     }
     let mut values = tensor.to_f64_vec()?.into_iter();
-    Ok(nest(&shape, &mut || element(values.next().unwrap_or_default(), tensor.dtype())))
+    Ok(nest(&shape, &mut || {
+        element(values.next().unwrap_or_default(), tensor.dtype())
+    }))
 }
 
 /// One tensor, or an array of them. An array of tensors must not be mistaken for their stack.
 pub(crate) struct Tensors(pub Vec<Tensor>);
 
 from_script!(Tensors: "a tensor, or an array of tensors", |value, engine| {
-    match value.as_array_ref().is_ok_and(|items| items.iter().any(is_tensor)) {
-        true => Vec::from_script(value, engine)?.map(Tensors),
-        false => Tensor::from_script(value, engine)?.map(|tensor| Tensors(vec![tensor])),
-    }
+    if value.as_array_ref().is_ok_and(|items| items.iter().any(is_tensor)) { Vec::from_script(value, engine)?.map(Tensors) } else { Tensor::from_script(value, engine)?.map(|tensor| Tensors(vec![tensor])) }
 });
 
 /// As in Keras, one tensor is not wrapped in an array.
 pub(crate) fn one_or_array(tensors: Vec<Tensor>) -> Dynamic {
-    <[Tensor; 1]>::try_from(tensors).map_or_else(|several| array(several).into(), |[one]| Dynamic::from(one))
+    <[Tensor; 1]>::try_from(tensors)
+        .map_or_else(|several| array(several).into(), |[one]| Dynamic::from(one))
 }

@@ -26,7 +26,10 @@ enum Receiver {
 
 impl<'a> Natives<'a> {
     pub fn new(run: &'a Rc<Run>) -> Self {
-        Self { run, module: Module::new() }
+        Self {
+            run,
+            module: Module::new(),
+        }
     }
 
     /// Adds a function that takes its arguments by value.
@@ -70,7 +73,12 @@ impl<'a> Natives<'a> {
             // Rhai may use the first argument again, further along a chain.
             let (first, rest) = arguments.split_at_mut(arguments.len().min(1));
             let first = first.iter().map(|value| value.flatten_clone());
-            body(site, first.chain(rest.iter_mut().map(|value| value.take().flatten())).collect())
+            body(
+                site,
+                first
+                    .chain(rest.iter_mut().map(|value| value.take().flatten()))
+                    .collect(),
+            )
         })
     }
 
@@ -80,17 +88,39 @@ impl<'a> Natives<'a> {
         body: impl Fn(Site, &mut [&mut Dynamic]) -> Result<Dynamic> + 'static,
     ) -> RhaiFunc {
         let run = Rc::clone(self.run);
-        let func = Rc::new(move |context: Option<NativeCallContext>, arguments: &mut [&mut Dynamic]| {
-            let context = context.expect("registered with a context");
-            let position = context.call_position();
-            run.set_origin(position);
-            let result = body(Site { run: &run, context: &context }, arguments);
-            run.relay.receive(result).map_err(|fault| run.throw(fault, position))
-        });
-        let (has_context, is_pure, is_volatile) = (true, true, true);
+        let func = Rc::new(
+            move |context: Option<NativeCallContext>, arguments: &mut [&mut Dynamic]| {
+                let context = context.expect("registered with a context");
+                let position = context.call_position();
+                run.set_origin(position);
+                let result = body(
+                    Site {
+                        run: &run,
+                        context: &context,
+                    },
+                    arguments,
+                );
+                run.relay
+                    .receive(result)
+                    .map_err(|fault| run.throw(fault, position))
+            },
+        );
+        let has_context = true;
+        let is_pure = true;
+        let is_volatile = true;
         match receiver {
-            Receiver::Copied => RhaiFunc::Pure { func, has_context, is_pure, is_volatile },
-            Receiver::Lent => RhaiFunc::Method { func, has_context, is_pure, is_volatile },
+            Receiver::Copied => RhaiFunc::Pure {
+                func,
+                has_context,
+                is_pure,
+                is_volatile,
+            },
+            Receiver::Lent => RhaiFunc::Method {
+                func,
+                has_context,
+                is_pure,
+                is_volatile,
+            },
         }
     }
 
@@ -100,8 +130,9 @@ impl<'a> Natives<'a> {
 }
 
 pub(crate) fn ensure_writable(value: &Dynamic) -> Result<()> {
-    match value.is_read_only() {
-        true => Err(Fault::argument("a constant cannot be changed").help("declare it with let")),
-        false => Ok(()),
+    if value.is_read_only() {
+        Err(Fault::argument("a constant cannot be changed").help("declare it with let"))
+    } else {
+        Ok(())
     }
 }

@@ -16,13 +16,13 @@ use super::call::{Call, Site};
 use super::natives::Natives;
 use super::types::{self, describe};
 use super::usage::Usage;
-use super::{hints, classes};
-use crate::rhai_workarounds::{conditions, sorting, views};
-use crate::bindings::tensors::{index, operators};
-use crate::bindings::sections;
+use super::{classes, hints};
 use crate::bindings::data::tables;
+use crate::bindings::sections;
+use crate::bindings::tensors::{index, operators};
 use crate::fault::{Fault, Result};
 use crate::rhai_workarounds::sleep_and_exit;
+use crate::rhai_workarounds::{conditions, sorting, views};
 use crate::runner::Run;
 
 type Text = Cow<'static, str>;
@@ -59,12 +59,18 @@ pub(crate) fn function<T: Clone + 'static>(
 
 impl Function {
     pub fn raw(self) -> Self {
-        Self { is_raw: true, ..self }
+        Self {
+            is_raw: true,
+            ..self
+        }
     }
 
     /// Lets a property of a handle be assigned to.
     pub fn settable(self, setter: Setter) -> Self {
-        Self { setter: Some(setter), ..self }
+        Self {
+            setter: Some(setter),
+            ..self
+        }
     }
 
     pub fn parsed(&self) -> &Usage {
@@ -74,7 +80,8 @@ impl Function {
     /// The `t` and the `take` of `t.take(..)`.
     pub fn receiver_and_name(&self) -> (Option<&str>, &str) {
         let head = self.usage.split('(').next().unwrap_or_default();
-        head.split_once('.').map_or((None, head), |(receiver, name)| (Some(receiver), name))
+        head.split_once('.')
+            .map_or((None, head), |(receiver, name)| (Some(receiver), name))
     }
 
     fn is_property(&self) -> bool {
@@ -82,7 +89,9 @@ impl Function {
     }
 
     fn is_for(&self, type_id: TypeId) -> bool {
-        self.receiver_and_name().0.is_some_and(|receiver| types::receivers(receiver).any(|id| id == type_id))
+        self.receiver_and_name()
+            .0
+            .is_some_and(|receiver| types::receivers(receiver).any(|id| id == type_id))
     }
 
     fn call(&self, site: Site, arguments: Vec<Dynamic>) -> Result<Dynamic> {
@@ -91,7 +100,10 @@ impl Function {
             call.check()?;
         }
         if site.engine().ranks().is_some() && crate::cluster::is_writer(call.name()) {
-            return site.run.on_first_rank(call.name(), || (self.body)(&call)).map(Option::unwrap_or_default);
+            return site
+                .run
+                .on_first_rank(call.name(), || (self.body)(&call))
+                .map(Option::unwrap_or_default);
         }
         (self.body)(&call)
     }
@@ -105,19 +117,30 @@ pub(crate) struct Registry {
 
 impl Registry {
     pub fn new() -> Self {
-        let (mut functions, mut properties) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
-        for function in
-            sections().into_iter().flat_map(|(_, functions)| functions).chain(classes::functions())
+        let mut functions = BTreeMap::<_, Vec<_>>::new();
+        let mut properties = Vec::new();
+        for function in sections()
+            .into_iter()
+            .flat_map(|(_, functions)| functions)
+            .chain(classes::functions())
         {
-            match function.is_property() {
-                true => properties.push(function),
-                false => {
-                    functions.entry(function.receiver_and_name().1.to_owned()).or_default().push(function)
-                }
+            if function.is_property() {
+                properties.push(function)
+            } else {
+                functions
+                    .entry(function.receiver_and_name().1.to_owned())
+                    .or_default()
+                    .push(function)
             }
         }
-        let functions = functions.into_iter().map(|(name, variants)| (name, Rc::new(variants))).collect();
-        Self { functions, properties: Rc::new(properties) }
+        let functions = functions
+            .into_iter()
+            .map(|(name, variants)| (name, Rc::new(variants)))
+            .collect();
+        Self {
+            functions,
+            properties: Rc::new(properties),
+        }
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -130,9 +153,19 @@ impl Registry {
 
     /// How a function or a property of this name is written.
     pub fn usage(&self, name: &str) -> Option<String> {
-        let properties = self.properties.iter().filter(|property| property.receiver_and_name().1 == name);
-        let functions = self.functions.get(name).into_iter().flat_map(|variants| variants.iter());
-        let usages: Vec<&str> = functions.chain(properties).map(|function| &*function.usage).collect();
+        let properties = self
+            .properties
+            .iter()
+            .filter(|property| property.receiver_and_name().1 == name);
+        let functions = self
+            .functions
+            .get(name)
+            .into_iter()
+            .flat_map(|variants| variants.iter());
+        let usages: Vec<&str> = functions
+            .chain(properties)
+            .map(|function| &*function.usage)
+            .collect();
         (!usages.is_empty()).then(|| format!("the usage is {}", usages.join(" or ")))
     }
 
@@ -141,9 +174,12 @@ impl Registry {
         let mut namespaces = BTreeMap::<&str, Natives>::new();
         for (name, variants) in &self.functions {
             let (natives, name) = match name.split_once("::") {
-                Some((namespace, name)) => {
-                    (namespaces.entry(namespace).or_insert_with(|| Natives::new(run)), name)
-                }
+                Some((namespace, name)) => (
+                    namespaces
+                        .entry(namespace)
+                        .or_insert_with(|| Natives::new(run)),
+                    name,
+                ),
                 None => (&mut global, name.as_str()),
             };
             let variants = Rc::clone(variants);
@@ -170,7 +206,8 @@ impl Registry {
                         &[type_id, TypeId::of::<Dynamic>()],
                         move |site, mut this| {
                             let value = this.remove(1);
-                            setter(&Call::new(site, &properties[index], this), &value).map(Dynamic::from)
+                            setter(&Call::new(site, &properties[index], this), &value)
+                                .map(Dynamic::from)
                         },
                     );
                 }
@@ -194,23 +231,37 @@ impl Registry {
     /// The error for reading a property that `value` lacks.
     pub fn no_property(&self, value: &Dynamic, name: &str) -> Fault {
         let fault = Fault::argument(format!("{} has no property {name}", describe(value)));
-        let known = self.properties.iter().filter(|property| property.is_for(value.type_id()));
+        let known = self
+            .properties
+            .iter()
+            .filter(|property| property.is_for(value.type_id()));
         match self.usage(name) {
             Some(usage) => fault.help(usage),
-            None => fault.help(names::suggest(name, known.map(|property| property.receiver_and_name().1))),
+            None => fault.help(names::suggest(
+                name,
+                known.map(|property| property.receiver_and_name().1),
+            )),
         }
     }
 }
 
 /// The method for the first argument's type, or else the function that takes anything.
 fn choose<'a>(variants: &'a [Function], arguments: &[Dynamic]) -> Result<&'a Function> {
-    let method =
-        arguments.first().and_then(|first| variants.iter().find(|method| method.is_for(first.type_id())));
-    let general =
-        || variants.iter().find(|function| matches!(function.receiver_and_name().0, None | Some("t")));
+    let method = arguments.first().and_then(|first| {
+        variants
+            .iter()
+            .find(|method| method.is_for(first.type_id()))
+    });
+    let general = || {
+        variants
+            .iter()
+            .find(|function| matches!(function.receiver_and_name().0, None | Some("t")))
+    };
     method.or_else(general).ok_or_else(|| {
         let name = variants[0].receiver_and_name().1;
-        let given = arguments.first().map_or_else(|| "nothing".to_owned(), describe);
+        let given = arguments
+            .first()
+            .map_or_else(|| "nothing".to_owned(), describe);
         let usages: Vec<&str> = variants.iter().map(|method| &*method.usage).collect();
         Fault::argument(format!("{name} cannot be called on {given}"))
             .help(format!("the usage is {}", usages.join(" or ")))

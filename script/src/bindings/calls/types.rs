@@ -3,17 +3,17 @@
 use std::any::TypeId;
 use std::rc::Rc;
 
-use nnscript_io::names;
-use nnscript_io::table::Table;
 use nnscript_core::nn::{Layer, Model};
 use nnscript_core::train::{Loss, Optimizer, OptimizerState, Schedule};
 use nnscript_core::{Tensor, Variable};
+use nnscript_io::names;
+use nnscript_io::table::Table;
 use rhai::{Dynamic, ImmutableString};
 
-use crate::bindings::callbacks::Callback;
 use super::classes::Instance;
-use crate::bindings::data::datasets::Batches;
 use super::natives::Natives;
+use crate::bindings::callbacks::Callback;
+use crate::bindings::data::datasets::Batches;
 
 const ITEMS_SHOWN: usize = 6;
 const COLUMNS_SHOWN: usize = 12;
@@ -61,12 +61,17 @@ types! {
 
 /// The types that a usage means by `receiver`.
 pub(crate) fn receivers(receiver: &str) -> impl Iterator<Item = TypeId> {
-    TYPES.iter().filter(move |known| known.receivers.contains(&receiver)).map(|known| (known.id)())
+    TYPES
+        .iter()
+        .filter(move |known| known.receivers.contains(&receiver))
+        .map(|known| (known.id)())
 }
 
 pub(crate) fn install(natives: &mut Natives) {
     for known in TYPES {
-        natives.module.set_custom_type_raw((known.rust_name)(), known.name);
+        natives
+            .module
+            .set_custom_type_raw((known.rust_name)(), known.name);
         for printer in ["to_string", "to_debug"] {
             natives.add(printer, &[(known.id)()], |_, this| {
                 Ok((known.print)(&this[0]).unwrap_or_default().into())
@@ -74,16 +79,25 @@ pub(crate) fn install(natives: &mut Natives) {
         }
         // Rhai reads a property that has no getter as an index. A table's are its columns.
         if known.name != "Table" {
-            natives.add("index$get$", &[(known.id)(), TypeId::of::<ImmutableString>()], |site, arguments| {
-                Err(site.run.registry.no_property(&arguments[0], &arguments[1].to_string()))
-            });
+            natives.add(
+                "index$get$",
+                &[(known.id)(), TypeId::of::<ImmutableString>()],
+                |site, arguments| {
+                    Err(site
+                        .run
+                        .registry
+                        .no_property(&arguments[0], &arguments[1].to_string()))
+                },
+            );
         }
     }
 }
 
 /// Some of Rhai's messages have a type's path in Rust.
 pub(crate) fn with_script_type_names(message: String) -> String {
-    TYPES.iter().fold(message, |message, known| message.replace((known.rust_name)(), known.name))
+    TYPES.iter().fold(message, |message, known| {
+        message.replace((known.rust_name)(), known.name)
+    })
 }
 
 /// A value in a few words, for an error message.
@@ -99,8 +113,12 @@ fn brief(value: &Dynamic, depth: usize) -> String {
     if let Ok(items) = value.as_array_ref() {
         let shown = if depth < 2 { ITEMS_SHOWN } else { 0 };
         let more = (items.len() > shown).then(|| "..".to_owned());
-        let items: Vec<String> =
-            items.iter().take(shown).map(|item| brief(item, depth + 1)).chain(more).collect();
+        let items: Vec<String> = items
+            .iter()
+            .take(shown)
+            .map(|item| brief(item, depth + 1))
+            .chain(more)
+            .collect();
         return format!("[{}]", items.join(", "));
     }
     if let Some(tensor) = value.read_lock::<Tensor>() {
@@ -112,6 +130,9 @@ fn brief(value: &Dynamic, depth: usize) -> String {
         _ if value.is_map() => "a map".to_owned(),
         _ if value.is_fnptr() => "a closure".to_owned(),
         _ if value.is::<Variable>() => "a Variable".to_owned(),
-        _ => TYPES.iter().find_map(|known| (known.print)(value)).unwrap_or_else(|| value.to_string()),
+        _ => TYPES
+            .iter()
+            .find_map(|known| (known.print)(value))
+            .unwrap_or_else(|| value.to_string()),
     }
 }

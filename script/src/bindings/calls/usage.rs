@@ -16,37 +16,52 @@ pub(crate) struct Parameter {
 
 impl Usage {
     pub fn parse(usage: &str) -> Self {
-        let (head, list) =
-            usage.strip_suffix(')').and_then(|usage| usage.split_once('(')).unwrap_or((usage, ""));
+        let (head, list) = usage
+            .strip_suffix(')')
+            .and_then(|usage| usage.split_once('('))
+            .unwrap_or((usage, ""));
         let (positional, options) = list.split_once("#{").unwrap_or((list, ""));
         let receiver = head.split_once('.').map(|(receiver, _)| receiver);
 
         let positional = receiver.into_iter().chain(items(positional));
-        let mut parameters: Vec<_> = positional.map(|item| Parameter::parse(item, '=', None)).collect();
+        let mut parameters: Vec<_> = positional
+            .map(|item| Parameter::parse(item, '=', None))
+            .collect();
         let positional = parameters.len();
         let options = items(options.trim_end_matches('}'));
         parameters.extend(options.map(|item| Parameter::parse(item, ':', Some(Dynamic::UNIT))));
-        Self { parameters, positional }
+        Self {
+            parameters,
+            positional,
+        }
     }
 }
 
 impl Parameter {
     fn parse(item: &str, mark: char, default: Option<Dynamic>) -> Self {
         match item.split_once(mark) {
-            Some((name, default)) => {
-                Self { name: name.trim().to_owned(), default: Some(literal(default.trim())) }
-            }
-            None => Self { name: item.to_owned(), default },
+            Some((name, default)) => Self {
+                name: name.trim().to_owned(),
+                default: Some(literal(default.trim())),
+            },
+            None => Self {
+                name: item.to_owned(),
+                default,
+            },
         }
     }
 }
 
 fn items(list: &str) -> impl Iterator<Item = &str> {
-    list.split(", ").map(str::trim).filter(|item| !item.is_empty())
+    list.split(", ")
+        .map(str::trim)
+        .filter(|item| !item.is_empty())
 }
 
 fn literal(text: &str) -> Dynamic {
-    let string = text.strip_prefix('"').and_then(|text| text.strip_suffix('"'));
+    let string = text
+        .strip_prefix('"')
+        .and_then(|text| text.strip_suffix('"'));
     string
         .map(|text| text.into())
         .or_else(|| text.parse().ok().map(Dynamic::from_int))

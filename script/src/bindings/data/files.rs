@@ -3,20 +3,22 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use nnscript_io::formats::{self, Split, cifar, csv, idx, json, npy, safetensors, unreadable, unwritable};
-use nnscript_io::names;
-use nnscript_io::table::{Table, number_text};
 use encoding_rs::Encoding;
 use nnscript_core::config::Value;
 use nnscript_core::{Engine, Tensor};
+use nnscript_io::formats::{
+    self, Split, cifar, csv, idx, json, npy, safetensors, unreadable, unwritable,
+};
+use nnscript_io::names;
+use nnscript_io::table::{Table, number_text};
 use rhai::{Dynamic, Map};
 
+use super::images;
 use crate::bindings::calls::call::Call;
+use crate::bindings::calls::classes;
 use crate::bindings::calls::convert::{OneOrMore, map};
 use crate::bindings::calls::registry::{Function, function};
 use crate::bindings::calls::types::describe;
-use crate::bindings::calls::classes;
-use super::images;
 use crate::fault::{Fault, Result};
 
 pub(crate) fn functions() -> Vec<Function> {
@@ -26,13 +28,22 @@ pub(crate) fn functions() -> Vec<Function> {
             "A table. The options are for what cannot be told from the file.",
             read_csv,
         ),
-        function("write_csv(path, table)", "Writes a table, with `NA` for what is missing.", write_csv),
+        function(
+            "write_csv(path, table)",
+            "Writes a table, with `NA` for what is missing.",
+            write_csv,
+        ),
         function(
             "load(path, #{ only })",
             "By extension: a tensor from `.npy` or IDX, a map of tensors from `.npz` or `.safetensors` (with `only`, those of these names), or plain data from `.json`.",
             load,
         ),
-        function("save(path, value)", "Writes what `load` reads, in any of its formats but IDX.", save).raw(),
+        function(
+            "save(path, value)",
+            "Writes what `load` reads, in any of its formats but IDX.",
+            save,
+        )
+        .raw(),
         function(
             "datasets::mnist(dir)",
             "`#{ x_train, y_train, x_test, y_test }` as `uint8`, from the four IDX files of MNIST or Fashion-MNIST, gzipped or not.",
@@ -50,16 +61,22 @@ pub(crate) fn functions() -> Vec<Function> {
 /// What the memory limit leaves, which also bounds what a reader holds outside the engine.
 pub(crate) fn room(engine: &Engine) -> Option<usize> {
     let memory = engine.memory();
-    memory.limit_bytes.map(|limit| limit.saturating_sub(memory.bytes))
+    memory
+        .limit_bytes
+        .map(|limit| limit.saturating_sub(memory.bytes))
 }
 
 pub(crate) fn delimiter(call: &Call, name: &str) -> Result<Option<u8>> {
-    match call.get::<Option<String>>(name)?.as_deref().map(str::as_bytes) {
+    match call
+        .get::<Option<String>>(name)?
+        .as_deref()
+        .map(str::as_bytes)
+    {
         None => Ok(None),
         Some(&[byte]) if !b"\"\r\n".contains(&byte) => Ok(Some(byte)),
-        Some(_) => {
-            Err(call.misuse(format!("the {name} must be one ASCII character, such as \";\" or \"\\t\"")))
-        }
+        Some(_) => Err(call.misuse(format!(
+            "the {name} must be one ASCII character, such as \";\" or \"\\t\""
+        ))),
     }
 }
 
@@ -69,34 +86,51 @@ fn read_csv(call: &Call) -> Result<Table> {
         None => None,
         Some(".") => Some(csv::Mark::Point),
         Some(",") => Some(csv::Mark::Comma),
-        Some(other) => return Err(call.misuse(format!("decimal must be \".\" or \",\", not {other:?}"))),
+        Some(other) => {
+            return Err(call.misuse(format!("decimal must be \".\" or \",\", not {other:?}")));
+        }
     };
-    let (skip_lines, skip_rows) = match call.get::<Dynamic>("skip_rows")?.is_array() {
-        true => (
+    let (skip_lines, skip_rows) = if call.get::<Dynamic>("skip_rows")?.is_array() {
+        (
             None,
-            call.get::<Vec<usize>>("skip_rows")?.into_iter().filter_map(|row| row.try_into().ok()).collect(),
-        ),
-        false => (call.get("skip_rows")?, BTreeSet::new()),
+            call.get::<Vec<usize>>("skip_rows")?
+                .into_iter()
+                .filter_map(|row| row.try_into().ok())
+                .collect(),
+        )
+    } else {
+        (call.get("skip_rows")?, BTreeSet::new())
     };
     if skip_rows.contains(&0) {
-        return Err(call.misuse("skip_rows counts the rows from 1, as messages and spreadsheets do"));
+        return Err(
+            call.misuse("skip_rows counts the rows from 1, as messages and spreadsheets do")
+        );
     }
     let spelled = |value: Dynamic| match call.site.convert::<f64>(&value, "missing") {
         Ok(number) => Ok(number_text(number)),
         Err(_) => call.site.convert::<String>(&value, "each of missing"),
     };
-    let missing =
-        call.get::<Option<OneOrMore<Dynamic>>>("missing")?.into_iter().flat_map(|all| all.0).map(spelled);
+    let missing = call
+        .get::<Option<OneOrMore<Dynamic>>>("missing")?
+        .into_iter()
+        .flat_map(|all| all.0)
+        .map(spelled);
     let missing = missing.collect::<Result<Vec<_>>>()?;
     let options = csv::Options {
         delimiter: delimiter(call, "delimiter")?,
         header: call.get("header")?,
         skip_lines,
         decimal,
-        encoding: call.get::<Option<String>>("encoding")?.map(|name| encoding(&name)).transpose()?,
+        encoding: call
+            .get::<Option<String>>("encoding")?
+            .map(|name| encoding(&name))
+            .transpose()?,
         skip_rows: skip_rows.into_iter().collect(),
         text: name_list(call, "text")?.unwrap_or_default(),
-        missing_numbers: missing.iter().filter_map(|text| text.parse().ok()).collect(),
+        missing_numbers: missing
+            .iter()
+            .filter_map(|text| text.parse().ok())
+            .collect(),
         missing,
     };
     let run = call.site.run;
@@ -110,8 +144,11 @@ fn read_csv(call: &Call) -> Result<Table> {
 
 /// By its name on the web, or Python's.
 fn encoding(name: &str) -> Result<&'static Encoding> {
-    let plain =
-        name.to_lowercase().replace("-sig", "").replace("cp932", "shift_jis").replace("latin-", "latin");
+    let plain = name
+        .to_lowercase()
+        .replace("-sig", "")
+        .replace("cp932", "shift_jis")
+        .replace("latin-", "latin");
     let spellings = [plain.clone(), plain.replace('_', "-")];
     spellings.iter().find_map(|label| Encoding::for_label_no_replacement(label.as_bytes())).ok_or_else(|| {
         Fault::argument(format!("there is no encoding {}", names::quoted(name)))
@@ -120,11 +157,14 @@ fn encoding(name: &str) -> Result<&'static Encoding> {
 }
 
 fn name_list(call: &Call, option: &str) -> Result<Option<Vec<String>>> {
-    Ok(call.get::<Option<OneOrMore<_>>>(option)?.map(|names| names.0))
+    Ok(call
+        .get::<Option<OneOrMore<_>>>(option)?
+        .map(|names| names.0))
 }
 
 fn write_csv(call: &Call) -> Result<()> {
-    let (path, table) = (call.get::<PathBuf>("path")?, call.get("table")?);
+    let path = call.get::<PathBuf>("path")?;
+    let table = call.get("table")?;
     if let Some(name) = csv::write(&path, &table)? {
         call.site.run.warn(&format!(
             "{}: columns such as {} have seven digits, as a large table's do; read_csv's text option keeps a column as it is written",
@@ -136,9 +176,13 @@ fn write_csv(call: &Call) -> Result<()> {
 }
 
 fn load(call: &Call) -> Result<Dynamic> {
-    let (path, engine) = (call.get::<PathBuf>("path")?, call.engine());
-    let (only, extension) = (name_list(call, "only")?, formats::extension(&path));
-    let wanted: Option<BTreeSet<&str>> = only.as_ref().map(|only| only.iter().map(String::as_str).collect());
+    let path = call.get::<PathBuf>("path")?;
+    let engine = call.engine();
+    let only = name_list(call, "only")?;
+    let extension = formats::extension(&path);
+    let wanted: Option<BTreeSet<&str>> = only
+        .as_ref()
+        .map(|only| only.iter().map(String::as_str).collect());
     let is_wanted = |name: &str| wanted.as_ref().is_none_or(|wanted| wanted.contains(name));
     let check_names = |known: Vec<String>| {
         let present = BTreeSet::from_iter(&known);
@@ -173,10 +217,17 @@ fn load(call: &Call) -> Result<Dynamic> {
                         .to_owned()
                 }
             };
-            return Err(unreadable(&path, "its name does not say which of load's formats it is").with_help(help).into());
+            return Err(
+                unreadable(&path, "its name does not say which of load's formats it is")
+                    .with_help(help)
+                    .into(),
+            );
         }
     };
-    Ok(map(tensors.into_iter().map(|(name, tensor)| (name, Dynamic::from(tensor)))).into())
+    Ok(map(tensors
+        .into_iter()
+        .map(|(name, tensor)| (name, Dynamic::from(tensor))))
+    .into())
 }
 
 /// The function for files that `load` does not read.
@@ -192,7 +243,9 @@ fn reader_of(extension: &str) -> Option<&'static str> {
 fn save(call: &Call) -> Result<()> {
     // A map at the end of a call is taken for its options.
     let (path, value) = match &call.positional[..] {
-        [] if call.named.keys().eq(["path", "value"]) => (&call.named["path"], call.named["value"].clone()),
+        [] if call.named.keys().eq(["path", "value"]) => {
+            (&call.named["path"], call.named["value"].clone())
+        }
         [path] => (path, Dynamic::from_map(call.named.clone())),
         [path, value] if call.named.is_empty() => (path, value.clone()),
         _ => return Err(call.misuse("save takes a path and a value")),
@@ -223,7 +276,12 @@ fn named_tensors(call: &Call, path: &Path, value: &Dynamic) -> Result<Vec<(Strin
     };
     entries
         .iter()
-        .map(|(name, value)| Ok((name.to_string(), call.site.convert(value, names::quoted(name))?)))
+        .map(|(name, value)| {
+            Ok((
+                name.to_string(),
+                call.site.convert(value, names::quoted(name))?,
+            ))
+        })
         .collect()
 }
 

@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use nnscript_io::formats::image::{self, Filter, Image, MAX_PIXELS, Resize};
-use nnscript_io::formats::open;
 use nnscript_core::config::Value;
 use nnscript_core::unstable::choose;
 use nnscript_core::{DType, Tensor};
+use nnscript_io::formats::image::{self, Filter, Image, MAX_PIXELS, Resize};
+use nnscript_io::formats::open;
 
-use crate::bindings::calls::call::Call;
 use super::files::room;
+use crate::bindings::calls::call::Call;
 use crate::bindings::calls::registry::{Function, function};
 use crate::fault::{Fault, Result};
 
@@ -34,7 +34,11 @@ pub(crate) fn choice<T: Clone>(call: &Call, name: &str, choices: &[(&str, T)]) -
 }
 
 pub(crate) fn channels(call: &Call) -> Result<usize> {
-    choice(call, "color_mode", &[("grayscale", 1), ("rgb", 3), ("rgba", 4)])
+    choice(
+        call,
+        "color_mode",
+        &[("grayscale", 1), ("rgb", 3), ("rgba", 4)],
+    )
 }
 
 /// The resizing that the arguments of these names ask for. Its size is `usual` unless they give one.
@@ -45,10 +49,24 @@ pub(crate) fn resize(
     crops: &str,
     bilinear: Filter,
 ) -> Result<Resize> {
-    let filter = choice(call, "interpolation", &[("nearest", Filter::Nearest), ("bilinear", bilinear)])?;
-    match *call.get::<Option<Vec<usize>>>(size)?.unwrap_or(usual.into()) {
-        [height, width] if (1..=MAX_PIXELS).contains(&(height as u64).saturating_mul(width as u64)) => {
-            Ok(Resize { height, width, filter, crops: call.get(crops)? })
+    let filter = choice(
+        call,
+        "interpolation",
+        &[("nearest", Filter::Nearest), ("bilinear", bilinear)],
+    )?;
+    match *call
+        .get::<Option<Vec<usize>>>(size)?
+        .unwrap_or(usual.into())
+    {
+        [height, width]
+            if (1..=MAX_PIXELS).contains(&(height as u64).saturating_mul(width as u64)) =>
+        {
+            Ok(Resize {
+                height,
+                width,
+                filter,
+                crops: call.get(crops)?,
+            })
         }
         ref other => Err(call.misuse(format!(
             "{size} must be [height, width], with 1 to {MAX_PIXELS} pixels in all, not {other:?}"
@@ -57,12 +75,18 @@ pub(crate) fn resize(
 }
 
 fn load(call: &Call) -> Result<Tensor> {
-    let (path, channels) = (call.get::<PathBuf>("path")?, channels(call)?);
+    let path = call.get::<PathBuf>("path")?;
+    let channels = channels(call)?;
     // For its advice on a path that leads nowhere.
     open(&path)?;
     let image = image::read(&path, channels, room(call.engine()))?;
-    let resize =
-        resize(call, "target_size", [image.height, image.width], "keep_aspect_ratio", Filter::Antialiased)?;
+    let resize = resize(
+        call,
+        "target_size",
+        [image.height, image.width],
+        "keep_aspect_ratio",
+        Filter::Antialiased,
+    )?;
     let Resize { height, width, .. } = resize;
     let pixels = if [height, width] == [image.height, image.width] {
         image.pixels
@@ -72,11 +96,14 @@ fn load(call: &Call) -> Result<Tensor> {
         resize.apply(&image, |value| pixels.push(value.round() as u8));
         pixels
     };
-    Ok(call.engine().tensor_from_bytes([height, width, channels], DType::U8, &pixels)?)
+    Ok(call
+        .engine()
+        .tensor_from_bytes([height, width, channels], DType::U8, &pixels)?)
 }
 
 fn save(call: &Call) -> Result<()> {
-    let (path, x) = (call.get::<PathBuf>("path")?, call.get::<Tensor>("x")?);
+    let path = call.get::<PathBuf>("path")?;
+    let x = call.get::<Tensor>("x")?;
     let (height, width, channels) = match *x.shape() {
         [height, width] if x.size() > 0 => (height, width, 1),
         [height, width, channels @ (1 | 3 | 4)] if x.size() > 0 => (height, width, channels),
@@ -96,13 +123,21 @@ fn save(call: &Call) -> Result<()> {
     };
     let values = x.to_vec::<f32>()?;
     if let Some(value) = values.iter().find(|value| !value.is_finite()) {
-        return Err(Fault::argument(format!("an image cannot have the value {value}")));
+        return Err(Fault::argument(format!(
+            "an image cannot have the value {value}"
+        )));
     }
-    let (low, high) =
-        values.iter().fold((f32::MAX, f32::MIN), |(low, high), &value| (low.min(value), high.max(value)));
+    let (low, high) = values
+        .iter()
+        .fold((f32::MAX, f32::MIN), |(low, high), &value| {
+            (low.min(value), high.max(value))
+        });
     let pixels = match call.get("scale")? {
         true if low == high => vec![0; values.len()],
-        true => values.iter().map(|value| ((value - low) / (high - low) * 255.0) as u8).collect(),
+        true => values
+            .iter()
+            .map(|value| ((value - low) / (high - low) * 255.0) as u8)
+            .collect(),
         false if low >= 0.0 && high < 256.0 => values.iter().map(|&value| value as u8).collect(),
         false => {
             return Err(Fault::argument(format!(
@@ -111,5 +146,14 @@ fn save(call: &Call) -> Result<()> {
             .help("clip them, or leave scale as true"));
         }
     };
-    Ok(image::write(&path, &Image { height, width, channels, pixels }, quality)?)
+    Ok(image::write(
+        &path,
+        &Image {
+            height,
+            width,
+            channels,
+            pixels,
+        },
+        quality,
+    )?)
 }

@@ -4,19 +4,19 @@ use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
+use nnscript_core::{DType, Tensor};
 use nnscript_io::names;
 use nnscript_io::table::{Cells, Columns, Numbers, Table, composed, dates, number_text};
-use nnscript_core::{DType, Tensor};
 use rhai::{Array, Dynamic, ImmutableString, Map};
 
 use crate::bindings::calls::call::{Call, Site};
 use crate::bindings::calls::convert::{OneOrMore, from_script, map, size};
-use crate::bindings::tensors::index;
 use crate::bindings::calls::natives::Natives;
 use crate::bindings::calls::registry::{Function, function};
 use crate::bindings::calls::types::describe;
-use crate::rhai_workarounds::views::{self, Selection};
+use crate::bindings::tensors::index;
 use crate::fault::{Fault, Result};
+use crate::rhai_workarounds::views::{self, Selection};
 
 from_script!(Table: "a table");
 
@@ -45,24 +45,34 @@ pub(crate) fn functions() -> Vec<Function> {
 }
 
 pub(crate) fn install_indexer(natives: &mut Natives) {
-    natives.add("index$get$", &[TypeId::of::<Table>(), TypeId::of::<Dynamic>()], |site, arguments| {
-        let table: Table = site.convert(&arguments[0], "table")?;
-        if let Ok(name) = arguments[1].as_immutable_string_ref() {
-            return read_column(site, &table, &name);
-        }
-        if arguments[1].is_array() {
-            return Err(Fault::argument("a table cannot be indexed with an array")
-                .help("use table.select([..]) for columns, and table[tensor([..])] for rows"));
-        }
-        Ok(Dynamic::from(table.take(&picked_rows(site, &table, &arguments[1])?)?))
-    });
+    natives.add(
+        "index$get$",
+        &[TypeId::of::<Table>(), TypeId::of::<Dynamic>()],
+        |site, arguments| {
+            let table: Table = site.convert(&arguments[0], "table")?;
+            if let Ok(name) = arguments[1].as_immutable_string_ref() {
+                return read_column(site, &table, &name);
+            }
+            if arguments[1].is_array() {
+                return Err(Fault::argument("a table cannot be indexed with an array")
+                    .help("use table.select([..]) for columns, and table[tensor([..])] for rows"));
+            }
+            Ok(Dynamic::from(table.take(&picked_rows(
+                site,
+                &table,
+                &arguments[1],
+            )?)?))
+        },
+    );
 }
 
 fn picked_rows(site: Site, table: &Table, index: &Dynamic) -> Result<Vec<usize>> {
     if let Some(selection) = Selection::of(index, table.rows.len()) {
         return Ok(selection.positions);
     }
-    let all = site.engine().arange(0.0, table.rows.len() as f64, 1.0, DType::I32)?;
+    let all = site
+        .engine()
+        .arange(0.0, table.rows.len() as f64, 1.0, DType::I32)?;
     let rows = index::get(site, &all, index)?.to_vec::<i32>()?;
     Ok(rows.into_iter().map(|row| row as usize).collect())
 }
@@ -80,7 +90,10 @@ fn make(call: &Call) -> Result<Table> {
         columns.push(blank.new_column(name, cells)?);
     }
     let blank = blank.ok_or_else(|| call.misuse("Table takes a map with at least one column"))?;
-    Ok(Table { columns: Columns::from_iter(columns), ..blank })
+    Ok(Table {
+        columns: Columns::from_iter(columns),
+        ..blank
+    })
 }
 
 /// From a tensor with one number a row, or from an array of numbers or of strings in which `()` is missing.
@@ -88,15 +101,23 @@ pub(crate) fn make_column(site: Site, name: String, values: &Dynamic) -> Result<
     let what = format!("each value of {name:?}");
     Ok(match values.as_array_ref() {
         Ok(items) if items.iter().any(Dynamic::is_string) => {
-            let text = |item| Ok(site.convert::<Option<String>>(item, &what)?.unwrap_or_default());
+            let text = |item| {
+                Ok(site
+                    .convert::<Option<String>>(item, &what)?
+                    .unwrap_or_default())
+            };
             Cells::Text(items.iter().map(text).collect::<Result<_>>()?)
         }
         Ok(items) => {
             let number = |item: &Dynamic| match item.as_bool() {
                 Ok(flag) => Ok(flag.into()),
-                Err(_) => Ok(site.convert::<Option<f64>>(item, &what)?.unwrap_or(f64::NAN)),
+                Err(_) => Ok(site
+                    .convert::<Option<f64>>(item, &what)?
+                    .unwrap_or(f64::NAN)),
             };
-            Cells::Numbers(Numbers::Exact(items.iter().map(number).collect::<Result<_>>()?))
+            Cells::Numbers(Numbers::Exact(
+                items.iter().map(number).collect::<Result<_>>()?,
+            ))
         }
         Err(_) => {
             let tensor: Tensor = site.convert(values, format_args!("{name:?}"))?;
@@ -116,21 +137,33 @@ fn read_column(site: Site, table: &Table, name: &str) -> Result<Dynamic> {
     let (column, cells) = table.sound_column(name)?;
     let len = cells.len();
     if let Cells::Text(_) = *cells {
-        return Ok(views::array(site, len, move |row| cells.text(row).map_or(Dynamic::UNIT, Dynamic::from)));
+        return Ok(views::array(site, len, move |row| {
+            cells.text(row).map_or(Dynamic::UNIT, Dynamic::from)
+        }));
     }
-    let whole = Table { columns: Columns::from_iter([Rc::clone(column)]), ..table.clone() };
+    let whole = Table {
+        columns: Columns::from_iter([Rc::clone(column)]),
+        ..table.clone()
+    };
     let view = views::vector(site, len, move |site, rows| {
         let part = whole.take(rows)?;
-        Ok(part.vector(site.engine(), &part.columns[0], |warning| site.run.warn(warning))?)
+        Ok(part.vector(site.engine(), &part.columns[0], |warning| {
+            site.run.warn(warning)
+        })?)
     });
     match view {
         Some(view) => Ok(view),
-        None => Ok(Dynamic::from(table.vector(site.engine(), column, |warning| site.run.warn(warning))?)),
+        None => Ok(Dynamic::from(table.vector(
+            site.engine(),
+            column,
+            |warning| site.run.warn(warning),
+        )?)),
     }
 }
 
 fn parse_dates(call: &Call) -> Result<Table> {
-    let (table, name) = (table(call)?, call.get::<String>("name")?);
+    let table = table(call)?;
+    let name = call.get::<String>("name")?;
     let options = dates::Options {
         format: call.get("format")?,
         day_first: call.get("day_first")?,
@@ -139,7 +172,10 @@ fn parse_dates(call: &Call) -> Result<Table> {
     if options.format.is_some() && options.day_first.is_some() {
         return Err(call.misuse("a format has its own order, so day_first must be left out"));
     }
-    Ok(table.with(&name, Cells::Numbers(dates::parse(&table, table.column(&name)?, &options)?))?)
+    Ok(table.with(
+        &name,
+        Cells::Numbers(dates::parse(&table, table.column(&name)?, &options)?),
+    )?)
 }
 
 fn drop_missing(call: &Call) -> Result<Table> {
@@ -153,39 +189,57 @@ fn drop_missing(call: &Call) -> Result<Table> {
         let cells = column.cells()?;
         whole.retain(|&row| !cells.is_missing(row));
     }
-    if whole.len() == table.rows.len() { Ok(table) } else { Ok(table.take(&whole)?) }
+    if whole.len() == table.rows.len() {
+        Ok(table)
+    } else {
+        Ok(table.take(&whole)?)
+    }
 }
 
 fn fill_missing(call: &Call) -> Result<Table> {
-    let (table, name) = (table(call)?, call.get::<String>("name")?);
-    let (column, rows) = (table.sound_column(&name)?.1, 0..table.rows.len());
+    let table = table(call)?;
+    let name = call.get::<String>("name")?;
+    let column = table.sound_column(&name)?.1;
+    let rows = 0..table.rows.len();
     // A column with no values at all was taken for numbers, but may as well be text.
     let is_blank = rows.clone().all(|row| column.is_missing(row));
     let cells = match &*column {
         Cells::Numbers(values) if !(is_blank && call.get::<Dynamic>("value")?.is_string()) => {
-            let filler =
-                call.get::<f64>("value").or_else(|_| Ok::<_, Fault>(call.get::<Tensor>("value")?.item()?))?;
+            let filler = call
+                .get::<f64>("value")
+                .or_else(|_| Ok::<_, Fault>(call.get::<Tensor>("value")?.item()?))?;
             if filler.is_nan() {
                 return Err(Fault::argument(format!(
                     "filling column {name:?} with NaN would leave it as it is"
                 ))
-                .help(format!("a mean over missing values is NaN: take it from drop_missing({name:?})")));
+                .help(format!(
+                    "a mean over missing values is NaN: take it from drop_missing({name:?})"
+                )));
             }
             Cells::Numbers(
-                values.like(values.iter().map(|value| if value.is_nan() { filler } else { value })),
+                values.like(
+                    values
+                        .iter()
+                        .map(|value| if value.is_nan() { filler } else { value }),
+                ),
             )
         }
         _ => {
             let filler: String = call.get("value")?;
-            Cells::Text(rows.map(|row| column.text(row).unwrap_or_else(|| filler.clone())).collect())
+            Cells::Text(
+                rows.map(|row| column.text(row).unwrap_or_else(|| filler.clone()))
+                    .collect(),
+            )
         }
     };
     Ok(table.with(&name, cells)?)
 }
 
 fn encode(call: &Call) -> Result<Map> {
-    let (table, name) = (table(call)?, call.get::<String>("name")?);
-    let ((column, cells), unknown) = (table.sound_column(&name)?, call.get::<Option<i32>>("unknown")?);
+    let table = table(call)?;
+    let name = call.get::<String>("name")?;
+    let (column, cells) = table.sound_column(&name)?;
+    let unknown = call.get::<Option<i32>>("unknown")?;
     let given = call.get::<Option<Array>>("classes")?;
     if let (None, Cells::Text(text)) = (&given, &*cells)
         && let Some((first, second, row)) = text.near_twins()
@@ -202,36 +256,57 @@ fn encode(call: &Call) -> Result<Map> {
     for (id, class) in (0..).zip(&classes) {
         let text = match call.site.convert::<f64>(class, "a class") {
             Ok(number) => number_text(number),
-            Err(_) => {
-                composed(&call.site.convert::<String>(class, "a class that is not a number")?).into_owned()
-            }
+            Err(_) => composed(
+                &call
+                    .site
+                    .convert::<String>(class, "a class that is not a number")?,
+            )
+            .into_owned(),
         };
         if ids.insert(text, id).is_some() {
-            return Err(Fault::argument(format!("{} is among the classes twice", describe(class))));
+            return Err(Fault::argument(format!(
+                "{} is among the classes twice",
+                describe(class)
+            )));
         }
     }
     let id = |row| {
         let text = cells.text(row);
-        text.as_ref().and_then(|text| ids.get(text).copied()).or(unknown).ok_or_else(|| {
-            let place = table.place(row, column);
-            let Some(text) = text else {
-                return Fault::argument(format!("{place}: the value is missing"))
-                    .help("use drop_missing or fill_missing first");
-            };
-            let choices = names::suggest(&text, ids.keys().map(String::as_str));
-            Fault::argument(format!("{place}: {} is not among the classes\n{choices}", names::quoted(&text)))
+        text.as_ref()
+            .and_then(|text| ids.get(text).copied())
+            .or(unknown)
+            .ok_or_else(|| {
+                let place = table.place(row, column);
+                let Some(text) = text else {
+                    return Fault::argument(format!("{place}: the value is missing"))
+                        .help("use drop_missing or fill_missing first");
+                };
+                let choices = names::suggest(&text, ids.keys().map(String::as_str));
+                Fault::argument(format!(
+                    "{place}: {} is not among the classes\n{choices}",
+                    names::quoted(&text)
+                ))
                 .help("pass #{ unknown: id } to give such values an id")
-        })
+            })
     };
-    let ids = (0..table.rows.len()).map(id).collect::<Result<Vec<i32>>>()?;
-    Ok(map([("ids", Dynamic::from(call.engine().tensor([ids.len()], &ids)?)), ("classes", classes.into())]))
+    let ids = (0..table.rows.len())
+        .map(id)
+        .collect::<Result<Vec<i32>>>()?;
+    Ok(map([
+        (
+            "ids",
+            Dynamic::from(call.engine().tensor([ids.len()], &ids)?),
+        ),
+        ("classes", classes.into()),
+    ]))
 }
 
 /// The different values in a column, sorted.
 fn classes_of(cells: &Cells) -> Array {
     match cells {
         Cells::Text(text) => {
-            let different: std::collections::BTreeSet<&str> = text.used().map(|(.., word)| word).collect();
+            let different: std::collections::BTreeSet<&str> =
+                text.used().map(|(.., word)| word).collect();
             different.into_iter().map(Into::into).collect()
         }
         Cells::Numbers(values) => {
@@ -239,7 +314,11 @@ fn classes_of(cells: &Cells) -> Array {
             numbers.sort_by(f64::total_cmp);
             numbers.dedup();
             let class = |number: f64| {
-                if number as i64 as f64 == number { Dynamic::from_int(number as i64) } else { number.into() }
+                if number as i64 as f64 == number {
+                    Dynamic::from_int(number as i64)
+                } else {
+                    number.into()
+                }
             };
             numbers.into_iter().map(class).collect()
         }

@@ -4,12 +4,12 @@ use nnscript_core::Tensor;
 use nnscript_core::nn::{Apply, Layer, Model, Named};
 use rhai::Dynamic;
 
-use crate::bindings::calls::call::{Call};
-use crate::rhai_workarounds::stored_site::StoredSite;
+use crate::bindings::calls::call::Call;
 use crate::bindings::calls::classes;
 use crate::bindings::calls::convert::{Sizes, Tensors, array, from_script, one_or_array, size};
 use crate::bindings::calls::registry::{Function, function};
 use crate::fault::{Fault, Result};
+use crate::rhai_workarounds::stored_site::StoredSite;
 
 from_script!(Model: "a model");
 from_script!(Layer: "a layer", |value| {
@@ -22,14 +22,21 @@ pub(crate) fn functions() -> Vec<Function> {
         function(
             "Input(shape, #{ dtype: \"float32\" })",
             "Stands for a batch of samples of this shape, where `()` is any size. It works like a tensor.",
-            |call| Ok(call.engine().input(call.get::<Sizes>("shape")?.0, call.get("dtype")?)?),
+            |call| {
+                Ok(call
+                    .engine()
+                    .input(call.get::<Sizes>("shape")?.0, call.get("dtype")?)?)
+            },
         ),
         function(
             "Sequential(layers = (), #{ name })",
             "A stack of layers, which may start with an `Input`.",
             |call| {
                 let model = Model::empty(call.engine());
-                for layer in call.get::<Option<Vec<Dynamic>>>("layers")?.unwrap_or_default() {
+                for layer in call
+                    .get::<Option<Vec<Dynamic>>>("layers")?
+                    .unwrap_or_default()
+                {
                     add(call, &model, &layer)?;
                 }
                 named(call, model)
@@ -41,13 +48,18 @@ pub(crate) fn functions() -> Vec<Function> {
             |call| {
                 named(
                     call,
-                    Model::joining(&call.get::<Tensors>("inputs")?.0, &call.get::<Tensors>("outputs")?.0)?,
+                    Model::joining(
+                        &call.get::<Tensors>("inputs")?.0,
+                        &call.get::<Tensors>("outputs")?.0,
+                    )?,
                 )
             },
         ),
-        function("model.add(layer)", "Puts a layer on top of a `Sequential`.", |call| {
-            add(call, &model(call)?, &call.get("layer")?)
-        }),
+        function(
+            "model.add(layer)",
+            "Puts a layer on top of a `Sequential`.",
+            |call| add(call, &model(call)?, &call.get("layer")?),
+        ),
         function(
             "Lambda(function, #{ name })",
             "A layer from `|x| ..`, which is called once and recorded. A `Variable` that it uses becomes a weight.",
@@ -58,9 +70,11 @@ pub(crate) fn functions() -> Vec<Function> {
             "The output of a layer or a model. Several inputs or outputs are an array; attention takes its query, value and key. Dropout is off unless `training` is true.",
             apply,
         ),
-        function("layer.adapt(data)", "Has a `Normalization` learn its mean and variance.", |call| {
-            Ok(layer(call)?.adapt(&call.get("data")?)?)
-        }),
+        function(
+            "layer.adapt(data)",
+            "Has a `Normalization` learn its mean and variance.",
+            |call| Ok(layer(call)?.adapt(&call.get("data")?)?),
+        ),
         function(
             "model.add_loss(term)",
             "Adds a tensor that follows from the model's inputs or weights to its loss.",
@@ -71,42 +85,70 @@ pub(crate) fn functions() -> Vec<Function> {
             "The regularizers' penalties, for a training loop of the script's own.",
             |call| Ok(array(layer(call)?.penalties()?)),
         ),
-        function("model.summary()", "Prints the layers with their shapes and sizes.", |call| {
-            call.site.run.host.print(&model(call)?.summary()?);
-            Ok(())
-        }),
+        function(
+            "model.summary()",
+            "Prints the layers with their shapes and sizes.",
+            |call| {
+                call.site.run.host.print(&model(call)?.summary()?);
+                Ok(())
+            },
+        ),
         function("model.layers", "Its layers, in order.", |call| {
             Ok(array(model(call)?.layers().into_iter().map(classes::layer)))
         }),
-        function("model.get_layer(name = (), index = ())", "One of them.", get_layer),
-        function("model.input", "Its `Input`, or an array of them; `()` until that is known.", |call| {
-            Ok(ends(model(call)?.inputs()))
+        function(
+            "model.get_layer(name = (), index = ())",
+            "One of them.",
+            get_layer,
+        ),
+        function(
+            "model.input",
+            "Its `Input`, or an array of them; `()` until that is known.",
+            |call| Ok(ends(model(call)?.inputs())),
+        ),
+        function("model.output", "What it computes from that.", |call| {
+            Ok(ends(model(call)?.outputs()))
         }),
-        function("model.output", "What it computes from that.", |call| Ok(ends(model(call)?.outputs()))),
-        function("model.inputs", "Always an array.", |call| Ok(array(model(call)?.inputs()))),
-        function("model.outputs", "Always an array.", |call| Ok(array(model(call)?.outputs()))),
-        function("model.output_names", "What `compile` and the logs call its outputs.", |call| {
-            Ok(array(model(call)?.output_names()))
+        function("model.inputs", "Always an array.", |call| {
+            Ok(array(model(call)?.inputs()))
         }),
+        function("model.outputs", "Always an array.", |call| {
+            Ok(array(model(call)?.outputs()))
+        }),
+        function(
+            "model.output_names",
+            "What `compile` and the logs call its outputs.",
+            |call| Ok(array(model(call)?.output_names())),
+        ),
         function("layer.name", "Its name.", |call| Ok(layer(call)?.name())),
-        function("layer.count_params()", "The number of values in its weights.", |call| {
-            Ok(size(layer(call)?.count_params()))
-        }),
-        function("layer.weights", "Its variables, in Keras's order.", |call| {
-            Ok(array(layer(call)?.weights()))
-        }),
-        function("layer.trainable_weights", "Those that training changes.", |call| {
-            Ok(array(layer(call)?.trainable_weights()))
-        }),
+        function(
+            "layer.count_params()",
+            "The number of values in its weights.",
+            |call| Ok(size(layer(call)?.count_params())),
+        ),
+        function(
+            "layer.weights",
+            "Its variables, in Keras's order.",
+            |call| Ok(array(layer(call)?.weights())),
+        ),
+        function(
+            "layer.trainable_weights",
+            "Those that training changes.",
+            |call| Ok(array(layer(call)?.trainable_weights())),
+        ),
         function("layer.get_weights()", "Copies of the weights.", |call| {
             Ok(array(layer(call)?.get_weights()?))
         }),
-        function("layer.set_weights(weights)", "Replaces the weights.", |call| {
-            Ok(layer(call)?.set_weights(&call.get::<Vec<_>>("weights")?)?)
-        }),
-        function("layer.trainable", "Set it to false to freeze the layer and those inside it.", |call| {
-            Ok(layer(call)?.trainable())
-        })
+        function(
+            "layer.set_weights(weights)",
+            "Replaces the weights.",
+            |call| Ok(layer(call)?.set_weights(&call.get::<Vec<_>>("weights")?)?),
+        ),
+        function(
+            "layer.trainable",
+            "Set it to false to freeze the layer and those inside it.",
+            |call| Ok(layer(call)?.trainable()),
+        )
         .settable(|call, trainable| {
             layer(call)?.set_trainable(call.site.convert(trainable, "trainable")?);
             Ok(())
@@ -125,7 +167,10 @@ fn layer(call: &Call) -> Result<Layer> {
 fn add(call: &Call, model: &Model, layer: &Dynamic) -> Result<()> {
     match layer.read_lock::<Tensor>() {
         Some(input) => Ok(model.set_input(&input)?),
-        None => Ok(model.add(call.site.convert::<Layer>(layer, "each part of a Sequential")?)?),
+        None => Ok(model.add(
+            call.site
+                .convert::<Layer>(layer, "each part of a Sequential")?,
+        )?),
     }
 }
 
@@ -144,10 +189,13 @@ fn apply(call: &Call) -> Result<Dynamic> {
     }
     let mut options = Apply::default();
     options.training = call.get("training")?;
-    options.initial_state =
-        call.get::<Option<Tensors>>("initial_state")?.map_or_else(Vec::new, |states| states.0);
+    options.initial_state = call
+        .get::<Option<Tensors>>("initial_state")?
+        .map_or_else(Vec::new, |states| states.0);
     options.mask = match (call.get("mask")?, call.get("attention_mask")?) {
-        (Some(_), Some(_)) => return Err(call.misuse("apply was given both mask and attention_mask")),
+        (Some(_), Some(_)) => {
+            return Err(call.misuse("apply was given both mask and attention_mask"));
+        }
         (mask, other) => mask.or(other),
     };
     options.use_causal_mask = call.get("use_causal_mask")?;
@@ -156,7 +204,8 @@ fn apply(call: &Call) -> Result<Dynamic> {
 }
 
 fn lambda(call: &Call) -> Result<Layer> {
-    let (site, closure) = (StoredSite::new(call.site), call.get("function")?);
+    let site = StoredSite::new(call.site);
+    let closure = call.get("function")?;
     let layer = Layer::lambda(call.engine(), move |inputs| {
         site.enter(|site| {
             let outputs = site.invoke(&closure, "|x|", [one_or_array(inputs.to_vec())])?;
@@ -167,14 +216,18 @@ fn lambda(call: &Call) -> Result<Layer> {
 }
 
 fn get_layer(call: &Call) -> Result<Dynamic> {
-    let (model, name, index) =
-        (model(call)?, call.get::<Option<String>>("name")?, call.get::<Option<usize>>("index")?);
+    let model = model(call)?;
+    let name = call.get::<Option<String>>("name")?;
+    let index = call.get::<Option<usize>>("index")?;
     let found = match (name, index) {
         (Some(name), None) => model.get_layer(&name)?,
         (None, Some(index)) => {
             let layers = model.layers();
             let missing = || {
-                Fault::argument(format!("the model has {} layers, and none at index {index}", layers.len()))
+                Fault::argument(format!(
+                    "the model has {} layers, and none at index {index}",
+                    layers.len()
+                ))
             };
             layers.get(index).cloned().ok_or_else(missing)?
         }
@@ -185,5 +238,9 @@ fn get_layer(call: &Call) -> Result<Dynamic> {
 
 /// A model's inputs or outputs, which are `()` until they are known.
 fn ends(tensors: Vec<Tensor>) -> Dynamic {
-    if tensors.is_empty() { Dynamic::UNIT } else { one_or_array(tensors) }
+    if tensors.is_empty() {
+        Dynamic::UNIT
+    } else {
+        one_or_array(tensors)
+    }
 }

@@ -2,18 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use nnscript_io::names;
 use nnscript_core::Tensor;
 use nnscript_core::nn::Model;
 use nnscript_core::train::{Loss, Metric, Objective, Optimizer};
+use nnscript_io::names;
 use rhai::{Dynamic, FnPtr};
 
+use super::building::model;
 use crate::bindings::calls::call::{Call, Site};
-use crate::rhai_workarounds::stored_site::StoredSite;
 use crate::bindings::calls::classes::setting;
 use crate::bindings::calls::convert::OneOrMore;
-use super::building::model;
 use crate::fault::{Fault, Result};
+use crate::rhai_workarounds::stored_site::StoredSite;
 
 pub(crate) fn compile(call: &Call) -> Result<()> {
     let model = model(call)?;
@@ -27,22 +27,37 @@ pub(crate) fn compile(call: &Call) -> Result<()> {
     let metrics = |name: &str| {
         let given: Dynamic = call.get(name)?;
         let is_flat = outputs == 1 && (!given.is_map() || is_named_function(&given));
-        let lists = if is_flat { vec![given] } else { for_each(name, false)? };
-        lists.iter().map(|list| metrics(call, name, list)).collect::<Result<Vec<_>>>()
+        let lists = if is_flat {
+            vec![given]
+        } else {
+            for_each(name, false)?
+        };
+        lists
+            .iter()
+            .map(|list| metrics(call, name, list))
+            .collect::<Result<Vec<_>>>()
     };
-    let (losses, weights) = (for_each("loss", true)?, for_each("loss_weights", outputs == 1)?);
-    let (plain, weighted) = (metrics("metrics")?, metrics("weighted_metrics")?);
+    let losses = for_each("loss", true)?;
+    let weights = for_each("loss_weights", outputs == 1)?;
+    let plain = metrics("metrics")?;
+    let weighted = metrics("weighted_metrics")?;
 
     let mut objectives = Vec::new();
     for (output, (metrics, weighted_metrics)) in plain.into_iter().zip(weighted).enumerate() {
         let mut objective = Objective::new(loss(call, &losses[output])?);
-        objective.weight =
-            call.site.convert::<Option<f64>>(&weights[output], "each of loss_weights")?.unwrap_or(1.0);
-        (objective.metrics, objective.weighted_metrics) = (metrics, weighted_metrics);
+        objective.weight = call
+            .site
+            .convert::<Option<f64>>(&weights[output], "each of loss_weights")?
+            .unwrap_or(1.0);
+        objective.metrics = metrics;
+        objective.weighted_metrics = weighted_metrics;
         objectives.push(objective);
     }
     let precision = setting(call, "precision", &call.get("precision")?)?;
-    model.compile_outputs(setting::<Optimizer>(call, "optimizer", &call.get("optimizer")?)?, &objectives)?;
+    model.compile_outputs(
+        setting::<Optimizer>(call, "optimizer", &call.get("optimizer")?)?,
+        &objectives,
+    )?;
     Ok(model.set_precision(precision)?)
 }
 
@@ -57,7 +72,10 @@ pub(crate) fn by_output(model: &Model, what: &str, given: &Dynamic) -> Result<Ve
             ))
             .help(names::suggest(stray, names.iter().map(String::as_str))));
         }
-        return Ok(names.iter().map(|name| map.get(name.as_str()).cloned().unwrap_or_default()).collect());
+        return Ok(names
+            .iter()
+            .map(|name| map.get(name.as_str()).cloned().unwrap_or_default())
+            .collect());
     }
     match given.as_array_ref() {
         Ok(items) if items.len() == names.len().max(1) => Ok(items.clone()),
@@ -70,18 +88,28 @@ pub(crate) fn by_output(model: &Model, what: &str, given: &Dynamic) -> Result<Ve
 
 fn loss(call: &Call, given: &Dynamic) -> Result<Option<Loss>> {
     match given.read_lock::<FnPtr>() {
-        Some(closure) => Ok(Some(Loss::custom(of_targets_and_outputs(call.site, closure.clone())))),
+        Some(closure) => Ok(Some(Loss::custom(of_targets_and_outputs(
+            call.site,
+            closure.clone(),
+        )))),
         None => setting(call, "loss", given),
     }
 }
 
 fn is_named_function(given: &Dynamic) -> bool {
-    given.as_map_ref().is_ok_and(|map| map.contains_key("function"))
+    given
+        .as_map_ref()
+        .is_ok_and(|map| map.contains_key("function"))
 }
 
 fn metrics(call: &Call, what: &str, list: &Dynamic) -> Result<Vec<Metric>> {
-    let list = call.site.convert::<Option<OneOrMore<Dynamic>>>(list, what)?;
-    list.iter().flat_map(|list| &list.0).map(|given| metric(call, what, given)).collect()
+    let list = call
+        .site
+        .convert::<Option<OneOrMore<Dynamic>>>(list, what)?;
+    list.iter()
+        .flat_map(|list| &list.0)
+        .map(|given| metric(call, what, given))
+        .collect()
 }
 
 fn metric(call: &Call, what: &str, given: &Dynamic) -> Result<Metric> {
@@ -92,10 +120,17 @@ fn metric(call: &Call, what: &str, given: &Dynamic) -> Result<Metric> {
             call.site.convert(&map["name"], "a metric's name")?,
             call.site.convert(&map["function"], "its function")?,
         ),
-        (_, Ok(_)) => return Err(Fault::argument("a map among the metrics must be #{ name, function }")),
+        (_, Ok(_)) => {
+            return Err(Fault::argument(
+                "a map among the metrics must be #{ name, function }",
+            ));
+        }
         _ => return setting(call, what, given),
     };
-    Ok(Metric::custom(&name, of_targets_and_outputs(call.site, closure)))
+    Ok(Metric::custom(
+        &name,
+        of_targets_and_outputs(call.site, closure),
+    ))
 }
 
 /// The engine calls this to record its operations, and then drops it.

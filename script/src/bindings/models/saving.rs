@@ -2,15 +2,15 @@
 
 use std::path::PathBuf;
 
-use nnscript_io::formats::{self, model::SaveOptions, model::torch};
 use nnscript_core::nn::Model;
 use nnscript_core::{DType, Variable};
+use nnscript_io::formats::{self, model::SaveOptions, model::torch};
 use rhai::{Dynamic, Map};
 
+use super::building::model;
 use crate::bindings::calls::call::Call;
 use crate::bindings::calls::classes;
 use crate::bindings::calls::convert::OneOrMore;
-use super::building::model;
 use crate::bindings::calls::registry::{Function, function};
 use crate::fault::Result;
 
@@ -52,15 +52,29 @@ pub(crate) fn functions() -> Vec<Function> {
 fn save(call: &Call) -> Result<()> {
     let dtype: DType = call.get("dtype")?;
     if !dtype.is_float() {
-        return Err(call.misuse(format!("weights are saved as float32, float16 or bfloat16, not as {dtype}")));
+        return Err(call.misuse(format!(
+            "weights are saved as float32, float16 or bfloat16, not as {dtype}"
+        )));
     }
-    let include_optimizer = call.get::<Option<bool>>("include_optimizer")?.unwrap_or(dtype == DType::F32);
-    Ok(formats::model::save(&call.get::<PathBuf>("path")?, &model(call)?, SaveOptions { dtype, include_optimizer })?)
+    let include_optimizer = call
+        .get::<Option<bool>>("include_optimizer")?
+        .unwrap_or(dtype == DType::F32);
+    Ok(formats::model::save(
+        &call.get::<PathBuf>("path")?,
+        &model(call)?,
+        SaveOptions {
+            dtype,
+            include_optimizer,
+        },
+    )?)
 }
 
 fn load_torch_weights(call: &Call) -> Result<()> {
     let module = |(layer, module): (_, Dynamic)| {
-        Ok((String::from(layer), call.site.convert(&module, "each module's name in names")?))
+        Ok((
+            String::from(layer),
+            call.site.convert(&module, "each module's name in names")?,
+        ))
     };
     let names = torch::Names {
         modules: call
@@ -69,20 +83,34 @@ fn load_torch_weights(call: &Call) -> Result<()> {
             .into_iter()
             .map(module)
             .collect::<Result<_>>()?,
-        ignored: call.get::<Option<OneOrMore<_>>>("ignore")?.map(|all| all.0).unwrap_or_default(),
+        ignored: call
+            .get::<Option<OneOrMore<_>>>("ignore")?
+            .map(|all| all.0)
+            .unwrap_or_default(),
     };
-    Ok(torch::load(&call.get::<PathBuf>("path")?, &model(call)?, &names)?)
+    Ok(torch::load(
+        &call.get::<PathBuf>("path")?,
+        &model(call)?,
+        &names,
+    )?)
 }
 
 fn load_model(call: &Call, compile: bool) -> Result<Model> {
     let stored = formats::model::load_with(&call.get::<PathBuf>("path")?, call.engine(), compile)?;
-    stored.warnings.iter().for_each(|warning| call.site.run.warn(warning));
+    for warning in stored.warnings.iter() {
+        call.site.run.warn(warning);
+    }
     Ok(stored.model)
 }
 
 fn load_weights(call: &Call) -> Result<()> {
     // A custom loss may have weights, so the file's model is compiled. It is not kept, nor any warning about it.
     let stored = formats::model::load(&call.get::<PathBuf>("path")?, call.engine())?;
-    let weights = stored.model.weights().iter().map(Variable::value).collect::<Result<Vec<_>, _>>()?;
+    let weights = stored
+        .model
+        .weights()
+        .iter()
+        .map(Variable::value)
+        .collect::<Result<Vec<_>, _>>()?;
     Ok(model(call)?.set_weights(&weights)?)
 }

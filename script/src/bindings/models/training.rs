@@ -4,15 +4,15 @@ use nnscript_core::nn::Model;
 use nnscript_core::train::{Batching, Fit, Footprint, Logs};
 use rhai::{Dynamic, Instant, Map};
 
-use crate::bindings::calls::call::Call;
-use crate::bindings::callbacks::{self, Callback, FitBackup, Reporter};
-use crate::bindings::calls::convert::{OneOrMore, array, map, one_or_array, size};
 use super::building::model;
+use super::compile;
+use crate::Progress;
+use crate::bindings::callbacks::{self, Callback, FitBackup, Reporter};
+use crate::bindings::calls::call::Call;
+use crate::bindings::calls::convert::{OneOrMore, array, map, one_or_array, size};
 use crate::bindings::calls::registry::{Function, function};
 use crate::bindings::calls::types::describe;
-use super::compile;
 use crate::bindings::data::datasets;
-use crate::Progress;
 use crate::fault::{Fault, Result};
 
 const FIT_OPTIONS: &str = "#{ batch_size, epochs: 1, verbose: 1, callbacks, validation_split: 0, validation_data, \
@@ -40,8 +40,10 @@ pub(crate) fn functions() -> Vec<Function> {
             "Takes one step. Gives a map of the loss and the metrics from before it.",
             |call| {
                 let model = model(call)?;
-                let logs =
-                    model.train_on_batch(datasets::batch_of_call(call, Some(&model))?, &class_weights(call)?)?;
+                let logs = model.train_on_batch(
+                    datasets::batch_of_call(call, Some(&model))?,
+                    &class_weights(call)?,
+                )?;
                 Ok(callbacks::logs_map(&logs))
             },
         ),
@@ -56,21 +58,27 @@ pub(crate) fn functions() -> Vec<Function> {
             predict,
         ),
         super::plot::plot(),
-        function("model.optimizer", "Its optimizer's state, once it is compiled.", |call| {
-            Ok(model(call)?.optimizer()?)
-        }),
+        function(
+            "model.optimizer",
+            "Its optimizer's state, once it is compiled.",
+            |call| Ok(model(call)?.optimizer()?),
+        ),
         function(
             "model.stop_training",
             "A callback sets it to true, to end the fit after this batch.",
             |_| {
                 Err::<(), _>(
-                    Fault::argument("stop_training can only be set").help("write model.stop_training = true"),
+                    Fault::argument("stop_training can only be set")
+                        .help("write model.stop_training = true"),
                 )
             },
         )
-        .settable(|call, stop| match call.site.convert(stop, "stop_training")? {
-            true => Ok(model(call)?.stop_training()?),
-            false => Ok(()),
+        .settable(|call, stop| {
+            if call.site.convert(stop, "stop_training")? {
+                Ok(model(call)?.stop_training()?)
+            } else {
+                Ok(())
+            }
         }),
     ]
 }
@@ -79,11 +87,20 @@ fn fit(call: &Call) -> Result<Map> {
     let model = model(call)?;
     let callbacks = callbacks_of(call)?;
     let verbosity = verbosity(call)?;
-    let mut backups =
-        callbacks.iter().filter_map(|it| if let Callback::Backup(it) = it { Some(it) } else { None });
-    let backup = backups.next().map(|backup| backup.start(call.site.run, &model, verbosity > 0));
+    let mut backups = callbacks.iter().filter_map(|it| {
+        if let Callback::Backup(it) = it {
+            Some(it)
+        } else {
+            None
+        }
+    });
+    let backup = backups
+        .next()
+        .map(|backup| backup.start(call.site.run, &model, verbosity > 0));
     if backups.next().is_some() {
-        return Err(Fault::argument("fit was given two BackupAndRestore callbacks").help("keep one"));
+        return Err(
+            Fault::argument("fit was given two BackupAndRestore callbacks").help("keep one"),
+        );
     }
     let mut options = fit_options(call, &model, &callbacks, backup.as_ref())?;
     options = options.callback(Reporter::new(call.site.run, verbosity));
@@ -92,11 +109,16 @@ fn fit(call: &Call) -> Result<Map> {
         Some(backup) => backup.fit(&data, options)?,
         None => model.fit_data(&data, options)?,
     };
-    Ok(map(history.iter().map(|(name, values)| (name, array(values.iter().copied()).into()))))
+    Ok(map(history.iter().map(|(name, values)| {
+        (name, array(values.iter().copied()).into())
+    })))
 }
 
 fn callbacks_of(call: &Call) -> Result<Vec<Callback>> {
-    Ok(call.get::<Option<OneOrMore<Callback>>>("callbacks")?.map(|all| all.0).unwrap_or_default())
+    Ok(call
+        .get::<Option<OneOrMore<Callback>>>("callbacks")?
+        .map(|all| all.0)
+        .unwrap_or_default())
 }
 
 fn fit_options<'a>(
@@ -132,37 +154,62 @@ fn fit_options<'a>(
 }
 
 fn plan(call: &Call) -> Result<Map> {
-    let (model, callbacks) = (model(call)?, callbacks_of(call)?);
-    let Footprint { weights, optimizer, workspace, total, .. } = if call.get::<Dynamic>("x")?.is_unit() {
+    let model = model(call)?;
+    let callbacks = callbacks_of(call)?;
+    let Footprint {
+        weights,
+        optimizer,
+        workspace,
+        total,
+        ..
+    } = if call.get::<Dynamic>("x")?.is_unit() {
         if let Some(option) = call.named.keys().find(|&option| option != "batch_size") {
-            return Err(call.misuse(format!("with no data, plan takes only batch_size, not {option}")));
+            return Err(call.misuse(format!(
+                "with no data, plan takes only batch_size, not {option}"
+            )));
         }
         model.plan_step(call.get::<Option<usize>>("batch_size")?.unwrap_or(32))?
     } else {
-        model.plan(&datasets::labelled(call, &model)?, fit_options(call, &model, &callbacks, None)?)?
+        model.plan(
+            &datasets::labelled(call, &model)?,
+            fit_options(call, &model, &callbacks, None)?,
+        )?
     };
-    let parts = [("weights", weights), ("optimizer", optimizer), ("workspace", workspace), ("total", total)];
+    let parts = [
+        ("weights", weights),
+        ("optimizer", optimizer),
+        ("workspace", workspace),
+        ("total", total),
+    ];
     Ok(map(parts.map(|(name, bytes)| (name, size(bytes)))))
 }
 
 fn evaluate(call: &Call) -> Result<Map> {
-    let (model, report) = (model(call)?, when_done(call)?);
-    let logs = model.evaluate_data(&datasets::labelled(call, &model)?, batching(call, "batch_size", "steps")?)?;
+    let model = model(call)?;
+    let report = when_done(call)?;
+    let logs = model.evaluate_data(
+        &datasets::labelled(call, &model)?,
+        batching(call, "batch_size", "steps")?,
+    )?;
     report(&logs);
     Ok(callbacks::logs_map(&logs))
 }
 
 fn predict(call: &Call) -> Result<Dynamic> {
-    let (model, report) = (model(call)?, when_done(call)?);
-    let outputs =
-        model.predict_data(&datasets::unlabelled(call, &model)?, batching(call, "batch_size", "steps")?)?;
+    let model = model(call)?;
+    let report = when_done(call)?;
+    let outputs = model.predict_data(
+        &datasets::unlabelled(call, &model)?,
+        batching(call, "batch_size", "steps")?,
+    )?;
     report(&Logs::default());
     Ok(one_or_array(outputs))
 }
 
 /// Starts the clock, and gives what tells the host of the end if the call is verbose.
 fn when_done(call: &Call) -> Result<impl Fn(&Logs)> {
-    let (is_verbose, started) = (verbosity(call)? > 0, Instant::now());
+    let is_verbose = verbosity(call)? > 0;
+    let started = Instant::now();
     Ok(move |logs: &Logs| {
         if is_verbose {
             call.site.run.host.progress(Progress::Done {
@@ -179,13 +226,16 @@ fn class_weights(call: &Call) -> Result<Vec<(usize, f64)>> {
     if let Ok(weights) = call.get::<Vec<f64>>("class_weight") {
         return Ok(weights.into_iter().enumerate().collect());
     }
-    let entry =
-        |(class, weight): (_, Dynamic)| match str::parse(&String::from(class)) {
-            Ok(class) => Ok((class, call.site.convert(&weight, "each class's weight")?)),
-            Err(_) => Err(Fault::argument("class_weight's keys must be class ids")
-                .help("write #{ \"0\": 1, \"1\": 5 }")),
-        };
-    call.get::<Option<Map>>("class_weight")?.unwrap_or_default().into_iter().map(entry).collect()
+    let entry = |(class, weight): (_, Dynamic)| match str::parse(&String::from(class)) {
+        Ok(class) => Ok((class, call.site.convert(&weight, "each class's weight")?)),
+        Err(_) => Err(Fault::argument("class_weight's keys must be class ids")
+            .help("write #{ \"0\": 1, \"1\": 5 }")),
+    };
+    call.get::<Option<Map>>("class_weight")?
+        .unwrap_or_default()
+        .into_iter()
+        .map(entry)
+        .collect()
 }
 
 /// As in Keras: 0 is silent, 1 has a bar, and 2 has only a line an epoch. In a trial, the default is 0.
@@ -201,12 +251,16 @@ pub(crate) fn verbosity(call: &Call) -> Result<i64> {
         (Ok(level @ 0..=2), _) => Ok(level),
         (_, Ok(flag)) => Ok(flag.into()),
         _ if verbose.is_string() && verbose.to_string() == "auto" => Ok(1),
-        _ => Err(call.misuse(format!("verbose must be 0, 1 or 2, not {}", describe(&verbose)))),
+        _ => Err(call.misuse(format!(
+            "verbose must be 0, 1 or 2, not {}",
+            describe(&verbose)
+        ))),
     }
 }
 
 fn batching(call: &Call, batch_size: &str, steps: &str) -> Result<Batching> {
     let mut batching = Batching::default();
-    (batching.batch_size, batching.steps) = (call.get(batch_size)?, call.get(steps)?);
+    batching.batch_size = call.get(batch_size)?;
+    batching.steps = call.get(steps)?;
     Ok(batching)
 }

@@ -28,10 +28,17 @@ pub(crate) fn functions() -> Vec<Function> {
 }
 
 fn k_fold(call: &Call) -> Result<Array> {
-    let (n, k): (usize, usize) = (call.get("n")?, call.get("k")?);
-    let (labels, groups, time_ordered) =
-        (kinds(call, "stratify", n)?, kinds(call, "groups", n)?, call.get("time_ordered")?);
-    if [labels.is_some(), groups.is_some(), time_ordered].into_iter().filter(|&given| given).count() > 1 {
+    let n: usize = call.get("n")?;
+    let k: usize = call.get("k")?;
+    let labels = kinds(call, "stratify", n)?;
+    let groups = kinds(call, "groups", n)?;
+    let time_ordered = call.get("time_ordered")?;
+    if [labels.is_some(), groups.is_some(), time_ordered]
+        .into_iter()
+        .filter(|&given| given)
+        .count()
+        > 1
+    {
         return Err(call.misuse("k_fold takes only one of stratify, groups and time_ordered"));
     }
     // In time order, the first part is only ever trained on.
@@ -47,11 +54,15 @@ fn k_fold(call: &Call) -> Result<Array> {
         ]))
     };
     if time_ordered {
-        let (size, rows) = (n / (k + 1), |from: usize, to: usize| {
-            call.engine().arange(from as f64, to as f64, 1.0, DType::I32)
-        });
+        let size = n / (k + 1);
+        let rows = |from: usize, to: usize| {
+            call.engine()
+                .arange(from as f64, to as f64, 1.0, DType::I32)
+        };
         let starts = (1..=k).rev().map(|folds_left| n - folds_left * size);
-        return starts.map(|start| Ok(split(rows(0, start)?, rows(start, start + size)?))).collect();
+        return starts
+            .map(|start| Ok(split(rows(0, start)?, rows(start, start + size)?)))
+            .collect();
     }
 
     let order = call.engine().permutation(n)?.to_vec::<i32>()?;
@@ -61,11 +72,16 @@ fn k_fold(call: &Call) -> Result<Array> {
         None => dealt(shuffled, labels.as_deref(), k),
     };
     let side = |fold, is_test| {
-        let rows: Vec<i32> =
-            order.iter().copied().filter(|&row| (folds[row as usize] == fold) == is_test).collect();
+        let rows: Vec<i32> = order
+            .iter()
+            .copied()
+            .filter(|&row| (folds[row as usize] == fold) == is_test)
+            .collect();
         call.engine().tensor([rows.len()], &rows)
     };
-    (0..k).map(|fold| Ok(split(side(fold, false)?, side(fold, true)?))).collect()
+    (0..k)
+        .map(|fold| Ok(split(side(fold, false)?, side(fold, true)?)))
+        .collect()
 }
 
 /// Each row's fold, dealt out like cards: label by label, if there are labels.
@@ -74,22 +90,29 @@ fn dealt(mut shuffled: Vec<usize>, labels: Option<&[usize]>, k: usize) -> Vec<us
         shuffled.sort_by_key(|&row| labels[row]);
     }
     let mut folds = vec![0; shuffled.len()];
-    shuffled.into_iter().enumerate().for_each(|(turn, row)| folds[row] = turn % k);
+    for (turn, row) in shuffled.into_iter().enumerate() {
+        folds[row] = turn % k;
+    }
     folds
 }
 
 /// Each row's fold, where the largest group left goes to the smallest fold so far.
 fn whole_groups(shuffled: Vec<usize>, groups: &[usize], k: usize) -> Result<Vec<usize>> {
-    let (mut sizes, mut turns) = (vec![0; groups.len()], Vec::new());
+    let mut sizes = vec![0; groups.len()];
+    let mut turns = Vec::new();
     for group in shuffled.into_iter().map(|row| groups[row]) {
         turns.extend((sizes[group] == 0).then_some(group));
         sizes[group] += 1;
     }
     if turns.len() < k {
-        return Err(Fault::argument(format!("{} groups cannot be split into {k} folds", turns.len())));
+        return Err(Fault::argument(format!(
+            "{} groups cannot be split into {k} folds",
+            turns.len()
+        )));
     }
     turns.sort_by_key(|&group| Reverse(sizes[group]));
-    let (mut loads, mut fold_of_group) = (vec![0; k], vec![0; groups.len()]);
+    let mut loads = vec![0; k];
+    let mut fold_of_group = vec![0; groups.len()];
     for group in turns {
         fold_of_group[group] = (0..k).min_by_key(|&fold| loads[fold]).unwrap_or(0);
         loads[fold_of_group[group]] += sizes[group];
@@ -99,22 +122,30 @@ fn whole_groups(shuffled: Vec<usize>, groups: &[usize], k: usize) -> Result<Vec<
 
 /// For each of `n` rows, a number that rows of the same label or group share.
 fn kinds(call: &Call, name: &str, n: usize) -> Result<Option<Vec<usize>>> {
-    let Some(values) = call.get::<Option<Dynamic>>(name)? else { return Ok(None) };
+    let Some(values) = call.get::<Option<Dynamic>>(name)? else {
+        return Ok(None);
+    };
     let column = make_column(call.site, name.to_owned(), &values)?;
     if column.len() != n {
-        return Err(Fault::shape(format!("{name} has {} values, but there are {n} rows", column.len())));
+        return Err(Fault::shape(format!(
+            "{name} has {} values, but there are {n} rows",
+            column.len()
+        )));
     }
     let mut seen = BTreeMap::new();
     let kind = |row| {
-        let (text, next) = (column.text(row), seen.len());
-        let text = text.ok_or_else(|| Fault::argument(format!("{name} has no value at index {row}")))?;
+        let text = column.text(row);
+        let next = seen.len();
+        let text =
+            text.ok_or_else(|| Fault::argument(format!("{name} has no value at index {row}")))?;
         Ok(*seen.entry(text).or_insert(next))
     };
     (0..n).map(kind).collect::<Result<_>>().map(Some)
 }
 
 fn confusion_matrix(call: &Call) -> Result<Tensor> {
-    let (labels, predicted) = (class_ids(call, "labels")?, class_ids(call, "predicted")?);
+    let labels = class_ids(call, "labels")?;
+    let predicted = class_ids(call, "predicted")?;
     if labels.len() != predicted.len() {
         return Err(Fault::shape(format!(
             "there are {} labels, but {} predictions",
@@ -122,7 +153,11 @@ fn confusion_matrix(call: &Call) -> Result<Tensor> {
             predicted.len()
         )));
     }
-    let seen = labels.iter().chain(&predicted).max().map_or(0, |&largest| largest + 1);
+    let seen = labels
+        .iter()
+        .chain(&predicted)
+        .max()
+        .map_or(0, |&largest| largest + 1);
     let classes = call.get::<Option<usize>>("num_classes")?.unwrap_or(seen);
     if seen > classes {
         return Err(Fault::argument(format!(
@@ -131,15 +166,23 @@ fn confusion_matrix(call: &Call) -> Result<Tensor> {
         )));
     }
     let mut counts = BTreeMap::new();
-    labels.into_iter().zip(predicted).for_each(|pair| *counts.entry(pair).or_insert(0.0) += 1.0);
-    let count = |cell| counts.get(&(cell / classes, cell % classes)).copied().unwrap_or(0.0);
-    Ok(call.engine().tensor_from_fn([classes, classes], DType::I32, count)?)
+    for pair in labels.into_iter().zip(predicted) {
+        *counts.entry(pair).or_insert(0.0) += 1.0;
+    }
+    let count = |cell| {
+        counts
+            .get(&(cell / classes, cell % classes))
+            .copied()
+            .unwrap_or(0.0)
+    };
+    Ok(call
+        .engine()
+        .tensor_from_fn([classes, classes], DType::I32, count)?)
 }
 
 fn class_ids(call: &Call, name: &str) -> Result<Vec<usize>> {
     let tensor: Tensor = call.get(name)?;
-    let help =
-        "turn probabilities or one-hot rows into ids with argmax(-1), or a single probability with p > 0.5";
+    let help = "turn probabilities or one-hot rows into ids with argmax(-1), or a single probability with p > 0.5";
     let ([_] | [_, 1]) = *tensor.shape() else {
         return Err(Fault::shape(format!(
             "{name} must be one class id for each row, not the shape {}",
@@ -147,12 +190,21 @@ fn class_ids(call: &Call, name: &str) -> Result<Vec<usize>> {
         ))
         .help(help));
     };
-    let id = |(row, value): (usize, f64)| match f64::from(value as u32) == value {
-        true => Ok(value as usize),
-        false => {
-            Err(Fault::argument(format!("{name}[{row}] is {}, which is not a class id", value as f32))
-                .help(help))
+    let id = |(row, value): (usize, f64)| {
+        if f64::from(value as u32) == value {
+            Ok(value as usize)
+        } else {
+            Err(Fault::argument(format!(
+                "{name}[{row}] is {}, which is not a class id",
+                value as f32
+            ))
+            .help(help))
         }
     };
-    tensor.to_f64_vec()?.into_iter().enumerate().map(id).collect()
+    tensor
+        .to_f64_vec()?
+        .into_iter()
+        .enumerate()
+        .map(id)
+        .collect()
 }

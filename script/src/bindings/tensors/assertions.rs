@@ -37,35 +37,49 @@ fn assert(call: &Call) -> Result<()> {
 }
 
 fn assert_close(call: &Call) -> Result<()> {
-    let (rtol, atol): (f64, f64) = (call.get("rtol")?, call.get("atol")?);
-    let ((shape, a), (other_shape, b)) = (values(call, "a")?, values(call, "b")?);
+    let rtol: f64 = call.get("rtol")?;
+    let atol: f64 = call.get("atol")?;
+    let (shape, a) = values(call, "a")?;
+    let (other_shape, b) = values(call, "b")?;
     if shape != other_shape {
         return Err(Fault::new(
             ErrorKind::Assertion,
             format!("the shapes differ: {shape} and {other_shape}"),
         ));
     }
-    let is_close = |a: f64, b: f64| a == b || (b.is_finite() && (a - b).abs() <= atol + rtol * b.abs());
+    let is_close =
+        |a: f64, b: f64| a == b || (b.is_finite() && (a - b).abs() <= atol + rtol * b.abs());
     let pairs = a.into_iter().zip(b).enumerate();
     let apart: Vec<_> = pairs.filter(|&(_, (a, b))| !is_close(a, b)).collect();
     let gap = |(a, b): (f64, f64)| (a - b).abs();
-    let Some(&(position, (a, b))) = apart.iter().max_by(|x, y| gap(x.1).total_cmp(&gap(y.1))) else {
+    let Some(&(position, (a, b))) = apart.iter().max_by(|x, y| gap(x.1).total_cmp(&gap(y.1)))
+    else {
         return Ok(());
     };
     let index: Vec<usize> = (0..shape.rank())
         .map(|axis| position / shape[axis + 1..].iter().product::<usize>() % shape[axis])
         .collect();
     let shown = |value: f64| {
-        if f64::from(value as f32) == value { format!("{:?}", value as f32) } else { format!("{value:?}") }
+        if f64::from(value as f32) == value {
+            format!("{:?}", value as f32)
+        } else {
+            format!("{value:?}")
+        }
     };
-    let (count, size, a, b) = (apart.len(), shape.size(), shown(a), shown(b));
+    let count = apart.len();
+    let size = shape.size();
+    let a = shown(a);
+    let b = shown(b);
     let message = match shape.rank() {
         0 => format!("{a} is not close to {b}"),
         _ => format!(
             "{count} of {size} elements are not close\nthe furthest apart are {a} and {b}, at {index:?}"
         ),
     };
-    Err(Fault::new(ErrorKind::Assertion, format!("{message}\nrtol is {rtol:?} and atol is {atol:?}")))
+    Err(Fault::new(
+        ErrorKind::Assertion,
+        format!("{message}\nrtol is {rtol:?} and atol is {atol:?}"),
+    ))
 }
 
 /// A plain number keeps all of its precision.

@@ -15,14 +15,26 @@ pub(crate) fn making() -> Vec<Function> {
             "From nested arrays: `int32` if every number is an integer, else `float32`.",
             |call| convert::make_tensor(&call.get("values")?, call.get("dtype")?, call.engine()),
         ),
-        function("zeros(shape, #{ dtype: \"float32\" })", "Zero everywhere.", |call| filled(call, 0.0)),
-        function("ones(shape, #{ dtype: \"float32\" })", "One everywhere.", |call| filled(call, 1.0)),
-        function("full(shape, value, #{ dtype: \"float32\" })", "`value` everywhere.", |call| {
-            filled(call, call.get("value")?)
-        }),
-        function("eye(n, #{ dtype: \"float32\" })", "The identity matrix.", |call| {
-            Ok(call.engine().eye(call.get("n")?, call.get("dtype")?)?)
-        }),
+        function(
+            "zeros(shape, #{ dtype: \"float32\" })",
+            "Zero everywhere.",
+            |call| filled(call, 0.0),
+        ),
+        function(
+            "ones(shape, #{ dtype: \"float32\" })",
+            "One everywhere.",
+            |call| filled(call, 1.0),
+        ),
+        function(
+            "full(shape, value, #{ dtype: \"float32\" })",
+            "`value` everywhere.",
+            |call| filled(call, call.get("value")?),
+        ),
+        function(
+            "eye(n, #{ dtype: \"float32\" })",
+            "The identity matrix.",
+            |call| Ok(call.engine().eye(call.get("n")?, call.get("dtype")?)?),
+        ),
         function(
             "arange(start = (), stop = (), step = 1, #{ dtype })",
             "Counts up to `stop`, leaving it out. `arange(n)` starts at 0.",
@@ -40,9 +52,15 @@ pub(crate) fn making() -> Vec<Function> {
                 )?)
             },
         ),
-        function("one_hot(labels, num_classes)", "Each class id as a row of zeros with a one.", |call| {
-            Ok(call.get::<Tensor>("labels")?.one_hot(call.get("num_classes")?)?)
-        }),
+        function(
+            "one_hot(labels, num_classes)",
+            "Each class id as a row of zeros with a one.",
+            |call| {
+                Ok(call
+                    .get::<Tensor>("labels")?
+                    .one_hot(call.get("num_classes")?)?)
+            },
+        ),
         function(
             "to_categorical(labels, num_classes = ())",
             "As `one_hot`, dropping a last axis of size 1 and counting the classes if need be.",
@@ -60,39 +78,77 @@ pub(crate) fn making() -> Vec<Function> {
             "random_uniform(shape, minval = 0, maxval = 1)",
             "Evenly from `minval` up to `maxval`.",
             |call| {
-                random(call, Distribution::Uniform { low: call.get("minval")?, high: call.get("maxval")? })
+                random(
+                    call,
+                    Distribution::Uniform {
+                        low: call.get("minval")?,
+                        high: call.get("maxval")?,
+                    },
+                )
             },
         ),
-        function("random_normal(shape, mean = 0, stddev = 1)", "From the bell curve.", |call| {
-            random(call, Distribution::Normal { mean: call.get("mean")?, stddev: call.get("stddev")? })
-        }),
+        function(
+            "random_normal(shape, mean = 0, stddev = 1)",
+            "From the bell curve.",
+            |call| {
+                random(
+                    call,
+                    Distribution::Normal {
+                        mean: call.get("mean")?,
+                        stddev: call.get("stddev")?,
+                    },
+                )
+            },
+        ),
         function(
             "random_int(shape, low, high)",
             "`int32` from `low` up to `high`, leaving it out.",
-            |call| random(call, Distribution::Integers { low: call.get("low")?, high: call.get("high")? }),
+            |call| {
+                random(
+                    call,
+                    Distribution::Integers {
+                        low: call.get("low")?,
+                        high: call.get("high")?,
+                    },
+                )
+            },
         ),
-        function("permutation(n)", "The numbers below `n`, shuffled.", |call| {
-            Ok(call.engine().permutation(call.get("n")?)?)
-        }),
+        function(
+            "permutation(n)",
+            "The numbers below `n`, shuffled.",
+            |call| Ok(call.engine().permutation(call.get("n")?)?),
+        ),
     ]
 }
 
 pub(crate) fn reading() -> Vec<Function> {
     vec![
-        function("t.shape", "The size of each axis, with `()` where an `Input` leaves it open.", |call| {
-            Ok(convert::shape(call.tensor()?.shape()))
+        function(
+            "t.shape",
+            "The size of each axis, with `()` where an `Input` leaves it open.",
+            |call| Ok(convert::shape(call.tensor()?.shape())),
+        ),
+        function("t.ndim", "The number of axes.", |call| {
+            Ok(convert::size(call.tensor()?.rank()))
         }),
-        function("t.ndim", "The number of axes.", |call| Ok(convert::size(call.tensor()?.rank()))),
-        function("t.size", "The number of elements.", |call| Ok(convert::size(call.tensor()?.size()))),
-        function("t.dtype", "The elements' type, by name.", |call| Ok(call.tensor()?.dtype().name())),
+        function("t.size", "The number of elements.", |call| {
+            Ok(convert::size(call.tensor()?.size()))
+        }),
+        function("t.dtype", "The elements' type, by name.", |call| {
+            Ok(call.tensor()?.dtype().name())
+        }),
         function("t.len()", "The size of the first axis.", |call| {
             let shape = call.tensor()?.shape();
             Ok(convert::size(shape[shape.axis(0)?]))
         }),
-        function("t.item()", "The only element, as a plain number or boolean.", |call| {
-            let tensor = call.tensor()?;
-            Ok(convert::element(tensor.item()?, tensor.dtype()))
-        }),
+        function(
+            "t.item()",
+            "The only element, as a plain number or boolean.",
+            |call| {
+                let tensor = call.tensor()?;
+                Ok(convert::element(tensor.item()?, tensor.dtype()))
+            },
+        ),
         function("t.to_array()", "The elements as nested arrays.", |call| {
             convert::nested_arrays(&call.tensor()?)
         }),
@@ -101,13 +157,25 @@ pub(crate) fn reading() -> Vec<Function> {
 
 pub(crate) fn shaping() -> Vec<Function> {
     vec![
-        function("t.slice(axis, start, stop = ())", "A range of one axis.", |call| {
-            let stop = call.get::<Option<isize>>("stop")?.unwrap_or(isize::MAX);
-            Ok(call.tensor()?.slice(call.get("axis")?, call.get("start")?..stop)?)
-        }),
-        function("t.take(indices, axis = 0)", "The entries of one axis that `indices` name.", |call| {
-            Ok(call.tensor()?.take(&call.get("indices")?, call.get("axis")?)?)
-        }),
+        function(
+            "t.slice(axis, start, stop = ())",
+            "A range of one axis.",
+            |call| {
+                let stop = call.get::<Option<isize>>("stop")?.unwrap_or(isize::MAX);
+                Ok(call
+                    .tensor()?
+                    .slice(call.get("axis")?, call.get("start")?..stop)?)
+            },
+        ),
+        function(
+            "t.take(indices, axis = 0)",
+            "The entries of one axis that `indices` name.",
+            |call| {
+                Ok(call
+                    .tensor()?
+                    .take(&call.get("indices")?, call.get("axis")?)?)
+            },
+        ),
         function(
             "t.astype(dtype)",
             "As another type. To an integer, it drops the fraction and saturates.",
@@ -116,59 +184,109 @@ pub(crate) fn shaping() -> Vec<Function> {
         function(
             "t.reshape(shape)",
             "The same memory in another shape. One size may be -1, and `()` keeps an axis.",
-            |call| Ok(call.tensor()?.reshape_keeping(call.get::<OneOrMore<Option<isize>>>("shape")?.0)?),
+            |call| {
+                Ok(call
+                    .tensor()?
+                    .reshape_keeping(call.get::<OneOrMore<Option<isize>>>("shape")?.0)?)
+            },
         ),
-        function("t.transpose(axes = ())", "With the axes in the given order, or reversed.", |call| {
-            Ok(match call.get::<Option<Vec<isize>>>("axes")? {
-                Some(axes) => call.tensor()?.permute(axes)?,
-                None => call.tensor()?.transpose()?,
-            })
+        function(
+            "t.transpose(axes = ())",
+            "With the axes in the given order, or reversed.",
+            |call| {
+                Ok(match call.get::<Option<Vec<isize>>>("axes")? {
+                    Some(axes) => call.tensor()?.permute(axes)?,
+                    None => call.tensor()?.transpose()?,
+                })
+            },
+        ),
+        function("t.flatten()", "All elements along one axis.", |call| {
+            Ok(call.tensor()?.flatten()?)
         }),
-        function("t.flatten()", "All elements along one axis.", |call| Ok(call.tensor()?.flatten()?)),
-        function("t.squeeze(axis = ())", "Without one axis of size 1, or without all of them.", |call| {
-            Ok(match call.get("axis")? {
-                Some(axis) => call.tensor()?.squeeze_axis(axis)?,
-                None => call.tensor()?.squeeze()?,
-            })
-        }),
-        function("t.expand_dims(axis)", "With a new axis of size 1.", |call| {
-            Ok(call.tensor()?.expand_dims(call.get("axis")?)?)
-        }),
-        function("t.broadcast_to(shape)", "Repeated as broadcasting would.", |call| {
-            Ok(call.tensor()?.broadcast_to(call.get::<Sizes>("shape")?.0)?)
-        }),
+        function(
+            "t.squeeze(axis = ())",
+            "Without one axis of size 1, or without all of them.",
+            |call| {
+                Ok(match call.get("axis")? {
+                    Some(axis) => call.tensor()?.squeeze_axis(axis)?,
+                    None => call.tensor()?.squeeze()?,
+                })
+            },
+        ),
+        function(
+            "t.expand_dims(axis)",
+            "With a new axis of size 1.",
+            |call| Ok(call.tensor()?.expand_dims(call.get("axis")?)?),
+        ),
+        function(
+            "t.broadcast_to(shape)",
+            "Repeated as broadcasting would.",
+            |call| Ok(call.tensor()?.broadcast_to(call.get::<Sizes>("shape")?.0)?),
+        ),
         function(
             "t.pad(pad_width, constant_values = 0)",
             "With a border: one width, one `[before, after]`, or a pair for each axis.",
             pad,
         ),
-        function("t.tile(repeats)", "The whole tensor repeated along each axis.", |call| {
-            Ok(call.tensor()?.tile(call.get::<OneOrMore<usize>>("repeats")?.0)?)
-        }),
-        function("t.flip(axis = ())", "With some axes reversed, or all.", |call| {
-            let tensor = call.tensor()?;
-            Ok(axes(call, &tensor)?.into_iter().try_fold(tensor, |tensor, axis| tensor.flip(axis))?)
-        }),
-        function("concatenate(tensors, axis = 0)", "Joined along an axis that they have.", |call| {
-            Ok(Tensor::concatenate(&call.get::<Vec<_>>("tensors")?, call.get("axis")?)?)
-        }),
-        function("stack(tensors, axis = 0)", "Joined along a new axis.", |call| {
-            Ok(Tensor::stack(&call.get::<Vec<_>>("tensors")?, call.get("axis")?)?)
-        }),
+        function(
+            "t.tile(repeats)",
+            "The whole tensor repeated along each axis.",
+            |call| {
+                Ok(call
+                    .tensor()?
+                    .tile(call.get::<OneOrMore<usize>>("repeats")?.0)?)
+            },
+        ),
+        function(
+            "t.flip(axis = ())",
+            "With some axes reversed, or all.",
+            |call| {
+                let tensor = call.tensor()?;
+                Ok(axes(call, &tensor)?
+                    .into_iter()
+                    .try_fold(tensor, |tensor, axis| tensor.flip(axis))?)
+            },
+        ),
+        function(
+            "concatenate(tensors, axis = 0)",
+            "Joined along an axis that they have.",
+            |call| {
+                Ok(Tensor::concatenate(
+                    &call.get::<Vec<_>>("tensors")?,
+                    call.get("axis")?,
+                )?)
+            },
+        ),
+        function(
+            "stack(tensors, axis = 0)",
+            "Joined along a new axis.",
+            |call| {
+                Ok(Tensor::stack(
+                    &call.get::<Vec<_>>("tensors")?,
+                    call.get("axis")?,
+                )?)
+            },
+        ),
     ]
 }
 
 /// The call's `axis`, which is one, several, or `()` for all.
 pub(crate) fn axes(call: &Call, tensor: &Tensor) -> Result<Vec<isize>> {
-    Ok(call.get::<Option<OneOrMore<isize>>>("axis")?.map_or_else(|| tensor.axes(), |axes| axes.0))
+    Ok(call
+        .get::<Option<OneOrMore<isize>>>("axis")?
+        .map_or_else(|| tensor.axes(), |axes| axes.0))
 }
 
 fn filled(call: &Call, value: f64) -> Result<Tensor> {
-    Ok(call.engine().full(call.get::<Sizes>("shape")?.0, value, call.get("dtype")?)?)
+    Ok(call
+        .engine()
+        .full(call.get::<Sizes>("shape")?.0, value, call.get("dtype")?)?)
 }
 
 fn random(call: &Call, distribution: Distribution) -> Result<Tensor> {
-    Ok(call.engine().random(call.get::<Sizes>("shape")?.0, distribution)?)
+    Ok(call
+        .engine()
+        .random(call.get::<Sizes>("shape")?.0, distribution)?)
 }
 
 fn arange(call: &Call) -> Result<Tensor> {
@@ -177,8 +295,15 @@ fn arange(call: &Call) -> Result<Tensor> {
         (Some(stop), None) | (None, Some(stop)) => (0.0, stop),
         (None, None) => return Err(call.misuse("arange needs stop")),
     };
-    let is_float = |name| call.get::<Dynamic>(name).is_ok_and(|value| value.is_float());
-    let natural = if ["start", "stop", "step"].into_iter().any(is_float) { DType::F32 } else { DType::I32 };
+    let is_float = |name| {
+        call.get::<Dynamic>(name)
+            .is_ok_and(|value| value.is_float())
+    };
+    let natural = if ["start", "stop", "step"].into_iter().any(is_float) {
+        DType::F32
+    } else {
+        DType::I32
+    };
     Ok(call.engine().arange(
         start,
         stop,
@@ -208,7 +333,12 @@ fn pad(call: &Call) -> Result<Tensor> {
     let pairs = widths.iter().map(|width| match width[..] {
         [both] => Ok([both, both]),
         [before, after] => Ok([before, after]),
-        _ => Err(Fault::argument(format!("pad takes widths as [before, after], not {width:?}"))),
+        _ => Err(Fault::argument(format!(
+            "pad takes widths as [before, after], not {width:?}"
+        ))),
     });
-    Ok(tensor.pad(pairs.collect::<Result<Vec<_>>>()?, call.get("constant_values")?)?)
+    Ok(tensor.pad(
+        pairs.collect::<Result<Vec<_>>>()?,
+        call.get("constant_values")?,
+    )?)
 }

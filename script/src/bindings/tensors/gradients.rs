@@ -33,35 +33,59 @@ pub(crate) fn functions() -> Vec<Function> {
             Ok(call.get::<Variable>("w")?.value()?)
         }),
         function("w.name", "What memory reports call it, or `()`.", |call| {
-            Ok(call.get::<Variable>("w")?.name().map_or(Dynamic::UNIT, |name| (*name).into()))
+            Ok(call
+                .get::<Variable>("w")?
+                .name()
+                .map_or(Dynamic::UNIT, |name| (*name).into()))
         }),
-        function("w.assign(value)", "Replaces what it holds with a tensor of the same shape.", |call| {
-            Ok(call.get::<Variable>("w")?.assign(&call.get("value")?)?)
-        }),
+        function(
+            "w.assign(value)",
+            "Replaces what it holds with a tensor of the same shape.",
+            |call| Ok(call.get::<Variable>("w")?.assign(&call.get("value")?)?),
+        ),
         function(
             "value_and_grad(variables, loss)",
             "Runs `|| ..`, and gives `#{ value, grads }` with a gradient for each variable.",
             value_and_grad,
         ),
-        function("optimizer.build(variables)", "Fresh state for updating these variables.", |call| {
-            let variables = call.get::<OneOrMore<_>>("variables")?.0;
-            Ok(Rc::new(call.get::<Optimizer>("optimizer")?.build(call.engine(), &variables)?))
-        }),
-        function("state.apply(grads)", "Takes one step, given a gradient for each variable.", |call| {
-            Ok(state(call)?.apply(&call.get::<OneOrMore<_>>("grads")?.0)?)
-        }),
-        function("state.learning_rate", "The current rate, which can be set.", |call| {
-            Ok(state(call)?.learning_rate()?)
-        })
+        function(
+            "optimizer.build(variables)",
+            "Fresh state for updating these variables.",
+            |call| {
+                let variables = call.get::<OneOrMore<_>>("variables")?.0;
+                Ok(Rc::new(
+                    call.get::<Optimizer>("optimizer")?
+                        .build(call.engine(), &variables)?,
+                ))
+            },
+        ),
+        function(
+            "state.apply(grads)",
+            "Takes one step, given a gradient for each variable.",
+            |call| Ok(state(call)?.apply(&call.get::<OneOrMore<_>>("grads")?.0)?),
+        ),
+        function(
+            "state.learning_rate",
+            "The current rate, which can be set.",
+            |call| Ok(state(call)?.learning_rate()?),
+        )
         .settable(|call, rate| {
             Ok(state(call)?.set_learning_rate(call.site.convert(rate, "learning_rate")?)?)
         }),
-        function("schedule.apply(step)", "The learning rate after so many steps.", |call| {
-            Ok(call.get::<Schedule>("schedule")?.at(&call.get("step")?)?)
-        }),
-        function("loss.apply(y_true, y_pred)", "The mean loss of a batch.", |call| {
-            Ok(call.get::<Loss>("loss")?.compute(&call.get("y_true")?, &call.get("y_pred")?)?)
-        }),
+        function(
+            "schedule.apply(step)",
+            "The learning rate after so many steps.",
+            |call| Ok(call.get::<Schedule>("schedule")?.at(&call.get("step")?)?),
+        ),
+        function(
+            "loss.apply(y_true, y_pred)",
+            "The mean loss of a batch.",
+            |call| {
+                Ok(call
+                    .get::<Loss>("loss")?
+                    .compute(&call.get("y_true")?, &call.get("y_pred")?)?)
+            },
+        ),
     ]
 }
 
@@ -70,8 +94,17 @@ fn state(call: &Call) -> Result<Rc<OptimizerState>> {
 }
 
 fn value_and_grad(call: &Call) -> Result<Map> {
-    let (OneOrMore(variables), closure) = (call.get("variables")?, call.get("loss")?);
-    let loss = || call.site.convert::<Tensor>(&call.site.invoke(&closure, "||", [])?, "the loss");
-    let (value, gradients) = call.engine().value_and_grad(&variables, || call.site.run.relay.send(loss()))?;
-    Ok(map([("value", Dynamic::from(value)), ("grads", array(gradients).into())]))
+    let OneOrMore(variables) = call.get("variables")?;
+    let closure = call.get("loss")?;
+    let loss = || {
+        call.site
+            .convert::<Tensor>(&call.site.invoke(&closure, "||", [])?, "the loss")
+    };
+    let (value, gradients) = call
+        .engine()
+        .value_and_grad(&variables, || call.site.run.relay.send(loss()))?;
+    Ok(map([
+        ("value", Dynamic::from(value)),
+        ("grads", array(gradients).into()),
+    ]))
 }

@@ -48,7 +48,10 @@ impl Pick {
     fn apply(&self, tensor: &Tensor, axis: isize) -> Result<Tensor> {
         Ok(match self {
             Self::One(index) => tensor.index(axis, *index)?,
-            Self::Span(Range { start: 0, end: isize::MAX }) => tensor.clone(),
+            Self::Span(Range {
+                start: 0,
+                end: isize::MAX,
+            }) => tensor.clone(),
             Self::Span(range) => tensor.slice(axis, range.clone())?,
             Self::Indices(indices) => tensor.take(indices, axis)?,
             Self::Mask(mask) if axis == 0 => tensor.masked(mask)?,
@@ -75,7 +78,10 @@ impl Pick {
         let entry = |index: f64| {
             let size = shape[axis] as f64;
             if index.fract() != 0.0 {
-                return Err(Fault::argument(format!("indices must be whole numbers, not {}", index as f32)));
+                return Err(Fault::argument(format!(
+                    "indices must be whole numbers, not {}",
+                    index as f32
+                )));
             }
             if !(-size..size).contains(&index) {
                 return Err(Fault::argument(format!(
@@ -87,7 +93,11 @@ impl Pick {
         let entries: Vec<usize> = match self {
             Self::One(index) => return Ok((vec![entry(*index as f64)?], Vec::new())),
             Self::Indices(indices) => {
-                let entries = indices.to_f64_vec()?.into_iter().map(entry).collect::<Result<_>>()?;
+                let entries = indices
+                    .to_f64_vec()?
+                    .into_iter()
+                    .map(entry)
+                    .collect::<Result<_>>()?;
                 return Ok((entries, indices.shape().to_vec()));
             }
             Self::Span(range) => clamped(range, shape[axis]).collect(),
@@ -99,7 +109,9 @@ impl Pick {
                     )));
                 }
                 let flags = mask.to_vec::<bool>()?;
-                (0..flags.len()).filter(|&position| flags[position]).collect()
+                (0..flags.len())
+                    .filter(|&position| flags[position])
+                    .collect()
             }
         };
         let count = entries.len();
@@ -110,16 +122,25 @@ impl Pick {
 /// As in Python: a negative bound counts from the end, and both stop at the ends.
 fn clamped(range: &Range<isize>, size: usize) -> Range<usize> {
     let clamp = |bound: isize| {
-        if bound < 0 { size.saturating_sub(bound.unsigned_abs()) } else { size.min(bound as usize) }
+        if bound < 0 {
+            size.saturating_sub(bound.unsigned_abs())
+        } else {
+            size.min(bound as usize)
+        }
     };
     clamp(range.start)..clamp(range.end)
 }
 
 pub(crate) fn install(natives: &mut Natives) {
-    let (tensor, any) = (TypeId::of::<Tensor>(), TypeId::of::<Dynamic>());
+    let tensor = TypeId::of::<Tensor>();
+    let any = TypeId::of::<Dynamic>();
     for readable in [tensor, TypeId::of::<Variable>()] {
         natives.add("index$get$", &[readable, any], |site, arguments| {
-            let mut picked = Dynamic::from(get(site, &site.convert(&arguments[0], "t")?, &arguments[1])?);
+            let mut picked = Dynamic::from(get(
+                site,
+                &site.convert(&arguments[0], "t")?,
+                &arguments[1],
+            )?);
             write_back::mark_as_read(site, &mut picked);
             Ok(picked)
         });
@@ -127,13 +148,23 @@ pub(crate) fn install(natives: &mut Natives) {
     natives.add_borrowing("index$set$", &[tensor, any, any], |site, arguments| {
         if arguments[1].is_string() {
             // A property with no setter, for which this is the error that Rhai expects.
-            return Err(Box::new(EvalAltResult::ErrorIndexingType("Tensor".into(), Position::NONE)).into());
+            return Err(Box::new(EvalAltResult::ErrorIndexingType(
+                "Tensor".into(),
+                Position::NONE,
+            ))
+            .into());
         }
         if !write_back::is_unchanged(site, arguments[2]) {
             ensure_writable(arguments[0])?;
             let value = site.convert(arguments[2], "what is assigned to a tensor's elements")?;
             let picks = picks(site, &site.convert(arguments[0], "t")?, arguments[1])?;
-            set(&mut arguments[0].write_lock::<Tensor>().expect("registered for tensors"), &picks, &value)?;
+            set(
+                &mut arguments[0]
+                    .write_lock::<Tensor>()
+                    .expect("registered for tensors"),
+                &picks,
+                &value,
+            )?;
             // In `t[i][j] = v`, this is a row that does have to go back.
             write_back::mark_as_changed(arguments[0]);
         }
@@ -147,7 +178,14 @@ pub(crate) fn get(site: Site, tensor: &Tensor, index: &Dynamic) -> Result<Tensor
 
 /// Puts `value` where `picks` point, at a cost that follows the elements that change.
 fn set(tensor: &mut Tensor, picks: &[Pick], value: &Tensor) -> Result<()> {
-    if !tensor.dtype().is_float() && value.astype(tensor.dtype())?.not_equal(value)?.sum()?.item()? > 0.0 {
+    if !tensor.dtype().is_float()
+        && value
+            .astype(tensor.dtype())?
+            .not_equal(value)?
+            .sum()?
+            .item()?
+            > 0.0
+    {
         return Err(Fault::argument(format!(
             "a tensor of {} cannot hold what is assigned to it",
             tensor.dtype()
@@ -174,10 +212,22 @@ impl Rows {
         }
         if are_paired(picks) {
             let rows = paired_rows(tensor, picks)?;
-            let positions = rows.to_f64_vec()?.into_iter().map(|row| row as usize).collect();
-            return Ok(Self { axes: picks.len(), positions, shape: rows.shape().to_vec() });
+            let positions = rows
+                .to_f64_vec()?
+                .into_iter()
+                .map(|row| row as usize)
+                .collect();
+            return Ok(Self {
+                axes: picks.len(),
+                positions,
+                shape: rows.shape().to_vec(),
+            });
         }
-        let mut rows = Self { axes: 0, positions: vec![0], shape: Vec::new() };
+        let mut rows = Self {
+            axes: 0,
+            positions: vec![0],
+            shape: Vec::new(),
+        };
         for pick in picks {
             let size: usize = tensor.shape()[rows.axes..][..pick.axes()].iter().product();
             let (entries, shape) = pick.entries(tensor.shape(), rows.axes)?;
@@ -192,26 +242,35 @@ impl Rows {
 
 fn picks(site: Site, tensor: &Tensor, index: &Dynamic) -> Result<Vec<Pick>> {
     let picks = match index.as_array_ref() {
-        Ok(axes) => axes.iter().map(|axis| site.convert(axis, "an index")).collect::<Result<Vec<Pick>>>()?,
+        Ok(axes) => axes
+            .iter()
+            .map(|axis| site.convert(axis, "an index"))
+            .collect::<Result<Vec<Pick>>>()?,
         Err(_) => vec![site.convert(index, "an index")?],
     };
     match picks.iter().map(Pick::axes).sum::<usize>() {
         axes if axes <= tensor.rank() => Ok(picks),
-        axes => {
-            Err(Fault::shape(format!("this index is for {axes} axes, but the shape is {}", tensor.shape()))
-                .help("t[[i, j]] indexes two axes; for several rows, write t[tensor([i, j])]"))
-        }
+        axes => Err(Fault::shape(format!(
+            "this index is for {axes} axes, but the shape is {}",
+            tensor.shape()
+        ))
+        .help("t[[i, j]] indexes two axes; for several rows, write t[tensor([i, j])]")),
     }
 }
 
 fn are_paired(picks: &[Pick]) -> bool {
-    picks.iter().filter(|pick| matches!(pick, Pick::Indices(_) | Pick::Mask(_))).count() > 1
+    picks
+        .iter()
+        .filter(|pick| matches!(pick, Pick::Indices(_) | Pick::Mask(_)))
+        .count()
+        > 1
 }
 
 fn pick(tensor: &Tensor, picks: &[Pick]) -> Result<Tensor> {
     if are_paired(picks) {
         let rows = paired_rows(tensor, picks)?;
-        let as_rows = tensor.reshape([&[-1], &signed(&tensor.shape()[picks.len()..])[..]].concat())?;
+        let as_rows =
+            tensor.reshape([&[-1], &signed(&tensor.shape()[picks.len()..])[..]].concat())?;
         return Ok(as_rows.take(&rows, 0)?);
     }
     // Each pick copies what it keeps, so the one that keeps least goes first.
@@ -261,7 +320,9 @@ fn paired_rows(tensor: &Tensor, picks: &[Pick]) -> Result<Tensor> {
 
 /// A tensor of `sizes` in which each element is its own position.
 fn positions(tensor: &Tensor, sizes: &[usize]) -> Result<Tensor> {
-    Ok(tensor.engine().tensor_from_fn(sizes, DType::I32, |position| position as f64)?)
+    Ok(tensor
+        .engine()
+        .tensor_from_fn(sizes, DType::I32, |position| position as f64)?)
 }
 
 fn signed(sizes: &[usize]) -> Vec<isize> {

@@ -55,7 +55,8 @@ impl Tile {
         for (index, column) in columns.iter_mut().enumerate() {
             if let Gatherer::Numbers(numbers) = column {
                 self.column.clear();
-                self.column.extend(self.cells.chunks_exact(width).map(|row| row[index]));
+                self.column
+                    .extend(self.cells.chunks_exact(width).map(|row| row[index]));
                 numbers.values.append(&self.column);
             }
         }
@@ -66,38 +67,56 @@ impl Tile {
 impl Gatherer {
     pub fn new(kind: Kind) -> Self {
         match kind {
-            Kind::Numbers(mark) => {
-                Self::Numbers(NumberGatherer { values: Numbers::Exact(Vec::new()), mark, doubt: None })
-            }
-            Kind::Text | Kind::Verbatim => {
-                Self::Text { text: TextBuilder::default(), is_verbatim: kind == Kind::Verbatim }
-            }
+            Kind::Numbers(mark) => Self::Numbers(NumberGatherer {
+                values: Numbers::Exact(Vec::new()),
+                mark,
+                doubt: None,
+            }),
+            Kind::Text | Kind::Verbatim => Self::Text {
+                text: TextBuilder::default(),
+                is_verbatim: kind == Kind::Verbatim,
+            },
         }
     }
 
     /// Keeps a cell of text. A number is given back, for a [`Tile`] to bring with others.
     #[inline(always)]
-    pub fn take(&mut self, cell: &[u8], row: u32, decoder: &mut Decoder, options: &Options) -> Result<f64> {
+    pub fn take(
+        &mut self,
+        cell: &[u8],
+        row: u32,
+        decoder: &mut Decoder,
+        options: &Options,
+    ) -> Result<f64> {
         if let Self::Numbers(numbers) = self
             && let Some(value) = numbers.quickly(cell)
         {
             return Ok(options.or_missing(value));
         }
-        Ok(self.take_text(&decoder.text(cell, row)?, row, options).unwrap_or(f64::NAN))
+        Ok(self
+            .take_text(&decoder.text(cell, row)?, row, options)
+            .unwrap_or(f64::NAN))
     }
 
     fn take_text(&mut self, cell: &str, row: u32, options: &Options) -> Option<f64> {
         let is_listed = options.missing.iter().any(|missing| missing == cell);
         match self {
             Self::Numbers(numbers) if !is_listed => {
-                match numbers.quickly(cell.as_bytes()).or_else(|| numbers.slowly(cell, row)) {
+                match numbers
+                    .quickly(cell.as_bytes())
+                    .or_else(|| numbers.slowly(cell, row))
+                {
                     Some(value) => return Some(options.or_missing(value)),
                     None => *self = Self::Mistaken { row },
                 }
             }
             Self::Text { text, is_verbatim } => {
                 let is_missing = is_listed || (!*is_verbatim && spelling::is_missing_text(cell));
-                text.push(if is_missing { "" } else { spelling::unguarded(cell) });
+                text.push(if is_missing {
+                    ""
+                } else {
+                    spelling::unguarded(cell)
+                });
             }
             Self::Numbers(_) | Self::Mistaken { .. } => {}
         }
@@ -115,7 +134,10 @@ impl Gatherer {
     /// The part of those that is in vectors, which double as they grow.
     pub fn doubling_bytes(&self) -> usize {
         match self {
-            Self::Numbers(NumberGatherer { values: Numbers::Rounded(_), .. }) => 0,
+            Self::Numbers(NumberGatherer {
+                values: Numbers::Rounded(_),
+                ..
+            }) => 0,
             _ => self.bytes(),
         }
     }
@@ -124,21 +146,34 @@ impl Gatherer {
     pub fn finish(self, rows: &RowNumbers) -> Option<Cells> {
         let mut text = match self {
             Self::Numbers(numbers) => return Some(Cells::Numbers(numbers.values)),
-            Self::Text { text, is_verbatim: true } => return Some(Cells::Text(text.finish())),
+            Self::Text {
+                text,
+                is_verbatim: true,
+            } => return Some(Cells::Text(text.finish())),
             Self::Text { text, .. } => text.finish(),
             Self::Mistaken { .. } => return None,
         };
         let flag = |word: &str| {
-            spelling::flag(word).map(f64::from).or(spelling::is_missing_number(word).then_some(f64::NAN))
+            spelling::flag(word)
+                .map(f64::from)
+                .or(spelling::is_missing_number(word).then_some(f64::NAN))
         };
-        if let Some(flags) = text.words.iter().map(|word| flag(word)).collect::<Option<Vec<f64>>>() {
+        if let Some(flags) = text
+            .words
+            .iter()
+            .map(|word| flag(word))
+            .collect::<Option<Vec<f64>>>()
+        {
             return Some(Cells::Numbers(Numbers::Exact(
                 text.ids.iter().map(|&id| flags[id as usize]).collect(),
             )));
         }
         // The odd one out, which among numbers with both marks is the first that has the later mark.
         let mut marks = vec![Mark::Point, Mark::Comma];
-        let mut words = text.used().filter(|(.., word)| !spelling::is_missing_number(word)).peekable();
+        let mut words = text
+            .used()
+            .filter(|(.., word)| !spelling::is_missing_number(word))
+            .peekable();
         let first = words.peek().copied();
         let odd = words.find(|(.., word)| {
             marks.retain(|&mark| spelling::number(word, mark).is_some());
@@ -148,7 +183,11 @@ impl Gatherer {
         text.stray = odd.or(first).map(|(_, row, word)| {
             let is_suspect =
                 is_nearly_a_number(word) || text.words.iter().any(|word| spelling::is_number(word));
-            Stray { row: rows.get(row), text: word.to_owned(), is_suspect }
+            Stray {
+                row: rows.get(row),
+                text: word.to_owned(),
+                is_suspect,
+            }
         });
         Some(Cells::Text(text))
     }
@@ -168,10 +207,9 @@ impl NumberGatherer {
             Some(Mark::Comma) => {
                 let mut buffer = [0; 32];
                 let pointed = buffer.get_mut(..cell.len())?;
-                pointed
-                    .iter_mut()
-                    .zip(cell)
-                    .for_each(|(to, &from)| *to = if from == b',' { b'.' } else { from });
+                for (to, &from) in pointed.iter_mut().zip(cell) {
+                    *to = if from == b',' { b'.' } else { from };
+                }
                 spelling::plain_number(pointed)
             }
         }
@@ -208,7 +246,9 @@ impl NumberGatherer {
 /// Such as `$12`, `5%` or `(3.5)`.
 fn is_nearly_a_number(cell: &str) -> bool {
     cell.contains(char::is_numeric)
-        && cell.chars().all(|c| c.is_numeric() || c.is_whitespace() || "+-−.,．'%$€£eE()".contains(c))
+        && cell
+            .chars()
+            .all(|c| c.is_numeric() || c.is_whitespace() || "+-−.,．'%$€£eE()".contains(c))
         && cell.matches('-').count() < 2
         && !dates::is_date(cell)
 }

@@ -41,7 +41,10 @@ impl Row {
 
     /// The cells up to the last that has something.
     fn extent(&self) -> usize {
-        self.cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1)
+        self.cells
+            .iter()
+            .rposition(|cell| !cell.is_empty())
+            .map_or(0, |last| last + 1)
     }
 }
 
@@ -54,21 +57,39 @@ impl Layout {
             [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n', ..] => Some(*delimiter),
             _ => None,
         };
-        let skipped = options.skip_lines.unwrap_or(0).max(declared.is_some().into());
+        let skipped = options
+            .skip_lines
+            .unwrap_or(0)
+            .max(declared.is_some().into());
         let split = |delimiter| {
-            let dialect = Dialect { delimiter, line_end };
-            (dialect, first_rows(Records::new(head, dialect), skipped, options))
+            let dialect = Dialect {
+                delimiter,
+                line_end,
+            };
+            (
+                dialect,
+                first_rows(Records::new(head, dialect), skipped, options),
+            )
         };
         let (dialect, rows) = match options.delimiter.or(declared) {
             Some(delimiter) => split(delimiter),
             None => {
                 let regular = |rows: &[Row]| {
                     let width = usual_width(rows);
-                    rows.iter().filter(|row| width > 1 && row.cells.len() == width).count() * 1000
+                    rows.iter()
+                        .filter(|row| width > 1 && row.cells.len() == width)
+                        .count()
+                        * 1000
                         / rows.len().max(1)
                 };
-                let splits = DELIMITERS.into_iter().rev().map(split).filter(|(_, rows)| regular(rows) > 0);
-                splits.max_by_key(|(_, rows)| regular(rows)).unwrap_or_else(|| split(b','))
+                let splits = DELIMITERS
+                    .into_iter()
+                    .rev()
+                    .map(split)
+                    .filter(|(_, rows)| regular(rows) > 0);
+                splits
+                    .max_by_key(|(_, rows)| regular(rows))
+                    .unwrap_or_else(|| split(b','))
             }
         };
         let mut layout = Self {
@@ -124,7 +145,9 @@ impl Layout {
                 "row {} could be data, or numbers that name the columns",
                 first.line
             ))
-            .with_help("pass #{ header: false } if it is data, or #{ header: true } if it is names"));
+            .with_help(
+                "pass #{ header: false } if it is data, or #{ header: true } if it is names",
+            ));
         }
         self.has_header = false;
         self.warning = Some(format!(
@@ -137,20 +160,27 @@ impl Layout {
 }
 
 fn first_rows(mut records: Records<&[u8]>, skipped: usize, options: &Options) -> Vec<Row> {
-    let (mut rows, mut cells) = (Vec::new(), 0);
+    let mut rows = Vec::new();
+    let mut cells = 0;
     // A fault here is left for the real reading to report.
     let mut is_sound = records.skip_lines(skipped).is_ok();
-    while is_sound && rows.len() < ROWS_TO_JUDGE_BY && (rows.len() < 8 || cells < CELLS_TO_JUDGE_BY) {
+    while is_sound && rows.len() < ROWS_TO_JUDGE_BY && (rows.len() < 8 || cells < CELLS_TO_JUDGE_BY)
+    {
         is_sound = records.advance().unwrap_or(false);
         if is_sound && !options.skips(records.line) {
             // Latin-1 is near enough for telling numbers from text.
             let text = |cell: &[u8]| {
-                str::from_utf8(cell)
-                    .map_or_else(|_| cell.iter().map(|&byte| char::from(byte)).collect(), str::to_owned)
+                str::from_utf8(cell).map_or_else(
+                    |_| cell.iter().map(|&byte| char::from(byte)).collect(),
+                    str::to_owned,
+                )
             };
             rows.push(Row {
                 line: records.line,
-                cells: records.cells().map(|cell| text(cell).trim().to_owned()).collect(),
+                cells: records
+                    .cells()
+                    .map(|cell| text(cell).trim().to_owned())
+                    .collect(),
             });
             cells += records.len();
         }
@@ -161,8 +191,13 @@ fn first_rows(mut records: Records<&[u8]>, skipped: usize, options: &Options) ->
 /// Titles are at the top, so the later rows decide.
 fn usual_width(rows: &[Row]) -> usize {
     let mut counts = BTreeMap::new();
-    rows[rows.len() / 2..].iter().for_each(|row| *counts.entry(row.cells.len()).or_insert(0) += 1);
-    counts.into_iter().max_by_key(|&(_, count)| count).map_or(0, |(width, _)| width)
+    for row in rows[rows.len() / 2..].iter() {
+        *counts.entry(row.cells.len()).or_insert(0) += 1;
+    }
+    counts
+        .into_iter()
+        .max_by_key(|&(_, count)| count)
+        .map_or(0, |(width, _)| width)
 }
 
 /// What the rows of data are like.
@@ -178,18 +213,26 @@ struct Body {
 impl Body {
     fn of(rows: &[Row]) -> Self {
         let width = usual_width(rows);
-        let rows: Vec<&Row> = rows[rows.len() / 2..].iter().filter(|row| row.cells.len() == width).collect();
+        let rows: Vec<&Row> = rows[rows.len() / 2..]
+            .iter()
+            .filter(|row| row.cells.len() == width)
+            .collect();
         let is_values = |index| {
-            let cells =
-                rows.iter().map(|row| row.cell(index)).filter(|cell| !spelling::is_missing_number(cell));
-            let (values, all) =
-                cells.fold((0, 0), |(values, all), cell| (values + usize::from(is_value(cell)), all + 1));
+            let cells = rows
+                .iter()
+                .map(|row| row.cell(index))
+                .filter(|cell| !spelling::is_missing_number(cell));
+            let (values, all) = cells.fold((0, 0), |(values, all), cell| {
+                (values + usize::from(is_value(cell)), all + 1)
+            });
             values > 0 && 2 * values >= all
         };
         Self {
             width,
             extent: rows.iter().map(|row| row.extent()).max().unwrap_or(0),
-            is_used: (0..width).map(|index| rows.iter().any(|row| !row.cell(index).is_empty())).collect(),
+            is_used: (0..width)
+                .map(|index| rows.iter().any(|row| !row.cell(index).is_empty()))
+                .collect(),
             is_values: (0..width).map(is_values).collect(),
         }
     }
@@ -206,9 +249,12 @@ impl Body {
 
     /// What `row` has in the columns of values: how many texts, and which values.
     fn above_values<'a>(&self, row: &'a Row) -> (usize, Vec<&'a str>) {
-        let cells = (0..self.width).filter(|&index| self.is_values[index]).map(|index| row.cell(index));
-        let (values, texts): (Vec<_>, Vec<_>) =
-            cells.filter(|cell| !spelling::is_missing_number(cell)).partition(|cell| is_value(cell));
+        let cells = (0..self.width)
+            .filter(|&index| self.is_values[index])
+            .map(|index| row.cell(index));
+        let (values, texts): (Vec<_>, Vec<_>) = cells
+            .filter(|cell| !spelling::is_missing_number(cell))
+            .partition(|cell| is_value(cell));
         (texts.len(), values)
     }
 }
@@ -219,8 +265,9 @@ fn is_value(cell: &str) -> bool {
 
 /// Whether these go up or down as positions, years or wavelengths do, or are all dates.
 fn are_labels(cells: &[&str]) -> bool {
-    let number =
-        |cell: &&str| spelling::number(cell, Mark::Point).or_else(|| spelling::number(cell, Mark::Comma));
+    let number = |cell: &&str| {
+        spelling::number(cell, Mark::Point).or_else(|| spelling::number(cell, Mark::Comma))
+    };
     let Some(numbers) = cells.iter().map(number).collect::<Option<Vec<f64>>>() else {
         return cells.len() > 2 && cells.iter().all(|cell| dates::is_date(cell));
     };

@@ -11,7 +11,7 @@ use std::path::Path;
 
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use nnscript_core::{Result};
+use nnscript_core::Result;
 
 use self::layout::Layout;
 use self::reading::Reading;
@@ -53,7 +53,11 @@ pub struct Options {
 impl Options {
     #[inline]
     fn or_missing(&self, value: f64) -> f64 {
-        if self.missing_numbers.contains(&value) { f64::NAN } else { value }
+        if self.missing_numbers.contains(&value) {
+            f64::NAN
+        } else {
+            value
+        }
     }
 
     fn skips(&self, row: u32) -> bool {
@@ -111,16 +115,24 @@ fn decoded(mut input: Input, options: &Options) -> Result<(Box<dyn Read>, Option
     }
     let bom = Encoding::for_bom(head);
     // `chardetng` does not look for UTF-16, which some exports write with no byte order mark.
-    let encoding = bom.map(|(encoding, _)| encoding).or(options.encoding).or(match head {
-        [1..=255, 0, 1..=255, 0, ..] => Some(UTF_16LE),
-        [0, 1..=255, 0, 1..=255, ..] => Some(UTF_16BE),
-        _ => None,
-    });
-    input.read_exact(&mut [0; 3][..bom.map_or(0, |(_, length)| length)]).map_err(malformed)?;
+    let encoding = bom
+        .map(|(encoding, _)| encoding)
+        .or(options.encoding)
+        .or(match head {
+            [1..=255, 0, 1..=255, 0, ..] => Some(UTF_16LE),
+            [0, 1..=255, 0, 1..=255, ..] => Some(UTF_16BE),
+            _ => None,
+        });
+    input
+        .read_exact(&mut [0; 3][..bom.map_or(0, |(_, length)| length)])
+        .map_err(malformed)?;
     let stream: Box<dyn Read> = match encoding {
-        Some(other) if other != UTF_8 => {
-            Box::new(DecodeReaderBytesBuilder::new().encoding(encoding).bom_sniffing(false).build(input))
-        }
+        Some(other) if other != UTF_8 => Box::new(
+            DecodeReaderBytesBuilder::new()
+                .encoding(encoding)
+                .bom_sniffing(false)
+                .build(input),
+        ),
         _ => Box::new(input),
     };
     Ok((stream, encoding.map(Encoding::name)))
@@ -128,24 +140,39 @@ fn decoded(mut input: Input, options: &Options) -> Result<(Box<dyn Read>, Option
 
 /// The first bytes, and how many of them make whole lines.
 fn head(stream: &mut impl Read, skipped_lines: usize) -> Result<(Vec<u8>, usize)> {
-    let (mut head, mut line_ends) = (Vec::new(), 0);
+    let mut head = Vec::new();
+    let mut line_ends = 0;
     let is_line_end = |byte: &u8| matches!(byte, b'\n' | b'\r');
     loop {
-        let count = stream.take(HEAD_BYTES as u64).read_to_end(&mut head).map_err(malformed)?;
+        let count = stream
+            .take(HEAD_BYTES as u64)
+            .read_to_end(&mut head)
+            .map_err(malformed)?;
         let start = &head[..head.len().min(1024)];
-        if 8 * start.iter().filter(|&&byte| byte < b'\t' || (0x0e..0x1b).contains(&byte)).count()
+        if 8 * start
+            .iter()
+            .filter(|&&byte| byte < b'\t' || (0x0e..0x1b).contains(&byte))
+            .count()
             > start.len().max(16)
         {
-            return Err(malformed("it is not a CSV file: it is binary data, not text"));
+            return Err(malformed(
+                "it is not a CSV file: it is binary data, not text",
+            ));
         }
-        line_ends += head[head.len() - count..].iter().filter(|byte| is_line_end(byte)).count();
+        line_ends += head[head.len() - count..]
+            .iter()
+            .filter(|byte| is_line_end(byte))
+            .count();
         if count < HEAD_BYTES {
             let whole_lines = head.len();
             return Ok((head, whole_lines));
         } else if line_ends / 2 >= HEAD_LINES.saturating_add(skipped_lines)
             || head.len() > HEAD_LINES * MAX_ROW_BYTES
         {
-            let whole_lines = head.iter().rposition(is_line_end).map_or(0, |last| last + 1);
+            let whole_lines = head
+                .iter()
+                .rposition(is_line_end)
+                .map_or(0, |last| last + 1);
             return Ok((head, whole_lines));
         }
     }
@@ -153,21 +180,43 @@ fn head(stream: &mut impl Read, skipped_lines: usize) -> Result<(Vec<u8>, usize)
 
 /// Writes UTF-8 with commas. Gives the name of a column whose numbers lost digits when they were read.
 pub fn write<'a>(path: &Path, table: &'a Table) -> Result<Option<&'a str>> {
-    let columns = table.columns.iter().map(|column| column.cells()).collect::<Result<Vec<_>>>()?;
-    let delimiter = if super::extension(path) == "tsv" { b'\t' } else { b',' };
+    let columns = table
+        .columns
+        .iter()
+        .map(|column| column.cells())
+        .collect::<Result<Vec<_>>>()?;
+    let delimiter = if super::extension(path) == "tsv" {
+        b'\t'
+    } else {
+        b','
+    };
     write_packed(path, |file| {
-        let mut writer = csv::WriterBuilder::new().delimiter(delimiter).from_writer(file);
-        writer.write_record(table.columns.iter().map(|column| spelling::guarded(column.name.to_string())))?;
+        let mut writer = csv::WriterBuilder::new()
+            .delimiter(delimiter)
+            .from_writer(file);
+        writer.write_record(
+            table
+                .columns
+                .iter()
+                .map(|column| spelling::guarded(column.name.to_string())),
+        )?;
         for row in 0..table.rows.len() {
-            writer.write_record(columns.iter().map(|cells| match (cells.text(row), &**cells) {
-                // A row of empty cells would be read back as no row.
-                (None, _) => "NA".to_owned(),
-                (Some(number), Cells::Numbers(_)) => number,
-                (Some(text), Cells::Text(_)) => spelling::guarded(text),
-            }))?;
+            writer.write_record(
+                columns
+                    .iter()
+                    .map(|cells| match (cells.text(row), &**cells) {
+                        // A row of empty cells would be read back as no row.
+                        (None, _) => "NA".to_owned(),
+                        (Some(number), Cells::Numbers(_)) => number,
+                        (Some(text), Cells::Text(_)) => spelling::guarded(text),
+                    }),
+            )?;
         }
         writer.flush()
     })?;
     let is_rounded = |cells: &Cells| matches!(cells, Cells::Numbers(numbers @ Numbers::Rounded(_)) if numbers.iter().any(|value| value.fract().abs() > 0.0));
-    Ok(columns.iter().position(|cells| is_rounded(cells)).map(|index| &*table.columns[index].name))
+    Ok(columns
+        .iter()
+        .position(|cells| is_rounded(cells))
+        .map(|index| &*table.columns[index].name))
 }

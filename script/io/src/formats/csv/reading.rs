@@ -49,7 +49,15 @@ impl<'a> Reading<'a> {
         options: &'a Options,
         watch: &'a Watch<'a>,
     ) -> Self {
-        Self { path, layout, options, watch, decoder, names: Vec::new(), kinds: Vec::new() }
+        Self {
+            path,
+            layout,
+            options,
+            watch,
+            decoder,
+            names: Vec::new(),
+            kinds: Vec::new(),
+        }
     }
 
     /// Learns what it can from the first rows. A error in them is left for the real reading to report.
@@ -62,18 +70,28 @@ impl<'a> Reading<'a> {
     /// The table, or what was learnt too late for this pass.
     pub fn read(&mut self, stream: impl Read) -> Result<Result<Table, Error>> {
         let named = in_file(self.path);
-        let gathered = self.gather(BufReader::with_capacity(1 << 16, stream), usize::MAX).map_err(&named)?;
+        let gathered = self
+            .gather(BufReader::with_capacity(1 << 16, stream), usize::MAX)
+            .map_err(&named)?;
         let surprise = self.learn(&gathered.columns);
-        if let Some(surprise) = surprise.or(self.settle_doubts(&gathered.columns).map_err(&named)?) {
+        if let Some(surprise) =
+            surprise.or(self.settle_doubts(&gathered.columns).map_err(&named)?)
+        {
             return Ok(Err(surprise));
         }
-        let Gathered { columns, rows, total } = gathered;
+        let Gathered {
+            columns,
+            rows,
+            total,
+        } = gathered;
         if rows.is_empty() {
             return Err(named(malformed("it has a header and no rows")));
         }
         let mut finished = Vec::new();
         for (index, (name, column)) in self.names.iter().zip(columns).enumerate() {
-            let cells = column.finish(&rows).expect("a mistaken column would have been a surprise");
+            let cells = column
+                .finish(&rows)
+                .expect("a mistaken column would have been a surprise");
             let name = match (name.is_empty(), index) {
                 (false, _) => name.clone(),
                 (true, _) if (0..cells.len()).all(|row| cells.is_missing(row)) => continue,
@@ -81,9 +99,10 @@ impl<'a> Reading<'a> {
                 (true, 0) if !self.names.iter().any(|name| name == "index") => "index".to_owned(),
                 (true, 0) => "row".to_owned(),
                 (true, _) => {
-                    return Err(named(
-                        self.bad_header(format!("column {} has values but no name", index + 1)),
-                    ));
+                    return Err(named(self.bad_header(format!(
+                        "column {} has values but no name",
+                        index + 1
+                    ))));
                 }
             };
             finished.push(Column::new(name, cells));
@@ -104,14 +123,18 @@ impl<'a> Reading<'a> {
             )
         });
         let total = total.map(|row| format!("row {row} looks like a row of totals, and is read as data; pass #{{ skip_rows: [{row}] }} to leave it out"));
-        for warning in [self.layout.warning.clone(), guess, total].into_iter().flatten() {
+        for warning in [self.layout.warning.clone(), guess, total]
+            .into_iter()
+            .flatten()
+        {
             (self.watch.warn)(&format!("{}: {warning}", table.file));
         }
         Ok(Ok(table))
     }
 
     fn gather(&mut self, source: impl BufRead, most_rows: usize) -> Result<Gathered, Error> {
-        let (layout, options) = (self.layout, self.options);
+        let layout = self.layout;
+        let options = self.options;
         let mut records = Records::new(source, layout.dialect);
         let next = |records: &mut Records<_>| loop {
             match records.advance() {
@@ -127,27 +150,42 @@ impl<'a> Reading<'a> {
         if self.kinds.is_empty() {
             self.name_columns(&records)?;
         }
-        let mut columns: Vec<Gatherer> = self.kinds.iter().map(|&kind| Gatherer::new(kind)).collect();
-        let (mut rows, mut totals, mut is_rounded) = (RowNumbers::default(), (0, 0), false);
+        let mut columns: Vec<Gatherer> =
+            self.kinds.iter().map(|&kind| Gatherer::new(kind)).collect();
+        let mut rows = RowNumbers::default();
+        let mut totals = (0, 0);
+        let mut is_rounded = false;
         let rows_between_looks = CELLS_BETWEEN_LOOKS.div_ceil(columns.len().max(1));
-        let (mut until_look, mut tile) = (rows_between_looks, Tile::default());
+        let mut until_look = rows_between_looks;
+        let mut tile = Tile::default();
         let mut has_row = !layout.has_header || next(&mut records)?;
         while has_row && rows.len() < most_rows {
-            let (row, width) = (records.line, records.len());
+            let row = records.line;
+            let width = records.len();
             let is_padded = || {
                 [first_width, layout.usual_width].contains(&width)
-                    && records.cells().skip(columns.len()).all(|cell| cell.trim_ascii().is_empty())
+                    && records
+                        .cells()
+                        .skip(columns.len())
+                        .all(|cell| cell.trim_ascii().is_empty())
             };
             if width < columns.len() || (width > columns.len() && !is_padded()) {
                 return Err(self.ragged(&records, first_width));
             }
             for (column, cell) in columns.iter_mut().zip(records.cells()) {
-                tile.cells.push(column.take(cell, row, &mut self.decoder, options)?);
+                tile.cells
+                    .push(column.take(cell, row, &mut self.decoder, options)?);
             }
             rows.push(row);
-            let label =
-                records.cells().map(<[u8]>::trim_ascii).find(|cell| !cell.is_empty()).unwrap_or_default();
-            if TOTALS.iter().any(|total| label.eq_ignore_ascii_case(total.as_bytes())) {
+            let label = records
+                .cells()
+                .map(<[u8]>::trim_ascii)
+                .find(|cell| !cell.is_empty())
+                .unwrap_or_default();
+            if TOTALS
+                .iter()
+                .any(|total| label.eq_ignore_ascii_case(total.as_bytes()))
+            {
                 totals = (totals.0 + 1, row);
             }
             until_look -= 1;
@@ -156,7 +194,8 @@ impl<'a> Reading<'a> {
             }
             if until_look == 0 {
                 until_look = rows_between_looks;
-                if rows.len() * columns.len() >= MOST_EXACT_CELLS && !std::mem::replace(&mut is_rounded, true)
+                if rows.len() * columns.len() >= MOST_EXACT_CELLS
+                    && !std::mem::replace(&mut is_rounded, true)
                 {
                     for column in &mut columns {
                         if let Gatherer::Numbers(numbers) = column {
@@ -169,13 +208,21 @@ impl<'a> Reading<'a> {
             has_row = next(&mut records)?;
         }
         tile.empty_into(&mut columns);
-        let total =
-            (totals.0 == 1 && columns.len() > 1 && rows.get(rows.len() - 1) == totals.1).then_some(totals.1);
-        Ok(Gathered { columns, rows, total })
+        let total = (totals.0 == 1 && columns.len() > 1 && rows.get(rows.len() - 1) == totals.1)
+            .then_some(totals.1);
+        Ok(Gathered {
+            columns,
+            rows,
+            total,
+        })
     }
 
     fn name_columns(&mut self, first: &Records<impl BufRead>) -> Result<(), Error> {
-        let count = if self.layout.columns == 0 { first.len() } else { self.layout.columns };
+        let count = if self.layout.columns == 0 {
+            first.len()
+        } else {
+            self.layout.columns
+        };
         let mut names = Vec::new();
         for (index, cell) in first.cells().take(count).enumerate() {
             let text = self.decoder.text(cell, first.line)?;
@@ -191,14 +238,24 @@ impl<'a> Reading<'a> {
             });
         }
         let mut seen = BTreeSet::new();
-        if let Some(name) = names.iter().find(|name| !name.is_empty() && !seen.insert(*name)) {
+        if let Some(name) = names
+            .iter()
+            .find(|name| !name.is_empty() && !seen.insert(*name))
+        {
             return Err(self.bad_header(format!("two columns are named {}", names::quoted(name))));
         }
         self.kinds = vec![Kind::Numbers(self.options.decimal); names.len()];
         if !self.options.text.is_empty() {
             let mut known = NameIndex::default();
             for (index, name) in names.iter().enumerate() {
-                known.insert(if index == 0 && name.is_empty() { "index" } else { name }, index);
+                known.insert(
+                    if index == 0 && name.is_empty() {
+                        "index"
+                    } else {
+                        name
+                    },
+                    index,
+                );
             }
             for wanted in &self.options.text {
                 if let Ok(Some(index)) = known.find(wanted) {
@@ -218,7 +275,8 @@ impl<'a> Reading<'a> {
     }
 
     fn ragged(&self, records: &Records<impl BufRead>, first_width: usize) -> Error {
-        let (row, first) = (records.line, self.layout.lines_above + 1);
+        let row = records.line;
+        let first = self.layout.lines_above + 1;
         let text = names::quoted(&String::from_utf8_lossy(records.raw()));
         let delimiter = char::from(self.layout.dialect.delimiter);
         malformed(format!("row {row} has {} cells when split at {delimiter:?}, but row {first} has {first_width}\n{text}", records.len()))
@@ -235,8 +293,9 @@ impl<'a> Reading<'a> {
         }
         let bytes = rows.bytes() + columns.iter().map(Gatherer::bytes).sum::<usize>();
         // A vector that cannot grow ends the process, so the most that may be needed is asked for first.
-        let growth =
-            2 * (rows.bytes() + columns.iter().map(Gatherer::doubling_bytes).sum::<usize>()) + (32 << 20);
+        let growth = 2
+            * (rows.bytes() + columns.iter().map(Gatherer::doubling_bytes).sum::<usize>())
+            + (32 << 20);
         let limit = match self.watch.room {
             Some(room) if bytes > room => format!("the memory limit leaves {}", Bytes(room)),
             _ if !can_allocate(growth) => "the system has no more".to_owned(),
@@ -244,7 +303,10 @@ impl<'a> Reading<'a> {
         };
         Err(Error::new(
             ErrorKind::OutOfMemory,
-            format!("out of memory: by row {row} the table takes {}, and {limit}", Bytes(bytes)),
+            format!(
+                "out of memory: by row {row} the table takes {}, and {limit}",
+                Bytes(bytes)
+            ),
         )
         .with_help("save the numbers as .npy, which dataset reads a batch at a time"))
     }
@@ -257,14 +319,18 @@ impl<'a> Reading<'a> {
             let (learnt, spoils) = match column {
                 Gatherer::Mistaken { row } => (Kind::Text, Some(*row)),
                 // Beside 0.5, "1,2" is a list, unless semicolons show that commas may mark decimals.
-                Gatherer::Numbers(NumberGatherer { mark: Some(Mark::Comma), .. })
-                    if has_points && self.layout.dialect.delimiter != b';' =>
-                {
+                Gatherer::Numbers(NumberGatherer {
+                    mark: Some(Mark::Comma),
+                    ..
+                }) if has_points && self.layout.dialect.delimiter != b';' => {
                     (Kind::Text, Some(self.layout.lines_above as u32 + 1))
                 }
                 Gatherer::Numbers(NumberGatherer { mark, doubt, .. }) => (
                     Kind::Numbers(*mark),
-                    doubt.as_ref().filter(|_| *mark == Some(Mark::Comma)).map(|(row, _)| *row),
+                    doubt
+                        .as_ref()
+                        .filter(|_| *mark == Some(Mark::Comma))
+                        .map(|(row, _)| *row),
                 ),
                 Gatherer::Text { .. } => continue,
             };
@@ -276,15 +342,28 @@ impl<'a> Reading<'a> {
 
     /// Decides for the columns in which every mark could be either kind, as in 1,234.
     fn settle_doubts(&mut self, columns: &[Gatherer]) -> Result<Option<Error>, Error> {
-        let known =
-            || self.kinds.iter().filter_map(|kind| if let Kind::Numbers(mark) = kind { *mark } else { None });
+        let known = || {
+            self.kinds.iter().filter_map(|kind| {
+                if let Kind::Numbers(mark) = kind {
+                    *mark
+                } else {
+                    None
+                }
+            })
+        };
         // Where commas also split the cells, those in another column may only be those of a list.
         let is_telling = |mark| mark == Mark::Point || self.layout.dialect.delimiter != b',';
-        let agreed = known().next().filter(|&first| is_telling(first) && known().all(|mark| mark == first));
+        let agreed = known()
+            .next()
+            .filter(|&first| is_telling(first) && known().all(|mark| mark == first));
         let usually_points = known().next().is_none() && self.layout.dialect.delimiter != b';';
         let mut surprise = None;
         for ((kind, column), name) in self.kinds.iter_mut().zip(columns).zip(&self.names) {
-            let Gatherer::Numbers(NumberGatherer { mark: None, doubt: Some((row, cell)), .. }) = column
+            let Gatherer::Numbers(NumberGatherer {
+                mark: None,
+                doubt: Some((row, cell)),
+                ..
+            }) = column
             else {
                 continue;
             };
@@ -313,9 +392,13 @@ impl<'a> Reading<'a> {
 }
 
 fn marks(columns: &[Gatherer]) -> impl Iterator<Item = Mark> {
-    columns
-        .iter()
-        .filter_map(|column| if let Gatherer::Numbers(numbers) = column { numbers.mark } else { None })
+    columns.iter().filter_map(|column| {
+        if let Gatherer::Numbers(numbers) = column {
+            numbers.mark
+        } else {
+            None
+        }
+    })
 }
 
 fn unrepeatable(row: u32, name: &str) -> Error {
@@ -323,5 +406,7 @@ fn unrepeatable(row: u32, name: &str) -> Error {
     malformed(format!(
         "from row {row} on, column {name} is not what it seemed, and a pipe cannot be read again"
     ))
-    .with_help(format!("read from a file, or pass the option text: [{name}] or decimal"))
+    .with_help(format!(
+        "read from a file, or pass the option text: [{name}] or decimal"
+    ))
 }

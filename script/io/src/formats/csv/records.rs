@@ -55,7 +55,12 @@ impl<R: BufRead> Records<R> {
     /// Passes over lines, whatever quotes they have.
     pub fn skip_lines(&mut self, count: usize) -> Result<()> {
         for _ in 0..count {
-            if self.source.skip_until(self.dialect.line_end).map_err(malformed)? == 0 {
+            if self
+                .source
+                .skip_until(self.dialect.line_end)
+                .map_err(malformed)?
+                == 0
+            {
                 break;
             }
             self.count_lines(1)?;
@@ -79,7 +84,9 @@ impl<R: BufRead> Records<R> {
 
     pub fn cells(&self) -> impl Iterator<Item = &[u8]> {
         let mut start = 0;
-        self.ends[..self.len].iter().map(move |&end| &self.bytes[std::mem::replace(&mut start, end)..end])
+        self.ends[..self.len]
+            .iter()
+            .map(move |&end| &self.bytes[std::mem::replace(&mut start, end)..end])
     }
 
     pub fn raw(&self) -> &[u8] {
@@ -88,9 +95,12 @@ impl<R: BufRead> Records<R> {
 
     fn count_lines(&mut self, count: usize) -> Result<()> {
         self.next_line += count as u32;
-        match self.next_line < MAX_LINES {
-            true => Ok(()),
-            false => Err(malformed(format!("it has more than the {MAX_LINES} lines that it may"))),
+        if self.next_line < MAX_LINES {
+            Ok(())
+        } else {
+            Err(malformed(format!(
+                "it has more than the {MAX_LINES} lines that it may"
+            )))
         }
     }
 
@@ -98,7 +108,10 @@ impl<R: BufRead> Records<R> {
     fn skip_empty_lines(&mut self) -> Result<bool> {
         loop {
             let buffer = self.source.fill_buf().map_err(malformed)?;
-            let empty = buffer.iter().take_while(|byte| matches!(byte, b'\r' | b'\n')).count();
+            let empty = buffer
+                .iter()
+                .take_while(|byte| matches!(byte, b'\r' | b'\n'))
+                .count();
             if empty == 0 {
                 return Ok(!buffer.is_empty());
             }
@@ -117,7 +130,8 @@ impl<R: BufRead> Records<R> {
         let mut filled = (0, 0);
         self.finish_row(&mut filled)?;
         // Without quotes, a row is one line, and is as the parser found it.
-        let has_quotes = self.raw.len() > filled.0 + filled.1 || self.bytes[..filled.0].contains(&b'"');
+        let has_quotes =
+            self.raw.len() > filled.0 + filled.1 || self.bytes[..filled.0].contains(&b'"');
         if !has_quotes {
             return self
                 .count_lines(usize::from(self.raw.last() == Some(&self.dialect.line_end)))
@@ -125,11 +139,19 @@ impl<R: BufRead> Records<R> {
         }
         for _ in 0..MOST_TIDYINGS {
             let Some(tidied) = self.without_spaces_before_quotes()? else {
-                return self.count_lines(count(&self.raw, self.dialect.line_end)).map(|()| true);
+                return self
+                    .count_lines(count(&self.raw, self.dialect.line_end))
+                    .map(|()| true);
             };
-            (self.raw, filled) = (tidied, (0, 0));
-            let (used, is_whole) =
-                feed(&mut self.parser, &self.raw, &mut self.bytes, &mut self.ends, &mut filled);
+            self.raw = tidied;
+            filled = (0, 0);
+            let (used, is_whole) = feed(
+                &mut self.parser,
+                &self.raw,
+                &mut self.bytes,
+                &mut self.ends,
+                &mut filled,
+            );
             self.len = filled.1;
             if used < self.raw.len() {
                 break;
@@ -145,8 +167,18 @@ impl<R: BufRead> Records<R> {
         loop {
             let buffer = self.source.fill_buf().map_err(malformed)?;
             // The last line may lack its end. If one does not close the row, a quote is still open.
-            let (input, is_last) = if buffer.is_empty() { (&b"\n"[..], true) } else { (buffer, false) };
-            let (used, is_whole) = feed(&mut self.parser, input, &mut self.bytes, &mut self.ends, filled);
+            let (input, is_last) = if buffer.is_empty() {
+                (&b"\n"[..], true)
+            } else {
+                (buffer, false)
+            };
+            let (used, is_whole) = feed(
+                &mut self.parser,
+                input,
+                &mut self.bytes,
+                &mut self.ends,
+                filled,
+            );
             self.raw.extend_from_slice(&input[..used]);
             self.source.consume(if is_last { 0 } else { used });
             self.len = filled.1;
@@ -156,7 +188,10 @@ impl<R: BufRead> Records<R> {
                     self.line
                 )));
             } else if self.raw.len() > MAX_ROW_BYTES {
-                let why = format!("row {} is longer than the limit of {MAX_ROW_BYTES} bytes", self.line);
+                let why = format!(
+                    "row {} is longer than the limit of {MAX_ROW_BYTES} bytes",
+                    self.line
+                );
                 return Err(malformed(why).with_help("look for a quote there that is never closed"));
             } else if is_whole {
                 return Ok(());
@@ -167,30 +202,45 @@ impl<R: BufRead> Records<R> {
     }
 
     fn open_quote(&self) -> nnscript_core::Error {
-        malformed(format!("row {} opens a quote that is never closed", self.line))
-            .with_help("close it, and write a quote inside a quoted cell twice")
+        malformed(format!(
+            "row {} opens a quote that is never closed",
+            self.line
+        ))
+        .with_help("close it, and write a quote inside a quoted cell twice")
     }
 
     /// After a space, the parser takes a quote for text, so such a row is to be parsed again. This also
     /// finds a stray quote that has swallowed the rows up to the next one.
     fn without_spaces_before_quotes(&self) -> Result<Option<Vec<u8>>> {
-        let (delimiter, raw) = (self.dialect.delimiter, &self.raw[..]);
-        let has_breaks = raw[..raw.len() - 1].iter().any(|byte| matches!(byte, b'\r' | b'\n'));
+        let delimiter = self.dialect.delimiter;
+        let raw = &self.raw[..];
+        let has_breaks = raw[..raw.len() - 1]
+            .iter()
+            .any(|byte| matches!(byte, b'\r' | b'\n'));
         if !has_breaks && !raw.windows(2).any(|pair| pair == b" \"") {
             return Ok(None);
         }
-        let (mut tidied, mut rest) = (Vec::with_capacity(raw.len()), raw);
+        let mut tidied = Vec::with_capacity(raw.len());
+        let mut rest = raw;
         while !rest.is_empty() {
-            let spaces = rest.iter().take_while(|&&byte| byte == b' ' && byte != delimiter).count();
+            let spaces = rest
+                .iter()
+                .take_while(|&&byte| byte == b' ' && byte != delimiter)
+                .count();
             let quoted = quoted_length(&rest[spaces..]);
             let cell = if quoted > 0 { &rest[spaces..] } else { rest };
             let end = cell[quoted..]
                 .iter()
                 .position(|&byte| byte == delimiter)
                 .map_or(cell.len(), |at| quoted + at + 1);
-            let trails =
-                cell[quoted..end].iter().any(|&byte| byte != delimiter && !byte.is_ascii_whitespace());
-            if trails && cell[..quoted].iter().any(|byte| matches!(byte, b'\r' | b'\n')) {
+            let trails = cell[quoted..end]
+                .iter()
+                .any(|&byte| byte != delimiter && !byte.is_ascii_whitespace());
+            if trails
+                && cell[..quoted]
+                    .iter()
+                    .any(|byte| matches!(byte, b'\r' | b'\n'))
+            {
                 return Err(self.open_quote());
             }
             tidied.extend_from_slice(&cell[..end]);
@@ -205,7 +255,9 @@ fn quoted_length(bytes: &[u8]) -> usize {
     let mut length = 0;
     // A doubled quote is as good as one quoted text right after another.
     while let [b'"', rest @ ..] = &bytes[length..] {
-        let Some(inside) = rest.iter().position(|&byte| byte == b'"') else { return bytes.len() };
+        let Some(inside) = rest.iter().position(|&byte| byte == b'"') else {
+            return bytes.len();
+        };
         length += inside + 2;
     }
     length
@@ -222,9 +274,13 @@ fn feed(
     let mut used = 0;
     // The parser would take no input for the end of the file.
     while used < input.len() && filled.1 <= MAX_COLUMNS {
-        let (result, read, written, ended) =
-            parser.read_record(&input[used..], &mut bytes[filled.0..], &mut ends[filled.1..]);
-        (used, *filled) = (used + read, (filled.0 + written, filled.1 + ended));
+        let (result, read, written, ended) = parser.read_record(
+            &input[used..],
+            &mut bytes[filled.0..],
+            &mut ends[filled.1..],
+        );
+        used += read;
+        *filled = (filled.0 + written, filled.1 + ended);
         match result {
             ReadRecordResult::OutputFull => bytes.resize(2 * bytes.len(), 0),
             ReadRecordResult::OutputEndsFull => ends.resize(2 * ends.len(), 0),

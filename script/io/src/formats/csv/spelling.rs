@@ -9,10 +9,13 @@ use nnscript_core::Result;
 use crate::formats::malformed;
 
 /// Missing in any column. Among numbers, in any case.
-const MISSING: [&str; 12] =
-    ["", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "\\N", "?"];
+const MISSING: [&str; 12] = [
+    "", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "null", "NULL", "\\N", "?",
+];
 /// Missing only among numbers, since among text they are often meant.
-const NO_NUMBER: [&str; 9] = ["None", "nil", "NaT", "-NaN", "#NA", "-", "--", "\u{2013}", "."];
+const NO_NUMBER: [&str; 9] = [
+    "None", "nil", "NaT", "-NaN", "#NA", "-", "--", "\u{2013}", ".",
+];
 /// What groups thousands besides the other mark: no-break and thin spaces, and Swiss apostrophes.
 const GROUPERS: [char; 5] = ['\u{a0}', '\u{202f}', '\u{2009}', '\'', '\u{2019}'];
 /// What starts a formula in a spreadsheet.
@@ -37,36 +40,55 @@ pub(super) fn is_missing_text(cell: &str) -> bool {
 }
 
 pub(super) fn is_missing_number(cell: &str) -> bool {
-    MISSING.iter().chain(&NO_NUMBER).any(|missing| missing.eq_ignore_ascii_case(cell))
+    MISSING
+        .iter()
+        .chain(&NO_NUMBER)
+        .any(|missing| missing.eq_ignore_ascii_case(cell))
 }
 
 pub(super) fn flag(cell: &str) -> Option<bool> {
-    [false, true].into_iter().find(|&flag| cell.eq_ignore_ascii_case(if flag { "true" } else { "false" }))
+    [false, true]
+        .into_iter()
+        .find(|&flag| cell.eq_ignore_ascii_case(if flag { "true" } else { "false" }))
 }
 
 /// A number as programs write it, if `float32` can hold it. Infinity is text here, so that it is reported with its row.
 #[inline]
 pub(super) fn plain_number(cell: &[u8]) -> Option<f64> {
-    fast_float2::parse(cell).ok().filter(|&value: &f64| (value as f32).is_finite())
+    fast_float2::parse(cell)
+        .ok()
+        .filter(|&value: &f64| (value as f32).is_finite())
 }
 
 /// A few digits and nothing else, as pixels and labels are.
 #[inline]
 pub(super) fn small_count(cell: &[u8]) -> Option<u32> {
-    let append =
-        |count: u32, digit: &u8| digit.is_ascii_digit().then(|| 10 * count + u32::from(digit - b'0'));
-    (1..=9).contains(&cell.len()).then(|| cell.iter().try_fold(0, append))?
+    let append = |count: u32, digit: &u8| {
+        digit
+            .is_ascii_digit()
+            .then(|| 10 * count + u32::from(digit - b'0'))
+    };
+    (1..=9)
+        .contains(&cell.len())
+        .then(|| cell.iter().try_fold(0, append))?
 }
 
 /// Whether a plain number with a point could also be a whole one with its thousands marked, as 1.234 could.
 pub(super) fn could_be_grouped(cell: &[u8]) -> bool {
-    let digits = cell.strip_prefix(b"-").or(cell.strip_prefix(b"+")).unwrap_or(cell);
+    let digits = cell
+        .strip_prefix(b"-")
+        .or(cell.strip_prefix(b"+"))
+        .unwrap_or(cell);
     matches!(digits, [b'1'..=b'9', whole @ .., b'.', a, b, c] if whole.len() < 3 && [a, b, c].iter().all(|digit| digit.is_ascii_digit()))
 }
 
 /// A number as people write it, with thousands in threes or not grouped at all.
 pub(super) fn number(cell: &str, mark: Mark) -> Option<f64> {
-    let (mark, other) = if mark == Mark::Point { ('.', ',') } else { (',', '.') };
+    let (mark, other) = if mark == Mark::Point {
+        ('.', ',')
+    } else {
+        (',', '.')
+    };
     let (sign, unsigned) = match cell.strip_prefix(['-', '\u{2212}']) {
         Some(unsigned) => (-1.0, unsigned),
         None => (1.0, cell.strip_prefix('+').unwrap_or(cell)),
@@ -74,10 +96,14 @@ pub(super) fn number(cell: &str, mark: Mark) -> Option<f64> {
     if !unsigned.starts_with(|c: char| c.is_ascii_digit() || c == mark) {
         return None;
     }
-    let (whole, fraction) =
-        unsigned.split_once(mark).map_or((unsigned, None), |(whole, fraction)| (whole, Some(fraction)));
+    let (whole, fraction) = unsigned
+        .split_once(mark)
+        .map_or((unsigned, None), |(whole, fraction)| {
+            (whole, Some(fraction))
+        });
     // With no decimals, digits between plain spaces are more often several numbers, or a telephone's.
-    let is_grouper = |c: char| c == other || GROUPERS.contains(&c) || (c == ' ' && fraction.is_some());
+    let is_grouper =
+        |c: char| c == other || GROUPERS.contains(&c) || (c == ' ' && fraction.is_some());
     let mut plain = String::with_capacity(unsigned.len());
     match whole.chars().find(|&c| is_grouper(c)) {
         None => plain.push_str(whole),
@@ -100,7 +126,9 @@ pub(super) fn number(cell: &str, mark: Mark) -> Option<f64> {
 }
 
 pub(super) fn is_number(cell: &str) -> bool {
-    number(cell, Mark::Point).or_else(|| number(cell, Mark::Comma)).is_some()
+    number(cell, Mark::Point)
+        .or_else(|| number(cell, Mark::Comma))
+        .is_some()
 }
 
 /// Whether a spreadsheet would run `text`, were it not for any apostrophes that it starts with.
@@ -111,12 +139,18 @@ fn is_formula(text: &str) -> bool {
 
 /// With an apostrophe before what a spreadsheet would run.
 pub fn guarded(text: String) -> String {
-    if is_formula(&text) { format!("'{text}") } else { text }
+    if is_formula(&text) {
+        format!("'{text}")
+    } else {
+        text
+    }
 }
 
 /// Undoes [`guarded`].
 pub fn unguarded(text: &str) -> &str {
-    text.strip_prefix('\'').filter(|rest| is_formula(rest)).unwrap_or(text)
+    text.strip_prefix('\'')
+        .filter(|rest| is_formula(rest))
+        .unwrap_or(text)
 }
 
 /// Turns cells into text.
@@ -139,27 +173,38 @@ impl Decoder {
     /// `head` is the start of the file, in whole lines.
     pub fn new(known: Option<&'static str>, head: &[u8]) -> Self {
         let lines = head.split_inclusive(|byte| matches!(byte, b'\n' | b'\r'));
-        let sample: Vec<&[u8]> =
-            lines.filter(|line| str::from_utf8(line).is_err()).take(LINES_TO_DETECT_BY).collect();
+        let sample: Vec<&[u8]> = lines
+            .filter(|line| str::from_utf8(line).is_err())
+            .take(LINES_TO_DETECT_BY)
+            .collect();
         let detected = (known.is_none() && !sample.is_empty()).then(|| detect(&sample.concat()));
-        Self { known, detected, guess: None }
+        Self {
+            known,
+            detected,
+            guess: None,
+        }
     }
 
     /// The cell without the spaces or zeros that pad it.
     pub fn text<'a>(&mut self, cell: &'a [u8], row: u32) -> Result<Cow<'a, str>> {
         let undecodable = |encoding: &str| {
-            malformed(format!("row {row} is not {encoding} text"))
-                .with_help("name the encoding, as in #{ encoding: \"shift_jis\" }, or save the file as UTF-8")
+            malformed(format!("row {row} is not {encoding} text")).with_help(
+                "name the encoding, as in #{ encoding: \"shift_jis\" }, or save the file as UTF-8",
+            )
         };
         let utf8 = str::from_utf8(cell).ok();
         if let Some(known) = self.known {
             // That character is what decoding leaves of bytes that it cannot read.
-            let text = utf8.filter(|text| known == "UTF-8" || !text.contains(char::REPLACEMENT_CHARACTER));
+            let text =
+                utf8.filter(|text| known == "UTF-8" || !text.contains(char::REPLACEMENT_CHARACTER));
             return Ok(trimmed(text.ok_or_else(|| undecodable(known))?).into());
         }
         // Western text is hardly ever UTF-8 by chance, so there a file may have rows of both. Other scripts often are.
         if let Some(text) = utf8
-            && (self.detected.is_none_or(|encoding| encoding == WINDOWS_1252) || text.is_ascii())
+            && (self
+                .detected
+                .is_none_or(|encoding| encoding == WINDOWS_1252)
+                || text.is_ascii())
         {
             return Ok(trimmed(text).into());
         }
@@ -168,8 +213,13 @@ impl Decoder {
         // An encoding of one byte a character gives a control character for a byte that it does not have.
         let text = text.filter(|text| !text.contains(|c: char| !c.is_ascii() && c.is_control()));
         let text =
-            trimmed(&text.ok_or_else(|| undecodable(&format!("UTF-8 or {}", encoding.name())))?).to_owned();
-        self.guess.get_or_insert_with(|| Guess { encoding, row, text: text.clone() });
+            trimmed(&text.ok_or_else(|| undecodable(&format!("UTF-8 or {}", encoding.name())))?)
+                .to_owned();
+        self.guess.get_or_insert_with(|| Guess {
+            encoding,
+            row,
+            text: text.clone(),
+        });
         Ok(text.into())
     }
 }

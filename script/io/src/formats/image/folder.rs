@@ -2,13 +2,15 @@
 
 use std::path::{Path, PathBuf};
 
-use nnscript_core::{Result};
+use nnscript_core::Result;
 
 use crate::formats::unreadable;
 use crate::table::composed;
 
 const READ: [&str; 5] = ["png", "jpg", "jpeg", "jpe", "jfif"];
-const UNREAD: [&str; 9] = ["avif", "bmp", "gif", "heic", "pgm", "ppm", "tif", "tiff", "webp"];
+const UNREAD: [&str; 9] = [
+    "avif", "bmp", "gif", "heic", "pgm", "ppm", "tif", "tiff", "webp",
+];
 
 /// Lists folders of images, and keeps a note of what it skips.
 pub struct Walker<'a> {
@@ -30,7 +32,10 @@ pub struct Listing {
 impl<'a> Walker<'a> {
     /// A walker that calls `admit` on each symbolic link before following it.
     pub fn new(admit: &'a dyn Fn(&Path) -> Result<PathBuf>) -> Self {
-        Self { admit, left_out: Vec::new() }
+        Self {
+            admit,
+            left_out: Vec::new(),
+        }
     }
 
     /// Lists what is directly in `folder`, except for hidden files.
@@ -48,11 +53,13 @@ impl<'a> Walker<'a> {
         entries.sort_by(|a, b| (&a.0, &a.1).cmp(&(&b.0, &b.1)));
         let mut listing = Listing::default();
         // macOS, Jupyter and others leave hidden files, some of which are named like images.
-        for (name, path, kind) in
-            entries.into_iter().filter(|(name, ..)| !name.starts_with('.') && name != "__MACOSX")
+        for (name, path, kind) in entries
+            .into_iter()
+            .filter(|(name, ..)| !name.starts_with('.') && name != "__MACOSX")
         {
             let is_among = |ends: &[&str]| {
-                path.extension().is_some_and(|own| ends.iter().any(|end| own.eq_ignore_ascii_case(end)))
+                path.extension()
+                    .is_some_and(|own| ends.iter().any(|end| own.eq_ignore_ascii_case(end)))
             };
             let is_folder = kind.is_dir() || (kind.is_symlink() && path.is_dir());
             if kind.is_symlink() && (is_folder || is_among(&READ)) {
@@ -71,12 +78,17 @@ impl<'a> Walker<'a> {
 
     /// The images in `folder` and then in its folders. A link to a folder could go round in a circle.
     pub fn images(&mut self, folder: &Path) -> Result<Vec<PathBuf>> {
-        let (mut images, mut waiting) = (Vec::new(), vec![folder.to_owned()]);
+        let mut images = Vec::new();
+        let mut waiting = vec![folder.to_owned()];
         while let Some(folder) = waiting.pop() {
             let listing = self.list(&folder)?;
             images.extend(listing.images);
             for (_, path) in listing.folders.into_iter().rev() {
-                if path.is_symlink() { self.left_out.push(path) } else { waiting.push(path) }
+                if path.is_symlink() {
+                    self.left_out.push(path)
+                } else {
+                    waiting.push(path)
+                }
             }
         }
         Ok(images)

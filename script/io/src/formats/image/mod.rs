@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader, Seek};
 use std::path::Path;
 
-use nnscript_core::{Result};
+use nnscript_core::Result;
 use zune_jpeg::JpegDecoder;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
@@ -72,13 +72,22 @@ pub(super) fn decode(
 
 fn png(file: impl BufRead + Seek, length: u64, room: Option<usize>) -> Result<Image> {
     let broken = |error| cut_short(format!("it is not a whole PNG image: {error}"));
-    let mut decoder = png::Decoder::new_with_limits(file, png::Limits { bytes: PNG_WORKSPACE_BYTES });
+    let mut decoder = png::Decoder::new_with_limits(
+        file,
+        png::Limits {
+            bytes: PNG_WORKSPACE_BYTES,
+        },
+    );
     decoder.set_transformations(png::Transformations::normalize_to_color8());
     decoder.set_ignore_text_chunk(true);
     decoder.set_ignore_iccp_chunk(true);
     let header = decoder.read_header_info().map_err(broken)?;
     let size = [header.height, header.width].map(|size| size as usize);
-    check_claim(size, length, 8 * BEST_PACKING_RATIO / header.bits_per_pixel() as u64)?;
+    check_claim(
+        size,
+        length,
+        8 * BEST_PACKING_RATIO / header.bits_per_pixel() as u64,
+    )?;
     let mut reader = decoder.read_info().map_err(broken)?;
     let mut image = Image::blank(size, reader.output_color_type().0.samples(), room)?;
     reader.next_frame(&mut image.pixels).map_err(broken)?;
@@ -87,17 +96,29 @@ fn png(file: impl BufRead + Seek, length: u64, room: Option<usize>) -> Result<Im
 
 fn jpeg(file: impl BufRead + Seek, length: u64, room: Option<usize>) -> Result<Image> {
     let broken = |error: zune_jpeg::errors::DecodeErrors| {
-        cut_short(format!("it is not a whole JPEG image: {}", error.to_string().trim()))
+        cut_short(format!(
+            "it is not a whole JPEG image: {}",
+            error.to_string().trim()
+        ))
     };
     // Cameras leave stray bytes between the headers, but a error among the pixels would turn them grey.
-    let options = DecoderOptions::default().set_max_width(u16::MAX.into()).set_max_height(u16::MAX.into());
+    let options = DecoderOptions::default()
+        .set_max_width(u16::MAX.into())
+        .set_max_height(u16::MAX.into());
     let mut decoder = JpegDecoder::new_with_options(file, options.set_strict_mode(false));
     decoder.decode_headers().map_err(broken)?;
     let (width, height) = decoder.output_dimensions().unwrap_or_default();
     check_claim([height, width], length, MOST_JPEG_PIXELS_A_BYTE)?;
-    let colors =
-        if decoder.input_colorspace() == Some(ColorSpace::Luma) { ColorSpace::Luma } else { ColorSpace::RGB };
-    decoder.set_options(options.set_strict_mode(true).jpeg_set_out_colorspace(colors));
+    let colors = if decoder.input_colorspace() == Some(ColorSpace::Luma) {
+        ColorSpace::Luma
+    } else {
+        ColorSpace::RGB
+    };
+    decoder.set_options(
+        options
+            .set_strict_mode(true)
+            .jpeg_set_out_colorspace(colors),
+    );
     if decoder.buffers_all_coefficients() == Some(true) {
         // A progressive image is first gathered as coefficients, of two bytes each.
         check_room(3 * height * width * colors.num_components(), room, "pixels")?;
@@ -108,15 +129,17 @@ fn jpeg(file: impl BufRead + Seek, length: u64, room: Option<usize>) -> Result<I
 }
 
 fn check_claim([height, width]: [usize; 2], length: u64, most_pixels_a_byte: u64) -> Result<()> {
-    let (pixels, claim) =
-        (height as u64 * width as u64, format!("its header claims {width} by {height} pixels"));
+    let pixels = height as u64 * width as u64;
+    let claim = format!("its header claims {width} by {height} pixels");
     match pixels {
         0 => Err(cut_short(claim)),
-        _ if pixels > MAX_PIXELS => Err(malformed(format!("{claim}, and the limit is {MAX_PIXELS} in all"))
-            .with_help("scale it down, or cut it into tiles")),
-        _ if pixels > length.saturating_mul(most_pixels_a_byte) => {
-            Err(cut_short(format!("{claim}, which its {length} bytes cannot hold")))
-        }
+        _ if pixels > MAX_PIXELS => Err(malformed(format!(
+            "{claim}, and the limit is {MAX_PIXELS} in all"
+        ))
+        .with_help("scale it down, or cut it into tiles")),
+        _ if pixels > length.saturating_mul(most_pixels_a_byte) => Err(cut_short(format!(
+            "{claim}, which its {length} bytes cannot hold"
+        ))),
         _ => Ok(()),
     }
 }
@@ -128,7 +151,12 @@ pub fn zeroed(count: usize, room: Option<usize>) -> Result<Vec<u8>> {
 
 impl Image {
     fn blank([height, width]: [usize; 2], channels: usize, room: Option<usize>) -> Result<Self> {
-        Ok(Self { height, width, channels, pixels: zeroed(height * width * channels, room)? })
+        Ok(Self {
+            height,
+            width,
+            channels,
+            pixels: zeroed(height * width * channels, room)?,
+        })
     }
 
     /// Converts as Pillow does: alpha is dropped or made opaque, and grey is ITU-R 601's luma.
@@ -137,16 +165,26 @@ impl Image {
             return Ok(self);
         }
         let mut image = Self::blank([self.height, self.width], channels, None)?;
-        for (from, to) in self.pixels.chunks_exact(self.channels).zip(image.pixels.chunks_exact_mut(channels))
+        for (from, to) in self
+            .pixels
+            .chunks_exact(self.channels)
+            .zip(image.pixels.chunks_exact_mut(channels))
         {
             let rgba = match *from {
                 [grey] => [grey, grey, grey, u8::MAX],
                 [grey, alpha] => [grey, grey, grey, alpha],
-                _ => [from[0], from[1], from[2], from.get(3).copied().unwrap_or(u8::MAX)],
+                _ => [
+                    from[0],
+                    from[1],
+                    from[2],
+                    from.get(3).copied().unwrap_or(u8::MAX),
+                ],
             };
             let [red, green, blue, _] = rgba.map(u32::from);
             match to {
-                [grey] => *grey = ((red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16) as u8,
+                [grey] => {
+                    *grey = ((red * 19595 + green * 38470 + blue * 7471 + 0x8000) >> 16) as u8
+                }
                 _ => to.copy_from_slice(&rgba[..channels]),
             }
         }
@@ -157,12 +195,16 @@ impl Image {
 /// Writes an image of 1, 3 or 4 channels in the format that the name says. `quality` is for JPEG.
 pub fn write(path: &Path, image: &Image, quality: Option<u8>) -> Result<()> {
     const USUAL_QUALITY: u8 = 75;
-    let Image { height, width, channels, ref pixels } = *image;
+    let Image {
+        height,
+        width,
+        channels,
+        ref pixels,
+    } = *image;
     let is_packed = super::is_named_gz(path);
     match (extension(path).as_str(), quality) {
-        ("png", Some(_)) => {
-            Err(unwritable(path, "PNG loses nothing, so it has no quality").with_help("leave quality out"))
-        }
+        ("png", Some(_)) => Err(unwritable(path, "PNG loses nothing, so it has no quality")
+            .with_help("leave quality out")),
         ("png", None) if !is_packed => write_whole(path, |file| {
             let mut encoder = png::Encoder::new(file, width as u32, height as u32);
             encoder.set_color(match channels {
@@ -178,7 +220,10 @@ pub fn write(path: &Path, image: &Image, quality: Option<u8>) -> Result<()> {
             let (Ok(width), Ok(height)) = (u16::try_from(width), u16::try_from(height)) else {
                 return Err(unwritable(
                     path,
-                    format!("a JPEG's sides end at {}, and it is {width} by {height}", u16::MAX),
+                    format!(
+                        "a JPEG's sides end at {}, and it is {width} by {height}",
+                        u16::MAX
+                    ),
                 ));
             };
             let colors = match channels {
@@ -191,9 +236,12 @@ pub fn write(path: &Path, image: &Image, quality: Option<u8>) -> Result<()> {
             };
             write_whole(path, |file| {
                 let encoder = jpeg_encoder::Encoder::new(file, quality.unwrap_or(USUAL_QUALITY));
-                encoder.encode(pixels, width, height, colors).map_err(io::Error::other)
+                encoder
+                    .encode(pixels, width, height, colors)
+                    .map_err(io::Error::other)
             })
         }
-        _ => Err(unwritable(path, "its name does not say which format").with_help("end it with .png or .jpg")),
+        _ => Err(unwritable(path, "its name does not say which format")
+            .with_help("end it with .png or .jpg")),
     }
 }

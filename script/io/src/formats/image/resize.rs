@@ -46,19 +46,34 @@ impl Resize {
             (size - kept) / 2..(size - kept) / 2 + kept
         };
         let rows = middle(image.height, image.width, self.height, self.width);
-        let columns: Vec<Taps> =
-            self.taps(middle(image.width, image.height, self.width, self.height), self.width).collect();
+        let columns: Vec<Taps> = self
+            .taps(
+                middle(image.width, image.height, self.width, self.height),
+                self.width,
+            )
+            .collect();
         let mut blend = vec![0.0; image.width * image.channels];
         for Taps { first, weights } in self.taps(rows, self.height) {
             blend.fill(0.0);
-            for (row, weight) in image.pixels.chunks_exact(blend.len()).skip(first).zip(weights) {
-                blend.iter_mut().zip(row).for_each(|(sum, &value)| *sum += weight * f32::from(value));
+            for (row, weight) in image
+                .pixels
+                .chunks_exact(blend.len())
+                .skip(first)
+                .zip(weights)
+            {
+                for (sum, &value) in blend.iter_mut().zip(row) {
+                    *sum += weight * f32::from(value);
+                }
             }
             for Taps { first, weights } in &columns {
                 let mut pixel = [0.0; 4];
-                for (old, weight) in blend[first * image.channels..].chunks_exact(image.channels).zip(weights)
+                for (old, weight) in blend[first * image.channels..]
+                    .chunks_exact(image.channels)
+                    .zip(weights)
                 {
-                    pixel.iter_mut().zip(old).for_each(|(sum, value)| *sum += weight * value);
+                    for (sum, value) in pixel.iter_mut().zip(old) {
+                        *sum += weight * value;
+                    }
                 }
                 pixel[..image.channels].iter().copied().for_each(&mut put);
             }
@@ -67,13 +82,21 @@ impl Resize {
 
     fn taps(self, old: Range<usize>, new: usize) -> impl Iterator<Item = Taps> {
         let scale = old.len() as f64 / new as f64;
-        let reach = if self.filter == Filter::Antialiased { scale.max(1.0) } else { 1.0 };
+        let reach = if self.filter == Filter::Antialiased {
+            scale.max(1.0)
+        } else {
+            1.0
+        };
         (0..new).map(move |position| {
             let centre = (position as f64 + 0.5) * scale;
             if self.filter == Filter::Nearest {
-                return Taps { first: old.start + (centre as usize).min(old.len() - 1), weights: vec![1.0] };
+                return Taps {
+                    first: old.start + (centre as usize).min(old.len() - 1),
+                    weights: vec![1.0],
+                };
             }
-            let near = (centre - reach + 0.5) as usize..((centre + reach + 0.5) as usize).min(old.len());
+            let near =
+                (centre - reach + 0.5) as usize..((centre + reach + 0.5) as usize).min(old.len());
             let weight = |at: usize| (1.0 - (at as f64 + 0.5 - centre).abs() / reach).max(0.0);
             let total: f64 = near.clone().map(weight).sum();
             Taps {

@@ -8,8 +8,8 @@ use nnscript_core::nn::Saved;
 use nnscript_core::{Engine, Result, Tensor};
 
 use super::limits;
-use crate::formats::safetensors::{self, Reader};
 use crate::formats::input::MEMORY_NAME;
+use crate::formats::safetensors::{self, Reader};
 use crate::formats::{Location, json, unreadable, unwritable};
 use crate::names;
 
@@ -41,7 +41,11 @@ fn header_notes(path: &Path, saved: &Saved) -> Result<[(&'static str, String); 3
         .and_then(|json| limits::check_stored(&json))
         .map_err(|why| unwritable(path, why))?;
     let checksum = checksum(&config, &saved.tensors)?;
-    Ok([(VERSION_KEY, VERSION.to_string()), (MODEL_KEY, config), (CHECKSUM_KEY, checksum)])
+    Ok([
+        (VERSION_KEY, VERSION.to_string()),
+        (MODEL_KEY, config),
+        (CHECKSUM_KEY, checksum),
+    ])
 }
 
 /// Reads what [`write()`] wrote, with its tensors on `engine`.
@@ -52,14 +56,21 @@ pub fn read(path: &Path, engine: &Engine) -> Result<Saved> {
 pub(super) fn read_from(location: Location, engine: &Engine) -> Result<Saved> {
     let path = location.name();
     let file = Reader::new(location)?;
-    let damaged =
-        |why: &str| unreadable(path, format!("it is damaged: {why}")).with_help("restore it from a copy");
+    let damaged = |why: &str| {
+        unreadable(path, format!("it is damaged: {why}")).with_help("restore it from a copy")
+    };
     let notes = [VERSION_KEY, MODEL_KEY, CHECKSUM_KEY].map(|key| file.note(key).map(str::to_owned));
     if notes.iter().all(Option::is_none) {
-        return Err(unreadable(path, "it holds tensors, but no nnscript model")
-            .with_help("load(path) gives its tensors, and model.load_torch_weights(path) takes PyTorch's"));
+        return Err(
+            unreadable(path, "it holds tensors, but no nnscript model").with_help(
+                "load(path) gives its tensors, and model.load_torch_weights(path) takes PyTorch's",
+            ),
+        );
     }
-    if let Some(version) = notes[0].as_ref().filter(|version| !matches!(version.parse(), Ok(1..=VERSION))) {
+    if let Some(version) = notes[0]
+        .as_ref()
+        .filter(|version| !matches!(version.parse(), Ok(1..=VERSION)))
+    {
         let why = format!(
             "its format version is {}, and this nnscript reads up to {VERSION}",
             names::quoted(version)
@@ -67,15 +78,21 @@ pub(super) fn read_from(location: Location, engine: &Engine) -> Result<Saved> {
         return Err(unreadable(path, why).with_help("use a newer nnscript"));
     }
     let [Some(_), Some(config), Some(expected)] = notes else {
-        return Err(damaged("its header lacks the version, the model or the checksum"));
+        return Err(damaged(
+            "its header lacks the version, the model or the checksum",
+        ));
     };
-    let json = limits::parse(config.as_bytes()).and_then(|json| limits::check_stored(&json).map(|()| json));
+    let json = limits::parse(config.as_bytes())
+        .and_then(|json| limits::check_stored(&json).map(|()| json));
     let json = json.map_err(|why| unreadable(path, why))?;
     let tensors = file.tensors(engine)?;
     if checksum(&config, &tensors)? != expected {
         return Err(damaged("its contents do not match their checksum"));
     }
-    Ok(Saved { config: json::to_value(json), tensors })
+    Ok(Saved {
+        config: json::to_value(json),
+        tensors,
+    })
 }
 
 /// The version of a backup, or none for a plain model.
@@ -88,18 +105,24 @@ pub fn backup_version(saved: &Saved) -> Option<i64> {
 
 /// The checksum in a file's header, which tells two models apart without reading their tensors.
 pub fn stored_checksum(path: &Path) -> Option<String> {
-    Reader::open(path).ok()?.note(CHECKSUM_KEY).map(str::to_owned)
+    Reader::open(path)
+        .ok()?
+        .note(CHECKSUM_KEY)
+        .map(str::to_owned)
 }
 
 /// Of the JSON, and then of each tensor's name, type, shape and bytes, in the order of the names.
 fn checksum(config: &str, tensors: &[(String, Tensor)]) -> Result<String> {
-    let (mut crc, mut tensors) = (Crc::new(), Vec::from_iter(tensors));
+    let mut crc = Crc::new();
+    let mut tensors = Vec::from_iter(tensors);
     tensors.sort_by_key(|(name, _)| name);
     crc.update(config.as_bytes());
     for (name, tensor) in tensors {
         crc.update(name.as_bytes());
         crc.update(tensor.dtype().name().as_bytes());
-        tensor.shape().iter().for_each(|&size| crc.update(&(size as u64).to_le_bytes()));
+        for &size in tensor.shape().iter() {
+            crc.update(&(size as u64).to_le_bytes());
+        }
         tensor.for_each_chunk(|chunk| {
             crc.update(chunk);
             Ok(())

@@ -34,24 +34,44 @@ impl Host for Silent {
 }
 
 fn fixture(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../../tests/fixtures")
+        .join(name)
 }
 
 fn run(folder: &Path, engine: &Engine, script: &str) -> Result<(), nnscript::Error> {
-    Runner::new(engine, Silent).files(Files::Within(folder.into())).run("fuzz", script)
+    Runner::new(engine, Silent)
+        .files(Files::Within(folder.into()))
+        .run("fuzz", script)
 }
 
 impl Dice {
     /// Changes a few values, mostly into others of their kind so that the damage gets past the first checks.
     fn damage_json(&mut self, good: &Json) -> (Json, Vec<String>) {
-        let (mut damaged, mut changes, mut places) = (good.clone(), Vec::new(), Vec::new());
+        let mut damaged = good.clone();
+        let mut changes = Vec::new();
+        let mut places = Vec::new();
         pointers(good, String::new(), &mut places);
         for _ in 0..=self.below(2) {
             let place = &places[self.below(places.len())];
-            let Some(value) = damaged.pointer_mut(place) else { continue };
+            let Some(value) = damaged.pointer_mut(place) else {
+                continue;
+            };
             let same_key = |other: &&String| other.rsplit('/').next() == place.rsplit('/').next();
             let alike: Vec<_> = places.iter().filter(same_key).collect();
-            let numbers = [0, 1, 2, -1, -2, 9, 65_536, 1 << 31, 1 << 40, i64::MAX, i64::MIN];
+            let numbers = [
+                0,
+                1,
+                2,
+                -1,
+                -2,
+                9,
+                65_536,
+                1 << 31,
+                1 << 40,
+                i64::MAX,
+                i64::MIN,
+            ];
             let others = [
                 json!(null),
                 json!([]),
@@ -63,13 +83,22 @@ impl Dice {
                 json!([[0]]),
             ];
             match (self.below(8), &mut *value) {
-                (0..=4, Json::Number(_) | Json::Null) => *value = json!(numbers[self.below(numbers.len())]),
+                (0..=4, Json::Number(_) | Json::Null) => {
+                    *value = json!(numbers[self.below(numbers.len())])
+                }
                 (0..=4, Json::Bool(flag)) => *flag = !*flag,
-                (0 | 1, Json::Array(items)) if !items.is_empty() => _ = items.remove(self.below(items.len())),
+                (0 | 1, Json::Array(items)) if !items.is_empty() => {
+                    _ = items.remove(self.below(items.len()))
+                }
                 (2 | 3, Json::Array(items)) if !items.is_empty() => {
                     items.push(items[self.below(items.len())].clone())
                 }
-                (0..=6, _) => *value = good.pointer(alike[self.below(alike.len())]).unwrap().clone(),
+                (0..=6, _) => {
+                    *value = good
+                        .pointer(alike[self.below(alike.len())])
+                        .unwrap()
+                        .clone()
+                }
                 _ => *value = others[self.below(others.len())].clone(),
             }
             changes.push(format!("{place} = {value}"));
@@ -80,34 +109,45 @@ impl Dice {
 
 fn pointers(json: &Json, place: String, all: &mut Vec<String>) {
     match json {
-        Json::Array(items) => {
-            (0..).zip(items).for_each(|(index, item)| pointers(item, format!("{place}/{index}"), all))
-        }
-        Json::Object(entries) => {
-            entries.iter().for_each(|(key, item)| pointers(item, format!("{place}/{key}"), all))
-        }
+        Json::Array(items) => (0..)
+            .zip(items)
+            .for_each(|(index, item)| pointers(item, format!("{place}/{index}"), all)),
+        Json::Object(entries) => entries
+            .iter()
+            .for_each(|(key, item)| pointers(item, format!("{place}/{key}"), all)),
         _ => {}
     }
     all.push(place);
 }
 
 /// `attempt` gives whether its input was accepted, and what had been done to it. Both outcomes must occur.
-fn fuzz(usual_rounds: usize, mut attempt: impl FnMut(&mut Dice, &Engine, &mut Vec<String>) -> bool) {
+fn fuzz(
+    usual_rounds: usize,
+    mut attempt: impl FnMut(&mut Dice, &Engine, &mut Vec<String>) -> bool,
+) {
     // A round here takes far longer than one of a data file.
-    let thousands =
-        std::env::var("FUZZ_ROUNDS").map_or(1, |rounds| rounds.parse::<usize>().unwrap().div_ceil(1000));
+    let thousands = std::env::var("FUZZ_ROUNDS")
+        .map_or(1, |rounds| rounds.parse::<usize>().unwrap().div_ceil(1000));
     let rounds = usual_rounds * thousands;
-    let (engine, mut accepted, mut panics) = (Engine::cpu(), 0, Vec::new());
+    let engine = Engine::cpu();
+    let mut accepted = 0;
+    let mut panics = Vec::new();
     engine.set_memory_limit(Some(MEMORY_LIMIT));
     for round in 0..rounds {
-        let (mut dice, mut changes) = (Dice((round as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)), Vec::new());
-        match catch_unwind(AssertUnwindSafe(|| attempt(&mut dice, &engine, &mut changes))) {
+        let mut dice = Dice((round as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        let mut changes = Vec::new();
+        match catch_unwind(AssertUnwindSafe(|| {
+            attempt(&mut dice, &engine, &mut changes)
+        })) {
             Ok(is_accepted) => accepted += usize::from(is_accepted),
             Err(_) => panics.push(format!("round {round}: {changes:?}")),
         }
     }
     assert!(panics.is_empty(), "{}", panics.join("\n"));
-    assert!(0 < accepted && accepted < rounds, "{accepted} of {rounds} were accepted");
+    assert!(
+        0 < accepted && accepted < rounds,
+        "{accepted} of {rounds} were accepted"
+    );
     assert_eq!(engine.memory().tensors, 0);
 }
 
@@ -115,9 +155,15 @@ fn fuzz(usual_rounds: usize, mut attempt: impl FnMut(&mut Dice, &Engine, &mut Ve
 fn exercise(model: &Model) {
     let zeros = |ends: Vec<Tensor>| {
         let closed = |end: &Tensor| {
-            Vec::from_iter(end.shape().iter().map(|&size| if size == OPEN { 3 } else { size }))
+            Vec::from_iter(
+                end.shape()
+                    .iter()
+                    .map(|&size| if size == OPEN { 3 } else { size }),
+            )
         };
-        ends.iter().map(|end| model.engine().zeros(closed(end), end.dtype())).collect::<Result<Vec<_>, _>>()
+        ends.iter()
+            .map(|end| model.engine().zeros(closed(end), end.dtype()))
+            .collect::<Result<Vec<_>, _>>()
     };
     let _ = (model.summary(), model.to_saved());
     let _ = zeros(model.inputs()).and_then(|x| {
@@ -138,23 +184,40 @@ fn keras_parts(name: &str) -> (Json, Vec<u8>) {
 
 #[test]
 fn a_damaged_architecture_is_refused_or_usable() {
-    let (folder, host) = (tempfile::tempdir().unwrap(), Engine::cpu());
+    let folder = tempfile::tempdir().unwrap();
+    let host = Engine::cpu();
     run(folder.path(), &host, ELABORATE).unwrap();
-    let from_keras =
-        keras::load(Location::Disk(&fixture("keras_3_16.keras")), &host, true).unwrap().model.to_saved().unwrap();
-    let good = [file::read(&folder.path().join("elaborate"), &host).unwrap(), from_keras];
+    let from_keras = keras::load(Location::Disk(&fixture("keras_3_16.keras")), &host, true)
+        .unwrap()
+        .model
+        .to_saved()
+        .unwrap();
+    let good = [
+        file::read(&folder.path().join("elaborate"), &host).unwrap(),
+        from_keras,
+    ];
     let good = good.map(|saved| (json::from_value(&saved.config).unwrap(), saved.tensors));
     fuzz(200, |dice, engine, changes| {
         let ((config, tensors), damaged);
         (config, tensors) = good[dice.below(2)].clone();
         (damaged, *changes) = dice.damage_json(&config);
-        let copy =
-            |tensor: &Tensor| engine.tensor_from_bytes(tensor.shape(), tensor.dtype(), &tensor.to_bytes()?);
-        let tensors = tensors.iter().map(|(name, tensor)| (name.clone(), copy(tensor).unwrap())).collect();
+        let copy = |tensor: &Tensor| {
+            engine.tensor_from_bytes(tensor.shape(), tensor.dtype(), &tensor.to_bytes()?)
+        };
+        let tensors = tensors
+            .iter()
+            .map(|(name, tensor)| (name.clone(), copy(tensor).unwrap()))
+            .collect();
         limits::check_stored(&damaged).is_ok()
-            && Model::from_saved(engine, Saved { config: json::to_value(damaged), tensors })
-                .inspect(exercise)
-                .is_ok()
+            && Model::from_saved(
+                engine,
+                Saved {
+                    config: json::to_value(damaged),
+                    tensors,
+                },
+            )
+            .inspect(exercise)
+            .is_ok()
     });
 }
 
@@ -162,7 +225,8 @@ fn a_damaged_architecture_is_refused_or_usable() {
 fn a_damaged_keras_config_is_refused_or_usable() {
     let good = ["keras_3_16.keras", "keras_3_8.keras"].map(keras_parts);
     fuzz(200, |dice, engine, changes| {
-        let ((config, weights), damaged) = (&good[dice.below(2)], &mut Json::Null);
+        let (config, weights) = &good[dice.below(2)];
+        let damaged = &mut Json::Null;
         (*damaged, *changes) = dice.damage_json(config);
         keras::assemble(damaged, weights.clone(), engine, 8, true)
             .inspect(|(model, _)| exercise(model))
@@ -178,10 +242,8 @@ fn damaged_keras_weights_are_refused_or_read() {
     fuzz(100, |dice, engine, changes| {
         let mut bytes = good.clone();
         for _ in 0..=dice.below(6) {
-            let (at, byte) = (
-                places[dice.below(places.len())] + dice.below(8),
-                [0, 1, 0x7f, 0xff, dice.below(256)][dice.below(5)],
-            );
+            let at = places[dice.below(places.len())] + dice.below(8);
+            let byte = [0, 1, 0x7f, 0xff, dice.below(256)][dice.below(5)];
             let count = [1, 1, 4, 8][dice.below(4)].min(bytes.len() - at);
             bytes[at..at + count].fill(byte as u8);
             changes.push(format!("{count} bytes at {at} = {byte}"));
@@ -192,14 +254,18 @@ fn damaged_keras_weights_are_refused_or_read() {
 
 #[test]
 fn a_damaged_backup_is_refused_or_resumed() {
-    let (script, good) =
-        (fs::read_to_string(fixture("backup_v1.rhai")).unwrap(), fixture("backup_v1.safetensors"));
+    let script = fs::read_to_string(fixture("backup_v1.rhai")).unwrap();
+    let good = fixture("backup_v1.safetensors");
     let good = file::read(&good, &Engine::cpu()).unwrap();
-    let (config, folder) = (json::from_value(&good.config).unwrap(), tempfile::tempdir().unwrap());
+    let config = json::from_value(&good.config).unwrap();
+    let folder = tempfile::tempdir().unwrap();
     fuzz(40, |dice, engine, changes| {
         let mut damaged = config.clone();
         (damaged["fit"], *changes) = dice.damage_json(&config["fit"]);
-        let saved = Saved { config: json::to_value(damaged), tensors: good.tensors.clone() };
+        let saved = Saved {
+            config: json::to_value(damaged),
+            tensors: good.tensors.clone(),
+        };
         fs::create_dir_all(folder.path().join("backup")).unwrap();
         file::write(&folder.path().join("backup/fit-1.safetensors"), &saved).unwrap();
         run(folder.path(), engine, &script).is_ok()
@@ -208,17 +274,22 @@ fn a_damaged_backup_is_refused_or_resumed() {
 
 #[test]
 fn any_flipped_bit_in_a_model_file_is_noticed() {
-    let (good, folder, engine) =
-        (fs::read(fixture("model_v1.safetensors")).unwrap(), tempfile::tempdir().unwrap(), Engine::cpu());
-    let (path, mut dice, every_bit) =
-        (folder.path().join("model"), Dice(1), std::env::var_os("FUZZ_ROUNDS").is_some());
+    let good = fs::read(fixture("model_v1.safetensors")).unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let engine = Engine::cpu();
+    let path = folder.path().join("model");
+    let mut dice = Dice(1);
+    let every_bit = std::env::var_os("FUZZ_ROUNDS").is_some();
     for at in 0..good.len() {
         let one = dice.below(8);
         for bit in if every_bit { 0..8 } else { one..one + 1 } {
             let mut bytes = good.clone();
             bytes[at] ^= 1 << bit;
             fs::write(&path, bytes).unwrap();
-            assert!(super::load(&path, &engine).is_err(), "bit {bit} of byte {at} can be flipped");
+            assert!(
+                super::load(&path, &engine).is_err(),
+                "bit {bit} of byte {at} can be flipped"
+            );
         }
     }
 }

@@ -10,12 +10,17 @@ pub(super) const MAX_STEPS: usize = 200_000;
 
 pub(super) fn parse(text: &[u8]) -> Result<Json, String> {
     if text.len() > MAX_JSON_BYTES {
-        return Err(format!("its description has {} bytes, and the limit is {MAX_JSON_BYTES}", text.len()));
+        return Err(format!(
+            "its description has {} bytes, and the limit is {MAX_JSON_BYTES}",
+            text.len()
+        ));
     }
     // Every value but the first follows one of these.
     let values = text.iter().filter(|byte| b",[{".contains(byte)).count();
     if values > MAX_JSON_VALUES {
-        return Err(format!("its description has about {values} values, and the limit is {MAX_JSON_VALUES}"));
+        return Err(format!(
+            "its description has about {values} values, and the limit is {MAX_JSON_VALUES}"
+        ));
     }
     serde_json::from_slice(text).map_err(|error| match error.to_string() {
         why if why.starts_with("recursion limit") => {
@@ -30,24 +35,47 @@ pub(super) fn check_size(layers: usize, steps: usize) -> Result<(), String> {
         return Err(format!("it has more than {MAX_LAYERS} layers"));
     }
     if steps > MAX_STEPS {
-        return Err(format!("with its nested models written out, it has more than {MAX_STEPS} steps"));
+        return Err(format!(
+            "with its nested models written out, it has more than {MAX_STEPS} steps"
+        ));
     }
     Ok(())
 }
 
 /// Measures a model in our own format. What is malformed counts for nothing here, and is refused on loading.
 pub(super) fn check_stored(config: &Json) -> Result<(), String> {
-    let (mut steps, mut total) = (Vec::<usize>::new(), 0usize);
+    let mut steps = Vec::<usize>::new();
+    let mut total = 0usize;
     for layer in config["layers"].as_array().into_iter().flatten() {
-        let nodes = layer["nodes"].as_array().into_iter().flatten().map(|node| &node["apply"]);
-        let members = layer["members"].as_array().into_iter().flatten().map(|member| &member[1]);
-        let wrapped = layer["options"]["config"].as_object().into_iter().flat_map(|options| options.values());
-        let steps_of = |used: &Json| steps.get(usize::try_from(used["layer"].as_u64()?).ok()?).copied();
+        let nodes = layer["nodes"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|node| &node["apply"]);
+        let members = layer["members"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(|member| &member[1]);
+        let wrapped = layer["options"]["config"]
+            .as_object()
+            .into_iter()
+            .flat_map(|options| options.values());
+        let steps_of = |used: &Json| {
+            steps
+                .get(usize::try_from(used["layer"].as_u64()?).ok()?)
+                .copied()
+        };
         // A stack that has yet to see an input has members, but no nodes.
         let [by_nodes, by_members] = [nodes.collect::<Vec<_>>(), members.collect()].map(|parts| {
-            parts.into_iter().map(|used| steps_of(used).unwrap_or(1)).fold(0, usize::saturating_add)
+            parts
+                .into_iter()
+                .map(|used| steps_of(used).unwrap_or(1))
+                .fold(0, usize::saturating_add)
         });
-        let own = wrapped.filter_map(steps_of).fold(by_nodes.max(by_members), usize::saturating_add);
+        let own = wrapped
+            .filter_map(steps_of)
+            .fold(by_nodes.max(by_members), usize::saturating_add);
         steps.push(own.saturating_add(1));
         total = total.saturating_add(own);
         check_size(steps.len(), total)?;

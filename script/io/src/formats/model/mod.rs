@@ -30,22 +30,30 @@ pub struct SaveOptions {
 
 impl Default for SaveOptions {
     fn default() -> Self {
-        Self { dtype: DType::F32, include_optimizer: true }
+        Self {
+            dtype: DType::F32,
+            include_optimizer: true,
+        }
     }
 }
 
 fn has_extension(path: &Path, extension: &str) -> bool {
-    path.extension().is_some_and(|end| end.eq_ignore_ascii_case(extension))
+    path.extension()
+        .is_some_and(|end| end.eq_ignore_ascii_case(extension))
 }
 
 /// Refuses to write our format under a name that other programs would take for theirs.
 pub fn check_name(path: &Path) -> Result<()> {
-    let help =
-        match ["keras", "h5", "hdf5", "pt", "pth", "onnx"].into_iter().find(|end| has_extension(path, end)) {
-            Some("onnx") => "model.export_onnx(path) writes ONNX; otherwise end the name with .safetensors",
-            Some(_) => "end the name with .safetensors",
-            None => return Ok(()),
-        };
+    let help = match ["keras", "h5", "hdf5", "pt", "pth", "onnx"]
+        .into_iter()
+        .find(|end| has_extension(path, end))
+    {
+        Some("onnx") => {
+            "model.export_onnx(path) writes ONNX; otherwise end the name with .safetensors"
+        }
+        Some(_) => "end the name with .safetensors",
+        None => return Ok(()),
+    };
     Err(unwritable(path, "its name promises another format than safetensors").with_help(help))
 }
 
@@ -76,14 +84,26 @@ impl LoadedModel {
     /// What is in the file, for people.
     pub fn describe(&self) -> Result<String> {
         let mut text = format!("{}\n{}", self.format, self.model.summary()?);
-        for (label, tensors) in [("Input", self.model.inputs()), ("Output", self.model.outputs())] {
-            text.extend(tensors.iter().map(|tensor| format!("\n{label}: {}", tensor.spec())));
+        for (label, tensors) in [
+            ("Input", self.model.inputs()),
+            ("Output", self.model.outputs()),
+        ] {
+            text.extend(
+                tensors
+                    .iter()
+                    .map(|tensor| format!("\n{label}: {}", tensor.spec())),
+            );
         }
         let compiled = self.model.to_saved()?.config.get("compiled").cloned();
-        match compiled.as_ref().map(|compiled| (compiled.get("optimizer"), compiled.get("objectives"))) {
+        match compiled
+            .as_ref()
+            .map(|compiled| (compiled.get("optimizer"), compiled.get("objectives")))
+        {
             Some((Some(optimizer), Some(Value::List(objectives)))) => {
                 text += &format!("\nOptimizer: {}", class_name(optimizer));
-                let losses = objectives.iter().filter_map(|objective| objective.get("loss"));
+                let losses = objectives
+                    .iter()
+                    .filter_map(|objective| objective.get("loss"));
                 text.extend(losses.map(|loss| format!("\nLoss: {}", class_name(loss))));
             }
             _ => text += "\nNot compiled",
@@ -91,14 +111,21 @@ impl LoadedModel {
         if let Ok(metadata) = json::from_value(&self.model.metadata()) {
             text += &format!("\nMetadata: {metadata}");
         }
-        text.extend(self.warnings.iter().map(|warning| format!("\nWarning: {warning}")));
+        text.extend(
+            self.warnings
+                .iter()
+                .map(|warning| format!("\nWarning: {warning}")),
+        );
         Ok(names::printable(&text))
     }
 }
 
 /// The class of a stored optimizer or loss.
 fn class_name(stored: &Value) -> &str {
-    match (stored, stored.get("optimizer").unwrap_or(stored).get("class_name")) {
+    match (
+        stored,
+        stored.get("optimizer").unwrap_or(stored).get("class_name"),
+    ) {
         (_, Some(Value::Text(name))) => name,
         (Value::None, _) => "none",
         _ => "a recorded function",
@@ -119,18 +146,29 @@ pub(crate) fn load_from(location: Location, engine: &Engine, compile: bool) -> R
     let path = location.name();
     let mut start = Vec::new();
     let (file, _) = location.open()?;
-    file.take(9).read_to_end(&mut start).map_err(|error| unreadable(path, error))?;
+    file.take(9)
+        .read_to_end(&mut start)
+        .map_err(|error| unreadable(path, error))?;
     match &start[..] {
         // Our header's length may be anything, but its first letter is a brace.
         [.., b'{'] if !start.starts_with(b"PK\x03\x04") => load_native(location, engine, compile),
         [b'P', b'K', ..] => {
-            let keras::Loaded { model, version, warnings } = keras::load(location, engine, compile)?;
-            Ok(LoadedModel { model, format: format!("Keras model, saved by Keras {version}"), warnings })
+            let keras::Loaded {
+                model,
+                version,
+                warnings,
+            } = keras::load(location, engine, compile)?;
+            Ok(LoadedModel {
+                model,
+                format: format!("Keras model, saved by Keras {version}"),
+                warnings,
+            })
         }
-        [0x89, b'H', b'D', b'F', ..] => {
-            Err(unreadable(path, "it is a bare HDF5 file, as Keras 2 and save_weights write")
-                .with_help("load it in Keras 3, and save it as .keras"))
-        }
+        [0x89, b'H', b'D', b'F', ..] => Err(unreadable(
+            path,
+            "it is a bare HDF5 file, as Keras 2 and save_weights write",
+        )
+        .with_help("load it in Keras 3, and save it as .keras")),
         _ => load_native(location, engine, compile),
     }
 }
@@ -148,7 +186,13 @@ fn load_native(location: Location, engine: &Engine, compile: bool) -> Result<Loa
         entries.retain(|(key, _)| key != "compiled");
     }
     match Model::from_saved(engine, saved) {
-        Err(error) if error.kind() != ErrorKind::OutOfMemory => Err(unreadable(location.name(), error)),
-        model => Ok(LoadedModel { model: model?, format, warnings: Vec::new() }),
+        Err(error) if error.kind() != ErrorKind::OutOfMemory => {
+            Err(unreadable(location.name(), error))
+        }
+        model => Ok(LoadedModel {
+            model: model?,
+            format,
+            warnings: Vec::new(),
+        }),
     }
 }

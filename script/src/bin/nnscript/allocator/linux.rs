@@ -43,11 +43,20 @@ pub struct Returning;
 
 /// A spare block of this length, or else null, with all of them given back.
 pub fn reuse(length: usize) -> *mut u8 {
-    let Ok(mut spare) = SPARE.try_lock() else { return null_mut() };
-    if let Some(block) = spare.iter_mut().find(|block| block.1 == length && length > 0) {
+    let Ok(mut spare) = SPARE.try_lock() else {
+        return null_mut();
+    };
+    if let Some(block) = spare
+        .iter_mut()
+        .find(|block| block.1 == length && length > 0)
+    {
         return std::ptr::with_exposed_provenance_mut(std::mem::take(block).0);
     }
-    for (address, length) in spare.iter_mut().map(std::mem::take).filter(|block| block.1 > 0) {
+    for (address, length) in spare
+        .iter_mut()
+        .map(std::mem::take)
+        .filter(|block| block.1 > 0)
+    {
         // SAFETY: it is a whole mapping from `map`, which was freed.
         unsafe { libc::munmap(std::ptr::with_exposed_provenance_mut(address), length) };
     }
@@ -56,10 +65,14 @@ pub fn reuse(length: usize) -> *mut u8 {
 
 /// Takes a freed block as a spare, if there is room.
 fn keep(block: *mut u8, length: usize) -> bool {
-    let Ok(mut spare) = SPARE.try_lock() else { return false };
+    let Ok(mut spare) = SPARE.try_lock() else {
+        return false;
+    };
     let has_room = length <= MOST_SPARE - spare.iter().map(|block| block.1).sum::<usize>();
     let place = spare.iter_mut().find(|block| has_room && block.1 == 0);
-    place.map(|place| *place = (block.expose_provenance(), length)).is_some()
+    place
+        .map(|place| *place = (block.expose_provenance(), length))
+        .is_some()
 }
 
 /// By itself, glibc gives back only the top of its heap, which one live block is enough to pin.
@@ -89,7 +102,11 @@ unsafe impl GlobalAlloc for Returning {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         if is_large(layout) {
             let spare = reuse(mapped_length(layout.size()));
-            return if spare.is_null() { map(layout.size()) } else { spare };
+            return if spare.is_null() {
+                map(layout.size())
+            } else {
+                spare
+            };
         }
         let block = malloc(layout);
         if !block.is_null() {
@@ -134,9 +151,14 @@ unsafe impl GlobalAlloc for Returning {
         unsafe {
             let resized = Layout::from_size_align_unchecked(size, layout.align());
             if is_large(layout) && is_large(resized) {
-                let (old, new) = (mapped_length(layout.size()), mapped_length(size));
+                let old = mapped_length(layout.size());
+                let new = mapped_length(size);
                 let moved = libc::mremap(block.cast(), old, new, libc::MREMAP_MAYMOVE);
-                return if moved == libc::MAP_FAILED { null_mut() } else { moved.cast() };
+                return if moved == libc::MAP_FAILED {
+                    null_mut()
+                } else {
+                    moved.cast()
+                };
             }
             let moved = self.alloc(resized);
             if !moved.is_null() {
@@ -173,8 +195,11 @@ fn malloc(layout: Layout) -> *mut u8 {
 unsafe fn free(block: *mut u8, layout: Layout) {
     // SAFETY: the caller's promise; `malloc` left the start before any block that it aligned.
     unsafe {
-        let start =
-            if layout.align() <= MALLOC_ALIGNMENT { block } else { block.cast::<*mut u8>().sub(1).read() };
+        let start = if layout.align() <= MALLOC_ALIGNMENT {
+            block
+        } else {
+            block.cast::<*mut u8>().sub(1).read()
+        };
         libc::free(start.cast());
     }
 }
@@ -187,7 +212,8 @@ fn mapped_length(size: usize) -> usize {
 fn map(size: usize) -> *mut u8 {
     let length = mapped_length(size);
     let slack = if length >= HUGE_PAGE { HUGE_PAGE } else { 0 };
-    let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     // SAFETY: the mapping is new, and only whole pages of its slack are unmapped again.
     unsafe {
         let start = libc::mmap(null_mut(), length + slack, access, flags, -1, 0);

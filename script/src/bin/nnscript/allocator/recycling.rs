@@ -35,8 +35,11 @@ struct Class(usize);
 impl Class {
     #[inline(always)]
     fn of(layout: Layout) -> Option<Self> {
-        let (first, grain) =
-            if layout.align() <= GRAINS[0] { (0, GRAINS[0]) } else { (CLASSES_A_GRAIN, GRAINS[1]) };
+        let (first, grain) = if layout.align() <= GRAINS[0] {
+            (0, GRAINS[0])
+        } else {
+            (CLASSES_A_GRAIN, GRAINS[1])
+        };
         let index = layout.size().wrapping_sub(1) / grain;
         (index < CLASSES_A_GRAIN && layout.align() <= grain).then_some(Self(first + index))
     }
@@ -64,7 +67,8 @@ impl<A: GlobalAlloc> Recycling<A> {
                     // SAFETY: a block that waits came from `self.0` with its class's layout, and holds the next.
                     unsafe {
                         let next = block.cast::<*mut u8>().read();
-                        self.0.dealloc(std::mem::replace(&mut block, next), Class(class).layout());
+                        self.0
+                            .dealloc(std::mem::replace(&mut block, next), Class(class).layout());
                     }
                 }
             }
@@ -79,9 +83,12 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Recycling<A> {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises, and a block that waits holds the next.
         unsafe {
-            let Some(class) = Class::of(layout) else { return self.0.alloc(layout) };
+            let Some(class) = Class::of(layout) else {
+                return self.0.alloc(layout);
+            };
             LISTS.with(|lists| {
-                let (head, layout) = (&lists.heads[class.0], class.layout());
+                let head = &lists.heads[class.0];
+                let layout = class.layout();
                 if head.get().is_null() {
                     return self.0.alloc(layout);
                 }
@@ -109,12 +116,16 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Recycling<A> {
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: the caller's promises, and every class has room and alignment for an address.
         unsafe {
-            let Some(class) = Class::of(layout) else { return self.0.dealloc(block, layout) };
+            let Some(class) = Class::of(layout) else {
+                return self.0.dealloc(block, layout);
+            };
             LISTS.with(|lists| {
                 if !lists.is_on.get() {
                     return self.0.dealloc(block, class.layout());
                 }
-                block.cast::<*mut u8>().write(lists.heads[class.0].replace(block));
+                block
+                    .cast::<*mut u8>()
+                    .write(lists.heads[class.0].replace(block));
                 lists.bytes.update(|bytes| bytes + class.layout().size());
                 if lists.bytes.get() > MOST_WAITING {
                     self.empty();
@@ -166,8 +177,8 @@ mod tests {
 
     #[test]
     fn a_class_is_as_large_and_as_aligned_as_its_requests() {
-        for layout in
-            (0..9).flat_map(|shift| (1..9000).map(move |size| Layout::from_size_align(size, 1 << shift)))
+        for layout in (0..9)
+            .flat_map(|shift| (1..9000).map(move |size| Layout::from_size_align(size, 1 << shift)))
         {
             let layout = layout.unwrap();
             let served = Class::of(layout).map_or(layout, Class::layout);

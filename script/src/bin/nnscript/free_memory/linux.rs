@@ -52,20 +52,39 @@ pub fn bytes() -> Option<usize> {
 fn according_to(read: &dyn Fn(&Path) -> Option<String>) -> Option<u64> {
     let machine = read("/proc/meminfo".as_ref())?;
     let mut memory = number(&machine, "MemAvailable:")?.saturating_mul(1024);
-    let mut swap = number(&machine, "SwapFree:").unwrap_or(0).saturating_mul(1024);
+    let mut swap = number(&machine, "SwapFree:")
+        .unwrap_or(0)
+        .saturating_mul(1024);
     let mut both = u64::MAX;
-    for line in read("/proc/self/cgroup".as_ref()).unwrap_or_default().lines() {
-        let [_, controllers, group] = line.splitn(3, ':').collect::<Vec<_>>()[..] else { continue };
-        let is_listed = |known: &&Hierarchy| controllers.split(',').any(|name| name == known.controller);
-        let Some(hierarchy) = HIERARCHIES.iter().find(is_listed) else { continue };
+    for line in read("/proc/self/cgroup".as_ref())
+        .unwrap_or_default()
+        .lines()
+    {
+        let [_, controllers, group] = line.splitn(3, ':').collect::<Vec<_>>()[..] else {
+            continue;
+        };
+        let is_listed =
+            |known: &&Hierarchy| controllers.split(',').any(|name| name == known.controller);
+        let Some(hierarchy) = HIERARCHIES.iter().find(is_listed) else {
+            continue;
+        };
         // A scheduler sets its limit further up, and a container may be shown only its own group, as the root.
         for group in Path::new(group.trim_start_matches('/')).ancestors() {
-            let file = |name| read(&Path::new(hierarchy.mount).join(group).join(name)).unwrap_or_default();
+            let file =
+                |name| read(&Path::new(hierarchy.mount).join(group).join(name)).unwrap_or_default();
             let figures = file("memory.stat");
-            let held = hierarchy.held.iter().filter_map(|name| number(&figures, name)).sum();
+            let held = hierarchy
+                .held
+                .iter()
+                .filter_map(|name| number(&figures, name))
+                .sum();
             let least = |own, inherited: Option<&str>| {
                 let inherited = inherited.and_then(|entry| number(&figures, entry));
-                number(&file(own), "").into_iter().chain(inherited).min().unwrap_or(u64::MAX)
+                number(&file(own), "")
+                    .into_iter()
+                    .chain(inherited)
+                    .min()
+                    .unwrap_or(u64::MAX)
             };
             let limit = least(hierarchy.limit, hierarchy.inherited_limit);
             let swap_limit = least(hierarchy.swap_limit, hierarchy.inherited_swap_limit);
@@ -84,7 +103,13 @@ fn according_to(read: &dyn Fn(&Path) -> Option<String>) -> Option<u64> {
 
 /// The number after `label` at the start of a line. There is none for `max`.
 fn number(text: &str, label: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.strip_prefix(label)?.split_whitespace().next()?.parse().ok())
+    text.lines().find_map(|line| {
+        line.strip_prefix(label)?
+            .split_whitespace()
+            .next()?
+            .parse()
+            .ok()
+    })
 }
 
 #[cfg(test)]
@@ -95,9 +120,12 @@ mod tests {
 
     /// On a machine with 1,024,000 bytes free, and 10,240 of swap. `files` are under `/sys/fs/cgroup`.
     fn free(groups: &str, files: &[(&str, &str)]) -> Option<u64> {
-        let machine = "MemTotal: 9000 kB\nMemFree: 1 kB\nMemAvailable:    1000 kB\nSwapFree:  10 kB\n";
+        let machine =
+            "MemTotal: 9000 kB\nMemFree: 1 kB\nMemAvailable:    1000 kB\nSwapFree:  10 kB\n";
         according_to(&|path| {
-            let in_groups = files.iter().find(|(name, _)| Path::new("/sys/fs/cgroup").join(name) == path);
+            let in_groups = files
+                .iter()
+                .find(|(name, _)| Path::new("/sys/fs/cgroup").join(name) == path);
             let in_proc = [("/proc/meminfo", machine), ("/proc/self/cgroup", groups)];
             let in_proc = in_proc.iter().find(|(name, _)| Path::new(name) == path);
             in_groups.or(in_proc).map(|(_, text)| text.to_string())
@@ -107,8 +135,20 @@ mod tests {
     #[test]
     fn with_no_limit_it_is_what_the_machine_has() {
         assert_eq!(free("", &[]), Some(1_034_240));
-        assert_eq!(free("0::/\n", &[("memory.max", "max\n"), ("memory.swap.max", "max\n")]), Some(1_034_240));
-        assert_eq!(free("4:memory:/\n", &[("memory/memory.limit_in_bytes", NO_LIMIT)]), Some(1_034_240));
+        assert_eq!(
+            free(
+                "0::/\n",
+                &[("memory.max", "max\n"), ("memory.swap.max", "max\n")]
+            ),
+            Some(1_034_240)
+        );
+        assert_eq!(
+            free(
+                "4:memory:/\n",
+                &[("memory/memory.limit_in_bytes", NO_LIMIT)]
+            ),
+            Some(1_034_240)
+        );
         assert_eq!(according_to(&|_| None), None);
     }
 
@@ -132,11 +172,13 @@ mod tests {
         let groups = "4:memory:/pod/container\n";
         let mut files = [
             ("memory/memory.limit_in_bytes", NO_LIMIT),
-            ("memory/memory.stat", "hierarchical_memory_limit 5000\ntotal_rss 1000\n"),
+            (
+                "memory/memory.stat",
+                "hierarchical_memory_limit 5000\ntotal_rss 1000\n",
+            ),
         ];
         assert_eq!(free(groups, &files), Some(4000 + 10_240));
-        files[1].1 =
-            "hierarchical_memory_limit 5000\nhierarchical_memsw_limit 6000\ntotal_rss 1000\ntotal_swap 50\n";
+        files[1].1 = "hierarchical_memory_limit 5000\nhierarchical_memsw_limit 6000\ntotal_rss 1000\ntotal_swap 50\n";
         assert_eq!(free(groups, &files), Some(4950));
     }
 
@@ -146,7 +188,10 @@ mod tests {
             ("job/step/memory.max", "max\n"),
             ("job/step/memory.stat", "anon 100\n"),
             ("job/memory.max", "5000\n"),
-            ("job/memory.stat", "anon_thp 9\nanon 900\nfile 3000\nshmem 100\n"),
+            (
+                "job/memory.stat",
+                "anon_thp 9\nanon 900\nfile 3000\nshmem 100\n",
+            ),
             ("job/memory.swap.max", "300\n"),
             ("job/memory.swap.current", "100\n"),
             ("other/memory.max", "1\n"),

@@ -39,15 +39,23 @@ pub fn connect() -> Option<Box<dyn Job>> {
         );
         world().abort(crate::EXIT_FAILED.into());
     }
-    let (host, own) = (world().split_shared(world().rank()), allowed_cores());
+    let host = world().split_shared(world().rank());
+    let own = allowed_cores();
     let mut users = vec![0; own.len()];
     host.all_reduce_into(&own[..], &mut users[..], SystemOperation::sum());
     Some(Box::new(Mpi {
         rank: world().rank() as usize,
         count: world().size() as usize,
         rank_on_host: host.rank() as usize,
-        ranks_on_cores: own.iter().zip(users).map(|(own, users)| own * users).fold(1, u32::max) as usize,
-        state: Mutex::new(Some(State { _universe: universe, terms: Vec::new() })),
+        ranks_on_cores: own
+            .iter()
+            .zip(users)
+            .map(|(own, users)| own * users)
+            .fold(1, u32::max) as usize,
+        state: Mutex::new(Some(State {
+            _universe: universe,
+            terms: Vec::new(),
+        })),
     }))
 }
 
@@ -86,7 +94,9 @@ impl Ranks for Mpi {
 
     fn sum(&self, values: &mut [f32]) -> Result<()> {
         let mut turn = self.turn();
-        let State { terms, .. } = turn.as_mut().expect("no script runs after its rank has left");
+        let State { terms, .. } = turn
+            .as_mut()
+            .expect("no script runs after its rank has left");
         terms.clear();
         terms.extend_from_slice(values);
         world().all_reduce_into(&terms[..], values, SystemOperation::sum());
@@ -103,7 +113,10 @@ impl Mailbox for Mpi {
 
     fn receive(&self) -> Result<Option<(usize, Vec<u8>)>> {
         let _turn = self.turn();
-        let sender = world().any_process().immediate_probe().map(|status| status.source_rank());
+        let sender = world()
+            .any_process()
+            .immediate_probe()
+            .map(|status| status.source_rank());
         Ok(sender.map(|rank| (rank as usize, world().process_at_rank(rank).receive_vec().0)))
     }
 }

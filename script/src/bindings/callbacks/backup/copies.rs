@@ -28,21 +28,39 @@ pub(in crate::bindings::callbacks) struct CheckpointCopies {
 
 impl CheckpointCopies {
     pub(super) fn new(folder: PathBuf, copies: BTreeMap<String, RecordedCheckpoint>) -> Self {
-        let mut this = Self { folder, copies, ..Self::default() };
+        let mut this = Self {
+            folder,
+            copies,
+            ..Self::default()
+        };
         // A kill may have left copies that no backup refers to.
-        let needed: BTreeSet<PathBuf> = this.copies.values().map(|it| this.path_of(it.copy)).collect();
-        let found = fs::read_dir(&this.folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let needed: BTreeSet<PathBuf> = this
+            .copies
+            .values()
+            .map(|it| this.path_of(it.copy))
+            .collect();
+        let found = fs::read_dir(&this.folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .map(|entry| entry.path());
         this.outdated = found.filter(|path| !needed.contains(path)).collect();
         this
     }
 
     /// Puts the checkpoints of the `ModelCheckpoint` with this `template` as they were at the backup.
     pub fn restore(&self, template: &str, run: &Run) -> Result<()> {
-        for (name, recorded) in self.copies.iter().filter(|(_, recorded)| recorded.template == template) {
+        for (name, recorded) in self
+            .copies
+            .iter()
+            .filter(|(_, recorded)| recorded.template == template)
+        {
             run.tick()?;
             let copy = self.path_of(recorded.copy);
             // The backup before the last lacks the copies that the last replaced. The fit will save those again.
-            let Some(checksum) = file::stored_checksum(&copy) else { continue };
+            let Some(checksum) = file::stored_checksum(&copy) else {
+                continue;
+            };
             let path = run.admit(name)?;
             if file::stored_checksum(&path) != Some(checksum) {
                 copy_whole(&copy, &path)?;
@@ -59,9 +77,15 @@ impl CheckpointCopies {
     pub(super) fn update(&mut self, record: &mut Record, run: &Run) -> Result<()> {
         for (name, template) in std::mem::take(&mut self.saved) {
             // Someone may be clearing old checkpoints away as the fit goes on.
-            let Ok(path) = run.admit(&name)?.canonicalize() else { continue };
+            let Ok(path) = run.admit(&name)?.canonicalize() else {
+                continue;
+            };
             let copy = record.unused_number();
-            record.append(&Entry::Checkpoint { template: template.clone(), name: name.clone(), copy })?;
+            record.append(&Entry::Checkpoint {
+                template: template.clone(),
+                name: name.clone(),
+                copy,
+            })?;
 
             let target = self.path_of(copy);
             // One of this number can only be left from a record that was begun anew.
@@ -72,7 +96,10 @@ impl CheckpointCopies {
                 Ok(()) => sync_parent(&target),
                 Err(_) => copy_whole(&path, &target)?,
             }
-            if let Some(replaced) = self.copies.insert(name, RecordedCheckpoint { template, copy }) {
+            if let Some(replaced) = self
+                .copies
+                .insert(name, RecordedCheckpoint { template, copy })
+            {
                 self.outdated.push(self.path_of(replaced.copy));
             }
         }
@@ -94,5 +121,7 @@ impl CheckpointCopies {
 fn copy_whole(from: &Path, to: &Path) -> Result<()> {
     let mut source = File::open(from).map_err(|error| unreadable(from, error))?;
     make_parent(to).map_err(|error| unwritable(to, error))?;
-    Ok(write_whole(to, |file| io::copy(&mut source, file).map(drop))?)
+    Ok(write_whole(to, |file| {
+        io::copy(&mut source, file).map(drop)
+    })?)
 }

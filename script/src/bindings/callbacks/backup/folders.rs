@@ -30,7 +30,12 @@ pub(super) enum Part {
 }
 
 impl Part {
-    const ALL: [Self; 4] = [Self::Latest, Self::Previous, Self::Checkpoints, Self::Record];
+    const ALL: [Self; 4] = [
+        Self::Latest,
+        Self::Previous,
+        Self::Checkpoints,
+        Self::Record,
+    ];
 
     fn suffix(self) -> &'static str {
         match self {
@@ -49,7 +54,8 @@ impl Part {
     fn parse(name: &str) -> Option<(usize, Self)> {
         let (number, suffix) = name.strip_prefix("fit-")?.split_once('.')?;
         let is_it = |part: &Self| {
-            suffix == part.suffix() || (suffix.starts_with(part.suffix()) && suffix.ends_with(".partial"))
+            suffix == part.suffix()
+                || (suffix.starts_with(part.suffix()) && suffix.ends_with(".partial"))
         };
         Some((number.parse().ok()?, Self::ALL.into_iter().find(is_it)?))
     }
@@ -118,7 +124,10 @@ impl Backups {
     }
 
     pub(super) fn folder(&mut self, path: &Path) -> &mut Folder {
-        let new = || Folder { path: path.to_owned(), ..Folder::default() };
+        let new = || Folder {
+            path: path.to_owned(),
+            ..Folder::default()
+        };
         self.folders.entry(identity(path)).or_insert_with(new)
     }
 
@@ -128,11 +137,15 @@ impl Backups {
         if self.locks.contains_key(&key) {
             return Ok(());
         }
-        let lock = LockFile::acquire(&key.join("lock")).map_err(|error| unwritable(folder, error))?;
+        let lock =
+            LockFile::acquire(&key.join("lock")).map_err(|error| unwritable(folder, error))?;
         let Some(lock) = lock else {
-            let message =
-                format!("cannot use the backup folder {}: another run is using it", folder.display());
-            return Err(Fault::file(message).help("wait for it to end, or give this run another backup_dir"));
+            let message = format!(
+                "cannot use the backup folder {}: another run is using it",
+                folder.display()
+            );
+            return Err(Fault::file(message)
+                .help("wait for it to end, or give this run another backup_dir"));
         };
         self.locks.insert(key, lock);
         Ok(())
@@ -141,7 +154,10 @@ impl Backups {
     pub(super) fn begin_fit(&mut self, run: &Run, path: &Path, deletes: bool) -> Result<()> {
         let folder = self.folder(path);
         if folder.is_fitting {
-            let message = format!("a fit inside another cannot share its backup folder {}", path.display());
+            let message = format!(
+                "a fit inside another cannot share its backup folder {}",
+                path.display()
+            );
             return Err(Fault::argument(message).help("give it another backup_dir"));
         }
         folder.is_fitting = true;
@@ -156,7 +172,13 @@ impl Backups {
         Ok(())
     }
 
-    pub(super) fn end_fit(&mut self, run: &Run, path: &Path, has_logs: bool, failure: Option<Failure>) {
+    pub(super) fn end_fit(
+        &mut self,
+        run: &Run,
+        path: &Path,
+        has_logs: bool,
+        failure: Option<Failure>,
+    ) {
         self.running_fits -= 1;
         let is_nested = self.running_fits > 0;
         let folder = self.folder(path);
@@ -200,7 +222,11 @@ impl Backups {
     /// Deletes the backups that no later run should go on from, and unlocks the folders.
     pub fn end_script(&mut self, run: &Run, end: ScriptEnd) {
         self.logs.end_script(run);
-        let mut folders: Vec<&mut Folder> = self.folders.values_mut().filter(|it| it.is_in_use).collect();
+        let mut folders: Vec<&mut Folder> = self
+            .folders
+            .values_mut()
+            .filter(|it| it.is_in_use)
+            .collect();
         let has_failed_fit = folders.iter().any(|folder| folder.failure.is_some());
         // After an error outside the fits, the script will be changed, perhaps in ways that no backup would notice.
         let will_resume = end == ScriptEnd::Stopped || (end == ScriptEnd::Error && has_failed_fit);
@@ -210,7 +236,10 @@ impl Backups {
                 folder.delete(run, &[Part::Latest, Part::Previous, Part::Checkpoints]);
             }
             // The records go last, so that after a kill in between the fits run again over their own logs.
-            for folder in folders.iter().filter(|folder| is_complete || !folder.has_logs) {
+            for folder in folders
+                .iter()
+                .filter(|folder| is_complete || !folder.has_logs)
+            {
                 folder.delete(run, &[Part::Record]);
             }
         }
@@ -238,7 +267,10 @@ impl Folder {
         let last = *self.last_of_version_1.get_or_insert_with(|| {
             let backups = parts_in(path).filter(|&(_, part, _)| part == Part::Latest);
             let numbers = backups.map(|(number, ..)| number);
-            numbers.filter(|&number| !Part::Record.path(path, number).exists()).max().unwrap_or(0)
+            numbers
+                .filter(|&number| !Part::Record.path(path, number).exists())
+                .max()
+                .unwrap_or(0)
         });
         last > self.next_number()
     }
@@ -253,15 +285,24 @@ impl Folder {
             return;
         }
         let is_due = |number| self.untidied().contains(&number) && !self.kept.contains(&number);
-        let found: Vec<_> = parts_in(&self.path).filter(|&(number, ..)| is_due(number)).collect();
+        let found: Vec<_> = parts_in(&self.path)
+            .filter(|&(number, ..)| is_due(number))
+            .collect();
         for wanted in parts {
             for (.., path) in found.iter().filter(|(_, part, _)| part == wanted) {
-                let outcome = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+                let outcome = if path.is_dir() {
+                    fs::remove_dir_all(path)
+                } else {
+                    fs::remove_file(path)
+                };
                 // The script's result is worth more than a tidy folder.
                 if let Err(error) = outcome
                     && error.kind() != io::ErrorKind::NotFound
                 {
-                    run.warn(&format!("cannot delete the backup {}: {error}", path.display()));
+                    run.warn(&format!(
+                        "cannot delete the backup {}: {error}",
+                        path.display()
+                    ));
                 }
             }
         }
@@ -276,9 +317,13 @@ impl Folder {
 
 /// The backups' files in a folder, each with its fit's number.
 fn parts_in(folder: &Path) -> impl Iterator<Item = (usize, Part, PathBuf)> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| {
-        let path = entry.path();
-        let (number, part) = Part::parse(&last_part(&path))?;
-        Some((number, part, path))
-    })
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| {
+            let path = entry.path();
+            let (number, part) = Part::parse(&last_part(&path))?;
+            Some((number, part, path))
+        })
 }

@@ -21,11 +21,11 @@ use std::cell::{Cell, RefCell};
 use std::fs;
 use std::path::PathBuf;
 
-use nnscript_io::formats::{model::file, unwritable};
-use nnscript_io::names::printable;
 use nnscript_core::nn::{Model, Saved};
 use nnscript_core::train::{self, Data, Event, Fit, History};
 use nnscript_core::{Engine, Error, ErrorKind};
+use nnscript_io::formats::{model::file, unwritable};
+use nnscript_io::names::printable;
 use rhai::Dynamic;
 
 use self::copies::CheckpointCopies;
@@ -87,7 +87,11 @@ impl FitFiles {
     pub fn key(&mut self, name: &str) -> String {
         let earlier = self.names.iter().filter(|known| *known == name).count();
         self.names.push(name.to_owned());
-        if earlier == 0 { name.to_owned() } else { format!("{name}/{}", earlier + 1) }
+        if earlier == 0 {
+            name.to_owned()
+        } else {
+            format!("{name}/{}", earlier + 1)
+        }
     }
 }
 
@@ -142,8 +146,8 @@ impl BackupAndRestore {
         let seed = run.engine.seed();
         // A fit that failed may be called again. It has drawn random numbers, but is still the same fit.
         let failure = backups.folder(&folder).failure;
-        let is_retry_with_other_seed =
-            failure.is_some_and(|failure| seed != failure.seed_at_call && seed != failure.seed_after);
+        let is_retry_with_other_seed = failure
+            .is_some_and(|failure| seed != failure.seed_at_call && seed != failure.seed_after);
         FitBackup {
             options: self,
             run,
@@ -151,7 +155,10 @@ impl BackupAndRestore {
             is_verbose,
             number: backups.folder(&folder).next_number(),
             folder,
-            seeds: Seeds { run: backups.run_seed, fit: failure.map_or(seed, |failure| failure.seed_at_call) },
+            seeds: Seeds {
+                run: backups.run_seed,
+                fit: failure.map_or(seed, |failure| failure.seed_at_call),
+            },
             is_retry_with_other_seed,
             files: RefCell::default(),
             resuming: RefCell::default(),
@@ -166,7 +173,9 @@ impl BackupAndRestore {
 impl FitBackup<'_> {
     /// Adds this to `options`. It comes before the callbacks, so that a backup is refused before they write.
     pub fn attach<'a>(&'a self, options: Fit<'a>) -> Fit<'a> {
-        options.backup(self).on(Event::TrainBegin, |_| self.accept())
+        options
+            .backup(self)
+            .on(Event::TrainBegin, |_| self.accept())
     }
 
     /// Runs the fit that this is [attached](Self::attach) to.
@@ -174,20 +183,29 @@ impl FitBackup<'_> {
         // Ctrl-C waits for the end of the batch, where the backup is written.
         let _deferred = self.run.defer_cancellation();
         self.run.on_first_rank("BackupAndRestore", || self.lock())?;
-        self.run.backups.borrow_mut().begin_fit(self.run, &self.folder, self.options.deletes)?;
+        self.run
+            .backups
+            .borrow_mut()
+            .begin_fit(self.run, &self.folder, self.options.deletes)?;
         let outcome = self.model.fit_data(data, options);
-        let failure = outcome
-            .is_err()
-            .then(|| Failure { seed_at_call: self.seeds.fit, seed_after: self.run.engine.seed() });
+        let failure = outcome.is_err().then(|| Failure {
+            seed_at_call: self.seeds.fit,
+            seed_after: self.run.engine.seed(),
+        });
         let has_logs = self.files.borrow().has_logs;
-        self.run.backups.borrow_mut().end_fit(self.run, &self.folder, has_logs, failure);
+        self.run
+            .backups
+            .borrow_mut()
+            .end_fit(self.run, &self.folder, has_logs, failure);
         outcome.map_err(|error| self.explain(error).into())
     }
 
     /// Says which file a refused backup is in.
     fn explain(&self, error: Error) -> Error {
         match self.resuming.take() {
-            Some(Resuming { path, other_seed, .. }) if error.kind() == ErrorKind::File => {
+            Some(Resuming {
+                path, other_seed, ..
+            }) if error.kind() == ErrorKind::File => {
                 // Another seed may be why the data differ.
                 let error = match (other_seed, error.help()) {
                     (Some(difference), Some(help)) => {
@@ -224,7 +242,13 @@ impl FitBackup<'_> {
             record = Record::new(&self.path(Part::Record), self.seeds);
             recorded = Recorded::default();
         }
-        self.recorded_history.replace(recorded.history.drain(..).map(|(_, values)| values.len()).collect());
+        self.recorded_history.replace(
+            recorded
+                .history
+                .drain(..)
+                .map(|(_, values)| values.len())
+                .collect(),
+        );
         let copies = std::mem::take(&mut recorded.checkpoints);
         self.files.replace(FitFiles {
             backup_dir: self.options.folder.clone(),
@@ -242,7 +266,11 @@ impl FitBackup<'_> {
     fn lock(&self) -> Result<()> {
         // Ranks that run trials side by side share `backup_dir`, so each locks only its trial's folder.
         let is_shared = self.run.host.mailbox().is_some();
-        self.run.backups.borrow_mut().lock(if is_shared { &self.folder } else { &self.options.folder })?;
+        self.run.backups.borrow_mut().lock(if is_shared {
+            &self.folder
+        } else {
+            &self.options.folder
+        })?;
         Ok(fs::create_dir_all(&self.folder).map_err(|error| unwritable(&self.folder, error))?)
     }
 
@@ -250,13 +278,18 @@ impl FitBackup<'_> {
     fn find(&self) -> Result<Option<(Saved, Record, Recorded)>> {
         let latest = self.path(Part::Latest);
         let previous = self.path(Part::Previous);
-        let found = latest.exists().then(|| self.read_backup(Part::Latest)).transpose();
+        let found = latest
+            .exists()
+            .then(|| self.read_backup(Part::Latest))
+            .transpose();
         if matches!(found, Ok(Some(_))) || !previous.exists() {
             return found;
         }
         let found = self.read_backup(Part::Previous)?;
-        self.run
-            .warn(&format!("{} is missing or damaged, so the backup before it is used", latest.display()));
+        self.run.warn(&format!(
+            "{} is missing or damaged, so the backup before it is used",
+            latest.display()
+        ));
         if self.run.is_first_rank() {
             // A damaged file must not take the good one's place at the next write.
             let _ = fs::remove_file(&latest);
@@ -267,19 +300,29 @@ impl FitBackup<'_> {
     fn read_backup(&self, part: Part) -> Result<(Saved, Record, Recorded)> {
         let path = self.path(part);
         // On an engine of its own, so that resuming needs no more of the device than the fit does.
-        let mut saved =
-            file::read(&path, &Engine::cpu()).map_err(|error| error.with_help("delete it to start afresh"))?;
+        let mut saved = file::read(&path, &Engine::cpu())
+            .map_err(|error| error.with_help("delete it to start afresh"))?;
         let mark = state::mark(&saved, &path)?;
         let (record, recorded) =
             Record::open(&self.path(Part::Record), self.seeds, mark).map_err(|fault| {
-                fault.help(format!("restore it, or delete {} to start afresh", path.display()))
+                fault.help(format!(
+                    "restore it, or delete {} to start afresh",
+                    path.display()
+                ))
             })?;
         if mark.is_some() {
             state::set_history(&mut saved, &recorded.history);
         }
         let (epochs, steps) = state::place(&saved);
-        let notice = format!("Resuming from {}, after {epochs} epoch(s) and {steps} step(s)", path.display());
-        self.resuming.replace(Some(Resuming { path, notice, other_seed: None }));
+        let notice = format!(
+            "Resuming from {}, after {epochs} epoch(s) and {steps} step(s)",
+            path.display()
+        );
+        self.resuming.replace(Some(Resuming {
+            path,
+            notice,
+            other_seed: None,
+        }));
         Ok((saved, record, recorded))
     }
 
@@ -294,7 +337,8 @@ impl FitBackup<'_> {
         }
         if !self.run.backups.borrow().has_extended_fit {
             return Some(
-                "it was made with another seed, or after other random numbers had been drawn".into(),
+                "it was made with another seed, or after other random numbers had been drawn"
+                    .into(),
             );
         }
         if is_resumed {
@@ -310,7 +354,12 @@ impl FitBackup<'_> {
     /// Version 1 deleted a backup when its fit ended, so that fit has to run again although its files are written.
     fn was_deleted_by_version_1(&self) -> bool {
         self.options.deletes
-            && self.run.backups.borrow_mut().folder(&self.folder).has_later_backup_of_version_1()
+            && self
+                .run
+                .backups
+                .borrow_mut()
+                .folder(&self.folder)
+                .has_later_backup_of_version_1()
     }
 
     /// Refuses a backup from another seed. That waits until the model and the data have been compared, since
@@ -319,8 +368,7 @@ impl FitBackup<'_> {
         if let Some(resuming) = &mut *self.resuming.borrow_mut() {
             if let Some(difference) = resuming.other_seed.take() {
                 let message = format!("the backup is of another run: {difference}");
-                let help =
-                    "use the same seed, delete it to start afresh, or give this run another backup_dir";
+                let help = "use the same seed, delete it to start afresh, or give this run another backup_dir";
                 return Err(Error::new(ErrorKind::File, message).with_help(help));
             }
             if self.is_retry_with_other_seed {
@@ -350,7 +398,10 @@ impl FitBackup<'_> {
         counts.resize(history.iter().count(), 0);
         for ((name, values), count) in history.iter().zip(counts.iter_mut()) {
             if values.len() > *count {
-                let entry = Entry::History { name: name.to_owned(), values: values[*count..].to_vec() };
+                let entry = Entry::History {
+                    name: name.to_owned(),
+                    values: values[*count..].to_vec(),
+                };
                 self.new_history.borrow_mut().push(entry);
                 *count = values.len();
             }
@@ -359,7 +410,8 @@ impl FitBackup<'_> {
 
     fn store(&self, mut saved: Saved) -> Result<()> {
         if !is_worth_keeping(self.model)? {
-            self.run.warn("no backup is written, since the weights are no longer finite");
+            self.run
+                .warn("no backup is written, since the weights are no longer finite");
             return Ok(());
         }
         let files = &mut *self.files.borrow_mut();
@@ -377,7 +429,10 @@ impl FitBackup<'_> {
         file::write(&latest, &saved)?;
         files.checkpoints.delete_outdated();
         if self.occasion.get() == Occasion::Interruption {
-            self.say(&format!("Backed up to {}; run the script again to go on", latest.display()));
+            self.say(&format!(
+                "Backed up to {}; run the script again to go on",
+                latest.display()
+            ));
         }
         Ok(())
     }
@@ -389,13 +444,18 @@ impl FitBackup<'_> {
         if ends.last() == Some(&epochs) && *is_kept != self.options.deletes {
             return Ok(());
         }
-        files.record.append(&Entry::End { epochs, is_kept: !self.options.deletes })
+        files.record.append(&Entry::End {
+            epochs,
+            is_kept: !self.options.deletes,
+        })
     }
 
     /// The fit's result is worth more than the means to skip it in a later run.
     fn warn_of_failure_at_end(&self, outcome: Result<()>) {
         if let Err(fault) = outcome {
-            self.run.warn(&format!("the fit has ended, but that is not backed up: {fault}"));
+            self.run.warn(&format!(
+                "the fit has ended, but that is not backed up: {fault}"
+            ));
         }
     }
 
@@ -416,11 +476,19 @@ impl train::Backup for &FitBackup<'_> {
     fn is_due(&mut self, event: Event, progress: &train::Progress) -> bool {
         self.resuming.take();
         let is_cancelled = self.run.host.is_cancelled();
-        self.occasion.set(if is_cancelled { Occasion::Interruption } else { Occasion::Regular });
-        let is_regular = self.options.frequency.is_some_and(|frequency| frequency.is_due(event, progress));
+        self.occasion.set(if is_cancelled {
+            Occasion::Interruption
+        } else {
+            Occasion::Regular
+        });
+        let is_regular = self
+            .options
+            .frequency
+            .is_some_and(|frequency| frequency.is_due(event, progress));
         let is_due = self.run.is_first_rank() && (is_cancelled || is_regular);
         // Whether another rank has stopped the fit is known only after this backup.
-        self.has_moved_on.set(!is_due || self.run.engine.ranks().is_some());
+        self.has_moved_on
+            .set(!is_due || self.run.engine.ranks().is_some());
         if is_due {
             self.collect_history(progress.history());
         }
@@ -430,7 +498,13 @@ impl train::Backup for &FitBackup<'_> {
     fn is_due_at_end(&mut self, progress: &train::Progress) -> bool {
         self.resuming.take();
         let epochs = progress.history().get("loss").map_or(0, <[f64]>::len) as u64;
-        let was_extended = self.files.borrow().recorded.ends.iter().any(|&earlier| earlier != epochs);
+        let was_extended = self
+            .files
+            .borrow()
+            .recorded
+            .ends
+            .iter()
+            .any(|&earlier| earlier != epochs);
         self.run.backups.borrow_mut().has_extended_fit |= was_extended;
         if !self.run.is_first_rank() {
             return false;
@@ -448,9 +522,10 @@ impl train::Backup for &FitBackup<'_> {
         let outcome = self.store(saved);
         match self.occasion.get() {
             Occasion::Regular => self.run.relay.send(outcome),
-            Occasion::Interruption => {
-                self.run.relay.send(outcome.and(Err(Fault::new(ErrorKind::Interrupted, "interrupted"))))
-            }
+            Occasion::Interruption => self
+                .run
+                .relay
+                .send(outcome.and(Err(Fault::new(ErrorKind::Interrupted, "interrupted")))),
             Occasion::End { epochs } => {
                 self.warn_of_failure_at_end(outcome.and_then(|()| self.record_end(epochs)));
                 Ok(())

@@ -13,10 +13,10 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use nnscript_io::formats::model::file::BACKUP_VERSION;
-use nnscript_io::formats::{json, unreadable, unwritable};
 use flate2::Crc;
 use nnscript_core::config::Value;
+use nnscript_io::formats::model::file::BACKUP_VERSION;
+use nnscript_io::formats::{json, unreadable, unwritable};
 use serde_json::{Value as Json, json};
 
 use crate::bindings::callbacks::reopen;
@@ -51,15 +51,39 @@ pub(in crate::bindings::callbacks) struct LogStart {
 /// A `log` or a `board` is a key from [`FitFiles::key`](super::FitFiles::key).
 pub(in crate::bindings::callbacks) enum Entry {
     // These count wherever they are, so that a fit which was killed before its first backup can be undone.
-    LogStart { log: String, start: LogStart },
-    LogColumns { log: String, names: Vec<String> },
-    EventFiles { board: String, began: u64 },
-    End { epochs: u64, is_kept: bool },
+    LogStart {
+        log: String,
+        start: LogStart,
+    },
+    LogColumns {
+        log: String,
+        names: Vec<String>,
+    },
+    EventFiles {
+        board: String,
+        began: u64,
+    },
+    End {
+        epochs: u64,
+        is_kept: bool,
+    },
     // These count only before the mark.
-    History { name: String, values: Vec<f64> },
-    LogRows { log: String, text: String },
-    Checkpoint { template: String, name: String, copy: u64 },
-    Rewind { to: u64 },
+    History {
+        name: String,
+        values: Vec<f64>,
+    },
+    LogRows {
+        log: String,
+        text: String,
+    },
+    Checkpoint {
+        template: String,
+        name: String,
+        copy: u64,
+    },
+    Rewind {
+        to: u64,
+    },
 }
 
 /// What earlier attempts at a fit have recorded.
@@ -111,7 +135,11 @@ pub(in crate::bindings::callbacks) struct Record {
 impl Record {
     /// A record that takes the place of any at `path`.
     pub(super) fn new(path: &Path, seeds: Seeds) -> Self {
-        Self { path: path.to_owned(), seeds, ..Self::default() }
+        Self {
+            path: path.to_owned(),
+            seeds,
+            ..Self::default()
+        }
     }
 
     /// Reads the record at `path`, to go on from `mark`, or with none from the fit's beginning.
@@ -124,20 +152,28 @@ impl Record {
         let mut recorded = Recorded::default();
         let mut entries = Vec::new();
         // A kill may have torn the last line. Damage before the mark shows in the checksum.
-        for line in text.split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n")) {
+        for line in text
+            .split_inclusive(|&byte| byte == b'\n')
+            .filter(|line| line.ends_with(b"\n"))
+        {
             let json: Json = serde_json::from_slice(line).unwrap_or_default();
             if recorded.seeds.is_none() {
-                let Some(seeds) = seeds_from_header(&json) else { break };
+                let Some(seeds) = seeds_from_header(&json) else {
+                    break;
+                };
                 recorded.seeds = Some(seeds);
             } else {
-                let Some(entry) = Entry::from_json(&json) else { break };
+                let Some(entry) = Entry::from_json(&json) else {
+                    break;
+                };
                 entries.push((record.length, entry));
             }
             record.length += line.len() as u64;
             record.checksum.update(line);
         }
         if let Some(mark) = mark
-            && (mark.length > record.length || crc32(&text[..mark.length as usize]) != mark.checksum)
+            && (mark.length > record.length
+                || crc32(&text[..mark.length as usize]) != mark.checksum)
         {
             return Err(unreadable(path, "it is damaged, or belongs to another backup").into());
         }
@@ -160,9 +196,13 @@ impl Record {
     pub(super) fn sync(&mut self) -> Result<Mark> {
         self.write_lines(None)?;
         if let Some(file) = &self.file {
-            file.sync_data().map_err(|error| unwritable(&self.path, error))?;
+            file.sync_data()
+                .map_err(|error| unwritable(&self.path, error))?;
         }
-        Ok(Mark { length: self.length, checksum: self.checksum.sum() })
+        Ok(Mark {
+            length: self.length,
+            checksum: self.checksum.sum(),
+        })
     }
 
     fn write_lines(&mut self, entry: Option<&Entry>) -> Result<()> {
@@ -209,8 +249,12 @@ impl Recorded {
         }
         for (entry, counts) in judged.into_iter().rev() {
             match entry {
-                Entry::LogStart { log, start } => self.logs.entry(log).or_default().start = Some(start),
-                Entry::LogColumns { log, names } => self.logs.entry(log).or_default().columns = names,
+                Entry::LogStart { log, start } => {
+                    self.logs.entry(log).or_default().start = Some(start)
+                }
+                Entry::LogColumns { log, names } => {
+                    self.logs.entry(log).or_default().columns = names
+                }
                 Entry::EventFiles { board, began } => {
                     self.event_files.insert(board, began);
                 }
@@ -218,16 +262,25 @@ impl Recorded {
                     self.ends.push(epochs);
                     self.is_kept = is_kept;
                 }
-                Entry::LogRows { log, text } if counts => self.logs.entry(log).or_default().rows += &text,
-                Entry::LogRows { log, text } => self.logs.entry(log).or_default().cancelled_rows += &text,
+                Entry::LogRows { log, text } if counts => {
+                    self.logs.entry(log).or_default().rows += &text
+                }
+                Entry::LogRows { log, text } => {
+                    self.logs.entry(log).or_default().cancelled_rows += &text
+                }
                 Entry::History { name, values } if counts => {
                     match self.history.iter_mut().find(|(known, _)| *known == name) {
                         Some((_, series)) => series.extend(values),
                         None => self.history.push((name, values)),
                     }
                 }
-                Entry::Checkpoint { template, name, copy } if counts => {
-                    self.checkpoints.insert(name, RecordedCheckpoint { template, copy });
+                Entry::Checkpoint {
+                    template,
+                    name,
+                    copy,
+                } if counts => {
+                    self.checkpoints
+                        .insert(name, RecordedCheckpoint { template, copy });
                 }
                 Entry::History { .. } | Entry::Checkpoint { .. } | Entry::Rewind { .. } => {}
             }
@@ -243,7 +296,10 @@ fn seeds_from_header(header: &Json) -> Option<Seeds> {
     if header["format"] != FORMAT || header["version"] != BACKUP_VERSION {
         return None;
     }
-    Some(Seeds { run: header["run_seed"].as_u64()?, fit: header["fit_seed"].as_u64()? })
+    Some(Seeds {
+        run: header["run_seed"].as_u64()?,
+        fit: header["fit_seed"].as_u64()?,
+    })
 }
 
 impl Entry {
@@ -252,17 +308,25 @@ impl Entry {
             Self::LogStart { log, start } => {
                 json!({ "entry": "log_start", "log": log, "offset": start.offset, "crc32": start.checksum })
             }
-            Self::LogColumns { log, names } => json!({ "entry": "log_columns", "log": log, "names": names }),
+            Self::LogColumns { log, names } => {
+                json!({ "entry": "log_columns", "log": log, "names": names })
+            }
             Self::EventFiles { board, began } => {
                 json!({ "entry": "event_files", "board": board, "began": began })
             }
-            Self::End { epochs, is_kept } => json!({ "entry": "end", "epochs": epochs, "kept": is_kept }),
+            Self::End { epochs, is_kept } => {
+                json!({ "entry": "end", "epochs": epochs, "kept": is_kept })
+            }
             Self::History { name, values } => {
                 let values: Json = values.iter().map(|&value| number_to_json(value)).collect();
                 json!({ "entry": "history", "name": name, "values": values })
             }
             Self::LogRows { log, text } => json!({ "entry": "log_rows", "log": log, "text": text }),
-            Self::Checkpoint { template, name, copy } => {
+            Self::Checkpoint {
+                template,
+                name,
+                copy,
+            } => {
                 json!({ "entry": "checkpoint", "template": template, "name": name, "copy": copy })
             }
             Self::Rewind { to } => json!({ "entry": "rewind", "to": to }),
@@ -274,23 +338,46 @@ impl Entry {
         let whole = |key: &str| json[key].as_u64();
         Some(match json["entry"].as_str()? {
             "log_start" => {
-                let start = LogStart { offset: whole("offset")?, checksum: whole("crc32")?.try_into().ok()? };
-                Self::LogStart { log: text("log")?, start }
+                let start = LogStart {
+                    offset: whole("offset")?,
+                    checksum: whole("crc32")?.try_into().ok()?,
+                };
+                Self::LogStart {
+                    log: text("log")?,
+                    start,
+                }
             }
             "log_columns" => {
                 let names = serde_json::from_value(json["names"].clone()).ok()?;
-                Self::LogColumns { log: text("log")?, names }
+                Self::LogColumns {
+                    log: text("log")?,
+                    names,
+                }
             }
-            "event_files" => Self::EventFiles { board: text("board")?, began: whole("began")? },
-            "end" => Self::End { epochs: whole("epochs")?, is_kept: json["kept"].as_bool()? },
+            "event_files" => Self::EventFiles {
+                board: text("board")?,
+                began: whole("began")?,
+            },
+            "end" => Self::End {
+                epochs: whole("epochs")?,
+                is_kept: json["kept"].as_bool()?,
+            },
             "history" => {
                 let values = json["values"].as_array()?.iter().map(number_from_json);
-                Self::History { name: text("name")?, values: values.collect::<Option<_>>()? }
+                Self::History {
+                    name: text("name")?,
+                    values: values.collect::<Option<_>>()?,
+                }
             }
-            "log_rows" => Self::LogRows { log: text("log")?, text: text("text")? },
-            "checkpoint" => {
-                Self::Checkpoint { template: text("template")?, name: text("name")?, copy: whole("copy")? }
-            }
+            "log_rows" => Self::LogRows {
+                log: text("log")?,
+                text: text("text")?,
+            },
+            "checkpoint" => Self::Checkpoint {
+                template: text("template")?,
+                name: text("name")?,
+                copy: whole("copy")?,
+            },
             "rewind" => Self::Rewind { to: whole("to")? },
             _ => return None,
         })
@@ -314,12 +401,22 @@ mod tests {
     use super::*;
 
     fn loss(value: f64) -> Entry {
-        Entry::History { name: "loss".into(), values: vec![value] }
+        Entry::History {
+            name: "loss".into(),
+            values: vec![value],
+        }
     }
 
     fn open(path: &Path, mark: Option<Mark>) -> (Record, Vec<f64>) {
         let (record, recorded) = Record::open(path, Seeds::default(), mark).unwrap();
-        (record, recorded.history.into_iter().flat_map(|(_, values)| values).collect())
+        (
+            record,
+            recorded
+                .history
+                .into_iter()
+                .flat_map(|(_, values)| values)
+                .collect(),
+        )
     }
 
     #[test]
@@ -360,7 +457,10 @@ mod tests {
             flipped[at] ^= 1;
             for damaged in [&flipped[..], &text[..at]] {
                 fs::write(&path, damaged).unwrap();
-                assert!(Record::open(&path, Seeds::default(), Some(mark)).is_err(), "at byte {at}");
+                assert!(
+                    Record::open(&path, Seeds::default(), Some(mark)).is_err(),
+                    "at byte {at}"
+                );
             }
         }
     }

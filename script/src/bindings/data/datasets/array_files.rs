@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::path::PathBuf;
 
-use nnscript_io::formats::{extension, npy, unreadable};
 use nnscript_core::train::{Batch, Data};
 use nnscript_core::unstable::Order;
 use nnscript_core::{Engine, Shape, Tensor};
+use nnscript_io::formats::{extension, npy, unreadable};
 use rhai::Dynamic;
 
 use crate::bindings::calls::call::Call;
@@ -35,7 +35,9 @@ impl Samples {
                 engine.zeros([&[0], &tensor.shape()[1..]].concat(), tensor.dtype())
             }
             Self::Tensor(tensor) => tensor.take(
-                &engine.tensor_from_fn([rows.len()], nnscript_core::DType::I32, |at| rows[at] as f64)?,
+                &engine.tensor_from_fn([rows.len()], nnscript_core::DType::I32, |at| {
+                    rows[at] as f64
+                })?,
                 0,
             ),
         }
@@ -44,16 +46,23 @@ impl Samples {
 
 /// The call's data, if any of it is given as a path.
 pub(super) fn of_call(call: &Call) -> Result<Option<Data>> {
-    let given = ARGUMENTS.iter().map(|name| Ok(listed(call.get(name)?))).collect::<Result<Vec<_>>>()?;
+    let given = ARGUMENTS
+        .iter()
+        .map(|name| Ok(listed(call.get(name)?)))
+        .collect::<Result<Vec<_>>>()?;
     if !given.iter().flatten().any(Dynamic::is_string) {
         return Ok(None);
     }
     let (mut parts, mut first): ([Vec<Samples>; 3], Option<(String, usize)>) = Default::default();
     for ((name, values), part) in ARGUMENTS.into_iter().zip(given).zip(&mut parts) {
         for value in values {
-            let (samples, name) = match value.is_string() {
-                true => (open(call.site.convert(&value, name)?)?, value.to_string()),
-                false => (Samples::Tensor(call.site.convert(&value, name)?), name.to_owned()),
+            let (samples, name) = if value.is_string() {
+                (open(call.site.convert(&value, name)?)?, value.to_string())
+            } else {
+                (
+                    Samples::Tensor(call.site.convert(&value, name)?),
+                    name.to_owned(),
+                )
             };
             let Some(&count) = samples.shape().first() else {
                 return Err(Fault::shape(format!(
@@ -62,8 +71,10 @@ pub(super) fn of_call(call: &Call) -> Result<Option<Data>> {
             };
             let (first, expected) = first.get_or_insert((name.clone(), count));
             if count != *expected {
-                return Err(Fault::shape(format!("{first} has {expected} samples but {name} has {count}"))
-                    .help("give one row of each for each sample"));
+                return Err(Fault::shape(format!(
+                    "{first} has {expected} samples but {name} has {count}"
+                ))
+                .help("give one row of each for each sample"));
             }
             part.push(samples);
         }
@@ -71,7 +82,9 @@ pub(super) fn of_call(call: &Call) -> Result<Option<Data>> {
     let engine = call.engine().clone();
     let batch = move |rows: &[usize]| {
         let take = |part: &Vec<Samples>| {
-            part.iter().map(|samples| samples.take(&engine, rows)).collect::<Result<Vec<_>, _>>()
+            part.iter()
+                .map(|samples| samples.take(&engine, rows))
+                .collect::<Result<Vec<_>, _>>()
         };
         let mut batch = Batch::new(&take(&parts[0])?, &take(&parts[1])?);
         batch.weights = take(&parts[2])?;
@@ -79,9 +92,17 @@ pub(super) fn of_call(call: &Call) -> Result<Option<Data>> {
     };
     let empty = batch(&[])?;
     let load = move |order: Order, positions: Range<usize>| {
-        batch(&positions.map(|position| order.sample(position)).collect::<Vec<_>>())
+        batch(
+            &positions
+                .map(|position| order.sample(position))
+                .collect::<Vec<_>>(),
+        )
     };
-    Ok(Some(Data::loader(empty, first.map_or(0, |(_, count)| count), load)?))
+    Ok(Some(Data::loader(
+        empty,
+        first.map_or(0, |(_, count)| count),
+        load,
+    )?))
 }
 
 /// One path or tensor, or an array of them. An array of plain numbers is one tensor.
@@ -91,13 +112,22 @@ fn listed(value: Dynamic) -> Vec<Dynamic> {
         .ok()
         .filter(|items| items.iter().any(|item| item.is_string() || is_tensor(item)))
         .map(|items| items.clone());
-    items.unwrap_or_else(|| if value.is_unit() { Vec::new() } else { vec![value] })
+    items.unwrap_or_else(|| {
+        if value.is_unit() {
+            Vec::new()
+        } else {
+            vec![value]
+        }
+    })
 }
 
 fn open(path: PathBuf) -> Result<Samples> {
     match extension(&path).as_str() {
         "npy" => Ok(Samples::File(npy::Rows::open(&path)?)),
-        _ => Err(unreadable(&path, "only .npy files can be read a batch at a time")
-            .with_help("pass the tensors that load or read_csv gives").into()),
+        _ => Err(
+            unreadable(&path, "only .npy files can be read a batch at a time")
+                .with_help("pass the tensors that load or read_csv gives")
+                .into(),
+        ),
     }
 }

@@ -13,12 +13,12 @@ use rhai::{Dynamic, FnPtr};
 
 use self::image_folders::ImageDataset;
 use crate::bindings::calls::call::{Call, Site};
-use crate::rhai_workarounds::stored_site::StoredSite;
-use crate::bindings::models::compile::by_output;
 use crate::bindings::calls::convert::{Tensors, size};
 use crate::bindings::calls::registry::{Function, function};
 use crate::bindings::calls::types::describe;
+use crate::bindings::models::compile::by_output;
 use crate::fault::{Fault, Result};
+use crate::rhai_workarounds::stored_site::StoredSite;
 
 /// What `dataset` and `generator` give.
 #[derive(Clone)]
@@ -57,9 +57,10 @@ pub(crate) fn functions() -> Vec<Function> {
             "Windows of a series, each with the row of `targets` at which it starts. They are gathered a batch at a time.",
             |call| {
                 let mut windows = Windows::of(call.get("sequence_length")?);
-                (windows.sequence_stride, windows.sampling_rate) =
-                    (call.get("sequence_stride")?, call.get("sampling_rate")?);
-                (windows.start_index, windows.end_index) = (call.get("start_index")?, call.get("end_index")?);
+                windows.sequence_stride = call.get("sequence_stride")?;
+                windows.sampling_rate = call.get("sampling_rate")?;
+                windows.start_index = call.get("start_index")?;
+                windows.end_index = call.get("end_index")?;
                 batched(
                     call,
                     Data::windows(
@@ -73,14 +74,24 @@ pub(crate) fn functions() -> Vec<Function> {
         function(
             "generator(batch, #{ steps })",
             "Batches from `|step| [x, y]` or `|step| [x, y, sample_weight]`, of which `steps` make an epoch.",
-            |call| Ok(Batches::Generator { closure: call.get("batch")?, steps: call.get("steps")? }),
+            |call| {
+                Ok(Batches::Generator {
+                    closure: call.get("batch")?,
+                    steps: call.get("steps")?,
+                })
+            },
         ),
     ];
-    general.into_iter().chain(image_folders::functions()).collect()
+    general
+        .into_iter()
+        .chain(image_folders::functions())
+        .collect()
 }
 
 fn batched(call: &Call, data: Data) -> Result<Batches> {
-    Ok(Batches::Rows(data.batched(call.get("batch_size")?, call.get("shuffle")?)?))
+    Ok(Batches::Rows(
+        data.batched(call.get("batch_size")?, call.get("shuffle")?)?,
+    ))
 }
 
 /// The call's `x`, `y` and `sample_weight`.
@@ -107,12 +118,21 @@ pub(crate) fn unlabelled(call: &Call, model: &Model) -> Result<Data> {
 }
 
 pub(crate) fn for_validation(call: &Call, model: &Model) -> Result<Option<Data>> {
-    let Some(given) = call.get::<Option<Dynamic>>("validation_data")? else { return Ok(None) };
+    let Some(given) = call.get::<Option<Dynamic>>("validation_data")? else {
+        return Ok(None);
+    };
     if let Some(data) = batches(call.site, model, &given)? {
         return Ok(Some(data));
     }
-    let batch = listed_batch(call.site, model, &given, "validation_data must be a dataset, a generator or")?;
-    Ok(Some(Data::rows(batch).map_err(|error| error.within("validation_data"))?))
+    let batch = listed_batch(
+        call.site,
+        model,
+        &given,
+        "validation_data must be a dataset, a generator or",
+    )?;
+    Ok(Some(
+        Data::rows(batch).map_err(|error| error.within("validation_data"))?,
+    ))
 }
 
 /// The engine's form of `value`, if that is a dataset or a generator.
@@ -122,7 +142,8 @@ fn batches(site: Site, model: &Model, value: &Dynamic) -> Result<Option<Data>> {
         Some(Batches::Rows(data)) => Ok(Some(data)),
         Some(Batches::Images(images)) => images.data(site.engine()).map(Some),
         Some(Batches::Generator { closure, steps }) => {
-            let (site, model) = (StoredSite::new(site), model.clone());
+            let site = StoredSite::new(site);
+            let model = model.clone();
             let batch = move |step: usize, site: Site| {
                 listed_batch(
                     site,
@@ -131,14 +152,21 @@ fn batches(site: Site, model: &Model, value: &Dynamic) -> Result<Option<Data>> {
                     "a generator must give",
                 )
             };
-            Ok(Some(Data::generator(steps, move |step| site.enter(|site| batch(step, site)))?))
+            Ok(Some(Data::generator(steps, move |step| {
+                site.enter(|site| batch(step, site))
+            })?))
         }
     }
 }
 
 pub(crate) fn batch_of_call(call: &Call, model: Option<&Model>) -> Result<Batch> {
     let inputs = call.get::<Tensors>("x")?.0;
-    batch(call.site, model, &inputs, &[call.get("y")?, call.get("sample_weight")?])
+    batch(
+        call.site,
+        model,
+        &inputs,
+        &[call.get("y")?, call.get("sample_weight")?],
+    )
 }
 
 /// Reads `[x]`, `[x, y]` or `[x, y, sample_weight]`, or fails with a message that starts with `demand`.
@@ -147,17 +175,27 @@ fn listed_batch(site: Site, model: &Model, value: &Dynamic, demand: &str) -> Res
         Ok([x, rest @ ..]) if rest.len() <= 2 => {
             batch(site, Some(model), &site.convert::<Tensors>(x, "x")?.0, rest)
         }
-        _ => Err(Fault::argument(format!("{demand} [x, y], not {}", describe(value)))),
+        _ => Err(Fault::argument(format!(
+            "{demand} [x, y], not {}",
+            describe(value)
+        ))),
     }
 }
 
 /// `rest` is the targets and then the sample weights, as far as there are any.
 fn batch(site: Site, model: Option<&Model>, inputs: &[Tensor], rest: &[Dynamic]) -> Result<Batch> {
-    let tensors = |index: usize, name: &str| match (rest.get(index).filter(|given| !given.is_unit()), model) {
+    let tensors = |index: usize, name: &str| match (
+        rest.get(index).filter(|given| !given.is_unit()),
+        model,
+    ) {
         (None, _) => Ok(Vec::new()),
         (Some(given), Some(model)) if given.is_map() => {
             let in_order = by_output(model, name, given)?;
-            in_order.iter().filter(|one| !one.is_unit()).map(|one| site.convert(one, name)).collect()
+            in_order
+                .iter()
+                .filter(|one| !one.is_unit())
+                .map(|one| site.convert(one, name))
+                .collect()
         }
         (Some(given), _) => Ok::<_, Fault>(site.convert::<Tensors>(given, name)?.0),
     };

@@ -32,42 +32,69 @@ impl<T: Send + 'static> Ahead<T> {
         depth: usize,
         make: impl Fn(Order, Range<usize>, &AtomicBool) -> T + Send + Sync + 'static,
     ) -> Self {
-        Self { make: Arc::new(make), samples, depth, jobs: VecDeque::new() }
+        Self {
+            make: Arc::new(make),
+            samples,
+            depth,
+            jobs: VecDeque::new(),
+        }
     }
 
     pub fn take(&mut self, order: Order, positions: Range<usize>) -> T {
-        if self.jobs.front().is_some_and(|job| job.batch != (order, positions.clone())) {
+        if self
+            .jobs
+            .front()
+            .is_some_and(|job| job.batch != (order, positions.clone()))
+        {
             self.abandon();
         }
         let due = self.jobs.pop_front();
-        let mut start = self.jobs.back().map_or(positions.end, |job| job.batch.1.end);
+        let mut start = self
+            .jobs
+            .back()
+            .map_or(positions.end, |job| job.batch.1.end);
         while self.jobs.len() < self.depth && start < self.samples {
             let next = start..self.samples.min(start + positions.len());
             start = next.end;
-            let Some(job) = self.start(order, next) else { break };
+            let Some(job) = self.start(order, next) else {
+                break;
+            };
             self.jobs.push_back(job);
         }
         match due {
-            Some(job) => job.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            Some(job) => job
+                .thread
+                .join()
+                .unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
             None => (self.make)(order, positions, &AtomicBool::new(false)),
         }
     }
 
     fn start(&self, order: Order, positions: Range<usize>) -> Option<Job<T>> {
-        let (batch, is_unwanted) = ((order, positions.clone()), Arc::new(AtomicBool::new(false)));
-        let (make, flag) = (Arc::clone(&self.make), Arc::clone(&is_unwanted));
+        let batch = (order, positions.clone());
+        let is_unwanted = Arc::new(AtomicBool::new(false));
+        let make = Arc::clone(&self.make);
+        let flag = Arc::clone(&is_unwanted);
         let thread = thread::Builder::new()
             .name("decoder".into())
             .spawn(move || make(order, positions, &flag))
             .ok()?;
-        Some(Job { batch, is_unwanted, thread })
+        Some(Job {
+            batch,
+            is_unwanted,
+            thread,
+        })
     }
 }
 
 impl<T> Ahead<T> {
     fn abandon(&mut self) {
-        self.jobs.iter().for_each(|job| job.is_unwanted.store(true, Relaxed));
-        self.jobs.drain(..).for_each(|job| drop(job.thread.join()));
+        for job in self.jobs.iter() {
+            job.is_unwanted.store(true, Relaxed);
+        }
+        for job in self.jobs.drain(..) {
+            drop(job.thread.join());
+        }
     }
 }
 
@@ -90,28 +117,41 @@ mod tests {
 
     /// Only the engine makes one.
     fn order(samples: usize) -> Order {
-        let (engine, seen) = (Engine::cpu(), Rc::new(Cell::new(None)));
-        let (empty, keep) = (Batch::new(&[engine.zeros([0, 1], DType::F32).unwrap()], &[]), Rc::clone(&seen));
+        let engine = Engine::cpu();
+        let seen = Rc::new(Cell::new(None));
+        let empty = Batch::new(&[engine.zeros([0, 1], DType::F32).unwrap()], &[]);
+        let keep = Rc::clone(&seen);
         let data = Data::loader(empty, samples, move |order, _| {
             keep.set(Some(order));
             Ok(Batch::default())
         });
-        let model = Model::sequential(&engine, [1]).add(Dense::new(1)).build().unwrap();
-        model.predict_data(&data.unwrap(), Batching::default()).unwrap_err();
+        let model = Model::sequential(&engine, [1])
+            .add(Dense::new(1))
+            .build()
+            .unwrap();
+        model
+            .predict_data(&data.unwrap(), Batching::default())
+            .unwrap_err();
         seen.get().unwrap()
     }
 
     #[test]
     fn a_bounded_number_of_batches_is_made_ahead_on_other_threads_and_a_jump_gets_the_right_one() {
-        let (made, order, caller) = (Arc::new(Mutex::new(Vec::new())), order(25), thread::current().id());
+        let made = Arc::new(Mutex::new(Vec::new()));
+        let order = order(25);
+        let caller = thread::current().id();
         let log = Arc::clone(&made);
         let mut ahead = Ahead::new(25, 2, move |_, positions: Range<usize>, _: &AtomicBool| {
             log.lock().unwrap().push(positions.start);
             (positions, thread::current().id() != caller)
         });
-        for (positions, was_ahead) in
-            [(0..2, false), (2..4, true), (20..22, false), (22..24, true), (24..25, true)]
-        {
+        for (positions, was_ahead) in [
+            (0..2, false),
+            (2..4, true),
+            (20..22, false),
+            (22..24, true),
+            (24..25, true),
+        ] {
             assert_eq!(ahead.take(order, positions.clone()), (positions, was_ahead));
         }
         drop(ahead);

@@ -9,7 +9,11 @@ use super::weights::Weights;
 use super::{class_of, graph, invalid, items, options};
 
 /// Gives a warning if the model can predict, but will not go on training as it would in Keras.
-pub(super) fn restore(model: &Model, config: &Json, weights: &mut Weights) -> Result<Option<String>> {
+pub(super) fn restore(
+    model: &Model,
+    config: &Json,
+    weights: &mut Weights,
+) -> Result<Option<String>> {
     let optimizer = &config["compile_config"]["optimizer"];
     if optimizer.is_null() {
         return Ok(None);
@@ -21,64 +25,95 @@ pub(super) fn restore(model: &Model, config: &Json, weights: &mut Weights) -> Re
         )));
     }
     let is_restored = restore_state(model, optimizer, weights)?;
-    Ok((!is_restored)
-        .then(|| "the optimizer's stored state does not suit the model, so it starts afresh".into()))
+    Ok((!is_restored).then(|| {
+        "the optimizer's stored state does not suit the model, so it starts afresh".into()
+    }))
 }
 
 fn compile(model: &Model, config: &Json) -> Result<()> {
-    let (names, keys) = (model.output_names(), graph::ends(&config["config"]["output_layers"]));
+    let names = model.output_names();
+    let keys = graph::ends(&config["config"]["output_layers"]);
     let count = names.len().max(1);
     // An entry for each output, from a list, from a dictionary, or from one for all.
     let by_output = |option: &str, is_list: bool| -> Result<Vec<&Json>> {
         let given = &config["compile_config"][option];
         let is_nested = |item: &Json| items(item).is_some();
-        match (items(given), given.as_object().filter(|_| class_of(given).is_empty())) {
-            (Some(items), _) if is_list && count == 1 && !items.iter().any(is_nested) => Ok(vec![given]),
+        match (
+            items(given),
+            given.as_object().filter(|_| class_of(given).is_empty()),
+        ) {
+            (Some(items), _) if is_list && count == 1 && !items.iter().any(is_nested) => {
+                Ok(vec![given])
+            }
             (Some(items), _) if items.len() == count => Ok(items.iter().collect()),
             (Some([]), _) => Ok(vec![&Json::Null; count]),
-            (Some(_), _) => Err(invalid(format!("{option} does not have an entry for each output"))),
+            (Some(_), _) => Err(invalid(format!(
+                "{option} does not have an entry for each output"
+            ))),
             (_, Some(entries)) => {
                 let entry = |(index, name): (usize, &String)| {
-                    keys.get(index).and_then(|(key, _)| entries.get((*key)?)).or(entries.get(name))
+                    keys.get(index)
+                        .and_then(|(key, _)| entries.get((*key)?))
+                        .or(entries.get(name))
                 };
                 let found: Vec<_> = names.iter().enumerate().map(entry).collect();
-                match found.iter().flatten().count() == entries.len() {
-                    true => Ok(found.into_iter().map(|entry| entry.unwrap_or(&Json::Null)).collect()),
-                    false => Err(invalid(format!("{option} has an entry that is for no output"))),
+                if found.iter().flatten().count() == entries.len() {
+                    Ok(found
+                        .into_iter()
+                        .map(|entry| entry.unwrap_or(&Json::Null))
+                        .collect())
+                } else {
+                    Err(invalid(format!(
+                        "{option} has an entry that is for no output"
+                    )))
                 }
             }
             _ => Ok(vec![given; count]),
         }
     };
     let metrics = |list: &Json| -> Result<Vec<Metric>> {
-        let list =
-            items(list).unwrap_or(std::slice::from_ref(list)).iter().filter(|metric| !metric.is_null());
-        list.map(|metric| options::setting(&["metric", "loss"], metric)).collect()
+        let list = items(list)
+            .unwrap_or(std::slice::from_ref(list))
+            .iter()
+            .filter(|metric| !metric.is_null());
+        list.map(|metric| options::setting(&["metric", "loss"], metric))
+            .collect()
     };
-    let (losses, shares) = (by_output("loss", false)?, by_output("loss_weights", false)?);
-    let (plain, weighted) = (by_output("metrics", true)?, by_output("weighted_metrics", true)?);
+    let losses = by_output("loss", false)?;
+    let shares = by_output("loss_weights", false)?;
+    let plain = by_output("metrics", true)?;
+    let weighted = by_output("weighted_metrics", true)?;
     let mut objectives = Vec::new();
     for output in 0..count {
-        let mut objective = Objective::new(options::setting::<Option<_>>(&["loss"], losses[output])?);
+        let mut objective =
+            Objective::new(options::setting::<Option<_>>(&["loss"], losses[output])?);
         objective.weight = shares[output].as_f64().unwrap_or(1.0);
-        (objective.metrics, objective.weighted_metrics) =
-            (metrics(plain[output])?, metrics(weighted[output])?);
+        objective.metrics = metrics(plain[output])?;
+        objective.weighted_metrics = metrics(weighted[output])?;
         objectives.push(objective);
     }
-    let optimizer: Optimizer = options::setting(&["optimizer"], &config["compile_config"]["optimizer"])?;
+    let optimizer: Optimizer =
+        options::setting(&["optimizer"], &config["compile_config"]["optimizer"])?;
     model.compile_outputs(optimizer, &objectives)
 }
 
 /// Keras stores the step count, the learning rate unless it follows a schedule, and then the slots.
 fn restore_state(model: &Model, optimizer: &Json, weights: &mut Weights) -> Result<bool> {
-    let (state, paths) = (model.optimizer()?, weights.list("/optimizer").unwrap_or_default());
+    let state = model.optimizer()?;
+    let paths = weights.list("/optimizer").unwrap_or_default();
     let counters = 1 + usize::from(optimizer["config"]["learning_rate"].is_number());
     let Some(stored @ [_, ..]) = paths.get(counters..) else {
         // One that has no slots, or has yet to take a step.
-        return paths.first().map_or(Ok(()), |path| weights.read(path, state.steps())).map(|()| true);
+        return paths
+            .first()
+            .map_or(Ok(()), |path| weights.read(path, state.steps()))
+            .map(|()| true);
     };
-    let slots: Vec<Vec<Variable>> =
-        model.trainable_weights().iter().map(|weight| state.slots_of(weight)).collect();
+    let slots: Vec<Vec<Variable>> = model
+        .trainable_weights()
+        .iter()
+        .map(|weight| state.slots_of(weight))
+        .collect();
     // Each run holds some of a weight's slots, for every weight in turn.
     let runs: &[&[usize]] = match class_of(optimizer) {
         "Adam" | "AdamW" => &[&[0, 1], &[2]],
@@ -86,7 +121,11 @@ fn restore_state(model: &Model, optimizer: &Json, weights: &mut Weights) -> Resu
     };
     let ordered: Vec<&Variable> = runs
         .iter()
-        .flat_map(|run| slots.iter().flat_map(|own| run.iter().filter_map(|&slot| own.get(slot))))
+        .flat_map(|run| {
+            slots
+                .iter()
+                .flat_map(|own| run.iter().filter_map(|&slot| own.get(slot)))
+        })
         .collect();
     let fit = stored
         .iter()
@@ -97,5 +136,9 @@ fn restore_state(model: &Model, optimizer: &Json, weights: &mut Weights) -> Resu
         return Ok(false);
     }
     weights.read(&paths[0], state.steps())?;
-    stored.iter().zip(ordered).try_for_each(|(path, slot)| weights.read(path, slot)).map(|()| true)
+    stored
+        .iter()
+        .zip(ordered)
+        .try_for_each(|(path, slot)| weights.read(path, slot))
+        .map(|()| true)
 }

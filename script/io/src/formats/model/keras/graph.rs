@@ -30,39 +30,69 @@ struct Graph<'a> {
 }
 
 pub(super) fn functional(builder: &mut Builder, model: &Json, group: &str) -> Result<Part> {
-    let (mut graph, mut groups) = (
-        Graph { entries: BTreeMap::new(), done: BTreeMap::new(), readers: BTreeMap::new(), steps: 1 },
-        Groups::under(group),
-    );
+    let mut graph = Graph {
+        entries: BTreeMap::new(),
+        done: BTreeMap::new(),
+        readers: BTreeMap::new(),
+        steps: 1,
+    };
+    let mut groups = Groups::under(group);
     for entry in entries(model) {
-        let name = entry["name"].as_str().ok_or_else(|| invalid("a layer has no name"))?;
+        let name = entry["name"]
+            .as_str()
+            .ok_or_else(|| invalid("a layer has no name"))?;
         if is_input(entry) {
-            let tensors = vec![builder.input(&entry["config"]["batch_shape"], &entry["config"]["dtype"])?];
-            graph.done.insert((name, 0), Outputs { tensors, masked: false });
+            let tensors =
+                vec![builder.input(&entry["config"]["batch_shape"], &entry["config"]["dtype"])?];
+            graph.done.insert(
+                (name, 0),
+                Outputs {
+                    tensors,
+                    masked: false,
+                },
+            );
         }
         for call in items(&entry["inbound_nodes"]).unwrap_or_default() {
-            sources(call).into_iter().for_each(|source| *graph.readers.entry(source).or_default() += 1);
+            for source in sources(call) {
+                *graph.readers.entry(source).or_default() += 1;
+            }
         }
         let is_layer = !is_input(entry) && !operations::is_operation(entry);
-        let part = is_layer.then(|| builder.part(entry, &groups.next(entry))).transpose()?;
+        let part = is_layer
+            .then(|| builder.part(entry, &groups.next(entry)))
+            .transpose()?;
         if graph.entries.insert(name, (entry, part)).is_some() {
-            return Err(invalid(format!("two layers are named {}", names::quoted(name))));
+            return Err(invalid(format!(
+                "two layers are named {}",
+                names::quoted(name)
+            )));
         }
     }
     let mut resolve = |key: &str| {
         let tensor = |end| {
             let ((name, call), output) = history(end)?;
             // Here alone, Keras counts a nested functional model's own graph as its first call.
-            let is_nested = graph.entries.get(name).is_some_and(|(entry, _)| class_of(entry) == "Functional");
+            let is_nested = graph
+                .entries
+                .get(name)
+                .is_some_and(|(entry, _)| class_of(entry) == "Functional");
             let id = (name, call.saturating_sub(is_nested.into()));
             graph.compute(builder, id)?;
             graph.tensor(id, output)
         };
-        ends(&model["config"][key]).into_iter().map(|(_, end)| end).map(tensor).collect::<Result<Vec<_>>>()
+        ends(&model["config"][key])
+            .into_iter()
+            .map(|(_, end)| end)
+            .map(tensor)
+            .collect::<Result<Vec<_>>>()
     };
     let model = Model::joining(&resolve("input_layers")?, &resolve("output_layers")?)?;
     let masks = graph.done.values().any(|outputs| outputs.masked);
-    Ok(Part { layer: model.into(), steps: graph.steps, masks })
+    Ok(Part {
+        layer: model.into(),
+        steps: graph.steps,
+        masks,
+    })
 }
 
 /// A model's inputs or outputs in Keras's order, each with its key if they are a dictionary.
@@ -73,7 +103,11 @@ pub(super) fn ends(nest: &Json) -> Vec<(Option<&str>, &Json)> {
         (_, Some(entries)) => {
             let sorted = BTreeMap::from_iter(entries).into_iter();
             sorted
-                .flat_map(|(key, nest)| ends(nest).into_iter().map(|(_, end)| (Some(key.as_str()), end)))
+                .flat_map(|(key, nest)| {
+                    ends(nest)
+                        .into_iter()
+                        .map(|(_, end)| (Some(key.as_str()), end))
+                })
                 .collect()
         }
     }
@@ -82,11 +116,18 @@ pub(super) fn ends(nest: &Json) -> Vec<(Option<&str>, &Json)> {
 /// From `["dense", 0, 1]`: a call, and one of its outputs.
 fn history(reference: &Json) -> Result<(CallId<'_>, usize)> {
     let read = || {
-        let [name, call, output] = items(reference)? else { return None };
+        let [name, call, output] = items(reference)? else {
+            return None;
+        };
         let [call, output] = [call, output].map(|number| usize::try_from(number.as_u64()?).ok());
         Some(((name.as_str()?, call?), output?))
     };
-    read().ok_or_else(|| invalid(format!("{} does not name a layer's output", shown(reference))))
+    read().ok_or_else(|| {
+        invalid(format!(
+            "{} does not name a layer's output",
+            shown(reference)
+        ))
+    })
 }
 
 /// The tensors anywhere in an argument.
@@ -94,28 +135,41 @@ fn references(argument: &Json) -> Vec<&Json> {
     match argument {
         _ if class_of(argument) == "__keras_tensor__" => vec![&argument["config"]["keras_history"]],
         Json::Array(items) => items.iter().flat_map(references).collect(),
-        Json::Object(entries) => BTreeMap::from_iter(entries).into_values().flat_map(references).collect(),
+        Json::Object(entries) => BTreeMap::from_iter(entries)
+            .into_values()
+            .flat_map(references)
+            .collect(),
         _ => Vec::new(),
     }
 }
 
 /// The calls whose outputs a call reads.
 fn sources(call: &Json) -> BTreeSet<CallId<'_>> {
-    references(call).into_iter().filter_map(|reference| Some(history(reference).ok()?.0)).collect()
+    references(call)
+        .into_iter()
+        .filter_map(|reference| Some(history(reference).ok()?.0))
+        .collect()
 }
 
 impl<'a> Graph<'a> {
     fn call(&self, (name, index): CallId) -> Result<&'a Json> {
-        let calls = self.entries.get(name).and_then(|(entry, _)| entry["inbound_nodes"].get(index));
+        let calls = self
+            .entries
+            .get(name)
+            .and_then(|(entry, _)| entry["inbound_nodes"].get(index));
         calls.ok_or_else(|| {
-            invalid(format!("there is no call {index} of a layer named {}", names::quoted(name)))
+            invalid(format!(
+                "there is no call {index} of a layer named {}",
+                names::quoted(name)
+            ))
         })
     }
 
     /// Makes a call, after those that it needs. Earlier Keras writes masks out as operations, and those that
     /// our layers hand on by themselves are never made.
     fn compute(&mut self, builder: &mut Builder, wanted: CallId<'a>) -> Result<()> {
-        let (mut pending, mut begun) = (vec![(wanted, false)], BTreeSet::new());
+        let mut pending = vec![(wanted, false)];
+        let mut begun = BTreeSet::new();
         while let Some((id, is_ready)) = pending.pop() {
             if self.done.contains_key(&id) {
                 continue;
@@ -127,11 +181,16 @@ impl<'a> Graph<'a> {
                 continue;
             }
             if !begun.insert(id) {
-                return Err(invalid(format!("layer {} depends on its own output", names::quoted(id.0))));
+                return Err(invalid(format!(
+                    "layer {} depends on its own output",
+                    names::quoted(id.0)
+                )));
             }
             pending.push((id, true));
             let keywords = call["kwargs"].as_object().into_iter().flatten();
-            let needed = keywords.filter(|(key, _)| !self.is_handed_on(id, key)).map(|(_, value)| value);
+            let needed = keywords
+                .filter(|(key, _)| !self.is_handed_on(id, key))
+                .map(|(_, value)| value);
             for reference in needed.chain([&call["args"]]).flat_map(references).rev() {
                 pending.push((history(reference)?.0, false));
             }
@@ -143,14 +202,21 @@ impl<'a> Graph<'a> {
     fn is_handed_on(&self, (name, _): CallId, keyword: &str) -> bool {
         let is_recurrent =
             ["SimpleRNN", "GRU", "LSTM", "Bidirectional"].contains(&class_of(self.entries[name].0));
-        (keyword == "mask" && !is_recurrent) || ["query_mask", "value_mask", "key_mask"].contains(&keyword)
+        (keyword == "mask" && !is_recurrent)
+            || ["query_mask", "value_mask", "key_mask"].contains(&keyword)
     }
 
     fn tensor(&self, id: CallId<'a>, output: usize) -> Result<Tensor> {
-        let tensor = self.done.get(&id).and_then(|outputs| outputs.tensors.get(output));
-        tensor
-            .cloned()
-            .ok_or_else(|| invalid(format!("layer {} has no output {output}", names::quoted(id.0))))
+        let tensor = self
+            .done
+            .get(&id)
+            .and_then(|outputs| outputs.tensors.get(output));
+        tensor.cloned().ok_or_else(|| {
+            invalid(format!(
+                "layer {} has no output {output}",
+                names::quoted(id.0)
+            ))
+        })
     }
 
     /// The tensors of an argument that is one of them, or a list, and with nothing else in it.
@@ -166,25 +232,42 @@ impl<'a> Graph<'a> {
             (Some(items), _) => items.iter().collect(),
             (_, Json::Object(entries)) => BTreeMap::from_iter(entries).into_values().collect(),
             (_, Json::Null) => Vec::new(),
-            _ => return Err(invalid(format!("it is given {}, where a tensor is needed", shown(argument)))),
+            _ => {
+                return Err(invalid(format!(
+                    "it is given {}, where a tensor is needed",
+                    shown(argument)
+                )));
+            }
         };
-        Ok(parts.into_iter().map(|part| self.tensors(engine, part)).collect::<Result<Vec<_>>>()?.concat())
+        Ok(parts
+            .into_iter()
+            .map(|part| self.tensors(engine, part))
+            .collect::<Result<Vec<_>>>()?
+            .concat())
     }
 
     fn apply(&mut self, builder: &mut Builder, id: CallId<'a>, call: &'a Json) -> Result<Outputs> {
-        let ((entry, part), engine) = (self.entries[id.0].clone(), builder.engine);
+        let (entry, part) = self.entries[id.0].clone();
+        let engine = builder.engine;
         let steps = part.as_ref().map_or(1, |part| part.steps);
         builder.spend(steps)?;
         self.steps += steps;
-        let within =
-            |error: nnscript_core::Error| error.within(format_args!("layer {}", names::quoted(id.0)));
+        let within = |error: nnscript_core::Error| {
+            error.within(format_args!("layer {}", names::quoted(id.0)))
+        };
         let Some(part) = part else {
-            let tensor = operations::apply(engine, entry, call, &|argument| self.tensors(engine, argument));
-            return Ok(Outputs { tensors: vec![tensor.map_err(within)?], masked: false });
+            let tensor = operations::apply(engine, entry, call, &|argument| {
+                self.tensors(engine, argument)
+            });
+            return Ok(Outputs {
+                tensors: vec![tensor.map_err(within)?],
+                masked: false,
+            });
         };
         let mut with_masks = sources(call);
         with_masks.retain(|source| self.done.get(source).is_some_and(|outputs| outputs.masked));
-        let (masked, has_written_masks) = (!with_masks.is_empty(), call["kwargs"]["query_mask"].is_object());
+        let masked = !with_masks.is_empty();
+        let has_written_masks = call["kwargs"]["query_mask"].is_object();
         // Keras's attention takes the masks off its inputs, also for their other readers.
         if class_of(entry) == "MultiHeadAttention"
             && !has_written_masks
@@ -193,7 +276,10 @@ impl<'a> Graph<'a> {
             builder.loses_mask = Some(names::quoted(id.0));
         }
         let (inputs, options) = self.arguments(builder, id, call, masked).map_err(within)?;
-        Ok(Outputs { tensors: part.layer.apply_all(&inputs, options)?, masked: masked || part.masks })
+        Ok(Outputs {
+            tensors: part.layer.apply_all(&inputs, options)?,
+            masked: masked || part.masks,
+        })
     }
 
     fn arguments(
@@ -203,8 +289,8 @@ impl<'a> Graph<'a> {
         call: &'a Json,
         masked: bool,
     ) -> Result<(Vec<Tensor>, Apply)> {
-        let (class, tensors) =
-            (class_of(self.entries[id.0].0), |argument| self.tensors(builder.engine, argument));
+        let class = class_of(self.entries[id.0].0);
+        let tensors = |argument| self.tensors(builder.engine, argument);
         let positional = items(&call["args"]).unwrap_or_default();
         let names: &[&str] = match class {
             "MultiHeadAttention" => &["query", "value", "key"],
@@ -212,13 +298,24 @@ impl<'a> Graph<'a> {
             _ => &["inputs"],
         };
         if positional.len() > names.len() {
-            return Err(invalid(format!("it is given {} arguments by position", positional.len())));
+            return Err(invalid(format!(
+                "it is given {} arguments by position",
+                positional.len()
+            )));
         }
-        let keywords =
-            call["kwargs"].as_object().into_iter().flatten().map(|(key, value)| (key.as_str(), value));
-        let (mut inputs, mut options) = (vec![Vec::new(); names.len()], Apply::default());
-        for (key, value) in
-            names.iter().copied().zip(positional).chain(keywords).filter(|(_, value)| !value.is_null())
+        let keywords = call["kwargs"]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(key, value)| (key.as_str(), value));
+        let mut inputs = vec![Vec::new(); names.len()];
+        let mut options = Apply::default();
+        for (key, value) in names
+            .iter()
+            .copied()
+            .zip(positional)
+            .chain(keywords)
+            .filter(|(_, value)| !value.is_null())
         {
             match (key, names.iter().position(|name| *name == key)) {
                 ("initial_state", _) => options.initial_state = tensors(value)?,

@@ -58,10 +58,15 @@ pub(super) fn check_classes(model: &Json) -> Result<()> {
         ))
         .with_help("only Sequential and functional models can be loaded"));
     }
-    let (mut missing, mut pending) = (BTreeSet::new(), vec![model]);
+    let mut missing = BTreeSet::new();
+    let mut pending = vec![model];
     while let Some(entry) = pending.pop() {
         let wrapped = ["layer", "backward_layer"].map(|key| &entry["config"][key]);
-        pending.extend(entries(entry).iter().chain(wrapped.into_iter().filter(|layer| layer.is_object())));
+        pending.extend(
+            entries(entry)
+                .iter()
+                .chain(wrapped.into_iter().filter(|layer| layer.is_object())),
+        );
         if !(is_model(entry)
             || is_input(entry)
             || operations::is_operation(entry)
@@ -73,9 +78,10 @@ pub(super) fn check_classes(model: &Json) -> Result<()> {
     if missing.is_empty() {
         return Ok(());
     }
-    let help = match missing.contains("Lambda") {
-        true => "a Lambda holds Python code, which is never run; use keras.ops on the tensors instead",
-        false => "replace them in Keras, or build the model here and give it the weights with set_weights",
+    let help = if missing.contains("Lambda") {
+        "a Lambda holds Python code, which is never run; use keras.ops on the tensors instead"
+    } else {
+        "replace them in Keras, or build the model here and give it the weights with set_weights"
     };
     let missing = names::list(&Vec::from_iter(missing), 20);
     Err(invalid(format!("it has layers that nnscript lacks: {missing}")).with_help(help))
@@ -89,14 +95,21 @@ pub(super) struct Groups<'a> {
 
 impl<'a> Groups<'a> {
     pub fn under(parent: &'a str) -> Self {
-        Self { parent, counts: BTreeMap::new() }
+        Self {
+            parent,
+            counts: BTreeMap::new(),
+        }
     }
 
     pub fn next(&mut self, entry: &Json) -> String {
-        let (class, mut name) = (class_of(entry).as_bytes(), String::new());
+        let class = class_of(entry).as_bytes();
+        let mut name = String::new();
         for (at, letter) in class.iter().enumerate() {
             let is_lowercase = |at: usize| class.get(at).is_some_and(u8::is_ascii_lowercase);
-            if at > 0 && letter.is_ascii_uppercase() && (is_lowercase(at - 1) || is_lowercase(at + 1)) {
+            if at > 0
+                && letter.is_ascii_uppercase()
+                && (is_lowercase(at - 1) || is_lowercase(at + 1))
+            {
                 name.push('_');
             }
             name.push(letter.to_ascii_lowercase().into());
@@ -124,7 +137,10 @@ impl<'a> Builder<'a> {
     }
 
     pub fn model(&mut self, entry: &Json) -> Result<Model> {
-        self.part(entry, "")?.layer.as_model().ok_or_else(|| invalid("it is a single layer"))
+        self.part(entry, "")?
+            .layer
+            .as_model()
+            .ok_or_else(|| invalid("it is a single layer"))
     }
 
     /// Counts work before it is done.
@@ -134,7 +150,8 @@ impl<'a> Builder<'a> {
     }
 
     pub fn part(&mut self, entry: &Json, group: &str) -> Result<Part> {
-        let (id, config) = (entry["shared_object_id"].as_u64(), &entry["config"]);
+        let id = entry["shared_object_id"].as_u64();
+        let config = &entry["config"];
         if let Some(part) = id.and_then(|id| self.shared.get(&id)) {
             return Ok(part.clone());
         }
@@ -159,40 +176,61 @@ impl<'a> Builder<'a> {
 
     pub fn input(&self, batch_shape: &Json, dtype: &Json) -> Result<Tensor> {
         let shape = Shape::from_value(&options::plain(batch_shape)?)?;
-        let sample = shape.get(1..).ok_or_else(|| invalid("an input has no batch axis"))?;
+        let sample = shape
+            .get(1..)
+            .ok_or_else(|| invalid("an input has no batch axis"))?;
         self.engine.input(sample, options::dtype(dtype)?)
     }
 
     fn sequential(&mut self, entry: &Json, group: &str) -> Result<Part> {
-        let (model, mut groups) = (Model::empty(self.engine), Groups::under(group));
-        let (mut steps, mut masks, built_for) = (1, false, &entry["build_config"]["input_shape"]);
+        let model = Model::empty(self.engine);
+        let mut groups = Groups::under(group);
+        let mut steps = 1;
+        let mut masks = false;
+        let built_for = &entry["build_config"]["input_shape"];
         if !entries(entry).first().is_some_and(is_input) && !built_for.is_null() {
             model.set_input(&self.input(built_for, &Json::Null)?)?;
         }
         for entry in entries(entry) {
             if is_input(entry) {
-                model.set_input(&self.input(&entry["config"]["batch_shape"], &entry["config"]["dtype"])?)?;
+                model.set_input(
+                    &self.input(&entry["config"]["batch_shape"], &entry["config"]["dtype"])?,
+                )?;
                 continue;
             }
             let part = self.part(entry, &groups.next(entry))?;
             self.spend(part.steps)?;
-            (steps, masks) = (steps + part.steps, masks || part.masks);
+            steps += part.steps;
+            masks = masks || part.masks;
             model.add(part.layer)?;
         }
-        Ok(Part { layer: model.into(), steps, masks })
+        Ok(Part {
+            layer: model.into(),
+            steps,
+            masks,
+        })
     }
 
     fn single(&mut self, entry: &Json, group: &str) -> Result<Part> {
-        let (config, within) =
-            (&entry["config"], |paths: &[&str]| paths.iter().map(|path| format!("{group}{path}")).collect());
+        let config = &entry["config"];
+        let within = |paths: &[&str]| paths.iter().map(|path| format!("{group}{path}")).collect();
         options::dtype(&config["dtype"])?;
         let mut masks = class_of(entry) == "Masking" || config["mask_zero"] == true;
-        let (mut steps, mut given) = (1, Vec::new());
+        let mut steps = 1;
+        let mut given = Vec::new();
         let groups: Vec<String> = match class_of(entry) {
             "SimpleRNN" | "GRU" | "LSTM" => within(&["/cell"]),
-            "MultiHeadAttention" => within(&["/query_dense", "/key_dense", "/value_dense", "/output_dense"]),
+            "MultiHeadAttention" => within(&[
+                "/query_dense",
+                "/key_dense",
+                "/value_dense",
+                "/output_dense",
+            ]),
             "Bidirectional" => {
-                for key in ["layer", "backward_layer"].into_iter().filter(|&key| config[key].is_object()) {
+                for key in ["layer", "backward_layer"]
+                    .into_iter()
+                    .filter(|&key| config[key].is_object())
+                {
                     // Keras sets this for the wrapper's sake, and ours does the same of itself.
                     let mut inner = config[key].clone();
                     inner
@@ -205,31 +243,47 @@ impl<'a> Builder<'a> {
             }
             "TimeDistributed" => {
                 let inner = self.part(&config["layer"], &format!("{group}/layer"))?;
-                (steps, masks) = (inner.steps + 1, inner.masks);
+                steps = inner.steps + 1;
+                masks = inner.masks;
                 given.push(("layer", inner.layer.to_value()));
                 Vec::new()
             }
             "Normalization" => {
                 for key in ["mean", "variance"] {
-                    given.push((key, Value::List(options::flattened(options::plain(&config[key])?))));
+                    given.push((
+                        key,
+                        Value::List(options::flattened(options::plain(&config[key])?)),
+                    ));
                 }
                 within(&[""])
             }
             "Rescaling" if !(config["scale"].is_number() && config["offset"].is_number()) => {
-                return Ok(Part { layer: self.rescaling(config)?, steps, masks });
+                return Ok(Part {
+                    layer: self.rescaling(config)?,
+                    steps,
+                    masks,
+                });
             }
             _ => within(&[""]),
         };
         let layer = create(entry, given)?;
-        self.weighted.extend((!groups.is_empty()).then(|| (layer.clone(), groups)));
-        Ok(Part { layer, steps, masks })
+        self.weighted
+            .extend((!groups.is_empty()).then(|| (layer.clone(), groups)));
+        Ok(Part {
+            layer,
+            steps,
+            masks,
+        })
     }
 
     /// With a factor for each channel, as in Keras's EfficientNet.
     fn rescaling(&self, config: &Json) -> Result<Layer> {
         let constant = |key| operations::constant(self.engine, &config[key])?.astype(DType::F32);
-        let (scale, offset) = (constant("scale")?, constant("offset")?);
-        Ok(Layer::lambda(self.engine, move |x| Ok(vec![x[0].mul(&scale)?.add(&offset)?])))
+        let scale = constant("scale")?;
+        let offset = constant("offset")?;
+        Ok(Layer::lambda(self.engine, move |x| {
+            Ok(vec![x[0].mul(&scale)?.add(&offset)?])
+        }))
     }
 }
 

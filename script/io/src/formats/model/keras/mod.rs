@@ -14,8 +14,8 @@ use serde_json::Value as Json;
 use self::layers::Builder;
 use self::weights::Weights;
 use super::limits;
-use crate::formats::{Location, unreadable};
 use crate::formats::zip::Archive;
+use crate::formats::{Location, unreadable};
 use crate::names;
 
 const WEIGHTS: &str = "model.weights.h5";
@@ -38,7 +38,11 @@ fn class_of(entry: &Json) -> &str {
 
 /// The items of an array or of a Python tuple.
 fn items(list: &Json) -> Option<&[Json]> {
-    let list = if class_of(list) == "__tuple__" { &list["config"]["value"] } else { list };
+    let list = if class_of(list) == "__tuple__" {
+        &list["config"]["value"]
+    } else {
+        list
+    };
     list.as_array().map(Vec::as_slice)
 }
 
@@ -61,23 +65,36 @@ pub(super) fn load(location: Location, engine: &Engine, compile: bool) -> Result
         .into_iter()
         .find(|name| !entries.iter().any(|entry| entry == name))
     {
-        let error =
-            unreadable(path, format!("it is a zip archive with no {missing}, so it is not a Keras model"));
-        return Err(match entries.iter().any(|entry| entry.ends_with("data.pkl")) {
-            true => error
-                .with_help("it is PyTorch's: save its state_dict as safetensors, for model.load_torch_weights"),
-            false => error,
+        let error = unreadable(
+            path,
+            format!("it is a zip archive with no {missing}, so it is not a Keras model"),
+        );
+        return Err(if entries.iter().any(|entry| entry.ends_with("data.pkl")) {
+            error.with_help(
+                "it is PyTorch's: save its state_dict as safetensors, for model.load_torch_weights",
+            )
+        } else {
+            error
         });
     }
     let mut json = |name| {
         let bytes = archive.read(name, limits::MAX_JSON_BYTES as u64)?;
         limits::parse(&bytes).map_err(|why| unreadable(path, format!("{name}: {why}")))
     };
-    let version = json("metadata.json")?["keras_version"].as_str().unwrap_or_default().to_owned();
-    let Some(minor) = version.strip_prefix("3.").and_then(|rest| rest.split('.').next()?.parse().ok()) else {
+    let version = json("metadata.json")?["keras_version"]
+        .as_str()
+        .unwrap_or_default()
+        .to_owned();
+    let Some(minor) = version
+        .strip_prefix("3.")
+        .and_then(|rest| rest.split('.').next()?.parse().ok())
+    else {
         return Err(unreadable(
             path,
-            format!("it was saved by Keras {}, and only Keras 3's files are read", names::quoted(&version)),
+            format!(
+                "it was saved by Keras {}, and only Keras 3's files are read",
+                names::quoted(&version)
+            ),
         )
         .with_help("load it in Keras 3 and save it again"));
     };
@@ -89,8 +106,15 @@ pub(super) fn load(location: Location, engine: &Engine, compile: bool) -> Result
             ErrorKind::OutOfMemory | ErrorKind::Device => error,
             _ => unreadable(path, names::printable(&error.to_string())),
         })?;
-    let warnings = warnings.iter().map(|warning| format!("{}: {warning}", path.display())).collect();
-    Ok(Loaded { model, version, warnings })
+    let warnings = warnings
+        .iter()
+        .map(|warning| format!("{}: {warning}", path.display()))
+        .collect();
+    Ok(Loaded {
+        model,
+        version,
+        warnings,
+    })
 }
 
 /// The model, and any warnings, from the two parts of a file that Keras 3.`minor` saved.
@@ -102,10 +126,17 @@ pub(super) fn assemble(
     compile: bool,
 ) -> Result<(Model, Vec<String>)> {
     layers::check_classes(config)?;
-    let (mut builder, mut weights) = (Builder::new(engine, minor), Weights::open(weights)?);
+    let mut builder = Builder::new(engine, minor);
+    let mut weights = Weights::open(weights)?;
     let model = builder.model(config)?;
-    builder.weighted.iter().try_for_each(|(layer, groups)| weights.fill(layer, groups))?;
-    let warning = if compile { compile::restore(&model, config, &mut weights)? } else { None };
+    for (layer, groups) in builder.weighted.iter() {
+        weights.fill(layer, groups)?;
+    }
+    let warning = if compile {
+        compile::restore(&model, config, &mut weights)?
+    } else {
+        None
+    };
     let about_mask = builder.loses_mask.map(|layer| {
         format!(
             "Keras drops the mask of what goes into {layer} for other layers that read it too, and nnscript \

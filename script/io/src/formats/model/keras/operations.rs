@@ -47,13 +47,20 @@ const BINARY: &[(&str, Binary)] = {
     ]
 };
 
-const REDUCTIONS: &[(&str, Reduction)] =
-    &[("Sum", Reduction::Sum), ("Mean", Reduction::Mean), ("Max", Reduction::Max), ("Min", Reduction::Min)];
+const REDUCTIONS: &[(&str, Reduction)] = &[
+    ("Sum", Reduction::Sum),
+    ("Mean", Reduction::Mean),
+    ("Max", Reduction::Max),
+    ("Min", Reduction::Min),
+];
 
 /// The options that are read, for the operations that have any. Any other that is set is an error.
 const OPTIONS: &[(&str, &[&str])] = &[
     ("Sum Mean Max Min Any All", &["axis", "keepdims"]),
-    ("Concatenate Stack ExpandDims Squeeze Flip Softmax LogSoftmax", &["axis"]),
+    (
+        "Concatenate Stack ExpandDims Squeeze Flip Softmax LogSoftmax",
+        &["axis"],
+    ),
     ("Reshape", &["newshape"]),
     ("Transpose", &["axes"]),
     ("Clip", &["x_min", "x_max"]),
@@ -61,29 +68,41 @@ const OPTIONS: &[(&str, &[&str])] = &[
 ];
 
 pub(super) fn is_operation(entry: &Json) -> bool {
-    entry["module"].as_str().is_some_and(|module| module.starts_with("keras.src.ops"))
+    entry["module"]
+        .as_str()
+        .is_some_and(|module| module.starts_with("keras.src.ops"))
 }
 
 fn lookup<T: Copy>(table: &[(&str, T)], class: &str) -> Option<T> {
-    table.iter().find(|(name, _)| same_name(name, class)).map(|&(_, item)| item)
+    table
+        .iter()
+        .find(|(name, _)| same_name(name, class))
+        .map(|&(_, item)| item)
 }
 
 /// A number, or arrays of them.
 pub(super) fn constant(engine: &Engine, value: &Json) -> Result<Tensor> {
     let plain = options::plain(value)?;
-    let (mut shape, mut first) = (Vec::new(), &plain);
+    let mut shape = Vec::new();
+    let mut first = &plain;
     while let Value::List(items) = first {
         shape.push(items.len());
         first = items.first().unwrap_or(&Value::None);
     }
     let number = |value: &Value| {
-        if let Value::Bool(flag) = value { Ok(f64::from(*flag)) } else { f64::from_value(value) }
+        if let Value::Bool(flag) = value {
+            Ok(f64::from(*flag))
+        } else {
+            f64::from_value(value)
+        }
     };
     let numbers = options::flattened(plain)
         .iter()
         .map(|value| Ok(number(value)? as f32))
         .collect::<Result<Vec<_>>>()?;
-    engine.tensor(shape, &numbers)?.astype(options::dtype(&value["config"]["dtype"])?)
+    engine
+        .tensor(shape, &numbers)?
+        .astype(options::dtype(&value["config"]["dtype"])?)
 }
 
 pub(super) fn apply<'a>(
@@ -92,15 +111,23 @@ pub(super) fn apply<'a>(
     call: &'a Json,
     tensors: &dyn Fn(&'a Json) -> Result<Vec<Tensor>>,
 ) -> Result<Tensor> {
-    let (class, config) = (class_of(entry), &entry["config"]);
-    let lacking =
-        |what: String| invalid(format!("the operation {}{what} is not implemented", names::quoted(class)));
+    let class = class_of(entry);
+    let config = &entry["config"];
+    let lacking = |what: String| {
+        invalid(format!(
+            "the operation {}{what} is not implemented",
+            names::quoted(class)
+        ))
+    };
     let read = OPTIONS
         .iter()
         .find(|(classes, _)| classes.split(' ').any(|name| name == class))
         .map_or(&[][..], |it| it.1);
-    for (key, value) in
-        config.as_object().into_iter().flatten().chain(call["kwargs"].as_object().into_iter().flatten())
+    for (key, value) in config
+        .as_object()
+        .into_iter()
+        .flatten()
+        .chain(call["kwargs"].as_object().into_iter().flatten())
     {
         let is_policy = key == "dtype" && value.is_object();
         if !(read.contains(&key.as_str()) && config[key] == *value
@@ -108,11 +135,19 @@ pub(super) fn apply<'a>(
             || is_policy
             || value.is_null())
         {
-            return Err(lacking(format!(" with {} = {}", key.escape_debug(), shown(value))));
+            return Err(lacking(format!(
+                " with {} = {}",
+                key.escape_debug(),
+                shown(value)
+            )));
         }
     }
 
-    let argument = |index: usize| items(&call["args"]).and_then(|all| all.get(index)).unwrap_or(&Json::Null);
+    let argument = |index: usize| {
+        items(&call["args"])
+            .and_then(|all| all.get(index))
+            .unwrap_or(&Json::Null)
+    };
     let tensor = |index| match <[_; 1]>::try_from(tensors(argument(index))?) {
         Ok([tensor]) => Ok(tensor),
         Err(_) => Err(invalid(format!("its argument {index} is not one tensor"))),
@@ -123,7 +158,8 @@ pub(super) fn apply<'a>(
         _ => tensor(index).map(Operand::from),
     };
     let option = |key: &str| options::plain(&config[key]);
-    let (axis, keepdims) = (|| isize::from_value(&option("axis")?), config["keepdims"] == true);
+    let axis = || isize::from_value(&option("axis")?);
+    let keepdims = config["keepdims"] == true;
     let axes = || match OneOrMore::<isize>::from_value(&option("axis")?)?.0 {
         axes if axes.is_empty() => tensor(0).map(|x| x.axes()),
         axes => Ok(axes),
@@ -146,7 +182,10 @@ pub(super) fn apply<'a>(
         "LogicalOr" => flag(0)?.maximum(flag(1)?),
         "LogicalNot" => tensor(0)?.equal(0),
         "Where" => tensor(0)?.select(operand(1)?, operand(2)?),
-        "Clip" => tensor(0)?.clip(f64::from_value(&option("x_min")?)?, f64::from_value(&option("x_max")?)?),
+        "Clip" => tensor(0)?.clip(
+            f64::from_value(&option("x_min")?)?,
+            f64::from_value(&option("x_max")?)?,
+        ),
         "Cast" => tensor(0)?.astype(options::dtype(&config["dtype"])?),
         "StopGradient" => tensor(0)?.stop_gradient(),
         "Matmul" => tensor(0)?.matmul(&tensor(1)?),
@@ -156,27 +195,38 @@ pub(super) fn apply<'a>(
         "Stack" => Tensor::stack(&tensors(argument(0))?, axis()?),
         "ExpandDims" => tensor(0)?.expand_dims(axis()?),
         "Squeeze" => tensor(0)?.squeeze_axis(axis()?),
-        "Flip" => axes()?.into_iter().try_fold(tensor(0)?, |x, axis| x.flip(axis)),
+        "Flip" => axes()?
+            .into_iter()
+            .try_fold(tensor(0)?, |x, axis| x.flip(axis)),
         "Reshape" => tensor(0)?.reshape(Vec::from_value(&option("newshape")?)?),
         "Transpose" if config["axes"].is_null() => {
             tensor(0)?.permute(Vec::from_iter(tensor(0)?.axes().into_iter().rev()))
         }
         "Transpose" => tensor(0)?.permute(Vec::from_value(&option("axes")?)?),
         "GetItem" => subscript(tensor(0)?, argument(1)),
-        _ => lookup(Activation::ALL, class).ok_or_else(|| lacking(String::new()))?.apply(&tensor(0)?),
+        _ => lookup(Activation::ALL, class)
+            .ok_or_else(|| lacking(String::new()))?
+            .apply(&tensor(0)?),
     }
 }
 
 /// Python's `x[..]`, with numbers, slices, `None` and `...`.
 fn subscript(mut x: Tensor, key: &Json) -> Result<Tensor> {
-    let (keys, mut axis) = (items(key).unwrap_or(std::slice::from_ref(key)), 0);
+    let keys = items(key).unwrap_or(std::slice::from_ref(key));
+    let mut axis = 0;
     for (place, key) in keys.iter().enumerate() {
         let bound = |name| Option::<isize>::from_value(&options::plain(&key["config"][name])?);
-        match (class_of(key), key.as_i64().and_then(|index| isize::try_from(index).ok())) {
+        match (
+            class_of(key),
+            key.as_i64().and_then(|index| isize::try_from(index).ok()),
+        ) {
             (_, Some(index)) => x = x.index(axis, index)?,
             ("__ellipsis__", _) => {
-                axis =
-                    x.rank() as isize - keys[place + 1..].iter().filter(|key| !key.is_null()).count() as isize
+                axis = x.rank() as isize
+                    - keys[place + 1..]
+                        .iter()
+                        .filter(|key| !key.is_null())
+                        .count() as isize
             }
             ("__slice__", _) => {
                 x = match (bound("start")?, bound("stop")?, bound("step")?.unwrap_or(1)) {
@@ -185,13 +235,20 @@ fn subscript(mut x: Tensor, key: &Json) -> Result<Tensor> {
                     (start, None, 1) => x.slice(axis, start.unwrap_or(0)..)?,
                     (start, Some(stop), 1) => x.slice(axis, start.unwrap_or(0)..stop)?,
                     (.., step) => {
-                        return Err(invalid(format!("a slice with the step {step} is not implemented")));
+                        return Err(invalid(format!(
+                            "a slice with the step {step} is not implemented"
+                        )));
                     }
                 };
                 axis += 1;
             }
             _ if key.is_null() => (x, axis) = (x.expand_dims(axis)?, axis + 1),
-            _ => return Err(invalid(format!("indexing with {} is not implemented", shown(key)))),
+            _ => {
+                return Err(invalid(format!(
+                    "indexing with {} is not implemented",
+                    shown(key)
+                )));
+            }
         }
     }
     Ok(x)

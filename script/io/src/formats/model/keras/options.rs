@@ -14,12 +14,16 @@ use crate::names;
 fn is_off(option: &str, value: &Json) -> bool {
     let default = match option {
         // These choose only how Keras computes, or matter only beside an option that is refused.
-        "name" | "trainable" | "dtype" | "unroll" | "use_cudnn" | "flash_attention" | "ema_momentum"
-        | "renorm_momentum" | "fill_mode" | "fill_value" | "autocast" => return true,
+        "name" | "trainable" | "dtype" | "unroll" | "use_cudnn" | "flash_attention"
+        | "ema_momentum" | "renorm_momentum" | "fill_mode" | "fill_value" | "autocast" => {
+            return true;
+        }
         "data_format" => json!("channels_last"),
         "reduction" => json!("sum_over_batch_size"),
         "axis" => json!(-1),
-        "attention_axes" => return items(value).is_none_or(|axes| axes == [json!(1)]) && !value.is_number(),
+        "attention_axes" => {
+            return items(value).is_none_or(|axes| axes == [json!(1)]) && !value.is_number();
+        }
         "curve" => json!("ROC"),
         "summation_method" => json!("interpolation"),
         "class_aggregation" => json!("uniform_average"),
@@ -30,30 +34,49 @@ fn is_off(option: &str, value: &Json) -> bool {
 
 /// Whether Keras defines it, and not a program that has used one of Keras's names.
 pub(super) fn is_built_in(entry: &Json) -> bool {
-    entry["module"].as_str().is_some_and(|module| module == "keras" || module.starts_with("keras."))
+    entry["module"]
+        .as_str()
+        .is_some_and(|module| module == "keras" || module.starts_with("keras."))
 }
 
 pub(super) fn find(families: &[&str], entry: &Json) -> Option<&'static Class> {
-    let of_family =
-        |family| unstable::classes().find(|class| class.family == family && class.name == class_of(entry));
-    families.iter().copied().find_map(of_family).filter(|_| is_built_in(entry))
+    let of_family = |family| {
+        unstable::classes().find(|class| class.family == family && class.name == class_of(entry))
+    };
+    families
+        .iter()
+        .copied()
+        .find_map(of_family)
+        .filter(|_| is_built_in(entry))
 }
 
 /// An instance of `class` with the options in `entry`. Those that are `given` are not read from it.
 pub(super) fn create(class: &Class, entry: &Json, given: Vec<(&str, Value)>) -> Result<Value> {
-    let mut options: Vec<_> = given.iter().map(|(name, value)| (name.to_string(), value.clone())).collect();
+    let mut options: Vec<_> = given
+        .iter()
+        .map(|(name, value)| (name.to_string(), value.clone()))
+        .collect();
     for (name, value) in entry["config"].as_object().into_iter().flatten() {
         // First values do not matter to weights that are about to be replaced.
         if name.ends_with("_initializer") || given.iter().any(|(known, _)| known == name) {
             continue;
         }
-        let mut known =
-            class.parameters.iter().chain(class.common.iter().filter(|_| class.family != "layer"));
+        let mut known = class
+            .parameters
+            .iter()
+            .chain(class.common.iter().filter(|_| class.family != "layer"));
         if known.any(|parameter| parameter.name == name) {
-            options.push((name.clone(), plain(value).map_err(|error| error.within(name.escape_debug()))?));
+            options.push((
+                name.clone(),
+                plain(value).map_err(|error| error.within(name.escape_debug()))?,
+            ));
         } else if !is_off(name, value) {
-            let (name, value) = (name.escape_debug(), shown(value));
-            return Err(invalid(format!("{}'s option {name} = {value} is not implemented", class.name)));
+            let name = name.escape_debug();
+            let value = shown(value);
+            return Err(invalid(format!(
+                "{}'s option {name} = {value} is not implemented",
+                class.name
+            )));
         }
     }
     class.create(Vec::new(), options)
@@ -69,13 +92,19 @@ pub(super) fn setting<T: Setting>(families: &[&str], entry: &Json) -> Result<T> 
 
 pub(super) fn plain(value: &Json) -> Result<Value> {
     if let Some(items) = items(value) {
-        return items.iter().map(plain).collect::<Result<_>>().map(Value::List);
+        return items
+            .iter()
+            .map(plain)
+            .collect::<Result<_>>()
+            .map(Value::List);
     }
     match (class_of(value), find(&["regularizer", "schedule"], value)) {
         (_, Some(class)) => create(class, value, Vec::new()),
         ("__numpy__" | "__tensor__", _) => plain(&value["config"]["value"]),
         // Earlier Keras gives no module for a function, and looks it up among its own.
-        ("function", _) if is_built_in(value) || value["module"] == "builtins" => plain(&value["config"]),
+        ("function", _) if is_built_in(value) || value["module"] == "builtins" => {
+            plain(&value["config"])
+        }
         _ if value.is_object() => Err(invalid(format!("{} is not implemented", shown(value)))),
         _ => Ok(to_value(value.clone())),
     }
@@ -92,11 +121,20 @@ pub(super) fn flattened(value: Value) -> Vec<Value> {
 
 /// The type that stands in for one of Keras's. Layers compute in float32, whatever their policy.
 pub(super) fn dtype(value: &Json) -> Result<DType> {
-    match value.as_str().or(value["config"]["name"].as_str()).unwrap_or("float32") {
-        "float32" | "float64" | "float16" | "bfloat16" | "mixed_float16" | "mixed_bfloat16" => Ok(DType::F32),
+    match value
+        .as_str()
+        .or(value["config"]["name"].as_str())
+        .unwrap_or("float32")
+    {
+        "float32" | "float64" | "float16" | "bfloat16" | "mixed_float16" | "mixed_bfloat16" => {
+            Ok(DType::F32)
+        }
         "int8" | "int16" | "int32" | "int64" | "uint16" | "uint32" => Ok(DType::I32),
         "uint8" => Ok(DType::U8),
         "bool" => Ok(DType::Bool),
-        other => Err(invalid(format!("the dtype {} is not implemented", names::quoted(other)))),
+        other => Err(invalid(format!(
+            "the dtype {} is not implemented",
+            names::quoted(other)
+        ))),
     }
 }

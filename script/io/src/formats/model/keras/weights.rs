@@ -21,7 +21,9 @@ impl Weights {
     pub fn open(bytes: Vec<u8>) -> Result<Self> {
         let length = bytes.len();
         // With no resolver for them, links to other files are never followed.
-        let options = OpenOptions::default().with_max_read_bytes(length).with_max_chunk_bytes(length);
+        let options = OpenOptions::default()
+            .with_max_read_bytes(length)
+            .with_max_chunk_bytes(length);
         Ok(Self {
             file: Hdf5File::from_vec_with_options(bytes, options).map_err(broken)?,
             bytes_left: length,
@@ -30,16 +32,25 @@ impl Weights {
 
     /// The paths of the variables in a group, in their order.
     pub fn list(&self, group: &str) -> Result<Vec<String>> {
-        let (_, datasets) =
-            self.file.group(&format!("{group}/vars")).and_then(|vars| vars.member_names()).map_err(broken)?;
-        Ok((0..datasets.len()).map(|index| format!("{group}/vars/{index}")).collect())
+        let (_, datasets) = self
+            .file
+            .group(&format!("{group}/vars"))
+            .and_then(|vars| vars.member_names())
+            .map_err(broken)?;
+        Ok((0..datasets.len())
+            .map(|index| format!("{group}/vars/{index}"))
+            .collect())
     }
 
     /// Gives a layer the weights in `groups`.
     pub fn fill(&mut self, layer: &Layer, groups: &[String]) -> Result<()> {
         let weights = layer.weights();
         let mut fill = || {
-            let paths = groups.iter().map(|group| self.list(group)).collect::<Result<Vec<_>>>()?.concat();
+            let paths = groups
+                .iter()
+                .map(|group| self.list(group))
+                .collect::<Result<Vec<_>>>()?
+                .concat();
             if paths.len() != weights.len() {
                 return Err(invalid(format!(
                     "it has {} weights, but {} are stored",
@@ -47,13 +58,17 @@ impl Weights {
                     paths.len()
                 )));
             }
-            paths.iter().zip(&weights).try_for_each(|(path, weight)| self.read(path, weight))
+            paths
+                .iter()
+                .zip(&weights)
+                .try_for_each(|(path, weight)| self.read(path, weight))
         };
-        match weights.is_empty() {
-            true => Ok(()),
-            false => {
-                fill().map_err(|error| error.within(format_args!("layer {}", names::quoted(&layer.name()))))
-            }
+        if weights.is_empty() {
+            Ok(())
+        } else {
+            fill().map_err(|error| {
+                error.within(format_args!("layer {}", names::quoted(&layer.name())))
+            })
         }
     }
 
@@ -62,11 +77,18 @@ impl Weights {
     }
 
     pub fn fits(&self, path: &str, variable: &Variable) -> Result<bool> {
-        Ok(self.dataset(path)?.shape().iter().copied().eq(variable.shape().iter().map(|&size| size as u64)))
+        Ok(self
+            .dataset(path)?
+            .shape()
+            .iter()
+            .copied()
+            .eq(variable.shape().iter().map(|&size| size as u64)))
     }
 
     pub fn read(&mut self, path: &str, variable: &Variable) -> Result<()> {
-        let (dataset, shape, engine) = (self.dataset(path)?, variable.shape(), variable.engine());
+        let dataset = self.dataset(path)?;
+        let shape = variable.shape();
+        let engine = variable.engine();
         if !self.fits(path, variable)? {
             return Err(invalid(format!(
                 "{path} has the shape {:?}, where {shape} is needed",
@@ -75,7 +97,9 @@ impl Weights {
         }
         let length = dataset.raw_byte_len().map_err(broken)?;
         self.bytes_left = self.bytes_left.checked_sub(length).ok_or_else(|| {
-            invalid(format!("{path} claims {length} bytes, which is more than the rest of {WEIGHTS}"))
+            invalid(format!(
+                "{path} claims {length} bytes, which is more than the rest of {WEIGHTS}"
+            ))
         })?;
         let bytes = dataset.read_raw_bytes().map_err(broken)?;
         let wide = |read: fn([u8; 8]) -> f64| {
@@ -86,18 +110,33 @@ impl Weights {
         };
         let same = |dtype| engine.tensor_from_bytes(shape, dtype, &bytes);
         let values = match *dataset.dtype() {
-            Datatype::FloatingPoint { size: 4, byte_order: ByteOrder::LittleEndian } => same(DType::F32),
-            Datatype::FloatingPoint { size: 2, byte_order: ByteOrder::LittleEndian } => same(DType::F16),
-            Datatype::FloatingPoint { size: 8, byte_order: ByteOrder::LittleEndian } => {
-                wide(f64::from_le_bytes)
-            }
-            Datatype::FixedPoint { size: 4, byte_order: ByteOrder::LittleEndian, .. } => same(DType::I32),
-            Datatype::FixedPoint { size: 8, byte_order: ByteOrder::LittleEndian, .. } => {
-                wide(|it| i64::from_le_bytes(it) as f64)
-            }
+            Datatype::FloatingPoint {
+                size: 4,
+                byte_order: ByteOrder::LittleEndian,
+            } => same(DType::F32),
+            Datatype::FloatingPoint {
+                size: 2,
+                byte_order: ByteOrder::LittleEndian,
+            } => same(DType::F16),
+            Datatype::FloatingPoint {
+                size: 8,
+                byte_order: ByteOrder::LittleEndian,
+            } => wide(f64::from_le_bytes),
+            Datatype::FixedPoint {
+                size: 4,
+                byte_order: ByteOrder::LittleEndian,
+                ..
+            } => same(DType::I32),
+            Datatype::FixedPoint {
+                size: 8,
+                byte_order: ByteOrder::LittleEndian,
+                ..
+            } => wide(|it| i64::from_le_bytes(it) as f64),
             // HDF5 has no bfloat16, so Keras stores its bare bytes.
             Datatype::Opaque { size: 2, .. } => same(DType::BF16),
-            _ => Err(invalid(format!("{path} has a type that Keras does not write"))),
+            _ => Err(invalid(format!(
+                "{path} has a type that Keras does not write"
+            ))),
         };
         variable.assign(&values?)
     }

@@ -9,10 +9,10 @@ use std::path::Path;
 use nnscript_core::nn::{Layer, Model};
 use nnscript_core::{Engine, Error, ErrorKind, Result, Result as CoreResult, Tensor, Variable};
 
+use crate::errors;
 use crate::formats::safetensors::Reader;
 use crate::formats::unreadable;
 use crate::names;
-use crate::errors;
 
 /// How a model's layers are found in a file.
 pub struct Names {
@@ -36,7 +36,11 @@ fn mismatch(why: String) -> Error {
 
 /// PyTorch's name for something inside a module.
 fn joined(module: &str, name: &str) -> String {
-    if module.is_empty() || name.is_empty() { format!("{module}{name}") } else { format!("{module}.{name}") }
+    if module.is_empty() || name.is_empty() {
+        format!("{module}{name}")
+    } else {
+        format!("{module}.{name}")
+    }
 }
 
 impl State {
@@ -53,7 +57,8 @@ impl State {
 /// If anything is missing, unused or of the wrong shape, no weight is changed.
 pub fn load(path: &Path, model: &Model, names: &Names) -> Result<()> {
     if model.inputs().is_empty() {
-        return Err(errors::argument("the model has no weights yet").with_help("start it with Input(shape)"));
+        return Err(errors::argument("the model has no weights yet")
+            .with_help("start it with Input(shape)"));
     }
     let mut matcher = Matcher {
         names,
@@ -63,22 +68,39 @@ pub fn load(path: &Path, model: &Model, names: &Names) -> Result<()> {
         met: BTreeMap::new(),
     };
     matcher.visit(model, "", "");
-    if let Some(stray) = names.modules.keys().find(|name| !matcher.mapped.contains(*name)) {
+    if let Some(stray) = names
+        .modules
+        .keys()
+        .find(|name| !matcher.mapped.contains(*name))
+    {
         return Err(errors::argument(format!(
             "the name map has {}, but the model has no such layer",
             names::quoted(stray)
         ))
-        .with_help(names::suggest(stray, matcher.known.iter().map(String::as_str))));
+        .with_help(names::suggest(
+            stray,
+            matcher.known.iter().map(String::as_str),
+        )));
     }
 
     // The layouts are converted on the host, so the device never holds a second copy.
-    let tensors = Reader::open(path)?.tensors(&Engine::cpu())?.into_iter().collect();
-    let mut state = State { tensors, used: BTreeSet::new(), missing: Vec::new() };
+    let tensors = Reader::open(path)?
+        .tensors(&Engine::cpu())?
+        .into_iter()
+        .collect();
+    let mut state = State {
+        tensors,
+        used: BTreeSet::new(),
+        missing: Vec::new(),
+    };
     let mut values = Vec::new();
     for (layer, weights, module) in &matcher.layers {
         let converted = layouts::convert(layer, weights, module, &mut state);
         let within = |error: Error| {
-            unreadable(path, error.within(format_args!("layer {}", names::quoted(&layer.name()))))
+            unreadable(
+                path,
+                error.within(format_args!("layer {}", names::quoted(&layer.name()))),
+            )
         };
         values.extend(converted.map_err(within)?);
     }
@@ -97,13 +119,18 @@ pub fn load(path: &Path, model: &Model, names: &Names) -> Result<()> {
 
 /// The modules that `key` is in, and `key` itself.
 fn enclosing(key: &str) -> impl Iterator<Item = &str> {
-    key.match_indices('.').map(|(dot, _)| &key[..dot]).chain([key])
+    key.match_indices('.')
+        .map(|(dot, _)| &key[..dot])
+        .chain([key])
 }
 
 fn check_names(state: &State, ignored: &[String]) -> CoreResult<()> {
     let keys = || state.tensors.keys();
     let present: BTreeSet<&str> = keys().flat_map(|key| enclosing(key)).collect();
-    if let Some(stray) = ignored.iter().find(|module| !present.contains(module.as_str())) {
+    if let Some(stray) = ignored
+        .iter()
+        .find(|module| !present.contains(module.as_str()))
+    {
         return Err(mismatch(format!(
             "ignore has {}, but the file has nothing of that name",
             names::quoted(stray)
@@ -112,24 +139,50 @@ fn check_names(state: &State, ignored: &[String]) -> CoreResult<()> {
     let ignored: BTreeSet<&str> = ignored.iter().map(String::as_str).collect();
     // PyTorch counts the batches that a batch normalization has seen, for a kind of average that Keras lacks.
     let is_wanted = |key: &&String| {
-        !key.ends_with("num_batches_tracked") && !enclosing(key).any(|module| ignored.contains(module))
+        !key.ends_with("num_batches_tracked")
+            && !enclosing(key).any(|module| ignored.contains(module))
     };
-    let unused: Vec<_> = keys().filter(is_wanted).filter(|key| !state.used.contains(*key)).cloned().collect();
+    let unused: Vec<_> = keys()
+        .filter(is_wanted)
+        .filter(|key| !state.used.contains(*key))
+        .cloned()
+        .collect();
     let mut seen = BTreeSet::new();
-    let missing: Vec<_> = state.missing.iter().filter(|key| seen.insert(*key)).cloned().collect();
+    let missing: Vec<_> = state
+        .missing
+        .iter()
+        .filter(|key| seen.insert(*key))
+        .cloned()
+        .collect();
     let lists = [
-        ("it lacks", &missing, "map each layer to its module, or to () to leave it as it is"),
-        ("the model has no use for", &unused, "list what is not needed in ignore"),
+        (
+            "it lacks",
+            &missing,
+            "map each layer to its module, or to () to leave it as it is",
+        ),
+        (
+            "the model has no use for",
+            &unused,
+            "list what is not needed in ignore",
+        ),
     ];
-    let (mut faults, mut helps) = (Vec::new(), Vec::new());
+    let mut faults = Vec::new();
+    let mut helps = Vec::new();
     for (error, keys, help) in lists.into_iter().filter(|(_, keys, _)| !keys.is_empty()) {
         faults.push(format!(
             "{error} {}",
-            names::list(&Vec::from_iter(keys.iter().map(|key| names::quoted(key))), 8)
+            names::list(
+                &Vec::from_iter(keys.iter().map(|key| names::quoted(key))),
+                8
+            )
         ));
         helps.push(help);
     }
-    if faults.is_empty() { Ok(()) } else { Err(mismatch(faults.join(", and ")).with_help(helps.join("; "))) }
+    if faults.is_empty() {
+        Ok(())
+    } else {
+        Err(mismatch(faults.join(", and ")).with_help(helps.join("; ")))
+    }
 }
 
 /// Finds each layer's module.
@@ -147,14 +200,24 @@ struct Matcher<'a> {
 impl Matcher<'_> {
     /// `path` is the layer's name with those of the nested models around it.
     fn visit(&mut self, layer: &Layer, path: &str, module: &str) {
-        let children = layer.as_model().map(|model| model.layers()).unwrap_or_default();
+        let children = layer
+            .as_model()
+            .map(|model| model.layers())
+            .unwrap_or_default();
         let mut inner = BTreeMap::<_, Vec<Variable>>::new();
         for weight in children.iter().flat_map(Layer::weights) {
             inner.entry(weight.name()).or_default().push(weight);
         }
-        let is_inner =
-            |weight: &Variable| inner.get(&weight.name()).is_some_and(|named| named.contains(weight));
-        let own: Vec<_> = layer.weights().into_iter().filter(|weight| !is_inner(weight)).collect();
+        let is_inner = |weight: &Variable| {
+            inner
+                .get(&weight.name())
+                .is_some_and(|named| named.contains(weight))
+        };
+        let own: Vec<_> = layer
+            .weights()
+            .into_iter()
+            .filter(|weight| !is_inner(weight))
+            .collect();
         let namesakes = self.met.entry(layer.name()).or_default();
         if !own.is_empty() && !namesakes.contains(layer) {
             namesakes.push(layer.clone());
