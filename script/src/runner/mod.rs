@@ -1,35 +1,27 @@
 //! Runs one script from start to end, on a Rhai engine of its own, and frees all that it made.
 
-mod captures;
-mod chains;
 mod explain;
 mod files;
-mod growth;
 mod imports;
 mod limits;
-mod numbers;
 mod run;
 mod session;
 mod sources;
-mod unlock;
 
 use std::path::Path;
 use std::rc::Rc;
 
 use nnscript_core::Engine;
+use nnscript_io::formats;
 use rhai::{Dynamic, Map};
 
-pub(crate) use self::chains::INDEXER;
 pub use self::files::Files;
 use self::limits::Limits;
 pub(crate) use self::run::Run;
 pub use self::session::Session;
 pub(crate) use self::sources::Source;
 use crate::fault::Result;
-use crate::{Cause, Error, Host, formats};
-
-/// How the names that Rhai gives to closures begin.
-pub(crate) const CLOSURE_PREFIX: &str = "anon$";
+use crate::{Error, Host};
 
 const MAX_SCRIPT_BYTES: u64 = 16_000_000;
 // Rhai's own limit differs between debug and release builds.
@@ -57,8 +49,8 @@ type Extension = dyn Fn(&mut rhai::Engine);
 /// ```
 #[derive(Clone)]
 pub struct Runner {
-    engine: Engine,
-    host: Rc<dyn Host>,
+    pub(crate) engine: Engine,
+    pub(crate) host: Rc<dyn Host>,
     arguments: Vec<(String, String)>,
     files: Files,
     limits: Limits,
@@ -76,7 +68,14 @@ impl Runner {
     /// that the engine had.
     pub fn new(engine: &Engine, host: impl Host + 'static) -> Self {
         let (arguments, files, limits, extensions) = Default::default();
-        Self { engine: engine.clone(), host: Rc::new(host), arguments, files, limits, extensions }
+        Self {
+            engine: engine.clone(),
+            host: Rc::new(host),
+            arguments,
+            files,
+            limits,
+            extensions,
+        }
     }
 
     /// Sets the names and values that override the defaults which a script gives to `args`.
@@ -131,23 +130,31 @@ impl Runner {
     pub fn run_file(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let path = path.as_ref();
         // Within a granted folder, a relative path would no longer start at the working directory.
-        let whole = std::path::absolute(path).ok().filter(|_| matches!(self.files, Files::Within(_)));
+        let whole = std::path::absolute(path)
+            .ok()
+            .filter(|_| matches!(self.files, Files::Within(_)));
         let folder = whole.as_deref().unwrap_or(path).parent();
         let mut session = Session::new(Run::new(self, folder));
-        session.piece(&path.display().to_string(), folder, read_script(path), true).map(drop)
+        session
+            .piece(&path.display().to_string(), folder, read_script(path), true)
+            .map(drop)
     }
 
     /// Runs `script`, which messages call `name`.
     pub fn run(&self, name: &str, script: &str) -> Result<(), Error> {
         let mut session = self.session();
-        session.piece(name, None, Ok(script.to_owned()), true).map(drop)
+        session
+            .piece(name, None, Ok(script.to_owned()), true)
+            .map(drop)
     }
 
     /// Runs `script` with `variables`, and gives the value of its last expression. All else that it made is
     /// freed, and so are the variables that a closure in that value had captured.
     pub fn eval(&self, name: &str, script: &str, variables: Map) -> Result<Dynamic, Error> {
         let mut session = self.session();
-        variables.into_iter().for_each(|(name, value)| session.set(&name, value));
+        for (name, value) in variables {
+            session.set(&name, value);
+        }
         session.piece(name, None, Ok(script.to_owned()), true)
     }
 
@@ -155,20 +162,8 @@ impl Runner {
     pub fn session(&self) -> Session {
         Session::new(Run::new(self, None))
     }
-
-    /// Prints what is in a saved model's file.
-    #[doc(hidden)]
-    pub fn inspect(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        match formats::model::load(path.as_ref(), &self.engine).and_then(|stored| stored.describe()) {
-            Ok(text) => self.host.print(&text),
-            Err(fault) => {
-                return Err(Error { cause: Cause::Script, message: fault.to_string(), places: Vec::new() });
-            }
-        }
-        Ok(())
-    }
 }
 
 fn read_script(path: &Path) -> Result<String> {
-    formats::read_text(path, MAX_SCRIPT_BYTES)
+    Ok(formats::read_text(path, MAX_SCRIPT_BYTES)?)
 }
