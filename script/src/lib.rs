@@ -27,35 +27,27 @@
 mod bindings;
 mod chart;
 mod cluster;
+pub mod command;
 mod error;
 mod fault;
-mod formats;
 mod heap;
 mod host;
 mod leak;
-mod names;
 mod pool;
-// What is hidden is for the command alone, and may change in any release.
 #[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod profile;
+mod profile;
+mod rhai_workarounds;
 mod runner;
 mod search;
-mod storing;
-mod table;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/embedding.md")]
 struct Guide;
 
-#[doc(hidden)]
-pub use bindings::manual;
-#[doc(hidden)]
-pub use cluster::Post;
 pub use error::{Cause, Error};
 pub use heap::HeapMeter;
 pub use host::{Host, ProcessMemory, Progress, Status};
+pub use nnscript_io::{load_model, save_model};
 pub use pool::ThreadPool;
 pub use rhai;
 pub use runner::{Files, Runner, Session};
-pub use storing::{load_model, save_model};

@@ -1,8 +1,9 @@
-//! The description that a class's declaration leaves, from which it is made by name.
+//! The run-time description of a class, which `class!` generates and which creates instances by
+//! name.
 
 use alloc::{format, string::String, vec, vec::Vec};
 
-use super::{Args, Setting, Value, choose};
+use super::{Args, Setting, Value, choose, rule::Rule};
 use crate::Result;
 
 /// A layer, initializer, optimizer or loss, as Keras names it.
@@ -20,7 +21,7 @@ pub struct Class {
     pub common: &'static [Parameter],
     /// How many parameters may be given by position.
     pub positional: usize,
-    /// Keras's options that it lacks.
+    /// The options that Keras has and this class does not implement.
     pub unimplemented: &'static [&'static str],
     pub(crate) make: fn(&Args) -> Result<Value>,
 }
@@ -39,39 +40,64 @@ pub struct Parameter {
 
 impl Parameter {
     /// An option that every class of a family takes.
-    pub(crate) const fn common(name: &'static str, doc: &'static str, default: fn() -> Value) -> Self {
-        Self { name, doc, default: Some(default), rule: None }
+    pub(crate) const fn common(
+        name: &'static str,
+        doc: &'static str,
+        default: fn() -> Value,
+    ) -> Self {
+        Self {
+            name,
+            doc,
+            default: Some(default),
+            rule: None,
+        }
     }
 }
 
 impl Class {
-    /// An instance: a [`Value::Object`] that holds its family's type, such as a
+    /// Creates an instance: a [`Value::Object`] that holds its family's type, such as a
     /// [`Layer`](crate::nn::Layer) or an [`Optimizer`](crate::train::Optimizer).
     pub fn create(&self, positional: Vec<Value>, named: Vec<(String, Value)>) -> Result<Value> {
-        let names: Vec<_> =
-            self.parameters.iter().chain(self.common).map(|parameter| parameter.name).collect();
-        let made = match positional.len() {
-            count if count > self.positional => Err(error!(
+        let parameters = self.parameters.iter().chain(self.common);
+        let names: Vec<_> = parameters.map(|parameter| parameter.name).collect();
+        let count = positional.len();
+        let instance = if count > self.positional {
+            Err(error!(
                 Argument,
-                "{} takes at most {} by position, but got {count} arguments", self.name, self.positional
-            )),
-            _ => Args::new(self.name, &names, self.unimplemented, positional, named)
-                .and_then(|args| (self.make)(&args)),
+                "{} takes at most {} by position, but got {count} arguments",
+                self.name,
+                self.positional
+            ))
+        } else {
+            Args::new(self.name, &names, self.unimplemented, positional, named)
+                .and_then(|args| (self.make)(&args))
         };
-        made.map_err(|error| {
-            if error.help().is_some() { error } else { error.with_help(format!("usage: {}", self.usage())) }
+        instance.map_err(|error| {
+            if error.help().is_some() {
+                error
+            } else {
+                error.with_help(format!("usage: {}", self.usage()))
+            }
         })
     }
 
     fn describe(&self, options: Vec<&dyn AnySetting>) -> Value {
-        let entries =
-            self.parameters.iter().zip(options).map(|(parameter, option)| (parameter.name, option.value()));
-        Value::map([("class_name", Value::Text(self.name.into())), ("config", Value::map(entries))])
+        let entries = self
+            .parameters
+            .iter()
+            .zip(options)
+            .map(|(parameter, option)| (parameter.name, option.value()));
+        Value::map([
+            ("class_name", Value::Text(self.name.into())),
+            ("config", Value::map(entries)),
+        ])
     }
 
     fn check(&self, options: Vec<&dyn AnySetting>) -> Result<()> {
         for (Parameter { name, rule, .. }, option) in self.parameters.iter().zip(options) {
-            rule.map_or(Ok(()), |rule| rule.check(self.name, name, &option.value()))?;
+            if let Some(rule) = rule {
+                rule.check(self.name, name, &option.value())?;
+            }
         }
         Ok(())
     }
@@ -79,22 +105,20 @@ impl Class {
     /// How a script calls it, as in `Dropout(rate, #{ seed, .. })`.
     pub fn usage(&self) -> String {
         let names = |required| {
-            self.parameters.iter().filter(move |p| p.default.is_none() == required).map(|p| p.name)
+            self.parameters
+                .iter()
+                .filter(move |p| p.default.is_none() == required)
+                .map(|p| p.name)
         };
-        let options: Vec<_> = names(false).chain(self.common.first().map(|_| "..")).collect();
+        let options: Vec<_> = names(false)
+            .chain(self.common.first().map(|_| ".."))
+            .collect();
         let map = format!("#{{ {} }}", options.join(", "));
-        let arguments: Vec<_> = names(true).chain((!options.is_empty()).then_some(&*map)).collect();
+        let arguments: Vec<_> = names(true)
+            .chain((!options.is_empty()).then_some(&*map))
+            .collect();
         format!("{}({})", self.name, arguments.join(", "))
     }
-}
-
-/// Every class there is, family by family.
-pub fn classes() -> impl Iterator<Item = &'static Class> {
-    use crate::{nn::*, train::*};
-    let of_models = [Layer::CLASSES, Initializer::CLASSES, Regularizer::CLASSES];
-    let of_training =
-        [Optimizer::CLASSES, Schedule::CLASSES, Loss::CLASSES, Metric::CLASSES, Monitor::CLASSES];
-    of_models.into_iter().chain(of_training).flatten()
 }
 
 /// What the classes of one kind have in common.
@@ -109,23 +133,35 @@ pub(crate) trait Family: Clone + 'static {
     }
 }
 
-/// A name that stands for a class with its defaults.
+/// Another name for a class, such as `"mse"`.
 pub(crate) type Alias = (&'static str, &'static Class);
 
-/// An instance of the family, its plain data, or the name of a class to make with its defaults.
-pub(crate) fn by_name<F: Family>(value: &Value, other_names: &[Alias]) -> Result<F> {
-    let instance = made(value, F::NAME, F::CLASSES, other_names)?.downcast().cloned();
-    instance.ok_or_else(|| value.unexpected(&format!("one of the {} classes, or its name", F::NAME)))
+/// Reads an instance of the family from `value`, which is an instance already, the serialized
+/// config of one, or the name of a class to create with its defaults.
+pub(crate) fn by_name<F: Family>(value: &Value, aliases: &[Alias]) -> Result<F> {
+    let instance = instantiate(value, F::NAME, F::CLASSES, aliases)?
+        .downcast()
+        .cloned();
+    instance
+        .ok_or_else(|| value.unexpected(&format!("one of the {} classes, or its name", F::NAME)))
 }
 
 /// An instance if `value` names or describes a class, and otherwise `value` itself.
-fn made(value: &Value, family: &str, classes: &'static [Class], other_names: &[Alias]) -> Result<Value> {
+fn instantiate(
+    value: &Value,
+    family: &str,
+    classes: &'static [Class],
+    aliases: &[Alias],
+) -> Result<Value> {
     let (name, options) = match (value, value.get("class_name"), value.get("config")) {
         (Value::Text(_), ..) => (value, vec![]),
         (_, Some(name), Some(Value::Map(options))) => (name, options.clone()),
         _ => return Ok(value.clone()),
     };
-    let known = classes.iter().map(|class| (class.name, class)).chain(other_names.iter().copied());
+    let known = classes
+        .iter()
+        .map(|class| (class.name, class))
+        .chain(aliases.iter().copied());
     choose(family, name, &known.collect::<Vec<_>>())?.create(vec![], options)
 }
 
@@ -147,7 +183,7 @@ pub(crate) trait Described {
     }
 }
 
-/// A [`Setting`] whose type is forgotten, so that all classes share the code that goes through their options.
+/// A type-erased [`Setting`], so that all classes share the code that iterates over their options.
 pub(crate) trait AnySetting {
     fn value(&self) -> Value;
 }
@@ -155,30 +191,5 @@ pub(crate) trait AnySetting {
 impl<T: Setting> AnySetting for T {
     fn value(&self) -> Value {
         self.to_value()
-    }
-}
-
-/// What every number in an option must satisfy.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Rule(&'static str, fn(f64) -> bool);
-
-pub(crate) const POSITIVE: Rule = Rule("above 0", |x| x > 0.0 && x.is_finite());
-pub(crate) const AT_LEAST_ZERO: Rule = Rule("at least 0", |x| x >= 0.0 && x.is_finite());
-pub(crate) const BELOW_ONE: Rule = Rule("at least 0 and below 1", |x| (0.0..1.0).contains(&x));
-pub(crate) const UP_TO_ONE: Rule = Rule("from 0 to 1", |x| (0.0..=1.0).contains(&x));
-
-impl Rule {
-    pub fn check(&self, owner: &str, option: &str, value: &Value) -> Result<()> {
-        ensure!(self.holds(value), Argument, "{owner}'s {option} must be {}, not {value}", self.0);
-        Ok(())
-    }
-
-    fn holds(&self, value: &Value) -> bool {
-        match value {
-            Value::Int(n) => self.1(*n as f64),
-            Value::Float(x) => self.1(*x),
-            Value::List(items) => items.iter().all(|item| self.holds(item)),
-            _ => true,
-        }
     }
 }

@@ -43,8 +43,17 @@ pub trait Threads {
     fn broadcast(&self, work: &(dyn Fn(usize) + Sync));
 }
 
-/// The cycles of work that repay waking one more thread.
-pub(super) const WORTH_A_THREAD: usize = 10_000;
+/// The least work, in cycles, that is worth waking one more thread for.
+pub(super) const MIN_CYCLES_PER_THREAD: usize = 10_000;
+
+/// The most threads that are used, however many the host has.
+const MAX_THREADS: usize = 1024;
+
+/// A worker's share is split into several tasks only if each takes this many cycles.
+const MIN_EXTRA_TASK_CYCLES: usize = 20 * MIN_CYCLES_PER_THREAD;
+
+/// The most tasks that a worker's share is split into.
+const MAX_TASKS_PER_WORKER: usize = 8;
 
 pub(super) struct Machine {
     pub isa: Isa,
@@ -55,7 +64,8 @@ pub(super) struct Machine {
 /// The tasks that one worker gets, each claimed as it is asked for.
 pub(super) type Claims<'a> = &'a mut dyn Iterator<Item = usize>;
 
-/// One worker's tasks, on a cache line of its own.
+/// The queue of tasks that one worker starts on. It has a cache line to itself, to avoid false
+/// sharing.
 #[derive(Default)]
 #[repr(align(128))]
 struct Share {
@@ -66,34 +76,48 @@ struct Share {
 
 impl Machine {
     pub fn new(isa: Isa, threads: Option<Box<dyn Threads>>) -> Self {
-        let count = threads.as_ref().map_or(1, |threads| threads.count().clamp(1, 1024));
-        Self { isa, threads, shares: (0..count).map(|_| Share::default()).collect() }
+        let count = threads
+            .as_ref()
+            .map_or(1, |threads| threads.count().clamp(1, MAX_THREADS));
+        Self {
+            isa,
+            threads,
+            shares: (0..count).map(|_| Share::default()).collect(),
+        }
     }
 
     /// How many threads work of about this many cycles deserves.
     pub fn workers(&self, cycles: usize) -> usize {
-        (cycles / WORTH_A_THREAD).clamp(1, self.shares.len())
+        (cycles / MIN_CYCLES_PER_THREAD).clamp(1, self.shares.len())
     }
 
-    /// Calls `task(index, worker)` once for each index below `tasks`, with `worker` below `workers`.
+    /// Calls `task(index, worker)` once for each index below `tasks`, with `worker` below
+    /// `workers`.
     ///
     /// # Safety
-    /// Tasks may run at the same time: each writes only its own part and its worker's scratch.
+    /// Tasks may run at the same time, on other threads. Each call of `task` may write only memory
+    /// that no other task uses, and the scratch of its `worker`.
     pub unsafe fn parallel(&self, workers: usize, tasks: usize, task: &dyn Fn(usize, usize)) {
-        // SAFETY: the caller's promise.
-        unsafe { self.share(workers, tasks, &|claims, worker| claims.for_each(|index| task(index, worker))) }
+        // SAFETY: each claimed index is passed to `task` once, and the caller guarantees that
+        // different tasks and workers write different memory.
+        unsafe {
+            self.share(workers, tasks, &|claims, worker| {
+                claims.for_each(|index| task(index, worker))
+            })
+        }
     }
 
     /// [`parallel`](Self::parallel), for workers that keep something from one task to the next.
     ///
-    /// Each worker starts on its own run of tasks, so that it meets the same data from one kernel
-    /// to the next, and then helps the others.
+    /// Each worker starts on its own range of tasks, so that it finds the same data in its cache
+    /// from one kernel to the next. It then steals tasks from the others.
     ///
     /// # Safety
-    /// As for [`parallel`](Self::parallel).
+    /// `work` may run on several threads at once. Each call may write only memory that belongs to
+    /// the tasks it claims, and the scratch of its worker.
     pub unsafe fn share(&self, workers: usize, tasks: usize, work: &dyn Fn(Claims, usize)) {
         struct Shared<'a>(&'a dyn Fn(Claims, usize));
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller of `share` guarantees that concurrent calls write different memory.
         unsafe impl Sync for Shared<'_> {}
         impl Shared<'_> {
             fn call(&self, claims: Claims, worker: usize) {
@@ -102,25 +126,41 @@ impl Machine {
         }
 
         let workers = workers.min(tasks);
-        let (Some(threads), 2..) = (&self.threads, workers) else { return work(&mut (0..tasks), 0) };
-        let (shares, work) = (&self.shares[..workers], Shared(work));
+        let Some(threads) = self.threads.as_ref().filter(|_| workers >= 2) else {
+            return work(&mut (0..tasks), 0);
+        };
+        let shares = &self.shares[..workers];
+        let work = Shared(work);
         for (worker, share) in shares.iter().enumerate() {
-            share.next.store(portion(tasks, workers, worker).start, Relaxed);
+            share
+                .next
+                .store(portion(tasks, workers, worker).start, Relaxed);
             share.taken.store(false, Relaxed);
         }
         let flushes = Flushing::is_on();
         let join = move |worker: usize| {
-            if shares.get(worker).is_none_or(|share| share.taken.swap(true, Relaxed)) {
+            if shares
+                .get(worker)
+                .is_none_or(|share| share.taken.swap(true, Relaxed))
+            {
                 return;
             }
             let _flushing = flushes.then(Flushing::begin);
-            // The caller takes up what is left. With a task each, the others need not look beyond their own.
-            let owners = if tasks == workers && worker > 0 { 1 } else { workers };
-            let mut claims = (worker..workers).chain(0..worker).take(owners).flat_map(|owner| {
-                let end = portion(tasks, workers, owner).end;
-                core::iter::repeat_with(move || shares[owner].next.fetch_add(1, Relaxed))
-                    .take_while(move |&index| index < end)
-            });
+            // The calling thread (worker 0) finishes whatever is left. So when there is one task
+            // for each worker, the others need not look for work to steal.
+            let owners = if tasks == workers && worker > 0 {
+                1
+            } else {
+                workers
+            };
+            let mut claims = (worker..workers)
+                .chain(0..worker)
+                .take(owners)
+                .flat_map(|owner| {
+                    let end = portion(tasks, workers, owner).end;
+                    core::iter::repeat_with(move || shares[owner].next.fetch_add(1, Relaxed))
+                        .take_while(move |&index| index < end)
+                });
             work.call(&mut claims, worker);
         };
         {
@@ -135,22 +175,36 @@ impl Machine {
     /// The ranges depend on the number of threads, so results must not depend on the ranges.
     ///
     /// # Safety
-    /// As for [`parallel`](Self::parallel).
-    pub unsafe fn split(&self, len: usize, grain: usize, cycles: usize, task: &dyn Fn(Range<usize>)) {
-        let (workers, grains) = (self.workers(cycles), len.div_ceil(grain));
+    /// `task` may run on several threads at once, and may write only memory that belongs to its
+    /// range.
+    pub unsafe fn split(
+        &self,
+        len: usize,
+        grain: usize,
+        cycles: usize,
+        task: &dyn Fn(Range<usize>),
+    ) {
+        let workers = self.workers(cycles);
+        let grains = len.div_ceil(grain);
         let tasks = balanced(workers, cycles).min(grains);
         let run = |index, _| {
             let Range { start, end } = portion(grains, tasks, index);
             task(start * grain..len.min(end * grain));
         };
-        // SAFETY: the caller's promise.
+        // SAFETY: the ranges are disjoint, and the caller guarantees that each writes only its own
+        // part.
         unsafe { self.parallel(workers, tasks, &run) }
     }
 }
 
-/// A number of tasks that divides evenly, and for long work lets a fast thread help a slow one.
+/// How many tasks to make: a multiple of `workers`, and for long work several each, so that a fast
+/// thread can steal from a slow one.
 pub(super) fn balanced(workers: usize, cycles: usize) -> usize {
-    if workers == 1 { 1 } else { workers * (cycles / workers / (20 * WORTH_A_THREAD)).clamp(1, 8) }
+    if workers == 1 {
+        1
+    } else {
+        workers * (cycles / workers / MIN_EXTRA_TASK_CYCLES).clamp(1, MAX_TASKS_PER_WORKER)
+    }
 }
 
 /// Part `index` of `0..len` cut into `parts` nearly equal ones.

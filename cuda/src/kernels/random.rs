@@ -29,13 +29,25 @@ impl Job {
             }
             other => unreachable!("this version of the core has no {other:?}"),
         };
-        let state = match call.inputs.is_empty() {
-            true => fields![Place::Null, Place::Null],
-            false => fields![Place::Input(0), Place::Output(1)],
+        let state = if call.inputs.is_empty() {
+            fields![Place::Null, Place::Null]
+        } else {
+            fields![Place::Input(0), Place::Output(1)]
         };
         let len = op.shape.size();
-        let arguments = fields![state, Place::Output(0), op.seed, op.first, len, distribution];
+        let arguments = fields![
+            state,
+            Place::Output(0),
+            op.seed,
+            op.first,
+            len,
+            distribution
+        ];
         // Even an empty draw moves the stream on.
-        self.for_each("random_numbers", len.div_ceil(DRAWS_PER_THREAD).max(1), arguments)
+        self.for_each(
+            "random_numbers",
+            len.div_ceil(DRAWS_PER_THREAD).max(1),
+            arguments,
+        )
     }
 }

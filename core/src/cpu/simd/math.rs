@@ -41,7 +41,9 @@ pub fn abs<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn sign<V: Vector>(x: V) -> V {
-    V::splat(0.0).less(abs(x)).select(V::splat(1.0).xor(sign_bit(x)), x)
+    V::splat(0.0)
+        .less(abs(x))
+        .select(V::splat(1.0).xor(sign_bit(x)), x)
 }
 
 /// 1 where the mask is set, and 0 elsewhere.
@@ -62,8 +64,10 @@ pub fn minimum<V: Vector>(a: V, b: V) -> V {
 
 #[inline(always)]
 pub fn round<V: Vector>(x: V) -> V {
-    let (size, whole) = (abs(x), V::splat(WHOLE));
-    size.less(whole).select((size + whole - whole).xor(sign_bit(x)), x)
+    let size = abs(x);
+    let whole = V::splat(WHOLE);
+    size.less(whole)
+        .select((size + whole - whole).xor(sign_bit(x)), x)
 }
 
 #[inline(always)]
@@ -76,33 +80,57 @@ pub fn floor<V: Vector>(x: V) -> V {
 #[inline(always)]
 pub fn exp<V: Vector>(x: V) -> V {
     // exp(x) = 2^n * exp(r), with |r| at most ln(2) / 2. The sum keeps n + 126 in its lowest bits.
-    let (x, bias) = (x.at_least(V::splat(-87.5)).at_most(V::splat(89.0)), V::splat(WHOLE + 126.0));
+    let x = x.at_least(V::splat(-87.5)).at_most(V::splat(89.0));
+    let bias = V::splat(WHOLE + 126.0);
     let biased = x.mul_add(V::splat(LOG2_E), bias);
     let n = biased - bias;
     let r = n.mul_add(V::splat(-LN_2_LOW), n.mul_add(V::splat(-LN_2_HIGH), x));
-    // Twice the function, against half the power, so that n = 128 still has an exponent.
-    let twice = polynomial(r, [0.002_785_235_2, 0.016_726_346, 0.083_333_11, 0.333_331_56, 1.0, 2.0, 2.0]);
+    // Computes 2 * exp(r) * 2^(n - 1), so that the exponent does not overflow for n = 128.
+    let twice = polynomial(
+        r,
+        [
+            0.002_785_235_2,
+            0.016_726_346,
+            0.083_333_11,
+            0.333_331_56,
+            1.0,
+            2.0,
+            2.0,
+        ],
+    );
     twice * biased.shift_up()
 }
 
 #[inline(always)]
 pub fn log<V: Vector>(x: V) -> V {
-    let (zero, one, whole) = (V::splat(0.0), V::splat(1.0), V::splat(WHOLE));
+    let zero = V::splat(0.0);
+    let one = V::splat(1.0);
+    let whole = V::splat(WHOLE);
     let denormal = x.less(V::splat(f32::MIN_POSITIVE));
     let normal = denormal.select(x * whole, x);
     // x = 2^n * m, with m between 1 / sqrt(2) and sqrt(2).
-    let half_to_one = normal.and(V::splat(f32::from_bits((1 << 23) - 1))).xor(V::splat(0.5));
+    let half_to_one = normal
+        .and(V::splat(f32::from_bits((1 << 23) - 1)))
+        .xor(V::splat(0.5));
     let low = half_to_one.less(V::splat(FRAC_1_SQRT_2));
     let m = half_to_one + low.and(half_to_one);
-    let n =
-        normal.shift_down().xor(whole) - V::splat(WHOLE + 126.0) - flag(low) - denormal.and(V::splat(23.0));
+    let n = normal.shift_down().xor(whole)
+        - V::splat(WHOLE + 126.0)
+        - flag(low)
+        - denormal.and(V::splat(23.0));
     // log(m) = 2 * atanh(s), whose series is short because |s| is below 0.18.
     let s = (m - one) / (m + one);
-    let result =
-        n.mul_add(V::splat(LN_2), s * polynomial(s * s, [2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0]));
-    let special =
-        x.equal(zero).select(V::splat(f32::NEG_INFINITY), x.less(zero).select(V::splat(f32::NAN), x));
-    zero.less(x).and(x.less(V::splat(f32::INFINITY))).select(result, special)
+    let result = n.mul_add(
+        V::splat(LN_2),
+        s * polynomial(s * s, [2.0 / 9.0, 2.0 / 7.0, 2.0 / 5.0, 2.0 / 3.0, 2.0]),
+    );
+    let special = x.equal(zero).select(
+        V::splat(f32::NEG_INFINITY),
+        x.less(zero).select(V::splat(f32::NAN), x),
+    );
+    zero.less(x)
+        .and(x.less(V::splat(f32::INFINITY)))
+        .select(result, special)
 }
 
 #[inline(always)]
@@ -112,17 +140,25 @@ pub fn sigmoid<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn tanh<V: Vector>(x: V) -> V {
-    let (size, one, square) = (abs(x), V::splat(1.0), x * x);
+    let size = abs(x);
+    let one = V::splat(1.0);
+    let square = x * x;
     let far = (one - V::splat(2.0) / (exp(size + size) + one)).xor(sign_bit(x));
     // Below a half, that difference would lose digits.
-    let near = (x * square)
-        .mul_add(polynomial(square, [0.017_988_741, -0.053_387_105, 0.133_304_76, -0.333_333_1]), x);
+    let near = (x * square).mul_add(
+        polynomial(
+            square,
+            [0.017_988_741, -0.053_387_105, 0.133_304_76, -0.333_333_1],
+        ),
+        x,
+    );
     size.less(V::splat(0.5)).select(near, far)
 }
 
 #[inline(always)]
 pub fn erf<V: Vector>(x: V) -> V {
-    let (size, one) = (abs(x), V::splat(1.0));
+    let size = abs(x);
+    let one = V::splat(1.0);
     let near = [
         7.875_875e-5,
         -8.016_864e-4,
@@ -132,7 +168,7 @@ pub fn erf<V: Vector>(x: V) -> V {
         -0.376_126_26,
         core::f32::consts::FRAC_2_SQRT_PI,
     ];
-    // The logarithm of what is missing to one, from 1 to 4, beyond which nothing is.
+    // log(1 - erf(|x|)) for |x| from 1 to 4. Beyond 4, erf rounds to 1.
     let far = [
         -1.823_041_8e-5,
         2.691_332_6e-4,
@@ -149,7 +185,8 @@ pub fn erf<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn softplus<V: Vector>(x: V) -> V {
-    let (small, one) = (exp(neg(abs(x))), V::splat(1.0));
+    let small = exp(neg(abs(x)));
+    let one = V::splat(1.0);
     // The last term gives back what rounding took from `1 + small`.
     let sum = one + small;
     x.at_least(V::splat(0.0)) + (log(sum) + (small - (sum - one)) / sum)
@@ -162,8 +199,10 @@ pub fn elu<V: Vector>(x: V) -> V {
 
 #[inline(always)]
 pub fn selu<V: Vector>(x: V) -> V {
-    let scale =
-        V::splat(0.0).less(x).select(V::splat(SELU_SCALE as f32), V::splat((SELU_SCALE * SELU_ALPHA) as f32));
+    let scale = V::splat(0.0).less(x).select(
+        V::splat(SELU_SCALE as f32),
+        V::splat((SELU_SCALE * SELU_ALPHA) as f32),
+    );
     elu(x) * scale
 }
 
@@ -192,6 +231,7 @@ pub fn normal_quantile<V: Vector>(x: V) -> V {
         1.416_589,
         4.006_434_4,
     ];
-    let (centre, tail) = (polynomial(w - V::splat(2.5), centre), polynomial(w.sqrt() - V::splat(3.0), tail));
+    let centre = polynomial(w - V::splat(2.5), centre);
+    let tail = polynomial(w.sqrt() - V::splat(3.0), tail);
     x * w.less(V::splat(5.0)).select(centre, tail)
 }

@@ -1,0 +1,432 @@
+//! The GEMM microkernel under matmul, convolution and the recurrent layers, and the packing of B.
+//!
+//! B is packed into panels that are two vectors wide. The kernel keeps a tile of C, six rows by
+//! one panel, in twelve registers. Each step of the depth broadcasts one element from each row of
+//! A and multiplies it by one row of the panel:
+//!
+//! ```text
+//!        A, read in place         panel of B       tile of C
+//!        run 0     run 1          +---+---+        +---+---+
+//!    6  [. . x .] [. . .]    *    | v | v |   ->   | v | v |  6 rows
+//!  rows [. . x .] [. . .]         |  ...  |        |  ...  |
+//!                                 +---+---+        +---+---+
+//! ```
+//!
+//! A is never packed. It is read through strides and a list of [`Run`]s, so that a convolution can
+//! use the lines of its window as the depth without copying them.
+
+use super::prefetch::Prefetcher;
+use crate::cpu::{
+    Isa,
+    simd::{MAX_LANES, Vector, prefetch},
+};
+
+/// The rows of C that the microkernel keeps in registers.
+pub(in crate::cpu) const TILE_ROWS: usize = 6;
+
+/// The columns in a panel.
+pub(in crate::cpu) fn width(isa: Isa) -> usize {
+    2 * isa.lanes()
+}
+
+/// A contiguous piece of the depth: `len` steps, starting at offset `a` in each row of A and at
+/// offset `b` in the panel of B.
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct Run {
+    pub a: usize,
+    pub b: usize,
+    pub len: usize,
+}
+
+/// A matrix of floats, anywhere in memory.
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct Matrix {
+    pub first: *const f32,
+    pub row_step: usize,
+    pub column_step: usize,
+}
+
+/// The rows of A and of C, as `groups` groups of `per_group` rows. A matrix is one group. In a
+/// convolution a row is a pixel, and a group is a line of the image. Steps are `[between groups,
+/// between rows]`.
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct Rows {
+    pub groups: usize,
+    pub per_group: usize,
+    pub a: *const f32,
+    pub a_steps: [usize; 2],
+    pub c: *mut f32,
+    pub c_steps: [usize; 2],
+}
+
+/// A matrix multiplication `C = A * B`, described by B and the depth. [`Rows`] supplies A and C.
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct Gemm<'a> {
+    pub runs: &'a [Run],
+    /// How far A and B move with each step of the sum.
+    pub a_step: usize,
+    pub b_step: usize,
+    /// Each row of a panel must be readable in whole vectors.
+    pub b: *const f32,
+    pub panel_step: usize,
+    pub columns: usize,
+    /// Whether to add to C, rather than replace it.
+    pub accumulate: bool,
+    /// The row-major source of B, if its full panels are not packed yet. The first tile of each
+    /// panel then packs it into `b` while reading it, which is free because the multiplications
+    /// leave time for the stores. This needs at least `TILE_ROWS` rows, and consecutive runs.
+    pub unpacked: Option<Matrix>,
+}
+
+/// Repeats a GEMM `count` times, advancing A, B and C by these numbers of floats each time.
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct Repeat {
+    pub count: usize,
+    pub a: usize,
+    pub b: usize,
+    pub c: usize,
+}
+
+impl Repeat {
+    pub const ONCE: Self = Self {
+        count: 1,
+        a: 0,
+        b: 0,
+        c: 0,
+    };
+}
+
+impl<'a> Gemm<'a> {
+    /// A GEMM whose B was laid out by [`pack`] with `depth` rows.
+    pub fn packed(isa: Isa, runs: &'a [Run], b: *const f32, depth: usize, columns: usize) -> Self {
+        Self {
+            runs,
+            a_step: 1,
+            b_step: width(isa),
+            b,
+            panel_step: depth * width(isa),
+            columns,
+            accumulate: false,
+            unpacked: None,
+        }
+    }
+
+    /// # Safety
+    /// Every element of A, B and C that the steps and runs reach must be valid, and no other thread
+    /// may use those of C.
+    pub unsafe fn run(&self, isa: Isa, rows: &Rows) {
+        // SAFETY: with one repetition, `run_with` requires the same as this function.
+        unsafe { self.run_with(isa, rows, Repeat::ONCE, &mut Prefetcher::default()) }
+    }
+
+    /// # Safety
+    /// In every repetition, all elements of A, B and C that the steps and runs reach must be valid,
+    /// and no other thread may use those of C. If B is `unpacked`, `b` must be writable too.
+    pub unsafe fn run_with(
+        &self,
+        isa: Isa,
+        rows: &Rows,
+        repeat: Repeat,
+        prefetcher: &mut Prefetcher,
+    ) {
+        if !prefetcher.is_empty() {
+            let tiles = (rows.groups * rows.per_group).div_ceil(TILE_ROWS)
+                * self.columns.div_ceil(width(isa));
+            prefetcher.spread_over(repeat.count * tiles * self.runs.len());
+        }
+        // SAFETY: each panel starts below `columns`, so it and its columns of C are among those
+        // that the caller guarantees. Only full panels are packed on the way.
+        dispatch!(isa, V => unsafe {
+            for time in 0..repeat.count {
+                for (panel, first) in (0..self.columns).step_by(2 * V::LANES).enumerate() {
+                    let b = self.b.add(time * repeat.b + panel * self.panel_step);
+                    let columns = self.columns - first;
+                    let rows = Rows {
+                        a: rows.a.add(time * repeat.a),
+                        c: rows.c.add(time * repeat.c + first),
+                        ..*rows
+                    };
+                    let left = rows.groups * rows.per_group;
+                    let mut cursor = RowCursor { rows, left, index: 0 };
+                    if let Some(from) = self.unpacked.filter(|_| columns >= 2 * V::LANES) {
+                        let from = Some(Matrix { first: from.first.wrapping_add(first), ..from });
+                        self.tile::<V, TILE_ROWS, 2>(b, from, columns, &mut cursor, prefetcher);
+                    }
+                    if columns > V::LANES {
+                        self.panel::<V, 2>(b, columns, cursor, prefetcher)
+                    } else {
+                        self.panel::<V, 1>(b, columns, cursor, prefetcher)
+                    }
+                }
+            }
+        });
+    }
+
+    /// # Safety
+    /// `b` must point to one packed panel. The rows left in `cursor` must be valid in A along the
+    /// runs, and in C for this panel's columns, which no other thread may use.
+    #[inline(always)]
+    unsafe fn panel<V: Vector, const VECTORS: usize>(
+        &self,
+        b: *const f32,
+        columns: usize,
+        mut cursor: RowCursor,
+        prefetcher: &mut Prefetcher,
+    ) {
+        while cursor.left > 0 {
+            // SAFETY: a tile takes only rows that are left in `cursor`, and the panel is the
+            // caller's.
+            unsafe {
+                match cursor.left {
+                    1 | 2 => self.tile::<V, 2, VECTORS>(b, None, columns, &mut cursor, prefetcher),
+                    // A tile of two rows cannot keep the multipliers busy, so eight rows are done
+                    // as 4 + 4, not 6 + 2.
+                    3 | 4 | 7 | 8 => {
+                        self.tile::<V, 4, VECTORS>(b, None, columns, &mut cursor, prefetcher)
+                    }
+                    _ => self.tile::<V, TILE_ROWS, VECTORS>(
+                        b,
+                        None,
+                        columns,
+                        &mut cursor,
+                        prefetcher,
+                    ),
+                }
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`panel`](Self::panel). If B is still `unpacked`, it must have a full panel of
+    /// columns, and `b` must be writable by this thread alone.
+    #[inline(always)]
+    unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
+        &self,
+        b: *const f32,
+        mut unpacked: Option<Matrix>,
+        columns: usize,
+        cursor: &mut RowCursor,
+        prefetcher: &mut Prefetcher,
+    ) {
+        let count = cursor.left.min(ROWS);
+        let (a, c) = cursor.take::<ROWS>();
+        let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
+        // SAFETY: the loads follow the runs through A and the panel, which the caller guarantees.
+        // Spare rows repeat the last real one, and stores are clipped to `count` rows and
+        // `columns`.
+        unsafe {
+            for run in self.runs {
+                if prefetcher.lines_per_issue > 0 {
+                    prefetcher.issue();
+                }
+                let mut offset = run.a;
+                let mut b = b.add(run.b);
+                for _ in 0..run.len {
+                    let mut row = [V::splat(0.0); VECTORS];
+                    for j in 0..VECTORS {
+                        row[j] = V::load(unpacked.map_or(b, |from| from.first).add(j * V::LANES));
+                        if unpacked.is_some() {
+                            row[j].store(b.add(j * V::LANES).cast_mut());
+                        }
+                    }
+                    if let Some(from) = &mut unpacked {
+                        from.first = from.first.wrapping_add(from.row_step);
+                    }
+                    for i in 0..ROWS {
+                        let factor = V::splat(*a[i].add(offset));
+                        for j in 0..VECTORS {
+                            sums[i][j] = factor.mul_add(row[j], sums[i][j]);
+                        }
+                    }
+                    offset += self.a_step;
+                    b = b.wrapping_add(self.b_step);
+                }
+            }
+            // `sums` is only ever indexed by constants. One computed index would move it from
+            // registers to memory.
+            macro_rules! each_sum {
+                (|$i:ident, $j:ident| $body:block) => {
+                    each_sum!(
+                        $i, $j, $body,
+                        0 0, 0 1, 1 0, 1 1, 2 0, 2 1, 3 0, 3 1, 4 0, 4 1, 5 0, 5 1
+                    )
+                };
+                ($i:ident, $j:ident, $body:block, $($row:literal $column:literal),+) => {
+                    $(if $row < ROWS && $column < VECTORS {
+                        let $i = $row % ROWS;
+                        let $j = $column % VECTORS;
+                        $body
+                    })+
+                };
+            }
+            if columns < VECTORS * V::LANES || count < ROWS {
+                each_sum!(|i, j| {
+                    let to = c[i].add(j * V::LANES);
+                    let lanes = columns - j * V::LANES;
+                    if i < count {
+                        let sum = if self.accumulate {
+                            sums[i][j] + V::load_some(to, lanes)
+                        } else {
+                            sums[i][j]
+                        };
+                        sum.store_some(to, lanes);
+                    }
+                });
+            } else if self.accumulate {
+                each_sum!(|i, j| {
+                    (sums[i][j] + V::load(c[i].add(j * V::LANES))).store(c[i].add(j * V::LANES))
+                });
+            } else {
+                each_sum!(|i, j| { sums[i][j].store(c[i].add(j * V::LANES)) });
+            }
+        }
+    }
+}
+
+/// Iterates over the rows of A and C. `rows.a` and `rows.c` point to the start of the current
+/// group.
+struct RowCursor {
+    rows: Rows,
+    left: usize,
+    index: usize,
+}
+
+impl RowCursor {
+    /// The next rows of A and C. Where too few are left, the last is repeated.
+    #[inline(always)]
+    fn take<const ROWS: usize>(&mut self) -> ([*const f32; ROWS], [*mut f32; ROWS]) {
+        let rows = &mut self.rows;
+        let mut a = [rows.a; ROWS];
+        let mut c = [rows.c; ROWS];
+        if self.index + ROWS < rows.per_group {
+            for i in 0..ROWS {
+                a[i] = rows.a.wrapping_add((self.index + i) * rows.a_steps[1]);
+                c[i] = rows.c.wrapping_add((self.index + i) * rows.c_steps[1]);
+            }
+            self.index += ROWS;
+            self.left -= ROWS;
+            return (a, c);
+        }
+        for i in 0..ROWS {
+            a[i] = rows.a.wrapping_add(self.index * rows.a_steps[1]);
+            c[i] = rows.c.wrapping_add(self.index * rows.c_steps[1]);
+            self.left = self.left.saturating_sub(1);
+            self.index += usize::from(self.left > 0);
+            if self.index == rows.per_group {
+                rows.a = rows.a.wrapping_add(rows.a_steps[0]);
+                rows.c = rows.c.wrapping_add(rows.c_steps[0]);
+                self.index = 0;
+            }
+        }
+        (a, c)
+    }
+}
+
+/// The floats that a packed matrix takes.
+pub(in crate::cpu) fn packed_len(isa: Isa, depth: usize, columns: usize) -> usize {
+    crate::cpu::padded(depth * columns.next_multiple_of(width(isa)))
+}
+
+/// Copies `rows` by `columns` of `from` into panels that are `depth` rows tall, padded with zeros.
+/// One of its steps must be 1.
+///
+/// # Safety
+/// `from` must be readable for `rows` by `columns`. `to` must point to a row of the first panel
+/// that has room for `rows` rows from there, as must each later panel.
+pub(in crate::cpu) unsafe fn pack(
+    isa: Isa,
+    from: Matrix,
+    rows: usize,
+    columns: usize,
+    to: *mut f32,
+    depth: usize,
+) {
+    // SAFETY: both functions require what this one does, and one of the two steps is 1.
+    dispatch!(isa, V => unsafe {
+        match from.column_step {
+            1 => pack_rows::<V>(from, rows, columns, to, depth),
+            _ => pack_columns::<V>(from, rows, columns, to, depth),
+        }
+    });
+}
+
+/// Packs a row-major matrix. It reads along the rows, which is fastest from main memory.
+///
+/// # Safety
+/// As for [`pack`], and the column step must be 1.
+#[inline(always)]
+unsafe fn pack_rows<V: Vector>(
+    from: Matrix,
+    rows: usize,
+    columns: usize,
+    to: *mut f32,
+    depth: usize,
+) {
+    const PREFETCH_ROWS: usize = 8;
+    let width = 2 * V::LANES;
+    let whole = columns / width;
+    let rest = columns % width;
+    for row in 0..rows {
+        // SAFETY: reads stay inside `rows` by `columns` of `from`, with partial loads at the edge,
+        // and writes stay inside this row of each panel.
+        unsafe {
+            let mut source = from.first.add(row * from.row_step);
+            let mut target = to.add(row * width);
+            for _ in 0..whole {
+                prefetch(source.wrapping_add(PREFETCH_ROWS * from.row_step));
+                V::load(source).store(target);
+                V::load(source.add(V::LANES)).store(target.add(V::LANES));
+                source = source.add(width);
+                target = target.wrapping_add(depth * width);
+            }
+            if rest > 0 {
+                V::load_some(source, rest).store(target);
+            }
+            if rest > V::LANES {
+                V::load_some(source.add(V::LANES), rest - V::LANES).store(target.add(V::LANES));
+            }
+        }
+    }
+}
+
+/// # Safety
+/// As for [`pack`], and the row step must be 1.
+#[inline(always)]
+unsafe fn pack_columns<V: Vector>(
+    from: Matrix,
+    rows: usize,
+    columns: usize,
+    to: *mut f32,
+    depth: usize,
+) {
+    let width = 2 * V::LANES;
+    for first in (0..columns).step_by(V::LANES) {
+        let count = (columns - first).min(V::LANES);
+        let squares = if count == V::LANES {
+            rows / V::LANES
+        } else {
+            0
+        };
+        // SAFETY: only full squares are transposed as vectors and the rest is copied singly, so
+        // reads stay inside `from`. Writes stay inside the first `rows` rows of the panel.
+        unsafe {
+            let source = from.first.add(first * from.column_step);
+            let target = to.add(first / width * depth * width + first % width);
+            for row in (0..squares).map(|square| square * V::LANES) {
+                V::transpose(
+                    source.add(row),
+                    from.column_step,
+                    target.add(row * width),
+                    width,
+                );
+            }
+            for row in squares * V::LANES..rows {
+                V::splat(0.0).store(target.add(row * width));
+                for column in 0..count.min(MAX_LANES) {
+                    *target.add(row * width + column) =
+                        *source.add(column * from.column_step + row);
+                }
+            }
+        }
+    }
+}

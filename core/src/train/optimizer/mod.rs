@@ -1,0 +1,333 @@
+//! Optimizers. An [`Optimizer`] only describes the update, and an [`OptimizerState`] holds the
+//! variables that one model or training loop needs for it.
+
+mod rules;
+pub mod schedules;
+
+use alloc::{collections::BTreeMap, format, vec::Vec};
+use core::cell::RefCell;
+
+pub use rules::{Adagrad, Adam, AdamW, RmsProp, Sgd};
+use rules::{CommonOptions, OptimizerClass};
+
+use crate::{
+    DType, Engine, Origin, Plan, Result, Spec, Tensor, Variable, Workspace,
+    config::{AT_LEAST_ZERO, Setting, Value},
+    nn::{Loader, Saver},
+    scope::{Phase, Scope},
+};
+
+family! {
+    /// Any optimizer, such as [`Sgd`] or [`Adam`]. It has no state, so one can serve many models.
+    Optimizer "optimizer": OptimizerClass = [Sgd, Adam, AdamW, RmsProp, Adagrad]
+}
+
+impl Optimizer {
+    /// Fresh state for updating `variables` in a loop of your own.
+    ///
+    /// ```
+    /// # use nnscript_core::{prelude::*, train::Optimizer};
+    /// let engine = Engine::cpu();
+    /// let w = [Variable::new(&engine.scalar(0.0)?)?];
+    /// let state = Optimizer::from(Sgd::default().learning_rate(0.5)).build(&engine, &w)?;
+    /// let (_, gradients) = engine.value_and_grad(&w, || w[0].value()?.sub(3.0)?.square())?;
+    /// state.apply(&gradients)?;
+    /// assert_eq!(w[0].value()?.item()?, 3.0);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn build(&self, engine: &Engine, variables: &[Variable]) -> Result<OptimizerState> {
+        self.0.check()?;
+        for (index, variable) in variables.iter().enumerate() {
+            engine.check_owns(variable.engine())?;
+            ensure!(
+                variable.spec().dtype.is_float(),
+                Argument,
+                "{variable:?} cannot be optimized, as it is not floating-point"
+            );
+            ensure!(
+                !variables[..index].contains(variable),
+                Argument,
+                "{variable:?} is listed twice, so it would be updated twice"
+            );
+        }
+        let CommonOptions {
+            learning_rate: schedule,
+            clipnorm,
+            clipvalue,
+            global_clipnorm,
+            ..
+        } = self.0.common();
+        ensure!(
+            [clipnorm, clipvalue, global_clipnorm]
+                .iter()
+                .flatten()
+                .count()
+                <= 1,
+            Argument,
+            "only one of clipnorm, clipvalue and global_clipnorm can be set"
+        );
+        if schedule.constant().is_none() {
+            // Recording the schedule once reports any invalid option now, rather than at the first
+            // step.
+            Plan::record(engine, &[], |_| {
+                schedule.at(&engine.scalar(0.0)?).map(|_| Vec::new())
+            })?;
+        }
+        let rate = schedule.constant().unwrap_or(0.0);
+        let class = self.0.class().name;
+        let learning_rate = Variable::deferred(engine, Spec::scalar(DType::F32), move |engine| {
+            engine.scalar(rate)
+        });
+        let steps = Variable::zeros(engine, Spec::scalar(DType::I32));
+        learning_rate.set_name(&format!("{class} learning rate"));
+        steps.set_name(&format!("{class} step count"));
+        Ok(OptimizerState {
+            optimizer: self.clone(),
+            origin: engine.origin(),
+            variables: variables.into(),
+            learning_rate,
+            steps,
+            slots: RefCell::default(),
+            plan: RefCell::default(),
+        })
+    }
+}
+
+/// What an [`Optimizer`] remembers between steps. It takes no memory until the first one.
+#[derive(Debug)]
+pub struct OptimizerState {
+    optimizer: Optimizer,
+    origin: Origin,
+    variables: Vec<Variable>,
+    learning_rate: Variable,
+    steps: Variable,
+    /// Each weight's slots, keyed by its identity. The weight is held so that the key is not
+    /// reused.
+    slots: RefCell<BTreeMap<usize, (Variable, Vec<Variable>)>>,
+    /// The recorded update of `variables`, so that an eager step runs as fused kernels too.
+    plan: RefCell<Option<Plan>>,
+}
+
+impl OptimizerState {
+    /// Takes one step, given a gradient for each variable that it was built for.
+    pub fn apply(&self, gradients: &[Tensor]) -> Result<()> {
+        let engine = self.steps.engine();
+        let variables = &self.variables;
+        ensure!(
+            gradients.len() == variables.len(),
+            Argument,
+            "the optimizer was built for {} variables, but got {} gradients",
+            variables.len(),
+            gradients.len()
+        );
+        let mut inputs = Vec::with_capacity(gradients.len());
+        for (index, (variable, gradient)) in variables.iter().zip(gradients).enumerate() {
+            ensure!(
+                variable.shape() == gradient.shape(),
+                Shape,
+                "gradient {index} has shape {}, but it is for {variable:?}",
+                gradient.shape();
+                "give the gradients in the order of the variables"
+            );
+            inputs.push(gradient.astype(DType::F32)?);
+        }
+        if engine.is_recording() {
+            return self.update(variables.iter().zip(&inputs));
+        }
+        let mut plan = match self.plan.take() {
+            Some(plan) => plan,
+            None => {
+                let specs: Vec<_> = inputs.iter().map(Tensor::spec).collect();
+                Plan::record(engine, &specs, |gradients| {
+                    self.update(variables.iter().zip(gradients))?;
+                    Ok(Vec::new())
+                })?
+            }
+        };
+        let mut workspace = Workspace::new(engine, plan.workspace_bytes())?;
+        plan.run(&mut workspace, &inputs)?;
+        self.plan.replace(Some(plan));
+        Ok(())
+    }
+
+    /// One step for any weights, as tensor operations.
+    pub(crate) fn update<'a>(
+        &self,
+        gradients: impl Iterator<Item = (&'a Variable, &'a Tensor)>,
+    ) -> Result<()> {
+        let scope = Scope {
+            layer: None,
+            phase: Phase::Update,
+        };
+        self.steps
+            .engine()
+            .within(scope, || self.step(gradients.collect()))
+    }
+
+    fn step(&self, gradients: Vec<(&Variable, &Tensor)>) -> Result<()> {
+        let rule = &self.optimizer.0;
+        let common = rule.common();
+        let steps = self.steps.value()?;
+        let mut rate = self.scheduled_rate()?;
+        if common.decay > 0.0 {
+            rate = rate.div(steps.mul(common.decay)?.add(1.0)?)?;
+        }
+        let corrected_rate = rule.bias_corrected_rate(rate.clone(), &steps.add(1.0)?)?;
+        let weight_decay = common.weight_decay.map(|decay| &rate * decay).transpose()?;
+
+        // The factor that scales the joint norm of `gradients` down to at most `max_norm`.
+        let clip_factor = |gradients: &[(&Variable, &Tensor)], max_norm: f64| {
+            let mut squares = rate.zeros_like()?;
+            for (_, gradient) in gradients {
+                squares = (squares + gradient.square()?.sum()?)?;
+            }
+            max_norm / squares.sqrt()?.maximum(max_norm)?
+        };
+        let global_factor = common
+            .global_clipnorm
+            .map(|max_norm| clip_factor(&gradients, max_norm))
+            .transpose()?;
+
+        for &(weight, gradient) in &gradients {
+            let gradient = if let Some(factor) = &global_factor {
+                gradient.mul(factor)?
+            } else if let Some(max_norm) = common.clipnorm {
+                gradient.mul(clip_factor(&[(weight, gradient)], max_norm)?)?
+            } else if let Some(limit) = common.clipvalue {
+                gradient.clip(-limit, limit)?
+            } else {
+                gradient.clone()
+            };
+            let change = rule.change(&gradient, &self.slots_of(weight), &corrected_rate)?;
+            let mut value = weight.value()?;
+            if let Some(decay) = &weight_decay {
+                value = (&value - value.mul(decay)?)?;
+            }
+            weight.assign(&value.sub(change)?)?;
+        }
+        self.steps.assign(&steps.add(1)?)
+    }
+
+    /// The number of steps that it has taken, as `int32`.
+    pub fn steps(&self) -> &Variable {
+        &self.steps
+    }
+
+    /// What it remembers for `weight`, such as Adam's two moments. Assigning to them imports a
+    /// state.
+    #[doc(hidden)]
+    pub fn slots_of(&self, weight: &Variable) -> Vec<Variable> {
+        let spec = weight.spec().with_dtype(DType::F32);
+        let class = self.optimizer.0.class().name;
+        let make = |(name, initial_value)| {
+            let slot = Variable::deferred(weight.engine(), spec, move |engine| {
+                engine.full(spec.shape, initial_value, spec.dtype)
+            });
+            slot.set_name(&format!(
+                "{}/{class} {name}",
+                weight.name().unwrap_or("variable".into())
+            ));
+            slot.made_at(self.origin)
+        };
+        let mut all_slots = self.slots.borrow_mut();
+        let (_, slots) = all_slots.entry(weight.identity()).or_insert_with(|| {
+            let slots = self.optimizer.0.slots().into_iter().map(make).collect();
+            (weight.clone(), slots)
+        });
+        slots.clone()
+    }
+
+    /// All its variables, whether or not they have been allocated.
+    pub(crate) fn state(&self) -> Vec<Variable> {
+        let slots = self.slots.borrow();
+        slots
+            .values()
+            .flat_map(|(_, slots)| slots)
+            .chain([&self.learning_rate, &self.steps])
+            .cloned()
+            .collect()
+    }
+
+    fn scheduled_rate(&self) -> Result<Tensor> {
+        let schedule = self.optimizer.0.common().learning_rate;
+        if schedule.constant().is_some() {
+            self.learning_rate.value()
+        } else {
+            schedule.at(&self.steps.value()?)
+        }
+    }
+
+    /// The current learning rate, before any `decay`.
+    pub fn learning_rate(&self) -> Result<f64> {
+        self.scheduled_rate()?.item()
+    }
+
+    /// Changes the learning rate from the next step on.
+    pub fn set_learning_rate(&self, rate: f64) -> Result<()> {
+        let class = self.optimizer.0.class().name;
+        ensure!(
+            self.optimizer.0.common().learning_rate.constant().is_some(),
+            Argument,
+            "{class}'s learning rate follows a schedule, so it cannot be set";
+            "use either a schedule or a callback that sets the rate"
+        );
+        AT_LEAST_ZERO.check(class, "learning_rate", &Value::Float(rate))?;
+        self.learning_rate.fill(rate)
+    }
+
+    /// The optimizer and its state for `weights`, as plain data.
+    pub(crate) fn save(&self, weights: &[Variable], saver: &mut Saver) -> Result<Value> {
+        let mut slots = Vec::new();
+        for weight in weights {
+            let Some((weight, own)) = self.slots.borrow().get(&weight.identity()).cloned() else {
+                continue;
+            };
+            // Planning declares slots without allocating them, and saving must not allocate them.
+            if own.iter().all(|slot| slot.needs_memory(false)) {
+                continue;
+            }
+            slots.push(Value::map([
+                ("weight", saver.variable(&weight)),
+                ("slots", saver.variables(&own)),
+            ]));
+        }
+        let counters = saver.variables(&[self.learning_rate.clone(), self.steps.clone()]);
+        Ok(Value::map([
+            ("optimizer", self.optimizer.to_value()),
+            ("counters", counters),
+            ("state", Value::List(slots)),
+        ]))
+    }
+
+    pub(crate) fn load(saved: &Value, loader: &Loader) -> Result<Self> {
+        let mut state = saved
+            .field::<Optimizer>("optimizer")?
+            .build(&loader.engine, &[])?;
+        let checked = |fresh: &[Variable], stored: Vec<Variable>| {
+            ensure!(
+                stored
+                    .iter()
+                    .map(Variable::spec)
+                    .eq(fresh.iter().map(Variable::spec)),
+                Shape,
+                "the optimizer's state is {stored:?}, where {fresh:?} is needed"
+            );
+            Ok(stored)
+        };
+        let counters = checked(
+            &[state.learning_rate.clone(), state.steps.clone()],
+            loader.variables(saved, "counters")?,
+        )?;
+        state.learning_rate = counters[0].clone();
+        state.steps = counters[1].clone();
+        for entry in saved.field::<Vec<Value>>("state")? {
+            let weight = loader.variable(&entry.field::<alloc::string::String>("weight")?)?;
+            let slots = checked(&state.slots_of(&weight), loader.variables(&entry, "slots")?)?;
+            state
+                .slots
+                .get_mut()
+                .insert(weight.identity(), (weight, slots));
+        }
+        Ok(state)
+    }
+}
