@@ -25,79 +25,28 @@
 //! # Ok::<(), Error>(())
 //! ```
 //!
-//! What these pages show keeps working in later releases. What they hide is for nnscript's own crates.
+//! This crate is the name that a host depends on. It re-exports the tensor engine, `nnscript-engine`,
+//! and with the feature `nn` the layers and the training of `nnscript-nn`. All that it exports keeps
+//! working in later releases.
 
 #![no_std]
 
-extern crate alloc;
-#[cfg(any(feature = "std", test))]
-extern crate std;
-
-#[macro_use]
-mod error;
-
-mod autodiff;
-mod backend;
-mod buffer;
-mod cpu;
-mod dtype;
-mod engine;
-mod ledger;
-mod observe;
-mod op;
-mod order;
-mod plan;
-mod random;
-#[cfg_attr(not(feature = "nn"), allow(dead_code))]
-mod ranks;
-mod scope;
-mod shape;
-mod tensor;
-mod variable;
-
+pub use nnscript_engine::{
+    DType, Distribution, Element, Engine, Error, ErrorKind, IntoSizes, LiveTensor, Memory, OPEN, Operand, Origin,
+    Outputs, Padding, Plan, RandomStream, Ranks, Reduction, Result, Shape, Size, Sizes, Spec, Tensor, Threads,
+    Variable, Window, Workspace, bf16, f16,
+};
 #[cfg(feature = "nn")]
-#[macro_use]
-pub mod config;
-#[cfg(feature = "nn")]
-pub mod nn;
-#[cfg(feature = "nn")]
-pub mod train;
-#[doc(hidden)]
-pub mod unstable;
-
-#[cfg(test)]
-mod testing;
+pub use nnscript_nn::{config, nn, train};
 
 #[cfg(all(doctest, feature = "nn"))]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Readme;
 
-pub use cpu::Threads;
-pub use dtype::{DType, Element};
-pub use engine::Engine;
-pub use error::{Error, ErrorKind, Result};
-pub use half::{bf16, f16};
-#[cfg(feature = "nn")]
-use ledger::Bytes;
-pub use ledger::{LiveTensor, Memory, Origin};
-use op::{Binary, Unary};
-pub use op::{Padding, Reduction, Window};
-pub use plan::{Outputs, Plan, Workspace};
-pub use random::{Distribution, RandomStream};
-pub use ranks::Ranks;
-pub use shape::{OPEN, Shape, Spec};
-pub use tensor::{Operand, Tensor};
-pub use variable::Variable;
-
 /// Everything that a program needs to build and train a model.
 pub mod prelude {
+    #[cfg(not(feature = "nn"))]
+    pub use nnscript_engine::prelude::*;
     #[cfg(feature = "nn")]
-    pub use crate::nn::{
-        Activation::{self, Linear, Relu, Selu, Sigmoid, Softmax, Tanh},
-        BatchNormalization, Conv2D, Dense, Dropout, Flatten, GlobalAveragePooling2D, Initializer, Layer,
-        Lstm, MaxPooling2D, Model, Named, Reshape, TimeDistributed,
-    };
-    #[cfg(feature = "nn")]
-    pub use crate::train::{Adam, Data, Fit, Loss, Metric, Sgd};
-    pub use crate::{DType, Distribution, Engine, Error, OPEN, Padding, Tensor, Variable};
+    pub use nnscript_nn::prelude::*;
 }

@@ -16,8 +16,10 @@
 //!
 //! # What is promised
 //!
-//! The types at the top of this crate keep working in later releases. Its modules and macros are for
-//! writing a back end, an operation or a library of layers, and they may change in any release.
+//! The types at the top of this crate, and its [`prelude`], keep working in later releases. Its other
+//! modules and its macros are for writing a back end, an operation or a library of layers. They are
+//! outside that promise and may change in any release, so a crate that uses them depends on one
+//! exact version.
 
 #![no_std]
 
@@ -55,17 +57,24 @@ mod plan;
 
 pub mod budget;
 
+pub mod ext;
+
 pub mod host;
 
-#[cfg(test)]
-mod testing;
+#[cfg(any(feature = "testing", test))]
+pub mod testing;
 
 pub use cpu::Threads;
-pub use device::{Bytes, LiveTensor, Memory, Origin, Ranks};
+pub use device::{LiveTensor, Memory, Origin, Ranks};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use op::{Distribution, Padding, Reduction, Window};
-pub use plan::{Outputs, Plan, PlanOptions, Workspace};
+pub use plan::{Outputs, Plan, Workspace};
 pub use shape::{IntoSizes, OPEN, Shape, Size, Sizes, Spec};
 pub use tensor::{Engine, Operand, RandomStream, Tensor, Variable};
+
+/// What most programs that compute with tensors need.
+pub mod prelude {
+    pub use crate::{DType, Distribution, Engine, Error, OPEN, Padding, Tensor, Variable};
+}

@@ -1,6 +1,6 @@
 //! Matmul, and convolution as an implicit GEMM, whose matrix of patches is never written to memory.
 
-use nnscript_core::unstable::device::{self, Call, Formula, Slide, op::MatMul};
+use nnscript_core::unstable::device::{self, OpCall, Formula, Slide, op::MatMul};
 use nnscript_core::{DType, Result, Shape, Window};
 
 use super::fused::{Program, store_only};
@@ -51,7 +51,7 @@ impl Operand {
     }
 
     /// An input as one matrix whose columns are its last axis.
-    fn flat(call: &Call, input: usize) -> Self {
+    fn flat(call: &OpCall, input: usize) -> Self {
         let spec = call.inputs[input];
         let [rows, columns, _] = device::around(&spec.shape, 3..4);
         Self::matrices(
@@ -65,7 +65,7 @@ impl Operand {
 
     /// The first input, as a row for each position of a window. Going `backward` that input is a
     /// convolution's result, and there is a row for each pixel of the convolved images.
-    fn patches(call: &Call, slides: [Slide; 2], backward: bool) -> Self {
+    fn patches(call: &OpCall, slides: [Slide; 2], backward: bool) -> Self {
         let shape = call.inputs[0].shape;
         let dtype = call.inputs[0].dtype;
         let axis = |Slide {
@@ -125,7 +125,7 @@ impl Operand {
     }
 
     /// The second input, a convolution's kernel, with a row for each channel.
-    fn filters(call: &Call) -> Self {
+    fn filters(call: &OpCall) -> Self {
         let shape = call.inputs[1].shape;
         let dtype = call.inputs[1].dtype;
         let [taps, channels, filters] = device::around(&shape, 2..3);
@@ -250,7 +250,7 @@ impl Gemm {
 }
 
 impl Job {
-    fn gemm(&mut self, gemm: Gemm, call: &Call, epilogue: Option<&Formula>) -> Result<()> {
+    fn gemm(&mut self, gemm: Gemm, call: &OpCall, epilogue: Option<&Formula>) -> Result<()> {
         let len = gemm.sizes.len();
         let dtype = call.outputs[0].dtype;
         let program = Program::new(
@@ -275,7 +275,7 @@ impl Job {
     pub(super) fn matmul(
         &mut self,
         op: &MatMul,
-        call: &Call,
+        call: &OpCall,
         epilogue: Option<&Formula>,
     ) -> Result<()> {
         let (a_batch, mut rows, depth) = op.matrix(&call.inputs, 0);
@@ -332,7 +332,7 @@ impl Job {
     pub(super) fn conv(
         &mut self,
         window: &Window,
-        call: &Call,
+        call: &OpCall,
         epilogue: Option<&Formula>,
     ) -> Result<()> {
         let slides = device::slides(window, &call.inputs[0].shape);
@@ -360,7 +360,7 @@ impl Job {
     pub(super) fn conv_input_gradient(
         &mut self,
         window: &Window,
-        call: &Call,
+        call: &OpCall,
         epilogue: Option<&Formula>,
     ) -> Result<()> {
         let slides = device::slides(window, &call.outputs[0].shape);
@@ -386,7 +386,7 @@ impl Job {
     pub(super) fn conv_kernel_gradient(
         &mut self,
         window: &Window,
-        call: &Call,
+        call: &OpCall,
         epilogue: Option<&Formula>,
     ) -> Result<()> {
         let slides = device::slides(window, &call.inputs[0].shape);

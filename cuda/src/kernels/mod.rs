@@ -15,7 +15,7 @@ mod sort;
 mod tiling;
 mod window;
 
-use nnscript_core::unstable::device::{self, Call, Formula, Work, op::Op};
+use nnscript_core::unstable::device::{self, OpCall, Formula, Work, op::Op};
 use nnscript_core::{Error, ErrorKind, Result, Shape, Spec};
 
 use crate::launch::{Arguments, Divisor, Field, Launch, Place, Pointer};
@@ -83,7 +83,7 @@ impl Job {
         Ok(job)
     }
 
-    fn call(&mut self, call: &Call, epilogue: Option<&Formula>) -> Result<()> {
+    fn call(&mut self, call: &OpCall, epilogue: Option<&Formula>) -> Result<()> {
         let check_size = |what| check_32_bit_size(what, call.inputs.iter().chain(&call.outputs));
         match &call.op {
             Op::MatMul(op) => {
@@ -193,7 +193,7 @@ fn group_size(count: usize, most: usize) -> usize {
 }
 
 /// The kernels' `Indices`: an input whose values pick among `len` things.
-fn indices(call: &Call, input: usize, len: usize, kind: FaultKind) -> Arguments {
+fn indices(call: &OpCall, input: usize, len: usize, kind: FaultKind) -> Arguments {
     fields![
         Place::Input(input),
         Place::Fault,

@@ -1,6 +1,6 @@
 //! Moving elements without changing them.
 
-use nnscript_core::unstable::device::{self, Call, op};
+use nnscript_core::unstable::device::{self, OpCall, op};
 use nnscript_core::{DType, Result, Shape, bf16, f16};
 
 use super::{FaultKind, Job, THREADS, WARP, indices};
@@ -133,7 +133,7 @@ impl Job {
     }
 
     /// Fills the output from the input, read from `first` bytes on with these strides.
-    fn gather(&mut self, call: &Call, first: isize, from: &[isize]) -> Result<()> {
+    fn gather(&mut self, call: &OpCall, first: isize, from: &[isize]) -> Result<()> {
         let shape = &call.outputs[0].shape;
         let dtype = call.outputs[0].dtype;
         self.copy(
@@ -144,7 +144,7 @@ impl Job {
         )
     }
 
-    pub(super) fn transpose(&mut self, op: &op::Transpose, call: &Call) -> Result<()> {
+    pub(super) fn transpose(&mut self, op: &op::Transpose, call: &OpCall) -> Result<()> {
         let from = strides(&call.inputs[0].shape, call.inputs[0].dtype);
         self.gather(
             call,
@@ -153,7 +153,7 @@ impl Job {
         )
     }
 
-    pub(super) fn slice(&mut self, op: &op::Slice, call: &Call) -> Result<()> {
+    pub(super) fn slice(&mut self, op: &op::Slice, call: &OpCall) -> Result<()> {
         let from = strides(&call.inputs[0].shape, call.inputs[0].dtype);
         self.gather(
             call,
@@ -162,14 +162,14 @@ impl Job {
         )
     }
 
-    pub(super) fn flip(&mut self, op: &op::Flip, call: &Call) -> Result<()> {
+    pub(super) fn flip(&mut self, op: &op::Flip, call: &OpCall) -> Result<()> {
         let mut from = strides(&call.inputs[0].shape, call.inputs[0].dtype);
         let last = (call.inputs[0].shape[op.0] as isize - 1) * from[op.0];
         from[op.0] = -from[op.0];
         self.gather(call, last, &from)
     }
 
-    pub(super) fn concatenate(&mut self, op: &op::Concatenate, call: &Call) -> Result<()> {
+    pub(super) fn concatenate(&mut self, op: &op::Concatenate, call: &OpCall) -> Result<()> {
         let dtype = call.outputs[0].dtype;
         let mut done = 0;
         let to = strides(&call.outputs[0].shape, dtype);
@@ -186,7 +186,7 @@ impl Job {
         Ok(())
     }
 
-    pub(super) fn pad(&mut self, op: &op::Pad, call: &Call) -> Result<()> {
+    pub(super) fn pad(&mut self, op: &op::Pad, call: &OpCall) -> Result<()> {
         let dtype = call.outputs[0].dtype;
         let [outer, len, inner] = device::around(&call.inputs[0].shape, op.axis..op.axis + 1);
         let sizes = [op.before, len, op.after].map(|size| size * inner * dtype.size());
@@ -214,7 +214,7 @@ impl Job {
         self.for_each("pad", outer * row, arguments)
     }
 
-    pub(super) fn take(&mut self, op: &op::Take, call: &Call) -> Result<()> {
+    pub(super) fn take(&mut self, op: &op::Take, call: &OpCall) -> Result<()> {
         self.pick(
             call,
             op.axis,
@@ -227,7 +227,7 @@ impl Job {
         )
     }
 
-    pub(super) fn rows_at(&mut self, op: &op::RowsAt, call: &Call) -> Result<()> {
+    pub(super) fn rows_at(&mut self, op: &op::RowsAt, call: &OpCall) -> Result<()> {
         self.pick(call, 0, FaultKind::Index, Some(op.0))
     }
 
@@ -235,7 +235,7 @@ impl Job {
     /// picks.
     fn pick(
         &mut self,
-        call: &Call,
+        call: &OpCall,
         axis: usize,
         kind: FaultKind,
         consecutive: Option<usize>,
@@ -258,7 +258,7 @@ impl Job {
         self.for_each("take", units, arguments)
     }
 
-    pub(super) fn one_hot(&mut self, op: &op::OneHot, call: &Call) -> Result<()> {
+    pub(super) fn one_hot(&mut self, op: &op::OneHot, call: &OpCall) -> Result<()> {
         let len = call.outputs[0].shape.size();
         self.for_each(
             "one_hot",

@@ -1,6 +1,6 @@
 //! Random numbers, with the constants rounded as the CPU rounds them.
 
-use nnscript_core::unstable::device::{Call, op};
+use nnscript_core::unstable::device::{OpCall, op};
 use nnscript_core::{Distribution, Result};
 
 use super::Job;
@@ -12,7 +12,7 @@ const DRAWS_PER_THREAD: usize = 4;
 const WITHIN_TWO: f32 = 0.954_499_7;
 
 impl Job {
-    pub(super) fn random(&mut self, op: &op::Random, call: &Call) -> Result<()> {
+    pub(super) fn random(&mut self, op: &op::Random, call: &OpCall) -> Result<()> {
         let distribution = match op.distribution {
             Distribution::Uniform { low, high } => {
                 let highest = (high as f32).next_down().max(low as f32);

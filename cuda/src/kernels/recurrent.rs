@@ -1,7 +1,7 @@
 //! Recurrent layers: one launch for whole sequences, or a GEMM and a fused cell for each step.
 
 use nnscript_core::Result;
-use nnscript_core::unstable::device::{Call, op::Cell};
+use nnscript_core::unstable::device::{OpCall, op::Cell};
 
 use super::matmul::{Gemm, Operand};
 use super::tiling::GemmSize;
@@ -91,7 +91,7 @@ impl Recurrence {
 }
 
 impl Job {
-    pub(super) fn recurrent(&mut self, cell: Cell, call: &Call, backward: bool) -> Result<()> {
+    pub(super) fn recurrent(&mut self, cell: Cell, call: &OpCall, backward: bool) -> Result<()> {
         let shape = call.inputs[0].shape;
         let kernel = call.inputs[KERNEL].shape;
         let has = |input: usize| call.inputs[input].shape.size() > 0;

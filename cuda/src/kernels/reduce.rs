@@ -1,6 +1,6 @@
 //! Reductions and running sums.
 
-use nnscript_core::unstable::device::{self, Call, op};
+use nnscript_core::unstable::device::{self, OpCall, op};
 use nnscript_core::{DType, Reduction, Result};
 
 use super::{Job, THREADS, WARP, group_size};
@@ -59,7 +59,7 @@ fn fault_if(can_fail: bool) -> Place {
 }
 
 impl Job {
-    pub(super) fn reduce(&mut self, op: &op::Reduce, call: &Call) -> Result<()> {
+    pub(super) fn reduce(&mut self, op: &op::Reduce, call: &OpCall) -> Result<()> {
         let [outer, len, inner] = device::around(&call.inputs[0].shape, op.axes.clone());
         let (kernel, reduction) = match op.reduction {
             Reduction::Sum => ("reduce_sum", 0),
@@ -113,7 +113,7 @@ impl Job {
         pass(self, parts, 1, [partials, none])
     }
 
-    pub(super) fn running_sum(&mut self, op: &op::CumulativeSum, call: &Call) -> Result<()> {
+    pub(super) fn running_sum(&mut self, op: &op::CumulativeSum, call: &OpCall) -> Result<()> {
         let [outer, len, inner] = device::around(&call.inputs[0].shape, op.0..op.0 + 1);
         let cover = Cover::new(self, [outer, len, inner], MIN_SCAN_ROWS);
         let output = call.outputs[0].dtype;

@@ -1,7 +1,7 @@
 //! Softmax, alone or with cross-entropy.
 
 use nnscript_core::Result;
-use nnscript_core::unstable::device::{self, Call, op};
+use nnscript_core::unstable::device::{self, OpCall, op};
 
 use super::{FaultKind, Job, THREADS, WARP, group_size, indices};
 use crate::launch::{Arguments, Place};
@@ -23,7 +23,7 @@ fn unchecked(data: Place) -> Arguments {
 }
 
 impl Job {
-    pub(super) fn softmax(&mut self, op: &op::Softmax, call: &Call) -> Result<()> {
+    pub(super) fn softmax(&mut self, op: &op::Softmax, call: &OpCall) -> Result<()> {
         let operands = fields![unchecked(Place::Null), Place::Output(0), Place::Null];
         self.over_rows(
             call,
@@ -32,7 +32,7 @@ impl Job {
         )
     }
 
-    pub(super) fn cross_entropy(&mut self, op: &op::CrossEntropy, call: &Call) -> Result<()> {
+    pub(super) fn cross_entropy(&mut self, op: &op::CrossEntropy, call: &OpCall) -> Result<()> {
         let (targets, mode) = match (op.sparse, call.inputs[0].shape.last()) {
             (true, Some(&classes)) => (
                 indices(call, 1, classes, FaultKind::Label),
@@ -47,7 +47,7 @@ impl Job {
         )
     }
 
-    fn over_rows(&mut self, call: &Call, operands: Arguments, mode: Mode) -> Result<()> {
+    fn over_rows(&mut self, call: &OpCall, operands: Arguments, mode: Mode) -> Result<()> {
         let shape = call.inputs[0].shape;
         let [rows, classes, _] = device::around(&shape, shape.rank() - 1..shape.rank());
         // Up to a warp, a row needs only shuffles.

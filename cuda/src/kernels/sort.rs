@@ -1,7 +1,7 @@
 //! Sorting, and the scattered sum that sorts its indices.
 
 use nnscript_core::Result;
-use nnscript_core::unstable::device::{self, Call, op};
+use nnscript_core::unstable::device::{self, OpCall, op};
 
 use super::{FaultKind, Job, THREADS, group_size, indices};
 use crate::launch::{Arguments, Divisor, Place, Pointer};
@@ -43,7 +43,7 @@ impl Job {
         Ok(keys)
     }
 
-    pub(super) fn sort(&mut self, call: &Call) -> Result<()> {
+    pub(super) fn sort(&mut self, call: &OpCall) -> Result<()> {
         let shape = call.inputs[0].shape;
         let dtype = call.inputs[0].dtype;
         let [rows, len, _] = device::around(&shape, shape.rank() - 1..shape.rank());
@@ -62,7 +62,7 @@ impl Job {
         self.for_each("arrange_by_keys", shape.size(), arguments)
     }
 
-    pub(super) fn scatter_add(&mut self, op: &op::ScatterAdd, call: &Call) -> Result<()> {
+    pub(super) fn scatter_add(&mut self, op: &op::ScatterAdd, call: &OpCall) -> Result<()> {
         let [outer, len, inner] = device::around(&call.outputs[0].shape, op.axis..op.axis + 1);
         let count = call.inputs[1].shape.size();
         let span = group_size(inner, THREADS / 2);

@@ -1,6 +1,6 @@
 //! Max pooling and depthwise convolution.
 
-use nnscript_core::unstable::device::{self, Call, op};
+use nnscript_core::unstable::device::{self, OpCall, op};
 use nnscript_core::{DType, Result, Shape, Window};
 
 use super::fused::{Program, store_only};
@@ -17,7 +17,7 @@ const MIN_POSITIONS_PER_THREAD: usize = 8;
 fn arguments(
     window: &Window,
     images: &Shape,
-    call: &Call,
+    call: &OpCall,
     second: usize,
     output: Pointer,
 ) -> Arguments {
@@ -48,7 +48,7 @@ fn arguments(
 }
 
 impl Job {
-    pub(super) fn max_pool(&mut self, window: &Window, call: &Call, backward: bool) -> Result<()> {
+    pub(super) fn max_pool(&mut self, window: &Window, call: &OpCall, backward: bool) -> Result<()> {
         let (kernel, second) = if backward {
             ("max_pool_gradient", 2)
         } else {
@@ -64,7 +64,7 @@ impl Job {
         self.for_each(kernel, call.outputs[0].shape.size(), arguments)
     }
 
-    pub(super) fn depthwise(&mut self, op: &op::Depthwise, call: &Call) -> Result<()> {
+    pub(super) fn depthwise(&mut self, op: &op::Depthwise, call: &OpCall) -> Result<()> {
         let made = call.outputs[0].shape;
         let into = |output| arguments(&op.window, &op.images, call, 1, output);
         if op.makes != 1 {

@@ -18,7 +18,7 @@ use super::{Isa, denormals::Flushing};
 /// /// Correct, but far too slow to wake: a real host keeps its threads waiting.
 /// struct Spawning(usize);
 ///
-/// impl nnscript_core::Threads for Spawning {
+/// impl nnscript_engine::Threads for Spawning {
 ///     fn count(&self) -> usize {
 ///         self.0
 ///     }
@@ -30,9 +30,9 @@ use super::{Isa, denormals::Flushing};
 ///         });
 ///     }
 /// }
-/// # let engine = nnscript_core::Engine::cpu_with_threads(Spawning(2));
-/// # assert_eq!(engine.ones([1 << 20], nnscript_core::DType::F32)?.sum()?.item()?, 1048576.0);
-/// # Ok::<(), nnscript_core::Error>(())
+/// # let engine = nnscript_engine::Engine::cpu_with_threads(Spawning(2));
+/// # assert_eq!(engine.ones([1 << 20], nnscript_engine::DType::F32)?.sum()?.item()?, 1048576.0);
+/// # Ok::<(), nnscript_engine::Error>(())
 /// ```
 pub trait Threads {
     /// How many there are, the calling thread included.

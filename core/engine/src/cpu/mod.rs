@@ -34,11 +34,7 @@ pub use machine::Threads;
 use movement::{index, strided, transpose};
 pub(crate) use simd::Isa;
 
-use crate::{
-    Result,
-    backend::{ALIGNMENT, Address, Backend, Call, Kernel, Work},
-    op::Op,
-};
+use crate::{error::{Result}, backend::{ALIGNMENT, Address, Backend, OpCall, Kernel, Work}, op::{Op}};
 
 /// Allocators start large blocks at the same offset in a page. The tensors that an optimizer
 /// streams through together would then compete for the same L1 cache sets, which can halve its
@@ -78,7 +74,7 @@ impl Cpu {
         }
     }
 
-    fn prepare_call(&self, call: &Call, epilogue: Option<fused::Program>) -> Box<dyn Routine> {
+    fn prepare_call(&self, call: &OpCall, epilogue: Option<fused::Program>) -> Box<dyn Routine> {
         let machine = &*self.machine;
         // The filters are the last axis of the kernel, and of the results' gradient.
         let is_winograd =
@@ -136,7 +132,8 @@ impl Cpu {
     }
 }
 
-impl Backend for Cpu {
+// SAFETY: buffers come from the global allocator, and each kernel keeps to the shapes of its work.
+unsafe impl Backend for Cpu {
     fn allocate(&self, bytes: usize) -> Option<Address> {
         // SAFETY: the engine never asks for zero bytes.
         let start = Some(unsafe { alloc(layout(bytes)?) }).filter(|start| !start.is_null())?;
@@ -191,7 +188,7 @@ impl Backend for Cpu {
                         .any(|store| store.overwrites.is_some())
             }
             Work::Op(call) | Work::Fused(call, _) => {
-                call.op.feeds_formulas()
+                call.op.has_epilogue()
                     || matches!(
                         call.op,
                         Op::ConvKernelGradient(_)

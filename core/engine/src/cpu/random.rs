@@ -7,7 +7,7 @@ use super::{
     simd::{Vector, math},
     slice_at_mut,
 };
-use crate::{Distribution, Result, backend::Call, op, random::mix};
+use crate::{op::{Distribution, self}, error::{Result}, backend::{OpCall}, random::{mix}};
 
 /// The probability that a standard normal sample is within two standard deviations of zero.
 const WITHIN_TWO: f32 = 0.954_499_7;
@@ -29,7 +29,7 @@ fn scramble(x: u32) -> u32 {
 }
 
 impl Random {
-    pub fn new(op: &op::Random, call: &Call) -> Self {
+    pub fn new(op: &op::Random, call: &OpCall) -> Self {
         Self {
             op: op.clone(),
             has_draws: !call.inputs.is_empty(),

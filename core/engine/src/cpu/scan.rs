@@ -1,12 +1,7 @@
 //! Running sums and sorting.
 
 use super::{Machine, Operands, Routine, slice_at, slice_at_mut};
-use crate::{
-    DType, Result, Spec,
-    backend::{Call, Fault},
-    dtype::{Number, for_dtype},
-    op,
-};
+use crate::{dtype::{DType, Number, for_dtype}, error::{Result}, shape::{Spec}, backend::{OpCall, Fault}, op};
 
 /// An estimate, for choosing the number of threads.
 const SORT_CYCLES_PER_ELEMENT: usize = 30;
@@ -18,7 +13,7 @@ pub(super) struct CumulativeSum {
 }
 
 impl CumulativeSum {
-    pub fn new(op: &op::CumulativeSum, call: &Call) -> Self {
+    pub fn new(op: &op::CumulativeSum, call: &OpCall) -> Self {
         Self {
             sizes: call.inputs[0].shape.around(op.0..op.0 + 1),
             input: call.inputs[0].dtype,
@@ -73,7 +68,7 @@ pub(super) struct Sort {
 }
 
 impl Sort {
-    pub fn new(machine: &Machine, call: &Call) -> Self {
+    pub fn new(machine: &Machine, call: &OpCall) -> Self {
         let Spec { shape, dtype } = call.inputs[0];
         let [rows, len, _] = shape.around(shape.rank() - 1..shape.rank());
         Self {

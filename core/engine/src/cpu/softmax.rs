@@ -10,7 +10,7 @@ use super::{
     simd::{Vector, math},
     slice_at, slice_at_mut,
 };
-use crate::{Result, backend::Call, op};
+use crate::{error::{Result}, backend::{OpCall}, op};
 
 /// The floats that are done at a time, so that the passes over them stay in cache.
 pub(super) const BLOCK: usize = 2048;
@@ -32,11 +32,11 @@ enum Mode {
 }
 
 impl Softmax {
-    pub fn new(op: &op::Softmax, call: &Call) -> Self {
+    pub fn new(op: &op::Softmax, call: &OpCall) -> Self {
         Self::with_mode(call, if op.log { Mode::Log } else { Mode::Plain })
     }
 
-    pub fn cross_entropy(op: &op::CrossEntropy, call: &Call) -> Self {
+    pub fn cross_entropy(op: &op::CrossEntropy, call: &OpCall) -> Self {
         let classes = call.inputs[0].shape.last().copied().unwrap_or(0);
         Self::with_mode(
             call,
@@ -48,7 +48,7 @@ impl Softmax {
         )
     }
 
-    fn with_mode(call: &Call, mode: Mode) -> Self {
+    fn with_mode(call: &OpCall, mode: Mode) -> Self {
         let shape = call.inputs[0].shape;
         let [rows, classes, _] = shape.around(shape.rank() - 1..shape.rank());
         Self {

@@ -6,57 +6,62 @@ use alloc::{
 };
 use core::fmt;
 
-use crate::{
-    DType, Engine, Origin, Result, Spec,
-    backend::Address,
+use super::{
+    Device, Observation, Origin,
     ledger::{Home, Key},
-    observe::Observation,
+};
+use crate::{
+    backend::{ALIGNMENT, Address},
+    dtype::DType,
+    error::Result,
+    shape::Spec,
 };
 
-/// The handle to one allocation, which the engine's ledger owns. Dropping it gives the memory back.
+
+/// The handle to one allocation, which the device's ledger owns. Dropping it gives the memory back.
 pub(crate) struct Buffer {
-    engine: Engine,
+    device: Rc<Device>,
     key: Key,
     pub bytes: usize,
 }
 
-impl Engine {
+impl Device {
     /// Memory for one tensor, not yet written. One as large as a data set may be on the host.
-    pub(crate) fn allocate(&self, spec: Spec) -> Result<Buffer> {
-        let host_will_do = spec.bytes() > self.0.backend.capacity() / 8 && self.0.resident.borrow().is_none();
+    pub fn allocate(self: &Rc<Self>, spec: Spec) -> Result<Buffer> {
+        let host_will_do = spec.bytes() > self.backend.capacity() / 8 && !self.must_be_resident.get();
         self.allocate_for(format_args!("a {} tensor of shape {}", spec.dtype, spec.shape), spec, host_will_do)
     }
 
     /// Memory for kernels to work in.
-    pub(crate) fn allocate_workspace(&self, bytes: usize) -> Result<Buffer> {
+    pub fn allocate_workspace(self: &Rc<Self>, bytes: usize) -> Result<Buffer> {
         let what = "the workspace";
         let spec =
-            Spec::new([bytes], DType::U8).map_err(|_| self.0.ledger.borrow().out_of_memory(what, bytes))?;
+            Spec::new([bytes], DType::U8).map_err(|_| self.ledger.borrow().out_of_memory(what, bytes))?;
         let buffer = self.allocate_for(what, spec, false)?;
-        buffer.describe(self.origin(), Some("workspace".into()));
+        buffer.describe(self.origin.get(), Some("workspace".into()));
         Ok(buffer)
     }
 
-    fn allocate_for(&self, what: impl fmt::Display, spec: Spec, host_will_do: bool) -> Result<Buffer> {
+    fn allocate_for(self: &Rc<Self>, what: impl fmt::Display, spec: Spec, host_will_do: bool) -> Result<Buffer> {
         self.check_idle()?;
         let bytes = spec.bytes();
-        let has_room = self.0.ledger.borrow().has_room_for(bytes);
+        let has_room = self.ledger.borrow().has_room_for(bytes);
         let on_host = || host_will_do.then(|| self.allocate_on_host(bytes))?;
         let home = match bytes {
-            0 => Some(Home::Device(core::ptr::without_provenance_mut(crate::backend::ALIGNMENT))),
+            0 => Some(Home::Device(core::ptr::without_provenance_mut(ALIGNMENT))),
             _ if has_room => self.allocate_on_device(bytes).or_else(on_host),
             _ => None,
         };
-        let home = home.ok_or_else(|| self.0.ledger.borrow().out_of_memory(what, bytes))?;
-        let key = self.0.ledger.borrow_mut().enter(spec, self.origin(), home);
-        let buffer = Buffer { engine: self.clone(), key, bytes };
-        self.tell(Observation::Held(self.origin(), bytes as isize));
+        let home = home.ok_or_else(|| self.ledger.borrow().out_of_memory(what, bytes))?;
+        let key = self.ledger.borrow_mut().enter(spec, self.origin.get(), home);
+        let buffer = Buffer { device: self.clone(), key, bytes };
+        self.tell(Observation::Held(self.origin.get(), bytes as isize));
         Ok(buffer)
     }
 
     /// Makes room, if it must and can, by moving data to the host, largest first.
     fn allocate_on_device(&self, bytes: usize) -> Option<Home> {
-        let backend = &self.0.backend;
+        let backend = &self.backend;
         loop {
             if let Some(address) = backend.allocate(bytes) {
                 return Some(Home::Device(address));
@@ -71,15 +76,15 @@ impl Engine {
     }
 
     fn allocate_on_host(&self, bytes: usize) -> Option<Home> {
-        let free = self.0.heap_probe.get().and_then(|probe| self.while_busy(probe));
-        self.0.backend.allocate_on_host(bytes, free).map(Home::Host)
+        let free = self.heap_probe.get().and_then(|probe| self.while_busy(probe));
+        self.backend.allocate_on_host(bytes, free).map(Home::Host)
     }
 
     /// The data on the device that could move to the host, each buffer once.
-    fn movable(&self) -> Vec<Rc<Buffer>> {
+    pub fn movable(&self) -> Vec<Rc<Buffer>> {
         const WORTH_MOVING: usize = 1 << 20;
         let mut movable: Vec<Rc<Buffer>> = Vec::new();
-        for data in self.0.streamable.borrow().iter().filter_map(Weak::upgrade) {
+        for data in self.streamable.borrow().iter().filter_map(Weak::upgrade) {
             if !data.is_on_host()
                 && data.bytes >= WORTH_MOVING
                 && !movable.iter().any(|known| Rc::ptr_eq(known, &data))
@@ -90,46 +95,19 @@ impl Engine {
         movable
     }
 
-    /// What can still be allocated, where that is known and is less than `wanted`, and what sets that bound.
-    #[cfg(feature = "nn")]
-    pub(crate) fn room_below(&self, wanted: usize) -> Option<(usize, alloc::string::String)> {
-        /// Asking the system takes longer than a small fit, and it never has less than this to give.
-        const WORTH_ASKING: usize = 1 << 26;
-        let crate::Memory { bytes: held, limit_bytes, .. } = self.memory();
-        let limit = limit_bytes.map(|limit| {
-            (limit.saturating_sub(held), alloc::format!("under the {} limit", crate::Bytes(limit)))
-        });
-        let machine = match self.0.backend.free_bytes() {
-            Some(free) => Some((
-                self.movable().iter().fold(free, |free, data| free + data.bytes),
-                "on the device".into(),
-            )),
-            None => self
-                .0
-                .heap_probe
-                .get()
-                .filter(|_| wanted > WORTH_ASKING)
-                .and_then(|probe| probe())
-                .map(|free| (free, "on this machine".into())),
-        };
-        limit.into_iter().chain(machine).min_by_key(|&(free, _)| free).filter(|&(free, _)| free < wanted)
-    }
 
-    /// A table of the lines that hold the most, to follow a message.
-    #[cfg(feature = "nn")]
-    pub(crate) fn largest_holders(&self) -> alloc::string::String {
-        self.0.ledger.borrow().largest_holders()
-    }
+
+
 }
 
 impl Buffer {
-    /// Where it is until the engine next allocates.
+    /// Where it is until the device next allocates.
     pub fn address(&self) -> Address {
         self.home().address()
     }
 
     fn home(&self) -> Home {
-        self.engine.0.ledger.borrow().home(self.key)
+        self.device.ledger.borrow().home(self.key)
     }
 
     fn is_on_host(&self) -> bool {
@@ -141,63 +119,63 @@ impl Buffer {
         if !self.is_on_host() {
             return Ok(());
         }
-        let home = self.engine.allocate_on_device(self.bytes);
-        self.move_to(home.ok_or_else(|| self.engine.0.ledger.borrow().out_of_memory(what, self.bytes))?)
+        let home = self.device.allocate_on_device(self.bytes);
+        self.move_to(home.ok_or_else(|| self.device.ledger.borrow().out_of_memory(what, self.bytes))?)
     }
 
     /// Takes over `home`, which was just allocated with this buffer's size.
     fn move_to(&self, home: Home) -> Result<()> {
-        let backend = &self.engine.0.backend;
+        let backend = &self.device.backend;
         // SAFETY: both homes have that size.
         let copied = unsafe { backend.copy(self.address(), home.address(), self.bytes) };
         let unused =
-            if copied.is_ok() { self.engine.0.ledger.borrow_mut().rehome(self.key, home) } else { home };
+            if copied.is_ok() { self.device.ledger.borrow_mut().rehome(self.key, home) } else { home };
         // SAFETY: it was allocated with that size, and the ledger does not hold it.
         unsafe { backend.free(unused.address(), self.bytes) };
         copied
     }
 
     pub fn describe(&self, origin: Origin, label: Option<Rc<str>>) {
-        let before = self.engine.0.ledger.borrow_mut().describe(self.key, origin, label);
+        let before = self.device.ledger.borrow_mut().describe(self.key, origin, label);
         if before != origin {
-            self.engine.tell(Observation::Held(before, -(self.bytes as isize)));
-            self.engine.tell(Observation::Held(origin, self.bytes as isize));
+            self.device.tell(Observation::Held(before, -(self.bytes as isize)));
+            self.device.tell(Observation::Held(origin, self.bytes as isize));
         }
     }
 
     /// The address of `bytes` bytes at `offset`. Callers have checked the range, so a miss is a bug.
     fn range(&self, offset: usize, bytes: usize) -> Result<Address> {
-        self.engine.check_idle()?;
+        self.device.check_idle()?;
         assert!(offset <= self.bytes && bytes <= self.bytes - offset);
         Ok(self.address().wrapping_add(offset))
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         // SAFETY: `range` keeps the copy inside the buffer.
-        unsafe { self.engine.0.backend.upload(bytes, self.range(offset, bytes.len())?) }
+        unsafe { self.device.backend.upload(bytes, self.range(offset, bytes.len())?) }
     }
 
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         // SAFETY: `range` keeps the copy inside the buffer, and a buffer is written before it is shared.
-        unsafe { self.engine.0.backend.download(self.range(offset, bytes.len())?, bytes) }
+        unsafe { self.device.backend.download(self.range(offset, bytes.len())?, bytes) }
     }
 
     pub fn copy_from(&self, offset: usize, source: &Self, source_offset: usize, bytes: usize) -> Result<()> {
         assert!(self.key != source.key);
         // SAFETY: `range` keeps the copy inside both buffers, which are distinct.
         unsafe {
-            self.engine.0.backend.copy(source.range(source_offset, bytes)?, self.range(offset, bytes)?, bytes)
+            self.device.backend.copy(source.range(source_offset, bytes)?, self.range(offset, bytes)?, bytes)
         }
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        let (home, origin) = self.engine.0.ledger.borrow_mut().remove(self.key);
+        let (home, origin) = self.device.ledger.borrow_mut().remove(self.key);
         if self.bytes > 0 {
             // SAFETY: it came from this backend, and the ledger, which had the only record of it, has let go.
-            unsafe { self.engine.0.backend.free(home.address(), self.bytes) };
+            unsafe { self.device.backend.free(home.address(), self.bytes) };
         }
-        self.engine.tell(Observation::Held(origin, -(self.bytes as isize)));
+        self.device.tell(Observation::Held(origin, -(self.bytes as isize)));
     }
 }

@@ -5,7 +5,7 @@ use core::fmt::{self, Write};
 
 use slotmap::{DefaultKey, SlotMap};
 
-use crate::{DType, Error, Shape, Spec, backend::Address, order::sorted_by};
+use crate::{backend::Address, collect::sorted_by, dtype::DType, error::Error, shape::{Shape, Spec}};
 
 /// The place in the host's program that made a buffer. The default is "unknown".
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -56,7 +56,8 @@ impl fmt::Display for Bytes {
         let mut units = ["kB", "MB", "GB", "TB", "PB", "EB"].into_iter();
         let mut unit = None;
         while size >= 999.95 {
-            (size, unit) = (size / 1000.0, units.next());
+            size /= 1000.0;
+unit = units.next();
         }
         f.pad(&unit.map_or_else(|| format!("{size} B"), |unit| format!("{size:.1} {unit}")))
     }

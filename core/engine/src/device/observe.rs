@@ -1,13 +1,14 @@
 //! What a profiler is told. The engine has no clock, so the observer takes the times.
 
-use alloc::{format, rc::Rc, string::String};
+use alloc::{format, string::String};
 
+use super::{Device, Origin, Scope};
 use crate::{
-    Engine, Origin, Result,
     backend::{Formula, Term, Work},
+    error::Result,
     op::Function,
-    scope::Scope,
 };
+
 
 /// Something that has just happened on an engine.
 #[derive(Clone, Copy, Debug)]
@@ -32,18 +33,18 @@ pub enum Observation<'a> {
 pub struct Label {
     /// Such as `Conv + elementwise`.
     pub operation: String,
-    /// The layer and the part of the step.
+    /// Where it was asked for.
     pub scope: Scope,
 }
 
-/// What is told.
+/// Is told of each [`Observation`].
 pub type Observer = dyn Fn(Observation);
 
 impl Label {
     pub(crate) fn new(work: &Work, scope: Scope) -> Self {
         let operation = match work {
-            Work::Op(call) => call.op.name().into(),
-            Work::Fused(call, _) => format!("{} + elementwise", call.op.name()),
+            Work::Op(call) => call.op.kind().into(),
+            Work::Fused(call, _) => format!("{} + elementwise", call.op.kind()),
             Work::Formula(formula) => only_function(formula).unwrap_or("elementwise".into()),
         };
         Self { operation, scope }
@@ -59,28 +60,24 @@ fn only_function(formula: &Formula) -> Option<String> {
     }
 }
 
-/// Has `observer` told of all that `engine` does, in place of any earlier one. It must not use the engine.
-/// The kernels of plans made from now on run one at a time, so that each can be timed.
-pub fn observe(engine: &Engine, observer: Option<Rc<Observer>>) {
-    engine.0.observer.replace(observer);
-}
 
-impl Engine {
-    pub(crate) fn is_observed(&self) -> bool {
-        self.0.observer.borrow().is_some()
+
+impl Device {
+    pub fn is_observed(&self) -> bool {
+        self.observer.borrow().is_some()
     }
 
-    pub(crate) fn tell(&self, observation: Observation) {
-        if let Some(observer) = &*self.0.observer.borrow() {
+    pub fn tell(&self, observation: Observation) {
+        if let Some(observer) = &*self.observer.borrow() {
             self.while_busy(|| observer(observation));
         }
     }
 
     /// Runs a kernel, and tells the observer if it has a label.
-    pub(crate) fn timed(&self, label: Option<&Label>, run: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn timed(&self, label: Option<&Label>, run: impl FnOnce() -> Result<()>) -> Result<()> {
         let Some(label) = label else { return run() };
         self.tell(Observation::Started);
-        let result = run().and_then(|()| self.0.backend.finish());
+        let result = run().and_then(|()| self.backend.finish());
         self.tell(Observation::Finished(label));
         result
     }

@@ -1,8 +1,8 @@
-//! What the operations being asked for belong to: which layer, and which part of a training step.
+//! What the operations being asked for belong to: which named block, and which part of a training step.
 
 use alloc::rc::Rc;
 
-use crate::{Engine, engine::with_slot};
+
 
 /// A part of a training step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -21,18 +21,10 @@ pub enum Phase {
 /// Where an operation was asked for.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Scope {
-    /// The innermost layer or model. A loss has none.
-    pub layer: Option<Rc<str>>,
+    /// The innermost named block. Mixed precision applies only inside one.
+    pub name: Option<Rc<str>>,
     /// The part of the step.
     pub phase: Phase,
 }
 
-impl Engine {
-    pub(crate) fn scope(&self) -> Scope {
-        self.0.scope.borrow().clone().unwrap_or_default()
-    }
 
-    pub(crate) fn within<R>(&self, scope: Scope, body: impl FnOnce() -> R) -> R {
-        with_slot(&self.0.scope, Some(scope), body).0
-    }
-}

@@ -2,94 +2,68 @@
 
 mod sums;
 
-use alloc::{collections::BTreeSet, rc::Rc, vec::Vec};
+use alloc::vec::Vec;
 
 use sums::Gradients;
 
 use crate::{
-    Engine, Error, Reduction, Result, Shape, Tensor, Variable,
-    engine::with_slot,
-    op::{Backward, Op},
-    order::TryVec,
-    scope::{Phase, Scope},
+    collect::TryVec,
+    device::{Phase, Scope},
+    error::{Error, Result},
+    op::{Backward, Op, Reduction},
+    shape::Sizes,
+    tensor::{
+        Engine, EngineExt, Tensor, Variable,
+        record::tape::{Entry, Tape},
+        with_slot,
+    },
 };
 
-pub(crate) struct Tape {
-    /// The ids of the tensors that depend on a variable.
-    tracked: BTreeSet<u64>,
-    /// The ids of those that are sums over the ranks, as their gradients then are.
-    pub pooled: BTreeSet<u64>,
-    entries: Vec<Entry>,
-}
-
-struct Entry {
-    op: Op,
-    inputs: Vec<Tensor>,
-    outputs: Vec<Tensor>,
-    layer: Option<Rc<str>>,
-}
-
-impl Tape {
-    pub fn note(&mut self, op: Op, inputs: &[&Tensor], outputs: &[Tensor]) {
-        let mut floats = outputs.iter().filter(|output| output.dtype().is_float()).peekable();
-        if floats.peek().is_some() && inputs.iter().any(|input| self.tracked.contains(&input.id())) {
-            self.tracked.extend(floats.map(Tensor::id));
-            self.entries.push(Entry {
-                op,
-                inputs: inputs.iter().copied().cloned().collect(),
-                outputs: outputs.into(),
-                layer: outputs[0].engine().scope().layer,
-            });
+/// The gradients of `loss` by tensor id. Each entry lets go of its tensors once it is passed.
+fn backward(mut tape: Tape, loss: &Tensor) -> Result<Gradients> {
+    let engine = loss.engine();
+    let mut gradients = Gradients::default();
+    gradients.add(loss, engine.ones(loss.shape(), loss.dtype())?)?;
+    while let Some(Entry { op, inputs, outputs, name }) = tape.entries.pop() {
+        engine.0.scope.replace(Some(Scope { name, phase: Phase::Backward }));
+        let upstream = outputs.iter().map(|output| gradients.take(output.id())).try_vec()?;
+        if upstream.iter().all(Option::is_none) {
+            continue;
         }
-    }
-
-    /// The gradients of `loss` by tensor id. Each entry lets go of its tensors once it is passed.
-    fn backward(mut self, loss: &Tensor) -> Result<Gradients> {
-        let mut gradients = Gradients::default();
-        gradients.add(loss, loss.engine().ones(loss.shape(), loss.dtype())?)?;
-        while let Some(Entry { op, inputs, outputs, layer }) = self.entries.pop() {
-            loss.engine().0.scope.replace(Some(Scope { layer, phase: Phase::Backward }));
-            let mut upstream = outputs.iter().map(|output| gradients.take(output.id())).try_vec()?;
-            if upstream.iter().all(Option::is_none) {
-                continue;
-            }
-            if let (Op::Slice(slice), [Some(gradient)]) = (&op, &upstream[..]) {
-                gradients.add_slice(&inputs[0], slice, gradient.clone())?;
-                continue;
-            }
-            if let ([Some(own)], true) = (&mut upstream[..], self.pooled.contains(&outputs[0].id())) {
-                *own = loss.engine().pool_joined(core::slice::from_ref(own))?;
-            }
-            let at = Backward {
-                inputs: &inputs,
-                outputs: &outputs,
-                upstream: &upstream,
-                shared: Default::default(),
-                offsets: Default::default(),
-            };
-            for (index, input) in
-                inputs.iter().enumerate().filter(|(_, input)| self.tracked.contains(&input.id()))
+        if let (Op::Slice(slice), [Some(gradient)]) = (&op, &upstream[..])
+            && inputs[0].sizes().is_fixed()
+            && gradient.sizes().is_fixed()
+        {
+            gradients.add_slice(&inputs[0], slice, gradient.clone())?;
+            continue;
+        }
+        let at = Backward {
+            inputs: &inputs,
+            outputs: &outputs,
+            upstream: &upstream,
+            shared_tensors: Default::default(),
+            shared_sizes: Default::default(),
+        };
+        for (index, input) in inputs.iter().enumerate() {
+            if tape.tracked.contains(&input.id())
+                && let Some(gradient) = op.gradient(&at, index)?
             {
-                if let Some(gradient) = op.gradient(&at, index)? {
-                    gradients.add(input, sum_to(&gradient, input.shape())?.astype(input.dtype())?)?;
-                }
+                gradients.add(input, sum_to(&gradient, input.sizes())?.astype(input.dtype())?)?;
             }
         }
-        Ok(gradients)
     }
+    Ok(gradients)
 }
 
-/// Undoes broadcasting, by summing over the axes that `shape` was stretched along.
-fn sum_to(gradient: &Tensor, shape: Shape) -> Result<Tensor> {
-    let from = gradient.shape();
-    if from.size() == shape.size() {
-        return gradient.reshape_to(shape);
+/// Undoes broadcasting, by summing over the axes that `sizes` was stretched along.
+fn sum_to(gradient: &Tensor, sizes: &Sizes) -> Result<Tensor> {
+    if gradient.sizes().elements() == sizes.elements() {
+        return gradient.reshape_to(sizes);
     }
-    let added = from.rank() - shape.rank();
-    let stretched = (0..from.rank()).filter(|&axis| axis < added || shape[axis - added] == 1);
-    gradient
-        .reduce(Reduction::Sum, stretched.map(|axis| axis as isize).collect::<Vec<_>>(), false)?
-        .reshape_to(shape)
+    let added = gradient.rank() - sizes.rank();
+    let stretched = (0..gradient.rank()).filter(|&axis| axis < added || sizes.shape()[axis - added] == 1);
+    let axes = Vec::from_iter(stretched.map(|axis| axis as isize));
+    gradient.reduce(Reduction::Sum, axes, false)?.reshape_to(sizes)
 }
 
 impl Engine {
@@ -99,7 +73,7 @@ impl Engine {
     /// It is an error if the loss does not depend on one of the variables.
     ///
     /// ```
-    /// # use nnscript_core::prelude::*;
+    /// # use nnscript_engine::prelude::*;
     /// let engine = Engine::cpu();
     /// let w = Variable::new(&engine.scalar(3.0)?)?;
     /// let (loss, gradients) = engine.value_and_grad(&[w.clone()], || w.value()?.square())?;
@@ -128,6 +102,12 @@ impl Engine {
     ) -> Result<(Tensor, Vec<Option<Tensor>>)> {
         ensure!(self.0.tape.borrow().is_none(), Argument, "value_and_grad cannot be used inside value_and_grad";
             "gradients of gradients are not implemented");
+        ensure!(
+            !self.is_tracing(),
+            Argument,
+            "value_and_grad cannot be recorded into a custom layer, loss or metric";
+            "take the gradient in a training loop of your own"
+        );
         let mut leaves = Vec::with_capacity(variables.len());
         for variable in variables {
             self.check_owns(variable.engine())?;
@@ -135,7 +115,7 @@ impl Engine {
                 "make it from astype(\"float32\"), or from numbers with a decimal point");
             leaves.push(variable.value()?.id());
         }
-        let mut tape = Tape { tracked: BTreeSet::new(), pooled: BTreeSet::new(), entries: Vec::new() };
+        let mut tape = Tape::default();
         tape.tracked.extend(&leaves);
         let (value, tape) = with_slot(&self.0.tape, Some(tape), loss);
         let value = value?;
@@ -144,7 +124,7 @@ impl Engine {
             "reduce it with mean() or sum()");
         let tape = tape.expect("only this function removes a tape");
         let gradients = self.within(Scope::default(), || {
-            let mut gradients = tape.backward(&value)?;
+            let mut gradients = backward(tape, &value)?;
             leaves.iter().map(|&id| gradients.get(id)).try_vec()
         })?;
         Ok((value, gradients))

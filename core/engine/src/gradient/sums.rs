@@ -7,10 +7,12 @@ use alloc::{collections::BTreeMap, vec::Vec};
 use core::ops::Range;
 
 use crate::{
-    Result, Tensor,
+    collect::sorted_by,
+    error::Result,
     op::{Pad, Slice},
-    order::sorted_by,
+    tensor::{Tensor, TensorExt},
 };
+
 
 /// The sums so far, by tensor id.
 #[derive(Default)]
@@ -105,7 +107,7 @@ fn joined(row: Vec<(usize, Tensor)>, axis: usize, tail: usize) -> Result<Tensor>
         let after = if padded.len() + 1 == count { tail } else { 0 };
         padded.push(match before + after {
             0 => gradient,
-            _ => gradient.apply(Pad { axis, before, after, value: 0.0 })?,
+            _ => gradient.apply(Pad { axis, widths: [before.into(), after.into()], value: 0.0 })?,
         });
     }
     if count == 1 { Ok(padded.swap_remove(0)) } else { Tensor::concatenate(&padded, axis as isize) }

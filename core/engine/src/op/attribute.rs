@@ -50,7 +50,7 @@ pub enum Attribute<'a> {
 }
 
 impl Attribute<'_> {
-    pub(super) fn change_open_sizes(self, change: &mut dyn FnMut(&Size) -> Result<Size>) -> Result<()> {
+    pub(crate) fn change_open_sizes(self, change: &mut dyn FnMut(&Size) -> Result<Size>) -> Result<()> {
         let mut update = |size: &mut Size| {
             if size.fixed().is_none() {
                 *size = change(size)?;

@@ -11,6 +11,8 @@ mod attribute;
 mod elementwise;
 mod index;
 mod matmul;
+#[cfg(test)]
+mod misuse;
 mod movement;
 mod random;
 mod recurrent;
@@ -32,8 +34,8 @@ pub use movement::{AllReduce, Concatenate, Flip, Pad, Slice, Transpose};
 pub use random::{Distribution, Random};
 pub use recurrent::{Cell, Recurrent, RecurrentGradient};
 pub use reduce::{CumulativeSum, Reduce, Reduction, Sort};
-pub(crate) use rules::{Activations, AlongBatch, Backward, Bfloat16, Sharded};
-pub use rules::{Execution, Operands, Signature};
+pub(crate) use rules::{AlongBatch, Backward, Bfloat16, Sharded};
+pub use rules::{Activations, Execution, Operands, Signature};
 use rules::{Rules, one};
 pub use shaping::{Broadcast, Extent, Fill, Reshape, SizeValue};
 pub use softmax::{CrossEntropy, Softmax};
@@ -44,7 +46,7 @@ pub use window::{
 
 pub use crate::shape::{Arithmetic, Expression, TensorType};
 pub use crate::tensor::{apply, binary, binary_assign, unary};
-use crate::{error::Result, shape::Size, tensor::Tensor};
+use crate::{error::Result, shape::Size, tensor::{Tensor, TensorExt}};
 
 macro_rules! operations {
     ($($name:ident),+ $(,)?) => {
@@ -116,6 +118,16 @@ impl Op {
         ensure!(operands.accept(inputs), Argument, "the operation {name:?} cannot take the inputs {:?}",
             inputs.iter().map(|input| input.spec()).collect::<Vec<_>>());
         self.rules().outputs(inputs)
+    }
+
+    /// Whether it runs as terms of a fused elementwise kernel.
+    pub fn is_elementwise(&self) -> bool {
+        self.signature().execution == Execution::Elementwise
+    }
+
+    /// Whether its kernel can hand its result to a fused elementwise epilogue.
+    pub fn has_epilogue(&self) -> bool {
+        self.signature().execution == Execution::KernelWithEpilogue
     }
 
     pub(crate) fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {

@@ -45,7 +45,8 @@ pub struct Signature {
     pub operands: Operands,
     /// How it reaches a back end.
     pub execution: Execution,
-    pub(crate) activations: Activations,
+    /// Whether its results are activations.
+    pub activations: Activations,
     pub(crate) bfloat16: Bfloat16,
 }
 
@@ -89,7 +90,7 @@ pub enum Execution {
 
 /// Whether an operation's results are activations, which mixed precision may keep in `bfloat16`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Activations {
+pub enum Activations {
     /// They are, as a matmul's are.
     Made,
     /// They are if an input is.

@@ -20,9 +20,6 @@ pub enum Extent {
 }
 
 impl Extent {
-    pub(crate) fn all_of(sizes: &Sizes) -> Vec<Self> {
-        sizes.iter().map(Self::Exactly).collect()
-    }
 
     fn resolve(extents: &[Self], input: &TensorType) -> Result<Sizes> {
         let from = &input.sizes;
@@ -49,12 +46,8 @@ impl Extent {
 /// `asked`, where an open axis of some other input is taken to be the same axis of `from`. Two inputs'
 /// batch sizes are separate variables, yet either should cancel in `reshape([batch, -1])`.
 fn with_axes_of(asked: &Sizes, from: &Sizes) -> Result<Sizes> {
-    let is_input_axis = |size: &Size| size.as_variable() == Some(Unknown::InputAxis);
-    let is_foreign = |size: &Size| {
-        let mut is_found = false;
-        from.elements().for_each_variable(&mut |variable| is_found |= variable == size);
-        !is_found
-    };
+    let is_input_axis = |size: &Size| matches!(size.as_variable(), Some(Unknown::InputAxis { .. }));
+    let is_foreign = |size: &Size| !from.iter().any(|own| own.mentions(size));
     Sizes::new(asked.iter().enumerate().map(|(axis, size)| {
         let is_replaced = axis < from.rank() && is_input_axis(&size) && is_input_axis(&from.get(axis)) && is_foreign(&size);
         if is_replaced { from.get(axis) } else { size }

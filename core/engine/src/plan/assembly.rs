@@ -3,18 +3,19 @@
 use alloc::{borrow::Cow, boxed::Box, vec, vec::Vec};
 
 use super::{
-    Place, Plan, STEPS_BETWEEN_CHECKS, Step,
+    Place, Plan, PlannedKernel,
     fuse::Launch,
     layout::{self, Lifetime},
-    record::{self, Program, Source},
 };
 use crate::{
-    Engine, Result, Spec,
     backend::{Address, Work},
-    observe::Label,
-    op::Elementwise,
-    scope::{Phase, Scope},
+    device::{Label, Phase, Scope},
+    error::Result,
+    op::{Elementwise, Op},
+    program::{Program, Source, Value},
+    tensor::{Engine, EngineExt, record::recording::STEPS_BETWEEN_CHECKS},
 };
+
 
 /// A plan that lacks only its layout.
 pub(super) struct Assembly {
@@ -26,8 +27,8 @@ pub(super) struct Assembly {
 }
 
 impl Assembly {
-    pub fn new(engine: &Engine, inputs: &[Spec], program: &Program, launches: &[Launch]) -> Result<Self> {
-        let home = |value: &record::Value| match value.source {
+    pub fn new(engine: &Engine, program: &Program, launches: &[Launch]) -> Result<Self> {
+        let home = |value: &Value| match value.source {
             Source::Input(index) => Some(Place::Input(index)),
             Source::Constant(index) => Some(Place::Constant(index)),
             Source::Variable(index) => Some(Place::Variable(index)),
@@ -41,14 +42,18 @@ impl Assembly {
                 }
             }
         }
-        let variables = program.variables.iter().map(|used| (used.variable.clone(), used.is_assigned()));
+        let mut variables = Vec::from_iter(program.variables.iter().map(|variable| (variable.clone(), false)));
+        for assigned in program.values.iter().filter_map(|value| value.assigned_to) {
+            variables[assigned].1 = true;
+        }
+        let device = engine.device();
         let plan = Plan {
             engine: engine.clone(),
-            inputs: inputs.into(),
+            inputs: program.values[..program.inputs].iter().map(|input| input.ty.spec()).collect(),
             constants: program.constants.clone(),
-            variables: variables.collect(),
+            variables,
             // An observer times the kernels one by one, and a sum over ranks passes through the host.
-            replay: engine.0.backend.replay().filter(|_| !engine.is_observed() && program.share.is_none()),
+            replay: device.backend.replay().filter(|_| !device.is_observed() && program.shard.is_none()),
             steps: Vec::with_capacity(launches.len()),
             places: Vec::new(),
             addresses: Vec::new(),
@@ -77,38 +82,41 @@ impl Assembly {
             }
             let mut launch = Cow::Borrowed(launch);
             for output in 0..launch.outputs.len() {
-                let (value, spec) = (launch.outputs[output], program.values[launch.outputs[output]].spec);
+                let value = launch.outputs[output];
+let spec = program.values[value].ty.spec();
                 let target = program.values[value].assigned_to;
                 let in_place = target.filter(|&variable| self.claim(variable, index, &mut launch, output));
                 copied_back.extend(target.filter(|_| in_place.is_none()).map(|variable| (value, variable)));
                 self.homes[value] =
                     Some(in_place.map_or_else(|| Place::Arena(self.reserve(spec.bytes())), Place::Variable));
             }
-            let is_empty = launch.outputs.iter().all(|&value| program.values[value].spec.bytes() == 0);
+            let is_empty = launch.outputs.iter().all(|&value| program.values[value].ty.spec().bytes() == 0);
             if !is_empty {
                 let node = &program.nodes[launch.node];
-                let Scope { layer, phase } = node.scope.clone();
-                let scope = Scope { layer, phase: if launch.is_repeat { Phase::Recompute } else { phase } };
+                let mut scope = node.scope.clone();
+                if launch.is_repeat {
+                    scope.phase = Phase::Recompute;
+                }
                 self.add_step(&launch.work, [&launch.inputs, &launch.outputs], scope);
-                if let Some(share) = program.share.as_ref().filter(|_| node.is_pooled) {
-                    let step = self.plan.steps.pop().expect("one was just added");
-                    let len = program.values[node.outputs[0]].spec.shape.size();
-                    let kernel = share.pooling(&self.plan.engine, step.kernel, len);
-                    let label = step
-                        .label
-                        .map(|label| Box::new(Label { operation: "sum over ranks".into(), ..*label }));
-                    self.plan.steps.push(Step { kernel, label, ..step });
+                if let (Some(shard), Op::AllReduce(_)) = (&program.shard, &node.op) {
+                    let mut step = self.plan.steps.pop().expect("one was just added");
+                    let len = program.values[node.outputs.start].ty.shape().size();
+                    step.kernel = shard.all_reduce_after(self.plan.engine.device(), step.kernel, len);
+                    if let Some(label) = &mut step.label {
+                        label.operation = "sum over ranks".into();
+                    }
+                    self.plan.steps.push(step);
                 }
             }
         }
         for (value, variable) in copied_back {
-            let spec = program.values[value].spec;
+            let spec = program.values[value].ty.spec();
             let work = Work::single(&Elementwise::cast(spec.dtype).into(), &[spec], &[spec]);
             self.homes.push(Some(Place::Variable(variable)));
             self.add_step(
                 &work,
                 [&[value], &[self.homes.len() - 1]],
-                Scope { layer: None, phase: Phase::Update },
+                Scope { name: None, phase: Phase::Update },
             );
         }
         for output in &program.outputs {
@@ -119,19 +127,22 @@ impl Assembly {
         Ok(())
     }
 
-    /// Gives each thread the same scratch in every step. Lines that another core last wrote are slow to get.
+    /// Gives each thread the same scratch in every step. Cache lines that another core last wrote are slow to get.
     fn settle_shares(&mut self) {
-        let is_shared = |step: &Step| step.kernel.scratch_shares() > 1;
+        let is_shared = |step: &PlannedKernel| step.kernel.scratch_shares() > 1;
         let Some(common) = self.plan.steps.iter().find(|step| is_shared(step)).map(|step| step.scratch)
         else {
             return;
         };
-        let (mut most_shares, mut most_bytes) = (0, 0);
+        let mut most_shares = 0;
+        let mut most_bytes = 0;
         for (index, step) in self.plan.steps.iter_mut().enumerate().filter(|(_, step)| is_shared(step)) {
-            let (shares, bytes) =
-                (step.kernel.scratch_shares(), core::mem::take(&mut self.lifetimes[step.scratch].bytes));
-            (most_shares, most_bytes) = (most_shares.max(shares), most_bytes.max(bytes / shares));
-            (step.scratch, self.lifetimes[common].last) = (common, index);
+            let shares = step.kernel.scratch_shares();
+            let bytes = core::mem::take(&mut self.lifetimes[step.scratch].bytes);
+            most_shares = most_shares.max(shares);
+            most_bytes = most_bytes.max(bytes / shares);
+            step.scratch = common;
+            self.lifetimes[common].last = index;
         }
         self.lifetimes[common].bytes = most_shares * most_bytes;
         for step in self.plan.steps.iter_mut().filter(|step| is_shared(step)) {
@@ -144,13 +155,17 @@ impl Assembly {
             layout::lay_out(&self.lifetimes, &|| self.plan.engine.check_interrupt())?;
         let mut plan = Plan { workspace_bytes, ..self.plan };
         plan.addresses = vec![Address::default(); plan.places.len()];
-        let in_arena = plan
-            .places
-            .iter_mut()
-            .filter_map(|place| if let Place::Arena(at) = place { Some(at) } else { None });
-        let (scratch, outputs) =
-            (plan.steps.iter_mut().map(|step| &mut step.scratch), plan.outputs.iter_mut());
-        in_arena.chain(scratch).chain(outputs.map(|(at, _)| at)).for_each(|at| *at = offsets[*at]);
+        for place in &mut plan.places {
+            if let Place::Arena(at) = place {
+                *at = offsets[*at];
+            }
+        }
+        for step in &mut plan.steps {
+            step.scratch = offsets[step.scratch];
+        }
+        for (at, _) in &mut plan.outputs {
+            *at = offsets[*at];
+        }
         Ok(plan)
     }
 
@@ -196,9 +211,9 @@ impl Assembly {
             }
             first..self.plan.places.len()
         });
-        let kernel = self.plan.engine.0.backend.prepare(work);
-        let label = self.plan.engine.is_observed().then(|| Box::new(Label::new(work, scope)));
+        let kernel = self.plan.engine.device().backend.prepare(work);
+        let label = self.plan.engine.device().is_observed().then(|| Box::new(Label::new(work, scope)));
         let scratch = self.reserve(kernel.scratch_bytes());
-        self.plan.steps.push(Step { kernel, inputs, outputs, scratch, label });
+        self.plan.steps.push(PlannedKernel { kernel, inputs, outputs, scratch, label });
     }
 }

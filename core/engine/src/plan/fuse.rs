@@ -1,5 +1,5 @@
 //! Joining operations into launches: a chain of elementwise operations becomes one pass, and the
-//! product or convolution that feeds it hands over its result tile by tile.
+//! matmul or convolution that feeds it hands over its result tile by tile.
 //!
 //! One rule does it all. Going backwards, a node joins the launch that first uses its result if
 //! that launch reads it position for position. A node only ever moves later, and never past a
@@ -7,11 +7,12 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::record::{Node, Program, Source};
 use crate::{
-    DType,
-    backend::{Call, Formula, Load, Store, Term, Work},
+    backend::{Formula, Load, OpCall, Store, Term, Work},
+    dtype::DType,
+    program::{Node, Program, Source},
 };
+
 
 /// Work for the backend, with the values that it reads and writes.
 #[derive(Clone)]
@@ -72,12 +73,13 @@ pub(super) fn fuse(program: &Program, order: &[usize]) -> Vec<Launch> {
 
     for &index in order.iter().rev() {
         let node = &program.nodes[index];
-        let (elementwise, result) = (node.op.is_elementwise(), &program.values[node.outputs[0]]);
-        let may_be_integer = elementwise && !result.spec.dtype.is_float();
-        let integer = may_be_integer && node.op.is_integer(&program.input_specs(node), result.spec.dtype);
-        let Readers { first, in_step, escapes } = readers[node.outputs[0]];
+        let elementwise = node.op.is_elementwise();
+let result = program.values[node.outputs.start].ty.spec();
+        let may_be_integer = elementwise && !result.dtype.is_float();
+        let integer = may_be_integer && Formula::needs_integers(&node.op, &program.input_specs(node), result.dtype);
+        let Readers { first, in_step, escapes } = readers[node.outputs.start];
         // Its operands are new terms; its function takes the place of the load of its result.
-        let terms = if elementwise { node.inputs.len() + node.op.literal_count() } else { 0 };
+        let terms = if elementwise { node.inputs.len() + Formula::constants_of(&node.op) } else { 0 };
 
         let may_join = |&target: &usize| {
             let group: &Group = &groups[target];
@@ -87,9 +89,9 @@ pub(super) fn fuse(program: &Program, order: &[usize]) -> Vec<Launch> {
                 _ => false,
             });
             (group.accepts_more && in_step && !too_late && !integer)
-                && (elementwise || node.op.feeds_formulas() && group.call.is_none())
+                && (elementwise || node.op.has_epilogue() && group.call.is_none())
                 // Terms are `f32`, so only these types pass between them unrounded.
-                && matches!(result.spec.dtype, DType::F32 | DType::Bool)
+                && matches!(result.dtype, DType::F32 | DType::Bool)
                 && group.terms + terms <= Formula::MAX_TERMS
                 && group.outputs + usize::from(escapes) <= Formula::MAX_OUTPUTS
         };
@@ -104,23 +106,23 @@ pub(super) fn fuse(program: &Program, order: &[usize]) -> Vec<Launch> {
         } else {
             group.call = Some(index)
         }
-        readers[node.outputs[0]].escapes |= joined.is_none();
-        group.outputs += usize::from(readers[node.outputs[0]].escapes);
+        readers[node.outputs.start].escapes |= joined.is_none();
+        group.outputs += usize::from(readers[node.outputs.start].escapes);
         group.terms += terms;
 
-        for &output in &node.outputs {
+        for output in node.outputs.clone() {
             if let Some(variable) = program.values[output].assigned_to {
                 writers[variable] = Some(target);
             }
         }
         for input in &node.inputs {
-            let in_step = elementwise && input.shape.size() == result.spec.shape.size();
+            let in_step = elementwise && input.sizes.shape().size() == result.shape.size();
             let seen = &mut readers[input.value];
             seen.escapes |= seen.first.is_some_and(|first| first != target);
             match seen.first {
                 Some(first) if first > target => {}
                 Some(first) if first == target => seen.in_step &= in_step,
-                _ => (seen.first, seen.in_step) = (Some(target), in_step),
+                _ => { seen.first = Some(target); seen.in_step = in_step; }
             }
         }
     }
@@ -130,52 +132,52 @@ pub(super) fn fuse(program: &Program, order: &[usize]) -> Vec<Launch> {
 fn launch(program: &Program, group: &Group, readers: &[Readers]) -> Launch {
     let call = group.call.map(|index| &program.nodes[index]);
     let node = group.call.unwrap_or_else(|| group.members[0]);
-    let describe = |node: &Node| Call {
-        op: node.op.clone(),
-        inputs: program.input_specs(node),
-        outputs: node.outputs.iter().map(|&value| program.values[value].spec).collect(),
+    let describe = |node: &Node| {
+        let outputs = program.values[node.outputs.clone()].iter().map(|value| value.ty.spec());
+        OpCall::new(&node.op, program.input_specs(node), outputs.collect())
     };
     let mut inputs: Vec<usize> = call.iter().flat_map(|node| &node.inputs).map(|input| input.value).collect();
     if let (Some(call), []) = (call, &group.members[..]) {
-        return Launch {
-            work: Work::Op(describe(call)),
-            inputs,
-            outputs: call.outputs.clone(),
-            node,
-            is_repeat: false,
-        };
+        let outputs = call.outputs.clone().collect();
+        return Launch { work: Work::Op(describe(call)), inputs, outputs, node, is_repeat: false };
     }
 
-    let (terms, first_load) = (Vec::with_capacity(group.terms), inputs.len());
-    let mut formula = Formula { terms, inputs: Vec::with_capacity(group.terms.min(8)), ..Formula::default() };
+    let first_load = inputs.len();
+    let mut formula = Formula {
+        terms: Vec::with_capacity(group.terms),
+        inputs: Vec::with_capacity(group.terms.min(8)),
+        ..Formula::default()
+    };
     // The term of each value that is computed here, and of each input.
-    let (mut computed, mut loaded) =
-        (Vec::with_capacity(group.members.len() + 1), Vec::with_capacity(group.terms));
-    computed.extend(call.map(|node| (node.outputs[0], formula.push(Term::Product))));
+    let mut computed = Vec::with_capacity(group.members.len() + 1);
+    let mut loaded = Vec::with_capacity(group.terms);
+    computed.extend(call.map(|node| (node.outputs.start, formula.push(Term::Product))));
     for node in group.members.iter().rev().map(|&index| &program.nodes[index]) {
-        let (result, specs) = (program.values[node.outputs[0]].spec, program.input_specs(node));
+        let shape = program.values[node.outputs.start].ty.shape();
+        let specs = program.input_specs(node);
         let mut arguments = [0; 3];
         for ((input, &spec), argument) in node.inputs.iter().zip(&specs).zip(&mut arguments) {
-            let known = computed.iter().find(|&&(value, _)| value == input.value);
-            *argument = known.map(|&(_, term)| term).unwrap_or_else(|| {
-                let load = Load::new(spec, result.shape);
-                let mut loads = inputs[first_load..].iter().zip(&formula.inputs);
-                let same = loads.position(|(&value, &other)| value == input.value && other == load);
-                same.map(|index| loaded[index]).unwrap_or_else(|| {
-                    inputs.push(input.value);
-                    loaded.push(formula.load(load));
-                    formula.terms.len() - 1
-                })
-            });
+            if let Some(&(_, term)) = computed.iter().find(|&&(value, _)| value == input.value) {
+                *argument = term;
+                continue;
+            }
+            let load = Load::new(spec, shape);
+            let mut loads = inputs[first_load..].iter().zip(&formula.inputs);
+            if let Some(same) = loads.position(|(&value, &other)| value == input.value && other == load) {
+                *argument = loaded[same];
+                continue;
+            }
+            *argument = formula.load(load);
+            inputs.push(input.value);
+            loaded.push(*argument);
         }
-        computed
-            .push((node.outputs[0], node.op.write_terms(&mut formula, &specs, &arguments[..specs.len()])));
-        formula.len = result.shape.size();
+        computed.push((node.outputs.start, formula.push_op(&node.op, &specs, &arguments[..specs.len()])));
+        formula.len = shape.size();
     }
     formula.integer = !group.accepts_more;
     let mut outputs = Vec::with_capacity(group.outputs);
     for &(value, term) in computed.iter().filter(|&&(value, _)| readers[value].escapes) {
-        formula.outputs.push(Store { term, dtype: program.values[value].spec.dtype, overwrites: None });
+        formula.outputs.push(Store { term, dtype: program.values[value].ty.dtype, overwrites: None });
         outputs.push(value);
     }
     let work = match call {

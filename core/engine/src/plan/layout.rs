@@ -2,11 +2,9 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{
-    STEPS_BETWEEN_CHECKS,
-    occupancy::{List, Occupancy, Tree},
-};
-use crate::{Result, backend::ALIGNMENT, order::sorted_by};
+use super::occupancy::{List, Occupancy, Tree};
+use crate::{backend::ALIGNMENT, collect::sorted_by, error::Result, tensor::record::recording::STEPS_BETWEEN_CHECKS};
+
 
 /// Up to this many buffers, going through all that have been placed is quicker than searching a tree.
 const FEW_BUFFERS: usize = 2000;

@@ -3,34 +3,28 @@
 mod assembly;
 mod fuse;
 mod layout;
-mod narrow;
 mod occupancy;
+mod precision;
 mod recompute;
-mod record;
 mod schedule;
 #[cfg(test)]
-pub(crate) mod tests;
+mod tests;
 
-use alloc::{boxed::Box, rc::Rc, vec::Vec};
+use alloc::{boxed::Box, vec::Vec};
 use core::{fmt, ops::Range};
 
 use assembly::Assembly;
 use recompute::Saved;
-pub(crate) use record::Recording;
-#[cfg(feature = "nn")]
-pub(crate) use record::{Source as ValueSource, Use};
 
 use crate::{
-    Engine, Result, Spec, Tensor, Variable,
     backend::{Address, Kernel, Replay},
-    buffer::Buffer,
-    engine::with_slot,
-    observe::{Label, Observation},
-    tensor::Storage,
+    collect::TryVec,
+    device::{Buffer, Label, Observation, with_flag},
+    error::Result,
+    program::{self, Program},
+    shape::{Spec, TensorType},
+    tensor::{Engine, EngineExt, Tensor, Variable},
 };
-
-/// Planning asks whether it has been interrupted once in this many operations.
-const STEPS_BETWEEN_CHECKS: usize = 1024;
 
 /// A function of tensors, prepared for fixed shapes so that it runs fused and without allocating.
 ///
@@ -38,7 +32,7 @@ const STEPS_BETWEEN_CHECKS: usize = 1024;
 /// temporary memory that a run needs. Variables that the function assigns are assigned by each run.
 ///
 /// ```
-/// # use nnscript_core::{Plan, Workspace, prelude::*};
+/// # use nnscript_engine::{Plan, Workspace, prelude::*};
 /// let engine = Engine::cpu();
 /// let inputs = [engine.tensor([3], &[1.0f32, 2.0, 3.0])?];
 /// let total = Variable::new(&engine.scalar(0.0)?)?;
@@ -56,11 +50,11 @@ const STEPS_BETWEEN_CHECKS: usize = 1024;
 pub struct Plan {
     engine: Engine,
     inputs: Vec<Spec>,
-    constants: Vec<Tensor>,
+    pub(crate) constants: Vec<Tensor>,
     /// Each with whether a run changes it.
-    variables: Vec<(Variable, bool)>,
+    pub(crate) variables: Vec<(Variable, bool)>,
     replay: Option<Box<dyn Replay>>,
-    steps: Vec<Step>,
+    steps: Vec<PlannedKernel>,
     /// The operands of every step, and their addresses during a run.
     places: Vec<Place>,
     addresses: Vec<Address>,
@@ -71,14 +65,14 @@ pub struct Plan {
 
 /// How a plan may depart from what was recorded, to save memory.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Thrift {
-    /// Layers keep their activations in `bfloat16`.
-    pub is_mixed: bool,
+pub struct PlanOptions {
+    /// Activations inside named scopes are kept in `bfloat16`.
+    pub mixed_precision: bool,
     /// Activations are recomputed as far as it takes, and can, to bring the workspace down to this.
     pub most_bytes: Option<usize>,
 }
 
-struct Step {
+struct PlannedKernel {
     kernel: Box<dyn Kernel>,
     inputs: Range<usize>,
     outputs: Range<usize>,
@@ -103,32 +97,25 @@ impl Plan {
         inputs: &[Spec],
         function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
     ) -> Result<Self> {
-        Self::record_with(engine, inputs, Thrift::default(), function)
+        Self::new(engine, record_fixed(engine, inputs, function)?, PlanOptions::default())
     }
 
-    pub(crate) fn record_with(
-        engine: &Engine,
-        inputs: &[Spec],
-        thrift: Thrift,
-        function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
-    ) -> Result<Self> {
-        let mut program = Recording::of(engine, inputs, function)?;
+    /// The plan of a program that has no open size.
+    pub(crate) fn new(engine: &Engine, mut program: Program, options: PlanOptions) -> Result<Self> {
         let mut launches = fuse::fuse(&program, &schedule::schedule(&program));
-        if thrift.is_mixed {
-            narrow::narrow(&mut program, &mut launches);
+        if options.mixed_precision {
+            precision::use_bfloat16(&mut program, &mut launches);
         }
-        let mut plan = Assembly::new(engine, inputs, &program, &launches)?.finish()?;
-        if let Some(most) = thrift.most_bytes.filter(|&most| plan.workspace_bytes > most) {
+        let mut plan = Assembly::new(engine, &program, &launches)?.finish()?;
+        if let Some(most) = options.most_bytes.filter(|&most| plan.workspace_bytes > most) {
             let saved = Saved::new(&program, &launches);
-            plan = plan.or_smaller(
-                most,
-                saved.choices().map(|count| {
-                    let launches = saved.recompute(&mut program, count);
-                    Assembly::new(engine, inputs, &program, &launches)
-                }),
-            )?;
+            let recomputing = saved.choices().map(|count| {
+                let launches = saved.recompute(&mut program, count);
+                Assembly::new(engine, &program, &launches)
+            });
+            plan = plan.or_smaller(most, recomputing)?;
         }
-        engine.tell(Observation::Planned { arena_bytes: plan.workspace_bytes, live_bytes: plan.live_bytes });
+        engine.device().tell(Observation::Planned { arena_bytes: plan.workspace_bytes, live_bytes: plan.live_bytes });
         Ok(plan)
     }
 
@@ -179,23 +166,25 @@ impl Plan {
                 Place::Variable(index) => self.variables[index].0.buffer()?.address(),
                 Place::Arena(offset) => arena.wrapping_add(offset),
             };
-            // A store would take the line from every worker's cache.
+            // A store would take the cache line from every worker's cache.
             if *address != now {
                 *address = now;
             }
         }
-        let (engine, steps, addresses) = (&self.engine, &self.steps, &self.addresses);
+        let device = self.engine.device();
+        let steps = &self.steps;
+        let addresses = &self.addresses;
         let kernels = || {
-            steps.iter().try_for_each(|Step { kernel, inputs, outputs, scratch, label }| {
-                let (inputs, outputs) = (&addresses[inputs.clone()], &addresses[outputs.clone()]);
+            steps.iter().try_for_each(|step| {
+                let inputs = &addresses[step.inputs.clone()];
+                let outputs = &addresses[step.outputs.clone()];
                 // SAFETY: the inputs were checked against the recording, the arena is large enough, its
                 // layout keeps live values apart, and no tensor shares a variable that is written.
-                engine.timed(label.as_deref(), || unsafe {
-                    kernel.run(inputs, outputs, arena.wrapping_add(*scratch))
-                })
+                let run = || unsafe { step.kernel.run(inputs, outputs, arena.wrapping_add(step.scratch)) };
+                device.timed(step.label.as_deref(), run)
             })
         };
-        engine.while_busy(|| match &mut self.replay {
+        device.while_busy(|| match &mut self.replay {
             // SAFETY: the steps never change, and their memory is all in `addresses` and the arena.
             Some(replay) => unsafe { replay.run(addresses, arena, &kernels) },
             None => kernels(),
@@ -217,13 +206,16 @@ impl Plan {
             }
             Ok(())
         };
-        with_slot(&self.engine.0.resident, Some(()), make).0
+        with_flag(&self.engine.device().must_be_resident, true, make)
     }
 
     fn check(&self, workspace: &Workspace, inputs: &[Tensor]) -> Result<()> {
-        self.engine.check_idle()?;
+        self.engine.device().check_idle()?;
         self.engine.check_interrupt()?;
         ensure!(!self.engine.is_recording(), Argument, "a plan cannot run while another is being recorded");
+        if self.variables.iter().any(|&(_, changes)| changes) {
+            self.engine.check_may_assign()?;
+        }
         self.engine.check_owns(&workspace.engine)?;
         ensure!(
             workspace.bytes() >= self.workspace_bytes,
@@ -244,16 +236,35 @@ impl Plan {
     }
 }
 
-#[cfg(feature = "nn")]
-impl Plan {
-    /// Each with whether a run changes it.
-    pub(crate) fn variables(&self) -> &[(Variable, bool)] {
-        &self.variables
-    }
+/// Records `function` for inputs that have no open size, and refuses any that it brings in itself.
+pub(crate) fn record_fixed(
+    engine: &Engine,
+    inputs: &[Spec],
+    function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
+) -> Result<Program> {
+    check_fixed(program::record(engine, &fixed_types(inputs)?, function)?)
+}
 
-    pub(crate) fn constants(&self) -> &[Tensor] {
-        &self.constants
-    }
+fn fixed_types(specs: &[Spec]) -> Result<Vec<TensorType>> {
+    specs.iter().map(|spec| Spec::new(spec.shape, spec.dtype).map(TensorType::fixed)).try_vec()
+}
+
+fn check_fixed(mut program: Program) -> Result<Program> {
+    let reads_open = program.nodes.iter().flat_map(|node| &node.inputs).chain(&program.outputs).any(|used| !used.sizes.is_fixed());
+    ensure!(
+        !reads_open && !program.nodes.iter_mut().any(|node| node.op.has_open_sizes()),
+        Shape,
+        "a plan cannot have an open size";
+        "take sizes from the plan's own inputs"
+    );
+    Ok(program)
+}
+
+/// What a plan of `program` would ask of the back end.
+#[cfg(any(feature = "testing", test))]
+pub(crate) fn work_of(program: &Program) -> Vec<crate::backend::Work> {
+    let launches = fuse::fuse(program, &schedule::schedule(program));
+    launches.into_iter().map(|launch| launch.work).collect()
 }
 
 impl fmt::Debug for Plan {
@@ -271,7 +282,7 @@ pub struct Workspace {
 impl Workspace {
     /// Allocates `bytes`, which count towards the engine's limit until this is dropped.
     pub fn new(engine: &Engine, bytes: usize) -> Result<Self> {
-        Ok(Self { engine: engine.clone(), buffer: engine.allocate_workspace(bytes)? })
+        Ok(Self { engine: engine.clone(), buffer: engine.device().allocate_workspace(bytes)? })
     }
 
     /// Its size.
@@ -296,16 +307,16 @@ impl Outputs<'_> {
     /// A copy of one output.
     pub fn get(&self, index: usize) -> Result<Tensor> {
         let (offset, spec) = self.locate(index)?;
-        self.plan.engine.0.backend.finish()?;
-        let buffer = self.plan.engine.allocate(spec)?;
+        self.plan.engine.finish()?;
+        let buffer = self.plan.engine.device().allocate(spec)?;
         buffer.copy_from(0, self.arena, offset, spec.bytes())?;
-        Ok(Tensor::new(&self.plan.engine, spec, Storage::Buffer(Rc::new(buffer))))
+        Ok(Tensor::of_buffer(&self.plan.engine, spec, buffer))
     }
 
     /// Copies one output into the rows of `target` that start at `first_row`.
-    #[cfg(feature = "nn")]
     pub(crate) fn write_rows(&self, index: usize, target: &Variable, first_row: usize) -> Result<()> {
-        let ((offset, spec), whole) = (self.locate(index)?, target.spec());
+        let (offset, spec) = self.locate(index)?;
+let whole = target.spec();
         self.plan.engine.check_owns(target.engine())?;
         let fits = match (spec.shape.split_first(), whole.shape.split_first()) {
             (Some((&rows, row)), Some((&all, whole_row))) => {
@@ -321,7 +332,7 @@ impl Outputs<'_> {
         let start = first_row * (whole.bytes() / whole.shape[0].max(1));
         if first_row + spec.shape[0] == whole.shape[0] {
             // The target is about to be used, so a fault in any of the runs must be known by now.
-            self.plan.engine.0.backend.finish()?;
+            self.plan.engine.finish()?;
         }
         target.buffer_to_change()?.copy_from(start, self.arena, offset, spec.bytes())
     }

@@ -1,33 +1,36 @@
 //! Mixed precision: keeping activations, and their gradients, in `bfloat16` between launches.
 //!
 //! Only what is stored changes. Every launch still computes in `float32`, and weights, statistics,
-//! the model's outputs and the loss stay as they are.
+//! the outputs and whatever is outside a named scope stay as they are.
 
 use alloc::{vec, vec::Vec};
 
-use super::{fuse::Launch, record::Program};
+use super::fuse::Launch;
 use crate::{
-    DType,
     backend::{Formula, Store, Term, Work},
-    op::{Activations, Bfloat16},
-    scope::Phase,
+    device::Phase,
+    dtype::DType,
+    op::{Activations, Bfloat16, Op},
+    program::Program,
 };
 
-pub(super) fn narrow(program: &mut Program, launches: &mut [Launch]) {
+
+pub(super) fn use_bfloat16(program: &mut Program, launches: &mut [Launch]) {
     let mut chosen = activations(program);
     // Refusing one value can break up a group that has to share a type, so this goes on until none does.
     while launches.iter().fold(false, |changed, launch| refuse(launch, &mut chosen) | changed) {}
 
     for (value, _) in program.values.iter_mut().zip(&chosen).filter(|&(_, &chosen)| chosen) {
-        value.spec.dtype = DType::BF16;
+        value.ty.dtype = DType::BF16;
     }
     for Launch { work, inputs, outputs, .. } in launches {
         if let Work::Op(call) = work
-            && call.op.feeds_formulas()
+            && call.op.has_epilogue()
             && chosen[outputs[0]]
         {
             let store = Store { term: 0, dtype: DType::F32, overwrites: None };
-            let (len, terms) = (call.outputs[0].shape.size(), vec![Term::Product]);
+            let len = call.outputs[0].shape.size();
+let terms = vec![Term::Product];
             *work =
                 Work::Fused(call.clone(), Formula { len, terms, outputs: vec![store], ..Formula::default() });
         }
@@ -36,7 +39,8 @@ pub(super) fn narrow(program: &mut Program, launches: &mut [Launch]) {
             Work::Formula(formula) => (None, Some(formula)),
             Work::Fused(call, formula) => (Some(call), Some(formula)),
         };
-        let (mut read, mut written): (Vec<&mut DType>, Vec<&mut DType>) = (Vec::new(), Vec::new());
+        let mut read: Vec<&mut DType> = Vec::new();
+let mut written: Vec<&mut DType> = Vec::new();
         if let Some(call) = call {
             read.extend(call.inputs.iter_mut().map(|spec| &mut spec.dtype));
             written.extend(call.outputs.iter_mut().map(|spec| &mut spec.dtype).filter(|_| formula.is_none()));
@@ -50,28 +54,30 @@ pub(super) fn narrow(program: &mut Program, launches: &mut [Launch]) {
     }
 }
 
-/// The values that come from a product, by way of no sum, and that only layers make and read.
+/// For each value, whether it is an activation that may be kept in `bfloat16`. Those are the results
+/// of matmuls, convolutions and recurrences and what follows from them, up to the next reduction,
+/// as long as they are made and read only inside named scopes.
 fn activations(program: &Program) -> Vec<bool> {
-    let mut from_product = vec![false; program.values.len()];
+    let mut activations = vec![false; program.values.len()];
     let mut private: Vec<bool> = program
         .values
         .iter()
-        .map(|value| value.spec.dtype == DType::F32 && value.assigned_to.is_none())
+        .map(|value| value.ty.dtype == DType::F32 && value.assigned_to.is_none())
         .collect();
     program.outputs.iter().for_each(|output| private[output.value] = false);
     for node in &program.nodes {
         let inputs = || node.inputs.iter().map(|input| input.value);
         let is_activation = match node.op.signature().activations {
             Activations::Made => true,
-            Activations::Passed => inputs().any(|value| from_product[value]),
+            Activations::Passed => inputs().any(|value| activations[value]),
             Activations::None => false,
         };
-        node.outputs.iter().for_each(|&value| from_product[value] = is_activation);
-        if node.scope.layer.is_none() || node.scope.phase == Phase::Update || node.is_pooled {
-            inputs().chain(node.outputs.iter().copied()).for_each(|value| private[value] = false);
+        activations[node.outputs.clone()].fill(is_activation);
+        if node.scope.name.is_none() || node.scope.phase == Phase::Update || matches!(node.op, Op::AllReduce(_)) {
+            inputs().chain(node.outputs.clone()).for_each(|value| private[value] = false);
         }
     }
-    private.into_iter().zip(from_product).map(|(private, from_product)| private && from_product).collect()
+    private.into_iter().zip(activations).map(|(is_private, is_activation)| is_private && is_activation).collect()
 }
 
 /// Takes back the choice of any value that this launch cannot have in `bfloat16`. Says whether there was one.

@@ -1,16 +1,20 @@
-//! Trading time for memory: letting activations go after the forward pass, and making them again
+//! Gradient checkpointing, which trades time for memory: letting activations go after the forward pass, and making them again
 //! when the backward pass asks.
 //!
-//! The forward pass is cut into stretches. What crosses a cut is kept, and so is the last stretch.
+//! The forward pass is cut into segments. What crosses a cut is kept, and so is the last segment.
 //! Any other launch is repeated at most once, as it was, so the results have the same bits.
 
 use alloc::{vec, vec::Vec};
 
-use super::{
-    fuse::Launch,
-    record::{Program, Value},
+use super::fuse::Launch;
+use crate::{
+    backend::Work,
+    collect::sorted_by,
+    device::Phase,
+    op::Op,
+    program::{Program, Value},
 };
-use crate::{backend::Work, order::sorted_by, scope::Phase};
+
 
 /// What the forward pass leaves for the backward pass.
 pub(super) struct Saved<'a> {
@@ -32,7 +36,8 @@ impl<'a> Saved<'a> {
                 && program.nodes[launch.node].scope.phase == Phase::Backward
         };
         let turn = launches.iter().position(starts_backward).unwrap_or(0);
-        let (mut spans, mut is_saved) = (vec![None; program.values.len()], vec![false; program.values.len()]);
+        let mut spans = vec![None; program.values.len()];
+let mut is_saved = vec![false; program.values.len()];
         for (index, launch) in launches[..turn].iter().enumerate() {
             for &value in &launch.inputs {
                 spans[value] = spans[value].map(|(made, _)| (made, index));
@@ -43,12 +48,17 @@ impl<'a> Saved<'a> {
             }
         }
         program.outputs.iter().for_each(|output| spans[output.value] = None);
-        program.nodes.iter().filter(|node| node.is_pooled).for_each(|node| spans[node.outputs[0]] = None);
+        // An all-reduce involves the other ranks, so it must run exactly once.
+        for node in program.nodes.iter().filter(|node| matches!(node.op, Op::AllReduce(_))) {
+            spans[node.outputs.start] = None;
+        }
         launches[turn..].iter().flat_map(|launch| &launch.inputs).for_each(|&value| is_saved[value] = true);
 
-        let (mut so_far, mut crossing) = (vec![0u128; turn + 1], vec![0u128; turn + 1]);
+        let mut so_far = vec![0u128; turn + 1];
+let mut crossing = vec![0u128; turn + 1];
         for ((span, value), is_saved) in spans.iter().zip(&program.values).zip(is_saved) {
-            let (Some((made, read)), bytes) = (*span, value.spec.bytes() as u128) else { continue };
+            let Some((made, read)) = *span else { continue };
+let bytes = value.ty.spec().bytes() as u128;
             so_far[made + 1] += if is_saved { bytes } else { 0 };
             crossing[made + 1] = crossing[made + 1].wrapping_add(bytes);
             crossing[read + 1] = crossing[read + 1].wrapping_sub(bytes);
@@ -60,12 +70,12 @@ impl<'a> Saved<'a> {
         // Keeping everything this small, such as batch statistics, costs a hundredth at most.
         let trifle = so_far[turn] / 100 / spans.iter().flatten().count().max(1) as u128;
         for (span, value) in spans.iter_mut().zip(&program.values) {
-            span.take_if(|_| value.spec.bytes() as u128 <= trifle);
+            span.take_if(|_| value.ty.spec().bytes() as u128 <= trifle);
         }
         Self { launches, turn, spans, so_far, crossing }
     }
 
-    /// The numbers of stretches that are worth trying, the fastest first.
+    /// The numbers of segments that are worth trying, the fastest first.
     pub fn choices(&self) -> impl Iterator<Item = usize> + use<> {
         // The least memory is near the square root of the depth.
         let most = (2 * self.turn.isqrt()).min(self.turn);
@@ -73,7 +83,7 @@ impl<'a> Saved<'a> {
             .take_while(move |&count| count <= most)
     }
 
-    /// Where each of `count` stretches but the first starts: near equal shares, where least crosses.
+    /// Where each of `count` segments but the first starts: near equal shares, where least crosses.
     fn cuts(&self, count: usize) -> Vec<usize> {
         let share = self.so_far[self.turn] / count as u128;
         let cut = |index: usize| {
@@ -85,19 +95,20 @@ impl<'a> Saved<'a> {
         (1..count).filter_map(cut).collect()
     }
 
-    /// The launches with the forward pass cut into `count` stretches. Their new values are added to `program`.
+    /// The launches with the forward pass cut into `count` segments. Their new values are added to `program`.
     pub fn recompute(&self, program: &mut Program, count: usize) -> Vec<Launch> {
         let cuts = self.cuts(count);
-        let stretch = |index: usize| cuts.partition_point(|&cut| cut <= index);
+        let segment = |index: usize| cuts.partition_point(|&cut| cut <= index);
         let maker_of_dropped = |value: usize| {
             let (made, read) = self.spans[value]?;
-            (stretch(made) == stretch(read) && stretch(made) < cuts.len()).then_some(made)
+            (segment(made) == segment(read) && segment(made) < cuts.len()).then_some(made)
         };
         let mut current: Vec<usize> = (0..self.spans.len()).collect();
         let mut is_repeated = vec![false; self.turn];
         let mut result = self.launches[..self.turn].to_vec();
         for launch in &self.launches[self.turn..] {
-            let (mut wanted, mut needed) = (launch.inputs.clone(), Vec::new());
+            let mut wanted = launch.inputs.clone();
+let mut needed = Vec::new();
             while let Some(value) = wanted.pop() {
                 if let Some(maker) = maker_of_dropped(value).filter(|&maker| !is_repeated[maker]) {
                     is_repeated[maker] = true;
@@ -108,7 +119,7 @@ impl<'a> Saved<'a> {
             for maker in sorted_by(needed, |&maker| maker) {
                 let mut again = self.launches[maker].reading(&current);
                 for output in &mut again.outputs {
-                    program.values.push(Value { assigned_to: None, ..program.values[*output] });
+                    program.values.push(Value { assigned_to: None, ..program.values[*output].clone() });
                     let old = core::mem::replace(output, program.values.len() - 1);
                     if maker_of_dropped(old).is_some() {
                         current[old] = *output;

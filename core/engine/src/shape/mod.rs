@@ -134,6 +134,32 @@ fn product(sizes: &[usize]) -> usize {
     product
 }
 
+/// Refuses [`OPEN`] as a float, alone or with a small factor, and the reciprocals of those. They are
+/// what a host gets by computing with an open size in [`Shape`].
+pub(crate) fn refuse_open_as_number(value: f64) -> Result<()> {
+    const LARGEST_FACTOR: f64 = 4096.0;
+    // The host may have computed in `f32`.
+    let is_factor = |factor: f64| {
+        let nearest = libm::round(factor);
+        (1.0..=LARGEST_FACTOR).contains(&nearest) && libm::fabs(factor - nearest) <= 2e-7 * nearest
+    };
+    let magnitude = libm::fabs(value);
+    let ratios = [magnitude / OPEN as f64, magnitude * OPEN as f64];
+    // With 32-bit sizes, such numbers are ordinary ones, and only `OPEN` itself stands out.
+    let is_open = if usize::BITS < 64 {
+        magnitude == OPEN as f64
+    } else {
+        ratios.iter().any(|&ratio| is_factor(ratio) || is_factor(1.0 / ratio))
+    };
+    ensure!(
+        !is_open,
+        Argument,
+        "the open size OPEN is no number, but {value:e} was computed from it";
+        "take the size from Tensor::size_of, which works in arithmetic and beside a tensor"
+    );
+    Ok(())
+}
+
 /// Where `index` falls among `len` items, counting from the end when negative.
 pub(crate) fn position(index: isize, len: usize) -> Option<usize> {
     if index < 0 { len.checked_sub(index.unsigned_abs()) } else { Some(index as usize).filter(|&i| i < len) }

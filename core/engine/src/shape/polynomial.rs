@@ -16,7 +16,7 @@ use super::size::{Arithmetic, Size};
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Unknown {
     /// An open axis of an input.
-    InputAxis,
+    InputAxis { is_batch: bool },
     /// A bare [`OPEN`](super::OPEN) in a shape, whose meaning the program around it decides.
     Unnamed { is_first_axis: bool },
     /// An expression that grew too long to keep.

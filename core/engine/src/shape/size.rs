@@ -330,6 +330,13 @@ impl Size {
         }
     }
 
+    /// Whether it depends on `variable`.
+    pub(crate) fn mentions(&self, variable: &Self) -> bool {
+        let mut is_found = false;
+        self.for_each_variable(&mut |own| is_found |= own == variable);
+        is_found
+    }
+
     /// As a [`Shape`](super::Shape) shows it. One that is negative or overflowed is too large for any shape.
     pub(crate) fn shown(&self) -> usize {
         self.nominal().map_or(OPEN, |size| usize::try_from(size).unwrap_or(OPEN).min(OPEN - 1))
@@ -391,7 +398,8 @@ macro_rules! operators {
             type Output = Size;
 
             fn $method(self, other: T) -> Size {
-                let ($a, $b) = (self, &other.into());
+                let $a = self;
+                let $b = &other.into();
                 $result
             }
         }
@@ -449,7 +457,7 @@ mod tests {
     use crate::testing::Rng;
 
     fn variables<const N: usize>() -> [Size; N] {
-        [(); N].map(|()| Size::variable(Unknown::InputAxis))
+        [(); N].map(|()| Size::variable(Unknown::InputAxis { is_batch: false }))
     }
 
     #[test]

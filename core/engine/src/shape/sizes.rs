@@ -207,7 +207,7 @@ fn common(a: Size, b: Size) -> Option<Size> {
     let vagueness = |size: &Size| match size.as_variable() {
         _ if size.fixed().is_some() => 0,
         _ if size.nominal().is_some() => 1,
-        Some(Unknown::InputAxis) => 2,
+        Some(Unknown::InputAxis { .. }) => 2,
         None => 3,
         Some(Unknown::Unnamed { .. } | Unknown::TooComplex) => 4,
     };
@@ -238,7 +238,7 @@ pub struct TensorType {
 impl TensorType {
     /// That of an input, each of whose open sizes is independent of all others.
     pub fn of_input(spec: Spec) -> Result<Self> {
-        let sizes = Sizes::with_variables(spec.shape, |_| Unknown::InputAxis)?;
+        let sizes = Sizes::with_variables(spec.shape, |axis| Unknown::InputAxis { is_batch: axis == 0 })?;
         Ok(Self { sizes, dtype: spec.dtype })
     }
 

@@ -1,31 +1,38 @@
 //! The tensor: a handle to values that never change, and the ways of reading them.
 
-mod arrange;
-mod compute;
-mod create;
-mod display;
-mod network;
-mod reduce;
+mod dispatch;
+mod engine;
+mod ext;
+mod methods;
+mod random;
+pub(crate) mod record;
+mod variable;
 
 use alloc::{rc::Rc, vec, vec::Vec};
 
-pub use compute::Operand;
+pub use dispatch::apply;
+pub use engine::{Engine, with_slot};
+pub use ext::{EngineExt, TensorExt, VariableExt};
+pub use methods::{Operand, binary, binary_assign, set_rows, unary};
+pub use random::{RandomStream, mix};
+use record::{provenance::Provenance, symbol::Symbol};
+pub use variable::Variable;
 
 use crate::{
-    DType, Element, Engine, Result, Shape, Spec,
-    buffer::Buffer,
-    dtype::{Number, for_dtype},
-    op::Op,
+    device::Buffer,
+    dtype::{DType, Element, Number, for_dtype},
+    error::Result,
+    shape::{Shape, Size, Sizes, Spec, TensorType},
 };
 
 /// An array of numbers that never changes. Cloning copies the handle, and the memory is freed
 /// when the last handle drops.
 ///
-/// The same methods work on a model's input and what is computed from it, where they add to the
-/// model, and inside [`Plan::record`](crate::Plan::record), where they add to the plan.
+/// The same methods work on an [input](Engine::input) and what is computed from it, where they add
+/// to a model, and inside [`Plan::record`](crate::Plan::record), where they add to the plan.
 ///
 /// ```
-/// # use nnscript_core::prelude::*;
+/// # use nnscript_engine::prelude::*;
 /// let engine = Engine::cpu();
 /// let x = engine.tensor([2, 2], &[1.0f32, 2.0, 3.0, 4.0])?;
 /// assert_eq!(x.matmul(&x)?.add(1.0)?.to_vec::<f32>()?, [8.0, 11.0, 16.0, 23.0]);
@@ -36,56 +43,48 @@ use crate::{
 #[derive(Clone)]
 pub struct Tensor(Rc<State>);
 
+#[derive(Clone)]
 struct State {
     engine: Engine,
     /// What a tape or a recording knows it by.
     id: u64,
-    spec: Spec,
+    ty: TensorType,
     storage: Storage,
-    #[cfg(feature = "nn")]
-    notes: crate::nn::Notes,
+    mask: Option<Tensor>,
+    provenance: Option<Provenance>,
 }
 
 #[derive(Clone)]
 pub(crate) enum Storage {
     Buffer(Rc<Buffer>),
     /// A value in the program that is being recorded.
-    Recorded {
-        recording: u64,
-        value: usize,
-    },
-    /// A node of a model's graph.
-    #[cfg(feature = "nn")]
-    Symbol(crate::nn::symbol::Symbol),
+    Recorded { recording: u64, value: usize },
+    /// A value that follows from an input, and will be part of whichever programs need it.
+    Symbol(Symbol),
 }
 
 /// The bytes that pass between the host and the device at a time, when they need converting.
 const CHUNK: usize = if cfg!(target_os = "none") { 1 << 8 } else { 1 << 16 };
 
 impl Tensor {
-    pub(crate) fn new(engine: &Engine, spec: Spec, storage: Storage) -> Self {
-        Self::with_id(engine, engine.new_id(), spec, storage)
+    pub(crate) fn new(engine: &Engine, ty: TensorType, storage: Storage) -> Self {
+        Self::with_id(engine, engine.new_id(), ty, storage)
+    }
+
+    /// The tensor that `buffer`, which has been written, holds.
+    pub(crate) fn of_buffer(engine: &Engine, spec: Spec, buffer: impl Into<Rc<Buffer>>) -> Self {
+        Self::new(engine, TensorType::fixed(spec), Storage::Buffer(buffer.into()))
     }
 
     /// Another handle to what a tape may already know as `id`.
-    pub(crate) fn with_id(engine: &Engine, id: u64, spec: Spec, storage: Storage) -> Self {
-        Self(Rc::new(State {
-            engine: engine.clone(),
-            id,
-            spec,
-            storage,
-            #[cfg(feature = "nn")]
-            notes: Default::default(),
-        }))
+    pub(crate) fn with_id(engine: &Engine, id: u64, ty: TensorType, storage: Storage) -> Self {
+        let engine = engine.clone();
+        Self(Rc::new(State { engine, id, ty, storage, mask: None, provenance: None }))
     }
 
-    /// Whether it has values, and layers have left no note on it.
+    /// Whether it has values, and carries nothing beside them.
     fn is_plain(&self) -> bool {
-        #[cfg(feature = "nn")]
-        if self.0.notes.mask.is_some() || self.0.notes.lineage.is_some() {
-            return false;
-        }
-        matches!(self.0.storage, Storage::Buffer(_))
+        self.0.mask.is_none() && self.0.provenance.is_none() && matches!(self.0.storage, Storage::Buffer(_))
     }
 
     fn is_only_handle(&self) -> bool {
@@ -102,27 +101,67 @@ impl Tensor {
 
     /// Its shape and type.
     pub fn spec(&self) -> Spec {
-        self.0.spec
+        self.0.ty.spec()
+}
+
+    /// The sizes of its axes. Only an [input](Engine::input) and what follows from it have
+    /// [`OPEN`](crate::OPEN) ones.
+    pub fn shape(&self) -> Shape {
+        self.0.ty.shape()
     }
 
-    /// The sizes of its axes. Only a model's input and what follows from it have [`OPEN`](crate::OPEN) ones.
-    pub fn shape(&self) -> Shape {
-        self.0.spec.shape
+    /// The sizes of its axes, in which each open one knows what it stands for.
+    pub fn sizes(&self) -> &Sizes {
+        &self.0.ty.sizes
+    }
+
+    /// The size of `axis`, which can be computed with even if it is open.
+    ///
+    /// ```
+    /// # use nnscript_engine::prelude::*;
+    /// let x = Engine::cpu().input([OPEN], DType::F32)?;
+    /// let mean = x.reduce(nnscript_engine::Reduction::Sum, [1], false)?.div(x.size_of(1)?)?;
+    /// assert_eq!(mean.shape(), [OPEN]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn size_of(&self, axis: isize) -> Result<Size> {
+        Ok(self.sizes().get(self.shape().axis(axis)?))
+    }
+
+    /// Whether it is an [input](Engine::input) or computed from one, and so has no values.
+    pub fn is_symbolic(&self) -> bool {
+        matches!(self.storage(), Storage::Symbol(_))
+    }
+
+    /// Which of its steps are real rather than padding: `bool`, with the shape of its leading axes.
+    pub fn mask(&self) -> Option<&Self> {
+        self.0.mask.as_ref()
+    }
+
+    /// The same tensor with another [`mask`](Self::mask). Operations neither heed nor keep it.
+    #[must_use]
+    pub fn with_mask(&self, mask: Option<&Self>) -> Self {
+        if mask.is_none() && self.mask().is_none() {
+            return self.clone();
+        }
+        // A mask of a mask would let a chain of them grow without end.
+        let mask = mask.map(|mask| mask.with_mask(None));
+        Self(Rc::new(State { mask, ..State::clone(&self.0) }))
     }
 
     /// The type of its elements.
     pub fn dtype(&self) -> DType {
-        self.0.spec.dtype
+        self.0.ty.dtype
     }
 
     /// The number of axes.
     pub fn rank(&self) -> usize {
-        self.0.spec.shape.rank()
+        self.0.ty.shape().rank()
     }
 
     /// The number of elements.
     pub fn size(&self) -> usize {
-        self.0.spec.shape.size()
+        self.0.ty.shape().size()
     }
 
     /// The only element, whatever its type.
@@ -145,7 +184,8 @@ impl Tensor {
 
     /// The elements as little-endian bytes.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
-        let (buffer, mut bytes) = (self.buffer()?, Vec::new());
+        let buffer = self.buffer()?;
+let mut bytes = Vec::new();
         ensure!(
             bytes.try_reserve_exact(buffer.bytes).is_ok(),
             OutOfMemory,
@@ -168,14 +208,7 @@ impl Tensor {
         Ok(())
     }
 
-    /// Shows each element to `visit`, in row-major order.
-    pub(crate) fn for_each_value(&self, mut visit: impl FnMut(f64)) -> Result<()> {
-        self.for_each_chunk(|chunk| {
-            let elements = chunk.chunks_exact(self.dtype().size());
-            for_dtype!(self.dtype(), E => elements.for_each(|bytes| visit(E::read(bytes).to_f64())));
-            Ok(())
-        })
-    }
+
 
     fn read_as<T>(&self, convert: impl Fn(f64) -> T) -> Result<Vec<T>> {
         self.buffer()?;
@@ -199,75 +232,34 @@ impl Tensor {
         self.0.id
     }
 
+    pub(crate) fn ty(&self) -> &TensorType {
+        &self.0.ty
+    }
+
     pub(crate) fn storage(&self) -> &Storage {
         &self.0.storage
     }
 
     pub(crate) fn buffer(&self) -> Result<&Rc<Buffer>> {
+        let spec = self.spec();
         match self.storage() {
             Storage::Buffer(buffer) => Ok(buffer),
-            Storage::Recorded { .. } => {
-                bail!(Argument, "this {} tensor is part of a recorded plan and has no values", self.spec();
-                    "return it from the recorded function, and read it once the plan has run")
-            }
-            #[cfg(feature = "nn")]
-            Storage::Symbol(_) => {
-                bail!(Argument, "this {} tensor stands for a model's future data and has no values", self.spec();
-                    "make a Model that ends in it, and call predict")
-            }
+            Storage::Recorded { .. } => bail!(
+                Argument,
+                "this {spec} tensor is part of a recorded plan and has no values";
+                "return it from the recorded function, and read it once the plan has run"
+            ),
+            Storage::Symbol(_) if self.engine().is_tracing() => bail!(
+                Argument,
+                "this {spec} tensor stands for a model's future data and has no values";
+                "a custom function is recorded once, so it cannot read its arguments, weights or \
+                 random numbers; compute with them as tensors, and use where in place of if"
+            ),
+            Storage::Symbol(_) => bail!(
+                Argument,
+                "this {spec} tensor stands for a model's future data and has no values";
+                "make a Model that ends in it, and call predict"
+            ),
         }
-    }
-
-    pub(crate) fn apply(&self, op: impl Into<Op>) -> Result<Self> {
-        self.engine().apply(op, &[self])
-    }
-
-    pub(crate) fn apply_with(&self, op: impl Into<Op>, others: &[&Self]) -> Result<Self> {
-        self.engine().apply(op, &[&[self], others].concat())
-    }
-}
-
-#[cfg(feature = "nn")]
-impl Tensor {
-    /// Whether it is a model's input or computed from one, and so has no values.
-    pub fn is_symbolic(&self) -> bool {
-        matches!(self.storage(), Storage::Symbol(_))
-    }
-
-    /// Fails with the first row that has a NaN or an infinity. `name` is what the user calls the tensor.
-    pub(crate) fn check_finite(&self, name: impl core::fmt::Display) -> Result<()> {
-        if !self.dtype().is_float()
-            || self.size() == 0
-            || self.rank() == 0
-            || self.mean()?.item()?.is_finite()
-        {
-            return Ok(());
-        }
-        // A mean can also overflow, so a suspect row is read to make sure.
-        let means = self.reduce(crate::Reduction::Mean, &self.axes()[1..], false)?.to_f64_vec()?;
-        for row in (0..means.len()).filter(|&row| !means[row].is_finite()) {
-            if let Some(value) =
-                self.index(0, row as isize)?.to_f64_vec()?.into_iter().find(|value| !value.is_finite())
-            {
-                bail!(Argument, "{name} has {value} in row {row}, counting from 0"; "drop that row or fill in the value, as drop_missing and fill_missing do");
-            }
-        }
-        Ok(())
-    }
-
-    pub(crate) fn notes(&self) -> &crate::nn::Notes {
-        &self.0.notes
-    }
-
-    /// The same tensor to a tape, with other notes.
-    pub(crate) fn with_notes(&self, notes: crate::nn::Notes) -> Self {
-        let State { engine, id, spec, storage, .. } = &*self.0;
-        Self(Rc::new(State { engine: engine.clone(), id: *id, spec: *spec, storage: storage.clone(), notes }))
-    }
-
-    /// A handle that does not keep it alive.
-    pub(crate) fn downgrade(&self) -> impl Fn() -> Option<Self> + use<> {
-        let weak = Rc::downgrade(&self.0);
-        move || weak.upgrade().map(Self)
     }
 }

@@ -2,25 +2,22 @@
 
 use alloc::vec::Vec;
 
-use crate::{DType, Engine, Result, Shape, Spec, Tensor, Variable, op::Random};
+use super::{
+    Engine, EngineExt, Tensor, Variable, apply,
+    record::symbol::{self, Draw, Step},
+};
+use crate::{
+    dtype::DType,
+    error::Result,
+    op::{Distribution, Random},
+    shape::{IntoSizes, Shape, Sizes, Spec},
+};
 
-/// What random numbers are drawn from. All give `float32` except `Integers`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-#[allow(missing_docs)]
-pub enum Distribution {
-    /// From `low` up to, but not including, `high`.
-    Uniform { low: f64, high: f64 },
-    /// The bell curve.
-    Normal { mean: f64, stddev: f64 },
-    /// The bell curve, cut off two `stddev` from the mean.
-    TruncatedNormal { mean: f64, stddev: f64 },
-    /// `int32` from `low` up to, but not including, `high`.
-    Integers { low: i32, high: i32 },
-}
+
+
 
 /// The `count`th number of the SplitMix64 sequence that starts at `seed`.
-pub(crate) fn mix(seed: u64, count: u64) -> u64 {
+pub fn mix(seed: u64, count: u64) -> u64 {
     let z = seed.wrapping_add(count.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
     let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
@@ -34,12 +31,7 @@ impl Engine {
         self.0.seed.set(seed);
     }
 
-    /// What to give [`set_seed`](Self::set_seed) to draw the same numbers from here on again.
-    #[cfg(feature = "nn")]
-    #[doc(hidden)]
-    pub fn seed(&self) -> u64 {
-        self.0.seed.get()
-    }
+
 
     /// A seed for something that will draw its own numbers.
     pub fn next_seed(&self) -> u64 {
@@ -48,40 +40,45 @@ impl Engine {
         mix(state, 1)
     }
 
-    /// New random numbers. With an [`OPEN`](crate::OPEN) size, or inside a custom layer, they become
+    /// New random numbers. With an open size, or inside a custom layer, they become
     /// part of a model and are drawn anew for each batch.
     ///
     /// ```
-    /// # use nnscript_core::prelude::*;
+    /// # use nnscript_engine::prelude::*;
     /// let dice = Engine::cpu().random([100], Distribution::Integers { low: 1, high: 7 })?;
     /// assert_eq!(dice.max()?.item()?, 6.0);
     /// # Ok::<(), Error>(())
     /// ```
-    pub fn random(&self, shape: impl AsRef<[usize]>, distribution: Distribution) -> Result<Tensor> {
+    pub fn random(&self, shape: impl IntoSizes, distribution: Distribution) -> Result<Tensor> {
         self.refuse_recording()?;
-        #[cfg(feature = "nn")]
-        return crate::nn::symbol::random(self, Shape::new(shape)?, distribution);
-        #[cfg(not(feature = "nn"))]
-        self.random_from_seed(shape, distribution, self.next_seed())
+        let sizes = shape.into_sizes()?;
+        let seed = self.next_seed();
+        if self.is_tracing() || !sizes.is_fixed() {
+            return RandomStream::new(self, seed).draw(sizes, distribution);
+        }
+        self.random_from_seed(sizes, distribution, seed)
     }
 
     /// The random numbers that belong to `seed`, the same on every call.
-    pub fn random_from_seed(
-        &self,
-        shape: impl AsRef<[usize]>,
-        distribution: Distribution,
-        seed: u64,
-    ) -> Result<Tensor> {
-        self.apply(Random { distribution, shape: Shape::new(shape)?, seed, first: 0 }, &[])
+    pub fn random_from_seed(&self, shape: impl IntoSizes, distribution: Distribution, seed: u64) -> Result<Tensor> {
+        let sizes = shape.into_sizes()?;
+        self.apply(Random { distribution, sizes, seed, first: 0, has_state: false }, &[])
     }
 
     /// The numbers below `len` in a random order, as `int32`.
     pub fn permutation(&self, len: usize) -> Result<Tensor> {
         self.refuse_recording()?;
+        ensure!(
+            !self.is_tracing(),
+            Argument,
+            "a permutation made in a custom function would be the same on every call";
+            "sort random numbers instead, as random_uniform([n]).argsort() does"
+        );
         ensure!(i32::try_from(len).is_ok(), Shape, "a permutation of {len} does not fit in int32");
         // Allocated first, so that the memory limit also guards the host's copy.
         self.tensor_with([len], || {
-            let (mut order, seed) = (Vec::with_capacity(len), self.next_seed());
+            let seed = self.next_seed();
+let mut order = Vec::with_capacity(len);
             for next in 0..len {
                 order.push(next as i32);
                 let place = (u128::from(mix(seed, next as u64)) * (next as u128 + 1)) >> 64;
@@ -98,54 +95,55 @@ impl Engine {
     }
 }
 
-/// A sequence of random tensors whose position is kept on the device, so that a [`Plan`](crate::Plan)
-/// which draws from it gets new numbers on every run.
+/// A sequence of random tensors whose position is kept on the device, so that a
+/// [`Plan`](crate::Plan) or a model which draws from it gets new numbers on every run.
 #[derive(Clone, Debug)]
-pub struct RandomStream(pub(crate) Variable);
+pub struct RandomStream {
+    pub(crate) state: Variable,
+}
 
 impl RandomStream {
     /// The stream that belongs to `seed`. It allocates eight bytes at the first draw.
     pub fn new(engine: &Engine, seed: u64) -> Self {
-        let (start, spec) = (mix(seed, 0), Self::state());
-        let state = Variable::deferred(engine, spec, move |engine| {
+        let start = mix(seed, 0);
+        let state = Variable::deferred(engine, state_spec(), move |engine| {
             engine.tensor([2], &[start as i32, (start >> 32) as i32])
         });
         state.set_name("random state");
-        Self(state)
+        Self { state }
     }
 
-    pub(crate) fn state() -> Spec {
-        Spec { shape: Shape::new([2]).unwrap_or_default(), dtype: DType::I32 }
+    /// The stream whose position is `state`, which came from [`state`](Self::state).
+    pub fn from_state(state: Variable) -> Result<Self> {
+        let needed = state_spec();
+        ensure!(state.spec() == needed, Shape, "a random state must be {needed}, not {}", state.spec());
+        Ok(Self { state })
+    }
+
+    /// The variable that holds its position, for saving.
+    pub fn state(&self) -> &Variable {
+        &self.state
     }
 
     /// The next tensor of the stream.
-    pub fn draw(&self, shape: impl AsRef<[usize]>, distribution: Distribution) -> Result<Tensor> {
-        self.draw_from(0, Shape::new(shape)?, distribution)
+    pub fn draw(&self, shape: impl IntoSizes, distribution: Distribution) -> Result<Tensor> {
+        self.draw_from(0, shape.into_sizes()?, distribution)
     }
 
-    /// [`draw`](Self::draw) where the first axis runs over the samples. A rank gets its rows of the batch's numbers.
-    #[cfg(feature = "nn")]
-    pub(crate) fn draw_by_sample(
-        &self,
-        shape: impl AsRef<[usize]>,
-        distribution: Distribution,
-    ) -> Result<Tensor> {
-        let shape = Shape::new(shape)?;
-        let first = self.0.engine().share().map_or(0, |share| {
-            let (each, start) = (shape.size() / share.rows.len(), share.rows.start);
-            // Past 2^32 numbers, a rank's are still its own but no longer those of a single process.
-            let room = (u32::MAX as usize).saturating_sub(shape.size());
-            each.wrapping_mul(start).checked_rem(room).unwrap_or(0)
-        });
-        self.draw_from(first, shape, distribution)
-    }
-
-    fn draw_from(&self, first: usize, shape: Shape, distribution: Distribution) -> Result<Tensor> {
-        let state = self.0.value()?;
-        let mut outputs =
-            state.engine().apply_all(Random { distribution, shape, seed: 0, first }, &[&state])?;
-        drop(state);
-        self.0.assign(&outputs[1])?;
+    /// The part of the next tensor that starts at position `first`.
+    pub(crate) fn draw_from(&self, first: usize, sizes: Sizes, distribution: Distribution) -> Result<Tensor> {
+        let engine = self.state.engine();
+        if !engine.is_recording() && (engine.is_tracing() || !sizes.is_fixed()) {
+            let draw = Draw { sizes, distribution, stream: self.clone() };
+            return Ok(symbol::extend(engine, Step::Draw(draw), &[])?.swap_remove(0));
+        }
+        let op = Random { distribution, sizes, seed: 0, first, has_state: true };
+        let mut outputs = apply(engine, op, &[&self.state.value()?.without_provenance()])?;
+        self.state.assign(&outputs[1])?;
         Ok(outputs.swap_remove(0))
     }
+}
+
+fn state_spec() -> Spec {
+    Spec { shape: Shape::new([2]).unwrap_or_default(), dtype: DType::I32 }
 }

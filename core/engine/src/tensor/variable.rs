@@ -6,16 +6,23 @@ use core::{
     fmt,
 };
 
-use crate::{
-    Engine, Origin, Result, Shape, Spec, Tensor, buffer::Buffer, engine::with_slot, tensor::Storage,
+use super::{
+    Engine, EngineExt, Storage, Tensor,
+    record::{provenance, symbol},
 };
+use crate::{
+    device::{Buffer, Origin},
+    error::Result,
+    shape::{Shape, Spec, TensorType},
+};
+
 
 /// A value that can be replaced: a weight, an optimizer's state, a running total.
 ///
 /// Clones are handles to the same variable. Tensors read from it never change.
 ///
 /// ```
-/// # use nnscript_core::prelude::*;
+/// # use nnscript_engine::prelude::*;
 /// let count = Variable::new(&Engine::cpu().scalar(1.0)?)?;
 /// let before = count.value()?;
 /// count.assign(&before.add(1.0)?)?;
@@ -28,7 +35,7 @@ pub struct Variable(pub(crate) Rc<State>);
 pub(crate) struct State {
     engine: Engine,
     spec: Spec,
-    origin: Cell<Origin>,
+    pub origin: Cell<Origin>,
     name: RefCell<Option<Rc<str>>>,
     /// The id of tensors read since the last change, by which a tape knows them.
     version: Cell<u64>,
@@ -48,9 +55,9 @@ type Make = dyn Fn(&Engine) -> Result<Tensor>;
 impl Variable {
     /// A variable that starts as a copy of `initial`.
     pub fn new(initial: &Tensor) -> Result<Self> {
-        initial.buffer()?;
+        let initial = symbol::evaluate(initial)?;
         let variable = Self::zeros(initial.engine(), initial.spec());
-        variable.overwrite(initial)?;
+        variable.overwrite(&initial)?;
         Ok(variable)
     }
 
@@ -67,13 +74,7 @@ impl Variable {
         }))
     }
 
-    /// A variable that takes over `value`'s memory, once no other tensor shares it.
-    #[cfg(feature = "nn")]
-    pub(crate) fn around(value: &Tensor) -> Result<Self> {
-        let variable = Self::zeros(value.engine(), value.spec());
-        variable.adopt(value.buffer()?.clone());
-        Ok(variable)
-    }
+
 
     /// A [deferred](Self::deferred) variable of zeros.
     pub fn zeros(engine: &Engine, spec: Spec) -> Self {
@@ -110,28 +111,32 @@ impl Variable {
 
     /// The current value. It shares the variable's memory until the variable next changes.
     pub fn value(&self) -> Result<Tensor> {
-        if let Some(recording) = self.engine().0.recording.borrow_mut().as_mut() {
+        let engine = self.engine();
+        // A deferred variable may have been given any spec.
+        let ty = TensorType::fixed(Spec::new(self.shape(), self.spec().dtype)?);
+        if let Some(recording) = engine.0.recording.borrow_mut().as_mut() {
             return Ok(recording.read(self));
         }
-        let value = Tensor::with_id(
-            self.engine(),
-            self.0.version.get(),
-            self.spec(),
-            Storage::Buffer(self.buffer()?),
-        );
-        #[cfg(feature = "nn")]
-        let value = crate::nn::lineage::read(self, &value);
-        Ok(value)
+        if engine.is_tracing() {
+            return Ok(symbol::read(self));
+        }
+        let value = Tensor::with_id(engine, self.version(), ty, Storage::Buffer(self.buffer()?));
+        Ok(provenance::read(self, value))
     }
 
     /// Replaces the value with one of the same shape, converted to the variable's type.
+    ///
+    /// In a [`Plan`](crate::Plan) this happens at each run. In a function that is recorded into a
+    /// model it is an error.
     pub fn assign(&self, value: &Tensor) -> Result<()> {
         self.engine().check_owns(value.engine())?;
-        let (shape, given) = (self.shape(), value.shape());
+        self.engine().check_may_assign()?;
+        let shape = self.shape();
         ensure!(
-            shape == given,
+            shape == value.shape(),
             Shape,
-            "cannot assign a tensor of shape {given} to a variable of shape {shape}"
+            "cannot assign a tensor of shape {} to a variable of shape {shape}",
+            value.shape()
         );
         let value = value.astype(self.spec().dtype)?;
         if let Some(recording) = self.engine().0.recording.borrow_mut().as_mut() {
@@ -140,27 +145,12 @@ impl Variable {
         self.overwrite(&value)
     }
 
-    /// Writes `value` everywhere, with no temporary tensor.
-    #[cfg(feature = "nn")]
-    pub(crate) fn fill(&self, value: f64) -> Result<()> {
-        use crate::dtype::{Number, for_dtype};
-        let Spec { shape, dtype } = self.spec();
-        if self.engine().is_recording() {
-            return self.assign(&self.engine().full(shape, value, dtype)?);
-        }
-        let mut element = alloc::vec![0; dtype.size()];
-        for_dtype!(dtype, T => <T as Number>::from_f64(value).write(&mut element));
-        self.buffer_to_change()?.write(0, &element.repeat(shape.size()))
-    }
 
-    /// Takes the values of a tensor like it from any engine. The old ones go first, so no more memory is needed.
-    #[cfg(feature = "nn")]
-    pub(crate) fn reload(&self, value: &Tensor) -> Result<()> {
-        self.engine().check_idle()?;
-        let Spec { shape, dtype } = self.spec();
-        let bytes = value.to_bytes()?;
-        let make = move |engine: &Engine| engine.tensor_from_bytes(shape, dtype, &bytes);
-        self.0.contents.replace(Contents::Deferred(Rc::new(make)));
+
+    /// Lets go of its memory, and then makes its value anew.
+    pub(super) fn remake(&self, make: Rc<Make>) -> Result<()> {
+        self.engine().device().check_idle()?;
+        self.0.contents.replace(Contents::Deferred(make));
         self.0.version.set(self.engine().new_id());
         self.buffer().map(drop)
     }
@@ -171,21 +161,21 @@ impl Variable {
             Contents::Ready(buffer) if Rc::strong_count(buffer) == 1 => Some(buffer.clone()),
             _ => None,
         };
-        let buffer = reusable.map_or_else(|| self.engine().allocate(self.spec()).map(Rc::new), Ok)?;
+        let buffer = reusable.map_or_else(|| self.engine().device().allocate(self.spec()).map(Rc::new), Ok)?;
         buffer.copy_from(0, source, 0, source.bytes)?;
         self.adopt(buffer);
         self.0.version.set(self.engine().new_id());
         Ok(())
     }
 
-    fn adopt(&self, buffer: Rc<Buffer>) {
+    pub(super) fn adopt(&self, buffer: Rc<Buffer>) {
         buffer.describe(self.0.origin.get(), self.name());
         self.0.contents.replace(Contents::Ready(buffer));
     }
 
     /// Its memory, made now if it was deferred.
     pub(crate) fn buffer(&self) -> Result<Rc<Buffer>> {
-        self.engine().check_idle()?;
+        self.engine().device().check_idle()?;
         let make = match &*self.0.contents.borrow() {
             Contents::Ready(buffer) => return Ok(buffer.clone()),
             Contents::Deferred(make) => make.clone(),
@@ -193,7 +183,7 @@ impl Variable {
         if self.spec().bytes() >= SLOW_TO_MAKE {
             self.engine().check_interrupt()?;
         }
-        let value = with_slot(&self.engine().0.tape, None, || make(self.engine())).0?;
+        let value = self.engine().suspended(false, || make(self.engine()))?;
         self.engine().check_owns(value.engine())?;
         ensure!(
             value.spec() == self.spec(),
@@ -210,7 +200,7 @@ impl Variable {
     pub(crate) fn buffer_to_change(&self) -> Result<Rc<Buffer>> {
         let buffer = self.buffer()?;
         if Rc::strong_count(&buffer) > 2 {
-            self.overwrite(&Tensor::new(self.engine(), self.spec(), Storage::Buffer(buffer)))?;
+            self.overwrite(&Tensor::of_buffer(self.engine(), self.spec(), buffer))?;
             return self.buffer();
         }
         self.0.version.set(self.engine().new_id());
@@ -218,7 +208,6 @@ impl Variable {
     }
 
     /// Whether reading it, or changing it, would allocate.
-    #[cfg(feature = "nn")]
     pub(crate) fn needs_memory(&self, to_change: bool) -> bool {
         match &*self.0.contents.borrow() {
             Contents::Deferred(_) => true,
@@ -226,21 +215,25 @@ impl Variable {
         }
     }
 
-    /// Tells variables apart for as long as they live.
-    pub(crate) fn identity(&self) -> usize {
-        Rc::as_ptr(&self.0).addr()
-    }
 
-    /// Credits a deferred variable to another place than the current one.
-    #[cfg(feature = "nn")]
-    pub(crate) fn made_at(self, origin: Origin) -> Self {
-        self.0.origin.set(origin);
-        self
-    }
 
-    #[cfg(feature = "nn")]
+
+
     pub(crate) fn version(&self) -> u64 {
         self.0.version.get()
+    }
+}
+
+impl Engine {
+    /// Refuses an assignment that would happen once, while a function is traced, and never again.
+    pub(crate) fn check_may_assign(&self) -> Result<()> {
+        ensure!(
+            !self.is_tracing(),
+            Argument,
+            "a custom function cannot assign to a variable, since it is recorded once and not called again";
+            "assign outside the model, in a callback or in a loop of your own"
+        );
+        Ok(())
     }
 }
 

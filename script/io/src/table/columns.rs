@@ -47,10 +47,10 @@ impl NameIndex {
         if let Some((key, _)) = alike.iter().find(|(_, spelling)| *spelling == wanted) {
             return Ok(Some(*key));
         }
-        match alike {
-            [] => Ok(None),
-            [(key, _)] => Ok(Some(*key)),
-            [(_, one), (_, other), ..] => Err(errors::argument(format!(
+        let Some((key, one)) = alike.first() else { return Ok(None) };
+        match alike.iter().find(|(_, other)| other != one) {
+            None => Ok(Some(*key)),
+            Some((_, other)) => Err(errors::argument(format!(
                 "{wanted:?} could be column {} or column {}",
                 names::quoted(one),
                 names::quoted(other)

@@ -3,14 +3,7 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use crate::{
-    Result,
-    cpu::{
-        Isa, Machine, Operands, Routine, machine::portion, padded, simd::Vector, slice_at,
-        slice_at_mut,
-    },
-    op,
-};
+use crate::{error::{Result}, cpu::{Isa, Machine, Operands, Routine, machine::portion, padded, simd::Vector, slice_at, slice_at_mut}, op};
 
 /// The partial sums of the kernel's gradient, at most.
 pub(in crate::cpu) const PARTIALS: usize = 16;

@@ -16,19 +16,10 @@
 use alloc::vec::Vec;
 
 use super::bands::{BAND_FLOATS, Bands, ConvAxis};
-use crate::{
-    Result, Shape, Window,
-    backend::Call,
-    cpu::{
-        Isa, Machine, Operands, Routine,
-        fused::{Interpreter, Program},
-        matmul::{
+use crate::{error::{Result}, shape::{Shape}, op::{Window}, backend::{OpCall}, cpu::{Isa, Machine, Operands, Routine, fused::{Interpreter, Program}, matmul::{
             panel::{self, Gemm, Matrix, Repeat, Rows, Run},
             prefetch::Prefetcher,
-        },
-        padded,
-    },
-};
+        }, padded}};
 
 pub(in crate::cpu) struct DirectConv {
     pub(super) bands: Bands,
@@ -51,7 +42,7 @@ impl DirectConv {
     pub fn forward(
         machine: &Machine,
         window: &Window,
-        call: &Call,
+        call: &OpCall,
         epilogue: Option<Program>,
     ) -> Self {
         let axes =
@@ -62,7 +53,7 @@ impl DirectConv {
     pub fn backward(
         machine: &Machine,
         window: &Window,
-        call: &Call,
+        call: &OpCall,
         epilogue: Option<Program>,
     ) -> Self {
         let axes =
@@ -73,7 +64,7 @@ impl DirectConv {
     fn new(
         machine: &Machine,
         axes: [ConvAxis; 2],
-        call: &Call,
+        call: &OpCall,
         tap_steps: [usize; 2],
         epilogue: Option<Program>,
     ) -> Self {

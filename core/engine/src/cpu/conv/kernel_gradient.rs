@@ -8,17 +8,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::bands::{Bands, ConvAxis};
-use crate::{
-    Result, Window,
-    backend::Call,
-    cpu::{
-        Isa, Machine, Operands, Routine,
-        machine::portion,
-        matmul::panel::{self, Gemm, Rows, Run},
-        mixed_precision::FloatFormat,
-        padded, slice_at, slice_at_mut,
-    },
-};
+use crate::{error::{Result}, op::{Window}, backend::{OpCall}, cpu::{Isa, Machine, Operands, Routine, machine::portion, matmul::panel::{self, Gemm, Rows, Run}, mixed_precision::FloatFormat, padded, slice_at, slice_at_mut}};
 
 /// The pixels in a band: as many as fit in the L1 cache with one panel of their gradients.
 pub(in crate::cpu) const BAND_PIXELS: usize = 192;
@@ -44,7 +34,7 @@ pub(in crate::cpu) struct DirectKernelGradient {
 }
 
 impl DirectKernelGradient {
-    pub fn new(machine: &Machine, window: &Window, call: &Call) -> Self {
+    pub fn new(machine: &Machine, window: &Window, call: &OpCall) -> Self {
         let images = call.inputs[0].shape;
         let gradient = call.inputs[1].shape;
         let kernel_len = call.outputs[0].shape.size();

@@ -3,16 +3,7 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use crate::{
-    Result, Shape, Window,
-    backend::Call,
-    cpu::{
-        Isa, Machine, Operands, Routine,
-        mixed_precision::{FloatFormat, round_to_bf16},
-        simd::{Vector, math},
-        slice_at, slice_at_mut,
-    },
-};
+use crate::{error::{Result}, shape::{Shape}, op::{Window}, backend::{OpCall}, cpu::{Isa, Machine, Operands, Routine, mixed_precision::{FloatFormat, round_to_bf16}, simd::{Vector, math}, slice_at, slice_at_mut}};
 
 pub(in crate::cpu) struct MaxPool {
     window: Window,
@@ -26,7 +17,7 @@ pub(in crate::cpu) struct MaxPool {
 }
 
 impl MaxPool {
-    pub fn new(machine: &Machine, window: Window, call: &Call, backward: bool) -> Self {
+    pub fn new(machine: &Machine, window: Window, call: &OpCall, backward: bool) -> Self {
         let images = call.inputs[0].shape;
         let places = [0, 1].map(|axis| window.place(axis, images[1 + axis]));
         let formats = call.inputs.iter().chain(&call.outputs);

@@ -8,17 +8,7 @@ use super::{
     kernel_gradient::{BAND_PIXELS, DirectKernelGradient, MAX_TASKS, PARTIALS_LEN},
     winograd,
 };
-use crate::{
-    DType, Engine, Padding, Result, Spec, Tensor, Window,
-    backend::Call,
-    cpu::{
-        Isa, Machine, Routine,
-        matmul::{panel, prefetch::L2_FLOATS},
-        tests::sweep::{matmul::*, windows::Sliding, *},
-    },
-    op,
-    testing::*,
-};
+use crate::{Engine, Tensor, dtype::{DType}, op::{Padding, Window, self}, error::{Result}, shape::{Spec}, backend::{OpCall}, cpu::{Isa, Machine, Routine, matmul::{panel, prefetch::L2_FLOATS}, tests::sweep::{matmul::*, windows::Sliding, *}}, testing::{*}};
 
 /// A convolution with both its gradients, by whichever algorithm suits it.
 #[derive(Clone, Copy, Debug)]
@@ -42,7 +32,7 @@ impl Case {
     }
 
     /// The convolution, the images' gradient and the kernel's gradient.
-    pub fn calls(&self) -> [Call; 3] {
+    pub fn calls(&self) -> [OpCall; 3] {
         let window = self.sliding.window;
         let kernel_shape = [
             window.size[0],

@@ -6,12 +6,7 @@ use super::{
     BUFFER_FLOATS, FastPath, Instruction, MAX_SLOTS, Opcode, Program, STRIP_VECTORS, Slot,
     SlotKind, View,
 };
-use crate::{
-    Binary, Unary,
-    backend::{Formula, Term},
-    cpu::Isa,
-    op::Function,
-};
+use crate::{op::{Binary, Unary, Function}, backend::{Formula, Term}, cpu::{Isa}};
 
 /// A term needs at most one slot, and an output two.
 const _: () = assert!(Formula::MAX_TERMS + 2 * Formula::MAX_OUTPUTS <= MAX_SLOTS);

@@ -1,12 +1,7 @@
 //! Hand-written loops for the formulas that nearly every training step has. They give the same bits
 //! as the interpreter.
 
-use crate::{
-    Binary, DType, Unary,
-    backend::{Formula, Term},
-    cpu::{Operands, simd::Vector},
-    op::Function,
-};
+use crate::{op::{Binary, Unary, Function}, dtype::{DType}, backend::{Formula, Term}, cpu::{Operands, simd::Vector}};
 
 /// A shorter bias would leave most of each vector unused.
 const MIN_BIAS_LEN: usize = 16;
@@ -320,14 +315,7 @@ mod tests {
     use alloc::{vec, vec::Vec};
 
     use super::*;
-    use crate::{
-        Plan, Result, Tensor, Variable, Workspace,
-        backend::Work,
-        cpu::matmul::{panel::TILE_ROWS, prefetch::L2_FLOATS},
-        plan::tests::work_of,
-        testing::*,
-        train::{AdamW, Optimizer, OptimizerState},
-    };
+    use crate::{Plan, Tensor, Variable, Workspace, error::{Result}, backend::{Work}, cpu::{matmul::{panel::TILE_ROWS, prefetch::L2_FLOATS}}, plan::{tests::work_of}, testing::{*}, train::{AdamW, Optimizer, OptimizerState}};
 
     /// Trains two dense layers, the first with a ReLU.
     fn step(x: &Tensor, weights: &[Variable], optimizer: &OptimizerState) -> Result<Vec<Tensor>> {

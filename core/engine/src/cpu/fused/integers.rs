@@ -7,13 +7,7 @@ use core::{
 };
 
 use super::View;
-use crate::{
-    Binary, DType, Result, Unary,
-    backend::{Fault, Formula, Term},
-    cpu::{Machine, Operands, Routine, slice_at_mut},
-    dtype::{Number, for_dtype},
-    op::Function,
-};
+use crate::{op::{Binary, Unary, Function}, dtype::{DType, Number, for_dtype}, error::{Result}, backend::{Fault, Formula, Term}, cpu::{Machine, Operands, Routine, slice_at_mut}};
 
 const BLOCK: usize = 64;
 

@@ -4,16 +4,7 @@
 use core::mem::MaybeUninit;
 
 use super::{BUFFER_FLOATS, MAX_SLOTS, Opcode, Program, STRIP_VECTORS, SlotKind, View};
-use crate::{
-    Binary, DType, Unary,
-    cpu::{
-        CACHE_LINE_FLOATS, Isa, Operands,
-        matmul::prefetch::{L2_FLOATS, Prefetcher, Purpose},
-        simd::{Vector, math, prefetch},
-        slice_at, slice_at_mut,
-    },
-    dtype::{Number, for_dtype},
-};
+use crate::{op::{Binary, Unary}, dtype::{DType, Number, for_dtype}, cpu::{CACHE_LINE_FLOATS, Isa, Operands, matmul::prefetch::{L2_FLOATS, Prefetcher, Purpose}, simd::{Vector, math, prefetch}, slice_at, slice_at_mut}};
 
 /// How far ahead an epilogue prefetches into L1 what the GEMM has already brought into L2.
 const EPILOGUE_PREFETCH_STRIPS: usize = 2;

@@ -33,7 +33,7 @@ pub(super) use interpret::Interpreter;
 use fast_path::FastPath;
 
 use super::{Machine, Operands, Routine, movement::odometer::Axes};
-use crate::{Binary, DType, Result, Unary, backend::Load};
+use crate::{op::{Binary, Unary}, dtype::{DType}, error::{Result}, backend::{Load}};
 
 /// The vectors in the accumulator. The elements that they hold are called a strip.
 const STRIP_VECTORS: usize = 8;

@@ -6,16 +6,7 @@ use super::{
     Program, STRIP_VECTORS,
     compile::{MAX_BLOCK, MIN_PREFETCHED_LEN},
 };
-use crate::{
-    Binary, DType, Engine, Result, Shape, Spec, Tensor,
-    backend::{Formula, Load, Store, Term, Work},
-    cpu::{
-        Isa,
-        tests::sweep::{matmul::*, *},
-    },
-    op::Function,
-    testing::*,
-};
+use crate::{Engine, Tensor, op::{Binary, Function}, dtype::{DType}, error::{Result}, shape::{Shape, Spec}, backend::{Formula, Load, Store, Term, Work}, cpu::{Isa, tests::sweep::{matmul::*, *}}, testing::{*}};
 
 /// Each input takes a load and a subtraction, and the first only a load.
 const MAX_INPUTS: usize = Formula::MAX_TERMS / 2;

@@ -16,10 +16,7 @@
 //! use the lines of its window as the depth without copying them.
 
 use super::prefetch::Prefetcher;
-use crate::cpu::{
-    Isa,
-    simd::{MAX_LANES, Vector, prefetch},
-};
+use crate::{cpu::{Isa, simd::{MAX_LANES, Vector, prefetch}}};
 
 /// The rows of C that the microkernel keeps in registers.
 pub(in crate::cpu) const TILE_ROWS: usize = 6;

@@ -6,16 +6,7 @@ use super::{
     L2_FLOATS, MIN_COPIED_SIDE, MatMul, TILE_ROWS, panel,
     tiling::{BLOCK_FLOATS, FEW_ROWS, LARGE_SIDE, MAX_DEPTH},
 };
-use crate::{
-    DType, Engine, Result, Spec, Tensor,
-    backend::Call,
-    cpu::{
-        Isa, Machine,
-        tests::sweep::{matmul::*, *},
-    },
-    op,
-    testing::*,
-};
+use crate::{Engine, Tensor, dtype::{DType}, error::{Result}, shape::{Spec}, backend::{OpCall}, cpu::{Isa, Machine, tests::sweep::{matmul::*, *}}, op, testing::{*}};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -52,7 +43,7 @@ impl Case {
         }
     }
 
-    fn call(&self) -> Call {
+    fn call(&self) -> OpCall {
         let matrices = [[self.rows, self.depth], [self.depth, self.columns]];
         let specs = [0, 1].map(|input| {
             let [height, width] = matrices[input];

@@ -1,12 +1,6 @@
 //! Gather, scatter and one-hot kernels. Each checks every index before it writes anything.
 
-use crate::{
-    DType, Result, Spec,
-    backend::{Call, Fault},
-    cpu::{CACHE_LINE, Machine, Operands, Routine, simd::prefetch, slice_at, slice_at_mut},
-    dtype::{Number, for_dtype},
-    op,
-};
+use crate::{dtype::{DType, Number, for_dtype}, error::{Result}, shape::{Spec}, backend::{OpCall, Fault}, cpu::{CACHE_LINE, Machine, Operands, Routine, simd::prefetch, slice_at, slice_at_mut}, op};
 
 /// `Take` prefetches about this far ahead, within the two limits in rows below.
 const PREFETCH_BYTES: usize = 2048;
@@ -136,7 +130,7 @@ pub(in crate::cpu) struct Take {
 }
 
 impl Take {
-    pub fn new(op: &op::Take, call: &Call) -> Self {
+    pub fn new(op: &op::Take, call: &OpCall) -> Self {
         let [outer, len, inner] = call.inputs[0].shape.around(op.axis..op.axis + 1);
         Self {
             indices: Indices {
@@ -229,7 +223,7 @@ pub(in crate::cpu) struct ScatterAdd {
 }
 
 impl ScatterAdd {
-    pub fn new(op: &op::ScatterAdd, call: &Call) -> Self {
+    pub fn new(op: &op::ScatterAdd, call: &OpCall) -> Self {
         let [outer, len, inner] = call.outputs[0].shape.around(op.axis..op.axis + 1);
         Self {
             indices: Indices::new(call.inputs[1], len),
@@ -278,7 +272,7 @@ pub(in crate::cpu) struct RowsAt {
 }
 
 impl RowsAt {
-    pub fn new(op: &op::RowsAt, call: &Call) -> Self {
+    pub fn new(op: &op::RowsAt, call: &OpCall) -> Self {
         let [_, rows, inner] = call.inputs[0].shape.around(0..1);
         Self {
             start: Indices::new(call.inputs[1], rows),
@@ -322,7 +316,7 @@ impl Routine for RowsAt {
 pub(in crate::cpu) struct OneHot(Indices);
 
 impl OneHot {
-    pub fn new(op: &op::OneHot, call: &Call) -> Self {
+    pub fn new(op: &op::OneHot, call: &OpCall) -> Self {
         Self(Indices::labels(call.inputs[0], op.0))
     }
 }

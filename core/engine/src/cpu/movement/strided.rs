@@ -3,13 +3,7 @@
 use alloc::{vec, vec::Vec};
 
 use super::odometer::Axes;
-use crate::{
-    DType, Result, Shape,
-    backend::Call,
-    cpu::{Machine, Operands, Routine, slice_at_mut},
-    dtype::{Number, for_dtype},
-    op,
-};
+use crate::{dtype::{DType, Number, for_dtype}, error::{Result}, shape::{Shape}, backend::{OpCall}, cpu::{Machine, Operands, Routine, slice_at_mut}, op};
 
 /// Tasks start on multiples of this many elements.
 const TASK_GRAIN: usize = 64;
@@ -46,7 +40,7 @@ fn strides(shape: &Shape) -> Vec<isize> {
 
 impl Movement {
     /// The whole output from one view of the input.
-    fn view(call: &Call, first: isize, strides: Vec<isize>) -> Self {
+    fn view(call: &OpCall, first: isize, strides: Vec<isize>) -> Self {
         let output = call.outputs[0];
         let source = SegmentSource::View(
             0,
@@ -66,12 +60,12 @@ impl Movement {
         }
     }
 
-    pub fn transpose(op: &op::Transpose, call: &Call) -> Self {
+    pub fn transpose(op: &op::Transpose, call: &OpCall) -> Self {
         let strides = strides(&call.inputs[0].shape);
         Self::view(call, 0, op.0.iter().map(|&axis| strides[axis]).collect())
     }
 
-    pub fn slice(op: &op::Slice, call: &Call) -> Self {
+    pub fn slice(op: &op::Slice, call: &OpCall) -> Self {
         let strides = strides(&call.inputs[0].shape);
         Self::view(
             call,
@@ -80,14 +74,14 @@ impl Movement {
         )
     }
 
-    pub fn flip(op: &op::Flip, call: &Call) -> Self {
+    pub fn flip(op: &op::Flip, call: &OpCall) -> Self {
         let mut strides = strides(&call.inputs[0].shape);
         let last = (call.inputs[0].shape[op.0] as isize - 1) * strides[op.0];
         strides[op.0] *= -1;
         Self::view(call, last, strides)
     }
 
-    pub fn pad(op: &op::Pad, call: &Call) -> Self {
+    pub fn pad(op: &op::Pad, call: &OpCall) -> Self {
         let value = |len| (SegmentSource::Value(op.value), len);
         Self::join(
             call,
@@ -101,7 +95,7 @@ impl Movement {
         )
     }
 
-    pub fn concatenate(op: &op::Concatenate, call: &Call) -> Self {
+    pub fn concatenate(op: &op::Concatenate, call: &OpCall) -> Self {
         Self::join(
             call,
             op.0,
@@ -110,7 +104,7 @@ impl Movement {
     }
 
     /// An input as it is, with its size along `axis`.
-    fn whole(call: &Call, input: usize, axis: usize) -> (SegmentSource, usize) {
+    fn whole(call: &OpCall, input: usize, axis: usize) -> (SegmentSource, usize) {
         let shape = call.inputs[input].shape;
         (
             SegmentSource::View(input, 0, Axes::new([(shape.size(), 1)].into_iter())),
@@ -118,7 +112,7 @@ impl Movement {
         )
     }
 
-    fn join(call: &Call, axis: usize, parts: impl Iterator<Item = (SegmentSource, usize)>) -> Self {
+    fn join(call: &OpCall, axis: usize, parts: impl Iterator<Item = (SegmentSource, usize)>) -> Self {
         let [rows, _, inner] = call.outputs[0].shape.around(axis..axis + 1);
         let mut row_len = 0;
         let segments = parts.filter(|&(_, size)| size > 0).map(|(source, size)| {

@@ -1,12 +1,7 @@
 //! Transposes of four-byte elements that move the last axis, a square of vectors at a time.
 
 use super::odometer::Axes;
-use crate::{
-    Result,
-    backend::Call,
-    cpu::{Machine, Operands, Routine, simd::Vector},
-    op,
-};
+use crate::{error::{Result}, backend::{OpCall}, cpu::{Machine, Operands, Routine, simd::Vector}, op};
 
 /// The rows of the output in a task: enough to use whole cache lines of the input.
 pub(in crate::cpu) const BAND: usize = 32;
@@ -27,7 +22,7 @@ pub(in crate::cpu) struct Transpose {
 
 impl Transpose {
     /// `None` if a plain strided copy is as good.
-    pub fn new(op: &op::Transpose, call: &Call) -> Option<Self> {
+    pub fn new(op: &op::Transpose, call: &OpCall) -> Option<Self> {
         let input = call.inputs[0];
         let output = call.outputs[0].shape;
         let last = output.rank().checked_sub(1)?;

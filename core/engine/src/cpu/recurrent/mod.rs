@@ -20,7 +20,7 @@ use super::{
     padded,
     simd::Vector,
 };
-use crate::{Result, backend::Call, op::Cell};
+use crate::{error::{Result}, backend::{OpCall}, op::{Cell}};
 
 // The inputs that both directions have.
 const KERNEL: usize = 1;
@@ -94,7 +94,7 @@ impl OptionalRow {
 }
 
 impl Recurrent {
-    pub fn new(machine: &Machine, cell: Cell, call: &Call, backward: bool) -> Self {
+    pub fn new(machine: &Machine, cell: Cell, call: &OpCall, backward: bool) -> Self {
         let shape = call.inputs[0].shape;
         let kernel = call.inputs[KERNEL].shape;
         let units = kernel[0];

@@ -4,16 +4,7 @@
 use alloc::{vec, vec::Vec};
 
 use super::{L2_FLOATS, PREFETCHED_SUMS, Recurrent, TASK_SEQUENCES};
-use crate::{
-    DType, Engine, Result, Spec, Tensor,
-    backend::Call,
-    cpu::{
-        Isa,
-        tests::{sweep::*, with_gradients},
-    },
-    op::{self, Cell},
-    testing::*,
-};
+use crate::{Engine, Tensor, dtype::{DType}, error::{Result}, shape::{Spec}, backend::{OpCall}, cpu::{Isa, tests::{sweep::*, with_gradients}}, op::{self, Cell}, testing::{*}};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -200,7 +191,7 @@ fn the_cases_take_every_way_of_sharing_work() {
             .map(|shape| Spec::new(shape, DType::F32).unwrap())
             .to_vec();
         inputs.insert(super::MASK, Spec::new([0], DType::Bool).unwrap());
-        let call = Call {
+        let call = OpCall {
             op: op::Recurrent(case.cell).into(),
             inputs,
             outputs: vec![],

@@ -15,12 +15,7 @@ use core::{
 use lanes::{Lane, Lanes, SHORT, extreme, short_sums};
 
 use super::{Machine, Operands, Routine, machine::portion, slice_at, slice_at_mut};
-use crate::{
-    DType, Reduction, Result,
-    backend::{Call, Fault},
-    dtype::{Number, for_dtype},
-    op,
-};
+use crate::{dtype::{DType, Number, for_dtype}, op::{Reduction, self}, error::{Result}, backend::{OpCall, Fault}};
 
 /// The columns that are reduced side by side.
 const WIDTH: usize = 128;
@@ -52,7 +47,7 @@ pub(super) struct Reduce {
 type Partial = [f64; 2];
 
 impl Reduce {
-    pub fn new(op: &op::Reduce, call: &Call) -> Self {
+    pub fn new(op: &op::Reduce, call: &OpCall) -> Self {
         let [outer, len, inner] = call.inputs[0].shape.around(op.axes.clone());
         let parts = (MAX_TASKS / (outer * inner.div_ceil(WIDTH)))
             .min(len * inner.min(WIDTH) / MIN_PART)

@@ -3,16 +3,7 @@
 use alloc::{format, vec, vec::Vec};
 
 use super::{LANE_TERMS, MAX_TASKS, MIN_PART, Reduce, SHORT, WIDTH};
-use crate::{
-    DType, Engine, Reduction, Result, Spec, Tensor,
-    backend::Call,
-    cpu::{
-        Isa,
-        tests::{reductions::reduce, sweep::*},
-    },
-    op,
-    testing::*,
-};
+use crate::{Engine, Tensor, dtype::{DType}, op::{Reduction, self}, error::{Result}, shape::{Spec}, backend::{OpCall}, cpu::{Isa, tests::{reductions::reduce, sweep::*}}, testing::{*}};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {
@@ -115,7 +106,7 @@ fn the_cases_take_every_way_of_cutting_a_reduction() {
         let outputs = vec![Spec::new([outer, inner], case.dtype).unwrap()];
         let parts = Reduce::new(
             &op,
-            &Call {
+            &OpCall {
                 op: op.clone().into(),
                 inputs,
                 outputs,

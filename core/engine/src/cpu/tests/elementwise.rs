@@ -1,7 +1,7 @@
 //! Formulas: the functions themselves, broadcasting, and types.
 
 use super::*;
-use crate::{Binary, Unary};
+use crate::{op::{Binary, Unary}};
 
 type Reference = fn(f64) -> f64;
 

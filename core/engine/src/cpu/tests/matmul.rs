@@ -1,12 +1,7 @@
 //! Matmul, convolution and pooling, forwards and backwards.
 
 use super::*;
-use crate::{
-    Padding, Plan, Window, Workspace,
-    backend::{Call, Work},
-    cpu::Isa,
-    op::{self, MatMul, Op},
-};
+use crate::{Plan, Workspace, op::{Padding, Window, self, MatMul, Op}, backend::{OpCall, Work}, cpu::{Isa}};
 
 /// `relu(multiply(inputs) + bias)` through a plan, which fuses the bias and the ReLU as an
 /// epilogue.
@@ -57,7 +52,7 @@ fn check_bf16(op: impl Into<Op>, inputs: &[&Tensor], is_bf16: &[bool]) -> Result
     let expected = engine
         .apply(op.clone(), &Vec::from_iter(&as_f32))?
         .astype(dtype(inputs.len()))?;
-    let call = Call {
+    let call = OpCall {
         op,
         inputs: stored.iter().map(Tensor::spec).collect(),
         outputs: vec![expected.spec()],

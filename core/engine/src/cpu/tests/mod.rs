@@ -11,7 +11,7 @@ pub(super) mod sweep;
 
 use alloc::{vec, vec::Vec};
 
-use crate::{DType, Engine, Result, Tensor, Variable, testing::*};
+use crate::{Engine, Tensor, Variable, dtype::{DType}, error::{Result}, testing::{*}};
 
 /// Around the edges of vectors, tiles and strips.
 const AWKWARD: &[usize] = &[1, 2, 3, 5, 6, 7, 8, 9, 13, 16, 17, 31, 33, 64, 65];

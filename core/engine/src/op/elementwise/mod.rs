@@ -85,6 +85,11 @@ impl Elementwise {
         Self { function, literals: [None; 3] }
     }
 
+    /// A copy as `dtype`.
+    pub fn cast(dtype: DType) -> Self {
+        Self::of(Function::Cast(dtype))
+    }
+
     /// The type that the operands are brought to, for inputs of these types. A condition has no say in it.
     pub fn operand_type(&self, inputs: impl IntoIterator<Item = DType>) -> DType {
         let conditions = usize::from(self.function == Function::Select);

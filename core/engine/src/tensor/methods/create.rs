@@ -1,13 +1,15 @@
 //! Making tensors from the host's numbers, and from patterns.
 
-use alloc::{rc::Rc, vec};
+use alloc::vec;
 
-use super::{CHUNK, Storage};
 use crate::{
-    DType, Element, Engine, Result, Shape, Spec, Tensor,
-    dtype::{Number, for_dtype},
-    op::Fill,
+    dtype::{DType, Element, Number, for_dtype},
+    error::Result,
+    op::{Fill, SizeValue},
+    shape::{IntoSizes, Shape, Size, Sizes, Spec, refuse_open_as_number},
+    tensor::{CHUNK, Engine, EngineExt, Tensor},
 };
+
 
 impl Engine {
     /// A tensor with a copy of `values`, in row-major order.
@@ -29,7 +31,8 @@ impl Engine {
     }
 
     fn convert_from(&self, spec: Spec, value: &mut dyn FnMut(usize) -> f64) -> Result<Tensor> {
-        let (dtype, mut positions) = (spec.dtype, 0..);
+        let dtype = spec.dtype;
+let mut positions = 0..;
         self.fill(spec, &mut |chunk| {
             for (bytes, position) in chunk.chunks_exact_mut(dtype.size()).zip(&mut positions) {
                 let value = value(position);
@@ -58,9 +61,9 @@ impl Engine {
         if dtype == DType::Bool {
             return self.tensor_with(spec.shape, || bytes.iter().map(|&byte| byte != 0));
         }
-        let buffer = self.allocate(spec)?;
+        let buffer = self.device().allocate(spec)?;
         buffer.write(0, bytes)?;
-        Ok(Tensor::new(self, spec, Storage::Buffer(Rc::new(buffer))))
+        Ok(Tensor::of_buffer(self, spec, buffer))
     }
 
     /// A tensor whose little-endian bytes `next` writes, some whole elements at a time, so that a file need
@@ -98,14 +101,14 @@ impl Engine {
 
     /// Allocates a tensor, and has `next` write its bytes a chunk at a time.
     fn fill(&self, spec: Spec, next: &mut dyn FnMut(&mut [u8]) -> Result<()>) -> Result<Tensor> {
-        let buffer = self.allocate(spec)?;
+        let buffer = self.device().allocate(spec)?;
         let mut chunk = vec![0; CHUNK.min(buffer.bytes)];
         for offset in (0..buffer.bytes).step_by(CHUNK) {
             let chunk = &mut chunk[..CHUNK.min(buffer.bytes - offset)];
             next(chunk)?;
             buffer.write(offset, chunk)?;
         }
-        Ok(Tensor::new(self, spec, Storage::Buffer(Rc::new(buffer))))
+        Ok(Tensor::of_buffer(self, spec, buffer))
     }
 
     /// One `float32` number, with no axes.
@@ -113,37 +116,42 @@ impl Engine {
         self.full([], value, DType::F32)
     }
 
-    /// `value` everywhere. With an [`OPEN`](crate::OPEN) size, it is for use in a model and follows the batch.
-    pub fn full(&self, shape: impl AsRef<[usize]>, value: f64, dtype: DType) -> Result<Tensor> {
-        check_fits(value, dtype)?;
-        #[cfg(feature = "nn")]
-        if let shape = Shape::new(&shape)?
-            && shape.is_open()
-        {
-            return crate::nn::symbol::fill(self, Spec { shape, dtype }, value);
-        }
-        self.filled(Spec::new(shape, dtype)?, value)
+    /// `value` everywhere. With an open size, it is for use in a model.
+    pub fn full(&self, shape: impl IntoSizes, value: f64, dtype: DType) -> Result<Tensor> {
+        self.filled(shape.into_sizes()?, value, dtype)
     }
 
-    fn filled(&self, spec: Spec, value: f64) -> Result<Tensor> {
+    fn filled(&self, sizes: Sizes, value: f64, dtype: DType) -> Result<Tensor> {
         /// The bytes that take less time to write than a kernel takes to prepare.
         const FEW: usize = 1 << 10;
-        if spec.bytes() > FEW || self.is_recording() {
-            return self.apply(Fill { spec, value }, &[]);
+        check_fits(value, dtype)?;
+        if self.is_tracing() {
+            refuse_open_as_number(value)?;
+        }
+        let spec = Spec { shape: sizes.shape(), dtype };
+        if spec.bytes() > FEW || !sizes.is_fixed() || self.is_recording() {
+            return self.apply(Fill { sizes, dtype, value }, &[]);
         }
         self.fill(spec, &mut |chunk| {
-            for_dtype!(spec.dtype, T => chunk.chunks_exact_mut(size_of::<T>()).for_each(|bytes| <T as Number>::from_f64(value).write(bytes)));
+            for bytes in chunk.chunks_exact_mut(dtype.size()) {
+                for_dtype!(dtype, T => <T as Number>::from_f64(value).write(bytes));
+            }
             Ok(())
         })
     }
 
+    /// A size as one `int32`, with no axes. If it is open, the tensor is for use in a model.
+    pub fn size_as_tensor(&self, size: Size) -> Result<Tensor> {
+        self.apply(SizeValue(size), &[])
+    }
+
     /// Zero everywhere.
-    pub fn zeros(&self, shape: impl AsRef<[usize]>, dtype: DType) -> Result<Tensor> {
+    pub fn zeros(&self, shape: impl IntoSizes, dtype: DType) -> Result<Tensor> {
         self.full(shape, 0.0, dtype)
     }
 
     /// One everywhere.
-    pub fn ones(&self, shape: impl AsRef<[usize]>, dtype: DType) -> Result<Tensor> {
+    pub fn ones(&self, shape: impl IntoSizes, dtype: DType) -> Result<Tensor> {
         self.full(shape, 1.0, dtype)
     }
 
@@ -154,7 +162,8 @@ impl Engine {
 
     /// From `start` in steps of `step`, up to but not including `stop`.
     pub fn arange(&self, start: f64, stop: f64, step: f64, dtype: DType) -> Result<Tensor> {
-        let steps = libm::ceil((stop - start) / step);
+        refuse_open_as_number(stop)?;
+let steps = libm::ceil((stop - start) / step);
         ensure!(
             steps.is_finite() && step.is_finite(),
             Argument,
@@ -163,10 +172,10 @@ impl Engine {
         self.tensor_from_fn([steps as isize].map(|n| n.max(0) as usize), dtype, |i| start + i as f64 * step)
     }
 
-    /// The numbers below `len`, made by operations so that a plan need hold no tensor for them.
-    #[cfg(feature = "nn")]
-    pub(crate) fn count_to(&self, len: usize) -> Result<Tensor> {
-        self.ones([len], DType::I32)?.cumsum(0)?.sub(1)
+    /// The numbers below `len`, which may be open, as `int32`. They are made by operations, so a
+    /// plan holds no tensor for them.
+    pub fn count_to(&self, len: impl Into<Size>) -> Result<Tensor> {
+        self.ones(Sizes::new([len.into()])?, DType::I32)?.cumsum(0)?.sub(1)
     }
 
     /// `count` evenly spaced numbers from `start` to `stop`, both included.
@@ -178,8 +187,9 @@ impl Engine {
 }
 
 impl Tensor {
-    pub(crate) fn zeros_like(&self) -> Result<Self> {
-        self.engine().zeros(self.shape(), self.dtype())
+    /// Zeros of its shape and type.
+    pub fn zeros_like(&self) -> Result<Self> {
+        self.engine().zeros(self.sizes(), self.dtype())
     }
 }
 

@@ -3,7 +3,7 @@
 use alloc::{format, string::String, vec, vec::Vec};
 use core::fmt;
 
-use crate::{DType, Tensor};
+use crate::{dtype::DType, tensor::Tensor};
 
 /// Tensors larger than this show only `EDGE` entries at each end of each axis.
 const WHOLE: usize = 1000;
@@ -71,7 +71,8 @@ fn write_axis<'a>(
     let Some(entries) = axes.get(depth) else {
         return write!(f, "{:>width$}", cells.next().map_or("", String::as_str));
     };
-    let (inner_axes, per_line) = (axes.len() - depth - 1, (LINE_WIDTH / (width + 2)).max(1));
+    let inner_axes = axes.len() - depth - 1;
+let per_line = (LINE_WIDTH / (width + 2)).max(1);
     f.write_str("[")?;
     for (i, entry) in entries.iter().enumerate() {
         match i {

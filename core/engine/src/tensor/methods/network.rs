@@ -1,8 +1,11 @@
 //! The building blocks of neural networks that have kernels of their own.
 
 use crate::{
-    DType, Padding, Result, Spec, Tensor, Window,
-    op::{Conv, ConvInputGradient, CrossEntropy, Depthwise, MaxPool, Softmax},
+    dtype::DType,
+    error::Result,
+    op::{Conv, ConvInputGradient, CrossEntropy, Depthwise, DepthwisePart, MaxPool, Padding, Softmax, Window},
+    shape::Sizes,
+    tensor::{Tensor, TensorExt},
 };
 
 impl Tensor {
@@ -38,36 +41,30 @@ impl Tensor {
     pub fn max_pool2d(&self, window: Window) -> Result<Self> {
         self.apply_as_f32(MaxPool(window), &[])
     }
-}
 
-// These depend on real sizes, so only layers may use them.
-#[cfg_attr(not(feature = "nn"), allow(dead_code))]
-impl Tensor {
-    /// The transposed convolution, which makes the images whose [`conv2d`](Self::conv2d) has this
+/// The transposed convolution, which makes the images whose [`conv2d`](Self::conv2d) has this
     /// tensor's shape. The kernel is `[window height, window width, filters, channels]`.
-    pub(crate) fn conv2d_transpose(&self, kernel: &Self, window: Window) -> Result<Self> {
-        let (&[batch, height, width, _], &[_, _, filters, _]) = (&*self.shape(), &*kernel.shape()) else {
-            bail!(
-                Shape,
-                "a transposed convolution needs four axes in the images and the kernel, not {} and {}",
-                self.shape(),
-                kernel.shape()
-            );
+    pub fn conv2d_transpose(&self, kernel: &Self, window: Window) -> Result<Self> {
+        ensure!(
+            self.rank() == 4 && kernel.rank() == 4,
+            Shape,
+            "a transposed convolution needs four axes in the images and the kernel, not {} and {}",
+            self.shape(),
+            kernel.shape()
+        );
+        window.check()?;
+        let grown = |axis: usize| {
+            let stride = window.strides[axis];
+            let edge = if window.padding == Padding::Valid { window.span(axis).saturating_sub(stride) } else { 0 };
+            self.sizes().get(1 + axis) * stride + edge
         };
-        let grown = |axis: usize, len: usize| {
-            let span =
-                window.size[axis].saturating_sub(1).saturating_mul(window.dilation[axis]).saturating_add(1);
-            let edge =
-                if window.padding == Padding::Valid { span.saturating_sub(window.strides[axis]) } else { 0 };
-            len.saturating_mul(window.strides[axis]).saturating_add(edge)
-        };
-        let images = Spec::new([batch, grown(0, height), grown(1, width), filters], DType::F32)?.shape;
+        let images = Sizes::new([self.sizes().get(0), grown(0), grown(1), kernel.sizes().get(2)])?;
         self.apply_as_f32(ConvInputGradient { window, images }, &[kernel])
     }
 
     /// Convolves each channel with its own kernel, of shape `[window height, window width, channels]`.
-    pub(crate) fn depthwise_conv2d(&self, kernel: &Self, window: Window) -> Result<Self> {
-        let images = Spec::new(self.shape(), DType::F32)?.shape;
-        self.apply_as_f32(Depthwise { window, images, makes: 2 }, &[kernel])
+    pub fn depthwise_conv2d(&self, kernel: &Self, window: Window) -> Result<Self> {
+        let images = self.sizes().clone();
+        self.apply_as_f32(Depthwise { window, images, makes: DepthwisePart::Result }, &[kernel])
     }
 }

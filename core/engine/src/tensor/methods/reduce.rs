@@ -4,10 +4,13 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use crate::{
-    DType, Reduction, Result, Tensor,
-    op::{CumulativeSum, Reduce, Sort},
-    order::{TryVec, sorted_by},
+    collect::{TryVec, sorted_by},
+    dtype::DType,
+    error::Result,
+    op::{CumulativeSum, Reduce, Reduction, Sort},
+    tensor::{Tensor, TensorExt, apply},
 };
+
 
 macro_rules! over_everything {
     ($($name:ident $reduction:ident $doc:literal,)+) => {
@@ -22,10 +25,10 @@ impl Tensor {
     /// Reduces `axes`, which vanish unless `keepdims` leaves them with size one.
     ///
     /// ```
-    /// # use nnscript_core::{Engine, Reduction};
+    /// # use nnscript_engine::{Engine, Reduction};
     /// let x = Engine::cpu().tensor([2, 2], &[1, 5, 3, 2])?;
     /// assert_eq!(x.reduce(Reduction::Max, [0], false)?.to_vec::<i32>()?, [3, 5]);
-    /// # Ok::<(), nnscript_core::Error>(())
+    /// # Ok::<(), nnscript_engine::Error>(())
     /// ```
     pub fn reduce(&self, reduction: Reduction, axes: impl AsRef<[isize]>, keepdims: bool) -> Result<Self> {
         let axes = axes.as_ref();
@@ -49,7 +52,7 @@ impl Tensor {
         let axes = axes.as_ref();
         if let [axes] = &self.runs_of(axes)?[..] {
             let op = Reduce { reduction: Reduction::Variance, axes: axes.clone(), keepdims };
-            let outputs = self.engine().apply_all(op, &[self])?;
+            let outputs = apply(self.engine(), op, &[self])?;
             return Ok((outputs[1].clone(), outputs[0].clone()));
         }
         let mean_of = |x: &Self, keepdims| x.reduce(Reduction::Mean, axes, keepdims);
@@ -139,6 +142,6 @@ impl Tensor {
 
     /// The positions that would sort `axis`. Equal values keep their order.
     pub fn argsort(&self, axis: isize) -> Result<Self> {
-        self.along(axis, |x| Ok(x.engine().apply_all(Sort, &[x])?.swap_remove(1)))
+        self.along(axis, |x| Ok(apply(x.engine(), Sort, &[x])?.swap_remove(1)))
     }
 }

@@ -1,157 +1,145 @@
-//! How a tensor with values came from variables, in case it goes into a model.
+//! Which variables a tensor with values was just computed from, in case it meets a symbol.
 //!
-//! In `x * w.exp()`, the exponential is computed before it meets the model's input. Taking it for
-//! a constant would silently stop `w` from learning, so the steps are noted and done again as part
-//! of the model. The notes hold no tensor or variable alive, except inside a custom layer's one call.
+//! In `x * w.exp()`, where `x` is a model's input, the exponential is computed before it meets `x`.
+//! Taking it for a constant would silently stop `w` from learning, so its last few operations are
+//! noted, and are then done again on symbols. The notes keep no tensor or variable alive.
+//!
+//! A traced function needs none of this, since a variable is a symbol there from the start.
 
 use alloc::{
-    boxed::Box,
     rc::{Rc, Weak},
     vec::Vec,
 };
 
-use super::{
-    Layer, Notes,
-    definition::Switches,
-    symbol::{self, Source, Step, Symbol},
-};
+use super::symbol::{self, Step};
 use crate::{
-    Engine, Result, Tensor, Variable,
+    error::Result,
     op::{Function, Op},
-    variable,
+    tensor::{Engine, State, Storage, Tensor, Variable, variable},
 };
 
-/// The most steps that are noted, so that a value built up in a loop keeps no growing record.
+/// The most operations that are noted, so that a value built up in a loop keeps no growing record.
 const MOST_STEPS: usize = 8;
-/// Inside a custom layer the notes end with the call, and this only bounds their recursion.
-const MOST_TRACED_STEPS: usize = 500;
 
 #[derive(Clone)]
-pub(crate) enum Lineage {
+pub(crate) enum Provenance {
     /// The value that a variable had at this version.
     Read(Weak<variable::State>, u64),
-    /// One output of a step.
+    /// One output of an operation.
     Derived(Rc<Derivation>, usize),
     /// It came from variables, by steps that were not kept.
     Lost,
 }
 
 pub(crate) struct Derivation {
-    step: Step,
-    sources: Vec<Ancestor>,
+    op: Op,
+    operands: Vec<Ancestor>,
+    /// The operations behind it, its own included.
     steps: usize,
-    /// Keeps the sources alive during a custom layer's call.
-    _held: Vec<(Tensor, Option<Variable>)>,
 }
 
 enum Ancestor {
-    Constant(Box<dyn Fn() -> Option<Tensor>>),
-    Line(Lineage),
+    Constant(Weak<State>),
+    FromVariables(Provenance),
 }
 
-fn noted(tensor: &Tensor, lineage: Option<Lineage>) -> Tensor {
-    tensor.with_notes(Notes { mask: tensor.mask().cloned(), lineage })
+impl Tensor {
+    pub(crate) fn has_provenance(&self) -> bool {
+        self.0.provenance.is_some()
+    }
+
+    pub(crate) fn without_provenance(self) -> Self {
+        if self.has_provenance() { self.with_provenance(None) } else { self }
+    }
+
+    /// Marks it as made from variables by a step that cannot be done again.
+    pub(crate) fn with_lost_provenance(self) -> Self {
+        self.with_provenance(Some(Provenance::Lost))
+    }
+
+    fn with_provenance(mut self, provenance: Option<Provenance>) -> Self {
+        Rc::make_mut(&mut self.0).provenance = provenance;
+        self
+    }
 }
 
-pub(super) fn is_tracing(engine: &Engine) -> bool {
-    engine.0.tracing.borrow().is_some() && !engine.is_recording()
-}
-
-pub(crate) fn read(variable: &Variable, value: &Tensor) -> Tensor {
-    noted(value, Some(Lineage::Read(Rc::downgrade(&variable.0), variable.version())))
+pub(crate) fn read(variable: &Variable, value: Tensor) -> Tensor {
+    value.with_provenance(Some(Provenance::Read(Rc::downgrade(&variable.0), variable.version())))
 }
 
 pub(crate) fn of_op(op: Op, inputs: &[&Tensor], outputs: Vec<Tensor>) -> Vec<Tensor> {
     let stops = matches!(&op, Op::Elementwise(op) if op.function == Function::StopGradient);
-    if stops || inputs.iter().all(|input| input.notes().lineage.is_none()) {
-        outputs
-    } else {
-        derive(Step::Op(op), inputs, outputs)
+    if stops || !inputs.iter().any(|input| input.has_provenance()) || outputs[0].0.storage.is_recorded() {
+        return outputs;
+    }
+    let mut steps = 1;
+    let mut operands = Vec::with_capacity(inputs.len());
+    for input in inputs {
+        steps += match &input.0.provenance {
+            None | Some(Provenance::Read(..)) => 0,
+            Some(Provenance::Derived(earlier, _)) => earlier.steps,
+            Some(Provenance::Lost) => MOST_STEPS,
+        };
+        operands.push(match &input.0.provenance {
+            Some(provenance) => Ancestor::FromVariables(provenance.clone()),
+            None => Ancestor::Constant(Rc::downgrade(&input.0)),
+        });
+    }
+    if steps > MOST_STEPS {
+        return outputs.into_iter().map(Tensor::with_lost_provenance).collect();
+    }
+    let derivation = Rc::new(Derivation { op, operands, steps });
+    let noted = |(index, output): (usize, Tensor)| output.with_provenance(Some(Provenance::Derived(derivation.clone(), index)));
+    outputs.into_iter().enumerate().map(noted).collect()
+}
+
+impl Storage {
+    fn is_recorded(&self) -> bool {
+        matches!(self, Self::Recorded { .. })
     }
 }
 
-/// `result`, which was made from `inputs` by a step that cannot be done again.
-pub(crate) fn lost_if_any(inputs: [&Tensor; 2], result: Tensor) -> Tensor {
-    noted(&result, inputs.iter().any(|input| input.notes().lineage.is_some()).then_some(Lineage::Lost))
-}
-
-/// Outside a custom layer, the layer itself is not kept, since that would keep its weights.
-pub(super) fn of_layer(
-    layer: &Layer,
-    switches: Switches,
-    inputs: &[Tensor],
-    outputs: Vec<Tensor>,
-) -> Vec<Tensor> {
-    if is_tracing(inputs[0].engine()) {
-        return derive(Step::Layer(layer.clone(), switches), &inputs.iter().collect::<Vec<_>>(), outputs);
-    }
-    let learns = |output: &Tensor| output.notes().lineage.is_some() && !layer.trainable_weights().is_empty();
-    outputs.iter().map(|output| noted(output, learns(output).then_some(Lineage::Lost))).collect()
-}
-
-pub(super) fn derive(step: Step, inputs: &[&Tensor], outputs: Vec<Tensor>) -> Vec<Tensor> {
-    let lineages = || inputs.iter().filter_map(|input| input.notes().lineage.as_ref());
-    let steps = lineages().fold(1, |steps, lineage| match lineage {
-        Lineage::Read(..) => steps,
-        Lineage::Derived(earlier, _) => steps + earlier.steps,
-        Lineage::Lost => steps + MOST_TRACED_STEPS,
-    });
-    let ancestor = |input: &&Tensor| {
-        input
-            .notes()
-            .lineage
-            .clone()
-            .map_or_else(|| Ancestor::Constant(Box::new(input.downgrade())), Ancestor::Line)
-    };
-    let hold = |input: &&Tensor| match &input.notes().lineage {
-        Some(Lineage::Read(variable, _)) => ((*input).clone(), variable.upgrade().map(Variable)),
-        _ => ((*input).clone(), None),
-    };
-    let tracing = is_tracing(outputs[0].engine());
-    let derivation = (steps <= if tracing { MOST_TRACED_STEPS } else { MOST_STEPS }).then(|| {
-        let held = inputs.iter().filter(|_| tracing).map(hold).collect();
-        Rc::new(Derivation { step, sources: inputs.iter().map(ancestor).collect(), steps, _held: held })
-    });
-    let lineage =
-        |output| derivation.clone().map_or(Lineage::Lost, |derivation| Lineage::Derived(derivation, output));
-    outputs.iter().enumerate().map(|(output, tensor)| noted(tensor, Some(lineage(output)))).collect()
-}
-
-/// What a model's graph should use for `tensor`.
-pub(super) fn source_of(tensor: &Tensor) -> Result<Source> {
-    if let Some(symbol) = Symbol::of(tensor) {
-        return Ok(Source::Symbol(symbol.clone()));
+/// `tensor` as the operand of a symbol: another symbol if it follows from an input or from
+/// variables, and otherwise a constant.
+pub(crate) fn resolve(tensor: &Tensor) -> Result<Tensor> {
+    if tensor.is_symbolic() {
+        return Ok(tensor.clone());
     }
     tensor.buffer()?;
-    let redone = match &tensor.notes().lineage {
-        Some(Lineage::Read(variable, _)) if variable.strong_count() == 0 => None,
-        Some(lineage) => redo(tensor.engine(), lineage)?,
+    let redone = match &tensor.0.provenance {
+        Some(Provenance::Read(variable, _)) if variable.strong_count() == 0 => None,
+        Some(provenance) => redo(tensor.engine(), provenance)?,
         None => None,
     };
-    Ok(redone.unwrap_or_else(|| Source::Constant(noted(tensor, None))))
+    Ok(redone.unwrap_or_else(|| tensor.clone().without_provenance()))
 }
 
 /// `None` if a variable has changed since, which makes the tensor a snapshot.
-fn redo(engine: &Engine, lineage: &Lineage) -> Result<Option<Source>> {
+fn redo(engine: &Engine, provenance: &Provenance) -> Result<Option<Tensor>> {
     let lost = || {
-        error!(Argument, "a tensor that was computed from weights outside the model cannot follow them as they learn";
-            "compute it inside a Lambda, or apply stop_gradient to keep it as a constant")
+        error!(
+            Argument,
+            "a tensor that was computed from weights outside the model cannot follow them as they learn";
+            "compute it inside a Lambda, or apply stop_gradient to keep it as a constant"
+        )
     };
-    let (derivation, output) = match lineage {
-        Lineage::Lost => return Err(lost()),
-        Lineage::Derived(derivation, output) => (derivation, *output),
-        Lineage::Read(variable, version) => {
+    let (derivation, output) = match provenance {
+        Provenance::Lost => return Err(lost()),
+        Provenance::Derived(derivation, output) => (derivation, *output),
+        Provenance::Read(variable, version) => {
             let variable = Variable(variable.upgrade().ok_or_else(lost)?);
-            return Ok((variable.version() == *version).then_some(Source::Weight(variable)));
+            return Ok((variable.version() == *version).then(|| symbol::read(&variable)));
         }
     };
-    let source = |ancestor: &Ancestor| match ancestor {
-        Ancestor::Constant(tensor) => tensor().map(|tensor| Some(Source::Constant(tensor))).ok_or_else(lost),
-        Ancestor::Line(lineage) => redo(engine, lineage),
-    };
-    let Some(sources) = derivation.sources.iter().map(source).collect::<Result<Option<Vec<_>>>>()? else {
-        return Ok(None);
-    };
-    let outputs = symbol::extend(engine, derivation.step.clone(), sources)?;
-    Ok(Symbol::of(&outputs[output]).cloned().map(Source::Symbol))
+    let mut operands = Vec::with_capacity(derivation.operands.len());
+    for ancestor in &derivation.operands {
+        let operand = match ancestor {
+            Ancestor::Constant(tensor) => Some(Tensor(tensor.upgrade().ok_or_else(lost)?)),
+            Ancestor::FromVariables(provenance) => redo(engine, provenance)?,
+        };
+        let Some(operand) = operand else { return Ok(None) };
+        operands.push(operand);
+    }
+    let mut outputs = symbol::extend(engine, Step::Op(derivation.op.clone()), &Vec::from_iter(&operands))?;
+    Ok(Some(outputs.swap_remove(output)))
 }

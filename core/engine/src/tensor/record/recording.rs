@@ -1,241 +1,165 @@
-//! Turning tensor operations into a program, instead of running them.
+//! Turning tensor operations into a flat program, instead of running them.
 
 use alloc::{collections::BTreeMap, rc::Rc, vec, vec::Vec};
 
+use super::program::{Program, Source, Use};
 use crate::{
-    Engine, Result, Shape, Spec, Tensor, Variable,
-    engine::with_slot,
+    collect::TryVec,
+    device::Scope,
+    error::Result,
     op::{Elementwise, Op},
-    order::TryVec,
-    ranks::Share,
-    scope::Scope,
-    tensor::Storage,
+    shape::TensorType,
+    tensor::{Engine, EngineExt, Storage, Tensor, Variable, VariableExt, with_slot},
 };
 
-/// Operations in the order that they were asked for. Each value is written once.
-#[derive(Default)]
-pub(crate) struct Program {
-    pub nodes: Vec<Node>,
-    pub values: Vec<Value>,
-    pub constants: Vec<Tensor>,
-    pub variables: Vec<VariableUse>,
-    pub outputs: Vec<Use>,
-    /// Present if it is one rank's part of a batch.
-    pub share: Option<Share>,
-}
-
-pub(crate) struct Node {
-    pub op: Op,
-    pub inputs: Vec<Use>,
-    pub outputs: Vec<usize>,
-    pub scope: Scope,
-    /// Its result is summed over the ranks, so it must run exactly once.
-    pub is_pooled: bool,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Value {
-    pub spec: Spec,
-    pub source: Source,
-    /// The variable that holds this value when the program ends.
-    pub assigned_to: Option<usize>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Source {
-    Input(usize),
-    Constant(usize),
-    /// What the variable held when the program began.
-    Variable(usize),
-    Node(usize),
-}
-
-/// A value under some shape. Reshaping makes a new use and no new value.
-#[derive(Clone, Copy)]
-pub(crate) struct Use {
-    pub value: usize,
-    pub shape: Shape,
-    /// The id of the tensor that stood for it, which a tape may be tracking.
-    tensor: u64,
-}
-
-pub(crate) struct VariableUse {
-    pub variable: Variable,
-    initial: usize,
-    current: Use,
-}
-
-impl VariableUse {
-    pub fn is_assigned(&self) -> bool {
-        self.current.value != self.initial
-    }
-}
-
-impl Program {
-    pub fn spec(&self, used: &Use) -> Spec {
-        self.values[used.value].spec.with_shape(used.shape)
-    }
-
-    pub fn input_specs(&self, node: &Node) -> Vec<Spec> {
-        node.inputs.iter().map(|used| self.spec(used)).collect()
-    }
-
-    fn add_value(&mut self, spec: Spec, source: Source) -> usize {
-        self.values.push(Value { spec, source, assigned_to: None });
-        self.values.len() - 1
-    }
-
-    fn add_node(&mut self, op: Op, inputs: Vec<Use>, specs: &[Spec], scope: Scope) -> &[usize] {
-        let node = self.nodes.len();
-        let outputs = specs.iter().map(|&spec| self.add_value(spec, Source::Node(node))).collect();
-        self.nodes.push(Node { op, inputs, outputs, scope, is_pooled: false });
-        &self.nodes[node].outputs
-    }
-
-    /// `used`, or a copy of it unless it is computed here and no variable has claimed it.
-    fn own_value(&mut self, used: Use) -> Use {
-        let value = &self.values[used.value];
-        if matches!(value.source, Source::Node(_)) && value.assigned_to.is_none() {
-            return used;
-        }
-        let spec = self.spec(&used);
-        Use {
-            value: self.add_node(Elementwise::cast(spec.dtype).into(), vec![used], &[spec], Scope::default())
-                [0],
-            ..used
-        }
-    }
-}
+/// Recording and planning ask whether they have been interrupted once in this many operations.
+pub(crate) const STEPS_BETWEEN_CHECKS: usize = 1024;
 
 pub(crate) struct Recording {
     id: u64,
     pub program: Program,
-    /// The value of each constant by its buffer, and the index of each variable by its identity.
-    constants: BTreeMap<usize, usize>,
-    variables: BTreeMap<usize, usize>,
+    /// Only the types of the outputs are wanted.
+    pub is_for_types: bool,
+    /// The value of each constant by its buffer's address, and the index of each variable by its own.
+    known: BTreeMap<usize, usize>,
+    /// For each variable, what it holds now and whether that has been assigned.
+    current: Vec<(Use, bool)>,
+}
+
+/// A function of tensors that is called once, to be recorded.
+pub(crate) type Function<'a> = &'a mut dyn FnMut(&[Tensor]) -> Result<Vec<Tensor>>;
+
+/// Calls `function` on tensors that have the given types but no values, and gives what it asked for.
+pub fn record(
+    engine: &Engine,
+    inputs: &[TensorType],
+    function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
+) -> Result<Program> {
+    let mut function = Some(function);
+    let mut call = |inputs: &[Tensor]| function.take().expect("it is called once")(inputs);
+    let (outputs, recording) = Recording::of(engine, inputs, false, &mut call)?;
+    recording.finish(&outputs)
+}
+
+/// The types of what `function` gives for inputs of these types.
+pub(crate) fn infer_types(engine: &Engine, inputs: &[TensorType], function: Function) -> Result<Vec<TensorType>> {
+    let (outputs, _) = Recording::of(engine, inputs, true, function)?;
+    Ok(outputs.iter().map(|output| output.ty().clone()).collect())
 }
 
 impl Recording {
-    /// Calls `function` on tensors that have only shapes, and returns what it asked for.
-    pub fn of(
-        engine: &Engine,
-        inputs: &[Spec],
-        function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
-    ) -> Result<Program> {
-        let mut recording = Self {
+    fn of(engine: &Engine, inputs: &[TensorType], is_for_types: bool, function: Function) -> Result<(Vec<Tensor>, Self)> {
+        let recording = Self {
             id: engine.new_id(),
-            program: Program::default(),
-            constants: BTreeMap::new(),
-            variables: BTreeMap::new(),
+            program: Program::with_inputs(inputs.iter()),
+            is_for_types,
+            known: BTreeMap::new(),
+            current: Vec::new(),
         };
-        let mut tensors = Vec::with_capacity(inputs.len());
-        for (index, input) in inputs.iter().enumerate() {
-            let spec = Spec::new(input.shape, input.dtype)?;
-            let value = recording.program.add_value(spec, Source::Input(index));
-            tensors.push(Tensor::new(engine, spec, recording.storage(value)));
-        }
-        let state = &engine.0;
-        let (outputs, recording) = with_slot(&state.recording, Some(recording), || {
-            with_slot(&state.tape, None, || function(&tensors)).0
-        });
-        recording.expect("only this function removes a recording").finish(engine, &outputs?)
+        let input = |(value, ty): (usize, &TensorType)| Tensor::new(engine, ty.clone(), recording.storage(value));
+        let inputs = Vec::from_iter(inputs.iter().enumerate().map(input));
+
+        let untaped = || with_slot(&engine.0.tape, None, || function(&inputs)).0;
+        let (outputs, recording) = with_slot(&engine.0.recording, Some(recording), untaped);
+        let outputs = outputs?;
+        outputs.iter().try_for_each(|output| engine.check_owns(output.engine()))?;
+        Ok((outputs, recording.expect("only this function removes a recording")))
     }
 
-    fn finish(mut self, engine: &Engine, outputs: &[Tensor]) -> Result<Program> {
-        for index in 0..self.program.variables.len() {
-            if self.program.variables[index].is_assigned() {
-                let last = self.program.own_value(self.program.variables[index].current);
-                self.program.values[last.value].assigned_to = Some(index);
+    fn finish(mut self, outputs: &[Tensor]) -> Result<Program> {
+        for (variable, (last, is_assigned)) in core::mem::take(&mut self.current).into_iter().enumerate() {
+            if is_assigned {
+                let last = self.own_value(last);
+                self.program.values[last.value].assigned_to = Some(variable);
             }
         }
         for output in outputs {
-            engine.check_owns(output.engine())?;
             let used = self.use_of(output)?;
-            let used = self.program.own_value(used);
+            let used = self.own_value(used);
             self.program.outputs.push(used);
         }
         Ok(self.program)
     }
 
+    /// `used`, or a copy of it unless it is computed here and no variable has claimed it.
+    fn own_value(&mut self, used: Use) -> Use {
+        let value = &self.program.values[used.value];
+        if matches!(value.source, Source::Node(_)) && value.assigned_to.is_none() {
+            return used;
+        }
+        let ty = self.program.type_of(&used);
+        let copy = Elementwise::cast(ty.dtype).into();
+        let value = self.program.add_node(copy, vec![used.clone()], &[ty], Scope::default()).start;
+        Use { value, ..used }
+    }
+
     /// Says when a long recording should look whether it has been interrupted.
     pub fn is_at_milestone(&self) -> bool {
-        (self.program.nodes.len() + 1).is_multiple_of(super::STEPS_BETWEEN_CHECKS)
+        (self.program.nodes.len() + 1).is_multiple_of(STEPS_BETWEEN_CHECKS)
     }
 
     fn storage(&self, value: usize) -> Storage {
         Storage::Recorded { recording: self.id, value }
     }
 
+    /// The value that `tensor` is, if it was made in this recording.
+    fn value_of(&self, tensor: &Tensor) -> Option<usize> {
+        let &Storage::Recorded { recording, value } = tensor.storage() else { return None };
+        (recording == self.id).then_some(value)
+    }
+
     fn use_of(&mut self, tensor: &Tensor) -> Result<Use> {
-        let value = match *tensor.storage() {
-            Storage::Recorded { recording, value } if recording == self.id => value,
-            _ => *self.constants.entry(Rc::as_ptr(tensor.buffer()?).addr()).or_insert_with(|| {
-                self.program.constants.push(tensor.clone());
-                self.program.add_value(tensor.spec(), Source::Constant(self.program.constants.len() - 1))
-            }),
-        };
-        Ok(Use { value, shape: tensor.shape(), tensor: tensor.id() })
+        if let Some(value) = self.value_of(tensor) {
+            return Ok(Use::of(tensor, value));
+        }
+        let address = Rc::as_ptr(tensor.buffer()?).addr();
+        let value = self.known.entry(address).or_insert_with(|| self.program.add_constant(tensor));
+        Ok(Use::of(tensor, *value))
     }
 
-    pub fn push(
-        &mut self,
-        engine: &Engine,
-        op: Op,
-        inputs: &[&Tensor],
-        specs: &[Spec],
-    ) -> Result<Vec<Tensor>> {
-        let (uses, recording) = (inputs.iter().map(|input| self.use_of(input)).try_vec()?, self.id);
-        let outputs = self.program.add_node(op, uses, specs, engine.scope()).iter().zip(specs);
-        Ok(outputs
-            .map(|(&value, &spec)| Tensor::new(engine, spec, Storage::Recorded { recording, value }))
-            .collect())
+    /// `tensor` as a value of the program.
+    pub fn storage_of(&mut self, tensor: &Tensor) -> Result<Storage> {
+        let value = self.use_of(tensor)?.value;
+        Ok(self.storage(value))
     }
 
-    fn variable(&mut self, variable: &Variable) -> &mut VariableUse {
-        let program = &mut self.program;
-        let index = *self.variables.entry(variable.identity()).or_insert_with(|| {
-            let index = program.variables.len();
-            let initial = program.add_value(variable.spec(), Source::Variable(index));
-            let current = Use { value: initial, shape: variable.shape(), tensor: variable.engine().new_id() };
-            program.variables.push(VariableUse { variable: variable.clone(), initial, current });
-            index
-        });
-        &mut program.variables[index]
+    pub fn push(&mut self, engine: &Engine, op: Op, inputs: &[&Tensor], types: Vec<TensorType>) -> Result<Vec<Tensor>> {
+        let uses = inputs.iter().map(|input| self.use_of(input)).try_vec()?;
+        let values = self.program.add_node(op, uses, &types, engine.scope());
+        Ok(values.zip(types).map(|(value, ty)| Tensor::new(engine, ty, self.storage(value))).collect())
+    }
+
+    fn index_of(&mut self, variable: &Variable) -> usize {
+        let index = *self.known.entry(variable.identity()).or_insert(self.current.len());
+        if index == self.current.len() {
+            let value = self.program.add_variable(variable);
+            let sizes = self.program.values[value].ty.sizes.clone();
+            self.current.push((Use { value, sizes, tensor: variable.engine().new_id() }, false));
+        }
+        index
     }
 
     pub fn read(&mut self, variable: &Variable) -> Tensor {
-        let current = self.variable(variable).current;
-        Tensor::with_id(variable.engine(), current.tensor, variable.spec(), self.storage(current.value))
+        let index = self.index_of(variable);
+        self.tensor(variable.engine(), &self.current[index].0)
     }
 
     pub fn assign(&mut self, variable: &Variable, value: &Tensor) -> Result<()> {
         // A new id, because gradients do not pass through an assignment.
         let current = Use { tensor: variable.engine().new_id(), ..self.use_of(value)? };
-        self.variable(variable).current = current;
+        let index = self.index_of(variable);
+        let is_assigned = self.program.values[current.value].source != Source::Variable(index);
+        self.current[index] = (current, is_assigned);
         Ok(())
     }
-}
 
-#[cfg(feature = "nn")]
-impl Tensor {
-    /// One that only has a shape, since it belongs to no recording.
-    pub(crate) fn without_values(engine: &Engine, spec: Spec) -> Self {
-        Self::new(engine, spec, Storage::Recorded { recording: engine.new_id(), value: 0 })
+    /// See [`TensorExt::made_by`](crate::ext::TensorExt::made_by).
+    pub fn input_of_maker(&self, tensor: &Tensor, accept: &dyn Fn(&Op) -> bool) -> Option<Tensor> {
+        let node = self.program.maker(self.value_of(tensor)?).filter(|node| accept(&node.op))?;
+        Some(self.tensor(tensor.engine(), node.inputs.first()?))
     }
 
-    /// While a plan is recorded, the input of the operation that made this tensor or the one that
-    /// it was reshaped from, if `accept` takes that operation.
-    pub(crate) fn made_by(&self, accept: impl Fn(&Op) -> bool) -> Option<Self> {
-        let recording = self.engine().0.recording.borrow();
-        let (recording, &Storage::Recorded { recording: id, value }) = (recording.as_ref()?, self.storage())
-        else {
-            return None;
-        };
-        let program = &recording.program;
-        let Source::Node(node) = (id == recording.id).then(|| program.values[value].source)? else {
-            return None;
-        };
-        let input = program.nodes[node].inputs.first().filter(|_| accept(&program.nodes[node].op))?;
-        Some(Self::with_id(self.engine(), input.tensor, program.spec(input), recording.storage(input.value)))
+    fn tensor(&self, engine: &Engine, used: &Use) -> Tensor {
+        Tensor::with_id(engine, used.tensor, self.program.type_of(used), self.storage(used.value))
     }
 }

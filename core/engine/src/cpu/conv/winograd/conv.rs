@@ -6,20 +6,10 @@ use super::{
     POINTS, Strip, TileReader, Tiles,
     transforms::{from_taps, to_results},
 };
-use crate::{
-    Result, Window,
-    backend::Call,
-    cpu::{
-        CACHE_LINE_FLOATS, Isa, Machine, Operands, Routine,
-        fused::{Interpreter, Program},
-        matmul::{
+use crate::{error::{Result}, op::{Window}, backend::{OpCall}, cpu::{CACHE_LINE_FLOATS, Isa, Machine, Operands, Routine, fused::{Interpreter, Program}, matmul::{
             panel::{self, Gemm, Matrix, Repeat, Rows, Run},
             prefetch::{Prefetcher, Purpose},
-        },
-        padded,
-        simd::Vector,
-    },
-};
+        }, padded, simd::Vector}};
 
 /// The tiles in a block: enough to amortise reading the kernel, and few enough to stay in cache.
 pub(super) const BLOCK_TILES: usize = 24;
@@ -43,7 +33,7 @@ impl WinogradConv {
     pub fn new(
         machine: &Machine,
         window: &Window,
-        call: &Call,
+        call: &OpCall,
         backward: bool,
         epilogue: Option<Program>,
     ) -> Self {

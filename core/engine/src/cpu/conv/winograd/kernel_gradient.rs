@@ -1,20 +1,10 @@
 //! The gradient with respect to the kernel. For each point it is a GEMM whose depth is the tiles.
 
 use super::{POINTS, TileReader, Tiles, transforms::to_taps};
-use crate::{
-    Result, Window,
-    backend::Call,
-    cpu::{
-        Isa, Machine, Operands, Routine,
-        machine::portion,
-        matmul::{
+use crate::{error::{Result}, op::{Window}, backend::{OpCall}, cpu::{Isa, Machine, Operands, Routine, machine::portion, matmul::{
             panel::{self, Gemm, Repeat, Rows, Run},
             prefetch::Prefetcher,
-        },
-        padded,
-        simd::Vector,
-    },
-};
+        }, padded, simd::Vector}};
 
 /// The tiles in a block, which is the depth that is summed in registers.
 pub(super) const BLOCK_TILES: usize = 32;
@@ -39,7 +29,7 @@ pub(in crate::cpu) struct WinogradKernelGradient {
 }
 
 impl WinogradKernelGradient {
-    pub fn new(machine: &Machine, window: &Window, call: &Call) -> Self {
+    pub fn new(machine: &Machine, window: &Window, call: &OpCall) -> Self {
         let isa = machine.isa;
         let images = call.inputs[0];
         let gradient = call.inputs[1];

@@ -28,18 +28,7 @@ pub(in crate::cpu) use conv::WinogradConv;
 pub(in crate::cpu) use kernel_gradient::WinogradKernelGradient;
 use transforms::{from_gradients, from_pixels};
 
-use crate::{
-    Spec, Window,
-    backend::Address,
-    cpu::{
-        CACHE_LINE_FLOATS, Isa,
-        matmul::prefetch::{Prefetcher, Purpose},
-        mixed_precision::FloatFormat,
-        padded,
-        simd::Vector,
-        slice_at_mut,
-    },
-};
+use crate::{shape::{Spec}, op::{Window}, backend::{Address}, cpu::{CACHE_LINE_FLOATS, Isa, matmul::prefetch::{Prefetcher, Purpose}, mixed_precision::FloatFormat, padded, simd::Vector, slice_at_mut}};
 
 const POINTS: usize = 36;
 

@@ -6,16 +6,7 @@ use super::{
     MAX_CHANNEL_PAIRS, MIN_CHANNELS, MIN_TILES, Tiles, WinogradKernelGradient, conv,
     kernel_gradient,
 };
-use crate::{
-    Padding, Window,
-    cpu::{
-        Isa,
-        conv::tests::Case,
-        matmul::{panel, prefetch::L2_FLOATS},
-        tests::sweep::{around, assert_covers, sweep},
-    },
-    testing::*,
-};
+use crate::{op::{Padding, Window}, cpu::{Isa, conv::tests::Case, matmul::{panel, prefetch::L2_FLOATS}, tests::sweep::{around, assert_covers, sweep}}, testing::{*}};
 
 const PADDINGS: [Padding; 3] = [Padding::Valid, Padding::Same, Padding::Causal];
 

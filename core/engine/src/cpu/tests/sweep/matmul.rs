@@ -3,12 +3,7 @@
 use alloc::{vec, vec::Vec};
 
 use super::assert_within;
-use crate::{
-    Binary, DType, Engine, Result, Shape, Spec, Tensor, Unary,
-    backend::{Call, Formula, Load, Store, Term, Work},
-    op::{Function, Op},
-    testing::*,
-};
+use crate::{Engine, Tensor, op::{Binary, Unary, Function, Op}, dtype::{DType}, error::{Result}, shape::{Shape, Spec}, backend::{OpCall, Formula, Load, Store, Term, Work}, testing::{*}};
 
 /// Random weights that reduce each row of a result to one number, as in Freivalds' check.
 ///
@@ -58,17 +53,17 @@ pub fn operand(engine: &Engine, rng: &mut Rng, spec: Spec) -> Result<Tensor> {
 }
 
 /// A call with one `float32` result, which as in a mixed-precision plan may read `bfloat16`.
-pub fn call(op: impl Into<Op>, inputs: [Spec; 2]) -> Call {
+pub fn call(op: impl Into<Op>, inputs: [Spec; 2]) -> OpCall {
     let op = op.into();
     let output = op.outputs(&inputs).unwrap()[0].with_dtype(DType::F32);
-    Call {
+    OpCall {
         op,
         inputs: inputs.into(),
         outputs: vec![output],
     }
 }
 
-pub fn run(call: &Call, inputs: &[&Tensor]) -> Result<Tensor> {
+pub fn run(call: &OpCall, inputs: &[&Tensor]) -> Result<Tensor> {
     Ok(inputs[0]
         .engine()
         .run(&Work::Op(call.clone()), inputs, &call.outputs)?
@@ -141,7 +136,7 @@ impl Epilogue {
     pub fn check(
         self,
         rng: &mut Rng,
-        call: &Call,
+        call: &OpCall,
         inputs: [&Tensor; 2],
         gemm_result: &Tensor,
     ) -> Result<Tensor> {

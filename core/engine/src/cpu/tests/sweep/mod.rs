@@ -11,11 +11,7 @@ pub mod windows;
 use alloc::{boxed::Box, collections::BTreeMap, format, vec::Vec};
 use core::{fmt::Debug, hint::black_box};
 
-use crate::{
-    Engine, Result, Tensor,
-    cpu::{Isa, Machine, machine::MIN_CYCLES_PER_THREAD},
-    testing::*,
-};
+use crate::{Engine, Tensor, error::{Result}, cpu::{Isa, Machine, machine::MIN_CYCLES_PER_THREAD}, testing::{*}};
 
 /// Alone, an even split, and more threads than some cases have tasks.
 const THREADS: [usize; 3] = [1, 2, 7];

@@ -3,11 +3,7 @@
 use alloc::vec;
 
 use super::*;
-use crate::{
-    DType,
-    cpu::movement::transpose::{BAND, MIN_SIDE},
-    op,
-};
+use crate::{dtype::{DType}, cpu::{movement::transpose::{BAND, MIN_SIDE}}, op};
 
 /// A tensor of three axes whose elements are easy to tell apart, with its values.
 struct Numbered {

@@ -3,11 +3,7 @@
 use alloc::vec;
 
 use super::*;
-use crate::{
-    DType, Distribution, Shape,
-    cpu::{random, softmax},
-    op,
-};
+use crate::{dtype::{DType}, op::{Distribution, self}, shape::{Shape}, cpu::{random, softmax}};
 
 #[test]
 fn softmax_and_cross_entropy_are_right_across_blocks() {

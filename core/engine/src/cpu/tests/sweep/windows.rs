@@ -3,12 +3,7 @@
 use alloc::{vec, vec::Vec};
 
 use super::{matmul::*, *};
-use crate::{
-    DType, Padding, Spec, Window,
-    backend::Call,
-    cpu::{conv::depthwise::PARTIALS, tests::with_gradients},
-    op,
-};
+use crate::{dtype::{DType}, op::{Padding, Window, self}, shape::{Spec}, backend::{OpCall}, cpu::{conv::depthwise::PARTIALS, tests::with_gradients}};
 
 /// A window over images `[batch, height, width, channels]`.
 #[derive(Clone, Copy, Debug)]
@@ -173,13 +168,13 @@ fn check_pooling(case: &Sliding, engine: &Engine, rng: &mut Rng) -> Result<Vec<T
     let gradient_spec = Spec::new(case.output(channels), float_type(rng))?;
     let images = operand(engine, rng, image_spec)?;
     let upstream = operand(engine, rng, gradient_spec)?;
-    let forward = Call {
+    let forward = OpCall {
         op: op::MaxPool(case.window).into(),
         inputs: vec![image_spec],
         outputs: vec![gradient_spec.with_dtype(image_spec.dtype)],
     };
     let pooled = run(&forward, &[&images])?;
-    let backward = Call {
+    let backward = OpCall {
         op: op::MaxPoolGradient(case.window).into(),
         inputs: vec![image_spec, pooled.spec(), gradient_spec],
         outputs: vec![image_spec.with_dtype(gradient_spec.dtype)],

@@ -88,7 +88,8 @@ fn guard_bytes() -> usize {
     if *UNDER_VALGRIND { 0 } else { 4 * ALIGNMENT }
 }
 
-impl Backend for Guarded {
+// SAFETY: it is the CPU, with more room around each buffer.
+unsafe impl Backend for Guarded {
     fn allocate(&self, bytes: usize) -> Option<Address> {
         if self.1.replace(self.1.get().and_then(|left| left.checked_sub(1))) == Some(0) {
             return None;

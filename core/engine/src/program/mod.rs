@@ -1,0 +1,95 @@
+//! Recorded programs: the one form of models, plans, stored graphs and exports.
+//!
+//! ```text
+//!   input -> symbols --Program::between--> Program<Step> --run--> tensors
+//!            (a model being built)         (a model)       |
+//!                                                          | inside `record`
+//!                                                          v
+//!                                                     Program<Op> --> Plan, or an exporter
+//! ```
+//!
+//! Sizes in a program are expressions over the open axes of its inputs. A run fills in the sizes of
+//! the inputs that it is given, which may be open again.
+//!
+//! Effects are part of a program, and happen at each run. A flat program has both assignments and
+//! random draws. A model's program has draws, and a [traced](trace) function that assigns is refused.
+
+mod build;
+mod run;
+#[cfg(test)]
+mod tests;
+
+use alloc::{rc::Rc, vec::Vec};
+
+pub use run::{CallHandler, Output};
+
+pub use crate::tensor::record::{
+    program::{Node, Program, Source, Use, Value},
+    recording::record,
+    symbol::{Callee, Draw, Step, extend, input},
+};
+use crate::{
+    error::Result,
+    op::Elementwise,
+    tensor::{
+        Engine, Tensor, TensorExt,
+        record::{
+            provenance,
+            symbol::{Kind, Symbol},
+        },
+    },
+};
+
+/// Runs a user's function so that all it does can become part of a model: variables and random draws
+/// give symbols, and assigning is an error. A gradient or a recording that is under way waits.
+pub fn trace<R>(engine: &Engine, function: impl FnOnce() -> R) -> R {
+    engine.suspended(true, function)
+}
+
+/// Runs `body` on real values, even inside a [`trace`].
+pub fn untraced<R>(engine: &Engine, body: impl FnOnce() -> R) -> R {
+    crate::device::with_flag(&engine.0.tracing, false, body)
+}
+
+/// Whether a [`call`] on these inputs, of which there must be one, would give symbols.
+pub fn is_building(inputs: &[Tensor]) -> bool {
+    inputs.iter().any(|input| input.is_symbolic() || input.engine().is_tracing())
+}
+
+/// Adds a call to a model that [is being built](is_building), or else makes it now.
+pub fn call(callee: impl Callee, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    if is_building(inputs) {
+        return extend(inputs[0].engine(), Step::Call(Rc::new(callee)), &Vec::from_iter(inputs));
+    }
+    // Keeping the callee, to do it again if an output meets a symbol, would keep its weights alive.
+    let mark = |output: Tensor| {
+        if output.has_provenance() && callee.learns() { output.with_lost_provenance() } else { output.without_provenance() }
+    };
+    Ok(callee.run(inputs)?.into_iter().map(mark).collect())
+}
+
+/// `tensor` as something that a program can end in, unless it is a constant.
+pub fn as_output(tensor: &Tensor) -> Result<Option<Tensor>> {
+    let tensor = provenance::resolve(tensor)?;
+    match Symbol::of(&tensor).map(|symbol| &symbol.node.kind) {
+        None => Ok(None),
+        Some(Kind::Read(_)) => tensor.apply(Elementwise::cast(tensor.dtype())).map(Some),
+        Some(Kind::Input | Kind::Step(_)) => Ok(Some(tensor)),
+    }
+}
+
+/// Whether `tensor` is an [`input`].
+pub fn is_input(tensor: &Tensor) -> bool {
+    Symbol::of(tensor).is_some_and(|symbol| matches!(symbol.node.kind, Kind::Input))
+}
+
+/// Whether both tensors are one symbol.
+pub fn is_same_symbol(a: &Tensor, b: &Tensor) -> bool {
+    matches!((Symbol::of(a), Symbol::of(b)), (Some(a), Some(b)) if a.is(b))
+}
+
+/// The step that computes `tensor`, if it is a symbol that has one.
+pub fn step_of(tensor: &Tensor) -> Option<&Step> {
+    let Kind::Step(step) = &Symbol::of(tensor)?.node.kind else { return None };
+    Some(step)
+}
