@@ -13,9 +13,9 @@ use crate::{
     device::{BUCKET, Ranks, Team},
     dtype::DType,
     error::Result,
-    op::{AllReduce, Distribution, Reduction},
+    op::{AllReduce, Distribution, Reduction, mix},
     shape::IntoSizes,
-    tensor::{Engine, RandomStream, Tensor, mix},
+    tensor::{Engine, RandomStream, Tensor},
 };
 
 impl Engine {

@@ -5,16 +5,12 @@
 //! at any thread count. The portable kernels, which tile differently, and mixed precision must come
 //! close.
 
-use alloc::{format, string::String, vec::Vec};
-
-use super::sweep::{assert_within, largest};
-use crate::{
-    DType, Engine, Padding, Result, Tensor,
-    cpu::Isa,
+use nnscript_engine::{DType, Engine, Padding, Result, Tensor, testing::*};
+use nnscript_nn::{
     nn::*,
-    testing::*,
     train::{Adam, Fit, Loss, Optimizer, Precision, RmsProp, Sgd},
 };
+
 
 /// How many models a run trains, unless `NNSCRIPT_MODELS` gives other seeds, such as `17..18`.
 const MODELS: u64 = 200;

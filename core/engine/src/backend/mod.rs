@@ -17,12 +17,7 @@ pub type Address = *mut u8;
 pub const ALIGNMENT: usize = 64;
 
 /// A device. [`host::engine`](crate::host::engine) makes an engine that computes on one.
-///
-/// # Safety
-/// The engine trusts what it is given. Allocations must be distinct and stay valid until they are
-/// freed, and a kernel that is run as [`Kernel::run`] requires must write all of its outputs and
-/// touch nothing but its operands and its scratch.
-pub unsafe trait Backend {
+pub trait Backend {
     /// `None` when the device is full. `bytes` is never zero.
     fn allocate(&self, bytes: usize) -> Option<Address>;
 

@@ -32,7 +32,12 @@ use conv::{depthwise, direct, kernel_gradient, pool, winograd};
 use machine::Machine;
 pub use machine::Threads;
 use movement::{index, strided, transpose};
-pub(crate) use simd::Isa;
+pub use simd::Isa;
+#[cfg(any(feature = "testing", test))]
+pub(crate) use {
+    fused::fast_path,
+    matmul::{panel::TILE_ROWS, prefetch::L2_FLOATS},
+};
 
 use crate::{error::{Result}, backend::{ALIGNMENT, Address, Backend, OpCall, Kernel, Work}, op::{Op}};
 
@@ -112,7 +117,7 @@ impl Cpu {
             Op::Take(op) => Box::new(index::Take::new(op, call)),
             Op::ScatterAdd(op) => Box::new(index::ScatterAdd::new(op, call)),
             Op::RowsAt(op) => Box::new(index::RowsAt::new(op, call)),
-            Op::OneHot(op) => Box::new(index::OneHot::new(op, call)),
+            Op::OneHot(_) => Box::new(index::OneHot::new(call)),
             Op::Random(op) => Box::new(random::Random::new(op, call)),
             Op::Transpose(op) => {
                 if let Some(by_squares) = transpose::Transpose::new(op, call) {
@@ -125,15 +130,14 @@ impl Cpu {
             Op::Flip(op) => Box::new(strided::Movement::flip(op, call)),
             Op::Pad(op) => Box::new(strided::Movement::pad(op, call)),
             Op::Concatenate(op) => Box::new(strided::Movement::concatenate(op, call)),
-            Op::Elementwise(_) | Op::Broadcast(_) | Op::Fill(_) | Op::Reshape(_) => {
-                unreachable!("elementwise operations come as formulas, and reshaping has no work")
+            Op::Elementwise(_) | Op::Broadcast(_) | Op::Fill(_) | Op::SizeValue(_) | Op::Reshape(_) | Op::AllReduce(_) => {
+                unreachable!("{} has no kernel of its own", call.op.kind())
             }
-        }
+}
     }
 }
 
-// SAFETY: buffers come from the global allocator, and each kernel keeps to the shapes of its work.
-unsafe impl Backend for Cpu {
+impl Backend for Cpu {
     fn allocate(&self, bytes: usize) -> Option<Address> {
         // SAFETY: the engine never asks for zero bytes.
         let start = Some(unsafe { alloc(layout(bytes)?) }).filter(|start| !start.is_null())?;

@@ -7,7 +7,7 @@ use super::{
     simd::{Vector, math},
     slice_at_mut,
 };
-use crate::{op::{Distribution, self}, error::{Result}, backend::{OpCall}, random::{mix}};
+use crate::{op::{Distribution, mix, self}, error::{Result}, backend::{OpCall}};
 
 /// The probability that a standard normal sample is within two standard deviations of zero.
 const WITHIN_TWO: f32 = 0.954_499_7;
@@ -91,7 +91,7 @@ impl Routine for Random {
             unsafe { *operands.output::<[u32; 2]>(1) = next };
         }
         let seed = mix(self.op.seed, draws);
-        let len = self.op.shape.size();
+        let len = self.op.sizes.shape().size();
         let task = |range: Range<usize>| {
             if let Distribution::Integers { low, high } = self.op.distribution {
                 // SAFETY: the range is this task's own.

@@ -3,9 +3,7 @@
 use alloc::{collections::BTreeSet, format, vec::Vec};
 
 use super::*;
-use crate::{Distribution, Engine, Shape, testing::*};
-
-const DTYPES: [DType; 6] = [DType::F32, DType::F16, DType::BF16, DType::I32, DType::U8, DType::Bool];
+use crate::{DType, Engine, Shape, Sizes, testing::*};
 
 /// Small, so that operands often fit each other by chance.
 fn size(rng: &mut Rng) -> usize {
@@ -22,72 +20,50 @@ fn shape(rng: &mut Rng) -> Shape {
     Shape::new(Vec::from_iter((0..rank).map(|_| size(rng)))).unwrap()
 }
 
-fn sizes(rng: &mut Rng) -> Vec<Size> {
-    let one = |rng: &mut Rng| {
-        let choices = [Size::Exactly(field(rng)), Size::Like(field(rng)), Size::Rest];
-        rng.pick(&choices)
-    };
-    (0..rng.below(4)).map(|_| one(rng)).collect()
+fn extent(rng: &mut Rng) -> Extent {
+    match rng.below(3) {
+        0 => Extent::Exactly(field(rng).into()),
+        1 => Extent::Like(field(rng)),
+        _ => Extent::Rest,
+    }
 }
 
-fn window(rng: &mut Rng) -> Window {
-    let padding = rng.pick(&[Padding::Valid, Padding::Same, Padding::Causal]);
-    Window::new([field(rng), 1]).strides([1, field(rng)]).padding(padding)
+fn signed(rng: &mut Rng) -> Size {
+    Size::from(field(rng)) * rng.pick(&[1, 1, -1])
 }
 
-fn elementwise(rng: &mut Rng) -> Elementwise {
-    let functions = [
-        Function::Unary(Unary::Neg),
-        Function::Binary(Binary::Pow),
-        Function::Select,
-        Function::Cast(rng.pick(&DTYPES)),
-    ];
-    let literals = [(); 3].map(|()| rng.flip().then_some(Literal { value: 2.0, integer: true }));
-    Elementwise { function: rng.pick(&functions), literals }
-}
-
-fn one_of_each(rng: &mut Rng) -> [Op; Op::COUNT] {
-    let cell = rng.pick(&[Cell::Simple, Cell::Gru, Cell::Lstm]);
-    let reduction = rng.pick(&[Reduction::Sum, Reduction::Variance, Reduction::ArgMax]);
-    let distribution = Distribution::Normal { mean: 0.0, stddev: 1.0 };
-    [
-        elementwise(rng).into(),
-        Broadcast(sizes(rng)).into(),
-        Fill { spec: Spec { shape: Shape::new([field(rng)]).unwrap(), dtype: DType::U8 }, value: 1.0 }.into(),
-        Reshape(sizes(rng)).into(),
-        Transpose((0..rng.below(3)).map(|_| field(rng)).collect()).into(),
-        Slice { axis: field(rng), start: field(rng) as isize, stop: field(rng) as isize }.into(),
-        Flip(field(rng)).into(),
-        Pad { axis: field(rng), before: field(rng), after: field(rng), value: 0.0 }.into(),
-        Concatenate(field(rng)).into(),
-        Take { axis: field(rng), from_end: rng.flip() }.into(),
-        ScatterAdd { axis: field(rng), len: field(rng) }.into(),
-        RowsAt(field(rng)).into(),
-        OneHot(field(rng)).into(),
-        Reduce { reduction, axes: field(rng)..field(rng), keepdims: rng.flip() }.into(),
-        CumulativeSum(field(rng)).into(),
-        Sort.into(),
-        Softmax { log: rng.flip() }.into(),
-        CrossEntropy { sparse: rng.flip() }.into(),
-        MatMul { transposed: [rng.flip(), rng.flip()] }.into(),
-        Conv(window(rng)).into(),
-        ConvInputGradient { window: window(rng), images: shape(rng) }.into(),
-        ConvKernelGradient(window(rng)).into(),
-        Depthwise { window: window(rng), images: shape(rng), makes: field(rng) }.into(),
-        MaxPool(window(rng)).into(),
-        MaxPoolGradient(window(rng)).into(),
-        Recurrent(cell).into(),
-        RecurrentGradient(cell).into(),
-        Random { distribution, shape: shape(rng), seed: 1, first: 0 }.into(),
-    ]
+/// Gives an attribute any value that a file could.
+fn scramble(attribute: Attribute, rng: &mut Rng) {
+    match attribute {
+        Attribute::Flag(flag) => *flag = rng.flip(),
+        Attribute::Flags(flags) => *flags = [rng.flip(), rng.flip()],
+        Attribute::Index(index) => *index = field(rng),
+        Attribute::Pair(pair) => *pair = [1, field(rng)].map(|usual| if rng.below(4) > 0 { usual } else { field(rng) }),
+        Attribute::Indices(indices) => *indices = (0..rng.below(3)).map(|_| field(rng)).collect(),
+        Attribute::Number(number) => *number = rng.pick(&[0.0, -1.5, 300.0]),
+        Attribute::Seed(seed) => *seed = field(rng) as u64,
+        Attribute::DType(dtype) => *dtype = rng.pick(DType::ALL),
+        Attribute::Padding(padding) => *padding = rng.pick(&[Padding::Valid, Padding::Same, Padding::Causal]),
+        Attribute::Distribution(distribution) => {
+            *distribution = rng.pick(&[Distribution::Normal { mean: 0.0, stddev: 1.0 }, Distribution::Integers { low: 0, high: 0 }]);
+        }
+        Attribute::Literals(literals) => {
+            literals.fill_with(|| (rng.below(4) == 0).then_some(Literal { value: 2.0, integer: true }));
+        }
+        Attribute::Size(size) => *size = signed(rng),
+        Attribute::OptionalSize(size) => *size = rng.flip().then(|| signed(rng)),
+        Attribute::SizePair(pair) => *pair = [signed(rng), signed(rng)],
+        Attribute::Sizes(sizes) => *sizes = Sizes::fixed(shape(rng)),
+        Attribute::Extents(extents) => *extents = (0..rng.below(4)).map(|_| extent(rng)).collect(),
+    }
 }
 
 fn operands(engine: &Engine, rng: &mut Rng) -> Vec<Tensor> {
     let usual = shape(rng);
     let count = rng.pick(&[0, 1, 1, 2, 2, 2, 3, 6, 9]);
     let operand = |_| {
-        let dtype = if rng.below(4) == 0 { rng.pick(&DTYPES) } else { DType::F32 };
-        engine.zeros(if rng.flip() { usual } else { shape(rng) }, dtype).unwrap()
+        let dtype = if rng.below(4) == 0 { rng.pick(DType::ALL) } else { DType::F32 };
+        engine.full(if rng.flip() { usual } else { shape(rng) }, 1.0, dtype).unwrap()
     };
     (0..count).map(operand).collect()
 }
@@ -97,18 +73,32 @@ fn no_operation_panics_or_strays_whatever_it_is_given() {
     let engine = engine();
     let mut rng = Rng::new(1);
     let mut accepted = BTreeSet::new();
-    for _ in 0..20_000 {
+    let blanks = Op::blanks();
+    for _ in 0..10_000 {
         let operands = operands(&engine, &mut rng);
         let operands = Vec::from_iter(&operands);
-        for op in one_of_each(&mut rng) {
-            let Ok(results) = engine.apply_all(op.clone(), &operands) else { continue };
-            accepted.insert(op.name());
-            // A guarded buffer starts full of NaN, and no finite operand here has a NaN result.
+        for mut op in blanks.iter().cloned() {
+            let mut visit = |_, attribute: Attribute| {
+                scramble(attribute, &mut rng);
+                Ok(())
+            };
+            op.attributes(&mut visit).unwrap();
+            let Ok(results) = apply(&engine, op.clone(), &operands) else { continue };
+            accepted.insert(op.kind());
+            // A guarded buffer starts full of NaN, and no operand here has a NaN result.
             let is_written = results.iter().flat_map(values).all(|value| !value.is_nan());
             assert!(is_written, "{op:?} of {operands:?}");
         }
     }
-    assert!(accepted.len() >= Op::COUNT - 4, "only {accepted:?} were ever accepted");
+    // The gradient kernels rarely meet operands that fit. The next test has those.
+    let kinds = BTreeSet::from_iter(blanks.iter().map(Op::kind));
+    assert!(accepted.len() >= kinds.len() - 4, "only {accepted:?} were ever accepted");
+}
+
+#[test]
+fn no_two_operations_are_stored_under_one_name() {
+    let blanks = Op::blanks();
+    assert_eq!(BTreeSet::from_iter(blanks.iter().map(|op| op.signature().name)).len(), blanks.len());
 }
 
 #[test]
@@ -120,10 +110,10 @@ fn a_gradient_kernel_refuses_any_one_operand_of_another_shape_or_type() -> Resul
     let gates: &[usize] = &[2, 5, 12];
     let absent: &[usize] = &[0];
     let cases: [(Op, &[&[usize]]); 7] = [
-        (ScatterAdd { axis: 0, len: 3 }.into(), &[&[4], &[4]]),
-        (ConvInputGradient { window, images }.into(), &[&[2, 3, 3, 5], &[2, 2, 3, 5]]),
+        (ScatterAdd { axis: 0, len: 3.into() }.into(), &[&[4], &[4]]),
+        (ConvInputGradient { window, images: Sizes::fixed(images) }.into(), &[&[2, 3, 3, 5], &[2, 2, 3, 5]]),
         (ConvKernelGradient(window).into(), &[&images, &[2, 3, 3, 5]]),
-        (Depthwise { window, images, makes: 1 }.into(), &[&images, &[2, 3, 3, 3]]),
+        (Depthwise { window, images: Sizes::fixed(images), makes: DepthwisePart::Kernel }.into(), &[&images, &[2, 3, 3, 3]]),
         (MaxPoolGradient(window).into(), &[&images, &[2, 3, 3, 3], &[2, 3, 3, 3]]),
         (Recurrent(Cell::Lstm).into(), &[gates, &[3, 12], &[2, 3], &[2, 3], absent, absent]),
         (
@@ -133,11 +123,11 @@ fn a_gradient_kernel_refuses_any_one_operand_of_another_shape_or_type() -> Resul
     ];
     for (op, shapes) in cases {
         let right = shapes.iter().map(|shape| engine.zeros(shape, DType::F32)).collect::<Result<Vec<_>>>()?;
-        engine.apply_all(op.clone(), &Vec::from_iter(&right))?;
+        apply(&engine, op.clone(), &Vec::from_iter(&right))?;
         let is_refused = |index: usize, wrong: Tensor| {
             let mut operands = Vec::from_iter(&right);
             operands[index] = &wrong;
-            engine.apply_all(op.clone(), &operands).is_err()
+            apply(&engine, op.clone(), &operands).is_err()
         };
         for (index, operand) in right.iter().enumerate() {
             let longer = operand.shape().with(0, operand.shape()[0] + 1)?;

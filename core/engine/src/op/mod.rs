@@ -31,12 +31,12 @@ pub use elementwise::{Binary, Elementwise, Function, Literal, SELU_ALPHA, SELU_S
 pub use index::{OneHot, RowsAt, ScatterAdd, Take};
 pub use matmul::MatMul;
 pub use movement::{AllReduce, Concatenate, Flip, Pad, Slice, Transpose};
-pub use random::{Distribution, Random};
+pub use random::{Distribution, Random, mix};
 pub use recurrent::{Cell, Recurrent, RecurrentGradient};
 pub use reduce::{CumulativeSum, Reduce, Reduction, Sort};
 pub(crate) use rules::{AlongBatch, Backward, Bfloat16, Sharded};
 pub use rules::{Activations, Execution, Operands, Signature};
-use rules::{Rules, one};
+use rules::Rules;
 pub use shaping::{Broadcast, Extent, Fill, Reshape, SizeValue};
 pub use softmax::{CrossEntropy, Softmax};
 pub use window::{

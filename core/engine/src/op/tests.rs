@@ -3,7 +3,7 @@
 use alloc::{vec, vec::Vec};
 
 use super::*;
-use crate::{Engine, Variable, testing::*};
+use crate::{DType, Engine, Variable, testing::*};
 
 /// Shuffled, evenly spaced values in `low..high`, so that a small step meets no tie and no kink at zero.
 fn spaced(engine: &Engine, rng: &mut Rng, shape: &[usize], [low, high]: [f64; 2]) -> Tensor {
@@ -59,25 +59,23 @@ const POSITIVE: &[[f64; 2]] = &[[0.5, 2.0], [0.7, 2.1]];
 
 #[test]
 fn unary_gradients() {
-    use Unary::*;
-    for function in
-        [Neg, Abs, Sign, Square, Exp, Sin, Cos, Erf, Floor, Round, Relu, Elu, Selu, Sigmoid, Tanh, Softplus]
-    {
-        check(&[&[2, 5]], |x| x[0].unary(function));
+    for &function in Unary::ALL {
+        if matches!(function, Unary::Sqrt | Unary::Log) {
+            check_in(POSITIVE, &[&[7]], |x| unary(function, &x[0]));
+        } else {
+            check(&[&[2, 5]], |x| unary(function, &x[0]));
+        }
     }
-    check_in(POSITIVE, &[&[7]], |x| x[0].sqrt());
-    check_in(POSITIVE, &[&[7]], |x| x[0].log());
 }
 
 #[test]
 fn binary_gradients_with_broadcasting_and_plain_numbers() {
-    use Binary::*;
-    for function in [Add, Sub, Mul, Div, Pow, Maximum, Minimum, Less, Equal] {
+    for &function in Binary::ALL {
         for shapes in [[&[2, 3][..], &[2, 3]], [&[2, 1, 3], &[2, 1]], [&[], &[4]]] {
-            check_in(POSITIVE, &shapes, |x| x[0].engine().binary(function, &x[0], &x[1]));
+            check_in(POSITIVE, &shapes, |x| binary(x[0].engine(), function, &x[0], &x[1]));
         }
-        check_in(POSITIVE, &[&[5]], |x| x[0].engine().binary(function, &x[0], 1.3));
-        check_in(POSITIVE, &[&[5]], |x| x[0].engine().binary(function, 1.3, &x[0]));
+        check_in(POSITIVE, &[&[5]], |x| binary(x[0].engine(), function, &x[0], 1.3));
+        check_in(POSITIVE, &[&[5]], |x| binary(x[0].engine(), function, 1.3, &x[0]));
     }
     check(&[&[6]], |x| x[0].pow(3)? * &x[0]);
     check(&[&[2, 3], &[3]], |x| x[0].greater(0)?.select(&x[0], &x[1]));
@@ -129,7 +127,7 @@ fn reduction_gradients() {
 }
 
 #[test]
-fn product_gradients() {
+fn matmul_and_recurrence_gradients() {
     for shapes in [
         [&[2, 3][..], &[3, 4]],
         [&[2, 2, 3], &[3, 2]],
@@ -154,7 +152,7 @@ fn product_gradients() {
         check_in(&[[-1.0, 1.0]], &[&[2, 3, sums], &[2, sums], &[2, 2], of_cell, of_bias], |x| {
             let mask = x[0].engine().tensor([2, 3], &[true, false, true, true, true, false])?;
             let outputs =
-                x[0].engine().apply_all(Recurrent(cell), &[&x[0], &x[1], &x[2], &x[3], &mask, &x[4]])?;
+                apply(x[0].engine(),Recurrent(cell), &[&x[0], &x[1], &x[2], &x[3], &mask, &x[4]])?;
             Tensor::concatenate(&outputs[..if cell == Cell::Lstm { 2 } else { 1 }], 0)
         });
     }

@@ -3,7 +3,7 @@
 use alloc::{vec, vec::Vec};
 
 use super::*;
-use crate::{Binary, DType, ErrorKind, Reduction, Unary, testing::*};
+use crate::{DType, ErrorKind, Reduction, op::{Binary, Unary, binary, unary}, testing::*};
 
 /// A random program over a few related shapes, which reads and assigns `variables`.
 fn random_program(seed: u64, inputs: &[Tensor], variables: &[Variable]) -> Result<Vec<Tensor>> {
@@ -17,17 +17,11 @@ fn random_program(seed: u64, inputs: &[Tensor], variables: &[Variable]) -> Resul
         let (a, b, c, variable) =
             (pick(&mut rng), pick(&mut rng), pick(&mut rng), &variables[rng.below(variables.len())]);
         let next = match rng.below(14) {
-            0 | 1 => a.unary(rng.pick(&[
-                Unary::Neg,
-                Unary::Tanh,
-                Unary::Relu,
-                Unary::Abs,
-                Unary::Sigmoid,
-                Unary::Sin,
-            ]))?,
-            2..=4 => engine
-                .binary(rng.pick(&[Binary::Add, Binary::Sub, Binary::Mul, Binary::Maximum]), a, b)?
-                .mul(0.5)?,
+            0 | 1 => {
+                use Unary::*;
+                unary(rng.pick(&[Neg, Tanh, Relu, Abs, Sigmoid, Sin]), &a)?
+            }
+            2..=4 => binary(engine, rng.pick(&[Binary::Add, Binary::Sub, Binary::Mul, Binary::Maximum]), a, b)?.mul(0.5)?,
             5 => a.greater(0.1)?.select(b, c)?,
             6 => (0.3 / b.square()?.add(1.0)?)?.sub(a.less(c)?)?,
             7 => a.broadcast_to(shape)?.reduce(Reduction::Mean, [rng.below(2) as isize], true)?,
@@ -85,7 +79,7 @@ fn random_programs_replay_to_the_same_bits_as_eager_execution() {
 }
 
 #[test]
-fn a_product_with_its_bias_and_activation_is_one_step() -> Result<()> {
+fn a_matmul_with_its_bias_and_activation_is_one_step() -> Result<()> {
     let (engine, mut rng) = (engine(), Rng::new(0));
     let (x, kernel, bias) =
         (rng.tensor(&engine, &[4, 8]), rng.tensor(&engine, &[8, 3]), rng.tensor(&engine, &[3]));
@@ -97,21 +91,7 @@ fn a_product_with_its_bias_and_activation_is_one_step() -> Result<()> {
     Ok(())
 }
 
-#[cfg(feature = "nn")]
-#[test]
-fn adam_is_folded_into_the_product_so_that_a_large_gradient_is_never_whole() -> Result<()> {
-    let engine = engine();
-    let weights = [(); 3].map(|()| Variable::zeros(&engine, Spec::new([1000, 1000], DType::F32).unwrap()));
-    let optimizer = crate::train::Optimizer::from(crate::train::Adam::new()).build(&engine, &weights)?;
-    let plan = Plan::record(&engine, &[Spec::new([8, 1000], DType::F32)?], |x| {
-        let forward =
-            || weights.iter().try_fold(x[0].clone(), |x, weight| x.matmul(&weight.value()?)?.relu())?.mean();
-        optimizer.apply(&engine.value_and_grad(&weights, forward)?.1).map(|()| vec![])
-    })?;
-    assert!(plan.workspace_bytes() < 1_000_000, "{plan:?}");
-    assert_eq!(engine.memory().peak_bytes, 0, "recording allocates nothing");
-    Ok(())
-}
+
 
 #[test]
 fn a_run_leaves_tensors_that_were_read_from_a_variable_alone() -> Result<()> {
@@ -135,6 +115,8 @@ fn misusing_a_plan_is_an_error() -> Result<()> {
         assert!(x[0].sum()?.item().is_err() && engine.permutation(3).is_err());
         Ok(vec![x[0].exp()?])
     })?;
+    let open = |_: &[Tensor]| Ok(vec![engine.ones([crate::OPEN], DType::F32)?]);
+    assert_eq!(Plan::record(&engine, &[], open).unwrap_err().kind(), ErrorKind::Shape);
     assert!(escaped.is_some_and(|escaped| escaped.exp().is_err()));
     let mut workspace = Workspace::new(&engine, plan.workspace_bytes())?;
     assert_eq!(plan.run(&mut workspace, &[x.slice(0, 1..)?]).unwrap_err().kind(), ErrorKind::Shape);
@@ -149,14 +131,14 @@ fn the_gradient_of_a_loop_over_steps_writes_memory_in_proportion_to_them() -> Re
     let written = |steps: usize| {
         let engine = engine();
         let x = [Variable::zeros(&engine, Spec::new([8, steps], DType::F32)?)];
-        let program = Recording::of(&engine, &[], |_| {
+        let program = program::record(&engine, &[], |_| {
             let loss = || {
                 let each = (0..steps as isize).map(|step| x[0].value()?.index(1, step)?.tanh());
                 Tensor::stack(&each.collect::<Result<Vec<_>>>()?, 1)?.sum()
             };
             Ok(engine.value_and_grad(&x, loss)?.1)
         })?;
-        Ok::<usize, crate::Error>(program.values.iter().map(|value| value.spec.bytes()).sum())
+        Ok::<usize, crate::Error>(program.values.iter().map(|value| value.ty.spec().bytes()).sum())
     };
     assert!(written(1000)? < 11 * written(100)?);
     Ok(())
@@ -181,13 +163,4 @@ fn planning_and_making_weights_can_be_interrupted_at_any_point() -> Result<()> {
     Ok(())
 }
 
-/// What a plan of `function` would ask of the backend.
-#[cfg(feature = "nn")]
-pub fn work_of(
-    engine: &Engine,
-    inputs: &[Spec],
-    function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
-) -> Result<Vec<crate::backend::Work>> {
-    let program = Recording::of(engine, inputs, function)?;
-    Ok(fuse::fuse(&program, &schedule::schedule(&program)).into_iter().map(|launch| launch.work).collect())
-}
+

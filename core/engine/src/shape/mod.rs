@@ -22,7 +22,7 @@ use crate::{dtype::DType, error::Result};
 /// [`Tensor::size_of`](crate::Tensor::size_of).
 pub const OPEN: usize = usize::MAX;
 
-const MAX_RANK: usize = 6;
+pub(crate) const MAX_RANK: usize = 6;
 
 /// The sizes of a tensor's axes, outermost first. It derefs to `[usize]`.
 #[derive(Clone, Copy, PartialEq, Eq, Default)]

@@ -14,7 +14,7 @@ pub use dispatch::apply;
 pub use engine::{Engine, with_slot};
 pub use ext::{EngineExt, TensorExt, VariableExt};
 pub use methods::{Operand, binary, binary_assign, set_rows, unary};
-pub use random::{RandomStream, mix};
+pub use random::RandomStream;
 use record::{provenance::Provenance, symbol::Symbol};
 pub use variable::Variable;
 

@@ -9,20 +9,14 @@ use super::{
 use crate::{
     dtype::DType,
     error::Result,
-    op::{Distribution, Random},
+    op::{Distribution, Random, mix},
     shape::{IntoSizes, Shape, Sizes, Spec},
 };
 
 
 
 
-/// The `count`th number of the SplitMix64 sequence that starts at `seed`.
-pub fn mix(seed: u64, count: u64) -> u64 {
-    let z = seed.wrapping_add(count.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    z ^ (z >> 31)
-}
+
 
 impl Engine {
     /// Restarts everything random on this engine: tensors, initial weights, dropout and shuffling.

@@ -1,4 +1,7 @@
-//! What the unit tests share: seeded data, comparisons, and engines that catch stray memory accesses.
+//! What the tests of this crate and of those above it share: seeded data, comparisons, and engines
+//! that catch stray memory accesses. It needs the feature `testing`.
+
+pub mod fast_paths;
 
 use alloc::{boxed::Box, format, rc::Rc, string::String, vec, vec::Vec};
 use core::{cell::Cell, time::Duration};
@@ -7,29 +10,36 @@ use std::{
     sync::{LazyLock, mpsc},
 };
 
+pub use crate::cpu::Isa;
 use crate::{
-    DType, Engine, Result, Tensor, Threads,
     backend::{ALIGNMENT, Address, Backend, Kernel, Work},
-    cpu::{Cpu, Isa},
-    random::mix,
+    cpu::{Cpu, Threads},
+    dtype::DType,
+    error::Result,
+    op::mix,
+    tensor::{Engine, Tensor},
 };
 
+/// Seeded choices and data.
 pub struct Rng {
     seed: u64,
     count: u64,
 }
 
 impl Rng {
-    pub fn new(seed: u64) -> Self {
+    /// The sequence that belongs to `seed`.
+pub fn new(seed: u64) -> Self {
         Self { seed, count: 0 }
     }
 
-    pub fn below(&mut self, limit: usize) -> usize {
+    /// A number from 0 up to, but not including, `limit`.
+pub fn below(&mut self, limit: usize) -> usize {
         self.count += 1;
         (mix(self.seed, self.count) % limit as u64) as usize
     }
 
-    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+    /// One of the choices.
+pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.below(choices.len())]
     }
 
@@ -40,7 +50,8 @@ impl Rng {
         (low as f64 * libm::pow(ratio, share)) as usize
     }
 
-    pub fn flip(&mut self) -> bool {
+    /// Yes or no.
+pub fn flip(&mut self) -> bool {
         self.below(2) == 1
     }
 
@@ -49,15 +60,18 @@ impl Rng {
         (0..count).map(|_| self.below(1 << 20) as f64 / f64::from(1 << 19) - 1.0).collect()
     }
 
-    pub fn tensor(&mut self, engine: &Engine, shape: &[usize]) -> Tensor {
+    /// A `float32` tensor of [`values`](Self::values).
+pub fn tensor(&mut self, engine: &Engine, shape: &[usize]) -> Tensor {
         tensor(engine, shape, &self.values(shape.iter().product()))
     }
 }
 
+/// A `float32` tensor.
 pub fn tensor(engine: &Engine, shape: &[usize], values: &[f64]) -> Tensor {
     engine.tensor_from_fn(shape, DType::F32, |i| values[i]).unwrap()
 }
 
+/// The elements of a tensor.
 pub fn values(tensor: &Tensor) -> Vec<f64> {
     tensor.to_f64_vec().unwrap()
 }
@@ -88,8 +102,7 @@ fn guard_bytes() -> usize {
     if *UNDER_VALGRIND { 0 } else { 4 * ALIGNMENT }
 }
 
-// SAFETY: it is the CPU, with more room around each buffer.
-unsafe impl Backend for Guarded {
+impl Backend for Guarded {
     fn allocate(&self, bytes: usize) -> Option<Address> {
         if self.1.replace(self.1.get().and_then(|left| left.checked_sub(1))) == Some(0) {
             return None;
@@ -116,17 +129,17 @@ unsafe impl Backend for Guarded {
     }
 
     unsafe fn upload(&self, from: &[u8], to: Address) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the CPU needs what the caller guarantees, and a guarded buffer is inside one of its own.
         unsafe { self.0.upload(from, to) }
     }
 
     unsafe fn download(&self, from: Address, to: &mut [u8]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the CPU needs what the caller guarantees, and a guarded buffer is inside one of its own.
         unsafe { self.0.download(from, to) }
     }
 
     unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the CPU needs what the caller guarantees, and a guarded buffer is inside one of its own.
         unsafe { self.0.copy(from, to, bytes) }
     }
 
@@ -135,6 +148,7 @@ unsafe impl Backend for Guarded {
     }
 }
 
+/// This many threads, spawned for each operation.
 pub struct Spawning(pub usize);
 
 impl Threads for Spawning {
@@ -149,16 +163,18 @@ impl Threads for Spawning {
     }
 }
 
+/// An engine whose buffers start full of NaN, between guards.
 pub fn guarded(isa: Isa, threads: usize) -> Engine {
     Engine::new(Box::new(Guarded(Cpu::new(isa, Some(Box::new(Spawning(threads)))), Refusal::default())))
 }
 
-#[cfg(feature = "nn")]
+/// An [`engine`] that can be told to refuse an allocation.
 pub fn refusing_engine() -> (Engine, Refusal) {
     let refusal = Refusal::default();
     (Engine::new(Box::new(Guarded(Cpu::new(Isa::detect(), None), refusal.clone()))), refusal)
 }
 
+/// A [`guarded`] engine with one thread and the best instructions.
 pub fn engine() -> Engine {
     guarded(Isa::detect(), 1)
 }
@@ -177,7 +193,9 @@ pub fn isas() -> Vec<Isa> {
         assert_eq!(&format!("{:?}", Isa::detect()), name, "other instructions were detected");
         return vec![Isa::detect()];
     }
-    let mut isas = vec![Isa::Wide, Isa::Portable, Isa::detect()];
+    let mut isas = vec![Isa::Portable, Isa::detect()];
+    #[cfg(test)]
+    isas.insert(0, Isa::Wide);
     #[cfg(target_arch = "x86_64")]
     isas.extend((Isa::detect() == Isa::Avx512).then_some(Isa::Avx2));
     isas.dedup();
@@ -212,8 +230,10 @@ pub fn with_time_limit<R>(name: &str, case: impl FnOnce() -> R) -> R {
 /// tensors that a case returns must have the same bits at both thread counts.
 pub fn on_every_machine(cases: u64, case: impl Fn(&Engine, &mut Rng) -> Result<Vec<Tensor>>) {
     for isa in isas() {
+        let share = if is_slow() { 10 } else { 1 };
         // The wide arrays are slow, and differ from the others only in their width.
-        let share = if isa == Isa::Wide { 3 } else { 1 } * if is_slow() { 10 } else { 1 };
+        #[cfg(test)]
+        let share = if isa == Isa::Wide { 3 * share } else { share };
         for seed in 0..cases.div_ceil(share) {
             let [alone, together] = [1, 3 + seed as usize % 3].map(|threads| {
                 let engine = guarded(isa, threads);
@@ -235,7 +255,8 @@ pub fn indices(shape: &[usize]) -> impl Iterator<Item = Vec<usize>> {
     (0..shape.iter().product()).map(move |mut position: usize| {
         let mut index = vec![0; shape.len()];
         for (at, size) in index.iter_mut().zip(shape).rev() {
-            (*at, position) = (position % size, position / size);
+            *at = position % size;
+position /= size;
         }
         index
     })
@@ -247,4 +268,23 @@ pub fn position(shape: &[usize], index: &[usize]) -> usize {
         .iter()
         .zip(&index[index.len() - shape.len()..])
         .fold(0, |position, (size, at)| position * size + at % size)
+}
+
+/// No element is NaN, or further than `bound` from the expected one.
+#[track_caller]
+pub fn assert_within(actual: &[f64], expected: &[f64], bound: f64, what: &str) {
+    assert_eq!(actual.len(), expected.len(), "{what}");
+    for (position, (actual, expected)) in actual.iter().zip(expected).enumerate() {
+        assert!(
+            (actual - expected).abs() <= bound,
+            "{what}: element {position} is {actual}, not {expected}"
+        );
+    }
+}
+
+/// The largest magnitude.
+pub fn largest(values: &[f64]) -> f64 {
+    values
+        .iter()
+        .fold(0.0, |largest, value| value.abs().max(largest))
 }

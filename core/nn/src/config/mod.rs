@@ -9,7 +9,7 @@ mod args;
 pub(crate) mod class;
 mod into_setting;
 pub(crate) mod names;
-pub(crate) mod registry;
+
 mod rule;
 pub(crate) mod setting;
 mod value;

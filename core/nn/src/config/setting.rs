@@ -3,7 +3,7 @@
 use alloc::{string::String, vec::Vec};
 
 use super::{OneOrMore, Value, choose};
-use crate::{DType, OPEN, Padding, Result, Shape, order::TryVec};
+use crate::{DType, OPEN, Padding, Result, Shape, collect::TryVec};
 
 /// A type that an option can have.
 pub trait Setting: Sized {
@@ -183,7 +183,7 @@ impl Setting for DType {
         choose(
             "dtype",
             value,
-            &Self::ALL.map(|dtype| (dtype.name(), dtype)),
+            &Vec::from_iter(Self::ALL.iter().map(|&dtype| (dtype.name(), dtype))),
         )
     }
 

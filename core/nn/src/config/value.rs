@@ -25,19 +25,16 @@ pub enum Value {
     /// Values by name.
     Map(Vec<(String, Value)>),
     /// Anything else, such as a layer, with what error messages call it.
-    #[doc(hidden)]
     Object(&'static str, Rc<dyn Any>),
 }
 
 impl Value {
     /// Wraps a Rust value. `description` reads like "a layer".
-    #[doc(hidden)]
     pub fn object(description: &'static str, object: impl Any) -> Self {
         Self::Object(description, Rc::new(object))
     }
 
     /// The wrapped Rust value, if it is a `T`.
-    #[doc(hidden)]
     pub fn downcast<T: Any>(&self) -> Option<&T> {
         if let Self::Object(_, object) = self {
             object.downcast_ref()

@@ -4,7 +4,7 @@ use core::f64::consts::FRAC_1_SQRT_2;
 
 use crate::{
     Result, Tensor,
-    config::{Setting, Value, choose},
+    config::{Setting, Value, choose}, ext::TensorExt,
 };
 
 macro_rules! activations {
@@ -18,7 +18,6 @@ macro_rules! activations {
 
         impl Activation {
             /// Every activation, with its name in Keras.
-            #[doc(hidden)]
             pub const ALL: &[(&str, Self)] = &[$(($name, Self::$variant)),+];
 
             /// Its name in Keras.

@@ -1,7 +1,7 @@
 //! Where a weight's first values come from.
 
 use crate::{
-    DType, Distribution, Engine, Result, Shape, Spec, Tensor, Variable, config::Described, op::MatMul,
+    DType, Distribution, Engine, Result, Shape, Spec, Tensor, Variable, config::Described, ext::{EngineExt, TensorExt}, op::MatMul,
 };
 
 family! {
@@ -284,7 +284,7 @@ fn one_by_one(vectors: &Tensor) -> Result<Tensor> {
         let norm = libm::sqrt(dot(vector, vector));
         vector.iter_mut().for_each(|value| *value /= norm);
     }
-    vectors.engine().tensor_with(vectors.shape(), || values.iter().map(|&value| value as f32))
+    vectors.engine().tensor_from_fn(vectors.shape(), DType::F32, |position| values[position])
 }
 
 /// With several running sums, so that it vectorises.

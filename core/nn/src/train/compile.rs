@@ -9,10 +9,10 @@ use super::{
     optimizer::{Optimizer, OptimizerState},
 };
 use crate::{
-    Result, Variable,
+    Engine, Result, Variable,
     config::{AT_LEAST_ZERO, Setting, Value},
-    nn::{Layer, Loader, Model, Saver},
-    order::TryVec,
+    ext::EngineExt, nn::{Attached, Layer, Loader, Model, Saved, Saver},
+    collect::TryVec,
 };
 
 /// How one output of a model is trained and scored.
@@ -126,7 +126,13 @@ impl Compiled {
         })
     }
 
-    pub fn custom_losses(&self) -> impl Iterator<Item = &Layer> {
+    /// Replaces what the model was compiled with.
+    fn attach_to(self, model: &Model) {
+        let custom_losses = self.custom_losses().cloned().collect();
+        model.attached().replace(Some(Attached { state: Rc::new(self), custom_losses }));
+    }
+
+    fn custom_losses(&self) -> impl Iterator<Item = &Layer> {
         self.objectives
             .iter()
             .filter_map(|objective| objective.loss.as_ref()?.recording())
@@ -295,7 +301,7 @@ impl Model {
                 }
             }
         }
-        self.compiled().replace(Some(Rc::new(compiled)));
+        compiled.attach_to(self);
         Ok(())
     }
 
@@ -307,14 +313,15 @@ impl Model {
 
     /// How its activations are kept.
     pub fn precision(&self) -> Precision {
-        self.compiled()
-            .borrow()
-            .as_ref()
-            .map_or(Precision::Float32, |compiled| compiled.precision.get())
+        self.compiled().map_or(Precision::Float32, |compiled| compiled.precision.get())
+    }
+
+    pub(crate) fn compiled(&self) -> Option<Rc<Compiled>> {
+        self.attached().borrow().as_ref()?.state.clone().downcast().ok()
     }
 
     pub(crate) fn require_compiled(&self) -> Result<Rc<Compiled>> {
-        self.compiled().borrow().clone().ok_or_else(|| {
+        self.compiled().ok_or_else(|| {
             error!(
                 Argument,
                 "the model has not been compiled";
@@ -328,8 +335,29 @@ impl Model {
         Ok(self.require_compiled()?.optimizer.clone())
     }
 
+    /// The model as plain data. The tensors share the model's memory until it next changes.
+    pub fn to_saved(&self) -> Result<Saved> {
+        let (config, saver) = self.describe()?;
+        Ok(Saved { config: Value::map(config), tensors: saver.into_tensors()? })
+    }
+
+    /// The entries of [`Saved::config`], and the saver that knows what they name.
+    pub(crate) fn describe(&self) -> Result<(Vec<(&'static str, Value)>, Saver)> {
+        Saver::of(self, &|saver| match self.compiled() {
+            Some(compiled) => compiled.save(&self.weights(), saver),
+            None => Ok(Value::None),
+        })
+    }
+
+    /// The model that [`to_saved`](Self::to_saved) described. It takes over the tensors' memory.
+    pub fn from_saved(engine: &Engine, saved: Saved) -> Result<Self> {
+        Loader::load(engine, saved, &|model, compiled, loader| {
+            Compiled::load(model, compiled, loader)?.attach_to(model);
+            Ok(())
+        })
+    }
+
     /// From a callback: ends the fit that is under way, after the current batch.
-    #[doc(hidden)]
     pub fn stop_training(&self) -> Result<()> {
         self.require_compiled()?.stopping.set(true);
         Ok(())

@@ -10,8 +10,8 @@ use super::{
 };
 use crate::{
     Result, Spec, Tensor, Variable,
-    nn::{Context, Model},
-    order::TryVec,
+    budget, ext::VariableExt, nn::{Context, Model}, program::untraced,
+    collect::TryVec,
 };
 
 /// A recorded evaluation of some data, which `fit` runs again after each epoch.
@@ -58,7 +58,7 @@ impl Model {
         let mut evaluation = Evaluation::new(self, data, batching)?;
         checks::rows(self, data)?;
         let mut arena = evaluation.runner.arena(0)?;
-        evaluation.run(&mut arena)
+        untraced(self.engine(), || evaluation.run(&mut arena))
     }
 
     /// The output for the rows of `x`, worked out in batches of 32.
@@ -69,6 +69,11 @@ impl Model {
 
     /// Every output for any [`Data`], in the order of its samples. Its targets are not used.
     pub fn predict_data(&self, data: &Data, batching: Batching) -> Result<Vec<Tensor>> {
+        // In a custom function, a prediction of real data is a constant.
+        untraced(self.engine(), || self.predict_batches(data, batching))
+    }
+
+    fn predict_batches(&self, data: &Data, batching: Batching) -> Result<Vec<Tensor>> {
         let feed = Feed::new(data, batching, Purpose::Predicting)?;
         let mut runner = Runner::new(self, feed, |batch| {
             let outputs = self.run(&batch.inputs, Context::default())?;
@@ -105,14 +110,11 @@ impl Model {
         while done < samples {
             let (size, outputs) = runner.run(&mut arena)?;
             for (index, result) in results.iter().enumerate() {
-                outputs.write_rows(index, result, done)?;
+                budget::write_rows(&outputs, index, result, done)?;
             }
             done += size;
         }
-        results
-            .into_iter()
-            .map(|result| Ok(result.value()?.with_notes(Default::default())))
-            .collect()
+        results.iter().map(Variable::snapshot).try_vec()
     }
 
     /// A generator's samples cannot be counted beforehand, so its batches are joined afterwards.

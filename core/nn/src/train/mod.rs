@@ -1,5 +1,5 @@
 //! Losses, metrics, optimizers, and the loops that use them. Every loop replays a
-//! [`Plan`](crate::Plan).
+//! [`Plan`](nnscript_engine::Plan).
 
 // Each module depends only on those in the rows below it:
 //

@@ -3,7 +3,9 @@
 use alloc::vec::Vec;
 
 use super::*;
-use crate::{ErrorKind, Result, nn::*, prelude::*, testing::*};
+use nnscript_engine::testing::*;
+
+use crate::{ErrorKind, Result, nn::*, prelude::*};
 
 fn build(engine: &Engine) -> Result<Model> {
     let model = Model::sequential(engine, [4, 3, 1])

@@ -3,17 +3,14 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use crate::{error::{Result}, cpu::{Isa, Machine, Operands, Routine, machine::portion, padded, simd::Vector, slice_at, slice_at_mut}, op};
+use crate::{error::{Result}, cpu::{Isa, Machine, Operands, Routine, machine::portion, padded, simd::Vector, slice_at, slice_at_mut}, op::{self, DepthwisePart}, shape::Shape};
 
 /// The partial sums of the kernel's gradient, at most.
 pub(in crate::cpu) const PARTIALS: usize = 16;
 
-// Values of `op::Depthwise::makes`, which says which operand is computed from the other two.
-const IMAGES_GRADIENT: usize = 0;
-const KERNEL_GRADIENT: usize = 1;
-
 pub(in crate::cpu) struct Depthwise {
     op: op::Depthwise,
+    images: Shape,
     /// The number of window positions and the leading padding, vertically and horizontally.
     places: [(usize, usize); 2],
     /// What [`inside`](Self::inside) gives for each tap, down and across.
@@ -26,8 +23,8 @@ pub(in crate::cpu) struct Depthwise {
 impl Depthwise {
     pub fn new(op: &op::Depthwise) -> Self {
         let window = op.window;
-        let images = op.images;
-        let groups = if op.makes == KERNEL_GRADIENT {
+        let images = op.images.shape();
+        let groups = if op.makes == DepthwisePart::Kernel {
             images[0].clamp(1, PARTIALS)
         } else {
             images[0]
@@ -35,7 +32,7 @@ impl Depthwise {
         let places = [0, 1].map(|axis| window.place(axis, images[1 + axis]));
         let kernel_len = window.size[0] * window.size[1] * images[3];
         let bare = Self {
-            op: op.clone(),
+            op: op.clone(), images,
             places,
             taps: Default::default(),
             kernel_len,
@@ -59,7 +56,7 @@ impl Depthwise {
         let offset = tap * window.dilation[axis];
         let stride = window.strides[axis];
         let first = overhang.saturating_sub(offset).div_ceil(stride);
-        let end = (self.op.images[1 + axis] + overhang)
+        let end = (self.images[1 + axis] + overhang)
             .saturating_sub(offset)
             .div_ceil(stride);
         (
@@ -76,14 +73,10 @@ impl Depthwise {
     /// part of the written one that this image adds to.
     unsafe fn image(&self, isa: Isa, [x, kernel, y]: [*mut f32; 3], image: usize) {
         let window = &self.op.window;
-        let [height, width, channels] = [1, 2, 3].map(|axis| self.op.images[axis]);
+        let [height, width, channels] = [1, 2, 3].map(|axis| self.images[axis]);
         let [(lines, _), (pixels, _)] = self.places;
-        let order = [
-            self.op.makes,
-            (self.op.makes + 1) % 3,
-            (self.op.makes + 2) % 3,
-        ];
-        let steps = order.map(|operand| [window.strides[1] * channels, 0, channels][operand]);
+        let order = [0, 1, 2].map(|offset| (self.op.makes as usize + offset) % 3);
+let steps = order.map(|operand| [window.strides[1] * channels, 0, channels][operand]);
         for down in 0..lines {
             for (row, (rows, first_line)) in self.taps[0]
                 .iter()
@@ -147,7 +140,7 @@ unsafe fn multiply_add<V: Vector>(
 
 impl Routine for Depthwise {
     fn scratch_bytes(&self) -> usize {
-        if self.op.makes == KERNEL_GRADIENT {
+        if self.op.makes == DepthwisePart::Kernel {
             self.groups * padded(self.kernel_len) * size_of::<f32>()
         } else {
             0
@@ -157,7 +150,7 @@ impl Routine for Depthwise {
     unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
         let [a, b] = [0, 1].map(|input| operands.input::<f32>(input).cast_mut());
         let made = operands.output::<f32>(0);
-        let images = self.op.images;
+        let images = self.images;
         let isa = machine.isa;
         let image_len = images[1] * images[2] * images[3];
         let partial = |group: usize| {
@@ -172,23 +165,22 @@ impl Routine for Depthwise {
         // SAFETY: each task has its own images, or its own partial sum.
         unsafe {
             machine.parallel(workers, self.groups, &|group, _| match self.op.makes {
-                IMAGES_GRADIENT => {
+                DepthwisePart::Images => {
                     slice_at_mut(made, group * image_len, image_len).fill(0.0);
                     self.image(isa, [made, a, b], group);
                 }
-                KERNEL_GRADIENT => {
+                DepthwisePart::Kernel => {
                     slice_at_mut(partial(group), 0, self.kernel_len).fill(0.0);
                     for image in portion(images[0], self.groups, group) {
                         self.image(isa, [a, partial(group), b], image);
                     }
                 }
-                _ => {
-                    let len = self.places[0].0 * self.places[1].0 * images[3];
+                DepthwisePart::Result => { let len = self.places[0].0 * self.places[1].0 * images[3];
                     slice_at_mut(made, group * len, len).fill(0.0);
                     self.image(isa, [a, b, made], group);
                 }
             });
-            if self.op.makes == KERNEL_GRADIENT {
+            if self.op.makes == DepthwisePart::Kernel {
                 let total = slice_at_mut(made, 0, self.kernel_len);
                 total.fill(0.0);
                 for sums in

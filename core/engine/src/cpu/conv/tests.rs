@@ -48,7 +48,7 @@ impl Case {
             call(
                 op::ConvInputGradient {
                     window,
-                    images: images.shape,
+                    images: crate::Sizes::fixed(images.shape),
                 },
                 [upstream, kernel],
             ),

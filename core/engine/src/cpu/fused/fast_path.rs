@@ -4,10 +4,10 @@
 use crate::{op::{Binary, Unary, Function}, dtype::{DType}, backend::{Formula, Term}, cpu::{Operands, simd::Vector}};
 
 /// A shorter bias would leave most of each vector unused.
-const MIN_BIAS_LEN: usize = 16;
+pub(crate) const MIN_BIAS_LEN: usize = 16;
 
 /// A recognised formula. Its fields `input`, `inputs` and `outputs` index the formula's own.
-pub(super) enum FastPath {
+pub(crate) enum FastPath {
     /// `gemm_result + bias`, optionally followed by a ReLU.
     Bias {
         input: usize,
@@ -21,7 +21,7 @@ pub(super) enum FastPath {
     Adam(AdamUpdate),
 }
 
-pub(super) struct AdamUpdate {
+pub(crate) struct AdamUpdate {
     /// The input that holds the gradient, or `None` if it is the GEMM's result.
     gradient: Option<usize>,
     /// Of the momentum, the velocity and the weight.
@@ -307,106 +307,5 @@ impl AdamUpdate {
                     .store_some(to[2].add(place), lanes);
             });
         }
-    }
-}
-
-#[cfg(all(test, feature = "nn"))]
-mod tests {
-    use alloc::{vec, vec::Vec};
-
-    use super::*;
-    use crate::{Plan, Tensor, Variable, Workspace, error::{Result}, backend::{Work}, cpu::{matmul::{panel::TILE_ROWS, prefetch::L2_FLOATS}}, plan::{tests::work_of}, testing::{*}, train::{AdamW, Optimizer, OptimizerState}};
-
-    /// Trains two dense layers, the first with a ReLU.
-    fn step(x: &Tensor, weights: &[Variable], optimizer: &OptimizerState) -> Result<Vec<Tensor>> {
-        let dense = |x: &Tensor, first: usize| {
-            x.matmul(&weights[first].value()?)? + weights[first + 1].value()?
-        };
-        let (loss, gradients) = x.engine().value_and_grad(weights, || {
-            dense(&dense(x, 0)?.relu()?, 2)?.square()?.mean()
-        })?;
-        optimizer
-            .update(weights.iter().zip(&gradients))
-            .map(|()| vec![loss])
-    }
-
-    #[test]
-    fn a_training_step_takes_each_fast_path_and_has_the_bits_of_eager_operations() {
-        check_steps(24, |rng| {
-            (
-                rng.pick(&[2, 13, 64]),
-                [(); 3].map(|()| rng.pick(&[MIN_BIAS_LEN, 21, 75, 200])),
-            )
-        });
-    }
-
-    #[test]
-    fn the_fast_paths_keep_those_bits_when_weights_or_activations_outgrow_the_cache() {
-        let hidden = 401;
-        check_steps(1, |_| {
-            (
-                2 * TILE_ROWS + 1,
-                [L2_FLOATS / hidden + 1, hidden, MIN_BIAS_LEN],
-            )
-        });
-        check_steps(1, |_| (L2_FLOATS / hidden + 1, [5, hidden, MIN_BIAS_LEN]));
-    }
-
-    /// `sizes` gives the rows of the batch, and the widths of the input and of both layers.
-    fn check_steps(cases: u64, sizes: impl Fn(&mut Rng) -> (usize, [usize; 3])) {
-        on_every_machine(cases, |engine, rng| {
-            let (rows, [features, hidden, outputs]) = sizes(rng);
-            let optimizer: Optimizer = if rng.flip() {
-                crate::train::Adam::new().into()
-            } else {
-                AdamW::new().into()
-            };
-            let shapes: [&[usize]; 4] = [
-                &[features, hidden],
-                &[hidden],
-                &[hidden, outputs],
-                &[outputs],
-            ];
-            let x = [rng.tensor(engine, &[rows, features])];
-            let initial = shapes.map(|shape| rng.tensor(engine, shape));
-            let [eager, planned] = [(); 2].map(|()| {
-                let weights = initial
-                    .each_ref()
-                    .map(|value| Variable::new(value).unwrap());
-                (optimizer.build(engine, &weights).unwrap(), weights)
-            });
-            let planned_step = |x: &[Tensor]| step(&x[0], &planned.1, &planned.0);
-
-            let mut taken = [0; 3];
-            for work in work_of(engine, &[x[0].spec()], planned_step)? {
-                let (Work::Formula(formula) | Work::Fused(_, formula)) = work else {
-                    continue;
-                };
-                match FastPath::find(&formula) {
-                    Some(FastPath::Bias { .. }) => taken[0] += 1,
-                    Some(FastPath::ReluGradient { .. }) => taken[1] += 1,
-                    Some(FastPath::Adam(_)) => taken[2] += 1,
-                    None => {}
-                }
-            }
-            // The second bias is fused with the loss.
-            assert_eq!(taken, [1, 1, 4]);
-
-            let mut plan = Plan::record(engine, &[x[0].spec()], planned_step)?;
-            let mut workspace = Workspace::new(engine, plan.workspace_bytes())?;
-            for run in 0..3 {
-                plan.run(&mut workspace, &x)?;
-                step(&x[0], &eager.1, &eager.0)?;
-                for (planned, eager) in planned.1.iter().zip(&eager.1) {
-                    assert_close(
-                        &planned.value()?,
-                        &values(&eager.value()?),
-                        0.0,
-                        (run, &optimizer, planned),
-                    );
-                }
-            }
-            planned.1.iter().map(Variable::value).collect()
-        });
     }
 }

@@ -19,7 +19,7 @@
 //! the compiler points to each.
 
 mod compile;
-mod fast_path;
+pub(crate) mod fast_path;
 mod integers;
 mod interpret;
 #[cfg(test)]

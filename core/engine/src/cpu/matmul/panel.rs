@@ -19,7 +19,7 @@ use super::prefetch::Prefetcher;
 use crate::{cpu::{Isa, simd::{MAX_LANES, Vector, prefetch}}};
 
 /// The rows of C that the microkernel keeps in registers.
-pub(in crate::cpu) const TILE_ROWS: usize = 6;
+pub(crate) const TILE_ROWS: usize = 6;
 
 /// The columns in a panel.
 pub(in crate::cpu) fn width(isa: Isa) -> usize {

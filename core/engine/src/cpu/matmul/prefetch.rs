@@ -4,7 +4,7 @@
 use crate::{cpu::{CACHE_LINE, simd::{prefetch_to_l2, prefetch_to_write}}};
 
 /// An operand of at least this many floats is assumed not to fit in the L2 cache.
-pub(in crate::cpu) const L2_FLOATS: usize = 1 << 17;
+pub(crate) const L2_FLOATS: usize = 1 << 17;
 
 /// Prefetching more than this at once would evict the same data from L2 again. The limit also
 /// bounds the time that a wrong range can waste.

@@ -316,8 +316,9 @@ impl Routine for RowsAt {
 pub(in crate::cpu) struct OneHot(Indices);
 
 impl OneHot {
-    pub fn new(op: &op::OneHot, call: &OpCall) -> Self {
-        Self(Indices::labels(call.inputs[0], op.0))
+    pub fn new(call: &OpCall) -> Self {
+let classes = call.outputs[0].shape[call.inputs[0].shape.rank()];
+        Self(Indices::labels(call.inputs[0], classes))
     }
 }
 

@@ -82,14 +82,15 @@ impl Movement {
     }
 
     pub fn pad(op: &op::Pad, call: &OpCall) -> Self {
-        let value = |len| (SegmentSource::Value(op.value), len);
+        let [before, after] = op.fixed_widths();
+let value = |len| (SegmentSource::Value(op.value), len);
         Self::join(
             call,
             op.axis,
             [
-                value(op.before),
+                value(before),
                 Self::whole(call, 0, op.axis),
-                value(op.after),
+                value(after),
             ]
             .into_iter(),
         )

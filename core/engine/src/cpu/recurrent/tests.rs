@@ -43,9 +43,7 @@ impl Case {
         let operands = [
             &inputs[0], &inputs[1], &inputs[2], &inputs[3], mask, &inputs[4],
         ];
-        let outputs = mask
-            .engine()
-            .apply_all(op::Recurrent(self.cell), &operands)?;
+        let outputs = op::apply(mask.engine(), op::Recurrent(self.cell), &operands)?;
         Tensor::concatenate(&outputs[..if self.cell == Cell::Lstm { 2 } else { 1 }], 2)
     }
 

@@ -26,25 +26,29 @@ pub(super) const MAX_LANES: usize = if cfg!(any(target_arch = "x86_64", test)) {
 
 /// Vector instructions that this processor has.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Isa {
+pub enum Isa {
     /// Plain arrays, which the compiler vectorises for whatever the target always has.
     Portable,
     /// Plain arrays as wide as AVX-512, so that kernels can be tested at that width on any
     /// processor.
     #[cfg(test)]
     Wide,
+    /// With 512-bit vectors.
     #[cfg(target_arch = "x86_64")]
     Avx512,
     /// With fused multiply-add.
     #[cfg(target_arch = "x86_64")]
     Avx2,
+    /// Arm's vectors.
     #[cfg(target_arch = "aarch64")]
     Neon,
+    /// WebAssembly's vectors.
     #[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
     Simd128,
 }
 
 impl Isa {
+    /// The best that this processor has.
     pub fn detect() -> Self {
         #[cfg(all(target_arch = "x86_64", feature = "std"))]
         if std::is_x86_feature_detected!("avx2") && std::is_x86_feature_detected!("fma") {

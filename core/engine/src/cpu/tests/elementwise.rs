@@ -1,11 +1,11 @@
 //! Formulas: the functions themselves, broadcasting, and types.
 
 use super::*;
-use crate::{op::{Binary, Unary}};
+use crate::{op::{Binary, Unary, binary, unary}};
 
 type Reference = fn(f64) -> f64;
 
-const UNARY: [(Unary, Reference); 18] = [
+const UNARY: [(Unary, Reference); Unary::ALL.len()] = [
     (Unary::Neg, |x| -x),
     (Unary::Abs, f64::abs),
     (Unary::Sign, |x| if x == 0.0 { 0.0 } else { x.signum() }),
@@ -68,7 +68,7 @@ fn functions_are_accurate_over_the_whole_range_and_keep_nan() {
             } else {
                 1e-31
             };
-            for (&x, actual) in xs.iter().zip(values(&x.unary(function)?)) {
+            for (&x, actual) in xs.iter().zip(values(&unary(function, &x)?)) {
                 let expected = f64::from(reference(x) as f32);
                 let close = expected.is_finite()
                     && (actual - expected).abs() <= 6e-7 * expected.abs().max(floor);
@@ -140,7 +140,7 @@ fn broadcasting_and_mixed_types_match_the_reference() {
         let function = rng.pick(&BINARY);
         let [a, b, c] = &operands;
         let all = operands.each_ref().map(values);
-        let results = [engine.binary(function, a, b)?, a.select(b, c)?];
+        let results = [binary(engine, function, a, b)?, a.select(b, c)?];
         for (which, result) in results.iter().enumerate() {
             let shape = result.shape();
             let expected = indices(&shape).map(|index| {
@@ -173,7 +173,7 @@ fn nan_and_infinity_pass_through_functions_of_two_operands() {
                 .iter()
                 .flat_map(|&a| xs.map(|b| binary(function, a, b)))
                 .collect();
-            assert_close(&engine.binary(function, &a, &b)?, &expected, 1e-6, function);
+            assert_close(&binary(engine, function, &a, &b)?, &expected, 1e-6, function);
         }
         Ok(vec![])
     });

@@ -229,7 +229,7 @@ fn convolution_and_its_gradients_match_the_reference() {
         results.push(check_fused(rng, &inputs, &expected[0], convolve)?);
         let backwards = crate::op::ConvInputGradient {
             window,
-            images: inputs[0].shape(),
+            images: inputs[0].sizes().clone(),
         };
         results.push(check_bf16(op::Conv(window), &inputs.each_ref(), &[true])?);
         results.push(check_bf16(

@@ -27,9 +27,9 @@ fn assert_follows(sample: &Tensor, cdf: impl Fn(f64) -> f64) -> Result<()> {
 #[test]
 fn a_stream_moves_on_past_the_largest_int32() -> Result<()> {
     let engine = engine();
-    let stream = RandomStream(crate::Variable::new(&engine.tensor([2], &[i32::MAX, -1])?)?);
+    let stream = RandomStream::from_state(Variable::new(&engine.tensor([2], &[i32::MAX, -1])?)?)?;
     stream.draw([0], Distribution::Integers { low: 0, high: 2 })?;
-    assert_eq!(stream.0.value()?.to_vec::<i32>()?, [i32::MIN, 0]);
+    assert_eq!(stream.state().value()?.to_vec::<i32>()?, [i32::MIN, 0]);
     Ok(())
 }
 

@@ -97,7 +97,7 @@ let dropped = shape.axis(axis)?;
     /// With axis `order[i]` as axis `i`.
     pub fn permute(&self, order: impl AsRef<[isize]>) -> Result<Self> {
         self.apply(Transpose(
-            order.as_ref().iter().map(|&axis| self.shape().axis(axis)).collect::<Result<_>>()?,
+            order.as_ref().iter().map(|&axis| self.shape().axis(axis)).try_vec()?,
         ))
     }
 

@@ -46,11 +46,15 @@ impl Definition for ReLU {
     fn build(&self, _: &mut Builder) -> Result<Forward> {
         let Self { max_value, negative_slope, threshold } = *self;
         activation(move |x| {
-            let y = match (negative_slope, threshold) {
-                (0.0, 0.0) => x.relu(),
-                _ => x.greater(threshold)?.select(x, x.sub(threshold)?.mul(negative_slope)?),
+            let y = if negative_slope == 0.0 && threshold == 0.0 {
+                x.relu()?
+            } else {
+                x.greater(threshold)?.select(x, x.sub(threshold)?.mul(negative_slope)?)?
             };
-            max_value.into_iter().try_fold(y?, |y, most| y.minimum(most))
+            match max_value {
+                Some(most) => y.minimum(most),
+                None => Ok(y),
+            }
         })
     }
 }

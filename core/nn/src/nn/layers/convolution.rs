@@ -18,7 +18,8 @@ macro_rules! convolution {
 
         impl Definition for $type {
             fn build(&self, layer: &mut Builder) -> Result<Forward> {
-                let ((window, channels), Self { filters, groups, .. }) = (self.slide(layer)?, self.clone());
+                let (window, channels) = self.slide(layer)?;
+                let Self { filters, groups, .. } = *self;
                 ensure!(channels.is_multiple_of(groups) && filters.is_multiple_of(groups), Argument,
                     "{groups} groups must divide both the {channels} channels and the {filters} filters");
                 let shape = self.kernel_shape([channels / groups, filters]);

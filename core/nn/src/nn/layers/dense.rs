@@ -46,7 +46,8 @@ class! {
 
 impl Definition for Embedding {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let (shape, mask_zero) = ([self.input_dim, self.output_dim], self.mask_zero);
+        let shape = [self.input_dim, self.output_dim];
+let mask_zero = self.mask_zero;
         let table =
             layer.weight("embeddings", &shape, &self.embeddings_initializer, &self.embeddings_regularizer)?;
         Ok(Box::new(move |call| {

@@ -4,13 +4,11 @@ use super::kit::*;
 
 /// The last two axes of `kernel` together count the outputs, which come channel by channel.
 pub(super) fn convolve(x: &Tensor, kernel: &Tensor, window: Window) -> Result<Tensor> {
-    let (shape, outputs) = (x.shape(), kernel.shape()[2] * kernel.shape()[3]);
-    let repeated = match outputs / shape[3] {
+    let sizes = x.sizes();
+    let outputs = kernel.shape()[2] * kernel.shape()[3];
+    let repeated = match outputs / x.shape()[3] {
         1 => x.clone(),
-        times => x
-            .expand_dims(4)?
-            .broadcast_to(shape.splice(4..4, &[times])?)?
-            .reshape_to(shape.with(3, outputs)?)?,
+        times => x.expand_dims(4)?.broadcast_to(sizes.splice(4..4, [times])?)?.reshape_to(sizes.with(3, outputs)?)?,
     };
     repeated.depthwise_conv2d(&kernel.reshape_to(kernel.shape().splice(2..4, &[outputs])?)?, window)
 }

@@ -1,7 +1,8 @@
 //! Resizing images, and moving them at random in training.
 
 use super::kit::*;
-use crate::{Distribution, RandomStream};
+use crate::{Distribution, RandomStream, op::{Binary, binary}, parallel::draw_by_sample};
+use nnscript_engine::Operand;
 
 choices! {
     /// How a value between pixels is found.
@@ -40,19 +41,27 @@ choices! {
 }
 
 /// Images resampled so that pixel centres line up.
-pub(super) fn resize(x: &Tensor, sizes: [usize; 2], interpolation: Interpolation) -> Result<Tensor> {
-    (1..).zip(sizes).try_fold(x.astype(DType::F32)?, |x, (axis, size)| {
-        let len = x.shape()[axis as usize] as f64;
-        let centres = x.engine().count_to(size)?.add(0.5)?.mul(len)?.div(size as f64)?;
-        if interpolation == Interpolation::Nearest {
-            return x.take(&centres.floor()?, axis);
-        }
-        let places = centres.sub(0.5)?.clip(0.0, len - 1.0)?;
-        let (below, above) =
-            (x.take(&places.floor()?, axis)?, x.take(&places.floor()?.add(1)?.minimum(len - 1.0)?, axis)?);
-        let share = (axis..3).try_fold(places.sub(places.floor()?)?, |share, _| share.expand_dims(-1))?;
-        above.sub(&below)?.mul(share)? + below
-    })
+pub(super) fn resize(x: &Tensor, sizes: [Size; 2], interpolation: Interpolation) -> Result<Tensor> {
+    let [height, width] = sizes;
+    let resized = resize_axis(&x.astype(DType::F32)?, 1, height, interpolation)?;
+    resize_axis(&resized, 2, width, interpolation)
+}
+
+fn resize_axis(x: &Tensor, axis: isize, size: Size, interpolation: Interpolation) -> Result<Tensor> {
+    let len = x.size_of(axis)?;
+    let centres = x.engine().count_to(&size)?.add(0.5)?.mul(&len)?.div(size)?;
+    if interpolation == Interpolation::Nearest {
+        return x.take(&centres.floor()?, axis);
+    }
+    let last = len - 1;
+    let places = centres.sub(0.5)?.clip(0.0, &last)?;
+    let below = x.take(&places.floor()?, axis)?;
+    let above = x.take(&places.floor()?.add(1)?.minimum(last)?, axis)?;
+    let mut fraction = places.sub(places.floor()?)?;
+    for _ in axis..3 {
+        fraction = fraction.expand_dims(-1)?;
+    }
+    above.sub(&below)?.mul(fraction)? + below
 }
 
 class! {
@@ -73,7 +82,7 @@ impl Definition for Resizing {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         layer.expect_spatial(2)?;
         let Self { height, width, interpolation } = *self;
-        unmasked(move |x, _| resize(x, [height, width], interpolation))
+        unmasked(move |x, _| resize(x, [height.into(), width.into()], interpolation))
     }
 }
 
@@ -86,13 +95,14 @@ fn augmentation(
     layer.expect_spatial(2)?;
     let stream = layer.random_stream(seed)?;
     unmasked(move |x, call| {
-        x.astype(DType::F32).and_then(|x| if call.context.training { change(&x, &stream) } else { Ok(x) })
+        let x = x.astype(DType::F32)?;
+if call.context.training { change(&x, &stream) } else { Ok(x) }
     })
 }
 
 /// A number for each image, of shape `[batch, 1, 1]`.
 fn each_image(x: &Tensor, stream: &RandomStream, [low, high]: [f64; 2]) -> Result<Tensor> {
-    stream.draw_by_sample([x.shape()[0], 1, 1], Distribution::Uniform { low, high })
+    draw_by_sample(stream, x.sizes().splice(1..4, [1, 1])?, Distribution::Uniform { low, high })
 }
 
 class! {
@@ -108,65 +118,81 @@ class! {
 
 impl Definition for RandomFlip {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let axes: &[isize] = [&[2][..], &[1], &[1, 2]][self.mode as usize];
+        let axes: &[isize] = match self.mode {
+            FlipMode::Horizontal => &[2],
+            FlipMode::Vertical => &[1],
+            FlipMode::Both => &[1, 2],
+        };
         augmentation(layer, self.seed, move |x, stream| {
-            axes.iter().try_fold(x.clone(), |x, &axis| {
-                each_image(&x, stream, [0.0, 1.0])?.expand_dims(3)?.less(0.5)?.select(x.flip(axis)?, &x)
-            })
+            let mut x = x.clone();
+            for &axis in axes {
+                let is_flipped = each_image(&x, stream, [0.0, 1.0])?.expand_dims(3)?.less(0.5)?;
+                x = is_flipped.select(x.flip(axis)?, &x)?;
+            }
+            Ok(x)
         })
     }
 }
 
 /// How an image is read at places that are not its pixels.
 #[derive(Clone, Copy)]
-struct Sampler(FillMode, Interpolation, f64);
+struct Sampler { fill_mode: FillMode, interpolation: Interpolation, fill_value: f64 }
 
 impl Sampler {
     /// Each output pixel from the given line and column, which broadcast to `[batch, height, width]`.
     fn sample(self, x: &Tensor, lines: &Tensor, columns: &Tensor) -> Result<Tensor> {
-        if self.1 == Interpolation::Nearest {
+        if self.interpolation == Interpolation::Nearest {
             return self.pixels(x, &lines.round()?, &columns.round()?);
         }
         let between = |places: &Tensor, read: &dyn Fn(&Tensor) -> Result<Tensor>| {
             let below = places.floor()?;
-            let (first, second) = (read(&below)?, read(&below.add(1)?)?);
+            let first = read(&below)?;
+let second = read(&below.add(1)?)?;
             second.sub(&first)?.mul(places.sub(below)?.expand_dims(-1)?)? + first
         };
         between(lines, &|lines| between(columns, &|columns| self.pixels(x, lines, columns)))
     }
 
     fn pixels(self, x: &Tensor, lines: &Tensor, columns: &Tensor) -> Result<Tensor> {
-        let ([batch, height, width], Self(mode, _, fill)) = ([0, 1, 2].map(|axis| x.shape()[axis]), self);
-        let inside = |places: &Tensor, len: usize| {
-            let len = len as f64;
-            let wrapped = |period: f64| places - places.add(0.5)?.div(period)?.floor()?.mul(period)?;
-            match mode {
-                FillMode::Wrap => wrapped(len),
-                FillMode::Reflect => {
-                    wrapped(2.0 * len).and_then(|place| place.minimum((2.0 * len - 1.0 - &place)?))
-                }
-                FillMode::Nearest | FillMode::Constant => places.clip(0.0, len - 1.0),
-            }?
-            .astype(DType::I32)
-        };
-        let (line, column, images) = (
-            inside(lines, height)?,
-            inside(columns, width)?,
-            x.engine().count_to(batch)?.reshape([-1, 1, 1])?,
-        );
-        let values = x
-            .as_matrix()?
-            .lookup(&images.mul(height as i64)?.add(&line)?.mul(width as i64)?.add(&column)?)?;
-        if mode != FillMode::Constant {
+        let [batch, height, width] = [0, 1, 2].map(|axis| x.sizes().get(axis));
+        let line = self.inside(lines, &height)?;
+        let column = self.inside(columns, &width)?;
+        let images = x.engine().count_to(batch)?.reshape([-1, 1, 1])?;
+        let values = x.as_matrix()?.lookup(&images.mul(height)?.add(&line)?.mul(width)?.add(&column)?)?;
+        if self.fill_mode != FillMode::Constant {
             return Ok(values);
         }
-        line.equal(lines)?.minimum(column.equal(columns)?)?.expand_dims(-1)?.select(values, fill)
+        let is_inside = line.equal(lines)?.minimum(column.equal(columns)?)?;
+        is_inside.expand_dims(-1)?.select(values, self.fill_value)
+    }
+
+    /// The pixel that stands in for each of `places`, on an axis of `len`.
+    fn inside(self, places: &Tensor, len: &Size) -> Result<Tensor> {
+        let wrapped = |period: &Size| places - places.add(0.5)?.div(period)?.floor()?.mul(period)?;
+        let inside = match self.fill_mode {
+            FillMode::Wrap => wrapped(len)?,
+            FillMode::Reflect => {
+                let place = wrapped(&(len * 2))?;
+                place.minimum(binary(place.engine(), Binary::Sub, len * 2 - 1, &place)?)?
+            }
+            FillMode::Nearest | FillMode::Constant => places.clip(0.0, len - 1)?,
+        };
+        inside.astype(DType::I32)
     }
 }
 
 /// Each pixel's line and column, of shapes `[height, 1]` and `[width]`.
 fn grid(x: &Tensor) -> Result<(Tensor, Tensor)> {
-    Ok((x.engine().count_to(x.shape()[1])?.expand_dims(1)?, x.engine().count_to(x.shape()[2])?))
+    Ok((x.engine().count_to(x.size_of(1)?)?.expand_dims(1)?, x.engine().count_to(x.size_of(2)?)?))
+}
+
+/// Halfway between the first and the last pixel of `axis`.
+fn centre(x: &Tensor, axis: isize) -> Result<Operand> {
+    let last = x.size_of(axis)? - 1;
+    Ok(match last.fixed() {
+        Some(last) => (last as f64 / 2.0).into(),
+        None => x.engine().size_as_tensor(last)?.div(2)?.into(),
+    })
 }
 
 /// One number `f` means from `-f` to `f`.
@@ -210,14 +236,12 @@ random_motion!(" In training, shifts each image at random." RandomTranslation (
 
 impl Definition for RandomTranslation {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let (factors, sampler) = (
-            [bounds(&self.height_factor)?, bounds(&self.width_factor)?],
-            Sampler(self.fill_mode, self.interpolation, self.fill_value),
-        );
-        augmentation(layer, self.seed, move |x, stream| {
-            let (shift, (lines, columns)) =
-                (|axis: usize| each_image(x, stream, factors[axis])? * x.shape()[1 + axis] as f64, grid(x)?);
-            sampler.sample(x, &lines.sub(shift(0)?)?, &columns.sub(shift(1)?)?)
+        let factors = [bounds(&self.height_factor)?, bounds(&self.width_factor)?];
+let sampler = Sampler { fill_mode: self.fill_mode, interpolation: self.interpolation, fill_value: self.fill_value };
+augmentation(layer, self.seed, move |x, stream| {
+let shift = |axis: usize| each_image(x, stream, factors[axis])? * x.sizes().get(1 + axis);
+let (lines, columns) = grid(x)?;
+sampler.sample(x, &lines.sub(shift(0)?)?, &columns.sub(shift(1)?)?)
         })
     }
 }
@@ -229,16 +253,20 @@ random_motion!(" In training, turns each image about its centre at random." Rand
 
 impl Definition for RandomRotation {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let (turns, sampler) =
-            (bounds(&self.factor)?, Sampler(self.fill_mode, self.interpolation, self.fill_value));
-        augmentation(layer, self.seed, move |x, stream| {
-            let (angle, (lines, columns)) =
-                (each_image(x, stream, turns)?.mul(core::f64::consts::TAU)?, grid(x)?);
-            let [middle, centre] = [1, 2].map(|axis| (x.shape()[axis] as f64 - 1.0) / 2.0);
-            let (down, across, sin, cos) =
-                (lines.sub(middle)?, columns.sub(centre)?, angle.sin()?, angle.cos()?);
-            let lines = across.mul(&sin)?.add(down.mul(&cos)?)?.add(middle)?;
-            sampler.sample(x, &lines, &across.mul(cos)?.sub(down.mul(sin)?)?.add(centre)?)
-        })
-    }
+        let turns = bounds(&self.factor)?;
+let sampler = Sampler { fill_mode: self.fill_mode, interpolation: self.interpolation, fill_value: self.fill_value };
+augmentation(layer, self.seed, move |x, stream| {
+let angle = each_image(x, stream, turns)?.mul(core::f64::consts::TAU)?;
+let (lines, columns) = grid(x)?;
+let centre_line = centre(x, 1)?;
+let centre_column = centre(x, 2)?;
+let down = lines.sub(&centre_line)?;
+let across = columns.sub(&centre_column)?;
+let sin = angle.sin()?;
+let cos = angle.cos()?;
+let lines = across.mul(&sin)?.add(down.mul(&cos)?)?.add(centre_line)?;
+let columns = across.mul(cos)?.sub(down.mul(sin)?)?.add(centre_column)?;
+sampler.sample(x, &lines, &columns)
+})
+}
 }

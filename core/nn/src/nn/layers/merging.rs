@@ -1,7 +1,7 @@
 //! Layers that make one tensor of several.
 
 use super::kit::*;
-use crate::{Binary, op::MatMul};
+use crate::op::{Binary, MatMul, binary};
 
 /// A step counts if it does in any input. An input with no mask has no padding, so then nothing is masked.
 fn joint_mask(inputs: &[Tensor]) -> Result<Option<Tensor>> {
@@ -17,7 +17,7 @@ fn lined_up(x: &Tensor, inputs: &[Tensor]) -> Result<Tensor> {
 
 fn fold(inputs: &[Tensor], function: Binary) -> Result<Tensor> {
     inputs[1..].iter().try_fold(lined_up(&inputs[0], inputs)?, |total, x| {
-        total.engine().binary(function, &total, lined_up(x, inputs)?)
+        binary(total.engine(), function, &total, lined_up(x, inputs)?)
     })
 }
 
@@ -30,9 +30,7 @@ fn average(inputs: &[Tensor]) -> Result<Tensor> {
 
 /// Padding counts as one, and a step that is padding in every input gives zeros.
 fn product(inputs: &[Tensor]) -> Result<Tensor> {
-    let filled = |x: &Tensor, mask: Option<&Tensor>, filler| {
-        mask.into_iter().try_fold(x.clone(), |x, mask| mask.lined_up_with(&x)?.select(&x, filler))
-    };
+    let filled = |x: &Tensor, mask: Option<&Tensor>, filler| match mask { Some(mask) => mask.lined_up_with(x)?.select(x, filler), None => Ok(x.clone()), };
     let factors = inputs.iter().map(|x| filled(x, x.mask(), 1)).try_vec()?;
     filled(&fold(&factors, Binary::Mul)?, joint_mask(inputs)?.as_ref(), 0)
 }
@@ -94,15 +92,18 @@ impl Definition for Concatenate {
     fn build(&self, _: &mut Builder) -> Result<Forward> {
         let axis = self.axis;
         Ok(Box::new(move |call| {
-            let (inputs, joined) = (call.inputs, Tensor::concatenate(call.inputs, axis)?);
-            let (axis, mask_rank) =
-                (joined.shape().axis(axis)?, inputs.iter().find_map(Tensor::mask).map_or(0, Tensor::rank));
-            let mask_of = |x: &Tensor| {
-                x.mask().cloned().map_or_else(|| x.engine().ones(&x.shape()[..mask_rank], DType::Bool), Ok)
+            let inputs = call.inputs;
+            let joined = Tensor::concatenate(inputs, axis)?;
+            let mask_rank = inputs.iter().find_map(Tensor::mask).map_or(0, Tensor::rank);
+            let mask_of = |x: &Tensor| match x.mask() {
+                Some(mask) => Ok(mask.clone()),
+                None => x.engine().ones(Sizes::new(x.sizes().iter().take(mask_rank))?, DType::Bool),
             };
-            let mask = match axis < mask_rank {
-                true => Some(Tensor::concatenate(&inputs.iter().map(mask_of).try_vec()?, axis as isize)?),
-                false => joint_mask(inputs)?,
+            let axis = joined.shape().axis(axis)?;
+            let mask = if axis < mask_rank {
+                Some(Tensor::concatenate(&inputs.iter().map(mask_of).try_vec()?, axis as isize)?)
+            } else {
+                joint_mask(inputs)?
             };
             Ok(vec![joined.with_mask(mask.as_ref())])
         }))
@@ -133,35 +134,26 @@ impl Definition for Dot {
     fn build(&self, _: &mut Builder) -> Result<Forward> {
         let Self { axes, normalize } = *self;
         Ok(Box::new(move |call| {
-            // Each as `[batch, the other axes, the summed one]`.
-            let (mut matrices, mut shape) =
-                (Vec::new(), call.inputs[0].shape().get(..1).unwrap_or_default().to_vec());
+            let mut matrices = Vec::new();
+            let mut result = Vec::from_iter(call.inputs[0].sizes().iter().take(1));
             for (x, axis) in call.inputs.iter().zip(axes) {
-                let summed = x.shape().axis(axis)?;
+                let summed = x.shape().axis(axis)? as isize;
                 ensure!(summed > 0, Argument, "a dot product cannot be taken over the batch axis");
-                let x = x.permute(
-                    x.axes()
-                        .into_iter()
-                        .filter(|&axis| axis != summed as isize)
-                        .chain([axis])
-                        .collect::<Vec<_>>(),
-                )?;
-                let x = if normalize {
-                    x.in_full_precision(|x| {
-                        x / x.square()?.reduce(Reduction::Sum, [-1], true)?.maximum(1e-14)?.sqrt()?
-                    })?
-                } else {
-                    x
-                };
-                shape.extend(&x.shape()[1..x.rank() - 1]);
-                matrices.push(x.reshape_to(Shape::new(x.shape().around(1..x.rank() - 1))?)?);
+                let order = x.axes().into_iter().filter(|&other| other != summed).chain([summed]);
+                let mut x = x.permute(Vec::from_iter(order))?;
+                if normalize {
+                    x = x.in_full_precision(|x| x / x.square()?.reduce(Reduction::Sum, [-1], true)?.maximum(1e-14)?.sqrt()?)?;
+                }
+                // As `[batch, the other axes, the summed one]`.
+                let others = 1..x.rank() - 1;
+                result.extend(x.sizes().of(others.clone()));
+                matrices.push(x.reshape_to(x.sizes().splice(others.clone(), [x.sizes().product(others)])?)?);
             }
-            shape.extend((shape.len() == 1).then_some(1));
-            Ok(vec![
-                matrices[0]
-                    .apply_as_f32(MatMul { transposed: [false, true] }, &[&matrices[1]])?
-                    .reshape_to(Shape::new(shape)?)?,
-            ])
+            if result.len() == 1 {
+                result.push(1.into());
+            }
+            let products = matrices[0].apply_as_f32(MatMul { transposed: [false, true] }, &[&matrices[1]])?;
+            Ok(vec![products.reshape_to(Sizes::new(result)?)?])
         }))
     }
 

@@ -52,18 +52,22 @@ mod kit {
     pub(super) use alloc::{boxed::Box, vec, vec::Vec};
 
     pub(super) use crate::{
-        DType, Padding, Reduction, Result, Shape, Tensor, Variable, Window,
+        DType, Padding, Reduction, Result, Shape, Size, Sizes, Tensor, Variable, Window,
+        collect::TryVec,
         config::OneOrMore,
+        ext::{EngineExt, TensorExt},
         nn::{
             Activation, Initializer, Layer, Regularizer,
-            definition::{Builder, Definition, Forward, Takes, stepwise, unmasked},
             initializers::{GlorotUniform, Ones, Zeros},
+            layer::definition::{Builder, Call, Definition, Forward, Role, Takes, stepwise, unmasked},
         },
-        order::TryVec,
     };
 
     pub(super) fn add_bias(x: Tensor, bias: &Option<Variable>) -> Result<Tensor> {
-        bias.iter().try_fold(x, |x, bias| x + bias.value()?)
+        match bias {
+            Some(bias) => x + bias.value()?,
+            None => Ok(x),
+        }
     }
 
     /// A window along a sequence or over an image. A sequence is an image with one line.
@@ -102,7 +106,8 @@ mod kit {
                 /// Declares the bias, and returns what adds it and activates.
                 fn finish(&self, layer: &mut Builder, width: usize) -> Result<impl Fn(Tensor) -> Result<Tensor> + use<>> {
                     let bias = self.use_bias.then(|| layer.weight("bias", &[width], &self.bias_initializer, &self.bias_regularizer));
-                    let (bias, activation) = (bias.transpose()?, self.activation.over(width)?);
+                    let bias = bias.transpose()?;
+                    let activation = self.activation.over(width)?;
                     Ok(move |x| activation.apply(&add_bias(x, &bias)?))
                 }
             }

@@ -1,26 +1,21 @@
 //! Layers that disturb their input in training, and pass it on otherwise.
 
 use super::kit::*;
-use crate::{Distribution, OPEN, RandomStream, nn::definition::Call};
+use crate::{Distribution, OPEN, RandomStream, parallel::draw_by_sample};
 
-/// Drops what a tensor of `shape`, broadcast against `x`, says. An open first size stands for one draw for all samples.
-pub(super) fn drop_out(
-    x: &Tensor,
-    call: &Call,
-    stream: &RandomStream,
-    rate: f64,
-    shape: Shape,
-) -> Result<Tensor> {
+pub(super) const UNIT_INTERVAL: Distribution = Distribution::Uniform { low: 0.0, high: 1.0 };
+
+/// In training, drops what a draw of `sizes`, broadcast against `x`, says. Its first axis runs over the samples.
+pub(super) fn drop_out(x: &Tensor, call: &Call, stream: &RandomStream, rate: f64, sizes: &Sizes) -> Result<Tensor> {
     if !call.context.training || rate == 0.0 {
         return Ok(x.clone());
     }
-    let unit = Distribution::Uniform { low: 0.0, high: 1.0 };
-    let drawn = if shape.first() == Some(&OPEN) {
-        stream.draw(shape.with(0, 1)?, unit)
-    } else {
-        stream.draw_by_sample(shape, unit)
-    };
-    let kept = drawn?.greater_equal(rate)?;
+    drop_below(x, draw_by_sample(stream, sizes, UNIT_INTERVAL)?, rate)
+}
+
+fn drop_below(x: &Tensor, drawn: Tensor, rate: f64) -> Result<Tensor> {
+    let kept = drawn.greater_equal(rate)?;
+    drop(drawn);
     kept.select(x.mul(1.0 / (1.0 - rate))?, 0.0)
 }
 
@@ -40,21 +35,24 @@ class! {
 
 impl Definition for Dropout {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let (stream, Self { rate, noise_shape, .. }) = (layer.random_stream(self.seed)?, self.clone());
+        let stream = layer.random_stream(self.seed)?;
+        let Self { rate, noise_shape, .. } = *self;
         stepwise(move |x, call| {
-            let (shape, asked) = (x.shape(), noise_shape.unwrap_or(x.shape()));
+            let Some(asked) = noise_shape else { return drop_out(x, call, &stream, rate, x.sizes()) };
+            let shape = x.shape();
+            let suits = |(asked, &size): (&usize, &usize)| [1, OPEN, size].contains(asked);
             ensure!(
-                asked.rank() == shape.rank()
-                    && asked.iter().zip(&*shape).all(|(asked, size)| [1, OPEN, *size].contains(asked)),
+                asked.rank() == shape.rank() && asked.iter().zip(&*shape).all(suits),
                 Shape,
                 "the noise_shape {asked} does not suit the input {shape}"
             );
-            let mut sizes: Vec<_> =
-                asked.iter().zip(&*shape).map(|(&asked, &size)| asked.min(size)).collect();
-            if noise_shape.is_some_and(|asked| asked.first() == Some(&1)) {
-                sizes[0] = OPEN;
+            let size = |(&asked, size): (&usize, Size)| if asked == 1 { 1.into() } else { size };
+            let sizes = Sizes::new(asked.iter().zip(x.sizes().iter()).map(size))?;
+            if asked.first() == Some(&1) && call.context.training && rate > 0.0 {
+                // One draw serves all the samples, on every rank.
+                return drop_below(x, stream.draw(sizes, UNIT_INTERVAL)?, rate);
             }
-            drop_out(x, call, &stream, rate, Shape::new(sizes)?)
+            drop_out(x, call, &stream, rate, &sizes)
         })
     }
 }
@@ -76,9 +74,10 @@ macro_rules! spatial_dropout {
         impl Definition for $type {
             fn build(&self, layer: &mut Builder) -> Result<Forward> {
                 layer.expect_spatial($axes)?;
-                let (stream, rate) = (layer.random_stream(self.seed)?, self.rate);
+                let stream = layer.random_stream(self.seed)?;
+                let rate = self.rate;
                 stepwise(move |x, call| {
-                    drop_out(x, call, &stream, rate, x.shape().splice(1..1 + $axes, &[1; $axes])?)
+                    drop_out(x, call, &stream, rate, &x.sizes().splice(1..1 + $axes, [1; $axes])?)
                 })
             }
         }
@@ -102,10 +101,10 @@ class! {
 
 impl Definition for GaussianNoise {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let (stream, noise) =
-            (layer.random_stream(self.seed)?, Distribution::Normal { mean: 0.0, stddev: self.stddev });
+        let stream = layer.random_stream(self.seed)?;
+let noise = Distribution::Normal { mean: 0.0, stddev: self.stddev };
         stepwise(move |x, call| {
-            if call.context.training { x + stream.draw_by_sample(x.shape(), noise)? } else { Ok(x.clone()) }
+            if call.context.training { x + draw_by_sample(&stream, x.sizes(), noise)? } else { Ok(x.clone()) }
         })
     }
 }

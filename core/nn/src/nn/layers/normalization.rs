@@ -1,7 +1,7 @@
 //! Layers that bring values to a standard scale.
 
 use super::kit::*;
-use crate::{OPEN, Spec, nn::definition::Role};
+use crate::{OPEN, Spec, parallel::{self, all_reduce}};
 
 class! {
     /// Gives each feature zero mean and unit variance: by the batch's statistics in training, and
@@ -63,9 +63,14 @@ impl Features {
     }
 
     /// `x * gamma + beta`, with those of the two that there are.
-    fn affine(&self, x: Tensor, [gamma, beta]: &[Option<Variable>; 2]) -> Result<Tensor> {
-        let x = gamma.iter().try_fold(x, |x, gamma| x * gamma.value()?.reshape_to(self.lined_up)?)?;
-        beta.iter().try_fold(x, |x, beta| x + beta.value()?.reshape_to(self.lined_up)?)
+    fn affine(&self, mut x: Tensor, [gamma, beta]: &[Option<Variable>; 2]) -> Result<Tensor> {
+        if let Some(gamma) = gamma {
+            x = x.mul(gamma.value()?.reshape_to(self.lined_up)?)?;
+        }
+        if let Some(beta) = beta {
+            x = x.add(beta.value()?.reshape_to(self.lined_up)?)?;
+        }
+        Ok(x)
     }
 }
 
@@ -98,7 +103,7 @@ impl Definition for BatchNormalization {
             let (mean, variance) = if call.context.training && !call.frozen {
                 let (mean, variance) = match x.mask() {
                     Some(mask) => masked_moments(&x.upcast()?, mask, &others, lined_up)?,
-                    None => x.upcast()?.pooled_moments(&others, false)?,
+                    None => parallel::moments(&x.upcast()?, &others, false)?,
                 };
                 blend(&moving_mean, &mean)?;
                 blend(&moving_variance, &variance)?;
@@ -106,9 +111,10 @@ impl Definition for BatchNormalization {
             } else {
                 (moving_mean.value()?, moving_variance.value()?)
             };
-            let scale = gamma
-                .iter()
-                .try_fold((1.0 / variance.add(epsilon)?.sqrt()?)?, |scale, gamma| scale * gamma.value()?)?;
+            let mut scale = (1.0 / variance.add(epsilon)?.sqrt()?)?;
+            if let Some(gamma) = &gamma {
+                scale = scale.mul(gamma.value()?)?;
+            }
             let shift = add_bias(mean.mul(&scale)?.neg()?, &beta)?;
             x.mul(scale.reshape_to(lined_up)?)? + shift.reshape_to(lined_up)?
         })
@@ -117,9 +123,9 @@ impl Definition for BatchNormalization {
 
 fn masked_moments(x: &Tensor, mask: &Tensor, axes: &[isize], lined_up: Shape) -> Result<(Tensor, Tensor)> {
     let mask = mask.lined_up_with(x)?;
-    let count = mask.broadcast_to(x.shape())?.reduce(Reduction::Sum, axes, false)?.pooled()?.add(1e-7)?;
+    let count = all_reduce(mask.broadcast_to(x.sizes())?.reduce(Reduction::Sum, axes, false)?)?.add(1e-7)?;
     let average =
-        |values: &Tensor| mask.select(values, 0)?.reduce(Reduction::Sum, axes, false)?.pooled()? / &count;
+        |values: &Tensor| all_reduce(mask.select(values, 0)?.reduce(Reduction::Sum, axes, false)?)? / &count;
     let mean = average(x)?;
     Ok((mean.clone(), average(&x.sub(mean.reshape_to(lined_up)?)?.square()?)?))
 }
@@ -165,7 +171,8 @@ per_sample!(" Gives each sample or step zero mean and unit variance over its fea
 impl Definition for LayerNormalization {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         ensure!(!self.axis.0.is_empty(), Argument, "it needs an axis to normalise over");
-        let (features, epsilon) = (Features::of(layer, &self.axis.0)?, self.epsilon);
+        let features = Features::of(layer, &self.axis.0)?;
+let epsilon = self.epsilon;
         let weights = gamma_and_beta!(self, layer, &features.sizes);
         stepwise(move |x, _| features.affine(standardized(x, &features.axes, epsilon)?, &weights))
     }
@@ -180,8 +187,10 @@ per_sample!(" Gives each group of a sample's channels zero mean and unit varianc
 
 impl Definition for GroupNormalization {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let (features, epsilon) = (Features::of(layer, &[self.axis])?, self.epsilon);
-        let (axis, channels) = (features.axes[0] as usize, features.sizes[0]);
+        let features = Features::of(layer, &[self.axis])?;
+let epsilon = self.epsilon;
+let axis = features.axes[0] as usize;
+let channels = features.sizes[0];
         let groups = if self.groups == -1 { channels } else { self.groups.max(0) as usize };
         ensure!(
             channels.is_multiple_of(groups),
@@ -191,14 +200,10 @@ impl Definition for GroupNormalization {
         );
         let weights = gamma_and_beta!(self, layer, &features.sizes);
         stepwise(move |x, _| {
-            let (shape, [_, before, _]) = (x.shape(), x.shape().around(1..axis));
-            let grouped = x.reshape_to(Shape::new([
-                shape[0],
-                before,
-                groups,
-                channels / groups * shape.around(0..axis + 1)[2],
-            ])?)?;
-            features.affine(standardized(&grouped, &[1, 3], epsilon)?.reshape_to(shape)?, &weights)
+            let sizes = x.sizes();
+            let within_group = sizes.product(axis + 1..x.rank()) * (channels / groups);
+            let grouped = x.reshape_to(Sizes::new([sizes.get(0), sizes.product(1..axis), groups.into(), within_group])?)?;
+            features.affine(standardized(&grouped, &[1, 3], epsilon)?.reshape_to(sizes)?, &weights)
         })
     }
 }
@@ -253,8 +258,8 @@ impl Definition for Normalization {
             });
             layer.add(name, variable, if given { Role::Hidden } else { Role::Statistic })
         };
-        let (mean, variance) =
-            (statistic("mean", &self.mean.0, 0.0)?, statistic("variance", &self.variance.0, 1.0)?);
+        let mean = statistic("mean", &self.mean.0, 0.0)?;
+let variance = statistic("variance", &self.variance.0, 1.0)?;
         if !given {
             // Keras has this third weight, and leaves it at zero.
             layer.add(
@@ -270,11 +275,9 @@ impl Definition for Normalization {
                 "it has statistics for features of shape {sizes:?}, from inputs like {built_for}, but got {}", x.shape();
                 "adapt it to data with the same features, or make a new layer");
             let lined_up = features.lined_up;
-            let (mean, deviation) = (
-                mean.value()?.reshape_to(lined_up)?,
-                variance.value()?.sqrt()?.maximum(1e-7)?.reshape_to(lined_up)?,
-            );
-            if invert { x.mul(deviation)? + mean } else { x.sub(mean)? / deviation }
+            let mean = mean.value()?.reshape_to(lined_up)?;
+let deviation = variance.value()?.sqrt()?.maximum(1e-7)?.reshape_to(lined_up)?;
+if invert { x.mul(deviation)? + mean } else { x.sub(mean)? / deviation }
         })
     }
 

@@ -35,10 +35,9 @@ pooling!(" Averages each window of an image." AveragePooling2D 2 average);
 
 /// What overhangs the edge does not count.
 fn average(x: &Tensor, window: Window) -> Result<Tensor> {
-    let ones = |shape: &[usize]| x.engine().ones(shape, DType::F32);
-    let total =
-        |x: &Tensor| x.depthwise_conv2d(&ones(&[window.size[0], window.size[1], x.shape()[3]])?, window);
-    total(x)? / total(&ones(&[1, x.shape()[1], x.shape()[2], 1])?)?
+    let ones = |sizes: Sizes| x.engine().ones(sizes, DType::F32);
+    let total = |x: &Tensor| x.depthwise_conv2d(&ones(x.sizes().splice(0..3, window.size)?)?, window);
+    total(x)? / total(&ones(x.sizes().with(0, 1)?.with(3, 1)?)?)?
 }
 
 macro_rules! global_pooling {

@@ -1,11 +1,14 @@
 //! What the recurrent layers share: their weights, and the run over a sequence.
 
-use super::kit::*;
+use super::{kit::*, noise::UNIT_INTERVAL};
 use crate::{
-    Distribution, RandomStream, Spec,
-    nn::definition::{Call, Role},
-    op::{Cell, Recurrent},
+    OPEN, RandomStream, Spec,
+    op::{self, Cell, Recurrent},
+    parallel::draw_by_sample,
 };
+
+/// The most steps of a layer that has no kernel, and so is unrolled.
+const MOST_UNROLLED_STEPS: usize = 10_000;
 
 /// The settings of any recurrent layer.
 #[derive(Clone)]
@@ -28,7 +31,8 @@ pub(in crate::nn) struct Recurrence {
     pub go_backwards: bool,
 }
 
-pub(super) struct Runner {
+/// A recurrent layer, or one direction of a bidirectional one, once it is built.
+pub(super) struct Rnn {
     settings: Recurrence,
     kernel: Variable,
     recurrent: Variable,
@@ -41,12 +45,13 @@ impl Recurrence {
         if self.cell == Cell::Lstm { 2 } else { 1 }
     }
 
-    pub(super) fn build(&self, layer: &mut Builder) -> Result<Runner> {
+    pub(super) fn build(&self, layer: &mut Builder) -> Result<Rnn> {
         layer.expect_axes(&["batch", "steps", "features"])?;
-        let (features, sums) = (layer.size_of(-1)?, Shape::new([self.cell.gates(), self.units])?.size());
-        let ([of_kernel, of_recurrent, _], [on_kernel, on_recurrent, _]) =
-            (&self.initializers, &self.regularizers);
-        Ok(Runner {
+        let features = layer.size_of(-1)?;
+        let sums = Shape::new([self.cell.gates(), self.units])?.size();
+        let [of_kernel, of_recurrent, _] = &self.initializers;
+        let [on_kernel, on_recurrent, _] = &self.regularizers;
+        Ok(Rnn {
             kernel: layer.weight("kernel", &[features, sums], of_kernel, on_kernel)?,
             recurrent: layer.weight("recurrent_kernel", &[self.units, sums], of_recurrent, on_recurrent)?,
             bias: self.use_bias.then(|| self.bias(layer, sums)).transpose()?,
@@ -64,9 +69,10 @@ impl Recurrence {
                 &self.regularizers[2],
             );
         }
-        let (units, spec, values) =
-            (self.units, Spec::new([sums], DType::F32)?, self.initializers[2].seeded(&layer.engine)?);
-        let bias = Variable::deferred(&layer.engine, spec, move |engine| {
+        let units = self.units;
+let spec = Spec::new([sums], DType::F32)?;
+let values = self.initializers[2].seeded(&layer.engine)?;
+let bias = Variable::deferred(&layer.engine, spec, move |engine| {
             let forget_gate =
                 engine.tensor_from_fn(spec.shape, DType::Bool, |i| f64::from(i / units == 1))?;
             forget_gate.select(1.0, values(engine, spec.shape)?)
@@ -77,46 +83,46 @@ impl Recurrence {
 
 /// The mask of a recurrent layer's call, checked against its sequence.
 pub(super) fn mask_of(call: &Call) -> Result<Option<Tensor>> {
-    let steps = Shape::new(&call.inputs[0].shape()[..2])?;
+    let steps = Sizes::new(call.inputs[0].sizes().of(0..2))?;
     let checked = |mask: &Tensor| {
-        ensure!(mask.shape() == steps, Shape, "the mask must have shape {steps}, not {}", mask.shape());
+        ensure!(mask.sizes().may_equal(&steps), Shape, "the mask must have shape {steps}, not {}", mask.shape());
         mask.astype(DType::Bool)
     };
     call.mask.or(call.inputs[0].mask()).map(checked).transpose()
 }
 
-impl Runner {
+impl Rnn {
     /// The output and then the last states. With `zero_masked`, masked steps give zeros and do not repeat the state.
     pub fn run(&self, call: &Call, initial: &[Tensor], zero_masked: bool) -> Result<Vec<Tensor>> {
         let Recurrence { units, go_backwards, activations, reset_after, cell, .. } = self.settings;
         let in_order = |x: Tensor| if go_backwards { x.flip(1) } else { Ok(x) };
         // As in Keras, a layer that is given a state heeds only a mask that it is given too.
         let mask = mask_of(call)?.filter(|_| initial.is_empty() || call.mask.is_some());
-        let (x, mask) = (in_order(call.inputs[0].astype(DType::F32)?)?, mask.map(in_order).transpose()?);
-        let (batch, steps) = (x.shape()[0], x.shape()[1]);
-        ensure!(steps > 0, Shape, "the sequences of shape {} have no steps", x.shape());
+        let mut x = in_order(call.inputs[0].astype(DType::F32)?)?;
+        let mask = mask.map(in_order).transpose()?;
+        ensure!(x.shape()[1] > 0, Shape, "the sequences of shape {} have no steps", x.shape());
+        let of_state = x.sizes().splice(1..3, [units])?;
         let mut first = Vec::new();
         for state in initial {
-            ensure!(
-                state.shape() == [batch, units],
-                Shape,
-                "an initial state must have shape [{batch}, {units}], not {}",
-                state.shape()
-            );
+            ensure!(state.sizes().may_equal(&of_state), Shape, "an initial state must have shape {of_state}, not {}", state.shape());
             first.push(state.astype(DType::F32)?);
         }
 
-        let x = self.kept(call, 0, &[batch, 1, x.shape()[2]])?.into_iter().try_fold(x, |x, kept| x * kept)?;
+        if let Some(kept) = self.kept(call, 0, &x.sizes().with(1, 1)?)? {
+            x = x.mul(kept)?;
+        }
         let (bias, recurrent_bias) = self.biases()?;
-        let projected =
-            bias.into_iter().try_fold(x.matmul(&self.kernel.value()?)?, |sums, bias| sums + bias)?;
-        let kept = self.kept(call, 1, &[batch, units])?;
-        let is_usual = activations == [Activation::Tanh, Activation::Sigmoid]
-            && (cell != Cell::Gru || reset_after)
-            && kept.is_none();
-        let (states, last) = match is_usual {
-            true => self.fused(&projected, &first, &mask, recurrent_bias)?,
-            false => self.unrolled(&projected, first, &mask, recurrent_bias, kept)?,
+        let mut projected = x.matmul(&self.kernel.value()?)?;
+        if let Some(bias) = bias {
+            projected = projected.add(bias)?;
+        }
+        let kept = self.kept(call, 1, &of_state)?;
+        let has_kernel = activations == [Activation::Tanh, Activation::Sigmoid] && (cell != Cell::Gru || reset_after) && kept.is_none();
+        // Both ways give the same types, and only the kernel takes an open number of steps.
+        let (states, last) = if has_kernel || x.engine().is_inferring_types() {
+            self.fused(&projected, &first, &mask, recurrent_bias)?
+        } else {
+            self.unrolled(&projected, first, &mask, recurrent_bias, kept)?
         };
         let output = match (self.settings.return_sequences, mask.filter(|_| zero_masked)) {
             (true, Some(mask)) => mask.expand_dims(2)?.select(states, 0)?,
@@ -127,22 +133,18 @@ impl Runner {
     }
 
     /// In training, the factors of a dropout that is the same at every step.
-    fn kept(&self, call: &Call, which: usize, shape: &[usize]) -> Result<Option<Tensor>> {
+    fn kept(&self, call: &Call, which: usize, sizes: &Sizes) -> Result<Option<Tensor>> {
         let rate = self.settings.dropout[which];
-        let draw = |stream: &RandomStream| {
-            stream
-                .draw_by_sample(shape, Distribution::Uniform { low: 0.0, high: 1.0 })?
-                .greater_equal(rate)?
-                / (1.0 - rate)
-        };
-        self.stream.as_ref().filter(|_| call.context.training && rate > 0.0).map(draw).transpose()
+        let Some(stream) = self.stream.as_ref().filter(|_| call.context.training && rate > 0.0) else { return Ok(None) };
+        draw_by_sample(stream, sizes, UNIT_INTERVAL)?.greater_equal(rate)?.div(1.0 - rate).map(Some)
     }
 
     /// What is added to the projections, and what a GRU adds to its candidate's recurrent sum.
     fn biases(&self) -> Result<(Option<Tensor>, Option<Tensor>)> {
         let bias = self.bias.as_ref().map(Variable::value).transpose()?;
         let Some(both) = bias.as_ref().filter(|_| self.settings.reset_after) else { return Ok((bias, None)) };
-        let (units, recurrent) = (self.settings.units, both.index(0, 1)?);
+        let units = self.settings.units;
+let recurrent = both.index(0, 1)?;
         let of_gates = recurrent.slice(0, ..-(units as isize))?.pad([[0, units]], 0.0)?;
         Ok((Some(both.index(0, 0)?.add(of_gates)?), Some(recurrent.slice(0, -(units as isize)..)?)))
     }
@@ -154,12 +156,11 @@ impl Runner {
         mask: &Option<Tensor>,
         bias: Option<Tensor>,
     ) -> Result<(Tensor, Vec<Tensor>)> {
-        let (absent, kernel) = (projected.engine().zeros([0], DType::F32)?, self.recurrent.value()?);
+        let absent = projected.engine().zeros([0], DType::F32)?;
+let kernel = self.recurrent.value()?;
         let optional = [first.first(), first.get(1), mask.as_ref(), bias.as_ref()]
             .map(|operand| operand.unwrap_or(&absent));
-        let outputs = projected
-            .engine()
-            .apply_all(Recurrent(self.settings.cell), &[&[projected, &kernel][..], &optional].concat())?;
+        let outputs = op::apply(projected.engine(),Recurrent(self.settings.cell), &[&[projected, &kernel][..], &optional].concat())?;
         let last = outputs[..self.settings.states()].iter().map(|all| all.index(1, -1)).try_vec()?;
         Ok((outputs[0].clone(), last))
     }
@@ -173,64 +174,74 @@ impl Runner {
         bias: Option<Tensor>,
         kept: Option<Tensor>,
     ) -> Result<(Tensor, Vec<Tensor>)> {
-        const MOST_STEPS: usize = 10_000;
         let steps = projected.shape()[1];
-        ensure!(steps <= MOST_STEPS, Argument, "with these options the layer is unrolled, which takes at most {MOST_STEPS} steps, not {steps}";
-            "use the default activations and no recurrent_dropout, or shorter sequences");
-        let (Recurrence { units, cell, reset_after, activations: [activate, gate], .. }, kernel) =
-            (self.settings.clone(), self.recurrent.value()?);
-        states.resize(
-            self.settings.states(),
-            projected.engine().zeros([projected.shape()[0], units], DType::F32)?,
+        ensure!(
+            steps != OPEN,
+            Argument,
+            "with these options the layer is unrolled, which depends on a size that is left open";
+            "give the Input fixed sizes"
         );
-        let part = |sums: &Tensor, index: usize| {
-            sums.slice(1, (index * units) as isize..((index + 1) * units) as isize)
-        };
+        ensure!(
+            steps <= MOST_UNROLLED_STEPS,
+            Argument,
+            "with these options the layer is unrolled, which takes at most {MOST_UNROLLED_STEPS} steps, not {steps}";
+            "use the default activations and no recurrent_dropout, or shorter sequences"
+        );
+        let kernel = self.recurrent.value()?;
+        let zeros = projected.engine().zeros(projected.sizes().splice(1..3, [self.settings.units])?, DType::F32)?;
+        states.resize(self.settings.states(), zeros);
+
         let mut outputs = Vec::new();
-        for step in 0..projected.shape()[1] as isize {
-            let (x, seen) = (
-                projected.index(1, step)?,
-                kept.iter().try_fold(states[0].clone(), |state, kept| state * kept)?,
-            );
-            let recurrent = seen.matmul(&kernel)?;
-            let sums = x.add(&recurrent)?;
-            let gate = |index| gate.apply(&part(&sums, index)?);
-            let next = match cell {
-                Cell::Simple => vec![activate.apply(&sums)?],
-                Cell::Gru => {
-                    let reset = match reset_after {
-                        true => {
-                            bias.iter().try_fold(part(&recurrent, 2)?, |sum, bias| sum + bias)? * gate(1)?
-                        }
-                        false => seen.mul(gate(1)?)?.matmul(&part(&kernel, 2)?),
-                    };
-                    let candidate = activate.apply(&part(&x, 2)?.add(reset?)?)?;
-                    vec![gate(0)?.mul(states[0].sub(&candidate)?)?.add(candidate)?]
-                }
-                Cell::Lstm => {
-                    let cell =
-                        gate(1)?.mul(&states[1])?.add(gate(0)?.mul(activate.apply(&part(&sums, 2)?)?)?)?;
-                    vec![gate(3)?.mul(activate.apply(&cell)?)?, cell]
-                }
+        for step in 0..steps as isize {
+            let x = projected.index(1, step)?;
+            let seen = match &kept {
+                Some(kept) => states[0].mul(kept)?,
+                None => states[0].clone(),
             };
+            let next = self.step(&x, &seen, &states, &kernel, bias.as_ref())?;
             for (state, next) in states.iter_mut().zip(next) {
-                *state = mask
-                    .iter()
-                    .try_fold(next, |next, mask| mask.slice(1, step..=step)?.select(next, &*state))?;
+                *state = match mask {
+                    Some(mask) => mask.slice(1, step..=step)?.select(next, &*state)?,
+                    None => next,
+                };
             }
             outputs.push(states[0].clone());
         }
         Ok((Tensor::stack(&outputs, 1)?, states))
+    }
+
+    /// The states after one step, from its projected input `x`. `seen` is the state after dropout.
+    fn step(&self, x: &Tensor, seen: &Tensor, states: &[Tensor], kernel: &Tensor, bias: Option<&Tensor>) -> Result<Vec<Tensor>> {
+        let units = self.settings.units;
+        let [activation, gate_activation] = self.settings.activations;
+        let part = |sums: &Tensor, index: usize| sums.slice(1, (index * units) as isize..((index + 1) * units) as isize);
+        let recurrent = seen.matmul(kernel)?;
+        let sums = x.add(&recurrent)?;
+        let gate = |index| gate_activation.apply(&part(&sums, index)?);
+        Ok(match self.settings.cell {
+            Cell::Simple => vec![activation.apply(&sums)?],
+            Cell::Gru => {
+                let reset = match (self.settings.reset_after, bias) {
+                    (true, Some(bias)) => part(&recurrent, 2)?.add(bias)?.mul(gate(1)?)?,
+                    (true, None) => part(&recurrent, 2)?.mul(gate(1)?)?,
+                    (false, _) => seen.mul(gate(1)?)?.matmul(&part(kernel, 2)?)?,
+                };
+                let candidate = activation.apply(&part(x, 2)?.add(reset)?)?;
+                vec![gate(0)?.mul(states[0].sub(&candidate)?)?.add(candidate)?]
+            }
+            Cell::Lstm => {
+                let cell = gate(1)?.mul(&states[1])?.add(gate(0)?.mul(activation.apply(&part(&sums, 2)?)?)?)?;
+                vec![gate(3)?.mul(activation.apply(&cell)?)?, cell]
+            }
+        })
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{
-        nn::{Gru, Lstm, SimpleRnn},
-        testing::*,
-    };
+    use crate::nn::{Gru, Lstm, SimpleRnn};
+use nnscript_engine::testing::*;
 
     #[test]
     fn the_fused_recurrences_and_their_gradients_match_the_unrolled_ones() {

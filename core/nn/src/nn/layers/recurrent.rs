@@ -47,7 +47,8 @@ macro_rules! recurrent {
 
         impl $type {
             fn settings(&self) -> Recurrence {
-                let ($it, it) = (self, self.clone());
+                let $it = self;
+                let it = self.clone();
                 let (recurrent_activation, unit_forget_bias, reset_after) = $rest;
                 Recurrence {
                     cell: Cell::$cell,
@@ -69,9 +70,10 @@ macro_rules! recurrent {
 
         impl Definition for $type {
             fn build(&self, layer: &mut Builder) -> Result<Forward> {
-                let (runner, sequences) = (self.settings().build(layer)?, self.return_sequences);
+                let rnn = self.settings().build(layer)?;
+                let sequences = self.return_sequences;
                 Ok(Box::new(move |call| {
-                    let mut outputs = runner.run(call, &call.inputs[1..], false)?;
+                    let mut outputs = rnn.run(call, &call.inputs[1..], false)?;
                     outputs[0] = outputs[0].with_mask(mask_of(call)?.as_ref().filter(|_| sequences));
                     Ok(outputs)
                 }))
@@ -159,13 +161,18 @@ impl Bidirectional {
 
 impl Definition for Bidirectional {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let ([forward, backward], mode) = (self.directions()?, self.merge_mode);
-        let (runners, sequences, states) =
-            ([forward.build(layer)?, backward.build(layer)?], forward.return_sequences, forward.states());
+        let [forward, backward] = self.directions()?;
+        let mode = self.merge_mode;
+        let sequences = forward.return_sequences;
+        let states = forward.states();
+        let forward = forward.build(layer)?;
+        let backward = backward.build(layer)?;
         Ok(Box::new(move |call| {
             let (first, second) = call.inputs[1..].split_at(states.min(call.inputs.len() - 1));
-            let (ahead, back) = (runners[0].run(call, first, true)?, runners[1].run(call, second, true)?);
-            let (a, b) = (ahead[0].clone(), if sequences { back[0].flip(1)? } else { back[0].clone() });
+            let ahead = forward.run(call, first, true)?;
+            let back = backward.run(call, second, true)?;
+            let a = ahead[0].clone();
+            let b = if sequences { back[0].flip(1)? } else { back[0].clone() };
             let merged = match mode {
                 None => vec![a, b],
                 Some(MergeMode::Concat) => vec![Tensor::concatenate(&[a, b], -1)?],

@@ -23,9 +23,9 @@ class! {
 impl Definition for Flatten {
     fn build(&self, _: &mut Builder) -> Result<Forward> {
         unmasked(|x, _| {
-            let [_, samples, features] = x.shape().around(x.shape().axis(0)?..1);
-            x.reshape_to(Shape::new([samples, features])?)
-        })
+            let batch = x.size_of(0)?;
+x.reshape_to(Sizes::new([batch, x.sizes().product(1..x.rank())])?)
+})
     }
 }
 
@@ -126,24 +126,25 @@ fn pad(x: &Tensor, edges: &[[usize; 2]]) -> Result<Tensor> {
 }
 
 fn crop(x: &Tensor, edges: &[[usize; 2]]) -> Result<Tensor> {
-    edges.iter().zip(1..).try_fold(x.clone(), |cropped, (&[before, after], axis)| {
-        let len = x.shape()[axis];
+    let mut cropped = x.clone();
+    for (&[before, after], axis) in edges.iter().zip(1..) {
         ensure!(
-            before.saturating_add(after) < len,
+            before.saturating_add(after) < x.shape()[axis],
             Shape,
             "cropping {edges:?} leaves nothing of the shape {}",
             x.shape()
         );
-        cropped.slice(axis as isize, before as isize..(len - after) as isize)
-    })
+        let stop = (after > 0).then(|| Size::from(after) * -1);
+        cropped = cropped.slice_sized(axis as isize, before.into(), stop)?;
+    }
+    Ok(cropped)
 }
 
 /// Each entry of `axis`, `times` over.
 fn repeat(x: &Tensor, axis: usize, times: usize) -> Result<Tensor> {
-    let stretched = x.shape().splice(axis + 1..axis + 1, &[times])?;
-    x.expand_dims(axis as isize + 1)?
-        .broadcast_to(stretched)?
-        .reshape_to(x.shape().with(axis, stretched[axis] * times)?)
+    let sizes = x.sizes();
+    let stretched = x.expand_dims(axis as isize + 1)?.broadcast_to(sizes.splice(axis + 1..axis + 1, [times])?)?;
+    stretched.reshape_to(sizes.with(axis, sizes.get(axis) * times)?)
 }
 
 class! {
@@ -181,7 +182,7 @@ impl Definition for UpSampling2D {
         unmasked(move |x, _| match interpolation {
             Interpolation::Nearest => repeat(&repeat(x, 2, size[1])?, 1, size[0]),
             Interpolation::Bilinear => {
-                resize(x, [0, 1].map(|axis| x.shape()[1 + axis].saturating_mul(size[axis])), interpolation)
+                resize(x, [0, 1].map(|axis| x.sizes().get(1 + axis) * size[axis]), interpolation)
             }
         })
     }

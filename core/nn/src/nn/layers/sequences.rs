@@ -13,16 +13,16 @@ class! {
 
 impl Definition for TimeDistributed {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let (input, inner) = (layer.input, self.layer.clone());
+        let input = layer.input;
+let inner = self.layer.clone();
         ensure!(input.rank() >= 3, Shape, "the input must have shape [batch, steps, ..], not {input}");
         layer.fix_rank();
         inner.apply(&layer.engine.input(&input[2..], DType::F32)?)?;
         Ok(Box::new(move |call| {
-            let (x, shape) = (&call.inputs[0], call.inputs[0].shape());
-            let as_samples = |x: &Tensor| x.reshape_to(x.shape().splice(0..2, &[shape[0] * shape[1]])?);
-            let as_steps = |y: &Tensor| {
-                y.reshape_to(Shape::new([&shape[..2], y.shape().get(1..).unwrap_or_default()].concat())?)
-            };
+            let x = &call.inputs[0];
+            let sizes = x.sizes();
+            let as_samples = |x: &Tensor| x.reshape_to(x.sizes().splice(0..2, [sizes.product(0..2)])?);
+            let as_steps = |y: &Tensor| y.reshape_to(y.sizes().splice(0..y.rank().min(1), sizes.of(0..2))?);
             // Where each step is itself a sequence, the mask is the inner layer's to heed.
             let within = x.mask().filter(|mask| mask.rank() > 2);
             let steps = as_samples(x)?.with_mask(within.map(as_samples).transpose()?.as_ref());

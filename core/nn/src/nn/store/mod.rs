@@ -3,25 +3,28 @@
 //! Layers form one table, each after those that it uses. Loading builds them again through the
 //! ordinary calls, so it runs no stored code and checks every shape.
 
-mod flat;
+mod attributes;
 mod nodes;
-mod ops;
 
-use alloc::{collections::BTreeMap, format, rc::Rc, string::String, vec, vec::Vec};
+
+use alloc::{collections::BTreeMap, format, string::String, vec, vec::Vec};
 
 use super::{
     Layer, Model,
-    layer::Body,
+    layer::{
+        Body,
+        names::{Giver, Name},
+    },
     layers::InputLayer,
-    names::{Giver, Name},
-    network::Kind,
+    model::network::Kind,
 };
 use crate::{
     Engine, Error, ErrorKind, Result, Shape, Tensor, Variable,
+    collect::TryVec,
     config::{Setting, Value, by_name},
-    order::TryVec,
-    train::Compiled,
+    ext::{EngineExt, VariableExt},
 };
+
 
 /// Everything that a model is: its architecture, weights, optimizer state and metadata.
 #[derive(Clone, Debug)]
@@ -48,13 +51,12 @@ enum Part {
 }
 
 impl Saver {
-    /// The entries of [`Saved::config`], and the saver that knows what they name.
-    pub fn of(model: &Model) -> Result<(Vec<(&'static str, Value)>, Self)> {
+    /// The entries of [`Saved::config`], and the saver that knows what they name. `compiled`
+    /// describes what compiling has attached to the model.
+    pub fn of(model: &Model, compiled: &dyn Fn(&mut Self) -> Result<Value>) -> Result<(Vec<(&'static str, Value)>, Self)> {
         let mut saver = Self::default();
         let reference = saver.layer(model)?;
-        let compiled = model.compiled().borrow().clone();
-        let compiled =
-            compiled.map_or(Ok(Value::None), |compiled| compiled.save(&model.weights(), &mut saver))?;
+        let compiled = compiled(&mut saver)?;
         let layers = Value::List(core::mem::take(&mut saver.layers));
         let config = vec![
             ("model", reference),
@@ -162,7 +164,46 @@ pub(crate) struct Loader {
     places: BTreeMap<String, usize>,
 }
 
+/// Attaches the stored result of compiling to a model.
+type Compile<'a> = &'a dyn Fn(&Model, &Value, &Loader) -> Result<()>;
+
 impl Loader {
+    /// The model that a [`Saver`] described. It takes over the tensors' memory.
+    pub fn load(engine: &Engine, saved: Saved, compile: Compile) -> Result<Model> {
+        let mut loader = Self { engine: engine.clone(), layers: Vec::new(), variables: Vec::new(), places: BTreeMap::new() };
+        for (name, tensor) in saved.tensors {
+            engine.check_owns(tensor.engine())?;
+            let variable = Variable::adopting(&tensor)?;
+            variable.set_name(name.split('#').next().unwrap_or_default());
+            loader.places.insert(name, loader.variables.len());
+            loader.variables.push(variable);
+        }
+        loader.model(&saved.config, compile).map_err(|error: Error| match error.kind() {
+            ErrorKind::OutOfMemory => error,
+            _ => error!(
+                File,
+                "the stored model does not fit together: {}",
+                error.message();
+                "it may be damaged, or come from a newer version"
+            ),
+        })
+    }
+
+    fn model(&mut self, config: &Value, compile: Compile) -> Result<Model> {
+        for (place, entry) in config.field::<Vec<Value>>("layers")?.iter().enumerate() {
+            let layer = self.entry(entry).map_err(|error| error.within(format_args!("layer {place}")))?;
+            self.layers.push(layer);
+        }
+        let Some(model) = self.required_layer(&config.field("model")?)?.as_model() else {
+            bail!(File, "it is a single layer");
+        };
+        if let Some(compiled) = config.field::<Option<Value>>("compiled")? {
+            compile(&model, &compiled, self)?;
+        }
+        model.set_metadata(config.field("metadata")?)?;
+        Ok(model)
+    }
+
     pub fn variable(&self, name: &str) -> Result<Variable> {
         let place = self.places.get(name).ok_or_else(|| error!(File, "there is no tensor named {name:?}"))?;
         Ok(self.variables[*place].clone())
@@ -226,46 +267,9 @@ impl Loader {
 }
 
 impl Model {
-    /// The model as plain data. The tensors share the model's memory until it next changes.
-    pub fn to_saved(&self) -> Result<Saved> {
-        let (config, saver) = Saver::of(self)?;
-        Ok(Saved { config: Value::map(config), tensors: saver.into_tensors()? })
-    }
 
-    /// The model that [`to_saved`](Self::to_saved) described. It takes over the tensors' memory.
-    pub fn from_saved(engine: &Engine, saved: Saved) -> Result<Self> {
-        let (Saved { config, tensors }, (layers, variables, places)) = (saved, Default::default());
-        let mut loader = Loader { engine: engine.clone(), layers, variables, places };
-        for (name, tensor) in tensors {
-            engine.check_owns(tensor.engine())?;
-            let variable = Variable::around(&tensor)?;
-            variable.set_name(name.split('#').next().unwrap_or_default());
-            loader.places.insert(name, loader.variables.len());
-            loader.variables.push(variable);
-        }
-        let mut load = || {
-            for (place, entry) in config.field::<Vec<Value>>("layers")?.iter().enumerate() {
-                let layer =
-                    loader.entry(entry).map_err(|error| error.within(format_args!("layer {place}")))?;
-                loader.layers.push(layer);
-            }
-            let model = loader
-                .required_layer(&config.field("model")?)?
-                .as_model()
-                .ok_or_else(|| error!(File, "it is a single layer"))?;
-            let compiled = config
-                .field::<Option<Value>>("compiled")?
-                .map(|compiled| Compiled::load(&model, &compiled, &loader))
-                .transpose()?;
-            model.compiled().replace(compiled.map(Rc::new));
-            model.set_metadata(config.field("metadata")?).map(|()| model)
-        };
-        load().map_err(|error: Error| match error.kind() {
-            ErrorKind::OutOfMemory => error,
-            _ => error!(File, "the stored model does not fit together: {}", error.message();
-                "it may be damaged, or come from a newer version"),
-        })
-    }
+
+
 
     /// Plain data that is saved with the model, such as class names. At first an empty map.
     pub fn metadata(&self) -> Value {

@@ -176,7 +176,6 @@ impl Progress {
     }
 
     /// The logs of the epochs that are over, including those from before a fit was resumed.
-    #[doc(hidden)]
     pub fn history(&self) -> &History {
         &self.history
     }

@@ -22,7 +22,6 @@ pub(crate) trait MonitorClass: Described {
 
 impl Monitor {
     /// The callback for one fit.
-    #[doc(hidden)]
     pub fn start(&self) -> Box<dyn Callback> {
         self.0.start()
     }

@@ -56,7 +56,7 @@ impl Batch {
         };
         for (name, tensor) in self.named() {
             x.engine().check_owns(tensor.engine())?;
-            tensor.buffer()?;
+            tensor.check_has_values()?;
             ensure!(
                 tensor.rank() > 0,
                 Shape,
@@ -98,7 +98,7 @@ impl Batch {
 
     pub(crate) fn check_finite(&self) -> Result<()> {
         self.named()
-            .try_for_each(|(name, tensor)| tensor.check_finite(name))
+            .try_for_each(|(name, tensor)| crate::nn::check_finite(tensor, &name))
     }
 }
 

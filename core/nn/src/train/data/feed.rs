@@ -4,13 +4,13 @@
 //! copied whole. If a GPU has no room for the data, it stays on the host and the same gather
 //! streams it a batch at a time.
 
-use alloc::{rc::Rc, vec::Vec};
+use alloc::vec::Vec;
 use core::{fmt, ops::Range};
 
 use super::{Batch, Batching, Data, DataSource, Order, Windows, positive};
-use crate::{DType, Result, Spec, Tensor, Variable, order::TryVec, train::bytes::saturating_sum};
+use crate::{budget::Streamable, ext::{EngineExt, TensorExt, VariableExt}, DType, Result, Spec, Tensor, Variable, collect::TryVec, train::bytes::saturating_sum};
 
-const DEFAULT_BATCH_SIZE: usize = 32;
+pub(crate) const DEFAULT_BATCH_SIZE: usize = 32;
 
 /// What the data is for.
 #[derive(Clone, Copy, PartialEq)]
@@ -57,6 +57,8 @@ pub(crate) struct Feed {
     position: usize,
     /// Where the next samples start, on the device so that a step needs nothing from the host.
     cursor: Option<Variable>,
+    /// While this feed lives, the engine may move the data to the host to make room.
+    streamable: Vec<Streamable>,
     shuffle: bool,
     /// The seed that shuffles a loader's samples in this pass.
     seed: Option<u64>,
@@ -81,7 +83,7 @@ impl Feed {
             batch_size: 0,
             steps: 0,
             position: 0,
-            cursor: None,
+            cursor: None, streamable: Vec::new(),
             shuffle: false,
             seed: None,
             inputs: Vec::new(),
@@ -95,16 +97,8 @@ impl Feed {
                     Variable::zeros(rows.whole.inputs[0].engine(), Spec::scalar(DType::I32));
                 cursor.set_name("position in the data");
                 feed.cursor = Some(cursor);
-                // While this feed lives, the engine may move the data to the host to make room.
-                for tensor in rows.whole.tensors() {
-                    tensor
-                        .engine()
-                        .0
-                        .streamable
-                        .borrow_mut()
-                        .extend(tensor.buffer().map(Rc::downgrade));
-                }
-                feed.set_inputs(rows.whole.clone());
+                feed.streamable.extend(rows.whole.tensors().filter_map(Streamable::new));
+feed.set_inputs(rows.whole.clone());
             }
             DataSource::Loader(loader) => {
                 let batch_size = reconcile("batch_size", loader.batch_size, requested)?;
@@ -201,7 +195,7 @@ impl Feed {
         let Some(input) = self.inputs.first() else {
             return Ok(());
         };
-        input.engine().0.backend.finish()
+        input.engine().finish()
     }
 
     /// Goes back to the first batch.
@@ -434,17 +428,7 @@ impl Drop for Feed {
         // A device fault is only left here if the call is failing anyway. It is discarded, so that
         // it does not fail the next call too.
         let _ = self.finish();
-        let DataSource::Rows(rows) = &self.source else {
-            return;
-        };
-        for tensor in rows.whole.tensors() {
-            let mut streamable = tensor.engine().0.streamable.borrow_mut();
-            let own = tensor.buffer().map(Rc::as_ptr);
-            if let Some(index) = streamable.iter().position(|data| Ok(data.as_ptr()) == own) {
-                streamable.swap_remove(index);
-            }
         }
-    }
 }
 
 /// An option that a dataset and the call that uses it may both set. If both do, they must agree.

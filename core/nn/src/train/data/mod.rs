@@ -8,7 +8,7 @@ use alloc::{rc::Rc, vec, vec::Vec};
 use core::{fmt, ops::Range};
 
 pub use batch::Batch;
-pub(crate) use feed::{Counts, Feed, Purpose};
+pub(crate) use feed::{DEFAULT_BATCH_SIZE, Counts, Feed, Purpose};
 use order::Order;
 
 use crate::{Result, Tensor};
@@ -188,33 +188,7 @@ impl Data {
         }))
     }
 
-    /// Samples that stay outside the engine until their batch is due, as in files. They are batched
-    /// and shuffled like rows: `load(order, positions)` gives the batch of each
-    /// `order.sample(position)`. `empty` is a batch of no samples, which tells the types and the
-    /// other sizes.
-    #[doc(hidden)]
-    pub fn loader(
-        empty: Batch,
-        samples: usize,
-        load: impl Fn(Order, Range<usize>) -> Result<Batch> + 'static,
-    ) -> Result<Self> {
-        ensure!(samples > 0, Shape, "there are no samples");
-        ensure!(
-            !empty.inputs.is_empty()
-                && empty
-                    .tensors()
-                    .all(|tensor| tensor.shape().first() == Some(&0)),
-            Shape,
-            "a loader's empty batch needs an input, and a first axis of size 0 on every tensor"
-        );
-        Ok(Self(DataSource::Loader(SampleLoader {
-            empty,
-            samples,
-            batch_size: None,
-            shuffle: None,
-            load: Rc::new(load),
-        })))
-    }
+
 
     /// Batches made on demand by `batch(step)`, as an `(x, y)` or a [`Batch`]. The step counts from
     /// 0, and starts again after `steps` if that is given; otherwise the call that uses it must say
@@ -294,3 +268,30 @@ pub(crate) fn positive(name: &str, value: usize) -> Result<usize> {
     ensure!(value > 0, Argument, "{name} must be at least 1");
     Ok(value)
 }
+
+    /// Samples that stay outside the engine until their batch is due, as in files. They are batched
+    /// and shuffled like rows: `load(order, positions)` gives the batch of each
+    /// `order.sample(position)`. `empty` is a batch of no samples, which tells the types and the
+    /// other sizes.
+    pub fn data_from_loader(
+        empty: Batch,
+        samples: usize,
+        load: impl Fn(Order, Range<usize>) -> Result<Batch> + 'static,
+    ) -> Result<Data> {
+        ensure!(samples > 0, Shape, "there are no samples");
+        ensure!(
+            !empty.inputs.is_empty()
+                && empty
+                    .tensors()
+                    .all(|tensor| tensor.shape().first() == Some(&0)),
+            Shape,
+            "a loader's empty batch needs an input, and a first axis of size 0 on every tensor"
+        );
+        Ok(Data(DataSource::Loader(SampleLoader {
+            empty,
+            samples,
+            batch_size: None,
+            shuffle: None,
+            load: Rc::new(load),
+        })))
+    }

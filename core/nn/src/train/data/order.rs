@@ -1,6 +1,6 @@
 //! A shuffle that needs no memory.
 
-use crate::random::mix;
+use crate::op::mix;
 
 const FEISTEL_ROUNDS: u64 = 8;
 

@@ -13,7 +13,7 @@ use crate::{
     DType, Engine, Error, ErrorKind, Result, Tensor,
     config::{Setting, Value},
     nn::{Saved, Saver},
-    order::TryVec,
+    collect::TryVec,
     train::{
         callbacks::{Callback, CallbackState, Event, Progress},
         data::Data,
@@ -38,13 +38,11 @@ pub trait Backup {
 
     /// Whether it stores [`Progress::history`] itself, an epoch at a time. If so, the state that it
     /// is given has an empty history, and the state that it reads must have the whole.
-    #[doc(hidden)]
     fn stores_history(&self) -> bool {
         false
     }
 
     /// Whether to write after the last epoch, before [`TrainEnd`](Event::TrainEnd).
-    #[doc(hidden)]
     fn is_due_at_end(&mut self, _progress: &Progress) -> bool {
         false
     }

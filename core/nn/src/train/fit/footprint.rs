@@ -1,14 +1,14 @@
 //! Predicting a fit's peak memory without running it.
 
-use alloc::vec::Vec;
+use alloc::{format, string::String, vec::Vec};
 
 use super::{Fit, step::PreparedFit};
 use crate::{
-    DType, OPEN, Result, Spec, Tensor,
+    DType, OPEN, Result, Spec, ext::{Bytes, EngineExt},
     nn::Model,
-    order::TryVec,
+    collect::TryVec,
     train::{
-        data::{Batch, Data},
+        data::{Batch, DEFAULT_BATCH_SIZE, Data},
         runner::{Footprint, MemoryBudget},
     },
 };
@@ -20,7 +20,7 @@ impl Model {
     /// asked for its first batch, and the others are taken to be like it.
     ///
     /// ```
-    /// # use nnscript_core::prelude::*;
+    /// # use nnscript_nn::prelude::*;
     /// let engine = Engine::cpu();
     /// let x = engine.ones([100, 4], DType::F32)?;
     /// let model = Model::sequential(&engine, [4]).add(Dense::new(4)).build()?;
@@ -51,6 +51,22 @@ impl Model {
         Ok(budget.footprint())
     }
 
+    /// Its layers with their output shapes and parameter counts, the totals, and once it is compiled
+    /// its [`plan_step`](Self::plan_step), if that can be known. This allocates no tensor.
+    pub fn summary(&self) -> Result<String> {
+        let mut text = self.layer_table()?;
+        if let Ok(step) = self.plan_step(DEFAULT_BATCH_SIZE) {
+            text += &format!(
+                "\nTraining in batches of {DEFAULT_BATCH_SIZE}: {} (weights {}, optimizer state {}, workspace {})",
+                Bytes(step.total),
+                Bytes(step.weights),
+                Bytes(step.optimizer),
+                Bytes(step.workspace)
+            );
+        }
+        Ok(text)
+    }
+
     /// [`plan`](Self::plan) for one step on this many samples, with no data. It leaves out what
     /// depends on the rows and the callbacks.
     pub fn plan_step(&self, batch_size: usize) -> Result<Footprint> {
@@ -69,10 +85,7 @@ impl Model {
                 "memory depends on the sizes that {shape} leaves open";
                 "{help}"
             );
-            Ok(Tensor::without_values(
-                self.engine(),
-                Spec::new(shape.with(0, batch_size)?, dtype)?,
-            ))
+            self.engine().placeholder(Spec { shape: shape.with(0, batch_size)?, dtype })
         };
         let inputs = self
             .inputs()

@@ -171,7 +171,7 @@ impl FitLoop<'_, '_> {
         let stopping = &self.progress.compiled.stopping;
         let position = [self.position.epoch as u64, self.position.step as u64];
         let engine = self.progress.model.engine();
-        stopping.set(engine.meet_ranks("a step of a fit", &position, stopping.get())?);
+        stopping.set(crate::parallel::barrier(engine,"a step of a fit", &position, stopping.get())?);
         Ok(stopping.get())
     }
 }

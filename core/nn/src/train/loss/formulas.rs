@@ -5,9 +5,9 @@ use super::{
     targets::{aligned, classes, expect_probabilities, mask_for, weights_for},
 };
 use crate::{
-    DType, Reduction, Result, Shape, Tensor, Unary,
+    DType, Reduction, Result, Shape, Tensor, ext::TensorExt, parallel::{all_reduce, scale_by_shard},
     nn::Context,
-    op::{Function, Op, Softmax},
+    op::{Function, Op, Softmax, Unary},
 };
 
 /// Keras keeps probabilities this far from 0 and 1.
@@ -27,9 +27,9 @@ impl Loss {
             values = (&values * weights_for(weights, &values)?)?;
         }
         let Some(mask) = mask_for(outputs, &values)? else {
-            return values.mean()?.apportioned();
+            return scale_by_shard(values.mean()?);
         };
-        mask.select(values, 0)?.sum()? / mask.sum()?.pooled()?.maximum(1)?
+        mask.select(values, 0)?.sum()? / all_reduce(mask.sum()?)?.maximum(1)?
     }
 
     /// The loss of each sample, or of each step: the outputs' shape without its last axis.

@@ -1,8 +1,8 @@
 //! Aligning targets, sample weights and masks with a model's outputs, without silent broadcasting.
 
 use crate::{
-    Binary, Result, Shape, Tensor, Unary,
-    op::{Activations, Function, Op, Softmax},
+    Result, Shape, Tensor, ext::TensorExt,
+    op::{Activations, Binary, Function, Op, Softmax, Unary},
 };
 
 /// Refuses outputs whose recorded operation does not give probabilities: a matmul, a convolution or
@@ -56,7 +56,7 @@ pub(crate) fn mask_for(outputs: &Tensor, values: &Tensor) -> Result<Option<Tenso
     let mask = outputs
         .mask()
         .filter(|mask| values.shape().starts_with(&mask.shape()));
-    mask.map(|mask| mask.lined_up_with(values)?.broadcast_to(values.shape()))
+    mask.map(|mask| mask.lined_up_with(values)?.broadcast_to(values.sizes()))
         .transpose()
 }
 

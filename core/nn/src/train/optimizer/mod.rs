@@ -2,6 +2,8 @@
 //! variables that one model or training loop needs for it.
 
 mod rules;
+#[cfg(test)]
+mod tests;
 pub mod schedules;
 
 use alloc::{collections::BTreeMap, format, vec::Vec};
@@ -14,7 +16,7 @@ use crate::{
     DType, Engine, Origin, Plan, Result, Spec, Tensor, Variable, Workspace,
     config::{AT_LEAST_ZERO, Setting, Value},
     nn::{Loader, Saver},
-    scope::{Phase, Scope},
+    ext::{EngineExt, Phase, Scope, VariableExt},
 };
 
 family! {
@@ -26,7 +28,7 @@ impl Optimizer {
     /// Fresh state for updating `variables` in a loop of your own.
     ///
     /// ```
-    /// # use nnscript_core::{prelude::*, train::Optimizer};
+    /// # use nnscript_nn::{prelude::*, train::Optimizer};
     /// let engine = Engine::cpu();
     /// let w = [Variable::new(&engine.scalar(0.0)?)?];
     /// let state = Optimizer::from(Sgd::default().learning_rate(0.5)).build(&engine, &w)?;
@@ -156,7 +158,7 @@ impl OptimizerState {
         gradients: impl Iterator<Item = (&'a Variable, &'a Tensor)>,
     ) -> Result<()> {
         let scope = Scope {
-            layer: None,
+            name: None,
             phase: Phase::Update,
         };
         self.steps
@@ -215,7 +217,6 @@ impl OptimizerState {
 
     /// What it remembers for `weight`, such as Adam's two moments. Assigning to them imports a
     /// state.
-    #[doc(hidden)]
     pub fn slots_of(&self, weight: &Variable) -> Vec<Variable> {
         let spec = weight.spec().with_dtype(DType::F32);
         let class = self.optimizer.0.class().name;

@@ -3,10 +3,10 @@
 //! If it does not fit, the plans are recorded again to recompute activations (gradient
 //! checkpointing). If that is not enough, the error gives the largest batch size that would fit.
 
-use alloc::{collections::BTreeSet, format, rc::Rc, string::String, vec::Vec};
+use alloc::{collections::BTreeSet, format, string::String, vec::Vec};
 
 use super::Runner;
-use crate::{Bytes, Error, Plan, Result, Variable, nn::Model, train::bytes::saturating_sum};
+use crate::{budget, ext::{Bytes, VariableExt}, Error, Plan, Result, Variable, nn::Model, train::bytes::saturating_sum};
 
 /// The bytes that a model and a fit of it hold at their peak, beside the data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +59,7 @@ impl MemoryBudget<'_, '_> {
             return Err(self.out_of_memory(shortage));
         }
         // Initializers run before the arena is allocated, so their temporaries never set the peak.
-        self.plans().try_for_each(Plan::make_variables)?;
+        self.plans().try_for_each(budget::make_variables)?;
         Ok(shortage.map(|Shortage { bound, arena, .. }| {
             format!(
                 "a step's workspace of {} does not fit {bound}, so it recomputes activations and \
@@ -84,7 +84,7 @@ impl MemoryBudget<'_, '_> {
         let fixed = self.missing_bytes();
         let arena = self.arena_bytes();
         let wanted = fixed.saturating_add(arena.saturating_sub(self.arena));
-        let Some((free, bound)) = self.model.engine().room_below(wanted) else {
+        let Some((free, bound)) = budget::room_below(self.model.engine(), wanted) else {
             return Ok(None);
         };
         let shortage = Shortage {
@@ -121,9 +121,9 @@ impl MemoryBudget<'_, '_> {
         // A variable that shares its buffer with a tensor is copied on write, so it counts too.
         let missing = self
             .plans()
-            .flat_map(Plan::variables)
+            .flat_map(budget::variables)
             .filter(|(variable, changes)| {
-                variable.needs_memory(*changes) && counted.insert(variable.identity())
+                budget::needs_memory(variable, *changes) && counted.insert(variable.identity())
             });
         saturating_sum(
             missing
@@ -133,12 +133,12 @@ impl MemoryBudget<'_, '_> {
     }
 
     pub fn footprint(&self) -> Footprint {
-        let used = || self.plans().flat_map(Plan::variables);
+        let used = || self.plans().flat_map(budget::variables);
         let is_used: BTreeSet<usize> = used().map(|(variable, _)| variable.identity()).collect();
         let mut counted = BTreeSet::new();
         let mut add_up = |variables: &mut dyn Iterator<Item = &Variable>| {
             let held = variables.filter(|variable| {
-                is_used.contains(&variable.identity()) || !variable.needs_memory(false)
+                is_used.contains(&variable.identity()) || !budget::needs_memory(variable, false)
             });
             saturating_sum(
                 held.filter(|variable| counted.insert(variable.identity()))
@@ -153,13 +153,8 @@ impl MemoryBudget<'_, '_> {
             .map_or(0, |optimizer| add_up(&mut optimizer.state().iter()));
         let others = add_up(&mut used().map(|(variable, _)| variable));
 
-        let constants = self
-            .plans()
-            .flat_map(Plan::constants)
-            .filter_map(|constant| constant.buffer().ok());
-        let constants = constants.filter(|buffer| counted.insert(Rc::as_ptr(buffer).addr()));
-        let weights = saturating_sum(constants.map(|buffer| buffer.bytes).chain([weights]));
-        let workspace = saturating_sum([others, self.extra_bytes(), self.arena_bytes()]);
+        let weights = weights.saturating_add(budget::constant_bytes(self.plans()));
+let workspace = saturating_sum([others, self.extra_bytes(), self.arena_bytes()]);
         Footprint {
             weights,
             optimizer,
@@ -198,7 +193,7 @@ impl MemoryBudget<'_, '_> {
             Bytes(weights),
             Bytes(optimizer),
             Bytes(workspace),
-            self.model.engine().largest_holders();
+            budget::largest_holders(self.model.engine());
             "{help}"
         )
     }

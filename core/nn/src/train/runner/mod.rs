@@ -22,7 +22,7 @@ use super::{
     compile::Precision,
     data::{Batch, Counts, Feed, Purpose},
 };
-use crate::{Error, ErrorKind, Plan, Result, Spec, Tensor, nn::Model, plan::Thrift};
+use crate::{Error, ErrorKind, Plan, Result, Spec, Tensor, nn::Model, budget::{PlanOptions, plan_with}, ext::EngineExt, parallel};
 
 /// A generator may bring new shapes for ever, so only this many of the latest plans are kept.
 const MAX_CACHED_PLANS: usize = 16;
@@ -128,15 +128,14 @@ impl<'a> Runner<'a> {
         most_bytes: Option<usize>,
         coverage: Coverage,
     ) -> Result<Plan> {
-        let thrift = Thrift {
-            is_mixed: self.model.precision() == Precision::MixedBfloat16,
+        let options = PlanOptions { mixed_precision: self.model.precision() == Precision::MixedBfloat16,
             most_bytes,
         };
         let specs: Vec<_> = self.feed.specs(size).collect();
-        Plan::record_with(self.model.engine(), &specs, thrift, |inputs| {
+        plan_with(self.model.engine(), &specs, options, |inputs| {
             let rows = match coverage {
                 Coverage::WholeBatch => 0..size,
-                Coverage::Shard => self.model.engine().take_share(size),
+                Coverage::Shard => parallel::take_shard(self.model.engine(), size),
             };
             (self.function)(self.feed.gather(inputs, size, rows)?)
         })
@@ -204,7 +203,7 @@ impl<'a> Runner<'a> {
             .map(|size| size as u64)
             .chain([engine.seed()])
             .collect();
-        engine.meet_ranks(place, &facts, false).map(drop)
+        parallel::barrier(engine, place, &facts, false).map(drop)
     }
 
     /// The most samples that any of its plans takes.

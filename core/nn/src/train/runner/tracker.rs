@@ -6,8 +6,8 @@ use core::cell::{Cell, RefCell};
 use crate::{
     Engine, Result, Tensor, Variable,
     config::{Setting, Value},
-    nn::{Context, Model},
-    order::TryVec,
+    ext::VariableExt, nn::{Context, Model}, parallel,
+    collect::TryVec,
     train::{
         compile::Compiled,
         data::Batch,
@@ -135,13 +135,13 @@ impl Tracker {
         let context = Context {
             training,
             losses: Some(&added_losses),
-            split: None,
+            sharded: None,
         };
         let outputs = model.run(&batch.inputs, context)?;
 
         // A logged loss is the ratio of two sums, so that each batch counts by its size.
         let samples = batch.inputs[0].shape()[0] as f64;
-        let global_samples = engine.share().map_or(samples, |shard| shard.whole as f64);
+        let global_samples = parallel::shard(engine).map_or(samples, |shard| shard.whole as f64);
         let loss_sums = |loss: &Tensor| -> Result<_> {
             Ok(vec![loss.mul(global_samples)?, engine.scalar(samples)?])
         };
@@ -202,13 +202,13 @@ impl Tracker {
 
         let loss = total_loss(model, terms, &added_losses.into_inner())?;
         sums.insert(0, loss_sums(&loss)?);
-        self.add(engine, &sums)?;
+        self.add(&sums)?;
         Ok(loss)
     }
 
     /// Inside a plan: all-reduces a batch's sums, and adds them to each entry's accumulator.
-    fn add(&self, engine: &Engine, batch: &[Vec<Tensor>]) -> Result<()> {
-        let reduced = engine.pool(batch.concat())?;
+    fn add(&self, batch: &[Vec<Tensor>]) -> Result<()> {
+        let reduced = parallel::all_reduce_each(batch.concat())?;
         let mut start = 0;
         for (accumulator, terms) in self.accumulators.borrow_mut().iter_mut().zip(batch) {
             accumulator.add(&reduced[start..start + terms.len()])?;
@@ -249,7 +249,7 @@ fn total_loss(model: &Model, terms: Vec<Tensor>, added_losses: &[Tensor]) -> Res
     );
     let added = added_losses.iter().map(Tensor::sum);
     // Every rank computes the same penalties, so each scales them by the size of its shard.
-    let penalties = model.penalties()?.into_iter().map(Tensor::apportioned);
+    let penalties = model.penalties()?.into_iter().map(parallel::scale_by_shard);
     let all = terms.into_iter().map(Ok).chain(added).chain(penalties);
     all.reduce(|total, term| total? + term?)
         .expect("there is a term")

@@ -55,7 +55,8 @@ pub fn operand(engine: &Engine, rng: &mut Rng, spec: Spec) -> Result<Tensor> {
 /// A call with one `float32` result, which as in a mixed-precision plan may read `bfloat16`.
 pub fn call(op: impl Into<Op>, inputs: [Spec; 2]) -> OpCall {
     let op = op.into();
-    let output = op.outputs(&inputs).unwrap()[0].with_dtype(DType::F32);
+    let types = inputs.map(|input| crate::op::TensorType::fixed(input.with_dtype(DType::F32)));
+let output = op.outputs(&types.each_ref()).unwrap()[0].spec();
     OpCall {
         op,
         inputs: inputs.into(),

@@ -86,24 +86,9 @@ pub fn around(threshold: usize) -> [usize; 3] {
     [threshold - 1, threshold, threshold + 1]
 }
 
-/// No element is NaN, or further than `bound` from the expected one.
-#[track_caller]
-pub fn assert_within(actual: &[f64], expected: &[f64], bound: f64, what: &str) {
-    assert_eq!(actual.len(), expected.len(), "{what}");
-    for (position, (actual, expected)) in actual.iter().zip(expected).enumerate() {
-        assert!(
-            (actual - expected).abs() <= bound,
-            "{what}: element {position} is {actual}, not {expected}"
-        );
-    }
-}
 
-/// The largest magnitude.
-pub fn largest(values: &[f64]) -> f64 {
-    values
-        .iter()
-        .fold(0.0, |largest, value| value.abs().max(largest))
-}
+
+
 
 #[test]
 #[cfg_attr(

@@ -44,8 +44,8 @@ fn check_softmax(
     }
 
     let mut results = vec![logits.softmax(-1)?, logits.log_softmax(-1)?];
-    results.extend(engine.apply_all(op::CrossEntropy { sparse: true }, &[&logits, &labels])?);
-    results.extend(engine.apply_all(
+    results.extend(op::apply(engine, op::CrossEntropy { sparse: true }, &[&logits, &labels])?);
+    results.extend(op::apply(engine, 
         op::CrossEntropy { sparse: false },
         &[&logits, &labels.one_hot(classes)?],
     )?);
@@ -90,7 +90,7 @@ fn sorting_is_stable_in_long_rows_and_across_threads() {
             sorted.extend(positions.iter().map(|&position| row[position]));
             order.extend(positions.iter().map(|&position| position as f64));
         }
-        let results = engine.apply_all(op::Sort, &[&x])?;
+        let results = op::apply(engine, op::Sort, &[&x])?;
         assert_within(&values(&results[0]), &sorted, 0.0, "the values");
         assert_within(&values(&results[1]), &order, 0.0, "the positions");
         Ok(results)
@@ -153,13 +153,11 @@ fn a_random_number_depends_only_on_its_position() {
     };
     sweep(cases, |&(len, distribution), engine, rng| {
         let draw = |first: usize| {
-            let shape = Shape::new([len - first])?;
+            let sizes = crate::Sizes::new([len - first])?;
             engine.apply(
                 op::Random {
                     distribution,
-                    shape,
-                    seed: 1,
-                    first,
+                    sizes, seed: 1, first, has_state: false,
                 },
                 &[],
             )

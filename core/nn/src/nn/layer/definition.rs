@@ -3,11 +3,11 @@
 use alloc::{boxed::Box, vec, vec::Vec};
 use core::{cell::RefCell, ops::RangeInclusive};
 
-use super::{Initializer, Layer, Regularizer, layers::Recurrence, lineage::Lineage};
-use crate::{DType, Engine, OPEN, RandomStream, Result, Shape, Spec, Tensor, Variable, config::Described};
+
+use crate::{DType, Engine, OPEN, RandomStream, Result, Shape, Spec, Tensor, Variable, config::Described, ext::EngineExt, nn::{Initializer, Layer, Regularizer, layers::Recurrence}};
 
 /// A kind of layer: its options, and how to build it for an input.
-pub(super) trait Definition: Described {
+pub(in crate::nn) trait Definition: Described {
     /// Declares the weights, and returns the forward pass that uses them.
     fn build(&self, layer: &mut Builder) -> Result<Forward>;
 
@@ -38,7 +38,7 @@ pub(super) trait Definition: Described {
 
 /// What a layer may be applied to.
 #[derive(PartialEq)]
-pub(super) enum Takes {
+pub(in crate::nn) enum Takes {
     Inputs(RangeInclusive<usize>),
     /// A sequence, with a mask and this many initial states if the caller likes.
     Sequence {
@@ -48,15 +48,15 @@ pub(super) enum Takes {
     Attention,
 }
 
-pub(super) type Forward = Box<dyn Fn(&Call) -> Result<Vec<Tensor>>>;
+pub(in crate::nn) type Forward = Box<dyn Fn(&Call) -> Result<Vec<Tensor>>>;
 
 /// A forward pass from one tensor to one, whose steps no longer match the input's mask.
-pub(super) fn unmasked(forward: impl Fn(&Tensor, &Call) -> Result<Tensor> + 'static) -> Result<Forward> {
+pub(in crate::nn) fn unmasked(forward: impl Fn(&Tensor, &Call) -> Result<Tensor> + 'static) -> Result<Forward> {
     Ok(one_to_one(Box::new(forward), false))
 }
 
 /// A forward pass from one tensor to one, which hands on the input's mask.
-pub(super) fn stepwise(forward: impl Fn(&Tensor, &Call) -> Result<Tensor> + 'static) -> Result<Forward> {
+pub(in crate::nn) fn stepwise(forward: impl Fn(&Tensor, &Call) -> Result<Tensor> + 'static) -> Result<Forward> {
     Ok(one_to_one(Box::new(forward), true))
 }
 
@@ -70,7 +70,7 @@ fn one_to_one(forward: Box<OneToOne>, keeps_mask: bool) -> Forward {
 }
 
 /// One forward pass of one layer.
-pub(super) struct Call<'a> {
+pub(in crate::nn) struct Call<'a> {
     pub inputs: &'a [Tensor],
     /// One that the caller gave, rather than one that came with an input.
     pub mask: Option<&'a Tensor>,
@@ -85,8 +85,8 @@ pub(crate) struct Context<'a> {
     pub training: bool,
     /// Where the terms of `add_loss` go, if anyone wants them.
     pub losses: Option<&'a RefCell<Vec<Tensor>>>,
-    /// Where ranks share a batch: which inputs are split among them. By default all are.
-    pub split: Option<&'a [bool]>,
+    /// Under data parallelism, which inputs have only this rank's rows. By default all do.
+    pub sharded: Option<&'a [bool]>,
 }
 
 /// The options of an application that are not tensors.
@@ -100,34 +100,12 @@ pub(crate) struct Switches {
     pub scores: bool,
 }
 
-/// What layers know of a tensor beside its values.
-#[derive(Clone, Default)]
-pub(crate) struct Notes {
-    /// Which steps are real rather than padding: `bool`, with the shape of the leading axes.
-    pub mask: Option<Tensor>,
-    pub lineage: Option<Lineage>,
-}
 
-impl Tensor {
-    pub(crate) fn mask(&self) -> Option<&Self> {
-        self.notes().mask.as_ref()
-    }
 
-    pub(crate) fn with_mask(&self, mask: Option<&Self>) -> Self {
-        match (mask, self.mask()) {
-            (None, None) => self.clone(),
-            _ => self.with_notes(Notes { mask: mask.cloned(), lineage: None }),
-        }
-    }
 
-    /// With axes of size one added at the end, so that it lines up with the leading axes of `other`.
-    pub(crate) fn lined_up_with(&self, other: &Self) -> Result<Self> {
-        (self.rank()..other.rank()).try_fold(self.clone(), |x, _| x.expand_dims(-1))
-    }
-}
 
 /// What a layer sees while it is built. What it asks of its inputs is checked on every later call.
-pub(super) struct Builder {
+pub(in crate::nn) struct Builder {
     pub engine: Engine,
     /// The shapes of the inputs, and of the first alone. They may have open sizes.
     pub inputs: Vec<Shape>,
@@ -141,14 +119,14 @@ pub(super) struct Builder {
 }
 
 #[derive(Clone)]
-pub(super) struct Weight {
+pub(in crate::nn) struct Weight {
     pub name: &'static str,
     pub variable: Variable,
     pub role: Role,
 }
 
 #[derive(Clone)]
-pub(super) enum Role {
+pub(in crate::nn) enum Role {
     /// Changed by training.
     Trained(Option<Regularizer>),
     /// Changed by the layer itself, such as a moving average.
@@ -159,9 +137,8 @@ pub(super) enum Role {
 
 impl Builder {
     pub fn new(engine: &Engine, inputs: &[Shape], stored: Vec<Variable>) -> Self {
-        let (engine, input, inputs) = (engine.clone(), inputs[0], inputs.into());
-        Self { engine, input, inputs, fixed_rank: false, fixed_axes: Vec::new(), weights: Vec::new(), stored }
-    }
+        Self { engine: engine.clone(), input: inputs[0], inputs: inputs.into(), fixed_rank: false, fixed_axes: Vec::new(), weights: Vec::new(), stored }
+}
 
     /// Requires the input to have exactly these axes.
     pub fn expect_axes(&mut self, axes: &[&str]) -> Result<()> {
@@ -196,7 +173,8 @@ impl Builder {
     }
 
     pub fn size_in(&mut self, input: usize, axis: isize) -> Result<usize> {
-        let (shape, at) = (self.inputs[input], self.inputs[input].axis(axis)?);
+        let shape = self.inputs[input];
+let at = shape.axis(axis)?;
         ensure!(at > 0, Shape, "the input must be a batch of samples, but it has shape {shape}";
             "the first axis counts the samples; expand_dims adds an axis");
         ensure!(shape[at] != OPEN && shape[at] > 0, Shape, "axis {axis} of the input {shape} must have a known size";
@@ -230,11 +208,12 @@ impl Builder {
     /// Random numbers for the forward pass, from `seed` or else from the engine's.
     pub fn random_stream(&mut self, seed: Option<u64>) -> Result<RandomStream> {
         let stream = RandomStream::new(&self.engine, seed.unwrap_or_else(|| self.engine.next_seed()));
-        self.add("random state", stream.0, Role::Hidden).map(RandomStream)
+        RandomStream::from_state(self.add("random state", stream.state().clone(), Role::Hidden)?)
     }
 
     pub fn add(&mut self, name: &'static str, new: Variable, role: Role) -> Result<Variable> {
-        let (needed, variable) = (new.spec(), self.stored.pop().unwrap_or(new));
+        let needed = new.spec();
+let variable = self.stored.pop().unwrap_or(new);
         ensure!(
             variable.spec() == needed,
             Shape,

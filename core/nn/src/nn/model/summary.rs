@@ -8,22 +8,21 @@ use alloc::{
 };
 use core::fmt::Write;
 
-use super::{Model, weights::count};
-use crate::{Bytes, Result, train::Footprint};
+use super::Model;
+use crate::{Result, ext::Bytes, nn::layer::weights::count};
 
-/// `fit`'s default.
-const SUMMARY_BATCH: usize = 32;
+
 
 impl Model {
-    /// Its layers with their output shapes and parameter counts, the totals, and once it is compiled
-    /// its [`plan_step`](Self::plan_step), if that can be known. This allocates no tensor.
-    pub fn summary(&self) -> Result<String> {
-        let (network, graph) = (self.network(), self.network().graph()?);
+    /// Its layers with their output shapes and parameter counts, and the totals.
+    pub(crate) fn layer_table(&self) -> Result<String> {
+        let network = self.network();
+        let graph = network.graph()?;
         let mut rows = vec![["Layer (type)", "Output shape", "Params"].map(String::from)];
         let mut seen = BTreeSet::new();
         let inputs = self.layers().into_iter().take_while(|layer| layer.class_name() == "InputLayer");
         for (layer, output) in
-            inputs.zip(graph.ends.inputs.iter().map(|input| input.spec())).chain(graph.layers())
+            inputs.zip(graph.input_specs()).chain(graph.layers())
         {
             let params =
                 if seen.insert(layer.identity()) { grouped(layer.count_params()) } else { "shared".into() };
@@ -42,19 +41,13 @@ impl Model {
             }
         }
         text += &rule;
-        let (total, trainable) = (self.count_params(), count(&self.trainable_weights()));
+        let total = self.count_params();
+let trainable = count(&self.trainable_weights());
         for (label, params) in
             [("Total", total), ("Trainable", trainable), ("Non-trainable", total - trainable)]
         {
             let _ =
                 write!(text, "\n{label} params: {} ({})", grouped(params), Bytes(params.saturating_mul(4)));
-        }
-        if let Ok(Footprint { weights, optimizer, workspace, total }) = self.plan_step(SUMMARY_BATCH) {
-            let [weights, optimizer, workspace, total] = [weights, optimizer, workspace, total].map(Bytes);
-            let _ = write!(
-                text,
-                "\nTraining in batches of {SUMMARY_BATCH}: {total} (weights {weights}, optimizer state {optimizer}, workspace {workspace})"
-            );
         }
         Ok(text)
     }

@@ -2,10 +2,11 @@
 
 use alloc::string::String;
 
-use super::{Layer, Model, Named, layers};
+
 use crate::{
     DType, Result, Shape,
     config::{Args, Class, Family, Parameter, Setting, Value},
+nn::{Layer, Model, Named, layers},
 };
 
 impl Family for Layer {

@@ -1,23 +1,23 @@
 //! What is inside a model: its layers with their names, and the graph that joins them.
 
 use alloc::{rc::Rc, string::String, vec, vec::Vec};
-use core::cell::RefCell;
+use core::{any::Any, cell::RefCell};
 
-use super::{
-    Context, Layer,
-    graph::{Ends, Graph},
-    layers::InputLayer,
-    names::Members,
-    symbol::Symbol,
-};
+use super::graph::{Ends, Graph};
 use crate::{
-    DType, Engine, OPEN, Result, Spec, Tensor, Variable, engine::with_slot, order::TryVec, train::Compiled,
+    DType, Engine, OPEN, Result, Spec, Tensor, Variable,
+    collect::TryVec,
+    config::Value,
+    ext::EngineExt,
+    nn::{Context, Layer, layer::names::Members, layers::InputLayer},
+    program,
 };
+
 
 pub(crate) type Function = dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
+pub(in crate::nn) enum Kind {
     Sequential,
     Functional,
     /// Recorded from a function.
@@ -34,7 +34,15 @@ impl Kind {
     }
 }
 
-pub(super) struct Network {
+/// What compiling attaches to a model.
+pub(crate) struct Attached {
+    /// The optimizer and the objectives, of which a model knows nothing.
+    pub state: Rc<dyn Any>,
+    /// Their variables are among the model's weights.
+    pub custom_losses: Vec<Layer>,
+}
+
+pub(in crate::nn) struct Network {
     pub engine: Engine,
     pub kind: Kind,
     pub members: RefCell<Members>,
@@ -43,15 +51,14 @@ pub(super) struct Network {
     graph: RefCell<Option<Rc<Graph>>>,
     /// Let go once it has been recorded.
     pub function: RefCell<Option<Rc<Function>>>,
-    pub compiled: RefCell<Option<Rc<Compiled>>>,
-    pub metadata: RefCell<Option<crate::config::Value>>,
+    pub compiled: RefCell<Option<Attached>>,
+    pub metadata: RefCell<Option<Value>>,
 }
 
 impl Network {
     pub fn new(engine: &Engine, kind: Kind) -> Self {
-        let (members, ends, graph, function, compiled, metadata) = Default::default();
-        Self { engine: engine.clone(), kind, members, ends, graph, function, compiled, metadata }
-    }
+        Self { engine: engine.clone(), kind, members: RefCell::default(), ends: RefCell::default(), graph: RefCell::default(), function: RefCell::default(), compiled: RefCell::default(), metadata: RefCell::default() }
+}
 
     pub fn layers(&self) -> Vec<Layer> {
         self.members.borrow().layers.iter().map(|(_, layer)| layer.clone()).collect()
@@ -65,17 +72,16 @@ impl Network {
     pub fn variables(&self) -> Vec<Variable> {
         let mut variables = self.graph().map_or(Vec::new(), |graph| graph.variables());
         if let Some(compiled) = &*self.compiled.borrow() {
-            for loss in compiled.custom_losses().filter_map(Layer::as_model) {
+            for loss in compiled.custom_losses.iter().filter_map(Layer::as_model) {
                 variables.append(&mut loss.network().variables());
             }
         }
         variables
     }
 
-    /// Some of its ends as tensors, once they are known.
-    pub fn tensors(&self, which: fn(&Ends) -> &[Symbol]) -> Vec<Tensor> {
-        let ends = self.ends.borrow();
-        ends.as_ref().map_or(&[][..], which).iter().map(|symbol| symbol.tensor(&self.engine)).collect()
+    /// Some of its ends, once they are known.
+    pub fn tensors(&self, which: fn(&Ends) -> &[Tensor]) -> Vec<Tensor> {
+        self.ends.borrow().as_ref().map_or(&[][..], which).to_vec()
     }
 
     pub fn ends(&self) -> Option<Ends> {
@@ -90,7 +96,8 @@ impl Network {
 
     /// Takes in the graph between `ends`, with any layers that it does not have yet.
     pub fn connect(&self, ends: Ends) -> Result<()> {
-        let (graph, mut members) = (Graph::new(&ends)?, self.members.borrow_mut());
+        let graph = Graph::new(&ends)?;
+let mut members = self.members.borrow_mut();
         let input_layers =
             if self.kind == Kind::Functional && members.layers.is_empty() { ends.inputs.len() } else { 0 };
         let used = graph.layers().into_iter().map(|(layer, _)| layer);
@@ -122,10 +129,8 @@ impl Network {
         let Some(function) = self.function.take() else {
             bail!(Argument, "a custom layer cannot apply itself")
         };
-        // It is user code, which sees real tensors even when a plan is being recorded around it.
-        let traced = || with_slot(&engine.0.tracing, Some(()), || self.record(&*function, &inputs)).0;
-        let result = with_slot(&engine.0.recording, None, || with_slot(&engine.0.tape, None, traced).0).0;
-        self.function.replace(result.is_err().then_some(function));
+        let result = program::trace(engine, || self.record(&*function, &inputs));
+self.function.replace(result.is_err().then_some(function));
         result
     }
 
@@ -134,23 +139,18 @@ impl Network {
         ensure!(!outputs.is_empty(), Argument, "a custom function must return a tensor");
         let symbol = |output: &Tensor| {
             self.engine.check_owns(output.engine())?;
-            Symbol::reaching(output)?.ok_or_else(|| error!(Argument, "a custom function returned a constant"; "compute the result from its arguments"))
+            program::as_output(output)?.ok_or_else(|| error!(Argument, "a custom function returned a constant"; "compute the result from its arguments"))
         };
-        let inputs = Symbol::all_of(inputs);
-        self.connect(Ends { inputs, outputs: outputs.iter().map(symbol).try_vec()?, losses: vec![] })
+        self.connect(Ends { inputs: inputs.to_vec(), outputs: outputs.iter().map(symbol).try_vec()?, losses: vec![] })
     }
 
     /// Applies a sequential model's layers to its new inputs.
     pub fn stack_on(&self, inputs: &[Tensor]) -> Result<()> {
-        let apply = |x: Vec<Tensor>, layer: &Layer| {
-            layer.apply_all(&x, Default::default()).and_then(|y| Ok(vec![layer.only(y)?]))
-        };
-        let outputs = self.layers().iter().try_fold(inputs.to_vec(), apply)?;
-        self.set_ends(Some(Ends {
-            inputs: Symbol::all_of(inputs),
-            outputs: Symbol::all_of(&outputs),
-            losses: vec![],
-        }));
+        let mut outputs = inputs.to_vec();
+        for layer in self.layers() {
+            outputs = vec![layer.only(layer.apply_all(&outputs, Default::default())?)?];
+        }
+        self.set_ends(Some(Ends { inputs: inputs.to_vec(), outputs, losses: vec![] }));
         Ok(())
     }
 
@@ -168,11 +168,11 @@ impl Network {
         ensure!(self.kind != Kind::Sequential || !self.members.borrow().layers.is_empty(), Argument,
             "the model has no layers"; "add some first");
         let graph = self.graph()?;
-        let declared = &graph.ends.inputs;
+        let declared = graph.input_specs();
         ensure!(inputs.len() == declared.len(), Argument, "the model takes {} input(s), but got {}", declared.len(), inputs.len();
             "several inputs are an array, in the order that the model was given them");
-        let accept = |(index, (x, declared)): (usize, (&Tensor, &Symbol))| {
-            let accepted = self.accept(x, declared.spec(), self.kind == Kind::Objective && index == 0);
+        let accept = |(index, (x, declared)): (usize, (&Tensor, Spec))| {
+            let accepted = self.accept(x, declared, self.kind == Kind::Objective && index == 0);
             accepted.map_err(|error| {
                 if inputs.len() > 1 && self.kind != Kind::Objective {
                     error.within(format_args!("input {index}"))

@@ -4,17 +4,17 @@ use alloc::{collections::BTreeMap, format, rc::Rc, string::String, vec::Vec};
 use core::iter::successors;
 
 use super::Layer;
-use crate::{Result, order::sorted_by};
+use crate::{Result, collect::sorted_by};
 
 #[derive(Clone)]
-pub(super) struct Name {
+pub(in crate::nn) struct Name {
     pub text: Rc<str>,
     pub giver: Giver,
 }
 
 /// Who gave a name.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Giver {
+pub(in crate::nn) enum Giver {
     /// No one yet, so it follows from the class.
     Class,
     Model,
@@ -29,7 +29,8 @@ impl Name {
 
 /// Keras's name for the first layer of a class: `MaxPooling2D` gives `max_pooling2d`.
 fn snake_case(class: &str) -> String {
-    let (mut name, letters) = (String::with_capacity(2 * class.len()), class.as_bytes());
+    let letters = class.as_bytes();
+let mut name = String::with_capacity(2 * class.len());
     for (at, letter) in class.char_indices() {
         let is_lowercase = |at: usize| letters.get(at).is_some_and(u8::is_ascii_lowercase);
         let starts_word =
@@ -46,7 +47,7 @@ impl Layer {
         (*self.0.name.borrow().text).into()
     }
 
-    pub(super) fn rename(&self, text: &str, giver: Giver) {
+    pub(in crate::nn) fn rename(&self, text: &str, giver: Giver) {
         self.0.name.replace(Name { text: text.into(), giver });
         self.name_weights();
     }
@@ -56,13 +57,13 @@ impl Layer {
     }
 
     /// Takes the name that a model made up, unless it already has one.
-    pub(super) fn offer_name(&self, name: &str) {
+    pub(in crate::nn) fn offer_name(&self, name: &str) {
         if self.0.name.borrow().giver == Giver::Class {
             self.rename(name, Giver::Model);
         }
     }
 
-    pub(super) fn name_weights(&self) {
+    pub(in crate::nn) fn name_weights(&self) {
         let name = self.0.name.borrow();
         for layer in successors(Some(self), |layer| layer.inner()) {
             for weight in layer.own_weights() {
@@ -74,7 +75,7 @@ impl Layer {
 
 /// Gives a name to anything that converts into a layer.
 pub trait Named: Into<Layer> {
-    /// The layer, called `name` in summaries, memory reports and [`Model::get_layer`](super::Model::get_layer).
+    /// The layer, called `name` in summaries, memory reports and [`Model::get_layer`](crate::nn::Model::get_layer).
     fn named(self, name: &str) -> Layer {
         let layer = self.into();
         layer.rename(name, Giver::User);
@@ -86,7 +87,7 @@ impl<T: Into<Layer>> Named for T {}
 
 /// A model's layers, each with a name that is unique within the model.
 #[derive(Default)]
-pub(super) struct Members {
+pub(in crate::nn) struct Members {
     pub layers: Vec<(String, Layer)>,
     /// Places among the layers, by name and by identity.
     by_name: BTreeMap<String, usize>,
@@ -138,7 +139,8 @@ impl Members {
     /// Takes in those of `layers` that are new, in that order. Their names are numbered as they were first applied.
     pub fn admit(&mut self, layers: &[Layer]) -> Result<()> {
         let reserved: Vec<String> = layers.iter().filter_map(Layer::chosen_name).collect();
-        let (known, mut firsts) = (self.layers.len(), Vec::new());
+        let known = self.layers.len();
+let mut firsts = Vec::new();
         for index in
             sorted_by(0..layers.len(), |&index| layers[index].0.first_use.get().unwrap_or(0) as usize)
         {

@@ -1,21 +1,29 @@
 //! Models: layers joined between an input and an output.
 
+pub(super) mod graph;
+pub(super) mod network;
+pub(super) mod predictor;
+pub(super) mod snapshot;
+mod summary;
+
 use alloc::{format, rc::Rc, string::String, vec, vec::Vec};
 use core::{cell::RefCell, ops::Deref};
 
+use graph::{Ends, Graph};
+use network::{Attached, Function, Kind, Network};
+
 use super::{
     Layer,
-    graph::{Ends, Graph},
-    layer::Body,
-    network::{Function, Kind, Network},
-    symbol::{Step, Symbol},
+    layer::{Body, LayerCall},
 };
 use crate::{
     DType, Engine, OPEN, Result, Shape, Spec, Tensor,
+    collect::TryVec,
     config::{Given, nearest},
-    order::TryVec,
-    train::Compiled,
+    ext::EngineExt,
+    program,
 };
+
 
 /// Layers joined between an input and an output, with its optimizer's state once it is compiled.
 ///
@@ -23,7 +31,7 @@ use crate::{
 /// memory is freed with the last of them.
 ///
 /// ```
-/// # use nnscript_core::prelude::*;
+/// # use nnscript_nn::prelude::*;
 /// let x = Engine::cpu().input([8], DType::F32)?;
 /// let hidden = Layer::from(Dense::new(8).activation(Relu)).apply(&x)?;
 /// let residual = Model::new(&x, &hidden.add(&x)?)?;
@@ -31,14 +39,21 @@ use crate::{
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone, Debug, PartialEq)]
-pub struct Model(pub(super) Layer);
+pub struct Model(pub(in crate::nn) Layer);
 
 impl Layer {
+    /// The model that this layer is, if it is one.
+    pub fn as_model(&self) -> Option<Model> {
+        matches!(self.0.body, Body::Network(_)).then(|| Model(self.clone()))
+    }
+
     /// A custom layer. `function` is called once, on stand-ins for the first inputs, and then let go:
-    /// the layer is the operations that it asked for. Any [`Variable`](crate::Variable) that it uses becomes a weight.
+    /// the layer is the operations that it asked for. Any [`Variable`](nnscript_engine::Variable) that it uses becomes a weight,
+    /// and any random numbers are drawn anew at each call. Assigning to a variable is an error, and so is
+    /// reading a value. Sizes that may be open come from [`Tensor::size_of`].
     ///
     /// ```
-    /// # use nnscript_core::prelude::*;
+    /// # use nnscript_nn::prelude::*;
     /// let engine = Engine::cpu();
     /// let gain = Variable::new(&engine.scalar(0.0)?)?;
     /// let scale = Layer::lambda(&engine, move |x| Ok(vec![x[0].mul(gain.value()?.exp()?)?]));
@@ -59,7 +74,7 @@ impl Model {
     /// Starts a stack of layers for `float32` samples of the given shape.
     ///
     /// ```
-    /// # use nnscript_core::prelude::*;
+    /// # use nnscript_nn::prelude::*;
     /// let model = Model::sequential(&Engine::cpu(), [8, 8, 1])
     ///     .add(Conv2D::new(4, 3).activation(Relu))
     ///     .add(GlobalAveragePooling2D::new())
@@ -76,12 +91,11 @@ impl Model {
 
     /// A sequential model with no layers. It takes the shape of its input from
     /// [`set_input`](Self::set_input), its first layer's `input_shape`, or the first data that it sees.
-    #[doc(hidden)]
     pub fn empty(engine: &Engine) -> Self {
         Self::of_kind(engine, Kind::Sequential)
     }
 
-    pub(super) fn of_kind(engine: &Engine, kind: Kind) -> Self {
+    pub(in crate::nn) fn of_kind(engine: &Engine, kind: Kind) -> Self {
         Self(Layer::with_body(Body::Network(Network::new(engine, kind).into())))
     }
 
@@ -106,22 +120,25 @@ impl Model {
         let model = Self::of_kind(inputs[0].engine(), Kind::Functional);
         let symbol = |tensor: &Tensor| {
             model.engine().check_owns(tensor.engine())?;
-            Symbol::of(tensor).cloned().ok_or_else(|| {
-                error!(Argument, "a model goes from Inputs to tensors computed from them, not between tensors with values";
-                    "start from Input(shape), and apply layers to that")
-            })
+            ensure!(
+                tensor.is_symbolic(),
+                Argument,
+                "a model goes from Inputs to tensors computed from them, not between tensors with values";
+                "start from Input(shape), and apply layers to that"
+            );
+            Ok(program::as_output(tensor)?.expect("a symbol is no constant"))
         };
         let [inputs, outputs] = [inputs, outputs].map(|tensors| tensors.iter().map(symbol).try_vec());
         let ends = Ends { inputs: inputs?, outputs: outputs?, losses: vec![] };
         for (index, input) in ends.inputs.iter().enumerate() {
-            ensure!(!ends.inputs[..index].contains(input), Argument, "input {index} is listed twice");
+            ensure!(!ends.inputs[..index].iter().any(|other| program::is_same_symbol(other, input)), Argument, "input {index} is listed twice");
         }
         model.network().connect(ends)?;
         model.check_nesting()?;
         Ok(model)
     }
 
-    pub(super) fn network(&self) -> &Network {
+    pub(in crate::nn) fn network(&self) -> &Network {
         match &self.0.0.body {
             Body::Network(network) => network,
             Body::Single { .. } => unreachable!("a model is only ever made around a network"),
@@ -129,12 +146,11 @@ impl Model {
     }
 
     /// Starts an [empty](Self::empty) model from `input`, which comes from [`Engine::input`].
-    #[doc(hidden)]
     pub fn set_input(&self, input: &Tensor) -> Result<()> {
         let network = self.network();
         network.engine.check_owns(input.engine())?;
         ensure!(
-            Symbol::of(input).is_some_and(|symbol| matches!(symbol.node.step, Step::Input(_))),
+            program::is_input(input),
             Argument,
             "a sequential model starts with an Input or a layer, not with {input:?}"
         );
@@ -148,7 +164,8 @@ impl Model {
 
     /// Puts a layer on top of a sequential model.
     pub fn add(&self, layer: impl Into<Layer>) -> Result<()> {
-        let (layer, network) = (layer.into(), self.network());
+        let layer = layer.into();
+let network = self.network();
         ensure!(network.kind == Kind::Sequential, Argument, "layers can be added only to a sequential model";
             "apply the layer to the output, and make a new Model");
         ensure!(!layer.flatten().contains(self), Argument, "a model cannot contain itself");
@@ -159,7 +176,7 @@ impl Model {
         let stated = layer.0.input_shape.get().map(|shape| shape.splice(0..0, &[OPEN])).transpose()?;
         match (&ends, stated.map(|shape| Spec { shape, dtype: DType::F32 }).or_else(own_input)) {
             (None, Some(Spec { shape, dtype })) if network.layers().is_empty() => {
-                let inputs = Symbol::all_of(&[network.engine.input(&shape[1..], dtype)?]);
+                let inputs = vec![network.engine.input(&shape[1..], dtype)?];
                 ends = Some(Ends { outputs: inputs.clone(), inputs, losses: vec![] });
             }
             (Some(ends), Some(Spec { shape, .. })) if stated.is_some() => {
@@ -173,9 +190,9 @@ impl Model {
         }
         layer.offer_name(&name);
         if let Some(Ends { outputs, .. }) = &mut ends {
-            let output = layer.apply(&outputs[0].tensor(self.engine()))?;
+            let output = layer.apply(&outputs[0])?;
             ensure!(!layer.flatten().contains(self), Argument, "a model cannot contain itself");
-            *outputs = Symbol::all_of(&[output]);
+            *outputs = vec![output];
         }
         network.members.borrow_mut().push(name, &layer);
         network.set_ends(ends);
@@ -186,10 +203,11 @@ impl Model {
     /// every `fit` and `evaluate`.
     pub fn add_loss(&self, term: &Tensor) -> Result<()> {
         self.engine().check_owns(term.engine())?;
-        let Some(term) = Symbol::reaching(term)? else {
+        let Some(term) = program::as_output(term)? else {
             bail!(Argument, "add_loss was given a constant"; "compute the term from the model's Input or from its weights");
         };
-        let mut ends = self.network().graph()?.ends.clone();
+        self.network().graph()?;
+let mut ends = self.network().ends().expect("a model that has a graph has ends");
         ends.losses.push(term);
         let uses = Graph::new(&ends)?.layers();
         ensure!(uses.iter().all(|(layer, _)| !layer.flatten().contains(self)), Argument, "a model cannot contain itself";
@@ -226,10 +244,7 @@ impl Model {
     pub fn output_names(&self) -> Vec<String> {
         let mut names = Vec::new();
         for (index, output) in self.outputs().iter().enumerate() {
-            let name = match Symbol::of(output).map(|symbol| &symbol.node.step) {
-                Some(Step::Layer(layer, _)) => self.network().name_of(layer),
-                _ => "output".into(),
-            };
+            let name = match program::step_of(output).and_then(LayerCall::of) { Some(call) => self.network().name_of(&call.layer), None => "output".into(), };
             names.push(if name == "output" || names.contains(&name) {
                 format!("{name}_{}", index + 1)
             } else {
@@ -258,7 +273,7 @@ impl Model {
         Ok(layer.clone())
     }
 
-    pub(crate) fn compiled(&self) -> &RefCell<Option<Rc<Compiled>>> {
+    pub(crate) fn attached(&self) -> &RefCell<Option<Attached>> {
         &self.network().compiled
     }
 
@@ -266,9 +281,12 @@ impl Model {
     pub(crate) fn prepare(&self, inputs: &[Spec]) -> Result<()> {
         self.check_nesting()?;
         self.network().build(self.engine(), inputs)?;
-        let unused =
-            self.network().graph()?.unused_input().filter(|_| self.network().kind == Kind::Functional);
-        unused.map_or(Ok(()), |index| bail!(Argument, "nothing in the model uses its input {index}"; "connect it or leave it out"))
+        if let Some(index) = self.network().graph()?.unused_input()
+            && self.network().kind == Kind::Functional
+        {
+            bail!(Argument, "nothing in the model uses its input {index}"; "connect it or leave it out");
+        }
+        Ok(())
     }
 }
 

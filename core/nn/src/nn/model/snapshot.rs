@@ -3,15 +3,15 @@
 use alloc::{string::String, vec::Vec};
 use core::fmt;
 
-use super::{Model, Saved};
-use crate::{Bytes, Engine, Result, Spec, config::Value, engine::with_slot, order::TryVec};
+use super::Model;
+use crate::{Engine, Result, Spec, collect::TryVec, config::Value, ext::Bytes, nn::{Loader, Saved, Saver}};
 
 /// A copy of a model's architecture, weights and metadata that belongs to no engine, and is `Send` and `Sync`.
 ///
 /// It leaves out what [`compile`](Model::compile) added, so it is no larger than the weights.
 ///
 /// ```
-/// # use nnscript_core::prelude::*;
+/// # use nnscript_nn::prelude::*;
 /// let model = Model::sequential(&Engine::cpu(), [4]).add(Dense::new(2)).build()?;
 /// let snapshot = model.snapshot()?;
 ///
@@ -28,7 +28,9 @@ pub struct Snapshot {
 impl Model {
     /// A copy of the model as it is now. Later training does not change it.
     pub fn snapshot(&self) -> Result<Snapshot> {
-        let Saved { config, tensors } = with_slot(self.compiled(), None, || self.to_saved()).0?;
+        let (config, saver) = Saver::of(self, &|_| Ok(Value::None))?;
+let config = Value::map(config);
+let tensors = saver.into_tensors()?;
         let tensors = tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.spec(), tensor.to_bytes()?)));
         Ok(Snapshot { config: Plain::of(config)?, tensors: tensors.try_vec()? })
     }
@@ -40,7 +42,8 @@ impl Snapshot {
         let tensors = self.tensors.iter().map(|(name, Spec { shape, dtype }, bytes)| {
             Ok((name.clone(), engine.tensor_from_bytes(shape, *dtype, bytes)?))
         });
-        Model::from_saved(engine, Saved { config: self.config.value(), tensors: tensors.try_vec()? })
+        let saved = Saved { config: self.config.value(), tensors: tensors.try_vec()? };
+Loader::load(engine, saved, &|_, _, _| Ok(()))
     }
 }
 

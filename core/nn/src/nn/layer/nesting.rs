@@ -2,15 +2,15 @@
 
 use alloc::{collections::BTreeSet, rc::Rc, vec, vec::Vec};
 
-use super::{Layer, layer::Body};
-use crate::{Result, order::sorted_by};
+use super::{Body, Layer};
+use crate::{Result, collect::sorted_by};
 
 /// Layers may wrap or contain each other this deep, which bounds the recursion of a forward pass.
 const MAX_NESTING: usize = 32;
 
 impl Layer {
     /// The layer that this one wraps.
-    pub(super) fn inner(&self) -> Option<&Self> {
+    pub(in crate::nn) fn inner(&self) -> Option<&Self> {
         self.definition()?.inner()
     }
 
@@ -22,13 +22,15 @@ impl Layer {
         }
     }
 
-    pub(super) fn identity(&self) -> usize {
+    pub(in crate::nn) fn identity(&self) -> usize {
         Rc::as_ptr(&self.0).addr()
     }
 
     /// This layer and those inside it, each once, parents first.
     pub(crate) fn flatten(&self) -> Vec<Self> {
-        let (mut all, mut seen, mut pending) = (Vec::new(), BTreeSet::new(), vec![self.clone()]);
+        let mut all = Vec::new();
+let mut seen = BTreeSet::new();
+let mut pending = vec![self.clone()];
         while let Some(layer) = pending.pop() {
             if seen.insert(layer.identity()) {
                 pending.extend(layer.children().into_iter().rev());
@@ -38,7 +40,7 @@ impl Layer {
         all
     }
 
-    pub(super) fn check_nesting(&self) -> Result<()> {
+    pub(in crate::nn) fn check_nesting(&self) -> Result<()> {
         let mut level = self.children();
         for _ in 0..MAX_NESTING {
             if level.is_empty() {

@@ -2,15 +2,15 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{Context, Model};
-use crate::{DType, Plan, Result, Shape, Spec, Variable, Workspace};
+use super::Model;
+use crate::{DType, Plan, Result, Shape, Spec, Variable, Workspace, ext::VariableExt, nn::Context};
 
 /// A model's forward pass, planned once for one shape of batch. Each prediction then allocates nothing.
 ///
 /// It holds the model's weights, and follows them if they are trained or set.
 ///
 /// ```
-/// # use nnscript_core::prelude::*;
+/// # use nnscript_nn::prelude::*;
 /// let model = Model::sequential(&Engine::cpu(), [3]).add(Dense::new(2).activation(Softmax)).build()?;
 /// let mut predictor = model.predictor([1, 3])?;
 ///
@@ -33,19 +33,22 @@ impl Model {
     /// Prepares a model with one input and one output for batches of exactly `shape`, whose first axis counts
     /// the samples.
     pub fn predictor(&self, shape: impl AsRef<[usize]>) -> Result<Predictor> {
-        let (engine, spec) = (self.engine(), Spec::new(shape, DType::F32)?);
+        let engine = self.engine();
+let spec = Spec::new(shape, DType::F32)?;
         self.prepare(&[spec])?;
-        let (input, mut output) = (Variable::zeros(engine, spec), None);
+        let input = Variable::zeros(engine, spec);
+let mut output = None;
         let plan = Plan::record(engine, &[], |_| {
             let result = self.only(self.run(&[input.value()?], Context::default())?)?.astype(DType::F32)?;
             output.insert(Variable::zeros(engine, result.spec())).assign(&result).map(|()| vec![])
         })?;
         let output = output.expect("recording called the function");
         for variable in self.weights().iter().chain([&input, &output]) {
-            variable.buffer()?;
+            variable.snapshot()?;
         }
-        let (workspace, length) =
-            (Workspace::new(engine, plan.workspace_bytes())?, spec.bytes().max(output.spec().bytes()));
+        
+        let workspace = Workspace::new(engine, plan.workspace_bytes())?;
+        let length = spec.bytes().max(output.spec().bytes());
         let mut bytes = Vec::new();
         ensure!(
             bytes.try_reserve_exact(length).is_ok(),
@@ -80,12 +83,12 @@ impl Predictor {
         }
         let bytes = &mut self.bytes[..size_of_val(input)];
         bytes.as_chunks_mut().0.iter_mut().zip(input).for_each(|(bytes, value)| *bytes = value.to_le_bytes());
-        self.input.buffer_to_change()?.write(0, bytes)?;
+        self.input.write_bytes(bytes)?;
 
         self.plan.run(&mut self.workspace, &[])?;
 
         let bytes = &mut self.bytes[..size_of_val(output)];
-        self.output.buffer()?.read(0, bytes)?;
+        self.output.read_bytes(bytes)?;
         output
             .iter_mut()
             .zip(bytes.as_chunks().0)

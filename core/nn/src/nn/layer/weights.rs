@@ -7,27 +7,26 @@ use alloc::{
     vec::Vec,
 };
 
-use super::{
-    Layer,
-    definition::{Role, Weight},
-    layer::Body,
-};
-use crate::{Result, Tensor, Variable, order::TryVec};
+use super::{Body, Layer, definition::{Role, Weight}};
+use crate::{Result, Tensor, Variable, collect::TryVec, ext::{EngineExt, VariableExt}};
 
 impl Layer {
     /// What it declared itself, in that order.
-    pub(super) fn own_weights(&self) -> &[Weight] {
+    pub(in crate::nn) fn own_weights(&self) -> &[Weight] {
         self.built().map_or(&[], |(builder, _)| &builder.weights)
     }
 
     /// Every weight in Keras's order. Those of frozen layers count as statistics.
     fn all_weights(&self) -> Vec<Weight> {
-        let (layers, mut seen, mut all) = (self.flatten(), BTreeSet::new(), Vec::new());
+        let layers = self.flatten();
+let mut seen = BTreeSet::new();
+let mut all = Vec::new();
         for weight in layers.iter().flat_map(Self::own_weights) {
             seen.insert(weight.variable.identity());
         }
         for layer in &layers {
-            let (first, own) = (all.len(), layer.own_weights());
+            let first = all.len();
+let own = layer.own_weights();
             all.extend(own.iter().filter(|weight| matches!(weight.role, Role::Trained(_))).cloned());
             all.extend(own.iter().filter(|weight| matches!(weight.role, Role::Statistic)).cloned());
             if let Body::Network(network) = &layer.0.body {
@@ -88,11 +87,8 @@ impl Layer {
         let weights = self.weights();
         if weights.len() != values.len() {
             let shapes: Vec<String> = weights.iter().map(|weight| weight.shape().to_string()).collect();
-            let help = match shapes.is_empty() {
-                true => "weights are made when a layer first sees an input".into(),
-                false => format!("their shapes are {}", shapes.join(", ")),
-            };
-            bail!(Shape, "{self:?} has {} weights, but got {}", weights.len(), values.len(); "{help}");
+            let help = if shapes.is_empty() { "weights are made when a layer first sees an input".into() } else { format!("their shapes are {}", shapes.join(", ")) };
+bail!(Shape, "{self:?} has {} weights, but got {}", weights.len(), values.len(); "{help}");
         }
         for (index, (weight, value)) in weights.iter().zip(values).enumerate() {
             ensure!(
@@ -122,6 +118,6 @@ impl Layer {
     }
 }
 
-pub(super) fn count(weights: &[Variable]) -> usize {
+pub(in crate::nn) fn count(weights: &[Variable]) -> usize {
     weights.iter().fold(0, |total, weight| total.saturating_add(weight.shape().size()))
 }

@@ -1,28 +1,36 @@
 //! The layer handle: building and applying.
 
+pub(super) mod definition;
+pub(super) mod names;
+mod nesting;
+mod options;
+pub(super) mod weights;
+
 use alloc::{boxed::Box, rc::Rc, vec, vec::Vec};
 use core::{
     cell::{Cell, OnceCell, RefCell},
     fmt,
 };
 
-use super::{
-    Context, Model,
-    definition::{Builder, Call, Definition, Forward, Switches, Takes},
-    lineage,
-    names::Name,
-    network::{Kind, Network},
-    symbol,
+use definition::{Builder, Call, Context, Definition, Forward, Switches, Takes};
+use names::Name;
+
+use super::{check_finite, model::network::{Kind, Network}};
+use crate::{
+    DType, Engine, Error, OPEN, Result, Shape, Spec, Tensor, Variable,
+    ext::{EngineExt, Scope},
+    program::{self, Callee, Step},
 };
-use crate::{DType, Engine, Error, OPEN, Result, Shape, Spec, Tensor, Variable, scope::Scope};
+
 
 /// A layer, with its weights once it has seen an input. Clones are handles to the same layer, so
 /// one that is applied twice shares its weights.
 ///
-/// Any options struct, such as [`Dense`](super::Dense), converts into one, and so does a [`Model`].
+/// Any options struct, such as [`Dense`](super::Dense), converts into one, and so does a
+/// [`Model`](super::Model).
 ///
 /// ```
-/// # use nnscript_core::prelude::*;
+/// # use nnscript_nn::prelude::*;
 /// let x = Engine::cpu().ones([5, 3], DType::F32)?;
 /// let layer = Dense::new(2).activation(Relu).named("head");
 /// assert_eq!(layer.apply(&x)?.shape(), [5, 2]);
@@ -30,9 +38,9 @@ use crate::{DType, Engine, Error, OPEN, Result, Shape, Spec, Tensor, Variable, s
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Layer(pub(super) Rc<State>);
+pub struct Layer(pub(in crate::nn) Rc<State>);
 
-pub(super) struct State {
+pub(in crate::nn) struct State {
     pub name: RefCell<Name>,
     pub trainable: Cell<bool>,
     /// The samples that it expects as the first layer of a sequential model.
@@ -43,7 +51,7 @@ pub(super) struct State {
     pub body: Body,
 }
 
-pub(super) enum Body {
+pub(in crate::nn) enum Body {
     Single { definition: Box<dyn Definition>, built: OnceCell<Box<(Builder, Forward)>> },
     Network(Box<Network>),
 }
@@ -74,11 +82,11 @@ pub struct Apply {
 }
 
 impl Layer {
-    pub(super) fn of(definition: impl Definition + 'static) -> Self {
+    pub(in crate::nn) fn of(definition: impl Definition + 'static) -> Self {
         Self::with_body(Body::Single { definition: Box::new(definition), built: OnceCell::new() })
     }
 
-    pub(super) fn with_body(body: Body) -> Self {
+    pub(in crate::nn) fn with_body(body: Body) -> Self {
         Self(Rc::new(State {
             name: Name::of_class(body.class_name()).into(),
             trainable: Cell::new(true),
@@ -94,10 +102,7 @@ impl Layer {
         self.0.body.class_name()
     }
 
-    /// The model that this layer is, if it is one.
-    pub fn as_model(&self) -> Option<Model> {
-        matches!(self.0.body, Body::Network(_)).then(|| Model(self.clone()))
-    }
+
 
     /// Its output for `x`, in inference mode. Applied to a model's input, it adds itself to that model.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
@@ -120,29 +125,26 @@ impl Layer {
     /// Its outputs for any number of inputs.
     pub fn apply_all(&self, inputs: &[Tensor], options: Apply) -> Result<Vec<Tensor>> {
         self.check_nesting()?;
-        let Apply { training, initial_state, mask, use_causal_mask: causal, return_attention_scores: scores } =
-            options;
+        let Apply { training, initial_state, mask, use_causal_mask, return_attention_scores } = options;
         ensure!(initial_state.is_empty() || matches!(self.takes(), Takes::Sequence { .. }), Argument,
             "{self:?} takes no initial_state"; "only recurrent layers do");
-        let switches = Switches { training, has_mask: mask.is_some(), causal, scores };
+        let switches = Switches { training, has_mask: mask.is_some(), causal: use_causal_mask, scores: return_attention_scores };
         self.call(&[inputs, &initial_state, mask.as_slice()].concat(), switches)
     }
 
-    pub(super) fn call(&self, inputs: &[Tensor], switches: Switches) -> Result<Vec<Tensor>> {
-        if !inputs.iter().any(Tensor::is_symbolic) {
-            let outputs = self.forward(inputs, switches, Context::default())?;
-            return Ok(lineage::of_layer(self, switches, inputs, outputs));
+    fn call(&self, inputs: &[Tensor], switches: Switches) -> Result<Vec<Tensor>> {
+        if program::is_building(inputs) {
+            self.prepare(inputs, switches).map_err(|error| self.blame(error))?;
+            self.0.first_use.update(|first| first.or_else(|| Some(inputs[0].engine().new_id())));
         }
-        self.prepare(inputs, switches).map_err(|error| self.blame(error))?;
-        self.0.first_use.update(|first| first.or_else(|| Some(inputs[0].engine().new_id())));
-        symbol::apply_layer(self, inputs, switches)
+        program::call(LayerCall { layer: self.clone(), switches }, inputs)
     }
 
     fn takes(&self) -> Takes {
         self.definition().map_or(Takes::Inputs(1..=usize::MAX), Definition::takes)
     }
 
-    pub(super) fn check_count(&self, count: usize) -> Result<()> {
+    pub(in crate::nn) fn check_count(&self, count: usize) -> Result<()> {
         match self.takes() {
             Takes::Inputs(counts) => {
                 let more = if counts.end() > counts.start() { " or more" } else { "" };
@@ -166,7 +168,8 @@ impl Layer {
 
     /// Checks that it takes such arguments, and builds it for them.
     fn prepare(&self, inputs: &[Tensor], switches: Switches) -> Result<()> {
-        let (takes, count) = (self.takes(), inputs.len().saturating_sub(usize::from(switches.has_mask)));
+        let takes = self.takes();
+let count = inputs.len().saturating_sub(usize::from(switches.has_mask));
         self.check_count(count)?;
         ensure!(!switches.has_mask || !matches!(takes, Takes::Inputs(_)), Argument, "it takes no mask"; "only recurrent layers and attention do");
         ensure!(
@@ -188,7 +191,7 @@ impl Layer {
         }
     }
 
-    pub(super) fn forward(
+    pub(in crate::nn) fn forward(
         &self,
         inputs: &[Tensor],
         switches: Switches,
@@ -234,7 +237,7 @@ impl Layer {
     fn in_scope<R>(&self, engine: &Engine, body: impl FnOnce() -> R) -> R {
         let is_objective = matches!(&self.0.body, Body::Network(network) if network.kind == Kind::Objective);
         engine.within(
-            Scope { layer: (!is_objective).then(|| self.0.name.borrow().text.clone()), ..engine.scope() },
+            Scope { name: (!is_objective).then(|| self.0.name.borrow().text.clone()), ..engine.scope() },
             body,
         )
     }
@@ -253,7 +256,7 @@ impl Layer {
 
     /// Declares the weights for batches of the given shapes, unless that has been done.
     /// They are the `stored` ones if there are any.
-    pub(super) fn build(&self, engine: &Engine, inputs: &[Shape], mut stored: Vec<Variable>) -> Result<()> {
+    pub(in crate::nn) fn build(&self, engine: &Engine, inputs: &[Shape], mut stored: Vec<Variable>) -> Result<()> {
         match &self.0.body {
             Body::Network(network) => network.build(engine, &[Spec { shape: inputs[0], dtype: DType::F32 }]),
             Body::Single { built, .. } if built.get().is_some() => Ok(()),
@@ -275,20 +278,49 @@ impl Layer {
             bail!(Argument, "a model has nothing to adapt"; "adapt its Normalization layer")
         };
         let adapt = || {
-            data.check_finite("the data")?;
-            let (values, shape) = (definition.adapted(data)?, data.shape());
+            check_finite(data, &"the data")?;
+let values = definition.adapted(data)?;
+let shape = data.shape();
             self.build(data.engine(), &[shape.with(shape.axis(0)?, OPEN)?], vec![])?;
             self.set_weights(&values)
         };
         adapt().map_err(|error| self.blame(error))
     }
 
-    pub(super) fn definition(&self) -> Option<&dyn Definition> {
+    pub(in crate::nn) fn definition(&self) -> Option<&dyn Definition> {
         if let Body::Single { definition, .. } = &self.0.body { Some(&**definition) } else { None }
     }
 
-    pub(super) fn built(&self) -> Option<&(Builder, Forward)> {
+    pub(in crate::nn) fn built(&self) -> Option<&(Builder, Forward)> {
         if let Body::Single { built, .. } = &self.0.body { built.get().map(|built| &**built) } else { None }
+    }
+}
+
+/// One application of a layer, as a step of a model's program.
+pub(in crate::nn) struct LayerCall {
+    pub layer: Layer,
+    pub switches: Switches,
+}
+
+impl LayerCall {
+    /// The application that `step` is, if it is one.
+    pub fn of(step: &Step) -> Option<&Self> {
+        let Step::Call(callee) = step else { return None };
+        Self::of_callee(&**callee)
+    }
+
+    pub fn of_callee(callee: &dyn Callee) -> Option<&Self> {
+        (callee as &dyn core::any::Any).downcast_ref()
+    }
+}
+
+impl Callee for LayerCall {
+    fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        self.layer.forward(inputs, self.switches, Context::default())
+    }
+
+    fn learns(&self) -> bool {
+        !self.layer.trainable_weights().is_empty()
     }
 }
 
