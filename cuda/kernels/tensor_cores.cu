@@ -1,5 +1,5 @@
 // Matrix products and convolutions on bfloat16 tensor cores, with float32 sums. It needs sm_80.
-#include "product.cuh"
+#include "matmul.cuh"
 
 constexpr u32 DEPTH = 32;
 

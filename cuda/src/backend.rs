@@ -9,8 +9,8 @@ use cust::memory::{
     memcpy_htod,
 };
 use cust::sys;
-use nnscript_core::Result;
-use nnscript_core::unstable::device::{Address, Backend, Kernel, Replay, Work};
+use nnscript_engine::Result;
+use nnscript_engine::backend::{Address, Backend, Kernel, Replay, Work};
 
 use crate::driver::Outcome;
 use crate::gpu::Gpu;

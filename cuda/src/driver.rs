@@ -16,7 +16,7 @@ use cust::sys::{
     CUgraph, CUgraphExec, CUgraphNode, CUjit_option, CUmodule, CUresult, CUstream,
 };
 use libloading::Library;
-use nnscript_core::{Error, ErrorKind, Result};
+use nnscript_engine::{Error, ErrorKind, Result};
 
 const LIBRARY_NAME: &str = if cfg!(windows) {
     "nvcuda.dll"

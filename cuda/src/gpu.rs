@@ -13,8 +13,8 @@ use cust::module::Module;
 use cust::stream::{Stream, StreamFlags};
 use cust::sys::{self, CUfunction};
 use cust::{CudaApiVersion, CudaFlags};
-use nnscript_core::unstable::device::{Address, Fault};
-use nnscript_core::{Error, ErrorKind, Result};
+use nnscript_engine::backend::{Address, Fault};
+use nnscript_engine::{Error, ErrorKind, Result};
 
 use crate::driver::{self, Outcome};
 use crate::kernels::{Card, FaultKind};

@@ -8,8 +8,8 @@ use std::ptr::null_mut;
 use std::rc::Rc;
 
 use cust::sys::{self, CUgraph, CUgraphExec, CUgraphNode};
-use nnscript_core::Result;
-use nnscript_core::unstable::device::{Address, Replay};
+use nnscript_engine::Result;
+use nnscript_engine::backend::{Address, Replay};
 
 use crate::driver::Outcome;
 use crate::gpu::{BoundLaunch, Gpu};

@@ -1,6 +1,6 @@
 //! A kernel launch as plain data: its name, its size, and the bytes of its one argument.
 
-use nnscript_core::DType;
+use nnscript_engine::DType;
 
 /// CUDA's limit.
 pub const MAX_ARGUMENT_BYTES: usize = 4096;

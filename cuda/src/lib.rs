@@ -1,4 +1,4 @@
-//! Runs [`nnscript_core`]'s tensors and models on an NVIDIA GPU, with hand-written kernels.
+//! Runs nnscript's tensors, and so its models, on an NVIDIA GPU, with hand-written kernels.
 //!
 //! It needs only the driver, which it looks for when [`open`] is called. Everything else is the
 //! same as on the CPU.
@@ -38,8 +38,8 @@ mod ptx;
 
 use std::rc::Rc;
 
-use nnscript_core::unstable::device;
-use nnscript_core::{DType, Engine, Error, ErrorKind, Result};
+
+use nnscript_engine::{DType, Engine, Error, ErrorKind, Result};
 
 /// A GPU that is ready for use.
 #[derive(Debug)]
@@ -57,7 +57,7 @@ pub struct Device {
 pub fn open(index: usize) -> Result<Device> {
     let open = || {
         let (gpu, name) = gpu::Gpu::open(index)?;
-        let engine = device::engine(backend::Cuda(Rc::new(gpu)));
+        let engine = nnscript_engine::host::engine(backend::Cuda(Rc::new(gpu)));
         if engine.full([], 3.0, DType::I32)?.add(4)?.item()? != 7.0 {
             return Err(Error::new(
                 ErrorKind::Device,

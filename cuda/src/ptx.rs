@@ -8,7 +8,7 @@ macro_rules! modules {
 }
 
 static MODULES: [&str; 10] = modules![
-    "formula",
+    "fusion",
     "reduce",
     "movement",
     "softmax",
@@ -16,7 +16,7 @@ static MODULES: [&str; 10] = modules![
     "recurrent",
     "window",
     "sort",
-    "product",
+    "matmul",
     "tensor_cores"
 ];
 

@@ -6,7 +6,7 @@ use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use libloading::Library;
 use nnscript_core::prelude::*;
-use nnscript_core::unstable::device;
+
 use nnscript_core::{ErrorKind, Result};
 
 const MB: usize = 1_000_000;

@@ -23,7 +23,7 @@ pub mod binding;
 
 // The engine's names that nearly every file uses.
 use nnscript_engine::{
-    DType, Distribution, Engine, Error, ErrorKind, OPEN, Outputs, Padding, Plan, RandomStream, Reduction, Result, Shape,
+    DType, Distribution, Engine, Error, ErrorKind, OPEN, Origin, Outputs, Padding, Plan, RandomStream, Reduction, Result, Shape,
     Size, Sizes, Spec, Tensor, Variable, Window, Workspace, budget, collect, ext, op, parallel, program,
 };
 

@@ -1,9 +1,10 @@
-//! Fused elementwise kernels: compiles a formula for the interpreter in `formula.cuh`, which
+//! Fused elementwise kernels: compiles a fusion for the interpreter in `fusion.cuh`, which
 //! documents the program's encoding.
 
-use nnscript_core::unstable::device::{Formula, Store, Term, op::Function};
-use nnscript_core::unstable::{Binary, Unary};
-use nnscript_core::{DType, Result};
+use nnscript_engine::backend::{Fusion, Store, Term};
+use nnscript_engine::op::{Function};
+use nnscript_engine::op::{Binary, Unary};
+use nnscript_engine::{DType, Result};
 
 use super::{Broadcast, Job, MAX_ELEMENTS, THREADS, WARP, group_size};
 use crate::launch::{Arguments, Divisor, Place, Pointer, dtype_code};
@@ -27,9 +28,9 @@ const MAX_BLOCKS_PER_MULTIPROCESSOR: usize = 32;
 
 // The kernels have room for programs of this size. At worst, three terms in four are inputs of
 // twelve words.
-const _: () = assert!(Formula::MAX_TERMS <= 40 && Formula::MAX_OUTPUTS <= 8);
+const _: () = assert!(Fusion::MAX_TERMS <= 40 && Fusion::MAX_OUTPUTS <= 8);
 
-/// The value of `enum Code` in `formula.cuh` that computes `function`.
+/// The value of `enum Code` in `fusion.cuh` that computes `function`.
 ///
 /// `Unary` and `Binary` are `#[non_exhaustive]`, so outside their crate a match on them must end in
 /// a wildcard. The lints make it an error for that wildcard to cover any variant that exists.
@@ -37,68 +38,64 @@ const _: () = assert!(Formula::MAX_TERMS <= 40 && Formula::MAX_OUTPUTS <= 8);
     clippy::wildcard_enum_match_arm,
     clippy::match_wildcard_for_single_variants
 )]
+/// The value of `enum Code` in `fusion.cuh` that computes `function`.
 fn opcode(function: Function) -> u8 {
-    match function {
-        Function::Unary(function) => match function {
-            Unary::Neg => 2,
-            Unary::Abs => 3,
-            Unary::Sign => 4,
-            Unary::Square => 5,
-            Unary::Sqrt => 6,
-            Unary::Exp => 7,
-            Unary::Log => 8,
-            Unary::Sin => 9,
-            Unary::Cos => 10,
-            Unary::Erf => 11,
-            Unary::Floor => 12,
-            Unary::Round => 13,
-            Unary::Relu => 14,
-            Unary::Elu => 15,
-            Unary::Selu => 16,
-            Unary::Sigmoid => 17,
-            Unary::Tanh => 18,
-            Unary::Softplus => 19,
-            _ => unreachable!("this version of the core has no {function:?}"),
-        },
-        Function::Binary(function) => match function {
-            Binary::Add => 20,
-            Binary::Sub => 21,
-            Binary::Mul => 22,
-            Binary::Div => 23,
-            Binary::Pow => 24,
-            Binary::Maximum => 25,
-            Binary::Minimum => 26,
-            Binary::Equal => 27,
-            Binary::NotEqual => 28,
-            Binary::Less => 29,
-            Binary::LessEqual => 30,
-            Binary::Greater => 31,
-            Binary::GreaterEqual => 32,
-            _ => unreachable!("this version of the core has no {function:?}"),
-        },
-        Function::Select => 33,
-        Function::Cast(_) | Function::StopGradient => {
-            unreachable!("{function:?} is never a term of a formula")
+    let index = match function {
+        Function::Unary(function) => function as usize,
+        Function::Binary(function) => Unary::ALL.len() + function as usize,
+        Function::Select => Unary::ALL.len() + Binary::ALL.len(),
+        Function::Cast(_) | Function::StopGradient => unreachable!("{function:?} is never a term of a fusion"),
+    };
+    STORE + 1 + index as u8
+}
+
+// Opcodes are positions in a table, so the engine's and the kernels' must have the same rows.
+const _: () = {
+    let mut rows = include_str!("../../kernels/functions.cuh").as_bytes();
+    let mut index = 0;
+    while index < Unary::ALL.len() + Binary::ALL.len() {
+        let name = match index.checked_sub(Unary::ALL.len()) {
+            None => Unary::ALL[index].name(),
+            Some(index) => Binary::ALL[index].name(),
+        };
+        rows = after_next_row(rows, name.as_bytes());
+        index += 1;
+    }
+};
+
+/// What follows the name of the next row in `rows`, which must be `name`.
+const fn after_next_row<'a>(mut rows: &'a [u8], name: &[u8]) -> &'a [u8] {
+    loop {
+        match rows {
+            // The end of `INLINED(` or `CALLED(`.
+            [b'E', b'D', b'(', row @ ..] => {
+                let (own, rest) = row.split_at(name.len());
+                let is_same = own.eq_ignore_ascii_case(name) && rest[0] == b',';
+                assert!(is_same, "functions.cuh and the engine's table of functions differ");
+                return rest;
+            }
+            [_, rest @ ..] => rows = rest,
+            [] => panic!("functions.cuh lacks a function of the engine's table"),
         }
     }
 }
 
 /// The epilogue that only stores a GEMM's result, as `dtype`.
-pub fn store_only(len: usize, dtype: DType) -> Formula {
+pub fn store_only(len: usize, dtype: DType) -> Fusion {
     let outputs = vec![Store {
         term: 0,
         dtype,
         overwrites: None,
     }];
-    Formula {
+    Fusion {
         len,
-        terms: vec![Term::Product],
+        terms: vec![Term::OpResult],
         outputs,
-        ..Formula::default()
+        ..Fusion::default()
     }
 }
 
-/// A compiled formula.
+/// A compiled fusion.
 pub struct Program {
     floats: usize,
     inputs: usize,
@@ -127,9 +124,9 @@ impl Slots {
 }
 
 impl Program {
-    /// The formula's first input is the launch's input `first_input`.
-    pub fn new(formula: &Formula, first_input: usize) -> Self {
-        let terms = &formula.terms;
+    /// The fusion's first input is the launch's input `first_input`.
+    pub fn new(fusion: &Fusion, first_input: usize) -> Self {
+        let terms = &fusion.terms;
         let operands = |term: &Term| match *term {
             Term::Apply(function, operands) => operands[..function.arity()].to_vec(),
             _ => Vec::new(),
@@ -156,8 +153,8 @@ impl Program {
                     scalars.push(fields![value as f32, u64::from(CONSTANT)]);
                     next_scalar
                 }
-                Term::Input(input) if formula.inputs[input].spec.shape.size() == 1 => {
-                    let dtype = dtype_code(formula.inputs[input].spec.dtype);
+                Term::Input(input) if fusion.inputs[input].spec.shape.size() == 1 => {
+                    let dtype = dtype_code(fusion.inputs[input].spec.dtype);
                     scalars.push(fields![Place::Input(first_input + input), u64::from(dtype)]);
                     next_scalar
                 }
@@ -165,12 +162,12 @@ impl Program {
                     let slot = slots.take(term);
                     loaded.push((
                         Place::Input(first_input + input),
-                        &formula.inputs[input],
+                        &fusion.inputs[input],
                         slot,
                     ));
                     slot
                 }
-                Term::Product | Term::Apply(..) => LATEST,
+                Term::OpResult | Term::Apply(..) => LATEST,
             };
         }
 
@@ -219,7 +216,7 @@ impl Program {
             }
             let operation = match terms[term] {
                 Term::Apply(function, _) => Some(opcode(function)),
-                Term::Product => Some(COPY),
+                Term::OpResult => Some(COPY),
                 Term::Input(_) | Term::Constant(_) => None,
             };
             if let Some(operation) = operation {
@@ -237,7 +234,7 @@ impl Program {
                     ]);
                 }
             }
-            for (output, store) in formula
+            for (output, store) in fusion
                 .outputs
                 .iter()
                 .enumerate()
@@ -323,9 +320,9 @@ impl Program {
 }
 
 impl Job {
-    pub(super) fn formula(&mut self, formula: &Formula) -> Result<()> {
-        let program = Program::new(formula, 0);
-        let len = formula.len;
+    pub(super) fn fusion(&mut self, fusion: &Fusion) -> Result<()> {
+        let program = Program::new(fusion, 0);
+        let len = fusion.len;
         let lanes = group_size(len / 4, THREADS)
             .max(THREADS / 2)
             .min(program.max_lanes(0));
@@ -335,9 +332,9 @@ impl Job {
             .min(MAX_BLOCKS_PER_MULTIPROCESSOR * self.card.multiprocessors);
         let (program, shared_bytes) = program.arguments(lanes, 0, 0);
         let kernel = if len <= MAX_ELEMENTS {
-            "formula"
+            "fusion"
         } else {
-            "formula_long"
+            "fusion_long"
         };
         self.launch(kernel, blocks, lanes, shared_bytes, fields![len, program])
     }
@@ -365,11 +362,11 @@ impl Job {
         )
     }
 
-    pub(super) fn integers(&mut self, formula: &Formula) -> Result<()> {
-        let [Store { term, dtype, .. }] = formula.outputs[..] else {
+    pub(super) fn integers(&mut self, fusion: &Fusion) -> Result<()> {
+        let [Store { term, dtype, .. }] = fusion.outputs[..] else {
             unreachable!("integer operations are never fused")
         };
-        let (code, operands) = match formula.terms[term] {
+        let (code, operands) = match fusion.terms[term] {
             Term::Apply(function, operands) => {
                 (opcode(function), operands[..function.arity()].to_vec())
             }
@@ -380,10 +377,10 @@ impl Job {
             arguments.push(
                 match operands
                     .get(operand)
-                    .map_or(Term::Constant(0.0), |&term| formula.terms[term])
+                    .map_or(Term::Constant(0.0), |&term| fusion.terms[term])
                 {
                     Term::Input(input) => {
-                        let load = formula.inputs[input];
+                        let load = fusion.inputs[input];
                         fields![
                             Place::Input(input),
                             load.spec.dtype,
@@ -394,14 +391,14 @@ impl Job {
                     Term::Constant(value) => {
                         fields![Place::Null, CONSTANT, value as i32, Broadcast::none()]
                     }
-                    Term::Product | Term::Apply(..) => {
+                    Term::OpResult | Term::Apply(..) => {
                         unreachable!("integer operations are never fused")
                     }
                 },
             );
         }
         let can_overflow = matches!(
-            formula.terms[term],
+            fusion.terms[term],
             Term::Apply(
                 Function::Unary(Unary::Neg | Unary::Abs | Unary::Square)
                     | Function::Binary(Binary::Add | Binary::Sub | Binary::Mul | Binary::Pow),
@@ -417,10 +414,10 @@ impl Job {
             Place::Output(0),
             Place::Halted,
             fault,
-            formula.len,
+            fusion.len,
             u32::from(code),
             dtype
         ];
-        self.for_each("integers", formula.len, fields![arguments, rest])
+        self.for_each("integers", fusion.len, fields![arguments, rest])
     }
 }

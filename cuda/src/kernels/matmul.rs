@@ -1,7 +1,8 @@
 //! Matmul, and convolution as an implicit GEMM, whose matrix of patches is never written to memory.
 
-use nnscript_core::unstable::device::{self, OpCall, Formula, Slide, op::MatMul};
-use nnscript_core::{DType, Result, Shape, Window};
+use nnscript_engine::backend::{OpCall, Fusion};
+use nnscript_engine::op::{Slide, MatMul};
+use nnscript_engine::{DType, Result, Shape, Window};
 
 use super::fused::{Program, store_only};
 use super::tiling::{
@@ -53,7 +54,7 @@ impl Operand {
     /// An input as one matrix whose columns are its last axis.
     fn flat(call: &OpCall, input: usize) -> Self {
         let spec = call.inputs[input];
-        let [rows, columns, _] = device::around(&spec.shape, 3..4);
+        let [rows, columns, _] = spec.shape.around(3..4);
         Self::matrices(
             Place::Input(input).plus(0),
             spec.dtype,
@@ -128,7 +129,7 @@ impl Operand {
     fn filters(call: &OpCall) -> Self {
         let shape = call.inputs[1].shape;
         let dtype = call.inputs[1].dtype;
-        let [taps, channels, filters] = device::around(&shape, 2..3);
+        let [taps, channels, filters] = shape.around(2..3);
         let rest = fields![
             (taps * filters) as u32,
             (channels * filters) as u32,
@@ -250,7 +251,7 @@ impl Gemm {
 }
 
 impl Job {
-    fn gemm(&mut self, gemm: Gemm, call: &OpCall, epilogue: Option<&Formula>) -> Result<()> {
+    fn gemm(&mut self, gemm: Gemm, call: &OpCall, epilogue: Option<&Fusion>) -> Result<()> {
         let len = gemm.sizes.len();
         let dtype = call.outputs[0].dtype;
         let program = Program::new(
@@ -276,7 +277,7 @@ impl Job {
         &mut self,
         op: &MatMul,
         call: &OpCall,
-        epilogue: Option<&Formula>,
+        epilogue: Option<&Fusion>,
     ) -> Result<()> {
         let (a_batch, mut rows, depth) = op.matrix(&call.inputs, 0);
         let (b_batch, _, columns) = op.matrix(&call.inputs, 1);
@@ -333,9 +334,9 @@ impl Job {
         &mut self,
         window: &Window,
         call: &OpCall,
-        epilogue: Option<&Formula>,
+        epilogue: Option<&Fusion>,
     ) -> Result<()> {
-        let slides = device::slides(window, &call.inputs[0].shape);
+        let slides = Slide::both(window, &call.inputs[0].shape);
         let [patches, kernel] = [
             Operand::patches(call, slides, false),
             Operand::flat(call, 1),
@@ -361,10 +362,10 @@ impl Job {
         &mut self,
         window: &Window,
         call: &OpCall,
-        epilogue: Option<&Formula>,
+        epilogue: Option<&Fusion>,
     ) -> Result<()> {
-        let slides = device::slides(window, &call.outputs[0].shape);
-        let [taps, columns, filters] = device::around(&call.inputs[1].shape, 2..3);
+        let slides = Slide::both(window, &call.outputs[0].shape);
+        let [taps, columns, filters] = call.inputs[1].shape.around(2..3);
         let operands = [Operand::patches(call, slides, true), Operand::filters(call)];
         let sizes = GemmSize {
             batch: 1,
@@ -387,10 +388,10 @@ impl Job {
         &mut self,
         window: &Window,
         call: &OpCall,
-        epilogue: Option<&Formula>,
+        epilogue: Option<&Fusion>,
     ) -> Result<()> {
-        let slides = device::slides(window, &call.inputs[0].shape);
-        let [rows, columns, _] = device::around(&call.outputs[0].shape, 3..4);
+        let slides = Slide::both(window, &call.inputs[0].shape);
+        let [rows, columns, _] = call.outputs[0].shape.around(3..4);
         let operands = [
             Operand::patches(call, slides, false),
             Operand::flat(call, 1),

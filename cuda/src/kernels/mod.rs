@@ -1,8 +1,8 @@
 //! Turns work into kernel launches. Nothing here calls the driver.
 //!
 //! Each module writes the arguments of its kernels in the order that their source declares them.
-//! That source is the `.cu` file of the same name, except that `fused` goes with `formula.cu`, and
-//! `matmul` with `product.cu` and `tensor_cores.cu`.
+//! That source is the `.cu` file of the same name, except that `fused` goes with `fusion.cu`, and
+//! `matmul` also has `tensor_cores.cu`.
 
 mod fused;
 mod matmul;
@@ -15,8 +15,9 @@ mod sort;
 mod tiling;
 mod window;
 
-use nnscript_core::unstable::device::{self, OpCall, Formula, Work, op::Op};
-use nnscript_core::{Error, ErrorKind, Result, Shape, Spec};
+use nnscript_engine::backend::{OpCall, Fusion, Work};
+use nnscript_engine::op::{Op};
+use nnscript_engine::{Error, ErrorKind, Result, Shape, Spec};
 
 use crate::launch::{Arguments, Divisor, Field, Launch, Place, Pointer};
 
@@ -75,15 +76,15 @@ impl Job {
             scratch_bytes: 0,
         };
         match work {
-            Work::Formula(formula) if formula.integer => job.integers(formula),
-            Work::Formula(formula) => job.formula(formula),
+            Work::Elementwise(fusion) if fusion.integer => job.integers(fusion),
+            Work::Elementwise(fusion) => job.fusion(fusion),
             Work::Op(call) => job.call(call, None),
-            Work::Fused(call, formula) => job.call(call, Some(formula)),
+            Work::WithEpilogue(call, fusion) => job.call(call, Some(fusion)),
         }?;
         Ok(job)
     }
 
-    fn call(&mut self, call: &OpCall, epilogue: Option<&Formula>) -> Result<()> {
+    fn call(&mut self, call: &OpCall, epilogue: Option<&Fusion>) -> Result<()> {
         let check_size = |what| check_32_bit_size(what, call.inputs.iter().chain(&call.outputs));
         match &call.op {
             Op::MatMul(op) => {
@@ -123,17 +124,17 @@ impl Job {
             Op::CumulativeSum(op) => self.running_sum(op, call),
             Op::Take(op) => self.take(op, call),
             Op::RowsAt(op) => self.rows_at(op, call),
-            Op::OneHot(op) => self.one_hot(op, call),
+            Op::OneHot(_) => self.one_hot(call),
             Op::Random(op) => self.random(op, call),
             Op::Transpose(op) => self.transpose(op, call),
             Op::Slice(op) => self.slice(op, call),
             Op::Flip(op) => self.flip(op, call),
             Op::Pad(op) => self.pad(op, call),
             Op::Concatenate(op) => self.concatenate(op, call),
-            Op::Elementwise(_) | Op::Broadcast(_) | Op::Fill(_) | Op::Reshape(_) => {
-                unreachable!("elementwise operations come as formulas, and reshaping has no work")
+            Op::Elementwise(_) | Op::Broadcast(_) | Op::Fill(_) | Op::SizeValue(_) | Op::Reshape(_) | Op::AllReduce(_) => {
+                unreachable!("{} has no kernel of its own", call.op.kind())
             }
-        }
+}
     }
 
     /// Room in the scratch for `count` values of `T`.
@@ -212,7 +213,7 @@ struct Broadcast {
 
 impl Broadcast {
     fn new(shape: &Shape, over: &[usize]) -> Self {
-        let strides = device::strides_over(shape, over);
+        let strides = shape.strides_over(over);
         let axes: Vec<_> = over
             .iter()
             .zip(strides)
@@ -245,14 +246,16 @@ impl Field for Broadcast {
 
 #[cfg(test)]
 mod tests {
-    use nnscript_core::{DType, unstable::device::op};
+    use nnscript_engine::{DType, op};
 
     use super::*;
 
     #[test]
     fn work_beyond_32_bit_indices_is_refused_or_uses_a_64_bit_kernel() -> Result<()> {
         let job = |op: Op, inputs: &[Spec]| {
-            let work = Work::single(&op, inputs, &op.outputs(inputs)?);
+            let types = inputs.iter().copied().map(op::TensorType::of_input).collect::<Result<Vec<_>>>()?;
+let outputs = op.outputs(&Vec::from_iter(&types))?;
+let work = Work::single(&op, inputs, &Vec::from_iter(outputs.iter().map(op::TensorType::spec)));
             Job::new(
                 Card {
                     multiprocessors: 132,
@@ -276,7 +279,7 @@ mod tests {
         let long = Spec::new([50_000, 50_000], DType::U8)?;
         assert_eq!(
             job(op::Elementwise::cast(DType::F32).into(), &[long])?.launches[0].kernel,
-            "formula_long"
+            "fusion_long"
         );
         let error = job(op::Flip(0).into(), &[Spec::new([1 << 40], DType::U8)?])
             .err()

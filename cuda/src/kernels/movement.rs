@@ -1,7 +1,8 @@
 //! Moving elements without changing them.
 
-use nnscript_core::unstable::device::{self, OpCall, op};
-use nnscript_core::{DType, Result, Shape, bf16, f16};
+use nnscript_engine::backend::{OpCall};
+use nnscript_engine::{op};
+use nnscript_engine::{DType, Result, Shape, bf16, f16};
 
 use super::{FaultKind, Job, THREADS, WARP, indices};
 use crate::launch::{Arguments, Divisor, Place, Pointer};
@@ -188,8 +189,9 @@ impl Job {
 
     pub(super) fn pad(&mut self, op: &op::Pad, call: &OpCall) -> Result<()> {
         let dtype = call.outputs[0].dtype;
-        let [outer, len, inner] = device::around(&call.inputs[0].shape, op.axis..op.axis + 1);
-        let sizes = [op.before, len, op.after].map(|size| size * inner * dtype.size());
+        let [outer, len, inner] = call.inputs[0].shape.around(op.axis..op.axis + 1);
+        let [before, after] = op.fixed_widths();
+let sizes = [before, len, after].map(|size| size * inner * dtype.size());
         let unit = unit_for(sizes);
         let [before, kept, after] = sizes.map(|bytes| bytes / unit);
         let pattern = match dtype {
@@ -240,7 +242,7 @@ impl Job {
         kind: FaultKind,
         consecutive: Option<usize>,
     ) -> Result<()> {
-        let [outer, len, inner] = device::around(&call.inputs[0].shape, axis..axis + 1);
+        let [outer, len, inner] = call.inputs[0].shape.around(axis..axis + 1);
         let count = consecutive.unwrap_or(call.inputs[1].shape.size());
         let row_bytes = inner * call.inputs[0].dtype.size();
         let unit = unit_for([row_bytes]);
@@ -258,16 +260,16 @@ impl Job {
         self.for_each("take", units, arguments)
     }
 
-    pub(super) fn one_hot(&mut self, op: &op::OneHot, call: &OpCall) -> Result<()> {
+    pub(super) fn one_hot(&mut self, call: &OpCall) -> Result<()> {
+let classes = call.outputs[0].shape[call.inputs[0].shape.rank()];
         let len = call.outputs[0].shape.size();
         self.for_each(
             "one_hot",
             len,
             fields![
-                indices(call, 0, op.0, FaultKind::Label),
+                indices(call, 0, classes, FaultKind::Label),
                 Place::Output(0),
-                len,
-                Divisor(op.0)
+                len, Divisor(classes)
             ],
         )
     }

@@ -1,7 +1,8 @@
 //! Random numbers, with the constants rounded as the CPU rounds them.
 
-use nnscript_core::unstable::device::{OpCall, op};
-use nnscript_core::{Distribution, Result};
+use nnscript_engine::backend::{OpCall};
+use nnscript_engine::{op};
+use nnscript_engine::{Distribution, Result};
 
 use super::Job;
 use crate::launch::Place;
@@ -34,7 +35,7 @@ impl Job {
         } else {
             fields![Place::Input(0), Place::Output(1)]
         };
-        let len = op.shape.size();
+        let len = op.sizes.shape().size();
         let arguments = fields![
             state,
             Place::Output(0),

@@ -1,7 +1,8 @@
 //! Reductions and running sums.
 
-use nnscript_core::unstable::device::{self, OpCall, op};
-use nnscript_core::{DType, Reduction, Result};
+use nnscript_engine::backend::{OpCall};
+use nnscript_engine::{op};
+use nnscript_engine::{DType, Reduction, Result};
 
 use super::{Job, THREADS, WARP, group_size};
 use crate::launch::{Divisor, Place, Pointer};
@@ -60,7 +61,7 @@ fn fault_if(can_fail: bool) -> Place {
 
 impl Job {
     pub(super) fn reduce(&mut self, op: &op::Reduce, call: &OpCall) -> Result<()> {
-        let [outer, len, inner] = device::around(&call.inputs[0].shape, op.axes.clone());
+        let [outer, len, inner] = call.inputs[0].shape.around(op.axes.clone());
         let (kernel, reduction) = match op.reduction {
             Reduction::Sum => ("reduce_sum", 0),
             Reduction::Mean => ("reduce_sum", 1),
@@ -114,7 +115,7 @@ impl Job {
     }
 
     pub(super) fn running_sum(&mut self, op: &op::CumulativeSum, call: &OpCall) -> Result<()> {
-        let [outer, len, inner] = device::around(&call.inputs[0].shape, op.0..op.0 + 1);
+        let [outer, len, inner] = call.inputs[0].shape.around(op.0..op.0 + 1);
         let cover = Cover::new(self, [outer, len, inner], MIN_SCAN_ROWS);
         let output = call.outputs[0].dtype;
         let arguments = fields![

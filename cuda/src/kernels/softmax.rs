@@ -1,7 +1,8 @@
 //! Softmax, alone or with cross-entropy.
 
-use nnscript_core::Result;
-use nnscript_core::unstable::device::{self, OpCall, op};
+use nnscript_engine::Result;
+use nnscript_engine::backend::{OpCall};
+use nnscript_engine::{op};
 
 use super::{FaultKind, Job, THREADS, WARP, group_size, indices};
 use crate::launch::{Arguments, Place};
@@ -49,7 +50,7 @@ impl Job {
 
     fn over_rows(&mut self, call: &OpCall, operands: Arguments, mode: Mode) -> Result<()> {
         let shape = call.inputs[0].shape;
-        let [rows, classes, _] = device::around(&shape, shape.rank() - 1..shape.rank());
+        let [rows, classes, _] = shape.around(shape.rank() - 1..shape.rank());
         // Up to a warp, a row needs only shuffles.
         let span = group_size(classes, WARP).max(group_size(classes / CLASSES_PER_THREAD, THREADS));
         let arguments = fields![

@@ -1,7 +1,8 @@
 //! Sorting, and the scattered sum that sorts its indices.
 
-use nnscript_core::Result;
-use nnscript_core::unstable::device::{self, OpCall, op};
+use nnscript_engine::Result;
+use nnscript_engine::backend::{OpCall};
+use nnscript_engine::{op};
 
 use super::{FaultKind, Job, THREADS, group_size, indices};
 use crate::launch::{Arguments, Divisor, Place, Pointer};
@@ -46,7 +47,7 @@ impl Job {
     pub(super) fn sort(&mut self, call: &OpCall) -> Result<()> {
         let shape = call.inputs[0].shape;
         let dtype = call.inputs[0].dtype;
-        let [rows, len, _] = device::around(&shape, shape.rank() - 1..shape.rank());
+        let [rows, len, _] = shape.around(shape.rank() - 1..shape.rank());
         let keys = self.sorted_keys(
             fields![Place::Input(0), Place::Null, 0usize, dtype, 0],
             rows,
@@ -63,7 +64,7 @@ impl Job {
     }
 
     pub(super) fn scatter_add(&mut self, op: &op::ScatterAdd, call: &OpCall) -> Result<()> {
-        let [outer, len, inner] = device::around(&call.outputs[0].shape, op.axis..op.axis + 1);
+        let [outer, len, inner] = call.outputs[0].shape.around(op.axis..op.axis + 1);
         let count = call.inputs[1].shape.size();
         let span = group_size(inner, THREADS / 2);
         let keys = self.sorted_keys(indices(call, 1, len, FaultKind::Index), 1, count)?;

@@ -136,7 +136,7 @@ impl Tiling {
         let tile = self.tile;
         let steps = self.part_depth / self.tile.depth;
         // The large tile's results leave room for the slots of only half the threads of a long
-        // formula.
+        // fusion.
         let lanes = if tile.stage_bytes > 32 * 1024 {
             THREADS / 2
         } else {

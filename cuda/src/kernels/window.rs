@@ -1,7 +1,8 @@
 //! Max pooling and depthwise convolution.
 
-use nnscript_core::unstable::device::{self, OpCall, op};
-use nnscript_core::{DType, Result, Shape, Window};
+use nnscript_engine::backend::{OpCall};
+use nnscript_engine::{op};
+use nnscript_engine::{DType, Result, Shape, Window};
 
 use super::fused::{Program, store_only};
 use super::{Job, THREADS, WARP, group_size};
@@ -22,7 +23,7 @@ fn arguments(
     output: Pointer,
 ) -> Arguments {
     let mut arguments = fields![Place::Input(0), Place::Input(second), output];
-    for slide in device::slides(window, images) {
+    for slide in op::Slide::both(window, images) {
         let divisors = fields![
             Divisor(slide.len),
             Divisor(slide.positions),
@@ -66,16 +67,16 @@ impl Job {
 
     pub(super) fn depthwise(&mut self, op: &op::Depthwise, call: &OpCall) -> Result<()> {
         let made = call.outputs[0].shape;
-        let into = |output| arguments(&op.window, &op.images, call, 1, output);
-        if op.makes != 1 {
-            let kernel = if op.makes == 0 {
+        let into = |output| arguments(&op.window, &op.images.shape(), call, 1, output);
+        if op.makes != op::DepthwisePart::Kernel {
+            let kernel = if op.makes == op::DepthwisePart::Images {
                 "depthwise_input_gradient"
             } else {
                 "depthwise"
             };
             return self.for_each(kernel, made.size(), into(Place::Output(0).plus(0)));
         }
-        let [positions, channels, _] = device::around(&call.inputs[1].shape, 3..4);
+        let [positions, channels, _] = call.inputs[1].shape.around(3..4);
         let width = group_size(channels, WARP);
         let blocks = made[0] * made[1] * channels.div_ceil(width);
         let count = (BUSY_BLOCKS * self.card.multiprocessors / blocks)

@@ -1,7 +1,9 @@
 //! Functions, conversions, broadcasting and random numbers.
 
 use nnscript_core::RandomStream;
-use nnscript_core::unstable::{Binary, Binary::*, Unary, Unary::*};
+use nnscript_engine::op::{Binary, Unary};
+use nnscript_engine::op::Binary::{*};
+use nnscript_engine::op::Unary::{*};
 
 use super::*;
 

@@ -13,7 +13,7 @@ mod training;
 
 use std::fmt::Debug;
 
-use nnscript_core::unstable::device::{self, op};
+use nnscript_engine::{op};
 use nnscript_core::{DType, Distribution, Engine, Result, Tensor};
 
 const DTYPES: [DType; 6] = [
@@ -172,5 +172,5 @@ fn agree(cases: u64, tolerance: f64, case: impl Fn(&Engine, &Rng) -> Result<Vec<
 
 /// The first output of one operation.
 fn apply(op: impl Into<op::Op>, inputs: &[&Tensor]) -> Result<Tensor> {
-    Ok(device::apply(inputs[0].engine(), op, inputs)?.swap_remove(0))
+    Ok(nnscript_engine::op::apply(inputs[0].engine(), op, inputs)?.swap_remove(0))
 }

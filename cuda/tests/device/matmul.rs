@@ -149,7 +149,7 @@ fn convolutions(
     dtypes: [DType; 2],
 ) -> Result<Vec<Tensor>> {
     let shape = Shape::new(images)?;
-    let [down, across] = device::slides(&window, &shape);
+    let [down, across] = op::Slide::both(&window, &shape);
     let kernel = [down.taps, across.taps, images[3], filters];
     let taps = down.taps * across.taps;
     let result = [images[0], down.positions, across.positions, filters];
@@ -251,7 +251,7 @@ fn depthwise_convolutions_and_their_gradients_agree() {
         let (mut images, window) = images_and_window(rng, true);
         images[0] *= rng.pick(&[1, 1, 20]);
         let shape = Shape::new(images)?;
-        let [down, across] = device::slides(&window, &shape);
+        let [down, across] = op::Slide::both(&window, &shape);
         let kernel = [down.taps, across.taps, images[3]];
         let result = [images[0], down.positions, across.positions, images[3]];
         let operands: [[&[usize]; 2]; 3] =

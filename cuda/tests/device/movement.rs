@@ -98,6 +98,6 @@ fn sorting_is_stable_with_nan_last_at_any_length() {
         } else {
             x
         };
-        device::apply(engine, op::Sort, &[&x])
+        nnscript_engine::op::apply(engine, op::Sort, &[&x])
     });
 }

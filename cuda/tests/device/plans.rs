@@ -1,6 +1,6 @@
-//! Fused formulas, epilogues and graphs, against eager execution on the same device.
+//! Fused fusions, epilogues and graphs, against eager execution on the same device.
 
-use nnscript_core::unstable::{Binary, Unary};
+use nnscript_engine::op::{Binary, Unary};
 use nnscript_core::{Plan, Reduction, Variable, Workspace};
 
 use super::*;
@@ -116,9 +116,9 @@ fn planned(inputs: &[Tensor], function: impl Fn(&[Tensor]) -> Result<Tensor>) ->
         .get(0)
 }
 
-/// The most inputs that a formula can have, which leave the fewest threads room for their slots.
+/// The most inputs that a fusion can have, which leave the fewest threads room for their slots.
 #[test]
-fn the_widest_formula_follows_a_matmul_in_any_tile() -> Result<()> {
+fn the_widest_fusion_follows_a_matmul_in_any_tile() -> Result<()> {
     for engine in devices() {
         for [rows, columns, depth] in [
             [256, 256, 200],

@@ -22,7 +22,7 @@ fn both_ways(
     let first_cell = optional(has_state && cell == Cell::Lstm, &[batch, units])?;
     let mask = optional(rng.flip(), &[batch, steps])?.greater(-0.4)?;
     let bias = optional(cell == Cell::Gru && rng.flip(), &[units])?;
-    let forward = device::apply(
+    let forward = nnscript_engine::op::apply(
         engine,
         op::Recurrent(cell),
         &[&projected, &kernel, &state, &first_cell, &mask, &bias],
@@ -42,7 +42,7 @@ fn both_ways(
         &forward[2],
     ];
     Ok([
-        device::apply(engine, op::RecurrentGradient(cell), &operands)?,
+        nnscript_engine::op::apply(engine, op::RecurrentGradient(cell), &operands)?,
         forward,
     ]
     .concat())

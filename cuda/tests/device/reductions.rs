@@ -20,7 +20,7 @@ const SHAPES: [[usize; 3]; 11] = [
 ];
 
 fn reduce(x: &Tensor, reduction: Reduction) -> Result<Vec<Tensor>> {
-    device::apply(
+    nnscript_engine::op::apply(
         x.engine(),
         op::Reduce {
             reduction,
@@ -113,12 +113,12 @@ fn softmax_and_cross_entropy_agree_on_rows_of_any_width() {
                 .less(-2.5)?
                 .select(f32::NEG_INFINITY, &logits)?;
             results.extend([masked.softmax(-1)?, masked.log_softmax(-1)?]);
-            results.extend(device::apply(
+            results.extend(nnscript_engine::op::apply(
                 engine,
                 op::CrossEntropy { sparse: true },
                 &[&logits, &labels],
             )?);
-            results.extend(device::apply(
+            results.extend(nnscript_engine::op::apply(
                 engine,
                 op::CrossEntropy { sparse: false },
                 &[&masked, &targets],

@@ -2,7 +2,7 @@
 
 use std::borrow::Borrow;
 
-pub use nnscript_core::unstable::{nearest, same_name};
+pub use nnscript_nn::binding::{nearest, same_name};
 
 const LONGEST_QUOTE: usize = 60;
 const LONGEST_LIST: usize = 12;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use nnscript_core::Tensor;
 use nnscript_core::config::Value;
-use nnscript_core::unstable::Best;
+use nnscript_nn::binding::{Best};
 use nnscript_io::formats::{json, unreadable};
 use nnscript_io::names;
 use nnscript_io::table::Table;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use nnscript_core::unstable::Bytes;
+use nnscript_engine::ext::{Bytes};
 use nnscript_core::{Engine, ErrorKind, LiveTensor, Memory, Origin};
 use nnscript_io::formats::check_writable;
 use nnscript_io::names;
@@ -38,7 +38,7 @@ impl Reading {
         Self {
             engine: run.engine.memory(),
             process: run.host.process_memory(),
-            tensors_are_on_heap: nnscript_core::unstable::device::is_on_heap(&run.engine),
+            tensors_are_on_heap: nnscript_engine::host::is_on_heap(&run.engine),
         }
     }
 

@@ -1,6 +1,6 @@
 //! Memory against rounds, as a line of blocks for each measure.
 
-use nnscript_core::unstable::Bytes;
+use nnscript_engine::ext::{Bytes};
 
 use super::{HEAP_SLACK, Reading};
 

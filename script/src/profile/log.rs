@@ -6,7 +6,8 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use nnscript_core::Origin;
-use nnscript_core::unstable::device::{Label, Observation, Phase};
+use nnscript_engine::host::{Label, Observation};
+use nnscript_engine::ext::{Phase};
 
 /// A trace holds this many kernel runs, from the start. The totals count them all.
 pub(super) const MAX_SPANS: usize = 200_000;

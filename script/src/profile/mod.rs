@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use nnscript_core::Engine;
-use nnscript_core::unstable::device::observe;
+use nnscript_engine::host::{observe};
 use nnscript_io::formats::{check_writable, write_whole};
 
 use self::log::Log;

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use nnscript_core::unstable::Bytes;
-use nnscript_core::unstable::device::Phase;
+use nnscript_engine::ext::{Bytes};
+use nnscript_engine::ext::{Phase};
 use nnscript_core::{Engine, Origin};
 
 use super::log::{Kind, Log, phase_name};

@@ -6,7 +6,7 @@ use std::cell::LazyCell;
 use std::rc::Rc;
 
 use nnscript_core::ErrorKind;
-use nnscript_core::unstable::Bytes;
+use nnscript_engine::ext::{Bytes};
 use rhai::{
     Array, Blob, Dynamic, EvalAltResult, FnPtr, FuncRegistration, INT, ImmutableString, Map,
     NativeCallContext,

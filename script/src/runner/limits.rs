@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use nnscript_core::unstable::Bytes;
+use nnscript_engine::ext::{Bytes};
 use rhai::Instant;
 
 use crate::Host;

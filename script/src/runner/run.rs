@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 
-use nnscript_core::unstable::Bytes;
+use nnscript_engine::ext::{Bytes};
 use nnscript_core::{Engine, ErrorKind, Origin};
 use nnscript_io::names;
 use rhai::{AST, Dynamic, EvalAltResult, INT, Map, NativeCallContext, OptimizationLevel, Position};

@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 
 use nnscript_core::Result;
 use nnscript_core::train::{Callback, CallbackState, Event, Progress};
-use nnscript_core::unstable::Best;
+use nnscript_nn::binding::{Best};
 
 use super::trial::{Curves, Ordered, Running};
 use crate::runner::Run;

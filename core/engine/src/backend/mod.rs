@@ -6,7 +6,7 @@ mod work;
 use alloc::boxed::Box;
 
 pub use fault::Fault;
-pub use work::{Formula, Load, OpCall, Store, Term, Work};
+pub use work::{Fusion, Load, OpCall, Store, Term, Work};
 
 use crate::error::Result;
 
@@ -74,7 +74,7 @@ pub trait Backend {
     }
 }
 
-/// Runs a plan without waiting for it. After a [`Fault`], no plan's formula stores anything until
+/// Runs a plan without waiting for it. After a [`Fault`], no plan's fusion stores anything until
 /// the fault has been reported, so the weights stay as that step found them.
 pub trait Replay {
     /// Has the effect of `kernels`, which it may or may not call.

@@ -14,10 +14,10 @@ pub enum Work {
     /// An operation that is not elementwise.
     Op(OpCall),
     /// One pass of elementwise arithmetic.
-    Formula(Formula),
+    Elementwise(Fusion),
     /// A matmul or a convolution whose result feeds an epilogue tile by tile, and is never whole.
     /// The inputs are the operation's and then the epilogue's. The outputs are the epilogue's.
-    Fused(OpCall, Formula),
+    WithEpilogue(OpCall, Fusion),
 }
 
 /// An operation that has a kernel of its own, on operands that its shape rule has accepted.
@@ -41,7 +41,7 @@ impl OpCall {
 
 /// Elementwise operations fused into one pass, with any number of inputs and outputs.
 #[derive(Clone, Default)]
-pub struct Formula {
+pub struct Fusion {
     /// The number of positions.
     pub len: usize,
     /// What it reads.
@@ -54,7 +54,7 @@ pub struct Formula {
     pub integer: bool,
 }
 
-impl Formula {
+impl Fusion {
     /// The most terms, so that a kernel can keep them in fixed space.
     pub const MAX_TERMS: usize = 40;
     /// The most outputs, for the same reason.
@@ -127,7 +127,7 @@ impl Formula {
     }
 }
 
-/// An input of a [`Formula`].
+/// An input of a [`Fusion`].
 #[derive(Clone, Copy, PartialEq)]
 pub struct Load {
     /// The tensor.
@@ -148,20 +148,20 @@ impl Load {
     }
 }
 
-/// One value that a [`Formula`] has at each position.
+/// One value that a [`Fusion`] has at each position.
 #[derive(Clone, Copy)]
 pub enum Term {
     /// The element of this input.
     Input(usize),
     /// In an epilogue, the element of the operation's result.
-    Product,
+    OpResult,
     /// A number.
     Constant(f64),
     /// A function of as many earlier terms as it takes. A `bool` is 0 or 1.
     Apply(Function, [usize; 3]),
 }
 
-/// An output of a [`Formula`].
+/// An output of a [`Fusion`].
 #[derive(Clone)]
 pub struct Store {
     /// The term that is written.
@@ -179,11 +179,11 @@ impl Work {
             return Self::Op(OpCall::new(op, inputs.into(), outputs.into()));
         }
         let Spec { shape: over, dtype } = outputs[0];
-        let mut formula = Formula { len: over.size(), ..Formula::default() };
-        let arguments: Vec<usize> = inputs.iter().map(|&spec| formula.load(Load::new(spec, over))).collect();
-        let term = formula.push_op(op, inputs, &arguments);
-        formula.integer = Formula::needs_integers(op, inputs, dtype);
-        formula.outputs.push(Store { term, dtype, overwrites: None });
-        Self::Formula(formula)
+        let mut fusion = Fusion { len: over.size(), ..Fusion::default() };
+        let arguments: Vec<usize> = inputs.iter().map(|&spec| fusion.load(Load::new(spec, over))).collect();
+        let term = fusion.push_op(op, inputs, &arguments);
+        fusion.integer = Fusion::needs_integers(op, inputs, dtype);
+        fusion.outputs.push(Store { term, dtype, overwrites: None });
+        Self::Elementwise(fusion)
     }
 }

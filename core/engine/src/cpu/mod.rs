@@ -53,7 +53,7 @@ const CACHE_LINE_FLOATS: usize = CACHE_LINE / size_of::<f32>();
 /// cache set before it repeats.
 const STAGGER_STEP: usize = 21 * ALIGNMENT;
 
-/// The most terms of an in-place formula that is taken for a single operation, and not for an
+/// The most terms of an in-place fusion that is taken for a single operation, and not for an
 /// optimizer update.
 const MAX_UNFUSED_TERMS: usize = 3;
 
@@ -174,24 +174,24 @@ impl Backend for Cpu {
 
     fn prepare(&self, work: &Work) -> Box<dyn Kernel> {
         let routine: Box<dyn Routine> = match work {
-            Work::Formula(formula) if formula.integer => Box::new(fused::Integers::new(formula)),
-            Work::Formula(formula) => Box::new(fused::Program::new(self.machine.isa, formula)),
+            Work::Elementwise(fusion) if fusion.integer => Box::new(fused::Integers::new(fusion)),
+            Work::Elementwise(fusion) => Box::new(fused::Program::new(self.machine.isa, fusion)),
             Work::Op(call) => self.prepare_call(call, None),
-            Work::Fused(call, formula) => {
-                self.prepare_call(call, Some(fused::Program::new(self.machine.isa, formula)))
+            Work::WithEpilogue(call, fusion) => {
+                self.prepare_call(call, Some(fused::Program::new(self.machine.isa, fusion)))
             }
         };
         // Training meets denormals in matmuls, convolutions and optimizer updates, so those flush
         // them to zero. A single elementwise operation keeps IEEE behaviour.
         let flushes_denormals = match work {
-            Work::Formula(formula) => {
-                formula.terms.len() > MAX_UNFUSED_TERMS
-                    && formula
+            Work::Elementwise(fusion) => {
+                fusion.terms.len() > MAX_UNFUSED_TERMS
+                    && fusion
                         .outputs
                         .iter()
                         .any(|store| store.overwrites.is_some())
             }
-            Work::Op(call) | Work::Fused(call, _) => {
+            Work::Op(call) | Work::WithEpilogue(call, _) => {
                 call.op.has_epilogue()
                     || matches!(
                         call.op,
@@ -283,7 +283,7 @@ impl Operands<'_> {
         self.outputs[index].cast()
     }
 
-    /// The operands of the epilogue: the elementwise formula that is fused onto a matmul or
+    /// The operands of the epilogue: the elementwise fusion that is fused onto a matmul or
     /// convolution. Its inputs follow that operation's two.
     fn for_epilogue(&self) -> Self {
         Self {

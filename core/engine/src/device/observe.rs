@@ -4,7 +4,7 @@ use alloc::{format, string::String};
 
 use super::{Device, Origin, Scope};
 use crate::{
-    backend::{Formula, Term, Work},
+    backend::{Fusion, Term, Work},
     error::Result,
     op::Function,
 };
@@ -44,15 +44,15 @@ impl Label {
     pub(crate) fn new(work: &Work, scope: Scope) -> Self {
         let operation = match work {
             Work::Op(call) => call.op.kind().into(),
-            Work::Fused(call, _) => format!("{} + elementwise", call.op.kind()),
-            Work::Formula(formula) => only_function(formula).unwrap_or("elementwise".into()),
+            Work::WithEpilogue(call, _) => format!("{} + elementwise", call.op.kind()),
+            Work::Elementwise(fusion) => only_function(fusion).unwrap_or("elementwise".into()),
         };
         Self { operation, scope }
     }
 }
 
-fn only_function(formula: &Formula) -> Option<String> {
-    let mut functions = formula.terms.iter().filter(|term| matches!(term, Term::Apply(..)));
+fn only_function(fusion: &Fusion) -> Option<String> {
+    let mut functions = fusion.terms.iter().filter(|term| matches!(term, Term::Apply(..)));
     match (functions.next()?, functions.next()) {
         (Term::Apply(Function::Unary(function), _), None) => Some(format!("{function:?}")),
         (Term::Apply(Function::Binary(function), _), None) => Some(format!("{function:?}")),

@@ -70,7 +70,7 @@ impl Slice {
     }
 
     fn first(&self, len: &Size) -> Size {
-        if self.start.counts_from_end() {
+        if self.start.is_negative() {
             Arithmetic::Max.apply(&(len + &self.start), &0.into())
         } else {
             Arithmetic::Min.apply(&self.start, len)
@@ -79,15 +79,15 @@ impl Slice {
 
     /// In each minimum and maximum, the first operand is the one that holds for bounds inside the axis.
     fn length(&self, len: &Size) -> Size {
-        let from_start_to_end = if self.start.counts_from_end() {
+        let from_start_to_end = if self.start.is_negative() {
             Arithmetic::Min.apply(&(&self.start * -1), len)
         } else {
             len - &self.start
         };
         let length = match &self.stop {
             None => from_start_to_end,
-            Some(stop) if stop.counts_from_end() => from_start_to_end + stop,
-            Some(stop) if self.start.counts_from_end() => Arithmetic::Min.apply(stop, len) - self.first(len),
+            Some(stop) if stop.is_negative() => from_start_to_end + stop,
+            Some(stop) if self.start.is_negative() => Arithmetic::Min.apply(stop, len) - self.first(len),
             Some(stop) => Arithmetic::Min.apply(stop, len) - &self.start,
         };
         if length.nominal().is_some_and(|length| length < 0) {

@@ -170,7 +170,7 @@ let spec = program.values[value].ty.spec();
     }
 
     /// Whether launch `index` may write an output straight into `variable`. If the launch also
-    /// reads the old value, its formula is told so.
+    /// reads the old value, its fusion is told so.
     fn claim(&self, variable: usize, index: usize, launch: &mut Cow<Launch>, output: usize) -> bool {
         let Some((reader, old)) = self.last_read[variable].filter(|&(reader, _)| reader >= index) else {
             return true;
@@ -179,9 +179,9 @@ let spec = program.values[value].ty.spec();
             return false;
         }
         let launch = launch.to_mut();
-        if let Work::Formula(formula) | Work::Fused(_, formula) = &mut launch.work {
-            let loads = &launch.inputs[launch.inputs.len() - formula.inputs.len()..];
-            formula.outputs[output].overwrites = loads.iter().position(|&value| value == old);
+        if let Work::Elementwise(fusion) | Work::WithEpilogue(_, fusion) = &mut launch.work {
+            let loads = &launch.inputs[launch.inputs.len() - fusion.inputs.len()..];
+            fusion.outputs[output].overwrites = loads.iter().position(|&value| value == old);
         }
         true
     }

@@ -8,7 +8,7 @@
 use alloc::{vec, vec::Vec};
 
 use crate::{
-    backend::{Formula, Load, OpCall, Store, Term, Work},
+    backend::{Fusion, Load, OpCall, Store, Term, Work},
     dtype::DType,
     program::{Node, Program, Source},
 };
@@ -29,11 +29,11 @@ pub(super) struct Launch {
 impl Launch {
     /// Whether it reads `value` only at the position that it is writing.
     pub fn reads_in_step(&self, value: usize) -> bool {
-        let (Work::Formula(formula) | Work::Fused(_, formula)) = &self.work else { return false };
-        let (of_call, of_formula) = self.inputs.split_at(self.inputs.len() - formula.inputs.len());
-        let mut loads = of_formula.iter().zip(&formula.inputs);
+        let (Work::Elementwise(fusion) | Work::WithEpilogue(_, fusion)) = &self.work else { return false };
+        let (of_call, of_fusion) = self.inputs.split_at(self.inputs.len() - fusion.inputs.len());
+        let mut loads = of_fusion.iter().zip(&fusion.inputs);
         !of_call.contains(&value)
-            && loads.all(|(&input, load)| input != value || load.spec.shape.size() == formula.len)
+            && loads.all(|(&input, load)| input != value || load.spec.shape.size() == fusion.len)
     }
 }
 
@@ -44,10 +44,10 @@ struct Group {
     call: Option<usize>,
     /// The elementwise nodes, last first.
     members: Vec<usize>,
-    /// Upper bounds on the size of its formula.
+    /// Upper bounds on the size of its fusion.
     terms: usize,
     outputs: usize,
-    /// It is a formula, and not of integers.
+    /// It is a fusion, and not of integers.
     accepts_more: bool,
 }
 
@@ -76,10 +76,10 @@ pub(super) fn fuse(program: &Program, order: &[usize]) -> Vec<Launch> {
         let elementwise = node.op.is_elementwise();
 let result = program.values[node.outputs.start].ty.spec();
         let may_be_integer = elementwise && !result.dtype.is_float();
-        let integer = may_be_integer && Formula::needs_integers(&node.op, &program.input_specs(node), result.dtype);
+        let integer = may_be_integer && Fusion::needs_integers(&node.op, &program.input_specs(node), result.dtype);
         let Readers { first, in_step, escapes } = readers[node.outputs.start];
         // Its operands are new terms; its function takes the place of the load of its result.
-        let terms = if elementwise { node.inputs.len() + Formula::constants_of(&node.op) } else { 0 };
+        let terms = if elementwise { node.inputs.len() + Fusion::constants_of(&node.op) } else { 0 };
 
         let may_join = |&target: &usize| {
             let group: &Group = &groups[target];
@@ -92,8 +92,8 @@ let result = program.values[node.outputs.start].ty.spec();
                 && (elementwise || node.op.has_epilogue() && group.call.is_none())
                 // Terms are `f32`, so only these types pass between them unrounded.
                 && matches!(result.dtype, DType::F32 | DType::Bool)
-                && group.terms + terms <= Formula::MAX_TERMS
-                && group.outputs + usize::from(escapes) <= Formula::MAX_OUTPUTS
+                && group.terms + terms <= Fusion::MAX_TERMS
+                && group.outputs + usize::from(escapes) <= Fusion::MAX_OUTPUTS
         };
         let joined = first.filter(may_join);
         let target = joined.unwrap_or_else(|| {
@@ -143,15 +143,15 @@ fn launch(program: &Program, group: &Group, readers: &[Readers]) -> Launch {
     }
 
     let first_load = inputs.len();
-    let mut formula = Formula {
+    let mut fusion = Fusion {
         terms: Vec::with_capacity(group.terms),
         inputs: Vec::with_capacity(group.terms.min(8)),
-        ..Formula::default()
+        ..Fusion::default()
     };
     // The term of each value that is computed here, and of each input.
     let mut computed = Vec::with_capacity(group.members.len() + 1);
     let mut loaded = Vec::with_capacity(group.terms);
-    computed.extend(call.map(|node| (node.outputs.start, formula.push(Term::Product))));
+    computed.extend(call.map(|node| (node.outputs.start, fusion.push(Term::OpResult))));
     for node in group.members.iter().rev().map(|&index| &program.nodes[index]) {
         let shape = program.values[node.outputs.start].ty.shape();
         let specs = program.input_specs(node);
@@ -162,27 +162,27 @@ fn launch(program: &Program, group: &Group, readers: &[Readers]) -> Launch {
                 continue;
             }
             let load = Load::new(spec, shape);
-            let mut loads = inputs[first_load..].iter().zip(&formula.inputs);
+            let mut loads = inputs[first_load..].iter().zip(&fusion.inputs);
             if let Some(same) = loads.position(|(&value, &other)| value == input.value && other == load) {
                 *argument = loaded[same];
                 continue;
             }
-            *argument = formula.load(load);
+            *argument = fusion.load(load);
             inputs.push(input.value);
             loaded.push(*argument);
         }
-        computed.push((node.outputs.start, formula.push_op(&node.op, &specs, &arguments[..specs.len()])));
-        formula.len = shape.size();
+        computed.push((node.outputs.start, fusion.push_op(&node.op, &specs, &arguments[..specs.len()])));
+        fusion.len = shape.size();
     }
-    formula.integer = !group.accepts_more;
+    fusion.integer = !group.accepts_more;
     let mut outputs = Vec::with_capacity(group.outputs);
     for &(value, term) in computed.iter().filter(|&&(value, _)| readers[value].escapes) {
-        formula.outputs.push(Store { term, dtype: program.values[value].ty.dtype, overwrites: None });
+        fusion.outputs.push(Store { term, dtype: program.values[value].ty.dtype, overwrites: None });
         outputs.push(value);
     }
     let work = match call {
-        Some(node) => Work::Fused(describe(node), formula),
-        None => Work::Formula(formula),
+        Some(node) => Work::WithEpilogue(describe(node), fusion),
+        None => Work::Elementwise(fusion),
     };
     Launch { work, inputs, outputs, node, is_repeat: false }
 }

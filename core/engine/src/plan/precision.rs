@@ -7,7 +7,7 @@ use alloc::{vec, vec::Vec};
 
 use super::fuse::Launch;
 use crate::{
-    backend::{Formula, Store, Term, Work},
+    backend::{Fusion, Store, Term, Work},
     device::Phase,
     dtype::DType,
     op::{Activations, Bfloat16, Op},
@@ -30,24 +30,24 @@ pub(super) fn use_bfloat16(program: &mut Program, launches: &mut [Launch]) {
         {
             let store = Store { term: 0, dtype: DType::F32, overwrites: None };
             let len = call.outputs[0].shape.size();
-let terms = vec![Term::Product];
+let terms = vec![Term::OpResult];
             *work =
-                Work::Fused(call.clone(), Formula { len, terms, outputs: vec![store], ..Formula::default() });
+                Work::WithEpilogue(call.clone(), Fusion { len, terms, outputs: vec![store], ..Fusion::default() });
         }
-        let (call, formula) = match work {
+        let (call, fusion) = match work {
             Work::Op(call) => (Some(call), None),
-            Work::Formula(formula) => (None, Some(formula)),
-            Work::Fused(call, formula) => (Some(call), Some(formula)),
+            Work::Elementwise(fusion) => (None, Some(fusion)),
+            Work::WithEpilogue(call, fusion) => (Some(call), Some(fusion)),
         };
         let mut read: Vec<&mut DType> = Vec::new();
 let mut written: Vec<&mut DType> = Vec::new();
         if let Some(call) = call {
             read.extend(call.inputs.iter_mut().map(|spec| &mut spec.dtype));
-            written.extend(call.outputs.iter_mut().map(|spec| &mut spec.dtype).filter(|_| formula.is_none()));
+            written.extend(call.outputs.iter_mut().map(|spec| &mut spec.dtype).filter(|_| fusion.is_none()));
         }
-        if let Some(formula) = formula {
-            read.extend(formula.inputs.iter_mut().map(|load| &mut load.spec.dtype));
-            written.extend(formula.outputs.iter_mut().map(|store| &mut store.dtype));
+        if let Some(fusion) = fusion {
+            read.extend(fusion.inputs.iter_mut().map(|load| &mut load.spec.dtype));
+            written.extend(fusion.outputs.iter_mut().map(|store| &mut store.dtype));
         }
         let operands = read.into_iter().zip(&*inputs).chain(written.into_iter().zip(&*outputs));
         operands.filter(|&(_, &value)| chosen[value]).for_each(|(dtype, _)| *dtype = DType::BF16);
@@ -90,9 +90,9 @@ fn refuse(Launch { work, inputs, outputs, .. }: &Launch, chosen: &mut [bool]) ->
         }
     };
     match work {
-        Work::Formula(formula) if !formula.integer => {}
-        Work::Formula(_) => all_or_none(&[inputs, outputs], false),
-        Work::Op(call) | Work::Fused(call, _) => match call.op.signature().bfloat16 {
+        Work::Elementwise(fusion) if !fusion.integer => {}
+        Work::Elementwise(_) => all_or_none(&[inputs, outputs], false),
+        Work::Op(call) | Work::WithEpilogue(call, _) => match call.op.signature().bfloat16 {
             Bfloat16::Any => {}
             Bfloat16::AnyButInput(input) => all_or_none(&[&inputs[input..=input]], false),
             Bfloat16::AnyInput => all_or_none(&[outputs], false),

@@ -32,7 +32,7 @@ impl<'a> Saved<'a> {
     pub fn new(program: &Program, launches: &'a [Launch]) -> Self {
         // Elementwise work is scheduled as early as it can be, so it does not show where the passes meet.
         let starts_backward = |launch: &Launch| {
-            !matches!(launch.work, Work::Formula(_))
+            !matches!(launch.work, Work::Elementwise(_))
                 && program.nodes[launch.node].scope.phase == Phase::Backward
         };
         let turn = launches.iter().position(starts_backward).unwrap_or(0);

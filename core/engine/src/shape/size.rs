@@ -280,7 +280,7 @@ impl Size {
     }
 
     /// Whether it is below zero once the open sizes are large enough, as `-n` and `2 - n` are.
-    pub(crate) fn counts_from_end(&self) -> bool {
+    pub fn is_negative(&self) -> bool {
         match &self.unclamped().0 {
             Repr::Fixed(size) => *size < 0,
             Repr::Open(open) => open.polynomial.terms.iter().all(|term| term.coefficient < 0),

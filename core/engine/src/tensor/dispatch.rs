@@ -80,8 +80,8 @@ impl Engine {
     pub(super) fn run_in_place(&self, op: &Op, inputs: &[&Tensor]) -> Result<Tensor> {
         let specs = Vec::from_iter(inputs.iter().map(|input| input.spec()));
         let mut work = Work::single(op, &specs, &specs[..1]);
-        if let Work::Formula(formula) = &mut work {
-            formula.outputs[0].overwrites = Some(0);
+        if let Work::Elementwise(fusion) = &mut work {
+            fusion.outputs[0].overwrites = Some(0);
         }
         let target = inputs[0].buffer()?;
         // SAFETY: `work` was made for these inputs, and its one output overwrites the first.

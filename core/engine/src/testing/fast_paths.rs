@@ -23,8 +23,8 @@ pub const L2_FLOATS: usize = cpu::L2_FLOATS;
 pub fn taken(engine: &Engine, inputs: &[Spec], function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>) -> Result<[usize; 3]> {
     let mut taken = [0; 3];
     for work in work_of(&record_fixed(engine, inputs, function)?) {
-        let (Work::Formula(formula) | Work::Fused(_, formula)) = work else { continue };
-        match FastPath::find(&formula) {
+        let (Work::Elementwise(fusion) | Work::WithEpilogue(_, fusion)) = work else { continue };
+        match FastPath::find(&fusion) {
             Some(FastPath::Bias { .. }) => taken[0] += 1,
             Some(FastPath::ReluGradient { .. }) => taken[1] += 1,
             Some(FastPath::Adam(_)) => taken[2] += 1,

@@ -29,7 +29,7 @@ pub use callbacks::{
     Callback, CallbackState, Direction, EarlyStopping, Event, LearningRateScheduler, Monitor,
     Progress, ReduceLROnPlateau,
 };
-pub(crate) use compile::Compiled;
+
 pub use compile::{Objective, Precision};
 pub use data::{Batch, Batching, Data, Windows};
 pub use fit::{Backup, Fit};

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader, Cursor, Read, Seek, Take};
 use std::path::Path;
 
 use flate2::bufread::MultiGzDecoder;
-use nnscript_core::unstable::Bytes;
+use nnscript_engine::ext::{Bytes};
 use nnscript_core::{Error, Result};
 
 use super::{in_file, malformed, unreadable};

@@ -20,7 +20,7 @@ mod zip;
 use std::fmt::Display;
 use std::path::Path;
 
-use nnscript_core::unstable::Bytes;
+use nnscript_engine::ext::{Bytes};
 use nnscript_core::{Error, ErrorKind, Result, Tensor};
 
 pub(crate) use self::input::Location;

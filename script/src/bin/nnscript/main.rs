@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use nnscript::command::{self, Profile, manual};
 use nnscript::{Cause, Files, Runner};
 use nnscript_core::Engine;
-use nnscript_core::unstable::Bytes;
+use nnscript_engine::ext::{Bytes};
 
 use crate::options::{Options, Script, Task};
 use crate::terminal::{Terminal, say, tell};
@@ -89,7 +89,7 @@ fn with_runner(options: &Options, work: impl FnOnce(&Runner) -> ExitCode) -> Exi
     job::enlist(&engine);
     engine.set_seed(options.seed);
     engine.set_memory_limit(options.memory_limit);
-    nnscript_core::unstable::device::probe_heap_with(&engine, free_memory::bytes);
+    nnscript_engine::host::probe_heap_with(&engine, free_memory::bytes);
     let profile = options.profile.as_ref().filter(|_| job::is_first());
     let profile = match profile
         .map(|path| Profile::start(&engine, path))

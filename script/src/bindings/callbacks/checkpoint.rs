@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use nnscript_core::DType;
 use nnscript_core::train::{self, CallbackState, Direction, Event};
-use nnscript_core::unstable::Best;
+use nnscript_nn::binding::{Best};
 use nnscript_io::formats::{make_parent, model, unwritable};
 use nnscript_io::names;
 

@@ -5,7 +5,8 @@ use nnscript_core::Tensor;
 use nnscript_core::config::Value;
 use nnscript_core::nn::{Layer, Model};
 use nnscript_core::train::{Loss, Optimizer, Schedule};
-use nnscript_core::unstable::{self, Class, Setting};
+use nnscript_nn::{binding};
+use nnscript_nn::binding::{Class, Setting};
 use rhai::{Dynamic, Map};
 
 use super::call::{Call, Site};
@@ -24,7 +25,7 @@ pub(crate) struct Instance {
 }
 
 pub(crate) fn functions() -> impl Iterator<Item = Function> {
-    unstable::classes()
+    binding::classes()
         .map(|class| function(class.usage(), class.doc, move |call| create(class, call)).raw())
 }
 

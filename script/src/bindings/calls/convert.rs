@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use nnscript_core::{DType, Engine, OPEN, Operand, Shape, Tensor, Variable};
+use nnscript_core::{DType, Engine, IntoSizes, OPEN, Operand, Shape, Size, Sizes, Tensor, Variable};
 use rhai::{Array, Dynamic, FnPtr, INT, ImmutableString, Map};
 
 use super::types::describe;
@@ -61,7 +61,7 @@ from_script!(DType: "a dtype such as \"float32\"", |value, engine| {
     String::from_script(value, engine)?.map(|name| name.parse()).transpose()?
 });
 from_script!(Tensor: "a tensor", |value, engine| {
-    let is_plain = value.is_array() || value.is_bool() || number(value).is_some();
+    let is_plain = value.is_array() || value.is_bool() || value.is::<Size>() || number(value).is_some();
     if is_plain { Some(make_tensor(value, None, engine)?) } else { existing_tensor(value)? }
 });
 from_script!(Operand: "a tensor or a number", |value, engine| match (value.as_int(), value.as_float()) {
@@ -144,13 +144,33 @@ impl<T: FromScript> FromScript for OneOrMore<T> {
     }
 }
 
-/// The sizes of a shape, with [`OPEN`] for `()`.
-pub(crate) struct Sizes(pub Vec<usize>);
-
-from_script!(Sizes: "an array of sizes such as [2, 3]", |value, engine| {
-    let sizes = OneOrMore::<Option<usize>>::from_script(value, engine)?;
-    sizes.map(|sizes| Sizes(sizes.0.into_iter().map(|size| size.unwrap_or(OPEN)).collect()))
+from_script!(Size: "a whole number", |value| match value.as_int() {
+    Ok(size) => Some(size.into()),
+    Err(_) => value.read_lock::<Size>().map(|size| size.clone()),
 });
+
+/// A size that is not negative.
+pub(crate) struct Count(pub Size);
+
+from_script!(Count: "a whole number that is not negative", |value, engine| {
+    Size::from_script(value, engine)?.filter(|size| size.fixed().is_none_or(|size| size >= 0)).map(Count)
+});
+
+impl FromScript for Sizes {
+    fn expected() -> String {
+        "an array of sizes such as [2, 3]".to_owned()
+    }
+
+    fn from_script(value: &Dynamic, engine: &Engine) -> Result<Option<Self>> {
+        let Some(OneOrMore(given)) = OneOrMore::<Option<Count>>::from_script(value, engine)? else {
+            return Ok(None);
+        };
+        // A literal `()` means what a bare `OPEN` on that axis does.
+        let bare = Vec::from_iter(given.iter().map(|size| if size.is_some() { 1 } else { OPEN })).into_sizes()?;
+        let sizes = given.into_iter().zip(bare.iter()).map(|(size, bare)| size.map_or(bare, |size| size.0));
+        Ok(Some(Self::new(sizes)?))
+    }
+}
 
 fn number(value: &Dynamic) -> Option<f64> {
     value
@@ -187,7 +207,7 @@ pub(crate) fn make_tensor(
         dtype: None,
         tensors: Vec::new(),
     };
-    leaves.gather(value, &sizes)?;
+    leaves.gather(value, &sizes, engine, has_open_size(value))?;
     let Some(first) = leaves.tensors.first() else {
         let dtype = dtype.or(leaves.dtype).unwrap_or(DType::F32);
         return Ok(engine.tensor_from_fn(sizes, dtype, |position| leaves.numbers[position])?);
@@ -200,13 +220,18 @@ pub(crate) fn make_tensor(
     let joined = if sizes.is_empty() {
         first.clone()
     } else {
-        let outer = sizes.iter().map(|&size| size as isize);
-        let shape: Vec<isize> = outer
-            .chain(first.shape().iter().map(|&size| size as isize))
-            .collect();
-        Tensor::stack(&leaves.tensors, 0)?.reshape(shape)?
-    };
+        Tensor::stack(&leaves.tensors, 0)?.reshape_to(first.sizes().splice(0..0, sizes)?)?
+};
     Ok(joined.astype(dtype.unwrap_or(joined.dtype()))?)
+}
+
+/// Whether `value` is an open size, or a short array such as a shape that has one.
+fn has_open_size(value: &Dynamic) -> bool {
+    const LONGEST_SHAPE: usize = 16;
+    match value.as_array_ref() {
+        Ok(items) => items.len() <= LONGEST_SHAPE && items.iter().any(Dynamic::is::<Size>),
+        Err(_) => value.is::<Size>(),
+    }
 }
 
 /// Finds the shape from the first item at each depth.
@@ -227,7 +252,8 @@ struct Leaves {
 }
 
 impl Leaves {
-    fn gather(&mut self, value: &Dynamic, sizes: &[usize]) -> Result<()> {
+    /// With `as_tensors`, each number becomes a tensor, so that it can stand beside an open size.
+    fn gather(&mut self, value: &Dynamic, sizes: &[usize], engine: &Engine, as_tensors: bool) -> Result<()> {
         let ragged = |expected: String| {
             Fault::shape(format!(
                 "a tensor's rows must be alike, but {} is where {expected} should be",
@@ -240,13 +266,17 @@ impl Leaves {
                 .ok()
                 .filter(|items| items.len() == *size);
             let items = items.ok_or_else(|| ragged(format!("an array of {size}")))?;
-            return items.iter().try_for_each(|item| self.gather(item, inner));
+            return items.iter().try_for_each(|item| self.gather(item, inner, engine, as_tensors));
         }
         let (number, dtype) = match (value.as_bool(), value.as_int(), value.as_float()) {
             (Ok(flag), ..) => (f64::from(flag), DType::Bool),
             (_, Ok(integer), _) => (integer as f64, DType::I32),
             (.., Ok(float)) => (float, DType::F32),
             _ if value.is_array() => return Err(ragged("a number".to_owned())),
+            _ if value.is::<Size>() => {
+                self.tensors.push(engine.size_as_tensor(value.clone_cast())?);
+                return Ok(());
+            }
             _ => {
                 let foreign =
                     || Fault::argument(format!("a tensor holds numbers, not {}", describe(value)));
@@ -255,7 +285,8 @@ impl Leaves {
                 return Ok(());
             }
         };
-        self.numbers.push(number);
+        if as_tensors { self.tensors.push(engine.full([], number, dtype)?); return Ok(()); }
+self.numbers.push(number);
         self.dtype = self.dtype.max(Some(dtype));
         Ok(())
     }
@@ -268,6 +299,11 @@ pub(crate) fn size(size: usize) -> Dynamic {
     } else {
         Dynamic::from_int(size as INT)
     }
+}
+
+/// A whole number, unless the size is open.
+pub(crate) fn open_size(size: Size) -> Dynamic {
+    size.nominal().map_or_else(|| Dynamic::from(size), Dynamic::from_int)
 }
 
 pub(crate) fn shape(shape: Shape) -> Array {

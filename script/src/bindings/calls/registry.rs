@@ -19,7 +19,7 @@ use super::usage::Usage;
 use super::{classes, hints};
 use crate::bindings::data::tables;
 use crate::bindings::sections;
-use crate::bindings::tensors::{index, operators};
+use crate::bindings::tensors::{index, open_sizes, operators};
 use crate::fault::{Fault, Result};
 use crate::rhai_workarounds::sleep_and_exit;
 use crate::rhai_workarounds::{conditions, sorting, views};
@@ -215,7 +215,8 @@ impl Registry {
         }
         types::install(&mut global);
         operators::install(&mut global, rhai);
-        index::install(&mut global);
+        open_sizes::install(&mut global);
+index::install(&mut global);
         conditions::install(&mut global);
         sorting::install(&mut global);
         tables::install_indexer(&mut global);

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use nnscript_core::config::Value;
-use nnscript_core::unstable::choose;
+use nnscript_nn::binding::{choose};
 use nnscript_core::{DType, Tensor};
 use nnscript_io::formats::image::{self, Filter, Image, MAX_PIXELS, Resize};
 use nnscript_io::formats::open;

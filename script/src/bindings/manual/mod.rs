@@ -4,7 +4,7 @@ mod reference;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use nnscript_core::unstable::{Class, Parameter, classes};
+use nnscript_nn::binding::{Class, Parameter, classes};
 use nnscript_io::names;
 
 pub use self::reference::reference;

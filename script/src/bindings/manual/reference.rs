@@ -1,6 +1,6 @@
 //! The reference page, written from the same declarations that check a call's arguments.
 
-use nnscript_core::unstable::{Class, Parameter, classes};
+use nnscript_nn::binding::{Class, Parameter, classes};
 
 use crate::bindings::sections;
 

@@ -1,10 +1,11 @@
 //! Making, reading and reshaping tensors.
 
-use nnscript_core::{DType, Distribution, Tensor};
+use nnscript_core::{DType, Distribution, Size, Sizes, Tensor};
 use rhai::{Dynamic, INT};
 
+use super::open_sizes::{self, any_is_open};
 use crate::bindings::calls::call::Call;
-use crate::bindings::calls::convert::{self, OneOrMore, Sizes};
+use crate::bindings::calls::convert::{self, Count, OneOrMore};
 use crate::bindings::calls::registry::{Function, function};
 use crate::fault::{Fault, Result};
 
@@ -28,12 +29,18 @@ pub(crate) fn making() -> Vec<Function> {
         function(
             "full(shape, value, #{ dtype: \"float32\" })",
             "`value` everywhere.",
-            |call| filled(call, call.get("value")?),
+            |call| {
+ if any_is_open(call, &["value"]) {
+  let value = call.get::<Tensor>("value")?.astype(call.get("dtype")?)?;
+  return Ok(value.broadcast_to(call.get::<Sizes>("shape")?)?);
+ }
+ filled(call, call.get("value")?) },
         ),
         function(
             "eye(n, #{ dtype: \"float32\" })",
             "The identity matrix.",
-            |call| Ok(call.engine().eye(call.get("n")?, call.get("dtype")?)?),
+            |call| { if any_is_open(call, &["n"]) { return open_sizes::eye(call.engine(), call.get("n")?, call.get("dtype")?); }
+ Ok(call.engine().eye(call.get("n")?, call.get("dtype")?)?) },
         ),
         function(
             "arange(start = (), stop = (), step = 1, #{ dtype })",
@@ -44,7 +51,8 @@ pub(crate) fn making() -> Vec<Function> {
             "linspace(start, stop, n, #{ dtype: \"float32\" })",
             "`n` evenly spaced numbers, both ends included.",
             |call| {
-                Ok(call.engine().linspace(
+                if any_is_open(call, &["start", "stop", "n"]) { return open_sizes::linspace(call); }
+Ok(call.engine().linspace(
                     call.get("start")?,
                     call.get("stop")?,
                     call.get("n")?,
@@ -58,7 +66,7 @@ pub(crate) fn making() -> Vec<Function> {
             |call| {
                 Ok(call
                     .get::<Tensor>("labels")?
-                    .one_hot(call.get("num_classes")?)?)
+                    .one_hot_sized(call.get::<Count>("num_classes")?.0)?)
             },
         ),
         function(
@@ -78,9 +86,8 @@ pub(crate) fn making() -> Vec<Function> {
             "random_uniform(shape, minval = 0, maxval = 1)",
             "Evenly from `minval` up to `maxval`.",
             |call| {
-                random(
-                    call,
-                    Distribution::Uniform {
+                if any_is_open(call, &["minval", "maxval"]) { return open_sizes::random_uniform(call, ["minval", "maxval"]); }
+random(call, Distribution::Uniform {
                         low: call.get("minval")?,
                         high: call.get("maxval")?,
                     },
@@ -91,9 +98,8 @@ pub(crate) fn making() -> Vec<Function> {
             "random_normal(shape, mean = 0, stddev = 1)",
             "From the bell curve.",
             |call| {
-                random(
-                    call,
-                    Distribution::Normal {
+                if any_is_open(call, &["mean", "stddev"]) { return open_sizes::random_normal(call); }
+random(call, Distribution::Normal {
                         mean: call.get("mean")?,
                         stddev: call.get("stddev")?,
                     },
@@ -104,9 +110,8 @@ pub(crate) fn making() -> Vec<Function> {
             "random_int(shape, low, high)",
             "`int32` from `low` up to `high`, leaving it out.",
             |call| {
-                random(
-                    call,
-                    Distribution::Integers {
+                if any_is_open(call, &["low", "high"]) { return open_sizes::random_int(call); }
+random(call, Distribution::Integers {
                         low: call.get("low")?,
                         high: call.get("high")?,
                     },
@@ -116,7 +121,8 @@ pub(crate) fn making() -> Vec<Function> {
         function(
             "permutation(n)",
             "The numbers below `n`, shuffled.",
-            |call| Ok(call.engine().permutation(call.get("n")?)?),
+            |call| { if any_is_open(call, &["n"]) { return open_sizes::permutation(call.engine(), call.get("n")?); }
+Ok(call.engine().permutation(call.get("n")?)?) },
         ),
     ]
 }
@@ -125,21 +131,20 @@ pub(crate) fn reading() -> Vec<Function> {
     vec![
         function(
             "t.shape",
-            "The size of each axis, with `()` where an `Input` leaves it open.",
-            |call| Ok(convert::shape(call.tensor()?.shape())),
+            "The size of each axis. One that an `Input` leaves open prints as `()`, and works as a size or a number.",
+            |call| Ok(rhai::Array::from_iter(call.tensor()?.sizes().iter().map(convert::open_size))),
         ),
         function("t.ndim", "The number of axes.", |call| {
             Ok(convert::size(call.tensor()?.rank()))
         }),
         function("t.size", "The number of elements.", |call| {
-            Ok(convert::size(call.tensor()?.size()))
+            Ok(convert::open_size(call.tensor()?.sizes().elements()))
         }),
         function("t.dtype", "The elements' type, by name.", |call| {
             Ok(call.tensor()?.dtype().name())
         }),
         function("t.len()", "The size of the first axis.", |call| {
-            let shape = call.tensor()?.shape();
-            Ok(convert::size(shape[shape.axis(0)?]))
+            Ok(convert::open_size(call.tensor()?.size_of(0)?))
         }),
         function(
             "t.item()",
@@ -161,11 +166,8 @@ pub(crate) fn shaping() -> Vec<Function> {
             "t.slice(axis, start, stop = ())",
             "A range of one axis.",
             |call| {
-                let stop = call.get::<Option<isize>>("stop")?.unwrap_or(isize::MAX);
-                Ok(call
-                    .tensor()?
-                    .slice(call.get("axis")?, call.get("start")?..stop)?)
-            },
+                Ok(call.tensor()?.slice_sized(call.get("axis")?, call.get("start")?, call.get("stop")?)?)
+},
         ),
         function(
             "t.take(indices, axis = 0)",
@@ -187,7 +189,7 @@ pub(crate) fn shaping() -> Vec<Function> {
             |call| {
                 Ok(call
                     .tensor()?
-                    .reshape_keeping(call.get::<OneOrMore<Option<isize>>>("shape")?.0)?)
+                    .reshape_sized(call.get::<OneOrMore<Option<Size>>>("shape")?.0)?)
             },
         ),
         function(
@@ -221,7 +223,7 @@ pub(crate) fn shaping() -> Vec<Function> {
         function(
             "t.broadcast_to(shape)",
             "Repeated as broadcasting would.",
-            |call| Ok(call.tensor()?.broadcast_to(call.get::<Sizes>("shape")?.0)?),
+            |call| Ok(call.tensor()?.broadcast_to(call.get::<Sizes>("shape")?)?),
         ),
         function(
             "t.pad(pad_width, constant_values = 0)",
@@ -232,9 +234,8 @@ pub(crate) fn shaping() -> Vec<Function> {
             "t.tile(repeats)",
             "The whole tensor repeated along each axis.",
             |call| {
-                Ok(call
-                    .tensor()?
-                    .tile(call.get::<OneOrMore<usize>>("repeats")?.0)?)
+                let OneOrMore(repeats) = call.get::<OneOrMore<Count>>("repeats")?;
+Ok(call.tensor()?.tile_sized(&Vec::from_iter(repeats.into_iter().map(|times| times.0)))?)
             },
         ),
         function(
@@ -280,16 +281,17 @@ pub(crate) fn axes(call: &Call, tensor: &Tensor) -> Result<Vec<isize>> {
 fn filled(call: &Call, value: f64) -> Result<Tensor> {
     Ok(call
         .engine()
-        .full(call.get::<Sizes>("shape")?.0, value, call.get("dtype")?)?)
+        .full(call.get::<Sizes>("shape")?, value, call.get("dtype")?)?)
 }
 
 fn random(call: &Call, distribution: Distribution) -> Result<Tensor> {
     Ok(call
         .engine()
-        .random(call.get::<Sizes>("shape")?.0, distribution)?)
+        .random(call.get::<Sizes>("shape")?, distribution)?)
 }
 
 fn arange(call: &Call) -> Result<Tensor> {
+if any_is_open(call, &["start", "stop", "step"]) { return open_sizes::arange(call); }
     let (start, stop) = match (call.get("start")?, call.get("stop")?) {
         (Some(start), Some(stop)) => (start, stop),
         (Some(stop), None) | (None, Some(stop)) => (0.0, stop),
@@ -318,27 +320,23 @@ fn to_categorical(call: &Call) -> Result<Tensor> {
         labels = labels.squeeze_axis(-1)?;
     }
     let classes = match call.get("num_classes")? {
-        Some(classes) => classes,
-        None => (labels.max()?.item()? + 1.0).min(i32::MAX.into()) as usize,
+        Some(Count(classes)) => classes,
+        None => Size::from((labels.max()?.item()? + 1.0).min(i32::MAX.into()) as usize),
     };
-    Ok(labels.one_hot(classes)?)
+    Ok(labels.one_hot_sized(classes)?)
 }
 
 fn pad(call: &Call) -> Result<Tensor> {
     let tensor = call.tensor()?;
-    let widths = match call.get::<OneOrMore<usize>>("pad_width") {
-        Ok(OneOrMore(everywhere)) => vec![everywhere; tensor.rank()],
-        Err(_) => call.get::<Vec<Vec<usize>>>("pad_width")?,
+    let sizes = |counts: Vec<Count>| Vec::from_iter(counts.into_iter().map(|count| count.0));
+    let widths = match call.get::<OneOrMore<Count>>("pad_width") {
+        Ok(OneOrMore(everywhere)) => vec![sizes(everywhere); tensor.rank()],
+        Err(_) => call.get::<Vec<Vec<Count>>>("pad_width")?.into_iter().map(sizes).collect(),
     };
-    let pairs = widths.iter().map(|width| match width[..] {
-        [both] => Ok([both, both]),
-        [before, after] => Ok([before, after]),
-        _ => Err(Fault::argument(format!(
-            "pad takes widths as [before, after], not {width:?}"
-        ))),
+    let pairs = widths.iter().map(|width| match &width[..] {
+        [both] => Ok([both.clone(), both.clone()]),
+        [before, after] => Ok([before.clone(), after.clone()]),
+        _ => Err(Fault::argument(format!("pad takes widths as [before, after], not {width:?}"))),
     });
-    Ok(tensor.pad(
-        pairs.collect::<Result<Vec<_>>>()?,
-        call.get("constant_values")?,
-    )?)
+    Ok(tensor.pad_sized(&pairs.collect::<Result<Vec<_>>>()?, call.get("constant_values")?)?)
 }

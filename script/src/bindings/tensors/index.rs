@@ -3,9 +3,11 @@
 use std::any::TypeId;
 use std::ops::{Range, RangeInclusive};
 
-use nnscript_core::{DType, Shape, Tensor, Variable};
+use nnscript_core::{DType, Shape, Size, Tensor, Variable};
+use nnscript_engine::ext::{TensorExt, set_rows};
 use rhai::{Dynamic, EvalAltResult, INT, Position};
 
+use super::open_sizes::OpenRange;
 use crate::bindings::calls::call::Site;
 use crate::bindings::calls::convert::from_script;
 use crate::bindings::calls::natives::{Natives, ensure_writable};
@@ -18,6 +20,8 @@ enum Pick {
     Span(Range<isize>),
     Indices(Tensor),
     Mask(Tensor),
+    OpenOne(Size),
+    OpenSpan(OpenRange),
 }
 
 from_script!(Pick: "a whole number, a range, or a tensor of indices or booleans", |value, engine| {
@@ -29,6 +33,10 @@ from_script!(Pick: "a whole number, a range, or a tensor of indices or booleans"
     } else if let Some(range) = value.read_lock::<RangeInclusive<INT>>() {
         let end = if *range.end() == -1 { isize::MAX } else { bound(*range.end()).saturating_add(1) };
         Some(Pick::Span(bound(*range.start())..end))
+    } else if let Some(index) = value.read_lock::<Size>() {
+        Some(Pick::OpenOne(index.clone()))
+    } else if let Some(range) = value.read_lock::<OpenRange>() {
+        Some(Pick::OpenSpan(range.clone()))
     } else if value.is_float() || value.is_bool() {
         None
     } else {
@@ -53,7 +61,9 @@ impl Pick {
                 end: isize::MAX,
             }) => tensor.clone(),
             Self::Span(range) => tensor.slice(axis, range.clone())?,
-            Self::Indices(indices) => tensor.take(indices, axis)?,
+            Self::OpenOne(index) => tensor.index_sized(axis, index.clone())?,
+Self::OpenSpan(range) => tensor.slice_sized(axis, range.start.clone(), range.stop.clone())?,
+Self::Indices(indices) => tensor.take(indices, axis)?,
             Self::Mask(mask) if axis == 0 => tensor.masked(mask)?,
             Self::Mask(mask) => {
                 let size = tensor.shape()[axis as usize];
@@ -68,7 +78,7 @@ impl Pick {
             Self::One(_) => self.entries(shape, axis)?.0.len(),
             Self::Span(range) => clamped(range, shape[axis]).len(),
             Self::Indices(indices) => indices.size(),
-            Self::Mask(_) => return Ok(1.0),
+            Self::Mask(_) | Self::OpenOne(_) | Self::OpenSpan(_) => return Ok(1.0),
         };
         Ok(kept as f64 / shape[axis].max(1) as f64)
     }
@@ -100,7 +110,10 @@ impl Pick {
                     .collect::<Result<_>>()?;
                 return Ok((entries, indices.shape().to_vec()));
             }
-            Self::Span(range) => clamped(range, shape[axis]).collect(),
+            Self::OpenOne(_) | Self::OpenSpan(_) => {
+    return Err(Fault::argument("an assignment cannot be indexed by an open size").help("build the result with where or concatenate"));
+}
+Self::Span(range) => clamped(range, shape[axis]).collect(),
             Self::Mask(mask) => {
                 if !shape[axis..].starts_with(&mask.shape()) {
                     let sizes = mask.shape();
@@ -193,7 +206,7 @@ fn set(tensor: &mut Tensor, picks: &[Pick], value: &Tensor) -> Result<()> {
         .help("convert the tensor with astype(\"float32\"), or the value to the tensor's type"));
     }
     let rows = Rows::of(tensor, picks)?;
-    Ok(tensor.set_rows(rows.axes, &rows.positions, Shape::new(rows.shape)?, value)?)
+    Ok(set_rows(tensor, rows.axes, &rows.positions, Shape::new(rows.shape)?, value)?)
 }
 
 /// What some picks choose, with the axes that they index taken as one.
@@ -206,11 +219,8 @@ struct Rows {
 
 impl Rows {
     fn of(tensor: &Tensor, picks: &[Pick]) -> Result<Self> {
-        if tensor.is_symbolic() {
-            // Reading gives the usual error for a tensor with no values.
-            tensor.item()?;
-        }
-        if are_paired(picks) {
+        tensor.check_has_values()?;
+if are_paired(picks) {
             let rows = paired_rows(tensor, picks)?;
             let positions = rows
                 .to_f64_vec()?
@@ -269,8 +279,8 @@ fn are_paired(picks: &[Pick]) -> bool {
 fn pick(tensor: &Tensor, picks: &[Pick]) -> Result<Tensor> {
     if are_paired(picks) {
         let rows = paired_rows(tensor, picks)?;
-        let as_rows =
-            tensor.reshape([&[-1], &signed(&tensor.shape()[picks.len()..])[..]].concat())?;
+        let sizes = tensor.sizes();
+let as_rows = tensor.reshape_to(sizes.splice(0..picks.len(), [sizes.product(0..picks.len())])?)?;
         return Ok(as_rows.take(&rows, 0)?);
     }
     // Each pick copies what it keeps, so the one that keeps least goes first.
@@ -305,15 +315,15 @@ fn paired_rows(tensor: &Tensor, picks: &[Pick]) -> Result<Tensor> {
             )
             .help("index in two steps, or use t.take(indices, axis)"));
         };
-        let size = tensor.shape()[axis];
-        let entries = if indices.is_symbolic() || size <= indices.size() {
-            // Taking from the axis's own numbers checks the indices' range.
-            positions(tensor, &[size])?.take(indices, 0)?
-        } else {
+        let size = tensor.sizes().get(axis);
+let entries = if indices.is_symbolic() || size.fixed().is_none() || tensor.shape()[axis] <= indices.size() {
+// Taking from the axis's own numbers checks the indices' range.
+engine.count_to(&size)?.take(indices, 0)?
+} else {
             let (entries, shape) = pick.entries(tensor.shape(), axis)?;
             engine.tensor_from_fn(shape, DType::I32, |index| entries[index] as f64)?
         };
-        rows = rows.mul(size as i64)?.add(entries)?;
+        rows = rows.mul(size)?.add(entries)?;
     }
     Ok(rows)
 }
@@ -325,6 +335,4 @@ fn positions(tensor: &Tensor, sizes: &[usize]) -> Result<Tensor> {
         .tensor_from_fn(sizes, DType::I32, |position| position as f64)?)
 }
 
-fn signed(sizes: &[usize]) -> Vec<isize> {
-    sizes.iter().map(|&size| size as isize).collect()
-}
+

@@ -1,7 +1,7 @@
 //! Computing with tensors: elementwise functions, reductions and sorting.
 
 use nnscript_core::nn::Activation;
-use nnscript_core::unstable::{Binary, Unary};
+use nnscript_engine::op::{self, Binary, Unary};
 use nnscript_core::{Operand, Reduction, Tensor};
 use rhai::Dynamic;
 
@@ -67,7 +67,7 @@ pub(crate) fn computing() -> Vec<Function> {
             Some(number) if number.is_int() || number.is_float() => {
                 Ok(Dynamic::from(plain(call.get("t")?)))
             }
-            _ => Ok(Dynamic::from(call.tensor()?.unary(unary)?)),
+            _ => Ok(Dynamic::from(op::unary(unary, &call.tensor()?)?)),
         })
     });
     let others = [
@@ -179,9 +179,7 @@ pub(crate) fn reducing() -> Vec<Function> {
 }
 
 fn binary(call: &Call, binary: Binary) -> Result<Tensor> {
-    Ok(call
-        .engine()
-        .binary(binary, call.get::<Operand>("a")?, call.get::<Operand>("b")?)?)
+    Ok(op::binary(call.engine(), binary, call.get::<Operand>("a")?, call.get::<Operand>("b")?)?)
 }
 
 fn reduction(

@@ -3,7 +3,7 @@
 
 use std::any::TypeId;
 
-use nnscript_core::unstable::Binary;
+use nnscript_engine::op::{self, Binary};
 use nnscript_core::{DType, Operand, Tensor, Variable};
 use rhai::Dynamic;
 
@@ -14,7 +14,7 @@ use crate::fault::{Fault, Result};
 /// That of `*`.
 const MATMUL_PRECEDENCE: u8 = 180;
 
-const ELEMENTWISE: [(&str, Binary); 11] = [
+pub(super) const ELEMENTWISE: [(&str, Binary); 11] = [
     ("+", Binary::Add),
     ("-", Binary::Sub),
     ("*", Binary::Mul),
@@ -49,7 +49,7 @@ pub(crate) fn install(natives: &mut Natives, rhai: &mut rhai::Engine) {
                 natives.add(symbol, &sides, move |site, sides| {
                     let [a, b] = [0, 1].map(|side| mask(site, symbol, &sides[side]));
                     Ok(Dynamic::from(
-                        site.engine().binary(binary, a?, b?)?.astype(DType::Bool)?,
+                        op::binary(site.engine(), binary, a?, b?)?.astype(DType::Bool)?,
                     ))
                 });
             }
@@ -75,10 +75,7 @@ pub(crate) fn install(natives: &mut Natives, rhai: &mut rhai::Engine) {
                 ensure_writable(sides[0])?;
                 let other: Operand =
                     site.convert(sides[1], format_args!("each side of {plain}"))?;
-                sides[0]
-                    .write_lock::<Tensor>()
-                    .expect("Rhai matched its type")
-                    .combine(binary, other)?;
+                op::binary_assign(&mut sides[0].write_lock::<Tensor>().expect("Rhai matched its type"), binary, other)?;
                 // In `t[i] += 1`, this is a row that does have to go back.
                 sides[0].set_tag(0);
                 Ok(Dynamic::UNIT)
@@ -94,14 +91,14 @@ pub(crate) fn install(natives: &mut Natives, rhai: &mut rhai::Engine) {
     }
 }
 
-fn elementwise(site: Site, symbol: &str, binary: Binary, sides: &[Dynamic]) -> Result<Dynamic> {
+pub(super) fn elementwise(site: Site, symbol: &str, binary: Binary, sides: &[Dynamic]) -> Result<Dynamic> {
     // `best == ()` is how a script asks whether a variable has been set.
     if matches!(symbol, "==" | "!=") && sides.iter().any(Dynamic::is_unit) {
         return Ok(Dynamic::from(symbol == "!="));
     }
     let [a, b] = [0, 1]
         .map(|side| site.convert::<Operand>(&sides[side], format_args!("each side of {symbol}")));
-    Ok(Dynamic::from(site.engine().binary(binary, a?, b?)?))
+    Ok(Dynamic::from(op::binary(site.engine(), binary, a?, b?)?))
 }
 
 fn mask(site: Site, symbol: &str, value: &Dynamic) -> Result<Tensor> {

@@ -1,15 +1,15 @@
-//! Compiles a formula's terms into instructions for the interpreter.
+//! Compiles a fusion's terms into instructions for the interpreter.
 
 use alloc::{vec, vec::Vec};
 
-use super::{
+use super::{functions::{self, DIVISION, ONE_INSTRUCTION}, 
     BUFFER_FLOATS, FastPath, Instruction, MAX_SLOTS, Opcode, Program, STRIP_VECTORS, Slot,
     SlotKind, View,
 };
-use crate::{op::{Binary, Unary, Function}, backend::{Formula, Term}, cpu::{Isa}};
+use crate::{op::{Binary, Unary, Function}, backend::{Fusion, Term}, cpu::{Isa}};
 
 /// A term needs at most one slot, and an output two.
-const _: () = assert!(Formula::MAX_TERMS + 2 * Formula::MAX_OUTPUTS <= MAX_SLOTS);
+const _: () = assert!(Fusion::MAX_TERMS + 2 * Fusion::MAX_OUTPUTS <= MAX_SLOTS);
 
 /// Inputs of at least this many elements are assumed to be in main memory.
 pub(super) const MIN_PREFETCHED_LEN: usize = 1 << 19;
@@ -21,7 +21,7 @@ pub(super) const MAX_BLOCK: usize = 1024;
 const STREAM_CYCLES: usize = 12;
 
 struct Compiler<'a> {
-    formula: &'a Formula,
+    fusion: &'a Fusion,
     kinds: Vec<SlotKind>,
     instructions: Vec<Instruction>,
     /// The slot that holds each term, if any does.
@@ -30,12 +30,12 @@ struct Compiler<'a> {
 }
 
 impl Program {
-    pub fn new(isa: Isa, formula: &Formula) -> Self {
-        let homes = vec![None; formula.terms.len()];
+    pub fn new(isa: Isa, fusion: &Fusion) -> Self {
+        let homes = vec![None; fusion.terms.len()];
         let kinds = Vec::with_capacity(homes.len() + 1);
         let instructions = Vec::with_capacity(2 * homes.len());
         let mut compiler = Compiler {
-            formula,
+            fusion,
             kinds,
             instructions,
             homes,
@@ -53,7 +53,7 @@ impl Program {
         let room = (BUFFER_FLOATS - (kinds.len() - streams) * strip) / streams;
         let block = (1 << room.ilog2()).min(MAX_BLOCK);
         let is_large = |kind: &SlotKind| {
-            formula.len >= MIN_PREFETCHED_LEN
+            fusion.len >= MIN_PREFETCHED_LEN
                 && matches!(kind, SlotKind::Input(_, view) if view.axes.rank == 1)
         };
         let prefetched = (0..)
@@ -72,10 +72,10 @@ impl Program {
             .map(|instruction| cycles(instruction.opcode))
             .sum::<usize>()
             + STREAM_CYCLES * streams;
-        let fast_path = FastPath::find(formula);
+        let fast_path = FastPath::find(fusion);
         let cycles = fast_path.as_ref().map_or(cycles, FastPath::cycles);
         Self {
-            len: formula.len,
+            len: fusion.len,
             fast_path,
             slots: slots.collect(),
             instructions,
@@ -89,50 +89,24 @@ impl Program {
 /// The estimated cycles of one instruction, for choosing the number of threads.
 fn cycles(opcode: Opcode) -> usize {
     match opcode {
-        Opcode::Unary(Unary::Sin | Unary::Cos) | Opcode::Binary(Binary::Pow) => 2000,
-        Opcode::Unary(
-            Unary::Exp
-            | Unary::Log
-            | Unary::Erf
-            | Unary::Elu
-            | Unary::Selu
-            | Unary::Sigmoid
-            | Unary::Tanh
-            | Unary::Softplus,
-        ) => 80,
-        Opcode::Unary(Unary::Sqrt) | Opcode::Div | Opcode::DivInto => 35,
-        Opcode::DivBySqrt => 70,
-        Opcode::MovingAverage => 14,
-        Opcode::Load
-        | Opcode::Store
-        | Opcode::Add
-        | Opcode::Mul
-        | Opcode::Sub
-        | Opcode::SubFrom
-        | Opcode::Select
-        | Opcode::Unary(
-            Unary::Neg
-            | Unary::Abs
-            | Unary::Sign
-            | Unary::Square
-            | Unary::Floor
-            | Unary::Round
-            | Unary::Relu,
-        )
-        | Opcode::Binary(
-            Binary::Add
-            | Binary::Sub
-            | Binary::Mul
-            | Binary::Div
-            | Binary::Maximum
-            | Binary::Minimum
-            | Binary::Equal
-            | Binary::NotEqual
-            | Binary::Less
-            | Binary::LessEqual
-            | Binary::Greater
-            | Binary::GreaterEqual,
-        ) => 6,
+        Opcode::Unary(_) | Opcode::Binary(_) => functions::cycles(opcode.function()),
+        Opcode::Div | Opcode::DivInto => DIVISION,
+        Opcode::DivBySqrt => 2 * DIVISION,
+        Opcode::MovingAverage => MOVING_AVERAGE_CYCLES,
+        Opcode::Load | Opcode::Store | Opcode::Add | Opcode::Mul | Opcode::Sub | Opcode::SubFrom | Opcode::Select => ONE_INSTRUCTION,
+    }
+}
+
+const MOVING_AVERAGE_CYCLES: usize = 14;
+
+impl Opcode {
+    /// The function of an opcode that has no instruction of its own.
+    pub(super) fn function(self) -> Function {
+        match self {
+            Self::Unary(function) => Function::Unary(function),
+            Self::Binary(function) => Function::Binary(function),
+            _ => unreachable!("this opcode is an instruction of its own"),
+        }
     }
 }
 
@@ -146,12 +120,12 @@ fn operands(term: &Term) -> &[usize] {
 
 impl Compiler<'_> {
     fn compile(&mut self) {
-        let Formula {
+        let Fusion {
             terms,
             outputs,
             inputs,
             ..
-        } = self.formula;
+        } = self.fusion;
         // The last term that reads each one.
         let mut last_use: Vec<usize> = (0..terms.len()).collect();
         for (index, term) in terms.iter().enumerate() {
@@ -168,7 +142,7 @@ impl Compiler<'_> {
                 Term::Input(input) => {
                     self.place(index, SlotKind::Input(input, View::new(&inputs[input])))
                 }
-                Term::Product => self.place(index, SlotKind::GemmResult),
+                Term::OpResult => self.place(index, SlotKind::GemmResult),
                 Term::Constant(value) => self.place(index, SlotKind::Constant(value as f32)),
                 Term::Apply(function, operands) => {
                     self.apply(function, operands);
@@ -304,14 +278,7 @@ fn binary_opcodes(function: Binary) -> (Opcode, Option<Opcode>) {
         Binary::Mul => (Opcode::Mul, Some(Opcode::Mul)),
         Binary::Sub => (Opcode::Sub, Some(Opcode::SubFrom)),
         Binary::Div => (Opcode::Div, Some(Opcode::DivInto)),
-        Binary::Pow
-        | Binary::Maximum
-        | Binary::Minimum
-        | Binary::Equal
-        | Binary::NotEqual
-        | Binary::Less
-        | Binary::LessEqual
-        | Binary::Greater
-        | Binary::GreaterEqual => (Opcode::Binary(function), None),
+        // The general form serves any function.
+        _ => (Opcode::Binary(function), None),
     }
 }

@@ -1,12 +1,12 @@
-//! Hand-written loops for the formulas that nearly every training step has. They give the same bits
+//! Hand-written loops for the fusions that nearly every training step has. They give the same bits
 //! as the interpreter.
 
-use crate::{op::{Binary, Unary, Function}, dtype::{DType}, backend::{Formula, Term}, cpu::{Operands, simd::Vector}};
+use crate::{op::{Binary, Unary, Function}, dtype::{DType}, backend::{Fusion, Term}, cpu::{Operands, simd::Vector}};
 
 /// A shorter bias would leave most of each vector unused.
 pub(crate) const MIN_BIAS_LEN: usize = 16;
 
-/// A recognised formula. Its fields `input`, `inputs` and `outputs` index the formula's own.
+/// A recognised fusion. Its fields `input`, `inputs` and `outputs` index the fusion's own.
 pub(crate) enum FastPath {
     /// `gemm_result + bias`, optionally followed by a ReLU.
     Bias {
@@ -35,9 +35,9 @@ pub(crate) struct AdamUpdate {
     decay: Option<usize>,
 }
 
-/// Pattern matching on a formula's terms.
+/// Pattern matching on a fusion's terms.
 #[derive(Clone, Copy)]
-struct Terms<'a>(&'a Formula);
+struct Terms<'a>(&'a Fusion);
 
 impl Terms<'_> {
     fn applies<const N: usize>(self, term: usize, wanted: Function) -> Option<[usize; N]> {
@@ -72,7 +72,7 @@ impl Terms<'_> {
     }
 
     fn is_gemm_result(self, term: usize) -> bool {
-        matches!(self.0.terms[term], Term::Product)
+        matches!(self.0.terms[term], Term::OpResult)
     }
 
     /// A `float32` input of `len` elements.
@@ -187,9 +187,9 @@ macro_rules! each_vector {
 }
 
 impl FastPath {
-    pub fn find(formula: &Formula) -> Option<Self> {
-        let terms = Terms(formula);
-        match &formula.outputs[..] {
+    pub fn find(fusion: &Fusion) -> Option<Self> {
+        let terms = Terms(fusion);
+        match &fusion.outputs[..] {
             outputs if outputs.iter().any(|store| store.dtype != DType::F32) => None,
             [only] => terms
                 .bias(only.term)
@@ -211,9 +211,9 @@ impl FastPath {
 
     /// # Safety
     /// As for [`Interpreter::run`](super::Interpreter::run), and `operands` must be valid for the
-    /// formula.
+    /// fusion.
     #[inline(always)]
-    pub unsafe fn run<V: Vector>(
+    pub(super) unsafe fn run<V: Vector>(
         &self,
         operands: Operands,
         start: usize,

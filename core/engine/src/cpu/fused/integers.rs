@@ -7,7 +7,8 @@ use core::{
 };
 
 use super::View;
-use crate::{op::{Binary, Unary, Function}, dtype::{DType, Number, for_dtype}, error::{Result}, backend::{Fault, Formula, Term}, cpu::{Machine, Operands, Routine, slice_at_mut}};
+use super::functions;
+use crate::{op::Function, dtype::{DType, Number, for_dtype}, error::{Result}, backend::{Fault, Fusion, Term}, cpu::{Machine, Operands, Routine, slice_at_mut}};
 
 const BLOCK: usize = 64;
 
@@ -27,17 +28,17 @@ pub struct Integers {
 }
 
 impl Integers {
-    pub fn new(formula: &Formula) -> Self {
+    pub fn new(fusion: &Fusion) -> Self {
         assert!(
-            formula.terms.len() <= MAX_TERMS && formula.outputs.len() == 1,
+            fusion.terms.len() <= MAX_TERMS && fusion.outputs.len() == 1,
             "integer operations are never fused"
         );
-        let inputs = formula.inputs.iter().map(View::new).collect();
-        let output = &formula.outputs[0];
+        let inputs = fusion.inputs.iter().map(View::new).collect();
+        let output = &fusion.outputs[0];
         Self {
-            len: formula.len,
+            len: fusion.len,
             inputs,
-            terms: formula.terms.clone(),
+            terms: fusion.terms.clone(),
             output: (output.term, output.dtype),
         }
     }
@@ -68,12 +69,12 @@ impl Integers {
                 }),
                 Term::Constant(value) => to.fill(value),
                 Term::Apply(function, operands) => {
-                    apply(function, operands.map(|term| &earlier[term]), to);
+                    functions::of_integers(function, operands.map(|term| &earlier[term]), to);
                     fits = to
                         .iter()
                         .fold(true, |fits, value| fits & INT32.contains(value));
                 }
-                Term::Product => unreachable!("integer operations are never fused"),
+                Term::OpResult => unreachable!("integer operations are never fused"),
             }
         }
         for_dtype!(self.output.1, T => {
@@ -87,64 +88,7 @@ impl Integers {
     }
 }
 
-/// A result is exact if it fits in `int32`, and outside that range otherwise.
-fn apply(function: Function, [a, b, c]: [&[f64; BLOCK]; 3], to: &mut [f64]) {
-    macro_rules! each {
-        (|$a:pat_param, $b:pat_param| $body:expr) => {
-            to.iter_mut()
-                .zip(a.iter().zip(b))
-                .for_each(|(to, (&$a, &$b))| *to = f64::from($body))
-        };
-    }
-    match function {
-        Function::Select => {
-            (0..to.len()).for_each(|i| to[i] = if a[i] != 0.0 { b[i] } else { c[i] })
-        }
-        Function::Unary(Unary::Neg) => each!(|a, _| -a),
-        Function::Unary(Unary::Abs) => each!(|a, _| a.abs()),
-        Function::Unary(Unary::Sign) => each!(|a, _| (a as i32).signum()),
-        Function::Unary(Unary::Square) => each!(|a, _| a * a),
-        Function::Unary(Unary::Relu) => each!(|a, _| a.max(0.0)),
-        Function::Binary(Binary::Add) => each!(|a, b| a + b),
-        Function::Binary(Binary::Sub) => each!(|a, b| a - b),
-        Function::Binary(Binary::Mul) => each!(|a, b| a * b),
-        Function::Binary(Binary::Pow) => {
-            each!(|a, b| (a as i32)
-                .checked_pow(b as u32)
-                .map_or(f64::INFINITY, f64::from))
-        }
-        Function::Binary(Binary::Maximum) => each!(|a, b| a.max(b)),
-        Function::Binary(Binary::Minimum) => each!(|a, b| a.min(b)),
-        Function::Binary(Binary::Equal) => each!(|a, b| a == b),
-        Function::Binary(Binary::NotEqual) => each!(|a, b| a != b),
-        Function::Binary(Binary::Less) => each!(|a, b| a < b),
-        Function::Binary(Binary::LessEqual) => each!(|a, b| a <= b),
-        Function::Binary(Binary::Greater) => each!(|a, b| a > b),
-        Function::Binary(Binary::GreaterEqual) => each!(|a, b| a >= b),
-        // These leave a whole number as it is.
-        Function::Unary(Unary::Floor | Unary::Round)
-        | Function::Cast(_)
-        | Function::StopGradient => {
-            each!(|a, _| a)
-        }
-        Function::Unary(
-            Unary::Sqrt
-            | Unary::Exp
-            | Unary::Log
-            | Unary::Sin
-            | Unary::Cos
-            | Unary::Erf
-            | Unary::Elu
-            | Unary::Selu
-            | Unary::Sigmoid
-            | Unary::Tanh
-            | Unary::Softplus,
-        )
-        | Function::Binary(Binary::Div) => {
-            unreachable!("{function:?} is computed in floating point")
-        }
-    }
-}
+
 
 impl Routine for Integers {
     unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {

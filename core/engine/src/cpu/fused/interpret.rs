@@ -3,7 +3,7 @@
 
 use core::mem::MaybeUninit;
 
-use super::{BUFFER_FLOATS, MAX_SLOTS, Opcode, Program, STRIP_VECTORS, SlotKind, View};
+use super::{functions, BUFFER_FLOATS, MAX_SLOTS, Opcode, Program, STRIP_VECTORS, SlotKind, View};
 use crate::{op::{Binary, Unary}, dtype::{DType, Number, for_dtype}, cpu::{CACHE_LINE_FLOATS, Isa, Operands, matmul::prefetch::{L2_FLOATS, Prefetcher, Purpose}, simd::{Vector, math, prefetch}, slice_at, slice_at_mut}};
 
 /// How far ahead an epilogue prefetches into L1 what the GEMM has already brought into L2.
@@ -29,7 +29,7 @@ pub struct Interpreter<'a> {
 
 impl Interpreter<'_> {
     /// # Safety
-    /// `operands` must be valid for the formula.
+    /// `operands` must be valid for the fusion.
     #[inline(never)]
     pub(in crate::cpu) unsafe fn with(
         program: &Program,
@@ -71,7 +71,7 @@ impl Interpreter<'_> {
     /// [`with`](Self::with), for a program that may not be there.
     ///
     /// # Safety
-    /// If there is a program, `operands` must be valid for its formula.
+    /// If there is a program, `operands` must be valid for its fusion.
     pub(in crate::cpu) unsafe fn with_optional(
         program: Option<&Program>,
         isa: Isa,
@@ -134,7 +134,7 @@ impl Interpreter<'_> {
     /// or convolution's results for those positions.
     ///
     /// # Safety
-    /// The positions must exist, and no other thread may use them. If the formula reads
+    /// The positions must exist, and no other thread may use them. If the fusion reads
     /// `gemm_result`, it must hold `len` floats.
     pub unsafe fn run(&mut self, start: usize, len: usize, gemm_result: *const f32) {
         // SAFETY: the one row is exactly the range that the caller guarantees.
@@ -145,7 +145,7 @@ impl Interpreter<'_> {
     /// The rows of `gemm_result` are contiguous.
     ///
     /// # Safety
-    /// The positions of every row must exist, and no other thread may use them. If the formula
+    /// The positions of every row must exist, and no other thread may use them. If the fusion
     /// reads `gemm_result`, it must hold `rows * columns` floats.
     pub unsafe fn run_rows(
         &mut self,
@@ -408,119 +408,20 @@ impl Interpreter<'_> {
                         Opcode::Binary(Binary::GreaterEqual) => {
                             each!(|x, a @ 0| math::flag(a.less_equal(x)))
                         }
-                        opcode @ (Opcode::Unary(
-                            Unary::Sign
-                            | Unary::Exp
-                            | Unary::Log
-                            | Unary::Sin
-                            | Unary::Cos
-                            | Unary::Erf
-                            | Unary::Floor
-                            | Unary::Round
-                            | Unary::Elu
-                            | Unary::Selu
-                            | Unary::Sigmoid
-                            | Unary::Tanh
-                            | Unary::Softplus,
-                        )
-                        | Opcode::Binary(
-                            Binary::Pow | Binary::Add | Binary::Sub | Binary::Mul | Binary::Div,
-                        )) => {
-                            // A copy, because taking the accumulator's address would keep it in
-                            // memory throughout.
-                            let mut values = accumulator;
-                            let live = (count - position).min(STRIP_VECTORS * V::LANES);
-                            call_out_of_line(
-                                isa,
-                                opcode,
-                                slice_at_mut(values.as_mut_ptr().cast(), 0, live),
-                                slot!(0),
-                            );
-                            accumulator = values;
-                        }
-                    }
+                        // The table of functions has a row for each of the rest.
+Opcode::Unary(_) | Opcode::Binary(_) => {
+    // A copy, because taking the accumulator's address would keep it in
+    // memory throughout.
+    let mut values = accumulator;
+    let live = (count - position).min(STRIP_VECTORS * V::LANES);
+    let floats = slice_at_mut(values.as_mut_ptr().cast(), 0, live);
+    functions::of_floats(isa, instruction.opcode.function(), floats, slot!(0));
+    accumulator = values;
+}
+,
+}
                 }
             }
-        }
-    }
-}
-
-/// Applies a function that needs more registers than the accumulator leaves free.
-///
-/// # Safety
-/// For `Binary::Pow`, `operand` must point to as many floats as `values` has.
-unsafe fn call_out_of_line(isa: Isa, opcode: Opcode, values: &mut [f32], operand: *const f32) {
-    let mut each = |function: fn(f32) -> f32| {
-        values
-            .iter_mut()
-            .for_each(|value| *value = function(*value))
-    };
-    match opcode {
-        Opcode::Unary(Unary::Sin) => each(libm::sinf),
-        Opcode::Unary(Unary::Cos) => each(libm::cosf),
-        // `vector_function` matches on every `Unary`.
-        Opcode::Unary(function) => dispatch!(isa, V => vector_function::<V>(function, values)),
-        Opcode::Binary(Binary::Pow) => {
-            // SAFETY: this is a power, for which the caller guarantees that many floats.
-            let powers = unsafe { slice_at(operand, 0, values.len()) };
-            for (x, &power) in values.iter_mut().zip(powers) {
-                *x = if power == 2.0 {
-                    *x * *x
-                } else {
-                    libm::powf(*x, power)
-                };
-            }
-        }
-        Opcode::Binary(
-            Binary::Add
-            | Binary::Sub
-            | Binary::Mul
-            | Binary::Div
-            | Binary::Maximum
-            | Binary::Minimum
-            | Binary::Equal
-            | Binary::NotEqual
-            | Binary::Less
-            | Binary::LessEqual
-            | Binary::Greater
-            | Binary::GreaterEqual,
-        )
-        | Opcode::Load
-        | Opcode::Store
-        | Opcode::Add
-        | Opcode::Mul
-        | Opcode::Sub
-        | Opcode::SubFrom
-        | Opcode::Div
-        | Opcode::DivInto
-        | Opcode::MovingAverage
-        | Opcode::DivBySqrt
-        | Opcode::Select => unreachable!("this is computed in the accumulator"),
-    }
-}
-
-#[inline(always)]
-fn vector_function<V: Vector>(function: Unary, values: &mut [f32]) {
-    match function {
-        Unary::Sign => map_in_place!(V, values, |x| math::sign(x)),
-        Unary::Floor => map_in_place!(V, values, |x| math::floor(x)),
-        Unary::Round => map_in_place!(V, values, |x| math::round(x)),
-        Unary::Exp => map_in_place!(V, values, |x| math::exp(x)),
-        Unary::Erf => map_in_place!(V, values, |x| math::erf(x)),
-        Unary::Log => map_in_place!(V, values, |x| math::log(x)),
-        Unary::Elu => map_in_place!(V, values, |x| math::elu(x)),
-        Unary::Selu => map_in_place!(V, values, |x| math::selu(x)),
-        Unary::Sigmoid => map_in_place!(V, values, |x| math::sigmoid(x)),
-        Unary::Tanh => map_in_place!(V, values, |x| math::tanh(x)),
-        Unary::Softplus => map_in_place!(V, values, |x| math::softplus(x)),
-        Unary::Neg
-        | Unary::Abs
-        | Unary::Square
-        | Unary::Sqrt
-        | Unary::Relu
-        | Unary::Sin
-        | Unary::Cos => {
-            unreachable!("{function:?} is computed elsewhere")
         }
     }
 }

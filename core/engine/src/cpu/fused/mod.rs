@@ -1,7 +1,7 @@
-//! The fused elementwise kernel: it evaluates a whole `Formula` in one pass over memory, alone or
+//! The fused elementwise kernel: it evaluates a whole `Fusion` in one pass over memory, alone or
 //! as the epilogue of a matmul or convolution.
 //!
-//! A formula is compiled for an interpreter whose accumulator `x` is eight vector registers. Each
+//! A fusion is compiled for an interpreter whose accumulator `x` is eight vector registers. Each
 //! instruction works on a strip of that many vectors, which amortises its dispatch, and
 //! intermediate values never leave the L1 cache. For `y = relu(a * b + c)`:
 //!
@@ -14,12 +14,11 @@
 //!  on the stack. Others are used in place.            Store y     y = x
 //! ```
 //!
-//! A new function needs one line of arithmetic in [`interpret`]: in `execute` if it is short, and
-//! otherwise in `vector_function`. The other matches only classify it, and as they are exhaustive
-//! the compiler points to each.
+//! A new function needs one row in [`functions`].
 
 mod compile;
 pub(crate) mod fast_path;
+mod functions;
 mod integers;
 mod interpret;
 #[cfg(test)]
@@ -49,7 +48,7 @@ const MAX_SLOTS: usize = 64;
 /// The number of elements that cycle estimates are given for.
 const ESTIMATE_LEN: usize = 64;
 
-/// A compiled formula.
+/// A compiled fusion.
 pub(super) struct Program {
     len: usize,
     /// A hand-written loop that runs instead of the instructions.
@@ -77,7 +76,7 @@ enum SlotKind {
     /// An input with one element.
     Scalar(usize, DType),
     Input(usize, View),
-    /// The result of the matmul or convolution that this formula is the epilogue of.
+    /// The result of the matmul or convolution that this fusion is the epilogue of.
     GemmResult,
     Output(usize, DType),
 }

@@ -1,4 +1,4 @@
-//! Formulas on both sides of a strip, a block and the cache, with few inputs and with the most.
+//! Fusions on both sides of a strip, a block and the cache, with few inputs and with the most.
 
 use alloc::{vec, vec::Vec};
 
@@ -6,10 +6,10 @@ use super::{
     Program, STRIP_VECTORS,
     compile::{MAX_BLOCK, MIN_PREFETCHED_LEN},
 };
-use crate::{Engine, Tensor, op::{Binary, Function}, dtype::{DType}, error::{Result}, shape::{Shape, Spec}, backend::{Formula, Load, Store, Term, Work}, cpu::{Isa, tests::sweep::{matmul::*, *}}, testing::{*}};
+use crate::{Engine, Tensor, op::{Binary, Function}, dtype::{DType}, error::{Result}, shape::{Shape, Spec}, backend::{Fusion, Load, Store, Term, Work}, cpu::{Isa, tests::sweep::{matmul::*, *}}, testing::{*}};
 
 /// Each input takes a load and a subtraction, and the first only a load.
-const MAX_INPUTS: usize = Formula::MAX_TERMS / 2;
+const MAX_INPUTS: usize = Fusion::MAX_TERMS / 2;
 
 /// The first input minus each of the others in turn. The last few differences are the outputs.
 #[derive(Debug)]
@@ -32,7 +32,7 @@ impl Case {
             .chain((1..inputs).map(|_| broadcast()))
             .collect();
         let outputs = (1..inputs.len())
-            .take(Formula::MAX_OUTPUTS)
+            .take(Fusion::MAX_OUTPUTS)
             .map(|_| float_type(rng))
             .collect();
         Self {
@@ -47,25 +47,25 @@ impl Case {
         self.inputs.len() - self.outputs.len()
     }
 
-    fn formula(&self) -> Formula {
+    fn fusion(&self) -> Fusion {
         let shape = Shape::new(self.shape).unwrap();
-        let mut formula = Formula {
+        let mut fusion = Fusion {
             len: shape.size(),
-            ..Formula::default()
+            ..Fusion::default()
         };
-        let mut term = formula.load(Load::new(self.inputs[0], shape));
+        let mut term = fusion.load(Load::new(self.inputs[0], shape));
         for (index, &spec) in self.inputs.iter().enumerate().skip(1) {
-            let input = formula.load(Load::new(spec, shape));
-            term = formula.push(Term::Apply(Function::Binary(Binary::Sub), [term, input, 0]));
+            let input = fusion.load(Load::new(spec, shape));
+            term = fusion.push(Term::Apply(Function::Binary(Binary::Sub), [term, input, 0]));
             if let Some(output) = index.checked_sub(self.first_stored()) {
-                formula.outputs.push(Store {
+                fusion.outputs.push(Store {
                     term,
                     dtype: self.outputs[output],
                     overwrites: None,
                 });
             }
         }
-        formula
+        fusion
     }
 
     fn check(&self, engine: &Engine, rng: &mut Rng) -> Result<Vec<Tensor>> {
@@ -80,7 +80,7 @@ impl Case {
             .map(|&dtype| self.inputs[0].with_dtype(dtype))
             .collect();
         let results = engine.run(
-            &Work::Formula(self.formula()),
+            &Work::Elementwise(self.fusion()),
             &Vec::from_iter(&inputs),
             &specs,
         )?;
@@ -139,14 +139,14 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
 }
 
 #[test]
-fn formulas_are_right_across_strips_blocks_and_threads() {
+fn fusions_are_right_across_strips_blocks_and_threads() {
     sweep(cases, Case::check);
 }
 
 #[test]
 fn the_cases_take_every_size_of_block() {
     assert_covers(cases, |case, machine, branches| {
-        let program = Program::new(machine.isa, &case.formula());
+        let program = Program::new(machine.isa, &case.fusion());
         branches.note("the largest block", program.block == MAX_BLOCK);
         branches.note(
             "less than a strip",
@@ -162,7 +162,7 @@ fn the_cases_take_every_size_of_block() {
 }
 
 #[test]
-fn integer_formulas_are_right_across_threads() {
+fn integer_fusions_are_right_across_threads() {
     let shapes = |_, _: &mut Rng| vec![[1001, 37], [3, 10_001]];
     sweep(shapes, |&[rows, columns], engine, _| {
         let row_starts =

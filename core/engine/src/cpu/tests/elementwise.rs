@@ -1,4 +1,4 @@
-//! Formulas: the functions themselves, broadcasting, and types.
+//! Fusions: the functions themselves, broadcasting, and types.
 
 use super::*;
 use crate::{op::{Binary, Unary, binary, unary}};

@@ -2,7 +2,7 @@
 
 use alloc::{format, string::String, vec, vec::Vec};
 
-use crate::{Result, Tensor};
+use crate::{ext::{EngineExt, TensorExt}, Result, Tensor};
 
 /// Samples as tensors whose first axis counts them.
 #[derive(Clone, Debug, Default)]

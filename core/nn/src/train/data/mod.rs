@@ -11,7 +11,7 @@ pub use batch::Batch;
 pub(crate) use feed::{DEFAULT_BATCH_SIZE, Counts, Feed, Purpose};
 use order::Order;
 
-use crate::{Result, Tensor};
+use crate::{ext::EngineExt, Result, Tensor};
 
 /// Samples for `fit`, `evaluate` and `predict`: rows of tensors, windows of a series, or a
 /// generator. It has no position of its own, so one can serve many calls.

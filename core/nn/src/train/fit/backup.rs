@@ -9,7 +9,7 @@ use alloc::{
     vec::Vec,
 };
 
-use crate::{
+use crate::{ext::{EngineExt, VariableExt}, 
     DType, Engine, Error, ErrorKind, Result, Tensor,
     config::{Setting, Value},
     nn::{Saved, Saver},
@@ -376,7 +376,7 @@ fn absolute_row_sum(tensor: &Tensor, row: isize) -> Result<f64> {
 
 /// The model in its saved form, with the epoch's running sums.
 fn describe(progress: &Progress) -> Result<(Vec<(&'static str, Value)>, Saver)> {
-    let (mut config, mut saver) = Saver::of(&progress.model)?;
+    let (mut config, mut saver) = progress.model.describe()?;
     config.push(("sums", saver.variables(&progress.tracker.variables())));
     Ok((config, saver))
 }

@@ -3,7 +3,7 @@
 use alloc::{rc::Rc, vec, vec::Vec};
 
 use super::{DivergenceCheck, Fit};
-use crate::{
+use crate::{parallel, 
     DType, Result, Tensor,
     config::{AT_LEAST_ZERO, Value},
     nn::Model,
@@ -111,7 +111,7 @@ impl Model {
             .filter_map(|(weight, gradient)| Some((weight, gradient?)));
         let (weights, gradients): (Vec<_>, Vec<_>) = known.unzip();
         // Under data parallelism, the loss and the gradients are all-reduced together.
-        let reduced = crate::parallel::all_reduce_each([vec![loss], gradients].concat())?;
+        let reduced = parallel::all_reduce_each([vec![loss], gradients].concat())?;
         let gradients = weights.into_iter().zip(&reduced[1..]);
         tracker.compiled.optimizer.update(gradients)?;
         Ok(reduced[0].clone())

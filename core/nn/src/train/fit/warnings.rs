@@ -2,7 +2,7 @@
 
 use alloc::{collections::BTreeSet, format, string::String, vec::Vec};
 
-use crate::{
+use crate::{ext::TensorExt, 
     Result,
     nn::Model,
     train::{

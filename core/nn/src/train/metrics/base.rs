@@ -7,7 +7,7 @@ use super::{
     BinaryAccuracy, CategoricalAccuracy, SparseCategoricalAccuracy,
     measure::{DEFAULT_THRESHOLD, Measure, MetricInput, Sums, ratio},
 };
-use crate::{
+use crate::{ext::TensorExt, 
     Engine, Result, Tensor,
     config::{Args, Class, Family, Parameter, Setting, Value, by_name, names::position},
     nn::{Loader, Saver},

@@ -5,7 +5,7 @@
 
 use alloc::{vec, vec::Vec};
 
-use crate::{
+use crate::{ext::TensorExt, 
     Result, Tensor,
     config::Described,
     train::loss::targets::{aligned, mask_for, weights_for},

@@ -12,7 +12,7 @@ use core::cell::RefCell;
 pub use rules::{Adagrad, Adam, AdamW, RmsProp, Sgd};
 use rules::{CommonOptions, OptimizerClass};
 
-use crate::{
+use crate::{budget, 
     DType, Engine, Origin, Plan, Result, Spec, Tensor, Variable, Workspace,
     config::{AT_LEAST_ZERO, Setting, Value},
     nn::{Loader, Saver},
@@ -284,7 +284,7 @@ impl OptimizerState {
                 continue;
             };
             // Planning declares slots without allocating them, and saving must not allocate them.
-            if own.iter().all(|slot| slot.needs_memory(false)) {
+            if own.iter().all(|slot| budget::needs_memory(slot, false)) {
                 continue;
             }
             slots.push(Value::map([

@@ -3,7 +3,7 @@
 use alloc::{vec, vec::Vec};
 
 use super::{Optimizer, schedules::Schedule};
-use crate::{Binary, Result, Tensor, Variable, config::Described};
+use crate::{op::{Binary, binary}, Result, Tensor, Variable, config::Described};
 
 pub(crate) trait UpdateRule {
     /// The name and the initial value of each slot: a tensor that it keeps for each weight.
@@ -159,7 +159,7 @@ macro_rules! adam {
             }
 
             fn bias_corrected_rate(&self, rate: Tensor, step: &Tensor) -> Result<Tensor> {
-                let correction = |beta: f64| 1.0 - step.engine().binary(Binary::Pow, beta, step)?;
+                let correction = |beta: f64| 1.0 - binary(step.engine(), Binary::Pow, beta, step)?;
                 rate.mul(correction(self.beta_2)?.sqrt()?)? / correction(self.beta_1)?
             }
 

@@ -4,8 +4,8 @@
 use alloc::{rc::Rc, vec::Vec};
 use core::fmt;
 
-use crate::{
-    Binary, Result, Tensor,
+use crate::{op::{Binary, binary}, 
+    Result, Tensor,
     config::{Class, Described, Family, Given, Setting, Value, by_name},
 };
 
@@ -131,7 +131,7 @@ macro_rules! decay {
 
 decay! {
     /// The first rate times `decay_rate ** periods`.
-    ExponentialDecay, |periods, rate| periods.engine().binary(Binary::Pow, rate, &periods)
+    ExponentialDecay, |periods, rate| binary(periods.engine(), Binary::Pow, rate, &periods)
 }
 
 decay! {

@@ -1,6 +1,6 @@
 //! Checks for data that would otherwise train or score silently and wrongly.
 
-use crate::{
+use crate::{ext::TensorExt, 
     Result,
     nn::Model,
     train::{

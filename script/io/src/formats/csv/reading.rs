@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
-use nnscript_core::unstable::Bytes;
+use nnscript_engine::ext::{Bytes};
 use nnscript_core::{Error, ErrorKind, Result};
 
 use super::columns::{Gatherer, Kind, NumberGatherer, Tile};

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 
 use nnscript_core::config::Value;
 use nnscript_core::nn::Saved;
-use nnscript_core::unstable::Setting;
+use nnscript_nn::binding::{Setting};
 use nnscript_core::{DType, Engine, Result, Tensor};
 
 use crate::errors;

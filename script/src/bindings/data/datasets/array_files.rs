@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use nnscript_core::train::{Batch, Data};
-use nnscript_core::unstable::Order;
+use nnscript_nn::binding::{Order};
 use nnscript_core::{Engine, Shape, Tensor};
 use nnscript_io::formats::{extension, npy, unreadable};
 use rhai::Dynamic;

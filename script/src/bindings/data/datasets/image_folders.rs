@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nnscript_core::train::{Batch, Data};
-use nnscript_core::unstable::Order;
+use nnscript_nn::binding::{Order};
 use nnscript_core::{DType, Engine, Tensor};
 use nnscript_io::formats::image::folder::Walker;
 use nnscript_io::formats::image::{self, Filter, Resize};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 
-use nnscript_core::unstable::Order;
+use nnscript_nn::binding::{Order};
 
 /// Makes the batch at these positions of an order. It may give up once the flag is set.
 type Make<T> = dyn Fn(Order, Range<usize>, &AtomicBool) -> T + Send + Sync;

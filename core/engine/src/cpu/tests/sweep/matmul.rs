@@ -3,7 +3,7 @@
 use alloc::{vec, vec::Vec};
 
 use super::assert_within;
-use crate::{Engine, Tensor, op::{Binary, Unary, Function, Op}, dtype::{DType}, error::{Result}, shape::{Shape, Spec}, backend::{OpCall, Formula, Load, Store, Term, Work}, testing::{*}};
+use crate::{Engine, Tensor, op::{Binary, Unary, Function, Op}, dtype::{DType}, error::{Result}, shape::{Shape, Spec}, backend::{OpCall, Fusion, Load, Store, Term, Work}, testing::{*}};
 
 /// Random weights that reduce each row of a result to one number, as in Freivalds' check.
 ///
@@ -71,7 +71,7 @@ pub fn run(call: &OpCall, inputs: &[&Tensor]) -> Result<Tensor> {
         .remove(0))
 }
 
-/// An elementwise formula that is fused onto a matmul or convolution.
+/// An elementwise fusion that is fused onto a matmul or convolution.
 #[derive(Clone, Copy, Debug)]
 pub enum Epilogue {
     /// `relu(gemm_result + bias)`, which has a fast path unless the rows are short.
@@ -85,43 +85,43 @@ pub enum Epilogue {
 impl Epilogue {
     pub const ALL: [Self; 3] = [Self::Bias, Self::ReluGradient, Self::Residual];
 
-    fn formula(self, shape: Shape) -> Result<Formula> {
+    fn fusion(self, shape: Shape) -> Result<Fusion> {
         let other = match self {
             Self::Bias => Spec::new(&shape[shape.rank() - 1..], DType::F32)?,
             Self::ReluGradient => Spec::new(shape, DType::F32)?,
             Self::Residual => Spec::new(shape, DType::BF16)?,
         };
-        let mut formula = Formula {
+        let mut fusion = Fusion {
             len: shape.size(),
-            ..Formula::default()
+            ..Fusion::default()
         };
-        let gemm_result = formula.push(Term::Product);
-        let input = formula.load(Load::new(other, shape));
+        let gemm_result = fusion.push(Term::OpResult);
+        let input = fusion.load(Load::new(other, shape));
         let sum = Term::Apply(Function::Binary(Binary::Add), [gemm_result, input, 0]);
         let term = match self {
             Self::Bias => {
-                let sum = formula.push(sum);
-                formula.push(Term::Apply(Function::Unary(Unary::Relu), [sum, 0, 0]))
+                let sum = fusion.push(sum);
+                fusion.push(Term::Apply(Function::Unary(Unary::Relu), [sum, 0, 0]))
             }
             Self::ReluGradient => {
-                let zero = formula.push(Term::Constant(0.0));
-                let is_positive = formula.push(Term::Apply(
+                let zero = fusion.push(Term::Constant(0.0));
+                let is_positive = fusion.push(Term::Apply(
                     Function::Binary(Binary::Greater),
                     [input, zero, 0],
                 ));
-                formula.push(Term::Apply(
+                fusion.push(Term::Apply(
                     Function::Select,
                     [is_positive, gemm_result, zero],
                 ))
             }
-            Self::Residual => formula.push(sum),
+            Self::Residual => fusion.push(sum),
         };
-        formula.outputs.push(Store {
+        fusion.outputs.push(Store {
             term,
             dtype: other.dtype,
             overwrites: None,
         });
-        Ok(formula)
+        Ok(fusion)
     }
 
     fn reference(self, gemm_result: f32, other: f32) -> f64 {
@@ -142,10 +142,10 @@ impl Epilogue {
         gemm_result: &Tensor,
     ) -> Result<Tensor> {
         let engine = gemm_result.engine();
-        let formula = self.formula(gemm_result.shape())?;
-        let other = operand(engine, rng, formula.inputs[0].spec)?;
-        let output = gemm_result.spec().with_dtype(formula.outputs[0].dtype);
-        let work = Work::Fused(call.clone(), formula);
+        let fusion = self.fusion(gemm_result.shape())?;
+        let other = operand(engine, rng, fusion.inputs[0].spec)?;
+        let output = gemm_result.spec().with_dtype(fusion.outputs[0].dtype);
+        let work = Work::WithEpilogue(call.clone(), fusion);
         let fused = engine
             .run(&work, &[inputs[0], inputs[1], &other], &[output])?
             .remove(0);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use nnscript_core::config::Value;
 use nnscript_core::nn::{Layer, Model, Named};
-use nnscript_core::unstable::Setting;
+use nnscript_nn::binding::{Setting};
 use nnscript_core::{DType, Engine, Result, Shape, Tensor};
 use serde_json::Value as Json;
 

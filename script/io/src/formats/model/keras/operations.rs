@@ -2,7 +2,8 @@
 
 use nnscript_core::config::{OneOrMore, Value};
 use nnscript_core::nn::Activation;
-use nnscript_core::unstable::{Binary, Setting, Unary, same_name};
+use nnscript_engine::op::{Binary, Unary};
+use nnscript_nn::binding::{Setting, same_name};
 use nnscript_core::{DType, Engine, Operand, Reduction, Result, Tensor};
 use serde_json::Value as Json;
 

@@ -2,7 +2,8 @@
 //! lack is an error unless it is switched off.
 
 use nnscript_core::config::Value;
-use nnscript_core::unstable::{self, Class, Setting};
+use nnscript_nn::{binding};
+use nnscript_nn::binding::{Class, Setting};
 use nnscript_core::{DType, Result};
 use serde_json::{Value as Json, json};
 
@@ -41,7 +42,7 @@ pub(super) fn is_built_in(entry: &Json) -> bool {
 
 pub(super) fn find(families: &[&str], entry: &Json) -> Option<&'static Class> {
     let of_family = |family| {
-        unstable::classes().find(|class| class.family == family && class.name == class_of(entry))
+        binding::classes().find(|class| class.family == family && class.name == class_of(entry))
     };
     families
         .iter()

@@ -5,11 +5,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use nnscript_core::{DType, Engine, Result};
+use nnscript_core::{DType, Engine, Result, Size, Sizes};
+use nnscript_engine::program::{Program, Source, Use};
 
-use super::depends_on_size;
-use super::program::{Program, Size, Use};
 use super::proto::{self, Attribute, Dimension, Element, ValueInfo};
+
+
 
 /// A value of the ONNX graph.
 #[derive(Clone)]
@@ -37,38 +38,53 @@ pub(super) fn carried_as(dtype: DType) -> Element {
     }
 }
 
+/// An open axis of an input.
+pub(super) struct OpenAxis {
+    pub size: Size,
+    pub input: Wire,
+    pub axis: usize,
+    /// What the file calls its size.
+    label: String,
+}
+
 pub(super) struct Graph<'a> {
     pub program: &'a Program,
+    /// For each of the program's values, whether its outputs depend on it.
+    pub is_needed: Vec<bool>,
     pub nodes: Vec<proto::Node>,
+    pub open_axes: Vec<OpenAxis>,
     initializers: Vec<proto::Tensor>,
     inputs: Vec<ValueInfo>,
     output_names: Vec<String>,
     taken_names: BTreeSet<String>,
     /// By the program's numbers.
     wires: BTreeMap<usize, Wire>,
-    /// Each open size with the first value and axis that had it, and what the inputs call it.
-    sizes: Vec<(Size, Wire, usize, Option<String>)>,
 }
 
 impl<'a> Graph<'a> {
     pub fn new(program: &'a Program, output_names: Vec<String>) -> Self {
-        let (nodes, initializers, inputs, wires, sizes) = Default::default();
-        let taken_names = output_names.iter().cloned().chain([String::new()]).collect();
-        let mut graph =
-            Self { program, nodes, initializers, inputs, output_names, taken_names, wires, sizes };
+        let mut graph = Self {
+            program,
+            is_needed: program.needed_values(),
+            nodes: Vec::new(),
+            open_axes: Vec::new(),
+            initializers: Vec::new(),
+            inputs: Vec::new(),
+            taken_names: output_names.iter().cloned().chain([String::new()]).collect(),
+            output_names,
+            wires: BTreeMap::new(),
+        };
         for (index, input) in program.values[..program.inputs].iter().enumerate() {
-            let name = graph.name(&if program.inputs == 1 {
-                "input".into()
-            } else {
-                format!("input_{}", index + 1)
-            });
-            let wire = Wire { name, element: stored_as(input.dtype) };
-            for (axis, size) in input.shape.iter().enumerate().filter(|(_, size)| size.fixed().is_none()) {
-                let label = if axis == 0 { "batch".into() } else { format!("{}_axis_{axis}", wire.name) };
-                graph.sizes.push((size.clone(), wire.clone(), axis, Some(label)));
+            let wanted = if program.inputs == 1 { "input".into() } else { format!("input_{}", index + 1) };
+            let wire = Wire { name: graph.name(&wanted), element: stored_as(input.ty.dtype) };
+            for (axis, size) in input.ty.sizes.iter().enumerate() {
+                if size.fixed().is_none() {
+                    let label = if axis == 0 { "batch".into() } else { format!("{}_axis_{axis}", wire.name) };
+                    graph.open_axes.push(OpenAxis { size, input: wire.clone(), axis, label });
+                }
             }
-            graph.inputs.push(graph.info(&wire, &input.shape));
-            let carried = graph.cast(&wire, carried_as(input.dtype));
+            graph.inputs.push(graph.info(&wire, &input.ty.sizes));
+            let carried = graph.cast(&wire, carried_as(input.ty.dtype));
             graph.wires.insert(index, carried);
         }
         graph
@@ -83,16 +99,12 @@ impl<'a> Graph<'a> {
         name
     }
 
-    pub fn info(&self, wire: &Wire, shape: &[Size]) -> ValueInfo {
-        let dimension = |size: &Size| Dimension {
-            dim_value: size.fixed(),
-            dim_param: self
-                .sizes
-                .iter()
-                .find(|(known, ..)| known == size)
-                .and_then(|(.., label)| label.clone()),
+    pub fn info(&self, wire: &Wire, sizes: &Sizes) -> ValueInfo {
+        let dimension = |size: Size| {
+            let open = self.open_axes.iter().find(|open| open.size == size);
+            Dimension { dim_value: size.fixed(), dim_param: open.map(|open| open.label.clone()) }
         };
-        ValueInfo::new(&wire.name, wire.element, shape.iter().map(dimension).collect())
+        ValueInfo::new(&wire.name, wire.element, sizes.iter().map(dimension).collect())
     }
 
     /// A node with outputs of these types. An input with no name is one that is left out.
@@ -177,108 +189,41 @@ impl<'a> Graph<'a> {
         self.initializer("number", element, Vec::new(), bytes)
     }
 
-    /// `x` repeated to fill `shape`.
-    pub fn expand(&mut self, x: &Wire, shape: &[Size]) -> Result<Wire> {
-        let shape = self.shape(shape, false)?;
-        Ok(self.op("Expand", &[x, &shape]))
-    }
-
-    /// Sizes as a tensor. With `for_reshape`, one that no value has yet is left for `Reshape` to work out.
-    pub fn shape(&mut self, sizes: &[Size], for_reshape: bool) -> Result<Wire> {
-        let mut may_infer = for_reshape;
-        if let Some(fixed) = sizes.iter().map(Size::fixed).collect::<Option<Vec<_>>>() {
-            return Ok(self.ints(&fixed));
-        }
-        let is_lone = sizes.iter().filter(|size| size.fixed().is_none()).count() == 1;
-        if for_reshape && is_lone && sizes.iter().all(|size| size.fixed() != Some(0)) {
-            return Ok(self.ints(&Vec::from_iter(sizes.iter().map(|size| size.fixed().unwrap_or(-1)))));
-        }
-        let mut parts = Vec::new();
-        for size in sizes {
-            let source = self
-                .sizes
-                .iter()
-                .find(|(known, ..)| known == size)
-                .map(|(_, wire, axis, _)| (wire.clone(), *axis as i64));
-            parts.push(match (size.fixed(), source) {
-                (Some(fixed), _) => self.ints(&[fixed]),
-                (_, Some((wire, axis))) => {
-                    let range = vec![Attribute::int("start", axis), Attribute::int("end", axis + 1)];
-                    self.typed("Shape", &[&wire], range, Element::Int64)
-                }
-                _ if std::mem::take(&mut may_infer) => self.ints(&[-1]),
-                _ => return Err(depends_on_size("the shape of one of its values")),
-            });
-        }
-        Ok(self.with("Concat", &Vec::from_iter(&parts), vec![Attribute::int("axis", 0)]))
-    }
-
-    pub fn reshape(&mut self, x: &Wire, from: &[Size], to: &[Size]) -> Result<Wire> {
-        if from == to {
-            return Ok(x.clone());
-        }
-        let is_one = |size: &&Size| size.fixed() == Some(1);
-        let ones = |shape: &[Size]| {
-            Vec::from_iter((0..).zip(shape).filter(|(_, size)| is_one(size)).map(|(axis, _)| axis))
-        };
-        let mut wire = x.clone();
-        // Saying that only axes of size one come and go keeps the other sizes known to whoever reads the file.
-        if from.iter().filter(|size| !is_one(size)).eq(to.iter().filter(|size| !is_one(size))) {
-            for (op, axes) in [("Squeeze", ones(from)), ("Unsqueeze", ones(to))] {
-                wire = if axes.is_empty() { wire } else { self.along(op, &wire, &axes) };
-            }
-        } else {
-            let shape = self.shape(to, true)?;
-            let is_empty = to.iter().any(|size| size.fixed() == Some(0));
-            wire = self.with(
-                "Reshape",
-                &[x, &shape],
-                Vec::from_iter(is_empty.then(|| Attribute::int("allowzero", 1))),
-            );
-            self.note_sizes(&wire, to);
-        }
-        Ok(wire)
-    }
-
-    fn note_sizes(&mut self, wire: &Wire, shape: &[Size]) {
-        for (axis, size) in shape.iter().enumerate() {
-            if size.fixed().is_none() && self.sizes.iter().all(|(known, ..)| known != size) {
-                self.sizes.push((size.clone(), wire.clone(), axis, None));
-            }
-        }
-    }
-
     /// Takes `result` as a value of the program, rounded as its type demands.
     pub fn define(&mut self, value: usize, result: Wire) {
-        let value_of = &self.program.values[value];
-        let rounded = self.cast(&result, stored_as(value_of.dtype));
-        let wire = self.cast(&rounded, carried_as(value_of.dtype));
-        self.note_sizes(&wire, &value_of.shape);
+        let dtype = self.program.values[value].ty.dtype;
+        let rounded = self.cast(&result, stored_as(dtype));
+        let wire = self.cast(&rounded, carried_as(dtype));
         self.wires.insert(value, wire);
     }
 
     pub fn read(&mut self, used: &Use) -> Result<Wire> {
-        let value = &self.program.values[used.value];
-        if let (Some((name, tensor)), false) = (&value.tensor, self.wires.contains_key(&used.value)) {
-            let (element, mut bytes) = (carried_as(value.dtype), tensor.to_bytes()?);
-            if element != stored_as(value.dtype) {
-                let wide = if element == Element::Float { DType::F32 } else { DType::I32 };
-                bytes = Engine::cpu()
-                    .tensor_from_bytes(tensor.shape(), value.dtype, &bytes)?
-                    .astype(wide)?
-                    .to_bytes()?;
-            }
-            let wire = self.initializer(
-                name,
-                element,
-                tensor.shape().iter().map(|&size| size as i64).collect(),
-                bytes,
-            );
+        if !self.wires.contains_key(&used.value) {
+            let wire = self.store(used.value)?;
             self.wires.insert(used.value, wire);
         }
-        let wire = self.wires.get(&used.value).cloned();
-        let wire = wire.ok_or_else(|| super::unsupported("it uses a by-product of an operation"))?;
-        self.reshape(&wire, &value.shape, &used.shape)
+        let wire = self.wires[&used.value].clone();
+        self.reshape(&wire, &self.program.values[used.value].ty.sizes, &used.sizes)
+    }
+
+    /// Writes a weight or a constant into the file.
+    fn store(&mut self, value: usize) -> Result<Wire> {
+        let (name, tensor) = match self.program.values[value].source {
+            Source::Constant(index) => (Some("constant".into()), self.program.constants[index].clone()),
+            Source::Variable(index) => {
+                let variable = &self.program.variables[index];
+                (variable.name(), variable.value()?)
+            }
+            Source::Input(_) | Source::Node(_) => return Err(super::unsupported("it uses a by-product of an operation")),
+        };
+        let element = carried_as(tensor.dtype());
+        let mut bytes = tensor.to_bytes()?;
+        if element != stored_as(tensor.dtype()) {
+            let wide = if element == Element::Float { DType::F32 } else { DType::I32 };
+            bytes = Engine::cpu().tensor_from_bytes(tensor.shape(), tensor.dtype(), &bytes)?.astype(wide)?.to_bytes()?;
+        }
+        let dims = tensor.shape().iter().map(|&size| size as i64).collect();
+        Ok(self.initializer(name.as_deref().unwrap_or("variable"), element, dims, bytes))
     }
 
     pub fn finish(mut self, name: String) -> Result<proto::Graph> {
@@ -286,8 +231,8 @@ impl<'a> Graph<'a> {
         for (used, name) in self.program.outputs.iter().zip(std::mem::take(&mut self.output_names)) {
             let wire = self.read(used)?;
             let Wire { name: inner, element } =
-                self.cast(&wire, stored_as(self.program.values[used.value].dtype));
-            output.push(self.info(&Wire { name: name.clone(), element }, &used.shape));
+                self.cast(&wire, stored_as(self.program.values[used.value].ty.dtype));
+            output.push(self.info(&Wire { name: name.clone(), element }, &used.sizes));
             self.nodes.push(proto::Node {
                 input: vec![inner],
                 output: vec![name],

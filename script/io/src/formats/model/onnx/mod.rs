@@ -3,21 +3,25 @@
 //! It is translated operation by operation rather than layer by layer, so custom layers and masks need
 //! nothing of their own.
 
+mod elementwise;
 mod graph;
 mod operations;
-mod program;
+
 mod proto;
 mod recurrent;
+mod sizes;
 mod windows;
 
 use std::path::Path;
 
 use nnscript_core::nn::Model;
-use nnscript_core::{Error, ErrorKind, Result, Result as CoreResult};
+use nnscript_core::{Error, ErrorKind, Result};
+use nnscript_engine::op::Op;
+use nnscript_nn::binding::inference_program;
 use prost::Message;
 
 use self::graph::Graph;
-use self::program::Program;
+
 use crate::formats::{json, unwritable, write_whole};
 
 const IR_VERSION: i64 = 8;
@@ -25,11 +29,13 @@ const OPSET: i64 = 18;
 /// Protocol Buffers' own limit.
 const MAX_BYTES: usize = i32::MAX as usize;
 
+const REFUSAL: &str = "the model cannot be exported to ONNX";
+
 fn unsupported(why: impl std::fmt::Display) -> Error {
-    Error::new(ErrorKind::Argument, format!("the model cannot be exported to ONNX: {why}"))
+    Error::new(ErrorKind::Argument, format!("{REFUSAL}: {why}"))
 }
 
-/// For what is worked out anew for each size, in a way that a file cannot say.
+/// For what ONNX needs as a fixed number.
 fn depends_on_size(what: &str) -> Error {
     unsupported(format!("{what} depends on a size that is left open")).with_help("give the Input fixed sizes")
 }
@@ -56,17 +62,20 @@ pub fn export(path: &Path, model: &Model) -> Result<()> {
     }
 }
 
-pub(super) fn translate(model: &Model) -> CoreResult<proto::Graph> {
-    let program = Program::of(model)?;
+pub(super) fn translate(model: &Model) -> Result<proto::Graph> {
+    let program = inference_program(model).map_err(|error| error.within(REFUSAL))?;
     let mut graph = Graph::new(&program, model.output_names());
-    for node in
-        program.nodes.iter().filter(|node| node.outputs.iter().any(|output| program.used.contains(output)))
-    {
+    for node in &program.nodes {
+        if !graph.is_needed[node.outputs.clone()].contains(&true) {
+            continue;
+        }
         // The runtime draws its own random numbers, and has no use for a stream's state.
-        let needed = if node.op() == "random" { &[] } else { &node.inputs[..] };
-        let inputs = needed.iter().map(|used| graph.read(used)).collect::<CoreResult<Vec<_>>>()?;
-        let results = operations::translate(&mut graph, node, inputs)?;
-        node.outputs.iter().zip(results).for_each(|(&value, result)| graph.define(value, result));
+        let needed = if matches!(node.op, Op::Random(_)) { &[] } else { &node.inputs[..] };
+        let inputs = needed.iter().map(|used| graph.read(used)).collect::<Result<Vec<_>>>()?;
+        let results = operations::translate(&mut graph, node, &inputs)?;
+        for (value, result) in node.outputs.clone().zip(results) {
+            graph.define(value, result);
+        }
     }
     graph.finish(model.name())
 }

@@ -1,143 +1,101 @@
 //! Each of the engine's operations in ONNX's.
 
-use nnscript_core::{DType, Result};
+use nnscript_core::{Distribution, Reduction, Result, Size};
+use nnscript_engine::op::{DepthwisePart, Op, Random, Reduce};
+use nnscript_engine::program::Node;
 
 use super::graph::{Graph, Wire, carried_as};
-use super::program::{Node, Size, list, number};
 use super::proto::{Attribute, Element};
-use super::{depends_on_size, recurrent, unsupported, windows};
-
-/// The elementwise functions that ONNX has as they are. The others are in `elementwise`.
-const SAME: [(&str, &str); 24] = [
-    ("neg", "Neg"),
-    ("abs", "Abs"),
-    ("sign", "Sign"),
-    ("sqrt", "Sqrt"),
-    ("exp", "Exp"),
-    ("log", "Log"),
-    ("sin", "Sin"),
-    ("cos", "Cos"),
-    ("erf", "Erf"),
-    ("floor", "Floor"),
-    ("round", "Round"),
-    ("relu", "Relu"),
-    ("elu", "Elu"),
-    ("selu", "Selu"),
-    ("sigmoid", "Sigmoid"),
-    ("tanh", "Tanh"),
-    ("softplus", "Softplus"),
-    ("add", "Add"),
-    ("sub", "Sub"),
-    ("mul", "Mul"),
-    ("div", "Div"),
-    ("pow", "Pow"),
-    ("maximum", "Max"),
-    ("minimum", "Min"),
-];
-
-const COMPARISONS: [(&str, &str); 6] = [
-    ("equal", "Equal"),
-    ("not_equal", "Equal"),
-    ("less", "Less"),
-    ("less_equal", "LessOrEqual"),
-    ("greater", "Greater"),
-    ("greater_equal", "GreaterOrEqual"),
-];
-
-fn lookup(table: &[(&str, &'static str)], name: &str) -> Option<&'static str> {
-    table.iter().find(|(ours, _)| *ours == name).map(|&(_, theirs)| theirs)
-}
-
-fn lacking(node: &Node) -> nnscript_core::Error {
-    unsupported(format!("its operation {} has no counterpart", node.op()))
-}
+use super::windows::{self, Sliding};
+use super::{elementwise, recurrent, unsupported};
 
 /// The node's first outputs, in any type.
-pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: Vec<Wire>) -> Result<Vec<Wire>> {
-    let output = &graph.program.values[node.outputs[0]];
-    let value = || Ok::<_, nnscript_core::Error>(number(node.option("value")?).unwrap_or_default());
-    let axis = || node.int("axis").map(|axis| vec![Attribute::int("axis", axis)]);
-    let result = match (node.op(), &inputs[..]) {
-        _ if node.option("operand_type")?.is_string() => elementwise(graph, node, &inputs)?,
-        ("fill", _) => {
-            let value = graph.scalar(value()?, carried_as(output.dtype));
-            graph.expand(&value, &output.shape)?
+pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Result<Vec<Wire>> {
+    let output = &graph.program.values[node.outputs.start].ty;
+    let along = |axis: usize| vec![Attribute::int("axis", axis as i64)];
+    let lacking = || unsupported(format!("its operation {} has no counterpart", node.op.signature().name));
+    let result = match &node.op {
+        Op::Elementwise(op) => elementwise::translate(graph, op, node, inputs)?,
+        Op::Fill(fill) => {
+            let value = graph.scalar(fill.value, carried_as(output.dtype));
+            graph.expand(&value, &output.sizes)?
         }
-        ("random", _) => random(graph, node, &output.shape)?,
-        ("broadcast_to", [x]) => graph.expand(x, &output.shape)?,
-        ("transpose", [x]) => graph.transpose(x, &node.ints("order")?),
-        ("slice", [x]) => {
-            let axis = node.int("axis")?;
-            let length = &node.inputs[0].shape[axis as usize];
-            let [start, stop] =
-                [node.size("start", 0), node.size("stop", i64::MAX)].map(|it| bound(&it, length));
-            slice(graph, x, axis, [start?, stop?, 1])
+        Op::SizeValue(size) => graph.size_as_number(&size.0)?,
+        Op::Random(op) => random(graph, op)?,
+        Op::Broadcast(_) => graph.expand(&inputs[0], &output.sizes)?,
+        Op::Transpose(order) => graph.transpose(&inputs[0], &Vec::from_iter(order.0.iter().map(|&axis| axis as i64))),
+        Op::Slice(op) => {
+            let len = node.inputs[0].sizes.get(op.axis);
+            // A bound such as `-n` counts from the end even when `n` is zero.
+            let from_start = |bound: &Size| if bound.fixed().is_none() && bound.is_negative() { (&len + bound).max(0) } else { bound.clone() };
+            let stop = op.stop.as_ref().map_or(i64::MAX.into(), from_start);
+            slice(graph, &inputs[0], op.axis, [from_start(&op.start), stop], 1)?
         }
-        ("flip", [x]) => slice(graph, x, node.int("axis")?, [-1, i64::MIN, -1]),
-        ("pad", [x]) => {
-            let (x, rank, axis) = (countable(graph, x), output.shape.len(), node.int("axis")? as usize);
-            let mut widths = vec![0; 2 * rank];
-            (widths[axis], widths[rank + axis]) = (node.ints("widths")?[0], node.ints("widths")?[1]);
-            let (widths, value) = (graph.ints(&widths), graph.scalar(value()?, x.element));
+        Op::Flip(axis) => slice(graph, &inputs[0], axis.0, [(-1).into(), i64::MIN.into()], -1)?,
+        Op::Pad(pad) => {
+            let x = countable(graph, &inputs[0]);
+            let mut widths = vec![Size::from(0); 2 * output.rank()];
+            [widths[pad.axis], widths[output.rank() + pad.axis]] = pad.widths.clone();
+            let widths = graph.sizes(widths)?;
+            let value = graph.scalar(pad.value, x.element);
             graph.op("Pad", &[&x, &widths, &value])
         }
-        ("concatenate", _) => graph.with("Concat", &Vec::from_iter(&inputs), axis()?),
-        ("take" | "lookup", [x, indices]) => {
-            let indices = graph.cast(indices, Element::Int32);
-            graph.with("Gather", &[x, &indices], axis()?)
+        Op::Concatenate(axis) => graph.with("Concat", &Vec::from_iter(inputs), along(axis.0)),
+        Op::Take(take) => {
+            let indices = graph.cast(&inputs[1], Element::Int32);
+            graph.with("Gather", &[&inputs[0], &indices], along(take.axis))
         }
-        ("rows_at", [x, start]) => {
-            let (start, count) = (graph.cast(start, Element::Int64), graph.ints(&[node.int("count")?]));
+        Op::RowsAt(count) => {
+            let start = graph.cast(&inputs[1], Element::Int64);
             let start = graph.along("Reshape", &start, &[1]);
-            let stop = graph.op("Add", &[&start, &count]);
-            graph.op("Slice", &[x, &start, &stop])
+            let stop = graph.along("Add", &start, &[count.0 as i64]);
+            graph.op("Slice", &[&inputs[0], &start, &stop])
         }
-        ("one_hot", [ids]) => one_hot(graph, ids, node.int("count")?),
-        ("sum" | "mean" | "moments" | "min" | "max" | "argmin" | "argmax", [x]) => {
-            return reduce(graph, node, x);
-        }
-        ("cumsum", [x]) => {
-            let (x, axis) = (countable(graph, x), graph.scalar(node.int("axis")? as f64, Element::Int32));
+        Op::OneHot(classes) => one_hot(graph, &inputs[0], &classes.0)?,
+        Op::Reduce(op) => return reduce(graph, op, node, &inputs[0]),
+        Op::CumulativeSum(axis) => {
+            let x = countable(graph, &inputs[0]);
+            let axis = graph.scalar(axis.0 as f64, Element::Int32);
             graph.op("CumSum", &[&x, &axis])
         }
-        ("sort", [x]) => {
-            let (x, count) =
-                (countable(graph, x), graph.shape(&output.shape[output.shape.len() - 1..], false)?);
-            return Ok(graph.several(
-                "TopK",
-                &[&x, &count],
-                vec![Attribute::int("largest", 0)],
-                &[x.element, Element::Int64],
-            ));
+        Op::Sort(_) => {
+            let x = countable(graph, &inputs[0]);
+            let count = graph.size(&output.sizes.get(output.rank() - 1))?;
+            let ascending = vec![Attribute::int("largest", 0)];
+            return Ok(graph.several("TopK", &[&x, &count], ascending, &[x.element, Element::Int64]));
         }
-        ("softmax", [x]) => graph.op("Softmax", &[x]),
-        ("log_softmax", [x]) => graph.op("LogSoftmax", &[x]),
-        (op @ ("cross_entropy" | "sparse_cross_entropy"), [logits, targets]) => {
-            let classes =
-                node.inputs[0].shape.last().and_then(Size::fixed).ok_or_else(|| depends_on_size(op))?;
-            let targets =
-                if op == "cross_entropy" { targets.clone() } else { one_hot(graph, targets, classes) };
-            let logarithms = graph.op("LogSoftmax", &[logits]);
-            let (terms, last) = (graph.op("Mul", &[&logarithms, &targets]), graph.ints(&[-1]));
+        Op::Softmax(op) => graph.op(if op.log { "LogSoftmax" } else { "Softmax" }, &[&inputs[0]]),
+        Op::CrossEntropy(op) => {
+            let classes = node.inputs[0].sizes.get(output.rank());
+            let targets = if op.sparse { one_hot(graph, &inputs[1], &classes)? } else { inputs[1].clone() };
+            let logarithms = graph.op("LogSoftmax", &[&inputs[0]]);
+            let terms = graph.op("Mul", &[&logarithms, &targets]);
+            let last = graph.ints(&[-1]);
             let sum = graph.with("ReduceSum", &[&terms, &last], vec![Attribute::int("keepdims", 0)]);
             graph.op("Neg", &[&sum])
         }
-        ("matmul", [_, _]) => {
-            let mut factors = inputs.clone();
-            for (index, _) in
-                list(node.option("transposed")?).iter().enumerate().filter(|(_, flag)| **flag == true)
-            {
-                let rank = node.inputs[index].shape.len() as i64;
-                factors[index] = graph
-                    .transpose(&inputs[index], &Vec::from_iter((0..rank - 2).chain([rank - 1, rank - 2])));
+        Op::MatMul(op) => {
+            let mut factors = inputs.to_vec();
+            for index in (0..2).filter(|&index| op.transposed[index]) {
+                let rank = node.inputs[index].sizes.rank() as i64;
+                let order = Vec::from_iter((0..rank - 2).chain([rank - 1, rank - 2]));
+                factors[index] = graph.transpose(&inputs[index], &order);
             }
             graph.op("MatMul", &Vec::from_iter(&factors))
         }
-        ("conv2d" | "depthwise_conv2d" | "conv2d_transpose" | "max_pool2d", _) => {
-            windows::translate(graph, node, &inputs)?
-        }
-        ("simple_rnn" | "gru" | "lstm", _) => return recurrent::translate(graph, node, &inputs),
-        _ => return Err(lacking(node)),
+        Op::Conv(op) => windows::translate(graph, Sliding::Conv, &op.0, node, inputs)?,
+        Op::ConvInputGradient(op) => windows::translate(graph, Sliding::ConvTranspose, &op.window, node, inputs)?,
+        Op::Depthwise(op) if op.makes == DepthwisePart::Result => windows::translate(graph, Sliding::Depthwise, &op.window, node, inputs)?,
+        Op::MaxPool(op) => windows::translate(graph, Sliding::MaxPool, &op.0, node, inputs)?,
+        Op::Recurrent(op) => return recurrent::translate(graph, op.0, node, inputs),
+        // Only training has these, and a reshape is never a node.
+        Op::ScatterAdd(_)
+        | Op::ConvKernelGradient(_)
+        | Op::Depthwise(_)
+        | Op::MaxPoolGradient(_)
+        | Op::RecurrentGradient(_)
+        | Op::AllReduce(_)
+        | Op::Reshape(_) => return Err(lacking()),
     };
     Ok(vec![result])
 }
@@ -147,114 +105,70 @@ fn countable(graph: &mut Graph, x: &Wire) -> Wire {
     graph.cast(x, if x.element == Element::Bool { Element::Int32 } else { x.element })
 }
 
-fn elementwise(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Result<Wire> {
-    let (op, result) = (node.op(), graph.program.values[node.outputs[0]].dtype);
-    let operand_type: DType = node.option("operand_type")?.as_str().unwrap_or_default().parse()?;
-    let element = if operand_type.is_float() || result.is_float() { Element::Float } else { Element::Int32 };
-    match (op, inputs) {
-        ("astype" | "stop_gradient", [x]) => return Ok(x.clone()),
-        ("floor" | "round", [x]) if element != Element::Float => return Ok(x.clone()),
-        ("minimum", [a, b]) if operand_type == DType::Bool => return Ok(graph.op("And", &[a, b])),
-        ("maximum", [a, b]) if operand_type == DType::Bool => return Ok(graph.op("Or", &[a, b])),
-        _ => {}
-    }
-    let (mut inputs, mut operands) = (inputs.iter(), Vec::new());
-    for (place, literal) in list(node.option("numbers")?).iter().enumerate() {
-        let element = if (op, place) == ("where", 0) { Element::Bool } else { element };
-        operands.push(match number(literal) {
-            Some(value) => graph.scalar(value, element),
-            None => graph.cast(inputs.next().ok_or_else(|| lacking(node))?, element),
-        });
-    }
-    let operands = Vec::from_iter(&operands);
-    Ok(match (op, lookup(&SAME, op), lookup(&COMPARISONS, op)) {
-        ("square", ..) => graph.op("Mul", &[operands[0]; 2]),
-        ("where", ..) => graph.typed("Where", &operands, Vec::new(), element),
-        (_, Some(function), _) => graph.op(function, &operands),
-        (_, _, Some(comparison)) => {
-            let holds = graph.typed(comparison, &operands, Vec::new(), Element::Bool);
-            if op == "not_equal" { graph.op("Not", &[&holds]) } else { holds }
-        }
-        _ => return Err(lacking(node)),
-    })
+fn slice(graph: &mut Graph, x: &Wire, axis: usize, [start, stop]: [Size; 2], step: i64) -> Result<Wire> {
+    let start = graph.size(&start)?;
+    let stop = graph.size(&stop)?;
+    let axis = graph.ints(&[axis as i64]);
+    let step = graph.ints(&[step]);
+    Ok(graph.op("Slice", &[x, &start, &stop, &axis, &step]))
 }
 
-/// A bound of a slice, counted from the end if it keeps its distance from there.
-fn bound(bound: &Size, length: &Size) -> Result<i64> {
-    let from_end = || {
-        bound
-            .with(length, |bound, length| bound - length)
-            .fixed()
-            .map(|it| if it < 0 { it } else { i64::MAX })
-    };
-    bound.fixed().or_else(from_end).ok_or_else(|| depends_on_size("one of its slices"))
-}
-
-fn slice(graph: &mut Graph, x: &Wire, axis: i64, [start, stop, step]: [i64; 3]) -> Wire {
-    let [start, stop, axis, step] = [start, stop, axis, step].map(|number| graph.ints(&[number]));
-    graph.op("Slice", &[x, &start, &stop, &axis, &step])
-}
-
-fn one_hot(graph: &mut Graph, ids: &Wire, classes: i64) -> Wire {
-    let [first, end, step] = [0, classes, 1].map(|number| graph.scalar(number as f64, Element::Int32));
-    let (classes, ids) = (graph.op("Range", &[&first, &end, &step]), graph.cast(ids, Element::Int32));
+fn one_hot(graph: &mut Graph, ids: &Wire, classes: &Size) -> Result<Wire> {
+    let first = graph.scalar(0.0, Element::Int32);
+    let end = graph.size_as_number(classes)?;
+    let step = graph.scalar(1.0, Element::Int32);
+    let classes = graph.op("Range", &[&first, &end, &step]);
+    let ids = graph.cast(ids, Element::Int32);
     let column = graph.along("Unsqueeze", &ids, &[-1]);
     let matches = graph.typed("Equal", &[&column, &classes], Vec::new(), Element::Bool);
-    graph.cast(&matches, Element::Float)
+    Ok(graph.cast(&matches, Element::Float))
 }
 
-fn reduce(graph: &mut Graph, node: &Node, x: &Wire) -> Result<Vec<Wire>> {
-    let (range, keepdims) = (node.ints("axes")?, i64::from(*node.option("keepdims")? == true));
-    let x = if matches!(node.op(), "mean" | "moments") {
-        graph.cast(x, Element::Float)
-    } else {
-        countable(graph, x)
+fn reduce(graph: &mut Graph, op: &Reduce, node: &Node, x: &Wire) -> Result<Vec<Wire>> {
+    let x = if matches!(op.reduction, Reduction::Mean | Reduction::Variance) { graph.cast(x, Element::Float) } else { countable(graph, x) };
+    let axes = graph.ints(&Vec::from_iter(op.axes.clone().map(|axis| axis as i64)));
+    let over = |graph: &mut Graph, name, x: &Wire, keepdims: bool| {
+        if op.axes.is_empty() {
+            return x.clone();
+        }
+        graph.with(name, &[x, &axes], vec![Attribute::int("keepdims", keepdims.into())])
     };
-    let axes = graph.ints(&Vec::from_iter(range[0]..range[1]));
-    let over = |graph: &mut Graph, op, x: &Wire, keepdims| match range[0] < range[1] {
-        true => graph.with(op, &[x, &axes], vec![Attribute::int("keepdims", keepdims)]),
-        false => x.clone(),
-    };
-    Ok(match node.op() {
-        "sum" => vec![over(graph, "ReduceSum", &x, keepdims)],
-        "mean" => vec![over(graph, "ReduceMean", &x, keepdims)],
-        "min" => vec![over(graph, "ReduceMin", &x, keepdims)],
-        "max" => vec![over(graph, "ReduceMax", &x, keepdims)],
-        "moments" => {
-            let mean = over(graph, "ReduceMean", &x, 1);
+    Ok(match op.reduction {
+        Reduction::Sum => vec![over(graph, "ReduceSum", &x, op.keepdims)],
+        Reduction::Mean => vec![over(graph, "ReduceMean", &x, op.keepdims)],
+        Reduction::Min => vec![over(graph, "ReduceMin", &x, op.keepdims)],
+        Reduction::Max => vec![over(graph, "ReduceMax", &x, op.keepdims)],
+        Reduction::Variance => {
+            let mean = over(graph, "ReduceMean", &x, true);
             let distance = graph.op("Sub", &[&x, &mean]);
             let squares = graph.op("Mul", &[&distance, &distance]);
-            let mean = if keepdims == 1 { mean } else { over(graph, "ReduceMean", &x, 0) };
-            vec![over(graph, "ReduceMean", &squares, keepdims), mean]
+            let mean = if op.keepdims { mean } else { over(graph, "ReduceMean", &x, false) };
+            vec![over(graph, "ReduceMean", &squares, op.keepdims), mean]
         }
-        op => {
+        Reduction::ArgMin | Reduction::ArgMax => {
             // ONNX looks along one axis, so several are joined first.
-            let (from, to) = (&node.inputs[0].shape, &graph.program.values[node.outputs[0]].shape);
-            let (start, end) = (range[0] as usize, range[1] as usize);
-            let one = Size(vec![1; graph.program.values[0].shape[0].0.len()]);
-            let joined = from[start..end].iter().fold(one, |count, size| count.with(size, |a, b| a * b));
-            let x = graph.reshape(&x, from, &[&from[..start], &[joined], &from[end..]].concat())?;
-            let options = vec![Attribute::int("axis", range[0]), Attribute::int("keepdims", 0)];
-            let places =
-                graph.typed(if op == "argmin" { "ArgMin" } else { "ArgMax" }, &[&x], options, Element::Int64);
-            vec![graph.reshape(&places, &[&from[..start], &from[end..]].concat(), to)?]
+            let from = &node.inputs[0].sizes;
+            let joined = graph.reshape(&x, from, &from.splice(op.axes.clone(), [from.product(op.axes.clone())])?)?;
+            let name = if op.reduction == Reduction::ArgMin { "ArgMin" } else { "ArgMax" };
+            let options = vec![Attribute::int("axis", op.axes.start as i64), Attribute::int("keepdims", 0)];
+            let places = graph.typed(name, &[&joined], options, Element::Int64);
+            let to = &graph.program.values[node.outputs.start].ty.sizes;
+            vec![graph.reshape(&places, &from.without(op.axes.clone())?, to)?]
         }
+        other => return Err(unsupported(format!("its reduction {other:?} has no counterpart"))),
     })
 }
 
 /// The runtime draws its own numbers, from the same distribution.
-fn random(graph: &mut Graph, node: &Node, shape: &[Size]) -> Result<Wire> {
-    let distribution = node.option("random")?.as_str().unwrap_or_default();
-    let (op, names) = match distribution {
-        "uniform" | "integers" => ("RandomUniformLike", ["low", "high"]),
-        "normal" => ("RandomNormalLike", ["mean", "scale"]),
-        _ => return Err(unsupported(format!("ONNX has no {distribution} distribution"))),
+fn random(graph: &mut Graph, op: &Random) -> Result<Wire> {
+    let (name, parameters) = match op.distribution {
+        Distribution::Uniform { low, high } => ("RandomUniformLike", [("low", low), ("high", high)]),
+        Distribution::Integers { low, high } => ("RandomUniformLike", [("low", low.into()), ("high", high.into())]),
+        Distribution::Normal { mean, stddev } => ("RandomNormalLike", [("mean", mean), ("scale", stddev)]),
+        other => return Err(unsupported(format!("ONNX has no distribution like {other:?}"))),
     };
-    let parameters = list(node.option("parameters")?).iter().filter_map(number);
-    let options =
-        names.into_iter().zip(parameters).map(|(name, value)| Attribute::float(name, value)).collect();
     let zero = graph.scalar(0.0, Element::Float);
-    let like = graph.expand(&zero, shape)?;
-    let numbers = graph.with(op, &[&like], options);
-    Ok(if distribution == "integers" { graph.op("Floor", &[&numbers]) } else { numbers })
+    let like = graph.expand(&zero, &op.sizes)?;
+    let numbers = graph.with(name, &[&like], parameters.map(|(name, value)| Attribute::float(name, value)).into());
+    Ok(if matches!(op.distribution, Distribution::Integers { .. }) { graph.op("Floor", &[&numbers]) } else { numbers })
 }

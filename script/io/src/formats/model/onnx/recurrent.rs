@@ -1,11 +1,13 @@
 //! Recurrences: as ONNX's own `LSTM`, `GRU` and `RNN` where those will do, and else step by step in a `Scan`,
 //! which takes any mask.
 
-use nnscript_core::Result;
+use nnscript_core::{Result, Sizes};
+use nnscript_engine::op::{Binary, Cell, Function, Op};
+use nnscript_engine::program::{Node, Use};
 
 use super::graph::{Graph, Wire};
-use super::program::{Node, Size, Use};
 use super::proto::{self, Attribute, Element};
+
 
 /// The operands of a recurrence.
 struct Operands<'a> {
@@ -21,10 +23,10 @@ struct Operands<'a> {
 }
 
 /// The states of all steps, and perhaps an LSTM's cells.
-pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Result<Vec<Wire>> {
+pub(super) fn translate(graph: &mut Graph, cell: Cell, node: &Node, inputs: &[Wire]) -> Result<Vec<Wire>> {
     let given =
-        |index: usize| Some(&inputs[index]).filter(|_| node.inputs[index].shape[0].fixed() != Some(0));
-    let units = node.inputs[1].shape[0].0[0];
+        |index: usize| Some(&inputs[index]).filter(|_| node.inputs[index].sizes.shape() != [0]);
+    let units = node.inputs[1].sizes.shape()[0] as i64;
     let operands = Operands {
         projected: &inputs[0],
         kernel: &inputs[1],
@@ -33,41 +35,41 @@ pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Resu
         bias: given(5),
         units,
     };
-    let needs_cells = graph.program.used.contains(&node.outputs[1]);
+    let needs_cells = graph.is_needed[node.outputs.start + 1];
     match projection(graph, &node.inputs[0]).filter(|_| operands.mask.is_none() && !needs_cells) {
-        Some(projection) => whole(graph, node.op(), &operands, projection).map(|states| vec![states]),
-        None => scan(graph, node, &operands),
+        Some(projection) => whole(graph, cell, &operands, projection).map(|states| vec![states]),
+        None => scan(graph, cell, node, &operands),
     }
 }
 
 /// The sequences, the kernel and any bias that the projections were made from.
 fn projection<'a>(graph: &Graph<'a>, projected: &Use) -> Option<(&'a Use, &'a Use, Option<&'a Use>)> {
     let program = graph.program;
-    let maker =
-        |used: &Use| program.maker(used.value).filter(|_| program.values[used.value].shape == used.shape);
-    let (product, bias) = match maker(projected).map(|node| (node, node.op(), &node.inputs[..]))? {
-        (_, "add", [product, bias]) if bias.shape[..] == projected.shape[2..] => {
-            (maker(product)?, Some(bias))
-        }
-        (node, ..) => (node, None),
-    };
-    let is_plain =
-        product.op() == "matmul" && *product.option("transposed").ok()? == serde_json::json!([false, false]);
-    let [x, kernel] = &product.inputs[..] else { return None };
-    (is_plain && x.shape.len() == 3 && kernel.shape.len() == 2).then_some((x, kernel, bias))
+    let maker = |used: &Use| program.maker(used.value).filter(|_| program.values[used.value].ty.sizes == used.sizes);
+    let mut node = maker(projected)?;
+    let mut bias = None;
+    if let (Op::Elementwise(op), [product, added]) = (&node.op, &node.inputs[..])
+        && op.function == Function::Binary(Binary::Add)
+        && added.sizes.iter().eq(projected.sizes.of(2..3))
+    {
+        node = maker(product)?;
+        bias = Some(added);
+    }
+    let (Op::MatMul(op), [x, kernel]) = (&node.op, &node.inputs[..]) else { return None };
+    (op.transposed == [false, false] && x.sizes.rank() == 3 && kernel.sizes.rank() == 2).then_some((x, kernel, bias))
 }
 
 fn whole(
     graph: &mut Graph,
-    cell: &str,
+    cell: Cell,
     operands: &Operands,
     (x, kernel, bias): (&Use, &Use, Option<&Use>),
 ) -> Result<Wire> {
     // Where each of ONNX's gates is among ours.
     let (op, gates): (_, &[i64]) = match cell {
-        "lstm" => ("LSTM", &[0, 3, 1, 2]),
-        "gru" => ("GRU", &[0, 1, 2]),
-        _ => ("RNN", &[0]),
+        Cell::Lstm => ("LSTM", &[0, 3, 1, 2]),
+        Cell::Gru => ("GRU", &[0, 1, 2]),
+        Cell::Simple => ("RNN", &[0]),
     };
     let (units, sums) = (operands.units, gates.len() as i64 * operands.units);
     let order = graph.ints(&Vec::from_iter(gates.iter().flat_map(|gate| gate * units..(gate + 1) * units)));
@@ -100,29 +102,31 @@ fn whole(
     ];
     inputs.extend(operands.first.into_iter().flatten().map(|state| graph.along("Unsqueeze", state, &[0])));
     let mut options = vec![Attribute::int("hidden_size", units)];
-    options.extend((cell == "gru").then(|| Attribute::int("linear_before_reset", 1)));
+    options.extend((cell == Cell::Gru).then(|| Attribute::int("linear_before_reset", 1)));
     let states = graph.with(op, &Vec::from_iter(&inputs), options);
     let states = graph.along("Squeeze", &states, &[1]);
     Ok(graph.transpose(&states, &[1, 0, 2]))
 }
 
-fn scan(graph: &mut Graph, node: &Node, operands: &Operands) -> Result<Vec<Wire>> {
-    let (projected, count) = (&node.inputs[0].shape, 1 + usize::from(node.op() == "lstm"));
-    let state_shape = [projected[0].clone(), node.inputs[1].shape[0].clone()];
-    let zero = graph.scalar(0.0, Element::Float);
+fn scan(graph: &mut Graph, cell: Cell, node: &Node, operands: &Operands) -> Result<Vec<Wire>> {
+    let projected = &node.inputs[0].sizes;
+let count = if cell == Cell::Lstm { 2 } else { 1 };
+let state_shape = projected.splice(1..3, [operands.units])?;
+let zero = graph.scalar(0.0, Element::Float);
     let zeros = graph.expand(&zero, &state_shape)?;
 
     let outer = std::mem::take(&mut graph.nodes);
     let mut input = Vec::new();
-    let mut take = |element, shape: &[Size]| {
+    let mut take = |element, shape: &Sizes| {
         let wire = Wire { name: graph.name("step"), element };
         input.push(graph.info(&wire, shape));
         wire
     };
     let states: Vec<_> = (0..count).map(|_| take(Element::Float, &state_shape)).collect();
-    let x = take(Element::Float, &[projected[0].clone(), projected[2].clone()]);
-    let is_real = operands.mask.map(|_| take(Element::Bool, &projected[..1]));
-    let mut next = step(graph, node.op(), operands, &x, &states);
+    let x = take(Element::Float, &projected.without(1..2)?);
+    let batch = projected.without(1..3)?;
+let is_real = operands.mask.map(|_| take(Element::Bool, &batch));
+    let mut next = step(graph, cell, operands, &x, &states);
     if let Some(is_real) = is_real {
         let is_real = graph.along("Unsqueeze", &is_real, &[1]);
         for (next, state) in next.iter_mut().zip(&states) {
@@ -152,7 +156,7 @@ fn scan(graph: &mut Graph, node: &Node, operands: &Operands) -> Result<Vec<Wire>
 }
 
 /// The states after one step.
-fn step(graph: &mut Graph, cell: &str, operands: &Operands, x: &Wire, states: &[Wire]) -> Vec<Wire> {
+fn step(graph: &mut Graph, cell: Cell, operands: &Operands, x: &Wire, states: &[Wire]) -> Vec<Wire> {
     let split = |graph: &mut Graph, sums: &Wire, gates: usize| {
         let options = vec![Attribute::int("axis", 1), Attribute::int("num_outputs", gates as i64)];
         graph.several("Split", &[sums], options, &vec![Element::Float; gates])
@@ -160,7 +164,7 @@ fn step(graph: &mut Graph, cell: &str, operands: &Operands, x: &Wire, states: &[
     let recurrent = graph.op("MatMul", &[&states[0], operands.kernel]);
     let sums = graph.op("Add", &[x, &recurrent]);
     match cell {
-        "lstm" => {
+        Cell::Lstm => {
             let sums = split(graph, &sums, 4);
             let [input, forget, output] = [0, 1, 3].map(|gate| graph.op("Sigmoid", &[&sums[gate]]));
             let candidate = graph.op("Tanh", &[&sums[2]]);
@@ -170,11 +174,10 @@ fn step(graph: &mut Graph, cell: &str, operands: &Operands, x: &Wire, states: &[
             let squashed = graph.op("Tanh", &[&cell]);
             vec![graph.op("Mul", &[&output, &squashed]), cell]
         }
-        "gru" => {
+        Cell::Gru => {
             let [sums, x, recurrent] = [&sums, x, &recurrent].map(|all| split(graph, all, 3));
             let [update, reset] = [0, 1].map(|gate| graph.op("Sigmoid", &[&sums[gate]]));
-            let seen =
-                operands.bias.iter().fold(recurrent[2].clone(), |sum, bias| graph.op("Add", &[&sum, bias]));
+            let seen = match operands.bias { Some(bias) => graph.op("Add", &[&recurrent[2], bias]), None => recurrent[2].clone() };
             let seen = graph.op("Mul", &[&reset, &seen]);
             let sum = graph.op("Add", &[&x[2], &seen]);
             let candidate = graph.op("Tanh", &[&sum]);
@@ -182,6 +185,6 @@ fn step(graph: &mut Graph, cell: &str, operands: &Operands, x: &Wire, states: &[
             let kept = graph.op("Mul", &[&update, &change]);
             vec![graph.op("Add", &[&kept, &candidate])]
         }
-        _ => vec![graph.op("Tanh", &[&sums])],
+        Cell::Simple => vec![graph.op("Tanh", &[&sums])],
     }
 }

@@ -1,66 +1,77 @@
 //! Convolution and pooling. ONNX has its channels first, and runtimes cancel the transposes between layers.
 
-use nnscript_core::Result;
+use nnscript_core::{Padding, Result, Window};
+use nnscript_engine::program::Node;
 
 use super::depends_on_size;
 use super::graph::{Graph, Wire};
-use super::program::{Node, Size};
 use super::proto::Attribute;
 
-pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Result<Wire> {
-    let (size, strides, dilation) = (node.ints("size")?, node.ints("strides")?, node.ints("dilation")?);
-    let (input, output) = (&node.inputs[0].shape, &graph.program.values[node.outputs[0]].shape);
-    let (padding, is_transposed) = (node.option("padding")?.as_str(), node.op() == "conv2d_transpose");
-    let (images, positions) = if is_transposed { (output, input) } else { (input, output) };
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Sliding {
+    Conv,
+    ConvTranspose,
+    Depthwise,
+    MaxPool,
+}
 
-    // How far the windows reach before the first pixel and past the last, down and then across.
-    let (mut pads, mut is_fixed) = ([0; 4], true);
-    for axis in 0..2 {
-        let (span, length) = ((size[axis] - 1) * dilation[axis] + 1, &images[1 + axis]);
-        let reach =
-            Size(positions[1 + axis].0.iter().map(|count| (count - 1) * strides[axis] + span).collect());
-        let overhang = reach.with(length, |reach, length| reach - length).0[0];
-        pads[axis] = match padding {
-            Some("causal") => span - 1,
-            Some("same") => overhang.max(0) / 2,
-            _ => 0,
-        };
-        pads[2 + axis] = if is_transposed || padding == Some("same") { overhang - pads[axis] } else { 0 };
-        is_fixed &= is_transposed
-            || padding != Some("same")
-            || length.fixed().is_some()
-            || strides[axis] == 1
-            || span == 1;
-    }
-    let mut options = vec![Attribute::list("kernel_shape", size), Attribute::list("strides", strides)];
-    options.push(match (is_fixed, dilation == [1, 1]) {
-        (true, _) => Attribute::list("pads", pads.map(|pad| pad.max(0))),
-        (false, true) => Attribute::text("auto_pad", "SAME_UPPER"),
-        (false, false) => {
-            return Err(depends_on_size("the padding of a convolution with both strides and dilation"));
-        }
+pub(super) fn translate(graph: &mut Graph, sliding: Sliding, window: &Window, node: &Node, inputs: &[Wire]) -> Result<Wire> {
+    let pair = |pair: [usize; 2]| pair.map(|number| number as i64);
+    let mut options = vec![Attribute::list("kernel_shape", pair(window.size)), Attribute::list("strides", pair(window.strides))];
+    let overhangs = overhangs(graph, sliding, window, node);
+    options.push(match overhangs {
+        Some(overhangs) => Attribute::list("pads", overhangs.map(|pad| pad.max(0))),
+        None if window.dilation == [1, 1] && sliding != Sliding::ConvTranspose => Attribute::text("auto_pad", "SAME_UPPER"),
+        None => return Err(depends_on_size("the padding of a convolution with both strides and dilation")),
     });
-    options.push(Attribute::list("dilations", dilation));
+    options.push(Attribute::list("dilations", pair(window.dilation)));
 
     let x = graph.transpose(&inputs[0], &[0, 3, 1, 2]);
-    let y = match node.op() {
-        "max_pool2d" => graph.with("MaxPool", &[&x], options),
-        "depthwise_conv2d" => {
-            let channels = input[3].fixed().ok_or_else(|| depends_on_size("its number of channels"))?;
+    let y = match sliding {
+        Sliding::MaxPool => graph.with("MaxPool", &[&x], options),
+        Sliding::Depthwise => {
+            let channels = node.inputs[0].sizes.get(3).fixed().ok_or_else(|| depends_on_size("its number of channels"))?;
             let kernel = graph.transpose(&inputs[1], &[2, 0, 1]);
             let kernel = graph.along("Unsqueeze", &kernel, &[1]);
             options.push(Attribute::int("group", channels));
             graph.with("Conv", &[&x, &kernel], options)
         }
-        _ => {
+        Sliding::Conv => {
             let kernel = graph.transpose(&inputs[1], &[3, 2, 0, 1]);
-            // Pixels that no window reaches.
-            options.extend(
-                is_transposed
-                    .then(|| Attribute::list("output_padding", [2, 3].map(|end| (-pads[end]).max(0)))),
-            );
-            graph.with(if is_transposed { "ConvTranspose" } else { "Conv" }, &[&x, &kernel], options)
+            graph.with("Conv", &[&x, &kernel], options)
+        }
+        Sliding::ConvTranspose => {
+            let kernel = graph.transpose(&inputs[1], &[3, 2, 0, 1]);
+            // The pixels that no window reaches.
+            let [_, _, bottom, right] = overhangs.unwrap_or_default();
+            options.push(Attribute::list("output_padding", [bottom, right].map(|pad| (-pad).max(0))));
+            graph.with("ConvTranspose", &[&x, &kernel], options)
         }
     };
     Ok(graph.transpose(&y, &[0, 2, 3, 1]))
+}
+
+/// How far the windows reach past the top, the left, the bottom and the right, unless that depends on
+/// an open size.
+fn overhangs(graph: &Graph, sliding: Sliding, window: &Window, node: &Node) -> Option<[i64; 4]> {
+    let input = &node.inputs[0].sizes;
+    let output = &graph.program.values[node.outputs.start].ty.sizes;
+    let is_transposed = sliding == Sliding::ConvTranspose;
+    let (images, positions) = if is_transposed { (output, input) } else { (input, output) };
+
+    let mut overhangs = [0; 4];
+    for axis in 0..2 {
+        let span = ((window.size[axis] - 1) * window.dilation[axis] + 1) as i64;
+        let reach = (positions.get(1 + axis) - 1) * window.strides[axis] + span;
+        let both_ends = (reach - images.get(1 + axis)).fixed();
+        [overhangs[axis], overhangs[2 + axis]] = match window.padding {
+            Padding::Causal => [span - 1, 0],
+            // A window of one pixel never sticks out.
+            Padding::Same if span == 1 && !is_transposed => [0, 0],
+            Padding::Same => [both_ends?.max(0) / 2, both_ends? - both_ends?.max(0) / 2],
+            _ if is_transposed => [0, both_ends?],
+            _ => [0, 0],
+        };
+    }
+    Some(overhangs)
 }

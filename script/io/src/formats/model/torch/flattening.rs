@@ -4,17 +4,12 @@
 use std::collections::BTreeMap;
 
 use nnscript_core::nn::{Layer, Model};
-use nnscript_core::{OPEN, Result, Spec, Tensor, Variable};
-use serde_json::Value as Json;
+use nnscript_core::{Result, Tensor, Variable};
+use nnscript_engine::op::Op;
+use nnscript_engine::program::{Program, Source, Use};
+use nnscript_nn::binding::inference_program;
 
 use super::mismatch;
-use crate::formats::json;
-
-/// A length for open axes that any pooling divides.
-const ANY_LENGTH: usize = 960;
-
-/// Each operation, by the number of its first output.
-type Makers<'a> = BTreeMap<u64, &'a Json>;
 
 fn has_flatten(layer: &Layer) -> bool {
     layer.class_name() == "Flatten"
@@ -27,20 +22,16 @@ pub(super) fn reorder(model: &Model, values: &mut [(Variable, Tensor)]) -> Resul
     if !has_flatten(model) {
         return Ok(());
     }
-    let program = operations(model, values)?;
-    let nodes = program["nodes"].as_array().map_or(&[][..], Vec::as_slice);
-    let makers: Makers = nodes
-        .iter()
-        .filter_map(|node| Some((node["outputs"][0].as_u64()?, node)))
-        .collect();
+    let program = inference_program(model)?;
     let mut kernels = BTreeMap::new();
-    for product in nodes.iter().filter(|node| node["op"] == "matmul") {
-        let name = value_of(&program, &product["inputs"][1])["tensor"].as_str();
-        if let Some(place) = name.and_then(|name| name.strip_prefix(MARK)?.parse::<usize>().ok()) {
-            kernels.extend(
-                channels(&program, &makers, &product["inputs"][0])?
-                    .map(|channels| (place, channels)),
-            );
+    for node in program.nodes.iter().filter(|node| matches!(node.op, Op::MatMul(_))) {
+        if let Source::Variable(index) = program.values[node.inputs[1].value].source
+            && let kernel = &program.variables[index]
+            && kernel.shape().rank() == 2
+            && let Some(place) = values.iter().position(|(weight, _)| weight == kernel)
+            && let Some(channels) = channels(&program, &node.inputs[0])?
+        {
+            kernels.insert(place, channels);
         }
     }
     for (place, channels) in kernels {
@@ -54,103 +45,41 @@ pub(super) fn reorder(model: &Model, values: &mut [(Variable, Tensor)]) -> Resul
     Ok(())
 }
 
-/// Starts the names under which the weights can be told apart, since nested models repeat theirs.
-const MARK: &str = "\0";
-
-fn operations(model: &Model, values: &[(Variable, Tensor)]) -> Result<Json> {
-    let spec = |input: &Tensor| {
-        let sizes = input
-            .shape()
-            .iter()
-            .map(|&size| if size == OPEN { ANY_LENGTH } else { size })
-            .collect::<Vec<_>>();
-        Spec::new([&[2], &sizes[1..]].concat(), input.dtype())
-    };
-    let specs = model
-        .inputs()
-        .iter()
-        .map(spec)
-        .collect::<Result<Vec<_>>>()?;
-    let matrices = values
-        .iter()
-        .enumerate()
-        .filter(|(_, (weight, _))| weight.shape().rank() == 2);
-    let names: Vec<_> = matrices
-        .filter_map(|(place, (weight, _))| Some((place, weight, weight.name()?)))
-        .collect();
-    for (place, weight, _) in names.iter() {
-        weight.set_name(&format!("{MARK}{place}"));
-    }
-    let program = model.to_operations(&specs);
-    for (_, weight, name) in names.iter() {
-        weight.set_name(name);
-    }
-    json::from_value(&program?.config).map_err(mismatch)
-}
-
-fn value_of<'a>(program: &'a Json, used: &Json) -> &'a Json {
-    &program["values"][used["value"].as_u64().unwrap_or(u64::MAX) as usize]
-}
-
-fn rank(shaped: &Json) -> usize {
-    shaped["shape"].as_array().map_or(0, Vec::len)
-}
-
 /// The channels of the feature map that `used` is a flattening of, if it is one.
-fn channels<'a>(program: &Json, makers: &Makers<'a>, mut used: &'a Json) -> Result<Option<u64>> {
-    let mut channels = None;
-    let mut is_mixed = false;
-    if rank(used) != 2 {
+fn channels<'a>(program: &'a Program, mut used: &'a Use) -> Result<Option<usize>> {
+    if used.sizes.rank() != 2 {
         return Ok(None);
     }
-    loop {
-        let value = value_of(program, used);
-        if rank(value) > 2 {
-            channels = channels.or(value["shape"][rank(value) - 1].as_u64());
+    let mut channels = None;
+    // Whether the flat features were cut, joined or combined with something that differs among them.
+    let mut is_mixed = false;
+    let is_feature_map = loop {
+        let shape = program.values[used.value].ty.shape();
+        if shape.rank() > 2 {
+            channels = channels.or(shape.last().copied());
         }
-        let maker = used["value"]
-            .as_u64()
-            .and_then(|value| makers.get(&value).copied());
-        let inputs = maker
-            .and_then(|node| node["inputs"].as_array())
-            .map_or(&[][..], Vec::as_slice);
-        let is_map = match maker.map(|node| {
-            (
-                node["op"].as_str().unwrap_or_default(),
-                node["operand_type"].is_string(),
-            )
-        }) {
-            None => rank(value) == 4,
-            Some(("conv2d" | "depthwise_conv2d" | "conv2d_transpose" | "max_pool2d", _)) => true,
-            Some((_, true) | ("concatenate" | "pad" | "slice" | "broadcast_to" | "take", _)) => {
-                let is_varied = |input: &Json| {
-                    input["value"] != inputs[0]["value"] && input["shape"] != inputs[0]["shape"]
-                };
-                is_mixed |= channels.is_none()
-                    && (inputs.iter().any(is_varied)
-                        || maker.is_some_and(|node| node["operand_type"].is_null()));
-                // The operand with the most axes is the features, and the others are weights or masks.
-                let Some(features) = inputs.iter().rev().max_by_key(|input| rank(input)) else {
-                    return Ok(None);
-                };
-                used = features;
-                continue;
+        let Some(maker) = program.maker(used.value) else { break shape.rank() == 4 };
+        match maker.op {
+            Op::Conv(_) | Op::Depthwise(_) | Op::ConvInputGradient(_) | Op::MaxPool(_) => break true,
+            Op::Elementwise(_) => {
+                let is_varied = |input: &Use| input.value != maker.inputs[0].value && input.sizes != maker.inputs[0].sizes;
+                is_mixed |= channels.is_none() && maker.inputs.iter().any(is_varied);
             }
-            _ => false,
-        };
-        let pixels =
-            (1..rank(value).saturating_sub(1)).filter_map(|axis| value["shape"][axis].as_u64());
-        return match channels
-            .filter(|&channels| is_map && channels > 1 && pixels.product::<u64>() > 1)
-        {
-            Some(_) if is_mixed => Err(mismatch(
-                "the features between a Flatten and a Dense cannot be put in PyTorch's order"
-                    .into(),
-            )
-            .with_help(
-                "put Permute([3, 1, 2]) before the Flatten, or Permute([2, 1]) for sequences",
-            )),
-            channels => Ok(channels),
-        };
+            Op::Concatenate(_) | Op::Pad(_) | Op::Slice(_) | Op::Broadcast(_) => is_mixed |= channels.is_none(),
+            Op::Take(ref take) if take.from_end => is_mixed |= channels.is_none(),
+            _ => break false,
+        }
+        // The operand with the most axes is the features, and the others are weights or masks.
+        let Some(features) = maker.inputs.iter().rev().max_by_key(|input| input.sizes.rank()) else { return Ok(None) };
+        used = features;
+    };
+
+    let shape = program.values[used.value].ty.shape();
+    let has_pixels = (1..shape.rank().saturating_sub(1)).any(|axis| shape[axis] > 1);
+    let channels = channels.filter(|&channels| is_feature_map && channels > 1 && has_pixels);
+    if channels.is_some() && is_mixed {
+        let why = "the features between a Flatten and a Dense cannot be put in PyTorch's order";
+        return Err(mismatch(why.into()).with_help("put Permute([3, 1, 2]) before the Flatten, or Permute([2, 1]) for sequences"));
     }
+    Ok(channels)
 }

@@ -1,13 +1,13 @@
-// Formulas on their own, after the parts of a split sum, and on integers.
+// Fusions on their own, after the parts of a split sum, and on integers.
 #include "fault.cuh"
-#include "formula.cuh"
+#include "fusion.cuh"
 
-struct FormulaArgs {
+struct FusionArgs {
     u64 len;
     Program program;
 };
 
-template <class Index> INLINE void run_formula(const FormulaArgs& a) {
+template <class Index> INLINE void run_fusion(const FusionArgs& a) {
     a.program.install();
     __syncthreads();
     const Machine<Index> machine(a.program.at);
@@ -18,8 +18,8 @@ template <class Index> INLINE void run_formula(const FormulaArgs& a) {
     }
 }
 
-KERNEL(formula, THREADS, 4, FormulaArgs) { run_formula<u32>(a); }
-KERNEL(formula_long, THREADS, 2, FormulaArgs) { run_formula<u64>(a); }
+KERNEL(fusion, THREADS, 4, FusionArgs) { run_fusion<u32>(a); }
+KERNEL(fusion_long, THREADS, 2, FusionArgs) { run_fusion<u64>(a); }
 
 struct PartsArgs {
     // [count, len]
@@ -28,7 +28,7 @@ struct PartsArgs {
     Program program;
 };
 
-// Adds up the parts in a fixed order and hands the sums to a formula. Groups of as many threads as
+// Adds up the parts in a fixed order and hands the sums to a fusion. Groups of as many threads as
 // the program has lanes each take a share of the parts.
 KERNEL(sum_parts, THREADS, 3, PartsArgs) {
     const u32 lanes = quarter_of(a.program.words[1], 0), group = threadIdx.x / lanes;
@@ -91,25 +91,11 @@ INLINE i64 integer_power(i64 base, i64 power) {
 
 INLINE i64 apply_to_integers(u32 code, i64 x, i64 y, i64 z) {
     switch (code) {
-    case NEG: return -x;
-    case ABS: return x < 0 ? -x : x;
-    case SIGN: return (x > 0) - (x < 0);
-    case SQUARE: return x * x;
-    case RELU: return x > 0 ? x : 0;
-    case ADD: return x + y;
-    case SUB: return x - y;
-    case MUL: return x * y;
-    case POW: return integer_power(x, y);
-    case MAXIMUM: return x > y ? x : y;
-    case MINIMUM: return x < y ? x : y;
-    case EQUAL: return x == y;
-    case NOT_EQUAL: return x != y;
-    case LESS: return x < y;
-    case LESS_EQUAL: return x <= y;
-    case GREATER: return x > y;
-    case GREATER_EQUAL: return x >= y;
+#define CASE(name, of_floats, of_integers) case name: return of_integers;
+    FUNCTIONS(CASE, CASE)
+#undef CASE
     case SELECT: return x ? y : z;
-    // A copy, or the rounding of a whole number.
+    // A copy.
     default: return x;
     }
 }

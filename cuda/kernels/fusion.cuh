@@ -1,16 +1,18 @@
-// The machine that runs a formula: any chain of elementwise operations, up to a whole optimizer update,
-// in one pass over memory. ../src/kernels/formula.rs compiles its programs.
+// The machine that runs a fusion: any chain of elementwise operations, up to a whole optimizer update,
+// in one pass over memory. ../src/kernels/fused.rs compiles its programs.
 //
 // A thread takes four positions at a time, so one dispatch serves a warp's 128. The latest result stays
 // in registers, and older ones in the thread's own slots of shared memory.
 #pragma once
+#include "functions.cuh"
 #include "math.cuh"
 
-enum Code : u32 {
-    COPY, STORE, NEG, ABS, SIGN, SQUARE, SQRT, EXP, LOG, SIN, COS, ERF, FLOOR, ROUND, RELU, ELU, SELU, SIGMOID, TANH,
-    SOFTPLUS, ADD, SUB, MUL, DIV, POW, MAXIMUM, MINIMUM, EQUAL, NOT_EQUAL, LESS, LESS_EQUAL, GREATER,
-    GREATER_EQUAL, SELECT,
-};
+#define NAME(name, of_floats, of_integers) name,
+enum Code : u32 { COPY, STORE, FUNCTIONS(NAME, NAME) SELECT };
+#undef NAME
+#define ONE(name, of_floats, of_integers) +1
+constexpr u32 FIRST_BINARY = STORE + 1 UNARY_FUNCTIONS(ONE, ONE);
+#undef ONE
 
 // An operand is a slot, one of the scalars, or the latest result.
 constexpr u32 FIRST_SCALAR = 64, MOST_SCALARS = 48, LATEST = 255;
@@ -51,12 +53,10 @@ INLINE u32 quarter_of(u64 word, u32 index) { return u32(word >> (16 * index)) & 
 
 OUT_OF_LINE float long_function(u32 code, float x, float y) {
     switch (code) {
-    case LOG: return logarithm(x);
-    case SIN: return sinf(x);
-    case COS: return cosf(x);
-    case ERF: return erff(x);
-    case SOFTPLUS: return softplus(x);
-    default: return y == 2.0f ? x * x : powf(x, y);
+#define CASE(name, of_floats, of_integers) case name: return of_floats;
+    FUNCTIONS(SKIP, CASE)
+#undef CASE
+    default: return x;
     }
 }
 
@@ -161,36 +161,14 @@ template <class Index> struct Machine {
     }
 
     template <class Operand> static INLINE float4 apply(u32 code, Operand operand) {
-        const float4 a = operand(0), b = code >= ADD ? operand(1) : a;
+        const float4 a = operand(0), b = code >= FIRST_BINARY ? operand(1) : a;
         auto each = [&](auto f) { return make_float4(f(a.x, b.x), f(a.y, b.y), f(a.z, b.z), f(a.w, b.w)); };
 #define EACH(result) return each([&](float x, float y) -> float { return result; })
         switch (code) {
         case COPY: return a;
-        case NEG: EACH(-x);
-        case ABS: EACH(fabsf(x));
-        case SIGN: EACH(fabsf(x) > 0.0f ? copysignf(1.0f, x) : x);
-        case SQUARE: EACH(x * x);
-        case SQRT: EACH(sqrtf(x));
-        case EXP: EACH(exponential(x));
-        case FLOOR: EACH(floorf(x));
-        case ROUND: EACH(rintf(x));
-        case RELU: EACH(at_least(x, 0.0f));
-        case ELU: EACH(elu(x));
-        case SELU: EACH(selu(x));
-        case SIGMOID: EACH(sigmoid(x));
-        case TANH: EACH(hyperbolic_tangent(x));
-        case ADD: EACH(x + y);
-        case SUB: EACH(x - y);
-        case MUL: EACH(x * y);
-        case DIV: EACH(x / y);
-        case MAXIMUM: EACH(maximum(x, y));
-        case MINIMUM: EACH(minimum(x, y));
-        case EQUAL: EACH(x == y);
-        case NOT_EQUAL: EACH(x != y);
-        case LESS: EACH(x < y);
-        case LESS_EQUAL: EACH(x <= y);
-        case GREATER: EACH(x > y);
-        case GREATER_EQUAL: EACH(x >= y);
+#define CASE(name, of_floats, of_integers) case name: EACH(of_floats);
+        FUNCTIONS(CASE, SKIP)
+#undef CASE
         case SELECT: {
             const float4 c = operand(2);
             return make_float4(a.x != 0.0f ? b.x : c.x, a.y != 0.0f ? b.y : c.y, a.z != 0.0f ? b.z : c.z,

@@ -1,7 +1,7 @@
 // What the float32 and the tensor-core products share: their arguments, the loop over the depth, and the
-// handing of results to a formula.
+// handing of results to a fusion.
 #pragma once
-#include "formula.cuh"
+#include "fusion.cuh"
 #include "operands.cuh"
 
 struct Layout {
@@ -59,7 +59,7 @@ INLINE void pipeline(const Layout& layout, const Task& task, A& a, B& b, Stash s
 constexpr u32 STAGE_PADDING = 4;
 
 // Adds up the slices of the staged rectangle, of which `rows` by `columns` exist, and writes it or runs
-// the formula on it. A warp takes neighbouring columns, so its accesses coalesce at any alignment.
+// the fusion on it. A warp takes neighbouring columns, so its accesses coalesce at any alignment.
 OUT_OF_LINE void drain(float* direct, u32 program, u32 first, u32 stride, u32 rows, u32 columns, u32 height,
                        u32 log_width, u32 slices) {
     const Machine<u32> machine(program);

@@ -1,5 +1,5 @@
 // Matrix products and convolutions in true float32, tiled in shared memory and again in registers.
-#include "product.cuh"
+#include "matmul.cuh"
 
 // A block computes ROWS by COLUMNS, DEPTH at a time, and a thread DOWN by ACROSS blocks of 4x4 of that.
 // Where that leaves threads over, they form slices that each take a share of the depth.
