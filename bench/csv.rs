@@ -1,7 +1,7 @@
 //! `read_csv(..).to_tensor()` beside the `csv` crate parsing the same file into a vector of `f32`.
 //!
-//! `cargo bench --bench csv -- [MEGABYTES]` prints each kind of file's best times of three, and fails if ours
-//! is over the target.
+//! `cargo bench --bench csv -- [MEGABYTES]` prints each kind of file's best times of three, and
+//! fails if ours is over the target.
 
 use std::error::Error;
 use std::fs::File;
@@ -41,7 +41,8 @@ fn main() -> Outcome {
             theirs = theirs.min(seconds(|| with_the_crate(&path))?);
         }
         println!(
-            "{megabytes} MB, {columns} columns of {kind}: {ours:.2} s, the csv crate {theirs:.2} s, ratio {:.2}",
+            "{megabytes} MB, {columns} columns of {kind}: {ours:.2} s, the csv crate {theirs:.2} \
+             s, ratio {:.2}",
             ours / theirs
         );
         is_met &= ours / theirs <= TARGET;

@@ -1,6 +1,7 @@
 //! The time to predict one row with a prepared model. latency.py runs this beside PyTorch.
 //!
-//! The arguments are the model's widths. It prints the first output, and then the microseconds of each round.
+//! The arguments are the model's widths. It prints the first output, and then the microseconds of
+//! each round.
 
 use std::hint::black_box;
 use std::time::Instant;

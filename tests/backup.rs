@@ -57,8 +57,9 @@ const ONE_AFTER_ANOTHER: &str = r#"
         history.push(model.fit(x, x, #{ epochs: 3, batch_size: 2, verbose: 0, callbacks: callbacks }));
     }"#;
 
-/// A folder whose `train.rhai` runs `fit` with `backup` among its callbacks, and leaves its results in files.
-/// After each batch it prints more than a pipe holds, so it is never far ahead of whoever reads that.
+/// A folder whose `train.rhai` runs `fit` with `backup` among its callbacks, and leaves its results
+/// in files. After each batch it prints more than a pipe holds, so it is never far ahead of whoever
+/// reads that.
 fn training(fit: &str, backup: &str) -> Folder {
     let script = format!(
         r#"let padding = ""; padding.pad(100000, ' ');
@@ -199,7 +200,8 @@ fn ctrl_c_finishes_the_batch_and_backs_up_so_that_none_is_lost_or_repeated() {
     assert_same_results(&folder, &calm);
 }
 
-/// Fits for `epochs`, throwing at the start of epoch `crash`, and prints the epochs that it ran and the last loss.
+/// Fits for `epochs`, throwing at the start of epoch `crash`, and prints the epochs that it ran and
+/// the last loss.
 fn crashing(epochs: usize, crash: i32, callback: &str) -> String {
     format!(
         "let ran = []; let crash = LambdaCallback(#{{ on_epoch_begin: |epoch, logs| if epoch == {crash} {{ throw \"crash\" }} else {{ ran.push(epoch) }} }});
@@ -229,7 +231,8 @@ fn a_full_disk_or_a_kill_in_the_middle_of_a_write_leaves_the_last_backup_whole()
         .eval(&format!("{model} {}", crashing(4, 2, BACKUP)))
         .fails(&["crash"]);
     let before = fs::read(folder.path("b/fit-1.safetensors")).unwrap();
-    // Past the limit a write fails as on a full disk if the signal is ignored, and otherwise ends the process.
+    // Past the limit a write fails as on a full disk if the signal is ignored, and otherwise ends
+    // the process.
     for (signal, code) in [("trap '' XFSZ;", Some(1)), ("ulimit -c 0;", None)] {
         let mut shell = std::process::Command::new("sh");
         let limited = format!("{signal} ulimit -f 20; exec \"$0\" train.rhai");

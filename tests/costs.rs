@@ -1,5 +1,5 @@
-//! Cost grows no faster than the work. These tests count the bytes that are allocated; what only time shows is in
-//! `bench/growth.rhai`.
+//! Cost grows no faster than the work. These tests count the bytes that are allocated; what only
+//! time shows is in `bench/growth.rhai`.
 
 use nnscript::rhai::{INT, Map};
 use nnscript::{Files, Host, Runner};

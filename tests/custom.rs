@@ -1,4 +1,5 @@
-//! Models beyond a plain stack: several inputs and outputs, functions of the script's own, and weighting.
+//! Models beyond a plain stack: several inputs and outputs, functions of the script's own, and
+//! weighting.
 
 use crate::harness::{SMALL_MODEL, assert_errors, assert_prints, eval};
 

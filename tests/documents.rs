@@ -20,7 +20,8 @@ fn every_script_in_the_manual_runs() {
         let text = fs::read_to_string(&page).unwrap().replace("\r\n", "\n");
         for block in text.split("```rhai\n").skip(1) {
             let script = block.split("```").next().unwrap();
-            // Only a script that reads the repository's files runs there, so that none is written there.
+            // Only a script that reads the repository's files runs there, so that none is written
+            // there.
             let reads_ours = script.contains("examples/") || script.contains("tests/");
             let outcome = if reads_ours {
                 eval(script)

@@ -73,7 +73,8 @@ fn the_examples_that_check_their_own_learning_pass() {
     }
 }
 
-/// Runs a scenario, which must pass. Then runs it with its leak, which must be blamed on the line with `culprit`.
+/// Runs a scenario, which must pass. Then runs it with its leak, which must be blamed on the line
+/// with `culprit`.
 fn check_scenario(name: &str, arguments: &[&str], culprit: &str) -> Outcome {
     let path = format!("examples/leaks/{name}.rhai");
     let script = fs::read_to_string(root().join(&path)).unwrap();
@@ -88,7 +89,8 @@ fn check_scenario(name: &str, arguments: &[&str], culprit: &str) -> Outcome {
         .says(&["left alive: 0 tensors"])
 }
 
-/// Checks the table that `assert_no_leak` printed: tensors exactly flat, and the resident set nearly.
+/// Checks the table that `assert_no_leak` printed: tensors exactly flat, and the resident set
+/// nearly.
 fn assert_flat(outcome: &Outcome) {
     let rows = outcome
         .stdout

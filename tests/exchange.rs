@@ -1,4 +1,5 @@
-//! Models to and from Keras, ONNX and PyTorch. tests/interop has the checks that need those installed.
+//! Models to and from Keras, ONNX and PyTorch. tests/interop has the checks that need those
+//! installed.
 
 use std::fs;
 use std::io::{Cursor, Read, Write};
@@ -273,7 +274,8 @@ fn what_onnx_cannot_say_is_refused_and_nothing_is_written() {
     assert!(!folder.path("m.onnx").exists());
 }
 
-/// PyTorch's `Conv2d(1, 2, 1)`, `BatchNorm2d(2)`, `Flatten()` and `Linear(4, 1)`, and the same here.
+/// PyTorch's `Conv2d(1, 2, 1)`, `BatchNorm2d(2)`, `Flatten()` and `Linear(4, 1)`, and the same
+/// here.
 const FROM_TORCH: &str = r#"
     save("torch.safetensors", #{
         "features.conv.weight": tensor([1.0, 10.0]).reshape([2, 1, 1, 1]), "features.conv.bias": zeros([2]),

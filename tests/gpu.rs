@@ -46,7 +46,8 @@ mod stand_in {
     use super::*;
     use crate::harness::{Folder, root};
 
-    /// What a run did, and the driver's counts at its end. Each of those also has a "most .." count.
+    /// What a run did, and the driver's counts at its end. Each of those also has a "most .."
+    /// count.
     fn run(settings: &[(&str, &str)], arguments: &[&str]) -> (Outcome, HashMap<String, usize>) {
         static BUILD: Once = Once::new();
         BUILD.call_once(|| {
@@ -209,8 +210,9 @@ mod stand_in {
         }
     }
 
-    /// Runs a scenario for a short and a longer time on a device of 517 MB. The driver must never have had
-    /// more to hold in the second than in the first, and nothing at the end. Returns its most bytes.
+    /// Runs a scenario for a short and a longer time on a device of 517 MB. The driver must never
+    /// have had more to hold in the second than in the first, and nothing at the end. Returns its
+    /// most bytes.
     fn most_bytes_when_flat(name: &str, arguments: &[&str], lengths: [&str; 2]) -> usize {
         let path = format!("examples/leaks/{name}.rhai");
         let [short, long] = lengths.map(|length| {

@@ -12,7 +12,8 @@ use tempfile::TempDir;
 pub const SMALL_MODEL: &str = "let x = random_normal([16, 3]); let y = x.matmul(tensor([[1.0], [-2.0], [0.5]])); \
     let model = Sequential([Input([3]), Dense(1)]); model.compile(#{ optimizer: SGD(0.1), loss: \"mse\" });";
 
-/// The repository. `NNSCRIPT_TEST_ROOT` and `NNSCRIPT_TEST_BINARY` let tests that were built elsewhere run here.
+/// The repository. `NNSCRIPT_TEST_ROOT` and `NNSCRIPT_TEST_BINARY` let tests that were built
+/// elsewhere run here.
 pub fn root() -> &'static Path {
     static GIVEN: LazyLock<Option<OsString>> = LazyLock::new(|| var_os("NNSCRIPT_TEST_ROOT"));
     GIVEN.as_ref().map_or(

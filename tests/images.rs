@@ -176,7 +176,8 @@ fn bad_images_are_refused_before_their_pixels_are_allocated() {
     }
 }
 
-/// Ten dark images and ten light ones, each of one shade of its own, among what else such folders have.
+/// Ten dark images and ten light ones, each of one shade of its own, among what else such folders
+/// have.
 fn pets() -> Folder {
     let folder = Folder::new()
         .with("pets/cat/._0.png", "junk")

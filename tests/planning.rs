@@ -1,4 +1,5 @@
-//! Knowing a fit's memory beforehand, refusing one that cannot run, recomputing, and mixed precision.
+//! Knowing a fit's memory beforehand, refusing one that cannot run, recomputing, and mixed
+//! precision.
 
 use crate::harness::{Folder, Outcome, SMALL_MODEL, assert_errors, assert_prints, eval, run};
 

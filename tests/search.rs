@@ -183,7 +183,8 @@ fn a_metric_that_should_rise_stops_the_trials_where_it_is_low() {
     eval(script).prints("[3, 3, 3, 3, 3, 1, 3]");
 }
 
-/// Each trial prints more than a pipe holds, so the search is never far ahead of whoever reads that.
+/// Each trial prints more than a pipe holds, so the search is never far ahead of whoever reads
+/// that.
 fn searching() -> Folder {
     let script = format!(
         r#"{FIT_ONE} let padding = ""; padding.pad(100000, ' ');

@@ -25,16 +25,16 @@
 //! # Ok::<(), Error>(())
 //! ```
 //!
-//! This crate is the name that a host depends on. It re-exports the tensor engine, `nnscript-engine`,
-//! and with the feature `nn` the layers and the training of `nnscript-nn`. All that it exports keeps
-//! working in later releases.
+//! This crate is the name that a host depends on. It re-exports the tensor engine,
+//! `nnscript-engine`, and with the feature `nn` the layers and the training of `nnscript-nn`. All
+//! that it exports keeps working in later releases.
 
 #![no_std]
 
 pub use nnscript_engine::{
-    DType, Distribution, Element, Engine, Error, ErrorKind, IntoSizes, LiveTensor, Memory, OPEN, Operand, Origin,
-    Outputs, Padding, Plan, RandomStream, Ranks, Reduction, Result, Shape, Size, Sizes, Spec, Tensor, Threads,
-    Variable, Window, Workspace, bf16, f16,
+    DType, Distribution, Element, Engine, Error, ErrorKind, IntoSizes, LiveTensor, Memory, OPEN,
+    Operand, Origin, Outputs, Padding, Plan, RandomStream, Ranks, Reduction, Result, Shape, Size,
+    Sizes, Spec, Tensor, Threads, Variable, Window, Workspace, bf16, f16,
 };
 #[cfg(feature = "nn")]
 pub use nnscript_nn::{config, nn, train};

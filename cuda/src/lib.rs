@@ -38,7 +38,6 @@ mod ptx;
 
 use std::rc::Rc;
 
-
 use nnscript_engine::{DType, Engine, Error, ErrorKind, Result};
 
 /// A GPU that is ready for use.

@@ -205,7 +205,7 @@ fn hoarded_tensors_run_out_of_memory_and_do_not_spill_to_the_host() {
 fn no_more_of_the_host_is_pinned_than_stays_free() -> Result<()> {
     let driver = StandIn::with_memory(MB);
     let engine = open();
-    device::probe_heap_with(&engine, || Some(10 * MB));
+    nnscript_engine::host::probe_heap_with(&engine, || Some(10 * MB));
     let refusal = |bytes| engine.ones([bytes], DType::U8).unwrap_err().kind();
     assert_eq!(refusal(5 * MB + 1), ErrorKind::OutOfMemory);
     let _held = engine.ones([5 * MB], DType::U8)?;

@@ -1,6 +1,8 @@
-//! The page's WebAssembly: a WASI program that runs one script, and writes what happens as lines of JSON.
+//! The page's WebAssembly: a WASI program that runs one script, and writes what happens as lines of
+//! JSON.
 //!
-//! Its arguments are the script's path and then `name=value` pairs. The page's worker supplies the files.
+//! Its arguments are the script's path and then `name=value` pairs. The page's worker supplies the
+//! files.
 
 use std::alloc::System;
 use std::cell::Cell;
@@ -47,8 +49,19 @@ impl Host for Page {
     }
 
     fn progress(&self, progress: Progress) {
-        let event = |kind, Status { epoch, epochs, step, steps, logs, .. }| {
-            let logs: Map<_, _> = logs.iter().map(|(name, value)| (name.to_owned(), value.into())).collect();
+        let event = |kind,
+                     Status {
+                         epoch,
+                         epochs,
+                         step,
+                         steps,
+                         logs,
+                         ..
+                     }| {
+            let logs: Map<_, _> = logs
+                .iter()
+                .map(|(name, value)| (name.to_owned(), value.into()))
+                .collect();
             json!({ "kind": kind, "epoch": epoch, "epochs": epochs, "step": step, "steps": steps, "logs": logs })
         };
         match progress {
@@ -61,7 +74,8 @@ impl Host for Page {
 
     /// The page stops a script by ending its worker, so this is only a regular chance to measure.
     fn is_cancelled(&self) -> bool {
-        self.operations.set((self.operations.get() + 1) % OPERATIONS_FOR_EACH_LOOK);
+        self.operations
+            .set((self.operations.get() + 1) % OPERATIONS_FOR_EACH_LOOK);
         if self.operations.get() == 0 {
             self.measure_if_due();
         }
@@ -94,12 +108,18 @@ fn run(engine: &Engine) -> Result<(), String> {
     let path = words.next().ok_or("error: no script was named")?;
     let arguments = words.map(|word| match word.split_once('=') {
         Some((name, value)) => Ok((name.to_owned(), value.to_owned())),
-        None => Err(format!("error: a script's arguments are written name=value, and {word:?} is not")),
+        None => Err(format!(
+            "error: a script's arguments are written name=value, and {word:?} is not"
+        )),
     });
-    let page =
-        Page { engine: engine.clone(), operations: Cell::new(0), measured_at: Cell::new(Instant::now()) };
-    let runner =
-        Runner::new(engine, page).files(Files::Anywhere).arguments(arguments.collect::<Result<Vec<_>, _>>()?);
+    let page = Page {
+        engine: engine.clone(),
+        operations: Cell::new(0),
+        measured_at: Cell::new(Instant::now()),
+    };
+    let runner = Runner::new(engine, page)
+        .files(Files::Anywhere)
+        .arguments(arguments.collect::<Result<Vec<_>, _>>()?);
     runner.run_file(path).map_err(|error| error.to_string())
 }
 
@@ -107,5 +127,9 @@ fn main() {
     let engine = Engine::cpu();
     println!("{}", memory(&engine));
     let error = run(&engine).err();
-    println!("{}\n{}", memory(&engine), json!({ "kind": "end", "error": error }));
+    println!(
+        "{}\n{}",
+        memory(&engine),
+        json!({ "kind": "end", "error": error })
+    );
 }

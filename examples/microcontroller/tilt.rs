@@ -1,5 +1,5 @@
-//! Learns on a Cortex-M4 which of its three axes an accelerometer is leaning on, a hundred times over, and then
-//! takes the weights that desktop.rhai saved.
+//! Learns on a Cortex-M4 which of its three axes an accelerometer is leaning on, a hundred times
+//! over, and then takes the weights that desktop.rhai saved.
 
 #![no_std]
 #![no_main]
@@ -45,12 +45,14 @@ fn accuracy(model: &Model) -> Result<f64, Error> {
 }
 
 fn train(engine: &Engine, epochs: usize) -> Result<f64, Error> {
-    let (model, (x, y)) = (build(engine)?, readings(engine)?);
+    let model = build(engine)?;
+    let (x, y) = readings(engine)?;
     model.fit(&x, &y, Fit::epochs(epochs))?;
     accuracy(&model)
 }
 
-/// A saved model is a safetensors file whose tensors have the weights' names, such as `dense/kernel`.
+/// A saved model is a safetensors file whose tensors have the weights' names, such as
+/// `dense/kernel`.
 fn load_weights(model: &Model, file: &[u8]) -> Result<(), Error> {
     let unreadable = |why| Error::new(ErrorKind::File, format!("cannot read the weights: {why}"));
     let file = SafeTensors::deserialize(file).map_err(unreadable)?;

@@ -4,7 +4,13 @@ use nnscript_core::prelude::*;
 
 fn main() -> Result<(), Error> {
     let engine = Engine::cpu();
-    let x = engine.random([1000, 4], Distribution::Normal { mean: 0.0, stddev: 1.0 })?;
+    let x = engine.random(
+        [1000, 4],
+        Distribution::Normal {
+            mean: 0.0,
+            stddev: 1.0,
+        },
+    )?;
     let y = x.argmax(1)?;
 
     let model = Model::sequential(&engine, [4])
@@ -17,9 +23,15 @@ fn main() -> Result<(), Error> {
         [Metric::Accuracy],
     )?;
     let history = model.fit(&x, &y, Fit::epochs(10).validation_split(0.2))?;
-    println!("accuracy on held-out rows: {:.3}", history.last("val_accuracy").unwrap_or_default());
+    println!(
+        "accuracy on held-out rows: {:.3}",
+        history.last("val_accuracy").unwrap_or_default()
+    );
 
-    let largest = model.predict(&engine.tensor([1, 4], &[0.1f32, -0.7, 1.3, 0.4])?)?.argmax(1)?.item()?;
+    let largest = model
+        .predict(&engine.tensor([1, 4], &[0.1f32, -0.7, 1.3, 0.4])?)?
+        .argmax(1)?
+        .item()?;
     println!("the largest of 0.1, -0.7, 1.3 and 0.4 is at {largest}");
     assert_eq!(largest, 2.0);
     Ok(())

@@ -1,4 +1,5 @@
-//! A monitoring program that lets its users script their own models of a sensor, and survives their mistakes.
+//! A monitoring program that lets its users script their own models of a sensor, and survives their
+//! mistakes.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -24,10 +25,16 @@ struct Sensor {
 fn register(rhai: &mut rhai::Engine) {
     rhai.register_type_with_name::<Sensor>("Sensor")
         .register_get("name", |sensor: &mut Sensor| sensor.name.clone())
-        .register_fn("last", |sensor: Sensor, count: rhai::INT| -> Result<Tensor, Box<EvalAltResult>> {
-            let start = (count as isize).saturating_neg();
-            sensor.volts.slice(0, start..).map_err(|error| error.to_string().into())
-        });
+        .register_fn(
+            "last",
+            |sensor: Sensor, count: rhai::INT| -> Result<Tensor, Box<EvalAltResult>> {
+                let start = (count as isize).saturating_neg();
+                sensor
+                    .volts
+                    .slice(0, start..)
+                    .map_err(|error| error.to_string().into())
+            },
+        );
 }
 
 /// Shows a script's output, and tells the supervisor of each epoch.
@@ -53,19 +60,38 @@ impl Host for Console {
 }
 
 /// Runs one user's script, while another thread stands by to cancel it.
-fn run(name: &str, script: &str, sensor: &Sensor, celsius: &Tensor) -> Result<Dynamic, nnscript::Error> {
-    let ((epochs, reports), cancelled) = (mpsc::channel(), Arc::new(AtomicBool::new(false)));
-    let runner = Runner::new(celsius.engine(), Console { epochs, cancelled: Arc::clone(&cancelled) })
-        .operation_limit(1_000_000)
-        .heap_limit(32 << 20)
-        .extend(register);
+fn run(
+    name: &str,
+    script: &str,
+    sensor: &Sensor,
+    celsius: &Tensor,
+) -> Result<Dynamic, nnscript::Error> {
+    let (epochs, reports) = mpsc::channel();
+    let cancelled = Arc::new(AtomicBool::new(false));
+    let runner = Runner::new(
+        celsius.engine(),
+        Console {
+            epochs,
+            cancelled: Arc::clone(&cancelled),
+        },
+    )
+    .operation_limit(1_000_000)
+    .heap_limit(32 << 20)
+    .extend(register);
     thread::spawn(move || {
         // A hundred epochs are enough for anyone, and so is a minute of silence.
         while let Ok(..100) = reports.recv_timeout(Duration::from_secs(60)) {}
         cancelled.store(true, Relaxed);
     });
-    let variables = [("sensor", Dynamic::from(sensor.clone())), ("celsius", Dynamic::from(celsius.clone()))];
-    runner.eval(name, script, Map::from(variables.map(|(name, value)| (name.into(), value))))
+    let variables = [
+        ("sensor", Dynamic::from(sensor.clone())),
+        ("celsius", Dynamic::from(celsius.clone())),
+    ];
+    runner.eval(
+        name,
+        script,
+        Map::from(variables.map(|(name, value)| (name.into(), value))),
+    )
 }
 
 const CALIBRATE: &str = r#"
@@ -78,8 +104,18 @@ const CALIBRATE: &str = r#"
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let engine = Engine::cpu();
     engine.set_memory_limit(Some(16 << 20));
-    let volts = engine.random([500, 1], Distribution::Uniform { low: 0.0, high: 1.0 })?;
-    let (celsius, sensor) = (volts.mul(100)?.sub(50)?, Sensor { name: "boiler".to_owned(), volts });
+    let volts = engine.random(
+        [500, 1],
+        Distribution::Uniform {
+            low: 0.0,
+            high: 1.0,
+        },
+    )?;
+    let celsius = volts.mul(100)?.sub(50)?;
+    let sensor = Sensor {
+        name: "boiler".to_owned(),
+        volts,
+    };
     let before = engine.memory().bytes;
 
     println!("calibrate.rhai");
@@ -92,16 +128,36 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     assert!((reading - 25.0).abs() < 0.1);
 
     for (name, script, expected) in [
-        ("impatient.rhai", &*CALIBRATE.replace("40", "100000"), Cause::Cancelled),
-        ("endless.rhai", "let m = #{ kept: ones([1000]) }; m.again = || m; loop {}", Cause::Limit),
-        ("recursive.rhai", "fn deeper(n) { deeper(n + 1) } deeper(0)", Cause::Limit),
-        ("wordy.rhai", "let text = \"x\"; loop { text += text; }", Cause::Limit),
+        (
+            "impatient.rhai",
+            &*CALIBRATE.replace("40", "100000"),
+            Cause::Cancelled,
+        ),
+        (
+            "endless.rhai",
+            "let m = #{ kept: ones([1000]) }; m.again = || m; loop {}",
+            Cause::Limit,
+        ),
+        (
+            "recursive.rhai",
+            "fn deeper(n) { deeper(n + 1) } deeper(0)",
+            Cause::Limit,
+        ),
+        (
+            "wordy.rhai",
+            "let text = \"x\"; loop { text += text; }",
+            Cause::Limit,
+        ),
         ("greedy.rhai", "ones([10000, 10000])", Cause::Script),
         ("curious.rhai", "read_csv(\"salaries.csv\")", Cause::Script),
     ] {
         println!("{name}");
         let error = run(name, script, &sensor, &celsius).expect_err("each of these goes wrong");
-        println!("  {:?}: {}", error.cause(), error.message().lines().next().unwrap_or_default());
+        println!(
+            "  {:?}: {}",
+            error.cause(),
+            error.message().lines().next().unwrap_or_default()
+        );
         assert_eq!((error.cause(), engine.memory().bytes), (expected, before));
     }
     Ok(())

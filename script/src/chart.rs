@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 use std::path::Path;
 
-use nnscript_engine::ext::{Bytes};
+use nnscript_engine::ext::Bytes;
 use nnscript_io::formats::{unwritable, write_whole};
 
 use crate::fault::Result;

@@ -1,6 +1,8 @@
-//! Several ranks running one script: only the first writes files, and a search passes messages between them.
+//! Several ranks running one script: only the first writes files, and a search passes messages
+//! between them.
 
 use nnscript_core::Result as EngineResult;
+use nnscript_engine::parallel::barrier;
 
 use crate::fault::{Fault, Result};
 use crate::runner::Run;
@@ -34,17 +36,17 @@ impl Run {
         self.engine.ranks().is_none_or(|ranks| ranks.rank() == 0)
     }
 
-    /// Has the first rank call `write`, between two meetings so that no rank reads too early or too late.
-    /// If it fails there, it fails everywhere.
+    /// Has the first rank call `write`, between two meetings so that no rank reads too early or too
+    /// late. If it fails there, it fails everywhere.
     pub fn on_first_rank<T>(
         &self,
         call: &str,
         write: impl FnOnce() -> Result<T>,
     ) -> Result<Option<T>> {
         let place = format!("a call of {call}");
-        self.engine.meet_ranks(&place, &[], false)?;
+        barrier(&self.engine, &place, &[], false)?;
         let written = self.is_first_rank().then(write).transpose();
-        if self.engine.meet_ranks(&place, &[], written.is_err())? {
+        if barrier(&self.engine, &place, &[], written.is_err())? {
             written.and(Err(Fault::file(format!("{call} failed on rank 0"))))
         } else {
             written

@@ -7,7 +7,8 @@ use nnscript_io::names::printable;
 /// A longer line is shown only around the caret.
 const WIDEST_LINE: usize = 160;
 
-/// Why a script failed. `Display` gives the whole report: the message, the line with a caret, and what to do.
+/// Why a script failed. `Display` gives the whole report: the message, the line with a caret, and
+/// what to do.
 #[derive(Debug)]
 pub struct Error {
     pub(crate) cause: Cause,
@@ -21,7 +22,8 @@ pub struct Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Cause {
-    /// The script did not parse, or threw something that it did not catch; or a model could not be inspected.
+    /// The script did not parse, or threw something that it did not catch; or a model could not be
+    /// inspected.
     Script,
     /// The script could not be read, or was given arguments that it does not take.
     Usage,

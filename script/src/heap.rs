@@ -1,5 +1,5 @@
-//! Counts each thread's heap, which is how a script's arrays and strings are bounded. Rhai's own size limits
-//! hold for one value at a time, and make every `push` walk the whole array.
+//! Counts each thread's heap, which is how a script's arrays and strings are bounded. Rhai's own
+//! size limits hold for one value at a time, and make every `push` walk the whole array.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -9,7 +9,8 @@ thread_local! {
     static BALANCE: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Wraps the program's allocator, so that [`Runner::heap_limit`](crate::Runner::heap_limit) can be kept.
+/// Wraps the program's allocator, so that [`Runner::heap_limit`](crate::Runner::heap_limit) can be
+/// kept.
 ///
 /// ```
 /// #[global_allocator]

@@ -1,4 +1,5 @@
-//! What a running script needs from the program around it. The library itself never prints or exits.
+//! What a running script needs from the program around it. The library itself never prints or
+//! exits.
 
 use std::time::Duration;
 
@@ -15,7 +16,8 @@ pub trait Host {
     /// How a `fit` or a `search` is going, unless it was given `verbose: 0`.
     fn progress(&self, _progress: Progress) {}
 
-    /// Asked between a script's operations and between batches, so it must be cheap. `true` ends the run.
+    /// Asked between a script's operations and between batches, so it must be cheap. `true` ends
+    /// the run.
     fn is_cancelled(&self) -> bool {
         false
     }
@@ -25,7 +27,8 @@ pub trait Host {
         ProcessMemory::default()
     }
 
-    /// With this, the ranks of the engine share a search's trials. Without, each trial runs on all of them.
+    /// With this, the ranks of the engine share a search's trials. Without, each trial runs on all
+    /// of them.
     ///
     /// This is for the [command](crate::command), and outside the compatibility promise.
     fn mailbox(&self) -> Option<&dyn crate::command::Mailbox> {

@@ -1,8 +1,8 @@
 //! Runs Rhai scripts that read like Keras on an [`nnscript_core`] engine.
 //!
-//! The library never prints or exits: output, progress and cancellation go through a [`Host`]. When a run
-//! ends, however it ends, all that it made and did not hand back has been freed. Scripts touch no file unless
-//! the host grants [`Files`].
+//! The library never prints or exits: output, progress and cancellation go through a [`Host`]. When
+//! a run ends, however it ends, all that it made and did not hand back has been freed. Scripts
+//! touch no file unless the host grants [`Files`].
 //!
 //! ```
 //! use nnscript::{Host, Runner, ThreadPool};

@@ -1,5 +1,5 @@
-//! The threads that the CPU kernels borrow. Handing a job over costs one atomic store, so that jobs of a
-//! few microseconds are still worth sharing.
+//! The threads that the CPU kernels borrow. Handing a job over costs one atomic store, so that jobs
+//! of a few microseconds are still worth sharing.
 
 use std::cell::OnceCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -23,7 +23,8 @@ const JOB_SHIFT: u32 = 18;
 const SPIN_FOR: Duration = Duration::from_micros(200);
 const PARK_AFTER: Duration = Duration::from_millis(2);
 
-/// A pool of threads for an engine. They start on first use and are joined when the pool is dropped.
+/// A pool of threads for an engine. They start on first use and are joined when the pool is
+/// dropped.
 pub struct ThreadPool {
     count: usize,
     shared: Arc<Shared>,
@@ -42,8 +43,8 @@ struct Shared {
 }
 
 impl ThreadPool {
-    /// A pool of `count` threads, the calling one included. Threads beyond the machine's cores would only
-    /// take turns, so the pool stops there.
+    /// A pool of `count` threads, the calling one included. Threads beyond the machine's cores
+    /// would only take turns, so the pool stops there.
     pub fn new(count: usize) -> Self {
         Self::exactly(count.min(thread::available_parallelism().map_or(1, usize::from)))
     }
@@ -152,8 +153,8 @@ impl Shared {
             let (Ok(state) | Err(state)) = entered;
             last_job = state >> JOB_SHIFT;
             if entered.is_ok() {
-                // SAFETY: `broadcast` stored the pointer before it opened the job that this thread has
-                // entered, and it cannot return or unwind until this thread has left, below.
+                // SAFETY: `broadcast` stored the pointer before it opened the job that this thread
+                // has entered, and it cannot return or unwind until this thread has left, below.
                 let work = unsafe { *self.job.load(Relaxed).cast::<Job>() };
                 if catch_unwind(AssertUnwindSafe(|| work(index))).is_err() {
                     self.panicked.store(true, Relaxed);
@@ -166,8 +167,8 @@ impl Shared {
     }
 }
 
-/// A job reaches its operands through a chain of references into the frames of its callers. Asking for
-/// those all at once spares a trip to the caller's cache for each link.
+/// A job reaches its operands through a chain of references into the frames of its callers. Asking
+/// for those all at once spares a trip to the caller's cache for each link.
 fn fetch_frames(_job: *const ()) {
     #[cfg(target_arch = "x86_64")]
     for line in 0..16 {

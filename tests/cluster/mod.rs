@@ -67,7 +67,8 @@ impl Host for Transcript {
     }
 }
 
-/// What each rank printed, and then its error if it had one. The script can use `rank` and `limit(bytes)`.
+/// What each rank printed, and then its error if it had one. The script can use `rank` and
+/// `limit(bytes)`.
 fn on_ranks(count: usize, script: &str) -> Vec<String> {
     on_ranks_with_files(count, script, &Files::Refused)
 }

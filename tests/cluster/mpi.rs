@@ -125,7 +125,8 @@ fn ranks_on_one_host_ask_for_different_gpus() {
     mpirun(&job(""), &["", "", "--device cuda"]).fails(&["on rank 2, error: cannot use cuda:2"]);
 }
 
-/// A trial's score says which rank ran it. `dies_at` makes a rank overflow its stack, which ends the job.
+/// A trial's score says which rank ran it. `dies_at` makes a rank overflow its stack, which ends
+/// the job.
 const SEARCH: &str = r#"let options = args(#{ rank: 0, pause: 0.05, dies_at: -1, journal: "journal" }); let own = 0;
     fn endless() { endless() }
     let x = random_normal([16, 3]);

@@ -18,7 +18,8 @@ use nnscript_core::Engine;
 use crate::harness::{Folder, Outcome, nnscript};
 
 const FITS: &str = include_str!("fits.rhai");
-/// The places in each of its fits where `fits.rhai` can pause: four in each of three epochs, and four around them.
+/// The places in each of its fits where `fits.rhai` can pause: four in each of three epochs, and
+/// four around them.
 const MOMENTS_A_FIT: usize = 16;
 
 /// Runs `script` with `arguments`, which are separated by spaces.
@@ -82,7 +83,8 @@ fn interrupt_at(folder: &Folder, arguments: &str, moment: usize) {
     assert_eq!(error.cause(), Cause::Cancelled, "with {arguments}: {error}");
 }
 
-/// The files below `folder`, by their paths. Event files are numbered in the order of their names, which are times.
+/// The files below `folder`, by their paths. Event files are numbered in the order of their names,
+/// which are times.
 fn files_in(folder: &Path) -> BTreeMap<String, Vec<u8>> {
     let mut paths: Vec<_> = fs::read_dir(folder)
         .into_iter()
@@ -111,7 +113,8 @@ fn files_in(folder: &Path) -> BTreeMap<String, Vec<u8>> {
     files
 }
 
-/// Each record is a length of 8 bytes, a checksum of 4, an event that starts with 9 for its time, and a checksum.
+/// Each record is a length of 8 bytes, a checksum of 4, an event that starts with 9 for its time,
+/// and a checksum.
 fn without_wall_times(mut records: &[u8]) -> Vec<u8> {
     let mut events = Vec::new();
     while let Some((length, rest)) = records.split_first_chunk() {
@@ -158,8 +161,8 @@ impl Dice {
     }
 }
 
-/// Goes through every combination of the backup's and the log's options once, or `RESUME_ROUNDS` times. The shape
-/// of the script and the moments of the kills are drawn.
+/// Goes through every combination of the backup's and the log's options once, or `RESUME_ROUNDS`
+/// times. The shape of the script and the moments of the kills are drawn.
 #[test]
 fn a_script_that_is_killed_or_interrupted_anywhere_leaves_what_an_unbroken_run_does() {
     let rounds = std::env::var("RESUME_ROUNDS").map_or(1, |rounds| rounds.parse().unwrap());

@@ -48,30 +48,48 @@ pub fn needs_memory(variable: &Variable, to_change: bool) -> bool {
 /// The bytes of the tensors that some plans have captured, each buffer once.
 pub fn constant_bytes<'a>(plans: impl Iterator<Item = &'a Plan>) -> usize {
     let mut counted = BTreeSet::new();
-    let buffers = plans.flat_map(|plan| &plan.constants).filter_map(|constant| constant.buffer().ok());
+    let buffers = plans
+        .flat_map(|plan| &plan.constants)
+        .filter_map(|constant| constant.buffer().ok());
     let distinct = buffers.filter(|buffer| counted.insert(Rc::as_ptr(buffer).addr()));
     distinct.fold(0, |total, buffer| total.saturating_add(buffer.bytes))
 }
 
 /// Copies one output of a run into the rows of `target` that start at `first_row`.
-pub fn write_rows(outputs: &Outputs, index: usize, target: &Variable, first_row: usize) -> Result<()> {
+pub fn write_rows(
+    outputs: &Outputs,
+    index: usize,
+    target: &Variable,
+    first_row: usize,
+) -> Result<()> {
     outputs.write_rows(index, target, first_row)
 }
 
-/// What can still be allocated, where that is known and is less than `wanted`, and a phrase for what
-/// sets that bound.
+/// What can still be allocated, where that is known and is less than `wanted`, and a phrase for
+/// what sets that bound.
 pub fn room_below(engine: &Engine, wanted: usize) -> Option<(usize, String)> {
     let device = engine.device();
     let memory = engine.memory();
-    let limit = memory.limit_bytes.map(|limit| (limit.saturating_sub(memory.bytes), format!("under the {} limit", Bytes(limit))));
+    let limit = memory.limit_bytes.map(|limit| {
+        (
+            limit.saturating_sub(memory.bytes),
+            format!("under the {} limit", Bytes(limit)),
+        )
+    });
     let machine = if let Some(free) = device.backend.free_bytes() {
         let movable: usize = device.movable().iter().map(|data| data.bytes).sum();
         Some((free + movable, "on the device".into()))
     } else {
         let probe = device.heap_probe.get().filter(|_| wanted > WORTH_ASKING);
-        probe.and_then(|probe| probe()).map(|free| (free, "on this machine".into()))
+        probe
+            .and_then(|probe| probe())
+            .map(|free| (free, "on this machine".into()))
     };
-    limit.into_iter().chain(machine).min_by_key(|&(free, _)| free).filter(|&(free, _)| free < wanted)
+    limit
+        .into_iter()
+        .chain(machine)
+        .min_by_key(|&(free, _)| free)
+        .filter(|&(free, _)| free < wanted)
 }
 
 /// A table of the lines that hold the most, to follow a message.
@@ -90,8 +108,15 @@ impl Streamable {
     /// `None` if the tensor has no values.
     pub fn new(data: &Tensor) -> Option<Self> {
         let buffer = Rc::downgrade(data.buffer().ok()?);
-        data.engine().device().streamable.borrow_mut().push(buffer.clone());
-        Some(Self { engine: data.engine().clone(), buffer })
+        data.engine()
+            .device()
+            .streamable
+            .borrow_mut()
+            .push(buffer.clone());
+        Some(Self {
+            engine: data.engine().clone(),
+            buffer,
+        })
     }
 }
 

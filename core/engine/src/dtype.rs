@@ -27,7 +27,14 @@ pub enum DType {
 
 impl DType {
     /// Every type.
-    pub const ALL: &[Self] = &[Self::F32, Self::F16, Self::BF16, Self::I32, Self::U8, Self::Bool];
+    pub const ALL: &[Self] = &[
+        Self::F32,
+        Self::F16,
+        Self::BF16,
+        Self::I32,
+        Self::U8,
+        Self::Bool,
+    ];
 
     /// The name in NumPy and Keras, such as `float32`.
     pub fn name(self) -> &'static str {
@@ -94,10 +101,14 @@ impl FromStr for DType {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.iter().copied().find(|dtype| dtype.name().eq_ignore_ascii_case(name)).ok_or_else(|| {
-            let names: Vec<_> = Self::ALL.iter().map(|dtype| dtype.name()).collect();
-            error!(Argument, "there is no dtype {name:?}"; "use one of {}", names.join(", "))
-        })
+        Self::ALL
+            .iter()
+            .copied()
+            .find(|dtype| dtype.name().eq_ignore_ascii_case(name))
+            .ok_or_else(|| {
+                let names: Vec<_> = Self::ALL.iter().map(|dtype| dtype.name()).collect();
+                error!(Argument, "there is no dtype {name:?}"; "use one of {}", names.join(", "))
+            })
     }
 }
 
@@ -117,7 +128,8 @@ macro_rules! for_dtype {
 }
 pub(crate) use for_dtype;
 
-/// A Rust type that tensors are made from and read as: `f32`, [`f16`](struct@f16), [`bf16`], `i32`, `u8` or `bool`.
+/// A Rust type that tensors are made from and read as: `f32`, [`f16`](struct@f16), [`bf16`], `i32`,
+/// `u8` or `bool`.
 pub trait Element: Number {
     /// The matching tensor type.
     const DTYPE: DType;
@@ -197,7 +209,15 @@ element!(i32, I32, primitive);
 element!(u8, U8, primitive);
 element!(f16, F16, half);
 element!(bf16, BF16, half);
-element!(bool, Bool, |v| v != 0.0, |v| v != 0.0, f32::from, |[b]: [u8; 1]| b != 0, |v| [u8::from(v)]);
+element!(
+    bool,
+    Bool,
+    |v| v != 0.0,
+    |v| v != 0.0,
+    f32::from,
+    |[b]: [u8; 1]| b != 0,
+    |v| [u8::from(v)]
+);
 
 #[cfg(target_endian = "big")]
 compile_error!("tensors are stored little-endian, and kernels read them natively");

@@ -61,14 +61,27 @@ struct Details {
 impl Error {
     /// An error with no advice attached.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, message: message.into(), help: None }))
+        Self(Box::new(Details {
+            kind,
+            message: message.into(),
+            help: None,
+        }))
     }
 
-    /// An error from `format_args!`. It is never inlined, so a place that can fail carries little code.
+    /// An error from `format_args!`. It is never inlined, so a place that can fail carries little
+    /// code.
     #[cold]
     #[inline(never)]
-    pub fn formatted(kind: ErrorKind, message: fmt::Arguments, help: Option<fmt::Arguments>) -> Self {
-        Self(Box::new(Details { kind, message: format(message), help: help.map(format) }))
+    pub fn formatted(
+        kind: ErrorKind,
+        message: fmt::Arguments,
+        help: Option<fmt::Arguments>,
+    ) -> Self {
+        Self(Box::new(Details {
+            kind,
+            message: format(message),
+            help: help.map(format),
+        }))
     }
 
     /// Attaches advice on what to do.
@@ -104,7 +117,8 @@ impl Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.message())?;
-        self.help().map_or(Ok(()), |help| write!(f, "\nhelp: {help}"))
+        self.help()
+            .map_or(Ok(()), |help| write!(f, "\nhelp: {help}"))
     }
 }
 

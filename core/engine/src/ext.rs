@@ -2,5 +2,5 @@
 
 pub use crate::{
     device::{Bytes, Phase, Scope},
-    tensor::{EngineExt, TensorExt, VariableExt,  set_rows, with_slot},
+    tensor::{EngineExt, TensorExt, VariableExt, set_rows, with_slot},
 };

@@ -1,4 +1,5 @@
-//! A small reference-counted tensor engine: tensors, operations, gradients, plans and a CPU back end.
+//! A small reference-counted tensor engine: tensors, operations, gradients, plans and a CPU back
+//! end.
 //!
 //! A [`Tensor`] is freed when its last handle drops, nothing global holds one, and a function of
 //! tensors runs as a [`Plan`] whose memory is known beforehand. The crate has no I/O, clock, thread
@@ -16,10 +17,10 @@
 //!
 //! # What is promised
 //!
-//! The types at the top of this crate, and its [`prelude`], keep working in later releases. Its other
-//! modules and its macros are for writing a back end, an operation or a library of layers. They are
-//! outside that promise and may change in any release, so a crate that uses them depends on one
-//! exact version.
+//! The types at the top of this crate, and its [`prelude`], keep working in later releases. Its
+//! other modules and its macros are for writing a back end, an operation or a library of layers.
+//! They are outside that promise and may change in any release, so a crate that uses them depends
+//! on one exact version.
 
 #![no_std]
 

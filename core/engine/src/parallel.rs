@@ -1,6 +1,6 @@
-//! Data parallelism: training one model on several processes. Each takes a [`Shard`] of every batch,
-//! and whatever is a sum over the batch is all-reduced, so every rank ends each step where a single
-//! process would.
+//! Data parallelism: training one model on several processes. Each takes a [`Shard`] of every
+//! batch, and whatever is a sum over the batch is all-reduced, so every rank ends each step where a
+//! single process would.
 //!
 //! Outside a plan that has [taken a shard](take_shard), these functions compute as for one process.
 
@@ -24,7 +24,9 @@ impl Engine {
     ///
     /// Every rank must make the same calls, on the same model, data and seed.
     pub fn set_ranks(&self, ranks: Option<Rc<dyn Ranks>>) -> Option<Rc<dyn Ranks>> {
-        let team = ranks.filter(|ranks| ranks.count() > 1).map(|ranks| Rc::new(Team::new(ranks)));
+        let team = ranks
+            .filter(|ranks| ranks.count() > 1)
+            .map(|ranks| Rc::new(Team::new(ranks)));
         self.0.team.replace(team).map(|team| team.ranks.clone())
     }
 
@@ -37,8 +39,14 @@ impl Engine {
 /// Waits for the other ranks, and says whether `flag` is set on any. On at least one of them, it is
 /// an error if they are not all at the same `place`, with the same `facts`.
 pub fn barrier(engine: &Engine, place: &str, facts: &[u64], flag: bool) -> Result<bool> {
-    let Some(ranks) = engine.ranks() else { return Ok(flag) };
-    let hash = place.bytes().map(u64::from).chain(facts.iter().copied()).fold(0, mix);
+    let Some(ranks) = engine.ranks() else {
+        return Ok(flag);
+    };
+    let hash = place
+        .bytes()
+        .map(u64::from)
+        .chain(facts.iter().copied())
+        .fold(0, mix);
     // Sums of bytes are exact, and unless all are equal some rank's is not their mean.
     let mut own = hash.to_le_bytes().map(f32::from);
     own[0] = flag.into();
@@ -47,7 +55,8 @@ pub fn barrier(engine: &Engine, place: &str, facts: &[u64], flag: bool) -> Resul
     ensure!(
         (1..own.len()).all(|at| sums[at] == own[at] * ranks.count() as f32),
         Device,
-        "the ranks have parted ways: rank {} is at {place}, and another is elsewhere or has other data",
+        "the ranks have parted ways: rank {} is at {place}, and another is elsewhere or has other \
+         data",
         ranks.rank();
         "every rank must see the same files and take the same path through the script, which the \
          clock must not steer"
@@ -57,7 +66,9 @@ pub fn barrier(engine: &Engine, place: &str, facts: &[u64], flag: bool) -> Resul
 
 /// While a plan is recorded: makes it this rank's part of a batch of `whole` rows, and gives those.
 pub fn take_shard(engine: &Engine, whole: usize) -> Range<usize> {
-    let Some(team) = engine.0.team.borrow().clone() else { return 0..whole };
+    let Some(team) = engine.0.team.borrow().clone() else {
+        return 0..whole;
+    };
     let shard = Shard::new(team, whole);
     let rows = shard.rows.clone();
     if let Some(recording) = &mut *engine.0.recording.borrow_mut() {
@@ -78,7 +89,11 @@ pub fn all_reduce(part: Tensor) -> Result<Tensor> {
 
 /// Each of `parts` summed over the ranks. Small ones travel together.
 pub fn all_reduce_each(parts: Vec<Tensor>) -> Result<Vec<Tensor>> {
-    if parts.first().and_then(|part| shard(part.engine())).is_none() {
+    if parts
+        .first()
+        .and_then(|part| shard(part.engine()))
+        .is_none()
+    {
         return Ok(parts);
     }
     let mut sums = Vec::with_capacity(parts.len());
@@ -92,12 +107,21 @@ pub fn all_reduce_each(parts: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let (bucket, rest) = left.split_at(left.iter().take_while(fits).count().max(1));
         left = rest;
 
-        let flat = bucket.iter().map(|part| part.astype(DType::F32)?.flatten()).try_vec()?;
-        let joined = bucket[0].engine().apply(AllReduce, &Vec::from_iter(&flat))?;
+        let flat = bucket
+            .iter()
+            .map(|part| part.astype(DType::F32)?.flatten())
+            .try_vec()?;
+        let joined = bucket[0]
+            .engine()
+            .apply(AllReduce, &Vec::from_iter(&flat))?;
         let mut start = 0;
         for part in bucket {
             let end = start + part.size() as isize;
-            let sum = if bucket.len() == 1 { joined.clone() } else { joined.slice(0, start..end)? };
+            let sum = if bucket.len() == 1 {
+                joined.clone()
+            } else {
+                joined.slice(0, start..end)?
+            };
             sums.push(sum.reshape_to(part.shape())?.astype(part.dtype())?);
             start = end;
         }
@@ -119,7 +143,13 @@ pub fn moments(x: &Tensor, axes: &[isize], keepdims: bool) -> Result<(Tensor, Te
     if shard(x.engine()).is_none() {
         return x.moments(axes, keepdims);
     }
-    let mean_of = |x: &Tensor, keepdims| all_reduce(scale_by_shard(x.reduce(Reduction::Mean, axes, keepdims)?)?);
+    let mean_of = |x: &Tensor, keepdims| {
+        all_reduce(scale_by_shard(x.reduce(
+            Reduction::Mean,
+            axes,
+            keepdims,
+        )?)?)
+    };
     let mean = mean_of(x, true)?;
     let variance = mean_of(&x.sub(&mean)?.square()?, keepdims)?;
     Ok((mean.reshape_to(variance.shape())?, variance))
@@ -127,14 +157,21 @@ pub fn moments(x: &Tensor, axes: &[isize], keepdims: bool) -> Result<(Tensor, Te
 
 /// [`RandomStream::draw`] where the first axis runs over the samples, so that a rank gets its rows
 /// of the numbers that a single process would draw.
-pub fn draw_by_sample(stream: &RandomStream, shape: impl IntoSizes, distribution: Distribution) -> Result<Tensor> {
+pub fn draw_by_sample(
+    stream: &RandomStream,
+    shape: impl IntoSizes,
+    distribution: Distribution,
+) -> Result<Tensor> {
     let sizes = shape.into_sizes()?;
     let mut first = 0;
     if let Some(shard) = shard(stream.state.engine()) {
         let count = sizes.shape().size();
         // Past 2^32 numbers, a rank's are still its own but no longer those of a single process.
         let room = (u32::MAX as usize).saturating_sub(count);
-        first = (count / shard.rows.len()).wrapping_mul(shard.rows.start).checked_rem(room).unwrap_or(0);
+        first = (count / shard.rows.len())
+            .wrapping_mul(shard.rows.start)
+            .checked_rem(room)
+            .unwrap_or(0);
     }
     stream.draw_from(first, sizes, distribution)
 }

@@ -23,8 +23,9 @@ pub mod binding;
 
 // The engine's names that nearly every file uses.
 use nnscript_engine::{
-    DType, Distribution, Engine, Error, ErrorKind, OPEN, Origin, Outputs, Padding, Plan, RandomStream, Reduction, Result, Shape,
-    Size, Sizes, Spec, Tensor, Variable, Window, Workspace, budget, collect, ext, op, parallel, program,
+    DType, Distribution, Engine, Error, ErrorKind, OPEN, Origin, Outputs, Padding, Plan,
+    RandomStream, Reduction, Result, Shape, Size, Sizes, Spec, Tensor, Variable, Window, Workspace,
+    budget, collect, ext, op, parallel, program,
 };
 
 /// Everything that a program needs to build and train a model.
@@ -34,8 +35,8 @@ pub mod prelude {
     pub use crate::{
         nn::{
             Activation::{self, Linear, Relu, Selu, Sigmoid, Softmax, Tanh},
-            BatchNormalization, Conv2D, Dense, Dropout, Flatten, GlobalAveragePooling2D, Initializer, Layer,
-            Lstm, MaxPooling2D, Model, Named, Reshape, TimeDistributed,
+            BatchNormalization, Conv2D, Dense, Dropout, Flatten, GlobalAveragePooling2D,
+            Initializer, Layer, Lstm, MaxPooling2D, Model, Named, Reshape, TimeDistributed,
         },
         train::{Adam, Data, Fit, Loss, Metric, Sgd},
     };

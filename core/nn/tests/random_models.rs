@@ -11,7 +11,6 @@ use nnscript_nn::{
     train::{Adam, Fit, Loss, Optimizer, Precision, RmsProp, Sgd},
 };
 
-
 /// How many models a run trains, unless `NNSCRIPT_MODELS` gives other seeds, such as `17..18`.
 const MODELS: u64 = 200;
 

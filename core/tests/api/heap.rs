@@ -45,9 +45,14 @@ fn an_engine_and_its_models_leave_nothing_on_the_heap() -> Result<()> {
     let before = BYTES.get();
     {
         let engine = Engine::cpu();
-        let ((x, y), model) = (quadrants(&engine, 50)?, classifier(&engine)?);
+        let (x, y) = quadrants(&engine, 50)?;
+        let model = classifier(&engine)?;
         model.fit(&x, &y, Fit::epochs(2).validation_split(0.2))?;
-        Model::new(&model.input().unwrap(), &model.output().unwrap().mul(x.mean()?)?)?.predict(&x)?;
+        Model::new(
+            &model.input().unwrap(),
+            &model.output().unwrap().mul(x.mean()?)?,
+        )?
+        .predict(&x)?;
     }
     assert_eq!(BYTES.get(), before);
     Ok(())
@@ -59,11 +64,16 @@ fn training_steps_allocate_nothing() -> Result<()> {
     let engine = Engine::cpu();
     // Without AVX2 the step's five products go to matrixmultiply, which allocates for each.
     #[cfg(target_arch = "x86_64")]
-    let per_step = if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") { 0 } else { 5 };
+    let per_step = if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        0
+    } else {
+        5
+    };
     #[cfg(target_arch = "aarch64")]
     let per_step = 0;
 
-    let ((x, y), mut counts) = (quadrants(&engine, 100)?, Vec::with_capacity(10));
+    let (x, y) = quadrants(&engine, 100)?;
+    let mut counts = Vec::with_capacity(10);
     let watch = Fit::epochs(1).batch_size(11).on(Event::BatchEnd, |_| {
         counts.push(ALLOCATIONS.get());
         Ok(())
@@ -77,7 +87,8 @@ fn training_steps_allocate_nothing() -> Result<()> {
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 fn a_prepared_prediction_allocates_nothing_from_the_first_on() -> Result<()> {
     let mut predictor = classifier(&Engine::cpu())?.predictor([1, 2])?;
-    let (mut output, before) = ([0.0; 4], ALLOCATIONS.get());
+    let mut output = [0.0; 4];
+    let before = ALLOCATIONS.get();
     for row in [[0.5, -0.5], [0.1, 0.9]] {
         predictor.predict(&row, &mut output)?;
     }

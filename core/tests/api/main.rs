@@ -15,8 +15,18 @@ use nnscript_core::{Result, prelude::*};
 
 /// Points in a square, with the quadrant that each is in.
 fn quadrants(engine: &Engine, count: usize) -> Result<(Tensor, Tensor)> {
-    let x = engine.random([count, 2], Distribution::Uniform { low: -1.0, high: 1.0 })?;
-    let y = x.index(1, 0)?.greater(0)?.mul(2)?.add(x.index(1, 1)?.greater(0)?)?;
+    let x = engine.random(
+        [count, 2],
+        Distribution::Uniform {
+            low: -1.0,
+            high: 1.0,
+        },
+    )?;
+    let y = x
+        .index(1, 0)?
+        .greater(0)?
+        .mul(2)?
+        .add(x.index(1, 1)?.greater(0)?)?;
     Ok((x, y))
 }
 
@@ -36,14 +46,21 @@ fn classifier(engine: &Engine) -> Result<Model> {
 }
 
 fn numbers(tensors: &[Tensor]) -> Result<Vec<f32>> {
-    Ok(tensors.iter().map(Tensor::to_vec).collect::<Result<Vec<_>>>()?.concat())
+    Ok(tensors
+        .iter()
+        .map(Tensor::to_vec)
+        .collect::<Result<Vec<_>>>()?
+        .concat())
 }
 
 #[track_caller]
 fn assert_near(actual: &[f32], expected: &[f32], tolerance: f32) {
     assert_eq!(actual.len(), expected.len());
     assert!(
-        actual.iter().zip(expected).all(|(a, e)| (a - e).abs() <= tolerance),
+        actual
+            .iter()
+            .zip(expected)
+            .all(|(a, e)| (a - e).abs() <= tolerance),
         "{actual:?} is not {expected:?}"
     );
 }
@@ -51,5 +68,8 @@ fn assert_near(actual: &[f32], expected: &[f32], tolerance: f32) {
 #[track_caller]
 fn assert_fails<T: std::fmt::Debug>(result: Result<T>, expected: &str) {
     let error = result.unwrap_err().to_string();
-    assert!(error.contains(expected), "{error:?} does not mention {expected:?}");
+    assert!(
+        error.contains(expected),
+        "{error:?} does not mention {expected:?}"
+    );
 }

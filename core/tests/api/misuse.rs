@@ -1,4 +1,5 @@
-//! Nothing that a caller passes may panic: every combination of awkward arguments is an error or a result.
+//! Nothing that a caller passes may panic: every combination of awkward arguments is an error or a
+//! result.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -61,19 +62,30 @@ fn awkward() -> Result<(Engine, Vec<Tensor>)> {
 
 fn small(engine: &Engine) -> Result<Model> {
     let model = Model::sequential(engine, [2]).add(Dense::new(2)).build()?;
-    model.compile(Sgd::new(), Loss::MeanSquaredError, []).map(|()| model)
+    model
+        .compile(Sgd::new(), Loss::MeanSquaredError, [])
+        .map(|()| model)
 }
 
 #[track_caller]
 fn assert_none(panics: &[String]) -> Result<()> {
-    assert!(panics.is_empty(), "{} calls panicked:\n{}", panics.len(), panics.join("\n"));
+    assert!(
+        panics.is_empty(),
+        "{} calls panicked:\n{}",
+        panics.len(),
+        panics.join("\n")
+    );
     Ok(())
 }
 
 #[test]
 fn making_a_tensor_never_panics() -> Result<()> {
-    let ((engine, _), mut panics) = (awkward()?, Vec::new());
-    let spec = |shape| Spec { shape, dtype: DType::F32 };
+    let (engine, _) = awkward()?;
+    let mut panics = Vec::new();
+    let spec = |shape| Spec {
+        shape,
+        dtype: DType::F32,
+    };
     each!(panics, a in COUNTS, b in COUNTS =>
         engine.tensor([a, b], &[1.0f32])?, engine.tensor_from_bytes([a, b], DType::Bool, &[2])?,
         engine.tensor_from_fn([a, b], DType::I32, |_| 1.0)?, engine.zeros([a, b], DType::F32)?.to_string(),
@@ -93,7 +105,8 @@ fn making_a_tensor_never_panics() -> Result<()> {
 
 #[test]
 fn an_operation_never_panics() -> Result<()> {
-    let ((engine, tensors), mut panics) = (awkward()?, Vec::new());
+    let (engine, tensors) = awkward()?;
+    let mut panics = Vec::new();
     each!(panics, t in &tensors =>
         t.item()?, t.to_vec::<u8>()?, t.to_bytes()?, t.to_string(), t.flatten()?, t.squeeze()?, t.transpose()?,
         t.std()?, t.max()?, Variable::new(t)?, Tensor::stack(&[], 0)?, Tensor::concatenate(&[], 0)?);
@@ -119,7 +132,8 @@ fn an_operation_never_panics() -> Result<()> {
 
 #[test]
 fn building_a_model_never_panics() -> Result<()> {
-    let ((engine, tensors), mut panics) = (awkward()?, Vec::new());
+    let (engine, tensors) = awkward()?;
+    let mut panics = Vec::new();
     let stack = |shape: &[usize], layer: Layer| {
         let model = Model::sequential(&engine, shape).add(layer).build()?;
         Ok::<_, Error>((
@@ -147,9 +161,12 @@ fn building_a_model_never_panics() -> Result<()> {
 
 #[test]
 fn training_never_panics() -> Result<()> {
-    let ((engine, tensors), mut panics) = (awkward()?, Vec::new());
-    let (model, x) = (small(&engine)?, &tensors[0]);
-    let batch = |t: &Tensor, u: &Tensor| Batch::new(std::slice::from_ref(t), std::slice::from_ref(u));
+    let (engine, tensors) = awkward()?;
+    let mut panics = Vec::new();
+    let model = small(&engine)?;
+    let x = &tensors[0];
+    let batch =
+        |t: &Tensor, u: &Tensor| Batch::new(std::slice::from_ref(t), std::slice::from_ref(u));
     each!(panics, t in &tensors, u in &tensors =>
         model.fit(t, u, Fit::epochs(1))?, model.evaluate(t, u)?, model.predict(t)?, model.train_on_batch(batch(t, u), &[])?,
         model.fit(x, x, Fit::epochs(1).validation_data(Data::new(t, u)?))?,
@@ -168,11 +185,16 @@ fn training_never_panics() -> Result<()> {
 
 #[test]
 fn a_tensor_from_another_engine_is_refused_by_name() -> Result<()> {
-    let (engine, foreign) = (Engine::cpu(), Engine::cpu().ones([2, 2], DType::F32)?);
-    let (model, own) = (small(&engine)?, engine.ones([2, 2], DType::F32)?);
+    let engine = Engine::cpu();
+    let foreign = Engine::cpu().ones([2, 2], DType::F32)?;
+    let model = small(&engine)?;
+    let own = engine.ones([2, 2], DType::F32)?;
     assert_fails(own.matmul(&foreign), "another engine");
     assert_fails(model.predict(&foreign), "another engine");
     assert_fails(model.fit(&own, &foreign, Fit::epochs(1)), "another engine");
-    assert_fails(model.set_weights(&[foreign.clone(), foreign.index(0, 0)?]), "another engine");
+    assert_fails(
+        model.set_weights(&[foreign.clone(), foreign.index(0, 0)?]),
+        "another engine",
+    );
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! One rank of two, in a batch whose halves are the same, so that the other rank's sums are its own.
+//! One rank of two, in a batch whose halves are the same, so that the other rank's sums are its
+//! own.
 
 use std::rc::Rc;
 
@@ -35,15 +36,26 @@ fn what_a_custom_layer_sums_counts_once_whatever_the_number_of_ranks() -> Result
         let outcome = |ranks: Option<Rc<dyn Ranks>>| {
             let engine = Engine::cpu();
             engine.set_ranks(ranks);
-            let x = engine.random([3, 2], Distribution::Normal { mean: 0.0, stddev: 1.0 })?.tile([2, 1])?;
-            let (input, weight) =
-                (engine.input([2], DType::F32)?, Variable::new(&engine.ones([5], DType::F32)?)?);
+            let x = engine
+                .random(
+                    [3, 2],
+                    Distribution::Normal {
+                        mean: 0.0,
+                        stddev: 1.0,
+                    },
+                )?
+                .tile([2, 1])?;
+            let input = engine.input([2], DType::F32)?;
+            let weight = Variable::new(&engine.ones([5], DType::F32)?)?;
             let output = Layer::from(Dense::new(2)).apply(&input)?;
             let model = Model::new(&input, &output)?;
             let custom = Layer::lambda(&engine, move |given| Ok(vec![term(given)?]));
             model.add_loss(&custom.apply_all(&[output, weight.value()?], Apply::default())?[0])?;
             model.compile(Sgd::new(), Loss::MeanSquaredError, [])?;
-            let loss = model.fit(&x, &x, Fit::epochs(2).shuffle(false))?.last("loss").unwrap();
+            let loss = model
+                .fit(&x, &x, Fit::epochs(2).shuffle(false))?
+                .last("loss")
+                .unwrap();
             Ok::<_, Error>([vec![loss as f32], numbers(&model.get_weights()?)?].concat())
         };
         assert_near(&outcome(Some(Rc::new(Twin)))?, &outcome(None)?, 1e-4);

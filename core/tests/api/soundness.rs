@@ -85,12 +85,20 @@ fn every_use(variable: &Variable) -> Result<impl FnOnce() + use<>> {
 
 fn run_once(engine: &Engine, body: impl FnOnce() -> Result<()>) -> Result<()> {
     let mut plan = Plan::record(engine, &[], |_| body().map(|()| vec![]))?;
-    plan.run(&mut Workspace::new(engine, plan.workspace_bytes())?, &[]).map(drop)
+    plan.run(&mut Workspace::new(engine, plan.workspace_bytes())?, &[])
+        .map(drop)
 }
 
 #[track_caller]
 fn assert_all(tensor: &Tensor, expected: f32) {
-    assert!(tensor.to_vec::<f32>().unwrap().iter().all(|&value| value == expected), "{tensor:?}");
+    assert!(
+        tensor
+            .to_vec::<f32>()
+            .unwrap()
+            .iter()
+            .all(|&value| value == expected),
+        "{tensor:?}"
+    );
 }
 
 #[test]
@@ -101,7 +109,9 @@ fn threads_cannot_use_the_engine_during_a_plan_or_a_single_operation() -> Result
     let w = Variable::new(&x)?;
 
     meddler.next(every_use(&w)?);
-    run_once(&engine, || w.assign(&w.value()?.add(x.matmul(&w.value()?)?.mean()?)?))?;
+    run_once(&engine, || {
+        w.assign(&w.value()?.add(x.matmul(&w.value()?)?.mean()?)?)
+    })?;
     assert!(meddler.has_meddled());
     assert_all(&w.value()?, 129.0);
 
@@ -117,7 +127,9 @@ fn ranks_cannot_use_the_engine_during_a_step() -> Result<()> {
         let meddler = Meddler::default();
         let engine = Engine::cpu();
         engine.set_ranks(Some(Rc::new(meddler.clone())));
-        let model = Model::sequential(&engine, [128]).add(Dense::new(128)).build()?;
+        let model = Model::sequential(&engine, [128])
+            .add(Dense::new(128))
+            .build()?;
         model.compile(Sgd::new(), Loss::MeanSquaredError, [])?;
         let x = engine.ones([8, 128], DType::F32)?;
         if meddles {
@@ -163,7 +175,8 @@ fn deferred_copy(source: &Variable) -> Variable {
 fn a_deferred_copy_keeps_its_values_when_a_plan_assigns_the_original() -> Result<()> {
     let engine = Engine::cpu();
     let first = engine.tensor_from_fn([64, 64], DType::F32, |at| (at % 7 + at / 64) as f64)?;
-    let functions: [fn(&Tensor) -> Result<Tensor>; 3] = [|x| x.add(1.0), |x| x.flip(0), |x| x.matmul(x)];
+    let functions: [fn(&Tensor) -> Result<Tensor>; 3] =
+        [|x| x.add(1.0), |x| x.flip(0), |x| x.matmul(x)];
     for function in functions {
         for reads_original_first in [true, false] {
             let original = Variable::new(&first)?;
@@ -205,7 +218,9 @@ fn a_tensor_that_a_deferred_variable_reads_never_changes() -> Result<()> {
         let kept = kept.clone();
         move |_| kept.borrow_mut().insert(counter.value()?).mul(0.0)
     });
-    run_once(&engine, || counter.assign(&counter.value()?.add(zeros.value()?)?.add(10.0)?))?;
+    run_once(&engine, || {
+        counter.assign(&counter.value()?.add(zeros.value()?)?.add(10.0)?)
+    })?;
     assert_all(&kept.take().unwrap(), 1.0);
     assert_all(&counter.value()?, 11.0);
     Ok(())

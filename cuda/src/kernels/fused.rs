@@ -2,7 +2,7 @@
 //! documents the program's encoding.
 
 use nnscript_engine::backend::{Fusion, Store, Term};
-use nnscript_engine::op::{Function};
+use nnscript_engine::op::Function;
 use nnscript_engine::op::{Binary, Unary};
 use nnscript_engine::{DType, Result};
 
@@ -44,7 +44,9 @@ fn opcode(function: Function) -> u8 {
         Function::Unary(function) => function as usize,
         Function::Binary(function) => Unary::ALL.len() + function as usize,
         Function::Select => Unary::ALL.len() + Binary::ALL.len(),
-        Function::Cast(_) | Function::StopGradient => unreachable!("{function:?} is never a term of a fusion"),
+        Function::Cast(_) | Function::StopGradient => {
+            unreachable!("{function:?} is never a term of a fusion")
+        }
     };
     STORE + 1 + index as u8
 }
@@ -71,7 +73,10 @@ const fn after_next_row<'a>(mut rows: &'a [u8], name: &[u8]) -> &'a [u8] {
             [b'E', b'D', b'(', row @ ..] => {
                 let (own, rest) = row.split_at(name.len());
                 let is_same = own.eq_ignore_ascii_case(name) && rest[0] == b',';
-                assert!(is_same, "functions.cuh and the engine's table of functions differ");
+                assert!(
+                    is_same,
+                    "functions.cuh and the engine's table of functions differ"
+                );
                 return rest;
             }
             [_, rest @ ..] => rows = rest,

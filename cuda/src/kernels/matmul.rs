@@ -1,7 +1,7 @@
 //! Matmul, and convolution as an implicit GEMM, whose matrix of patches is never written to memory.
 
-use nnscript_engine::backend::{OpCall, Fusion};
-use nnscript_engine::op::{Slide, MatMul};
+use nnscript_engine::backend::{Fusion, OpCall};
+use nnscript_engine::op::{MatMul, Slide};
 use nnscript_engine::{DType, Result, Shape, Window};
 
 use super::fused::{Program, store_only};

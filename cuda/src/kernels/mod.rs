@@ -15,8 +15,8 @@ mod sort;
 mod tiling;
 mod window;
 
-use nnscript_engine::backend::{OpCall, Fusion, Work};
-use nnscript_engine::op::{Op};
+use nnscript_engine::backend::{Fusion, OpCall, Work};
+use nnscript_engine::op::Op;
 use nnscript_engine::{Error, ErrorKind, Result, Shape, Spec};
 
 use crate::launch::{Arguments, Divisor, Field, Launch, Place, Pointer};
@@ -131,10 +131,15 @@ impl Job {
             Op::Flip(op) => self.flip(op, call),
             Op::Pad(op) => self.pad(op, call),
             Op::Concatenate(op) => self.concatenate(op, call),
-            Op::Elementwise(_) | Op::Broadcast(_) | Op::Fill(_) | Op::SizeValue(_) | Op::Reshape(_) | Op::AllReduce(_) => {
+            Op::Elementwise(_)
+            | Op::Broadcast(_)
+            | Op::Fill(_)
+            | Op::SizeValue(_)
+            | Op::Reshape(_)
+            | Op::AllReduce(_) => {
                 unreachable!("{} has no kernel of its own", call.op.kind())
             }
-}
+        }
     }
 
     /// Room in the scratch for `count` values of `T`.
@@ -253,9 +258,17 @@ mod tests {
     #[test]
     fn work_beyond_32_bit_indices_is_refused_or_uses_a_64_bit_kernel() -> Result<()> {
         let job = |op: Op, inputs: &[Spec]| {
-            let types = inputs.iter().copied().map(op::TensorType::of_input).collect::<Result<Vec<_>>>()?;
-let outputs = op.outputs(&Vec::from_iter(&types))?;
-let work = Work::single(&op, inputs, &Vec::from_iter(outputs.iter().map(op::TensorType::spec)));
+            let types = inputs
+                .iter()
+                .copied()
+                .map(op::TensorType::of_input)
+                .collect::<Result<Vec<_>>>()?;
+            let outputs = op.outputs(&Vec::from_iter(&types))?;
+            let work = Work::single(
+                &op,
+                inputs,
+                &Vec::from_iter(outputs.iter().map(op::TensorType::spec)),
+            );
             Job::new(
                 Card {
                     multiprocessors: 132,

@@ -1,7 +1,7 @@
 //! Moving elements without changing them.
 
-use nnscript_engine::backend::{OpCall};
-use nnscript_engine::{op};
+use nnscript_engine::backend::OpCall;
+use nnscript_engine::op;
 use nnscript_engine::{DType, Result, Shape, bf16, f16};
 
 use super::{FaultKind, Job, THREADS, WARP, indices};
@@ -191,7 +191,7 @@ impl Job {
         let dtype = call.outputs[0].dtype;
         let [outer, len, inner] = call.inputs[0].shape.around(op.axis..op.axis + 1);
         let [before, after] = op.fixed_widths();
-let sizes = [before, len, after].map(|size| size * inner * dtype.size());
+        let sizes = [before, len, after].map(|size| size * inner * dtype.size());
         let unit = unit_for(sizes);
         let [before, kept, after] = sizes.map(|bytes| bytes / unit);
         let pattern = match dtype {
@@ -261,7 +261,7 @@ let sizes = [before, len, after].map(|size| size * inner * dtype.size());
     }
 
     pub(super) fn one_hot(&mut self, call: &OpCall) -> Result<()> {
-let classes = call.outputs[0].shape[call.inputs[0].shape.rank()];
+        let classes = call.outputs[0].shape[call.inputs[0].shape.rank()];
         let len = call.outputs[0].shape.size();
         self.for_each(
             "one_hot",
@@ -269,7 +269,8 @@ let classes = call.outputs[0].shape[call.inputs[0].shape.rank()];
             fields![
                 indices(call, 0, classes, FaultKind::Label),
                 Place::Output(0),
-                len, Divisor(classes)
+                len,
+                Divisor(classes)
             ],
         )
     }

@@ -1,7 +1,7 @@
 //! Random numbers, with the constants rounded as the CPU rounds them.
 
-use nnscript_engine::backend::{OpCall};
-use nnscript_engine::{op};
+use nnscript_engine::backend::OpCall;
+use nnscript_engine::op;
 use nnscript_engine::{Distribution, Result};
 
 use super::Job;

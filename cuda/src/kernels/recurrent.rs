@@ -1,8 +1,8 @@
 //! Recurrent layers: one launch for whole sequences, or a GEMM and a fused cell for each step.
 
 use nnscript_engine::Result;
-use nnscript_engine::backend::{OpCall};
-use nnscript_engine::op::{Cell};
+use nnscript_engine::backend::OpCall;
+use nnscript_engine::op::Cell;
 
 use super::matmul::{Gemm, Operand};
 use super::tiling::GemmSize;

@@ -1,7 +1,7 @@
 //! Reductions and running sums.
 
-use nnscript_engine::backend::{OpCall};
-use nnscript_engine::{op};
+use nnscript_engine::backend::OpCall;
+use nnscript_engine::op;
 use nnscript_engine::{DType, Reduction, Result};
 
 use super::{Job, THREADS, WARP, group_size};

@@ -1,8 +1,8 @@
 //! Softmax, alone or with cross-entropy.
 
 use nnscript_engine::Result;
-use nnscript_engine::backend::{OpCall};
-use nnscript_engine::{op};
+use nnscript_engine::backend::OpCall;
+use nnscript_engine::op;
 
 use super::{FaultKind, Job, THREADS, WARP, group_size, indices};
 use crate::launch::{Arguments, Place};

@@ -1,8 +1,8 @@
 //! Sorting, and the scattered sum that sorts its indices.
 
 use nnscript_engine::Result;
-use nnscript_engine::backend::{OpCall};
-use nnscript_engine::{op};
+use nnscript_engine::backend::OpCall;
+use nnscript_engine::op;
 
 use super::{FaultKind, Job, THREADS, group_size, indices};
 use crate::launch::{Arguments, Divisor, Place, Pointer};

@@ -1,7 +1,7 @@
 //! Max pooling and depthwise convolution.
 
-use nnscript_engine::backend::{OpCall};
-use nnscript_engine::{op};
+use nnscript_engine::backend::OpCall;
+use nnscript_engine::op;
 use nnscript_engine::{DType, Result, Shape, Window};
 
 use super::fused::{Program, store_only};
@@ -49,7 +49,12 @@ fn arguments(
 }
 
 impl Job {
-    pub(super) fn max_pool(&mut self, window: &Window, call: &OpCall, backward: bool) -> Result<()> {
+    pub(super) fn max_pool(
+        &mut self,
+        window: &Window,
+        call: &OpCall,
+        backward: bool,
+    ) -> Result<()> {
         let (kernel, second) = if backward {
             ("max_pool_gradient", 2)
         } else {

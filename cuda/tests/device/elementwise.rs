@@ -1,9 +1,9 @@
 //! Functions, conversions, broadcasting and random numbers.
 
 use nnscript_core::RandomStream;
+use nnscript_engine::op::Binary::*;
+use nnscript_engine::op::Unary::*;
 use nnscript_engine::op::{Binary, Unary};
-use nnscript_engine::op::Binary::{*};
-use nnscript_engine::op::Unary::{*};
 
 use super::*;
 
@@ -59,12 +59,12 @@ fn every_function_agrees_on_every_type() {
             let x = rng.any(engine, &[len], dtype)?;
             let y = rng.any(engine, &[len], rng.pick(&DTYPES))?;
             for function in UNARY {
-                results.push(x.unary(function)?);
+                results.push(op::unary(function, &x)?);
             }
             for function in BINARY {
                 results.extend([
-                    engine.binary(function, &x, &y)?,
-                    engine.binary(function, &x, 3)?,
+                    op::binary(engine, function, &x, &y)?,
+                    op::binary(engine, function, &x, 3)?,
                 ]);
             }
             results.extend([y.select(&x, 2)?, x.select(0.5, &y)?]);
@@ -79,9 +79,9 @@ fn zeros_infinities_and_nan_go_as_on_the_cpu() {
         let x = engine.tensor([20], &EDGES)?;
         let y = engine.tensor([20, 1], &EDGES)?;
         UNARY
-            .map(|function| x.unary(function))
+            .map(|function| op::unary(function, &x))
             .into_iter()
-            .chain(BINARY.map(|function| engine.binary(function, &x, &y)))
+            .chain(BINARY.map(|function| op::binary(engine, function, &x, &y)))
             .collect()
     });
 }
@@ -170,15 +170,13 @@ fn a_tensor_that_nothing_else_holds_is_changed_in_place() {
             let mut x = rng.any(engine, &shape, dtype)?;
             let y = rng.any(engine, other, dtype)?;
             let function = rng.pick(&[Add, Sub, Mul, Maximum]);
-            let expected = engine.binary(function, &x, &y)?.mul(3)?;
+            let expected = op::binary(engine, function, &x, &y)?.mul(3)?;
             engine.reset_peak();
-            x.combine(function, &y)?;
-            x.combine(Mul, 3)?;
-            assert_eq!(
-                engine.memory().peak_bytes,
-                engine.memory().bytes,
-                "{function:?} took new memory"
-            );
+            op::binary_assign(&mut x, function, (&y).into())?;
+            op::binary_assign(&mut x, Mul, 3.into())?;
+            // Integers are copied, so that an overflow leaves the tensor as it was.
+            let is_in_place = engine.memory().peak_bytes == engine.memory().bytes;
+            assert_eq!(is_in_place, dtype.is_float(), "{function:?} of {dtype}");
             assert_close(&x, &expected, 0.0, (function, other));
             results.push(x);
         }

@@ -51,7 +51,10 @@ fn a_bad_value_gives_the_error_of_the_cpu_and_spoils_nothing() {
         },
         |engine| {
             apply(
-                op::ScatterAdd { axis: 0, len: 2 },
+                op::ScatterAdd {
+                    axis: 0,
+                    len: 2.into(),
+                },
                 &[
                     &engine.ones([2], DType::F32)?,
                     &engine.tensor([2], &[0, 2])?,

@@ -13,8 +13,9 @@ mod training;
 
 use std::fmt::Debug;
 
-use nnscript_engine::{op};
 use nnscript_core::{DType, Distribution, Engine, Result, Tensor};
+use nnscript_engine::ext::TensorExt;
+use nnscript_engine::op;
 
 const DTYPES: [DType; 6] = [
     DType::F32,

@@ -1,8 +1,14 @@
 //! Matmul, convolution and pooling, in float32 and with bfloat16 operands.
 
-use nnscript_core::{Padding, Shape, Window};
+use nnscript_core::{IntoSizes, Padding, Shape, Window};
 
 use super::*;
+
+/// [`apply`] for operands that may be `bfloat16`.
+fn apply_mixed(op: impl Into<op::Op>, inputs: &[&Tensor]) -> Result<Tensor> {
+    // SAFETY: the cases below give each back end only the types that its kernels take.
+    unsafe { nnscript_engine::testing::apply_mixed(op.into(), inputs) }
+}
 
 const PLAIN: [DType; 2] = [DType::F32; 2];
 const MIXED: [[DType; 2]; 3] = [
@@ -26,11 +32,11 @@ fn scaled_result(
         .floats(engine, shapes[1])?
         .div((depth.max(1) as f64).sqrt())?
         .astype(dtypes[1])?;
-    if dtypes == PLAIN || !device::is_on_heap(engine) {
-        return apply(op, &[&a, &b]);
+    if dtypes == PLAIN || !nnscript_engine::host::is_on_heap(engine) {
+        return apply_mixed(op, &[&a, &b]);
     }
     let rounded = |x: Tensor| x.astype(DType::BF16)?.astype(DType::F32);
-    apply(op, &[&rounded(a)?, &rounded(b)?])?.astype(dtypes[0])
+    apply_mixed(op, &[&rounded(a)?, &rounded(b)?])?.astype(dtypes[0])
 }
 
 fn matmul(
@@ -168,7 +174,7 @@ fn convolutions(
             rng,
             op::ConvInputGradient {
                 window,
-                images: shape,
+                images: shape.into_sizes()?,
             },
             [&result, &kernel],
             dtypes,
@@ -262,7 +268,7 @@ fn depthwise_convolutions_and_their_gradients_agree() {
                 rng,
                 op::Depthwise {
                     window,
-                    images: shape,
+                    images: shape.into_sizes()?,
                     makes,
                 },
                 shapes,
@@ -270,7 +276,12 @@ fn depthwise_convolutions_and_their_gradients_agree() {
                 shape.size(),
             )
         };
-        operands.into_iter().enumerate().map(made).collect()
+        use op::DepthwisePart as Part;
+        [Part::Images, Part::Kernel, Part::Result]
+            .into_iter()
+            .zip(operands)
+            .map(made)
+            .collect()
     });
 }
 
@@ -285,14 +296,15 @@ fn pooling_sends_each_gradient_to_the_first_largest() {
             .greater(0.95)?
             .select(f32::NAN, x)?
             .astype(of_images)?;
-        let pooled = apply(op::MaxPool(window), &[&x])?;
+        let pooled = apply_mixed(op::MaxPool(window), &[&x])?;
         let gradient = rng.whole(engine, &pooled.shape(), -9, 9, of_gradient)?;
-        let spread = if device::is_on_heap(engine) {
+        let spread = if nnscript_engine::host::is_on_heap(engine) {
             let [x, pooled, gradient] =
                 [&x, &pooled, &gradient].map(|tensor| tensor.astype(DType::F32).unwrap());
-            apply(op::MaxPoolGradient(window), &[&x, &pooled, &gradient])?.astype(of_images)?
+            apply_mixed(op::MaxPoolGradient(window), &[&x, &pooled, &gradient])?
+                .astype(of_images)?
         } else {
-            apply(op::MaxPoolGradient(window), &[&x, &pooled, &gradient])?
+            apply_mixed(op::MaxPoolGradient(window), &[&x, &pooled, &gradient])?
         };
         Ok(vec![spread, pooled])
     });

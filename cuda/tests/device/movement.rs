@@ -22,8 +22,8 @@ fn rearrangements_agree_for_every_size_of_element() {
         let slice = apply(
             op::Slice {
                 axis,
-                start: rng.pick(&[0, 1, 4, -2]),
-                stop: rng.pick(&[0, 3, -1, 8, 99]),
+                start: rng.pick(&[0, 1, 4, -2]).into(),
+                stop: Some(rng.pick(&[0, 3, -1, 8, 99]).into()),
             },
             &[&x],
         )?;
@@ -33,8 +33,7 @@ fn rearrangements_agree_for_every_size_of_element() {
             apply(
                 op::Pad {
                     axis,
-                    before: rng.pick(&[0, 1, 16]),
-                    after: rng.pick(&[0, 3, 16]),
+                    widths: [rng.pick(&[0, 1, 16]).into(), rng.pick(&[0, 3, 16]).into()],
                     value: 7.0,
                 },
                 &[&slice],
@@ -59,7 +58,10 @@ fn rows_are_picked_and_their_gradients_added_in_order() {
         let rows = 1 + rng.below(shape[0]);
         Ok(vec![
             apply(
-                op::ScatterAdd { axis, len },
+                op::ScatterAdd {
+                    axis,
+                    len: len.into(),
+                },
                 &[&rng.floats(engine, &taken.shape())?, &indices],
             )?,
             x.rows_at(
@@ -78,7 +80,13 @@ fn a_scatter_clears_what_nothing_picks() {
         let scatter = |count| {
             let values = rng.floats(engine, &[count, 300])?;
             let ids = rng.whole(engine, &[count], 0, 50, DType::I32)?;
-            apply(op::ScatterAdd { axis: 0, len: 50 }, &[&values, &ids])
+            apply(
+                op::ScatterAdd {
+                    axis: 0,
+                    len: 50.into(),
+                },
+                &[&values, &ids],
+            )
         };
         [0, 9].map(scatter).into_iter().collect()
     });

@@ -1,7 +1,7 @@
 //! Fused fusions, epilogues and graphs, against eager execution on the same device.
 
-use nnscript_engine::op::{Binary, Unary};
 use nnscript_core::{Plan, Reduction, Variable, Workspace};
+use nnscript_engine::op::{Binary, Unary};
 
 use super::*;
 
@@ -19,15 +19,17 @@ fn random_program(seed: u64, inputs: &[Tensor], variables: &[Variable; 2]) -> Re
         let c = pick();
         let [square, whole] = variables;
         let next = match rng.below(12) {
-            0 | 1 => a.unary(rng.pick(&[Unary::Neg, Unary::Tanh, Unary::Relu, Unary::Sin]))?,
-            2..=4 => a
-                .engine()
-                .binary(
-                    rng.pick(&[Binary::Add, Binary::Sub, Binary::Mul, Binary::Maximum]),
-                    &a,
-                    b,
-                )?
-                .mul(0.5)?,
+            0 | 1 => op::unary(
+                rng.pick(&[Unary::Neg, Unary::Tanh, Unary::Relu, Unary::Sin]),
+                &a,
+            )?,
+            2..=4 => op::binary(
+                a.engine(),
+                rng.pick(&[Binary::Add, Binary::Sub, Binary::Mul, Binary::Maximum]),
+                &a,
+                b,
+            )?
+            .mul(0.5)?,
             5 => a.greater(0.1)?.select(b, c)?,
             6 => a
                 .broadcast_to(shape)?

@@ -1,6 +1,7 @@
 //! Model files, data formats and tables for [`nnscript_core`], with no scripting language.
 //!
-//! The four functions on this page read and write models. Loading a model runs no code from the file.
+//! The four functions on this page read and write models. Loading a model runs no code from the
+//! file.
 //!
 //! The modules are what the `nnscript` crate builds its script functions on. They are outside the
 //! compatibility promise, and may change in any release.

@@ -1,4 +1,5 @@
-//! Names and text from users, as messages show them: the nearest known name, short lists, safe quoting.
+//! Names and text from users, as messages show them: the nearest known name, short lists, safe
+//! quoting.
 
 use std::borrow::Borrow;
 
@@ -35,8 +36,8 @@ pub fn quoted(text: &str) -> String {
     }
 }
 
-/// `text` without the control characters that a terminal would obey. Each becomes one character, so that a
-/// caret below still lines up.
+/// `text` without the control characters that a terminal would obey. Each becomes one character, so
+/// that a caret below still lines up.
 pub fn printable(text: &str) -> String {
     let shown = |c: char| match c {
         '\t' => ' ',

@@ -12,7 +12,8 @@ pub(super) fn functions() -> Vec<Function> {
     vec![
         function(
             "memory()",
-            "The engine's `tensors`, `bytes`, `peak_bytes` and `limit_bytes`, and the whole process's `heap_bytes`, `rss_bytes` and `peak_rss_bytes`; `()` where there is none.",
+            "The engine's `tensors`, `bytes`, `peak_bytes` and `limit_bytes`, and the whole \
+             process's `heap_bytes`, `rss_bytes` and `peak_rss_bytes`; `()` where there is none.",
             |call| Ok(figures(Reading::take(call.site.run))),
         ),
         function(
@@ -35,7 +36,8 @@ pub(super) fn functions() -> Vec<Function> {
         ),
         function(
             "assert_no_leak(rounds, body, #{ warmup: 1, plot })",
-            "Runs `|round| ..`, and throws if memory keeps growing after the warm-up. Gives each round's `memory()`; `plot` is a path for an SVG.",
+            "Runs `|round| ..`, and throws if memory keeps growing after the warm-up. Gives each \
+             round's `memory()`; `plot` is a path for an SVG.",
             assert_no_leak,
         ),
     ]

@@ -18,8 +18,8 @@ use self::data::{datasets, files, tables};
 use self::models::{building, saving, training, validation};
 use self::tensors::{assertions, basics, gradients, math};
 
-/// The functions that are declared here, under their headings in the reference. The engine's classes are
-/// the rest.
+/// The functions that are declared here, under their headings in the reference. The engine's
+/// classes are the rest.
 fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
     vec![
         ("Making tensors", basics::making()),

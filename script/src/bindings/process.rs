@@ -12,15 +12,26 @@ pub(crate) fn functions() -> Vec<Function> {
     vec![
         function(
             "args(#{ name: default, .. })",
-            "The defaults, overridden by `name=value` on the command line. Types follow the defaults.",
+            "The defaults, overridden by `name=value` on the command line. Types follow the \
+             defaults.",
             args,
         )
         .raw(),
-        function("version()", "nnscript's version, as a string.", |_| Ok(env!("CARGO_PKG_VERSION"))),
-        function("script_dir()", "The folder of the script that was started.", |call| {
-            let folder = &call.site.run.folder;
-            Ok(if folder.as_os_str().is_empty() { ".".to_owned() } else { folder.display().to_string() })
+        function("version()", "nnscript's version, as a string.", |_| {
+            Ok(env!("CARGO_PKG_VERSION"))
         }),
+        function(
+            "script_dir()",
+            "The folder of the script that was started.",
+            |call| {
+                let folder = &call.site.run.folder;
+                Ok(if folder.as_os_str().is_empty() {
+                    ".".to_owned()
+                } else {
+                    folder.display().to_string()
+                })
+            },
+        ),
     ]
 }
 

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use nnscript_core::Tensor;
 use nnscript_core::config::Value;
-use nnscript_nn::binding::{Best};
 use nnscript_io::formats::{json, unreadable};
 use nnscript_io::names;
 use nnscript_io::table::Table;
+use nnscript_nn::binding::Best;
 use rhai::{Array, Dynamic, FnPtr, INT, Map};
 use serde_json::{Value as Json, json};
 
@@ -33,8 +33,13 @@ from_script!(Range: "choice([..]), uniform(low, high), log_uniform(low, high) or
 pub(super) fn functions() -> Vec<Function> {
     vec![
         function(
-            "search(space, objective, #{ trials, journal, sampler: \"tpe\", seed, give_up_after, verbose: 1 })",
-            "Calls `|hp| score` for each trial, and gives them with the lowest score first, each `#{ params, score, error, number, seed, pruned, epochs, seconds }`. `sampler` may be `\"random\"` or `\"grid\"`. There are 50 trials by default, or the whole grid. It stops if the first five, or `give_up_after`, all fail alike. With a `journal`, a search that was killed goes on.",
+            "search(space, objective, #{ trials, journal, sampler: \"tpe\", seed, give_up_after, \
+             verbose: 1 })",
+            "Calls `|hp| score` for each trial, and gives them with the lowest score first, each \
+             `#{ params, score, error, number, seed, pruned, epochs, seconds }`. `sampler` may be \
+             `\"random\"` or `\"grid\"`. There are 50 trials by default, or the whole grid. It \
+             stops if the first five, or `give_up_after`, all fail alike. With a `journal`, a \
+             search that was killed goes on.",
             run,
         ),
         function(
@@ -71,7 +76,8 @@ pub(super) fn functions() -> Vec<Function> {
         ),
         function(
             "MedianStopping(monitor = \"val_loss\", #{ mode: \"auto\", start_from_epoch: 0 })",
-            "A callback that ends a trial's fit once it is behind the median of the complete trials. Outside a search it stops nothing.",
+            "A callback that ends a trial's fit once it is behind the median of the complete \
+             trials. Outside a search it stops nothing.",
             |call| {
                 let mode = classes::setting(call, "mode", &call.get("mode")?)?;
                 let best = Best::new(&call.get::<String>("monitor")?, mode, 0.0);

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use nnscript_engine::ext::{Bytes};
 use nnscript_core::{Engine, ErrorKind, LiveTensor, Memory, Origin};
+use nnscript_engine::ext::Bytes;
 use nnscript_io::formats::check_writable;
 use nnscript_io::names;
 
@@ -69,7 +69,8 @@ impl LeakCheck {
         mut body: impl FnMut(usize) -> Result<()>,
     ) -> Result<Vec<Reading>> {
         self.check_options()?;
-        // All that the check keeps is allocated and touched before the level is read, so it never counts.
+        // All that the check keeps is allocated and touched before the level is read, so it never
+        // counts.
         let mut readings = vec![Reading::take(run); self.rounds];
         let mut level = Holdings::new();
         for (round, reading) in readings.iter_mut().enumerate() {
@@ -112,7 +113,8 @@ impl LeakCheck {
             return Ok(readings);
         };
         Err(Fault::new(ErrorKind::Leak, message).help(
-            "let go of what each round keeps; if it is meant to fill up first, pass #{ warmup: rounds }",
+            "let go of what each round keeps; if it is meant to fill up first, pass #{ warmup: \
+             rounds }",
         ))
     }
 
@@ -166,7 +168,8 @@ impl LeakCheck {
     }
 }
 
-/// How far the last reading is above all of the first half. What only swings, or steps up once early on, is 0.
+/// How far the last reading is above all of the first half. What only swings, or steps up once
+/// early on, is 0.
 fn growth(readings: &[Reading], measure: fn(&Reading) -> usize) -> usize {
     let early = readings[..readings.len().div_ceil(2)]
         .iter()
@@ -229,8 +232,8 @@ fn blame(engine: &Engine, level: &Holdings, rounds: usize) -> String {
     table
 }
 
-/// Says what tensors are: by their layers where they have labels, such as `conv2d/kernel/momentum`, and
-/// otherwise by their shapes.
+/// Says what tensors are: by their layers where they have labels, such as `conv2d/kernel/momentum`,
+/// and otherwise by their shapes.
 fn contents<'a>(tensors: impl Iterator<Item = &'a LiveTensor>) -> String {
     let mut layers = Vec::new();
     let mut others = Vec::new();

@@ -1,13 +1,14 @@
 //! Memory against rounds, as a line of blocks for each measure.
 
-use nnscript_engine::ext::{Bytes};
+use nnscript_engine::ext::Bytes;
 
 use super::{HEAP_SLACK, Reading};
 
 const BLOCKS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 const WIDTH: usize = 48;
 
-/// Each line is scaled to its own range, but never so far that the usual jitter would look like growth.
+/// Each line is scaled to its own range, but never so far that the usual jitter would look like
+/// growth.
 pub(super) fn chart(readings: &[Reading]) -> String {
     let line = |name: &str, jitter: usize, measure: fn(&Reading) -> Option<usize>| {
         let values = readings.iter().map(measure).collect::<Option<Vec<_>>>()?;

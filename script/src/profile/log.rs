@@ -1,4 +1,5 @@
-//! What a profile remembers. All its room is taken at the start, so that it never looks like a leak.
+//! What a profile remembers. All its room is taken at the start, so that it never looks like a
+//! leak.
 
 use std::collections::HashMap;
 use std::hash::BuildHasher;
@@ -6,8 +7,8 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use nnscript_core::Origin;
+use nnscript_engine::ext::Phase;
 use nnscript_engine::host::{Label, Observation};
-use nnscript_engine::ext::{Phase};
 
 /// A trace holds this many kernel runs, from the start. The totals count them all.
 pub(super) const MAX_SPANS: usize = 200_000;
@@ -145,7 +146,7 @@ impl Log {
         if let Some(&kind) = self.kind_by_hash.get(&hash) {
             return kind;
         }
-        let layer = label.scope.layer.as_deref();
+        let layer = label.scope.name.as_deref();
         let bytes = self.names.len() + label.operation.len() + layer.map_or(0, str::len);
         if self.kinds.len() == MAX_KINDS || bytes > MAX_NAME_BYTES {
             return 0;

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use nnscript_core::Engine;
-use nnscript_engine::host::{observe};
+use nnscript_engine::host::observe;
 use nnscript_io::formats::{check_writable, write_whole};
 
 use self::log::Log;
@@ -23,7 +23,8 @@ pub struct Profile {
 }
 
 impl Profile {
-    /// Starts watching `engine`. A path that could not be written is refused now, and not after the run.
+    /// Starts watching `engine`. A path that could not be written is refused now, and not after the
+    /// run.
     pub fn start(engine: &Engine, path: &Path) -> Result<Self, String> {
         let extension = path
             .extension()
@@ -33,7 +34,8 @@ impl Profile {
             Some("json") => true,
             _ => {
                 return Err(format!(
-                    "a profile's name must end in .html, for a page, or .json, for a Chrome trace, and {path:?} does not"
+                    "a profile's name must end in .html, for a page, or .json, for a Chrome \
+                     trace, and {path:?} does not"
                 ));
             }
         };

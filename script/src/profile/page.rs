@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use nnscript_engine::ext::{Bytes};
-use nnscript_engine::ext::{Phase};
 use nnscript_core::{Engine, Origin};
+use nnscript_engine::ext::Bytes;
+use nnscript_engine::ext::Phase;
 
 use super::log::{Kind, Log, phase_name};
 use crate::chart::{self, Chart, Line, Unit, escaped};

@@ -1,7 +1,7 @@
 //! Frees what closure cycles hold, when a run ends.
 //!
-//! Rhai keeps a captured variable in a counted cell, and never frees a cycle such as `m.f = || m`. Each such
-//! cell is therefore swapped, before any closure has it, for one that is also known here.
+//! Rhai keeps a captured variable in a counted cell, and never frees a cycle such as `m.f = || m`.
+//! Each such cell is therefore swapped, before any closure has it, for one that is also known here.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,8 +24,8 @@ pub(crate) struct Captures {
 }
 
 impl Captures {
-    /// Takes over the variable's cell if it is a new one. Rhai reads a variable just after sharing it and
-    /// just before handing it to the closure, so at that moment the scope is its only owner.
+    /// Takes over the variable's cell if it is a new one. Rhai reads a variable just after sharing
+    /// it and just before handing it to the closure, so at that moment the scope is its only owner.
     pub fn adopt(&mut self, scope: &mut Scope, name: &str) {
         // A constant is not found here, and a cycle cannot be closed through one.
         let Some(variable) = scope.get_mut(name).filter(|variable| variable.is_shared()) else {
@@ -46,7 +46,8 @@ impl Captures {
         }
     }
 
-    /// Takes note of a file's constants, which a closure that the engine keeps can make part of a cycle.
+    /// Takes note of a file's constants, which a closure that the engine keeps can make part of a
+    /// cycle.
     pub fn adopt_constants(&mut self, constants: &Rc<Constants>) {
         let constants = Rc::downgrade(constants);
         self.constants
@@ -78,8 +79,8 @@ impl Captures {
 
 /// Removes the closures that can no longer be called.
 ///
-/// Rhai compiles a closure to a function. Every pointer to it shares the string that is its name, so a function
-/// that is the only owner of its name can never be called again.
+/// Rhai compiles a closure to a function. Every pointer to it shares the string that is its name,
+/// so a function that is the only owner of its name can never be called again.
 pub(crate) fn drop_unused_closures(functions: &mut AST) {
     let names = functions.iter_fn_def().map(|function| &function.name);
     let unused = names.filter(|name| name.starts_with(CLOSURE_PREFIX) && name.strong_count() == 1);

@@ -1,5 +1,5 @@
-//! Rhai's functions on arrays and maps that ask a yes-or-no question. Its own take any answer but `true` for
-//! `false`, so a comparison of tensors would be silently wrong in them.
+//! Rhai's functions on arrays and maps that ask a yes-or-no question. Its own take any answer but
+//! `true` for `false`, so a comparison of tensors would be silently wrong in them.
 
 use std::any::TypeId;
 

@@ -1,12 +1,12 @@
-//! Rhai's functions that can ask for any amount of memory in one operation, which would abort the process.
-//! Each is weighed first, and then handed on to Rhai.
+//! Rhai's functions that can ask for any amount of memory in one operation, which would abort the
+//! process. Each is weighed first, and then handed on to Rhai.
 
 use std::any::TypeId;
 use std::cell::LazyCell;
 use std::rc::Rc;
 
 use nnscript_core::ErrorKind;
-use nnscript_engine::ext::{Bytes};
+use nnscript_engine::ext::Bytes;
 use rhai::{
     Array, Blob, Dynamic, EvalAltResult, FnPtr, FuncRegistration, INT, ImmutableString, Map,
     NativeCallContext,
@@ -73,7 +73,8 @@ pub(crate) fn install(run: &Rc<Run>, rhai: &mut rhai::Engine) {
     pad_strings_with::<ImmutableString>(run, rhai);
 }
 
-/// Rhai's own counts the characters again for each that it adds, which can take hours and cannot be cancelled.
+/// Rhai's own counts the characters again for each that it adds, which can take hours and cannot be
+/// cancelled.
 fn pad_strings_with<Filler: Clone + ToString + 'static>(run: &Rc<Run>, rhai: &mut rhai::Engine) {
     let run = Rc::clone(run);
     let pad = move |context: NativeCallContext,
@@ -141,8 +142,8 @@ fn weight(value: &Dynamic, spelled_out: bool) -> usize {
     inside.unwrap_or(0).saturating_add(size_of::<Dynamic>())
 }
 
-/// Rhai's `to_json` writes out what each closure captures. On a cycle it overflows the stack, or panics at the
-/// variable that the call itself has locked.
+/// Rhai's `to_json` writes out what each closure captures. On a cycle it overflows the stack, or
+/// panics at the variable that the call itself has locked.
 fn has_closure_cycle(value: &Dynamic, depth: usize) -> bool {
     if depth > MAX_CAPTURE_DEPTH || (value.is_shared() && value.is_locked()) {
         return true;

@@ -1,7 +1,8 @@
 //! What a script does next with the value of a property or an index.
 //!
-//! Rhai evaluates `table.word[i]` in two steps, and an array cannot be shared, so the first step would have to copy
-//! the whole column. A getter that knows what the second step is can give a view instead.
+//! Rhai evaluates `table.word[i]` in two steps, and an array cannot be shared, so the first step
+//! would have to copy the whole column. A getter that knows what the second step is can give a view
+//! instead.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +10,8 @@ use rhai::{AST, ASTFlags, ASTNode, Expr, ImmutableString, Position};
 
 use super::INDEXER;
 
-/// For each getter in a chain, by the position that Rhai calls it with, the function that is called on its value.
+/// For each getter in a chain, by the position that Rhai calls it with, the function that is called
+/// on its value.
 pub(crate) type NextCalls = BTreeMap<Position, ImmutableString>;
 
 pub(crate) fn next_calls(ast: &AST) -> NextCalls {
@@ -20,7 +22,8 @@ pub(crate) fn next_calls(ast: &AST) -> NextCalls {
         }
         true
     });
-    // Columns stop counting at the largest that Rhai can hold, so from there on a position names no one getter.
+    // Columns stop counting at the largest that Rhai can hold, so from there on a position names no
+    // one getter.
     calls.retain(|position, _| {
         position
             .position()
@@ -41,7 +44,8 @@ fn note_link(expr: &Expr, calls: &mut NextCalls) {
                 && let Expr::Property(_, name) = next.lhs
                 && let Some(function) = function_of(&link.rhs)
             {
-                // A property with no getter is read with the indexer, which is given the position of the dot.
+                // A property with no getter is read with the indexer, which is given the position
+                // of the dot.
                 calls.insert(*dot, function.clone());
                 calls.insert(name, function);
             }

@@ -1,5 +1,5 @@
-//! Sorting arrays. Rhai's own functions call Rust's sort, which may panic if the order is not total, as with a random
-//! comparator or a NaN. They also take a comparator's error for a tie.
+//! Sorting arrays. Rhai's own functions call Rust's sort, which may panic if the order is not
+//! total, as with a random comparator or a NaN. They also take a comparator's error for a tie.
 
 use std::any::TypeId;
 use std::cmp::Ordering;

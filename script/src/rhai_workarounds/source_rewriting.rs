@@ -1,8 +1,9 @@
 //! Lets a callback use the model that is being fitted.
 //!
-//! Rhai locks a captured variable for the length of a method call on it, so a closure that `model.fit(..)`
-//! calls could not touch `model`. A model is a handle, so calling the method on a copy comes to the same:
-//! before it runs, the script is rewritten to `unlocked_model(model).fit(..)`.
+//! Rhai locks a captured variable for the length of a method call on it, so a closure that
+//! `model.fit(..)` calls could not touch `model`. A model is a handle, so calling the method on a
+//! copy comes to the same: before it runs, the script is rewritten to
+//! `unlocked_model(model).fit(..)`.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -117,7 +118,8 @@ fn defines(tokens: &[(Token, Position)], method: &str) -> bool {
     })
 }
 
-/// The variable at the start of the chain that `tokens` end with, such as `runs` in `runs[0].model`.
+/// The variable at the start of the chain that `tokens` end with, such as `runs` in
+/// `runs[0].model`.
 fn root_variable(tokens: &[(Token, Position)]) -> Option<(usize, &str)> {
     let mut depth = 0usize;
     for (at, (token, _)) in tokens.iter().enumerate().rev() {

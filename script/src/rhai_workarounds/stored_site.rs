@@ -1,4 +1,5 @@
-//! Keeps the context of a call, so that a script's closure can be called after that call has returned.
+//! Keeps the context of a call, so that a script's closure can be called after that call has
+//! returned.
 
 use std::rc::Rc;
 

@@ -1,7 +1,8 @@
-//! Stand-ins for a long array or vector of which the script is about to read only a part, as in `table.word[i]`.
+//! Stand-ins for a long array or vector of which the script is about to read only a part, as in
+//! `table.word[i]`.
 //!
-//! A view is made only where the next link of the same chain is one of the functions here, so a script never holds
-//! one. Anywhere else, the getter gives the whole value.
+//! A view is made only where the next link of the same chain is one of the functions here, so a
+//! script never holds one. Anywhere else, the getter gives the whole value.
 
 use std::any::{TypeId, type_name};
 use std::ops::{Range, RangeInclusive};
@@ -151,8 +152,8 @@ pub(crate) struct Selection {
 }
 
 impl Selection {
-    /// For a number, a range or a tensor of integers. Any other index, and one that is out of range, is left to the
-    /// indexing of tensors, which goes through the whole axis.
+    /// For a number, a range or a tensor of integers. Any other index, and one that is out of
+    /// range, is left to the indexing of tensors, which goes through the whole axis.
     pub fn of(index: &Dynamic, len: usize) -> Option<Self> {
         if let Ok(index) = index.as_int() {
             return Some(Self {

@@ -73,7 +73,8 @@ fn message(run: &Run, mut error: EvalAltResult) -> String {
         }
         E::ErrorPropertyNotFound(key, _) => {
             return format!(
-                "the map has no key {key:?}\nhelp: map.keys() lists them, and {key:?} in map tests for one"
+                "the map has no key {key:?}\nhelp: map.keys() lists them, and {key:?} in map \
+                 tests for one"
             );
         }
         E::ErrorVariableNotFound(name, _) => match name.as_str() {
@@ -81,7 +82,8 @@ fn message(run: &Run, mut error: EvalAltResult) -> String {
             "True" | "False" => "true and false are written in lower case",
             _ if run.registry.has(name) => "it is a function: call it, with parentheses",
             _ => {
-                "declare it with let. A fn sees only its parameters; a closure also sees what is around it"
+                "declare it with let. A fn sees only its parameters; a closure also sees what is \
+                 around it"
             }
         },
         E::ErrorMismatchDataType(wanted, given, _)
@@ -151,7 +153,8 @@ fn unknown_function(run: &Run, name: &str, types: &str) -> String {
         }
         _ if sources.has_variable(name) => {
             format!(
-                "{name} is a variable: write {name}.apply(x) for a layer or a model, {name}.call(..) for a closure"
+                "{name} is a variable: write {name}.apply(x) for a layer or a model, \
+                 {name}.call(..) for a closure"
             )
         }
         Some(nearest) => {

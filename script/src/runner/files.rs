@@ -33,7 +33,8 @@ impl Files {
                 let folder = folder.canonicalize().map_err(|error| {
                     refusal(&format!("the folder for scripts cannot be opened: {error}"))
                 })?;
-                // Joined piece by piece, since a canonical path on Windows takes `/` and `..` literally.
+                // Joined piece by piece, since a canonical path on Windows takes `/` and `..`
+                // literally.
                 let mut wanted = folder.clone();
                 wanted.extend(path.components());
                 resolve(&wanted)

@@ -1,7 +1,8 @@
-//! `import`: finds a file beside the one that imports it, and keeps its closures callable from elsewhere.
+//! `import`: finds a file beside the one that imports it, and keeps its closures callable from
+//! elsewhere.
 //!
-//! A file is parsed once and evaluated at each import, so what it exports goes with the block that imported
-//! it. Rhai's own resolver would keep those tensors until the run ended.
+//! A file is parsed once and evaluated at each import, so what it exports goes with the block that
+//! imported it. Rhai's own resolver would keep those tensors until the run ended.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;

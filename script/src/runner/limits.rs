@@ -1,10 +1,11 @@
-//! What ends a run from outside: the host's cancellation, and its limits on operations, heap and stack.
+//! What ends a run from outside: the host's cancellation, and its limits on operations, heap and
+//! stack.
 
 use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use nnscript_engine::ext::{Bytes};
+use nnscript_engine::ext::Bytes;
 use rhai::Instant;
 
 use crate::Host;
@@ -59,7 +60,8 @@ impl Stop {
         match self {
             Self::Cancelled => "interrupted".to_owned(),
             Self::Operations(limit) => format!(
-                "the script has used up its budget of {limit} operations\nhelp: look for a loop that does not end"
+                "the script has used up its budget of {limit} operations\nhelp: look for a loop \
+                 that does not end"
             ),
             Self::Heap(limit) => format!(
                 "the script needs more than the {} of memory that it may use\n\
@@ -67,14 +69,16 @@ impl Stop {
                 Bytes(limit)
             ),
             Self::Stack(bytes) => format!(
-                "calls are nested too deep for a stack of {}\nhelp: look for a recursion that does not end",
+                "calls are nested too deep for a stack of {}\nhelp: look for a recursion that \
+                 does not end",
                 Bytes(bytes)
             ),
         }
     }
 }
 
-/// Keeps one run within its limits. Once it has said to stop it goes on saying so, whatever catches the error.
+/// Keeps one run within its limits. Once it has said to stop it goes on saying so, whatever catches
+/// the error.
 pub(super) struct Watch {
     pub limits: Limits,
     host: Rc<dyn Host>,

@@ -58,14 +58,14 @@ pub struct Runner {
 }
 
 impl Runner {
-    /// A [stack size](Self::stack_size) that leaves room for the deepest calls and values. Only the part that
-    /// is used takes memory.
+    /// A [stack size](Self::stack_size) that leaves room for the deepest calls and values. Only the
+    /// part that is used takes memory.
     pub const STACK_BYTES: usize = 256 << 20;
 
     /// A runner that reports to `host`, and whose scripts may touch no file.
     ///
-    /// A run takes the place of any [interrupt](Engine::set_interrupt) and [warning handler](Engine::on_warning)
-    /// that the engine had.
+    /// A run takes the place of any [interrupt](Engine::set_interrupt) and [warning
+    /// handler](Engine::on_warning) that the engine had.
     pub fn new(engine: &Engine, host: impl Host + 'static) -> Self {
         let (arguments, files, limits, extensions) = Default::default();
         Self {
@@ -92,41 +92,45 @@ impl Runner {
         self
     }
 
-    /// Ends a script after this many operations. An operation is about one expression, or one batch of a model's
-    /// work, so this bounds steps and not time: for a deadline, [cancel](Host::is_cancelled).
+    /// Ends a script after this many operations. An operation is about one expression, or one batch
+    /// of a model's work, so this bounds steps and not time: for a deadline,
+    /// [cancel](Host::is_cancelled).
     #[must_use]
     pub fn operation_limit(mut self, operations: u64) -> Self {
         self.limits.operations = Some(operations);
         self
     }
 
-    /// Ends a run once it holds this much of the heap: arrays, strings and tensors on the CPU alike, and
-    /// about 1 MB for the interpreter. It is checked between operations, so the last may overshoot.
+    /// Ends a run once it holds this much of the heap: arrays, strings and tensors on the CPU
+    /// alike, and about 1 MB for the interpreter. It is checked between operations, so the last may
+    /// overshoot.
     ///
-    /// The program's allocator must be a [`HeapMeter`](crate::HeapMeter), or every run fails and says so.
+    /// The program's allocator must be a [`HeapMeter`](crate::HeapMeter), or every run fails and
+    /// says so.
     #[must_use]
     pub fn heap_limit(mut self, bytes: usize) -> Self {
         self.limits.heap_bytes = Some(bytes);
         self
     }
 
-    /// Says how much stack the calling thread has; by default 1 MiB. Recursion and nesting that would not fit
-    /// are errors.
+    /// Says how much stack the calling thread has; by default 1 MiB. Recursion and nesting that
+    /// would not fit are errors.
     #[must_use]
     pub fn stack_size(mut self, bytes: usize) -> Self {
         self.limits.stack_bytes = bytes;
         self
     }
 
-    /// Has `register` add the host's own functions and types to each run's Rhai engine. The engine's limits,
-    /// module resolver and `on_` hooks are the runner's, and are set afterwards.
+    /// Has `register` add the host's own functions and types to each run's Rhai engine. The
+    /// engine's limits, module resolver and `on_` hooks are the runner's, and are set afterwards.
     #[must_use]
     pub fn extend(mut self, register: impl Fn(&mut rhai::Engine) + 'static) -> Self {
         self.extensions.push(Rc::new(register));
         self
     }
 
-    /// Runs the script in a file. This is the host's own choice of file, so it needs no [grant](Self::files).
+    /// Runs the script in a file. This is the host's own choice of file, so it needs no
+    /// [grant](Self::files).
     pub fn run_file(&self, path: impl AsRef<Path>) -> Result<(), Error> {
         let path = path.as_ref();
         // Within a granted folder, a relative path would no longer start at the working directory.
@@ -148,8 +152,8 @@ impl Runner {
             .map(drop)
     }
 
-    /// Runs `script` with `variables`, and gives the value of its last expression. All else that it made is
-    /// freed, and so are the variables that a closure in that value had captured.
+    /// Runs `script` with `variables`, and gives the value of its last expression. All else that it
+    /// made is freed, and so are the variables that a closure in that value had captured.
     pub fn eval(&self, name: &str, script: &str, variables: Map) -> Result<Dynamic, Error> {
         let mut session = self.session();
         for (name, value) in variables {

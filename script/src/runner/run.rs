@@ -4,8 +4,9 @@ use std::cell::{Cell, RefCell};
 use std::path::{Path, PathBuf};
 use std::rc::{Rc, Weak};
 
-use nnscript_engine::ext::{Bytes};
 use nnscript_core::{Engine, ErrorKind, Origin};
+use nnscript_engine::ext::Bytes;
+use nnscript_engine::ext::EngineExt;
 use nnscript_io::names;
 use rhai::{AST, Dynamic, EvalAltResult, INT, Map, NativeCallContext, OptimizationLevel, Position};
 
@@ -108,12 +109,14 @@ impl Run {
         self.settings.files.admit(path.as_ref())
     }
 
-    /// Puts cancellation off while the guard lives, for half a minute at most, so that a backup can be left.
+    /// Puts cancellation off while the guard lives, for half a minute at most, so that a backup can
+    /// be left.
     pub fn defer_cancellation(&self) -> impl Drop + use<> {
         self.watch.defer_cancellation()
     }
 
-    /// Whether allocating `bytes` would take the run past its heap limit. If so, the run is stopped.
+    /// Whether allocating `bytes` would take the run past its heap limit. If so, the run is
+    /// stopped.
     pub fn refuses_allocation(&self, bytes: usize) -> bool {
         self.watch.refuses(bytes)
     }
@@ -127,8 +130,8 @@ impl Run {
         }
     }
 
-    /// Notes that `context` is being kept, perhaps by one of the very constants that it holds. Its position has a
-    /// meaning for as long as the file that is returned is kept too.
+    /// Notes that `context` is being kept, perhaps by one of the very constants that it holds. Its
+    /// position has a meaning for as long as the file that is returned is kept too.
     pub fn note_stored_context(&self, context: &NativeCallContext) -> Option<Rc<Source>> {
         if let Some(constants) = &context.global_runtime_state().constants {
             self.captures.borrow_mut().adopt_constants(constants);
@@ -269,7 +272,8 @@ impl Run {
         }
     }
 
-    /// Whether the value of the getter at `position` goes straight to one of these native functions.
+    /// Whether the value of the getter at `position` goes straight to one of these native
+    /// functions.
     pub fn calls_next(&self, position: Position, natives: &[&str]) -> bool {
         let sources = self.sources.borrow();
         let Some(next) = sources

@@ -14,8 +14,8 @@ use crate::rhai_workarounds::closure_cycles;
 
 /// A run that takes its script piece by piece, from [`Runner::session`](crate::Runner::session).
 ///
-/// Variables, functions and imports last from one piece to the next, even past an error. Dropping the session
-/// ends the run, and frees all that the host has not kept.
+/// Variables, functions and imports last from one piece to the next, even past an error. Dropping
+/// the session ends the run, and frees all that the host has not kept.
 ///
 /// ```
 /// # struct Quiet;
@@ -57,8 +57,8 @@ impl Session {
         self.scope.iter_raw().map(|(name, _, value)| (name, value))
     }
 
-    /// Runs `script`, which messages call `name`, with a fresh budget of operations. Gives the value of its
-    /// last expression.
+    /// Runs `script`, which messages call `name`, with a fresh budget of operations. Gives the
+    /// value of its last expression.
     pub fn eval(&mut self, name: &str, script: &str) -> Result<Dynamic, Error> {
         self.piece(name, None, Ok(script.to_owned()), false)
     }
@@ -120,7 +120,8 @@ impl Session {
             .functions
             .merge(&run.compile(rhai, source, &self.functions)?);
         self.functions = ast.clone_functions_only();
-        // Where it is plain that nothing will read the arguments, say so before a long run, not after.
+        // Where it is plain that nothing will read the arguments, say so before a long run, not
+        // after.
         if is_whole
             && !["args", "import"]
                 .iter()

@@ -1,7 +1,8 @@
 //! The script files of one run, and the way back from a Rhai position to a place in one of them.
 //!
-//! Rhai loses track of the file when a closure is called from another one. So the files share one range of
-//! line numbers, each taking the first that are free, and a line number alone identifies its file.
+//! Rhai loses track of the file when a closure is called from another one. So the files share one
+//! range of line numbers, each taking the first that are free, and a line number alone identifies
+//! its file.
 
 use std::cell::OnceCell;
 use std::path::PathBuf;
@@ -62,7 +63,8 @@ impl Sources {
         let (index, lines_before) = self.first_gap(lines);
         if lines_before + lines > MAX_LINES {
             return Err(Fault::file(format!(
-                "{name} brings the script and its imports to {} lines, and the limit is {MAX_LINES}",
+                "{name} brings the script and its imports to {} lines, and the limit is \
+                 {MAX_LINES}",
                 lines_before + lines
             ))
             .help("keep data in a file, and read it with read_csv or load"));
@@ -81,7 +83,8 @@ impl Sources {
         Ok(source)
     }
 
-    /// The first place with room for so many lines: its index among the files, and the lines before it.
+    /// The first place with room for so many lines: its index among the files, and the lines before
+    /// it.
     fn first_gap(&self, lines: usize) -> (usize, usize) {
         let mut end = 0;
         for (index, file) in self.files.iter().enumerate() {
@@ -93,8 +96,8 @@ impl Sources {
         (self.files.len(), end)
     }
 
-    /// Frees the text and the line numbers of each piece of a session that can never run again. `variables` are
-    /// those that the session has now.
+    /// Frees the text and the line numbers of each piece of a session that can never run again.
+    /// `variables` are those that the session has now.
     pub fn forget_finished(&mut self, variables: Vec<String>) {
         self.files
             .retain(|file| Rc::strong_count(file) > 1 || file.functions().next().is_some());
@@ -151,7 +154,8 @@ impl Sources {
 }
 
 impl Source {
-    /// The engine's number for it, in origin tags. The engine keeps the name for good, so it is told only on demand.
+    /// The engine's number for it, in origin tags. The engine keeps the name for good, so it is
+    /// told only on demand.
     pub fn id(&self, engine: &Engine) -> u32 {
         *self.id.get_or_init(|| engine.file_id(&self.name))
     }

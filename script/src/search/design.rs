@@ -1,4 +1,5 @@
-//! What a search is: its space, its sampler and its seed. Each trial follows from these and the trials before it.
+//! What a search is: its space, its sampler and its seed. Each trial follows from these and the
+//! trials before it.
 
 use std::collections::BTreeMap;
 

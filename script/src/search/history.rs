@@ -8,7 +8,8 @@ use super::trial::Rank;
 pub(super) struct History {
     /// The finished trials, in the order in which they came.
     finished: Vec<(Rank, Vec<f64>)>,
-    /// Indices into `finished`, best first. They are small, since an insertion moves those behind it.
+    /// Indices into `finished`, best first. They are small, since an insertion moves those behind
+    /// it.
     ranking: Vec<u32>,
     /// By their numbers. They count as poor ones, so that the ranks do not all try the same place.
     running: BTreeMap<u32, Vec<f64>>,

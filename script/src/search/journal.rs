@@ -1,4 +1,5 @@
-//! The journal: a line of JSON that describes a search, then one for each trial, each synced as it is added.
+//! The journal: a line of JSON that describes a search, then one for each trial, each synced as it
+//! is added.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -41,7 +42,8 @@ fn fault(path: &Path, why: impl std::fmt::Display) -> Error {
 }
 
 impl Journal {
-    /// Opens or begins the journal of this search, keeps other searches out, and gives the trials that it has.
+    /// Opens or begins the journal of this search, keeps other searches out, and gives the trials
+    /// that it has.
     pub fn open(path: &Path, design: &Design) -> Result<(Self, BTreeMap<u32, Trial>)> {
         let failed = |error| fault(path, error);
         let file = open_locked(path).map_err(failed)?;

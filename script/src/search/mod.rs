@@ -116,7 +116,8 @@ impl Search<'_> {
         Ok(study)
     }
 
-    /// Tells the host of the trials that have ended. `began` is when this process did, with the trials that it found.
+    /// Tells the host of the trials that have ended. `began` is when this process did, with the
+    /// trials that it found.
     fn announce(&self, study: &mut Study, began: (Instant, usize)) {
         let news = std::mem::take(&mut study.news);
         let trials = (study.budget as usize).max(study.trials.len());

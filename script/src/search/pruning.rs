@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 
 use nnscript_core::Result;
 use nnscript_core::train::{Callback, CallbackState, Event, Progress};
-use nnscript_nn::binding::{Best};
+use nnscript_nn::binding::Best;
 
 use super::trial::{Curves, Ordered, Running};
 use crate::runner::Run;
@@ -63,7 +63,8 @@ impl RunningMedian {
         if !value.is_finite() {
             return;
         }
-        // A value passes through the other half, so that it is the one nearest the middle that changes sides.
+        // A value passes through the other half, so that it is the one nearest the middle that
+        // changes sides.
         if self.lower.len() == self.upper.len() {
             self.upper.push(Reverse(Ordered(value)));
             self.lower

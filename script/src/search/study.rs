@@ -1,4 +1,5 @@
-//! A search's books: which trial comes next, what became of the others, and when to give up. It runs no script.
+//! A search's books: which trial comes next, what became of the others, and when to give up. It
+//! runs no script.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -46,7 +47,8 @@ pub(super) struct Study<'a> {
     journal: Option<Journal>,
     pub trials: BTreeMap<u32, Trial>,
     running: BTreeSet<u32>,
-    /// These three are brought up to date as each trial ends, so that no step goes through all the trials.
+    /// These three are brought up to date as each trial ends, so that no step goes through all the
+    /// trials.
     pub tally: Tally,
     medians: Medians,
     history: History,
@@ -193,8 +195,11 @@ impl<'a> Study<'a> {
             _ => format!("the first {count} trials all failed the same way"),
         };
         let message = format!("{what}{place}\n{}", first.message);
-        Err(Error::new(super::kind_named(&first.kind), message).with_help(
-            "put that right and run the search again; if so many failures are expected, raise give_up_after",
-        ))
+        Err(
+            Error::new(super::kind_named(&first.kind), message).with_help(
+                "put that right and run the search again; if so many failures are expected, raise \
+             give_up_after",
+            ),
+        )
     }
 }

@@ -1,5 +1,5 @@
-//! A search on several ranks. Each asks for a trial whenever it is free. Rank 0 keeps the books, and answers on a
-//! second thread so that it can run trials too.
+//! A search on several ranks. Each asks for a trial whenever it is free. Rank 0 keeps the books,
+//! and answers on a second thread so that it can run trials too.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -7,6 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use nnscript_core::{Error, ErrorKind};
+use nnscript_engine::parallel::barrier;
 use rhai::{EvalAltResult, Instant};
 use serde_json::{Value as Json, json};
 
@@ -23,7 +24,8 @@ type Report = nnscript_core::Result<Trial>;
 
 impl Search<'_> {
     pub(super) fn together(&self, mailbox: &dyn Mailbox, ranks: usize) -> Result<Vec<Trial>> {
-        self.run.engine.meet_ranks(
+        barrier(
+            &self.run.engine,
             "a search",
             &[self.design.seed.into(), self.design.space.len() as u64],
             false,
@@ -96,7 +98,8 @@ impl Search<'_> {
         }
     }
 
-    /// Runs a trial. What ends the search without ending the job is reported, so that no rank is left waiting.
+    /// Runs a trial. What ends the search without ending the job is reported, so that no rank is
+    /// left waiting.
     fn report_on(&self, assignment: Assignment) -> Result<Report> {
         match self.attempt(assignment) {
             Err(Fault::Raised(error)) if error.kind() != ErrorKind::Interrupted => Ok(Err(error)),

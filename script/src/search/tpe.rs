@@ -1,7 +1,9 @@
-//! The tree-structured Parzen estimator. It fits one density to the best trials and another to the rest, draws
-//! candidates from the first, and proposes the one where the first most exceeds the second.
+//! The tree-structured Parzen estimator. It fits one density to the best trials and another to the
+//! rest, draws candidates from the first, and proposes the one where the first most exceeds the
+//! second.
 //!
-//! It works in the unit cube. Each kernel spans all the axes, so parameters that matter together are found together.
+//! It works in the unit cube. Each kernel spans all the axes, so parameters that matter together
+//! are found together.
 
 use std::f64::consts::TAU;
 
@@ -73,7 +75,8 @@ pub(super) fn propose(axes: &[Axis], history: &History, random: &mut Random) -> 
     best.map(|(.., point)| point).unwrap_or_default()
 }
 
-/// A mixture of one kernel for each point, and of the uniform density, which weighs as an average point does.
+/// A mixture of one kernel for each point, and of the uniform density, which weighs as an average
+/// point does.
 struct Density<'a> {
     axes: &'a [Axis],
     kernels: Vec<Kernel<'a>>,
@@ -83,7 +86,8 @@ struct Density<'a> {
 
 struct Kernel<'a> {
     centre: &'a [f64],
-    /// For each axis, the standard deviation; or for categories, the chance of drawing any at random.
+    /// For each axis, the standard deviation; or for categories, the chance of drawing any at
+    /// random.
     widths: Vec<f64>,
     weight: f64,
 }

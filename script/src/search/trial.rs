@@ -1,4 +1,5 @@
-//! A trial, running or finished. As JSON, a finished one is kept in a journal and sent between ranks.
+//! A trial, running or finished. As JSON, a finished one is kept in a journal and sent between
+//! ranks.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;

@@ -1,5 +1,5 @@
-//! Runs one benchmark workload on candle and prints one JSON line: `candle-peer WORKLOAD EPOCHS MODELS`.
-//! candle takes its number of threads from `RAYON_NUM_THREADS`.
+//! Runs one benchmark workload on candle and prints one JSON line: `candle-peer WORKLOAD EPOCHS
+//! MODELS`. candle takes its number of threads from `RAYON_NUM_THREADS`.
 
 mod models;
 
@@ -14,7 +14,8 @@ use models::Model;
 
 const CPU: &Device = &Device::Cpu;
 
-/// The data of `workloads.py`, with images channels first, the autoencoder's flat, and classes as ids.
+/// The data of `workloads.py`, with images channels first, the autoencoder's flat, and classes as
+/// ids.
 struct Data {
     x: Tensor,
     y: Tensor,
@@ -120,7 +121,9 @@ fn main() -> std::result::Result<(), Box<dyn Error>> {
     let rng = &mut SmallRng::seed_from_u64(0);
     let data = (workload != "rebuild").then(|| make_data(workload, rng)).transpose()?;
 
-    let (mut seconds, mut final_loss, mut mark) = (Vec::new(), f32::NAN, Instant::now());
+    let mut seconds = Vec::new();
+    let mut final_loss = f32::NAN;
+    let mut mark = Instant::now();
     let mut on_epoch = |loss| {
         seconds.push(std::mem::replace(&mut mark, Instant::now()).elapsed().as_secs_f64());
         final_loss = loss;

@@ -96,7 +96,8 @@ impl Model {
 
     fn batch_norm(mut self, size: usize) -> Result<Self> {
         let ones = || Tensor::ones(size, DType::F32, CPU);
-        let (scale, shift) = (self.weight(ones()?)?, self.weight(zeros(size)?)?);
+        let scale = self.weight(ones()?)?;
+        let shift = self.weight(zeros(size)?)?;
         Ok(self.add(BatchNorm::new_with_momentum(size, zeros(size)?, ones()?, scale, shift, 1e-3, 0.01)?))
     }
 

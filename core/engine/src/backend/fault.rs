@@ -48,30 +48,62 @@ impl Fault {
     pub fn error(self) -> Error {
         match self {
             Fault::Index { value, .. } if value != libm::floor(value) => {
-                error!(Argument, "indices must be whole numbers, not {}", value as f32)
+                error!(
+                    Argument,
+                    "indices must be whole numbers, not {}", value as f32
+                )
             }
             Fault::Index { value, len } => {
-                error!(Argument, "index {value} is out of range for an axis of size {len}")
+                error!(
+                    Argument,
+                    "index {value} is out of range for an axis of size {len}"
+                )
             }
             Fault::Id { value, len } => {
-                error!(Argument, "{} is not an id for a table of {len} rows", value as f32;
-                "ids are whole numbers from 0, and an Embedding's input_dim must be above the largest")
+                error!(
+                    Argument,
+                    "{} is not an id for a table of {len} rows",
+                    value as f32;
+                    "ids are whole numbers from 0, and an Embedding's input_dim must be above the \
+                     largest"
+                )
             }
             Fault::Label { value, len } => {
-                error!(Argument, "{} is not a class id for {len} classes", value as f32;
-                "class ids are whole numbers from 0 to {}; check the labels and the number of outputs", len - 1)
+                error!(
+                    Argument,
+                    "{} is not a class id for {len} classes",
+                    value as f32;
+                    "class ids are whole numbers from 0 to {}; check the labels and the number of \
+                     outputs",
+                    len - 1
+                )
             }
             Fault::Rows { first, count, len } => {
-                error!(Argument, "there are not {count} rows from row {first} on, as there are {len} in all")
+                error!(
+                    Argument,
+                    "there are not {count} rows from row {first} on, as there are {len} in all"
+                )
             }
             Fault::Sum => {
-                error!(Argument, "the sum does not fit in int32"; "use mean, or astype(\"float32\") first")
+                error!(
+                    Argument,
+                    "the sum does not fit in int32";
+                    "use mean, or astype(\"float32\") first"
+                )
             }
             Fault::RunningSum => {
-                error!(Argument, "the running sum does not fit in int32"; "use astype(\"float32\") first")
+                error!(
+                    Argument,
+                    "the running sum does not fit in int32";
+                    "use astype(\"float32\") first"
+                )
             }
             Fault::Arithmetic => {
-                error!(Argument, "the result of this arithmetic does not fit in int32"; "use astype(\"float32\") first")
+                error!(
+                    Argument,
+                    "the result of this arithmetic does not fit in int32";
+                    "use astype(\"float32\") first"
+                )
             }
         }
     }

@@ -90,10 +90,6 @@ pub trait Replay {
     ) -> Result<()>;
 }
 
-
-
-
-
 /// Prepared [`Work`], which runs any number of times without allocating.
 pub trait Kernel {
     /// The temporary memory that a run needs.
@@ -101,7 +97,8 @@ pub trait Kernel {
         0
     }
 
-    /// The threads that each have an equal share of that scratch to themselves, if it is so divided.
+    /// The threads that each have an equal share of that scratch to themselves, if it is so
+    /// divided.
     fn scratch_shares(&self) -> usize {
         1
     }
@@ -116,4 +113,3 @@ pub trait Kernel {
     /// No output overlaps anything else, except as [`Store::overwrites`] says.
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address], scratch: Address) -> Result<()>;
 }
-

@@ -1,4 +1,5 @@
-//! What a back end is asked to run: an operation, a fused elementwise kernel, or one after the other.
+//! What a back end is asked to run: an operation, a fused elementwise kernel, or one after the
+//! other.
 
 use alloc::vec::Vec;
 
@@ -34,8 +35,16 @@ pub struct OpCall {
 impl OpCall {
     pub(crate) fn new(op: &Op, inputs: Vec<Spec>, outputs: Vec<Spec>) -> Self {
         // A device only joins the parts of an all-reduce. The sum passes through the host.
-        let op = if matches!(op, Op::AllReduce(_)) { Concatenate(0).into() } else { op.clone() };
-        Self { op, inputs, outputs }
+        let op = if matches!(op, Op::AllReduce(_)) {
+            Concatenate(0).into()
+        } else {
+            op.clone()
+        };
+        Self {
+            op,
+            inputs,
+            outputs,
+        }
     }
 }
 
@@ -80,7 +89,10 @@ impl Fusion {
         } else if let Op::Fill(fill) = op {
             self.push(Term::Constant(fill.dtype.round(fill.value)))
         } else if let Op::SizeValue(size) = op {
-            let size = size.0.fixed().expect("open sizes are filled in before anything runs");
+            let size = size
+                .0
+                .fixed()
+                .expect("open sizes are filled in before anything runs");
             self.push(Term::Constant(size as f64))
         } else {
             assert!(matches!(op, Op::Broadcast(_)), "{} has no terms", op.kind());
@@ -93,7 +105,11 @@ impl Fusion {
         let dtype = op.operand_type(inputs.iter().map(|input| input.dtype));
         let mut arguments = arguments.iter().copied();
         let mut operands = [0; 3];
-        for (operand, literal) in operands.iter_mut().zip(op.literals).take(op.function.arity()) {
+        for (operand, literal) in operands
+            .iter_mut()
+            .zip(op.literals)
+            .take(op.function.arity())
+        {
             *operand = match literal {
                 Some(literal) => self.push(Term::Constant(dtype.round(literal.value))),
                 None => arguments.next().unwrap_or_default(),
@@ -115,7 +131,8 @@ impl Fusion {
     /// An upper bound on the constant terms that [`push_op`](Self::push_op) adds beside the result.
     pub(crate) fn constants_of(op: &Op) -> usize {
         let Op::Elementwise(op) = op else { return 0 };
-        op.literals.iter().flatten().count() + usize::from(op.function == Function::Cast(DType::Bool))
+        op.literals.iter().flatten().count()
+            + usize::from(op.function == Function::Cast(DType::Bool))
     }
 
     /// Whether an elementwise `op` needs more digits than `f32` has.
@@ -141,7 +158,10 @@ impl Load {
     pub fn new(spec: Spec, over: Shape) -> Self {
         let flat = over.flat();
         if spec.shape.size() == flat[0] {
-            Self { spec: spec.with_shape(flat), over: flat }
+            Self {
+                spec: spec.with_shape(flat),
+                over: flat,
+            }
         } else {
             Self { spec, over }
         }
@@ -179,11 +199,21 @@ impl Work {
             return Self::Op(OpCall::new(op, inputs.into(), outputs.into()));
         }
         let Spec { shape: over, dtype } = outputs[0];
-        let mut fusion = Fusion { len: over.size(), ..Fusion::default() };
-        let arguments: Vec<usize> = inputs.iter().map(|&spec| fusion.load(Load::new(spec, over))).collect();
+        let mut fusion = Fusion {
+            len: over.size(),
+            ..Fusion::default()
+        };
+        let arguments: Vec<usize> = inputs
+            .iter()
+            .map(|&spec| fusion.load(Load::new(spec, over)))
+            .collect();
         let term = fusion.push_op(op, inputs, &arguments);
         fusion.integer = Fusion::needs_integers(op, inputs, dtype);
-        fusion.outputs.push(Store { term, dtype, overwrites: None });
+        fusion.outputs.push(Store {
+            term,
+            dtype,
+            overwrites: None,
+        });
         Self::Elementwise(fusion)
     }
 }

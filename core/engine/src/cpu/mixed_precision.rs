@@ -9,7 +9,7 @@ use super::{
     simd::{MAX_LANES, Vector},
     slice_at, slice_at_mut,
 };
-use crate::{dtype::{DType}, shape::{Spec}, backend::{Address}};
+use crate::{backend::Address, dtype::DType, shape::Spec};
 
 /// Whether an operand is `float32` or `bfloat16`, and whether it can be read in place.
 #[derive(Clone, Copy)]

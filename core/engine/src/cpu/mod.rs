@@ -39,7 +39,11 @@ pub(crate) use {
     matmul::{panel::TILE_ROWS, prefetch::L2_FLOATS},
 };
 
-use crate::{error::{Result}, backend::{ALIGNMENT, Address, Backend, OpCall, Kernel, Work}, op::{Op}};
+use crate::{
+    backend::{ALIGNMENT, Address, Backend, Kernel, OpCall, Work},
+    error::Result,
+    op::Op,
+};
 
 /// Allocators start large blocks at the same offset in a page. The tensors that an optimizer
 /// streams through together would then compete for the same L1 cache sets, which can halve its
@@ -130,10 +134,15 @@ impl Cpu {
             Op::Flip(op) => Box::new(strided::Movement::flip(op, call)),
             Op::Pad(op) => Box::new(strided::Movement::pad(op, call)),
             Op::Concatenate(op) => Box::new(strided::Movement::concatenate(op, call)),
-            Op::Elementwise(_) | Op::Broadcast(_) | Op::Fill(_) | Op::SizeValue(_) | Op::Reshape(_) | Op::AllReduce(_) => {
+            Op::Elementwise(_)
+            | Op::Broadcast(_)
+            | Op::Fill(_)
+            | Op::SizeValue(_)
+            | Op::Reshape(_)
+            | Op::AllReduce(_) => {
                 unreachable!("{} has no kernel of its own", call.op.kind())
             }
-}
+        }
     }
 }
 

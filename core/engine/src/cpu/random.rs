@@ -7,7 +7,11 @@ use super::{
     simd::{Vector, math},
     slice_at_mut,
 };
-use crate::{op::{Distribution, mix, self}, error::{Result}, backend::{OpCall}};
+use crate::{
+    backend::OpCall,
+    error::Result,
+    op::{self, Distribution, mix},
+};
 
 /// The probability that a standard normal sample is within two standard deviations of zero.
 const WITHIN_TWO: f32 = 0.954_499_7;

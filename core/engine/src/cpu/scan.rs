@@ -1,7 +1,13 @@
 //! Running sums and sorting.
 
 use super::{Machine, Operands, Routine, slice_at, slice_at_mut};
-use crate::{dtype::{DType, Number, for_dtype}, error::{Result}, shape::{Spec}, backend::{OpCall, Fault}, op};
+use crate::{
+    backend::{Fault, OpCall},
+    dtype::{DType, Number, for_dtype},
+    error::Result,
+    op,
+    shape::Spec,
+};
 
 /// An estimate, for choosing the number of threads.
 const SORT_CYCLES_PER_ELEMENT: usize = 30;

@@ -10,7 +10,7 @@ use super::{
     simd::{Vector, math},
     slice_at, slice_at_mut,
 };
-use crate::{error::{Result}, backend::{OpCall}, op};
+use crate::{backend::OpCall, error::Result, op};
 
 /// The floats that are done at a time, so that the passes over them stay in cache.
 pub(super) const BLOCK: usize = 2048;

@@ -17,7 +17,6 @@ use crate::{
     shape::Spec,
 };
 
-
 /// The handle to one allocation, which the device's ledger owns. Dropping it gives the memory back.
 pub(crate) struct Buffer {
     device: Rc<Device>,
@@ -28,21 +27,31 @@ pub(crate) struct Buffer {
 impl Device {
     /// Memory for one tensor, not yet written. One as large as a data set may be on the host.
     pub fn allocate(self: &Rc<Self>, spec: Spec) -> Result<Buffer> {
-        let host_will_do = spec.bytes() > self.backend.capacity() / 8 && !self.must_be_resident.get();
-        self.allocate_for(format_args!("a {} tensor of shape {}", spec.dtype, spec.shape), spec, host_will_do)
+        let host_will_do =
+            spec.bytes() > self.backend.capacity() / 8 && !self.must_be_resident.get();
+        self.allocate_for(
+            format_args!("a {} tensor of shape {}", spec.dtype, spec.shape),
+            spec,
+            host_will_do,
+        )
     }
 
     /// Memory for kernels to work in.
     pub fn allocate_workspace(self: &Rc<Self>, bytes: usize) -> Result<Buffer> {
         let what = "the workspace";
-        let spec =
-            Spec::new([bytes], DType::U8).map_err(|_| self.ledger.borrow().out_of_memory(what, bytes))?;
+        let spec = Spec::new([bytes], DType::U8)
+            .map_err(|_| self.ledger.borrow().out_of_memory(what, bytes))?;
         let buffer = self.allocate_for(what, spec, false)?;
         buffer.describe(self.origin.get(), Some("workspace".into()));
         Ok(buffer)
     }
 
-    fn allocate_for(self: &Rc<Self>, what: impl fmt::Display, spec: Spec, host_will_do: bool) -> Result<Buffer> {
+    fn allocate_for(
+        self: &Rc<Self>,
+        what: impl fmt::Display,
+        spec: Spec,
+        host_will_do: bool,
+    ) -> Result<Buffer> {
         self.check_idle()?;
         let bytes = spec.bytes();
         let has_room = self.ledger.borrow().has_room_for(bytes);
@@ -53,8 +62,15 @@ impl Device {
             _ => None,
         };
         let home = home.ok_or_else(|| self.ledger.borrow().out_of_memory(what, bytes))?;
-        let key = self.ledger.borrow_mut().enter(spec, self.origin.get(), home);
-        let buffer = Buffer { device: self.clone(), key, bytes };
+        let key = self
+            .ledger
+            .borrow_mut()
+            .enter(spec, self.origin.get(), home);
+        let buffer = Buffer {
+            device: self.clone(),
+            key,
+            bytes,
+        };
         self.tell(Observation::Held(self.origin.get(), bytes as isize));
         Ok(buffer)
     }
@@ -71,12 +87,17 @@ impl Device {
                 .into_iter()
                 .filter(|_| bytes <= backend.capacity())
                 .max_by_key(|data| data.bytes)?;
-            largest.move_to(self.allocate_on_host(largest.bytes)?).ok()?;
+            largest
+                .move_to(self.allocate_on_host(largest.bytes)?)
+                .ok()?;
         }
     }
 
     fn allocate_on_host(&self, bytes: usize) -> Option<Home> {
-        let free = self.heap_probe.get().and_then(|probe| self.while_busy(probe));
+        let free = self
+            .heap_probe
+            .get()
+            .and_then(|probe| self.while_busy(probe));
         self.backend.allocate_on_host(bytes, free).map(Home::Host)
     }
 
@@ -94,10 +115,6 @@ impl Device {
         }
         movable
     }
-
-
-
-
 }
 
 impl Buffer {
@@ -120,7 +137,9 @@ impl Buffer {
             return Ok(());
         }
         let home = self.device.allocate_on_device(self.bytes);
-        self.move_to(home.ok_or_else(|| self.device.ledger.borrow().out_of_memory(what, self.bytes))?)
+        self.move_to(
+            home.ok_or_else(|| self.device.ledger.borrow().out_of_memory(what, self.bytes))?,
+        )
     }
 
     /// Takes over `home`, which was just allocated with this buffer's size.
@@ -128,22 +147,32 @@ impl Buffer {
         let backend = &self.device.backend;
         // SAFETY: both homes have that size.
         let copied = unsafe { backend.copy(self.address(), home.address(), self.bytes) };
-        let unused =
-            if copied.is_ok() { self.device.ledger.borrow_mut().rehome(self.key, home) } else { home };
+        let unused = if copied.is_ok() {
+            self.device.ledger.borrow_mut().rehome(self.key, home)
+        } else {
+            home
+        };
         // SAFETY: it was allocated with that size, and the ledger does not hold it.
         unsafe { backend.free(unused.address(), self.bytes) };
         copied
     }
 
     pub fn describe(&self, origin: Origin, label: Option<Rc<str>>) {
-        let before = self.device.ledger.borrow_mut().describe(self.key, origin, label);
+        let before = self
+            .device
+            .ledger
+            .borrow_mut()
+            .describe(self.key, origin, label);
         if before != origin {
-            self.device.tell(Observation::Held(before, -(self.bytes as isize)));
-            self.device.tell(Observation::Held(origin, self.bytes as isize));
+            self.device
+                .tell(Observation::Held(before, -(self.bytes as isize)));
+            self.device
+                .tell(Observation::Held(origin, self.bytes as isize));
         }
     }
 
-    /// The address of `bytes` bytes at `offset`. Callers have checked the range, so a miss is a bug.
+    /// The address of `bytes` bytes at `offset`. Callers have checked the range, so a miss is a
+    /// bug.
     fn range(&self, offset: usize, bytes: usize) -> Result<Address> {
         self.device.check_idle()?;
         assert!(offset <= self.bytes && bytes <= self.bytes - offset);
@@ -152,19 +181,38 @@ impl Buffer {
 
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         // SAFETY: `range` keeps the copy inside the buffer.
-        unsafe { self.device.backend.upload(bytes, self.range(offset, bytes.len())?) }
+        unsafe {
+            self.device
+                .backend
+                .upload(bytes, self.range(offset, bytes.len())?)
+        }
     }
 
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
-        // SAFETY: `range` keeps the copy inside the buffer, and a buffer is written before it is shared.
-        unsafe { self.device.backend.download(self.range(offset, bytes.len())?, bytes) }
+        // SAFETY: `range` keeps the copy inside the buffer, and a buffer is written before it is
+        // shared.
+        unsafe {
+            self.device
+                .backend
+                .download(self.range(offset, bytes.len())?, bytes)
+        }
     }
 
-    pub fn copy_from(&self, offset: usize, source: &Self, source_offset: usize, bytes: usize) -> Result<()> {
+    pub fn copy_from(
+        &self,
+        offset: usize,
+        source: &Self,
+        source_offset: usize,
+        bytes: usize,
+    ) -> Result<()> {
         assert!(self.key != source.key);
         // SAFETY: `range` keeps the copy inside both buffers, which are distinct.
         unsafe {
-            self.device.backend.copy(source.range(source_offset, bytes)?, self.range(offset, bytes)?, bytes)
+            self.device.backend.copy(
+                source.range(source_offset, bytes)?,
+                self.range(offset, bytes)?,
+                bytes,
+            )
         }
     }
 }
@@ -173,9 +221,11 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         let (home, origin) = self.device.ledger.borrow_mut().remove(self.key);
         if self.bytes > 0 {
-            // SAFETY: it came from this backend, and the ledger, which had the only record of it, has let go.
+            // SAFETY: it came from this backend, and the ledger, which had the only record of it,
+            // has let go.
             unsafe { self.device.backend.free(home.address(), self.bytes) };
         }
-        self.device.tell(Observation::Held(origin, -(self.bytes as isize)));
+        self.device
+            .tell(Observation::Held(origin, -(self.bytes as isize)));
     }
 }

@@ -1,11 +1,18 @@
-//! The owner of an engine's allocations, and its exact account of them: how many, how large, and who made them.
+//! The owner of an engine's allocations, and its exact account of them: how many, how large, and
+//! who made them.
 
 use alloc::{collections::BTreeMap, format, rc::Rc, string::String, vec::Vec};
 use core::fmt::{self, Write};
 
 use slotmap::{DefaultKey, SlotMap};
 
-use crate::{backend::Address, collect::sorted_by, dtype::DType, error::Error, shape::{Shape, Spec}};
+use crate::{
+    backend::Address,
+    collect::sorted_by,
+    dtype::DType,
+    error::Error,
+    shape::{Shape, Spec},
+};
 
 /// The place in the host's program that made a buffer. The default is "unknown".
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -57,7 +64,7 @@ impl fmt::Display for Bytes {
         let mut unit = None;
         while size >= 999.95 {
             size /= 1000.0;
-unit = units.next();
+            unit = units.next();
         }
         f.pad(&unit.map_or_else(|| format!("{size} B"), |unit| format!("{size:.1} {unit}")))
     }
@@ -86,7 +93,8 @@ struct Allocation {
 /// A buffer's page, and its entry there.
 pub(crate) type Key = (usize, DefaultKey);
 
-/// A slotmap never shrinks, so the entries are kept in pages, and all but the first go when they empty.
+/// A slotmap never shrinks, so the entries are kept in pages, and all but the first go when they
+/// empty.
 const PAGE: usize = 1000;
 
 #[derive(Default)]
@@ -101,7 +109,9 @@ pub(crate) struct Ledger {
 
 impl Ledger {
     pub fn has_room_for(&self, bytes: usize) -> bool {
-        self.memory.limit_bytes.is_none_or(|limit| bytes <= limit.saturating_sub(self.memory.bytes))
+        self.memory
+            .limit_bytes
+            .is_none_or(|limit| bytes <= limit.saturating_sub(self.memory.bytes))
     }
 
     pub fn enter(&mut self, spec: Spec, origin: Origin, home: Home) -> Key {
@@ -110,14 +120,27 @@ impl Ledger {
         memory.tensors += 1;
         memory.bytes += bytes;
         memory.peak_bytes = memory.peak_bytes.max(memory.bytes);
-        while self.pages.get(self.open_page).is_some_and(|page| page.len() == PAGE) {
+        while self
+            .pages
+            .get(self.open_page)
+            .is_some_and(|page| page.len() == PAGE)
+        {
             self.open_page += 1;
         }
         if self.open_page == self.pages.len() {
             self.pages.push(SlotMap::new());
         }
-        let about = LiveTensor { shape: spec.shape, dtype: spec.dtype, bytes, origin, label: None };
-        (self.open_page, self.pages[self.open_page].insert(Allocation { home, about }))
+        let about = LiveTensor {
+            shape: spec.shape,
+            dtype: spec.dtype,
+            bytes,
+            origin,
+            label: None,
+        };
+        (
+            self.open_page,
+            self.pages[self.open_page].insert(Allocation { home, about }),
+        )
     }
 
     pub fn home(&self, (page, key): Key) -> Home {
@@ -131,7 +154,9 @@ impl Ledger {
 
     /// Gives the entry's home, for the caller to free, and its origin.
     pub fn remove(&mut self, (page, key): Key) -> (Home, Origin) {
-        let Allocation { home, about } = self.pages[page].remove(key).expect("a buffer is dropped once");
+        let Allocation { home, about } = self.pages[page]
+            .remove(key)
+            .expect("a buffer is dropped once");
         self.memory.tensors -= 1;
         self.memory.bytes -= about.bytes;
         self.open_page = self.open_page.min(page);
@@ -155,14 +180,21 @@ impl Ledger {
     }
 
     fn entries(&self) -> impl Iterator<Item = &LiveTensor> {
-        self.pages.iter().flat_map(SlotMap::values).map(|allocation| &allocation.about)
+        self.pages
+            .iter()
+            .flat_map(SlotMap::values)
+            .map(|allocation| &allocation.about)
     }
 
     pub fn file_id(&mut self, name: &str) -> u32 {
-        let index = self.files.iter().position(|file| &**file == name).unwrap_or_else(|| {
-            self.files.push(name.into());
-            self.files.len() - 1
-        });
+        let index = self
+            .files
+            .iter()
+            .position(|file| &**file == name)
+            .unwrap_or_else(|| {
+                self.files.push(name.into());
+                self.files.len() - 1
+            });
         index as u32 + 1
     }
 
@@ -171,9 +203,18 @@ impl Ledger {
     }
 
     pub fn report(&self) -> String {
-        let Memory { tensors, bytes, peak_bytes, .. } = self.memory;
+        let Memory {
+            tensors,
+            bytes,
+            peak_bytes,
+            ..
+        } = self.memory;
         let plural = if tensors == 1 { "" } else { "s" };
-        let total = format!("{} in {tensors} tensor{plural}, peak {}", Bytes(bytes), Bytes(peak_bytes));
+        let total = format!(
+            "{} in {tensors} tensor{plural}, peak {}",
+            Bytes(bytes),
+            Bytes(peak_bytes)
+        );
         total + &self.holders(usize::MAX)
     }
 
@@ -187,19 +228,37 @@ impl Ledger {
         for entry in self.entries() {
             by_origin.entry(entry.origin).or_default().push(entry);
         }
-        let total = |entries: &[&LiveTensor]| entries.iter().map(|entry| entry.bytes).sum::<usize>();
+        let total =
+            |entries: &[&LiveTensor]| entries.iter().map(|entry| entry.bytes).sum::<usize>();
         let rows = sorted_by(by_origin, |(_, entries)| !total(entries));
 
-        let mut text = String::from(if rows.is_empty() { "" } else { "\n     bytes  tensors  made at" });
+        let mut text = String::from(if rows.is_empty() {
+            ""
+        } else {
+            "\n     bytes  tensors  made at"
+        });
         for (origin, entries) in rows.iter().take(most) {
             let file = self.file_name(origin.file);
             let place = file.map_or("(unknown)".into(), |file| format!("{file}:{}", origin.line));
-            let _ = write!(text, "\n{:>10}  {:>7}  {place}  ", Bytes(total(entries)), entries.len());
+            let _ = write!(
+                text,
+                "\n{:>10}  {:>7}  {place}  ",
+                Bytes(total(entries)),
+                entries.len()
+            );
             if let Some(largest) = entries.iter().rev().max_by_key(|entry| entry.bytes) {
-                let label = largest.label.as_ref().map(|label| format!("{} ", label.escape_debug()));
+                let label = largest
+                    .label
+                    .as_ref()
+                    .map(|label| format!("{} ", label.escape_debug()));
                 let others = if entries.len() > 1 { ", .." } else { "" };
-                let _ =
-                    write!(text, "{}{} {}{others}", label.unwrap_or_default(), largest.dtype, largest.shape);
+                let _ = write!(
+                    text,
+                    "{}{} {}{others}",
+                    label.unwrap_or_default(),
+                    largest.dtype,
+                    largest.shape
+                );
             }
         }
         text
@@ -207,15 +266,21 @@ impl Ledger {
 
     /// The error for `bytes` that the limit or the device refused.
     pub fn out_of_memory(&self, what: impl fmt::Display, bytes: usize) -> Error {
-        let (needed, held) = (Bytes(bytes), Bytes(self.memory.bytes));
+        let needed = Bytes(bytes);
+        let held = Bytes(self.memory.bytes);
         let reason = match self.memory.limit_bytes {
             Some(limit) if !self.has_room_for(bytes) => {
                 format!("{held} of the {} limit is in use", Bytes(limit))
             }
             _ => format!("the device refused it, with {held} in use"),
         };
-        error!(OutOfMemory, "out of memory: {what} needs {needed}, but {reason}{}", self.largest_holders();
-            "let go of what is no longer needed, use a smaller batch or model, or allow more memory")
+        error!(
+            OutOfMemory,
+            "out of memory: {what} needs {needed}, but {reason}{}",
+            self.largest_holders();
+            "let go of what is no longer needed, use a smaller batch or model, or allow more \
+             memory"
+        )
     }
 }
 
@@ -238,7 +303,11 @@ mod tests {
     impl Books {
         /// Each buffer's size and line.
         fn entries(&self) -> Vec<(usize, u32)> {
-            let mut entries: Vec<_> = self.live.iter().filter_map(|entry| Some(*entry.upgrade()?)).collect();
+            let mut entries: Vec<_> = self
+                .live
+                .iter()
+                .filter_map(|entry| Some(*entry.upgrade()?))
+                .collect();
             entries.sort_unstable();
             entries
         }
@@ -256,7 +325,10 @@ mod tests {
             limit: usize,
         ) -> Option<(T, Share)> {
             let fits = self.bytes() + bytes <= limit;
-            assert_eq!(result.as_ref().err().map(Error::kind), (!fits).then_some(ErrorKind::OutOfMemory));
+            assert_eq!(
+                result.as_ref().err().map(Error::kind),
+                (!fits).then_some(ErrorKind::OutOfMemory)
+            );
             let made = (result.ok()?, Rc::new((bytes, line)));
             self.live.push(Rc::downgrade(&made.1));
             self.peak = self.peak.max(self.bytes());
@@ -267,39 +339,62 @@ mod tests {
     #[test]
     fn random_programs_agree_with_a_simple_model_of_the_ledger() -> Result<()> {
         for seed in 0..100 {
-            let (engine, mut rng, mut books) = (engine(), Rng::new(seed), Books::default());
-            let (mut tensors, mut variables) =
-                (Vec::<(Tensor, Share)>::new(), Vec::<(Variable, Share)>::new());
+            let engine = engine();
+            let mut rng = Rng::new(seed);
+            let mut books = Books::default();
+            let mut tensors = Vec::<(Tensor, Share)>::new();
+            let mut variables = Vec::<(Variable, Share)>::new();
             let limit = rng.pick(&[1000, 4000, usize::MAX]);
             engine.set_memory_limit(Some(limit));
             for line in 1..300 {
                 engine.set_origin(Origin { file: 0, line });
-                let (len, dtype) = (rng.below(100), rng.pick(&[DType::F32, DType::F16, DType::I32]));
-                let Some(index) = (!tensors.is_empty() && rng.below(6) > 0).then(|| rng.below(tensors.len()))
+                let len = rng.below(100);
+                let dtype = rng.pick(&[DType::F32, DType::F16, DType::I32]);
+                let Some(index) =
+                    (!tensors.is_empty() && rng.below(6) > 0).then(|| rng.below(tensors.len()))
                 else {
-                    tensors.extend(books.enter(engine.ones([len], dtype), len * dtype.size(), line, limit));
+                    tensors.extend(books.enter(
+                        engine.ones([len], dtype),
+                        len * dtype.size(),
+                        line,
+                        limit,
+                    ));
                     continue;
                 };
-                let (x, bytes) = (tensors[index].0.clone(), tensors[index].1.0);
-                let variable = variables.iter().position(|(variable, _)| variable.spec() == x.spec());
+                let x = tensors[index].0.clone();
+                let bytes = tensors[index].1.0;
+                let variable = variables
+                    .iter()
+                    .position(|(variable, _)| variable.spec() == x.spec());
                 match (rng.below(10), variable) {
                     (0, _) => tensors.push((x.reshape([-1])?, tensors[index].1.clone())),
                     (1, _) => tensors.extend(books.enter(x.abs(), bytes, line, limit)),
-                    (2, _) if x.size() > 1 => {
-                        tensors.extend(books.enter(x.slice(0, 1..), bytes - x.dtype().size(), line, limit))
-                    }
+                    (2, _) if x.size() > 1 => tensors.extend(books.enter(
+                        x.slice(0, 1..),
+                        bytes - x.dtype().size(),
+                        line,
+                        limit,
+                    )),
                     (3, _) => tensors.extend(books.enter(
                         Tensor::concatenate(&vec![x; 2], 0),
                         2 * bytes,
                         line,
                         limit,
                     )),
-                    (4, None) => variables.extend(books.enter(Variable::new(&x), bytes, line, limit)),
-                    (4, Some(at)) => tensors.push((variables[at].0.value()?, variables[at].1.clone())),
-                    (5, Some(at)) if Rc::strong_count(&variables[at].1) == 1 => variables[at].0.assign(&x)?,
+                    (4, None) => {
+                        variables.extend(books.enter(Variable::new(&x), bytes, line, limit))
+                    }
+                    (4, Some(at)) => {
+                        tensors.push((variables[at].0.value()?, variables[at].1.clone()))
+                    }
+                    (5, Some(at)) if Rc::strong_count(&variables[at].1) == 1 => {
+                        variables[at].0.assign(&x)?
+                    }
                     (5, Some(at)) => {
                         let (variable, share) = &mut variables[at];
-                        if let Some(((), copy)) = books.enter(variable.assign(&x), bytes, share.1, limit) {
+                        if let Some(((), copy)) =
+                            books.enter(variable.assign(&x), bytes, share.1, limit)
+                        {
                             *share = copy;
                         }
                     }
@@ -307,26 +402,55 @@ mod tests {
                     _ => drop((x, tensors.swap_remove(index))),
                 }
             }
-            let mut live: Vec<_> =
-                engine.live_tensors().iter().map(|entry| (entry.bytes, entry.origin.line)).collect();
+            let mut live: Vec<_> = engine
+                .live_tensors()
+                .iter()
+                .map(|entry| (entry.bytes, entry.origin.line))
+                .collect();
             live.sort_unstable();
-            let Memory { tensors: count, bytes, peak_bytes, .. } = engine.memory();
+            let Memory {
+                tensors: count,
+                bytes,
+                peak_bytes,
+                ..
+            } = engine.memory();
             assert_eq!(live, books.entries(), "seed {seed}");
-            assert_eq!((count, bytes, peak_bytes), (live.len(), books.bytes(), books.peak), "seed {seed}");
+            assert_eq!(
+                (count, bytes, peak_bytes),
+                (live.len(), books.bytes(), books.peak),
+                "seed {seed}"
+            );
         }
         Ok(())
     }
 
     #[test]
     fn the_ledger_shrinks_again_after_a_crowd() -> Result<()> {
-        let (mut ledger, spec) = (Ledger::default(), Spec::new([1], DType::U8)?);
+        let mut ledger = Ledger::default();
+        let spec = Spec::new([1], DType::U8)?;
         let nowhere = Home::Device(core::ptr::null_mut());
-        let keys: Vec<_> = (0..5 * PAGE).map(|_| ledger.enter(spec, Origin::default(), nowhere)).collect();
-        keys[1..5 * PAGE - 1].iter().for_each(|&key| _ = ledger.remove(key));
-        let room = |ledger: &Ledger| ledger.pages.iter().filter(|page| page.capacity() > 10).count();
+        let keys: Vec<_> = (0..5 * PAGE)
+            .map(|_| ledger.enter(spec, Origin::default(), nowhere))
+            .collect();
+        keys[1..5 * PAGE - 1]
+            .iter()
+            .for_each(|&key| _ = ledger.remove(key));
+        let room = |ledger: &Ledger| {
+            ledger
+                .pages
+                .iter()
+                .filter(|page| page.capacity() > 10)
+                .count()
+        };
         assert_eq!((ledger.live().len(), room(&ledger)), (2, 2));
         ledger.remove(keys[5 * PAGE - 1]);
-        assert_eq!((ledger.pages.len(), ledger.enter(spec, Origin::default(), nowhere).0), (1, 0));
+        assert_eq!(
+            (
+                ledger.pages.len(),
+                ledger.enter(spec, Origin::default(), nowhere).0
+            ),
+            (1, 0)
+        );
         Ok(())
     }
 }

@@ -98,7 +98,9 @@ impl Device {
         // Only now, since allocating may move a buffer.
         let addresses: Vec<Address> = buffers.iter().map(|buffer| buffer.address()).collect();
         let (inputs, outputs) = addresses.split_at(input_count);
-        let scratch = scratch.as_ref().map_or(core::ptr::null_mut(), Buffer::address);
+        let scratch = scratch
+            .as_ref()
+            .map_or(core::ptr::null_mut(), Buffer::address);
         // SAFETY: the caller guarantees that the buffers suit the work, the scratch was just made
         // for this kernel, and no buffer can move or be freed while the device is busy.
         let run = || unsafe { kernel.run(inputs, outputs, scratch) };

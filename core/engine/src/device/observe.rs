@@ -9,7 +9,6 @@ use crate::{
     op::Function,
 };
 
-
 /// Something that has just happened on an engine.
 #[derive(Clone, Copy, Debug)]
 pub enum Observation<'a> {
@@ -52,15 +51,16 @@ impl Label {
 }
 
 fn only_function(fusion: &Fusion) -> Option<String> {
-    let mut functions = fusion.terms.iter().filter(|term| matches!(term, Term::Apply(..)));
+    let mut functions = fusion
+        .terms
+        .iter()
+        .filter(|term| matches!(term, Term::Apply(..)));
     match (functions.next()?, functions.next()) {
         (Term::Apply(Function::Unary(function), _), None) => Some(format!("{function:?}")),
         (Term::Apply(Function::Binary(function), _), None) => Some(format!("{function:?}")),
         _ => None,
     }
 }
-
-
 
 impl Device {
     pub fn is_observed(&self) -> bool {

@@ -9,10 +9,12 @@ use crate::{
     error::Result,
 };
 
-/// The most numbers that are summed at once: enough to hide a network's latency, and few enough to stay in cache.
+/// The most numbers that are summed at once: enough to hide a network's latency, and few enough to
+/// stay in cache.
 pub(crate) const BUCKET: usize = 1 << 18;
 
-/// The processes that train a model together, such as those of an MPI job: see [`Engine::set_ranks`](crate::Engine::set_ranks).
+/// The processes that train a model together, such as those of an MPI job: see
+/// [`Engine::set_ranks`](crate::Engine::set_ranks).
 pub trait Ranks {
     /// This one's number, from 0.
     fn rank(&self) -> usize;
@@ -20,9 +22,9 @@ pub trait Ranks {
     /// How many there are.
     fn count(&self) -> usize;
 
-    /// Replaces `values` with their sums over all the ranks, with the same bits on each.
-    /// Every rank makes the same calls in the same order. The engine is busy meanwhile, so using its
-    /// tensors or variables here is an error.
+    /// Replaces `values` with their sums over all the ranks, with the same bits on each. Every rank
+    /// makes the same calls in the same order. The engine is busy meanwhile, so using its tensors
+    /// or variables here is an error.
     fn sum(&self, values: &mut [f32]) -> Result<()>;
 }
 
@@ -34,7 +36,10 @@ pub(crate) struct Team {
 
 impl Team {
     pub fn new(ranks: Rc<dyn Ranks>) -> Self {
-        Self { ranks, bucket: RefCell::default() }
+        Self {
+            ranks,
+            bucket: RefCell::default(),
+        }
     }
 }
 
@@ -57,13 +62,32 @@ impl Shard {
         let count = team.ranks.count();
         let start = |rank: usize| rank * (whole / count) + rank.min(whole % count);
         let is_idle = rank >= whole;
-        let rows = if is_idle { 0..1 } else { start(rank)..start(rank + 1) };
-        Self { team, rows, whole, is_idle }
+        let rows = if is_idle {
+            0..1
+        } else {
+            start(rank)..start(rank + 1)
+        };
+        Self {
+            team,
+            rows,
+            whole,
+            is_idle,
+        }
     }
 
     /// `kernel`, and then the sum over the ranks of the `len` numbers that it wrote.
-    pub(crate) fn all_reduce_after(&self, device: &Rc<Device>, kernel: Box<dyn Kernel>, len: usize) -> Box<dyn Kernel> {
-        Box::new(AllReduceKernel { device: device.clone(), shard: self.clone(), kernel, len })
+    pub(crate) fn all_reduce_after(
+        &self,
+        device: &Rc<Device>,
+        kernel: Box<dyn Kernel>,
+        len: usize,
+    ) -> Box<dyn Kernel> {
+        Box::new(AllReduceKernel {
+            device: device.clone(),
+            shard: self.clone(),
+            kernel,
+            len,
+        })
     }
 }
 

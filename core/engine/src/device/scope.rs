@@ -1,8 +1,7 @@
-//! What the operations being asked for belong to: which named block, and which part of a training step.
+//! What the operations being asked for belong to: which named block, and which part of a training
+//! step.
 
 use alloc::rc::Rc;
-
-
 
 /// A part of a training step.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -26,5 +25,3 @@ pub struct Scope {
     /// The part of the step.
     pub phase: Phase,
 }
-
-

@@ -24,9 +24,21 @@ fn backward(mut tape: Tape, loss: &Tensor) -> Result<Gradients> {
     let engine = loss.engine();
     let mut gradients = Gradients::default();
     gradients.add(loss, engine.ones(loss.shape(), loss.dtype())?)?;
-    while let Some(Entry { op, inputs, outputs, name }) = tape.entries.pop() {
-        engine.0.scope.replace(Some(Scope { name, phase: Phase::Backward }));
-        let upstream = outputs.iter().map(|output| gradients.take(output.id())).try_vec()?;
+    while let Some(Entry {
+        op,
+        inputs,
+        outputs,
+        name,
+    }) = tape.entries.pop()
+    {
+        engine.0.scope.replace(Some(Scope {
+            name,
+            phase: Phase::Backward,
+        }));
+        let upstream = outputs
+            .iter()
+            .map(|output| gradients.take(output.id()))
+            .try_vec()?;
         if upstream.iter().all(Option::is_none) {
             continue;
         }
@@ -48,7 +60,10 @@ fn backward(mut tape: Tape, loss: &Tensor) -> Result<Gradients> {
             if tape.tracked.contains(&input.id())
                 && let Some(gradient) = op.gradient(&at, index)?
             {
-                gradients.add(input, sum_to(&gradient, input.sizes())?.astype(input.dtype())?)?;
+                gradients.add(
+                    input,
+                    sum_to(&gradient, input.sizes())?.astype(input.dtype())?,
+                )?;
             }
         }
     }
@@ -61,9 +76,12 @@ fn sum_to(gradient: &Tensor, sizes: &Sizes) -> Result<Tensor> {
         return gradient.reshape_to(sizes);
     }
     let added = gradient.rank() - sizes.rank();
-    let stretched = (0..gradient.rank()).filter(|&axis| axis < added || sizes.shape()[axis - added] == 1);
+    let stretched =
+        (0..gradient.rank()).filter(|&axis| axis < added || sizes.shape()[axis - added] == 1);
     let axes = Vec::from_iter(stretched.map(|axis| axis as isize));
-    gradient.reduce(Reduction::Sum, axes, false)?.reshape_to(sizes)
+    gradient
+        .reduce(Reduction::Sum, axes, false)?
+        .reshape_to(sizes)
 }
 
 impl Engine {
@@ -86,22 +104,26 @@ impl Engine {
         loss: impl FnOnce() -> Result<Tensor>,
     ) -> Result<(Tensor, Vec<Tensor>)> {
         let (value, gradients) = self.partial_gradients(variables, loss)?;
-        let gradients = gradients
-            .into_iter()
-            .zip(variables)
-            .enumerate()
-            .map(|(index, (gradient, variable))| gradient.ok_or_else(|| unused(index, variable)));
+        let gradients =
+            gradients.into_iter().zip(variables).enumerate().map(
+                |(index, (gradient, variable))| gradient.ok_or_else(|| unused(index, variable)),
+            );
         Ok((value, gradients.collect::<Result<_>>()?))
     }
 
-    /// [`value_and_grad`](Self::value_and_grad), with `None` for a variable that the loss does not depend on.
+    /// [`value_and_grad`](Self::value_and_grad), with `None` for a variable that the loss does not
+    /// depend on.
     pub fn partial_gradients(
         &self,
         variables: &[Variable],
         loss: impl FnOnce() -> Result<Tensor>,
     ) -> Result<(Tensor, Vec<Option<Tensor>>)> {
-        ensure!(self.0.tape.borrow().is_none(), Argument, "value_and_grad cannot be used inside value_and_grad";
-            "gradients of gradients are not implemented");
+        ensure!(
+            self.0.tape.borrow().is_none(),
+            Argument,
+            "value_and_grad cannot be used inside value_and_grad";
+            "gradients of gradients are not implemented"
+        );
         ensure!(
             !self.is_tracing(),
             Argument,
@@ -111,8 +133,12 @@ impl Engine {
         let mut leaves = Vec::with_capacity(variables.len());
         for variable in variables {
             self.check_owns(variable.engine())?;
-            ensure!(variable.spec().dtype.is_float(), Argument, "{variable:?} has no gradient, as it is not floating-point";
-                "make it from astype(\"float32\"), or from numbers with a decimal point");
+            ensure!(
+                variable.spec().dtype.is_float(),
+                Argument,
+                "{variable:?} has no gradient, as it is not floating-point";
+                "make it from astype(\"float32\"), or from numbers with a decimal point"
+            );
             leaves.push(variable.value()?.id());
         }
         let mut tape = Tape::default();
@@ -120,8 +146,13 @@ impl Engine {
         let (value, tape) = with_slot(&self.0.tape, Some(tape), loss);
         let value = value?;
         self.check_owns(value.engine())?;
-        ensure!(value.size() == 1, Shape, "the loss must be one number, but it has shape {}", value.shape();
-            "reduce it with mean() or sum()");
+        ensure!(
+            value.size() == 1,
+            Shape,
+            "the loss must be one number, but it has shape {}",
+            value.shape();
+            "reduce it with mean() or sum()"
+        );
         let tape = tape.expect("only this function removes a tape");
         let gradients = self.within(Scope::default(), || {
             let mut gradients = backward(tape, &value)?;
@@ -132,7 +163,10 @@ impl Engine {
 }
 
 fn unused(index: usize, variable: &Variable) -> Error {
-    error!(Argument, "the loss does not depend on variable {index}, {variable:?}";
-        "compute from the variable inside the function, or leave it out of the list; \
-        gradients do not pass through predict, item, integers, rounding or stop_gradient")
+    error!(
+        Argument,
+        "the loss does not depend on variable {index}, {variable:?}";
+        "compute from the variable inside the function, or leave it out of the list; gradients do \
+         not pass through predict, item, integers, rounding or stop_gradient"
+    )
 }

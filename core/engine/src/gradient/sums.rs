@@ -1,7 +1,8 @@
 //! Adding up the gradients that reach each tensor in a backward pass.
 //!
-//! The gradient of a slice is zero outside it. Padding each to the whole tensor would make a loop over
-//! a sequence's steps quadratic, so slices' gradients wait until the sum is needed and are then joined.
+//! The gradient of a slice is zero outside it. Padding each to the whole tensor would make a loop
+//! over a sequence's steps quadratic, so slices' gradients wait until the sum is needed and are
+//! then joined.
 
 use alloc::{collections::BTreeMap, vec::Vec};
 use core::ops::Range;
@@ -12,7 +13,6 @@ use crate::{
     op::{Pad, Slice},
     tensor::{Tensor, TensorExt},
 };
-
 
 /// The sums so far, by tensor id.
 #[derive(Default)]
@@ -45,25 +45,37 @@ impl Gradients {
         let len = tensor.shape()[axis];
         let range = slice.range(&tensor.shape());
         // What waits never takes more memory than the whole tensor does.
-        if sum.slices.as_ref().is_some_and(|slices| slices.axis != axis || slices.covered + range.len() > len)
+        if sum
+            .slices
+            .as_ref()
+            .is_some_and(|slices| slices.axis != axis || slices.covered + range.len() > len)
         {
             sum.join_slices()?;
         }
-        let slices = sum.slices.get_or_insert(Slices { axis, len, covered: 0, parts: Vec::new() });
+        let slices = sum.slices.get_or_insert(Slices {
+            axis,
+            len,
+            covered: 0,
+            parts: Vec::new(),
+        });
         slices.covered += range.len();
         slices.parts.push((range, gradient));
         Ok(())
     }
 
     pub fn get(&mut self, id: u64) -> Result<Option<Tensor>> {
-        let Some(sum) = self.0.get_mut(&id) else { return Ok(None) };
+        let Some(sum) = self.0.get_mut(&id) else {
+            return Ok(None);
+        };
         sum.join_slices()?;
         Ok(sum.whole.clone())
     }
 
     /// [`get`](Self::get), for the last time.
     pub fn take(&mut self, id: u64) -> Result<Option<Tensor>> {
-        let Some(mut sum) = self.0.remove(&id) else { return Ok(None) };
+        let Some(mut sum) = self.0.remove(&id) else {
+            return Ok(None);
+        };
         sum.join_slices()?;
         Ok(sum.whole)
     }
@@ -79,7 +91,12 @@ impl Sum {
     }
 
     fn join_slices(&mut self) -> Result<()> {
-        let Some(Slices { axis, len, parts, .. }) = self.slices.take() else { return Ok(()) };
+        let Some(Slices {
+            axis, len, parts, ..
+        }) = self.slices.take()
+        else {
+            return Ok(());
+        };
         let mut parts = sorted_by(parts, |(range, _)| range.start);
         // Each round joins parts that do not overlap, and leaves the others for the next.
         while !parts.is_empty() {
@@ -107,8 +124,16 @@ fn joined(row: Vec<(usize, Tensor)>, axis: usize, tail: usize) -> Result<Tensor>
         let after = if padded.len() + 1 == count { tail } else { 0 };
         padded.push(match before + after {
             0 => gradient,
-            _ => gradient.apply(Pad { axis, widths: [before.into(), after.into()], value: 0.0 })?,
+            _ => gradient.apply(Pad {
+                axis,
+                widths: [before.into(), after.into()],
+                value: 0.0,
+            })?,
         });
     }
-    if count == 1 { Ok(padded.swap_remove(0)) } else { Tensor::concatenate(&padded, axis as isize) }
+    if count == 1 {
+        Ok(padded.swap_remove(0))
+    } else {
+        Tensor::concatenate(&padded, axis as isize)
+    }
 }

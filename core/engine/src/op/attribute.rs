@@ -50,7 +50,10 @@ pub enum Attribute<'a> {
 }
 
 impl Attribute<'_> {
-    pub(crate) fn change_open_sizes(self, change: &mut dyn FnMut(&Size) -> Result<Size>) -> Result<()> {
+    pub(crate) fn change_open_sizes(
+        self,
+        change: &mut dyn FnMut(&Size) -> Result<Size>,
+    ) -> Result<()> {
         let mut update = |size: &mut Size| {
             if size.fixed().is_none() {
                 *size = change(size)?;
@@ -62,7 +65,9 @@ impl Attribute<'_> {
             Self::SizePair(pair) => pair.iter_mut().try_for_each(update),
             Self::Sizes(sizes) if sizes.is_fixed() => Ok(()),
             Self::Sizes(sizes) => {
-                let changed = sizes.iter().map(|mut size| update(&mut size).map(|()| size));
+                let changed = sizes
+                    .iter()
+                    .map(|mut size| update(&mut size).map(|()| size));
                 *sizes = Sizes::new(changed.try_vec()?)?;
                 Ok(())
             }

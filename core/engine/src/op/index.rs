@@ -18,8 +18,14 @@ pub struct Take {
 
 impl Rules for Take {
     fn blanks(offer: &mut dyn FnMut(Self)) {
-        offer(Self { axis: 0, from_end: true });
- offer(Self { axis: 0, from_end: false });
+        offer(Self {
+            axis: 0,
+            from_end: true,
+        });
+        offer(Self {
+            axis: 0,
+            from_end: false,
+        });
     }
 
     fn signature(&self) -> Signature {
@@ -38,15 +44,25 @@ impl Rules for Take {
 
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
         check_axis(inputs[0], self.axis)?;
-        one(inputs[0].with_sizes(inputs[0].sizes.splice(self.axis..self.axis + 1, inputs[1].sizes.iter())?))
+        one(inputs[0].with_sizes(
+            inputs[0]
+                .sizes
+                .splice(self.axis..self.axis + 1, inputs[1].sizes.iter())?,
+        ))
     }
 
     fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
         if input == 1 {
             return Ok(None);
         }
-        let scatter = ScatterAdd { axis: self.axis, len: at.inputs[0].sizes().get(self.axis) };
-        at.grad()?.astype(DType::F32)?.apply_with(scatter, &[&at.inputs[1]]).map(Some)
+        let scatter = ScatterAdd {
+            axis: self.axis,
+            len: at.inputs[0].sizes().get(self.axis),
+        };
+        at.grad()?
+            .astype(DType::F32)?
+            .apply_with(scatter, &[&at.inputs[1]])
+            .map(Some)
     }
 
     fn along_batch(&self, operands: &[Sharded], _: usize) -> AlongBatch<'_> {
@@ -66,7 +82,10 @@ pub struct ScatterAdd {
 
 impl Rules for ScatterAdd {
     fn blanks(offer: &mut dyn FnMut(Self)) {
-        offer(Self { axis: 0, len: 0.into() });
+        offer(Self {
+            axis: 0,
+            len: 0.into(),
+        });
     }
 
     fn signature(&self) -> Signature {
@@ -81,22 +100,37 @@ impl Rules for ScatterAdd {
 
     fn attributes(&mut self, visit: Visit) -> Result<()> {
         visit("axis", Attribute::Index(&mut self.axis))?;
- visit("length", Attribute::Size(&mut self.len))
+        visit("length", Attribute::Size(&mut self.len))
     }
 
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
         let values = &inputs[0].sizes;
         let indices = &inputs[1].sizes;
-        let fits = self.axis <= values.rank() && values.without(0..self.axis)?.may_start_with(indices);
-        ensure!(fits, Shape, "values of shape {values} do not match indices of shape {indices} from axis {}", self.axis);
-        one(inputs[0].with_sizes(values.splice(self.axis..self.axis + indices.rank(), [&self.len])?))
+        let fits =
+            self.axis <= values.rank() && values.without(0..self.axis)?.may_start_with(indices);
+        ensure!(
+            fits,
+            Shape,
+            "values of shape {values} do not match indices of shape {indices} from axis {}",
+            self.axis
+        );
+        one(inputs[0]
+            .with_sizes(values.splice(self.axis..self.axis + indices.rank(), [&self.len])?))
     }
 
     fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
         if input == 1 {
             return Ok(None);
         }
-        at.grad()?.apply_with(Take { axis: self.axis, from_end: true }, &[&at.inputs[1]]).map(Some)
+        at.grad()?
+            .apply_with(
+                Take {
+                    axis: self.axis,
+                    from_end: true,
+                },
+                &[&at.inputs[1]],
+            )
+            .map(Some)
     }
 
     fn along_batch(&self, operands: &[Sharded], _: usize) -> AlongBatch<'_> {
@@ -131,8 +165,16 @@ impl Rules for RowsAt {
         let from = &inputs[0].sizes;
         let start = inputs[1].shape();
         let count = self.0;
-        ensure!(start.size() == 1, Shape, "the first row must be one number, but it has shape {start}");
-        ensure!(from.shape().first().is_some_and(|&rows| count <= rows), Shape, "the shape {from} does not have {count} rows");
+        ensure!(
+            start.size() == 1,
+            Shape,
+            "the first row must be one number, but it has shape {start}"
+        );
+        ensure!(
+            from.shape().first().is_some_and(|&rows| count <= rows),
+            Shape,
+            "the shape {from} does not have {count} rows"
+        );
         one(inputs[0].with_sizes(from.with(0, count)?))
     }
 
@@ -142,7 +184,14 @@ impl Rules for RowsAt {
         }
         let g = at.grad()?.astype(DType::F32)?;
         let rows = g.engine().count_to(self.0)?.add(at.inputs[1].flatten()?)?;
-        g.apply_with(ScatterAdd { axis: 0, len: at.inputs[0].sizes().get(0) }, &[&rows]).map(Some)
+        g.apply_with(
+            ScatterAdd {
+                axis: 0,
+                len: at.inputs[0].sizes().get(0),
+            },
+            &[&rows],
+        )
+        .map(Some)
     }
 
     fn along_batch(&self, _: &[Sharded], _: usize) -> AlongBatch<'_> {
@@ -174,9 +223,16 @@ impl Rules for OneHot {
     }
 
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
-        ensure!(self.0.fixed().is_none_or(|classes| classes > 0), Argument, "one-hot rows need at least one class");
+        ensure!(
+            self.0.fixed().is_none_or(|classes| classes > 0),
+            Argument,
+            "one-hot rows need at least one class"
+        );
         let rank = inputs[0].rank();
-        one(TensorType { sizes: inputs[0].sizes.splice(rank..rank, [&self.0])?, dtype: DType::F32 })
+        one(TensorType {
+            sizes: inputs[0].sizes.splice(rank..rank, [&self.0])?,
+            dtype: DType::F32,
+        })
     }
 
     fn gradient(&self, _: &Backward, _: usize) -> Result<Option<Tensor>> {

@@ -1,4 +1,5 @@
-//! Operations with arbitrary fields on arbitrary operands: each is refused, or its kernel stays inside its buffers.
+//! Operations with arbitrary fields on arbitrary operands: each is refused, or its kernel stays
+//! inside its buffers.
 
 use alloc::{collections::BTreeSet, format, vec::Vec};
 
@@ -12,7 +13,11 @@ fn size(rng: &mut Rng) -> usize {
 
 /// An axis or a count, which is now and then absurd.
 fn field(rng: &mut Rng) -> usize {
-    if rng.below(20) == 0 { rng.pick(&[7, usize::MAX]) } else { size(rng) }
+    if rng.below(20) == 0 {
+        rng.pick(&[7, usize::MAX])
+    } else {
+        size(rng)
+    }
 }
 
 fn shape(rng: &mut Rng) -> Shape {
@@ -38,17 +43,32 @@ fn scramble(attribute: Attribute, rng: &mut Rng) {
         Attribute::Flag(flag) => *flag = rng.flip(),
         Attribute::Flags(flags) => *flags = [rng.flip(), rng.flip()],
         Attribute::Index(index) => *index = field(rng),
-        Attribute::Pair(pair) => *pair = [1, field(rng)].map(|usual| if rng.below(4) > 0 { usual } else { field(rng) }),
+        Attribute::Pair(pair) => {
+            *pair = [1, field(rng)].map(|usual| if rng.below(4) > 0 { usual } else { field(rng) })
+        }
         Attribute::Indices(indices) => *indices = (0..rng.below(3)).map(|_| field(rng)).collect(),
         Attribute::Number(number) => *number = rng.pick(&[0.0, -1.5, 300.0]),
         Attribute::Seed(seed) => *seed = field(rng) as u64,
         Attribute::DType(dtype) => *dtype = rng.pick(DType::ALL),
-        Attribute::Padding(padding) => *padding = rng.pick(&[Padding::Valid, Padding::Same, Padding::Causal]),
+        Attribute::Padding(padding) => {
+            *padding = rng.pick(&[Padding::Valid, Padding::Same, Padding::Causal])
+        }
         Attribute::Distribution(distribution) => {
-            *distribution = rng.pick(&[Distribution::Normal { mean: 0.0, stddev: 1.0 }, Distribution::Integers { low: 0, high: 0 }]);
+            *distribution = rng.pick(&[
+                Distribution::Normal {
+                    mean: 0.0,
+                    stddev: 1.0,
+                },
+                Distribution::Integers { low: 0, high: 0 },
+            ]);
         }
         Attribute::Literals(literals) => {
-            literals.fill_with(|| (rng.below(4) == 0).then_some(Literal { value: 2.0, integer: true }));
+            literals.fill_with(|| {
+                (rng.below(4) == 0).then_some(Literal {
+                    value: 2.0,
+                    integer: true,
+                })
+            });
         }
         Attribute::Size(size) => *size = signed(rng),
         Attribute::OptionalSize(size) => *size = rng.flip().then(|| signed(rng)),
@@ -62,8 +82,14 @@ fn operands(engine: &Engine, rng: &mut Rng) -> Vec<Tensor> {
     let usual = shape(rng);
     let count = rng.pick(&[0, 1, 1, 2, 2, 2, 3, 6, 9]);
     let operand = |_| {
-        let dtype = if rng.below(4) == 0 { rng.pick(DType::ALL) } else { DType::F32 };
-        engine.full(if rng.flip() { usual } else { shape(rng) }, 1.0, dtype).unwrap()
+        let dtype = if rng.below(4) == 0 {
+            rng.pick(DType::ALL)
+        } else {
+            DType::F32
+        };
+        engine
+            .full(if rng.flip() { usual } else { shape(rng) }, 1.0, dtype)
+            .unwrap()
     };
     (0..count).map(operand).collect()
 }
@@ -83,7 +109,9 @@ fn no_operation_panics_or_strays_whatever_it_is_given() {
                 Ok(())
             };
             op.attributes(&mut visit).unwrap();
-            let Ok(results) = apply(&engine, op.clone(), &operands) else { continue };
+            let Ok(results) = apply(&engine, op.clone(), &operands) else {
+                continue;
+            };
             accepted.insert(op.kind());
             // A guarded buffer starts full of NaN, and no operand here has a NaN result.
             let is_written = results.iter().flat_map(values).all(|value| !value.is_nan());
@@ -92,13 +120,19 @@ fn no_operation_panics_or_strays_whatever_it_is_given() {
     }
     // The gradient kernels rarely meet operands that fit. The next test has those.
     let kinds = BTreeSet::from_iter(blanks.iter().map(Op::kind));
-    assert!(accepted.len() >= kinds.len() - 4, "only {accepted:?} were ever accepted");
+    assert!(
+        accepted.len() >= kinds.len() - 4,
+        "only {accepted:?} were ever accepted"
+    );
 }
 
 #[test]
 fn no_two_operations_are_stored_under_one_name() {
     let blanks = Op::blanks();
-    assert_eq!(BTreeSet::from_iter(blanks.iter().map(|op| op.signature().name)).len(), blanks.len());
+    assert_eq!(
+        BTreeSet::from_iter(blanks.iter().map(|op| op.signature().name)).len(),
+        blanks.len()
+    );
 }
 
 #[test]
@@ -110,19 +144,60 @@ fn a_gradient_kernel_refuses_any_one_operand_of_another_shape_or_type() -> Resul
     let gates: &[usize] = &[2, 5, 12];
     let absent: &[usize] = &[0];
     let cases: [(Op, &[&[usize]]); 7] = [
-        (ScatterAdd { axis: 0, len: 3.into() }.into(), &[&[4], &[4]]),
-        (ConvInputGradient { window, images: Sizes::fixed(images) }.into(), &[&[2, 3, 3, 5], &[2, 2, 3, 5]]),
+        (
+            ScatterAdd {
+                axis: 0,
+                len: 3.into(),
+            }
+            .into(),
+            &[&[4], &[4]],
+        ),
+        (
+            ConvInputGradient {
+                window,
+                images: Sizes::fixed(images),
+            }
+            .into(),
+            &[&[2, 3, 3, 5], &[2, 2, 3, 5]],
+        ),
         (ConvKernelGradient(window).into(), &[&images, &[2, 3, 3, 5]]),
-        (Depthwise { window, images: Sizes::fixed(images), makes: DepthwisePart::Kernel }.into(), &[&images, &[2, 3, 3, 3]]),
-        (MaxPoolGradient(window).into(), &[&images, &[2, 3, 3, 3], &[2, 3, 3, 3]]),
-        (Recurrent(Cell::Lstm).into(), &[gates, &[3, 12], &[2, 3], &[2, 3], absent, absent]),
+        (
+            Depthwise {
+                window,
+                images: Sizes::fixed(images),
+                makes: DepthwisePart::Kernel,
+            }
+            .into(),
+            &[&images, &[2, 3, 3, 3]],
+        ),
+        (
+            MaxPoolGradient(window).into(),
+            &[&images, &[2, 3, 3, 3], &[2, 3, 3, 3]],
+        ),
+        (
+            Recurrent(Cell::Lstm).into(),
+            &[gates, &[3, 12], &[2, 3], &[2, 3], absent, absent],
+        ),
         (
             RecurrentGradient(Cell::Lstm).into(),
-            &[states, &[3, 12], &[2, 3], &[2, 3], absent, states, states, states, gates],
+            &[
+                states,
+                &[3, 12],
+                &[2, 3],
+                &[2, 3],
+                absent,
+                states,
+                states,
+                states,
+                gates,
+            ],
         ),
     ];
     for (op, shapes) in cases {
-        let right = shapes.iter().map(|shape| engine.zeros(shape, DType::F32)).collect::<Result<Vec<_>>>()?;
+        let right = shapes
+            .iter()
+            .map(|shape| engine.zeros(shape, DType::F32))
+            .collect::<Result<Vec<_>>>()?;
         apply(&engine, op.clone(), &Vec::from_iter(&right))?;
         let is_refused = |index: usize, wrong: Tensor| {
             let mut operands = Vec::from_iter(&right);
@@ -132,7 +207,10 @@ fn a_gradient_kernel_refuses_any_one_operand_of_another_shape_or_type() -> Resul
         for (index, operand) in right.iter().enumerate() {
             let longer = operand.shape().with(0, operand.shape()[0] + 1)?;
             let case = format!("operand {index} of {op:?}");
-            assert!(is_refused(index, engine.zeros(longer, DType::F32)?), "{case}");
+            assert!(
+                is_refused(index, engine.zeros(longer, DType::F32)?),
+                "{case}"
+            );
         }
         assert!(is_refused(0, right[0].astype(DType::U8)?), "{op:?}");
     }

@@ -34,19 +34,23 @@ pub use movement::{AllReduce, Concatenate, Flip, Pad, Slice, Transpose};
 pub use random::{Distribution, Random, mix};
 pub use recurrent::{Cell, Recurrent, RecurrentGradient};
 pub use reduce::{CumulativeSum, Reduce, Reduction, Sort};
-pub(crate) use rules::{AlongBatch, Backward, Bfloat16, Sharded};
-pub use rules::{Activations, Execution, Operands, Signature};
 use rules::Rules;
+pub use rules::{Activations, Execution, Operands, Signature};
+pub(crate) use rules::{AlongBatch, Backward, Bfloat16, Sharded};
 pub use shaping::{Broadcast, Extent, Fill, Reshape, SizeValue};
 pub use softmax::{CrossEntropy, Softmax};
 pub use window::{
-    Conv, ConvInputGradient, ConvKernelGradient, Depthwise, DepthwisePart, MaxPool, MaxPoolGradient, Padding,
-    Slide, Window,
+    Conv, ConvInputGradient, ConvKernelGradient, Depthwise, DepthwisePart, MaxPool,
+    MaxPoolGradient, Padding, Slide, Window,
 };
 
 pub use crate::shape::{Arithmetic, Expression, TensorType};
 pub use crate::tensor::{apply, binary, binary_assign, unary};
-use crate::{error::Result, shape::Size, tensor::{Tensor, TensorExt}};
+use crate::{
+    error::Result,
+    shape::Size,
+    tensor::{Tensor, TensorExt},
+};
 
 macro_rules! operations {
     ($($name:ident),+ $(,)?) => {
@@ -64,7 +68,8 @@ macro_rules! operations {
         })+
 
         impl Op {
-            /// One operation of each stored name, whose [attributes](Self::attributes) are yet to be set.
+            /// One operation of each stored name, whose [attributes](Self::attributes) are yet to
+            /// be set.
             pub fn blanks() -> Vec<Self> {
                 let mut blanks = Vec::new();
                 $($name::blanks(&mut |op| blanks.push(op.into()));)+
@@ -115,8 +120,12 @@ impl Op {
     /// Checks the inputs and describes the outputs. A kernel may rely on all of these checks.
     pub fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
         let Signature { name, operands, .. } = self.signature();
-        ensure!(operands.accept(inputs), Argument, "the operation {name:?} cannot take the inputs {:?}",
-            inputs.iter().map(|input| input.spec()).collect::<Vec<_>>());
+        ensure!(
+            operands.accept(inputs),
+            Argument,
+            "the operation {name:?} cannot take the inputs {:?}",
+            inputs.iter().map(|input| input.spec()).collect::<Vec<_>>()
+        );
         self.rules().outputs(inputs)
     }
 
@@ -139,7 +148,10 @@ impl Op {
     }
 
     /// Replaces each open size among its attributes with what `change` gives for it.
-    pub(crate) fn change_open_sizes(&mut self, change: &mut dyn FnMut(&Size) -> Result<Size>) -> Result<()> {
+    pub(crate) fn change_open_sizes(
+        &mut self,
+        change: &mut dyn FnMut(&Size) -> Result<Size>,
+    ) -> Result<()> {
         self.attributes(&mut |_, attribute| attribute.change_open_sizes(change))
     }
 

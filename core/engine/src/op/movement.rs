@@ -35,8 +35,12 @@ impl Rules for Transpose {
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
         let from = &inputs[0].sizes;
         let order = &self.0;
-        ensure!(order.len() == from.rank() && (0..from.rank()).all(|axis| order.contains(&axis)),
-            Shape, "{order:?} is not an order of the axes of {from}"; "name each axis exactly once");
+        ensure!(
+            order.len() == from.rank() && (0..from.rank()).all(|axis| order.contains(&axis)),
+            Shape,
+            "{order:?} is not an order of the axes of {from}";
+            "name each axis exactly once"
+        );
         one(inputs[0].with_sizes(Sizes::new(order.iter().map(|&axis| from.get(axis)))?))
     }
 
@@ -50,7 +54,8 @@ impl Rules for Transpose {
     }
 }
 
-/// A range of one axis, as in Python: negative bounds count from the end, and both stop at the ends.
+/// A range of one axis, as in Python: negative bounds count from the end, and both stop at the
+/// ends.
 #[derive(Clone, Debug)]
 pub struct Slice {
     /// That axis.
@@ -62,7 +67,8 @@ pub struct Slice {
 }
 
 impl Slice {
-    /// The entries that it takes from an input of `shape`. Its bounds must be fixed, as they are for a kernel.
+    /// The entries that it takes from an input of `shape`. Its bounds must be fixed, as they are
+    /// for a kernel.
     pub fn range(&self, shape: &Shape) -> Range<usize> {
         let len = shape[self.axis].into();
         let start = self.first(&len).shown();
@@ -77,7 +83,8 @@ impl Slice {
         }
     }
 
-    /// In each minimum and maximum, the first operand is the one that holds for bounds inside the axis.
+    /// In each minimum and maximum, the first operand is the one that holds for bounds inside the
+    /// axis.
     fn length(&self, len: &Size) -> Size {
         let from_start_to_end = if self.start.is_negative() {
             Arithmetic::Min.apply(&(&self.start * -1), len)
@@ -87,7 +94,9 @@ impl Slice {
         let length = match &self.stop {
             None => from_start_to_end,
             Some(stop) if stop.is_negative() => from_start_to_end + stop,
-            Some(stop) if self.start.is_negative() => Arithmetic::Min.apply(stop, len) - self.first(len),
+            Some(stop) if self.start.is_negative() => {
+                Arithmetic::Min.apply(stop, len) - self.first(len)
+            }
             Some(stop) => Arithmetic::Min.apply(stop, len) - &self.start,
         };
         if length.nominal().is_some_and(|length| length < 0) {
@@ -100,7 +109,11 @@ impl Slice {
 
 impl Rules for Slice {
     fn blanks(offer: &mut dyn FnMut(Self)) {
-        offer(Self { axis: 0, start: 0.into(), stop: None });
+        offer(Self {
+            axis: 0,
+            start: 0.into(),
+            stop: None,
+        });
     }
 
     fn signature(&self) -> Signature {
@@ -129,7 +142,13 @@ impl Rules for Slice {
         let len = at.inputs[0].sizes().get(self.axis);
         let before = self.first(&len);
         let after = &len - &before - self.length(&len);
-        at.grad()?.apply(Pad { axis: self.axis, widths: [before, after], value: 0.0 }).map(Some)
+        at.grad()?
+            .apply(Pad {
+                axis: self.axis,
+                widths: [before, after],
+                value: 0.0,
+            })
+            .map(Some)
     }
 
     fn along_batch(&self, _: &[Sharded], _: usize) -> AlongBatch<'_> {
@@ -162,7 +181,7 @@ impl Rules for Flip {
 
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
         check_axis(inputs[0], self.0)?;
- one(inputs[0].clone())
+        one(inputs[0].clone())
     }
 
     fn gradient(&self, at: &Backward, _: usize) -> Result<Option<Tensor>> {
@@ -194,7 +213,11 @@ impl Pad {
 
 impl Rules for Pad {
     fn blanks(offer: &mut dyn FnMut(Self)) {
-        offer(Self { axis: 0, widths: [0.into(), 0.into()], value: 0.0 });
+        offer(Self {
+            axis: 0,
+            widths: [0.into(), 0.into()],
+            value: 0.0,
+        });
     }
 
     fn signature(&self) -> Signature {
@@ -216,8 +239,13 @@ impl Rules for Pad {
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
         check_axis(inputs[0], self.axis)?;
         let [before, after] = &self.widths;
-        ensure!(self.widths.iter().all(|width| width.fixed().is_none_or(|width| width >= 0)), Argument,
-            "padding cannot be negative, but its widths are {before} and {after}");
+        ensure!(
+            self.widths
+                .iter()
+                .all(|width| width.fixed().is_none_or(|width| width >= 0)),
+            Argument,
+            "padding cannot be negative, but its widths are {before} and {after}"
+        );
         let from = &inputs[0].sizes;
         one(inputs[0].with_sizes(from.with(self.axis, from.get(self.axis) + before + after)?))
     }
@@ -261,10 +289,17 @@ impl Rules for Concatenate {
         let mut others = first.with(axis, 1)?;
         let mut length = Size::from(0);
         for TensorType { sizes, .. } in inputs {
-            let both = if sizes.rank() == first.rank() { others.common(&sizes.with(axis, 1)?) } else { None };
+            let both = if sizes.rank() == first.rank() {
+                others.common(&sizes.with(axis, 1)?)
+            } else {
+                None
+            };
             let Some(both) = both else {
-                bail!(Shape, "cannot join the shapes {first} and {sizes} along axis {axis}";
-                    "the sizes on every other axis must be equal");
+                bail!(
+                    Shape,
+                    "cannot join the shapes {first} and {sizes} along axis {axis}";
+                    "the sizes on every other axis must be equal"
+                );
             };
             others = both?;
             length = length + sizes.get(axis);
@@ -290,9 +325,20 @@ impl Rules for Concatenate {
 }
 
 /// The part of the output's gradient that `input` filled, from `start` on.
-fn part_of_gradient(at: &Backward, axis: usize, start: &Size, input: &Tensor) -> Result<Option<Tensor>> {
+fn part_of_gradient(
+    at: &Backward,
+    axis: usize,
+    start: &Size,
+    input: &Tensor,
+) -> Result<Option<Tensor>> {
     let stop = start + input.sizes().get(axis);
-    at.grad()?.apply(Slice { axis, start: start.clone(), stop: Some(stop) }).map(Some)
+    at.grad()?
+        .apply(Slice {
+            axis,
+            start: start.clone(),
+            stop: Some(stop),
+        })
+        .map(Some)
 }
 
 /// Joins `float32` vectors, and sums the result over the ranks that share a batch.
@@ -321,13 +367,18 @@ impl Rules for AllReduce {
     }
 
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
-        ensure!(inputs[0].dtype == crate::dtype::DType::F32 && inputs[0].rank() == 1, Argument,
-            "an all-reduce takes float32 vectors, not {}", inputs[0].spec());
+        ensure!(
+            inputs[0].dtype == crate::dtype::DType::F32 && inputs[0].rank() == 1,
+            Argument,
+            "an all-reduce takes float32 vectors, not {}",
+            inputs[0].spec()
+        );
         Concatenate(0).outputs(inputs)
     }
 
     fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
-        // Every rank's loss depends on the sum, so the gradients are summed too, once for all inputs.
+        // Every rank's loss depends on the sum, so the gradients are summed too, once for all
+        // inputs.
         if at.shared_tensors.get().is_none() {
             let _ = at.shared_tensors.set(alloc::vec![at.grad()?.apply(Self)?]);
         }
@@ -335,9 +386,19 @@ impl Rules for AllReduce {
         if at.inputs.len() == 1 {
             return Ok(summed);
         }
-        let start = at.inputs[..input].iter().fold(Size::from(0), |start, input| start + input.sizes().get(0));
+        let start = at.inputs[..input]
+            .iter()
+            .fold(Size::from(0), |start, input| start + input.sizes().get(0));
         let stop = Some(&start + at.inputs[input].sizes().get(0));
-        summed.map(|summed| summed.apply(Slice { axis: 0, start, stop })).transpose()
+        summed
+            .map(|summed| {
+                summed.apply(Slice {
+                    axis: 0,
+                    start,
+                    stop,
+                })
+            })
+            .transpose()
     }
 
     fn along_batch(&self, _: &[Sharded], _: usize) -> AlongBatch<'_> {

@@ -1,4 +1,5 @@
-//! Random numbers as a function of a key and a position, so any split of the work gives the same bits.
+//! Random numbers as a function of a key and a position, so any split of the work gives the same
+//! bits.
 
 use alloc::{vec, vec::Vec};
 
@@ -26,17 +27,28 @@ impl Distribution {
         let are_finite = |a: f64, b: f64| (a as f32).is_finite() && (b as f32).is_finite();
         match self {
             Self::Uniform { low, high } => {
-                ensure!(are_finite(low, high - low) && low <= high, Argument,
-                    "uniform numbers need finite bounds in order, not {low} and {high}");
+                ensure!(
+                    are_finite(low, high - low) && low <= high,
+                    Argument,
+                    "uniform numbers need finite bounds in order, not {low} and {high}"
+                );
                 Ok(DType::F32)
             }
             Self::Normal { mean, stddev } | Self::TruncatedNormal { mean, stddev } => {
-                ensure!(are_finite(mean, stddev) && stddev >= 0.0, Argument,
-                    "normal numbers need a finite mean and a stddev of at least 0, not {mean} and {stddev}");
+                ensure!(
+                    are_finite(mean, stddev) && stddev >= 0.0,
+                    Argument,
+                    "normal numbers need a finite mean and a stddev of at least 0, not {mean} and \
+                     {stddev}"
+                );
                 Ok(DType::F32)
             }
             Self::Integers { low, high } => {
-                ensure!(low < high, Argument, "there is no integer from {low} up to, but not including, {high}");
+                ensure!(
+                    low < high,
+                    Argument,
+                    "there is no integer from {low} up to, but not including, {high}"
+                );
                 Ok(DType::I32)
             }
         }
@@ -54,21 +66,35 @@ pub struct Random {
     pub seed: u64,
     /// The position of its first element. Unless that is 0, no position may reach 2^32.
     pub first: usize,
-    /// Whether it takes a stream's state, two `int32`, which is mixed into the key so that a plan gives new
-    /// numbers at each run. The next state is then a second output: each word plus one, wrapping.
+    /// Whether it takes a stream's state, two `int32`, which is mixed into the key so that a plan
+    /// gives new numbers at each run. The next state is then a second output: each word plus one,
+    /// wrapping.
     pub has_state: bool,
 }
 
 impl Rules for Random {
     fn blanks(offer: &mut dyn FnMut(Self)) {
-        let distribution = Distribution::Uniform { low: 0.0, high: 1.0 };
-        offer(Self { distribution, sizes: Sizes::default(), seed: 0, first: 0, has_state: false });
+        let distribution = Distribution::Uniform {
+            low: 0.0,
+            high: 1.0,
+        };
+        offer(Self {
+            distribution,
+            sizes: Sizes::default(),
+            seed: 0,
+            first: 0,
+            has_state: false,
+        });
     }
 
     fn signature(&self) -> Signature {
         Signature {
             name: "random",
-            operands: Operands::Each(if self.has_state { &[Some(DType::I32)] } else { &[] }),
+            operands: Operands::Each(if self.has_state {
+                &[Some(DType::I32)]
+            } else {
+                &[]
+            }),
             execution: Execution::Kernel,
             activations: Activations::Passed,
             bfloat16: Bfloat16::None,
@@ -76,7 +102,10 @@ impl Rules for Random {
     }
 
     fn attributes(&mut self, visit: Visit) -> Result<()> {
-        visit("distribution", Attribute::Distribution(&mut self.distribution))?;
+        visit(
+            "distribution",
+            Attribute::Distribution(&mut self.distribution),
+        )?;
         visit("shape", Attribute::Sizes(&mut self.sizes))?;
         visit("seed", Attribute::Seed(&mut self.seed))?;
         visit("first", Attribute::Index(&mut self.first))?;
@@ -85,11 +114,24 @@ impl Rules for Random {
 
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
         let end = self.sizes.elements() + self.first;
-        ensure!(self.first == 0 || end.fixed().is_none_or(|end| end <= u32::MAX.into()), Argument,
-            "random numbers of shape {} cannot start at position {}", self.sizes, self.first);
-        let mut outputs = vec![TensorType { sizes: self.sizes.clone(), dtype: self.distribution.dtype()? }];
+        ensure!(
+            self.first == 0 || end.fixed().is_none_or(|end| end <= u32::MAX.into()),
+            Argument,
+            "random numbers of shape {} cannot start at position {}",
+            self.sizes,
+            self.first
+        );
+        let mut outputs = vec![TensorType {
+            sizes: self.sizes.clone(),
+            dtype: self.distribution.dtype()?,
+        }];
         if let [state] = inputs {
-            ensure!(state.shape() == [2], Shape, "a random state is two numbers, not {}", state.sizes);
+            ensure!(
+                state.shape() == [2],
+                Shape,
+                "a random state is two numbers, not {}",
+                state.sizes
+            );
             outputs.push((*state).clone());
         }
         Ok(outputs)

@@ -1,5 +1,6 @@
 //! The recurrence of an LSTM, a GRU or a plain RNN over whole `float32` sequences, with Keras's
-//! gate order and default activations. Projecting the inputs is an ordinary matmul and happens outside.
+//! gate order and default activations. Projecting the inputs is an ordinary matmul and happens
+//! outside.
 //!
 //! An operand that a cell or a call does not have is a tensor of shape `[0]`.
 
@@ -13,7 +14,8 @@ use crate::{dtype::DType, shape::Sizes};
 pub enum Cell {
     /// The hyperbolic tangent of the sum.
     Simple,
-    /// Its gates are update, reset and candidate. The reset gate applies after the recurrent matmul.
+    /// Its gates are update, reset and candidate. The reset gate applies after the recurrent
+    /// matmul.
     Gru,
     /// Its gates are input, forget, candidate and output.
     Lstm,
@@ -33,16 +35,20 @@ impl Cell {
 }
 
 fn absent() -> Result<TensorType> {
-    Ok(TensorType { sizes: Sizes::new([0])?, dtype: DType::F32 })
+    Ok(TensorType {
+        sizes: Sizes::new([0])?,
+        dtype: DType::F32,
+    })
 }
 
 fn is_absent(operand: &TensorType) -> bool {
     operand.shape() == [0]
 }
 
-/// Inputs: projections `[batch, steps, gates * units]`, the recurrent kernel `[units, gates * units]`,
-/// the first state and an LSTM's first cell `[batch, units]`, a `bool` mask `[batch, steps]`, and a GRU's
-/// recurrent bias for its candidate `[units]`. A masked step repeats the state.
+/// Inputs: projections `[batch, steps, gates * units]`, the recurrent kernel `[units, gates *
+/// units]`, the first state and an LSTM's first cell `[batch, units]`, a `bool` mask `[batch,
+/// steps]`, and a GRU's recurrent bias for its candidate `[units]`. A masked step repeats the
+/// state.
 ///
 /// Outputs: the states `[batch, steps, units]`, an LSTM's cells or a GRU's recurrent sums for its
 /// candidate, and the activated gates.
@@ -73,34 +79,77 @@ impl Rules for Recurrent {
     }
 
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
-        let [projected, kernel, state, cell, mask, bias] = inputs else { unreachable!("the signature has six") };
-        let (&[_, steps, sums], &[units, columns]) = (&*projected.shape(), &*kernel.shape()) else {
-            bail!(Shape, "a recurrence needs sequences and a matrix, not shapes {} and {}", projected.sizes, kernel.sizes);
+        let [projected, kernel, state, cell, mask, bias] = inputs else {
+            unreachable!("the signature has six")
         };
-        ensure!(steps.min(units) > 0 && sums == columns && Some(sums) == units.checked_mul(self.0.gates()), Shape,
-            "a recurrence needs at least one step, and a kernel that suits the shape {}, not {}", projected.sizes, kernel.sizes);
+        let (&[_, steps, sums], &[units, columns]) = (&*projected.shape(), &*kernel.shape()) else {
+            bail!(
+                Shape,
+                "a recurrence needs sequences and a matrix, not shapes {} and {}",
+                projected.sizes,
+                kernel.sizes
+            );
+        };
+        ensure!(
+            steps.min(units) > 0
+                && sums == columns
+                && Some(sums) == units.checked_mul(self.0.gates()),
+            Shape,
+            "a recurrence needs at least one step, and a kernel that suits the shape {}, not {}",
+            projected.sizes,
+            kernel.sizes
+        );
 
         let states = projected.with_sizes(projected.sizes.with(2, units)?);
         let of_state = states.sizes.without(1..2)?;
         let optional = [
             ("state", state, true, &of_state),
             ("cell state", cell, self.0 == Cell::Lstm, &of_state),
-            ("mask", mask, mask.dtype == DType::Bool, &states.sizes.without(2..3)?),
-            ("bias", bias, self.0 == Cell::Gru, &states.sizes.without(0..2)?),
+            (
+                "mask",
+                mask,
+                mask.dtype == DType::Bool,
+                &states.sizes.without(2..3)?,
+            ),
+            (
+                "bias",
+                bias,
+                self.0 == Cell::Gru,
+                &states.sizes.without(0..2)?,
+            ),
         ];
         for (name, given, is_allowed, needed) in optional {
             if !is_absent(given) {
-                ensure!(is_allowed, Argument, "a {:?} cell takes no {name} of {}", self.0, given.spec());
-                ensure!(given.sizes.may_equal(needed), Shape, "the {name} must have shape {needed}, not {}", given.sizes);
+                ensure!(
+                    is_allowed,
+                    Argument,
+                    "a {:?} cell takes no {name} of {}",
+                    self.0,
+                    given.spec()
+                );
+                ensure!(
+                    given.sizes.may_equal(needed),
+                    Shape,
+                    "the {name} must have shape {needed}, not {}",
+                    given.sizes
+                );
             }
         }
-        let cells = if self.0 == Cell::Simple { absent()? } else { states.clone() };
+        let cells = if self.0 == Cell::Simple {
+            absent()?
+        } else {
+            states.clone()
+        };
         Ok(vec![states, cells, (*projected).clone()])
     }
 
     fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
-        let [_, kernel, state, cell, mask, _] = at.inputs else { unreachable!("the signature has six") };
-        let [states, cells, gates] = at.outputs else { unreachable!("it has three outputs") };
+        let [_, kernel, state, cell, mask, _] = at.inputs else {
+            unreachable!("the signature has six")
+        };
+        let [states, cells, gates] = at.outputs else {
+            unreachable!("it has three outputs")
+        };
         if at.upstream[2].is_some() || (at.upstream[1].is_some() && self.0 != Cell::Lstm) {
             return no_gradient("the gradient of a recurrence");
         }
@@ -112,13 +161,33 @@ impl Rules for Recurrent {
                 Some(of_cells) => of_cells.clone(),
                 None => kernel.engine().zeros([0], DType::F32)?,
             };
-            let operands = [&at.grad()?, kernel, state, cell, mask, &of_cells, states, cells, gates];
-            let _ = at.shared_tensors.set(apply(kernel.engine(), RecurrentGradient(self.0), &operands)?);
+            let operands = [
+                &at.grad()?,
+                kernel,
+                state,
+                cell,
+                mask,
+                &of_cells,
+                states,
+                cells,
+                gates,
+            ];
+            let _ = at.shared_tensors.set(apply(
+                kernel.engine(),
+                RecurrentGradient(self.0),
+                &operands,
+            )?);
         }
-        let Some([of_projected, of_gru_sums, of_state, of_cell]) = at.shared_tensors.get().map(Vec::as_slice) else {
+        let Some([of_projected, of_gru_sums, of_state, of_cell]) =
+            at.shared_tensors.get().map(Vec::as_slice)
+        else {
             unreachable!("the gradient has four outputs");
         };
-        let of_sums = if self.0 == Cell::Gru { of_gru_sums } else { of_projected };
+        let of_sums = if self.0 == Cell::Gru {
+            of_gru_sums
+        } else {
+            of_projected
+        };
         let gradient = match input {
             0 => of_projected.clone(),
             1 => {
@@ -128,14 +197,21 @@ impl Rules for Recurrent {
                 } else {
                     Tensor::concatenate(&[state.expand_dims(1)?, earlier], 1)?
                 };
-                previous.as_matrix()?.apply_with(MatMul { transposed: [true, false] }, &[&of_sums.as_matrix()?])?
+                previous.as_matrix()?.apply_with(
+                    MatMul {
+                        transposed: [true, false],
+                    },
+                    &[&of_sums.as_matrix()?],
+                )?
             }
             2 => of_state.clone(),
             3 => of_cell.clone(),
             4 => return Ok(None),
             _ => {
                 let units = kernel.shape()[0] as isize;
-                of_sums.reduce(Reduction::Sum, [0, 1], false)?.slice(0, -units..)?
+                of_sums
+                    .reduce(Reduction::Sum, [0, 1], false)?
+                    .slice(0, -units..)?
             }
         };
         Ok(Some(gradient))
@@ -178,17 +254,43 @@ impl Rules for RecurrentGradient {
     }
 
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
-        let &[of_states, kernel, state, cell, mask, of_cells, states, cells, gates] = inputs else {
+        let &[
+            of_states,
+            kernel,
+            state,
+            cell,
+            mask,
+            of_cells,
+            states,
+            cells,
+            gates,
+        ] = inputs
+        else {
             unreachable!("the signature has nine");
         };
         let forward = Recurrent(self.0).outputs(&[gates, kernel, state, cell, mask, &absent()?])?;
         let fits = of_states.sizes.may_equal(&forward[0].sizes)
             && states.sizes.may_equal(&forward[0].sizes)
             && cells.sizes.may_equal(&forward[1].sizes)
-            && (is_absent(of_cells) || (self.0 == Cell::Lstm && of_cells.sizes.may_equal(&cells.sizes)));
-        ensure!(fits, Shape, "the states and gradients do not belong to a recurrence with gates of shape {}", gates.sizes);
-        let of_gru_sums = if self.0 == Cell::Gru { gates.clone() } else { absent()? };
-        Ok(vec![gates.clone(), of_gru_sums, state.clone(), cell.clone()])
+            && (is_absent(of_cells)
+                || (self.0 == Cell::Lstm && of_cells.sizes.may_equal(&cells.sizes)));
+        ensure!(
+            fits,
+            Shape,
+            "the states and gradients do not belong to a recurrence with gates of shape {}",
+            gates.sizes
+        );
+        let of_gru_sums = if self.0 == Cell::Gru {
+            gates.clone()
+        } else {
+            absent()?
+        };
+        Ok(vec![
+            gates.clone(),
+            of_gru_sums,
+            state.clone(),
+            cell.clone(),
+        ])
     }
 
     fn gradient(&self, _: &Backward, _: usize) -> Result<Option<Tensor>> {

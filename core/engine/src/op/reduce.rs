@@ -41,7 +41,11 @@ impl Rules for Reduce {
     fn blanks(offer: &mut dyn FnMut(Self)) {
         use Reduction::*;
         for reduction in [Sum, Mean, Variance, Min, Max, ArgMin, ArgMax] {
-            offer(Self { reduction, axes: 0..0, keepdims: false });
+            offer(Self {
+                reduction,
+                axes: 0..0,
+                keepdims: false,
+            });
         }
     }
 
@@ -73,10 +77,18 @@ impl Rules for Reduce {
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
         let TensorType { sizes: from, dtype } = inputs[0];
         let axes = self.axes.clone();
-        ensure!(axes.start <= axes.end && axes.end <= from.rank(), Shape, "the shape {from} has no axes {axes:?}");
+        ensure!(
+            axes.start <= axes.end && axes.end <= from.rank(),
+            Shape,
+            "the shape {from} has no axes {axes:?}"
+        );
         let [_, len, _] = from.shape().around(axes.clone());
-        ensure!(len > 0 || self.reduction == Reduction::Sum, Shape,
-            "cannot take the {:?} of no elements: the shape is {from}", self.reduction);
+        ensure!(
+            len > 0 || self.reduction == Reduction::Sum,
+            Shape,
+            "cannot take the {:?} of no elements: the shape is {from}",
+            self.reduction
+        );
         let kept = if self.keepdims { axes.len() } else { 0 };
         let result = inputs[0].with_sizes(from.splice(axes, repeat_n(1, kept))?);
         Ok(match self.reduction {
@@ -91,7 +103,9 @@ impl Rules for Reduce {
     fn gradient(&self, at: &Backward, _: usize) -> Result<Option<Tensor>> {
         let x = &at.inputs[0];
         let count = x.sizes().product(self.axes.clone());
-        let kept = &x.sizes().splice(self.axes.clone(), repeat_n(1, self.axes.len()))?;
+        let kept = &x
+            .sizes()
+            .splice(self.axes.clone(), repeat_n(1, self.axes.len()))?;
         let g = at.grad()?.upcast()?.reshape_to(kept)?;
         let gradient = match self.reduction {
             Reduction::Sum => g.broadcast_to(x.sizes())?,
@@ -104,13 +118,19 @@ impl Rules for Reduce {
                 };
                 let of_variance = centred.mul(scale)?;
                 match &at.upstream[1] {
-                    Some(of_mean) => of_variance.add(of_mean.upcast()?.reshape_to(kept)?.div(&count)?)?,
+                    Some(of_mean) => {
+                        of_variance.add(of_mean.upcast()?.reshape_to(kept)?.div(&count)?)?
+                    }
                     None => of_variance,
                 }
             }
             Reduction::Min | Reduction::Max => {
                 let winners = x.equal(at.outputs[0].reshape_to(kept)?)?;
-                let ties = winners.apply(Self { reduction: Reduction::Sum, axes: self.axes.clone(), keepdims: true })?;
+                let ties = winners.apply(Self {
+                    reduction: Reduction::Sum,
+                    axes: self.axes.clone(),
+                    keepdims: true,
+                })?;
                 winners.select(g.div(ties)?, 0.0)?
             }
             Reduction::ArgMin | Reduction::ArgMax => return Ok(None),
@@ -119,7 +139,11 @@ impl Rules for Reduce {
     }
 
     fn along_batch(&self, _: &[Sharded], _: usize) -> AlongBatch<'_> {
-        if self.axes.contains(&0) { AlongBatch::Reduces(self) } else { AlongBatch::RowByRow }
+        if self.axes.contains(&0) {
+            AlongBatch::Reduces(self)
+        } else {
+            AlongBatch::RowByRow
+        }
     }
 }
 
@@ -148,11 +172,15 @@ impl Rules for CumulativeSum {
 
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
         check_axis(inputs[0], self.0)?;
- one(inputs[0].with_dtype(inputs[0].dtype.or_int()))
+        one(inputs[0].with_dtype(inputs[0].dtype.or_int()))
     }
 
     fn gradient(&self, at: &Backward, _: usize) -> Result<Option<Tensor>> {
-        at.grad()?.apply(Flip(self.0))?.apply(self.clone())?.apply(Flip(self.0)).map(Some)
+        at.grad()?
+            .apply(Flip(self.0))?
+            .apply(self.clone())?
+            .apply(Flip(self.0))
+            .map(Some)
     }
 
     fn along_batch(&self, _: &[Sharded], _: usize) -> AlongBatch<'_> {
@@ -160,7 +188,8 @@ impl Rules for CumulativeSum {
     }
 }
 
-/// A stable ascending sort of the last axis, with NaN last. Outputs: the values, their old positions.
+/// A stable ascending sort of the last axis, with NaN last. Outputs: the values, their old
+/// positions.
 #[derive(Clone, Debug)]
 pub struct Sort;
 
@@ -185,7 +214,10 @@ impl Rules for Sort {
 
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
         let shape = inputs[0].shape();
-        Ok(vec![inputs[0].clone(), positions(inputs[0], shape[shape.axis(-1)?])?])
+        Ok(vec![
+            inputs[0].clone(),
+            positions(inputs[0], shape[shape.axis(-1)?])?,
+        ])
     }
 
     fn gradient(&self, at: &Backward, _: usize) -> Result<Option<Tensor>> {
@@ -194,8 +226,14 @@ impl Rules for Sort {
         let old_columns = at.outputs[1].as_matrix()?;
         let rows = g.engine().count_to(old_columns.sizes().get(0))?;
         let sources = old_columns.add(rows.mul(old_columns.sizes().get(1))?.expand_dims(1)?)?;
-        let scatter = ScatterAdd { axis: 0, len: sizes.elements() };
-        g.flatten()?.apply_with(scatter, &[&sources.flatten()?])?.reshape_to(sizes).map(Some)
+        let scatter = ScatterAdd {
+            axis: 0,
+            len: sizes.elements(),
+        };
+        g.flatten()?
+            .apply_with(scatter, &[&sources.flatten()?])?
+            .reshape_to(sizes)
+            .map(Some)
     }
 
     fn along_batch(&self, _: &[Sharded], result_rank: usize) -> AlongBatch<'_> {
@@ -205,6 +243,10 @@ impl Rules for Sort {
 
 /// The type of positions along an axis of `len`.
 fn positions(like: &TensorType, len: usize) -> Result<TensorType> {
-    ensure!(len == OPEN || i32::try_from(len).is_ok(), Shape, "positions among {len} elements do not fit in int32");
+    ensure!(
+        len == OPEN || i32::try_from(len).is_ok(),
+        Shape,
+        "positions among {len} elements do not fit in int32"
+    );
     Ok(like.with_dtype(DType::I32))
 }

@@ -20,16 +20,17 @@ pub(super) trait Rules {
 
     fn signature(&self) -> Signature;
 
-    /// Shows `visit` all that its name does not say. Saving, loading and filling in open sizes go through this.
+    /// Shows `visit` all that its name does not say. Saving, loading and filling in open sizes go
+    /// through this.
     fn attributes(&mut self, visit: Visit) -> Result<()>;
 
-    /// The shape rule, for inputs that the signature accepts. It must refuse all that a kernel cannot
-    /// handle, whatever the attributes are, since they may come from a file.
+    /// The shape rule, for inputs that the signature accepts. It must refuse all that a kernel
+    /// cannot handle, whatever the attributes are, since they may come from a file.
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>>;
 
-    /// The gradient with respect to one input, in ordinary operations. It is `None` where it is zero,
-    /// and an error where there is no rule. The caller sums it over broadcast axes and gives it the
-    /// input's type.
+    /// The gradient with respect to one input, in ordinary operations. It is `None` where it is
+    /// zero, and an error where there is no rule. The caller sums it over broadcast axes and gives
+    /// it the input's type.
     fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>>;
 
     /// What it does to the rows of a batch that is divided among ranks.
@@ -70,7 +71,9 @@ impl Operands {
                 types.len() == inputs.len()
                     && pairs.all(|(dtype, input)| dtype.is_none_or(|dtype| dtype == input.dtype))
             }
-            Self::Alike => !inputs.is_empty() && inputs.iter().all(|input| input.dtype == inputs[0].dtype),
+            Self::Alike => {
+                !inputs.is_empty() && inputs.iter().all(|input| input.dtype == inputs[0].dtype)
+            }
         }
     }
 }
@@ -114,7 +117,8 @@ pub(crate) enum Bfloat16 {
 /// An operand, as data parallelism sees it.
 #[derive(Clone, Copy)]
 pub(crate) struct Sharded {
-    /// Whether its first axis has only this rank's rows of the batch. Otherwise every rank has the same.
+    /// Whether its first axis has only this rank's rows of the batch. Otherwise every rank has the
+    /// same.
     pub is_sharded: bool,
     pub rank: usize,
 }
@@ -131,12 +135,20 @@ pub(crate) enum AlongBatch<'a> {
 
 impl AlongBatch<'_> {
     pub(super) fn mixes_if(condition: bool) -> Self {
-        if condition { Self::Mixes } else { Self::RowByRow }
+        if condition {
+            Self::Mixes
+        } else {
+            Self::RowByRow
+        }
     }
 
     /// Broadcasting adds axes in front, which moves a sharded operand's rows off the first.
     pub(super) fn when_broadcast(operands: &[Sharded], result_rank: usize) -> Self {
-        Self::mixes_if(operands.iter().any(|operand| operand.is_sharded && operand.rank < result_rank))
+        Self::mixes_if(
+            operands
+                .iter()
+                .any(|operand| operand.is_sharded && operand.rank < result_rank),
+        )
     }
 }
 
@@ -163,7 +175,11 @@ impl Backward<'_> {
 
 /// The answer of an operation that has no gradient rule. `what` is a noun phrase.
 pub(super) fn no_gradient(what: &str) -> Result<Option<Tensor>> {
-    bail!(Argument, "{what} cannot be differentiated"; "apply stop_gradient to it, or leave it out of the loss")
+    bail!(
+        Argument,
+        "{what} cannot be differentiated";
+        "apply stop_gradient to it, or leave it out of the loss"
+    )
 }
 
 pub(super) fn one(output: TensorType) -> Result<Vec<TensorType>> {
@@ -172,6 +188,11 @@ pub(super) fn one(output: TensorType) -> Result<Vec<TensorType>> {
 
 /// Refuses an axis that `input` lacks.
 pub(super) fn check_axis(input: &TensorType, axis: usize) -> Result<()> {
-    ensure!(axis < input.rank(), Shape, "the shape {} has no axis {axis}", input.sizes);
+    ensure!(
+        axis < input.rank(),
+        Shape,
+        "the shape {} has no axis {axis}",
+        input.sizes
+    );
     Ok(())
 }

@@ -20,7 +20,6 @@ pub enum Extent {
 }
 
 impl Extent {
-
     fn resolve(extents: &[Self], input: &TensorType) -> Result<Sizes> {
         let from = &input.sizes;
         let mut rest = None;
@@ -28,7 +27,11 @@ impl Extent {
             match *extent {
                 Self::Exactly(_) => {}
                 Self::Like(source) => check_axis(input, source)?,
-                Self::Rest => ensure!(rest.replace(axis).is_none(), Shape, "only one size of a shape may be -1"),
+                Self::Rest => ensure!(
+                    rest.replace(axis).is_none(),
+                    Shape,
+                    "only one size of a shape may be -1"
+                ),
             }
         }
         let known = Sizes::new(extents.iter().map(|extent| match extent {
@@ -37,19 +40,25 @@ impl Extent {
             Self::Rest => 1.into(),
         }))?;
         match rest {
-            Some(axis) => known.with(axis, from.elements() / with_axes_of(&known, from)?.elements()),
+            Some(axis) => known.with(
+                axis,
+                from.elements() / with_axes_of(&known, from)?.elements(),
+            ),
             None => Ok(known),
         }
     }
 }
 
-/// `asked`, where an open axis of some other input is taken to be the same axis of `from`. Two inputs'
-/// batch sizes are separate variables, yet either should cancel in `reshape([batch, -1])`.
+/// `asked`, where an open axis of some other input is taken to be the same axis of `from`. Two
+/// inputs' batch sizes are separate variables, yet either should cancel in `reshape([batch, -1])`.
 fn with_axes_of(asked: &Sizes, from: &Sizes) -> Result<Sizes> {
     let is_input_axis = |size: &Size| matches!(size.as_variable(), Some(Unknown::InputAxis { .. }));
     let is_foreign = |size: &Size| !from.iter().any(|own| own.mentions(size));
     Sizes::new(asked.iter().enumerate().map(|(axis, size)| {
-        let is_replaced = axis < from.rank() && is_input_axis(&size) && is_input_axis(&from.get(axis)) && is_foreign(&size);
+        let is_replaced = axis < from.rank()
+            && is_input_axis(&size)
+            && is_input_axis(&from.get(axis))
+            && is_foreign(&size);
         if is_replaced { from.get(axis) } else { size }
     }))
 }
@@ -81,10 +90,20 @@ impl Rules for Reshape {
         let from = &inputs[0].sizes;
         let sizes = Extent::resolve(&self.0, inputs[0])?;
         if !sizes.elements().may_equal(&from.elements()) {
-            let shown = |(extent, size)| if extent == &Extent::Rest { Size::from(-1) } else { size };
+            let shown = |(extent, size)| {
+                if extent == &Extent::Rest {
+                    Size::from(-1)
+                } else {
+                    size
+                }
+            };
             let asked: Vec<Size> = self.0.iter().zip(sizes.iter()).map(shown).collect();
-            bail!(Shape, "cannot reshape {from}, which has {} elements, to {asked:?}", from.elements();
-                "the sizes must multiply to the number of elements; one of them may be -1");
+            bail!(
+                Shape,
+                "cannot reshape {from}, which has {} elements, to {asked:?}",
+                from.elements();
+                "the sizes must multiply to the number of elements; one of them may be -1"
+            );
         }
         one(inputs[0].with_sizes(sizes))
     }
@@ -124,9 +143,15 @@ impl Rules for Broadcast {
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
         let from = &inputs[0].sizes;
         let sizes = Extent::resolve(&self.0, inputs[0])?;
-        let fits = from.broadcast(&sizes).is_some_and(|both| both.is_ok_and(|both| both.may_equal(&sizes)));
-        ensure!(fits, Shape, "the shape {from} cannot be broadcast to {sizes}";
-            "counting from the last axis, each size must be 1 or already the one asked for");
+        let fits = from
+            .broadcast(&sizes)
+            .is_some_and(|both| both.is_ok_and(|both| both.may_equal(&sizes)));
+        ensure!(
+            fits,
+            Shape,
+            "the shape {from} cannot be broadcast to {sizes}";
+            "counting from the last axis, each size must be 1 or already the one asked for"
+        );
         one(inputs[0].with_sizes(sizes))
     }
 
@@ -152,7 +177,11 @@ pub struct Fill {
 
 impl Rules for Fill {
     fn blanks(offer: &mut dyn FnMut(Self)) {
-        offer(Self { sizes: Sizes::default(), dtype: DType::F32, value: 0.0 });
+        offer(Self {
+            sizes: Sizes::default(),
+            dtype: DType::F32,
+            value: 0.0,
+        });
     }
 
     fn signature(&self) -> Signature {
@@ -172,7 +201,10 @@ impl Rules for Fill {
     }
 
     fn outputs(&self, _: &[&TensorType]) -> Result<Vec<TensorType>> {
-        one(TensorType { sizes: self.sizes.clone(), dtype: self.dtype })
+        one(TensorType {
+            sizes: self.sizes.clone(),
+            dtype: self.dtype,
+        })
     }
 
     fn gradient(&self, _: &Backward, _: usize) -> Result<Option<Tensor>> {
@@ -208,9 +240,20 @@ impl Rules for SizeValue {
     }
 
     fn outputs(&self, _: &[&TensorType]) -> Result<Vec<TensorType>> {
-        let fits = self.0.fixed().is_none_or(|size| i32::try_from(size).is_ok());
-        ensure!(fits, Argument, "the size {} is used as a number, but does not fit in int32", self.0);
-        one(TensorType { sizes: Sizes::default(), dtype: DType::I32 })
+        let fits = self
+            .0
+            .fixed()
+            .is_none_or(|size| i32::try_from(size).is_ok());
+        ensure!(
+            fits,
+            Argument,
+            "the size {} is used as a number, but does not fit in int32",
+            self.0
+        );
+        one(TensorType {
+            sizes: Sizes::default(),
+            dtype: DType::I32,
+        })
     }
 
     fn gradient(&self, _: &Backward, _: usize) -> Result<Option<Tensor>> {

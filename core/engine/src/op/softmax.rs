@@ -14,7 +14,7 @@ pub struct Softmax {
 impl Rules for Softmax {
     fn blanks(offer: &mut dyn FnMut(Self)) {
         offer(Self { log: false });
- offer(Self { log: true });
+        offer(Self { log: true });
     }
 
     fn signature(&self) -> Signature {
@@ -33,14 +33,18 @@ impl Rules for Softmax {
 
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
         inputs[0].shape().axis(-1)?;
- one(inputs[0].clone())
+        one(inputs[0].clone())
     }
 
     fn gradient(&self, at: &Backward, _: usize) -> Result<Option<Tensor>> {
         let g = &at.grad()?;
         let y = &at.outputs[0];
         let row_sum = |x: &Tensor| x.reduce(Reduction::Sum, [-1], true);
-        let gradient = if self.log { g - y.exp()?.mul(row_sum(g)?)? } else { y * g.sub(row_sum(&g.mul(y)?)?)? };
+        let gradient = if self.log {
+            g - y.exp()?.mul(row_sum(g)?)?
+        } else {
+            y * g.sub(row_sum(&g.mul(y)?)?)?
+        };
         gradient.map(Some)
     }
 
@@ -49,7 +53,8 @@ impl Rules for Softmax {
     }
 }
 
-/// Inputs: logits, and their targets. Outputs: each row's loss, and its derivative with respect to the logits.
+/// Inputs: logits, and their targets. Outputs: each row's loss, and its derivative with respect to
+/// the logits.
 #[derive(Clone, Debug)]
 pub struct CrossEntropy {
     /// Whether the targets are class ids, or `float32` probabilities.
@@ -59,13 +64,21 @@ pub struct CrossEntropy {
 impl Rules for CrossEntropy {
     fn blanks(offer: &mut dyn FnMut(Self)) {
         offer(Self { sparse: false });
- offer(Self { sparse: true });
+        offer(Self { sparse: true });
     }
 
     fn signature(&self) -> Signature {
         Signature {
-            name: if self.sparse { "sparse_cross_entropy" } else { "cross_entropy" },
-            operands: Operands::Each(if self.sparse { &[F32, ANY] } else { &[F32, F32] }),
+            name: if self.sparse {
+                "sparse_cross_entropy"
+            } else {
+                "cross_entropy"
+            },
+            operands: Operands::Each(if self.sparse {
+                &[F32, ANY]
+            } else {
+                &[F32, F32]
+            }),
             execution: Execution::Kernel,
             activations: Activations::Passed,
             bfloat16: Bfloat16::None,
@@ -80,10 +93,18 @@ impl Rules for CrossEntropy {
         let logits = &inputs[0].sizes;
         let targets = &inputs[1].sizes;
         let last = logits.shape().axis(-1)?;
-        ensure!(logits.shape()[last] > 0, Shape, "cross-entropy needs at least one class, but the logits have shape {logits}");
+        ensure!(
+            logits.shape()[last] > 0,
+            Shape,
+            "cross-entropy needs at least one class, but the logits have shape {logits}"
+        );
         let rows = logits.without(last..last + 1)?;
         let expected = if self.sparse { &rows } else { logits };
-        ensure!(targets.may_equal(expected), Shape, "logits of shape {logits} need targets of shape {expected}, not {targets}");
+        ensure!(
+            targets.may_equal(expected),
+            Shape,
+            "logits of shape {logits} need targets of shape {expected}, not {targets}"
+        );
         Ok(vec![inputs[0].with_sizes(rows), inputs[0].clone()])
     }
 

@@ -16,7 +16,6 @@ use crate::{
     tensor::{Engine, EngineExt, record::recording::STEPS_BETWEEN_CHECKS},
 };
 
-
 /// A plan that lacks only its layout.
 pub(super) struct Assembly {
     plan: Plan,
@@ -42,18 +41,30 @@ impl Assembly {
                 }
             }
         }
-        let mut variables = Vec::from_iter(program.variables.iter().map(|variable| (variable.clone(), false)));
+        let mut variables = Vec::from_iter(
+            program
+                .variables
+                .iter()
+                .map(|variable| (variable.clone(), false)),
+        );
         for assigned in program.values.iter().filter_map(|value| value.assigned_to) {
             variables[assigned].1 = true;
         }
         let device = engine.device();
         let plan = Plan {
             engine: engine.clone(),
-            inputs: program.values[..program.inputs].iter().map(|input| input.ty.spec()).collect(),
+            inputs: program.values[..program.inputs]
+                .iter()
+                .map(|input| input.ty.spec())
+                .collect(),
             constants: program.constants.clone(),
             variables,
-            // An observer times the kernels one by one, and a sum over ranks passes through the host.
-            replay: device.backend.replay().filter(|_| !device.is_observed() && program.shard.is_none()),
+            // An observer times the kernels one by one, and a sum over ranks passes through the
+            // host.
+            replay: device
+                .backend
+                .replay()
+                .filter(|_| !device.is_observed() && program.shard.is_none()),
             steps: Vec::with_capacity(launches.len()),
             places: Vec::new(),
             addresses: Vec::new(),
@@ -62,7 +73,12 @@ impl Assembly {
             live_bytes: 0,
         };
         let homes = program.values.iter().map(home).collect();
-        let mut assembly = Self { plan, homes, lifetimes: Vec::new(), last_read };
+        let mut assembly = Self {
+            plan,
+            homes,
+            lifetimes: Vec::new(),
+            last_read,
+        };
         assembly.add_steps(program, launches)?;
         assembly.settle_shares();
         assembly.plan.live_bytes = layout::live_bytes(&assembly.lifetimes);
@@ -83,14 +99,24 @@ impl Assembly {
             let mut launch = Cow::Borrowed(launch);
             for output in 0..launch.outputs.len() {
                 let value = launch.outputs[output];
-let spec = program.values[value].ty.spec();
+                let spec = program.values[value].ty.spec();
                 let target = program.values[value].assigned_to;
-                let in_place = target.filter(|&variable| self.claim(variable, index, &mut launch, output));
-                copied_back.extend(target.filter(|_| in_place.is_none()).map(|variable| (value, variable)));
-                self.homes[value] =
-                    Some(in_place.map_or_else(|| Place::Arena(self.reserve(spec.bytes())), Place::Variable));
+                let in_place =
+                    target.filter(|&variable| self.claim(variable, index, &mut launch, output));
+                copied_back.extend(
+                    target
+                        .filter(|_| in_place.is_none())
+                        .map(|variable| (value, variable)),
+                );
+                self.homes[value] = Some(
+                    in_place
+                        .map_or_else(|| Place::Arena(self.reserve(spec.bytes())), Place::Variable),
+                );
             }
-            let is_empty = launch.outputs.iter().all(|&value| program.values[value].ty.spec().bytes() == 0);
+            let is_empty = launch
+                .outputs
+                .iter()
+                .all(|&value| program.values[value].ty.spec().bytes() == 0);
             if !is_empty {
                 let node = &program.nodes[launch.node];
                 let mut scope = node.scope.clone();
@@ -101,7 +127,8 @@ let spec = program.values[value].ty.spec();
                 if let (Some(shard), Op::AllReduce(_)) = (&program.shard, &node.op) {
                     let mut step = self.plan.steps.pop().expect("one was just added");
                     let len = program.values[node.outputs.start].ty.shape().size();
-                    step.kernel = shard.all_reduce_after(self.plan.engine.device(), step.kernel, len);
+                    step.kernel =
+                        shard.all_reduce_after(self.plan.engine.device(), step.kernel, len);
                     if let Some(label) = &mut step.label {
                         label.operation = "sum over ranks".into();
                     }
@@ -116,7 +143,10 @@ let spec = program.values[value].ty.spec();
             self.add_step(
                 &work,
                 [&[value], &[self.homes.len() - 1]],
-                Scope { name: None, phase: Phase::Update },
+                Scope {
+                    name: None,
+                    phase: Phase::Update,
+                },
             );
         }
         for output in &program.outputs {
@@ -127,16 +157,28 @@ let spec = program.values[value].ty.spec();
         Ok(())
     }
 
-    /// Gives each thread the same scratch in every step. Cache lines that another core last wrote are slow to get.
+    /// Gives each thread the same scratch in every step. Cache lines that another core last wrote
+    /// are slow to get.
     fn settle_shares(&mut self) {
         let is_shared = |step: &PlannedKernel| step.kernel.scratch_shares() > 1;
-        let Some(common) = self.plan.steps.iter().find(|step| is_shared(step)).map(|step| step.scratch)
+        let Some(common) = self
+            .plan
+            .steps
+            .iter()
+            .find(|step| is_shared(step))
+            .map(|step| step.scratch)
         else {
             return;
         };
         let mut most_shares = 0;
         let mut most_bytes = 0;
-        for (index, step) in self.plan.steps.iter_mut().enumerate().filter(|(_, step)| is_shared(step)) {
+        for (index, step) in self
+            .plan
+            .steps
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, step)| is_shared(step))
+        {
             let shares = step.kernel.scratch_shares();
             let bytes = core::mem::take(&mut self.lifetimes[step.scratch].bytes);
             most_shares = most_shares.max(shares);
@@ -153,7 +195,10 @@ let spec = program.values[value].ty.spec();
     pub fn finish(self) -> Result<Plan> {
         let (offsets, workspace_bytes) =
             layout::lay_out(&self.lifetimes, &|| self.plan.engine.check_interrupt())?;
-        let mut plan = Plan { workspace_bytes, ..self.plan };
+        let mut plan = Plan {
+            workspace_bytes,
+            ..self.plan
+        };
         plan.addresses = vec![Address::default(); plan.places.len()];
         for place in &mut plan.places {
             if let Place::Arena(at) = place {
@@ -171,8 +216,15 @@ let spec = program.values[value].ty.spec();
 
     /// Whether launch `index` may write an output straight into `variable`. If the launch also
     /// reads the old value, its fusion is told so.
-    fn claim(&self, variable: usize, index: usize, launch: &mut Cow<Launch>, output: usize) -> bool {
-        let Some((reader, old)) = self.last_read[variable].filter(|&(reader, _)| reader >= index) else {
+    fn claim(
+        &self,
+        variable: usize,
+        index: usize,
+        launch: &mut Cow<Launch>,
+        output: usize,
+    ) -> bool {
+        let Some((reader, old)) = self.last_read[variable].filter(|&(reader, _)| reader >= index)
+        else {
             return true;
         };
         if reader > index || !launch.reads_in_step(old) {
@@ -189,7 +241,11 @@ let spec = program.values[value].ty.spec();
     /// Room in the arena from the next step on.
     fn reserve(&mut self, bytes: usize) -> usize {
         let now = self.plan.steps.len();
-        self.lifetimes.push(Lifetime { bytes, first: now, last: now });
+        self.lifetimes.push(Lifetime {
+            bytes,
+            first: now,
+            last: now,
+        });
         self.lifetimes.len() - 1
     }
 
@@ -212,8 +268,19 @@ let spec = program.values[value].ty.spec();
             first..self.plan.places.len()
         });
         let kernel = self.plan.engine.device().backend.prepare(work);
-        let label = self.plan.engine.device().is_observed().then(|| Box::new(Label::new(work, scope)));
+        let label = self
+            .plan
+            .engine
+            .device()
+            .is_observed()
+            .then(|| Box::new(Label::new(work, scope)));
         let scratch = self.reserve(kernel.scratch_bytes());
-        self.plan.steps.push(PlannedKernel { kernel, inputs, outputs, scratch, label });
+        self.plan.steps.push(PlannedKernel {
+            kernel,
+            inputs,
+            outputs,
+            scratch,
+            label,
+        });
     }
 }

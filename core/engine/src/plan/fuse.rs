@@ -13,7 +13,6 @@ use crate::{
     program::{Node, Program, Source},
 };
 
-
 /// Work for the backend, with the values that it reads and writes.
 #[derive(Clone)]
 pub(super) struct Launch {
@@ -29,8 +28,12 @@ pub(super) struct Launch {
 impl Launch {
     /// Whether it reads `value` only at the position that it is writing.
     pub fn reads_in_step(&self, value: usize) -> bool {
-        let (Work::Elementwise(fusion) | Work::WithEpilogue(_, fusion)) = &self.work else { return false };
-        let (of_call, of_fusion) = self.inputs.split_at(self.inputs.len() - fusion.inputs.len());
+        let (Work::Elementwise(fusion) | Work::WithEpilogue(_, fusion)) = &self.work else {
+            return false;
+        };
+        let (of_call, of_fusion) = self
+            .inputs
+            .split_at(self.inputs.len() - fusion.inputs.len());
         let mut loads = of_fusion.iter().zip(&fusion.inputs);
         !of_call.contains(&value)
             && loads.all(|(&input, load)| input != value || load.spec.shape.size() == fusion.len)
@@ -66,28 +69,48 @@ pub(super) fn fuse(program: &Program, order: &[usize]) -> Vec<Launch> {
     let mut readers: Vec<_> = program
         .values
         .iter()
-        .map(|value| Readers { escapes: value.assigned_to.is_some(), ..Readers::default() })
+        .map(|value| Readers {
+            escapes: value.assigned_to.is_some(),
+            ..Readers::default()
+        })
         .collect();
-    program.outputs.iter().for_each(|output| readers[output.value].escapes = true);
+    program
+        .outputs
+        .iter()
+        .for_each(|output| readers[output.value].escapes = true);
     let mut writers = vec![None; program.variables.len()];
 
     for &index in order.iter().rev() {
         let node = &program.nodes[index];
         let elementwise = node.op.is_elementwise();
-let result = program.values[node.outputs.start].ty.spec();
+        let result = program.values[node.outputs.start].ty.spec();
         let may_be_integer = elementwise && !result.dtype.is_float();
-        let integer = may_be_integer && Fusion::needs_integers(&node.op, &program.input_specs(node), result.dtype);
-        let Readers { first, in_step, escapes } = readers[node.outputs.start];
+        let integer = may_be_integer
+            && Fusion::needs_integers(&node.op, &program.input_specs(node), result.dtype);
+        let Readers {
+            first,
+            in_step,
+            escapes,
+        } = readers[node.outputs.start];
         // Its operands are new terms; its function takes the place of the load of its result.
-        let terms = if elementwise { node.inputs.len() + Fusion::constants_of(&node.op) } else { 0 };
+        let terms = if elementwise {
+            node.inputs.len() + Fusion::constants_of(&node.op)
+        } else {
+            0
+        };
 
         let may_join = |&target: &usize| {
             let group: &Group = &groups[target];
             // A variable must be read before the launch that overwrites it, or in step with it.
-            let too_late = node.inputs.iter().any(|input| match program.values[input.value].source {
-                Source::Variable(variable) => writers[variable] >= Some(target + usize::from(elementwise)),
-                _ => false,
-            });
+            let too_late =
+                node.inputs
+                    .iter()
+                    .any(|input| match program.values[input.value].source {
+                        Source::Variable(variable) => {
+                            writers[variable] >= Some(target + usize::from(elementwise))
+                        }
+                        _ => false,
+                    });
             (group.accepts_more && in_step && !too_late && !integer)
                 && (elementwise || node.op.has_epilogue() && group.call.is_none())
                 // Terms are `f32`, so only these types pass between them unrounded.
@@ -97,7 +120,11 @@ let result = program.values[node.outputs.start].ty.spec();
         };
         let joined = first.filter(may_join);
         let target = joined.unwrap_or_else(|| {
-            groups.push(Group { accepts_more: elementwise && !integer, terms: 1, ..Group::default() });
+            groups.push(Group {
+                accepts_more: elementwise && !integer,
+                terms: 1,
+                ..Group::default()
+            });
             groups.len() - 1
         });
         let group = &mut groups[target];
@@ -122,24 +149,43 @@ let result = program.values[node.outputs.start].ty.spec();
             match seen.first {
                 Some(first) if first > target => {}
                 Some(first) if first == target => seen.in_step &= in_step,
-                _ => { seen.first = Some(target); seen.in_step = in_step; }
+                _ => {
+                    seen.first = Some(target);
+                    seen.in_step = in_step;
+                }
             }
         }
     }
-    groups.iter().rev().map(|group| launch(program, group, &readers)).collect()
+    groups
+        .iter()
+        .rev()
+        .map(|group| launch(program, group, &readers))
+        .collect()
 }
 
 fn launch(program: &Program, group: &Group, readers: &[Readers]) -> Launch {
     let call = group.call.map(|index| &program.nodes[index]);
     let node = group.call.unwrap_or_else(|| group.members[0]);
     let describe = |node: &Node| {
-        let outputs = program.values[node.outputs.clone()].iter().map(|value| value.ty.spec());
+        let outputs = program.values[node.outputs.clone()]
+            .iter()
+            .map(|value| value.ty.spec());
         OpCall::new(&node.op, program.input_specs(node), outputs.collect())
     };
-    let mut inputs: Vec<usize> = call.iter().flat_map(|node| &node.inputs).map(|input| input.value).collect();
+    let mut inputs: Vec<usize> = call
+        .iter()
+        .flat_map(|node| &node.inputs)
+        .map(|input| input.value)
+        .collect();
     if let (Some(call), []) = (call, &group.members[..]) {
         let outputs = call.outputs.clone().collect();
-        return Launch { work: Work::Op(describe(call)), inputs, outputs, node, is_repeat: false };
+        return Launch {
+            work: Work::Op(describe(call)),
+            inputs,
+            outputs,
+            node,
+            is_repeat: false,
+        };
     }
 
     let first_load = inputs.len();
@@ -152,7 +198,12 @@ fn launch(program: &Program, group: &Group, readers: &[Readers]) -> Launch {
     let mut computed = Vec::with_capacity(group.members.len() + 1);
     let mut loaded = Vec::with_capacity(group.terms);
     computed.extend(call.map(|node| (node.outputs.start, fusion.push(Term::OpResult))));
-    for node in group.members.iter().rev().map(|&index| &program.nodes[index]) {
+    for node in group
+        .members
+        .iter()
+        .rev()
+        .map(|&index| &program.nodes[index])
+    {
         let shape = program.values[node.outputs.start].ty.shape();
         let specs = program.input_specs(node);
         let mut arguments = [0; 3];
@@ -163,7 +214,9 @@ fn launch(program: &Program, group: &Group, readers: &[Readers]) -> Launch {
             }
             let load = Load::new(spec, shape);
             let mut loads = inputs[first_load..].iter().zip(&fusion.inputs);
-            if let Some(same) = loads.position(|(&value, &other)| value == input.value && other == load) {
+            if let Some(same) =
+                loads.position(|(&value, &other)| value == input.value && other == load)
+            {
                 *argument = loaded[same];
                 continue;
             }
@@ -171,18 +224,34 @@ fn launch(program: &Program, group: &Group, readers: &[Readers]) -> Launch {
             inputs.push(input.value);
             loaded.push(*argument);
         }
-        computed.push((node.outputs.start, fusion.push_op(&node.op, &specs, &arguments[..specs.len()])));
+        computed.push((
+            node.outputs.start,
+            fusion.push_op(&node.op, &specs, &arguments[..specs.len()]),
+        ));
         fusion.len = shape.size();
     }
     fusion.integer = !group.accepts_more;
     let mut outputs = Vec::with_capacity(group.outputs);
-    for &(value, term) in computed.iter().filter(|&&(value, _)| readers[value].escapes) {
-        fusion.outputs.push(Store { term, dtype: program.values[value].ty.dtype, overwrites: None });
+    for &(value, term) in computed
+        .iter()
+        .filter(|&&(value, _)| readers[value].escapes)
+    {
+        fusion.outputs.push(Store {
+            term,
+            dtype: program.values[value].ty.dtype,
+            overwrites: None,
+        });
         outputs.push(value);
     }
     let work = match call {
         Some(node) => Work::WithEpilogue(describe(node), fusion),
         None => Work::Elementwise(fusion),
     };
-    Launch { work, inputs, outputs, node, is_repeat: false }
+    Launch {
+        work,
+        inputs,
+        outputs,
+        node,
+        is_repeat: false,
+    }
 }

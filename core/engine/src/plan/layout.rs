@@ -3,10 +3,13 @@
 use alloc::{vec, vec::Vec};
 
 use super::occupancy::{List, Occupancy, Tree};
-use crate::{backend::ALIGNMENT, collect::sorted_by, error::Result, tensor::record::recording::STEPS_BETWEEN_CHECKS};
+use crate::{
+    backend::ALIGNMENT, collect::sorted_by, error::Result,
+    tensor::record::recording::STEPS_BETWEEN_CHECKS,
+};
 
-
-/// Up to this many buffers, going through all that have been placed is quicker than searching a tree.
+/// Up to this many buffers, going through all that have been placed is quicker than searching a
+/// tree.
 const FEW_BUFFERS: usize = 2000;
 
 /// Memory that is needed from step `first` to step `last`, both included.
@@ -19,12 +22,18 @@ pub(super) struct Lifetime {
 
 impl Lifetime {
     pub fn room(&self) -> usize {
-        self.bytes.checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX)
+        self.bytes
+            .checked_next_multiple_of(ALIGNMENT)
+            .unwrap_or(usize::MAX)
     }
 }
 
 fn steps(lifetimes: &[Lifetime]) -> usize {
-    lifetimes.iter().map(|lifetime| lifetime.last + 1).max().unwrap_or(0)
+    lifetimes
+        .iter()
+        .map(|lifetime| lifetime.last + 1)
+        .max()
+        .unwrap_or(0)
 }
 
 /// The most that is alive at once, which no layout can beat.
@@ -34,7 +43,9 @@ pub(super) fn live_bytes(lifetimes: &[Lifetime]) -> usize {
         changes[lifetime.first] += lifetime.room() as i128;
         changes[lifetime.last + 1] -= lifetime.room() as i128;
     }
-    let (_, most) = changes.iter().fold((0, 0), |(now, most), change| (now + change, most.max(now + change)));
+    let (_, most) = changes.iter().fold((0, 0), |(now, most), change| {
+        (now + change, most.max(now + change))
+    });
     usize::try_from(most).unwrap_or(usize::MAX)
 }
 
@@ -50,13 +61,17 @@ pub(super) fn lay_out(
     let tries = ((1 << 24) / lifetimes.len().saturating_pow(2).max(1)).clamp(1, 24);
     let least = live_bytes(lifetimes);
     let enough = least.saturating_add((least / 50).max(1024));
-    let mut order = sorted_by((0..lifetimes.len()).filter(|&index| lifetimes[index].bytes > 0), |&index| {
-        !lifetimes[index].bytes
-    });
+    let mut order = sorted_by(
+        (0..lifetimes.len()).filter(|&index| lifetimes[index].bytes > 0),
+        |&index| !lifetimes[index].bytes,
+    );
     let mut ranks: Vec<usize> = lifetimes.iter().map(Lifetime::room).collect();
     let attempt = |order: &[usize]| {
-        let occupancy: &mut dyn Occupancy =
-            if order.len() <= FEW_BUFFERS { &mut List::default() } else { &mut Tree::new(steps(lifetimes)) };
+        let occupancy: &mut dyn Occupancy = if order.len() <= FEW_BUFFERS {
+            &mut List::default()
+        } else {
+            &mut Tree::new(steps(lifetimes))
+        };
         first_fit(lifetimes, order, occupancy, check_interrupt)
     };
     let mut latest = attempt(&order)?;
@@ -110,15 +125,21 @@ mod tests {
             let mut rng = Rng::new(seed);
             let lifetime = |_| {
                 let first = rng.below(20);
-                Lifetime { bytes: rng.below(1000), first, last: first + rng.below(8) }
+                Lifetime {
+                    bytes: rng.below(1000),
+                    first,
+                    last: first + rng.below(8),
+                }
             };
             let lifetimes: Vec<_> = (0..40).map(lifetime).collect();
             let (offsets, size) = lay_out(&lifetimes, &|| Ok(())).unwrap();
             for (i, a) in lifetimes.iter().enumerate() {
                 assert!(offsets[i] % ALIGNMENT == 0 && offsets[i] + a.bytes <= size);
                 for (j, b) in lifetimes[..i].iter().enumerate() {
-                    let together = a.first <= b.last && b.first <= a.last && a.bytes.min(b.bytes) > 0;
-                    let apart = offsets[i] + a.bytes <= offsets[j] || offsets[j] + b.bytes <= offsets[i];
+                    let together =
+                        a.first <= b.last && b.first <= a.last && a.bytes.min(b.bytes) > 0;
+                    let apart =
+                        offsets[i] + a.bytes <= offsets[j] || offsets[j] + b.bytes <= offsets[i];
                     assert!(!together || apart, "seed {seed}: {a:?} and {b:?} overlap");
                 }
             }
@@ -127,8 +148,13 @@ mod tests {
 
     #[test]
     fn a_chain_takes_turns_in_two_places() {
-        let chain: Vec<_> =
-            (0..10).map(|step| Lifetime { bytes: 640, first: step, last: step + 1 }).collect();
+        let chain: Vec<_> = (0..10)
+            .map(|step| Lifetime {
+                bytes: 640,
+                first: step,
+                last: step + 1,
+            })
+            .collect();
         assert_eq!(lay_out(&chain, &|| Ok(())).unwrap().1, 1280);
     }
 }

@@ -1,4 +1,5 @@
-//! Plans: a function of tensors recorded once, scheduled, fused, laid out in one arena, and replayed.
+//! Plans: a function of tensors recorded once, scheduled, fused, laid out in one arena, and
+//! replayed.
 
 mod assembly;
 mod fuse;
@@ -91,13 +92,18 @@ enum Place {
 }
 
 impl Plan {
-    /// Records `function`, which is called once, on tensors that have the given shapes but no values.
+    /// Records `function`, which is called once, on tensors that have the given shapes but no
+    /// values.
     pub fn record(
         engine: &Engine,
         inputs: &[Spec],
         function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
     ) -> Result<Self> {
-        Self::new(engine, record_fixed(engine, inputs, function)?, PlanOptions::default())
+        Self::new(
+            engine,
+            record_fixed(engine, inputs, function)?,
+            PlanOptions::default(),
+        )
     }
 
     /// The plan of a program that has no open size.
@@ -107,7 +113,10 @@ impl Plan {
             precision::use_bfloat16(&mut program, &mut launches);
         }
         let mut plan = Assembly::new(engine, &program, &launches)?.finish()?;
-        if let Some(most) = options.most_bytes.filter(|&most| plan.workspace_bytes > most) {
+        if let Some(most) = options
+            .most_bytes
+            .filter(|&most| plan.workspace_bytes > most)
+        {
             let saved = Saved::new(&program, &launches);
             let recomputing = saved.choices().map(|count| {
                 let launches = saved.recompute(&mut program, count);
@@ -115,19 +124,35 @@ impl Plan {
             });
             plan = plan.or_smaller(most, recomputing)?;
         }
-        engine.device().tell(Observation::Planned { arena_bytes: plan.workspace_bytes, live_bytes: plan.live_bytes });
+        engine.device().tell(Observation::Planned {
+            arena_bytes: plan.workspace_bytes,
+            live_bytes: plan.live_bytes,
+        });
         Ok(plan)
     }
 
     /// The first of `others` whose workspace is at most `most`, or failing that the smallest plan.
-    fn or_smaller(mut self, most: usize, others: impl Iterator<Item = Result<Assembly>>) -> Result<Self> {
-        let smaller = |a: Self, b: Self| if b.workspace_bytes < a.workspace_bytes { b } else { a };
+    fn or_smaller(
+        mut self,
+        most: usize,
+        others: impl Iterator<Item = Result<Assembly>>,
+    ) -> Result<Self> {
+        let smaller = |a: Self, b: Self| {
+            if b.workspace_bytes < a.workspace_bytes {
+                b
+            } else {
+                a
+            }
+        };
         // Laying out is slow, so it waits for one that could fit.
         let mut leanest: Option<Assembly> = None;
         for other in others {
             let other = other?;
             if other.live_bytes() > most {
-                leanest = leanest.into_iter().chain([other]).min_by_key(Assembly::live_bytes);
+                leanest = leanest
+                    .into_iter()
+                    .chain([other])
+                    .min_by_key(Assembly::live_bytes);
                 continue;
             }
             self = smaller(self, other.finish()?);
@@ -155,7 +180,11 @@ impl Plan {
     ///
     /// A GPU is not waited for. There, a bad index is reported when a value is next read or an
     /// output taken, and the runs in between change no weight.
-    pub fn run<'a>(&'a mut self, workspace: &'a mut Workspace, inputs: &[Tensor]) -> Result<Outputs<'a>> {
+    pub fn run<'a>(
+        &'a mut self,
+        workspace: &'a mut Workspace,
+        inputs: &[Tensor],
+    ) -> Result<Outputs<'a>> {
         self.check(workspace, inputs)?;
         self.make_variables()?;
         let arena = workspace.buffer.address();
@@ -178,9 +207,13 @@ impl Plan {
             steps.iter().try_for_each(|step| {
                 let inputs = &addresses[step.inputs.clone()];
                 let outputs = &addresses[step.outputs.clone()];
-                // SAFETY: the inputs were checked against the recording, the arena is large enough, its
-                // layout keeps live values apart, and no tensor shares a variable that is written.
-                let run = || unsafe { step.kernel.run(inputs, outputs, arena.wrapping_add(step.scratch)) };
+                // SAFETY: the inputs were checked against the recording, the arena is large enough,
+                // its layout keeps live values apart, and no tensor shares a variable that is
+                // written.
+                let run = || unsafe {
+                    step.kernel
+                        .run(inputs, outputs, arena.wrapping_add(step.scratch))
+                };
                 device.timed(step.label.as_deref(), run)
             })
         };
@@ -189,19 +222,26 @@ impl Plan {
             Some(replay) => unsafe { replay.run(addresses, arena, &kernels) },
             None => kernels(),
         })?;
-        Ok(Outputs { plan: self, arena: &workspace.buffer })
+        Ok(Outputs {
+            plan: self,
+            arena: &workspace.buffer,
+        })
     }
 
     /// Gives every variable memory on the device, and those that change memory of their own.
     pub(crate) fn make_variables(&self) -> Result<()> {
         let make = || {
-            // A deferred variable runs the host's code, which may come to share another variable's memory.
-            // So all are made before any is given memory of its own.
+            // A deferred variable runs the host's code, which may come to share another variable's
+            // memory. So all are made before any is given memory of its own.
             for (variable, _) in &self.variables {
                 variable.buffer()?;
             }
             for (variable, changes) in &self.variables {
-                let buffer = if *changes { variable.buffer_to_change()? } else { variable.buffer()? };
+                let buffer = if *changes {
+                    variable.buffer_to_change()?
+                } else {
+                    variable.buffer()?
+                };
                 buffer.keep_on_device(format_args!("a variable of {}", variable.spec()))?;
             }
             Ok(())
@@ -212,7 +252,11 @@ impl Plan {
     fn check(&self, workspace: &Workspace, inputs: &[Tensor]) -> Result<()> {
         self.engine.device().check_idle()?;
         self.engine.check_interrupt()?;
-        ensure!(!self.engine.is_recording(), Argument, "a plan cannot run while another is being recorded");
+        ensure!(
+            !self.engine.is_recording(),
+            Argument,
+            "a plan cannot run while another is being recorded"
+        );
         if self.variables.iter().any(|&(_, changes)| changes) {
             self.engine.check_may_assign()?;
         }
@@ -232,7 +276,9 @@ impl Plan {
             self.inputs,
             given().collect::<Vec<_>>()
         );
-        inputs.iter().try_for_each(|input| self.engine.check_owns(input.engine()))
+        inputs
+            .iter()
+            .try_for_each(|input| self.engine.check_owns(input.engine()))
     }
 }
 
@@ -246,11 +292,19 @@ pub(crate) fn record_fixed(
 }
 
 fn fixed_types(specs: &[Spec]) -> Result<Vec<TensorType>> {
-    specs.iter().map(|spec| Spec::new(spec.shape, spec.dtype).map(TensorType::fixed)).try_vec()
+    specs
+        .iter()
+        .map(|spec| Spec::new(spec.shape, spec.dtype).map(TensorType::fixed))
+        .try_vec()
 }
 
 fn check_fixed(mut program: Program) -> Result<Program> {
-    let reads_open = program.nodes.iter().flat_map(|node| &node.inputs).chain(&program.outputs).any(|used| !used.sizes.is_fixed());
+    let reads_open = program
+        .nodes
+        .iter()
+        .flat_map(|node| &node.inputs)
+        .chain(&program.outputs)
+        .any(|used| !used.sizes.is_fixed());
     ensure!(
         !reads_open && !program.nodes.iter_mut().any(|node| node.op.has_open_sizes()),
         Shape,
@@ -269,7 +323,12 @@ pub(crate) fn work_of(program: &Program) -> Vec<crate::backend::Work> {
 
 impl fmt::Debug for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Plan({} steps, {} bytes of workspace)", self.steps.len(), self.workspace_bytes)
+        write!(
+            f,
+            "Plan({} steps, {} bytes of workspace)",
+            self.steps.len(),
+            self.workspace_bytes
+        )
     }
 }
 
@@ -282,7 +341,10 @@ pub struct Workspace {
 impl Workspace {
     /// Allocates `bytes`, which count towards the engine's limit until this is dropped.
     pub fn new(engine: &Engine, bytes: usize) -> Result<Self> {
-        Ok(Self { engine: engine.clone(), buffer: engine.device().allocate_workspace(bytes)? })
+        Ok(Self {
+            engine: engine.clone(),
+            buffer: engine.device().allocate_workspace(bytes)?,
+        })
     }
 
     /// Its size.
@@ -314,9 +376,14 @@ impl Outputs<'_> {
     }
 
     /// Copies one output into the rows of `target` that start at `first_row`.
-    pub(crate) fn write_rows(&self, index: usize, target: &Variable, first_row: usize) -> Result<()> {
+    pub(crate) fn write_rows(
+        &self,
+        index: usize,
+        target: &Variable,
+        first_row: usize,
+    ) -> Result<()> {
         let (offset, spec) = self.locate(index)?;
-let whole = target.spec();
+        let whole = target.spec();
         self.plan.engine.check_owns(target.engine())?;
         let fits = match (spec.shape.split_first(), whole.shape.split_first()) {
             (Some((&rows, row)), Some((&all, whole_row))) => {
@@ -334,13 +401,19 @@ let whole = target.spec();
             // The target is about to be used, so a fault in any of the runs must be known by now.
             self.plan.engine.finish()?;
         }
-        target.buffer_to_change()?.copy_from(start, self.arena, offset, spec.bytes())
+        target
+            .buffer_to_change()?
+            .copy_from(start, self.arena, offset, spec.bytes())
     }
 
     fn locate(&self, index: usize) -> Result<(usize, Spec)> {
         let outputs = &self.plan.outputs;
         outputs.get(index).copied().ok_or_else(|| {
-            error!(Argument, "the plan has {} outputs, so none numbered {index}", outputs.len())
+            error!(
+                Argument,
+                "the plan has {} outputs, so none numbered {index}",
+                outputs.len()
+            )
         })
     }
 }

@@ -1,6 +1,8 @@
-//! Which bytes of an arena are taken at which steps, for finding the lowest gap that a new buffer fits in.
+//! Which bytes of an arena are taken at which steps, for finding the lowest gap that a new buffer
+//! fits in.
 //!
-//! Offsets saturate, because a plan may be far larger than the machine and still has a size to report.
+//! Offsets saturate, because a plan may be far larger than the machine and still has a size to
+//! report.
 
 use alloc::{vec, vec::Vec};
 use core::ops::Range;
@@ -13,7 +15,8 @@ pub(super) trait Occupancy {
     fn place(&mut self, lifetime: &Lifetime) -> Range<usize>;
 }
 
-/// Every buffer in order of offset. A search goes through them all, which is quickest when they are few.
+/// Every buffer in order of offset. A search goes through them all, which is quickest when they are
+/// few.
 #[derive(Default)]
 pub(super) struct List(Vec<(Range<usize>, Lifetime)>);
 
@@ -84,7 +87,10 @@ impl Tree {
             } else if steps.start <= lifetime.last && lifetime.first < steps.end {
                 above.push(node);
                 let middle = steps.start.midpoint(steps.end);
-                pending.extend([(2 * node, steps.start..middle), (2 * node + 1, middle..steps.end)]);
+                pending.extend([
+                    (2 * node, steps.start..middle),
+                    (2 * node + 1, middle..steps.end),
+                ]);
             }
         }
         (own, above)
@@ -96,7 +102,8 @@ impl Occupancy for Tree {
         let (own, above) = self.cover(lifetime);
         let room = lifetime.room();
         let mut bytes = 0..room;
-        // Stepping over a range of one node may run into a range of another, so go round until none is in the way.
+        // Stepping over a range of one node may run into a range of another, so go round until none
+        // is in the way.
         let mut has_moved = true;
         while core::mem::take(&mut has_moved) {
             let of_own = own.iter().map(|&node| &self.nodes[node].at_some_step);
@@ -128,7 +135,10 @@ impl Ranges {
     /// The end of the last range that overlaps `bytes`, if any does.
     fn end_of_overlap(&self, bytes: &Range<usize>) -> Option<usize> {
         let starting_before = &self.0[..self.0.partition_point(|range| range.start < bytes.end)];
-        starting_before.last().map(|range| range.end).filter(|&end| end > bytes.start)
+        starting_before
+            .last()
+            .map(|range| range.end)
+            .filter(|&end| end > bytes.start)
     }
 
     fn add(&mut self, bytes: &Range<usize>) {
@@ -157,14 +167,18 @@ mod tests {
             for _ in 0..100 {
                 let first = rng.below(steps);
                 let longest = rng.pick(&[1, 3, steps]).min(steps - first);
-                let lifetime =
-                    Lifetime { bytes: 1 + rng.below(1000), first, last: first + rng.below(longest) };
+                let lifetime = Lifetime {
+                    bytes: 1 + rng.below(1000),
+                    first,
+                    last: first + rng.below(longest),
+                };
                 assert_eq!(tree.place(&lifetime), list.place(&lifetime), "seed {seed}");
             }
         }
     }
 
-    /// As in training: each forward step leaves buffers for its backward step, and both have temporaries.
+    /// As in training: each forward step leaves buffers for its backward step, and both have
+    /// temporaries.
     #[test]
     fn a_search_in_a_long_training_step_passes_few_ranges() {
         let skips = |depth: usize| {
@@ -172,13 +186,20 @@ mod tests {
             for bytes in [4096, 1024, 64] {
                 for step in 0..depth {
                     let backward = 2 * depth - 1 - step;
-                    for (first, last) in [(step, backward), (step, step + 1), (backward - 1, backward)] {
+                    for (first, last) in
+                        [(step, backward), (step, step + 1), (backward - 1, backward)]
+                    {
                         tree.place(&Lifetime { bytes, first, last });
                     }
                 }
             }
             tree.skips
         };
-        assert!(skips(10_000) < 20 * skips(1000), "{} and {}", skips(1000), skips(10_000));
+        assert!(
+            skips(10_000) < 20 * skips(1000),
+            "{} and {}",
+            skips(1000),
+            skips(10_000)
+        );
     }
 }

@@ -14,25 +14,49 @@ use crate::{
     program::Program,
 };
 
-
 pub(super) fn use_bfloat16(program: &mut Program, launches: &mut [Launch]) {
     let mut chosen = activations(program);
-    // Refusing one value can break up a group that has to share a type, so this goes on until none does.
-    while launches.iter().fold(false, |changed, launch| refuse(launch, &mut chosen) | changed) {}
+    // Refusing one value can break up a group that has to share a type, so this goes on until none
+    // does.
+    while launches.iter().fold(false, |changed, launch| {
+        refuse(launch, &mut chosen) | changed
+    }) {}
 
-    for (value, _) in program.values.iter_mut().zip(&chosen).filter(|&(_, &chosen)| chosen) {
+    for (value, _) in program
+        .values
+        .iter_mut()
+        .zip(&chosen)
+        .filter(|&(_, &chosen)| chosen)
+    {
         value.ty.dtype = DType::BF16;
     }
-    for Launch { work, inputs, outputs, .. } in launches {
+    for Launch {
+        work,
+        inputs,
+        outputs,
+        ..
+    } in launches
+    {
         if let Work::Op(call) = work
             && call.op.has_epilogue()
             && chosen[outputs[0]]
         {
-            let store = Store { term: 0, dtype: DType::F32, overwrites: None };
+            let store = Store {
+                term: 0,
+                dtype: DType::F32,
+                overwrites: None,
+            };
             let len = call.outputs[0].shape.size();
-let terms = vec![Term::OpResult];
-            *work =
-                Work::WithEpilogue(call.clone(), Fusion { len, terms, outputs: vec![store], ..Fusion::default() });
+            let terms = vec![Term::OpResult];
+            *work = Work::WithEpilogue(
+                call.clone(),
+                Fusion {
+                    len,
+                    terms,
+                    outputs: vec![store],
+                    ..Fusion::default()
+                },
+            );
         }
         let (call, fusion) = match work {
             Work::Op(call) => (Some(call), None),
@@ -40,23 +64,33 @@ let terms = vec![Term::OpResult];
             Work::WithEpilogue(call, fusion) => (Some(call), Some(fusion)),
         };
         let mut read: Vec<&mut DType> = Vec::new();
-let mut written: Vec<&mut DType> = Vec::new();
+        let mut written: Vec<&mut DType> = Vec::new();
         if let Some(call) = call {
             read.extend(call.inputs.iter_mut().map(|spec| &mut spec.dtype));
-            written.extend(call.outputs.iter_mut().map(|spec| &mut spec.dtype).filter(|_| fusion.is_none()));
+            written.extend(
+                call.outputs
+                    .iter_mut()
+                    .map(|spec| &mut spec.dtype)
+                    .filter(|_| fusion.is_none()),
+            );
         }
         if let Some(fusion) = fusion {
             read.extend(fusion.inputs.iter_mut().map(|load| &mut load.spec.dtype));
             written.extend(fusion.outputs.iter_mut().map(|store| &mut store.dtype));
         }
-        let operands = read.into_iter().zip(&*inputs).chain(written.into_iter().zip(&*outputs));
-        operands.filter(|&(_, &value)| chosen[value]).for_each(|(dtype, _)| *dtype = DType::BF16);
+        let operands = read
+            .into_iter()
+            .zip(&*inputs)
+            .chain(written.into_iter().zip(&*outputs));
+        operands
+            .filter(|&(_, &value)| chosen[value])
+            .for_each(|(dtype, _)| *dtype = DType::BF16);
     }
 }
 
-/// For each value, whether it is an activation that may be kept in `bfloat16`. Those are the results
-/// of matmuls, convolutions and recurrences and what follows from them, up to the next reduction,
-/// as long as they are made and read only inside named scopes.
+/// For each value, whether it is an activation that may be kept in `bfloat16`. Those are the
+/// results of matmuls, convolutions and recurrences and what follows from them, up to the next
+/// reduction, as long as they are made and read only inside named scopes.
 fn activations(program: &Program) -> Vec<bool> {
     let mut activations = vec![false; program.values.len()];
     let mut private: Vec<bool> = program
@@ -64,7 +98,10 @@ fn activations(program: &Program) -> Vec<bool> {
         .iter()
         .map(|value| value.ty.dtype == DType::F32 && value.assigned_to.is_none())
         .collect();
-    program.outputs.iter().for_each(|output| private[output.value] = false);
+    program
+        .outputs
+        .iter()
+        .for_each(|output| private[output.value] = false);
     for node in &program.nodes {
         let inputs = || node.inputs.iter().map(|input| input.value);
         let is_activation = match node.op.signature().activations {
@@ -73,15 +110,33 @@ fn activations(program: &Program) -> Vec<bool> {
             Activations::None => false,
         };
         activations[node.outputs.clone()].fill(is_activation);
-        if node.scope.name.is_none() || node.scope.phase == Phase::Update || matches!(node.op, Op::AllReduce(_)) {
-            inputs().chain(node.outputs.clone()).for_each(|value| private[value] = false);
+        if node.scope.name.is_none()
+            || node.scope.phase == Phase::Update
+            || matches!(node.op, Op::AllReduce(_))
+        {
+            inputs()
+                .chain(node.outputs.clone())
+                .for_each(|value| private[value] = false);
         }
     }
-    private.into_iter().zip(activations).map(|(is_private, is_activation)| is_private && is_activation).collect()
+    private
+        .into_iter()
+        .zip(activations)
+        .map(|(is_private, is_activation)| is_private && is_activation)
+        .collect()
 }
 
-/// Takes back the choice of any value that this launch cannot have in `bfloat16`. Says whether there was one.
-fn refuse(Launch { work, inputs, outputs, .. }: &Launch, chosen: &mut [bool]) -> bool {
+/// Takes back the choice of any value that this launch cannot have in `bfloat16`. Says whether
+/// there was one.
+fn refuse(
+    Launch {
+        work,
+        inputs,
+        outputs,
+        ..
+    }: &Launch,
+    chosen: &mut [bool],
+) -> bool {
     let mut changed = false;
     let mut all_or_none = |groups: &[&[usize]], possible: bool| {
         let values = || groups.iter().copied().flatten();

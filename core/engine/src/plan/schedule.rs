@@ -7,7 +7,6 @@ use crate::{
     program::{Program, Source},
 };
 
-
 /// The nodes that an output or a variable needs, in an order that they can run in.
 ///
 /// Heavy operations keep their order, and each elementwise one moves up to the earliest moment
@@ -23,11 +22,26 @@ pub(super) fn schedule(program: &Program) -> Vec<usize> {
     let mut last_read = vec![0; program.variables.len()];
     for &index in &order {
         let node = &program.nodes[index];
-        let sources = || node.inputs.iter().map(|input| program.values[input.value].source);
-        let inputs_ready =
-            sources().map(|source| if let Source::Node(node) = source { moment[node] } else { 0 });
-        let target_free = program.values[node.outputs.start].assigned_to.map(|variable| last_read[variable]);
-        moment[index] = if node.op.is_elementwise() { inputs_ready.chain(target_free).max().unwrap_or(0) } else { index + 1 };
+        let sources = || {
+            node.inputs
+                .iter()
+                .map(|input| program.values[input.value].source)
+        };
+        let inputs_ready = sources().map(|source| {
+            if let Source::Node(node) = source {
+                moment[node]
+            } else {
+                0
+            }
+        });
+        let target_free = program.values[node.outputs.start]
+            .assigned_to
+            .map(|variable| last_read[variable]);
+        moment[index] = if node.op.is_elementwise() {
+            inputs_ready.chain(target_free).max().unwrap_or(0)
+        } else {
+            index + 1
+        };
         for source in sources() {
             if let Source::Variable(variable) = source {
                 last_read[variable] = last_read[variable].max(moment[index]);

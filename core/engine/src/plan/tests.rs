@@ -3,33 +3,57 @@
 use alloc::{vec, vec::Vec};
 
 use super::*;
-use crate::{DType, ErrorKind, Reduction, op::{Binary, Unary, binary, unary}, testing::*};
+use crate::{
+    DType, ErrorKind, Reduction,
+    op::{Binary, Unary, binary, unary},
+    testing::*,
+};
 
 /// A random program over a few related shapes, which reads and assigns `variables`.
 fn random_program(seed: u64, inputs: &[Tensor], variables: &[Variable]) -> Result<Vec<Tensor>> {
-    let (mut rng, engine, shape) = (Rng::new(seed), inputs[0].engine(), inputs[0].shape());
+    let mut rng = Rng::new(seed);
+    let engine = inputs[0].engine();
+    let shape = inputs[0].shape();
     let mut pool = inputs.to_vec();
     for _ in 0..=rng.pick(&[3, 12, 30, 90]) {
         // Mostly the latest values, so that long chains form.
         let pick = |rng: &mut Rng| {
             pool[pool.len() - 1 - rng.below(pool.len()).min(rng.pick(&[0, 2, usize::MAX]))].clone()
         };
-        let (a, b, c, variable) =
-            (pick(&mut rng), pick(&mut rng), pick(&mut rng), &variables[rng.below(variables.len())]);
+        let a = pick(&mut rng);
+        let b = pick(&mut rng);
+        let c = pick(&mut rng);
+        let variable = &variables[rng.below(variables.len())];
         let next = match rng.below(14) {
             0 | 1 => {
                 use Unary::*;
                 unary(rng.pick(&[Neg, Tanh, Relu, Abs, Sigmoid, Sin]), &a)?
             }
-            2..=4 => binary(engine, rng.pick(&[Binary::Add, Binary::Sub, Binary::Mul, Binary::Maximum]), a, b)?.mul(0.5)?,
+            2..=4 => binary(
+                engine,
+                rng.pick(&[Binary::Add, Binary::Sub, Binary::Mul, Binary::Maximum]),
+                a,
+                b,
+            )?
+            .mul(0.5)?,
             5 => a.greater(0.1)?.select(b, c)?,
             6 => (0.3 / b.square()?.add(1.0)?)?.sub(a.less(c)?)?,
-            7 => a.broadcast_to(shape)?.reduce(Reduction::Mean, [rng.below(2) as isize], true)?,
-            8 => a.broadcast_to(shape)?.matmul(&variables[2].value()?)?.mul(1.0 / shape[1] as f64)?,
+            7 => a
+                .broadcast_to(shape)?
+                .reduce(Reduction::Mean, [rng.below(2) as isize], true)?,
+            8 => a
+                .broadcast_to(shape)?
+                .matmul(&variables[2].value()?)?
+                .mul(1.0 / shape[1] as f64)?,
             9 => a.broadcast_to(shape)?.flatten()?.neg()?.reshape_to(shape)?,
-            10 => a.astype(rng.pick(&[DType::BF16, DType::I32, DType::Bool]))?.astype(DType::F32)?,
+            10 => a
+                .astype(rng.pick(&[DType::BF16, DType::I32, DType::Bool]))?
+                .astype(DType::F32)?,
             11 if variable == &variables[2] => {
-                let change = a.broadcast_to(shape)?.transpose()?.matmul(&b.broadcast_to(shape)?)?;
+                let change = a
+                    .broadcast_to(shape)?
+                    .transpose()?
+                    .matmul(&b.broadcast_to(shape)?)?;
                 variable.assign(&variable.value()?.sub(change.mul(0.01)?)?.tanh()?)?;
                 continue;
             }
@@ -45,20 +69,33 @@ fn random_program(seed: u64, inputs: &[Tensor], variables: &[Variable]) -> Resul
         };
         pool.push(next);
     }
-    Ok((0..3).map(|_| pool[rng.below(pool.len())].clone()).chain(pool.last().cloned()).collect())
+    Ok((0..3)
+        .map(|_| pool[rng.below(pool.len())].clone())
+        .chain(pool.last().cloned())
+        .collect())
 }
 
 #[test]
 fn random_programs_replay_to_the_same_bits_as_eager_execution() {
     on_every_machine(300, |engine, rng| {
-        let (seed, rows, columns) =
-            (rng.below(1 << 30) as u64, rng.pick(&[1, 7, 100]), rng.pick(&[1, 5, 16, 70]));
-        let inputs = [&[rows, columns][..], &[columns], &[rows, 1], &[], &[rows, columns]]
-            .map(|shape| rng.tensor(engine, shape));
-        let initial =
-            [[rows, columns], [rows, columns], [columns, columns]].map(|shape| rng.tensor(engine, &shape));
-        let [eager, planned] =
-            [(); 2].map(|()| initial.each_ref().map(|value| Variable::new(value).unwrap()));
+        let seed = rng.below(1 << 30) as u64;
+        let rows = rng.pick(&[1, 7, 100]);
+        let columns = rng.pick(&[1, 5, 16, 70]);
+        let inputs = [
+            &[rows, columns][..],
+            &[columns],
+            &[rows, 1],
+            &[],
+            &[rows, columns],
+        ]
+        .map(|shape| rng.tensor(engine, shape));
+        let initial = [[rows, columns], [rows, columns], [columns, columns]]
+            .map(|shape| rng.tensor(engine, &shape));
+        let [eager, planned] = [(); 2].map(|()| {
+            initial
+                .each_ref()
+                .map(|value| Variable::new(value).unwrap())
+        });
 
         let mut plan = Plan::record(engine, &inputs.each_ref().map(Tensor::spec), |inputs| {
             random_program(seed, inputs, &planned)
@@ -68,10 +105,20 @@ fn random_programs_replay_to_the_same_bits_as_eager_execution() {
             let outputs = plan.run(&mut workspace, &inputs)?;
             for (index, expected) in random_program(seed, &inputs, &eager)?.iter().enumerate() {
                 assert_eq!(outputs.get(index)?.spec(), expected.spec());
-                assert_close(&outputs.get(index)?, &values(expected), 0.0, (seed, run, "output", index));
+                assert_close(
+                    &outputs.get(index)?,
+                    &values(expected),
+                    0.0,
+                    (seed, run, "output", index),
+                );
             }
             for (planned, eager) in planned.iter().zip(&eager) {
-                assert_close(&planned.value()?, &values(&eager.value()?), 0.0, (seed, run, "variable"));
+                assert_close(
+                    &planned.value()?,
+                    &values(&eager.value()?),
+                    0.0,
+                    (seed, run, "variable"),
+                );
             }
         }
         planned.iter().map(Variable::value).collect()
@@ -80,9 +127,11 @@ fn random_programs_replay_to_the_same_bits_as_eager_execution() {
 
 #[test]
 fn a_matmul_with_its_bias_and_activation_is_one_step() -> Result<()> {
-    let (engine, mut rng) = (engine(), Rng::new(0));
-    let (x, kernel, bias) =
-        (rng.tensor(&engine, &[4, 8]), rng.tensor(&engine, &[8, 3]), rng.tensor(&engine, &[3]));
+    let engine = engine();
+    let mut rng = Rng::new(0);
+    let x = rng.tensor(&engine, &[4, 8]);
+    let kernel = rng.tensor(&engine, &[8, 3]);
+    let bias = rng.tensor(&engine, &[3]);
     let plan = Plan::record(&engine, &[x.spec()], |x| {
         x[0].exp()?.sum()?;
         Ok(vec![x[0].matmul(&kernel)?.add(&bias)?.relu()?])
@@ -90,8 +139,6 @@ fn a_matmul_with_its_bias_and_activation_is_one_step() -> Result<()> {
     assert_eq!(plan.steps.len(), 1);
     Ok(())
 }
-
-
 
 #[test]
 fn a_run_leaves_tensors_that_were_read_from_a_variable_alone() -> Result<()> {
@@ -101,14 +148,18 @@ fn a_run_leaves_tensors_that_were_read_from_a_variable_alone() -> Result<()> {
         count.assign(&count.value()?.add(&x[0])?).map(|()| vec![])
     })?;
     let before = count.value()?;
-    plan.run(&mut Workspace::new(&engine, plan.workspace_bytes())?, core::slice::from_ref(&before))?;
+    plan.run(
+        &mut Workspace::new(&engine, plan.workspace_bytes())?,
+        core::slice::from_ref(&before),
+    )?;
     assert_eq!((before.item()?, count.value()?.item()?), (1.0, 2.0));
     Ok(())
 }
 
 #[test]
 fn misusing_a_plan_is_an_error() -> Result<()> {
-    let (engine, mut escaped) = (engine(), None);
+    let engine = engine();
+    let mut escaped = None;
     let x = engine.ones([3], DType::F32)?;
     let mut plan = Plan::record(&engine, &[x.spec()], |x| {
         escaped = Some(x[0].clone());
@@ -116,13 +167,31 @@ fn misusing_a_plan_is_an_error() -> Result<()> {
         Ok(vec![x[0].exp()?])
     })?;
     let open = |_: &[Tensor]| Ok(vec![engine.ones([crate::OPEN], DType::F32)?]);
-    assert_eq!(Plan::record(&engine, &[], open).unwrap_err().kind(), ErrorKind::Shape);
+    assert_eq!(
+        Plan::record(&engine, &[], open).unwrap_err().kind(),
+        ErrorKind::Shape
+    );
     assert!(escaped.is_some_and(|escaped| escaped.exp().is_err()));
     let mut workspace = Workspace::new(&engine, plan.workspace_bytes())?;
-    assert_eq!(plan.run(&mut workspace, &[x.slice(0, 1..)?]).unwrap_err().kind(), ErrorKind::Shape);
-    assert!(plan.run(&mut workspace, &[Engine::cpu().ones([3], DType::F32)?]).is_err());
-    assert!(plan.run(&mut Workspace::new(&engine, 0)?, core::slice::from_ref(&x)).is_err());
-    assert!(plan.run(&mut workspace, core::slice::from_ref(&x))?.get(1).is_err());
+    assert_eq!(
+        plan.run(&mut workspace, &[x.slice(0, 1..)?])
+            .unwrap_err()
+            .kind(),
+        ErrorKind::Shape
+    );
+    assert!(
+        plan.run(&mut workspace, &[Engine::cpu().ones([3], DType::F32)?])
+            .is_err()
+    );
+    assert!(
+        plan.run(&mut Workspace::new(&engine, 0)?, core::slice::from_ref(&x))
+            .is_err()
+    );
+    assert!(
+        plan.run(&mut workspace, core::slice::from_ref(&x))?
+            .get(1)
+            .is_err()
+    );
     Ok(())
 }
 
@@ -138,7 +207,13 @@ fn the_gradient_of_a_loop_over_steps_writes_memory_in_proportion_to_them() -> Re
             };
             Ok(engine.value_and_grad(&x, loss)?.1)
         })?;
-        Ok::<usize, crate::Error>(program.values.iter().map(|value| value.ty.spec().bytes()).sum())
+        Ok::<usize, crate::Error>(
+            program
+                .values
+                .iter()
+                .map(|value| value.ty.spec().bytes())
+                .sum(),
+        )
     };
     assert!(written(1000)? < 11 * written(100)?);
     Ok(())
@@ -152,7 +227,9 @@ fn planning_and_making_weights_can_be_interrupted_at_any_point() -> Result<()> {
     loop {
         let left = core::cell::Cell::new(allowed);
         engine.set_interrupt(move || left.replace(left.get() - 1) <= 0);
-        let Err(error) = Plan::record(&engine, &[Spec::new([4], DType::F32)?], chain) else { break };
+        let Err(error) = Plan::record(&engine, &[Spec::new([4], DType::F32)?], chain) else {
+            break;
+        };
         assert_eq!(error.kind(), ErrorKind::Interrupted);
         allowed += 1;
     }
@@ -162,5 +239,3 @@ fn planning_and_making_weights_can_be_interrupted_at_any_point() -> Result<()> {
     assert_eq!(large.value().unwrap_err().kind(), ErrorKind::Interrupted);
     Ok(())
 }
-
-

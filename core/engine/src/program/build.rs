@@ -19,10 +19,15 @@ impl Program<Step> {
     /// The steps that compute `outputs` from `inputs`, all of which are symbols of one engine.
     pub fn between(inputs: &[Tensor], outputs: &[Tensor]) -> Result<Self> {
         let input_index = |symbol: &Symbol| {
-            inputs.iter().position(|input| Symbol::of(input).is_some_and(|input| input.is(symbol)))
+            inputs
+                .iter()
+                .position(|input| Symbol::of(input).is_some_and(|input| input.is(symbol)))
         };
         let order = in_order(outputs, &|symbol| input_index(symbol).is_some());
-        let mut meanings = Meanings { inputs, unnamed: Vec::new() };
+        let mut meanings = Meanings {
+            inputs,
+            unnamed: Vec::new(),
+        };
         for symbol in &order {
             ensure!(
                 !matches!(symbol.node.kind, Kind::Input),
@@ -40,10 +45,15 @@ impl Program<Step> {
         let mut firsts = BTreeMap::new();
         let use_of = |program: &mut Self, firsts: &BTreeMap<usize, usize>, tensor: &Tensor| {
             let value = match Symbol::of(tensor) {
-                Some(symbol) => input_index(symbol).unwrap_or_else(|| firsts[&symbol.address()] + symbol.output),
+                Some(symbol) => {
+                    input_index(symbol).unwrap_or_else(|| firsts[&symbol.address()] + symbol.output)
+                }
                 None => program.add_constant(tensor),
             };
-            Use { sizes: program.values[value].ty.sizes.clone(), ..Use::of(tensor, value) }
+            Use {
+                sizes: program.values[value].ty.sizes.clone(),
+                ..Use::of(tensor, value)
+            }
         };
         for symbol in order {
             let node = &symbol.node;
@@ -53,14 +63,25 @@ impl Program<Step> {
                 Kind::Step(step) => {
                     let mut step = step.clone();
                     step.change_open_sizes(&mut |size| meanings.resolve(size))?;
-                    let types = node.types.iter().map(|ty| meanings.resolve_type(ty)).try_vec()?;
-                    let uses = node.operands.iter().map(|operand| use_of(&mut program, &firsts, operand)).collect();
+                    let types = node
+                        .types
+                        .iter()
+                        .map(|ty| meanings.resolve_type(ty))
+                        .try_vec()?;
+                    let uses = node
+                        .operands
+                        .iter()
+                        .map(|operand| use_of(&mut program, &firsts, operand))
+                        .collect();
                     program.add_node(step, uses, &types, Scope::default()).start
                 }
             };
             firsts.insert(symbol.address(), first);
         }
-        program.outputs = outputs.iter().map(|output| use_of(&mut program, &firsts, output)).collect();
+        program.outputs = outputs
+            .iter()
+            .map(|output| use_of(&mut program, &firsts, output))
+            .collect();
         program.values.shrink_to_fit();
         Ok(program)
     }
@@ -76,15 +97,24 @@ struct Meanings<'a> {
 impl Meanings<'_> {
     /// Notes each bare `OPEN` that `node` lines up with a better known size, as broadcasting does.
     fn learn_from(&mut self, node: &SymbolNode) {
-        let lines_up = matches!(node.kind, Kind::Step(Step::Op(Op::Elementwise(_) | Op::Concatenate(_)) | Step::Call(_)));
+        let lines_up = matches!(
+            node.kind,
+            Kind::Step(Step::Op(Op::Elementwise(_) | Op::Concatenate(_)) | Step::Call(_))
+        );
         if !lines_up || node.operands.len() < 2 {
             return;
         }
-        let Some(result) = node.types.first().map(|ty| &ty.sizes) else { return };
+        let Some(result) = node.types.first().map(|ty| &ty.sizes) else {
+            return;
+        };
         for operand in &node.operands {
             for (size, other) in operand.sizes().iter().rev().zip(result.iter().rev()) {
-                let is_new = size.is_unnamed() && self.unnamed.iter().all(|(known, _)| *known != size);
-                if is_new && other.fixed().is_none() && !result.iter().any(|part| part.mentions(&size)) {
+                let is_new =
+                    size.is_unnamed() && self.unnamed.iter().all(|(known, _)| *known != size);
+                if is_new
+                    && other.fixed().is_none()
+                    && !result.iter().any(|part| part.mentions(&size))
+                {
                     self.unnamed.push((size, other));
                 }
             }
@@ -113,23 +143,39 @@ impl Meanings<'_> {
         })
     }
 
-    /// One bare size may stand for another, so `depth` keeps a circle of them from going on for ever.
+    /// One bare size may stand for another, so `depth` keeps a circle of them from going on for
+    /// ever.
     fn resolve_within(&self, size: &Size, depth: usize) -> Option<Size> {
         size.substitute(&|part| {
-            if self.inputs.iter().any(|input| input.sizes().iter().any(|own| own == *part)) {
+            if self
+                .inputs
+                .iter()
+                .any(|input| input.sizes().iter().any(|own| own == *part))
+            {
                 return Some(part.clone());
             }
-            if let Some((_, meaning)) = self.unnamed.iter().find(|(unnamed, _)| depth > 0 && unnamed == part) {
+            if let Some((_, meaning)) = self
+                .unnamed
+                .iter()
+                .find(|(unnamed, _)| depth > 0 && unnamed == part)
+            {
                 return self.resolve_within(meaning, depth - 1);
             }
             match part.as_variable()? {
                 // Whichever tensor a batch size was read from, a model has only its own.
-                Unknown::Unnamed { is_first_axis: true } | Unknown::InputAxis { is_batch: true } => {
+                Unknown::Unnamed {
+                    is_first_axis: true,
+                }
+                | Unknown::InputAxis { is_batch: true } => {
                     self.inputs.first()?.sizes().iter().next()
                 }
-                Unknown::Unnamed { is_first_axis: false } => {
+                Unknown::Unnamed {
+                    is_first_axis: false,
+                } => {
                     let mut lengths = self.lengths();
-                    lengths.next().filter(|first| lengths.all(|other| other == *first))
+                    lengths
+                        .next()
+                        .filter(|first| lengths.all(|other| other == *first))
                 }
                 Unknown::InputAxis { is_batch: false } | Unknown::TooComplex => None,
             }
@@ -138,7 +184,10 @@ impl Meanings<'_> {
 
     /// The open sizes of the inputs' samples.
     fn lengths(&self) -> impl Iterator<Item = Size> {
-        let sizes = self.inputs.iter().flat_map(|input| input.sizes().iter().skip(1));
+        let sizes = self
+            .inputs
+            .iter()
+            .flat_map(|input| input.sizes().iter().skip(1));
         sizes.filter(|size| size.nominal().is_none())
     }
 
@@ -147,7 +196,10 @@ impl Meanings<'_> {
         if ty.sizes.is_fixed() {
             return Ok(ty.clone());
         }
-        let resolved = ty.sizes.iter().map(|size| self.resolve_within(&size, self.unnamed.len()).unwrap_or(size));
+        let resolved = ty.sizes.iter().map(|size| {
+            self.resolve_within(&size, self.unnamed.len())
+                .unwrap_or(size)
+        });
         Ok(ty.with_sizes(Sizes::new(resolved)?))
     }
 }

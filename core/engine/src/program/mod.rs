@@ -12,7 +12,8 @@
 //! the inputs that it is given, which may be open again.
 //!
 //! Effects are part of a program, and happen at each run. A flat program has both assignments and
-//! random draws. A model's program has draws, and a [traced](trace) function that assigns is refused.
+//! random draws. A model's program has draws, and a [traced](trace) function that assigns is
+//! refused.
 
 mod build;
 mod run;
@@ -40,8 +41,9 @@ use crate::{
     },
 };
 
-/// Runs a user's function so that all it does can become part of a model: variables and random draws
-/// give symbols, and assigning is an error. A gradient or a recording that is under way waits.
+/// Runs a user's function so that all it does can become part of a model: variables and random
+/// draws give symbols, and assigning is an error. A gradient or a recording that is under way
+/// waits.
 pub fn trace<R>(engine: &Engine, function: impl FnOnce() -> R) -> R {
     engine.suspended(true, function)
 }
@@ -53,17 +55,27 @@ pub fn untraced<R>(engine: &Engine, body: impl FnOnce() -> R) -> R {
 
 /// Whether a [`call`] on these inputs, of which there must be one, would give symbols.
 pub fn is_building(inputs: &[Tensor]) -> bool {
-    inputs.iter().any(|input| input.is_symbolic() || input.engine().is_tracing())
+    inputs
+        .iter()
+        .any(|input| input.is_symbolic() || input.engine().is_tracing())
 }
 
 /// Adds a call to a model that [is being built](is_building), or else makes it now.
 pub fn call(callee: impl Callee, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     if is_building(inputs) {
-        return extend(inputs[0].engine(), Step::Call(Rc::new(callee)), &Vec::from_iter(inputs));
+        return extend(
+            inputs[0].engine(),
+            Step::Call(Rc::new(callee)),
+            &Vec::from_iter(inputs),
+        );
     }
     // Keeping the callee, to do it again if an output meets a symbol, would keep its weights alive.
     let mark = |output: Tensor| {
-        if output.has_provenance() && callee.learns() { output.with_lost_provenance() } else { output.without_provenance() }
+        if output.has_provenance() && callee.learns() {
+            output.with_lost_provenance()
+        } else {
+            output.without_provenance()
+        }
     };
     Ok(callee.run(inputs)?.into_iter().map(mark).collect())
 }
@@ -90,6 +102,8 @@ pub fn is_same_symbol(a: &Tensor, b: &Tensor) -> bool {
 
 /// The step that computes `tensor`, if it is a symbol that has one.
 pub fn step_of(tensor: &Tensor) -> Option<&Step> {
-    let Kind::Step(step) = &Symbol::of(tensor)?.node.kind else { return None };
+    let Kind::Step(step) = &Symbol::of(tensor)?.node.kind else {
+        return None;
+    };
     Some(step)
 }

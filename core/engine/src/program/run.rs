@@ -15,7 +15,8 @@ use crate::{
 };
 
 /// Makes a call. Under data parallelism it is told which inputs are sharded.
-pub type CallHandler<'a> = &'a dyn Fn(&dyn Callee, &[Tensor], Option<&[bool]>) -> Result<Vec<Tensor>>;
+pub type CallHandler<'a> =
+    &'a dyn Fn(&dyn Callee, &[Tensor], Option<&[bool]>) -> Result<Vec<Tensor>>;
 
 /// One result of a run.
 pub struct Output {
@@ -30,33 +31,63 @@ impl Program<Step> {
     ///
     /// Under data parallelism, `sharded` says which inputs have only this rank's rows. By default
     /// all do.
-    pub fn run(&self, engine: &Engine, inputs: &[Tensor], sharded: Option<&[bool]>, call: CallHandler) -> Result<Vec<Output>> {
+    pub fn run(
+        &self,
+        engine: &Engine,
+        inputs: &[Tensor],
+        sharded: Option<&[bool]>,
+        call: CallHandler,
+    ) -> Result<Vec<Output>> {
         let has_rank = |(input, own): (&Tensor, &super::Value)| input.rank() == own.ty.rank();
         ensure!(
             inputs.len() == self.inputs && inputs.iter().zip(&self.values).all(has_rank),
             Shape,
             "the program cannot take the inputs {inputs:?}"
         );
-        let mut run = Run { program: self, engine, inputs, sharded, shard: parallel::shard(engine), values: vec![None; self.values.len()] };
+        let mut run = Run {
+            program: self,
+            engine,
+            inputs,
+            sharded,
+            shard: parallel::shard(engine),
+            values: vec![None; self.values.len()],
+        };
 
         let mut last_use = vec![0; self.values.len()];
         for (index, node) in self.nodes.iter().enumerate() {
-            node.inputs.iter().for_each(|input| last_use[input.value] = index);
+            node.inputs
+                .iter()
+                .for_each(|input| last_use[input.value] = index);
         }
-        self.outputs.iter().for_each(|output| last_use[output.value] = usize::MAX);
+        self.outputs
+            .iter()
+            .for_each(|output| last_use[output.value] = usize::MAX);
 
         for (index, node) in self.nodes.iter().enumerate() {
             let operands = node.inputs.iter().map(|input| run.read(input)).try_vec()?;
-            for input in node.inputs.iter().filter(|input| last_use[input.value] == index) {
+            for input in node
+                .inputs
+                .iter()
+                .filter(|input| last_use[input.value] == index)
+            {
                 run.values[input.value] = None;
             }
             let outputs = run.step(node, &operands, call)?;
-            ensure!(outputs.len() == node.outputs.len(), Argument, "a call gave another number of outputs than before");
+            ensure!(
+                outputs.len() == node.outputs.len(),
+                Argument,
+                "a call gave another number of outputs than before"
+            );
             for (value, output) in node.outputs.clone().zip(outputs) {
                 run.values[value] = Some(output);
             }
         }
-        let output = |used: &Use| Ok(Output { tensor: run.read(used)?, is_sharded: run.is_sharded(&used.sizes) });
+        let output = |used: &Use| {
+            Ok(Output {
+                tensor: run.read(used)?,
+                is_sharded: run.is_sharded(&used.sizes),
+            })
+        };
         self.outputs.iter().map(output).try_vec()
     }
 }
@@ -77,12 +108,25 @@ impl Run<'_> {
             Source::Input(index) => Ok(self.inputs[index].clone()),
             Source::Constant(index) => Ok(self.program.constants[index].clone()),
             Source::Variable(index) => self.program.variables[index].value(),
-            Source::Node(_) => Ok(self.values[used.value].clone().expect("a value is kept until its last use")),
+            Source::Node(_) => Ok(self.values[used.value]
+                .clone()
+                .expect("a value is kept until its last use")),
         }
     }
 
-    fn step(&self, node: &Node<Step>, operands: &[Tensor], call: CallHandler) -> Result<Vec<Tensor>> {
-        let sharded = self.shard.as_ref().map(|_| Vec::from_iter(node.inputs.iter().map(|input| self.is_sharded(&input.sizes))));
+    fn step(
+        &self,
+        node: &Node<Step>,
+        operands: &[Tensor],
+        call: CallHandler,
+    ) -> Result<Vec<Tensor>> {
+        let sharded = self.shard.as_ref().map(|_| {
+            Vec::from_iter(
+                node.inputs
+                    .iter()
+                    .map(|input| self.is_sharded(&input.sizes)),
+            )
+        });
         if let Step::Call(callee) = &node.op {
             return call(&**callee, operands, sharded.as_deref());
         }
@@ -99,19 +143,34 @@ impl Run<'_> {
     /// `size` for the inputs of this run.
     fn fill_in(&self, size: &Size, is_whole: bool) -> Result<Size> {
         let given = |part: &Size| {
-            let axis_of = |input: usize| self.program.values[input].ty.sizes.iter().position(|own| own == *part);
-            let (input, axis) = (0..self.inputs.len()).find_map(|input| Some((input, axis_of(input)?)))?;
+            let axis_of = |input: usize| {
+                self.program.values[input]
+                    .ty
+                    .sizes
+                    .iter()
+                    .position(|own| own == *part)
+            };
+            let (input, axis) =
+                (0..self.inputs.len()).find_map(|input| Some((input, axis_of(input)?)))?;
             let size = self.inputs[input].sizes().get(axis);
             Some(match &self.shard {
-                Some(shard) if is_whole && axis == 0 && self.is_input_sharded(input) => size * shard.whole / shard.rows.len(),
+                Some(shard) if is_whole && axis == 0 && self.is_input_sharded(input) => {
+                    size * shard.whole / shard.rows.len()
+                }
                 _ => size,
             })
         };
-        size.substitute(&given).ok_or_else(|| error!(Shape, "an open size cannot be worked out from the model's inputs"))
+        size.substitute(&given).ok_or_else(|| {
+            error!(
+                Shape,
+                "an open size cannot be worked out from the model's inputs"
+            )
+        })
     }
 
     fn is_input_sharded(&self, input: usize) -> bool {
-        self.sharded.is_none_or(|sharded| sharded.get(input) == Some(&true))
+        self.sharded
+            .is_none_or(|sharded| sharded.get(input) == Some(&true))
     }
 
     /// Whether a size of the program differs from rank to rank.
@@ -122,17 +181,28 @@ impl Run<'_> {
                 let batch = self.program.values[input].ty.sizes.iter().next();
                 self.is_input_sharded(input) && batch.is_some_and(|batch| batch.mentions(variable))
             };
-            follows |= variable.as_variable() == Some(Unknown::TooComplex) || (0..self.inputs.len()).any(is_batch_of);
+            follows |= variable.as_variable() == Some(Unknown::TooComplex)
+                || (0..self.inputs.len()).any(is_batch_of);
         });
         follows
     }
 
     fn is_sharded(&self, sizes: &Sizes) -> bool {
-        self.shard.is_some() && sizes.iter().next().is_some_and(|first| self.follows_shard(&first))
+        self.shard.is_some()
+            && sizes
+                .iter()
+                .next()
+                .is_some_and(|first| self.follows_shard(&first))
     }
 
     /// Runs a step on this rank's rows, with an all-reduce if it needs one.
-    fn step_on_shard(&self, node: &Node<Step>, step: &Step, operands: &[Tensor], sharded: &[bool]) -> Result<Vec<Tensor>> {
+    fn step_on_shard(
+        &self,
+        node: &Node<Step>,
+        step: &Step,
+        operands: &[Tensor],
+        sharded: &[bool],
+    ) -> Result<Vec<Tensor>> {
         let result = &self.program.values[node.outputs.start].ty.sizes;
         let is_sharded = self.is_sharded(result);
         let has_batch_elsewhere = result.iter().skip(1).any(|size| self.follows_shard(&size));
@@ -140,20 +210,31 @@ impl Run<'_> {
             Step::Op(op) => op,
             Step::Draw(_) if has_batch_elsewhere => return Err(refusal("random draw")),
             Step::Draw(draw) if is_sharded => {
-                return Ok(vec![parallel::draw_by_sample(&draw.stream, &draw.sizes, draw.distribution)?]);
+                return Ok(vec![parallel::draw_by_sample(
+                    &draw.stream,
+                    &draw.sizes,
+                    draw.distribution,
+                )?]);
             }
             Step::Draw(_) | Step::Call(_) => return step.run(self.engine, operands),
         };
 
         let is_local = if sharded.contains(&true) {
-            let describe = |(operand, &is_sharded): (&Tensor, &bool)| Sharded { is_sharded, rank: operand.rank() };
-            match op.along_batch(&Vec::from_iter(operands.iter().zip(sharded).map(describe)), result.rank()) {
+            let describe = |(operand, &is_sharded): (&Tensor, &bool)| Sharded {
+                is_sharded,
+                rank: operand.rank(),
+            };
+            match op.along_batch(
+                &Vec::from_iter(operands.iter().zip(sharded).map(describe)),
+                result.rank(),
+            ) {
                 AlongBatch::Reduces(reduce) => return reduce_over_ranks(reduce, &operands[0]),
                 AlongBatch::RowByRow => is_sharded,
                 AlongBatch::Mixes => false,
             }
         } else {
-            // Filling and broadcasting make every row alike. Anything else would give each rank the first rows.
+            // Filling and broadcasting make every row alike. Anything else would give each rank the
+            // first rows.
             !is_sharded || op.is_elementwise()
         };
         if !is_local || has_batch_elsewhere {
@@ -166,9 +247,12 @@ impl Run<'_> {
 fn reduce_over_ranks(op: &Reduce, x: &Tensor) -> Result<Vec<Tensor>> {
     Ok(match op.reduction {
         Reduction::Sum => vec![parallel::all_reduce(x.apply(op.clone())?)?],
-        Reduction::Mean => vec![parallel::all_reduce(parallel::scale_by_shard(x.apply(op.clone())?)?)?],
+        Reduction::Mean => vec![parallel::all_reduce(parallel::scale_by_shard(
+            x.apply(op.clone())?,
+        )?)?],
         Reduction::Variance => {
-            let (mean, variance) = parallel::moments(x, &Vec::from_iter(0..op.axes.end as isize), op.keepdims)?;
+            let (mean, variance) =
+                parallel::moments(x, &Vec::from_iter(0..op.axes.end as isize), op.keepdims)?;
             vec![variance, mean]
         }
         Reduction::Min | Reduction::Max | Reduction::ArgMin | Reduction::ArgMax => {
@@ -180,7 +264,9 @@ fn reduce_over_ranks(op: &Reduce, x: &Tensor) -> Result<Vec<Tensor>> {
 fn refusal(what: impl fmt::Display) -> Error {
     error!(
         Argument,
-        "the batch cannot be split among ranks, since the model or its loss has a {what} across the samples";
-        "only sum, mean and variance may cross the batch axis; rewrite that step, or train on one rank"
+        "the batch cannot be split among ranks, since the model or its loss has a {what} across \
+         the samples";
+        "only sum, mean and variance may cross the batch axis; rewrite that step, or train on one \
+         rank"
     )
 }

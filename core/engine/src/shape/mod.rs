@@ -10,13 +10,14 @@ use core::{
     ops::{Deref, Range},
 };
 
-pub use size::{Arithmetic, Expression, Size};
 pub(crate) use polynomial::Unknown;
+pub use size::{Arithmetic, Expression, Size};
 pub use sizes::{IntoSizes, Sizes, TensorType};
 
 use crate::{dtype::DType, error::Result};
 
-/// Marks a size that is not known yet, such as the batch size of a model's input. It prints as `()`.
+/// Marks a size that is not known yet, such as the batch size of a model's input. It prints as
+/// `()`.
 ///
 /// It is no number, and using it as one is an error. To compute with such a size, ask for
 /// [`Tensor::size_of`](crate::Tensor::size_of).
@@ -33,7 +34,10 @@ pub struct Shape {
 
 impl Shape {
     /// The shape of a single number.
-    pub const SCALAR: Self = Self { rank: 0, sizes: [0; MAX_RANK] };
+    pub const SCALAR: Self = Self {
+        rank: 0,
+        sizes: [0; MAX_RANK],
+    };
 
     /// Fails if there are more than six axes, or more elements than memory can address.
     pub fn new(sizes: impl AsRef<[usize]>) -> Result<Self> {
@@ -47,7 +51,10 @@ impl Shape {
             Shape,
             "a tensor has at most {MAX_RANK} axes, but this one would have {rank}"
         );
-        let mut shape = Self { rank: rank as u8, ..Self::SCALAR };
+        let mut shape = Self {
+            rank: rank as u8,
+            ..Self::SCALAR
+        };
         shape.sizes[..rank].copy_from_slice(sizes);
         // Zeros count as ones, so that every partial product fits as well.
         let mut known = sizes.iter().filter(|&&size| size != OPEN);
@@ -84,7 +91,8 @@ impl Shape {
 
     /// The position of `axis`, which counts from the end when negative.
     pub fn axis(&self, axis: isize) -> Result<usize> {
-        position(axis, self.rank()).ok_or_else(|| error!(Shape, "the shape {self} has no axis {axis}"))
+        position(axis, self.rank())
+            .ok_or_else(|| error!(Shape, "the shape {self} has no axis {axis}"))
     }
 
     /// This shape with `axes` replaced by `sizes`.
@@ -97,7 +105,11 @@ impl Shape {
 
     /// This shape with another size on one axis.
     pub fn with(&self, axis: usize, size: usize) -> Result<Self> {
-        ensure!(axis < self.rank(), Shape, "the shape {self} has no axis {axis}");
+        ensure!(
+            axis < self.rank(),
+            Shape,
+            "the shape {self} has no axis {axis}"
+        );
         let mut sizes = self.sizes;
         sizes[axis] = size;
         Self::new(&sizes[..self.rank()])
@@ -134,8 +146,8 @@ fn product(sizes: &[usize]) -> usize {
     product
 }
 
-/// Refuses [`OPEN`] as a float, alone or with a small factor, and the reciprocals of those. They are
-/// what a host gets by computing with an open size in [`Shape`].
+/// Refuses [`OPEN`] as a float, alone or with a small factor, and the reciprocals of those. They
+/// are what a host gets by computing with an open size in [`Shape`].
 pub(crate) fn refuse_open_as_number(value: f64) -> Result<()> {
     const LARGEST_FACTOR: f64 = 4096.0;
     // The host may have computed in `f32`.
@@ -149,7 +161,9 @@ pub(crate) fn refuse_open_as_number(value: f64) -> Result<()> {
     let is_open = if usize::BITS < 64 {
         magnitude == OPEN as f64
     } else {
-        ratios.iter().any(|&ratio| is_factor(ratio) || is_factor(1.0 / ratio))
+        ratios
+            .iter()
+            .any(|&ratio| is_factor(ratio) || is_factor(1.0 / ratio))
     };
     ensure!(
         !is_open,
@@ -162,7 +176,11 @@ pub(crate) fn refuse_open_as_number(value: f64) -> Result<()> {
 
 /// Where `index` falls among `len` items, counting from the end when negative.
 pub(crate) fn position(index: isize, len: usize) -> Option<usize> {
-    if index < 0 { len.checked_sub(index.unsigned_abs()) } else { Some(index as usize).filter(|&i| i < len) }
+    if index < 0 {
+        len.checked_sub(index.unsigned_abs())
+    } else {
+        Some(index as usize).filter(|&i| i < len)
+    }
 }
 
 impl Deref for Shape {
@@ -190,7 +208,11 @@ impl fmt::Display for Shape {
         f.write_str("[")?;
         for (axis, &size) in self.iter().enumerate() {
             f.write_str(if axis == 0 { "" } else { ", " })?;
-            if size == OPEN { f.write_str("()") } else { write!(f, "{size}") }?;
+            if size == OPEN {
+                f.write_str("()")
+            } else {
+                write!(f, "{size}")
+            }?;
         }
         f.write_str("]")
     }
@@ -215,8 +237,12 @@ impl Spec {
     /// Fails if a size is [`OPEN`], or as [`Shape::new`] does.
     pub fn new(shape: impl AsRef<[usize]>, dtype: DType) -> Result<Self> {
         let shape = Shape::new(shape)?;
-        ensure!(!shape.is_open(), Shape, "a tensor cannot have the open size () in its shape {shape}";
-            "only a model's Input leaves sizes open");
+        ensure!(
+            !shape.is_open(),
+            Shape,
+            "a tensor cannot have the open size () in its shape {shape}";
+            "only a model's Input leaves sizes open"
+        );
         Ok(Self { shape, dtype })
     }
 
@@ -227,7 +253,10 @@ impl Spec {
 
     /// A single number of this type.
     pub fn scalar(dtype: DType) -> Self {
-        Self { shape: Shape::SCALAR, dtype }
+        Self {
+            shape: Shape::SCALAR,
+            dtype,
+        }
     }
 
     /// The same type with another shape.

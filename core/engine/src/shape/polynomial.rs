@@ -6,7 +6,8 @@
 //! atom       = variable | a/b | min | max        steps/2
 //! ```
 //!
-//! Terms and atoms are in no particular order, since variables have none. There are only ever a few.
+//! Terms and atoms are in no particular order, since variables have none. There are only ever a
+//! few.
 
 use alloc::{rc::Rc, vec, vec::Vec};
 
@@ -71,7 +72,10 @@ impl Term {
 
 impl Polynomial {
     pub fn constant(constant: i64) -> Self {
-        Self { constant, terms: Vec::new() }
+        Self {
+            constant,
+            terms: Vec::new(),
+        }
     }
 
     pub fn of_term(coefficient: i64, atoms: Vec<Rc<Atom>>) -> Self {
@@ -85,13 +89,21 @@ impl Polynomial {
     }
 
     pub fn atoms(&self) -> impl Iterator<Item = &Atom> {
-        self.terms.iter().flat_map(|term| &term.atoms).map(|atom| &**atom)
+        self.terms
+            .iter()
+            .flat_map(|term| &term.atoms)
+            .map(|atom| &**atom)
     }
 
     /// The atom that it is, apart from its constant.
     pub fn only_atom(&self) -> Option<&Atom> {
         match &self.terms[..] {
-            [Term { coefficient: 1, atoms }] if atoms.len() == 1 => Some(&atoms[0]),
+            [
+                Term {
+                    coefficient: 1,
+                    atoms,
+                },
+            ] if atoms.len() == 1 => Some(&atoms[0]),
             _ => None,
         }
     }
@@ -111,7 +123,10 @@ impl Polynomial {
     /// Its terms, and its constant as one with no atoms.
     fn all_terms(&self) -> Vec<Term> {
         let mut terms = self.terms.clone();
-        terms.push(Term { coefficient: self.constant, atoms: Vec::new() });
+        terms.push(Term {
+            coefficient: self.constant,
+            atoms: Vec::new(),
+        });
         terms
     }
 
@@ -146,8 +161,8 @@ impl Polynomial {
         i64::try_from(common).unwrap_or(1)
     }
 
-    /// `quotient` and `remainder` such that this is `divisor * quotient + remainder`, where the remainder
-    /// has the terms that the positive `divisor` does not divide.
+    /// `quotient` and `remainder` such that this is `divisor * quotient + remainder`, where the
+    /// remainder has the terms that the positive `divisor` does not divide.
     pub fn split(&self, divisor: i64) -> (Self, Self) {
         let mut quotient = Self::constant(self.constant.div_euclid(divisor));
         let mut remainder = Self::constant(self.constant.rem_euclid(divisor));

@@ -8,12 +8,14 @@ use super::{
     polynomial::{Atom, Polynomial, Unknown},
 };
 
-/// The most atoms in an expression, nested ones included. It bounds the time and the depth of all work on one.
+/// The most atoms in an expression, nested ones included. It bounds the time and the depth of all
+/// work on one.
 const MOST_ATOMS: usize = 64;
 
 /// The size of an axis, which knows what it stands for even when it is open.
 ///
-/// It takes part in arithmetic, and is accepted as a size in a shape and as a number beside a tensor.
+/// It takes part in arithmetic, and is accepted as a size in a shape and as a number beside a
+/// tensor.
 ///
 /// ```
 /// # use nnscript_engine::{DType, Engine, OPEN, Sizes};
@@ -38,7 +40,8 @@ enum Repr {
 struct Open {
     polynomial: Polynomial,
     atoms: usize,
-    /// The size if every minimum and maximum in it comes to its first operand. `None` if it has neither.
+    /// The size if every minimum and maximum in it comes to its first operand. `None` if it has
+    /// neither.
     unclamped: Option<Size>,
 }
 
@@ -71,14 +74,24 @@ impl Expression {
     /// The outermost step of `size`.
     pub fn of(size: &Size) -> Self {
         let mut rest = size.polynomial();
-        let Some(mut term) = rest.terms.pop() else { return Self::Fixed(rest.constant) };
+        let Some(mut term) = rest.terms.pop() else {
+            return Self::Fixed(rest.constant);
+        };
         let part = |coefficient, atoms| Size::new(Polynomial::of_term(coefficient, atoms));
         if rest.constant != 0 || !rest.terms.is_empty() {
-            return Self::Apply(Arithmetic::Add, Size::new(rest), part(term.coefficient, term.atoms));
+            return Self::Apply(
+                Arithmetic::Add,
+                Size::new(rest),
+                part(term.coefficient, term.atoms),
+            );
         }
         let atom = term.atoms.pop().expect("a term has an atom");
         if term.coefficient != 1 || !term.atoms.is_empty() {
-            return Self::Apply(Arithmetic::Mul, part(term.coefficient, term.atoms), part(1, vec![atom]));
+            return Self::Apply(
+                Arithmetic::Mul,
+                part(term.coefficient, term.atoms),
+                part(1, vec![atom]),
+            );
         }
         match &*atom {
             Atom::Variable(_) => Self::Variable,
@@ -102,7 +115,8 @@ impl Arithmetic {
             Self::Mul => Size::new(a.polynomial().times(&b.polynomial())),
             Self::FloorDiv => floor_div(a, b),
             Self::Min | Self::Max => {
-                let [if_a_is_larger, if_b_is_larger] = if self == Self::Max { [a, b] } else { [b, a] };
+                let [if_a_is_larger, if_b_is_larger] =
+                    if self == Self::Max { [a, b] } else { [b, a] };
                 if (a - b).is_never_negative() {
                     if_a_is_larger.clone()
                 } else if (b - a).is_never_negative() {
@@ -179,7 +193,8 @@ impl Size {
             atoms += 1;
             if let Atom::Apply(arithmetic, a, b) = atom {
                 atoms += a.atoms() + b.atoms();
-                is_clamped |= *arithmetic != Arithmetic::FloorDiv || a.is_clamped() || b.is_clamped();
+                is_clamped |=
+                    *arithmetic != Arithmetic::FloorDiv || a.is_clamped() || b.is_clamped();
             }
         }
         let unclamped = is_clamped.then(|| unclamp(&polynomial));
@@ -187,9 +202,17 @@ impl Size {
             // The shape that it shows is kept, but no program can evaluate it.
             let polynomial = Polynomial::of_atom(Atom::Variable(Unknown::TooComplex));
             let unclamped = unclamped.filter(|size| size.fixed().is_some());
-            return Self(Repr::Open(Rc::new(Open { polynomial, atoms: 1, unclamped })));
+            return Self(Repr::Open(Rc::new(Open {
+                polynomial,
+                atoms: 1,
+                unclamped,
+            })));
         }
-        Self(Repr::Open(Rc::new(Open { polynomial, atoms, unclamped })))
+        Self(Repr::Open(Rc::new(Open {
+            polynomial,
+            atoms,
+            unclamped,
+        })))
     }
 
     /// A size that equals no other.
@@ -220,7 +243,9 @@ impl Size {
     }
 
     fn unclamped(&self) -> &Self {
-        self.open().and_then(|open| open.unclamped.as_ref()).unwrap_or(self)
+        self.open()
+            .and_then(|open| open.unclamped.as_ref())
+            .unwrap_or(self)
     }
 
     /// Its value, unless that depends on an open size.
@@ -231,9 +256,9 @@ impl Size {
         }
     }
 
-    /// The number that a [`Shape`](super::Shape) shows for it, if any. That is its value where every slice
-    /// lies inside its axis: the first ten of an open number of steps count as ten, so a layer can be built
-    /// on them. As a number in a program, it is still the true size.
+    /// The number that a [`Shape`](super::Shape) shows for it, if any. That is its value where
+    /// every slice lies inside its axis: the first ten of an open number of steps count as ten, so
+    /// a layer can be built on them. As a number in a program, it is still the true size.
     pub fn nominal(&self) -> Option<i64> {
         self.unclamped().fixed()
     }
@@ -251,7 +276,11 @@ impl Size {
     }
 
     fn extreme(&self, arithmetic: Arithmetic, other: &Self) -> Self {
-        if self.nominal().is_some() { arithmetic.apply(other, self) } else { arithmetic.apply(self, other) }
+        if self.nominal().is_some() {
+            arithmetic.apply(other, self)
+        } else {
+            arithmetic.apply(self, other)
+        }
     }
 
     /// What it stands for, if it is a variable on its own.
@@ -268,7 +297,9 @@ impl Size {
     }
 
     fn is_never_negative(&self) -> bool {
-        let Some(Open { polynomial, .. }) = self.open() else { return self.fixed() >= Some(0) };
+        let Some(Open { polynomial, .. }) = self.open() else {
+            return self.fixed() >= Some(0);
+        };
         let atom_is_never_negative = |atom: &Atom| match atom {
             Atom::Variable(_) => true,
             Atom::Apply(Arithmetic::Max, a, b) => a.is_never_negative() || b.is_never_negative(),
@@ -283,12 +314,17 @@ impl Size {
     pub fn is_negative(&self) -> bool {
         match &self.unclamped().0 {
             Repr::Fixed(size) => *size < 0,
-            Repr::Open(open) => open.polynomial.terms.iter().all(|term| term.coefficient < 0),
+            Repr::Open(open) => open
+                .polynomial
+                .terms
+                .iter()
+                .all(|term| term.coefficient < 0),
         }
     }
 
-    /// Whether the two are equal, or could be for the inputs that a program will be given, as `n` and
-    /// `2 * (n / 2)` could. Each run then checks the real sizes. An open size never matches a number.
+    /// Whether the two are equal, or could be for the inputs that a program will be given, as `n`
+    /// and `2 * (n / 2)` could. Each run then checks the real sizes. An open size never matches a
+    /// number.
     pub fn may_equal(&self, other: &Self) -> bool {
         if let (Repr::Fixed(a), Repr::Fixed(b)) = (&self.0, &other.0) {
             return a == b;
@@ -297,7 +333,8 @@ impl Size {
             (Some(a), Some(b)) => a == b,
             (None, None) => {
                 let difference = self.unclamped() - other.unclamped();
-                let has_one_sign = difference.is_never_negative() || (&difference * -1).is_never_negative();
+                let has_one_sign =
+                    difference.is_never_negative() || (&difference * -1).is_never_negative();
                 difference.fixed() == Some(0) || !has_one_sign
             }
             // A clamp may turn either into the other.
@@ -337,9 +374,12 @@ impl Size {
         is_found
     }
 
-    /// As a [`Shape`](super::Shape) shows it. One that is negative or overflowed is too large for any shape.
+    /// As a [`Shape`](super::Shape) shows it. One that is negative or overflowed is too large for
+    /// any shape.
     pub(crate) fn shown(&self) -> usize {
-        self.nominal().map_or(OPEN, |size| usize::try_from(size).unwrap_or(OPEN).min(OPEN - 1))
+        self.nominal().map_or(OPEN, |size| {
+            usize::try_from(size).unwrap_or(OPEN).min(OPEN - 1)
+        })
     }
 }
 
@@ -382,7 +422,11 @@ impl From<isize> for Size {
 /// [`OPEN`] does not say which size it stands for, so it is too large for any shape.
 impl From<usize> for Size {
     fn from(size: usize) -> Self {
-        i64::try_from(size).ok().filter(|_| size != OPEN).unwrap_or(i64::MAX).into()
+        i64::try_from(size)
+            .ok()
+            .filter(|_| size != OPEN)
+            .unwrap_or(i64::MAX)
+            .into()
     }
 }
 
@@ -476,10 +520,14 @@ mod tests {
                 let (b, b_value) = pool[rng.below(pool.len())].clone();
                 let arithmetic = rng.pick(&[Add, Add, Mul, FloorDiv, FloorDiv, Min, Max]);
                 if arithmetic != FloorDiv || b_value != 0 {
-                    pool.push((arithmetic.apply(&a, &b), arithmetic.of_numbers(a_value, b_value)));
+                    pool.push((
+                        arithmetic.apply(&a, &b),
+                        arithmetic.of_numbers(a_value, b_value),
+                    ));
                 }
             }
-            let known = |size: &Size| Some(values[open.iter().position(|open| open == size)?].into());
+            let known =
+                |size: &Size| Some(values[open.iter().position(|open| open == size)?].into());
             for (size, value) in &pool {
                 if let Some(result) = size.substitute(&known) {
                     assert_eq!(result.fixed(), Some(*value), "seed {seed}");
@@ -498,7 +546,10 @@ mod tests {
         assert_eq!(&height / 2 * 2 / 2, &height / 2);
         assert_eq!(&batch * &height * 4 / (&batch * 8), &height / 2);
         let pixels = (&height - 2) * (&width - 2);
-        assert_eq!(&batch * &pixels * 8 / (&batch * (&height - 2)), (&width - 2) * 8);
+        assert_eq!(
+            &batch * &pixels * 8 / (&batch * (&height - 2)),
+            (&width - 2) * 8
+        );
         assert_eq!((&batch * &pixels * 8 / (&pixels * &batch)).fixed(), Some(8));
     }
 

@@ -63,9 +63,17 @@ impl Sizes {
         // Stays empty, and so unallocated, until there is an open size.
         let mut all = Vec::new();
         while let Some(size) = sizes.next() {
-            ensure!(rank < MAX_RANK, Shape,
-                "a tensor has at most {MAX_RANK} axes, but this one would have {}", rank + 1 + sizes.count());
-            ensure!(size.nominal().is_none_or(|size| size >= 0), Shape, "a shape cannot have the size {size}");
+            ensure!(
+                rank < MAX_RANK,
+                Shape,
+                "a tensor has at most {MAX_RANK} axes, but this one would have {}",
+                rank + 1 + sizes.count()
+            );
+            ensure!(
+                size.nominal().is_none_or(|size| size >= 0),
+                Shape,
+                "a shape cannot have the size {size}"
+            );
             shown[rank] = size.shown();
             if size.fixed().is_none() || !all.is_empty() {
                 all.extend(shown[all.len()..rank].iter().copied().map(Size::from));
@@ -74,11 +82,16 @@ impl Sizes {
             rank += 1;
         }
         let open = (!all.is_empty()).then(|| all.into());
-        Ok(Self { shape: Shape::new(&shown[..rank])?, open })
+        Ok(Self {
+            shape: Shape::new(&shown[..rank])?,
+            open,
+        })
     }
 
     fn from_numbers(numbers: &[usize]) -> Result<Self> {
-        Self::with_variables(Shape::new(numbers)?, |axis| Unknown::Unnamed { is_first_axis: axis == 0 })
+        Self::with_variables(Shape::new(numbers)?, |axis| Unknown::Unnamed {
+            is_first_axis: axis == 0,
+        })
     }
 
     /// `shape`, with a new variable for each open size.
@@ -131,7 +144,10 @@ impl Sizes {
     }
 
     /// The sizes of some axes, which it must have.
-    pub fn of(&self, axes: Range<usize>) -> impl DoubleEndedIterator<Item = Size> + ExactSizeIterator {
+    pub fn of(
+        &self,
+        axes: Range<usize>,
+    ) -> impl DoubleEndedIterator<Item = Size> + ExactSizeIterator {
         axes.map(|axis| self.get(axis))
     }
 
@@ -146,12 +162,25 @@ impl Sizes {
     }
 
     /// With `axes`, which it must have, replaced by `sizes`.
-    pub fn splice(&self, axes: Range<usize>, sizes: impl IntoIterator<Item: Into<Size>>) -> Result<Self> {
+    pub fn splice(
+        &self,
+        axes: Range<usize>,
+        sizes: impl IntoIterator<Item: Into<Size>>,
+    ) -> Result<Self> {
         self.splice_sizes(axes, &mut sizes.into_iter().map(Into::into))
     }
 
-    fn splice_sizes(&self, axes: Range<usize>, sizes: &mut dyn Iterator<Item = Size>) -> Result<Self> {
-        Self::collect(&mut self.of(0..axes.start).chain(sizes).chain(self.of(axes.end..self.rank())))
+    fn splice_sizes(
+        &self,
+        axes: Range<usize>,
+        sizes: &mut dyn Iterator<Item = Size>,
+    ) -> Result<Self> {
+        Self::collect(
+            &mut self
+                .of(0..axes.start)
+                .chain(sizes)
+                .chain(self.of(axes.end..self.rank())),
+        )
     }
 
     /// With another size on one axis, which it must have.
@@ -177,14 +206,20 @@ impl Sizes {
 
     /// NumPy's broadcast of two shapes, or `None` if they have none.
     pub fn broadcast(&self, other: &Self) -> Option<Result<Self>> {
-        let (long, short) = if self.rank() >= other.rank() { (self, other) } else { (other, self) };
+        let (long, short) = if self.rank() >= other.rank() {
+            (self, other)
+        } else {
+            (other, self)
+        };
         if short.rank() == 0 || short == long {
             return Some(Ok(long.clone()));
         }
         let added = long.rank() - short.rank();
         let size = |axis: usize| {
             let own = long.get(axis);
-            let Some(other) = axis.checked_sub(added).map(|axis| short.get(axis)) else { return Some(own) };
+            let Some(other) = axis.checked_sub(added).map(|axis| short.get(axis)) else {
+                return Some(own);
+            };
             match (own.nominal(), other.nominal()) {
                 (_, Some(1)) => Some(own),
                 (Some(1), _) => Some(other),
@@ -197,7 +232,10 @@ impl Sizes {
 
     /// The better known of each pair of sizes, if they all may be equal.
     pub(crate) fn common(&self, other: &Self) -> Option<Result<Self>> {
-        let sizes = self.iter().zip(other.iter()).filter_map(|(a, b)| common(a, b));
+        let sizes = self
+            .iter()
+            .zip(other.iter())
+            .filter_map(|(a, b)| common(a, b));
         self.may_equal(other).then(|| Self::new(sizes))
     }
 }
@@ -211,7 +249,8 @@ fn common(a: Size, b: Size) -> Option<Size> {
         None => 3,
         Some(Unknown::Unnamed { .. } | Unknown::TooComplex) => 4,
     };
-    a.may_equal(&b).then(|| if vagueness(&b) < vagueness(&a) { b } else { a })
+    a.may_equal(&b)
+        .then(|| if vagueness(&b) < vagueness(&a) { b } else { a })
 }
 
 impl fmt::Display for Sizes {
@@ -238,13 +277,21 @@ pub struct TensorType {
 impl TensorType {
     /// That of an input, each of whose open sizes is independent of all others.
     pub fn of_input(spec: Spec) -> Result<Self> {
-        let sizes = Sizes::with_variables(spec.shape, |axis| Unknown::InputAxis { is_batch: axis == 0 })?;
-        Ok(Self { sizes, dtype: spec.dtype })
+        let sizes = Sizes::with_variables(spec.shape, |axis| Unknown::InputAxis {
+            is_batch: axis == 0,
+        })?;
+        Ok(Self {
+            sizes,
+            dtype: spec.dtype,
+        })
     }
 
     /// For a spec that is known not to be open.
     pub(crate) fn fixed(spec: Spec) -> Self {
-        Self { sizes: Sizes::fixed(spec.shape), dtype: spec.dtype }
+        Self {
+            sizes: Sizes::fixed(spec.shape),
+            dtype: spec.dtype,
+        }
     }
 
     /// The sizes as plain numbers.
@@ -259,18 +306,27 @@ impl TensorType {
 
     /// With the sizes as plain numbers.
     pub fn spec(&self) -> Spec {
-        Spec { shape: self.sizes.shape, dtype: self.dtype }
+        Spec {
+            shape: self.sizes.shape,
+            dtype: self.dtype,
+        }
     }
 
     /// The same element type with other sizes.
     #[must_use]
     pub fn with_sizes(&self, sizes: Sizes) -> Self {
-        Self { sizes, dtype: self.dtype }
+        Self {
+            sizes,
+            dtype: self.dtype,
+        }
     }
 
     /// The same sizes with another element type.
     #[must_use]
     pub fn with_dtype(&self, dtype: DType) -> Self {
-        Self { sizes: self.sizes.clone(), dtype }
+        Self {
+            sizes: self.sizes.clone(),
+            dtype,
+        }
     }
 }

@@ -39,13 +39,23 @@ impl Engine {
     }
 
     fn dispatch(&self, mut op: Op, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-        inputs.iter().try_for_each(|input| self.check_owns(input.engine()))?;
-        if inputs.iter().any(|input| input.is_symbolic()) || (!self.is_recording() && op.has_open_sizes()) {
+        inputs
+            .iter()
+            .try_for_each(|input| self.check_owns(input.engine()))?;
+        if inputs.iter().any(|input| input.is_symbolic())
+            || (!self.is_recording() && op.has_open_sizes())
+        {
             return symbol::extend(self, Step::Op(op), inputs);
         }
 
         let types = op.outputs(&Vec::from_iter(inputs.iter().map(|input| input.ty())))?;
-        if self.0.recording.borrow().as_ref().is_some_and(Recording::is_at_milestone) {
+        if self
+            .0
+            .recording
+            .borrow()
+            .as_ref()
+            .is_some_and(Recording::is_at_milestone)
+        {
             self.check_interrupt()?;
         }
         let outputs = if op.signature().execution == Execution::View {
@@ -53,7 +63,9 @@ impl Engine {
         } else if let Some(recording) = self.0.recording.borrow_mut().as_mut() {
             recording.push(self, op.clone(), inputs, types)?
         } else {
-            inputs.iter().try_for_each(|input| input.buffer().map(drop))?;
+            inputs
+                .iter()
+                .try_for_each(|input| input.buffer().map(drop))?;
             let input_specs = Vec::from_iter(inputs.iter().map(|input| input.spec()));
             let specs = Vec::from_iter(types.iter().map(TensorType::spec));
             self.run(&Work::single(&op, &input_specs, &specs), inputs, &specs)?
@@ -91,14 +103,24 @@ impl Engine {
     }
 
     /// Runs `work`, which was made for `inputs` and for outputs like `specs`.
-    pub(crate) fn run(&self, work: &Work, inputs: &[&Tensor], specs: &[Spec]) -> Result<Vec<Tensor>> {
-        let buffers = specs.iter().map(|&spec| self.device().allocate(spec).map(Rc::new)).try_vec()?;
+    pub(crate) fn run(
+        &self,
+        work: &Work,
+        inputs: &[&Tensor],
+        specs: &[Spec],
+    ) -> Result<Vec<Tensor>> {
+        let buffers = specs
+            .iter()
+            .map(|&spec| self.device().allocate(spec).map(Rc::new))
+            .try_vec()?;
         if buffers.iter().any(|buffer| buffer.bytes > 0) {
             // SAFETY: the inputs match `work`, and the outputs were just made for it.
             unsafe { self.launch(work, inputs, &buffers) }?;
         }
         let tensors = buffers.into_iter().zip(specs);
-        Ok(tensors.map(|(buffer, &spec)| Tensor::of_buffer(self, spec, buffer)).collect())
+        Ok(tensors
+            .map(|(buffer, &spec)| Tensor::of_buffer(self, spec, buffer))
+            .collect())
     }
 
     /// # Safety
@@ -110,8 +132,14 @@ impl Engine {
             buffers.push(input.buffer()?);
         }
         buffers.extend(outputs.iter().map(|buffer| &**buffer));
-        let label = self.device().is_observed().then(|| Label::new(work, self.scope()));
+        let label = self
+            .device()
+            .is_observed()
+            .then(|| Label::new(work, self.scope()));
         // SAFETY: the caller vouches for the operands, and a tensor's buffer is always written.
-        unsafe { self.device().launch(work, &buffers, inputs.len(), label.as_ref()) }
+        unsafe {
+            self.device()
+                .launch(work, &buffers, inputs.len(), label.as_ref())
+        }
     }
 }

@@ -133,8 +133,6 @@ impl Engine {
         self.0.interrupt.replace(Some(Rc::new(should_stop)));
     }
 
-
-
     /// Has `warn` told of what looks like a mistake but is no error, such as a padding mask that is
     /// dropped. A fit's own warnings go to its callbacks instead.
     pub fn on_warning(&self, warn: impl Fn(&str) + 'static) {
@@ -150,11 +148,13 @@ impl Engine {
     /// Whether operations are being noted for a gradient or a program, which a write in place would
     /// escape.
     pub(crate) fn is_following_operations(&self) -> bool {
-        self.0.tracing.get() || self.0.recording.borrow().is_some() || self.0.tape.borrow().is_some()
+        self.0.tracing.get()
+            || self.0.recording.borrow().is_some()
+            || self.0.tape.borrow().is_some()
     }
 
-    /// Runs `body` outside any gradient, recording or trace that is under way, and as a trace of its
-    /// own if `tracing`.
+    /// Runs `body` outside any gradient, recording or trace that is under way, and as a trace of
+    /// its own if `tracing`.
     pub(crate) fn suspended<R>(&self, tracing: bool, body: impl FnOnce() -> R) -> R {
         let state = &self.0;
         let traced = || with_flag(&state.tracing, tracing, body);

@@ -27,13 +27,16 @@ pub trait TensorExt {
     /// As `float32` if it is of half precision, and otherwise as it is.
     fn upcast(&self) -> Result<Tensor>;
 
-    /// Applies a function of several steps so that a half-precision tensor is rounded only at the end.
-    fn in_full_precision(&self, function: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor>;
+    /// Applies a function of several steps so that a half-precision tensor is rounded only at the
+    /// end.
+    fn in_full_precision(&self, function: impl FnOnce(&Tensor) -> Result<Tensor>)
+    -> Result<Tensor>;
 
     /// With all axes but the last as one.
     fn as_matrix(&self) -> Result<Tensor>;
 
-    /// With axes of size one added at the end, so that it lines up with the leading axes of `other`.
+    /// With axes of size one added at the end, so that it lines up with the leading axes of
+    /// `other`.
     fn lined_up_with(&self, other: &Tensor) -> Result<Tensor>;
 
     /// `count` rows, starting where the one-element tensor `start` says. A plan uses this to walk
@@ -65,17 +68,28 @@ impl TensorExt for Tensor {
     }
 
     fn upcast(&self) -> Result<Self> {
-        if self.dtype().is_half() { self.astype(DType::F32) } else { Ok(self.clone()) }
+        if self.dtype().is_half() {
+            self.astype(DType::F32)
+        } else {
+            Ok(self.clone())
+        }
     }
 
     fn in_full_precision(&self, function: impl FnOnce(&Self) -> Result<Self>) -> Result<Self> {
         let result = function(&self.upcast()?)?;
-        if self.dtype().is_half() { result.astype(self.dtype()) } else { Ok(result) }
+        if self.dtype().is_half() {
+            result.astype(self.dtype())
+        } else {
+            Ok(result)
+        }
     }
 
     fn as_matrix(&self) -> Result<Self> {
         let last = self.shape().axis(-1)?;
-        self.reshape_to(Sizes::new([self.sizes().product(0..last), self.sizes().get(last)])?)
+        self.reshape_to(Sizes::new([
+            self.sizes().product(0..last),
+            self.sizes().get(last),
+        ])?)
     }
 
     fn lined_up_with(&self, other: &Self) -> Result<Self> {
@@ -103,15 +117,28 @@ impl TensorExt for Tensor {
     }
 
     fn made_by(&self, accept: impl Fn(&Op) -> bool) -> Option<Self> {
-        self.engine().0.recording.borrow().as_ref()?.input_of_maker(self, &accept)
+        self.engine()
+            .0
+            .recording
+            .borrow()
+            .as_ref()?
+            .input_of_maker(self, &accept)
     }
 }
 
 /// Not generic, so that all operations share one copy of the code.
 fn apply_as_f32(first: &Tensor, op: Op, others: &[&Tensor]) -> Result<Tensor> {
-    let dtype = others.iter().fold(first.dtype(), |dtype, other| dtype.promote(other.dtype()));
-    let others = others.iter().map(|other| other.astype(DType::F32)).try_vec()?;
-    first.astype(DType::F32)?.apply_with(op, &Vec::from_iter(&others))?.astype(dtype.or_float())
+    let dtype = others
+        .iter()
+        .fold(first.dtype(), |dtype, other| dtype.promote(other.dtype()));
+    let others = others
+        .iter()
+        .map(|other| other.astype(DType::F32))
+        .try_vec()?;
+    first
+        .astype(DType::F32)?
+        .apply_with(op, &Vec::from_iter(&others))?
+        .astype(dtype.or_float())
 }
 
 /// More methods of [`Variable`].
@@ -160,7 +187,11 @@ impl VariableExt for Variable {
     }
 
     fn snapshot(&self) -> Result<Tensor> {
-        Ok(Tensor::of_buffer(self.engine(), self.spec(), self.buffer()?))
+        Ok(Tensor::of_buffer(
+            self.engine(),
+            self.spec(),
+            self.buffer()?,
+        ))
     }
 
     fn fill(&self, value: f64) -> Result<()> {
@@ -170,23 +201,36 @@ impl VariableExt for Variable {
         }
         let mut element = vec![0; dtype.size()];
         for_dtype!(dtype, T => <T as Number>::from_f64(value).write(&mut element));
-        self.buffer_to_change()?.write(0, &element.repeat(shape.size()))
+        self.buffer_to_change()?
+            .write(0, &element.repeat(shape.size()))
     }
 
     fn reload(&self, value: &Tensor) -> Result<()> {
         let Spec { shape, dtype } = self.spec();
         let bytes = value.to_bytes()?;
-        self.remake(Rc::new(move |engine| engine.tensor_from_bytes(shape, dtype, &bytes)))
+        self.remake(Rc::new(move |engine| {
+            engine.tensor_from_bytes(shape, dtype, &bytes)
+        }))
     }
 
     fn read_bytes(&self, bytes: &mut [u8]) -> Result<()> {
-        ensure!(bytes.len() == self.spec().bytes(), Shape, "{self:?} does not have {} bytes", bytes.len());
+        ensure!(
+            bytes.len() == self.spec().bytes(),
+            Shape,
+            "{self:?} does not have {} bytes",
+            bytes.len()
+        );
         self.buffer()?.read(0, bytes)
     }
 
     fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
         let fits = bytes.len() == self.spec().bytes() && self.spec().dtype.is_float();
-        ensure!(fits, Shape, "{self:?} is not {} bytes of floats", bytes.len());
+        ensure!(
+            fits,
+            Shape,
+            "{self:?} is not {} bytes of floats",
+            bytes.len()
+        );
         self.buffer_to_change()?.write(0, bytes)
     }
 }
@@ -249,7 +293,11 @@ impl EngineExt for Engine {
 
     fn check_interrupt(&self) -> Result<()> {
         let should_stop = self.0.interrupt.borrow().clone();
-        ensure!(!should_stop.is_some_and(|should_stop| should_stop()), Interrupted, "interrupted");
+        ensure!(
+            !should_stop.is_some_and(|should_stop| should_stop()),
+            Interrupted,
+            "interrupted"
+        );
         Ok(())
     }
 
@@ -269,7 +317,11 @@ impl EngineExt for Engine {
     }
 
     fn is_inferring_types(&self) -> bool {
-        self.0.recording.borrow().as_ref().is_some_and(|recording| recording.is_for_types)
+        self.0
+            .recording
+            .borrow()
+            .as_ref()
+            .is_some_and(|recording| recording.is_for_types)
     }
 
     fn scope(&self) -> Scope {
@@ -282,6 +334,13 @@ impl EngineExt for Engine {
 
     fn placeholder(&self, spec: Spec) -> Result<Tensor> {
         let ty = TensorType::fixed(Spec::new(spec.shape, spec.dtype)?);
-        Ok(Tensor::new(self, ty, Storage::Recorded { recording: self.new_id(), value: 0 }))
+        Ok(Tensor::new(
+            self,
+            ty,
+            Storage::Recorded {
+                recording: self.new_id(),
+                value: 0,
+            },
+        ))
     }
 }

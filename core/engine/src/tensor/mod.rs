@@ -58,13 +58,20 @@ struct State {
 pub(crate) enum Storage {
     Buffer(Rc<Buffer>),
     /// A value in the program that is being recorded.
-    Recorded { recording: u64, value: usize },
+    Recorded {
+        recording: u64,
+        value: usize,
+    },
     /// A value that follows from an input, and will be part of whichever programs need it.
     Symbol(Symbol),
 }
 
 /// The bytes that pass between the host and the device at a time, when they need converting.
-const CHUNK: usize = if cfg!(target_os = "none") { 1 << 8 } else { 1 << 16 };
+const CHUNK: usize = if cfg!(target_os = "none") {
+    1 << 8
+} else {
+    1 << 16
+};
 
 impl Tensor {
     pub(crate) fn new(engine: &Engine, ty: TensorType, storage: Storage) -> Self {
@@ -73,18 +80,31 @@ impl Tensor {
 
     /// The tensor that `buffer`, which has been written, holds.
     pub(crate) fn of_buffer(engine: &Engine, spec: Spec, buffer: impl Into<Rc<Buffer>>) -> Self {
-        Self::new(engine, TensorType::fixed(spec), Storage::Buffer(buffer.into()))
+        Self::new(
+            engine,
+            TensorType::fixed(spec),
+            Storage::Buffer(buffer.into()),
+        )
     }
 
     /// Another handle to what a tape may already know as `id`.
     pub(crate) fn with_id(engine: &Engine, id: u64, ty: TensorType, storage: Storage) -> Self {
         let engine = engine.clone();
-        Self(Rc::new(State { engine, id, ty, storage, mask: None, provenance: None }))
+        Self(Rc::new(State {
+            engine,
+            id,
+            ty,
+            storage,
+            mask: None,
+            provenance: None,
+        }))
     }
 
     /// Whether it has values, and carries nothing beside them.
     fn is_plain(&self) -> bool {
-        self.0.mask.is_none() && self.0.provenance.is_none() && matches!(self.0.storage, Storage::Buffer(_))
+        self.0.mask.is_none()
+            && self.0.provenance.is_none()
+            && matches!(self.0.storage, Storage::Buffer(_))
     }
 
     fn is_only_handle(&self) -> bool {
@@ -102,7 +122,7 @@ impl Tensor {
     /// Its shape and type.
     pub fn spec(&self) -> Spec {
         self.0.ty.spec()
-}
+    }
 
     /// The sizes of its axes. Only an [input](Engine::input) and what follows from it have
     /// [`OPEN`](crate::OPEN) ones.
@@ -146,7 +166,10 @@ impl Tensor {
         }
         // A mask of a mask would let a chain of them grow without end.
         let mask = mask.map(|mask| mask.with_mask(None));
-        Self(Rc::new(State { mask, ..State::clone(&self.0) }))
+        Self(Rc::new(State {
+            mask,
+            ..State::clone(&self.0)
+        }))
     }
 
     /// The type of its elements.
@@ -167,8 +190,13 @@ impl Tensor {
     /// The only element, whatever its type.
     pub fn item(&self) -> Result<f64> {
         self.buffer()?;
-        ensure!(self.size() == 1, Shape, "item needs a tensor of one element, but the shape is {}", self.shape();
-            "index it or reduce it first");
+        ensure!(
+            self.size() == 1,
+            Shape,
+            "item needs a tensor of one element, but the shape is {}",
+            self.shape();
+            "index it or reduce it first"
+        );
         self.element(0)
     }
 
@@ -185,7 +213,7 @@ impl Tensor {
     /// The elements as little-endian bytes.
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let buffer = self.buffer()?;
-let mut bytes = Vec::new();
+        let mut bytes = Vec::new();
         ensure!(
             bytes.try_reserve_exact(buffer.bytes).is_ok(),
             OutOfMemory,
@@ -196,7 +224,8 @@ let mut bytes = Vec::new();
         buffer.read(0, &mut bytes).map(|()| bytes)
     }
 
-    /// Shows the little-endian bytes to `visit`, some whole elements at a time, without copying them all.
+    /// Shows the little-endian bytes to `visit`, some whole elements at a time, without copying
+    /// them all.
     pub fn for_each_chunk(&self, mut visit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         let buffer = self.buffer()?;
         let mut chunk = vec![0; CHUNK.min(buffer.bytes)];
@@ -208,8 +237,6 @@ let mut bytes = Vec::new();
         Ok(())
     }
 
-
-
     fn read_as<T>(&self, convert: impl Fn(f64) -> T) -> Result<Vec<T>> {
         self.buffer()?;
         let mut values = Vec::new();
@@ -219,7 +246,8 @@ let mut bytes = Vec::new();
             "out of memory: the host has no room for a copy of a tensor of shape {}",
             self.shape()
         );
-        self.for_each_value(|value| values.push(convert(value))).map(|()| values)
+        self.for_each_value(|value| values.push(convert(value)))
+            .map(|()| values)
     }
 
     fn element(&self, index: usize) -> Result<f64> {

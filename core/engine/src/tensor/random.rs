@@ -1,4 +1,5 @@
-//! Where random tensors come from: an engine's seed, a fixed seed, or a stream that plans can replay.
+//! Where random tensors come from: an engine's seed, a fixed seed, or a stream that plans can
+//! replay.
 
 use alloc::vec::Vec;
 
@@ -13,19 +14,12 @@ use crate::{
     shape::{IntoSizes, Shape, Sizes, Spec},
 };
 
-
-
-
-
-
 impl Engine {
     /// Restarts everything random on this engine: tensors, initial weights, dropout and shuffling.
     /// A new engine starts from 0.
     pub fn set_seed(&self, seed: u64) {
         self.0.seed.set(seed);
     }
-
-
 
     /// A seed for something that will draw its own numbers.
     pub fn next_seed(&self) -> u64 {
@@ -54,9 +48,23 @@ impl Engine {
     }
 
     /// The random numbers that belong to `seed`, the same on every call.
-    pub fn random_from_seed(&self, shape: impl IntoSizes, distribution: Distribution, seed: u64) -> Result<Tensor> {
+    pub fn random_from_seed(
+        &self,
+        shape: impl IntoSizes,
+        distribution: Distribution,
+        seed: u64,
+    ) -> Result<Tensor> {
         let sizes = shape.into_sizes()?;
-        self.apply(Random { distribution, sizes, seed, first: 0, has_state: false }, &[])
+        self.apply(
+            Random {
+                distribution,
+                sizes,
+                seed,
+                first: 0,
+                has_state: false,
+            },
+            &[],
+        )
     }
 
     /// The numbers below `len` in a random order, as `int32`.
@@ -68,11 +76,15 @@ impl Engine {
             "a permutation made in a custom function would be the same on every call";
             "sort random numbers instead, as random_uniform([n]).argsort() does"
         );
-        ensure!(i32::try_from(len).is_ok(), Shape, "a permutation of {len} does not fit in int32");
+        ensure!(
+            i32::try_from(len).is_ok(),
+            Shape,
+            "a permutation of {len} does not fit in int32"
+        );
         // Allocated first, so that the memory limit also guards the host's copy.
         self.tensor_with([len], || {
             let seed = self.next_seed();
-let mut order = Vec::with_capacity(len);
+            let mut order = Vec::with_capacity(len);
             for next in 0..len {
                 order.push(next as i32);
                 let place = (u128::from(mix(seed, next as u64)) * (next as u128 + 1)) >> 64;
@@ -83,8 +95,12 @@ let mut order = Vec::with_capacity(len);
     }
 
     fn refuse_recording(&self) -> Result<()> {
-        ensure!(!self.is_recording(), Argument, "numbers drawn while a plan is recorded would be the same on every run";
-            "draw them from a RandomStream");
+        ensure!(
+            !self.is_recording(),
+            Argument,
+            "numbers drawn while a plan is recorded would be the same on every run";
+            "draw them from a RandomStream"
+        );
         Ok(())
     }
 }
@@ -110,7 +126,12 @@ impl RandomStream {
     /// The stream whose position is `state`, which came from [`state`](Self::state).
     pub fn from_state(state: Variable) -> Result<Self> {
         let needed = state_spec();
-        ensure!(state.spec() == needed, Shape, "a random state must be {needed}, not {}", state.spec());
+        ensure!(
+            state.spec() == needed,
+            Shape,
+            "a random state must be {needed}, not {}",
+            state.spec()
+        );
         Ok(Self { state })
     }
 
@@ -125,13 +146,28 @@ impl RandomStream {
     }
 
     /// The part of the next tensor that starts at position `first`.
-    pub(crate) fn draw_from(&self, first: usize, sizes: Sizes, distribution: Distribution) -> Result<Tensor> {
+    pub(crate) fn draw_from(
+        &self,
+        first: usize,
+        sizes: Sizes,
+        distribution: Distribution,
+    ) -> Result<Tensor> {
         let engine = self.state.engine();
         if !engine.is_recording() && (engine.is_tracing() || !sizes.is_fixed()) {
-            let draw = Draw { sizes, distribution, stream: self.clone() };
+            let draw = Draw {
+                sizes,
+                distribution,
+                stream: self.clone(),
+            };
             return Ok(symbol::extend(engine, Step::Draw(draw), &[])?.swap_remove(0));
         }
-        let op = Random { distribution, sizes, seed: 0, first, has_state: true };
+        let op = Random {
+            distribution,
+            sizes,
+            seed: 0,
+            first,
+            has_state: true,
+        };
         let mut outputs = apply(engine, op, &[&self.state.value()?.without_provenance()])?;
         self.state.assign(&outputs[1])?;
         Ok(outputs.swap_remove(0))
@@ -139,5 +175,8 @@ impl RandomStream {
 }
 
 fn state_spec() -> Spec {
-    Spec { shape: Shape::new([2]).unwrap_or_default(), dtype: DType::I32 }
+    Spec {
+        shape: Shape::new([2]).unwrap_or_default(),
+        dtype: DType::I32,
+    }
 }

@@ -16,7 +16,6 @@ use crate::{
     shape::{Shape, Spec, TensorType},
 };
 
-
 /// A value that can be replaced: a weight, an optimizer's state, a running total.
 ///
 /// Clones are handles to the same variable. Tensors read from it never change.
@@ -63,7 +62,11 @@ impl Variable {
 
     /// A variable that takes no memory until it is first read, when `make` gives its value.
     /// That may be another variable's value: the two share memory only until one of them changes.
-    pub fn deferred(engine: &Engine, spec: Spec, make: impl Fn(&Engine) -> Result<Tensor> + 'static) -> Self {
+    pub fn deferred(
+        engine: &Engine,
+        spec: Spec,
+        make: impl Fn(&Engine) -> Result<Tensor> + 'static,
+    ) -> Self {
         Self(Rc::new(State {
             engine: engine.clone(),
             spec,
@@ -74,11 +77,11 @@ impl Variable {
         }))
     }
 
-
-
     /// A [deferred](Self::deferred) variable of zeros.
     pub fn zeros(engine: &Engine, spec: Spec) -> Self {
-        Self::deferred(engine, spec, move |engine| engine.zeros(spec.shape, spec.dtype))
+        Self::deferred(engine, spec, move |engine| {
+            engine.zeros(spec.shape, spec.dtype)
+        })
     }
 
     /// The engine that it lives on.
@@ -145,8 +148,6 @@ impl Variable {
         self.overwrite(&value)
     }
 
-
-
     /// Lets go of its memory, and then makes its value anew.
     pub(super) fn remake(&self, make: Rc<Make>) -> Result<()> {
         self.engine().device().check_idle()?;
@@ -161,7 +162,10 @@ impl Variable {
             Contents::Ready(buffer) if Rc::strong_count(buffer) == 1 => Some(buffer.clone()),
             _ => None,
         };
-        let buffer = reusable.map_or_else(|| self.engine().device().allocate(self.spec()).map(Rc::new), Ok)?;
+        let buffer = reusable.map_or_else(
+            || self.engine().device().allocate(self.spec()).map(Rc::new),
+            Ok,
+        )?;
         buffer.copy_from(0, source, 0, source.bytes)?;
         self.adopt(buffer);
         self.0.version.set(self.engine().new_id());
@@ -215,10 +219,6 @@ impl Variable {
         }
     }
 
-
-
-
-
     pub(crate) fn version(&self) -> u64 {
         self.0.version.get()
     }
@@ -230,7 +230,8 @@ impl Engine {
         ensure!(
             !self.is_tracing(),
             Argument,
-            "a custom function cannot assign to a variable, since it is recorded once and not called again";
+            "a custom function cannot assign to a variable, since it is recorded once and not \
+             called again";
             "assign outside the model, in a callback or in a loop of your own"
         );
         Ok(())
@@ -246,7 +247,9 @@ impl PartialEq for Variable {
 
 impl fmt::Debug for Variable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let name = self.name().map(|name| alloc::format!("{}, ", name.escape_debug()));
+        let name = self
+            .name()
+            .map(|name| alloc::format!("{}, ", name.escape_debug()));
         write!(f, "Variable({}{})", name.unwrap_or_default(), self.spec())
     }
 }

@@ -20,10 +20,16 @@ pub const TILE_ROWS: usize = cpu::TILE_ROWS;
 pub const L2_FLOATS: usize = cpu::L2_FLOATS;
 
 /// How often a plan of `function` takes the fast path of a bias, of a ReLU's gradient and of Adam.
-pub fn taken(engine: &Engine, inputs: &[Spec], function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>) -> Result<[usize; 3]> {
+pub fn taken(
+    engine: &Engine,
+    inputs: &[Spec],
+    function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
+) -> Result<[usize; 3]> {
     let mut taken = [0; 3];
     for work in work_of(&record_fixed(engine, inputs, function)?) {
-        let (Work::Elementwise(fusion) | Work::WithEpilogue(_, fusion)) = work else { continue };
+        let (Work::Elementwise(fusion) | Work::WithEpilogue(_, fusion)) = work else {
+            continue;
+        };
         match FastPath::find(&fusion) {
             Some(FastPath::Bias { .. }) => taken[0] += 1,
             Some(FastPath::ReluGradient { .. }) => taken[1] += 1,

@@ -16,7 +16,7 @@ use crate::{
     cpu::{Cpu, Threads},
     dtype::DType,
     error::Result,
-    op::mix,
+    op::{Op, mix},
     tensor::{Engine, Tensor},
 };
 
@@ -28,18 +28,18 @@ pub struct Rng {
 
 impl Rng {
     /// The sequence that belongs to `seed`.
-pub fn new(seed: u64) -> Self {
+    pub fn new(seed: u64) -> Self {
         Self { seed, count: 0 }
     }
 
     /// A number from 0 up to, but not including, `limit`.
-pub fn below(&mut self, limit: usize) -> usize {
+    pub fn below(&mut self, limit: usize) -> usize {
         self.count += 1;
         (mix(self.seed, self.count) % limit as u64) as usize
     }
 
     /// One of the choices.
-pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+    pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
         choices[self.below(choices.len())]
     }
 
@@ -51,24 +51,28 @@ pub fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
     }
 
     /// Yes or no.
-pub fn flip(&mut self) -> bool {
+    pub fn flip(&mut self) -> bool {
         self.below(2) == 1
     }
 
     /// Uniform between -1 and 1.
     pub fn values(&mut self, count: usize) -> Vec<f64> {
-        (0..count).map(|_| self.below(1 << 20) as f64 / f64::from(1 << 19) - 1.0).collect()
+        (0..count)
+            .map(|_| self.below(1 << 20) as f64 / f64::from(1 << 19) - 1.0)
+            .collect()
     }
 
     /// A `float32` tensor of [`values`](Self::values).
-pub fn tensor(&mut self, engine: &Engine, shape: &[usize]) -> Tensor {
+    pub fn tensor(&mut self, engine: &Engine, shape: &[usize]) -> Tensor {
         tensor(engine, shape, &self.values(shape.iter().product()))
     }
 }
 
 /// A `float32` tensor.
 pub fn tensor(engine: &Engine, shape: &[usize], values: &[f64]) -> Tensor {
-    engine.tensor_from_fn(shape, DType::F32, |i| values[i]).unwrap()
+    engine
+        .tensor_from_fn(shape, DType::F32, |i| values[i])
+        .unwrap()
 }
 
 /// The elements of a tensor.
@@ -78,7 +82,12 @@ pub fn values(tensor: &Tensor) -> Vec<f64> {
 
 /// Each value is within `tolerance` of the expected one, relatively where that is above one.
 #[track_caller]
-pub fn assert_close(actual: &Tensor, expected: &[f64], tolerance: f64, what: impl core::fmt::Debug) {
+pub fn assert_close(
+    actual: &Tensor,
+    expected: &[f64],
+    tolerance: f64,
+    what: impl core::fmt::Debug,
+) {
     let actual = values(actual);
     assert_eq!(actual.len(), expected.len(), "{what:?}");
     for (i, (&a, &e)) in actual.iter().zip(expected).enumerate() {
@@ -95,8 +104,10 @@ struct Guarded(Cpu, Refusal);
 /// The allocations that succeed before one is refused.
 pub type Refusal = Rc<Cell<Option<usize>>>;
 
-/// Valgrind sees stray reads too, but only if the buffers are bare, and it has time for fewer cases.
-static UNDER_VALGRIND: LazyLock<bool> = LazyLock::new(|| std::env::var_os("NNSCRIPT_VALGRIND").is_some());
+/// Valgrind sees stray reads too, but only if the buffers are bare, and it has time for fewer
+/// cases.
+static UNDER_VALGRIND: LazyLock<bool> =
+    LazyLock::new(|| std::env::var_os("NNSCRIPT_VALGRIND").is_some());
 
 fn guard_bytes() -> usize {
     if *UNDER_VALGRIND { 0 } else { 4 * ALIGNMENT }
@@ -104,7 +115,11 @@ fn guard_bytes() -> usize {
 
 impl Backend for Guarded {
     fn allocate(&self, bytes: usize) -> Option<Address> {
-        if self.1.replace(self.1.get().and_then(|left| left.checked_sub(1))) == Some(0) {
+        if self
+            .1
+            .replace(self.1.get().and_then(|left| left.checked_sub(1)))
+            == Some(0)
+        {
             return None;
         }
         let start = self.0.allocate(bytes + 2 * guard_bytes())?;
@@ -117,29 +132,34 @@ impl Backend for Guarded {
         // SAFETY: `allocate` put a guard on each side.
         unsafe {
             for guard in [address.sub(guard_bytes()), address.add(bytes)] {
-                let intact =
-                    core::slice::from_raw_parts(guard, guard_bytes()).iter().all(|&byte| byte == 0xff);
+                let intact = core::slice::from_raw_parts(guard, guard_bytes())
+                    .iter()
+                    .all(|&byte| byte == 0xff);
                 assert!(
                     intact || std::thread::panicking(),
                     "a kernel wrote outside a buffer of {bytes} bytes"
                 );
             }
-            self.0.free(address.sub(guard_bytes()), bytes + 2 * guard_bytes());
+            self.0
+                .free(address.sub(guard_bytes()), bytes + 2 * guard_bytes());
         }
     }
 
     unsafe fn upload(&self, from: &[u8], to: Address) -> Result<()> {
-        // SAFETY: the CPU needs what the caller guarantees, and a guarded buffer is inside one of its own.
+        // SAFETY: the CPU needs what the caller guarantees, and a guarded buffer is inside one of
+        // its own.
         unsafe { self.0.upload(from, to) }
     }
 
     unsafe fn download(&self, from: Address, to: &mut [u8]) -> Result<()> {
-        // SAFETY: the CPU needs what the caller guarantees, and a guarded buffer is inside one of its own.
+        // SAFETY: the CPU needs what the caller guarantees, and a guarded buffer is inside one of
+        // its own.
         unsafe { self.0.download(from, to) }
     }
 
     unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
-        // SAFETY: the CPU needs what the caller guarantees, and a guarded buffer is inside one of its own.
+        // SAFETY: the CPU needs what the caller guarantees, and a guarded buffer is inside one of
+        // its own.
         unsafe { self.0.copy(from, to, bytes) }
     }
 
@@ -158,20 +178,31 @@ impl Threads for Spawning {
 
     /// The caller comes late, so that the other workers and their scratch really get used.
     fn broadcast(&self, work: &(dyn Fn(usize) + Sync)) {
-        std::thread::scope(|scope| (1..self.0).for_each(|index| drop(scope.spawn(move || work(index)))));
+        std::thread::scope(|scope| {
+            (1..self.0).for_each(|index| drop(scope.spawn(move || work(index))))
+        });
         work(0);
     }
 }
 
 /// An engine whose buffers start full of NaN, between guards.
 pub fn guarded(isa: Isa, threads: usize) -> Engine {
-    Engine::new(Box::new(Guarded(Cpu::new(isa, Some(Box::new(Spawning(threads)))), Refusal::default())))
+    Engine::new(Box::new(Guarded(
+        Cpu::new(isa, Some(Box::new(Spawning(threads)))),
+        Refusal::default(),
+    )))
 }
 
 /// An [`engine`] that can be told to refuse an allocation.
 pub fn refusing_engine() -> (Engine, Refusal) {
     let refusal = Refusal::default();
-    (Engine::new(Box::new(Guarded(Cpu::new(Isa::detect(), None), refusal.clone()))), refusal)
+    (
+        Engine::new(Box::new(Guarded(
+            Cpu::new(Isa::detect(), None),
+            refusal.clone(),
+        ))),
+        refusal,
+    )
 }
 
 /// A [`guarded`] engine with one thread and the best instructions.
@@ -179,10 +210,13 @@ pub fn engine() -> Engine {
     guarded(Isa::detect(), 1)
 }
 
-/// The instructions that an emulator is there to test. It has time for no others, and for fewer cases.
-static EMULATED: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("NNSCRIPT_EMULATED").ok());
+/// The instructions that an emulator is there to test. It has time for no others, and for fewer
+/// cases.
+static EMULATED: LazyLock<Option<String>> =
+    LazyLock::new(|| std::env::var("NNSCRIPT_EMULATED").ok());
 
-/// Whether the tests run under Valgrind or an emulator, which have time for only a tenth of the cases.
+/// Whether the tests run under Valgrind or an emulator, which have time for only a tenth of the
+/// cases.
 pub fn is_slow() -> bool {
     *UNDER_VALGRIND || EMULATED.is_some()
 }
@@ -190,7 +224,11 @@ pub fn is_slow() -> bool {
 /// Every set of instructions that this machine can run.
 pub fn isas() -> Vec<Isa> {
     if let Some(name) = &*EMULATED {
-        assert_eq!(&format!("{:?}", Isa::detect()), name, "other instructions were detected");
+        assert_eq!(
+            &format!("{:?}", Isa::detect()),
+            name,
+            "other instructions were detected"
+        );
         return vec![Isa::detect()];
     }
     let mut isas = vec![Isa::Portable, Isa::detect()];
@@ -208,14 +246,21 @@ pub fn isas() -> Vec<Isa> {
 /// `NNSCRIPT_TIME_LIMIT` seconds.
 pub fn with_time_limit<R>(name: &str, case: impl FnOnce() -> R) -> R {
     let setting = std::env::var("NNSCRIPT_TIME_LIMIT");
-    let seconds = setting.map_or(120, |seconds| seconds.parse().expect("the time limit is in whole seconds"));
+    let seconds = setting.map_or(120, |seconds| {
+        seconds.parse().expect("the time limit is in whole seconds")
+    });
     let test = String::from(std::thread::current().name().unwrap_or("a test"));
     let (finished, waiting) = mpsc::channel::<()>();
     let outcome = std::thread::scope(|scope| {
         scope.spawn(move || {
-            if waiting.recv_timeout(Duration::from_secs(seconds)) == Err(mpsc::RecvTimeoutError::Timeout) {
+            if waiting.recv_timeout(Duration::from_secs(seconds))
+                == Err(mpsc::RecvTimeoutError::Timeout)
+            {
                 // What `eprintln!` writes is captured, and would be lost with the process.
-                let _ = writeln!(std::io::stderr(), "{test} did not finish within {seconds} s: {name}");
+                let _ = writeln!(
+                    std::io::stderr(),
+                    "{test} did not finish within {seconds} s: {name}"
+                );
                 std::process::exit(1);
             }
         });
@@ -240,12 +285,18 @@ pub fn on_every_machine(cases: u64, case: impl Fn(&Engine, &mut Rng) -> Result<V
                 let name = format!("seed {seed} on {isa:?} with {threads} threads");
                 let results = with_time_limit(&name, || case(&engine, &mut Rng::new(seed)))
                     .unwrap_or_else(|error| panic!("{name}: {error}"));
-                let bits: Vec<u64> =
-                    results.into_iter().flat_map(|result| values(&result)).map(f64::to_bits).collect();
+                let bits: Vec<u64> = results
+                    .into_iter()
+                    .flat_map(|result| values(&result))
+                    .map(f64::to_bits)
+                    .collect();
                 assert_eq!(engine.memory().tensors, 0, "seed {seed} left tensors alive");
                 bits
             });
-            assert!(alone == together, "seed {seed} on {isa:?} depends on the number of threads");
+            assert!(
+                alone == together,
+                "seed {seed} on {isa:?} depends on the number of threads"
+            );
         }
     }
 }
@@ -256,7 +307,7 @@ pub fn indices(shape: &[usize]) -> impl Iterator<Item = Vec<usize>> {
         let mut index = vec![0; shape.len()];
         for (at, size) in index.iter_mut().zip(shape).rev() {
             *at = position % size;
-position /= size;
+            position /= size;
         }
         index
     })
@@ -287,4 +338,21 @@ pub fn largest(values: &[f64]) -> f64 {
     values
         .iter()
         .fold(0.0, |largest, value| value.abs().max(largest))
+}
+
+/// Runs the kernel of a `float32` operation on operands of which some are `bfloat16`, as a
+/// mixed-precision plan does. The result has the type of the first.
+///
+/// # Safety
+/// The back end's kernel for `op` must take operands and a result of those types.
+pub unsafe fn apply_mixed(op: Op, inputs: &[&Tensor]) -> Result<Tensor> {
+    let types = Vec::from_iter(inputs.iter().map(|input| input.ty().with_dtype(DType::F32)));
+    let output = [op.outputs(&Vec::from_iter(&types))?[0]
+        .spec()
+        .with_dtype(inputs[0].dtype())];
+    let specs = Vec::from_iter(inputs.iter().map(|input| input.spec()));
+    Ok(inputs[0]
+        .engine()
+        .run(&Work::single(&op, &specs, &output), inputs, &output)?
+        .swap_remove(0))
 }

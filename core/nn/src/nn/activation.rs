@@ -4,7 +4,8 @@ use core::f64::consts::FRAC_1_SQRT_2;
 
 use crate::{
     Result, Tensor,
-    config::{Setting, Value, choose}, ext::TensorExt,
+    config::{Setting, Value, choose},
+    ext::TensorExt,
 };
 
 macro_rules! activations {
@@ -78,9 +79,13 @@ activations! { |x|
 impl Activation {
     /// Refuses a softmax whose every value would be one.
     pub(super) fn over(self, width: usize) -> Result<Self> {
-        ensure!(width != 1 || !matches!(self, Self::Softmax | Self::LogSoftmax), Argument,
-            "{} over a single unit gives the same output for every input", self.name();
-            "use \"sigmoid\" for one yes-or-no output, or a unit for each class");
+        ensure!(
+            width != 1 || !matches!(self, Self::Softmax | Self::LogSoftmax),
+            Argument,
+            "{} over a single unit gives the same output for every input",
+            self.name();
+            "use \"sigmoid\" for one yes-or-no output, or a unit for each class"
+        );
         Ok(self)
     }
 }
@@ -89,7 +94,11 @@ impl Setting for Activation {
     fn from_value(value: &Value) -> Result<Self> {
         match value {
             Value::None => Ok(Self::Linear),
-            _ => choose("activation", value, &[Self::ALL, &[("swish", Self::Silu)]].concat()),
+            _ => choose(
+                "activation",
+                value,
+                &[Self::ALL, &[("swish", Self::Silu)]].concat(),
+            ),
         }
     }
 

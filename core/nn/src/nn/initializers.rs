@@ -1,7 +1,10 @@
 //! Where a weight's first values come from.
 
 use crate::{
-    DType, Distribution, Engine, Result, Shape, Spec, Tensor, Variable, config::Described, ext::{EngineExt, TensorExt}, op::MatMul,
+    DType, Distribution, Engine, Result, Shape, Spec, Tensor, Variable,
+    config::Described,
+    ext::{EngineExt, TensorExt},
+    op::MatMul,
 };
 
 family! {
@@ -32,13 +35,16 @@ impl Initializer {
         engine: &Engine,
     ) -> Result<impl Fn(&Engine, Shape) -> Result<Tensor> + use<>> {
         self.0.check()?;
-        let (scheme, seed) = (self.0.clone(), self.0.own_seed().unwrap_or_else(|| engine.next_seed()));
+        let scheme = self.0.clone();
+        let seed = self.0.own_seed().unwrap_or_else(|| engine.next_seed());
         Ok(move |engine: &Engine, shape| scheme.values(engine, shape, seed))
     }
 
     pub(super) fn variable(&self, engine: &Engine, spec: Spec) -> Result<Variable> {
         let values = self.seeded(engine)?;
-        Ok(Variable::deferred(engine, spec, move |engine| values(engine, spec.shape)))
+        Ok(Variable::deferred(engine, spec, move |engine| {
+            values(engine, spec.shape)
+        }))
     }
 }
 
@@ -74,7 +80,8 @@ macro_rules! random {
             #[doc = $doc]
             pub $type: Initializer () {
                 $($options)*
-                /// Makes the values the same on every use. By default they follow the engine's seed.
+                /// Makes the values the same on every use. By default they follow the engine's
+                /// seed.
                 seed: Option<u64> = None,
             }
             positional: $positional, unimplemented: []
@@ -179,9 +186,18 @@ class! {
 impl Scheme for Identity {
     fn values(&self, engine: &Engine, shape: Shape, _: u64) -> Result<Tensor> {
         let [_, columns] = *shape else {
-            bail!(Shape, "an identity initializer needs a matrix, not the shape {shape}")
+            bail!(
+                Shape,
+                "an identity initializer needs a matrix, not the shape {shape}"
+            )
         };
-        engine.tensor_from_fn(shape, DType::F32, |i| if i / columns == i % columns { self.gain } else { 0.0 })
+        engine.tensor_from_fn(shape, DType::F32, |i| {
+            if i / columns == i % columns {
+                self.gain
+            } else {
+                0.0
+            }
+        })
     }
 }
 
@@ -194,7 +210,8 @@ struct Draw<'a> {
 
 impl Draw<'_> {
     fn from(&self, distribution: Distribution) -> Result<Tensor> {
-        self.engine.random_from_seed(self.shape, distribution, self.seed)
+        self.engine
+            .random_from_seed(self.shape, distribution, self.seed)
     }
 
     /// The number of inputs to each unit, and of outputs from each input.
@@ -216,7 +233,10 @@ impl Draw<'_> {
 
     fn uniform(&self, variance: f64) -> Result<Tensor> {
         let limit = libm::sqrt(3.0 * variance);
-        self.from(Distribution::Uniform { low: -limit, high: limit })
+        self.from(Distribution::Uniform {
+            low: -limit,
+            high: limit,
+        })
     }
 
     fn normal(&self, variance: f64) -> Result<Tensor> {
@@ -231,24 +251,39 @@ impl Draw<'_> {
     /// Gram-Schmidt on normal vectors, which gives the Q of Keras's sign-corrected QR.
     fn orthogonal(&self, gain: f64) -> Result<Tensor> {
         let rank = self.shape.rank();
-        ensure!(rank >= 2, Shape, "an orthogonal initializer needs a matrix, not the shape {}", self.shape);
+        ensure!(
+            rank >= 2,
+            Shape,
+            "an orthogonal initializer needs a matrix, not the shape {}",
+            self.shape
+        );
         let [rows, columns, _] = self.shape.around(rank - 1..rank);
         let count = rows.min(columns);
         let len = rows.max(columns);
 
         // The temporaries are on an engine of their own, so that they never set a planned peak.
-        let normal = self.from(Distribution::Normal { mean: 0.0, stddev: 1.0 })?;
-        let mut vectors = Engine::cpu().tensor_from_bytes([count, len], DType::F32, &normal.to_bytes()?)?;
+        let normal = self.from(Distribution::Normal {
+            mean: 0.0,
+            stddev: 1.0,
+        })?;
+        let mut vectors =
+            Engine::cpu().tensor_from_bytes([count, len], DType::F32, &normal.to_bytes()?)?;
         drop(normal);
-        // A random matrix that is nearly square is badly conditioned, and takes a second pass in float32.
-        let passes = if count > FEW_VECTORS && 2 * count > len { 2 } else { 1 };
+        // A random matrix that is nearly square is badly conditioned, and takes a second pass in
+        // float32.
+        let passes = if count > FEW_VECTORS && 2 * count > len {
+            2
+        } else {
+            1
+        };
         for _ in 0..passes {
             vectors = orthonormal(vectors, self.engine)?;
         }
         if rows > columns {
             vectors = vectors.transpose()?;
         }
-        self.engine.tensor_from_bytes(self.shape, DType::F32, &vectors.mul(gain)?.to_bytes()?)
+        self.engine
+            .tensor_from_bytes(self.shape, DType::F32, &vectors.mul(gain)?.to_bytes()?)
     }
 }
 
@@ -266,7 +301,12 @@ fn orthonormal(vectors: Tensor, owner: &Engine) -> Result<Tensor> {
     let first = orthonormal(vectors.slice(0, ..half)?, owner)?;
     let mut second = vectors.slice(0, half..)?;
     drop(vectors);
-    let overlaps = second.apply_with(MatMul { transposed: [false, true] }, &[&first])?;
+    let overlaps = second.apply_with(
+        MatMul {
+            transposed: [false, true],
+        },
+        &[&first],
+    )?;
     second = second.sub(overlaps.matmul(&first)?)?;
     Tensor::concatenate(&[first, orthonormal(second, owner)?], 0)
 }
@@ -279,17 +319,25 @@ fn one_by_one(vectors: &Tensor) -> Result<Tensor> {
         let vector = &mut rest[..len];
         for other in done.chunks_exact(len) {
             let overlap = dot(vector, other);
-            vector.iter_mut().zip(other).for_each(|(value, other)| *value -= overlap * other);
+            vector
+                .iter_mut()
+                .zip(other)
+                .for_each(|(value, other)| *value -= overlap * other);
         }
         let norm = libm::sqrt(dot(vector, vector));
         vector.iter_mut().for_each(|value| *value /= norm);
     }
-    vectors.engine().tensor_from_fn(vectors.shape(), DType::F32, |position| values[position])
+    vectors
+        .engine()
+        .tensor_from_fn(vectors.shape(), DType::F32, |position| values[position])
 }
 
 /// With several running sums, so that it vectorises.
 fn dot(a: &[f64], b: &[f64]) -> f64 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
-    let sums = a.iter().zip(b).fold([0.0; 8], |sums, (a, b)| core::array::from_fn(|i| sums[i] + a[i] * b[i]));
+    let (a, a_rest) = a.as_chunks::<8>();
+    let (b, b_rest) = b.as_chunks::<8>();
+    let sums = a.iter().zip(b).fold([0.0; 8], |sums, (a, b)| {
+        core::array::from_fn(|i| sums[i] + a[i] * b[i])
+    });
     sums.iter().sum::<f64>() + a_rest.iter().zip(b_rest).map(|(a, b)| a * b).sum::<f64>()
 }

@@ -1,4 +1,5 @@
-//! Layers and models, written as tensor operations, with Keras's defaults, formulas and weight order.
+//! Layers and models, written as tensor operations, with Keras's defaults, formulas and weight
+//! order.
 
 mod activation;
 mod finite;

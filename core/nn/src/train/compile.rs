@@ -10,9 +10,10 @@ use super::{
 };
 use crate::{
     Engine, Result, Variable,
-    config::{AT_LEAST_ZERO, Setting, Value},
-    ext::EngineExt, nn::{Attached, Layer, Loader, Model, Saved, Saver},
     collect::TryVec,
+    config::{AT_LEAST_ZERO, Setting, Value},
+    ext::EngineExt,
+    nn::{Attached, Layer, Loader, Model, Saved, Saver},
 };
 
 /// How one output of a model is trained and scored.
@@ -129,7 +130,10 @@ impl Compiled {
     /// Replaces what the model was compiled with.
     fn attach_to(self, model: &Model) {
         let custom_losses = self.custom_losses().cloned().collect();
-        model.attached().replace(Some(Attached { state: Rc::new(self), custom_losses }));
+        model.attached().replace(Some(Attached {
+            state: Rc::new(self),
+            custom_losses,
+        }));
     }
 
     fn custom_losses(&self) -> impl Iterator<Item = &Layer> {
@@ -313,11 +317,18 @@ impl Model {
 
     /// How its activations are kept.
     pub fn precision(&self) -> Precision {
-        self.compiled().map_or(Precision::Float32, |compiled| compiled.precision.get())
+        self.compiled()
+            .map_or(Precision::Float32, |compiled| compiled.precision.get())
     }
 
     pub(crate) fn compiled(&self) -> Option<Rc<Compiled>> {
-        self.attached().borrow().as_ref()?.state.clone().downcast().ok()
+        self.attached()
+            .borrow()
+            .as_ref()?
+            .state
+            .clone()
+            .downcast()
+            .ok()
     }
 
     pub(crate) fn require_compiled(&self) -> Result<Rc<Compiled>> {
@@ -338,7 +349,10 @@ impl Model {
     /// The model as plain data. The tensors share the model's memory until it next changes.
     pub fn to_saved(&self) -> Result<Saved> {
         let (config, saver) = self.describe()?;
-        Ok(Saved { config: Value::map(config), tensors: saver.into_tensors()? })
+        Ok(Saved {
+            config: Value::map(config),
+            tensors: saver.into_tensors()?,
+        })
     }
 
     /// The entries of [`Saved::config`], and the saver that knows what they name.

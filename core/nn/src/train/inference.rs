@@ -9,9 +9,11 @@ use super::{
     runner::{Arena, Runner, Tracker, checks},
 };
 use crate::{
-    Result, Spec, Tensor, Variable,
-    budget, ext::VariableExt, nn::{Context, Model}, program::untraced,
+    Result, Spec, Tensor, Variable, budget,
     collect::TryVec,
+    ext::VariableExt,
+    nn::{Context, Model},
+    program::untraced,
 };
 
 /// A recorded evaluation of some data, which `fit` runs again after each epoch.

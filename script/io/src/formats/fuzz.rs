@@ -1,5 +1,5 @@
-//! Seeded fuzzing of every reader: good files are damaged at random, and each must then be read or refused,
-//! with no panic and under a memory limit. `FUZZ_ROUNDS` makes it go on for longer.
+//! Seeded fuzzing of every reader: good files are damaged at random, and each must then be read or
+//! refused, with no panic and under a memory limit. `FUZZ_ROUNDS` makes it go on for longer.
 
 use std::io::{Cursor, Write};
 use std::panic::{AssertUnwindSafe, catch_unwind};

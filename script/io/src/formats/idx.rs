@@ -19,7 +19,8 @@ const KINDS: [(u8, Kind); 6] = [
     (0x0e, Kind::F64),
 ];
 
-/// IDX files have no one extension: `train-images-idx3-ubyte.gz`, `train-images.idx3-ubyte`, `x.idx`.
+/// IDX files have no one extension: `train-images-idx3-ubyte.gz`, `train-images.idx3-ubyte`,
+/// `x.idx`.
 pub fn is_named_so(path: &Path) -> bool {
     let name = path
         .file_name()

@@ -1,12 +1,13 @@
-//! Opening files: unpacking gzip on the way, refusing bombs, and telling what a wrong file really is.
+//! Opening files: unpacking gzip on the way, refusing bombs, and telling what a wrong file really
+//! is.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Cursor, Read, Seek, Take};
 use std::path::Path;
 
 use flate2::bufread::MultiGzDecoder;
-use nnscript_engine::ext::{Bytes};
 use nnscript_core::{Error, Result};
+use nnscript_engine::ext::Bytes;
 
 use super::{in_file, malformed, unreadable};
 
@@ -66,7 +67,8 @@ const SIGNATURES: [(&[u8], &str, &str); 20] = [
     ),
 ];
 
-/// The error for a file that should be `expected`, if its first bytes show that it is something else.
+/// The error for a file that should be `expected`, if its first bytes show that it is something
+/// else.
 pub(super) fn wrong_format(head: &[u8], expected: &str) -> Option<Error> {
     let head = head.trim_ascii_start();
     let matches = |start: &[u8]| {
@@ -273,7 +275,8 @@ pub(super) fn read_up_to(reader: impl Read, limit: u64, path: &Path) -> Result<V
     Ok(bytes)
 }
 
-/// Reads a text of at most `limit` bytes, which may be gzipped. It is UTF-8 unless a byte order mark says UTF-16.
+/// Reads a text of at most `limit` bytes, which may be gzipped. It is UTF-8 unless a byte order
+/// mark says UTF-16.
 pub fn read_text(path: &Path, limit: u64) -> Result<String> {
     let input = Input::open(path)?;
     if let Length::Exactly(length) = input.length

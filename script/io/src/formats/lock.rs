@@ -1,4 +1,5 @@
-//! Keeping other processes from writing a file. The system lets go of the lock when its process dies.
+//! Keeping other processes from writing a file. The system lets go of the lock when its process
+//! dies.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
@@ -65,7 +66,8 @@ impl LockFile {
 
 impl Drop for LockFile {
     fn drop(&mut self) {
-        // Windows deletes no file that is open. Elsewhere it goes while still locked, so that it is nobody else's.
+        // Windows deletes no file that is open. Elsewhere it goes while still locked, so that it is
+        // nobody else's.
         if cfg!(windows) {
             self.file.take();
         }

@@ -1,5 +1,5 @@
-//! File formats. Each reader checks what a header claims before it allocates for it, and its errors name
-//! the file. A file is written whole or not at all.
+//! File formats. Each reader checks what a header claims before it allocates for it, and its errors
+//! name the file. A file is written whole or not at all.
 
 pub mod cifar;
 pub mod csv;
@@ -20,8 +20,8 @@ mod zip;
 use std::fmt::Display;
 use std::path::Path;
 
-use nnscript_engine::ext::{Bytes};
 use nnscript_core::{Error, ErrorKind, Result, Tensor};
+use nnscript_engine::ext::Bytes;
 
 pub(crate) use self::input::Location;
 pub use self::input::{open, read_text};
@@ -44,7 +44,8 @@ fn malformed(why: impl Display) -> Error {
     Error::new(ErrorKind::File, why.to_string())
 }
 
-/// Names the file in what went wrong with reading it. Running out of memory stays that kind of error.
+/// Names the file in what went wrong with reading it. Running out of memory stays that kind of
+/// error.
 fn in_file(path: &Path) -> impl Fn(Error) -> Error {
     move |error| {
         let error = match (error.kind(), error.help()) {
@@ -71,7 +72,8 @@ fn can_allocate(bytes: usize) -> bool {
     outcome.is_ok()
 }
 
-/// Fails unless the system has `bytes` for `what`, and they are within any `room` that the memory limit leaves.
+/// Fails unless the system has `bytes` for `what`, and they are within any `room` that the memory
+/// limit leaves.
 fn check_room(bytes: usize, room: Option<usize>, what: &str) -> Result<()> {
     if room.is_none_or(|room| bytes <= room) && can_allocate(bytes) {
         Ok(())

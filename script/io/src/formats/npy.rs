@@ -1,7 +1,8 @@
 //! NumPy's `.npy` files, whole or a few rows at a time, and `.npz` archives of them.
 //!
-//! `npyz` and `ndarray-npy` parse the header with `py_literal`, whose build needs a C compiler. It does not get
-//! through a header of 24 nested brackets in 20 seconds, and `npyz` allocates whatever length a header claims.
+//! `npyz` and `ndarray-npy` parse the header with `py_literal`, whose build needs a C compiler. It
+//! does not get through a header of 24 nested brackets in 20 seconds, and `npyz` allocates whatever
+//! length a header claims.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -68,7 +69,8 @@ impl Header {
         };
         if !(1..=NEWEST_VERSION).contains(&version) {
             let why = format!(
-                "its .npy format version is {version}, and this nnscript reads 1 to {NEWEST_VERSION}"
+                "its .npy format version is {version}, and this nnscript reads 1 to \
+                 {NEWEST_VERSION}"
             );
             return Err(malformed(why).with_help("use a newer nnscript"));
         }

@@ -1,7 +1,8 @@
 //! Writing a file whole or not at all.
 //!
-//! `tempfile` and `atomic-write-file` give the temporary file a random name, so each kill leaves one behind for good,
-//! as large as a checkpoint. Here the names are known, and the next write clears them away.
+//! `tempfile` and `atomic-write-file` give the temporary file a random name, so each kill leaves
+//! one behind for good, as large as a checkpoint. Here the names are known, and the next write
+//! clears them away.
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -16,13 +17,13 @@ use super::unwritable;
 
 /// More processes than this do not write one file at one time.
 const MOST_WRITERS: usize = 1000;
-/// A temporary file for a longer name than this has only the start of it, and is no longer in all than this. File
-/// systems allow from 143 to 255 bytes.
+/// A temporary file for a longer name than this has only the start of it, and is no longer in all
+/// than this. File systems allow from 143 to 255 bytes.
 const LONGEST_WHOLE_NAME: usize = 128;
 const SHORTENED_NAME: usize = 100;
 
-/// Writes a temporary file beside `path`, syncs it and renames it, so that a failure or a kill leaves the
-/// previous file as it was.
+/// Writes a temporary file beside `path`, syncs it and renames it, so that a failure or a kill
+/// leaves the previous file as it was.
 pub fn write_whole(
     path: &Path,
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
@@ -97,7 +98,8 @@ fn target_of(path: &Path) -> Result<PathBuf> {
     let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
     match target.metadata() {
         Ok(about) if !about.is_file() => Err(unwritable(path, "it is not a regular file")),
-        // The temporary file's name is shorter, so this would otherwise show only once all is written.
+        // The temporary file's name is shorter, so this would otherwise show only once all is
+        // written.
         Err(error) if error.kind() == io::ErrorKind::InvalidFilename => {
             Err(unwritable(path, error))
         }

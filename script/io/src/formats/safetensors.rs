@@ -223,7 +223,8 @@ fn header<const N: usize>(
         .collect();
     let header = Metadata::new((N > 0).then_some(notes), entries)
         .map_err(|error| unwritable(path, error))?;
-    // Going through a JSON value sorts the keys, so that the same model always gives the same bytes.
+    // Going through a JSON value sorts the keys, so that the same model always gives the same
+    // bytes.
     let header = serde_json::to_value(header)
         .map_err(|error| unwritable(path, error))?
         .to_string();

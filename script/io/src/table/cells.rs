@@ -10,8 +10,8 @@ use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 pub(super) const BLOCK: usize = 4096;
 /// From here on, `float32` would change a number's whole part.
 const ROUNDED_BELOW: f64 = (1 << f32::MANTISSA_DIGITS) as f64;
-/// Rows that are picked from a table share its words, unless they are so few that going through all of those, as
-/// `encode` does, would cost far more than the rows.
+/// Rows that are picked from a table share its words, unless they are so few that going through all
+/// of those, as `encode` does, would cost far more than the rows.
 const MAX_SHARED_WORDS_PER_ROW: usize = 16;
 
 /// The values of one column.
@@ -62,7 +62,8 @@ impl Cells {
     }
 }
 
-/// The shortest text that reads back as the number, without the digits that a `float32` gains by widening.
+/// The shortest text that reads back as the number, without the digits that a `float32` gains by
+/// widening.
 pub fn number_text(number: f64) -> String {
     let narrow = number as f32;
     if number.fract() != 0.0 && f64::from(narrow) == number {
@@ -76,8 +77,8 @@ pub fn number_text(number: f64) -> String {
 pub enum Numbers {
     /// Values at full precision.
     Exact(Vec<f64>),
-    /// A large table's, as its tensor will have them. They are in blocks so that they can be let go of
-    /// while that tensor fills.
+    /// A large table's, as its tensor will have them. They are in blocks so that they can be let go
+    /// of while that tensor fills.
     Rounded(Vec<Vec<f32>>),
 }
 
@@ -297,7 +298,8 @@ pub fn composed(text: &str) -> Cow<'_, str> {
     }
 }
 
-/// For each row, its line in the file. Rows mostly follow one another, so only the jumps are stored.
+/// For each row, its line in the file. Rows mostly follow one another, so only the jumps are
+/// stored.
 #[derive(Clone, Default)]
 pub struct RowNumbers {
     len: usize,

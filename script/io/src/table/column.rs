@@ -85,7 +85,8 @@ pub(super) fn common_tensor(columns: &[Rc<Column>]) -> Option<Tensor> {
         .then(|| Tensor::clone(&first))
 }
 
-/// `float32` of shape `[rows, columns]`, from columns of numbers. Rounded ones move into it block by block.
+/// `float32` of shape `[rows, columns]`, from columns of numbers. Rounded ones move into it block
+/// by block.
 pub(super) fn matrix(engine: &Engine, columns: &[Rc<Column>], rows: usize) -> Result<Tensor> {
     let mut sources = columns
         .iter()
@@ -126,7 +127,8 @@ pub(super) fn matrix(engine: &Engine, columns: &[Rc<Column>], rows: usize) -> Re
     Ok(tensor)
 }
 
-/// Lays out `rows` one after another. Going down each column in turn keeps a wide table within the cache.
+/// Lays out `rows` one after another. Going down each column in turn keeps a wide table within the
+/// cache.
 fn fill_tile(tile: &mut Vec<[u8; 4]>, sources: &[Rc<Cells>], rows: Range<usize>) {
     tile.resize(rows.len() * sources.len(), [0; 4]);
     for (index, cells) in sources.iter().enumerate() {

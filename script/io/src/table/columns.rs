@@ -1,7 +1,8 @@
 //! A table's columns, in order and by name.
 //!
-//! They are kept in persistent trees, which share their unchanged parts with every copy. So a script that replaces
-//! each column of a wide table in turn does not pay for all the other columns each time.
+//! They are kept in persistent trees, which share their unchanged parts with every copy. So a
+//! script that replaces each column of a wide table in turn does not pay for all the other columns
+//! each time.
 
 use std::cell::OnceCell;
 use std::ops::Deref;
@@ -39,15 +40,17 @@ impl NameIndex {
         self.spellings.get(&folded(name)).map_or(&[], Vec::as_slice)
     }
 
-    /// The key of the name that is spelled as `wanted`, or else of the only one that is but for its case, or for a
-    /// space in place of an underscore.
+    /// The key of the name that is spelled as `wanted`, or else of the only one that is but for its
+    /// case, or for a space in place of an underscore.
     pub fn find(&self, wanted: &str) -> Result<Option<usize>> {
         let wanted = composed(wanted);
         let alike = self.alike(&wanted);
         if let Some((key, _)) = alike.iter().find(|(_, spelling)| *spelling == wanted) {
             return Ok(Some(*key));
         }
-        let Some((key, one)) = alike.first() else { return Ok(None) };
+        let Some((key, one)) = alike.first() else {
+            return Ok(None);
+        };
         match alike.iter().find(|(_, other)| other != one) {
             None => Ok(Some(*key)),
             Some((_, other)) => Err(errors::argument(format!(
@@ -95,7 +98,8 @@ impl Columns {
         Ok(trees.names.find(name)?.map(|key| &trees.by_key[&key]))
     }
 
-    /// Whether going through all the columns once is cheaper than looking up `count` of them in the trees.
+    /// Whether going through all the columns once is cheaper than looking up `count` of them in the
+    /// trees.
     pub(super) fn is_worth_scanning_for(&self, count: usize) -> bool {
         let len = self
             .trees

@@ -122,12 +122,23 @@ fn unformatted<'a>(
             continue;
         }
         return Err(match readings.iter().any(Option::is_some) {
-            true if day_first.is_some() => complaint(row, word, "is not a date in the order that day_first gives"),
-            true => complaint(row, word, "has its day and month in another order than the rows above").with_help("correct the cell"),
-            false if word.parse::<f64>().is_ok() => complaint(row, word, "is a number, not a date").with_help(
-                "a spreadsheet's serial number less 25569 is days since 1970; pass #{ format: \"%s\" } for Unix seconds",
+            true if day_first.is_some() => {
+                complaint(row, word, "is not a date in the order that day_first gives")
+            }
+            true => complaint(
+                row,
+                word,
+                "has its day and month in another order than the rows above",
+            )
+            .with_help("correct the cell"),
+            false if word.parse::<f64>().is_ok() => complaint(row, word, "is a number, not a date")
+                .with_help(
+                    "a spreadsheet's serial number less 25569 is days since 1970; pass #{ format: \
+                 \"%s\" } for Unix seconds",
+                ),
+            false => complaint(row, word, "is not a date").with_help(
+                "correct the cell, or pass a format such as #{ format: \"%d/%m/%Y %H:%M\" }",
             ),
-            false => complaint(row, word, "is not a date").with_help("correct the cell, or pass a format such as #{ format: \"%d/%m/%Y %H:%M\" }"),
         });
     }
     for (id, row, word, readings) in words {
@@ -185,7 +196,8 @@ fn moment(text: &str, format: &str) -> Option<NaiveDateTime> {
 fn formatted(text: &str, format: &str) -> Option<NaiveDateTime> {
     let mut parsed = Parsed::new();
     chrono::format::parse(&mut parsed, text, StrftimeItems::new(format)).ok()?;
-    // What the format leaves out is the start of its period. Setting a field that it has does nothing.
+    // What the format leaves out is the start of its period. Setting a field that it has does
+    // nothing.
     if parsed.timestamp().is_none() {
         if parsed.to_naive_date().is_err() {
             let _ = (parsed.set_month(1), parsed.set_day(1));

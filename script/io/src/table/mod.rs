@@ -189,7 +189,8 @@ impl Table {
                     "write it plainly, as in -1234.5, with no unit".to_owned()
                 };
                 format!(
-                    "{remedy}; or pass skip_rows: [{row}] if the row is not data, or text: [{name}] if the column is text"
+                    "{remedy}; or pass skip_rows: [{row}] if the row is not data, or text: \
+                     [{name}] if the column is text"
                 )
             }
         };

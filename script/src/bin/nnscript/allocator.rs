@@ -1,5 +1,5 @@
-//! The process's allocator. It counts the bytes in use, and sees to it that freed memory goes back to the
-//! system rather than into a pool.
+//! The process's allocator. It counts the bytes in use, and sees to it that freed memory goes back
+//! to the system rather than into a pool.
 
 #[cfg(target_os = "linux")]
 mod linux;
@@ -17,7 +17,8 @@ pub use recycling::begin as recycle_on_this_thread;
 #[global_allocator]
 static ALLOCATOR: Recycling<Cap<Source>> = Recycling(Cap::new(Source, usize::MAX));
 
-/// The bytes that the whole process has allocated and not yet freed, and those that wait for a [`trim`].
+/// The bytes that the whole process has allocated and not yet freed, and those that wait for a
+/// [`trim`].
 pub fn heap_bytes() -> usize {
     ALLOCATOR.0.allocated()
 }

@@ -29,7 +29,8 @@ impl Device {
         .ok_or("write cpu, cuda, auto, or cuda:N for the GPU numbered N from 0")
     }
 
-    /// An engine on this device. `threads` is for the CPU, and `auto` says what it chose unless `quiet`.
+    /// An engine on this device. `threads` is for the CPU, and `auto` says what it chose unless
+    /// `quiet`.
     pub fn open(self, threads: Option<usize>, quiet: bool) -> Result<Engine> {
         let cpu = || {
             Engine::cpu_with_threads(threads.map_or_else(ThreadPool::all_cores, ThreadPool::new))

@@ -12,14 +12,16 @@ use nnscript_core::{Engine, Ranks};
 
 use crate::terminal::tell;
 
-/// Where launchers say how many processes they started: Open MPI's, MVAPICH's, MPICH's and its kin's, and Slurm's.
+/// Where launchers say how many processes they started: Open MPI's, MVAPICH's, MPICH's and its
+/// kin's, and Slurm's.
 const SIZE_VARIABLES: [&str; 4] = [
     "OMPI_COMM_WORLD_SIZE",
     "MV2_COMM_WORLD_SIZE",
     "PMI_SIZE",
     "SLURM_STEP_NUM_TASKS",
 ];
-/// Most errors strike every rank. The others leave rank 0 this long to report it, so that it is shown once.
+/// Most errors strike every rank. The others leave rank 0 this long to report it, so that it is
+/// shown once.
 const HEAD_START: Duration = Duration::from_secs(2);
 
 static JOB: OnceLock<Box<dyn Job>> = OnceLock::new();
@@ -121,7 +123,7 @@ pub fn fail(status: u8, report: impl std::fmt::Display) -> ExitCode {
 
 /// Waits for any other ranks to end their scripts too, and leaves the job.
 pub fn leave(engine: &Engine) -> nnscript_core::Result<()> {
-    engine.meet_ranks("the end of the script", &[], false)?;
+    nnscript_engine::parallel::barrier(engine, "the end of the script", &[], false)?;
     current().inspect(|job| job.finish());
     Ok(())
 }

@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use nnscript::command::{self, Profile, manual};
 use nnscript::{Cause, Files, Runner};
 use nnscript_core::Engine;
-use nnscript_engine::ext::{Bytes};
+use nnscript_engine::ext::Bytes;
 
 use crate::options::{Options, Script, Task};
 use crate::terminal::{Terminal, say, tell};

@@ -121,7 +121,8 @@ pub fn command() -> Command {
         .version(env!("CARGO_PKG_VERSION"))
         .about(env!("CARGO_PKG_DESCRIPTION"))
         .override_usage(
-            "nnscript [OPTIONS] SCRIPT [name=value ..]\n       nnscript [OPTIONS] -e CODE [name=value ..]\n       nnscript [OPTIONS]\n       nnscript COMMAND",
+            "nnscript [OPTIONS] SCRIPT [name=value ..]\n       nnscript [OPTIONS] -e CODE \
+             [name=value ..]\n       nnscript [OPTIONS]\n       nnscript COMMAND",
         )
         .subcommands([
             Command::new("new").about("Write a first script and its data into a folder").arg(path("DIR", ValueHint::DirPath)),

@@ -10,7 +10,8 @@ const FILES: [(&str, &str); 2] = [
     ("penguins.csv", include_str!("starter/penguins.csv")),
 ];
 
-/// Writes all the files into `folder` or none, unless that would replace one. Gives what to do next.
+/// Writes all the files into `folder` or none, unless that would replace one. Gives what to do
+/// next.
 pub fn write(folder: &Path) -> Result<String, String> {
     let paths = FILES.map(|(name, _)| folder.join(name));
     if let Some(taken) = paths.iter().find(|path| path.symlink_metadata().is_ok()) {

@@ -1,4 +1,5 @@
-//! The command's [`Host`]: results go to stdout, progress and warnings to stderr, and Ctrl-C cancels.
+//! The command's [`Host`]: results go to stdout, progress and warnings to stderr, and Ctrl-C
+//! cancels.
 
 use std::cell::RefCell;
 use std::io::{ErrorKind, IsTerminal, Write, stderr, stdout};

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 
 use nnscript_core::DType;
 use nnscript_core::train::{self, CallbackState, Direction, Event};
-use nnscript_nn::binding::{Best};
 use nnscript_io::formats::{make_parent, model, unwritable};
 use nnscript_io::names;
+use nnscript_nn::binding::Best;
 
 use super::backup::FitFiles;
 use super::{Callback, Frequency, is_worth_keeping};
@@ -48,7 +48,8 @@ pub(super) fn declare() -> Function {
     function(
         "ModelCheckpoint(filepath, monitor = \"val_loss\", verbose = 0, save_best_only = false, save_weights_only = false, \
          mode = \"auto\", save_freq = \"epoch\", initial_value_threshold = ())",
-        "Saves the model after each epoch, or each `save_freq` batches. The path may have `{epoch:02d}`, `{batch}` and logs such as `{val_loss:.2f}`.",
+        "Saves the model after each epoch, or each `save_freq` batches. The path may have \
+         `{epoch:02d}`, `{batch}` and logs such as `{val_loss:.2f}`.",
         create,
     )
 }

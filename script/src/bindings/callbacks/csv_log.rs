@@ -1,7 +1,7 @@
 //! Keras's `CSVLogger`: a row for each epoch, on disk as soon as the epoch ends.
 //!
-//! With a backup, each row goes into the fit's record first. A resumed fit cuts the log back to where its own rows
-//! begin, and puts in those that its backup has.
+//! With a backup, each row goes into the fit's record first. A resumed fit cuts the log back to
+//! where its own rows begin, and puts in those that its backup has.
 
 use std::cell::RefCell;
 use std::fs::File;
@@ -19,7 +19,8 @@ use super::{last_part, reopen};
 use crate::fault::{Fault, Result};
 use crate::runner::Run;
 
-/// A log is recognised by this many bytes before a fit's rows. Reading all would take longer with each fit.
+/// A log is recognised by this many bytes before a fit's rows. Reading all would take longer with
+/// each fit.
 const CHECKED_BYTES: u64 = 1024;
 /// Enough for most headers in one read.
 const HEADER_BUFFER_BYTES: usize = 256;
@@ -191,7 +192,8 @@ impl Logger<'_> {
             backup.has_logs |= self.log.append;
             self.key = backup.key(&last_part(&self.log.path));
             self.recorded = backup.recorded.logs.remove(&self.key).unwrap_or_default();
-            // What no record has could not be put back, so the log is left alone unless there are epochs to log.
+            // What no record has could not be put back, so the log is left alone unless there are
+            // epochs to log.
             if backup.is_resumed
                 && (self.recorded.start.is_none() || self.length_in_version_1.is_some())
             {
@@ -286,7 +288,8 @@ impl Logger<'_> {
             _ if fits => rows,
             _ => String::new(),
         };
-        // Rows that are in their place stay there, so running a finished script again writes as little as it can.
+        // Rows that are in their place stay there, so running a finished script again writes as
+        // little as it can.
         let end = start + wanted.len() as u64;
         let is_in_place = log.read(start, end.min(log.length()))? == wanted.as_bytes();
         let kept = if is_in_place { end } else { start };
@@ -319,7 +322,8 @@ impl Logger<'_> {
         Ok(())
     }
 
-    /// Records what the log had when it was `length` bytes long, at the start of `epoch`, in whole rows.
+    /// Records what the log had when it was `length` bytes long, at the start of `epoch`, in whole
+    /// rows.
     fn record_version_1(
         &self,
         length: u64,
@@ -334,7 +338,8 @@ impl Logger<'_> {
                 .map_or(0, |last| last + 1),
         );
         if log.append {
-            // Where this fit's rows begin is not known, so it goes on as if those before were another's.
+            // Where this fit's rows begin is not known, so it goes on as if those before were
+            // another's.
             let start = log.start_at(text.len() as u64)?;
             backup.record.append(&Entry::LogStart {
                 log: self.key.clone(),

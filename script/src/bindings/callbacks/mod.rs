@@ -1,4 +1,5 @@
-//! What listens to a `fit`: the script's closures, what writes files, and the host's progress display.
+//! What listens to a `fit`: the script's closures, what writes files, and the host's progress
+//! display.
 
 mod backup;
 mod checkpoint;
@@ -69,7 +70,8 @@ pub(super) fn functions() -> Vec<Function> {
                 "LambdaCallback(#{{ {} }})",
                 HOOKS.map(|(name, _)| name).join(", ")
             ),
-            "Closures to call during a fit: `|epoch, logs|`, `|logs|` for the whole training, and `|batch, logs|`.",
+            "Closures to call during a fit: `|epoch, logs|`, `|logs|` for the whole training, and \
+             `|batch, logs|`.",
             lambda,
         ),
         function(
@@ -138,8 +140,8 @@ impl Frequency {
     }
 }
 
-/// Whether the last step has left the weights finite. If not, the next one ends the fit, and the last good
-/// backup or checkpoint should outlive it.
+/// Whether the last step has left the weights finite. If not, the next one ends the fit, and the
+/// last good backup or checkpoint should outlive it.
 fn is_worth_keeping(model: &Model) -> nnscript_core::Result<bool> {
     let mut is_finite = true;
     for weight in model

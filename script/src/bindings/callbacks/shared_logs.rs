@@ -1,8 +1,9 @@
 //! CSV logs that several fits, or several runs, append to.
 //!
-//! The first resumed fit cuts such a log back, and the later fits put their rows in again as the script reaches
-//! them. But another run may have appended to the log since the kill. So the rows that are cut are set aside in the
-//! backup folder, and when the script ends, those that none of its fits has claimed go back into the log.
+//! The first resumed fit cuts such a log back, and the later fits put their rows in again as the
+//! script reaches them. But another run may have appended to the log since the kill. So the rows
+//! that are cut are set aside in the backup folder, and when the script ends, those that none of
+//! its fits has claimed go back into the log.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -22,7 +23,8 @@ pub(super) struct SharedLogs(BTreeMap<PathBuf, SharedLog>);
 
 #[derive(Default)]
 pub(super) struct SharedLog {
-    /// Whether the log ends where an unbroken run's would by now, so that the next fit's rows belong at its end.
+    /// Whether the log ends where an unbroken run's would by now, so that the next fit's rows
+    /// belong at its end.
     pub is_in_step: bool,
     /// The rows that this script's fits wrote in earlier attempts.
     claimed: BTreeSet<Vec<u8>>,

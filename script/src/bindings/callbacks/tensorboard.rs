@@ -34,7 +34,8 @@ pub(in crate::bindings) struct TensorBoard {
 pub(super) fn declare() -> Function {
     function(
         "TensorBoard(log_dir = \"logs\", histogram_freq = 0, #{ update_freq: \"epoch\" })",
-        "Writes each epoch's logs for TensorBoard, with the weights' histograms every `histogram_freq` epochs and the running logs every `update_freq` batches.",
+        "Writes each epoch's logs for TensorBoard, with the weights' histograms every \
+         `histogram_freq` epochs and the running logs every `update_freq` batches.",
         |call| {
             Ok(Callback::Board(TensorBoard {
                 folder: call.get("log_dir")?,
@@ -87,7 +88,8 @@ impl Writer<'_> {
             let mut backup = backup.borrow_mut();
             backup.has_logs = true;
             let board = backup.key(&last_part(&self.options.folder));
-            // An attempt that was killed before its first backup has files too, which this one writes over.
+            // An attempt that was killed before its first backup has files too, which this one
+            // writes over.
             match backup.recorded.event_files.get(&board) {
                 Some(&began) => self.began = began,
                 None => backup.record.append(&Entry::EventFiles {

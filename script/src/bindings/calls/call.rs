@@ -1,4 +1,5 @@
-//! One call from a script: its arguments matched to the function's usage, and the way back into the script.
+//! One call from a script: its arguments matched to the function's usage, and the way back into the
+//! script.
 
 use std::rc::Rc;
 
@@ -86,7 +87,8 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// Checks that every argument has a parameter, and every parameter without a default an argument.
+    /// Checks that every argument has a parameter, and every parameter without a default an
+    /// argument.
     pub fn check(&mut self) -> Result<()> {
         let usage = self.function.parsed();
         let name = self.name();

@@ -1,11 +1,11 @@
-//! The engine's classes as functions, and script values as the engine's plain data. A class that the engine
-//! gains appears in scripts with no change here.
+//! The engine's classes as functions, and script values as the engine's plain data. A class that
+//! the engine gains appears in scripts with no change here.
 
 use nnscript_core::Tensor;
 use nnscript_core::config::Value;
 use nnscript_core::nn::{Layer, Model};
 use nnscript_core::train::{Loss, Optimizer, Schedule};
-use nnscript_nn::{binding};
+use nnscript_nn::binding;
 use nnscript_nn::binding::{Class, Setting};
 use rhai::{Dynamic, Map};
 
@@ -52,7 +52,8 @@ pub(crate) fn layer(layer: Layer) -> Dynamic {
         .map_or_else(|| Dynamic::from(layer), Dynamic::from)
 }
 
-/// An argument that the engine reads itself, such as an optimizer or its name. Errors call it `name`.
+/// An argument that the engine reads itself, such as an optimizer or its name. Errors call it
+/// `name`.
 pub(crate) fn setting<T: Setting>(call: &Call, name: &str, argument: &Dynamic) -> Result<T> {
     let read = T::from_value(&value(call.site, argument, 0)?);
     Ok(read.map_err(|error| error.within(format_args!("{}'s {name}", call.name())))?)
@@ -92,7 +93,9 @@ fn value(site: Site, argument: &Dynamic, depth: usize) -> Result<Value> {
             depth,
         );
     }
-    Ok((argument.is_unit().then_some(Value::None))
+    // As an option, an open size is the `()` that it prints as.
+    let is_none = argument.is_unit() || argument.is::<nnscript_core::Size>();
+    Ok((is_none.then_some(Value::None))
         .or_else(|| {
             (argument.is_string() || argument.is_char()).then(|| Value::Text(argument.to_string()))
         })

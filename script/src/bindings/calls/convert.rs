@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use nnscript_core::{DType, Engine, IntoSizes, OPEN, Operand, Shape, Size, Sizes, Tensor, Variable};
+use nnscript_core::{
+    DType, Engine, IntoSizes, OPEN, Operand, Shape, Size, Sizes, Tensor, Variable,
+};
 use rhai::{Array, Dynamic, FnPtr, INT, ImmutableString, Map};
 
 use super::types::describe;
@@ -25,7 +27,8 @@ pub(crate) trait FromScript: Sized {
     }
 }
 
-/// `type: "what is expected", |value| conversion to an Option`; without a conversion, a plain downcast.
+/// `type: "what is expected", |value| conversion to an Option`; without a conversion, a plain
+/// downcast.
 macro_rules! from_script {
     ($type:ty: $expected:literal) => {
         from_script!($type: $expected, |value| value.read_lock::<$type>().map(|value| value.clone()));
@@ -166,8 +169,16 @@ impl FromScript for Sizes {
             return Ok(None);
         };
         // A literal `()` means what a bare `OPEN` on that axis does.
-        let bare = Vec::from_iter(given.iter().map(|size| if size.is_some() { 1 } else { OPEN })).into_sizes()?;
-        let sizes = given.into_iter().zip(bare.iter()).map(|(size, bare)| size.map_or(bare, |size| size.0));
+        let bare = Vec::from_iter(
+            given
+                .iter()
+                .map(|size| if size.is_some() { 1 } else { OPEN }),
+        )
+        .into_sizes()?;
+        let sizes = given
+            .into_iter()
+            .zip(bare.iter())
+            .map(|(size, bare)| size.map_or(bare, |size| size.0));
         Ok(Some(Self::new(sizes)?))
     }
 }
@@ -221,7 +232,7 @@ pub(crate) fn make_tensor(
         first.clone()
     } else {
         Tensor::stack(&leaves.tensors, 0)?.reshape_to(first.sizes().splice(0..0, sizes)?)?
-};
+    };
     Ok(joined.astype(dtype.unwrap_or(joined.dtype()))?)
 }
 
@@ -253,7 +264,13 @@ struct Leaves {
 
 impl Leaves {
     /// With `as_tensors`, each number becomes a tensor, so that it can stand beside an open size.
-    fn gather(&mut self, value: &Dynamic, sizes: &[usize], engine: &Engine, as_tensors: bool) -> Result<()> {
+    fn gather(
+        &mut self,
+        value: &Dynamic,
+        sizes: &[usize],
+        engine: &Engine,
+        as_tensors: bool,
+    ) -> Result<()> {
         let ragged = |expected: String| {
             Fault::shape(format!(
                 "a tensor's rows must be alike, but {} is where {expected} should be",
@@ -266,7 +283,9 @@ impl Leaves {
                 .ok()
                 .filter(|items| items.len() == *size);
             let items = items.ok_or_else(|| ragged(format!("an array of {size}")))?;
-            return items.iter().try_for_each(|item| self.gather(item, inner, engine, as_tensors));
+            return items
+                .iter()
+                .try_for_each(|item| self.gather(item, inner, engine, as_tensors));
         }
         let (number, dtype) = match (value.as_bool(), value.as_int(), value.as_float()) {
             (Ok(flag), ..) => (f64::from(flag), DType::Bool),
@@ -274,7 +293,8 @@ impl Leaves {
             (.., Ok(float)) => (float, DType::F32),
             _ if value.is_array() => return Err(ragged("a number".to_owned())),
             _ if value.is::<Size>() => {
-                self.tensors.push(engine.size_as_tensor(value.clone_cast())?);
+                self.tensors
+                    .push(engine.size_as_tensor(value.clone_cast())?);
                 return Ok(());
             }
             _ => {
@@ -285,8 +305,11 @@ impl Leaves {
                 return Ok(());
             }
         };
-        if as_tensors { self.tensors.push(engine.full([], number, dtype)?); return Ok(()); }
-self.numbers.push(number);
+        if as_tensors {
+            self.tensors.push(engine.full([], number, dtype)?);
+            return Ok(());
+        }
+        self.numbers.push(number);
         self.dtype = self.dtype.max(Some(dtype));
         Ok(())
     }
@@ -303,7 +326,8 @@ pub(crate) fn size(size: usize) -> Dynamic {
 
 /// A whole number, unless the size is open.
 pub(crate) fn open_size(size: Size) -> Dynamic {
-    size.nominal().map_or_else(|| Dynamic::from(size), Dynamic::from_int)
+    size.nominal()
+        .map_or_else(|| Dynamic::from(size), Dynamic::from_int)
 }
 
 pub(crate) fn shape(shape: Shape) -> Array {

@@ -1,4 +1,5 @@
-//! Names that people will try and that are not here: those that are not needed, and those that are not built.
+//! Names that people will try and that are not here: those that are not needed, and those that are
+//! not built.
 
 use nnscript_io::names;
 
@@ -49,7 +50,8 @@ const UNBUILT_OPTIONS: [(&str, &str); 12] = [
     ("apply", "query_mask value_mask key_mask"),
     (
         "TensorBoard",
-        "write_graph write_images write_steps_per_second profile_batch embeddings_freq embeddings_metadata",
+        "write_graph write_images write_steps_per_second profile_batch embeddings_freq \
+         embeddings_metadata",
     ),
     (
         "image_dataset_from_directory",

@@ -1,4 +1,5 @@
-//! The one way into Rhai for native functions: each sets the engine's origin first, and throws its faults.
+//! The one way into Rhai for native functions: each sets the engine's origin first, and throws its
+//! faults.
 
 use std::any::TypeId;
 use std::rc::Rc;
@@ -17,7 +18,8 @@ pub(crate) struct Natives<'a> {
     pub module: Module,
 }
 
-/// Whether Rhai lends a function the first argument itself. After such a call on `t[0]`, it writes the row back.
+/// Whether Rhai lends a function the first argument itself. After such a call on `t[0]`, it writes
+/// the row back.
 #[derive(Clone, Copy)]
 enum Receiver {
     Copied,
@@ -43,7 +45,8 @@ impl<'a> Natives<'a> {
         self.insert(name, types, function);
     }
 
-    /// Adds a function that borrows its arguments. Before it changes the first, it must call [`ensure_writable`].
+    /// Adds a function that borrows its arguments. Before it changes the first, it must call
+    /// [`ensure_writable`].
     pub fn add_borrowing(
         &mut self,
         name: &str,
@@ -54,7 +57,8 @@ impl<'a> Natives<'a> {
         self.insert(name, types, function);
     }
 
-    /// Rhai prefers its own, exactly typed functions to these, so `abs(-1)` and `[2, 1].sort()` still work.
+    /// Rhai prefers its own, exactly typed functions to these, so `abs(-1)` and `[2, 1].sort()`
+    /// still work.
     pub fn add_for_any_arguments(
         &mut self,
         name: &str,

@@ -1,7 +1,7 @@
 //! The table of everything that a script can call, and how it is put into Rhai.
 //!
-//! Each function is declared once, by its usage and a line of documentation. The usage is what checks a
-//! call's arguments, what errors show, and what the reference page prints.
+//! Each function is declared once, by its usage and a line of documentation. The usage is what
+//! checks a call's arguments, what errors show, and what the reference page prints.
 
 use std::any::TypeId;
 use std::borrow::Cow;
@@ -216,7 +216,7 @@ impl Registry {
         types::install(&mut global);
         operators::install(&mut global, rhai);
         open_sizes::install(&mut global);
-index::install(&mut global);
+        index::install(&mut global);
         conditions::install(&mut global);
         sorting::install(&mut global);
         tables::install_indexer(&mut global);

@@ -2,7 +2,8 @@
 
 use rhai::Dynamic;
 
-/// From `t.f(a, b = 1, #{ c, d: true })`: the positional `t`, `a` and `b`, then the options `c` and `d`.
+/// From `t.f(a, b = 1, #{ c, d: true })`: the positional `t`, `a` and `b`, then the options `c` and
+/// `d`.
 pub(crate) struct Usage {
     pub parameters: Vec<Parameter>,
     pub positional: usize,

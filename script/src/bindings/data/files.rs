@@ -35,7 +35,8 @@ pub(crate) fn functions() -> Vec<Function> {
         ),
         function(
             "load(path, #{ only })",
-            "By extension: a tensor from `.npy` or IDX, a map of tensors from `.npz` or `.safetensors` (with `only`, those of these names), or plain data from `.json`.",
+            "By extension: a tensor from `.npy` or IDX, a map of tensors from `.npz` or \
+             `.safetensors` (with `only`, those of these names), or plain data from `.json`.",
             load,
         ),
         function(
@@ -46,12 +47,14 @@ pub(crate) fn functions() -> Vec<Function> {
         .raw(),
         function(
             "datasets::mnist(dir)",
-            "`#{ x_train, y_train, x_test, y_test }` as `uint8`, from the four IDX files of MNIST or Fashion-MNIST, gzipped or not.",
+            "`#{ x_train, y_train, x_test, y_test }` as `uint8`, from the four IDX files of MNIST \
+             or Fashion-MNIST, gzipped or not.",
             |call| Ok(idx::mnist(&call.get::<PathBuf>("dir")?, call.engine()).map(data_set)?),
         ),
         function(
             "datasets::cifar10(dir)",
-            "The same from CIFAR-10's binary version, packed or unpacked. As in Keras, labels have the shape `[n, 1]`.",
+            "The same from CIFAR-10's binary version, packed or unpacked. As in Keras, labels \
+             have the shape `[n, 1]`.",
             |call| Ok(cifar::cifar10(&call.get::<PathBuf>("dir")?, call.engine()).map(data_set)?),
         ),
     ];
@@ -167,7 +170,8 @@ fn write_csv(call: &Call) -> Result<()> {
     let table = call.get("table")?;
     if let Some(name) = csv::write(&path, &table)? {
         call.site.run.warn(&format!(
-            "{}: columns such as {} have seven digits, as a large table's do; read_csv's text option keeps a column as it is written",
+            "{}: columns such as {} have seven digits, as a large table's do; read_csv's text \
+             option keeps a column as it is written",
             path.display(),
             names::quoted(name)
         ));
@@ -211,9 +215,12 @@ fn load(call: &Call) -> Result<Dynamic> {
         other => {
             let help = match reader_of(other) {
                 Some(reader) => format!("use {reader}"),
-                None if idx::is_named_so(&path) => return Ok(idx::read(&path, engine).map(Dynamic::from)?),
+                None if idx::is_named_so(&path) => {
+                    return Ok(idx::read(&path, engine).map(Dynamic::from)?);
+                }
                 None => {
-                    "load reads .npy, .npz, .safetensors, .json and IDX files such as x.idx or x-idx3-ubyte"
+                    "load reads .npy, .npz, .safetensors, .json and IDX files such as x.idx or \
+                     x-idx3-ubyte"
                         .to_owned()
                 }
             };

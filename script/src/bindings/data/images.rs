@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use nnscript_core::config::Value;
-use nnscript_nn::binding::{choose};
 use nnscript_core::{DType, Tensor};
 use nnscript_io::formats::image::{self, Filter, Image, MAX_PIXELS, Resize};
 use nnscript_io::formats::open;
+use nnscript_nn::binding::choose;
 
 use super::files::room;
 use crate::bindings::calls::call::Call;
@@ -16,7 +16,8 @@ use crate::fault::{Fault, Result};
 pub(crate) fn functions() -> [Function; 2] {
     [
         function(
-            "load_img(path, color_mode = \"rgb\", target_size = (), interpolation = \"nearest\", keep_aspect_ratio = false)",
+            "load_img(path, color_mode = \"rgb\", target_size = (), interpolation = \"nearest\", \
+             keep_aspect_ratio = false)",
             "A PNG or JPEG as `uint8` of shape `[height, width, channels]`.",
             load,
         ),
@@ -41,7 +42,8 @@ pub(crate) fn channels(call: &Call) -> Result<usize> {
     )
 }
 
-/// The resizing that the arguments of these names ask for. Its size is `usual` unless they give one.
+/// The resizing that the arguments of these names ask for. Its size is `usual` unless they give
+/// one.
 pub(crate) fn resize(
     call: &Call,
     size: &str,

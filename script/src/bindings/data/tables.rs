@@ -96,7 +96,8 @@ fn make(call: &Call) -> Result<Table> {
     })
 }
 
-/// From a tensor with one number a row, or from an array of numbers or of strings in which `()` is missing.
+/// From a tensor with one number a row, or from an array of numbers or of strings in which `()` is
+/// missing.
 pub(crate) fn make_column(site: Site, name: String, values: &Dynamic) -> Result<Cells> {
     let what = format!("each value of {name:?}");
     Ok(match values.as_array_ref() {

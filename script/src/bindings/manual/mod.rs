@@ -4,8 +4,8 @@ mod reference;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use nnscript_nn::binding::{Class, Parameter, classes};
 use nnscript_io::names;
+use nnscript_nn::binding::{Class, Parameter, classes};
 
 pub use self::reference::reference;
 use super::calls::hints;
@@ -75,7 +75,8 @@ impl Entry {
         }
     }
 
-    /// Its declarations for an editor: one for each number of arguments, with the options and without.
+    /// Its declarations for an editor: one for each number of arguments, with the options and
+    /// without.
     fn declare(&self, name: &str) -> String {
         let comment: String = format!("`{}`\n\n{}", self.usage, self.text)
             .trim_end()
@@ -143,7 +144,8 @@ pub fn contents() -> String {
         .join("\n\n")
 }
 
-/// The usage and description of all that is called `wanted`, as in `Dense`, `fit` or `model.fit`; or why not.
+/// The usage and description of all that is called `wanted`, as in `Dense`, `fit` or `model.fit`;
+/// or why not.
 pub fn look_up(wanted: &str) -> Result<String, String> {
     let entries = entries();
     let name = wanted

@@ -6,7 +6,7 @@ use rhai::Dynamic;
 
 use crate::bindings::calls::call::Call;
 use crate::bindings::calls::classes;
-use crate::bindings::calls::convert::{Sizes, Tensors, array, from_script, one_or_array, size};
+use crate::bindings::calls::convert::{Tensors, array, from_script, one_or_array, size};
 use crate::bindings::calls::registry::{Function, function};
 use crate::fault::{Fault, Result};
 use crate::rhai_workarounds::stored_site::StoredSite;
@@ -21,11 +21,13 @@ pub(crate) fn functions() -> Vec<Function> {
     vec![
         function(
             "Input(shape, #{ dtype: \"float32\" })",
-            "Stands for a batch of samples of this shape, where `()` is any size. It works like a tensor.",
+            "Stands for a batch of samples of this shape, where `()` is any size. It works like a \
+             tensor.",
             |call| {
-                Ok(call
-                    .engine()
-                    .input(call.get::<Sizes>("shape")?.0, call.get("dtype")?)?)
+                Ok(call.engine().input(
+                    call.get::<nnscript_core::Sizes>("shape")?.shape(),
+                    call.get("dtype")?,
+                )?)
             },
         ),
         function(
@@ -62,12 +64,15 @@ pub(crate) fn functions() -> Vec<Function> {
         ),
         function(
             "Lambda(function, #{ name })",
-            "A layer from `|x| ..`, which is called once and recorded. A `Variable` that it uses becomes a weight.",
+            "A layer from `|x| ..`, which is called once and recorded. A `Variable` that it uses \
+             becomes a weight.",
             lambda,
         ),
         function(
-            "layer.apply(x, value = (), key = (), #{ training, initial_state, mask, attention_mask, use_causal_mask: false, return_attention_scores: false })",
-            "The output of a layer or a model. Several inputs or outputs are an array; attention takes its query, value and key. Dropout is off unless `training` is true.",
+            "layer.apply(x, value = (), key = (), #{ training, initial_state, mask, \
+             attention_mask, use_causal_mask: false, return_attention_scores: false })",
+            "The output of a layer or a model. Several inputs or outputs are an array; attention \
+             takes its query, value and key. Dropout is off unless `training` is true.",
             apply,
         ),
         function(

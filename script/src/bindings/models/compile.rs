@@ -1,4 +1,5 @@
-//! `compile`: a loss, a weight and metrics for each of a model's outputs, which may be the script's own.
+//! `compile`: a loss, a weight and metrics for each of a model's outputs, which may be the script's
+//! own.
 
 use std::collections::BTreeSet;
 
@@ -61,7 +62,8 @@ pub(crate) fn compile(call: &Call) -> Result<()> {
     Ok(model.set_precision(precision)?)
 }
 
-/// An item for each output, from an array or from a map by the outputs' names. What a map leaves out is `()`.
+/// An item for each output, from an array or from a map by the outputs' names. What a map leaves
+/// out is `()`.
 pub(crate) fn by_output(model: &Model, what: &str, given: &Dynamic) -> Result<Vec<Dynamic>> {
     let names = model.output_names();
     if let Ok(map) = given.as_map_ref() {

@@ -14,7 +14,8 @@ use crate::fault::{Fault, Result};
 pub(crate) fn plot() -> Function {
     function(
         "plot(history, path)",
-        "Draws what `fit` gave, or any map of arrays of numbers, as SVG: a chart for each name, shared with its `val_` twin.",
+        "Draws what `fit` gave, or any map of arrays of numbers, as SVG: a chart for each name, \
+         shared with its `val_` twin.",
         |call| chart::write(&call.get::<PathBuf>("path")?, &charts(call)?),
     )
 }

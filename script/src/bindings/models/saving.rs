@@ -18,28 +18,43 @@ pub(crate) fn functions() -> Vec<Function> {
     vec![
         function(
             "model.save(path, #{ dtype: \"float32\", include_optimizer })",
-            "Writes the model, its optimizer's state and its metadata as one safetensors file. With `\"float16\"` or `\"bfloat16\"` the weights take half the room, and the optimizer's state is by default left out.",
+            "Writes the model, its optimizer's state and its metadata as one safetensors file. \
+             With `\"float16\"` or `\"bfloat16\"` the weights take half the room, and the \
+             optimizer's state is by default left out.",
             save,
         ),
         function(
             "load_model(path, #{ compile: true })",
-            "The model that `save` wrote, or a `.keras` file of Keras 3, ready to predict or to go on training.",
+            "The model that `save` wrote, or a `.keras` file of Keras 3, ready to predict or to \
+             go on training.",
             |call| load_model(call, call.get("compile")?),
         ),
-        function("model.load_weights(path)", "Takes only the weights from such a file.", load_weights),
+        function(
+            "model.load_weights(path)",
+            "Takes only the weights from such a file.",
+            load_weights,
+        ),
         function(
             "model.load_torch_weights(path, #{ names, ignore })",
-            "Takes the weights from a PyTorch `state_dict` in safetensors, converting their layouts. `names` maps a layer's name to its module's, or to `()` to leave it as it is; `ignore` lists modules that are not needed.",
+            "Takes the weights from a PyTorch `state_dict` in safetensors, converting their \
+             layouts. `names` maps a layer's name to its module's, or to `()` to leave it as it \
+             is; `ignore` lists modules that are not needed.",
             load_torch_weights,
         ),
         function(
             "model.export_onnx(path)",
             "Writes what the model predicts as an ONNX file, with any batch size.",
-            |call| Ok(formats::model::onnx::export(&call.get::<PathBuf>("path")?, &model(call)?)?),
+            |call| {
+                Ok(formats::model::onnx::export(
+                    &call.get::<PathBuf>("path")?,
+                    &model(call)?,
+                )?)
+            },
         ),
         function(
             "model.metadata",
-            "A map of plain data, such as class names, that can be set and is saved with the model.",
+            "A map of plain data, such as class names, that can be set and is saved with the \
+             model.",
             |call| Ok(classes::plain(model(call)?.metadata())),
         )
         .settable(|call, metadata| {
@@ -104,7 +119,8 @@ fn load_model(call: &Call, compile: bool) -> Result<Model> {
 }
 
 fn load_weights(call: &Call) -> Result<()> {
-    // A custom loss may have weights, so the file's model is compiled. It is not kept, nor any warning about it.
+    // A custom loss may have weights, so the file's model is compiled. It is not kept, nor any
+    // warning about it.
     let stored = formats::model::load(&call.get::<PathBuf>("path")?, call.engine())?;
     let weights = stored
         .model

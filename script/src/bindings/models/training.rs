@@ -21,18 +21,23 @@ const FIT_OPTIONS: &str = "#{ batch_size, epochs: 1, verbose: 1, callbacks, vali
 pub(crate) fn functions() -> Vec<Function> {
     vec![
         function(
-            "model.compile(optimizer = \"rmsprop\", loss = (), #{ loss_weights, metrics, weighted_metrics, precision: \"float32\" })",
-            "Each is a class or its name; a loss or a metric may also be `|y_true, y_pred| ..`. For several outputs, give arrays, or maps by name. The optimizer's state starts afresh. `precision` may be `\"mixed_bfloat16\"`.",
+            "model.compile(optimizer = \"rmsprop\", loss = (), #{ loss_weights, metrics, \
+             weighted_metrics, precision: \"float32\" })",
+            "Each is a class or its name; a loss or a metric may also be `|y_true, y_pred| ..`. \
+             For several outputs, give arrays, or maps by name. The optimizer's state starts \
+             afresh. `precision` may be `\"mixed_bfloat16\"`.",
             compile::compile,
         ),
         function(
             format!("model.fit(x, y = (), {FIT_OPTIONS})"),
-            "Trains on tensors (by default shuffled, in batches of 32), a dataset or a generator. Gives a map from each name to an array with a number for each epoch.",
+            "Trains on tensors (by default shuffled, in batches of 32), a dataset or a generator. \
+             Gives a map from each name to an array with a number for each epoch.",
             fit,
         ),
         function(
             format!("model.plan(x = (), y = (), {FIT_OPTIONS})"),
-            "What that `fit` would hold at its peak, in bytes: `#{ weights, optimizer, workspace, total }`. It allocates nothing. With no data, it plans one step of `batch_size`.",
+            "What that `fit` would hold at its peak, in bytes: `#{ weights, optimizer, workspace, \
+             total }`. It allocates nothing. With no data, it plans one step of `batch_size`.",
             plan,
         ),
         function(
@@ -238,7 +243,8 @@ fn class_weights(call: &Call) -> Result<Vec<(usize, f64)>> {
         .collect()
 }
 
-/// As in Keras: 0 is silent, 1 has a bar, and 2 has only a line an epoch. In a trial, the default is 0.
+/// As in Keras: 0 is silent, 1 has a bar, and 2 has only a line an epoch. In a trial, the default
+/// is 0.
 pub(crate) fn verbosity(call: &Call) -> Result<i64> {
     if call.site.run.trial.borrow().is_some()
         && matches!(call.name(), "fit" | "search")

@@ -16,7 +16,9 @@ pub(crate) fn functions() -> Vec<Function> {
     vec![
         function(
             "k_fold(n, k, #{ stratify, groups, time_ordered: false })",
-            "An array of `k` shuffled `#{ train, test }` splits of `n` rows. `stratify` spreads each label evenly, `groups` keeps each group on one side, and `time_ordered` tests only on what comes after the training rows.",
+            "An array of `k` shuffled `#{ train, test }` splits of `n` rows. `stratify` spreads \
+             each label evenly, `groups` keeps each group on one side, and `time_ordered` tests \
+             only on what comes after the training rows.",
             k_fold,
         ),
         function(

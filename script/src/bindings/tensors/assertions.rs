@@ -73,7 +73,8 @@ fn assert_close(call: &Call) -> Result<()> {
     let message = match shape.rank() {
         0 => format!("{a} is not close to {b}"),
         _ => format!(
-            "{count} of {size} elements are not close\nthe furthest apart are {a} and {b}, at {index:?}"
+            "{count} of {size} elements are not close\nthe furthest apart are {a} and {b}, at \
+             {index:?}"
         ),
     };
     Err(Fault::new(

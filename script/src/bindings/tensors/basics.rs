@@ -30,17 +30,22 @@ pub(crate) fn making() -> Vec<Function> {
             "full(shape, value, #{ dtype: \"float32\" })",
             "`value` everywhere.",
             |call| {
- if any_is_open(call, &["value"]) {
-  let value = call.get::<Tensor>("value")?.astype(call.get("dtype")?)?;
-  return Ok(value.broadcast_to(call.get::<Sizes>("shape")?)?);
- }
- filled(call, call.get("value")?) },
+                if any_is_open(call, &["value"]) {
+                    let value = call.get::<Tensor>("value")?.astype(call.get("dtype")?)?;
+                    return Ok(value.broadcast_to(call.get::<Sizes>("shape")?)?);
+                }
+                filled(call, call.get("value")?)
+            },
         ),
         function(
             "eye(n, #{ dtype: \"float32\" })",
             "The identity matrix.",
-            |call| { if any_is_open(call, &["n"]) { return open_sizes::eye(call.engine(), call.get("n")?, call.get("dtype")?); }
- Ok(call.engine().eye(call.get("n")?, call.get("dtype")?)?) },
+            |call| {
+                if any_is_open(call, &["n"]) {
+                    return open_sizes::eye(call.engine(), call.get("n")?, call.get("dtype")?);
+                }
+                Ok(call.engine().eye(call.get("n")?, call.get("dtype")?)?)
+            },
         ),
         function(
             "arange(start = (), stop = (), step = 1, #{ dtype })",
@@ -51,8 +56,10 @@ pub(crate) fn making() -> Vec<Function> {
             "linspace(start, stop, n, #{ dtype: \"float32\" })",
             "`n` evenly spaced numbers, both ends included.",
             |call| {
-                if any_is_open(call, &["start", "stop", "n"]) { return open_sizes::linspace(call); }
-Ok(call.engine().linspace(
+                if any_is_open(call, &["start", "stop", "n"]) {
+                    return open_sizes::linspace(call);
+                }
+                Ok(call.engine().linspace(
                     call.get("start")?,
                     call.get("stop")?,
                     call.get("n")?,
@@ -86,8 +93,12 @@ Ok(call.engine().linspace(
             "random_uniform(shape, minval = 0, maxval = 1)",
             "Evenly from `minval` up to `maxval`.",
             |call| {
-                if any_is_open(call, &["minval", "maxval"]) { return open_sizes::random_uniform(call, ["minval", "maxval"]); }
-random(call, Distribution::Uniform {
+                if any_is_open(call, &["minval", "maxval"]) {
+                    return open_sizes::random_uniform(call, ["minval", "maxval"]);
+                }
+                random(
+                    call,
+                    Distribution::Uniform {
                         low: call.get("minval")?,
                         high: call.get("maxval")?,
                     },
@@ -98,8 +109,12 @@ random(call, Distribution::Uniform {
             "random_normal(shape, mean = 0, stddev = 1)",
             "From the bell curve.",
             |call| {
-                if any_is_open(call, &["mean", "stddev"]) { return open_sizes::random_normal(call); }
-random(call, Distribution::Normal {
+                if any_is_open(call, &["mean", "stddev"]) {
+                    return open_sizes::random_normal(call);
+                }
+                random(
+                    call,
+                    Distribution::Normal {
                         mean: call.get("mean")?,
                         stddev: call.get("stddev")?,
                     },
@@ -110,8 +125,12 @@ random(call, Distribution::Normal {
             "random_int(shape, low, high)",
             "`int32` from `low` up to `high`, leaving it out.",
             |call| {
-                if any_is_open(call, &["low", "high"]) { return open_sizes::random_int(call); }
-random(call, Distribution::Integers {
+                if any_is_open(call, &["low", "high"]) {
+                    return open_sizes::random_int(call);
+                }
+                random(
+                    call,
+                    Distribution::Integers {
                         low: call.get("low")?,
                         high: call.get("high")?,
                     },
@@ -121,8 +140,12 @@ random(call, Distribution::Integers {
         function(
             "permutation(n)",
             "The numbers below `n`, shuffled.",
-            |call| { if any_is_open(call, &["n"]) { return open_sizes::permutation(call.engine(), call.get("n")?); }
-Ok(call.engine().permutation(call.get("n")?)?) },
+            |call| {
+                if any_is_open(call, &["n"]) {
+                    return open_sizes::permutation(call.engine(), call.get("n")?);
+                }
+                Ok(call.engine().permutation(call.get("n")?)?)
+            },
         ),
     ]
 }
@@ -131,8 +154,13 @@ pub(crate) fn reading() -> Vec<Function> {
     vec![
         function(
             "t.shape",
-            "The size of each axis. One that an `Input` leaves open prints as `()`, and works as a size or a number.",
-            |call| Ok(rhai::Array::from_iter(call.tensor()?.sizes().iter().map(convert::open_size))),
+            "The size of each axis. One that an `Input` leaves open prints as `()`, and works as \
+             a size or a number.",
+            |call| {
+                Ok(rhai::Array::from_iter(
+                    call.tensor()?.sizes().iter().map(convert::open_size),
+                ))
+            },
         ),
         function("t.ndim", "The number of axes.", |call| {
             Ok(convert::size(call.tensor()?.rank()))
@@ -166,8 +194,12 @@ pub(crate) fn shaping() -> Vec<Function> {
             "t.slice(axis, start, stop = ())",
             "A range of one axis.",
             |call| {
-                Ok(call.tensor()?.slice_sized(call.get("axis")?, call.get("start")?, call.get("stop")?)?)
-},
+                Ok(call.tensor()?.slice_sized(
+                    call.get("axis")?,
+                    call.get("start")?,
+                    call.get("stop")?,
+                )?)
+            },
         ),
         function(
             "t.take(indices, axis = 0)",
@@ -235,7 +267,9 @@ pub(crate) fn shaping() -> Vec<Function> {
             "The whole tensor repeated along each axis.",
             |call| {
                 let OneOrMore(repeats) = call.get::<OneOrMore<Count>>("repeats")?;
-Ok(call.tensor()?.tile_sized(&Vec::from_iter(repeats.into_iter().map(|times| times.0)))?)
+                Ok(call
+                    .tensor()?
+                    .tile_sized(&Vec::from_iter(repeats.into_iter().map(|times| times.0)))?)
             },
         ),
         function(
@@ -291,7 +325,9 @@ fn random(call: &Call, distribution: Distribution) -> Result<Tensor> {
 }
 
 fn arange(call: &Call) -> Result<Tensor> {
-if any_is_open(call, &["start", "stop", "step"]) { return open_sizes::arange(call); }
+    if any_is_open(call, &["start", "stop", "step"]) {
+        return open_sizes::arange(call);
+    }
     let (start, stop) = match (call.get("start")?, call.get("stop")?) {
         (Some(start), Some(stop)) => (start, stop),
         (Some(stop), None) | (None, Some(stop)) => (0.0, stop),
@@ -331,12 +367,21 @@ fn pad(call: &Call) -> Result<Tensor> {
     let sizes = |counts: Vec<Count>| Vec::from_iter(counts.into_iter().map(|count| count.0));
     let widths = match call.get::<OneOrMore<Count>>("pad_width") {
         Ok(OneOrMore(everywhere)) => vec![sizes(everywhere); tensor.rank()],
-        Err(_) => call.get::<Vec<Vec<Count>>>("pad_width")?.into_iter().map(sizes).collect(),
+        Err(_) => call
+            .get::<Vec<Vec<Count>>>("pad_width")?
+            .into_iter()
+            .map(sizes)
+            .collect(),
     };
     let pairs = widths.iter().map(|width| match &width[..] {
         [both] => Ok([both.clone(), both.clone()]),
         [before, after] => Ok([before.clone(), after.clone()]),
-        _ => Err(Fault::argument(format!("pad takes widths as [before, after], not {width:?}"))),
+        _ => Err(Fault::argument(format!(
+            "pad takes widths as [before, after], not {width:?}"
+        ))),
     });
-    Ok(tensor.pad_sized(&pairs.collect::<Result<Vec<_>>>()?, call.get("constant_values")?)?)
+    Ok(tensor.pad_sized(
+        &pairs.collect::<Result<Vec<_>>>()?,
+        call.get("constant_values")?,
+    )?)
 }

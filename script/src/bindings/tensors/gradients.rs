@@ -20,7 +20,8 @@ pub(crate) fn functions() -> Vec<Function> {
     vec![
         function(
             "Variable(initializer, #{ name })",
-            "A value that can be replaced. It works wherever a tensor does, and a copy is the same variable.",
+            "A value that can be replaced. It works wherever a tensor does, and a copy is the \
+             same variable.",
             |call| {
                 let variable = Variable::new(&call.get("initializer")?)?;
                 if let Some(name) = call.get::<Option<String>>("name")? {

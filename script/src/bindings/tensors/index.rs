@@ -62,8 +62,10 @@ impl Pick {
             }) => tensor.clone(),
             Self::Span(range) => tensor.slice(axis, range.clone())?,
             Self::OpenOne(index) => tensor.index_sized(axis, index.clone())?,
-Self::OpenSpan(range) => tensor.slice_sized(axis, range.start.clone(), range.stop.clone())?,
-Self::Indices(indices) => tensor.take(indices, axis)?,
+            Self::OpenSpan(range) => {
+                tensor.slice_sized(axis, range.start.clone(), range.stop.clone())?
+            }
+            Self::Indices(indices) => tensor.take(indices, axis)?,
             Self::Mask(mask) if axis == 0 => tensor.masked(mask)?,
             Self::Mask(mask) => {
                 let size = tensor.shape()[axis as usize];
@@ -72,7 +74,8 @@ Self::Indices(indices) => tensor.take(indices, axis)?,
         })
     }
 
-    /// About how much of `axis` it keeps. An index that is out of range is an error with the whole shape.
+    /// About how much of `axis` it keeps. An index that is out of range is an error with the whole
+    /// shape.
     fn share(&self, shape: Shape, axis: usize) -> Result<f64> {
         let kept = match self {
             Self::One(_) => self.entries(shape, axis)?.0.len(),
@@ -111,9 +114,12 @@ Self::Indices(indices) => tensor.take(indices, axis)?,
                 return Ok((entries, indices.shape().to_vec()));
             }
             Self::OpenOne(_) | Self::OpenSpan(_) => {
-    return Err(Fault::argument("an assignment cannot be indexed by an open size").help("build the result with where or concatenate"));
-}
-Self::Span(range) => clamped(range, shape[axis]).collect(),
+                return Err(
+                    Fault::argument("an assignment cannot be indexed by an open size")
+                        .help("build the result with where or concatenate"),
+                );
+            }
+            Self::Span(range) => clamped(range, shape[axis]).collect(),
             Self::Mask(mask) => {
                 if !shape[axis..].starts_with(&mask.shape()) {
                     let sizes = mask.shape();
@@ -206,7 +212,13 @@ fn set(tensor: &mut Tensor, picks: &[Pick], value: &Tensor) -> Result<()> {
         .help("convert the tensor with astype(\"float32\"), or the value to the tensor's type"));
     }
     let rows = Rows::of(tensor, picks)?;
-    Ok(set_rows(tensor, rows.axes, &rows.positions, Shape::new(rows.shape)?, value)?)
+    Ok(set_rows(
+        tensor,
+        rows.axes,
+        &rows.positions,
+        Shape::new(rows.shape)?,
+        value,
+    )?)
 }
 
 /// What some picks choose, with the axes that they index taken as one.
@@ -220,7 +232,7 @@ struct Rows {
 impl Rows {
     fn of(tensor: &Tensor, picks: &[Pick]) -> Result<Self> {
         tensor.check_has_values()?;
-if are_paired(picks) {
+        if are_paired(picks) {
             let rows = paired_rows(tensor, picks)?;
             let positions = rows
                 .to_f64_vec()?
@@ -280,7 +292,8 @@ fn pick(tensor: &Tensor, picks: &[Pick]) -> Result<Tensor> {
     if are_paired(picks) {
         let rows = paired_rows(tensor, picks)?;
         let sizes = tensor.sizes();
-let as_rows = tensor.reshape_to(sizes.splice(0..picks.len(), [sizes.product(0..picks.len())])?)?;
+        let as_rows =
+            tensor.reshape_to(sizes.splice(0..picks.len(), [sizes.product(0..picks.len())])?)?;
         return Ok(as_rows.take(&rows, 0)?);
     }
     // Each pick copies what it keeps, so the one that keeps least goes first.
@@ -303,8 +316,8 @@ let as_rows = tensor.reshape_to(sizes.splice(0..picks.len(), [sizes.product(0..p
     Ok(picked)
 }
 
-/// Several tensors of indices are paired up element by element, as in NumPy. Gives the positions that they
-/// name, with the axes that they index taken as one.
+/// Several tensors of indices are paired up element by element, as in NumPy. Gives the positions
+/// that they name, with the axes that they index taken as one.
 fn paired_rows(tensor: &Tensor, picks: &[Pick]) -> Result<Tensor> {
     let engine = tensor.engine();
     let mut rows = engine.zeros([], DType::I32)?;
@@ -316,10 +329,13 @@ fn paired_rows(tensor: &Tensor, picks: &[Pick]) -> Result<Tensor> {
             .help("index in two steps, or use t.take(indices, axis)"));
         };
         let size = tensor.sizes().get(axis);
-let entries = if indices.is_symbolic() || size.fixed().is_none() || tensor.shape()[axis] <= indices.size() {
-// Taking from the axis's own numbers checks the indices' range.
-engine.count_to(&size)?.take(indices, 0)?
-} else {
+        let entries = if indices.is_symbolic()
+            || size.fixed().is_none()
+            || tensor.shape()[axis] <= indices.size()
+        {
+            // Taking from the axis's own numbers checks the indices' range.
+            engine.count_to(&size)?.take(indices, 0)?
+        } else {
             let (entries, shape) = pick.entries(tensor.shape(), axis)?;
             engine.tensor_from_fn(shape, DType::I32, |index| entries[index] as f64)?
         };
@@ -334,5 +350,3 @@ fn positions(tensor: &Tensor, sizes: &[usize]) -> Result<Tensor> {
         .engine()
         .tensor_from_fn(sizes, DType::I32, |position| position as f64)?)
 }
-
-

@@ -1,8 +1,8 @@
 //! Computing with tensors: elementwise functions, reductions and sorting.
 
 use nnscript_core::nn::Activation;
-use nnscript_engine::op::{self, Binary, Unary};
 use nnscript_core::{Operand, Reduction, Tensor};
+use nnscript_engine::op::{self, Binary, Unary};
 use rhai::Dynamic;
 
 use super::basics::axes;
@@ -179,7 +179,12 @@ pub(crate) fn reducing() -> Vec<Function> {
 }
 
 fn binary(call: &Call, binary: Binary) -> Result<Tensor> {
-    Ok(op::binary(call.engine(), binary, call.get::<Operand>("a")?, call.get::<Operand>("b")?)?)
+    Ok(op::binary(
+        call.engine(),
+        binary,
+        call.get::<Operand>("a")?,
+        call.get::<Operand>("b")?,
+    )?)
 }
 
 fn reduction(

@@ -1,5 +1,5 @@
-//! Open sizes as script values. `x.shape[1]` of an open axis is a [`Size`], which prints as `()` and
-//! equals it, but knows what it stands for.
+//! Open sizes as script values. `x.shape[1]` of an open axis is a [`Size`], which prints as `()`
+//! and equals it, but knows what it stands for.
 //!
 //! With whole numbers and other sizes, arithmetic gives a size again. With anything else, the size
 //! becomes an `int32` tensor of one element, which a model works out at each call.
@@ -31,7 +31,9 @@ pub(crate) fn install(natives: &mut Natives) {
     let any = TypeId::of::<Dynamic>();
     for sides in [[size, any], [any, size]] {
         for (symbol, function) in ELEMENTWISE {
-            natives.add(symbol, &sides, move |site, sides| operator(site, symbol, function, &sides));
+            natives.add(symbol, &sides, move |site, sides| {
+                operator(site, symbol, function, &sides)
+            });
         }
         natives.add("%", &sides, |site, sides| {
             let [a, b] = both(site, &sides, "each side of %")?;
@@ -51,25 +53,39 @@ pub(crate) fn install(natives: &mut Natives) {
             Ok(convert::open_size(a.max(b)))
         });
     }
-    natives.add("-", &[size], |site, this| Ok(convert::open_size(site.convert::<Size>(&this[0], "it")? * -1)));
+    natives.add("-", &[size], |site, this| {
+        Ok(convert::open_size(
+            site.convert::<Size>(&this[0], "it")? * -1,
+        ))
+    });
     natives.add("to_int", &[size], |_, this| Ok(this[0].clone()));
     natives.add("to_float", &[size], |site, this| {
-        Ok(Dynamic::from(site.convert::<Tensor>(&this[0], "it")?.astype(DType::F32)?))
+        Ok(Dynamic::from(
+            site.convert::<Tensor>(&this[0], "it")?.astype(DType::F32)?,
+        ))
     });
 }
 
 fn both(site: Site, sides: &[Dynamic], what: &str) -> Result<[Size; 2]> {
-    Ok([site.convert(&sides[0], what)?, site.convert(&sides[1], what)?])
+    Ok([
+        site.convert(&sides[0], what)?,
+        site.convert(&sides[1], what)?,
+    ])
 }
 
 fn operator(site: Site, symbol: &str, function: Binary, sides: &[Dynamic]) -> Result<Dynamic> {
-    if matches!(function, Binary::Equal | Binary::NotEqual) && !sides.iter().any(convert::is_tensor) {
+    if matches!(function, Binary::Equal | Binary::NotEqual) && !sides.iter().any(convert::is_tensor)
+    {
         let are_both_open = sides.iter().all(|side| side.is_unit() || side.is::<Size>());
         return Ok(Dynamic::from(are_both_open == (function == Binary::Equal)));
     }
     if function == Binary::Add && sides.iter().any(Dynamic::is_string) {
         // `()` adds nothing to a string.
-        return Ok(sides.iter().find(|side| side.is_string()).cloned().unwrap_or_default());
+        return Ok(sides
+            .iter()
+            .find(|side| side.is_string())
+            .cloned()
+            .unwrap_or_default());
     }
     if !sides.iter().all(|side| side.is_int() || side.is::<Size>()) {
         return elementwise(site, symbol, function, sides);
@@ -80,7 +96,9 @@ fn operator(site: Site, symbol: &str, function: Binary, sides: &[Dynamic]) -> Re
         (Binary::Sub, _) => a - b,
         (Binary::Mul, _) => a * b,
         (Binary::Div, _) => quotient(&a, &b)?,
-        (Binary::Pow, Some(power @ 0..=LARGEST_POWER)) => (0..power).fold(1.into(), |product: Size, _| product * &a),
+        (Binary::Pow, Some(power @ 0..=LARGEST_POWER)) => {
+            (0..power).fold(1.into(), |product: Size, _| product * &a)
+        }
         _ => return elementwise(site, symbol, function, sides),
     };
     Ok(convert::open_size(result))
@@ -96,17 +114,26 @@ fn quotient(a: &Size, b: &Size) -> Result<Size> {
 }
 
 fn range(site: Site, sides: &[Dynamic], is_inclusive: bool) -> Result<Dynamic> {
-    let [start, stop] = [0, 1].map(|side| site.convert::<Option<Size>>(&sides[side], "each bound of a range"));
+    let [start, stop] =
+        [0, 1].map(|side| site.convert::<Option<Size>>(&sides[side], "each bound of a range"));
     let mut stop = stop?;
     if is_inclusive {
-        stop = stop.filter(|last| last.fixed() != Some(-1)).map(|last| last + 1);
+        stop = stop
+            .filter(|last| last.fixed() != Some(-1))
+            .map(|last| last + 1);
     }
-    Ok(Dynamic::from(OpenRange { start: start?.unwrap_or(0.into()), stop }))
+    Ok(Dynamic::from(OpenRange {
+        start: start?.unwrap_or(0.into()),
+        stop,
+    }))
 }
 
 /// Whether any of these arguments is an open size.
 pub(super) fn any_is_open(call: &Call, names: &[&str]) -> bool {
-    names.iter().any(|name| call.get::<Dynamic>(name).is_ok_and(|value| value.is::<Size>()))
+    names.iter().any(|name| {
+        call.get::<Dynamic>(name)
+            .is_ok_and(|value| value.is::<Size>())
+    })
 }
 
 pub(super) fn eye(engine: &Engine, size: Size, dtype: DType) -> Result<Tensor> {
@@ -139,28 +166,50 @@ pub(super) fn linspace(call: &Call) -> Result<Tensor> {
 
 /// The places at these fractions of the way from `low` to `high`.
 fn between(fractions: &Tensor, low: Operand, high: Operand) -> Result<Tensor> {
-    Ok(fractions.mul(binary(fractions.engine(), Binary::Sub, high, &low)?)?.add(low)?)
+    Ok(fractions
+        .mul(binary(fractions.engine(), Binary::Sub, high, &low)?)?
+        .add(low)?)
 }
 
 /// Uniform numbers between the arguments of these names.
 pub(super) fn random_uniform(call: &Call, [low, high]: [&str; 2]) -> Result<Tensor> {
-    let unit = Distribution::Uniform { low: 0.0, high: 1.0 };
-    between(&call.engine().random(call.get::<Sizes>("shape")?, unit)?, call.get(low)?, call.get(high)?)
+    let unit = Distribution::Uniform {
+        low: 0.0,
+        high: 1.0,
+    };
+    between(
+        &call.engine().random(call.get::<Sizes>("shape")?, unit)?,
+        call.get(low)?,
+        call.get(high)?,
+    )
 }
 
 pub(super) fn random_int(call: &Call) -> Result<Tensor> {
     // Rounding may carry a number up to the bound that is left out.
     let last = call.get::<Size>("high")? - 1;
-    Ok(random_uniform(call, ["low", "high"])?.floor()?.astype(DType::I32)?.minimum(last)?)
+    Ok(random_uniform(call, ["low", "high"])?
+        .floor()?
+        .astype(DType::I32)?
+        .minimum(last)?)
 }
 
 pub(super) fn random_normal(call: &Call) -> Result<Tensor> {
-    let standard = Distribution::Normal { mean: 0.0, stddev: 1.0 };
-    let numbers = call.engine().random(call.get::<Sizes>("shape")?, standard)?;
-    Ok(numbers.mul(call.get::<Operand>("stddev")?)?.add(call.get::<Operand>("mean")?)?)
+    let standard = Distribution::Normal {
+        mean: 0.0,
+        stddev: 1.0,
+    };
+    let numbers = call
+        .engine()
+        .random(call.get::<Sizes>("shape")?, standard)?;
+    Ok(numbers
+        .mul(call.get::<Operand>("stddev")?)?
+        .add(call.get::<Operand>("mean")?)?)
 }
 
 pub(super) fn permutation(engine: &Engine, len: Size) -> Result<Tensor> {
-    let keys = Distribution::Integers { low: i32::MIN, high: i32::MAX };
+    let keys = Distribution::Integers {
+        low: i32::MIN,
+        high: i32::MAX,
+    };
     Ok(engine.random(Sizes::new([len])?, keys)?.argsort(0)?)
 }

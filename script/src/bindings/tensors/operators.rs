@@ -1,10 +1,10 @@
-//! Operators on tensors. Each takes anything on its other side, since Rhai answers a comparison that
-//! nobody has registered with a silent `false`.
+//! Operators on tensors. Each takes anything on its other side, since Rhai answers a comparison
+//! that nobody has registered with a silent `false`.
 
 use std::any::TypeId;
 
-use nnscript_engine::op::{self, Binary};
 use nnscript_core::{DType, Operand, Tensor, Variable};
+use nnscript_engine::op::{self, Binary};
 use rhai::Dynamic;
 
 use crate::bindings::calls::call::Site;
@@ -75,7 +75,13 @@ pub(crate) fn install(natives: &mut Natives, rhai: &mut rhai::Engine) {
                 ensure_writable(sides[0])?;
                 let other: Operand =
                     site.convert(sides[1], format_args!("each side of {plain}"))?;
-                op::binary_assign(&mut sides[0].write_lock::<Tensor>().expect("Rhai matched its type"), binary, other)?;
+                op::binary_assign(
+                    &mut sides[0]
+                        .write_lock::<Tensor>()
+                        .expect("Rhai matched its type"),
+                    binary,
+                    other,
+                )?;
                 // In `t[i] += 1`, this is a row that does have to go back.
                 sides[0].set_tag(0);
                 Ok(Dynamic::UNIT)
@@ -91,7 +97,12 @@ pub(crate) fn install(natives: &mut Natives, rhai: &mut rhai::Engine) {
     }
 }
 
-pub(super) fn elementwise(site: Site, symbol: &str, binary: Binary, sides: &[Dynamic]) -> Result<Dynamic> {
+pub(super) fn elementwise(
+    site: Site,
+    symbol: &str,
+    binary: Binary,
+    sides: &[Dynamic],
+) -> Result<Dynamic> {
     // `best == ()` is how a script asks whether a variable has been set.
     if matches!(symbol, "==" | "!=") && sides.iter().any(Dynamic::is_unit) {
         return Ok(Dynamic::from(symbol == "!="));

@@ -3,7 +3,12 @@
 use alloc::{vec, vec::Vec};
 use core::ops::Range;
 
-use crate::{shape::{Spec}, op::{Window}, backend::{Address}, cpu::{Isa, mixed_precision::FloatFormat, padded, slice_at_mut}};
+use crate::{
+    backend::Address,
+    cpu::{Isa, mixed_precision::FloatFormat, padded, slice_at_mut},
+    op::Window,
+    shape::Spec,
+};
 
 /// The floats that a band should read or write, at most, to stay in cache.
 pub(super) const BAND_FLOATS: usize = if cfg!(target_os = "none") {

@@ -3,7 +3,15 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use crate::{error::{Result}, cpu::{Isa, Machine, Operands, Routine, machine::portion, padded, simd::Vector, slice_at, slice_at_mut}, op::{self, DepthwisePart}, shape::Shape};
+use crate::{
+    cpu::{
+        Isa, Machine, Operands, Routine, machine::portion, padded, simd::Vector, slice_at,
+        slice_at_mut,
+    },
+    error::Result,
+    op::{self, DepthwisePart},
+    shape::Shape,
+};
 
 /// The partial sums of the kernel's gradient, at most.
 pub(in crate::cpu) const PARTIALS: usize = 16;
@@ -32,7 +40,8 @@ impl Depthwise {
         let places = [0, 1].map(|axis| window.place(axis, images[1 + axis]));
         let kernel_len = window.size[0] * window.size[1] * images[3];
         let bare = Self {
-            op: op.clone(), images,
+            op: op.clone(),
+            images,
             places,
             taps: Default::default(),
             kernel_len,
@@ -76,7 +85,7 @@ impl Depthwise {
         let [height, width, channels] = [1, 2, 3].map(|axis| self.images[axis]);
         let [(lines, _), (pixels, _)] = self.places;
         let order = [0, 1, 2].map(|offset| (self.op.makes as usize + offset) % 3);
-let steps = order.map(|operand| [window.strides[1] * channels, 0, channels][operand]);
+        let steps = order.map(|operand| [window.strides[1] * channels, 0, channels][operand]);
         for down in 0..lines {
             for (row, (rows, first_line)) in self.taps[0]
                 .iter()
@@ -175,7 +184,8 @@ impl Routine for Depthwise {
                         self.image(isa, [a, partial(group), b], image);
                     }
                 }
-                DepthwisePart::Result => { let len = self.places[0].0 * self.places[1].0 * images[3];
+                DepthwisePart::Result => {
+                    let len = self.places[0].0 * self.places[1].0 * images[3];
                     slice_at_mut(made, group * len, len).fill(0.0);
                     self.image(isa, [a, b, made], group);
                 }

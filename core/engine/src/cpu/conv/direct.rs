@@ -16,10 +16,21 @@
 use alloc::vec::Vec;
 
 use super::bands::{BAND_FLOATS, Bands, ConvAxis};
-use crate::{error::{Result}, shape::{Shape}, op::{Window}, backend::{OpCall}, cpu::{Isa, Machine, Operands, Routine, fused::{Interpreter, Program}, matmul::{
+use crate::{
+    backend::OpCall,
+    cpu::{
+        Isa, Machine, Operands, Routine,
+        fused::{Interpreter, Program},
+        matmul::{
             panel::{self, Gemm, Matrix, Repeat, Rows, Run},
             prefetch::Prefetcher,
-        }, padded}};
+        },
+        padded,
+    },
+    error::Result,
+    op::Window,
+    shape::Shape,
+};
 
 pub(in crate::cpu) struct DirectConv {
     pub(super) bands: Bands,

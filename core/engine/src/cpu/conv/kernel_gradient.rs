@@ -8,7 +8,18 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use super::bands::{Bands, ConvAxis};
-use crate::{error::{Result}, op::{Window}, backend::{OpCall}, cpu::{Isa, Machine, Operands, Routine, machine::portion, matmul::panel::{self, Gemm, Rows, Run}, mixed_precision::FloatFormat, padded, slice_at, slice_at_mut}};
+use crate::{
+    backend::OpCall,
+    cpu::{
+        Isa, Machine, Operands, Routine,
+        machine::portion,
+        matmul::panel::{self, Gemm, Rows, Run},
+        mixed_precision::FloatFormat,
+        padded, slice_at, slice_at_mut,
+    },
+    error::Result,
+    op::Window,
+};
 
 /// The pixels in a band: as many as fit in the L1 cache with one panel of their gradients.
 pub(in crate::cpu) const BAND_PIXELS: usize = 192;

@@ -3,7 +3,18 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
-use crate::{error::{Result}, shape::{Shape}, op::{Window}, backend::{OpCall}, cpu::{Isa, Machine, Operands, Routine, mixed_precision::{FloatFormat, round_to_bf16}, simd::{Vector, math}, slice_at, slice_at_mut}};
+use crate::{
+    backend::OpCall,
+    cpu::{
+        Isa, Machine, Operands, Routine,
+        mixed_precision::{FloatFormat, round_to_bf16},
+        simd::{Vector, math},
+        slice_at, slice_at_mut,
+    },
+    error::Result,
+    op::Window,
+    shape::Shape,
+};
 
 pub(in crate::cpu) struct MaxPool {
     window: Window,

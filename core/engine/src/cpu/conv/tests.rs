@@ -8,7 +8,20 @@ use super::{
     kernel_gradient::{BAND_PIXELS, DirectKernelGradient, MAX_TASKS, PARTIALS_LEN},
     winograd,
 };
-use crate::{Engine, Tensor, dtype::{DType}, op::{Padding, Window, self}, error::{Result}, shape::{Spec}, backend::{OpCall}, cpu::{Isa, Machine, Routine, matmul::{panel, prefetch::L2_FLOATS}, tests::sweep::{matmul::*, windows::Sliding, *}}, testing::{*}};
+use crate::{
+    Engine, Tensor,
+    backend::OpCall,
+    cpu::{
+        Isa, Machine, Routine,
+        matmul::{panel, prefetch::L2_FLOATS},
+        tests::sweep::{matmul::*, windows::Sliding, *},
+    },
+    dtype::DType,
+    error::Result,
+    op::{self, Padding, Window},
+    shape::Spec,
+    testing::*,
+};
 
 /// A convolution with both its gradients, by whichever algorithm suits it.
 #[derive(Clone, Copy, Debug)]

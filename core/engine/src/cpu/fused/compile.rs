@@ -2,11 +2,16 @@
 
 use alloc::{vec, vec::Vec};
 
-use super::{functions::{self, DIVISION, ONE_INSTRUCTION}, 
+use super::{
     BUFFER_FLOATS, FastPath, Instruction, MAX_SLOTS, Opcode, Program, STRIP_VECTORS, Slot,
     SlotKind, View,
+    functions::{self, DIVISION, ONE_INSTRUCTION},
 };
-use crate::{op::{Binary, Unary, Function}, backend::{Fusion, Term}, cpu::{Isa}};
+use crate::{
+    backend::{Fusion, Term},
+    cpu::Isa,
+    op::{Binary, Function, Unary},
+};
 
 /// A term needs at most one slot, and an output two.
 const _: () = assert!(Fusion::MAX_TERMS + 2 * Fusion::MAX_OUTPUTS <= MAX_SLOTS);
@@ -93,7 +98,13 @@ fn cycles(opcode: Opcode) -> usize {
         Opcode::Div | Opcode::DivInto => DIVISION,
         Opcode::DivBySqrt => 2 * DIVISION,
         Opcode::MovingAverage => MOVING_AVERAGE_CYCLES,
-        Opcode::Load | Opcode::Store | Opcode::Add | Opcode::Mul | Opcode::Sub | Opcode::SubFrom | Opcode::Select => ONE_INSTRUCTION,
+        Opcode::Load
+        | Opcode::Store
+        | Opcode::Add
+        | Opcode::Mul
+        | Opcode::Sub
+        | Opcode::SubFrom
+        | Opcode::Select => ONE_INSTRUCTION,
     }
 }
 

@@ -1,7 +1,12 @@
 //! Hand-written loops for the fusions that nearly every training step has. They give the same bits
 //! as the interpreter.
 
-use crate::{op::{Binary, Unary, Function}, dtype::{DType}, backend::{Fusion, Term}, cpu::{Operands, simd::Vector}};
+use crate::{
+    backend::{Fusion, Term},
+    cpu::{Operands, simd::Vector},
+    dtype::DType,
+    op::{Binary, Function, Unary},
+};
 
 /// A shorter bias would leave most of each vector unused.
 pub(crate) const MIN_BIAS_LEN: usize = 16;

@@ -139,9 +139,15 @@ fn is_inlined() -> ! {
 }
 
 fn power(base: f32, exponent: f32) -> f32 {
-    if exponent == 2.0 { base * base } else { libm::powf(base, exponent) }
+    if exponent == 2.0 {
+        base * base
+    } else {
+        libm::powf(base, exponent)
+    }
 }
 
 fn integer_power(base: f64, exponent: f64) -> f64 {
-    (base as i32).checked_pow(exponent as u32).map_or(f64::INFINITY, f64::from)
+    (base as i32)
+        .checked_pow(exponent as u32)
+        .map_or(f64::INFINITY, f64::from)
 }

@@ -8,7 +8,12 @@ use core::{
 
 use super::View;
 use super::functions;
-use crate::{op::Function, dtype::{DType, Number, for_dtype}, error::{Result}, backend::{Fault, Fusion, Term}, cpu::{Machine, Operands, Routine, slice_at_mut}};
+use crate::{
+    backend::{Fault, Fusion, Term},
+    cpu::{Machine, Operands, Routine, slice_at_mut},
+    dtype::{DType, Number, for_dtype},
+    error::Result,
+};
 
 const BLOCK: usize = 64;
 
@@ -69,7 +74,7 @@ impl Integers {
                 }),
                 Term::Constant(value) => to.fill(value),
                 Term::Apply(function, operands) => {
-                    functions::of_integers(function, operands.map(|term| &earlier[term]), to);
+                    functions::of_integers(function, operands.map(|term| &earlier[term][..]), to);
                     fits = to
                         .iter()
                         .fold(true, |fits, value| fits & INT32.contains(value));
@@ -87,8 +92,6 @@ impl Integers {
         fits
     }
 }
-
-
 
 impl Routine for Integers {
     unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {

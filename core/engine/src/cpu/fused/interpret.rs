@@ -3,8 +3,17 @@
 
 use core::mem::MaybeUninit;
 
-use super::{functions, BUFFER_FLOATS, MAX_SLOTS, Opcode, Program, STRIP_VECTORS, SlotKind, View};
-use crate::{op::{Binary, Unary}, dtype::{DType, Number, for_dtype}, cpu::{CACHE_LINE_FLOATS, Isa, Operands, matmul::prefetch::{L2_FLOATS, Prefetcher, Purpose}, simd::{Vector, math, prefetch}, slice_at, slice_at_mut}};
+use super::{BUFFER_FLOATS, MAX_SLOTS, Opcode, Program, STRIP_VECTORS, SlotKind, View, functions};
+use crate::{
+    cpu::{
+        CACHE_LINE_FLOATS, Isa, Operands,
+        matmul::prefetch::{L2_FLOATS, Prefetcher, Purpose},
+        simd::{Vector, math, prefetch},
+        slice_at, slice_at_mut,
+    },
+    dtype::{DType, Number, for_dtype},
+    op::{Binary, Unary},
+};
 
 /// How far ahead an epilogue prefetches into L1 what the GEMM has already brought into L2.
 const EPILOGUE_PREFETCH_STRIPS: usize = 2;
@@ -409,17 +418,21 @@ impl Interpreter<'_> {
                             each!(|x, a @ 0| math::flag(a.less_equal(x)))
                         }
                         // The table of functions has a row for each of the rest.
-Opcode::Unary(_) | Opcode::Binary(_) => {
-    // A copy, because taking the accumulator's address would keep it in
-    // memory throughout.
-    let mut values = accumulator;
-    let live = (count - position).min(STRIP_VECTORS * V::LANES);
-    let floats = slice_at_mut(values.as_mut_ptr().cast(), 0, live);
-    functions::of_floats(isa, instruction.opcode.function(), floats, slot!(0));
-    accumulator = values;
-}
-,
-}
+                        Opcode::Unary(_) | Opcode::Binary(_) => {
+                            // A copy, because taking the accumulator's address would keep it in
+                            // memory throughout.
+                            let mut values = accumulator;
+                            let live = (count - position).min(STRIP_VECTORS * V::LANES);
+                            let floats = slice_at_mut(values.as_mut_ptr().cast(), 0, live);
+                            functions::of_floats(
+                                isa,
+                                instruction.opcode.function(),
+                                floats,
+                                slot!(0),
+                            );
+                            accumulator = values;
+                        }
+                    }
                 }
             }
         }

@@ -32,7 +32,12 @@ pub(super) use interpret::Interpreter;
 use fast_path::FastPath;
 
 use super::{Machine, Operands, Routine, movement::odometer::Axes};
-use crate::{op::{Binary, Unary}, dtype::{DType}, error::{Result}, backend::{Load}};
+use crate::{
+    backend::Load,
+    dtype::DType,
+    error::Result,
+    op::{Binary, Unary},
+};
 
 /// The vectors in the accumulator. The elements that they hold are called a strip.
 const STRIP_VECTORS: usize = 8;

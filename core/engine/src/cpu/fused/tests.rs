@@ -6,7 +6,19 @@ use super::{
     Program, STRIP_VECTORS,
     compile::{MAX_BLOCK, MIN_PREFETCHED_LEN},
 };
-use crate::{Engine, Tensor, op::{Binary, Function}, dtype::{DType}, error::{Result}, shape::{Shape, Spec}, backend::{Fusion, Load, Store, Term, Work}, cpu::{Isa, tests::sweep::{matmul::*, *}}, testing::{*}};
+use crate::{
+    Engine, Tensor,
+    backend::{Fusion, Load, Store, Term, Work},
+    cpu::{
+        Isa,
+        tests::sweep::{matmul::*, *},
+    },
+    dtype::DType,
+    error::Result,
+    op::{Binary, Function},
+    shape::{Shape, Spec},
+    testing::*,
+};
 
 /// Each input takes a load and a subtraction, and the first only a load.
 const MAX_INPUTS: usize = Fusion::MAX_TERMS / 2;

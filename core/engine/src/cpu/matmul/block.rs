@@ -6,7 +6,7 @@ use super::{
     panel::{self, Gemm, Matrix, Repeat, Rows, Run},
     prefetch::{Prefetcher, Purpose},
 };
-use crate::{cpu::{Isa}};
+use crate::cpu::Isa;
 
 /// The fewest steps of the depth between two batches of prefetches.
 const MIN_RUN_LEN: usize = 16;

@@ -24,7 +24,7 @@ use super::{
     movement::odometer::Axes,
     padded,
 };
-use crate::{error::{Result}, backend::{OpCall}, op};
+use crate::{backend::OpCall, error::Result, op};
 
 /// A transposed A is copied if the result has at least this many rows and columns.
 const MIN_COPIED_SIDE: usize = 64;
@@ -55,7 +55,12 @@ pub(super) struct MatMul {
 }
 
 impl MatMul {
-    pub fn new(machine: &Machine, op: &op::MatMul, call: &OpCall, epilogue: Option<Program>) -> Self {
+    pub fn new(
+        machine: &Machine,
+        op: &op::MatMul,
+        call: &OpCall,
+        epilogue: Option<Program>,
+    ) -> Self {
         let (a_batch, mut rows, depth) = op.matrix(&call.inputs, 0);
         let (b_batch, _, columns) = op.matrix(&call.inputs, 1);
         let isa = machine.isa;

@@ -16,7 +16,10 @@
 //! use the lines of its window as the depth without copying them.
 
 use super::prefetch::Prefetcher;
-use crate::{cpu::{Isa, simd::{MAX_LANES, Vector, prefetch}}};
+use crate::cpu::{
+    Isa,
+    simd::{MAX_LANES, Vector, prefetch},
+};
 
 /// The rows of C that the microkernel keeps in registers.
 pub(crate) const TILE_ROWS: usize = 6;

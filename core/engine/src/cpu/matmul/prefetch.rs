@@ -1,7 +1,10 @@
 //! Software prefetching. While a GEMM computes one block, it prefetches the memory that the next
 //! will need.
 
-use crate::{cpu::{CACHE_LINE, simd::{prefetch_to_l2, prefetch_to_write}}};
+use crate::cpu::{
+    CACHE_LINE,
+    simd::{prefetch_to_l2, prefetch_to_write},
+};
 
 /// An operand of at least this many floats is assumed not to fit in the L2 cache.
 pub(crate) const L2_FLOATS: usize = 1 << 17;

@@ -6,7 +6,19 @@ use super::{
     L2_FLOATS, MIN_COPIED_SIDE, MatMul, TILE_ROWS, panel,
     tiling::{BLOCK_FLOATS, FEW_ROWS, LARGE_SIDE, MAX_DEPTH},
 };
-use crate::{Engine, Tensor, dtype::{DType}, error::{Result}, shape::{Spec}, backend::{OpCall}, cpu::{Isa, Machine, tests::sweep::{matmul::*, *}}, op, testing::{*}};
+use crate::{
+    Engine, Tensor,
+    backend::OpCall,
+    cpu::{
+        Isa, Machine,
+        tests::sweep::{matmul::*, *},
+    },
+    dtype::DType,
+    error::Result,
+    op,
+    shape::Spec,
+    testing::*,
+};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {

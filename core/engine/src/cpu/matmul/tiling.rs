@@ -31,7 +31,11 @@ use super::{
     panel::{self, TILE_ROWS},
     prefetch::L2_FLOATS,
 };
-use crate::{cpu::{Isa, machine::{balanced, portion}, mixed_precision::FloatFormat}};
+use crate::cpu::{
+    Isa,
+    machine::{balanced, portion},
+    mixed_precision::FloatFormat,
+};
 
 /// The most depth that is summed in registers. It fixes the order of the additions, and so the
 /// rounding.

@@ -7,7 +7,10 @@ use super::{
     prefetch::{Prefetcher, Purpose},
     tiling::Piece,
 };
-use crate::{backend::{Address}, cpu::{Isa, Operands, fused::Interpreter}};
+use crate::{
+    backend::Address,
+    cpu::{Isa, Operands, fused::Interpreter},
+};
 
 // Indices into the arrays of `MatMul` that have an entry for each operand.
 const A: usize = 0;

@@ -1,6 +1,13 @@
 //! Gather, scatter and one-hot kernels. Each checks every index before it writes anything.
 
-use crate::{dtype::{DType, Number, for_dtype}, error::{Result}, shape::{Spec}, backend::{OpCall, Fault}, cpu::{CACHE_LINE, Machine, Operands, Routine, simd::prefetch, slice_at, slice_at_mut}, op};
+use crate::{
+    backend::{Fault, OpCall},
+    cpu::{CACHE_LINE, Machine, Operands, Routine, simd::prefetch, slice_at, slice_at_mut},
+    dtype::{DType, Number, for_dtype},
+    error::Result,
+    op,
+    shape::Spec,
+};
 
 /// `Take` prefetches about this far ahead, within the two limits in rows below.
 const PREFETCH_BYTES: usize = 2048;
@@ -317,7 +324,7 @@ pub(in crate::cpu) struct OneHot(Indices);
 
 impl OneHot {
     pub fn new(call: &OpCall) -> Self {
-let classes = call.outputs[0].shape[call.inputs[0].shape.rank()];
+        let classes = call.outputs[0].shape[call.inputs[0].shape.rank()];
         Self(Indices::labels(call.inputs[0], classes))
     }
 }

@@ -1,6 +1,6 @@
 //! Walking the positions of a strided view without dividing at each one.
 
-use crate::{shape::{MAX_RANK}};
+use crate::shape::MAX_RANK;
 
 /// Sizes and strides, innermost first, with adjacent axes merged where they are contiguous. There
 /// is always at least one axis.

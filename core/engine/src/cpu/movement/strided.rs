@@ -3,7 +3,14 @@
 use alloc::{vec, vec::Vec};
 
 use super::odometer::Axes;
-use crate::{dtype::{DType, Number, for_dtype}, error::{Result}, shape::{Shape}, backend::{OpCall}, cpu::{Machine, Operands, Routine, slice_at_mut}, op};
+use crate::{
+    backend::OpCall,
+    cpu::{Machine, Operands, Routine, slice_at_mut},
+    dtype::{DType, Number, for_dtype},
+    error::Result,
+    op,
+    shape::Shape,
+};
 
 /// Tasks start on multiples of this many elements.
 const TASK_GRAIN: usize = 64;
@@ -83,16 +90,11 @@ impl Movement {
 
     pub fn pad(op: &op::Pad, call: &OpCall) -> Self {
         let [before, after] = op.fixed_widths();
-let value = |len| (SegmentSource::Value(op.value), len);
+        let value = |len| (SegmentSource::Value(op.value), len);
         Self::join(
             call,
             op.axis,
-            [
-                value(before),
-                Self::whole(call, 0, op.axis),
-                value(after),
-            ]
-            .into_iter(),
+            [value(before), Self::whole(call, 0, op.axis), value(after)].into_iter(),
         )
     }
 
@@ -113,7 +115,11 @@ let value = |len| (SegmentSource::Value(op.value), len);
         )
     }
 
-    fn join(call: &OpCall, axis: usize, parts: impl Iterator<Item = (SegmentSource, usize)>) -> Self {
+    fn join(
+        call: &OpCall,
+        axis: usize,
+        parts: impl Iterator<Item = (SegmentSource, usize)>,
+    ) -> Self {
         let [rows, _, inner] = call.outputs[0].shape.around(axis..axis + 1);
         let mut row_len = 0;
         let segments = parts.filter(|&(_, size)| size > 0).map(|(source, size)| {

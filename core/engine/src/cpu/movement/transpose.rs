@@ -1,7 +1,12 @@
 //! Transposes of four-byte elements that move the last axis, a square of vectors at a time.
 
 use super::odometer::Axes;
-use crate::{error::{Result}, backend::{OpCall}, cpu::{Machine, Operands, Routine, simd::Vector}, op};
+use crate::{
+    backend::OpCall,
+    cpu::{Machine, Operands, Routine, simd::Vector},
+    error::Result,
+    op,
+};
 
 /// The rows of the output in a task: enough to use whole cache lines of the input.
 pub(in crate::cpu) const BAND: usize = 32;

@@ -3,10 +3,19 @@
 use super::{
     EXTRA, FIRST_CELL, FIRST_STATE, Recurrent, SAVED_CELLS, SAVED_GATES, SAVED_STATES, Task,
 };
-use crate::{cpu::{Operands, matmul::{
+use crate::{
+    cpu::{
+        Operands,
+        matmul::{
             panel::{self, Gemm, Repeat, Rows, Run},
             prefetch::{Prefetcher, Purpose},
-        }, padded, simd::{Vector, math}, slice_at_mut}, op::{Cell}};
+        },
+        padded,
+        simd::{Vector, math},
+        slice_at_mut,
+    },
+    op::Cell,
+};
 
 impl Recurrent {
     /// # Safety

@@ -1,10 +1,17 @@
 //! The forward pass through time.
 
 use super::{EXTRA, FIRST_CELL, FIRST_STATE, Recurrent, Task};
-use crate::{cpu::{Operands, matmul::{
+use crate::{
+    cpu::{
+        Operands,
+        matmul::{
             panel::{Gemm, Repeat, Rows, Run},
             prefetch::{Prefetcher, Purpose},
-        }, simd::{Vector, math}}, op::{Cell}};
+        },
+        simd::{Vector, math},
+    },
+    op::Cell,
+};
 
 impl Recurrent {
     /// # Safety

@@ -20,7 +20,7 @@ use super::{
     padded,
     simd::Vector,
 };
-use crate::{error::{Result}, backend::{OpCall}, op::{Cell}};
+use crate::{backend::OpCall, error::Result, op::Cell};
 
 // The inputs that both directions have.
 const KERNEL: usize = 1;

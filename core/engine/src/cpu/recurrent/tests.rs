@@ -4,7 +4,19 @@
 use alloc::{vec, vec::Vec};
 
 use super::{L2_FLOATS, PREFETCHED_SUMS, Recurrent, TASK_SEQUENCES};
-use crate::{Engine, Tensor, dtype::{DType}, error::{Result}, shape::{Spec}, backend::{OpCall}, cpu::{Isa, tests::{sweep::*, with_gradients}}, op::{self, Cell}, testing::{*}};
+use crate::{
+    Engine, Tensor,
+    backend::OpCall,
+    cpu::{
+        Isa,
+        tests::{sweep::*, with_gradients},
+    },
+    dtype::DType,
+    error::Result,
+    op::{self, Cell},
+    shape::Spec,
+    testing::*,
+};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {

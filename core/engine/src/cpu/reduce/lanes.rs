@@ -3,7 +3,7 @@
 use core::ops::{Add, AddAssign, Mul, Sub};
 
 use super::{LANE_TERMS, Partial, WIDTH};
-use crate::{dtype::{Number}};
+use crate::dtype::Number;
 
 /// The lanes that one line is folded in.
 pub(super) const SHORT: usize = 16;

@@ -15,7 +15,12 @@ use core::{
 use lanes::{Lane, Lanes, SHORT, extreme, short_sums};
 
 use super::{Machine, Operands, Routine, machine::portion, slice_at, slice_at_mut};
-use crate::{dtype::{DType, Number, for_dtype}, op::{Reduction, self}, error::{Result}, backend::{OpCall, Fault}};
+use crate::{
+    backend::{Fault, OpCall},
+    dtype::{DType, Number, for_dtype},
+    error::Result,
+    op::{self, Reduction},
+};
 
 /// The columns that are reduced side by side.
 const WIDTH: usize = 128;

@@ -3,7 +3,19 @@
 use alloc::{format, vec, vec::Vec};
 
 use super::{LANE_TERMS, MAX_TASKS, MIN_PART, Reduce, SHORT, WIDTH};
-use crate::{Engine, Tensor, dtype::{DType}, op::{Reduction, self}, error::{Result}, shape::{Spec}, backend::{OpCall}, cpu::{Isa, tests::{reductions::reduce, sweep::*}}, testing::{*}};
+use crate::{
+    Engine, Tensor,
+    backend::OpCall,
+    cpu::{
+        Isa,
+        tests::{reductions::reduce, sweep::*},
+    },
+    dtype::DType,
+    error::Result,
+    op::{self, Reduction},
+    shape::Spec,
+    testing::*,
+};
 
 #[derive(Clone, Copy, Debug)]
 struct Case {

@@ -5,7 +5,7 @@
 use core::f32::consts::{FRAC_1_SQRT_2, LN_2, LOG2_E};
 
 use super::Vector;
-use crate::{op::{SELU_ALPHA, SELU_SCALE}};
+use crate::op::{SELU_ALPHA, SELU_SCALE};
 
 /// From here on a float has no fraction, so adding it rounds to a whole number.
 const WHOLE: f32 = (1 << 23) as f32;

@@ -1,7 +1,7 @@
 //! Fusions: the functions themselves, broadcasting, and types.
 
 use super::*;
-use crate::{op::{Binary, Unary, binary, unary}};
+use crate::op::{self, Binary, Unary, unary};
 
 type Reference = fn(f64) -> f64;
 
@@ -140,7 +140,7 @@ fn broadcasting_and_mixed_types_match_the_reference() {
         let function = rng.pick(&BINARY);
         let [a, b, c] = &operands;
         let all = operands.each_ref().map(values);
-        let results = [binary(engine, function, a, b)?, a.select(b, c)?];
+        let results = [op::binary(engine, function, a, b)?, a.select(b, c)?];
         for (which, result) in results.iter().enumerate() {
             let shape = result.shape();
             let expected = indices(&shape).map(|index| {
@@ -173,7 +173,12 @@ fn nan_and_infinity_pass_through_functions_of_two_operands() {
                 .iter()
                 .flat_map(|&a| xs.map(|b| binary(function, a, b)))
                 .collect();
-            assert_close(&binary(engine, function, &a, &b)?, &expected, 1e-6, function);
+            assert_close(
+                &op::binary(engine, function, &a, &b)?,
+                &expected,
+                1e-6,
+                function,
+            );
         }
         Ok(vec![])
     });

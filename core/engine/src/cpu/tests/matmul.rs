@@ -1,7 +1,12 @@
 //! Matmul, convolution and pooling, forwards and backwards.
 
 use super::*;
-use crate::{Plan, Workspace, op::{Padding, Window, self, MatMul, Op}, backend::{OpCall, Work}, cpu::{Isa}};
+use crate::{
+    Plan, Workspace,
+    backend::{OpCall, Work},
+    cpu::Isa,
+    op::{self, MatMul, Op, Padding, Window},
+};
 
 /// `relu(multiply(inputs) + bias)` through a plan, which fuses the bias and the ReLU as an
 /// epilogue.

@@ -10,7 +10,7 @@ pub(super) mod sweep;
 
 use alloc::{vec, vec::Vec};
 
-use crate::{ext::TensorExt,Engine, Tensor, Variable, dtype::{DType}, error::{Result}, testing::{*}};
+use crate::{Engine, Tensor, Variable, dtype::DType, error::Result, ext::TensorExt, testing::*};
 
 /// Around the edges of vectors, tiles and strips.
 const AWKWARD: &[usize] = &[1, 2, 3, 5, 6, 7, 8, 9, 13, 16, 17, 31, 33, 64, 65];

@@ -1,7 +1,7 @@
 //! Random numbers, by their statistics.
 
 use super::*;
-use crate::{RandomStream, op::{Distribution}};
+use crate::{RandomStream, op::Distribution};
 
 const COUNT: usize = 200_003;
 

@@ -1,7 +1,7 @@
 //! Reductions, running sums, sorting and softmax.
 
 use super::*;
-use crate::{op::{Reduction}};
+use crate::op::Reduction;
 
 pub fn reduce(reduction: Reduction, xs: &[f64]) -> f64 {
     let mean = xs.iter().sum::<f64>() / xs.len() as f64;

@@ -59,7 +59,8 @@ impl Literal {
     /// The type of a result that mixes this number with `dtype`.
     fn promote(self, dtype: DType) -> DType {
         let fits = |dtype: DType| self.integer && dtype.round(self.value) == self.value;
-        let overflows_f16 = dtype == DType::F16 && self.value.is_finite() && dtype.round(self.value).is_infinite();
+        let overflows_f16 =
+            dtype == DType::F16 && self.value.is_finite() && dtype.round(self.value).is_infinite();
         if (dtype.is_float() && !overflows_f16) || (dtype == DType::U8 && fits(dtype)) {
             dtype
         } else if !dtype.is_float() && fits(DType::I32) {
@@ -82,7 +83,10 @@ pub struct Elementwise {
 impl Elementwise {
     /// `function` of tensors alone.
     pub fn of(function: Function) -> Self {
-        Self { function, literals: [None; 3] }
+        Self {
+            function,
+            literals: [None; 3],
+        }
     }
 
     /// A copy as `dtype`.
@@ -90,11 +94,18 @@ impl Elementwise {
         Self::of(Function::Cast(dtype))
     }
 
-    /// The type that the operands are brought to, for inputs of these types. A condition has no say in it.
+    /// The type that the operands are brought to, for inputs of these types. A condition has no say
+    /// in it.
     pub fn operand_type(&self, inputs: impl IntoIterator<Item = DType>) -> DType {
         let conditions = usize::from(self.function == Function::Select);
-        let of_tensors = inputs.into_iter().skip(conditions).fold(DType::Bool, DType::promote);
-        self.literals.iter().flatten().fold(of_tensors, |dtype, literal| literal.promote(dtype))
+        let of_tensors = inputs
+            .into_iter()
+            .skip(conditions)
+            .fold(DType::Bool, DType::promote);
+        self.literals
+            .iter()
+            .flatten()
+            .fold(of_tensors, |dtype, literal| literal.promote(dtype))
     }
 
     fn result_type(&self, operand_type: DType) -> DType {
@@ -107,7 +118,9 @@ impl Elementwise {
         match rule {
             ResultType::Same => operand_type,
             ResultType::AtLeastInt32 => operand_type.or_int(),
-            ResultType::Power if self.literals[1].is_some_and(|power| power.value >= 0.0) => operand_type.or_int(),
+            ResultType::Power if self.literals[1].is_some_and(|power| power.value >= 0.0) => {
+                operand_type.or_int()
+            }
             ResultType::Float | ResultType::Power => operand_type.or_float(),
             ResultType::Bool => DType::Bool,
         }
@@ -123,8 +136,16 @@ impl Rules for Elementwise {
     fn blanks(offer: &mut dyn FnMut(Self)) {
         let unary = Unary::ALL.iter().copied().map(Function::Unary);
         let binary = Binary::ALL.iter().copied().map(Function::Binary);
-        let others = [Function::Select, Function::Cast(DType::F32), Function::StopGradient];
-        unary.chain(binary).chain(others).map(Self::of).for_each(offer);
+        let others = [
+            Function::Select,
+            Function::Cast(DType::F32),
+            Function::StopGradient,
+        ];
+        unary
+            .chain(binary)
+            .chain(others)
+            .map(Self::of)
+            .for_each(offer);
     }
 
     fn signature(&self) -> Signature {
@@ -147,37 +168,63 @@ impl Rules for Elementwise {
         if let Function::Cast(dtype) = &mut self.function {
             return visit("dtype", Attribute::DType(dtype));
         }
-        visit("numbers", Attribute::Literals(&mut self.literals[..self.function.arity()]))
+        visit(
+            "numbers",
+            Attribute::Literals(&mut self.literals[..self.function.arity()]),
+        )
     }
 
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
-        let has_spare_literal = self.literals[self.function.arity()..].iter().any(Option::is_some);
-        let lacks_tensor = !matches!(self.function, Function::Binary(_)) && self.literals[0].is_some();
-        ensure!(!has_spare_literal && !lacks_tensor, Argument,
-            "the operation {:?} cannot take the numbers {:?}", self.signature().name, self.literals);
+        let has_spare_literal = self.literals[self.function.arity()..]
+            .iter()
+            .any(Option::is_some);
+        let lacks_tensor =
+            !matches!(self.function, Function::Binary(_)) && self.literals[0].is_some();
+        ensure!(
+            !has_spare_literal && !lacks_tensor,
+            Argument,
+            "the operation {:?} cannot take the numbers {:?}",
+            self.signature().name,
+            self.literals
+        );
         let mut sizes = Sizes::default();
         for input in inputs {
             let Some(both) = sizes.broadcast(&input.sizes) else {
-                bail!(Shape, "the shapes {sizes} and {} cannot be broadcast together", input.sizes;
-                    "counting from the last axis, sizes must be equal or 1; reshape or expand_dims lines them up");
+                bail!(
+                    Shape,
+                    "the shapes {sizes} and {} cannot be broadcast together",
+                    input.sizes;
+                    "counting from the last axis, sizes must be equal or 1; reshape or \
+                     expand_dims lines them up"
+                );
             };
             sizes = both?;
         }
         let operand_type = self.operand_type(inputs.iter().map(|input| input.dtype));
-        one(TensorType { sizes, dtype: self.result_type(operand_type) })
+        one(TensorType {
+            sizes,
+            dtype: self.result_type(operand_type),
+        })
     }
 
     fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
         let g = &at.grad()?.upcast()?;
         let y = &at.outputs[0];
-        let position = self.tensor_operands().nth(input).expect("each input is an operand");
+        let position = self
+            .tensor_operands()
+            .nth(input)
+            .expect("each input is an operand");
         match self.function {
             Function::Unary(function) => {
-                let Some(rule) = function.gradient() else { return Ok(None) };
+                let Some(rule) = function.gradient() else {
+                    return Ok(None);
+                };
                 rule(&at.inputs[0].upcast()?, &y.upcast()?, g).map(Some)
             }
             Function::Binary(function) => {
-                let Some(rules) = function.gradient() else { return Ok(None) };
+                let Some(rules) = function.gradient() else {
+                    return Ok(None);
+                };
                 let operand = |literal: Option<Literal>, tensor: Option<&Tensor>| match literal {
                     Some(literal) => Operand::from(literal.value),
                     None => Operand::from(tensor.expect("there is an input to differentiate")),

@@ -1,5 +1,6 @@
-//! The table of elementwise functions. A row gives a function its variant, its stored name, its result
-//! type, its gradient and its method on [`Tensor`]. Each back end then needs one line of arithmetic.
+//! The table of elementwise functions. A row gives a function its variant, its stored name, its
+//! result type, its gradient and its method on [`Tensor`]. Each back end then needs one line of
+//! arithmetic.
 
 use core::f64::consts::FRAC_2_SQRT_PI;
 
@@ -17,8 +18,10 @@ pub const SELU_ALPHA: f64 = 1.673_263_242_354_377_2;
 /// From the input `x`, the output `y` and the output's gradient `g`, the input's gradient.
 pub(super) type UnaryGradient = fn(x: &Tensor, y: &Tensor, g: &Tensor) -> Result<Tensor>;
 
-/// From the operands `a` and `b`, the output `y` and the output's gradient `g`, one operand's gradient.
-pub(super) type BinaryGradient = fn(a: &Operand, b: &Operand, y: &Tensor, g: &Tensor) -> Result<Tensor>;
+/// From the operands `a` and `b`, the output `y` and the output's gradient `g`, one operand's
+/// gradient.
+pub(super) type BinaryGradient =
+    fn(a: &Operand, b: &Operand, y: &Tensor, g: &Tensor) -> Result<Tensor>;
 
 macro_rules! table {
     (#[doc = $doc:literal] $type:ident, $gradient_type:ty;
@@ -120,7 +123,8 @@ table! {
     /// A function of two operands.
     Binary, [BinaryGradient; 2];
 
-    /// `self + other`. `uint8` and `bool` widen to `int32`, and a result that does not fit in that is an error.
+    /// `self + other`. `uint8` and `bool` widen to `int32`, and a result that does not fit in that
+    /// is an error.
     Add add -> AtLeastInt32, Some([|_, _, _, g| Ok(g.clone()), |_, _, _, g| Ok(g.clone())]);
     /// `self - other`
     Sub sub -> AtLeastInt32, Some([|_, _, _, g| Ok(g.clone()), |_, _, _, g| g.neg()]);
@@ -157,10 +161,18 @@ table! {
 fn gradient_of_base(base: &Operand, exponent: &Operand, _: &Tensor, g: &Tensor) -> Result<Tensor> {
     let engine = g.engine();
     // Lowering an exponent of zero would give 0 * inf at a base of zero.
-    let lowered = binary(engine, Binary::Sub, exponent, binary(engine, Binary::NotEqual, exponent, 0.0)?)?;
+    let lowered = binary(
+        engine,
+        Binary::Sub,
+        exponent,
+        binary(engine, Binary::NotEqual, exponent, 0.0)?,
+    )?;
     g.mul(exponent)? * binary(engine, Binary::Pow, base, lowered)?
 }
 
 fn gradient_of_exponent(base: &Operand, _: &Operand, y: &Tensor, g: &Tensor) -> Result<Tensor> {
-    g.mul(y)? * binary(g.engine(), Binary::Equal, base, 0.0)?.select(1.0, base)?.log()?
+    g.mul(y)?
+        * binary(g.engine(), Binary::Equal, base, 0.0)?
+            .select(1.0, base)?
+            .log()?
 }

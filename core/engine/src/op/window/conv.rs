@@ -35,8 +35,12 @@ impl Rules for Conv {
         let [height, width] = self.0.size;
         let channels = images.get(3);
         let leading = Sizes::new([height.into(), width.into(), channels.clone()])?;
-        ensure!(kernel.rank() == 4 && kernel.may_start_with(&leading) && kernel.shape()[3] > 0, Shape,
-            "images of shape {images} need a kernel of shape [{height}, {width}, {channels}, filters], not {kernel}");
+        ensure!(
+            kernel.rank() == 4 && kernel.may_start_with(&leading) && kernel.shape()[3] > 0,
+            Shape,
+            "images of shape {images} need a kernel of shape [{height}, {width}, {channels}, \
+             filters], not {kernel}"
+        );
         one(inputs[0].with_sizes(positions.with(3, kernel.get(3))?))
     }
 
@@ -44,7 +48,13 @@ impl Rules for Conv {
         let g = at.grad()?;
         let images = &at.inputs[0];
         let gradient = if input == 0 {
-            g.apply_with(ConvInputGradient { window: self.0, images: images.sizes().clone() }, &[&at.inputs[1]])
+            g.apply_with(
+                ConvInputGradient {
+                    window: self.0,
+                    images: images.sizes().clone(),
+                },
+                &[&at.inputs[1]],
+            )
         } else {
             images.apply_with(ConvKernelGradient(self.0), &[&g])
         };
@@ -67,7 +77,10 @@ pub struct ConvInputGradient {
 
 impl Rules for ConvInputGradient {
     fn blanks(offer: &mut dyn FnMut(Self)) {
-        offer(Self { window: Window::new([1, 1]), images: Sizes::default() });
+        offer(Self {
+            window: Window::new([1, 1]),
+            images: Sizes::default(),
+        });
     }
 
     fn signature(&self) -> Signature {
@@ -82,15 +95,20 @@ impl Rules for ConvInputGradient {
 
     fn attributes(&mut self, visit: Visit) -> Result<()> {
         self.window.attributes(visit)?;
- visit("images", Attribute::Sizes(&mut self.images))
+        visit("images", Attribute::Sizes(&mut self.images))
     }
 
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
         let given = &inputs[0].sizes;
         let images = inputs[0].with_sizes(self.images.clone());
         let convolved = &Conv(self.window).outputs(&[&images, inputs[1]])?[0].sizes;
-        ensure!(given.may_equal(convolved), Shape,
-            "a kernel of shape {} makes images of shape {} from {convolved}, not {given}", inputs[1].sizes, self.images);
+        ensure!(
+            given.may_equal(convolved),
+            Shape,
+            "a kernel of shape {} makes images of shape {} from {convolved}, not {given}",
+            inputs[1].sizes,
+            self.images
+        );
         one(images)
     }
 
@@ -98,7 +116,8 @@ impl Rules for ConvInputGradient {
         let gradient = if input == 0 {
             at.grad()?.apply_with(Conv(self.window), &[&at.inputs[1]])
         } else {
-            at.grad()?.apply_with(ConvKernelGradient(self.window), &[&at.inputs[0]])
+            at.grad()?
+                .apply_with(ConvKernelGradient(self.window), &[&at.inputs[0]])
         };
         gradient.map(Some)
     }
@@ -135,17 +154,31 @@ impl Rules for ConvKernelGradient {
         let images = &inputs[0].sizes;
         let given = &inputs[1].sizes;
         let positions = self.0.slide(images)?.without(3..4)?;
-        ensure!(given.rank() == 4 && given.may_start_with(&positions) && given.shape()[3] > 0, Shape,
-            "a convolution of images of shape {images} has no result of shape {given}");
+        ensure!(
+            given.rank() == 4 && given.may_start_with(&positions) && given.shape()[3] > 0,
+            Shape,
+            "a convolution of images of shape {images} has no result of shape {given}"
+        );
         let [height, width] = self.0.size;
-        one(inputs[0].with_sizes(Sizes::new([height.into(), width.into(), images.get(3), given.get(3)])?))
+        one(inputs[0].with_sizes(Sizes::new([
+            height.into(),
+            width.into(),
+            images.get(3),
+            given.get(3),
+        ])?))
     }
 
     fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
         let kernel = at.grad()?;
         let images = &at.inputs[0];
         let gradient = if input == 0 {
-            at.inputs[1].apply_with(ConvInputGradient { window: self.0, images: images.sizes().clone() }, &[&kernel])
+            at.inputs[1].apply_with(
+                ConvInputGradient {
+                    window: self.0,
+                    images: images.sizes().clone(),
+                },
+                &[&kernel],
+            )
         } else {
             images.apply_with(Conv(self.0), &[&kernel])
         };
@@ -188,14 +221,19 @@ pub struct Depthwise {
     pub window: Window,
     /// The shape of the images.
     pub images: Sizes,
-    /// The result, or the part whose gradient it makes. Its inputs are the other two parts, in order.
+    /// The result, or the part whose gradient it makes. Its inputs are the other two parts, in
+    /// order.
     pub makes: DepthwisePart,
 }
 
 impl Rules for Depthwise {
     fn blanks(offer: &mut dyn FnMut(Self)) {
         for makes in DepthwisePart::ALL {
-            offer(Self { window: Window::new([1, 1]), images: Sizes::default(), makes });
+            offer(Self {
+                window: Window::new([1, 1]),
+                images: Sizes::default(),
+                makes,
+            });
         }
     }
 
@@ -215,7 +253,7 @@ impl Rules for Depthwise {
 
     fn attributes(&mut self, visit: Visit) -> Result<()> {
         self.window.attributes(visit)?;
- visit("images", Attribute::Sizes(&mut self.images))
+        visit("images", Attribute::Sizes(&mut self.images))
     }
 
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
@@ -224,18 +262,34 @@ impl Rules for Depthwise {
         let kernel = Sizes::new([height.into(), width.into(), result.get(3)])?;
         let parts = [&self.images, &kernel, &result];
         let needed = self.makes.others().map(|part| parts[part as usize]);
-        ensure!(inputs[0].sizes.may_equal(needed[0]) && inputs[1].sizes.may_equal(needed[1]), Shape,
-            "a depthwise convolution needs the shapes {needed:?}, not {} and {}", inputs[0].sizes, inputs[1].sizes);
+        ensure!(
+            inputs[0].sizes.may_equal(needed[0]) && inputs[1].sizes.may_equal(needed[1]),
+            Shape,
+            "a depthwise convolution needs the shapes {needed:?}, not {} and {}",
+            inputs[0].sizes,
+            inputs[1].sizes
+        );
         one(inputs[0].with_sizes(parts[self.makes as usize].clone()))
     }
 
     fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
-        // It is linear in each part, so a gradient is the same operation with the parts in other roles.
+        // It is linear in each part, so a gradient is the same operation with the parts in other
+        // roles.
         let makes = self.makes.others()[input];
         let g = at.grad()?;
         let other = &at.inputs[1 - input];
-        let operands = makes.others().map(|part| if part == self.makes { &g } else { other });
-        operands[0].apply_with(Self { makes, ..self.clone() }, &operands[1..]).map(Some)
+        let operands = makes
+            .others()
+            .map(|part| if part == self.makes { &g } else { other });
+        operands[0]
+            .apply_with(
+                Self {
+                    makes,
+                    ..self.clone()
+                },
+                &operands[1..],
+            )
+            .map(Some)
     }
 
     fn along_batch(&self, _: &[Sharded], _: usize) -> AlongBatch<'_> {

@@ -1,4 +1,5 @@
-//! Operations that slide a window over `float32` images of shape `[batch, height, width, channels]`.
+//! Operations that slide a window over `float32` images of shape `[batch, height, width,
+//! channels]`.
 
 mod conv;
 mod pool;
@@ -45,7 +46,12 @@ pub struct Window {
 impl Window {
     /// A window that moves one pixel at a time and stays inside the image.
     pub fn new(size: [usize; 2]) -> Self {
-        Self { size, strides: [1, 1], dilation: [1, 1], padding: Padding::Valid }
+        Self {
+            size,
+            strides: [1, 1],
+            dilation: [1, 1],
+            padding: Padding::Valid,
+        }
     }
 
     /// Sets how far it moves.
@@ -80,7 +86,8 @@ impl Window {
         }
     }
 
-    /// The number of positions along `axis` of an image `len` long, and the overhang before the first.
+    /// The number of positions along `axis` of an image `len` long, and the overhang before the
+    /// first.
     pub(crate) fn place(&self, axis: usize, len: usize) -> (usize, usize) {
         let positions = self.positions(axis, len.into()).shown();
         let span = self.span(axis);
@@ -93,13 +100,23 @@ impl Window {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        for (name, pair) in [("size", self.size), ("strides", self.strides), ("dilation", self.dilation)] {
-            ensure!(pair.iter().all(|n| (1..=MOST_PIXELS).contains(n)), Argument,
-                "a window's {name} must be from 1 to {MOST_PIXELS}, not {pair:?}");
+        for (name, pair) in [
+            ("size", self.size),
+            ("strides", self.strides),
+            ("dilation", self.dilation),
+        ] {
+            ensure!(
+                pair.iter().all(|n| (1..=MOST_PIXELS).contains(n)),
+                Argument,
+                "a window's {name} must be from 1 to {MOST_PIXELS}, not {pair:?}"
+            );
         }
         let spans = [self.span(0), self.span(1)];
-        ensure!(spans[0].max(spans[1]) <= MOST_PIXELS, Argument,
-            "a dilated window may span at most {MOST_PIXELS} pixels, not {spans:?}");
+        ensure!(
+            spans[0].max(spans[1]) <= MOST_PIXELS,
+            Argument,
+            "a dilated window may span at most {MOST_PIXELS} pixels, not {spans:?}"
+        );
         Ok(())
     }
 
@@ -107,15 +124,28 @@ impl Window {
     fn slide(&self, images: &Sizes) -> Result<Sizes> {
         self.check()?;
         let [_, height, width, channels] = *images.shape() else {
-            bail!(Shape, "images must have shape [batch, height, width, channels], not {images}";
-                "for images with no channel axis, use expand_dims(-1)");
+            bail!(
+                Shape,
+                "images must have shape [batch, height, width, channels], not {images}";
+                "for images with no channel axis, use expand_dims(-1)"
+            );
         };
         let spans = [self.span(0), self.span(1)];
-        let least = if self.padding == Padding::Valid { spans } else { [1, 1] };
-        ensure!(height >= least[0] && width >= least[1] && channels > 0, Shape,
+        let least = if self.padding == Padding::Valid {
+            spans
+        } else {
+            [1, 1]
+        };
+        ensure!(
+            height >= least[0] && width >= least[1] && channels > 0,
+            Shape,
             "a window spanning {spans:?} does not fit in images of shape {images}";
-            "use padding \"same\", a smaller window, or fewer layers that shrink the image");
-        images.splice(1..3, [0, 1].map(|axis| self.positions(axis, images.get(1 + axis))))
+            "use padding \"same\", a smaller window, or fewer layers that shrink the image"
+        );
+        images.splice(
+            1..3,
+            [0, 1].map(|axis| self.positions(axis, images.get(1 + axis))),
+        )
     }
 
     fn attributes(&mut self, visit: Visit) -> Result<()> {

@@ -28,12 +28,18 @@ impl Rules for MaxPool {
     }
 
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
-        ensure!(self.0.dilation == [1, 1], Argument, "a pooling window cannot be dilated");
+        ensure!(
+            self.0.dilation == [1, 1],
+            Argument,
+            "a pooling window cannot be dilated"
+        );
         one(inputs[0].with_sizes(self.0.slide(&inputs[0].sizes)?))
     }
 
     fn gradient(&self, at: &Backward, _: usize) -> Result<Option<Tensor>> {
-        at.inputs[0].apply_with(MaxPoolGradient(self.0), &[&at.outputs[0], &at.grad()?]).map(Some)
+        at.inputs[0]
+            .apply_with(MaxPoolGradient(self.0), &[&at.outputs[0], &at.grad()?])
+            .map(Some)
     }
 
     fn along_batch(&self, _: &[Sharded], _: usize) -> AlongBatch<'_> {
@@ -68,14 +74,24 @@ impl Rules for MaxPoolGradient {
 
     fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
         let pooled = &MaxPool(self.0).outputs(&inputs[..1])?[0].sizes;
-        ensure!(inputs[1].sizes.may_equal(pooled) && inputs[2].sizes.may_equal(pooled), Shape,
-            "pooling images of shape {} gives {pooled}, not {} and {}", inputs[0].sizes, inputs[1].sizes, inputs[2].sizes);
+        ensure!(
+            inputs[1].sizes.may_equal(pooled) && inputs[2].sizes.may_equal(pooled),
+            Shape,
+            "pooling images of shape {} gives {pooled}, not {} and {}",
+            inputs[0].sizes,
+            inputs[1].sizes,
+            inputs[2].sizes
+        );
         one(inputs[0].clone())
     }
 
     fn gradient(&self, _: &Backward, input: usize) -> Result<Option<Tensor>> {
         // The images and the output only choose the winners.
-        if input < 2 { Ok(None) } else { no_gradient("the gradient of max pooling") }
+        if input < 2 {
+            Ok(None)
+        } else {
+            no_gradient("the gradient of max pooling")
+        }
     }
 
     fn along_batch(&self, _: &[Sharded], _: usize) -> AlongBatch<'_> {

@@ -13,7 +13,6 @@ use crate::{
     tensor::{Tensor, TensorExt},
 };
 
-
 impl Tensor {
     /// The same elements in another shape. One size may be -1, for whatever fits.
     pub fn reshape(&self, shape: impl AsRef<[isize]>) -> Result<Self> {
@@ -31,11 +30,17 @@ impl Tensor {
             None => self.shape().axis(axis as isize).map(Extent::Like),
             Some(size) if size.fixed() == Some(-1) => Ok(Extent::Rest),
             Some(size) if size.fixed().is_some_and(i64::is_negative) => {
-                bail!(Shape, "a shape cannot have the size {size}"; "only -1 stands for whatever fits")
+                bail!(
+                    Shape,
+                    "a shape cannot have the size {size}";
+                    "only -1 stands for whatever fits"
+                )
             }
             Some(size) => Ok(Extent::Exactly(size)),
         };
-        self.apply(Reshape(shape.into_iter().enumerate().map(extent).try_vec()?))
+        self.apply(Reshape(
+            shape.into_iter().enumerate().map(extent).try_vec()?,
+        ))
     }
 
     /// The same elements in exactly this shape, such as another tensor's [`sizes`](Self::sizes).
@@ -48,12 +53,14 @@ impl Tensor {
             return Ok(self.clone());
         }
         let extent = |(axis, size): (usize, Size)| {
-            if size.is_unnamed() { Extent::Like(axis) } else { Extent::Exactly(size) }
+            if size.is_unnamed() {
+                Extent::Like(axis)
+            } else {
+                Extent::Exactly(size)
+            }
         };
         self.apply(Reshape(sizes.iter().enumerate().map(extent).collect()))
     }
-
-
 
     /// All elements along one axis.
     pub fn flatten(&self) -> Result<Self> {
@@ -63,26 +70,42 @@ impl Tensor {
     /// Without any axis of size one.
     pub fn squeeze(&self) -> Result<Self> {
         self.apply(Reshape(
-            (0..self.rank()).filter(|&axis| self.shape()[axis] != 1).map(Extent::Like).collect(),
+            (0..self.rank())
+                .filter(|&axis| self.shape()[axis] != 1)
+                .map(Extent::Like)
+                .collect(),
         ))
     }
 
     /// Without `axis`, which must have size one.
     pub fn squeeze_axis(&self, axis: isize) -> Result<Self> {
         let shape = self.shape();
-let dropped = shape.axis(axis)?;
-        ensure!(shape[dropped] == 1, Shape, "cannot squeeze axis {axis} of {shape}, as its size is not 1");
+        let dropped = shape.axis(axis)?;
+        ensure!(
+            shape[dropped] == 1,
+            Shape,
+            "cannot squeeze axis {axis} of {shape}, as its size is not 1"
+        );
         self.without_axis(dropped)
     }
 
     pub(super) fn without_axis(&self, dropped: usize) -> Result<Self> {
-        self.apply(Reshape((0..self.rank()).filter(|&axis| axis != dropped).map(Extent::Like).collect()))
+        self.apply(Reshape(
+            (0..self.rank())
+                .filter(|&axis| axis != dropped)
+                .map(Extent::Like)
+                .collect(),
+        ))
     }
 
     /// With a new axis of size one, which is `axis` of the result.
     pub fn expand_dims(&self, axis: isize) -> Result<Self> {
         let Some(at) = position(axis, self.rank() + 1) else {
-            bail!(Shape, "cannot add an axis at {axis} to the shape {}", self.shape());
+            bail!(
+                Shape,
+                "cannot add an axis at {axis} to the shape {}",
+                self.shape()
+            );
         };
         let mut sizes: Vec<_> = (0..self.rank()).map(Extent::Like).collect();
         sizes.insert(at, Extent::Exactly(1.into()));
@@ -97,12 +120,20 @@ let dropped = shape.axis(axis)?;
     /// With axis `order[i]` as axis `i`.
     pub fn permute(&self, order: impl AsRef<[isize]>) -> Result<Self> {
         self.apply(Transpose(
-            order.as_ref().iter().map(|&axis| self.shape().axis(axis)).try_vec()?,
+            order
+                .as_ref()
+                .iter()
+                .map(|&axis| self.shape().axis(axis))
+                .try_vec()?,
         ))
     }
 
     /// Applies `function`, which works on the last axis and keeps the shape, along `axis`.
-    pub(super) fn along(&self, axis: isize, function: impl Fn(&Self) -> Result<Self>) -> Result<Self> {
+    pub(super) fn along(
+        &self,
+        axis: isize,
+        function: impl Fn(&Self) -> Result<Self>,
+    ) -> Result<Self> {
         let axis = self.shape().axis(axis)?;
         if axis == self.rank() - 1 {
             return function(self);
@@ -112,16 +143,18 @@ let dropped = shape.axis(axis)?;
         function(&self.apply(Transpose(order.clone()))?)?.apply(Transpose(order))
     }
 
-    /// Repeated to fill `shape`, as broadcasting would. An [`OPEN`](crate::OPEN) size stays as it is.
+    /// Repeated to fill `shape`, as broadcasting would. An [`OPEN`](crate::OPEN) size stays as it
+    /// is.
     pub fn broadcast_to(&self, shape: impl IntoSizes) -> Result<Self> {
         self.broadcast_to_sizes(&shape.into_sizes()?)
     }
 
     fn broadcast_to_sizes(&self, sizes: &Sizes) -> Result<Self> {
-        let extent = |(axis, size): (usize, Size)| match (axis + self.rank()).checked_sub(sizes.rank()) {
-            Some(own_axis) if size.is_unnamed() => Extent::Like(own_axis),
-            _ => Extent::Exactly(size),
-        };
+        let extent =
+            |(axis, size): (usize, Size)| match (axis + self.rank()).checked_sub(sizes.rank()) {
+                Some(own_axis) if size.is_unnamed() => Extent::Like(own_axis),
+                _ => Extent::Exactly(size),
+            };
         self.apply(Broadcast(sizes.iter().enumerate().map(extent).collect()))
     }
 
@@ -145,7 +178,11 @@ let dropped = shape.axis(axis)?;
         let mut padded = self.clone();
         for (axis, widths) in widths.iter().enumerate() {
             if widths.iter().any(|width| width.fixed() != Some(0)) {
-                padded = padded.apply(Pad { axis, widths: widths.clone(), value })?;
+                padded = padded.apply(Pad {
+                    axis,
+                    widths: widths.clone(),
+                    value,
+                })?;
             }
         }
         Ok(padded)
@@ -153,7 +190,9 @@ let dropped = shape.axis(axis)?;
 
     /// The whole tensor repeated `repeats[i]` times along each axis, as NumPy's `tile`.
     pub fn tile(&self, repeats: impl AsRef<[usize]>) -> Result<Self> {
-        self.tile_sized(&Vec::from_iter(repeats.as_ref().iter().copied().map(Size::from)))
+        self.tile_sized(&Vec::from_iter(
+            repeats.as_ref().iter().copied().map(Size::from),
+        ))
     }
 
     /// [`tile`](Self::tile) with repeats that may be open.
@@ -169,9 +208,13 @@ let dropped = shape.axis(axis)?;
             }
             let mut stretched = Vec::from_iter((0..=rank).map(Extent::Like));
             stretched[axis] = Extent::Exactly(times.clone());
-            let mut merged = Vec::from_iter((0..=rank).filter(|&other| other != axis).map(Extent::Like));
+            let mut merged =
+                Vec::from_iter((0..=rank).filter(|&other| other != axis).map(Extent::Like));
             merged[axis] = Extent::Exactly(tiled.sizes().get(axis) * times);
-            tiled = tiled.expand_dims(axis as isize)?.apply(Broadcast(stretched))?.apply(Reshape(merged))?;
+            tiled = tiled
+                .expand_dims(axis as isize)?
+                .apply(Broadcast(stretched))?
+                .apply(Reshape(merged))?;
         }
         Ok(tiled)
     }
@@ -181,34 +224,22 @@ let dropped = shape.axis(axis)?;
         self.apply(Flip(self.shape().axis(axis)?))
     }
 
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
-
     /// The tensors joined along an axis that they have.
     pub fn concatenate(tensors: &[Self], axis: isize) -> Result<Self> {
-        let Some(first) = tensors.first() else { bail!(Argument, "there are no tensors to join") };
-        let dtype = tensors.iter().fold(first.dtype(), |dtype, tensor| dtype.promote(tensor.dtype()));
-        let tensors = tensors.iter().map(|tensor| tensor.astype(dtype)).try_vec()?;
-        first.engine().apply(Concatenate(first.shape().axis(axis)?), &tensors.iter().collect::<Vec<_>>())
+        let Some(first) = tensors.first() else {
+            bail!(Argument, "there are no tensors to join")
+        };
+        let dtype = tensors
+            .iter()
+            .fold(first.dtype(), |dtype, tensor| dtype.promote(tensor.dtype()));
+        let tensors = tensors
+            .iter()
+            .map(|tensor| tensor.astype(dtype))
+            .try_vec()?;
+        first.engine().apply(
+            Concatenate(first.shape().axis(axis)?),
+            &tensors.iter().collect::<Vec<_>>(),
+        )
     }
 
     /// Tensors of one shape joined along a new axis.

@@ -23,8 +23,13 @@ impl Tensor {
         let shape = self.shape();
         let rows = shape[shape.axis(0)?];
         self.buffer()?;
-        let replaced = engine.arange(0.0, rows as f64, 1.0, DType::I32)?.take(indices, 0)?.to_vec::<i32>()?;
-        let values = values.astype(self.dtype())?.broadcast_to(shape.splice(0..1, &indices.shape())?)?;
+        let replaced = engine
+            .arange(0.0, rows as f64, 1.0, DType::I32)?
+            .take(indices, 0)?
+            .to_vec::<i32>()?;
+        let values = values
+            .astype(self.dtype())?
+            .broadcast_to(shape.splice(0..1, &indices.shape())?)?;
         let values = values.reshape_to(shape.with(0, replaced.len())?)?;
 
         let mut sources: Vec<usize> = (0..rows).collect();
@@ -39,15 +44,28 @@ impl Tensor {
 /// Makes `tensor` into `function(tensor, other)`, as `+=` does.
 pub fn binary_assign(tensor: &mut Tensor, function: Binary, other: Operand) -> Result<()> {
     // Integer arithmetic can overflow, which must leave the tensor as it was.
-    let is_alone = tensor.spec().bytes() >= WORTH_REUSING && tensor.dtype().is_float() && tensor.is_only_handle();
+    let is_alone = tensor.spec().bytes() >= WORTH_REUSING
+        && tensor.dtype().is_float()
+        && tensor.is_only_handle();
     let engine = tensor.engine();
-    let (op, inputs) = with_literals(engine, Function::Binary(function), &[Operand::from(&*tensor), other])?;
+    let (op, inputs) = with_literals(
+        engine,
+        Function::Binary(function),
+        &[Operand::from(&*tensor), other],
+    )?;
     let inputs = Vec::from_iter(&inputs);
     let is_reusable = is_alone
-        && inputs.iter().all(|input| input.engine() == engine && input.is_plain())
+        && inputs
+            .iter()
+            .all(|input| input.engine() == engine && input.is_plain())
         && !engine.is_following_operations()
-        && op.outputs(&[inputs[0].ty(), inputs[inputs.len() - 1].ty()][..inputs.len()])?[0] == *tensor.ty();
-    *tensor = if is_reusable { engine.run_in_place(&op, &inputs)? } else { engine.apply(op, &inputs)? };
+        && op.outputs(&[inputs[0].ty(), inputs[inputs.len() - 1].ty()][..inputs.len()])?[0]
+            == *tensor.ty();
+    *tensor = if is_reusable {
+        engine.run_in_place(&op, &inputs)?
+    } else {
+        engine.apply(op, &inputs)?
+    };
     Ok(())
 }
 
@@ -57,15 +75,24 @@ pub fn binary_assign(tensor: &mut Tensor, function: Binary, other: Operand) -> R
 /// those. `values` is broadcast to `picked` followed by a row's shape.
 ///
 /// # Panics
-/// If the tensor has no such rows, or `picked` has another number of elements than there are `rows`.
-pub fn set_rows(tensor: &mut Tensor, axes: usize, rows: &[usize], picked: Shape, values: &Tensor) -> Result<()> {
+/// If the tensor has no such rows, or `picked` has another number of elements than there are
+/// `rows`.
+pub fn set_rows(
+    tensor: &mut Tensor,
+    axes: usize,
+    rows: &[usize],
+    picked: Shape,
+    values: &Tensor,
+) -> Result<()> {
     let engine = tensor.engine().clone();
     let shape = tensor.shape();
     let [_, row_count, row_size] = shape.around(0..axes);
     assert!(picked.size() == rows.len() && rows.iter().all(|&row| row < row_count));
     engine.check_owns(values.engine())?;
     tensor.buffer()?;
-    let values = values.astype(tensor.dtype())?.broadcast_to(shape.splice(0..axes, &picked)?)?;
+    let values = values
+        .astype(tensor.dtype())?
+        .broadcast_to(shape.splice(0..axes, &picked)?)?;
     if engine.is_following_operations() || values.buffer().is_err() {
         let indices = engine.tensor_from_fn(picked, DType::I32, |index| rows[index] as f64)?;
         let as_rows = tensor.reshape_to(shape.splice(0..axes, &[row_count])?)?;
@@ -73,15 +100,28 @@ pub fn set_rows(tensor: &mut Tensor, axes: usize, rows: &[usize], picked: Shape,
         return Ok(());
     }
 
-    let target = if tensor.is_only_handle() { tensor.buffer()?.clone() } else { tensor.stop_gradient()?.buffer()?.clone() };
+    let target = if tensor.is_only_handle() {
+        tensor.buffer()?.clone()
+    } else {
+        tensor.stop_gradient()?.buffer()?.clone()
+    };
     let row_bytes = row_size * tensor.dtype().size();
     let mut done = 0;
     for run in rows.chunk_by(|row, next| row + 1 == *next) {
-        target.copy_from(run[0] * row_bytes, values.buffer()?, done * row_bytes, run.len() * row_bytes)?;
+        target.copy_from(
+            run[0] * row_bytes,
+            values.buffer()?,
+            done * row_bytes,
+            run.len() * row_bytes,
+        )?;
         done += run.len();
     }
     let changed = Tensor::of_buffer(&engine, tensor.spec(), target);
     let is_from_variables = tensor.has_provenance() || values.has_provenance();
-    *tensor = if is_from_variables { changed.with_lost_provenance() } else { changed };
+    *tensor = if is_from_variables {
+        changed.with_lost_provenance()
+    } else {
+        changed
+    };
     Ok(())
 }

@@ -12,7 +12,6 @@ use crate::{
     tensor::{Engine, Tensor, TensorExt},
 };
 
-
 /// A tensor, a plain number or a [`Size`]. A number takes the tensor's type where it fits, and an
 /// open size is an `int32`.
 #[derive(Clone, Debug)]
@@ -72,7 +71,12 @@ pub fn unary(function: Unary, x: &Tensor) -> Result<Tensor> {
 }
 
 /// `function(a, b)` at every position, where either operand may be a plain number.
-pub fn binary(engine: &Engine, function: Binary, a: impl Into<Operand>, b: impl Into<Operand>) -> Result<Tensor> {
+pub fn binary(
+    engine: &Engine,
+    function: Binary,
+    a: impl Into<Operand>,
+    b: impl Into<Operand>,
+) -> Result<Tensor> {
     elementwise(engine, Function::Binary(function), &[a.into(), b.into()])
 }
 
@@ -82,7 +86,11 @@ fn elementwise(engine: &Engine, function: Function, operands: &[Operand]) -> Res
 }
 
 /// The operation with the plain numbers among `operands` in it, and the others as its inputs.
-pub(super) fn with_literals(engine: &Engine, function: Function, operands: &[Operand]) -> Result<(Op, Vec<Tensor>)> {
+pub(super) fn with_literals(
+    engine: &Engine,
+    function: Function,
+    operands: &[Operand],
+) -> Result<(Op, Vec<Tensor>)> {
     let mut inputs = Vec::with_capacity(operands.len());
     let mut literals = [None; 3];
     for (operand, literal) in operands.iter().zip(&mut literals) {
@@ -93,7 +101,10 @@ pub(super) fn with_literals(engine: &Engine, function: Function, operands: &[Ope
         }
     }
     if engine.is_tracing() || inputs.iter().any(Tensor::is_symbolic) {
-        literals.iter().flatten().try_for_each(|literal| refuse_open_as_number(literal.value))?;
+        literals
+            .iter()
+            .flatten()
+            .try_for_each(|literal| refuse_open_as_number(literal.value))?;
     }
     Ok((Elementwise { function, literals }.into(), inputs))
 }
@@ -106,12 +117,20 @@ impl Tensor {
 
     /// `a` where this tensor is true or not zero, and `b` elsewhere: NumPy's `where`.
     pub fn select(&self, a: impl Into<Operand>, b: impl Into<Operand>) -> Result<Self> {
-        elementwise(self.engine(), Function::Select, &[self.into(), a.into(), b.into()])
+        elementwise(
+            self.engine(),
+            Function::Select,
+            &[self.into(), a.into(), b.into()],
+        )
     }
 
     /// The values as another type. Conversion to an integer drops the fraction and saturates.
     pub fn astype(&self, dtype: DType) -> Result<Self> {
-        if dtype == self.dtype() { Ok(self.clone()) } else { self.apply(Elementwise::cast(dtype)) }
+        if dtype == self.dtype() {
+            Ok(self.clone())
+        } else {
+            self.apply(Elementwise::cast(dtype))
+        }
     }
 
     /// The same values in memory of their own, which gradients treat as a constant.
@@ -124,20 +143,19 @@ impl Tensor {
     pub fn matmul(&self, other: &Self) -> Result<Self> {
         match (self.rank(), other.rank()) {
             (0, _) | (_, 0) => {
-                bail!(Shape, "matmul needs vectors or matrices, not shapes {} and {}", self.shape(), other.shape();
-                    "multiply by a single number with *")
+                bail!(
+                    Shape,
+                    "matmul needs vectors or matrices, not shapes {} and {}",
+                    self.shape(),
+                    other.shape();
+                    "multiply by a single number with *"
+                )
             }
             (_, 1) => self.matmul(&other.expand_dims(1)?)?.squeeze_axis(-1),
             (1, _) => self.expand_dims(0)?.matmul(other)?.squeeze_axis(-2),
             _ => self.apply_as_f32(MatMul::default(), &[other]),
         }
     }
-
-
-
-
-
-
 }
 
 macro_rules! operators {

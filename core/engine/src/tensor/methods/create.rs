@@ -10,7 +10,6 @@ use crate::{
     tensor::{CHUNK, Engine, EngineExt, Tensor},
 };
 
-
 impl Engine {
     /// A tensor with a copy of `values`, in row-major order.
     pub fn tensor<T: Element>(&self, shape: impl AsRef<[usize]>, values: &[T]) -> Result<Tensor> {
@@ -32,7 +31,7 @@ impl Engine {
 
     fn convert_from(&self, spec: Spec, value: &mut dyn FnMut(usize) -> f64) -> Result<Tensor> {
         let dtype = spec.dtype;
-let mut positions = 0..;
+        let mut positions = 0..;
         self.fill(spec, &mut |chunk| {
             for (bytes, position) in chunk.chunks_exact_mut(dtype.size()).zip(&mut positions) {
                 let value = value(position);
@@ -66,8 +65,9 @@ let mut positions = 0..;
         Ok(Tensor::of_buffer(self, spec, buffer))
     }
 
-    /// A tensor whose little-endian bytes `next` writes, some whole elements at a time, so that a file need
-    /// never be in memory beside it. The tensor is allocated first. Any byte but zero is a true `bool`.
+    /// A tensor whose little-endian bytes `next` writes, some whole elements at a time, so that a
+    /// file need never be in memory beside it. The tensor is allocated first. Any byte but zero is
+    /// a true `bool`.
     pub fn tensor_from_chunks(
         &self,
         shape: impl AsRef<[usize]>,
@@ -77,7 +77,9 @@ let mut positions = 0..;
         self.fill(Spec::new(shape, dtype)?, &mut |chunk| {
             next(chunk)?;
             if dtype == DType::Bool {
-                chunk.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+                chunk
+                    .iter_mut()
+                    .for_each(|byte| *byte = u8::from(*byte != 0));
             }
             Ok(())
         })
@@ -128,9 +130,19 @@ let mut positions = 0..;
         if self.is_tracing() {
             refuse_open_as_number(value)?;
         }
-        let spec = Spec { shape: sizes.shape(), dtype };
+        let spec = Spec {
+            shape: sizes.shape(),
+            dtype,
+        };
         if spec.bytes() > FEW || !sizes.is_fixed() || self.is_recording() {
-            return self.apply(Fill { sizes, dtype, value }, &[]);
+            return self.apply(
+                Fill {
+                    sizes,
+                    dtype,
+                    value,
+                },
+                &[],
+            );
         }
         self.fill(spec, &mut |chunk| {
             for bytes in chunk.chunks_exact_mut(dtype.size()) {
@@ -157,31 +169,43 @@ let mut positions = 0..;
 
     /// The identity matrix.
     pub fn eye(&self, size: usize, dtype: DType) -> Result<Tensor> {
-        self.tensor_from_fn([size, size], dtype, |position| f64::from(position % (size + 1) == 0))
+        self.tensor_from_fn([size, size], dtype, |position| {
+            f64::from(position % (size + 1) == 0)
+        })
     }
 
     /// From `start` in steps of `step`, up to but not including `stop`.
     pub fn arange(&self, start: f64, stop: f64, step: f64, dtype: DType) -> Result<Tensor> {
         refuse_open_as_number(stop)?;
-let steps = libm::ceil((stop - start) / step);
+        let steps = libm::ceil((stop - start) / step);
         ensure!(
             steps.is_finite() && step.is_finite(),
             Argument,
             "cannot count from {start} to {stop} in steps of {step}"
         );
-        self.tensor_from_fn([steps as isize].map(|n| n.max(0) as usize), dtype, |i| start + i as f64 * step)
+        self.tensor_from_fn([steps as isize].map(|n| n.max(0) as usize), dtype, |i| {
+            start + i as f64 * step
+        })
     }
 
     /// The numbers below `len`, which may be open, as `int32`. They are made by operations, so a
     /// plan holds no tensor for them.
     pub fn count_to(&self, len: impl Into<Size>) -> Result<Tensor> {
-        self.ones(Sizes::new([len.into()])?, DType::I32)?.cumsum(0)?.sub(1)
+        self.ones(Sizes::new([len.into()])?, DType::I32)?
+            .cumsum(0)?
+            .sub(1)
     }
 
     /// `count` evenly spaced numbers from `start` to `stop`, both included.
     pub fn linspace(&self, start: f64, stop: f64, count: usize, dtype: DType) -> Result<Tensor> {
         let gaps = count.saturating_sub(1).max(1);
-        let value = |i| if i == gaps { stop } else { start + (stop - start) * i as f64 / gaps as f64 };
+        let value = |i| {
+            if i == gaps {
+                stop
+            } else {
+                start + (stop - start) * i as f64 / gaps as f64
+            }
+        };
         self.tensor_from_fn([count], dtype, value)
     }
 }
@@ -194,12 +218,21 @@ impl Tensor {
 }
 
 fn check_count(shape: Shape, count: usize) -> Result<()> {
-    ensure!(shape.size() == count, Shape, "the shape {shape} takes {} values, not {count}", shape.size());
+    ensure!(
+        shape.size() == count,
+        Shape,
+        "the shape {shape} takes {} values, not {count}",
+        shape.size()
+    );
     Ok(())
 }
 
 pub(super) fn check_fits(value: f64, dtype: DType) -> Result<()> {
-    ensure!(dtype.is_float() || dtype.round(value) == value, Argument, "{dtype} cannot hold the value {value}";
-        "use the dtype \"float32\"");
+    ensure!(
+        dtype.is_float() || dtype.round(value) == value,
+        Argument,
+        "{dtype} cannot hold the value {value}";
+        "use the dtype \"float32\""
+    );
     Ok(())
 }

@@ -23,7 +23,11 @@ impl fmt::Display for Tensor {
         }
         // The entries of each axis that are shown, with `None` for the gap.
         let shown = |&len: &usize| match self.size() > WHOLE && len > 2 * EDGE {
-            true => (0..EDGE).map(Some).chain([None]).chain((len - EDGE..len).map(Some)).collect(),
+            true => (0..EDGE)
+                .map(Some)
+                .chain([None])
+                .chain((len - EDGE..len).map(Some))
+                .collect(),
             false => (0..len).map(Some).collect(),
         };
         let axes: Vec<Vec<Option<usize>>> = self.shape().iter().map(shown).collect();
@@ -34,7 +38,10 @@ impl fmt::Display for Tensor {
                 .flat_map(|row| entries.iter().flatten().map(move |i| row * len + i))
                 .collect();
         }
-        let values = positions.iter().map(|&i| self.element(i)).collect::<Result<Vec<_>, _>>();
+        let values = positions
+            .iter()
+            .map(|&i| self.element(i))
+            .collect::<Result<Vec<_>, _>>();
         let cells = cells(&values.map_err(|_| fmt::Error)?, self.dtype());
         let width = cells.iter().map(String::len).max().unwrap_or(0);
         write_axis(f, &axes, 0, width, &mut cells.iter())
@@ -43,14 +50,24 @@ impl fmt::Display for Tensor {
 
 /// The values in one notation, with as many decimals as any of them needs.
 fn cells(values: &[f64], dtype: DType) -> Vec<String> {
-    let sizes =
-        || values.iter().map(|value| libm::fabs(*value)).filter(|size| size.is_finite() && *size > 0.0);
+    let sizes = || {
+        values
+            .iter()
+            .map(|value| libm::fabs(*value))
+            .filter(|size| size.is_finite() && *size > 0.0)
+    };
     let largest = sizes().fold(0.0, f64::max);
     let scientific = largest >= 1e8 || (largest > 0.0 && largest < 1e-4);
     let digits = if dtype == DType::F32 { 7 } else { 4 };
-    let most = (digits - 1 - libm::floor(libm::log10(largest.max(0.1))) as i32).clamp(1, 7) as usize;
-    let needed =
-        |size: f64| most - format!("{size:.most$}").bytes().rev().take_while(|&digit| digit == b'0').count();
+    let most =
+        (digits - 1 - libm::floor(libm::log10(largest.max(0.1))) as i32).clamp(1, 7) as usize;
+    let needed = |size: f64| {
+        most - format!("{size:.most$}")
+            .bytes()
+            .rev()
+            .take_while(|&digit| digit == b'0')
+            .count()
+    };
     let decimals = sizes().map(needed).max().unwrap_or(1).max(1);
     let cell = |&value: &f64| match dtype {
         DType::Bool => format!("{}", value != 0.0),
@@ -72,15 +89,24 @@ fn write_axis<'a>(
         return write!(f, "{:>width$}", cells.next().map_or("", String::as_str));
     };
     let inner_axes = axes.len() - depth - 1;
-let per_line = (LINE_WIDTH / (width + 2)).max(1);
+    let per_line = (LINE_WIDTH / (width + 2)).max(1);
     f.write_str("[")?;
     for (i, entry) in entries.iter().enumerate() {
         match i {
             0 => {}
             _ if inner_axes == 0 && i % per_line != 0 => f.write_str(", ")?,
-            _ => write!(f, ",{}{}", "\n".repeat(inner_axes.clamp(1, 2)), " ".repeat(depth + 1))?,
+            _ => write!(
+                f,
+                ",{}{}",
+                "\n".repeat(inner_axes.clamp(1, 2)),
+                " ".repeat(depth + 1)
+            )?,
         }
-        if entry.is_some() { write_axis(f, axes, depth + 1, width, cells) } else { f.write_str("...") }?;
+        if entry.is_some() {
+            write_axis(f, axes, depth + 1, width, cells)
+        } else {
+            f.write_str("...")
+        }?;
     }
     f.write_str("]")
 }

@@ -3,7 +3,10 @@
 use crate::{
     dtype::DType,
     error::Result,
-    op::{Conv, ConvInputGradient, CrossEntropy, Depthwise, DepthwisePart, MaxPool, Padding, Softmax, Window},
+    op::{
+        Conv, ConvInputGradient, CrossEntropy, Depthwise, DepthwisePart, MaxPool, Padding, Softmax,
+        Window,
+    },
     shape::Sizes,
     tensor::{Tensor, TensorExt},
 };
@@ -42,7 +45,7 @@ impl Tensor {
         self.apply_as_f32(MaxPool(window), &[])
     }
 
-/// The transposed convolution, which makes the images whose [`conv2d`](Self::conv2d) has this
+    /// The transposed convolution, which makes the images whose [`conv2d`](Self::conv2d) has this
     /// tensor's shape. The kernel is `[window height, window width, filters, channels]`.
     pub fn conv2d_transpose(&self, kernel: &Self, window: Window) -> Result<Self> {
         ensure!(
@@ -55,16 +58,33 @@ impl Tensor {
         window.check()?;
         let grown = |axis: usize| {
             let stride = window.strides[axis];
-            let edge = if window.padding == Padding::Valid { window.span(axis).saturating_sub(stride) } else { 0 };
+            let edge = if window.padding == Padding::Valid {
+                window.span(axis).saturating_sub(stride)
+            } else {
+                0
+            };
             self.sizes().get(1 + axis) * stride + edge
         };
-        let images = Sizes::new([self.sizes().get(0), grown(0), grown(1), kernel.sizes().get(2)])?;
+        let images = Sizes::new([
+            self.sizes().get(0),
+            grown(0),
+            grown(1),
+            kernel.sizes().get(2),
+        ])?;
         self.apply_as_f32(ConvInputGradient { window, images }, &[kernel])
     }
 
-    /// Convolves each channel with its own kernel, of shape `[window height, window width, channels]`.
+    /// Convolves each channel with its own kernel, of shape `[window height, window width,
+    /// channels]`.
     pub fn depthwise_conv2d(&self, kernel: &Self, window: Window) -> Result<Self> {
         let images = self.sizes().clone();
-        self.apply_as_f32(Depthwise { window, images, makes: DepthwisePart::Result }, &[kernel])
+        self.apply_as_f32(
+            Depthwise {
+                window,
+                images,
+                makes: DepthwisePart::Result,
+            },
+            &[kernel],
+        )
     }
 }

@@ -21,7 +21,13 @@ impl Tensor {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn slice(&self, axis: isize, range: impl RangeBounds<isize>) -> Result<Self> {
-        let after = |&i: &isize| if i == -1 { isize::MAX } else { i.saturating_add(1) };
+        let after = |&i: &isize| {
+            if i == -1 {
+                isize::MAX
+            } else {
+                i.saturating_add(1)
+            }
+        };
         let start = match range.start_bound() {
             Bound::Included(&start) => start,
             Bound::Excluded(start) => after(start),
@@ -32,7 +38,11 @@ impl Tensor {
             Bound::Excluded(&stop) => stop,
             Bound::Unbounded => isize::MAX,
         };
-        self.slice_sized(axis, start.into(), (stop != isize::MAX).then(|| stop.into()))
+        self.slice_sized(
+            axis,
+            start.into(),
+            (stop != isize::MAX).then(|| stop.into()),
+        )
     }
 
     /// [`slice`](Self::slice) with bounds that may be open. With no `stop`, it runs to the end.
@@ -46,7 +56,11 @@ impl Tensor {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn slice_sized(&self, axis: isize, start: Size, stop: Option<Size>) -> Result<Self> {
-        self.apply(Slice { axis: self.shape().axis(axis)?, start, stop })
+        self.apply(Slice {
+            axis: self.shape().axis(axis)?,
+            start,
+            stop,
+        })
     }
 
     /// A copy of one entry of `axis`, without that axis. A negative index counts from the end.
@@ -73,12 +87,24 @@ impl Tensor {
 
     /// The entries of `axis` that `indices` name, which may have any shape and any type.
     pub fn take(&self, indices: &Self, axis: isize) -> Result<Self> {
-        self.apply_with(Take { axis: self.shape().axis(axis)?, from_end: true }, &[indices])
+        self.apply_with(
+            Take {
+                axis: self.shape().axis(axis)?,
+                from_end: true,
+            },
+            &[indices],
+        )
     }
 
     /// The rows that `ids` name. Unlike an index, an id cannot be negative.
     pub fn lookup(&self, ids: &Self) -> Result<Self> {
-        self.apply_with(Take { axis: self.shape().axis(0)?, from_end: false }, &[ids])
+        self.apply_with(
+            Take {
+                axis: self.shape().axis(0)?,
+                from_end: false,
+            },
+            &[ids],
+        )
     }
 
     /// The entries where `mask`, which has the shape of the leading axes, is true.
@@ -101,7 +127,8 @@ impl Tensor {
         let count = positions.clone().count();
         let next = |_| positions.next().unwrap_or_default() as f64;
         let positions = self.engine().tensor_from_fn([count], DType::I32, next)?;
-        self.reshape_to(self.sizes().splice(0..mask.rank(), [flags.len()])?)?.take(&positions, 0)
+        self.reshape_to(self.sizes().splice(0..mask.rank(), [flags.len()])?)?
+            .take(&positions, 0)
     }
 
     /// Class ids as `float32` rows of `classes` zeros with a single one.

@@ -11,7 +11,6 @@ use crate::{
     tensor::{Tensor, TensorExt, apply},
 };
 
-
 macro_rules! over_everything {
     ($($name:ident $reduction:ident $doc:literal,)+) => {
         $(#[doc = $doc]
@@ -30,19 +29,35 @@ impl Tensor {
     /// assert_eq!(x.reduce(Reduction::Max, [0], false)?.to_vec::<i32>()?, [3, 5]);
     /// # Ok::<(), nnscript_engine::Error>(())
     /// ```
-    pub fn reduce(&self, reduction: Reduction, axes: impl AsRef<[isize]>, keepdims: bool) -> Result<Self> {
+    pub fn reduce(
+        &self,
+        reduction: Reduction,
+        axes: impl AsRef<[isize]>,
+        keepdims: bool,
+    ) -> Result<Self> {
         let axes = axes.as_ref();
         let runs = self.runs_of(axes)?;
         let run_by_run = |x: &Self| {
             let mut from_last = runs.iter().rev().cloned();
-            from_last.try_fold(x.clone(), |x, axes| x.apply(Reduce { reduction, axes, keepdims }))
+            from_last.try_fold(x.clone(), |x, axes| {
+                x.apply(Reduce {
+                    reduction,
+                    axes,
+                    keepdims,
+                })
+            })
         };
         match reduction {
             Reduction::Variance => Ok(self.moments(axes, keepdims)?.1),
             Reduction::ArgMin | Reduction::ArgMax if runs.len() > 1 => {
-                bail!(Argument, "positions can be found along neighbouring axes only, not {axes:?}")
+                bail!(
+                    Argument,
+                    "positions can be found along neighbouring axes only, not {axes:?}"
+                )
             }
-            Reduction::Sum | Reduction::Mean if runs.len() > 1 => self.in_full_precision(run_by_run),
+            Reduction::Sum | Reduction::Mean if runs.len() > 1 => {
+                self.in_full_precision(run_by_run)
+            }
             _ => run_by_run(self),
         }
     }
@@ -51,7 +66,11 @@ impl Tensor {
     pub fn moments(&self, axes: impl AsRef<[isize]>, keepdims: bool) -> Result<(Self, Self)> {
         let axes = axes.as_ref();
         if let [axes] = &self.runs_of(axes)?[..] {
-            let op = Reduce { reduction: Reduction::Variance, axes: axes.clone(), keepdims };
+            let op = Reduce {
+                reduction: Reduction::Variance,
+                axes: axes.clone(),
+                keepdims,
+            };
             let outputs = apply(self.engine(), op, &[self])?;
             return Ok((outputs[1].clone(), outputs[0].clone()));
         }
@@ -77,13 +96,18 @@ impl Tensor {
 
     /// `axes` as runs of neighbours, in order. No axes make one empty run.
     fn runs_of(&self, axes: &[isize]) -> Result<Vec<Range<usize>>> {
-        let sorted = sorted_by(axes.iter().map(|&axis| self.shape().axis(axis)).try_vec()?, |&axis| axis);
+        let sorted = sorted_by(
+            axes.iter().map(|&axis| self.shape().axis(axis)).try_vec()?,
+            |&axis| axis,
+        );
         ensure!(
             sorted.windows(2).all(|pair| pair[0] != pair[1]),
             Argument,
             "an axis is named twice in {axes:?}"
         );
-        let runs = sorted.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[0] + run.len());
+        let runs = sorted
+            .chunk_by(|a, b| a + 1 == *b)
+            .map(|run| run[0]..run[0] + run.len());
         Ok(runs.chain(axes.is_empty().then_some(0..0)).collect())
     }
 
@@ -122,7 +146,9 @@ impl Tensor {
 
     /// Whether any element along `axes` is true or not zero.
     pub fn any(&self, axes: impl AsRef<[isize]>, keepdims: bool) -> Result<Self> {
-        self.astype(DType::Bool)?.reduce(Reduction::Sum, axes, keepdims)?.greater(0)
+        self.astype(DType::Bool)?
+            .reduce(Reduction::Sum, axes, keepdims)?
+            .greater(0)
     }
 
     /// Whether every element along `axes` is true or not zero.

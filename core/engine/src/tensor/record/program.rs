@@ -82,13 +82,21 @@ pub struct Use {
 
 impl Use {
     pub(crate) fn of(tensor: &Tensor, value: usize) -> Self {
-        Self { value, sizes: tensor.sizes().clone(), tensor: tensor.id() }
+        Self {
+            value,
+            sizes: tensor.sizes().clone(),
+            tensor: tensor.id(),
+        }
     }
 }
 
 impl<S> Program<S> {
     pub(crate) fn with_inputs<'a>(types: impl Iterator<Item = &'a TensorType>) -> Self {
-        let input = |(index, ty): (usize, &TensorType)| Value { ty: ty.clone(), source: Source::Input(index), assigned_to: None };
+        let input = |(index, ty): (usize, &TensorType)| Value {
+            ty: ty.clone(),
+            source: Source::Input(index),
+            assigned_to: None,
+        };
         let values = Vec::from_iter(types.enumerate().map(input));
         Self {
             inputs: values.len(),
@@ -108,18 +116,24 @@ impl<S> Program<S> {
 
     /// The same with the sizes as plain numbers.
     pub fn spec(&self, used: &Use) -> Spec {
-        Spec { shape: used.sizes.shape(), dtype: self.values[used.value].ty.dtype }
+        Spec {
+            shape: used.sizes.shape(),
+            dtype: self.values[used.value].ty.dtype,
+        }
     }
 
     /// The node that computes a value, if one does.
     pub fn maker(&self, value: usize) -> Option<&Node<S>> {
-        let Source::Node(node) = self.values[value].source else { return None };
+        let Source::Node(node) = self.values[value].source else {
+            return None;
+        };
         Some(&self.nodes[node])
     }
 
     /// For each value, whether an output or a variable depends on it.
     pub fn needed_values(&self) -> Vec<bool> {
-        let mut needed = Vec::from_iter(self.values.iter().map(|value| value.assigned_to.is_some()));
+        let mut needed =
+            Vec::from_iter(self.values.iter().map(|value| value.assigned_to.is_some()));
         for output in &self.outputs {
             needed[output.value] = true;
         }
@@ -138,27 +152,48 @@ impl<S> Program<S> {
     }
 
     pub(crate) fn add_value(&mut self, ty: TensorType, source: Source) -> usize {
-        self.values.push(Value { ty, source, assigned_to: None });
+        self.values.push(Value {
+            ty,
+            source,
+            assigned_to: None,
+        });
         self.values.len() - 1
     }
 
     pub(crate) fn add_constant(&mut self, tensor: &Tensor) -> usize {
         self.constants.push(tensor.clone());
-        self.add_value(tensor.ty().clone(), Source::Constant(self.constants.len() - 1))
+        self.add_value(
+            tensor.ty().clone(),
+            Source::Constant(self.constants.len() - 1),
+        )
     }
 
     pub(crate) fn add_variable(&mut self, variable: &Variable) -> usize {
         self.variables.push(variable.clone());
-        self.add_value(TensorType::fixed(variable.spec()), Source::Variable(self.variables.len() - 1))
+        self.add_value(
+            TensorType::fixed(variable.spec()),
+            Source::Variable(self.variables.len() - 1),
+        )
     }
 
     /// Gives the node's outputs.
-    pub(crate) fn add_node(&mut self, op: S, inputs: Vec<Use>, types: &[TensorType], scope: Scope) -> Range<usize> {
+    pub(crate) fn add_node(
+        &mut self,
+        op: S,
+        inputs: Vec<Use>,
+        types: &[TensorType],
+        scope: Scope,
+    ) -> Range<usize> {
         let outputs = self.values.len()..self.values.len() + types.len();
         for ty in types {
             self.add_value(ty.clone(), Source::Node(self.nodes.len()));
         }
-        self.nodes.push(Node { op, inputs, outputs: outputs.clone(), scope });
+        self.nodes.push(Node {
+            op,
+            inputs,
+            outputs: outputs.clone(),
+            scope,
+        });
         outputs
     }
 }

@@ -49,7 +49,11 @@ impl Tensor {
     }
 
     pub(crate) fn without_provenance(self) -> Self {
-        if self.has_provenance() { self.with_provenance(None) } else { self }
+        if self.has_provenance() {
+            self.with_provenance(None)
+        } else {
+            self
+        }
     }
 
     /// Marks it as made from variables by a step that cannot be done again.
@@ -64,12 +68,18 @@ impl Tensor {
 }
 
 pub(crate) fn read(variable: &Variable, value: Tensor) -> Tensor {
-    value.with_provenance(Some(Provenance::Read(Rc::downgrade(&variable.0), variable.version())))
+    value.with_provenance(Some(Provenance::Read(
+        Rc::downgrade(&variable.0),
+        variable.version(),
+    )))
 }
 
 pub(crate) fn of_op(op: Op, inputs: &[&Tensor], outputs: Vec<Tensor>) -> Vec<Tensor> {
     let stops = matches!(&op, Op::Elementwise(op) if op.function == Function::StopGradient);
-    if stops || !inputs.iter().any(|input| input.has_provenance()) || outputs[0].0.storage.is_recorded() {
+    if stops
+        || !inputs.iter().any(|input| input.has_provenance())
+        || outputs[0].0.storage.is_recorded()
+    {
         return outputs;
     }
     let mut steps = 1;
@@ -86,10 +96,19 @@ pub(crate) fn of_op(op: Op, inputs: &[&Tensor], outputs: Vec<Tensor>) -> Vec<Ten
         });
     }
     if steps > MOST_STEPS {
-        return outputs.into_iter().map(Tensor::with_lost_provenance).collect();
+        return outputs
+            .into_iter()
+            .map(Tensor::with_lost_provenance)
+            .collect();
     }
-    let derivation = Rc::new(Derivation { op, operands, steps });
-    let noted = |(index, output): (usize, Tensor)| output.with_provenance(Some(Provenance::Derived(derivation.clone(), index)));
+    let derivation = Rc::new(Derivation {
+        op,
+        operands,
+        steps,
+    });
+    let noted = |(index, output): (usize, Tensor)| {
+        output.with_provenance(Some(Provenance::Derived(derivation.clone(), index)))
+    };
     outputs.into_iter().enumerate().map(noted).collect()
 }
 
@@ -119,7 +138,8 @@ fn redo(engine: &Engine, provenance: &Provenance) -> Result<Option<Tensor>> {
     let lost = || {
         error!(
             Argument,
-            "a tensor that was computed from weights outside the model cannot follow them as they learn";
+            "a tensor that was computed from weights outside the model cannot follow them as they \
+             learn";
             "compute it inside a Lambda, or apply stop_gradient to keep it as a constant"
         )
     };
@@ -137,9 +157,15 @@ fn redo(engine: &Engine, provenance: &Provenance) -> Result<Option<Tensor>> {
             Ancestor::Constant(tensor) => Some(Tensor(tensor.upgrade().ok_or_else(lost)?)),
             Ancestor::FromVariables(provenance) => redo(engine, provenance)?,
         };
-        let Some(operand) = operand else { return Ok(None) };
+        let Some(operand) = operand else {
+            return Ok(None);
+        };
         operands.push(operand);
     }
-    let mut outputs = symbol::extend(engine, Step::Op(derivation.op.clone()), &Vec::from_iter(&operands))?;
+    let mut outputs = symbol::extend(
+        engine,
+        Step::Op(derivation.op.clone()),
+        &Vec::from_iter(&operands),
+    )?;
     Ok(Some(outputs.swap_remove(output)))
 }

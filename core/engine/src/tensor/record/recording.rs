@@ -20,7 +20,8 @@ pub(crate) struct Recording {
     pub program: Program,
     /// Only the types of the outputs are wanted.
     pub is_for_types: bool,
-    /// The value of each constant by its buffer's address, and the index of each variable by its own.
+    /// The value of each constant by its buffer's address, and the index of each variable by its
+    /// own.
     known: BTreeMap<usize, usize>,
     /// For each variable, what it holds now and whether that has been assigned.
     current: Vec<(Use, bool)>,
@@ -29,7 +30,8 @@ pub(crate) struct Recording {
 /// A function of tensors that is called once, to be recorded.
 pub(crate) type Function<'a> = &'a mut dyn FnMut(&[Tensor]) -> Result<Vec<Tensor>>;
 
-/// Calls `function` on tensors that have the given types but no values, and gives what it asked for.
+/// Calls `function` on tensors that have the given types but no values, and gives what it asked
+/// for.
 pub fn record(
     engine: &Engine,
     inputs: &[TensorType],
@@ -42,13 +44,22 @@ pub fn record(
 }
 
 /// The types of what `function` gives for inputs of these types.
-pub(crate) fn infer_types(engine: &Engine, inputs: &[TensorType], function: Function) -> Result<Vec<TensorType>> {
+pub(crate) fn infer_types(
+    engine: &Engine,
+    inputs: &[TensorType],
+    function: Function,
+) -> Result<Vec<TensorType>> {
     let (outputs, _) = Recording::of(engine, inputs, true, function)?;
     Ok(outputs.iter().map(|output| output.ty().clone()).collect())
 }
 
 impl Recording {
-    fn of(engine: &Engine, inputs: &[TensorType], is_for_types: bool, function: Function) -> Result<(Vec<Tensor>, Self)> {
+    fn of(
+        engine: &Engine,
+        inputs: &[TensorType],
+        is_for_types: bool,
+        function: Function,
+    ) -> Result<(Vec<Tensor>, Self)> {
         let recording = Self {
             id: engine.new_id(),
             program: Program::with_inputs(inputs.iter()),
@@ -56,18 +67,27 @@ impl Recording {
             known: BTreeMap::new(),
             current: Vec::new(),
         };
-        let input = |(value, ty): (usize, &TensorType)| Tensor::new(engine, ty.clone(), recording.storage(value));
+        let input = |(value, ty): (usize, &TensorType)| {
+            Tensor::new(engine, ty.clone(), recording.storage(value))
+        };
         let inputs = Vec::from_iter(inputs.iter().enumerate().map(input));
 
         let untaped = || with_slot(&engine.0.tape, None, || function(&inputs)).0;
         let (outputs, recording) = with_slot(&engine.0.recording, Some(recording), untaped);
         let outputs = outputs?;
-        outputs.iter().try_for_each(|output| engine.check_owns(output.engine()))?;
-        Ok((outputs, recording.expect("only this function removes a recording")))
+        outputs
+            .iter()
+            .try_for_each(|output| engine.check_owns(output.engine()))?;
+        Ok((
+            outputs,
+            recording.expect("only this function removes a recording"),
+        ))
     }
 
     fn finish(mut self, outputs: &[Tensor]) -> Result<Program> {
-        for (variable, (last, is_assigned)) in core::mem::take(&mut self.current).into_iter().enumerate() {
+        for (variable, (last, is_assigned)) in
+            core::mem::take(&mut self.current).into_iter().enumerate()
+        {
             if is_assigned {
                 let last = self.own_value(last);
                 self.program.values[last.value].assigned_to = Some(variable);
@@ -89,7 +109,10 @@ impl Recording {
         }
         let ty = self.program.type_of(&used);
         let copy = Elementwise::cast(ty.dtype).into();
-        let value = self.program.add_node(copy, vec![used.clone()], &[ty], Scope::default()).start;
+        let value = self
+            .program
+            .add_node(copy, vec![used.clone()], &[ty], Scope::default())
+            .start;
         Use { value, ..used }
     }
 
@@ -99,12 +122,17 @@ impl Recording {
     }
 
     fn storage(&self, value: usize) -> Storage {
-        Storage::Recorded { recording: self.id, value }
+        Storage::Recorded {
+            recording: self.id,
+            value,
+        }
     }
 
     /// The value that `tensor` is, if it was made in this recording.
     fn value_of(&self, tensor: &Tensor) -> Option<usize> {
-        let &Storage::Recorded { recording, value } = tensor.storage() else { return None };
+        let &Storage::Recorded { recording, value } = tensor.storage() else {
+            return None;
+        };
         (recording == self.id).then_some(value)
     }
 
@@ -113,7 +141,10 @@ impl Recording {
             return Ok(Use::of(tensor, value));
         }
         let address = Rc::as_ptr(tensor.buffer()?).addr();
-        let value = self.known.entry(address).or_insert_with(|| self.program.add_constant(tensor));
+        let value = self
+            .known
+            .entry(address)
+            .or_insert_with(|| self.program.add_constant(tensor));
         Ok(Use::of(tensor, *value))
     }
 
@@ -123,18 +154,37 @@ impl Recording {
         Ok(self.storage(value))
     }
 
-    pub fn push(&mut self, engine: &Engine, op: Op, inputs: &[&Tensor], types: Vec<TensorType>) -> Result<Vec<Tensor>> {
+    pub fn push(
+        &mut self,
+        engine: &Engine,
+        op: Op,
+        inputs: &[&Tensor],
+        types: Vec<TensorType>,
+    ) -> Result<Vec<Tensor>> {
         let uses = inputs.iter().map(|input| self.use_of(input)).try_vec()?;
         let values = self.program.add_node(op, uses, &types, engine.scope());
-        Ok(values.zip(types).map(|(value, ty)| Tensor::new(engine, ty, self.storage(value))).collect())
+        Ok(values
+            .zip(types)
+            .map(|(value, ty)| Tensor::new(engine, ty, self.storage(value)))
+            .collect())
     }
 
     fn index_of(&mut self, variable: &Variable) -> usize {
-        let index = *self.known.entry(variable.identity()).or_insert(self.current.len());
+        let index = *self
+            .known
+            .entry(variable.identity())
+            .or_insert(self.current.len());
         if index == self.current.len() {
             let value = self.program.add_variable(variable);
             let sizes = self.program.values[value].ty.sizes.clone();
-            self.current.push((Use { value, sizes, tensor: variable.engine().new_id() }, false));
+            self.current.push((
+                Use {
+                    value,
+                    sizes,
+                    tensor: variable.engine().new_id(),
+                },
+                false,
+            ));
         }
         index
     }
@@ -146,7 +196,10 @@ impl Recording {
 
     pub fn assign(&mut self, variable: &Variable, value: &Tensor) -> Result<()> {
         // A new id, because gradients do not pass through an assignment.
-        let current = Use { tensor: variable.engine().new_id(), ..self.use_of(value)? };
+        let current = Use {
+            tensor: variable.engine().new_id(),
+            ..self.use_of(value)?
+        };
         let index = self.index_of(variable);
         let is_assigned = self.program.values[current.value].source != Source::Variable(index);
         self.current[index] = (current, is_assigned);
@@ -155,11 +208,19 @@ impl Recording {
 
     /// See [`TensorExt::made_by`](crate::ext::TensorExt::made_by).
     pub fn input_of_maker(&self, tensor: &Tensor, accept: &dyn Fn(&Op) -> bool) -> Option<Tensor> {
-        let node = self.program.maker(self.value_of(tensor)?).filter(|node| accept(&node.op))?;
+        let node = self
+            .program
+            .maker(self.value_of(tensor)?)
+            .filter(|node| accept(&node.op))?;
         Some(self.tensor(tensor.engine(), node.inputs.first()?))
     }
 
     fn tensor(&self, engine: &Engine, used: &Use) -> Tensor {
-        Tensor::with_id(engine, used.tensor, self.program.type_of(used), self.storage(used.value))
+        Tensor::with_id(
+            engine,
+            used.tensor,
+            self.program.type_of(used),
+            self.storage(used.value),
+        )
     }
 }

@@ -15,7 +15,7 @@ use crate::{
     dtype::DType,
     error::Result,
     op::{Attribute, Distribution, Op},
- shape::{OPEN, Shape, Size, Sizes, Spec, TensorType},
+    shape::{OPEN, Shape, Size, Sizes, Spec, TensorType},
     tensor::{Engine, EngineExt, RandomStream, Storage, Tensor, Variable, apply},
 };
 
@@ -53,7 +53,10 @@ pub trait Callee: Any {
 
 impl Step {
     /// Replaces each open size that it holds with what `change` gives for it.
-    pub(crate) fn change_open_sizes(&mut self, change: &mut dyn FnMut(&Size) -> Result<Size>) -> Result<()> {
+    pub(crate) fn change_open_sizes(
+        &mut self,
+        change: &mut dyn FnMut(&Size) -> Result<Size>,
+    ) -> Result<()> {
         match self {
             Self::Op(op) => op.change_open_sizes(change),
             Self::Draw(draw) => Attribute::Sizes(&mut draw.sizes).change_open_sizes(change),
@@ -93,7 +96,11 @@ pub(crate) enum Kind {
 
 impl Symbol {
     pub fn of(tensor: &Tensor) -> Option<&Self> {
-        if let Storage::Symbol(symbol) = tensor.storage() { Some(symbol) } else { None }
+        if let Storage::Symbol(symbol) = tensor.storage() {
+            Some(symbol)
+        } else {
+            None
+        }
     }
 
     pub fn is(&self, other: &Self) -> bool {
@@ -110,7 +117,14 @@ impl SymbolNode {
     fn into_tensors(self, engine: &Engine) -> Vec<Tensor> {
         let node = Rc::new(self);
         let tensor = |(output, ty): (usize, &TensorType)| {
-            Tensor::new(engine, ty.clone(), Storage::Symbol(Symbol { node: node.clone(), output }))
+            Tensor::new(
+                engine,
+                ty.clone(),
+                Storage::Symbol(Symbol {
+                    node: node.clone(),
+                    output,
+                }),
+            )
         };
         node.types.iter().enumerate().map(tensor).collect()
     }
@@ -136,8 +150,18 @@ impl Engine {
     /// [`OPEN`].
     pub fn input(&self, shape: impl AsRef<[usize]>, dtype: DType) -> Result<Tensor> {
         let shape = Shape::new(shape)?;
-        ensure!(!shape.contains(&0), Shape, "a model's input cannot have the empty shape {shape}");
-        input(self, Spec { shape: shape.splice(0..0, &[OPEN])?, dtype })
+        ensure!(
+            !shape.contains(&0),
+            Shape,
+            "a model's input cannot have the empty shape {shape}"
+        );
+        input(
+            self,
+            Spec {
+                shape: shape.splice(0..0, &[OPEN])?,
+                dtype,
+            },
+        )
     }
 }
 
@@ -147,35 +171,67 @@ pub fn input(engine: &Engine, spec: Spec) -> Result<Tensor> {
 }
 
 pub(crate) fn read(variable: &Variable) -> Tensor {
-    leaf(variable.engine(), Kind::Read(variable.clone()), TensorType::fixed(variable.spec()))
+    leaf(
+        variable.engine(),
+        Kind::Read(variable.clone()),
+        TensorType::fixed(variable.spec()),
+    )
 }
 
 fn leaf(engine: &Engine, kind: Kind, ty: TensorType) -> Tensor {
-    SymbolNode { kind, operands: Vec::new(), types: vec![ty] }.into_tensors(engine).swap_remove(0)
+    SymbolNode {
+        kind,
+        operands: Vec::new(),
+        types: vec![ty],
+    }
+    .into_tensors(engine)
+    .swap_remove(0)
 }
 
 /// The outputs of `step` as symbols, even if its operands have values.
 pub fn extend(engine: &Engine, step: Step, operands: &[&Tensor]) -> Result<Vec<Tensor>> {
-    operands.iter().try_for_each(|operand| engine.check_owns(operand.engine()))?;
-    let operands = operands.iter().map(|operand| provenance::resolve(operand)).try_vec()?;
+    operands
+        .iter()
+        .try_for_each(|operand| engine.check_owns(operand.engine()))?;
+    let operands = operands
+        .iter()
+        .map(|operand| provenance::resolve(operand))
+        .try_vec()?;
     let types = match &step {
         Step::Op(op) => op.outputs(&Vec::from_iter(operands.iter().map(Tensor::ty)))?,
-Step::Draw(draw) => vec![TensorType { sizes: draw.sizes.clone(), dtype: draw.distribution.dtype()? }],
+        Step::Draw(draw) => vec![TensorType {
+            sizes: draw.sizes.clone(),
+            dtype: draw.distribution.dtype()?,
+        }],
         Step::Call(callee) => {
             let inputs = Vec::from_iter(operands.iter().map(|operand| operand.ty().clone()));
             infer_types(engine, &inputs, &mut |inputs| callee.run(inputs))?
         }
     };
-    Ok(SymbolNode { kind: Kind::Step(step), operands, types }.into_tensors(engine))
+    Ok(SymbolNode {
+        kind: Kind::Step(step),
+        operands,
+        types,
+    }
+    .into_tensors(engine))
 }
 
 /// A symbol of each node that `outputs` depend on, after those of its operands. The walk stops at
 /// the symbols for which `is_given` holds.
-pub(crate) fn in_order<'a>(outputs: &'a [Tensor], is_given: &dyn Fn(&Symbol) -> bool) -> Vec<&'a Symbol> {
+pub(crate) fn in_order<'a>(
+    outputs: &'a [Tensor],
+    is_given: &dyn Fn(&Symbol) -> bool,
+) -> Vec<&'a Symbol> {
     let mut order = Vec::new();
     let mut met = BTreeSet::new();
     // A node comes up twice: when it is met, and once its operands are done.
-    let mut pending = Vec::from_iter(outputs.iter().rev().filter_map(Symbol::of).map(|symbol| (symbol, false)));
+    let mut pending = Vec::from_iter(
+        outputs
+            .iter()
+            .rev()
+            .filter_map(Symbol::of)
+            .map(|symbol| (symbol, false)),
+    );
     while let Some((symbol, is_ready)) = pending.pop() {
         if is_ready {
             order.push(symbol);
@@ -194,12 +250,19 @@ pub(crate) fn evaluate(tensor: &Tensor) -> Result<Tensor> {
     let engine = tensor.engine();
     let order = in_order(core::slice::from_ref(tensor), &|_| false);
     let mut results = BTreeMap::<usize, Vec<Tensor>>::new();
-    let value_of = |results: &BTreeMap<usize, Vec<Tensor>>, tensor: &Tensor| match Symbol::of(tensor) {
-        Some(symbol) => results[&symbol.address()][symbol.output].clone(),
-        None => tensor.clone(),
-    };
+    let value_of =
+        |results: &BTreeMap<usize, Vec<Tensor>>, tensor: &Tensor| match Symbol::of(tensor) {
+            Some(symbol) => results[&symbol.address()][symbol.output].clone(),
+            None => tensor.clone(),
+        };
     for symbol in order {
-        let operands = Vec::from_iter(symbol.node.operands.iter().map(|operand| value_of(&results, operand)));
+        let operands = Vec::from_iter(
+            symbol
+                .node
+                .operands
+                .iter()
+                .map(|operand| value_of(&results, operand)),
+        );
         let outputs = engine.suspended(false, || match &symbol.node.kind {
             Kind::Input => tensor.buffer().map(|_| Vec::new()),
             Kind::Read(variable) => Ok(vec![variable.value()?]),

@@ -24,8 +24,15 @@ pub(crate) struct Entry {
 
 impl Tape {
     pub fn note(&mut self, op: Op, inputs: &[&Tensor], outputs: &[Tensor]) {
-        let mut floats = outputs.iter().filter(|output| output.dtype().is_float()).peekable();
-        if floats.peek().is_some() && inputs.iter().any(|input| self.tracked.contains(&input.id())) {
+        let mut floats = outputs
+            .iter()
+            .filter(|output| output.dtype().is_float())
+            .peekable();
+        if floats.peek().is_some()
+            && inputs
+                .iter()
+                .any(|input| self.tracked.contains(&input.id()))
+        {
             self.tracked.extend(floats.map(Tensor::id));
             self.entries.push(Entry {
                 op,

@@ -3,8 +3,12 @@
 use alloc::{boxed::Box, vec, vec::Vec};
 use core::{cell::RefCell, ops::RangeInclusive};
 
-
-use crate::{DType, Engine, OPEN, RandomStream, Result, Shape, Spec, Tensor, Variable, config::Described, ext::EngineExt, nn::{Initializer, Layer, Regularizer, layers::Recurrence}};
+use crate::{
+    DType, Engine, OPEN, RandomStream, Result, Shape, Spec, Tensor, Variable,
+    config::Described,
+    ext::EngineExt,
+    nn::{Initializer, Layer, Regularizer, layers::Recurrence},
+};
 
 /// A kind of layer: its options, and how to build it for an input.
 pub(in crate::nn) trait Definition: Described {
@@ -32,7 +36,12 @@ pub(in crate::nn) trait Definition: Described {
 
     /// The values that it learns from data without training, one for each weight.
     fn adapted(&self, _data: &Tensor) -> Result<Vec<Tensor>> {
-        bail!(Argument, "a {} layer has nothing to adapt", self.class().name; "adapt is for Normalization")
+        bail!(
+            Argument,
+            "a {} layer has nothing to adapt",
+            self.class().name;
+            "adapt is for Normalization"
+        )
     }
 }
 
@@ -51,12 +60,16 @@ pub(in crate::nn) enum Takes {
 pub(in crate::nn) type Forward = Box<dyn Fn(&Call) -> Result<Vec<Tensor>>>;
 
 /// A forward pass from one tensor to one, whose steps no longer match the input's mask.
-pub(in crate::nn) fn unmasked(forward: impl Fn(&Tensor, &Call) -> Result<Tensor> + 'static) -> Result<Forward> {
+pub(in crate::nn) fn unmasked(
+    forward: impl Fn(&Tensor, &Call) -> Result<Tensor> + 'static,
+) -> Result<Forward> {
     Ok(one_to_one(Box::new(forward), false))
 }
 
 /// A forward pass from one tensor to one, which hands on the input's mask.
-pub(in crate::nn) fn stepwise(forward: impl Fn(&Tensor, &Call) -> Result<Tensor> + 'static) -> Result<Forward> {
+pub(in crate::nn) fn stepwise(
+    forward: impl Fn(&Tensor, &Call) -> Result<Tensor> + 'static,
+) -> Result<Forward> {
     Ok(one_to_one(Box::new(forward), true))
 }
 
@@ -65,7 +78,9 @@ type OneToOne = dyn Fn(&Tensor, &Call) -> Result<Tensor>;
 fn one_to_one(forward: Box<OneToOne>, keeps_mask: bool) -> Forward {
     Box::new(move |call| {
         let x = &call.inputs[0];
-        Ok(vec![forward(x, call)?.with_mask(x.mask().filter(|_| keeps_mask))])
+        Ok(vec![
+            forward(x, call)?.with_mask(x.mask().filter(|_| keeps_mask)),
+        ])
     })
 }
 
@@ -100,10 +115,6 @@ pub(crate) struct Switches {
     pub scores: bool,
 }
 
-
-
-
-
 /// What a layer sees while it is built. What it asks of its inputs is checked on every later call.
 pub(in crate::nn) struct Builder {
     pub engine: Engine,
@@ -137,8 +148,16 @@ pub(in crate::nn) enum Role {
 
 impl Builder {
     pub fn new(engine: &Engine, inputs: &[Shape], stored: Vec<Variable>) -> Self {
-        Self { engine: engine.clone(), input: inputs[0], inputs: inputs.into(), fixed_rank: false, fixed_axes: Vec::new(), weights: Vec::new(), stored }
-}
+        Self {
+            engine: engine.clone(),
+            input: inputs[0],
+            inputs: inputs.into(),
+            fixed_rank: false,
+            fixed_axes: Vec::new(),
+            weights: Vec::new(),
+            stored,
+        }
+    }
 
     /// Requires the input to have exactly these axes.
     pub fn expect_axes(&mut self, axes: &[&str]) -> Result<()> {
@@ -174,11 +193,19 @@ impl Builder {
 
     pub fn size_in(&mut self, input: usize, axis: isize) -> Result<usize> {
         let shape = self.inputs[input];
-let at = shape.axis(axis)?;
-        ensure!(at > 0, Shape, "the input must be a batch of samples, but it has shape {shape}";
-            "the first axis counts the samples; expand_dims adds an axis");
-        ensure!(shape[at] != OPEN && shape[at] > 0, Shape, "axis {axis} of the input {shape} must have a known size";
-            "give that size in the Input");
+        let at = shape.axis(axis)?;
+        ensure!(
+            at > 0,
+            Shape,
+            "the input must be a batch of samples, but it has shape {shape}";
+            "the first axis counts the samples; expand_dims adds an axis"
+        );
+        ensure!(
+            shape[at] != OPEN && shape[at] > 0,
+            Shape,
+            "axis {axis} of the input {shape} must have a known size";
+            "give that size in the Input"
+        );
         self.fixed_axes.push((input, shape.rank() - at));
         Ok(shape[at])
     }
@@ -207,36 +234,56 @@ let at = shape.axis(axis)?;
 
     /// Random numbers for the forward pass, from `seed` or else from the engine's.
     pub fn random_stream(&mut self, seed: Option<u64>) -> Result<RandomStream> {
-        let stream = RandomStream::new(&self.engine, seed.unwrap_or_else(|| self.engine.next_seed()));
+        let stream = RandomStream::new(
+            &self.engine,
+            seed.unwrap_or_else(|| self.engine.next_seed()),
+        );
         RandomStream::from_state(self.add("random state", stream.state().clone(), Role::Hidden)?)
     }
 
     pub fn add(&mut self, name: &'static str, new: Variable, role: Role) -> Result<Variable> {
         let needed = new.spec();
-let variable = self.stored.pop().unwrap_or(new);
+        let variable = self.stored.pop().unwrap_or(new);
         ensure!(
             variable.spec() == needed,
             Shape,
             "its {name} must be {needed}, but the stored one is {}",
             variable.spec()
         );
-        self.weights.push(Weight { name, variable: variable.clone(), role });
+        self.weights.push(Weight {
+            name,
+            variable: variable.clone(),
+            role,
+        });
         Ok(variable)
     }
 
     pub fn check(&self, inputs: &[Tensor]) -> Result<()> {
-        inputs.iter().try_for_each(|input| self.engine.check_owns(input.engine()))?;
-        let from_end = |shape: Shape, back: usize| shape.rank().checked_sub(back).map(|axis| shape[axis]);
+        inputs
+            .iter()
+            .try_for_each(|input| self.engine.check_owns(input.engine()))?;
+        let from_end =
+            |shape: Shape, back: usize| shape.rank().checked_sub(back).map(|axis| shape[axis]);
         let differs = |&&(input, back): &&(usize, usize)| {
-            inputs
-                .get(input)
-                .is_some_and(|given| from_end(self.inputs[input], back) != from_end(given.shape(), back))
+            inputs.get(input).is_some_and(|given| {
+                from_end(self.inputs[input], back) != from_end(given.shape(), back)
+            })
         };
         let wrong_rank = (self.fixed_rank && self.input.rank() != inputs[0].rank()).then_some(0);
-        let Some(input) = wrong_rank.or(self.fixed_axes.iter().find(differs).map(|&(input, _)| input)) else {
+        let Some(input) = wrong_rank.or(self
+            .fixed_axes
+            .iter()
+            .find(differs)
+            .map(|&(input, _)| input))
+        else {
             return Ok(());
         };
-        bail!(Shape, "it was built for inputs like {}, but got {}", self.inputs[input], inputs[input].shape();
-            "a layer keeps the weights of its first use; make a new layer for other sizes")
+        bail!(
+            Shape,
+            "it was built for inputs like {}, but got {}",
+            self.inputs[input],
+            inputs[input].shape();
+            "a layer keeps the weights of its first use; make a new layer for other sizes"
+        )
     }
 }

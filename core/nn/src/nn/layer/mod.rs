@@ -15,13 +15,15 @@ use core::{
 use definition::{Builder, Call, Context, Definition, Forward, Switches, Takes};
 use names::Name;
 
-use super::{check_finite, model::network::{Kind, Network}};
+use super::{
+    check_finite,
+    model::network::{Kind, Network},
+};
 use crate::{
     DType, Engine, Error, OPEN, Result, Shape, Spec, Tensor, Variable,
     ext::{EngineExt, Scope},
     program::{self, Callee, Step},
 };
-
 
 /// A layer, with its weights once it has seen an input. Clones are handles to the same layer, so
 /// one that is applied twice shares its weights.
@@ -52,7 +54,10 @@ pub(in crate::nn) struct State {
 }
 
 pub(in crate::nn) enum Body {
-    Single { definition: Box<dyn Definition>, built: OnceCell<Box<(Builder, Forward)>> },
+    Single {
+        definition: Box<dyn Definition>,
+        built: OnceCell<Box<(Builder, Forward)>>,
+    },
     Network(Box<Network>),
 }
 
@@ -69,7 +74,8 @@ impl Body {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Apply {
-    /// Switches dropout and batch statistics on or off. By default they follow the model, and are off outside one.
+    /// Switches dropout and batch statistics on or off. By default they follow the model, and are
+    /// off outside one.
     pub training: Option<bool>,
     /// For a recurrent layer: the states to start from.
     pub initial_state: Vec<Tensor>,
@@ -83,7 +89,10 @@ pub struct Apply {
 
 impl Layer {
     pub(in crate::nn) fn of(definition: impl Definition + 'static) -> Self {
-        Self::with_body(Body::Single { definition: Box::new(definition), built: OnceCell::new() })
+        Self::with_body(Body::Single {
+            definition: Box::new(definition),
+            built: OnceCell::new(),
+        })
     }
 
     pub(in crate::nn) fn with_body(body: Body) -> Self {
@@ -102,52 +111,92 @@ impl Layer {
         self.0.body.class_name()
     }
 
-
-
-    /// Its output for `x`, in inference mode. Applied to a model's input, it adds itself to that model.
+    /// Its output for `x`, in inference mode. Applied to a model's input, it adds itself to that
+    /// model.
     pub fn apply(&self, x: &Tensor) -> Result<Tensor> {
         self.only(self.apply_all(core::slice::from_ref(x), Apply::default())?)
     }
 
     /// [`apply`](Self::apply) with dropout and batch statistics switched on or off.
     pub fn apply_in_mode(&self, x: &Tensor, training: bool) -> Result<Tensor> {
-        self.only(
-            self.apply_all(core::slice::from_ref(x), Apply { training: Some(training), ..Apply::default() })?,
-        )
+        self.only(self.apply_all(
+            core::slice::from_ref(x),
+            Apply {
+                training: Some(training),
+                ..Apply::default()
+            },
+        )?)
     }
 
     pub(crate) fn only(&self, mut outputs: Vec<Tensor>) -> Result<Tensor> {
-        ensure!(outputs.len() == 1, Argument, "{self:?} has {} outputs, where one is needed", outputs.len();
-            "apply it on its own, and build a Model from the outputs that you want");
+        ensure!(
+            outputs.len() == 1,
+            Argument,
+            "{self:?} has {} outputs, where one is needed",
+            outputs.len();
+            "apply it on its own, and build a Model from the outputs that you want"
+        );
         Ok(outputs.swap_remove(0))
     }
 
     /// Its outputs for any number of inputs.
     pub fn apply_all(&self, inputs: &[Tensor], options: Apply) -> Result<Vec<Tensor>> {
         self.check_nesting()?;
-        let Apply { training, initial_state, mask, use_causal_mask, return_attention_scores } = options;
-        ensure!(initial_state.is_empty() || matches!(self.takes(), Takes::Sequence { .. }), Argument,
-            "{self:?} takes no initial_state"; "only recurrent layers do");
-        let switches = Switches { training, has_mask: mask.is_some(), causal: use_causal_mask, scores: return_attention_scores };
-        self.call(&[inputs, &initial_state, mask.as_slice()].concat(), switches)
+        let Apply {
+            training,
+            initial_state,
+            mask,
+            use_causal_mask,
+            return_attention_scores,
+        } = options;
+        ensure!(
+            initial_state.is_empty() || matches!(self.takes(), Takes::Sequence { .. }),
+            Argument,
+            "{self:?} takes no initial_state";
+            "only recurrent layers do"
+        );
+        let switches = Switches {
+            training,
+            has_mask: mask.is_some(),
+            causal: use_causal_mask,
+            scores: return_attention_scores,
+        };
+        self.call(
+            &[inputs, &initial_state, mask.as_slice()].concat(),
+            switches,
+        )
     }
 
     fn call(&self, inputs: &[Tensor], switches: Switches) -> Result<Vec<Tensor>> {
         if program::is_building(inputs) {
-            self.prepare(inputs, switches).map_err(|error| self.blame(error))?;
-            self.0.first_use.update(|first| first.or_else(|| Some(inputs[0].engine().new_id())));
+            self.prepare(inputs, switches)
+                .map_err(|error| self.blame(error))?;
+            self.0
+                .first_use
+                .update(|first| first.or_else(|| Some(inputs[0].engine().new_id())));
         }
-        program::call(LayerCall { layer: self.clone(), switches }, inputs)
+        program::call(
+            LayerCall {
+                layer: self.clone(),
+                switches,
+            },
+            inputs,
+        )
     }
 
     fn takes(&self) -> Takes {
-        self.definition().map_or(Takes::Inputs(1..=usize::MAX), Definition::takes)
+        self.definition()
+            .map_or(Takes::Inputs(1..=usize::MAX), Definition::takes)
     }
 
     pub(in crate::nn) fn check_count(&self, count: usize) -> Result<()> {
         match self.takes() {
             Takes::Inputs(counts) => {
-                let more = if counts.end() > counts.start() { " or more" } else { "" };
+                let more = if counts.end() > counts.start() {
+                    " or more"
+                } else {
+                    ""
+                };
                 ensure!(
                     counts.contains(&count),
                     Argument,
@@ -160,8 +209,12 @@ impl Layer {
                 Argument,
                 "it takes a sequence and perhaps {states} initial state(s), but got {count} tensors"
             ),
-            Takes::Attention => ensure!(count == 2 || count == 3, Argument,
-                "it takes a query, a value and perhaps a key, but got {count} input(s)"; "for self-attention, pass the same tensor twice"),
+            Takes::Attention => ensure!(
+                count == 2 || count == 3,
+                Argument,
+                "it takes a query, a value and perhaps a key, but got {count} input(s)";
+                "for self-attention, pass the same tensor twice"
+            ),
         }
         Ok(())
     }
@@ -169,9 +222,14 @@ impl Layer {
     /// Checks that it takes such arguments, and builds it for them.
     fn prepare(&self, inputs: &[Tensor], switches: Switches) -> Result<()> {
         let takes = self.takes();
-let count = inputs.len().saturating_sub(usize::from(switches.has_mask));
+        let count = inputs.len().saturating_sub(usize::from(switches.has_mask));
         self.check_count(count)?;
-        ensure!(!switches.has_mask || !matches!(takes, Takes::Inputs(_)), Argument, "it takes no mask"; "only recurrent layers and attention do");
+        ensure!(
+            !switches.has_mask || !matches!(takes, Takes::Inputs(_)),
+            Argument,
+            "it takes no mask";
+            "only recurrent layers and attention do"
+        );
         ensure!(
             takes == Takes::Attention || !(switches.causal || switches.scores),
             Argument,
@@ -182,12 +240,15 @@ let count = inputs.len().saturating_sub(usize::from(switches.has_mask));
         }
         let inputs = &inputs[..count];
         match &self.0.body {
-            Body::Network(network) => {
-                network.build(inputs[0].engine(), &inputs.iter().map(Tensor::spec).collect::<Vec<_>>())
-            }
-            Body::Single { .. } => {
-                self.build(inputs[0].engine(), &inputs.iter().map(Tensor::shape).collect::<Vec<_>>(), vec![])
-            }
+            Body::Network(network) => network.build(
+                inputs[0].engine(),
+                &inputs.iter().map(Tensor::spec).collect::<Vec<_>>(),
+            ),
+            Body::Single { .. } => self.build(
+                inputs[0].engine(),
+                &inputs.iter().map(Tensor::shape).collect::<Vec<_>>(),
+                vec![],
+            ),
         }
     }
 
@@ -197,17 +258,28 @@ let count = inputs.len().saturating_sub(usize::from(switches.has_mask));
         switches: Switches,
         context: Context,
     ) -> Result<Vec<Tensor>> {
-        let context = Context { training: switches.training.unwrap_or(context.training), ..context };
+        let context = Context {
+            training: switches.training.unwrap_or(context.training),
+            ..context
+        };
         let run = || match (&self.0.body, self.built()) {
             (Body::Network(network), _) => network.run(inputs, context),
             (_, built) => {
                 let (builder, forward) = built.expect("the layer was just built");
                 let (inputs, mask) = inputs.split_at(inputs.len() - usize::from(switches.has_mask));
                 builder.check(inputs)?;
-                forward(&Call { inputs, mask: mask.first(), switches, frozen: !self.trainable(), context })
+                forward(&Call {
+                    inputs,
+                    mask: mask.first(),
+                    switches,
+                    frozen: !self.trainable(),
+                    context,
+                })
             }
         };
-        let outputs = self.prepare(inputs, switches).and_then(|()| self.in_scope(inputs[0].engine(), run));
+        let outputs = self
+            .prepare(inputs, switches)
+            .and_then(|()| self.in_scope(inputs[0].engine(), run));
         let outputs = outputs.map_err(|error| self.blame(error))?;
         self.warn_if_mask_is_lost(inputs, &outputs);
         Ok(outputs)
@@ -235,9 +307,13 @@ let count = inputs.len().saturating_sub(usize::from(switches.has_mask));
 
     /// Credits the operations of `body` to this layer, unless it is a loss or a metric.
     fn in_scope<R>(&self, engine: &Engine, body: impl FnOnce() -> R) -> R {
-        let is_objective = matches!(&self.0.body, Body::Network(network) if network.kind == Kind::Objective);
+        let is_objective =
+            matches!(&self.0.body, Body::Network(network) if network.kind == Kind::Objective);
         engine.within(
-            Scope { name: (!is_objective).then(|| self.0.name.borrow().text.clone()), ..engine.scope() },
+            Scope {
+                name: (!is_objective).then(|| self.0.name.borrow().text.clone()),
+                ..engine.scope()
+            },
             body,
         )
     }
@@ -249,16 +325,29 @@ let count = inputs.len().saturating_sub(usize::from(switches.has_mask));
 
     fn blame(&self, error: Error) -> Error {
         match self.0.body {
-            Body::Single { .. } => error.within(format_args!("layer {}", self.name().escape_debug())),
+            Body::Single { .. } => {
+                error.within(format_args!("layer {}", self.name().escape_debug()))
+            }
             Body::Network(_) => error,
         }
     }
 
     /// Declares the weights for batches of the given shapes, unless that has been done.
     /// They are the `stored` ones if there are any.
-    pub(in crate::nn) fn build(&self, engine: &Engine, inputs: &[Shape], mut stored: Vec<Variable>) -> Result<()> {
+    pub(in crate::nn) fn build(
+        &self,
+        engine: &Engine,
+        inputs: &[Shape],
+        mut stored: Vec<Variable>,
+    ) -> Result<()> {
         match &self.0.body {
-            Body::Network(network) => network.build(engine, &[Spec { shape: inputs[0], dtype: DType::F32 }]),
+            Body::Network(network) => network.build(
+                engine,
+                &[Spec {
+                    shape: inputs[0],
+                    dtype: DType::F32,
+                }],
+            ),
             Body::Single { built, .. } if built.get().is_some() => Ok(()),
             Body::Single { definition, built } => {
                 definition.check()?;
@@ -279,8 +368,8 @@ let count = inputs.len().saturating_sub(usize::from(switches.has_mask));
         };
         let adapt = || {
             check_finite(data, &"the data")?;
-let values = definition.adapted(data)?;
-let shape = data.shape();
+            let values = definition.adapted(data)?;
+            let shape = data.shape();
             self.build(data.engine(), &[shape.with(shape.axis(0)?, OPEN)?], vec![])?;
             self.set_weights(&values)
         };
@@ -288,11 +377,19 @@ let shape = data.shape();
     }
 
     pub(in crate::nn) fn definition(&self) -> Option<&dyn Definition> {
-        if let Body::Single { definition, .. } = &self.0.body { Some(&**definition) } else { None }
+        if let Body::Single { definition, .. } = &self.0.body {
+            Some(&**definition)
+        } else {
+            None
+        }
     }
 
     pub(in crate::nn) fn built(&self) -> Option<&(Builder, Forward)> {
-        if let Body::Single { built, .. } = &self.0.body { built.get().map(|built| &**built) } else { None }
+        if let Body::Single { built, .. } = &self.0.body {
+            built.get().map(|built| &**built)
+        } else {
+            None
+        }
     }
 }
 
@@ -305,7 +402,9 @@ pub(in crate::nn) struct LayerCall {
 impl LayerCall {
     /// The application that `step` is, if it is one.
     pub fn of(step: &Step) -> Option<&Self> {
-        let Step::Call(callee) = step else { return None };
+        let Step::Call(callee) = step else {
+            return None;
+        };
         Self::of_callee(&**callee)
     }
 
@@ -316,7 +415,8 @@ impl LayerCall {
 
 impl Callee for LayerCall {
     fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        self.layer.forward(inputs, self.switches, Context::default())
+        self.layer
+            .forward(inputs, self.switches, Context::default())
     }
 
     fn learns(&self) -> bool {

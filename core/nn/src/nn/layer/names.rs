@@ -1,4 +1,5 @@
-//! What layers are called. A name that the user did not choose is numbered within its model, never globally.
+//! What layers are called. A name that the user did not choose is numbered within its model, never
+//! globally.
 
 use alloc::{collections::BTreeMap, format, rc::Rc, string::String, vec::Vec};
 use core::iter::successors;
@@ -23,14 +24,17 @@ pub(in crate::nn) enum Giver {
 
 impl Name {
     pub fn of_class(class: &str) -> Self {
-        Self { text: snake_case(class).into(), giver: Giver::Class }
+        Self {
+            text: snake_case(class).into(),
+            giver: Giver::Class,
+        }
     }
 }
 
 /// Keras's name for the first layer of a class: `MaxPooling2D` gives `max_pooling2d`.
 fn snake_case(class: &str) -> String {
     let letters = class.as_bytes();
-let mut name = String::with_capacity(2 * class.len());
+    let mut name = String::with_capacity(2 * class.len());
     for (at, letter) in class.char_indices() {
         let is_lowercase = |at: usize| letters.get(at).is_some_and(u8::is_ascii_lowercase);
         let starts_word =
@@ -42,13 +46,17 @@ let mut name = String::with_capacity(2 * class.len());
 }
 
 impl Layer {
-    /// The name that it was given, or else one such as `dense_1` from the first model that it joined.
+    /// The name that it was given, or else one such as `dense_1` from the first model that it
+    /// joined.
     pub fn name(&self) -> String {
         (*self.0.name.borrow().text).into()
     }
 
     pub(in crate::nn) fn rename(&self, text: &str, giver: Giver) {
-        self.0.name.replace(Name { text: text.into(), giver });
+        self.0.name.replace(Name {
+            text: text.into(),
+            giver,
+        });
         self.name_weights();
     }
 
@@ -67,7 +75,9 @@ impl Layer {
         let name = self.0.name.borrow();
         for layer in successors(Some(self), |layer| layer.inner()) {
             for weight in layer.own_weights() {
-                weight.variable.set_name(&[&name.text, "/", weight.name].concat());
+                weight
+                    .variable
+                    .set_name(&[&name.text, "/", weight.name].concat());
             }
         }
     }
@@ -75,7 +85,8 @@ impl Layer {
 
 /// Gives a name to anything that converts into a layer.
 pub trait Named: Into<Layer> {
-    /// The layer, called `name` in summaries, memory reports and [`Model::get_layer`](crate::nn::Model::get_layer).
+    /// The layer, called `name` in summaries, memory reports and
+    /// [`Model::get_layer`](crate::nn::Model::get_layer).
     fn named(self, name: &str) -> Layer {
         let layer = self.into();
         layer.rename(name, Giver::User);
@@ -111,7 +122,11 @@ impl Members {
             return Ok(name.clone());
         }
         if let Some(name) = layer.chosen_name() {
-            ensure!(self.get(&name).is_none(), Argument, "two layers of one model are both named {name:?}");
+            ensure!(
+                self.get(&name).is_none(),
+                Argument,
+                "two layers of one model are both named {name:?}"
+            );
             return Ok(name);
         }
         let is_free = |name: &String| !self.by_name.contains_key(name) && !reserved.contains(name);
@@ -136,14 +151,15 @@ impl Members {
         self.layers.push((name, layer.clone()));
     }
 
-    /// Takes in those of `layers` that are new, in that order. Their names are numbered as they were first applied.
+    /// Takes in those of `layers` that are new, in that order. Their names are numbered as they
+    /// were first applied.
     pub fn admit(&mut self, layers: &[Layer]) -> Result<()> {
         let reserved: Vec<String> = layers.iter().filter_map(Layer::chosen_name).collect();
         let known = self.layers.len();
-let mut firsts = Vec::new();
-        for index in
-            sorted_by(0..layers.len(), |&index| layers[index].0.first_use.get().unwrap_or(0) as usize)
-        {
+        let mut firsts = Vec::new();
+        for index in sorted_by(0..layers.len(), |&index| {
+            layers[index].0.first_use.get().unwrap_or(0) as usize
+        }) {
             if self.name_of(&layers[index]).is_none() {
                 let name = self.name_for(&layers[index], &reserved)?;
                 self.push(name, &layers[index]);
@@ -153,9 +169,10 @@ let mut firsts = Vec::new();
         if firsts.is_sorted() {
             return Ok(());
         }
-        for (_, (name, layer)) in
-            sorted_by(firsts.into_iter().zip(self.layers.split_off(known)), |entry| entry.0)
-        {
+        for (_, (name, layer)) in sorted_by(
+            firsts.into_iter().zip(self.layers.split_off(known)),
+            |entry| entry.0,
+        ) {
             self.push(name, &layer);
         }
         Ok(())

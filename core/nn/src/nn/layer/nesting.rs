@@ -29,8 +29,8 @@ impl Layer {
     /// This layer and those inside it, each once, parents first.
     pub(crate) fn flatten(&self) -> Vec<Self> {
         let mut all = Vec::new();
-let mut seen = BTreeSet::new();
-let mut pending = vec![self.clone()];
+        let mut seen = BTreeSet::new();
+        let mut pending = vec![self.clone()];
         while let Some(layer) = pending.pop() {
             if seen.insert(layer.identity()) {
                 pending.extend(layer.children().into_iter().rev());
@@ -49,6 +49,9 @@ let mut pending = vec![self.clone()];
             level = sorted_by(level.iter().flat_map(Self::children), Self::identity);
             level.dedup();
         }
-        bail!(Argument, "models and wrappers may be nested at most {MAX_NESTING} deep")
+        bail!(
+            Argument,
+            "models and wrappers may be nested at most {MAX_NESTING} deep"
+        )
     }
 }

@@ -2,30 +2,37 @@
 
 use alloc::string::String;
 
-
 use crate::{
     DType, Result, Shape,
     config::{Args, Class, Family, Parameter, Setting, Value},
-nn::{Layer, Model, Named, layers},
+    nn::{Layer, Model, Named, layers},
 };
 
 impl Family for Layer {
     const NAME: &'static str = "layer";
     const CLASSES: &'static [Class] = layers::CLASSES;
     const COMMON: &'static [Parameter] = &[
-        Parameter::common("name", "Its name. By default, layers are numbered within their model.", || {
-            Value::None
+        Parameter::common(
+            "name",
+            "Its name. By default, layers are numbered within their model.",
+            || Value::None,
+        ),
+        Parameter::common("trainable", "Whether training changes its weights.", || {
+            Value::Bool(true)
         }),
-        Parameter::common("trainable", "Whether training changes its weights.", || Value::Bool(true)),
         Parameter::common(
             "input_shape",
             "The shape of a sample, for the first layer of a `Sequential` with no `Input`.",
             || Value::None,
         ),
-        Parameter::common("input_dim", "Short for `input_shape: [input_dim]`.", || Value::None),
-        Parameter::common("dtype", "The type of its weights, which must be `\"float32\"`.", || {
-            DType::F32.to_value()
+        Parameter::common("input_dim", "Short for `input_shape: [input_dim]`.", || {
+            Value::None
         }),
+        Parameter::common(
+            "dtype",
+            "The type of its weights, which must be `\"float32\"`.",
+            || DType::F32.to_value(),
+        ),
     ];
 
     fn configure(self, args: &Args) -> Result<Self> {
@@ -50,8 +57,16 @@ impl Family for Layer {
             "{class} was given both input_shape and input_dim"
         );
         self.0.input_shape.set(shape.or(width));
-        let dtype = args.optional::<Option<DType>>("dtype")?.flatten().unwrap_or(DType::F32);
-        ensure!(dtype == DType::F32, Argument, "{class} with dtype {dtype} is not implemented"; "layers compute in float32");
+        let dtype = args
+            .optional::<Option<DType>>("dtype")?
+            .flatten()
+            .unwrap_or(DType::F32);
+        ensure!(
+            dtype == DType::F32,
+            Argument,
+            "{class} with dtype {dtype} is not implemented";
+            "layers compute in float32"
+        );
         self.check_nesting().map(|()| self)
     }
 }
@@ -59,7 +74,11 @@ impl Family for Layer {
 impl Setting for Layer {
     fn from_value(value: &Value) -> Result<Self> {
         let model = || value.downcast::<Model>().map(Self::from);
-        value.downcast().cloned().or_else(model).ok_or_else(|| value.unexpected("a layer"))
+        value
+            .downcast()
+            .cloned()
+            .or_else(model)
+            .ok_or_else(|| value.unexpected("a layer"))
     }
 
     fn to_value(&self) -> Value {

@@ -7,8 +7,15 @@ use alloc::{
     vec::Vec,
 };
 
-use super::{Body, Layer, definition::{Role, Weight}};
-use crate::{Result, Tensor, Variable, collect::TryVec, ext::{EngineExt, VariableExt}};
+use super::{
+    Body, Layer,
+    definition::{Role, Weight},
+};
+use crate::{
+    Result, Tensor, Variable,
+    collect::TryVec,
+    ext::{EngineExt, VariableExt},
+};
 
 impl Layer {
     /// What it declared itself, in that order.
@@ -19,34 +26,59 @@ impl Layer {
     /// Every weight in Keras's order. Those of frozen layers count as statistics.
     fn all_weights(&self) -> Vec<Weight> {
         let layers = self.flatten();
-let mut seen = BTreeSet::new();
-let mut all = Vec::new();
+        let mut seen = BTreeSet::new();
+        let mut all = Vec::new();
         for weight in layers.iter().flat_map(Self::own_weights) {
             seen.insert(weight.variable.identity());
         }
         for layer in &layers {
             let first = all.len();
-let own = layer.own_weights();
-            all.extend(own.iter().filter(|weight| matches!(weight.role, Role::Trained(_))).cloned());
-            all.extend(own.iter().filter(|weight| matches!(weight.role, Role::Statistic)).cloned());
+            let own = layer.own_weights();
+            all.extend(
+                own.iter()
+                    .filter(|weight| matches!(weight.role, Role::Trained(_)))
+                    .cloned(),
+            );
+            all.extend(
+                own.iter()
+                    .filter(|weight| matches!(weight.role, Role::Statistic))
+                    .cloned(),
+            );
             if let Body::Network(network) = &layer.0.body {
                 // A variable that plain operations use belongs to the model, unless a layer has it.
-                for variable in network.variables().into_iter().filter(|it| seen.insert(it.identity())) {
-                    let role =
-                        if variable.spec().dtype.is_float() { Role::Trained(None) } else { Role::Statistic };
-                    all.push(Weight { name: "variable", role, variable });
+                for variable in network
+                    .variables()
+                    .into_iter()
+                    .filter(|it| seen.insert(it.identity()))
+                {
+                    let role = if variable.spec().dtype.is_float() {
+                        Role::Trained(None)
+                    } else {
+                        Role::Statistic
+                    };
+                    all.push(Weight {
+                        name: "variable",
+                        role,
+                        variable,
+                    });
                 }
             }
             if !layer.trainable() {
-                all[first..].iter_mut().for_each(|weight| weight.role = Role::Statistic);
+                all[first..]
+                    .iter_mut()
+                    .for_each(|weight| weight.role = Role::Statistic);
             }
         }
         all
     }
 
-    /// Its weights and those of the layers inside it, in Keras's order. None until it has seen an input.
+    /// Its weights and those of the layers inside it, in Keras's order. None until it has seen an
+    /// input.
     pub fn weights(&self) -> Vec<Variable> {
-        self.all_weights().into_iter().map(|weight| weight.variable).collect()
+        self.all_weights()
+            .into_iter()
+            .map(|weight| weight.variable)
+            .collect()
     }
 
     /// Its weights, and the constants that layers keep beside them, such as a mean that was given.
@@ -62,16 +94,23 @@ let own = layer.own_weights();
 
     /// The weights that training changes.
     pub fn trainable_weights(&self) -> Vec<Variable> {
-        let trained = self.all_weights().into_iter().filter(|weight| matches!(weight.role, Role::Trained(_)));
+        let trained = self
+            .all_weights()
+            .into_iter()
+            .filter(|weight| matches!(weight.role, Role::Trained(_)));
         trained.map(|weight| weight.variable).collect()
     }
 
-    /// The regularizers' penalties on the weights that training changes, for a loop of your own to add to its loss.
+    /// The regularizers' penalties on the weights that training changes, for a loop of your own to
+    /// add to its loss.
     pub fn penalties(&self) -> Result<Vec<Tensor>> {
         let penalty = |weight: Weight| match weight.role {
-            Role::Trained(Some(regularizer)) => {
-                Some(weight.variable.value().and_then(|value| regularizer.penalty(&value)))
-            }
+            Role::Trained(Some(regularizer)) => Some(
+                weight
+                    .variable
+                    .value()
+                    .and_then(|value| regularizer.penalty(&value)),
+            ),
             _ => None,
         };
         self.all_weights().into_iter().filter_map(penalty).try_vec()
@@ -79,16 +118,32 @@ let own = layer.own_weights();
 
     /// Copies of the weights.
     pub fn get_weights(&self) -> Result<Vec<Tensor>> {
-        self.weights().iter().map(|weight| weight.value()?.stop_gradient()).try_vec()
+        self.weights()
+            .iter()
+            .map(|weight| weight.value()?.stop_gradient())
+            .try_vec()
     }
 
     /// Replaces the weights. If a shape is wrong, none is changed.
     pub fn set_weights(&self, values: &[Tensor]) -> Result<()> {
         let weights = self.weights();
         if weights.len() != values.len() {
-            let shapes: Vec<String> = weights.iter().map(|weight| weight.shape().to_string()).collect();
-            let help = if shapes.is_empty() { "weights are made when a layer first sees an input".into() } else { format!("their shapes are {}", shapes.join(", ")) };
-bail!(Shape, "{self:?} has {} weights, but got {}", weights.len(), values.len(); "{help}");
+            let shapes: Vec<String> = weights
+                .iter()
+                .map(|weight| weight.shape().to_string())
+                .collect();
+            let help = if shapes.is_empty() {
+                "weights are made when a layer first sees an input".into()
+            } else {
+                format!("their shapes are {}", shapes.join(", "))
+            };
+            bail!(
+                Shape,
+                "{self:?} has {} weights, but got {}",
+                weights.len(),
+                values.len();
+                "{help}"
+            );
         }
         for (index, (weight, value)) in weights.iter().zip(values).enumerate() {
             ensure!(
@@ -99,7 +154,10 @@ bail!(Shape, "{self:?} has {} weights, but got {}", weights.len(), values.len();
             );
             weight.engine().check_owns(value.engine())?;
         }
-        weights.iter().zip(values).try_for_each(|(weight, value)| weight.assign(value))
+        weights
+            .iter()
+            .zip(values)
+            .try_for_each(|(weight, value)| weight.assign(value))
     }
 
     /// The number of values in its weights.
@@ -114,10 +172,14 @@ bail!(Shape, "{self:?} has {} weights, but got {}", weights.len(), values.len();
 
     /// Freezes or thaws it and the layers inside it, from the next `fit` on.
     pub fn set_trainable(&self, trainable: bool) {
-        self.flatten().iter().for_each(|layer| layer.0.trainable.set(trainable));
+        self.flatten()
+            .iter()
+            .for_each(|layer| layer.0.trainable.set(trainable));
     }
 }
 
 pub(in crate::nn) fn count(weights: &[Variable]) -> usize {
-    weights.iter().fold(0, |total, weight| total.saturating_add(weight.shape().size()))
+    weights.iter().fold(0, |total, weight| {
+        total.saturating_add(weight.shape().size())
+    })
 }

@@ -18,7 +18,9 @@ class! {
 
 impl Definition for ActivationLayer {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let activation = self.activation.over(layer.input.last().copied().unwrap_or(1))?;
+        let activation = self
+            .activation
+            .over(layer.input.last().copied().unwrap_or(1))?;
         stepwise(move |x, _| activation.apply(x))
     }
 }
@@ -44,12 +46,17 @@ class! {
 
 impl Definition for ReLU {
     fn build(&self, _: &mut Builder) -> Result<Forward> {
-        let Self { max_value, negative_slope, threshold } = *self;
+        let Self {
+            max_value,
+            negative_slope,
+            threshold,
+        } = *self;
         activation(move |x| {
             let y = if negative_slope == 0.0 && threshold == 0.0 {
                 x.relu()?
             } else {
-                x.greater(threshold)?.select(x, x.sub(threshold)?.mul(negative_slope)?)?
+                x.greater(threshold)?
+                    .select(x, x.sub(threshold)?.mul(negative_slope)?)?
             };
             match max_value {
                 Some(most) => y.minimum(most),
@@ -91,11 +98,26 @@ class! {
 impl Definition for PReLU {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         layer.fix_rank();
-        let shared = self.shared_axes.0.iter().map(|&axis| layer.input.axis(axis)).try_vec()?;
-        let sizes = (1..layer.input.rank())
-            .map(|axis| if shared.contains(&axis) { Ok(1) } else { layer.size_of(axis as isize) });
+        let shared = self
+            .shared_axes
+            .0
+            .iter()
+            .map(|&axis| layer.input.axis(axis))
+            .try_vec()?;
+        let sizes = (1..layer.input.rank()).map(|axis| {
+            if shared.contains(&axis) {
+                Ok(1)
+            } else {
+                layer.size_of(axis as isize)
+            }
+        });
         let shape = sizes.try_vec()?;
-        let alpha = layer.weight("alpha", &shape, &self.alpha_initializer, &self.alpha_regularizer)?;
+        let alpha = layer.weight(
+            "alpha",
+            &shape,
+            &self.alpha_initializer,
+            &self.alpha_regularizer,
+        )?;
         stepwise(move |x, _| x.relu()? - x.neg()?.relu()?.mul(alpha.value()?)?)
     }
 }

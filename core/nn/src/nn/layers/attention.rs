@@ -58,14 +58,32 @@ impl Projection {
 
 impl MultiHeadAttention {
     /// `names` are those of the kernel and of the bias.
-    fn projection(&self, layer: &mut Builder, names: [&'static str; 2], from: &[usize], to: &[usize]) -> Result<Projection> {
+    fn projection(
+        &self,
+        layer: &mut Builder,
+        names: [&'static str; 2],
+        from: &[usize],
+        to: &[usize],
+    ) -> Result<Projection> {
         let spec = Spec::new([from, to].concat(), DType::F32)?;
         let matrix = Shape::new([Shape::new(from)?.size(), Shape::new(to)?.size()])?;
         let values = self.kernel_initializer.seeded(&layer.engine)?;
-        let kernel = Variable::deferred(&layer.engine, spec, move |engine| values(engine, matrix)?.reshape_to(spec.shape));
-        let kernel = layer.add(names[0], kernel, Role::Trained(self.kernel_regularizer.clone()))?;
-        let bias = self.use_bias.then(|| layer.weight(names[1], to, &self.bias_initializer, &self.bias_regularizer));
-        Ok(Projection { kernel, matrix, bias: bias.transpose()? })
+        let kernel = Variable::deferred(&layer.engine, spec, move |engine| {
+            values(engine, matrix)?.reshape_to(spec.shape)
+        });
+        let kernel = layer.add(
+            names[0],
+            kernel,
+            Role::Trained(self.kernel_regularizer.clone()),
+        )?;
+        let bias = self
+            .use_bias
+            .then(|| layer.weight(names[1], to, &self.bias_initializer, &self.bias_regularizer));
+        Ok(Projection {
+            kernel,
+            matrix,
+            bias: bias.transpose()?,
+        })
     }
 }
 
@@ -81,11 +99,33 @@ impl Definition for MultiHeadAttention {
         let output_shape = self.output_shape.unwrap_or([query_features]);
 
         let attention = Attention {
-            query: self.projection(layer, ["query kernel", "query bias"], &[query_features], &[heads, key_dim])?,
-            key: self.projection(layer, ["key kernel", "key bias"], &[key_features], &[heads, key_dim])?,
-            value: self.projection(layer, ["value kernel", "value bias"], &[value_features], &[heads, value_dim])?,
-            output: self.projection(layer, ["output kernel", "output bias"], &[heads, value_dim], &output_shape)?,
-            stream: (self.dropout > 0.0).then(|| layer.random_stream(self.seed)).transpose()?,
+            query: self.projection(
+                layer,
+                ["query kernel", "query bias"],
+                &[query_features],
+                &[heads, key_dim],
+            )?,
+            key: self.projection(
+                layer,
+                ["key kernel", "key bias"],
+                &[key_features],
+                &[heads, key_dim],
+            )?,
+            value: self.projection(
+                layer,
+                ["value kernel", "value bias"],
+                &[value_features],
+                &[heads, value_dim],
+            )?,
+            output: self.projection(
+                layer,
+                ["output kernel", "output bias"],
+                &[heads, value_dim],
+                &output_shape,
+            )?,
+            stream: (self.dropout > 0.0)
+                .then(|| layer.random_stream(self.seed))
+                .transpose()?,
             heads,
             key_dim,
             dropout: self.dropout,
@@ -117,21 +157,35 @@ impl Attention {
         let keys = &call.inputs[call.inputs.len() - 1];
         let [q, v, k] = [queries, values, keys].map(Tensor::sizes);
         ensure!(
-            [q, v, k].iter().all(|sizes| sizes.rank() == 3 && sizes.get(0).may_equal(&q.get(0))) && k.get(1).may_equal(&v.get(1)),
+            [q, v, k]
+                .iter()
+                .all(|sizes| sizes.rank() == 3 && sizes.get(0).may_equal(&q.get(0)))
+                && k.get(1).may_equal(&v.get(1)),
             Shape,
-            "attention needs shapes [batch, steps, features] with as many keys as values, not query {q}, value {v} and key {k}"
+            "attention needs shapes [batch, steps, features] with as many keys as values, not \
+             query {q}, value {v} and key {k}"
         );
 
-        let scaled = self.split_heads(self.query.apply(queries)?.div(libm::sqrt(self.key_dim as f64))?)?;
+        let scaled = self.split_heads(
+            self.query
+                .apply(queries)?
+                .div(libm::sqrt(self.key_dim as f64))?,
+        )?;
         let projected_keys = self.split_heads(self.key.apply(keys)?)?;
-        let mut logits = scaled.apply_with(MatMul { transposed: [false, true] }, &[&projected_keys])?;
+        let mut logits = scaled.apply_with(
+            MatMul {
+                transposed: [false, true],
+            },
+            &[&projected_keys],
+        )?;
         let attention_mask = attention_mask(call, logits.sizes())?;
         if let Some(mask) = &attention_mask {
             logits = mask.select(logits, MASKED_LOGIT)?;
         }
         let mut scores = logits.softmax(-1)?;
         drop(logits);
-        // Only on this path does Keras give a query that sees nothing zeros, rather than equal scores.
+        // Only on this path does Keras give a query that sees nothing zeros, rather than equal
+        // scores.
         if let Some(mask) = attention_mask.filter(|_| self.dropout > 0.0 || call.switches.scores) {
             scores = mask.select(scores, 0)?;
         }
@@ -140,7 +194,9 @@ impl Attention {
             Some(stream) => drop_out(&scores, call, stream, self.dropout, scores.sizes())?,
             None => scores.clone(),
         };
-        let mixed = weights.matmul(&self.split_heads(self.value.apply(values)?)?)?.permute([0, 2, 1, 3])?;
+        let mixed = weights
+            .matmul(&self.split_heads(self.value.apply(values)?)?)?
+            .permute([0, 2, 1, 3])?;
         let joined = mixed.reshape_to(q.with(2, mixed.sizes().product(2..4))?)?;
         let mut outputs = vec![self.output.apply(&joined)?.with_mask(queries.mask())];
         if call.switches.scores {
@@ -152,7 +208,8 @@ impl Attention {
     /// From `[batch, steps, heads * size]` to `[batch, heads, steps, size]`.
     fn split_heads(&self, x: Tensor) -> Result<Tensor> {
         let size = x.shape()[2] / self.heads;
-        x.reshape_to(x.sizes().splice(2..3, [self.heads, size])?)?.permute([0, 2, 1, 3])
+        x.reshape_to(x.sizes().splice(2..3, [self.heads, size])?)?
+            .permute([0, 2, 1, 3])
     }
 }
 
@@ -171,12 +228,18 @@ fn attention_mask(call: &Call, scores: &Sizes) -> Result<Option<Tensor>> {
         masks.push(query_steps.greater_equal(engine.count_to(scores.get(3))?));
     }
     if let Some(given) = call.mask {
-        let mask = if given.rank() == 3 { given.expand_dims(1)? } else { given.clone() };
+        let mask = if given.rank() == 3 {
+            given.expand_dims(1)?
+        } else {
+            given.clone()
+        };
         let both = mask.sizes().broadcast(scores);
         ensure!(
-            given.rank() >= 2 && both.is_some_and(|both| both.is_ok_and(|both| both.may_equal(scores))),
+            given.rank() >= 2
+                && both.is_some_and(|both| both.is_ok_and(|both| both.may_equal(scores))),
             Shape,
-            "the attention mask must broadcast to [batch, queries, keys], here {}, but has shape {}",
+            "the attention mask must broadcast to [batch, queries, keys], here {}, but has shape \
+             {}",
             scores.without(1..2)?,
             given.shape()
         );

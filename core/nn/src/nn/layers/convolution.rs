@@ -20,8 +20,12 @@ macro_rules! convolution {
             fn build(&self, layer: &mut Builder) -> Result<Forward> {
                 let (window, channels) = self.slide(layer)?;
                 let Self { filters, groups, .. } = *self;
-                ensure!(channels.is_multiple_of(groups) && filters.is_multiple_of(groups), Argument,
-                    "{groups} groups must divide both the {channels} channels and the {filters} filters");
+                ensure!(
+                    channels.is_multiple_of(groups) && filters.is_multiple_of(groups),
+                    Argument,
+                    "{groups} groups must divide both the {channels} channels and the {filters} \
+                     filters"
+                );
                 let shape = self.kernel_shape([channels / groups, filters]);
                 let kernel = layer.weight("kernel", &shape, &self.kernel_initializer, &self.kernel_regularizer)?;
                 let finish = self.finish(layer, filters)?;
@@ -63,7 +67,11 @@ macro_rules! transposed {
 
         impl Definition for $type {
             fn build(&self, layer: &mut Builder) -> Result<Forward> {
-                ensure!(self.padding != Padding::Causal, Argument, "a transposed convolution cannot be causal");
+                ensure!(
+                    self.padding != Padding::Causal,
+                    Argument,
+                    "a transposed convolution cannot be causal"
+                );
                 let (window, channels) = self.slide(layer)?;
                 let shape = self.kernel_shape([self.filters, channels]);
                 let kernel = layer.weight("kernel", &shape, &self.kernel_initializer, &self.kernel_regularizer)?;

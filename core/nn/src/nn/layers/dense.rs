@@ -20,7 +20,12 @@ biased_class!(" `activation(x @ kernel + bias)` over the last axis." Dense (
 impl Definition for Dense {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let shape = [layer.size_of(-1)?, self.units];
-        let kernel = layer.weight("kernel", &shape, &self.kernel_initializer, &self.kernel_regularizer)?;
+        let kernel = layer.weight(
+            "kernel",
+            &shape,
+            &self.kernel_initializer,
+            &self.kernel_regularizer,
+        )?;
         let finish = self.finish(layer, self.units)?;
         stepwise(move |x, _| finish(x.matmul(&kernel.value()?)?))
     }
@@ -47,9 +52,13 @@ class! {
 impl Definition for Embedding {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let shape = [self.input_dim, self.output_dim];
-let mask_zero = self.mask_zero;
-        let table =
-            layer.weight("embeddings", &shape, &self.embeddings_initializer, &self.embeddings_regularizer)?;
+        let mask_zero = self.mask_zero;
+        let table = layer.weight(
+            "embeddings",
+            &shape,
+            &self.embeddings_initializer,
+            &self.embeddings_regularizer,
+        )?;
         Ok(Box::new(move |call| {
             let ids = &call.inputs[0];
             let mask = mask_zero.then(|| ids.not_equal(0)).transpose()?;

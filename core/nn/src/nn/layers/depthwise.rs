@@ -8,9 +8,15 @@ pub(super) fn convolve(x: &Tensor, kernel: &Tensor, window: Window) -> Result<Te
     let outputs = kernel.shape()[2] * kernel.shape()[3];
     let repeated = match outputs / x.shape()[3] {
         1 => x.clone(),
-        times => x.expand_dims(4)?.broadcast_to(sizes.splice(4..4, [times])?)?.reshape_to(sizes.with(3, outputs)?)?,
+        times => x
+            .expand_dims(4)?
+            .broadcast_to(sizes.splice(4..4, [times])?)?
+            .reshape_to(sizes.with(3, outputs)?)?,
     };
-    repeated.depthwise_conv2d(&kernel.reshape_to(kernel.shape().splice(2..4, &[outputs])?)?, window)
+    repeated.depthwise_conv2d(
+        &kernel.reshape_to(kernel.shape().splice(2..4, &[outputs])?)?,
+        window,
+    )
 }
 
 macro_rules! depthwise {

@@ -1,7 +1,11 @@
 //! Resizing images, and moving them at random in training.
 
 use super::kit::*;
-use crate::{Distribution, RandomStream, op::{Binary, binary}, parallel::draw_by_sample};
+use crate::{
+    Distribution, RandomStream,
+    op::{Binary, binary},
+    parallel::draw_by_sample,
+};
 use nnscript_engine::Operand;
 
 choices! {
@@ -47,7 +51,12 @@ pub(super) fn resize(x: &Tensor, sizes: [Size; 2], interpolation: Interpolation)
     resize_axis(&resized, 2, width, interpolation)
 }
 
-fn resize_axis(x: &Tensor, axis: isize, size: Size, interpolation: Interpolation) -> Result<Tensor> {
+fn resize_axis(
+    x: &Tensor,
+    axis: isize,
+    size: Size,
+    interpolation: Interpolation,
+) -> Result<Tensor> {
     let len = x.size_of(axis)?;
     let centres = x.engine().count_to(&size)?.add(0.5)?.mul(&len)?.div(size)?;
     if interpolation == Interpolation::Nearest {
@@ -81,7 +90,11 @@ class! {
 impl Definition for Resizing {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         layer.expect_spatial(2)?;
-        let Self { height, width, interpolation } = *self;
+        let Self {
+            height,
+            width,
+            interpolation,
+        } = *self;
         unmasked(move |x, _| resize(x, [height.into(), width.into()], interpolation))
     }
 }
@@ -96,13 +109,21 @@ fn augmentation(
     let stream = layer.random_stream(seed)?;
     unmasked(move |x, call| {
         let x = x.astype(DType::F32)?;
-if call.context.training { change(&x, &stream) } else { Ok(x) }
+        if call.context.training {
+            change(&x, &stream)
+        } else {
+            Ok(x)
+        }
     })
 }
 
 /// A number for each image, of shape `[batch, 1, 1]`.
 fn each_image(x: &Tensor, stream: &RandomStream, [low, high]: [f64; 2]) -> Result<Tensor> {
-    draw_by_sample(stream, x.sizes().splice(1..4, [1, 1])?, Distribution::Uniform { low, high })
+    draw_by_sample(
+        stream,
+        x.sizes().splice(1..4, [1, 1])?,
+        Distribution::Uniform { low, high },
+    )
 }
 
 class! {
@@ -126,7 +147,9 @@ impl Definition for RandomFlip {
         augmentation(layer, self.seed, move |x, stream| {
             let mut x = x.clone();
             for &axis in axes {
-                let is_flipped = each_image(&x, stream, [0.0, 1.0])?.expand_dims(3)?.less(0.5)?;
+                let is_flipped = each_image(&x, stream, [0.0, 1.0])?
+                    .expand_dims(3)?
+                    .less(0.5)?;
                 x = is_flipped.select(x.flip(axis)?, &x)?;
             }
             Ok(x)
@@ -136,10 +159,15 @@ impl Definition for RandomFlip {
 
 /// How an image is read at places that are not its pixels.
 #[derive(Clone, Copy)]
-struct Sampler { fill_mode: FillMode, interpolation: Interpolation, fill_value: f64 }
+struct Sampler {
+    fill_mode: FillMode,
+    interpolation: Interpolation,
+    fill_value: f64,
+}
 
 impl Sampler {
-    /// Each output pixel from the given line and column, which broadcast to `[batch, height, width]`.
+    /// Each output pixel from the given line and column, which broadcast to `[batch, height,
+    /// width]`.
     fn sample(self, x: &Tensor, lines: &Tensor, columns: &Tensor) -> Result<Tensor> {
         if self.interpolation == Interpolation::Nearest {
             return self.pixels(x, &lines.round()?, &columns.round()?);
@@ -147,10 +175,15 @@ impl Sampler {
         let between = |places: &Tensor, read: &dyn Fn(&Tensor) -> Result<Tensor>| {
             let below = places.floor()?;
             let first = read(&below)?;
-let second = read(&below.add(1)?)?;
-            second.sub(&first)?.mul(places.sub(below)?.expand_dims(-1)?)? + first
+            let second = read(&below.add(1)?)?;
+            second
+                .sub(&first)?
+                .mul(places.sub(below)?.expand_dims(-1)?)?
+                + first
         };
-        between(lines, &|lines| between(columns, &|columns| self.pixels(x, lines, columns)))
+        between(lines, &|lines| {
+            between(columns, &|columns| self.pixels(x, lines, columns))
+        })
     }
 
     fn pixels(self, x: &Tensor, lines: &Tensor, columns: &Tensor) -> Result<Tensor> {
@@ -158,7 +191,9 @@ let second = read(&below.add(1)?)?;
         let line = self.inside(lines, &height)?;
         let column = self.inside(columns, &width)?;
         let images = x.engine().count_to(batch)?.reshape([-1, 1, 1])?;
-        let values = x.as_matrix()?.lookup(&images.mul(height)?.add(&line)?.mul(width)?.add(&column)?)?;
+        let values = x
+            .as_matrix()?
+            .lookup(&images.mul(height)?.add(&line)?.mul(width)?.add(&column)?)?;
         if self.fill_mode != FillMode::Constant {
             return Ok(values);
         }
@@ -168,7 +203,8 @@ let second = read(&below.add(1)?)?;
 
     /// The pixel that stands in for each of `places`, on an axis of `len`.
     fn inside(self, places: &Tensor, len: &Size) -> Result<Tensor> {
-        let wrapped = |period: &Size| places - places.add(0.5)?.div(period)?.floor()?.mul(period)?;
+        let wrapped =
+            |period: &Size| places - places.add(0.5)?.div(period)?.floor()?.mul(period)?;
         let inside = match self.fill_mode {
             FillMode::Wrap => wrapped(len)?,
             FillMode::Reflect => {
@@ -183,7 +219,10 @@ let second = read(&below.add(1)?)?;
 
 /// Each pixel's line and column, of shapes `[height, 1]` and `[width]`.
 fn grid(x: &Tensor) -> Result<(Tensor, Tensor)> {
-    Ok((x.engine().count_to(x.size_of(1)?)?.expand_dims(1)?, x.engine().count_to(x.size_of(2)?)?))
+    Ok((
+        x.engine().count_to(x.size_of(1)?)?.expand_dims(1)?,
+        x.engine().count_to(x.size_of(2)?)?,
+    ))
 }
 
 /// Halfway between the first and the last pixel of `axis`.
@@ -228,7 +267,8 @@ macro_rules! random_motion {
 }
 
 random_motion!(" In training, shifts each image at random." RandomTranslation (
-    /// The most that it moves up or down as a share of the height, or the two bounds. Down is positive.
+    /// The most that it moves up or down as a share of the height, or the two bounds. Down is
+    /// positive.
     height_factor: OneOrMore<f64>,
     /// The same across. Right is positive.
     width_factor: OneOrMore<f64>,
@@ -237,36 +277,46 @@ random_motion!(" In training, shifts each image at random." RandomTranslation (
 impl Definition for RandomTranslation {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let factors = [bounds(&self.height_factor)?, bounds(&self.width_factor)?];
-let sampler = Sampler { fill_mode: self.fill_mode, interpolation: self.interpolation, fill_value: self.fill_value };
-augmentation(layer, self.seed, move |x, stream| {
-let shift = |axis: usize| each_image(x, stream, factors[axis])? * x.sizes().get(1 + axis);
-let (lines, columns) = grid(x)?;
-sampler.sample(x, &lines.sub(shift(0)?)?, &columns.sub(shift(1)?)?)
+        let sampler = Sampler {
+            fill_mode: self.fill_mode,
+            interpolation: self.interpolation,
+            fill_value: self.fill_value,
+        };
+        augmentation(layer, self.seed, move |x, stream| {
+            let shift =
+                |axis: usize| each_image(x, stream, factors[axis])? * x.sizes().get(1 + axis);
+            let (lines, columns) = grid(x)?;
+            sampler.sample(x, &lines.sub(shift(0)?)?, &columns.sub(shift(1)?)?)
         })
     }
 }
 
 random_motion!(" In training, turns each image about its centre at random." RandomRotation (
-    /// The most that it turns either way as a share of a circle, or the two bounds. Anticlockwise is positive.
+    /// The most that it turns either way as a share of a circle, or the two bounds. Anticlockwise
+    /// is positive.
     factor: OneOrMore<f64>,
 ) 5);
 
 impl Definition for RandomRotation {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let turns = bounds(&self.factor)?;
-let sampler = Sampler { fill_mode: self.fill_mode, interpolation: self.interpolation, fill_value: self.fill_value };
-augmentation(layer, self.seed, move |x, stream| {
-let angle = each_image(x, stream, turns)?.mul(core::f64::consts::TAU)?;
-let (lines, columns) = grid(x)?;
-let centre_line = centre(x, 1)?;
-let centre_column = centre(x, 2)?;
-let down = lines.sub(&centre_line)?;
-let across = columns.sub(&centre_column)?;
-let sin = angle.sin()?;
-let cos = angle.cos()?;
-let lines = across.mul(&sin)?.add(down.mul(&cos)?)?.add(centre_line)?;
-let columns = across.mul(cos)?.sub(down.mul(sin)?)?.add(centre_column)?;
-sampler.sample(x, &lines, &columns)
-})
-}
+        let sampler = Sampler {
+            fill_mode: self.fill_mode,
+            interpolation: self.interpolation,
+            fill_value: self.fill_value,
+        };
+        augmentation(layer, self.seed, move |x, stream| {
+            let angle = each_image(x, stream, turns)?.mul(core::f64::consts::TAU)?;
+            let (lines, columns) = grid(x)?;
+            let centre_line = centre(x, 1)?;
+            let centre_column = centre(x, 2)?;
+            let down = lines.sub(&centre_line)?;
+            let across = columns.sub(&centre_column)?;
+            let sin = angle.sin()?;
+            let cos = angle.cos()?;
+            let lines = across.mul(&sin)?.add(down.mul(&cos)?)?.add(centre_line)?;
+            let columns = across.mul(cos)?.sub(down.mul(sin)?)?.add(centre_column)?;
+            sampler.sample(x, &lines, &columns)
+        })
+    }
 }

@@ -3,10 +3,16 @@
 use super::kit::*;
 use crate::op::{Binary, MatMul, binary};
 
-/// A step counts if it does in any input. An input with no mask has no padding, so then nothing is masked.
+/// A step counts if it does in any input. An input with no mask has no padding, so then nothing is
+/// masked.
 fn joint_mask(inputs: &[Tensor]) -> Result<Option<Tensor>> {
-    let masks: Option<Vec<_>> = inputs.iter().map(|input| input.mask().cloned().map(Ok)).collect();
-    masks.and_then(|masks| masks.into_iter().reduce(|a, b| a?.maximum(b?))).transpose()
+    let masks: Option<Vec<_>> = inputs
+        .iter()
+        .map(|input| input.mask().cloned().map(Ok))
+        .collect();
+    masks
+        .and_then(|masks| masks.into_iter().reduce(|a, b| a?.maximum(b?)))
+        .transpose()
 }
 
 /// As in Keras, an input with fewer axes than the others gets new ones after the batch.
@@ -16,33 +22,52 @@ fn lined_up(x: &Tensor, inputs: &[Tensor]) -> Result<Tensor> {
 }
 
 fn fold(inputs: &[Tensor], function: Binary) -> Result<Tensor> {
-    inputs[1..].iter().try_fold(lined_up(&inputs[0], inputs)?, |total, x| {
-        binary(total.engine(), function, &total, lined_up(x, inputs)?)
-    })
+    inputs[1..]
+        .iter()
+        .try_fold(lined_up(&inputs[0], inputs)?, |total, x| {
+            binary(total.engine(), function, &total, lined_up(x, inputs)?)
+        })
 }
 
 /// A sum in half precision could overflow where the mean does not.
 fn average(inputs: &[Tensor]) -> Result<Tensor> {
-    let dtype = inputs.iter().fold(DType::Bool, |dtype, x| dtype.promote(x.dtype()));
+    let dtype = inputs
+        .iter()
+        .fold(DType::Bool, |dtype, x| dtype.promote(x.dtype()));
     let total = fold(&inputs.iter().map(Tensor::upcast).try_vec()?, Binary::Add)?;
     total.div(inputs.len() as f64)?.astype(dtype.or_float())
 }
 
 /// Padding counts as one, and a step that is padding in every input gives zeros.
 fn product(inputs: &[Tensor]) -> Result<Tensor> {
-    let filled = |x: &Tensor, mask: Option<&Tensor>, filler| match mask { Some(mask) => mask.lined_up_with(x)?.select(x, filler), None => Ok(x.clone()), };
+    let filled = |x: &Tensor, mask: Option<&Tensor>, filler| match mask {
+        Some(mask) => mask.lined_up_with(x)?.select(x, filler),
+        None => Ok(x.clone()),
+    };
     let factors = inputs.iter().map(|x| filled(x, x.mask(), 1)).try_vec()?;
-    filled(&fold(&factors, Binary::Mul)?, joint_mask(inputs)?.as_ref(), 0)
+    filled(
+        &fold(&factors, Binary::Mul)?,
+        joint_mask(inputs)?.as_ref(),
+        0,
+    )
 }
 
 /// Padding takes no part: the first input that has a real step there stands in for it.
 fn extreme(inputs: &[Tensor], function: Binary) -> Result<Tensor> {
     let or_else = |x: &Tensor, other: &Tensor| match x.mask() {
-        Some(mask) => lined_up(&mask.lined_up_with(x)?, inputs)?.select(lined_up(x, inputs)?, other),
+        Some(mask) => {
+            lined_up(&mask.lined_up_with(x)?, inputs)?.select(lined_up(x, inputs)?, other)
+        }
         None => lined_up(x, inputs),
     };
-    let real = inputs.iter().rev().try_fold(lined_up(&inputs[0], inputs)?, |later, x| or_else(x, &later))?;
-    fold(&inputs.iter().map(|x| or_else(x, &real)).try_vec()?, function)
+    let real = inputs
+        .iter()
+        .rev()
+        .try_fold(lined_up(&inputs[0], inputs)?, |later, x| or_else(x, &later))?;
+    fold(
+        &inputs.iter().map(|x| or_else(x, &real)).try_vec()?,
+        function,
+    )
 }
 
 macro_rules! merge {
@@ -97,11 +122,16 @@ impl Definition for Concatenate {
             let mask_rank = inputs.iter().find_map(Tensor::mask).map_or(0, Tensor::rank);
             let mask_of = |x: &Tensor| match x.mask() {
                 Some(mask) => Ok(mask.clone()),
-                None => x.engine().ones(Sizes::new(x.sizes().iter().take(mask_rank))?, DType::Bool),
+                None => x
+                    .engine()
+                    .ones(Sizes::new(x.sizes().iter().take(mask_rank))?, DType::Bool),
             };
             let axis = joined.shape().axis(axis)?;
             let mask = if axis < mask_rank {
-                Some(Tensor::concatenate(&inputs.iter().map(mask_of).try_vec()?, axis as isize)?)
+                Some(Tensor::concatenate(
+                    &inputs.iter().map(mask_of).try_vec()?,
+                    axis as isize,
+                )?)
             } else {
                 joint_mask(inputs)?
             };
@@ -138,21 +168,45 @@ impl Definition for Dot {
             let mut result = Vec::from_iter(call.inputs[0].sizes().iter().take(1));
             for (x, axis) in call.inputs.iter().zip(axes) {
                 let summed = x.shape().axis(axis)? as isize;
-                ensure!(summed > 0, Argument, "a dot product cannot be taken over the batch axis");
-                let order = x.axes().into_iter().filter(|&other| other != summed).chain([summed]);
+                ensure!(
+                    summed > 0,
+                    Argument,
+                    "a dot product cannot be taken over the batch axis"
+                );
+                let order = x
+                    .axes()
+                    .into_iter()
+                    .filter(|&other| other != summed)
+                    .chain([summed]);
                 let mut x = x.permute(Vec::from_iter(order))?;
                 if normalize {
-                    x = x.in_full_precision(|x| x / x.square()?.reduce(Reduction::Sum, [-1], true)?.maximum(1e-14)?.sqrt()?)?;
+                    x = x.in_full_precision(|x| {
+                        x / x
+                            .square()?
+                            .reduce(Reduction::Sum, [-1], true)?
+                            .maximum(1e-14)?
+                            .sqrt()?
+                    })?;
                 }
                 // As `[batch, the other axes, the summed one]`.
                 let others = 1..x.rank() - 1;
                 result.extend(x.sizes().of(others.clone()));
-                matrices.push(x.reshape_to(x.sizes().splice(others.clone(), [x.sizes().product(others)])?)?);
+                matrices.push(
+                    x.reshape_to(
+                        x.sizes()
+                            .splice(others.clone(), [x.sizes().product(others)])?,
+                    )?,
+                );
             }
             if result.len() == 1 {
                 result.push(1.into());
             }
-            let products = matrices[0].apply_as_f32(MatMul { transposed: [false, true] }, &[&matrices[1]])?;
+            let products = matrices[0].apply_as_f32(
+                MatMul {
+                    transposed: [false, true],
+                },
+                &[&matrices[1]],
+            )?;
             Ok(vec![products.reshape_to(Sizes::new(result)?)?])
         }))
     }

@@ -1,4 +1,5 @@
-//! The layers. Each is its options and a `build` that declares weights and returns the forward pass.
+//! The layers. Each is its options and a `build` that declares weights and returns the forward
+//! pass.
 
 mod activations;
 mod attention;
@@ -59,7 +60,9 @@ mod kit {
         nn::{
             Activation, Initializer, Layer, Regularizer,
             initializers::{GlorotUniform, Ones, Zeros},
-            layer::definition::{Builder, Call, Definition, Forward, Role, Takes, stepwise, unmasked},
+            layer::definition::{
+                Builder, Call, Definition, Forward, Role, Takes, stepwise, unmasked,
+            },
         },
     };
 
@@ -77,14 +80,34 @@ mod kit {
         dilation: [usize; N],
         padding: Padding,
     ) -> Result<Window> {
-        ensure!(N == 1 || padding != Padding::Causal, Argument, "padding \"causal\" is only for sequences");
-        let pair = |sizes: [usize; N]| if N == 1 { [1, sizes[0]] } else { [sizes[0], sizes[N - 1]] };
-        Ok(Window::new(pair(size)).strides(pair(strides)).dilation(pair(dilation)).padding(padding))
+        ensure!(
+            N == 1 || padding != Padding::Causal,
+            Argument,
+            "padding \"causal\" is only for sequences"
+        );
+        let pair = |sizes: [usize; N]| {
+            if N == 1 {
+                [1, sizes[0]]
+            } else {
+                [sizes[0], sizes[N - 1]]
+            }
+        };
+        Ok(Window::new(pair(size))
+            .strides(pair(strides))
+            .dilation(pair(dilation))
+            .padding(padding))
     }
 
     /// Applies a function of images to images or to sequences.
-    pub(super) fn as_images(x: &Tensor, function: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
-        if x.rank() == 3 { function(&x.expand_dims(1)?)?.squeeze_axis(1) } else { function(x) }
+    pub(super) fn as_images(
+        x: &Tensor,
+        function: impl FnOnce(&Tensor) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        if x.rank() == 3 {
+            function(&x.expand_dims(1)?)?.squeeze_axis(1)
+        } else {
+            function(x)
+        }
     }
 
     /// `class!` for a layer that ends in a bias and an activation. Its own options come first.
@@ -125,7 +148,8 @@ mod kit {
             ) {
                 /// How far the window moves.
                 strides: [usize; $axes] = [1; $axes] => POSITIVE,
-                /// `"valid"` stays inside, `"same"` pads with zeros, and for sequences `"causal"` pads only the start.
+                /// `"valid"` stays inside, `"same"` pads with zeros, and for sequences `"causal"`
+                /// pads only the start.
                 padding: Padding = Padding::Valid,
                 /// The distance between the places that the window reads.
                 dilation_rate: [usize; $axes] = [1; $axes] => POSITIVE,
@@ -153,6 +177,10 @@ mod kit {
 
     /// A kernel for sequences or images as one for images.
     pub(super) fn image_kernel(kernel: &Variable) -> Result<Tensor> {
-        if kernel.shape().rank() == 3 { kernel.value()?.expand_dims(0) } else { kernel.value() }
+        if kernel.shape().rank() == 3 {
+            kernel.value()?.expand_dims(0)
+        } else {
+            kernel.value()
+        }
     }
 }

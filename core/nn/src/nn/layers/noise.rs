@@ -3,10 +3,20 @@
 use super::kit::*;
 use crate::{Distribution, OPEN, RandomStream, parallel::draw_by_sample};
 
-pub(super) const UNIT_INTERVAL: Distribution = Distribution::Uniform { low: 0.0, high: 1.0 };
+pub(super) const UNIT_INTERVAL: Distribution = Distribution::Uniform {
+    low: 0.0,
+    high: 1.0,
+};
 
-/// In training, drops what a draw of `sizes`, broadcast against `x`, says. Its first axis runs over the samples.
-pub(super) fn drop_out(x: &Tensor, call: &Call, stream: &RandomStream, rate: f64, sizes: &Sizes) -> Result<Tensor> {
+/// In training, drops what a draw of `sizes`, broadcast against `x`, says. Its first axis runs over
+/// the samples.
+pub(super) fn drop_out(
+    x: &Tensor,
+    call: &Call,
+    stream: &RandomStream,
+    rate: f64,
+    sizes: &Sizes,
+) -> Result<Tensor> {
     if !call.context.training || rate == 0.0 {
         return Ok(x.clone());
     }
@@ -25,7 +35,8 @@ class! {
         /// The chance that a value is dropped.
         rate: f64 => BELOW_ONE,
     ) {
-        /// The shape of the draw, with 1 for an axis that is dropped as a whole and `()` for the input's size.
+        /// The shape of the draw, with 1 for an axis that is dropped as a whole and `()` for the
+        /// input's size.
         noise_shape: Option<Shape> = None,
         /// Fixes what is dropped. By default that follows the engine's seed.
         seed: Option<u64> = None,
@@ -36,9 +47,13 @@ class! {
 impl Definition for Dropout {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let stream = layer.random_stream(self.seed)?;
-        let Self { rate, noise_shape, .. } = *self;
+        let Self {
+            rate, noise_shape, ..
+        } = *self;
         stepwise(move |x, call| {
-            let Some(asked) = noise_shape else { return drop_out(x, call, &stream, rate, x.sizes()) };
+            let Some(asked) = noise_shape else {
+                return drop_out(x, call, &stream, rate, x.sizes());
+            };
             let shape = x.shape();
             let suits = |(asked, &size): (&usize, &usize)| [1, OPEN, size].contains(asked);
             ensure!(
@@ -77,7 +92,13 @@ macro_rules! spatial_dropout {
                 let stream = layer.random_stream(self.seed)?;
                 let rate = self.rate;
                 stepwise(move |x, call| {
-                    drop_out(x, call, &stream, rate, &x.sizes().splice(1..1 + $axes, [1; $axes])?)
+                    drop_out(
+                        x,
+                        call,
+                        &stream,
+                        rate,
+                        &x.sizes().splice(1..1 + $axes, [1; $axes])?,
+                    )
                 })
             }
         }
@@ -102,9 +123,16 @@ class! {
 impl Definition for GaussianNoise {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let stream = layer.random_stream(self.seed)?;
-let noise = Distribution::Normal { mean: 0.0, stddev: self.stddev };
+        let noise = Distribution::Normal {
+            mean: 0.0,
+            stddev: self.stddev,
+        };
         stepwise(move |x, call| {
-            if call.context.training { x + draw_by_sample(&stream, x.sizes(), noise)? } else { Ok(x.clone()) }
+            if call.context.training {
+                x + draw_by_sample(&stream, x.sizes(), noise)?
+            } else {
+                Ok(x.clone())
+            }
         })
     }
 }

@@ -1,7 +1,10 @@
 //! Layers that bring values to a standard scale.
 
 use super::kit::*;
-use crate::{OPEN, Spec, parallel::{self, all_reduce}};
+use crate::{
+    OPEN, Spec,
+    parallel::{self, all_reduce},
+};
 
 class! {
     /// Gives each feature zero mean and unit variance: by the batch's statistics in training, and
@@ -44,17 +47,32 @@ struct Features {
 }
 
 impl Features {
-    fn new(input: Shape, axes: &[isize], mut size_of: impl FnMut(isize) -> Result<usize>) -> Result<Self> {
+    fn new(
+        input: Shape,
+        axes: &[isize],
+        mut size_of: impl FnMut(isize) -> Result<usize>,
+    ) -> Result<Self> {
         let named = axes.iter().map(|&axis| input.axis(axis)).try_vec()?;
         let (axes, others): (Vec<_>, _) =
             (0..input.rank() as isize).partition(|&axis| named.contains(&(axis as usize)));
         let sizes = axes.iter().map(|&axis| size_of(axis)).try_vec()?;
         let lined_up = Shape::new(
             (0..input.rank())
-                .map(|axis| if named.contains(&axis) { input[axis] } else { 1 })
+                .map(|axis| {
+                    if named.contains(&axis) {
+                        input[axis]
+                    } else {
+                        1
+                    }
+                })
                 .collect::<Vec<_>>(),
         )?;
-        Ok(Self { axes, others, sizes, lined_up })
+        Ok(Self {
+            axes,
+            others,
+            sizes,
+            lined_up,
+        })
     }
 
     fn of(layer: &mut Builder, axes: &[isize]) -> Result<Self> {
@@ -79,10 +97,19 @@ macro_rules! gamma_and_beta {
     ($it:ident, $layer:ident, $sizes:expr) => {
         [
             $it.scale
-                .then(|| $layer.weight("gamma", $sizes, &$it.gamma_initializer, &$it.gamma_regularizer))
+                .then(|| {
+                    $layer.weight(
+                        "gamma",
+                        $sizes,
+                        &$it.gamma_initializer,
+                        &$it.gamma_regularizer,
+                    )
+                })
                 .transpose()?,
             $it.center
-                .then(|| $layer.weight("beta", $sizes, &$it.beta_initializer, &$it.beta_regularizer))
+                .then(|| {
+                    $layer.weight("beta", $sizes, &$it.beta_initializer, &$it.beta_regularizer)
+                })
                 .transpose()?,
         ]
     };
@@ -90,14 +117,26 @@ macro_rules! gamma_and_beta {
 
 impl Definition for BatchNormalization {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let Features { others, sizes, lined_up, .. } = Features::of(layer, &[self.axis])?;
+        let Features {
+            others,
+            sizes,
+            lined_up,
+            ..
+        } = Features::of(layer, &[self.axis])?;
         let [gamma, beta] = gamma_and_beta!(self, layer, &sizes);
         let moving_mean = layer.statistic("moving_mean", &sizes, &self.moving_mean_initializer)?;
         let moving_variance =
             layer.statistic("moving_variance", &sizes, &self.moving_variance_initializer)?;
-        let Self { momentum, epsilon, .. } = *self;
+        let Self {
+            momentum, epsilon, ..
+        } = *self;
         let blend = move |average: &Variable, new: &Tensor| {
-            average.assign(&average.value()?.mul(momentum)?.add(new.mul(1.0 - momentum)?)?)
+            average.assign(
+                &average
+                    .value()?
+                    .mul(momentum)?
+                    .add(new.mul(1.0 - momentum)?)?,
+            )
         };
         stepwise(move |x, call| {
             let (mean, variance) = if call.context.training && !call.frozen {
@@ -121,13 +160,29 @@ impl Definition for BatchNormalization {
     }
 }
 
-fn masked_moments(x: &Tensor, mask: &Tensor, axes: &[isize], lined_up: Shape) -> Result<(Tensor, Tensor)> {
+fn masked_moments(
+    x: &Tensor,
+    mask: &Tensor,
+    axes: &[isize],
+    lined_up: Shape,
+) -> Result<(Tensor, Tensor)> {
     let mask = mask.lined_up_with(x)?;
-    let count = all_reduce(mask.broadcast_to(x.sizes())?.reduce(Reduction::Sum, axes, false)?)?.add(1e-7)?;
-    let average =
-        |values: &Tensor| all_reduce(mask.select(values, 0)?.reduce(Reduction::Sum, axes, false)?)? / &count;
+    let count = all_reduce(
+        mask.broadcast_to(x.sizes())?
+            .reduce(Reduction::Sum, axes, false)?,
+    )?
+    .add(1e-7)?;
+    let average = |values: &Tensor| {
+        all_reduce(
+            mask.select(values, 0)?
+                .reduce(Reduction::Sum, axes, false)?,
+        )? / &count
+    };
     let mean = average(x)?;
-    Ok((mean.clone(), average(&x.sub(mean.reshape_to(lined_up)?)?.square()?)?))
+    Ok((
+        mean.clone(),
+        average(&x.sub(mean.reshape_to(lined_up)?)?.square()?)?,
+    ))
 }
 
 fn standardized(x: &Tensor, axes: &[isize], epsilon: f64) -> Result<Tensor> {
@@ -170,9 +225,13 @@ per_sample!(" Gives each sample or step zero mean and unit variance over its fea
 
 impl Definition for LayerNormalization {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        ensure!(!self.axis.0.is_empty(), Argument, "it needs an axis to normalise over");
+        ensure!(
+            !self.axis.0.is_empty(),
+            Argument,
+            "it needs an axis to normalise over"
+        );
         let features = Features::of(layer, &self.axis.0)?;
-let epsilon = self.epsilon;
+        let epsilon = self.epsilon;
         let weights = gamma_and_beta!(self, layer, &features.sizes);
         stepwise(move |x, _| features.affine(standardized(x, &features.axes, epsilon)?, &weights))
     }
@@ -188,10 +247,14 @@ per_sample!(" Gives each group of a sample's channels zero mean and unit varianc
 impl Definition for GroupNormalization {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let features = Features::of(layer, &[self.axis])?;
-let epsilon = self.epsilon;
-let axis = features.axes[0] as usize;
-let channels = features.sizes[0];
-        let groups = if self.groups == -1 { channels } else { self.groups.max(0) as usize };
+        let epsilon = self.epsilon;
+        let axis = features.axes[0] as usize;
+        let channels = features.sizes[0];
+        let groups = if self.groups == -1 {
+            channels
+        } else {
+            self.groups.max(0) as usize
+        };
         ensure!(
             channels.is_multiple_of(groups),
             Argument,
@@ -202,8 +265,16 @@ let channels = features.sizes[0];
         stepwise(move |x, _| {
             let sizes = x.sizes();
             let within_group = sizes.product(axis + 1..x.rank()) * (channels / groups);
-            let grouped = x.reshape_to(Sizes::new([sizes.get(0), sizes.product(1..axis), groups.into(), within_group])?)?;
-            features.affine(standardized(&grouped, &[1, 3], epsilon)?.reshape_to(sizes)?, &weights)
+            let grouped = x.reshape_to(Sizes::new([
+                sizes.get(0),
+                sizes.product(1..axis),
+                groups.into(),
+                within_group,
+            ])?)?;
+            features.affine(
+                standardized(&grouped, &[1, 3], epsilon)?.reshape_to(sizes)?,
+                &weights,
+            )
         })
     }
 }
@@ -224,17 +295,29 @@ class! {
 }
 
 fn feature_size(input: Shape, axis: isize) -> Result<usize> {
-    ensure!(axis > 0, Shape, "the features cannot lie along the first axis of {input}, which counts the samples";
-        "for a plain column of numbers, give it axis: (), or use expand_dims(-1)");
+    ensure!(
+        axis > 0,
+        Shape,
+        "the features cannot lie along the first axis of {input}, which counts the samples";
+        "for a plain column of numbers, give it axis: (), or use expand_dims(-1)"
+    );
     let size = input[axis as usize];
-    ensure!(size != OPEN && size > 0, Shape, "axis {axis} of the input {input} must have a known size";
-        "give that size in the Input");
+    ensure!(
+        size != OPEN && size > 0,
+        Shape,
+        "axis {axis} of the input {input} must have a known size";
+        "give that size in the Input"
+    );
     Ok(size)
 }
 
 impl Definition for Normalization {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let Self { invert, axis: OneOrMore(axes), .. } = self.clone();
+        let Self {
+            invert,
+            axis: OneOrMore(axes),
+            ..
+        } = self.clone();
         let built_for = layer.input;
         let sizes = Features::new(built_for, &axes, |axis| feature_size(built_for, axis))?.sizes;
         let spec = Spec::new(&sizes, DType::F32)?;
@@ -245,7 +328,11 @@ impl Definition for Normalization {
             "give both mean and variance, or neither and call adapt"
         );
         let mut statistic = |name, values: &[f64], default| {
-            let values = if given { values.to_vec() } else { vec![default] };
+            let values = if given {
+                values.to_vec()
+            } else {
+                vec![default]
+            };
             ensure!(
                 [1, spec.shape.size()].contains(&values.len()),
                 Shape,
@@ -256,10 +343,14 @@ impl Definition for Normalization {
             let variable = Variable::deferred(&layer.engine, spec, move |engine| {
                 engine.tensor_from_fn(spec.shape, DType::F32, |i| values[i % values.len()])
             });
-            layer.add(name, variable, if given { Role::Hidden } else { Role::Statistic })
+            layer.add(
+                name,
+                variable,
+                if given { Role::Hidden } else { Role::Statistic },
+            )
         };
         let mean = statistic("mean", &self.mean.0, 0.0)?;
-let variance = statistic("variance", &self.variance.0, 1.0)?;
+        let variance = statistic("variance", &self.variance.0, 1.0)?;
         if !given {
             // Keras has this third weight, and leaves it at zero.
             layer.add(
@@ -269,15 +360,29 @@ let variance = statistic("variance", &self.variance.0, 1.0)?;
             )?;
         }
         stepwise(move |x, _| {
-            // The features are found anew, since the input may have another rank than the adapted data had.
+            // The features are found anew, since the input may have another rank than the adapted
+            // data had.
             let features = Features::new(x.shape(), &axes, |axis| Ok(x.shape()[axis as usize]))?;
-            ensure!(features.sizes == sizes, Shape,
-                "it has statistics for features of shape {sizes:?}, from inputs like {built_for}, but got {}", x.shape();
-                "adapt it to data with the same features, or make a new layer");
+            ensure!(
+                features.sizes == sizes,
+                Shape,
+                "it has statistics for features of shape {sizes:?}, from inputs like {built_for}, \
+                 but got {}",
+                x.shape();
+                "adapt it to data with the same features, or make a new layer"
+            );
             let lined_up = features.lined_up;
             let mean = mean.value()?.reshape_to(lined_up)?;
-let deviation = variance.value()?.sqrt()?.maximum(1e-7)?.reshape_to(lined_up)?;
-if invert { x.mul(deviation)? + mean } else { x.sub(mean)? / deviation }
+            let deviation = variance
+                .value()?
+                .sqrt()?
+                .maximum(1e-7)?
+                .reshape_to(lined_up)?;
+            if invert {
+                x.mul(deviation)? + mean
+            } else {
+                x.sub(mean)? / deviation
+            }
         })
     }
 
@@ -287,7 +392,9 @@ if invert { x.mul(deviation)? + mean } else { x.sub(mean)? / deviation }
             Argument,
             "it was given its mean and variance, so it has nothing to adapt"
         );
-        let features = Features::new(data.shape(), &self.axis.0, |axis| feature_size(data.shape(), axis))?;
+        let features = Features::new(data.shape(), &self.axis.0, |axis| {
+            feature_size(data.shape(), axis)
+        })?;
         let (mean, variance) = data.upcast()?.moments(features.others, false)?;
         let variances = variance.to_f64_vec()?;
         let mut constant = (0..variances.len()).filter(|&feature| variances[feature] == 0.0);

@@ -20,8 +20,12 @@ macro_rules! pooling {
         impl Definition for $type {
             fn build(&self, layer: &mut Builder) -> Result<Forward> {
                 layer.expect_spatial($axes)?;
-                let window =
-                    window(self.pool_size, self.strides.unwrap_or(self.pool_size), [1; $axes], self.padding)?;
+                let window = window(
+                    self.pool_size,
+                    self.strides.unwrap_or(self.pool_size),
+                    [1; $axes],
+                    self.padding,
+                )?;
                 unmasked(move |x, _| as_images(x, |x| $pool(x, window)))
             }
         }
@@ -36,7 +40,8 @@ pooling!(" Averages each window of an image." AveragePooling2D 2 average);
 /// What overhangs the edge does not count.
 fn average(x: &Tensor, window: Window) -> Result<Tensor> {
     let ones = |sizes: Sizes| x.engine().ones(sizes, DType::F32);
-    let total = |x: &Tensor| x.depthwise_conv2d(&ones(x.sizes().splice(0..3, window.size)?)?, window);
+    let total =
+        |x: &Tensor| x.depthwise_conv2d(&ones(x.sizes().splice(0..3, window.size)?)?, window);
     total(x)? / total(&ones(x.sizes().with(0, 1)?.with(3, 1)?)?)?
 }
 
@@ -72,7 +77,10 @@ global_pooling!(" Averages each channel over the whole image." GlobalAveragePool
 
 fn globally(x: &Tensor, reduction: Reduction, keepdims: bool) -> Result<Tensor> {
     let over_space = |x: &Tensor, reduction| x.reduce(reduction, &[1, 2][..x.rank() - 2], keepdims);
-    let Some(mask) = x.mask().filter(|_| reduction == Reduction::Mean && x.rank() == 3) else {
+    let Some(mask) = x
+        .mask()
+        .filter(|_| reduction == Reduction::Mean && x.rank() == 3)
+    else {
         return over_space(x, reduction);
     };
     let mask = mask.lined_up_with(x)?;

@@ -53,9 +53,16 @@ impl Recurrence {
         let [on_kernel, on_recurrent, _] = &self.regularizers;
         Ok(Rnn {
             kernel: layer.weight("kernel", &[features, sums], of_kernel, on_kernel)?,
-            recurrent: layer.weight("recurrent_kernel", &[self.units, sums], of_recurrent, on_recurrent)?,
+            recurrent: layer.weight(
+                "recurrent_kernel",
+                &[self.units, sums],
+                of_recurrent,
+                on_recurrent,
+            )?,
             bias: self.use_bias.then(|| self.bias(layer, sums)).transpose()?,
-            stream: (self.dropout != [0.0; 2]).then(|| layer.random_stream(self.seed)).transpose()?,
+            stream: (self.dropout != [0.0; 2])
+                .then(|| layer.random_stream(self.seed))
+                .transpose()?,
             settings: self.clone(),
         })
     }
@@ -70,9 +77,9 @@ impl Recurrence {
             );
         }
         let units = self.units;
-let spec = Spec::new([sums], DType::F32)?;
-let values = self.initializers[2].seeded(&layer.engine)?;
-let bias = Variable::deferred(&layer.engine, spec, move |engine| {
+        let spec = Spec::new([sums], DType::F32)?;
+        let values = self.initializers[2].seeded(&layer.engine)?;
+        let bias = Variable::deferred(&layer.engine, spec, move |engine| {
             let forget_gate =
                 engine.tensor_from_fn(spec.shape, DType::Bool, |i| f64::from(i / units == 1))?;
             forget_gate.select(1.0, values(engine, spec.shape)?)
@@ -85,26 +92,49 @@ let bias = Variable::deferred(&layer.engine, spec, move |engine| {
 pub(super) fn mask_of(call: &Call) -> Result<Option<Tensor>> {
     let steps = Sizes::new(call.inputs[0].sizes().of(0..2))?;
     let checked = |mask: &Tensor| {
-        ensure!(mask.sizes().may_equal(&steps), Shape, "the mask must have shape {steps}, not {}", mask.shape());
+        ensure!(
+            mask.sizes().may_equal(&steps),
+            Shape,
+            "the mask must have shape {steps}, not {}",
+            mask.shape()
+        );
         mask.astype(DType::Bool)
     };
     call.mask.or(call.inputs[0].mask()).map(checked).transpose()
 }
 
 impl Rnn {
-    /// The output and then the last states. With `zero_masked`, masked steps give zeros and do not repeat the state.
+    /// The output and then the last states. With `zero_masked`, masked steps give zeros and do not
+    /// repeat the state.
     pub fn run(&self, call: &Call, initial: &[Tensor], zero_masked: bool) -> Result<Vec<Tensor>> {
-        let Recurrence { units, go_backwards, activations, reset_after, cell, .. } = self.settings;
+        let Recurrence {
+            units,
+            go_backwards,
+            activations,
+            reset_after,
+            cell,
+            ..
+        } = self.settings;
         let in_order = |x: Tensor| if go_backwards { x.flip(1) } else { Ok(x) };
         // As in Keras, a layer that is given a state heeds only a mask that it is given too.
         let mask = mask_of(call)?.filter(|_| initial.is_empty() || call.mask.is_some());
         let mut x = in_order(call.inputs[0].astype(DType::F32)?)?;
         let mask = mask.map(in_order).transpose()?;
-        ensure!(x.shape()[1] > 0, Shape, "the sequences of shape {} have no steps", x.shape());
+        ensure!(
+            x.shape()[1] > 0,
+            Shape,
+            "the sequences of shape {} have no steps",
+            x.shape()
+        );
         let of_state = x.sizes().splice(1..3, [units])?;
         let mut first = Vec::new();
         for state in initial {
-            ensure!(state.sizes().may_equal(&of_state), Shape, "an initial state must have shape {of_state}, not {}", state.shape());
+            ensure!(
+                state.sizes().may_equal(&of_state),
+                Shape,
+                "an initial state must have shape {of_state}, not {}",
+                state.shape()
+            );
             first.push(state.astype(DType::F32)?);
         }
 
@@ -117,7 +147,9 @@ impl Rnn {
             projected = projected.add(bias)?;
         }
         let kept = self.kept(call, 1, &of_state)?;
-        let has_kernel = activations == [Activation::Tanh, Activation::Sigmoid] && (cell != Cell::Gru || reset_after) && kept.is_none();
+        let has_kernel = activations == [Activation::Tanh, Activation::Sigmoid]
+            && (cell != Cell::Gru || reset_after)
+            && kept.is_none();
         // Both ways give the same types, and only the kernel takes an open number of steps.
         let (states, last) = if has_kernel || x.engine().is_inferring_types() {
             self.fused(&projected, &first, &mask, recurrent_bias)?
@@ -129,24 +161,48 @@ impl Rnn {
             (true, None) => states,
             (false, _) => last[0].clone(),
         };
-        Ok([vec![output], if self.settings.return_state { last } else { vec![] }].concat())
+        Ok([
+            vec![output],
+            if self.settings.return_state {
+                last
+            } else {
+                vec![]
+            },
+        ]
+        .concat())
     }
 
     /// In training, the factors of a dropout that is the same at every step.
     fn kept(&self, call: &Call, which: usize, sizes: &Sizes) -> Result<Option<Tensor>> {
         let rate = self.settings.dropout[which];
-        let Some(stream) = self.stream.as_ref().filter(|_| call.context.training && rate > 0.0) else { return Ok(None) };
-        draw_by_sample(stream, sizes, UNIT_INTERVAL)?.greater_equal(rate)?.div(1.0 - rate).map(Some)
+        let Some(stream) = self
+            .stream
+            .as_ref()
+            .filter(|_| call.context.training && rate > 0.0)
+        else {
+            return Ok(None);
+        };
+        draw_by_sample(stream, sizes, UNIT_INTERVAL)?
+            .greater_equal(rate)?
+            .div(1.0 - rate)
+            .map(Some)
     }
 
     /// What is added to the projections, and what a GRU adds to its candidate's recurrent sum.
     fn biases(&self) -> Result<(Option<Tensor>, Option<Tensor>)> {
         let bias = self.bias.as_ref().map(Variable::value).transpose()?;
-        let Some(both) = bias.as_ref().filter(|_| self.settings.reset_after) else { return Ok((bias, None)) };
+        let Some(both) = bias.as_ref().filter(|_| self.settings.reset_after) else {
+            return Ok((bias, None));
+        };
         let units = self.settings.units;
-let recurrent = both.index(0, 1)?;
-        let of_gates = recurrent.slice(0, ..-(units as isize))?.pad([[0, units]], 0.0)?;
-        Ok((Some(both.index(0, 0)?.add(of_gates)?), Some(recurrent.slice(0, -(units as isize)..)?)))
+        let recurrent = both.index(0, 1)?;
+        let of_gates = recurrent
+            .slice(0, ..-(units as isize))?
+            .pad([[0, units]], 0.0)?;
+        Ok((
+            Some(both.index(0, 0)?.add(of_gates)?),
+            Some(recurrent.slice(0, -(units as isize)..)?),
+        ))
     }
 
     fn fused(
@@ -157,11 +213,18 @@ let recurrent = both.index(0, 1)?;
         bias: Option<Tensor>,
     ) -> Result<(Tensor, Vec<Tensor>)> {
         let absent = projected.engine().zeros([0], DType::F32)?;
-let kernel = self.recurrent.value()?;
+        let kernel = self.recurrent.value()?;
         let optional = [first.first(), first.get(1), mask.as_ref(), bias.as_ref()]
             .map(|operand| operand.unwrap_or(&absent));
-        let outputs = op::apply(projected.engine(),Recurrent(self.settings.cell), &[&[projected, &kernel][..], &optional].concat())?;
-        let last = outputs[..self.settings.states()].iter().map(|all| all.index(1, -1)).try_vec()?;
+        let outputs = op::apply(
+            projected.engine(),
+            Recurrent(self.settings.cell),
+            &[&[projected, &kernel][..], &optional].concat(),
+        )?;
+        let last = outputs[..self.settings.states()]
+            .iter()
+            .map(|all| all.index(1, -1))
+            .try_vec()?;
         Ok((outputs[0].clone(), last))
     }
 
@@ -184,11 +247,15 @@ let kernel = self.recurrent.value()?;
         ensure!(
             steps <= MOST_UNROLLED_STEPS,
             Argument,
-            "with these options the layer is unrolled, which takes at most {MOST_UNROLLED_STEPS} steps, not {steps}";
+            "with these options the layer is unrolled, which takes at most {MOST_UNROLLED_STEPS} \
+             steps, not {steps}";
             "use the default activations and no recurrent_dropout, or shorter sequences"
         );
         let kernel = self.recurrent.value()?;
-        let zeros = projected.engine().zeros(projected.sizes().splice(1..3, [self.settings.units])?, DType::F32)?;
+        let zeros = projected.engine().zeros(
+            projected.sizes().splice(1..3, [self.settings.units])?,
+            DType::F32,
+        )?;
         states.resize(self.settings.states(), zeros);
 
         let mut outputs = Vec::new();
@@ -211,10 +278,19 @@ let kernel = self.recurrent.value()?;
     }
 
     /// The states after one step, from its projected input `x`. `seen` is the state after dropout.
-    fn step(&self, x: &Tensor, seen: &Tensor, states: &[Tensor], kernel: &Tensor, bias: Option<&Tensor>) -> Result<Vec<Tensor>> {
+    fn step(
+        &self,
+        x: &Tensor,
+        seen: &Tensor,
+        states: &[Tensor],
+        kernel: &Tensor,
+        bias: Option<&Tensor>,
+    ) -> Result<Vec<Tensor>> {
         let units = self.settings.units;
         let [activation, gate_activation] = self.settings.activations;
-        let part = |sums: &Tensor, index: usize| sums.slice(1, (index * units) as isize..((index + 1) * units) as isize);
+        let part = |sums: &Tensor, index: usize| {
+            sums.slice(1, (index * units) as isize..((index + 1) * units) as isize)
+        };
         let recurrent = seen.matmul(kernel)?;
         let sums = x.add(&recurrent)?;
         let gate = |index| gate_activation.apply(&part(&sums, index)?);
@@ -230,7 +306,9 @@ let kernel = self.recurrent.value()?;
                 vec![gate(0)?.mul(states[0].sub(&candidate)?)?.add(candidate)?]
             }
             Cell::Lstm => {
-                let cell = gate(1)?.mul(&states[1])?.add(gate(0)?.mul(activation.apply(&part(&sums, 2)?)?)?)?;
+                let cell = gate(1)?
+                    .mul(&states[1])?
+                    .add(gate(0)?.mul(activation.apply(&part(&sums, 2)?)?)?)?;
                 vec![gate(3)?.mul(activation.apply(&cell)?)?, cell]
             }
         })
@@ -241,32 +319,59 @@ let kernel = self.recurrent.value()?;
 mod tests {
     use super::*;
     use crate::nn::{Gru, Lstm, SimpleRnn};
-use nnscript_engine::testing::*;
+    use nnscript_engine::testing::*;
 
     #[test]
     fn the_fused_recurrences_and_their_gradients_match_the_unrolled_ones() {
         on_every_machine(90, |engine, rng| {
-            let (batch, steps, units) =
-                (rng.pick(&[1, 2, 7, 33, 101]), rng.pick(&[1, 2, 5]), rng.pick(&[1, 3, 8, 9, 17, 33]));
-            let layers: [Layer; 3] =
-                [SimpleRnn::new(units).into(), Gru::new(units).into(), Lstm::new(units).into()];
-            let settings = layers[rng.below(3)].definition().and_then(Definition::recurrence).unwrap();
-            let runner =
-                settings.build(&mut Builder::new(engine, &[Shape::new([batch, steps, 1])?], vec![]))?;
-            let mask = rng.flip().then(|| rng.tensor(engine, &[batch, steps]).greater(-0.3)).transpose()?;
-            let mut shapes = vec![vec![batch, steps, settings.cell.gates() * units], vec![units]];
-            shapes.resize(2 + if rng.flip() { settings.states() } else { 0 }, vec![batch, units]);
-            let mut variables =
-                shapes.iter().map(|shape| Variable::new(&rng.tensor(engine, shape))).try_vec()?;
+            let batch = rng.pick(&[1, 2, 7, 33, 101]);
+            let steps = rng.pick(&[1, 2, 5]);
+            let units = rng.pick(&[1, 3, 8, 9, 17, 33]);
+            let layers: [Layer; 3] = [
+                SimpleRnn::new(units).into(),
+                Gru::new(units).into(),
+                Lstm::new(units).into(),
+            ];
+            let settings = layers[rng.below(3)]
+                .definition()
+                .and_then(Definition::recurrence)
+                .unwrap();
+            let runner = settings.build(&mut Builder::new(
+                engine,
+                &[Shape::new([batch, steps, 1])?],
+                vec![],
+            ))?;
+            let mask = rng
+                .flip()
+                .then(|| rng.tensor(engine, &[batch, steps]).greater(-0.3))
+                .transpose()?;
+            let mut shapes = vec![
+                vec![batch, steps, settings.cell.gates() * units],
+                vec![units],
+            ];
+            shapes.resize(
+                2 + if rng.flip() { settings.states() } else { 0 },
+                vec![batch, units],
+            );
+            let mut variables = shapes
+                .iter()
+                .map(|shape| Variable::new(&rng.tensor(engine, shape)))
+                .try_vec()?;
             variables.push(runner.recurrent.clone());
-            let weights = [rng.tensor(engine, &[batch, steps, units]), rng.tensor(engine, &[batch, units])];
+            let weights = [
+                rng.tensor(engine, &[batch, steps, units]),
+                rng.tensor(engine, &[batch, units]),
+            ];
 
             let results = |fused: bool| {
                 let mut states = None;
                 let (_, gradients) = engine.partial_gradients(&variables, || {
-                    let values = variables[..shapes.len()].iter().map(Variable::value).try_vec()?;
-                    let (bias, first) =
-                        ((settings.cell == Cell::Gru).then(|| values[1].clone()), values[2..].to_vec());
+                    let values = variables[..shapes.len()]
+                        .iter()
+                        .map(Variable::value)
+                        .try_vec()?;
+                    let bias = (settings.cell == Cell::Gru).then(|| values[1].clone());
+                    let first = values[2..].to_vec();
                     let (all, last) = if fused {
                         runner.fused(&values[0], &first, &mask, bias)
                     } else {
@@ -275,12 +380,20 @@ use nnscript_engine::testing::*;
                     states.insert(all).mul(&weights[0])?.sum()?
                         + last[last.len() - 1].mul(&weights[1])?.sum()?
                 })?;
-                Ok::<Vec<_>, crate::Error>(gradients.into_iter().chain([states]).flatten().collect())
+                Ok::<Vec<_>, crate::Error>(
+                    gradients.into_iter().chain([states]).flatten().collect(),
+                )
             };
-            let (fused, unrolled) = (results(true)?, results(false)?);
+            let fused = results(true)?;
+            let unrolled = results(false)?;
             assert_eq!(fused.len(), unrolled.len());
             for (which, (fused, unrolled)) in fused.iter().zip(&unrolled).enumerate() {
-                assert_close(fused, &values(unrolled), 2e-5, (settings.cell, &shapes, which));
+                assert_close(
+                    fused,
+                    &values(unrolled),
+                    2e-5,
+                    (settings.cell, &shapes, which),
+                );
             }
             Ok(fused)
         });

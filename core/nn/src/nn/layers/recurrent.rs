@@ -138,22 +138,35 @@ class! {
 impl Bidirectional {
     fn directions(&self) -> Result<[Recurrence; 2]> {
         let settings = |layer: &Layer| {
-            let Some((definition, settings)) = layer.definition().and_then(|it| Some((it, it.recurrence()?)))
+            let Some((definition, settings)) = layer
+                .definition()
+                .and_then(|it| Some((it, it.recurrence()?)))
             else {
-                bail!(Argument, "Bidirectional needs a SimpleRNN, a GRU or an LSTM, not {layer:?}")
+                bail!(
+                    Argument,
+                    "Bidirectional needs a SimpleRNN, a GRU or an LSTM, not {layer:?}"
+                )
             };
             definition.check().map(|()| settings)
         };
         let forward = settings(&self.layer)?;
-        let backward = self
-            .backward_layer
-            .as_ref()
-            .map_or_else(|| Ok(Recurrence { go_backwards: true, ..forward.clone() }), settings)?;
+        let backward = self.backward_layer.as_ref().map_or_else(
+            || {
+                Ok(Recurrence {
+                    go_backwards: true,
+                    ..forward.clone()
+                })
+            },
+            settings,
+        )?;
         let returns = |it: &Recurrence| (it.return_sequences, it.return_state);
         ensure!(
-            !forward.go_backwards && backward.go_backwards && returns(&forward) == returns(&backward),
+            !forward.go_backwards
+                && backward.go_backwards
+                && returns(&forward) == returns(&backward),
             Argument,
-            "only the backward layer must have go_backwards, and both must agree on return_sequences and return_state"
+            "only the backward layer must have go_backwards, and both must agree on \
+             return_sequences and return_state"
         );
         Ok([forward, backward])
     }
@@ -172,7 +185,11 @@ impl Definition for Bidirectional {
             let ahead = forward.run(call, first, true)?;
             let back = backward.run(call, second, true)?;
             let a = ahead[0].clone();
-            let b = if sequences { back[0].flip(1)? } else { back[0].clone() };
+            let b = if sequences {
+                back[0].flip(1)?
+            } else {
+                back[0].clone()
+            };
             let merged = match mode {
                 None => vec![a, b],
                 Some(MergeMode::Concat) => vec![Tensor::concatenate(&[a, b], -1)?],
@@ -190,6 +207,13 @@ impl Definition for Bidirectional {
     }
 
     fn takes(&self) -> Takes {
-        Takes::Sequence { states: self.directions().iter().flatten().map(Recurrence::states).sum() }
+        Takes::Sequence {
+            states: self
+                .directions()
+                .iter()
+                .flatten()
+                .map(Recurrence::states)
+                .sum(),
+        }
     }
 }

@@ -24,8 +24,8 @@ impl Definition for Flatten {
     fn build(&self, _: &mut Builder) -> Result<Forward> {
         unmasked(|x, _| {
             let batch = x.size_of(0)?;
-x.reshape_to(Sizes::new([batch, x.sizes().product(1..x.rank())])?)
-})
+            x.reshape_to(Sizes::new([batch, x.sizes().product(1..x.rank())])?)
+        })
     }
 }
 
@@ -40,7 +40,10 @@ class! {
 
 impl Definition for Reshape {
     fn build(&self, _: &mut Builder) -> Result<Forward> {
-        let sizes: Vec<_> = [None].into_iter().chain(self.target_shape.iter().copied().map(Some)).collect();
+        let sizes: Vec<_> = [None]
+            .into_iter()
+            .chain(self.target_shape.iter().copied().map(Some))
+            .collect();
         unmasked(move |x, _| x.reshape_keeping(&sizes))
     }
 }
@@ -84,7 +87,8 @@ macro_rules! edges {
         class! {
             #[doc = $doc]
             pub $type: Layer () {
-                /// One number for every edge, or `[before, after]`, which images have for each axis.
+                /// One number for every edge, or `[before, after]`, which images have for each
+                /// axis.
                 $option: $edges = $default,
             }
             positional: 1, unimplemented: [data_format]
@@ -143,7 +147,9 @@ fn crop(x: &Tensor, edges: &[[usize; 2]]) -> Result<Tensor> {
 /// Each entry of `axis`, `times` over.
 fn repeat(x: &Tensor, axis: usize, times: usize) -> Result<Tensor> {
     let sizes = x.sizes();
-    let stretched = x.expand_dims(axis as isize + 1)?.broadcast_to(sizes.splice(axis + 1..axis + 1, [times])?)?;
+    let stretched = x
+        .expand_dims(axis as isize + 1)?
+        .broadcast_to(sizes.splice(axis + 1..axis + 1, [times])?)?;
     stretched.reshape_to(sizes.with(axis, sizes.get(axis) * times)?)
 }
 
@@ -178,12 +184,17 @@ class! {
 impl Definition for UpSampling2D {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         layer.expect_spatial(2)?;
-        let Self { size, interpolation } = *self;
+        let Self {
+            size,
+            interpolation,
+        } = *self;
         unmasked(move |x, _| match interpolation {
             Interpolation::Nearest => repeat(&repeat(x, 2, size[1])?, 1, size[0]),
-            Interpolation::Bilinear => {
-                resize(x, [0, 1].map(|axis| x.sizes().get(1 + axis) * size[axis]), interpolation)
-            }
+            Interpolation::Bilinear => resize(
+                x,
+                [0, 1].map(|axis| x.sizes().get(1 + axis) * size[axis]),
+                interpolation,
+            ),
         })
     }
 }

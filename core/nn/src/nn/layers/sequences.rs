@@ -14,15 +14,21 @@ class! {
 impl Definition for TimeDistributed {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let input = layer.input;
-let inner = self.layer.clone();
-        ensure!(input.rank() >= 3, Shape, "the input must have shape [batch, steps, ..], not {input}");
+        let inner = self.layer.clone();
+        ensure!(
+            input.rank() >= 3,
+            Shape,
+            "the input must have shape [batch, steps, ..], not {input}"
+        );
         layer.fix_rank();
         inner.apply(&layer.engine.input(&input[2..], DType::F32)?)?;
         Ok(Box::new(move |call| {
             let x = &call.inputs[0];
             let sizes = x.sizes();
-            let as_samples = |x: &Tensor| x.reshape_to(x.sizes().splice(0..2, [sizes.product(0..2)])?);
-            let as_steps = |y: &Tensor| y.reshape_to(y.sizes().splice(0..y.rank().min(1), sizes.of(0..2))?);
+            let as_samples =
+                |x: &Tensor| x.reshape_to(x.sizes().splice(0..2, [sizes.product(0..2)])?);
+            let as_steps =
+                |y: &Tensor| y.reshape_to(y.sizes().splice(0..y.rank().min(1), sizes.of(0..2))?);
             // Where each step is itself a sequence, the mask is the inner layer's to heed.
             let within = x.mask().filter(|mask| mask.rank() > 2);
             let steps = as_samples(x)?.with_mask(within.map(as_samples).transpose()?.as_ref());
@@ -55,7 +61,11 @@ impl Definition for Masking {
         let value = self.mask_value;
         Ok(Box::new(move |call| {
             let mask = call.inputs[0].not_equal(value)?.any([-1], false)?;
-            Ok(vec![mask.expand_dims(-1)?.select(&call.inputs[0], 0)?.with_mask(Some(&mask))])
+            Ok(vec![
+                mask.expand_dims(-1)?
+                    .select(&call.inputs[0], 0)?
+                    .with_mask(Some(&mask)),
+            ])
         }))
     }
 }

@@ -29,15 +29,24 @@ pub(in crate::nn) struct Graph {
 impl Graph {
     pub fn new(ends: &Ends) -> Result<Self> {
         let results = [&ends.outputs[..], &ends.losses].concat();
-        Ok(Self { program: Program::between(&ends.inputs, &results)?, outputs: ends.outputs.len() })
+        Ok(Self {
+            program: Program::between(&ends.inputs, &results)?,
+            outputs: ends.outputs.len(),
+        })
     }
 
     pub fn input_specs(&self) -> impl ExactSizeIterator<Item = Spec> {
-        self.program.values[..self.program.inputs].iter().map(|input| input.ty.spec())
+        self.program.values[..self.program.inputs]
+            .iter()
+            .map(|input| input.ty.spec())
     }
 
     fn uses(&self) -> impl Iterator<Item = &Use> {
-        self.program.nodes.iter().flat_map(|node| &node.inputs).chain(&self.program.outputs)
+        self.program
+            .nodes
+            .iter()
+            .flat_map(|node| &node.inputs)
+            .chain(&self.program.outputs)
     }
 
     /// The first input that nothing reads.
@@ -58,14 +67,15 @@ impl Graph {
 
     /// The nodes that make these values.
     fn makers<'a>(&'a self, uses: &'a [Use]) -> impl DoubleEndedIterator<Item = usize> {
-        uses.iter().filter_map(|used| match self.program.values[used.value].source {
-            Source::Node(node) => Some(node),
-            Source::Input(_) | Source::Constant(_) | Source::Variable(_) => None,
-        })
+        uses.iter()
+            .filter_map(|used| match self.program.values[used.value].source {
+                Source::Node(node) => Some(node),
+                Source::Input(_) | Source::Constant(_) | Source::Variable(_) => None,
+            })
     }
 
-    /// Each use of a layer with its first output, in Keras's order: furthest from the outputs first,
-    /// and then as a depth-first walk from the outputs meets them.
+    /// Each use of a layer with its first output, in Keras's order: furthest from the outputs
+    /// first, and then as a depth-first walk from the outputs meets them.
     pub fn layers(&self) -> Vec<(Layer, Spec)> {
         let nodes = &self.program.nodes;
         let mut depths = vec![0usize; nodes.len()];
@@ -86,9 +96,15 @@ impl Graph {
         }
 
         let mut layers = Vec::new();
-        for node in sorted_by(walk, |&index| !depths[index]).into_iter().map(|index| &nodes[index]) {
+        for node in sorted_by(walk, |&index| !depths[index])
+            .into_iter()
+            .map(|index| &nodes[index])
+        {
             if let Some(call) = LayerCall::of(&node.op) {
-                layers.push((call.layer.clone(), self.program.values[node.outputs.start].ty.spec()));
+                layers.push((
+                    call.layer.clone(),
+                    self.program.values[node.outputs.start].ty.spec(),
+                ));
             }
         }
         layers
@@ -96,15 +112,31 @@ impl Graph {
 
     /// The outputs for `inputs`, which have been made to fit.
     pub fn run(&self, inputs: &[Tensor], context: Context) -> Result<Vec<Tensor>> {
-        let call = |callee: &dyn Callee, operands: &[Tensor], sharded: Option<&[bool]>| match LayerCall::of_callee(callee) {
-            Some(call) => call.layer.forward(operands, call.switches, Context { sharded, ..context }),
-            None => callee.run(operands),
+        let call = |callee: &dyn Callee, operands: &[Tensor], sharded: Option<&[bool]>| {
+            match LayerCall::of_callee(callee) {
+                Some(call) => {
+                    call.layer
+                        .forward(operands, call.switches, Context { sharded, ..context })
+                }
+                None => callee.run(operands),
+            }
         };
-        let mut results = self.program.run(inputs[0].engine(), inputs, context.sharded, &call)?.into_iter();
-        let outputs = results.by_ref().take(self.outputs).map(|output| output.tensor).collect();
+        let mut results = self
+            .program
+            .run(inputs[0].engine(), inputs, context.sharded, &call)?
+            .into_iter();
+        let outputs = results
+            .by_ref()
+            .take(self.outputs)
+            .map(|output| output.tensor)
+            .collect();
         if let Some(losses) = context.losses {
             for term in results {
-                let term = if term.is_sharded { term.tensor } else { parallel::scale_by_shard(term.tensor)? };
+                let term = if term.is_sharded {
+                    term.tensor
+                } else {
+                    parallel::scale_by_shard(term.tensor)?
+                };
                 losses.borrow_mut().push(term);
             }
         }

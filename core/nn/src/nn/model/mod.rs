@@ -24,7 +24,6 @@ use crate::{
     program,
 };
 
-
 /// Layers joined between an input and an output, with its optimizer's state once it is compiled.
 ///
 /// A model is a [`Layer`] and derefs to one. Clones are handles to the same model, and all of its
@@ -47,10 +46,11 @@ impl Layer {
         matches!(self.0.body, Body::Network(_)).then(|| Model(self.clone()))
     }
 
-    /// A custom layer. `function` is called once, on stand-ins for the first inputs, and then let go:
-    /// the layer is the operations that it asked for. Any [`Variable`](nnscript_engine::Variable) that it uses becomes a weight,
-    /// and any random numbers are drawn anew at each call. Assigning to a variable is an error, and so is
-    /// reading a value. Sizes that may be open come from [`Tensor::size_of`].
+    /// A custom layer. `function` is called once, on stand-ins for the first inputs, and then let
+    /// go: the layer is the operations that it asked for. Any
+    /// [`Variable`](nnscript_engine::Variable) that it uses becomes a weight, and any random
+    /// numbers are drawn anew at each call. Assigning to a variable is an error, and so is reading
+    /// a value. Sizes that may be open come from [`Tensor::size_of`].
     ///
     /// ```
     /// # use nnscript_nn::prelude::*;
@@ -60,7 +60,10 @@ impl Layer {
     /// assert_eq!(Model::sequential(&engine, [3]).add(scale).build()?.count_params(), 1);
     /// # Ok::<(), Error>(())
     /// ```
-    pub fn lambda(engine: &Engine, function: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + 'static) -> Self {
+    pub fn lambda(
+        engine: &Engine,
+        function: impl Fn(&[Tensor]) -> Result<Vec<Tensor>> + 'static,
+    ) -> Self {
         Model::of_function(engine, Kind::Lambda, Rc::new(function)).0
     }
 
@@ -85,18 +88,24 @@ impl Model {
     pub fn sequential(engine: &Engine, input_shape: impl AsRef<[usize]>) -> Sequential {
         let model = Self::empty(engine);
         Sequential(
-            engine.input(input_shape, DType::F32).and_then(|input| model.set_input(&input)).map(|()| model),
+            engine
+                .input(input_shape, DType::F32)
+                .and_then(|input| model.set_input(&input))
+                .map(|()| model),
         )
     }
 
     /// A sequential model with no layers. It takes the shape of its input from
-    /// [`set_input`](Self::set_input), its first layer's `input_shape`, or the first data that it sees.
+    /// [`set_input`](Self::set_input), its first layer's `input_shape`, or the first data that it
+    /// sees.
     pub fn empty(engine: &Engine) -> Self {
         Self::of_kind(engine, Kind::Sequential)
     }
 
     pub(in crate::nn) fn of_kind(engine: &Engine, kind: Kind) -> Self {
-        Self(Layer::with_body(Body::Network(Network::new(engine, kind).into())))
+        Self(Layer::with_body(Body::Network(
+            Network::new(engine, kind).into(),
+        )))
     }
 
     fn of_function(engine: &Engine, kind: Kind, function: Rc<Function>) -> Self {
@@ -123,15 +132,27 @@ impl Model {
             ensure!(
                 tensor.is_symbolic(),
                 Argument,
-                "a model goes from Inputs to tensors computed from them, not between tensors with values";
+                "a model goes from Inputs to tensors computed from them, not between tensors with \
+                 values";
                 "start from Input(shape), and apply layers to that"
             );
             Ok(program::as_output(tensor)?.expect("a symbol is no constant"))
         };
-        let [inputs, outputs] = [inputs, outputs].map(|tensors| tensors.iter().map(symbol).try_vec());
-        let ends = Ends { inputs: inputs?, outputs: outputs?, losses: vec![] };
+        let [inputs, outputs] =
+            [inputs, outputs].map(|tensors| tensors.iter().map(symbol).try_vec());
+        let ends = Ends {
+            inputs: inputs?,
+            outputs: outputs?,
+            losses: vec![],
+        };
         for (index, input) in ends.inputs.iter().enumerate() {
-            ensure!(!ends.inputs[..index].iter().any(|other| program::is_same_symbol(other, input)), Argument, "input {index} is listed twice");
+            ensure!(
+                !ends.inputs[..index]
+                    .iter()
+                    .any(|other| program::is_same_symbol(other, input)),
+                Argument,
+                "input {index} is listed twice"
+            );
         }
         model.network().connect(ends)?;
         model.check_nesting()?;
@@ -155,7 +176,9 @@ impl Model {
             "a sequential model starts with an Input or a layer, not with {input:?}"
         );
         ensure!(
-            network.kind == Kind::Sequential && network.ends().is_none() && network.layers().is_empty(),
+            network.kind == Kind::Sequential
+                && network.ends().is_none()
+                && network.layers().is_empty(),
             Argument,
             "an Input can only come first in a sequential model, and only once"
         );
@@ -165,33 +188,67 @@ impl Model {
     /// Puts a layer on top of a sequential model.
     pub fn add(&self, layer: impl Into<Layer>) -> Result<()> {
         let layer = layer.into();
-let network = self.network();
-        ensure!(network.kind == Kind::Sequential, Argument, "layers can be added only to a sequential model";
-            "apply the layer to the output, and make a new Model");
-        ensure!(!layer.flatten().contains(self), Argument, "a model cannot contain itself");
+        let network = self.network();
+        ensure!(
+            network.kind == Kind::Sequential,
+            Argument,
+            "layers can be added only to a sequential model";
+            "apply the layer to the output, and make a new Model"
+        );
+        ensure!(
+            !layer.flatten().contains(self),
+            Argument,
+            "a model cannot contain itself"
+        );
         layer.check_nesting()?;
         let name = network.members.borrow_mut().name_for(&layer, &[])?;
         let mut ends = network.ends();
         let own_input = || layer.as_model()?.input().map(|input| input.spec());
-        let stated = layer.0.input_shape.get().map(|shape| shape.splice(0..0, &[OPEN])).transpose()?;
-        match (&ends, stated.map(|shape| Spec { shape, dtype: DType::F32 }).or_else(own_input)) {
+        let stated = layer
+            .0
+            .input_shape
+            .get()
+            .map(|shape| shape.splice(0..0, &[OPEN]))
+            .transpose()?;
+        match (
+            &ends,
+            stated
+                .map(|shape| Spec {
+                    shape,
+                    dtype: DType::F32,
+                })
+                .or_else(own_input),
+        ) {
             (None, Some(Spec { shape, dtype })) if network.layers().is_empty() => {
                 let inputs = vec![network.engine.input(&shape[1..], dtype)?];
-                ends = Some(Ends { outputs: inputs.clone(), inputs, losses: vec![] });
+                ends = Some(Ends {
+                    outputs: inputs.clone(),
+                    inputs,
+                    losses: vec![],
+                });
             }
             (Some(ends), Some(Spec { shape, .. })) if stated.is_some() => {
                 let given = ends.outputs[0].spec().shape;
                 let agree = |(&a, &b): (&usize, &usize)| a == b || a == OPEN || b == OPEN;
-                ensure!(shape.rank() == given.rank() && shape.iter().zip(&*given).all(agree), Shape,
-                    "layer {name:?} has input_shape {}, but the model gives it batches of shape {given}", Shape::new(&shape[1..])?;
-                    "only the first layer needs an input_shape");
+                ensure!(
+                    shape.rank() == given.rank() && shape.iter().zip(&*given).all(agree),
+                    Shape,
+                    "layer {name:?} has input_shape {}, but the model gives it batches of shape \
+                     {given}",
+                    Shape::new(&shape[1..])?;
+                    "only the first layer needs an input_shape"
+                );
             }
             _ => {}
         }
         layer.offer_name(&name);
         if let Some(Ends { outputs, .. }) = &mut ends {
             let output = layer.apply(&outputs[0])?;
-            ensure!(!layer.flatten().contains(self), Argument, "a model cannot contain itself");
+            ensure!(
+                !layer.flatten().contains(self),
+                Argument,
+                "a model cannot contain itself"
+            );
             *outputs = vec![output];
         }
         network.members.borrow_mut().push(name, &layer);
@@ -204,14 +261,25 @@ let network = self.network();
     pub fn add_loss(&self, term: &Tensor) -> Result<()> {
         self.engine().check_owns(term.engine())?;
         let Some(term) = program::as_output(term)? else {
-            bail!(Argument, "add_loss was given a constant"; "compute the term from the model's Input or from its weights");
+            bail!(
+                Argument,
+                "add_loss was given a constant";
+                "compute the term from the model's Input or from its weights"
+            );
         };
         self.network().graph()?;
-let mut ends = self.network().ends().expect("a model that has a graph has ends");
+        let mut ends = self
+            .network()
+            .ends()
+            .expect("a model that has a graph has ends");
         ends.losses.push(term);
         let uses = Graph::new(&ends)?.layers();
-        ensure!(uses.iter().all(|(layer, _)| !layer.flatten().contains(self)), Argument, "a model cannot contain itself";
-            "compute the term from model.output, not from model.apply");
+        ensure!(
+            uses.iter().all(|(layer, _)| !layer.flatten().contains(self)),
+            Argument,
+            "a model cannot contain itself";
+            "compute the term from model.output, not from model.apply"
+        );
         self.network().connect(ends)
     }
 
@@ -237,14 +305,20 @@ let mut ends = self.network().ends().expect("a model that has a graph has ends")
 
     /// Its output, if it has exactly one.
     pub fn output(&self) -> Option<Tensor> {
-        <[_; 1]>::try_from(self.outputs()).ok().map(|[output]| output)
+        <[_; 1]>::try_from(self.outputs())
+            .ok()
+            .map(|[output]| output)
     }
 
-    /// What logs call each output: the name of the layer that makes it, or else `output_1` and so on.
+    /// What logs call each output: the name of the layer that makes it, or else `output_1` and so
+    /// on.
     pub fn output_names(&self) -> Vec<String> {
         let mut names = Vec::new();
         for (index, output) in self.outputs().iter().enumerate() {
-            let name = match program::step_of(output).and_then(LayerCall::of) { Some(call) => self.network().name_of(&call.layer), None => "output".into(), };
+            let name = match program::step_of(output).and_then(LayerCall::of) {
+                Some(call) => self.network().name_of(&call.layer),
+                None => "output".into(),
+            };
             names.push(if name == "output" || names.contains(&name) {
                 format!("{name}_{}", index + 1)
             } else {
@@ -254,7 +328,8 @@ let mut ends = self.network().ends().expect("a model that has a graph has ends")
         names
     }
 
-    /// Its layers in Keras's order. As there, a functional model's list starts with an `InputLayer`.
+    /// Its layers in Keras's order. As there, a functional model's list starts with an
+    /// `InputLayer`.
     pub fn layers(&self) -> Vec<Layer> {
         self.network().layers()
     }
@@ -284,7 +359,11 @@ let mut ends = self.network().ends().expect("a model that has a graph has ends")
         if let Some(index) = self.network().graph()?.unused_input()
             && self.network().kind == Kind::Functional
         {
-            bail!(Argument, "nothing in the model uses its input {index}"; "connect it or leave it out");
+            bail!(
+                Argument,
+                "nothing in the model uses its input {index}";
+                "connect it or leave it out"
+            );
         }
         Ok(())
     }
@@ -316,7 +395,8 @@ impl Given<Layer> for Model {
     }
 }
 
-/// A sequential model in the making, from [`Model::sequential`]. The first error waits for [`build`](Self::build).
+/// A sequential model in the making, from [`Model::sequential`]. The first error waits for
+/// [`build`](Self::build).
 #[derive(Debug)]
 #[must_use]
 pub struct Sequential(Result<Model>);

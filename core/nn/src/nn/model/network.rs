@@ -13,7 +13,6 @@ use crate::{
     program,
 };
 
-
 pub(crate) type Function = dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -22,12 +21,18 @@ pub(in crate::nn) enum Kind {
     Functional,
     /// Recorded from a function.
     Lambda,
-    /// A function of targets and outputs, whose targets may have other sizes than it was recorded with.
+    /// A function of targets and outputs, whose targets may have other sizes than it was recorded
+    /// with.
     Objective,
 }
 
 impl Kind {
-    pub const ALL: [Self; 4] = [Self::Sequential, Self::Functional, Self::Lambda, Self::Objective];
+    pub const ALL: [Self; 4] = [
+        Self::Sequential,
+        Self::Functional,
+        Self::Lambda,
+        Self::Objective,
+    ];
 
     pub fn name(self) -> &'static str {
         ["Sequential", "Functional", "Lambda", "Objective"][self as usize]
@@ -57,15 +62,33 @@ pub(in crate::nn) struct Network {
 
 impl Network {
     pub fn new(engine: &Engine, kind: Kind) -> Self {
-        Self { engine: engine.clone(), kind, members: RefCell::default(), ends: RefCell::default(), graph: RefCell::default(), function: RefCell::default(), compiled: RefCell::default(), metadata: RefCell::default() }
-}
+        Self {
+            engine: engine.clone(),
+            kind,
+            members: RefCell::default(),
+            ends: RefCell::default(),
+            graph: RefCell::default(),
+            function: RefCell::default(),
+            compiled: RefCell::default(),
+            metadata: RefCell::default(),
+        }
+    }
 
     pub fn layers(&self) -> Vec<Layer> {
-        self.members.borrow().layers.iter().map(|(_, layer)| layer.clone()).collect()
+        self.members
+            .borrow()
+            .layers
+            .iter()
+            .map(|(_, layer)| layer.clone())
+            .collect()
     }
 
     pub fn name_of(&self, layer: &Layer) -> String {
-        self.members.borrow().name_of(layer).cloned().unwrap_or_else(|| layer.name())
+        self.members
+            .borrow()
+            .name_of(layer)
+            .cloned()
+            .unwrap_or_else(|| layer.name())
     }
 
     /// The variables that its plain operations use, and those of a custom loss.
@@ -97,11 +120,17 @@ impl Network {
     /// Takes in the graph between `ends`, with any layers that it does not have yet.
     pub fn connect(&self, ends: Ends) -> Result<()> {
         let graph = Graph::new(&ends)?;
-let mut members = self.members.borrow_mut();
-        let input_layers =
-            if self.kind == Kind::Functional && members.layers.is_empty() { ends.inputs.len() } else { 0 };
+        let mut members = self.members.borrow_mut();
+        let input_layers = if self.kind == Kind::Functional && members.layers.is_empty() {
+            ends.inputs.len()
+        } else {
+            0
+        };
         let used = graph.layers().into_iter().map(|(layer, _)| layer);
-        let layers: Vec<Layer> = (0..input_layers).map(|_| InputLayer::new().into()).chain(used).collect();
+        let layers: Vec<Layer> = (0..input_layers)
+            .map(|_| InputLayer::new().into())
+            .chain(used)
+            .collect();
         members.admit(&layers)?;
         self.ends.replace(Some(ends));
         self.graph.replace(Some(Rc::new(graph)));
@@ -120,7 +149,14 @@ let mut members = self.members.borrow_mut();
                 Shape,
                 "a model or a custom layer takes a batch of samples, not a single number"
             );
-            engine.input(&spec.shape[1..], if self.kind == Kind::Lambda { spec.dtype } else { DType::F32 })
+            engine.input(
+                &spec.shape[1..],
+                if self.kind == Kind::Lambda {
+                    spec.dtype
+                } else {
+                    DType::F32
+                },
+            )
         };
         let inputs = inputs.iter().map(input).try_vec()?;
         if self.kind == Kind::Sequential {
@@ -130,18 +166,32 @@ let mut members = self.members.borrow_mut();
             bail!(Argument, "a custom layer cannot apply itself")
         };
         let result = program::trace(engine, || self.record(&*function, &inputs));
-self.function.replace(result.is_err().then_some(function));
+        self.function.replace(result.is_err().then_some(function));
         result
     }
 
     fn record(&self, function: &Function, inputs: &[Tensor]) -> Result<()> {
         let outputs = function(inputs)?;
-        ensure!(!outputs.is_empty(), Argument, "a custom function must return a tensor");
+        ensure!(
+            !outputs.is_empty(),
+            Argument,
+            "a custom function must return a tensor"
+        );
         let symbol = |output: &Tensor| {
             self.engine.check_owns(output.engine())?;
-            program::as_output(output)?.ok_or_else(|| error!(Argument, "a custom function returned a constant"; "compute the result from its arguments"))
+            program::as_output(output)?.ok_or_else(|| {
+                error!(
+                    Argument,
+                    "a custom function returned a constant";
+                    "compute the result from its arguments"
+                )
+            })
         };
-        self.connect(Ends { inputs: inputs.to_vec(), outputs: outputs.iter().map(symbol).try_vec()?, losses: vec![] })
+        self.connect(Ends {
+            inputs: inputs.to_vec(),
+            outputs: outputs.iter().map(symbol).try_vec()?,
+            losses: vec![],
+        })
     }
 
     /// Applies a sequential model's layers to its new inputs.
@@ -150,7 +200,11 @@ self.function.replace(result.is_err().then_some(function));
         for layer in self.layers() {
             outputs = vec![layer.only(layer.apply_all(&outputs, Default::default())?)?];
         }
-        self.set_ends(Some(Ends { inputs: inputs.to_vec(), outputs, losses: vec![] }));
+        self.set_ends(Some(Ends {
+            inputs: inputs.to_vec(),
+            outputs,
+            losses: vec![],
+        }));
         Ok(())
     }
 
@@ -159,18 +213,36 @@ self.function.replace(result.is_err().then_some(function));
             return Ok(graph.clone());
         }
         let Some(ends) = &*self.ends.borrow() else {
-            bail!(Argument, "the model does not know the shape of its input yet"; "start it with Input(shape)");
+            bail!(
+                Argument,
+                "the model does not know the shape of its input yet";
+                "start it with Input(shape)"
+            );
         };
-        Ok(self.graph.borrow_mut().insert(Rc::new(Graph::new(ends)?)).clone())
+        Ok(self
+            .graph
+            .borrow_mut()
+            .insert(Rc::new(Graph::new(ends)?))
+            .clone())
     }
 
     pub fn run(&self, inputs: &[Tensor], context: Context) -> Result<Vec<Tensor>> {
-        ensure!(self.kind != Kind::Sequential || !self.members.borrow().layers.is_empty(), Argument,
-            "the model has no layers"; "add some first");
+        ensure!(
+            self.kind != Kind::Sequential || !self.members.borrow().layers.is_empty(),
+            Argument,
+            "the model has no layers";
+            "add some first"
+        );
         let graph = self.graph()?;
         let declared = graph.input_specs();
-        ensure!(inputs.len() == declared.len(), Argument, "the model takes {} input(s), but got {}", declared.len(), inputs.len();
-            "several inputs are an array, in the order that the model was given them");
+        ensure!(
+            inputs.len() == declared.len(),
+            Argument,
+            "the model takes {} input(s), but got {}",
+            declared.len(),
+            inputs.len();
+            "several inputs are an array, in the order that the model was given them"
+        );
         let accept = |(index, (x, declared)): (usize, (&Tensor, Spec))| {
             let accepted = self.accept(x, declared, self.kind == Kind::Objective && index == 0);
             accepted.map_err(|error| {
@@ -181,11 +253,27 @@ self.function.replace(result.is_err().then_some(function));
                 }
             })
         };
-        graph.run(&inputs.iter().zip(declared).enumerate().map(accept).try_vec()?, context)
+        graph.run(
+            &inputs
+                .iter()
+                .zip(declared)
+                .enumerate()
+                .map(accept)
+                .try_vec()?,
+            context,
+        )
     }
 
     /// `x` as its input was declared. Like Keras, this adds or drops a last axis of size one.
-    fn accept(&self, x: &Tensor, Spec { shape: declared, dtype }: Spec, any_sizes: bool) -> Result<Tensor> {
+    fn accept(
+        &self,
+        x: &Tensor,
+        Spec {
+            shape: declared,
+            dtype,
+        }: Spec,
+        any_sizes: bool,
+    ) -> Result<Tensor> {
         let given = x.shape();
         let fitted = match (declared.last(), given.last()) {
             (last, _) if declared.rank() == given.rank() + 1 && (any_sizes || last == Some(&1)) => {
@@ -200,9 +288,12 @@ self.function.replace(result.is_err().then_some(function));
         } else {
             "the model takes"
         };
-        ensure!(fitted.rank() == declared.rank() && declared.iter().zip(&*fitted.shape()).all(fits), Shape,
+        ensure!(
+            fitted.rank() == declared.rank() && declared.iter().zip(&*fitted.shape()).all(fits),
+            Shape,
             "{what} batches of shape {declared}, but got {given}";
-            "the first axis counts the samples; reshape the data or change the Input");
+            "the first axis counts the samples; reshape the data or change the Input"
+        );
         Ok(fitted.astype(dtype)?.with_mask(x.mask()))
     }
 }

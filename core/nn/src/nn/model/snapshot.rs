@@ -4,9 +4,16 @@ use alloc::{string::String, vec::Vec};
 use core::fmt;
 
 use super::Model;
-use crate::{Engine, Result, Spec, collect::TryVec, config::Value, ext::Bytes, nn::{Loader, Saved, Saver}};
+use crate::{
+    Engine, Result, Spec,
+    collect::TryVec,
+    config::Value,
+    ext::Bytes,
+    nn::{Loader, Saved, Saver},
+};
 
-/// A copy of a model's architecture, weights and metadata that belongs to no engine, and is `Send` and `Sync`.
+/// A copy of a model's architecture, weights and metadata that belongs to no engine, and is `Send`
+/// and `Sync`.
 ///
 /// It leaves out what [`compile`](Model::compile) added, so it is no larger than the weights.
 ///
@@ -29,21 +36,35 @@ impl Model {
     /// A copy of the model as it is now. Later training does not change it.
     pub fn snapshot(&self) -> Result<Snapshot> {
         let (config, saver) = Saver::of(self, &|_| Ok(Value::None))?;
-let config = Value::map(config);
-let tensors = saver.into_tensors()?;
-        let tensors = tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.spec(), tensor.to_bytes()?)));
-        Ok(Snapshot { config: Plain::of(config)?, tensors: tensors.try_vec()? })
+        let config = Value::map(config);
+        let tensors = saver.into_tensors()?;
+        let tensors = tensors
+            .into_iter()
+            .map(|(name, tensor)| Ok((name, tensor.spec(), tensor.to_bytes()?)));
+        Ok(Snapshot {
+            config: Plain::of(config)?,
+            tensors: tensors.try_vec()?,
+        })
     }
 }
 
 impl Snapshot {
     /// A model on `engine` with weights of its own. It needs compiling before it can be fitted.
     pub fn restore(&self, engine: &Engine) -> Result<Model> {
-        let tensors = self.tensors.iter().map(|(name, Spec { shape, dtype }, bytes)| {
-            Ok((name.clone(), engine.tensor_from_bytes(shape, *dtype, bytes)?))
-        });
-        let saved = Saved { config: self.config.value(), tensors: tensors.try_vec()? };
-Loader::load(engine, saved, &|_, _, _| Ok(()))
+        let tensors = self
+            .tensors
+            .iter()
+            .map(|(name, Spec { shape, dtype }, bytes)| {
+                Ok((
+                    name.clone(),
+                    engine.tensor_from_bytes(shape, *dtype, bytes)?,
+                ))
+            });
+        let saved = Saved {
+            config: self.config.value(),
+            tensors: tensors.try_vec()?,
+        };
+        Loader::load(engine, saved, &|_, _, _| Ok(()))
     }
 }
 
@@ -89,9 +110,12 @@ impl Plain {
             Self::Float(number) => Value::Float(*number),
             Self::Text(text) => Value::Text(text.clone()),
             Self::List(items) => Value::List(items.iter().map(Self::value).collect()),
-            Self::Map(entries) => {
-                Value::Map(entries.iter().map(|(key, item)| (key.clone(), item.value())).collect())
-            }
+            Self::Map(entries) => Value::Map(
+                entries
+                    .iter()
+                    .map(|(key, item)| (key.clone(), item.value()))
+                    .collect(),
+            ),
         }
     }
 }

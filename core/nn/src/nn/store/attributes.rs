@@ -38,11 +38,16 @@ impl InputSizes {
     /// The operation's shape rule checks the attributes, once it is applied.
     pub fn restore_op(&self, saved: &Value, blanks: &[Op]) -> Result<Op> {
         let name: String = saved.field("op")?;
-        let Some(mut op) = blanks.iter().find(|op| op.signature().name == name).cloned() else {
+        let Some(mut op) = blanks
+            .iter()
+            .find(|op| op.signature().name == name)
+            .cloned()
+        else {
             bail!(File, "the operation {name:?} is unknown or not implemented");
         };
         op.attributes(&mut |name, attribute| {
-            self.restore(saved.get(name).unwrap_or(&Value::None), attribute).map_err(|error| error.within(name))
+            self.restore(saved.get(name).unwrap_or(&Value::None), attribute)
+                .map_err(|error| error.within(name))
         })?;
         Ok(op)
     }
@@ -58,7 +63,9 @@ impl InputSizes {
             Attribute::Seed(seed) => Value::Int(*seed as i64),
             Attribute::DType(dtype) => dtype.to_value(),
             Attribute::Padding(padding) => padding.to_value(),
-            Attribute::Distribution(distribution) => Value::map(describe_distribution(*distribution)?),
+            Attribute::Distribution(distribution) => {
+                Value::map(describe_distribution(*distribution)?)
+            }
             Attribute::Literals(literals) => {
                 let literal = |literal: &Option<Literal>| match literal {
                     None => Value::None,
@@ -67,9 +74,13 @@ impl InputSizes {
                 };
                 Value::List(literals.iter().map(literal).collect())
             }
-            Attribute::Size(size) | Attribute::OptionalSize(Some(size)) => self.describe_size(size)?,
+            Attribute::Size(size) | Attribute::OptionalSize(Some(size)) => {
+                self.describe_size(size)?
+            }
             Attribute::OptionalSize(None) => Value::None,
-            Attribute::SizePair(pair) => Value::List(pair.iter().map(|size| self.describe_size(size)).try_vec()?),
+            Attribute::SizePair(pair) => {
+                Value::List(pair.iter().map(|size| self.describe_size(size)).try_vec()?)
+            }
             Attribute::Sizes(sizes) => self.describe_shape(sizes)?,
             Attribute::Extents(extents) => {
                 let extent = |extent: &Extent| match extent {
@@ -97,10 +108,18 @@ impl InputSizes {
             Attribute::Distribution(distribution) => *distribution = restore_distribution(saved)?,
             Attribute::Literals(literals) => {
                 let items = items()?;
-                ensure!(items.len() == literals.len(), File, "it cannot take {} operands", items.len());
+                ensure!(
+                    items.len() == literals.len(),
+                    File,
+                    "it cannot take {} operands",
+                    items.len()
+                );
                 for (literal, saved) in literals.iter_mut().zip(&items) {
                     if !matches!(saved, Value::None) {
-                        *literal = Some(Literal { value: number_from(saved)?, integer: matches!(saved, Value::Int(_)) });
+                        *literal = Some(Literal {
+                            value: number_from(saved)?,
+                            integer: matches!(saved, Value::Int(_)),
+                        });
                     }
                 }
             }
@@ -108,7 +127,9 @@ impl InputSizes {
             Attribute::OptionalSize(size) if matches!(saved, Value::None) => *size = None,
             Attribute::OptionalSize(size) => *size = Some(self.restore_size(saved)?),
             Attribute::SizePair(pair) => {
-                let [first, second] = &items()?[..] else { return Err(saved.unexpected("two sizes")) };
+                let [first, second] = &items()?[..] else {
+                    return Err(saved.unexpected("two sizes"));
+                };
                 *pair = [self.restore_size(first)?, self.restore_size(second)?];
             }
             Attribute::Sizes(sizes) => *sizes = self.restore_shape(saved)?,
@@ -125,7 +146,11 @@ impl InputSizes {
     }
 
     pub fn describe_shape(&self, sizes: &Sizes) -> Result<Value> {
-        sizes.iter().map(|size| self.describe_size(&size)).try_vec().map(Value::List)
+        sizes
+            .iter()
+            .map(|size| self.describe_size(&size))
+            .try_vec()
+            .map(Value::List)
     }
 
     /// `null` is the batch size on the first axis, and the inputs' first open length on any other.
@@ -135,10 +160,25 @@ impl InputSizes {
                 return self.restore_size(saved);
             }
             let mut lengths = self.0.iter().flat_map(|input| input.iter().skip(1));
-            let size = if axis == 0 { self.size(0, 0) } else { lengths.find(|size| size.fixed().is_none()) };
-            size.ok_or_else(|| error!(File, "the shape has an open size that the model's inputs do not"))
+            let size = if axis == 0 {
+                self.size(0, 0)
+            } else {
+                lengths.find(|size| size.fixed().is_none())
+            };
+            size.ok_or_else(|| {
+                error!(
+                    File,
+                    "the shape has an open size that the model's inputs do not"
+                )
+            })
         };
-        Sizes::new(Vec::from_value(saved)?.iter().enumerate().map(size).try_vec()?)
+        Sizes::new(
+            Vec::from_value(saved)?
+                .iter()
+                .enumerate()
+                .map(size)
+                .try_vec()?,
+        )
     }
 
     fn size(&self, input: usize, axis: usize) -> Option<Size> {
@@ -157,11 +197,19 @@ impl InputSizes {
     }
 
     fn write_postfix(&self, size: &Size, postfix: &mut Vec<Value>) -> Result<()> {
-        let place = |(input, sizes): (usize, &Sizes)| Some([input, sizes.iter().position(|own| own == *size)?]);
-        let item = match (Expression::of(size), self.0.iter().enumerate().find_map(place)) {
+        let place = |(input, sizes): (usize, &Sizes)| {
+            Some([input, sizes.iter().position(|own| own == *size)?])
+        };
+        let item = match (
+            Expression::of(size),
+            self.0.iter().enumerate().find_map(place),
+        ) {
             (Expression::Fixed(number), _) => Value::Int(number),
             (_, Some(place)) => place.to_value(),
-            (Expression::Variable, None) => bail!(Argument, "an open size does not follow from the model's inputs"),
+            (Expression::Variable, None) => bail!(
+                Argument,
+                "an open size does not follow from the model's inputs"
+            ),
             (Expression::Apply(arithmetic, a, b), None) => {
                 self.write_postfix(&a, postfix)?;
                 self.write_postfix(&b, postfix)?;
@@ -173,7 +221,9 @@ impl InputSizes {
     }
 
     fn restore_size(&self, saved: &Value) -> Result<Size> {
-        let Some(postfix) = saved.get("size") else { return i64::from_value(saved).map(Size::from) };
+        let Some(postfix) = saved.get("size") else {
+            return i64::from_value(saved).map(Size::from);
+        };
         let malformed = || postfix.unexpected("a size in postfix order");
         let mut stack = Vec::new();
         for item in Vec::from_value(postfix)? {
@@ -184,19 +234,28 @@ impl InputSizes {
                     self.size(input, axis).ok_or_else(malformed)?
                 }
                 _ => {
-                    let (Some(b), Some(a)) = (stack.pop(), stack.pop()) else { return Err(malformed()) };
+                    let (Some(b), Some(a)) = (stack.pop(), stack.pop()) else {
+                        return Err(malformed());
+                    };
                     choose("arithmetic", &item, &ARITHMETIC)?.apply(&a, &b)
                 }
             };
             stack.push(size);
         }
-        stack.pop().filter(|_| stack.is_empty()).ok_or_else(malformed)
+        stack
+            .pop()
+            .filter(|_| stack.is_empty())
+            .ok_or_else(malformed)
     }
 }
 
 /// Infinities and NaN as text, since JSON has none.
 fn number(value: f64) -> Value {
-    if value.is_finite() { Value::Float(value) } else { Value::Text(format!("{value}")) }
+    if value.is_finite() {
+        Value::Float(value)
+    } else {
+        Value::Text(format!("{value}"))
+    }
 }
 
 pub(super) fn number_from(saved: &Value) -> Result<f64> {
@@ -215,7 +274,10 @@ pub(super) fn describe_distribution(distribution: Distribution) -> Result<Fields
         Distribution::Integers { low, high } => ("integers", [low.into(), high.into()]),
         other => bail!(Argument, "the distribution {other:?} cannot be saved"),
     };
-    Ok(vec![("random", Value::Text(name.into())), ("parameters", parameters.to_value())])
+    Ok(vec![
+        ("random", Value::Text(name.into())),
+        ("parameters", parameters.to_value()),
+    ])
 }
 
 pub(super) fn restore_distribution(saved: &Value) -> Result<Distribution> {
@@ -224,7 +286,10 @@ pub(super) fn restore_distribution(saved: &Value) -> Result<Distribution> {
         "uniform" => Distribution::Uniform { low: a, high: b },
         "normal" => Distribution::Normal { mean: a, stddev: b },
         "truncated_normal" => Distribution::TruncatedNormal { mean: a, stddev: b },
-        "integers" => Distribution::Integers { low: a as i32, high: b as i32 },
+        "integers" => Distribution::Integers {
+            low: a as i32,
+            high: b as i32,
+        },
         name => bail!(File, "there is no distribution {name:?}"),
     })
 }

@@ -6,7 +6,6 @@
 mod attributes;
 mod nodes;
 
-
 use alloc::{collections::BTreeMap, format, string::String, vec, vec::Vec};
 
 use super::{
@@ -25,11 +24,11 @@ use crate::{
     ext::{EngineExt, VariableExt},
 };
 
-
 /// Everything that a model is: its architecture, weights, optimizer state and metadata.
 #[derive(Clone, Debug)]
 pub struct Saved {
-    /// It refers to tensors by name. Its layout may grow, and later releases read what earlier ones wrote.
+    /// It refers to tensors by name. Its layout may grow, and later releases read what earlier ones
+    /// wrote.
     pub config: Value,
     /// Each with a name of its own, such as `dense/kernel`.
     pub tensors: Vec<(String, Tensor)>,
@@ -53,7 +52,10 @@ enum Part {
 impl Saver {
     /// The entries of [`Saved::config`], and the saver that knows what they name. `compiled`
     /// describes what compiling has attached to the model.
-    pub fn of(model: &Model, compiled: &dyn Fn(&mut Self) -> Result<Value>) -> Result<(Vec<(&'static str, Value)>, Self)> {
+    pub fn of(
+        model: &Model,
+        compiled: &dyn Fn(&mut Self) -> Result<Value>,
+    ) -> Result<(Vec<(&'static str, Value)>, Self)> {
         let mut saver = Self::default();
         let reference = saver.layer(model)?;
         let compiled = compiled(&mut saver)?;
@@ -76,7 +78,13 @@ impl Saver {
     }
 
     pub fn into_variables(self) -> Vec<(String, Variable)> {
-        let variable = |(name, part)| if let Part::Variable(it) = part { Some((name, it)) } else { None };
+        let variable = |(name, part)| {
+            if let Part::Variable(it) = part {
+                Some((name, it))
+            } else {
+                None
+            }
+        };
         self.parts.into_iter().filter_map(variable).collect()
     }
 
@@ -85,25 +93,41 @@ impl Saver {
     }
 
     fn part(&mut self, wanted: &str, part: Part) -> String {
-        // A number sign never survives in a wanted name, so the numbered ones cannot clash with any.
+        // A number sign never survives in a wanted name, so the numbered ones cannot clash with
+        // any.
         let wanted = wanted.replace('#', "_");
         let uses = self.uses_of_name.entry(wanted.clone()).or_default();
         *uses += 1;
-        let name = if *uses == 1 { wanted } else { format!("{wanted}#{uses}") };
+        let name = if *uses == 1 {
+            wanted
+        } else {
+            format!("{wanted}#{uses}")
+        };
         self.parts.push((name.clone(), part));
         name
     }
 
     pub fn variable(&mut self, variable: &Variable) -> Value {
-        let place = *self.places.entry(variable.identity()).or_insert(self.parts.len());
+        let place = *self
+            .places
+            .entry(variable.identity())
+            .or_insert(self.parts.len());
         if place == self.parts.len() {
-            self.part(variable.name().as_deref().unwrap_or("variable"), Part::Variable(variable.clone()));
+            self.part(
+                variable.name().as_deref().unwrap_or("variable"),
+                Part::Variable(variable.clone()),
+            );
         }
         self.parts[place].0.to_value()
     }
 
     pub fn variables(&mut self, variables: &[Variable]) -> Value {
-        Value::List(variables.iter().map(|variable| self.variable(variable)).collect())
+        Value::List(
+            variables
+                .iter()
+                .map(|variable| self.variable(variable))
+                .collect(),
+        )
     }
 
     /// A reference to `layer`, which joins the table if it is new.
@@ -112,19 +136,31 @@ impl Saver {
             let Name { text, giver } = layer.0.name.borrow().clone();
             let mut entry = vec![
                 ("class_name", Value::Text(layer.class_name().into())),
-                ("name", if giver == Giver::Class { Value::None } else { Value::Text((*text).into()) }),
+                (
+                    "name",
+                    if giver == Giver::Class {
+                        Value::None
+                    } else {
+                        Value::Text((*text).into())
+                    },
+                ),
                 ("name_was_chosen", Value::Bool(giver == Giver::User)),
                 ("trainable", Value::Bool(layer.trainable())),
             ];
             entry.append(&mut match &layer.0.body {
                 Body::Single { definition, .. } => {
                     let options = self.plain(definition.config())?;
-                    let weights = layer.own_weights().iter().map(|weight| self.variable(&weight.variable));
+                    let weights = layer
+                        .own_weights()
+                        .iter()
+                        .map(|weight| self.variable(&weight.variable));
                     vec![
                         ("options", options),
                         (
                             "built_for",
-                            layer.built().map_or(Value::None, |(builder, _)| builder.inputs.to_value()),
+                            layer
+                                .built()
+                                .map_or(Value::None, |(builder, _)| builder.inputs.to_value()),
                         ),
                         ("weights", Value::List(weights.collect())),
                     ]
@@ -134,7 +170,10 @@ impl Saver {
             self.places.insert(layer.identity(), self.layers.len());
             self.layers.push(Value::map(entry));
         }
-        Ok(Value::map([("layer", self.places[&layer.identity()].to_value())]))
+        Ok(Value::map([(
+            "layer",
+            self.places[&layer.identity()].to_value(),
+        )]))
     }
 
     /// Options with references in place of layers.
@@ -170,7 +209,12 @@ type Compile<'a> = &'a dyn Fn(&Model, &Value, &Loader) -> Result<()>;
 impl Loader {
     /// The model that a [`Saver`] described. It takes over the tensors' memory.
     pub fn load(engine: &Engine, saved: Saved, compile: Compile) -> Result<Model> {
-        let mut loader = Self { engine: engine.clone(), layers: Vec::new(), variables: Vec::new(), places: BTreeMap::new() };
+        let mut loader = Self {
+            engine: engine.clone(),
+            layers: Vec::new(),
+            variables: Vec::new(),
+            places: BTreeMap::new(),
+        };
         for (name, tensor) in saved.tensors {
             engine.check_owns(tensor.engine())?;
             let variable = Variable::adopting(&tensor)?;
@@ -178,20 +222,24 @@ impl Loader {
             loader.places.insert(name, loader.variables.len());
             loader.variables.push(variable);
         }
-        loader.model(&saved.config, compile).map_err(|error: Error| match error.kind() {
-            ErrorKind::OutOfMemory => error,
-            _ => error!(
-                File,
-                "the stored model does not fit together: {}",
-                error.message();
-                "it may be damaged, or come from a newer version"
-            ),
-        })
+        loader
+            .model(&saved.config, compile)
+            .map_err(|error: Error| match error.kind() {
+                ErrorKind::OutOfMemory => error,
+                _ => error!(
+                    File,
+                    "the stored model does not fit together: {}",
+                    error.message();
+                    "it may be damaged, or come from a newer version"
+                ),
+            })
     }
 
     fn model(&mut self, config: &Value, compile: Compile) -> Result<Model> {
         for (place, entry) in config.field::<Vec<Value>>("layers")?.iter().enumerate() {
-            let layer = self.entry(entry).map_err(|error| error.within(format_args!("layer {place}")))?;
+            let layer = self
+                .entry(entry)
+                .map_err(|error| error.within(format_args!("layer {place}")))?;
             self.layers.push(layer);
         }
         let Some(model) = self.required_layer(&config.field("model")?)?.as_model() else {
@@ -205,18 +253,27 @@ impl Loader {
     }
 
     pub fn variable(&self, name: &str) -> Result<Variable> {
-        let place = self.places.get(name).ok_or_else(|| error!(File, "there is no tensor named {name:?}"))?;
+        let place = self
+            .places
+            .get(name)
+            .ok_or_else(|| error!(File, "there is no tensor named {name:?}"))?;
         Ok(self.variables[*place].clone())
     }
 
     /// The variables that the list `key` of `saved` names.
     pub fn variables(&self, saved: &Value, key: &str) -> Result<Vec<Variable>> {
-        saved.field::<Vec<String>>(key)?.iter().map(|name| self.variable(name)).try_vec()
+        saved
+            .field::<Vec<String>>(key)?
+            .iter()
+            .map(|name| self.variable(name))
+            .try_vec()
     }
 
     /// The layer that `saved` refers to, if it is a reference.
     pub fn layer(&self, saved: &Value) -> Option<Result<Layer>> {
-        let &Value::Int(place) = saved.get("layer")? else { return None };
+        let &Value::Int(place) = saved.get("layer")? else {
+            return None;
+        };
         Some(
             self.layers
                 .get(place as usize)
@@ -226,7 +283,8 @@ impl Loader {
     }
 
     fn required_layer(&self, saved: &Value) -> Result<Layer> {
-        self.layer(saved).unwrap_or_else(|| Err(saved.unexpected("a reference to a layer")))
+        self.layer(saved)
+            .unwrap_or_else(|| Err(saved.unexpected("a reference to a layer")))
     }
 
     /// Options with layers in place of references.
@@ -244,9 +302,16 @@ impl Loader {
             None if class == "InputLayer" => InputLayer::new().into(),
             None => by_name::<Layer>(&self.options(saved.field("options")?)?, &[])?,
         };
-        let giver = if saved.field("name_was_chosen")? { Giver::User } else { Giver::Model };
+        let giver = if saved.field("name_was_chosen")? {
+            Giver::User
+        } else {
+            Giver::Model
+        };
         if let Some(name) = saved.field::<Option<String>>("name")? {
-            layer.0.name.replace(Name { text: name.into(), giver });
+            layer.0.name.replace(Name {
+                text: name.into(),
+                giver,
+            });
         }
         layer.0.trainable.set(saved.field("trainable")?);
         layer.check_nesting()?;
@@ -267,13 +332,13 @@ impl Loader {
 }
 
 impl Model {
-
-
-
-
     /// Plain data that is saved with the model, such as class names. At first an empty map.
     pub fn metadata(&self) -> Value {
-        self.network().metadata.borrow().clone().unwrap_or(Value::Map(Vec::new()))
+        self.network()
+            .metadata
+            .borrow()
+            .clone()
+            .unwrap_or(Value::Map(Vec::new()))
     }
 
     /// Replaces the metadata.
@@ -284,7 +349,11 @@ impl Model {
                 Value::List(items) => pending.extend(items),
                 Value::Map(entries) => pending.extend(entries.iter().map(|(_, value)| value)),
                 Value::Object(what, _) => {
-                    bail!(Argument, "metadata must be plain data, but this has {what}"; "use numbers, strings, arrays and maps")
+                    bail!(
+                        Argument,
+                        "metadata must be plain data, but this has {what}";
+                        "use numbers, strings, arrays and maps"
+                    )
                 }
                 _ => {}
             }

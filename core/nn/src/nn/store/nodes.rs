@@ -59,10 +59,14 @@ impl Saver {
         for node in &program.nodes {
             let operand = |used: &Use| match program.values[used.value].source {
                 Source::Input(_) | Source::Node(_) => numbers[used.value].to_value(),
-                Source::Variable(index) => Value::map([("variable", self.variable(&program.variables[index]))]),
-                Source::Constant(index) => {
-                    Value::map([("constant", self.tensor("constant", program.constants[index].clone()).to_value())])
+                Source::Variable(index) => {
+                    Value::map([("variable", self.variable(&program.variables[index]))])
                 }
+                Source::Constant(index) => Value::map([(
+                    "constant",
+                    self.tensor("constant", program.constants[index].clone())
+                        .to_value(),
+                )]),
             };
             let operands = Value::List(node.inputs.iter().map(operand).collect());
             let mut fields = self.step(&node.op, &sizes)?;
@@ -70,11 +74,25 @@ impl Saver {
             nodes.push(Value::map(fields));
         }
 
-        let input = |spec: Spec| Value::map([("shape", spec.shape.to_value()), ("dtype", spec.dtype.to_value())]);
-        let numbered = |uses: &[Use]| Value::List(uses.iter().map(|used| numbers[used.value].to_value()).collect());
+        let input = |spec: Spec| {
+            Value::map([
+                ("shape", spec.shape.to_value()),
+                ("dtype", spec.dtype.to_value()),
+            ])
+        };
+        let numbered = |uses: &[Use]| {
+            Value::List(
+                uses.iter()
+                    .map(|used| numbers[used.value].to_value())
+                    .collect(),
+            )
+        };
         let (outputs, losses) = program.outputs.split_at(graph.outputs);
         Ok(vec![
-            ("inputs", Value::List(graph.input_specs().map(input).collect())),
+            (
+                "inputs",
+                Value::List(graph.input_specs().map(input).collect()),
+            ),
             ("nodes", Value::List(nodes)),
             ("outputs", numbered(outputs)),
             ("losses", numbered(losses)),
@@ -92,7 +110,10 @@ impl Saver {
             }
             Step::Call(_) => {
                 let Some(LayerCall { layer, switches }) = LayerCall::of(step) else {
-                    bail!(Argument, "the model calls a function that is no layer, so it cannot be saved");
+                    bail!(
+                        Argument,
+                        "the model calls a function that is no layer, so it cannot be saved"
+                    );
                 };
                 let mut fields = vec![("apply", self.layer(layer)?)];
                 if let Some(training) = switches.training {
@@ -118,8 +139,14 @@ impl Loader {
     pub(super) fn network(&self, kind: Kind, saved: &Value) -> Result<Model> {
         let model = Model::of_kind(&self.engine, kind);
         for member in saved.field::<Vec<Vec<Value>>>("members")? {
-            let [name, layer] = &member[..] else { bail!(File, "a member must be a name and a layer") };
-            model.network().members.borrow_mut().push(String::from_value(name)?, &self.required_layer(layer)?);
+            let [name, layer] = &member[..] else {
+                bail!(File, "a member must be a name and a layer")
+            };
+            model
+                .network()
+                .members
+                .borrow_mut()
+                .push(String::from_value(name)?, &self.required_layer(layer)?);
         }
         match saved.field::<Option<Vec<Value>>>("inputs")? {
             Some(inputs) => model.network().connect(self.ends(&inputs, saved)?)?,
@@ -132,7 +159,10 @@ impl Loader {
     fn ends(&self, inputs: &[Value], saved: &Value) -> Result<Ends> {
         let mut values = Vec::new();
         for input in inputs {
-            let spec = Spec { shape: input.field("shape")?, dtype: input.field("dtype")? };
+            let spec = Spec {
+                shape: input.field("shape")?,
+                dtype: input.field("dtype")?,
+            };
             ensure!(spec.shape.rank() > 0, File, "an input has no batch axis");
             values.push(program::input(&self.engine, spec)?);
         }
@@ -141,16 +171,35 @@ impl Loader {
         let mut blanks = Vec::new();
         for node in saved.field::<Vec<Value>>("nodes")? {
             let operands = node.field::<Vec<Value>>("inputs")?;
-            let operands = operands.iter().map(|operand| self.operand(operand, &values)).try_vec()?;
+            let operands = operands
+                .iter()
+                .map(|operand| self.operand(operand, &values))
+                .try_vec()?;
             let step = self.step(&node, &sizes, &mut blanks)?;
-            values.append(&mut program::extend(&self.engine, step, &Vec::from_iter(&operands))?);
+            values.append(&mut program::extend(
+                &self.engine,
+                step,
+                &Vec::from_iter(&operands),
+            )?);
         }
 
         let [outputs, losses] = ["outputs", "losses"].map(|key| {
-            saved.field::<Vec<usize>>(key)?.into_iter().map(|number| numbered(&values, number)).try_vec()
+            saved
+                .field::<Vec<usize>>(key)?
+                .into_iter()
+                .map(|number| numbered(&values, number))
+                .try_vec()
         });
-        let ends = Ends { inputs: values[..inputs.len()].into(), outputs: outputs?, losses: losses? };
-        ensure!(!ends.inputs.is_empty() && !ends.outputs.is_empty(), File, "it has no inputs or no outputs");
+        let ends = Ends {
+            inputs: values[..inputs.len()].into(),
+            outputs: outputs?,
+            losses: losses?,
+        };
+        ensure!(
+            !ends.inputs.is_empty() && !ends.outputs.is_empty(),
+            File,
+            "it has no inputs or no outputs"
+        );
         Ok(ends)
     }
 
@@ -174,16 +223,31 @@ impl Loader {
                 causal: is_on("use_causal_mask")?,
                 scores: is_on("return_attention_scores")?,
             };
-            return Ok(Step::Call(Rc::new(LayerCall { layer: self.required_layer(layer)?, switches })));
+            return Ok(Step::Call(Rc::new(LayerCall {
+                layer: self.required_layer(layer)?,
+                switches,
+            })));
         }
         let shape = || sizes.restore_shape(&saved.field("shape")?);
         // A fill may also be spelled with its value under this key.
         if let Some(value) = saved.get("fill") {
-            return Ok(Step::Op(Fill { sizes: shape()?, dtype: saved.field("dtype")?, value: number_from(value)? }.into()));
+            return Ok(Step::Op(
+                Fill {
+                    sizes: shape()?,
+                    dtype: saved.field("dtype")?,
+                    value: number_from(value)?,
+                }
+                .into(),
+            ));
         }
         if saved.get("random").is_some() {
-            let stream = RandomStream::from_state(self.variable(&saved.field::<String>("state")?)?)?;
-            return Ok(Step::Draw(Draw { sizes: shape()?, distribution: restore_distribution(saved)?, stream }));
+            let stream =
+                RandomStream::from_state(self.variable(&saved.field::<String>("state")?)?)?;
+            return Ok(Step::Draw(Draw {
+                sizes: shape()?,
+                distribution: restore_distribution(saved)?,
+                stream,
+            }));
         }
         if blanks.is_empty() {
             *blanks = Op::blanks();
@@ -193,5 +257,8 @@ impl Loader {
 }
 
 fn numbered(values: &[Tensor], number: usize) -> Result<Tensor> {
-    values.get(number).cloned().ok_or_else(|| error!(File, "value {number} is used before it is made"))
+    values
+        .get(number)
+        .cloned()
+        .ok_or_else(|| error!(File, "value {number} is used before it is made"))
 }

@@ -2,7 +2,10 @@
 
 use alloc::{format, string::String, vec, vec::Vec};
 
-use crate::{ext::{EngineExt, TensorExt}, Result, Tensor};
+use crate::{
+    Result, Tensor,
+    ext::{EngineExt, TensorExt},
+};
 
 /// Samples as tensors whose first axis counts them.
 #[derive(Clone, Debug, Default)]

@@ -8,7 +8,13 @@ use alloc::vec::Vec;
 use core::{fmt, ops::Range};
 
 use super::{Batch, Batching, Data, DataSource, Order, Windows, positive};
-use crate::{budget::Streamable, ext::{EngineExt, TensorExt, VariableExt}, DType, Result, Spec, Tensor, Variable, collect::TryVec, train::bytes::saturating_sum};
+use crate::{
+    DType, Result, Spec, Tensor, Variable,
+    budget::Streamable,
+    collect::TryVec,
+    ext::{EngineExt, TensorExt, VariableExt},
+    train::bytes::saturating_sum,
+};
 
 pub(crate) const DEFAULT_BATCH_SIZE: usize = 32;
 
@@ -83,7 +89,8 @@ impl Feed {
             batch_size: 0,
             steps: 0,
             position: 0,
-            cursor: None, streamable: Vec::new(),
+            cursor: None,
+            streamable: Vec::new(),
             shuffle: false,
             seed: None,
             inputs: Vec::new(),
@@ -97,8 +104,9 @@ impl Feed {
                     Variable::zeros(rows.whole.inputs[0].engine(), Spec::scalar(DType::I32));
                 cursor.set_name("position in the data");
                 feed.cursor = Some(cursor);
-                feed.streamable.extend(rows.whole.tensors().filter_map(Streamable::new));
-feed.set_inputs(rows.whole.clone());
+                feed.streamable
+                    .extend(rows.whole.tensors().filter_map(Streamable::new));
+                feed.set_inputs(rows.whole.clone());
             }
             DataSource::Loader(loader) => {
                 let batch_size = reconcile("batch_size", loader.batch_size, requested)?;
@@ -428,7 +436,7 @@ impl Drop for Feed {
         // A device fault is only left here if the call is failing anyway. It is discarded, so that
         // it does not fail the next call too.
         let _ = self.finish();
-        }
+    }
 }
 
 /// An option that a dataset and the call that uses it may both set. If both do, they must agree.

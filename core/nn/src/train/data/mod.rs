@@ -8,10 +8,10 @@ use alloc::{rc::Rc, vec, vec::Vec};
 use core::{fmt, ops::Range};
 
 pub use batch::Batch;
-pub(crate) use feed::{DEFAULT_BATCH_SIZE, Counts, Feed, Purpose};
+pub(crate) use feed::{Counts, DEFAULT_BATCH_SIZE, Feed, Purpose};
 use order::Order;
 
-use crate::{ext::EngineExt, Result, Tensor};
+use crate::{Result, Tensor, ext::EngineExt};
 
 /// Samples for `fit`, `evaluate` and `predict`: rows of tensors, windows of a series, or a
 /// generator. It has no position of its own, so one can serve many calls.
@@ -188,8 +188,6 @@ impl Data {
         }))
     }
 
-
-
     /// Batches made on demand by `batch(step)`, as an `(x, y)` or a [`Batch`]. The step counts from
     /// 0, and starts again after `steps` if that is given; otherwise the call that uses it must say
     /// how many to take.
@@ -269,29 +267,29 @@ pub(crate) fn positive(name: &str, value: usize) -> Result<usize> {
     Ok(value)
 }
 
-    /// Samples that stay outside the engine until their batch is due, as in files. They are batched
-    /// and shuffled like rows: `load(order, positions)` gives the batch of each
-    /// `order.sample(position)`. `empty` is a batch of no samples, which tells the types and the
-    /// other sizes.
-    pub fn data_from_loader(
-        empty: Batch,
-        samples: usize,
-        load: impl Fn(Order, Range<usize>) -> Result<Batch> + 'static,
-    ) -> Result<Data> {
-        ensure!(samples > 0, Shape, "there are no samples");
-        ensure!(
-            !empty.inputs.is_empty()
-                && empty
-                    .tensors()
-                    .all(|tensor| tensor.shape().first() == Some(&0)),
-            Shape,
-            "a loader's empty batch needs an input, and a first axis of size 0 on every tensor"
-        );
-        Ok(Data(DataSource::Loader(SampleLoader {
-            empty,
-            samples,
-            batch_size: None,
-            shuffle: None,
-            load: Rc::new(load),
-        })))
-    }
+/// Samples that stay outside the engine until their batch is due, as in files. They are batched
+/// and shuffled like rows: `load(order, positions)` gives the batch of each
+/// `order.sample(position)`. `empty` is a batch of no samples, which tells the types and the
+/// other sizes.
+pub fn data_from_loader(
+    empty: Batch,
+    samples: usize,
+    load: impl Fn(Order, Range<usize>) -> Result<Batch> + 'static,
+) -> Result<Data> {
+    ensure!(samples > 0, Shape, "there are no samples");
+    ensure!(
+        !empty.inputs.is_empty()
+            && empty
+                .tensors()
+                .all(|tensor| tensor.shape().first() == Some(&0)),
+        Shape,
+        "a loader's empty batch needs an input, and a first axis of size 0 on every tensor"
+    );
+    Ok(Data(DataSource::Loader(SampleLoader {
+        empty,
+        samples,
+        batch_size: None,
+        shuffle: None,
+        load: Rc::new(load),
+    })))
+}

@@ -9,11 +9,12 @@ use alloc::{
     vec::Vec,
 };
 
-use crate::{ext::{EngineExt, VariableExt}, 
+use crate::{
     DType, Engine, Error, ErrorKind, Result, Tensor,
-    config::{Setting, Value},
-    nn::{Saved, Saver},
     collect::TryVec,
+    config::{Setting, Value},
+    ext::{EngineExt, VariableExt},
+    nn::{Saved, Saver},
     train::{
         callbacks::{Callback, CallbackState, Event, Progress},
         data::Data,

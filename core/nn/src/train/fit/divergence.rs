@@ -1,6 +1,8 @@
 //! Detecting a loss that has become NaN or infinite.
 
-use crate::{ext::VariableExt, DType, Engine, Result, Spec, Tensor, Variable, train::callbacks::Progress};
+use crate::{
+    DType, Engine, Result, Spec, Tensor, Variable, ext::VariableExt, train::callbacks::Progress,
+};
 
 /// Records, on the device, the first step of an epoch whose loss is not finite.
 pub(super) struct DivergenceCheck {

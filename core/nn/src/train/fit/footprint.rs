@@ -4,9 +4,10 @@ use alloc::{format, string::String, vec::Vec};
 
 use super::{Fit, step::PreparedFit};
 use crate::{
-    DType, OPEN, Result, Spec, ext::{Bytes, EngineExt},
-    nn::Model,
+    DType, OPEN, Result, Spec,
     collect::TryVec,
+    ext::{Bytes, EngineExt},
+    nn::Model,
     train::{
         data::{Batch, DEFAULT_BATCH_SIZE, Data},
         runner::{Footprint, MemoryBudget},
@@ -51,13 +52,14 @@ impl Model {
         Ok(budget.footprint())
     }
 
-    /// Its layers with their output shapes and parameter counts, the totals, and once it is compiled
-    /// its [`plan_step`](Self::plan_step), if that can be known. This allocates no tensor.
+    /// Its layers with their output shapes and parameter counts, the totals, and once it is
+    /// compiled its [`plan_step`](Self::plan_step), if that can be known. This allocates no tensor.
     pub fn summary(&self) -> Result<String> {
         let mut text = self.layer_table()?;
         if let Ok(step) = self.plan_step(DEFAULT_BATCH_SIZE) {
             text += &format!(
-                "\nTraining in batches of {DEFAULT_BATCH_SIZE}: {} (weights {}, optimizer state {}, workspace {})",
+                "\nTraining in batches of {DEFAULT_BATCH_SIZE}: {} (weights {}, optimizer state \
+                 {}, workspace {})",
                 Bytes(step.total),
                 Bytes(step.weights),
                 Bytes(step.optimizer),
@@ -85,7 +87,10 @@ impl Model {
                 "memory depends on the sizes that {shape} leaves open";
                 "{help}"
             );
-            self.engine().placeholder(Spec { shape: shape.with(0, batch_size)?, dtype })
+            self.engine().placeholder(Spec {
+                shape: shape.with(0, batch_size)?,
+                dtype,
+            })
         };
         let inputs = self
             .inputs()

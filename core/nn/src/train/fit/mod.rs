@@ -23,7 +23,7 @@ use super::{
     logs::{History, Logs},
     runner::{Arena, MemoryBudget, Runner, checks},
 };
-use crate::{ext::EngineExt, parallel, Result, Tensor, nn::Model};
+use crate::{Result, Tensor, ext::EngineExt, nn::Model, parallel};
 
 /// A fit that has been planned and has its memory.
 struct FitLoop<'a, 'b> {
@@ -171,7 +171,12 @@ impl FitLoop<'_, '_> {
         let stopping = &self.progress.compiled.stopping;
         let position = [self.position.epoch as u64, self.position.step as u64];
         let engine = self.progress.model.engine();
-        stopping.set(parallel::barrier(engine,"a step of a fit", &position, stopping.get())?);
+        stopping.set(parallel::barrier(
+            engine,
+            "a step of a fit",
+            &position,
+            stopping.get(),
+        )?);
         Ok(stopping.get())
     }
 }

@@ -3,10 +3,11 @@
 use alloc::{rc::Rc, vec, vec::Vec};
 
 use super::{DivergenceCheck, Fit};
-use crate::{parallel, 
+use crate::{
     DType, Result, Tensor,
     config::{AT_LEAST_ZERO, Value},
     nn::Model,
+    parallel,
     train::{
         data::{Batch, Batching, Data, Feed, Purpose},
         inference::Evaluation,

@@ -2,8 +2,9 @@
 
 use alloc::{collections::BTreeSet, format, string::String, vec::Vec};
 
-use crate::{ext::TensorExt, 
+use crate::{
     Result,
+    ext::TensorExt,
     nn::Model,
     train::{
         compile::Compiled,

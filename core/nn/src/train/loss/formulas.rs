@@ -5,9 +5,11 @@ use super::{
     targets::{aligned, classes, expect_probabilities, mask_for, weights_for},
 };
 use crate::{
-    DType, Reduction, Result, Shape, Tensor, ext::TensorExt, parallel::{all_reduce, scale_by_shard},
+    DType, Reduction, Result, Shape, Tensor,
+    ext::TensorExt,
     nn::Context,
     op::{Function, Op, Softmax, Unary},
+    parallel::{all_reduce, scale_by_shard},
 };
 
 /// Keras keeps probabilities this far from 0 and 1.

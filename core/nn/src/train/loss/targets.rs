@@ -1,7 +1,8 @@
 //! Aligning targets, sample weights and masks with a model's outputs, without silent broadcasting.
 
 use crate::{
-    Result, Shape, Tensor, ext::TensorExt,
+    Result, Shape, Tensor,
+    ext::TensorExt,
     op::{Activations, Binary, Function, Op, Softmax, Unary},
 };
 

@@ -5,7 +5,7 @@
 use alloc::{format, string::String, vec::Vec};
 
 use super::{Metric, measure::Sums};
-use crate::{ext::VariableExt, DType, Result, Tensor, Variable, collect::TryVec};
+use crate::{DType, Result, Tensor, Variable, collect::TryVec, ext::VariableExt};
 
 pub(crate) struct Accumulator {
     /// What memory reports call its variables.

@@ -7,9 +7,10 @@ use super::{
     BinaryAccuracy, CategoricalAccuracy, SparseCategoricalAccuracy,
     measure::{DEFAULT_THRESHOLD, Measure, MetricInput, Sums, ratio},
 };
-use crate::{ext::TensorExt, 
+use crate::{
     Engine, Result, Tensor,
     config::{Args, Class, Family, Parameter, Setting, Value, by_name, names::position},
+    ext::TensorExt,
     nn::{Loader, Saver},
     train::loss::{Loss, SHORT_NAMES, targets::classes},
 };

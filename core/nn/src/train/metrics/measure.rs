@@ -5,9 +5,10 @@
 
 use alloc::{vec, vec::Vec};
 
-use crate::{ext::TensorExt, 
+use crate::{
     Result, Tensor,
     config::Described,
+    ext::TensorExt,
     train::loss::targets::{aligned, mask_for, weights_for},
 };
 

@@ -6,7 +6,7 @@ use super::{
     base::Metric,
     measure::{Measure, MetricInput, Sums, ratio},
 };
-use crate::{parallel::all_reduce, DType, Reduction, Result, Tensor};
+use crate::{DType, Reduction, Result, Tensor, parallel::all_reduce};
 
 class! {
     /// The root of the mean squared difference.
@@ -95,8 +95,9 @@ fn moments_by_output(batch: &MetricInput) -> Result<Vec<Tensor>> {
 
     // Under data parallelism the mean is all-reduced, so that every rank has the same centre.
     let global_count = all_reduce(count.clone())?;
-    let mean_of =
-        |terms: &Tensor| all_reduce(weighted_sum(terms)?)? / global_count.select(&global_count, 1)?;
+    let mean_of = |terms: &Tensor| {
+        all_reduce(weighted_sum(terms)?)? / global_count.select(&global_count, 1)?
+    };
     let rough_mean = mean_of(&targets)?;
     // The correction makes the mean of constant targets exact, and so their variance exactly zero.
     let centre = (batch.centre_on)(&rough_mean.add(mean_of(&targets.sub(&rough_mean)?)?)?)?;

@@ -2,9 +2,9 @@
 //! variables that one model or training loop needs for it.
 
 mod rules;
+pub mod schedules;
 #[cfg(test)]
 mod tests;
-pub mod schedules;
 
 use alloc::{collections::BTreeMap, format, vec::Vec};
 use core::cell::RefCell;
@@ -12,11 +12,11 @@ use core::cell::RefCell;
 pub use rules::{Adagrad, Adam, AdamW, RmsProp, Sgd};
 use rules::{CommonOptions, OptimizerClass};
 
-use crate::{budget, 
-    DType, Engine, Origin, Plan, Result, Spec, Tensor, Variable, Workspace,
+use crate::{
+    DType, Engine, Origin, Plan, Result, Spec, Tensor, Variable, Workspace, budget,
     config::{AT_LEAST_ZERO, Setting, Value},
-    nn::{Loader, Saver},
     ext::{EngineExt, Phase, Scope, VariableExt},
+    nn::{Loader, Saver},
 };
 
 family! {

@@ -3,7 +3,11 @@
 use alloc::{vec, vec::Vec};
 
 use super::{Optimizer, schedules::Schedule};
-use crate::{op::{Binary, binary}, Result, Tensor, Variable, config::Described};
+use crate::{
+    Result, Tensor, Variable,
+    config::Described,
+    op::{Binary, binary},
+};
 
 pub(crate) trait UpdateRule {
     /// The name and the initial value of each slot: a tensor that it keeps for each weight.

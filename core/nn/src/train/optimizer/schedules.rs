@@ -4,9 +4,10 @@
 use alloc::{rc::Rc, vec::Vec};
 use core::fmt;
 
-use crate::{op::{Binary, binary}, 
+use crate::{
     Result, Tensor,
     config::{Class, Described, Family, Given, Setting, Value, by_name},
+    op::{Binary, binary},
 };
 
 /// A learning rate: a number, or any of the classes in this module.

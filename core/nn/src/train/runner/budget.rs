@@ -6,7 +6,12 @@
 use alloc::{collections::BTreeSet, format, string::String, vec::Vec};
 
 use super::Runner;
-use crate::{budget, ext::{Bytes, VariableExt}, Error, Plan, Result, Variable, nn::Model, train::bytes::saturating_sum};
+use crate::{
+    Error, Plan, Result, Variable, budget,
+    ext::{Bytes, VariableExt},
+    nn::Model,
+    train::bytes::saturating_sum,
+};
 
 /// The bytes that a model and a fit of it hold at their peak, beside the data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -154,7 +159,7 @@ impl MemoryBudget<'_, '_> {
         let others = add_up(&mut used().map(|(variable, _)| variable));
 
         let weights = weights.saturating_add(budget::constant_bytes(self.plans()));
-let workspace = saturating_sum([others, self.extra_bytes(), self.arena_bytes()]);
+        let workspace = saturating_sum([others, self.extra_bytes(), self.arena_bytes()]);
         Footprint {
             weights,
             optimizer,

@@ -1,7 +1,8 @@
 //! Checks for data that would otherwise train or score silently and wrongly.
 
-use crate::{ext::TensorExt, 
+use crate::{
     Result,
+    ext::TensorExt,
     nn::Model,
     train::{
         data::{Batch, Data},

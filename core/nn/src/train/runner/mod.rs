@@ -22,7 +22,13 @@ use super::{
     compile::Precision,
     data::{Batch, Counts, Feed, Purpose},
 };
-use crate::{Error, ErrorKind, Plan, Result, Spec, Tensor, nn::Model, budget::{PlanOptions, plan_with}, ext::EngineExt, parallel};
+use crate::{
+    Error, ErrorKind, Plan, Result, Spec, Tensor,
+    budget::{PlanOptions, plan_with},
+    ext::EngineExt,
+    nn::Model,
+    parallel,
+};
 
 /// A generator may bring new shapes for ever, so only this many of the latest plans are kept.
 const MAX_CACHED_PLANS: usize = 16;
@@ -128,7 +134,8 @@ impl<'a> Runner<'a> {
         most_bytes: Option<usize>,
         coverage: Coverage,
     ) -> Result<Plan> {
-        let options = PlanOptions { mixed_precision: self.model.precision() == Precision::MixedBfloat16,
+        let options = PlanOptions {
+            mixed_precision: self.model.precision() == Precision::MixedBfloat16,
             most_bytes,
         };
         let specs: Vec<_> = self.feed.specs(size).collect();

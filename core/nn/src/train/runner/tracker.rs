@@ -5,9 +5,11 @@ use core::cell::{Cell, RefCell};
 
 use crate::{
     Engine, Result, Tensor, Variable,
-    config::{Setting, Value},
-    ext::VariableExt, nn::{Context, Model}, parallel,
     collect::TryVec,
+    config::{Setting, Value},
+    ext::VariableExt,
+    nn::{Context, Model},
+    parallel,
     train::{
         compile::Compiled,
         data::Batch,

@@ -1,4 +1,5 @@
-//! Gathering one column's cells, and finding out on the way whether they are numbers and how they are written.
+//! Gathering one column's cells, and finding out on the way whether they are numbers and how they
+//! are written.
 
 use nnscript_core::Result;
 
@@ -33,12 +34,13 @@ pub(super) struct NumberGatherer {
     pub values: Numbers,
     /// Known from the first cell that only one mark makes sense of.
     pub mark: Option<Mark>,
-    /// Before that, the first cell that either does, with a comma if any has one. Such cells are read with a point.
+    /// Before that, the first cell that either does, with a comma if any has one. Such cells are
+    /// read with a point.
     pub doubt: Option<(u32, String)>,
 }
 
-/// The numbers of the last few rows, with a place for every cell. Handing each cell straight to its column would
-/// miss the cache in a wide table.
+/// The numbers of the last few rows, with a place for every cell. Handing each cell straight to its
+/// column would miss the cache in a wide table.
 #[derive(Default)]
 pub(super) struct Tile {
     pub cells: Vec<f64>,
@@ -168,7 +170,8 @@ impl Gatherer {
                 text.ids.iter().map(|&id| flags[id as usize]).collect(),
             )));
         }
-        // The odd one out, which among numbers with both marks is the first that has the later mark.
+        // The odd one out, which among numbers with both marks is the first that has the later
+        // mark.
         let mut marks = vec![Mark::Point, Mark::Comma];
         let mut words = text
             .used()

@@ -10,7 +10,8 @@ use super::spelling::{self, Mark};
 use crate::formats::malformed;
 use crate::table::dates;
 
-/// The first wins a tie: commas also turn up inside the cells of files that are split at the first two.
+/// The first wins a tie: commas also turn up inside the cells of files that are split at the first
+/// two.
 const DELIMITERS: [u8; 4] = [b'\t', b';', b',', b'|'];
 const ROWS_TO_JUDGE_BY: usize = 100;
 /// Judging a cell takes a while, and in a very wide file a few rows are enough.
@@ -123,7 +124,8 @@ impl Layout {
             {
                 first = &rows[index];
                 self.warning = Some(format!(
-                    "what is above row {0} is taken for a title; pass #{{ skip_rows: {1} }} to say so, or #{{ skip_rows: 0 }} if it is the header",
+                    "what is above row {0} is taken for a title; pass #{{ skip_rows: {1} }} to \
+                     say so, or #{{ skip_rows: 0 }} if it is the header",
                     first.line,
                     first.line - 1
                 ));
@@ -206,7 +208,8 @@ struct Body {
     /// The columns up to the last that has something.
     extent: usize,
     is_used: Vec<bool>,
-    /// For each column, whether it has numbers, dates or flags, which no header would be mistaken for.
+    /// For each column, whether it has numbers, dates or flags, which no header would be mistaken
+    /// for.
     is_values: Vec<bool>,
 }
 

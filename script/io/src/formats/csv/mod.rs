@@ -1,4 +1,5 @@
-//! CSV files, streamed into a [`Table`]. What is ambiguous is an error that names the option that settles it.
+//! CSV files, streamed into a [`Table`]. What is ambiguous is an error that names the option that
+//! settles it.
 
 mod columns;
 mod layout;
@@ -23,7 +24,8 @@ use super::output::write_packed;
 use super::{in_file, malformed};
 use crate::table::{Cells, Numbers, Table};
 
-/// The start of a file, by which it is judged, has this much, or else enough for a few very long rows.
+/// The start of a file, by which it is judged, has this much, or else enough for a few very long
+/// rows.
 const HEAD_BYTES: usize = 1 << 17;
 const HEAD_LINES: usize = 4;
 
@@ -81,8 +83,8 @@ pub fn read(path: &Path, options: &Options, watch: &Watch) -> Result<Table> {
     read_from(path, can_reopen, || Input::open(path), options, watch)
 }
 
-/// Reads the head, to see what the columns hold, and then everything. That is all unless a later row
-/// shows that a column is not what it seemed.
+/// Reads the head, to see what the columns hold, and then everything. That is all unless a later
+/// row shows that a column is not what it seemed.
 pub(super) fn read_from(
     path: &Path,
     can_reopen: bool,
@@ -178,7 +180,8 @@ fn head(stream: &mut impl Read, skipped_lines: usize) -> Result<(Vec<u8>, usize)
     }
 }
 
-/// Writes UTF-8 with commas. Gives the name of a column whose numbers lost digits when they were read.
+/// Writes UTF-8 with commas. Gives the name of a column whose numbers lost digits when they were
+/// read.
 pub fn write<'a>(path: &Path, table: &'a Table) -> Result<Option<&'a str>> {
     let columns = table
         .columns

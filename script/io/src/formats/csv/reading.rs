@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
-use nnscript_engine::ext::{Bytes};
 use nnscript_core::{Error, ErrorKind, Result};
+use nnscript_engine::ext::Bytes;
 
 use super::columns::{Gatherer, Kind, NumberGatherer, Tile};
 use super::layout::Layout;
@@ -60,7 +60,8 @@ impl<'a> Reading<'a> {
         }
     }
 
-    /// Learns what it can from the first rows. A error in them is left for the real reading to report.
+    /// Learns what it can from the first rows. A error in them is left for the real reading to
+    /// report.
     pub fn rehearse(&mut self, head: &[u8]) {
         if let Ok(gathered) = self.gather(head, ROWS_TO_REHEARSE) {
             self.learn(&gathered.columns);
@@ -114,14 +115,21 @@ impl<'a> Reading<'a> {
         };
         table.select(&self.options.text)?;
 
-        let guess = self.decoder.guess.as_ref().map(|Guess { encoding, row, text }| {
-            format!(
-                "it is not UTF-8, and is read as {}, which makes {} of row {row}; pass #{{ encoding: {:?} }} to say so, or name another",
-                encoding.name().replace("windows", "Windows"),
-                names::quoted(text),
-                encoding.name().to_lowercase()
-            )
-        });
+        let guess = self.decoder.guess.as_ref().map(
+            |Guess {
+                 encoding,
+                 row,
+                 text,
+             }| {
+                format!(
+                    "it is not UTF-8, and is read as {}, which makes {} of row {row}; pass #{{ \
+                 encoding: {:?} }} to say so, or name another",
+                    encoding.name().replace("windows", "Windows"),
+                    names::quoted(text),
+                    encoding.name().to_lowercase()
+                )
+            },
+        );
         let total = total.map(|row| format!("row {row} looks like a row of totals, and is read as data; pass #{{ skip_rows: [{row}] }} to leave it out"));
         for warning in [self.layout.warning.clone(), guess, total]
             .into_iter()
@@ -270,7 +278,8 @@ impl<'a> Reading<'a> {
     fn bad_header(&self, why: String) -> Error {
         let row = self.layout.lines_above + 1;
         malformed(format!("in row {row}, {why}")).with_help(format!(
-            "name each column once; pass #{{ skip_rows: {row} }} if that row is a title, or #{{ header: false }} if it is data"
+            "name each column once; pass #{{ skip_rows: {row} }} if that row is a title, or #{{ \
+             header: false }} if it is data"
         ))
     }
 
@@ -292,7 +301,8 @@ impl<'a> Reading<'a> {
             return Err(Error::new(ErrorKind::Interrupted, "interrupted"));
         }
         let bytes = rows.bytes() + columns.iter().map(Gatherer::bytes).sum::<usize>();
-        // A vector that cannot grow ends the process, so the most that may be needed is asked for first.
+        // A vector that cannot grow ends the process, so the most that may be needed is asked for
+        // first.
         let growth = 2
             * (rows.bytes() + columns.iter().map(Gatherer::doubling_bytes).sum::<usize>())
             + (32 << 20);
@@ -311,14 +321,16 @@ impl<'a> Reading<'a> {
         .with_help("save the numbers as .npy, which dataset reads a batch at a time"))
     }
 
-    /// Takes each column for what it turned out to be. Gives the first finding that spoils this pass.
+    /// Takes each column for what it turned out to be. Gives the first finding that spoils this
+    /// pass.
     fn learn(&mut self, columns: &[Gatherer]) -> Option<Error> {
         let has_points = marks(columns).any(|mark| mark == Mark::Point);
         let mut surprise = None;
         for ((kind, column), name) in self.kinds.iter_mut().zip(columns).zip(&self.names) {
             let (learnt, spoils) = match column {
                 Gatherer::Mistaken { row } => (Kind::Text, Some(*row)),
-                // Beside 0.5, "1,2" is a list, unless semicolons show that commas may mark decimals.
+                // Beside 0.5, "1,2" is a list, unless semicolons show that commas may mark
+                // decimals.
                 Gatherer::Numbers(NumberGatherer {
                     mark: Some(Mark::Comma),
                     ..
@@ -378,11 +390,13 @@ impl<'a> Reading<'a> {
                     let [point, comma] = [Mark::Point, Mark::Comma]
                         .map(|mark| spelling::number(cell, mark).unwrap_or_default());
                     let why = format!(
-                        "row {row}, column {}: {cell:?} could be {point} or {comma}, and no other cell tells",
+                        "row {row}, column {}: {cell:?} could be {point} or {comma}, and no other \
+                         cell tells",
                         names::quoted(name)
                     );
                     return Err(malformed(why).with_help(format!(
-                        "pass #{{ decimal: \".\" }} for {point}, or #{{ decimal: \",\" }} for {comma}"
+                        "pass #{{ decimal: \".\" }} for {point}, or #{{ decimal: \",\" }} for \
+                         {comma}"
                     )));
                 }
             }

@@ -1,5 +1,5 @@
-//! Splitting a stream into rows of cells with the `csv` crate's parser, which by itself knows no line
-//! numbers after a blank line, no limit on a row, and no such thing as a misplaced quote.
+//! Splitting a stream into rows of cells with the `csv` crate's parser, which by itself knows no
+//! line numbers after a blank line, no limit on a row, and no such thing as a misplaced quote.
 
 use std::io::BufRead;
 
@@ -10,7 +10,8 @@ use crate::formats::malformed;
 
 pub(super) const MAX_ROW_BYTES: usize = 4_000_000;
 pub(super) const MAX_COLUMNS: usize = 100_000;
-/// A row is parsed again for each of its cells that has both a space before its quote and a line break.
+/// A row is parsed again for each of its cells that has both a space before its quote and a line
+/// break.
 const MOST_TIDYINGS: usize = 100;
 const MAX_LINES: u32 = i32::MAX as u32;
 
@@ -209,8 +210,8 @@ impl<R: BufRead> Records<R> {
         .with_help("close it, and write a quote inside a quoted cell twice")
     }
 
-    /// After a space, the parser takes a quote for text, so such a row is to be parsed again. This also
-    /// finds a stray quote that has swallowed the rows up to the next one.
+    /// After a space, the parser takes a quote for text, so such a row is to be parsed again. This
+    /// also finds a stray quote that has swallowed the rows up to the next one.
     fn without_spaces_before_quotes(&self) -> Result<Option<Vec<u8>>> {
         let delimiter = self.dialect.delimiter;
         let raw = &self.raw[..];
@@ -250,7 +251,8 @@ impl<R: BufRead> Records<R> {
     }
 }
 
-/// The length of the quoted text that `bytes` starts with, or 0. If it is not closed, that is all of them.
+/// The length of the quoted text that `bytes` starts with, or 0. If it is not closed, that is all
+/// of them.
 fn quoted_length(bytes: &[u8]) -> usize {
     let mut length = 0;
     // A doubled quote is as good as one quoted text right after another.
@@ -263,7 +265,8 @@ fn quoted_length(bytes: &[u8]) -> usize {
     length
 }
 
-/// Parses `input` as far as the end of a row. Gives the bytes that it took, and whether the row ended.
+/// Parses `input` as far as the end of a row. Gives the bytes that it took, and whether the row
+/// ended.
 fn feed(
     parser: &mut Reader,
     input: &[u8],

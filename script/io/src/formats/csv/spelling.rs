@@ -1,4 +1,5 @@
-//! How cells are spelled: numbers with either decimal mark, missing values, and text in some encoding.
+//! How cells are spelled: numbers with either decimal mark, missing values, and text in some
+//! encoding.
 
 use std::borrow::Cow;
 
@@ -20,8 +21,8 @@ const NO_NUMBER: [&str; 9] = [
 const GROUPERS: [char; 5] = ['\u{a0}', '\u{202f}', '\u{2009}', '\'', '\u{2019}'];
 /// What starts a formula in a spreadsheet.
 const FORMULA_STARTS: [char; 6] = ['=', '+', '-', '@', '\t', '\r'];
-/// The detector leans to the encoding of a country, named by its domain. With none, it takes lone Western words such
-/// as `Liège` and `£5` for Central European.
+/// The detector leans to the encoding of a country, named by its domain. With none, it takes lone
+/// Western words such as `Liège` and `£5` for Central European.
 const WESTERN_DOMAIN: &[u8] = b"fr";
 /// The detector is slow, and has long made up its mind by then.
 const LINES_TO_DETECT_BY: usize = 1000;
@@ -52,7 +53,8 @@ pub(super) fn flag(cell: &str) -> Option<bool> {
         .find(|&flag| cell.eq_ignore_ascii_case(if flag { "true" } else { "false" }))
 }
 
-/// A number as programs write it, if `float32` can hold it. Infinity is text here, so that it is reported with its row.
+/// A number as programs write it, if `float32` can hold it. Infinity is text here, so that it is
+/// reported with its row.
 #[inline]
 pub(super) fn plain_number(cell: &[u8]) -> Option<f64> {
     fast_float2::parse(cell)
@@ -73,7 +75,8 @@ pub(super) fn small_count(cell: &[u8]) -> Option<u32> {
         .then(|| cell.iter().try_fold(0, append))?
 }
 
-/// Whether a plain number with a point could also be a whole one with its thousands marked, as 1.234 could.
+/// Whether a plain number with a point could also be a whole one with its thousands marked, as
+/// 1.234 could.
 pub(super) fn could_be_grouped(cell: &[u8]) -> bool {
     let digits = cell
         .strip_prefix(b"-")
@@ -101,7 +104,8 @@ pub(super) fn number(cell: &str, mark: Mark) -> Option<f64> {
         .map_or((unsigned, None), |(whole, fraction)| {
             (whole, Some(fraction))
         });
-    // With no decimals, digits between plain spaces are more often several numbers, or a telephone's.
+    // With no decimals, digits between plain spaces are more often several numbers, or a
+    // telephone's.
     let is_grouper =
         |c: char| c == other || GROUPERS.contains(&c) || (c == ' ' && fraction.is_some());
     let mut plain = String::with_capacity(unsigned.len());
@@ -199,7 +203,8 @@ impl Decoder {
                 utf8.filter(|text| known == "UTF-8" || !text.contains(char::REPLACEMENT_CHARACTER));
             return Ok(trimmed(text.ok_or_else(|| undecodable(known))?).into());
         }
-        // Western text is hardly ever UTF-8 by chance, so there a file may have rows of both. Other scripts often are.
+        // Western text is hardly ever UTF-8 by chance, so there a file may have rows of both. Other
+        // scripts often are.
         if let Some(text) = utf8
             && (self
                 .detected
@@ -210,7 +215,8 @@ impl Decoder {
         }
         let encoding = *self.detected.get_or_insert_with(|| detect(cell));
         let text = encoding.decode_without_bom_handling_and_without_replacement(cell);
-        // An encoding of one byte a character gives a control character for a byte that it does not have.
+        // An encoding of one byte a character gives a control character for a byte that it does not
+        // have.
         let text = text.filter(|text| !text.contains(|c: char| !c.is_ascii() && c.is_control()));
         let text =
             trimmed(&text.ok_or_else(|| undecodable(&format!("UTF-8 or {}", encoding.name())))?)

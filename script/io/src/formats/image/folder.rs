@@ -76,7 +76,8 @@ impl<'a> Walker<'a> {
         Ok(listing)
     }
 
-    /// The images in `folder` and then in its folders. A link to a folder could go round in a circle.
+    /// The images in `folder` and then in its folders. A link to a folder could go round in a
+    /// circle.
     pub fn images(&mut self, folder: &Path) -> Result<Vec<PathBuf>> {
         let mut images = Vec::new();
         let mut waiting = vec![folder.to_owned()];

@@ -1,4 +1,5 @@
-//! PNG and JPEG images, as rows of eight-bit pixels. Nothing here touches the engine, so any thread can decode.
+//! PNG and JPEG images, as rows of eight-bit pixels. Nothing here touches the engine, so any thread
+//! can decode.
 
 pub mod folder;
 mod resize;
@@ -35,7 +36,8 @@ pub struct Image {
     pub pixels: Vec<u8>,
 }
 
-/// Reads an image by what it holds, whatever its name says. It may take `room` bytes, if that is given.
+/// Reads an image by what it holds, whatever its name says. It may take `room` bytes, if that is
+/// given.
 pub fn read(path: &Path, channels: usize, room: Option<usize>) -> Result<Image> {
     let read = || {
         let file = File::open(path).map_err(malformed)?;
@@ -101,7 +103,8 @@ fn jpeg(file: impl BufRead + Seek, length: u64, room: Option<usize>) -> Result<I
             error.to_string().trim()
         ))
     };
-    // Cameras leave stray bytes between the headers, but a error among the pixels would turn them grey.
+    // Cameras leave stray bytes between the headers, but a error among the pixels would turn them
+    // grey.
     let options = DecoderOptions::default()
         .set_max_width(u16::MAX.into())
         .set_max_height(u16::MAX.into());

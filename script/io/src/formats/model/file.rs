@@ -1,4 +1,5 @@
-//! The container of models and backups: safetensors, with a version, JSON and a checksum in its header.
+//! The container of models and backups: safetensors, with a version, JSON and a checksum in its
+//! header.
 
 use std::path::Path;
 
@@ -18,7 +19,8 @@ const MODEL_KEY: &str = "nnscript.model";
 const CHECKSUM_KEY: &str = "nnscript.crc32";
 /// The version that is written, and the newest that is read.
 pub(super) const VERSION: u32 = 1;
-/// The same for what a backup has beyond its model. It is counted apart, so that any backup still opens as a model.
+/// The same for what a backup has beyond its model. It is counted apart, so that any backup still
+/// opens as a model.
 pub const BACKUP_VERSION: i64 = 2;
 
 /// Writes a saved model or a backup, whole or not at all.

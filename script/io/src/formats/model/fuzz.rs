@@ -1,5 +1,6 @@
-//! Seeded fuzzing of what reads an architecture. A good description is changed at random, and must then be
-//! refused or give a model that can be used, with no panic. `FUZZ_ROUNDS` makes it go on for longer.
+//! Seeded fuzzing of what reads an architecture. A good description is changed at random, and must
+//! then be refused or give a model that can be used, with no panic. `FUZZ_ROUNDS` makes it go on
+//! for longer.
 
 use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -46,7 +47,8 @@ fn run(folder: &Path, engine: &Engine, script: &str) -> Result<(), nnscript::Err
 }
 
 impl Dice {
-    /// Changes a few values, mostly into others of their kind so that the damage gets past the first checks.
+    /// Changes a few values, mostly into others of their kind so that the damage gets past the
+    /// first checks.
     fn damage_json(&mut self, good: &Json) -> (Json, Vec<String>) {
         let mut damaged = good.clone();
         let mut changes = Vec::new();
@@ -120,7 +122,8 @@ fn pointers(json: &Json, place: String, all: &mut Vec<String>) {
     all.push(place);
 }
 
-/// `attempt` gives whether its input was accepted, and what had been done to it. Both outcomes must occur.
+/// `attempt` gives whether its input was accepted, and what had been done to it. Both outcomes must
+/// occur.
 fn fuzz(
     usual_rounds: usize,
     mut attempt: impl FnMut(&mut Dice, &Engine, &mut Vec<String>) -> bool,

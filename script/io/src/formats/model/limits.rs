@@ -1,11 +1,13 @@
-//! Bounds on an architecture, so that a small file cannot claim minutes of work or gigabytes of memory.
+//! Bounds on an architecture, so that a small file cannot claim minutes of work or gigabytes of
+//! memory.
 
 use serde_json::Value as Json;
 
 pub(super) const MAX_JSON_BYTES: usize = 32_000_000;
 const MAX_JSON_VALUES: usize = 1_000_000;
 pub(super) const MAX_LAYERS: usize = 10_000;
-/// Layers and operations, with each use of a nested model written out. Nesting doubles this at no cost in bytes.
+/// Layers and operations, with each use of a nested model written out. Nesting doubles this at no
+/// cost in bytes.
 pub(super) const MAX_STEPS: usize = 200_000;
 
 pub(super) fn parse(text: &[u8]) -> Result<Json, String> {
@@ -42,7 +44,8 @@ pub(super) fn check_size(layers: usize, steps: usize) -> Result<(), String> {
     Ok(())
 }
 
-/// Measures a model in our own format. What is malformed counts for nothing here, and is refused on loading.
+/// Measures a model in our own format. What is malformed counts for nothing here, and is refused on
+/// loading.
 pub(super) fn check_stored(config: &Json) -> Result<(), String> {
     let mut steps = Vec::<usize>::new();
     let mut total = 0usize;

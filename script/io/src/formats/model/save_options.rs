@@ -6,8 +6,8 @@ use std::collections::BTreeSet;
 
 use nnscript_core::config::Value;
 use nnscript_core::nn::Saved;
-use nnscript_nn::binding::{Setting};
 use nnscript_core::{DType, Engine, Result, Tensor};
+use nnscript_nn::binding::Setting;
 
 use crate::errors;
 use crate::names;

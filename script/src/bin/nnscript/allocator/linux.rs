@@ -1,9 +1,9 @@
-//! Memory that goes back to Linux when it is freed. Large blocks come straight from the kernel; small ones
-//! come from `malloc`, which is told to let go of its free pages whenever they add up.
+//! Memory that goes back to Linux when it is freed. Large blocks come straight from the kernel;
+//! small ones come from `malloc`, which is told to let go of its free pages whenever they add up.
 //!
-//! No allocator that was tried gives memory back at once. After 80 MB of tensors of each of four sizes had been made
-//! and dropped, glibc alone kept 84 MB resident, `dlmalloc` 83, `rlsf` 101, `rusty_alloc` 118 and `mimalloc` 155.
-//! This keeps 2.
+//! No allocator that was tried gives memory back at once. After 80 MB of tensors of each of four
+//! sizes had been made and dropped, glibc alone kept 84 MB resident, `dlmalloc` 83, `rlsf` 101,
+//! `rusty_alloc` 118 and `mimalloc` 155. This keeps 2.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::null_mut;
@@ -27,13 +27,13 @@ pub fn fix_thresholds() {
     }
 }
 
-/// The most bytes, and blocks, that wait to be used again. Fresh pages cost a loop of eager operations more
-/// than its arithmetic does.
+/// The most bytes, and blocks, that wait to be used again. Fresh pages cost a loop of eager
+/// operations more than its arithmetic does.
 const MOST_SPARE: usize = 16 << 20;
 const SPARE_BLOCKS: usize = 6;
 
-/// The address and the length of each large block that was just freed, or zeros. They go back as soon as a
-/// block of another size is wanted, so they never add to the peak.
+/// The address and the length of each large block that was just freed, or zeros. They go back as
+/// soon as a block of another size is wanted, so they never add to the peak.
 static SPARE: Mutex<[(usize, usize); SPARE_BLOCKS]> = Mutex::new([(0, 0); SPARE_BLOCKS]);
 static SMALL_BYTES: AtomicUsize = AtomicUsize::new(0);
 /// Since the last trim. A race can only make one come early or late.
@@ -96,8 +96,8 @@ fn is_large(layout: Layout) -> bool {
     layout.size() >= LARGE && layout.align() <= SMALLEST_PAGE
 }
 
-// SAFETY: a block's layout alone decides where it comes from, so each is resized and freed by whichever
-// made it. Each source meets the layout or returns null.
+// SAFETY: a block's layout alone decides where it comes from, so each is resized and freed by
+// whichever made it. Each source meets the layout or returns null.
 unsafe impl GlobalAlloc for Returning {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         if is_large(layout) {
@@ -146,8 +146,8 @@ unsafe impl GlobalAlloc for Returning {
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller promises that `block` has `layout` and that `size` makes a valid one. The copy
-        // is between two live blocks, and fits in both.
+        // SAFETY: the caller promises that `block` has `layout` and that `size` makes a valid one.
+        // The copy is between two live blocks, and fits in both.
         unsafe {
             let resized = Layout::from_size_align_unchecked(size, layout.align());
             if is_large(layout) && is_large(resized) {
@@ -170,12 +170,13 @@ unsafe impl GlobalAlloc for Returning {
     }
 }
 
-/// Aligns by hand, keeping the true start just before the block. `memalign` looks for a hole larger than the
-/// block, so it never reuses the one that a tensor of the same size has left, and the heap creeps.
+/// Aligns by hand, keeping the true start just before the block. `memalign` looks for a hole larger
+/// than the block, so it never reuses the one that a tensor of the same size has left, and the heap
+/// creeps.
 fn malloc(layout: Layout) -> *mut u8 {
     let align = layout.align();
-    // SAFETY: the start is aligned for two pointers, so the block begins from that many bytes up to `align`
-    // bytes after it. That leaves room for the pointer before the block, and for the block.
+    // SAFETY: the start is aligned for two pointers, so the block begins from that many bytes up to
+    // `align` bytes after it. That leaves room for the pointer before the block, and for the block.
     unsafe {
         if align <= MALLOC_ALIGNMENT {
             return libc::malloc(layout.size().max(align)).cast();

@@ -1,11 +1,12 @@
-//! Small blocks that the script's thread has freed, kept for its next requests. Building and planning a model
-//! makes thousands, and the system's allocator is slower over each.
+//! Small blocks that the script's thread has freed, kept for its next requests. Building and
+//! planning a model makes thousands, and the system's allocator is slower over each.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::Cell;
 use std::ptr::null_mut;
 
-/// The alignments of ordinary values and of tensors. A class of blocks is a multiple of one of them.
+/// The alignments of ordinary values and of tensors. A class of blocks is a multiple of one of
+/// them.
 const GRAINS: [usize; 2] = [16, 64];
 const CLASSES_A_GRAIN: usize = 128;
 /// Past this, all that waits is given back, so that sizes which have gone out of use take no room.
@@ -64,7 +65,8 @@ impl<A: GlobalAlloc> Recycling<A> {
             for (class, head) in lists.heads.iter().enumerate() {
                 let mut block = head.replace(null_mut());
                 while !block.is_null() {
-                    // SAFETY: a block that waits came from `self.0` with its class's layout, and holds the next.
+                    // SAFETY: a block that waits came from `self.0` with its class's layout, and
+                    // holds the next.
                     unsafe {
                         let next = block.cast::<*mut u8>().read();
                         self.0
@@ -76,8 +78,8 @@ impl<A: GlobalAlloc> Recycling<A> {
     }
 }
 
-// SAFETY: on every thread, a layout that has a class is served by a block of that class's layout, which is at
-// least as large and as aligned. A block is in a list only while it is free.
+// SAFETY: on every thread, a layout that has a class is served by a block of that class's layout,
+// which is at least as large and as aligned. A block is in a list only while it is free.
 unsafe impl<A: GlobalAlloc> GlobalAlloc for Recycling<A> {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
@@ -135,8 +137,8 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Recycling<A> {
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller promises that `block` has `layout` and that `size` makes a valid one. The copy
-        // is between two live blocks, and fits in both.
+        // SAFETY: the caller promises that `block` has `layout` and that `size` makes a valid one.
+        // The copy is between two live blocks, and fits in both.
         unsafe {
             let resized = Layout::from_size_align_unchecked(size, layout.align());
             match (Class::of(layout), Class::of(resized)) {

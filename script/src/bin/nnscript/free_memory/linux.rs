@@ -1,7 +1,8 @@
 //! What this process could still take before Linux killed it.
 //!
-//! `sysinfo` reads only the control group at the root of the mount, so it misses the limit of a scheduler's job. It
-//! also counts cached files as used, which would refuse a fit after a large file had been read.
+//! `sysinfo` reads only the control group at the root of the mount, so it misses the limit of a
+//! scheduler's job. It also counts cached files as used, which would refuse a fit after a large
+//! file had been read.
 
 use std::path::Path;
 
@@ -15,7 +16,8 @@ struct Hierarchy {
     held: [&'static str; 2],
     swap_limit: &'static str,
     swap_includes_memory: bool,
-    /// The entries of `memory.stat` with the least of each limit over all the groups above, even hidden ones.
+    /// The entries of `memory.stat` with the least of each limit over all the groups above, even
+    /// hidden ones.
     inherited_limit: Option<&'static str>,
     inherited_swap_limit: Option<&'static str>,
 }
@@ -68,7 +70,8 @@ fn according_to(read: &dyn Fn(&Path) -> Option<String>) -> Option<u64> {
         let Some(hierarchy) = HIERARCHIES.iter().find(is_listed) else {
             continue;
         };
-        // A scheduler sets its limit further up, and a container may be shown only its own group, as the root.
+        // A scheduler sets its limit further up, and a container may be shown only its own group,
+        // as the root.
         for group in Path::new(group.trim_start_matches('/')).ancestors() {
             let file =
                 |name| read(&Path::new(hierarchy.mount).join(group).join(name)).unwrap_or_default();
@@ -118,7 +121,8 @@ mod tests {
 
     const NO_LIMIT: &str = "9223372036854771712\n";
 
-    /// On a machine with 1,024,000 bytes free, and 10,240 of swap. `files` are under `/sys/fs/cgroup`.
+    /// On a machine with 1,024,000 bytes free, and 10,240 of swap. `files` are under
+    /// `/sys/fs/cgroup`.
     fn free(groups: &str, files: &[(&str, &str)]) -> Option<u64> {
         let machine =
             "MemTotal: 9000 kB\nMemFree: 1 kB\nMemAvailable:    1000 kB\nSwapFree:  10 kB\n";
@@ -159,7 +163,8 @@ mod tests {
             ("memory/memory.limit_in_bytes", "5000\n"),
             (
                 "memory/memory.stat",
-                "rss 7\ntotal_cache 3000\ntotal_rss_huge 9\ntotal_rss 900\ntotal_shmem 100\ntotal_swap 50\n",
+                "rss 7\ntotal_cache 3000\ntotal_rss_huge 9\ntotal_rss 900\ntotal_shmem \
+                 100\ntotal_swap 50\n",
             ),
         ];
         assert_eq!(free(groups, &files), Some(4000 + 10_240));

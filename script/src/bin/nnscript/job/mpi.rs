@@ -1,4 +1,5 @@
-//! A job's sums and messages, through the system's MPI. Its errors end the job, as MPI has it by default.
+//! A job's sums and messages, through the system's MPI. Its errors end the job, as MPI has it by
+//! default.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -12,7 +13,8 @@ use nnscript_core::{Ranks, Result};
 use super::Job;
 
 struct Mpi {
-    /// Locked for each call, since MPI was promised one at a time. It is gone once the rank has left.
+    /// Locked for each call, since MPI was promised one at a time. It is gone once the rank has
+    /// left.
     state: Mutex<Option<State>>,
     rank: usize,
     count: usize,

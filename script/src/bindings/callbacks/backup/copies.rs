@@ -1,7 +1,7 @@
 //! A backup's copies of its fit's checkpoints, since another fit may save over those.
 //!
-//! A copy is a hard link where the file system allows. It then takes no space until the checkpoint is replaced,
-//! which a save does by renaming a new file over it.
+//! A copy is a hard link where the file system allows. It then takes no space until the checkpoint
+//! is replaced, which a save does by renaming a new file over it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -48,7 +48,8 @@ impl CheckpointCopies {
         this
     }
 
-    /// Puts the checkpoints of the `ModelCheckpoint` with this `template` as they were at the backup.
+    /// Puts the checkpoints of the `ModelCheckpoint` with this `template` as they were at the
+    /// backup.
     pub fn restore(&self, template: &str, run: &Run) -> Result<()> {
         for (name, recorded) in self
             .copies
@@ -57,7 +58,8 @@ impl CheckpointCopies {
         {
             run.tick()?;
             let copy = self.path_of(recorded.copy);
-            // The backup before the last lacks the copies that the last replaced. The fit will save those again.
+            // The backup before the last lacks the copies that the last replaced. The fit will save
+            // those again.
             let Some(checksum) = file::stored_checksum(&copy) else {
                 continue;
             };

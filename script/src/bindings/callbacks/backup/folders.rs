@@ -1,7 +1,8 @@
-//! What a script's backups have in common: the folders with their locks, the fits' numbers, and the tidying up.
+//! What a script's backups have in common: the folders with their locks, the fits' numbers, and the
+//! tidying up.
 //!
-//! A fit's backup outlives the fit. If the script is killed later on and run again, that is how it knows not to
-//! train and log the same fit twice.
+//! A fit's backup outlives the fit. If the script is killed later on and run again, that is how it
+//! knows not to train and log the same fit twice.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -16,8 +17,8 @@ use crate::bindings::callbacks::{identity, last_part};
 use crate::fault::{Fault, Result};
 use crate::runner::Run;
 
-/// Each lock is an open file, so a script with more folders than this holds the rest only while their fits run.
-/// A second run of the script still stops at the first.
+/// Each lock is an open file, so a script with more folders than this holds the rest only while
+/// their fits run. A second run of the script still stops at the first.
 const MOST_LOCKS: usize = 64;
 
 /// One of the files of a fit's backup.
@@ -50,7 +51,8 @@ impl Part {
         folder.join(format!("fit-{number}.{}", self.suffix()))
     }
 
-    /// The fit's number and the part that a file is, or that it was to be when its writer was killed.
+    /// The fit's number and the part that a file is, or that it was to be when its writer was
+    /// killed.
     fn parse(name: &str) -> Option<(usize, Self)> {
         let (number, suffix) = name.strip_prefix("fit-")?.split_once('.')?;
         let is_it = |part: &Self| {
@@ -73,7 +75,8 @@ pub(crate) enum ScriptEnd {
 pub(crate) struct Backups {
     /// The engine's seed when the run began.
     pub(super) run_seed: u64,
-    /// Whether one of the fits so far was extended after it had ended, which changed all later random numbers.
+    /// Whether one of the fits so far was extended after it had ended, which changed all later
+    /// random numbers.
     pub(super) has_extended_fit: bool,
     pub(in crate::bindings::callbacks) logs: SharedLogs,
     /// This and the next are by the folder's [`identity`].
@@ -83,7 +86,8 @@ pub(crate) struct Backups {
     running_fits: usize,
 }
 
-/// The fits that have used one folder. A script that is run again numbers them again, so each finds its own backup.
+/// The fits that have used one folder. A script that is run again numbers them again, so each finds
+/// its own backup.
 #[derive(Default)]
 pub(super) struct Folder {
     path: PathBuf,
@@ -228,14 +232,16 @@ impl Backups {
             .filter(|it| it.is_in_use)
             .collect();
         let has_failed_fit = folders.iter().any(|folder| folder.failure.is_some());
-        // After an error outside the fits, the script will be changed, perhaps in ways that no backup would notice.
+        // After an error outside the fits, the script will be changed, perhaps in ways that no
+        // backup would notice.
         let will_resume = end == ScriptEnd::Stopped || (end == ScriptEnd::Error && has_failed_fit);
         let is_complete = end == ScriptEnd::Success && !has_failed_fit;
         if !will_resume {
             for folder in &folders {
                 folder.delete(run, &[Part::Latest, Part::Previous, Part::Checkpoints]);
             }
-            // The records go last, so that after a kill in between the fits run again over their own logs.
+            // The records go last, so that after a kill in between the fits run again over their
+            // own logs.
             for folder in folders
                 .iter()
                 .filter(|folder| is_complete || !folder.has_logs)

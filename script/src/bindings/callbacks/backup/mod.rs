@@ -8,9 +8,9 @@
 //!            fit-1.checkpoints/           copies of the checkpoints
 //! ```
 //!
-//! A script that is run again comes to its fits in the same order. Each goes back to its backup, files and all,
-//! and does what is left, which for a fit that had ended is nothing. So the code between the fits finds the same
-//! model and the same checkpoints as it did the first time.
+//! A script that is run again comes to its fits in the same order. Each goes back to its backup,
+//! files and all, and does what is left, which for a fit that had ended is nothing. So the code
+//! between the fits finds the same model and the same checkpoints as it did the first time.
 
 mod copies;
 mod folders;
@@ -24,6 +24,7 @@ use std::path::PathBuf;
 use nnscript_core::nn::{Model, Saved};
 use nnscript_core::train::{self, Data, Event, Fit, History};
 use nnscript_core::{Engine, Error, ErrorKind};
+use nnscript_engine::ext::EngineExt;
 use nnscript_io::formats::{model::file, unwritable};
 use nnscript_io::names::printable;
 use rhai::Dynamic;
@@ -50,8 +51,10 @@ pub(in crate::bindings) struct BackupAndRestore {
 
 pub(super) fn declare() -> Function {
     function(
-        "BackupAndRestore(backup_dir, save_freq = \"epoch\", double_checkpoint = false, delete_checkpoint = true)",
-        "Backs the fit up after each epoch, or each `save_freq` batches, and on Ctrl-C. Started again, the fit goes on from there and ends with the same bits.",
+        "BackupAndRestore(backup_dir, save_freq = \"epoch\", double_checkpoint = false, \
+         delete_checkpoint = true)",
+        "Backs the fit up after each epoch, or each `save_freq` batches, and on Ctrl-C. Started \
+         again, the fit goes on from there and ends with the same bits.",
         |call| {
             let frequency = match call.get::<Dynamic>("save_freq")?.as_bool() {
                 Ok(false) => None,
@@ -72,7 +75,8 @@ pub(super) fn declare() -> Function {
 pub(super) struct FitFiles {
     pub backup_dir: PathBuf,
     pub is_resumed: bool,
-    /// Whether the callbacks must write nothing, since the files have this fit and later ones in them already.
+    /// Whether the callbacks must write nothing, since the files have this fit and later ones in
+    /// them already.
     pub is_read_only: bool,
     /// Whether the fit adds to logs, and so would log twice if it ran again without its record.
     pub has_logs: bool,
@@ -83,7 +87,8 @@ pub(super) struct FitFiles {
 }
 
 impl FitFiles {
-    /// What the record knows a callback's file by: its `name`, with a number if another callback has the same.
+    /// What the record knows a callback's file by: its `name`, with a number if another callback
+    /// has the same.
     pub fn key(&mut self, name: &str) -> String {
         let earlier = self.names.iter().filter(|known| *known == name).count();
         self.names.push(name.to_owned());
@@ -105,7 +110,8 @@ pub(in crate::bindings) struct FitBackup<'a> {
     folder: PathBuf,
     number: usize,
     seeds: Seeds,
-    /// Whether it follows a fit that failed, and the script has since set the seed or drawn random numbers.
+    /// Whether it follows a fit that failed, and the script has since set the seed or drawn random
+    /// numbers.
     is_retry_with_other_seed: bool,
     pub(super) files: RefCell<FitFiles>,
     /// Until the fit has got going from it.
@@ -144,7 +150,8 @@ impl BackupAndRestore {
         }
         let mut backups = run.backups.borrow_mut();
         let seed = run.engine.seed();
-        // A fit that failed may be called again. It has drawn random numbers, but is still the same fit.
+        // A fit that failed may be called again. It has drawn random numbers, but is still the same
+        // fit.
         let failure = backups.folder(&folder).failure;
         let is_retry_with_other_seed = failure
             .is_some_and(|failure| seed != failure.seed_at_call && seed != failure.seed_after);
@@ -171,7 +178,8 @@ impl BackupAndRestore {
 }
 
 impl FitBackup<'_> {
-    /// Adds this to `options`. It comes before the callbacks, so that a backup is refused before they write.
+    /// Adds this to `options`. It comes before the callbacks, so that a backup is refused before
+    /// they write.
     pub fn attach<'a>(&'a self, options: Fit<'a>) -> Fit<'a> {
         options
             .backup(self)
@@ -238,7 +246,8 @@ impl FitBackup<'_> {
         if let Some(resuming) = &mut *self.resuming.borrow_mut() {
             resuming.other_seed = other_seed;
         } else if other_seed.is_some() || recorded.is_kept {
-            // It is left from another run, or from a kept backup that was deleted. Those logs are not ours to undo.
+            // It is left from another run, or from a kept backup that was deleted. Those logs are
+            // not ours to undo.
             record = Record::new(&self.path(Part::Record), self.seeds);
             recorded = Recorded::default();
         }
@@ -264,7 +273,8 @@ impl FitBackup<'_> {
     }
 
     fn lock(&self) -> Result<()> {
-        // Ranks that run trials side by side share `backup_dir`, so each locks only its trial's folder.
+        // Ranks that run trials side by side share `backup_dir`, so each locks only its trial's
+        // folder.
         let is_shared = self.run.host.mailbox().is_some();
         self.run.backups.borrow_mut().lock(if is_shared {
             &self.folder
@@ -351,7 +361,8 @@ impl FitBackup<'_> {
         None
     }
 
-    /// Version 1 deleted a backup when its fit ended, so that fit has to run again although its files are written.
+    /// Version 1 deleted a backup when its fit ended, so that fit has to run again although its
+    /// files are written.
     fn was_deleted_by_version_1(&self) -> bool {
         self.options.deletes
             && self
@@ -362,8 +373,9 @@ impl FitBackup<'_> {
                 .has_later_backup_of_version_1()
     }
 
-    /// Refuses a backup from another seed. That waits until the model and the data have been compared, since
-    /// another model draws other random numbers too, and naming the layer that differs is of more help.
+    /// Refuses a backup from another seed. That waits until the model and the data have been
+    /// compared, since another model draws other random numbers too, and naming the layer that
+    /// differs is of more help.
     fn accept(&self) -> Result<(), Error> {
         if let Some(resuming) = &mut *self.resuming.borrow_mut() {
             if let Some(difference) = resuming.other_seed.take() {

@@ -1,7 +1,9 @@
-//! A fit's record, `fit-N.jsonl`: all of a backup that grows with the epochs, so that it is written only once.
+//! A fit's record, `fit-N.jsonl`: all of a backup that grows with the epochs, so that it is written
+//! only once.
 //!
-//! The record is only ever appended to, and each backup holds a [`Mark`] that says how much of it counts. What
-//! came after the mark is done again when the fit resumes, so a `rewind` entry then cancels it:
+//! The record is only ever appended to, and each backup holds a [`Mark`] that says how much of it
+//! counts. What came after the mark is done again when the fit resumes, so a `rewind` entry then
+//! cancels it:
 //!
 //! ```text
 //! header, log_start, log_rows, history | log_rows | rewind | log_rows, history, end
@@ -36,7 +38,8 @@ pub(super) struct Mark {
 pub(super) struct Seeds {
     /// The seed that the run began with, which users know.
     pub run: u64,
-    /// The engine's seed when the fit was called, which follows from that and from all that was drawn since.
+    /// The engine's seed when the fit was called, which follows from that and from all that was
+    /// drawn since.
     pub fit: u64,
 }
 
@@ -50,7 +53,8 @@ pub(in crate::bindings::callbacks) struct LogStart {
 
 /// A `log` or a `board` is a key from [`FitFiles::key`](super::FitFiles::key).
 pub(in crate::bindings::callbacks) enum Entry {
-    // These count wherever they are, so that a fit which was killed before its first backup can be undone.
+    // These count wherever they are, so that a fit which was killed before its first backup can be
+    // undone.
     LogStart {
         log: String,
         start: LogStart,
@@ -120,7 +124,8 @@ pub(super) struct RecordedCheckpoint {
     pub copy: u64,
 }
 
-/// Writes a record. It touches no file until there is something to add, so a refused backup stays as it is.
+/// Writes a record. It touches no file until there is something to add, so a refused backup stays
+/// as it is.
 #[derive(Default)]
 pub(in crate::bindings::callbacks) struct Record {
     path: PathBuf,
@@ -236,7 +241,8 @@ pub(in crate::bindings::callbacks) fn crc32(bytes: &[u8]) -> u32 {
 }
 
 impl Recorded {
-    /// Takes in the entries, each with its offset. The record's first `counted` bytes are before the mark.
+    /// Takes in the entries, each with its offset. The record's first `counted` bytes are before
+    /// the mark.
     fn take_in(&mut self, entries: Vec<(u64, Entry)>, mut counted: u64) {
         // From the back, since a rewind cancels what is before it.
         let mut judged = Vec::new();

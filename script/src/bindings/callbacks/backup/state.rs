@@ -10,7 +10,8 @@ use nnscript_io::formats::unreadable;
 use super::record::Mark;
 use crate::fault::Result;
 
-/// How much of its record a backup counts on. One of version 1 has no record, and holds its history itself.
+/// How much of its record a backup counts on. One of version 1 has no record, and holds its history
+/// itself.
 pub(super) fn mark(saved: &Saved, path: &Path) -> Result<Option<Mark>> {
     match backup_version(saved) {
         None | Some(1) => Ok(None),
@@ -26,7 +27,8 @@ pub(super) fn mark(saved: &Saved, path: &Path) -> Result<Option<Mark>> {
         }
         Some(version) => {
             let why = format!(
-                "it is a backup of version {version}, and this nnscript reads up to {BACKUP_VERSION}"
+                "it is a backup of version {version}, and this nnscript reads up to \
+                 {BACKUP_VERSION}"
             );
             Err(unreadable(path, why)
                 .with_help("use a newer nnscript")

@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::path::PathBuf;
 
 use nnscript_core::train::{Batch, Data};
-use nnscript_nn::binding::{Order};
 use nnscript_core::{Engine, Shape, Tensor};
 use nnscript_io::formats::{extension, npy, unreadable};
+use nnscript_nn::binding::{Order, data_from_loader};
 use rhai::Dynamic;
 
 use crate::bindings::calls::call::Call;
@@ -98,7 +98,7 @@ pub(super) fn of_call(call: &Call) -> Result<Option<Data>> {
                 .collect::<Vec<_>>(),
         )
     };
-    Ok(Some(Data::loader(
+    Ok(Some(data_from_loader(
         empty,
         first.map_or(0, |(_, count)| count),
         load,

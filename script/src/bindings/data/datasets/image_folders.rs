@@ -1,4 +1,5 @@
-//! Keras's `image_dataset_from_directory`: a folder of images for each class, decoded as they are needed.
+//! Keras's `image_dataset_from_directory`: a folder of images for each class, decoded as they are
+//! needed.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,12 +10,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nnscript_core::train::{Batch, Data};
-use nnscript_nn::binding::{Order};
 use nnscript_core::{DType, Engine, Tensor};
 use nnscript_io::formats::image::folder::Walker;
 use nnscript_io::formats::image::{self, Filter, Resize};
 use nnscript_io::names;
 use nnscript_io::table::composed;
+use nnscript_nn::binding::{Order, data_from_loader};
 use rhai::{Array, Dynamic};
 
 use super::Batches;
@@ -27,7 +28,8 @@ use crate::fault::{Fault, Result};
 use crate::rhai_workarounds::views;
 
 const USUAL_SIDE: usize = 256;
-/// The batches that are decoded ahead are at most this many, and beyond the first take at most this much.
+/// The batches that are decoded ahead are at most this many, and beyond the first take at most this
+/// much.
 const MOST_BATCHES_AHEAD: usize = 16;
 const MOST_BYTES_AHEAD: usize = 256_000_000;
 
@@ -56,7 +58,8 @@ pub(super) fn functions() -> [Function; 4] {
         function(
             "image_dataset_from_directory(dir, #{ labels: \"inferred\", label_mode: \"int\", class_names, color_mode: \"rgb\", \
              batch_size: 32, image_size, shuffle: true, seed, validation_split, subset, interpolation: \"bilinear\", crop_to_aspect_ratio: false })",
-            "The PNG and JPEG files in a folder for each class, as `float32` from 0 to 255, by default 256 by 256. They are decoded ahead of the step.",
+            "The PNG and JPEG files in a folder for each class, as `float32` from 0 to 255, by \
+             default 256 by 256. They are decoded ahead of the step.",
             from_directory,
         ),
         function(
@@ -204,7 +207,8 @@ fn find(call: &Call, folder: &Path) -> Result<Found> {
     }
     if let Some(first) = walker.left_out.first() {
         call.site.run.warn(&format!(
-            "{} file(s) such as {} are left out: only PNG and JPEG are read, and links to folders are not followed",
+            "{} file(s) such as {} are left out: only PNG and JPEG are read, and links to folders \
+             are not followed",
             walker.left_out.len(),
             first.display()
         ));
@@ -298,7 +302,8 @@ fn given_labels(call: &Call, count: usize) -> Result<Vec<u32>> {
     labels.to_f64_vec()?.into_iter().map(id).collect()
 }
 
-/// The files of each dataset that is asked for. The split depends on nothing but the seed, so that two calls agree.
+/// The files of each dataset that is asked for. The split depends on nothing but the seed, so that
+/// two calls agree.
 fn subsets(call: &Call, count: usize, shuffle: bool) -> Result<Vec<Vec<usize>>> {
     let seed = call.get::<Option<i64>>("seed")?;
     let fraction = call.get::<Option<f64>>("validation_split")?;
@@ -316,7 +321,8 @@ fn subsets(call: &Call, count: usize, shuffle: bool) -> Result<Vec<Vec<usize>>> 
             let held_out = (fraction * count as f64) as usize;
             if !(1..count).contains(&held_out) {
                 return Err(call.misuse(format!(
-                    "a validation_split of {fraction} leaves no images on one side, as there are {count}"
+                    "a validation_split of {fraction} leaves no images on one side, as there are \
+                     {count}"
                 )));
             }
             let validation = training.split_off(count - held_out);
@@ -329,7 +335,8 @@ fn subsets(call: &Call, count: usize, shuffle: bool) -> Result<Vec<Vec<usize>>> 
         }
         _ => {
             return Err(call.misuse(
-                "validation_split and subset go together: subset is \"training\", \"validation\" or \"both\"",
+                "validation_split and subset go together: subset is \"training\", \"validation\" \
+                 or \"both\"",
             ));
         }
     };
@@ -385,8 +392,10 @@ impl ImageDataset {
                 .collect();
             this.batch(&owner, &rows, &ahead.borrow_mut().take(order, positions)?)
         };
-        Ok(Data::loader(self.batch(engine, &[], &[])?, samples, load)?
-            .batched(self.batch_size, self.shuffle)?)
+        Ok(
+            data_from_loader(self.batch(engine, &[], &[])?, samples, load)?
+                .batched(self.batch_size, self.shuffle)?,
+        )
     }
 
     fn batch(

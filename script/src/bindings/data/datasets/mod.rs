@@ -46,15 +46,18 @@ pub(crate) fn functions() -> Vec<Function> {
     let general = [
         function(
             "dataset(x, y = (), sample_weight = (), #{ batch_size: 32, shuffle: false })",
-            "Rows of tensors in batches. Nothing is copied. Any of them may be the path of a `.npy` file, which is then read a batch at a time.",
+            "Rows of tensors in batches. Nothing is copied. Any of them may be the path of a \
+             `.npy` file, which is then read a batch at a time.",
             |call| match array_files::of_call(call)? {
                 Some(files) => batched(call, files),
                 None => batched(call, Data::rows(batch_of_call(call, None)?)?),
             },
         ),
         function(
-            "timeseries_dataset_from_array(data, targets, sequence_length, sequence_stride = 1, sampling_rate = 1, #{ batch_size: 128, shuffle: false, start_index: 0, end_index })",
-            "Windows of a series, each with the row of `targets` at which it starts. They are gathered a batch at a time.",
+            "timeseries_dataset_from_array(data, targets, sequence_length, sequence_stride = 1, \
+             sampling_rate = 1, #{ batch_size: 128, shuffle: false, start_index: 0, end_index })",
+            "Windows of a series, each with the row of `targets` at which it starts. They are \
+             gathered a batch at a time.",
             |call| {
                 let mut windows = Windows::of(call.get("sequence_length")?);
                 windows.sequence_stride = call.get("sequence_stride")?;
@@ -73,7 +76,8 @@ pub(crate) fn functions() -> Vec<Function> {
         ),
         function(
             "generator(batch, #{ steps })",
-            "Batches from `|step| [x, y]` or `|step| [x, y, sample_weight]`, of which `steps` make an epoch.",
+            "Batches from `|step| [x, y]` or `|step| [x, y, sample_weight]`, of which `steps` \
+             make an epoch.",
             |call| {
                 Ok(Batches::Generator {
                     closure: call.get("batch")?,
@@ -169,7 +173,8 @@ pub(crate) fn batch_of_call(call: &Call, model: Option<&Model>) -> Result<Batch>
     )
 }
 
-/// Reads `[x]`, `[x, y]` or `[x, y, sample_weight]`, or fails with a message that starts with `demand`.
+/// Reads `[x]`, `[x, y]` or `[x, y, sample_weight]`, or fails with a message that starts with
+/// `demand`.
 fn listed_batch(site: Site, model: &Model, value: &Dynamic, demand: &str) -> Result<Batch> {
     match value.as_array_ref().as_deref().map(Vec::as_slice) {
         Ok([x, rest @ ..]) if rest.len() <= 2 => {

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::{self, JoinHandle};
 
-use nnscript_nn::binding::{Order};
+use nnscript_nn::binding::Order;
 
 /// Makes the batch at these positions of an order. It may give up once the flag is set.
 type Make<T> = dyn Fn(Order, Range<usize>, &AtomicBool) -> T + Send + Sync;
 
-/// At most `depth` batches are in the making or waiting, each on a thread of its own. What comes out never
-/// depends on them: a batch that was not foreseen is made on the spot, as all are where there are no threads.
+/// At most `depth` batches are in the making or waiting, each on a thread of its own. What comes
+/// out never depends on them: a batch that was not foreseen is made on the spot, as all are where
+/// there are no threads.
 pub(super) struct Ahead<T> {
     make: Arc<Make<T>>,
     samples: usize,
@@ -121,7 +122,7 @@ mod tests {
         let seen = Rc::new(Cell::new(None));
         let empty = Batch::new(&[engine.zeros([0, 1], DType::F32).unwrap()], &[]);
         let keep = Rc::clone(&seen);
-        let data = Data::loader(empty, samples, move |order, _| {
+        let data = nnscript_nn::binding::data_from_loader(empty, samples, move |order, _| {
             keep.set(Some(order));
             Ok(Batch::default())
         });

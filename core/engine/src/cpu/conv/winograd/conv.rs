@@ -6,10 +6,21 @@ use super::{
     POINTS, Strip, TileReader, Tiles,
     transforms::{from_taps, to_results},
 };
-use crate::{error::{Result}, op::{Window}, backend::{OpCall}, cpu::{CACHE_LINE_FLOATS, Isa, Machine, Operands, Routine, fused::{Interpreter, Program}, matmul::{
+use crate::{
+    backend::OpCall,
+    cpu::{
+        CACHE_LINE_FLOATS, Isa, Machine, Operands, Routine,
+        fused::{Interpreter, Program},
+        matmul::{
             panel::{self, Gemm, Matrix, Repeat, Rows, Run},
             prefetch::{Prefetcher, Purpose},
-        }, padded, simd::Vector}};
+        },
+        padded,
+        simd::Vector,
+    },
+    error::Result,
+    op::Window,
+};
 
 /// The tiles in a block: enough to amortise reading the kernel, and few enough to stay in cache.
 pub(super) const BLOCK_TILES: usize = 24;

@@ -1,10 +1,21 @@
 //! The gradient with respect to the kernel. For each point it is a GEMM whose depth is the tiles.
 
 use super::{POINTS, TileReader, Tiles, transforms::to_taps};
-use crate::{error::{Result}, op::{Window}, backend::{OpCall}, cpu::{Isa, Machine, Operands, Routine, machine::portion, matmul::{
+use crate::{
+    backend::OpCall,
+    cpu::{
+        Isa, Machine, Operands, Routine,
+        machine::portion,
+        matmul::{
             panel::{self, Gemm, Repeat, Rows, Run},
             prefetch::Prefetcher,
-        }, padded, simd::Vector}};
+        },
+        padded,
+        simd::Vector,
+    },
+    error::Result,
+    op::Window,
+};
 
 /// The tiles in a block, which is the depth that is summed in registers.
 pub(super) const BLOCK_TILES: usize = 32;

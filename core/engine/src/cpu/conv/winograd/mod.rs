@@ -28,7 +28,19 @@ pub(in crate::cpu) use conv::WinogradConv;
 pub(in crate::cpu) use kernel_gradient::WinogradKernelGradient;
 use transforms::{from_gradients, from_pixels};
 
-use crate::{shape::{Spec}, op::{Window}, backend::{Address}, cpu::{CACHE_LINE_FLOATS, Isa, matmul::prefetch::{Prefetcher, Purpose}, mixed_precision::FloatFormat, padded, simd::Vector, slice_at_mut}};
+use crate::{
+    backend::Address,
+    cpu::{
+        CACHE_LINE_FLOATS, Isa,
+        matmul::prefetch::{Prefetcher, Purpose},
+        mixed_precision::FloatFormat,
+        padded,
+        simd::Vector,
+        slice_at_mut,
+    },
+    op::Window,
+    shape::Spec,
+};
 
 const POINTS: usize = 36;
 

@@ -6,7 +6,16 @@ use super::{
     MAX_CHANNEL_PAIRS, MIN_CHANNELS, MIN_TILES, Tiles, WinogradKernelGradient, conv,
     kernel_gradient,
 };
-use crate::{op::{Padding, Window}, cpu::{Isa, conv::tests::Case, matmul::{panel, prefetch::L2_FLOATS}, tests::sweep::{around, assert_covers, sweep}}, testing::{*}};
+use crate::{
+    cpu::{
+        Isa,
+        conv::tests::Case,
+        matmul::{panel, prefetch::L2_FLOATS},
+        tests::sweep::{around, assert_covers, sweep},
+    },
+    op::{Padding, Window},
+    testing::*,
+};
 
 const PADDINGS: [Padding; 3] = [Padding::Valid, Padding::Same, Padding::Causal];
 

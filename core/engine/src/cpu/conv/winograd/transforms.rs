@@ -1,6 +1,6 @@
 //! The transforms along one axis, between pixels, results or taps and the values at the six points.
 
-use crate::{cpu::{simd::Vector}};
+use crate::cpu::simd::Vector;
 
 /// The points are 0, ±A, ±B and infinity. These are exact in binary, and lose fewer digits than 1
 /// and 2.

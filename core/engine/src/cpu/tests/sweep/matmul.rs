@@ -3,7 +3,15 @@
 use alloc::{vec, vec::Vec};
 
 use super::assert_within;
-use crate::{Engine, Tensor, op::{Binary, Unary, Function, Op}, dtype::{DType}, error::{Result}, shape::{Shape, Spec}, backend::{OpCall, Fusion, Load, Store, Term, Work}, testing::{*}};
+use crate::{
+    Engine, Tensor,
+    backend::{Fusion, Load, OpCall, Store, Term, Work},
+    dtype::DType,
+    error::Result,
+    op::{Binary, Function, Op, Unary},
+    shape::{Shape, Spec},
+    testing::*,
+};
 
 /// Random weights that reduce each row of a result to one number, as in Freivalds' check.
 ///
@@ -56,7 +64,7 @@ pub fn operand(engine: &Engine, rng: &mut Rng, spec: Spec) -> Result<Tensor> {
 pub fn call(op: impl Into<Op>, inputs: [Spec; 2]) -> OpCall {
     let op = op.into();
     let types = inputs.map(|input| crate::op::TensorType::fixed(input.with_dtype(DType::F32)));
-let output = op.outputs(&types.each_ref()).unwrap()[0].spec();
+    let output = op.outputs(&types.each_ref()).unwrap()[0].spec();
     OpCall {
         op,
         inputs: inputs.into(),

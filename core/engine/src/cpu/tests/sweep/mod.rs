@@ -11,7 +11,12 @@ pub mod windows;
 use alloc::{boxed::Box, collections::BTreeMap, format, vec::Vec};
 use core::{fmt::Debug, hint::black_box};
 
-use crate::{Engine, Tensor, error::{Result}, cpu::{Isa, Machine, machine::MIN_CYCLES_PER_THREAD}, testing::{*}};
+use crate::{
+    Engine, Tensor,
+    cpu::{Isa, Machine, machine::MIN_CYCLES_PER_THREAD},
+    error::Result,
+    testing::*,
+};
 
 /// Alone, an even split, and more threads than some cases have tasks.
 const THREADS: [usize; 3] = [1, 2, 7];
@@ -85,10 +90,6 @@ pub fn assert_covers<Case>(
 pub fn around(threshold: usize) -> [usize; 3] {
     [threshold - 1, threshold, threshold + 1]
 }
-
-
-
-
 
 #[test]
 #[cfg_attr(

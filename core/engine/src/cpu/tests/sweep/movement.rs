@@ -3,7 +3,12 @@
 use alloc::vec;
 
 use super::*;
-use crate::{ext::TensorExt,dtype::{DType}, cpu::{movement::transpose::{BAND, MIN_SIDE}}, op};
+use crate::{
+    cpu::movement::transpose::{BAND, MIN_SIDE},
+    dtype::DType,
+    ext::TensorExt,
+    op,
+};
 
 /// A tensor of three axes whose elements are easy to tell apart, with its values.
 struct Numbered {
@@ -180,7 +185,13 @@ fn gathers_and_scatters_are_right_across_row_sizes_and_threads() {
         });
 
         let updates = engine.tensor_from_fn(picked_shape, DType::F32, |_| rng.below(100) as f64)?;
-        let scattered = updates.apply_with(op::ScatterAdd { axis: 1, len: len.into() }, &[&indices])?;
+        let scattered = updates.apply_with(
+            op::ScatterAdd {
+                axis: 1,
+                len: len.into(),
+            },
+            &[&indices],
+        )?;
         let mut expected = vec![0.0; x.values.len()];
         for (row, update) in values(&updates).chunks(inner).enumerate() {
             let start = (row / case.count * len + picks[row % case.count]) * inner;

@@ -3,7 +3,11 @@
 use alloc::vec;
 
 use super::*;
-use crate::{dtype::{DType}, op::{Distribution, self}, shape::{Shape}, cpu::{random, softmax}};
+use crate::{
+    cpu::{random, softmax},
+    dtype::DType,
+    op::{self, Distribution},
+};
 
 #[test]
 fn softmax_and_cross_entropy_are_right_across_blocks() {
@@ -44,8 +48,13 @@ fn check_softmax(
     }
 
     let mut results = vec![logits.softmax(-1)?, logits.log_softmax(-1)?];
-    results.extend(op::apply(engine, op::CrossEntropy { sparse: true }, &[&logits, &labels])?);
-    results.extend(op::apply(engine, 
+    results.extend(op::apply(
+        engine,
+        op::CrossEntropy { sparse: true },
+        &[&logits, &labels],
+    )?);
+    results.extend(op::apply(
+        engine,
         op::CrossEntropy { sparse: false },
         &[&logits, &labels.one_hot(classes)?],
     )?);
@@ -157,7 +166,10 @@ fn a_random_number_depends_only_on_its_position() {
             engine.apply(
                 op::Random {
                     distribution,
-                    sizes, seed: 1, first, has_state: false,
+                    sizes,
+                    seed: 1,
+                    first,
+                    has_state: false,
                 },
                 &[],
             )

@@ -3,7 +3,13 @@
 use alloc::{vec, vec::Vec};
 
 use super::{matmul::*, *};
-use crate::{dtype::{DType}, op::{Padding, Window, self}, shape::{Spec}, backend::{OpCall}, cpu::{conv::depthwise::PARTIALS, tests::with_gradients}};
+use crate::{
+    backend::OpCall,
+    cpu::{conv::depthwise::PARTIALS, tests::with_gradients},
+    dtype::DType,
+    op::{self, Padding, Window},
+    shape::Spec,
+};
 
 /// A window over images `[batch, height, width, channels]`.
 #[derive(Clone, Copy, Debug)]

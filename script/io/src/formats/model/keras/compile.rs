@@ -21,7 +21,8 @@ pub(super) fn restore(
     if let Err(error) = compile(model, config) {
         let why = error.message();
         return Ok(Some(format!(
-            "the model is left uncompiled: {why}\nhelp: compile it yourself, and load it with compile: false"
+            "the model is left uncompiled: {why}\nhelp: compile it yourself, and load it with \
+             compile: false"
         )));
     }
     let is_restored = restore_state(model, optimizer, weights)?;

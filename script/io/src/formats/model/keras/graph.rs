@@ -1,4 +1,5 @@
-//! A functional model's graph. Each layer lists its calls, whose arguments name other layers' calls.
+//! A functional model's graph. Each layer lists its calls, whose arguments name other layers'
+//! calls.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -165,8 +166,8 @@ impl<'a> Graph<'a> {
         })
     }
 
-    /// Makes a call, after those that it needs. Earlier Keras writes masks out as operations, and those that
-    /// our layers hand on by themselves are never made.
+    /// Makes a call, after those that it needs. Earlier Keras writes masks out as operations, and
+    /// those that our layers hand on by themselves are never made.
     fn compute(&mut self, builder: &mut Builder, wanted: CallId<'a>) -> Result<()> {
         let mut pending = vec![(wanted, false)];
         let mut begun = BTreeSet::new();
@@ -321,7 +322,8 @@ impl<'a> Graph<'a> {
                 ("initial_state", _) => options.initial_state = tensors(value)?,
                 (_, Some(place)) => inputs[place] = tensors(value)?,
                 ("training", _) => {
-                    // Earlier Keras writes `false` for every dropout and recurrent layer, and then ignores it.
+                    // Earlier Keras writes `false` for every dropout and recurrent layer, and then
+                    // ignores it.
                     let is_meant = builder.minor_version >= 16
                         || ["Functional", "Sequential", "BatchNormalization"].contains(&class);
                     options.training = value.as_bool().filter(|&training| training || is_meant);

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use nnscript_core::config::Value;
 use nnscript_core::nn::{Layer, Model, Named};
-use nnscript_nn::binding::{Setting};
 use nnscript_core::{DType, Engine, Result, Shape, Tensor};
+use nnscript_nn::binding::Setting;
 use serde_json::Value as Json;
 
 use super::options::{self, is_built_in};

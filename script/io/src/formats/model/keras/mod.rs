@@ -1,4 +1,5 @@
-//! Keras 3's `.keras` file: a zip of `config.json`, which describes the layers, and an HDF5 file of their weights.
+//! Keras 3's `.keras` file: a zip of `config.json`, which describes the layers, and an HDF5 file of
+//! their weights.
 
 mod compile;
 mod graph;

@@ -1,10 +1,11 @@
-//! The `keras.ops` functions and Python operators that a functional model may have between its layers.
+//! The `keras.ops` functions and Python operators that a functional model may have between its
+//! layers.
 
 use nnscript_core::config::{OneOrMore, Value};
 use nnscript_core::nn::Activation;
-use nnscript_engine::op::{Binary, Unary};
-use nnscript_nn::binding::{Setting, same_name};
 use nnscript_core::{DType, Engine, Operand, Reduction, Result, Tensor};
+use nnscript_engine::op::{self, Binary, Unary};
+use nnscript_nn::binding::{Setting, same_name};
 use serde_json::Value as Json;
 
 use super::{class_of, invalid, items, options, shown};
@@ -168,10 +169,10 @@ pub(super) fn apply<'a>(
     let flag = |index| tensor(index)?.astype(DType::Bool);
 
     if let Some(function) = lookup(BINARY, class) {
-        return engine.binary(function, operand(0)?, operand(1)?);
+        return op::binary(engine, function, operand(0)?, operand(1)?);
     }
     if let Some(function) = lookup(UNARY, class) {
-        return tensor(0)?.unary(function);
+        return op::unary(function, &tensor(0)?);
     }
     if let Some(reduction) = lookup(REDUCTIONS, class) {
         return tensor(0)?.reduce(reduction, axes()?, keepdims);

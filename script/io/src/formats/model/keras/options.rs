@@ -1,10 +1,10 @@
-//! Keras's description of a layer, optimizer, loss or metric as one of our classes. An option that we
-//! lack is an error unless it is switched off.
+//! Keras's description of a layer, optimizer, loss or metric as one of our classes. An option that
+//! we lack is an error unless it is switched off.
 
 use nnscript_core::config::Value;
-use nnscript_nn::{binding};
-use nnscript_nn::binding::{Class, Setting};
 use nnscript_core::{DType, Result};
+use nnscript_nn::binding;
+use nnscript_nn::binding::{Class, Setting};
 use serde_json::{Value as Json, json};
 
 use super::{class_of, invalid, items, shown};
@@ -83,7 +83,8 @@ pub(super) fn create(class: &Class, entry: &Json, given: Vec<(&str, Value)>) -> 
     class.create(Vec::new(), options)
 }
 
-/// An optimizer, loss or metric of one of the `families`, whether it is a name, a function or a class.
+/// An optimizer, loss or metric of one of the `families`, whether it is a name, a function or a
+/// class.
 pub(super) fn setting<T: Setting>(families: &[&str], entry: &Json) -> Result<T> {
     T::from_value(&match find(families, entry) {
         Some(class) => create(class, entry, Vec::new())?,

@@ -1,4 +1,5 @@
-//! Keras's HDF5 file of weights. A layer's are the datasets `vars/0`, `vars/1` and so on in its group.
+//! Keras's HDF5 file of weights. A layer's are the datasets `vars/0`, `vars/1` and so on in its
+//! group.
 
 use hdf5_reader::{ByteOrder, Dataset, Datatype, Hdf5File, OpenOptions};
 use nnscript_core::nn::Layer;

@@ -46,19 +46,37 @@ const COMPARISONS: [(&str, &str); 6] = [
 ];
 
 fn lookup(table: &[(&str, &'static str)], name: &str) -> Option<&'static str> {
-    table.iter().find(|(ours, _)| *ours == name).map(|&(_, theirs)| theirs)
+    table
+        .iter()
+        .find(|(ours, _)| *ours == name)
+        .map(|&(_, theirs)| theirs)
 }
 
-pub(super) fn translate(graph: &mut Graph, op: &Elementwise, node: &Node, inputs: &[Wire]) -> Result<Wire> {
+pub(super) fn translate(
+    graph: &mut Graph,
+    op: &Elementwise,
+    node: &Node,
+    inputs: &[Wire],
+) -> Result<Wire> {
     let program = graph.program;
     let result = program.values[node.outputs.start].ty.dtype;
     let operand_type = op.operand_type(node.inputs.iter().map(|input| program.spec(input).dtype));
-    let element = if operand_type.is_float() || result.is_float() { Element::Float } else { Element::Int32 };
+    let element = if operand_type.is_float() || result.is_float() {
+        Element::Float
+    } else {
+        Element::Int32
+    };
     match (op.function, inputs) {
         (Function::Cast(_) | Function::StopGradient, [x]) => return Ok(x.clone()),
-        (Function::Unary(Unary::Floor | Unary::Round), [x]) if element != Element::Float => return Ok(x.clone()),
-        (Function::Binary(Binary::Minimum), [a, b]) if operand_type == DType::Bool => return Ok(graph.op("And", &[a, b])),
-        (Function::Binary(Binary::Maximum), [a, b]) if operand_type == DType::Bool => return Ok(graph.op("Or", &[a, b])),
+        (Function::Unary(Unary::Floor | Unary::Round), [x]) if element != Element::Float => {
+            return Ok(x.clone());
+        }
+        (Function::Binary(Binary::Minimum), [a, b]) if operand_type == DType::Bool => {
+            return Ok(graph.op("And", &[a, b]));
+        }
+        (Function::Binary(Binary::Maximum), [a, b]) if operand_type == DType::Bool => {
+            return Ok(graph.op("Or", &[a, b]));
+        }
         _ => {}
     }
 
@@ -69,7 +87,10 @@ pub(super) fn translate(graph: &mut Graph, op: &Elementwise, node: &Node, inputs
         let element = if is_condition { Element::Bool } else { element };
         operands.push(match literal {
             Some(literal) => graph.scalar(literal.value, element),
-            None => graph.cast(inputs.next().expect("each other operand is an input"), element),
+            None => graph.cast(
+                inputs.next().expect("each other operand is an input"),
+                element,
+            ),
         });
     }
     let operands = Vec::from_iter(&operands);
@@ -83,8 +104,14 @@ pub(super) fn translate(graph: &mut Graph, op: &Elementwise, node: &Node, inputs
         Ok(graph.op(function, &operands))
     } else if let Some(comparison) = lookup(&COMPARISONS, name) {
         let holds = graph.typed(comparison, &operands, Vec::new(), Element::Bool);
-        Ok(if op.function == Function::Binary(Binary::NotEqual) { graph.op("Not", &[&holds]) } else { holds })
+        Ok(if op.function == Function::Binary(Binary::NotEqual) {
+            graph.op("Not", &[&holds])
+        } else {
+            holds
+        })
     } else {
-        Err(unsupported(format!("its operation {name} has no counterpart")))
+        Err(unsupported(format!(
+            "its operation {name} has no counterpart"
+        )))
     }
 }

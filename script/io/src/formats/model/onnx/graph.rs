@@ -1,7 +1,7 @@
 //! An ONNX graph in the making.
 //!
-//! Runtimes lack most operations for narrow types, so between the inputs and the outputs every value is
-//! carried as `float32`, `int32` or `bool`.
+//! Runtimes lack most operations for narrow types, so between the inputs and the outputs every
+//! value is carried as `float32`, `int32` or `bool`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,8 +9,6 @@ use nnscript_core::{DType, Engine, Result, Size, Sizes};
 use nnscript_engine::program::{Program, Source, Use};
 
 use super::proto::{self, Attribute, Dimension, Element, ValueInfo};
-
-
 
 /// A value of the ONNX graph.
 #[derive(Clone)]
@@ -70,17 +68,37 @@ impl<'a> Graph<'a> {
             open_axes: Vec::new(),
             initializers: Vec::new(),
             inputs: Vec::new(),
-            taken_names: output_names.iter().cloned().chain([String::new()]).collect(),
+            taken_names: output_names
+                .iter()
+                .cloned()
+                .chain([String::new()])
+                .collect(),
             output_names,
             wires: BTreeMap::new(),
         };
         for (index, input) in program.values[..program.inputs].iter().enumerate() {
-            let wanted = if program.inputs == 1 { "input".into() } else { format!("input_{}", index + 1) };
-            let wire = Wire { name: graph.name(&wanted), element: stored_as(input.ty.dtype) };
+            let wanted = if program.inputs == 1 {
+                "input".into()
+            } else {
+                format!("input_{}", index + 1)
+            };
+            let wire = Wire {
+                name: graph.name(&wanted),
+                element: stored_as(input.ty.dtype),
+            };
             for (axis, size) in input.ty.sizes.iter().enumerate() {
                 if size.fixed().is_none() {
-                    let label = if axis == 0 { "batch".into() } else { format!("{}_axis_{axis}", wire.name) };
-                    graph.open_axes.push(OpenAxis { size, input: wire.clone(), axis, label });
+                    let label = if axis == 0 {
+                        "batch".into()
+                    } else {
+                        format!("{}_axis_{axis}", wire.name)
+                    };
+                    graph.open_axes.push(OpenAxis {
+                        size,
+                        input: wire.clone(),
+                        axis,
+                        label,
+                    });
                 }
             }
             graph.inputs.push(graph.info(&wire, &input.ty.sizes));
@@ -92,7 +110,8 @@ impl<'a> Graph<'a> {
 
     /// `wanted`, or something like it that nothing else is called.
     pub fn name(&mut self, wanted: &str) -> String {
-        let (mut name, mut number) = (wanted.to_owned(), self.taken_names.len());
+        let mut name = wanted.to_owned();
+        let mut number = self.taken_names.len();
         while !self.taken_names.insert(name.clone()) {
             (name, number) = (format!("{wanted}_{number}"), number + 1);
         }
@@ -102,9 +121,16 @@ impl<'a> Graph<'a> {
     pub fn info(&self, wire: &Wire, sizes: &Sizes) -> ValueInfo {
         let dimension = |size: Size| {
             let open = self.open_axes.iter().find(|open| open.size == size);
-            Dimension { dim_value: size.fixed(), dim_param: open.map(|open| open.label.clone()) }
+            Dimension {
+                dim_value: size.fixed(),
+                dim_param: open.map(|open| open.label.clone()),
+            }
         };
-        ValueInfo::new(&wire.name, wire.element, sizes.iter().map(dimension).collect())
+        ValueInfo::new(
+            &wire.name,
+            wire.element,
+            sizes.iter().map(dimension).collect(),
+        )
     }
 
     /// A node with outputs of these types. An input with no name is one that is left out.
@@ -115,9 +141,15 @@ impl<'a> Graph<'a> {
         attribute: Vec<Attribute>,
         outputs: &[Element],
     ) -> Vec<Wire> {
-        let wires: Vec<_> = outputs.iter().map(|&element| Wire { name: self.name(op), element }).collect();
-        let (input, output) =
-            (inputs.iter().map(|wire| wire.name.clone()), wires.iter().map(|wire| wire.name.clone()));
+        let wires: Vec<_> = outputs
+            .iter()
+            .map(|&element| Wire {
+                name: self.name(op),
+                element,
+            })
+            .collect();
+        let input = inputs.iter().map(|wire| wire.name.clone());
+        let output = wires.iter().map(|wire| wire.name.clone());
         self.nodes.push(proto::Node {
             input: input.collect(),
             output: output.collect(),
@@ -134,7 +166,8 @@ impl<'a> Graph<'a> {
         attributes: Vec<Attribute>,
         element: Element,
     ) -> Wire {
-        self.several(op, inputs, attributes, &[element]).swap_remove(0)
+        self.several(op, inputs, attributes, &[element])
+            .swap_remove(0)
     }
 
     /// A node whose output has the type of its first input.
@@ -160,10 +193,21 @@ impl<'a> Graph<'a> {
         if x.element == element {
             return x.clone();
         }
-        self.typed("Cast", &[x], vec![Attribute::int("to", element as i64)], element)
+        self.typed(
+            "Cast",
+            &[x],
+            vec![Attribute::int("to", element as i64)],
+            element,
+        )
     }
 
-    fn initializer(&mut self, wanted: &str, element: Element, dims: Vec<i64>, bytes: Vec<u8>) -> Wire {
+    fn initializer(
+        &mut self,
+        wanted: &str,
+        element: Element,
+        dims: Vec<i64>,
+        bytes: Vec<u8>,
+    ) -> Wire {
         let name = self.name(wanted);
         self.initializers.push(proto::Tensor {
             dims,
@@ -175,7 +219,10 @@ impl<'a> Graph<'a> {
     }
 
     pub fn ints(&mut self, values: &[i64]) -> Wire {
-        let bytes = values.iter().flat_map(|value| value.to_le_bytes()).collect();
+        let bytes = values
+            .iter()
+            .flat_map(|value| value.to_le_bytes())
+            .collect();
         self.initializer("ints", Element::Int64, vec![values.len() as i64], bytes)
     }
 
@@ -203,24 +250,40 @@ impl<'a> Graph<'a> {
             self.wires.insert(used.value, wire);
         }
         let wire = self.wires[&used.value].clone();
-        self.reshape(&wire, &self.program.values[used.value].ty.sizes, &used.sizes)
+        self.reshape(
+            &wire,
+            &self.program.values[used.value].ty.sizes,
+            &used.sizes,
+        )
     }
 
     /// Writes a weight or a constant into the file.
     fn store(&mut self, value: usize) -> Result<Wire> {
         let (name, tensor) = match self.program.values[value].source {
-            Source::Constant(index) => (Some("constant".into()), self.program.constants[index].clone()),
+            Source::Constant(index) => (
+                Some("constant".into()),
+                self.program.constants[index].clone(),
+            ),
             Source::Variable(index) => {
                 let variable = &self.program.variables[index];
                 (variable.name(), variable.value()?)
             }
-            Source::Input(_) | Source::Node(_) => return Err(super::unsupported("it uses a by-product of an operation")),
+            Source::Input(_) | Source::Node(_) => {
+                return Err(super::unsupported("it uses a by-product of an operation"));
+            }
         };
         let element = carried_as(tensor.dtype());
         let mut bytes = tensor.to_bytes()?;
         if element != stored_as(tensor.dtype()) {
-            let wide = if element == Element::Float { DType::F32 } else { DType::I32 };
-            bytes = Engine::cpu().tensor_from_bytes(tensor.shape(), tensor.dtype(), &bytes)?.astype(wide)?.to_bytes()?;
+            let wide = if element == Element::Float {
+                DType::F32
+            } else {
+                DType::I32
+            };
+            bytes = Engine::cpu()
+                .tensor_from_bytes(tensor.shape(), tensor.dtype(), &bytes)?
+                .astype(wide)?
+                .to_bytes()?;
         }
         let dims = tensor.shape().iter().map(|&size| size as i64).collect();
         Ok(self.initializer(name.as_deref().unwrap_or("variable"), element, dims, bytes))
@@ -228,11 +291,24 @@ impl<'a> Graph<'a> {
 
     pub fn finish(mut self, name: String) -> Result<proto::Graph> {
         let mut output = Vec::new();
-        for (used, name) in self.program.outputs.iter().zip(std::mem::take(&mut self.output_names)) {
+        for (used, name) in self
+            .program
+            .outputs
+            .iter()
+            .zip(std::mem::take(&mut self.output_names))
+        {
             let wire = self.read(used)?;
-            let Wire { name: inner, element } =
-                self.cast(&wire, stored_as(self.program.values[used.value].ty.dtype));
-            output.push(self.info(&Wire { name: name.clone(), element }, &used.sizes));
+            let Wire {
+                name: inner,
+                element,
+            } = self.cast(&wire, stored_as(self.program.values[used.value].ty.dtype));
+            output.push(self.info(
+                &Wire {
+                    name: name.clone(),
+                    element,
+                },
+                &used.sizes,
+            ));
             self.nodes.push(proto::Node {
                 input: vec![inner],
                 output: vec![name],
@@ -245,14 +321,28 @@ impl<'a> Graph<'a> {
         let mut node = Vec::new();
         for candidate in self.nodes.into_iter().rev() {
             if candidate.output.iter().any(|name| needed.contains(name)) {
-                let inner =
-                    candidate.attribute.iter().flat_map(|attribute| &attribute.g).flat_map(|body| &body.node);
-                needed.extend(inner.chain([&candidate]).flat_map(|node| node.input.clone()));
+                let inner = candidate
+                    .attribute
+                    .iter()
+                    .flat_map(|attribute| &attribute.g)
+                    .flat_map(|body| &body.node);
+                needed.extend(
+                    inner
+                        .chain([&candidate])
+                        .flat_map(|node| node.input.clone()),
+                );
                 node.push(candidate);
             }
         }
         node.reverse();
-        self.initializers.retain(|tensor| needed.contains(&tensor.name));
-        Ok(proto::Graph { node, name, initializer: self.initializers, input: self.inputs, output })
+        self.initializers
+            .retain(|tensor| needed.contains(&tensor.name));
+        Ok(proto::Graph {
+            node,
+            name,
+            initializer: self.initializers,
+            input: self.inputs,
+            output,
+        })
     }
 }

@@ -1,7 +1,7 @@
 //! A model's prediction as an ONNX file.
 //!
-//! It is translated operation by operation rather than layer by layer, so custom layers and masks need
-//! nothing of their own.
+//! It is translated operation by operation rather than layer by layer, so custom layers and masks
+//! need nothing of their own.
 
 mod elementwise;
 mod graph;
@@ -37,21 +37,28 @@ fn unsupported(why: impl std::fmt::Display) -> Error {
 
 /// For what ONNX needs as a fixed number.
 fn depends_on_size(what: &str) -> Error {
-    unsupported(format!("{what} depends on a size that is left open")).with_help("give the Input fixed sizes")
+    unsupported(format!("{what} depends on a size that is left open"))
+        .with_help("give the Input fixed sizes")
 }
 
 /// Writes the model's inference graph as an ONNX file.
 pub fn export(path: &Path, model: &Model) -> Result<()> {
-    let metadata = json::from_value(&model.metadata()).ok().filter(|it| *it != serde_json::json!({}));
+    let metadata = json::from_value(&model.metadata())
+        .ok()
+        .filter(|it| *it != serde_json::json!({}));
     let file = proto::Model {
         ir_version: IR_VERSION,
         producer_name: "nnscript".into(),
         producer_version: env!("CARGO_PKG_VERSION").into(),
         graph: Some(translate(model)?),
-        opset_import: vec![proto::OperatorSet { domain: Some(String::new()), version: OPSET }],
-        metadata_props: Vec::from_iter(
-            metadata.map(|it| proto::Entry { key: "metadata".into(), value: it.to_string() }),
-        ),
+        opset_import: vec![proto::OperatorSet {
+            domain: Some(String::new()),
+            version: OPSET,
+        }],
+        metadata_props: Vec::from_iter(metadata.map(|it| proto::Entry {
+            key: "metadata".into(),
+            value: it.to_string(),
+        })),
     };
     match file.encoded_len() {
         ..=MAX_BYTES => write_whole(path, |writer| writer.write_all(&file.encode_to_vec())),
@@ -70,8 +77,15 @@ pub(super) fn translate(model: &Model) -> Result<proto::Graph> {
             continue;
         }
         // The runtime draws its own random numbers, and has no use for a stream's state.
-        let needed = if matches!(node.op, Op::Random(_)) { &[] } else { &node.inputs[..] };
-        let inputs = needed.iter().map(|used| graph.read(used)).collect::<Result<Vec<_>>>()?;
+        let needed = if matches!(node.op, Op::Random(_)) {
+            &[]
+        } else {
+            &node.inputs[..]
+        };
+        let inputs = needed
+            .iter()
+            .map(|used| graph.read(used))
+            .collect::<Result<Vec<_>>>()?;
         let results = operations::translate(&mut graph, node, &inputs)?;
         for (value, result) in node.outputs.clone().zip(results) {
             graph.define(value, result);

@@ -13,7 +13,12 @@ use super::{elementwise, recurrent, unsupported};
 pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Result<Vec<Wire>> {
     let output = &graph.program.values[node.outputs.start].ty;
     let along = |axis: usize| vec![Attribute::int("axis", axis as i64)];
-    let lacking = || unsupported(format!("its operation {} has no counterpart", node.op.signature().name));
+    let lacking = || {
+        unsupported(format!(
+            "its operation {} has no counterpart",
+            node.op.signature().name
+        ))
+    };
     let result = match &node.op {
         Op::Elementwise(op) => elementwise::translate(graph, op, node, inputs)?,
         Op::Fill(fill) => {
@@ -23,15 +28,30 @@ pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Resu
         Op::SizeValue(size) => graph.size_as_number(&size.0)?,
         Op::Random(op) => random(graph, op)?,
         Op::Broadcast(_) => graph.expand(&inputs[0], &output.sizes)?,
-        Op::Transpose(order) => graph.transpose(&inputs[0], &Vec::from_iter(order.0.iter().map(|&axis| axis as i64))),
+        Op::Transpose(order) => graph.transpose(
+            &inputs[0],
+            &Vec::from_iter(order.0.iter().map(|&axis| axis as i64)),
+        ),
         Op::Slice(op) => {
             let len = node.inputs[0].sizes.get(op.axis);
             // A bound such as `-n` counts from the end even when `n` is zero.
-            let from_start = |bound: &Size| if bound.fixed().is_none() && bound.is_negative() { (&len + bound).max(0) } else { bound.clone() };
+            let from_start = |bound: &Size| {
+                if bound.fixed().is_none() && bound.is_negative() {
+                    (&len + bound).max(0)
+                } else {
+                    bound.clone()
+                }
+            };
             let stop = op.stop.as_ref().map_or(i64::MAX.into(), from_start);
             slice(graph, &inputs[0], op.axis, [from_start(&op.start), stop], 1)?
         }
-        Op::Flip(axis) => slice(graph, &inputs[0], axis.0, [(-1).into(), i64::MIN.into()], -1)?,
+        Op::Flip(axis) => slice(
+            graph,
+            &inputs[0],
+            axis.0,
+            [(-1).into(), i64::MIN.into()],
+            -1,
+        )?,
         Op::Pad(pad) => {
             let x = countable(graph, &inputs[0]);
             let mut widths = vec![Size::from(0); 2 * output.rank()];
@@ -62,16 +82,29 @@ pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Resu
             let x = countable(graph, &inputs[0]);
             let count = graph.size(&output.sizes.get(output.rank() - 1))?;
             let ascending = vec![Attribute::int("largest", 0)];
-            return Ok(graph.several("TopK", &[&x, &count], ascending, &[x.element, Element::Int64]));
+            return Ok(graph.several(
+                "TopK",
+                &[&x, &count],
+                ascending,
+                &[x.element, Element::Int64],
+            ));
         }
         Op::Softmax(op) => graph.op(if op.log { "LogSoftmax" } else { "Softmax" }, &[&inputs[0]]),
         Op::CrossEntropy(op) => {
             let classes = node.inputs[0].sizes.get(output.rank());
-            let targets = if op.sparse { one_hot(graph, &inputs[1], &classes)? } else { inputs[1].clone() };
+            let targets = if op.sparse {
+                one_hot(graph, &inputs[1], &classes)?
+            } else {
+                inputs[1].clone()
+            };
             let logarithms = graph.op("LogSoftmax", &[&inputs[0]]);
             let terms = graph.op("Mul", &[&logarithms, &targets]);
             let last = graph.ints(&[-1]);
-            let sum = graph.with("ReduceSum", &[&terms, &last], vec![Attribute::int("keepdims", 0)]);
+            let sum = graph.with(
+                "ReduceSum",
+                &[&terms, &last],
+                vec![Attribute::int("keepdims", 0)],
+            );
             graph.op("Neg", &[&sum])
         }
         Op::MatMul(op) => {
@@ -84,8 +117,12 @@ pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Resu
             graph.op("MatMul", &Vec::from_iter(&factors))
         }
         Op::Conv(op) => windows::translate(graph, Sliding::Conv, &op.0, node, inputs)?,
-        Op::ConvInputGradient(op) => windows::translate(graph, Sliding::ConvTranspose, &op.window, node, inputs)?,
-        Op::Depthwise(op) if op.makes == DepthwisePart::Result => windows::translate(graph, Sliding::Depthwise, &op.window, node, inputs)?,
+        Op::ConvInputGradient(op) => {
+            windows::translate(graph, Sliding::ConvTranspose, &op.window, node, inputs)?
+        }
+        Op::Depthwise(op) if op.makes == DepthwisePart::Result => {
+            windows::translate(graph, Sliding::Depthwise, &op.window, node, inputs)?
+        }
         Op::MaxPool(op) => windows::translate(graph, Sliding::MaxPool, &op.0, node, inputs)?,
         Op::Recurrent(op) => return recurrent::translate(graph, op.0, node, inputs),
         // Only training has these, and a reshape is never a node.
@@ -102,10 +139,23 @@ pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Resu
 
 /// ONNX does no arithmetic on `bool`.
 fn countable(graph: &mut Graph, x: &Wire) -> Wire {
-    graph.cast(x, if x.element == Element::Bool { Element::Int32 } else { x.element })
+    graph.cast(
+        x,
+        if x.element == Element::Bool {
+            Element::Int32
+        } else {
+            x.element
+        },
+    )
 }
 
-fn slice(graph: &mut Graph, x: &Wire, axis: usize, [start, stop]: [Size; 2], step: i64) -> Result<Wire> {
+fn slice(
+    graph: &mut Graph,
+    x: &Wire,
+    axis: usize,
+    [start, stop]: [Size; 2],
+    step: i64,
+) -> Result<Wire> {
     let start = graph.size(&start)?;
     let stop = graph.size(&stop)?;
     let axis = graph.ints(&[axis as i64]);
@@ -125,13 +175,21 @@ fn one_hot(graph: &mut Graph, ids: &Wire, classes: &Size) -> Result<Wire> {
 }
 
 fn reduce(graph: &mut Graph, op: &Reduce, node: &Node, x: &Wire) -> Result<Vec<Wire>> {
-    let x = if matches!(op.reduction, Reduction::Mean | Reduction::Variance) { graph.cast(x, Element::Float) } else { countable(graph, x) };
+    let x = if matches!(op.reduction, Reduction::Mean | Reduction::Variance) {
+        graph.cast(x, Element::Float)
+    } else {
+        countable(graph, x)
+    };
     let axes = graph.ints(&Vec::from_iter(op.axes.clone().map(|axis| axis as i64)));
     let over = |graph: &mut Graph, name, x: &Wire, keepdims: bool| {
         if op.axes.is_empty() {
             return x.clone();
         }
-        graph.with(name, &[x, &axes], vec![Attribute::int("keepdims", keepdims.into())])
+        graph.with(
+            name,
+            &[x, &axes],
+            vec![Attribute::int("keepdims", keepdims.into())],
+        )
     };
     Ok(match op.reduction {
         Reduction::Sum => vec![over(graph, "ReduceSum", &x, op.keepdims)],
@@ -142,33 +200,75 @@ fn reduce(graph: &mut Graph, op: &Reduce, node: &Node, x: &Wire) -> Result<Vec<W
             let mean = over(graph, "ReduceMean", &x, true);
             let distance = graph.op("Sub", &[&x, &mean]);
             let squares = graph.op("Mul", &[&distance, &distance]);
-            let mean = if op.keepdims { mean } else { over(graph, "ReduceMean", &x, false) };
+            let mean = if op.keepdims {
+                mean
+            } else {
+                over(graph, "ReduceMean", &x, false)
+            };
             vec![over(graph, "ReduceMean", &squares, op.keepdims), mean]
         }
         Reduction::ArgMin | Reduction::ArgMax => {
             // ONNX looks along one axis, so several are joined first.
             let from = &node.inputs[0].sizes;
-            let joined = graph.reshape(&x, from, &from.splice(op.axes.clone(), [from.product(op.axes.clone())])?)?;
-            let name = if op.reduction == Reduction::ArgMin { "ArgMin" } else { "ArgMax" };
-            let options = vec![Attribute::int("axis", op.axes.start as i64), Attribute::int("keepdims", 0)];
+            let joined = graph.reshape(
+                &x,
+                from,
+                &from.splice(op.axes.clone(), [from.product(op.axes.clone())])?,
+            )?;
+            let name = if op.reduction == Reduction::ArgMin {
+                "ArgMin"
+            } else {
+                "ArgMax"
+            };
+            let options = vec![
+                Attribute::int("axis", op.axes.start as i64),
+                Attribute::int("keepdims", 0),
+            ];
             let places = graph.typed(name, &[&joined], options, Element::Int64);
             let to = &graph.program.values[node.outputs.start].ty.sizes;
             vec![graph.reshape(&places, &from.without(op.axes.clone())?, to)?]
         }
-        other => return Err(unsupported(format!("its reduction {other:?} has no counterpart"))),
+        other => {
+            return Err(unsupported(format!(
+                "its reduction {other:?} has no counterpart"
+            )));
+        }
     })
 }
 
 /// The runtime draws its own numbers, from the same distribution.
 fn random(graph: &mut Graph, op: &Random) -> Result<Wire> {
     let (name, parameters) = match op.distribution {
-        Distribution::Uniform { low, high } => ("RandomUniformLike", [("low", low), ("high", high)]),
-        Distribution::Integers { low, high } => ("RandomUniformLike", [("low", low.into()), ("high", high.into())]),
-        Distribution::Normal { mean, stddev } => ("RandomNormalLike", [("mean", mean), ("scale", stddev)]),
-        other => return Err(unsupported(format!("ONNX has no distribution like {other:?}"))),
+        Distribution::Uniform { low, high } => {
+            ("RandomUniformLike", [("low", low), ("high", high)])
+        }
+        Distribution::Integers { low, high } => (
+            "RandomUniformLike",
+            [("low", low.into()), ("high", high.into())],
+        ),
+        Distribution::Normal { mean, stddev } => {
+            ("RandomNormalLike", [("mean", mean), ("scale", stddev)])
+        }
+        other => {
+            return Err(unsupported(format!(
+                "ONNX has no distribution like {other:?}"
+            )));
+        }
     };
     let zero = graph.scalar(0.0, Element::Float);
     let like = graph.expand(&zero, &op.sizes)?;
-    let numbers = graph.with(name, &[&like], parameters.map(|(name, value)| Attribute::float(name, value)).into());
-    Ok(if matches!(op.distribution, Distribution::Integers { .. }) { graph.op("Floor", &[&numbers]) } else { numbers })
+    let numbers = graph.with(
+        name,
+        &[&like],
+        parameters
+            .map(|(name, value)| Attribute::float(name, value))
+            .into(),
+    );
+    Ok(
+        if matches!(op.distribution, Distribution::Integers { .. }) {
+            graph.op("Floor", &[&numbers])
+        } else {
+            numbers
+        },
+    )
 }

@@ -93,27 +93,46 @@ pub struct Attribute {
 
 impl Attribute {
     fn of(name: &str, kind: i32) -> Self {
-        Self { name: name.into(), kind, ..Self::default() }
+        Self {
+            name: name.into(),
+            kind,
+            ..Self::default()
+        }
     }
 
     pub fn float(name: &str, value: f64) -> Self {
-        Self { f: Some(value as f32), ..Self::of(name, 1) }
+        Self {
+            f: Some(value as f32),
+            ..Self::of(name, 1)
+        }
     }
 
     pub fn int(name: &str, value: i64) -> Self {
-        Self { i: Some(value), ..Self::of(name, 2) }
+        Self {
+            i: Some(value),
+            ..Self::of(name, 2)
+        }
     }
 
     pub fn text(name: &str, value: &str) -> Self {
-        Self { s: Some(value.into()), ..Self::of(name, 3) }
+        Self {
+            s: Some(value.into()),
+            ..Self::of(name, 3)
+        }
     }
 
     pub fn graph(name: &str, value: Graph) -> Self {
-        Self { g: Some(value), ..Self::of(name, 5) }
+        Self {
+            g: Some(value),
+            ..Self::of(name, 5)
+        }
     }
 
     pub fn list(name: &str, values: impl Into<Vec<i64>>) -> Self {
-        Self { ints: values.into(), ..Self::of(name, 7) }
+        Self {
+            ints: values.into(),
+            ..Self::of(name, 7)
+        }
     }
 }
 
@@ -139,8 +158,16 @@ pub struct ValueInfo {
 
 impl ValueInfo {
     pub fn new(name: &str, element: Element, dim: Vec<Dimension>) -> Self {
-        let tensor = TensorType { elem_type: element as i32, shape: Some(TensorShape { dim }) };
-        Self { name: name.into(), kind: Some(Type { tensor_type: Some(tensor) }) }
+        let tensor = TensorType {
+            elem_type: element as i32,
+            shape: Some(TensorShape { dim }),
+        };
+        Self {
+            name: name.into(),
+            kind: Some(Type {
+                tensor_type: Some(tensor),
+            }),
+        }
     }
 }
 

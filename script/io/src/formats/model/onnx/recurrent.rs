@@ -1,5 +1,5 @@
-//! Recurrences: as ONNX's own `LSTM`, `GRU` and `RNN` where those will do, and else step by step in a `Scan`,
-//! which takes any mask.
+//! Recurrences: as ONNX's own `LSTM`, `GRU` and `RNN` where those will do, and else step by step in
+//! a `Scan`, which takes any mask.
 
 use nnscript_core::{Result, Sizes};
 use nnscript_engine::op::{Binary, Cell, Function, Op};
@@ -7,7 +7,6 @@ use nnscript_engine::program::{Node, Use};
 
 use super::graph::{Graph, Wire};
 use super::proto::{self, Attribute, Element};
-
 
 /// The operands of a recurrence.
 struct Operands<'a> {
@@ -23,7 +22,12 @@ struct Operands<'a> {
 }
 
 /// The states of all steps, and perhaps an LSTM's cells.
-pub(super) fn translate(graph: &mut Graph, cell: Cell, node: &Node, inputs: &[Wire]) -> Result<Vec<Wire>> {
+pub(super) fn translate(
+    graph: &mut Graph,
+    cell: Cell,
+    node: &Node,
+    inputs: &[Wire],
+) -> Result<Vec<Wire>> {
     let given =
         |index: usize| Some(&inputs[index]).filter(|_| node.inputs[index].sizes.shape() != [0]);
     let units = node.inputs[1].sizes.shape()[0] as i64;
@@ -43,9 +47,16 @@ pub(super) fn translate(graph: &mut Graph, cell: Cell, node: &Node, inputs: &[Wi
 }
 
 /// The sequences, the kernel and any bias that the projections were made from.
-fn projection<'a>(graph: &Graph<'a>, projected: &Use) -> Option<(&'a Use, &'a Use, Option<&'a Use>)> {
+fn projection<'a>(
+    graph: &Graph<'a>,
+    projected: &Use,
+) -> Option<(&'a Use, &'a Use, Option<&'a Use>)> {
     let program = graph.program;
-    let maker = |used: &Use| program.maker(used.value).filter(|_| program.values[used.value].ty.sizes == used.sizes);
+    let maker = |used: &Use| {
+        program
+            .maker(used.value)
+            .filter(|_| program.values[used.value].ty.sizes == used.sizes)
+    };
     let mut node = maker(projected)?;
     let mut bias = None;
     if let (Op::Elementwise(op), [product, added]) = (&node.op, &node.inputs[..])
@@ -55,8 +66,11 @@ fn projection<'a>(graph: &Graph<'a>, projected: &Use) -> Option<(&'a Use, &'a Us
         node = maker(product)?;
         bias = Some(added);
     }
-    let (Op::MatMul(op), [x, kernel]) = (&node.op, &node.inputs[..]) else { return None };
-    (op.transposed == [false, false] && x.sizes.rank() == 3 && kernel.sizes.rank() == 2).then_some((x, kernel, bias))
+    let (Op::MatMul(op), [x, kernel]) = (&node.op, &node.inputs[..]) else {
+        return None;
+    };
+    (op.transposed == [false, false] && x.sizes.rank() == 3 && kernel.sizes.rank() == 2)
+        .then_some((x, kernel, bias))
 }
 
 fn whole(
@@ -71,9 +85,15 @@ fn whole(
         Cell::Gru => ("GRU", &[0, 1, 2]),
         Cell::Simple => ("RNN", &[0]),
     };
-    let (units, sums) = (operands.units, gates.len() as i64 * operands.units);
-    let order = graph.ints(&Vec::from_iter(gates.iter().flat_map(|gate| gate * units..(gate + 1) * units)));
-    let (x, kernel) = (graph.read(x)?, graph.read(kernel)?);
+    let units = operands.units;
+    let sums = gates.len() as i64 * operands.units;
+    let order = graph.ints(&Vec::from_iter(
+        gates
+            .iter()
+            .flat_map(|gate| gate * units..(gate + 1) * units),
+    ));
+    let x = graph.read(x)?;
+    let kernel = graph.read(kernel)?;
     let [kernel, recurrent] = [&kernel, operands.kernel].map(|matrix| {
         let rows = graph.transpose(matrix, &[1, 0]);
         let rows = graph.op("Gather", &[&rows, &order]);
@@ -85,14 +105,21 @@ fn whole(
         Some(bias) => graph.op("Gather", &[&bias, &order]),
         None => graph.along("Expand", &zero, &[sums]),
     }];
-    biases.push(graph.along("Expand", &zero, &[sums - operands.bias.map_or(0, |_| units)]));
+    biases.push(graph.along(
+        "Expand",
+        &zero,
+        &[sums - operands.bias.map_or(0, |_| units)],
+    ));
     let biases = graph.with(
         "Concat",
         &Vec::from_iter(biases.iter().chain(operands.bias)),
         vec![Attribute::int("axis", 0)],
     );
 
-    let absent = Wire { name: String::new(), element: Element::Int32 };
+    let absent = Wire {
+        name: String::new(),
+        element: Element::Int32,
+    };
     let mut inputs = vec![
         graph.transpose(&x, &[1, 0, 2]),
         kernel,
@@ -100,7 +127,13 @@ fn whole(
         graph.along("Unsqueeze", &biases, &[0]),
         absent,
     ];
-    inputs.extend(operands.first.into_iter().flatten().map(|state| graph.along("Unsqueeze", state, &[0])));
+    inputs.extend(
+        operands
+            .first
+            .into_iter()
+            .flatten()
+            .map(|state| graph.along("Unsqueeze", state, &[0])),
+    );
     let mut options = vec![Attribute::int("hidden_size", units)];
     options.extend((cell == Cell::Gru).then(|| Attribute::int("linear_before_reset", 1)));
     let states = graph.with(op, &Vec::from_iter(&inputs), options);
@@ -110,31 +143,48 @@ fn whole(
 
 fn scan(graph: &mut Graph, cell: Cell, node: &Node, operands: &Operands) -> Result<Vec<Wire>> {
     let projected = &node.inputs[0].sizes;
-let count = if cell == Cell::Lstm { 2 } else { 1 };
-let state_shape = projected.splice(1..3, [operands.units])?;
-let zero = graph.scalar(0.0, Element::Float);
+    let count = if cell == Cell::Lstm { 2 } else { 1 };
+    let state_shape = projected.splice(1..3, [operands.units])?;
+    let zero = graph.scalar(0.0, Element::Float);
     let zeros = graph.expand(&zero, &state_shape)?;
 
     let outer = std::mem::take(&mut graph.nodes);
     let mut input = Vec::new();
     let mut take = |element, shape: &Sizes| {
-        let wire = Wire { name: graph.name("step"), element };
+        let wire = Wire {
+            name: graph.name("step"),
+            element,
+        };
         input.push(graph.info(&wire, shape));
         wire
     };
-    let states: Vec<_> = (0..count).map(|_| take(Element::Float, &state_shape)).collect();
+    let states: Vec<_> = (0..count)
+        .map(|_| take(Element::Float, &state_shape))
+        .collect();
     let x = take(Element::Float, &projected.without(1..2)?);
     let batch = projected.without(1..3)?;
-let is_real = operands.mask.map(|_| take(Element::Bool, &batch));
+    let is_real = operands.mask.map(|_| take(Element::Bool, &batch));
     let mut next = step(graph, cell, operands, &x, &states);
     if let Some(is_real) = is_real {
         let is_real = graph.along("Unsqueeze", &is_real, &[1]);
         for (next, state) in next.iter_mut().zip(&states) {
-            *next = graph.typed("Where", &[&is_real, next, state], Vec::new(), Element::Float);
+            *next = graph.typed(
+                "Where",
+                &[&is_real, next, state],
+                Vec::new(),
+                Element::Float,
+            );
         }
     }
-    let copies: Vec<_> = next.iter().map(|state| graph.op("Identity", &[state])).collect();
-    let output = next.iter().chain(&copies).map(|state| graph.info(state, &state_shape)).collect();
+    let copies: Vec<_> = next
+        .iter()
+        .map(|state| graph.op("Identity", &[state]))
+        .collect();
+    let output = next
+        .iter()
+        .chain(&copies)
+        .map(|state| graph.info(state, &state_shape))
+        .collect();
     let body = proto::Graph {
         node: std::mem::replace(&mut graph.nodes, outer),
         name: graph.name("body"),
@@ -150,15 +200,30 @@ let is_real = operands.mask.map(|_| take(Element::Bool, &batch));
         Attribute::list("scan_input_axes", vec![1; sequences.len()]),
         Attribute::list("scan_output_axes", vec![1; count]),
     ];
-    let inputs =
-        Vec::from_iter(operands.first[..count].iter().map(|first| first.unwrap_or(&zeros)).chain(sequences));
-    Ok(graph.several("Scan", &inputs, options, &vec![Element::Float; 2 * count]).split_off(count))
+    let inputs = Vec::from_iter(
+        operands.first[..count]
+            .iter()
+            .map(|first| first.unwrap_or(&zeros))
+            .chain(sequences),
+    );
+    Ok(graph
+        .several("Scan", &inputs, options, &vec![Element::Float; 2 * count])
+        .split_off(count))
 }
 
 /// The states after one step.
-fn step(graph: &mut Graph, cell: Cell, operands: &Operands, x: &Wire, states: &[Wire]) -> Vec<Wire> {
+fn step(
+    graph: &mut Graph,
+    cell: Cell,
+    operands: &Operands,
+    x: &Wire,
+    states: &[Wire],
+) -> Vec<Wire> {
     let split = |graph: &mut Graph, sums: &Wire, gates: usize| {
-        let options = vec![Attribute::int("axis", 1), Attribute::int("num_outputs", gates as i64)];
+        let options = vec![
+            Attribute::int("axis", 1),
+            Attribute::int("num_outputs", gates as i64),
+        ];
         graph.several("Split", &[sums], options, &vec![Element::Float; gates])
     };
     let recurrent = graph.op("MatMul", &[&states[0], operands.kernel]);
@@ -168,8 +233,8 @@ fn step(graph: &mut Graph, cell: Cell, operands: &Operands, x: &Wire, states: &[
             let sums = split(graph, &sums, 4);
             let [input, forget, output] = [0, 1, 3].map(|gate| graph.op("Sigmoid", &[&sums[gate]]));
             let candidate = graph.op("Tanh", &[&sums[2]]);
-            let (kept, added) =
-                (graph.op("Mul", &[&forget, &states[1]]), graph.op("Mul", &[&input, &candidate]));
+            let kept = graph.op("Mul", &[&forget, &states[1]]);
+            let added = graph.op("Mul", &[&input, &candidate]);
             let cell = graph.op("Add", &[&kept, &added]);
             let squashed = graph.op("Tanh", &[&cell]);
             vec![graph.op("Mul", &[&output, &squashed]), cell]
@@ -177,7 +242,10 @@ fn step(graph: &mut Graph, cell: Cell, operands: &Operands, x: &Wire, states: &[
         Cell::Gru => {
             let [sums, x, recurrent] = [&sums, x, &recurrent].map(|all| split(graph, all, 3));
             let [update, reset] = [0, 1].map(|gate| graph.op("Sigmoid", &[&sums[gate]]));
-            let seen = match operands.bias { Some(bias) => graph.op("Add", &[&recurrent[2], bias]), None => recurrent[2].clone() };
+            let seen = match operands.bias {
+                Some(bias) => graph.op("Add", &[&recurrent[2], bias]),
+                None => recurrent[2].clone(),
+            };
             let seen = graph.op("Mul", &[&reset, &seen]);
             let sum = graph.op("Add", &[&x[2], &seen]);
             let candidate = graph.op("Tanh", &[&sum]);

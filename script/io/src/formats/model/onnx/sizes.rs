@@ -14,7 +14,9 @@ impl Graph<'_> {
             Expression::Fixed(number) => Ok(self.ints(&[number])),
             Expression::Variable => {
                 let Some(open) = self.open_axes.iter().find(|open| open.size == *size) else {
-                    return Err(unsupported("one of its sizes is too long an expression of the open ones"));
+                    return Err(unsupported(
+                        "one of its sizes is too long an expression of the open ones",
+                    ));
                 };
                 let input = open.input.clone();
                 Ok(self.axis_size(&input, open.axis))
@@ -40,7 +42,10 @@ impl Graph<'_> {
 
     /// The size of one axis of `x`, as a vector of one `int64`.
     pub fn axis_size(&mut self, x: &Wire, axis: usize) -> Wire {
-        let range = vec![Attribute::int("start", axis as i64), Attribute::int("end", axis as i64 + 1)];
+        let range = vec![
+            Attribute::int("start", axis as i64),
+            Attribute::int("end", axis as i64 + 1),
+        ];
         self.typed("Shape", &[x], range, Element::Int64)
     }
 
@@ -50,8 +55,15 @@ impl Graph<'_> {
         if let Some(fixed) = sizes.iter().map(Size::fixed).collect::<Option<Vec<_>>>() {
             return Ok(self.ints(&fixed));
         }
-        let parts = sizes.iter().map(|size| self.size(size)).collect::<Result<Vec<_>>>()?;
-        Ok(self.with("Concat", &Vec::from_iter(&parts), vec![Attribute::int("axis", 0)]))
+        let parts = sizes
+            .iter()
+            .map(|size| self.size(size))
+            .collect::<Result<Vec<_>>>()?;
+        Ok(self.with(
+            "Concat",
+            &Vec::from_iter(&parts),
+            vec![Attribute::int("axis", 0)],
+        ))
     }
 
     /// A size as one `int32`.
@@ -74,10 +86,19 @@ impl Graph<'_> {
         // Saying that only axes of size one come and go keeps the other sizes known to whoever
         // reads the file.
         let is_one = |size: &Size| size.fixed() == Some(1);
-        if from.iter().filter(|size| !is_one(size)).eq(to.iter().filter(|size| !is_one(size))) {
+        if from
+            .iter()
+            .filter(|size| !is_one(size))
+            .eq(to.iter().filter(|size| !is_one(size)))
+        {
             let mut wire = x.clone();
             for (op, sizes) in [("Squeeze", from), ("Unsqueeze", to)] {
-                let ones = Vec::from_iter((0..).zip(sizes.iter()).filter(|(_, size)| is_one(size)).map(|(axis, _)| axis));
+                let ones = Vec::from_iter(
+                    (0..)
+                        .zip(sizes.iter())
+                        .filter(|(_, size)| is_one(size))
+                        .map(|(axis, _)| axis),
+                );
                 if !ones.is_empty() {
                     wire = self.along(op, &wire, &ones);
                 }
@@ -91,6 +112,10 @@ impl Graph<'_> {
             return Ok(self.along("Reshape", x, &shape));
         }
         let shape = self.sizes(to.iter())?;
-        Ok(self.with("Reshape", &[x, &shape], vec![Attribute::int("allowzero", 1)]))
+        Ok(self.with(
+            "Reshape",
+            &[x, &shape],
+            vec![Attribute::int("allowzero", 1)],
+        ))
     }
 }

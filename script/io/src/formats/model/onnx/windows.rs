@@ -1,4 +1,5 @@
-//! Convolution and pooling. ONNX has its channels first, and runtimes cancel the transposes between layers.
+//! Convolution and pooling. ONNX has its channels first, and runtimes cancel the transposes between
+//! layers.
 
 use nnscript_core::{Padding, Result, Window};
 use nnscript_engine::program::Node;
@@ -15,14 +16,29 @@ pub(super) enum Sliding {
     MaxPool,
 }
 
-pub(super) fn translate(graph: &mut Graph, sliding: Sliding, window: &Window, node: &Node, inputs: &[Wire]) -> Result<Wire> {
+pub(super) fn translate(
+    graph: &mut Graph,
+    sliding: Sliding,
+    window: &Window,
+    node: &Node,
+    inputs: &[Wire],
+) -> Result<Wire> {
     let pair = |pair: [usize; 2]| pair.map(|number| number as i64);
-    let mut options = vec![Attribute::list("kernel_shape", pair(window.size)), Attribute::list("strides", pair(window.strides))];
+    let mut options = vec![
+        Attribute::list("kernel_shape", pair(window.size)),
+        Attribute::list("strides", pair(window.strides)),
+    ];
     let overhangs = overhangs(graph, sliding, window, node);
     options.push(match overhangs {
         Some(overhangs) => Attribute::list("pads", overhangs.map(|pad| pad.max(0))),
-        None if window.dilation == [1, 1] && sliding != Sliding::ConvTranspose => Attribute::text("auto_pad", "SAME_UPPER"),
-        None => return Err(depends_on_size("the padding of a convolution with both strides and dilation")),
+        None if window.dilation == [1, 1] && sliding != Sliding::ConvTranspose => {
+            Attribute::text("auto_pad", "SAME_UPPER")
+        }
+        None => {
+            return Err(depends_on_size(
+                "the padding of a convolution with both strides and dilation",
+            ));
+        }
     });
     options.push(Attribute::list("dilations", pair(window.dilation)));
 
@@ -30,7 +46,11 @@ pub(super) fn translate(graph: &mut Graph, sliding: Sliding, window: &Window, no
     let y = match sliding {
         Sliding::MaxPool => graph.with("MaxPool", &[&x], options),
         Sliding::Depthwise => {
-            let channels = node.inputs[0].sizes.get(3).fixed().ok_or_else(|| depends_on_size("its number of channels"))?;
+            let channels = node.inputs[0]
+                .sizes
+                .get(3)
+                .fixed()
+                .ok_or_else(|| depends_on_size("its number of channels"))?;
             let kernel = graph.transpose(&inputs[1], &[2, 0, 1]);
             let kernel = graph.along("Unsqueeze", &kernel, &[1]);
             options.push(Attribute::int("group", channels));
@@ -44,20 +64,27 @@ pub(super) fn translate(graph: &mut Graph, sliding: Sliding, window: &Window, no
             let kernel = graph.transpose(&inputs[1], &[3, 2, 0, 1]);
             // The pixels that no window reaches.
             let [_, _, bottom, right] = overhangs.unwrap_or_default();
-            options.push(Attribute::list("output_padding", [bottom, right].map(|pad| (-pad).max(0))));
+            options.push(Attribute::list(
+                "output_padding",
+                [bottom, right].map(|pad| (-pad).max(0)),
+            ));
             graph.with("ConvTranspose", &[&x, &kernel], options)
         }
     };
     Ok(graph.transpose(&y, &[0, 2, 3, 1]))
 }
 
-/// How far the windows reach past the top, the left, the bottom and the right, unless that depends on
-/// an open size.
+/// How far the windows reach past the top, the left, the bottom and the right, unless that depends
+/// on an open size.
 fn overhangs(graph: &Graph, sliding: Sliding, window: &Window, node: &Node) -> Option<[i64; 4]> {
     let input = &node.inputs[0].sizes;
     let output = &graph.program.values[node.outputs.start].ty.sizes;
     let is_transposed = sliding == Sliding::ConvTranspose;
-    let (images, positions) = if is_transposed { (output, input) } else { (input, output) };
+    let (images, positions) = if is_transposed {
+        (output, input)
+    } else {
+        (input, output)
+    };
 
     let mut overhangs = [0; 4];
     for axis in 0..2 {

@@ -14,7 +14,8 @@ fn role(weight: &Variable) -> String {
         .unwrap_or_default()
 }
 
-/// A value for each of the layer's `weights`, except for those that the file lacks, which `state` notes.
+/// A value for each of the layer's `weights`, except for those that the file lacks, which `state`
+/// notes.
 pub(super) fn convert(
     layer: &Layer,
     weights: &[Variable],
@@ -108,8 +109,8 @@ impl Source<'_> {
             .map_err(|_| self.wrong_shape())
     }
 
-    /// `[outputs, inputs, window..]` becomes `[window.., inputs, outputs]`. A transposed convolution swaps
-    /// the two in both frameworks.
+    /// `[outputs, inputs, window..]` becomes `[window.., inputs, outputs]`. A transposed
+    /// convolution swaps the two in both frameworks.
     fn kernel(&mut self, is_depthwise: bool) -> Result<Option<Tensor>> {
         let shape = self.weight.shape();
         let window = &shape[..shape.rank() - 2];
@@ -143,7 +144,8 @@ impl Source<'_> {
                     if is_reverse { "_reverse" } else { "" }
                 ),
                 |tensor| {
-                    // A GRU's gates are reset, update and candidate there, and update, reset and candidate here.
+                    // A GRU's gates are reset, update and candidate there, and update, reset and
+                    // candidate here.
                     let units = tensor.shape().first().map_or(0, |rows| rows / 3) as isize;
                     let parts = || {
                         [
@@ -188,7 +190,8 @@ impl Source<'_> {
         let shape = self.weight.shape();
         let kind = if kind == "kernel" { "weight" } else { "bias" };
         let apart = format!("{}_proj_{kind}", part.get(..1).unwrap_or_default());
-        // The three projections are stacked, unless the keys or the values have a size of their own.
+        // The three projections are stacked, unless the keys or the values have a size of their
+        // own.
         let (name, third) = match ["query", "key", "value"]
             .iter()
             .position(|&other| other == part)

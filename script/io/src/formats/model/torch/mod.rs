@@ -16,7 +16,8 @@ use crate::names;
 
 /// How a model's layers are found in a file.
 pub struct Names {
-    /// The module for each layer whose name is not its module's, or none for one that is to be left as it is.
+    /// The module for each layer whose name is not its module's, or none for one that is to be left
+    /// as it is.
     pub modules: BTreeMap<String, Option<String>>,
     /// Modules and tensors that the model has no use for.
     pub ignored: Vec<String>,
@@ -137,7 +138,8 @@ fn check_names(state: &State, ignored: &[String]) -> CoreResult<()> {
         )));
     }
     let ignored: BTreeSet<&str> = ignored.iter().map(String::as_str).collect();
-    // PyTorch counts the batches that a batch normalization has seen, for a kind of average that Keras lacks.
+    // PyTorch counts the batches that a batch normalization has seen, for a kind of average that
+    // Keras lacks.
     let is_wanted = |key: &&String| {
         !key.ends_with("num_batches_tracked")
             && !enclosing(key).any(|module| ignored.contains(module))
