@@ -22,6 +22,7 @@ mod leaks;
 mod memory;
 mod models;
 mod numbers;
+mod open_sizes;
 mod planning;
 mod profile;
 mod resume;

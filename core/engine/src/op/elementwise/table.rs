@@ -123,8 +123,7 @@ table! {
     /// A function of two operands.
     Binary, [BinaryGradient; 2];
 
-    /// `self + other`. `uint8` and `bool` widen to `int32`, and a result that does not fit in that
-    /// is an error.
+    /// `self + other`. `uint8` and `bool` widen to `int32`, and overflowing that is an error.
     Add add -> AtLeastInt32, Some([|_, _, _, g| Ok(g.clone()), |_, _, _, g| Ok(g.clone())]);
     /// `self - other`
     Sub sub -> AtLeastInt32, Some([|_, _, _, g| Ok(g.clone()), |_, _, _, g| g.neg()]);
