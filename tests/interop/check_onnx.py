@@ -45,6 +45,18 @@ OTHERS: dict[str, tuple[str, list[list[Shape]]]] = {
         let model = Model([a, b], MultiHeadAttention(2, 3).apply(own, b));""",
         [[(4, 3), (4, 2)], [(3, 3), (7, 2)]],
     ),
+    "resized_images": (
+        """let model = Sequential([Input([(), (), 2]), UpSampling2D(2, "bilinear"), Resizing(5, 4)]);""",
+        [[(4, 4, 2)], [(7, 3, 2)]],
+    ),
+    "open_sizes_as_numbers": (
+        """let x = Input([(), 4]); let n = x.shape[1]; let table = random_normal([12, 4]);
+        let model = Model(x, [
+            x.sum(1) / n, eye(n) @ x, x + table[..n], x + table[-n..], x[[.., (n - 5) / 2 + 2..]], x[[.., n - 1]],
+            x.reshape([x.len(), 4, n]), x.pad([[0, 0], [n % 3, 1], [0, 0]]), one_hot(x.argmax(1), n), x.sort(1),
+        ]);""",
+        [[(6, 4)], [(9, 4)]],
+    ),
     "equal_lengths": (
         "let a = Input([(), 3]); let b = Input([(), 3]); let model = Model([a, b], a * b);",
         [[(4, 3), (4, 3)], [(2, 3), (2, 3)]],

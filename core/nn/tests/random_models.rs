@@ -472,14 +472,16 @@ fn seeds() -> impl Iterator<Item = u64> {
 #[test]
 #[ignore = "it takes about ten minutes; `.ci/slow/models` runs it"]
 fn random_models_train_as_eager_execution_does() -> Result<()> {
-    for seed in seeds() {
+    let wrapped = std::panic::catch_unwind(|| std::hint::black_box(0usize) - 1);
+assert!(wrapped.is_err(), "overflow checks are off: use `--profile checked` instead of `--release`");
+for seed in seeds() {
         let Problem {
             description,
             is_smooth,
             ..
         } = Problem::new(&engine(), seed)?;
         let name = format!("model {seed}: {description}");
-        std::println!("{name}");
+        println!("{name}");
         with_time_limit(&name, || check(seed, is_smooth).unwrap());
     }
     Ok(())

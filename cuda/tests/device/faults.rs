@@ -3,7 +3,7 @@
 use nnscript_core::nn::Embedding;
 use nnscript_core::prelude::*;
 
-use super::{Result, apply, assert_close, devices, op};
+use super::{Result, TensorExt, apply, assert_close, devices, op};
 
 #[test]
 fn a_bad_value_gives_the_error_of_the_cpu_and_spoils_nothing() {
