@@ -259,8 +259,10 @@ fn what_onnx_cannot_say_is_refused_and_nothing_is_written() {
             "Input([(), 2]), SimpleRNN(2, \"relu\")",
             "give the Input fixed sizes",
         ),
-        ("Input([(), (), 1]), Conv2D(1, 3, 2, \"same\", #{ dilation_rate: 2 })", "give the Input fixed sizes"),
-,
+        (
+            "Input([(), (), 1]), Conv2D(1, 3, 2, \"same\", #{ dilation_rate: 2 })",
+            "give the Input fixed sizes",
+        ),
     ] {
         folder
             .eval(&format!("Sequential([{layers}]).export_onnx(\"m.onnx\")"))
