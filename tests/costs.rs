@@ -187,7 +187,11 @@ fn one_more_trial_costs_the_same_after_any_number_that_were_watched() {
             );
         }
         let folder = Folder::new().with("j", journal);
-        runner(&folder).eval("search", script, Map::from([("n".into(), n.into())])).unwrap().as_int().unwrap()
+        runner(&folder)
+            .eval("search", script, Map::from([("n".into(), n.into())]))
+            .unwrap()
+            .as_int()
+            .unwrap()
     });
     assert!(large < 2 * small, "{small} bytes, and then {large}");
 }

@@ -206,7 +206,12 @@ fn a_small_keras_file_cannot_claim_endless_work() {
             inner,
             json!({ "module": "keras.layers", "class_name": "ReLU", "shared_object_id": id - 1 }),
         ];
-        json!({ "module": "keras", "class_name": "Sequential", "shared_object_id": id, "config": { "layers": layers } })
+        json!({
+            "module": "keras",
+            "class_name": "Sequential",
+            "shared_object_id": id,
+            "config": { "layers": layers },
+        })
     };
     let leaf = json!({ "module": "keras.layers", "class_name": "ReLU", "shared_object_id": 0 });
     let mut bomb = (1..30).fold(leaf, doubled);
@@ -259,8 +264,10 @@ fn what_onnx_cannot_say_is_refused_and_nothing_is_written() {
             "Input([(), 2]), SimpleRNN(2, \"relu\")",
             "give the Input fixed sizes",
         ),
-        ("Input([(), (), 1]), Conv2D(1, 3, 2, \"same\", #{ dilation_rate: 2 })", "give the Input fixed sizes"),
-,
+        (
+            "Input([(), (), 1]), Conv2D(1, 3, 2, \"same\", #{ dilation_rate: 2 })",
+            "give the Input fixed sizes",
+        ),
     ] {
         folder
             .eval(&format!("Sequential([{layers}]).export_onnx(\"m.onnx\")"))

@@ -69,11 +69,23 @@ fn an_open_size_prints_as_nothing_and_equals_it() {
         "let x = Input([(), 4]); let n = x.shape[1];",
         &[
             ("x.shape", "[(), (), 4]"),
-            ("[n == (), () == n, n != (), n == 4, n != 4]", "[true, true, false, false, true]"),
-            ("[x.shape == [(), (), 4], x.shape == (x * 2).shape, x.shape.contains(())]", "[true, true, true]"),
-            ("[n + 1, n - n, 4 * n / n, type_of(n)]", r#"[(), 0, 4, "()"]"#),
+            (
+                "[n == (), () == n, n != (), n == 4, n != 4]",
+                "[true, true, false, false, true]",
+            ),
+            (
+                "[x.shape == [(), (), 4], x.shape == (x * 2).shape, x.shape.contains(())]",
+                "[true, true, true]",
+            ),
+            (
+                "[n + 1, n - n, 4 * n / n, type_of(n)]",
+                r#"[(), 0, 4, "()"]"#,
+            ),
             ("Input(x.shape.extract(1)).shape", "[(), (), 4]"),
-            ("Dropout(0.5, #{ noise_shape: [x.shape[0], 1, 4] }).apply(x).shape", "[(), (), 4]"),
+            (
+                "Dropout(0.5, #{ noise_shape: [x.shape[0], 1, 4] }).apply(x).shape",
+                "[(), (), 4]",
+            ),
             ("x[[.., ..3]].shape", "[(), 3, 4]"),
         ],
     );
@@ -156,13 +168,22 @@ fn a_size_that_cannot_be_known_is_an_error() {
     assert_errors(
         "let image = Input([(), ()]); let other = Input([()]);",
         &[
-            ("Model(image, image + ones([(), ()]).sum())", &["could stand for 2 open lengths", "x.shape[1]"]),
-            ("Model(other, other / image.shape[1])", &["cannot be worked out from its inputs"]),
+            (
+                "Model(image, image + ones([(), ()]).sum())",
+                &["could stand for 2 open lengths", "x.shape[1]"],
+            ),
+            (
+                "Model(other, other / image.shape[1])",
+                &["cannot be worked out from its inputs"],
+            ),
             ("if other.shape[1] > 3 { print(1) }", &["no values"]),
             ("other.shape[1] / 0", &["divided by zero"]),
             ("Dense(other.shape[1])", &["units", "()"]),
             ("other + other[[.., 1..]]", &["[(), ()]", "broadcast"]),
-            ("let t = zeros([4]); t[other.shape[1]] = 1", &["cannot be indexed by an open size"]),
+            (
+                "let t = zeros([4]); t[other.shape[1]] = 1",
+                &["cannot be indexed by an open size"],
+            ),
             (
                 "Model(other, other + zeros([5])[..other.shape[1]]).predict(ones([1, 6]))",
                 &["[1, 6] and [5]"],
@@ -179,8 +200,14 @@ fn an_effect_in_a_custom_function_happens_at_each_call_or_is_refused() {
             ("wrap(|x| { w.assign(w + 1); x })", &["cannot assign"]),
             ("wrap(|x| { w.assign(2.0); x })", &["cannot assign"]),
             ("wrap(|x| x * w.item())", &["no values", "recorded once"]),
-            ("wrap(|x| if random_uniform([]) > 0.5 { x } else { -x })", &["recorded once"]),
-            ("wrap(|x| x + permutation(1))", &["same on every call", "argsort"]),
+            (
+                "wrap(|x| if random_uniform([]) > 0.5 { x } else { -x })",
+                &["recorded once"],
+            ),
+            (
+                "wrap(|x| x + permutation(1))",
+                &["same on every call", "argsort"],
+            ),
             (
                 "let m = wrap(|x| x * w); m.compile(\"sgd\", |y, p| { w.assign(0.0); y - p }); m.fit([[1.0]], [[1.0]])",
                 &["cannot assign"],

@@ -211,7 +211,11 @@ fn a_description_that_claims_too_much_is_refused_before_any_tensor_is_read() {
             "more than 200000 steps",
         ),
     ] {
-        let notes = json!({ "nnscript.format_version": "1", "nnscript.model": description, "nnscript.crc32": "0" });
+        let notes = json!({
+            "nnscript.format_version": "1",
+            "nnscript.model": description,
+            "nnscript.crc32": "0",
+        });
         let tensor = json!({ "dtype": "U8", "shape": [2000], "data_offsets": [0, 2000] });
         let header = json!({ "__metadata__": notes, "too large": tensor }).to_string();
         let file = [

@@ -16,7 +16,11 @@
 //!     .add(Dense::new(16).activation(Tanh))
 //!     .add(Dense::new(2).activation(Softmax))
 //!     .build()?;
-//! model.compile(Adam::default().learning_rate(0.05), Loss::SparseCategoricalCrossentropy, [Metric::Accuracy])?;
+//! model.compile(
+//!     Adam::default().learning_rate(0.05),
+//!     Loss::SparseCategoricalCrossentropy,
+//!     [Metric::Accuracy],
+//! )?;
 //! let history = model.fit(&x, &y, Fit::epochs(100))?;
 //! assert_eq!(history.last("accuracy"), Some(1.0));
 //!

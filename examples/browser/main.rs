@@ -62,7 +62,14 @@ impl Host for Page {
                 .iter()
                 .map(|(name, value)| (name.to_owned(), value.into()))
                 .collect();
-            json!({ "kind": kind, "epoch": epoch, "epochs": epochs, "step": step, "steps": steps, "logs": logs })
+            json!({
+                "kind": kind,
+                "epoch": epoch,
+                "epochs": epochs,
+                "step": step,
+                "steps": steps,
+                "logs": logs,
+            })
         };
         match progress {
             Progress::Training(status) => self.send(event("step", status)),
@@ -93,7 +100,12 @@ impl Host for Page {
 }
 
 fn memory(engine: &Engine) -> Value {
-    json!({ "kind": "memory", "tensors": engine.memory().bytes, "heap": HEAP.allocated(), "wasm": linear_memory() })
+    json!({
+        "kind": "memory",
+        "tensors": engine.memory().bytes,
+        "heap": HEAP.allocated(),
+        "wasm": linear_memory(),
+    })
 }
 
 fn linear_memory() -> Option<usize> {

@@ -59,7 +59,8 @@ pub fn stack_bytes() -> (usize, usize) {
     let top = (&raw const _stack_start).addr();
     let bottom = (&raw const _stack_end).addr();
     // SAFETY: these addresses are the stack's RAM, and reading it changes nothing.
-    let is_painted = |&address: &usize| unsafe { (address as *const u32).read_volatile() } == 0xCCCC_CCCC;
+    let is_painted =
+        |&address: &usize| unsafe { (address as *const u32).read_volatile() } == 0xCCCC_CCCC;
     (top - bottom - 4 * (bottom..top).step_by(4).take_while(is_painted).count(), top - bottom)
 }
 

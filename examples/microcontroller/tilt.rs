@@ -83,7 +83,11 @@ fn run() -> Result<(), Error> {
     let untrained = accuracy(&model)?;
     load_weights(&model, FROM_THE_DESKTOP)?;
     let loaded = accuracy(&model)?;
-    hprintln!("with the desktop's weights: {:.1}% right, up from {:.1}%", loaded * 100.0, untrained * 100.0);
+    hprintln!(
+        "with the desktop's weights: {:.1}% right, up from {:.1}%",
+        loaded * 100.0,
+        untrained * 100.0
+    );
     assert!(untrained < 0.6 && loaded > 0.95);
 
     let too_large = engine.zeros([1000, 1000], DType::F32).expect_err("4 MB cannot fit");
@@ -99,7 +103,12 @@ fn main() -> ! {
 
     let (deepest, stack) = board::stack_bytes();
     hprintln!("flash: {} bytes", board::flash_bytes());
-    hprintln!("heap: at most {} bytes of {}, and {} left in use", HEAP.peak(), HEAP_BYTES, HEAP.used());
+    hprintln!(
+        "heap: at most {} bytes of {}, and {} left in use",
+        HEAP.peak(),
+        HEAP_BYTES,
+        HEAP.used()
+    );
     hprintln!("stack: at most {} bytes of {}", deepest, stack);
     assert!(HEAP.used() == 0 && deepest < stack);
     debug::exit(debug::EXIT_SUCCESS);

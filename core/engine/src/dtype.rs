@@ -115,7 +115,10 @@ impl FromStr for DType {
 /// Evaluates the body with `$T` as the Rust type of `$dtype`.
 macro_rules! for_dtype {
     ($dtype:expr, $T:ident => $body:expr) => {
-        for_dtype!(@ $dtype, $T, $body, Bool bool, U8 u8, I32 i32, F16 half::f16, BF16 half::bf16, F32 f32)
+        for_dtype!(
+            @ $dtype, $T, $body,
+            Bool bool, U8 u8, I32 i32, F16 half::f16, BF16 half::bf16, F32 f32
+        )
     };
     (@ $dtype:expr, $T:ident, $body:expr, $($variant:ident $type:ty),+) => {
         match $dtype {
@@ -147,7 +150,10 @@ pub trait Number: Copy + Send + Sync + 'static {
 }
 
 macro_rules! element {
-    ($type:ty, $dtype:ident, $from_f64:expr, $from_f32:expr, $to_f32:expr, $read:expr, $write:expr) => {
+    (
+        $type:ty, $dtype:ident,
+        $from_f64:expr, $from_f32:expr, $to_f32:expr, $read:expr, $write:expr
+    ) => {
         impl Element for $type {
             const DTYPE: DType = DType::$dtype;
         }

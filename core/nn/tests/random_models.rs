@@ -473,8 +473,11 @@ fn seeds() -> impl Iterator<Item = u64> {
 #[ignore = "it takes about ten minutes; `.ci/slow/models` runs it"]
 fn random_models_train_as_eager_execution_does() -> Result<()> {
     let wrapped = std::panic::catch_unwind(|| std::hint::black_box(0usize) - 1);
-assert!(wrapped.is_err(), "overflow checks are off: use `--profile checked` instead of `--release`");
-for seed in seeds() {
+    assert!(
+        wrapped.is_err(),
+        "overflow checks are off: use `--profile checked` instead of `--release`"
+    );
+    for seed in seeds() {
         let Problem {
             description,
             is_smooth,

@@ -17,10 +17,16 @@ const NUMBERS: [f64; 6] = [0.0, -1.0, 0.5, 1e300, f64::INFINITY, f64::NAN];
 
 /// Tries `$call` with each combination of the values, and notes those that panic.
 macro_rules! each {
-    ($panics:ident, $name:ident in $values:expr $(, $names:ident in $more:expr)* => $($call:expr),+) => {
+    (
+        $panics:ident, $name:ident in $values:expr $(, $names:ident in $more:expr)*
+        => $($call:expr),+
+    ) => {
         each!(@ $panics, [$name $(, $names)*], $name in $values $(, $names in $more)* => $($call),+)
     };
-    (@ $panics:ident, $all:tt, $name:ident in $values:expr $(, $names:ident in $more:expr)* => $($call:expr),+) => {
+    (
+        @ $panics:ident, $all:tt, $name:ident in $values:expr $(, $names:ident in $more:expr)*
+        => $($call:expr),+
+    ) => {
         for $name in $values {
             each!(@ $panics, $all $(, $names in $more)* => $($call),+)
         }
@@ -87,19 +93,40 @@ fn making_a_tensor_never_panics() -> Result<()> {
         dtype: DType::F32,
     };
     each!(panics, a in COUNTS, b in COUNTS =>
-        engine.tensor([a, b], &[1.0f32])?, engine.tensor_from_bytes([a, b], DType::Bool, &[2])?,
-        engine.tensor_from_fn([a, b], DType::I32, |_| 1.0)?, engine.zeros([a, b], DType::F32)?.to_string(),
-        engine.eye(a, DType::F32)?, engine.permutation(a)?, engine.linspace(0.0, 1.0, a, DType::F32)?,
-        engine.input([a, b], DType::F32)?.sum()?, Workspace::new(&engine, a)?, Shape::new([a, b])?.size(),
-        spec(Shape::new([a, b])?).bytes(), Variable::zeros(&engine, spec(Shape::new([a, b])?)).value()?,
-        Plan::record(&engine, &[spec(Shape::new([a, b])?)], |x| Ok(vec![x[0].exp()?.sum()?]))?,
-        Initializer::from(nnscript_core::nn::initializers::Orthogonal::new()).sample(&engine, [a, b])?,
-        RandomStream::new(&engine, a as u64).draw([a, b], Distribution::Integers { low: 0, high: 2 })?);
+        engine.tensor([a, b], &[1.0f32])?,
+        engine.tensor_from_bytes([a, b], DType::Bool, &[2])?,
+        engine.tensor_from_fn([a, b], DType::I32, |_| 1.0)?,
+        engine.zeros([a, b], DType::F32)?.to_string(),
+        engine.eye(a, DType::F32)?,
+        engine.permutation(a)?,
+        engine.linspace(0.0, 1.0, a, DType::F32)?,
+        engine.input([a, b], DType::F32)?.sum()?,
+        Workspace::new(&engine, a)?,
+        Shape::new([a, b])?.size(),
+        spec(Shape::new([a, b])?).bytes(),
+        Variable::zeros(&engine, spec(Shape::new([a, b])?)).value()?,
+        Plan::record(&engine, &[spec(Shape::new([a, b])?)], |x| {
+            Ok(vec![x[0].exp()?.sum()?])
+        })?,
+        Initializer::from(nnscript_core::nn::initializers::Orthogonal::new())
+            .sample(&engine, [a, b])?,
+        RandomStream::new(&engine, a as u64)
+            .draw([a, b], Distribution::Integers { low: 0, high: 2 })?
+    );
     each!(panics, a in NUMBERS, b in NUMBERS, c in NUMBERS =>
-        engine.arange(a, b, c, DType::I32)?, engine.linspace(a, b, 3, DType::U8)?, engine.full([1], a, DType::Bool)?,
+        engine.arange(a, b, c, DType::I32)?,
+        engine.linspace(a, b, 3, DType::U8)?,
+        engine.full([1], a, DType::Bool)?,
         engine.random([2], Distribution::Uniform { low: a, high: b })?,
         engine.random([2], Distribution::TruncatedNormal { mean: a, stddev: b })?,
-        engine.random([2], Distribution::Integers { low: a as i32, high: b as i32 })?);
+        engine.random(
+            [2],
+            Distribution::Integers {
+                low: a as i32,
+                high: b as i32,
+            },
+        )?
+    );
     assert_none(&panics)
 }
 
@@ -108,25 +135,75 @@ fn an_operation_never_panics() -> Result<()> {
     let (engine, tensors) = awkward()?;
     let mut panics = Vec::new();
     each!(panics, t in &tensors =>
-        t.item()?, t.to_vec::<u8>()?, t.to_bytes()?, t.to_string(), t.flatten()?, t.squeeze()?, t.transpose()?,
-        t.std()?, t.max()?, Variable::new(t)?, Tensor::stack(&[], 0)?, Tensor::concatenate(&[], 0)?);
+        t.item()?,
+        t.to_vec::<u8>()?,
+        t.to_bytes()?,
+        t.to_string(),
+        t.flatten()?,
+        t.squeeze()?,
+        t.transpose()?,
+        t.std()?,
+        t.max()?,
+        Variable::new(t)?,
+        Tensor::stack(&[], 0)?,
+        Tensor::concatenate(&[], 0)?
+    );
     each!(panics, t in &tensors, a in AXES, b in AXES =>
-        t.reshape([a, b])?, t.reshape_keeping([None, Some(a), Some(b)])?, t.permute([a, b])?, t.index(a, b)?,
-        t.slice(0, a..b)?, t.slice(0, a..=b)?, t.reduce(Reduction::Max, [a, b], true)?, t.moments([a], false)?,
-        t.squeeze_axis(a)?, t.expand_dims(a)?, t.flip(a)?, t.argmax(a)?, t.cumsum(a)?, t.argsort(a)?, t.softmax(a)?);
+        t.reshape([a, b])?,
+        t.reshape_keeping([None, Some(a), Some(b)])?,
+        t.permute([a, b])?,
+        t.index(a, b)?,
+        t.slice(0, a..b)?,
+        t.slice(0, a..=b)?,
+        t.reduce(Reduction::Max, [a, b], true)?,
+        t.moments([a], false)?,
+        t.squeeze_axis(a)?,
+        t.expand_dims(a)?,
+        t.flip(a)?,
+        t.argmax(a)?,
+        t.cumsum(a)?,
+        t.argsort(a)?,
+        t.softmax(a)?
+    );
     each!(panics, t in &tensors, a in COUNTS, b in COUNTS =>
-        t.broadcast_to([a, b])?, t.pad([[a, b], [b, a]], 0.0)?, t.tile([a, b])?, t.one_hot(a)?,
+        t.broadcast_to([a, b])?,
+        t.pad([[a, b], [b, a]], 0.0)?,
+        t.tile([a, b])?,
+        t.one_hot(a)?,
         t.max_pool2d(Window::new([a, a]).strides([b, b]).padding(Padding::Same))?,
-        t.conv2d(t, Window::new([2, 2]).strides([a, 1]).dilation([b, b]).padding(Padding::Same))?);
+        t.conv2d(
+            t,
+            Window::new([2, 2])
+                .strides([a, 1])
+                .dilation([b, b])
+                .padding(Padding::Same),
+        )?
+    );
     each!(panics, t in &tensors, u in &tensors =>
-        t.add(u)?, t.pow(u)?, t.equal(u)?, t.matmul(u)?, t.clip(u, t)?, t.select(u, t)?, t.take(u, 0)?, t.masked(u)?,
-        t.with_rows(u, t)?, t.softmax_cross_entropy(u)?, t.sparse_softmax_cross_entropy(u)?,
-        t.conv2d(u, Window::new([2, 2]))?, Tensor::stack(&[t.clone(), u.clone()], 0)?, Variable::new(t)?.assign(u)?,
-        Loss::SparseCategoricalCrossentropy.compute(t, u)?, Loss::BinaryCrossentropy.compute(t, u)?,
+        t.add(u)?,
+        t.pow(u)?,
+        t.equal(u)?,
+        t.matmul(u)?,
+        t.clip(u, t)?,
+        t.select(u, t)?,
+        t.take(u, 0)?,
+        t.masked(u)?,
+        t.with_rows(u, t)?,
+        t.softmax_cross_entropy(u)?,
+        t.sparse_softmax_cross_entropy(u)?,
+        t.conv2d(u, Window::new([2, 2]))?,
+        Tensor::stack(&[t.clone(), u.clone()], 0)?,
+        Variable::new(t)?.assign(u)?,
+        Loss::SparseCategoricalCrossentropy.compute(t, u)?,
+        Loss::BinaryCrossentropy.compute(t, u)?,
         engine.value_and_grad(&[Variable::new(t)?], || Ok(u.clone()))?,
-        Optimizer::from(Adam::new()).build(&engine, &[Variable::new(t)?])?.apply(std::slice::from_ref(u))?,
+        Optimizer::from(Adam::new())
+            .build(&engine, &[Variable::new(t)?])?
+            .apply(std::slice::from_ref(u))?,
         Plan::record(&engine, &[t.spec()], |x| Ok(vec![x[0].add(u)?, u.clone()]))?
-            .run(&mut Workspace::new(&engine, 4096)?, std::slice::from_ref(t))?.get(1)?);
+            .run(&mut Workspace::new(&engine, 4096)?, std::slice::from_ref(t))?
+            .get(1)?
+    );
     assert_none(&panics)
 }
 
@@ -144,18 +221,39 @@ fn building_a_model_never_panics() -> Result<()> {
         ))
     };
     each!(panics, a in COUNTS, b in COUNTS =>
-        stack(&[a], Dense::new(b).into())?, stack(&[a, a], Lstm::new(b).into())?, stack(&[2], Embedding::new(a, b).into())?,
-        stack(&[4, 4, 2], Conv2D::new(a, b).padding(Padding::Same).into())?, stack(&[a, b], Flatten::new().into())?,
-        stack(&[a, b, 1], MaxPooling2D::new().pool_size(a).into())?, stack(&[a], Reshape::new([b as isize, -1]).into())?,
-        Layer::from(MultiHeadAttention::new(a, b)).apply_all(&[tensors[6].clone(), tensors[6].clone()], Apply::default())?);
+        stack(&[a], Dense::new(b).into())?,
+        stack(&[a, a], Lstm::new(b).into())?,
+        stack(&[2], Embedding::new(a, b).into())?,
+        stack(&[4, 4, 2], Conv2D::new(a, b).padding(Padding::Same).into())?,
+        stack(&[a, b], Flatten::new().into())?,
+        stack(&[a, b, 1], MaxPooling2D::new().pool_size(a).into())?,
+        stack(&[a], Reshape::new([b as isize, -1]).into())?,
+        Layer::from(MultiHeadAttention::new(a, b))
+            .apply_all(&[tensors[6].clone(), tensors[6].clone()], Apply::default())?
+    );
     each!(panics, t in &tensors, u in &tensors =>
-        Model::new(t, u)?.summary()?, Model::empty(&engine).set_input(t)?, small(&engine)?.add_loss(t)?,
-        small(&engine)?.apply(t)?, small(&engine)?.set_weights(&[t.clone(), u.clone()])?,
-        Layer::from(Normalization::new()).adapt(t)?, Layer::from(Dense::new(1)).apply_all(&[], Apply::default())?,
+        Model::new(t, u)?.summary()?,
+        Model::empty(&engine).set_input(t)?,
+        small(&engine)?.add_loss(t)?,
+        small(&engine)?.apply(t)?,
+        small(&engine)?.set_weights(&[t.clone(), u.clone()])?,
+        Layer::from(Normalization::new()).adapt(t)?,
+        Layer::from(Dense::new(1)).apply_all(&[], Apply::default())?,
         Layer::from(Concatenate::new()).apply_all(&[t.clone(), u.clone()], Apply::default())?,
-        Layer::from(Lstm::new(2)).apply_all(&[tensors[6].index(0, 0)?, t.clone(), u.clone()], Apply::default())?,
-        Layer::lambda(&engine, { let u = u.clone(); move |x| Ok(vec![x[0].add(&u)?, u.clone()]) }).apply(t)?,
-        Model::sequential(&engine, [2]).add(small(u.engine())?).build()?.predict(t)?);
+        Layer::from(Lstm::new(2)).apply_all(
+            &[tensors[6].index(0, 0)?, t.clone(), u.clone()],
+            Apply::default(),
+        )?,
+        Layer::lambda(&engine, {
+            let u = u.clone();
+            move |x| Ok(vec![x[0].add(&u)?, u.clone()])
+        })
+        .apply(t)?,
+        Model::sequential(&engine, [2])
+            .add(small(u.engine())?)
+            .build()?
+            .predict(t)?
+    );
     assert_none(&panics)
 }
 
@@ -168,18 +266,35 @@ fn training_never_panics() -> Result<()> {
     let batch =
         |t: &Tensor, u: &Tensor| Batch::new(std::slice::from_ref(t), std::slice::from_ref(u));
     each!(panics, t in &tensors, u in &tensors =>
-        model.fit(t, u, Fit::epochs(1))?, model.evaluate(t, u)?, model.predict(t)?, model.train_on_batch(batch(t, u), &[])?,
+        model.fit(t, u, Fit::epochs(1))?,
+        model.evaluate(t, u)?,
+        model.predict(t)?,
+        model.train_on_batch(batch(t, u), &[])?,
         model.fit(x, x, Fit::epochs(1).validation_data(Data::new(t, u)?))?,
         model.fit_data(&Data::windows(t, Some(u), Windows::of(1))?, Fit::epochs(1))?,
-        model.fit_data(&Data::generator(Some(1), { let given = batch(t, u); move |_| Ok(given.clone()) })?, Fit::epochs(1))?,
-        model.train_on_batch(Batch::new(&[], &[]), &[])?, small(&engine)?.compile_outputs(Sgd::new(), &[] as &[Objective])?);
+        model.fit_data(
+            &Data::generator(Some(1), {
+                let given = batch(t, u);
+                move |_| Ok(given.clone())
+            })?,
+            Fit::epochs(1),
+        )?,
+        model.train_on_batch(Batch::new(&[], &[]), &[])?,
+        small(&engine)?.compile_outputs(Sgd::new(), &[] as &[Objective])?
+    );
     each!(panics, a in COUNTS, b in NUMBERS =>
         model.fit(x, x, Fit::epochs(1).batch_size(a).validation_split(b))?,
         model.fit(x, x, Fit::epochs(1).initial_epoch(a).class_weight([(a, b)]))?,
         model.evaluate_data(&Data::new(x, x)?.batched(a, true)?, Batching::default())?,
-        model.predict_data(&Data::new(x, x)?, Batching::of(a))?, Data::windows(x, None, Windows::of(a))?,
-        small(&engine)?.compile(Adam::new().learning_rate(b).beta_1(b), Loss::MeanSquaredError, [])?,
-        small(&engine)?.optimizer()?.set_learning_rate(b)?);
+        model.predict_data(&Data::new(x, x)?, Batching::of(a))?,
+        Data::windows(x, None, Windows::of(a))?,
+        small(&engine)?.compile(
+            Adam::new().learning_rate(b).beta_1(b),
+            Loss::MeanSquaredError,
+            [],
+        )?,
+        small(&engine)?.optimizer()?.set_learning_rate(b)?
+    );
     assert_none(&panics)
 }
 

@@ -28,7 +28,9 @@ const DEFAULT_TRIALS: u64 = 50;
 const MOST_TRIALS: u64 = 100_000;
 const DEFAULT_PATIENCE: usize = 5;
 
-from_script!(Range: "choice([..]), uniform(low, high), log_uniform(low, high) or int_range(low, high)");
+from_script!(
+    Range: "choice([..]), uniform(low, high), log_uniform(low, high) or int_range(low, high)"
+);
 
 pub(super) fn functions() -> Vec<Function> {
     vec![
@@ -239,10 +241,19 @@ fn params(space: &Space, values: &[Json]) -> Dynamic {
 }
 
 fn result(space: &Space, trial: &Trial) -> Dynamic {
-    let error = trial.outcome.as_ref().err().map_or(Dynamic::UNIT, |failure| {
-        let (file, line) = failure.place.clone().unzip();
-        from_json(&json!({ "kind": failure.kind, "message": failure.message, "file": file, "line": line }))
-    });
+    let error = trial
+        .outcome
+        .as_ref()
+        .err()
+        .map_or(Dynamic::UNIT, |failure| {
+            let (file, line) = failure.place.clone().unzip();
+            from_json(&json!({
+                "kind": failure.kind,
+                "message": failure.message,
+                "file": file,
+                "line": line,
+            }))
+        });
     Dynamic::from_map(map([
         ("params", params(space, &trial.params)),
         ("score", trial.score().map_or(Dynamic::UNIT, Dynamic::from)),

@@ -121,7 +121,13 @@ fn header(
             .map(|(name, range)| (name.clone(), range.to_json()))
             .collect(),
     );
-    json!({ "format": FORMAT, "version": VERSION, "sampler": sampler.name(), "seed": seed, "space": space })
+    json!({
+        "format": FORMAT,
+        "version": VERSION,
+        "sampler": sampler.name(),
+        "seed": seed,
+        "space": space,
+    })
 }
 
 fn design_from(header: &Json) -> Result<Design, String> {

@@ -109,12 +109,18 @@ impl Trial {
             .iter()
             .zip(&self.params)
             .map(|((name, _), value)| (name.clone(), value.clone()));
-        let error = self.outcome.as_ref().err().map(
-            |failure| json!({ "kind": failure.kind, "message": failure.message, "place": failure.place }),
-        );
+        let error = self.outcome.as_ref().err().map(|failure| {
+            json!({ "kind": failure.kind, "message": failure.message, "place": failure.place })
+        });
         json!({
-            "trial": self.number, "seed": self.seed, "params": Json::Object(params.collect()), "score": self.score(),
-            "error": error, "pruned": self.is_pruned, "curves": self.curves, "seconds": self.seconds,
+            "trial": self.number,
+            "seed": self.seed,
+            "params": Json::Object(params.collect()),
+            "score": self.score(),
+            "error": error,
+            "pruned": self.is_pruned,
+            "curves": self.curves,
+            "seconds": self.seconds,
         })
     }
 

@@ -111,7 +111,9 @@ impl TensorExt for Tensor {
     fn for_each_value(&self, mut visit: impl FnMut(f64)) -> Result<()> {
         self.for_each_chunk(|chunk| {
             let elements = chunk.chunks_exact(self.dtype().size());
-            for_dtype!(self.dtype(), E => elements.for_each(|bytes| visit(E::read(bytes).to_f64())));
+            for_dtype!(self.dtype(), E => {
+                elements.for_each(|bytes| visit(E::read(bytes).to_f64()))
+            });
             Ok(())
         })
     }

@@ -10,8 +10,9 @@ use crate::{
 family! {
     /// Any of the classes in this module.
     Initializer "initializer": Scheme = [
-        Zeros, Ones, Constant, Identity, RandomUniform, RandomNormal, TruncatedNormal, VarianceScaling,
-        GlorotUniform, GlorotNormal, HeUniform, HeNormal, LecunUniform, LecunNormal, Orthogonal,
+        Zeros, Ones, Constant, Identity, RandomUniform, RandomNormal, TruncatedNormal,
+        VarianceScaling, GlorotUniform, GlorotNormal, HeUniform, HeNormal, LecunUniform,
+        LecunNormal, Orthogonal,
     ], also [("uniform", &RandomUniform::CLASS), ("normal", &RandomNormal::CLASS)]
 }
 
@@ -50,7 +51,10 @@ impl Initializer {
 
 /// A class whose every value is `$value`.
 macro_rules! constant {
-    ($doc:literal $type:ident { $($options:tt)* } $positional:literal, |$it:pat_param| $value:expr) => {
+    (
+        $doc:literal $type:ident { $($options:tt)* } $positional:literal,
+        |$it:pat_param| $value:expr
+    ) => {
         class! {
             #[doc = $doc]
             pub $type: Initializer () { $($options)* }
@@ -121,12 +125,30 @@ random!(" Normal, cut off at two standard deviations." TruncatedNormal {
     stddev: f64 = 0.05 => AT_LEAST_ZERO,
 } 3, |it, draw| draw.from(Distribution::TruncatedNormal { mean: it.mean, stddev: it.stddev }));
 
-random!(" Uniform with variance `2 / (fan_in + fan_out)`." GlorotUniform {} 1, |_, draw| draw.uniform(draw.glorot()));
-random!(" Truncated normal with variance `2 / (fan_in + fan_out)`." GlorotNormal {} 1, |_, draw| draw.normal(draw.glorot()));
-random!(" Uniform with variance `2 / fan_in`." HeUniform {} 1, |_, draw| draw.uniform(2.0 / draw.fans().0));
-random!(" Truncated normal with variance `2 / fan_in`." HeNormal {} 1, |_, draw| draw.normal(2.0 / draw.fans().0));
-random!(" Uniform with variance `1 / fan_in`." LecunUniform {} 1, |_, draw| draw.uniform(1.0 / draw.fans().0));
-random!(" Truncated normal with variance `1 / fan_in`." LecunNormal {} 1, |_, draw| draw.normal(1.0 / draw.fans().0));
+random!(
+    " Uniform with variance `2 / (fan_in + fan_out)`."
+    GlorotUniform {} 1, |_, draw| draw.uniform(draw.glorot())
+);
+random!(
+    " Truncated normal with variance `2 / (fan_in + fan_out)`."
+    GlorotNormal {} 1, |_, draw| draw.normal(draw.glorot())
+);
+random!(
+    " Uniform with variance `2 / fan_in`."
+    HeUniform {} 1, |_, draw| draw.uniform(2.0 / draw.fans().0)
+);
+random!(
+    " Truncated normal with variance `2 / fan_in`."
+    HeNormal {} 1, |_, draw| draw.normal(2.0 / draw.fans().0)
+);
+random!(
+    " Uniform with variance `1 / fan_in`."
+    LecunUniform {} 1, |_, draw| draw.uniform(1.0 / draw.fans().0)
+);
+random!(
+    " Truncated normal with variance `1 / fan_in`."
+    LecunNormal {} 1, |_, draw| draw.normal(1.0 / draw.fans().0)
+);
 
 random!(" A random matrix with orthonormal rows or columns, whichever are fewer." Orthogonal {
     /// What the matrix is multiplied by.
@@ -169,7 +191,10 @@ random!(" Random with variance `scale / fan`." VarianceScaling {
     let variance = it.scale / [fan_in, fan_out, (fan_in + fan_out) / 2.0][it.mode as usize];
     match it.distribution {
         Spread::TruncatedNormal => draw.normal(variance),
-        Spread::Normal => draw.from(Distribution::Normal { mean: 0.0, stddev: libm::sqrt(variance) }),
+        Spread::Normal => draw.from(Distribution::Normal {
+            mean: 0.0,
+            stddev: libm::sqrt(variance),
+        }),
         Spread::Uniform => draw.uniform(variance),
     }
 });

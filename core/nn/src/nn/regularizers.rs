@@ -24,7 +24,10 @@ impl Regularizer {
 }
 
 macro_rules! penalty {
-    ($doc:literal $type:ident { $($factor:ident = $default:literal),+ } $positional:literal, |$it:ident| $factors:expr) => {
+    (
+        $doc:literal $type:ident { $($factor:ident = $default:literal),+ } $positional:literal,
+        |$it:ident| $factors:expr
+    ) => {
         class! {
             #[doc = $doc]
             pub $type: Regularizer () {$(
@@ -45,4 +48,7 @@ macro_rules! penalty {
 
 penalty!(" `l1 * sum(abs(w))`" L1 { l1 = 0.01 } 1, |it| [it.l1, 0.0]);
 penalty!(" `l2 * sum(square(w))`" L2 { l2 = 0.01 } 1, |it| [0.0, it.l2]);
-penalty!(" `l1 * sum(abs(w)) + l2 * sum(square(w))`" L1L2 { l1 = 0.0, l2 = 0.0 } 2, |it| [it.l1, it.l2]);
+penalty!(
+    " `l1 * sum(abs(w)) + l2 * sum(square(w))`"
+    L1L2 { l1 = 0.0, l2 = 0.0 } 2, |it| [it.l1, it.l2]
+);

@@ -125,28 +125,60 @@ pub fn command() -> Command {
              [name=value ..]\n       nnscript [OPTIONS]\n       nnscript COMMAND",
         )
         .subcommands([
-            Command::new("new").about("Write a first script and its data into a folder").arg(path("DIR", ValueHint::DirPath)),
-            Command::new("doc").about("Explain a function or a class, or list them all").arg(Arg::new("NAME")),
-            Command::new("inspect").about("Describe a saved model").arg(path("MODEL", ValueHint::FilePath)),
+            Command::new("new")
+                .about("Write a first script and its data into a folder")
+                .arg(path("DIR", ValueHint::DirPath)),
+            Command::new("doc")
+                .about("Explain a function or a class, or list them all")
+                .arg(Arg::new("NAME")),
+            Command::new("inspect")
+                .about("Describe a saved model")
+                .arg(path("MODEL", ValueHint::FilePath)),
             Command::new("definitions").about("Print a Rhai definition file for editors"),
-            Command::new("completions").about("Print completions for a shell").arg(Arg::new("SHELL").required(true).value_parser(value_parser!(Shell))),
+            Command::new("completions")
+                .about("Print completions for a shell")
+                .arg(
+                    Arg::new("SHELL")
+                        .required(true)
+                        .value_parser(value_parser!(Shell)),
+                ),
         ])
         .args([
-            Arg::new("words").num_args(1..).action(ArgAction::Append).value_name("SCRIPT").value_hint(ValueHint::FilePath).help("A script to run, and then any name=value that overrides a default which it gives to args()"),
-            option("eval", "CODE", "Run this code instead of a file").short('e').allow_hyphen_values(true),
-            option("device", "NAME", "Run on cpu, cuda, cuda:N, or auto for a GPU where one works [default: cpu]")
-                .value_parser(Device::parse),
+            Arg::new("words")
+                .num_args(1..)
+                .action(ArgAction::Append)
+                .value_name("SCRIPT")
+                .value_hint(ValueHint::FilePath)
+                .help(
+                    "A script to run, and then any name=value that overrides a default which it \
+                     gives to args()",
+                ),
+            option("eval", "CODE", "Run this code instead of a file")
+                .short('e')
+                .allow_hyphen_values(true),
+            option(
+                "device",
+                "NAME",
+                "Run on cpu, cuda, cuda:N, or auto for a GPU where one works [default: cpu]",
+            )
+            .value_parser(Device::parse),
             option("threads", "N", "Use at most this many cores [default: all]")
                 .value_parser(value_parser!(NonZeroUsize)),
-            option("seed", "N", "Seed the random numbers [default: 0]").value_parser(value_parser!(u64)),
+            option("seed", "N", "Seed the random numbers [default: 0]")
+                .value_parser(value_parser!(u64)),
             option(
                 "memory-limit",
                 "SIZE",
                 "Fail rather than hold more than this in tensors, as 517MB or 2GiB",
             )
             .value_parser(size),
-            option("profile", "FILE", "Write where memory and time went, as a page (.html) or a Chrome trace (.json)").value_parser(value_parser!(PathBuf)),
-Arg::new("quiet")
+            option(
+                "profile",
+                "FILE",
+                "Write where memory and time went, as a page (.html) or a Chrome trace (.json)",
+            )
+            .value_parser(value_parser!(PathBuf)),
+            Arg::new("quiet")
                 .long("quiet")
                 .short('q')
                 .action(ArgAction::SetTrue)

@@ -59,7 +59,11 @@ pub(super) enum Callback {
 }
 
 from_script!(Callback: "a callback", |value| match value.read_lock::<Instance>() {
-    Some(instance) => instance.value.downcast().cloned().map(|monitor| Callback::Monitor(instance.class.name, monitor)),
+    Some(instance) => instance
+        .value
+        .downcast()
+        .cloned()
+        .map(|monitor| Callback::Monitor(instance.class.name, monitor)),
     None => value.read_lock::<Callback>().map(|callback| callback.clone()),
 });
 

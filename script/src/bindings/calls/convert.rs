@@ -31,7 +31,9 @@ pub(crate) trait FromScript: Sized {
 /// downcast.
 macro_rules! from_script {
     ($type:ty: $expected:literal) => {
-        from_script!($type: $expected, |value| value.read_lock::<$type>().map(|value| value.clone()));
+        from_script!($type: $expected, |value| {
+            value.read_lock::<$type>().map(|value| value.clone())
+        });
     };
     ($type:ty: $expected:literal, |$value:ident $(, $engine:ident)?| $convert:expr) => {
         impl $crate::bindings::calls::convert::FromScript for $type {
@@ -39,7 +41,10 @@ macro_rules! from_script {
                 $expected.to_owned()
             }
 
-            fn from_script($value: &rhai::Dynamic, _engine: &nnscript_core::Engine) -> $crate::fault::Result<Option<Self>> {
+            fn from_script(
+                $value: &rhai::Dynamic,
+                _engine: &nnscript_core::Engine,
+            ) -> $crate::fault::Result<Option<Self>> {
                 $(let $engine = _engine;)?
                 Ok($convert)
             }
@@ -59,18 +64,23 @@ from_script!(INT: "a whole number", |value| value.as_int().ok());
 from_script!(isize: "a whole number", |value| whole(value));
 from_script!(i32: "a whole number that fits in int32", |value| whole(value));
 from_script!(usize: "a whole number that is not negative", |value| whole(value));
-from_script!(String: "a string", |value| value.as_immutable_string_ref().ok().map(|text| text.to_string()));
+from_script!(String: "a string", |value| {
+    value.as_immutable_string_ref().ok().map(|text| text.to_string())
+});
 from_script!(DType: "a dtype such as \"float32\"", |value, engine| {
     String::from_script(value, engine)?.map(|name| name.parse()).transpose()?
 });
 from_script!(Tensor: "a tensor", |value, engine| {
-    let is_plain = value.is_array() || value.is_bool() || value.is::<Size>() || number(value).is_some();
+    let is_plain =
+        value.is_array() || value.is_bool() || value.is::<Size>() || number(value).is_some();
     if is_plain { Some(make_tensor(value, None, engine)?) } else { existing_tensor(value)? }
 });
-from_script!(Operand: "a tensor or a number", |value, engine| match (value.as_int(), value.as_float()) {
-    (Ok(integer), _) => Some(integer.into()),
-    (_, Ok(float)) => Some(float.into()),
-    _ => Tensor::from_script(value, engine)?.map(Operand::from),
+from_script!(Operand: "a tensor or a number", |value, engine| {
+    match (value.as_int(), value.as_float()) {
+        (Ok(integer), _) => Some(integer.into()),
+        (_, Ok(float)) => Some(float.into()),
+        _ => Tensor::from_script(value, engine)?.map(Operand::from),
+    }
 });
 
 impl FromScript for PathBuf {
@@ -156,7 +166,9 @@ from_script!(Size: "a whole number", |value| match value.as_int() {
 pub(crate) struct Count(pub Size);
 
 from_script!(Count: "a whole number that is not negative", |value, engine| {
-    Size::from_script(value, engine)?.filter(|size| size.fixed().is_none_or(|size| size >= 0)).map(Count)
+    Size::from_script(value, engine)?
+        .filter(|size| size.fixed().is_none_or(|size| size >= 0))
+        .map(Count)
 });
 
 impl FromScript for Sizes {
@@ -382,7 +394,14 @@ pub(crate) fn nested_arrays(tensor: &Tensor) -> Result<Dynamic> {
 pub(crate) struct Tensors(pub Vec<Tensor>);
 
 from_script!(Tensors: "a tensor, or an array of tensors", |value, engine| {
-    if value.as_array_ref().is_ok_and(|items| items.iter().any(is_tensor)) { Vec::from_script(value, engine)?.map(Tensors) } else { Tensor::from_script(value, engine)?.map(|tensor| Tensors(vec![tensor])) }
+    if value
+        .as_array_ref()
+        .is_ok_and(|items| items.iter().any(is_tensor))
+    {
+        Vec::from_script(value, engine)?.map(Tensors)
+    } else {
+        Tensor::from_script(value, engine)?.map(|tensor| Tensors(vec![tensor]))
+    }
 });
 
 /// As in Keras, one tensor is not wrapped in an array.

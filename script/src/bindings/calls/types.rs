@@ -43,7 +43,9 @@ macro_rules! types {
 
 types! {
     "Tensor" ["t"]: |tensor: Tensor| tensor.to_string(),
-    "Variable" ["t", "w"]: |w: Variable| w.value().map_or_else(|_| format!("{:?}", *w), |t| format!("Variable({t})")),
+    "Variable" ["t", "w"]: |w: Variable| {
+        w.value().map_or_else(|_| format!("{:?}", *w), |t| format!("Variable({t})"))
+    },
     "()" []: |_size: Size| "()".to_owned(),
     "range" []: |_range: OpenRange| "a range with an open bound".to_owned(),
     "Layer" ["layer"]: |layer: Layer| format!("{:?}", *layer),
@@ -57,7 +59,11 @@ types! {
     "Callback" []: |callback: Callback| callback.name().to_owned(),
     "Range" []: |range: crate::search::Range| range.to_string(),
     "Table" ["table"]: |table: Table| {
-        let columns: Vec<String> = table.columns.iter().map(|column| names::quoted(&column.name)).collect();
+        let columns: Vec<String> = table
+            .columns
+            .iter()
+            .map(|column| names::quoted(&column.name))
+            .collect();
         format!("Table({} rows of {})", table.rows.len(), names::list(&columns, COLUMNS_SHOWN))
     },
 }

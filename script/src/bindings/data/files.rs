@@ -266,7 +266,9 @@ fn save(call: &Call) -> Result<()> {
         "npy" => Ok(npy::write(&path, &call.site.convert(&value, "the value for a .npy file")?)?),
         "json" => Ok(json::write(&path, &classes::setting::<Value>(call, "value", &value)?)?),
         "npz" if !is_packed => Ok(npy::write_archive(&path, &named_tensors(call, &path, &value)?)?),
-        "safetensors" if !is_packed => Ok(safetensors::write(&path, [], &named_tensors(call, &path, &value)?)?),
+        "safetensors" if !is_packed => {
+            Ok(safetensors::write(&path, [], &named_tensors(call, &path, &value)?)?)
+        }
         _ => Err(unwritable(&path, "its name does not say which of save's formats it is")
             .with_help("end it with .npy, .npz, .safetensors or .json; write_csv, save_img and model.save write the rest").into()),
     }

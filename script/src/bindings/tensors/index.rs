@@ -31,7 +31,11 @@ from_script!(Pick: "a whole number, a range, or a tensor of indices or booleans"
     } else if let Some(range) = value.read_lock::<Range<INT>>() {
         Some(Pick::Span(bound(range.start)..bound(range.end)))
     } else if let Some(range) = value.read_lock::<RangeInclusive<INT>>() {
-        let end = if *range.end() == -1 { isize::MAX } else { bound(*range.end()).saturating_add(1) };
+        let end = if *range.end() == -1 {
+            isize::MAX
+        } else {
+            bound(*range.end()).saturating_add(1)
+        };
         Some(Pick::Span(bound(*range.start())..end))
     } else if let Some(index) = value.read_lock::<Size>() {
         Some(Pick::OpenOne(index.clone()))
@@ -40,7 +44,13 @@ from_script!(Pick: "a whole number, a range, or a tensor of indices or booleans"
     } else if value.is_float() || value.is_bool() {
         None
     } else {
-        let by_type = |picks: Tensor| if picks.dtype() == DType::Bool { Pick::Mask(picks) } else { Pick::Indices(picks) };
+        let by_type = |picks: Tensor| {
+            if picks.dtype() == DType::Bool {
+                Pick::Mask(picks)
+            } else {
+                Pick::Indices(picks)
+            }
+        };
         Tensor::from_script(value, engine)?.map(by_type)
     }
 });

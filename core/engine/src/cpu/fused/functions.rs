@@ -26,7 +26,10 @@ const LIBRARY_CALL: usize = 2000;
 /// Integers are carried in `f64`. A result is exact if it fits in `int32`, and outside that range
 /// otherwise.
 macro_rules! functions {
-    ($($kind:ident::$name:ident, $cycles:ident, $form:ident($($float:expr)?) $(, |$a:pat_param, $b:pat_param| $integer:expr)?;)+) => {
+    ($(
+        $kind:ident::$name:ident, $cycles:ident, $form:ident($($float:expr)?)
+        $(, |$a:pat_param, $b:pat_param| $integer:expr)?;
+    )+) => {
         /// The cost of a unary or a binary function.
         pub(super) fn cycles(function: Function) -> usize {
             match function {
@@ -39,7 +42,12 @@ macro_rules! functions {
         ///
         /// # Safety
         /// For a binary function, `operand` must point to as many floats as `values` has.
-        pub(super) unsafe fn of_floats(isa: Isa, function: Function, values: &mut [f32], operand: *const f32) {
+        pub(super) unsafe fn of_floats(
+            isa: Isa,
+            function: Function,
+            values: &mut [f32],
+            operand: *const f32,
+        ) {
             match function {
                 $(Function::$kind($kind::$name) => {
                     functions!(@float $form($($float)?), isa, function, values, operand)
@@ -51,7 +59,9 @@ macro_rules! functions {
         #[inline(always)]
         fn of_vectors<V: Vector>(function: Function, values: &mut [f32]) {
             match function {
-                $(Function::$kind($kind::$name) => functions!(@vector $form($($float)?), V, values),)+
+                $(Function::$kind($kind::$name) => {
+                    functions!(@vector $form($($float)?), V, values)
+                })+
                 Function::Select | Function::Cast(_) | Function::StopGradient => is_inlined(),
             }
         }
@@ -59,7 +69,9 @@ macro_rules! functions {
         /// Writes `function(a, b, c)` of whole numbers into `to`.
         pub(super) fn of_integers(function: Function, [a, b, c]: [&[f64]; 3], to: &mut [f64]) {
             match function {
-                $(Function::$kind($kind::$name) => functions!(@integer a, b, to $(, $a, $b, $integer)?),)+
+                $(Function::$kind($kind::$name) => {
+                    functions!(@integer a, b, to $(, $a, $b, $integer)?)
+                })+
                 Function::Select => {
                     for (i, to) in to.iter_mut().enumerate() {
                         *to = if a[i] != 0.0 { b[i] } else { c[i] };

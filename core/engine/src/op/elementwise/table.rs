@@ -24,8 +24,13 @@ pub(super) type BinaryGradient =
     fn(a: &Operand, b: &Operand, y: &Tensor, g: &Tensor) -> Result<Tensor>;
 
 macro_rules! table {
-    (#[doc = $doc:literal] $type:ident, $gradient_type:ty;
-        $(#[doc = $row_doc:literal] $variant:ident $name:ident -> $result:ident, $gradient:expr;)+) => {
+    (
+        #[doc = $doc:literal] $type:ident, $gradient_type:ty;
+        $(
+            #[doc = $row_doc:literal]
+            $variant:ident $name:ident -> $result:ident, $gradient:expr;
+        )+
+    ) => {
         #[doc = $doc]
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub enum $type {
@@ -110,7 +115,9 @@ table! {
     /// `x` above zero, and `exp(x) - 1` elsewhere.
     Elu elu -> Float, Some(|_, y, g| g * y.greater(0.0)?.select(1.0, y.add(1.0)?)?);
     /// The scaled ELU that keeps activations normalised.
-    Selu selu -> Float, Some(|_, y, g| g * y.greater(0.0)?.select(SELU_SCALE, y.add(SELU_SCALE * SELU_ALPHA)?)?);
+    Selu selu -> Float, Some(|_, y, g| {
+        g * y.greater(0.0)?.select(SELU_SCALE, y.add(SELU_SCALE * SELU_ALPHA)?)?
+    });
     /// `1 / (1 + exp(-x))`
     Sigmoid sigmoid -> Float, Some(|_, y, g| g * y.mul((1.0 - y)?)?);
     /// The hyperbolic tangent.

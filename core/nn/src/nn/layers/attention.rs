@@ -35,7 +35,9 @@ class! {
         seed: Option<u64> = None,
     }
     positional: 6,
-    unimplemented: [attention_axes, flash_attention, activity_regularizer, kernel_constraint, bias_constraint]
+    unimplemented: [
+        attention_axes, flash_attention, activity_regularizer, kernel_constraint, bias_constraint
+    ]
 }
 
 /// A matmul from some axes to others, which sees each group as one.

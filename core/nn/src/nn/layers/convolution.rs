@@ -27,16 +27,31 @@ macro_rules! convolution {
                      filters"
                 );
                 let shape = self.kernel_shape([channels / groups, filters]);
-                let kernel = layer.weight("kernel", &shape, &self.kernel_initializer, &self.kernel_regularizer)?;
+                let kernel = layer.weight(
+                    "kernel",
+                    &shape,
+                    &self.kernel_initializer,
+                    &self.kernel_regularizer,
+                )?;
                 let finish = self.finish(layer, filters)?;
-                unmasked(move |x, _| finish(as_images(x, |x| grouped(x, &image_kernel(&kernel)?, window, groups))?))
+                unmasked(move |x, _| {
+                    finish(as_images(x, |x| {
+                        grouped(x, &image_kernel(&kernel)?, window, groups)
+                    })?)
+                })
             }
         }
     };
 }
 
-convolution!(" Slides learned filters along sequences of shape `[batch, steps, channels]`." Conv1D 1);
-convolution!(" Slides learned filters over images of shape `[batch, height, width, channels]`." Conv2D 2);
+convolution!(
+    " Slides learned filters along sequences of shape `[batch, steps, channels]`."
+    Conv1D 1
+);
+convolution!(
+    " Slides learned filters over images of shape `[batch, height, width, channels]`."
+    Conv2D 2
+);
 
 fn grouped(x: &Tensor, kernel: &Tensor, window: Window, groups: usize) -> Result<Tensor> {
     if groups == 1 {
@@ -74,9 +89,18 @@ macro_rules! transposed {
                 );
                 let (window, channels) = self.slide(layer)?;
                 let shape = self.kernel_shape([self.filters, channels]);
-                let kernel = layer.weight("kernel", &shape, &self.kernel_initializer, &self.kernel_regularizer)?;
+                let kernel = layer.weight(
+                    "kernel",
+                    &shape,
+                    &self.kernel_initializer,
+                    &self.kernel_regularizer,
+                )?;
                 let finish = self.finish(layer, self.filters)?;
-                unmasked(move |x, _| finish(as_images(x, |x| x.conv2d_transpose(&image_kernel(&kernel)?, window))?))
+                unmasked(move |x, _| {
+                    finish(as_images(x, |x| {
+                        x.conv2d_transpose(&image_kernel(&kernel)?, window)
+                    })?)
+                })
             }
         }
     };

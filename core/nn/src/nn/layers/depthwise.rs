@@ -34,9 +34,18 @@ macro_rules! depthwise {
             fn build(&self, layer: &mut Builder) -> Result<Forward> {
                 let (window, channels) = self.slide(layer)?;
                 let shape = self.kernel_shape([channels, self.depth_multiplier]);
-                let kernel = layer.weight("kernel", &shape, &self.depthwise_initializer, &self.depthwise_regularizer)?;
+                let kernel = layer.weight(
+                    "kernel",
+                    &shape,
+                    &self.depthwise_initializer,
+                    &self.depthwise_regularizer,
+                )?;
                 let finish = self.finish(layer, channels * self.depth_multiplier)?;
-                unmasked(move |x, _| finish(as_images(x, |x| convolve(x, &image_kernel(&kernel)?, window))?))
+                unmasked(move |x, _| {
+                    finish(as_images(x, |x| {
+                        convolve(x, &image_kernel(&kernel)?, window)
+                    })?)
+                })
             }
         }
     };
@@ -67,9 +76,23 @@ macro_rules! separable {
             fn build(&self, layer: &mut Builder) -> Result<Forward> {
                 let (window, channels) = self.slide(layer)?;
                 let shape = self.kernel_shape([channels, self.depth_multiplier]);
-                let kernel = layer.weight("depthwise_kernel", &shape, &self.depthwise_initializer, &self.depthwise_regularizer)?;
-                let shape = [&[1; $axes][..], &[channels * self.depth_multiplier, self.filters]].concat();
-                let mixing = layer.weight("pointwise_kernel", &shape, &self.pointwise_initializer, &self.pointwise_regularizer)?;
+                let kernel = layer.weight(
+                    "depthwise_kernel",
+                    &shape,
+                    &self.depthwise_initializer,
+                    &self.depthwise_regularizer,
+                )?;
+                let shape = [
+                    &[1; $axes][..],
+                    &[channels * self.depth_multiplier, self.filters],
+                ]
+                .concat();
+                let mixing = layer.weight(
+                    "pointwise_kernel",
+                    &shape,
+                    &self.pointwise_initializer,
+                    &self.pointwise_regularizer,
+                )?;
                 let finish = self.finish(layer, self.filters)?;
                 unmasked(move |x, _| {
                     let filtered = as_images(x, |x| convolve(x, &image_kernel(&kernel)?, window))?;

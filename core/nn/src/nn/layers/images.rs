@@ -84,7 +84,10 @@ class! {
         /// `"bilinear"` or `"nearest"`.
         interpolation: Interpolation = Interpolation::Bilinear,
     }
-    positional: 3, unimplemented: [crop_to_aspect_ratio, pad_to_aspect_ratio, fill_mode, fill_value, antialias, data_format]
+    positional: 3,
+    unimplemented: [
+        crop_to_aspect_ratio, pad_to_aspect_ratio, fill_mode, fill_value, antialias, data_format
+    ]
 }
 
 impl Definition for Resizing {

@@ -101,8 +101,14 @@ merge!(" The sum of its inputs." Add 2..=usize::MAX, |x| fold(x, Binary::Add));
 merge!(" The first input less the second." Subtract 2..=2, |x| fold(x, Binary::Sub));
 merge!(" The product of its inputs." Multiply 2..=usize::MAX, |x| product(x));
 merge!(" The mean of its inputs." Average 2..=usize::MAX, |x| average(x));
-merge!(" The largest of its inputs at each position." Maximum 2..=usize::MAX, |x| extreme(x, Binary::Maximum));
-merge!(" The smallest of its inputs at each position." Minimum 2..=usize::MAX, |x| extreme(x, Binary::Minimum));
+merge!(
+    " The largest of its inputs at each position."
+    Maximum 2..=usize::MAX, |x| extreme(x, Binary::Maximum)
+);
+merge!(
+    " The smallest of its inputs at each position."
+    Minimum 2..=usize::MAX, |x| extreme(x, Binary::Minimum)
+);
 
 class! {
     /// Joins its inputs along an axis.

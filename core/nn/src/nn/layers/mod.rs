@@ -35,7 +35,8 @@ layers! {
     recurrent: SimpleRnn, Gru, Lstm, Bidirectional;
     sequences: TimeDistributed, Masking;
     attention: MultiHeadAttention;
-    normalization: BatchNormalization, LayerNormalization, GroupNormalization, Normalization, Rescaling;
+    normalization:
+        BatchNormalization, LayerNormalization, GroupNormalization, Normalization, Rescaling;
     noise: Dropout, SpatialDropout1D, SpatialDropout2D, GaussianNoise;
     images: Resizing, RandomFlip, RandomTranslation, RandomRotation;
     merging: Add, Subtract, Multiply, Average, Maximum, Minimum, Concatenate, Dot;
@@ -112,7 +113,10 @@ mod kit {
 
     /// `class!` for a layer that ends in a bias and an activation. Its own options come first.
     macro_rules! biased_class {
-        ($doc:literal $type:ident ($($required:tt)*) { $($options:tt)* } $positional:literal, [$($unimplemented:ident),*]) => {
+        (
+            $doc:literal $type:ident ($($required:tt)*) { $($options:tt)* } $positional:literal,
+            [$($unimplemented:ident),*]
+        ) => {
             class! {
                 #[doc = $doc]
                 pub $type: Layer ($($required)*) {
@@ -122,13 +126,25 @@ mod kit {
                     /// A penalty on the bias.
                     bias_regularizer: Option<Regularizer> = None,
                 }
-                positional: $positional, unimplemented: [activity_regularizer, bias_constraint $(, $unimplemented)*]
+                positional: $positional,
+                unimplemented: [activity_regularizer, bias_constraint $(, $unimplemented)*]
             }
 
             impl $type {
                 /// Declares the bias, and returns what adds it and activates.
-                fn finish(&self, layer: &mut Builder, width: usize) -> Result<impl Fn(Tensor) -> Result<Tensor> + use<>> {
-                    let bias = self.use_bias.then(|| layer.weight("bias", &[width], &self.bias_initializer, &self.bias_regularizer));
+                fn finish(
+                    &self,
+                    layer: &mut Builder,
+                    width: usize,
+                ) -> Result<impl Fn(Tensor) -> Result<Tensor> + use<>> {
+                    let bias = self.use_bias.then(|| {
+                        layer.weight(
+                            "bias",
+                            &[width],
+                            &self.bias_initializer,
+                            &self.bias_regularizer,
+                        )
+                    });
                     let bias = bias.transpose()?;
                     let activation = self.activation.over(width)?;
                     Ok(move |x| activation.apply(&add_bias(x, &bias)?))
@@ -140,7 +156,10 @@ mod kit {
 
     /// `biased_class!` for a layer with a window of `$axes` axes.
     macro_rules! sliding_class {
-        ($doc:literal $type:ident $axes:literal ($($required:tt)*) { $($options:tt)* } $positional:literal, [$($unimplemented:ident),*]) => {
+        (
+            $doc:literal $type:ident $axes:literal ($($required:tt)*) { $($options:tt)* }
+            $positional:literal, [$($unimplemented:ident),*]
+        ) => {
             biased_class!($doc $type (
                 $($required)*
                 /// The window's size: one number, or one for each axis.
@@ -164,7 +183,15 @@ mod kit {
                 /// The window, and the number of channels that it slides over.
                 fn slide(&self, layer: &mut Builder) -> Result<(Window, usize)> {
                     layer.expect_spatial($axes)?;
-                    Ok((window(self.kernel_size, self.strides, self.dilation_rate, self.padding)?, layer.size_of(-1)?))
+                    Ok((
+                        window(
+                            self.kernel_size,
+                            self.strides,
+                            self.dilation_rate,
+                            self.padding,
+                        )?,
+                        layer.size_of(-1)?,
+                    ))
                 }
 
                 fn kernel_shape(&self, channels: [usize; 2]) -> Vec<usize> {

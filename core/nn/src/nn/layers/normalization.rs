@@ -193,7 +193,10 @@ fn standardized(x: &Tensor, axes: &[isize], epsilon: f64) -> Result<Tensor> {
 }
 
 macro_rules! per_sample {
-    ($doc:literal $type:ident { $($options:tt)* } $positional:literal, [$($unimplemented:ident),*]) => {
+    (
+        $doc:literal $type:ident { $($options:tt)* } $positional:literal,
+        [$($unimplemented:ident),*]
+    ) => {
         class! {
             #[doc = $doc]
             pub $type: Layer () {
@@ -213,15 +216,19 @@ macro_rules! per_sample {
                 /// A penalty on `gamma`.
                 gamma_regularizer: Option<Regularizer> = None,
             }
-            positional: $positional, unimplemented: [beta_constraint, gamma_constraint $(, $unimplemented)*]
+            positional: $positional,
+            unimplemented: [beta_constraint, gamma_constraint $(, $unimplemented)*]
         }
     };
 }
 
-per_sample!(" Gives each sample or step zero mean and unit variance over its features." LayerNormalization {
-    /// The axis or axes of the features.
-    axis: OneOrMore<isize> = OneOrMore(vec![-1]),
-} 8, [rms_scaling]);
+per_sample!(
+    " Gives each sample or step zero mean and unit variance over its features."
+    LayerNormalization {
+        /// The axis or axes of the features.
+        axis: OneOrMore<isize> = OneOrMore(vec![-1]),
+    } 8, [rms_scaling]
+);
 
 impl Definition for LayerNormalization {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
@@ -237,12 +244,15 @@ impl Definition for LayerNormalization {
     }
 }
 
-per_sample!(" Gives each group of a sample's channels zero mean and unit variance." GroupNormalization {
-    /// The number of groups, or -1 for one for each channel.
-    groups: isize = 32,
-    /// The axis of the channels.
-    axis: isize = -1,
-} 9, []);
+per_sample!(
+    " Gives each group of a sample's channels zero mean and unit variance."
+    GroupNormalization {
+        /// The number of groups, or -1 for one for each channel.
+        groups: isize = 32,
+        /// The axis of the channels.
+        axis: isize = -1,
+    } 9, []
+);
 
 impl Definition for GroupNormalization {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {

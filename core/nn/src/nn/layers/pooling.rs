@@ -32,10 +32,22 @@ macro_rules! pooling {
     };
 }
 
-pooling!(" Keeps the largest value of each window along a sequence." MaxPooling1D 1 Tensor::max_pool2d);
-pooling!(" Keeps the largest value of each window of an image." MaxPooling2D 2 Tensor::max_pool2d);
-pooling!(" Averages each window along a sequence." AveragePooling1D 1 average);
-pooling!(" Averages each window of an image." AveragePooling2D 2 average);
+pooling!(
+    " Keeps the largest value of each window along a sequence."
+    MaxPooling1D 1 Tensor::max_pool2d
+);
+pooling!(
+    " Keeps the largest value of each window of an image."
+    MaxPooling2D 2 Tensor::max_pool2d
+);
+pooling!(
+    " Averages each window along a sequence."
+    AveragePooling1D 1 average
+);
+pooling!(
+    " Averages each window of an image."
+    AveragePooling2D 2 average
+);
 
 /// What overhangs the edge does not count.
 fn average(x: &Tensor, window: Window) -> Result<Tensor> {
@@ -70,10 +82,22 @@ macro_rules! global_pooling {
     };
 }
 
-global_pooling!(" Keeps each channel's largest value in the whole sequence." GlobalMaxPooling1D 1 Max);
-global_pooling!(" Keeps each channel's largest value in the whole image." GlobalMaxPooling2D 2 Max);
-global_pooling!(" Averages each channel over the steps that are not masked." GlobalAveragePooling1D 1 Mean);
-global_pooling!(" Averages each channel over the whole image." GlobalAveragePooling2D 2 Mean);
+global_pooling!(
+    " Keeps each channel's largest value in the whole sequence."
+    GlobalMaxPooling1D 1 Max
+);
+global_pooling!(
+    " Keeps each channel's largest value in the whole image."
+    GlobalMaxPooling2D 2 Max
+);
+global_pooling!(
+    " Averages each channel over the steps that are not masked."
+    GlobalAveragePooling1D 1 Mean
+);
+global_pooling!(
+    " Averages each channel over the whole image."
+    GlobalAveragePooling2D 2 Mean
+);
 
 fn globally(x: &Tensor, reduction: Reduction, keepdims: bool) -> Result<Tensor> {
     let over_space = |x: &Tensor, reduction| x.reduce(reduction, &[1, 2][..x.rank() - 2], keepdims);

@@ -4,7 +4,10 @@ use super::{Recurrence, kit::*, recurrence::mask_of};
 use crate::{nn::initializers::Orthogonal, op::Cell};
 
 macro_rules! recurrent {
-    ($doc:literal $type:ident $name:literal $cell:ident { $($options:tt)* } $positional:literal, |$it:pat_param| $rest:expr) => {
+    (
+        $doc:literal $type:ident $name:literal $cell:ident { $($options:tt)* } $positional:literal,
+        |$it:pat_param| $rest:expr
+    ) => {
         class! {
             #[doc = $doc]
             pub $type as $name: Layer (
@@ -42,7 +45,10 @@ macro_rules! recurrent {
                 go_backwards: bool = false,
             }
             positional: $positional,
-            unimplemented: [stateful, unroll, use_cudnn, activity_regularizer, kernel_constraint, recurrent_constraint, bias_constraint]
+            unimplemented: [
+                stateful, unroll, use_cudnn, activity_regularizer, kernel_constraint,
+                recurrent_constraint, bias_constraint
+            ]
         }
 
         impl $type {
@@ -54,8 +60,16 @@ macro_rules! recurrent {
                     cell: Cell::$cell,
                     units: it.units,
                     activations: [it.activation, recurrent_activation],
-                    initializers: [it.kernel_initializer, it.recurrent_initializer, it.bias_initializer],
-                    regularizers: [it.kernel_regularizer, it.recurrent_regularizer, it.bias_regularizer],
+                    initializers: [
+                        it.kernel_initializer,
+                        it.recurrent_initializer,
+                        it.bias_initializer,
+                    ],
+                    regularizers: [
+                        it.kernel_regularizer,
+                        it.recurrent_regularizer,
+                        it.bias_regularizer,
+                    ],
                     use_bias: it.use_bias,
                     unit_forget_bias,
                     reset_after,
@@ -74,7 +88,8 @@ macro_rules! recurrent {
                 let sequences = self.return_sequences;
                 Ok(Box::new(move |call| {
                     let mut outputs = rnn.run(call, &call.inputs[1..], false)?;
-                    outputs[0] = outputs[0].with_mask(mask_of(call)?.as_ref().filter(|_| sequences));
+                    outputs[0] =
+                        outputs[0].with_mask(mask_of(call)?.as_ref().filter(|_| sequences));
                     Ok(outputs)
                 }))
             }
@@ -90,8 +105,10 @@ macro_rules! recurrent {
     };
 }
 
-recurrent!(" A recurrent layer whose state is `activation(x @ kernel + state @ recurrent_kernel + bias)`." SimpleRnn "SimpleRNN" Simple {
-} 6, |_| (Activation::Sigmoid, false, false));
+recurrent!(
+    " A recurrent layer whose state is `activation(x @ kernel + state @ recurrent_kernel + bias)`."
+    SimpleRnn "SimpleRNN" Simple {} 6, |_| (Activation::Sigmoid, false, false)
+);
 
 recurrent!(" The gated recurrent unit." Gru "GRU" Gru {
     /// The function of the gates.

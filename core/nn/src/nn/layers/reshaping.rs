@@ -83,7 +83,10 @@ impl Definition for RepeatVector {
 
 /// A class whose one option is how much to add or take at each edge.
 macro_rules! edges {
-    ($doc:literal $type:ident $option:ident: $edges:ty = $default:expr, $axes:literal, $change:path) => {
+    (
+        $doc:literal $type:ident $option:ident: $edges:ty = $default:expr,
+        $axes:literal, $change:path
+    ) => {
         class! {
             #[doc = $doc]
             pub $type: Layer () {
@@ -120,10 +123,22 @@ impl Edges for [[usize; 2]; 2] {
     }
 }
 
-edges!(" Adds steps of zeros at the ends of a sequence." ZeroPadding1D padding: [usize; 2] = [1; 2], 1, pad);
-edges!(" Adds a border of zeros to an image." ZeroPadding2D padding: [[usize; 2]; 2] = [[1; 2]; 2], 2, pad);
-edges!(" Cuts steps from the ends of a sequence." Cropping1D cropping: [usize; 2] = [1; 2], 1, crop);
-edges!(" Cuts a border from an image." Cropping2D cropping: [[usize; 2]; 2] = [[0; 2]; 2], 2, crop);
+edges!(
+    " Adds steps of zeros at the ends of a sequence."
+    ZeroPadding1D padding: [usize; 2] = [1; 2], 1, pad
+);
+edges!(
+    " Adds a border of zeros to an image."
+    ZeroPadding2D padding: [[usize; 2]; 2] = [[1; 2]; 2], 2, pad
+);
+edges!(
+    " Cuts steps from the ends of a sequence."
+    Cropping1D cropping: [usize; 2] = [1; 2], 1, crop
+);
+edges!(
+    " Cuts a border from an image."
+    Cropping2D cropping: [[usize; 2]; 2] = [[0; 2]; 2], 2, crop
+);
 
 fn pad(x: &Tensor, edges: &[[usize; 2]]) -> Result<Tensor> {
     x.pad([&[[0, 0]], edges, &[[0, 0]]].concat(), 0.0)

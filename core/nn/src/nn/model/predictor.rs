@@ -12,7 +12,9 @@ use crate::{DType, Plan, Result, Shape, Spec, Variable, Workspace, ext::Variable
 ///
 /// ```
 /// # use nnscript_nn::prelude::*;
-/// let model = Model::sequential(&Engine::cpu(), [3]).add(Dense::new(2).activation(Softmax)).build()?;
+/// let model = Model::sequential(&Engine::cpu(), [3])
+///     .add(Dense::new(2).activation(Softmax))
+///     .build()?;
 /// let mut predictor = model.predictor([1, 3])?;
 ///
 /// let mut chances = [0.0; 2];

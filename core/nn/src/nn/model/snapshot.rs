@@ -22,7 +22,11 @@ use crate::{
 /// let model = Model::sequential(&Engine::cpu(), [4]).add(Dense::new(2)).build()?;
 /// let snapshot = model.snapshot()?;
 ///
-/// let worker = std::thread::spawn(move || snapshot.restore(&Engine::cpu()).map(|copy| copy.count_params()));
+/// let worker = std::thread::spawn(move || {
+///     snapshot
+///         .restore(&Engine::cpu())
+///         .map(|copy| copy.count_params())
+/// });
 /// assert_eq!(worker.join().unwrap()?, 10);
 /// # Ok::<(), Error>(())
 /// ```

@@ -217,7 +217,12 @@ pub fn write<'a>(path: &Path, table: &'a Table) -> Result<Option<&'a str>> {
         }
         writer.flush()
     })?;
-    let is_rounded = |cells: &Cells| matches!(cells, Cells::Numbers(numbers @ Numbers::Rounded(_)) if numbers.iter().any(|value| value.fract().abs() > 0.0));
+    let is_rounded = |cells: &Cells| match cells {
+        Cells::Numbers(numbers @ Numbers::Rounded(_)) => {
+            numbers.iter().any(|value| value.fract().abs() > 0.0)
+        }
+        _ => false,
+    };
     Ok(columns
         .iter()
         .position(|cells| is_rounded(cells))

@@ -82,7 +82,11 @@ pub(super) fn could_be_grouped(cell: &[u8]) -> bool {
         .strip_prefix(b"-")
         .or(cell.strip_prefix(b"+"))
         .unwrap_or(cell);
-    matches!(digits, [b'1'..=b'9', whole @ .., b'.', a, b, c] if whole.len() < 3 && [a, b, c].iter().all(|digit| digit.is_ascii_digit()))
+    matches!(
+        digits,
+        [b'1'..=b'9', whole @ .., b'.', a, b, c]
+            if whole.len() < 3 && [a, b, c].iter().all(|digit| digit.is_ascii_digit())
+    )
 }
 
 /// A number as people write it, with thousands in threes or not grouped at all.

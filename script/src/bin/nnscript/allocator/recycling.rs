@@ -21,7 +21,11 @@ struct Lists {
 
 thread_local! {
     static LISTS: Lists = const {
-        Lists { is_on: Cell::new(false), bytes: Cell::new(0), heads: [const { Cell::new(null_mut()) }; _] }
+        Lists {
+            is_on: Cell::new(false),
+            bytes: Cell::new(0),
+            heads: [const { Cell::new(null_mut()) }; _],
+        }
     };
 }
 

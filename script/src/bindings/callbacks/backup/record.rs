@@ -295,7 +295,12 @@ impl Recorded {
 }
 
 fn header(seeds: Seeds) -> Json {
-    json!({ "format": FORMAT, "version": BACKUP_VERSION, "run_seed": seeds.run, "fit_seed": seeds.fit })
+    json!({
+        "format": FORMAT,
+        "version": BACKUP_VERSION,
+        "run_seed": seeds.run,
+        "fit_seed": seeds.fit,
+    })
 }
 
 fn seeds_from_header(header: &Json) -> Option<Seeds> {
@@ -312,7 +317,12 @@ impl Entry {
     fn to_json(&self) -> Json {
         match self {
             Self::LogStart { log, start } => {
-                json!({ "entry": "log_start", "log": log, "offset": start.offset, "crc32": start.checksum })
+                json!({
+                    "entry": "log_start",
+                    "log": log,
+                    "offset": start.offset,
+                    "crc32": start.checksum,
+                })
             }
             Self::LogColumns { log, names } => {
                 json!({ "entry": "log_columns", "log": log, "names": names })
