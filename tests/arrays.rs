@@ -34,7 +34,8 @@ fn what_numpy_wrote_is_read() {
     let halves = "[[0.0, 0.5, 1.0], [1.5, 2.0, 2.5]]";
     let around_zero = "int32 [[-3, -2, -1], [0, 1, 2]]";
     assert_prints(
-        "let d = load(\"tests/fixtures/numpy_compressed.npz\"); fn show(t) { `${t.dtype} ${t.to_array()}` }",
+        "let d = load(\"tests/fixtures/numpy_compressed.npz\");
+        fn show(t) { `${t.dtype} ${t.to_array()}` }",
         &[
             ("show(d.float64)", &format!("float32 {halves}")),
             ("show(d.big)", &format!("float32 {halves}")),
@@ -67,8 +68,11 @@ fn what_numpy_wrote_is_read() {
 #[test]
 fn what_is_written_has_the_bytes_of_the_first_version() {
     let folder = Folder::new();
-    let script = "let x = arange(6).reshape([2, 3]) / 2; save(\"array_v1.npy\", x);
-        for end in [\"npz\", \"safetensors\"] { save(`arrays_v1.${end}`, #{ x: x, y: arange(2) }); }";
+    let script = "let x = arange(6).reshape([2, 3]) / 2;
+        save(\"array_v1.npy\", x);
+        for end in [\"npz\", \"safetensors\"] {
+            save(`arrays_v1.${end}`, #{ x: x, y: arange(2) });
+        }";
     folder.eval(script).succeeds();
     for name in ["array_v1.npy", "arrays_v1.npz", "arrays_v1.safetensors"] {
         assert_eq!(
@@ -232,13 +236,23 @@ fn a_dataset_over_files_trains_as_the_same_tensors_do() {
     let rows: Vec<u8> = (0..150)
         .flat_map(|at| (f64::from(at) / 100.0).to_be_bytes())
         .collect();
-    let script = r#"let x = load("x.npy"); let y = (x[[.., 0]] > 0.7).astype("uint8"); let w = linspace(1, 2, 50); save("y.npy", y);
+    let script = r#"let x = load("x.npy");
+        let y = (x[[.., 0]] > 0.7).astype("uint8");
+        let w = linspace(1, 2, 50);
+        save("y.npy", y);
         fn trained(data) {
-            set_seed(1); let model = Sequential([Input([3]), Dense(2)]);
+            set_seed(1);
+            let model = Sequential([Input([3]), Dense(2)]);
             model.compile("sgd", SparseCategoricalCrossentropy(#{ from_logits: true }));
-            [model.fit(data, #{ epochs: 2, validation_data: data, verbose: 0 }), model.predict(data).to_array()]
+            [
+                model.fit(data, #{ epochs: 2, validation_data: data, verbose: 0 }),
+                model.predict(data).to_array()
+            ]
         }
-        assert(trained(dataset("x.npy", "y.npy", w, #{ batch_size: 8 })) == trained(dataset(x, y, w, #{ batch_size: 8 })));
+        assert(
+            trained(dataset("x.npy", "y.npy", w, #{ batch_size: 8 }))
+                == trained(dataset(x, y, w, #{ batch_size: 8 }))
+        );
         assert_close(same.predict(dataset(["x.npy"], #{ shuffle: true })), x);"#;
     Folder::new()
         .with("x.npy", npy("'>f8'", false, "(50, 3)", &rows))
@@ -249,15 +263,25 @@ fn a_dataset_over_files_trains_as_the_same_tensors_do() {
 #[test]
 fn each_epoch_takes_every_row_of_the_files_once_in_an_order_that_the_seed_decides() {
     // With no learning, each batch of one has its row's number for a loss.
-    let script = r#"save("x.npy", ones([20, 1])); save("y.npy", arange(20));
+    let script = r#"save("x.npy", ones([20, 1]));
+        save("y.npy", arange(20));
         fn rows(seed) {
-            set_seed(seed); let model = Sequential([Input([1]), Dense(1, #{ kernel_initializer: "zeros" })]); model.compile(SGD(0), "mae");
+            set_seed(seed);
+            let model = Sequential([Input([1]), Dense(1, #{ kernel_initializer: "zeros" })]);
+            model.compile(SGD(0), "mae");
             let data = dataset("x.npy", "y.npy", #{ batch_size: 1, shuffle: true });
-            tensor(model.fit(data, #{ epochs: 40, steps_per_epoch: 1, verbose: 0 }).loss).reshape([2, 20])
+            tensor(
+                model.fit(data, #{ epochs: 40, steps_per_epoch: 1, verbose: 0 }).loss
+            ).reshape([2, 20])
         }
         let seen = rows(1);
-        for pass in 0..2 { assert_close(seen[pass].sort(), arange(20)); assert((seen[pass] != arange(20)).sum() > 14); }
-        assert((seen[0] != seen[1]).any()); assert((seen != rows(2)).any()); assert_close(seen, rows(1));"#;
+        for pass in 0..2 {
+            assert_close(seen[pass].sort(), arange(20));
+            assert((seen[pass] != arange(20)).sum() > 14);
+        }
+        assert((seen[0] != seen[1]).any());
+        assert((seen != rows(2)).any());
+        assert_close(seen, rows(1));"#;
     Folder::new().eval(script).succeeds();
 }
 
@@ -271,10 +295,15 @@ fn files_far_larger_than_the_memory_limit_can_be_trained_on() {
         .open(folder.path("x.npy"))
         .unwrap();
     x.set_len(x.metadata().unwrap().len() + 40_000_000).unwrap();
-    let script = r#"let model = Sequential([Input([1000]), Dense(1)]); model.compile("sgd", "mse");
-        let data = dataset("x.npy", "y.npy", #{ batch_size: 100, shuffle: true }); let before = memory().heap_bytes;
-        let check = LambdaCallback(#{ on_epoch_end: |epoch, logs| assert(memory().heap_bytes - before < 2e6) });
-        print(model.fit(data, #{ callbacks: [check], verbose: 0 }).loss); load("x.npy");"#;
+    let script = r#"let model = Sequential([Input([1000]), Dense(1)]);
+        model.compile("sgd", "mse");
+        let data = dataset("x.npy", "y.npy", #{ batch_size: 100, shuffle: true });
+        let before = memory().heap_bytes;
+        let check = LambdaCallback(#{
+            on_epoch_end: |epoch, logs| assert(memory().heap_bytes - before < 2e6)
+        });
+        print(model.fit(data, #{ callbacks: [check], verbose: 0 }).loss);
+        load("x.npy");"#;
     let outcome = folder
         .run(&["--memory-limit", "1MB", "-e", script])
         .fails(&["cannot read x.npy: out of memory"]);
@@ -283,9 +312,15 @@ fn files_far_larger_than_the_memory_limit_can_be_trained_on() {
 
 #[test]
 fn mistakes_with_a_dataset_over_files_name_the_file_and_the_row() {
-    let setup = r#"let x = ones([40, 3]); save("x.npy", x); save("short.npy", arange(39)); save("ids.npy", arange(40));
-        x[37] = nan; save("nan.npy", x.astype("float16")); save("x.npy.gz", x);
-        let model = Sequential([Input([3]), Dense(39, #{ activation: "softmax" })]); model.compile("sgd", "sparse_categorical_crossentropy");"#;
+    let setup = r#"let x = ones([40, 3]);
+        save("x.npy", x);
+        save("short.npy", arange(39));
+        save("ids.npy", arange(40));
+        x[37] = nan;
+        save("nan.npy", x.astype("float16"));
+        save("x.npy.gz", x);
+        let model = Sequential([Input([3]), Dense(39, #{ activation: "softmax" })]);
+        model.compile("sgd", "sparse_categorical_crossentropy");"#;
     let folder = Folder::new().with("fortran.npy", npy("'|u1'", true, "(2, 3)", &[0; 6]));
     for (script, phrase) in [
         (
@@ -310,7 +345,8 @@ fn mistakes_with_a_dataset_over_files_name_the_file_and_the_row() {
 
 #[test]
 fn a_generators_labels_are_checked_before_they_are_learnt() {
-    let setup = "let model = Sequential([Input([1]), Dense(1, #{ activation: \"sigmoid\" })]); model.compile(\"sgd\", \"binary_crossentropy\");
+    let setup = "let model = Sequential([Input([1]), Dense(1, #{ activation: \"sigmoid\" })]);
+        model.compile(\"sgd\", \"binary_crossentropy\");
         let data = generator(|step| [ones([2, 1]), full([2], step)], #{ steps: 3 });";
     let phrases = &["the generator's batch 2", "needs targets from 0 to 1"][..];
     assert_errors(
@@ -324,16 +360,18 @@ fn a_generators_labels_are_checked_before_they_are_learnt() {
 
 #[test]
 fn narrow_data_is_converted_a_batch_at_a_time() {
-    let script = r#"for dtype in ["uint8", "float16", "bfloat16"] {
+    let script = "for dtype in [\"uint8\", \"float16\", \"bfloat16\"] {
         let x = ones([20000, 50], #{ dtype: dtype }); let y = zeros([20000, 50], #{ dtype: dtype });
-        let model = Sequential([Input([50]), Rescaling(0.5), Dense(50, #{ activation: "softmax" })]);
-        model.compile("sgd", "categorical_crossentropy", #{ metrics: ["accuracy"] });
+        let model = Sequential([Input([50]), Rescaling(0.5), Dense(50, \
+            #{ activation: \"softmax\" })]);
+        model.compile(\"sgd\", \"categorical_crossentropy\", #{ metrics: [\"accuracy\"] });
         let head = Sequential([Input([50]), Dense(1)]);
-        for work in [|| model.fit(x, y, #{ validation_split: 0.5, verbose: 0 }), || model.evaluate(x, y), || head.predict(x)] {
+        for work in [|| model.fit(x, y, #{ validation_split: 0.5, verbose: 0 }), \
+            || model.evaluate(x, y), || head.predict(x)] {
             reset_peak(); let before = memory().bytes; work.call();
             // As float32, either of the two would take 4 MB.
             assert(memory().peak_bytes - before < 200000, `${dtype}: ${memory()}`);
         }
-    }"#;
+    }";
     eval(script).succeeds();
 }

@@ -9,8 +9,11 @@ use crate::harness::{Folder, SMALL_MODEL, nnscript, root};
 
 /// Shuffling, dropout, batch statistics, Adam, and every callback that remembers anything.
 const ON_TENSORS: &str = r#"
-    let x = random_normal([45, 4]); let y = random_normal([45, 2]);
-    let model = Sequential([Input([4]), Dense(16, "relu"), BatchNormalization(), Dropout(0.3), Dense(2)]);
+    let x = random_normal([45, 4]);
+    let y = random_normal([45, 2]);
+    let model = Sequential([
+        Input([4]), Dense(16, "relu"), BatchNormalization(), Dropout(0.3), Dense(2)
+    ]);
     model.compile(#{ optimizer: Adam(0.05), loss: "mse", metrics: ["mae"] });
     callbacks += [
         LearningRateScheduler(|epoch, rate| rate * 0.95),
@@ -19,42 +22,57 @@ const ON_TENSORS: &str = r#"
         ModelCheckpoint("best.safetensors", #{ save_best_only: true }),
         LambdaCallback(#{ on_train_begin: |logs| random_normal([1]) }),
     ];
-    let history = model.fit(x, y, #{ epochs: 30, batch_size: 8, validation_split: 0.2, verbose: 0, callbacks: callbacks });"#;
+    let history = model.fit(x, y, #{
+        epochs: 30, batch_size: 8, validation_split: 0.2, verbose: 0, callbacks: callbacks
+    });"#;
 
 /// Epochs that end in the middle of a pass through the data.
 const ACROSS_PASSES: &str = r#"
     let model = Sequential([Input([4]), GaussianNoise(0.1), Dense(2)]);
     model.compile(#{ optimizer: RMSprop(CosineDecay(0.1, 50)), loss: "mae" });
-    let options = #{ epochs: 9, batch_size: 3, steps_per_epoch: 4, verbose: 0, callbacks: callbacks };
+    let options = #{
+        epochs: 9, batch_size: 3, steps_per_epoch: 4, verbose: 0, callbacks: callbacks
+    };
     let history = model.fit(random_normal([20, 4]), random_normal([20, 2]), options);"#;
 
 /// A model that has no weights until its first batch, which is random.
 const ON_A_GENERATOR: &str = r#"
     let model = Sequential([Dense(3), Lambda(|x| x + random_normal([3])), Dense(1)]);
-    model.compile(#{ optimizer: SGD(#{ learning_rate: 0.01, momentum: 0.9 }), loss: |a, b| (a - b).abs() });
+    model.compile(#{
+        optimizer: SGD(#{ learning_rate: 0.01, momentum: 0.9 }), loss: |a, b| (a - b).abs()
+    });
     let data = generator(|step| [random_normal([2 + step, 4]), ones([2 + step, 1])], #{ steps: 5 });
     let history = model.fit(data, #{ epochs: 7, verbose: 0, callbacks: callbacks });"#;
 
 /// Rows that are read from a file, in the order of a formula.
 const ON_FILES: &str = r#"
     save("x.npy", random_normal([21, 4]));
-    let model = Sequential([Input([4]), Dropout(0.2), Dense(1)]); model.compile("adam", "mse");
+    let model = Sequential([Input([4]), Dropout(0.2), Dense(1)]);
+    model.compile("adam", "mse");
     let data = dataset("x.npy", arange(21), #{ batch_size: 4, shuffle: true });
-    let history = model.fit(data, #{ epochs: 5, validation_data: data, verbose: 0, callbacks: callbacks });"#;
+    let history = model.fit(data, #{
+        epochs: 5, validation_data: data, verbose: 0, callbacks: callbacks
+    });"#;
 
 /// Batches that other threads decode ahead.
 const ON_IMAGES: &str = r#"
     for image in 0..14 { save_img(`images/${image % 2}/${image}.png`, random_uniform([3, 3])); }
-    let model = Sequential([Input([4, 4, 3]), RandomFlip(), Flatten(), Dense(1)]); model.compile("adam", "mae");
+    let model = Sequential([Input([4, 4, 3]), RandomFlip(), Flatten(), Dense(1)]);
+    model.compile("adam", "mae");
     let data = image_dataset_from_directory("images", #{ image_size: [4, 4], batch_size: 3 });
     let history = model.fit(data, #{ epochs: 6, verbose: 0, callbacks: callbacks });"#;
 
 /// Three fits of like models on the same data, which must not take each other's backups.
 const ONE_AFTER_ANOTHER: &str = r#"
-    let x = random_normal([8, 4]); let model = (); let history = [];
+    let x = random_normal([8, 4]);
+    let model = ();
+    let history = [];
     for member in 0..3 {
-        model = Sequential([Input([4]), Dense(4)]); model.compile("adam", "mse");
-        history.push(model.fit(x, x, #{ epochs: 3, batch_size: 2, verbose: 0, callbacks: callbacks }));
+        model = Sequential([Input([4]), Dense(4)]);
+        model.compile("adam", "mse");
+        history.push(
+            model.fit(x, x, #{ epochs: 3, batch_size: 2, verbose: 0, callbacks: callbacks })
+        );
     }"#;
 
 /// A folder whose `train.rhai` runs `fit` with `backup` among its callbacks, and leaves its results
@@ -62,9 +80,12 @@ const ONE_AFTER_ANOTHER: &str = r#"
 /// reads that.
 fn training(fit: &str, backup: &str) -> Folder {
     let script = format!(
-        r#"let padding = ""; padding.pad(100000, ' ');
+        r#"let padding = "";
+        padding.pad(100000, ' ');
         let report = |batch, logs| print(`${{batch}} ${{logs.loss}}${{padding}}`);
-        let callbacks = [CSVLogger("log.csv"), LambdaCallback(#{{ on_batch_end: report }}), {backup}];
+        let callbacks = [
+            CSVLogger("log.csv"), LambdaCallback(#{{ on_batch_end: report }}), {backup}
+        ];
         {fit}
         model.metadata = #{{ history: history, next: random_normal([2]) }};
         model.save("final.safetensors");"#
@@ -204,8 +225,10 @@ fn ctrl_c_finishes_the_batch_and_backs_up_so_that_none_is_lost_or_repeated() {
 /// the last loss.
 fn crashing(epochs: usize, crash: i32, callback: &str) -> String {
     format!(
-        "let ran = []; let crash = LambdaCallback(#{{ on_epoch_begin: |epoch, logs| if epoch == {crash} {{ throw \"crash\" }} else {{ ran.push(epoch) }} }});
-        let history = model.fit(x, y, #{{ epochs: {epochs}, batch_size: 4, callbacks: [crash, {callback}] }});
+        "let ran = []; let crash = LambdaCallback(#{{ on_epoch_begin: |epoch, logs| \
+            if epoch == {crash} {{ throw \"crash\" }} else {{ ran.push(epoch) }} }});
+        let history = model.fit(x, y, #{{ epochs: {epochs}, batch_size: 4, callbacks: [crash, \
+            {callback}] }});
         print([ran, history.loss.len()]);"
     )
 }
@@ -334,7 +357,8 @@ fn a_damaged_backup_is_an_error_unless_the_one_before_was_kept() {
 #[test]
 fn a_diverged_fit_replaces_neither_its_backup_nor_its_checkpoint() {
     let folder = Folder::new();
-    let callbacks = "[BackupAndRestore(\"b\", 1), ModelCheckpoint(\"m\", #{ save_freq: 1 }), LearningRateScheduler(|epoch, rate| 1e3)]";
+    let callbacks = "[BackupAndRestore(\"b\", 1), ModelCheckpoint(\"m\", #{ save_freq: 1 }), \
+        LearningRateScheduler(|epoch, rate| 1e3)]";
     let script = format!(
         "{SMALL_MODEL} model.fit(x, y, #{{ epochs: 9, batch_size: 1, callbacks: {callbacks} }});"
     );
@@ -387,7 +411,8 @@ fn backups_and_checkpoints_take_no_memory_of_the_fits() {
             .unwrap()
             .to_owned()
     };
-    let all = "BackupAndRestore(\"b\", 1), ModelCheckpoint(\"m\", #{ save_weights_only: true }), TensorBoard(\"logs\", 1)";
+    let all = "BackupAndRestore(\"b\", 1), ModelCheckpoint(\"m\", #{ save_weights_only: true }), \
+        TensorBoard(\"logs\", 1)";
     let plain = peak(&Folder::new(), "");
     assert_eq!(
         [
@@ -410,12 +435,17 @@ fn names_in(folder: &Folder, name: &str) -> Vec<String> {
 #[test]
 fn checkpoints_are_named_by_their_template_and_kept_only_when_better() {
     // The weight goes 0, 1, 2, 3 and 4 by one batch an epoch, and the validation wants 2.
-    let script = r#"let model = Sequential([Input([1]), Dense(1, #{ use_bias: false, kernel_initializer: "zeros" })]);
+    let script = r#"
+        let model = Sequential([
+            Input([1]), Dense(1, #{ use_bias: false, kernel_initializer: "zeros" })
+        ]);
         model.compile(SGD(1.0), "mae");
         model.fit([[1.0]], [[9.0]], #{ epochs: 4, validation_data: [[[1.0]], [[2.0]]], callbacks: [
             ModelCheckpoint("all/{{{epoch:02d}}}-{val_loss:.2f}-{loss}"),
             ModelCheckpoint("best/{epoch}", #{ save_best_only: true, verbose: 1 }),
-            ModelCheckpoint("worst/{epoch}", #{ save_best_only: true, mode: "max", initial_value_threshold: 1.5 }),
+            ModelCheckpoint("worst/{epoch}", #{
+                save_best_only: true, mode: "max", initial_value_threshold: 1.5
+            }),
             ModelCheckpoint("batches/{epoch}-{batch}", #{ save_freq: 3 }),
         ] });
         print(load_model("best/2").get_weights()[0].item());"#;

@@ -105,7 +105,8 @@ fn bad_usage_exits_with_2() {
 
 #[test]
 fn the_seed_decides_the_numbers_and_the_thread_count_does_not() {
-    let script = "let x = random_normal([512, 64]); let model = Sequential([Input([64]), Dense(96), Dropout(0.2), Dense(64)]);
+    let script = "let x = random_normal([512, 64]);
+        let model = Sequential([Input([64]), Dense(96), Dropout(0.2), Dense(64)]);
         model.compile(#{ optimizer: \"adam\", loss: \"mse\" });
         print(model.fit(x, x, #{ epochs: 2, batch_size: 128 }).loss);";
     let with = |options: &[&str]| run(&[options, &["-e", script]].concat()).succeeds().stdout;
@@ -188,7 +189,8 @@ mod signals {
     #[test]
     fn ctrl_c_stops_a_fit_in_the_middle_of_an_epoch_and_frees_it() {
         let stderr = interrupt(&format!(
-            "{SMALL_MODEL} let started = LambdaCallback(#{{ on_epoch_begin: |epoch, logs| print(epoch) }});
+            "{SMALL_MODEL}
+            let started = LambdaCallback(#{{ on_epoch_begin: |epoch, logs| print(epoch) }});
             let endless = generator(|step| [x, y], #{{ steps: 1000000000 }});
             model.fit(endless, #{{ callbacks: [started] }});"
         ));

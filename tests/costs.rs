@@ -67,7 +67,11 @@ fn assert_linear(setup: &str, jobs: &[&str]) {
 #[test]
 fn reading_a_cell_costs_the_same_in_any_number_of_rows() {
     let setup = format!(
-        "{LONG_TABLE} let name = \"word\"; let held = #{{ t: t }}; let tables = [t]; let counts = #{{ w7: 0 }};
+        "{LONG_TABLE}
+        let name = \"word\";
+        let held = #{{ t: t }};
+        let tables = [t];
+        let counts = #{{ w7: 0 }};
         fn cell(t, i) {{ t.word[i] }}"
     );
     assert_constant(
@@ -161,9 +165,12 @@ fn a_search_is_linear_in_its_trials() {
         &[
             "search(#{ a: uniform(0, 1) }, |hp| hp.a, #{ trials: n, sampler: \"random\" })",
             "search(#{ a: int_range(1, n) }, |hp| hp.a, #{ sampler: \"grid\" })",
-            "search(#{ a: int_range(1, n) }, |hp| nan, #{ sampler: \"grid\", give_up_after: n + 1 })",
-            "search(#{ a: choice(values) }, |hp| 1, #{ sampler: \"grid\", journal: \"j\", seed: 0 })",
-            "search(#{ a: choice(values) }, |hp| 1, #{ sampler: \"grid\", journal: \"j\", seed: 0 })",
+            "search(#{ a: int_range(1, n) }, |hp| nan, #{ sampler: \"grid\", \
+             give_up_after: n + 1 })",
+            "search(#{ a: choice(values) }, |hp| 1, #{ sampler: \"grid\", journal: \"j\", \
+             seed: 0 })",
+            "search(#{ a: choice(values) }, |hp| 1, #{ sampler: \"grid\", journal: \"j\", \
+             seed: 0 })",
             "read_journal(\"j\"); plot_journal(\"j\", \"j.svg\")",
         ],
     );
@@ -173,17 +180,20 @@ fn a_search_is_linear_in_its_trials() {
 fn one_more_trial_costs_the_same_after_any_number_that_were_watched() {
     // From one call of the closure to the next, a trial is recorded and another is proposed.
     let script = r#"let marks = [];
-        search(#{ a: uniform(0, 1) }, |hp| { marks.push(allocated()); hp.a }, #{ trials: n + 2, journal: "j", seed: 0 });
+        search(#{ a: uniform(0, 1) }, |hp| { marks.push(allocated()); hp.a }, #{
+            trials: n + 2, journal: "j", seed: 0
+        });
         marks[1] - marks[0]"#;
     let [small, large] = [800, 8000].map(|n: INT| {
         let mut journal = String::from(
-            r#"{"format":"nnscript search","version":1,"sampler":"tpe","seed":0,"space":{"a":{"uniform":[0.0,1.0]}}}"#,
+            "{\"format\":\"nnscript search\",\"version\":1,\"sampler\":\"tpe\",\"seed\":0,\
+             \"space\":{\"a\":{\"uniform\":[0.0,1.0]}}}",
         );
         for trial in 0..n {
             let a = trial as f64 / n as f64;
             journal += &format!(
-                "\n{{\"trial\":{trial},\"seed\":0,\"params\":{{\"a\":{a:?}}},\"score\":{a:?},\"error\":null,\
-                 \"pruned\":false,\"curves\":[[1.0,{a:?}]],\"seconds\":0.0}}"
+                "\n{{\"trial\":{trial},\"seed\":0,\"params\":{{\"a\":{a:?}}},\"score\":{a:?},\
+                 \"error\":null,\"pruned\":false,\"curves\":[[1.0,{a:?}]],\"seconds\":0.0}}"
             );
         }
         let folder = Folder::new().with("j", journal);

@@ -257,8 +257,11 @@ fn flags_are_numbers_and_more_markers_can_mean_missing() {
 #[test]
 fn names_match_whatever_their_case_and_text_however_its_accents_are_stored() {
     let contents = "Cafe\u{301},SIZE,id,ID\nZu\u{308}rich,1,007,2\nZürich,2,3,4\n";
-    let script = "print(t.encode(\"CAFÉ\").classes); print(t.with_column(\"size\", [5, 6]).drop([\"café\"]).columns);
-        print(t.encode(\"café\", #{ classes: [\"Zu\u{308}rich\"] }).ids.to_array()); print(t.ID.to_array()); print(t.size);";
+    let script = "print(t.encode(\"CAFÉ\").classes);
+        print(t.with_column(\"size\", [5, 6]).drop([\"café\"]).columns);
+        print(t.encode(\"café\", #{ classes: [\"Zu\u{308}rich\"] }).ids.to_array());
+        print(t.ID.to_array());
+        print(t.size);";
     read_csv(contents, "text: \"size\"", script)
         .prints("[\"Zürich\"]\n[\"SIZE\", \"id\", \"ID\"]\n[0, 0]\n[2.0, 4.0]\n[\"1\", \"2\"]");
     read_csv("Bill Length\n1\n", "", "print(t.bill_length.item())").prints("1.0");
@@ -280,10 +283,17 @@ fn missing_values_become_nan_with_a_warning() {
 
 #[test]
 fn a_table_gives_columns_rows_and_subsets() {
-    let script = "print(t.len()); print(t[\"name\"]); print(t[\"zip\"]); print(t[1..][\"n\"].to_array());
-        print(t[t[\"n\"] > 1][\"name\"]); print(t[tensor([2, 0])][\"name\"]); print(t[-1].n.item());
-        print(t.select([\"n\", \"name\"]).columns); print(t.drop([\"name\", \"zip\"]).to_tensor().shape);";
-    let expected = "3\n[\"x, y\", \"z\", \"w\"]\n[\"007\", \"12\", \"9\"]\n[2.0, 3.0]\n[\"z\", \"w\"]\n[\"w\", \"x, y\"]\n3.0\n\
+    let script = "print(t.len());
+        print(t[\"name\"]);
+        print(t[\"zip\"]);
+        print(t[1..][\"n\"].to_array());
+        print(t[t[\"n\"] > 1][\"name\"]);
+        print(t[tensor([2, 0])][\"name\"]);
+        print(t[-1].n.item());
+        print(t.select([\"n\", \"name\"]).columns);
+        print(t.drop([\"name\", \"zip\"]).to_tensor().shape);";
+    let expected = "3\n[\"x, y\", \"z\", \"w\"]\n[\"007\", \"12\", \"9\"]\n[2.0, 3.0]\n\
+        [\"z\", \"w\"]\n[\"w\", \"x, y\"]\n3.0\n\
         [\"n\", \"name\"]\n[3, 1]";
     let contents = "name,n,zip\n\"x, y\",1,007\nz,2,12\nw,3,9\n";
     read_csv(contents, "text: [\"zip\"]", script).prints(expected);
@@ -303,7 +313,9 @@ fn a_files_text_cannot_drive_the_terminal() {
 #[test]
 fn written_text_is_not_a_formula_and_reads_back_the_same() {
     let folder = Folder::new();
-    let script = r#"let t = Table(#{ "=a": ["=1+1", "'@x", "-", "+49 30 1"], n: [-1, 2, 3, 4] }); write_csv("t.csv", t); write_csv("t.tsv.gz", t);
+    let script = r#"let t = Table(#{ "=a": ["=1+1", "'@x", "-", "+49 30 1"], n: [-1, 2, 3, 4] });
+        write_csv("t.csv", t);
+        write_csv("t.tsv.gz", t);
         for path in ["t.csv", "t.tsv.gz"] { assert(read_csv(path)["=a"] == t["=a"]); }"#;
     folder.eval(script).succeeds();
     assert_eq!(
@@ -370,10 +382,16 @@ fn large_table() -> Folder {
 
 #[test]
 fn a_large_table_moves_into_its_tensor_and_stays_usable() {
-    let script = "let before = memory().heap_bytes; let t = read_csv(\"t.csv\"); let x = t.drop([\"id\"]).to_tensor();
+    let script = "let before = memory().heap_bytes;
+        let t = read_csv(\"t.csv\");
+        let x = t.drop([\"id\"]).to_tensor();
         assert(memory().heap_bytes - before < 1.15 * memory().bytes, `${memory()}`);
-        let bytes = memory().bytes; let again = t.drop([\"id\"]).to_tensor(); assert(memory().bytes == bytes);
-        assert_close(x[[.., 0]], arange(50000) + 0.5); assert_close(t.c0, x[[.., 0]]); assert_close(x[-1][1..], full([48], 7));
+        let bytes = memory().bytes;
+        let again = t.drop([\"id\"]).to_tensor();
+        assert(memory().bytes == bytes);
+        assert_close(x[[.., 0]], arange(50000) + 0.5);
+        assert_close(t.c0, x[[.., 0]]);
+        assert_close(x[-1][1..], full([48], 7));
         write_csv(\"out.csv\", t.select([\"id\", \"c0\", \"c48\"])[49999..]);";
     let folder = large_table();
     folder

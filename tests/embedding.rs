@@ -114,7 +114,9 @@ fn no_run_leaves_a_byte_on_the_heap() {
         format!("{SMALL_MODEL} let m = #{{ model: model }}; m.f = || m; model.fit(x, y);"),
         format!("{SMALL_MODEL} let a = []; a.push(|| a); model.fit(x, y, #{{ epochs: 1000000 }});"),
         format!(
-            "{SMALL_MODEL} let fail = LambdaCallback(#{{ on_epoch_end: |e, l| throw model }}); model.fit(x, y, #{{ callbacks: [fail] }});"
+            "{SMALL_MODEL}
+            let fail = LambdaCallback(#{{ on_epoch_end: |e, l| throw model }});
+            model.fit(x, y, #{{ callbacks: [fail] }});"
         ),
         "const A = ones([3]); const M = Sequential([]); M.add(Lambda(|x| x * A));".to_owned(),
         "let m = Sequential([]); m.add(Lambda(|x| m.apply(x)));".to_owned(),
@@ -274,9 +276,21 @@ fn a_huge_allocation_of_any_kind_is_an_error() {
 
 #[test]
 fn the_functions_that_are_weighed_first_still_do_what_rhais_do() {
-    let script = r#"let a = [1]; a.pad(3, [2]); let b = blob(2, 7); b.pad(3, 1); let s = "aé"; s.pad(4, 'x');
-        s.pad(7, "yz"); s.replace("x", "--"); s.replace('é', "ee"); let c = [[0]]; c[0].pad(2, 1); a.pad(-1, 0);
-        let f = || s; s.replace("--", "+"); `${a} ${b} ${blob(1)} ${s} ${c} ${#{ k: a }.to_json()}`"#;
+    let script = r#"let a = [1];
+        a.pad(3, [2]);
+        let b = blob(2, 7);
+        b.pad(3, 1);
+        let s = "aé";
+        s.pad(4, 'x');
+        s.pad(7, "yz");
+        s.replace("x", "--");
+        s.replace('é', "ee");
+        let c = [[0]];
+        c[0].pad(2, 1);
+        a.pad(-1, 0);
+        let f = || s;
+        s.replace("--", "+");
+        `${a} ${b} ${blob(1)} ${s} ${c} ${#{ k: a }.to_json()}`"#;
     let runner = runner().1;
     let expected = nnscript::rhai::Engine::new()
         .eval::<String>(script)
@@ -301,7 +315,8 @@ fn runaway_recursion_is_an_error_on_a_small_stack() {
             "fn f(n) { f(n + 1) + 1 } f(0)".to_owned(),
             "fn f(n) { [n].map(|n| f(n + 1)) } f(0)".to_owned(),
             format!(
-                "fn f() {{ {SMALL_MODEL} model.fit(x, y, #{{ callbacks: [LambdaCallback(#{{ on_epoch_end: |e, l| f() }})] }}) }} f()"
+                "fn f() {{ {SMALL_MODEL} model.fit(x, y, \
+                 #{{ callbacks: [LambdaCallback(#{{ on_epoch_end: |e, l| f() }})] }}) }} f()"
             ),
         ] {
             assert_ends(&runner, &script, Cause::Limit, "nested");
@@ -412,7 +427,8 @@ fn no_file_is_touched_unless_granted() {
         .with("lib.rhai", "fn f() { 1 }")
         .with("inside/keep", "");
     let setup = format!(
-        "{SMALL_MODEL} let table = Table(#{{ a: [1] }}); let value = x; let t = x; let history = #{{ loss: [1.0] }};
+        "{SMALL_MODEL} let table = Table(#{{ a: [1] }}); let value = x; let t = x; \
+         let history = #{{ loss: [1.0] }};
         let image = zeros([2, 2, 3]); let text = \"\";"
     );
     let mut calls = calls_that_take_a_path();

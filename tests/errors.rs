@@ -34,7 +34,8 @@ fn a_syntax_error_stops_the_script_before_it_starts() {
 fn errors_can_be_caught_by_kind() {
     let caught = |code: &str| {
         format!(
-            "{{ let got; try {{ {code} }} catch (e) {{ got = `${{e.kind}} ${{e.line}} ${{e.message != \"\"}}` }} got }}"
+            "{{ let got; try {{ {code} }} catch (e) {{ got = `${{e.kind}} ${{e.line}} \
+             ${{e.message != \"\"}}` }} got }}"
         )
     };
     let cases = [

@@ -16,7 +16,8 @@ fn a_keras_file_predicts_and_goes_on_training_as_in_keras() {
     for version in ["3_16", "3_8"] {
         let script = format!(
             r#"let model = load_model("tests/fixtures/keras_{version}.keras");
-            let keras = load("tests/fixtures/keras_{version}.safetensors"); let x = [keras.tokens, keras.image];
+            let keras = load("tests/fixtures/keras_{version}.safetensors");
+            let x = [keras.tokens, keras.image];
             assert_close(model.predict(x), keras.before, #{{ atol: 1e-6 }});
             print(model.fit(x, keras.y, #{{ epochs: 2, shuffle: false }}).keys());
             assert_close(model.predict(x), keras.after, #{{ atol: 1e-5 }});"#
@@ -36,7 +37,8 @@ fn a_keras_file_predicts_and_goes_on_training_as_in_keras() {
         "{shown}"
     );
     let script = format!(
-        "assert_no_leak(5, |round| load_model({KERAS:?}).count_params()); load_model({KERAS:?}, #{{ compile: false }}).optimizer"
+        "assert_no_leak(5, |round| load_model({KERAS:?}).count_params());
+        load_model({KERAS:?}, #{{ compile: false }}).optimizer"
     );
     eval(&script).fails(&["has not been compiled"]);
 }
@@ -228,10 +230,20 @@ fn contains(bytes: &[u8], part: &[u8]) -> bool {
 #[test]
 fn an_onnx_file_has_the_models_names_weights_and_operators_and_no_training() {
     let script = r#"let all = #{ return_sequences: true };
-        let model = Sequential([Input([(), 2]), Conv1D(2, 2), Dropout(0.5), LSTM(2, all), Masking(), GRU(2), Dense(1, #{ name: "price" })]);
-        model.get_layer("price").set_weights([tensor([[1.5], [-2.25]]), tensor([7.0])]); model.metadata = #{ unit: "kg" };
+        let model = Sequential([
+            Input([(), 2]),
+            Conv1D(2, 2),
+            Dropout(0.5),
+            LSTM(2, all),
+            Masking(),
+            GRU(2),
+            Dense(1, #{ name: "price" })
+        ]);
+        model.get_layer("price").set_weights([tensor([[1.5], [-2.25]]), tensor([7.0])]);
+        model.metadata = #{ unit: "kg" };
         assert_no_leak(4, |round| model.export_onnx("a.onnx"));
-        model.save("m"); load_model("m").export_onnx("b.onnx");"#;
+        model.save("m");
+        load_model("m").export_onnx("b.onnx");"#;
     let folder = Folder::new();
     folder.eval(script).succeeds();
     let file = fs::read(folder.path("a.onnx")).unwrap();
@@ -283,13 +295,18 @@ fn what_onnx_cannot_say_is_refused_and_nothing_is_written() {
 /// here.
 const FROM_TORCH: &str = r#"
     save("torch.safetensors", #{
-        "features.conv.weight": tensor([1.0, 10.0]).reshape([2, 1, 1, 1]), "features.conv.bias": zeros([2]),
+        "features.conv.weight": tensor([1.0, 10.0]).reshape([2, 1, 1, 1]),
+        "features.conv.bias": zeros([2]),
         "features.bn.weight": tensor([1.0, 2.0]), "features.bn.bias": tensor([0.5, 0.0]),
-        "features.bn.running_mean": tensor([0.5, 0.0]), "features.bn.running_var": tensor([1.0, 4.0]),
+        "features.bn.running_mean": tensor([0.5, 0.0]),
+        "features.bn.running_var": tensor([1.0, 4.0]),
         "features.bn.num_batches_tracked": tensor(7),
         "fc.weight": tensor([[1.0, 2.0, 3.0, 4.0]]), "fc.bias": tensor([0.25]),
     });
-    let features = Sequential([Conv2D(2, 1, #{ name: "conv" }), BatchNormalization(#{ epsilon: 0 })], #{ name: "features" });
+    let features = Sequential(
+        [Conv2D(2, 1, #{ name: "conv" }), BatchNormalization(#{ epsilon: 0 })],
+        #{ name: "features" }
+    );
     let model = Sequential([Input([1, 2, 1]), features, Flatten(), Dense(1)]);
     let names = #{ "features.batch_normalization": "features.bn", dense: "fc" };"#;
 
@@ -334,14 +351,22 @@ fn missing_unused_or_misshapen_pytorch_weights_are_an_error_that_changes_nothing
             ],
         ),
         (
-            "model = Sequential([Input([1, 2, 1]), features, Flatten(), Normalization(#{ mean: [1, 2, 3, 4], variance: 1 }), model.layers[-1]]);",
+            "model = Sequential([Input([1, 2, 1]), features, Flatten(), Normalization(#{ mean: [1, \
+             2, 3, 4], variance: 1 }), model.layers[-1]]);",
             &["Permute([3, 1, 2])"],
         ),
     ] {
         let script = format!(
-            r#"{FROM_TORCH} let ignore = (); {change} let before = model.get_weights()[0];
-            try {{ model.load_torch_weights("torch.safetensors", #{{ names: names, ignore: ignore }}); }}
-            catch (error) {{ print((model.get_weights()[0] == before).all().item()); throw error.message; }}"#
+            r#"{FROM_TORCH}
+            let ignore = ();
+            {change} let before = model.get_weights()[0];
+            try {{
+                model.load_torch_weights("torch.safetensors", #{{ names: names, ignore: ignore }});
+            }}
+            catch (error) {{
+                print((model.get_weights()[0] == before).all().item());
+                throw error.message;
+            }}"#
         );
         assert_eq!(Folder::new().eval(&script).fails(phrases).stdout, "true\n");
     }
@@ -349,8 +374,11 @@ fn missing_unused_or_misshapen_pytorch_weights_are_an_error_that_changes_nothing
 
 #[test]
 fn the_resnet_example_has_pytorchs_names_and_size() {
-    let script = r#"import "examples/resnet/resnet18" as resnet; let model = resnet::build(#{ classes: 1000 });
-        let trained = model.trainable_weights.reduce(|count, weight| count + weight.shape.reduce(|a, b| a * b, 1), 0);
+    let script = r#"import "examples/resnet/resnet18" as resnet;
+        let model = resnet::build(#{ classes: 1000 });
+        let trained = model.trainable_weights.reduce(
+            |count, weight| count + weight.shape.reduce(|a, b| a * b, 1), 0
+        );
         print([trained, model.get_layer("layer4.0.downsample.0").weights[0].shape]);"#;
     eval(script).prints("[11689512, [1, 1, 256, 512]]");
 }

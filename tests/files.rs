@@ -114,8 +114,11 @@ fn load_reads_idx_of_every_type() {
 
 #[test]
 fn json_holds_plain_data() {
-    let script = r#"save("a.json", #{ rate: 0.1, names: ["é", ()], best: inf, t: tensor([1, 2]) }); print(load("a.json"));
-        save(#{ path: "b.JSON.gz", value: [true] }); print(load("b.JSON.gz")); print(load("wide.json"));"#;
+    let script = r#"save("a.json", #{ rate: 0.1, names: ["é", ()], best: inf, t: tensor([1, 2]) });
+        print(load("a.json"));
+        save(#{ path: "b.JSON.gz", value: [true] });
+        print(load("b.JSON.gz"));
+        print(load("wide.json"));"#;
     let wide: Vec<u8> = "\u{feff}[\"é\"]"
         .encode_utf16()
         .flat_map(u16::to_le_bytes)
@@ -217,7 +220,9 @@ fn cifar10_is_channels_last_whether_packed_or_not() {
         "packed/cifar-10-binary.tar.gz",
     ] {
         let script = format!(
-            "let d = datasets::cifar10({path:?}); print(d.x_train.shape); print(d.x_test[[0, 31, 31]].to_array());
+            "let d = datasets::cifar10({path:?});
+            print(d.x_train.shape);
+            print(d.x_test[[0, 31, 31]].to_array());
             print(d.y_train.to_array() + d.y_test.to_array());"
         );
         folder

@@ -160,14 +160,15 @@ mod stand_in {
     #[test]
     fn a_plan_is_the_peak_and_recomputing_keeps_the_bits_and_mixed_precision_learns_as_on_the_cpu()
     {
-        let script = r#"let options = args(#{ precision: "" });
+        let script = "let options = args(#{ precision: \"\" });
             let model = Sequential([Input([12, 12, 3])]);
             for block in 0..8 {
-                model.add(Conv2D(4, 3, #{ padding: "same" }));
-                model.add(Activation("tanh"));
+                model.add(Conv2D(4, 3, #{ padding: \"same\" }));
+                model.add(Activation(\"tanh\"));
             }
-            for layer in [BatchNormalization(), AveragePooling2D(2), Flatten(), Dense(3)] { model.add(layer); }
-            model.compile(#{ optimizer: SGD(0.01), loss: "mse", precision: options.precision });
+            for layer in [BatchNormalization(), AveragePooling2D(2), Flatten(), \
+                Dense(3)] { model.add(layer); }
+            model.compile(#{ optimizer: SGD(0.01), loss: \"mse\", precision: options.precision });
             let x = random_normal([8, 12, 12, 3]);
             let y = random_normal([8, 3]);
             let fit = #{ epochs: 3, verbose: 0 };
@@ -175,8 +176,8 @@ mod stand_in {
             let peak = memory().bytes + plan.total;
             reset_peak();
             let loss = model.fit(x, y, fit).loss;
-            assert(memory().peak_bytes == peak, "the plan is the peak");
-            print(`${peak - plan.workspace / 5} ${loss[0]} ${loss[2]}`);"#;
+            assert(memory().peak_bytes == peak, \"the plan is the peak\");
+            print(`${peak - plan.workspace / 5} ${loss[0]} ${loss[2]}`);";
         for (precision, tolerance) in [
             ("precision=float32", 1e-5),
             ("precision=mixed_bfloat16", 2e-2),

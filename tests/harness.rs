@@ -9,8 +9,10 @@ use std::sync::LazyLock;
 use tempfile::TempDir;
 
 /// A compiled model `model` with data `x` and `y`, for scripts that need any. It is one line long.
-pub const SMALL_MODEL: &str = "let x = random_normal([16, 3]); let y = x.matmul(tensor([[1.0], [-2.0], [0.5]])); \
-    let model = Sequential([Input([3]), Dense(1)]); model.compile(#{ optimizer: SGD(0.1), loss: \"mse\" });";
+pub const SMALL_MODEL: &str = "let x = random_normal([16, 3]); \
+    let y = x.matmul(tensor([[1.0], [-2.0], [0.5]])); \
+    let model = Sequential([Input([3]), Dense(1)]); \
+    model.compile(#{ optimizer: SGD(0.1), loss: \"mse\" });";
 
 /// The repository. `NNSCRIPT_TEST_ROOT` and `NNSCRIPT_TEST_BINARY` let tests that were built
 /// elsewhere run here.

@@ -58,7 +58,9 @@ fn every_kind_of_png_gives_the_channels_that_are_asked_for() {
     ] {
         // What a file holds counts, not what it is called.
         let script = format!(
-            "let x = load_img(\"a.jpg\", {mode:?}); assert(x.dtype == \"uint8\"); print(x[0].to_array())"
+            "let x = load_img(\"a.jpg\", {mode:?});
+            assert(x.dtype == \"uint8\");
+            print(x[0].to_array())"
         );
         Folder::new()
             .with("a.jpg", contents)
@@ -84,8 +86,9 @@ fn an_image_is_resized_with_the_centres_of_its_pixels_lined_up() {
             ))
             .prints(expected);
     }
-    let script =
-        "let data = image_dataset_from_directory(\".\", #{ image_size: [1, 3], color_mode: \"grayscale\" });
+    let script = "let data = image_dataset_from_directory(\".\", #{
+            image_size: [1, 3], color_mode: \"grayscale\"
+        });
         print(Sequential([Input([1, 3, 1]), Flatten()]).predict(data).to_array())";
     folder.eval(script).prints("[[20.0, 100.0, 200.0]]");
 }
@@ -93,10 +96,15 @@ fn an_image_is_resized_with_the_centres_of_its_pixels_lined_up() {
 #[test]
 fn a_saved_image_reads_back() {
     let script = r#"let x = random_int([5, 7, 4], 0, 256);
-        save_img("a.png", x, #{ scale: false }); assert_close(load_img("a.png", "rgba"), x);
-        save_img("b.PNG", tensor([[-1.0, 0.0, 3.0]])); print(load_img("b.PNG", "grayscale").flatten().to_array());
-        let smooth = (arange(20).reshape([20, 1, 1]) * 2 + arange(30).reshape([30, 1]) + tensor([0, 60, 120]));
-        save_img("c.jpg", smooth, #{ scale: false, quality: 95 }); assert_close(load_img("c.jpg"), smooth, #{ atol: 3 });"#;
+        save_img("a.png", x, #{ scale: false });
+        assert_close(load_img("a.png", "rgba"), x);
+        save_img("b.PNG", tensor([[-1.0, 0.0, 3.0]]));
+        print(load_img("b.PNG", "grayscale").flatten().to_array());
+        let smooth = (
+            arange(20).reshape([20, 1, 1]) * 2 + arange(30).reshape([30, 1]) + tensor([0, 60, 120])
+        );
+        save_img("c.jpg", smooth, #{ scale: false, quality: 95 });
+        assert_close(load_img("c.jpg"), smooth, #{ atol: 3 });"#;
     Folder::new().eval(script).prints("[0, 63, 255]");
 }
 
@@ -194,22 +202,43 @@ fn pets() -> Folder {
     })
 }
 
-const SHADES: &str = "fn pets(options) { image_dataset_from_directory(\"pets\", #{ image_size: [2, 2], batch_size: 3 } + options) }
-    fn shades(data) { Sequential([Input([2, 2, 3]), GlobalMaxPooling2D()]).predict(data)[[.., 0]].round() }";
+const SHADES: &str = "fn pets(options) { \
+        image_dataset_from_directory(\"pets\", #{ image_size: [2, 2], batch_size: 3 } + options) \
+    }
+    fn shades(data) { \
+        Sequential([Input([2, 2, 3]), GlobalMaxPooling2D()]).predict(data)[[.., 0]].round() \
+    }";
 
 #[test]
 fn a_folder_of_images_for_each_class_is_a_dataset() {
-    let script = r#"let data = pets(#{}); print(data); print(data.class_names); assert(data.file_paths[19].ends_with("9.PNG"));
-        assert_close(shades(data), concatenate([arange(10), arange(10) + 200])); assert_close(data.labels, arange(20) >= 10);
-        let swapped = pets(#{ class_names: ["dog", "cat"] }); assert_close(swapped.labels, shades(swapped) < 100);
-        assert_close(shades(pets(#{ labels: () })), shades(data)); assert_close(pets(#{ labels: arange(20) }).labels, arange(20));
-        for setting in [["int", 2, "softmax", "sparse_categorical"], ["categorical", 2, "softmax", "categorical"], ["binary", 1, "sigmoid", "binary"]] {
+    let script = r#"let data = pets(#{});
+        print(data);
+        print(data.class_names);
+        assert(data.file_paths[19].ends_with("9.PNG"));
+        assert_close(shades(data), concatenate([arange(10), arange(10) + 200]));
+        assert_close(data.labels, arange(20) >= 10);
+        let swapped = pets(#{ class_names: ["dog", "cat"] });
+        assert_close(swapped.labels, shades(swapped) < 100);
+        assert_close(shades(pets(#{ labels: () })), shades(data));
+        assert_close(pets(#{ labels: arange(20) }).labels, arange(20));
+        for setting in [
+            ["int", 2, "softmax", "sparse_categorical"],
+            ["categorical", 2, "softmax", "categorical"],
+            ["binary", 1, "sigmoid", "binary"]
+        ] {
             let losses = [];
             for round in 0..2 {
-                set_seed(3); let data = pets(#{ label_mode: setting[0] });
-                let model = Sequential([Input([2, 2, 3]), Rescaling(0.01, -1), Flatten(), Dense(setting[1], #{ activation: setting[2] })]);
+                set_seed(3);
+                let data = pets(#{ label_mode: setting[0] });
+                let model = Sequential([
+                    Input([2, 2, 3]),
+                    Rescaling(0.01, -1),
+                    Flatten(),
+                    Dense(setting[1], #{ activation: setting[2] })
+                ]);
                 model.compile(SGD(0.1), `${setting[3]}_crossentropy`, #{ metrics: ["accuracy"] });
-                losses.push(model.fit(data, #{ epochs: 3, verbose: 0 }).loss); assert(model.evaluate(data).accuracy == 1);
+                losses.push(model.fit(data, #{ epochs: 3, verbose: 0 }).loss);
+                assert(model.evaluate(data).accuracy == 1);
             }
             assert(losses[0] == losses[1]);
         }"#;
@@ -221,12 +250,18 @@ fn a_folder_of_images_for_each_class_is_a_dataset() {
 
 #[test]
 fn the_subsets_of_a_split_share_no_image_even_from_two_calls() {
-    let script = r#"let both = pets(#{ validation_split: 0.4, subset: "both" }); random_uniform([1]);
+    let script = r#"let both = pets(#{ validation_split: 0.4, subset: "both" });
+        random_uniform([1]);
         let held_out = pets(#{ validation_split: 0.4, subset: "validation", shuffle: false });
-        assert(held_out.file_paths == both[1].file_paths && held_out.labels.len() == 8 && held_out.labels.std().item() > 0);
+        assert(
+            held_out.file_paths == both[1].file_paths
+                && held_out.labels.len() == 8
+                && held_out.labels.std().item() > 0
+        );
         assert_close(concatenate(both.map(|part| shades(part))).sort(), shades(pets(#{})));
         let other = pets(#{ validation_split: 0.4, subset: "validation", seed: 5 });
-        assert((shades(other).sort() != shades(held_out)).any()); assert_close(other.labels, shades(other) > 100);"#;
+        assert((shades(other).sort() != shades(held_out)).any());
+        assert_close(other.labels, shades(other) > 100);"#;
     pets().eval(&format!("{SHADES} {script}")).succeeds();
 }
 
@@ -284,9 +319,15 @@ fn mistakes_with_a_folder_of_images_say_what_to_do() {
 fn a_dataset_resizes_as_the_resizing_layer_does() {
     let script = r#"save_img("a/a.png", random_uniform([13, 30, 3]));
         for method in ["bilinear", "nearest"] {
-            let data = image_dataset_from_directory(".", #{ image_size: [20, 7], interpolation: method });
-            let expected = Resizing(20, 7, method).apply(load_img("a/a.png").expand_dims(0)).reshape([1, -1]);
-            assert_close(Sequential([Input([20, 7, 3]), Flatten()]).predict(data), expected, #{ atol: 1e-3 });
+            let data = image_dataset_from_directory(".", #{
+                image_size: [20, 7], interpolation: method
+            });
+            let expected = Resizing(20, 7, method)
+                .apply(load_img("a/a.png").expand_dims(0))
+                .reshape([1, -1]);
+            assert_close(
+                Sequential([Input([20, 7, 3]), Flatten()]).predict(data), expected, #{ atol: 1e-3 }
+            );
         }"#;
     Folder::new().with("a/a.png", "").eval(script).succeeds();
 }
@@ -299,11 +340,14 @@ fn a_fit_on_files_that_fails_in_mid_epoch_resumes_to_the_same_bits() {
     ] {
         let script = |fails_at: i32| {
             format!(
-                r#"{SHADES} save("x.npy", random_uniform([20, 2, 2, 3])); let steps = 0;
-                let model = Sequential([Input([2, 2, 3]), Flatten(), Dense(1)]); model.compile("adam", "mae");
-                let trouble = LambdaCallback(#{{ on_batch_begin: |batch, logs| {{ steps += 1; if steps == {fails_at} {{ throw "trouble"; }} }} }});
-                let history = model.fit({data}, #{{ epochs: 3, callbacks: [BackupAndRestore("backup", 1), trouble] }});
-                print([history, model.get_weights()[0].to_array()]); print(steps);"#
+                "{SHADES} save(\"x.npy\", random_uniform([20, 2, 2, 3])); let steps = 0;
+                let model = Sequential([Input([2, 2, 3]), Flatten(), Dense(1)]); \
+                    model.compile(\"adam\", \"mae\");
+                let trouble = LambdaCallback(#{{ on_batch_begin: |batch, logs| {{ steps += 1; \
+                    if steps == {fails_at} {{ throw \"trouble\"; }} }} }});
+                let history = model.fit({data}, #{{ epochs: 3, \
+                    callbacks: [BackupAndRestore(\"backup\", 1), trouble] }});
+                print([history, model.get_weights()[0].to_array()]); print(steps);"
             )
         };
         let folder = pets();

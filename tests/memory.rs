@@ -19,7 +19,8 @@ fn the_count_is_exact_and_the_peak_can_be_reset() {
 
 #[test]
 fn every_way_of_making_a_tensor_records_its_line() {
-    let script = "let a = ones([1, 1]);\nlet b = a + 1;\nlet c = -a;\nlet d = a[0];\nlet e = a.exp();\nlet f = a; f[0] = 2;
+    let script = "let a = ones([1, 1]);\nlet b = a + 1;\nlet c = -a;\nlet d = a[0];\n\
+        let e = a.exp();\nlet f = a; f[0] = 2;
         let g = a; g += 1;\nlet h = a > 0;
         let lines = live_tensors().map(|t| t.line); lines.sort(); print(lines);";
     eval(script).prints("[1, 2, 3, 4, 5, 6, 7, 8]");
@@ -28,11 +29,23 @@ fn every_way_of_making_a_tensor_records_its_line() {
 #[test]
 fn adding_to_a_large_tensor_reuses_its_memory_unless_it_is_shared() {
     assert_prints(
-        "let x = ones([500, 200]); x += arange(200); x *= 2; let peak = memory().peak_bytes;
-        let kept = x; x -= 1; let flat = x.flatten(); x /= 2; x += x; let ids = arange(50000); ids += 0.5;",
+        "let x = ones([500, 200]);
+        x += arange(200);
+        x *= 2;
+        let peak = memory().peak_bytes;
+        let kept = x;
+        x -= 1;
+        let flat = x.flatten();
+        x /= 2;
+        x += x;
+        let ids = arange(50000);
+        ids += 0.5;",
         &[
             ("peak", "400800"),
-            ("[kept[7][3], flat[3], x[7][3], ids[1]].map(|t| t.item())", "[8.0, 7.0, 7.0, 1.5]"),
+            (
+                "[kept[7][3], flat[3], x[7][3], ids[1]].map(|t| t.item())",
+                "[8.0, 7.0, 7.0, 1.5]",
+            ),
         ],
     );
 }
@@ -51,7 +64,8 @@ fn the_report_lists_lines_largest_first() {
 #[test]
 fn running_out_of_memory_names_the_holders_and_can_be_caught() {
     let script = "let hoard = ones([200000]);
-        try { ones([200000]); } catch (error) { print(`${error.kind} ${error.line} ${memory().tensors}`); }
+        try { ones([200000]); } catch (error) { print(`${error.kind} ${error.line} \
+            ${memory().tensors}`); }
         ones([200000]);";
     let outcome = run(&["--memory-limit", "1MB", "-e", script]).fails(&["--> -e:3", "-e:1"]);
     assert_eq!(outcome.stdout, "out_of_memory 2 1\n");
@@ -84,18 +98,24 @@ fn freed_memory_goes_back_to_the_system() {
 
 #[test]
 fn one_scalar_a_round_is_a_leak() {
-    eval("let kept = [];\nassert_no_leak(10, |round| {\nlet t = ones([100]);\nkept.push(t.sum()); });")
-        .fails(&[
-            "memory grew by 4 B a round over 10 rounds",
-            "bytes/round  tensors/round  made at",
-            "-e:4 ",
-        ]);
+    eval(
+        "let kept = [];\nassert_no_leak(10, |round| {\nlet t = ones([100]);\n\
+         kept.push(t.sum()); });",
+    )
+    .fails(&[
+        "memory grew by 4 B a round over 10 rounds",
+        "bytes/round  tensors/round  made at",
+        "-e:4 ",
+    ]);
 }
 
 #[test]
 fn a_tensor_that_keeps_getting_longer_is_a_leak() {
-    eval("let all = ones([1]);\nassert_no_leak(6, |round| { all = concatenate([all, ones([5])]); });")
-        .fails(&["grew by 20 B a round", "-e:2 "]);
+    eval(
+        "let all = ones([1]);\nassert_no_leak(6, |round| { all = concatenate([all, ones([5])]); \
+         });",
+    )
+    .fails(&["grew by 20 B a round", "-e:2 "]);
 }
 
 #[test]
@@ -106,7 +126,12 @@ fn growth_of_the_scripts_own_heap_is_a_leak() {
 
 #[test]
 fn a_long_clean_run_passes_in_a_few_lines_and_returns_every_round() {
-    let script = "let rounds = assert_no_leak(5000, |round| { let t = ones([round + 1]); let f = || t; `name ${round}` });
+    let script = "
+        let rounds = assert_no_leak(5000, |round| {
+            let t = ones([round + 1]);
+            let f = || t;
+            `name ${round}`
+        });
         print(`${rounds.len()} ${rounds[-1].bytes}`);";
     let outcome = eval(script).succeeds();
     assert!(
@@ -119,7 +144,8 @@ fn a_long_clean_run_passes_in_a_few_lines_and_returns_every_round() {
 #[test]
 fn what_stays_bounded_is_no_leak() {
     eval("let last = 0; assert_no_leak(10, |round| { last = ones([1 + round % 2]); });").succeeds();
-    let ring = "let ring = []; assert_no_leak(10, |round| { ring.push(ones([9])); if ring.len() > 8 { ring.shift(); } }";
+    let ring = "let ring = [];
+        assert_no_leak(10, |round| { ring.push(ones([9])); if ring.len() > 8 { ring.shift(); } }";
     eval(&format!("{ring});")).fails(&["warmup"]);
     eval(&format!("{ring}, #{{ warmup: 8 }});")).succeeds();
 }

@@ -5,9 +5,14 @@ use crate::harness::{SMALL_MODEL, assert_errors, assert_prints, eval};
 #[test]
 fn a_model_can_be_built_in_each_of_keras_ways() {
     let setup = "let listed = Sequential([Input([4]), Dense(3), Dense(2)]);
-        let added = Sequential(); added.add(Dense(3, #{ inputShape: [4] })); added.add(Dense(#{ units: 2 }));
-        let x = Input([4]); let twice = Dense(4);
-        let functional = Model([x], listed.apply(twice.apply(twice.apply(x * 2)) + x), #{ name: \"whole\" });";
+        let added = Sequential();
+        added.add(Dense(3, #{ inputShape: [4] }));
+        added.add(Dense(#{ units: 2 }));
+        let x = Input([4]);
+        let twice = Dense(4);
+        let functional = Model(
+            [x], listed.apply(twice.apply(twice.apply(x * 2)) + x), #{ name: \"whole\" }
+        );";
     assert_prints(
         setup,
         &[
@@ -57,10 +62,15 @@ fn fit_gives_a_number_an_epoch_and_evaluate_agrees_with_predict() {
 #[test]
 fn tensors_a_dataset_and_a_generator_train_alike() {
     let script = "let start = model.get_weights();
-        model.fit(x, y, #{ epochs: 2, batch_size: 8, shuffle: false }); let expected = model.get_weights()[0];
-        let batches = generator(|step| [x[step * 8..step * 8 + 8], y[step * 8..step * 8 + 8]], #{ steps: 2 });
+        model.fit(x, y, #{ epochs: 2, batch_size: 8, shuffle: false });
+        let expected = model.get_weights()[0];
+        let batches = generator(
+            |step| [x[step * 8..step * 8 + 8], y[step * 8..step * 8 + 8]], #{ steps: 2 }
+        );
         for data in [dataset(x, y, #{ batch_size: 8 }), batches] {
-            model.set_weights(start); model.fit(data, #{ epochs: 2 }); assert_close(model.get_weights()[0], expected);
+            model.set_weights(start);
+            model.fit(data, #{ epochs: 2 });
+            assert_close(model.get_weights()[0], expected);
         }";
     eval(&format!("{SMALL_MODEL} {script}")).succeeds();
 }
@@ -72,20 +82,30 @@ fn callbacks_come_in_order_and_can_steer_the_fit() {
             on_train_begin: |logs| seen.push(\"begin\"),
             on_epoch_begin: |epoch, logs| seen.push(model.optimizer.learning_rate),
             on_train_batch_end: |batch, logs| seen.push(batch),
-            on_epoch_end: |epoch, logs| if epoch == 1 && logs.loss >= 0 { model.stop_training = true; },
+            on_epoch_end: |epoch, logs| if epoch == 1 && logs.loss >= 0 {
+                model.stop_training = true;
+            },
             on_train_end: |logs| seen.push(\"end\"),
         });
         model.optimizer.learning_rate = 0.25;
         let halve = LearningRateScheduler(|epoch, rate| rate / 2);
-        print(model.fit(x, y, #{ epochs: 9, batch_size: 8, callbacks: [halve, watch] }).learning_rate); print(seen);";
+        print(
+            model.fit(x, y, #{ epochs: 9, batch_size: 8, callbacks: [halve, watch] }).learning_rate
+        );
+        print(seen);";
     eval(&format!("{SMALL_MODEL} {script}"))
         .prints("[0.125, 0.0625]\n[\"begin\", 0.125, 0, 1, 0.0625, 0, 1, \"end\"]");
 }
 
 #[test]
 fn what_a_closure_throws_during_a_fit_arrives_whole_and_strands_nothing() {
-    let script = "model.fit(x, y); let held = memory().bytes;
-        try { model.fit(x, y, #{ callbacks: [LambdaCallback(#{ on_epoch_end: |epoch, logs| throw 7 })] }); } catch (e) { print(e); }
+    let script = "model.fit(x, y);
+        let held = memory().bytes;
+        try {
+            model.fit(x, y, #{
+                callbacks: [LambdaCallback(#{ on_epoch_end: |epoch, logs| throw 7 })]
+            });
+        } catch (e) { print(e); }
         try { model.fit(generator(|step| throw 8, #{ steps: 1 })); } catch (e) { print(e); }
         try { value_and_grad(model.weights, || throw 9); } catch (e) { print(e); }
         print(memory().bytes == held);";
@@ -94,8 +114,11 @@ fn what_a_closure_throws_during_a_fit_arrives_whole_and_strands_nothing() {
 
 #[test]
 fn a_frozen_layer_keeps_its_weights() {
-    let script = "let model = Sequential([Input([3]), Dense(2, #{ name: \"base\" }), Dense(1)]); model.compile(Adam(), \"mse\");
-        model.layers[0].trainable = false; let before = model.get_weights(); model.fit(x, y);
+    let script = "let model = Sequential([Input([3]), Dense(2, #{ name: \"base\" }), Dense(1)]);
+        model.compile(Adam(), \"mse\");
+        model.layers[0].trainable = false;
+        let before = model.get_weights();
+        model.fit(x, y);
         assert_close(model.get_layer(\"base\").weights[0], before[0], #{ rtol: 0, atol: 0 });
         print([model.trainable_weights.len(), (model.weights[2] != before[2]).all().item()]);";
     eval(&format!("{SMALL_MODEL} {script}")).prints("[2, true]");

@@ -44,9 +44,13 @@ fn r2_of_constant_targets_is_one_or_zero() {
 fn totals_do_not_drift_when_a_batch_is_small_beside_them() {
     // In float32, the later batches would add nothing to the first.
     let script = r#"
-        model.compile(#{ optimizer: SGD(0.0), loss: "mse", weighted_metrics: ["accuracy", Recall(0.5)] });
+        model.compile(#{
+            optimizer: SGD(0.0), loss: "mse", weighted_metrics: ["accuracy", Recall(0.5)]
+        });
         let x = concatenate([ones([1, 1]), zeros([9999, 1])]);
-        let options = #{ sample_weight: concatenate([full([1], 2e7), ones([9999])]), batch_size: 1, verbose: 0 };
+        let options = #{
+            sample_weight: concatenate([full([1], 2e7), ones([9999])]), batch_size: 1, verbose: 0
+        };
         let score = model.evaluate(x, ones([10000]), options);
         let history = model.fit(x, ones([10000]), options + #{ shuffle: false });
         for share in [score.accuracy, score.recall, history.accuracy[0], history.recall[0]] {
@@ -64,25 +68,29 @@ fn a_variance_over_axes_that_are_apart_is_accurate_at_a_large_mean() {
 
 #[test]
 fn half_precision_is_rounded_once() {
-    let script = r#"
+    let script = "
         fn same(a, b) { assert(a.dtype == b.dtype); assert_close(a, b, #{ rtol: 0, atol: 0 }); }
         let functions = [
-            |t| t.std(), |t| (t * 64).std(), |t| t.std([0, 2]), |t| t.variance([0, 2]), |t| t.mean([0, 2]), |t| t.sum([0, 2]),
-            |t| t.gelu(), |t| t.silu(), |t| t.mish(), |t| t.softsign(), |t| t.hard_sigmoid(), |t| t.leaky_relu(),
-            |t| ELU(0.3).apply(t), |t| LeakyReLU(0.01).apply(t), |t| Average().apply([t * 4096, t * 4096, t * 4096]),
+            |t| t.std(), |t| (t * 64).std(), |t| t.std([0, 2]), |t| t.variance([0, 2]), \
+                |t| t.mean([0, 2]), |t| t.sum([0, 2]),
+            |t| t.gelu(), |t| t.silu(), |t| t.mish(), |t| t.softsign(), |t| t.hard_sigmoid(), \
+                |t| t.leaky_relu(),
+            |t| ELU(0.3).apply(t), |t| LeakyReLU(0.01).apply(t), |t| Average().apply([t * 4096, \
+                t * 4096, t * 4096]),
             |t| LayerNormalization(#{ center: false, scale: false }).apply(t * 128),
         ];
-        for dtype in ["float16", "bfloat16"] {
+        for dtype in [\"float16\", \"bfloat16\"] {
             let x = random_uniform([5, 4, 30], #{ minval: -9, maxval: 9 }).astype(dtype);
             for function in functions {
-                same(function.call(x), function.call(x.astype("float32")).astype(dtype));
+                same(function.call(x), function.call(x.astype(\"float32\")).astype(dtype));
             }
         }
-        assert(tensor([0, 600]).astype("float16").std().item() == 300.0);
+        assert(tensor([0, 600]).astype(\"float16\").std().item() == 300.0);
 
         // Two over the count is too small for float16 to hold well.
-        let w = Variable(tensor([0, 200]).tile([30000]).astype("float16"));
-        assert_close(value_and_grad([w], || w.variance()).grads[0][1], 200.0 / 60000, #{ rtol: 5e-4, atol: 0 });"#;
+        let w = Variable(tensor([0, 200]).tile([30000]).astype(\"float16\"));
+        assert_close(value_and_grad([w], || w.variance()).grads[0][1], 200.0 / 60000, \
+            #{ rtol: 5e-4, atol: 0 });";
     eval(script).succeeds();
 }
 
@@ -121,7 +129,11 @@ fn int32_overflow_is_an_error_everywhere() {
                 "[2147483647, -2147483648]",
             ),
             (
-                "{ let large = arange(100000); try { large *= 100000; } catch {} large[-1].item() }",
+                "{
+                    let large = arange(100000);
+                    try { large *= 100000; } catch {}
+                    large[-1].item()
+                }",
                 "99999",
             ),
         ],
@@ -141,7 +153,8 @@ fn accuracy_cuts_logits_at_zero() {
             .stderr
             .contains("warning")
     );
-    let script = r#"model.compile(#{ loss: BinaryCrossentropy(#{ from_logits: true }), metrics: ["binary_accuracy"] });"#;
+    let script = "model.compile(#{ loss: BinaryCrossentropy(#{ from_logits: true }), \
+        metrics: [\"binary_accuracy\"] });";
     eval(&format!("{IDENTITY}{script}")).succeeds().says(&[
         "warning",
         "binary_accuracy",
@@ -158,7 +171,9 @@ fn normalization_works_at_another_rank_than_it_was_adapted_at() {
         assert_close(Sequential([Input([1]), whole]).predict(tensor([[30.0]])), [[1.0]]);
         let each = Normalization();
         each.adapt(tensor([[10.0, 0.0], [30.0, 2.0]]));
-        assert_close(Sequential([Input([(), 2]), each]).predict(tensor([[[30.0, 0.0]]])), [[[1.0, -1.0]]]);
+        assert_close(
+            Sequential([Input([(), 2]), each]).predict(tensor([[[30.0, 0.0]]])), [[[1.0, -1.0]]]
+        );
         assert_close(each.apply(tensor([30.0, 0.0])), [1.0, -1.0]);";
     assert!(!eval(script).succeeds().stderr.contains("warning"));
     assert_errors(
@@ -187,7 +202,9 @@ fn adapting_to_a_constant_feature_warns() {
 fn a_layer_that_loses_a_mask_warns_once() {
     let warnings = |layers: &str| {
         let script = format!(
-            "let model = Sequential([Input([4]), Embedding(5, 3, #{{ mask_zero: true }}), {layers}]);
+            "let model = Sequential([
+                Input([4]), Embedding(5, 3, #{{ mask_zero: true }}), {layers}
+            ]);
             for i in 0..2 {{ model.predict(ones([40, 4])); }}"
         );
         eval(&script)

@@ -98,7 +98,9 @@ fn each_open_size_is_that_of_its_own_axis() {
         let pooled = MaxPooling1D(2).apply(x);
         let mean = pooled.sum([1, 2]) / ones(pooled.shape).sum([1, 2]);
         assert_close(Model(x, mean).predict(ones([1, 8, 1])), [1]);
-        assert_close(Model(x, x.sum([1, 2]) * 0 + ones([x.shape[1]]).sum()).predict(ones([2, 7, 1])), [7, 7]);
+        assert_close(
+            Model(x, x.sum([1, 2]) * 0 + ones([x.shape[1]]).sum()).predict(ones([2, 7, 1])), [7, 7]
+        );
 
         let image = Input([(), (), 1]);
         let small = Conv2D(2, 3, 2, "same").apply(image);
@@ -106,7 +108,8 @@ fn each_open_size_is_that_of_its_own_axis() {
             assert(Model(image, small + noise).predict(ones([1, 8, 5, 1])).shape == [1, 4, 3, 2]);
         }
 
-        let a = Input([()]); let b = Input([()]);
+        let a = Input([()]);
+        let b = Input([()]);
         let both = Model([a, b], a.sum(1) * b.shape[1] + b.sum(1) * 0);
         assert_close(both.predict([ones([2, 3]), ones([2, 5])]), [15, 15]);
 
@@ -128,22 +131,33 @@ fn every_kind_of_layer_takes_open_lengths() {
                 for shape in shapes {
                     let real = model.predict(random_normal(shape)).shape;
                     assert(real == layer.apply(random_normal(shape)).shape);
-                    for (size, axis) in model.output.shape { assert(size == () || size == real[axis]); }
+                    for (size, axis) in model.output.shape {
+                        assert(size == () || size == real[axis]);
+                    }
                 }
             }
         }
         check([(), (), 4], [[2, 7, 9, 4], [3, 12, 6, 4]], [
             Conv2D(2, 3, 2), Conv2DTranspose(2, 3, 2), DepthwiseConv2D(3, #{ depth_multiplier: 2 }),
-            AveragePooling2D(3, 2, "same"), Cropping2D([[1, 2], [0, 1]]), ZeroPadding2D(), UpSampling2D(),
-            UpSampling2D(2, #{ interpolation: "bilinear" }), Resizing(5, 5), RandomFlip(), RandomRotation(0.2),
-            RandomTranslation(0.1, 0.1), SpatialDropout2D(0.5), GaussianNoise(1), Dropout(0.5), Flatten(),
+            AveragePooling2D(3, 2, "same"), Cropping2D([[1, 2], [0, 1]]), ZeroPadding2D(),
+            UpSampling2D(),
+            UpSampling2D(2, #{ interpolation: "bilinear" }), Resizing(5, 5), RandomFlip(),
+            RandomRotation(0.2),
+            RandomTranslation(0.1, 0.1), SpatialDropout2D(0.5), GaussianNoise(1), Dropout(0.5),
+            Flatten(),
             BatchNormalization(), GroupNormalization(2), Reshape([-1, 2]), Permute([2, 1, 3]),
             TimeDistributed(Conv1D(3, 2)), TimeDistributed(LSTM(3)),
         ]);
         check([(), 4], [[2, 7, 4], [3, 12, 4]], [
-            LSTM(3, #{ return_sequences: true, dropout: 0.1, recurrent_dropout: 0.1 }), GRU(3, "relu"),
-            Bidirectional(SimpleRNN(3, #{ return_sequences: true })), Conv1D(2, 3, #{ padding: "causal" }),
-            Lambda(|x| MultiHeadAttention(2, 3, #{ dropout: 0.1 }).apply([x, x], #{ use_causal_mask: true })),
+            LSTM(3, #{ return_sequences: true, dropout: 0.1, recurrent_dropout: 0.1 }),
+            GRU(3, "relu"),
+            Bidirectional(SimpleRNN(3, #{ return_sequences: true })),
+            Conv1D(2, 3, #{ padding: "causal" }),
+            Lambda(
+                |x| MultiHeadAttention(2, 3, #{ dropout: 0.1 }).apply([x, x], #{
+                    use_causal_mask: true
+                })
+            ),
             Lambda(|x| Dot(2).apply([x, x])), UpSampling1D(3), GlobalAveragePooling1D(),
         ]);"#,
     )
@@ -209,13 +223,19 @@ fn an_effect_in_a_custom_function_happens_at_each_call_or_is_refused() {
                 &["same on every call", "argsort"],
             ),
             (
-                "let m = wrap(|x| x * w); m.compile(\"sgd\", |y, p| { w.assign(0.0); y - p }); m.fit([[1.0]], [[1.0]])",
+                "let m = wrap(|x| x * w);
+                m.compile(\"sgd\", |y, p| { w.assign(0.0); y - p });
+                m.fit([[1.0]], [[1.0]])",
                 &["cannot assign"],
             ),
         ],
     );
     eval(
-        r#"let long = |x| { let noise = random_normal([3]); for i in 0..600 { noise += 0; } x + noise };
+        r#"let long = |x| {
+            let noise = random_normal([3]);
+            for i in 0..600 { noise += 0; }
+            x + noise
+        };
         let model = Sequential([Input([3]), Lambda(long)]);
         assert((model.predict(zeros([1, 3])) != model.predict(zeros([1, 3]))).all());
 

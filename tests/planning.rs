@@ -10,13 +10,19 @@ const RESIDUAL: &str = r#"
         let image = Input([12, 12, 3]);
         let x = Conv2D(8, 3, #{ padding: "same" }).apply(image);
         for block in 0..blocks {
-            let inner = BatchNormalization().apply(Conv2D(8, 3, #{ padding: "same" }).apply(x)).relu();
+            let inner = BatchNormalization().apply(
+                Conv2D(8, 3, #{ padding: "same" }).apply(x)
+            ).relu();
             if block % 5 == 1 { inner = Dropout(0.1).apply(inner); }
-            x = (x + BatchNormalization().apply(Conv2D(8, 3, #{ padding: "same" }).apply(inner))).relu();
+            x = (
+                x + BatchNormalization().apply(Conv2D(8, 3, #{ padding: "same" }).apply(inner))
+            ).relu();
         }
         let pooled = GlobalAveragePooling2D().apply(MaxPooling2D().apply(x));
         let model = Model(image, Dense(3, #{ activation: "softmax" }).apply(pooled));
-        model.compile(#{ optimizer: Adam(0.01), loss: "sparse_categorical_crossentropy", precision: precision });
+        model.compile(#{
+            optimizer: Adam(0.01), loss: "sparse_categorical_crossentropy", precision: precision
+        });
         model
     }
     let y = arange(3).tile([30]);
@@ -41,9 +47,11 @@ fn the_plan_is_the_peak_with_every_option_that_takes_memory() {
     let fits = [
         "x, y",
         "x, y, #{ batch_size: 7, validation_split: 0.3, epochs: 2, class_weight: [1, 2, 3] }",
-        "x, y, #{ batch_size: 4, validation_data: [x, y], validation_batch_size: 90, shuffle: false }",
-        "x, y, #{ epochs: 3, callbacks: [EarlyStopping(#{ monitor: \"loss\", restore_best_weights: true }), \
-            ReduceLROnPlateau(#{ monitor: \"loss\" }), LearningRateScheduler(|epoch, rate| rate / 2)] }",
+        "x, y, #{ batch_size: 4, validation_data: [x, y], validation_batch_size: 90, \
+         shuffle: false }",
+        "x, y, #{ epochs: 3, callbacks: [EarlyStopping(#{ monitor: \"loss\", \
+            restore_best_weights: true }), ReduceLROnPlateau(#{ monitor: \"loss\" }), \
+            LearningRateScheduler(|epoch, rate| rate / 2)] }",
         "dataset(x, y, #{ batch_size: 50, shuffle: true }), #{ epochs: 2 }",
     ];
     for (fit, precision) in fits
@@ -51,12 +59,17 @@ fn the_plan_is_the_peak_with_every_option_that_takes_memory() {
         .zip(["float32", "mixed_bfloat16"].iter().cycle())
     {
         let script = format!(
-            "{RESIDUAL} let model = residual(2, {precision:?}); let data = memory().bytes;
+            "{RESIDUAL}
+            let model = residual(2, {precision:?});
+            let data = memory().bytes;
             for again in 0..2 {{
                 reset_peak();
                 let plan = model.plan({fit});
                 model.fit({fit});
-                print(`${{memory().peak_bytes - data - plan.total}} ${{plan.weights - 4 * model.count_params()}}`);
+                print(
+                    `${{memory().peak_bytes - data - plan.total}} \
+                     ${{plan.weights - 4 * model.count_params()}}`
+                );
                 print(plan.weights + plan.optimizer + plan.workspace - plan.total);
             }}"
         );
@@ -106,7 +119,9 @@ fn a_step_can_be_planned_with_no_data_and_is_in_the_summary() {
                 &["not been compiled"],
             ),
             (
-                "let m = Sequential([Input([(), 3]), GRU(1)]); m.compile(#{ loss: \"mse\" }); m.plan()",
+                "let m = Sequential([Input([(), 3]), GRU(1)]);
+                m.compile(#{ loss: \"mse\" });
+                m.plan()",
                 &["open"],
             ),
         ],
@@ -152,9 +167,11 @@ fn a_fit_that_cannot_run_names_the_holders_and_the_largest_batch() {
         let script = format!(
             "let hoard = ones([250000]);
             let x = ones([1000, 10]);
-            let model = Sequential([Input([10]), Dense(3000, #{{ activation: \"tanh\" }}), Dense(10)]);
+            let model = Sequential([Input([10]), Dense(3000, #{{ activation: \"tanh\" }}), \
+                Dense(10)]);
             model.compile(#{{ optimizer: \"adam\", loss: \"mse\" }});
-            model.fit({data}, callbacks: [LambdaCallback(#{{ on_batch_end: |batch, logs| print(batch) }})] }});"
+            model.fit({data}, callbacks: [LambdaCallback(#{{ \
+                on_batch_end: |batch, logs| print(batch) }})] }});"
         );
         limited(6e6, &script)
     };
@@ -189,7 +206,8 @@ fn recomputing_gives_the_same_bits_in_a_third_of_the_workspace_and_says_so_once(
         let setup = format!(
             "{RESIDUAL} let model = residual(24, {precision:?}); let data = memory().bytes;"
         );
-        let sizes = "let plan = model.plan(x, y, options); print(`${data + plan.total} ${plan.workspace}`);";
+        let sizes = "let plan = model.plan(x, y, options);
+            print(`${data + plan.total} ${plan.workspace}`);";
         let [total, workspace] = numbers(eval(&format!("{setup} {sizes}")))[..] else {
             panic!()
         };
@@ -214,11 +232,16 @@ fn recomputing_gives_the_same_bits_in_a_third_of_the_workspace_and_says_so_once(
 #[test]
 fn mixed_precision_halves_the_activations_and_learns_alike() {
     let script = format!(
-        "{RESIDUAL} options.epochs = 3;
+        "{RESIDUAL}
+        options.epochs = 3;
         for precision in [\"float32\", \"mixed_bfloat16\"] {{
             let model = residual(3, precision);
             let loss = model.fit(x, y, options).loss;
-            assert(model.predict(x).dtype == \"float32\" && model.weights[0].value.dtype == \"float32\", \"types\");
+            assert(
+                model.predict(x).dtype == \"float32\"
+                    && model.weights[0].value.dtype == \"float32\",
+                \"types\"
+            );
             print(`${{model.plan(x, y, options).workspace}} ${{loss[0]}} ${{loss[-1]}}`);
         }}"
     );
@@ -239,8 +262,13 @@ fn mixed_precision_halves_the_activations_and_learns_alike() {
 #[test]
 fn the_precision_is_saved_and_a_wrong_one_is_refused() {
     let script = format!(
-        "{RESIDUAL} let model = residual(1, \"mixed_bfloat16\"); model.save(\"m.safetensors\");
-        print(load_model(\"m.safetensors\").plan() == model.plan() && model.plan() != residual(1, \"float32\").plan());"
+        "{RESIDUAL}
+        let model = residual(1, \"mixed_bfloat16\");
+        model.save(\"m.safetensors\");
+        print(
+            load_model(\"m.safetensors\").plan() == model.plan()
+                && model.plan() != residual(1, \"float32\").plan()
+        );"
     );
     Folder::new().eval(&script).prints("true");
     eval(&format!("{RESIDUAL} residual(1, \"mixed_float16\");"))

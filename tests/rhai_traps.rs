@@ -4,7 +4,8 @@ use crate::harness::{Folder, SMALL_MODEL, assert_errors, assert_prints, eval};
 
 const WATCHED_FIT: &str = "
     let seen = [];
-    let watch = LambdaCallback(#{ on_epoch_end: |epoch, logs| seen.push(model.evaluate(x, y).loss) });
+    let watch = LambdaCallback(#{ on_epoch_end: |epoch, logs| \
+        seen.push(model.evaluate(x, y).loss) });
     model.fit(x, y, #{ epochs: 3, callbacks: [watch] });
     print(seen.len() == 3 && seen[2] < seen[0]);";
 
@@ -45,8 +46,16 @@ fn columns_are_those_of_the_script_as_it_was_written() {
 
 #[test]
 fn assignments_to_captured_variables_are_kept() {
-    eval("let n = 0; let add = || n += 1; add.call(); n += 10; add.call(); let read = || n; print(`${n} ${read.call()}`)")
-        .prints("12 12");
+    eval(
+        "let n = 0;
+        let add = || n += 1;
+        add.call();
+        n += 10;
+        add.call();
+        let read = || n;
+        print(`${n} ${read.call()}`)",
+    )
+    .prints("12 12");
 }
 
 #[test]
@@ -64,10 +73,13 @@ fn a_closure_cycle_is_freed_and_reported_when_the_run_ends() {
 
 #[test]
 fn a_closure_from_an_imported_file_can_be_called_anywhere() {
-    let library = "const STEP = 2; private fn twice(n) { n * global::STEP }
+    let library = "const STEP = 2;
+        private fn twice(n) { n * global::STEP }
         fn adder(n) { |m| twice(n) + m }
         fn counter() { #{ n: 0, bump: || this.n += 1 } }
-        fn watch(seen) { LambdaCallback(#{ on_epoch_end: |epoch, logs| print(twice(epoch) + seen) }) }";
+        fn watch(seen) {
+            LambdaCallback(#{ on_epoch_end: |epoch, logs| print(twice(epoch) + seen) })
+        }";
     let script = format!(
         "import \"lib\" as lib; print(lib::adder(3).call(1)); print([1, 2].map(lib::adder(1)));
         let counter = lib::counter(); counter.bump(); print(counter.n);
@@ -205,7 +217,8 @@ fn plain_numbers_compare_exactly() {
         "let best = inf; let tiny = 1e-20;",
         &[
             (
-                "[1e30 < best, 3 < best, best > 3, -best < 0.0, best == inf, best >= best, best != 1.0]",
+                "[1e30 < best, 3 < best, best > 3, -best < 0.0, best == inf, best >= best, \
+                 best != 1.0]",
                 "[true, true, true, true, true, true, true]",
             ),
             (
@@ -213,7 +226,8 @@ fn plain_numbers_compare_exactly() {
                 "[true, true, true, true, true, true]",
             ),
             (
-                "[tiny == 0, tiny <= 0.0, nan == nan, nan < 1, 0.1 + 0.2 == 0.3, [tiny] == [0.0], 0.0 in [tiny]]",
+                "[tiny == 0, tiny <= 0.0, nan == nan, nan < 1, 0.1 + 0.2 == 0.3, [tiny] == [0.0], \
+                 0.0 in [tiny]]",
                 "[false, false, false, false, false, false, false]",
             ),
             (
@@ -262,8 +276,11 @@ fn a_variable_is_never_silently_swapped_for_a_tensor() {
 
 #[test]
 fn a_method_on_a_row_does_not_write_the_row_back() {
-    let script =
-        "const T = ones([1000, 10]); let t = T; reset_peak(); let s = t[0].sum(); let u = T[0].to_array().len();
+    let script = "const T = ones([1000, 10]);
+        let t = T;
+        reset_peak();
+        let s = t[0].sum();
+        let u = T[0].to_array().len();
         let v = t[1].shape.len();
         print(memory().peak_bytes < 41000);";
     eval(script).prints("true");
@@ -372,8 +389,12 @@ fn a_sort_that_cannot_be_done_is_an_error_and_changes_nothing() {
             ("const A = [2, 1]; A.sort();", &["constant"]),
         ],
     );
-    eval("let a = [3, 1, 2]; try { a.sort(|p, q| if p == 3 || q == 3 { throw 0 } else { q - p }); } catch {} print(a)")
-        .prints("[3, 1, 2]");
+    eval(
+        "let a = [3, 1, 2];
+        try { a.sort(|p, q| if p == 3 || q == 3 { throw 0 } else { q - p }); } catch {}
+        print(a)",
+    )
+    .prints("[3, 1, 2]");
 }
 
 #[test]

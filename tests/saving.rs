@@ -10,14 +10,26 @@ const FIXTURE: &str = "tests/fixtures/model_v1.safetensors";
 
 #[test]
 fn a_loaded_model_predicts_and_goes_on_training_with_the_same_bits() {
-    let script = "let x = random_normal([12, 3]); let y = random_normal([12, 2]); let gain = Variable(ones([4]));
-        let input = Input([3]); let twice = Dense(4, \"tanh\");
-        let hidden = BatchNormalization().apply(twice.apply(input)) * gain + Lambda(|h| h.clip(-inf, 0.1)).apply(twice.apply(-input));
+    let script = "let x = random_normal([12, 3]);
+        let y = random_normal([12, 2]);
+        let gain = Variable(ones([4]));
+        let input = Input([3]);
+        let twice = Dense(4, \"tanh\");
+        let hidden = BatchNormalization().apply(twice.apply(input)) * gain + Lambda(
+            |h| h.clip(-inf, 0.1)
+        ).apply(twice.apply(-input));
         let model = Model(input, Dense(2).apply(Dropout(0.3).apply(hidden)));
-        model.compile(#{ optimizer: Adam(ExponentialDecay(0.01, 2, 0.9)), loss: |a, b| (a - b).abs().sum(-1), metrics: [\"mse\"] });
-        let options = #{ epochs: 2, batch_size: 5, shuffle: false, verbose: 0 }; let exactly = #{ rtol: 0, atol: 0 };
-        model.fit(x, y, options); model.save(\"a.safetensors\");
-        let loaded = load_model(\"a.safetensors\"); loaded.save(\"b.safetensors\");
+        model.compile(#{
+            optimizer: Adam(ExponentialDecay(0.01, 2, 0.9)),
+            loss: |a, b| (a - b).abs().sum(-1),
+            metrics: [\"mse\"]
+        });
+        let options = #{ epochs: 2, batch_size: 5, shuffle: false, verbose: 0 };
+        let exactly = #{ rtol: 0, atol: 0 };
+        model.fit(x, y, options);
+        model.save(\"a.safetensors\");
+        let loaded = load_model(\"a.safetensors\");
+        loaded.save(\"b.safetensors\");
         assert_close(loaded.predict(x), model.predict(x), exactly);
         assert(loaded.fit(x, y, options) == model.fit(x, y, options));
         assert_close(loaded.predict(x), model.predict(x), exactly);";
@@ -31,10 +43,14 @@ fn a_loaded_model_predicts_and_goes_on_training_with_the_same_bits() {
 
 #[test]
 fn metadata_comes_back_as_it_was() {
-    let script =
-        "model.metadata = #{ names: [\"é\\n\", ()], whole: 2, real: 2.0, tiny: 0.1 + 0.2, far: -inf };
-        model.metadata.mean = tensor([1, 2]); model.save(\"m\"); print(load_model(\"m\").metadata);";
-    let expected = r#"#{"far": -inf, "mean": [1, 2], "names": ["é\n", ()], "real": 2.0, "tiny": 0.30000000000000004, "whole": 2}"#;
+    let script = "model.metadata = #{
+            names: [\"é\\n\", ()], whole: 2, real: 2.0, tiny: 0.1 + 0.2, far: -inf
+        };
+        model.metadata.mean = tensor([1, 2]);
+        model.save(\"m\");
+        print(load_model(\"m\").metadata);";
+    let expected = "#{\"far\": -inf, \"mean\": [1, 2], \"names\": [\"é\\n\", ()], \"real\": 2.0, \
+        \"tiny\": 0.30000000000000004, \"whole\": 2}";
     Folder::new()
         .eval(&format!("{SMALL_MODEL} {script}"))
         .prints(expected);
@@ -44,8 +60,11 @@ fn metadata_comes_back_as_it_was() {
 
 #[test]
 fn weights_load_only_into_a_model_of_the_same_shapes() {
-    let script = "model.save(\"m\"); let twin = Sequential([Input([3]), Dense(1)]); twin.load_weights(\"m\");
-        assert_close(twin.predict(x), model.predict(x)); print(\"same\");
+    let script = "model.save(\"m\");
+        let twin = Sequential([Input([3]), Dense(1)]);
+        twin.load_weights(\"m\");
+        assert_close(twin.predict(x), model.predict(x));
+        print(\"same\");
         Sequential([Input([4]), Dense(1)]).load_weights(\"m\");";
     assert_eq!(
         Folder::new()
@@ -58,7 +77,8 @@ fn weights_load_only_into_a_model_of_the_same_shapes() {
 
 #[test]
 fn saving_and_loading_in_a_loop_holds_no_more() {
-    let script = "model.fit(x, y); assert_no_leak(20, |round| { model.save(\"m\"); load_model(\"m\").predict(x); });";
+    let script = "model.fit(x, y);
+        assert_no_leak(20, |round| { model.save(\"m\"); load_model(\"m\").predict(x); });";
     Folder::new()
         .eval(&format!("{SMALL_MODEL} {script}"))
         .succeeds();
@@ -68,7 +88,8 @@ fn saving_and_loading_in_a_loop_holds_no_more() {
 fn a_file_of_version_1_still_loads() {
     // Its weights are [[1], [2]] and [0.5], and a Lambda doubles the result.
     let script = format!(
-        "let model = load_model({FIXTURE:?}); print([model.predict([[3, 4]]).item(), model.metadata.unit]);"
+        "let model = load_model({FIXTURE:?});
+        print([model.predict([[3, 4]]).item(), model.metadata.unit]);"
     );
     eval(&script).prints("[23.0, \"kg\"]");
 }
@@ -89,22 +110,32 @@ fn a_file_of_version_1_with_narrow_weights_still_loads() {
 
 #[test]
 fn weights_saved_in_16_bits_come_back_rounded_in_half_the_room() {
-    let script = r#"let x = random_normal([8, 100]) * 1000; let scale = Normalization(); scale.adapt(x);
-        let model = Sequential([Input([100]), scale, Dense(200), Dropout(0.1), BatchNormalization(), Dense(100)]);
-        model.compile("adam", "mse"); model.fit(x, x);
+    let script = r#"let x = random_normal([8, 100]) * 1000;
+        let scale = Normalization();
+        scale.adapt(x);
+        let model = Sequential([
+            Input([100]), scale, Dense(200), Dropout(0.1), BatchNormalization(), Dense(100)
+        ]);
+        model.compile("adam", "mse");
+        model.fit(x, x);
         model.save("float32", #{ include_optimizer: false });
         for dtype in ["float16", "bfloat16"] {
             model.save(dtype, #{ dtype: dtype });
             let loaded = load_model(dtype);
             for (weight, i) in model.get_weights() {
                 let is_statistic = i in [0, 1, 2, 7, 8];
-                let expected = if is_statistic { weight } else { weight.astype(dtype).astype("float32") };
+                let expected = if is_statistic {
+                    weight
+                } else { weight.astype(dtype).astype("float32") };
                 assert(loaded.get_weights()[i].dtype == weight.dtype);
                 assert_close(loaded.get_weights()[i], expected, #{ rtol: 0, atol: 0 });
             }
-            let fresh = load_model(dtype); fresh.compile("adam", "mse");
+            let fresh = load_model(dtype);
+            fresh.compile("adam", "mse");
             let options = #{ epochs: 2, shuffle: false };
-            assert(loaded.fit(x, x, options) == fresh.fit(x, x, options), "the optimizer starts afresh");
+            assert(
+                loaded.fit(x, x, options) == fresh.fit(x, x, options), "the optimizer starts afresh"
+            );
         }
         model.save("whole.safetensors", #{ dtype: "float16", include_optimizer: true });
         let tensors = load("whole.safetensors");
@@ -245,7 +276,8 @@ fn a_name_that_promises_another_format_is_refused() {
 #[cfg(target_os = "linux")]
 fn a_save_that_fails_half_way_leaves_the_previous_file_whole() {
     let folder = Folder::new().with("m", "previous");
-    let limited = "trap '' XFSZ; ulimit -f 8; exec \"$0\" -e 'Sequential([Input([100]), Dense(100)]).save(\"m\")'";
+    let limited = "trap '' XFSZ; ulimit -f 8; exec \"$0\" -e 'Sequential([Input([100]), \
+        Dense(100)]).save(\"m\")'";
     let mut shell = std::process::Command::new("sh");
     shell
         .current_dir(folder.path(""))

@@ -7,16 +7,21 @@ use std::process::{Child, Stdio};
 use crate::harness::{Folder, assert_errors, assert_prints, eval, nnscript, root, run};
 
 /// `fit_one` trains a model with dropout on shuffled rows, so its score depends on the seed.
-const FIT_ONE: &str = r#"let x = random_normal([24, 3]); let y = x.matmul(tensor([[1.0], [-2.0], [0.5]]));
+const FIT_ONE: &str = "let x = random_normal([24, 3]); \
+    let y = x.matmul(tensor([[1.0], [-2.0], [0.5]]));
     let fit_one = |rate, units, options| {
-        let model = Sequential([Input([3]), Dense(units), Dropout(0.1), Dense(1)]); model.compile(SGD(rate), "mse");
+        let model = Sequential([Input([3]), Dense(units), Dropout(0.1), Dense(1)]); \
+            model.compile(SGD(rate), \"mse\");
         model.fit(x, y, #{ epochs: 6, batch_size: 8, validation_split: 0.25 } + options).val_loss
-    };"#;
+    };";
 
 #[test]
 fn a_grid_tries_each_point_once_and_ranks_them() {
-    let setup = r#"let space = #{ a: choice([2, 0.5, 1]), b: int_range(-1, 0), c: choice(["only"]) };
-        let grid = |trials| search(space, |hp| hp.a + hp.b * 10, #{ sampler: "grid", trials: trials });"#;
+    let setup = r#"
+        let space = #{ a: choice([2, 0.5, 1]), b: int_range(-1, 0), c: choice(["only"]) };
+        let grid = |trials| search(space, |hp| hp.a + hp.b * 10, #{
+            sampler: "grid", trials: trials
+        });"#;
     assert_prints(
         setup,
         &[
@@ -39,12 +44,32 @@ fn a_grid_tries_each_point_once_and_ranks_them() {
 
 #[test]
 fn random_values_fill_their_ranges_evenly() {
-    let script = r#"let space = #{ a: uniform(-1, 3), b: log_uniform(1e-4, 1), c: int_range(1, 4), d: choice([[1], [], "x", ()]) };
-        let all = search(space, |hp| tensor([hp.a]), #{ sampler: "random", trials: 400 }).map(|trial| trial.params);
-        for is_in_a_quarter in [|hp| hp.a < 0, |hp| hp.a > 2, |hp| hp.b < 1e-3, |hp| hp.b > 0.1, |hp| hp.c == 1, |hp| hp.c == 4, |hp| hp.d == ()] {
+    let script = r#"
+        let space = #{
+            a: uniform(-1, 3),
+            b: log_uniform(1e-4, 1),
+            c: int_range(1, 4),
+            d: choice([[1], [], "x", ()])
+        };
+        let all = search(space, |hp| tensor([hp.a]), #{
+            sampler: "random", trials: 400
+        }).map(|trial| trial.params);
+        for is_in_a_quarter in [
+            |hp| hp.a < 0,
+            |hp| hp.a > 2,
+            |hp| hp.b < 1e-3,
+            |hp| hp.b > 0.1,
+            |hp| hp.c == 1,
+            |hp| hp.c == 4,
+            |hp| hp.d == ()
+        ] {
             assert(all.filter(is_in_a_quarter).len() in 70..130, "uneven");
         }
-        assert(all[0].a >= -1 && all[-1].a <= 3 && all.all(|hp| hp.b >= 1e-4 && hp.b <= 1 && hp.c in 1..=4), "outside");"#;
+        assert(
+            all[0].a >= -1 && all[-1].a <= 3
+                && all.all(|hp| hp.b >= 1e-4 && hp.b <= 1 && hp.c in 1..=4),
+            "outside"
+        );"#;
     eval(script).succeeds();
 }
 
@@ -70,9 +95,24 @@ fn tpe_beats_random_search_on_numbers_and_on_choices() {
     };
     assert!(median("sampler=tpe") < median("sampler=random") / 5.0);
 
-    let script = r#"let space = #{ kind: choice(["a", "b", "c", "d", "e", "f"]), depth: int_range(1, 20), rate: log_uniform(1e-5, 1) };
-        let score = |hp| { if hp.rate > 0.1 { throw "diverged"; } (if hp.kind == "e" { 0 } else { 2 }) + abs(hp.depth - 13) * 0.3 + abs(log(hp.rate / 1e-3)) };
-        let total = |sampler| [0, 1, 2, 3, 4].reduce(|sum, seed| sum + search(space, score, #{ sampler: sampler, trials: 60, seed: seed })[0].score, 0.0);
+    let script = r#"
+        let space = #{
+            kind: choice(["a", "b", "c", "d", "e", "f"]),
+            depth: int_range(1, 20),
+            rate: log_uniform(1e-5, 1)
+        };
+        let score = |hp| {
+            if hp.rate > 0.1 { throw "diverged"; }
+            (if hp.kind == "e" { 0 } else { 2 })
+                + abs(hp.depth - 13) * 0.3
+                + abs(log(hp.rate / 1e-3))
+        };
+        let total = |sampler| [0, 1, 2, 3, 4].reduce(
+            |sum, seed| sum + search(space, score, #{
+                sampler: sampler, trials: 60, seed: seed
+            })[0].score,
+            0.0
+        );
         assert(total.call("tpe") < total.call("random") / 2.0, "no better");"#;
     run(&["-q", "-e", script]).succeeds();
 }
@@ -80,20 +120,24 @@ fn tpe_beats_random_search_on_numbers_and_on_choices() {
 #[test]
 fn failed_trials_are_ranked_last_with_their_reasons_and_leave_nothing_behind() {
     let script = format!(
-        r#"{FIT_ONE}
+        "{FIT_ONE}
         let before = memory();
-        let trials = search(#{{ way: int_range(0, 6) }}, |hp| {{ let held = ones([100]); switch hp.way {{
+        let trials = search(#{{ way: int_range(0, 6) }}, |hp| {{ let held = ones([100]); \
+            switch hp.way {{
             0 => fit_one.call(0.01, 10000000, #{{}}),
             1 => fit_one.call(1e20, 4, #{{}}),
-            2 => throw "on\x1bpurpose",
+            2 => throw \"on\\x1bpurpose\",
             3 => nan,
             4 => hp.absent,
-            5 => "no number",
+            5 => \"no number\",
             _ => fit_one.call(0.01, 4, #{{}})[-1],
-        }} }}, #{{ sampler: "grid" }});
-        assert(memory().tensors == before.tensors && memory().bytes == before.bytes, "something was kept");
-        assert(trials[0].params.way == 6 && trials.extract(1).all(|trial| trial.score == ()), "the order");
-        for way in 0..6 {{ let error = trials.find(|trial| trial.params.way == way).error; print(`${{error.kind}} ${{error.line}}`); }}"#
+        }} }}, #{{ sampler: \"grid\" }});
+        assert(memory().tensors == before.tensors && memory().bytes == before.bytes, \
+            \"something was kept\");
+        assert(trials[0].params.way == 6 && trials.extract(1).all(|trial| trial.score == ()), \
+            \"the order\");
+        for way in 0..6 {{ let error = trials.find(|trial| trial.params.way == way).error; \
+            print(`${{error.kind}} ${{error.line}}`); }}"
     );
     let outcome = run(&["--memory-limit", "10MB", "-e", &script])
         .prints("out_of_memory 4\ndiverged 4\nscript 10\ndiverged \nscript 12\nargument")
@@ -116,7 +160,8 @@ fn failed_trials_are_ranked_last_with_their_reasons_and_leave_nothing_behind() {
 fn a_search_whose_first_trials_fail_alike_stops_and_starts_afresh_once_it_is_put_right() {
     let script = |space, score, more| {
         format!(
-            "search(#{{ a: {space} }}, |hp| {{ print(1);\n{score} }}, #{{ trials: 8, journal: \"j\", {more} }});"
+            "search(#{{ a: {space} }}, |hp| {{ print(1);\n\
+             {score} }}, #{{ trials: 8, journal: \"j\", {more} }});"
         )
     };
     let folder = Folder::new();
@@ -158,11 +203,23 @@ fn what_ends_a_script_is_not_taken_for_a_failed_trial() {
 fn poor_trials_are_stopped_early_and_any_trial_reruns_alone_to_the_same_bits() {
     let script = format!(
         r#"{FIT_ONE}
-        let objective = |hp, epochs| fit_one.call(hp.rate, 4, #{{ epochs: epochs, verbose: 0, callbacks: MedianStopping(#{{ start_from_epoch: 1 }}) }})[-1];
-        let trials = search(#{{ rate: log_uniform(1e-4, 0.1) }}, |hp| objective.call(hp, 6), #{{ trials: 20, sampler: "random" }});
-        assert(trials.filter(|trial| trial.pruned).len() >= 5 && !trials[0].pruned, "too few were stopped, or the best");
+        let objective = |hp, epochs| fit_one.call(hp.rate, 4, #{{
+            epochs: epochs, verbose: 0, callbacks: MedianStopping(#{{ start_from_epoch: 1 }})
+        }})[-1];
+        let trials = search(#{{ rate: log_uniform(1e-4, 0.1) }}, |hp| objective.call(hp, 6), #{{
+            trials: 20, sampler: "random"
+        }});
+        assert(
+            trials.filter(|trial| trial.pruned).len() >= 5 && !trials[0].pruned,
+            "too few were stopped, or the best"
+        );
         for trial in trials {{
-            assert(if trial.pruned {{ trial.number >= 5 && trial.epochs in 2..6 }} else {{ trial.epochs == 6 }}, `${{trial}}`);
+            assert(
+                if trial.pruned {{
+                    trial.number >= 5 && trial.epochs in 2..6
+                }} else {{ trial.epochs == 6 }},
+                `${{trial}}`
+            );
             set_seed(trial.seed);
             assert(objective.call(trial.params, trial.epochs) == trial.score, "other bits");
         }}"#
@@ -173,10 +230,14 @@ fn poor_trials_are_stopped_early_and_any_trial_reruns_alone_to_the_same_bits() {
 #[test]
 fn a_metric_that_should_rise_stops_the_trials_where_it_is_low() {
     let script = r#"let trials = search(#{ unused: uniform(0, 1) }, |hp| {
-            let model = Sequential([Input([1]), Dense(1, #{ activation: "sigmoid", kernel_initializer: "ones" })]);
+            let model = Sequential([
+                Input([1]), Dense(1, #{ activation: "sigmoid", kernel_initializer: "ones" })
+            ]);
             model.compile(#{ optimizer: SGD(0), loss: "mse", metrics: ["accuracy"] });
             let right = [2, 2, 2, 2, 2, 1, 3][trial_number()];
-            model.fit(ones([4, 1]), arange(4) < right, #{ epochs: 3, callbacks: MedianStopping("accuracy") });
+            model.fit(ones([4, 1]), arange(4) < right, #{
+                epochs: 3, callbacks: MedianStopping("accuracy")
+            });
             trial_number()
         }, #{ trials: 7 });
         print(trials.map(|trial| trial.epochs));"#;
@@ -187,12 +248,16 @@ fn a_metric_that_should_rise_stops_the_trials_where_it_is_low() {
 /// that.
 fn searching() -> Folder {
     let script = format!(
-        r#"{FIT_ONE} let padding = ""; padding.pad(100000, ' ');
+        r#"{FIT_ONE}
+        let padding = "";
+        padding.pad(100000, ' ');
         let trials = search(#{{ rate: log_uniform(1e-4, 3), units: choice([2, 4]) }}, |hp| {{
             print(`${{trial_number()}}${{padding}}`);
             fit_one.call(hp.rate, hp.units, #{{ callbacks: MedianStopping() }})[-1]
         }}, #{{ trials: 30, journal: "journal" }});
-        save("result.json", [trials.map(|trial| trial + #{{ seconds: 0 }}), random_normal([1]).item()]);"#
+        save("result.json", [
+            trials.map(|trial| trial + #{{ seconds: 0 }}), random_normal([1]).item()
+        ]);"#
     );
     Folder::new().with("search.rhai", script)
 }
@@ -249,17 +314,27 @@ fn a_search_that_is_killed_again_and_again_ends_as_one_that_was_not() {
 #[test]
 fn each_trial_has_backups_of_its_own_and_one_that_is_cut_short_goes_on_from_them() {
     let script = format!(
-        r#"{FIT_ONE} let ends = args(#{{ trial: -1 }}); let epochs = 0;
+        r#"{FIT_ONE}
+        let ends = args(#{{ trial: -1 }});
+        let epochs = 0;
         let end = LambdaCallback(#{{ on_epoch_begin: |epoch, logs| {{
             epochs += 1;
             if trial_number() == ends.trial && epoch == 2 {{ exit(); }}
             if trial_number() == 1 && epoch == 3 {{ throw "a bad trial"; }}
         }} }});
-        let callbacks = [end, MedianStopping(#{{ start_from_epoch: 3 }}), BackupAndRestore("backup")];
-        let trials = search(#{{ rate: log_uniform(1e-4, 0.1) }}, |hp| fit_one.call(hp.rate, 4, #{{ callbacks: callbacks }})[-1],
+        let callbacks = [
+            end, MedianStopping(#{{ start_from_epoch: 3 }}), BackupAndRestore("backup")
+        ];
+        let trials = search(#{{ rate: log_uniform(1e-4, 0.1) }},
+        |hp| fit_one.call(hp.rate, 4, #{{ callbacks: callbacks }})[-1],
             #{{ trials: 12, journal: "runs/journal" }});
-        assert(trials.filter(|trial| trial.error != ()).len() == 1 && trials.some(|trial| trial.pruned), `${{trials}}`);
-        print(trials.map(|trial| trial + #{{ seconds: 0 }})); print(epochs);"#
+        assert(
+            trials.filter(|trial| trial.error != ()).len() == 1
+                && trials.some(|trial| trial.pruned),
+            `${{trials}}`
+        );
+        print(trials.map(|trial| trial + #{{ seconds: 0 }}));
+        print(epochs);"#
     );
     let whole = Folder::new();
     let cut = Folder::new();
@@ -280,8 +355,11 @@ fn each_trial_has_backups_of_its_own_and_one_that_is_cut_short_goes_on_from_them
 
 #[test]
 fn a_seed_that_is_read_from_the_journals_table_is_exact() {
-    let script = r#"let trials = search(#{ a: uniform(0, 1) }, |hp| hp.a, #{ trials: 20, journal: "j" });
-        assert(read_journal("j").seed.map(|seed| parse_int(seed)) == trials.map(|trial| trial.seed));"#;
+    let script = r#"
+        let trials = search(#{ a: uniform(0, 1) }, |hp| hp.a, #{ trials: 20, journal: "j" });
+        assert(
+            read_journal("j").seed.map(|seed| parse_int(seed)) == trials.map(|trial| trial.seed)
+        );"#;
     Folder::new().eval(script).succeeds();
 }
 
@@ -409,12 +487,16 @@ fn a_journal_of_something_else_is_refused_and_left_as_it_is() {
 fn a_journal_becomes_a_csv_file_and_a_plot() {
     let folder = Folder::new();
     let script = r#"let space = #{ name: choice(["=1+1", "<b>"]), seed: int_range(1, 2) };
-        search(space, |hp| if hp.seed == 2 { throw "a, b" } else { hp.name.len() }, #{ sampler: "grid", journal: "j" });
-        write_csv("j.csv", read_journal("j").drop(["seconds", "seed"])); plot_journal("j", "j.svg");"#;
+        search(space, |hp| if hp.seed == 2 { throw "a, b" } else { hp.name.len() }, #{
+            sampler: "grid", journal: "j"
+        });
+        write_csv("j.csv", read_journal("j").drop(["seconds", "seed"]));
+        plot_journal("j", "j.svg");"#;
     folder.eval(script).succeeds();
     assert_eq!(
         fs::read_to_string(folder.path("j.csv")).unwrap(),
-        "trial,score,name,params.seed,state,epochs,error\n3,3,<b>,1,complete,NA,NA\n0,4,'=1+1,1,complete,NA,NA\n\
+        "trial,score,name,params.seed,state,epochs,error\n3,3,<b>,1,complete,NA,NA\n\
+         0,4,'=1+1,1,complete,NA,NA\n\
          1,NA,<b>,2,failed,NA,\"a, b\"\n2,NA,'=1+1,2,failed,NA,\"a, b\"\n"
     );
     let svg = fs::read_to_string(folder.path("j.svg")).unwrap();

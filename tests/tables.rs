@@ -30,8 +30,11 @@ fn gaps_can_be_dropped_or_filled() {
 
 #[test]
 fn the_penguins_gaps_are_found_in_text_and_in_numbers() {
-    eval("let t = read_csv(\"examples/data/penguins.csv\"); print([t.len(), t.drop_missing().len()])")
-        .prints("[344, 333]");
+    eval(
+        "let t = read_csv(\"examples/data/penguins.csv\");
+        print([t.len(), t.drop_missing().len()])",
+    )
+    .prints("[344, 333]");
 }
 
 #[test]
@@ -114,7 +117,8 @@ fn a_written_table_reads_back_the_same() {
 
 #[test]
 fn every_row_is_tested_once_and_never_while_it_is_trained_on() {
-    let script = "let labels = (arange(23) < 6).astype(\"int32\"); let groups = (arange(23) / 3).floor();
+    let script = "let labels = (arange(23) < 6).astype(\"int32\");
+        let groups = (arange(23) / 3).floor();
         for options in [#{}, #{ stratify: labels }, #{ groups: groups }] {
             let folds = k_fold(23, 3, options);
             assert_close(concatenate(folds.map(|fold| fold.test)).sort(), arange(23));
@@ -122,10 +126,16 @@ fn every_row_is_tested_once_and_never_while_it_is_trained_on() {
                 assert_close(concatenate([fold.train, fold.test]).sort(), arange(23));
                 assert(fold.test.len() in 6..=9 && (fold.train != fold.train.sort()).any().item());
                 if \"stratify\" in options { assert_close(labels[fold.test].sum(), 2); }
-                if \"groups\" in options { assert(groups[fold.train].expand_dims(1) != groups[fold.test]); }
+                if \"groups\" in options {
+                    assert(groups[fold.train].expand_dims(1) != groups[fold.test]);
+                }
             }
         }
-        print(k_fold(7, 2, #{ time_ordered: true }).map(|fold| [fold.train.to_array(), fold.test.to_array()]));";
+        print(
+            k_fold(7, 2, #{ time_ordered: true }).map(|fold| [
+                fold.train.to_array(), fold.test.to_array()
+            ])
+        );";
     eval(script).prints("[[[0, 1, 2], [3, 4]], [[0, 1, 2, 3, 4], [5, 6]]]");
 }
 
@@ -184,7 +194,9 @@ fn the_csv_log_has_a_row_an_epoch_and_appends_only_to_its_own_kind() {
         let first = model.fit(x, y, #{ epochs: 2, callbacks: [CSVLogger(\"run/log.csv\")] });
         let more = CSVLogger(\"run/log.csv\", #{ append: true });
         let second = model.fit(x, y, #{ initial_epoch: 2, epochs: 3, callbacks: [more] });
-        let log = read_csv(\"run/log.csv\"); assert_close(log.epoch, arange(3)); assert_close(log.loss, first.loss + second.loss);
+        let log = read_csv(\"run/log.csv\");
+        assert_close(log.epoch, arange(3));
+        assert_close(log.loss, first.loss + second.loss);
         model.fit(x, y, #{ validation_split: 0.5, callbacks: [more] });";
     Folder::new()
         .eval(&format!("{SMALL_MODEL} {script}"))
@@ -221,8 +233,10 @@ fn reading_part_of_a_column_gives_what_reading_all_of_it_would() {
     ];
     let shown = |expression: String| {
         format!(
-            "try {{ let value = {expression}; print(`${{type_of(value)}} ${{value}}`.split(\"\\n\")); }}
-            catch (error) {{ print(if \"kind\" in error {{ error.message.split(\"\\n\") }} else {{ error.error }}); }}\n"
+            "try {{ let value = {expression}; \
+             print(`${{type_of(value)}} ${{value}}`.split(\"\\n\")); }}
+            catch (error) {{ print(if \"kind\" in error {{ error.message.split(\"\\n\") }} else {{ \
+                error.error }}); }}\n"
         )
     };
     let printed = |columns: [&str; 2]| {
@@ -284,7 +298,8 @@ fn columns_keep_their_order_through_any_changes() {
         "let t = Table(#{ a: [1], b: [2], B: [3], c: [4] });",
         &[
             (
-                "t.drop(\"c\").with_column(\"d\", [5]).with_column(\"A\", [6]).to_tensor().to_array()",
+                "t.drop(\"c\").with_column(\"d\", [5]).with_column(\"A\", [6])\
+                 .to_tensor().to_array()",
                 "[[3.0, 6.0, 2.0, 5.0]]",
             ),
             ("t.drop([\"B\", \"B\"]).B.item()", "2.0"),
@@ -303,11 +318,22 @@ fn columns_keep_their_order_through_any_changes() {
 #[test]
 fn a_few_columns_of_a_wide_table_are_dropped_and_added_again_in_order() {
     assert_prints(
-        "let m = #{}; for i in 10..50 { m[`c${i}`] = [i]; } let wide = Table(m);
-        let t = wide.select(wide.columns + [\"c10\"]).drop([\"C10\", \"c12\"]).drop(\"c49\").with_column(\"c12\", [0]);",
+        "let m = #{};
+        for i in 10..50 { m[`c${i}`] = [i]; }
+        let wide = Table(m);
+        let t = wide.select(wide.columns + [\"c10\"])
+            .drop([\"C10\", \"c12\"])
+            .drop(\"c49\")
+            .with_column(\"c12\", [0]);",
         &[
-            ("[t.columns[0], t.columns[1], t.columns[-2], t.columns[-1]]", r#"["c11", "c13", "c48", "c12"]"#),
-            ("[t.columns.len(), t.c12.item(), wide.c12.item()]", "[38, 0.0, 12.0]"),
+            (
+                "[t.columns[0], t.columns[1], t.columns[-2], t.columns[-1]]",
+                r#"["c11", "c13", "c48", "c12"]"#,
+            ),
+            (
+                "[t.columns.len(), t.c12.item(), wide.c12.item()]",
+                "[38, 0.0, 12.0]",
+            ),
         ],
     );
 }

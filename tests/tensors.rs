@@ -50,11 +50,17 @@ fn tensors_are_made_with_the_documented_types() {
 #[test]
 fn random_tensors_follow_their_options_and_the_seed() {
     let script = "let loose = #{ atol: 0.05 };
-        let u = random_uniform([9000], #{ minval: 2, maxval: 4 }); assert_close([u.min(), u.mean(), u.max()], [2, 3, 4], loose);
-        let n = random_normal([9000], #{ mean: 5, stddev: 0.5 }); assert_close([n.mean(), n.std()], [5, 0.5], loose);
-        let i = random_int([9000], -2, 3); assert_close([i.min(), i.max()], [-2, 2]);
+        let u = random_uniform([9000], #{ minval: 2, maxval: 4 });
+        assert_close([u.min(), u.mean(), u.max()], [2, 3, 4], loose);
+        let n = random_normal([9000], #{ mean: 5, stddev: 0.5 });
+        assert_close([n.mean(), n.std()], [5, 0.5], loose);
+        let i = random_int([9000], -2, 3);
+        assert_close([i.min(), i.max()], [-2, 2]);
         assert_close(permutation(50).sort(), arange(50));
-        set_seed(7); let first = permutation(50); set_seed(7); assert_close(first, permutation(50));
+        set_seed(7);
+        let first = permutation(50);
+        set_seed(7);
+        assert_close(first, permutation(50));
         assert((first != permutation(50)).any());";
     eval(script).succeeds();
 }
@@ -138,8 +144,10 @@ fn what_is_assigned_is_what_reading_then_gives() {
     let script = "
         let whole = arange(120).reshape([4, 5, 6]);
         let indices = [
-            -1, 1..3, 3..1, ..=-1, [2, 3], [.., -2], [1, .., 2..], [.., .., 0], [1..3, tensor([4, 0]), 5], [tensor([[0], [-1]]), 1],
-            [tensor([3, 0]), tensor([[1], [-1]])], whole > 100, whole[[.., .., 0]] < 40, [1, tensor([true, false, true, false, true])],
+            -1, 1..3, 3..1, ..=-1, [2, 3], [.., -2], [1, .., 2..], [.., .., 0],
+            [1..3, tensor([4, 0]), 5], [tensor([[0], [-1]]), 1],
+            [tensor([3, 0]), tensor([[1], [-1]])], whole > 100, whole[[.., .., 0]] < 40,
+            [1, tensor([true, false, true, false, true])],
         ];
         for index in indices {
             let old = whole[index];
@@ -151,7 +159,12 @@ fn what_is_assigned_is_what_reading_then_gives() {
         assert_close(whole, arange(120).reshape([4, 5, 6]));
 
         let w = Variable([1.0, 2.0]);
-        let step = value_and_grad([w], || { let t = zeros([3, 2]); t[1] = w * w; t[[1, 0]] = 7; t.sum() });
+        let step = value_and_grad([w], || {
+            let t = zeros([3, 2]);
+            t[1] = w * w;
+            t[[1, 0]] = 7;
+            t.sum()
+        });
         assert_close(step.grads[0], [0, 4]);";
     eval(script).succeeds();
     assert_errors(
@@ -243,9 +256,12 @@ fn arithmetic_broadcasts_and_promotes() {
         ),
         ("relu(v)", "float32 [3.0, 0.0, 2.0]"),
     ]);
-    let identities = "assert_close(v.exp().log(), v); assert_close(v.sin() ** 2 + v.cos() ** 2, ones([3]));
-        assert_close(softmax(v), v.exp() / v.exp().sum()); assert_close(v.log_softmax(), v.softmax().log());
-        assert_close(sigmoid(v), 1 / (1 + exp(-v))); assert_close(v.tanh(), 2 * sigmoid(2 * v) - 1);";
+    let identities = "assert_close(v.exp().log(), v);
+        assert_close(v.sin() ** 2 + v.cos() ** 2, ones([3]));
+        assert_close(softmax(v), v.exp() / v.exp().sum());
+        assert_close(v.log_softmax(), v.softmax().log());
+        assert_close(sigmoid(v), 1 / (1 + exp(-v)));
+        assert_close(v.tanh(), 2 * sigmoid(2 * v) - 1);";
     eval(&format!("{M} {identities}")).succeeds();
 }
 

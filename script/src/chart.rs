@@ -71,8 +71,9 @@ pub(crate) fn write(path: &Path, charts: &[Chart]) -> Result<()> {
 pub(crate) fn svg(charts: &[Chart]) -> String {
     let titles: Vec<_> = charts.iter().map(|chart| label(&chart.title)).collect();
     let mut svg = format!(
-        "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {WIDTH} {}' role='img' font-family='sans-serif' \
-         font-size='12' fill='#333'>\n<title>{}</title>\n<rect width='100%' height='100%' fill='#fff'/>\n",
+        "<svg xmlns='http://www.w3.org/2000/svg' viewBox='0 0 {WIDTH} {}' role='img' \
+         font-family='sans-serif' font-size='12' fill='#333'>\n<title>{}</title>\n\
+         <rect width='100%' height='100%' fill='#fff'/>\n",
         HEIGHT * charts.len() as f64,
         titles.join(", ")
     );
@@ -151,8 +152,8 @@ impl fmt::Display for Chart {
                 };
                 writeln!(
                     f,
-                    "<polyline fill='none' stroke='{colour}' stroke-width='{width}' stroke-linecap='round' \
-                     stroke-linejoin='round' points='{}'/>",
+                    "<polyline fill='none' stroke='{colour}' stroke-width='{width}' \
+                     stroke-linecap='round' stroke-linejoin='round' points='{}'/>",
                     places.trim_end()
                 )?;
             }

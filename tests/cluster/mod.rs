@@ -170,13 +170,15 @@ fn ranks_end_with_the_same_bits_as_each_other_and_as_one_process_to_rounding() {
 fn ranks_resume_the_second_of_two_fits_even_if_one_of_them_stopped_the_first() {
     let script = |fails: bool| {
         format!(
-            r#"{SMALL_MODEL} for phase in 0..2 {{
+            r#"{SMALL_MODEL}
+            for phase in 0..2 {{
                 let steer = |epoch, logs| {{
                     if phase == 0 && epoch == 1 && rank == 1 {{ model.stop_training = true; }}
                     if phase == 1 && epoch == 2 && {fails} {{ throw "a bad node"; }}
                 }};
                 print(model.fit(x, y, #{{ epochs: 4, batch_size: 8, callbacks: [
-                    BackupAndRestore("backup"), CSVLogger("log.csv", #{{ append: true }}), ModelCheckpoint("last"),
+                    BackupAndRestore("backup"), CSVLogger("log.csv", #{{ append: true }}),
+                    ModelCheckpoint("last"),
                     LambdaCallback(#{{ on_epoch_end: steer }}),
                 ] }}).loss);
                 print(load_model("last").evaluate(x, y).loss);
@@ -211,8 +213,11 @@ const DEEP: &str = r#"let x = random_normal([512, 32]); let model = Sequential([
 #[test]
 fn a_rank_holds_what_was_planned_which_is_less_than_the_whole_batch_needs() {
     let script = format!(
-        r#"let precision = "float32"; {DEEP}
-        model.fit(x, x, options); assert(memory().peak_bytes == data + planned, "the peak"); print(planned);"#
+        r#"let precision = "float32";
+        {DEEP}
+        model.fit(x, x, options);
+        assert(memory().peak_bytes == data + planned, "the peak");
+        print(planned);"#
     );
     let planned = |count| {
         on_ranks(count, &script)
@@ -247,7 +252,10 @@ fn one_rank_may_recompute_while_the_others_do_not() {
 #[test]
 fn a_callback_on_one_rank_stops_them_all() {
     let script = format!(
-        "{SMALL_MODEL} let stop = LambdaCallback(#{{ on_batch_end: |batch, logs| model.stop_training = rank == 1 }});
+        "{SMALL_MODEL}
+        let stop = LambdaCallback(#{{
+            on_batch_end: |batch, logs| model.stop_training = rank == 1
+        }});
         print(model.fit(x, y, #{{ epochs: 9, batch_size: 4, callbacks: stop }}).loss.len());"
     );
     assert_eq!(on_ranks(2, &script), ["1\n"; 2]);
@@ -281,7 +289,8 @@ fn a_model_that_mixes_its_samples_is_refused_rather_than_trained_wrongly() {
         "(x.expand_dims(1) - x).sum(1)",
     ] {
         let script = format!(
-            r#"let model = Sequential([Input([2]), Dense(2), Lambda(|x| {mixing})]); model.compile("sgd", "mse");
+            r#"let model = Sequential([Input([2]), Dense(2), Lambda(|x| {mixing})]);
+            model.compile("sgd", "mse");
             model.fit(ones([4, 2]), ones([4, 2]));"#
         );
         assert_eq!(on_ranks(1, &script), [""]);

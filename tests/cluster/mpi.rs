@@ -62,12 +62,23 @@ fn two_and_three_ranks_train_as_one_process_does() {
 #[test]
 fn only_rank_0_prints_and_writes_and_every_rank_reads_what_it_wrote() {
     let folder = job(&format!(
-        r#"let name = args(#{{ name: "" }}).name; {SMALL_MODEL}
-        let callbacks = [CSVLogger(`${{name}}.csv`), ModelCheckpoint(`${{name}}.safetensors`), TensorBoard(`${{name}}-board`)];
+        r#"let name = args(#{{ name: "" }}).name;
+        {SMALL_MODEL}
+        let callbacks = [
+            CSVLogger(`${{name}}.csv`),
+            ModelCheckpoint(`${{name}}.safetensors`),
+            TensorBoard(`${{name}}-board`)
+        ];
         plot(model.fit(x, y, #{{ epochs: 2, callbacks: callbacks }}), `${{name}}.svg`);
         assert_close(load_model("a.safetensors").predict(x), model.predict(x));
-        for round in 0..20 {{ save(`${{name}}.json`, [round]); assert(load("a.json") == [round], "a stale file"); }}
-        try {{ model.save("nowhere/m.safetensors"); throw "it was saved"; }} catch (error) {{ print(error.kind); }}
+        for round in 0..20 {{
+            save(`${{name}}.json`, [round]);
+            assert(load("a.json") == [round], "a stale file");
+        }}
+        try {{
+            model.save("nowhere/m.safetensors");
+            throw "it was saved";
+        }} catch (error) {{ print(error.kind); }}
         model.fit(x, y, #{{ verbose: 0 }});"#
     ));
     let outcome = mpirun(&folder, &["name=a", "name=b", "name=c"]).prints("file");
@@ -96,12 +107,15 @@ fn only_rank_0_prints_and_writes_and_every_rank_reads_what_it_wrote() {
 #[test]
 fn an_error_on_one_rank_ends_the_job_and_the_backup_resumes_it() {
     let folder = job(
-        r#"let fails = args(#{ fails: false }).fails; let x = random_normal([25, 4]);
-        let model = Sequential([Input([4]), Dense(8, #{ use_bias: false }), BatchNormalization(), Dropout(0.2), Dense(4)]);
-        model.compile("adam", "mse"); let steps = 0;
-        let fail = LambdaCallback(#{ on_batch_end: |batch, logs| { steps += 1; if fails && steps == 11 { throw "a bad node"; } } });
-        let history = model.fit(x, x, #{ epochs: 5, batch_size: 8, callbacks: [fail, BackupAndRestore("backup", 3)] });
-        print(history.loss); print(model.get_weights().map(|weight| weight.to_array()));"#,
+        "let fails = args(#{ fails: false }).fails; let x = random_normal([25, 4]);
+        let model = Sequential([Input([4]), Dense(8, #{ use_bias: false }), BatchNormalization(), \
+            Dropout(0.2), Dense(4)]);
+        model.compile(\"adam\", \"mse\"); let steps = 0;
+        let fail = LambdaCallback(#{ on_batch_end: |batch, logs| { steps += 1; \
+            if fails && steps == 11 { throw \"a bad node\"; } } });
+        let history = model.fit(x, x, #{ epochs: 5, batch_size: 8, callbacks: [fail, \
+            BackupAndRestore(\"backup\", 3)] });
+        print(history.loss); print(model.get_weights().map(|weight| weight.to_array()));",
     );
     let whole = mpirun(&folder, &[""; 3]).succeeds().stdout;
     mpirun(&folder, &["", "", "fails=true"]).fails(&["on rank 2, error: a bad node", "job.rhai:4"]);
@@ -127,18 +141,23 @@ fn ranks_on_one_host_ask_for_different_gpus() {
 
 /// A trial's score says which rank ran it. `dies_at` makes a rank overflow its stack, which ends
 /// the job.
-const SEARCH: &str = r#"let options = args(#{ rank: 0, pause: 0.05, dies_at: -1, journal: "journal" }); let own = 0;
+const SEARCH: &str = r#"
+    let options = args(#{ rank: 0, pause: 0.05, dies_at: -1, journal: "journal" });
+    let own = 0;
     fn endless() { endless() }
     let x = random_normal([16, 3]);
     let trials = search(#{ rate: log_uniform(0.001, 0.1) }, |hp| {
-        own += 1; if own == options.dies_at { endless(); }
-        let model = Sequential([Input([3]), Dense(3)]); model.compile(SGD(hp.rate), "mse");
+        own += 1;
+        if own == options.dies_at { endless(); }
+        let model = Sequential([Input([3]), Dense(3)]);
+        model.compile(SGD(hp.rate), "mse");
         model.fit(x, x, #{ epochs: 1 + trial_number() % 3, callbacks: MedianStopping("loss") });
         sleep(options.pause);
         if trial_number() == 7 { throw "unlucky"; }
         options.rank
     }, #{ trials: 24, journal: options.journal });
-    let model = Sequential([Input([3]), Dense(3)]); model.compile(SGD(trials[0].params.rate), "mse");
+    let model = Sequential([Input([3]), Dense(3)]);
+    model.compile(SGD(trials[0].params.rate), "mse");
     model.fit(x, x, #{ epochs: trials.len(), verbose: 0 });
     assert(trials[-1].error.message == "unlucky", "the failure is not last");
     for rank in 0..3 { print(trials.filter(|trial| trial.score == rank).len()); }"#;
@@ -181,7 +200,10 @@ fn the_journal_resumes_a_search_that_lost_a_rank_on_another_number_of_ranks() {
 #[test]
 fn a_search_that_is_given_up_fails_on_every_rank() {
     let folder = job(&format!(
-        r#"{SMALL_MODEL} try {{ search(#{{ a: uniform(0, 1) }}, |hp| hp.b); }} catch (error) {{ print(error.message); }}
+        r#"{SMALL_MODEL}
+        try {{
+            search(#{{ a: uniform(0, 1) }}, |hp| hp.b);
+        }} catch (error) {{ print(error.message); }}
         model.fit(x, y);"#
     ));
     assert!(

@@ -33,7 +33,8 @@ fn measure_at_prints(
 /// Prints at four epochs, with ten between the first two and between the last two.
 const MANY_EPOCHS: &str = r#"
     let report = |epoch, logs| if epoch in [10, 20, 140, 150] { print("") };
-    search(#{ a: uniform(0, 1) }, |hp| model.fit(x, y, #{ epochs: 151, validation_split: 0.25, callbacks: [
+    search(#{ a: uniform(0, 1) }, |hp| model.fit(x, y, #{
+        epochs: 151, validation_split: 0.25, callbacks: [
         BackupAndRestore("backup"), CSVLogger("log.csv", #{ append: true }), TensorBoard("board"),
         ModelCheckpoint("{epoch}"), MedianStopping(), LambdaCallback(#{ on_epoch_begin: report }),
     ] }).loss[-1], #{ trials: 1 });"#;
@@ -85,7 +86,8 @@ fn a_late_fit_reads_and_writes_no_more_than_an_early_one_whether_it_trains_or_is
     let script = r#"for fit in 0..81 {
         if fit in [20, 30, 70, 80] { print(""); }
         model.fit(x, y, #{ epochs: 2, validation_split: 0.25, callbacks: [
-            BackupAndRestore("backup", #{ delete_checkpoint: false }), CSVLogger("log.csv", #{ append: true }),
+            BackupAndRestore("backup", #{ delete_checkpoint: false }),
+            CSVLogger("log.csv", #{ append: true }),
             TensorBoard("board"), ModelCheckpoint("last"),
         ] });
     }"#;

@@ -120,7 +120,9 @@ fn at_the_prompt_an_input_whose_fit_failed_keeps_its_backups_until_a_later_one_h
     let fit = "model.fit(x, y, #{ epochs: 3, callbacks: [BackupAndRestore(\"b\"), fail] });";
     let setup = format!(
         "{SMALL_MODEL} let epochs = 0;
-        let fail = LambdaCallback(#{{ on_epoch_begin: |epoch, logs| {{ epochs += 1; if epochs == 5 {{ throw 1; }} }} }});"
+        let fail = LambdaCallback(#{{ \
+            on_epoch_begin: |epoch, logs| {{ epochs += 1; if epochs == 5 {{ throw 1; }} }} \
+        }});"
     );
     session
         .eval("first", &format!("{setup} {fit} {fit}"))
@@ -167,9 +169,11 @@ fn one_folder_may_be_spelled_in_several_ways_and_keeps_what_is_not_a_backup() {
 #[test]
 fn a_fit_in_a_callback_needs_a_folder_of_its_own() {
     let script = format!(
-        r#"{SMALL_MODEL} let probe = Sequential([Input([3]), Dense(1)]); probe.compile("sgd", "mse");
+        "{SMALL_MODEL} let probe = Sequential([Input([3]), Dense(1)]); \
+         probe.compile(\"sgd\", \"mse\");
         let inner = |epoch, logs| probe.fit(x, y, #{{ callbacks: BackupAndRestore(INNER) }});
-        model.fit(x, y, #{{ epochs: 2, callbacks: [BackupAndRestore("b"), LambdaCallback(#{{ on_epoch_end: inner }})] }});"#
+        model.fit(x, y, #{{ epochs: 2, callbacks: [BackupAndRestore(\"b\"), \
+            LambdaCallback(#{{ on_epoch_end: inner }})] }});"
     );
     let folder = Folder::new();
     folder
@@ -183,7 +187,8 @@ fn a_fit_in_a_callback_needs_a_folder_of_its_own() {
 #[cfg(unix)]
 fn a_script_may_have_more_backup_folders_than_open_files() {
     let script = format!(
-        "{SMALL_MODEL} for fold in 0..110 {{ model.fit(x, y, #{{ callbacks: BackupAndRestore(`${{fold}}`) }}); }}"
+        "{SMALL_MODEL}
+        for fold in 0..110 {{ model.fit(x, y, #{{ callbacks: BackupAndRestore(`${{fold}}`) }}); }}"
     );
     let folder = Folder::new();
     let mut shell = std::process::Command::new("sh");

@@ -129,10 +129,17 @@ fn a_row_is_not_joined_to_a_last_line_that_has_no_end() {
 #[test]
 fn a_name_that_a_spreadsheet_would_run_is_logged_as_text() {
     let script = format!(
-        r#"{SMALL_MODEL} let metrics = [MeanAbsoluteError(#{{ name: "=1+1" }}), MeanSquaredError(#{{ name: "@a,\"b\"\nc" }})];
+        r#"{SMALL_MODEL}
+        let metrics = [
+            MeanAbsoluteError(#{{ name: "=1+1" }}), MeanSquaredError(#{{ name: "@a,\"b\"\nc" }})
+        ];
         model.compile(#{{ optimizer: "sgd", loss: "mse", metrics: metrics }});
-        let callbacks = [CSVLogger("out/log.csv", #{{ append: true }}), BackupAndRestore("b", #{{ delete_checkpoint: false }})];
-        let history = model.fit(x, y, #{{ callbacks: callbacks }})["=1+1"] + model.fit(x, y, #{{ callbacks: callbacks }})["=1+1"];
+        let callbacks = [
+            CSVLogger("out/log.csv", #{{ append: true }}),
+            BackupAndRestore("b", #{{ delete_checkpoint: false }})
+        ];
+        let history = model.fit(x, y, #{{ callbacks: callbacks }})["=1+1"]
+            + model.fit(x, y, #{{ callbacks: callbacks }})["=1+1"];
         assert_close(read_csv("out/log.csv")["=1+1"], history);"#
     );
     let folder = Folder::new();

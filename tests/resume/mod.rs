@@ -290,7 +290,8 @@ const SEARCH: &str = r#"let options = args(#{ journal: true, pause: -1, wait: 0.
         let score = 0.0;
         for phase in 0..2 {
             model.fit(x, x, #{ epochs: 2, callbacks: [
-                BackupAndRestore("backup"), CSVLogger("out/log.csv", #{ append: true }), MedianStopping("loss"),
+                BackupAndRestore("backup"), CSVLogger("out/log.csv", #{ append: true }),
+                MedianStopping("loss"),
                 ModelCheckpoint(best, "loss", 0, true), TensorBoard(`out/${trial_number()}`), pause,
             ] });
             score += load_model(best).evaluate(x, x).loss;

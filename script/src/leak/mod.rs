@@ -106,7 +106,8 @@ impl LeakCheck {
         } else if growth(steady, Reading::script_heap) > HEAP_SLACK {
             format!(
                 "the script's own heap grew by {} {over}\n\
-                 no tensor was kept: look for an array, map or string that each round adds to, or a closure cycle",
+                 no tensor was kept: look for an array, map or string that each round adds to, or \
+                 a closure cycle",
                 per_round(Reading::script_heap)
             )
         } else {

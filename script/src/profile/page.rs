@@ -56,7 +56,8 @@ pub(super) fn html(log: &Log, engine: &Engine, title: &str) -> String {
 <h2>The lines that held the most</h2>
 {lines}
 <h2>Time by layer</h2>
-<p>{key}<br>An update that is fused into its gradient's product counts as that layer's backward pass.</p>
+<p>{key}<br>An update that is fused into its gradient's product counts as that layer's backward \
+pass.</p>
 {layers}
 <h2>Time by operation</h2>
 {operations}

@@ -8,7 +8,16 @@ use super::log::{Log, MAX_SPANS, phase_name};
 
 pub(super) fn json(log: &Log, title: &str) -> String {
     let micros = |time: Duration| time.as_nanos() as f64 / 1000.0;
-    let event = |name: &str, kind: &str, time: Duration, args: Value| json!({ "name": name, "ph": kind, "ts": micros(time), "pid": 1, "tid": 1, "args": args });
+    let event = |name: &str, kind: &str, time: Duration, args: Value| {
+        json!({
+            "name": name,
+            "ph": kind,
+            "ts": micros(time),
+            "pid": 1,
+            "tid": 1,
+            "args": args,
+        })
+    };
     let process = event(
         "process_name",
         "M",

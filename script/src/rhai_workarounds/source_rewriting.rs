@@ -45,7 +45,8 @@ impl Tokens {
                 if receiver.is_map() {
                     // A method would change the copy, and the change would be lost.
                     return Err(
-                        "a captured map from another file cannot have a method named like this one of a model's\n\
+                        "a captured map from another file cannot have a method named like this one \
+                            of a model's\n\
                             help: give the method another name"
                             .into(),
                     );

@@ -93,8 +93,8 @@ fn message(run: &Run, mut error: EvalAltResult) -> String {
         }
         E::ErrorFor(_) => "for a tensor's rows, write for i in 0..t.len() and use t[i]",
         E::ErrorDataRace(..) => {
-            "a closure cannot use a variable while a method is running on it: call the method as a function, \
-             f(x, ..) for x.f(..)"
+            "a closure cannot use a variable while a method is running on it: call the method as a \
+             function, f(x, ..) for x.f(..)"
         }
         _ => return sentence(&error),
     };
@@ -172,18 +172,19 @@ fn unknown_function(run: &Run, name: &str, types: &str) -> String {
 pub(super) fn syntax(error: &ParseError, max_depth: usize) -> Fault {
     let fault = Fault::argument(sentence(error.err_type()));
     match error.err_type() {
-        ParseErrorType::ExprTooDeep => {
-            Fault::argument(format!("this expression is nested more than {max_depth} levels deep"))
-        }
+        ParseErrorType::ExprTooDeep => Fault::argument(format!(
+            "this expression is nested more than {max_depth} levels deep"
+        )),
         ParseErrorType::MissingToken(token, why) if token == "]" && why.contains("index") => {
             fault.help("several axes are indexed with an array, as in t[[0, 1]] or t[[.., 0]]")
         }
         ParseErrorType::MissingToken(token, why) if token == "," && why.contains("arguments") => {
             fault.help("keyword arguments go in a trailing map, as in f(x, #{ name: value })")
         }
-        ParseErrorType::AssignmentToInvalidLHS(_) => {
-            fault.help("put the call's result in a variable first: let layer = model.get_layer(name); layer.trainable = false")
-        }
+        ParseErrorType::AssignmentToInvalidLHS(_) => fault.help(
+            "put the call's result in a variable first: let layer = model.get_layer(name); \
+                 layer.trainable = false",
+        ),
         _ if error.to_string().contains("'var'") => {
             fault.help("write let for a variable, and variance for NumPy's var")
         }

@@ -234,7 +234,8 @@ impl Run {
             let holders = report.split_once('\n').map_or("", |(_, table)| table);
             self.warn(&format!(
                 "closure cycles held {} until the script ended\n{holders}\n\
-                 help: a value that stores a closure which captures it is never freed by Rhai; use `this` instead",
+                 help: a value that stores a closure which captures it is never freed by Rhai; use \
+                 `this` instead",
                 Bytes(freed)
             ));
         }

@@ -20,7 +20,8 @@ pub(super) const BATCHES: [&str; 6] = [
     "data_batch_5.bin",
     "test_batch.bin",
 ];
-const WHERE_TO_GET: &str = "download https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz, and give its path or its folder";
+const WHERE_TO_GET: &str = "download https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz, and \
+    give its path or its folder";
 
 const SIDE: usize = 32;
 const PIXELS: usize = SIDE * SIDE;

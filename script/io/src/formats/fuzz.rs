@@ -175,11 +175,17 @@ fn texts(table: &Table) -> Vec<(String, Vec<Option<String>>)> {
 #[test]
 fn damaged_csv() {
     let good = [
-        "a,b,c\n1,2.5,x\n-3,NA,\"y, \"\"z\"\"\"\n4e2, 5 ,\"two\nlines\"\n".as_bytes().to_vec(),
-        "\u{feff}Title;;\r\n\r\nn;price;day\r\n1;1.234,5;31.01.2024\r\n2;−0,25;01.02.2024\r\nTotal;1;\r\n"
+        "a,b,c\n1,2.5,x\n-3,NA,\"y, \"\"z\"\"\"\n4e2, 5 ,\"two\nlines\"\n"
+            .as_bytes()
+            .to_vec(),
+        "\u{feff}Title;;\r\n\r\nn;price;day\r\n1;1.234,5;31.01.2024\r\n2;−0,25;01.02.2024\r\n\
+         Total;1;\r\n"
             .into(),
         b"5.1\t3.5\ttrue\tZ\xfcrich\r4.9\t3\tFALSE\tK\xf6ln\r".to_vec(),
-        "\u{feff},x\n0, \"1\"\n1,2\n".encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        "\u{feff},x\n0, \"1\"\n1,2\n"
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect(),
         gzip(b"a\n1\n2\n"),
     ];
     fuzz(&good, |bytes, engine| {

@@ -112,11 +112,20 @@ fn find(folder: &Path, stem: &str, rank: usize) -> Result<PathBuf> {
     // Some unpackers restore the names with a dot.
     let names =
         ["-", "."].map(|joint| ["", ".gz"].map(|zip| format!("{stem}{joint}idx{rank}-ubyte{zip}")));
-    names.as_flattened().iter().map(|name| folder.join(name)).find(|path| path.is_file()).ok_or_else(|| {
-        errors::file(format!("{} has no {stem}-idx{rank}-ubyte, gzipped or not", folder.display())).with_help(
-            "give the folder of the four IDX files. Fashion-MNIST's are at \
-             https://github.com/zalandoresearch/fashion-mnist, and Debian's dataset-fashion-mnist puts them \
-             in /usr/share/datasets/fashion-mnist",
-        )
-    })
+    names
+        .as_flattened()
+        .iter()
+        .map(|name| folder.join(name))
+        .find(|path| path.is_file())
+        .ok_or_else(|| {
+            errors::file(format!(
+                "{} has no {stem}-idx{rank}-ubyte, gzipped or not",
+                folder.display()
+            ))
+            .with_help(
+                "give the folder of the four IDX files. Fashion-MNIST's are at \
+             https://github.com/zalandoresearch/fashion-mnist, and Debian's dataset-fashion-mnist \
+             puts them in /usr/share/datasets/fashion-mnist",
+            )
+        })
 }

@@ -84,8 +84,16 @@ pub fn open(path: &Path) -> Result<File> {
     if path.is_dir() {
         return Err(unreadable(path, "it is a folder"));
     }
-    File::open(path).map_err(|error| if path.is_relative() { unreadable(path, error)
-            .with_help("a path is relative to the working directory; script_dir() gives the script's folder") } else { unreadable(path, error) })
+    File::open(path).map_err(|error| {
+        if path.is_relative() {
+            unreadable(path, error).with_help(
+                "a path is relative to the working directory; script_dir() gives the script's \
+                 folder",
+            )
+        } else {
+            unreadable(path, error)
+        }
+    })
 }
 
 /// What error messages call a file that is in memory, in place of a path.
@@ -254,8 +262,8 @@ pub(super) fn bomb(packed: u64, unpacked: u64) -> String {
     let [packed, unpacked] =
         [packed, unpacked].map(|bytes| Bytes(bytes.try_into().unwrap_or(usize::MAX)));
     format!(
-        "{packed} of it unpacks to {unpacked}, over {MAX_PACKING_RATIO} times as much, as a decompression bomb \
-         does; if you trust it, unpack it first"
+        "{packed} of it unpacks to {unpacked}, over {MAX_PACKING_RATIO} times as much, as a \
+         decompression bomb does; if you trust it, unpack it first"
     )
 }
 

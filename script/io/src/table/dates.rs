@@ -147,8 +147,19 @@ fn unformatted<'a>(
             continue;
         };
         if let Some(other) = moments.find(|other| *other != moment) {
-            return Err(complaint(row, word, &format!("could be {} or {}, and no other row tells", moment.date(), other.date()))
-                .with_help("pass #{ day_first: true } or #{ day_first: false }, or a format such as #{ format: \"%y/%m/%d\" }"));
+            return Err(complaint(
+                row,
+                word,
+                &format!(
+                    "could be {} or {}, and no other row tells",
+                    moment.date(),
+                    other.date()
+                ),
+            )
+            .with_help(
+                "pass #{ day_first: true } or #{ day_first: false }, or a format such as #{ \
+                     format: \"%y/%m/%d\" }",
+            ));
         }
         keep(id, moment);
     }

@@ -58,7 +58,8 @@ pub fn join() -> Result<(), String> {
     };
     let refusal = |why: &str, help: &str| {
         format!(
-            "this is one of {size} processes that were started together, but {why}, so each would do all the work\n\
+            "this is one of {size} processes that were started together, but {why}, so each would \
+             do all the work\n\
              help: {help}; for separate runs on purpose, unset {variable}"
         )
     };

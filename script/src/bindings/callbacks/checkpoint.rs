@@ -46,8 +46,9 @@ enum Piece {
 
 pub(super) fn declare() -> Function {
     function(
-        "ModelCheckpoint(filepath, monitor = \"val_loss\", verbose = 0, save_best_only = false, save_weights_only = false, \
-         mode = \"auto\", save_freq = \"epoch\", initial_value_threshold = ())",
+        "ModelCheckpoint(filepath, monitor = \"val_loss\", verbose = 0, save_best_only = false, \
+         save_weights_only = false, mode = \"auto\", save_freq = \"epoch\", \
+         initial_value_threshold = ())",
         "Saves the model after each epoch, or each `save_freq` batches. The path may have \
          `{epoch:02d}`, `{batch}` and logs such as `{val_loss:.2f}`.",
         create,

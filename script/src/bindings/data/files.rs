@@ -153,10 +153,15 @@ fn encoding(name: &str) -> Result<&'static Encoding> {
         .replace("cp932", "shift_jis")
         .replace("latin-", "latin");
     let spellings = [plain.clone(), plain.replace('_', "-")];
-    spellings.iter().find_map(|label| Encoding::for_label_no_replacement(label.as_bytes())).ok_or_else(|| {
-        Fault::argument(format!("there is no encoding {}", names::quoted(name)))
-            .help("use a name such as \"utf-8\", \"utf-16\", \"windows-1252\", \"windows-1251\", \"shift_jis\" or \"gbk\"")
-    })
+    spellings
+        .iter()
+        .find_map(|label| Encoding::for_label_no_replacement(label.as_bytes()))
+        .ok_or_else(|| {
+            Fault::argument(format!("there is no encoding {}", names::quoted(name))).help(
+                "use a name such as \"utf-8\", \"utf-16\", \"windows-1252\", \"windows-1251\", \
+                 \"shift_jis\" or \"gbk\"",
+            )
+        })
 }
 
 fn name_list(call: &Call, option: &str) -> Result<Option<Vec<String>>> {
@@ -270,7 +275,9 @@ fn save(call: &Call) -> Result<()> {
             Ok(safetensors::write(&path, [], &named_tensors(call, &path, &value)?)?)
         }
         _ => Err(unwritable(&path, "its name does not say which of save's formats it is")
-            .with_help("end it with .npy, .npz, .safetensors or .json; write_csv, save_img and model.save write the rest").into()),
+            .with_help(
+                "end it with .npy, .npz, .safetensors or .json; write_csv, save_img and model.save \
+                 write the rest").into()),
     }
 }
 

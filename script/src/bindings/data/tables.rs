@@ -22,25 +22,68 @@ from_script!(Table: "a table");
 
 pub(crate) fn functions() -> Vec<Function> {
     vec![
-        function("Table(#{ name: values, .. })", "From tensors or arrays of one length, with the columns in alphabetical order. `table[\"name\"]` is a column, and `table[rows]` a table of those rows.", make).raw(),
+        function(
+            "Table(#{ name: values, .. })",
+            "From tensors or arrays of one length, with the columns in alphabetical order. \
+             `table[\"name\"]` is a column, and `table[rows]` a table of those rows.",
+            make,
+        )
+        .raw(),
         function("table.columns", "The columns' names.", |call| {
             let columns = table(call)?.columns;
-            Ok(views::array(call.site, columns.len(), move |index| columns[index].shared_name::<ImmutableString>().into()))
+            Ok(views::array(call.site, columns.len(), move |index| {
+                columns[index].shared_name::<ImmutableString>().into()
+            }))
         }),
-        function("table.len()", "The number of rows.", |call| Ok(size(table(call)?.rows.len()))),
-        function("table.select(names)", "Only these columns, in this order.", |call| Ok(table(call)?.select(&call.get::<OneOrMore<ImmutableString>>("names")?.0)?)),
-        function("table.drop(names)", "Without these columns.", |call| Ok(table(call)?.without(&call.get::<OneOrMore<ImmutableString>>("names")?.0)?)),
-        function("table.with_column(name, values)", "With a column added or replaced.", |call| {
-            let name: String = call.get("name")?;
-            Ok(table(call)?.with(&name, make_column(call.site, name.clone(), &call.get("values")?)?)?)
+        function("table.len()", "The number of rows.", |call| {
+            Ok(size(table(call)?.rows.len()))
         }),
-        function("table.drop_missing(names = ())", "Without the rows that lack a value in these columns, or in any.", drop_missing),
-        function("table.fill_missing(name, value)", "With `value` wherever the column lacks one.", fill_missing),
-        function("table.encode(name, #{ classes, unknown })", "`#{ ids, classes }`, with the classes sorted. Given `classes`, a value that is not among them is an error, unless `unknown` is its id.", encode),
-        function("table.parse_dates(name, #{ format, day_first, origin: \"1970-01-01\" })", "With the column's dates and times as days since `origin`. `format`, as for `strftime`, is for unusual spellings, and `day_first` for such as 01/02/2024.", parse_dates),
-        function("table.to_tensor()", "`float32` of shape `[rows, columns]`.", |call| {
-            Ok(table(call)?.to_tensor(call.engine(), |warning| call.site.run.warn(warning))?)
+        function(
+            "table.select(names)",
+            "Only these columns, in this order.",
+            |call| Ok(table(call)?.select(&call.get::<OneOrMore<ImmutableString>>("names")?.0)?),
+        ),
+        function("table.drop(names)", "Without these columns.", |call| {
+            Ok(table(call)?.without(&call.get::<OneOrMore<ImmutableString>>("names")?.0)?)
         }),
+        function(
+            "table.with_column(name, values)",
+            "With a column added or replaced.",
+            |call| {
+                let name: String = call.get("name")?;
+                Ok(table(call)?.with(
+                    &name,
+                    make_column(call.site, name.clone(), &call.get("values")?)?,
+                )?)
+            },
+        ),
+        function(
+            "table.drop_missing(names = ())",
+            "Without the rows that lack a value in these columns, or in any.",
+            drop_missing,
+        ),
+        function(
+            "table.fill_missing(name, value)",
+            "With `value` wherever the column lacks one.",
+            fill_missing,
+        ),
+        function(
+            "table.encode(name, #{ classes, unknown })",
+            "`#{ ids, classes }`, with the classes sorted. Given `classes`, a value that is not \
+             among them is an error, unless `unknown` is its id.",
+            encode,
+        ),
+        function(
+            "table.parse_dates(name, #{ format, day_first, origin: \"1970-01-01\" })",
+            "With the column's dates and times as days since `origin`. `format`, as for \
+             `strftime`, is for unusual spellings, and `day_first` for such as 01/02/2024.",
+            parse_dates,
+        ),
+        function(
+            "table.to_tensor()",
+            "`float32` of shape `[rows, columns]`.",
+            |call| Ok(table(call)?.to_tensor(call.engine(), |warning| call.site.run.warn(warning))?),
+        ),
     ]
 }
 

@@ -15,8 +15,9 @@ use crate::bindings::calls::types::describe;
 use crate::bindings::data::datasets;
 use crate::fault::{Fault, Result};
 
-const FIT_OPTIONS: &str = "#{ batch_size, epochs: 1, verbose: 1, callbacks, validation_split: 0, validation_data, \
-    shuffle, class_weight, sample_weight, initial_epoch: 0, steps_per_epoch, validation_steps, validation_batch_size }";
+const FIT_OPTIONS: &str = "#{ batch_size, epochs: 1, verbose: 1, callbacks, validation_split: 0, \
+    validation_data, shuffle, class_weight, sample_weight, initial_epoch: 0, steps_per_epoch, \
+    validation_steps, validation_batch_size }";
 
 pub(crate) fn functions() -> Vec<Function> {
     vec![

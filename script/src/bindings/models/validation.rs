@@ -184,7 +184,8 @@ fn confusion_matrix(call: &Call) -> Result<Tensor> {
 
 fn class_ids(call: &Call, name: &str) -> Result<Vec<usize>> {
     let tensor: Tensor = call.get(name)?;
-    let help = "turn probabilities or one-hot rows into ids with argmax(-1), or a single probability with p > 0.5";
+    let help = "turn probabilities or one-hot rows into ids with argmax(-1), or a single \
+        probability with p > 0.5";
     let ([_] | [_, 1]) = *tensor.shape() else {
         return Err(Fault::shape(format!(
             "{name} must be one class id for each row, not the shape {}",

@@ -51,10 +51,8 @@ impl Tensor {
     /// # use nnscript_engine::prelude::*;
     /// let engine = Engine::cpu();
     /// let x = engine.input([OPEN, 8], DType::F32)?;
-    /// let positions =
-    ///     engine
-    ///         .ones([512, 8], DType::F32)?
-    ///         .slice_sized(0, 0.into(), Some(x.size_of(1)?))?;
+    /// let table = engine.ones([512, 8], DType::F32)?;
+    /// let positions = table.slice_sized(0, 0.into(), Some(x.size_of(1)?))?;
     /// assert_eq!(x.add(positions)?.sizes(), x.sizes());
     /// # Ok::<(), Error>(())
     /// ```

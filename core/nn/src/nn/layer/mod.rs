@@ -297,8 +297,8 @@ impl Layer {
         };
         if is_lost && !self.0.has_warned_of_mask.replace(true) {
             inputs[0].engine().warn(format_args!(
-                "{} layer {:?} is given a padding mask but does not support masking, so it and all that follows \
-                 treat the padding as data",
+                "{} layer {:?} is given a padding mask but does not support masking, so it and all \
+                 that follows treat the padding as data",
                 self.class_name(),
                 self.name()
             ));

@@ -410,8 +410,9 @@ impl Definition for Normalization {
         let mut constant = (0..variances.len()).filter(|&feature| variances[feature] == 0.0);
         if let Some(first) = constant.next() {
             data.engine().warn(format_args!(
-                "Normalization was adapted to data in which {} of {} feature(s) are constant, the first being feature {first}, \
-                 counting from 0; any other value there will be multiplied by ten million, so drop such features",
+                "Normalization was adapted to data in which {} of {} feature(s) are constant, the \
+                 first being feature {first}, counting from 0; any other value there will be \
+                 multiplied by ten million, so drop such features",
                 1 + constant.count(),
                 variances.len()
             ));

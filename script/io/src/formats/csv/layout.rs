@@ -153,8 +153,8 @@ impl Layout {
         }
         self.has_header = false;
         self.warning = Some(format!(
-            "row {} looks like data, so the columns are named \"0\", \"1\" and so on; pass #{{ header: false }} to say so, \
-             or #{{ header: true }} if it is names",
+            "row {} looks like data, so the columns are named \"0\", \"1\" and so on; pass #{{ \
+             header: false }} to say so, or #{{ header: true }} if it is names",
             first.line
         ));
         Ok(())

@@ -130,7 +130,12 @@ impl<'a> Reading<'a> {
                 )
             },
         );
-        let total = total.map(|row| format!("row {row} looks like a row of totals, and is read as data; pass #{{ skip_rows: [{row}] }} to leave it out"));
+        let total = total.map(|row| {
+            format!(
+                "row {row} looks like a row of totals, and is read as data; pass #{{ skip_rows: \
+             [{row}] }} to leave it out"
+            )
+        });
         for warning in [self.layout.warning.clone(), guess, total]
             .into_iter()
             .flatten()
@@ -288,11 +293,15 @@ impl<'a> Reading<'a> {
         let first = self.layout.lines_above + 1;
         let text = names::quoted(&String::from_utf8_lossy(records.raw()));
         let delimiter = char::from(self.layout.dialect.delimiter);
-        malformed(format!("row {row} has {} cells when split at {delimiter:?}, but row {first} has {first_width}\n{text}", records.len()))
-            .with_help(format!(
-                "correct the row, or pass skip_rows: [{row}] if it is not data, skip_rows: {first} if row {first} is a title, \
-                 or another delimiter, as in delimiter: \";\""
-            ))
+        malformed(format!(
+            "row {row} has {} cells when split at {delimiter:?}, but row {first} has \
+             {first_width}\n{text}",
+            records.len()
+        ))
+        .with_help(format!(
+            "correct the row, or pass skip_rows: [{row}] if it is not data, skip_rows: {first} \
+                 if row {first} is a title, or another delimiter, as in delimiter: \";\""
+        ))
     }
 
     /// Stops if asked to, or if the table has outgrown the memory.

@@ -19,12 +19,24 @@ const MEMORY_LIMIT: usize = 20_000_000;
 
 /// A model with custom operations, a custom loss and several kinds of layer, trained a little.
 const ELABORATE: &str = r#"
-    let x = Input([(), 2]); let gain = Variable(ones([2]));
-    let y = Lambda(|x| (x * gain).flip(1).cumsum(1).pad([[0, 0], [1, 0], [0, 0]]) + random_normal([2])).apply(x);
-    y = TimeDistributed(Sequential([Dense(4), Reshape([2, 2, 1]), UpSampling2D(2), AveragePooling2D(2), Flatten()])).apply(y);
+    let x = Input([(), 2]);
+    let gain = Variable(ones([2]));
+    let y = Lambda(
+        |x| (x * gain).flip(1).cumsum(1).pad([[0, 0], [1, 0], [0, 0]]) + random_normal([2])
+    ).apply(x);
+    y = TimeDistributed(
+        Sequential([Dense(4), Reshape([2, 2, 1]), UpSampling2D(2), AveragePooling2D(2), Flatten()])
+    ).apply(y);
     y = SimpleRNN(2, "relu").apply(Dropout(0.1).apply(y.slice(1, 0, 3)));
-    let model = Model(x, concatenate([y.softmax(), one_hot(y.argmax(1), 2), y.sort(1).mean(#{ axis: 1, keepdims: true })], 1));
-    model.compile(#{ optimizer: Adam(CosineDecay(0.1, 9)), loss: |a, b| (a - b).abs(), metrics: ["mae", AUC()] });
+    let model = Model(
+        x,
+        concatenate(
+            [y.softmax(), one_hot(y.argmax(1), 2), y.sort(1).mean(#{ axis: 1, keepdims: true })], 1
+        )
+    );
+    model.compile(#{
+        optimizer: Adam(CosineDecay(0.1, 9)), loss: |a, b| (a - b).abs(), metrics: ["mae", AUC()]
+    });
     model.fit(ones([2, 3, 2]), ones([2, 5]), #{ verbose: 0 });
     model.save("elaborate");"#;
 

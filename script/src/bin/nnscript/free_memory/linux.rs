@@ -183,7 +183,8 @@ mod tests {
             ),
         ];
         assert_eq!(free(groups, &files), Some(4000 + 10_240));
-        files[1].1 = "hierarchical_memory_limit 5000\nhierarchical_memsw_limit 6000\ntotal_rss 1000\ntotal_swap 50\n";
+        files[1].1 = "hierarchical_memory_limit 5000\nhierarchical_memsw_limit 6000\n\
+            total_rss 1000\ntotal_swap 50\n";
         assert_eq!(free(groups, &files), Some(4950));
     }
 

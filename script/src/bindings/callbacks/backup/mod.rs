@@ -2,9 +2,11 @@
 //!
 //! ```text
 //! backup_dir/lock                         held while the script runs
-//!            fit-1.safetensors            the model and the place in the fit, replaced at each backup
+//!            fit-1.safetensors            the model and the place in the fit, replaced at each
+//!                                         backup
 //!            fit-1.previous.safetensors   with `double_checkpoint`
-//!            fit-1.jsonl                  the record: the history, and what the callbacks have written
+//!            fit-1.jsonl                  the record: the history, and what the callbacks have
+//!                                         written
 //!            fit-1.checkpoints/           copies of the checkpoints
 //! ```
 //!
@@ -353,7 +355,8 @@ impl FitBackup<'_> {
         }
         if is_resumed {
             self.run.warn(&format!(
-                "an earlier fit has been extended, but this one still goes on from the weights in {}\n\
+                "an earlier fit has been extended, but this one still goes on from the weights in \
+                 {}\n\
                  help: delete that file to start this fit afresh",
                 self.path(Part::Latest).display()
             ));
@@ -380,12 +383,14 @@ impl FitBackup<'_> {
         if let Some(resuming) = &mut *self.resuming.borrow_mut() {
             if let Some(difference) = resuming.other_seed.take() {
                 let message = format!("the backup is of another run: {difference}");
-                let help = "use the same seed, delete it to start afresh, or give this run another backup_dir";
+                let help = "use the same seed, delete it to start afresh, or give this run another \
+                    backup_dir";
                 return Err(Error::new(ErrorKind::File, message).with_help(help));
             }
             if self.is_retry_with_other_seed {
                 self.run.warn(&format!(
-                    "this fit goes on from {}, with the weights and the random numbers of the fit that failed\n\
+                    "this fit goes on from {}, with the weights and the random numbers of the fit \
+                     that failed\n\
                      help: if it is another fit, give it another backup_dir",
                     resuming.path.display()
                 ));

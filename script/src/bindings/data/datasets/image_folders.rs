@@ -56,8 +56,9 @@ pub(in crate::bindings) struct ImageDataset {
 pub(super) fn functions() -> [Function; 4] {
     [
         function(
-            "image_dataset_from_directory(dir, #{ labels: \"inferred\", label_mode: \"int\", class_names, color_mode: \"rgb\", \
-             batch_size: 32, image_size, shuffle: true, seed, validation_split, subset, interpolation: \"bilinear\", crop_to_aspect_ratio: false })",
+            "image_dataset_from_directory(dir, #{ labels: \"inferred\", label_mode: \"int\", \
+             class_names, color_mode: \"rgb\", batch_size: 32, image_size, shuffle: true, seed, \
+             validation_split, subset, interpolation: \"bilinear\", crop_to_aspect_ratio: false })",
             "The PNG and JPEG files in a folder for each class, as `float32` from 0 to 255, by \
              default 256 by 256. They are decoded ahead of the step.",
             from_directory,

@@ -140,8 +140,8 @@ pub(super) fn assemble(
     };
     let about_mask = builder.loses_mask.map(|layer| {
         format!(
-            "Keras drops the mask of what goes into {layer} for other layers that read it too, and nnscript \
-             keeps it, so padded sequences may get other predictions"
+            "Keras drops the mask of what goes into {layer} for other layers that read it too, and \
+             nnscript keeps it, so padded sequences may get other predictions"
         )
     });
     Ok((model, warning.into_iter().chain(about_mask).collect()))
