@@ -42,7 +42,8 @@ fn backward(mut tape: Tape, loss: &Tensor) -> Result<Gradients> {
         if upstream.iter().all(Option::is_none) {
             continue;
         }
-        if let (Op::Slice(slice), [Some(gradient)]) = (&op, &upstream[..])
+        if let Op::Slice(slice) = &op
+            && let [Some(gradient)] = &upstream[..]
             && inputs[0].sizes().is_fixed()
             && gradient.sizes().is_fixed()
         {

@@ -124,7 +124,9 @@ impl Assembly {
                     scope.phase = Phase::Recompute;
                 }
                 self.add_step(&launch.work, [&launch.inputs, &launch.outputs], scope);
-                if let (Some(shard), Op::AllReduce(_)) = (&program.shard, &node.op) {
+                if let Some(shard) = &program.shard
+                    && let Op::AllReduce(_) = &node.op
+                {
                     let mut step = self.plan.steps.pop().expect("one was just added");
                     let len = program.values[node.outputs.start].ty.shape().size();
                     step.kernel =

@@ -177,7 +177,9 @@ fn launch(program: &Program, group: &Group, readers: &[Readers]) -> Launch {
         .flat_map(|node| &node.inputs)
         .map(|input| input.value)
         .collect();
-    if let (Some(call), []) = (call, &group.members[..]) {
+    if let Some(call) = call
+        && group.members.is_empty()
+    {
         let outputs = call.outputs.clone().collect();
         return Launch {
             work: Work::Op(describe(call)),

@@ -18,9 +18,13 @@ pub(super) fn use_bfloat16(program: &mut Program, launches: &mut [Launch]) {
     let mut chosen = activations(program);
     // Refusing one value can break up a group that has to share a type, so this goes on until none
     // does.
-    while launches.iter().fold(false, |changed, launch| {
-        refuse(launch, &mut chosen) | changed
-    }) {}
+    let mut changed = true;
+    while changed {
+        changed = false;
+        for launch in launches.iter() {
+            changed |= refuse(launch, &mut chosen);
+        }
+    }
 
     for (value, _) in program
         .values

@@ -22,13 +22,16 @@ impl fmt::Display for Tensor {
             return fmt::Debug::fmt(self, f);
         }
         // The entries of each axis that are shown, with `None` for the gap.
-        let shown = |&len: &usize| match self.size() > WHOLE && len > 2 * EDGE {
-            true => (0..EDGE)
-                .map(Some)
-                .chain([None])
-                .chain((len - EDGE..len).map(Some))
-                .collect(),
-            false => (0..len).map(Some).collect(),
+        let shown = |&len: &usize| {
+            if self.size() > WHOLE && len > 2 * EDGE {
+                (0..EDGE)
+                    .map(Some)
+                    .chain([None])
+                    .chain((len - EDGE..len).map(Some))
+                    .collect()
+            } else {
+                (0..len).map(Some).collect()
+            }
         };
         let axes: Vec<Vec<Option<usize>>> = self.shape().iter().map(shown).collect();
         let mut positions = vec![0];

@@ -183,15 +183,13 @@ mod kit {
                 /// The window, and the number of channels that it slides over.
                 fn slide(&self, layer: &mut Builder) -> Result<(Window, usize)> {
                     layer.expect_spatial($axes)?;
-                    Ok((
-                        window(
-                            self.kernel_size,
-                            self.strides,
-                            self.dilation_rate,
-                            self.padding,
-                        )?,
-                        layer.size_of(-1)?,
-                    ))
+                    let window = window(
+                        self.kernel_size,
+                        self.strides,
+                        self.dilation_rate,
+                        self.padding,
+                    )?;
+                    Ok((window, layer.size_of(-1)?))
                 }
 
                 fn kernel_shape(&self, channels: [usize; 2]) -> Vec<usize> {
