@@ -38,7 +38,6 @@ const _: () = assert!(Fusion::MAX_TERMS <= 40 && Fusion::MAX_OUTPUTS <= 8);
     clippy::wildcard_enum_match_arm,
     clippy::match_wildcard_for_single_variants
 )]
-/// The value of `enum Code` in `fusion.cuh` that computes `function`.
 fn opcode(function: Function) -> u8 {
     let index = match function {
         Function::Unary(function) => function as usize,

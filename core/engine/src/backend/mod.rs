@@ -74,8 +74,8 @@ pub trait Backend {
     }
 }
 
-/// Runs a plan without waiting for it. After a [`Fault`], no plan's fusion stores anything until
-/// the fault has been reported, so the weights stay as that step found them.
+/// Runs a plan without waiting for it. After a [`Fault`], no fused kernel of any plan stores
+/// anything until the fault has been reported, so the weights stay as that step found them.
 pub trait Replay {
     /// Has the effect of `kernels`, which it may or may not call.
     ///

@@ -292,7 +292,7 @@ impl Operands<'_> {
         self.outputs[index].cast()
     }
 
-    /// The operands of the epilogue: the elementwise fusion that is fused onto a matmul or
+    /// The operands of the epilogue: the elementwise operations that are fused onto a matmul or
     /// convolution. Its inputs follow that operation's two.
     fn for_epilogue(&self) -> Self {
         Self {

@@ -50,7 +50,7 @@ struct Group {
     /// Upper bounds on the size of its fusion.
     terms: usize,
     outputs: usize,
-    /// It is a fusion, and not of integers.
+    /// Whether more nodes may join: the group is elementwise, and does not work on integers.
     accepts_more: bool,
 }
 

@@ -1,4 +1,5 @@
-//! Fusions on both sides of a strip, a block and the cache, with few inputs and with the most.
+//! Fusions with lengths on both sides of a strip, a block and the cache, with few inputs and with
+//! the most.
 
 use alloc::{vec, vec::Vec};
 

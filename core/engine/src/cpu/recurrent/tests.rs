@@ -59,7 +59,7 @@ impl Case {
         Tensor::concatenate(&outputs[..if self.cell == Cell::Lstm { 2 } else { 1 }], 2)
     }
 
-    /// The same by Keras's fusions, a step at a time.
+    /// The same by Keras's formulas, a step at a time.
     fn by_steps(&self, inputs: &[Tensor], mask: &Tensor) -> Result<Tensor> {
         let or_zeros = |first: &Tensor| match first.rank() {
             2 => Ok(first.clone()),

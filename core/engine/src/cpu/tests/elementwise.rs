@@ -1,4 +1,4 @@
-//! Fusions: the functions themselves, broadcasting, and types.
+//! Fused elementwise operations: the functions themselves, broadcasting, and types.
 
 use super::*;
 use crate::op::{self, Binary, Unary, unary};

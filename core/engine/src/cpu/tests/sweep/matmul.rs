@@ -79,7 +79,7 @@ pub fn run(call: &OpCall, inputs: &[&Tensor]) -> Result<Tensor> {
         .remove(0))
 }
 
-/// An elementwise fusion that is fused onto a matmul or convolution.
+/// The elementwise operations that are fused onto a matmul or convolution.
 #[derive(Clone, Copy, Debug)]
 pub enum Epilogue {
     /// `relu(gemm_result + bias)`, which has a fast path unless the rows are short.
