@@ -9,7 +9,10 @@ use embedded_alloc::LlffHeap;
 pub const HEAP_BYTES: usize = 128_000;
 
 #[global_allocator]
-pub static HEAP: Heap = Heap { blocks: LlffHeap::empty(), peak: AtomicUsize::new(0) };
+pub static HEAP: Heap = Heap {
+    blocks: LlffHeap::empty(),
+    peak: AtomicUsize::new(0),
+};
 
 pub struct Heap {
     blocks: LlffHeap,
@@ -19,7 +22,10 @@ pub struct Heap {
 impl Heap {
     pub fn start(&self, space: &'static mut [MaybeUninit<u8>]) {
         // SAFETY: the space is the heap's alone, for ever. A second start panics.
-        unsafe { self.blocks.init(space.as_mut_ptr().expose_provenance(), space.len()) }
+        unsafe {
+            self.blocks
+                .init(space.as_mut_ptr().expose_provenance(), space.len())
+        }
     }
 
     pub fn used(&self) -> usize {
@@ -61,7 +67,10 @@ pub fn stack_bytes() -> (usize, usize) {
     // SAFETY: these addresses are the stack's RAM, and reading it changes nothing.
     let is_painted =
         |&address: &usize| unsafe { (address as *const u32).read_volatile() } == 0xCCCC_CCCC;
-    (top - bottom - 4 * (bottom..top).step_by(4).take_while(is_painted).count(), top - bottom)
+    (
+        top - bottom - 4 * (bottom..top).step_by(4).take_while(is_painted).count(),
+        top - bottom,
+    )
 }
 
 /// The size of the image, which starts at address 0 and has this symbol last.

@@ -20,7 +20,13 @@ use safetensors::{Dtype, SafeTensors};
 static FROM_THE_DESKTOP: &[u8] = include_bytes!("tilt.safetensors");
 
 fn readings(engine: &Engine) -> Result<(Tensor, Tensor), Error> {
-    let x = engine.random([256, 3], Distribution::Normal { mean: 0.0, stddev: 1.0 })?;
+    let x = engine.random(
+        [256, 3],
+        Distribution::Normal {
+            mean: 0.0,
+            stddev: 1.0,
+        },
+    )?;
     let y = x.abs()?.argmax(1)?;
     Ok((x, y))
 }
@@ -57,13 +63,26 @@ fn load_weights(model: &Model, file: &[u8]) -> Result<(), Error> {
     let unreadable = |why| Error::new(ErrorKind::File, format!("cannot read the weights: {why}"));
     let file = SafeTensors::deserialize(file).map_err(unreadable)?;
     let read = |weight: &Variable| {
-        let stored = file.tensor(&weight.name().unwrap_or_default()).map_err(unreadable)?;
+        let stored = file
+            .tensor(&weight.name().unwrap_or_default())
+            .map_err(unreadable)?;
         if stored.dtype() != Dtype::F32 {
-            return Err(Error::new(ErrorKind::File, "the stored weights must be float32"));
+            return Err(Error::new(
+                ErrorKind::File,
+                "the stored weights must be float32",
+            ));
         }
-        model.engine().tensor_from_bytes(stored.shape(), DType::F32, stored.data())
+        model
+            .engine()
+            .tensor_from_bytes(stored.shape(), DType::F32, stored.data())
     };
-    model.set_weights(&model.weights().iter().map(read).collect::<Result<Vec<_>, _>>()?)
+    model.set_weights(
+        &model
+            .weights()
+            .iter()
+            .map(read)
+            .collect::<Result<Vec<_>, _>>()?,
+    )
 }
 
 fn run() -> Result<(), Error> {
@@ -77,7 +96,10 @@ fn run() -> Result<(), Error> {
         train(&engine, 1)?;
         assert_eq!(HEAP.used(), before);
     }
-    hprintln!("rebuilt and trained 100 times: the heap held {} bytes after each", before);
+    hprintln!(
+        "rebuilt and trained 100 times: the heap held {} bytes after each",
+        before
+    );
 
     let model = build(&engine)?;
     let untrained = accuracy(&model)?;
@@ -90,7 +112,9 @@ fn run() -> Result<(), Error> {
     );
     assert!(untrained < 0.6 && loaded > 0.95);
 
-    let too_large = engine.zeros([1000, 1000], DType::F32).expect_err("4 MB cannot fit");
+    let too_large = engine
+        .zeros([1000, 1000], DType::F32)
+        .expect_err("4 MB cannot fit");
     assert_eq!(too_large.kind(), ErrorKind::OutOfMemory);
     Ok(())
 }

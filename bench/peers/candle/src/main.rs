@@ -33,14 +33,24 @@ fn make_data(workload: &str, rng: &mut SmallRng) -> Result<Data> {
         _ => bail!("there is no workload {workload:?}"),
     };
     let row: usize = shape[1..].iter().product();
-    let offset = |index: usize| if workload == "cnn" { (index / row % 10) as f32 * 0.1 - 0.45 } else { 0.0 };
-    let values = (0..shape[0] * row).map(|index| rng.random::<f32>() * 2.0 - 1.0 + offset(index)).collect();
+    let offset = |index: usize| {
+        if workload == "cnn" {
+            (index / row % 10) as f32 * 0.1 - 0.45
+        } else {
+            0.0
+        }
+    };
+    let values = (0..shape[0] * row)
+        .map(|index| rng.random::<f32>() * 2.0 - 1.0 + offset(index))
+        .collect();
     let x = Tensor::from_vec(values, shape, CPU)?;
     let y = match workload {
         "cnn" => Tensor::from_iter((0..shape[0] as u32).map(|row| row % 10), CPU)?,
         "lstm" => x.narrow(2, 0, 1)?.contiguous()?,
         "autoencoder" => x.clone(),
-        _ => x.narrow(1, 0, if workload == "mlp" { 6 } else { 3 })?.argmax(1)?,
+        _ => x
+            .narrow(1, 0, if workload == "mlp" { 6 } else { 3 })?
+            .argmax(1)?,
     };
     Ok(Data { x, y, train, batch })
 }
@@ -49,17 +59,29 @@ fn make_data(workload: &str, rng: &mut SmallRng) -> Result<Data> {
 type Step = Box<dyn FnMut(&Tensor) -> Result<()>>;
 
 fn adam(weights: Vec<Var>) -> Result<Step> {
-    let mut adam = AdamW::new(weights, ParamsAdamW { eps: 1e-7, weight_decay: 0.0, ..Default::default() })?;
+    let mut adam = AdamW::new(
+        weights,
+        ParamsAdamW {
+            eps: 1e-7,
+            weight_decay: 0.0,
+            ..Default::default()
+        },
+    )?;
     Ok(Box::new(move |loss| adam.backward_step(loss)))
 }
 
 /// candle's SGD has no momentum.
 fn nesterov(weights: Vec<Var>) -> Result<Step> {
-    let mut velocities = weights.iter().map(|weight| weight.zeros_like()).collect::<Result<Vec<_>>>()?;
+    let mut velocities = weights
+        .iter()
+        .map(|weight| weight.zeros_like())
+        .collect::<Result<Vec<_>>>()?;
     Ok(Box::new(move |loss| {
         let gradients = loss.backward()?;
         for (weight, velocity) in weights.iter().zip(&mut velocities) {
-            let Some(gradient) = gradients.get(weight) else { bail!("a weight has no gradient") };
+            let Some(gradient) = gradients.get(weight) else {
+                bail!("a weight has no gradient")
+            };
             let descent = (gradient.detach() * -0.1)?;
             *velocity = ((&*velocity * 0.9)? + &descent)?;
             weight.set(&weight.add(&((&*velocity * 0.9)? + descent)?)?)?;
@@ -100,7 +122,10 @@ fn train(
         }
         for start in (data.train..count).step_by(data.batch) {
             let rows = data.batch.min(count - start);
-            score(&model.forward(&data.x.narrow(0, start, rows)?, false)?, &data.y.narrow(0, start, rows)?)?;
+            score(
+                &model.forward(&data.x.narrow(0, start, rows)?, false)?,
+                &data.y.narrow(0, start, rows)?,
+            )?;
         }
         on_epoch(total / data.train as f32);
     }
@@ -109,7 +134,16 @@ fn train(
 
 fn peak_rss_mb() -> Option<f64> {
     let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    Some(status.split_once("VmHWM:")?.1.split_whitespace().next()?.parse::<f64>().ok()? / 1024.0)
+    Some(
+        status
+            .split_once("VmHWM:")?
+            .1
+            .split_whitespace()
+            .next()?
+            .parse::<f64>()
+            .ok()?
+            / 1024.0,
+    )
 }
 
 fn main() -> std::result::Result<(), Box<dyn Error>> {
@@ -119,13 +153,19 @@ fn main() -> std::result::Result<(), Box<dyn Error>> {
     };
     let (epochs, models): (usize, usize) = (epochs.parse()?, models.parse()?);
     let rng = &mut SmallRng::seed_from_u64(0);
-    let data = (workload != "rebuild").then(|| make_data(workload, rng)).transpose()?;
+    let data = (workload != "rebuild")
+        .then(|| make_data(workload, rng))
+        .transpose()?;
 
     let mut seconds = Vec::new();
     let mut final_loss = f32::NAN;
     let mut mark = Instant::now();
     let mut on_epoch = |loss| {
-        seconds.push(std::mem::replace(&mut mark, Instant::now()).elapsed().as_secs_f64());
+        seconds.push(
+            std::mem::replace(&mut mark, Instant::now())
+                .elapsed()
+                .as_secs_f64(),
+        );
         final_loss = loss;
     };
     match data {
