@@ -50,7 +50,7 @@ struct Group {
     /// Upper bounds on the size of its fusion.
     terms: usize,
     outputs: usize,
-    /// It is a fusion, and not of integers.
+    /// Whether more nodes may join: the group is elementwise, and does not work on integers.
     accepts_more: bool,
 }
 
@@ -177,7 +177,9 @@ fn launch(program: &Program, group: &Group, readers: &[Readers]) -> Launch {
         .flat_map(|node| &node.inputs)
         .map(|input| input.value)
         .collect();
-    if let (Some(call), []) = (call, &group.members[..]) {
+    if let Some(call) = call
+        && group.members.is_empty()
+    {
         let outputs = call.outputs.clone().collect();
         return Launch {
             work: Work::Op(describe(call)),
