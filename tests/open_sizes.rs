@@ -35,6 +35,15 @@ const FUNCTIONS: &[&str] = &[
     "x / sqrt(x.shape[1]) + 0.5 * x.shape[1] - 1.0 / x.shape[1].to_float() + x.shape[1] ** 2",
     "where(x.shape[1] > 4, x, -x).clip(-9, x.shape[1])",
     "x + tensor(x.shape).sum()",
+    "x.slice(1, x.shape[1] - min(x.shape[1], 4))",
+    "x.pad([[0, 0], [0, max(x.shape[1], 8) - x.shape[1]], [0, 0]])",
+    "x + (8 - x.shape[1]) / 3 + 10 * ((8 - x.shape[1]) % 3) + 100 * (23 / (x.shape[1] - 8))",
+    "x + table[12 - x.shape[1]..]",
+    "x.slice(1, 0, -(x.shape[1] / 2))",
+    "where(x.shape[1] % 2 == 0, x, -x)",
+    "{ let y = x[[.., ..4]]; y.sum(1) / y.shape[1] + ones(y.shape).sum(1) }",
+    "Lambda(|y| y / y.shape[1]).apply(x[[.., ..8]])",
+    "{ let shape = x.shape; Lambda(|y| y + ones(shape).cumsum(1)).apply(x) }",
     "{ let n = 1; for size in x.shape { n *= size; } x / n }",
     "{ let y = concatenate([x, x], 1); y + ones(y.shape).cumsum(1) }",
 ];
@@ -87,6 +96,14 @@ fn an_open_size_prints_as_nothing_and_equals_it() {
                 "[(), (), 4]",
             ),
             ("x[[.., ..3]].shape", "[(), 3, 4]"),
+            (
+                "#{ shape: x[[.., ..3]].shape }.to_json()",
+                r#"{"shape":[null,3,4]}"#,
+            ),
+            (
+                "{ let m = x[[.., ..3]].shape[1]; let all = []; for i in 0..m { all += i; } [all, m == 3, m > 2, m + 1, Dense(m).apply(x).shape] }",
+                "[[0, 1, 2], true, true, 4, [(), (), 3]]",
+            ),
         ],
     );
 }
@@ -107,6 +124,14 @@ fn each_open_size_is_that_of_its_own_axis() {
         for noise in [random_normal(small.shape), random_normal([(), (), (), 2])] {
             assert(Model(image, small + noise).predict(ones([1, 8, 5, 1])).shape == [1, 4, 3, 2]);
         }
+
+        let states = [zeros([(), 8]), zeros([(), 8])];
+        let steps = LSTM(8, #{ return_sequences: true }).apply(x, #{ initial_state: states });
+        assert(Model(x, steps).predict(ones([2, 5, 1])).shape == [2, 5, 8]);
+
+        let model = Model(x, Dense(1).apply(x));
+        model.compile("sgd", |y, p| ones([(), (), 1]).sum([1, 2]) + 0 * p.sum([1, 2]));
+        assert_close(model.evaluate(ones([2, 5, 1]), ones([2, 5, 1])).loss, 5);
 
         let a = Input([()]);
         let b = Input([()]);
@@ -190,7 +215,23 @@ fn a_size_that_cannot_be_known_is_an_error() {
                 "Model(other, other / image.shape[1])",
                 &["cannot be worked out from its inputs"],
             ),
-            ("if other.shape[1] > 3 { print(1) }", &["no values"]),
+            ("if other.shape[1] > 3 { print(1) }", &["not true or false"]),
+            (
+                "for i in 0..other.shape[1] {}",
+                &["a loop cannot run to an open size"],
+            ),
+            (
+                "let n = other.shape[0]; Lambda(|t| t / n).apply(other.reshape([-1, 1]))",
+                &["cannot be worked out from its inputs"],
+            ),
+            (
+                "let b = Input([()]); let c = other + b; Model([other, b], c / c.shape[1]).predict([[[1.0]], ones([1, 5])])",
+                &["of 1 was broadcast to 5"],
+            ),
+            (
+                "Model(other, other * Activation(\"sigmoid\").apply(Variable([1.0])))",
+                &["computed from weights outside the model"],
+            ),
             ("other.shape[1] / 0", &["divided by zero"]),
             ("Dense(other.shape[1])", &["units", "()"]),
             ("other + other[[.., 1..]]", &["[(), ()]", "broadcast"]),
@@ -215,7 +256,7 @@ fn an_effect_in_a_custom_function_happens_at_each_call_or_is_refused() {
             ("wrap(|x| { w.assign(2.0); x })", &["cannot assign"]),
             ("wrap(|x| x * w.item())", &["no values", "recorded once"]),
             (
-                "wrap(|x| if random_uniform([]) > 0.5 { x } else { -x })",
+                "wrap(|x| if random_uniform([]).item() > 0.5 { x } else { -x })",
                 &["recorded once"],
             ),
             (
@@ -241,6 +282,10 @@ fn an_effect_in_a_custom_function_happens_at_each_call_or_is_refused() {
 
         let own = Sequential([Input([3]), Lambda(|x| x @ Variable(random_normal([3, 2]) * 0.1))]);
         assert(own.count_params() == 6);
+        let gain = Variable(0.0);
+        let captured = gain.exp();
+        let scaled = Lambda(|x| x * (captured * tensor([1.0, 2.0])) + 2.220446049250313e-16);
+        assert(Sequential([Input([2]), scaled]).count_params() == 1);
         assert_close(own.predict(eye(3)), own.weights[0]);"#,
     )
     .succeeds();

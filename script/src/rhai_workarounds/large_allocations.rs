@@ -12,6 +12,7 @@ use rhai::{
     NativeCallContext,
 };
 
+use crate::bindings::tensors::open_sizes::with_plain_sizes;
 use crate::fault::{Fault, Result};
 use crate::runner::Run;
 
@@ -64,6 +65,13 @@ pub(crate) fn install(run: &Rc<Run>, rhai: &mut rhai::Engine) {
                 return Err(run.throw(fault, position));
             }
             make_room(&run, name, weigh(arguments)).map_err(|fault| run.throw(fault, position))?;
+            if name == "to_json" {
+                return plain.eval_fn_call::<Dynamic>(
+                    name,
+                    Some(&mut with_plain_sizes(arguments[0])),
+                    (),
+                );
+            }
             let (first, rest) = arguments.split_at_mut(1);
             let rest: Vec<Dynamic> = rest.iter_mut().map(|argument| argument.take()).collect();
             plain.eval_fn_call::<Dynamic>(name, Some(first[0]), rest)

@@ -76,34 +76,55 @@ impl Slice {
     }
 
     fn first(&self, len: &Size) -> Size {
-        if self.start.is_negative() {
-            Arithmetic::Max.apply(&(len + &self.start), &0.into())
-        } else {
-            Arithmetic::Min.apply(&self.start, len)
-        }
+        position(&self.start, len)
     }
 
-    /// In each minimum and maximum, the first operand is the one that holds for bounds inside the
-    /// axis.
     fn length(&self, len: &Size) -> Size {
-        let from_start_to_end = if self.start.is_negative() {
-            Arithmetic::Min.apply(&(&self.start * -1), len)
-        } else {
-            len - &self.start
-        };
-        let length = match &self.stop {
-            None => from_start_to_end,
-            Some(stop) if stop.is_negative() => from_start_to_end + stop,
-            Some(stop) if self.start.is_negative() => {
-                Arithmetic::Min.apply(stop, len) - self.first(len)
+        let is_from_end = |bound: &Size| bound.fixed().is_some_and(i64::is_negative);
+        // The common cases mention `len` once, so that a chain of slices stays a short expression.
+        let exact = match &self.stop {
+            None if self.start.is_never_negative() => len - &self.start,
+            None if is_from_end(&self.start) => (&self.start * -1).min(len),
+            None => len - self.first(len),
+            Some(stop) if self.start.is_never_negative() && is_from_end(stop) => {
+                len + stop - &self.start
             }
-            Some(stop) => Arithmetic::Min.apply(stop, len) - &self.start,
-        };
-        if length.nominal().is_some_and(|length| length < 0) {
-            Arithmetic::Max.apply(&0.into(), &length)
-        } else {
-            Arithmetic::Max.apply(&length, &0.into())
+            Some(stop) if self.start.is_never_negative() => position(stop, len) - &self.start,
+            Some(stop) => position(stop, len) - self.first(len),
         }
+        .max(0);
+        if exact.fixed().is_some() {
+            return exact;
+        }
+
+        let inside = |bound: &Size| {
+            Some(if bound.is_usually_negative()? {
+                len + bound
+            } else {
+                bound.clone()
+            })
+        };
+        let stop = self.stop.as_ref().map_or(Some(len.clone()), inside);
+        let Some(shown) = stop
+            .zip(inside(&self.start))
+            .map(|(stop, start)| stop - start)
+        else {
+            return exact;
+        };
+        let shown = shown.nominal().map_or(shown, |length| length.max(0).into());
+        Arithmetic::ShownAs.apply(&exact, &shown)
+    }
+}
+
+/// Where a bound of a slice falls on an axis of `len`.
+fn position(bound: &Size, len: &Size) -> Size {
+    if bound.is_never_negative() {
+        bound.min(len)
+    } else if bound.fixed().is_some() {
+        (len + bound).max(0)
+    } else {
+        let one_if_negative = (bound * -1).max(0).min(1);
+        (bound + one_if_negative * len).max(0).min(len)
     }
 }
 

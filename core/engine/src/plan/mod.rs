@@ -22,8 +22,8 @@ use crate::{
     collect::TryVec,
     device::{Buffer, Label, Observation, with_flag},
     error::Result,
-    program::{self, Program},
-    shape::{Spec, TensorType},
+    program::{self, Program, Value},
+    shape::{Sizes, Spec, TensorType},
     tensor::{Engine, EngineExt, Tensor, Variable},
 };
 
@@ -299,14 +299,27 @@ fn fixed_types(specs: &[Spec]) -> Result<Vec<TensorType>> {
 }
 
 fn check_fixed(mut program: Program) -> Result<Program> {
-    let reads_open = program
+    // Open sizes are only checked when they are filled in. Views leave no node, so one that passed
+    // through an open size shows as a value that is read or assigned with another number of
+    // elements.
+    let has = |value: usize, sizes: &Sizes| {
+        let own = &program.values[value].ty.sizes;
+        own.is_fixed() && sizes.is_fixed() && own.shape().size() == sizes.shape().size()
+    };
+    let mut uses = program
         .nodes
         .iter()
         .flat_map(|node| &node.inputs)
-        .chain(&program.outputs)
-        .any(|used| !used.sizes.is_fixed());
+        .chain(&program.outputs);
+    let fills_variable = |(index, value): (usize, &Value)| {
+        value
+            .assigned_to
+            .is_none_or(|variable| has(index, &Sizes::fixed(program.variables[variable].shape())))
+    };
+    let is_fixed = uses.all(|used| has(used.value, &used.sizes))
+        && program.values.iter().enumerate().all(fills_variable);
     ensure!(
-        !reads_open && !program.nodes.iter_mut().any(|node| node.op.has_open_sizes()),
+        is_fixed && !program.nodes.iter_mut().any(|node| node.op.has_open_sizes()),
         Shape,
         "a plan cannot have an open size";
         "take sizes from the plan's own inputs"

@@ -157,6 +157,38 @@ fn a_run_leaves_tensors_that_were_read_from_a_variable_alone() -> Result<()> {
 }
 
 #[test]
+fn a_view_through_an_open_size_cannot_change_the_number_of_elements() -> Result<()> {
+    let engine = engine();
+    let eight_at_most = engine
+        .input([crate::OPEN], DType::F32)?
+        .slice(1, ..8)?
+        .size_of(1)?;
+    let open = Sizes::new([eight_at_most])?;
+    let [small, large] = [8, 1 << 20].map(|len| Spec::new([len], DType::F32).unwrap());
+    let variable = Variable::zeros(&engine, small);
+    type Function<'a> = &'a dyn Fn(&[Tensor]) -> Result<Tensor>;
+let functions: [Function; 4] = [
+        &|x| x[0].reshape_to(&open)?.reshape_to(large.shape)?.exp(),
+        &|x| x[0].exp()?.reshape_to(&open)?.reshape_to(large.shape),
+        &|x| {
+            variable
+                .assign(&x[1].exp()?.reshape_to(&open)?)
+                .map(|()| x[0].clone())
+        },
+        &|x| {
+            variable
+                .assign(&x[1].exp()?.reshape_to(&open)?.reshape_to(small.shape)?)
+                .map(|()| x[0].clone())
+        },
+    ];
+    for function in functions {
+        let error = Plan::record(&engine, &[small, large], |x| Ok(vec![function(x)?])).unwrap_err();
+        assert!(error.message().contains("open size"), "{error}");
+    }
+    Ok(())
+}
+
+#[test]
 fn misusing_a_plan_is_an_error() -> Result<()> {
     let engine = engine();
     let mut escaped = None;

@@ -18,6 +18,12 @@ use crate::{
 impl Program<Step> {
     /// The steps that compute `outputs` from `inputs`, all of which are symbols of one engine.
     pub fn between(inputs: &[Tensor], outputs: &[Tensor]) -> Result<Self> {
+        Self::of_function(inputs, &[], outputs)
+    }
+
+    /// The same where `inputs` stand in for a function's `arguments`, whose sizes it may have
+    /// captured.
+    pub fn of_function(inputs: &[Tensor], arguments: &[Sizes], outputs: &[Tensor]) -> Result<Self> {
         let input_index = |symbol: &Symbol| {
             inputs
                 .iter()
@@ -26,6 +32,7 @@ impl Program<Step> {
         let order = in_order(outputs, &|symbol| input_index(symbol).is_some());
         let mut meanings = Meanings {
             inputs,
+            arguments,
             unnamed: Vec::new(),
         };
         for symbol in &order {
@@ -62,7 +69,10 @@ impl Program<Step> {
                 Kind::Read(variable) => program.add_variable(variable),
                 Kind::Step(step) => {
                     let mut step = step.clone();
-                    step.change_open_sizes(&mut |size| meanings.resolve(size))?;
+                    step.change_open_sizes(&mut |size| {
+                        program.uses_sizes = true;
+                        meanings.resolve(size)
+                    })?;
                     let types = node
                         .types
                         .iter()
@@ -90,6 +100,8 @@ impl Program<Step> {
 /// What the open sizes among some symbols stand for, in terms of the axes of a program's inputs.
 struct Meanings<'a> {
     inputs: &'a [Tensor],
+    /// The sizes of what each input stands in for, if anything.
+    arguments: &'a [Sizes],
     /// Each bare `OPEN` that has been combined with another size, and that size.
     unnamed: Vec<(Size, Size)>,
 }
@@ -107,7 +119,14 @@ impl Meanings<'_> {
         let Some(result) = node.types.first().map(|ty| &ty.sizes) else {
             return;
         };
-        for operand in &node.operands {
+        // A layer may take operands of other ranks, such as an initial state, without broadcasting
+        // them.
+        let is_call = matches!(node.kind, Kind::Step(Step::Call(_)));
+        for operand in node
+            .operands
+            .iter()
+            .filter(|operand| !is_call || operand.rank() == result.rank())
+        {
             for (size, other) in operand.sizes().iter().rev().zip(result.iter().rev()) {
                 let is_new =
                     size.is_unnamed() && self.unnamed.iter().all(|(known, _)| *known != size);
@@ -154,6 +173,9 @@ impl Meanings<'_> {
             {
                 return Some(part.clone());
             }
+            if let Some((own, _)) = self.captured().find(|(_, outer)| outer == part) {
+                return Some(own);
+            }
             if let Some((_, meaning)) = self
                 .unnamed
                 .iter()
@@ -162,24 +184,41 @@ impl Meanings<'_> {
                 return self.resolve_within(meaning, depth - 1);
             }
             match part.as_variable()? {
-                // Whichever tensor a batch size was read from, a model has only its own.
                 Unknown::Unnamed {
                     is_first_axis: true,
-                }
-                | Unknown::InputAxis { is_batch: true } => {
-                    self.inputs.first()?.sizes().iter().next()
+                } => self.inputs.first()?.sizes().iter().next(),
+                // Whichever input a batch size was read from, a model has only its own, unless its
+                // first axis was reshaped to be something else.
+                Unknown::InputAxis { is_batch: true } => {
+                    let batch = self.inputs.first()?.sizes().iter().next()?;
+                    self.outer(&batch).as_variable().map(|_| batch)
                 }
                 Unknown::Unnamed {
                     is_first_axis: false,
                 } => {
                     let mut lengths = self.lengths();
-                    lengths
-                        .next()
-                        .filter(|first| lengths.all(|other| other == *first))
+                    lengths.next().filter(|first| {
+                        lengths.all(|other| self.outer(&other) == self.outer(first))
+                    })
                 }
                 Unknown::InputAxis { is_batch: false } | Unknown::TooComplex => None,
             }
         })
+    }
+
+    /// Each open size of an argument, after that of the input which stands in for it.
+    fn captured(&self) -> impl Iterator<Item = (Size, Size)> {
+        let pairs = self.inputs.iter().zip(self.arguments);
+        pairs
+            .flat_map(|(input, argument)| input.sizes().iter().zip(argument.iter()))
+            .filter(|(_, outer)| outer.fixed().is_none())
+    }
+
+    /// What a size of an input stands in for, or else that size.
+    fn outer(&self, size: &Size) -> Size {
+        self.captured()
+            .find(|(own, _)| own == size)
+            .map_or(size.clone(), |(_, outer)| outer)
     }
 
     /// The open sizes of the inputs' samples.

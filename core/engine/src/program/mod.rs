@@ -27,7 +27,7 @@ pub use run::{CallHandler, Output};
 pub use crate::tensor::record::{
     program::{Node, Program, Source, Use, Value},
     recording::record,
-    symbol::{Callee, Draw, Step, extend, input},
+    symbol::{Callee, Draw, Step, extend, input, input_like},
 };
 use crate::{
     error::Result,
@@ -70,8 +70,9 @@ pub fn call(callee: impl Callee, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         );
     }
     // Keeping the callee, to do it again if an output meets a symbol, would keep its weights alive.
+    let is_from_variables = inputs.iter().any(Tensor::has_provenance);
     let mark = |output: Tensor| {
-        if output.has_provenance() && callee.learns() {
+        if output.has_provenance() && (is_from_variables || callee.learns()) {
             output.with_lost_provenance()
         } else {
             output.without_provenance()

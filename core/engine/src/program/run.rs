@@ -79,6 +79,9 @@ impl Program<Step> {
                 "a call gave another number of outputs than before"
             );
             for (value, output) in node.outputs.clone().zip(outputs) {
+                if self.uses_sizes {
+                    run.check_sizes(value, &output)?;
+                }
                 run.values[value] = Some(output);
             }
         }
@@ -140,6 +143,34 @@ impl Run<'_> {
         }
     }
 
+    /// Two open sizes that were broadcast together were taken to be equal. If one turns out to be
+    /// 1,
+    /// the steps that hold a size would go on with the wrong one.
+    fn check_sizes(&self, value: usize, result: &Tensor) -> Result<()> {
+        for (recorded, real) in self.program.values[value]
+            .ty
+            .sizes
+            .iter()
+            .zip(result.sizes().iter())
+        {
+            if let Some(real) = real.fixed()
+                && let Some(recorded) = self
+                    .fill_in(&recorded, false)
+                    .ok()
+                    .and_then(|size| size.fixed())
+            {
+                ensure!(
+                    recorded == real,
+                    Shape,
+                    "an open size of {recorded} was broadcast to {real}, in a model that computes \
+                     with its sizes";
+                    "give the inputs equal sizes on that axis, or a fixed size of 1 in the Input"
+                );
+            }
+        }
+        Ok(())
+    }
+
     /// `size` for the inputs of this run.
     fn fill_in(&self, size: &Size, is_whole: bool) -> Result<Size> {
         let given = |part: &Size| {
@@ -187,6 +218,14 @@ impl Run<'_> {
         follows
     }
 
+    /// Whether a size is a multiple of the batch size, so that the ranks' parts add up to it.
+    fn is_whole_samples(&self, size: &Size) -> bool {
+        let mut batches = self.program.values[..self.inputs.len()]
+            .iter()
+            .filter_map(|input| input.ty.sizes.iter().next());
+        batches.any(|batch| (size % batch).fixed() == Some(0))
+    }
+
     fn is_sharded(&self, sizes: &Sizes) -> bool {
         self.shard.is_some()
             && sizes
@@ -208,7 +247,12 @@ impl Run<'_> {
         let has_batch_elsewhere = result.iter().skip(1).any(|size| self.follows_shard(&size));
         let op = match step {
             Step::Op(op) => op,
-            Step::Draw(_) if has_batch_elsewhere => return Err(refusal("random draw")),
+            Step::Draw(_)
+                if has_batch_elsewhere
+                    || (is_sharded && !self.is_whole_samples(&result.get(0))) =>
+            {
+                return Err(refusal("random draw"));
+            }
             Step::Draw(draw) if is_sharded => {
                 return Ok(vec![parallel::draw_by_sample(
                     &draw.stream,
@@ -235,7 +279,7 @@ impl Run<'_> {
         } else {
             // Filling and broadcasting make every row alike. Anything else would give each rank the
             // first rows.
-            !is_sharded || op.is_elementwise()
+            !is_sharded || (op.is_elementwise() && self.is_whole_samples(&result.get(0)))
         };
         if !is_local || has_batch_elsewhere {
             return Err(refusal(op.kind()));

@@ -87,6 +87,51 @@ fn a_program_with_open_sizes_gives_what_its_function_does_at_every_size() -> Res
 }
 
 #[test]
+fn a_slice_has_its_true_length_whatever_the_signs_of_its_bounds() -> Result<()> {
+    let engine = engine();
+    let input = engine.input([OPEN], DType::F32)?;
+    let n = input.size_of(1)?;
+    let bounds = [
+        0.into(),
+        2.into(),
+        (-3).into(),
+        n.clone(),
+        &n * -1,
+        &n - 4,
+        &n / 4 * -1,
+        crate::Size::from(5) - &n,
+    ];
+    for (start, stop) in bounds.iter().flat_map(|start| {
+        bounds
+            .iter()
+            .map(Some)
+            .chain([None])
+            .map(move |stop| (start, stop))
+    }) {
+        let open = input
+            .slice_sized(1, start.clone(), stop.cloned())?
+            .size_of(1)?;
+        for len in 0..9 {
+            let real = |size: &crate::Size| {
+                size.substitute(&|part| (*part == n).then(|| len.into()))
+                    .unwrap()
+            };
+            let position = |bound: i64| {
+                if bound < 0 {
+                    (len + bound).max(0)
+                } else {
+                    bound.min(len)
+                }
+            };
+            let [start, stop] = [Some(start), stop]
+                .map(|bound| bound.map_or(len, |bound| position(real(bound).fixed().unwrap())));
+            assert_eq!(real(&open).fixed(), Some((stop - start).max(0)));
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn a_bare_open_size_means_the_only_size_that_it_can() -> Result<()> {
     let engine = engine();
     let images = [engine.input([OPEN, OPEN], DType::F32)?];
@@ -130,7 +175,7 @@ fn open_as_a_number_is_an_error() -> Result<()> {
     for number in [
         batch,
         3.0 * batch,
-        batch / 2.0,
+        4.0 / batch,
         1.0 / batch,
         f64::from(1.0 / (3.0 * batch as f32)),
         -batch,
@@ -149,6 +194,8 @@ fn open_as_a_number_is_an_error() -> Result<()> {
     }
     for number in [
         1e-20,
+        f64::EPSILON,
+        i64::MAX as f64,
         1e-12,
         1e9,
         1e20,
@@ -191,7 +238,7 @@ fn a_traced_function_draws_anew_at_each_run_and_cannot_assign() -> Result<()> {
     for draw in draws {
         let output = trace(&engine, || input[0].add(draw()?.mul(gain.value()?.exp()?)?))?;
         let program = Program::between(&input, &[output])?;
-        assert_eq!(program.variables, [gain.clone()]);
+        assert_eq!(program.variables, core::slice::from_ref(&gain));
         assert_ne!(
             values(&run(&program, &given)?),
             values(&run(&program, &given)?)

@@ -3,6 +3,8 @@
 mod polynomial;
 mod size;
 mod sizes;
+#[cfg(test)]
+mod tests;
 
 use alloc::vec::Vec;
 use core::{
@@ -149,21 +151,21 @@ fn product(sizes: &[usize]) -> usize {
 /// Refuses [`OPEN`] as a float, alone or with a small factor, and the reciprocals of those. They
 /// are what a host gets by computing with an open size in [`Shape`].
 pub(crate) fn refuse_open_as_number(value: f64) -> Result<()> {
-    const LARGEST_FACTOR: f64 = 4096.0;
     // The host may have computed in `f32`.
-    let is_factor = |factor: f64| {
+    let is_whole = |factor: f64, most: f64| {
         let nearest = libm::round(factor);
-        (1.0..=LARGEST_FACTOR).contains(&nearest) && libm::fabs(factor - nearest) <= 2e-7 * nearest
+        (1.0..=most).contains(&nearest) && libm::fabs(factor - nearest) <= 2e-7 * nearest
     };
     let magnitude = libm::fabs(value);
-    let ratios = [magnitude / OPEN as f64, magnitude * OPEN as f64];
+    let open = OPEN as f64;
     // With 32-bit sizes, such numbers are ordinary ones, and only `OPEN` itself stands out.
     let is_open = if usize::BITS < 64 {
-        magnitude == OPEN as f64
+        magnitude == open
     } else {
-        ratios
-            .iter()
-            .any(|&ratio| is_factor(ratio) || is_factor(1.0 / ratio))
+        // These stop short of the usual constants, such as `i64::MAX` and the epsilon of `f64`.
+        is_whole(magnitude / open, 4096.0)
+            || is_whole(1.0 / (magnitude * open), 4096.0)
+            || is_whole(magnitude * open, 16.0)
     };
     ensure!(
         !is_open,

@@ -27,7 +27,7 @@ pub(crate) enum Unknown {
 pub(super) enum Atom {
     /// Two are the same variable only if they are the same allocation.
     Variable(Unknown),
-    /// A floor division, a minimum or a maximum that does not simplify.
+    /// Arithmetic other than a sum or a product, which does not simplify.
     Apply(Arithmetic, Size, Size),
 }
 

@@ -10,7 +10,7 @@ use super::{
 
 /// The most atoms in an expression, nested ones included. It bounds the time and the depth of all
 /// work on one.
-const MOST_ATOMS: usize = 64;
+pub(super) const MOST_ATOMS: usize = 64;
 
 /// The size of an axis, which knows what it stands for even when it is open.
 ///
@@ -40,9 +40,8 @@ enum Repr {
 struct Open {
     polynomial: Polynomial,
     atoms: usize,
-    /// The size if every minimum and maximum in it comes to its first operand. `None` if it has
-    /// neither.
-    unclamped: Option<Size>,
+    /// The size as it is shown, if it has a part that is [shown as](Arithmetic::ShownAs) another.
+    as_shown: Option<Size>,
 }
 
 /// What sizes are combined by.
@@ -54,10 +53,13 @@ pub enum Arithmetic {
     Mul,
     /// The quotient, rounded down. Dividing by zero gives zero.
     FloorDiv,
-    /// The smaller. Where neither is known to be, a [`Shape`](super::Shape) shows the first.
+    /// The smaller.
     Min,
-    /// The larger. Where neither is known to be, a [`Shape`](super::Shape) shows the first.
+    /// The larger.
     Max,
+    /// The first, which a [`Shape`](super::Shape) shows as if it were the second. A slice of an
+    /// open axis is shown with the length that it has when it lies inside the axis.
+    ShownAs,
 }
 
 /// The outermost step of a [`Size`].
@@ -112,7 +114,11 @@ impl Arithmetic {
                 sum.add(1, &b.polynomial());
                 Size::new(sum)
             }
+            // Multiplying out is quadratic, so a product that would be too long is not tried.
+            Self::Mul if a.atoms() * b.atoms() > 4 * MOST_ATOMS => Size::too_complex(None),
             Self::Mul => Size::new(a.polynomial().times(&b.polynomial())),
+            Self::ShownAs if a.fixed().is_some() || a.as_shown() == b.as_shown() => a.clone(),
+            Self::ShownAs => self.unsimplified(a, b.as_shown()),
             Self::FloorDiv => floor_div(a, b),
             Self::Min | Self::Max => {
                 let [if_a_is_larger, if_b_is_larger] =
@@ -128,7 +134,7 @@ impl Arithmetic {
         }
     }
 
-    fn of_numbers(self, a: i64, b: i64) -> i64 {
+    pub(super) fn of_numbers(self, a: i64, b: i64) -> i64 {
         match self {
             Self::Add => a.saturating_add(b),
             Self::Mul => a.saturating_mul(b),
@@ -137,6 +143,7 @@ impl Arithmetic {
             Self::FloorDiv => a.div_euclid(b),
             Self::Min => a.min(b),
             Self::Max => a.max(b),
+            Self::ShownAs => a,
         }
     }
 
@@ -188,30 +195,34 @@ impl Size {
             return polynomial.constant.into();
         }
         let mut atoms = 0;
-        let mut is_clamped = false;
+        let mut is_shown_otherwise = false;
         for atom in polynomial.atoms() {
             atoms += 1;
             if let Atom::Apply(arithmetic, a, b) = atom {
                 atoms += a.atoms() + b.atoms();
-                is_clamped |=
-                    *arithmetic != Arithmetic::FloorDiv || a.is_clamped() || b.is_clamped();
+                is_shown_otherwise |= *arithmetic == Arithmetic::ShownAs
+                    || a.is_shown_otherwise()
+                    || b.is_shown_otherwise();
             }
         }
-        let unclamped = is_clamped.then(|| unclamp(&polynomial));
+        let as_shown = is_shown_otherwise.then(|| as_shown(&polynomial));
         if atoms > MOST_ATOMS {
-            // The shape that it shows is kept, but no program can evaluate it.
-            let polynomial = Polynomial::of_atom(Atom::Variable(Unknown::TooComplex));
-            let unclamped = unclamped.filter(|size| size.fixed().is_some());
-            return Self(Repr::Open(Rc::new(Open {
-                polynomial,
-                atoms: 1,
-                unclamped,
-            })));
+            return Self::too_complex(as_shown.filter(|size| size.fixed().is_some()));
         }
         Self(Repr::Open(Rc::new(Open {
             polynomial,
             atoms,
-            unclamped,
+            as_shown,
+        })))
+    }
+
+    /// A size that no program can evaluate. It may still be shown as a number.
+    fn too_complex(as_shown: Option<Self>) -> Self {
+        let polynomial = Polynomial::of_atom(Atom::Variable(Unknown::TooComplex));
+        Self(Repr::Open(Rc::new(Open {
+            polynomial,
+            atoms: 1,
+            as_shown,
         })))
     }
 
@@ -234,17 +245,17 @@ impl Size {
         }
     }
 
-    fn atoms(&self) -> usize {
+    pub(super) fn atoms(&self) -> usize {
         self.open().map_or(0, |open| open.atoms)
     }
 
-    fn is_clamped(&self) -> bool {
-        self.open().is_some_and(|open| open.unclamped.is_some())
+    fn is_shown_otherwise(&self) -> bool {
+        self.open().is_some_and(|open| open.as_shown.is_some())
     }
 
-    fn unclamped(&self) -> &Self {
+    fn as_shown(&self) -> &Self {
         self.open()
-            .and_then(|open| open.unclamped.as_ref())
+            .and_then(|open| open.as_shown.as_ref())
             .unwrap_or(self)
     }
 
@@ -260,27 +271,19 @@ impl Size {
     /// every slice lies inside its axis: the first ten of an open number of steps count as ten, so
     /// a layer can be built on them. As a number in a program, it is still the true size.
     pub fn nominal(&self) -> Option<i64> {
-        self.unclamped().fixed()
+        self.as_shown().fixed()
     }
 
     /// The smaller of the two. If either is open, so is the result.
     #[must_use]
     pub fn min(&self, other: impl Into<Self>) -> Self {
-        self.extreme(Arithmetic::Min, &other.into())
+        Arithmetic::Min.apply(self, &other.into())
     }
 
     /// The larger of the two. If either is open, so is the result.
     #[must_use]
     pub fn max(&self, other: impl Into<Self>) -> Self {
-        self.extreme(Arithmetic::Max, &other.into())
-    }
-
-    fn extreme(&self, arithmetic: Arithmetic, other: &Self) -> Self {
-        if self.nominal().is_some() {
-            arithmetic.apply(other, self)
-        } else {
-            arithmetic.apply(self, other)
-        }
+        Arithmetic::Max.apply(self, &other.into())
     }
 
     /// What it stands for, if it is a variable on its own.
@@ -296,13 +299,14 @@ impl Size {
         matches!(self.as_variable(), Some(Unknown::Unnamed { .. }))
     }
 
-    fn is_never_negative(&self) -> bool {
+    pub(crate) fn is_never_negative(&self) -> bool {
         let Some(Open { polynomial, .. }) = self.open() else {
             return self.fixed() >= Some(0);
         };
         let atom_is_never_negative = |atom: &Atom| match atom {
             Atom::Variable(_) => true,
             Atom::Apply(Arithmetic::Max, a, b) => a.is_never_negative() || b.is_never_negative(),
+            Atom::Apply(Arithmetic::ShownAs, a, _) => a.is_never_negative(),
             Atom::Apply(_, a, b) => a.is_never_negative() && b.is_never_negative(),
         };
         polynomial.constant >= 0
@@ -310,15 +314,16 @@ impl Size {
             && polynomial.atoms().all(atom_is_never_negative)
     }
 
-    /// Whether it is below zero once the open sizes are large enough, as `-n` and `2 - n` are.
-    pub fn is_negative(&self) -> bool {
-        match &self.unclamped().0 {
-            Repr::Fixed(size) => *size < 0,
-            Repr::Open(open) => open
-                .polynomial
-                .terms
-                .iter()
-                .all(|term| term.coefficient < 0),
+    /// Whether it is below zero for all but the smallest open sizes, as `-n` is and `n - 1` is not.
+    /// `None` for one such as `100 - n`, whose sign is anyone's guess.
+    pub(crate) fn is_usually_negative(&self) -> Option<bool> {
+        let Polynomial { constant, terms } = self.as_shown().polynomial();
+        if terms.is_empty() {
+            Some(constant < 0)
+        } else if terms.iter().all(|term| term.coefficient > 0) {
+            Some(false)
+        } else {
+            (constant <= 0 && terms.iter().all(|term| term.coefficient < 0)).then_some(true)
         }
     }
 
@@ -332,13 +337,15 @@ impl Size {
         match (self.nominal(), other.nominal()) {
             (Some(a), Some(b)) => a == b,
             (None, None) => {
-                let difference = self.unclamped() - other.unclamped();
+                let difference = self.as_shown() - other.as_shown();
                 let has_one_sign =
                     difference.is_never_negative() || (&difference * -1).is_never_negative();
                 difference.fixed() == Some(0) || !has_one_sign
             }
-            // A clamp may turn either into the other.
-            (Some(_), None) | (None, Some(_)) => self.is_clamped() || other.is_clamped(),
+            // A slice may turn out shorter than it is shown.
+            (Some(_), None) | (None, Some(_)) => {
+                self.is_shown_otherwise() || other.is_shown_otherwise()
+            }
         }
     }
 
@@ -383,8 +390,8 @@ impl Size {
     }
 }
 
-/// `polynomial` with each minimum and maximum replaced by its first operand.
-fn unclamp(polynomial: &Polynomial) -> Size {
+/// `polynomial` with each part replaced by what it is shown as.
+fn as_shown(polynomial: &Polynomial) -> Size {
     let mut sum = Size::from(polynomial.constant);
     for term in &polynomial.terms {
         let mut product = Size::from(term.coefficient);
@@ -392,8 +399,8 @@ fn unclamp(polynomial: &Polynomial) -> Size {
             product = product
                 * match &**atom {
                     Atom::Variable(_) => Size::new(Polynomial::of_term(1, vec![atom.clone()])),
-                    Atom::Apply(Arithmetic::FloorDiv, a, b) => a.unclamped() / b.unclamped(),
-                    Atom::Apply(_, first, _) => first.unclamped().clone(),
+                    Atom::Apply(Arithmetic::ShownAs, _, shown) => shown.clone(),
+                    Atom::Apply(arithmetic, a, b) => arithmetic.apply(a.as_shown(), b.as_shown()),
                 };
         }
         sum = sum + product;
@@ -490,82 +497,5 @@ impl fmt::Display for Size {
 impl fmt::Debug for Size {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use alloc::vec::Vec;
-
-    use super::*;
-    use crate::testing::Rng;
-
-    fn variables<const N: usize>() -> [Size; N] {
-        [(); N].map(|()| Size::variable(Unknown::InputAxis { is_batch: false }))
-    }
-
-    #[test]
-    fn simplifying_never_changes_a_value() {
-        use Arithmetic::*;
-        let mut evaluated = 0;
-        for seed in 0..2000 {
-            let mut rng = Rng::new(seed);
-            let open = variables::<2>();
-            let values = [(); 2].map(|()| rng.below(40) as i64);
-            let mut pool: Vec<(Size, i64)> = open.iter().cloned().zip(values).collect();
-            for _ in 0..8 {
-                let number = rng.below(12) as i64 - 3;
-                pool.push((number.into(), number));
-                let (a, a_value) = pool[rng.below(pool.len())].clone();
-                let (b, b_value) = pool[rng.below(pool.len())].clone();
-                let arithmetic = rng.pick(&[Add, Add, Mul, FloorDiv, FloorDiv, Min, Max]);
-                if arithmetic != FloorDiv || b_value != 0 {
-                    pool.push((
-                        arithmetic.apply(&a, &b),
-                        arithmetic.of_numbers(a_value, b_value),
-                    ));
-                }
-            }
-            let known =
-                |size: &Size| Some(values[open.iter().position(|open| open == size)?].into());
-            for (size, value) in &pool {
-                if let Some(result) = size.substitute(&known) {
-                    assert_eq!(result.fixed(), Some(*value), "seed {seed}");
-                    evaluated += usize::from(size.fixed().is_none());
-                }
-            }
-        }
-        assert!(evaluated > 10_000, "{evaluated}");
-    }
-
-    #[test]
-    fn the_sizes_that_layers_make_simplify() {
-        let [batch, height, width] = variables();
-        assert_eq!((&height - 2) / 2 + 1, &height / 2);
-        assert_eq!(&height / 2 / 2, &height / 4);
-        assert_eq!(&height / 2 * 2 / 2, &height / 2);
-        assert_eq!(&batch * &height * 4 / (&batch * 8), &height / 2);
-        let pixels = (&height - 2) * (&width - 2);
-        assert_eq!(
-            &batch * &pixels * 8 / (&batch * (&height - 2)),
-            (&width - 2) * 8
-        );
-        assert_eq!((&batch * &pixels * 8 / (&pixels * &batch)).fixed(), Some(8));
-    }
-
-    #[test]
-    fn sizes_may_be_equal_unless_they_cannot() {
-        let [a, b] = variables();
-        assert!(a.may_equal(&b) && a.may_equal(&(&a / 2 * 2)) && a.may_equal(&a.min(512)));
-        assert!(!a.may_equal(&(&a - 1)) && !a.may_equal(&(&a * 2)) && !a.may_equal(&4.into()));
-    }
-
-    #[test]
-    fn an_expression_stops_growing() {
-        let [mut size] = variables();
-        for _ in 0..10_000 {
-            size = (&size * &size + 1) / 3;
-        }
-        assert!(size.atoms() <= MOST_ATOMS);
     }
 }

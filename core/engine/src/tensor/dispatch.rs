@@ -42,7 +42,9 @@ impl Engine {
         inputs
             .iter()
             .try_for_each(|input| self.check_owns(input.engine()))?;
+        let follows_variables = self.is_tracing() && provenance::is_passed_on(&op, inputs);
         if inputs.iter().any(|input| input.is_symbolic())
+            || follows_variables
             || (!self.is_recording() && op.has_open_sizes())
         {
             return symbol::extend(self, Step::Op(op), inputs);

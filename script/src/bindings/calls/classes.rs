@@ -93,9 +93,10 @@ fn value(site: Site, argument: &Dynamic, depth: usize) -> Result<Value> {
             depth,
         );
     }
-    // As an option, an open size is the `()` that it prints as.
-    let is_none = argument.is_unit() || argument.is::<nnscript_core::Size>();
-    Ok((is_none.then_some(Value::None))
+    if let Some(plain) = crate::bindings::tensors::open_sizes::as_plain(argument) {
+        return Ok(plain.as_int().map_or(Value::None, Value::Int));
+    }
+    Ok((argument.is_unit().then_some(Value::None))
         .or_else(|| {
             (argument.is_string() || argument.is_char()).then(|| Value::Text(argument.to_string()))
         })

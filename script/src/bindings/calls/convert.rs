@@ -8,6 +8,7 @@ use nnscript_core::{
 use rhai::{Array, Dynamic, FnPtr, INT, ImmutableString, Map};
 
 use super::types::describe;
+use crate::bindings::tensors::open_sizes::{OpenSize, as_plain};
 use crate::fault::{Fault, Result};
 use crate::runner::Run;
 
@@ -59,8 +60,8 @@ from_script!(FnPtr: "a closure");
 from_script!(Map: "a map");
 from_script!(ImmutableString: "a string");
 from_script!(bool: "true or false", |value| value.as_bool().ok());
-from_script!(f64: "a number", |value| number(value));
-from_script!(INT: "a whole number", |value| value.as_int().ok());
+from_script!(f64: "a number", |value| number(value).or_else(|| number(&as_plain(value)?)));
+from_script!(INT: "a whole number", |value| whole(value));
 from_script!(isize: "a whole number", |value| whole(value));
 from_script!(i32: "a whole number that fits in int32", |value| whole(value));
 from_script!(usize: "a whole number that is not negative", |value| whole(value));
@@ -72,7 +73,7 @@ from_script!(DType: "a dtype such as \"float32\"", |value, engine| {
 });
 from_script!(Tensor: "a tensor", |value, engine| {
     let is_plain =
-        value.is_array() || value.is_bool() || value.is::<Size>() || number(value).is_some();
+        value.is_array() || value.is_bool() || value.is::<OpenSize>() || number(value).is_some();
     if is_plain { Some(make_tensor(value, None, engine)?) } else { existing_tensor(value)? }
 });
 from_script!(Operand: "a tensor or a number", |value, engine| {
@@ -159,7 +160,7 @@ impl<T: FromScript> FromScript for OneOrMore<T> {
 
 from_script!(Size: "a whole number", |value| match value.as_int() {
     Ok(size) => Some(size.into()),
-    Err(_) => value.read_lock::<Size>().map(|size| size.clone()),
+    Err(_) => value.read_lock::<OpenSize>().map(|open| open.size.clone()),
 });
 
 /// A size that is not negative.
@@ -203,7 +204,11 @@ fn number(value: &Dynamic) -> Option<f64> {
 }
 
 fn whole<T: TryFrom<INT>>(value: &Dynamic) -> Option<T> {
-    value.as_int().ok()?.try_into().ok()
+    let whole = value
+        .as_int()
+        .ok()
+        .or_else(|| as_plain(value)?.as_int().ok());
+    whole?.try_into().ok()
 }
 
 pub(crate) fn is_tensor(value: &Dynamic) -> bool {
@@ -252,8 +257,8 @@ pub(crate) fn make_tensor(
 fn has_open_size(value: &Dynamic) -> bool {
     const LONGEST_SHAPE: usize = 16;
     match value.as_array_ref() {
-        Ok(items) => items.len() <= LONGEST_SHAPE && items.iter().any(Dynamic::is::<Size>),
-        Err(_) => value.is::<Size>(),
+        Ok(items) => items.len() <= LONGEST_SHAPE && items.iter().any(Dynamic::is::<OpenSize>),
+        Err(_) => value.is::<OpenSize>(),
     }
 }
 
@@ -304,9 +309,9 @@ impl Leaves {
             (_, Ok(integer), _) => (integer as f64, DType::I32),
             (.., Ok(float)) => (float, DType::F32),
             _ if value.is_array() => return Err(ragged("a number".to_owned())),
-            _ if value.is::<Size>() => {
+            _ if value.is::<OpenSize>() => {
                 self.tensors
-                    .push(engine.size_as_tensor(value.clone_cast())?);
+                    .push(engine.size_as_tensor(value.clone_cast::<OpenSize>().size)?);
                 return Ok(());
             }
             _ => {
@@ -334,12 +339,6 @@ pub(crate) fn size(size: usize) -> Dynamic {
     } else {
         Dynamic::from_int(size as INT)
     }
-}
-
-/// A whole number, unless the size is open.
-pub(crate) fn open_size(size: Size) -> Dynamic {
-    size.nominal()
-        .map_or_else(|| Dynamic::from(size), Dynamic::from_int)
 }
 
 pub(crate) fn shape(shape: Shape) -> Array {

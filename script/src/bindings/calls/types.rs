@@ -5,7 +5,7 @@ use std::rc::Rc;
 
 use nnscript_core::nn::{Layer, Model};
 use nnscript_core::train::{Loss, Optimizer, OptimizerState, Schedule};
-use nnscript_core::{Size, Tensor, Variable};
+use nnscript_core::{Tensor, Variable};
 use nnscript_io::names;
 use nnscript_io::table::Table;
 use rhai::{Dynamic, ImmutableString};
@@ -14,7 +14,7 @@ use super::classes::Instance;
 use super::natives::Natives;
 use crate::bindings::callbacks::Callback;
 use crate::bindings::data::datasets::Batches;
-use crate::bindings::tensors::open_sizes::OpenRange;
+use crate::bindings::tensors::open_sizes::{OpenRange, OpenSize};
 
 const ITEMS_SHOWN: usize = 6;
 const COLUMNS_SHOWN: usize = 12;
@@ -46,7 +46,7 @@ types! {
     "Variable" ["t", "w"]: |w: Variable| {
         w.value().map_or_else(|_| format!("{:?}", *w), |t| format!("Variable({t})"))
     },
-    "()" []: |_size: Size| "()".to_owned(),
+    "()" []: |open: OpenSize| open.size.to_string(),
     "range" []: |_range: OpenRange| "a range with an open bound".to_owned(),
     "Layer" ["layer"]: |layer: Layer| format!("{:?}", *layer),
     "Model" ["layer", "model"]: |model: Model| format!("{:?}", **model),

@@ -158,7 +158,7 @@ pub(crate) fn reading() -> Vec<Function> {
              a size or a number.",
             |call| {
                 Ok(rhai::Array::from_iter(
-                    call.tensor()?.sizes().iter().map(convert::open_size),
+                    call.tensor()?.sizes().iter().map(open_sizes::size_value),
                 ))
             },
         ),
@@ -166,13 +166,13 @@ pub(crate) fn reading() -> Vec<Function> {
             Ok(convert::size(call.tensor()?.rank()))
         }),
         function("t.size", "The number of elements.", |call| {
-            Ok(convert::open_size(call.tensor()?.sizes().elements()))
+            Ok(open_sizes::size_value(call.tensor()?.sizes().elements()))
         }),
         function("t.dtype", "The elements' type, by name.", |call| {
             Ok(call.tensor()?.dtype().name())
         }),
         function("t.len()", "The size of the first axis.", |call| {
-            Ok(convert::open_size(call.tensor()?.size_of(0)?))
+            Ok(open_sizes::size_value(call.tensor()?.size_of(0)?))
         }),
         function(
             "t.item()",

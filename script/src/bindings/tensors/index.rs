@@ -7,7 +7,7 @@ use nnscript_core::{DType, Shape, Size, Tensor, Variable};
 use nnscript_engine::ext::{TensorExt, set_rows};
 use rhai::{Dynamic, EvalAltResult, INT, Position};
 
-use super::open_sizes::OpenRange;
+use super::open_sizes::{OpenRange, OpenSize};
 use crate::bindings::calls::call::Site;
 use crate::bindings::calls::convert::from_script;
 use crate::bindings::calls::natives::{Natives, ensure_writable};
@@ -37,8 +37,8 @@ from_script!(Pick: "a whole number, a range, or a tensor of indices or booleans"
             bound(*range.end()).saturating_add(1)
         };
         Some(Pick::Span(bound(*range.start())..end))
-    } else if let Some(index) = value.read_lock::<Size>() {
-        Some(Pick::OpenOne(index.clone()))
+    } else if let Some(index) = value.read_lock::<OpenSize>() {
+        Some(Pick::OpenOne(index.size.clone()))
     } else if let Some(range) = value.read_lock::<OpenRange>() {
         Some(Pick::OpenSpan(range.clone()))
     } else if value.is_float() || value.is_bool() {

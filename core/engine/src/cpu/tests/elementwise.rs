@@ -132,7 +132,7 @@ fn broadcasting_and_mixed_types_match_the_reference() {
             let dtype = if rng.flip() {
                 DType::F32
             } else {
-                rng.pick(&DType::ALL)
+                rng.pick(DType::ALL)
             };
             whole_numbers(engine, rng, &own, dtype)
         };

@@ -46,7 +46,7 @@ fn transposing_by_squares_moves_every_bit() {
 fn moved_elements_land_where_the_reference_puts_them() {
     on_every_machine(60, |engine, rng| {
         let shape = awkward_shape(rng, 25_000);
-        let dtype = rng.pick(&DType::ALL);
+        let dtype = rng.pick(DType::ALL);
         let x = whole_numbers(engine, rng, &shape, dtype)?;
         let axis = rng.below(shape.len());
         let at = axis as isize;

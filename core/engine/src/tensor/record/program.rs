@@ -31,6 +31,8 @@ pub struct Program<S = Op> {
     pub outputs: Vec<Use>,
     /// Present if it is one rank's part of a batch.
     pub(crate) shard: Option<Shard>,
+    /// Whether a step of a model holds an open size.
+    pub(crate) uses_sizes: bool,
 }
 
 /// One step of a [`Program`].
@@ -106,6 +108,7 @@ impl<S> Program<S> {
             variables: Vec::new(),
             outputs: Vec::new(),
             shard: None,
+            uses_sizes: false,
         }
     }
 

@@ -74,12 +74,14 @@ pub(crate) fn read(variable: &Variable, value: Tensor) -> Tensor {
     )))
 }
 
+/// Whether the results of `op` come from variables.
+pub(crate) fn is_passed_on(op: &Op, inputs: &[&Tensor]) -> bool {
+    let stops = matches!(op, Op::Elementwise(op) if op.function == Function::StopGradient);
+    !stops && inputs.iter().any(|input| input.has_provenance())
+}
+
 pub(crate) fn of_op(op: Op, inputs: &[&Tensor], outputs: Vec<Tensor>) -> Vec<Tensor> {
-    let stops = matches!(&op, Op::Elementwise(op) if op.function == Function::StopGradient);
-    if stops
-        || !inputs.iter().any(|input| input.has_provenance())
-        || outputs[0].0.storage.is_recorded()
-    {
+    if !is_passed_on(&op, inputs) || outputs[0].0.storage.is_recorded() {
         return outputs;
     }
     let mut steps = 1;

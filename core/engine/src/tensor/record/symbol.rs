@@ -15,7 +15,7 @@ use crate::{
     dtype::DType,
     error::Result,
     op::{Attribute, Distribution, Op},
-    shape::{OPEN, Shape, Size, Sizes, Spec, TensorType},
+    shape::{Arithmetic, OPEN, Shape, Size, Sizes, Spec, TensorType, Unknown},
     tensor::{Engine, EngineExt, RandomStream, Storage, Tensor, Variable, apply},
 };
 
@@ -168,6 +168,25 @@ impl Engine {
 /// A symbol that follows from no other. Each of its open sizes is independent of all others.
 pub fn input(engine: &Engine, spec: Spec) -> Result<Tensor> {
     Ok(leaf(engine, Kind::Input, TensorType::of_input(spec)?))
+}
+
+/// An [`input`] for batches like `sizes`, of any size. Each size that is open there is open here,
+/// and is shown alike, but is independent of it.
+pub fn input_like(engine: &Engine, sizes: &Sizes, dtype: DType) -> Result<Tensor> {
+    let size = |(axis, size): (usize, Size)| {
+        if axis > 0 && size.fixed().is_some() {
+            return size;
+        }
+        let own = Size::variable(Unknown::InputAxis {
+            is_batch: axis == 0,
+        });
+        match size.nominal() {
+            Some(shown) if axis > 0 => Arithmetic::ShownAs.apply(&own, &shown.into()),
+            _ => own,
+        }
+    };
+    let sizes = Sizes::new(sizes.iter().enumerate().map(size))?;
+    Ok(leaf(engine, Kind::Input, TensorType { sizes, dtype }))
 }
 
 pub(crate) fn read(variable: &Variable) -> Tensor {

@@ -22,6 +22,7 @@ use super::{
 use crate::{
     DType, Engine, Error, OPEN, Result, Shape, Spec, Tensor, Variable,
     ext::{EngineExt, Scope},
+    op::TensorType,
     program::{self, Callee, Step},
 };
 
@@ -240,10 +241,13 @@ impl Layer {
         }
         let inputs = &inputs[..count];
         match &self.0.body {
-            Body::Network(network) => network.build(
-                inputs[0].engine(),
-                &inputs.iter().map(Tensor::spec).collect::<Vec<_>>(),
-            ),
+            Body::Network(network) => {
+                let ty = |input: &Tensor| TensorType {
+                    sizes: input.sizes().clone(),
+                    dtype: input.dtype(),
+                };
+                network.build(inputs[0].engine(), &Vec::from_iter(inputs.iter().map(ty)))
+            }
             Body::Single { .. } => self.build(
                 inputs[0].engine(),
                 &inputs.iter().map(Tensor::shape).collect::<Vec<_>>(),
@@ -343,10 +347,10 @@ impl Layer {
         match &self.0.body {
             Body::Network(network) => network.build(
                 engine,
-                &[Spec {
+                &[TensorType::of_input(Spec {
                     shape: inputs[0],
                     dtype: DType::F32,
-                }],
+                })?],
             ),
             Body::Single { built, .. } if built.get().is_some() => Ok(()),
             Body::Single { definition, built } => {

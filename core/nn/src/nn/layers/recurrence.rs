@@ -150,6 +150,14 @@ impl Rnn {
         let has_kernel = activations == [Activation::Tanh, Activation::Sigmoid]
             && (cell != Cell::Gru || reset_after)
             && kept.is_none();
+        let steps = x.shape()[1];
+        ensure!(
+            has_kernel || steps == OPEN || steps <= MOST_UNROLLED_STEPS,
+            Argument,
+            "with these options the layer is unrolled, which takes at most {MOST_UNROLLED_STEPS} \
+             steps, not {steps}";
+            "use the default activations and no recurrent_dropout, or shorter sequences"
+        );
         // Both ways give the same types, and only the kernel takes an open number of steps.
         let (states, last) = if has_kernel || x.engine().is_inferring_types() {
             self.fused(&projected, &first, &mask, recurrent_bias)?
@@ -243,13 +251,6 @@ impl Rnn {
             Argument,
             "with these options the layer is unrolled, which depends on a size that is left open";
             "give the Input fixed sizes"
-        );
-        ensure!(
-            steps <= MOST_UNROLLED_STEPS,
-            Argument,
-            "with these options the layer is unrolled, which takes at most {MOST_UNROLLED_STEPS} \
-             steps, not {steps}";
-            "use the default activations and no recurrent_dropout, or shorter sequences"
         );
         let kernel = self.recurrent.value()?;
         let zeros = projected.engine().zeros(

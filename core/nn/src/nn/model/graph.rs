@@ -3,9 +3,10 @@
 use alloc::{vec, vec::Vec};
 
 use crate::{
-    Result, Spec, Tensor, Variable,
+    Result, Sizes, Spec, Tensor, Variable,
     collect::sorted_by,
     nn::{Context, Layer, layer::LayerCall},
+    op::TensorType,
     parallel,
     program::{Callee, Program, Source, Step, Use},
 };
@@ -27,18 +28,19 @@ pub(in crate::nn) struct Graph {
 }
 
 impl Graph {
-    pub fn new(ends: &Ends) -> Result<Self> {
+    /// For a function, `arguments` has the sizes of what it was first applied to.
+    pub fn new(ends: &Ends, arguments: &[Sizes]) -> Result<Self> {
         let results = [&ends.outputs[..], &ends.losses].concat();
         Ok(Self {
-            program: Program::between(&ends.inputs, &results)?,
+            program: Program::of_function(&ends.inputs, arguments, &results)?,
             outputs: ends.outputs.len(),
         })
     }
 
-    pub fn input_specs(&self) -> impl ExactSizeIterator<Item = Spec> {
+    pub fn input_types(&self) -> impl ExactSizeIterator<Item = &TensorType> {
         self.program.values[..self.program.inputs]
             .iter()
-            .map(|input| input.ty.spec())
+            .map(|input| &input.ty)
     }
 
     fn uses(&self) -> impl Iterator<Item = &Use> {

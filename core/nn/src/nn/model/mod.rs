@@ -21,6 +21,7 @@ use crate::{
     collect::TryVec,
     config::{Given, nearest},
     ext::EngineExt,
+    op::TensorType,
     program,
 };
 
@@ -154,7 +155,7 @@ impl Model {
                 "input {index} is listed twice"
             );
         }
-        model.network().connect(ends)?;
+        model.network().connect(ends, &[])?;
         model.check_nesting()?;
         Ok(model)
     }
@@ -273,14 +274,14 @@ impl Model {
             .ends()
             .expect("a model that has a graph has ends");
         ends.losses.push(term);
-        let uses = Graph::new(&ends)?.layers();
+        let uses = Graph::new(&ends, &[])?.layers();
         ensure!(
             uses.iter().all(|(layer, _)| !layer.flatten().contains(self)),
             Argument,
             "a model cannot contain itself";
             "compute the term from model.output, not from model.apply"
         );
-        self.network().connect(ends)
+        self.network().connect(ends, &[])
     }
 
     /// The engine that it lives on.
@@ -355,7 +356,8 @@ impl Model {
     /// Declares the weights for batches like `inputs`, and checks what only the whole model shows.
     pub(crate) fn prepare(&self, inputs: &[Spec]) -> Result<()> {
         self.check_nesting()?;
-        self.network().build(self.engine(), inputs)?;
+        let types = inputs.iter().copied().map(TensorType::of_input).try_vec()?;
+        self.network().build(self.engine(), &types)?;
         if let Some(index) = self.network().graph()?.unused_input()
             && self.network().kind == Kind::Functional
         {

@@ -5,11 +5,12 @@ use core::{any::Any, cell::RefCell};
 
 use super::graph::{Ends, Graph};
 use crate::{
-    DType, Engine, OPEN, Result, Spec, Tensor, Variable,
+    DType, Engine, Result, Size, Sizes, Tensor, Variable,
     collect::TryVec,
     config::Value,
     ext::EngineExt,
     nn::{Context, Layer, layer::names::Members, layers::InputLayer},
+    op::TensorType,
     program,
 };
 
@@ -118,8 +119,8 @@ impl Network {
     }
 
     /// Takes in the graph between `ends`, with any layers that it does not have yet.
-    pub fn connect(&self, ends: Ends) -> Result<()> {
-        let graph = Graph::new(&ends)?;
+    pub fn connect(&self, ends: Ends, arguments: &[Sizes]) -> Result<()> {
+        let graph = Graph::new(&ends, arguments)?;
         let mut members = self.members.borrow_mut();
         let input_layers = if self.kind == Kind::Functional && members.layers.is_empty() {
             ends.inputs.len()
@@ -137,40 +138,48 @@ impl Network {
         Ok(())
     }
 
-    /// Gives a network that has no inputs yet some for batches like `inputs`.
-    pub fn build(&self, engine: &Engine, inputs: &[Spec]) -> Result<()> {
+    /// Gives a network that has no inputs yet some for batches like `arguments`.
+    pub fn build(&self, engine: &Engine, arguments: &[TensorType]) -> Result<()> {
         self.engine.check_owns(engine)?;
         if self.ends.borrow().is_some() {
             return Ok(());
         }
-        let input = |spec: &Spec| {
+        let input = |ty: &TensorType| {
             ensure!(
-                spec.shape.rank() > 0,
+                ty.rank() > 0,
                 Shape,
                 "a model or a custom layer takes a batch of samples, not a single number"
             );
-            engine.input(
-                &spec.shape[1..],
+            ensure!(
+                !ty.shape()[1..].contains(&0),
+                Shape,
+                "a model's input cannot have the empty shape {}",
+                ty.sizes.without(0..1)?
+            );
+            program::input_like(
+                engine,
+                &ty.sizes,
                 if self.kind == Kind::Lambda {
-                    spec.dtype
+                    ty.dtype
                 } else {
                     DType::F32
                 },
             )
         };
-        let inputs = inputs.iter().map(input).try_vec()?;
+        let inputs = arguments.iter().map(input).try_vec()?;
         if self.kind == Kind::Sequential {
             return self.stack_on(&inputs);
         }
         let Some(function) = self.function.take() else {
             bail!(Argument, "a custom layer cannot apply itself")
         };
-        let result = program::trace(engine, || self.record(&*function, &inputs));
+        let arguments = Vec::from_iter(arguments.iter().map(|ty| ty.sizes.clone()));
+        let result = program::trace(engine, || self.record(&*function, &inputs, &arguments));
         self.function.replace(result.is_err().then_some(function));
         result
     }
 
-    fn record(&self, function: &Function, inputs: &[Tensor]) -> Result<()> {
+    fn record(&self, function: &Function, inputs: &[Tensor], arguments: &[Sizes]) -> Result<()> {
         let outputs = function(inputs)?;
         ensure!(
             !outputs.is_empty(),
@@ -187,11 +196,14 @@ impl Network {
                 )
             })
         };
-        self.connect(Ends {
-            inputs: inputs.to_vec(),
-            outputs: outputs.iter().map(symbol).try_vec()?,
-            losses: vec![],
-        })
+        self.connect(
+            Ends {
+                inputs: inputs.to_vec(),
+                outputs: outputs.iter().map(symbol).try_vec()?,
+                losses: vec![],
+            },
+            arguments,
+        )
     }
 
     /// Applies a sequential model's layers to its new inputs.
@@ -222,7 +234,7 @@ impl Network {
         Ok(self
             .graph
             .borrow_mut()
-            .insert(Rc::new(Graph::new(ends)?))
+            .insert(Rc::new(Graph::new(ends, &[])?))
             .clone())
     }
 
@@ -234,7 +246,7 @@ impl Network {
             "add some first"
         );
         let graph = self.graph()?;
-        let declared = graph.input_specs();
+        let declared = graph.input_types();
         ensure!(
             inputs.len() == declared.len(),
             Argument,
@@ -243,7 +255,7 @@ impl Network {
             inputs.len();
             "several inputs are an array, in the order that the model was given them"
         );
-        let accept = |(index, (x, declared)): (usize, (&Tensor, Spec))| {
+        let accept = |(index, (x, declared)): (usize, (&Tensor, &TensorType))| {
             let accepted = self.accept(x, declared, self.kind == Kind::Objective && index == 0);
             accepted.map_err(|error| {
                 if inputs.len() > 1 && self.kind != Kind::Objective {
@@ -265,15 +277,8 @@ impl Network {
     }
 
     /// `x` as its input was declared. Like Keras, this adds or drops a last axis of size one.
-    fn accept(
-        &self,
-        x: &Tensor,
-        Spec {
-            shape: declared,
-            dtype,
-        }: Spec,
-        any_sizes: bool,
-    ) -> Result<Tensor> {
+    fn accept(&self, x: &Tensor, ty: &TensorType, any_sizes: bool) -> Result<Tensor> {
+        let declared = ty.shape();
         let given = x.shape();
         let fitted = match (declared.last(), given.last()) {
             (last, _) if declared.rank() == given.rank() + 1 && (any_sizes || last == Some(&1)) => {
@@ -282,18 +287,20 @@ impl Network {
             (_, Some(1)) if given.rank() == declared.rank() + 1 => x.squeeze_axis(-1)?,
             _ => x.clone(),
         };
-        let fits = |(&size, &other): (&usize, &usize)| any_sizes || size == OPEN || size == other;
+        let fits = |(size, &other): (Size, &usize)| {
+            any_sizes || size.fixed().is_none() || size == other.into()
+        };
         let what = if matches!(self.kind, Kind::Lambda | Kind::Objective) {
             "the custom function was recorded for"
         } else {
             "the model takes"
         };
         ensure!(
-            fitted.rank() == declared.rank() && declared.iter().zip(&*fitted.shape()).all(fits),
+            fitted.rank() == declared.rank() && ty.sizes.iter().zip(&*fitted.shape()).all(fits),
             Shape,
             "{what} batches of shape {declared}, but got {given}";
             "the first axis counts the samples; reshape the data or change the Input"
         );
-        Ok(fitted.astype(dtype)?.with_mask(x.mask()))
+        Ok(fitted.astype(ty.dtype)?.with_mask(x.mask()))
     }
 }

@@ -22,7 +22,10 @@ impl Model {
             .layers()
             .into_iter()
             .take_while(|layer| layer.class_name() == "InputLayer");
-        for (layer, output) in inputs.zip(graph.input_specs()).chain(graph.layers()) {
+        for (layer, output) in inputs
+            .zip(graph.input_types().map(|ty| ty.spec()))
+            .chain(graph.layers())
+        {
             let params = if seen.insert(layer.identity()) {
                 grouped(layer.count_params())
             } else {

@@ -10,12 +10,13 @@ use crate::{
     op::{Arithmetic, Attribute, Expression, Extent, Literal, Op},
 };
 
-const ARITHMETIC: [(&str, Arithmetic); 5] = [
+const ARITHMETIC: [(&str, Arithmetic); 6] = [
     ("add", Arithmetic::Add),
     ("mul", Arithmetic::Mul),
     ("floor_div", Arithmetic::FloorDiv),
     ("min", Arithmetic::Min),
     ("max", Arithmetic::Max),
+    ("shown_as", Arithmetic::ShownAs),
 ];
 
 pub(super) type Fields = Vec<(&'static str, Value)>;
@@ -240,6 +241,16 @@ impl InputSizes {
                     choose("arithmetic", &item, &ARITHMETIC)?.apply(&a, &b)
                 }
             };
+            let is_own = || {
+                self.0
+                    .iter()
+                    .any(|input| input.iter().any(|own| own == size))
+            };
+            ensure!(
+                !matches!(Expression::of(&size), Expression::Variable) || is_own(),
+                File,
+                "a size is too long an expression"
+            );
             stack.push(size);
         }
         stack

@@ -7,7 +7,7 @@ use super::{
     attributes::{Fields, InputSizes, describe_distribution, number_from, restore_distribution},
 };
 use crate::{
-    RandomStream, Result, Spec, Tensor,
+    OPEN, RandomStream, Result, Spec, Tensor,
     collect::TryVec,
     config::{Setting, Value},
     ext::VariableExt,
@@ -19,7 +19,7 @@ use crate::{
             network::{Kind, Network},
         },
     },
-    op::{Fill, Op},
+    op::{Arithmetic, Fill, Op},
     program::{self, Draw, Source, Step, Use},
 };
 
@@ -74,11 +74,19 @@ impl Saver {
             nodes.push(Value::map(fields));
         }
 
-        let input = |spec: Spec| {
-            Value::map([
-                ("shape", spec.shape.to_value()),
-                ("dtype", spec.dtype.to_value()),
-            ])
+        let input = |input: &program::Value| {
+            let mut fields = vec![
+                ("shape", input.ty.shape().to_value()),
+                ("dtype", input.ty.dtype.to_value()),
+            ];
+            let is_nominal = |&axis: &usize| {
+                input.ty.shape()[axis] != OPEN && input.ty.sizes.get(axis).fixed().is_none()
+            };
+            let nominal = Vec::from_iter((1..input.ty.rank()).filter(is_nominal));
+            if !nominal.is_empty() {
+                fields.push(("also_open", nominal.to_value()));
+            }
+            Value::map(fields)
         };
         let numbered = |uses: &[Use]| {
             Value::List(
@@ -89,10 +97,7 @@ impl Saver {
         };
         let (outputs, losses) = program.outputs.split_at(graph.outputs);
         Ok(vec![
-            (
-                "inputs",
-                Value::List(graph.input_specs().map(input).collect()),
-            ),
+            ("inputs", Value::List(inputs.iter().map(input).collect())),
             ("nodes", Value::List(nodes)),
             ("outputs", numbered(outputs)),
             ("losses", numbered(losses)),
@@ -149,7 +154,7 @@ impl Loader {
                 .push(String::from_value(name)?, &self.required_layer(layer)?);
         }
         match saved.field::<Option<Vec<Value>>>("inputs")? {
-            Some(inputs) => model.network().connect(self.ends(&inputs, saved)?)?,
+            Some(inputs) => model.network().connect(self.ends(&inputs, saved)?, &[])?,
             None => ensure!(kind == Kind::Sequential, File, "it has no inputs"),
         }
         Ok(model)
@@ -164,7 +169,21 @@ impl Loader {
                 dtype: input.field("dtype")?,
             };
             ensure!(spec.shape.rank() > 0, File, "an input has no batch axis");
-            values.push(program::input(&self.engine, spec)?);
+            let mut symbol = program::input(&self.engine, spec)?;
+            for axis in input
+                .field::<Option<Vec<usize>>>("also_open")?
+                .unwrap_or_default()
+            {
+                ensure!(
+                    (1..spec.shape.rank()).contains(&axis),
+                    File,
+                    "an input has no axis {axis}"
+                );
+                let sizes = symbol.sizes();
+                let open = Arithmetic::ShownAs.apply(&sizes.get(0), &sizes.get(axis));
+                symbol = program::input_like(&self.engine, &sizes.with(axis, open)?, spec.dtype)?;
+            }
+            values.push(symbol);
         }
         let sizes = InputSizes(values.iter().map(|input| input.sizes().clone()).collect());
 

@@ -33,17 +33,8 @@ pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Resu
             &Vec::from_iter(order.0.iter().map(|&axis| axis as i64)),
         ),
         Op::Slice(op) => {
-            let len = node.inputs[0].sizes.get(op.axis);
-            // A bound such as `-n` counts from the end even when `n` is zero.
-            let from_start = |bound: &Size| {
-                if bound.fixed().is_none() && bound.is_negative() {
-                    (&len + bound).max(0)
-                } else {
-                    bound.clone()
-                }
-            };
-            let stop = op.stop.as_ref().map_or(i64::MAX.into(), from_start);
-            slice(graph, &inputs[0], op.axis, [from_start(&op.start), stop], 1)?
+            let stop = op.stop.clone().unwrap_or(i64::MAX.into());
+            slice(graph, &inputs[0], op.axis, [op.start.clone(), stop], 1)?
         }
         Op::Flip(axis) => slice(
             graph,

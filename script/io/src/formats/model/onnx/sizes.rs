@@ -22,22 +22,29 @@ impl Graph<'_> {
                 Ok(self.axis_size(&input, open.axis))
             }
             Expression::Apply(arithmetic, a, b) => {
-                let a = self.size(&a)?;
-                let b = self.size(&b)?;
-                Ok(match arithmetic {
-                    Arithmetic::Add => self.op("Add", &[&a, &b]),
-                    Arithmetic::Mul => self.op("Mul", &[&a, &b]),
-                    Arithmetic::Min => self.op("Min", &[&a, &b]),
-                    Arithmetic::Max => self.op("Max", &[&a, &b]),
-                    Arithmetic::FloorDiv => {
-                        // `Div` rounds towards zero, but `Mod` has the sign of the divisor.
-                        let remainder = self.op("Mod", &[&a, &b]);
-                        let multiple = self.op("Sub", &[&a, &remainder]);
-                        self.op("Div", &[&multiple, &b])
-                    }
-                })
+                let name = match arithmetic {
+                    Arithmetic::Add => "Add",
+                    Arithmetic::Mul => "Mul",
+                    Arithmetic::Min => "Min",
+                    Arithmetic::Max => "Max",
+                    Arithmetic::FloorDiv => return self.floor_div(&a, &b),
+                    Arithmetic::ShownAs => return self.size(&a),
+                };
+                let operands = [self.size(&a)?, self.size(&b)?];
+                Ok(self.op(name, &operands.each_ref()))
             }
         }
+    }
+
+    fn floor_div(&mut self, dividend: &Size, divisor: &Size) -> Result<Wire> {
+        // Dividing a size by zero gives zero, where a runtime would fail.
+        let one_unless_zero = divisor.max(divisor * -1).min(1);
+        let a = self.size(&(dividend * &one_unless_zero))?;
+        let b = self.size(&(divisor + 1 - one_unless_zero))?;
+        // `Div` rounds towards zero, but `Mod` has the sign of the divisor.
+        let remainder = self.op("Mod", &[&a, &b]);
+        let multiple = self.op("Sub", &[&a, &remainder]);
+        Ok(self.op("Div", &[&multiple, &b]))
     }
 
     /// The size of one axis of `x`, as a vector of one `int64`.
