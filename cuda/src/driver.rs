@@ -81,9 +81,10 @@ macro_rules! forward {
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name($($argument: $type),*) -> CUresult {
             type Function = unsafe extern "C" fn($($type),*) -> c_uint;
-            // SAFETY: the signature is checked above.
-            static FUNCTION: LazyLock<Option<Function>> =
-                LazyLock::new(|| unsafe { find(stringify!($name)) });
+            static FUNCTION: LazyLock<Option<Function>> = LazyLock::new(|| {
+                // SAFETY: the signature is checked above.
+                unsafe { find(stringify!($name)) }
+            });
             let missing = CUresult::CUDA_ERROR_SHARED_OBJECT_SYMBOL_NOT_FOUND as c_uint;
             // SAFETY: the caller meets this driver function's requirements, and the arguments are
             // passed on unchanged.

@@ -167,7 +167,7 @@ fn a_view_through_an_open_size_cannot_change_the_number_of_elements() -> Result<
     let [small, large] = [8, 1 << 20].map(|len| Spec::new([len], DType::F32).unwrap());
     let variable = Variable::zeros(&engine, small);
     type Function<'a> = &'a dyn Fn(&[Tensor]) -> Result<Tensor>;
-let functions: [Function; 4] = [
+    let functions: [Function; 4] = [
         &|x| x[0].reshape_to(&open)?.reshape_to(large.shape)?.exp(),
         &|x| x[0].exp()?.reshape_to(&open)?.reshape_to(large.shape),
         &|x| {
