@@ -1,7 +1,7 @@
 //! Sorting and collecting for bookkeeping. The standard library's compile to kilobytes of code at
 //! each use, which a microcontroller has no room for.
 
-use alloc::vec::Vec;
+use alloc::{collections::BinaryHeap, vec::Vec};
 
 use crate::error::Result;
 
@@ -36,6 +36,10 @@ pub fn sorted_by<T>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> usiz
 
 #[inline(never)]
 fn sorted(mut keys: Vec<(usize, usize)>) -> Vec<(usize, usize)> {
+    if cfg!(target_os = "none") {
+        // Heapsort is slower, but far less code.
+        return BinaryHeap::from(keys).into_sorted_vec();
+    }
     keys.sort_unstable();
     keys
 }

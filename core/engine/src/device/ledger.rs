@@ -85,9 +85,32 @@ impl Home {
     }
 }
 
+/// Its fields are laid flat, which keeps an entry small.
 struct Allocation {
-    home: Home,
-    about: LiveTensor,
+    address: Address,
+    is_on_host: bool,
+    shape: Shape,
+    dtype: DType,
+    origin: Origin,
+    label: Option<Rc<str>>,
+}
+
+impl Allocation {
+    fn home(&self) -> Home {
+        if self.is_on_host {
+            Home::Host(self.address)
+        } else {
+            Home::Device(self.address)
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        Spec {
+            shape: self.shape,
+            dtype: self.dtype,
+        }
+        .bytes()
+    }
 }
 
 /// A buffer's page, and its entry there.
@@ -130,60 +153,69 @@ impl Ledger {
         if self.open_page == self.pages.len() {
             self.pages.push(SlotMap::new());
         }
-        let about = LiveTensor {
+        let allocation = Allocation {
+            address: home.address(),
+            is_on_host: matches!(home, Home::Host(_)),
             shape: spec.shape,
             dtype: spec.dtype,
-            bytes,
             origin,
             label: None,
         };
         (
             self.open_page,
-            self.pages[self.open_page].insert(Allocation { home, about }),
+            self.pages[self.open_page].insert(allocation),
         )
     }
 
     pub fn home(&self, (page, key): Key) -> Home {
-        self.pages[page][key].home
+        self.pages[page][key].home()
     }
 
     /// Gives the home that the entry had, for the caller to free.
     pub fn rehome(&mut self, (page, key): Key, home: Home) -> Home {
-        core::mem::replace(&mut self.pages[page][key].home, home)
+        let entry = &mut self.pages[page][key];
+        let before = entry.home();
+        entry.address = home.address();
+        entry.is_on_host = matches!(home, Home::Host(_));
+        before
     }
 
     /// Gives the entry's home, for the caller to free, and its origin.
     pub fn remove(&mut self, (page, key): Key) -> (Home, Origin) {
-        let Allocation { home, about } = self.pages[page]
+        let entry = self.pages[page]
             .remove(key)
             .expect("a buffer is dropped once");
         self.memory.tensors -= 1;
-        self.memory.bytes -= about.bytes;
+        self.memory.bytes -= entry.bytes();
         self.open_page = self.open_page.min(page);
         if page > 0 && self.pages[page].is_empty() {
             self.pages[page] = SlotMap::new();
             while self.pages.len() > 1 && self.pages.pop_if(|page| page.is_empty()).is_some() {}
             self.open_page = self.open_page.min(self.pages.len());
         }
-        (home, about.origin)
+        (entry.home(), entry.origin)
     }
 
     /// Gives the origin that the entry had.
     pub fn describe(&mut self, (page, key): Key, origin: Origin, label: Option<Rc<str>>) -> Origin {
-        let entry = &mut self.pages[page][key].about;
+        let entry = &mut self.pages[page][key];
         entry.label = label;
         core::mem::replace(&mut entry.origin, origin)
     }
 
     pub fn live(&self) -> Vec<LiveTensor> {
-        self.entries().cloned().collect()
+        let describe = |entry: &Allocation| LiveTensor {
+            shape: entry.shape,
+            dtype: entry.dtype,
+            bytes: entry.bytes(),
+            origin: entry.origin,
+            label: entry.label.clone(),
+        };
+        self.entries().map(describe).collect()
     }
 
-    fn entries(&self) -> impl Iterator<Item = &LiveTensor> {
-        self.pages
-            .iter()
-            .flat_map(SlotMap::values)
-            .map(|allocation| &allocation.about)
+    fn entries(&self) -> impl Iterator<Item = &Allocation> {
+        self.pages.iter().flat_map(SlotMap::values)
     }
 
     pub fn file_id(&mut self, name: &str) -> u32 {
@@ -224,12 +256,12 @@ impl Ledger {
 
     /// A row for each of the `most` origins that hold the most.
     fn holders(&self, most: usize) -> String {
-        let mut by_origin = BTreeMap::<Origin, Vec<&LiveTensor>>::new();
+        let mut by_origin = BTreeMap::<Origin, Vec<&Allocation>>::new();
         for entry in self.entries() {
             by_origin.entry(entry.origin).or_default().push(entry);
         }
         let total =
-            |entries: &[&LiveTensor]| entries.iter().map(|entry| entry.bytes).sum::<usize>();
+            |entries: &[&Allocation]| entries.iter().map(|entry| entry.bytes()).sum::<usize>();
         let rows = sorted_by(by_origin, |(_, entries)| !total(entries));
 
         let mut text = String::from(if rows.is_empty() {
@@ -246,7 +278,7 @@ impl Ledger {
                 Bytes(total(entries)),
                 entries.len()
             );
-            if let Some(largest) = entries.iter().rev().max_by_key(|entry| entry.bytes) {
+            if let Some(largest) = entries.iter().rev().max_by_key(|entry| entry.bytes()) {
                 let label = largest
                     .label
                     .as_ref()

@@ -360,18 +360,18 @@ impl Interpreter<'_> {
                             .add(position & instruction.streams[$which] as usize)
                     };
                 }
-                // Written out eight times, so that the accumulator stays in registers.
+                // Written out for each vector, so that the accumulator stays in registers.
                 macro_rules! each {
                     (|$x:pat_param $(, $operand:ident @ $which:tt)*| $body:expr) => {
                         each!(@ [0 1 2 3 4 5 6 7] [$($operand $which)*] $x, $body)
                     };
                     (@ [$($i:literal)+] $operands:tt $x:pat_param, $body:expr) => {{
                         each!(@find $operands);
-                        $(accumulator[$i] = {
+                        $(if let Some(vector) = accumulator.get_mut($i) {
                             each!(@load $i $operands);
-                            let $x = accumulator[$i];
-                            $body
-                        };)+
+                            let $x = *vector;
+                            *vector = $body;
+                        })+
                     }};
                     (@find [$($operand:ident $which:tt)*]) => { $(let $operand = slot!($which);)* };
                     (@load $i:literal [$($operand:ident $which:tt)*]) => {

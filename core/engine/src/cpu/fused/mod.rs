@@ -40,7 +40,8 @@ use crate::{
 };
 
 /// The vectors in the accumulator. The elements that they hold are called a strip.
-const STRIP_VECTORS: usize = 8;
+/// On a microcontroller, more than four would not fit in its registers.
+const STRIP_VECTORS: usize = if cfg!(target_os = "none") { 4 } else { 8 };
 
 /// The size of the stack buffer that holds constants, temporaries and converted operands.
 const BUFFER_FLOATS: usize = if cfg!(target_os = "none") {

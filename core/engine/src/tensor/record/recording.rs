@@ -98,6 +98,9 @@ impl Recording {
             let used = self.own_value(used);
             self.program.outputs.push(used);
         }
+        // Planning is when a small heap is fullest.
+        self.program.nodes.shrink_to_fit();
+        self.program.values.shrink_to_fit();
         Ok(self.program)
     }
 

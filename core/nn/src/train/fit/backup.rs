@@ -89,15 +89,47 @@ pub(super) struct FitPosition {
     pub shuffle_seed: u64,
 }
 
+/// What the training loop asks of a [`BackupWriter`]. It is a trait so that a program which never
+/// backs up, as on a microcontroller, links no code for saving a model.
+pub(super) trait Resumable {
+    fn backup(&mut self) -> &mut dyn Backup;
+
+    /// Takes a fingerprint of the training data.
+    fn note_data(&mut self, data: &Data, training: &Runner) -> Result<()>;
+
+    fn write(
+        &mut self,
+        position: &FitPosition,
+        progress: &Progress,
+        training: &Runner,
+        callbacks: &[Box<dyn Callback + '_>],
+    ) -> Result<()>;
+
+    /// If the backup holds a state, goes back to its place in the data, its history and its
+    /// callbacks.
+    fn resume(
+        &mut self,
+        position: &mut FitPosition,
+        progress: &mut Progress,
+        training: &mut Runner,
+        arena: &mut Arena,
+        callbacks: &mut [Box<dyn Callback + '_>],
+    ) -> Result<()>;
+
+    /// Restores the rest of that state, after `TrainBegin`.
+    fn restore(&mut self, position: &FitPosition, progress: &mut Progress) -> Result<()>;
+}
+
 /// Writes one fit's state to a [`Backup`], and reads it back to resume.
 pub(super) struct BackupWriter<'a> {
-    pub backup: Box<dyn Backup + 'a>,
+    backup: Box<dyn Backup + 'a>,
     /// A fingerprint of the training data. A backup with a different one is refused.
     data: Value,
+    pending: Option<PendingRestore>,
 }
 
 /// A backup that matches the fit, and whose variables have not been restored yet.
-pub(super) struct PendingRestore {
+struct PendingRestore {
     fit: Value,
     /// Each is dropped as soon as it has been restored.
     tensors: Vec<Option<Tensor>>,
@@ -106,7 +138,21 @@ pub(super) struct PendingRestore {
 }
 
 impl<'a> BackupWriter<'a> {
-    pub fn new(backup: Box<dyn Backup + 'a>, data: &Data, training: &Runner) -> Result<Self> {
+    pub fn new(backup: Box<dyn Backup + 'a>) -> Self {
+        Self {
+            backup,
+            data: Value::None,
+            pending: None,
+        }
+    }
+}
+
+impl Resumable for BackupWriter<'_> {
+    fn backup(&mut self) -> &mut dyn Backup {
+        &mut *self.backup
+    }
+
+    fn note_data(&mut self, data: &Data, training: &Runner) -> Result<()> {
         let mut shapes = Vec::new();
         let mut sums = Vec::new();
         if let Some(rows) = data.as_rows() {
@@ -123,17 +169,17 @@ impl<'a> BackupWriter<'a> {
                 }
             }
         }
-        let data = Value::map([
+        self.data = Value::map([
             ("batch_size", training.feed.batch_size.to_value()),
             ("steps_per_epoch", training.feed.steps.to_value()),
             ("samples", training.feed.samples().to_value()),
             ("shapes", shapes.to_value()),
             ("sums of sampled rows", sums.to_value()),
         ]);
-        Ok(Self { backup, data })
+        Ok(())
     }
 
-    pub fn write(
+    fn write(
         &mut self,
         position: &FitPosition,
         progress: &Progress,
@@ -196,10 +242,30 @@ impl<'a> BackupWriter<'a> {
         })
     }
 
+    fn resume(
+        &mut self,
+        position: &mut FitPosition,
+        progress: &mut Progress,
+        training: &mut Runner,
+        arena: &mut Arena,
+        callbacks: &mut [Box<dyn Callback + '_>],
+    ) -> Result<()> {
+        self.pending = self.read(position, progress, training, arena, callbacks)?;
+        Ok(())
+    }
+
+    fn restore(&mut self, position: &FitPosition, progress: &mut Progress) -> Result<()> {
+        self.pending
+            .take()
+            .map_or(Ok(()), |pending| pending.restore(position, progress))
+    }
+}
+
+impl BackupWriter<'_> {
     /// Reads any backup and checks it against this fit. If it matches, restores `position`, the
     /// place in the data, the history and the callbacks. [`PendingRestore::restore`] does the rest,
     /// after `TrainBegin`.
-    pub fn resume(
+    fn read(
         &mut self,
         position: &mut FitPosition,
         progress: &mut Progress,
@@ -279,7 +345,7 @@ impl<'a> BackupWriter<'a> {
 
 impl PendingRestore {
     /// Restores the variables and the engine's seed, overwriting any change made at `TrainBegin`.
-    pub fn restore(mut self, position: &FitPosition, progress: &mut Progress) -> Result<()> {
+    fn restore(mut self, position: &FitPosition, progress: &mut Progress) -> Result<()> {
         for (name, values) in self.series("logs")? {
             for value in values {
                 progress.log(&name, value);

@@ -7,10 +7,10 @@ mod options;
 mod step;
 mod warnings;
 
-use alloc::{format, rc::Rc, string::String, vec::Vec};
+use alloc::{boxed::Box, format, rc::Rc, string::String, vec::Vec};
 
 pub use backup::Backup;
-use backup::{BackupWriter, FitPosition};
+use backup::{FitPosition, Resumable};
 use divergence::DivergenceCheck;
 pub use options::Fit;
 use step::PreparedFit;
@@ -34,7 +34,7 @@ struct FitLoop<'a, 'b> {
     divergence: Rc<DivergenceCheck>,
     progress: Progress,
     position: FitPosition,
-    writer: Option<BackupWriter<'b>>,
+    writer: Option<Box<dyn Resumable + 'b>>,
 }
 
 impl FitLoop<'_, '_> {
@@ -49,10 +49,9 @@ impl FitLoop<'_, '_> {
             ..
         } = &mut self;
         progress.compiled.stopping.set(false);
-        let mut pending_restore = None;
+
         if let Some(writer) = writer {
-            pending_restore =
-                writer.resume(position, progress, training, arena, &mut options.callbacks)?;
+            writer.resume(position, progress, training, arena, &mut options.callbacks)?;
         }
         training.barrier(
             "the start of a fit",
@@ -61,8 +60,8 @@ impl FitLoop<'_, '_> {
         progress.epoch = position.epoch;
         progress.queue_recompute_warning(arena);
         options.notify(Event::TrainBegin, progress)?;
-        if let Some(pending_restore) = pending_restore {
-            pending_restore.restore(position, progress)?;
+        if let Some(writer) = writer {
+            writer.restore(position, progress)?;
         }
         // An epoch that was resumed part-way is always finished, even if the fit is stopping.
         while self.position.step > 0
@@ -73,7 +72,7 @@ impl FitLoop<'_, '_> {
         // `TrainEnd` may restore the best weights. The backup comes first, so that a fit that is
         // given more epochs later resumes from the last weights.
         if let Some(writer) = &mut self.writer
-            && writer.backup.is_due_at_end(&self.progress)
+            && writer.backup().is_due_at_end(&self.progress)
         {
             writer.write(
                 &self.position,
@@ -148,7 +147,7 @@ impl FitLoop<'_, '_> {
         let Some(writer) = &mut self.writer else {
             return Ok(());
         };
-        if !writer.backup.is_due(event, &self.progress) {
+        if !writer.backup().is_due(event, &self.progress) {
             return Ok(());
         }
         // Weights that have turned to NaN must not replace a good backup.
@@ -215,14 +214,10 @@ impl Model {
             }
             None => {}
         }
-        let writer = match options.backup.take() {
-            Some(backup) => Some(BackupWriter::new(
-                backup,
-                &prepared.data,
-                &prepared.training,
-            )?),
-            None => None,
-        };
+        let mut writer = options.backup.take();
+        if let Some(writer) = &mut writer {
+            writer.note_data(&prepared.data, &prepared.training)?;
+        }
         let reserved = options.reserved_bytes(self);
         let arena = Arena::new(MemoryBudget {
             model: self,

@@ -3,7 +3,7 @@
 use alloc::{boxed::Box, vec::Vec};
 use core::fmt;
 
-use super::Backup;
+use super::backup::{Backup, BackupWriter, Resumable};
 use crate::{
     Result,
     config::{BELOW_ONE, Value},
@@ -28,7 +28,7 @@ pub struct Fit<'a> {
     pub(super) validation: Batching,
     pub(super) class_weight: Vec<(usize, f64)>,
     pub(super) callbacks: Vec<Box<dyn Callback + 'a>>,
-    pub(super) backup: Option<Box<dyn Backup + 'a>>,
+    pub(super) backup: Option<Box<dyn Resumable + 'a>>,
 }
 
 impl<'a> Fit<'a> {
@@ -119,7 +119,7 @@ impl<'a> Fit<'a> {
     /// fit is interrupted, its weights, optimizer, random numbers and history end up bit-identical.
     pub fn backup(self, backup: impl Backup + 'a) -> Self {
         Self {
-            backup: Some(Box::new(backup)),
+            backup: Some(Box::new(BackupWriter::new(Box::new(backup)))),
             ..self
         }
     }
