@@ -1,5 +1,5 @@
-//! Cost grows no faster than the work. These tests count the bytes that are allocated; what only time shows is in
-//! `bench/growth.rhai`.
+//! Cost grows no faster than the work. These tests count the bytes that are allocated; what only
+//! time shows is in `bench/growth.rhai`.
 
 use nnscript::rhai::{INT, Map};
 use nnscript::{Files, Host, Runner};
@@ -20,23 +20,34 @@ impl Host for Quiet {
 }
 
 fn runner(folder: &Folder) -> Runner {
-    Runner::new(&Engine::cpu(), Quiet).files(Files::Within(folder.path(""))).extend(|rhai| {
-        rhai.register_fn("allocated", || ALLOCATED.get() as INT);
-    })
+    Runner::new(&Engine::cpu(), Quiet)
+        .files(Files::Within(folder.path("")))
+        .extend(|rhai| {
+            rhai.register_fn("allocated", || ALLOCATED.get() as INT);
+        })
 }
 
 /// The bytes that each job allocates, after a `setup` that is given the size `n`.
 fn costs(folder: &Folder, setup: &str, jobs: &[&str], n: INT) -> Vec<INT> {
-    let measure = |job| format!("{{ let start = allocated(); {job}; costs.push(allocated() - start); }}\n");
-    let script = format!("{setup}\nlet costs = [];\n{}costs", jobs.iter().map(measure).collect::<String>());
-    let costs = runner(folder).eval("costs", &script, Map::from([("n".into(), n.into())])).unwrap();
+    let measure =
+        |job| format!("{{ let start = allocated(); {job}; costs.push(allocated() - start); }}\n");
+    let script = format!(
+        "{setup}\nlet costs = [];\n{}costs",
+        jobs.iter().map(measure).collect::<String>()
+    );
+    let costs = runner(folder)
+        .eval("costs", &script, Map::from([("n".into(), n.into())]))
+        .unwrap();
     costs.into_typed_array().unwrap()
 }
 
 #[track_caller]
 fn assert_grows_at_most(factor: INT, jobs: &[&str], small: &[INT], large: &[INT]) {
     for ((job, small), large) in jobs.iter().zip(small).zip(large) {
-        assert!(*large <= factor * small, "{job} took {small} bytes, and then {large}");
+        assert!(
+            *large <= factor * small,
+            "{job} took {small} bytes, and then {large}"
+        );
     }
 }
 
@@ -56,7 +67,11 @@ fn assert_linear(setup: &str, jobs: &[&str]) {
 #[test]
 fn reading_a_cell_costs_the_same_in_any_number_of_rows() {
     let setup = format!(
-        "{LONG_TABLE} let name = \"word\"; let held = #{{ t: t }}; let tables = [t]; let counts = #{{ w7: 0 }};
+        "{LONG_TABLE}
+        let name = \"word\";
+        let held = #{{ t: t }};
+        let tables = [t];
+        let counts = #{{ w7: 0 }};
         fn cell(t, i) {{ t.word[i] }}"
     );
     assert_constant(
@@ -128,10 +143,16 @@ fn naming_every_column_is_linear() {
 fn reading_about_one_image_costs_the_same_among_any_number() {
     let image = std::fs::read(root().join("tests/fixtures/shapes/disc/0.png")).unwrap();
     let setup = "let data = image_dataset_from_directory(\".\");";
-    let jobs = ["data.file_paths[7]", "data.class_names[7]", "data.labels[7]", "data.file_paths.len()"];
+    let jobs = [
+        "data.file_paths[7]",
+        "data.class_names[7]",
+        "data.labels[7]",
+        "data.file_paths.len()",
+    ];
     let [small, large] = [10, 1000].map(|n| {
-        let folder =
-            (0..n).fold(Folder::new(), |folder, class| folder.with(&format!("{class}/a.png"), &image));
+        let folder = (0..n).fold(Folder::new(), |folder, class| {
+            folder.with(&format!("{class}/a.png"), &image)
+        });
         costs(&folder, setup, &jobs, n)
     });
     assert_grows_at_most(2, &jobs, &small, &large);
@@ -144,9 +165,12 @@ fn a_search_is_linear_in_its_trials() {
         &[
             "search(#{ a: uniform(0, 1) }, |hp| hp.a, #{ trials: n, sampler: \"random\" })",
             "search(#{ a: int_range(1, n) }, |hp| hp.a, #{ sampler: \"grid\" })",
-            "search(#{ a: int_range(1, n) }, |hp| nan, #{ sampler: \"grid\", give_up_after: n + 1 })",
-            "search(#{ a: choice(values) }, |hp| 1, #{ sampler: \"grid\", journal: \"j\", seed: 0 })",
-            "search(#{ a: choice(values) }, |hp| 1, #{ sampler: \"grid\", journal: \"j\", seed: 0 })",
+            "search(#{ a: int_range(1, n) }, |hp| nan, #{ sampler: \"grid\", \
+             give_up_after: n + 1 })",
+            "search(#{ a: choice(values) }, |hp| 1, #{ sampler: \"grid\", journal: \"j\", \
+             seed: 0 })",
+            "search(#{ a: choice(values) }, |hp| 1, #{ sampler: \"grid\", journal: \"j\", \
+             seed: 0 })",
             "read_journal(\"j\"); plot_journal(\"j\", \"j.svg\")",
         ],
     );
@@ -156,21 +180,28 @@ fn a_search_is_linear_in_its_trials() {
 fn one_more_trial_costs_the_same_after_any_number_that_were_watched() {
     // From one call of the closure to the next, a trial is recorded and another is proposed.
     let script = r#"let marks = [];
-        search(#{ a: uniform(0, 1) }, |hp| { marks.push(allocated()); hp.a }, #{ trials: n + 2, journal: "j", seed: 0 });
+        search(#{ a: uniform(0, 1) }, |hp| { marks.push(allocated()); hp.a }, #{
+            trials: n + 2, journal: "j", seed: 0
+        });
         marks[1] - marks[0]"#;
     let [small, large] = [800, 8000].map(|n: INT| {
         let mut journal = String::from(
-            r#"{"format":"nnscript search","version":1,"sampler":"tpe","seed":0,"space":{"a":{"uniform":[0.0,1.0]}}}"#,
+            "{\"format\":\"nnscript search\",\"version\":1,\"sampler\":\"tpe\",\"seed\":0,\
+             \"space\":{\"a\":{\"uniform\":[0.0,1.0]}}}",
         );
         for trial in 0..n {
             let a = trial as f64 / n as f64;
             journal += &format!(
-                "\n{{\"trial\":{trial},\"seed\":0,\"params\":{{\"a\":{a:?}}},\"score\":{a:?},\"error\":null,\
-                 \"pruned\":false,\"curves\":[[1.0,{a:?}]],\"seconds\":0.0}}"
+                "\n{{\"trial\":{trial},\"seed\":0,\"params\":{{\"a\":{a:?}}},\"score\":{a:?},\
+                 \"error\":null,\"pruned\":false,\"curves\":[[1.0,{a:?}]],\"seconds\":0.0}}"
             );
         }
         let folder = Folder::new().with("j", journal);
-        runner(&folder).eval("search", script, Map::from([("n".into(), n.into())])).unwrap().as_int().unwrap()
+        runner(&folder)
+            .eval("search", script, Map::from([("n".into(), n.into())]))
+            .unwrap()
+            .as_int()
+            .unwrap()
     });
     assert!(large < 2 * small, "{small} bytes, and then {large}");
 }
@@ -200,17 +231,49 @@ fn a_session_keeps_nothing_of_the_inputs_that_are_over() {
 fn a_session_outlasts_the_limit_on_lines_and_still_knows_where_its_functions_are() {
     let folder = Folder::new();
     let mut session = runner(&folder).session();
-    for input in ["let same = [|| 1, || 1];", "let other = || 1;", "let nested = || || 2;"] {
+    for input in [
+        "let same = [|| 1, || 1];",
+        "let other = || 1;",
+        "let nested = || || 2;",
+    ] {
         assert!(session.eval("early", input).unwrap().is_unit());
     }
-    assert!(session.eval("early", "let fail = [||\nnothing()];").unwrap().is_unit());
+    assert!(
+        session
+            .eval("early", "let fail = [||\nnothing()];")
+            .unwrap()
+            .is_unit()
+    );
     for _ in 0..4 {
-        assert_eq!(session.eval("long", &("\n".repeat(20_000) + "(|| 1).call()")).unwrap().as_int(), Ok(1));
+        assert_eq!(
+            session
+                .eval("long", &("\n".repeat(20_000) + "(|| 1).call()"))
+                .unwrap()
+                .as_int(),
+            Ok(1)
+        );
     }
     let sum = "same[0].call() + same[1].call() + other.call() + nested.call().call()";
     assert_eq!(session.eval("late", sum).unwrap().as_int(), Ok(5));
-    assert_eq!(session.eval("late", "fail[0].call()").unwrap_err().location(), Some(("early", 2)));
+    assert_eq!(
+        session
+            .eval("late", "fail[0].call()")
+            .unwrap_err()
+            .location(),
+        Some(("early", 2))
+    );
 
-    assert!(session.eval("plain", "let layer = Dense(1);").unwrap().is_unit());
-    assert!(session.eval("late", "layer(1)").unwrap_err().message().contains("layer is a variable"));
+    assert!(
+        session
+            .eval("plain", "let layer = Dense(1);")
+            .unwrap()
+            .is_unit()
+    );
+    assert!(
+        session
+            .eval("late", "layer(1)")
+            .unwrap_err()
+            .message()
+            .contains("layer is a variable")
+    );
 }

@@ -1,9 +1,9 @@
 //! A kernel launch as plain data: its name, its size, and the bytes of its one argument.
 
-use nnscript_core::DType;
+use nnscript_engine::DType;
 
 /// CUDA's limit.
-pub const MOST_ARGUMENT_BYTES: usize = 4096;
+pub const MAX_ARGUMENT_BYTES: usize = 4096;
 
 /// What an address is relative to. It is known only when the launch is made.
 #[derive(Clone, Copy, PartialEq)]
@@ -12,7 +12,7 @@ pub enum Place {
     Input(usize),
     Output(usize),
     Scratch,
-    /// The engine's note of a fault.
+    /// The record in which kernels report a fault.
     Fault,
     /// A word that is not zero when a plan must store nothing more.
     Halted,
@@ -59,7 +59,8 @@ impl Arguments {
     }
 
     fn append(&mut self, bytes: &[u8], alignment: usize) {
-        let start = (self.bytes.len() + std::mem::take(&mut self.unused)).next_multiple_of(alignment);
+        let start =
+            (self.bytes.len() + std::mem::take(&mut self.unused)).next_multiple_of(alignment);
         self.bytes.resize(start, 0);
         self.bytes.extend(bytes);
     }
@@ -138,7 +139,11 @@ impl Field for Arguments {
     fn write(self, to: &mut Arguments) {
         to.append(&self.bytes, 8);
         let start = to.bytes.len() - self.bytes.len();
-        to.pointers.extend(self.pointers.iter().map(|&(at, pointer)| (start + at, pointer)));
+        to.pointers.extend(
+            self.pointers
+                .iter()
+                .map(|&(at, pointer)| (start + at, pointer)),
+        );
         to.unused = self.size() - self.bytes.len();
     }
 }
@@ -170,7 +175,8 @@ mod tests {
     #[test]
     fn a_divisor_divides_exactly_up_to_its_limit() {
         const LIMIT: u64 = 1 << 31;
-        let near_powers = (1..40).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1]);
+        let near_powers =
+            (1..40).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1]);
         for value in (1..2000).chain(near_powers) {
             let (magic, shift) = Divisor(value as usize).magic_and_shift();
             let last = (LIMIT - 1) / value * value;

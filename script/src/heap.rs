@@ -1,5 +1,5 @@
-//! Counts each thread's heap, which is how a script's arrays and strings are bounded. Rhai's own size limits
-//! hold for one value at a time, and make every `push` walk the whole array.
+//! Counts each thread's heap, which is how a script's arrays and strings are bounded. Rhai's own
+//! size limits hold for one value at a time, and make every `push` walk the whole array.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -9,7 +9,8 @@ thread_local! {
     static BALANCE: Cell<usize> = const { Cell::new(0) };
 }
 
-/// Wraps the program's allocator, so that [`Runner::heap_limit`](crate::Runner::heap_limit) can be kept.
+/// Wraps the program's allocator, so that [`Runner::heap_limit`](crate::Runner::heap_limit) can be
+/// kept.
 ///
 /// ```
 /// #[global_allocator]
@@ -30,7 +31,12 @@ impl Mark {
 
     /// How much more the thread holds than it did then.
     pub fn growth(self) -> usize {
-        BALANCE.get().wrapping_sub(self.0).cast_signed().max(0).cast_unsigned()
+        BALANCE
+            .get()
+            .wrapping_sub(self.0)
+            .cast_signed()
+            .max(0)
+            .cast_unsigned()
     }
 }
 
@@ -69,7 +75,11 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for HeapMeter<A> {
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: the caller's promises.
-        count(unsafe { self.0.realloc(block, layout, size) }, size, layout.size())
+        count(
+            unsafe { self.0.realloc(block, layout, size) },
+            size,
+            layout.size(),
+        )
     }
 }
 
@@ -85,6 +95,9 @@ mod tests {
         }
         let runner = Runner::new(&nnscript_core::Engine::cpu(), Quiet).heap_limit(1 << 30);
         let error = runner.run("any", "1").unwrap_err();
-        assert!(error.cause() == Cause::Usage && error.message().contains("HeapMeter"), "{error}");
+        assert!(
+            error.cause() == Cause::Usage && error.message().contains("HeapMeter"),
+            "{error}"
+        );
     }
 }

@@ -1,8 +1,8 @@
 //! Runs Rhai scripts that read like Keras on an [`nnscript_core`] engine.
 //!
-//! The library never prints or exits: output, progress and cancellation go through a [`Host`]. When a run
-//! ends, however it ends, all that it made and did not hand back has been freed. Scripts touch no file unless
-//! the host grants [`Files`].
+//! The library never prints or exits: output, progress and cancellation go through a [`Host`]. When
+//! a run ends, however it ends, all that it made and did not hand back has been freed. Scripts
+//! touch no file unless the host grants [`Files`].
 //!
 //! ```
 //! use nnscript::{Host, Runner, ThreadPool};
@@ -27,35 +27,27 @@
 mod bindings;
 mod chart;
 mod cluster;
+pub mod command;
 mod error;
 mod fault;
-mod formats;
 mod heap;
 mod host;
 mod leak;
-mod names;
 mod pool;
-// What is hidden is for the command alone, and may change in any release.
 #[cfg(feature = "cli")]
-#[doc(hidden)]
-pub mod profile;
+mod profile;
+mod rhai_workarounds;
 mod runner;
 mod search;
-mod storing;
-mod table;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/embedding.md")]
 struct Guide;
 
-#[doc(hidden)]
-pub use bindings::manual;
-#[doc(hidden)]
-pub use cluster::Post;
 pub use error::{Cause, Error};
 pub use heap::HeapMeter;
 pub use host::{Host, ProcessMemory, Progress, Status};
+pub use nnscript_io::{load_model, save_model};
 pub use pool::ThreadPool;
 pub use rhai;
 pub use runner::{Files, Runner, Session};
-pub use storing::{load_model, save_model};

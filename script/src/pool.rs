@@ -1,5 +1,5 @@
-//! The threads that the CPU kernels borrow. Handing a job over costs one atomic store, so that jobs of a
-//! few microseconds are still worth sharing.
+//! The threads that the CPU kernels borrow. Handing a job over costs one atomic store, so that jobs
+//! of a few microseconds are still worth sharing.
 
 use std::cell::OnceCell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -23,7 +23,8 @@ const JOB_SHIFT: u32 = 18;
 const SPIN_FOR: Duration = Duration::from_micros(200);
 const PARK_AFTER: Duration = Duration::from_millis(2);
 
-/// A pool of threads for an engine. They start on first use and are joined when the pool is dropped.
+/// A pool of threads for an engine. They start on first use and are joined when the pool is
+/// dropped.
 pub struct ThreadPool {
     count: usize,
     shared: Arc<Shared>,
@@ -42,8 +43,8 @@ struct Shared {
 }
 
 impl ThreadPool {
-    /// A pool of `count` threads, the calling one included. Threads beyond the machine's cores would only
-    /// take turns, so the pool stops there.
+    /// A pool of `count` threads, the calling one included. Threads beyond the machine's cores
+    /// would only take turns, so the pool stops there.
     pub fn new(count: usize) -> Self {
         Self::exactly(count.min(thread::available_parallelism().map_or(1, usize::from)))
     }
@@ -54,7 +55,11 @@ impl ThreadPool {
     }
 
     fn exactly(count: usize) -> Self {
-        Self { count: count.clamp(1, INSIDE as usize), shared: Arc::default(), workers: OnceCell::new() }
+        Self {
+            count: count.clamp(1, INSIDE as usize),
+            shared: Arc::default(),
+            workers: OnceCell::new(),
+        }
     }
 
     fn spawn(&self) -> Vec<JoinHandle<()>> {
@@ -82,11 +87,15 @@ impl Threads for ThreadPool {
         }
         let workers = self.workers.get_or_init(|| self.spawn());
         let shared = &*self.shared;
-        shared.job.store((&raw const work).cast_mut().cast(), Relaxed);
+        shared
+            .job
+            .store((&raw const work).cast_mut().cast(), Relaxed);
         let open = OpenJob(shared);
         shared.state.fetch_add((1 << JOB_SHIFT) | OPEN, SeqCst);
         if shared.parked.load(SeqCst) > 0 {
-            workers.iter().for_each(|worker| worker.thread().unpark());
+            for worker in workers.iter() {
+                worker.thread().unpark();
+            }
         }
         work(0);
         drop(open);
@@ -114,7 +123,10 @@ struct OpenJob<'a>(&'a Shared);
 impl Drop for OpenJob<'_> {
     fn drop(&mut self) {
         self.0.state.fetch_and(!OPEN, Relaxed);
-        wait_until(|| self.0.state.load(Acquire) & INSIDE == 0, thread::yield_now);
+        wait_until(
+            || self.0.state.load(Acquire) & INSIDE == 0,
+            thread::yield_now,
+        );
     }
 }
 
@@ -135,12 +147,14 @@ impl Shared {
                 self.parked.fetch_sub(1, SeqCst);
             });
             fetch_frames(self.job.load(Relaxed));
-            let entered = self.state.fetch_update(Acquire, Relaxed, |s| (s & OPEN != 0).then_some(s + 1));
+            let entered = self
+                .state
+                .fetch_update(Acquire, Relaxed, |s| (s & OPEN != 0).then_some(s + 1));
             let (Ok(state) | Err(state)) = entered;
             last_job = state >> JOB_SHIFT;
             if entered.is_ok() {
-                // SAFETY: `broadcast` stored the pointer before it opened the job that this thread has
-                // entered, and it cannot return or unwind until this thread has left, below.
+                // SAFETY: `broadcast` stored the pointer before it opened the job that this thread
+                // has entered, and it cannot return or unwind until this thread has left, below.
                 let work = unsafe { *self.job.load(Relaxed).cast::<Job>() };
                 if catch_unwind(AssertUnwindSafe(|| work(index))).is_err() {
                     self.panicked.store(true, Relaxed);
@@ -153,8 +167,8 @@ impl Shared {
     }
 }
 
-/// A job reaches its operands through a chain of references into the frames of its callers. Asking for
-/// those all at once spares a trip to the caller's cache for each link.
+/// A job reaches its operands through a chain of references into the frames of its callers. Asking
+/// for those all at once spares a trip to the caller's cache for each link.
 fn fetch_frames(_job: *const ()) {
     #[cfg(target_arch = "x86_64")]
     for line in 0..16 {
@@ -193,7 +207,8 @@ mod tests {
         for count in [1, 2, 8] {
             let pool = ThreadPool::exactly(count);
             for _ in 0..2000 {
-                let (next, sum) = (AtomicUsize::new(0), AtomicUsize::new(0));
+                let next = AtomicUsize::new(0);
+                let sum = AtomicUsize::new(0);
                 pool.broadcast(&|index| {
                     assert!(index < count);
                     while let task @ ..50 = next.fetch_add(1, Relaxed) {
@@ -209,7 +224,8 @@ mod tests {
     fn parked_workers_wake_and_each_enters_once() {
         let pool = ThreadPool::exactly(4);
         for _ in 0..3 {
-            let (everyone, seen) = (Barrier::new(4), AtomicUsize::new(0));
+            let everyone = Barrier::new(4);
+            let seen = AtomicUsize::new(0);
             pool.broadcast(&|index| {
                 seen.fetch_add(1 << (4 * index), Relaxed);
                 everyone.wait();

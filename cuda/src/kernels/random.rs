@@ -1,7 +1,8 @@
 //! Random numbers, with the constants rounded as the CPU rounds them.
 
-use nnscript_core::unstable::device::{Call, op};
-use nnscript_core::{Distribution, Result};
+use nnscript_engine::backend::OpCall;
+use nnscript_engine::op;
+use nnscript_engine::{Distribution, Result};
 
 use super::Job;
 use crate::launch::Place;
@@ -12,7 +13,7 @@ const DRAWS_PER_THREAD: usize = 4;
 const WITHIN_TWO: f32 = 0.954_499_7;
 
 impl Job {
-    pub(super) fn random(&mut self, op: &op::Random, call: &Call) -> Result<()> {
+    pub(super) fn random(&mut self, op: &op::Random, call: &OpCall) -> Result<()> {
         let distribution = match op.distribution {
             Distribution::Uniform { low, high } => {
                 let highest = (high as f32).next_down().max(low as f32);
@@ -29,13 +30,25 @@ impl Job {
             }
             other => unreachable!("this version of the core has no {other:?}"),
         };
-        let state = match call.inputs.is_empty() {
-            true => fields![Place::Null, Place::Null],
-            false => fields![Place::Input(0), Place::Output(1)],
+        let state = if call.inputs.is_empty() {
+            fields![Place::Null, Place::Null]
+        } else {
+            fields![Place::Input(0), Place::Output(1)]
         };
-        let len = op.shape.size();
-        let arguments = fields![state, Place::Output(0), op.seed, op.first, len, distribution];
+        let len = op.sizes.shape().size();
+        let arguments = fields![
+            state,
+            Place::Output(0),
+            op.seed,
+            op.first,
+            len,
+            distribution
+        ];
         // Even an empty draw moves the stream on.
-        self.for_each("random_numbers", len.div_ceil(DRAWS_PER_THREAD).max(1), arguments)
+        self.for_each(
+            "random_numbers",
+            len.div_ceil(DRAWS_PER_THREAD).max(1),
+            arguments,
+        )
     }
 }

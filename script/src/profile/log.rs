@@ -1,4 +1,5 @@
-//! What a profile remembers. All its room is taken at the start, so that it never looks like a leak.
+//! What a profile remembers. All its room is taken at the start, so that it never looks like a
+//! leak.
 
 use std::collections::HashMap;
 use std::hash::BuildHasher;
@@ -6,7 +7,8 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use nnscript_core::Origin;
-use nnscript_core::unstable::device::{Label, Observation, Phase};
+use nnscript_engine::ext::Phase;
+use nnscript_engine::host::{Label, Observation};
 
 /// A trace holds this many kernel runs, from the start. The totals count them all.
 pub(super) const MAX_SPANS: usize = 200_000;
@@ -68,9 +70,14 @@ pub(super) struct Arena {
 impl Log {
     pub fn new() -> Self {
         const OTHERS: &str = "(others)";
-        let (mut kinds, mut names) = (Vec::with_capacity(MAX_KINDS), String::with_capacity(MAX_NAME_BYTES));
+        let mut kinds = Vec::with_capacity(MAX_KINDS);
+        let mut names = String::with_capacity(MAX_NAME_BYTES);
         names.push_str(OTHERS);
-        kinds.push(Kind { operation: 0..OTHERS.len(), layer: Some(0..OTHERS.len()), ..Kind::default() });
+        kinds.push(Kind {
+            operation: 0..OTHERS.len(),
+            layer: Some(0..OTHERS.len()),
+            ..Kind::default()
+        });
         Self {
             kinds,
             names,
@@ -95,16 +102,22 @@ impl Log {
             Observation::Held(origin, change) => self.hold(now, origin, change),
             Observation::Started => self.kernel_began = now,
             Observation::Finished(label) => {
-                let (kind, time) = (self.kind_of(label), self.kernel_began..now);
+                let kind = self.kind_of(label);
+                let time = self.kernel_began..now;
                 self.kinds[kind].calls += 1;
                 self.kinds[kind].time += time.end - time.start;
                 if self.spans.len() < MAX_SPANS {
                     self.spans.push(Span { kind, time });
                 }
             }
-            Observation::Planned { arena_bytes, live_bytes } if self.plans.len() < MAX_PLANS => {
-                self.plans.push(Arena { planned_at: now, bytes: arena_bytes, live_bytes })
-            }
+            Observation::Planned {
+                arena_bytes,
+                live_bytes,
+            } if self.plans.len() < MAX_PLANS => self.plans.push(Arena {
+                planned_at: now,
+                bytes: arena_bytes,
+                live_bytes,
+            }),
             Observation::Planned { .. } => {}
         }
     }
@@ -133,7 +146,7 @@ impl Log {
         if let Some(&kind) = self.kind_by_hash.get(&hash) {
             return kind;
         }
-        let layer = label.scope.layer.as_deref();
+        let layer = label.scope.name.as_deref();
         let bytes = self.names.len() + label.operation.len() + layer.map_or(0, str::len);
         if self.kinds.len() == MAX_KINDS || bytes > MAX_NAME_BYTES {
             return 0;
@@ -142,8 +155,14 @@ impl Log {
             self.names.push_str(name);
             self.names.len() - name.len()..self.names.len()
         };
-        let (operation, layer) = (keep(&label.operation), layer.map(keep));
-        self.kinds.push(Kind { operation, layer, phase: label.scope.phase, ..Kind::default() });
+        let operation = keep(&label.operation);
+        let layer = layer.map(keep);
+        self.kinds.push(Kind {
+            operation,
+            layer,
+            phase: label.scope.phase,
+            ..Kind::default()
+        });
         self.kind_by_hash.insert(hash, self.kinds.len() - 1);
         self.kinds.len() - 1
     }
@@ -154,12 +173,16 @@ impl Log {
             self.leave_peak();
         }
         let has_room = self.lines.len() < MAX_LINES || self.lines.contains_key(&origin);
-        let line = self.lines.entry(if has_room { origin } else { Origin::default() }).or_default();
+        let line = self
+            .lines
+            .entry(if has_room { origin } else { Origin::default() })
+            .or_default();
         line.now = line.now.saturating_add_signed(change);
         line.most = line.most.max(line.now);
         self.bytes = self.bytes.saturating_add_signed(change);
         if self.bytes > self.peak_bytes {
-            (self.peak_bytes, self.is_at_peak) = (self.bytes, true);
+            self.peak_bytes = self.bytes;
+            self.is_at_peak = true;
         }
         self.sample(now);
     }
@@ -167,7 +190,9 @@ impl Log {
     /// The lines are copied on the way down, since a climb sets a new peak at every step.
     fn leave_peak(&mut self) {
         if std::mem::take(&mut self.is_at_peak) {
-            self.lines.values_mut().for_each(|line| line.at_peak = line.now);
+            for line in self.lines.values_mut() {
+                line.at_peak = line.now;
+            }
         }
     }
 
@@ -176,7 +201,12 @@ impl Log {
         while now >= self.sample_time * MAX_SAMPLES as u32 {
             let pairs = self.samples.len().div_ceil(2);
             for pair in 0..pairs {
-                self.samples[pair] = self.samples[2 * pair..].iter().take(2).copied().max().unwrap_or(0);
+                self.samples[pair] = self.samples[2 * pair..]
+                    .iter()
+                    .take(2)
+                    .copied()
+                    .max()
+                    .unwrap_or(0);
             }
             self.samples.truncate(pairs);
             self.sample_time *= 2;

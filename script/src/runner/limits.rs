@@ -1,10 +1,11 @@
-//! What ends a run from outside: the host's cancellation, and its limits on operations, heap and stack.
+//! What ends a run from outside: the host's cancellation, and its limits on operations, heap and
+//! stack.
 
 use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use nnscript_core::unstable::Bytes;
+use nnscript_engine::ext::Bytes;
 use rhai::Instant;
 
 use crate::Host;
@@ -28,7 +29,11 @@ pub(super) struct Limits {
 impl Default for Limits {
     /// The smallest stack that a thread commonly has is that of the main one on Windows.
     fn default() -> Self {
-        Self { operations: None, heap_bytes: None, stack_bytes: 1 << 20 }
+        Self {
+            operations: None,
+            heap_bytes: None,
+            stack_bytes: 1 << 20,
+        }
     }
 }
 
@@ -55,7 +60,8 @@ impl Stop {
         match self {
             Self::Cancelled => "interrupted".to_owned(),
             Self::Operations(limit) => format!(
-                "the script has used up its budget of {limit} operations\nhelp: look for a loop that does not end"
+                "the script has used up its budget of {limit} operations\nhelp: look for a loop \
+                 that does not end"
             ),
             Self::Heap(limit) => format!(
                 "the script needs more than the {} of memory that it may use\n\
@@ -63,14 +69,16 @@ impl Stop {
                 Bytes(limit)
             ),
             Self::Stack(bytes) => format!(
-                "calls are nested too deep for a stack of {}\nhelp: look for a recursion that does not end",
+                "calls are nested too deep for a stack of {}\nhelp: look for a recursion that \
+                 does not end",
                 Bytes(bytes)
             ),
         }
     }
 }
 
-/// Keeps one run within its limits. Once it has said to stop it goes on saying so, whatever catches the error.
+/// Keeps one run within its limits. Once it has said to stop it goes on saying so, whatever catches
+/// the error.
 pub(super) struct Watch {
     pub limits: Limits,
     host: Rc<dyn Host>,
@@ -85,7 +93,16 @@ pub(super) struct Watch {
 impl Watch {
     pub fn new(limits: Limits, host: Rc<dyn Host>) -> Self {
         let (stack_start, operations, stop, deferrals, cancelled_at) = Default::default();
-        Self { limits, host, heap_mark: Mark::now(), stack_start, operations, stop, deferrals, cancelled_at }
+        Self {
+            limits,
+            host,
+            heap_mark: Mark::now(),
+            stack_start,
+            operations,
+            stop,
+            deferrals,
+            cancelled_at,
+        }
     }
 
     /// Begins a script with a fresh budget.
@@ -110,7 +127,11 @@ impl Watch {
     }
 
     fn overrun(&self) -> Option<Stop> {
-        let Limits { operations, stack_bytes, .. } = self.limits;
+        let Limits {
+            operations,
+            stack_bytes,
+            ..
+        } = self.limits;
         if self.is_cancelled() {
             return Some(Stop::Cancelled);
         }
@@ -126,7 +147,8 @@ impl Watch {
 
     /// Says whether to stop rather than allocate `bytes` more.
     pub fn refuses(&self, bytes: usize) -> bool {
-        self.stop.update(|stop| stop.or_else(|| self.heap_overrun(bytes)));
+        self.stop
+            .update(|stop| stop.or_else(|| self.heap_overrun(bytes)));
         self.stop.get().is_some()
     }
 
@@ -139,8 +161,13 @@ impl Watch {
         if !self.host.is_cancelled() {
             return false;
         }
-        self.cancelled_at.update(|first| first.or_else(|| Some(Instant::now())));
-        self.deferrals.get() == 0 || self.cancelled_at.get().is_some_and(|first| first.elapsed() >= GRACE)
+        self.cancelled_at
+            .update(|first| first.or_else(|| Some(Instant::now())));
+        self.deferrals.get() == 0
+            || self
+                .cancelled_at
+                .get()
+                .is_some_and(|first| first.elapsed() >= GRACE)
     }
 
     pub fn defer_cancellation(self: &Rc<Self>) -> impl Drop + use<> {

@@ -1,7 +1,8 @@
 //! The script files of one run, and the way back from a Rhai position to a place in one of them.
 //!
-//! Rhai loses track of the file when a closure is called from another one. So the files share one range of
-//! line numbers, each taking the first that are free, and a line number alone identifies its file.
+//! Rhai loses track of the file when a closure is called from another one. So the files share one
+//! range of line numbers, each taking the first that are free, and a line number alone identifies
+//! its file.
 
 use std::cell::OnceCell;
 use std::path::PathBuf;
@@ -10,10 +11,10 @@ use std::rc::{Rc, Weak};
 use nnscript_core::Engine;
 use rhai::{AST, ParseError, Position, ScriptFuncDef};
 
-use super::chains::{self, NextCalls};
-use super::unlock::{self, Insertion, Tokens};
 use crate::error::Place;
 use crate::fault::{Fault, Result};
+use crate::rhai_workarounds::next_calls::{self, NextCalls};
+use crate::rhai_workarounds::source_rewriting::{self, Insertion, Tokens};
 
 /// Rhai keeps a line number in 16 bits.
 const MAX_LINES: usize = u16::MAX as usize;
@@ -49,13 +50,21 @@ pub(crate) struct Sources {
 
 impl Sources {
     pub fn add(&mut self, name: String, folder: PathBuf, text: &str) -> Result<Rc<Source>> {
-        let text = text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n");
-        let text = if text.starts_with("#!") { text.replacen("#!", "//", 1) } else { text };
+        let text = text
+            .strip_prefix('\u{feff}')
+            .unwrap_or(text)
+            .replace("\r\n", "\n");
+        let text = if text.starts_with("#!") {
+            text.replacen("#!", "//", 1)
+        } else {
+            text
+        };
         let lines = text.split('\n').count();
         let (index, lines_before) = self.first_gap(lines);
         if lines_before + lines > MAX_LINES {
             return Err(Fault::file(format!(
-                "{name} brings the script and its imports to {} lines, and the limit is {MAX_LINES}",
+                "{name} brings the script and its imports to {} lines, and the limit is \
+                 {MAX_LINES}",
                 lines_before + lines
             ))
             .help("keep data in a file, and read it with read_csv or load"));
@@ -74,7 +83,8 @@ impl Sources {
         Ok(source)
     }
 
-    /// The first place with room for so many lines: its index among the files, and the lines before it.
+    /// The first place with room for so many lines: its index among the files, and the lines before
+    /// it.
     fn first_gap(&self, lines: usize) -> (usize, usize) {
         let mut end = 0;
         for (index, file) in self.files.iter().enumerate() {
@@ -86,17 +96,19 @@ impl Sources {
         (self.files.len(), end)
     }
 
-    /// Frees the text and the line numbers of each piece of a session that can never run again. `variables` are
-    /// those that the session has now.
+    /// Frees the text and the line numbers of each piece of a session that can never run again.
+    /// `variables` are those that the session has now.
     pub fn forget_finished(&mut self, variables: Vec<String>) {
-        self.files.retain(|file| Rc::strong_count(file) > 1 || file.functions().next().is_some());
+        self.files
+            .retain(|file| Rc::strong_count(file) > 1 || file.functions().next().is_some());
         self.variables = variables;
     }
 
     /// The file that `position` is in, and the line within that file.
     pub fn locate(&self, position: Position) -> Option<(&Rc<Source>, usize)> {
         let line = position.line()?;
-        let source = self.files[..self.files.partition_point(|file| file.lines_before < line)].last()?;
+        let source =
+            self.files[..self.files.partition_point(|file| file.lines_before < line)].last()?;
         Some((source, line - source.lines_before))
     }
 
@@ -122,39 +134,65 @@ impl Sources {
     pub fn place(&self, position: Position) -> Option<Place> {
         let (source, line) = self.locate(position)?;
         let insertions = source.insertions.get().map_or(&[][..], Vec::as_slice);
-        let column = unlock::original_column(insertions, line, position.position().unwrap_or(1));
-        let text = source.text.split('\n').nth(line - 1).unwrap_or_default().to_owned();
+        let column =
+            source_rewriting::original_column(insertions, line, position.position().unwrap_or(1));
+        let text = source
+            .text
+            .split('\n')
+            .nth(line - 1)
+            .unwrap_or_default()
+            .to_owned();
         // Rhai blames a missing property on the dot before it.
         let column = column + usize::from(text.chars().nth(column.saturating_sub(1)) == Some('.'));
-        Some(Place { file: source.name.clone(), line, column, text })
+        Some(Place {
+            file: source.name.clone(),
+            line,
+            column,
+            text,
+        })
     }
 }
 
 impl Source {
-    /// The engine's number for it, in origin tags. The engine keeps the name for good, so it is told only on demand.
+    /// The engine's number for it, in origin tags. The engine keeps the name for good, so it is
+    /// told only on demand.
     pub fn id(&self, engine: &Engine) -> u32 {
         *self.id.get_or_init(|| engine.file_id(&self.name))
     }
 
     /// Its functions and closures that can still be called.
     fn functions(&self) -> impl Iterator<Item = Rc<ScriptFuncDef>> {
-        self.parsed.get().into_iter().flat_map(|parsed| &parsed.functions).filter_map(Weak::upgrade)
+        self.parsed
+            .get()
+            .into_iter()
+            .flat_map(|parsed| &parsed.functions)
+            .filter_map(Weak::upgrade)
     }
 
     /// Parses the file. `tokens` must be what `rhai` records its tokens in.
-    pub fn compile(&self, rhai: &rhai::Engine, tokens: &Tokens, earlier: &AST) -> Result<AST, ParseError> {
+    pub fn compile(
+        &self,
+        rhai: &rhai::Engine,
+        tokens: &Tokens,
+        earlier: &AST,
+    ) -> Result<AST, ParseError> {
         let padding = "\n".repeat(self.lines_before);
         let (ast, tokens) = tokens.record(|| rhai.compile(format!("{padding}{}", self.text)));
         let mut ast = ast?;
         let insertions = self.insertions.get_or_init(|| {
-            unlock::plan(&earlier.merge(&ast.clone_functions_only()), &tokens, self.lines_before)
+            source_rewriting::plan(
+                &earlier.merge(&ast.clone_functions_only()),
+                &tokens,
+                self.lines_before,
+            )
         });
         if !insertions.is_empty() {
-            ast = rhai.compile(padding + unlock::apply(insertions, &self.text).as_str())?;
+            ast =
+                rhai.compile(padding + source_rewriting::apply(insertions, &self.text).as_str())?;
         }
         self.parsed.get_or_init(|| Parsed {
             functions: ast.iter_fn_def().map(Rc::downgrade).collect(),
-            next_calls: chains::next_calls(&ast),
+            next_calls: next_calls::next_calls(&ast),
         });
         Ok(ast)
     }

@@ -8,7 +8,8 @@ use super::trial::Rank;
 pub(super) struct History {
     /// The finished trials, in the order in which they came.
     finished: Vec<(Rank, Vec<f64>)>,
-    /// Indices into `finished`, best first. They are small, since an insertion moves those behind it.
+    /// Indices into `finished`, best first. They are small, since an insertion moves those behind
+    /// it.
     ranking: Vec<u32>,
     /// By their numbers. They count as poor ones, so that the ranks do not all try the same place.
     running: BTreeMap<u32, Vec<f64>>,
@@ -25,7 +26,9 @@ impl History {
         let (_, number) = rank;
         self.running.remove(&number);
         self.tried.insert(bits(&point));
-        let place = self.ranking.partition_point(|&other| self.finished[other as usize].0 < rank);
+        let place = self
+            .ranking
+            .partition_point(|&other| self.finished[other as usize].0 < rank);
         self.ranking.insert(place, self.finished.len() as u32);
         self.finished.push((rank, point));
     }
@@ -46,7 +49,11 @@ impl History {
     pub fn point(&self, place: usize) -> &[f64] {
         match self.ranking.get(place) {
             Some(&index) => &self.finished[index as usize].1,
-            None => self.running.values().nth(place - self.ranking.len()).expect("the place is below len"),
+            None => self
+                .running
+                .values()
+                .nth(place - self.ranking.len())
+                .expect("the place is below len"),
         }
     }
 

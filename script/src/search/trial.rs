@@ -1,4 +1,5 @@
-//! A trial, running or finished. As JSON, a finished one is kept in a journal and sent between ranks.
+//! A trial, running or finished. As JSON, a finished one is kept in a journal and sent between
+//! ranks.
 
 use std::cmp::Ordering;
 use std::collections::BTreeSet;
@@ -89,7 +90,10 @@ impl Trial {
 
     /// The epochs that `MedianStopping` saw, if it saw any.
     pub fn epochs(&self) -> Option<usize> {
-        self.curves.iter().map(Vec::len).reduce(|sum, epochs| sum + epochs)
+        self.curves
+            .iter()
+            .map(Vec::len)
+            .reduce(|sum, epochs| sum + epochs)
     }
 
     pub fn state(&self) -> &'static str {
@@ -101,13 +105,22 @@ impl Trial {
     }
 
     pub(super) fn to_json(&self, space: &Space) -> Json {
-        let params = space.iter().zip(&self.params).map(|((name, _), value)| (name.clone(), value.clone()));
-        let error = self.outcome.as_ref().err().map(
-            |failure| json!({ "kind": failure.kind, "message": failure.message, "place": failure.place }),
-        );
+        let params = space
+            .iter()
+            .zip(&self.params)
+            .map(|((name, _), value)| (name.clone(), value.clone()));
+        let error = self.outcome.as_ref().err().map(|failure| {
+            json!({ "kind": failure.kind, "message": failure.message, "place": failure.place })
+        });
         json!({
-            "trial": self.number, "seed": self.seed, "params": Json::Object(params.collect()), "score": self.score(),
-            "error": error, "pruned": self.is_pruned, "curves": self.curves, "seconds": self.seconds,
+            "trial": self.number,
+            "seed": self.seed,
+            "params": Json::Object(params.collect()),
+            "score": self.score(),
+            "error": error,
+            "pruned": self.is_pruned,
+            "curves": self.curves,
+            "seconds": self.seconds,
         })
     }
 
@@ -119,12 +132,19 @@ impl Trial {
             };
         }
         let param = |(name, range): &(String, super::Range)| {
-            json["params"].get(name).filter(|value| range.place_of(value).is_some()).cloned()
+            json["params"]
+                .get(name)
+                .filter(|value| range.place_of(value).is_some())
+                .cloned()
         };
         Ok(Self {
             number: field!(json, "trial"),
             seed: field!(json, "seed"),
-            params: space.iter().map(param).collect::<Option<_>>().ok_or("params")?,
+            params: space
+                .iter()
+                .map(param)
+                .collect::<Option<_>>()
+                .ok_or("params")?,
             outcome: match &json["error"] {
                 Json::Null => Ok(field!(json, "score")),
                 error => Err(Box::new(Failure {
@@ -146,7 +166,12 @@ pub(super) fn curves_from_json(json: &Json) -> Option<Curves> {
     Some(
         curves
             .into_iter()
-            .map(|curve| curve.iter().map(|value| value.unwrap_or(f64::NAN)).collect())
+            .map(|curve| {
+                curve
+                    .iter()
+                    .map(|value| value.unwrap_or(f64::NAN))
+                    .collect()
+            })
             .collect(),
     )
 }

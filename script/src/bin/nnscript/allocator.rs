@@ -1,5 +1,5 @@
-//! The process's allocator. It counts the bytes in use, and sees to it that freed memory goes back to the
-//! system rather than into a pool.
+//! The process's allocator. It counts the bytes in use, and sees to it that freed memory goes back
+//! to the system rather than into a pool.
 
 #[cfg(target_os = "linux")]
 mod linux;
@@ -17,7 +17,8 @@ pub use recycling::begin as recycle_on_this_thread;
 #[global_allocator]
 static ALLOCATOR: Recycling<Cap<Source>> = Recycling(Cap::new(Source, usize::MAX));
 
-/// The bytes that the whole process has allocated and not yet freed, and those that wait for a [`trim`].
+/// The bytes that the whole process has allocated and not yet freed, and those that wait for a
+/// [`trim`].
 pub fn heap_bytes() -> usize {
     ALLOCATOR.0.allocated()
 }
@@ -43,7 +44,8 @@ mod tests {
 
     #[test]
     fn contents_and_alignment_survive_growing_and_shrinking_across_every_threshold() {
-        let (mut plain, mut aligned) = (Vec::new(), Vec::new());
+        let mut plain = Vec::new();
+        let mut aligned = Vec::new();
         for value in 0..100_000 {
             plain.push([value; 16]);
             aligned.push(Line(value));
@@ -61,7 +63,11 @@ mod tests {
 
     #[test]
     fn a_block_that_cannot_be_had_is_an_error() {
-        assert!(std::hint::black_box(Vec::<u8>::new()).try_reserve_exact(isize::MAX as usize / 2).is_err());
+        assert!(
+            std::hint::black_box(Vec::<u8>::new())
+                .try_reserve_exact(isize::MAX as usize / 2)
+                .is_err()
+        );
     }
 
     #[test]

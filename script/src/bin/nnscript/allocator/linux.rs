@@ -1,9 +1,9 @@
-//! Memory that goes back to Linux when it is freed. Large blocks come straight from the kernel; small ones
-//! come from `malloc`, which is told to let go of its free pages whenever they add up.
+//! Memory that goes back to Linux when it is freed. Large blocks come straight from the kernel;
+//! small ones come from `malloc`, which is told to let go of its free pages whenever they add up.
 //!
-//! No allocator that was tried gives memory back at once. After 80 MB of tensors of each of four sizes had been made
-//! and dropped, glibc alone kept 84 MB resident, `dlmalloc` 83, `rlsf` 101, `rusty_alloc` 118 and `mimalloc` 155.
-//! This keeps 2.
+//! No allocator that was tried gives memory back at once. After 80 MB of tensors of each of four
+//! sizes had been made and dropped, glibc alone kept 84 MB resident, `dlmalloc` 83, `rlsf` 101,
+//! `rusty_alloc` 118 and `mimalloc` 155. This keeps 2.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::ptr::null_mut;
@@ -27,13 +27,13 @@ pub fn fix_thresholds() {
     }
 }
 
-/// The most bytes, and blocks, that wait to be used again. Fresh pages cost a loop of eager operations more
-/// than its arithmetic does.
+/// The most bytes, and blocks, that wait to be used again. Fresh pages cost a loop of eager
+/// operations more than its arithmetic does.
 const MOST_SPARE: usize = 16 << 20;
 const SPARE_BLOCKS: usize = 6;
 
-/// The address and the length of each large block that was just freed, or zeros. They go back as soon as a
-/// block of another size is wanted, so they never add to the peak.
+/// The address and the length of each large block that was just freed, or zeros. They go back as
+/// soon as a block of another size is wanted, so they never add to the peak.
 static SPARE: Mutex<[(usize, usize); SPARE_BLOCKS]> = Mutex::new([(0, 0); SPARE_BLOCKS]);
 static SMALL_BYTES: AtomicUsize = AtomicUsize::new(0);
 /// Since the last trim. A race can only make one come early or late.
@@ -43,11 +43,20 @@ pub struct Returning;
 
 /// A spare block of this length, or else null, with all of them given back.
 pub fn reuse(length: usize) -> *mut u8 {
-    let Ok(mut spare) = SPARE.try_lock() else { return null_mut() };
-    if let Some(block) = spare.iter_mut().find(|block| block.1 == length && length > 0) {
+    let Ok(mut spare) = SPARE.try_lock() else {
+        return null_mut();
+    };
+    if let Some(block) = spare
+        .iter_mut()
+        .find(|block| block.1 == length && length > 0)
+    {
         return std::ptr::with_exposed_provenance_mut(std::mem::take(block).0);
     }
-    for (address, length) in spare.iter_mut().map(std::mem::take).filter(|block| block.1 > 0) {
+    for (address, length) in spare
+        .iter_mut()
+        .map(std::mem::take)
+        .filter(|block| block.1 > 0)
+    {
         // SAFETY: it is a whole mapping from `map`, which was freed.
         unsafe { libc::munmap(std::ptr::with_exposed_provenance_mut(address), length) };
     }
@@ -56,10 +65,14 @@ pub fn reuse(length: usize) -> *mut u8 {
 
 /// Takes a freed block as a spare, if there is room.
 fn keep(block: *mut u8, length: usize) -> bool {
-    let Ok(mut spare) = SPARE.try_lock() else { return false };
+    let Ok(mut spare) = SPARE.try_lock() else {
+        return false;
+    };
     let has_room = length <= MOST_SPARE - spare.iter().map(|block| block.1).sum::<usize>();
     let place = spare.iter_mut().find(|block| has_room && block.1 == 0);
-    place.map(|place| *place = (block.expose_provenance(), length)).is_some()
+    place
+        .map(|place| *place = (block.expose_provenance(), length))
+        .is_some()
 }
 
 /// By itself, glibc gives back only the top of its heap, which one live block is enough to pin.
@@ -83,13 +96,17 @@ fn is_large(layout: Layout) -> bool {
     layout.size() >= LARGE && layout.align() <= SMALLEST_PAGE
 }
 
-// SAFETY: a block's layout alone decides where it comes from, so each is resized and freed by whichever
-// made it. Each source meets the layout or returns null.
+// SAFETY: a block's layout alone decides where it comes from, so each is resized and freed by
+// whichever made it. Each source meets the layout or returns null.
 unsafe impl GlobalAlloc for Returning {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         if is_large(layout) {
             let spare = reuse(mapped_length(layout.size()));
-            return if spare.is_null() { map(layout.size()) } else { spare };
+            return if spare.is_null() {
+                map(layout.size())
+            } else {
+                spare
+            };
         }
         let block = malloc(layout);
         if !block.is_null() {
@@ -129,14 +146,19 @@ unsafe impl GlobalAlloc for Returning {
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller promises that `block` has `layout` and that `size` makes a valid one. The copy
-        // is between two live blocks, and fits in both.
+        // SAFETY: the caller promises that `block` has `layout` and that `size` makes a valid one.
+        // The copy is between two live blocks, and fits in both.
         unsafe {
             let resized = Layout::from_size_align_unchecked(size, layout.align());
             if is_large(layout) && is_large(resized) {
-                let (old, new) = (mapped_length(layout.size()), mapped_length(size));
+                let old = mapped_length(layout.size());
+                let new = mapped_length(size);
                 let moved = libc::mremap(block.cast(), old, new, libc::MREMAP_MAYMOVE);
-                return if moved == libc::MAP_FAILED { null_mut() } else { moved.cast() };
+                return if moved == libc::MAP_FAILED {
+                    null_mut()
+                } else {
+                    moved.cast()
+                };
             }
             let moved = self.alloc(resized);
             if !moved.is_null() {
@@ -148,12 +170,13 @@ unsafe impl GlobalAlloc for Returning {
     }
 }
 
-/// Aligns by hand, keeping the true start just before the block. `memalign` looks for a hole larger than the
-/// block, so it never reuses the one that a tensor of the same size has left, and the heap creeps.
+/// Aligns by hand, keeping the true start just before the block. `memalign` looks for a hole larger
+/// than the block, so it never reuses the one that a tensor of the same size has left, and the heap
+/// creeps.
 fn malloc(layout: Layout) -> *mut u8 {
     let align = layout.align();
-    // SAFETY: the start is aligned for two pointers, so the block begins from that many bytes up to `align`
-    // bytes after it. That leaves room for the pointer before the block, and for the block.
+    // SAFETY: the start is aligned for two pointers, so the block begins from that many bytes up to
+    // `align` bytes after it. That leaves room for the pointer before the block, and for the block.
     unsafe {
         if align <= MALLOC_ALIGNMENT {
             return libc::malloc(layout.size().max(align)).cast();
@@ -173,8 +196,11 @@ fn malloc(layout: Layout) -> *mut u8 {
 unsafe fn free(block: *mut u8, layout: Layout) {
     // SAFETY: the caller's promise; `malloc` left the start before any block that it aligned.
     unsafe {
-        let start =
-            if layout.align() <= MALLOC_ALIGNMENT { block } else { block.cast::<*mut u8>().sub(1).read() };
+        let start = if layout.align() <= MALLOC_ALIGNMENT {
+            block
+        } else {
+            block.cast::<*mut u8>().sub(1).read()
+        };
         libc::free(start.cast());
     }
 }
@@ -187,7 +213,8 @@ fn mapped_length(size: usize) -> usize {
 fn map(size: usize) -> *mut u8 {
     let length = mapped_length(size);
     let slack = if length >= HUGE_PAGE { HUGE_PAGE } else { 0 };
-    let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
     // SAFETY: the mapping is new, and only whole pages of its slack are unmapped again.
     unsafe {
         let start = libc::mmap(null_mut(), length + slack, access, flags, -1, 0);

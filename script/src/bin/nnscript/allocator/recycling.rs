@@ -1,11 +1,12 @@
-//! Small blocks that the script's thread has freed, kept for its next requests. Building and planning a model
-//! makes thousands, and the system's allocator is slower over each.
+//! Small blocks that the script's thread has freed, kept for its next requests. Building and
+//! planning a model makes thousands, and the system's allocator is slower over each.
 
 use std::alloc::{GlobalAlloc, Layout};
 use std::cell::Cell;
 use std::ptr::null_mut;
 
-/// The alignments of ordinary values and of tensors. A class of blocks is a multiple of one of them.
+/// The alignments of ordinary values and of tensors. A class of blocks is a multiple of one of
+/// them.
 const GRAINS: [usize; 2] = [16, 64];
 const CLASSES_A_GRAIN: usize = 128;
 /// Past this, all that waits is given back, so that sizes which have gone out of use take no room.
@@ -20,7 +21,11 @@ struct Lists {
 
 thread_local! {
     static LISTS: Lists = const {
-        Lists { is_on: Cell::new(false), bytes: Cell::new(0), heads: [const { Cell::new(null_mut()) }; _] }
+        Lists {
+            is_on: Cell::new(false),
+            bytes: Cell::new(0),
+            heads: [const { Cell::new(null_mut()) }; _],
+        }
     };
 }
 
@@ -35,8 +40,11 @@ struct Class(usize);
 impl Class {
     #[inline(always)]
     fn of(layout: Layout) -> Option<Self> {
-        let (first, grain) =
-            if layout.align() <= GRAINS[0] { (0, GRAINS[0]) } else { (CLASSES_A_GRAIN, GRAINS[1]) };
+        let (first, grain) = if layout.align() <= GRAINS[0] {
+            (0, GRAINS[0])
+        } else {
+            (CLASSES_A_GRAIN, GRAINS[1])
+        };
         let index = layout.size().wrapping_sub(1) / grain;
         (index < CLASSES_A_GRAIN && layout.align() <= grain).then_some(Self(first + index))
     }
@@ -61,10 +69,12 @@ impl<A: GlobalAlloc> Recycling<A> {
             for (class, head) in lists.heads.iter().enumerate() {
                 let mut block = head.replace(null_mut());
                 while !block.is_null() {
-                    // SAFETY: a block that waits came from `self.0` with its class's layout, and holds the next.
+                    // SAFETY: a block that waits came from `self.0` with its class's layout, and
+                    // holds the next.
                     unsafe {
                         let next = block.cast::<*mut u8>().read();
-                        self.0.dealloc(std::mem::replace(&mut block, next), Class(class).layout());
+                        self.0
+                            .dealloc(std::mem::replace(&mut block, next), Class(class).layout());
                     }
                 }
             }
@@ -72,16 +82,19 @@ impl<A: GlobalAlloc> Recycling<A> {
     }
 }
 
-// SAFETY: on every thread, a layout that has a class is served by a block of that class's layout, which is at
-// least as large and as aligned. A block is in a list only while it is free.
+// SAFETY: on every thread, a layout that has a class is served by a block of that class's layout,
+// which is at least as large and as aligned. A block is in a list only while it is free.
 unsafe impl<A: GlobalAlloc> GlobalAlloc for Recycling<A> {
     #[inline]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises, and a block that waits holds the next.
         unsafe {
-            let Some(class) = Class::of(layout) else { return self.0.alloc(layout) };
+            let Some(class) = Class::of(layout) else {
+                return self.0.alloc(layout);
+            };
             LISTS.with(|lists| {
-                let (head, layout) = (&lists.heads[class.0], class.layout());
+                let head = &lists.heads[class.0];
+                let layout = class.layout();
                 if head.get().is_null() {
                     return self.0.alloc(layout);
                 }
@@ -109,12 +122,16 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Recycling<A> {
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: the caller's promises, and every class has room and alignment for an address.
         unsafe {
-            let Some(class) = Class::of(layout) else { return self.0.dealloc(block, layout) };
+            let Some(class) = Class::of(layout) else {
+                return self.0.dealloc(block, layout);
+            };
             LISTS.with(|lists| {
                 if !lists.is_on.get() {
                     return self.0.dealloc(block, class.layout());
                 }
-                block.cast::<*mut u8>().write(lists.heads[class.0].replace(block));
+                block
+                    .cast::<*mut u8>()
+                    .write(lists.heads[class.0].replace(block));
                 lists.bytes.update(|bytes| bytes + class.layout().size());
                 if lists.bytes.get() > MOST_WAITING {
                     self.empty();
@@ -124,8 +141,8 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Recycling<A> {
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller promises that `block` has `layout` and that `size` makes a valid one. The copy
-        // is between two live blocks, and fits in both.
+        // SAFETY: the caller promises that `block` has `layout` and that `size` makes a valid one.
+        // The copy is between two live blocks, and fits in both.
         unsafe {
             let resized = Layout::from_size_align_unchecked(size, layout.align());
             match (Class::of(layout), Class::of(resized)) {
@@ -166,8 +183,8 @@ mod tests {
 
     #[test]
     fn a_class_is_as_large_and_as_aligned_as_its_requests() {
-        for layout in
-            (0..9).flat_map(|shift| (1..9000).map(move |size| Layout::from_size_align(size, 1 << shift)))
+        for layout in (0..9)
+            .flat_map(|shift| (1..9000).map(move |size| Layout::from_size_align(size, 1 << shift)))
         {
             let layout = layout.unwrap();
             let served = Class::of(layout).map_or(layout, Class::layout);

@@ -1,4 +1,5 @@
-//! A job's sums and messages, through the system's MPI. Its errors end the job, as MPI has it by default.
+//! A job's sums and messages, through the system's MPI. Its errors end the job, as MPI has it by
+//! default.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -6,13 +7,14 @@ use mpi::collective::SystemOperation;
 use mpi::environment::Universe;
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Source};
-use nnscript::Post;
+use nnscript::command::Mailbox;
 use nnscript_core::{Ranks, Result};
 
 use super::Job;
 
 struct Mpi {
-    /// Locked for each call, since MPI was promised one at a time. It is gone once the rank has left.
+    /// Locked for each call, since MPI was promised one at a time. It is gone once the rank has
+    /// left.
     state: Mutex<Option<State>>,
     rank: usize,
     count: usize,
@@ -39,15 +41,23 @@ pub fn connect() -> Option<Box<dyn Job>> {
         );
         world().abort(crate::EXIT_FAILED.into());
     }
-    let (host, own) = (world().split_shared(world().rank()), allowed_cores());
+    let host = world().split_shared(world().rank());
+    let own = allowed_cores();
     let mut users = vec![0; own.len()];
     host.all_reduce_into(&own[..], &mut users[..], SystemOperation::sum());
     Some(Box::new(Mpi {
         rank: world().rank() as usize,
         count: world().size() as usize,
         rank_on_host: host.rank() as usize,
-        ranks_on_cores: own.iter().zip(users).map(|(own, users)| own * users).fold(1, u32::max) as usize,
-        state: Mutex::new(Some(State { _universe: universe, terms: Vec::new() })),
+        ranks_on_cores: own
+            .iter()
+            .zip(users)
+            .map(|(own, users)| own * users)
+            .fold(1, u32::max) as usize,
+        state: Mutex::new(Some(State {
+            _universe: universe,
+            terms: Vec::new(),
+        })),
     }))
 }
 
@@ -86,7 +96,9 @@ impl Ranks for Mpi {
 
     fn sum(&self, values: &mut [f32]) -> Result<()> {
         let mut turn = self.turn();
-        let State { terms, .. } = turn.as_mut().expect("no script runs after its rank has left");
+        let State { terms, .. } = turn
+            .as_mut()
+            .expect("no script runs after its rank has left");
         terms.clear();
         terms.extend_from_slice(values);
         world().all_reduce_into(&terms[..], values, SystemOperation::sum());
@@ -94,7 +106,7 @@ impl Ranks for Mpi {
     }
 }
 
-impl Post for Mpi {
+impl Mailbox for Mpi {
     fn send(&self, rank: usize, message: &[u8]) -> Result<()> {
         let _turn = self.turn();
         world().process_at_rank(rank as i32).send(message);
@@ -103,7 +115,10 @@ impl Post for Mpi {
 
     fn receive(&self) -> Result<Option<(usize, Vec<u8>)>> {
         let _turn = self.turn();
-        let sender = world().any_process().immediate_probe().map(|status| status.source_rank());
+        let sender = world()
+            .any_process()
+            .immediate_probe()
+            .map(|status| status.source_rank());
         Ok(sender.map(|rank| (rank as usize, world().process_at_rank(rank).receive_vec().0)))
     }
 }

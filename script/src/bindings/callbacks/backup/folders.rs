@@ -1,7 +1,8 @@
-//! What a script's backups have in common: the folders with their locks, the fits' numbers, and the tidying up.
+//! What a script's backups have in common: the folders with their locks, the fits' numbers, and the
+//! tidying up.
 //!
-//! A fit's backup outlives the fit. If the script is killed later on and run again, that is how it knows not to
-//! train and log the same fit twice.
+//! A fit's backup outlives the fit. If the script is killed later on and run again, that is how it
+//! knows not to train and log the same fit twice.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -9,14 +10,15 @@ use std::io;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
-use super::super::shared_logs::SharedLogs;
-use super::super::{identity, last_part};
+use nnscript_io::formats::{LockFile, unwritable};
+
+use crate::bindings::callbacks::shared_logs::SharedLogs;
+use crate::bindings::callbacks::{identity, last_part};
 use crate::fault::{Fault, Result};
-use crate::formats::{LockFile, unwritable};
 use crate::runner::Run;
 
-/// Each lock is an open file, so a script with more folders than this holds the rest only while their fits run.
-/// A second run of the script still stops at the first.
+/// Each lock is an open file, so a script with more folders than this holds the rest only while
+/// their fits run. A second run of the script still stops at the first.
 const MOST_LOCKS: usize = 64;
 
 /// One of the files of a fit's backup.
@@ -29,7 +31,12 @@ pub(super) enum Part {
 }
 
 impl Part {
-    const ALL: [Self; 4] = [Self::Latest, Self::Previous, Self::Checkpoints, Self::Record];
+    const ALL: [Self; 4] = [
+        Self::Latest,
+        Self::Previous,
+        Self::Checkpoints,
+        Self::Record,
+    ];
 
     fn suffix(self) -> &'static str {
         match self {
@@ -44,11 +51,13 @@ impl Part {
         folder.join(format!("fit-{number}.{}", self.suffix()))
     }
 
-    /// The fit's number and the part that a file is, or that it was to be when its writer was killed.
+    /// The fit's number and the part that a file is, or that it was to be when its writer was
+    /// killed.
     fn parse(name: &str) -> Option<(usize, Self)> {
         let (number, suffix) = name.strip_prefix("fit-")?.split_once('.')?;
         let is_it = |part: &Self| {
-            suffix == part.suffix() || (suffix.starts_with(part.suffix()) && suffix.ends_with(".partial"))
+            suffix == part.suffix()
+                || (suffix.starts_with(part.suffix()) && suffix.ends_with(".partial"))
         };
         Some((number.parse().ok()?, Self::ALL.into_iter().find(is_it)?))
     }
@@ -66,7 +75,8 @@ pub(crate) enum ScriptEnd {
 pub(crate) struct Backups {
     /// The engine's seed when the run began.
     pub(super) run_seed: u64,
-    /// Whether one of the fits so far was extended after it had ended, which changed all later random numbers.
+    /// Whether one of the fits so far was extended after it had ended, which changed all later
+    /// random numbers.
     pub(super) has_extended_fit: bool,
     pub(in crate::bindings::callbacks) logs: SharedLogs,
     /// This and the next are by the folder's [`identity`].
@@ -76,7 +86,8 @@ pub(crate) struct Backups {
     running_fits: usize,
 }
 
-/// The fits that have used one folder. A script that is run again numbers them again, so each finds its own backup.
+/// The fits that have used one folder. A script that is run again numbers them again, so each finds
+/// its own backup.
 #[derive(Default)]
 pub(super) struct Folder {
     path: PathBuf,
@@ -117,7 +128,10 @@ impl Backups {
     }
 
     pub(super) fn folder(&mut self, path: &Path) -> &mut Folder {
-        let new = || Folder { path: path.to_owned(), ..Folder::default() };
+        let new = || Folder {
+            path: path.to_owned(),
+            ..Folder::default()
+        };
         self.folders.entry(identity(path)).or_insert_with(new)
     }
 
@@ -127,11 +141,15 @@ impl Backups {
         if self.locks.contains_key(&key) {
             return Ok(());
         }
-        let lock = LockFile::acquire(&key.join("lock")).map_err(|error| unwritable(folder, error))?;
+        let lock =
+            LockFile::acquire(&key.join("lock")).map_err(|error| unwritable(folder, error))?;
         let Some(lock) = lock else {
-            let message =
-                format!("cannot use the backup folder {}: another run is using it", folder.display());
-            return Err(Fault::file(message).help("wait for it to end, or give this run another backup_dir"));
+            let message = format!(
+                "cannot use the backup folder {}: another run is using it",
+                folder.display()
+            );
+            return Err(Fault::file(message)
+                .help("wait for it to end, or give this run another backup_dir"));
         };
         self.locks.insert(key, lock);
         Ok(())
@@ -140,7 +158,10 @@ impl Backups {
     pub(super) fn begin_fit(&mut self, run: &Run, path: &Path, deletes: bool) -> Result<()> {
         let folder = self.folder(path);
         if folder.is_fitting {
-            let message = format!("a fit inside another cannot share its backup folder {}", path.display());
+            let message = format!(
+                "a fit inside another cannot share its backup folder {}",
+                path.display()
+            );
             return Err(Fault::argument(message).help("give it another backup_dir"));
         }
         folder.is_fitting = true;
@@ -155,7 +176,13 @@ impl Backups {
         Ok(())
     }
 
-    pub(super) fn end_fit(&mut self, run: &Run, path: &Path, has_logs: bool, failure: Option<Failure>) {
+    pub(super) fn end_fit(
+        &mut self,
+        run: &Run,
+        path: &Path,
+        has_logs: bool,
+        failure: Option<Failure>,
+    ) {
         self.running_fits -= 1;
         let is_nested = self.running_fits > 0;
         let folder = self.folder(path);
@@ -199,17 +226,26 @@ impl Backups {
     /// Deletes the backups that no later run should go on from, and unlocks the folders.
     pub fn end_script(&mut self, run: &Run, end: ScriptEnd) {
         self.logs.end_script(run);
-        let mut folders: Vec<&mut Folder> = self.folders.values_mut().filter(|it| it.is_in_use).collect();
+        let mut folders: Vec<&mut Folder> = self
+            .folders
+            .values_mut()
+            .filter(|it| it.is_in_use)
+            .collect();
         let has_failed_fit = folders.iter().any(|folder| folder.failure.is_some());
-        // After an error outside the fits, the script will be changed, perhaps in ways that no backup would notice.
+        // After an error outside the fits, the script will be changed, perhaps in ways that no
+        // backup would notice.
         let will_resume = end == ScriptEnd::Stopped || (end == ScriptEnd::Error && has_failed_fit);
         let is_complete = end == ScriptEnd::Success && !has_failed_fit;
         if !will_resume {
             for folder in &folders {
                 folder.delete(run, &[Part::Latest, Part::Previous, Part::Checkpoints]);
             }
-            // The records go last, so that after a kill in between the fits run again over their own logs.
-            for folder in folders.iter().filter(|folder| is_complete || !folder.has_logs) {
+            // The records go last, so that after a kill in between the fits run again over their
+            // own logs.
+            for folder in folders
+                .iter()
+                .filter(|folder| is_complete || !folder.has_logs)
+            {
                 folder.delete(run, &[Part::Record]);
             }
         }
@@ -237,7 +273,10 @@ impl Folder {
         let last = *self.last_of_version_1.get_or_insert_with(|| {
             let backups = parts_in(path).filter(|&(_, part, _)| part == Part::Latest);
             let numbers = backups.map(|(number, ..)| number);
-            numbers.filter(|&number| !Part::Record.path(path, number).exists()).max().unwrap_or(0)
+            numbers
+                .filter(|&number| !Part::Record.path(path, number).exists())
+                .max()
+                .unwrap_or(0)
         });
         last > self.next_number()
     }
@@ -252,15 +291,24 @@ impl Folder {
             return;
         }
         let is_due = |number| self.untidied().contains(&number) && !self.kept.contains(&number);
-        let found: Vec<_> = parts_in(&self.path).filter(|&(number, ..)| is_due(number)).collect();
+        let found: Vec<_> = parts_in(&self.path)
+            .filter(|&(number, ..)| is_due(number))
+            .collect();
         for wanted in parts {
             for (.., path) in found.iter().filter(|(_, part, _)| part == wanted) {
-                let outcome = if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+                let outcome = if path.is_dir() {
+                    fs::remove_dir_all(path)
+                } else {
+                    fs::remove_file(path)
+                };
                 // The script's result is worth more than a tidy folder.
                 if let Err(error) = outcome
                     && error.kind() != io::ErrorKind::NotFound
                 {
-                    run.warn(&format!("cannot delete the backup {}: {error}", path.display()));
+                    run.warn(&format!(
+                        "cannot delete the backup {}: {error}",
+                        path.display()
+                    ));
                 }
             }
         }
@@ -275,9 +323,13 @@ impl Folder {
 
 /// The backups' files in a folder, each with its fit's number.
 fn parts_in(folder: &Path) -> impl Iterator<Item = (usize, Part, PathBuf)> + use<> {
-    fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|entry| {
-        let path = entry.path();
-        let (number, part) = Part::parse(&last_part(&path))?;
-        Some((number, part, path))
-    })
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| {
+            let path = entry.path();
+            let (number, part) = Part::parse(&last_part(&path))?;
+            Some((number, part, path))
+        })
 }

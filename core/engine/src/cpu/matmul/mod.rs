@@ -1,0 +1,189 @@
+//! Matrix multiplication, `C = A * B`, with an optional fused elementwise epilogue.
+//!
+//! From the outside in: [`tiling`] divides the work into tasks and cache-sized pieces, [`worker`]
+//! runs one thread's pieces, [`block`] multiplies one band of a piece, and [`panel`] is the
+//! microkernel. Convolutions and recurrent layers use [`panel`] and [`prefetch`] too.
+
+mod block;
+pub(super) mod panel;
+pub(super) mod prefetch;
+#[cfg(test)]
+mod tests;
+mod tiling;
+mod worker;
+
+use panel::TILE_ROWS;
+use prefetch::L2_FLOATS;
+use tiling::{GemmSize, Tiling};
+use worker::Worker;
+
+use super::{
+    Machine, Operands, Routine,
+    fused::{Interpreter, Program},
+    mixed_precision::FloatFormat,
+    movement::odometer::Axes,
+    padded,
+};
+use crate::{backend::OpCall, error::Result, op};
+
+/// A transposed A is copied if the result has at least this many rows and columns.
+const MIN_COPIED_SIDE: usize = 64;
+
+/// The cycles that one matrix of the batch must take for prefetching to pay.
+const MIN_PREFETCH_CYCLES: usize = 1 << 12;
+
+pub(super) struct MatMul {
+    /// Where each matrix of the batch starts in A and in B.
+    batches: [Axes; 2],
+    /// The steps between rows and between columns, of A and of B.
+    steps: [[usize; 2]; 2],
+    formats: [FloatFormat; 2],
+    tiling: Tiling,
+    /// Whether each of A, B and the result is too large for the L2 cache.
+    exceeds_l2: [bool; 3],
+    /// Whether each matrix of the batch takes long enough for prefetching to pay.
+    prefetches: bool,
+    workers: usize,
+    /// The parts of each worker's scratch, in floats: a packed block of B, results that wait for
+    /// the epilogue, and copied blocks of A and B.
+    packed_len: usize,
+    results_len: usize,
+    copied_len: [usize; 2],
+    /// The floats from one worker's scratch to the next.
+    worker_step: usize,
+    epilogue: Option<Program>,
+}
+
+impl MatMul {
+    pub fn new(
+        machine: &Machine,
+        op: &op::MatMul,
+        call: &OpCall,
+        epilogue: Option<Program>,
+    ) -> Self {
+        let (a_batch, mut rows, depth) = op.matrix(&call.inputs, 0);
+        let (b_batch, _, columns) = op.matrix(&call.inputs, 1);
+        let isa = machine.isa;
+        let output = call.outputs[0].shape;
+        let mut batch = &output[..output.rank() - 2];
+        let a_steps = if op.transposed[0] {
+            [1, rows]
+        } else {
+            [depth, 1]
+        };
+        let b_steps = if op.transposed[1] {
+            [1, depth]
+        } else {
+            [columns, 1]
+        };
+        if b_batch.size() == 1 && !op.transposed[0] {
+            // Every matrix of the batch meets the same B, so the batch is one tall matrix.
+            rows *= a_batch.size();
+            batch = &[];
+        }
+        let batches =
+            [(a_batch, rows * depth), (b_batch, depth * columns)].map(|(shape, matrix)| {
+                let strides = shape
+                    .strides_over(batch)
+                    .into_iter()
+                    .map(|stride| (stride * matrix) as isize);
+                Axes::new(batch.iter().copied().zip(strides))
+            });
+        let size = GemmSize {
+            batch: batch.iter().product(),
+            rows,
+            columns,
+            depth,
+        };
+
+        let panels =
+            (size.batch * rows.max(TILE_ROWS)).saturating_mul(columns.div_ceil(panel::width(isa)));
+        let cycles = panels.saturating_mul(depth).saturating_add(
+            epilogue
+                .as_ref()
+                .map_or(0, |epilogue| epilogue.cycles(output.size())),
+        );
+        let workers = machine.workers(cycles);
+        let mut formats = [0, 1].map(|input| FloatFormat::of(call.inputs[input]));
+        // Reading a wide transposed A in place would touch a new cache line at every step, often
+        // all in the same cache set.
+        formats[0].is_copied |= op.transposed[0]
+            && rows.min(columns) >= MIN_COPIED_SIDE
+            && !size.suits_matrixmultiply(isa);
+        let tiling = Tiling::new(isa, size, formats, workers, cycles);
+        let block_depth = depth.div_ceil(tiling.depth_blocks);
+        let block_columns = tiling.block_columns.min(columns);
+        let packed_len = if tiling.by_matrixmultiply {
+            0
+        } else {
+            panel::packed_len(isa, block_depth, block_columns)
+        };
+        let results_len = if epilogue.is_some() {
+            padded(tiling.chunk_rows.min(rows) * block_columns)
+        } else {
+            0
+        };
+        let copied_len = [
+            formats[0].scratch_len(tiling.band_rows.min(rows) * block_depth),
+            formats[1].scratch_len(block_columns * block_depth),
+        ];
+        let lens = [
+            call.inputs[0].shape.size(),
+            call.inputs[1].shape.size(),
+            output.size(),
+        ];
+        Self {
+            batches,
+            steps: [a_steps, b_steps],
+            formats,
+            tiling,
+            exceeds_l2: lens.map(|len| len >= L2_FLOATS),
+            prefetches: cycles / size.batch >= MIN_PREFETCH_CYCLES,
+            workers,
+            packed_len,
+            results_len,
+            copied_len,
+            worker_step: packed_len + results_len + copied_len[0] + copied_len[1],
+            epilogue,
+        }
+    }
+
+    /// Whether this operand (A, B or the result) may be outside a worker's caches: in main memory,
+    /// or in another core's.
+    fn may_miss(&self, operand: usize) -> bool {
+        self.prefetches && (self.exceeds_l2[operand] || self.workers > 1)
+    }
+}
+
+impl Routine for MatMul {
+    fn scratch_bytes(&self) -> usize {
+        self.workers * self.worker_step * size_of::<f32>()
+    }
+
+    fn scratch_shares(&self) -> usize {
+        self.workers
+    }
+
+    fn space_shares(&mut self, bytes: usize) {
+        self.worker_step = bytes / size_of::<f32>();
+    }
+
+    unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
+        let isa = machine.isa;
+        // SAFETY: the tasks' blocks of results do not overlap, and each worker has its own scratch.
+        unsafe {
+            machine.share(self.workers, self.tiling.tasks(), &|claims, worker| {
+                Interpreter::with_optional(
+                    self.epilogue.as_ref(),
+                    isa,
+                    operands.for_epilogue(),
+                    |epilogue| {
+                        let mut worker = Worker::new(self, isa, operands, worker, epilogue);
+                        claims.for_each(|task| worker.run(task));
+                    },
+                );
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,229 @@
+//! Turning tensor operations into a flat program, instead of running them.
+
+use alloc::{collections::BTreeMap, rc::Rc, vec, vec::Vec};
+
+use super::program::{Program, Source, Use};
+use crate::{
+    collect::TryVec,
+    device::Scope,
+    error::Result,
+    op::{Elementwise, Op},
+    shape::TensorType,
+    tensor::{Engine, EngineExt, Storage, Tensor, Variable, VariableExt, with_slot},
+};
+
+/// Recording and planning ask whether they have been interrupted once in this many operations.
+pub(crate) const STEPS_BETWEEN_CHECKS: usize = 1024;
+
+pub(crate) struct Recording {
+    id: u64,
+    pub program: Program,
+    /// Only the types of the outputs are wanted.
+    pub is_for_types: bool,
+    /// The value of each constant by its buffer's address, and the index of each variable by its
+    /// own.
+    known: BTreeMap<usize, usize>,
+    /// For each variable, what it holds now and whether that has been assigned.
+    current: Vec<(Use, bool)>,
+}
+
+/// A function of tensors that is called once, to be recorded.
+pub(crate) type Function<'a> = &'a mut dyn FnMut(&[Tensor]) -> Result<Vec<Tensor>>;
+
+/// Calls `function` on tensors that have the given types but no values, and gives what it asked
+/// for.
+pub fn record(
+    engine: &Engine,
+    inputs: &[TensorType],
+    function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
+) -> Result<Program> {
+    let mut function = Some(function);
+    let mut call = |inputs: &[Tensor]| function.take().expect("it is called once")(inputs);
+    let (outputs, recording) = Recording::of(engine, inputs, false, &mut call)?;
+    recording.finish(&outputs)
+}
+
+/// The types of what `function` gives for inputs of these types.
+pub(crate) fn infer_types(
+    engine: &Engine,
+    inputs: &[TensorType],
+    function: Function,
+) -> Result<Vec<TensorType>> {
+    let (outputs, _) = Recording::of(engine, inputs, true, function)?;
+    Ok(outputs.iter().map(|output| output.ty().clone()).collect())
+}
+
+impl Recording {
+    fn of(
+        engine: &Engine,
+        inputs: &[TensorType],
+        is_for_types: bool,
+        function: Function,
+    ) -> Result<(Vec<Tensor>, Self)> {
+        let recording = Self {
+            id: engine.new_id(),
+            program: Program::with_inputs(inputs.iter()),
+            is_for_types,
+            known: BTreeMap::new(),
+            current: Vec::new(),
+        };
+        let input = |(value, ty): (usize, &TensorType)| {
+            Tensor::new(engine, ty.clone(), recording.storage(value))
+        };
+        let inputs = Vec::from_iter(inputs.iter().enumerate().map(input));
+
+        let untaped = || with_slot(&engine.0.tape, None, || function(&inputs)).0;
+        let (outputs, recording) = with_slot(&engine.0.recording, Some(recording), untaped);
+        let outputs = outputs?;
+        outputs
+            .iter()
+            .try_for_each(|output| engine.check_owns(output.engine()))?;
+        Ok((
+            outputs,
+            recording.expect("only this function removes a recording"),
+        ))
+    }
+
+    fn finish(mut self, outputs: &[Tensor]) -> Result<Program> {
+        for (variable, (last, is_assigned)) in
+            core::mem::take(&mut self.current).into_iter().enumerate()
+        {
+            if is_assigned {
+                let last = self.own_value(last);
+                self.program.values[last.value].assigned_to = Some(variable);
+            }
+        }
+        for output in outputs {
+            let used = self.use_of(output)?;
+            let used = self.own_value(used);
+            self.program.outputs.push(used);
+        }
+        // Planning is when a small heap is fullest.
+        self.program.nodes.shrink_to_fit();
+        self.program.values.shrink_to_fit();
+        Ok(self.program)
+    }
+
+    /// `used`, or a copy of it unless it is computed here and no variable has claimed it.
+    fn own_value(&mut self, used: Use) -> Use {
+        let value = &self.program.values[used.value];
+        if matches!(value.source, Source::Node(_)) && value.assigned_to.is_none() {
+            return used;
+        }
+        let ty = self.program.type_of(&used);
+        let copy = Elementwise::cast(ty.dtype).into();
+        let value = self
+            .program
+            .add_node(copy, vec![used.clone()], &[ty], Scope::default())
+            .start;
+        Use { value, ..used }
+    }
+
+    /// Says when a long recording should look whether it has been interrupted.
+    pub fn is_at_milestone(&self) -> bool {
+        (self.program.nodes.len() + 1).is_multiple_of(STEPS_BETWEEN_CHECKS)
+    }
+
+    fn storage(&self, value: usize) -> Storage {
+        Storage::Recorded {
+            recording: self.id,
+            value,
+        }
+    }
+
+    /// The value that `tensor` is, if it was made in this recording.
+    fn value_of(&self, tensor: &Tensor) -> Option<usize> {
+        let &Storage::Recorded { recording, value } = tensor.storage() else {
+            return None;
+        };
+        (recording == self.id).then_some(value)
+    }
+
+    fn use_of(&mut self, tensor: &Tensor) -> Result<Use> {
+        if let Some(value) = self.value_of(tensor) {
+            return Ok(Use::of(tensor, value));
+        }
+        let address = Rc::as_ptr(tensor.buffer()?).addr();
+        let value = self
+            .known
+            .entry(address)
+            .or_insert_with(|| self.program.add_constant(tensor));
+        Ok(Use::of(tensor, *value))
+    }
+
+    /// `tensor` as a value of the program.
+    pub fn storage_of(&mut self, tensor: &Tensor) -> Result<Storage> {
+        let value = self.use_of(tensor)?.value;
+        Ok(self.storage(value))
+    }
+
+    pub fn push(
+        &mut self,
+        engine: &Engine,
+        op: Op,
+        inputs: &[&Tensor],
+        types: Vec<TensorType>,
+    ) -> Result<Vec<Tensor>> {
+        let uses = inputs.iter().map(|input| self.use_of(input)).try_vec()?;
+        let values = self.program.add_node(op, uses, &types, engine.scope());
+        Ok(values
+            .zip(types)
+            .map(|(value, ty)| Tensor::new(engine, ty, self.storage(value)))
+            .collect())
+    }
+
+    fn index_of(&mut self, variable: &Variable) -> usize {
+        let index = *self
+            .known
+            .entry(variable.identity())
+            .or_insert(self.current.len());
+        if index == self.current.len() {
+            let value = self.program.add_variable(variable);
+            let sizes = self.program.values[value].ty.sizes.clone();
+            self.current.push((
+                Use {
+                    value,
+                    sizes,
+                    tensor: variable.engine().new_id(),
+                },
+                false,
+            ));
+        }
+        index
+    }
+
+    pub fn read(&mut self, variable: &Variable) -> Tensor {
+        let index = self.index_of(variable);
+        self.tensor(variable.engine(), &self.current[index].0)
+    }
+
+    pub fn assign(&mut self, variable: &Variable, value: &Tensor) -> Result<()> {
+        // A new id, because gradients do not pass through an assignment.
+        let current = Use {
+            tensor: variable.engine().new_id(),
+            ..self.use_of(value)?
+        };
+        let index = self.index_of(variable);
+        let is_assigned = self.program.values[current.value].source != Source::Variable(index);
+        self.current[index] = (current, is_assigned);
+        Ok(())
+    }
+
+    /// See [`TensorExt::made_by`](crate::ext::TensorExt::made_by).
+    pub fn input_of_maker(&self, tensor: &Tensor, accept: &dyn Fn(&Op) -> bool) -> Option<Tensor> {
+        let node = self
+            .program
+            .maker(self.value_of(tensor)?)
+            .filter(|node| accept(&node.op))?;
+        Some(self.tensor(tensor.engine(), node.inputs.first()?))
+    }
+
+    fn tensor(&self, engine: &Engine, used: &Use) -> Tensor {
+        Tensor::with_id(
+            engine,
+            used.tensor,
+            self.program.type_of(used),
+            self.storage(used.value),
+        )
+    }
+}

@@ -1,0 +1,110 @@
+//! Convolution over sequences and images, and its transpose.
+
+use super::kit::*;
+
+macro_rules! convolution {
+    ($doc:literal $type:ident $axes:literal) => {
+        sliding_class!($doc $type $axes (
+            /// The number of output channels.
+            filters: usize => POSITIVE,
+        ) {
+            /// Splits the channels and the filters into this many groups that do not mix.
+            groups: usize = 1 => POSITIVE,
+            /// The kernel's first values.
+            kernel_initializer: Initializer = GlorotUniform::new().into(),
+            /// A penalty on the kernel.
+            kernel_regularizer: Option<Regularizer> = None,
+        } 4, [kernel_constraint, lora_rank]);
+
+        impl Definition for $type {
+            fn build(&self, layer: &mut Builder) -> Result<Forward> {
+                let (window, channels) = self.slide(layer)?;
+                let Self { filters, groups, .. } = *self;
+                ensure!(
+                    channels.is_multiple_of(groups) && filters.is_multiple_of(groups),
+                    Argument,
+                    "{groups} groups must divide both the {channels} channels and the {filters} \
+                     filters"
+                );
+                let shape = self.kernel_shape([channels / groups, filters]);
+                let kernel = layer.weight(
+                    "kernel",
+                    &shape,
+                    &self.kernel_initializer,
+                    &self.kernel_regularizer,
+                )?;
+                let finish = self.finish(layer, filters)?;
+                unmasked(move |x, _| {
+                    finish(as_images(x, |x| {
+                        grouped(x, &image_kernel(&kernel)?, window, groups)
+                    })?)
+                })
+            }
+        }
+    };
+}
+
+convolution!(
+    " Slides learned filters along sequences of shape `[batch, steps, channels]`."
+    Conv1D 1
+);
+convolution!(
+    " Slides learned filters over images of shape `[batch, height, width, channels]`."
+    Conv2D 2
+);
+
+fn grouped(x: &Tensor, kernel: &Tensor, window: Window, groups: usize) -> Result<Tensor> {
+    if groups == 1 {
+        return x.conv2d(kernel, window);
+    }
+    if groups == x.shape()[3] {
+        return super::depthwise::convolve(x, kernel, window);
+    }
+    let part = |whole: &Tensor, group: usize| {
+        let size = whole.shape()[3] / groups;
+        whole.slice(3, (group * size) as isize..((group + 1) * size) as isize)
+    };
+    let parts = (0..groups).map(|group| part(x, group)?.conv2d(&part(kernel, group)?, window));
+    Tensor::concatenate(&parts.try_vec()?, 3)
+}
+
+macro_rules! transposed {
+    ($doc:literal $type:ident $axes:literal) => {
+        sliding_class!($doc $type $axes (
+            /// The number of output channels.
+            filters: usize => POSITIVE,
+        ) {
+            /// The kernel's first values.
+            kernel_initializer: Initializer = GlorotUniform::new().into(),
+            /// A penalty on the kernel.
+            kernel_regularizer: Option<Regularizer> = None,
+        } 4, [kernel_constraint, output_padding]);
+
+        impl Definition for $type {
+            fn build(&self, layer: &mut Builder) -> Result<Forward> {
+                ensure!(
+                    self.padding != Padding::Causal,
+                    Argument,
+                    "a transposed convolution cannot be causal"
+                );
+                let (window, channels) = self.slide(layer)?;
+                let shape = self.kernel_shape([self.filters, channels]);
+                let kernel = layer.weight(
+                    "kernel",
+                    &shape,
+                    &self.kernel_initializer,
+                    &self.kernel_regularizer,
+                )?;
+                let finish = self.finish(layer, self.filters)?;
+                unmasked(move |x, _| {
+                    finish(as_images(x, |x| {
+                        x.conv2d_transpose(&image_kernel(&kernel)?, window)
+                    })?)
+                })
+            }
+        }
+    };
+}
+
+transposed!(" The reverse of `Conv1D`: its strides make sequences longer." Conv1DTranspose 1);
+transposed!(" The reverse of `Conv2D`: its strides make images larger." Conv2DTranspose 2);

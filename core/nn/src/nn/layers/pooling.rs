@@ -1,0 +1,114 @@
+//! Layers that shrink sequences and images.
+
+use super::kit::*;
+
+macro_rules! pooling {
+    ($doc:literal $type:ident $axes:literal $pool:path) => {
+        class! {
+            #[doc = $doc]
+            pub $type: Layer () {
+                /// The window's size: one number, or one for each axis.
+                pool_size: [usize; $axes] = [2; $axes] => POSITIVE,
+                /// How far the window moves. By default, by its size.
+                strides: Option<[usize; $axes]> = None => POSITIVE,
+                /// `"valid"` stays inside, and `"same"` lets the window overhang.
+                padding: Padding = Padding::Valid,
+            }
+            positional: 3, unimplemented: [data_format]
+        }
+
+        impl Definition for $type {
+            fn build(&self, layer: &mut Builder) -> Result<Forward> {
+                layer.expect_spatial($axes)?;
+                let window = window(
+                    self.pool_size,
+                    self.strides.unwrap_or(self.pool_size),
+                    [1; $axes],
+                    self.padding,
+                )?;
+                unmasked(move |x, _| as_images(x, |x| $pool(x, window)))
+            }
+        }
+    };
+}
+
+pooling!(
+    " Keeps the largest value of each window along a sequence."
+    MaxPooling1D 1 Tensor::max_pool2d
+);
+pooling!(
+    " Keeps the largest value of each window of an image."
+    MaxPooling2D 2 Tensor::max_pool2d
+);
+pooling!(
+    " Averages each window along a sequence."
+    AveragePooling1D 1 average
+);
+pooling!(
+    " Averages each window of an image."
+    AveragePooling2D 2 average
+);
+
+/// What overhangs the edge does not count.
+fn average(x: &Tensor, window: Window) -> Result<Tensor> {
+    let ones = |sizes: Sizes| x.engine().ones(sizes, DType::F32);
+    let total =
+        |x: &Tensor| x.depthwise_conv2d(&ones(x.sizes().splice(0..3, window.size)?)?, window);
+    total(x)? / total(&ones(x.sizes().with(0, 1)?.with(3, 1)?)?)?
+}
+
+macro_rules! global_pooling {
+    ($doc:literal $type:ident $axes:literal $reduction:ident) => {
+        class! {
+            #[doc = $doc]
+            pub $type: Layer () {
+                /// Whether the pooled axes stay, with size one.
+                keepdims: bool = false,
+            }
+            positional: 0, unimplemented: [data_format]
+        }
+
+        impl Definition for $type {
+            fn build(&self, layer: &mut Builder) -> Result<Forward> {
+                layer.expect_spatial($axes)?;
+                let keepdims = self.keepdims;
+                unmasked(move |x, _| globally(x, Reduction::$reduction, keepdims))
+            }
+
+            fn consumes_mask(&self) -> bool {
+                $axes == 1 && Reduction::$reduction == Reduction::Mean
+            }
+        }
+    };
+}
+
+global_pooling!(
+    " Keeps each channel's largest value in the whole sequence."
+    GlobalMaxPooling1D 1 Max
+);
+global_pooling!(
+    " Keeps each channel's largest value in the whole image."
+    GlobalMaxPooling2D 2 Max
+);
+global_pooling!(
+    " Averages each channel over the steps that are not masked."
+    GlobalAveragePooling1D 1 Mean
+);
+global_pooling!(
+    " Averages each channel over the whole image."
+    GlobalAveragePooling2D 2 Mean
+);
+
+fn globally(x: &Tensor, reduction: Reduction, keepdims: bool) -> Result<Tensor> {
+    let over_space = |x: &Tensor, reduction| x.reduce(reduction, &[1, 2][..x.rank() - 2], keepdims);
+    let Some(mask) = x
+        .mask()
+        .filter(|_| reduction == Reduction::Mean && x.rank() == 3)
+    else {
+        return over_space(x, reduction);
+    };
+    let mask = mask.lined_up_with(x)?;
+    // A sequence that is all padding gives zeros.
+    let steps = over_space(&mask, Reduction::Sum)?.maximum(1)?;
+    x.in_full_precision(|x| over_space(&mask.select(x, 0)?, Reduction::Sum)? / steps)
+}

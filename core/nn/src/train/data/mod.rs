@@ -1,0 +1,295 @@
+//! Descriptions of where batches come from.
+
+mod batch;
+mod feed;
+pub(crate) mod order;
+
+use alloc::{rc::Rc, vec, vec::Vec};
+use core::{fmt, ops::Range};
+
+pub use batch::Batch;
+pub(crate) use feed::{Counts, DEFAULT_BATCH_SIZE, Feed, Purpose};
+use order::Order;
+
+use crate::{Result, Tensor, ext::EngineExt};
+
+/// Samples for `fit`, `evaluate` and `predict`: rows of tensors, windows of a series, or a
+/// generator. It has no position of its own, so one can serve many calls.
+#[derive(Clone)]
+pub struct Data(pub(crate) DataSource);
+
+#[derive(Clone)]
+pub(crate) enum DataSource {
+    Rows(Rows),
+    Generator {
+        batch: Rc<dyn Fn(usize) -> Result<Batch>>,
+        steps: Option<usize>,
+    },
+    Loader(SampleLoader),
+}
+
+type LoadFn = dyn Fn(Order, Range<usize>) -> Result<Batch>;
+
+#[derive(Clone)]
+pub(crate) struct SampleLoader {
+    /// A batch of no samples, which has the types and the other sizes of every batch.
+    pub empty: Batch,
+    pub samples: usize,
+    pub batch_size: Option<usize>,
+    pub shuffle: Option<bool>,
+    pub load: Rc<LoadFn>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Rows {
+    /// The tensors that batches are gathered from.
+    pub whole: Batch,
+    /// The rows, or the windows, that are used.
+    pub samples: Range<usize>,
+    pub batch_size: Option<usize>,
+    pub shuffle: Option<bool>,
+    pub windows: Option<Windows>,
+}
+
+/// How [`Data::windows`] cuts up a series.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Windows {
+    /// The steps in a window.
+    pub sequence_length: usize,
+    /// The rows from the start of one window to the start of the next.
+    pub sequence_stride: usize,
+    /// The rows from one step to the next.
+    pub sampling_rate: usize,
+    /// The first row that is used.
+    pub start_index: usize,
+    /// The row after the last that is used.
+    pub end_index: Option<usize>,
+}
+
+impl Windows {
+    /// Every run of this many rows.
+    pub fn of(sequence_length: usize) -> Self {
+        Self {
+            sequence_length,
+            sequence_stride: 1,
+            sampling_rate: 1,
+            start_index: 0,
+            end_index: None,
+        }
+    }
+}
+
+/// How `evaluate` and `predict` go through their data.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Batching {
+    /// The samples in a batch, unless the data says. By default 32.
+    pub batch_size: Option<usize>,
+    /// The number of batches. By default, all of them.
+    pub steps: Option<usize>,
+}
+
+impl Batching {
+    /// Batches of `batch_size` samples.
+    pub fn of(batch_size: usize) -> Self {
+        Self {
+            batch_size: Some(batch_size),
+            steps: None,
+        }
+    }
+}
+
+impl Data {
+    /// The rows of `x` with the rows of `y`, batched and shuffled as the call that uses them says.
+    pub fn new(x: &Tensor, y: &Tensor) -> Result<Self> {
+        Self::rows((x.clone(), y.clone()).into())
+    }
+
+    /// [`new`](Self::new) for any number of inputs, targets and sample weights.
+    pub fn rows(whole: Batch) -> Result<Self> {
+        let samples = whole.count()?;
+        Ok(Self::unchecked(whole, samples))
+    }
+
+    /// Windows of `series`, each with the row of `targets` at which it starts. They are gathered a
+    /// batch at a time, and never exist all at once.
+    pub fn windows(series: &Tensor, targets: Option<&Tensor>, windows: Windows) -> Result<Self> {
+        let Windows {
+            sequence_length: length,
+            sequence_stride: stride,
+            sampling_rate: rate,
+            start_index: start,
+            end_index,
+        } = windows;
+        positive("sequence_length", length)?;
+        positive("sequence_stride", stride)?;
+        positive("sampling_rate", rate)?;
+        let count = |tensor: &Tensor| {
+            series.engine().check_owns(tensor.engine())?;
+            Batch::new(core::slice::from_ref(tensor), &[]).count()
+        };
+        let rows = count(series)?;
+        let span = (length - 1).saturating_mul(rate);
+        let end = end_index.unwrap_or(rows);
+        ensure!(
+            end <= rows,
+            Argument,
+            "end_index is {end}, but the series has {rows} rows"
+        );
+        // A window can start at any row that has a target and leaves room for the whole window.
+        let target_rows = targets.map_or(Ok(rows), count)?;
+        let starts = end
+            .saturating_sub(span)
+            .min(target_rows)
+            .saturating_sub(start);
+        ensure!(
+            starts > 0,
+            Shape,
+            "no window spanning {} rows fits between rows {start} and {end}",
+            span.saturating_add(1)
+        );
+        let whole = Batch {
+            inputs: vec![series.clone()],
+            targets: targets.into_iter().cloned().collect(),
+            weights: Vec::new(),
+        };
+        let windows = Some(Windows {
+            sequence_stride: stride.min(rows),
+            sampling_rate: rate.min(rows),
+            ..windows
+        });
+        Ok(Self(DataSource::Rows(Rows {
+            whole,
+            samples: 0..starts.div_ceil(stride),
+            batch_size: None,
+            shuffle: None,
+            windows,
+        })))
+    }
+
+    /// The same samples with a batch size of their own, and shuffled anew for each epoch of
+    /// training or not.
+    pub fn batched(self, batch_size: usize, shuffle: bool) -> Result<Self> {
+        let batch_size = Some(positive("batch_size", batch_size)?);
+        let shuffle = Some(shuffle);
+        Ok(Self(match self.0 {
+            DataSource::Rows(rows) => DataSource::Rows(Rows {
+                batch_size,
+                shuffle,
+                ..rows
+            }),
+            DataSource::Loader(loader) => DataSource::Loader(SampleLoader {
+                batch_size,
+                shuffle,
+                ..loader
+            }),
+            DataSource::Generator { .. } => bail!(Argument, "a generator makes its own batches"),
+        }))
+    }
+
+    /// Batches made on demand by `batch(step)`, as an `(x, y)` or a [`Batch`]. The step counts from
+    /// 0, and starts again after `steps` if that is given; otherwise the call that uses it must say
+    /// how many to take.
+    pub fn generator<B: Into<Batch>>(
+        steps: Option<usize>,
+        batch: impl Fn(usize) -> Result<B> + 'static,
+    ) -> Result<Self> {
+        let steps = steps.map(|steps| positive("steps", steps)).transpose()?;
+        Ok(Self(DataSource::Generator {
+            batch: Rc::new(move |step| batch(step).map(Into::into)),
+            steps,
+        }))
+    }
+
+    /// Rows that are not validated, so that planning can use tensors with shapes and no values.
+    pub(crate) fn unchecked(whole: Batch, samples: usize) -> Self {
+        Self(DataSource::Rows(Rows {
+            samples: 0..samples,
+            whole,
+            batch_size: None,
+            shuffle: None,
+            windows: None,
+        }))
+    }
+
+    pub(crate) fn as_rows(&self) -> Option<&Rows> {
+        if let DataSource::Rows(rows) = &self.0 {
+            Some(rows)
+        } else {
+            None
+        }
+    }
+
+    /// Splits off the last `fraction` of the samples. Returns the rest, and then those.
+    pub(crate) fn split(&self, fraction: f64) -> Result<(Self, Self)> {
+        let Some(rows) = self.as_rows().filter(|_| !self.is_batched()) else {
+            bail!(
+                Argument,
+                "validation_split needs tensors, not a dataset or a generator";
+                "use validation_data"
+            );
+        };
+        let count = rows.samples.len();
+        let cut = libm::floor(count as f64 * (1.0 - fraction)) as usize;
+        ensure!(
+            0 < cut && cut < count,
+            Argument,
+            "a validation_split of {fraction} leaves no samples on one side, as there are {count}"
+        );
+        let part = |samples| {
+            Self(DataSource::Rows(Rows {
+                samples,
+                ..rows.clone()
+            }))
+        };
+        Ok((part(0..cut), part(cut..count)))
+    }
+
+    /// Whether it decides its own batch size.
+    pub(crate) fn is_batched(&self) -> bool {
+        self.as_rows().is_none_or(|rows| rows.batch_size.is_some())
+    }
+}
+
+impl fmt::Debug for Data {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            DataSource::Rows(rows) => write!(f, "dataset of {} samples", rows.samples.len()),
+            DataSource::Loader(loader) => write!(f, "dataset of {} samples", loader.samples),
+            DataSource::Generator { .. } => f.write_str("generator"),
+        }
+    }
+}
+
+pub(crate) fn positive(name: &str, value: usize) -> Result<usize> {
+    ensure!(value > 0, Argument, "{name} must be at least 1");
+    Ok(value)
+}
+
+/// Samples that stay outside the engine until their batch is due, as in files. They are batched
+/// and shuffled like rows: `load(order, positions)` gives the batch of each
+/// `order.sample(position)`. `empty` is a batch of no samples, which tells the types and the
+/// other sizes.
+pub fn data_from_loader(
+    empty: Batch,
+    samples: usize,
+    load: impl Fn(Order, Range<usize>) -> Result<Batch> + 'static,
+) -> Result<Data> {
+    ensure!(samples > 0, Shape, "there are no samples");
+    ensure!(
+        !empty.inputs.is_empty()
+            && empty
+                .tensors()
+                .all(|tensor| tensor.shape().first() == Some(&0)),
+        Shape,
+        "a loader's empty batch needs an input, and a first axis of size 0 on every tensor"
+    );
+    Ok(Data(DataSource::Loader(SampleLoader {
+        empty,
+        samples,
+        batch_size: None,
+        shuffle: None,
+        load: Rc::new(load),
+    })))
+}

@@ -1,0 +1,137 @@
+//! Running a model without training: `evaluate` and `predict`.
+
+use alloc::{rc::Rc, vec, vec::Vec};
+
+use super::{
+    bytes::saturating_sum,
+    data::{Batch, Batching, Data, Feed, Purpose},
+    logs::Logs,
+    runner::{Arena, Runner, Tracker, checks},
+};
+use crate::{
+    Result, Spec, Tensor, Variable, budget,
+    collect::TryVec,
+    ext::VariableExt,
+    nn::{Context, Model},
+    program::untraced,
+};
+
+/// A recorded evaluation of some data, which `fit` runs again after each epoch.
+pub(crate) struct Evaluation<'a> {
+    pub runner: Runner<'a>,
+    tracker: Rc<Tracker>,
+}
+
+impl<'a> Evaluation<'a> {
+    pub fn new(model: &'a Model, data: &Data, batching: Batching) -> Result<Self> {
+        let tracker = Rc::new(Tracker::new(&model.require_compiled()?));
+        let feed = Feed::new(data, batching, Purpose::Evaluating)?;
+        let step = {
+            let tracker = tracker.clone();
+            move |batch| {
+                tracker.score(model, &batch, false)?;
+                Ok(vec![])
+            }
+        };
+        let runner = Runner::new(model, feed, step)?;
+        Ok(Self { runner, tracker })
+    }
+
+    pub fn run(&mut self, arena: &mut Arena) -> Result<Logs> {
+        self.runner.barrier("an evaluation", [0; 3])?;
+        self.tracker.reset()?;
+        self.runner.feed.rewind();
+        for batches in 1..=self.runner.feed.steps {
+            self.runner.run(arena)?;
+            self.tracker.count_batch(batches)?;
+        }
+        self.tracker.averages()
+    }
+}
+
+impl Model {
+    /// The loss and the metrics on `x` and `y`, in batches of 32.
+    pub fn evaluate(&self, x: &Tensor, y: &Tensor) -> Result<Logs> {
+        self.evaluate_data(&Data::new(x, y)?, Batching::default())
+    }
+
+    /// The loss and the metrics on any [`Data`].
+    pub fn evaluate_data(&self, data: &Data, batching: Batching) -> Result<Logs> {
+        let mut evaluation = Evaluation::new(self, data, batching)?;
+        checks::rows(self, data)?;
+        let mut arena = evaluation.runner.arena(0)?;
+        untraced(self.engine(), || evaluation.run(&mut arena))
+    }
+
+    /// The output for the rows of `x`, worked out in batches of 32.
+    pub fn predict(&self, x: &Tensor) -> Result<Tensor> {
+        let data = Data::rows(Batch::new(core::slice::from_ref(x), &[]))?;
+        self.only(self.predict_data(&data, Batching::default())?)
+    }
+
+    /// Every output for any [`Data`], in the order of its samples. Its targets are not used.
+    pub fn predict_data(&self, data: &Data, batching: Batching) -> Result<Vec<Tensor>> {
+        // In a custom function, a prediction of real data is a constant.
+        untraced(self.engine(), || self.predict_batches(data, batching))
+    }
+
+    fn predict_batches(&self, data: &Data, batching: Batching) -> Result<Vec<Tensor>> {
+        let feed = Feed::new(data, batching, Purpose::Predicting)?;
+        let mut runner = Runner::new(self, feed, |batch| {
+            let outputs = self.run(&batch.inputs, Context::default())?;
+            let input_shape = batch.inputs[0].shape();
+            for shape in outputs.iter().map(Tensor::shape) {
+                ensure!(
+                    shape.first() == input_shape.first(),
+                    Shape,
+                    "predict needs an output for each sample, but inputs of shape {input_shape} \
+                     gave {shape}";
+                    "use apply for a model that mixes its samples"
+                );
+            }
+            Ok(outputs)
+        })?;
+        checks::inputs(data)?;
+        let Some(available) = runner.feed.count() else {
+            let mut arena = runner.arena(0)?;
+            return self.predict_generated(&mut runner, &mut arena);
+        };
+        let samples = available.min(runner.feed.steps * runner.feed.batch_size);
+
+        // Each batch is written straight into its rows of the results.
+        let whole = |spec: Spec| {
+            Ok(Variable::zeros(
+                self.engine(),
+                spec.with_shape(spec.shape.with(0, samples)?),
+            ))
+        };
+        let results = runner.output_specs().into_iter().map(whole).try_vec()?;
+        let mut done = 0;
+        let result_bytes = saturating_sum(results.iter().map(|result| result.spec().bytes()));
+        let mut arena = runner.arena(result_bytes)?;
+        while done < samples {
+            let (size, outputs) = runner.run(&mut arena)?;
+            for (index, result) in results.iter().enumerate() {
+                budget::write_rows(&outputs, index, result, done)?;
+            }
+            done += size;
+        }
+        results.iter().map(Variable::snapshot).try_vec()
+    }
+
+    /// A generator's samples cannot be counted beforehand, so its batches are joined afterwards.
+    fn predict_generated(&self, runner: &mut Runner, arena: &mut Arena) -> Result<Vec<Tensor>> {
+        let mut parts: Vec<Vec<Tensor>> = Vec::new();
+        for _ in 0..runner.feed.steps {
+            let (_, outputs) = runner.run(arena)?;
+            parts.resize(self.outputs().len(), Vec::new());
+            for (index, part) in parts.iter_mut().enumerate() {
+                part.push(outputs.get(index)?);
+            }
+        }
+        parts
+            .iter()
+            .map(|part| Tensor::concatenate(part, 0))
+            .collect()
+    }
+}

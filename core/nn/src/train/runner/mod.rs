@@ -1,0 +1,241 @@
+//! Running one function over batches, with a recorded plan for each shape of batch.
+//!
+//! ```text
+//! Feed --batch--> Runner --runs a Plan in--> Arena
+//!                    |                         ^
+//!                    +----> MemoryBudget ------+  sizes it, or reports that it cannot fit
+//! ```
+
+mod arena;
+mod budget;
+pub(crate) mod checks;
+mod tracker;
+
+use alloc::{boxed::Box, vec::Vec};
+
+pub(crate) use arena::Arena;
+pub use budget::Footprint;
+pub(crate) use budget::MemoryBudget;
+pub(crate) use tracker::Tracker;
+
+use super::{
+    compile::Precision,
+    data::{Batch, Counts, Feed, Purpose},
+};
+use crate::{
+    Error, ErrorKind, Plan, Result, Spec, Tensor,
+    budget::{PlanOptions, plan_with},
+    ext::EngineExt,
+    nn::Model,
+    parallel,
+};
+
+/// A generator may bring new shapes for ever, so only this many of the latest plans are kept.
+const MAX_CACHED_PLANS: usize = 16;
+
+type BatchFn<'a> = dyn Fn(Batch) -> Result<Vec<Tensor>> + 'a;
+
+/// Whether a plan computes a whole batch, or under data parallelism only this rank's shard of it.
+#[derive(Clone, Copy)]
+enum Coverage {
+    WholeBatch,
+    Shard,
+}
+
+/// Runs a function on each batch of a [`Feed`], by replaying a plan of it.
+pub(crate) struct Runner<'a> {
+    model: &'a Model,
+    pub feed: Feed,
+    function: Box<BatchFn<'a>>,
+    /// The most recently used comes last.
+    plans: Vec<CachedPlan>,
+}
+
+/// A plan, with the kind of batch that it is for.
+struct CachedPlan {
+    size: usize,
+    counts: Counts,
+    specs: Vec<Spec>,
+    plan: Plan,
+}
+
+impl<'a> Runner<'a> {
+    /// Plans `function` for the batches that are known to come, which finds shape errors early.
+    pub fn new(
+        model: &'a Model,
+        feed: Feed,
+        function: impl Fn(Batch) -> Result<Vec<Tensor>> + 'a,
+    ) -> Result<Self> {
+        let mut runner = Self {
+            model,
+            feed,
+            function: Box::new(function),
+            plans: Vec::new(),
+        };
+        for size in runner.feed.known_sizes() {
+            runner.plan(size)?;
+        }
+        Ok(runner)
+    }
+
+    /// Finds or records the plan for `size` samples of the feed's current inputs, and moves it to
+    /// the end of `plans`. Returns whether it is new.
+    fn plan(&mut self, size: usize) -> Result<bool> {
+        let feed = &self.feed;
+        let fits = |cached: &CachedPlan| {
+            cached.size == size
+                && cached.counts == feed.counts
+                && feed.specs(size).eq(cached.specs.iter().copied())
+        };
+        if let Some(index) = self.plans.iter().rposition(fits) {
+            self.plans[index..].rotate_left(1);
+            return Ok(false);
+        }
+        self.model.prepare(&feed.model_inputs()?)?;
+        let plan = self
+            .record(size, None)
+            .map_err(|error| self.with_full_shapes(error))?;
+        if self.plans.len() == MAX_CACHED_PLANS {
+            self.plans.remove(0);
+        }
+        self.plans.push(CachedPlan {
+            size,
+            counts: feed.counts,
+            specs: feed.specs(size).collect(),
+            plan,
+        });
+        Ok(true)
+    }
+
+    /// Reproduces a shape error with all the samples as one batch, so that its message has the
+    /// shapes of the tensors that the user passed.
+    fn with_full_shapes(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::Shape
+            && let Some(samples) = self.feed.samples()
+            && let Err(reproduced) = self.record_rows(samples, None, Coverage::WholeBatch)
+        {
+            return reproduced;
+        }
+        error
+    }
+
+    fn record(&self, size: usize, most_bytes: Option<usize>) -> Result<Plan> {
+        let coverage = match self.feed.purpose {
+            // Every rank needs every prediction.
+            Purpose::Predicting => Coverage::WholeBatch,
+            Purpose::Training { .. } | Purpose::Evaluating => Coverage::Shard,
+        };
+        self.record_rows(size, most_bytes, coverage)
+    }
+
+    fn record_rows(
+        &self,
+        size: usize,
+        most_bytes: Option<usize>,
+        coverage: Coverage,
+    ) -> Result<Plan> {
+        let options = PlanOptions {
+            mixed_precision: self.model.precision() == Precision::MixedBfloat16,
+            most_bytes,
+        };
+        let specs: Vec<_> = self.feed.specs(size).collect();
+        plan_with(self.model.engine(), &specs, options, |inputs| {
+            let rows = match coverage {
+                Coverage::WholeBatch => 0..size,
+                Coverage::Shard => parallel::take_shard(self.model.engine(), size),
+            };
+            (self.function)(self.feed.gather(inputs, size, rows)?)
+        })
+    }
+
+    /// Fetches and plans the first batch if there is no plan yet, as is the case for a generator.
+    pub fn plan_first_batch(&mut self) -> Result<()> {
+        if self.plans.is_empty() {
+            let size = self.feed.advance()?;
+            self.plan(size)?;
+        }
+        Ok(())
+    }
+
+    /// Records each plan that needs more than `max_bytes` again with recomputation, and keeps the
+    /// new plan if it fits.
+    pub fn shrink_to(&mut self, max_bytes: usize) -> Result<()> {
+        if self.feed.known_sizes().next().is_none() {
+            // Only the generator's current batch is still there to record from, so the plans for
+            // earlier batches are dropped.
+            self.plans.drain(..self.plans.len().saturating_sub(1));
+        }
+        for index in 0..self.plans.len() {
+            if self.plans[index].plan.workspace_bytes() > max_bytes {
+                let plan = self.record(self.plans[index].size, Some(max_bytes))?;
+                if plan.workspace_bytes() <= max_bytes {
+                    self.plans[index].plan = plan;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether batches of at most `size` samples would run in `room` bytes.
+    pub fn would_fit(&self, size: usize, room: usize) -> bool {
+        let size = size.min(self.batch_size());
+        let last = self.feed.count().and_then(|count| count.checked_rem(size));
+        let mut sizes = [size].into_iter().chain(last).filter(|&size| size > 0);
+        sizes.all(|size| {
+            self.record(size, Some(room))
+                .is_ok_and(|plan| plan.workspace_bytes() <= room)
+        })
+    }
+
+    /// Under data parallelism, waits for the other ranks. It is an error if they are not at the
+    /// same `place` with the same `facts`, sizes of data and weights, and seed.
+    pub fn barrier(&self, place: &str, facts: [usize; 3]) -> Result<()> {
+        let engine = self.model.engine();
+        let feed = &self.feed;
+        if engine.ranks().is_none() {
+            return Ok(());
+        }
+        let shapes = feed.specs(feed.batch_size).map(|spec| spec.shape.size());
+        let sizes = facts
+            .into_iter()
+            .chain([feed.batch_size, feed.steps])
+            .chain(shapes);
+        let sizes = sizes.chain(
+            self.model
+                .weights()
+                .into_iter()
+                .map(|weight| weight.shape().size()),
+        );
+        let facts: Vec<u64> = sizes
+            .map(|size| size as u64)
+            .chain([engine.seed()])
+            .collect();
+        parallel::barrier(engine, place, &facts, false).map(drop)
+    }
+
+    /// The most samples that any of its plans takes.
+    pub fn batch_size(&self) -> usize {
+        self.plans
+            .iter()
+            .map(|cached| cached.size)
+            .max()
+            .unwrap_or(0)
+    }
+
+    pub fn plans(&self) -> impl Iterator<Item = &Plan> {
+        self.plans.iter().map(|cached| &cached.plan)
+    }
+
+    pub fn workspace_bytes(&self) -> usize {
+        self.plans().map(Plan::workspace_bytes).max().unwrap_or(0)
+    }
+
+    /// The outputs of the first kind of batch that was planned.
+    pub fn output_specs(&self) -> Vec<Spec> {
+        self.plans
+            .first()
+            .into_iter()
+            .flat_map(|cached| cached.plan.output_specs())
+            .collect()
+    }
+}
