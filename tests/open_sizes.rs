@@ -43,7 +43,6 @@ const FUNCTIONS: &[&str] = &[
     "where(x.shape[1] % 2 == 0, x, -x)",
     "{ let y = x[[.., ..4]]; y.sum(1) / y.shape[1] + ones(y.shape).sum(1) }",
     "Lambda(|y| y / y.shape[1]).apply(x[[.., ..8]])",
-    "{ let shape = x.shape; Lambda(|y| y + ones(shape).cumsum(1)).apply(x) }",
     "{ let n = 1; for size in x.shape { n *= size; } x / n }",
     "{ let y = concatenate([x, x], 1); y + ones(y.shape).cumsum(1) }",
 ];
@@ -118,6 +117,10 @@ fn each_open_size_is_that_of_its_own_axis() {
         assert_close(
             Model(x, x.sum([1, 2]) * 0 + ones([x.shape[1]]).sum()).predict(ones([2, 7, 1])), [7, 7]
         );
+
+        let shape = x.shape;
+        let counted = Lambda(|y| y + ones(shape).cumsum(1)).apply(x);
+        assert_close(Model(x, counted).predict(zeros([1, 3, 1])).flatten(), [1, 2, 3]);
 
         let image = Input([(), (), 1]);
         let small = Conv2D(2, 3, 2, "same").apply(image);
@@ -217,7 +220,7 @@ fn a_size_that_cannot_be_known_is_an_error() {
             ),
             ("if other.shape[1] > 3 { print(1) }", &["not true or false"]),
             (
-                "for i in 0..other.shape[1] {}",
+                "for i in 0..other.shape[1] { print(i) }",
                 &["a loop cannot run to an open size"],
             ),
             (
@@ -300,7 +303,7 @@ fn a_stored_model_whose_shapes_have_null_keeps_its_meaning() {
         for file in ["old.safetensors", "new.safetensors"] {
             let outputs = load_model(file).predict(ones([3, 5, 2]));
             assert_close(outputs[0], full([3, 10, 2], 31));
-            assert(outputs[1].shape == [3, 5, 2] && outputs[1].std() > 0.5);
+            assert(outputs[1].shape == [3, 5, 2] && outputs[1].std().item() > 0.5);
         }"#;
     folder.eval(script).succeeds();
 }

@@ -183,7 +183,7 @@ fn a_view_through_an_open_size_cannot_change_the_number_of_elements() -> Result<
     ];
     for function in functions {
         let error = Plan::record(&engine, &[small, large], |x| Ok(vec![function(x)?])).unwrap_err();
-        assert!(error.message().contains("open size"), "{error}");
+        assert_eq!(error.kind(), crate::ErrorKind::Shape, "{error}");
     }
     Ok(())
 }

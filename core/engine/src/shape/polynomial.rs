@@ -121,7 +121,7 @@ impl Polynomial {
     }
 
     /// Its terms, and its constant as one with no atoms.
-    fn all_terms(&self) -> Vec<Term> {
+    pub fn all_terms(&self) -> Vec<Term> {
         let mut terms = self.terms.clone();
         terms.push(Term {
             coefficient: self.constant,

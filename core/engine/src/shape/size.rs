@@ -189,6 +189,37 @@ fn floor_div_of_remainder(remainder: &Polynomial, divisor: i64) -> Size {
     Arithmetic::FloorDiv.unsimplified(&reduced, &(divisor / common).into())
 }
 
+/// If `polynomial` is `rest - c * (x / k)`, a size that is at least zero only if that is:
+/// `k * rest - c * x + k - 1`. So `n - n / 2` is known not to be negative.
+fn without_subtracted_quotient(polynomial: &Polynomial) -> Option<Size> {
+    let quotients = polynomial
+        .terms
+        .iter()
+        .enumerate()
+        .filter_map(|(index, term)| {
+            let [atom] = &term.atoms[..] else { return None };
+            let Atom::Apply(Arithmetic::FloorDiv, dividend, divisor) = &**atom else {
+                return None;
+            };
+            let divisor = divisor
+                .fixed()
+                .filter(|&divisor| divisor > 0 && term.coefficient < 0)?;
+            Some((index, dividend, divisor))
+        });
+    let (index, dividend, divisor) = quotients.max_by_key(|(_, dividend, _)| dividend.atoms())?;
+    let mut rest = polynomial.clone();
+    let coefficient = rest.terms.remove(index).coefficient;
+    let bound = Size::new(rest) * divisor + dividend * coefficient + (divisor - 1);
+    // Nothing is known of a size that has grown too long or overflowed.
+    let is_exact = bound.as_variable() != Some(Unknown::TooComplex)
+        && bound
+            .polynomial()
+            .all_terms()
+            .iter()
+            .all(|term| term.coefficient.unsigned_abs() < 1 << 40);
+    is_exact.then_some(bound)
+}
+
 impl Size {
     fn new(polynomial: Polynomial) -> Self {
         if polynomial.terms.is_empty() {
@@ -300,6 +331,16 @@ impl Size {
     }
 
     pub(crate) fn is_never_negative(&self) -> bool {
+        match self
+            .open()
+            .and_then(|open| without_subtracted_quotient(&open.polynomial))
+        {
+            Some(bound) => bound.is_never_negative(),
+            None => self.has_no_negative_term(),
+        }
+    }
+
+    fn has_no_negative_term(&self) -> bool {
         let Some(Open { polynomial, .. }) = self.open() else {
             return self.fixed() >= Some(0);
         };
@@ -339,7 +380,7 @@ impl Size {
             (None, None) => {
                 let difference = self.as_shown() - other.as_shown();
                 let has_one_sign =
-                    difference.is_never_negative() || (&difference * -1).is_never_negative();
+                    difference.has_no_negative_term() || (&difference * -1).has_no_negative_term();
                 difference.fixed() == Some(0) || !has_one_sign
             }
             // A slice may turn out shorter than it is shown.
