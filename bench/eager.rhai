@@ -38,7 +38,7 @@ let operations = [
     ["max, axis 1", || a.max(1)],
     ["argmax, axis 0", || a.argmax(0)],
     ["argmax, axis 1", || a.argmax(1)],
-    ["transpose", || a.transpose()],
+    ["transpose", || a.transpose().reshape(a.transpose().shape)],
     ["transpose to channels first", || images.transpose([0, 3, 1, 2])],
     ["transpose the outer axes", || cube.transpose([1, 0, 2])],
     ["gather rows", || table.take(rows)],

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterable
 
 from harness import PEERS, Bench, Record
-from report import Section, at_least, number, table, times
+from report import Section, at_least, number, table, times, verdict
 
 WORST_SHOWN = 10
 
@@ -48,6 +48,27 @@ def custom_loop(bench: Bench) -> Section:
     [theirs] = bench.records(bench.peer("torch_steps.py", "custom-loop"))
     cases = paired([name | ours], [name | theirs])
     return Section([comparison("Step", "PyTorch", cases, 3)], cases)
+
+
+def own_steps(bench: Bench) -> Section:
+    ours = bench.records(bench.nnscript("steps.rhai"))
+    peers = [bench.records(bench.peer(script)) for script in ("torch_own_steps.py", "jax_own_steps.py")]
+    against_peers = []
+    against_fit = []
+    for case in ours:
+        name = case["name"]
+        if "fit" in case:
+            ratios = [case[way] / case["fit"] for way in ("apply", "step_fit", "train_on_batch")]
+            target = verdict("at most 1.1×", max(ratios[:2]) <= 1.1)
+            against_fit.append([name, number(case["fit"] * 1e6), *map(times, ratios), target])
+            continue
+        theirs = [min(run["seconds"] for run in peer if run["name"] == name) for peer in peers]
+        cells = [number(seconds * 1e3) for seconds in [case["seconds"], *theirs]]
+        against_peers.append([name, *cells, *at_least(min(theirs) / case["seconds"], 2)])
+    peers_header = ["Step", "nnscript (ms)", "PyTorch (ms)", "JAX (ms)", "Best peer ÷ nnscript", "Target"]
+    fit_header = ["Model", "A step of `fit` (µs)", "`step.apply`", "`step.fit`", "`train_on_batch`", "Target"]
+    blocks = [table(peers_header, against_peers), table(fit_header, against_fit)]
+    return Section(blocks, [*ours, *peers[0], *peers[1]])
 
 
 def sweep(bench: Bench) -> Section:

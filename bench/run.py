@@ -18,6 +18,7 @@ SECTIONS = {
     "sweep": operations.sweep,
     "eager": operations.eager,
     "loop": operations.custom_loop,
+    "steps": operations.own_steps,
     "growth": scaling.growth,
 }
 LIMIT_S = 30

@@ -73,6 +73,17 @@ fn the_examples_that_check_their_own_learning_pass() {
     }
 }
 
+#[test]
+fn the_examples_with_steps_of_their_own_learn_in_flat_memory() {
+    for name in ["wgan", "pinn", "dqn", "grad_cam"] {
+        let script = root().join(format!("examples/{name}.rhai"));
+        Folder::new()
+            .run(&[script.to_str().unwrap()])
+            .succeeds()
+            .says(&["left alive: 0 tensors"]);
+    }
+}
+
 /// Runs a scenario, which must pass. Then runs it with its leak, which must be blamed on the line
 /// with `culprit`.
 fn check_scenario(name: &str, arguments: &[&str], culprit: &str) -> Outcome {

@@ -23,6 +23,7 @@ mod memory;
 mod models;
 mod numbers;
 mod open_sizes;
+mod own_code;
 mod planning;
 mod profile;
 mod resume;

@@ -36,9 +36,10 @@
 #![no_std]
 
 pub use nnscript_engine::{
-    DType, Distribution, Element, Engine, Error, ErrorKind, IntoSizes, LiveTensor, Memory, OPEN,
-    Operand, Origin, Outputs, Padding, Plan, RandomStream, Ranks, Reduction, Result, Shape, Size,
-    Sizes, Spec, Tensor, Threads, Variable, Window, Workspace, bf16, f16,
+    DType, Distribution, Element, Engine, Error, ErrorKind, GradientSource, HostNumber, IntoSizes,
+    LiveTensor, Memory, OPEN, Operand, Origin, Outputs, Padding, Plan, RandomStream, Ranks,
+    Reduction, Result, Shape, Size, Sizes, Spec, Tensor, Threads, Variable, Window, Workspace,
+    bf16, f16,
 };
 #[cfg(feature = "nn")]
 pub use nnscript_nn::{config, nn, train};

@@ -29,7 +29,8 @@ impl Cuda {
     }
 }
 
-impl Backend for Cuda {
+// SAFETY: the driver aligns its allocations to 256 bytes, and kernels reach both kinds.
+unsafe impl Backend for Cuda {
     fn allocate(&self, bytes: usize) -> Option<Address> {
         self.0.enter().ok()?;
         // SAFETY: the engine writes a buffer before it reads it.

@@ -1,28 +1,28 @@
 //! A layer and a callback of the host's own.
 
 use nnscript_core::nn::initializers::{Ones, RandomNormal};
+use nnscript_core::nn::{Builder, Definition, Forward, Weight};
 use nnscript_core::prelude::*;
 use nnscript_core::train::{Callback, Event, Progress};
 
-/// `sin(x @ frequencies) * amplitudes`. The closure runs once, when the layer first meets an input,
-/// and what it asks for is recorded. So the layer needs no gradient code, is fused like any other,
-/// and can be saved.
-fn waves(engine: &Engine, count: usize) -> Layer {
-    Layer::lambda(engine, move |inputs| {
-        let x = &inputs[0];
-        let weight =
-            |first: Initializer, shape: &[usize]| Variable::new(&first.sample(x.engine(), shape)?);
-        let frequencies = weight(
-            RandomNormal::new().stddev(3.0).into(),
-            &[x.shape()[1], count],
-        )?;
-        let amplitudes = weight(Ones::new().into(), &[count])?;
-        Ok(vec![
-            x.matmul(&frequencies.value()?)?
-                .sin()?
-                .mul(amplitudes.value()?)?,
-        ])
-    })
+/// `sin(x @ frequencies) * amplitudes`. Its forward pass is recorded, so the layer needs no
+/// gradient code, is fused like any other, and can be saved.
+struct Waves {
+    count: usize,
+}
+
+impl Definition for Waves {
+    fn build(&self, layer: &mut Builder) -> Result<Forward, Error> {
+        let frequencies = Weight::new("frequencies", [layer.size_of(-1)?, self.count]);
+        let frequencies =
+            layer.add_weight(frequencies.initializer(RandomNormal::new().stddev(3.0)))?;
+        let amplitudes =
+            layer.add_weight(Weight::new("amplitudes", [self.count]).initializer(Ones::new()))?;
+        Ok(Box::new(move |call| {
+            let phases = call.inputs()[0].matmul(&frequencies.value()?)?;
+            Ok(vec![phases.sin()?.mul(amplitudes.value()?)?])
+        }))
+    }
 }
 
 /// Stops the fit once the loss is low enough, and remembers when that was.
@@ -54,7 +54,7 @@ fn main() -> Result<(), Error> {
     let y = x.mul(4)?.sin()?.sub(x.mul(1.5)?.sin()?)?;
 
     let model = Model::sequential(&engine, [1])
-        .add(waves(&engine, 16).named("waves"))
+        .add(Layer::custom(Waves { count: 16 }).named("waves"))
         .add(Dense::new(1))
         .build()?;
     println!("{}", model.summary()?);

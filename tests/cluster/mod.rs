@@ -167,6 +167,46 @@ fn ranks_end_with_the_same_bits_as_each_other_and_as_one_process_to_rounding() {
 }
 
 #[test]
+fn a_step_of_the_users_own_is_split_among_ranks_with_the_results_of_one_process() {
+    let script = format!("let callbacks = []; {}", crate::own_code::GAN);
+    let alone = &on_ranks(1, &script)[0];
+    for count in [2, 3, 8] {
+        let ranks = on_ranks(count, &script);
+        assert_agree(&ranks[0], alone, 1);
+        assert!(
+            ranks.iter().all(|rank| *rank == ranks[0]),
+            "with {count} ranks"
+        );
+    }
+}
+
+#[test]
+fn a_rank_of_such_a_step_holds_less_than_the_whole_batch_needs() {
+    let script = format!(
+        r#"let precision = "float32";
+        {DEEP}
+        let optimizer = SGD(0.1).build(model.trainable_weights);
+        let step = jit(|x, y| {{
+            let loss = || (model.apply(x, #{{ training: true }}) - y).square().mean();
+            let result = value_and_grad(model.trainable_weights, loss);
+            optimizer.apply(result.grads);
+            result.value
+        }});
+        planned = step.plan(x, x, options).total;
+        step.fit(x, x, options);
+        assert(memory().peak_bytes == data + planned, "the peak");
+        print(planned);"#
+    );
+    let planned = |count| {
+        on_ranks(count, &script)
+            .into_iter()
+            .map(|text| text.trim().parse::<usize>().expect(&text))
+    };
+    let alone = planned(1).next().unwrap();
+    assert!(planned(4).all(|bytes| bytes < alone / 2));
+}
+
+#[test]
 fn ranks_resume_the_second_of_two_fits_even_if_one_of_them_stopped_the_first() {
     let script = |fails: bool| {
         format!(

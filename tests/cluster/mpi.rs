@@ -60,6 +60,13 @@ fn two_and_three_ranks_train_as_one_process_does() {
 }
 
 #[test]
+fn three_ranks_take_a_users_step_as_one_process_does() {
+    let folder = job(&format!("let callbacks = []; {}", crate::own_code::GAN));
+    let alone = folder.run(&["job.rhai"]).succeeds().stdout;
+    assert_agree(&mpirun(&folder, &[""; 3]).succeeds().stdout, &alone, 1);
+}
+
+#[test]
 fn only_rank_0_prints_and_writes_and_every_rank_reads_what_it_wrote() {
     let folder = job(&format!(
         r#"let name = args(#{{ name: "" }}).name;

@@ -57,6 +57,19 @@ OTHERS: dict[str, tuple[str, list[list[Shape]]]] = {
         ]);""",
         [[(6, 4)], [(9, 4)]],
     ),
+    "own_layers": (
+        """let own = Layer(|shape| {
+            let w = weight([shape[-1], 3]); let inner = Dense(2); let mean = weight([3], #{ trainable: false });
+            |x, training| {
+                if training { mean.assign(x.mean([0, 1])); }
+                let cell = |h, step| { let next = tanh(step @ w + h - mean); [next, next] };
+                let states = scan(cell, zeros([x.len(), 3]), x, #{ axis: 1, reverse: true })[1];
+                custom_gradient(|t| [t.round(), |g| g]).call(inner.apply(states)) + x.mask.expand_dims(-1)
+            }
+        });
+        let model = Sequential([Input([4, 3], #{ name: "series" }), Masking(), own, Dense(2, |t| t.sin())]);""",
+        [[(4, 3)]],
+    ),
     "equal_lengths": (
         "let a = Input([(), 3]); let b = Input([(), 3]); let model = Model([a, b], a * b);",
         [[(4, 3), (4, 3)], [(2, 3), (2, 3)]],

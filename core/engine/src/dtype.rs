@@ -147,6 +147,10 @@ pub trait Number: Copy + Send + Sync + 'static {
     fn to_f32(self) -> f32;
     fn read(bytes: &[u8]) -> Self;
     fn write(self, bytes: &mut [u8]);
+    /// Writes or reads as many values as both slices have room for. These are not inlined, so that
+    /// they are compiled with this crate's optimisation and not the host's.
+    fn write_all(values: &[Self], bytes: &mut [u8]);
+    fn read_all(bytes: &[u8], values: &mut [Self]);
 }
 
 macro_rules! element {
@@ -183,6 +187,18 @@ macro_rules! element {
             #[inline(always)]
             fn write(self, bytes: &mut [u8]) {
                 bytes.copy_from_slice(&$write(self));
+            }
+
+            fn write_all(values: &[Self], bytes: &mut [u8]) {
+                for (bytes, value) in bytes.chunks_exact_mut(size_of::<Self>()).zip(values) {
+                    value.write(bytes);
+                }
+            }
+
+            fn read_all(bytes: &[u8], values: &mut [Self]) {
+                for (bytes, value) in bytes.chunks_exact(size_of::<Self>()).zip(values) {
+                    *value = Self::read(bytes);
+                }
             }
         }
     };

@@ -3,11 +3,25 @@
 use alloc::{boxed::Box, rc::Rc};
 
 pub use crate::device::{HeapProbe, Label, Observation, Observer};
-use crate::{backend::Backend, tensor::Engine};
+use crate::{
+    backend::Backend,
+    cpu::{Cpu, Isa},
+    tensor::Engine,
+};
 
 /// An engine that computes on `backend`.
 pub fn engine(backend: impl Backend + 'static) -> Engine {
     Engine::new(Box::new(backend))
+}
+
+/// The CPU's back end on one thread, for a host's own to leave some work to.
+pub fn cpu_backend() -> impl Backend {
+    Cpu::new(Isa::detect(), None)
+}
+
+/// Whether an [observer](observe) is present, and so new plans time their kernels.
+pub fn is_observed(engine: &Engine) -> bool {
+    engine.device().is_observed()
 }
 
 /// Has `observer` told of all that `engine` does, in place of any earlier one. It must not use the

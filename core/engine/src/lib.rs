@@ -57,6 +57,7 @@ pub mod program;
 mod plan;
 
 pub mod budget;
+pub mod control;
 
 pub mod ext;
 
@@ -69,11 +70,12 @@ pub use cpu::Threads;
 pub use device::{LiveTensor, Memory, Origin, Ranks};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
+pub use gradient::GradientSource;
 pub use half::{bf16, f16};
 pub use op::{Distribution, Padding, Reduction, Window};
 pub use plan::{Outputs, Plan, Workspace};
 pub use shape::{IntoSizes, OPEN, Shape, Size, Sizes, Spec};
-pub use tensor::{Engine, Operand, RandomStream, Tensor, Variable};
+pub use tensor::{Engine, HostNumber, Operand, RandomStream, Tensor, Variable};
 
 /// What most programs that compute with tensors need.
 pub mod prelude {

@@ -1,16 +1,16 @@
 //! What a binding to another language or an exporter needs: every class with its options, and a
 //! model as a flat program.
 
-use alloc::vec::Vec;
+use alloc::{boxed::Box, rc::Rc, string::String, vec::Vec};
 
 use crate::{
-    OPEN, Result,
+    Engine, OPEN, Result,
     collect::TryVec,
-    config::Family,
-    nn::{Context, Initializer, Layer, Model, Regularizer},
+    config::{Closure, Family, Value},
+    nn::{Constraint, Context, Initializer, Layer, Model, Regularizer, function_as_layer},
     op::TensorType,
     program::{self, Program},
-    train::{Loss, Metric, Monitor, Optimizer, Schedule},
+    train::{Loss, Metric, MetricState, Monitor, Optimizer, Schedule},
 };
 pub use crate::{
     config::{
@@ -21,12 +21,18 @@ pub use crate::{
     train::{
         callbacks::best::Best,
         data::{data_from_loader, order::Order},
+        jit::{Logged, Plans, Recorder, Step},
     },
 };
 
 /// Every class there is, family by family.
 pub fn classes() -> impl Iterator<Item = &'static Class> {
-    let of_models = [Layer::CLASSES, Initializer::CLASSES, Regularizer::CLASSES];
+    let of_models = [
+        Layer::CLASSES,
+        Initializer::CLASSES,
+        Regularizer::CLASSES,
+        Constraint::CLASSES,
+    ];
     let of_training = [
         Optimizer::CLASSES,
         Schedule::CLASSES,
@@ -62,4 +68,59 @@ pub fn inference_program(model: &Model) -> Result<Program> {
     program::record(model.engine(), &types, |inputs| {
         model.run(inputs, Context::default())
     })
+}
+
+/// A function of the other language as the value of an option, such as an activation.
+///
+/// `call` is given the parameters that the function should have, as in `|shape|`, and the
+/// arguments. A tensor is a [`Value::Object`].
+pub fn closure(call: impl Fn(&str, Vec<Value>) -> Result<Value> + 'static) -> Value {
+    Value::object(
+        "a closure",
+        Closure {
+            call: Rc::new(call),
+            to_layer: function_as_layer,
+        },
+    )
+}
+
+/// Notes that `layer` has just been made, which sets its place among the layers of a custom one.
+pub fn note_made(layer: &Layer, engine: &Engine) {
+    layer.note_made(engine);
+}
+
+/// Tells layers apart for as long as they live.
+pub fn layer_identity(layer: &Layer) -> usize {
+    layer.identity()
+}
+
+/// The names by which data is matched to a model's inputs, or an error if one has none.
+pub fn input_names(model: &Model) -> Result<Vec<String>> {
+    model.require_input_names()
+}
+
+/// Whether a metric compares outputs with targets, rather than adding up any values.
+pub fn has_targets(metric: &Metric) -> bool {
+    metric.has_targets()
+}
+
+/// The state that a loss keeps as a metric. One that came from [`Class::create`] shares it with its
+/// clones.
+pub fn metric_state(loss: &Loss, engine: &Engine) -> Result<MetricState> {
+    let Some(slot) = &loss.metric_state else {
+        bail!(
+            Argument,
+            "this loss was made by the host, and keeps no state";
+            "make one in the script"
+        )
+    };
+    if slot.get().is_none() {
+        let state = Metric::from(loss.clone()).build(engine)?;
+        slot.get_or_init(|| Box::new(state));
+    }
+    Ok(slot
+        .get()
+        .and_then(|state| state.downcast_ref())
+        .cloned()
+        .expect("only this function fills the slot"))
 }

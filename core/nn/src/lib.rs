@@ -23,9 +23,9 @@ pub mod binding;
 
 // The engine's names that nearly every file uses.
 use nnscript_engine::{
-    DType, Distribution, Engine, Error, ErrorKind, OPEN, Origin, Outputs, Padding, Plan,
+    DType, Distribution, Element, Engine, Error, ErrorKind, OPEN, Origin, Outputs, Padding, Plan,
     RandomStream, Reduction, Result, Shape, Size, Sizes, Spec, Tensor, Variable, Window, Workspace,
-    budget, collect, ext, op, parallel, program,
+    budget, collect, control, ext, host, op, parallel, program,
 };
 
 /// Everything that a program needs to build and train a model.

@@ -96,3 +96,47 @@ fn a_prepared_prediction_allocates_nothing_from_the_first_on() -> Result<()> {
     assert_near(&[output.iter().sum()], &[1.0], 1e-6);
     Ok(())
 }
+
+#[test]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+fn nor_does_one_of_several_typed_inputs_at_any_batch_size() -> Result<()> {
+    let engine = Engine::cpu();
+    let ids = engine.input([2], DType::I32)?;
+    let scale = engine.input([1], DType::F32)?;
+    let embedded = Layer::from(nnscript_core::nn::Embedding::new(5, 3)).apply(&ids)?;
+    let scores = embedded
+        .reduce(nnscript_core::Reduction::Sum, [1], false)?
+        .mul(&scale)?;
+    let model = Model::joining(&[ids, scale], &[scores.clone(), scores.argmax(1)?])?;
+
+    let ids = Vec::from_iter((0..22).map(|index| index % 5));
+    let scales = Vec::from_iter((0..11).map(|index| index as f32 - 4.5));
+    let whole = [
+        engine.tensor([11, 2], &ids)?,
+        engine.tensor([11, 1], &scales)?,
+    ];
+    let expected = model.apply_all(&whole, Default::default())?;
+    let expected_scores = expected[0].to_vec::<f32>()?;
+    let expected_classes = expected[1].to_vec::<i32>()?;
+
+    let mut predictor = model.predictor_up_to(&whole.each_ref().map(Tensor::spec))?;
+    let mut scores = [0.0; 33];
+    let mut classes = [0; 11];
+    let before = ALLOCATIONS.get();
+    for rows in [3, 11, 1, 8, 9] {
+        predictor.set_input(0, &ids[..2 * rows])?;
+        predictor.set_input(1, &scales[..rows])?;
+        assert_eq!(predictor.run()?, rows);
+        predictor.read_output(0, &mut scores[..3 * rows])?;
+        predictor.read_output(1, &mut classes[..rows])?;
+        assert_eq!(scores[..3 * rows], expected_scores[..3 * rows]);
+        assert_eq!(classes[..rows], expected_classes[..rows]);
+    }
+    assert_eq!(ALLOCATIONS.get(), before);
+    assert_fails(
+        predictor.set_input(1, &[0.0f32; 12]),
+        "from 1 to 11 samples",
+    );
+    assert_fails(predictor.set_input(0, &[0.0f32; 2]), "int32");
+    Ok(())
+}

@@ -5,6 +5,7 @@ mod memory;
 mod mistakes;
 mod misuse;
 mod models;
+mod own_code;
 mod ranks;
 mod serving;
 mod soundness;

@@ -136,6 +136,7 @@ impl Job {
             | Op::Fill(_)
             | Op::SizeValue(_)
             | Op::Reshape(_)
+            | Op::Subprogram(_)
             | Op::AllReduce(_) => {
                 unreachable!("{} has no kernel of its own", call.op.kind())
             }

@@ -2,6 +2,7 @@
 
 mod callbacks;
 pub(crate) mod calls;
+pub(crate) mod custom;
 mod data;
 pub(crate) mod manual;
 mod memory;
@@ -15,7 +16,7 @@ use self::calls::registry;
 pub(crate) use self::calls::registry::Registry;
 pub(crate) use self::calls::types::{describe, with_script_type_names};
 use self::data::{datasets, files, tables};
-use self::models::{building, saving, training, validation};
+use self::models::{building, metrics, saving, training, validation};
 use self::tensors::{assertions, basics, gradients, math};
 
 /// The functions that are declared here, under their headings in the reference. The engine's
@@ -32,6 +33,9 @@ fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
         ("Gradients", gradients::functions()),
         ("Building and inspecting models", building::functions()),
         ("Training and predicting", training::functions()),
+        ("Your own layers", custom::layer_functions()),
+        ("Planned steps", custom::step_functions()),
+        ("Metrics in your own loop", metrics::functions()),
         ("Datasets", datasets::functions()),
         (
             "Callbacks that run closures or write files",

@@ -37,13 +37,18 @@ impl Captures {
         if address.is_none_or(|address| self.cells.contains_key(&address)) {
             return;
         }
-        let cell = Rc::new(RefCell::new(variable.take().flatten()));
+        *variable = self.share(variable.take().flatten());
+    }
+
+    /// `value` in a new cell that is known here.
+    pub fn share(&mut self, value: Dynamic) -> Dynamic {
+        let cell = Rc::new(RefCell::new(value));
         self.cells
             .insert(cell.as_ptr().addr(), Rc::downgrade(&cell));
-        *variable = cell.into();
         if self.cells.len() > 2 * self.survivors + 16 {
             self.sweep();
         }
+        cell.into()
     }
 
     /// Takes note of a file's constants, which a closure that the engine keeps can make part of a
@@ -53,6 +58,14 @@ impl Captures {
         self.constants
             .retain(|known| known.strong_count() > 0 && !known.ptr_eq(&constants));
         self.constants.push(constants);
+    }
+
+    /// The cell that a captured `value` is in.
+    pub fn cell_of(&self, value: &Dynamic) -> Option<Rc<RefCell<Dynamic>>> {
+        let address = value
+            .read_lock::<Dynamic>()
+            .map(|value| (&raw const *value).addr());
+        self.cells.get(&address?)?.upgrade()
     }
 
     /// Forgets the cells that have been dropped.

@@ -3,6 +3,12 @@
 //! Rhai is pinned to an exact version in `Cargo.toml`. Before raising it, check each entry below,
 //! and delete any that Rhai no longer needs. `tests/rhai_traps.rs` tests them from scripts.
 //!
+//! # [`captured_values`]
+//! - A closure shares the variables that it captures, so a recording of it can go stale. All the
+//!   closures of a `for` share one loop variable.
+//! - We keep a hash of each captured value, and give a layer its own copy of a loop variable.
+//! - Internals: that a closure's captures are its first parameters and its curried arguments.
+//!
 //! # [`closure_cycles`]
 //! - Rhai keeps a captured variable in an `Rc`, and never frees a cycle such as `m.f = || m`. It
 //!   also keeps the function that each closure compiles to.
@@ -71,6 +77,7 @@
 //! - `runner::sources` gives all files one range of line numbers, because a Rhai position does not
 //!   name its file.
 
+pub(crate) mod captured_values;
 pub(crate) mod closure_cycles;
 pub(crate) mod conditions;
 pub(crate) mod float_comparisons;

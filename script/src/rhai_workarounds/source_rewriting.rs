@@ -13,6 +13,10 @@ use rhai::{AST, Dynamic, EvalAltResult, Position, Token};
 
 /// The methods that can call back into the script.
 const METHODS: [&str; 5] = ["compile", "fit", "train_on_batch", "evaluate", "predict"];
+/// Those that can in a script that has one of these names.
+const METHODS_OF_OWN_CODE: [&str; 3] = ["apply", "plan", "plan_fit"];
+const OWN_CODE: [&str; 2] = ["jit", "Layer"];
+
 const OPENING: &str = "unlocked_model(";
 
 /// Text to put before the character at a line and column of the original, both counted from 1.
@@ -45,9 +49,9 @@ impl Tokens {
                 if receiver.is_map() {
                     // A method would change the copy, and the change would be lost.
                     return Err(
-                        "a captured map from another file cannot have a method named like this one \
-                            of a model's\n\
-                            help: give the method another name"
+                        "a captured map from another file cannot have a method named like this \
+                         one of a model's\n\
+                         help: give the method another name"
                             .into(),
                     );
                 }
@@ -69,10 +73,15 @@ pub(crate) fn plan(ast: &AST, tokens: &[(Token, Position)], lines_before: usize)
         .iter_functions()
         .filter(|function| function.name.starts_with(super::CLOSURE_PREFIX));
     let captured: BTreeSet<&str> = closures.flat_map(|closure| closure.params).collect();
+    let has_own_code = tokens.iter().any(
+        |(token, _)| matches!(token, Token::Identifier(name) if OWN_CODE.contains(&name.as_str())),
+    );
     let methods: Vec<&str> = METHODS
         .into_iter()
+        .chain(METHODS_OF_OWN_CODE.into_iter().filter(|_| has_own_code))
         .filter(|method| !defines(tokens, method))
         .collect();
+    let closures = closure_variables(tokens);
     let insertion = |at: usize, text| {
         let position = tokens[at].1;
         // Columns stop counting at the largest that Rhai can hold.
@@ -90,12 +99,13 @@ pub(crate) fn plan(ast: &AST, tokens: &[(Token, Position)], lines_before: usize)
     for (dot, window) in tokens.windows(3).enumerate() {
         if let [
             (Token::Period | Token::Elvis, _),
-            (Token::Identifier(method), _),
-            (Token::LeftParen, _),
+            (Token::Identifier(method) | Token::Reserved(method), _),
+            (Token::LeftParen | Token::Unit, _),
         ] = window
-            && methods.contains(&method.as_str())
             && let Some((root, variable)) = root_variable(&tokens[..dot])
             && captured.contains(variable)
+            && (methods.contains(&method.as_str())
+                || (method.as_str() == "call" && root + 1 == dot && closures.contains(variable)))
             && let (Some(opening), Some(closing)) = (insertion(root, OPENING), insertion(dot, ")"))
         {
             insertions.extend([opening, closing]);
@@ -103,6 +113,21 @@ pub(crate) fn plan(ast: &AST, tokens: &[(Token, Position)], lines_before: usize)
     }
     insertions.sort();
     insertions
+}
+
+/// The variables that are declared as closures. One may be called again while it runs, as in nested
+/// derivatives.
+fn closure_variables(tokens: &[(Token, Position)]) -> BTreeSet<&str> {
+    let declared = tokens.windows(4).filter_map(|window| match window {
+        [
+            (Token::Let, _),
+            (Token::Identifier(name), _),
+            (Token::Equals, _),
+            (Token::Pipe | Token::Or, _),
+        ] => Some(name.as_str()),
+        _ => None,
+    });
+    declared.collect()
 }
 
 /// Whether the script has a method of its own by this name, which may need to change its receiver.
@@ -193,6 +218,10 @@ mod tests {
     fn the_whole_receiver_is_wrapped() {
         assert_eq!(rewritten("m.fit(x)"), "U(m).fit(x)");
         assert_eq!(
+            rewritten("f.call(|| f.call())"),
+            "U(f).call(|| U(f).call())"
+        );
+        assert_eq!(
             rewritten("\"é\" + m[g(1)].net\n  .fit(x)"),
             "\"é\" + U(m[g(1)].net\n  ).fit(x)"
         );
@@ -210,6 +239,7 @@ mod tests {
     fn what_holds_no_lock_is_left_alone() {
         for script in [
             "other.fit(x)",
+            "m.call(f)",
             "m(1).fit(x)",
             "\"m.fit(x)\" // m.fit(x)",
             "m.fitted(x)",

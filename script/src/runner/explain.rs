@@ -147,6 +147,12 @@ fn unknown_function(run: &Run, name: &str, types: &str) -> String {
         true,
     ));
     let known = known.iter().map(String::as_str).chain(run.registry.names());
+    // Rhai lists its operators and getters as functions.
+    let known = known.filter(|known| {
+        known
+            .chars()
+            .all(|c| c.is_alphanumeric() || c == '_' || c == ':')
+    });
     let help = match names::nearest(name, known.clone()) {
         Some(_) if known.clone().any(|known| known == name) => {
             return format!("{name} cannot take {types}");
@@ -183,7 +189,7 @@ pub(super) fn syntax(error: &ParseError, max_depth: usize) -> Fault {
         }
         ParseErrorType::AssignmentToInvalidLHS(_) => fault.help(
             "put the call's result in a variable first: let layer = model.get_layer(name); \
-                 layer.trainable = false",
+             layer.trainable = false",
         ),
         _ if error.to_string().contains("'var'") => {
             fault.help("write let for a variable, and variance for NumPy's var")

@@ -7,6 +7,7 @@ mod limits;
 mod run;
 mod session;
 mod sources;
+mod variables;
 
 use std::path::Path;
 use std::rc::Rc;

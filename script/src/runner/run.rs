@@ -8,6 +8,7 @@ use nnscript_core::{Engine, ErrorKind, Origin};
 use nnscript_engine::ext::Bytes;
 use nnscript_engine::ext::EngineExt;
 use nnscript_io::names;
+use rhai::ScriptFuncDef;
 use rhai::{AST, Dynamic, EvalAltResult, INT, Map, NativeCallContext, OptimizationLevel, Position};
 
 use super::imports::{Imports, Resolver};
@@ -15,6 +16,7 @@ use super::limits::Watch;
 use super::sources::{Source, Sources};
 use super::{MAX_CALL_DEPTH, Runner, explain};
 use crate::Host;
+use crate::bindings::custom::LayerFrame;
 use crate::bindings::{Backups, Registry, ScriptEnd};
 use crate::fault::{Fault, Relay, Result};
 use crate::rhai_workarounds::CLOSURE_PREFIX;
@@ -35,6 +37,8 @@ pub(crate) struct Run {
     pub relay: Relay,
     pub trial: RefCell<Option<crate::search::Running>>,
     pub backups: RefCell<Backups>,
+    /// The closures of custom layers that are running, the innermost last.
+    pub layer_frames: RefCell<Vec<LayerFrame>>,
     settings: Runner,
     arguments_read: Cell<bool>,
     is_running: Cell<bool>,
@@ -57,6 +61,7 @@ impl Run {
             relay: Relay::default(),
             trial: RefCell::default(),
             backups: RefCell::new(Backups::new(runner.engine.seed())),
+            layer_frames: RefCell::default(),
             settings: runner.clone(),
             arguments_read: Cell::new(false),
             is_running: Cell::new(false),
@@ -261,6 +266,30 @@ impl Run {
     /// Drops bookkeeping that is out of date, so that a reading of the heap shows only the script.
     pub fn settle(&self) {
         self.captures.borrow_mut().sweep();
+    }
+
+    /// `value` in a cell, so that a closure which is given it changes the original.
+    pub fn share(&self, value: Dynamic) -> Dynamic {
+        self.captures.borrow_mut().share(value)
+    }
+
+    /// The cell that a closure's captured `value` is in.
+    pub fn captured_cell(&self, value: &Dynamic) -> Option<Rc<RefCell<Dynamic>>> {
+        self.captures.borrow().cell_of(value)
+    }
+
+    /// The script's functions or closures of this name.
+    pub fn functions_named(&self, name: &str) -> Vec<Rc<ScriptFuncDef>> {
+        self.sources
+            .borrow()
+            .functions()
+            .filter(|function| function.name == name)
+            .collect()
+    }
+
+    /// Whether a variable of this name can only be changed by a `for`.
+    pub fn is_loop_variable(&self, name: &str) -> bool {
+        self.sources.borrow().is_loop_variable(name)
     }
 
     /// Tags the tensors made from now on with this place.

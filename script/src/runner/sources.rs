@@ -11,6 +11,7 @@ use std::rc::{Rc, Weak};
 use nnscript_core::Engine;
 use rhai::{AST, ParseError, Position, ScriptFuncDef};
 
+use super::variables::Variables;
 use crate::error::Place;
 use crate::fault::{Fault, Result};
 use crate::rhai_workarounds::next_calls::{self, NextCalls};
@@ -38,6 +39,7 @@ struct Parsed {
     /// Its functions and closures.
     functions: Vec<Weak<ScriptFuncDef>>,
     next_calls: NextCalls,
+    variables: Variables,
 }
 
 #[derive(Default)]
@@ -127,8 +129,24 @@ impl Sources {
         self.files.iter().any(|file| file.text.contains(text))
     }
 
+    fn variables(&self) -> impl Iterator<Item = &Variables> {
+        self.files
+            .iter()
+            .filter_map(|file| Some(&file.parsed.get()?.variables))
+    }
+
     pub fn has_variable(&self, name: &str) -> bool {
-        self.variables.iter().any(|known| known == name) || self.mentions(&format!("let {name} "))
+        self.variables.iter().any(|known| known == name)
+            || self.variables().any(|it| it.declared.contains(name))
+            || self
+                .functions()
+                .any(|function| function.params.iter().any(|known| known == name))
+    }
+
+    /// Whether a variable of this name can only be changed by a `for`.
+    pub fn is_loop_variable(&self, name: &str) -> bool {
+        self.variables().any(|it| it.of_loops.contains(name))
+            && !self.variables().any(|it| it.assigned.contains(name))
     }
 
     pub fn place(&self, position: Position) -> Option<Place> {
@@ -193,6 +211,7 @@ impl Source {
         self.parsed.get_or_init(|| Parsed {
             functions: ast.iter_fn_def().map(Rc::downgrade).collect(),
             next_calls: next_calls::next_calls(&ast),
+            variables: Variables::of(&tokens),
         });
         Ok(ast)
     }

@@ -17,7 +17,11 @@ pub type Address = *mut u8;
 pub const ALIGNMENT: usize = 64;
 
 /// A device. [`host::engine`](crate::host::engine) makes an engine that computes on one.
-pub trait Backend {
+///
+/// # Safety
+/// An address from `allocate` must be [aligned](ALIGNMENT), and be the only way to that many bytes
+/// until it is freed. The kernels from `prepare` must be able to use such addresses.
+pub unsafe trait Backend {
     /// `None` when the device is full. `bytes` is never zero.
     fn allocate(&self, bytes: usize) -> Option<Address>;
 

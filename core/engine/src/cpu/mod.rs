@@ -139,6 +139,7 @@ impl Cpu {
             | Op::Fill(_)
             | Op::SizeValue(_)
             | Op::Reshape(_)
+            | Op::Subprogram(_)
             | Op::AllReduce(_) => {
                 unreachable!("{} has no kernel of its own", call.op.kind())
             }
@@ -146,7 +147,8 @@ impl Cpu {
     }
 }
 
-impl Backend for Cpu {
+// SAFETY: its memory comes aligned from the global allocator, and its kernels run on the host.
+unsafe impl Backend for Cpu {
     fn allocate(&self, bytes: usize) -> Option<Address> {
         // SAFETY: the engine never asks for zero bytes.
         let start = Some(unsafe { alloc(layout(bytes)?) }).filter(|start| !start.is_null())?;

@@ -23,7 +23,7 @@ pub use ranks::{Ranks, Shard};
 pub use scope::{Phase, Scope};
 
 use crate::{
-    backend::{Address, Backend, Work},
+    backend::{Address, Backend, Kernel},
     error::Result,
 };
 
@@ -77,20 +77,32 @@ impl Device {
         Ok(())
     }
 
-    /// Prepares `work` and runs it once. `buffers` are its inputs and then its outputs.
+    /// Copies between addresses, from inside a kernel.
     ///
     /// # Safety
-    /// The buffers must be on this device and as `work` describes them, with the inputs written.
+    /// Unless `bytes` is zero, both ranges must be allocated, and must not overlap.
+    pub unsafe fn copy(&self, from: Address, to: Address, bytes: usize) -> Result<()> {
+        if bytes == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller guarantees what the back end asks for.
+        unsafe { self.backend.copy(from, to, bytes) }
+    }
+
+    /// Runs `kernel` once. `buffers` are its inputs and then its outputs.
+    ///
+    /// # Safety
+    /// The buffers must be on this device and as its work describes them, with the inputs written.
     /// Nothing that is still in use may see the outputs.
     pub unsafe fn launch(
         self: &Rc<Self>,
-        work: &Work,
+        kernel: &dyn Kernel,
         buffers: &[&Buffer],
         input_count: usize,
         label: Option<&Label>,
     ) -> Result<()> {
         self.check_idle()?;
-        let kernel = self.backend.prepare(work);
+
         let scratch = match kernel.scratch_bytes() {
             0 => None,
             bytes => Some(self.allocate_workspace(bytes)?),

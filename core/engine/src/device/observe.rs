@@ -4,9 +4,9 @@ use alloc::{format, string::String};
 
 use super::{Device, Origin, Scope};
 use crate::{
-    backend::{Fusion, Term, Work},
+    backend::{Fusion, OpCall, Term, Work},
     error::Result,
-    op::Function,
+    op::{Function, Op},
 };
 
 /// Something that has just happened on an engine.
@@ -42,6 +42,10 @@ pub type Observer = dyn Fn(Observation);
 impl Label {
     pub(crate) fn new(work: &Work, scope: Scope) -> Self {
         let operation = match work {
+            Work::Op(OpCall {
+                op: Op::Subprogram(op),
+                ..
+            }) => format!("{op:?}"),
             Work::Op(call) => call.op.kind().into(),
             Work::WithEpilogue(call, _) => format!("{} + elementwise", call.op.kind()),
             Work::Elementwise(fusion) => only_function(fusion).unwrap_or("elementwise".into()),

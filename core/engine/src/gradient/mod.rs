@@ -1,88 +1,52 @@
 //! Reverse-mode differentiation on a flat tape that ends with the call that made it.
 
+mod backward;
+mod composed;
 mod sums;
 
 use alloc::vec::Vec;
+use core::fmt;
 
+use backward::backward;
+pub(crate) use backward::pull_back;
 use sums::Gradients;
 
 use crate::{
     collect::TryVec,
-    device::{Phase, Scope},
-    error::{Error, Result},
-    op::{Backward, Op, Reduction},
-    shape::Sizes,
-    tensor::{
-        Engine, EngineExt, Tensor, Variable,
-        record::tape::{Entry, Tape},
-        with_slot,
-    },
+    device::Scope,
+    error::Result,
+    tensor::{Engine, EngineExt, Tensor, Variable, VariableExt, record::tape::Tape},
 };
 
-/// The gradients of `loss` by tensor id. Each entry lets go of its tensors once it is passed.
-fn backward(mut tape: Tape, loss: &Tensor) -> Result<Gradients> {
-    let engine = loss.engine();
-    let mut gradients = Gradients::default();
-    gradients.add(loss, engine.ones(loss.shape(), loss.dtype())?)?;
-    while let Some(Entry {
-        op,
-        inputs,
-        outputs,
-        name,
-    }) = tape.entries.pop()
-    {
-        engine.0.scope.replace(Some(Scope {
-            name,
-            phase: Phase::Backward,
-        }));
-        let upstream = outputs
-            .iter()
-            .map(|output| gradients.take(output.id()))
-            .try_vec()?;
-        if upstream.iter().all(Option::is_none) {
-            continue;
-        }
-        if let Op::Slice(slice) = &op
-            && let [Some(gradient)] = &upstream[..]
-            && inputs[0].sizes().is_fixed()
-            && gradient.sizes().is_fixed()
-        {
-            gradients.add_slice(&inputs[0], slice, gradient.clone())?;
-            continue;
-        }
-        let at = Backward {
-            inputs: &inputs,
-            outputs: &outputs,
-            upstream: &upstream,
-            shared_tensors: Default::default(),
-            shared_sizes: Default::default(),
-        };
-        for (index, input) in inputs.iter().enumerate() {
-            if tape.tracked.contains(&input.id())
-                && let Some(gradient) = op.gradient(&at, index)?
-            {
-                gradients.add(
-                    input,
-                    sum_to(&gradient, input.sizes())?.astype(input.dtype())?,
-                )?;
-            }
-        }
-    }
-    Ok(gradients)
+/// What a gradient is taken with respect to.
+#[derive(Clone)]
+#[non_exhaustive]
+pub enum GradientSource {
+    /// A variable, however often it is read.
+    Variable(Variable),
+    /// A tensor, which the function uses from outside.
+    Tensor(Tensor),
 }
 
-/// Undoes broadcasting, by summing over the axes that `sizes` was stretched along.
-fn sum_to(gradient: &Tensor, sizes: &Sizes) -> Result<Tensor> {
-    if gradient.sizes().elements() == sizes.elements() {
-        return gradient.reshape_to(sizes);
+impl From<&Variable> for GradientSource {
+    fn from(variable: &Variable) -> Self {
+        Self::Variable(variable.clone())
     }
-    let added = gradient.rank() - sizes.rank();
-    let stretched =
-        (0..gradient.rank()).filter(|&axis| axis < added || sizes.shape()[axis - added] == 1);
-    let axes = Vec::from_iter(stretched.map(|axis| axis as isize));
-    gradient
-        .reduce(Reduction::Sum, axes, false)?
-        .reshape_to(sizes)
+}
+
+impl From<&Tensor> for GradientSource {
+    fn from(tensor: &Tensor) -> Self {
+        Self::Tensor(tensor.clone())
+    }
+}
+
+impl fmt::Debug for GradientSource {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Variable(variable) => variable.fmt(f),
+            Self::Tensor(tensor) => write!(f, "a tensor of {}", tensor.spec()),
+        }
+    }
 }
 
 impl Engine {
@@ -104,12 +68,46 @@ impl Engine {
         variables: &[Variable],
         loss: impl FnOnce() -> Result<Tensor>,
     ) -> Result<(Tensor, Vec<Tensor>)> {
-        let (value, gradients) = self.partial_gradients(variables, loss)?;
-        let gradients =
-            gradients.into_iter().zip(variables).enumerate().map(
-                |(index, (gradient, variable))| gradient.ok_or_else(|| unused(index, variable)),
-            );
-        Ok((value, gradients.collect::<Result<_>>()?))
+        self.differentiate(&Vec::from_iter(variables.iter().map(Into::into)), loss)
+    }
+
+    /// [`value_and_grad`](Self::value_and_grad) with respect to tensors as well as variables. Calls
+    /// nest, which gives derivatives of any order.
+    ///
+    /// ```
+    /// # use nnscript_engine::prelude::*;
+    /// let engine = Engine::cpu();
+    /// let x = engine.scalar(2.0)?;
+    /// let slope = || Ok(engine.differentiate(&[(&x).into()], || x.pow(3))?.1.remove(0));
+    /// let (first, second) = engine.differentiate(&[(&x).into()], slope)?;
+    /// assert_eq!((first.item()?, second[0].item()?), (12.0, 12.0));
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn differentiate(
+        &self,
+        sources: &[GradientSource],
+        loss: impl FnOnce() -> Result<Tensor>,
+    ) -> Result<(Tensor, Vec<Tensor>)> {
+        let (value, gradients) = self.gradients(sources, loss)?;
+        let required = |(index, (gradient, source)): (usize, (Option<Tensor>, &GradientSource))| {
+            let what = match source {
+                GradientSource::Variable(_) => "variable",
+                GradientSource::Tensor(_) => "source",
+            };
+            gradient.ok_or_else(|| error!(
+                Argument,
+                "the loss does not depend on {what} {index}, {source:?}";
+                "compute from the {what} inside the function, or leave it out of the list; \
+                 gradients do not pass through predict, item, integers, rounding or stop_gradient"
+            ))
+        };
+        let gradients = gradients
+            .into_iter()
+            .zip(sources)
+            .enumerate()
+            .map(required)
+            .try_vec()?;
+        Ok((value, gradients))
     }
 
     /// [`value_and_grad`](Self::value_and_grad), with `None` for a variable that the loss does not
@@ -119,33 +117,26 @@ impl Engine {
         variables: &[Variable],
         loss: impl FnOnce() -> Result<Tensor>,
     ) -> Result<(Tensor, Vec<Option<Tensor>>)> {
-        ensure!(
-            self.0.tape.borrow().is_none(),
-            Argument,
-            "value_and_grad cannot be used inside value_and_grad";
-            "gradients of gradients are not implemented"
-        );
+        self.gradients(&Vec::from_iter(variables.iter().map(Into::into)), loss)
+    }
+
+    fn gradients(
+        &self,
+        sources: &[GradientSource],
+        loss: impl FnOnce() -> Result<Tensor>,
+    ) -> Result<(Tensor, Vec<Option<Tensor>>)> {
         ensure!(
             !self.is_tracing(),
             Argument,
             "value_and_grad cannot be recorded into a custom layer, loss or metric";
-            "take the gradient in a training loop of your own"
+            "take the gradient in a step of your own, and plan that with jit"
         );
-        let mut leaves = Vec::with_capacity(variables.len());
-        for variable in variables {
-            self.check_owns(variable.engine())?;
-            ensure!(
-                variable.spec().dtype.is_float(),
-                Argument,
-                "{variable:?} has no gradient, as it is not floating-point";
-                "make it from astype(\"float32\"), or from numbers with a decimal point"
-            );
-            leaves.push(variable.value()?.id());
-        }
         let mut tape = Tape::default();
-        tape.tracked.extend(&leaves);
-        let (value, tape) = with_slot(&self.0.tape, Some(tape), loss);
-        let value = value?;
+        let firsts = sources
+            .iter()
+            .map(|source| self.track(source, &mut tape))
+            .try_vec()?;
+        let (value, mut tape) = self.taped(tape, loss)?;
         self.check_owns(value.engine())?;
         ensure!(
             value.size() == 1,
@@ -154,20 +145,63 @@ impl Engine {
             value.shape();
             "reduce it with mean() or sum()"
         );
-        let tape = tape.expect("only this function removes a tape");
+
+        // A source may reach the loss only through an inner gradient that is constant in it, as
+        // that of a ReLU network is in its biases. Its gradient is then zero, and no mistake.
+        let mut used = Vec::new();
+        if tape.has_nested {
+            used.extend(
+                tape.entries
+                    .iter()
+                    .flat_map(|entry| &entry.inputs)
+                    .map(Tensor::id),
+            );
+        }
+        let reads = core::mem::take(&mut tape.reads);
         let gradients = self.within(Scope::default(), || {
-            let mut gradients = backward(tape, &value)?;
-            leaves.iter().map(|&id| gradients.get(id)).try_vec()
+            let mut gradients = Gradients::default();
+            gradients.add(&value, self.ones(value.shape(), value.dtype())?)?;
+            backward(self, tape, &mut gradients)?;
+
+            let gradient = |(source, first): (&GradientSource, &u64)| {
+                let (ids, spec) = match source {
+                    GradientSource::Variable(it) => (&reads[&it.identity()][..], it.spec()),
+                    GradientSource::Tensor(it) => (core::slice::from_ref(first), it.spec()),
+                };
+                match gradients.total(ids)? {
+                    None if used.contains(first) => self.zeros(spec.shape, spec.dtype).map(Some),
+                    total => Ok(total),
+                }
+            };
+            sources.iter().zip(&firsts).map(gradient).try_vec()
         })?;
         Ok((value, gradients))
     }
-}
 
-fn unused(index: usize, variable: &Variable) -> Error {
-    error!(
-        Argument,
-        "the loss does not depend on variable {index}, {variable:?}";
-        "compute from the variable inside the function, or leave it out of the list; gradients do \
-         not pass through predict, item, integers, rounding or stop_gradient"
-    )
+    /// Has `tape` follow `source`, and gives the id of its value now.
+    fn track(&self, source: &GradientSource, tape: &mut Tape) -> Result<u64> {
+        let value = match source {
+            GradientSource::Variable(variable) => &variable.value()?,
+            GradientSource::Tensor(tensor) => tensor,
+        };
+        self.check_owns(value.engine())?;
+        ensure!(
+            value.dtype().is_float(),
+            Argument,
+            "{source:?} has no gradient, as it is not floating-point";
+            "make it from astype(\"float32\"), or from numbers with a decimal point"
+        );
+        ensure!(
+            !value.is_symbolic(),
+            Argument,
+            "a gradient cannot be taken with respect to a model's Input or what follows from it";
+            "make a Model that starts there, and apply it to a tensor with values"
+        );
+        tape.tracked.insert(value.id());
+        if let GradientSource::Variable(variable) = source {
+            tape.reads
+                .insert(variable.identity(), alloc::vec![value.id()]);
+        }
+        Ok(value.id())
+    }
 }

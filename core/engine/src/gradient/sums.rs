@@ -71,6 +71,17 @@ impl Gradients {
         Ok(sum.whole.clone())
     }
 
+    /// The sum of the gradients of several tensors of one shape.
+    pub fn total(&mut self, ids: &[u64]) -> Result<Option<Tensor>> {
+        let mut total = Sum::default();
+        for &id in ids {
+            if let Some(gradient) = self.get(id)? {
+                total.add(gradient)?;
+            }
+        }
+        Ok(total.whole)
+    }
+
     /// [`get`](Self::get), for the last time.
     pub fn take(&mut self, id: u64) -> Result<Option<Tensor>> {
         let Some(mut sum) = self.0.remove(&id) else {

@@ -134,7 +134,10 @@ impl Rules for ScatterAdd {
     }
 
     fn along_batch(&self, operands: &[Sharded], _: usize) -> AlongBatch<'_> {
-        AlongBatch::mixes_if(self.axis == 0 || operands[1].is_sharded)
+        if self.axis == 0 {
+            return AlongBatch::sums(operands);
+        }
+        AlongBatch::mixes_if(operands[1].is_sharded)
     }
 }
 

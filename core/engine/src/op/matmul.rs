@@ -98,6 +98,9 @@ impl Rules for MatMul {
     }
 
     fn along_batch(&self, operands: &[Sharded], result_rank: usize) -> AlongBatch<'_> {
+        if result_rank == 2 && self.transposed == [true, false] {
+            return AlongBatch::sums(operands);
+        }
         if result_rank == 2 {
             return AlongBatch::mixes_if(operands[1].is_sharded || self.transposed[0]);
         }

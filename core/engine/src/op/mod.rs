@@ -20,6 +20,7 @@ mod reduce;
 mod rules;
 mod shaping;
 mod softmax;
+mod subprogram;
 #[cfg(test)]
 mod tests;
 mod window;
@@ -31,6 +32,7 @@ pub use elementwise::{Binary, Elementwise, Function, Literal, SELU_ALPHA, SELU_S
 pub use index::{OneHot, RowsAt, ScatterAdd, Take};
 pub use matmul::MatMul;
 pub use movement::{AllReduce, Concatenate, Flip, Pad, Slice, Transpose};
+pub(crate) use random::state_for_seed;
 pub use random::{Distribution, Random, mix};
 pub use recurrent::{Cell, Recurrent, RecurrentGradient};
 pub use reduce::{CumulativeSum, Reduce, Reduction, Sort};
@@ -39,6 +41,8 @@ pub use rules::{Activations, Execution, Operands, Signature};
 pub(crate) use rules::{AlongBatch, Backward, Bfloat16, Sharded};
 pub use shaping::{Broadcast, Extent, Fill, Reshape, SizeValue};
 pub use softmax::{CrossEntropy, Softmax};
+pub(crate) use subprogram::Nested;
+pub use subprogram::Subprogram;
 pub use window::{
     Conv, ConvInputGradient, ConvKernelGradient, Depthwise, DepthwisePart, MaxPool,
     MaxPoolGradient, Padding, Slide, Window,
@@ -83,6 +87,13 @@ macro_rules! operations {
                 }
             }
 
+            /// How it reaches a back end. Planning asks this often, so it is not a virtual call.
+            pub(crate) fn execution(&self) -> Execution {
+                match self {
+                    $(Self::$name(op) => op.signature().execution),+
+                }
+            }
+
             fn rules(&self) -> &dyn Rules {
                 match self {
                     $(Self::$name(op) => op),+
@@ -109,6 +120,7 @@ operations! {
     Conv, ConvInputGradient, ConvKernelGradient, Depthwise, MaxPool, MaxPoolGradient,
     Recurrent, RecurrentGradient,
     Random,
+    Subprogram,
 }
 
 impl Op {
@@ -131,12 +143,12 @@ impl Op {
 
     /// Whether it runs as terms of a fused elementwise kernel.
     pub fn is_elementwise(&self) -> bool {
-        self.signature().execution == Execution::Elementwise
+        self.execution() == Execution::Elementwise
     }
 
     /// Whether its kernel can hand its result to a fused elementwise epilogue.
     pub fn has_epilogue(&self) -> bool {
-        self.signature().execution == Execution::KernelWithEpilogue
+        self.execution() == Execution::KernelWithEpilogue
     }
 
     pub(crate) fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {

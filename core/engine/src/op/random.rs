@@ -146,9 +146,19 @@ impl Rules for Random {
     }
 }
 
+/// The step of a SplitMix64 sequence, and its inverse modulo 2^64.
+const GAMMA: u64 = 0x9e37_79b9_7f4a_7c15;
+const GAMMA_INVERSE: u64 = 0xf1de_83e1_9937_733d;
+
+/// The state with which a [`Random`] of seed 0 gives the numbers of `seed` with no state. A
+/// kernel's key is `mix(seed, state)`.
+pub(crate) fn state_for_seed(seed: u64) -> u64 {
+    seed.wrapping_mul(GAMMA_INVERSE)
+}
+
 /// The `count`th number of the SplitMix64 sequence that starts at `seed`.
 pub fn mix(seed: u64, count: u64) -> u64 {
-    let z = seed.wrapping_add(count.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    let z = seed.wrapping_add(count.wrapping_add(1).wrapping_mul(GAMMA));
     let z = (z ^ (z >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let z = (z ^ (z >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
     z ^ (z >> 31)

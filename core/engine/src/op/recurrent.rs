@@ -294,6 +294,7 @@ impl Rules for RecurrentGradient {
     }
 
     fn gradient(&self, _: &Backward, _: usize) -> Result<Option<Tensor>> {
+        // Under a nested gradient, the backward pass uses a composed form and never this kernel.
         no_gradient("the gradient of a recurrence")
     }
 

@@ -58,6 +58,8 @@ pub enum Operands {
     Each(&'static [Option<DType>]),
     /// One or more, all of one type.
     Alike,
+    /// Whatever its shape rule accepts.
+    Any,
 }
 
 pub(super) const ANY: Option<DType> = None;
@@ -71,6 +73,7 @@ impl Operands {
                 types.len() == inputs.len()
                     && pairs.all(|(dtype, input)| dtype.is_none_or(|dtype| dtype == input.dtype))
             }
+            Self::Any => true,
             Self::Alike => {
                 !inputs.is_empty() && inputs.iter().all(|input| input.dtype == inputs[0].dtype)
             }
@@ -129,6 +132,8 @@ pub(crate) enum AlongBatch<'a> {
     RowByRow,
     /// It reduces them, which an all-reduce may complete.
     Reduces(&'a Reduce),
+    /// It is a sum over the rows of all its operands, as a weight's gradient is.
+    Sums,
     /// It needs other ranks' rows.
     Mixes,
 }
@@ -139,6 +144,15 @@ impl AlongBatch<'_> {
             Self::Mixes
         } else {
             Self::RowByRow
+        }
+    }
+
+    /// For a sum over rows, which needs the same rows of every operand.
+    pub(super) fn sums(operands: &[Sharded]) -> Self {
+        if operands.iter().all(|operand| operand.is_sharded) {
+            Self::Sums
+        } else {
+            Self::Mixes
         }
     }
 
@@ -158,6 +172,8 @@ pub(crate) struct Backward<'a> {
     pub outputs: &'a [Tensor],
     /// The gradient of each output that has one.
     pub upstream: &'a [Option<Tensor>],
+    /// Which inputs' gradients will be asked for.
+    pub wanted: &'a [bool],
     /// What a rule works out once for all its inputs.
     pub shared_tensors: OnceCell<Vec<Tensor>>,
     pub shared_sizes: OnceCell<Vec<Size>>,
@@ -165,7 +181,7 @@ pub(crate) struct Backward<'a> {
 
 impl Backward<'_> {
     /// The gradient of the first output, which for most operations is the only one.
-    pub(super) fn grad(&self) -> Result<Tensor> {
+    pub(crate) fn grad(&self) -> Result<Tensor> {
         match &self.upstream[0] {
             Some(gradient) => Ok(gradient.clone()),
             None => self.outputs[0].zeros_like(),

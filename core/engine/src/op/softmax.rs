@@ -109,15 +109,29 @@ impl Rules for CrossEntropy {
     }
 
     fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
-        if at.upstream[1].is_some() {
-            return no_gradient("the gradient of a cross-entropy");
+        if input == 1 && self.sparse {
+            return Ok(None);
         }
+        let logits = &at.inputs[0];
         let g = at.grad()?.expand_dims(-1)?;
-        match input {
-            0 => g.mul(&at.outputs[1]).map(Some),
-            _ if self.sparse => Ok(None),
-            _ => g.neg()?.mul(at.inputs[0].log_softmax(-1)?).map(Some),
-        }
+        let of_loss = match input {
+            0 => g.mul(&at.outputs[1])?,
+            _ => g.neg()?.mul(logits.log_softmax(-1)?)?,
+        };
+        let Some(h) = &at.upstream[1] else {
+            return Ok(Some(of_loss));
+        };
+
+        // The second output is `softmax(logits) * sum(targets) - targets`.
+        let row_sum = |x: &Tensor| x.reduce(Reduction::Sum, [-1], true);
+        let chances = logits.softmax(-1)?;
+        let centred = h.sub(row_sum(&h.mul(&chances)?)?)?;
+        let of_derivative = match input {
+            0 if self.sparse => chances.mul(centred)?,
+            0 => chances.mul(centred)?.mul(row_sum(&at.inputs[1])?)?,
+            _ => centred.neg()?,
+        };
+        of_loss.add(of_derivative).map(Some)
     }
 
     fn along_batch(&self, _: &[Sharded], result_rank: usize) -> AlongBatch<'_> {

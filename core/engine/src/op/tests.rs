@@ -1,9 +1,13 @@
-//! Every gradient rule against finite differences.
+//! Every gradient rule against finite differences, to the first and the second order.
 
 use alloc::{vec, vec::Vec};
 
 use super::*;
-use crate::{DType, Engine, Variable, testing::*};
+use crate::{
+    DType, Engine, Variable,
+    control::{ScanOptions, Scanned, scan},
+    testing::*,
+};
 
 /// Shuffled, evenly spaced values in `low..high`, so that a small step meets no tie and no kink at
 /// zero.
@@ -16,12 +20,41 @@ fn spaced(engine: &Engine, rng: &mut Rng, shape: &[usize], [low, high]: [f64; 2]
     tensor(engine, shape, &all)
 }
 
+type Function<'a> = &'a dyn Fn(&[Tensor]) -> Result<Tensor>;
+
+/// All the gradients of a loss of `function`, in a row. The loss is curved, so that what reaches
+/// each backward kernel depends on the inputs too.
+fn gradients_of(function: Function, inputs: &[Tensor]) -> Result<Tensor> {
+    let engine = inputs[0].engine();
+    let loss = || {
+        let mut total = function(inputs)?.mul(0.25)?.sin()?.sum()?;
+        for input in inputs {
+            // So that each has a gradient.
+            total = total.add(input.sum()?.mul(0.0)?)?;
+        }
+        Ok(total)
+    };
+    let (_, gradients) =
+        engine.differentiate(&Vec::from_iter(inputs.iter().map(Into::into)), loss)?;
+    let flat = gradients
+        .iter()
+        .map(Tensor::flatten)
+        .collect::<Result<Vec<_>>>()?;
+    Tensor::concatenate(&flat, 0)
+}
+
 #[track_caller]
 fn check_in(
     ranges: &[[f64; 2]],
     shapes: &[&[usize]],
     function: impl Fn(&[Tensor]) -> Result<Tensor>,
 ) {
+    check_slopes(ranges, shapes, &function);
+    check_slopes(ranges, shapes, &|inputs| gradients_of(&function, inputs));
+}
+
+#[track_caller]
+fn check_slopes(ranges: &[[f64; 2]], shapes: &[&[usize]], function: Function) {
     const STEP: f64 = 4e-3;
     let engine = engine();
     let mut rng = Rng::new(1);
@@ -238,6 +271,42 @@ fn window_gradients() {
     check_in(&[[-1.0, 1.0]], &[&[1, 4, 6, 1], &[2, 3, 1, 2]], |x| {
         x[0].conv2d(&x[1], plain.dilation([2, 2]))
     });
+}
+
+#[test]
+fn third_derivatives() {
+    let third = |shapes: &[&[usize]], function: Function| {
+        check_in(&[[-1.0, 1.0]], shapes, |inputs| {
+            gradients_of(function, inputs)
+        });
+    };
+    let window = Window::new([2, 2]);
+    third(&[&[1, 3, 3, 2], &[2, 2, 2, 2]], &|x| {
+        x[0].conv2d(&x[1], window)?.tanh()
+    });
+    third(&[&[1, 3, 3, 2]], &|x| x[0].max_pool2d(window)?.exp());
+    third(&[&[2, 3], &[2, 3]], &|x| x[0].softmax_cross_entropy(&x[1]));
+}
+
+#[test]
+fn gradients_through_a_scan() {
+    for reverse in [false, true] {
+        check_in(&[[-1.0, 1.0]], &[&[2, 3], &[2, 4, 3], &[3, 3]], |x| {
+            let options = ScanOptions {
+                axis: 1,
+                reverse,
+                length: None,
+            };
+            let scanned = scan(x[0].engine(), &x[..1], &x[1..2], options, &|carry, step| {
+                let next = carry[0].matmul(&x[2])?.add(&step[0])?.tanh()?;
+                Ok(Scanned {
+                    outputs: vec![next.mul(&step[0])?],
+                    carry: vec![next],
+                })
+            })?;
+            scanned.outputs[0].add(scanned.carry[0].expand_dims(1)?)
+        });
+    }
 }
 
 #[test]

@@ -59,12 +59,17 @@ impl Assembly {
                 .collect(),
             constants: program.constants.clone(),
             variables,
-            // An observer times the kernels one by one, and a sum over ranks passes through the
-            // host.
-            replay: device
-                .backend
-                .replay()
-                .filter(|_| !device.is_observed() && program.shard.is_none()),
+            seeded: program.seeded.clone(),
+            guards: program.guards.clone(),
+            // An observer times the kernels one by one, a sum over ranks passes through the host,
+            // and a subprogram copies between its kernels.
+            replay: device.backend.replay().filter(|_| {
+                let has_subprogram = program
+                    .nodes
+                    .iter()
+                    .any(|node| matches!(node.op, Op::Subprogram(_)));
+                !device.is_observed() && program.shard.is_none() && !has_subprogram
+            }),
             steps: Vec::with_capacity(launches.len()),
             places: Vec::new(),
             addresses: Vec::new(),
@@ -123,7 +128,7 @@ impl Assembly {
                 if launch.is_repeat {
                     scope.phase = Phase::Recompute;
                 }
-                self.add_step(&launch.work, [&launch.inputs, &launch.outputs], scope);
+                self.add_step(&launch.work, [&launch.inputs, &launch.outputs], scope)?;
                 if let Some(shard) = &program.shard
                     && let Op::AllReduce(_) = &node.op
                 {
@@ -149,7 +154,7 @@ impl Assembly {
                     name: None,
                     phase: Phase::Update,
                 },
-            );
+            )?;
         }
         for output in &program.outputs {
             if let Place::Arena(lifetime) = self.touch(output.value) {
@@ -260,7 +265,7 @@ impl Assembly {
         place
     }
 
-    fn add_step(&mut self, work: &Work, operands: [&[usize]; 2], scope: Scope) {
+    fn add_step(&mut self, work: &Work, operands: [&[usize]; 2], scope: Scope) -> Result<()> {
         let [inputs, outputs] = operands.map(|values| {
             let first = self.plan.places.len();
             for &value in values {
@@ -269,7 +274,7 @@ impl Assembly {
             }
             first..self.plan.places.len()
         });
-        let kernel = self.plan.engine.device().backend.prepare(work);
+        let kernel = self.plan.engine.prepare(work)?;
         let label = self
             .plan
             .engine
@@ -284,5 +289,6 @@ impl Assembly {
             scratch,
             label,
         });
+        Ok(())
     }
 }

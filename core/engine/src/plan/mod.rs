@@ -11,7 +11,7 @@ mod schedule;
 #[cfg(test)]
 mod tests;
 
-use alloc::{boxed::Box, vec::Vec};
+use alloc::{boxed::Box, rc::Rc, vec::Vec};
 use core::{fmt, ops::Range};
 
 use assembly::Assembly;
@@ -22,9 +22,15 @@ use crate::{
     collect::TryVec,
     device::{Buffer, Label, Observation, with_flag},
     error::Result,
-    program::{self, Program, Value},
+    program::{Program, Value},
     shape::{Sizes, Spec, TensorType},
-    tensor::{Engine, EngineExt, Tensor, Variable},
+    tensor::{
+        Engine, EngineExt, Tensor, Variable,
+        record::{
+            program::Guard,
+            recording::{Purpose, record_for},
+        },
+    },
 };
 
 /// A function of tensors, prepared for fixed shapes so that it runs fused and without allocating.
@@ -54,6 +60,9 @@ pub struct Plan {
     pub(crate) constants: Vec<Tensor>,
     /// Each with whether a run changes it.
     pub(crate) variables: Vec<(Variable, bool)>,
+    /// The states of the random draws that take the engine's next seeds before each run.
+    seeded: Vec<Variable>,
+    guards: Vec<Rc<Guard>>,
     replay: Option<Box<dyn Replay>>,
     steps: Vec<PlannedKernel>,
     /// The operands of every step, and their addresses during a run.
@@ -186,7 +195,15 @@ impl Plan {
         inputs: &[Tensor],
     ) -> Result<Outputs<'a>> {
         self.check(workspace, inputs)?;
+        self.guards.iter().try_for_each(|guard| guard())?;
         self.make_variables()?;
+        for state in &self.seeded {
+            self.engine.seed_state(state)?;
+        }
+        // A transpose that has waited is computed now, before any address is taken.
+        inputs
+            .iter()
+            .try_for_each(|input| input.buffer().map(drop))?;
         let arena = workspace.buffer.address();
         for (address, &place) in self.addresses.iter_mut().zip(&self.places) {
             let now = match place {
@@ -228,6 +245,40 @@ impl Plan {
         })
     }
 
+    /// Runs a plan that has no constant and no variable, from inside another kernel. Gives the
+    /// addresses of its outputs.
+    ///
+    /// # Safety
+    /// `inputs` must hold tensors of the recorded types, and `arena` must be aligned, have
+    /// [`workspace_bytes`](Self::workspace_bytes) and overlap none of them.
+    pub(crate) unsafe fn run_nested(
+        &mut self,
+        inputs: &[Address],
+        arena: Address,
+    ) -> Result<impl Iterator<Item = Address>> {
+        for (address, &place) in self.addresses.iter_mut().zip(&self.places) {
+            *address = match place {
+                Place::Input(index) => inputs[index],
+                Place::Arena(offset) => arena.wrapping_add(offset),
+                Place::Constant(_) | Place::Variable(_) => unreachable!("a body has only inputs"),
+            };
+        }
+        for step in &self.steps {
+            let inputs = &self.addresses[step.inputs.clone()];
+            let outputs = &self.addresses[step.outputs.clone()];
+            // SAFETY: the caller vouches for the inputs and the arena, whose layout keeps live
+            // values apart.
+            unsafe {
+                step.kernel
+                    .run(inputs, outputs, arena.wrapping_add(step.scratch))
+            }?;
+        }
+        Ok(self
+            .outputs
+            .iter()
+            .map(move |&(offset, _)| arena.wrapping_add(offset)))
+    }
+
     /// Gives every variable memory on the device, and those that change memory of their own.
     pub(crate) fn make_variables(&self) -> Result<()> {
         let make = || {
@@ -255,7 +306,8 @@ impl Plan {
         ensure!(
             !self.engine.is_recording(),
             Argument,
-            "a plan cannot run while another is being recorded"
+            "a plan cannot run while another is being recorded";
+            "inside jit, use a model's apply in place of predict, evaluate or fit"
         );
         if self.variables.iter().any(|&(_, changes)| changes) {
             self.engine.check_may_assign()?;
@@ -288,7 +340,12 @@ pub(crate) fn record_fixed(
     inputs: &[Spec],
     function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
 ) -> Result<Program> {
-    check_fixed(program::record(engine, &fixed_types(inputs)?, function)?)
+    check_fixed(record_for(
+        Purpose::Plan,
+        engine,
+        &fixed_types(inputs)?,
+        function,
+    )?)
 }
 
 fn fixed_types(specs: &[Spec]) -> Result<Vec<TensorType>> {

@@ -195,7 +195,7 @@ fn misusing_a_plan_is_an_error() -> Result<()> {
     let x = engine.ones([3], DType::F32)?;
     let mut plan = Plan::record(&engine, &[x.spec()], |x| {
         escaped = Some(x[0].clone());
-        assert!(x[0].sum()?.item().is_err() && engine.permutation(3).is_err());
+        assert!(x[0].sum()?.item().is_err() && engine.permutation(3)?.to_vec::<i32>().is_err());
         Ok(vec![x[0].exp()?])
     })?;
     let open = |_: &[Tensor]| Ok(vec![engine.ones([crate::OPEN], DType::F32)?]);
@@ -232,7 +232,7 @@ fn the_gradient_of_a_loop_over_steps_writes_memory_in_proportion_to_them() -> Re
     let written = |steps: usize| {
         let engine = engine();
         let x = [Variable::zeros(&engine, Spec::new([8, steps], DType::F32)?)];
-        let program = program::record(&engine, &[], |_| {
+        let program = crate::program::record(&engine, &[], |_| {
             let loss = || {
                 let each = (0..steps as isize).map(|step| x[0].value()?.index(1, step)?.tanh());
                 Tensor::stack(&each.collect::<Result<Vec<_>>>()?, 1)?.sum()

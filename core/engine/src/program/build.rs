@@ -2,9 +2,9 @@
 
 use alloc::{collections::BTreeMap, vec::Vec};
 
-use super::{Program, Step, Use};
+use super::{Program, Step, Traced, Use};
 use crate::{
-    collect::TryVec,
+    collect::{TryVec, sorted_by},
     device::Scope,
     error::Result,
     op::Op,
@@ -18,18 +18,29 @@ use crate::{
 impl Program<Step> {
     /// The steps that compute `outputs` from `inputs`, all of which are symbols of one engine.
     pub fn between(inputs: &[Tensor], outputs: &[Tensor]) -> Result<Self> {
-        Self::of_function(inputs, &[], outputs)
+        Self::of_function(inputs, &[], outputs, &Traced::default())
     }
 
     /// The same where `inputs` stand in for a function's `arguments`, whose sizes it may have
     /// captured.
-    pub fn of_function(inputs: &[Tensor], arguments: &[Sizes], outputs: &[Tensor]) -> Result<Self> {
+    pub fn of_function(
+        inputs: &[Tensor],
+        arguments: &[Sizes],
+        outputs: &[Tensor],
+        traced: &Traced,
+    ) -> Result<Self> {
         let input_index = |symbol: &Symbol| {
             inputs
                 .iter()
                 .position(|input| Symbol::of(input).is_some_and(|input| input.is(symbol)))
         };
-        let order = in_order(outputs, &|symbol| input_index(symbol).is_some());
+        let roots = [outputs, &traced.assignments].concat();
+        let mut order = in_order(&roots, &|symbol| input_index(symbol).is_some());
+        if !traced.assignments.is_empty() {
+            // Reads and assignments must keep the order that they were written in.
+            let first = order.iter().map(|symbol| symbol.node.id).min().unwrap_or(0);
+            order = sorted_by(order, |symbol| (symbol.node.id - first) as usize);
+        }
         let mut meanings = Meanings {
             inputs,
             arguments,
@@ -37,7 +48,7 @@ impl Program<Step> {
         };
         for symbol in &order {
             ensure!(
-                !matches!(symbol.node.kind, Kind::Input),
+                !matches!(symbol.node.kind, Kind::Input(_)),
                 Argument,
                 "the model depends on an Input of shape {} that is not among its inputs",
                 symbol.node.types[0].sizes;
@@ -47,6 +58,7 @@ impl Program<Step> {
         }
 
         let mut program = Self::with_inputs(inputs.iter().map(Tensor::ty));
+        program.guards = traced.guards.clone();
         program.nodes.reserve_exact(order.len());
         // The first output of each node, by its address.
         let mut firsts = BTreeMap::new();
@@ -65,7 +77,7 @@ impl Program<Step> {
         for symbol in order {
             let node = &symbol.node;
             let first = match &node.kind {
-                Kind::Input => unreachable!("it was refused above"),
+                Kind::Input(_) => unreachable!("it was refused above"),
                 Kind::Read(variable) => program.add_variable(variable),
                 Kind::Step(step) => {
                     let mut step = step.clone();

@@ -12,22 +12,29 @@
 //! the inputs that it is given, which may be open again.
 //!
 //! Effects are part of a program, and happen at each run. A flat program has both assignments and
-//! random draws. A model's program has draws, and a [traced](trace) function that assigns is
-//! refused.
+//! random draws. A model's program has draws, and assignments where it was
+//! [traced with them](trace_function).
 
 mod build;
+mod partition;
+mod replay;
 mod run;
 #[cfg(test)]
 mod tests;
 
-use alloc::{rc::Rc, vec::Vec};
+use alloc::{
+    collections::BTreeSet,
+    rc::{Rc, Weak},
+    vec::Vec,
+};
 
+pub use replay::{Effects, Function};
 pub use run::{CallHandler, Output};
 
 pub use crate::tensor::record::{
     program::{Node, Program, Source, Use, Value},
     recording::record,
-    symbol::{Callee, Draw, Step, extend, input, input_like},
+    symbol::{Callee, Draw, Step, Traced, carrying_mask, extend, input, input_like, input_of_type},
 };
 use crate::{
     error::Result,
@@ -36,8 +43,9 @@ use crate::{
         Engine, Tensor, TensorExt,
         record::{
             provenance,
-            symbol::{Kind, Symbol},
+            symbol::{Kind, Symbol, SymbolNode, in_order},
         },
+        with_slot,
     },
 };
 
@@ -46,6 +54,28 @@ use crate::{
 /// waits.
 pub fn trace<R>(engine: &Engine, function: impl FnOnce() -> R) -> R {
     engine.suspended(true, function)
+}
+
+/// A [`trace`] that also gives what the function did beside computing, for
+/// [`Program::of_function`]. With `may_assign`, its assignments become steps.
+pub fn trace_function<R>(
+    engine: &Engine,
+    may_assign: bool,
+    function: impl FnOnce() -> R,
+) -> (R, Traced) {
+    let traced = Traced {
+        may_assign,
+        ..Traced::default()
+    };
+    let (result, traced) = trace(engine, || {
+        with_slot(&engine.0.traced, Some(traced), function)
+    });
+    (result, traced.unwrap_or_default())
+}
+
+/// Runs `body` on real values, outside any gradient, recording or trace.
+pub fn eagerly<R>(engine: &Engine, body: impl FnOnce() -> R) -> R {
+    engine.suspended(false, body)
 }
 
 /// Runs `body` on real values, even inside a [`trace`].
@@ -87,13 +117,71 @@ pub fn as_output(tensor: &Tensor) -> Result<Option<Tensor>> {
     match Symbol::of(&tensor).map(|symbol| &symbol.node.kind) {
         None => Ok(None),
         Some(Kind::Read(_)) => tensor.apply(Elementwise::cast(tensor.dtype())).map(Some),
-        Some(Kind::Input | Kind::Step(_)) => Ok(Some(tensor)),
+        Some(Kind::Input(_) | Kind::Step(_)) => Ok(Some(tensor)),
     }
 }
 
 /// Whether `tensor` is an [`input`].
 pub fn is_input(tensor: &Tensor) -> bool {
-    Symbol::of(tensor).is_some_and(|symbol| matches!(symbol.node.kind, Kind::Input))
+    Symbol::of(tensor).is_some_and(|symbol| matches!(symbol.node.kind, Kind::Input(_)))
+}
+
+/// The name of an [input](Engine::input_with).
+pub fn input_name(tensor: &Tensor) -> Option<Rc<str>> {
+    let Kind::Input(name) = &Symbol::of(tensor)?.node.kind else {
+        return None;
+    };
+    name.clone()
+}
+
+/// The symbols from before the engine gave the id `since` that `outputs` are computed from, each
+/// once: what a function that was traced since then has captured. Variables are left out.
+pub fn captured(outputs: &[Tensor], since: u64) -> Vec<Tensor> {
+    let is_old =
+        |symbol: &Symbol| symbol.node.id < since && !matches!(symbol.node.kind, Kind::Read(_));
+    let operands = in_order(outputs, &is_old)
+        .into_iter()
+        .flat_map(|symbol| &symbol.node.operands);
+    let mut met = BTreeSet::new();
+    let is_captured = |tensor: &&Tensor| {
+        Symbol::of(tensor)
+            .is_some_and(|symbol| is_old(symbol) && met.insert((symbol.node.id, symbol.output)))
+    };
+    operands
+        .chain(outputs)
+        .filter(is_captured)
+        .cloned()
+        .collect()
+}
+
+/// Where a step stands among the symbols of a model, without keeping them alive.
+pub struct WeakStep {
+    node: Weak<SymbolNode>,
+    engine: Engine,
+}
+
+impl WeakStep {
+    /// The step that made `symbol`.
+    pub fn of(symbol: &Tensor) -> Option<Self> {
+        Some(Self {
+            node: Rc::downgrade(&Symbol::of(symbol)?.node),
+            engine: symbol.engine().clone(),
+        })
+    }
+
+    /// Whether a model or a symbol still has it.
+    pub fn is_alive(&self) -> bool {
+        self.node.strong_count() > 0
+    }
+
+    /// Its operands and its outputs.
+    pub fn ends(&self) -> Option<[Vec<Tensor>; 2]> {
+        let node = self.node.upgrade()?;
+        Some([
+            node.operands.clone(),
+            SymbolNode::outputs(&node, &self.engine),
+        ])
+    }
 }
 
 /// Whether both tensors are one symbol.

@@ -11,7 +11,7 @@ use crate::{
     op::{AlongBatch, Op, Reduce, Reduction, Sharded, SizeValue},
     parallel,
     shape::{Size, Sizes, Unknown},
-    tensor::{Engine, Tensor, TensorExt},
+    tensor::{Engine, EngineExt, Tensor, TensorExt},
 };
 
 /// Makes a call. Under data parallelism it is told which inputs are sharded.
@@ -44,6 +44,9 @@ impl Program<Step> {
             Shape,
             "the program cannot take the inputs {inputs:?}"
         );
+        self.guards
+            .iter()
+            .try_for_each(|guard| engine.guard(guard))?;
         let mut run = Run {
             program: self,
             engine,
@@ -260,7 +263,10 @@ impl Run<'_> {
                     draw.distribution,
                 )?]);
             }
-            Step::Draw(_) | Step::Call(_) => return step.run(self.engine, operands),
+            Step::Assign(_) if sharded.contains(&true) => return Err(refusal("variable")),
+            Step::Draw(_) | Step::Call(_) | Step::Assign(_) | Step::MaskOf(_) | Step::WithMask => {
+                return step.run(self.engine, operands);
+            }
         };
 
         let is_local = if sharded.contains(&true) {
@@ -273,8 +279,11 @@ impl Run<'_> {
                 result.rank(),
             ) {
                 AlongBatch::Reduces(reduce) => return reduce_over_ranks(reduce, &operands[0]),
+                AlongBatch::Sums if !is_sharded && !has_batch_elsewhere => {
+                    return parallel::all_reduce_each(step.run(self.engine, operands)?);
+                }
                 AlongBatch::RowByRow => is_sharded,
-                AlongBatch::Mixes => false,
+                AlongBatch::Sums | AlongBatch::Mixes => false,
             }
         } else {
             // Filling and broadcasting make every row alike. Anything else would give each rank the
@@ -288,7 +297,7 @@ impl Run<'_> {
     }
 }
 
-fn reduce_over_ranks(op: &Reduce, x: &Tensor) -> Result<Vec<Tensor>> {
+pub(super) fn reduce_over_ranks(op: &Reduce, x: &Tensor) -> Result<Vec<Tensor>> {
     Ok(match op.reduction {
         Reduction::Sum => vec![parallel::all_reduce(x.apply(op.clone())?)?],
         Reduction::Mean => vec![parallel::all_reduce(parallel::scale_by_shard(

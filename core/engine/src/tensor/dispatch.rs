@@ -8,18 +8,19 @@
 //!
 //! In the last two cases, a tape that is present notes the operation too.
 
-use alloc::{rc::Rc, vec, vec::Vec};
+use alloc::{boxed::Box, rc::Rc, vec, vec::Vec};
 
 use super::{
-    Engine, EngineExt, Tensor,
+    Engine, EngineExt, Storage, Tensor,
     record::{
         provenance,
-        recording::Recording,
+        recording::{Purpose, Recording},
         symbol::{self, Step},
     },
+    transposed,
 };
 use crate::{
-    backend::Work,
+    backend::{Kernel, OpCall, Work},
     collect::TryVec,
     device::{Buffer, Label},
     error::Result,
@@ -60,19 +61,13 @@ impl Engine {
         {
             self.check_interrupt()?;
         }
-        let outputs = if op.signature().execution == Execution::View {
+        let outputs = if op.execution() == Execution::View {
             vec![self.view(inputs[0], &types[0])?]
-        } else if let Some(recording) = self.0.recording.borrow_mut().as_mut() {
-            recording.push(self, op.clone(), inputs, types)?
+        } else if let Some((matmul, [a, b])) = transposed::fold(&op, inputs) {
+            self.compute(&matmul, &[&a, &b], types)?
         } else {
-            inputs
-                .iter()
-                .try_for_each(|input| input.buffer().map(drop))?;
-            let input_specs = Vec::from_iter(inputs.iter().map(|input| input.spec()));
-            let specs = Vec::from_iter(types.iter().map(TensorType::spec));
-            self.run(&Work::single(&op, &input_specs, &specs), inputs, &specs)?
+            self.compute(&op, inputs, types)?
         };
-
         if let Some(tape) = self.0.tape.borrow_mut().as_mut() {
             tape.note(op, inputs, &outputs);
             return Ok(outputs);
@@ -80,11 +75,33 @@ impl Engine {
         Ok(provenance::of_op(op, inputs, outputs))
     }
 
+    /// Adds a node to the program that is being recorded, or else runs a kernel.
+    fn compute(&self, op: &Op, inputs: &[&Tensor], types: Vec<TensorType>) -> Result<Vec<Tensor>> {
+        if let Some(recording) = self.0.recording.borrow_mut().as_mut() {
+            return recording.push(self, op.clone(), inputs, types);
+        }
+        inputs
+            .iter()
+            .try_for_each(|input| input.buffer().map(drop))?;
+        if let Some(deferred) = transposed::defer(op, inputs, &types[0]) {
+            return Ok(vec![deferred]);
+        }
+        let input_specs = Vec::from_iter(inputs.iter().map(|input| input.spec()));
+        let specs = Vec::from_iter(types.iter().map(TensorType::spec));
+        self.run(&Work::single(op, &input_specs, &specs), inputs, &specs)
+    }
+
     /// The memory of `input` as another type.
     fn view(&self, input: &Tensor, ty: &TensorType) -> Result<Tensor> {
         let storage = match self.0.recording.borrow_mut().as_mut() {
             // A buffer cannot have an open size, but a constant of a program can be read with one.
-            Some(recording) if !ty.sizes.is_fixed() => recording.storage_of(input)?,
+            // A body must know which of the tensors around it a view is of.
+            Some(recording) if !ty.sizes.is_fixed() || recording.purpose == Purpose::Body => {
+                recording.storage_of(input)?
+            }
+            _ if matches!(input.storage(), Storage::Transposed(_)) => {
+                Storage::Buffer(input.buffer()?.clone())
+            }
             _ => input.storage().clone(),
         };
         Ok(Tensor::new(self, ty.clone(), storage))
@@ -125,10 +142,22 @@ impl Engine {
             .collect())
     }
 
+    pub(crate) fn prepare(&self, work: &Work) -> Result<Box<dyn Kernel>> {
+        match work {
+            Work::Op(OpCall {
+                op: Op::Subprogram(op),
+                ..
+            }) => op.0.kernel(self),
+            _ => Ok(self.device().backend.prepare(work)),
+        }
+    }
+
     /// # Safety
     /// The operands must belong to this engine and be as `work` describes them, and no tensor that
     /// is still in use may see the outputs.
     unsafe fn launch(&self, work: &Work, inputs: &[&Tensor], outputs: &[Rc<Buffer>]) -> Result<()> {
+        self.device().check_idle()?;
+        let kernel = self.prepare(work)?;
         let mut buffers: Vec<&Buffer> = Vec::with_capacity(inputs.len() + outputs.len());
         for input in inputs {
             buffers.push(input.buffer()?);
@@ -141,7 +170,7 @@ impl Engine {
         // SAFETY: the caller vouches for the operands, and a tensor's buffer is always written.
         unsafe {
             self.device()
-                .launch(work, &buffers, inputs.len(), label.as_ref())
+                .launch(&*kernel, &buffers, inputs.len(), label.as_ref())
         }
     }
 }

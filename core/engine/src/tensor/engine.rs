@@ -2,11 +2,12 @@
 
 use alloc::{boxed::Box, rc::Rc, string::String, vec::Vec};
 use core::{
+    any::Any,
     cell::{Cell, RefCell},
     fmt,
 };
 
-use super::record::{recording::Recording, tape::Tape};
+use super::record::{recording::Recording, symbol::Traced, tape::Tape};
 use crate::{
     backend::Backend,
     cpu::{Cpu, Isa, Threads},
@@ -37,6 +38,10 @@ pub(crate) struct State {
     pub recording: RefCell<Option<Recording>>,
     /// Set while a user's function is called on symbols, to become part of a model.
     pub tracing: Cell<bool>,
+    /// What that function has done so far, beside computing.
+    pub traced: RefCell<Option<Traced>>,
+    /// See [`EngineExt::with_context`](super::EngineExt::with_context).
+    pub context: RefCell<Option<Rc<dyn Any>>>,
 }
 
 impl Engine {
@@ -63,6 +68,8 @@ impl Engine {
             tape: RefCell::default(),
             recording: RefCell::default(),
             tracing: Cell::default(),
+            traced: RefCell::default(),
+            context: RefCell::default(),
         }))
     }
 
@@ -145,12 +152,15 @@ impl Engine {
         self.0.tracing.get() && self.0.recording.borrow().is_none()
     }
 
-    /// Whether operations are being noted for a gradient or a program, which a write in place would
-    /// escape.
-    pub(crate) fn is_following_operations(&self) -> bool {
-        self.0.tracing.get()
-            || self.0.recording.borrow().is_some()
-            || self.0.tape.borrow().is_some()
+    /// Whether an assignment becomes a step of the function that is being traced.
+    pub(crate) fn is_tracing_assignments(&self) -> bool {
+        self.is_tracing()
+            && self
+                .0
+                .traced
+                .borrow()
+                .as_ref()
+                .is_some_and(|traced| traced.may_assign)
     }
 
     /// Runs `body` outside any gradient, recording or trace that is under way, and as a trace of
@@ -158,7 +168,8 @@ impl Engine {
     pub(crate) fn suspended<R>(&self, tracing: bool, body: impl FnOnce() -> R) -> R {
         let state = &self.0;
         let traced = || with_flag(&state.tracing, tracing, body);
-        let untaped = || with_slot(&state.tape, None, traced).0;
+        let pure = || with_slot(&state.traced, None, traced).0;
+        let untaped = || with_slot(&state.tape, None, pure).0;
         with_slot(&state.recording, None, untaped).0
     }
 }

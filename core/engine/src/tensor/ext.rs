@@ -1,9 +1,13 @@
 //! Methods for a library of layers, which are outside the compatibility promise.
 
 use alloc::{rc::Rc, vec, vec::Vec};
-use core::fmt;
+use core::{any::Any, fmt};
 
-use super::{Engine, Storage, Tensor, Variable, with_slot};
+use super::{
+    Constraint, Engine, Storage, Tensor, Variable,
+    record::{program::Guard, recording::Purpose},
+    with_slot,
+};
 use crate::{
     collect::TryVec,
     device::{Origin, Scope},
@@ -42,6 +46,9 @@ pub trait TensorExt {
     /// `count` rows, starting where the one-element tensor `start` says. A plan uses this to walk
     /// through data without the host's help.
     fn rows_at(&self, start: &Tensor, count: usize) -> Result<Tensor>;
+
+    /// A number that only its clones share.
+    fn serial(&self) -> u64;
 
     /// Fails if it is a symbol or part of a recording.
     fn check_has_values(&self) -> Result<()>;
@@ -102,6 +109,10 @@ impl TensorExt for Tensor {
 
     fn rows_at(&self, start: &Self, count: usize) -> Result<Self> {
         self.apply_with(RowsAt(count), &[start])
+    }
+
+    fn serial(&self) -> u64 {
+        self.id()
     }
 
     fn check_has_values(&self) -> Result<()> {
@@ -165,10 +176,19 @@ pub trait VariableExt {
     /// memory is needed.
     fn reload(&self, value: &Tensor) -> Result<()>;
 
-    /// Copies its little-endian bytes out, without allocating.
+    /// Frees its memory. It is zero when it is next read.
+    fn release(&self) -> Result<()>;
+
+    /// What an optimizer applies to its new value.
+    fn constraint(&self) -> Option<Rc<Constraint>>;
+
+    /// Sets that.
+    fn set_constraint(&self, constraint: Rc<Constraint>);
+
+    /// Copies its first little-endian bytes out, without allocating.
     fn read_bytes(&self, bytes: &mut [u8]) -> Result<()>;
 
-    /// Replaces the little-endian bytes of a floating-point variable, without allocating.
+    /// Replaces its first little-endian bytes, without allocating. A `bool` must be 0 or 1.
     fn write_bytes(&self, bytes: &[u8]) -> Result<()>;
 }
 
@@ -215,9 +235,22 @@ impl VariableExt for Variable {
         }))
     }
 
+    fn release(&self) -> Result<()> {
+        let Spec { shape, dtype } = self.spec();
+        self.defer(Rc::new(move |engine| engine.zeros(shape, dtype)))
+    }
+
+    fn constraint(&self) -> Option<Rc<Constraint>> {
+        self.0.constraint.borrow().clone()
+    }
+
+    fn set_constraint(&self, constraint: Rc<Constraint>) {
+        self.0.constraint.replace(Some(constraint));
+    }
+
     fn read_bytes(&self, bytes: &mut [u8]) -> Result<()> {
         ensure!(
-            bytes.len() == self.spec().bytes(),
+            bytes.len() <= self.spec().bytes(),
             Shape,
             "{self:?} does not have {} bytes",
             bytes.len()
@@ -226,11 +259,11 @@ impl VariableExt for Variable {
     }
 
     fn write_bytes(&self, bytes: &[u8]) -> Result<()> {
-        let fits = bytes.len() == self.spec().bytes() && self.spec().dtype.is_float();
+        let is_valid = self.spec().dtype != DType::Bool || bytes.iter().all(|&byte| byte <= 1);
         ensure!(
-            fits,
+            is_valid && bytes.len() <= self.spec().bytes(),
             Shape,
-            "{self:?} is not {} bytes of floats",
+            "{self:?} cannot hold these {} bytes",
             bytes.len()
         );
         self.buffer_to_change()?.write(0, bytes)
@@ -262,6 +295,21 @@ pub trait EngineExt {
 
     /// Whether what is being recorded will never run, since only its outputs' types are wanted.
     fn is_inferring_types(&self) -> bool;
+
+    /// Whether operations are being recorded, traced or noted for a gradient. A write in place or a
+    /// plan that ran now would escape that.
+    fn is_following_operations(&self) -> bool;
+
+    /// Checks `guard` now and, if a plan is being recorded, before each of its runs. In a trace, it
+    /// is only kept, to be checked whenever the traced function runs.
+    fn guard(&self, guard: &Rc<Guard>) -> Result<()>;
+
+    /// Runs `body` with a value that the library's own code can find through
+    /// [`context`](Self::context), however deeply it is called.
+    fn with_context<R>(&self, context: Option<Rc<dyn Any>>, body: impl FnOnce() -> R) -> R;
+
+    /// That value.
+    fn context(&self) -> Option<Rc<dyn Any>>;
 
     /// What the operations that are asked for now belong to.
     fn scope(&self) -> Scope;
@@ -323,7 +371,38 @@ impl EngineExt for Engine {
             .recording
             .borrow()
             .as_ref()
-            .is_some_and(|recording| recording.is_for_types)
+            .is_some_and(|recording| recording.purpose == Purpose::Types)
+    }
+
+    fn is_following_operations(&self) -> bool {
+        self.0.tracing.get() || self.is_recording() || self.0.tape.borrow().is_some()
+    }
+
+    fn guard(&self, guard: &Rc<Guard>) -> Result<()> {
+        if self.is_tracing() {
+            if let Some(traced) = self.0.traced.borrow_mut().as_mut() {
+                traced.guards.push(guard.clone());
+            }
+            return Ok(());
+        }
+        if self.is_inferring_types() {
+            return Ok(());
+        }
+        if let Some(recording) = self.0.recording.borrow_mut().as_mut() {
+            let guards = &mut recording.program.guards;
+            if !guards.iter().any(|known| Rc::ptr_eq(known, guard)) {
+                guards.push(guard.clone());
+            }
+        }
+        guard()
+    }
+
+    fn with_context<R>(&self, context: Option<Rc<dyn Any>>, body: impl FnOnce() -> R) -> R {
+        with_slot(&self.0.context, context, body).0
+    }
+
+    fn context(&self) -> Option<Rc<dyn Any>> {
+        self.0.context.borrow().clone()
     }
 
     fn scope(&self) -> Scope {

@@ -6,6 +6,7 @@ mod ext;
 mod methods;
 mod random;
 pub(crate) mod record;
+mod transposed;
 mod variable;
 
 use alloc::{rc::Rc, vec, vec::Vec};
@@ -13,10 +14,10 @@ use alloc::{rc::Rc, vec, vec::Vec};
 pub use dispatch::apply;
 pub use engine::{Engine, with_slot};
 pub use ext::{EngineExt, TensorExt, VariableExt};
-pub use methods::{Operand, binary, binary_assign, set_rows, unary};
+pub use methods::{HostNumber, Operand, binary, binary_assign, set_rows, unary};
 pub use random::RandomStream;
 use record::{provenance::Provenance, symbol::Symbol};
-pub use variable::Variable;
+pub use variable::{Constraint, Variable};
 
 use crate::{
     device::Buffer,
@@ -57,6 +58,7 @@ struct State {
 #[derive(Clone)]
 pub(crate) enum Storage {
     Buffer(Rc<Buffer>),
+    Transposed(Rc<transposed::Transposed>),
     /// A value in the program that is being recorded.
     Recorded {
         recording: u64,
@@ -166,6 +168,13 @@ impl Tensor {
         }
         // A mask of a mask would let a chain of them grow without end.
         let mask = mask.map(|mask| mask.with_mask(None));
+        if self.is_symbolic() || mask.as_ref().is_some_and(Self::is_symbolic) {
+            return record::symbol::with_mask(self, mask);
+        }
+        self.carrying(mask)
+    }
+
+    fn carrying(&self, mask: Option<Self>) -> Self {
         Self(Rc::new(State {
             mask,
             ..State::clone(&self.0)
@@ -202,7 +211,17 @@ impl Tensor {
 
     /// The elements in row-major order, converted as [`astype`](Self::astype) would.
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        self.read_as(T::from_f64)
+        if T::DTYPE != self.dtype() {
+            return self.read_as(T::from_f64);
+        }
+        let mut values = self.room_for_values()?;
+        let mut part = vec![T::from_f64(0.0); self.size().min(CHUNK / size_of::<T>())];
+        self.for_each_chunk(|chunk| {
+            T::read_all(chunk, &mut part);
+            values.extend_from_slice(&part[..chunk.len() / size_of::<T>()]);
+            Ok(())
+        })?;
+        Ok(values)
     }
 
     /// The elements in row-major order as `f64`, which holds every type exactly.
@@ -238,6 +257,12 @@ impl Tensor {
     }
 
     fn read_as<T>(&self, convert: impl Fn(f64) -> T) -> Result<Vec<T>> {
+        let mut values = self.room_for_values()?;
+        self.for_each_value(|value| values.push(convert(value)))
+            .map(|()| values)
+    }
+
+    fn room_for_values<T>(&self) -> Result<Vec<T>> {
         self.buffer()?;
         let mut values = Vec::new();
         ensure!(
@@ -246,8 +271,7 @@ impl Tensor {
             "out of memory: the host has no room for a copy of a tensor of shape {}",
             self.shape()
         );
-        self.for_each_value(|value| values.push(convert(value)))
-            .map(|()| values)
+        Ok(values)
     }
 
     fn element(&self, index: usize) -> Result<f64> {
@@ -272,10 +296,12 @@ impl Tensor {
         let spec = self.spec();
         match self.storage() {
             Storage::Buffer(buffer) => Ok(buffer),
+            Storage::Transposed(transposed) => transposed.buffer(self),
             Storage::Recorded { .. } => bail!(
                 Argument,
                 "this {spec} tensor is part of a recorded plan and has no values";
-                "return it from the recorded function, and read it once the plan has run"
+                "return it from the recorded function and read it after the call, and use where \
+                 in place of if"
             ),
             Storage::Symbol(_) if self.engine().is_tracing() => bail!(
                 Argument,

@@ -4,13 +4,13 @@
 use alloc::vec::Vec;
 
 use super::{
-    Engine, EngineExt, Tensor, Variable, apply,
+    Engine, EngineExt, Tensor, Variable, VariableExt, apply,
     record::symbol::{self, Draw, Step},
 };
 use crate::{
     dtype::DType,
     error::Result,
-    op::{Distribution, Random, mix},
+    op::{Distribution, Random, mix, state_for_seed},
     shape::{IntoSizes, Shape, Sizes, Spec},
 };
 
@@ -29,7 +29,8 @@ impl Engine {
     }
 
     /// New random numbers. With an open size, or inside a custom layer, they become
-    /// part of a model and are drawn anew for each batch.
+    /// part of a model and are drawn anew for each batch. In a [`Plan`](crate::Plan), each run
+    /// draws what this call would have.
     ///
     /// ```
     /// # use nnscript_engine::prelude::*;
@@ -38,8 +39,10 @@ impl Engine {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn random(&self, shape: impl IntoSizes, distribution: Distribution) -> Result<Tensor> {
-        self.refuse_recording()?;
         let sizes = shape.into_sizes()?;
+        if let Some(stream) = self.stream_seeded_at_each_run() {
+            return stream.draw(sizes, distribution);
+        }
         let seed = self.next_seed();
         if self.is_tracing() || !sizes.is_fixed() {
             return RandomStream::new(self, seed).draw(sizes, distribution);
@@ -69,7 +72,13 @@ impl Engine {
 
     /// The numbers below `len` in a random order, as `int32`.
     pub fn permutation(&self, len: usize) -> Result<Tensor> {
-        self.refuse_recording()?;
+        if self.is_recording() {
+            let keys = Distribution::Integers {
+                low: i32::MIN,
+                high: i32::MAX,
+            };
+            return self.random([len], keys)?.argsort(0);
+        }
         ensure!(
             !self.is_tracing(),
             Argument,
@@ -94,14 +103,19 @@ impl Engine {
         })
     }
 
-    fn refuse_recording(&self) -> Result<()> {
-        ensure!(
-            !self.is_recording(),
-            Argument,
-            "numbers drawn while a plan is recorded would be the same on every run";
-            "draw them from a RandomStream"
-        );
-        Ok(())
+    /// While a program is recorded, the stream for one of its draws.
+    fn stream_seeded_at_each_run(&self) -> Option<RandomStream> {
+        let mut recording = self.0.recording.borrow_mut();
+        let seeded = &mut recording.as_mut()?.program.seeded;
+        let state = Variable::zeros(self, state_spec());
+        state.set_name("random state");
+        seeded.push(state.clone());
+        Some(RandomStream { state })
+    }
+
+    /// Sets `state` so that its next draw is what [`random`](Self::random) would give now.
+    pub(crate) fn seed_state(&self, state: &Variable) -> Result<()> {
+        state.write_bytes(&state_for_seed(self.next_seed()).to_le_bytes())
     }
 }
 

@@ -7,7 +7,7 @@ use core::{
 };
 
 use super::{
-    Engine, EngineExt, Storage, Tensor,
+    Engine, EngineExt, Storage, Tensor, VariableExt,
     record::{provenance, symbol},
 };
 use crate::{
@@ -39,7 +39,12 @@ pub(crate) struct State {
     /// The id of tensors read since the last change, by which a tape knows them.
     version: Cell<u64>,
     contents: RefCell<Contents>,
+    is_trainable: Cell<bool>,
+    pub constraint: RefCell<Option<Rc<Constraint>>>,
 }
+
+/// What an optimizer does to a variable's new value before assigning it.
+pub type Constraint = dyn Fn(&Tensor) -> Result<Tensor>;
 
 enum Contents {
     Deferred(Rc<Make>),
@@ -74,6 +79,8 @@ impl Variable {
             name: RefCell::default(),
             version: Cell::new(engine.new_id()),
             contents: RefCell::new(Contents::Deferred(Rc::new(make))),
+            is_trainable: Cell::new(true),
+            constraint: RefCell::default(),
         }))
     }
 
@@ -112,8 +119,26 @@ impl Variable {
         }
     }
 
+    /// Whether training changes it when a model or a loss uses it. At first, it does.
+    pub fn trainable(&self) -> bool {
+        self.0.is_trainable.get()
+    }
+
+    /// Sets whether training changes it.
+    pub fn set_trainable(&self, trainable: bool) {
+        self.0.is_trainable.set(trainable);
+    }
+
     /// The current value. It shares the variable's memory until the variable next changes.
     pub fn value(&self) -> Result<Tensor> {
+        let value = self.read()?;
+        if let Some(tape) = self.engine().0.tape.borrow_mut().as_mut() {
+            tape.note_read(self.identity(), value.id());
+        }
+        Ok(value)
+    }
+
+    fn read(&self) -> Result<Tensor> {
         let engine = self.engine();
         // A deferred variable may have been given any spec.
         let ty = TensorType::fixed(Spec::new(self.shape(), self.spec().dtype)?);
@@ -121,7 +146,7 @@ impl Variable {
             return Ok(recording.read(self));
         }
         if engine.is_tracing() {
-            return Ok(symbol::read(self));
+            return symbol::read_in_trace(self);
         }
         let value = Tensor::with_id(engine, self.version(), ty, Storage::Buffer(self.buffer()?));
         Ok(provenance::read(self, value))
@@ -129,11 +154,10 @@ impl Variable {
 
     /// Replaces the value with one of the same shape, converted to the variable's type.
     ///
-    /// In a [`Plan`](crate::Plan) this happens at each run. In a function that is recorded into a
-    /// model it is an error.
+    /// In a [`Plan`](crate::Plan) this happens at each run. So it does in a custom layer, but in a
+    /// lambda or a loss it is an error.
     pub fn assign(&self, value: &Tensor) -> Result<()> {
         self.engine().check_owns(value.engine())?;
-        self.engine().check_may_assign()?;
         let shape = self.shape();
         ensure!(
             shape == value.shape(),
@@ -145,15 +169,25 @@ impl Variable {
         if let Some(recording) = self.engine().0.recording.borrow_mut().as_mut() {
             return recording.assign(self, &value);
         }
+        if self.engine().is_tracing_assignments() {
+            return symbol::assign(self, &value);
+        }
+        self.engine().check_may_assign()?;
         self.overwrite(&value)
     }
 
     /// Lets go of its memory, and then makes its value anew.
     pub(super) fn remake(&self, make: Rc<Make>) -> Result<()> {
+        self.defer(make)?;
+        self.buffer().map(drop)
+    }
+
+    /// Lets go of its memory until it is next read.
+    pub(super) fn defer(&self, make: Rc<Make>) -> Result<()> {
         self.engine().device().check_idle()?;
         self.0.contents.replace(Contents::Deferred(make));
         self.0.version.set(self.engine().new_id());
-        self.buffer().map(drop)
+        Ok(())
     }
 
     fn overwrite(&self, value: &Tensor) -> Result<()> {
@@ -232,7 +266,7 @@ impl Engine {
             Argument,
             "a custom function cannot assign to a variable, since it is recorded once and not \
              called again";
-            "assign outside the model, in a callback or in a loop of your own"
+            "use a Layer, whose assignments happen at each call, or assign outside the model"
         );
         Ok(())
     }

@@ -113,7 +113,8 @@ fn guard_bytes() -> usize {
     if *UNDER_VALGRIND { 0 } else { 4 * ALIGNMENT }
 }
 
-impl Backend for Guarded {
+// SAFETY: it hands out aligned parts of the CPU's allocations, and runs the CPU's kernels.
+unsafe impl Backend for Guarded {
     fn allocate(&self, bytes: usize) -> Option<Address> {
         if self
             .1

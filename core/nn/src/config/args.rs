@@ -11,6 +11,9 @@ use crate::Result;
 /// Spellings from older Keras that people's code still has.
 const OLDER_NAMES: [(&str, &str); 1] = [("lr", "learning_rate")];
 
+/// The unimplemented options for which Keras's `None` differs from the default.
+const NONE_IS_A_CHOICE: [&str; 3] = ["axis", "class_aggregation", "summation_method"];
+
 /// The arguments of one call, each matched to a parameter.
 #[derive(Debug)]
 pub(crate) struct Args<'a> {
@@ -21,7 +24,8 @@ pub(crate) struct Args<'a> {
 impl<'a> Args<'a> {
     /// Matches `positional` to the first of `parameters`, and `named` to any of them whatever their
     /// case and underscores. An unknown name is an error that suggests the nearest known one, and
-    /// one of `unimplemented` is an error that says so, unless its value is `None`.
+    /// one of `unimplemented` is an error that says so, unless its value is a `None` that
+    /// asks for nothing.
     pub fn new(
         function: &'a str,
         parameters: &[&'a str],
@@ -54,7 +58,8 @@ impl<'a> Args<'a> {
                 Some((_, slot)) => *slot = Some(value),
                 None if unimplemented.iter().any(|option| same_name(option, &name)) => {
                     ensure!(
-                        matches!(value, Value::None),
+                        matches!(value, Value::None)
+                            && !NONE_IS_A_CHOICE.iter().any(|it| same_name(it, &name)),
                         Argument,
                         "{function}'s option {name:?} is not implemented";
                         "{}",

@@ -154,7 +154,7 @@ macro_rules! family {
     (
         $(#[doc = $doc:literal])+
         $family:ident $name:literal: $behaviour:ident = [$($class:ident),+ $(,)?]
-        $(, also $aliases:expr)?
+        $(, also $aliases:expr)? $(, from_closure $from_closure:expr)?
     ) => {
         $(#[doc = $doc])+
         #[derive(Clone)]
@@ -173,6 +173,10 @@ macro_rules! family {
 
         impl $crate::config::Setting for $family {
             fn from_value(value: &$crate::config::Value) -> $crate::Result<Self> {
+                $(if let Some(closure) = value.downcast::<$crate::config::Closure>() {
+                    let from_closure: fn(&$crate::config::Closure) -> Self = $from_closure;
+                    return Ok(from_closure(closure));
+                })?
                 $crate::config::by_name(value, [$(&$aliases[..],)? &[]][0])
             }
 

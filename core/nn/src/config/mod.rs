@@ -7,6 +7,7 @@ mod declare;
 
 mod args;
 pub(crate) mod class;
+pub(crate) mod closure;
 mod into_setting;
 pub(crate) mod names;
 
@@ -16,6 +17,7 @@ mod value;
 
 pub(crate) use args::Args;
 pub(crate) use class::{Alias, Class, Described, Family, Parameter, by_name};
+pub(crate) use closure::{Closure, Function, Sizing};
 pub use into_setting::{Given, OneOrMore};
 pub(crate) use names::{choose, nearest};
 pub(crate) use rule::{AT_LEAST_ZERO, BELOW_ONE, POSITIVE, UP_TO_ONE};

@@ -30,7 +30,7 @@ pub fn nearest<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) ->
         .into_iter()
         .map(|candidate| (edit_distance(&name, candidate), candidate))
         .min()?;
-    (edits <= name.len().div_ceil(LETTERS_PER_EDIT)).then_some(best)
+    (edits <= (name.len() / LETTERS_PER_EDIT).max(1)).then_some(best)
 }
 
 /// The fewest insertions, deletions, replacements and swaps of adjacent letters that turn

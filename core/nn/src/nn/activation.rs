@@ -2,9 +2,10 @@
 
 use core::f64::consts::FRAC_1_SQRT_2;
 
+use super::{Context, Layer, layer::builder::Builder};
 use crate::{
     Result, Tensor,
-    config::{Setting, Value, choose},
+    config::{Closure, Given, Setting, Sizing, Value, choose},
     ext::TensorExt,
 };
 
@@ -104,5 +105,71 @@ impl Setting for Activation {
 
     fn to_value(&self) -> Value {
         Value::Text(self.name().into())
+    }
+}
+
+/// What a layer's `activation` can be: one of Keras's, or any layer. [`Layer::lambda`] makes one of
+/// your own function.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum AnyActivation {
+    /// One of Keras's functions.
+    Named(Activation),
+    /// A layer, whose weights count among those of the layer that it serves.
+    Layer(Layer),
+}
+
+impl AnyActivation {
+    /// The activation as a part of `layer`, whose last axis has this size.
+    pub(super) fn build(&self, layer: &mut Builder, width: usize) -> Result<Self> {
+        match self {
+            Self::Named(activation) => {
+                activation.over(width)?;
+            }
+            Self::Layer(activation) => layer.activations.push(activation.clone()),
+        }
+        Ok(self.clone())
+    }
+
+    pub(super) fn apply(&self, x: &Tensor) -> Result<Tensor> {
+        match self {
+            Self::Named(activation) => activation.apply(x),
+            Self::Layer(layer) => layer.only(layer.run(&[x.with_mask(None)], Context::default())?),
+        }
+    }
+}
+
+impl From<Activation> for AnyActivation {
+    fn from(activation: Activation) -> Self {
+        Self::Named(activation)
+    }
+}
+
+impl Given<AnyActivation> for Activation {
+    fn into_setting(self) -> AnyActivation {
+        self.into()
+    }
+}
+
+impl Given<AnyActivation> for Layer {
+    fn into_setting(self) -> AnyActivation {
+        AnyActivation::Layer(self)
+    }
+}
+
+impl Setting for AnyActivation {
+    fn from_value(value: &Value) -> Result<Self> {
+        match value.downcast::<Closure>() {
+            Some(closure) => Ok(Self::Layer(closure.unary("|x|", Sizing::Batch))),
+            None if matches!(value, Value::Object(..)) => Layer::from_value(value).map(Self::Layer),
+            None => Activation::from_value(value).map(Self::Named),
+        }
+    }
+
+    fn to_value(&self) -> Value {
+        match self {
+            Self::Named(activation) => activation.to_value(),
+            Self::Layer(layer) => layer.to_value(),
+        }
     }
 }

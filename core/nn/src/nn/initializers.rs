@@ -1,24 +1,36 @@
 //! Where a weight's first values come from.
 
+use alloc::{rc::Rc, vec, vec::Vec};
+
 use crate::{
     DType, Distribution, Engine, Result, Shape, Spec, Tensor, Variable,
-    config::Described,
+    config::{Class, Closure, Described, Setting, class::AnySetting},
     ext::{EngineExt, TensorExt},
     op::MatMul,
+    program,
 };
 
 family! {
-    /// Any of the classes in this module.
+    /// Any of the classes in this module, or [your own function](Initializer::custom).
     Initializer "initializer": Scheme = [
         Zeros, Ones, Constant, Identity, RandomUniform, RandomNormal, TruncatedNormal,
         VarianceScaling, GlorotUniform, GlorotNormal, HeUniform, HeNormal, LecunUniform,
         LecunNormal, Orthogonal,
-    ], also [("uniform", &RandomUniform::CLASS), ("normal", &RandomNormal::CLASS)]
+    ], also [
+        ("uniform", &RandomUniform::CLASS),
+        ("normal", &RandomNormal::CLASS),
+        ("custom", &Custom::CLASS),
+    ], from_closure Initializer::of_closure
 }
 
 pub(super) trait Scheme: Described {
     fn own_seed(&self) -> Option<u64> {
         None
+    }
+
+    /// Whether its values must be made at once, as those of a function of the host's must.
+    fn is_eager(&self) -> bool {
+        false
     }
 
     fn values(&self, engine: &Engine, shape: Shape, seed: u64) -> Result<Tensor>;
@@ -30,11 +42,25 @@ impl Initializer {
         self.seeded(engine)?(engine, Spec::new(shape, DType::F32)?.shape)
     }
 
+    /// Your own function from a shape to a weight's first values. It is called when a layer is
+    /// built, and is not saved with the model.
+    pub fn custom(function: impl Fn(&Engine, Shape) -> Result<Tensor> + 'static) -> Self {
+        Self::of(HostFunction(Rc::new(function)))
+    }
+
+    fn of_closure(closure: &Closure) -> Self {
+        let closure = closure.clone();
+        Self::custom(move |engine, shape| {
+            let values = closure.call("|shape|", vec![shape.to_value()])?;
+            values.downcast().cloned().map_or_else(
+                || engine.full(shape, f64::from_value(&values)?, DType::F32),
+                Ok,
+            )
+        })
+    }
+
     /// Fixes the seed now, so that the values do not depend on when they are made.
-    pub(super) fn seeded(
-        &self,
-        engine: &Engine,
-    ) -> Result<impl Fn(&Engine, Shape) -> Result<Tensor> + use<>> {
+    fn seeded(&self, engine: &Engine) -> Result<impl Fn(&Engine, Shape) -> Result<Tensor> + use<>> {
         self.0.check()?;
         let scheme = self.0.clone();
         let seed = self.0.own_seed().unwrap_or_else(|| engine.next_seed());
@@ -42,10 +68,71 @@ impl Initializer {
     }
 
     pub(super) fn variable(&self, engine: &Engine, spec: Spec) -> Result<Variable> {
+        self.variable_as(engine, spec, spec.shape, Ok)
+    }
+
+    /// A variable of `spec`, which `finish` makes of values of `shape`.
+    pub(super) fn variable_as(
+        &self,
+        engine: &Engine,
+        spec: Spec,
+        shape: Shape,
+        finish: impl Fn(Tensor) -> Result<Tensor> + 'static,
+    ) -> Result<Variable> {
         let values = self.seeded(engine)?;
-        Ok(Variable::deferred(engine, spec, move |engine| {
-            values(engine, spec.shape)
-        }))
+        let variable =
+            Variable::deferred(engine, spec, move |engine| finish(values(engine, shape)?));
+        if self.0.is_eager() {
+            program::eagerly(engine, || variable.value())?;
+        }
+        Ok(variable)
+    }
+}
+
+type MakeValues = dyn Fn(&Engine, Shape) -> Result<Tensor>;
+
+struct HostFunction(Rc<MakeValues>);
+
+impl Described for HostFunction {
+    fn class(&self) -> &'static Class {
+        &Custom::CLASS
+    }
+
+    fn options(&self) -> Vec<&dyn AnySetting> {
+        Vec::new()
+    }
+}
+
+impl Scheme for HostFunction {
+    fn is_eager(&self) -> bool {
+        true
+    }
+
+    fn values(&self, engine: &Engine, shape: Shape, _: u64) -> Result<Tensor> {
+        let values = self.0(engine, shape)?;
+        ensure!(
+            values.shape() == shape,
+            Shape,
+            "an initializer was asked for the shape {shape}, but gave {}",
+            values.shape()
+        );
+        values.astype(DType::F32)
+    }
+}
+
+class! {
+    /// What a stored model has in place of the user's own function.
+    Custom: Initializer () {}
+    positional: 0, unimplemented: []
+}
+
+impl Scheme for Custom {
+    fn values(&self, _: &Engine, _: Shape, _: u64) -> Result<Tensor> {
+        bail!(
+            Argument,
+            "this weight's initializer was a function, which a stored model does not keep";
+            "give the weight its values with set_weights"
+        )
     }
 }
 

@@ -1,25 +1,67 @@
 //! Penalties on the size of a weight, which are added to the loss.
 
-use crate::{Result, Tensor, config::Described};
+use super::TracedFunction;
+use crate::{Result, Tensor, Variable, config::Described};
 
 family! {
-    /// Any of the classes in this module.
-    Regularizer "regularizer": Penalty = [L1, L2, L1L2]
+    /// Any of the classes in this module, or [your own function](Regularizer::custom).
+    Regularizer "regularizer": Penalty = [L1, L2, L1L2],
+    also [("custom", &Custom::CLASS)],
+    from_closure |closure| Custom::new(TracedFunction::of_closure(closure, "|weight|")).into()
 }
 
 pub(super) trait Penalty: Described {
-    /// The factors on the sum of sizes and on the sum of squares.
-    fn factors(&self) -> [f64; 2];
+    fn penalty(&self, weight: &Tensor) -> Result<Tensor>;
+
+    /// Reports now what would go wrong for `weight`.
+    fn prepare(&self, _weight: &Variable) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl Regularizer {
+    /// The sum of your own function of a weight. It is traced, and saved with the model.
+    pub fn custom(function: impl Fn(&Tensor) -> Result<Tensor> + 'static) -> Self {
+        Custom::new(TracedFunction::unary(function)).into()
+    }
+
     pub(super) fn penalty(&self, weight: &Tensor) -> Result<Tensor> {
         self.0.check()?;
-        match self.0.factors() {
-            [0.0, l2] => weight.square()?.sum()? * l2,
-            [l1, 0.0] => weight.abs()?.sum()? * l1,
-            [l1, l2] => weight.abs()?.mul(l1)?.add(weight.square()?.mul(l2)?)?.sum(),
-        }
+        self.0.penalty(weight)
+    }
+
+    pub(super) fn prepare(&self, weight: &Variable) -> Result<()> {
+        self.0.prepare(weight)
+    }
+}
+
+class! {
+    /// The user's own function.
+    Custom: Regularizer (
+        /// From a weight to its penalty.
+        function: TracedFunction,
+    ) {}
+    positional: 0, unimplemented: []
+}
+
+impl Penalty for Custom {
+    fn penalty(&self, weight: &Tensor) -> Result<Tensor> {
+        self.function.apply(weight)?.sum()
+    }
+
+    fn prepare(&self, weight: &Variable) -> Result<()> {
+        self.function
+            .prepare(weight.engine(), &[weight.spec()])
+            .map(drop)
+    }
+}
+
+/// `factors` are those on the sum of sizes and on the sum of squares.
+fn l1_l2(weight: &Tensor, factors: [f64; 2]) -> Result<Tensor> {
+    match factors {
+        [0.0, l2] => weight.square()?.sum()? * l2,
+        [l1, 0.0] => weight.abs()?.sum()? * l1,
+        [l1, l2] => weight.abs()?.mul(l1)?.add(weight.square()?.mul(l2)?)?.sum(),
     }
 }
 
@@ -38,9 +80,9 @@ macro_rules! penalty {
         }
 
         impl Penalty for $type {
-            fn factors(&self) -> [f64; 2] {
+            fn penalty(&self, weight: &Tensor) -> Result<Tensor> {
                 let $it = self;
-                $factors
+                l1_l2(weight, $factors)
             }
         }
     };

@@ -1,11 +1,11 @@
 //! Compiling a model: what it is trained and scored by.
 
 use alloc::{format, rc::Rc, string::String, vec, vec::Vec};
-use core::cell::Cell;
+use core::cell::{Cell, RefCell};
 
 use super::{
     loss::Loss,
-    metrics::base::Metric,
+    metrics::{base::Metric, state::MetricState},
     optimizer::{Optimizer, OptimizerState},
 };
 use crate::{
@@ -62,17 +62,57 @@ choices! {
 
 /// The state that `compile` stores in a model.
 pub(crate) struct Compiled {
-    pub(crate) optimizer: Rc<OptimizerState>,
+    /// A model has exactly one. A user's step has those that it applies.
+    pub(crate) optimizers: RefCell<Vec<Rc<OptimizerState>>>,
     pub(crate) objectives: Vec<Objective>,
     /// Each number that is logged: the total loss, and then each output's loss and metrics.
     pub(crate) entries: Vec<(String, Option<Metric>)>,
+    /// What a user's step logs instead, which is known once it has been recorded.
+    pub(crate) step_metrics: RefCell<Vec<(String, MetricState)>>,
+    /// Every variable that such a step reads or assigns.
+    pub(crate) step_variables: RefCell<Vec<Variable>>,
     /// Whether a callback has asked the current fit to stop.
-    pub(crate) stopping: Cell<bool>,
+    pub(crate) stopping: Rc<Cell<bool>>,
     precision: Cell<Precision>,
     pub(crate) has_warned_of_recompute: Cell<bool>,
 }
 
 impl Compiled {
+    fn empty(precision: Precision, stopping: Rc<Cell<bool>>) -> Self {
+        Self {
+            optimizers: RefCell::default(),
+            objectives: Vec::new(),
+            entries: Vec::new(),
+            step_metrics: RefCell::default(),
+            step_variables: RefCell::default(),
+            stopping,
+            precision: Cell::new(precision),
+            has_warned_of_recompute: Cell::new(false),
+        }
+    }
+
+    /// The model that will hold what a user's step trains.
+    pub(crate) fn model_for_step(
+        engine: &Engine,
+        precision: Precision,
+        stopping: Rc<Cell<bool>>,
+    ) -> Model {
+        let model = Model::of_step(engine);
+        Self::empty(precision, stopping).attach_to(&model);
+        model
+    }
+
+    /// The optimizers, of which there must be one.
+    pub(crate) fn require_optimizers(&self) -> Result<Vec<Rc<OptimizerState>>> {
+        let optimizers = self.optimizers.borrow().clone();
+        ensure!(
+            !optimizers.is_empty(),
+            Argument,
+            "the step applies no optimizer, so it has no learning rate"
+        );
+        Ok(optimizers)
+    }
+
     fn new(model: &Model, optimizer: OptimizerState, objectives: Vec<Objective>) -> Result<Self> {
         let names = model.output_names();
         let several = objectives.len() > 1;
@@ -101,6 +141,13 @@ impl Compiled {
                 entries.push((format!("{prefix}loss"), None));
             }
             for (metric, weighted) in objective.all_metrics() {
+                ensure!(
+                    metric.has_targets(),
+                    Argument,
+                    "the metric {:?} adds up values, and cannot compare outputs with targets",
+                    metric.name();
+                    "use it in a step of your own"
+                );
                 let is_taken = |name: &String| entries.iter().any(|(other, _)| other == name);
                 let plain = format!("{prefix}{}", metric.name());
                 let name = if weighted && is_taken(&plain) {
@@ -118,12 +165,10 @@ impl Compiled {
             }
         }
         Ok(Self {
-            optimizer: Rc::new(optimizer),
+            optimizers: RefCell::new(vec![Rc::new(optimizer)]),
             objectives,
             entries,
-            stopping: Cell::new(false),
-            precision: Cell::new(Precision::Float32),
-            has_warned_of_recompute: Cell::new(false),
+            ..Self::empty(Precision::Float32, Rc::default())
         })
     }
 
@@ -134,6 +179,7 @@ impl Compiled {
             state: Rc::new(self),
             custom_losses,
         }));
+        model.revise();
     }
 
     fn custom_losses(&self) -> impl Iterator<Item = &Layer> {
@@ -201,7 +247,10 @@ impl Compiled {
         }
         Ok(Value::map([
             ("objectives", Value::List(objectives)),
-            ("optimizer", self.optimizer.save(weights, saver)?),
+            (
+                "optimizer",
+                self.require_optimizers()?[0].save(weights, saver)?,
+            ),
             ("precision", self.precision.get().to_value()),
         ]))
     }
@@ -312,6 +361,7 @@ impl Model {
     /// Sets the precision of a compiled model. Compiling again goes back to `float32`.
     pub fn set_precision(&self, precision: Precision) -> Result<()> {
         self.require_compiled()?.precision.set(precision);
+        self.revise();
         Ok(())
     }
 
@@ -343,7 +393,10 @@ impl Model {
 
     /// Its optimizer's state, through which the learning rate is read and set.
     pub fn optimizer(&self) -> Result<Rc<OptimizerState>> {
-        Ok(self.require_compiled()?.optimizer.clone())
+        Ok(self
+            .require_compiled()?
+            .require_optimizers()?
+            .swap_remove(0))
     }
 
     /// The model as plain data. The tensors share the model's memory until it next changes.
@@ -358,8 +411,8 @@ impl Model {
     /// The entries of [`Saved::config`], and the saver that knows what they name.
     pub(crate) fn describe(&self) -> Result<(Vec<(&'static str, Value)>, Saver)> {
         Saver::of(self, &|saver| match self.compiled() {
-            Some(compiled) => compiled.save(&self.weights(), saver),
-            None => Ok(Value::None),
+            Some(compiled) if !self.is_step() => compiled.save(&self.weights(), saver),
+            _ => Ok(Value::None),
         })
     }
 
@@ -373,6 +426,12 @@ impl Model {
 
     /// From a callback: ends the fit that is under way, after the current batch.
     pub fn stop_training(&self) -> Result<()> {
+        if let Some(flag) = self.stop_flag() {
+            flag.set(true);
+            if self.compiled().is_none() {
+                return Ok(());
+            }
+        }
         self.require_compiled()?.stopping.set(true);
         Ok(())
     }

@@ -6,7 +6,7 @@ use super::{
     bytes::saturating_sum,
     data::{Batch, Batching, Data, Feed, Purpose},
     logs::Logs,
-    runner::{Arena, Runner, Tracker, checks},
+    runner::{Arena, KeptPlans, Runner, Tracker, Trainer, checks},
 };
 use crate::{
     Result, Spec, Tensor, Variable, budget,
@@ -23,17 +23,18 @@ pub(crate) struct Evaluation<'a> {
 }
 
 impl<'a> Evaluation<'a> {
-    pub fn new(model: &'a Model, data: &Data, batching: Batching) -> Result<Self> {
+    pub fn new(trainer: &'a dyn Trainer, data: &Data, batching: Batching) -> Result<Self> {
+        let model = trainer.model();
         let tracker = Rc::new(Tracker::new(&model.require_compiled()?));
-        let feed = Feed::new(data, batching, Purpose::Evaluating)?;
+        let feed = Feed::new(model, data, batching, Purpose::Evaluating)?;
         let step = {
             let tracker = tracker.clone();
             move |batch| {
-                tracker.score(model, &batch, false)?;
+                trainer.test(batch, &tracker)?;
                 Ok(vec![])
             }
         };
-        let runner = Runner::new(model, feed, step)?;
+        let runner = Runner::new(model, feed, None, step)?;
         Ok(Self { runner, tracker })
     }
 
@@ -44,10 +45,23 @@ impl<'a> Evaluation<'a> {
         for batches in 1..=self.runner.feed.steps {
             self.runner.run(arena)?;
             self.tracker.count_batch(batches)?;
+            if batches < self.runner.feed.steps && !self.runner.feed.has_next()? {
+                break;
+            }
         }
         self.tracker.averages()
     }
 }
+
+pub(crate) fn evaluate(trainer: &dyn Trainer, data: &Data, batching: Batching) -> Result<Logs> {
+    let mut evaluation = Evaluation::new(trainer, data, batching)?;
+    checks::rows(trainer.model(), data)?;
+    let mut arena = evaluation.runner.arena(0)?;
+    untraced(trainer.model().engine(), || evaluation.run(&mut arena))
+}
+
+/// What a model keeps from one `predict` to the next.
+struct KeptPredictions(KeptPlans);
 
 impl Model {
     /// The loss and the metrics on `x` and `y`, in batches of 32.
@@ -57,10 +71,7 @@ impl Model {
 
     /// The loss and the metrics on any [`Data`].
     pub fn evaluate_data(&self, data: &Data, batching: Batching) -> Result<Logs> {
-        let mut evaluation = Evaluation::new(self, data, batching)?;
-        checks::rows(self, data)?;
-        let mut arena = evaluation.runner.arena(0)?;
-        untraced(self.engine(), || evaluation.run(&mut arena))
+        evaluate(self, data, batching)
     }
 
     /// The output for the rows of `x`, worked out in batches of 32.
@@ -76,8 +87,9 @@ impl Model {
     }
 
     fn predict_batches(&self, data: &Data, batching: Batching) -> Result<Vec<Tensor>> {
-        let feed = Feed::new(data, batching, Purpose::Predicting)?;
-        let mut runner = Runner::new(self, feed, |batch| {
+        let feed = Feed::new(self, data, batching, Purpose::Predicting)?;
+        let kept = self.take_kept::<KeptPredictions>().map(|kept| kept.0);
+        let mut runner = Runner::new(self, feed, kept, |batch| {
             let outputs = self.run(&batch.inputs, Context::default())?;
             let input_shape = batch.inputs[0].shape();
             for shape in outputs.iter().map(Tensor::shape) {
@@ -91,7 +103,7 @@ impl Model {
             }
             Ok(outputs)
         })?;
-        checks::inputs(data)?;
+        checks::inputs(self, data)?;
         let Some(available) = runner.feed.count() else {
             let mut arena = runner.arena(0)?;
             return self.predict_generated(&mut runner, &mut arena);
@@ -116,13 +128,19 @@ impl Model {
             }
             done += size;
         }
+        if let Some(plans) = runner.into_kept()? {
+            self.keep(KeptPredictions(plans));
+        }
         results.iter().map(Variable::snapshot).try_vec()
     }
 
     /// A generator's samples cannot be counted beforehand, so its batches are joined afterwards.
     fn predict_generated(&self, runner: &mut Runner, arena: &mut Arena) -> Result<Vec<Tensor>> {
         let mut parts: Vec<Vec<Tensor>> = Vec::new();
-        for _ in 0..runner.feed.steps {
+        for step in 0..runner.feed.steps {
+            if step > 0 && !runner.feed.has_next()? {
+                break;
+            }
             let (_, outputs) = runner.run(arena)?;
             parts.resize(self.outputs().len(), Vec::new());
             for (index, part) in parts.iter_mut().enumerate() {

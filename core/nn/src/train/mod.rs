@@ -3,6 +3,7 @@
 
 // Each module depends only on those in the rows below it:
 //
+//     jit                          any function as a plan, and as the step of a fit
 //     fit                          the training loop, its options and its backups
 //     callbacks, inference         hooks into that loop; `evaluate` and `predict`
 //     runner                       runs a recorded function over batches, within a memory budget
@@ -17,6 +18,7 @@ mod compile;
 pub(crate) mod data;
 mod fit;
 mod inference;
+pub(crate) mod jit;
 mod logs;
 mod loss;
 pub mod metrics;
@@ -31,13 +33,15 @@ pub use callbacks::{
 };
 
 pub use compile::{Objective, Precision};
-pub use data::{Batch, Batching, Data, Windows};
+pub use data::{Batch, Batching, Data, IntoBatch, Windows};
 pub use fit::{Backup, Fit};
+pub use jit::Jit;
 pub use logs::{History, Logs};
-pub use loss::Loss;
-pub use metrics::base::Metric;
+pub use loss::{Loss, LossReduction};
+pub use metrics::{base::Metric, state::MetricState};
 pub use optimizer::{
-    Adagrad, Adam, AdamW, Optimizer, OptimizerState, RmsProp, Sgd,
+    Adagrad, Adam, AdamW, CustomOptimizer, Optimizer, OptimizerState, RmsProp, Sgd, Update,
+    UpdateRule,
     schedules::{self, Schedule},
 };
 pub use runner::Footprint;

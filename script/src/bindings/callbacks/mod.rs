@@ -13,9 +13,9 @@ use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use nnscript_core::DType;
 use nnscript_core::nn::Model;
 use nnscript_core::train::{self, Event, Fit, LearningRateScheduler, Logs, Monitor};
+use nnscript_core::{DType, Tensor};
 use rhai::{Dynamic, FnPtr, Map};
 
 use self::backup::BackupAndRestore;
@@ -27,7 +27,7 @@ pub(super) use self::reporter::Reporter;
 use self::tensorboard::TensorBoard;
 use super::calls::call::{Call, Site};
 use super::calls::classes::Instance;
-use super::calls::convert::{from_script, map, size};
+use super::calls::convert::{FromScript, from_script, map, size};
 use super::calls::registry::{Function, function};
 use super::calls::types::describe;
 use crate::fault::Result;
@@ -63,7 +63,7 @@ from_script!(Callback: "a callback", |value| match value.read_lock::<Instance>()
         .value
         .downcast()
         .cloned()
-        .map(|monitor| Callback::Monitor(instance.class.name, monitor)),
+        .map(|monitor| Callback::Monitor(instance.name, monitor)),
     None => value.read_lock::<Callback>().map(|callback| callback.clone()),
 });
 
@@ -75,7 +75,7 @@ pub(super) fn functions() -> Vec<Function> {
                 HOOKS.map(|(name, _)| name).join(", ")
             ),
             "Closures to call during a fit: `|epoch, logs|`, `|logs|` for the whole training, and \
-             `|batch, logs|`.",
+             `|batch, logs|`. A number that `on_epoch_end` puts in `logs` is logged.",
             lambda,
         ),
         function(
@@ -250,18 +250,45 @@ impl Callback {
     }
 }
 
-fn notify(site: Site, closure: &FnPtr, event: Event, progress: &train::Progress) -> Result<()> {
+fn notify(site: Site, closure: &FnPtr, event: Event, progress: &mut train::Progress) -> Result<()> {
     let logs = Dynamic::from(logs_map(&progress.logs()?));
     match event {
-        Event::EpochBegin | Event::EpochEnd => {
-            site.invoke(closure, "|epoch, logs|", [size(progress.epoch()), logs])
-        }
+        Event::EpochEnd => return end_epoch(site, closure, logs, progress),
+        Event::EpochBegin => site.invoke(closure, "|epoch, logs|", [size(progress.epoch()), logs]),
         Event::BatchBegin | Event::BatchEnd => {
             site.invoke(closure, "|batch, logs|", [size(progress.step()), logs])
         }
         _ => site.invoke(closure, "|logs|", [logs]),
     }
     .map(drop)
+}
+
+/// Calls `on_epoch_end`, and logs the numbers that it has added or changed.
+fn end_epoch(
+    site: Site,
+    closure: &FnPtr,
+    logs: Dynamic,
+    progress: &mut train::Progress,
+) -> Result<()> {
+    let before = progress.logs()?;
+    let logs = site.run.share(logs);
+    drop(site.invoke(
+        closure,
+        "|epoch, logs|",
+        [size(progress.epoch()), logs.clone()],
+    )?);
+    for (name, value) in logs.flatten().try_cast::<Map>().unwrap_or_default() {
+        let number = match value.read_lock::<Tensor>() {
+            Some(tensor) if tensor.size() == 1 => Some(tensor.item()?),
+            _ => f64::from_script(&value, site.engine())?,
+        };
+        if let Some(number) = number
+            && before.get(&name).map(f64::to_bits) != Some(number.to_bits())
+        {
+            progress.log(&name, number);
+        }
+    }
+    Ok(())
 }
 
 pub(super) fn logs_map(logs: &Logs) -> Map {

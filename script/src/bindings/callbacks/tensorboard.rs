@@ -143,12 +143,10 @@ impl Writer<'_> {
                         .map_or((0, name), |name| (1, name));
                     runs[run].push(scalar("epoch", name, value));
                 }
-                if logs.get("learning_rate").is_none() {
-                    runs[0].push(scalar(
-                        "epoch",
-                        "learning_rate",
-                        progress.model().optimizer()?.learning_rate()?,
-                    ));
+                if logs.get("learning_rate").is_none()
+                    && let Some(rate) = progress.learning_rate()?
+                {
+                    runs[0].push(scalar("epoch", "learning_rate", rate));
                 }
                 if progress.epoch().checked_rem(self.options.histogram_every) == Some(0) {
                     runs[0].extend(histograms(&progress.model().weights())?);

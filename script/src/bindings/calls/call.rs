@@ -7,10 +7,11 @@ use nnscript_core::{Engine, Tensor};
 use nnscript_io::names;
 use rhai::{Dynamic, EvalAltResult, FnPtr, Map, NativeCallContext};
 
-use super::convert::FromScript;
+use super::convert::{FromScript, is_tensor};
 use super::hints;
 use super::registry::Function;
 use super::types::describe;
+use super::usage::Usage;
 use crate::fault::{Fault, Result};
 use crate::runner::Run;
 
@@ -64,6 +65,40 @@ impl<'a> Site<'a> {
     }
 }
 
+/// Whether a trailing map is named inputs or targets, and not options.
+fn is_data(function: &Function, place: usize, map: &Dynamic) -> bool {
+    let usage = function.parsed();
+    let Ok(map) = map.as_map_ref() else {
+        return false;
+    };
+    let is_parameter = |key: &str| {
+        usage
+            .parameters
+            .iter()
+            .any(|known| names::same_name(&known.name, key))
+    };
+    let is_samples = |value: &Dynamic| is_tensor(value) || value.is_array();
+    match usage.parameters[..usage.positional].get(place) {
+        Some(parameter) if parameter.name == "x" && !map.contains_key("x") => {
+            map.values().any(is_samples)
+        }
+        Some(parameter) if parameter.name == "x" || parameter.name == "y" => {
+            map.values().all(is_samples)
+                && !map.keys().all(|key| is_parameter(key))
+                && (parameter.name == "x"
+                    || !map
+                        .keys()
+                        .any(|key| is_parameter(key) || is_misspelled(usage, key)))
+        }
+        _ => false,
+    }
+}
+
+fn is_misspelled(usage: &Usage, key: &str) -> bool {
+    let options = usage.parameters[usage.positional..].iter();
+    names::nearest(key, options.map(|known| &*known.name)).is_some()
+}
+
 /// The arguments of one call to a declared function.
 pub(crate) struct Call<'a> {
     pub site: Site<'a>,
@@ -75,8 +110,11 @@ pub(crate) struct Call<'a> {
 
 impl<'a> Call<'a> {
     pub fn new(site: Site<'a>, function: &'a Function, mut positional: Vec<Dynamic>) -> Self {
+        let place = positional.len().saturating_sub(1);
         let named = positional
-            .pop_if(|last| last.is_map())
+            .pop_if(|last| {
+                last.is_map() && !function.is_variadic && !is_data(function, place, last)
+            })
             .map(Dynamic::cast)
             .unwrap_or_default();
         Self {

@@ -1,27 +1,45 @@
 //! The engine's classes as functions, and script values as the engine's plain data. A class that
 //! the engine gains appears in scripts with no change here.
 
+use std::cell::OnceCell;
+use std::rc::Rc;
+
 use nnscript_core::Tensor;
 use nnscript_core::config::Value;
 use nnscript_core::nn::{Layer, Model};
-use nnscript_core::train::{Loss, Optimizer, Schedule};
+use nnscript_core::train::{Loss, MetricState, Optimizer, Schedule};
 use nnscript_nn::binding;
 use nnscript_nn::binding::{Class, Setting};
-use rhai::{Dynamic, Map};
+use rhai::{Dynamic, FnPtr, Map};
 
 use super::call::{Call, Site};
 use super::convert::{is_tensor, nested_arrays};
 use super::registry::{Function, function};
+use crate::bindings::custom::RecordedClosure;
 use crate::fault::{Fault, Result};
 
 /// So that a runaway array is refused rather than followed.
 const MAX_NESTING: usize = 32;
 
-/// An instance of a class that has no methods in scripts, such as an initializer or a metric.
+/// An instance of a class that has no type of its own in scripts, such as an initializer or a
+/// metric.
 #[derive(Clone)]
 pub(crate) struct Instance {
-    pub class: &'static Class,
+    /// That of its class.
+    pub name: &'static str,
     pub value: Value,
+    /// A metric's sums outside `fit`, once it has any.
+    pub metric_state: Rc<OnceCell<MetricState>>,
+}
+
+impl Instance {
+    pub fn new(name: &'static str, value: Value) -> Self {
+        Self {
+            name,
+            value,
+            metric_state: Rc::default(),
+        }
+    }
 }
 
 pub(crate) fn functions() -> impl Iterator<Item = Function> {
@@ -38,11 +56,14 @@ fn create(class: &'static Class, call: &Call) -> Result<Dynamic> {
         positional.collect::<Result<_>>()?,
         entries(call.site, &call.named, 0)?,
     )?;
+    if let Some(layer) = made.downcast() {
+        binding::note_made(layer, call.engine());
+    }
     Ok((made.downcast().cloned().map(layer))
         .or_else(|| made.downcast::<Optimizer>().cloned().map(Dynamic::from))
         .or_else(|| made.downcast::<Schedule>().cloned().map(Dynamic::from))
         .or_else(|| made.downcast::<Loss>().cloned().map(Dynamic::from))
-        .unwrap_or_else(|| Dynamic::from(Instance { class, value: made })))
+        .unwrap_or_else(|| Dynamic::from(Instance::new(class.name, made))))
 }
 
 /// A layer as a script value, which has a model's methods if it is one.
@@ -86,6 +107,11 @@ fn value(site: Site, argument: &Dynamic, depth: usize) -> Result<Value> {
     if let Ok(map) = argument.as_map_ref() {
         return entries(site, &map, depth + 1).map(Value::Map);
     }
+    if let Some(closure) = argument.read_lock::<FnPtr>() {
+        return Ok(
+            RecordedClosure::new(site, closure.clone(), "the closure of an option").into_value(),
+        );
+    }
     if is_tensor(argument) {
         return value(
             site,
@@ -113,19 +139,10 @@ fn value(site: Site, argument: &Dynamic, depth: usize) -> Result<Value> {
         .or_else(|| object::<Optimizer>(argument, "an optimizer"))
         .or_else(|| object::<Schedule>(argument, "a schedule"))
         .or_else(|| object::<Loss>(argument, "a loss"))
-        .unwrap_or_else(|| {
-            Value::object(
-                if argument.is_fnptr() {
-                    "a closure"
-                } else {
-                    "a value of another kind"
-                },
-                (),
-            )
-        }))
+        .unwrap_or_else(|| Value::object("a value of another kind", ())))
 }
 
-/// Plain data as a script value.
+/// Plain data, and any tensors in it, as a script value.
 pub(crate) fn plain(value: Value) -> Dynamic {
     match value {
         Value::Bool(flag) => flag.into(),
@@ -136,6 +153,9 @@ pub(crate) fn plain(value: Value) -> Dynamic {
         Value::Map(entries) => {
             super::convert::map(entries.into_iter().map(|(key, item)| (key, plain(item)))).into()
         }
-        _ => Dynamic::UNIT,
+        other => other
+            .downcast::<Tensor>()
+            .cloned()
+            .map_or(Dynamic::UNIT, Dynamic::from),
     }
 }

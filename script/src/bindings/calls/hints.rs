@@ -30,22 +30,20 @@ pub(crate) const UNNEEDED: [(&str, &str); 7] = [
 const UNBUILT: &str = "\
     Adadelta Adafactor Adamax AdditiveAttention AlphaDropout Attention AveragePooling3D \
     CategoryEncoding CenterCrop Conv3D ConvLSTM2D CosineDecayRestarts Discretization \
-    EinsumDense Ftrl GaussianDropout GroupQueryAttention Hashing IntegerLookup Lamb Lion MaxNorm \
-    MaxPooling3D Nadam NonNeg RNN RandomContrast RandomCrop RandomZoom StringLookup \
-    TerminateOnNaN TextVectorization UnitNorm predict_on_batch save_weights test_on_batch";
+    EinsumDense Ftrl GaussianDropout GroupQueryAttention Hashing IntegerLookup Lamb Lion \
+    MaxPooling3D Nadam RNN RandomContrast RandomCrop RandomZoom StringLookup \
+    TerminateOnNaN TextVectorization predict_on_batch save_weights test_on_batch";
 
-const UNBUILT_OPTIONS: [(&str, &str); 12] = [
+const UNBUILT_OPTIONS: [(&str, &str); 13] = [
     (
         "compile",
         "run_eagerly steps_per_execution jit_compile auto_scale_loss",
     ),
     ("fit", "validation_freq"),
     ("evaluate", "callbacks return_dict"),
+    ("scan", "unroll"),
     ("predict", "callbacks"),
-    (
-        "Input",
-        "name batch_size batch_shape sparse ragged tensor optional",
-    ),
+    ("Input", "batch_shape sparse ragged tensor optional"),
     ("Lambda", "output_shape mask arguments input_shape"),
     ("apply", "query_mask value_mask key_mask"),
     (

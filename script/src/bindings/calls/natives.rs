@@ -11,7 +11,10 @@ use crate::fault::{Fault, Result};
 use crate::runner::Run;
 
 /// More than any function takes, so that even too many arguments get the function's usage.
-const MAX_ARGUMENTS: usize = 7;
+pub(super) const MAX_ARGUMENTS: usize = 7;
+
+/// For a method that passes its arguments on to a closure, with the receiver.
+pub(super) const MAX_VARIADIC_ARGUMENTS: usize = 13;
 
 pub(crate) struct Natives<'a> {
     run: &'a Rc<Run>,
@@ -64,10 +67,20 @@ impl<'a> Natives<'a> {
         name: &str,
         body: impl Fn(Site, Vec<Dynamic>) -> Result<Dynamic> + 'static,
     ) {
+        self.add_for_up_to(MAX_ARGUMENTS, name, body);
+    }
+
+    /// The same for at most `most` arguments.
+    pub fn add_for_up_to(
+        &mut self,
+        most: usize,
+        name: &str,
+        body: impl Fn(Site, Vec<Dynamic>) -> Result<Dynamic> + 'static,
+    ) {
         let function = self.by_value(body);
-        let types = [TypeId::of::<Dynamic>(); MAX_ARGUMENTS];
+        let types = vec![TypeId::of::<Dynamic>(); most];
         // Rhai's `take(x)` is the one that is not exactly typed.
-        for count in (0..=MAX_ARGUMENTS).filter(|&count| (name, count) != ("take", 1)) {
+        for count in (0..=most).filter(|&count| (name, count) != ("take", 1)) {
             self.insert(name, &types[..count], function.clone());
         }
     }

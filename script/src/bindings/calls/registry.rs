@@ -13,10 +13,11 @@ use nnscript_io::names;
 use rhai::Dynamic;
 
 use super::call::{Call, Site};
-use super::natives::Natives;
+use super::natives::{MAX_ARGUMENTS, MAX_VARIADIC_ARGUMENTS, Natives};
 use super::types::{self, describe};
 use super::usage::Usage;
 use super::{classes, hints};
+use crate::bindings::custom::control;
 use crate::bindings::data::tables;
 use crate::bindings::sections;
 use crate::bindings::tensors::{index, open_sizes, operators};
@@ -35,6 +36,8 @@ pub(crate) struct Function {
     pub doc: Text,
     /// Whether the body makes sense of the arguments by itself, and the usage is only for show.
     is_raw: bool,
+    /// Whether it takes any arguments, among which a trailing map is no options.
+    pub is_variadic: bool,
     parsed: OnceCell<Usage>,
     body: Body,
     setter: Option<Setter>,
@@ -51,6 +54,7 @@ pub(crate) fn function<T: Clone + 'static>(
         usage: usage.into(),
         doc: doc.into(),
         is_raw: false,
+        is_variadic: false,
         parsed: OnceCell::new(),
         body,
         setter: None,
@@ -62,6 +66,13 @@ impl Function {
         Self {
             is_raw: true,
             ..self
+        }
+    }
+
+    pub fn variadic(self) -> Self {
+        Self {
+            is_variadic: true,
+            ..self.raw()
         }
     }
 
@@ -147,6 +158,11 @@ impl Registry {
         self.functions.contains_key(name)
     }
 
+    /// Calls the function or method `name`, which must be declared.
+    pub fn call(&self, name: &str, site: Site, arguments: Vec<Dynamic>) -> Result<Dynamic> {
+        choose(&self.functions[name], &arguments)?.call(site, arguments)
+    }
+
     pub fn names(&self) -> impl Iterator<Item = &str> + Clone {
         self.functions.keys().map(String::as_str)
     }
@@ -183,7 +199,12 @@ impl Registry {
                 None => (&mut global, name.as_str()),
             };
             let variants = Rc::clone(variants);
-            natives.add_for_any_arguments(name, move |site, arguments| {
+            let most = if variants.iter().any(|it| it.is_variadic) {
+                MAX_VARIADIC_ARGUMENTS
+            } else {
+                MAX_ARGUMENTS
+            };
+            natives.add_for_up_to(most, name, move |site, arguments| {
                 choose(&variants, &arguments)?.call(site, arguments)
             });
         }
@@ -214,6 +235,7 @@ impl Registry {
             }
         }
         types::install(&mut global);
+        control::install(&mut global);
         operators::install(&mut global, rhai);
         open_sizes::install(&mut global);
         index::install(&mut global);

@@ -6,14 +6,18 @@ use std::rc::Rc;
 use nnscript_core::nn::{Layer, Model};
 use nnscript_core::train::{Loss, Optimizer, OptimizerState, Schedule};
 use nnscript_core::{Tensor, Variable};
+use nnscript_engine::ext::{TensorExt, VariableExt};
 use nnscript_io::names;
 use nnscript_io::table::Table;
-use rhai::{Dynamic, ImmutableString};
+use nnscript_nn::binding::layer_identity;
+use rhai::{Dynamic, FnPtr, ImmutableString};
 
 use super::classes::Instance;
 use super::natives::Natives;
 use crate::bindings::callbacks::Callback;
+use crate::bindings::custom::Jit;
 use crate::bindings::data::datasets::Batches;
+use crate::bindings::models::metrics::PendingResult;
 use crate::bindings::tensors::open_sizes::{OpenRange, OpenSize};
 
 const ITEMS_SHOWN: usize = 6;
@@ -50,11 +54,13 @@ types! {
     "range" []: |_range: OpenRange| "a range with an open bound".to_owned(),
     "Layer" ["layer"]: |layer: Layer| format!("{:?}", *layer),
     "Model" ["layer", "model"]: |model: Model| format!("{:?}", **model),
-    "Instance" []: |instance: Instance| instance.class.name.to_owned(),
+    "Instance" ["metric"]: |instance: Instance| instance.name.to_owned(),
+    "Jit" ["step"]: |_jit: Jit| "a function from jit".to_owned(),
+    "PendingResult" []: |_result: PendingResult| "a metric's result inside jit".to_owned(),
     "Schedule" ["schedule"]: |schedule: Schedule| format!("{:?}", *schedule),
     "Optimizer" ["optimizer"]: |optimizer: Optimizer| format!("{:?}", *optimizer),
     "OptimizerState" ["state"]: |_state: Rc<OptimizerState>| "an optimizer's state".to_owned(),
-    "Loss" ["loss"]: |loss: Loss| format!("{:?}", *loss),
+    "Loss" ["loss", "metric"]: |loss: Loss| format!("{:?}", *loss),
     "Dataset" ["data"]: |batches: Batches| batches.to_string(),
     "Callback" []: |callback: Callback| callback.name().to_owned(),
     "Range" []: |range: crate::search::Range| range.to_string(),
@@ -74,6 +80,49 @@ pub(crate) fn receivers(receiver: &str) -> impl Iterator<Item = TypeId> {
         .iter()
         .filter(move |known| known.receivers.contains(&receiver))
         .map(|known| (known.id)())
+        .chain((receiver == "closure").then(TypeId::of::<FnPtr>))
+}
+
+/// How one of these types prints.
+pub(crate) fn printed(value: &Dynamic) -> Option<String> {
+    TYPES.iter().find_map(|known| (known.print)(value))
+}
+
+/// For a tensor or a handle, a number that only its copies share while it lives.
+pub(crate) fn identity(value: &Dynamic) -> Option<u64> {
+    if let Some(tensor) = value.read_lock::<Tensor>() {
+        return Some(tensor.serial());
+    }
+    let columns = |table: &Table| {
+        table.columns.iter().fold(0usize, |hash, column| {
+            hash.rotate_left(5) ^ Rc::as_ptr(column).addr()
+        })
+    };
+    let address = (value
+        .read_lock::<Variable>()
+        .map(|variable| variable.identity()))
+    .or_else(|| {
+        value
+            .read_lock::<Layer>()
+            .map(|layer| layer_identity(&layer))
+    })
+    .or_else(|| {
+        value
+            .read_lock::<Model>()
+            .map(|model| layer_identity(&model))
+    })
+    .or_else(|| {
+        value
+            .read_lock::<Rc<OptimizerState>>()
+            .map(|state| state.steps().identity())
+    })
+    .or_else(|| {
+        value
+            .read_lock::<Instance>()
+            .map(|it| Rc::as_ptr(&it.metric_state).addr())
+    })
+    .or_else(|| value.read_lock::<Table>().map(|table| columns(&table)));
+    address.map(|address| address as u64)
 }
 
 pub(crate) fn install(natives: &mut Natives) {
@@ -139,9 +188,6 @@ fn brief(value: &Dynamic, depth: usize) -> String {
         _ if value.is_map() => "a map".to_owned(),
         _ if value.is_fnptr() => "a closure".to_owned(),
         _ if value.is::<Variable>() => "a Variable".to_owned(),
-        _ => TYPES
-            .iter()
-            .find_map(|known| (known.print)(value))
-            .unwrap_or_else(|| value.to_string()),
+        _ => printed(value).unwrap_or_else(|| value.to_string()),
     }
 }

@@ -56,7 +56,7 @@ impl Parameter {
 fn items(list: &str) -> impl Iterator<Item = &str> {
     list.split(", ")
         .map(str::trim)
-        .filter(|item| !item.is_empty())
+        .filter(|item| !item.is_empty() && *item != "..")
 }
 
 fn literal(text: &str) -> Dynamic {

@@ -2,14 +2,16 @@
 
 use nnscript_core::Tensor;
 use nnscript_core::nn::{Apply, Layer, Model, Named};
+use nnscript_nn::binding;
 use rhai::Dynamic;
 
 use crate::bindings::calls::call::Call;
 use crate::bindings::calls::classes;
 use crate::bindings::calls::convert::{Tensors, array, from_script, one_or_array, size};
 use crate::bindings::calls::registry::{Function, function};
+use crate::bindings::custom::RecordedClosure;
+use crate::bindings::data::datasets::inputs_of_call;
 use crate::fault::{Fault, Result};
-use crate::rhai_workarounds::stored_site::StoredSite;
 
 from_script!(Model: "a model");
 from_script!(Layer: "a layer", |value| {
@@ -20,13 +22,17 @@ from_script!(Layer: "a layer", |value| {
 pub(crate) fn functions() -> Vec<Function> {
     vec![
         function(
-            "Input(shape, #{ dtype: \"float32\" })",
+            "Input(shape, #{ dtype: \"float32\", name, batch_size })",
             "Stands for a batch of samples of this shape, where `()` is any size. It works like a \
-             tensor.",
+             tensor. Data in a map or a `Table` is matched to its `name`.",
             |call| {
-                Ok(call.engine().input(
-                    call.get::<nnscript_core::Sizes>("shape")?.shape(),
+                let shape = call.get::<nnscript_core::Sizes>("shape")?.shape();
+                let name = call.get::<Option<String>>("name")?;
+                Ok(call.engine().input_with(
+                    shape,
                     call.get("dtype")?,
+                    name.as_deref(),
+                    call.get("batch_size")?,
                 )?)
             },
         ),
@@ -41,14 +47,14 @@ pub(crate) fn functions() -> Vec<Function> {
                 {
                     add(call, &model, &layer)?;
                 }
-                named(call, model)
+                finish_layer(call, model)
             },
         ),
         function(
             "Model(inputs, outputs, #{ name })",
             "The model that computes `outputs` from `Input`s. Several of either are an array.",
             |call| {
-                named(
+                finish_layer(
                     call,
                     Model::joining(
                         &call.get::<Tensors>("inputs")?.0,
@@ -87,8 +93,9 @@ pub(crate) fn functions() -> Vec<Function> {
         ),
         function(
             "layer.losses",
-            "The regularizers' penalties, for a training loop of the script's own.",
-            |call| Ok(array(layer(call)?.penalties()?)),
+            "The `add_loss` terms of its last call and the regularizers' penalties, for a \
+             training loop of the script's own.",
+            |call| Ok(array(layer(call)?.losses()?)),
         ),
         function(
             "model.summary()",
@@ -107,12 +114,28 @@ pub(crate) fn functions() -> Vec<Function> {
             get_layer,
         ),
         function(
-            "model.input",
-            "Its `Input`, or an array of them; `()` until that is known.",
-            |call| Ok(ends(model(call)?.inputs())),
+            "layer.input",
+            "What it was applied to in a model, or an array of such. For a model, its `Input`, or \
+             `()` until that is known.",
+            |call| Ok(ends(layer(call)?.input_tensors()?)),
         ),
-        function("model.output", "What it computes from that.", |call| {
-            Ok(ends(model(call)?.outputs()))
+        function(
+            "layer.output",
+            "What it computes from that, at which another `Model` can end.",
+            |call| Ok(ends(layer(call)?.output_tensors()?)),
+        ),
+        function(
+            "clone_model(model)",
+            "A model of the same layers with new weights, not compiled.",
+            |call| Ok(model(call)?.clone_model()?),
+        ),
+        function(
+            "layer.reset_states()",
+            "Has the stateful recurrent layers in it start from zeros again.",
+            |call| Ok(layer(call)?.reset_states()?),
+        ),
+        function("layer.reset_state()", "The same.", |call| {
+            Ok(layer(call)?.reset_states()?)
         }),
         function("model.inputs", "Always an array.", |call| {
             Ok(array(model(call)?.inputs()))
@@ -179,7 +202,9 @@ fn add(call: &Call, model: &Model, layer: &Dynamic) -> Result<()> {
     }
 }
 
-fn named<T: Clone + Into<Layer>>(call: &Call, layer: T) -> Result<T> {
+/// Gives a new layer the call's `name`.
+pub(crate) fn finish_layer<T: Clone + Into<Layer>>(call: &Call, layer: T) -> Result<T> {
+    binding::note_made(&layer.clone().into(), call.engine());
     if let Some(name) = call.get::<Option<String>>("name")? {
         layer.clone().named(&name);
     }
@@ -187,7 +212,10 @@ fn named<T: Clone + Into<Layer>>(call: &Call, layer: T) -> Result<T> {
 }
 
 fn apply(call: &Call) -> Result<Dynamic> {
-    let mut inputs = call.get::<Tensors>("x")?.0;
+    let mut inputs = match layer(call)?.as_model() {
+        Some(model) => inputs_of_call(call, Some(&model))?.inputs,
+        None => call.get::<Tensors>("x")?.0,
+    };
     match (call.get("value")?, call.get::<Option<Tensor>>("key")?) {
         (None, Some(_)) => return Err(call.misuse("attention was given a key, but no value")),
         (value, key) => inputs.extend([value, key].into_iter().flatten()),
@@ -209,15 +237,14 @@ fn apply(call: &Call) -> Result<Dynamic> {
 }
 
 fn lambda(call: &Call) -> Result<Layer> {
-    let site = StoredSite::new(call.site);
-    let closure = call.get("function")?;
+    let closure = RecordedClosure::new(call.site, call.get("function")?, "a Lambda");
     let layer = Layer::lambda(call.engine(), move |inputs| {
-        site.enter(|site| {
-            let outputs = site.invoke(&closure, "|x|", [one_or_array(inputs.to_vec())])?;
+        closure.record(|site, closure| {
+            let outputs = site.invoke(closure, "|x|", [one_or_array(inputs.to_vec())])?;
             Ok(site.convert::<Tensors>(&outputs, "what a Lambda gives")?.0)
         })
     });
-    named(call, layer)
+    finish_layer(call, layer)
 }
 
 fn get_layer(call: &Call) -> Result<Dynamic> {

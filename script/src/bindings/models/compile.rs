@@ -13,8 +13,8 @@ use super::building::model;
 use crate::bindings::calls::call::{Call, Site};
 use crate::bindings::calls::classes::setting;
 use crate::bindings::calls::convert::OneOrMore;
+use crate::bindings::custom::RecordedClosure;
 use crate::fault::{Fault, Result};
-use crate::rhai_workarounds::stored_site::StoredSite;
 
 pub(crate) fn compile(call: &Call) -> Result<()> {
     let model = model(call)?;
@@ -114,7 +114,7 @@ fn metrics(call: &Call, what: &str, list: &Dynamic) -> Result<Vec<Metric>> {
         .collect()
 }
 
-fn metric(call: &Call, what: &str, given: &Dynamic) -> Result<Metric> {
+pub(super) fn metric(call: &Call, what: &str, given: &Dynamic) -> Result<Metric> {
     let (name, closure): (String, FnPtr) = match (given.read_lock::<FnPtr>(), given.as_map_ref()) {
         (Some(closure), _) if closure.is_anonymous() => ("custom".to_owned(), closure.clone()),
         (Some(function), _) => (function.fn_name().to_owned(), function.clone()),
@@ -140,12 +140,12 @@ fn of_targets_and_outputs(
     site: Site,
     closure: FnPtr,
 ) -> impl Fn(&Tensor, &Tensor) -> nnscript_core::Result<Tensor> + use<> {
-    let site = StoredSite::new(site);
+    let closure = RecordedClosure::new(site, closure, "a loss or a metric");
     move |targets, outputs| {
-        site.enter(|site| {
+        closure.record(|site, closure| {
             let arguments = [targets, outputs].map(|tensor| Dynamic::from(tensor.clone()));
             site.convert(
-                &site.invoke(&closure, "|y_true, y_pred|", arguments)?,
+                &site.invoke(closure, "|y_true, y_pred|", arguments)?,
                 "what a loss or a metric gives",
             )
         })

@@ -2,6 +2,7 @@
 
 pub(crate) mod building;
 pub(crate) mod compile;
+pub(crate) mod metrics;
 pub(crate) mod plot;
 pub(crate) mod saving;
 pub(crate) mod training;

@@ -1,7 +1,8 @@
 //! `fit`, `evaluate` and `predict`.
 
+use nnscript_core::OPEN;
 use nnscript_core::nn::Model;
-use nnscript_core::train::{Batching, Fit, Footprint, Logs};
+use nnscript_core::train::{Batching, Data, Fit, Footprint, History, Logs};
 use rhai::{Dynamic, Instant, Map};
 
 use super::building::model;
@@ -15,7 +16,7 @@ use crate::bindings::calls::types::describe;
 use crate::bindings::data::datasets;
 use crate::fault::{Fault, Result};
 
-const FIT_OPTIONS: &str = "#{ batch_size, epochs: 1, verbose: 1, callbacks, validation_split: 0, \
+pub(crate) const FIT_OPTIONS: &str = "#{ batch_size, epochs: 1, verbose: 1, callbacks, validation_split: 0, \
     validation_data, shuffle, class_weight, sample_weight, initial_epoch: 0, steps_per_epoch, \
     validation_steps, validation_batch_size }";
 
@@ -32,7 +33,8 @@ pub(crate) fn functions() -> Vec<Function> {
         function(
             format!("model.fit(x, y = (), {FIT_OPTIONS})"),
             "Trains on tensors (by default shuffled, in batches of 32), a dataset or a generator. \
-             Gives a map from each name to an array with a number for each epoch.",
+             For named inputs, `x` is a map or a `Table`. Gives a map from each name to an array \
+             with a number for each epoch.",
             fit,
         ),
         function(
@@ -72,12 +74,7 @@ pub(crate) fn functions() -> Vec<Function> {
         function(
             "model.stop_training",
             "A callback sets it to true, to end the fit after this batch.",
-            |_| {
-                Err::<(), _>(
-                    Fault::argument("stop_training can only be set")
-                        .help("write model.stop_training = true"),
-                )
-            },
+            |_| read_stop_training(),
         )
         .settable(|call, stop| {
             if call.site.convert(stop, "stop_training")? {
@@ -89,8 +86,23 @@ pub(crate) fn functions() -> Vec<Function> {
     ]
 }
 
+pub(crate) fn read_stop_training() -> Result<()> {
+    Err(Fault::argument("stop_training can only be set").help("write model.stop_training = true"))
+}
+
 fn fit(call: &Call) -> Result<Map> {
     let model = model(call)?;
+    fit_with(call, Some(&model), |data, options| {
+        model.fit_data(data, options)
+    })
+}
+
+/// Calls `fit` with the call's data and options. A user's step has no `model`.
+pub(crate) fn fit_with(
+    call: &Call,
+    model: Option<&Model>,
+    fit: impl FnOnce(&Data, Fit) -> nnscript_core::Result<History>,
+) -> Result<Map> {
     let callbacks = callbacks_of(call)?;
     let verbosity = verbosity(call)?;
     let mut backups = callbacks.iter().filter_map(|it| {
@@ -102,18 +114,18 @@ fn fit(call: &Call) -> Result<Map> {
     });
     let backup = backups
         .next()
-        .map(|backup| backup.start(call.site.run, &model, verbosity > 0));
+        .map(|backup| backup.start(call.site.run, verbosity > 0));
     if backups.next().is_some() {
         return Err(
             Fault::argument("fit was given two BackupAndRestore callbacks").help("keep one"),
         );
     }
-    let mut options = fit_options(call, &model, &callbacks, backup.as_ref())?;
+    let mut options = fit_options(call, model, &callbacks, backup.as_ref())?;
     options = options.callback(Reporter::new(call.site.run, verbosity));
-    let data = datasets::labelled(call, &model)?;
+    let data = datasets::labelled(call, model)?;
     let history = match &backup {
-        Some(backup) => backup.fit(&data, options)?,
-        None => model.fit_data(&data, options)?,
+        Some(backup) => backup.fit(|| fit(&data, options))?,
+        None => fit(&data, options)?,
     };
     Ok(map(history.iter().map(|(name, values)| {
         (name, array(values.iter().copied()).into())
@@ -129,7 +141,7 @@ fn callbacks_of(call: &Call) -> Result<Vec<Callback>> {
 
 fn fit_options<'a>(
     call: &Call<'a>,
-    model: &Model,
+    model: Option<&Model>,
     callbacks: &'a [Callback],
     backup: Option<&'a FitBackup>,
 ) -> Result<Fit<'a>> {
@@ -161,40 +173,65 @@ fn fit_options<'a>(
 
 fn plan(call: &Call) -> Result<Map> {
     let model = model(call)?;
+    if !call.get::<Dynamic>("x")?.is_unit() {
+        return plan_with(call, Some(&model), |data, options| {
+            model.plan(data, options)
+        });
+    }
+    if let Some(option) = call.named.keys().find(|&option| option != "batch_size") {
+        return Err(call.misuse(format!(
+            "with no data, plan takes only batch_size, not {option}"
+        )));
+    }
+    let declared = model
+        .inputs()
+        .first()
+        .map(|input| input.shape()[0])
+        .filter(|&size| size != OPEN);
+    let batch_size = call.get::<Option<usize>>("batch_size")?.or(declared);
+    Ok(footprint_map(model.plan_step(batch_size.unwrap_or(32))?))
+}
+
+/// As [`fit_with`], for planning that fit.
+pub(crate) fn plan_with(
+    call: &Call,
+    model: Option<&Model>,
+    plan: impl FnOnce(&Data, Fit) -> nnscript_core::Result<Footprint>,
+) -> Result<Map> {
     let callbacks = callbacks_of(call)?;
-    let Footprint {
-        weights,
-        optimizer,
-        workspace,
-        total,
-        ..
-    } = if call.get::<Dynamic>("x")?.is_unit() {
-        if let Some(option) = call.named.keys().find(|&option| option != "batch_size") {
-            return Err(call.misuse(format!(
-                "with no data, plan takes only batch_size, not {option}"
-            )));
-        }
-        model.plan_step(call.get::<Option<usize>>("batch_size")?.unwrap_or(32))?
-    } else {
-        model.plan(
-            &datasets::labelled(call, &model)?,
-            fit_options(call, &model, &callbacks, None)?,
-        )?
-    };
+    let data = datasets::labelled(call, model)?;
+    Ok(footprint_map(plan(
+        &data,
+        fit_options(call, model, &callbacks, None)?,
+    )?))
+}
+
+pub(crate) fn footprint_map(footprint: Footprint) -> Map {
     let parts = [
-        ("weights", weights),
-        ("optimizer", optimizer),
-        ("workspace", workspace),
-        ("total", total),
+        ("weights", footprint.weights),
+        ("optimizer", footprint.optimizer),
+        ("workspace", footprint.workspace),
+        ("total", footprint.total),
     ];
-    Ok(map(parts.map(|(name, bytes)| (name, size(bytes)))))
+    map(parts.map(|(name, bytes)| (name, size(bytes))))
 }
 
 fn evaluate(call: &Call) -> Result<Map> {
     let model = model(call)?;
+    evaluate_with(call, Some(&model), |data, batching| {
+        model.evaluate_data(data, batching)
+    })
+}
+
+/// As [`fit_with`], for `evaluate`.
+pub(crate) fn evaluate_with(
+    call: &Call,
+    model: Option<&Model>,
+    evaluate: impl FnOnce(&Data, Batching) -> nnscript_core::Result<Logs>,
+) -> Result<Map> {
     let report = when_done(call)?;
-    let logs = model.evaluate_data(
-        &datasets::labelled(call, &model)?,
+    let logs = evaluate(
+        &datasets::labelled(call, model)?,
         batching(call, "batch_size", "steps")?,
     )?;
     report(&logs);

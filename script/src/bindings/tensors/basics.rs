@@ -1,6 +1,7 @@
 //! Making, reading and reshaping tensors.
 
 use nnscript_core::{DType, Distribution, Size, Sizes, Tensor};
+use nnscript_engine::ext::EngineExt;
 use rhai::{Dynamic, INT};
 
 use super::open_sizes::{self, any_is_open};
@@ -85,6 +86,13 @@ pub(crate) fn making() -> Vec<Function> {
             "set_seed(n)",
             "Restarts all that is random. Without it or `--seed`, the seed is 0.",
             |call| {
+                if call.engine().is_recording() {
+                    return Err(Fault::argument(
+                        "set_seed cannot be called inside jit or scan, whose closure is recorded \
+                         once",
+                    )
+                    .help("call it before"));
+                }
                 call.engine().set_seed(call.get::<INT>("n")? as u64);
                 Ok(())
             },
@@ -171,6 +179,23 @@ pub(crate) fn reading() -> Vec<Function> {
         function("t.dtype", "The elements' type, by name.", |call| {
             Ok(call.tensor()?.dtype().name())
         }),
+        function(
+            "t.mask",
+            "Which of its steps are not padding, or `()`. Layers hand it on, and operators drop \
+             it.",
+            |call| {
+                Ok(call
+                    .tensor()?
+                    .mask()
+                    .cloned()
+                    .map_or(Dynamic::UNIT, Dynamic::from))
+            },
+        ),
+        function(
+            "t.with_mask(mask)",
+            "With this mask over its first axes, or with `()` none.",
+            with_mask,
+        ),
         function("t.len()", "The size of the first axis.", |call| {
             Ok(open_sizes::size_value(call.tensor()?.size_of(0)?))
         }),
@@ -384,4 +409,20 @@ fn pad(call: &Call) -> Result<Tensor> {
         &pairs.collect::<Result<Vec<_>>>()?,
         call.get("constant_values")?,
     )?)
+}
+
+fn with_mask(call: &Call) -> Result<Tensor> {
+    let tensor = call.tensor()?;
+    let Some(mask) = call.get::<Option<Tensor>>("mask")? else {
+        return Ok(tensor.with_mask(None));
+    };
+    if mask.rank() == 0 || !tensor.shape().starts_with(&mask.shape()) {
+        return Err(Fault::shape(format!(
+            "a mask of shape {} does not cover the first axes of {}",
+            mask.shape(),
+            tensor.shape()
+        ))
+        .help("a sequence's mask has the shape [batch, steps]"));
+    }
+    Ok(tensor.with_mask(Some(&mask.astype(DType::Bool)?)))
 }

@@ -4,7 +4,8 @@ use std::any::TypeId;
 use std::ops::{Range, RangeInclusive};
 
 use nnscript_core::{DType, Shape, Size, Tensor, Variable};
-use nnscript_engine::ext::{TensorExt, set_rows};
+use nnscript_engine::ext::{EngineExt, TensorExt, set_rows};
+use nnscript_engine::program::eagerly;
 use rhai::{Dynamic, EvalAltResult, INT, Position};
 
 use super::open_sizes::{OpenRange, OpenSize};
@@ -207,19 +208,19 @@ pub(crate) fn get(site: Site, tensor: &Tensor, index: &Dynamic) -> Result<Tensor
 
 /// Puts `value` where `picks` point, at a cost that follows the elements that change.
 fn set(tensor: &mut Tensor, picks: &[Pick], value: &Tensor) -> Result<()> {
-    if !tensor.dtype().is_float()
-        && value
-            .astype(tensor.dtype())?
-            .not_equal(value)?
-            .sum()?
-            .item()?
-            > 0.0
-    {
+    if !tensor.dtype().is_float() && !fits_in(value, tensor.dtype())? {
         return Err(Fault::argument(format!(
             "a tensor of {} cannot hold what is assigned to it",
             tensor.dtype()
         ))
         .help("convert the tensor with astype(\"float32\"), or the value to the tensor's type"));
+    }
+    let lacks_values = |it: &Tensor| it.check_has_values().is_err();
+    let is_unknown =
+        |pick: &Pick| matches!(pick, Pick::Indices(it) | Pick::Mask(it) if lacks_values(it));
+    if tensor.engine().is_recording() || lacks_values(tensor) || picks.iter().any(is_unknown) {
+        *tensor = with_recorded_assignment(tensor, picks, value)?;
+        return Ok(());
     }
     let rows = Rows::of(tensor, picks)?;
     Ok(set_rows(
@@ -229,6 +230,40 @@ fn set(tensor: &mut Tensor, picks: &[Pick], value: &Tensor) -> Result<()> {
         Shape::new(rows.shape)?,
         value,
     )?)
+}
+
+/// Whether `dtype` can hold `value`. One that has no values yet is judged by its type.
+fn fits_in(value: &Tensor, dtype: DType) -> Result<bool> {
+    if value.check_has_values().is_err() {
+        return Ok(value.dtype() <= dtype);
+    }
+    eagerly(value.engine(), || {
+        Ok(value.astype(dtype)?.not_equal(value)?.sum()?.item()? == 0.0)
+    })
+}
+
+/// [`set`] in operations alone, inside a plan or a model. It costs as much as a copy of the tensor.
+fn with_recorded_assignment(tensor: &Tensor, picks: &[Pick], value: &Tensor) -> Result<Tensor> {
+    if let [Pick::Mask(mask)] = picks
+        && value.rank() + mask.rank() <= tensor.rank()
+        && tensor.shape().starts_with(&mask.shape())
+    {
+        let chosen = mask
+            .lined_up_with(tensor)?
+            .select(value.astype(tensor.dtype())?, tensor)?;
+        return Ok(chosen.broadcast_to(tensor.sizes())?);
+    }
+    let sizes = tensor.sizes();
+    let axes: usize = picks.iter().map(Pick::axes).sum();
+    let count = sizes.product(0..axes);
+    let positions = tensor
+        .engine()
+        .count_to(&count)?
+        .reshape_to(sizes.without(axes..sizes.rank())?)?;
+    let as_rows = tensor.reshape_to(sizes.splice(0..axes, [count])?)?;
+    Ok(as_rows
+        .with_rows(&pick(&positions, picks)?, value)?
+        .reshape_to(sizes)?)
 }
 
 /// What some picks choose, with the axes that they index taken as one.
@@ -241,7 +276,6 @@ struct Rows {
 
 impl Rows {
     fn of(tensor: &Tensor, picks: &[Pick]) -> Result<Self> {
-        tensor.check_has_values()?;
         if are_paired(picks) {
             let rows = paired_rows(tensor, picks)?;
             let positions = rows
@@ -339,7 +373,7 @@ fn paired_rows(tensor: &Tensor, picks: &[Pick]) -> Result<Tensor> {
             .help("index in two steps, or use t.take(indices, axis)"));
         };
         let size = tensor.sizes().get(axis);
-        let entries = if indices.is_symbolic()
+        let entries = if indices.check_has_values().is_err()
             || size.fixed().is_none()
             || tensor.shape()[axis] <= indices.size()
         {

@@ -185,8 +185,8 @@ impl Rules for ConvKernelGradient {
         gradient.map(Some)
     }
 
-    fn along_batch(&self, _: &[Sharded], _: usize) -> AlongBatch<'_> {
-        AlongBatch::Mixes
+    fn along_batch(&self, operands: &[Sharded], _: usize) -> AlongBatch<'_> {
+        AlongBatch::sums(operands)
     }
 }
 
@@ -292,7 +292,11 @@ impl Rules for Depthwise {
             .map(Some)
     }
 
-    fn along_batch(&self, _: &[Sharded], _: usize) -> AlongBatch<'_> {
-        AlongBatch::mixes_if(self.makes == DepthwisePart::Kernel)
+    fn along_batch(&self, operands: &[Sharded], _: usize) -> AlongBatch<'_> {
+        match self.makes {
+            DepthwisePart::Kernel => AlongBatch::sums(operands),
+            DepthwisePart::Images => AlongBatch::mixes_if(operands[0].is_sharded),
+            DepthwisePart::Result => AlongBatch::mixes_if(operands[1].is_sharded),
+        }
     }
 }

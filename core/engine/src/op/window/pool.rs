@@ -85,13 +85,45 @@ impl Rules for MaxPoolGradient {
         one(inputs[0].clone())
     }
 
-    fn gradient(&self, _: &Backward, input: usize) -> Result<Option<Tensor>> {
+    fn gradient(&self, at: &Backward, input: usize) -> Result<Option<Tensor>> {
         // The images and the output only choose the winners.
         if input < 2 {
-            Ok(None)
-        } else {
-            no_gradient("the gradient of max pooling")
+            return Ok(None);
         }
+        let [images, pooled, _] = at.inputs else {
+            unreachable!("the signature has three")
+        };
+        let slides = Slide::both(&self.0, &images.shape());
+        let [down, across] = slides.map(|slide| {
+            let reach = (slide.positions - 1) * slide.stride + slide.taps;
+            [
+                slide.overhang,
+                reach.saturating_sub(slide.overhang + slide.len),
+            ]
+        });
+        let widths = [[0, 0], down, across, [0, 0]];
+        let images = images.pad(widths, f64::NAN)?;
+        let upstream = at.grad()?.pad(widths, 0.0)?;
+
+        // What one tap of the window reads at all its positions along an axis.
+        let tap = |x: &Tensor, axis: usize, tap: usize| {
+            let Slide {
+                positions, stride, ..
+            } = slides[axis];
+            let starts = x.engine().count_to(positions)?.mul(stride as i64)?;
+            x.take(&starts.add(tap as i64)?, 1 + axis as isize)
+        };
+        // Going backwards leaves each window with its first winner.
+        let mut picked = pooled.zeros_like()?;
+        for row in (0..slides[0].taps).rev() {
+            let image_rows = tap(&images, 0, row)?;
+            let upstream_rows = tap(&upstream, 0, row)?;
+            for column in (0..slides[1].taps).rev() {
+                let wins = tap(&image_rows, 1, column)?.equal(pooled)?;
+                picked = wins.select(tap(&upstream_rows, 1, column)?, picked)?;
+            }
+        }
+        Ok(Some(picked))
     }
 
     fn along_batch(&self, _: &[Sharded], _: usize) -> AlongBatch<'_> {

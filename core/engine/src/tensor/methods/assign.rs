@@ -7,9 +7,9 @@ use super::compute::{Operand, with_literals};
 use crate::{
     dtype::DType,
     error::Result,
-    op::{Binary, Function},
+    op::{Binary, Function, ScatterAdd},
     shape::Shape,
-    tensor::{EngineExt, Tensor},
+    tensor::{EngineExt, Tensor, TensorExt},
 };
 
 /// Below this many bytes, reusing memory saves no time.
@@ -22,7 +22,9 @@ impl Tensor {
         let engine = self.engine();
         let shape = self.shape();
         let rows = shape[shape.axis(0)?];
-        self.buffer()?;
+        if engine.is_recording() || self.buffer().is_err() || indices.buffer().is_err() {
+            return self.with_unknown_rows(indices, values);
+        }
         let replaced = engine
             .arange(0.0, rows as f64, 1.0, DType::I32)?
             .take(indices, 0)?
@@ -30,11 +32,63 @@ impl Tensor {
         let values = values
             .astype(self.dtype())?
             .broadcast_to(shape.splice(0..1, &indices.shape())?)?;
-        let values = values.reshape_to(shape.with(0, replaced.len())?)?;
+        self.replacing_rows(
+            &Vec::from_iter(replaced.iter().map(|&row| row as usize)),
+            &values,
+        )
+    }
 
+    /// [`with_rows`](Self::with_rows) in operations alone, for tensors that have no values yet.
+    fn with_unknown_rows(&self, indices: &Self, values: &Self) -> Result<Self> {
+        let engine = self.engine();
+        let count = indices.sizes().elements();
+        // Each row is told its source as a `float32`.
+        ensure!(
+            count.fixed().is_none_or(|count| count <= 1 << 24),
+            Shape,
+            "a recorded assignment can pick at most 2^24 places, not {count}";
+            "use where"
+        );
+        if count.fixed() == Some(0) {
+            return Ok(self.clone());
+        }
+        let row = self.sizes().without(0..1)?;
+        let values = values
+            .astype(self.dtype())?
+            .broadcast_to(row.splice(0..0, indices.sizes().iter())?)?
+            .reshape_to(row.splice(0..0, [&count])?)?;
+        // Taking from the rows' own numbers checks the indices' range.
+        let rows = engine
+            .count_to(self.size_of(0)?)?
+            .take(&indices.flatten()?, 0)?;
+
+        // The sort is stable, so the last of each run of equal rows is the one that wins.
+        let order = rows.argsort(0)?;
+        let sorted = rows.take(&order, 0)?;
+        let next = sorted.pad([[0, 1]], -1.0)?.slice(0, 1..)?;
+        let winners = sorted.not_equal(next)?.select(order.add(1.0)?, 0)?;
+        let sources = winners.apply_with(
+            ScatterAdd {
+                axis: 0,
+                len: self.size_of(0)?,
+            },
+            &[&sorted],
+        )?;
+        let replacements = values.take(&sources.sub(1)?.maximum(0)?.astype(DType::I32)?, 0)?;
+        sources
+            .greater(0)?
+            .lined_up_with(self)?
+            .select(replacements, self)
+    }
+
+    fn replacing_rows(&self, replaced: &[usize], values: &Self) -> Result<Self> {
+        let engine = self.engine();
+        let shape = self.shape();
+        let rows = shape[0];
+        let values = values.reshape_to(shape.with(0, replaced.len())?)?;
         let mut sources: Vec<usize> = (0..rows).collect();
         for (&row, source) in replaced.iter().zip(rows..) {
-            sources[row as usize] = source;
+            sources[row] = source;
         }
         let sources = engine.tensor_from_fn([rows], DType::I32, |row| sources[row] as f64)?;
         Self::concatenate(&[self.clone(), values], 0)?.take(&sources, 0)
@@ -94,9 +148,8 @@ pub fn set_rows(
         .astype(tensor.dtype())?
         .broadcast_to(shape.splice(0..axes, &picked)?)?;
     if engine.is_following_operations() || values.buffer().is_err() {
-        let indices = engine.tensor_from_fn(picked, DType::I32, |index| rows[index] as f64)?;
         let as_rows = tensor.reshape_to(shape.splice(0..axes, &[row_count])?)?;
-        *tensor = as_rows.with_rows(&indices, &values)?.reshape_to(shape)?;
+        *tensor = as_rows.replacing_rows(rows, &values)?.reshape_to(shape)?;
         return Ok(());
     }
 

@@ -10,12 +10,79 @@ use crate::{
     tensor::{CHUNK, Engine, EngineExt, Tensor},
 };
 
+/// A Rust type that tensors are made from: an [`Element`], `f64` or `i64`.
+pub trait HostNumber: Upload {}
+
+/// Nothing outside the crate can name this, which seals [`HostNumber`].
+pub trait Upload: Sized {
+    /// It is not generic, so it is compiled with this crate's optimisation and not the host's.
+    fn tensor(engine: &Engine, shape: &[usize], values: &[Self]) -> Result<Tensor>;
+}
+
+impl<T: Element> HostNumber for T {}
+impl HostNumber for f64 {}
+impl HostNumber for i64 {}
+
+impl<T: Element> Upload for T {
+    fn tensor(engine: &Engine, shape: &[usize], values: &[Self]) -> Result<Tensor> {
+        engine.upload(shape, T::DTYPE, values.len(), &|first, chunk| {
+            T::write_all(&values[first..], chunk)
+        })
+    }
+}
+
+impl Upload for f64 {
+    fn tensor(engine: &Engine, shape: &[usize], values: &[Self]) -> Result<Tensor> {
+        check_count(Spec::new(shape, DType::F32)?.shape, values.len())?;
+        engine.tensor_with(shape, || values.iter().map(|&value| value as f32))
+    }
+}
+
+impl Upload for i64 {
+    fn tensor(engine: &Engine, shape: &[usize], values: &[Self]) -> Result<Tensor> {
+        check_count(Spec::new(shape, DType::I32)?.shape, values.len())?;
+        if let Some(at) = values
+            .iter()
+            .position(|&value| i32::try_from(value).is_err())
+        {
+            bail!(
+                Argument,
+                "int32 cannot hold the value {} at position {at}",
+                values[at];
+                "number the ids from 0, or convert the values to f64"
+            );
+        }
+        engine.tensor_with(shape, || values.iter().map(|&value| value as i32))
+    }
+}
+
 impl Engine {
-    /// A tensor with a copy of `values`, in row-major order.
-    pub fn tensor<T: Element>(&self, shape: impl AsRef<[usize]>, values: &[T]) -> Result<Tensor> {
-        let shape = Spec::new(shape, T::DTYPE)?.shape;
-        check_count(shape, values.len())?;
-        self.tensor_with(shape, || values.iter().copied())
+    /// A tensor of `count` elements. `write` fills a chunk with those from some position on.
+    fn upload(
+        &self,
+        shape: &[usize],
+        dtype: DType,
+        count: usize,
+        write: &dyn Fn(usize, &mut [u8]),
+    ) -> Result<Tensor> {
+        let spec = Spec::new(shape, dtype)?;
+        check_count(spec.shape, count)?;
+        let mut first = 0;
+        self.fill(spec, &mut |chunk| {
+            write(first, chunk);
+            first += chunk.len() / dtype.size();
+            Ok(())
+        })
+    }
+
+    /// A tensor with a copy of `values`, in row-major order. An `f64` is rounded to `float32`, and
+    /// an `i64` must fit in `int32`.
+    pub fn tensor<T: HostNumber>(
+        &self,
+        shape: impl AsRef<[usize]>,
+        values: &[T],
+    ) -> Result<Tensor> {
+        T::tensor(self, shape.as_ref(), values)
     }
 
     /// A tensor of `dtype` whose element at each row-major position is `value(position)`.

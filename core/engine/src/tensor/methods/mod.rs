@@ -11,3 +11,4 @@ mod reduce;
 
 pub use assign::{binary_assign, set_rows};
 pub use compute::{Operand, binary, unary};
+pub use create::HostNumber;

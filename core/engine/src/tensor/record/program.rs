@@ -1,10 +1,11 @@
 //! A program: typed values, and the nodes that compute them.
 
-use alloc::vec::Vec;
+use alloc::{rc::Rc, vec::Vec};
 use core::ops::Range;
 
 use crate::{
     device::{Scope, Shard},
+    error::Result,
     op::Op,
     shape::{Sizes, Spec, TensorType},
     tensor::{Tensor, Variable},
@@ -33,7 +34,13 @@ pub struct Program<S = Op> {
     pub(crate) shard: Option<Shard>,
     /// Whether a step of a model holds an open size.
     pub(crate) uses_sizes: bool,
+    /// The states of its random draws that take the engine's next seeds before each run.
+    pub(crate) seeded: Vec<Variable>,
+    pub(crate) guards: Vec<Rc<Guard>>,
 }
+
+/// Fails if something that a function took for a constant, when it was recorded, has changed.
+pub type Guard = dyn Fn() -> Result<()>;
 
 /// One step of a [`Program`].
 pub struct Node<S = Op> {
@@ -109,6 +116,8 @@ impl<S> Program<S> {
             outputs: Vec::new(),
             shard: None,
             uses_sizes: false,
+            seeded: Vec::new(),
+            guards: Vec::new(),
         }
     }
 

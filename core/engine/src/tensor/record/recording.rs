@@ -18,55 +18,92 @@ pub(crate) const STEPS_BETWEEN_CHECKS: usize = 1024;
 pub(crate) struct Recording {
     id: u64,
     pub program: Program,
-    /// Only the types of the outputs are wanted.
-    pub is_for_types: bool,
+    pub purpose: Purpose,
     /// The value of each constant by its buffer's address, and the index of each variable by its
     /// own.
     known: BTreeMap<usize, usize>,
+    /// In a body, the value of each tensor from around it, by that tensor's id.
+    captured: BTreeMap<u64, usize>,
     /// For each variable, what it holds now and whether that has been assigned.
     current: Vec<(Use, bool)>,
+}
+
+/// What a recording is for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Plan,
+    /// The body of a subprogram, which may use the tensors of the recording around it.
+    Body,
+    /// An exporter, which needs loops written out.
+    Export,
+    /// Only the types of the outputs are wanted.
+    Types,
 }
 
 /// A function of tensors that is called once, to be recorded.
 pub(crate) type Function<'a> = &'a mut dyn FnMut(&[Tensor]) -> Result<Vec<Tensor>>;
 
 /// Calls `function` on tensors that have the given types but no values, and gives what it asked
-/// for.
+/// for, with any loop written out step by step.
 pub fn record(
+    engine: &Engine,
+    inputs: &[TensorType],
+    function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
+) -> Result<Program> {
+    record_for(Purpose::Export, engine, inputs, function)
+}
+
+pub(crate) fn record_for(
+    purpose: Purpose,
     engine: &Engine,
     inputs: &[TensorType],
     function: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
 ) -> Result<Program> {
     let mut function = Some(function);
     let mut call = |inputs: &[Tensor]| function.take().expect("it is called once")(inputs);
-    let (outputs, recording) = Recording::of(engine, inputs, false, &mut call)?;
+    let (outputs, recording) = Recording::of(engine, inputs, purpose, &mut call)?;
     recording.finish(&outputs)
 }
 
-/// The types of what `function` gives for inputs of these types.
+/// What `function` gives for inputs like these, masks included, as tensors that have only types.
 pub(crate) fn infer_types(
     engine: &Engine,
-    inputs: &[TensorType],
+    inputs: &[Tensor],
     function: Function,
-) -> Result<Vec<TensorType>> {
-    let (outputs, _) = Recording::of(engine, inputs, true, function)?;
-    Ok(outputs.iter().map(|output| output.ty().clone()).collect())
+) -> Result<Vec<Tensor>> {
+    let masks = inputs.iter().filter_map(Tensor::mask);
+    let types = Vec::from_iter(inputs.iter().chain(masks).map(|input| input.ty().clone()));
+    let mut masked = |all: &[Tensor]| {
+        let (values, masks) = all.split_at(inputs.len());
+        let mut masks = masks.iter();
+        let like = |(value, input): (&Tensor, &Tensor)| {
+            value.with_mask(input.mask().and_then(|_| masks.next()))
+        };
+        function(&Vec::from_iter(values.iter().zip(inputs).map(like)))
+    };
+    Ok(Recording::of(engine, &types, Purpose::Types, &mut masked)?.0)
 }
 
 impl Recording {
     fn of(
         engine: &Engine,
         inputs: &[TensorType],
-        is_for_types: bool,
+        purpose: Purpose,
         function: Function,
     ) -> Result<(Vec<Tensor>, Self)> {
-        let recording = Self {
+        let mut recording = Self {
             id: engine.new_id(),
             program: Program::with_inputs(inputs.iter()),
-            is_for_types,
+            purpose,
             known: BTreeMap::new(),
+            captured: BTreeMap::new(),
             current: Vec::new(),
         };
+        if purpose == Purpose::Body
+            && let Some(outer) = &*engine.0.recording.borrow()
+        {
+            recording.program.shard = outer.program.shard.clone();
+        }
         let input = |(value, ty): (usize, &TensorType)| {
             Tensor::new(engine, ty.clone(), recording.storage(value))
         };
@@ -142,6 +179,14 @@ impl Recording {
     fn use_of(&mut self, tensor: &Tensor) -> Result<Use> {
         if let Some(value) = self.value_of(tensor) {
             return Ok(Use::of(tensor, value));
+        }
+        if self.purpose == Purpose::Body {
+            // Whoever applies the subprogram passes it as an operand, and so checks it.
+            let value = self
+                .captured
+                .entry(tensor.id())
+                .or_insert_with(|| self.program.add_constant(tensor));
+            return Ok(Use::of(tensor, *value));
         }
         let address = Rc::as_ptr(tensor.buffer()?).addr();
         let value = self

@@ -9,7 +9,7 @@ use alloc::{
 };
 use core::any::Any;
 
-use super::{provenance, recording::infer_types};
+use super::{program::Guard, provenance, recording::infer_types};
 use crate::{
     collect::TryVec,
     dtype::DType,
@@ -28,6 +28,12 @@ pub enum Step {
     Draw(Draw),
     /// A function that stays whole, so that it keeps its name and can run in several modes.
     Call(Rc<dyn Callee>),
+    /// Assigns its operand to the variable, and gives it.
+    Assign(Variable),
+    /// The mask that its operand carries, which has this rank. All is true if there is none.
+    MaskOf(usize),
+    /// Its first operand with the second as its mask, or with none.
+    WithMask,
 }
 
 /// A draw from a stream, which advances it.
@@ -60,7 +66,7 @@ impl Step {
         match self {
             Self::Op(op) => op.change_open_sizes(change),
             Self::Draw(draw) => Attribute::Sizes(&mut draw.sizes).change_open_sizes(change),
-            Self::Call(_) => Ok(()),
+            Self::Call(_) | Self::Assign(_) | Self::MaskOf(_) | Self::WithMask => Ok(()),
         }
     }
 
@@ -69,8 +75,23 @@ impl Step {
             Self::Op(op) => apply(engine, op.clone(), &Vec::from_iter(operands)),
             Self::Draw(draw) => Ok(vec![draw.stream.draw(&draw.sizes, draw.distribution)?]),
             Self::Call(callee) => callee.run(operands),
+            Self::Assign(variable) => variable.assign(&operands[0]).map(|()| operands.to_vec()),
+            Self::MaskOf(rank) => Ok(vec![match operands[0].mask() {
+                Some(mask) => mask.clone(),
+                None => engine.ones(mask_type(&operands[0], *rank).sizes, DType::Bool)?,
+            }]),
+            Self::WithMask => Ok(vec![operands[0].with_mask(operands.get(1))]),
         }
     }
+}
+
+/// What a traced function did beside computing its outputs.
+#[derive(Clone, Default)]
+pub struct Traced {
+    /// A symbol for each of its [assignments](Step::Assign).
+    pub assignments: Vec<Tensor>,
+    pub(crate) guards: Vec<Rc<Guard>>,
+    pub(crate) may_assign: bool,
 }
 
 /// One output of a node.
@@ -81,6 +102,8 @@ pub(crate) struct Symbol {
 }
 
 pub(crate) struct SymbolNode {
+    /// Rises in the order that nodes are made.
+    pub id: u64,
     pub kind: Kind,
     /// Symbols and constants.
     pub operands: Vec<Tensor>,
@@ -88,7 +111,8 @@ pub(crate) struct SymbolNode {
 }
 
 pub(crate) enum Kind {
-    Input,
+    /// With its name, if it has one.
+    Input(Option<Rc<str>>),
     /// Whatever the variable holds when a program runs.
     Read(Variable),
     Step(Step),
@@ -113,18 +137,30 @@ impl Symbol {
     }
 }
 
+/// The outputs of a new node.
+fn outputs_of(
+    engine: &Engine,
+    kind: Kind,
+    operands: Vec<Tensor>,
+    types: Vec<TensorType>,
+) -> Vec<Tensor> {
+    let id = engine.new_id();
+    SymbolNode::outputs(
+        &Rc::new(SymbolNode {
+            id,
+            kind,
+            operands,
+            types,
+        }),
+        engine,
+    )
+}
+
 impl SymbolNode {
-    fn into_tensors(self, engine: &Engine) -> Vec<Tensor> {
-        let node = Rc::new(self);
+    pub fn outputs(node: &Rc<Self>, engine: &Engine) -> Vec<Tensor> {
         let tensor = |(output, ty): (usize, &TensorType)| {
-            Tensor::new(
-                engine,
-                ty.clone(),
-                Storage::Symbol(Symbol {
-                    node: node.clone(),
-                    output,
-                }),
-            )
+            let node = node.clone();
+            Tensor::new(engine, ty.clone(), Storage::Symbol(Symbol { node, output }))
         };
         node.types.iter().enumerate().map(tensor).collect()
     }
@@ -135,8 +171,11 @@ impl Drop for SymbolNode {
     fn drop(&mut self) {
         let mut pending = core::mem::take(&mut self.operands);
         while let Some(operand) = pending.pop() {
-            if let Some(state) = Rc::into_inner(operand.0)
-                && let Storage::Symbol(symbol) = state.storage
+            let Some(state) = Rc::into_inner(operand.0) else {
+                continue;
+            };
+            pending.extend(state.mask);
+            if let Storage::Symbol(symbol) = state.storage
                 && let Some(mut node) = Rc::into_inner(symbol.node)
             {
                 pending.append(&mut node.operands);
@@ -163,11 +202,37 @@ impl Engine {
             },
         )
     }
+
+    /// An [`input`](Self::input) with a name, by which data can be matched to it, or with a fixed
+    /// number of samples in each batch.
+    pub fn input_with(
+        &self,
+        shape: impl AsRef<[usize]>,
+        dtype: DType,
+        name: Option<&str>,
+        batch_size: Option<usize>,
+    ) -> Result<Tensor> {
+        let mut ty = self.input(shape, dtype)?.ty().clone();
+        if let Some(batch_size) = batch_size {
+            ensure!(
+                batch_size > 0,
+                Shape,
+                "an input's batch_size must be at least 1"
+            );
+            ty.sizes = ty.sizes.with(0, batch_size)?;
+        }
+        Ok(input_of_type(self, ty, name))
+    }
 }
 
 /// A symbol that follows from no other. Each of its open sizes is independent of all others.
 pub fn input(engine: &Engine, spec: Spec) -> Result<Tensor> {
-    Ok(leaf(engine, Kind::Input, TensorType::of_input(spec)?))
+    Ok(input_of_type(engine, TensorType::of_input(spec)?, None))
+}
+
+/// An [`input`] with exactly these sizes.
+pub fn input_of_type(engine: &Engine, ty: TensorType, name: Option<&str>) -> Tensor {
+    leaf(engine, Kind::Input(name.map(Rc::from)), ty)
 }
 
 /// An [`input`] for batches like `sizes`, of any size. Each size that is open there is open here,
@@ -186,7 +251,7 @@ pub fn input_like(engine: &Engine, sizes: &Sizes, dtype: DType) -> Result<Tensor
         }
     };
     let sizes = Sizes::new(sizes.iter().enumerate().map(size))?;
-    Ok(leaf(engine, Kind::Input, TensorType { sizes, dtype }))
+    Ok(input_of_type(engine, TensorType { sizes, dtype }, None))
 }
 
 pub(crate) fn read(variable: &Variable) -> Tensor {
@@ -197,14 +262,51 @@ pub(crate) fn read(variable: &Variable) -> Tensor {
     )
 }
 
-fn leaf(engine: &Engine, kind: Kind, ty: TensorType) -> Tensor {
-    SymbolNode {
-        kind,
-        operands: Vec::new(),
-        types: vec![ty],
+/// [`read`], fixed at this point among any assignments that the trace has.
+pub(crate) fn read_in_trace(variable: &Variable) -> Result<Tensor> {
+    let value = read(variable);
+    if !variable.engine().is_tracing_assignments() {
+        return Ok(value);
     }
-    .into_tensors(engine)
-    .swap_remove(0)
+    // A program reads a variable when a node needs it, so a view makes that moment now.
+    value.reshape_to(value.sizes())
+}
+
+/// Notes an assignment in a trace that may have them.
+pub(crate) fn assign(variable: &Variable, value: &Tensor) -> Result<()> {
+    let engine = variable.engine();
+    let mut assigned = extend(engine, Step::Assign(variable.clone()), &[value])?;
+    if let Some(traced) = engine.0.traced.borrow_mut().as_mut() {
+        traced.assignments.append(&mut assigned);
+    }
+    Ok(())
+}
+
+fn leaf(engine: &Engine, kind: Kind, ty: TensorType) -> Tensor {
+    outputs_of(engine, kind, Vec::new(), vec![ty]).swap_remove(0)
+}
+
+fn mask_type(tensor: &Tensor, rank: usize) -> TensorType {
+    let leading =
+        Sizes::new(tensor.sizes().iter().take(rank)).expect("some axes of a shape are a shape");
+    TensorType {
+        sizes: leading,
+        dtype: DType::Bool,
+    }
+}
+
+/// `symbol`, known to carry a mask of this rank when a program runs.
+pub fn carrying_mask(symbol: &Tensor, rank: usize) -> Tensor {
+    let kind = Kind::Step(Step::MaskOf(rank));
+    let types = vec![mask_type(symbol, rank)];
+    symbol.carrying(outputs_of(symbol.engine(), kind, vec![symbol.clone()], types).pop())
+}
+
+/// [`Tensor::with_mask`] as a step of a program.
+pub(crate) fn with_mask(tensor: &Tensor, mask: Option<Tensor>) -> Tensor {
+    let operands = Vec::from_iter([tensor].into_iter().chain(&mask).cloned());
+    let types = vec![tensor.ty().clone()];
+    outputs_of(tensor.engine(), Kind::Step(Step::WithMask), operands, types)[0].carrying(mask)
 }
 
 /// The outputs of `step` as symbols, even if its operands have values.
@@ -216,23 +318,34 @@ pub fn extend(engine: &Engine, step: Step, operands: &[&Tensor]) -> Result<Vec<T
         .iter()
         .map(|operand| provenance::resolve(operand))
         .try_vec()?;
-    let types = match &step {
-        Step::Op(op) => op.outputs(&Vec::from_iter(operands.iter().map(Tensor::ty)))?,
-        Step::Draw(draw) => vec![TensorType {
+    let mut mask_ranks = Vec::new();
+    let types = match (&step, &operands[..]) {
+        (Step::Op(op), _) => op.outputs(&Vec::from_iter(operands.iter().map(Tensor::ty)))?,
+        (Step::Draw(draw), _) => vec![TensorType {
             sizes: draw.sizes.clone(),
             dtype: draw.distribution.dtype()?,
         }],
-        Step::Call(callee) => {
-            let inputs = Vec::from_iter(operands.iter().map(|operand| operand.ty().clone()));
-            infer_types(engine, &inputs, &mut |inputs| callee.run(inputs))?
+        (Step::Call(callee), _) => {
+            let outputs = infer_types(engine, &operands, &mut |inputs| callee.run(inputs))?;
+            mask_ranks.extend(outputs.iter().map(|output| output.mask().map(Tensor::rank)));
+            outputs.iter().map(|output| output.ty().clone()).collect()
+        }
+        (Step::Assign(_), [value]) => vec![value.ty().clone()],
+        (&Step::MaskOf(rank), [tensor]) => vec![mask_type(tensor, rank)],
+        (Step::WithMask, [tensor] | [tensor, _]) => {
+            return Ok(vec![with_mask(tensor, operands.get(1).cloned())]);
+        }
+        (Step::Assign(_) | Step::MaskOf(_) | Step::WithMask, _) => {
+            bail!(Argument, "a step cannot take {} operands", operands.len())
         }
     };
-    Ok(SymbolNode {
-        kind: Kind::Step(step),
-        operands,
-        types,
+    let mut outputs = outputs_of(engine, Kind::Step(step), operands, types);
+    for (output, rank) in outputs.iter_mut().zip(mask_ranks) {
+        if let Some(rank) = rank {
+            *output = carrying_mask(output, rank);
+        }
     }
-    .into_tensors(engine))
+    Ok(outputs)
 }
 
 /// A symbol of each node that `outputs` depend on, after those of its operands. The walk stops at
@@ -283,7 +396,7 @@ pub(crate) fn evaluate(tensor: &Tensor) -> Result<Tensor> {
                 .map(|operand| value_of(&results, operand)),
         );
         let outputs = engine.suspended(false, || match &symbol.node.kind {
-            Kind::Input => tensor.buffer().map(|_| Vec::new()),
+            Kind::Input(_) => tensor.buffer().map(|_| Vec::new()),
             Kind::Read(variable) => Ok(vec![variable.value()?]),
             Kind::Step(step) => step.run(engine, &operands),
         })?;

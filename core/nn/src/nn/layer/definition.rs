@@ -1,20 +1,28 @@
-//! What a kind of layer has to provide, and what it is given to work with.
+//! What a kind of layer has to provide, and what its forward pass is given.
 
 use alloc::{boxed::Box, vec, vec::Vec};
-use core::{cell::RefCell, ops::RangeInclusive};
-
-use crate::{
-    DType, Engine, OPEN, RandomStream, Result, Shape, Spec, Tensor, Variable,
-    config::Described,
-    ext::EngineExt,
-    nn::{Initializer, Layer, Regularizer, layers::Recurrence},
+use core::{
+    cell::{Cell, RefCell},
+    ops::RangeInclusive,
 };
 
-/// A kind of layer: its options, and how to build it for an input.
-pub(in crate::nn) trait Definition: Described {
-    /// Declares the weights, and returns the forward pass that uses them.
-    fn build(&self, layer: &mut Builder) -> Result<Forward>;
+use super::builder::Builder;
+use crate::{
+    Result, Tensor, Variable,
+    config::Described,
+    nn::{Layer, layers::Recurrence},
+};
 
+/// A kind of layer: how to build one for an input. The stock layers implement this, and
+/// [`Layer::custom`] takes your own.
+pub trait Definition {
+    /// Declares the weights, and returns the forward pass that uses them. It is called once, when
+    /// the input's shape is known.
+    fn build(&self, layer: &mut Builder) -> Result<Forward>;
+}
+
+/// A definition that is stored as its class and its options.
+pub(in crate::nn) trait Stock: Definition + Described {
     fn takes(&self) -> Takes {
         Takes::Inputs(1..=1)
     }
@@ -27,6 +35,20 @@ pub(in crate::nn) trait Definition: Described {
     /// The layer that this one wraps.
     fn inner(&self) -> Option<&Layer> {
         None
+    }
+
+    /// The layers that its recorded programs apply.
+    fn parts(&self) -> Vec<Layer> {
+        Vec::new()
+    }
+
+    /// The variables that their plain operations use.
+    fn variables(&self) -> Vec<Variable> {
+        Vec::new()
+    }
+
+    fn check_can_be_stored(&self) -> Result<()> {
+        Ok(())
     }
 
     /// Its settings, if it is recurrent.
@@ -57,7 +79,8 @@ pub(in crate::nn) enum Takes {
     Attention,
 }
 
-pub(in crate::nn) type Forward = Box<dyn Fn(&Call) -> Result<Vec<Tensor>>>;
+/// A layer's forward pass, which gives its outputs.
+pub type Forward = Box<dyn Fn(&Call) -> Result<Vec<Tensor>>>;
 
 /// A forward pass from one tensor to one, whose steps no longer match the input's mask.
 pub(in crate::nn) fn unmasked(
@@ -85,19 +108,43 @@ fn one_to_one(forward: Box<OneToOne>, keeps_mask: bool) -> Forward {
 }
 
 /// One forward pass of one layer.
-pub(in crate::nn) struct Call<'a> {
-    pub inputs: &'a [Tensor],
+pub struct Call<'a> {
+    pub(in crate::nn) layer: &'a Layer,
+    pub(in crate::nn) inputs: &'a [Tensor],
     /// One that the caller gave, rather than one that came with an input.
-    pub mask: Option<&'a Tensor>,
-    pub switches: Switches,
-    pub frozen: bool,
-    pub context: Context<'a>,
+    pub(in crate::nn) mask: Option<&'a Tensor>,
+    pub(in crate::nn) switches: Switches,
+    pub(in crate::nn) context: Context<'a>,
+    /// Whether the pass has asked which mode it is in.
+    pub(in crate::nn) depends_on_mode: Cell<bool>,
+}
+
+impl Call<'_> {
+    /// The layer's inputs, each with its [mask](Tensor::mask).
+    pub fn inputs(&self) -> &[Tensor] {
+        self.inputs
+    }
+
+    /// Whether this pass is for training. The layers that it applies follow that by themselves.
+    pub fn training(&self) -> bool {
+        self.depends_on_mode.set(true);
+        self.context.training
+    }
+
+    /// Adds the sum of `term` to the loss of the model that the layer is in.
+    pub fn add_loss(&self, term: &Tensor) {
+        if let Some(losses) = self.context.losses {
+            losses.borrow_mut().push(term.clone());
+        }
+    }
 }
 
 /// What holds for a whole model's forward pass.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Context<'a> {
     pub training: bool,
+    /// Whether augmentation layers act even outside training.
+    pub augments: bool,
     /// Where the terms of `add_loss` go, if anyone wants them.
     pub losses: Option<&'a RefCell<Vec<Tensor>>>,
     /// Under data parallelism, which inputs have only this rank's rows. By default all do.
@@ -113,177 +160,4 @@ pub(crate) struct Switches {
     pub has_mask: bool,
     pub causal: bool,
     pub scores: bool,
-}
-
-/// What a layer sees while it is built. What it asks of its inputs is checked on every later call.
-pub(in crate::nn) struct Builder {
-    pub engine: Engine,
-    /// The shapes of the inputs, and of the first alone. They may have open sizes.
-    pub inputs: Vec<Shape>,
-    pub input: Shape,
-    fixed_rank: bool,
-    /// An input, and one of its axes counted from the end.
-    fixed_axes: Vec<(usize, usize)>,
-    pub weights: Vec<Weight>,
-    /// Stored variables to use instead of new ones, the next one last.
-    pub stored: Vec<Variable>,
-}
-
-#[derive(Clone)]
-pub(in crate::nn) struct Weight {
-    pub name: &'static str,
-    pub variable: Variable,
-    pub role: Role,
-}
-
-#[derive(Clone)]
-pub(in crate::nn) enum Role {
-    /// Changed by training.
-    Trained(Option<Regularizer>),
-    /// Changed by the layer itself, such as a moving average.
-    Statistic,
-    /// Stored with the model, but not one of Keras's weights.
-    Hidden,
-}
-
-impl Builder {
-    pub fn new(engine: &Engine, inputs: &[Shape], stored: Vec<Variable>) -> Self {
-        Self {
-            engine: engine.clone(),
-            input: inputs[0],
-            inputs: inputs.into(),
-            fixed_rank: false,
-            fixed_axes: Vec::new(),
-            weights: Vec::new(),
-            stored,
-        }
-    }
-
-    /// Requires the input to have exactly these axes.
-    pub fn expect_axes(&mut self, axes: &[&str]) -> Result<()> {
-        ensure!(
-            self.input.rank() == axes.len(),
-            Shape,
-            "the input must have shape [{}], not {}",
-            axes.join(", "),
-            self.input
-        );
-        self.fix_rank();
-        Ok(())
-    }
-
-    /// Requires a sequence for one spatial axis, and an image for two.
-    pub fn expect_spatial(&mut self, axes: usize) -> Result<()> {
-        self.expect_axes(if axes == 1 {
-            &["batch", "steps", "channels"]
-        } else {
-            &["batch", "height", "width", "channels"]
-        })
-    }
-
-    /// Requires later inputs to have as many axes as this one.
-    pub fn fix_rank(&mut self) {
-        self.fixed_rank = true;
-    }
-
-    /// The size of an axis of the first input that the weights depend on.
-    pub fn size_of(&mut self, axis: isize) -> Result<usize> {
-        self.size_in(0, axis)
-    }
-
-    pub fn size_in(&mut self, input: usize, axis: isize) -> Result<usize> {
-        let shape = self.inputs[input];
-        let at = shape.axis(axis)?;
-        ensure!(
-            at > 0,
-            Shape,
-            "the input must be a batch of samples, but it has shape {shape}";
-            "the first axis counts the samples; expand_dims adds an axis"
-        );
-        ensure!(
-            shape[at] != OPEN && shape[at] > 0,
-            Shape,
-            "axis {axis} of the input {shape} must have a known size";
-            "give that size in the Input"
-        );
-        self.fixed_axes.push((input, shape.rank() - at));
-        Ok(shape[at])
-    }
-
-    /// A weight that training changes. It takes no memory until it is first used.
-    pub fn weight(
-        &mut self,
-        name: &'static str,
-        shape: &[usize],
-        initializer: &Initializer,
-        regularizer: &Option<Regularizer>,
-    ) -> Result<Variable> {
-        let variable = initializer.variable(&self.engine, Spec::new(shape, DType::F32)?)?;
-        self.add(name, variable, Role::Trained(regularizer.clone()))
-    }
-
-    pub fn statistic(
-        &mut self,
-        name: &'static str,
-        shape: &[usize],
-        initializer: &Initializer,
-    ) -> Result<Variable> {
-        let variable = initializer.variable(&self.engine, Spec::new(shape, DType::F32)?)?;
-        self.add(name, variable, Role::Statistic)
-    }
-
-    /// Random numbers for the forward pass, from `seed` or else from the engine's.
-    pub fn random_stream(&mut self, seed: Option<u64>) -> Result<RandomStream> {
-        let stream = RandomStream::new(
-            &self.engine,
-            seed.unwrap_or_else(|| self.engine.next_seed()),
-        );
-        RandomStream::from_state(self.add("random state", stream.state().clone(), Role::Hidden)?)
-    }
-
-    pub fn add(&mut self, name: &'static str, new: Variable, role: Role) -> Result<Variable> {
-        let needed = new.spec();
-        let variable = self.stored.pop().unwrap_or(new);
-        ensure!(
-            variable.spec() == needed,
-            Shape,
-            "its {name} must be {needed}, but the stored one is {}",
-            variable.spec()
-        );
-        self.weights.push(Weight {
-            name,
-            variable: variable.clone(),
-            role,
-        });
-        Ok(variable)
-    }
-
-    pub fn check(&self, inputs: &[Tensor]) -> Result<()> {
-        inputs
-            .iter()
-            .try_for_each(|input| self.engine.check_owns(input.engine()))?;
-        let from_end =
-            |shape: Shape, back: usize| shape.rank().checked_sub(back).map(|axis| shape[axis]);
-        let differs = |&&(input, back): &&(usize, usize)| {
-            inputs.get(input).is_some_and(|given| {
-                from_end(self.inputs[input], back) != from_end(given.shape(), back)
-            })
-        };
-        let wrong_rank = (self.fixed_rank && self.input.rank() != inputs[0].rank()).then_some(0);
-        let Some(input) = wrong_rank.or(self
-            .fixed_axes
-            .iter()
-            .find(differs)
-            .map(|&(input, _)| input))
-        else {
-            return Ok(());
-        };
-        bail!(
-            Shape,
-            "it was built for inputs like {}, but got {}",
-            self.inputs[input],
-            inputs[input].shape();
-            "a layer keeps the weights of its first use; make a new layer for other sizes"
-        )
-    }
 }

@@ -1,9 +1,12 @@
 //! The layer handle: building and applying.
 
+pub(super) mod builder;
 pub(super) mod definition;
 pub(super) mod names;
 mod nesting;
+pub(crate) mod notes;
 mod options;
+mod uses;
 pub(super) mod weights;
 
 use alloc::{boxed::Box, rc::Rc, vec, vec::Vec};
@@ -12,8 +15,11 @@ use core::{
     fmt,
 };
 
-use definition::{Builder, Call, Context, Definition, Forward, Switches, Takes};
+use builder::Builder;
+use definition::{Call, Context, Forward, Stock, Switches, Takes};
 use names::Name;
+use notes::Notes;
+pub(in crate::nn) use uses::LayerCall;
 
 use super::{
     check_finite,
@@ -23,7 +29,7 @@ use crate::{
     DType, Engine, Error, OPEN, Result, Shape, Spec, Tensor, Variable,
     ext::{EngineExt, Scope},
     op::TensorType,
-    program::{self, Callee, Step},
+    program::{self, WeakStep},
 };
 
 /// A layer, with its weights once it has seen an input. Clones are handles to the same layer, so
@@ -50,13 +56,19 @@ pub(in crate::nn) struct State {
     pub input_shape: Cell<Option<Shape>>,
     /// When it was first applied to a model's input, which orders the names that models make up.
     pub first_use: Cell<Option<u64>>,
+    /// When it was made, if that is known, which orders the layers inside a custom one.
+    pub made: Cell<Option<u64>>,
+    /// Where it stands in models.
+    uses: RefCell<Vec<WeakStep>>,
+    /// The sums of the `add_loss` terms of its last direct call.
+    last_losses: RefCell<Vec<Tensor>>,
     has_warned_of_mask: Cell<bool>,
     pub body: Body,
 }
 
 pub(in crate::nn) enum Body {
     Single {
-        definition: Box<dyn Definition>,
+        definition: Box<dyn Stock>,
         built: OnceCell<Box<(Builder, Forward)>>,
     },
     Network(Box<Network>),
@@ -76,7 +88,8 @@ impl Body {
 #[non_exhaustive]
 pub struct Apply {
     /// Switches dropout and batch statistics on or off. By default they follow the model, and are
-    /// off outside one.
+    /// off outside one. An augmentation layer that is applied directly, or in a model that has no
+    /// weights, is then on.
     pub training: Option<bool>,
     /// For a recurrent layer: the states to start from.
     pub initial_state: Vec<Tensor>,
@@ -89,7 +102,7 @@ pub struct Apply {
 }
 
 impl Layer {
-    pub(in crate::nn) fn of(definition: impl Definition + 'static) -> Self {
+    pub(in crate::nn) fn of(definition: impl Stock + 'static) -> Self {
         Self::with_body(Body::Single {
             definition: Box::new(definition),
             built: OnceCell::new(),
@@ -102,6 +115,9 @@ impl Layer {
             trainable: Cell::new(true),
             input_shape: Cell::default(),
             first_use: Cell::default(),
+            made: Cell::default(),
+            uses: RefCell::default(),
+            last_losses: RefCell::default(),
             has_warned_of_mask: Cell::default(),
             body,
         }))
@@ -176,18 +192,20 @@ impl Layer {
                 .first_use
                 .update(|first| first.or_else(|| Some(inputs[0].engine().new_id())));
         }
-        program::call(
-            LayerCall {
-                layer: self.clone(),
-                switches,
-            },
-            inputs,
-        )
+        let call = LayerCall {
+            layer: self.clone(),
+            switches,
+        };
+        let outputs = program::call(call, inputs)?;
+        if let Some(output) = outputs.first() {
+            self.note_use(output);
+        }
+        Ok(outputs)
     }
 
     fn takes(&self) -> Takes {
         self.definition()
-            .map_or(Takes::Inputs(1..=usize::MAX), Definition::takes)
+            .map_or(Takes::Inputs(1..=usize::MAX), Stock::takes)
     }
 
     pub(in crate::nn) fn check_count(&self, count: usize) -> Result<()> {
@@ -262,8 +280,15 @@ impl Layer {
         switches: Switches,
         context: Context,
     ) -> Result<Vec<Tensor>> {
+        let is_validating = || {
+            inputs
+                .first()
+                .and_then(|it| Notes::of(it.engine()))
+                .is_some_and(|notes| notes.is_validating)
+        };
         let context = Context {
-            training: switches.training.unwrap_or(context.training),
+            training: switches.training.unwrap_or(context.training) && !is_validating(),
+            augments: context.augments && switches.training.is_none(),
             ..context
         };
         let run = || match (&self.0.body, self.built()) {
@@ -273,14 +298,18 @@ impl Layer {
                 let (inputs, mask) = inputs.split_at(inputs.len() - usize::from(switches.has_mask));
                 builder.check(inputs)?;
                 forward(&Call {
+                    layer: self,
                     inputs,
                     mask: mask.first(),
                     switches,
-                    frozen: !self.trainable(),
                     context,
+                    depends_on_mode: Cell::default(),
                 })
             }
         };
+        if let Some(notes) = inputs.first().and_then(|input| Notes::of(input.engine())) {
+            notes.layers.borrow_mut().push(self.clone());
+        }
         let outputs = self
             .prepare(inputs, switches)
             .and_then(|()| self.in_scope(inputs[0].engine(), run));
@@ -360,6 +389,9 @@ impl Layer {
                 let forward = definition.build(&mut builder)?;
                 built.get_or_init(|| Box::new((builder, forward)));
                 self.name_weights();
+                if !self.trainable() {
+                    self.set_trainable(false);
+                }
                 Ok(())
             }
         }
@@ -380,7 +412,7 @@ impl Layer {
         adapt().map_err(|error| self.blame(error))
     }
 
-    pub(in crate::nn) fn definition(&self) -> Option<&dyn Definition> {
+    pub(in crate::nn) fn definition(&self) -> Option<&dyn Stock> {
         if let Body::Single { definition, .. } = &self.0.body {
             Some(&**definition)
         } else {
@@ -394,37 +426,6 @@ impl Layer {
         } else {
             None
         }
-    }
-}
-
-/// One application of a layer, as a step of a model's program.
-pub(in crate::nn) struct LayerCall {
-    pub layer: Layer,
-    pub switches: Switches,
-}
-
-impl LayerCall {
-    /// The application that `step` is, if it is one.
-    pub fn of(step: &Step) -> Option<&Self> {
-        let Step::Call(callee) = step else {
-            return None;
-        };
-        Self::of_callee(&**callee)
-    }
-
-    pub fn of_callee(callee: &dyn Callee) -> Option<&Self> {
-        (callee as &dyn core::any::Any).downcast_ref()
-    }
-}
-
-impl Callee for LayerCall {
-    fn run(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        self.layer
-            .forward(inputs, self.switches, Context::default())
-    }
-
-    fn learns(&self) -> bool {
-        !self.layer.trainable_weights().is_empty()
     }
 }
 

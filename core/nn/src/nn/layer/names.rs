@@ -4,7 +4,7 @@
 use alloc::{collections::BTreeMap, format, rc::Rc, string::String, vec::Vec};
 use core::iter::successors;
 
-use super::Layer;
+use super::{Layer, definition::Stock};
 use crate::{Result, collect::sorted_by};
 
 #[derive(Clone)]
@@ -73,12 +73,23 @@ impl Layer {
 
     pub(in crate::nn) fn name_weights(&self) {
         let name = self.0.name.borrow();
-        for layer in successors(Some(self), |layer| layer.inner()) {
+        let rename = |layer: &Layer, prefix: &str| {
             for weight in layer.own_weights() {
                 weight
                     .variable
-                    .set_name(&[&name.text, "/", weight.name].concat());
+                    .set_name(&[prefix, "/", &weight.name].concat());
             }
+        };
+        for layer in successors(Some(self), |layer| layer.inner()) {
+            rename(layer, &name.text);
+        }
+        for part in self
+            .definition()
+            .map_or(Vec::new(), Stock::parts)
+            .iter()
+            .flat_map(Layer::flatten)
+        {
+            rename(&part, &[&name.text, "/", &part.name()].concat());
         }
     }
 }
@@ -146,6 +157,11 @@ impl Members {
 
     pub fn push(&mut self, name: String, layer: &Layer) {
         layer.offer_name(&name);
+        self.push_as_it_is(name, layer);
+    }
+
+    /// Leaves the layer's own name alone.
+    pub fn push_as_it_is(&mut self, name: String, layer: &Layer) {
         self.by_name.insert(name.clone(), self.layers.len());
         self.by_identity.insert(layer.identity(), self.layers.len());
         self.layers.push((name, layer.clone()));

@@ -2,7 +2,7 @@
 
 use alloc::{collections::BTreeSet, rc::Rc, vec, vec::Vec};
 
-use super::{Body, Layer};
+use super::{Body, Layer, definition::Stock};
 use crate::{Result, collect::sorted_by};
 
 /// Layers may wrap or contain each other this deep, which bounds the recursion of a forward pass.
@@ -18,11 +18,18 @@ impl Layer {
         if let Body::Network(network) = &self.0.body {
             network.layers()
         } else {
-            self.inner().into_iter().cloned().collect()
+            let mut children = self.definition().map_or(Vec::new(), Stock::parts);
+            children.extend(self.inner().cloned());
+            children.extend(
+                self.built()
+                    .iter()
+                    .flat_map(|(builder, _)| builder.activations.clone()),
+            );
+            children
         }
     }
 
-    pub(in crate::nn) fn identity(&self) -> usize {
+    pub(crate) fn identity(&self) -> usize {
         Rc::as_ptr(&self.0).addr()
     }
 

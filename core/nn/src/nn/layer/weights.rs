@@ -9,7 +9,7 @@ use alloc::{
 
 use super::{
     Body, Layer,
-    definition::{Role, Weight},
+    builder::{OwnWeight, Role},
 };
 use crate::{
     Result, Tensor, Variable,
@@ -19,12 +19,12 @@ use crate::{
 
 impl Layer {
     /// What it declared itself, in that order.
-    pub(in crate::nn) fn own_weights(&self) -> &[Weight] {
+    pub(in crate::nn) fn own_weights(&self) -> &[OwnWeight] {
         self.built().map_or(&[], |(builder, _)| &builder.weights)
     }
 
     /// Every weight in Keras's order. Those of frozen layers count as statistics.
-    fn all_weights(&self) -> Vec<Weight> {
+    fn all_weights(&self) -> Vec<OwnWeight> {
         let layers = self.flatten();
         let mut seen = BTreeSet::new();
         let mut all = Vec::new();
@@ -33,40 +33,38 @@ impl Layer {
         }
         for layer in &layers {
             let first = all.len();
-            let own = layer.own_weights();
-            all.extend(
-                own.iter()
-                    .filter(|weight| matches!(weight.role, Role::Trained(_)))
-                    .cloned(),
-            );
-            all.extend(
-                own.iter()
-                    .filter(|weight| matches!(weight.role, Role::Statistic))
-                    .cloned(),
-            );
-            if let Body::Network(network) = &layer.0.body {
-                // A variable that plain operations use belongs to the model, unless a layer has it.
-                for variable in network
-                    .variables()
-                    .into_iter()
-                    .filter(|it| seen.insert(it.identity()))
-                {
-                    let role = if variable.spec().dtype.is_float() {
-                        Role::Trained(None)
-                    } else {
-                        Role::Statistic
-                    };
-                    all.push(Weight {
-                        name: "variable",
-                        role,
-                        variable,
-                    });
-                }
+            let own = layer
+                .own_weights()
+                .iter()
+                .filter(|it| matches!(it.role, Role::Trained(_) | Role::Statistic));
+            // Keras lists a stock layer's statistics last.
+            let is_custom = layer
+                .built()
+                .is_some_and(|(builder, _)| !builder.declared.is_empty());
+            let is_last =
+                |weight: &&OwnWeight| !is_custom && matches!(weight.role, Role::Statistic);
+            all.extend(own.clone().filter(|weight| !is_last(weight)).cloned());
+            all.extend(own.filter(is_last).cloned());
+
+            // A variable that plain operations use belongs to their model, unless a layer has it.
+            let loose = match &layer.0.body {
+                Body::Network(network) => network.variables(),
+                Body::Single { definition, .. } => definition.variables(),
+            };
+            for variable in loose.into_iter().filter(|it| seen.insert(it.identity())) {
+                all.push(OwnWeight {
+                    name: "variable".into(),
+                    role: Role::Trained(None),
+                    variable,
+                });
             }
-            if !layer.trainable() {
-                all[first..]
-                    .iter_mut()
-                    .for_each(|weight| weight.role = Role::Statistic);
+            for OwnWeight { variable, role, .. } in &mut all[first..] {
+                if !(layer.trainable() && variable.trainable() && variable.spec().dtype.is_float())
+                {
+                    *role = Role::Statistic;
+                } else if matches!(role, Role::Statistic) {
+                    *role = Role::Trained(None);
+                }
             }
         }
         all
@@ -84,8 +82,8 @@ impl Layer {
     /// Its weights, and the constants that layers keep beside them, such as a mean that was given.
     pub(crate) fn weights_and_constants(&self) -> Vec<Variable> {
         let mut all = self.weights();
-        for Weight { variable, role, .. } in self.flatten().iter().flat_map(Self::own_weights) {
-            if matches!(role, Role::Hidden) && variable.spec().dtype.is_float() {
+        for OwnWeight { variable, role, .. } in self.flatten().iter().flat_map(Self::own_weights) {
+            if matches!(role, Role::Hidden | Role::State) && variable.spec().dtype.is_float() {
                 all.push(variable.clone());
             }
         }
@@ -101,10 +99,9 @@ impl Layer {
         trained.map(|weight| weight.variable).collect()
     }
 
-    /// The regularizers' penalties on the weights that training changes, for a loop of your own to
-    /// add to its loss.
+    /// The regularizers' penalties on the weights that training changes.
     pub fn penalties(&self) -> Result<Vec<Tensor>> {
-        let penalty = |weight: Weight| match weight.role {
+        let penalty = |weight: OwnWeight| match weight.role {
             Role::Trained(Some(regularizer)) => Some(
                 weight
                     .variable
@@ -172,9 +169,34 @@ impl Layer {
 
     /// Freezes or thaws it and the layers inside it, from the next `fit` on.
     pub fn set_trainable(&self, trainable: bool) {
+        for layer in self.flatten() {
+            layer.0.trainable.set(trainable);
+            for weight in layer
+                .own_weights()
+                .iter()
+                .filter(|it| matches!(it.role, Role::Trained(_)))
+            {
+                weight.variable.set_trainable(trainable);
+            }
+        }
+    }
+
+    /// Has the stateful recurrent layers in it start their next batch from zeros.
+    pub fn reset_states(&self) -> Result<()> {
+        let layers = self.flatten();
+        let mut states = layers
+            .iter()
+            .flat_map(Self::own_weights)
+            .filter(|it| matches!(it.role, Role::State));
+        states.try_for_each(|state| state.variable.fill(0.0))
+    }
+
+    /// Whether it has a stateful recurrent layer.
+    pub(crate) fn is_stateful(&self) -> bool {
         self.flatten()
             .iter()
-            .for_each(|layer| layer.0.trainable.set(trainable));
+            .flat_map(Self::own_weights)
+            .any(|it| matches!(it.role, Role::State))
     }
 }
 

@@ -11,19 +11,20 @@ class! {
     /// Any activation function.
     pub ActivationLayer as "Activation": Layer (
         /// The function.
-        activation: Activation,
+        activation: AnyActivation,
     ) {}
     positional: 1, unimplemented: []
 }
 
 impl Definition for ActivationLayer {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let activation = self
-            .activation
-            .over(layer.input.last().copied().unwrap_or(1))?;
+        let width = layer.input.last().copied().unwrap_or(1);
+        let activation = self.activation.build(layer, width)?;
         stepwise(move |x, _| activation.apply(x))
     }
 }
+
+impl Stock for ActivationLayer {}
 
 impl From<Activation> for Layer {
     fn from(activation: Activation) -> Self {
@@ -66,6 +67,8 @@ impl Definition for ReLU {
     }
 }
 
+impl Stock for ReLU {}
+
 class! {
     /// `x` from zero up, and `negative_slope * x` below.
     pub LeakyReLU: Layer () {
@@ -82,6 +85,8 @@ impl Definition for LeakyReLU {
     }
 }
 
+impl Stock for LeakyReLU {}
+
 class! {
     /// A leaky ReLU that learns a slope for each feature.
     pub PReLU: Layer () {
@@ -89,10 +94,12 @@ class! {
         alpha_initializer: Initializer = Zeros::new().into(),
         /// A penalty on the slopes.
         alpha_regularizer: Option<Regularizer> = None,
+        /// A constraint on the slopes.
+        alpha_constraint: Option<Constraint> = None,
         /// The axes along which one slope serves.
         shared_axes: OneOrMore<isize> = OneOrMore(vec![]),
     }
-    positional: 2, unimplemented: [alpha_constraint]
+    positional: 2, unimplemented: []
 }
 
 impl Definition for PReLU {
@@ -117,10 +124,13 @@ impl Definition for PReLU {
             &shape,
             &self.alpha_initializer,
             &self.alpha_regularizer,
+            &self.alpha_constraint,
         )?;
         stepwise(move |x, _| x.relu()? - x.neg()?.relu()?.mul(alpha.value()?)?)
     }
 }
+
+impl Stock for PReLU {}
 
 class! {
     /// `x` above zero, and `alpha * (exp(x) - 1)` elsewhere.
@@ -138,6 +148,8 @@ impl Definition for Elu {
     }
 }
 
+impl Stock for Elu {}
+
 class! {
     /// Probabilities along an axis.
     pub SoftmaxLayer as "Softmax": Layer () {
@@ -154,3 +166,5 @@ impl Definition for SoftmaxLayer {
         stepwise(move |x, _| x.softmax(axis))
     }
 }
+
+impl Stock for SoftmaxLayer {}

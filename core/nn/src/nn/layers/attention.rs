@@ -29,15 +29,17 @@ class! {
         bias_initializer: Initializer = Zeros::new().into(),
         /// A penalty on the kernels.
         kernel_regularizer: Option<Regularizer> = None,
+        /// A constraint on the kernels.
+        kernel_constraint: Option<Constraint> = None,
         /// A penalty on the biases.
         bias_regularizer: Option<Regularizer> = None,
+        /// A constraint on the biases.
+        bias_constraint: Option<Constraint> = None,
         /// Fixes what is dropped.
         seed: Option<u64> = None,
     }
     positional: 6,
-    unimplemented: [
-        attention_axes, flash_attention, activity_regularizer, kernel_constraint, bias_constraint
-    ]
+    unimplemented: [attention_axes, flash_attention, activity_regularizer]
 }
 
 /// A matmul from some axes to others, which sees each group as one.
@@ -69,18 +71,26 @@ impl MultiHeadAttention {
     ) -> Result<Projection> {
         let spec = Spec::new([from, to].concat(), DType::F32)?;
         let matrix = Shape::new([Shape::new(from)?.size(), Shape::new(to)?.size()])?;
-        let values = self.kernel_initializer.seeded(&layer.engine)?;
-        let kernel = Variable::deferred(&layer.engine, spec, move |engine| {
-            values(engine, matrix)?.reshape_to(spec.shape)
-        });
+        let kernel =
+            self.kernel_initializer
+                .variable_as(&layer.engine, spec, matrix, move |values| {
+                    values.reshape_to(spec.shape)
+                })?;
         let kernel = layer.add(
             names[0],
             kernel,
             Role::Trained(self.kernel_regularizer.clone()),
         )?;
-        let bias = self
-            .use_bias
-            .then(|| layer.weight(names[1], to, &self.bias_initializer, &self.bias_regularizer));
+        let kernel = layer.constrain(kernel, &self.kernel_constraint)?;
+        let bias = self.use_bias.then(|| {
+            layer.weight(
+                names[1],
+                to,
+                &self.bias_initializer,
+                &self.bias_regularizer,
+                &self.bias_constraint,
+            )
+        });
         Ok(Projection {
             kernel,
             matrix,
@@ -134,7 +144,9 @@ impl Definition for MultiHeadAttention {
         };
         Ok(Box::new(move |call| attention.forward(call)))
     }
+}
 
+impl Stock for MultiHeadAttention {
     fn takes(&self) -> Takes {
         Takes::Attention
     }

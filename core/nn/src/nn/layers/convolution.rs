@@ -14,7 +14,9 @@ macro_rules! convolution {
             kernel_initializer: Initializer = GlorotUniform::new().into(),
             /// A penalty on the kernel.
             kernel_regularizer: Option<Regularizer> = None,
-        } 4, [kernel_constraint, lora_rank]);
+            /// A constraint on the kernel.
+            kernel_constraint: Option<Constraint> = None,
+        } 4, [lora_rank]);
 
         impl Definition for $type {
             fn build(&self, layer: &mut Builder) -> Result<Forward> {
@@ -32,6 +34,7 @@ macro_rules! convolution {
                     &shape,
                     &self.kernel_initializer,
                     &self.kernel_regularizer,
+                    &self.kernel_constraint,
                 )?;
                 let finish = self.finish(layer, filters)?;
                 unmasked(move |x, _| {
@@ -41,6 +44,8 @@ macro_rules! convolution {
                 })
             }
         }
+
+        impl Stock for $type {}
     };
 }
 
@@ -78,7 +83,9 @@ macro_rules! transposed {
             kernel_initializer: Initializer = GlorotUniform::new().into(),
             /// A penalty on the kernel.
             kernel_regularizer: Option<Regularizer> = None,
-        } 4, [kernel_constraint, output_padding]);
+            /// A constraint on the kernel.
+            kernel_constraint: Option<Constraint> = None,
+        } 4, [output_padding]);
 
         impl Definition for $type {
             fn build(&self, layer: &mut Builder) -> Result<Forward> {
@@ -94,6 +101,7 @@ macro_rules! transposed {
                     &shape,
                     &self.kernel_initializer,
                     &self.kernel_regularizer,
+                    &self.kernel_constraint,
                 )?;
                 let finish = self.finish(layer, self.filters)?;
                 unmasked(move |x, _| {
@@ -103,6 +111,8 @@ macro_rules! transposed {
                 })
             }
         }
+
+        impl Stock for $type {}
     };
 }
 

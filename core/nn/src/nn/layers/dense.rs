@@ -8,14 +8,16 @@ biased_class!(" `activation(x @ kernel + bias)` over the last axis." Dense (
     units: usize => POSITIVE,
 ) {
     /// The function applied last.
-    activation: Activation = Activation::Linear,
+    activation: AnyActivation = Activation::Linear.into(),
     /// Whether there is a bias.
     use_bias: bool = true,
     /// The kernel's first values.
     kernel_initializer: Initializer = GlorotUniform::new().into(),
     /// A penalty on the kernel.
     kernel_regularizer: Option<Regularizer> = None,
-} 4, [kernel_constraint, lora_rank]);
+    /// A constraint on the kernel.
+    kernel_constraint: Option<Constraint> = None,
+} 4, [lora_rank]);
 
 impl Definition for Dense {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
@@ -25,11 +27,14 @@ impl Definition for Dense {
             &shape,
             &self.kernel_initializer,
             &self.kernel_regularizer,
+            &self.kernel_constraint,
         )?;
         let finish = self.finish(layer, self.units)?;
         stepwise(move |x, _| finish(x.matmul(&kernel.value()?)?))
     }
 }
+
+impl Stock for Dense {}
 
 class! {
     /// Turns ids into learned vectors.
@@ -43,10 +48,12 @@ class! {
         embeddings_initializer: Initializer = RandomUniform::new().into(),
         /// A penalty on the vectors.
         embeddings_regularizer: Option<Regularizer> = None,
+        /// A constraint on the vectors.
+        embeddings_constraint: Option<Constraint> = None,
         /// Whether id 0 is padding, which later layers, the loss and the metrics skip.
         mask_zero: bool = false,
     }
-    positional: 4, unimplemented: [embeddings_constraint, input_length, weights, lora_rank]
+    positional: 4, unimplemented: [input_length, weights, lora_rank]
 }
 
 impl Definition for Embedding {
@@ -58,6 +65,7 @@ impl Definition for Embedding {
             &shape,
             &self.embeddings_initializer,
             &self.embeddings_regularizer,
+            &self.embeddings_constraint,
         )?;
         Ok(Box::new(move |call| {
             let ids = &call.inputs[0];
@@ -66,3 +74,5 @@ impl Definition for Embedding {
         }))
     }
 }
+
+impl Stock for Embedding {}

@@ -28,7 +28,9 @@ macro_rules! depthwise {
             depthwise_initializer: Initializer = GlorotUniform::new().into(),
             /// A penalty on the kernel.
             depthwise_regularizer: Option<Regularizer> = None,
-        } 3, [depthwise_constraint]);
+            /// A constraint on the kernel.
+            depthwise_constraint: Option<Constraint> = None,
+        } 3, []);
 
         impl Definition for $type {
             fn build(&self, layer: &mut Builder) -> Result<Forward> {
@@ -39,6 +41,7 @@ macro_rules! depthwise {
                     &shape,
                     &self.depthwise_initializer,
                     &self.depthwise_regularizer,
+                    &self.depthwise_constraint,
                 )?;
                 let finish = self.finish(layer, channels * self.depth_multiplier)?;
                 unmasked(move |x, _| {
@@ -48,6 +51,8 @@ macro_rules! depthwise {
                 })
             }
         }
+
+        impl Stock for $type {}
     };
 }
 
@@ -68,9 +73,13 @@ macro_rules! separable {
             pointwise_initializer: Initializer = GlorotUniform::new().into(),
             /// A penalty on the depthwise kernel.
             depthwise_regularizer: Option<Regularizer> = None,
+            /// A constraint on the depthwise kernel.
+            depthwise_constraint: Option<Constraint> = None,
             /// A penalty on the mixing kernel.
             pointwise_regularizer: Option<Regularizer> = None,
-        } 4, [depthwise_constraint, pointwise_constraint]);
+            /// A constraint on the mixing kernel.
+            pointwise_constraint: Option<Constraint> = None,
+        } 4, []);
 
         impl Definition for $type {
             fn build(&self, layer: &mut Builder) -> Result<Forward> {
@@ -81,6 +90,7 @@ macro_rules! separable {
                     &shape,
                     &self.depthwise_initializer,
                     &self.depthwise_regularizer,
+                    &self.depthwise_constraint,
                 )?;
                 let shape = [
                     &[1; $axes][..],
@@ -92,6 +102,7 @@ macro_rules! separable {
                     &shape,
                     &self.pointwise_initializer,
                     &self.pointwise_regularizer,
+                    &self.pointwise_constraint,
                 )?;
                 let finish = self.finish(layer, self.filters)?;
                 unmasked(move |x, _| {
@@ -100,6 +111,8 @@ macro_rules! separable {
                 })
             }
         }
+
+        impl Stock for $type {}
     };
 }
 

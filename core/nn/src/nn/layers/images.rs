@@ -102,7 +102,9 @@ impl Definition for Resizing {
     }
 }
 
-/// A layer that applies `change` in training only.
+impl Stock for Resizing {}
+
+/// A layer that applies `change` in training, or when it is applied directly.
 fn augmentation(
     layer: &mut Builder,
     seed: Option<u64>,
@@ -112,7 +114,7 @@ fn augmentation(
     let stream = layer.random_stream(seed)?;
     unmasked(move |x, call| {
         let x = x.astype(DType::F32)?;
-        if call.context.training {
+        if call.context.training || call.context.augments {
             change(&x, &stream)
         } else {
             Ok(x)
@@ -159,6 +161,8 @@ impl Definition for RandomFlip {
         })
     }
 }
+
+impl Stock for RandomFlip {}
 
 /// How an image is read at places that are not its pixels.
 #[derive(Clone, Copy)]
@@ -294,6 +298,8 @@ impl Definition for RandomTranslation {
     }
 }
 
+impl Stock for RandomTranslation {}
+
 random_motion!(" In training, turns each image about its centre at random." RandomRotation (
     /// The most that it turns either way as a share of a circle, or the two bounds. Anticlockwise
     /// is positive.
@@ -323,3 +329,5 @@ impl Definition for RandomRotation {
         })
     }
 }
+
+impl Stock for RandomRotation {}

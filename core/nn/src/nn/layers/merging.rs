@@ -85,7 +85,9 @@ macro_rules! merge {
                     Ok(vec![$merge?.with_mask(joint_mask($inputs)?.as_ref())])
                 }))
             }
+        }
 
+        impl Stock for $type {
             fn takes(&self) -> Takes {
                 Takes::Inputs($counts)
             }
@@ -144,7 +146,9 @@ impl Definition for Concatenate {
             Ok(vec![joined.with_mask(mask.as_ref())])
         }))
     }
+}
 
+impl Stock for Concatenate {
     fn takes(&self) -> Takes {
         Takes::Inputs(1..=usize::MAX)
     }
@@ -216,7 +220,9 @@ impl Definition for Dot {
             Ok(vec![products.reshape_to(Sizes::new(result)?)?])
         }))
     }
+}
 
+impl Stock for Dot {
     fn takes(&self) -> Takes {
         Takes::Inputs(2..=2)
     }

@@ -59,10 +59,11 @@ mod kit {
         config::OneOrMore,
         ext::{EngineExt, TensorExt},
         nn::{
-            Activation, Initializer, Layer, Regularizer,
+            Activation, AnyActivation, Constraint, Initializer, Layer, Regularizer,
             initializers::{GlorotUniform, Ones, Zeros},
-            layer::definition::{
-                Builder, Call, Definition, Forward, Role, Takes, stepwise, unmasked,
+            layer::{
+                builder::{Builder, Role},
+                definition::{Call, Definition, Forward, Stock, Takes, stepwise, unmasked},
             },
         },
     };
@@ -125,9 +126,11 @@ mod kit {
                     bias_initializer: Initializer = Zeros::new().into(),
                     /// A penalty on the bias.
                     bias_regularizer: Option<Regularizer> = None,
+                    /// A constraint on the bias.
+                    bias_constraint: Option<Constraint> = None,
                 }
                 positional: $positional,
-                unimplemented: [activity_regularizer, bias_constraint $(, $unimplemented)*]
+                unimplemented: [activity_regularizer $(, $unimplemented)*]
             }
 
             impl $type {
@@ -143,10 +146,11 @@ mod kit {
                             &[width],
                             &self.bias_initializer,
                             &self.bias_regularizer,
+                            &self.bias_constraint,
                         )
                     });
                     let bias = bias.transpose()?;
-                    let activation = self.activation.over(width)?;
+                    let activation = self.activation.build(layer, width)?;
                     Ok(move |x| activation.apply(&add_bias(x, &bias)?))
                 }
             }
@@ -173,7 +177,7 @@ mod kit {
                 /// The distance between the places that the window reads.
                 dilation_rate: [usize; $axes] = [1; $axes] => POSITIVE,
                 /// The function applied last.
-                activation: Activation = Activation::Linear,
+                activation: AnyActivation = Activation::Linear.into(),
                 /// Whether there is a bias.
                 use_bias: bool = true,
                 $($options)*

@@ -72,6 +72,8 @@ impl Definition for Dropout {
     }
 }
 
+impl Stock for Dropout {}
+
 macro_rules! spatial_dropout {
     ($doc:literal $type:ident $axes:literal) => {
         class! {
@@ -102,6 +104,8 @@ macro_rules! spatial_dropout {
                 })
             }
         }
+
+        impl Stock for $type {}
     };
 }
 
@@ -136,3 +140,5 @@ impl Definition for GaussianNoise {
         })
     }
 }
+
+impl Stock for GaussianNoise {}

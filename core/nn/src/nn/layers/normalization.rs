@@ -32,8 +32,12 @@ class! {
         beta_regularizer: Option<Regularizer> = None,
         /// A penalty on `gamma`.
         gamma_regularizer: Option<Regularizer> = None,
+        /// A constraint on `beta`.
+        beta_constraint: Option<Constraint> = None,
+        /// A constraint on `gamma`.
+        gamma_constraint: Option<Constraint> = None,
     }
-    positional: 11, unimplemented: [beta_constraint, gamma_constraint, synchronized]
+    positional: 11, unimplemented: [synchronized]
 }
 
 /// The axes that a layer has a value for each index of, and the others.
@@ -103,12 +107,19 @@ macro_rules! gamma_and_beta {
                         $sizes,
                         &$it.gamma_initializer,
                         &$it.gamma_regularizer,
+                        &$it.gamma_constraint,
                     )
                 })
                 .transpose()?,
             $it.center
                 .then(|| {
-                    $layer.weight("beta", $sizes, &$it.beta_initializer, &$it.beta_regularizer)
+                    $layer.weight(
+                        "beta",
+                        $sizes,
+                        &$it.beta_initializer,
+                        &$it.beta_regularizer,
+                        &$it.beta_constraint,
+                    )
                 })
                 .transpose()?,
         ]
@@ -139,7 +150,7 @@ impl Definition for BatchNormalization {
             )
         };
         stepwise(move |x, call| {
-            let (mean, variance) = if call.context.training && !call.frozen {
+            let (mean, variance) = if call.context.training && call.layer.trainable() {
                 let (mean, variance) = match x.mask() {
                     Some(mask) => masked_moments(&x.upcast()?, mask, &others, lined_up)?,
                     None => parallel::moments(&x.upcast()?, &others, false)?,
@@ -159,6 +170,8 @@ impl Definition for BatchNormalization {
         })
     }
 }
+
+impl Stock for BatchNormalization {}
 
 fn masked_moments(
     x: &Tensor,
@@ -215,9 +228,13 @@ macro_rules! per_sample {
                 beta_regularizer: Option<Regularizer> = None,
                 /// A penalty on `gamma`.
                 gamma_regularizer: Option<Regularizer> = None,
+                /// A constraint on `beta`.
+                beta_constraint: Option<Constraint> = None,
+                /// A constraint on `gamma`.
+                gamma_constraint: Option<Constraint> = None,
             }
             positional: $positional,
-            unimplemented: [beta_constraint, gamma_constraint $(, $unimplemented)*]
+            unimplemented: [$($unimplemented),*]
         }
     };
 }
@@ -243,6 +260,8 @@ impl Definition for LayerNormalization {
         stepwise(move |x, _| features.affine(standardized(x, &features.axes, epsilon)?, &weights))
     }
 }
+
+impl Stock for LayerNormalization {}
 
 per_sample!(
     " Gives each group of a sample's channels zero mean and unit variance."
@@ -288,6 +307,8 @@ impl Definition for GroupNormalization {
         })
     }
 }
+
+impl Stock for GroupNormalization {}
 
 class! {
     /// Standardises each feature with a mean and a variance that are given, or learned by `adapt`.
@@ -395,7 +416,9 @@ impl Definition for Normalization {
             }
         })
     }
+}
 
+impl Stock for Normalization {
     fn adapted(&self, data: &Tensor) -> Result<Vec<Tensor>> {
         ensure!(
             self.mean.0.is_empty(),
@@ -439,3 +462,5 @@ impl Definition for Rescaling {
         stepwise(move |x, _| x.astype(DType::F32)?.mul(scale)? + offset)
     }
 }
+
+impl Stock for Rescaling {}

@@ -29,6 +29,8 @@ macro_rules! pooling {
                 unmasked(move |x, _| as_images(x, |x| $pool(x, window)))
             }
         }
+
+        impl Stock for $type {}
     };
 }
 
@@ -74,7 +76,9 @@ macro_rules! global_pooling {
                 let keepdims = self.keepdims;
                 unmasked(move |x, _| globally(x, Reduction::$reduction, keepdims))
             }
+        }
 
+        impl Stock for $type {
             fn consumes_mask(&self) -> bool {
                 $axes == 1 && Reduction::$reduction == Reduction::Mean
             }

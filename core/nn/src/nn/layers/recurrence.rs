@@ -3,12 +3,10 @@
 use super::{kit::*, noise::UNIT_INTERVAL};
 use crate::{
     OPEN, RandomStream, Spec,
+    control::{ScanOptions, Scanned, scan},
     op::{self, Cell, Recurrent},
     parallel::draw_by_sample,
 };
-
-/// The most steps of a layer that has no kernel, and so is unrolled.
-const MOST_UNROLLED_STEPS: usize = 10_000;
 
 /// The settings of any recurrent layer.
 #[derive(Clone)]
@@ -16,10 +14,11 @@ pub(in crate::nn) struct Recurrence {
     pub cell: Cell,
     pub units: usize,
     /// Of the state, and of the gates.
-    pub activations: [Activation; 2],
+    pub activations: [AnyActivation; 2],
     /// Of the kernel, the recurrent kernel and the bias.
     pub initializers: [Initializer; 3],
     pub regularizers: [Option<Regularizer>; 3],
+    pub constraints: [Option<Constraint>; 3],
     pub use_bias: bool,
     pub unit_forget_bias: bool,
     pub reset_after: bool,
@@ -29,6 +28,7 @@ pub(in crate::nn) struct Recurrence {
     pub return_sequences: bool,
     pub return_state: bool,
     pub go_backwards: bool,
+    pub stateful: bool,
 }
 
 /// A recurrent layer, or one direction of a bidirectional one, once it is built.
@@ -38,6 +38,8 @@ pub(super) struct Rnn {
     recurrent: Variable,
     bias: Option<Variable>,
     stream: Option<RandomStream>,
+    /// What a stateful layer's last batch ended in.
+    states: Vec<Variable>,
 }
 
 impl Recurrence {
@@ -51,20 +53,51 @@ impl Recurrence {
         let sums = Shape::new([self.cell.gates(), self.units])?.size();
         let [of_kernel, of_recurrent, _] = &self.initializers;
         let [on_kernel, on_recurrent, _] = &self.regularizers;
+        let [kernel_constraint, recurrent_constraint, _] = &self.constraints;
+        for activation in self
+            .activations
+            .iter()
+            .filter(|it| matches!(it, AnyActivation::Layer(_)))
+        {
+            activation.build(layer, self.units)?;
+        }
         Ok(Rnn {
-            kernel: layer.weight("kernel", &[features, sums], of_kernel, on_kernel)?,
+            kernel: layer.weight(
+                "kernel",
+                &[features, sums],
+                of_kernel,
+                on_kernel,
+                kernel_constraint,
+            )?,
             recurrent: layer.weight(
                 "recurrent_kernel",
                 &[self.units, sums],
                 of_recurrent,
                 on_recurrent,
+                recurrent_constraint,
             )?,
             bias: self.use_bias.then(|| self.bias(layer, sums)).transpose()?,
             stream: (self.dropout != [0.0; 2])
                 .then(|| layer.random_stream(self.seed))
                 .transpose()?,
+            states: self.state_variables(layer)?,
             settings: self.clone(),
         })
+    }
+
+    fn state_variables(&self, layer: &mut Builder) -> Result<Vec<Variable>> {
+        if !self.stateful {
+            return Ok(Vec::new());
+        }
+        ensure!(
+            layer.input[0] != OPEN,
+            Shape,
+            "a stateful layer must know how many sequences a batch has";
+            "give the Input a batch_size"
+        );
+        let spec = Spec::new([layer.input[0], self.units], DType::F32)?;
+        let state = |_| layer.add("state", Variable::zeros(&layer.engine, spec), Role::State);
+        (0..self.states()).map(state).try_vec()
     }
 
     fn bias(&self, layer: &mut Builder, sums: usize) -> Result<Variable> {
@@ -74,17 +107,21 @@ impl Recurrence {
                 &[2, sums][usize::from(!self.reset_after)..],
                 &self.initializers[2],
                 &self.regularizers[2],
+                &self.constraints[2],
             );
         }
         let units = self.units;
         let spec = Spec::new([sums], DType::F32)?;
-        let values = self.initializers[2].seeded(&layer.engine)?;
-        let bias = Variable::deferred(&layer.engine, spec, move |engine| {
-            let forget_gate =
-                engine.tensor_from_fn(spec.shape, DType::Bool, |i| f64::from(i / units == 1))?;
-            forget_gate.select(1.0, values(engine, spec.shape)?)
-        });
-        layer.add("bias", bias, Role::Trained(self.regularizers[2].clone()))
+        let bias =
+            self.initializers[2].variable_as(&layer.engine, spec, spec.shape, move |values| {
+                let is_forget_gate = |i| f64::from(i / units == 1);
+                values
+                    .engine()
+                    .tensor_from_fn(spec.shape, DType::Bool, is_forget_gate)?
+                    .select(1.0, values)
+            })?;
+        let bias = layer.add("bias", bias, Role::Trained(self.regularizers[2].clone()))?;
+        layer.constrain(bias, &self.constraints[2])
     }
 }
 
@@ -110,7 +147,7 @@ impl Rnn {
         let Recurrence {
             units,
             go_backwards,
-            activations,
+            ref activations,
             reset_after,
             cell,
             ..
@@ -127,8 +164,21 @@ impl Rnn {
             x.shape()
         );
         let of_state = x.sizes().splice(1..3, [units])?;
+        let remembered = self.states.iter().map(Variable::value).try_vec()?;
+        ensure!(
+            remembered.iter().all(|state| state.sizes().may_equal(&of_state)),
+            Shape,
+            "it is stateful, and so takes batches of {} sequences, not {}",
+            remembered[0].shape()[0],
+            of_state.get(0);
+            "use that batch size, with a number of samples that it divides"
+        );
         let mut first = Vec::new();
-        for state in initial {
+        for state in if initial.is_empty() {
+            &remembered
+        } else {
+            initial
+        } {
             ensure!(
                 state.sizes().may_equal(&of_state),
                 Shape,
@@ -147,23 +197,18 @@ impl Rnn {
             projected = projected.add(bias)?;
         }
         let kept = self.kept(call, 1, &of_state)?;
-        let has_kernel = activations == [Activation::Tanh, Activation::Sigmoid]
+        let has_kernel = *activations == [Activation::Tanh.into(), Activation::Sigmoid.into()]
             && (cell != Cell::Gru || reset_after)
             && kept.is_none();
-        let steps = x.shape()[1];
-        ensure!(
-            has_kernel || steps == OPEN || steps <= MOST_UNROLLED_STEPS,
-            Argument,
-            "with these options the layer is unrolled, which takes at most {MOST_UNROLLED_STEPS} \
-             steps, not {steps}";
-            "use the default activations and no recurrent_dropout, or shorter sequences"
-        );
-        // Both ways give the same types, and only the kernel takes an open number of steps.
-        let (states, last) = if has_kernel || x.engine().is_inferring_types() {
+        let (states, last) = if has_kernel {
             self.fused(&projected, &first, &mask, recurrent_bias)?
         } else {
-            self.unrolled(&projected, first, &mask, recurrent_bias, kept)?
+            self.scanned(&projected, first, &mask, recurrent_bias, kept)?
         };
+        for (variable, state) in self.states.iter().zip(&last) {
+            variable.assign(state)?;
+        }
+
         let output = match (self.settings.return_sequences, mask.filter(|_| zero_masked)) {
             (true, Some(mask)) => mask.expand_dims(2)?.select(states, 0)?,
             (true, None) => states,
@@ -236,8 +281,8 @@ impl Rnn {
         Ok((outputs[0].clone(), last))
     }
 
-    /// Step by step in ordinary operations, for the settings that have no kernel.
-    fn unrolled(
+    /// As a scan of ordinary operations, for the settings that have no kernel.
+    fn scanned(
         &self,
         projected: &Tensor,
         mut states: Vec<Tensor>,
@@ -245,37 +290,36 @@ impl Rnn {
         bias: Option<Tensor>,
         kept: Option<Tensor>,
     ) -> Result<(Tensor, Vec<Tensor>)> {
-        let steps = projected.shape()[1];
-        ensure!(
-            steps != OPEN,
-            Argument,
-            "with these options the layer is unrolled, which depends on a size that is left open";
-            "give the Input fixed sizes"
-        );
+        let engine = projected.engine();
         let kernel = self.recurrent.value()?;
-        let zeros = projected.engine().zeros(
+        let zeros = engine.zeros(
             projected.sizes().splice(1..3, [self.settings.units])?,
             DType::F32,
         )?;
         states.resize(self.settings.states(), zeros);
+        let sequences = Vec::from_iter([projected].into_iter().chain(mask).cloned());
 
-        let mut outputs = Vec::new();
-        for step in 0..steps as isize {
-            let x = projected.index(1, step)?;
+        let cell = |states: &[Tensor], step: &[Tensor]| {
             let seen = match &kept {
                 Some(kept) => states[0].mul(kept)?,
                 None => states[0].clone(),
             };
-            let next = self.step(&x, &seen, &states, &kernel, bias.as_ref())?;
-            for (state, next) in states.iter_mut().zip(next) {
-                *state = match mask {
-                    Some(mask) => mask.slice(1, step..=step)?.select(next, &*state)?,
-                    None => next,
-                };
+            let mut carry = self.step(&step[0], &seen, states, &kernel, bias.as_ref())?;
+            if let Some(is_real) = step.get(1) {
+                let is_real = is_real.expand_dims(1)?;
+                carry = carry
+                    .iter()
+                    .zip(states)
+                    .map(|(next, old)| is_real.select(next, old))
+                    .try_vec()?;
             }
-            outputs.push(states[0].clone());
-        }
-        Ok((Tensor::stack(&outputs, 1)?, states))
+            Ok(Scanned {
+                outputs: vec![carry[0].clone()],
+                carry,
+            })
+        };
+        let mut scanned = scan(engine, &states, &sequences, ScanOptions::along(1), &cell)?;
+        Ok((scanned.outputs.swap_remove(0), scanned.carry))
     }
 
     /// The states after one step, from its projected input `x`. `seen` is the state after dropout.
@@ -288,7 +332,7 @@ impl Rnn {
         bias: Option<&Tensor>,
     ) -> Result<Vec<Tensor>> {
         let units = self.settings.units;
-        let [activation, gate_activation] = self.settings.activations;
+        let [activation, gate_activation] = &self.settings.activations;
         let part = |sums: &Tensor, index: usize| {
             sums.slice(1, (index * units) as isize..((index + 1) * units) as isize)
         };
@@ -335,7 +379,7 @@ mod tests {
             ];
             let settings = layers[rng.below(3)]
                 .definition()
-                .and_then(Definition::recurrence)
+                .and_then(|definition| definition.recurrence())
                 .unwrap();
             let runner = settings.build(&mut Builder::new(
                 engine,
@@ -376,7 +420,7 @@ mod tests {
                     let (all, last) = if fused {
                         runner.fused(&values[0], &first, &mask, bias)
                     } else {
-                        runner.unrolled(&values[0], first, &mask, bias, None)
+                        runner.scanned(&values[0], first, &mask, bias, None)
                     }?;
                     states.insert(all).mul(&weights[0])?.sum()?
                         + last[last.len() - 1].mul(&weights[1])?.sum()?

@@ -15,7 +15,7 @@ macro_rules! recurrent {
                 units: usize => POSITIVE,
             ) {
                 /// The function that makes the state.
-                activation: Activation = Activation::Tanh,
+                activation: AnyActivation = Activation::Tanh.into(),
                 $($options)*
                 /// Whether there is a bias.
                 use_bias: bool = true,
@@ -27,10 +27,16 @@ macro_rules! recurrent {
                 bias_initializer: Initializer = Zeros::new().into(),
                 /// A penalty on the input kernel.
                 kernel_regularizer: Option<Regularizer> = None,
+                /// A constraint on the input kernel.
+                kernel_constraint: Option<Constraint> = None,
                 /// A penalty on the recurrent kernel.
                 recurrent_regularizer: Option<Regularizer> = None,
+                /// A constraint on the recurrent kernel.
+                recurrent_constraint: Option<Constraint> = None,
                 /// A penalty on the bias.
                 bias_regularizer: Option<Regularizer> = None,
+                /// A constraint on the bias.
+                bias_constraint: Option<Constraint> = None,
                 /// The chance that an input feature is dropped for a whole sequence.
                 dropout: f64 = 0.0 => BELOW_ONE,
                 /// The same for the state.
@@ -43,12 +49,12 @@ macro_rules! recurrent {
                 return_state: bool = false,
                 /// Whether the steps are read, and returned, last first.
                 go_backwards: bool = false,
+                /// Whether each batch starts from the states that the one before ended in. The
+                /// `Input` then needs a `batch_size`.
+                stateful: bool = false,
             }
             positional: $positional,
-            unimplemented: [
-                stateful, unroll, use_cudnn, activity_regularizer, kernel_constraint,
-                recurrent_constraint, bias_constraint
-            ]
+            unimplemented: [unroll, use_cudnn, activity_regularizer]
         }
 
         impl $type {
@@ -70,6 +76,7 @@ macro_rules! recurrent {
                         it.recurrent_regularizer,
                         it.bias_regularizer,
                     ],
+                    constraints: [it.kernel_constraint, it.recurrent_constraint, it.bias_constraint],
                     use_bias: it.use_bias,
                     unit_forget_bias,
                     reset_after,
@@ -78,6 +85,7 @@ macro_rules! recurrent {
                     return_sequences: it.return_sequences,
                     return_state: it.return_state,
                     go_backwards: it.go_backwards,
+                    stateful: it.stateful,
                 }
             }
         }
@@ -93,7 +101,9 @@ macro_rules! recurrent {
                     Ok(outputs)
                 }))
             }
+        }
 
+        impl Stock for $type {
             fn takes(&self) -> Takes {
                 Takes::Sequence { states: self.settings().states() }
             }
@@ -107,22 +117,22 @@ macro_rules! recurrent {
 
 recurrent!(
     " A recurrent layer whose state is `activation(x @ kernel + state @ recurrent_kernel + bias)`."
-    SimpleRnn "SimpleRNN" Simple {} 6, |_| (Activation::Sigmoid, false, false)
+    SimpleRnn "SimpleRNN" Simple {} 6, |_| (Activation::Sigmoid.into(), false, false)
 );
 
 recurrent!(" The gated recurrent unit." Gru "GRU" Gru {
     /// The function of the gates.
-    recurrent_activation: Activation = Activation::Sigmoid,
+    recurrent_activation: AnyActivation = Activation::Sigmoid.into(),
     /// Whether the reset gate applies after the recurrent product, or before.
     reset_after: bool = true,
-} 3, |it| (it.recurrent_activation, false, it.reset_after));
+} 3, |it| (it.recurrent_activation.clone(), false, it.reset_after));
 
 recurrent!(" Long short-term memory. Its states are the output and the cell." Lstm "LSTM" Lstm {
     /// The function of the gates.
-    recurrent_activation: Activation = Activation::Sigmoid,
+    recurrent_activation: AnyActivation = Activation::Sigmoid.into(),
     /// Whether the forget gate's bias starts at one.
     unit_forget_bias: bool = true,
-} 3, |it| (it.recurrent_activation, it.unit_forget_bias, false));
+} 3, |it| (it.recurrent_activation.clone(), it.unit_forget_bias, false));
 
 choices! {
     /// How [`Bidirectional`] joins its two outputs.
@@ -222,7 +232,9 @@ impl Definition for Bidirectional {
                 .collect())
         }))
     }
+}
 
+impl Stock for Bidirectional {
     fn takes(&self) -> Takes {
         Takes::Sequence {
             states: self

@@ -14,6 +14,8 @@ impl Definition for InputLayer {
     }
 }
 
+impl Stock for InputLayer {}
+
 class! {
     /// Makes each sample a vector.
     pub Flatten: Layer () {}
@@ -28,6 +30,8 @@ impl Definition for Flatten {
         })
     }
 }
+
+impl Stock for Flatten {}
 
 class! {
     /// Gives each sample another shape.
@@ -48,6 +52,8 @@ impl Definition for Reshape {
     }
 }
 
+impl Stock for Reshape {}
+
 class! {
     /// Reorders the axes of each sample.
     pub Permute: Layer (
@@ -63,6 +69,8 @@ impl Definition for Permute {
         unmasked(move |x, _| x.permute(&order))
     }
 }
+
+impl Stock for Permute {}
 
 class! {
     /// Makes a sequence of a vector by repeating it.
@@ -80,6 +88,8 @@ impl Definition for RepeatVector {
         unmasked(move |x, _| x.expand_dims(1)?.tile([1, steps, 1]))
     }
 }
+
+impl Stock for RepeatVector {}
 
 /// A class whose one option is how much to add or take at each edge.
 macro_rules! edges {
@@ -104,6 +114,8 @@ macro_rules! edges {
                 unmasked(move |x, _| $change(x, edges.as_chunks().0))
             }
         }
+
+        impl Stock for $type {}
     };
 }
 
@@ -185,6 +197,8 @@ impl Definition for UpSampling1D {
     }
 }
 
+impl Stock for UpSampling1D {}
+
 class! {
     /// Makes images a whole number of times larger.
     pub UpSampling2D: Layer () {
@@ -213,3 +227,5 @@ impl Definition for UpSampling2D {
         })
     }
 }
+
+impl Stock for UpSampling2D {}

@@ -41,7 +41,9 @@ impl Definition for TimeDistributed {
             Ok(vec![as_steps(&y)?.with_mask(mask.as_ref())])
         }))
     }
+}
 
+impl Stock for TimeDistributed {
     fn inner(&self) -> Option<&Layer> {
         Some(&self.layer)
     }
@@ -69,3 +71,5 @@ impl Definition for Masking {
         }))
     }
 }
+
+impl Stock for Masking {}

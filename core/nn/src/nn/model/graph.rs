@@ -1,6 +1,6 @@
 //! A model's program, and what Keras derives from a model's graph: its layers and their order.
 
-use alloc::{vec, vec::Vec};
+use alloc::{rc::Rc, vec, vec::Vec};
 
 use crate::{
     Result, Sizes, Spec, Tensor, Variable,
@@ -8,7 +8,7 @@ use crate::{
     nn::{Context, Layer, layer::LayerCall},
     op::TensorType,
     parallel,
-    program::{Callee, Program, Source, Step, Use},
+    program::{Callee, Program, Source, Step, Traced, Use, input_name},
 };
 
 /// The symbols where a graph starts and stops.
@@ -18,6 +18,19 @@ pub(in crate::nn) struct Ends {
     pub outputs: Vec<Tensor>,
     /// The terms of `add_loss`.
     pub losses: Vec<Tensor>,
+    /// What the function that it was traced from did beside computing those.
+    pub traced: Traced,
+}
+
+impl Ends {
+    pub fn new(inputs: Vec<Tensor>, outputs: Vec<Tensor>) -> Self {
+        Self {
+            inputs,
+            outputs,
+            losses: Vec::new(),
+            traced: Traced::default(),
+        }
+    }
 }
 
 pub(in crate::nn) struct Graph {
@@ -25,6 +38,7 @@ pub(in crate::nn) struct Graph {
     pub program: Program<Step>,
     /// How many are the model's.
     pub outputs: usize,
+    pub input_names: Vec<Option<Rc<str>>>,
 }
 
 impl Graph {
@@ -32,7 +46,8 @@ impl Graph {
     pub fn new(ends: &Ends, arguments: &[Sizes]) -> Result<Self> {
         let results = [&ends.outputs[..], &ends.losses].concat();
         Ok(Self {
-            program: Program::of_function(&ends.inputs, arguments, &results)?,
+            program: Program::of_function(&ends.inputs, arguments, &results, &ends.traced)?,
+            input_names: ends.inputs.iter().map(input_name).collect(),
             outputs: ends.outputs.len(),
         })
     }
@@ -64,7 +79,20 @@ impl Graph {
                 variables.push(self.program.variables[index].clone());
             }
         }
+        for node in &self.program.nodes {
+            if let Step::Assign(variable) = &node.op {
+                variables.push(variable.clone());
+            }
+        }
         variables
+    }
+
+    /// Whether it reads a mask, or hands a tensor to a layer that might.
+    pub fn may_use_mask(&self) -> bool {
+        self.program
+            .nodes
+            .iter()
+            .any(|node| matches!(node.op, Step::MaskOf(_) | Step::Call(_)))
     }
 
     /// The nodes that make these values.
@@ -90,6 +118,9 @@ impl Graph {
         let mut is_met = vec![false; nodes.len()];
         let mut walk = Vec::with_capacity(nodes.len());
         let mut pending = Vec::from_iter(self.makers(&self.program.outputs).rev());
+        let assignments =
+            (0..nodes.len()).filter(|&index| matches!(nodes[index].op, Step::Assign(_)));
+        pending.splice(0..0, assignments);
         while let Some(index) = pending.pop() {
             if !core::mem::replace(&mut is_met[index], true) {
                 walk.push(index);

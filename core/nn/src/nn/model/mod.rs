@@ -1,16 +1,17 @@
 //! Models: layers joined between an input and an output.
 
 pub(super) mod graph;
+mod kept;
 pub(super) mod network;
 pub(super) mod predictor;
 pub(super) mod snapshot;
 mod summary;
 
 use alloc::{format, rc::Rc, string::String, vec, vec::Vec};
-use core::{cell::RefCell, ops::Deref};
+use core::ops::Deref;
 
 use graph::{Ends, Graph};
-use network::{Attached, Function, Kind, Network};
+use network::{Kind, Network};
 
 use super::{
     Layer,
@@ -19,7 +20,7 @@ use super::{
 use crate::{
     DType, Engine, OPEN, Result, Shape, Spec, Tensor,
     collect::TryVec,
-    config::{Given, nearest},
+    config::{Function, Given, nearest},
     ext::EngineExt,
     op::TensorType,
     program,
@@ -141,11 +142,7 @@ impl Model {
         };
         let [inputs, outputs] =
             [inputs, outputs].map(|tensors| tensors.iter().map(symbol).try_vec());
-        let ends = Ends {
-            inputs: inputs?,
-            outputs: outputs?,
-            losses: vec![],
-        };
+        let ends = Ends::new(inputs?, outputs?);
         for (index, input) in ends.inputs.iter().enumerate() {
             ensure!(
                 !ends.inputs[..index]
@@ -222,11 +219,7 @@ impl Model {
         ) {
             (None, Some(Spec { shape, dtype })) if network.layers().is_empty() => {
                 let inputs = vec![network.engine.input(&shape[1..], dtype)?];
-                ends = Some(Ends {
-                    outputs: inputs.clone(),
-                    inputs,
-                    losses: vec![],
-                });
+                ends = Some(Ends::new(inputs.clone(), inputs));
             }
             (Some(ends), Some(Spec { shape, .. })) if stated.is_some() => {
                 let given = ends.outputs[0].spec().shape;
@@ -294,6 +287,38 @@ impl Model {
         self.network().tensors(|ends| &ends.inputs)
     }
 
+    /// The name of each input, if it was [given one](Engine::input_with).
+    pub fn input_names(&self) -> Vec<Option<String>> {
+        self.inputs()
+            .iter()
+            .map(|input| program::input_name(input).map(|name| (*name).into()))
+            .collect()
+    }
+
+    /// The same, where data is to be matched to them by name.
+    pub(crate) fn require_input_names(&self) -> Result<Vec<String>> {
+        let names: Option<Vec<_>> = self.input_names().into_iter().collect();
+        names.filter(|names| !names.is_empty()).ok_or_else(|| {
+            error!(
+                Argument,
+                "the data has named inputs, but not every input of the model has a name";
+                "write Input(shape, #{{ name: .. }}), or give the inputs as an array"
+            )
+        })
+    }
+
+    /// The number of samples that each batch must have, if an input says.
+    pub(crate) fn batch_size(&self) -> Option<usize> {
+        self.inputs()
+            .iter()
+            .find_map(|input| input.shape().first().copied().filter(|&size| size != OPEN))
+    }
+
+    /// Whether it was traced from a function, and so is a model only on the inside.
+    pub(crate) fn is_function(&self) -> bool {
+        matches!(self.network().kind, Kind::Lambda | Kind::Objective)
+    }
+
     /// Its outputs, once its inputs are known.
     pub fn outputs(&self) -> Vec<Tensor> {
         self.network().tensors(|ends| &ends.outputs)
@@ -349,12 +374,11 @@ impl Model {
         Ok(layer.clone())
     }
 
-    pub(crate) fn attached(&self) -> &RefCell<Option<Attached>> {
-        &self.network().compiled
-    }
-
     /// Declares the weights for batches like `inputs`, and checks what only the whole model shows.
     pub(crate) fn prepare(&self, inputs: &[Spec]) -> Result<()> {
+        if self.is_step() {
+            return Ok(());
+        }
         self.check_nesting()?;
         let types = inputs.iter().copied().map(TensorType::of_input).try_vec()?;
         self.network().build(self.engine(), &types)?;

@@ -1,20 +1,27 @@
 //! What is inside a model: its layers with their names, and the graph that joins them.
 
-use alloc::{rc::Rc, string::String, vec, vec::Vec};
-use core::{any::Any, cell::RefCell};
+use alloc::{
+    boxed::Box,
+    rc::{Rc, Weak},
+    string::String,
+    vec,
+    vec::Vec,
+};
+use core::{
+    any::Any,
+    cell::{Cell, RefCell},
+};
 
 use super::graph::{Ends, Graph};
 use crate::{
     DType, Engine, Result, Size, Sizes, Tensor, Variable,
     collect::TryVec,
-    config::Value,
+    config::{Function, Value},
     ext::EngineExt,
-    nn::{Context, Layer, layer::names::Members, layers::InputLayer},
+    nn::{Context, Layer, Named, layer::names::Members, layers::InputLayer},
     op::TensorType,
     program,
 };
-
-pub(crate) type Function = dyn Fn(&[Tensor]) -> Result<Vec<Tensor>>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::nn) enum Kind {
@@ -25,18 +32,21 @@ pub(in crate::nn) enum Kind {
     /// A function of targets and outputs, whose targets may have other sizes than it was recorded
     /// with.
     Objective,
+    /// The models and the variables that a user's step trains. It has no graph.
+    Step,
 }
 
 impl Kind {
-    pub const ALL: [Self; 4] = [
+    pub const ALL: [Self; 5] = [
         Self::Sequential,
         Self::Functional,
         Self::Lambda,
         Self::Objective,
+        Self::Step,
     ];
 
     pub fn name(self) -> &'static str {
-        ["Sequential", "Functional", "Lambda", "Objective"][self as usize]
+        ["Sequential", "Functional", "Lambda", "Objective", "Step"][self as usize]
     }
 }
 
@@ -59,6 +69,14 @@ pub(in crate::nn) struct Network {
     pub function: RefCell<Option<Rc<Function>>>,
     pub compiled: RefCell<Option<Attached>>,
     pub metadata: RefCell<Option<Value>>,
+    /// Counts the changes after which a plan of it is out of date.
+    pub revision: Cell<u32>,
+    /// The plans that calls such as `predict` keep for their next time, each of its own type.
+    pub kept: RefCell<Vec<Box<dyn Any>>>,
+    /// What asks the fit that it is in to stop.
+    pub stop: RefCell<Weak<Cell<bool>>>,
+    /// A step's variables that belong to no layer.
+    pub loose: RefCell<Vec<Variable>>,
 }
 
 impl Network {
@@ -72,7 +90,17 @@ impl Network {
             function: RefCell::default(),
             compiled: RefCell::default(),
             metadata: RefCell::default(),
+            revision: Cell::default(),
+            kept: RefCell::default(),
+            stop: RefCell::default(),
+            loose: RefCell::default(),
         }
+    }
+
+    /// Notes that plans of it are out of date.
+    pub fn revise(&self) {
+        self.revision.update(|revision| revision.wrapping_add(1));
+        self.kept.take();
     }
 
     pub fn layers(&self) -> Vec<Layer> {
@@ -95,6 +123,7 @@ impl Network {
     /// The variables that its plain operations use, and those of a custom loss.
     pub fn variables(&self) -> Vec<Variable> {
         let mut variables = self.graph().map_or(Vec::new(), |graph| graph.variables());
+        variables.extend_from_slice(&self.loose.borrow());
         if let Some(compiled) = &*self.compiled.borrow() {
             for loss in compiled.custom_losses.iter().filter_map(Layer::as_model) {
                 variables.append(&mut loss.network().variables());
@@ -116,6 +145,7 @@ impl Network {
     pub fn set_ends(&self, ends: Option<Ends>) {
         self.ends.replace(ends);
         self.graph.take();
+        self.revise();
     }
 
     /// Takes in the graph between `ends`, with any layers that it does not have yet.
@@ -128,13 +158,20 @@ impl Network {
             0
         };
         let used = graph.layers().into_iter().map(|(layer, _)| layer);
-        let layers: Vec<Layer> = (0..input_layers)
-            .map(|_| InputLayer::new().into())
+        let input_layer = |input: &Tensor| {
+            let layer = Layer::from(InputLayer::new());
+            layer.note_use(input);
+            program::input_name(input).map_or(layer.clone(), |name| layer.named(&name))
+        };
+        let layers: Vec<Layer> = ends.inputs[..input_layers]
+            .iter()
+            .map(input_layer)
             .chain(used)
             .collect();
         members.admit(&layers)?;
         self.ends.replace(Some(ends));
         self.graph.replace(Some(Rc::new(graph)));
+        self.revise();
         Ok(())
     }
 
@@ -144,6 +181,12 @@ impl Network {
         if self.ends.borrow().is_some() {
             return Ok(());
         }
+        ensure!(
+            self.kind != Kind::Step,
+            Argument,
+            "this holds the models of a step, and cannot itself be applied";
+            "take them from its layers"
+        );
         let input = |ty: &TensorType| {
             ensure!(
                 ty.rank() > 0,
@@ -174,13 +217,14 @@ impl Network {
             bail!(Argument, "a custom layer cannot apply itself")
         };
         let arguments = Vec::from_iter(arguments.iter().map(|ty| ty.sizes.clone()));
-        let result = program::trace(engine, || self.record(&*function, &inputs, &arguments));
+        let result = self.record(&*function, &inputs, &arguments);
         self.function.replace(result.is_err().then_some(function));
         result
     }
 
     fn record(&self, function: &Function, inputs: &[Tensor], arguments: &[Sizes]) -> Result<()> {
-        let outputs = function(inputs)?;
+        let (outputs, traced) = program::trace_function(&self.engine, false, || function(inputs));
+        let outputs = outputs?;
         ensure!(
             !outputs.is_empty(),
             Argument,
@@ -196,14 +240,8 @@ impl Network {
                 )
             })
         };
-        self.connect(
-            Ends {
-                inputs: inputs.to_vec(),
-                outputs: outputs.iter().map(symbol).try_vec()?,
-                losses: vec![],
-            },
-            arguments,
-        )
+        let ends = Ends::new(inputs.to_vec(), outputs.iter().map(symbol).try_vec()?);
+        self.connect(Ends { traced, ..ends }, arguments)
     }
 
     /// Applies a sequential model's layers to its new inputs.
@@ -212,11 +250,7 @@ impl Network {
         for layer in self.layers() {
             outputs = vec![layer.only(layer.apply_all(&outputs, Default::default())?)?];
         }
-        self.set_ends(Some(Ends {
-            inputs: inputs.to_vec(),
-            outputs,
-            losses: vec![],
-        }));
+        self.set_ends(Some(Ends::new(inputs.to_vec(), outputs)));
         Ok(())
     }
 

@@ -4,14 +4,23 @@
 //! ordinary calls, so it runs no stored code and checks every shape.
 
 mod attributes;
+mod clone;
 mod nodes;
 
-use alloc::{collections::BTreeMap, format, string::String, vec, vec::Vec};
+use alloc::{
+    collections::{BTreeMap, BTreeSet},
+    format,
+    string::String,
+    vec,
+    vec::Vec,
+};
 
 use super::{
     Layer, Model,
+    custom::{self, Subgraph},
     layer::{
         Body,
+        builder::{OwnWeight, Role},
         names::{Giver, Name},
     },
     layers::InputLayer,
@@ -60,13 +69,41 @@ impl Saver {
         let reference = saver.layer(model)?;
         let compiled = compiled(&mut saver)?;
         let layers = Value::List(core::mem::take(&mut saver.layers));
-        let config = vec![
+        let mut config = vec![
             ("model", reference),
             ("layers", layers),
             ("compiled", compiled),
             ("metadata", model.metadata()),
         ];
+        let frozen = saver.frozen(model);
+        if !frozen.is_empty() {
+            config.push(("non_trainable", Value::List(frozen)));
+        }
         Ok((config, saver))
+    }
+
+    /// The names of the variables that are not trainable, though loading would make them so.
+    fn frozen(&self, model: &Model) -> Vec<Value> {
+        let mut implied = BTreeSet::new();
+        for layer in model.flatten() {
+            let is_implied = |weight: &&OwnWeight| {
+                !layer.trainable() || !matches!(weight.role, Role::Trained(_))
+            };
+            implied.extend(
+                layer
+                    .own_weights()
+                    .iter()
+                    .filter(is_implied)
+                    .map(|it| it.variable.identity()),
+            );
+        }
+        let name = |(name, part): &(String, Part)| match part {
+            Part::Variable(it) if !it.trainable() && !implied.contains(&it.identity()) => {
+                Some(name.to_value())
+            }
+            Part::Variable(_) | Part::Constant(_) => None,
+        };
+        self.parts.iter().filter_map(name).collect()
     }
 
     pub fn into_tensors(self) -> Result<Vec<(String, Tensor)>> {
@@ -149,6 +186,7 @@ impl Saver {
             ];
             entry.append(&mut match &layer.0.body {
                 Body::Single { definition, .. } => {
+                    definition.check_can_be_stored()?;
                     let options = self.plain(definition.config())?;
                     let weights = layer
                         .own_weights()
@@ -176,8 +214,11 @@ impl Saver {
         )]))
     }
 
-    /// Options with references in place of layers.
-    fn plain(&mut self, value: Value) -> Result<Value> {
+    /// Options with references in place of layers, and programs written out.
+    pub fn plain(&mut self, value: Value) -> Result<Value> {
+        if let Some(Subgraph(graph)) = value.downcast() {
+            return Ok(Value::map([("program", Value::map(self.graph(graph)?))]));
+        }
         match value.downcast::<Layer>() {
             Some(layer) => self.layer(layer),
             None => with_entries(value, &mut |entry| self.plain(entry)),
@@ -185,12 +226,15 @@ impl Saver {
     }
 }
 
-/// `value` with `change` made to each entry, if it is a map.
+/// `value` with `change` made to each entry, if it is a map or a list.
 fn with_entries(mut value: Value, change: &mut dyn FnMut(Value) -> Result<Value>) -> Result<Value> {
-    if let Value::Map(entries) = &mut value {
-        for (_, entry) in entries {
-            *entry = change(core::mem::replace(entry, Value::None))?;
-        }
+    let entries: Vec<&mut Value> = match &mut value {
+        Value::Map(entries) => entries.iter_mut().map(|(_, entry)| entry).collect(),
+        Value::List(items) => items.iter_mut().collect(),
+        _ => Vec::new(),
+    };
+    for entry in entries {
+        *entry = change(core::mem::replace(entry, Value::None))?;
     }
     Ok(value)
 }
@@ -209,20 +253,11 @@ type Compile<'a> = &'a dyn Fn(&Model, &Value, &Loader) -> Result<()>;
 impl Loader {
     /// The model that a [`Saver`] described. It takes over the tensors' memory.
     pub fn load(engine: &Engine, saved: Saved, compile: Compile) -> Result<Model> {
-        let mut loader = Self {
-            engine: engine.clone(),
-            layers: Vec::new(),
-            variables: Vec::new(),
-            places: BTreeMap::new(),
-        };
-        for (name, tensor) in saved.tensors {
+        let variable = |(name, tensor): (String, Tensor)| {
             engine.check_owns(tensor.engine())?;
-            let variable = Variable::adopting(&tensor)?;
-            variable.set_name(name.split('#').next().unwrap_or_default());
-            loader.places.insert(name, loader.variables.len());
-            loader.variables.push(variable);
-        }
-        loader
+            Ok((name, Variable::adopting(&tensor)?))
+        };
+        Self::new(engine, saved.tensors.into_iter().map(variable).try_vec()?)
             .model(&saved.config, compile)
             .map_err(|error: Error| match error.kind() {
                 ErrorKind::OutOfMemory => error,
@@ -233,6 +268,21 @@ impl Loader {
                     "it may be damaged, or come from a newer version"
                 ),
             })
+    }
+
+    fn new(engine: &Engine, variables: Vec<(String, Variable)>) -> Self {
+        let mut loader = Self {
+            engine: engine.clone(),
+            layers: Vec::new(),
+            variables: Vec::new(),
+            places: BTreeMap::new(),
+        };
+        for (name, variable) in variables {
+            variable.set_name(name.split('#').next().unwrap_or_default());
+            loader.places.insert(name, loader.variables.len());
+            loader.variables.push(variable);
+        }
+        loader
     }
 
     fn model(&mut self, config: &Value, compile: Compile) -> Result<Model> {
@@ -247,6 +297,12 @@ impl Loader {
         };
         if let Some(compiled) = config.field::<Option<Value>>("compiled")? {
             compile(&model, &compiled, self)?;
+        }
+        for name in config
+            .field::<Option<Vec<String>>>("non_trainable")?
+            .unwrap_or_default()
+        {
+            self.variable(&name)?.set_trainable(false);
         }
         model.set_metadata(config.field("metadata")?)?;
         Ok(model)
@@ -287,8 +343,11 @@ impl Loader {
             .unwrap_or_else(|| Err(saved.unexpected("a reference to a layer")))
     }
 
-    /// Options with layers in place of references.
-    fn options(&self, saved: Value) -> Result<Value> {
+    /// What [`Saver::plain`] was given.
+    pub fn options(&self, saved: Value) -> Result<Value> {
+        if let Some(program) = saved.get("program") {
+            return Ok(self.subgraph(program)?.to_value());
+        }
         match self.layer(&saved) {
             Some(layer) => Ok(layer?.to_value()),
             None => with_entries(saved, &mut |entry| self.options(entry)),
@@ -300,7 +359,10 @@ impl Loader {
         let layer = match Kind::ALL.into_iter().find(|kind| kind.name() == class) {
             Some(kind) => self.network(kind, saved)?.into(),
             None if class == "InputLayer" => InputLayer::new().into(),
-            None => by_name::<Layer>(&self.options(saved.field("options")?)?, &[])?,
+            None => {
+                let own = Vec::from_iter(custom::CLASSES.iter().map(|class| (class.name, class)));
+                by_name::<Layer>(&self.options(saved.field("options")?)?, &own)?
+            }
         };
         let giver = if saved.field("name_was_chosen")? {
             Giver::User

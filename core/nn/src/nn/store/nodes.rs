@@ -13,14 +13,15 @@ use crate::{
     ext::VariableExt,
     nn::{
         Model,
+        custom::Subgraph,
         layer::{LayerCall, definition::Switches},
         model::{
             graph::{Ends, Graph},
             network::{Kind, Network},
         },
     },
-    op::{Arithmetic, Fill, Op},
-    program::{self, Draw, Source, Step, Use},
+    op::{Arithmetic, Fill, Op, TensorType},
+    program::{self, Draw, Source, Step, Traced, Use},
 };
 
 impl Saver {
@@ -39,10 +40,13 @@ impl Saver {
         if network.ends().is_some() {
             entry.append(&mut self.graph(&*network.graph()?)?);
         }
+        if network.kind == Kind::Step {
+            entry.push(("variables", self.variables(&network.loose.borrow())));
+        }
         Ok(entry)
     }
 
-    fn graph(&mut self, graph: &Graph) -> Result<Fields> {
+    pub(super) fn graph(&mut self, graph: &Graph) -> Result<Fields> {
         let program = &graph.program;
         let inputs = &program.values[..program.inputs];
         let sizes = InputSizes(inputs.iter().map(|input| input.ty.sizes.clone()).collect());
@@ -74,7 +78,7 @@ impl Saver {
             nodes.push(Value::map(fields));
         }
 
-        let input = |input: &program::Value| {
+        let input = |(input, name): (&program::Value, &Option<Rc<str>>)| {
             let mut fields = vec![
                 ("shape", input.ty.shape().to_value()),
                 ("dtype", input.ty.dtype.to_value()),
@@ -82,9 +86,12 @@ impl Saver {
             let is_nominal = |&axis: &usize| {
                 input.ty.shape()[axis] != OPEN && input.ty.sizes.get(axis).fixed().is_none()
             };
-            let nominal = Vec::from_iter((1..input.ty.rank()).filter(is_nominal));
+            let nominal = Vec::from_iter((0..input.ty.rank()).filter(is_nominal));
             if !nominal.is_empty() {
                 fields.push(("also_open", nominal.to_value()));
+            }
+            if let Some(name) = name {
+                fields.push(("name", Value::Text((**name).into())));
             }
             Value::map(fields)
         };
@@ -97,7 +104,10 @@ impl Saver {
         };
         let (outputs, losses) = program.outputs.split_at(graph.outputs);
         Ok(vec![
-            ("inputs", Value::List(inputs.iter().map(input).collect())),
+            (
+                "inputs",
+                Value::List(inputs.iter().zip(&graph.input_names).map(input).collect()),
+            ),
             ("nodes", Value::List(nodes)),
             ("outputs", numbered(outputs)),
             ("losses", numbered(losses)),
@@ -113,6 +123,9 @@ impl Saver {
                 fields.push(("state", self.variable(draw.stream.state())));
                 Ok(fields)
             }
+            Step::Assign(variable) => Ok(vec![("assign", self.variable(variable))]),
+            Step::MaskOf(rank) => Ok(vec![("mask_of", rank.to_value())]),
+            Step::WithMask => Ok(vec![("with_mask", Value::Bool(true))]),
             Step::Call(_) => {
                 let Some(LayerCall { layer, switches }) = LayerCall::of(step) else {
                     bail!(
@@ -154,37 +167,56 @@ impl Loader {
                 .push(String::from_value(name)?, &self.required_layer(layer)?);
         }
         match saved.field::<Option<Vec<Value>>>("inputs")? {
-            Some(inputs) => model.network().connect(self.ends(&inputs, saved)?, &[])?,
+            Some(inputs) => {
+                let ends = self.ends(&inputs, saved)?;
+                ensure!(
+                    ends.inputs.iter().all(|input| input.rank() > 0),
+                    File,
+                    "an input has no batch axis"
+                );
+                for (layer, input) in model.layers().iter().zip(&ends.inputs) {
+                    if layer.class_name() == "InputLayer" {
+                        layer.note_use(input);
+                    }
+                }
+                model.network().connect(ends, &[])?;
+            }
+            None if kind == Kind::Step => {
+                drop(model.loose().replace(self.variables(saved, "variables")?))
+            }
             None => ensure!(kind == Kind::Sequential, File, "it has no inputs"),
         }
         Ok(model)
     }
 
+    pub(super) fn subgraph(&self, saved: &Value) -> Result<Subgraph> {
+        let ends = self.ends(&saved.field::<Vec<Value>>("inputs")?, saved)?;
+        Ok(Subgraph(Rc::new(Graph::new(&ends, &[])?)))
+    }
+
+    fn input(&self, saved: &Value) -> Result<Tensor> {
+        let mut ty = TensorType::of_input(Spec {
+            shape: saved.field("shape")?,
+            dtype: saved.field("dtype")?,
+        })?;
+        for axis in saved
+            .field::<Option<Vec<usize>>>("also_open")?
+            .unwrap_or_default()
+        {
+            ensure!(axis < ty.rank(), File, "an input has no axis {axis}");
+            let open = self.engine.input([OPEN], ty.dtype)?.size_of(1)?;
+            ty.sizes = ty
+                .sizes
+                .with(axis, Arithmetic::ShownAs.apply(&open, &ty.sizes.get(axis)))?;
+        }
+        let name = saved.field::<Option<String>>("name")?;
+        Ok(program::input_of_type(&self.engine, ty, name.as_deref()))
+    }
+
     /// Makes the symbols again, through the checks that they first passed.
     fn ends(&self, inputs: &[Value], saved: &Value) -> Result<Ends> {
-        let mut values = Vec::new();
-        for input in inputs {
-            let spec = Spec {
-                shape: input.field("shape")?,
-                dtype: input.field("dtype")?,
-            };
-            ensure!(spec.shape.rank() > 0, File, "an input has no batch axis");
-            let mut symbol = program::input(&self.engine, spec)?;
-            for axis in input
-                .field::<Option<Vec<usize>>>("also_open")?
-                .unwrap_or_default()
-            {
-                ensure!(
-                    (1..spec.shape.rank()).contains(&axis),
-                    File,
-                    "an input has no axis {axis}"
-                );
-                let sizes = symbol.sizes();
-                let open = Arithmetic::ShownAs.apply(&sizes.get(0), &sizes.get(axis));
-                symbol = program::input_like(&self.engine, &sizes.with(axis, open)?, spec.dtype)?;
-            }
-            values.push(symbol);
-        }
+        let mut values = inputs.iter().map(|input| self.input(input)).try_vec()?;
+        let mut traced = Traced::default();
         let sizes = InputSizes(values.iter().map(|input| input.sizes().clone()).collect());
 
         let mut blanks = Vec::new();
@@ -195,13 +227,15 @@ impl Loader {
                 .map(|operand| self.operand(operand, &values))
                 .try_vec()?;
             let step = self.step(&node, &sizes, &mut blanks)?;
-            values.append(&mut program::extend(
-                &self.engine,
-                step,
-                &Vec::from_iter(&operands),
-            )?);
+            let mut outputs =
+                program::extend(&self.engine, step.clone(), &Vec::from_iter(&operands))?;
+            if let Step::Assign(_) = step {
+                traced.assignments.extend_from_slice(&outputs);
+            } else if let (Some(call), Some(output)) = (LayerCall::of(&step), outputs.first()) {
+                call.layer.note_use(output);
+            }
+            values.append(&mut outputs);
         }
-
         let [outputs, losses] = ["outputs", "losses"].map(|key| {
             saved
                 .field::<Vec<usize>>(key)?
@@ -213,6 +247,7 @@ impl Loader {
             inputs: values[..inputs.len()].into(),
             outputs: outputs?,
             losses: losses?,
+            traced,
         };
         ensure!(
             !ends.inputs.is_empty() && !ends.outputs.is_empty(),
@@ -246,6 +281,15 @@ impl Loader {
                 layer: self.required_layer(layer)?,
                 switches,
             })));
+        }
+        if let Some(name) = saved.field::<Option<String>>("assign")? {
+            return Ok(Step::Assign(self.variable(&name)?));
+        }
+        if let Some(rank) = saved.field("mask_of")? {
+            return Ok(Step::MaskOf(rank));
+        }
+        if saved.get("with_mask").is_some() {
+            return Ok(Step::WithMask);
         }
         let shape = || sizes.restore_shape(&saved.field("shape")?);
         // A fill may also be spelled with its value under this key.

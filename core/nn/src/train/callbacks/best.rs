@@ -3,7 +3,7 @@
 use alloc::{format, string::String, vec::Vec};
 
 use super::Progress;
-use crate::{Result, config::nearest};
+use crate::{Error, Result, config::nearest};
 
 choices! {
     /// Which way a monitored number improves.
@@ -25,6 +25,8 @@ pub struct Best {
     min_delta: f64,
     /// The best value so far, or NaN before the first.
     pub value: f64,
+    /// The callback's name, while it is unknown whether another callback will log the number.
+    unconfirmed_owner: Option<String>,
 }
 
 impl Best {
@@ -36,6 +38,7 @@ impl Best {
             mode,
             min_delta,
             value: f64::NAN,
+            unconfirmed_owner: None,
         }
     }
 
@@ -48,37 +51,43 @@ impl Best {
         } else {
             &[""]
         };
+        let entries = progress.tracker.directions();
         let mut logged = Vec::new();
         for prefix in prefixes {
-            for (entry, metric) in &progress.compiled.entries {
-                logged.push((format!("{prefix}{entry}"), metric));
-            }
-        }
-        let Some((_, metric)) = logged.iter().find(|(entry, _)| entry == name) else {
-            let names: Vec<_> = logged.iter().map(|(name, _)| &**name).collect();
-            let advice = if name.starts_with("val_") && !progress.validates {
-                "give fit validation_data or a validation_split".into()
-            } else if let Some(near) = nearest(name, names.iter().copied()) {
-                format!("did you mean {near:?}?")
-            } else {
-                "add that metric in compile".into()
-            };
-            bail!(
-                Argument,
-                "{owner} monitors {name:?}, but this fit logs only {}",
-                names.join(", ");
-                "{advice}"
+            logged.extend(
+                entries.iter().map(|(entry, higher_is_better)| {
+                    (format!("{prefix}{entry}"), *higher_is_better)
+                }),
             );
+        }
+        let higher_is_better = match logged.iter().find(|(entry, _)| entry == name) {
+            Some(&(_, higher_is_better)) => higher_is_better,
+            None if progress.has_added_logs => {
+                self.unconfirmed_owner = Some(owner.into());
+                None
+            }
+            None => {
+                return Err(self.not_logged(
+                    owner,
+                    progress,
+                    logged.iter().map(|(name, _)| &**name).collect(),
+                ));
+            }
         };
         if self.mode == Direction::Auto {
-            // An entry with no metric is a loss.
-            let higher_is_better = metric
-                .as_ref()
-                .map_or(Some(false), |metric| metric.higher_is_better());
+            let is_loss = name.split('_').any(|word| word == "loss");
             self.mode = match higher_is_better {
                 Some(true) => Direction::Max,
                 Some(false) => Direction::Min,
+                None if is_loss => Direction::Min,
+                None if name.ends_with("accuracy") => Direction::Max,
                 None => {
+                    let names: Vec<_> = logged.iter().map(|(name, _)| &**name).collect();
+                    if self.unconfirmed_owner.is_some()
+                        && nearest(name, names.iter().copied()).is_some()
+                    {
+                        return Err(self.not_logged(owner, progress, names));
+                    }
                     bail!(
                         Argument,
                         "{owner} cannot tell which way {name:?} improves";
@@ -88,6 +97,24 @@ impl Best {
             };
         }
         Ok(())
+    }
+
+    fn not_logged(&self, owner: &str, progress: &Progress, names: Vec<&str>) -> Error {
+        let name = &*self.name;
+        let advice = if name.starts_with("val_") && !progress.validates {
+            "give fit validation_data or a validation_split".into()
+        } else if let Some(near) = nearest(name, names.iter().copied()) {
+            format!("did you mean {near:?}?")
+        } else {
+            "add that metric in compile, or log it from a callback that comes before this one"
+                .into()
+        };
+        error!(
+            Argument,
+            "{owner} monitors {name:?}, but this fit logs only {}",
+            names.join(", ");
+            "{advice}"
+        )
     }
 
     /// Whether `value` is an improvement on `other`.
@@ -114,7 +141,17 @@ impl Best {
 
     /// Whether the number in the current logs is a new best. If so, it is stored.
     pub fn improves(&mut self, progress: &Progress) -> Result<bool> {
-        if let Some(value) = progress.logs()?.get(&self.name)
+        let logs = progress.logs()?;
+        if let Some(owner) = self.unconfirmed_owner.take()
+            && logs.get(&self.name).is_none()
+        {
+            return Err(self.not_logged(
+                &owner,
+                progress,
+                logs.iter().map(|(name, _)| name).collect(),
+            ));
+        }
+        if let Some(value) = logs.get(&self.name)
             && self.beats(value, self.value)
         {
             self.value = value;

@@ -48,6 +48,12 @@ pub trait Callback {
         0
     }
 
+    /// Whether it may [log](Progress::log) numbers of its own. If one does, a name that another
+    /// callback monitors is looked for after the first epoch, and not before it.
+    fn adds_logs(&self) -> bool {
+        false
+    }
+
     /// Its state in this fit, for a [`Backup`](crate::train::Backup) to keep.
     fn state(&self) -> Option<CallbackState> {
         None
@@ -103,6 +109,10 @@ macro_rules! forward {
                 (**self).reserved_bytes(model)
             }
 
+            fn adds_logs(&self) -> bool {
+                (**self).adds_logs()
+            }
+
             fn state(&self) -> Option<CallbackState> {
                 (**self).state()
             }
@@ -127,6 +137,8 @@ pub struct Progress {
     /// Warnings and notices that have not been sent to the callbacks yet.
     pub(crate) pending: Vec<(Event, String)>,
     pub(crate) validates: bool,
+    /// Whether a callback may log numbers of its own.
+    pub(crate) has_added_logs: bool,
     pub(crate) compiled: Rc<Compiled>,
     pub(crate) tracker: Rc<Tracker>,
     /// What is logged beside the training averages.
@@ -135,7 +147,8 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// The model that is being fitted.
+    /// The model that is being fitted. For a step that trains several models, or variables beside
+    /// one, it is a model that only holds them.
     pub fn model(&self) -> &Model {
         &self.model
     }
@@ -155,7 +168,8 @@ impl Progress {
         self.step
     }
 
-    /// The batches in an epoch.
+    /// The batches in an epoch. For an iterator of unknown length, it is 0 until one epoch has
+    /// ended.
     pub fn steps(&self) -> usize {
         self.steps
     }
@@ -180,6 +194,16 @@ impl Progress {
         &self.history
     }
 
+    /// The learning rate of the optimizer, or of a step's first one.
+    pub fn learning_rate(&self) -> Result<Option<f64>> {
+        self.compiled
+            .optimizers
+            .borrow()
+            .first()
+            .map(|optimizer| optimizer.learning_rate())
+            .transpose()
+    }
+
     /// Adds a number to this epoch's logs, and so to the history.
     pub fn log(&mut self, name: &str, value: f64) {
         self.extra.set(name, value);
@@ -198,13 +222,15 @@ pub struct LearningRateScheduler<F>(pub F);
 
 impl<F: FnMut(usize, f64) -> Result<f64>> Callback for LearningRateScheduler<F> {
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
-        let optimizer = progress.compiled.optimizer.clone();
+        let optimizers = progress.compiled.require_optimizers()?;
         match event {
             Event::EpochBegin => {
-                let rate = self.0(progress.epoch, optimizer.learning_rate()?)?;
-                optimizer.set_learning_rate(rate)?;
+                for optimizer in optimizers {
+                    let rate = self.0(progress.epoch, optimizer.learning_rate()?)?;
+                    optimizer.set_learning_rate(rate)?;
+                }
             }
-            Event::EpochEnd => progress.log("learning_rate", optimizer.learning_rate()?),
+            Event::EpochEnd => progress.log("learning_rate", optimizers[0].learning_rate()?),
             _ => {}
         }
         Ok(())
@@ -224,5 +250,9 @@ impl<F: FnMut(&mut Progress) -> Result<()>> Callback for Lambda<F> {
         } else {
             Ok(())
         }
+    }
+
+    fn adds_logs(&self) -> bool {
+        self.event == Event::EpochEnd
     }
 }

@@ -208,28 +208,35 @@ impl MonitorClass for ReduceLROnPlateau {
 impl Callback for PlateauState {
     fn on(&mut self, event: Event, progress: &mut Progress) -> Result<()> {
         let options = &self.options;
-        let optimizer = progress.compiled.optimizer.clone();
+        let optimizers = progress.compiled.require_optimizers()?;
         let epoch = progress.epoch;
         match event {
             Event::TrainBegin => {
                 // Setting the rate to itself fails now, rather than hours in, if it follows a
                 // schedule.
-                optimizer.set_learning_rate(optimizer.learning_rate()?)?;
+                for optimizer in &optimizers {
+                    optimizer.set_learning_rate(optimizer.learning_rate()?)?;
+                }
                 options.check()?;
                 self.best.begin(options.class().name, progress)?;
             }
             Event::EpochEnd => {
-                let rate = optimizer.learning_rate()?;
-                progress.log("learning_rate", rate);
+                progress.log("learning_rate", optimizers[0].learning_rate()?);
                 self.cooldown_left = self.cooldown_left.saturating_sub(1);
                 if self.best.improves(progress)? || self.cooldown_left > 0 {
                     self.waited = 0;
                 } else {
                     self.waited += 1;
                 }
-                // The rate is stored as `float32`, so the minimum is rounded likewise.
-                let is_above_minimum = rate > f64::from(options.min_lr as f32);
-                if self.waited >= options.patience.max(1) && is_above_minimum {
+                if self.waited < options.patience.max(1) {
+                    return Ok(());
+                }
+                for optimizer in optimizers {
+                    let rate = optimizer.learning_rate()?;
+                    // The rate is stored as `float32`, so the minimum is rounded likewise.
+                    if rate <= f64::from(options.min_lr as f32) {
+                        continue;
+                    }
                     let lower = (rate * options.factor).max(options.min_lr);
                     optimizer.set_learning_rate(lower)?;
                     self.cooldown_left = options.cooldown;

@@ -4,7 +4,9 @@ use alloc::{format, string::String, vec, vec::Vec};
 
 use crate::{
     Result, Tensor,
+    collect::TryVec,
     ext::{EngineExt, TensorExt},
+    nn::Model,
 };
 
 /// Samples as tensors whose first axis counts them.
@@ -17,6 +19,8 @@ pub struct Batch {
     pub targets: Vec<Tensor>,
     /// Sample weights: none, one tensor for all outputs, or one for each target.
     pub weights: Vec<Tensor>,
+    /// The name of each input, by which it is matched to the model's. With none, they go in order.
+    pub input_names: Vec<String>,
 }
 
 impl Batch {
@@ -25,24 +29,72 @@ impl Batch {
         Self {
             inputs: inputs.into(),
             targets: targets.into(),
-            weights: Vec::new(),
+            ..Self::default()
         }
+    }
+
+    /// For a model whose inputs have [names](crate::Engine::input_with). It takes those that it
+    /// needs.
+    pub fn named(inputs: &[(&str, Tensor)], targets: &[Tensor]) -> Self {
+        Self {
+            inputs: inputs.iter().map(|(_, tensor)| tensor.clone()).collect(),
+            input_names: inputs.iter().map(|&(name, _)| name.into()).collect(),
+            ..Self::new(&[], targets)
+        }
+    }
+
+    /// With any named inputs in the order of `model`'s.
+    pub fn ordered_for(mut self, model: &Model) -> Result<Self> {
+        let given = core::mem::take(&mut self.input_names);
+        if given.is_empty() {
+            return Ok(self);
+        }
+        ensure!(
+            given.len() == self.inputs.len(),
+            Argument,
+            "there are {} names for {} inputs",
+            given.len(),
+            self.inputs.len()
+        );
+        let find = |wanted: &String| match given.iter().position(|name| name == wanted) {
+            Some(index) => Ok(self.inputs[index].clone()),
+            None => bail!(
+                Argument,
+                "the model has an input named {wanted:?}, but the data has only {given:?}"
+            ),
+        };
+        self.inputs = model.require_input_names()?.iter().map(find).try_vec()?;
+        Ok(self)
     }
 
     pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
         self.inputs.iter().chain(&self.targets).chain(&self.weights)
     }
 
+    /// A batch like this one with other [`tensors`](Self::tensors).
+    pub(crate) fn with_tensors(&self, tensors: &[Tensor]) -> Self {
+        let (inputs, rest) = tensors.split_at(self.inputs.len());
+        let (targets, weights) = rest.split_at(self.targets.len());
+        Self {
+            weights: weights.into(),
+            input_names: self.input_names.clone(),
+            ..Self::new(inputs, targets)
+        }
+    }
+
     /// Each tensor with its name in error messages, such as `x` or `y[1]`.
-    fn named(&self) -> impl Iterator<Item = (String, &Tensor)> {
+    fn labelled(&self) -> impl Iterator<Item = (String, &Tensor)> {
         let groups = [
             ("x", &self.inputs),
             ("y", &self.targets),
             ("sample_weight", &self.weights),
         ];
-        groups.into_iter().flat_map(|(group, tensors)| {
-            (0..).zip(tensors).map(move |(index, tensor)| {
-                let name = if tensors.len() > 1 {
+        groups.into_iter().flat_map(move |(group, tensors)| {
+            (0usize..).zip(tensors).map(move |(index, tensor)| {
+                let name = if let Some(name) = self.input_names.get(index).filter(|_| group == "x")
+                {
+                    format!("x[{name:?}]")
+                } else if tensors.len() > 1 {
                     format!("{group}[{index}]")
                 } else {
                     group.into()
@@ -57,7 +109,7 @@ impl Batch {
         let Some(x) = self.inputs.first() else {
             bail!(Argument, "the data has no inputs")
         };
-        for (name, tensor) in self.named() {
+        for (name, tensor) in self.labelled() {
             x.engine().check_owns(tensor.engine())?;
             tensor.check_has_values()?;
             ensure!(
@@ -100,7 +152,7 @@ impl Batch {
     }
 
     pub(crate) fn check_finite(&self) -> Result<()> {
-        self.named()
+        self.labelled()
             .try_for_each(|(name, tensor)| crate::nn::check_finite(tensor, &name))
     }
 }
@@ -110,7 +162,31 @@ impl From<(Tensor, Tensor)> for Batch {
         Self {
             inputs: vec![x],
             targets: vec![y],
-            weights: Vec::new(),
+            ..Self::default()
         }
+    }
+}
+
+/// What an iterator of batches may yield: a [`Batch`] or an `(x, y)`, or a `Result` of either.
+pub trait IntoBatch {
+    /// The batch.
+    fn into_batch(self) -> Result<Batch>;
+}
+
+impl IntoBatch for Batch {
+    fn into_batch(self) -> Result<Batch> {
+        Ok(self)
+    }
+}
+
+impl IntoBatch for (Tensor, Tensor) {
+    fn into_batch(self) -> Result<Batch> {
+        Ok(self.into())
+    }
+}
+
+impl<B: IntoBatch> IntoBatch for Result<B> {
+    fn into_batch(self) -> Result<Batch> {
+        self?.into_batch()
     }
 }

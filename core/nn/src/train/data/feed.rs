@@ -4,19 +4,23 @@
 //! copied whole. If a GPU has no room for the data, it stays on the host and the same gather
 //! streams it a batch at a time.
 
-use alloc::vec::Vec;
+use alloc::{string::String, vec::Vec};
 use core::{fmt, ops::Range};
 
-use super::{Batch, Batching, Data, DataSource, Order, Windows, positive};
+use super::{Batch, Batching, Data, DataSource, Order, Pass, Windows, positive};
 use crate::{
     DType, Result, Spec, Tensor, Variable,
     budget::Streamable,
     collect::TryVec,
     ext::{EngineExt, TensorExt, VariableExt},
+    nn::Model,
     train::bytes::saturating_sum,
 };
 
 pub(crate) const DEFAULT_BATCH_SIZE: usize = 32;
+
+/// [`Feed::steps`] for an iterator that is to be taken to its end.
+pub(crate) const UNKNOWN_STEPS: usize = usize::MAX;
 
 /// What the data is for.
 #[derive(Clone, Copy, PartialEq)]
@@ -55,6 +59,7 @@ impl Counts {
 
 /// A position in some [`Data`], which supplies one batch after another and wraps round at the end.
 pub(crate) struct Feed {
+    model: Model,
     source: DataSource,
     pub purpose: Purpose,
     pub batch_size: usize,
@@ -62,19 +67,25 @@ pub(crate) struct Feed {
     pub steps: usize,
     position: usize,
     /// Where the next samples start, on the device so that a step needs nothing from the host.
-    cursor: Option<Variable>,
+    pub cursor: Option<Variable>,
     /// While this feed lives, the engine may move the data to the host to make room.
     streamable: Vec<Streamable>,
-    shuffle: bool,
+    pub shuffle: bool,
     /// The seed that shuffles a loader's samples in this pass.
     seed: Option<u64>,
     /// The inputs of a plan: the tensors of a batch or of the whole data, and then any permutation.
     pub inputs: Vec<Tensor>,
     pub counts: Counts,
+    /// For a user's step, the names of the inputs if they have any.
+    input_names: Vec<String>,
+    /// An iterator's pass that is under way.
+    pass: Option<Pass>,
+    /// The size of the next batch, if it has been fetched already.
+    fetched: Option<usize>,
 }
 
 impl Feed {
-    pub fn new(data: &Data, batching: Batching, purpose: Purpose) -> Result<Self> {
+    pub fn new(model: &Model, data: &Data, batching: Batching, purpose: Purpose) -> Result<Self> {
         let requested = batching
             .batch_size
             .map(|size| positive("batch_size", size))
@@ -84,6 +95,7 @@ impl Feed {
             .map(|steps| positive("the number of steps", steps))
             .transpose()?;
         let mut feed = Self {
+            model: model.clone(),
             source: data.0.clone(),
             purpose,
             batch_size: 0,
@@ -95,6 +107,9 @@ impl Feed {
             seed: None,
             inputs: Vec::new(),
             counts: Counts::default(),
+            input_names: Vec::new(),
+            pass: None,
+            fetched: None,
         };
         match &data.0 {
             DataSource::Rows(rows) => {
@@ -106,29 +121,19 @@ impl Feed {
                 feed.cursor = Some(cursor);
                 feed.streamable
                     .extend(rows.whole.tensors().filter_map(Streamable::new));
-                feed.set_inputs(rows.whole.clone());
+                feed.set_inputs(rows.whole.clone())?;
             }
             DataSource::Loader(loader) => {
                 let batch_size = reconcile("batch_size", loader.batch_size, requested)?;
                 feed.set_batching(loader.samples, batch_size, loader.shuffle, steps)?;
-                feed.set_inputs(loader.empty.clone());
+                feed.set_inputs(loader.empty.clone())?;
+            }
+            DataSource::Iterator(_) => {
+                check_makes_own_batches(requested, purpose)?;
+                feed.steps = steps.unwrap_or(UNKNOWN_STEPS);
             }
             DataSource::Generator { steps: own, .. } => {
-                ensure!(
-                    requested.is_none(),
-                    Argument,
-                    "batch_size cannot be used with a generator, which makes its own batches"
-                );
-                ensure!(
-                    !matches!(
-                        purpose,
-                        Purpose::Training {
-                            shuffle: Some(true)
-                        }
-                    ),
-                    Argument,
-                    "shuffle cannot be used with a generator, which chooses its own order"
-                );
+                check_makes_own_batches(requested, purpose)?;
                 feed.steps = steps.or(*own).ok_or_else(|| {
                     error!(
                         Argument,
@@ -149,7 +154,21 @@ impl Feed {
         shuffle: Option<bool>,
         steps: Option<usize>,
     ) -> Result<()> {
-        self.batch_size = batch_size.unwrap_or(DEFAULT_BATCH_SIZE).min(samples);
+        let declared = self.model.batch_size();
+        if let Some(declared) = declared {
+            let batch_size = batch_size.unwrap_or(declared);
+            ensure!(
+                batch_size == declared && samples.is_multiple_of(declared),
+                Shape,
+                "the model's Input takes exactly {declared} samples at a time, but there are \
+                 {samples} in batches of {batch_size}";
+                "leave batch_size out, and give a multiple of {declared} samples"
+            );
+        }
+        self.batch_size = batch_size
+            .or(declared)
+            .unwrap_or(DEFAULT_BATCH_SIZE)
+            .min(samples);
         let available = samples.div_ceil(self.batch_size);
         self.steps = steps.unwrap_or(available);
         if let Purpose::Training { shuffle: requested } = self.purpose {
@@ -160,7 +179,11 @@ impl Feed {
         Ok(())
     }
 
-    fn set_inputs(&mut self, mut batch: Batch) {
+    fn set_inputs(&mut self, mut batch: Batch) -> Result<()> {
+        if self.model.is_step() {
+            self.input_names = core::mem::take(&mut batch.input_names);
+        }
+        batch = batch.ordered_for(&self.model)?;
         if self.purpose == Purpose::Predicting {
             batch = Batch::new(&batch.inputs, &[]);
         }
@@ -170,6 +193,7 @@ impl Feed {
             weights: batch.weights.len(),
         };
         self.inputs = batch.tensors().cloned().collect();
+        Ok(())
     }
 
     /// The batch that [`advance`](Self::advance) has just fetched from a generator or a loader,
@@ -178,6 +202,7 @@ impl Feed {
         let owner = match self.source {
             DataSource::Rows(_) => return None,
             DataSource::Generator { .. } => "generator",
+            DataSource::Iterator(_) => "iterator",
             DataSource::Loader(_) => "dataset",
         };
         let batch = self.regroup(self.inputs.clone());
@@ -195,6 +220,7 @@ impl Feed {
             inputs: tensors,
             targets,
             weights,
+            input_names: self.input_names.clone(),
         }
     }
 
@@ -209,6 +235,8 @@ impl Feed {
     /// Goes back to the first batch.
     pub fn rewind(&mut self) {
         self.position = 0;
+        self.pass = None;
+        self.fetched = None;
     }
 
     /// The number of batches taken in this pass through the data.
@@ -219,6 +247,15 @@ impl Feed {
     /// Continues as if `position` batches had been taken. The first batch of the pass must have
     /// been fetched already, since that draws the shuffle.
     pub fn skip_to(&mut self, position: usize) -> Result<()> {
+        while self.pass.is_some() && self.position < position {
+            ensure!(
+                self.next_of_pass()?.is_some(),
+                File,
+                "the backup stands at batch {position}, but the iterator has only {}",
+                self.position
+            );
+            self.position += 1;
+        }
         self.position = position;
         if let DataSource::Rows(rows) = &self.source
             && let Some(cursor) = &self.cursor
@@ -304,8 +341,50 @@ impl Feed {
             .collect()
     }
 
+    /// Whether the plans for its batches suit any other rows of the same shapes.
+    pub fn has_plain_rows(&self) -> bool {
+        matches!(&self.source, DataSource::Rows(rows) if rows.windows.is_none())
+    }
+
+    /// Whether the epoch or the evaluation goes on, if it has steps left. Only an iterator ends
+    /// early.
+    pub fn has_next(&mut self) -> Result<bool> {
+        let wraps_round =
+            self.steps != UNKNOWN_STEPS && matches!(self.purpose, Purpose::Training { .. });
+        if self.pass.is_none() || wraps_round || self.fetched.is_some() {
+            return Ok(true);
+        }
+        self.fetched = self.next_of_pass()?;
+        self.position += usize::from(self.fetched.is_some());
+        Ok(self.fetched.is_some())
+    }
+
+    /// Takes the next batch of an iterator's pass as the inputs, and gives its size.
+    fn next_of_pass(&mut self) -> Result<Option<usize>> {
+        self.finish()?;
+        self.inputs.clear();
+        let Some(batch) = self.pass.as_mut().and_then(Iterator::next).transpose()? else {
+            self.pass = None;
+            return Ok(None);
+        };
+        let size = batch.count().map_err(|error| {
+            error.within(format_args!("the iterator's batch {}", self.position))
+        })?;
+        self.set_inputs(batch).map(|()| Some(size))
+    }
+
+    /// [`advance`](Self::advance), such that the next call of that gives the same batch.
+    pub fn peek(&mut self) -> Result<usize> {
+        let size = self.advance()?;
+        self.fetched = Some(size);
+        Ok(size)
+    }
+
     /// Prepares the inputs for the next run of a plan, and returns the size of that batch.
     pub fn advance(&mut self) -> Result<usize> {
+        if let Some(size) = self.fetched.take() {
+            return Ok(size);
+        }
         let size = match &self.source {
             DataSource::Rows(rows) => {
                 self.position %= rows.samples.len().div_ceil(self.batch_size);
@@ -333,8 +412,23 @@ impl Feed {
                 let size = batch.count().map_err(|error| {
                     error.within(format_args!("the generator's batch {position}"))
                 })?;
-                self.set_inputs(batch);
+                self.set_inputs(batch)?;
                 size
+            }
+            DataSource::Iterator(start) => {
+                let start = start.clone();
+                let mut size = self.next_of_pass()?;
+                if size.is_none() {
+                    self.position = 0;
+                    self.pass = Some(start());
+                    size = self.next_of_pass()?;
+                }
+                size.ok_or_else(|| error!(
+                    Argument,
+                    "the iterator has no batch to give";
+                    "a stream can be gone through only once; Data::iterator starts again for each \
+                     epoch"
+                ))?
             }
             DataSource::Loader(loader) => {
                 self.position %= loader.samples.div_ceil(self.batch_size);
@@ -352,7 +446,7 @@ impl Feed {
                 };
                 let batch = (loader.load)(order, positions)?;
                 let size = batch.count()?;
-                self.set_inputs(batch);
+                self.set_inputs(batch)?;
                 size
             }
         };
@@ -456,4 +550,23 @@ fn reconcile<T: PartialEq + fmt::Display>(
         );
     }
     Ok(own.or(requested))
+}
+
+fn check_makes_own_batches(requested: Option<usize>, purpose: Purpose) -> Result<()> {
+    ensure!(
+        requested.is_none(),
+        Argument,
+        "batch_size cannot be used with a generator, which makes its own batches"
+    );
+    ensure!(
+        !matches!(
+            purpose,
+            Purpose::Training {
+                shuffle: Some(true)
+            }
+        ),
+        Argument,
+        "shuffle cannot be used with a generator, which chooses its own order"
+    );
+    Ok(())
 }

@@ -4,17 +4,17 @@ mod batch;
 mod feed;
 pub(crate) mod order;
 
-use alloc::{rc::Rc, vec, vec::Vec};
-use core::{fmt, ops::Range};
+use alloc::{boxed::Box, rc::Rc, vec};
+use core::{cell::RefCell, fmt, iter, ops::Range};
 
-pub use batch::Batch;
-pub(crate) use feed::{Counts, DEFAULT_BATCH_SIZE, Feed, Purpose};
+pub use batch::{Batch, IntoBatch};
+pub(crate) use feed::{Counts, DEFAULT_BATCH_SIZE, Feed, Purpose, UNKNOWN_STEPS};
 use order::Order;
 
 use crate::{Result, Tensor, ext::EngineExt};
 
-/// Samples for `fit`, `evaluate` and `predict`: rows of tensors, windows of a series, or a
-/// generator. It has no position of its own, so one can serve many calls.
+/// Samples for `fit`, `evaluate` and `predict`: rows of tensors, windows of a series, a generator
+/// or an iterator. It has no position of its own, so one can serve many calls.
 #[derive(Clone)]
 pub struct Data(pub(crate) DataSource);
 
@@ -26,7 +26,11 @@ pub(crate) enum DataSource {
         steps: Option<usize>,
     },
     Loader(SampleLoader),
+    /// Starts a pass through the data.
+    Iterator(Rc<dyn Fn() -> Pass>),
 }
+
+pub(crate) type Pass = Box<dyn Iterator<Item = Result<Batch>>>;
 
 type LoadFn = dyn Fn(Order, Range<usize>) -> Result<Batch>;
 
@@ -152,7 +156,7 @@ impl Data {
         let whole = Batch {
             inputs: vec![series.clone()],
             targets: targets.into_iter().cloned().collect(),
-            weights: Vec::new(),
+            ..Batch::default()
         };
         let windows = Some(Windows {
             sequence_stride: stride.min(rows),
@@ -184,7 +188,9 @@ impl Data {
                 shuffle,
                 ..loader
             }),
-            DataSource::Generator { .. } => bail!(Argument, "a generator makes its own batches"),
+            DataSource::Generator { .. } | DataSource::Iterator(_) => {
+                bail!(Argument, "a generator makes its own batches")
+            }
         }))
     }
 
@@ -200,6 +206,46 @@ impl Data {
             batch: Rc::new(move |step| batch(step).map(Into::into)),
             steps,
         }))
+    }
+
+    /// Batches from an iterator of any length, which `start` makes anew for each pass. An epoch is
+    /// one pass, unless the fit has `steps_per_epoch`.
+    ///
+    /// ```
+    /// # use nnscript_nn::prelude::*;
+    /// let engine = Engine::cpu();
+    /// let model = Model::sequential(&engine, [1]).add(Dense::new(1)).build()?;
+    /// model.compile(Sgd::new().learning_rate(0.1), Loss::MeanSquaredError, [])?;
+    ///
+    /// let data = Data::iterator(move || {
+    ///     let engine = engine.clone();
+    ///     "1 -1 0.5".split(' ').map(move |word| {
+    ///         let x = engine.tensor([1, 1], &[word.parse::<f64>().unwrap()])?;
+    ///         Ok((x.clone(), x.mul(2)?))
+    ///     })
+    /// });
+    /// assert!(model.fit_data(&data, Fit::epochs(30))?.last("loss") < Some(1e-3));
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn iterator<I>(start: impl Fn() -> I + 'static) -> Self
+    where
+        I: IntoIterator<Item: IntoBatch, IntoIter: 'static> + 'static,
+    {
+        Self(DataSource::Iterator(Rc::new(move || {
+            Box::new(start().into_iter().map(IntoBatch::into_batch))
+        })))
+    }
+
+    /// Batches from an iterator that cannot start again, such as a channel. Each use of the data
+    /// goes on where the last one stopped.
+    pub fn stream(
+        batches: impl IntoIterator<Item: IntoBatch, IntoIter: 'static> + 'static,
+    ) -> Self {
+        let shared = Rc::new(RefCell::new(batches.into_iter().fuse()));
+        Self::iterator(move || {
+            let shared = shared.clone();
+            iter::from_fn(move || shared.borrow_mut().next())
+        })
     }
 
     /// Rows that are not validated, so that planning can use tensors with shapes and no values.
@@ -258,6 +304,7 @@ impl fmt::Debug for Data {
             DataSource::Rows(rows) => write!(f, "dataset of {} samples", rows.samples.len()),
             DataSource::Loader(loader) => write!(f, "dataset of {} samples", loader.samples),
             DataSource::Generator { .. } => f.write_str("generator"),
+            DataSource::Iterator(_) => f.write_str("iterator"),
         }
     }
 }

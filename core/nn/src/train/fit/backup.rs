@@ -294,7 +294,7 @@ impl BackupWriter<'_> {
         position.epoch = restore.field("epoch")?;
         position.step = restore.field("step")?;
         let batches_taken = restore.field::<usize>("position")?;
-        if position.step > progress.steps
+        if position.step > training.feed.steps
             || batches_taken == 0
             || batches_taken > isize::MAX as usize
         {
@@ -321,7 +321,10 @@ impl BackupWriter<'_> {
         training.advance(arena)?;
         training.feed.skip_to(batches_taken)?;
         let (ours, saver) = describe(progress)?;
-        for (key, ours) in ours.iter().filter(|(key, _)| *key != "metadata") {
+        for (key, ours) in ours
+            .iter()
+            .filter(|(key, _)| !["metadata", "non_trainable"].contains(key))
+        {
             check_same("its model's", &config.field(key)?, ours)?;
         }
         for (name, variable) in saver.into_variables() {
@@ -445,6 +448,10 @@ fn absolute_row_sum(tensor: &Tensor, row: isize) -> Result<f64> {
 fn describe(progress: &Progress) -> Result<(Vec<(&'static str, Value)>, Saver)> {
     let (mut config, mut saver) = progress.model.describe()?;
     config.push(("sums", saver.variables(&progress.tracker.variables())));
+    let of_step = progress.compiled.step_variables.borrow();
+    if !of_step.is_empty() {
+        config.push(("step_variables", saver.variables(&of_step)));
+    }
     Ok((config, saver))
 }
 

@@ -24,6 +24,12 @@ impl DivergenceCheck {
         }
     }
 
+    /// Frees its memory until it is next used.
+    pub fn release(&self) -> Result<()> {
+        self.good_steps.release()?;
+        self.has_diverged.release()
+    }
+
     /// Starts counting in an epoch that has already done `good_steps` steps.
     pub fn reset(&self, good_steps: usize) -> Result<()> {
         self.good_steps.fill(good_steps as f64)

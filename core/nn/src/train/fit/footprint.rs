@@ -2,7 +2,7 @@
 
 use alloc::{format, string::String, vec::Vec};
 
-use super::{Fit, step::PreparedFit};
+use super::{Fit, prepared::PreparedFit};
 use crate::{
     DType, OPEN, Result, Spec,
     collect::TryVec,
@@ -10,9 +10,39 @@ use crate::{
     nn::Model,
     train::{
         data::{Batch, DEFAULT_BATCH_SIZE, Data},
-        runner::{Footprint, MemoryBudget},
+        runner::{Footprint, MemoryBudget, Trainer},
     },
 };
+
+pub(crate) fn plan(trainer: &dyn Trainer, data: &Data, options: &Fit) -> Result<Footprint> {
+    let model = trainer.model();
+    let footprint = || {
+        let mut prepared = PreparedFit::new(trainer, data, options)?;
+        let mut budget = MemoryBudget {
+            model,
+            runners: prepared.runners(),
+            reserved: options.reserved_bytes(&model.for_callbacks()),
+            arena: 0,
+        };
+        // A generator may draw random numbers, and planning must not change the fit that follows.
+        let seed = model.engine().seed();
+        let sampled = budget
+            .runners
+            .iter_mut()
+            .try_for_each(|runner| runner.plan_first_batch());
+        model.engine().set_seed(seed);
+        sampled?;
+        budget.recompute_if_needed()?;
+        Ok(budget.footprint())
+    };
+    let seed = model.engine().seed();
+    let footprint = footprint();
+    if model.is_step() {
+        // Its first batch was fetched while it was prepared.
+        model.engine().set_seed(seed);
+    }
+    footprint
+}
 
 impl Model {
     /// What [`fit_data`](Self::fit_data) would hold at its peak with these arguments, to the byte.
@@ -33,32 +63,17 @@ impl Model {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn plan(&self, data: &Data, options: Fit) -> Result<Footprint> {
-        let mut prepared = PreparedFit::new(self, data, &options)?;
-        let mut budget = MemoryBudget {
-            model: self,
-            runners: prepared.runners(),
-            reserved: options.reserved_bytes(self),
-            arena: 0,
-        };
-        // A generator may draw random numbers, and planning must not change the fit that follows.
-        let seed = self.engine().seed();
-        let sampled = budget
-            .runners
-            .iter_mut()
-            .try_for_each(|runner| runner.plan_first_batch());
-        self.engine().set_seed(seed);
-        sampled?;
-        budget.recompute_if_needed()?;
-        Ok(budget.footprint())
+        plan(self, data, &options)
     }
 
     /// Its layers with their output shapes and parameter counts, the totals, and once it is
     /// compiled its [`plan_step`](Self::plan_step), if that can be known. This allocates no tensor.
     pub fn summary(&self) -> Result<String> {
         let mut text = self.layer_table()?;
-        if let Ok(step) = self.plan_step(DEFAULT_BATCH_SIZE) {
+        let batch_size = self.batch_size().unwrap_or(DEFAULT_BATCH_SIZE);
+        if let Ok(step) = self.plan_step(batch_size) {
             text += &format!(
-                "\nTraining in batches of {DEFAULT_BATCH_SIZE}: {} (weights {}, optimizer state \
+                "\nTraining in batches of {batch_size}: {} (weights {}, optimizer state \
                  {}, workspace {})",
                 Bytes(step.total),
                 Bytes(step.weights),

@@ -4,7 +4,7 @@ mod backup;
 mod divergence;
 mod footprint;
 mod options;
-mod step;
+mod prepared;
 mod warnings;
 
 use alloc::{boxed::Box, format, rc::Rc, string::String, vec::Vec};
@@ -12,16 +12,17 @@ use alloc::{boxed::Box, format, rc::Rc, string::String, vec::Vec};
 pub use backup::Backup;
 use backup::{FitPosition, Resumable};
 use divergence::DivergenceCheck;
+pub(crate) use footprint::plan;
 pub use options::Fit;
-use step::PreparedFit;
-use warnings::{batch_of_one, unseen_classes};
+use prepared::{KeptTraining, PreparedFit};
+use warnings::{batch_of_one, shuffled_states, unseen_classes};
 
 use super::{
     callbacks::{Event, Progress},
-    data::{Batch, Data},
+    data::{Batch, Data, UNKNOWN_STEPS},
     inference::Evaluation,
     logs::{History, Logs},
-    runner::{Arena, MemoryBudget, Runner, checks},
+    runner::{Arena, MemoryBudget, Runner, Trainer, checks},
 };
 use crate::{Result, Tensor, ext::EngineExt, nn::Model, parallel};
 
@@ -85,6 +86,18 @@ impl FitLoop<'_, '_> {
         // After this barrier, every rank can read the files that any rank's callbacks wrote.
         self.training
             .barrier("the end of a fit", [self.position.epoch, 0, 0])?;
+        if self.options.keeps_plans
+            && let Some(plans) = self.training.into_kept()?
+        {
+            self.progress.tracker.release()?;
+            self.divergence.release()?;
+            self.progress.model.keep(KeptTraining {
+                plans,
+                tracker: self.progress.tracker,
+                divergence: self.divergence,
+                class_weight: self.options.class_weight,
+            });
+        }
         Ok(self.progress.history)
     }
 
@@ -99,12 +112,21 @@ impl FitLoop<'_, '_> {
             self.notify(Event::EpochBegin)?;
         }
         while self.position.step == 0
-            || (self.position.step < self.progress.steps && !self.is_stopping()?)
+            || (self.position.step < self.training.feed.steps
+                && !self.is_stopping()?
+                && self.training.feed.has_next()?)
         {
             self.step()?;
         }
+        if self.training.feed.steps == UNKNOWN_STEPS {
+            self.progress.steps = self.position.step;
+        }
         self.divergence.check(&self.progress)?;
         if let Some(validation) = &mut self.validation {
+            if !self.progress.compiled.step_metrics.borrow().is_empty() {
+                // A user's step validates with the same metrics that it trains with.
+                self.progress.extra = self.progress.logs()?;
+            }
             let logs = validation
                 .run(&mut self.arena)
                 .map_err(|error| error.within("validation"))?;
@@ -191,6 +213,88 @@ impl Progress {
     }
 }
 
+pub(crate) fn fit(trainer: &dyn Trainer, data: &Data, mut options: Fit) -> Result<History> {
+    let model = trainer.model();
+    let mut prepared = PreparedFit::new(trainer, data, &options)?;
+    let compiled = prepared.tracker.compiled.clone();
+    let shown = model.for_callbacks();
+    if model.is_step() {
+        model.lend_stop_flag(&compiled.stopping);
+    }
+    checks::rows(model, &prepared.data)?;
+    let mut warnings = Vec::from_iter(batch_of_one(model, &prepared.training.feed));
+    warnings.extend(shuffled_states(model, &prepared.training.feed));
+    match &prepared.held_out {
+        _ if model.is_step() => {}
+        // A split's rows were checked with the training rows, which lie in the same tensors.
+        Some(held_out) if options.validation_split > 0.0 => {
+            warnings.extend(unseen_classes(&compiled, held_out)?)
+        }
+        Some(held_out) => {
+            checks::rows(model, held_out).map_err(|error| error.within("validation"))?
+        }
+        None => {}
+    }
+    let mut writer = options.backup.take();
+    if let Some(writer) = &mut writer {
+        writer.note_data(&prepared.data, &prepared.training)?;
+    }
+    let reserved = options.reserved_bytes(&shown);
+    let arena = Arena::new(MemoryBudget {
+        model,
+        runners: prepared.runners(),
+        reserved,
+        arena: 0,
+    })?;
+
+    let PreparedFit {
+        training,
+        validation,
+        tracker,
+        divergence,
+        ..
+    } = prepared;
+    let progress = Progress {
+        model: shown,
+        epoch: options.initial_epoch,
+        epochs: options.epochs.unwrap_or(1),
+        step: 0,
+        steps: match training.feed.steps {
+            UNKNOWN_STEPS => 0,
+            steps => steps,
+        },
+        message: String::new(),
+        pending: warnings
+            .into_iter()
+            .map(|warning| (Event::Warning, warning))
+            .collect(),
+        validates: validation.is_some(),
+        has_added_logs: options
+            .callbacks
+            .iter()
+            .any(|callback| callback.adds_logs()),
+        compiled,
+        tracker,
+        extra: Logs::default(),
+        history: History::default(),
+    };
+    let position = FitPosition {
+        epoch: options.initial_epoch,
+        ..FitPosition::default()
+    };
+    FitLoop {
+        options,
+        training,
+        validation,
+        arena,
+        divergence,
+        progress,
+        position,
+        writer,
+    }
+    .run()
+}
+
 impl Model {
     /// Trains on the rows of `x` and `y`. All that the call allocates, but for the weights and the
     /// optimizer's state, is freed when it returns.
@@ -199,80 +303,19 @@ impl Model {
     }
 
     /// Trains on any [`Data`].
-    pub fn fit_data(&self, data: &Data, mut options: Fit) -> Result<History> {
-        let mut prepared = PreparedFit::new(self, data, &options)?;
-        let compiled = prepared.tracker.compiled.clone();
-        checks::rows(self, &prepared.data)?;
-        let mut warnings = Vec::from_iter(batch_of_one(self, &prepared.training.feed));
-        match &prepared.held_out {
-            // A split's rows were checked with the training rows, which lie in the same tensors.
-            Some(held_out) if options.validation_split > 0.0 => {
-                warnings.extend(unseen_classes(&compiled, held_out)?)
-            }
-            Some(held_out) => {
-                checks::rows(self, held_out).map_err(|error| error.within("validation"))?
-            }
-            None => {}
-        }
-        let mut writer = options.backup.take();
-        if let Some(writer) = &mut writer {
-            writer.note_data(&prepared.data, &prepared.training)?;
-        }
-        let reserved = options.reserved_bytes(self);
-        let arena = Arena::new(MemoryBudget {
-            model: self,
-            runners: prepared.runners(),
-            reserved,
-            arena: 0,
-        })?;
-
-        let PreparedFit {
-            training,
-            validation,
-            tracker,
-            divergence,
-            ..
-        } = prepared;
-        let progress = Progress {
-            model: self.clone(),
-            epoch: options.initial_epoch,
-            epochs: options.epochs.unwrap_or(1),
-            step: 0,
-            steps: training.feed.steps,
-            message: String::new(),
-            pending: warnings
-                .into_iter()
-                .map(|warning| (Event::Warning, warning))
-                .collect(),
-            validates: validation.is_some(),
-            compiled,
-            tracker,
-            extra: Logs::default(),
-            history: History::default(),
-        };
-        let position = FitPosition {
-            epoch: options.initial_epoch,
-            ..FitPosition::default()
-        };
-        FitLoop {
-            options,
-            training,
-            validation,
-            arena,
-            divergence,
-            progress,
-            position,
-            writer,
-        }
-        .run()
+    pub fn fit_data(&self, data: &Data, options: Fit) -> Result<History> {
+        fit(self, data, options)
     }
 
     /// One step on one batch. Returns the loss and the metrics from before the step.
+    ///
+    /// The model keeps the plans for the last few shapes of batch.
     pub fn train_on_batch(&self, batch: Batch, class_weight: &[(usize, f64)]) -> Result<Logs> {
-        let options = Fit::epochs(1)
+        let mut options = Fit::epochs(1)
             .batch_size(batch.count()?)
             .shuffle(false)
             .class_weight(class_weight.iter().copied());
+        options.keeps_plans = true;
         let history = self.fit_data(&Data::rows(batch)?, options)?;
         let mut logs = Logs::default();
         for (name, values) in history.iter() {

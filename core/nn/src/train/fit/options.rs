@@ -29,6 +29,8 @@ pub struct Fit<'a> {
     pub(super) class_weight: Vec<(usize, f64)>,
     pub(super) callbacks: Vec<Box<dyn Callback + 'a>>,
     pub(super) backup: Option<Box<dyn Resumable + 'a>>,
+    /// Whether the model keeps the plans for the next such call.
+    pub(super) keeps_plans: bool,
 }
 
 impl<'a> Fit<'a> {

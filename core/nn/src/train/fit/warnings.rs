@@ -84,3 +84,12 @@ pub(super) fn batch_of_one(model: &Model, feed: &Feed) -> Option<String> {
         layer.name()
     ))
 }
+
+/// A warning if a stateful layer would carry its states between unrelated samples.
+pub(super) fn shuffled_states(model: &Model, feed: &Feed) -> Option<String> {
+    (feed.shuffle && model.is_stateful()).then(|| {
+        "the model has a stateful layer, but the rows are shuffled, so a batch does not go on from \
+         the one before it; give fit shuffle: false"
+            .into()
+    })
+}

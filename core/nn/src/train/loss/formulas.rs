@@ -1,7 +1,7 @@
 //! What each loss computes.
 
 use super::{
-    Custom, Kind, Loss,
+    Custom, Kind, Loss, LossReduction,
     targets::{aligned, classes, expect_probabilities, mask_for, weights_for},
 };
 use crate::{
@@ -16,8 +16,8 @@ use crate::{
 const EPSILON: f64 = 1e-7;
 
 impl Loss {
-    /// The sum of the weighted losses, divided by how many are not masked. Under data parallelism,
-    /// it is this rank's contribution to that.
+    /// The weighted losses that are not masked, reduced. Under data parallelism, it is this rank's
+    /// contribution to that.
     pub(crate) fn weighted(
         &self,
         targets: &Tensor,
@@ -25,13 +25,29 @@ impl Loss {
         weights: Option<&Tensor>,
     ) -> Result<Tensor> {
         let mut values = self.values(targets, outputs)?;
-        if let Some(weights) = weights {
-            values = (&values * weights_for(weights, &values)?)?;
+        let weights = weights
+            .map(|weights| weights_for(weights, &values))
+            .transpose()?;
+        if let Some(weights) = &weights {
+            values = values.mul(weights)?;
         }
-        let Some(mask) = mask_for(outputs, &values)? else {
-            return scale_by_shard(values.mean()?);
+        let mask = mask_for(outputs, &values)?;
+        let unmasked = |values: Tensor| match &mask {
+            Some(mask) => mask.select(values, 0),
+            None => Ok(values),
         };
-        mask.select(values, 0)?.sum()? / all_reduce(mask.sum()?)?.maximum(1)?
+        let values = unmasked(values)?;
+        match (self.reduction, weights, &mask) {
+            (LossReduction::None, ..) => Ok(values),
+            (LossReduction::Sum, ..) => values.sum(),
+            (LossReduction::MeanWithSampleWeight, Some(weights), _) => {
+                let weights = weights.astype(DType::F32)?.broadcast_to(values.sizes())?;
+                let total = all_reduce(unmasked(weights)?.sum()?)?;
+                values.sum()? / total.select(&total, 1)?
+            }
+            (_, _, Some(mask)) => values.sum()? / all_reduce(mask.sum()?)?.maximum(1)?,
+            (_, _, None) => scale_by_shard(values.mean()?),
+        }
     }
 
     /// The loss of each sample, or of each step: the outputs' shape without its last axis.

@@ -3,14 +3,14 @@
 mod formulas;
 pub(crate) mod targets;
 
-use alloc::{rc::Rc, string::String, vec};
-use core::fmt;
+use alloc::{boxed::Box, rc::Rc, string::String, vec};
+use core::{any::Any, cell::OnceCell, fmt};
 
 use crate::{
     Engine, Result, Tensor,
     config::{
         Alias, Args, Class, Described, Family, POSITIVE, Parameter, Setting, UP_TO_ONE, Value,
-        by_name,
+        by_name, choose,
     },
     nn::{Layer, Loader, Saver},
 };
@@ -28,6 +28,48 @@ pub struct Loss {
     custom: Option<Custom>,
     /// Its key in the logs when it serves as a metric.
     pub(crate) key: Option<Rc<str>>,
+    reduction: LossReduction,
+    /// For one that a script made: where it keeps its state when it serves as a metric outside a
+    /// fit.
+    pub(crate) metric_state: Option<Rc<OnceCell<Box<dyn Any>>>>,
+}
+
+/// How the losses of a batch's samples become one number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum LossReduction {
+    /// Their weighted sum over their number.
+    SumOverBatchSize,
+    /// Their weighted sum.
+    Sum,
+    /// Their weighted sum over the sum of their weights.
+    MeanWithSampleWeight,
+    /// They stay as they are, each times its weight.
+    None,
+}
+
+const REDUCTIONS: &[(&str, LossReduction)] = &[
+    ("sum_over_batch_size", LossReduction::SumOverBatchSize),
+    ("sum", LossReduction::Sum),
+    (
+        "mean_with_sample_weight",
+        LossReduction::MeanWithSampleWeight,
+    ),
+    ("none", LossReduction::None),
+    ("mean", LossReduction::SumOverBatchSize),
+];
+
+impl Setting for LossReduction {
+    fn from_value(value: &Value) -> Result<Self> {
+        match value {
+            Value::None => Ok(Self::None),
+            _ => choose("reduction", value, REDUCTIONS),
+        }
+    }
+
+    fn to_value(&self) -> Value {
+        Value::Text(REDUCTIONS[*self as usize].0.into())
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,7 +88,7 @@ enum Kind {
 
 #[derive(Clone)]
 enum Custom {
-    Function(Rc<crate::nn::Function>),
+    Function(Rc<crate::config::Function>),
     /// One model's recording of it.
     Recorded(Layer),
 }
@@ -78,7 +120,10 @@ macro_rules! losses {
 
             fn config(&self) -> Value {
                 match self.kind {
-                    $(Kind::$kind => $type { $($option: self.$option),* }.config(),)+
+                    $(Kind::$kind => $type {
+                        $($option: self.$option,)*
+                        reduction: self.reduction,
+                    }.config(),)+
                     Kind::Custom => Value::object("a custom loss", self.clone()),
                 }
             }
@@ -88,13 +133,16 @@ macro_rules! losses {
             $(#[doc = $doc])+
             $type: Loss () {
                 $(#[doc = $option_doc] $option: $option_type = $default $(=> $rule)?,)*
+                /// `"sum_over_batch_size"`, `"sum"`, `"mean_with_sample_weight"`, or `()` for a
+                /// value for each sample.
+                reduction: LossReduction = LossReduction::SumOverBatchSize,
             }
-            positional: $positional, unimplemented: [axis, ignore_class, reduction, dtype]
+            positional: $positional, unimplemented: [axis, ignore_class, dtype]
         }
 
         impl Options for $type {
             fn loss(self) -> Loss {
-                Loss::$type$(.$option(self.$option))*
+                Loss::$type$(.$option(self.$option))*.reduction(self.reduction)
             }
         })+
 
@@ -109,7 +157,7 @@ macro_rules! losses {
 
             fn configure(self, args: &Args) -> Result<Self> {
                 let name = args.optional::<Option<String>>("name")?.flatten();
-                Ok(Self { key: name.map(Rc::from), ..self })
+                Ok(Self { key: name.map(Rc::from), metric_state: Some(Rc::default()), ..self })
             }
         }
     };
@@ -165,6 +213,8 @@ impl Loss {
             delta: 1.0,
             custom: None,
             key: None,
+            reduction: LossReduction::SumOverBatchSize,
+            metric_state: None,
         }
     }
 
@@ -209,7 +259,23 @@ impl Loss {
         }
     }
 
-    /// The mean loss of a batch, for a training loop of your own.
+    /// Sets how the samples' losses become one number.
+    #[must_use]
+    pub fn reduction(self, reduction: LossReduction) -> Self {
+        Self { reduction, ..self }
+    }
+
+    /// [`compute`](Self::compute) with a weight for each sample or each step.
+    pub fn compute_weighted(
+        &self,
+        targets: &Tensor,
+        outputs: &Tensor,
+        weights: &Tensor,
+    ) -> Result<Tensor> {
+        self.weighted(targets, outputs, Some(weights))
+    }
+
+    /// The loss of a batch, for a training loop of your own. By default it is the samples' mean.
     pub fn compute(&self, targets: &Tensor, outputs: &Tensor) -> Result<Tensor> {
         self.weighted(targets, outputs, None)
     }
@@ -236,6 +302,17 @@ impl Loss {
         UP_TO_ONE.check(name, "label_smoothing", &Value::Float(self.label_smoothing))
     }
 
+    /// Refuses a reduction, since a metric is always a mean over the samples.
+    pub(crate) fn check_as_metric(&self) -> Result<()> {
+        ensure!(
+            self.reduction == LossReduction::SumOverBatchSize,
+            Argument,
+            "{} cannot have a reduction when it serves as a metric",
+            self.name()
+        );
+        Ok(())
+    }
+
     /// Whether its targets say which class each sample is in.
     pub(crate) fn classifies(&self) -> bool {
         matches!(self.kind, Kind::Binary | Kind::Categorical | Kind::Sparse)
@@ -257,8 +334,19 @@ impl Loss {
     /// known and the function accepts targets of its shape, and otherwise at the first batch.
     pub(crate) fn for_model(&self, engine: &Engine, output: Option<&Tensor>) -> Result<Self> {
         self.check()?;
+        ensure!(
+            self.reduction != LossReduction::None,
+            Argument,
+            "{} has no reduction, so it does not give the one number that training needs",
+            self.name();
+            "leave the option out, or apply this loss inside a function of your own and reduce it \
+             there"
+        );
         let Some(Custom::Function(function)) = &self.custom else {
-            return Ok(self.clone());
+            return Ok(Self {
+                metric_state: None,
+                ..self.clone()
+            });
         };
         let layer = Layer::objective(engine, function.clone());
         if let Some(output) = output {
@@ -280,7 +368,13 @@ impl Loss {
 
     pub(crate) fn save(&self, saver: &mut Saver) -> Result<Value> {
         match self.recording() {
-            Some(layer) => saver.layer(layer),
+            Some(layer) => {
+                let mut saved = saver.layer(layer)?;
+                if let Value::Map(entries) = &mut saved {
+                    entries.push(("reduction".into(), self.reduction.to_value()));
+                }
+                Ok(saved)
+            }
             None => Ok(self.config()),
         }
     }
@@ -289,8 +383,10 @@ impl Loss {
         let Some(layer) = loader.layer(saved) else {
             return Self::from_value(saved);
         };
+        let reduction: Option<_> = saved.field("reduction")?;
         Ok(Self {
             custom: Some(Custom::Recorded(layer?)),
+            reduction: reduction.unwrap_or(LossReduction::SumOverBatchSize),
             ..Self::plain(Kind::Custom)
         })
     }

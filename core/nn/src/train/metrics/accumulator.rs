@@ -1,6 +1,7 @@
 //! The running sums behind one logged number.
 //! Each step adds to `float32` sums on the device. Such a sum stops growing once it is some million
 //! times larger than what is added, so every few hundred batches it is moved to `f64` on the host.
+//! A user's loop has no such moment, so there each sum keeps its rounding error beside it instead.
 
 use alloc::{format, string::String, vec::Vec};
 
@@ -18,6 +19,8 @@ pub(crate) struct Accumulator {
     pub centre: Option<Variable>,
     /// The sums over all batches before those, on the host.
     pub earlier: Option<Sums>,
+    /// What rounding has taken from each of the recent sums, if they are compensated.
+    errors: Option<Vec<Variable>>,
 }
 
 impl Accumulator {
@@ -27,7 +30,24 @@ impl Accumulator {
             recent: Vec::new(),
             centre: None,
             earlier: None,
+            errors: None,
         }
+    }
+
+    pub fn compensated(name: &str) -> Self {
+        Self {
+            errors: Some(Vec::new()),
+            ..Self::new(name)
+        }
+    }
+
+    pub fn variables(&self) -> Vec<Variable> {
+        self.recent
+            .iter()
+            .chain(&self.centre)
+            .chain(self.errors.iter().flatten())
+            .cloned()
+            .collect()
     }
 
     fn variable_like(&self, tensor: &Tensor) -> Variable {
@@ -40,6 +60,10 @@ impl Accumulator {
     fn sum(&mut self, index: usize, term: &Tensor) -> &Variable {
         if index == self.recent.len() {
             self.recent.push(self.variable_like(term));
+            let error = self.errors.is_some().then(|| self.variable_like(term));
+            if let Some(errors) = &mut self.errors {
+                errors.extend(error);
+            }
         }
         &self.recent[index]
     }
@@ -47,8 +71,18 @@ impl Accumulator {
     /// Inside a plan: adds a batch's terms.
     pub fn add(&mut self, terms: &[Tensor]) -> Result<()> {
         for (index, term) in terms.iter().enumerate() {
-            let sum = self.sum(index, term);
-            sum.assign(&sum.value()?.add(term)?)?;
+            let sum = self.sum(index, term).clone();
+            let old = sum.value()?;
+            let Some(errors) = &self.errors else {
+                sum.assign(&old.add(term)?)?;
+                continue;
+            };
+            // Kahan's summation. An infinite sum has no rounding error.
+            let term = term.add(errors[index].value()?)?;
+            let new = old.add(&term)?;
+            let error = term.sub(new.sub(old)?)?;
+            errors[index].assign(&new.sub(&new)?.equal(0)?.select(error, 0)?)?;
+            sum.assign(&new)?;
         }
         Ok(())
     }
@@ -73,6 +107,11 @@ impl Accumulator {
         let mut recent = variables
             .map(|variable| variable.value()?.to_f64_vec())
             .try_vec()?;
+        for (sums, errors) in recent.iter_mut().zip(self.errors.iter().flatten()) {
+            for (sum, error) in sums.iter_mut().zip(errors.value()?.to_f64_vec()?) {
+                *sum += error;
+            }
+        }
         let Some(earlier) = &self.earlier else {
             return Ok(recent);
         };
@@ -89,6 +128,9 @@ impl Accumulator {
     /// Zeroes the sums on the device, and replaces those on the host with `earlier`.
     pub fn restart(&mut self, earlier: Option<Sums>) -> Result<()> {
         self.earlier = earlier;
-        self.recent.iter().try_for_each(|sum| sum.fill(0.0))
+        self.recent
+            .iter()
+            .chain(self.errors.iter().flatten())
+            .try_for_each(|sum| sum.fill(0.0))
     }
 }

@@ -147,20 +147,28 @@ impl Metric {
     pub(crate) fn higher_is_better(&self) -> Option<bool> {
         match &self.kind {
             Kind::Accuracy => Some(true),
-            Kind::Class(measure) => Some(measure.higher_is_better()),
+            Kind::Class(measure) => measure.has_targets().then(|| measure.higher_is_better()),
             Kind::Loss(loss) => loss.recording().is_none().then_some(false),
         }
     }
 
     pub(crate) fn for_model(&self, engine: &Engine, output: Option<&Tensor>) -> Result<Self> {
         match &self.kind {
-            Kind::Loss(loss) => Ok(Self {
-                kind: Kind::Loss(loss.for_model(engine, output)?),
-                ..self.clone()
-            }),
+            Kind::Loss(loss) => {
+                loss.check_as_metric()?;
+                Ok(Self {
+                    kind: Kind::Loss(loss.for_model(engine, output)?),
+                    ..self.clone()
+                })
+            }
             Kind::Class(measure) => measure.check().map(|()| self.clone()),
             Kind::Accuracy => Ok(self.clone()),
         }
+    }
+
+    /// Whether it compares outputs with targets, rather than adding up any values.
+    pub(crate) fn has_targets(&self) -> bool {
+        !matches!(&self.kind, Kind::Class(measure) if !measure.has_targets())
     }
 
     pub(crate) fn save(&self, saver: &mut Saver) -> Result<Value> {

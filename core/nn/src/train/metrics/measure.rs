@@ -44,6 +44,11 @@ pub(crate) trait Measure: Described + LogName {
     fn higher_is_better(&self) -> bool {
         true
     }
+
+    /// Without targets, it adds up the values that it is given as outputs.
+    fn has_targets(&self) -> bool {
+        true
+    }
 }
 
 /// One batch as a metric sees it.

@@ -6,6 +6,8 @@ pub(super) mod base;
 mod confusion;
 pub(super) mod measure;
 mod regression;
+pub(super) mod state;
+mod values;
 
 pub use accuracy::{
     BinaryAccuracy, CategoricalAccuracy, SparseCategoricalAccuracy, SparseTopKCategoricalAccuracy,
@@ -14,6 +16,7 @@ pub use accuracy::{
 use base::Metric;
 pub use confusion::{Auc, Curve, Precision, Recall};
 pub use regression::{R2Score, RootMeanSquaredError};
+pub use values::{Mean, Sum};
 
 use crate::config::{Alias, Class};
 
@@ -42,4 +45,6 @@ metrics! {
     Auc "auc",
     RootMeanSquaredError "root_mean_squared_error",
     R2Score "r2_score",
+    Mean "mean",
+    Sum "sum",
 }

@@ -1,27 +1,32 @@
 //! Optimizers. An [`Optimizer`] only describes the update, and an [`OptimizerState`] holds the
 //! variables that one model or training loop needs for it.
 
+#[macro_use]
 mod rules;
+
+mod custom;
+mod saving;
 pub mod schedules;
 #[cfg(test)]
 mod tests;
 
-use alloc::{collections::BTreeMap, format, vec::Vec};
+use alloc::{collections::BTreeMap, format, rc::Rc, vec::Vec};
 use core::cell::RefCell;
 
-pub use rules::{Adagrad, Adam, AdamW, RmsProp, Sgd};
+pub use custom::{CustomOptimizer, UpdateRule};
+pub use rules::{Adagrad, Adam, AdamW, RmsProp, Sgd, Update};
 use rules::{CommonOptions, OptimizerClass};
 
 use crate::{
-    DType, Engine, Origin, Plan, Result, Spec, Tensor, Variable, Workspace, budget,
-    config::{AT_LEAST_ZERO, Setting, Value},
+    DType, Engine, Origin, Plan, Result, Spec, Tensor, Variable, Workspace,
+    config::{AT_LEAST_ZERO, Value},
     ext::{EngineExt, Phase, Scope, VariableExt},
-    nn::{Loader, Saver},
+    nn::Notes,
 };
 
 family! {
     /// Any optimizer, such as [`Sgd`] or [`Adam`]. It has no state, so one can serve many models.
-    Optimizer "optimizer": OptimizerClass = [Sgd, Adam, AdamW, RmsProp, Adagrad]
+    Optimizer "optimizer": OptimizerClass = [Sgd, Adam, AdamW, RmsProp, Adagrad, CustomOptimizer]
 }
 
 impl Optimizer {
@@ -39,19 +44,7 @@ impl Optimizer {
     /// ```
     pub fn build(&self, engine: &Engine, variables: &[Variable]) -> Result<OptimizerState> {
         self.0.check()?;
-        for (index, variable) in variables.iter().enumerate() {
-            engine.check_owns(variable.engine())?;
-            ensure!(
-                variable.spec().dtype.is_float(),
-                Argument,
-                "{variable:?} cannot be optimized, as it is not floating-point"
-            );
-            ensure!(
-                !variables[..index].contains(variable),
-                Argument,
-                "{variable:?} is listed twice, so it would be updated twice"
-            );
-        }
+        check_variables(engine, variables)?;
         let CommonOptions {
             learning_rate: schedule,
             clipnorm,
@@ -89,39 +82,91 @@ impl Optimizer {
             variables: variables.into(),
             learning_rate,
             steps,
-            slots: RefCell::default(),
-            plan: RefCell::default(),
+            slots: Rc::default(),
+            plan: Rc::default(),
         })
     }
 }
 
+fn check_variables(engine: &Engine, variables: &[Variable]) -> Result<()> {
+    for (index, variable) in variables.iter().enumerate() {
+        engine.check_owns(variable.engine())?;
+        ensure!(
+            variable.spec().dtype.is_float(),
+            Argument,
+            "{variable:?} cannot be optimized, as it is not floating-point"
+        );
+        ensure!(
+            !variables[..index].contains(variable),
+            Argument,
+            "{variable:?} is listed twice, so it would be updated twice"
+        );
+    }
+    Ok(())
+}
+
+/// Each weight's slots, keyed by its identity. The weight is held so that the key is not reused.
+type Slots = BTreeMap<usize, (Variable, Vec<Variable>)>;
+
 /// What an [`Optimizer`] remembers between steps. It takes no memory until the first one.
-#[derive(Debug)]
+///
+/// Clones are handles to the same state.
+#[derive(Clone, Debug)]
 pub struct OptimizerState {
     optimizer: Optimizer,
     origin: Origin,
-    variables: Vec<Variable>,
+    variables: Rc<[Variable]>,
     learning_rate: Variable,
     steps: Variable,
-    /// Each weight's slots, keyed by its identity. The weight is held so that the key is not
-    /// reused.
-    slots: RefCell<BTreeMap<usize, (Variable, Vec<Variable>)>>,
-    /// The recorded update of `variables`, so that an eager step runs as fused kernels too.
-    plan: RefCell<Option<Plan>>,
+    slots: Rc<RefCell<Slots>>,
+    /// The last update and its variables, recorded so that an eager step runs as fused kernels too.
+    plan: Rc<RefCell<Option<(Plan, Vec<Variable>)>>>,
+}
+
+/// Two handles are equal when they are the same state.
+impl PartialEq for OptimizerState {
+    fn eq(&self, other: &Self) -> bool {
+        self.steps == other.steps
+    }
 }
 
 impl OptimizerState {
     /// Takes one step, given a gradient for each variable that it was built for.
     pub fn apply(&self, gradients: &[Tensor]) -> Result<()> {
-        let engine = self.steps.engine();
-        let variables = &self.variables;
+        ensure!(
+            gradients.len() == self.variables.len(),
+            Argument,
+            "the optimizer was built for {} variables, but got {} gradients",
+            self.variables.len(),
+            gradients.len();
+            "give apply the variables too, if they are others than it was built for"
+        );
+        self.apply_checked(gradients, &self.variables)
+    }
+
+    /// Takes one step for `variables`, which are some of those that it was built for, or any if it
+    /// is a model's.
+    pub fn apply_to(&self, gradients: &[Tensor], variables: &[Variable]) -> Result<()> {
+        check_variables(self.steps.engine(), variables)?;
         ensure!(
             gradients.len() == variables.len(),
             Argument,
-            "the optimizer was built for {} variables, but got {} gradients",
-            variables.len(),
-            gradients.len()
+            "there are {} gradients for {} variables",
+            gradients.len(),
+            variables.len()
         );
+        for variable in variables {
+            ensure!(
+                self.variables.is_empty() || self.variables.contains(variable),
+                Argument,
+                "the optimizer was not built for {variable:?}"
+            );
+        }
+        self.apply_checked(gradients, variables)
+    }
+
+    fn apply_checked(&self, gradients: &[Tensor], variables: &[Variable]) -> Result<()> {
+        let engine = self.steps.engine();
         let mut inputs = Vec::with_capacity(gradients.len());
         for (index, (variable, gradient)) in variables.iter().zip(gradients).enumerate() {
             ensure!(
@@ -136,19 +181,20 @@ impl OptimizerState {
         if engine.is_recording() {
             return self.update(variables.iter().zip(&inputs));
         }
-        let mut plan = match self.plan.take() {
-            Some(plan) => plan,
-            None => {
+        let (mut plan, planned) = match self.plan.take() {
+            Some(kept) if kept.1 == variables => kept,
+            _ => {
                 let specs: Vec<_> = inputs.iter().map(Tensor::spec).collect();
-                Plan::record(engine, &specs, |gradients| {
+                let plan = Plan::record(engine, &specs, |gradients| {
                     self.update(variables.iter().zip(gradients))?;
                     Ok(Vec::new())
-                })?
+                })?;
+                (plan, variables.to_vec())
             }
         };
         let mut workspace = Workspace::new(engine, plan.workspace_bytes())?;
         plan.run(&mut workspace, &inputs)?;
-        self.plan.replace(Some(plan));
+        self.plan.replace(Some((plan, planned)));
         Ok(())
     }
 
@@ -157,6 +203,12 @@ impl OptimizerState {
         &self,
         gradients: impl Iterator<Item = (&'a Variable, &'a Tensor)>,
     ) -> Result<()> {
+        if let Some(notes) = Notes::of(self.steps.engine()) {
+            if notes.is_validating {
+                return Ok(());
+            }
+            notes.add(self);
+        }
         let scope = Scope {
             name: None,
             phase: Phase::Update,
@@ -174,7 +226,8 @@ impl OptimizerState {
         if common.decay > 0.0 {
             rate = rate.div(steps.mul(common.decay)?.add(1.0)?)?;
         }
-        let corrected_rate = rule.bias_corrected_rate(rate.clone(), &steps.add(1.0)?)?;
+        let step = steps.add(1.0)?;
+        let corrected_rate = rule.bias_corrected_rate(rate.clone(), &step)?;
         let weight_decay = common.weight_decay.map(|decay| &rate * decay).transpose()?;
 
         // The factor that scales the joint norm of `gradients` down to at most `max_norm`.
@@ -200,12 +253,22 @@ impl OptimizerState {
             } else {
                 gradient.clone()
             };
-            let change = rule.change(&gradient, &self.slots_of(weight), &corrected_rate)?;
+
             let mut value = weight.value()?;
             if let Some(decay) = &weight_decay {
                 value = (&value - value.mul(decay)?)?;
             }
-            weight.assign(&value.sub(change)?)?;
+            let update = Update {
+                weight: &value,
+                gradient: &gradient,
+                rate: &corrected_rate,
+                step: &step,
+            };
+            value = rule.update(&update, &self.slots_of(weight))?;
+            if let Some(constraint) = weight.constraint() {
+                value = constraint(&value)?;
+            }
+            weight.assign(&value)?;
         }
         self.steps.assign(&steps.add(1)?)
     }
@@ -236,6 +299,11 @@ impl OptimizerState {
             (weight.clone(), slots)
         });
         slots.clone()
+    }
+
+    /// Whether it has been asked to update `weight`.
+    pub(crate) fn has_updated(&self, weight: &Variable) -> bool {
+        self.slots.borrow().contains_key(&weight.identity())
     }
 
     /// All its variables, whether or not they have been allocated.
@@ -274,61 +342,5 @@ impl OptimizerState {
         );
         AT_LEAST_ZERO.check(class, "learning_rate", &Value::Float(rate))?;
         self.learning_rate.fill(rate)
-    }
-
-    /// The optimizer and its state for `weights`, as plain data.
-    pub(crate) fn save(&self, weights: &[Variable], saver: &mut Saver) -> Result<Value> {
-        let mut slots = Vec::new();
-        for weight in weights {
-            let Some((weight, own)) = self.slots.borrow().get(&weight.identity()).cloned() else {
-                continue;
-            };
-            // Planning declares slots without allocating them, and saving must not allocate them.
-            if own.iter().all(|slot| budget::needs_memory(slot, false)) {
-                continue;
-            }
-            slots.push(Value::map([
-                ("weight", saver.variable(&weight)),
-                ("slots", saver.variables(&own)),
-            ]));
-        }
-        let counters = saver.variables(&[self.learning_rate.clone(), self.steps.clone()]);
-        Ok(Value::map([
-            ("optimizer", self.optimizer.to_value()),
-            ("counters", counters),
-            ("state", Value::List(slots)),
-        ]))
-    }
-
-    pub(crate) fn load(saved: &Value, loader: &Loader) -> Result<Self> {
-        let mut state = saved
-            .field::<Optimizer>("optimizer")?
-            .build(&loader.engine, &[])?;
-        let checked = |fresh: &[Variable], stored: Vec<Variable>| {
-            ensure!(
-                stored
-                    .iter()
-                    .map(Variable::spec)
-                    .eq(fresh.iter().map(Variable::spec)),
-                Shape,
-                "the optimizer's state is {stored:?}, where {fresh:?} is needed"
-            );
-            Ok(stored)
-        };
-        let counters = checked(
-            &[state.learning_rate.clone(), state.steps.clone()],
-            loader.variables(saved, "counters")?,
-        )?;
-        state.learning_rate = counters[0].clone();
-        state.steps = counters[1].clone();
-        for entry in saved.field::<Vec<Value>>("state")? {
-            let weight = loader.variable(&entry.field::<alloc::string::String>("weight")?)?;
-            let slots = checked(&state.slots_of(&weight), loader.variables(&entry, "slots")?)?;
-            state
-                .slots
-                .get_mut()
-                .insert(weight.identity(), (weight, slots));
-        }
-        Ok(state)
     }
 }

@@ -9,20 +9,39 @@ use crate::{
     op::{Binary, binary},
 };
 
-pub(crate) trait UpdateRule {
+/// One weight's step, as an optimizer sees it.
+#[non_exhaustive]
+pub struct Update<'a> {
+    /// The weight, after any weight decay.
+    pub weight: &'a Tensor,
+    /// Its gradient, after any clipping.
+    pub gradient: &'a Tensor,
+    /// The learning rate.
+    pub rate: &'a Tensor,
+    /// The number of this step as `float32`, counted from 1.
+    pub step: &'a Tensor,
+}
+
+/// What sets one class of optimizer apart.
+pub(crate) trait Method {
     /// The name and the initial value of each slot: a tensor that it keeps for each weight.
     fn slots(&self) -> Vec<(&'static str, f64)>;
 
-    /// The rate to pass to [`change`](Self::change) at `step`, which counts from 1.
+    /// The rate to pass to [`update`](Self::update) at `step`, which counts from 1.
     fn bias_corrected_rate(&self, rate: Tensor, _step: &Tensor) -> Result<Tensor> {
         Ok(rate)
     }
 
-    /// Updates the slots, and returns what to subtract from the weight.
-    fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor>;
+    /// Assigns the slots, and returns the new weight.
+    fn update(&self, update: &Update, slots: &[Variable]) -> Result<Tensor>;
+
+    /// Traces any code of the user's for `weight`, so that it can be stored.
+    fn prepare(&self, _weight: &Variable) -> Result<()> {
+        Ok(())
+    }
 }
 
-pub(crate) trait OptimizerClass: UpdateRule + Described {
+pub(crate) trait OptimizerClass: Method + Described {
     fn common(&self) -> CommonOptions;
 }
 
@@ -40,14 +59,14 @@ pub(crate) struct CommonOptions {
 macro_rules! optimizer {
     (
         #[doc = $doc:literal]
-        $type:ident as $name:literal { $($options:tt)* }
+        $type:ident as $name:literal $(($($required:tt)*))? { $($options:tt)* }
         learning_rate: $rate:literal,
         weight_decay: $weight_decay:expr,
         positional: $positional:literal
     ) => {
         class! {
             #[doc = $doc]
-            pub $type as $name: Optimizer () {
+            pub $type as $name: Optimizer ($($($required)*)?) {
                 /// The size of a step: a number or a schedule.
                 learning_rate: Schedule = Schedule::fixed($rate) => AT_LEAST_ZERO,
                 $($options)*
@@ -105,7 +124,7 @@ optimizer! {
     learning_rate: 0.01, weight_decay: None, positional: 7
 }
 
-impl UpdateRule for Sgd {
+impl Method for Sgd {
     fn slots(&self) -> Vec<(&'static str, f64)> {
         if self.momentum > 0.0 {
             vec![("momentum", 0.0)]
@@ -114,16 +133,22 @@ impl UpdateRule for Sgd {
         }
     }
 
-    fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
+    fn update(&self, update: &Update, slots: &[Variable]) -> Result<Tensor> {
+        let Update {
+            weight,
+            gradient,
+            rate,
+            ..
+        } = *update;
         let descent = gradient.mul(rate)?;
         let [momentum] = slots else {
-            return Ok(descent);
+            return weight - descent;
         };
         let velocity = assign(momentum, momentum.value()?.mul(self.momentum)? - &descent)?;
         if self.nesterov {
-            descent - velocity.mul(self.momentum)?
+            weight - descent.sub(velocity.mul(self.momentum)?)?
         } else {
-            velocity.neg()
+            weight + velocity
         }
     }
 }
@@ -151,7 +176,7 @@ macro_rules! adam {
             learning_rate: 0.001, weight_decay: $weight_decay, positional: $positional
         }
 
-        impl UpdateRule for $type {
+        impl Method for $type {
             fn slots(&self) -> Vec<(&'static str, f64)> {
                 let slots = &[
                     ("momentum", 0.0),
@@ -167,19 +192,21 @@ macro_rules! adam {
                 rate.mul(correction(self.beta_2)?.sqrt()?)? / correction(self.beta_1)?
             }
 
-            fn change(
-                &self,
-                gradient: &Tensor,
-                slots: &[Variable],
-                rate: &Tensor,
-            ) -> Result<Tensor> {
+            fn update(&self, update: &Update, slots: &[Variable]) -> Result<Tensor> {
+                let Update {
+                    weight,
+                    gradient,
+                    rate,
+                    ..
+                } = *update;
                 let momentum = update_moving_average(&slots[0], gradient, self.beta_1)?;
                 let squared = gradient.square()?;
                 let mut velocity = update_moving_average(&slots[1], &squared, self.beta_2)?;
                 if let Some(largest) = slots.get(2) {
                     velocity = assign(largest, velocity.maximum(largest.value()?))?;
                 }
-                momentum.mul(rate)? / velocity.sqrt()?.add(self.epsilon)?
+                let divisor = velocity.sqrt()?.add(self.epsilon)?;
+                weight - momentum.mul(rate)?.div(divisor)?
             }
         }
     };
@@ -210,7 +237,7 @@ optimizer! {
     learning_rate: 0.001, weight_decay: None, positional: 9
 }
 
-impl UpdateRule for RmsProp {
+impl Method for RmsProp {
     fn slots(&self) -> Vec<(&'static str, f64)> {
         let slots = [
             ("velocity", true),
@@ -223,7 +250,13 @@ impl UpdateRule for RmsProp {
             .collect()
     }
 
-    fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
+    fn update(&self, update: &Update, slots: &[Variable]) -> Result<Tensor> {
+        let Update {
+            weight,
+            gradient,
+            rate,
+            ..
+        } = *update;
         let mut variance = update_moving_average(&slots[0], &gradient.square()?, self.rho)?;
         if self.centered {
             let mean = update_moving_average(&slots[1], gradient, self.rho)?;
@@ -232,9 +265,9 @@ impl UpdateRule for RmsProp {
         let step = gradient.mul(rate)? / variance.add(self.epsilon)?.sqrt()?;
         let momentum = &slots[slots.len() - 1];
         if self.momentum > 0.0 {
-            assign(momentum, momentum.value()?.mul(self.momentum)? + step?)
+            weight - assign(momentum, momentum.value()?.mul(self.momentum)? + step?)?
         } else {
-            step
+            weight - step?
         }
     }
 }
@@ -250,14 +283,20 @@ optimizer! {
     learning_rate: 0.001, weight_decay: None, positional: 7
 }
 
-impl UpdateRule for Adagrad {
+impl Method for Adagrad {
     fn slots(&self) -> Vec<(&'static str, f64)> {
         vec![("accumulator", self.initial_accumulator_value)]
     }
 
-    fn change(&self, gradient: &Tensor, slots: &[Variable], rate: &Tensor) -> Result<Tensor> {
+    fn update(&self, update: &Update, slots: &[Variable]) -> Result<Tensor> {
+        let Update {
+            weight,
+            gradient,
+            rate,
+            ..
+        } = *update;
         let descent = gradient.mul(rate)?;
         let squares = assign(&slots[0], slots[0].value()? + gradient.square()?)?;
-        descent / squares.add(self.epsilon)?.sqrt()?
+        weight - descent.div(squares.add(self.epsilon)?.sqrt()?)?
     }
 }

@@ -6,11 +6,12 @@ use core::fmt;
 
 use crate::{
     Result, Tensor,
-    config::{Class, Described, Family, Given, Setting, Value, by_name},
+    config::{Class, Closure, Described, Family, Given, Setting, Value, by_name},
+    nn::TracedFunction,
     op::{Binary, binary},
 };
 
-/// A learning rate: a number, or any of the classes in this module.
+/// A learning rate: a number, any of the classes in this module, or [your own](Self::custom).
 #[derive(Clone)]
 pub struct Schedule(Rate);
 
@@ -28,6 +29,12 @@ trait ScheduleClass: Described {
 impl Schedule {
     fn of(schedule: impl ScheduleClass + 'static) -> Self {
         Self(Rate::Scheduled(Rc::new(schedule)))
+    }
+
+    /// Your own function from the steps so far, as `float32`, to the rate. It is traced, and saved
+    /// with the model.
+    pub fn custom(function: impl Fn(&Tensor) -> Result<Tensor> + 'static) -> Self {
+        Custom::new(TracedFunction::unary(function)).into()
     }
 
     pub(crate) const fn fixed(rate: f64) -> Self {
@@ -74,8 +81,11 @@ impl Family for Schedule {
 
 impl Setting for Schedule {
     fn from_value(value: &Value) -> Result<Self> {
+        if let Some(closure) = value.downcast::<Closure>() {
+            return Ok(Custom::new(TracedFunction::of_closure(closure, "|step|")).into());
+        }
         match value {
-            Value::Map(_) | Value::Object(..) => by_name(value, &[]),
+            Value::Map(_) | Value::Object(..) => by_name(value, &[("custom", &Custom::CLASS)]),
             _ => f64::from_value(value)
                 .map(Self::fixed)
                 .map_err(|_| value.unexpected("a number or a schedule")),
@@ -228,5 +238,27 @@ impl ScheduleClass for PiecewiseConstantDecay {
             rate = step.greater(boundary)?.select(value, rate)?;
         }
         Ok(rate)
+    }
+}
+
+class! {
+    /// The user's own function.
+    Custom: Schedule (
+        /// From the steps so far to the rate.
+        function: TracedFunction,
+    ) {}
+    positional: 0, unimplemented: []
+}
+
+impl ScheduleClass for Custom {
+    fn at(&self, step: &Tensor) -> Result<Tensor> {
+        let rate = self.function.apply(step)?;
+        ensure!(
+            rate.size() == step.size(),
+            Shape,
+            "a schedule must give one rate for a step, not the shape {}",
+            rate.shape()
+        );
+        rate.reshape_to(step.shape())?.astype(crate::DType::F32)
     }
 }

@@ -7,7 +7,7 @@ use alloc::{collections::BTreeSet, format, string::String, vec::Vec};
 
 use super::Runner;
 use crate::{
-    Error, Plan, Result, Variable, budget,
+    Engine, Error, Plan, Result, Variable, budget,
     ext::{Bytes, VariableExt},
     nn::Model,
     train::bytes::saturating_sum,
@@ -25,6 +25,93 @@ pub struct Footprint {
     pub workspace: usize,
     /// The sum of the three.
     pub total: usize,
+}
+
+impl Footprint {
+    /// For `plans`, which need `temporary` bytes beside their variables.
+    pub(crate) fn of(
+        plans: &[&Plan],
+        weights: &[Variable],
+        optimizer: &[Variable],
+        temporary: usize,
+    ) -> Self {
+        let used = || plans.iter().copied().flat_map(budget::variables);
+        let is_used: BTreeSet<usize> = used().map(|(variable, _)| variable.identity()).collect();
+        let mut counted = BTreeSet::new();
+        let mut add_up = |variables: &mut dyn Iterator<Item = &Variable>| {
+            let held = variables.filter(|variable| {
+                is_used.contains(&variable.identity()) || !budget::needs_memory(variable, false)
+            });
+            saturating_sum(
+                held.filter(|variable| counted.insert(variable.identity()))
+                    .map(|variable| variable.spec().bytes()),
+            )
+        };
+        // Each variable counts once, in the first of these groups that has it.
+        let weights = add_up(&mut weights.iter());
+        let optimizer = add_up(&mut optimizer.iter());
+        let others = add_up(&mut used().map(|(variable, _)| variable));
+
+        let weights = weights.saturating_add(budget::constant_bytes(plans.iter().copied()));
+        let workspace = others.saturating_add(temporary);
+        Self {
+            weights,
+            optimizer,
+            workspace,
+            total: saturating_sum([weights, optimizer, workspace]),
+        }
+    }
+
+    /// The error for work that has yet to allocate `needed` bytes, with what is free and what
+    /// bounds that.
+    pub(crate) fn out_of_memory(
+        self,
+        engine: &Engine,
+        what: &str,
+        needed: usize,
+        (free, bound): (usize, &str),
+    ) -> Error {
+        let held = match self.total.saturating_sub(needed) {
+            0 => String::new(),
+            held => format!(", of which it has {}", Bytes(held)),
+        };
+        error!(
+            OutOfMemory,
+            "out of memory: {what} needs {}{held}, but {} is free {bound}\n\
+             weights {}, optimizer state {}, workspace {}{}",
+            Bytes(self.total),
+            Bytes(free),
+            Bytes(self.weights),
+            Bytes(self.optimizer),
+            Bytes(self.workspace),
+            budget::largest_holders(engine)
+        )
+    }
+}
+
+/// What running `plans` would allocate for their variables.
+pub(crate) fn missing_bytes(plans: &[&Plan]) -> usize {
+    let mut counted = BTreeSet::new();
+    // A variable that shares its buffer with a tensor is copied on write, so it counts too.
+    let missing =
+        plans
+            .iter()
+            .copied()
+            .flat_map(budget::variables)
+            .filter(|(variable, changes)| {
+                budget::needs_memory(variable, *changes) && counted.insert(variable.identity())
+            });
+    saturating_sum(missing.map(|(variable, _)| variable.spec().bytes()))
+}
+
+/// The warning that a workspace has been brought down from `wanted` to `taken` bytes.
+pub(crate) fn recompute_notice(wanted: usize, bound: &str, taken: usize) -> String {
+    format!(
+        "a step's workspace of {} does not fit {bound}, so it recomputes activations and takes {}; \
+         the results are the same, and training is slower",
+        Bytes(wanted),
+        Bytes(taken)
+    )
 }
 
 /// The memory needs of one `fit`, `evaluate` or `predict`, whose runners share an arena.
@@ -66,12 +153,7 @@ impl MemoryBudget<'_, '_> {
         // Initializers run before the arena is allocated, so their temporaries never set the peak.
         self.plans().try_for_each(budget::make_variables)?;
         Ok(shortage.map(|Shortage { bound, arena, .. }| {
-            format!(
-                "a step's workspace of {} does not fit {bound}, so it recomputes activations and \
-                 takes {}; the results are the same, and training is slower",
-                Bytes(arena),
-                Bytes(self.arena_bytes())
-            )
+            recompute_notice(arena, &bound, self.arena_bytes())
         }))
     }
 
@@ -86,7 +168,7 @@ impl MemoryBudget<'_, '_> {
     /// Returns the shortage if the plans do not fit as they are. Where recomputing activations
     /// makes a plan fit, that plan is replaced.
     pub fn recompute_if_needed(&mut self) -> Result<Option<Shortage>> {
-        let fixed = self.missing_bytes();
+        let fixed = missing_bytes(&Vec::from_iter(self.plans())).saturating_add(self.extra_bytes());
         let arena = self.arena_bytes();
         let wanted = fixed.saturating_add(arena.saturating_sub(self.arena));
         let Some((free, bound)) = budget::room_below(self.model.engine(), wanted) else {
@@ -120,87 +202,38 @@ impl MemoryBudget<'_, '_> {
         )
     }
 
-    /// What it has yet to allocate, beside the arena.
-    fn missing_bytes(&self) -> usize {
-        let mut counted = BTreeSet::new();
-        // A variable that shares its buffer with a tensor is copied on write, so it counts too.
-        let missing = self
-            .plans()
-            .flat_map(budget::variables)
-            .filter(|(variable, changes)| {
-                budget::needs_memory(variable, *changes) && counted.insert(variable.identity())
-            });
-        saturating_sum(
-            missing
-                .map(|(variable, _)| variable.spec().bytes())
-                .chain([self.extra_bytes()]),
+    pub fn footprint(&self) -> Footprint {
+        let compiled = self.model.compiled();
+        let optimizers = compiled
+            .iter()
+            .flat_map(|compiled| compiled.optimizers.borrow().clone());
+        Footprint::of(
+            &Vec::from_iter(self.plans()),
+            &self.model.weights_and_constants(),
+            &Vec::from_iter(optimizers.flat_map(|optimizer| optimizer.state())),
+            self.extra_bytes().saturating_add(self.arena_bytes()),
         )
     }
 
-    pub fn footprint(&self) -> Footprint {
-        let used = || self.plans().flat_map(budget::variables);
-        let is_used: BTreeSet<usize> = used().map(|(variable, _)| variable.identity()).collect();
-        let mut counted = BTreeSet::new();
-        let mut add_up = |variables: &mut dyn Iterator<Item = &Variable>| {
-            let held = variables.filter(|variable| {
-                is_used.contains(&variable.identity()) || !budget::needs_memory(variable, false)
-            });
-            saturating_sum(
-                held.filter(|variable| counted.insert(variable.identity()))
-                    .map(|variable| variable.spec().bytes()),
-            )
-        };
-        // Each variable counts once, in the first of these groups that has it.
-        let weights = add_up(&mut self.model.weights_and_constants().iter());
-        let optimizer = self
-            .model
-            .optimizer()
-            .map_or(0, |optimizer| add_up(&mut optimizer.state().iter()));
-        let others = add_up(&mut used().map(|(variable, _)| variable));
-
-        let weights = weights.saturating_add(budget::constant_bytes(self.plans()));
-        let workspace = saturating_sum([others, self.extra_bytes(), self.arena_bytes()]);
-        Footprint {
-            weights,
-            optimizer,
-            workspace,
-            total: saturating_sum([weights, optimizer, workspace]),
-        }
-    }
-
     fn out_of_memory(&self, shortage: &Shortage) -> Error {
-        let Footprint {
-            weights,
-            optimizer,
-            workspace,
-            total,
-        } = self.footprint();
         let purpose = self.runners[0].feed.purpose.name();
         let batch = self.runners[0].batch_size();
         let needed = shortage.fixed.saturating_add(self.arena_bytes());
-        let held = match total.saturating_sub(needed) {
-            0 => String::new(),
-            held => format!(", of which it has {}", Bytes(held)),
-        };
         let help = match self.largest_batch(shortage.room_for_arena()) {
             0 => "not even a batch of one would fit: use a smaller model, let go of what is no \
                   longer needed, or allow more memory"
                 .into(),
             size => format!("the largest batch that would fit is {size}"),
         };
-        error!(
-            OutOfMemory,
-            "out of memory: {purpose} in batches of {batch} needs {}{held}, but {} is free {}\n\
-             weights {}, optimizer state {}, workspace {}{}",
-            Bytes(total),
-            Bytes(shortage.free),
-            shortage.bound,
-            Bytes(weights),
-            Bytes(optimizer),
-            Bytes(workspace),
-            budget::largest_holders(self.model.engine());
-            "{help}"
-        )
+        let what = format!("{purpose} in batches of {batch}");
+        self.footprint()
+            .out_of_memory(
+                self.model.engine(),
+                &what,
+                needed,
+                (shortage.free, &shortage.bound),
+            )
+            .with_help(help)
     }
 
     /// The largest batch size whose arena fits in `room` bytes. The arena grows with the batch, so

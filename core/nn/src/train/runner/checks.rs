@@ -16,20 +16,27 @@ pub(crate) fn rows(model: &Model, data: &Data) -> Result<()> {
     let Some(rows) = data.as_rows() else {
         return Ok(());
     };
-    batch(model, &rows.whole)
+    if model.is_step() {
+        return Ok(());
+    }
+    batch(model, &rows.whole.clone().ordered_for(model)?)
 }
 
 /// Like [`rows`], but only for the inputs, since `predict` ignores targets.
-pub(crate) fn inputs(data: &Data) -> Result<()> {
+pub(crate) fn inputs(model: &Model, data: &Data) -> Result<()> {
     let Some(rows) = data.as_rows() else {
         return Ok(());
     };
-    Batch::new(&rows.whole.inputs, &[]).check_finite()
+    Batch::new(&rows.whole.clone().ordered_for(model)?.inputs, &[]).check_finite()
 }
 
 /// Refuses NaN, and labels outside the loss's range. The model must have been planned for these
 /// shapes.
 pub(crate) fn batch(model: &Model, batch: &Batch) -> Result<()> {
+    // Only the user's step knows what its data means.
+    if model.is_step() {
+        return Ok(());
+    }
     batch.check_finite()?;
     if batch.targets.is_empty() {
         return Ok(());

@@ -9,14 +9,18 @@
 mod arena;
 mod budget;
 pub(crate) mod checks;
+mod kept;
 mod tracker;
+mod trainer;
 
 use alloc::{boxed::Box, vec::Vec};
 
 pub(crate) use arena::Arena;
 pub use budget::Footprint;
-pub(crate) use budget::MemoryBudget;
+pub(crate) use budget::{MemoryBudget, missing_bytes, recompute_notice};
+pub(crate) use kept::KeptPlans;
 pub(crate) use tracker::Tracker;
+pub(crate) use trainer::{Trainer, apply_class_weights};
 
 use super::{
     compile::Precision,
@@ -40,6 +44,8 @@ type BatchFn<'a> = dyn Fn(Batch) -> Result<Vec<Tensor>> + 'a;
 enum Coverage {
     WholeBatch,
     Shard,
+    /// The function is given the whole batch, and splits its own work.
+    Partitioned,
 }
 
 /// Runs a function on each batch of a [`Feed`], by replaying a plan of it.
@@ -49,6 +55,8 @@ pub(crate) struct Runner<'a> {
     function: Box<BatchFn<'a>>,
     /// The most recently used comes last.
     plans: Vec<CachedPlan>,
+    /// Those of earlier calls that this one has not needed yet.
+    spare: Vec<CachedPlan>,
 }
 
 /// A plan, with the kind of batch that it is for.
@@ -63,14 +71,17 @@ impl<'a> Runner<'a> {
     /// Plans `function` for the batches that are known to come, which finds shape errors early.
     pub fn new(
         model: &'a Model,
-        feed: Feed,
+        mut feed: Feed,
+        kept: Option<KeptPlans>,
         function: impl Fn(Batch) -> Result<Vec<Tensor>> + 'a,
     ) -> Result<Self> {
+        let spare = kept.map_or(Vec::new(), |kept| kept.lend_to(model, &mut feed));
         let mut runner = Self {
             model,
             feed,
             function: Box::new(function),
             plans: Vec::new(),
+            spare,
         };
         for size in runner.feed.known_sizes() {
             runner.plan(size)?;
@@ -91,6 +102,10 @@ impl<'a> Runner<'a> {
             self.plans[index..].rotate_left(1);
             return Ok(false);
         }
+        if let Some(index) = self.spare.iter().position(fits) {
+            self.plans.push(self.spare.remove(index));
+            return Ok(true);
+        }
         self.model.prepare(&feed.model_inputs()?)?;
         let plan = self
             .record(size, None)
@@ -110,7 +125,9 @@ impl<'a> Runner<'a> {
     /// Reproduces a shape error with all the samples as one batch, so that its message has the
     /// shapes of the tensors that the user passed.
     fn with_full_shapes(&self, error: Error) -> Error {
+        let takes_any_batch = !self.model.is_step() && self.model.batch_size().is_none();
         if error.kind() == ErrorKind::Shape
+            && takes_any_batch
             && let Some(samples) = self.feed.samples()
             && let Err(reproduced) = self.record_rows(samples, None, Coverage::WholeBatch)
         {
@@ -121,6 +138,7 @@ impl<'a> Runner<'a> {
 
     fn record(&self, size: usize, most_bytes: Option<usize>) -> Result<Plan> {
         let coverage = match self.feed.purpose {
+            _ if self.model.is_step() => Coverage::Partitioned,
             // Every rank needs every prediction.
             Purpose::Predicting => Coverage::WholeBatch,
             Purpose::Training { .. } | Purpose::Evaluating => Coverage::Shard,
@@ -143,6 +161,10 @@ impl<'a> Runner<'a> {
             let rows = match coverage {
                 Coverage::WholeBatch => 0..size,
                 Coverage::Shard => parallel::take_shard(self.model.engine(), size),
+                Coverage::Partitioned => {
+                    parallel::take_shard(self.model.engine(), size);
+                    0..size
+                }
             };
             (self.function)(self.feed.gather(inputs, size, rows)?)
         })
@@ -151,7 +173,7 @@ impl<'a> Runner<'a> {
     /// Fetches and plans the first batch if there is no plan yet, as is the case for a generator.
     pub fn plan_first_batch(&mut self) -> Result<()> {
         if self.plans.is_empty() {
-            let size = self.feed.advance()?;
+            let size = self.feed.peek()?;
             self.plan(size)?;
         }
         Ok(())

@@ -1,6 +1,6 @@
 //! Computing the loss and the metrics of each batch, and accumulating them over an epoch.
 
-use alloc::{rc::Rc, vec, vec::Vec};
+use alloc::{rc::Rc, string::String, vec, vec::Vec};
 use core::cell::{Cell, RefCell};
 
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
         compile::Compiled,
         data::Batch,
         logs::Logs,
-        metrics::{accumulator::Accumulator, measure::ratio},
+        metrics::{accumulator::Accumulator, base::Metric, measure::ratio},
     },
 };
 
@@ -44,8 +44,40 @@ impl Tracker {
         }
     }
 
+    /// Each logged name, with whether a higher number is better if that is known.
+    pub fn directions(&self) -> Vec<(String, Option<bool>)> {
+        // An entry with no metric is a loss.
+        let own = self.compiled.entries.iter().map(|(name, metric)| {
+            (
+                name.clone(),
+                metric
+                    .as_ref()
+                    .map_or(Some(false), Metric::higher_is_better),
+            )
+        });
+        let of_step = self.compiled.step_metrics.borrow();
+        own.chain(
+            of_step
+                .iter()
+                .map(|(name, state)| (name.clone(), state.metric().higher_is_better())),
+        )
+        .collect()
+    }
+
+    /// Frees the sums' memory until they are next used.
+    pub fn release(&self) -> Result<()> {
+        self.accumulators
+            .borrow()
+            .iter()
+            .flat_map(Accumulator::variables)
+            .try_for_each(|sum| sum.release())
+    }
+
     pub fn reset(&self) -> Result<()> {
         self.is_empty.set(true);
+        for (_, state) in &*self.compiled.step_metrics.borrow() {
+            state.reset_state()?;
+        }
         self.accumulators
             .borrow_mut()
             .iter_mut()
@@ -137,7 +169,7 @@ impl Tracker {
         let context = Context {
             training,
             losses: Some(&added_losses),
-            sharded: None,
+            ..Context::default()
         };
         let outputs = model.run(&batch.inputs, context)?;
 
@@ -236,6 +268,9 @@ impl Tracker {
                 None => ratio(sums[0][0], sums[1][0]),
             };
             logs.set(name, average);
+        }
+        for (name, state) in &*self.compiled.step_metrics.borrow() {
+            logs.set(name, state.result()?);
         }
         Ok(logs)
     }

@@ -60,10 +60,7 @@ pub(super) fn check_stored(config: &Json) -> Result<(), String> {
             .into_iter()
             .flatten()
             .map(|member| &member[1]);
-        let wrapped = layer["options"]["config"]
-            .as_object()
-            .into_iter()
-            .flat_map(|options| options.values());
+        let wrapped = used_in_options(&layer["options"]);
         let steps_of = |used: &Json| {
             steps
                 .get(usize::try_from(used["layer"].as_u64()?).ok()?)
@@ -77,11 +74,34 @@ pub(super) fn check_stored(config: &Json) -> Result<(), String> {
                 .fold(0, usize::saturating_add)
         });
         let own = wrapped
-            .filter_map(steps_of)
+            .into_iter()
+            .map(|used| steps_of(used).unwrap_or(1))
             .fold(by_nodes.max(by_members), usize::saturating_add);
         steps.push(own.saturating_add(1));
         total = total.saturating_add(own);
         check_size(steps.len(), total)?;
     }
     Ok(())
+}
+
+/// The references to layers anywhere in a layer's options, and each node of the programs there.
+fn used_in_options(options: &Json) -> Vec<&Json> {
+    let mut used = Vec::new();
+    let mut pending = vec![options];
+    while let Some(value) = pending.pop() {
+        match (value, value["program"]["nodes"].as_array()) {
+            (_, Some(nodes)) => used.extend(nodes.iter().map(|node| &node["apply"])),
+            _ if value["layer"].is_u64() => used.push(value),
+            // A custom layer also lists the layers that its programs apply.
+            (Json::Object(entries), _) => pending.extend(
+                entries
+                    .iter()
+                    .filter(|(key, _)| *key != "layers")
+                    .map(|(_, entry)| entry),
+            ),
+            (Json::Array(items), _) => pending.extend(items),
+            _ => {}
+        }
+    }
+    used
 }

@@ -175,6 +175,13 @@ pub(crate) fn load_from(location: Location, engine: &Engine, compile: bool) -> R
 
 fn load_native(location: Location, engine: &Engine, compile: bool) -> Result<LoadedModel> {
     let mut saved = file::read_from(location, engine)?;
+    if saved.config.get("optimizer_state").is_some() {
+        return Err(unreadable(
+            location.name(),
+            "it holds an optimizer's state, and no model",
+        )
+        .with_help("build the optimizer, and call its load"));
+    }
     let mut format = match file::backup_version(&saved) {
         Some(version) => format!("nnscript backup, format version {version}"),
         None => format!("nnscript model, format version {}", file::VERSION),

@@ -29,6 +29,13 @@ thread_local! {
     };
 }
 
+/// `LISTS.with`, which is not inlined around a body of any size.
+#[inline(always)]
+fn with_lists<R>(body: impl FnOnce(&Lists) -> R) -> R {
+    // SAFETY: the lists have no destructor, so they last as long as this thread does.
+    body(unsafe { &*LISTS.with(std::ptr::from_ref) })
+}
+
 /// Has the calling thread recycle from now on. What it has waiting when it ends is never freed.
 pub fn begin() {
     LISTS.with(|lists| lists.is_on.set(true));
@@ -92,7 +99,7 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Recycling<A> {
             let Some(class) = Class::of(layout) else {
                 return self.0.alloc(layout);
             };
-            LISTS.with(|lists| {
+            with_lists(|lists| {
                 let head = &lists.heads[class.0];
                 let layout = class.layout();
                 if head.get().is_null() {
@@ -125,7 +132,7 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for Recycling<A> {
             let Some(class) = Class::of(layout) else {
                 return self.0.dealloc(block, layout);
             };
-            LISTS.with(|lists| {
+            with_lists(|lists| {
                 if !lists.is_on.get() {
                     return self.0.dealloc(block, class.layout());
                 }

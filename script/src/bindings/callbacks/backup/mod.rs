@@ -24,7 +24,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use nnscript_core::nn::{Model, Saved};
-use nnscript_core::train::{self, Data, Event, Fit, History};
+use nnscript_core::train::{self, Event, Fit, History};
 use nnscript_core::{Engine, Error, ErrorKind};
 use nnscript_engine::ext::EngineExt;
 use nnscript_io::formats::{model::file, unwritable};
@@ -106,7 +106,8 @@ impl FitFiles {
 pub(in crate::bindings) struct FitBackup<'a> {
     options: &'a BackupAndRestore,
     run: &'a Run,
-    model: &'a Model,
+    /// What is being fitted, once the fit has begun.
+    model: RefCell<Option<Model>>,
     is_verbose: bool,
     /// In a search, the trial's own.
     folder: PathBuf,
@@ -144,7 +145,7 @@ enum Occasion {
 }
 
 impl BackupAndRestore {
-    pub fn start<'a>(&'a self, run: &'a Run, model: &'a Model, is_verbose: bool) -> FitBackup<'a> {
+    pub fn start<'a>(&'a self, run: &'a Run, is_verbose: bool) -> FitBackup<'a> {
         let mut folder = self.folder.clone();
         if let Some(trial) = &mut *run.trial.borrow_mut() {
             folder.push(&trial.name);
@@ -160,7 +161,7 @@ impl BackupAndRestore {
         FitBackup {
             options: self,
             run,
-            model,
+            model: RefCell::default(),
             is_verbose,
             number: backups.folder(&folder).next_number(),
             folder,
@@ -183,13 +184,14 @@ impl FitBackup<'_> {
     /// Adds this to `options`. It comes before the callbacks, so that a backup is refused before
     /// they write.
     pub fn attach<'a>(&'a self, options: Fit<'a>) -> Fit<'a> {
-        options
-            .backup(self)
-            .on(Event::TrainBegin, |_| self.accept())
+        options.backup(self).on(Event::TrainBegin, |progress| {
+            self.model.replace(Some(progress.model().clone()));
+            self.accept()
+        })
     }
 
     /// Runs the fit that this is [attached](Self::attach) to.
-    pub fn fit(&self, data: &Data, options: Fit) -> Result<History> {
+    pub fn fit(&self, fit: impl FnOnce() -> Result<History, Error>) -> Result<History> {
         // Ctrl-C waits for the end of the batch, where the backup is written.
         let _deferred = self.run.defer_cancellation();
         self.run.on_first_rank("BackupAndRestore", || self.lock())?;
@@ -197,7 +199,7 @@ impl FitBackup<'_> {
             .backups
             .borrow_mut()
             .begin_fit(self.run, &self.folder, self.options.deletes)?;
-        let outcome = self.model.fit_data(data, options);
+        let outcome = fit();
         let failure = outcome.is_err().then(|| Failure {
             seed_at_call: self.seeds.fit,
             seed_after: self.run.engine.seed(),
@@ -426,7 +428,9 @@ impl FitBackup<'_> {
     }
 
     fn store(&self, mut saved: Saved) -> Result<()> {
-        if !is_worth_keeping(self.model)? {
+        if let Some(model) = &*self.model.borrow()
+            && !is_worth_keeping(model)?
+        {
             self.run
                 .warn("no backup is written, since the weights are no longer finite");
             return Ok(());
@@ -514,7 +518,11 @@ impl train::Backup for &FitBackup<'_> {
 
     fn is_due_at_end(&mut self, progress: &train::Progress) -> bool {
         self.resuming.take();
-        let epochs = progress.history().get("loss").map_or(0, <[f64]>::len) as u64;
+        let epochs = progress
+            .history()
+            .iter()
+            .next()
+            .map_or(0, |(_, values)| values.len()) as u64;
         let was_extended = self
             .files
             .borrow()

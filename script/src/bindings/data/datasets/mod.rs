@@ -2,6 +2,7 @@
 
 mod array_files;
 mod image_folders;
+mod named;
 mod prefetch;
 
 use std::fmt;
@@ -12,6 +13,8 @@ use nnscript_core::train::{Batch, Data, Windows};
 use rhai::{Dynamic, FnPtr};
 
 use self::image_folders::ImageDataset;
+use self::named::named_inputs;
+pub(crate) use self::named::{inputs_of_call, inputs_value};
 use crate::bindings::calls::call::{Call, Site};
 use crate::bindings::calls::convert::{Tensors, size};
 use crate::bindings::calls::registry::{Function, function};
@@ -99,9 +102,9 @@ fn batched(call: &Call, data: Data) -> Result<Batches> {
 }
 
 /// The call's `x`, `y` and `sample_weight`.
-pub(crate) fn labelled(call: &Call, model: &Model) -> Result<Data> {
+pub(crate) fn labelled(call: &Call, model: Option<&Model>) -> Result<Data> {
     let Some(data) = batches(call.site, model, &call.get("x")?)? else {
-        return Ok(Data::rows(batch_of_call(call, Some(model))?)?);
+        return Ok(Data::rows(batch_of_call(call, model)?)?);
     };
     for name in ["y", "sample_weight"] {
         if !call.get::<Dynamic>(name)?.is_unit() {
@@ -115,13 +118,13 @@ pub(crate) fn labelled(call: &Call, model: &Model) -> Result<Data> {
 
 /// The call's `x` alone.
 pub(crate) fn unlabelled(call: &Call, model: &Model) -> Result<Data> {
-    match batches(call.site, model, &call.get("x")?)? {
+    match batches(call.site, Some(model), &call.get("x")?)? {
         Some(data) => Ok(data),
-        None => Ok(Data::rows(Batch::new(&call.get::<Tensors>("x")?.0, &[]))?),
+        None => Ok(Data::rows(inputs_of_call(call, Some(model))?)?),
     }
 }
 
-pub(crate) fn for_validation(call: &Call, model: &Model) -> Result<Option<Data>> {
+pub(crate) fn for_validation(call: &Call, model: Option<&Model>) -> Result<Option<Data>> {
     let Some(given) = call.get::<Option<Dynamic>>("validation_data")? else {
         return Ok(None);
     };
@@ -140,18 +143,18 @@ pub(crate) fn for_validation(call: &Call, model: &Model) -> Result<Option<Data>>
 }
 
 /// The engine's form of `value`, if that is a dataset or a generator.
-fn batches(site: Site, model: &Model, value: &Dynamic) -> Result<Option<Data>> {
+fn batches(site: Site, model: Option<&Model>, value: &Dynamic) -> Result<Option<Data>> {
     match value.read_lock::<Batches>().map(|batches| batches.clone()) {
         None => Ok(None),
         Some(Batches::Rows(data)) => Ok(Some(data)),
         Some(Batches::Images(images)) => images.data(site.engine()).map(Some),
         Some(Batches::Generator { closure, steps }) => {
             let site = StoredSite::new(site);
-            let model = model.clone();
+            let model = model.cloned();
             let batch = move |step: usize, site: Site| {
                 listed_batch(
                     site,
-                    &model,
+                    model.as_ref(),
                     &site.invoke(&closure, "|step|", [size(step)])?,
                     "a generator must give",
                 )
@@ -164,21 +167,24 @@ fn batches(site: Site, model: &Model, value: &Dynamic) -> Result<Option<Data>> {
 }
 
 pub(crate) fn batch_of_call(call: &Call, model: Option<&Model>) -> Result<Batch> {
-    let inputs = call.get::<Tensors>("x")?.0;
     batch(
         call.site,
         model,
-        &inputs,
+        inputs_of_call(call, model)?,
         &[call.get("y")?, call.get("sample_weight")?],
     )
 }
 
 /// Reads `[x]`, `[x, y]` or `[x, y, sample_weight]`, or fails with a message that starts with
 /// `demand`.
-fn listed_batch(site: Site, model: &Model, value: &Dynamic, demand: &str) -> Result<Batch> {
+fn listed_batch(site: Site, model: Option<&Model>, value: &Dynamic, demand: &str) -> Result<Batch> {
     match value.as_array_ref().as_deref().map(Vec::as_slice) {
         Ok([x, rest @ ..]) if rest.len() <= 2 => {
-            batch(site, Some(model), &site.convert::<Tensors>(x, "x")?.0, rest)
+            let inputs = match named_inputs(site, model, x)? {
+                Some(named) => named,
+                None => Batch::new(&site.convert::<Tensors>(x, "x")?.0, &[]),
+            };
+            batch(site, model, inputs, rest)
         }
         _ => Err(Fault::argument(format!(
             "{demand} [x, y], not {}",
@@ -188,7 +194,7 @@ fn listed_batch(site: Site, model: &Model, value: &Dynamic, demand: &str) -> Res
 }
 
 /// `rest` is the targets and then the sample weights, as far as there are any.
-fn batch(site: Site, model: Option<&Model>, inputs: &[Tensor], rest: &[Dynamic]) -> Result<Batch> {
+fn batch(site: Site, model: Option<&Model>, mut batch: Batch, rest: &[Dynamic]) -> Result<Batch> {
     let tensors = |index: usize, name: &str| match (
         rest.get(index).filter(|given| !given.is_unit()),
         model,
@@ -204,7 +210,7 @@ fn batch(site: Site, model: Option<&Model>, inputs: &[Tensor], rest: &[Dynamic])
         }
         (Some(given), _) => Ok::<_, Fault>(site.convert::<Tensors>(given, name)?.0),
     };
-    let mut batch = Batch::new(inputs, &tensors(0, "y")?);
+    batch.targets = tensors(0, "y")?;
     batch.weights = tensors(1, "sample_weight")?;
     Ok(batch)
 }

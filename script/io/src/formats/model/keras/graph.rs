@@ -43,8 +43,7 @@ pub(super) fn functional(builder: &mut Builder, model: &Json, group: &str) -> Re
             .as_str()
             .ok_or_else(|| invalid("a layer has no name"))?;
         if is_input(entry) {
-            let tensors =
-                vec![builder.input(&entry["config"]["batch_shape"], &entry["config"]["dtype"])?];
+            let tensors = vec![builder.input(entry)?];
             graph.done.insert(
                 (name, 0),
                 Outputs {

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use nnscript_core::config::Value;
 use nnscript_core::nn::{Layer, Model, Named};
-use nnscript_core::{DType, Engine, Result, Shape, Tensor};
+use nnscript_core::{DType, Engine, OPEN, Result, Shape, Tensor};
 use nnscript_nn::binding::Setting;
 use serde_json::Value as Json;
 
@@ -35,6 +35,15 @@ pub(super) struct Builder<'a> {
     shared: BTreeMap<u64, Part>,
     layers: usize,
     steps: usize,
+    /// Whether the inputs keep their batch size, which only a stateful layer needs.
+    keeps_batch_size: bool,
+}
+
+fn is_stateful(entry: &Json) -> bool {
+    let wrapped = &entry["config"]["layer"];
+    entry["config"]["stateful"] == true
+        || entries(entry).iter().any(is_stateful)
+        || (wrapped.is_object() && is_stateful(wrapped))
 }
 
 fn is_model(entry: &Json) -> bool {
@@ -133,10 +142,12 @@ impl<'a> Builder<'a> {
             shared: BTreeMap::new(),
             layers: 0,
             steps: 0,
+            keeps_batch_size: false,
         }
     }
 
     pub fn model(&mut self, entry: &Json) -> Result<Model> {
+        self.keeps_batch_size = is_stateful(entry);
         self.part(entry, "")?
             .layer
             .as_model()
@@ -174,12 +185,28 @@ impl<'a> Builder<'a> {
         Ok(part)
     }
 
-    pub fn input(&self, batch_shape: &Json, dtype: &Json) -> Result<Tensor> {
+    pub fn input(&self, entry: &Json) -> Result<Tensor> {
+        let config = &entry["config"];
+        // Keras numbers the inputs that were given no name.
+        let name = config["name"]
+            .as_str()
+            .filter(|name| !name.starts_with("input_layer"));
+        self.input_of_shape(&config["batch_shape"], &config["dtype"], name)
+    }
+
+    fn input_of_shape(
+        &self,
+        batch_shape: &Json,
+        dtype: &Json,
+        name: Option<&str>,
+    ) -> Result<Tensor> {
         let shape = Shape::from_value(&options::plain(batch_shape)?)?;
         let sample = shape
             .get(1..)
             .ok_or_else(|| invalid("an input has no batch axis"))?;
-        self.engine.input(sample, options::dtype(dtype)?)
+        let batch_size = Some(shape[0]).filter(|&size| self.keeps_batch_size && size != OPEN);
+        self.engine
+            .input_with(sample, options::dtype(dtype)?, name, batch_size)
     }
 
     fn sequential(&mut self, entry: &Json, group: &str) -> Result<Part> {
@@ -189,13 +216,11 @@ impl<'a> Builder<'a> {
         let mut masks = false;
         let built_for = &entry["build_config"]["input_shape"];
         if !entries(entry).first().is_some_and(is_input) && !built_for.is_null() {
-            model.set_input(&self.input(built_for, &Json::Null)?)?;
+            model.set_input(&self.input_of_shape(built_for, &Json::Null, None)?)?;
         }
         for entry in entries(entry) {
             if is_input(entry) {
-                model.set_input(
-                    &self.input(&entry["config"]["batch_shape"], &entry["config"]["dtype"])?,
-                )?;
+                model.set_input(&self.input(entry)?)?;
                 continue;
             }
             let part = self.part(entry, &groups.next(entry))?;

@@ -100,7 +100,10 @@ pub(super) fn plain(value: &Json) -> Result<Value> {
             .collect::<Result<_>>()
             .map(Value::List);
     }
-    match (class_of(value), find(&["regularizer", "schedule"], value)) {
+    match (
+        class_of(value),
+        find(&["regularizer", "constraint", "schedule"], value),
+    ) {
         (_, Some(class)) => create(class, value, Vec::new()),
         ("__numpy__" | "__tensor__", _) => plain(&value["config"]["value"]),
         // Earlier Keras gives no module for a function, and looks it up among its own.

@@ -60,7 +60,11 @@ pub(super) struct Graph<'a> {
 }
 
 impl<'a> Graph<'a> {
-    pub fn new(program: &'a Program, output_names: Vec<String>) -> Self {
+    pub fn new(
+        program: &'a Program,
+        input_names: &[Option<String>],
+        output_names: Vec<String>,
+    ) -> Self {
         let mut graph = Self {
             program,
             is_needed: program.needed_values(),
@@ -77,7 +81,9 @@ impl<'a> Graph<'a> {
             wires: BTreeMap::new(),
         };
         for (index, input) in program.values[..program.inputs].iter().enumerate() {
-            let wanted = if program.inputs == 1 {
+            let wanted = if let Some(name) = &input_names[index] {
+                name.clone()
+            } else if program.inputs == 1 {
                 "input".into()
             } else {
                 format!("input_{}", index + 1)

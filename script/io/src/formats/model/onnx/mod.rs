@@ -17,6 +17,7 @@ use std::path::Path;
 use nnscript_core::nn::Model;
 use nnscript_core::{Error, ErrorKind, Result};
 use nnscript_engine::op::Op;
+use nnscript_engine::program::Program;
 use nnscript_nn::binding::inference_program;
 use prost::Message;
 
@@ -71,7 +72,8 @@ pub fn export(path: &Path, model: &Model) -> Result<()> {
 
 pub(super) fn translate(model: &Model) -> Result<proto::Graph> {
     let program = inference_program(model).map_err(|error| error.within(REFUSAL))?;
-    let mut graph = Graph::new(&program, model.output_names());
+    check_keeps_no_state(&program)?;
+    let mut graph = Graph::new(&program, &model.input_names(), model.output_names());
     for node in &program.nodes {
         if !graph.is_needed[node.outputs.clone()].contains(&true) {
             continue;
@@ -92,4 +94,24 @@ pub(super) fn translate(model: &Model) -> Result<proto::Graph> {
         }
     }
     graph.finish(model.name())
+}
+
+/// An ONNX graph has no variables. A random stream's state is no loss, since the runtime has its
+/// own.
+fn check_keeps_no_state(program: &Program) -> Result<()> {
+    for (index, value) in program.values.iter().enumerate() {
+        let is_random = program
+            .maker(index)
+            .is_some_and(|node| matches!(node.op, Op::Random(_)));
+        if let Some(variable) = value.assigned_to.filter(|_| !is_random) {
+            let why = format!(
+                "it assigns to {:?} when it predicts",
+                program.variables[variable]
+            );
+            return Err(
+                unsupported(why).with_help("pass the state in and out as an input and an output")
+            );
+        }
+    }
+    Ok(())
 }

@@ -123,6 +123,7 @@ pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Resu
         | Op::MaxPoolGradient(_)
         | Op::RecurrentGradient(_)
         | Op::AllReduce(_)
+        | Op::Subprogram(_)
         | Op::Reshape(_) => return Err(lacking()),
     };
     Ok(vec![result])

@@ -1,0 +1,82 @@
+// What an instance of each family does, as text. `options.rs` adds a `check` for each option of each class.
+fn numbers(value) {
+    if type_of(value) == "array" { value.map(|item| numbers(item)) } else { value.to_array() }
+}
+
+fn of_layer(make, options) {
+    let last_error = ();
+    for shapes in [[[4]], [[4, 4]], [[4, 4, 4]], [[4, 4], [4, 4]]] {
+        try {
+            set_seed(1);
+            let inputs = shapes.map(|shape| Input(shape, #{ batch_size: 4 }));
+            let x = shapes.map(|shape| random_uniform([4] + shape, 0, 4).floor());
+            x[0][[0, 0]] = 0;
+            x[0][[1, 0]] = 1;
+            let layer = make.call(options);
+            let offset = if `${layer}`.contains("Embedding") { 0 } else { 2 };
+            let outputs = layer.apply(inputs.map(|input| input - offset));
+            if type_of(outputs) != "array" { outputs = [outputs]; }
+            let model = Model(inputs, outputs.map(|output| output * 1));
+            let seen = [outputs.map(|output| output.mask == ()), model.weights.map(|w| w.shape)];
+            if model.trainable_weights.len() > 0 {
+                model.compile(SGD(0.1), |y, p| p.sin().mean());
+                for step in 0..2 { seen.push(model.train_on_batch(x, outputs.map(|output| zeros([4])))); }
+            }
+            for training in [true, false] { seen.push(numbers(model.apply(x, #{ training: training }))); }
+            return seen;
+        } catch (error) { last_error = error; }
+    }
+    throw last_error;
+}
+
+fn of_training(optimizer, dense, callbacks) {
+    let model = Sequential([Input([3]), Dense(3, dense)]);
+    let x = random_normal([8, 3]);
+    model.compile(optimizer, "mse");
+    let history = model.fit(x, 3 * x, #{ epochs: 8, batch_size: 4, validation_data: [x, -x], verbose: 0, callbacks: callbacks });
+    [history, numbers(model.get_weights())]
+}
+
+fn of_scores(score) {
+    let outputs = random_normal([40, 6]).softmax();
+    let ids = random_int([40], 0, 6);
+    try { return score.call(one_hot(ids, 6), outputs); } catch { return score.call(ids, outputs); }
+}
+
+fn behaviour(family, make, options) {
+    if family == "layer" { return `${of_layer(make, options)}`; }
+    set_seed(1);
+    let made = make.call(options);
+    let seen = switch family {
+        "optimizer" => of_training(made, #{}, []),
+        "schedule" => numbers(made.apply(arange(9))),
+        "callback" => of_training(SGD(0.1), #{}, [made]),
+        "loss" => of_scores(|a, b| numbers(made.apply(a, b))),
+        "metric" => of_scores(|a, b| { made.update_state(a, b); made.result() }),
+        "initializer" => {
+            let layer = Layer(|shape| { let w = weight([3, if `${made}` == "Identity" { 3 } else { 5 }], #{ initializer: made }); |x| x @ w });
+            numbers(layer.apply(eye(3)))
+        }
+        _ => {
+            let dense = #{};
+            dense[`kernel_${family}`] = made;
+            of_training(SGD(0.1), dense, [])
+        }
+    };
+    `${seen}`
+}
+
+// Prints the option unless one of the candidates makes a difference.
+fn check(family, class, option, make, context, candidates) {
+    // What it says is no part of its behaviour here.
+    if option == "verbose" { return; }
+    let outcomes = [];
+    try { outcomes.push(behaviour(family, make, context)); } catch {}
+    for candidate in candidates {
+        let options = context;
+        options[option] = candidate;
+        try { outcomes.push(behaviour(family, make, options)); } catch {}
+        if outcomes.len() > 1 && outcomes[-1] != outcomes[0] { return; }
+    }
+    print(`${class}'s ${option} changes nothing in ${outcomes.len()} tries`);
+}
