@@ -99,8 +99,8 @@ fn what_a_keras_file_needs_and_we_lack_is_named() {
         ("/module", json!("my_layers"), "lacks: Dense"),
         (
             "/config/kernel_constraint",
-            json!({ "class_name": "MaxNorm" }),
-            "kernel_constraint = \"MaxNorm\" is not",
+            json!({ "class_name": "MyConstraint" }),
+            "kernel_constraint: \"MyConstraint\" is not",
         ),
         (
             "/config/activation",

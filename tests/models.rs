@@ -190,7 +190,10 @@ fn mistakes_in_training_say_what_to_do() {
             ("model.compile(\"adm\", \"mse\")", &["Adam"]),
             ("Sequential([Dense(1), 3])", &["must be a layer, not 3"]),
             ("Sequential([Dense(1)]).fit(x, y)", &["compile"]),
-            ("value_and_grad([x], || x.sum())", &["Variable"]),
+            (
+                "value_and_grad([1.0], || x.sum())",
+                &["a Variable or a tensor"],
+            ),
         ],
     );
 }

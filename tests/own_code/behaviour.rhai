@@ -3,30 +3,31 @@ fn numbers(value) {
     if type_of(value) == "array" { value.map(|item| numbers(item)) } else { value.to_array() }
 }
 
-fn of_layer(make, options) {
-    let last_error = ();
-    for shapes in [[[4]], [[4, 4]], [[4, 4, 4]], [[4, 4], [4, 4]]] {
-        try {
-            set_seed(1);
-            let inputs = shapes.map(|shape| Input(shape, #{ batch_size: 4 }));
-            let x = shapes.map(|shape| random_uniform([4] + shape, 0, 4).floor());
-            x[0][[0, 0]] = 0;
-            x[0][[1, 0]] = 1;
-            let layer = make.call(options);
-            let offset = if `${layer}`.contains("Embedding") { 0 } else { 2 };
-            let outputs = layer.apply(inputs.map(|input| input - offset));
-            if type_of(outputs) != "array" { outputs = [outputs]; }
-            let model = Model(inputs, outputs.map(|output| output * 1));
-            let seen = [outputs.map(|output| output.mask == ()), model.weights.map(|w| w.shape)];
-            if model.trainable_weights.len() > 0 {
-                model.compile(SGD(0.1), |y, p| p.sin().mean());
-                for step in 0..2 { seen.push(model.train_on_batch(x, outputs.map(|output| zeros([4])))); }
-            }
-            for training in [true, false] { seen.push(numbers(model.apply(x, #{ training: training }))); }
-            return seen;
-        } catch (error) { last_error = error; }
+fn of_layer_on(make, options, shapes) {
+    set_seed(1);
+    let layer = make.call(options);
+    let x = shapes.map(|shape| random_uniform([4] + shape, 0, 4).floor() - if `${layer}`.contains("Embedding") { 0 } else { 2 });
+    x[0][[0, 0]] = 0;
+    x[0][[1, 0]] = 1;
+    let inputs = shapes.map(|shape| Input(shape, #{ batch_size: 4 }));
+    let model = Model(inputs, layer.apply(inputs));
+    let seen = [model.outputs.map(|output| output.mask == ()), model.weights.map(|w| w.shape)];
+    if model.trainable_weights.len() > 0 {
+        model.compile(SGD(0.1), |y, p| p.sin().mean());
+        for step in 0..2 { seen.push(model.train_on_batch(x, model.outputs.map(|output| zeros(output.shape)))); }
     }
-    throw last_error;
+    for training in [true, false] { seen.push(numbers(model.apply(x, #{ training: training }))); }
+    seen
+}
+
+// On each kind of input that it takes.
+fn of_layer(make, options) {
+    let seen = [];
+    for shapes in [[[4]], [[7, 4]], [[7, 7, 4]], [[7, 4], [7, 4]]] {
+        try { seen.push(of_layer_on(make, options, shapes)); } catch {}
+    }
+    if seen.is_empty() { throw "the options are refused"; }
+    seen
 }
 
 fn of_training(optimizer, dense, callbacks) {
@@ -68,7 +69,7 @@ fn behaviour(family, make, options) {
 
 // Prints the option unless one of the candidates makes a difference.
 fn check(family, class, option, make, context, candidates) {
-    // What it says is no part of its behaviour here.
+    // The callbacks' own tests check what they say.
     if option == "verbose" { return; }
     let outcomes = [];
     try { outcomes.push(behaviour(family, make, context)); } catch {}

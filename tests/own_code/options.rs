@@ -40,7 +40,8 @@ fn context(class: &Class, option: &str) -> &'static str {
         ("Normalization", "mean" | "axis") => "variance: [1, 2, 3, 4], mean: 1,",
         ("Normalization", _) => "mean: 1, variance: 9,",
         ("MinMaxNorm", "rate" | "axis") | ("MaxNorm", "axis") => "max_value: 0.1,",
-        ("EarlyStopping", "restore_best_weights" | "verbose" | "start_from_epoch") => "",
+
+        ("EarlyStopping" | "ReduceLROnPlateau", "min_delta") => "patience: 1, monitor: \"loss\",",
         ("EarlyStopping", _) => "patience: 2,",
         ("ReduceLROnPlateau", _) => "patience: 1,",
         _ => "",

@@ -21,10 +21,13 @@ fn a_softmax_over_one_unit_is_refused() {
 }
 
 #[test]
-fn a_sequence_too_long_to_unroll_is_refused_at_once() {
-    let stack =
-        Model::sequential(&Engine::cpu(), [1_000_000_000, 1]).add(Lstm::new(1).activation(Relu));
-    assert_fails(stack.build(), "at most 10000 steps");
+fn a_sequence_of_any_length_is_planned_at_once() -> Result<()> {
+    let model = Model::sequential(&Engine::cpu(), [100_000_000, 1])
+        .add(Lstm::new(1).activation(Relu))
+        .build()?;
+    model.compile(Sgd::new(), Loss::MeanSquaredError, [])?;
+    assert!(model.plan_step(1)?.workspace > 400_000_000);
+    Ok(())
 }
 
 #[test]

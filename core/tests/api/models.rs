@@ -329,7 +329,7 @@ fn options_are_matched_loosely_and_never_ignored() -> Result<()> {
         "needs a value for units",
     );
     assert_fails(
-        create("Dense", four(), "kernel_constraint", Value::Int(1)),
+        create("Dense", four(), "activity_regularizer", Value::Int(1)),
         "is not implemented",
     );
     assert_fails(
@@ -432,7 +432,10 @@ fn a_custom_layer_is_called_once_and_draws_new_numbers_at_every_batch_size() -> 
 fn noise_layers_act_as_documented_and_only_in_training() -> Result<()> {
     let engine = Engine::cpu();
     let run = |layer: Layer, x: &Tensor| {
-        assert_eq!(numbers(&[layer.apply(x)?])?, x.to_vec::<f32>()?);
+        assert_eq!(
+            numbers(&[layer.apply_in_mode(x, false)?])?,
+            x.to_vec::<f32>()?
+        );
         layer.apply_in_mode(x, true)
     };
     let ones = engine.ones([2000, 3, 2], DType::F32)?;

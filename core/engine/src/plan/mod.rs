@@ -306,8 +306,7 @@ impl Plan {
         ensure!(
             !self.engine.is_recording(),
             Argument,
-            "a plan cannot run while another is being recorded";
-            "inside jit, use a model's apply in place of predict, evaluate or fit"
+            "a plan cannot run while another is being recorded"
         );
         if self.variables.iter().any(|&(_, changes)| changes) {
             self.engine.check_may_assign()?;

@@ -109,6 +109,12 @@ impl Batch {
         let Some(x) = self.inputs.first() else {
             bail!(Argument, "the data has no inputs")
         };
+        ensure!(
+            !x.engine().is_recording(),
+            Argument,
+            "predict, evaluate and fit cannot be recorded into a plan";
+            "use the model's apply"
+        );
         for (name, tensor) in self.labelled() {
             x.engine().check_owns(tensor.engine())?;
             tensor.check_has_values()?;

@@ -54,6 +54,8 @@ struct Recording<T> {
     /// For the footprint.
     weights: Vec<Variable>,
     optimizer_state: Vec<Variable>,
+    /// The warning that it recomputes activations, until its first run.
+    notice: Option<String>,
     about: Rc<T>,
 }
 
@@ -78,14 +80,6 @@ fn attach_masks(all: &[Tensor], is_masked: &[bool]) -> Vec<Tensor> {
         }
     };
     all.iter().zip(is_masked).map(attach).collect()
-}
-
-/// What does not fit as it was planned.
-struct Shortage {
-    free: usize,
-    bound: String,
-    /// The workspace without recomputation.
-    wanted: usize,
 }
 
 impl<T> Plans<T> {
@@ -252,6 +246,7 @@ impl<T> Plans<T> {
             settings,
             weights,
             optimizer_state,
+            notice: None,
             about: Rc::new(about),
         })
     }
@@ -283,13 +278,13 @@ impl<T> Plans<T> {
         )
     }
 
-    /// Returns the shortage if the plan does not fit as it is. It is replaced if recomputing
-    /// activations makes it fit.
+    /// If the plan does not fit as it is, returns the free bytes and what bounds them. It is
+    /// replaced if recomputing activations makes it fit.
     fn recompute_if_needed(
         &self,
         recording: &mut Recording<T>,
         recorder: &dyn Recorder<T>,
-    ) -> Result<Option<Shortage>> {
+    ) -> Result<Option<(usize, String)>> {
         let fixed = Self::fixed_bytes(&recording.plan);
         let wanted = recording.plan.workspace_bytes();
         let more = fixed.saturating_add(wanted.saturating_sub(self.held_bytes()));
@@ -304,25 +299,20 @@ impl<T> Plans<T> {
                 Some(room),
                 recorder,
             )?;
-            if leaner.plan.workspace_bytes() <= room {
-                *recording = leaner;
+            let taken = leaner.plan.workspace_bytes();
+            if taken <= room {
+                *recording = Recording {
+                    notice: Some(recompute_notice(wanted, &bound, taken)),
+                    ..leaner
+                };
             }
         }
-        Ok(Some(Shortage {
-            free,
-            bound,
-            wanted,
-        }))
+        Ok(Some((free, bound)))
     }
 
     /// Fails before allocating anything if the budget cannot be met.
     fn make_room(&self, recording: &mut Recording<T>, recorder: &dyn Recorder<T>) -> Result<()> {
-        let Some(Shortage {
-            free,
-            bound,
-            wanted,
-        }) = self.recompute_if_needed(recording, recorder)?
-        else {
+        let Some((free, bound)) = self.recompute_if_needed(recording, recorder)? else {
             return Ok(());
         };
         self.release_workspace();
@@ -339,10 +329,6 @@ impl<T> Plans<T> {
                 "use a smaller batch, let go of what is no longer needed, or allow more memory",
             ));
         }
-        if taken < wanted && !self.has_warned_of_recompute.replace(true) {
-            self.engine
-                .warn(format_args!("{}", recompute_notice(wanted, &bound, taken)));
-        }
         Ok(())
     }
 
@@ -353,6 +339,11 @@ impl<T> Plans<T> {
         recorder: &dyn Recorder<T>,
     ) -> Result<Vec<Tensor>> {
         self.make_room(recording, recorder)?;
+        if let Some(notice) = recording.notice.take()
+            && !self.has_warned_of_recompute.replace(true)
+        {
+            self.engine.warn(format_args!("{notice}"));
+        }
         let plan = &mut recording.plan;
         // A workspace that is too small is freed first, and initializers run before the next is
         // made.
