@@ -132,6 +132,48 @@ def resumed(optimizer: Callable[[], keras.Optimizer], folder: Path) -> None:
     assert_close(nnscript(folder, script)[0], model.get_weights())
 
 
+def stateful(folder: Path) -> None:
+    """A loaded layer carries its state from one call to the next, as Keras's does."""
+    keras.utils.set_random_seed(0)
+    x = np.random.default_rng(0).normal(size=(2, 3, 4)).astype("float32")
+    model = keras.Sequential([keras.Input((3, 4), batch_size=2), layers.LSTM(5, stateful=True)])
+    model.save(folder / "model.keras")
+    script = f"""{AS_ARRAYS} let model = load_model("model.keras"); let x = tensor({json.dumps(x.tolist())});
+        show([model.predict(x), model.predict(x)]);"""
+    assert_close(nnscript(folder, script)[0], [model.predict(x, verbose=0) for _ in range(2)])
+
+
+def constrained(folder: Path) -> None:
+    """Constraints are loaded, and hold the weights where they do in Keras."""
+    keras.utils.set_random_seed(0)
+    x = np.random.default_rng(0).normal(size=(8, 3)).astype("float32")
+    limits = keras.constraints
+    stack = [
+        layers.Dense(4, kernel_constraint=limits.MaxNorm(0.5), bias_constraint=limits.NonNeg()),
+        layers.Dense(4, kernel_constraint=limits.UnitNorm(axis=1)),
+        layers.Dense(3, kernel_constraint=limits.MinMaxNorm(0.2, 0.4, rate=0.5)),
+    ]
+    model = keras.Sequential([keras.Input((3,)), *stack])
+    model.compile(keras.optimizers.SGD(0.1), "mse")
+    model.save(folder / "model.keras")
+    model.fit(x, x, batch_size=2, shuffle=False, verbose=0)
+    script = f"""{AS_ARRAYS} let model = load_model("model.keras"); let x = tensor({json.dumps(x.tolist())});
+        model.fit(x, x, #{{ batch_size: 2, shuffle: false }}); show(model.get_weights());"""
+    assert_close(nnscript(folder, script)[0], model.get_weights())
+
+
+def named(folder: Path) -> None:
+    """Inputs keep their names, and are fed by them."""
+    keras.utils.set_random_seed(0)
+    inputs = {"width": keras.Input((2,), name="width"), "age": keras.Input((1,), name="age")}
+    model = keras.Model(inputs, layers.Dense(2)(layers.Concatenate()([inputs["width"], inputs["age"]])))
+    model.save(folder / "model.keras")
+    script = f"""{AS_ARRAYS} let model = load_model("model.keras");
+        show(model.predict(#{{ age: tensor([[3.0]]), width: tensor([[1.0, 2.0]]) }}));"""
+    expected = model.predict({"age": np.array([[3.0]]), "width": np.array([[1.0, 2.0]])}, verbose=0)
+    assert_close(nnscript(folder, script)[0], [expected])
+
+
 def lacking(stack: Callable[[], list[keras.Layer]], phrase: str, folder: Path) -> None:
     keras.Sequential([keras.Input((4, 4, 2)), *stack()]).save(folder / "model.keras")
     refused(folder, phrase)
@@ -150,6 +192,9 @@ OTHERS: dict[str, Check] = {
     "operators": partial(saved, operators),
     "nested": partial(saved, nested),
     "padded": partial(saved, padded),
+    "stateful": stateful,
+    "constrained": constrained,
+    "named": named,
     "float16": partial(saved, partial(narrow, "float16"), tolerance=1e-2),
     "bfloat16": partial(saved, partial(narrow, "bfloat16"), tolerance=5e-2),
     **{name: partial(saved, partial(application, name)) for name in ("MobileNetV2", "EfficientNetB0")},
