@@ -28,7 +28,7 @@ use alloc::{
 };
 use core::cell::Cell;
 
-use conv::{depthwise, direct, kernel_gradient, pool, winograd};
+use conv::{depthwise, direct, kernel_gradient, pool, scatter, winograd};
 use machine::Machine;
 pub use machine::Threads;
 use movement::{index, strided, transpose};
@@ -98,6 +98,11 @@ impl Cpu {
             ),
             Op::ConvKernelGradient(op) if is_winograd(&op.0, call.inputs[0]) => {
                 Box::new(winograd::WinogradKernelGradient::new(machine, &op.0, call))
+            }
+            Op::ConvInputGradient(op) if scatter::suits(&op.window, call.inputs[1].shape) => {
+                Box::new(scatter::ScatterConv::new(
+                    machine, &op.window, call, epilogue,
+                ))
             }
             Op::Conv(op) => Box::new(direct::DirectConv::forward(machine, &op.0, call, epilogue)),
             Op::ConvInputGradient(op) => Box::new(direct::DirectConv::backward(

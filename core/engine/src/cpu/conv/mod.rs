@@ -1,6 +1,6 @@
 //! Kernels that slide a window over images of shape `[batch, height, width, channels]`.
 //!
-//! A convolution uses [`winograd`] where that is faster, and otherwise [`direct`] and
+//! A convolution uses [`winograd`] or [`scatter`] where that is faster, and otherwise [`direct`] and
 //! [`kernel_gradient`].
 
 mod bands;
@@ -8,6 +8,7 @@ pub(super) mod depthwise;
 pub(super) mod direct;
 pub(super) mod kernel_gradient;
 pub(super) mod pool;
+pub(super) mod scatter;
 #[cfg(test)]
 mod tests;
 pub(super) mod winograd;

@@ -6,6 +6,7 @@ use super::{
     bands::{BAND_FLOATS, MIN_BAND_PIXELS},
     direct::DirectConv,
     kernel_gradient::{BAND_PIXELS, DirectKernelGradient, MAX_TASKS, PARTIALS_LEN},
+    scatter::{self, CHUNK_PIXELS, MAX_CHANNELS, MIN_FILTERS, ScatterConv},
     winograd,
 };
 use crate::{
@@ -254,6 +255,49 @@ fn the_cases_take_every_way_of_reading_bands() {
             "several chunks of filters",
             gradient.chunk_filters < case.filters,
         );
+    });
+}
+
+fn few_channel_cases(_: Isa, rng: &mut Rng) -> Vec<Case> {
+    let upsampling = Window::new([4, 4]).strides([2, 2]).padding(Padding::Same);
+    let mut shapes = vec![([64, 28, 28, 1], 64, upsampling)];
+    shapes.extend(around(MAX_CHANNELS).map(|channels| ([2, 9, 11, channels], 40, upsampling)));
+    shapes.extend(around(MIN_FILTERS).map(|filters| ([2, 9, 11, 2], filters, upsampling)));
+    shapes.extend(
+        around(CHUNK_PIXELS).map(|pixels| ([2, 1, pixels + 4, 1], 17, Window::new([1, 5]))),
+    );
+    shapes.extend(around(BAND_FLOATS / 128).map(|height| ([2, height, 128, 1], 17, upsampling)));
+    // Strides that leave pixels, and whole bands, which no window reaches.
+    for step in [3, 5, 40] {
+        shapes.push((
+            [1, 75, 400, 3],
+            19,
+            Window::new([2, 3]).strides([step, step]),
+        ));
+    }
+    for _ in 0..40 {
+        let channels = rng.size(1, MAX_CHANNELS);
+        let Sliding { images, window } = Sliding::random(rng, &[1, 1, 2, 9], 150, channels);
+        shapes.push((images, rng.size(MIN_FILTERS, 40), window));
+    }
+    let case = |(images, filters, window)| Case::new(rng, images, filters, window);
+    shapes.into_iter().map(case).collect()
+}
+
+#[test]
+fn transposed_convolution_onto_few_channels_is_right_across_bands_and_chunks() {
+    sweep(few_channel_cases, Case::check);
+    assert_covers(few_channel_cases, |case, machine, branches| {
+        let window = &case.sliding.window;
+        let [_, backward, _] = case.calls();
+        let is_scattered = scatter::suits(window, backward.inputs[1].shape);
+        branches.note("windows are scattered", is_scattered);
+        if is_scattered {
+            let conv = ScatterConv::new(machine, window, &backward, None);
+            branches.note("several workers", conv.workers > 1);
+            branches.note("several bands", conv.bands_per_image > 1);
+            branches.note("bfloat16", case.dtypes[1] == DType::BF16);
+        }
     });
 }
 

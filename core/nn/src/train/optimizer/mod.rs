@@ -108,6 +108,9 @@ fn check_variables(engine: &Engine, variables: &[Variable]) -> Result<()> {
 /// Each weight's slots, keyed by its identity. The weight is held so that the key is not reused.
 type Slots = BTreeMap<usize, (Variable, Vec<Variable>)>;
 
+/// An update, and the variables that it is of.
+type PlannedUpdate = (Plan, Vec<Variable>);
+
 /// What an [`Optimizer`] remembers between steps. It takes no memory until the first one.
 ///
 /// Clones are handles to the same state.
@@ -119,8 +122,8 @@ pub struct OptimizerState {
     learning_rate: Variable,
     steps: Variable,
     slots: Rc<RefCell<Slots>>,
-    /// The last update and its variables, recorded so that an eager step runs as fused kernels too.
-    plan: Rc<RefCell<Option<(Plan, Vec<Variable>)>>>,
+    /// The last update, recorded so that an eager step runs as fused kernels too.
+    plan: Rc<RefCell<Option<PlannedUpdate>>>,
 }
 
 /// Two handles are equal when they are the same state.
