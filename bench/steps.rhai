@@ -28,7 +28,9 @@ let critic_optimizer = Adam(2e-4).build(critic.trainable_weights);
 report("DCGAN", jit(|real| {
     let draw = || maker.apply(random_normal([64, 100]), #{ training: true });
     let made = draw.call();
-    let judged = descend(critic_optimizer, critic, || softplus(-critic.apply(real)).mean() + softplus(critic.apply(made)).mean());
+    let judged = descend(critic_optimizer, critic, || {
+        softplus(-critic.apply(real)).mean() + softplus(critic.apply(made)).mean()
+    });
     [judged, descend(maker_optimizer, maker, || softplus(-critic.apply(draw.call())).mean())]
 }), images);
 
@@ -60,7 +62,10 @@ report("physics-informed", jit(|points| descend(optimizer, net, || {
 // The same step in `fit`, called by the script, and in `step.fit`.
 let stacks = #{
     mlp: [Input([256]), Dense(128, "relu"), Dense(64, "relu"), Dense(6)],
-    cnn: [Input([32, 32, 3]), Conv2D(16, 3, #{ activation: "relu" }), Conv2D(16, 3, #{ activation: "relu" }), GlobalAveragePooling2D(), Dense(6)],
+    cnn: [
+        Input([32, 32, 3]), Conv2D(16, 3, #{ activation: "relu" }), Conv2D(16, 3, #{ activation: "relu" }),
+        GlobalAveragePooling2D(), Dense(6),
+    ],
     lstm: [Input([12, 205]), LSTM(75), Dense(6)],
 };
 for name in stacks.keys() {

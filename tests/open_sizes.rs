@@ -100,7 +100,8 @@ fn an_open_size_prints_as_nothing_and_equals_it() {
                 r#"{"shape":[null,3,4]}"#,
             ),
             (
-                "{ let m = x[[.., ..3]].shape[1]; let all = []; for i in 0..m { all += i; } [all, m == 3, m > 2, m + 1, Dense(m).apply(x).shape] }",
+                "{ let m = x[[.., ..3]].shape[1]; let all = []; for i in 0..m { all += i; } \
+                 [all, m == 3, m > 2, m + 1, Dense(m).apply(x).shape] }",
                 "[[0, 1, 2], true, true, 4, [(), (), 3]]",
             ),
         ],
@@ -228,7 +229,8 @@ fn a_size_that_cannot_be_known_is_an_error() {
                 &["cannot be worked out from its inputs"],
             ),
             (
-                "let b = Input([()]); let c = other + b; Model([other, b], c / c.shape[1]).predict([[[1.0]], ones([1, 5])])",
+                "let b = Input([()]); let c = other + b; \
+                 Model([other, b], c / c.shape[1]).predict([[[1.0]], ones([1, 5])])",
                 &["of 1 was broadcast to 5"],
             ),
             (

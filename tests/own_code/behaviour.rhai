@@ -6,7 +6,8 @@ fn numbers(value) {
 fn of_layer_on(make, options, shapes) {
     set_seed(1);
     let layer = make.call(options);
-    let x = shapes.map(|shape| random_uniform([4] + shape, 0, 4).floor() - if `${layer}`.contains("Embedding") { 0 } else { 2 });
+    let lowest = if `${layer}`.contains("Embedding") { 0 } else { -2 };
+    let x = shapes.map(|shape| random_uniform([4] + shape, 0, 4).floor() + lowest);
     x[0][[0, 0]] = 0;
     x[0][[1, 0]] = 1;
     let inputs = shapes.map(|shape| Input(shape, #{ batch_size: 4 }));
@@ -34,7 +35,8 @@ fn of_training(optimizer, dense, callbacks) {
     let model = Sequential([Input([3]), Dense(3, dense)]);
     let x = random_normal([8, 3]);
     model.compile(optimizer, "mse");
-    let history = model.fit(x, 3 * x, #{ epochs: 8, batch_size: 4, validation_data: [x, -x], verbose: 0, callbacks: callbacks });
+    let options = #{ epochs: 8, batch_size: 4, validation_data: [x, -x], verbose: 0, callbacks: callbacks };
+    let history = model.fit(x, 3 * x, options);
     [history, numbers(model.get_weights())]
 }
 
@@ -55,7 +57,10 @@ fn behaviour(family, make, options) {
         "loss" => of_scores(|a, b| numbers(made.apply(a, b))),
         "metric" => of_scores(|a, b| { made.update_state(a, b); made.result() }),
         "initializer" => {
-            let layer = Layer(|shape| { let w = weight([3, if `${made}` == "Identity" { 3 } else { 5 }], #{ initializer: made }); |x| x @ w });
+            let layer = Layer(|shape| {
+                let w = weight([3, if `${made}` == "Identity" { 3 } else { 5 }], #{ initializer: made });
+                |x| x @ w
+            });
             numbers(layer.apply(eye(3)))
         }
         _ => {

@@ -2,7 +2,9 @@
 // its history and its weights. 25 rows in batches of 8 leave ranks uneven shares, and a last batch of one.
 let real = random_normal([25, 4, 4, 1]);
 let maker = Sequential([Input([3]), Dense(8), BatchNormalization(), Reshape([2, 2, 2]), Conv2DTranspose(1, 2, 2)]);
-let critic = Sequential([Input([4, 4, 1]), Conv2D(2, 2, #{ activation: "tanh" }), Dropout(0.2), Reshape([9, 2]), GRU(2), Dense(1)]);
+let critic = Sequential([
+    Input([4, 4, 1]), Conv2D(2, 2, #{ activation: "tanh" }), Dropout(0.2), Reshape([9, 2]), GRU(2), Dense(1),
+]);
 let optimizers = [maker, critic].map(|model| SGD(0.05, 0.5).build(model.trainable_weights));
 let count = Variable(0.0);
 let right = BinaryAccuracy(#{ threshold: 0 });
@@ -23,7 +25,8 @@ let step = jit(|real| {
     count.assign(count + 1);
     #{ critic_loss: judged.value, maker_loss: made.value, count: count }
 });
-let history = step.fit(real, #{ epochs: 3, batch_size: 8, validation_data: [real[..10]], verbose: 0, callbacks: callbacks });
+let options = #{ epochs: 3, batch_size: 8, validation_data: [real[..10]], verbose: 0, callbacks: callbacks };
+let history = step.fit(real, options);
 
 let numbers = [count.item()];
 for values in history.values() { numbers += values; }

@@ -10,7 +10,10 @@ assert(result.aux.keys() == ["doubled"]);
 
 // A gradient penalty's gradient, against a finite difference along one direction.
 let stacks = [
-    [Input([6, 6, 2]), Conv2D(3, 3, 2, "same", #{ activation: "tanh" }), Conv2DTranspose(2, 3, 2), BatchNormalization()],
+    [
+        Input([6, 6, 2]), Conv2D(3, 3, 2, "same", #{ activation: "tanh" }), Conv2DTranspose(2, 3, 2),
+        BatchNormalization(),
+    ],
     [Input([6, 6, 2]), SeparableConv2D(3, 3, #{ activation: "gelu" }), AveragePooling2D(2), UpSampling2D(2)],
     [Input([5, 2]), Conv1D(3, 2, #{ activation: "swish" }), LayerNormalization(), GlobalAveragePooling1D()],
     [Input([5, 2]), Bidirectional(LSTM(3, #{ return_sequences: true })), GRU(2)],

@@ -8,7 +8,9 @@ fn training_step(model) {
     let optimizer = Adam(0.01).build(model.trainable_weights);
     |x, y| {
         let noisy = x + random_normal(x.shape, 0, 0.1);
-        let result = value_and_grad(model.trainable_weights, || (model.apply(noisy, #{ training: true }) - y).square().mean());
+        let result = value_and_grad(model.trainable_weights, || {
+            (model.apply(noisy, #{ training: true }) - y).square().mean()
+        });
         optimizer.apply(result.grads);
         #{ loss: result.value }
     }

@@ -60,7 +60,8 @@ for each in [text, load_model("text.safetensors")] {
 
 // Regularizers, constraints and add_loss all act, and inner dropout follows the mode.
 let block = Layer(|shapes| {
-    let gain = weight([shapes[0][-1]], #{ initializer: "ones", regularizer: L2(0.5), constraint: |w| w.clip(0.9, 1.1) });
+    let options = #{ initializer: "ones", regularizer: L2(0.5), constraint: |w| w.clip(0.9, 1.1) };
+    let gain = weight([shapes[0][-1]], options);
     let dropout = Dropout(0.5);
     |pair| {
         add_loss(pair[1].mean() * 0 + 7);

@@ -8,7 +8,10 @@ let x = random_normal([150, 4]);
 let y = x.argmax(1);
 let options = #{
     epochs: 4, batch_size: 32, validation_split: 0.2, verbose: 0, class_weight: [1, 2, 1, 1],
-    callbacks: [LearningRateScheduler(|epoch, rate| rate * 0.9), EarlyStopping(#{ monitor: "val_accuracy", patience: 9, restore_best_weights: true })],
+    callbacks: [
+        LearningRateScheduler(|epoch, rate| rate * 0.9),
+        EarlyStopping(#{ monitor: "val_accuracy", patience: 9, restore_best_weights: true }),
+    ],
 };
 
 let stock = network();
@@ -56,12 +59,16 @@ for stop in [|epoch, logs| model.stop_training = true, |epoch, logs| step.stop_t
 let w = Variable(0.0);
 let descent = SGD(0.2).build([w]);
 let asked = [];
-let batches = generator(|index| { asked.push(index); [#{ a: ones([index + 1]), b: full([index + 1], 3) }] }, #{ steps: 3 });
+let batches = generator(|index| {
+    asked.push(index);
+    [#{ a: ones([index + 1]), b: full([index + 1], 3) }]
+}, #{ steps: 3 });
 let plain = jit(|row| {
     let result = value_and_grad(w, || (w * row.a - row.b).square().mean());
     descent.apply(result.grads);
     result.value
 });
-plain.fit(batches, #{ epochs: 10, verbose: 0, callbacks: [ModelCheckpoint("plain.safetensors"), CSVLogger("plain.csv"), TensorBoard("board")] });
+let writers = [ModelCheckpoint("plain.safetensors"), CSVLogger("plain.csv"), TensorBoard("board")];
+plain.fit(batches, #{ epochs: 10, verbose: 0, callbacks: writers });
 assert(asked.len() == 30 && read_csv("plain.csv").len() == 10);
 assert_close(load_model("plain.safetensors").weights[0].value, 3, #{ atol: 1e-3 });

@@ -35,7 +35,13 @@ for pair in pairs {
 // Reductions, with Keras's numbers.
 let targets = tensor([[0.0, 1.0], [0.0, 0.0]]);
 let outputs = tensor([[1.0, 1.0], [2.0, 0.0]]);
-for expected in [["sum_over_batch_size", 1.25, 3.25], ["sum", 2.5, 6.5], ["mean_with_sample_weight", 1.25, 1.625], [(), [0.5, 2], [0.5, 6]]] {
+let reductions = [
+    ["sum_over_batch_size", 1.25, 3.25],
+    ["sum", 2.5, 6.5],
+    ["mean_with_sample_weight", 1.25, 1.625],
+    [(), [0.5, 2], [0.5, 6]],
+];
+for expected in reductions {
     let loss = MeanSquaredError(#{ reduction: expected[0] });
     assert_close(loss.apply(targets, outputs), expected[1]);
     assert_close(loss.apply(targets, outputs, [1, 3]), expected[2]);
@@ -49,7 +55,8 @@ assert_close(load_model("sum.safetensors").evaluate(outputs, targets).loss, 2.5)
 let chances = random_uniform([100, 1]);
 let labels = (chances + random_normal([100, 1], 0, 0.3) > 0.5).astype("float32");
 let through = Sequential([Input([1]), Activation("linear")]);
-for metric in [AUC(), Precision(), R2Score(), RootMeanSquaredError(), MeanAbsoluteError(), Metric("accuracy"), Metric(|a, b| a * b)] {
+let stock = [AUC(), Precision(), R2Score(), RootMeanSquaredError(), MeanAbsoluteError()];
+for metric in stock + [Metric("accuracy"), Metric(|a, b| a * b)] {
     through.compile("sgd", "mse", #{ metrics: [metric] });
     let logs = through.evaluate(chances, labels);
     logs.remove("loss");

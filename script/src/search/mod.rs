@@ -103,9 +103,8 @@ impl Search<'_> {
                 .host
                 .progress(Progress::Notice(&nnscript_io::names::printable(&notice)));
         }
-        if let (true, done) = (self.is_verbose, study.trials.len())
-            && done < self.budget as usize
-        {
+        let done = study.trials.len();
+        if self.is_verbose && done < self.budget as usize {
             let text = &report::progress(&study, None, None);
             self.run.host.progress(Progress::Searching {
                 done,
