@@ -83,3 +83,15 @@ let before = layer.get_weights()[1];
 layer.trainable = false;
 model.fit(x, y, #{ verbose: 0 });
 assert_close(layer.weights[1].value, before, #{ atol: 0, rtol: 0 });
+
+// A name that a function gives to each of its layers is numbered, as a class's name is.
+let gained = || Layer(|shape| { let gain = weight([1]); |x| x * gain }, #{ name: "gained" });
+let repeated = Sequential([Input([2]), gained.call(), gained.call(), gained.call()]);
+repeated.save("repeated.safetensors");
+for stack in [repeated, load_model("repeated.safetensors"), clone_model(repeated)] {
+    assert(stack.layers.map(|layer| layer.name) == ["gained", "gained_1", "gained_2"]);
+    assert(stack.get_layer("gained_2").weights[0].name == "gained_2/weight");
+}
+let start = Input([2]);
+let chained = Model(start, gained.call().apply(gained.call().apply(start)));
+assert(chained.layers.extract(-2).map(|layer| layer.name) == ["gained", "gained_1"]);

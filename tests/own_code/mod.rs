@@ -204,6 +204,8 @@ fn mistakes_in_own_code_say_what_to_do() {
             ),
             ("jit(|x| set_seed(1)).apply(x)", &["set_seed cannot"]),
             ("jit(|x| x).apply(x, y)", &["wrong number of parameters"]),
+            ("jit(|x| x).call(x)", &["call is for closures", "apply"]),
+            ("model.export(\"m.onnx\")", &["export_onnx"]),
             ("jit(|x| x).fit(x, y)", &["|x, y|"]),
             ("jit(|x| ()).fit(x)", &["nothing to log"]),
             ("jit(|x| #{ loss: x.log().mean() }).fit(x)", &["NaN"]),

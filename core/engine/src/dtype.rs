@@ -217,7 +217,8 @@ macro_rules! element {
         element!(
             $type,
             $dtype,
-            <$type>::from_f64,
+            // Its own `from_f64` drops the low bits first, and so takes a near tie for a tie.
+            |v| <$type>::from_f32(v as f32),
             <$type>::from_f32,
             f32::from,
             Self::from_le_bytes,
@@ -243,3 +244,17 @@ element!(
 
 #[cfg(target_endian = "big")]
 compile_error!("tensors are stored little-endian, and kernels read them natively");
+
+#[cfg(test)]
+mod tests {
+    use super::DType;
+
+    #[test]
+    fn a_value_just_past_a_tie_rounds_away_from_it() {
+        for (dtype, step) in [(DType::BF16, 1.0 / 128.0), (DType::F16, 1.0 / 1024.0)] {
+            let tie = 1.0f32 + step / 2.0;
+            assert_eq!(dtype.round(tie.into()), 1.0);
+            assert_eq!(dtype.round(tie.next_up().into()), f64::from(1.0 + step));
+        }
+    }
+}

@@ -197,8 +197,8 @@ impl Job {
         let pattern = match dtype {
             DType::Bool => u32::from(op.value != 0.0) * 0x0101_0101,
             DType::U8 => u32::from(op.value as u8) * 0x0101_0101,
-            DType::F16 => u32::from(f16::from_f64(op.value).to_bits()) * 0x0001_0001,
-            DType::BF16 => u32::from(bf16::from_f64(op.value).to_bits()) * 0x0001_0001,
+            DType::F16 => u32::from(f16::from_f32(op.value as f32).to_bits()) * 0x0001_0001,
+            DType::BF16 => u32::from(bf16::from_f32(op.value as f32).to_bits()) * 0x0001_0001,
             DType::I32 => op.value as i32 as u32,
             _ => (op.value as f32).to_bits(),
         };

@@ -91,6 +91,9 @@ fn message(run: &Run, mut error: EvalAltResult) -> String {
         {
             NOT_A_CONDITION
         }
+        E::ErrorMismatchDataType(wanted, ..) if wanted == "Fn" => {
+            "call is for closures: a layer, a model and what jit gives have apply"
+        }
         E::ErrorFor(_) => "for a tensor's rows, write for i in 0..t.len() and use t[i]",
         E::ErrorDataRace(..) => {
             "a closure cannot use a variable while a method is running on it: call the method as a \
@@ -190,6 +193,10 @@ pub(super) fn syntax(error: &ParseError, max_depth: usize) -> Fault {
         ParseErrorType::AssignmentToInvalidLHS(_) => fault.help(
             "put the call's result in a variable first: let layer = model.get_layer(name); \
              layer.trainable = false",
+        ),
+        ParseErrorType::PropertyExpected => fault.help(
+            "a word of the language, such as export, cannot follow a dot: a model has export_onnx, \
+             and a map's key can be quoted, as in map[\"export\"]",
         ),
         _ if error.to_string().contains("'var'") => {
             fault.help("write let for a variable, and variance for NumPy's var")

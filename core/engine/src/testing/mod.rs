@@ -234,7 +234,7 @@ pub fn isas() -> Vec<Isa> {
     }
     let mut isas = vec![Isa::Portable, Isa::detect()];
     #[cfg(test)]
-    isas.insert(0, Isa::Wide);
+    isas.splice(..0, [Isa::Wide, Isa::Narrow]);
     #[cfg(target_arch = "x86_64")]
     isas.extend((Isa::detect() == Isa::Avx512).then_some(Isa::Avx2));
     isas.dedup();
@@ -277,9 +277,13 @@ pub fn with_time_limit<R>(name: &str, case: impl FnOnce() -> R) -> R {
 pub fn on_every_machine(cases: u64, case: impl Fn(&Engine, &mut Rng) -> Result<Vec<Tensor>>) {
     for isa in isas() {
         let share = if is_slow() { 10 } else { 1 };
-        // The wide arrays are slow, and differ from the others only in their width.
+        // These arrays are slow, and differ from the portable ones only in their width.
         #[cfg(test)]
-        let share = if isa == Isa::Wide { 3 * share } else { share };
+        let share = if matches!(isa, Isa::Wide | Isa::Narrow) {
+            3 * share
+        } else {
+            share
+        };
         for seed in 0..cases.div_ceil(share) {
             let [alone, together] = [1, 3 + seed as usize % 3].map(|threads| {
                 let engine = guarded(isa, threads);

@@ -24,6 +24,16 @@ pub(super) const MAX_LANES: usize = if cfg!(any(target_arch = "x86_64", test)) {
     4
 };
 
+/// A microcontroller has no vectors, so each lane is another copy of a kernel's code in its flash.
+pub(super) const NARROW_LANES: usize = 2;
+
+/// The lanes of [`Isa::Portable`].
+pub(super) const PORTABLE_LANES: usize = if cfg!(target_os = "none") {
+    NARROW_LANES
+} else {
+    4
+};
+
 /// Vector instructions that this processor has.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Isa {
@@ -33,6 +43,9 @@ pub enum Isa {
     /// processor.
     #[cfg(test)]
     Wide,
+    /// Plain arrays as narrow as a microcontroller's, for the same purpose.
+    #[cfg(test)]
+    Narrow,
     /// With 512-bit vectors.
     #[cfg(target_arch = "x86_64")]
     Avx512,
@@ -82,7 +95,8 @@ macro_rules! dispatch {
         match $isa {
             $crate::cpu::Isa::Portable => {
                 #[allow(dead_code)]
-                type $V = $crate::cpu::simd::portable::Portable<4>;
+                type $V =
+                    $crate::cpu::simd::portable::Portable<{ $crate::cpu::simd::PORTABLE_LANES }>;
                 $crate::cpu::simd::outlined(
                     #[inline(always)]
                     || $body,
@@ -92,6 +106,16 @@ macro_rules! dispatch {
             $crate::cpu::Isa::Wide => {
                 #[allow(dead_code)]
                 type $V = $crate::cpu::simd::portable::Portable<16>;
+                $crate::cpu::simd::outlined(
+                    #[inline(always)]
+                    || $body,
+                )
+            }
+            #[cfg(test)]
+            $crate::cpu::Isa::Narrow => {
+                #[allow(dead_code)]
+                type $V =
+                    $crate::cpu::simd::portable::Portable<{ $crate::cpu::simd::NARROW_LANES }>;
                 $crate::cpu::simd::outlined(
                     #[inline(always)]
                     || $body,
@@ -147,7 +171,13 @@ impl Isa {
             Self::Avx512 => avx512::Avx512::LANES,
             #[cfg(test)]
             Self::Wide => portable::Portable::<16>::LANES,
-            _ => 4,
+            #[cfg(test)]
+            Self::Narrow => NARROW_LANES,
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon => neon::Neon::LANES,
+            #[cfg(all(target_arch = "wasm32", target_feature = "simd128"))]
+            Self::Simd128 => wasm::Simd128::LANES,
+            Self::Portable => PORTABLE_LANES,
         }
     }
 }

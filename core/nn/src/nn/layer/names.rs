@@ -64,11 +64,18 @@ impl Layer {
         (self.0.name.borrow().giver == Giver::User).then(|| self.name())
     }
 
-    /// Takes the name that a model made up, unless it already has one.
+    /// Takes the name that a model made up, unless another model has named it.
     pub(in crate::nn) fn offer_name(&self, name: &str) {
-        if self.0.name.borrow().giver == Giver::Class {
-            self.rename(name, Giver::Model);
+        let Name { text, giver } = self.0.name.borrow().clone();
+        match giver {
+            Giver::Class => self.rename(name, Giver::Model),
+            Giver::User if *text != *name && self.is_users_own() => self.rename(name, Giver::User),
+            Giver::User | Giver::Model => {}
         }
+    }
+
+    fn is_users_own(&self) -> bool {
+        self.class_name() == "Layer"
     }
 
     pub(in crate::nn) fn name_weights(&self) {
@@ -132,16 +139,14 @@ impl Members {
         if let Some(name) = self.name_of(layer) {
             return Ok(name.clone());
         }
-        if let Some(name) = layer.chosen_name() {
-            ensure!(
-                self.get(&name).is_none(),
-                Argument,
-                "two layers of one model are both named {name:?}"
-            );
-            return Ok(name);
-        }
+        let base = match layer.chosen_name() {
+            Some(name) if self.get(&name).is_none() => return Ok(name),
+            // The name of a user's own layer does the work of a class's name, so it may be repeated.
+            Some(name) if layer.is_users_own() => name,
+            Some(name) => bail!(Argument, "two layers of one model are both named {name:?}"),
+            None => snake_case(layer.class_name()),
+        };
         let is_free = |name: &String| !self.by_name.contains_key(name) && !reserved.contains(name);
-        let base = snake_case(layer.class_name());
         if is_free(&base) && !self.counts.contains_key(&base) {
             return Ok(base);
         }
