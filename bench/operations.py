@@ -9,6 +9,8 @@ from harness import PEERS, Bench, Record
 from report import Section, at_least, number, table, times, verdict
 
 WORST_SHOWN = 10
+# The programs take turns, so that a busy minute on the machine does not count against one of them.
+STEP_ROUNDS = 4
 
 
 def paired(ours: list[Record], theirs: list[Record]) -> list[Record]:
@@ -50,9 +52,19 @@ def custom_loop(bench: Bench) -> Section:
     return Section([comparison("Step", "PyTorch", cases, 3)], cases)
 
 
+def quickest(runs: list[Record]) -> list[Record]:
+    """For each name, the least of each time."""
+    best: dict[str, Record] = {}
+    for run in runs:
+        known = best.get(run["name"], run)
+        best[run["name"]] = {key: min(value, known[key]) for key, value in run.items()}
+    return list(best.values())
+
+
 def own_steps(bench: Bench) -> Section:
-    ours = bench.records(bench.nnscript("steps.rhai"))
-    peers = [bench.records(bench.peer(script)) for script in ("torch_own_steps.py", "jax_own_steps.py")]
+    programs = [bench.nnscript("steps.rhai"), bench.peer("torch_own_steps.py"), bench.peer("jax_own_steps.py")]
+    rounds = [[bench.records(program) for program in programs] for _ in range(STEP_ROUNDS)]
+    ours, *peers = [quickest([case for run in runs for case in run]) for runs in zip(*rounds, strict=True)]
     against_peers = []
     against_fit = []
     for case in ours:
@@ -62,7 +74,7 @@ def own_steps(bench: Bench) -> Section:
             target = verdict("at most 1.1×", max(ratios[:2]) <= 1.1)
             against_fit.append([name, number(case["fit"] * 1e6), *map(times, ratios), target])
             continue
-        theirs = [min(run["seconds"] for run in peer if run["name"] == name) for peer in peers]
+        theirs = [run["seconds"] for peer in peers for run in peer if run["name"] == name]
         cells = [number(seconds * 1e3) for seconds in [case["seconds"], *theirs]]
         against_peers.append([name, *cells, *at_least(min(theirs) / case["seconds"], 2)])
     peers_header = ["Step", "nnscript (ms)", "PyTorch (ms)", "JAX (ms)", "Best peer ÷ nnscript", "Target"]

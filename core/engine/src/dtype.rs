@@ -87,7 +87,7 @@ impl DType {
 
     /// The nearest value of this type.
     pub(crate) fn round(self, value: f64) -> f64 {
-        for_dtype!(self, T => T::from_f64(value).to_f64())
+        for_dtype!(self, T => <T as Number>::from_f64(value).to_f64())
     }
 }
 
