@@ -46,7 +46,8 @@ OTHERS: dict[str, tuple[str, list[list[Shape]]]] = {
         [[(4, 3), (4, 2)], [(3, 3), (7, 2)]],
     ),
     "resized_images": (
-        """let model = Sequential([Input([(), (), 2]), UpSampling2D(2, "bilinear"), Resizing(5, 4)]);""",
+        """let model = Sequential([Input([(), (), 2]), UpSampling2D(2, #{ interpolation: "bilinear" }),
+            Resizing(5, 4)]);""",
         [[(4, 4, 2)], [(7, 3, 2)]],
     ),
     "open_sizes_as_numbers": (
