@@ -56,7 +56,7 @@ impl Engine {
             .0
             .recording
             .borrow()
-            .as_ref()
+            .as_deref()
             .is_some_and(Recording::is_at_milestone)
         {
             self.check_interrupt()?;

@@ -35,7 +35,7 @@ pub(crate) struct State {
     /// Present only inside `value_and_grad`.
     pub tape: RefCell<Option<Tape>>,
     /// Present only while a plan or another flat program is recorded.
-    pub recording: RefCell<Option<Recording>>,
+    pub recording: RefCell<Option<Box<Recording>>>,
     /// Set while a user's function is called on symbols, to become part of a model.
     pub tracing: Cell<bool>,
     /// What that function has done so far, beside computing.

@@ -43,7 +43,9 @@ macro_rules! table {
 
             /// What files and the method of [`Tensor`] call it.
             pub const fn name(self) -> &'static str {
-                [$(stringify!($name)),+][self as usize]
+                match self {
+                    $(Self::$variant => stringify!($name),)+
+                }
             }
 
             /// What it computes, in a line.
@@ -52,7 +54,9 @@ macro_rules! table {
             }
 
             pub(super) const fn result_type(self) -> ResultType {
-                [$($result),+][self as usize]
+                match self {
+                    $(Self::$variant => $result,)+
+                }
             }
 
             /// `None` where it is zero.

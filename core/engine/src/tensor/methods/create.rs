@@ -212,9 +212,12 @@ impl Engine {
             );
         }
         self.fill(spec, &mut |chunk| {
-            for bytes in chunk.chunks_exact_mut(dtype.size()) {
-                for_dtype!(dtype, T => <T as Number>::from_f64(value).write(bytes));
-            }
+            for_dtype!(dtype, T => {
+                let element = <T as Number>::from_f64(value);
+                for bytes in chunk.chunks_exact_mut(size_of::<T>()) {
+                    element.write(bytes);
+                }
+            });
             Ok(())
         })
     }

@@ -1,6 +1,6 @@
 //! Turning tensor operations into a flat program, instead of running them.
 
-use alloc::{collections::BTreeMap, rc::Rc, vec, vec::Vec};
+use alloc::{boxed::Box, collections::BTreeMap, rc::Rc, vec, vec::Vec};
 
 use super::program::{Program, Source, Use};
 use crate::{
@@ -110,14 +110,15 @@ impl Recording {
         let inputs = Vec::from_iter(inputs.iter().enumerate().map(input));
 
         let untaped = || with_slot(&engine.0.tape, None, || function(&inputs)).0;
-        let (outputs, recording) = with_slot(&engine.0.recording, Some(recording), untaped);
+        let (outputs, recording) =
+            with_slot(&engine.0.recording, Some(Box::new(recording)), untaped);
         let outputs = outputs?;
         outputs
             .iter()
             .try_for_each(|output| engine.check_owns(output.engine()))?;
         Ok((
             outputs,
-            recording.expect("only this function removes a recording"),
+            *recording.expect("only this function removes a recording"),
         ))
     }
 
@@ -135,9 +136,11 @@ impl Recording {
             let used = self.own_value(used);
             self.program.outputs.push(used);
         }
-        // Planning is when a small heap is fullest.
-        self.program.nodes.shrink_to_fit();
-        self.program.values.shrink_to_fit();
+        // Planning is when a small heap is fullest. Elsewhere, the copies are not worth their time.
+        if cfg!(target_os = "none") {
+            self.program.nodes.shrink_to_fit();
+            self.program.values.shrink_to_fit();
+        }
         Ok(self.program)
     }
 
