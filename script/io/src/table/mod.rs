@@ -96,16 +96,6 @@ impl Table {
 
     /// A table of only these columns, in this order.
     pub fn select(&self, names: &[impl AsRef<str>]) -> Result<Table> {
-        // Names are often given in the table's own order, which needs no lookup.
-        let is_in_order = self.columns.is_worth_scanning_for(names.len())
-            && names
-                .iter()
-                .map(AsRef::as_ref)
-                .eq(self.columns.iter().map(|column| &*column.name));
-        if is_in_order {
-            return Ok(self.clone());
-        }
-
         let mut exact = HashMap::new();
         if self.columns.is_worth_scanning_for(names.len()) {
             // Backwards, so that of two columns with one name the first stays.
