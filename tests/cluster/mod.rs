@@ -197,13 +197,7 @@ fn a_rank_of_such_a_step_holds_less_than_the_whole_batch_needs() {
         assert(memory().peak_bytes == data + planned, "the peak");
         print(planned);"#
     );
-    let planned = |count| {
-        on_ranks(count, &script)
-            .into_iter()
-            .map(|text| text.trim().parse::<usize>().expect(&text))
-    };
-    let alone = planned(1).next().unwrap();
-    assert!(planned(4).all(|bytes| bytes < alone / 2));
+    assert_each_rank_plans_under_half(4, &script);
 }
 
 #[test]
@@ -244,6 +238,17 @@ fn ranks_resume_the_second_of_two_fits_even_if_one_of_them_stopped_the_first() {
     assert!(!cut.path("backup").exists());
 }
 
+/// `script` prints the bytes that it planned, which are compared with those of a single process.
+fn assert_each_rank_plans_under_half(ranks: usize, script: &str) {
+    let planned = |count| {
+        on_ranks(count, script)
+            .into_iter()
+            .map(|text| text.trim().parse::<usize>().expect(&text))
+    };
+    let alone = planned(1).next().unwrap();
+    assert!(planned(ranks).all(|bytes| bytes < alone / 2));
+}
+
 const DEEP: &str = r#"let x = random_normal([512, 32]); let model = Sequential([Input([32])]);
     for block in 0..8 { model.add(Dense(32, "tanh")); model.add(BatchNormalization()); }
     model.compile(#{ optimizer: SGD(0.1), loss: "mse", precision: precision });
@@ -259,13 +264,7 @@ fn a_rank_holds_what_was_planned_which_is_less_than_the_whole_batch_needs() {
         assert(memory().peak_bytes == data + planned, "the peak");
         print(planned);"#
     );
-    let planned = |count| {
-        on_ranks(count, &script)
-            .into_iter()
-            .map(|text| text.trim().parse::<usize>().expect(&text))
-    };
-    let alone = planned(1).next().unwrap();
-    assert!(planned(3).all(|bytes| bytes < alone / 2));
+    assert_each_rank_plans_under_half(3, &script);
 }
 
 #[test]

@@ -9,6 +9,7 @@ from pathlib import Path
 import keras
 import numpy as np
 from keras import layers, ops
+from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
 import recorder
@@ -118,6 +119,15 @@ def application(name: str) -> keras.Model:
     return getattr(keras.applications, name)(weights=None, input_shape=(32, 32, 3), include_top=False)
 
 
+def trains_alike(model: keras.Model, x: NDArray[np.float32], folder: Path) -> None:
+    """Saves the model, and compares the weights after an epoch in Keras with those after one of ours."""
+    model.save(folder / "model.keras")
+    model.fit(x, x, batch_size=2, shuffle=False, verbose=0)
+    script = f"""{AS_ARRAYS} let model = load_model("model.keras"); let x = tensor({json.dumps(x.tolist())});
+        model.fit(x, x, #{{ batch_size: 2, shuffle: false }}); show(model.get_weights());"""
+    assert_close(nnscript(folder, script)[0], model.get_weights())
+
+
 def resumed(optimizer: Callable[[], keras.Optimizer], folder: Path) -> None:
     """A model that was saved after an epoch goes on training as it does in Keras."""
     keras.utils.set_random_seed(0)
@@ -125,11 +135,7 @@ def resumed(optimizer: Callable[[], keras.Optimizer], folder: Path) -> None:
     model = keras.Sequential([keras.Input((3,)), layers.Dense(3), layers.LayerNormalization(), layers.Dense(3)])
     model.compile(optimizer(), keras.losses.mean_absolute_error)
     model.fit(x, x, batch_size=2, shuffle=False, verbose=0)
-    model.save(folder / "model.keras")
-    model.fit(x, x, batch_size=2, shuffle=False, verbose=0)
-    script = f"""{AS_ARRAYS} let model = load_model("model.keras"); let x = tensor({json.dumps(x.tolist())});
-        model.fit(x, x, #{{ batch_size: 2, shuffle: false }}); show(model.get_weights());"""
-    assert_close(nnscript(folder, script)[0], model.get_weights())
+    trains_alike(model, x, folder)
 
 
 def stateful(folder: Path) -> None:
@@ -155,11 +161,7 @@ def constrained(folder: Path) -> None:
     ]
     model = keras.Sequential([keras.Input((3,)), *stack])
     model.compile(keras.optimizers.SGD(0.1), "mse")
-    model.save(folder / "model.keras")
-    model.fit(x, x, batch_size=2, shuffle=False, verbose=0)
-    script = f"""{AS_ARRAYS} let model = load_model("model.keras"); let x = tensor({json.dumps(x.tolist())});
-        model.fit(x, x, #{{ batch_size: 2, shuffle: false }}); show(model.get_weights());"""
-    assert_close(nnscript(folder, script)[0], model.get_weights())
+    trains_alike(model, x, folder)
 
 
 def named(folder: Path) -> None:

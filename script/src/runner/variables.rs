@@ -16,14 +16,10 @@ impl Variables {
     pub fn of(tokens: &[(Token, Position)]) -> Self {
         let mut variables = Self::default();
         let mut is_in_loop_head = false;
-        for window in tokens.windows(2).zip(
-            [&Token::EOF]
-                .into_iter()
-                .chain(tokens.iter().map(|(token, _)| token)),
-        ) {
-            let ([(token, _), (next, _)], before) = window else {
-                continue;
-            };
+        let mut before = &Token::EOF;
+        for pair in tokens.windows(2) {
+            let token = &pair[0].0;
+            let next = &pair[1].0;
             match token {
                 Token::For => is_in_loop_head = true,
                 Token::In => is_in_loop_head = false,
@@ -42,6 +38,7 @@ impl Variables {
                 }
                 _ => {}
             }
+            before = token;
         }
         variables
     }

@@ -58,3 +58,8 @@ impl History {
         }
     }
 }
+
+/// Whether a logged number is taken for a loss, as `val_loss` and `loss_critic` are.
+pub(super) fn names_a_loss(name: &str) -> bool {
+    name.split('_').any(|word| word == "loss")
+}

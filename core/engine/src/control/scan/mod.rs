@@ -20,7 +20,7 @@ use crate::{
     collect::TryVec,
     error::Result,
     op::Subprogram,
-    shape::{Size, TensorType},
+    shape::Size,
     tensor::{
         Engine, EngineExt, Tensor, apply,
         record::recording::{Purpose, record_for},
@@ -113,16 +113,6 @@ impl ScanOptions {
         );
         Ok(steps)
     }
-
-    /// The first step of each sequence.
-    fn first_step(&self, sequences: &[Tensor]) -> Result<Vec<TensorType>> {
-        let step = |it: &Tensor| {
-            Ok(it
-                .ty()
-                .with_sizes(it.sizes().without(self.axis..self.axis + 1)?))
-        };
-        sequences.iter().map(step).try_vec()
-    }
 }
 
 /// Runs `cell` over the steps of `sequences`, starting from `carry`.
@@ -147,7 +137,7 @@ pub fn scan(
     let Some(steps) = steps.fixed() else {
         bail!(Shape, "a plan cannot have an open size")
     };
-    let types = [types_of(carry), options.first_step(sequences)?].concat();
+
     let sequences = sequences
         .iter()
         .map(|it| move_axis(it, axis, 0))
@@ -156,7 +146,6 @@ pub fn scan(
         engine,
         carry,
         &sequences,
-        &types,
         steps as usize,
         options.reverse,
         &checked,
@@ -242,17 +231,21 @@ fn unrolled(
     })
 }
 
-/// A scan along the first axis. `types` are those of the carry and of one step.
+/// A scan along the first axis.
 fn time_major(
     engine: &Engine,
     carry: &[Tensor],
     sequences: &[Tensor],
-    types: &[TensorType],
     steps: usize,
     reverse: bool,
     cell: Cell,
 ) -> Result<Scanned> {
-    let body = Body::record(engine, types, |inputs| {
+    // What the cell takes: the carry, and one step of each sequence.
+    let mut types = types_of(carry);
+    for sequence in sequences {
+        types.push(sequence.ty().with_sizes(sequence.sizes().without(0..1)?));
+    }
+    let body = Body::record(engine, &types, |inputs| {
         let (carry, step) = inputs.split_at(carry.len());
         let next = cell(carry, step)?;
         Ok([next.carry, next.outputs].concat())

@@ -3,7 +3,7 @@
 
 use alloc::{boxed::Box, vec, vec::Vec};
 
-use super::{Cell, ScanOptions, Scanned, time_major, types_of};
+use super::{Scanned, time_major};
 use crate::{
     backend::Kernel,
     collect::TryVec,
@@ -34,23 +34,6 @@ impl Scan {
         self.program.replay(engine, [inputs, &[], &[]])
     }
 
-    /// Another scan of as many steps.
-    fn alongside(
-        &self,
-        engine: &Engine,
-        carry: &[Tensor],
-        sequences: &[Tensor],
-        reverse: bool,
-        cell: Cell,
-    ) -> Result<Scanned> {
-        let types = [
-            types_of(carry),
-            ScanOptions::default().first_step(sequences)?,
-        ]
-        .concat();
-        time_major(engine, carry, sequences, &types, self.steps, reverse, cell)
-    }
-
     /// The carries that each step started with, stacked.
     fn starts(&self, engine: &Engine, at: &Backward) -> Result<Vec<Tensor>> {
         if self.keeps_starts {
@@ -58,14 +41,21 @@ impl Scan {
         }
         let (carry, rest) = at.inputs.split_at(self.carries);
         let (sequences, fixed) = rest.split_at(self.sequences);
-        let again = self.alongside(engine, carry, sequences, self.reverse, &|carry, step| {
-            let mut next = self.step(engine, &[carry, step, fixed].concat())?;
-            next.truncate(self.carries);
-            Ok(Scanned {
-                carry: next,
-                outputs: carry.to_vec(),
-            })
-        })?;
+        let again = time_major(
+            engine,
+            carry,
+            sequences,
+            self.steps,
+            self.reverse,
+            &|carry, step| {
+                let mut next = self.step(engine, &[carry, step, fixed].concat())?;
+                next.truncate(self.carries);
+                Ok(Scanned {
+                    carry: next,
+                    outputs: carry.to_vec(),
+                })
+            },
+        )?;
         Ok(again.outputs)
     }
 }
@@ -94,10 +84,9 @@ impl Nested for Scan {
             at.wanted[input] || (input < self.carries && at.inputs[input].dtype().is_float())
         };
         let followed = Vec::from_iter((0..at.inputs.len()).map(is_followed));
-        let is_stacked = |input: &usize| (self.carries..varying).contains(input);
-        let (stacked, carried): (Vec<_>, Vec<_>) = (0..at.inputs.len())
-            .filter(|&input| followed[input])
-            .partition(is_stacked);
+        let stacked = Vec::from_iter((self.carries..varying).filter(|&input| followed[input]));
+        let others = (0..self.carries).chain(varying..at.inputs.len());
+        let carried = Vec::from_iter(others.filter(|&input| followed[input]));
 
         let first = |&input: &usize| match at.upstream.get(input) {
             Some(Some(gradient)) if input < self.carries => Ok(gradient.clone()),
@@ -145,10 +134,11 @@ impl Nested for Scan {
                 outputs: stacked.iter().map(of).try_vec()?,
             })
         };
-        let back = self.alongside(
+        let back = time_major(
             engine,
             &carried.iter().map(first).try_vec()?,
             &sequences,
+            self.steps,
             !self.reverse,
             &cell,
         )?;

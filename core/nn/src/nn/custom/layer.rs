@@ -156,6 +156,16 @@ impl Programs {
         }))
     }
 
+    /// The layers that its recordings apply.
+    fn layers(&self) -> Vec<Layer> {
+        let members = self.0.members.borrow();
+        members
+            .layers
+            .iter()
+            .map(|(_, layer)| layer.clone())
+            .collect()
+    }
+
     fn forward(&self, call: &Call) -> Result<Vec<Tensor>> {
         let recording = self.recording_for(call)?;
         let Subgraph(graph) = recording
@@ -420,14 +430,7 @@ impl Stock for Custom {
     }
 
     fn parts(&self) -> Vec<Layer> {
-        self.programs
-            .0
-            .members
-            .borrow()
-            .layers
-            .iter()
-            .map(|(_, layer)| layer.clone())
-            .collect()
+        self.programs.layers()
     }
 
     fn variables(&self) -> Vec<Variable> {
@@ -489,18 +492,11 @@ impl Setting for Programs {
                 ("training", it.training.to_value()),
             ])
         };
-        let layers = Vec::from_iter(
-            self.0
-                .members
-                .borrow()
-                .layers
-                .iter()
-                .map(|(_, layer)| layer.clone()),
-        );
+
         Value::map([
             ("is_exact", Value::Bool(self.0.sizing == Sizing::Exact)),
             ("weights", self.0.weights.borrow().to_value()),
-            ("layers", layers.to_value()),
+            ("layers", self.layers().to_value()),
             (
                 "recordings",
                 Value::List(self.0.recordings.borrow().iter().map(recording).collect()),

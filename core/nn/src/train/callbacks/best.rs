@@ -3,7 +3,7 @@
 use alloc::{format, string::String, vec::Vec};
 
 use super::Progress;
-use crate::{Error, Result, config::nearest};
+use crate::{Error, Result, config::nearest, train::logs::names_a_loss};
 
 choices! {
     /// Which way a monitored number improves.
@@ -75,11 +75,10 @@ impl Best {
             }
         };
         if self.mode == Direction::Auto {
-            let is_loss = name.split('_').any(|word| word == "loss");
             self.mode = match higher_is_better {
                 Some(true) => Direction::Max,
                 Some(false) => Direction::Min,
-                None if is_loss => Direction::Min,
+                None if names_a_loss(name) => Direction::Min,
                 None if name.ends_with("accuracy") => Direction::Max,
                 None => {
                     let names: Vec<_> = logged.iter().map(|(name, _)| &**name).collect();

@@ -17,6 +17,7 @@ use crate::{
         Batch, Batching, Data, Fit, Footprint, History, Logs, Metric, MetricState, OptimizerState,
         compile::Compiled,
         fit, inference,
+        logs::names_a_loss,
         metrics::Mean,
         runner::{Tracker, Trainer, apply_class_weights},
     },
@@ -181,7 +182,7 @@ fn log(
 
     let mut losses = Vec::new();
     for (index, (name, logged)) in logged.into_iter().enumerate() {
-        let is_loss = name.split('_').any(|word| word == "loss");
+        let is_loss = names_a_loss(&name);
         if is_first {
             let state = match &logged {
                 Logged::Mean(values) => Metric::from(Mean::new())

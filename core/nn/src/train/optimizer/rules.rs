@@ -134,21 +134,15 @@ impl Method for Sgd {
     }
 
     fn update(&self, update: &Update, slots: &[Variable]) -> Result<Tensor> {
-        let Update {
-            weight,
-            gradient,
-            rate,
-            ..
-        } = *update;
-        let descent = gradient.mul(rate)?;
+        let descent = update.gradient.mul(update.rate)?;
         let [momentum] = slots else {
-            return weight - descent;
+            return update.weight - descent;
         };
         let velocity = assign(momentum, momentum.value()?.mul(self.momentum)? - &descent)?;
         if self.nesterov {
-            weight - descent.sub(velocity.mul(self.momentum)?)?
+            update.weight - descent.sub(velocity.mul(self.momentum)?)?
         } else {
-            weight + velocity
+            update.weight + velocity
         }
     }
 }
@@ -193,20 +187,14 @@ macro_rules! adam {
             }
 
             fn update(&self, update: &Update, slots: &[Variable]) -> Result<Tensor> {
-                let Update {
-                    weight,
-                    gradient,
-                    rate,
-                    ..
-                } = *update;
-                let momentum = update_moving_average(&slots[0], gradient, self.beta_1)?;
-                let squared = gradient.square()?;
+                let momentum = update_moving_average(&slots[0], update.gradient, self.beta_1)?;
+                let squared = update.gradient.square()?;
                 let mut velocity = update_moving_average(&slots[1], &squared, self.beta_2)?;
                 if let Some(largest) = slots.get(2) {
                     velocity = assign(largest, velocity.maximum(largest.value()?))?;
                 }
                 let divisor = velocity.sqrt()?.add(self.epsilon)?;
-                weight - momentum.mul(rate)?.div(divisor)?
+                update.weight - momentum.mul(update.rate)?.div(divisor)?
             }
         }
     };
@@ -251,23 +239,17 @@ impl Method for RmsProp {
     }
 
     fn update(&self, update: &Update, slots: &[Variable]) -> Result<Tensor> {
-        let Update {
-            weight,
-            gradient,
-            rate,
-            ..
-        } = *update;
-        let mut variance = update_moving_average(&slots[0], &gradient.square()?, self.rho)?;
+        let mut variance = update_moving_average(&slots[0], &update.gradient.square()?, self.rho)?;
         if self.centered {
-            let mean = update_moving_average(&slots[1], gradient, self.rho)?;
+            let mean = update_moving_average(&slots[1], update.gradient, self.rho)?;
             variance = variance.sub(mean.square()?)?;
         }
-        let step = gradient.mul(rate)? / variance.add(self.epsilon)?.sqrt()?;
+        let step = update.gradient.mul(update.rate)? / variance.add(self.epsilon)?.sqrt()?;
         let momentum = &slots[slots.len() - 1];
         if self.momentum > 0.0 {
-            weight - assign(momentum, momentum.value()?.mul(self.momentum)? + step?)?
+            update.weight - assign(momentum, momentum.value()?.mul(self.momentum)? + step?)?
         } else {
-            weight - step?
+            update.weight - step?
         }
     }
 }
@@ -289,14 +271,8 @@ impl Method for Adagrad {
     }
 
     fn update(&self, update: &Update, slots: &[Variable]) -> Result<Tensor> {
-        let Update {
-            weight,
-            gradient,
-            rate,
-            ..
-        } = *update;
-        let descent = gradient.mul(rate)?;
-        let squares = assign(&slots[0], slots[0].value()? + gradient.square()?)?;
-        weight - descent.div(squares.add(self.epsilon)?.sqrt()?)?
+        let descent = update.gradient.mul(update.rate)?;
+        let squares = assign(&slots[0], slots[0].value()? + update.gradient.square()?)?;
+        update.weight - descent.div(squares.add(self.epsilon)?.sqrt()?)?
     }
 }

@@ -99,13 +99,15 @@ pub(crate) fn apply_class_weights(
     if class_weight.is_empty() {
         return Ok(batch);
     }
-    let (Some(output), [y], []) = (output, &batch.targets[..], &batch.weights[..]) else {
+    let is_plain = batch.targets.len() == 1 && batch.weights.is_empty();
+    let Some(output) = output.filter(|_| is_plain) else {
         bail!(
             Argument,
             "class_weight is for a model with one output, and cannot be combined with \
              sample_weight"
         );
     };
+    let y = &batch.targets[0];
     let ids = targets::class_ids(y, output)?;
     let classes = targets::classes(output).max(2);
     let mut weights = y.engine().ones(ids.shape(), DType::F32)?;
