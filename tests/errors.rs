@@ -110,10 +110,7 @@ fn what_is_not_built_says_so() {
     assert_errors(
         SMALL_MODEL,
         &[
-            (
-                "TextVectorization()",
-                &["TextVectorization is not implemented"],
-            ),
+            ("ConvLSTM2D()", &["ConvLSTM2D is not implemented"]),
             (
                 "model.compile(#{ optimizer: \"sgd\", loss: \"mse\", jit_compile: true })",
                 &["jit_compile is not implemented"],

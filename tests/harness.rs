@@ -176,4 +176,15 @@ impl Folder {
     pub fn eval(&self, script: &str) -> Outcome {
         self.run(&["-e", script])
     }
+
+    /// Runs a script that has assertions of its own. It must not warn, or leave a tensor alive.
+    #[track_caller]
+    pub fn checks_itself(self, script: &str) {
+        let outcome = self
+            .with("test.rhai", script)
+            .run(&["test.rhai"])
+            .succeeds();
+        assert!(!outcome.stderr.contains("warning"), "{}", outcome.stderr);
+        outcome.says(&["left alive: 0 tensors"]);
+    }
 }

@@ -8,6 +8,7 @@ mod convolution;
 mod costs;
 mod csv;
 mod custom;
+mod data_pipelines;
 mod documents;
 mod embedding;
 mod errors;

@@ -42,7 +42,7 @@ pub use nnscript_engine::{
     bf16, f16,
 };
 #[cfg(feature = "nn")]
-pub use nnscript_nn::{config, nn, train};
+pub use nnscript_nn::{config, nn, ops, train};
 
 #[cfg(all(doctest, feature = "nn"))]
 #[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]

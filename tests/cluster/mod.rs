@@ -122,6 +122,36 @@ fn on_ranks_with_files(count: usize, script: &str, files: &Files) -> Vec<String>
     })
 }
 
+#[test]
+fn pipelines_text_and_losses_over_the_batch_agree_with_one_rank() {
+    let script = r#"
+        fn report(name, model) {
+            let line = name;
+            for value in model.get_weights()[-2].flatten().to_array() { line += ` ${value}`; }
+            print(line);
+        }
+        let x = random_normal([23, 3]);
+        let y = (x > 0).astype("float32");
+        let mixed = dataset(x, y, #{ batch_size: 8, shuffle: true }).map(|x, y| [x + x.roll(1, 0) * random_normal(x.shape), y]);
+        for loss in [Dice(), Hinge()] {
+            let model = Sequential([Input([3]), Dense(3, "sigmoid", #{ activity_regularizer: L2(0.1) })]);
+            model.compile(Lamb(0.1), loss, #{ metrics: [BinaryIoU(), F1Score("macro")] });
+            model.fit(mixed, #{ epochs: 2, verbose: 0 });
+            report("mapped", model);
+        }
+        let texts = arange(23).to_array().map(|i| `w${i % 3} w${i % 5}`);
+        let words = TextVectorization();
+        words.adapt(texts);
+        let model = Sequential([words, Embedding(9, 2), GlobalMaxPooling1D(), Dense(3)]);
+        model.compile(SGD(0.1), SparseCategoricalCrossentropy(true, 0));
+        model.fit(texts, arange(23) % 3, #{ epochs: 2, batch_size: 8, verbose: 0 });
+        report("text", model);"#;
+    let alone = on_ranks(1, script).remove(0);
+    for printed in on_ranks(3, script) {
+        assert_agree(&printed, &alone, 3);
+    }
+}
+
 /// Checks that both have the same `lines` of a name and numbers, to rounding.
 #[track_caller]
 fn assert_agree(actual: &str, expected: &str, lines: usize) {

@@ -44,10 +44,13 @@ fn every_recording_has_a_test() {
 }
 
 recordings! {
+    activation_as_layer
     activation_elu
     activation_gelu
     activation_hard_sigmoid
+    activation_hard_silu
     activation_leaky_relu
+    activation_log_sigmoid
     activation_log_softmax
     activation_mish
     activation_relu
@@ -59,16 +62,27 @@ recordings! {
     activation_softplus
     activation_softsign
     activation_tanh
+    activity_regularizer
+    attention_additive
     attention_causal
     attention_cross
+    attention_grouped
+    attention_luong
+    attention_luong_concat
+    attention_luong_scaled
     attention_scores
     average_pooling1d
     average_pooling2d_same
+    average_pooling3d_same
     batch_normalization_axis
     batch_normalization_image
     bidirectional_lstm
     bidirectional_merge_modes
     bidirectional_states
+    category_encoding
+    center_crop
+    center_crop_enlarged
+    constraints
     conv1d_causal
     conv1d_causal_strided
     conv1d_strided
@@ -84,11 +98,23 @@ recordings! {
     conv2d_transpose_valid
     conv2d_transpose_wide_strides
     conv2d_valid
+    conv3d_dilated_grouped
+    conv3d_same_strided
+    conv3d_transpose_dilated
+    conv3d_transpose_same
+    conv3d_transpose_valid
+    conv3d_transpose_wide_strides
+    conv3d_valid
     cropping2d
     depthwise_conv1d
     depthwise_conv2d
+    discretization
     early_stopping
     early_stopping_baseline
+    einsum_dense
+    einsum_dense_by_step
+    einsum_dense_elided
+    einsum_dense_elided_right
     embedding
     embedding_masked_lstm
     embedding_masked_pooling
@@ -99,14 +125,18 @@ recordings! {
     fit_sample_weight
     fit_sample_weight_binary
     fit_sample_weight_per_step
+    fit_validation_freq
     frozen_layers
     global_average_pooling1d
+    global_average_pooling3d
     global_max_pooling2d
+    global_max_pooling3d
     group_normalization
     group_normalization_axis
     gru
     gru_reset_before
     gru_states
+    integer_lookup
     lambda
     layer_elu_softmax
     layer_leaky_relu
@@ -117,22 +147,36 @@ recordings! {
     layer_relu_options
     loss_binary_crossentropy
     loss_binary_crossentropy_logits
+    loss_binary_focal
+    loss_binary_focal_balanced
     loss_binary_smoothing
+    loss_categorical_focal
+    loss_categorical_focal_weighted
+    loss_categorical_hinge
+    loss_cosine_similarity
     loss_custom
     loss_custom_scalar
+    loss_dice
+    loss_dice_by_sample
+    loss_hinge
     loss_huber
+    loss_ignore_class
     loss_kl_divergence
     loss_label_smoothing
+    loss_log_cosh
     loss_mae
+    loss_msle
     loss_poisson
     loss_sparse_crossentropy
     loss_sparse_crossentropy_per_step
+    loss_squared_hinge
     lstm_backwards
     lstm_last_step
     lstm_states
     masked_activations
     masked_add
     masked_add_unmasked
+    masked_additive
     masked_attention
     masked_attention_values
     masked_average_opposite
@@ -146,11 +190,15 @@ recordings! {
     masked_concatenate_steps
     masked_concatenate_unmasked
     masked_convolution
+    masked_explicitly
     masked_global_max_pooling
     masked_group_normalization
+    masked_grouped
+    masked_identity
     masked_initial_state
     masked_lambda
     masked_loss_and_metrics
+    masked_luong
     masked_maximum
     masked_minimum_opposite
     masked_multiply
@@ -160,11 +208,14 @@ recordings! {
     masked_normalization
     masked_rescaling
     masked_sample_weight
+    masked_softmax
     masked_stacked_recurrent
     masked_time_distributed
     max_pooling1d
     max_pooling2d
     max_pooling2d_overlapping
+    max_pooling3d
+    max_pooling3d_same
     merge_add
     merge_average
     merge_broadcast
@@ -178,6 +229,9 @@ recordings! {
     merge_subtract
     metrics_as_classes
     metrics_by_name
+    metrics_confusion_counts
+    metrics_f_scores
+    metrics_iou
     metrics_of_regression
     metrics_on_logits
     nested_frozen_model
@@ -185,17 +239,33 @@ recordings! {
     normalization_adapted
     normalization_adapted_inverse
     normalization_given
+    ops_arranging
+    ops_elementwise
+    ops_images
+    ops_indexing
+    ops_products
+    optimizer_accumulated
+    optimizer_accumulated_schedule
+    optimizer_adadelta
     optimizer_adagrad
     optimizer_adam
     optimizer_adam_amsgrad
+    optimizer_adamax
     optimizer_adamw
     optimizer_clipnorm
     optimizer_clipvalue
     optimizer_cosine_decay_alpha
     optimizer_cosine_decay_warmup
+    optimizer_cosine_restarts
+    optimizer_cosine_restarts_even
+    optimizer_ema
+    optimizer_ema_overwritten
     optimizer_exponential_decay
     optimizer_global_clipnorm
     optimizer_inverse_time_decay
+    optimizer_lamb
+    optimizer_lion
+    optimizer_nadam
     optimizer_piecewise_constant_decay
     optimizer_polynomial_decay
     optimizer_rmsprop
@@ -207,6 +277,9 @@ recordings! {
     outputs_sample_weight
     permute
     pooling1d_same
+    random_brightness
+    random_contrast
+    random_crop_whole
     random_rotation_constant
     random_rotation_nearest
     random_rotation_nearest_pixel
@@ -216,6 +289,11 @@ recordings! {
     random_translation_nearest
     random_translation_reflect
     random_translation_wrap
+    random_zoom_constant
+    random_zoom_in
+    random_zoom_nearest
+    random_zoom_reflect
+    random_zoom_wrap
     recurrent_relu
     reduce_on_plateau
     regularizers
@@ -223,9 +301,12 @@ recordings! {
     repeat_vector
     rescaling
     reshaping1d
+    reshaping3d
     residual_block
     resizing_bilinear
     resizing_nearest
+    rms_normalization
+    rms_normalization_axes
     scenario_autoencoder
     scenario_cnn
     scenario_lstm
@@ -236,12 +317,15 @@ recordings! {
     shared_batch_normalization
     shared_layers
     simple_rnn
+    string_lookup
+    text_vectorization
     time_distributed_conv
     timeseries_windows
     timeseries_windows_strided
     train_on_batch
     transformer_block
     uneven_branches
+    unit_normalization
     up_sampling2d
     up_sampling2d_bilinear
     zero_padding2d

@@ -21,6 +21,7 @@ NAMESPACES = (
     keras.losses,
     keras.metrics,
     keras.regularizers,
+    keras.constraints,
     keras.callbacks,
     keras.models,
 )

@@ -21,10 +21,25 @@ fn of_layer_on(make, options, shapes) {
     seen
 }
 
+fn of_preprocessing(layer, data, options) {
+    if !regex_full_match(`${layer}`, "(Text|String|Integer|Category|Discret).*") { throw "no such layer"; }
+    if "vocabulary" !in options && "bin_boundaries" !in options && !`${layer}`.starts_with("Category") {
+        layer.adapt(data);
+    }
+    let seen = [];
+    try { seen.push(layer.get_vocabulary()); } catch {}
+    try { seen.push(layer.apply(data).to_array()); } catch (error) { seen.push(error.message); }
+    seen
+}
+
 // On each kind of input that it takes.
 fn of_layer(make, options) {
     let seen = [];
-    for shapes in [[[4]], [[7, 4]], [[7, 7, 4]], [[7, 4], [7, 4]]] {
+    let integers = (arange(300) * arange(300) % 11).reshape([-1, 2]);
+    for data in [["a", "b", "a", "B, c d e", "f"].map(|text| [text]), integers, [[0, 1, 1]]] {
+        try { seen.push(of_preprocessing(make.call(options), data, options)); } catch {}
+    }
+    for shapes in [[[4]], [[7, 4]], [[7, 7, 4]], [[5, 5, 5, 4]], [[7, 4], [7, 4]]] {
         try { seen.push(of_layer_on(make, options, shapes)); } catch {}
     }
     if seen.is_empty() { throw "the options are refused"; }
@@ -43,7 +58,12 @@ fn of_training(optimizer, dense, callbacks) {
 fn of_scores(score) {
     let outputs = random_normal([40, 6]).softmax();
     let ids = random_int([40], 0, 6);
-    try { return score.call(one_hot(ids, 6), outputs); } catch { return score.call(ids, outputs); }
+    let seen = [];
+    for pair in [[one_hot(ids, 6), outputs], [ids, outputs], [one_hot(ids, 6), outputs.argmax(1)]] {
+        try { seen.push(score.call(pair[0], pair[1])); } catch { seen.push("refused"); }
+    }
+    if seen.all(|it| type_of(it) == "string") { throw "the options are refused"; }
+    seen
 }
 
 fn behaviour(family, make, options) {
@@ -58,7 +78,7 @@ fn behaviour(family, make, options) {
         "metric" => of_scores(|a, b| { made.update_state(a, b); made.result() }),
         "initializer" => {
             let layer = Layer(|shape| {
-                let w = weight([3, if `${made}` == "Identity" { 3 } else { 5 }], #{ initializer: made });
+                let w = weight([3, if `${made}`.starts_with("Identity") { 3 } else { 5 }], #{ initializer: made });
                 |x| x @ w
             });
             numbers(layer.apply(eye(3)))

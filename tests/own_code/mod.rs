@@ -14,9 +14,7 @@ macro_rules! scripts {
         #[test]
         fn $name() {
             let script = include_str!(concat!(stringify!($name), ".rhai"));
-            let outcome = Folder::new().with("test.rhai", script).run(&["test.rhai"]).succeeds();
-            assert!(!outcome.stderr.contains("warning"), "{}", outcome.stderr);
-            outcome.says(&["left alive: 0 tensors"]);
+            Folder::new().checks_itself(script);
         }
     )+};
 }

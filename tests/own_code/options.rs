@@ -11,6 +11,9 @@ const BEHAVIOUR: &str = include_str!("behaviour.rhai");
 fn required_argument(class: &Class, parameter: &str) -> &'static str {
     match (class.name, parameter) {
         ("Bidirectional", _) => "SimpleRNN(2)",
+        ("EinsumDense", "equation") => "\"ab,bc->ac\"",
+        (_, "target_class_ids") => "[1, 2]",
+        (_, "num_classes") => "6",
         (_, "layer") => "Dense(2)",
         (_, "activation") => "\"tanh\"",
         (_, "rule") => "|w, g, slots, rate, step| [w - rate * g * (1 + slots.len()), slots]",
@@ -35,6 +38,25 @@ fn context(class: &Class, option: &str) -> &'static str {
         (_, "fill_value") => "fill_mode: \"constant\",",
         (_, "warmup_steps") => "warmup_target: 1,",
         ("SimpleRNN" | "GRU" | "LSTM" | "MultiHeadAttention", "seed") => "dropout: 0.5,",
+        ("Attention" | "AdditiveAttention" | "GroupQueryAttention", "seed") => "dropout: 0.5,",
+        ("EinsumDense", name) if name.starts_with("bias_") && name != "bias_axes" => {
+            "bias_axes: \"c\","
+        }
+        (_, "ema_momentum" | "ema_overwrite_frequency") => "use_ema: true,",
+        ("BinaryFocalCrossentropy", "alpha") => "apply_class_balancing: true,",
+        ("IoU" | "MeanIoU", "axis") => "sparse_y_true: false, sparse_y_pred: false,",
+        ("IoU" | "MeanIoU", "ignore_class" | "sparse_y_true") => "sparse_y_pred: false,",
+        ("Dice", "reduction") => "axis: 1,",
+        ("FBetaScore", "beta") => "threshold: 0.1,",
+        (_, "pad_to_max_tokens") => "max_tokens: 20, output_mode: \"count\",",
+        ("IntegerLookup", "idf_weights") => {
+            "output_mode: \"tf_idf\", vocabulary: [1, 2], idf_weights: [1, 1],"
+        }
+        (_, "idf_weights") => {
+            "output_mode: \"tf_idf\", vocabulary: [\"a\", \"b\"], idf_weights: [1, 1],"
+        }
+        ("Discretization", "bin_boundaries") => "bin_boundaries: [1],",
+        ("Discretization", _) => "num_bins: 3,",
         ("GroupNormalization", "groups") => "",
         ("GroupNormalization", _) => "groups: 2,",
         ("Normalization", "mean" | "axis") => "variance: [1, 2, 3, 4], mean: 1,",
@@ -56,6 +78,17 @@ fn candidates(option: &str) -> &'static str {
         name if name.ends_with("_constraint") => "[|w| w * 0.5]",
         "activation" | "recurrent_activation" => r#"["softplus"]"#,
         "backward_layer" => "[GRU(2, #{ go_backwards: true })]",
+        "bias_axes" => r#"["c"]"#,
+        "score_mode" => r#"["concat"]"#,
+        "average" => r#"["micro"]"#,
+        "value_range" | "bin_boundaries" | "idf_weights" => "[[-1, 0.5]]",
+        "target_class_ids" => "[[1]]",
+        "vocabulary" => r#"[["b", "c"], [2, 3]]"#,
+        "mask_token" | "oov_token" => r#"["a", 1]"#,
+        "num_oov_indices" => "[0]",
+        "output_mode" => r#"["count"]"#,
+        "standardize" => r#"["lower"]"#,
+        "split" => r#"["character"]"#,
         "monitor" => r#"["loss"]"#,
         "noise_shape" => "[[1, 1]]",
         _ => {
@@ -93,8 +126,10 @@ fn every_option_changes_what_its_class_does() {
 #[test]
 fn none_is_refused_unless_it_is_the_default_or_a_choice() {
     // Where Keras gives `None` a meaning, which the class's own tests check.
-    const CHOICES: [&str; 5] = [
+    const CHOICES: [&str; 7] = [
         "reduction",
+        "standardize",
+        "split",
         "activation",
         "recurrent_activation",
         "merge_mode",
@@ -119,7 +154,8 @@ fn none_is_refused_unless_it_is_the_default_or_a_choice() {
                 expect_refusal(name, "()");
             }
         }
-        for option in class.unimplemented {
+        let is_lacking = |option: &&&str| class.parameters.iter().all(|it| it.name != **option);
+        for option in class.unimplemented.iter().filter(is_lacking) {
             for value in ["1", "true", "\"a\""] {
                 expect_refusal(option, value);
             }

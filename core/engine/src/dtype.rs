@@ -23,10 +23,13 @@ pub enum DType {
     BF16,
     /// `f32`
     F32,
+    /// Text, which stays on the host and can only be reshaped: see
+    /// [`Engine::strings`](crate::Engine::strings).
+    String,
 }
 
 impl DType {
-    /// Every type.
+    /// Every type of number.
     pub const ALL: &[Self] = &[
         Self::F32,
         Self::F16,
@@ -45,13 +48,14 @@ impl DType {
             Self::F16 => "float16",
             Self::BF16 => "bfloat16",
             Self::F32 => "float32",
+            Self::String => "string",
         }
     }
 
     /// Bytes per element.
     pub fn size(self) -> usize {
         match self {
-            Self::Bool | Self::U8 => 1,
+            Self::Bool | Self::U8 | Self::String => 1,
             Self::F16 | Self::BF16 => 2,
             Self::I32 | Self::F32 => 4,
         }
@@ -59,7 +63,7 @@ impl DType {
 
     /// Whether this is a floating-point type. Only those have gradients.
     pub fn is_float(self) -> bool {
-        self >= Self::F16
+        matches!(self, Self::F16 | Self::BF16 | Self::F32)
     }
 
     /// Whether this is one of the 16-bit floating-point types.
@@ -104,6 +108,7 @@ impl FromStr for DType {
         Self::ALL
             .iter()
             .copied()
+            .chain([Self::String])
             .find(|dtype| dtype.name().eq_ignore_ascii_case(name))
             .ok_or_else(|| {
                 let names: Vec<_> = Self::ALL.iter().map(|dtype| dtype.name()).collect();
@@ -117,12 +122,13 @@ macro_rules! for_dtype {
     ($dtype:expr, $T:ident => $body:expr) => {
         for_dtype!(
             @ $dtype, $T, $body,
-            Bool bool, U8 u8, I32 i32, F16 half::f16, BF16 half::bf16, F32 f32
+            // No buffer has strings. They count as bytes until the allocation refuses them.
+            Bool: bool, U8 | String: u8, I32: i32, F16: half::f16, BF16: half::bf16, F32: f32
         )
     };
-    (@ $dtype:expr, $T:ident, $body:expr, $($variant:ident $type:ty),+) => {
+    (@ $dtype:expr, $T:ident, $body:expr, $($($variant:ident)|+: $type:ty),+) => {
         match $dtype {
-            $($crate::dtype::DType::$variant => {
+            $($($crate::dtype::DType::$variant)|+ => {
                 type $T = $type;
                 $body
             })+

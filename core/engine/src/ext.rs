@@ -4,7 +4,8 @@ use crate::dtype::Element;
 pub use crate::{
     device::{Bytes, Phase, Scope},
     tensor::{
-        Constraint, EngineExt, TensorExt, VariableExt, record::program::Guard, set_rows, with_slot,
+        Constraint, EngineExt, TensorExt, VariableExt, copy_rows, host_value,
+        record::program::Guard, set_rows, stand_in_for_strings, with_slot,
     },
 };
 

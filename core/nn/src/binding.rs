@@ -10,7 +10,7 @@ use crate::{
     nn::{Constraint, Context, Initializer, Layer, Model, Regularizer, function_as_layer},
     op::TensorType,
     program::{self, Program},
-    train::{Loss, Metric, MetricState, Monitor, Optimizer, Schedule},
+    train::{Batch, Data, Loss, Metric, MetricState, Monitor, Optimizer, Progress, Schedule},
 };
 pub use crate::{
     config::{
@@ -123,4 +123,34 @@ pub fn metric_state(loss: &Loss, engine: &Engine) -> Result<MetricState> {
         .and_then(|state| state.downcast_ref())
         .cloned()
         .expect("only this function fills the slot"))
+}
+
+/// The strings or the integers that a layer has ids for.
+pub fn vocabulary(layer: &Layer, with_special_tokens: bool) -> Result<Value> {
+    layer.vocabulary(with_special_tokens)
+}
+
+/// Replaces those.
+pub fn set_vocabulary(layer: &Layer, tokens: &Value, idf_weights: Option<&[f64]>) -> Result<()> {
+    layer.replace_vocabulary(tokens, idf_weights)
+}
+
+/// The batch size of data whose samples can be had in any order, and whether they are shuffled.
+pub fn batching_of(data: &Data) -> (Option<usize>, bool) {
+    (data.batch_size(), data.shuffles())
+}
+
+/// One pass through `data` that shuffles nothing.
+pub fn batches_in_order(data: &Data) -> impl Iterator<Item = Result<Batch>> + use<> {
+    data.pass(None)
+}
+
+/// The names that this fit logs after an epoch in which it validates, beside those of others.
+pub fn validation_names(progress: &Progress) -> Vec<String> {
+    let entries = progress.validates.then(|| progress.tracker.directions());
+    entries
+        .into_iter()
+        .flatten()
+        .map(|(name, _)| ["val_", &name].concat())
+        .collect()
 }

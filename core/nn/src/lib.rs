@@ -1,7 +1,8 @@
 //! Keras-style layers, models, losses, optimizers and training, on nnscript's tensor engine.
 //!
-//! Hosts depend on `nnscript-core`, which re-exports [`config`], [`nn`] and [`train`]. Those keep
-//! working in later releases. [`binding`] is outside that promise and may change in any release.
+//! Hosts depend on `nnscript-core`, which re-exports [`config`], [`ops`], [`nn`] and [`train`].
+//! Those keep working in later releases. [`binding`] is outside that promise and may change in any
+//! release.
 
 #![no_std]
 
@@ -15,6 +16,8 @@ extern crate std;
 #[macro_use]
 pub mod config;
 
+pub mod ops;
+
 pub mod nn;
 
 pub mod train;
@@ -23,9 +26,9 @@ pub mod binding;
 
 // The engine's names that nearly every file uses.
 use nnscript_engine::{
-    DType, Distribution, Element, Engine, Error, ErrorKind, OPEN, Origin, Outputs, Padding, Plan,
-    RandomStream, Reduction, Result, Shape, Size, Sizes, Spec, Tensor, Variable, Window, Workspace,
-    budget, collect, control, ext, host, op, parallel, program,
+    DType, Distribution, Element, Engine, Error, ErrorKind, IntoSizes, OPEN, Origin, Outputs,
+    Padding, Plan, RandomStream, Reduction, Result, Shape, Size, Sizes, Spec, Tensor, Variable,
+    Window, Workspace, budget, collect, control, ext, host, op, parallel, program,
 };
 
 /// Everything that a program needs to build and train a model.

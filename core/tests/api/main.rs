@@ -10,6 +10,7 @@ mod ranks;
 mod serving;
 mod soundness;
 mod storing;
+mod text;
 mod training;
 
 use nnscript_core::{Result, prelude::*};

@@ -329,7 +329,7 @@ fn options_are_matched_loosely_and_never_ignored() -> Result<()> {
         "needs a value for units",
     );
     assert_fails(
-        create("Dense", four(), "activity_regularizer", Value::Int(1)),
+        create("Dense", four(), "lora_rank", Value::Int(1)),
         "is not implemented",
     );
     assert_fails(

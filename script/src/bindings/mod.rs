@@ -15,9 +15,11 @@ pub(crate) use self::callbacks::{Backups, ScriptEnd};
 use self::calls::registry;
 pub(crate) use self::calls::registry::Registry;
 pub(crate) use self::calls::types::{describe, with_script_type_names};
-use self::data::{datasets, files, tables};
+use self::data::{datasets, files, tables, text};
 use self::models::{building, metrics, saving, training, validation};
-use self::tensors::{assertions, basics, gradients, math};
+use self::tensors::{
+    arranging, assertions, basics, elementwise, gradients, images, indexing, linear_algebra, math,
+};
 
 /// The functions that are declared here, under their headings in the reference. The engine's
 /// classes are the rest.
@@ -26,7 +28,12 @@ fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
         ("Making tensors", basics::making()),
         ("Reading tensors", basics::reading()),
         ("Shaping", basics::shaping()),
+        ("Cutting and rearranging", arranging::functions()),
         ("Computing", math::computing()),
+        ("Elementwise functions", elementwise::functions()),
+        ("Products and norms", linear_algebra::functions()),
+        ("Picking and counting by index", indexing::functions()),
+        ("Images and windows", images::functions()),
         ("Activations", math::activations()),
         ("Reducing", math::reducing()),
         ("Checking", assertions::functions()),
@@ -47,6 +54,7 @@ fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
         ("Saving and exchanging models", saving::functions()),
         ("Reading and writing files", files::functions()),
         ("Working with tables", tables::functions()),
+        ("Working with text", text::functions()),
         ("The script's surroundings", process::functions()),
     ]
 }

@@ -27,6 +27,11 @@ pub(crate) struct Buffer {
 impl Device {
     /// Memory for one tensor, not yet written. One as large as a data set may be on the host.
     pub fn allocate(self: &Rc<Self>, spec: Spec) -> Result<Buffer> {
+        ensure!(
+            spec.dtype != DType::String,
+            Argument,
+            "a tensor of numbers cannot have the dtype string"
+        );
         let host_will_do =
             spec.bytes() > self.backend.capacity() / 8 && !self.must_be_resident.get();
         self.allocate_for(

@@ -51,6 +51,7 @@ pub use window::{
 pub use crate::shape::{Arithmetic, Expression, TensorType};
 pub use crate::tensor::{apply, binary, binary_assign, unary};
 use crate::{
+    dtype::DType,
     error::Result,
     shape::Size,
     tensor::{Tensor, TensorExt},
@@ -138,7 +139,21 @@ impl Op {
             "the operation {name:?} cannot take the inputs {:?}",
             inputs.iter().map(|input| input.spec()).collect::<Vec<_>>()
         );
-        self.rules().outputs(inputs)
+        let is_view = self.execution() == Execution::View;
+        let has_strings = |ty: &TensorType| ty.dtype == DType::String && !is_view;
+        ensure!(
+            !inputs.iter().copied().any(has_strings),
+            Argument,
+            "strings cannot be computed with";
+            "turn them into numbers first, with TextVectorization or StringLookup"
+        );
+        let outputs = self.rules().outputs(inputs)?;
+        ensure!(
+            !outputs.iter().any(has_strings),
+            Argument,
+            "numbers cannot be turned into strings"
+        );
+        Ok(outputs)
     }
 
     /// Whether it runs as terms of a fused elementwise kernel.

@@ -213,6 +213,7 @@ impl Meanings<'_> {
                         lengths.all(|other| self.outer(&other) == self.outer(first))
                     })
                 }
+                Unknown::Result => Some(part.clone()),
                 Unknown::InputAxis { is_batch: false } | Unknown::TooComplex => None,
             }
         })

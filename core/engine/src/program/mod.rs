@@ -39,6 +39,7 @@ pub use crate::tensor::record::{
 use crate::{
     error::Result,
     op::Elementwise,
+    shape::{Size, Unknown},
     tensor::{
         Engine, Tensor, TensorExt,
         record::{
@@ -195,4 +196,19 @@ pub fn step_of(tensor: &Tensor) -> Option<&Step> {
         return None;
     };
     Some(step)
+}
+
+/// An open size for an axis of a call's result that depends on the values of its inputs. Each run
+/// of the program takes it from that result.
+pub fn size_of_result() -> Size {
+    Size::variable(Unknown::Result)
+}
+
+/// Whether `size` follows from a [`size_of_result`].
+pub fn depends_on_result(size: &Size) -> bool {
+    let mut depends = false;
+    size.for_each_variable(&mut |variable| {
+        depends |= variable.as_variable() == Some(Unknown::Result)
+    });
+    depends
 }

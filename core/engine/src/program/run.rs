@@ -54,6 +54,7 @@ impl Program<Step> {
             sharded,
             shard: parallel::shard(engine),
             values: vec![None; self.values.len()],
+            found_sizes: Vec::new(),
         };
 
         let mut last_use = vec![0; self.values.len()];
@@ -83,6 +84,9 @@ impl Program<Step> {
             );
             for (value, output) in node.outputs.clone().zip(outputs) {
                 if self.uses_sizes {
+                    if matches!(node.op, Step::Call(_)) {
+                        run.note_sizes(value, &output);
+                    }
                     run.check_sizes(value, &output)?;
                 }
                 run.values[value] = Some(output);
@@ -106,6 +110,8 @@ struct Run<'a> {
     shard: Option<Shard>,
     /// What the nodes have made, until its last use.
     values: Vec<Option<Tensor>>,
+    /// The sizes that calls have decided, each with what it came to.
+    found_sizes: Vec<(Size, Size)>,
 }
 
 impl Run<'_> {
@@ -174,9 +180,26 @@ impl Run<'_> {
         Ok(())
     }
 
+    fn note_sizes(&mut self, value: usize, result: &Tensor) {
+        let pairs = self.program.values[value]
+            .ty
+            .sizes
+            .iter()
+            .zip(result.sizes().iter());
+        self.found_sizes
+            .extend(pairs.filter(|(recorded, _)| super::depends_on_result(recorded)));
+    }
+
     /// `size` for the inputs of this run.
     fn fill_in(&self, size: &Size, is_whole: bool) -> Result<Size> {
         let given = |part: &Size| {
+            if let Some((_, found)) = self
+                .found_sizes
+                .iter()
+                .find(|(recorded, _)| recorded == part)
+            {
+                return Some(found.clone());
+            }
             let axis_of = |input: usize| {
                 self.program.values[input]
                     .ty

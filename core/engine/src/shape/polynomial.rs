@@ -20,6 +20,8 @@ pub(crate) enum Unknown {
     InputAxis { is_batch: bool },
     /// A bare [`OPEN`](super::OPEN) in a shape, whose meaning the program around it decides.
     Unnamed { is_first_axis: bool },
+    /// An axis of a call's result that depends on values, as the length of the longest text does.
+    Result,
     /// An expression that grew too long to keep.
     TooComplex,
 }

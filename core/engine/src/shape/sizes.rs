@@ -245,7 +245,7 @@ fn common(a: Size, b: Size) -> Option<Size> {
     let vagueness = |size: &Size| match size.as_variable() {
         _ if size.fixed().is_some() => 0,
         _ if size.nominal().is_some() => 1,
-        Some(Unknown::InputAxis { .. }) => 2,
+        Some(Unknown::InputAxis { .. } | Unknown::Result) => 2,
         None => 3,
         Some(Unknown::Unnamed { .. } | Unknown::TooComplex) => 4,
     };

@@ -6,6 +6,7 @@ mod ext;
 mod methods;
 mod random;
 pub(crate) mod record;
+mod strings;
 mod transposed;
 mod variable;
 
@@ -17,6 +18,7 @@ pub use ext::{EngineExt, TensorExt, VariableExt};
 pub use methods::{HostNumber, Operand, binary, binary_assign, set_rows, unary};
 pub use random::RandomStream;
 use record::{provenance::Provenance, symbol::Symbol};
+pub use strings::{copy_rows, host_value, stand_in_for_strings};
 pub use variable::{Constraint, Variable};
 
 use crate::{
@@ -66,6 +68,8 @@ pub(crate) enum Storage {
     },
     /// A value that follows from an input, and will be part of whichever programs need it.
     Symbol(Symbol),
+    /// Strings, or what stands in for them.
+    Host(Rc<dyn core::any::Any>),
 }
 
 /// The bytes that pass between the host and the device at a time, when they need converting.
@@ -297,6 +301,11 @@ impl Tensor {
         match self.storage() {
             Storage::Buffer(buffer) => Ok(buffer),
             Storage::Transposed(transposed) => transposed.buffer(self),
+            Storage::Host(_) => bail!(
+             Argument,
+             "this {spec} tensor has strings, where numbers are needed";
+             "turn them into numbers first, with TextVectorization or StringLookup"
+            ),
             Storage::Recorded { .. } => bail!(
                 Argument,
                 "this {spec} tensor is part of a recorded plan and has no values";

@@ -155,6 +155,7 @@ macro_rules! family {
         $(#[doc = $doc:literal])+
         $family:ident $name:literal: $behaviour:ident = [$($class:ident),+ $(,)?]
         $(, also $aliases:expr)? $(, from_closure $from_closure:expr)?
+        $(, from_other $from_other:expr)?
     ) => {
         $(#[doc = $doc])+
         #[derive(Clone)]
@@ -176,6 +177,9 @@ macro_rules! family {
                 $(if let Some(closure) = value.downcast::<$crate::config::Closure>() {
                     let from_closure: fn(&$crate::config::Closure) -> Self = $from_closure;
                     return Ok(from_closure(closure));
+                })?
+                $(if let Some(instance) = $from_other(value) {
+                    return Ok(instance);
                 })?
                 $crate::config::by_name(value, [$(&$aliases[..],)? &[]][0])
             }

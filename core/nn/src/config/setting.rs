@@ -183,7 +183,12 @@ impl Setting for DType {
         choose(
             "dtype",
             value,
-            &Vec::from_iter(Self::ALL.iter().map(|&dtype| (dtype.name(), dtype))),
+            &Vec::from_iter(
+                Self::ALL
+                    .iter()
+                    .chain(&[Self::String])
+                    .map(|&dtype| (dtype.name(), dtype)),
+            ),
         )
     }
 

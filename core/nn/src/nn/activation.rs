@@ -75,6 +75,14 @@ activations! { |x|
     Softmax "softmax" => x.softmax(-1),
     /// Their logarithms.
     LogSoftmax "log_softmax" => x.log_softmax(-1),
+    /// `x * hard_sigmoid(x)`, also called hard swish.
+    HardSilu "hard_silu" => x.add(3.0)?.clip(0.0, 6.0)?.mul(x)? / 6.0,
+    /// `gelu` by way of `tanh`: Keras's `approximate=True`.
+    GeluTanh "gelu_tanh" => crate::ops::gelu_tanh(x),
+    /// `x` kept between -1 and 1.
+    HardTanh "hard_tanh" => x.clip(-1.0, 1.0),
+    /// `log(sigmoid(x))`
+    LogSigmoid "log_sigmoid" => x.neg()?.softplus()?.neg(),
 }
 
 impl Activation {
@@ -98,7 +106,11 @@ impl Setting for Activation {
             _ => choose(
                 "activation",
                 value,
-                &[Self::ALL, &[("swish", Self::Silu)]].concat(),
+                &[
+                    Self::ALL,
+                    &[("swish", Self::Silu), ("hard_swish", Self::HardSilu)],
+                ]
+                .concat(),
             ),
         }
     }

@@ -20,7 +20,13 @@ family! {
         ("uniform", &RandomUniform::CLASS),
         ("normal", &RandomNormal::CLASS),
         ("custom", &Custom::CLASS),
-    ], from_closure Initializer::of_closure
+    ], from_closure Initializer::of_closure, from_other identity_layer
+}
+
+/// Keras has a layer and an initializer named `Identity`, and a script has one name for both.
+fn identity_layer(value: &crate::config::Value) -> Option<Initializer> {
+    let layer = value.downcast::<super::Layer>()?;
+    (layer.class_name() == "Identity").then(|| Identity::new().into())
 }
 
 pub(super) trait Scheme: Described {

@@ -104,7 +104,12 @@ impl Model {
             Ok(outputs)
         })?;
         checks::inputs(self, data)?;
-        let Some(available) = runner.feed.count() else {
+        // A map may change the number of samples.
+        let keeps_rows = runner
+            .output_specs()
+            .first()
+            .is_some_and(|output| output.shape[0] == runner.feed.batch_size);
+        let Some(available) = runner.feed.count().filter(|_| keeps_rows) else {
             let mut arena = runner.arena(0)?;
             return self.predict_generated(&mut runner, &mut arena);
         };

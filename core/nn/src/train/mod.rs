@@ -40,8 +40,8 @@ pub use logs::{History, Logs};
 pub use loss::{Loss, LossReduction};
 pub use metrics::{base::Metric, state::MetricState};
 pub use optimizer::{
-    Adagrad, Adam, AdamW, CustomOptimizer, Optimizer, OptimizerState, RmsProp, Sgd, Update,
-    UpdateRule,
+    Adadelta, Adagrad, Adam, AdamW, Adamax, CustomOptimizer, Lamb, Lion, Nadam, Optimizer,
+    OptimizerState, RmsProp, Sgd, Update, UpdateRule,
     schedules::{self, Schedule},
 };
 pub use runner::Footprint;

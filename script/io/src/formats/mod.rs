@@ -4,6 +4,7 @@
 pub mod cifar;
 pub mod csv;
 mod elements;
+pub mod folder;
 #[cfg(test)]
 mod fuzz;
 pub mod idx;
@@ -46,7 +47,7 @@ fn malformed(why: impl Display) -> Error {
 
 /// Names the file in what went wrong with reading it. Running out of memory stays that kind of
 /// error.
-fn in_file(path: &Path) -> impl Fn(Error) -> Error {
+pub fn in_file(path: &Path) -> impl Fn(Error) -> Error {
     move |error| {
         let error = match (error.kind(), error.help()) {
             (
@@ -74,7 +75,7 @@ fn can_allocate(bytes: usize) -> bool {
 
 /// Fails unless the system has `bytes` for `what`, and they are within any `room` that the memory
 /// limit leaves.
-fn check_room(bytes: usize, room: Option<usize>, what: &str) -> Result<()> {
+pub fn check_room(bytes: usize, room: Option<usize>, what: &str) -> Result<()> {
     if room.is_none_or(|room| bytes <= room) && can_allocate(bytes) {
         Ok(())
     } else {

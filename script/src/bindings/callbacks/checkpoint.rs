@@ -250,6 +250,9 @@ impl Saver<'_> {
         }
         let mut reason = String::new();
         if let Some(best) = &mut self.best {
+            if !best.is_due(progress) {
+                return Ok(());
+            }
             let before = best.value as f32;
             let has_improved = best.improves(progress)?;
             if !has_improved {

@@ -12,6 +12,7 @@ use nnscript_core::train::{Callback, CallbackState, Event, Progress};
 use nnscript_io::formats::csv::{guarded, unguarded};
 use nnscript_io::formats::{make_parent, unwritable};
 use nnscript_io::table::number_text;
+use nnscript_nn::binding::validation_names;
 
 use super::backup::{Entry, FitFiles, LogStart, RecordedLog, crc32};
 use super::shared_logs::read_header;
@@ -383,9 +384,20 @@ impl Logger<'_> {
     fn write_row(&mut self, progress: &Progress) -> Result<()> {
         let log = self.log;
         let logs = progress.logs()?;
-        let mut cells: Vec<(&str, f64)> = logs.iter().collect();
+        let mut cells: Vec<(&str, Option<f64>)> = logs
+            .iter()
+            .map(|(name, value)| (name, Some(value)))
+            .collect();
+        // With `validation_freq`, some epochs lack these.
+        let validated = validation_names(progress);
+        cells.extend(
+            validated
+                .iter()
+                .filter(|name| logs.get(name).is_none())
+                .map(|name| (&**name, None)),
+        );
         cells.sort_by_key(|&(name, _)| name);
-        cells.insert(0, ("epoch", progress.epoch() as f64));
+        cells.insert(0, ("epoch", Some(progress.epoch() as f64)));
         let names: Vec<String> = cells.iter().map(|&(name, _)| name.to_owned()).collect();
         if !self.columns.is_empty() && self.columns != names {
             let why = format!(
@@ -396,7 +408,11 @@ impl Logger<'_> {
                 .failed(why)
                 .help("log to another file, or without append"));
         }
-        let mut text = log.line(cells.iter().map(|&(_, value)| number_text(value)))?;
+        let mut text = log.line(
+            cells
+                .iter()
+                .map(|&(_, value)| value.map_or("NA".into(), number_text)),
+        )?;
 
         if let Some(backup) = self.backup {
             let record = &mut backup.borrow_mut().record;

@@ -47,7 +47,16 @@ pub(crate) fn functions() -> impl Iterator<Item = Function> {
         .map(|class| function(class.usage(), class.doc, move |call| create(class, call)).raw())
 }
 
-fn create(class: &'static Class, call: &Call) -> Result<Dynamic> {
+fn create(mut class: &'static Class, call: &Call) -> Result<Dynamic> {
+    // The layer `Identity` also serves as the initializer of that name, unless that needs a gain.
+    if class.name == "Identity"
+        && (!call.positional.is_empty()
+            || call.named.keys().any(|key| binding::same_name(key, "gain")))
+    {
+        let is_initializer =
+            |other: &&Class| other.name == class.name && other.family == "initializer";
+        class = binding::classes().find(is_initializer).unwrap_or(class);
+    }
     let positional = call
         .positional
         .iter()
@@ -86,7 +95,7 @@ fn entries(site: Site, map: &Map, depth: usize) -> Result<Vec<(String, Value)>> 
         .collect()
 }
 
-fn value(site: Site, argument: &Dynamic, depth: usize) -> Result<Value> {
+pub(crate) fn value(site: Site, argument: &Dynamic, depth: usize) -> Result<Value> {
     fn object<T: Clone + 'static>(argument: &Dynamic, description: &'static str) -> Option<Value> {
         argument
             .read_lock::<T>()

@@ -7,6 +7,7 @@ use nnscript_core::{
 };
 use rhai::{Array, Dynamic, FnPtr, INT, ImmutableString, Map};
 
+use super::strings::tensor_value;
 use super::types::describe;
 use crate::bindings::tensors::open_sizes::{OpenSize, as_plain};
 use crate::fault::{Fault, Result};
@@ -263,7 +264,7 @@ fn has_open_size(value: &Dynamic) -> bool {
 }
 
 /// Finds the shape from the first item at each depth.
-fn measure(value: &Dynamic, sizes: &mut Vec<usize>) -> Result<()> {
+pub(super) fn measure(value: &Dynamic, sizes: &mut Vec<usize>) -> Result<()> {
     let Ok(items) = value.as_array_ref() else {
         return Ok(());
     };
@@ -366,14 +367,6 @@ pub(crate) fn element(value: f64, dtype: DType) -> Dynamic {
 }
 
 pub(crate) fn nested_arrays(tensor: &Tensor) -> Result<Dynamic> {
-    fn nest(sizes: &[usize], next: &mut impl FnMut() -> Dynamic) -> Dynamic {
-        match sizes {
-            [] => next(),
-            [size, inner @ ..] => {
-                Dynamic::from_array((0..*size).map(|_| nest(inner, next)).collect())
-            }
-        }
-    }
     let shape = tensor.shape();
     if !shape.is_open()
         && shape.iter().map(|&size| size.max(1)).product::<usize>() > MAX_ARRAY_ELEMENTS
@@ -405,6 +398,16 @@ from_script!(Tensors: "a tensor, or an array of tensors", |value, engine| {
 
 /// As in Keras, one tensor is not wrapped in an array.
 pub(crate) fn one_or_array(tensors: Vec<Tensor>) -> Dynamic {
-    <[Tensor; 1]>::try_from(tensors)
-        .map_or_else(|several| array(several).into(), |[one]| Dynamic::from(one))
+    <[Tensor; 1]>::try_from(tensors).map_or_else(
+        |several| several.into_iter().map(tensor_value).collect(),
+        |[one]| tensor_value(one),
+    )
+}
+
+/// Nested arrays of these sizes.
+pub(super) fn nest(sizes: &[usize], next: &mut impl FnMut() -> Dynamic) -> Dynamic {
+    match sizes {
+        [] => next(),
+        [size, inner @ ..] => Dynamic::from_array((0..*size).map(|_| nest(inner, next)).collect()),
+    }
 }

@@ -8,7 +8,11 @@ const FREED_AT_ONCE: &str =
 const NO_GRAPH: &str =
     "gradients exist only inside value_and_grad, so a tensor never holds a graph";
 
-pub(crate) const UNNEEDED: [(&str, &str); 7] = [
+pub(crate) const UNNEEDED: [(&str, &str); 8] = [
+    (
+        "prefetch",
+        "images are decoded ahead of the step by themselves, and other data needs no waiting for",
+    ),
     ("dispose", FREED_AT_ONCE),
     ("tidy", FREED_AT_ONCE),
     (
@@ -28,24 +32,21 @@ pub(crate) const UNNEEDED: [(&str, &str); 7] = [
 ];
 
 const UNBUILT: &str = "\
-    Adadelta Adafactor Adamax AdditiveAttention AlphaDropout Attention AveragePooling3D \
-    CategoryEncoding CenterCrop Conv3D ConvLSTM2D CosineDecayRestarts Discretization \
-    EinsumDense Ftrl GaussianDropout GroupQueryAttention Hashing IntegerLookup Lamb Lion \
-    MaxPooling3D Nadam RNN RandomContrast RandomCrop RandomZoom StringLookup \
-    TerminateOnNaN TextVectorization predict_on_batch save_weights test_on_batch";
+    Adafactor AlphaDropout ConvLSTM2D Ftrl Hashing RNN TerminateOnNaN predict_on_batch save_weights \
+    test_on_batch";
 
 const UNBUILT_OPTIONS: [(&str, &str); 13] = [
     (
         "compile",
         "run_eagerly steps_per_execution jit_compile auto_scale_loss",
     ),
-    ("fit", "validation_freq"),
+    ("text_dataset_from_directory", "follow_links format verbose"),
     ("evaluate", "callbacks return_dict"),
     ("scan", "unroll"),
     ("predict", "callbacks"),
     ("Input", "batch_shape sparse ragged tensor optional"),
     ("Lambda", "output_shape mask arguments input_shape"),
-    ("apply", "query_mask value_mask key_mask"),
+    ("apply", "count_weights"),
     (
         "TensorBoard",
         "write_graph write_images write_steps_per_second profile_batch embeddings_freq \

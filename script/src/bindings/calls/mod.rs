@@ -7,5 +7,6 @@ pub(crate) mod convert;
 pub(crate) mod hints;
 pub(crate) mod natives;
 pub(crate) mod registry;
+pub(crate) mod strings;
 pub(crate) mod types;
 pub(crate) mod usage;

@@ -18,7 +18,7 @@ use super::types::{self, describe};
 use super::usage::Usage;
 use super::{classes, hints};
 use crate::bindings::custom::control;
-use crate::bindings::data::tables;
+use crate::bindings::data::{datasets, tables};
 use crate::bindings::sections;
 use crate::bindings::tensors::{index, open_sizes, operators};
 use crate::fault::{Fault, Result};
@@ -242,6 +242,7 @@ impl Registry {
         conditions::install(&mut global);
         sorting::install(&mut global);
         tables::install_indexer(&mut global);
+        datasets::install_loop(&mut global.module, run);
         views::install(&mut global);
         sleep_and_exit::install(&mut global);
 

@@ -14,7 +14,7 @@ use super::recorded::stale;
 use super::tree::{Leaves, Tree};
 use crate::bindings::calls::call::{Call, Site};
 use crate::bindings::calls::classes::setting;
-use crate::bindings::calls::convert::{from_script, map, one_or_array};
+use crate::bindings::calls::convert::{from_script, map};
 use crate::bindings::calls::registry::{Function, function};
 use crate::bindings::calls::types::describe;
 use crate::bindings::calls::usage::Usage;
@@ -282,14 +282,7 @@ fn as_step<T>(call: &Call, action: impl FnOnce(Step) -> Result<T>) -> Result<T> 
     });
     let step = |batch: &Batch| {
         site.engine().guard(&guard)?;
-        let mut arguments = vec![datasets::inputs_value(batch)];
-        for part in [&batch.targets, &batch.weights]
-            .into_iter()
-            .filter(|part| !part.is_empty())
-        {
-            arguments.push(one_or_array(part.clone()));
-        }
-        let parameters = ["|x|", "|x, y|", "|x, y, sample_weight|"][arguments.len() - 1];
+        let (arguments, parameters) = datasets::arguments_for(batch);
         logged(site, &jit.invoke(site, parameters, arguments)?)
     };
     action(Step::new(

@@ -12,6 +12,7 @@ use rhai::{Dynamic, FnPtr};
 use crate::bindings::calls::call::Site;
 use crate::bindings::calls::classes;
 use crate::bindings::calls::convert::is_tensor;
+use crate::bindings::calls::strings::has_strings;
 use crate::fault::Result;
 use crate::rhai_workarounds::captured_values::{self, CapturedValues};
 use crate::rhai_workarounds::stored_site::StoredSite;
@@ -83,8 +84,11 @@ impl RecordedClosure {
     }
 }
 
-/// What such a closure gave: tensors, and at most two levels of arrays of them.
+/// What such a closure gave: strings, or tensors and at most two levels of arrays of them.
 fn result_value(site: Site, result: &Dynamic, depth: usize) -> Result<Value> {
+    if has_strings(result) {
+        return classes::value(site, result, 0);
+    }
     if let Ok(items) = result.as_array_ref()
         && depth < 2
         && (items.is_empty() || items.iter().any(is_tensor))

@@ -1,16 +1,19 @@
 //! Building models, and looking inside them and their layers.
 
 use nnscript_core::Tensor;
+use nnscript_core::config::Value;
 use nnscript_core::nn::{Apply, Layer, Model, Named};
-use nnscript_nn::binding;
+use nnscript_nn::binding::{self, Setting};
 use rhai::Dynamic;
 
 use crate::bindings::calls::call::Call;
 use crate::bindings::calls::classes;
-use crate::bindings::calls::convert::{Tensors, array, from_script, one_or_array, size};
+use crate::bindings::calls::convert::{Tensors, array, from_script, is_tensor, one_or_array, size};
 use crate::bindings::calls::registry::{Function, function};
+use crate::bindings::calls::strings::{Samples, has_strings};
 use crate::bindings::custom::RecordedClosure;
-use crate::bindings::data::datasets::inputs_of_call;
+use crate::bindings::data::datasets::{Batches, inputs_of_call, listed};
+use crate::bindings::tensors::basics::masked;
 use crate::fault::{Fault, Result};
 
 from_script!(Model: "a model");
@@ -76,15 +79,45 @@ pub(crate) fn functions() -> Vec<Function> {
         ),
         function(
             "layer.apply(x, value = (), key = (), #{ training, initial_state, mask, \
-             attention_mask, use_causal_mask: false, return_attention_scores: false })",
+             attention_mask, query_mask, value_mask, key_mask, use_causal_mask: false, \
+             return_attention_scores: false })",
             "The output of a layer or a model. Several inputs or outputs are an array; attention \
              takes its query, value and key. Dropout is off unless `training` is true.",
             apply,
         ),
         function(
             "layer.adapt(data)",
-            "Has a `Normalization` learn its mean and variance.",
-            |call| Ok(layer(call)?.adapt(&call.get("data")?)?),
+            "Has a layer learn its statistics, its bins or its vocabulary from a tensor, strings or a dataset.",
+            adapt,
+        ),
+        function(
+            "layer.get_vocabulary(include_special_tokens = true)",
+            "The string or the integer of each id.",
+            |call| {
+                Ok(classes::plain(binding::vocabulary(
+                    &layer(call)?,
+                    call.get("include_special_tokens")?,
+                )?))
+            },
+        ),
+        function("layer.vocabulary_size()", "The number of ids.", |call| {
+            Ok(size(
+                Vec::<Value>::from_value(&binding::vocabulary(&layer(call)?, true)?)?.len(),
+            ))
+        }),
+        function(
+            "layer.set_vocabulary(vocabulary, idf_weights = ())",
+            "Replaces the vocabulary.",
+            |call| {
+                let tokens = classes::setting(call, "vocabulary", &call.get("vocabulary")?)?;
+                let weights: Option<Vec<f64>> =
+                    classes::setting(call, "idf_weights", &call.get("idf_weights")?)?;
+                Ok(binding::set_vocabulary(
+                    &layer(call)?,
+                    &tokens,
+                    weights.as_deref(),
+                )?)
+            },
         ),
         function(
             "model.add_loss(term)",
@@ -214,7 +247,10 @@ pub(crate) fn finish_layer<T: Clone + Into<Layer>>(call: &Call, layer: T) -> Res
 fn apply(call: &Call) -> Result<Dynamic> {
     let mut inputs = match layer(call)?.as_model() {
         Some(model) => inputs_of_call(call, Some(&model))?.inputs,
-        None => call.get::<Tensors>("x")?.0,
+        None => match call.get("x")? {
+            x if has_strings(&x) => listed(call.site, None, &x, "x")?,
+            _ => call.get::<Tensors>("x")?.0,
+        },
     };
     match (call.get("value")?, call.get::<Option<Tensor>>("key")?) {
         (None, Some(_)) => return Err(call.misuse("attention was given a key, but no value")),
@@ -225,7 +261,8 @@ fn apply(call: &Call) -> Result<Dynamic> {
     options.initial_state = call
         .get::<Option<Tensors>>("initial_state")?
         .map_or_else(Vec::new, |states| states.0);
-    options.mask = match (call.get("mask")?, call.get("attention_mask")?) {
+    let mask = attach_masks(call, &mut inputs)?;
+    options.mask = match (mask, call.get("attention_mask")?) {
         (Some(_), Some(_)) => {
             return Err(call.misuse("apply was given both mask and attention_mask"));
         }
@@ -234,6 +271,48 @@ fn apply(call: &Call) -> Result<Dynamic> {
     options.use_causal_mask = call.get("use_causal_mask")?;
     options.return_attention_scores = call.get("return_attention_scores")?;
     Ok(one_or_array(layer(call)?.apply_all(&inputs, options)?))
+}
+
+/// Gives each input the mask that the call has for it. Returns any that is for the layer as a whole.
+fn attach_masks(call: &Call, inputs: &mut [Tensor]) -> Result<Option<Tensor>> {
+    let is_for_each = inputs.len() > 1
+        && call
+            .get::<Vec<Dynamic>>("mask")
+            .is_ok_and(|masks| masks.iter().all(|mask| mask.is_unit() || is_tensor(mask)));
+    let mut masks = Vec::new();
+    if is_for_each {
+        masks.extend((0..).zip(call.get::<Vec<Option<Tensor>>>("mask")?));
+    }
+    // With no key of its own, the key's mask is the value's.
+    for (index, name) in [
+        (0, "query_mask"),
+        (1, "value_mask"),
+        (inputs.len().max(2) - 1, "key_mask"),
+    ] {
+        masks.push((index, call.get(name)?));
+    }
+    for (index, mask) in masks {
+        match (inputs.get_mut(index), mask) {
+            (Some(input), Some(mask)) => *input = masked(input, &mask)?,
+            (None, Some(_)) => {
+                return Err(call.misuse("apply has a mask for an input that it was not given"));
+            }
+            (_, None) => {}
+        }
+    }
+    if is_for_each {
+        Ok(None)
+    } else {
+        call.get("mask")
+    }
+}
+
+fn adapt(call: &Call) -> Result<()> {
+    let layer = layer(call)?;
+    Ok(match call.get::<Batches>("data") {
+        Ok(dataset) => layer.adapt_batches(dataset.inputs_in_order(call.site)?),
+        Err(_) => layer.adapt(&call.get::<Samples>("data")?.0),
+    }?)
 }
 
 fn lambda(call: &Call) -> Result<Layer> {

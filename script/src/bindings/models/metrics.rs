@@ -10,6 +10,7 @@ use rhai::Dynamic;
 use super::compile;
 use crate::bindings::calls::call::Call;
 use crate::bindings::calls::classes::Instance;
+use crate::bindings::calls::convert::array;
 use crate::bindings::calls::registry::{Function, function};
 use crate::fault::{Fault, Result};
 
@@ -23,10 +24,12 @@ pub(crate) struct PendingResult {
 impl PendingResult {
     /// The number, unless a function is still being recorded.
     pub fn resolve(&self) -> Result<Dynamic> {
-        Ok(if self.engine.is_recording() {
-            Dynamic::from(self.clone())
-        } else {
-            self.state.result()?.into()
+        if self.engine.is_recording() {
+            return Ok(Dynamic::from(self.clone()));
+        }
+        Ok(match self.state.result_by_class()? {
+            Some(scores) => array(scores).into(),
+            None => self.state.result()?.into(),
         })
     }
 }

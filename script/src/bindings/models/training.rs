@@ -18,7 +18,7 @@ use crate::fault::{Fault, Result};
 
 pub(crate) const FIT_OPTIONS: &str = "#{ batch_size, epochs: 1, verbose: 1, callbacks, validation_split: 0, \
     validation_data, shuffle, class_weight, sample_weight, initial_epoch: 0, steps_per_epoch, \
-    validation_steps, validation_batch_size }";
+    validation_steps, validation_batch_size, validation_freq }";
 
 pub(crate) fn functions() -> Vec<Function> {
     vec![
@@ -158,6 +158,13 @@ fn fit_options<'a>(
     }
     if let Some(shuffle) = call.get("shuffle")? {
         options = options.shuffle(shuffle);
+    }
+    match call.get::<Dynamic>("validation_freq")? {
+        given if given.is_array() => {
+            options = options.validation_epochs(call.get::<Vec<usize>>("validation_freq")?)
+        }
+        given if given.is_unit() || given.as_int() == Ok(1) => {}
+        _ => options = options.validation_freq(call.get("validation_freq")?),
     }
     if let Some(data) = datasets::for_validation(call, model)? {
         options = options.validation_data(data);

@@ -1,11 +1,12 @@
 //! Making, reading and reshaping tensors.
 
-use nnscript_core::{DType, Distribution, Size, Sizes, Tensor};
+use nnscript_core::{DType, Distribution, Size, Sizes, Tensor, ops};
 use nnscript_engine::ext::EngineExt;
 use rhai::{Dynamic, INT};
 
 use super::open_sizes::{self, any_is_open};
 use crate::bindings::calls::call::Call;
+use crate::bindings::calls::classes::setting;
 use crate::bindings::calls::convert::{self, Count, OneOrMore};
 use crate::bindings::calls::registry::{Function, function};
 use crate::fault::{Fault, Result};
@@ -37,6 +38,19 @@ pub(crate) fn making() -> Vec<Function> {
                 }
                 filled(call, call.get("value")?)
             },
+        ),
+        function(
+            "t.zeros_like(dtype = ())",
+            "Zeros of its shape, and by default of its type.",
+            |call| filled_like(call, 0.0),
+        ),
+        function("t.ones_like(dtype = ())", "The same with ones.", |call| {
+            filled_like(call, 1.0)
+        }),
+        function(
+            "t.full_like(fill_value, dtype = ())",
+            "The same with any number.",
+            |call| filled_like(call, call.get("fill_value")?),
         ),
         function(
             "eye(n, #{ dtype: \"float32\" })",
@@ -146,6 +160,38 @@ pub(crate) fn making() -> Vec<Function> {
             },
         ),
         function(
+            "random_categorical(logits, num_samples)",
+            "For each row, class ids drawn by its softmax.",
+            |call| {
+                Ok(ops::random_categorical(
+                    &call.get("logits")?,
+                    call.get("num_samples")?,
+                )?)
+            },
+        ),
+        function(
+            "random_gamma(shape, alpha)",
+            "From the gamma distribution of scale 1.",
+            |call| {
+                Ok(ops::random_gamma(
+                    call.get::<Sizes>("shape")?,
+                    &concentration(call, "alpha")?,
+                )?)
+            },
+        ),
+        function(
+            "random_beta(shape, alpha, beta)",
+            "From the beta distribution.",
+            |call| {
+                let [alpha, beta] = ["alpha", "beta"].map(|name| concentration(call, name));
+                Ok(ops::random_beta(
+                    call.get::<Sizes>("shape")?,
+                    &alpha?,
+                    &beta?,
+                )?)
+            },
+        ),
+        function(
             "permutation(n)",
             "The numbers below `n`, shuffled.",
             |call| {
@@ -216,13 +262,15 @@ pub(crate) fn reading() -> Vec<Function> {
 pub(crate) fn shaping() -> Vec<Function> {
     vec![
         function(
-            "t.slice(axis, start, stop = ())",
-            "A range of one axis.",
+            "t.slice(axis, start, stop = (), step = 1)",
+            "A range of one axis, as Python's `start:stop:step`. Either bound may be `()`.",
             |call| {
-                Ok(call.tensor()?.slice_sized(
+                Ok(ops::strided_slice(
+                    &call.tensor()?,
                     call.get("axis")?,
                     call.get("start")?,
                     call.get("stop")?,
+                    call.get("step")?,
                 )?)
             },
         ),
@@ -240,6 +288,9 @@ pub(crate) fn shaping() -> Vec<Function> {
             "As another type. To an integer, it drops the fraction and saturates.",
             |call| Ok(call.tensor()?.astype(call.get("dtype")?)?),
         ),
+        function("t.cast(dtype)", "The same.", |call| {
+            Ok(call.tensor()?.astype(call.get("dtype")?)?)
+        }),
         function(
             "t.reshape(shape)",
             "The same memory in another shape. One size may be -1, and `()` keeps an axis.",
@@ -283,8 +334,10 @@ pub(crate) fn shaping() -> Vec<Function> {
             |call| Ok(call.tensor()?.broadcast_to(call.get::<Sizes>("shape")?)?),
         ),
         function(
-            "t.pad(pad_width, constant_values = 0)",
-            "With a border: one width, one `[before, after]`, or a pair for each axis.",
+            "t.pad(pad_width, constant_values = 0, #{ mode: \"constant\" })",
+            "With a border: one width, one `[before, after]`, or a pair for each axis. The `mode`, \
+             which may also come second, can be `\"reflect\"`, `\"symmetric\"`, `\"edge\"` or \
+             `\"wrap\"`.",
             pad,
         ),
         function(
@@ -341,6 +394,23 @@ fn filled(call: &Call, value: f64) -> Result<Tensor> {
     Ok(call
         .engine()
         .full(call.get::<Sizes>("shape")?, value, call.get("dtype")?)?)
+}
+
+fn filled_like(call: &Call, value: f64) -> Result<Tensor> {
+    let tensor = call.tensor()?;
+    let dtype = call
+        .get::<Option<DType>>("dtype")?
+        .unwrap_or(tensor.dtype());
+    Ok(call.engine().full(tensor.sizes(), value, dtype)?)
+}
+
+/// A parameter of the gamma or the beta distribution.
+fn concentration(call: &Call, name: &str) -> Result<Tensor> {
+    match call.get::<f64>(name) {
+        Ok(number) if number > 0.0 => Ok(call.engine().scalar(number)?),
+        Ok(number) => Err(call.misuse(format!("{name} must be above 0, not {number}"))),
+        Err(_) => call.get(name),
+    }
 }
 
 fn random(call: &Call, distribution: Distribution) -> Result<Tensor> {
@@ -405,9 +475,22 @@ fn pad(call: &Call) -> Result<Tensor> {
             "pad takes widths as [before, after], not {width:?}"
         ))),
     });
-    Ok(tensor.pad_sized(
-        &pairs.collect::<Result<Vec<_>>>()?,
-        call.get("constant_values")?,
+    let pairs = pairs.collect::<Result<Vec<_>>>()?;
+    // Keras has the mode second.
+    let (mode, value) = match call.get::<String>("constant_values") {
+        Ok(mode) if !call.named.contains_key("mode") => (mode, 0.0),
+        _ => (call.get("mode")?, call.get("constant_values")?),
+    };
+    if mode.eq_ignore_ascii_case("constant") {
+        return Ok(tensor.pad_sized(&pairs, value)?);
+    }
+    if value != 0.0 {
+        return Err(call.misuse("constant_values is only for the mode \"constant\""));
+    }
+    Ok(ops::pad_from_edges(
+        &tensor,
+        &pairs,
+        setting(call, "mode", &mode.into())?,
     )?)
 }
 
@@ -416,6 +499,10 @@ fn with_mask(call: &Call) -> Result<Tensor> {
     let Some(mask) = call.get::<Option<Tensor>>("mask")? else {
         return Ok(tensor.with_mask(None));
     };
+    masked(&tensor, &mask)
+}
+
+pub(crate) fn masked(tensor: &Tensor, mask: &Tensor) -> Result<Tensor> {
     if mask.rank() == 0 || !tensor.shape().starts_with(&mask.shape()) {
         return Err(Fault::shape(format!(
             "a mask of shape {} does not cover the first axes of {}",

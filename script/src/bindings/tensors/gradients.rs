@@ -105,6 +105,11 @@ pub(crate) fn functions() -> Vec<Function> {
             |call| Ok(array(state(call)?.variables())),
         ),
         function(
+            "state.finalize_variable_values()",
+            "With `use_ema`, sets the variables to their moving averages, as a fit does when it ends.",
+            |call| Ok(state(call)?.finalize_variable_values()?),
+        ),
+        function(
             "state.save(path)",
             "Writes those to a safetensors file.",
             |call| {

@@ -1,10 +1,11 @@
 //! Computing with tensors: elementwise functions, reductions and sorting.
 
 use nnscript_core::nn::Activation;
-use nnscript_core::{Operand, Reduction, Tensor};
+use nnscript_core::{Operand, Reduction, Tensor, ops};
 use nnscript_engine::op::{self, Binary, Unary};
 use rhai::Dynamic;
 
+use super::arranging::along_axis;
 use super::basics::axes;
 use crate::bindings::calls::call::Call;
 use crate::bindings::calls::registry::{Function, function};
@@ -114,6 +115,18 @@ pub(crate) fn computing() -> Vec<Function> {
             |call| Ok(call.tensor()?.stop_gradient()?),
         ),
         function(
+            "t.gelu(approximate = false)",
+            "`t` times the normal distribution's probability of being below `t`, or its `tanh` form.",
+            |call| {
+                let form = if call.get("approximate")? {
+                    Activation::GeluTanh
+                } else {
+                    Activation::Gelu
+                };
+                Ok(form.apply(&call.tensor()?)?)
+            },
+        ),
+        function(
             "t.softmax(axis = -1)",
             "Positive values that sum to 1.",
             |call| Ok(call.tensor()?.softmax(call.get("axis")?)?),
@@ -128,10 +141,10 @@ pub(crate) fn computing() -> Vec<Function> {
 }
 
 pub(crate) fn activations() -> Vec<Function> {
-    // The two that take an axis are declared above.
+    // Those that take an option are declared above.
     let elementwise = Activation::ALL
         .iter()
-        .filter(|(name, _)| !name.ends_with("softmax"));
+        .filter(|(name, _)| !name.ends_with("softmax") && *name != "gelu");
     let declare = |&(name, activation): &(&str, Activation)| {
         function(format!("t.{name}()"), "", move |call| {
             Ok(activation.apply(&call.tensor()?)?)
@@ -156,16 +169,47 @@ pub(crate) fn reducing() -> Vec<Function> {
         reduction("all", "Whether every element is.", |t, axes, keep| {
             t.all(axes, keep)
         }),
+        reduction("prod", "The product.", |t, axes, keep| {
+            ops::prod(t, &axes, keep)
+        }),
+        reduction(
+            "logsumexp",
+            "`log(sum(exp(t)))`, which does not overflow.",
+            |t, axes, keep| ops::logsumexp(t, &axes, keep),
+        ),
+        reduction(
+            "count_nonzero",
+            "How many elements are true or not zero.",
+            |t, axes, keep| ops::count_nonzero(t, &axes, keep),
+        ),
+        reduction("median", "The middle value.", |t, axes, keep| {
+            ops::quantile(t, 0.5, &axes, keep)
+        }),
+        function(
+            "t.quantile(q, axis = (), #{ keepdims: false })",
+            "The value that a share `q` of the elements lies below.",
+            |call| {
+                let tensor = call.tensor()?;
+                Ok(ops::quantile(
+                    &tensor,
+                    call.get("q")?,
+                    &axes(call, &tensor)?,
+                    call.get("keepdims")?,
+                )?)
+            },
+        ),
         function(
             "t.cumsum(axis = ())",
             "The running total along an axis, or over all elements.",
             |call| {
-                Ok(match call.get("axis")? {
-                    Some(axis) => call.tensor()?.cumsum(axis)?,
-                    None => call.tensor()?.flatten()?.cumsum(0)?,
-                })
+                let (tensor, axis) = along_axis(call)?;
+                Ok(tensor.cumsum(axis)?)
             },
         ),
+        function("t.cumprod(axis = ())", "The running product.", |call| {
+            let (tensor, axis) = along_axis(call)?;
+            Ok(ops::cumprod(&tensor, axis)?)
+        }),
         function("t.sort(axis = -1)", "In ascending order.", |call| {
             Ok(call.tensor()?.sort(call.get("axis")?)?)
         }),

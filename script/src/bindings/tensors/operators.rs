@@ -3,7 +3,7 @@
 
 use std::any::TypeId;
 
-use nnscript_core::{DType, Operand, Tensor, Variable};
+use nnscript_core::{DType, Operand, Tensor, Variable, ops};
 use nnscript_engine::op::{self, Binary};
 use rhai::Dynamic;
 
@@ -53,6 +53,11 @@ pub(crate) fn install(natives: &mut Natives, rhai: &mut rhai::Engine) {
                     ))
                 });
             }
+            natives.add("%", &sides, |site, sides| {
+                let [a, b] =
+                    [0, 1].map(|side| site.convert::<Tensor>(&sides[side], "each side of %"));
+                Ok(Dynamic::from(ops::remainder(&a?, &b?)?))
+            });
             natives.add("@", &sides, |site, sides| {
                 let [a, b] =
                     [0, 1].map(|side| site.convert::<Tensor>(&sides[side], "each side of @"));

@@ -319,6 +319,7 @@ impl Routine for Reduce {
                         dispatch!(machine.isa, V => self.tasks::<f32, f32>(operands, tasks.clone()))
                     }
                     DType::U8 | DType::Bool => self.tasks::<u8, f32>(operands, tasks),
+                    DType::String => unreachable!("no operation takes strings"),
                     DType::F16 => self.tasks::<half::f16, f32>(operands, tasks),
                     DType::BF16 => {
                         dispatch!(machine.isa, V => {

@@ -194,12 +194,12 @@ impl Builder {
         Ok(())
     }
 
-    /// Requires a sequence for one spatial axis, and an image for two.
+    /// Requires a sequence for one spatial axis, an image for two, and a volume for three.
     pub(in crate::nn) fn expect_spatial(&mut self, axes: usize) -> Result<()> {
-        self.expect_axes(if axes == 1 {
-            &["batch", "steps", "channels"]
-        } else {
-            &["batch", "height", "width", "channels"]
+        self.expect_axes(match axes {
+            1 => &["batch", "steps", "channels"],
+            2 => &["batch", "height", "width", "channels"],
+            _ => &["batch", "depth", "height", "width", "channels"],
         })
     }
 
@@ -245,6 +245,23 @@ impl Builder {
         let variable = self.initialized(shape, initializer)?;
         let variable = self.add(name, variable, Role::Trained(regularizer.clone()))?;
         self.constrain(variable, constraint)
+    }
+
+    /// A trained weight of `shape` that starts as one of the shape `matrix` would, whose two sizes are
+    /// its fan in and its fan out.
+    pub(in crate::nn) fn kernel(
+        &mut self,
+        name: &'static str,
+        shape: Shape,
+        matrix: Shape,
+        initializer: &Initializer,
+        regularizer: &Option<Regularizer>,
+    ) -> Result<Variable> {
+        let spec = Spec::new(shape, DType::F32)?;
+        let kernel = initializer.variable_as(&self.engine, spec, matrix, move |values| {
+            values.reshape_to(shape)
+        })?;
+        self.add(name, kernel, Role::Trained(regularizer.clone()))
     }
 
     fn initialized(&self, shape: &[usize], initializer: &Initializer) -> Result<Variable> {

@@ -2,6 +2,7 @@
 
 use alloc::{boxed::Box, vec, vec::Vec};
 use core::{
+    any::Any,
     cell::{Cell, RefCell},
     ops::RangeInclusive,
 };
@@ -10,7 +11,10 @@ use super::builder::Builder;
 use crate::{
     Result, Tensor, Variable,
     config::Described,
-    nn::{Layer, layers::Recurrence},
+    nn::{
+        Layer,
+        layers::{Recurrence, VocabularyLayer},
+    },
 };
 
 /// A kind of layer: how to build one for an input. The stock layers implement this, and
@@ -22,14 +26,14 @@ pub trait Definition {
 }
 
 /// A definition that is stored as its class and its options.
-pub(in crate::nn) trait Stock: Definition + Described {
+pub(in crate::nn) trait Stock: Definition + Described + Any {
     fn takes(&self) -> Takes {
         Takes::Inputs(1..=1)
     }
 
     /// Whether it takes an input's mask into account even when its output has none.
     fn consumes_mask(&self) -> bool {
-        !matches!(self.takes(), Takes::Inputs(_))
+        matches!(self.takes(), Takes::Sequence { .. } | Takes::Attention)
     }
 
     /// The layer that this one wraps.
@@ -56,16 +60,24 @@ pub(in crate::nn) trait Stock: Definition + Described {
         None
     }
 
-    /// The values that it learns from data without training, one for each weight.
-    fn adapted(&self, _data: &Tensor) -> Result<Vec<Tensor>> {
+    /// Learns from batches of data without training. `layer` is the one that it defines.
+    fn adapt(&self, _layer: &Layer, _batches: Batches) -> Result<()> {
         bail!(
             Argument,
             "a {} layer has nothing to adapt",
             self.class().name;
-            "adapt is for Normalization"
+            "adapt is for Normalization, Discretization, TextVectorization and the lookups"
         )
     }
+
+    /// Itself, if it has a vocabulary.
+    fn with_vocabulary(&self) -> Option<&dyn VocabularyLayer> {
+        None
+    }
 }
+
+/// What a layer adapts to.
+pub(in crate::nn) type Batches<'a> = &'a mut dyn Iterator<Item = Result<Tensor>>;
 
 /// What a layer may be applied to.
 #[derive(PartialEq)]
@@ -77,6 +89,8 @@ pub(in crate::nn) enum Takes {
     },
     /// A query, a value and perhaps a key, with the options of attention.
     Attention,
+    /// One tensor, and perhaps a mask that is broadcast against it.
+    Logits,
 }
 
 /// A layer's forward pass, which gives its outputs.
@@ -120,6 +134,14 @@ pub struct Call<'a> {
 }
 
 impl Call<'_> {
+    /// The options of the layer as they are now, which `adapt` may have changed since it was built.
+    pub(in crate::nn) fn options<T: Stock>(&self) -> &T {
+        let definition = self.layer.definition().map(|it| it as &dyn Any);
+        definition
+            .and_then(<dyn Any>::downcast_ref)
+            .expect("a class asks for its own options")
+    }
+
     /// The layer's inputs, each with its [mask](Tensor::mask).
     pub fn inputs(&self) -> &[Tensor] {
         self.inputs

@@ -1,5 +1,6 @@
 //! The layer handle: building and applying.
 
+mod adapting;
 pub(super) mod builder;
 pub(super) mod definition;
 pub(super) mod names;
@@ -22,13 +23,15 @@ use notes::Notes;
 pub(in crate::nn) use uses::LayerCall;
 
 use super::{
-    check_finite,
+    Regularizer,
     model::network::{Kind, Network},
 };
 use crate::{
-    DType, Engine, Error, OPEN, Result, Shape, Spec, Tensor, Variable,
+    DType, Engine, Error, Result, Shape, Spec, Tensor, Variable,
+    config::Given,
     ext::{EngineExt, Scope},
     op::TensorType,
+    parallel,
     program::{self, WeakStep},
 };
 
@@ -63,6 +66,9 @@ pub(in crate::nn) struct State {
     /// The sums of the `add_loss` terms of its last direct call.
     last_losses: RefCell<Vec<Tensor>>,
     has_warned_of_mask: Cell<bool>,
+    pub activity_regularizer: RefCell<Option<Regularizer>>,
+    /// Counts the changes after which a plan of it is out of date, such as a new vocabulary.
+    pub revision: Cell<u32>,
     pub body: Body,
 }
 
@@ -93,7 +99,8 @@ pub struct Apply {
     pub training: Option<bool>,
     /// For a recurrent layer: the states to start from.
     pub initial_state: Vec<Tensor>,
-    /// For a recurrent layer, which steps count; for attention, which keys each query may see.
+    /// Which steps of the input count, in place of its own [mask](Tensor::mask). For attention, it
+    /// says which keys each query may see, and for a softmax which values take part.
     pub mask: Option<Tensor>,
     /// For attention: no query sees a later key.
     pub use_causal_mask: bool,
@@ -119,6 +126,8 @@ impl Layer {
             uses: RefCell::default(),
             last_losses: RefCell::default(),
             has_warned_of_mask: Cell::default(),
+            activity_regularizer: RefCell::default(),
+            revision: Cell::default(),
             body,
         }))
     }
@@ -172,16 +181,21 @@ impl Layer {
             "{self:?} takes no initial_state";
             "only recurrent layers do"
         );
+        let mut inputs = [inputs, &initial_state].concat();
+        let has_mask = mask.is_some() && !matches!(self.takes(), Takes::Inputs(_));
+        match (mask, inputs.first_mut()) {
+            (Some(mask), Some(first)) if !has_mask => {
+                *first = with_given_mask(first, &mask).map_err(|error| self.blame(error))?;
+            }
+            (mask, _) => inputs.extend(mask),
+        }
         let switches = Switches {
             training,
-            has_mask: mask.is_some(),
+            has_mask,
             causal: use_causal_mask,
             scores: return_attention_scores,
         };
-        self.call(
-            &[inputs, &initial_state, mask.as_slice()].concat(),
-            switches,
-        )
+        self.call(&inputs, switches)
     }
 
     fn call(&self, inputs: &[Tensor], switches: Switches) -> Result<Vec<Tensor>> {
@@ -228,6 +242,7 @@ impl Layer {
                 Argument,
                 "it takes a sequence and perhaps {states} initial state(s), but got {count} tensors"
             ),
+            Takes::Logits => ensure!(count == 1, Argument, "it takes 1 input, but got {count}"),
             Takes::Attention => ensure!(
                 count == 2 || count == 3,
                 Argument,
@@ -246,8 +261,7 @@ impl Layer {
         ensure!(
             !switches.has_mask || !matches!(takes, Takes::Inputs(_)),
             Argument,
-            "it takes no mask";
-            "only recurrent layers and attention do"
+            "it takes no mask beside its inputs"
         );
         ensure!(
             takes == Takes::Attention || !(switches.causal || switches.scores),
@@ -315,7 +329,37 @@ impl Layer {
             .and_then(|()| self.in_scope(inputs[0].engine(), run));
         let outputs = outputs.map_err(|error| self.blame(error))?;
         self.warn_if_mask_is_lost(inputs, &outputs);
+        self.penalise_activity(&outputs, context)?;
         Ok(outputs)
+    }
+
+    /// Sets a penalty on its outputs, which is divided by the batch size and added to the loss.
+    pub fn set_activity_regularizer(&self, regularizer: impl Given<Option<Regularizer>>) {
+        self.0
+            .activity_regularizer
+            .replace(regularizer.into_setting());
+        self.revise();
+    }
+
+    /// Notes that plans of it are out of date.
+    pub(in crate::nn) fn revise(&self) {
+        self.0.revision.update(|revision| revision.wrapping_add(1));
+    }
+
+    fn penalise_activity(&self, outputs: &[Tensor], context: Context) -> Result<()> {
+        let regularizer = self.0.activity_regularizer.borrow().clone();
+        let Some((regularizer, losses)) = regularizer.zip(context.losses) else {
+            return Ok(());
+        };
+        for output in outputs {
+            let samples = match parallel::shard(output.engine()) {
+                Some(shard) => shard.whole.into(),
+                None => output.sizes().iter().next().unwrap_or(1.into()),
+            };
+            let penalty = regularizer.penalty(output)?.div(samples.max(1))?;
+            losses.borrow_mut().push(penalty);
+        }
+        Ok(())
     }
 
     fn warn_if_mask_is_lost(&self, inputs: &[Tensor], outputs: &[Tensor]) {
@@ -356,7 +400,7 @@ impl Layer {
         self.forward(inputs, Switches::default(), context)
     }
 
-    fn blame(&self, error: Error) -> Error {
+    pub(crate) fn blame(&self, error: Error) -> Error {
         match self.0.body {
             Body::Single { .. } => {
                 error.within(format_args!("layer {}", self.name().escape_debug()))
@@ -397,21 +441,6 @@ impl Layer {
         }
     }
 
-    /// For [`Normalization`](super::Normalization): learns the mean and the variance of `data`.
-    pub fn adapt(&self, data: &Tensor) -> Result<()> {
-        let Some(definition) = self.definition() else {
-            bail!(Argument, "a model has nothing to adapt"; "adapt its Normalization layer")
-        };
-        let adapt = || {
-            check_finite(data, &"the data")?;
-            let values = definition.adapted(data)?;
-            let shape = data.shape();
-            self.build(data.engine(), &[shape.with(shape.axis(0)?, OPEN)?], vec![])?;
-            self.set_weights(&values)
-        };
-        adapt().map_err(|error| self.blame(error))
-    }
-
     pub(in crate::nn) fn definition(&self) -> Option<&dyn Stock> {
         if let Body::Single { definition, .. } = &self.0.body {
             Some(&**definition)
@@ -427,6 +456,18 @@ impl Layer {
             None
         }
     }
+}
+
+fn with_given_mask(x: &Tensor, mask: &Tensor) -> Result<Tensor> {
+    ensure!(
+        mask.rank() > 0 && x.sizes().may_start_with(mask.sizes()),
+        Shape,
+        "a mask of shape {} does not cover the first axes of {}",
+        mask.sizes(),
+        x.sizes();
+        "a sequence's mask has the shape [batch, steps]"
+    );
+    Ok(x.with_mask(Some(&mask.astype(DType::Bool)?)))
 }
 
 impl From<&Self> for Layer {

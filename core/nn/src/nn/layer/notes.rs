@@ -79,7 +79,7 @@ impl State {
         };
         Settings {
             trainable: self.trainable.get(),
-            revision,
+            revision: revision.wrapping_add(self.revision.get()),
         }
     }
 }

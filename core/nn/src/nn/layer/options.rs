@@ -5,7 +5,7 @@ use alloc::string::String;
 use crate::{
     DType, Result, Shape,
     config::{Args, Class, Family, Parameter, Setting, Value},
-    nn::{Layer, Model, Named, layers},
+    nn::{Layer, Model, Named, Regularizer, layers},
 };
 
 impl Family for Layer {
@@ -20,6 +20,11 @@ impl Family for Layer {
         Parameter::common("trainable", "Whether training changes its weights.", || {
             Value::Bool(true)
         }),
+        Parameter::common(
+            "activity_regularizer",
+            "A penalty on its output, divided by the batch size.",
+            || Value::None,
+        ),
         Parameter::common(
             "input_shape",
             "The shape of a sample, for the first layer of a `Sequential` with no `Input`.",
@@ -42,6 +47,21 @@ impl Family for Layer {
         }
         if let Some(trainable) = args.optional("trainable")? {
             self.set_trainable(trainable);
+        }
+        if let Some(regularizer) = args
+            .optional::<Option<Regularizer>>("activity_regularizer")?
+            .flatten()
+        {
+            // There, Keras also penalises each projection.
+            let is_implemented = self
+                .definition()
+                .is_none_or(|it| !it.class().unimplemented.contains(&"activity_regularizer"));
+            ensure!(
+                is_implemented,
+                Argument,
+                "{class}'s option \"activity_regularizer\" is not implemented"
+            );
+            self.set_activity_regularizer(regularizer);
         }
         // An embedding's input_dim is its own option, and means something else.
         let width = args

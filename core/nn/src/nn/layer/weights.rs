@@ -191,6 +191,15 @@ impl Layer {
         states.try_for_each(|state| state.variable.fill(0.0))
     }
 
+    /// The positions of its own random streams.
+    pub(crate) fn random_states(&self) -> Vec<Variable> {
+        let states = self
+            .own_weights()
+            .iter()
+            .filter(|it| it.name == "random state");
+        states.map(|state| state.variable.clone()).collect()
+    }
+
     /// Whether it has a stateful recurrent layer.
     pub(crate) fn is_stateful(&self) -> bool {
         self.flatten()

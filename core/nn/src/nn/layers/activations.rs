@@ -1,6 +1,6 @@
 //! Activation functions as layers of their own.
 
-use super::kit::*;
+use super::{attention::MASKED_LOGIT, kit::*};
 
 /// The forward pass of a function of several steps.
 fn activation(function: impl Fn(&Tensor) -> Result<Tensor> + 'static) -> Result<Forward> {
@@ -163,8 +163,15 @@ impl Definition for SoftmaxLayer {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let axis = self.axis;
         Activation::Softmax.over(layer.input[layer.input.axis(axis)?])?;
-        stepwise(move |x, _| x.softmax(axis))
+        stepwise(move |x, call| match call.mask {
+            Some(mask) => mask.select(mask.select(x, MASKED_LOGIT)?.softmax(axis)?, 0),
+            None => x.softmax(axis),
+        })
     }
 }
 
-impl Stock for SoftmaxLayer {}
+impl Stock for SoftmaxLayer {
+    fn takes(&self) -> Takes {
+        Takes::Logits
+    }
+}

@@ -1,6 +1,7 @@
-//! Convolution over sequences and images, and its transpose.
+//! Convolution over sequences, images and volumes, and its transpose.
 
 use super::kit::*;
+use crate::ops::{conv3d, conv3d_transpose};
 
 macro_rules! convolution {
     ($doc:literal $type:ident $axes:literal) => {
@@ -37,10 +38,15 @@ macro_rules! convolution {
                     &self.kernel_constraint,
                 )?;
                 let finish = self.finish(layer, filters)?;
+                let depth = self.depth();
                 unmasked(move |x, _| {
-                    finish(as_images(x, |x| {
-                        grouped(x, &image_kernel(&kernel)?, window, groups)
-                    })?)
+                    let kernel = image_kernel(&kernel)?;
+                    finish(match depth {
+                        Some(depth) => by_group(x, &kernel, groups, &|x, kernel| {
+                            conv3d(x, kernel, depth, window)
+                        }),
+                        None => as_images(x, |x| grouped(x, &kernel, window, groups)),
+                    }?)
                 })
             }
         }
@@ -58,19 +64,34 @@ convolution!(
     Conv2D 2
 );
 
+convolution!(
+    " Slides learned filters through volumes of shape `[batch, depth, height, width, channels]`."
+    Conv3D 3
+);
+
 fn grouped(x: &Tensor, kernel: &Tensor, window: Window, groups: usize) -> Result<Tensor> {
-    if groups == 1 {
-        return x.conv2d(kernel, window);
-    }
-    if groups == x.shape()[3] {
+    if groups > 1 && groups == x.shape()[3] {
         return super::depthwise::convolve(x, kernel, window);
     }
+    by_group(x, kernel, groups, &|x, kernel| x.conv2d(kernel, window))
+}
+
+/// Convolves each group of channels with its own filters.
+fn by_group(
+    x: &Tensor,
+    kernel: &Tensor,
+    groups: usize,
+    convolve: &dyn Fn(&Tensor, &Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
+    if groups == 1 {
+        return convolve(x, kernel);
+    }
     let part = |whole: &Tensor, group: usize| {
-        let size = whole.shape()[3] / groups;
-        whole.slice(3, (group * size) as isize..((group + 1) * size) as isize)
+        let size = whole.shape()[whole.rank() - 1] / groups;
+        whole.slice(-1, (group * size) as isize..((group + 1) * size) as isize)
     };
-    let parts = (0..groups).map(|group| part(x, group)?.conv2d(&part(kernel, group)?, window));
-    Tensor::concatenate(&parts.try_vec()?, 3)
+    let parts = (0..groups).map(|group| convolve(&part(x, group)?, &part(kernel, group)?));
+    Tensor::concatenate(&parts.try_vec()?, -1)
 }
 
 macro_rules! transposed {
@@ -104,10 +125,13 @@ macro_rules! transposed {
                     &self.kernel_constraint,
                 )?;
                 let finish = self.finish(layer, self.filters)?;
+                let depth = self.depth();
                 unmasked(move |x, _| {
-                    finish(as_images(x, |x| {
-                        x.conv2d_transpose(&image_kernel(&kernel)?, window)
-                    })?)
+                    let kernel = image_kernel(&kernel)?;
+                    finish(match depth {
+                        Some(depth) => conv3d_transpose(x, &kernel, depth, window),
+                        None => as_images(x, |x| x.conv2d_transpose(&kernel, window)),
+                    }?)
                 })
             }
         }
@@ -118,3 +142,4 @@ macro_rules! transposed {
 
 transposed!(" The reverse of `Conv1D`: its strides make sequences longer." Conv1DTranspose 1);
 transposed!(" The reverse of `Conv2D`: its strides make images larger." Conv2DTranspose 2);
+transposed!(" The reverse of `Conv3D`: its strides make volumes larger." Conv3DTranspose 3);

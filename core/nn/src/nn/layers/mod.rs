@@ -3,10 +3,13 @@
 
 mod activations;
 mod attention;
+mod augmentation;
+mod categorical;
 mod convolution;
 mod dense;
 mod depthwise;
-mod images;
+mod einsum_dense;
+mod luong_attention;
 mod merging;
 mod noise;
 mod normalization;
@@ -14,6 +17,8 @@ mod pooling;
 mod recurrence;
 mod recurrent;
 mod reshaping;
+mod resizing;
+mod scaling;
 mod sequences;
 
 /// Exports the layers, and lists them for scripts.
@@ -27,27 +32,42 @@ macro_rules! layers {
 
 layers! {
     dense: Dense, Embedding;
+    einsum_dense: EinsumDense;
     activations: ActivationLayer, ReLU, LeakyReLU, PReLU, Elu, SoftmaxLayer;
-    convolution: Conv1D, Conv2D, Conv1DTranspose, Conv2DTranspose;
+    convolution: Conv1D, Conv2D, Conv3D, Conv1DTranspose, Conv2DTranspose, Conv3DTranspose;
     depthwise: DepthwiseConv1D, DepthwiseConv2D, SeparableConv1D, SeparableConv2D;
-    pooling: MaxPooling1D, MaxPooling2D, AveragePooling1D, AveragePooling2D,
-        GlobalMaxPooling1D, GlobalMaxPooling2D, GlobalAveragePooling1D, GlobalAveragePooling2D;
+    pooling: MaxPooling1D, MaxPooling2D, MaxPooling3D,
+        AveragePooling1D, AveragePooling2D, AveragePooling3D,
+        GlobalMaxPooling1D, GlobalMaxPooling2D, GlobalMaxPooling3D,
+        GlobalAveragePooling1D, GlobalAveragePooling2D, GlobalAveragePooling3D;
     recurrent: SimpleRnn, Gru, Lstm, Bidirectional;
     sequences: TimeDistributed, Masking;
-    attention: MultiHeadAttention;
-    normalization:
-        BatchNormalization, LayerNormalization, GroupNormalization, Normalization, Rescaling;
-    noise: Dropout, SpatialDropout1D, SpatialDropout2D, GaussianNoise;
-    images: Resizing, RandomFlip, RandomTranslation, RandomRotation;
+    attention: MultiHeadAttention, GroupQueryAttention;
+    luong_attention: Attention, AdditiveAttention;
+    normalization: BatchNormalization, LayerNormalization, GroupNormalization,
+        RmsNormalization, UnitNormalization;
+    scaling: Normalization, Rescaling;
+    noise: Dropout, SpatialDropout1D, SpatialDropout2D, SpatialDropout3D,
+        GaussianNoise, GaussianDropout;
+    resizing: Resizing, CenterCrop, RandomCrop;
+    augmentation: RandomFlip, RandomTranslation, RandomRotation, RandomZoom,
+        RandomContrast, RandomBrightness;
+    categorical: TextVectorization, StringLookup, IntegerLookup, CategoryEncoding, Discretization;
     merging: Add, Subtract, Multiply, Average, Maximum, Minimum, Concatenate, Dot;
-    reshaping: Flatten, Reshape, Permute, RepeatVector,
-        ZeroPadding1D, ZeroPadding2D, Cropping1D, Cropping2D, UpSampling1D, UpSampling2D;
+    reshaping: Identity, Flatten, Reshape, Permute, RepeatVector,
+        ZeroPadding1D, ZeroPadding2D, ZeroPadding3D, Cropping1D, Cropping2D, Cropping3D,
+        UpSampling1D, UpSampling2D, UpSampling3D;
 }
 
-pub use images::{FillMode, FlipMode, Interpolation};
+pub use augmentation::{FillMode, FlipMode};
+pub use categorical::{Adaptable, Ngrams, OutputMode, Split, Standardize};
+pub(crate) use categorical::{StandIn, VocabularyLayer};
+pub use luong_attention::ScoreMode;
 pub(super) use recurrence::Recurrence;
 pub use recurrent::MergeMode;
 pub(super) use reshaping::InputLayer;
+
+pub use crate::ops::Interpolation;
 
 /// What nearly every layer's file needs.
 mod kit {
@@ -63,7 +83,9 @@ mod kit {
             initializers::{GlorotUniform, Ones, Zeros},
             layer::{
                 builder::{Builder, Role},
-                definition::{Call, Definition, Forward, Stock, Takes, stepwise, unmasked},
+                definition::{
+                    Batches, Call, Definition, Forward, Stock, Takes, stepwise, unmasked,
+                },
             },
         },
     };
@@ -75,7 +97,7 @@ mod kit {
         }
     }
 
-    /// A window along a sequence or over an image. A sequence is an image with one line.
+    /// A window over the last two of `N` axes. A sequence is an image with one line.
     pub(super) fn window<const N: usize>(
         size: [usize; N],
         strides: [usize; N],
@@ -91,7 +113,7 @@ mod kit {
             if N == 1 {
                 [1, sizes[0]]
             } else {
-                [sizes[0], sizes[N - 1]]
+                [sizes[N.saturating_sub(2)], sizes[N - 1]]
             }
         };
         Ok(Window::new(pair(size))
@@ -130,7 +152,7 @@ mod kit {
                     bias_constraint: Option<Constraint> = None,
                 }
                 positional: $positional,
-                unimplemented: [activity_regularizer $(, $unimplemented)*]
+                unimplemented: [$($unimplemented),*]
             }
 
             impl $type {
@@ -194,6 +216,17 @@ mod kit {
                         self.padding,
                     )?;
                     Ok((window, layer.size_of(-1)?))
+                }
+
+                /// For volumes, the window's way along their depth.
+                #[allow(dead_code, reason = "depthwise layers take no volumes")]
+                fn depth(&self) -> Option<crate::ops::Slide> {
+                    ($axes == 3).then_some(crate::ops::Slide {
+                        size: self.kernel_size[0],
+                        stride: self.strides[0],
+                        dilation: self.dilation_rate[0],
+                        padding: self.padding,
+                    })
                 }
 
                 fn kernel_shape(&self, channels: [usize; 2]) -> Vec<usize> {

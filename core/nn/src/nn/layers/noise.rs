@@ -111,6 +111,7 @@ macro_rules! spatial_dropout {
 
 spatial_dropout!(" Dropout of whole channels of a sequence." SpatialDropout1D 1);
 spatial_dropout!(" Dropout of whole channels of an image." SpatialDropout2D 2);
+spatial_dropout!(" Dropout of whole channels of a volume." SpatialDropout3D 3);
 
 class! {
     /// In training, adds normal noise.
@@ -142,3 +143,34 @@ impl Definition for GaussianNoise {
 }
 
 impl Stock for GaussianNoise {}
+
+class! {
+    /// In training, multiplies by normal noise around one.
+    pub GaussianDropout: Layer (
+        /// The noise has the variance that dropout of this rate would bring.
+        rate: f64 => BELOW_ONE,
+    ) {
+        /// Fixes the noise. By default it follows the engine's seed.
+        seed: Option<u64> = None,
+    }
+    positional: 2, unimplemented: []
+}
+
+impl Definition for GaussianDropout {
+    fn build(&self, layer: &mut Builder) -> Result<Forward> {
+        let stream = layer.random_stream(self.seed)?;
+        let noise = Distribution::Normal {
+            mean: 1.0,
+            stddev: libm::sqrt(self.rate / (1.0 - self.rate)),
+        };
+        stepwise(move |x, call| {
+            if call.context.training {
+                x * draw_by_sample(&stream, x.sizes(), noise)?
+            } else {
+                Ok(x.clone())
+            }
+        })
+    }
+}
+
+impl Stock for GaussianDropout {}

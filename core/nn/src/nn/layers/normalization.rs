@@ -2,7 +2,7 @@
 
 use super::kit::*;
 use crate::{
-    OPEN, Spec,
+    ops::{normalize, rsqrt},
     parallel::{self, all_reduce},
 };
 
@@ -42,16 +42,16 @@ class! {
 
 /// The axes that a layer has a value for each index of, and the others.
 #[derive(Clone)]
-struct Features {
+pub(super) struct Features {
     axes: Vec<isize>,
-    others: Vec<isize>,
-    sizes: Vec<usize>,
+    pub others: Vec<isize>,
+    pub sizes: Vec<usize>,
     /// The shape in which such values broadcast against the input.
-    lined_up: Shape,
+    pub lined_up: Shape,
 }
 
 impl Features {
-    fn new(
+    pub fn new(
         input: Shape,
         axes: &[isize],
         mut size_of: impl FnMut(isize) -> Result<usize>,
@@ -311,156 +311,59 @@ impl Definition for GroupNormalization {
 impl Stock for GroupNormalization {}
 
 class! {
-    /// Standardises each feature with a mean and a variance that are given, or learned by `adapt`.
-    pub Normalization: Layer () {
-        /// The axis or axes of the features. With none, all values share one mean and variance.
+    /// Divides each sample or step by the root of its features' mean square, and scales it.
+    pub RmsNormalization as "RMSNormalization": Layer () {
+        /// The axis or axes of the features.
         axis: OneOrMore<isize> = OneOrMore(vec![-1]),
-        /// One mean for all features, or one for each.
-        mean: OneOrMore<f64> = OneOrMore(vec![]),
-        /// One variance for all features, or one for each.
-        variance: OneOrMore<f64> = OneOrMore(vec![]) => AT_LEAST_ZERO,
-        /// Whether to turn standardised values back instead.
-        invert: bool = false,
-    }
-    positional: 4, unimplemented: []
-}
-
-fn feature_size(input: Shape, axis: isize) -> Result<usize> {
-    ensure!(
-        axis > 0,
-        Shape,
-        "the features cannot lie along the first axis of {input}, which counts the samples";
-        "for a plain column of numbers, give it axis: (), or use expand_dims(-1)"
-    );
-    let size = input[axis as usize];
-    ensure!(
-        size != OPEN && size > 0,
-        Shape,
-        "axis {axis} of the input {input} must have a known size";
-        "give that size in the Input"
-    );
-    Ok(size)
-}
-
-impl Definition for Normalization {
-    fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        let Self {
-            invert,
-            axis: OneOrMore(axes),
-            ..
-        } = self.clone();
-        let built_for = layer.input;
-        let sizes = Features::new(built_for, &axes, |axis| feature_size(built_for, axis))?.sizes;
-        let spec = Spec::new(&sizes, DType::F32)?;
-        let given = !self.mean.0.is_empty();
-        ensure!(
-            given != self.variance.0.is_empty(),
-            Argument,
-            "give both mean and variance, or neither and call adapt"
-        );
-        let mut statistic = |name, values: &[f64], default| {
-            let values = if given {
-                values.to_vec()
-            } else {
-                vec![default]
-            };
-            ensure!(
-                [1, spec.shape.size()].contains(&values.len()),
-                Shape,
-                "{name} has {} values for features of shape {}",
-                values.len(),
-                spec.shape
-            );
-            let variable = Variable::deferred(&layer.engine, spec, move |engine| {
-                engine.tensor_from_fn(spec.shape, DType::F32, |i| values[i % values.len()])
-            });
-            layer.add(
-                name,
-                variable,
-                if given { Role::Hidden } else { Role::Statistic },
-            )
-        };
-        let mean = statistic("mean", &self.mean.0, 0.0)?;
-        let variance = statistic("variance", &self.variance.0, 1.0)?;
-        if !given {
-            // Keras has this third weight, and leaves it at zero.
-            layer.add(
-                "count",
-                Variable::zeros(&layer.engine, Spec::new([], DType::I32)?),
-                Role::Statistic,
-            )?;
-        }
-        stepwise(move |x, _| {
-            // The features are found anew, since the input may have another rank than the adapted
-            // data had.
-            let features = Features::new(x.shape(), &axes, |axis| Ok(x.shape()[axis as usize]))?;
-            ensure!(
-                features.sizes == sizes,
-                Shape,
-                "it has statistics for features of shape {sizes:?}, from inputs like {built_for}, \
-                 but got {}",
-                x.shape();
-                "adapt it to data with the same features, or make a new layer"
-            );
-            let lined_up = features.lined_up;
-            let mean = mean.value()?.reshape_to(lined_up)?;
-            let deviation = variance
-                .value()?
-                .sqrt()?
-                .maximum(1e-7)?
-                .reshape_to(lined_up)?;
-            if invert {
-                x.mul(deviation)? + mean
-            } else {
-                x.sub(mean)? / deviation
-            }
-        })
-    }
-}
-
-impl Stock for Normalization {
-    fn adapted(&self, data: &Tensor) -> Result<Vec<Tensor>> {
-        ensure!(
-            self.mean.0.is_empty(),
-            Argument,
-            "it was given its mean and variance, so it has nothing to adapt"
-        );
-        let features = Features::new(data.shape(), &self.axis.0, |axis| {
-            feature_size(data.shape(), axis)
-        })?;
-        let (mean, variance) = data.upcast()?.moments(features.others, false)?;
-        let variances = variance.to_f64_vec()?;
-        let mut constant = (0..variances.len()).filter(|&feature| variances[feature] == 0.0);
-        if let Some(first) = constant.next() {
-            data.engine().warn(format_args!(
-                "Normalization was adapted to data in which {} of {} feature(s) are constant, the \
-                 first being feature {first}, counting from 0; any other value there will be \
-                 multiplied by ten million, so drop such features",
-                1 + constant.count(),
-                variances.len()
-            ));
-        }
-        Ok(vec![mean, variance, data.engine().zeros([], DType::I32)?])
-    }
-}
-
-class! {
-    /// `x * scale + offset`
-    pub Rescaling: Layer (
-        /// The factor.
-        scale: f64,
-    ) {
-        /// What is added.
-        offset: f64 = 0.0,
+        /// Added to the mean square.
+        epsilon: f64 = 1e-6 => AT_LEAST_ZERO,
     }
     positional: 2, unimplemented: []
 }
 
-impl Definition for Rescaling {
-    fn build(&self, _: &mut Builder) -> Result<Forward> {
-        let Self { scale, offset } = *self;
-        stepwise(move |x, _| x.astype(DType::F32)?.mul(scale)? + offset)
+impl Definition for RmsNormalization {
+    fn build(&self, layer: &mut Builder) -> Result<Forward> {
+        ensure!(
+            !self.axis.0.is_empty(),
+            Argument,
+            "it needs an axis to normalise over"
+        );
+        let features = Features::of(layer, &self.axis.0)?;
+        let epsilon = self.epsilon;
+        let scale = layer.weight("scale", &features.sizes, &Ones::new().into(), &None, &None)?;
+        let weights = [Some(scale), None];
+        stepwise(move |x, _| {
+            let normalised = x.in_full_precision(|x| {
+                let mean_square = x.square()?.reduce(Reduction::Mean, &features.axes, true)?;
+                x * rsqrt(&mean_square.add(epsilon)?)?
+            })?;
+            features.affine(normalised, &weights)
+        })
     }
 }
 
-impl Stock for Rescaling {}
+impl Stock for RmsNormalization {}
+
+class! {
+    /// Gives each sample or step a length of one.
+    pub UnitNormalization: Layer () {
+        /// The axis or axes of the features.
+        axis: OneOrMore<isize> = OneOrMore(vec![-1]),
+    }
+    positional: 1, unimplemented: []
+}
+
+impl Definition for UnitNormalization {
+    fn build(&self, _: &mut Builder) -> Result<Forward> {
+        const SHORTEST: f64 = 1e-12;
+        let axes = self.axis.0.clone();
+        ensure!(
+            !axes.is_empty(),
+            Argument,
+            "it needs an axis to normalise over"
+        );
+        stepwise(move |x, _| normalize(x, 2.0, &axes, SHORTEST))
+    }
+}
+
+impl Stock for UnitNormalization {}

@@ -1,6 +1,7 @@
-//! Layers that shrink sequences and images.
+//! Layers that shrink sequences, images and volumes.
 
 use super::kit::*;
+use crate::ops::{average_pool2d, on_planes};
 
 macro_rules! pooling {
     ($doc:literal $type:ident $axes:literal $pool:path) => {
@@ -20,13 +21,14 @@ macro_rules! pooling {
         impl Definition for $type {
             fn build(&self, layer: &mut Builder) -> Result<Forward> {
                 layer.expect_spatial($axes)?;
-                let window = window(
-                    self.pool_size,
-                    self.strides.unwrap_or(self.pool_size),
-                    [1; $axes],
-                    self.padding,
-                )?;
-                unmasked(move |x, _| as_images(x, |x| $pool(x, window)))
+                let size = self.pool_size;
+                let strides = self.strides.unwrap_or(size);
+                let plane = window(size, strides, [1; $axes], self.padding)?;
+                let depth = plane_to_plane(size[0], strides[0], self.padding);
+                unmasked(move |x, _| match $axes {
+                    3 => pool_volumes(x, plane, depth, $pool),
+                    _ => as_images(x, |x| $pool(x, plane)),
+                })
             }
         }
 
@@ -44,19 +46,41 @@ pooling!(
 );
 pooling!(
     " Averages each window along a sequence."
-    AveragePooling1D 1 average
+    AveragePooling1D 1 average_pool2d
 );
 pooling!(
     " Averages each window of an image."
-    AveragePooling2D 2 average
+    AveragePooling2D 2 average_pool2d
 );
 
-/// What overhangs the edge does not count.
-fn average(x: &Tensor, window: Window) -> Result<Tensor> {
-    let ones = |sizes: Sizes| x.engine().ones(sizes, DType::F32);
-    let total =
-        |x: &Tensor| x.depthwise_conv2d(&ones(x.sizes().splice(0..3, window.size)?)?, window);
-    total(x)? / total(&ones(x.sizes().with(0, 1)?.with(3, 1)?)?)?
+pooling!(
+    " Keeps the largest value of each window of a volume."
+    MaxPooling3D 3 Tensor::max_pool2d
+);
+pooling!(
+    " Averages each window of a volume."
+    AveragePooling3D 3 average_pool2d
+);
+
+/// A window along the depth of a volume, where each plane counts as one line of an image.
+fn plane_to_plane(size: usize, stride: usize, padding: Padding) -> Window {
+    Window::new([size, 1]).strides([stride, 1]).padding(padding)
+}
+
+/// Pools each plane, and then across the planes.
+fn pool_volumes(
+    x: &Tensor,
+    plane: Window,
+    depth: Window,
+    pool: fn(&Tensor, Window) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let planes = on_planes(x, |images| pool(images, plane))?;
+    let sizes = planes.sizes();
+    let pooled = pool(
+        &planes.reshape_to(sizes.splice(2..4, [sizes.product(2..4)])?)?,
+        depth,
+    )?;
+    pooled.reshape_to(sizes.with(1, pooled.sizes().get(1))?)
 }
 
 macro_rules! global_pooling {
@@ -103,8 +127,18 @@ global_pooling!(
     GlobalAveragePooling2D 2 Mean
 );
 
+global_pooling!(
+    " Keeps each channel's largest value in the whole volume."
+    GlobalMaxPooling3D 3 Max
+);
+global_pooling!(
+    " Averages each channel over the whole volume."
+    GlobalAveragePooling3D 3 Mean
+);
+
 fn globally(x: &Tensor, reduction: Reduction, keepdims: bool) -> Result<Tensor> {
-    let over_space = |x: &Tensor, reduction| x.reduce(reduction, &[1, 2][..x.rank() - 2], keepdims);
+    let over_space =
+        |x: &Tensor, reduction| x.reduce(reduction, &[1, 2, 3][..x.rank() - 2], keepdims);
     let Some(mask) = x
         .mask()
         .filter(|_| reduction == Reduction::Mean && x.rank() == 3)

@@ -54,7 +54,7 @@ macro_rules! recurrent {
                 stateful: bool = false,
             }
             positional: $positional,
-            unimplemented: [unroll, use_cudnn, activity_regularizer]
+            unimplemented: [unroll, use_cudnn]
         }
 
         impl $type {

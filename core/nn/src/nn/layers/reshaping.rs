@@ -1,6 +1,7 @@
 //! Layers that change the shape of each sample.
 
-use super::{Interpolation, images::resize, kit::*};
+use super::kit::*;
+use crate::ops::{Interpolation, repeat, resize};
 
 class! {
     /// Stands for an input in a functional model's list of layers.
@@ -15,6 +16,24 @@ impl Definition for InputLayer {
 }
 
 impl Stock for InputLayer {}
+
+class! {
+    /// Gives its inputs as they are, as a placeholder or to name a tensor.
+    pub Identity: Layer () {}
+    positional: 0, unimplemented: []
+}
+
+impl Definition for Identity {
+    fn build(&self, _: &mut Builder) -> Result<Forward> {
+        Ok(Box::new(|call| Ok(call.inputs.to_vec())))
+    }
+}
+
+impl Stock for Identity {
+    fn takes(&self) -> Takes {
+        Takes::Inputs(1..=usize::MAX)
+    }
+}
 
 class! {
     /// Makes each sample a vector.
@@ -129,7 +148,7 @@ impl Edges for [usize; 2] {
     }
 }
 
-impl Edges for [[usize; 2]; 2] {
+impl<const AXES: usize> Edges for [[usize; 2]; AXES] {
     fn sides(&self) -> &[usize] {
         self.as_flattened()
     }
@@ -152,6 +171,15 @@ edges!(
     Cropping2D cropping: [[usize; 2]; 2] = [[0; 2]; 2], 2, crop
 );
 
+edges!(
+    " Adds a border of zeros to a volume."
+    ZeroPadding3D padding: [[usize; 2]; 3] = [[1; 2]; 3], 3, pad
+);
+edges!(
+    " Cuts a border from a volume."
+    Cropping3D cropping: [[usize; 2]; 3] = [[1; 2]; 3], 3, crop
+);
+
 fn pad(x: &Tensor, edges: &[[usize; 2]]) -> Result<Tensor> {
     x.pad([&[[0, 0]], edges, &[[0, 0]]].concat(), 0.0)
 }
@@ -171,15 +199,6 @@ fn crop(x: &Tensor, edges: &[[usize; 2]]) -> Result<Tensor> {
     Ok(cropped)
 }
 
-/// Each entry of `axis`, `times` over.
-fn repeat(x: &Tensor, axis: usize, times: usize) -> Result<Tensor> {
-    let sizes = x.sizes();
-    let stretched = x
-        .expand_dims(axis as isize + 1)?
-        .broadcast_to(sizes.splice(axis + 1..axis + 1, [times])?)?;
-    stretched.reshape_to(sizes.with(axis, sizes.get(axis) * times)?)
-}
-
 class! {
     /// Repeats each step of a sequence.
     pub UpSampling1D: Layer () {
@@ -193,7 +212,7 @@ impl Definition for UpSampling1D {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         layer.expect_spatial(1)?;
         let size = self.size;
-        unmasked(move |x, _| repeat(x, 1, size))
+        unmasked(move |x, _| repeat(x, size, 1))
     }
 }
 
@@ -218,7 +237,7 @@ impl Definition for UpSampling2D {
             interpolation,
         } = *self;
         unmasked(move |x, _| match interpolation {
-            Interpolation::Nearest => repeat(&repeat(x, 2, size[1])?, 1, size[0]),
+            Interpolation::Nearest => repeat(&repeat(x, size[1], 2)?, size[0], 1),
             Interpolation::Bilinear => resize(
                 x,
                 [0, 1].map(|axis| x.sizes().get(1 + axis) * size[axis]),
@@ -229,3 +248,22 @@ impl Definition for UpSampling2D {
 }
 
 impl Stock for UpSampling2D {}
+
+class! {
+    /// Makes volumes a whole number of times larger.
+    pub UpSampling3D: Layer () {
+        /// How many times: one number, or one for each axis.
+        size: [usize; 3] = [2; 3] => POSITIVE,
+    }
+    positional: 1, unimplemented: [data_format]
+}
+
+impl Definition for UpSampling3D {
+    fn build(&self, layer: &mut Builder) -> Result<Forward> {
+        layer.expect_spatial(3)?;
+        let [depth, height, width] = self.size;
+        unmasked(move |x, _| repeat(&repeat(&repeat(x, width, 3)?, height, 2)?, depth, 1))
+    }
+}
+
+impl Stock for UpSampling3D {}

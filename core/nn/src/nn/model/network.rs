@@ -202,7 +202,7 @@ impl Network {
             program::input_like(
                 engine,
                 &ty.sizes,
-                if self.kind == Kind::Lambda {
+                if self.kind == Kind::Lambda || ty.dtype == DType::String {
                     ty.dtype
                 } else {
                     DType::F32
@@ -334,6 +334,12 @@ impl Network {
             Shape,
             "{what} batches of shape {declared}, but got {given}";
             "the first axis counts the samples; reshape the data or change the Input"
+        );
+        ensure!(
+         (ty.dtype == DType::String) == (x.dtype() == DType::String),
+         Argument,
+         "{what} {}, but got {}", ty.dtype, x.dtype();
+         "strings go into an Input of dtype \"string\", and from there into TextVectorization or StringLookup"
         );
         Ok(fitted.astype(ty.dtype)?.with_mask(x.mask()))
     }

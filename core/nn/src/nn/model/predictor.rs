@@ -141,6 +141,12 @@ impl Predictor {
             Shape,
             "a predictor's inputs need one number of samples on their first axis, not {specs:?}"
         );
+        ensure!(
+         specs.iter().all(|spec| spec.dtype != DType::String),
+         Argument,
+         "a predictor allocates nothing, so it cannot take strings";
+         "call predict, or vectorize the text first and make a predictor of the layers after that"
+        );
         model.prepare(specs)?;
         let inputs = Vec::from_iter(specs.iter().map(|&spec| Input {
             variable: Variable::zeros(engine, spec),

@@ -8,6 +8,7 @@ use crate::{
     collect::TryVec,
     config::{Setting, Value, choose},
     op::{Arithmetic, Attribute, Expression, Extent, Literal, Op},
+    program::{Step, depends_on_result},
 };
 
 const ARITHMETIC: [(&str, Arithmetic); 6] = [
@@ -21,10 +22,18 @@ const ARITHMETIC: [(&str, Arithmetic); 6] = [
 
 pub(super) type Fields = Vec<(&'static str, Value)>;
 
-/// The sizes of a graph's inputs, which its open sizes are written in terms of.
+/// The sizes of a graph's inputs, which its open sizes are written in terms of. The results of calls
+/// that decide a size for themselves follow, as they are met.
 pub(super) struct InputSizes(pub Vec<Sizes>);
 
 impl InputSizes {
+    /// Takes in the sizes of one of a step's results, if later sizes may need them.
+    pub fn note_result(&mut self, step: &Step, sizes: &Sizes) {
+        if matches!(step, Step::Call(_)) && sizes.iter().any(|size| depends_on_result(&size)) {
+            self.0.push(sizes.clone());
+        }
+    }
+
     pub fn describe_op(&self, op: &Op) -> Result<Fields> {
         let mut fields = vec![("op", Value::Text(op.signature().name.into()))];
         op.clone().attributes(&mut |name, attribute| {

@@ -205,6 +205,9 @@ impl Saver {
                 }
                 Body::Network(network) => self.network(network)?,
             });
+            if let Some(regularizer) = &*layer.0.activity_regularizer.borrow() {
+                entry.push(("activity_regularizer", self.plain(regularizer.to_value())?));
+            }
             self.places.insert(layer.identity(), self.layers.len());
             self.layers.push(Value::map(entry));
         }
@@ -376,6 +379,11 @@ impl Loader {
             });
         }
         layer.0.trainable.set(saved.field("trainable")?);
+        let regularizer = self.options(saved.field("activity_regularizer")?)?;
+        layer
+            .0
+            .activity_regularizer
+            .replace(Setting::from_value(&regularizer)?);
         layer.check_nesting()?;
         if let Some(inputs) = saved.field::<Option<Vec<Shape>>>("built_for")? {
             let stored = self.variables(saved, "weights")?;

@@ -49,7 +49,7 @@ impl Saver {
     pub(super) fn graph(&mut self, graph: &Graph) -> Result<Fields> {
         let program = &graph.program;
         let inputs = &program.values[..program.inputs];
-        let sizes = InputSizes(inputs.iter().map(|input| input.ty.sizes.clone()).collect());
+        let mut sizes = InputSizes(inputs.iter().map(|input| input.ty.sizes.clone()).collect());
 
         // Variables and constants are stored by name, so they take no number.
         let mut numbers = Vec::with_capacity(program.values.len());
@@ -76,6 +76,9 @@ impl Saver {
             let mut fields = self.step(&node.op, &sizes)?;
             fields.push(("inputs", operands));
             nodes.push(Value::map(fields));
+            for result in &program.values[node.outputs.clone()] {
+                sizes.note_result(&node.op, &result.ty.sizes);
+            }
         }
 
         let input = |(input, name): (&program::Value, &Option<Rc<str>>)| {
@@ -217,7 +220,7 @@ impl Loader {
     fn ends(&self, inputs: &[Value], saved: &Value) -> Result<Ends> {
         let mut values = inputs.iter().map(|input| self.input(input)).try_vec()?;
         let mut traced = Traced::default();
-        let sizes = InputSizes(values.iter().map(|input| input.sizes().clone()).collect());
+        let mut sizes = InputSizes(values.iter().map(|input| input.sizes().clone()).collect());
 
         let mut blanks = Vec::new();
         for node in saved.field::<Vec<Value>>("nodes")? {
@@ -229,6 +232,9 @@ impl Loader {
             let step = self.step(&node, &sizes, &mut blanks)?;
             let mut outputs =
                 program::extend(&self.engine, step.clone(), &Vec::from_iter(&operands))?;
+            for output in &outputs {
+                sizes.note_result(&step, output.sizes());
+            }
             if let Step::Assign(_) = step {
                 traced.assignments.extend_from_slice(&outputs);
             } else if let (Some(call), Some(output)) = (LayerCall::of(&step), outputs.first()) {

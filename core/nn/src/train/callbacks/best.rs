@@ -138,8 +138,16 @@ impl Best {
         curve
     }
 
+    /// Whether the number is due in this epoch, which `validation_freq` may leave out.
+    pub fn is_due(&self, progress: &Progress) -> bool {
+        !(progress.skips_validation && self.name.starts_with("val_"))
+    }
+
     /// Whether the number in the current logs is a new best. If so, it is stored.
     pub fn improves(&mut self, progress: &Progress) -> Result<bool> {
+        if !self.is_due(progress) {
+            return Ok(false);
+        }
         let logs = progress.logs()?;
         if let Some(owner) = self.unconfirmed_owner.take()
             && logs.get(&self.name).is_none()

@@ -137,6 +137,8 @@ pub struct Progress {
     /// Warnings and notices that have not been sent to the callbacks yet.
     pub(crate) pending: Vec<(Event, String)>,
     pub(crate) validates: bool,
+    /// Whether `validation_freq` leaves the current epoch out.
+    pub(crate) skips_validation: bool,
     /// Whether a callback may log numbers of its own.
     pub(crate) has_added_logs: bool,
     pub(crate) compiled: Rc<Compiled>,

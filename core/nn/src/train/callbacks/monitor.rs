@@ -93,7 +93,7 @@ impl Callback for EarlyStoppingState {
                 options.check()?;
                 self.best.begin(options.class().name, progress)?;
             }
-            Event::EpochEnd if epoch >= options.start_from_epoch => {
+            Event::EpochEnd if epoch >= options.start_from_epoch && self.best.is_due(progress) => {
                 self.waited += 1;
                 if self.best.improves(progress)? {
                     self.best_epoch = epoch;
@@ -222,6 +222,9 @@ impl Callback for PlateauState {
             }
             Event::EpochEnd => {
                 progress.log("learning_rate", optimizers[0].learning_rate()?);
+                if !self.best.is_due(progress) {
+                    return Ok(());
+                }
                 self.cooldown_left = self.cooldown_left.saturating_sub(1);
                 if self.best.improves(progress)? || self.cooldown_left > 0 {
                     self.waited = 0;

@@ -3,7 +3,7 @@
 use alloc::{format, string::String, vec, vec::Vec};
 
 use crate::{
-    Result, Tensor,
+    DType, Result, Tensor,
     collect::TryVec,
     ext::{EngineExt, TensorExt},
     nn::Model,
@@ -82,6 +82,11 @@ impl Batch {
         }
     }
 
+    /// The same with `change` made to each.
+    pub(crate) fn try_map(&self, change: impl FnMut(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        Ok(self.with_tensors(&self.tensors().map(change).try_vec()?))
+    }
+
     /// Each tensor with its name in error messages, such as `x` or `y[1]`.
     fn labelled(&self) -> impl Iterator<Item = (String, &Tensor)> {
         let groups = [
@@ -106,18 +111,28 @@ impl Batch {
 
     /// The number of samples, which every tensor must agree on.
     pub(crate) fn count(&self) -> Result<usize> {
-        let Some(x) = self.inputs.first() else {
-            bail!(Argument, "the data has no inputs")
-        };
         ensure!(
-            !x.engine().is_recording(),
+            self.inputs.first().is_none_or(|x| !x.engine().is_recording()),
             Argument,
             "predict, evaluate and fit cannot be recorded into a plan";
             "use the model's apply"
         );
+        let mut numbers = self.tensors().filter(|tensor| tensor.as_strings().is_err());
+        numbers.try_for_each(Tensor::check_has_values)?;
+        self.count_rows()
+    }
+
+    pub(crate) fn has_strings(&self) -> bool {
+        self.tensors().any(|tensor| tensor.dtype() == DType::String)
+    }
+
+    /// [`count`](Self::count) for tensors that may have no values.
+    pub(crate) fn count_rows(&self) -> Result<usize> {
+        let Some(x) = self.inputs.first() else {
+            bail!(Argument, "the data has no inputs")
+        };
         for (name, tensor) in self.labelled() {
             x.engine().check_owns(tensor.engine())?;
-            tensor.check_has_values()?;
             ensure!(
                 tensor.rank() > 0,
                 Shape,

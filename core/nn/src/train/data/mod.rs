@@ -1,22 +1,44 @@
 //! Descriptions of where batches come from.
 
 mod batch;
+mod cache;
 mod feed;
+mod gather;
 pub(crate) mod order;
+mod pipeline;
+mod stages;
 
-use alloc::{boxed::Box, rc::Rc, vec};
+use alloc::{boxed::Box, rc::Rc, vec, vec::Vec};
 use core::{cell::RefCell, fmt, iter, ops::Range};
 
 pub use batch::{Batch, IntoBatch};
 pub(crate) use feed::{Counts, DEFAULT_BATCH_SIZE, Feed, Purpose, UNKNOWN_STEPS};
-use order::Order;
+use order::{Order, Part};
 
 use crate::{Result, Tensor, ext::EngineExt};
 
 /// Samples for `fit`, `evaluate` and `predict`: rows of tensors, windows of a series, a generator
 /// or an iterator. It has no position of its own, so one can serve many calls.
 #[derive(Clone)]
-pub struct Data(pub(crate) DataSource);
+pub struct Data {
+    source: DataSource,
+    /// Applied to each batch of the source, in this order.
+    maps: Vec<Map>,
+    /// In a zip, datasets that have the same one are shuffled alike.
+    shuffle_seed: Option<u64>,
+}
+
+type Map = Rc<dyn Fn(Batch) -> Result<Batch>>;
+
+impl From<DataSource> for Data {
+    fn from(source: DataSource) -> Self {
+        Self {
+            source,
+            maps: Vec::new(),
+            shuffle_seed: None,
+        }
+    }
+}
 
 #[derive(Clone)]
 pub(crate) enum DataSource {
@@ -26,8 +48,31 @@ pub(crate) enum DataSource {
         steps: Option<usize>,
     },
     Loader(SampleLoader),
-    /// Starts a pass through the data.
-    Iterator(Rc<dyn Fn() -> Pass>),
+    Iterator(Passes),
+}
+
+/// Batches that can only be taken in order.
+#[derive(Clone)]
+pub(crate) struct Passes {
+    /// Starts a pass through the data, shuffled by a seed if it is given one.
+    pub start: Rc<dyn Fn(Option<u64>) -> Pass>,
+    /// The batches in a pass, if that is known.
+    pub len: Option<usize>,
+    /// Whether a seed makes a difference.
+    pub shuffles: bool,
+    /// Whether it is made from data that has maps.
+    pub has_maps: bool,
+}
+
+impl Passes {
+    fn in_order(len: Option<usize>, start: impl Fn() -> Pass + 'static) -> Self {
+        Self {
+            start: Rc::new(move |_| start()),
+            len,
+            shuffles: false,
+            has_maps: false,
+        }
+    }
 }
 
 pub(crate) type Pass = Box<dyn Iterator<Item = Result<Batch>>>;
@@ -41,7 +86,25 @@ pub(crate) struct SampleLoader {
     pub samples: usize,
     pub batch_size: Option<usize>,
     pub shuffle: Option<bool>,
+    /// Where those lie among all that `load` has.
+    pub part: Part,
     pub load: Rc<LoadFn>,
+}
+
+impl SampleLoader {
+    /// Batch number `index` of a pass that is shuffled by `seed`.
+    pub fn batch(&self, index: usize, batch_size: usize, seed: Option<u64>) -> Result<Batch> {
+        let start = index * batch_size;
+        let order = Order {
+            samples: self.samples,
+            seed,
+            part: self.part,
+        };
+        (self.load)(
+            order,
+            start..self.samples.min(start.saturating_add(batch_size)),
+        )
+    }
 }
 
 #[derive(Clone)]
@@ -163,7 +226,7 @@ impl Data {
             sampling_rate: rate.min(rows),
             ..windows
         });
-        Ok(Self(DataSource::Rows(Rows {
+        Ok(Self::from(DataSource::Rows(Rows {
             whole,
             samples: 0..starts.div_ceil(stride),
             batch_size: None,
@@ -177,7 +240,7 @@ impl Data {
     pub fn batched(self, batch_size: usize, shuffle: bool) -> Result<Self> {
         let batch_size = Some(positive("batch_size", batch_size)?);
         let shuffle = Some(shuffle);
-        Ok(Self(match self.0 {
+        let source = match self.source {
             DataSource::Rows(rows) => DataSource::Rows(Rows {
                 batch_size,
                 shuffle,
@@ -189,9 +252,10 @@ impl Data {
                 ..loader
             }),
             DataSource::Generator { .. } | DataSource::Iterator(_) => {
-                bail!(Argument, "a generator makes its own batches")
+                bail!(Argument, "a generator makes its own batches"; "set the batch size and the shuffle before zip")
             }
-        }))
+        };
+        Ok(Self { source, ..self })
     }
 
     /// Batches made on demand by `batch(step)`, as an `(x, y)` or a [`Batch`]. The step counts from
@@ -202,7 +266,7 @@ impl Data {
         batch: impl Fn(usize) -> Result<B> + 'static,
     ) -> Result<Self> {
         let steps = steps.map(|steps| positive("steps", steps)).transpose()?;
-        Ok(Self(DataSource::Generator {
+        Ok(Self::from(DataSource::Generator {
             batch: Rc::new(move |step| batch(step).map(Into::into)),
             steps,
         }))
@@ -231,9 +295,8 @@ impl Data {
     where
         I: IntoIterator<Item: IntoBatch, IntoIter: 'static> + 'static,
     {
-        Self(DataSource::Iterator(Rc::new(move || {
-            Box::new(start().into_iter().map(IntoBatch::into_batch))
-        })))
+        let start = move || Box::new(start().into_iter().map(IntoBatch::into_batch)) as Pass;
+        DataSource::Iterator(Passes::in_order(None, start)).into()
     }
 
     /// Batches from an iterator that cannot start again, such as a channel. Each use of the data
@@ -250,7 +313,7 @@ impl Data {
 
     /// Rows that are not validated, so that planning can use tensors with shapes and no values.
     pub(crate) fn unchecked(whole: Batch, samples: usize) -> Self {
-        Self(DataSource::Rows(Rows {
+        Self::from(DataSource::Rows(Rows {
             samples: 0..samples,
             whole,
             batch_size: None,
@@ -259,8 +322,13 @@ impl Data {
         }))
     }
 
+    /// Its tensors, if batches are their rows as they are.
     pub(crate) fn as_rows(&self) -> Option<&Rows> {
-        if let DataSource::Rows(rows) = &self.0 {
+        self.rows_before_maps().filter(|_| self.maps.is_empty())
+    }
+
+    pub(crate) fn rows_before_maps(&self) -> Option<&Rows> {
+        if let DataSource::Rows(rows) = &self.source {
             Some(rows)
         } else {
             None
@@ -269,7 +337,7 @@ impl Data {
 
     /// Splits off the last `fraction` of the samples. Returns the rest, and then those.
     pub(crate) fn split(&self, fraction: f64) -> Result<(Self, Self)> {
-        let Some(rows) = self.as_rows().filter(|_| !self.is_batched()) else {
+        let Some(rows) = self.rows_before_maps().filter(|_| !self.is_batched()) else {
             bail!(
                 Argument,
                 "validation_split needs tensors, not a dataset or a generator";
@@ -283,27 +351,32 @@ impl Data {
             Argument,
             "a validation_split of {fraction} leaves no samples on one side, as there are {count}"
         );
-        let part = |samples| {
-            Self(DataSource::Rows(Rows {
+        let part = |samples| Self {
+            source: DataSource::Rows(Rows {
                 samples,
                 ..rows.clone()
-            }))
+            }),
+            ..self.clone()
         };
         Ok((part(0..cut), part(cut..count)))
     }
 
     /// Whether it decides its own batch size.
     pub(crate) fn is_batched(&self) -> bool {
-        self.as_rows().is_none_or(|rows| rows.batch_size.is_some())
+        self.rows_before_maps()
+            .is_none_or(|rows| rows.batch_size.is_some())
     }
 }
 
 impl fmt::Debug for Data {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
+        match &self.source {
             DataSource::Rows(rows) => write!(f, "dataset of {} samples", rows.samples.len()),
             DataSource::Loader(loader) => write!(f, "dataset of {} samples", loader.samples),
             DataSource::Generator { .. } => f.write_str("generator"),
+            DataSource::Iterator(Passes { len: Some(len), .. }) => {
+                write!(f, "dataset of {len} batches")
+            }
             DataSource::Iterator(_) => f.write_str("iterator"),
         }
     }
@@ -332,11 +405,12 @@ pub fn data_from_loader(
         Shape,
         "a loader's empty batch needs an input, and a first axis of size 0 on every tensor"
     );
-    Ok(Data(DataSource::Loader(SampleLoader {
+    Ok(Data::from(DataSource::Loader(SampleLoader {
         empty,
         samples,
         batch_size: None,
         shuffle: None,
+        part: Part::all_of(samples),
         load: Rc::new(load),
     })))
 }

@@ -10,10 +10,10 @@ use alloc::{
 };
 
 use crate::{
-    DType, Engine, Error, ErrorKind, Result, Tensor,
+    DType, Engine, Error, ErrorKind, Result, Tensor, Variable,
     collect::TryVec,
     config::{Setting, Value},
-    ext::{EngineExt, VariableExt},
+    ext::{EngineExt, VariableExt, copy_rows},
     nn::{Saved, Saver},
     train::{
         callbacks::{Callback, CallbackState, Event, Progress},
@@ -135,6 +135,8 @@ struct PendingRestore {
     tensors: Vec<Option<Tensor>>,
     /// The index in `tensors` of each name.
     indices: BTreeMap<String, usize>,
+    /// Those of the data's maps.
+    random_states: Vec<Variable>,
 }
 
 impl<'a> BackupWriter<'a> {
@@ -155,7 +157,7 @@ impl Resumable for BackupWriter<'_> {
     fn note_data(&mut self, data: &Data, training: &Runner) -> Result<()> {
         let mut shapes = Vec::new();
         let mut sums = Vec::new();
-        if let Some(rows) = data.as_rows() {
+        if let Some(rows) = data.rows_before_maps() {
             shapes.extend(
                 training
                     .feed
@@ -186,7 +188,7 @@ impl Resumable for BackupWriter<'_> {
         training: &Runner,
         callbacks: &[Box<dyn Callback + '_>],
     ) -> Result<()> {
-        let (mut config, mut saver) = describe(progress)?;
+        let (mut config, mut saver) = describe(progress, &training.feed.random_states())?;
         let callback = |CallbackState {
                             key,
                             numbers,
@@ -280,6 +282,7 @@ impl BackupWriter<'_> {
             fit: config.field("fit")?,
             tensors: Vec::new(),
             indices: BTreeMap::new(),
+            random_states: Vec::new(),
         };
         for (name, tensor) in tensors {
             restore.indices.insert(name, restore.tensors.len());
@@ -320,7 +323,7 @@ impl BackupWriter<'_> {
         engine.set_seed(position.shuffle_seed);
         training.advance(arena)?;
         training.feed.skip_to(batches_taken)?;
-        let (ours, saver) = describe(progress)?;
+        let (ours, saver) = describe(progress, &training.feed.random_states())?;
         for (key, ours) in ours
             .iter()
             .filter(|(key, _)| !["metadata", "non_trainable"].contains(key))
@@ -340,6 +343,7 @@ impl BackupWriter<'_> {
             }
         }
 
+        restore.random_states = training.feed.random_states();
         progress.history = History(restore.series("history")?);
         restore.restore_callbacks(engine, callbacks)?;
         Ok(Some(restore))
@@ -365,7 +369,7 @@ impl PendingRestore {
             .model
             .engine()
             .set_seed(self.field::<i64>("seed")? as u64);
-        let variables = describe(progress)?.1.into_variables();
+        let variables = describe(progress, &self.random_states)?.1.into_variables();
         for (name, variable) in &variables {
             variable.reload(&self.take(name)?)?;
         }
@@ -436,6 +440,15 @@ impl PendingRestore {
 }
 
 fn absolute_row_sum(tensor: &Tensor, row: isize) -> Result<f64> {
+    if tensor.dtype() == DType::String {
+        let row = copy_rows(tensor, &[row as usize])?;
+        return Ok(row
+            .as_strings()?
+            .iter()
+            .flat_map(|text| text.bytes())
+            .map(f64::from)
+            .sum());
+    }
     tensor
         .slice(0, row..row + 1)?
         .astype(DType::F32)?
@@ -444,13 +457,19 @@ fn absolute_row_sum(tensor: &Tensor, row: isize) -> Result<f64> {
         .item()
 }
 
-/// The model in its saved form, with the epoch's running sums.
-fn describe(progress: &Progress) -> Result<(Vec<(&'static str, Value)>, Saver)> {
+/// The model in its saved form, with the epoch's running sums and the `random_states` of the data.
+fn describe(
+    progress: &Progress,
+    random_states: &[Variable],
+) -> Result<(Vec<(&'static str, Value)>, Saver)> {
     let (mut config, mut saver) = progress.model.describe()?;
     config.push(("sums", saver.variables(&progress.tracker.variables())));
     let of_step = progress.compiled.step_variables.borrow();
     if !of_step.is_empty() {
         config.push(("step_variables", saver.variables(&of_step)));
+    }
+    if !random_states.is_empty() {
+        config.push(("data_variables", saver.variables(random_states)));
     }
     Ok((config, saver))
 }

@@ -82,6 +82,11 @@ impl FitLoop<'_, '_> {
                 &self.options.callbacks,
             )?;
         }
+        if !self.options.keeps_plans {
+            for optimizer in &*self.progress.compiled.optimizers.borrow() {
+                optimizer.finalize_variable_values()?;
+            }
+        }
         self.notify(Event::TrainEnd)?;
         // After this barrier, every rank can read the files that any rank's callbacks wrote.
         self.training
@@ -122,7 +127,10 @@ impl FitLoop<'_, '_> {
             self.progress.steps = self.position.step;
         }
         self.divergence.check(&self.progress)?;
-        if let Some(validation) = &mut self.validation {
+        self.progress.skips_validation = !self.options.validates_after(self.position.epoch);
+        if let Some(validation) = &mut self.validation
+            && !self.progress.skips_validation
+        {
             if !self.progress.compiled.step_metrics.borrow().is_empty() {
                 // A user's step validates with the same metrics that it trains with.
                 self.progress.extra = self.progress.logs()?;
@@ -269,6 +277,7 @@ pub(crate) fn fit(trainer: &dyn Trainer, data: &Data, mut options: Fit) -> Resul
             .map(|warning| (Event::Warning, warning))
             .collect(),
         validates: validation.is_some(),
+        skips_validation: false,
         has_added_logs: options
             .callbacks
             .iter()

@@ -26,11 +26,21 @@ pub struct Fit<'a> {
     pub(super) validation_split: f64,
     pub(super) validation_data: Option<Data>,
     pub(super) validation: Batching,
+    validation_epochs: ValidationEpochs,
     pub(super) class_weight: Vec<(usize, f64)>,
     pub(super) callbacks: Vec<Box<dyn Callback + 'a>>,
     pub(super) backup: Option<Box<dyn Resumable + 'a>>,
     /// Whether the model keeps the plans for the next such call.
     pub(super) keeps_plans: bool,
+}
+
+/// After which epochs, counted from 1, a fit validates.
+#[derive(Default)]
+enum ValidationEpochs {
+    #[default]
+    All,
+    Every(usize),
+    Only(Vec<usize>),
 }
 
 impl<'a> Fit<'a> {
@@ -91,6 +101,30 @@ impl<'a> Fit<'a> {
     /// How the validation data is gone through. By default whole, at the training batch size.
     pub fn validation_batching(self, validation: Batching) -> Self {
         Self { validation, ..self }
+    }
+
+    /// Validates only after each epoch whose number, counted from 1, is a multiple of this.
+    pub fn validation_freq(self, epochs: usize) -> Self {
+        Self {
+            validation_epochs: ValidationEpochs::Every(epochs),
+            ..self
+        }
+    }
+
+    /// Validates only after these epochs, counted from 1.
+    pub fn validation_epochs(self, epochs: impl IntoIterator<Item = usize>) -> Self {
+        Self {
+            validation_epochs: ValidationEpochs::Only(epochs.into_iter().collect()),
+            ..self
+        }
+    }
+
+    pub(super) fn validates_after(&self, epoch: usize) -> bool {
+        match &self.validation_epochs {
+            ValidationEpochs::All => true,
+            ValidationEpochs::Every(epochs) => (epoch + 1).is_multiple_of(*epochs),
+            ValidationEpochs::Only(epochs) => epochs.contains(&(epoch + 1)),
+        }
     }
 
     /// Weights each sample's loss by its class. A class that is not listed has a weight of one.
@@ -155,6 +189,21 @@ impl<'a> Fit<'a> {
             "validation_split",
             &Value::Float(self.validation_split),
         )?;
+        let least = match &self.validation_epochs {
+            ValidationEpochs::All => None,
+            ValidationEpochs::Every(epochs) => Some(*epochs),
+            ValidationEpochs::Only(epochs) => Some(epochs.iter().copied().min().unwrap_or(0)),
+        };
+        ensure!(
+            least != Some(0),
+            Argument,
+            "validation_freq counts epochs from 1"
+        );
+        ensure!(
+            least.is_none_or(|_| self.validation_split > 0.0 || self.validation_data.is_some()),
+            Argument,
+            "validation_freq needs validation_data or a validation_split"
+        );
         if self.validation_split == 0.0 {
             ensure!(
                 self.validation_data.is_some()

@@ -3,14 +3,14 @@
 mod formulas;
 pub(crate) mod targets;
 
-use alloc::{boxed::Box, rc::Rc, string::String, vec};
+use alloc::{borrow::Cow, boxed::Box, rc::Rc, string::String, vec, vec::Vec};
 use core::{any::Any, cell::OnceCell, fmt};
 
 use crate::{
     Engine, Result, Tensor,
     config::{
-        Alias, Args, Class, Described, Family, POSITIVE, Parameter, Setting, UP_TO_ONE, Value,
-        by_name, choose,
+        AT_LEAST_ZERO, Alias, Args, Class, Described, Family, Given, OneOrMore, POSITIVE,
+        Parameter, Setting, UP_TO_ONE, Value, by_name, choose,
     },
     nn::{Layer, Loader, Saver},
 };
@@ -25,6 +25,11 @@ pub struct Loss {
     from_logits: bool,
     label_smoothing: f64,
     delta: f64,
+    alpha: Alpha,
+    gamma: f64,
+    apply_class_balancing: bool,
+    ignore_class: Option<i64>,
+    axis: OneOrMore<isize>,
     custom: Option<Custom>,
     /// Its key in the logs when it serves as a metric.
     pub(crate) key: Option<Rc<str>>,
@@ -83,7 +88,37 @@ enum Kind {
     Binary,
     Categorical,
     Sparse,
+    Logarithmic,
+    LogCosh,
+    Cosine,
+    Hinge,
+    SquaredHinge,
+    CategoricalHinge,
+    BinaryFocal,
+    CategoricalFocal,
+    Dice,
     Custom,
+}
+
+/// A focal loss's weight: one for all classes, or one for each.
+#[derive(Clone, Debug, PartialEq)]
+struct Alpha(Cow<'static, [f64]>);
+
+impl Alpha {
+    const USUAL: Self = Self(Cow::Borrowed(&[0.25]));
+}
+
+impl Setting for Alpha {
+    fn from_value(value: &Value) -> Result<Self> {
+        match value {
+            Value::List(_) => Vec::from_value(value).map(|each| Self(each.into())),
+            _ => f64::from_value(value).map(|alpha| Self(vec![alpha].into())),
+        }
+    }
+
+    fn to_value(&self) -> Value {
+        OneOrMore(self.0.to_vec()).to_value()
+    }
 }
 
 #[derive(Clone)]
@@ -118,10 +153,19 @@ macro_rules! losses {
                 }
             }
 
+            /// Whether its class has this option.
+            fn has(&self, option: &str) -> bool {
+                match self.kind {
+                    $(Kind::$kind => $type::CLASS.parameters.iter().any(|it| it.name == option),)+
+                    Kind::Custom => false,
+                }
+            }
+
+            #[allow(clippy::clone_on_copy, reason = "only some options are Copy")]
             fn config(&self) -> Value {
                 match self.kind {
                     $(Kind::$kind => $type {
-                        $($option: self.$option,)*
+                        $($option: self.$option.clone(),)*
                         reduction: self.reduction,
                     }.config(),)+
                     Kind::Custom => Value::object("a custom loss", self.clone()),
@@ -137,12 +181,12 @@ macro_rules! losses {
                 /// value for each sample.
                 reduction: LossReduction = LossReduction::SumOverBatchSize,
             }
-            positional: $positional, unimplemented: [axis, ignore_class, dtype]
+            positional: $positional, unimplemented: [axis, dtype]
         }
 
         impl Options for $type {
             fn loss(self) -> Loss {
-                Loss::$type$(.$option(self.$option))*.reduction(self.reduction)
+                Loss { $($option: self.$option,)* reduction: self.reduction, ..Loss::$type }
             }
         })+
 
@@ -198,9 +242,55 @@ losses! {
         label_smoothing: f64 = 0.0 => UP_TO_ONE,
     }
     /// For one class out of several, with class ids as targets.
-    SparseCategoricalCrossentropy Sparse "sparse_categorical_crossentropy" 1 {
+    SparseCategoricalCrossentropy Sparse "sparse_categorical_crossentropy" 2 {
         /// Whether the model gives logits rather than probabilities.
         from_logits: bool = false,
+        /// A target, such as -1 or 255, that marks what does not count.
+        ignore_class: Option<i64> = None,
+    }
+    /// `BinaryCrossentropy` that counts what is already nearly right for less.
+    BinaryFocalCrossentropy BinaryFocal "binary_focal_crossentropy" 5 {
+        /// Whether yes targets have the weight `alpha`, and no targets `1 - alpha`.
+        apply_class_balancing: bool = false,
+        /// That weight.
+        alpha: Alpha = Alpha::USUAL => AT_LEAST_ZERO,
+        /// Each term is scaled by its error to this power.
+        gamma: f64 = 2.0 => AT_LEAST_ZERO,
+        /// Whether the model gives logits rather than probabilities.
+        from_logits: bool = false,
+        /// How far the targets are moved towards a half.
+        label_smoothing: f64 = 0.0 => UP_TO_ONE,
+    }
+    /// `CategoricalCrossentropy` that counts what is already nearly right for less.
+    CategoricalFocalCrossentropy CategoricalFocal "categorical_focal_crossentropy" 4 {
+        /// A weight for all classes, or an array with one for each.
+        alpha: Alpha = Alpha::USUAL => AT_LEAST_ZERO,
+        /// Each term is scaled by its error to this power.
+        gamma: f64 = 2.0 => AT_LEAST_ZERO,
+        /// Whether the model gives logits rather than probabilities.
+        from_logits: bool = false,
+        /// How far the targets are moved towards equal chances.
+        label_smoothing: f64 = 0.0 => UP_TO_ONE,
+    }
+    /// The mean squared difference of `log(1 + x)`, also named `"msle"`.
+    MeanSquaredLogarithmicError Logarithmic "mean_squared_logarithmic_error" 0 {}
+    /// The mean of `log(cosh(difference))`, a smooth form of `Huber`.
+    LogCosh LogCosh "log_cosh" 0 {}
+    /// Minus the cosine of the angle between outputs and targets. As a metric, that cosine itself.
+    CosineSimilarity Cosine "cosine_similarity" 1 {
+        /// The axis of the vectors. By default the last.
+        axis: OneOrMore<isize> = OneOrMore(Vec::new()),
+    }
+    /// The mean of `max(1 - target * output, 0)`, for targets of -1 and 1, or of 0 and 1.
+    Hinge Hinge "hinge" 0 {}
+    /// The same with each term squared.
+    SquaredHinge SquaredHinge "squared_hinge" 0 {}
+    /// How far the right class is from leading the others by one, with one-hot targets.
+    CategoricalHinge CategoricalHinge "categorical_hinge" 0 {}
+    /// One less the overlap of probabilities and targets, for segmentation.
+    Dice Dice "dice" 0 {
+        /// The axes that one overlap is taken over. By default all, with the batch's.
+        axis: OneOrMore<isize> = OneOrMore(Vec::new()),
     }
 }
 
@@ -211,6 +301,11 @@ impl Loss {
             from_logits: false,
             label_smoothing: 0.0,
             delta: 1.0,
+            alpha: Alpha::USUAL,
+            gamma: 2.0,
+            apply_class_balancing: false,
+            ignore_class: None,
+            axis: OneOrMore(Vec::new()),
             custom: None,
             key: None,
             reduction: LossReduction::SumOverBatchSize,
@@ -259,6 +354,48 @@ impl Loss {
         }
     }
 
+    /// For a focal loss: a weight for all classes, or one for each.
+    #[must_use]
+    pub fn alpha(self, alpha: impl Given<OneOrMore<f64>>) -> Self {
+        Self {
+            alpha: Alpha(alpha.into_setting().0.into()),
+            ..self
+        }
+    }
+
+    /// For a focal loss: the power of its error that scales each term.
+    #[must_use]
+    pub fn gamma(self, gamma: f64) -> Self {
+        Self { gamma, ..self }
+    }
+
+    /// For the binary focal loss: whether [`alpha`](Self::alpha) weights the two classes.
+    #[must_use]
+    pub fn apply_class_balancing(self, apply_class_balancing: bool) -> Self {
+        Self {
+            apply_class_balancing,
+            ..self
+        }
+    }
+
+    /// For the sparse cross-entropy: a target that marks what does not count.
+    #[must_use]
+    pub fn ignore_class(self, class: i64) -> Self {
+        Self {
+            ignore_class: Some(class),
+            ..self
+        }
+    }
+
+    /// For the cosine similarity and Dice: the axes that they sum over.
+    #[must_use]
+    pub fn axis(self, axis: impl Given<OneOrMore<isize>>) -> Self {
+        Self {
+            axis: axis.into_setting(),
+            ..self
+        }
+    }
+
     /// Sets how the samples' losses become one number.
     #[must_use]
     pub fn reduction(self, reduction: LossReduction) -> Self {
@@ -282,22 +419,24 @@ impl Loss {
 
     pub(crate) fn check(&self) -> Result<()> {
         let name = self.name();
-        let kind = self.kind;
-        ensure!(
-            !self.from_logits || matches!(kind, Kind::Binary | Kind::Categorical | Kind::Sparse),
-            Argument,
-            "{name} has no from_logits"
-        );
-        ensure!(
-            self.label_smoothing == 0.0 || matches!(kind, Kind::Binary | Kind::Categorical),
-            Argument,
-            "{name} has no label_smoothing"
-        );
-        ensure!(
-            self.delta == 1.0 || kind == Kind::Huber,
-            Argument,
-            "{name} has no delta"
-        );
+        let changed = [
+            ("from_logits", self.from_logits),
+            ("label_smoothing", self.label_smoothing != 0.0),
+            ("delta", self.delta != 1.0),
+            ("alpha", self.alpha != Alpha::USUAL),
+            ("gamma", self.gamma != 2.0),
+            ("apply_class_balancing", self.apply_class_balancing),
+            ("ignore_class", self.ignore_class.is_some()),
+            ("axis", !self.axis.0.is_empty()),
+        ];
+        for (option, is_changed) in changed {
+            ensure!(
+                !is_changed || self.has(option),
+                Argument,
+                "{name} has no {option}"
+            );
+        }
+        AT_LEAST_ZERO.check(name, "gamma", &Value::Float(self.gamma))?;
         POSITIVE.check(name, "delta", &Value::Float(self.delta))?;
         UP_TO_ONE.check(name, "label_smoothing", &Value::Float(self.label_smoothing))
     }
@@ -315,7 +454,21 @@ impl Loss {
 
     /// Whether its targets say which class each sample is in.
     pub(crate) fn classifies(&self) -> bool {
-        matches!(self.kind, Kind::Binary | Kind::Categorical | Kind::Sparse)
+        self.is_binary()
+            || matches!(
+                self.kind,
+                Kind::Categorical | Kind::CategoricalFocal | Kind::Sparse
+            )
+    }
+
+    pub(crate) fn ignores(&self, target: f64) -> bool {
+        self.ignore_class
+            .is_some_and(|class| class as f64 == target)
+    }
+
+    /// Whether it is the negative of what its metric reports.
+    pub(crate) fn is_negated(&self) -> bool {
+        self.kind == Kind::Cosine
     }
 
     pub(crate) fn takes_logits(&self) -> bool {
@@ -323,7 +476,7 @@ impl Loss {
     }
 
     pub(crate) fn is_binary(&self) -> bool {
-        self.kind == Kind::Binary
+        matches!(self.kind, Kind::Binary | Kind::BinaryFocal)
     }
 
     pub(crate) fn is_sparse(&self) -> bool {
@@ -398,6 +551,8 @@ pub(crate) const SHORT_NAMES: &[Alias] = &[
     ("mape", &MeanAbsolutePercentageError::CLASS),
     ("bce", &BinaryCrossentropy::CLASS),
     ("kld", &KLDivergence::CLASS),
+    ("msle", &MeanSquaredLogarithmicError::CLASS),
+    ("logcosh", &LogCosh::CLASS),
 ];
 
 impl Setting for Loss {

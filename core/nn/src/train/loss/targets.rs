@@ -52,12 +52,13 @@ pub(crate) fn weights_for(weights: &Tensor, values: &Tensor) -> Result<Tensor> {
     weights.lined_up_with(values)
 }
 
-/// Which of `values` count, if the outputs that they come from are masked.
+/// Which of `values` count, if they or the outputs that they come from are masked.
 pub(crate) fn mask_for(outputs: &Tensor, values: &Tensor) -> Result<Option<Tensor>> {
-    let mask = outputs
-        .mask()
-        .filter(|mask| values.shape().starts_with(&mask.shape()));
-    mask.map(|mask| mask.lined_up_with(values)?.broadcast_to(values.sizes()))
+    let masks = [outputs.mask(), values.mask()].into_iter().flatten();
+    let suited = masks.filter(|mask| values.shape().starts_with(&mask.shape()));
+    suited
+        .map(|mask| mask.lined_up_with(values)?.broadcast_to(values.sizes()))
+        .reduce(|a, b| a?.minimum(b?))
         .transpose()
 }
 

@@ -102,6 +102,9 @@ impl Metric {
             Kind::Accuracy if targets.shape() == shape => CategoricalAccuracy::new().sums(batch),
             Kind::Accuracy => SparseCategoricalAccuracy::new().sums(batch),
             Kind::Class(measure) => measure.sums(batch),
+            Kind::Loss(loss) if loss.is_negated() => {
+                batch.mean_of(&loss.values(targets, outputs)?.neg()?)
+            }
             Kind::Loss(loss) => batch.mean_of(&loss.values(targets, outputs)?),
         }
     }
@@ -111,6 +114,14 @@ impl Metric {
             measure.result(sums)
         } else {
             ratio(sums[0][0], sums[1][0])
+        }
+    }
+
+    pub(crate) fn by_class(&self, sums: &[Vec<f64>]) -> Option<Vec<f64>> {
+        if let Kind::Class(measure) = &self.kind {
+            measure.by_class(sums)
+        } else {
+            None
         }
     }
 
@@ -148,7 +159,7 @@ impl Metric {
         match &self.kind {
             Kind::Accuracy => Some(true),
             Kind::Class(measure) => measure.has_targets().then(|| measure.higher_is_better()),
-            Kind::Loss(loss) => loss.recording().is_none().then_some(false),
+            Kind::Loss(loss) => loss.recording().is_none().then(|| loss.is_negated()),
         }
     }
 

@@ -56,6 +56,52 @@ impl Measure for Recall {
     }
 }
 
+/// Declares a metric that is one cell of the confusion matrix.
+macro_rules! count {
+    ($doc:literal $type:ident, higher_is_better: $higher:literal, |$sum:ident| $count:expr) => {
+        class! {
+            #[doc = $doc]
+            pub $type: Metric () {
+                /// The output above which the answer is yes. By default a half.
+                thresholds: Option<f64> = None => UP_TO_ONE,
+            }
+            positional: 1, unimplemented: [dtype]
+        }
+
+        impl Measure for $type {
+            fn sums(&self, batch: &MetricInput) -> Result<Vec<Tensor>> {
+                at_threshold(batch, self.thresholds)
+            }
+
+            fn result(&self, sums: &[Vec<f64>]) -> f64 {
+                let $sum = |which: usize| sums[which][0];
+                $count
+            }
+
+            fn higher_is_better(&self) -> bool {
+                $higher
+            }
+        }
+    };
+}
+
+count!(
+    " The number of yes answers that are right."
+    TruePositives, higher_is_better: true, |sum| sum(TRUE_POSITIVES)
+);
+count!(
+    " The number of yes answers that are wrong."
+    FalsePositives, higher_is_better: false, |sum| sum(FALSE_POSITIVES)
+);
+count!(
+    " The number of no answers that are right."
+    TrueNegatives, higher_is_better: true, |sum| sum(NEGATIVES) - sum(FALSE_POSITIVES)
+);
+count!(
+    " The number of no answers that are wrong."
+    FalseNegatives, higher_is_better: false, |sum| sum(POSITIVES) - sum(TRUE_POSITIVES)
+);
+
 choices! {
     /// The curve that [`Auc`] measures the area under.
     Curve "curve" {

@@ -33,6 +33,11 @@ pub(crate) trait Measure: Described + LogName {
         ratio(sums[0][0], sums[1][0])
     }
 
+    /// Its value for each class, if it has been asked for those. Its result is then their mean.
+    fn by_class(&self, _sums: &[Vec<f64>]) -> Option<Vec<f64>> {
+        None
+    }
+
     /// The decision threshold, if the metric has one and accepts logits as well as probabilities.
     fn threshold(&self) -> Option<f64> {
         None

@@ -4,6 +4,8 @@ pub(super) mod accumulator;
 mod accuracy;
 pub(super) mod base;
 mod confusion;
+mod f_score;
+mod iou;
 pub(super) mod measure;
 mod regression;
 pub(super) mod state;
@@ -14,7 +16,11 @@ pub use accuracy::{
     TopKCategoricalAccuracy,
 };
 use base::Metric;
-pub use confusion::{Auc, Curve, Precision, Recall};
+pub use confusion::{
+    Auc, Curve, FalseNegatives, FalsePositives, Precision, Recall, TrueNegatives, TruePositives,
+};
+pub use f_score::{Average, F1Score, FBetaScore};
+pub use iou::{BinaryIoU, IoU, MeanIoU, OneHotIoU, OneHotMeanIoU};
 pub use regression::{R2Score, RootMeanSquaredError};
 pub use values::{Mean, Sum};
 
@@ -43,6 +49,17 @@ metrics! {
     Precision "precision",
     Recall "recall",
     Auc "auc",
+    TruePositives "true_positives",
+    FalsePositives "false_positives",
+    TrueNegatives "true_negatives",
+    FalseNegatives "false_negatives",
+    F1Score "f1_score",
+    FBetaScore "fbeta_score",
+    IoU "io_u",
+    MeanIoU "mean_io_u",
+    BinaryIoU "binary_io_u",
+    OneHotIoU "one_hot_io_u",
+    OneHotMeanIoU "one_hot_mean_io_u",
     RootMeanSquaredError "root_mean_squared_error",
     R2Score "r2_score",
     Mean "mean",

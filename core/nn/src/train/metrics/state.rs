@@ -127,6 +127,17 @@ impl MetricState {
         Ok(self.metric().result(&sums))
     }
 
+    /// For an [`F1Score`](super::F1Score) or an [`FBetaScore`](super::FBetaScore) with no `average`,
+    /// the value of each class once it has had a batch.
+    pub fn result_by_class(&self) -> Result<Option<Vec<f64>>> {
+        let sums = self.0.accumulator.borrow().total(Some(self.metric()))?;
+        Ok(if sums.is_empty() {
+            None
+        } else {
+            self.metric().by_class(&sums)
+        })
+    }
+
     /// Forgets those batches.
     pub fn reset_state(&self) -> Result<()> {
         self.0.accumulator.borrow_mut().restart(None)

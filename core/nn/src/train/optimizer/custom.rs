@@ -78,6 +78,7 @@ fn unpack(inputs: &[Tensor]) -> (Update<'_>, &[Tensor]) {
             gradient,
             rate,
             step,
+            factors: &[],
         },
         slots,
     )

@@ -5,8 +5,10 @@
 mod rules;
 
 mod custom;
+mod methods;
 mod saving;
 pub mod schedules;
+mod step;
 #[cfg(test)]
 mod tests;
 
@@ -14,7 +16,8 @@ use alloc::{collections::BTreeMap, format, rc::Rc, vec::Vec};
 use core::cell::RefCell;
 
 pub use custom::{CustomOptimizer, UpdateRule};
-pub use rules::{Adagrad, Adam, AdamW, RmsProp, Sgd, Update};
+pub use methods::{Adadelta, Adagrad, Adam, AdamW, Adamax, Lamb, Lion, Nadam, RmsProp, Sgd};
+pub use rules::Update;
 use rules::{CommonOptions, OptimizerClass};
 
 use crate::{
@@ -26,7 +29,9 @@ use crate::{
 
 family! {
     /// Any optimizer, such as [`Sgd`] or [`Adam`]. It has no state, so one can serve many models.
-    Optimizer "optimizer": OptimizerClass = [Sgd, Adam, AdamW, RmsProp, Adagrad, CustomOptimizer]
+    Optimizer "optimizer": OptimizerClass = [
+        Sgd, Adam, AdamW, RmsProp, Adagrad, Adadelta, Adamax, Nadam, Lion, Lamb, CustomOptimizer,
+    ]
 }
 
 impl Optimizer {
@@ -50,8 +55,15 @@ impl Optimizer {
             clipnorm,
             clipvalue,
             global_clipnorm,
+            ema_momentum,
+            ema_overwrite_frequency,
             ..
         } = self.0.common();
+        ensure!(
+            ema_momentum.is_some() || ema_overwrite_frequency.is_none(),
+            Argument,
+            "ema_overwrite_frequency needs use_ema"
+        );
         ensure!(
             [clipnorm, clipvalue, global_clipnorm]
                 .iter()
@@ -221,61 +233,6 @@ impl OptimizerState {
             .within(scope, || self.step(gradients.collect()))
     }
 
-    fn step(&self, gradients: Vec<(&Variable, &Tensor)>) -> Result<()> {
-        let rule = &self.optimizer.0;
-        let common = rule.common();
-        let steps = self.steps.value()?;
-        let mut rate = self.scheduled_rate()?;
-        if common.decay > 0.0 {
-            rate = rate.div(steps.mul(common.decay)?.add(1.0)?)?;
-        }
-        let step = steps.add(1.0)?;
-        let corrected_rate = rule.bias_corrected_rate(rate.clone(), &step)?;
-        let weight_decay = common.weight_decay.map(|decay| &rate * decay).transpose()?;
-
-        // The factor that scales the joint norm of `gradients` down to at most `max_norm`.
-        let clip_factor = |gradients: &[(&Variable, &Tensor)], max_norm: f64| {
-            let mut squares = rate.zeros_like()?;
-            for (_, gradient) in gradients {
-                squares = (squares + gradient.square()?.sum()?)?;
-            }
-            max_norm / squares.sqrt()?.maximum(max_norm)?
-        };
-        let global_factor = common
-            .global_clipnorm
-            .map(|max_norm| clip_factor(&gradients, max_norm))
-            .transpose()?;
-
-        for &(weight, gradient) in &gradients {
-            let gradient = if let Some(factor) = &global_factor {
-                gradient.mul(factor)?
-            } else if let Some(max_norm) = common.clipnorm {
-                gradient.mul(clip_factor(&[(weight, gradient)], max_norm)?)?
-            } else if let Some(limit) = common.clipvalue {
-                gradient.clip(-limit, limit)?
-            } else {
-                gradient.clone()
-            };
-
-            let mut value = weight.value()?;
-            if let Some(decay) = &weight_decay {
-                value = (&value - value.mul(decay)?)?;
-            }
-            let update = Update {
-                weight: &value,
-                gradient: &gradient,
-                rate: &corrected_rate,
-                step: &step,
-            };
-            value = rule.update(&update, &self.slots_of(weight))?;
-            if let Some(constraint) = weight.constraint() {
-                value = constraint(&value)?;
-            }
-            weight.assign(&value)?;
-        }
-        self.steps.assign(&steps.add(1)?)
-    }
-
     /// The number of steps that it has taken, as `int32`.
     pub fn steps(&self) -> &Variable {
         &self.steps
@@ -298,7 +255,15 @@ impl OptimizerState {
         };
         let mut all_slots = self.slots.borrow_mut();
         let (_, slots) = all_slots.entry(weight.identity()).or_insert_with(|| {
-            let slots = self.optimizer.0.slots().into_iter().map(make).collect();
+            let common = self.optimizer.0.common();
+            let mut kinds = self.optimizer.0.slots();
+            kinds.extend(common.ema_momentum.map(|_| ("average", 0.0)));
+            kinds.extend(
+                common
+                    .gradient_accumulation_steps
+                    .map(|_| ("gradient sum", 0.0)),
+            );
+            let slots = kinds.into_iter().map(make).collect();
             (weight.clone(), slots)
         });
         slots.clone()

@@ -1,13 +1,9 @@
-//! The optimizers' update rules, each written once as tensor operations.
+//! What a class of optimizer implements, and the options that they all have.
 
-use alloc::{vec, vec::Vec};
+use alloc::vec::Vec;
 
-use super::{Optimizer, schedules::Schedule};
-use crate::{
-    Result, Tensor, Variable,
-    config::Described,
-    op::{Binary, binary},
-};
+use super::schedules::Schedule;
+use crate::{Result, Tensor, Variable, config::Described};
 
 /// One weight's step, as an optimizer sees it.
 #[non_exhaustive]
@@ -20,6 +16,8 @@ pub struct Update<'a> {
     pub rate: &'a Tensor,
     /// The number of this step as `float32`, counted from 1.
     pub step: &'a Tensor,
+    /// What [`Method::factors`] gave.
+    pub(super) factors: &'a [Tensor],
 }
 
 /// What sets one class of optimizer apart.
@@ -30,6 +28,11 @@ pub(crate) trait Method {
     /// The rate to pass to [`update`](Self::update) at `step`, which counts from 1.
     fn bias_corrected_rate(&self, rate: Tensor, _step: &Tensor) -> Result<Tensor> {
         Ok(rate)
+    }
+
+    /// Numbers that follow from `step` and serve every weight, so that they are computed once.
+    fn factors(&self, _step: &Tensor) -> Result<Vec<Tensor>> {
+        Ok(Vec::new())
     }
 
     /// Assigns the slots, and returns the new weight.
@@ -53,6 +56,10 @@ pub(crate) struct CommonOptions {
     pub clipnorm: Option<f64>,
     pub clipvalue: Option<f64>,
     pub global_clipnorm: Option<f64>,
+    /// With `use_ema`, how much of each weight's average is kept at a step.
+    pub ema_momentum: Option<f64>,
+    pub ema_overwrite_frequency: Option<usize>,
+    pub gradient_accumulation_steps: Option<usize>,
 }
 
 /// Declares an optimizer's class, with its own options among those that every optimizer has.
@@ -78,11 +85,20 @@ macro_rules! optimizer {
                 clipvalue: Option<f64> = None => POSITIVE,
                 /// Scales down all gradients when their joint norm is above this.
                 global_clipnorm: Option<f64> = None => POSITIVE,
+                /// Whether it keeps a moving average of each weight, which the weights are set to when a
+                /// fit ends.
+                use_ema: bool = false,
+                /// How much of that average is kept at each step.
+                ema_momentum: f64 = 0.99 => UP_TO_ONE,
+                /// Also sets the weights to their averages after every so many steps.
+                ema_overwrite_frequency: Option<usize> = None => POSITIVE,
+                /// Updates only after every so many batches, with the mean of their gradients.
+                gradient_accumulation_steps: Option<usize> = None => POSITIVE,
                 /// Divides the rate by `1 + decay * steps`, as older Keras did.
                 decay: f64 = 0.0 => AT_LEAST_ZERO,
             }
             positional: $positional,
-            unimplemented: [use_ema, ema_momentum, gradient_accumulation_steps, name]
+            unimplemented: [loss_scale_factor, name]
         }
 
         impl OptimizerClass for $type {
@@ -94,185 +110,11 @@ macro_rules! optimizer {
                     clipnorm: self.clipnorm,
                     clipvalue: self.clipvalue,
                     global_clipnorm: self.global_clipnorm,
+                    ema_momentum: self.use_ema.then_some(self.ema_momentum),
+                    ema_overwrite_frequency: self.ema_overwrite_frequency,
+                    gradient_accumulation_steps: self.gradient_accumulation_steps,
                 }
             }
         }
     };
-}
-
-/// Assigns `value` to `variable`, and returns it.
-fn assign(variable: &Variable, value: Result<Tensor>) -> Result<Tensor> {
-    let value = value?;
-    variable.assign(&value)?;
-    Ok(value)
-}
-
-/// Sets `slot` to `decay * slot + (1 - decay) * new`, and returns that.
-fn update_moving_average(slot: &Variable, new: &Tensor, decay: f64) -> Result<Tensor> {
-    let old = slot.value()?;
-    assign(slot, new.sub(&old)?.mul(1.0 - decay)? + old)
-}
-
-optimizer! {
-    /// Gradient descent, with optional momentum.
-    Sgd as "SGD" {
-        /// How much of the last step is carried into the next.
-        momentum: f64 = 0.0 => UP_TO_ONE,
-        /// Whether to use Nesterov's momentum.
-        nesterov: bool = false,
-    }
-    learning_rate: 0.01, weight_decay: None, positional: 7
-}
-
-impl Method for Sgd {
-    fn slots(&self) -> Vec<(&'static str, f64)> {
-        if self.momentum > 0.0 {
-            vec![("momentum", 0.0)]
-        } else {
-            Vec::new()
-        }
-    }
-
-    fn update(&self, update: &Update, slots: &[Variable]) -> Result<Tensor> {
-        let descent = update.gradient.mul(update.rate)?;
-        let [momentum] = slots else {
-            return update.weight - descent;
-        };
-        let velocity = assign(momentum, momentum.value()?.mul(self.momentum)? - &descent)?;
-        if self.nesterov {
-            update.weight - descent.sub(velocity.mul(self.momentum)?)?
-        } else {
-            update.weight + velocity
-        }
-    }
-}
-
-/// Declares Adam or AdamW, which differ only in their defaults.
-macro_rules! adam {
-    (
-        #[doc = $doc:literal]
-        $type:ident as $name:literal,
-        weight_decay: $weight_decay:expr,
-        positional: $positional:literal
-    ) => {
-        optimizer! {
-            #[doc = $doc]
-            $type as $name {
-                /// How much of the gradient's average is kept at each step.
-                beta_1: f64 = 0.9 => BELOW_ONE,
-                /// How much of the squared gradient's average is kept.
-                beta_2: f64 = 0.999 => BELOW_ONE,
-                /// Added to the divisor.
-                epsilon: f64 = 1e-7 => POSITIVE,
-                /// Whether to divide by the largest average so far.
-                amsgrad: bool = false,
-            }
-            learning_rate: 0.001, weight_decay: $weight_decay, positional: $positional
-        }
-
-        impl Method for $type {
-            fn slots(&self) -> Vec<(&'static str, f64)> {
-                let slots = &[
-                    ("momentum", 0.0),
-                    ("velocity", 0.0),
-                    ("largest velocity", 0.0),
-                ];
-                let count = if self.amsgrad { 3 } else { 2 };
-                slots[..count].into()
-            }
-
-            fn bias_corrected_rate(&self, rate: Tensor, step: &Tensor) -> Result<Tensor> {
-                let correction = |beta: f64| 1.0 - binary(step.engine(), Binary::Pow, beta, step)?;
-                rate.mul(correction(self.beta_2)?.sqrt()?)? / correction(self.beta_1)?
-            }
-
-            fn update(&self, update: &Update, slots: &[Variable]) -> Result<Tensor> {
-                let momentum = update_moving_average(&slots[0], update.gradient, self.beta_1)?;
-                let squared = update.gradient.square()?;
-                let mut velocity = update_moving_average(&slots[1], &squared, self.beta_2)?;
-                if let Some(largest) = slots.get(2) {
-                    velocity = assign(largest, velocity.maximum(largest.value()?))?;
-                }
-                let divisor = velocity.sqrt()?.add(self.epsilon)?;
-                update.weight - momentum.mul(update.rate)?.div(divisor)?
-            }
-        }
-    };
-}
-
-adam! {
-    /// Steps scaled by moving averages of each gradient and of its square.
-    Adam as "Adam", weight_decay: None, positional: 9
-}
-
-adam! {
-    /// Adam with weight decay.
-    AdamW as "AdamW", weight_decay: Some(0.004), positional: 1
-}
-
-optimizer! {
-    /// Steps scaled by a moving average of each gradient's square.
-    RmsProp as "RMSprop" {
-        /// How much of the average is kept at each step.
-        rho: f64 = 0.9 => UP_TO_ONE,
-        /// How much of the last step is carried into the next.
-        momentum: f64 = 0.0 => UP_TO_ONE,
-        /// Added to the average.
-        epsilon: f64 = 1e-7 => POSITIVE,
-        /// Whether to scale by the gradient's variance instead.
-        centered: bool = false,
-    }
-    learning_rate: 0.001, weight_decay: None, positional: 9
-}
-
-impl Method for RmsProp {
-    fn slots(&self) -> Vec<(&'static str, f64)> {
-        let slots = [
-            ("velocity", true),
-            ("average", self.centered),
-            ("momentum", self.momentum > 0.0),
-        ];
-        slots
-            .into_iter()
-            .filter_map(|(name, is_kept)| is_kept.then_some((name, 0.0)))
-            .collect()
-    }
-
-    fn update(&self, update: &Update, slots: &[Variable]) -> Result<Tensor> {
-        let mut variance = update_moving_average(&slots[0], &update.gradient.square()?, self.rho)?;
-        if self.centered {
-            let mean = update_moving_average(&slots[1], update.gradient, self.rho)?;
-            variance = variance.sub(mean.square()?)?;
-        }
-        let step = update.gradient.mul(update.rate)? / variance.add(self.epsilon)?.sqrt()?;
-        let momentum = &slots[slots.len() - 1];
-        if self.momentum > 0.0 {
-            update.weight - assign(momentum, momentum.value()?.mul(self.momentum)? + step?)?
-        } else {
-            update.weight - step?
-        }
-    }
-}
-
-optimizer! {
-    /// Steps scaled by the sum of each gradient's squares so far.
-    Adagrad as "Adagrad" {
-        /// What that sum starts from.
-        initial_accumulator_value: f64 = 0.1 => AT_LEAST_ZERO,
-        /// Added to the sum.
-        epsilon: f64 = 1e-7 => POSITIVE,
-    }
-    learning_rate: 0.001, weight_decay: None, positional: 7
-}
-
-impl Method for Adagrad {
-    fn slots(&self) -> Vec<(&'static str, f64)> {
-        vec![("accumulator", self.initial_accumulator_value)]
-    }
-
-    fn update(&self, update: &Update, slots: &[Variable]) -> Result<Tensor> {
-        let descent = update.gradient.mul(update.rate)?;
-        let squares = assign(&slots[0], slots[0].value()? + update.gradient.square()?)?;
-        update.weight - descent.div(squares.add(self.epsilon)?.sqrt()?)?
-    }
 }

@@ -75,6 +75,7 @@ impl Family for Schedule {
         InverseTimeDecay::CLASS,
         PolynomialDecay::CLASS,
         CosineDecay::CLASS,
+        CosineDecayRestarts::CLASS,
         PiecewiseConstantDecay::CLASS,
     ];
 }
@@ -210,6 +211,55 @@ impl ScheduleClass for CosineDecay {
         let falling = wave.mul(1.0 - self.alpha)?.add(self.alpha)?.mul(top)?;
         step.less(warmup)?
             .select(step.div(warmup)?.mul(top - first)?.add(first)?, falling)
+    }
+}
+
+class! {
+    /// Falls along half a cosine wave again and again.
+    pub CosineDecayRestarts: Schedule (
+        /// The rate at the first step.
+        initial_learning_rate: f64 => AT_LEAST_ZERO,
+        /// The steps that the first fall takes.
+        first_decay_steps: f64 => POSITIVE,
+    ) {
+        /// How many times longer each fall is than the one before.
+        t_mul: f64 = 2.0 => POSITIVE,
+        /// How many times higher each starts.
+        m_mul: f64 = 1.0 => AT_LEAST_ZERO,
+        /// The rate at the end of a fall, as a share of the first rate.
+        alpha: f64 = 0.0 => AT_LEAST_ZERO,
+    }
+    positional: 5, unimplemented: [name]
+}
+
+impl ScheduleClass for CosineDecayRestarts {
+    fn at(&self, step: &Tensor) -> Result<Tensor> {
+        let growth = self.t_mul;
+        let power =
+            |base: f64, restarts: &Tensor| binary(step.engine(), Binary::Pow, base, restarts);
+        let periods = step.div(self.first_decay_steps)?;
+        let (restarts, fallen) = if growth == 1.0 {
+            (periods.floor()?, periods.sub(periods.floor()?)?)
+        } else {
+            // The falls form a geometric series, which this sums to the current one's length.
+            let length = periods.mul(growth - 1.0)?.add(1.0)?;
+            // Rounding must not put the step of a restart at the end of the fall before it.
+            let restarts = length.log()?.div(libm::log(growth))?.add(1e-6)?.floor()?;
+            let fallen = length
+                .div(power(growth, &restarts)?)?
+                .sub(1.0)?
+                .div(growth - 1.0)?;
+            (restarts, fallen)
+        };
+        let wave = fallen
+            .mul(core::f64::consts::PI)?
+            .cos()?
+            .add(1.0)?
+            .mul(0.5)?;
+        let share = wave
+            .mul(power(self.m_mul, &restarts)?)?
+            .mul(1.0 - self.alpha)?;
+        share.add(self.alpha)? * self.initial_learning_rate
     }
 }
 

@@ -43,6 +43,10 @@ pub(crate) fn batch(model: &Model, batch: &Batch) -> Result<()> {
     }
     let compiled = model.require_compiled()?;
     let outputs = model.outputs();
+    // A model that takes its input's shape from a batch of strings has not seen one yet.
+    if outputs.is_empty() {
+        return Ok(());
+    }
     for (output, target) in compiled.output_target_pairs(batch.targets.len())? {
         let y = &batch.targets[target];
         let classes = classes(outputs[output].shape());
@@ -55,8 +59,10 @@ pub(crate) fn batch(model: &Model, batch: &Batch) -> Result<()> {
         let mut lowest = f32::INFINITY;
         let mut highest = f32::NEG_INFINITY;
         y.for_each_value(|label| {
-            lowest = lowest.min(label as f32);
-            highest = highest.max(label as f32);
+            if !loss.ignores(label) {
+                lowest = lowest.min(label as f32);
+                highest = highest.max(label as f32);
+            }
         })?;
         if loss.is_sparse() {
             let invalid = if lowest < 0.0 { lowest } else { highest };

@@ -106,7 +106,7 @@ impl<'a> Runner<'a> {
             self.plans.push(self.spare.remove(index));
             return Ok(true);
         }
-        self.model.prepare(&feed.model_inputs()?)?;
+        self.model.prepare(&feed.model_inputs(size)?)?;
         let plan = self
             .record(size, None)
             .map_err(|error| self.with_full_shapes(error))?;
@@ -158,7 +158,7 @@ impl<'a> Runner<'a> {
         };
         let specs: Vec<_> = self.feed.specs(size).collect();
         plan_with(self.model.engine(), &specs, options, |inputs| {
-            let rows = match coverage {
+            let take_shard = |size| match coverage {
                 Coverage::WholeBatch => 0..size,
                 Coverage::Shard => parallel::take_shard(self.model.engine(), size),
                 Coverage::Partitioned => {
@@ -166,7 +166,7 @@ impl<'a> Runner<'a> {
                     0..size
                 }
             };
-            (self.function)(self.feed.gather(inputs, size, rows)?)
+            (self.function)(self.feed.gather(inputs, size, &take_shard)?)
         })
     }
 

@@ -1,7 +1,6 @@
 //! PNG and JPEG images, as rows of eight-bit pixels. Nothing here touches the engine, so any thread
 //! can decode.
 
-pub mod folder;
 mod resize;
 
 use std::fs::File;

@@ -50,7 +50,14 @@ pub(super) fn of_call(call: &Call) -> Result<Option<Data>> {
         .iter()
         .map(|name| Ok(listed(call.get(name)?)))
         .collect::<Result<Vec<_>>>()?;
-    if !given.iter().flatten().any(Dynamic::is_string) {
+    // Any other array of strings is texts.
+    let is_npy =
+        |value: &Dynamic| value.is_string() && value.to_string().to_lowercase().ends_with(".npy");
+    let has_path = |(name, values): (&&str, &Vec<Dynamic>)| {
+        call.get::<String>(name).is_ok()
+            || (values.iter().any(is_npy) && values.iter().all(|it| is_npy(it) || !it.is_string()))
+    };
+    if !ARGUMENTS.iter().zip(&given).any(has_path) {
         return Ok(None);
     }
     let (mut parts, mut first): ([Vec<Samples>; 3], Option<(String, usize)>) = Default::default();

@@ -1,47 +1,127 @@
 //! The data that `fit`, `evaluate` and `predict` take: tensors, datasets and generators.
 
 mod array_files;
+mod folders;
 mod image_folders;
 mod named;
+mod pipelines;
 mod prefetch;
+mod text_folders;
 
 use std::fmt;
+use std::rc::Rc;
 
-use nnscript_core::Tensor;
 use nnscript_core::nn::Model;
 use nnscript_core::train::{Batch, Data, Windows};
-use rhai::{Dynamic, FnPtr};
+use nnscript_core::{Engine, Origin, Tensor};
+use rhai::{Dynamic, FnPtr, Position};
 
-use self::image_folders::ImageDataset;
+use self::folders::Files;
 use self::named::named_inputs;
-pub(crate) use self::named::{inputs_of_call, inputs_value};
+pub(crate) use self::named::{arguments_for, inputs_of_call, listed};
+pub(crate) use self::pipelines::install_loop;
 use crate::bindings::calls::call::{Call, Site};
-use crate::bindings::calls::convert::{Tensors, size};
+use crate::bindings::calls::convert::{from_script, size};
 use crate::bindings::calls::registry::{Function, function};
 use crate::bindings::calls::types::describe;
 use crate::bindings::models::compile::by_output;
 use crate::fault::{Fault, Result};
 use crate::rhai_workarounds::stored_site::StoredSite;
 
-/// What `dataset` and `generator` give.
+/// A dataset as a script has it: a recipe, from which each use makes the engine's [`Data`] anew. So
+/// any threads and buffers end with that use.
 #[derive(Clone)]
-pub(crate) enum Batches {
-    Rows(Data),
-    Images(ImageDataset),
-    /// It is bound to the script anew by each call that uses it.
-    Generator {
-        closure: FnPtr,
-        steps: Option<usize>,
-    },
+pub(crate) struct Batches {
+    recipe: Rc<dyn Fn(&User) -> Result<Data>>,
+    /// How it prints.
+    description: Rc<str>,
+    /// What it reads, if it comes straight from a folder.
+    files: Option<Files>,
+    /// Where it was made. A loop over it has no place of its own in the script.
+    position: Position,
+    origin: Origin,
+}
+
+from_script!(Batches: "a dataset");
+
+/// What a dataset is being used by.
+struct User {
+    engine: Engine,
+    /// The call, from which its closures are called in turn. A loop has none.
+    site: Option<Rc<StoredSite>>,
+    /// The model, which knows the order of inputs and targets that are given by name.
+    model: Option<Model>,
+}
+
+impl User {
+    fn new(site: Site, model: Option<&Model>) -> Self {
+        Self {
+            engine: site.engine().clone(),
+            site: Some(Rc::new(StoredSite::new(site))),
+            model: model.cloned(),
+        }
+    }
+}
+
+impl Batches {
+    /// What is wrong with the recipe shows now, and not when the dataset is used.
+    fn new(call: &Call, recipe: impl Fn(&User) -> Result<Data> + 'static) -> Result<Self> {
+        let description = format!("{:?}", recipe(&User::new(call.site, None))?);
+        Ok(Self {
+            recipe: Rc::new(recipe),
+            description: description.into(),
+            files: None,
+            position: call.site.context.call_position(),
+            origin: call.engine().origin(),
+        })
+    }
+
+    fn of(call: &Call, data: Data) -> Result<Self> {
+        Self::new(call, move |_| Ok(data.clone()))
+    }
+
+    fn described_as(self, description: &str) -> Self {
+        Self {
+            description: description.into(),
+            ..self
+        }
+    }
+
+    pub fn data(&self, site: Site, model: Option<&Model>) -> Result<Data> {
+        (self.recipe)(&User::new(site, model))
+    }
 }
 
 impl fmt::Display for Batches {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Rows(data) => write!(f, "{data:?}"),
-            Self::Images(images) => write!(f, "dataset of {} images", images.paths.len()),
-            Self::Generator { .. } => f.write_str("a generator"),
-        }
+        f.write_str(&self.description)
+    }
+}
+
+/// A closure of the script's that a dataset calls.
+struct DataClosure {
+    closure: FnPtr,
+    made_at: Rc<StoredSite>,
+}
+
+impl DataClosure {
+    fn new(call: &Call, parameter: &str) -> Result<Self> {
+        Ok(Self {
+            closure: call.get(parameter)?,
+            made_at: Rc::new(StoredSite::new(call.site)),
+        })
+    }
+
+    /// A function for the engine, whose `body` calls the closure.
+    fn bind<A>(
+        &self,
+        user: &User,
+        body: fn(Site, Option<&Model>, &FnPtr, A) -> Result<Batch>,
+    ) -> impl Fn(A) -> nnscript_core::Result<Batch> + use<A> {
+        let site = Rc::clone(user.site.as_ref().unwrap_or(&self.made_at));
+        let model = user.model.clone();
+        let closure = self.closure.clone();
+        move |argument| site.enter(|site| body(site, model.as_ref(), &closure, argument))
     }
 }
 
@@ -49,7 +129,7 @@ pub(crate) fn functions() -> Vec<Function> {
     let general = [
         function(
             "dataset(x, y = (), sample_weight = (), #{ batch_size: 32, shuffle: false })",
-            "Rows of tensors in batches. Nothing is copied. Any of them may be the path of a \
+            "Rows of tensors, strings or a table in batches. Nothing is copied. Any of them may be the path of a \
              `.npy` file, which is then read a batch at a time.",
             |call| match array_files::of_call(call)? {
                 Some(files) => batched(call, files),
@@ -81,24 +161,43 @@ pub(crate) fn functions() -> Vec<Function> {
             "generator(batch, #{ steps })",
             "Batches from `|step| [x, y]` or `|step| [x, y, sample_weight]`, of which `steps` \
              make an epoch.",
-            |call| {
-                Ok(Batches::Generator {
-                    closure: call.get("batch")?,
-                    steps: call.get("steps")?,
-                })
-            },
+            generator,
         ),
+    ];
+    let from_folders = [
+        image_folders::dataset_function(),
+        text_folders::dataset_function(),
     ];
     general
         .into_iter()
-        .chain(image_folders::functions())
+        .chain(from_folders)
+        .chain(folders::properties())
+        .chain(pipelines::functions())
         .collect()
 }
 
+fn generator(call: &Call) -> Result<Batches> {
+    let closure = DataClosure::new(call, "batch")?;
+    let steps = call.get("steps")?;
+    let recipe = move |user: &User| {
+        let batch = closure.bind(user, |site, model, closure, step| {
+            listed_batch(
+                site,
+                model,
+                &site.invoke(closure, "|step|", [size(step)])?,
+                "a generator must give",
+            )
+        });
+        Ok(Data::generator(steps, batch)?)
+    };
+    Ok(Batches::new(call, recipe)?.described_as("a generator"))
+}
+
 fn batched(call: &Call, data: Data) -> Result<Batches> {
-    Ok(Batches::Rows(
+    Batches::of(
+        call,
         data.batched(call.get("batch_size")?, call.get("shuffle")?)?,
-    ))
+    )
 }
 
 /// The call's `x`, `y` and `sample_weight`.
@@ -144,26 +243,8 @@ pub(crate) fn for_validation(call: &Call, model: Option<&Model>) -> Result<Optio
 
 /// The engine's form of `value`, if that is a dataset or a generator.
 fn batches(site: Site, model: Option<&Model>, value: &Dynamic) -> Result<Option<Data>> {
-    match value.read_lock::<Batches>().map(|batches| batches.clone()) {
-        None => Ok(None),
-        Some(Batches::Rows(data)) => Ok(Some(data)),
-        Some(Batches::Images(images)) => images.data(site.engine()).map(Some),
-        Some(Batches::Generator { closure, steps }) => {
-            let site = StoredSite::new(site);
-            let model = model.cloned();
-            let batch = move |step: usize, site: Site| {
-                listed_batch(
-                    site,
-                    model.as_ref(),
-                    &site.invoke(&closure, "|step|", [size(step)])?,
-                    "a generator must give",
-                )
-            };
-            Ok(Some(Data::generator(steps, move |step| {
-                site.enter(|site| batch(step, site))
-            })?))
-        }
-    }
+    let batches = value.read_lock::<Batches>().map(|batches| batches.clone());
+    batches.map(|batches| batches.data(site, model)).transpose()
 }
 
 pub(crate) fn batch_of_call(call: &Call, model: Option<&Model>) -> Result<Batch> {
@@ -179,17 +260,18 @@ pub(crate) fn batch_of_call(call: &Call, model: Option<&Model>) -> Result<Batch>
 /// `demand`.
 fn listed_batch(site: Site, model: Option<&Model>, value: &Dynamic, demand: &str) -> Result<Batch> {
     match value.as_array_ref().as_deref().map(Vec::as_slice) {
-        Ok([x, rest @ ..]) if rest.len() <= 2 => {
-            let inputs = match named_inputs(site, model, x)? {
-                Some(named) => named,
-                None => Batch::new(&site.convert::<Tensors>(x, "x")?.0, &[]),
-            };
-            batch(site, model, inputs, rest)
-        }
+        Ok([x, rest @ ..]) if rest.len() <= 2 => batch(site, model, inputs(site, model, x)?, rest),
         _ => Err(Fault::argument(format!(
             "{demand} [x, y], not {}",
             describe(value)
         ))),
+    }
+}
+
+fn inputs(site: Site, model: Option<&Model>, x: &Dynamic) -> Result<Batch> {
+    match named_inputs(site, model, x, false)? {
+        Some(named) => Ok(named),
+        None => Ok(Batch::new(&listed(site, model, x, "x")?, &[])),
     }
 }
 
@@ -208,7 +290,7 @@ fn batch(site: Site, model: Option<&Model>, mut batch: Batch, rest: &[Dynamic]) 
                 .map(|one| site.convert(one, name))
                 .collect()
         }
-        (Some(given), _) => Ok::<_, Fault>(site.convert::<Tensors>(given, name)?.0),
+        (Some(given), _) => listed(site, None, given, name),
     };
     batch.targets = tensors(0, "y")?;
     batch.weights = tensors(1, "sample_weight")?;

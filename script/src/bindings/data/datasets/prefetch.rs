@@ -16,7 +16,6 @@ type Make<T> = dyn Fn(Order, Range<usize>, &AtomicBool) -> T + Send + Sync;
 /// there are no threads.
 pub(super) struct Ahead<T> {
     make: Arc<Make<T>>,
-    samples: usize,
     depth: usize,
     jobs: VecDeque<Job<T>>,
 }
@@ -29,13 +28,11 @@ struct Job<T> {
 
 impl<T: Send + 'static> Ahead<T> {
     pub fn new(
-        samples: usize,
         depth: usize,
         make: impl Fn(Order, Range<usize>, &AtomicBool) -> T + Send + Sync + 'static,
     ) -> Self {
         Self {
             make: Arc::new(make),
-            samples,
             depth,
             jobs: VecDeque::new(),
         }
@@ -54,8 +51,8 @@ impl<T: Send + 'static> Ahead<T> {
             .jobs
             .back()
             .map_or(positions.end, |job| job.batch.1.end);
-        while self.jobs.len() < self.depth && start < self.samples {
-            let next = start..self.samples.min(start + positions.len());
+        while self.jobs.len() < self.depth && start < order.samples() {
+            let next = start..order.samples().min(start + positions.len());
             start = next.end;
             let Some(job) = self.start(order, next) else {
                 break;
@@ -142,7 +139,7 @@ mod tests {
         let order = order(25);
         let caller = thread::current().id();
         let log = Arc::clone(&made);
-        let mut ahead = Ahead::new(25, 2, move |_, positions: Range<usize>, _: &AtomicBool| {
+        let mut ahead = Ahead::new(2, move |_, positions: Range<usize>, _: &AtomicBool| {
             log.lock().unwrap().push(positions.start);
             (positions, thread::current().id() != caller)
         });

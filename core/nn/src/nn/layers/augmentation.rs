@@ -1,22 +1,13 @@
-//! Resizing images, and moving them at random in training.
+//! Layers that change images at random in training.
 
 use super::kit::*;
 use crate::{
     Distribution, RandomStream,
     op::{Binary, binary},
+    ops::Interpolation,
     parallel::draw_by_sample,
 };
 use nnscript_engine::Operand;
-
-choices! {
-    /// How a value between pixels is found.
-    Interpolation "interpolation" {
-        /// From the nearest pixel.
-        Nearest "nearest",
-        /// From the four around it.
-        Bilinear "bilinear",
-    }
-}
 
 choices! {
     /// What lies beyond the edge of an image.
@@ -44,65 +35,10 @@ choices! {
     }
 }
 
-/// Images resampled so that pixel centres line up.
-pub(super) fn resize(x: &Tensor, sizes: [Size; 2], interpolation: Interpolation) -> Result<Tensor> {
-    let [height, width] = sizes;
-    let resized = resize_axis(&x.astype(DType::F32)?, 1, height, interpolation)?;
-    resize_axis(&resized, 2, width, interpolation)
+/// Whether an augmentation layer acts in this call.
+pub(super) fn augments(call: &Call) -> bool {
+    call.context.training || call.context.augments
 }
-
-fn resize_axis(
-    x: &Tensor,
-    axis: isize,
-    size: Size,
-    interpolation: Interpolation,
-) -> Result<Tensor> {
-    let len = x.size_of(axis)?;
-    let centres = x.engine().count_to(&size)?.add(0.5)?.mul(&len)?.div(size)?;
-    if interpolation == Interpolation::Nearest {
-        return x.take(&centres.floor()?, axis);
-    }
-    let last = len - 1;
-    let places = centres.sub(0.5)?.clip(0.0, &last)?;
-    let below = x.take(&places.floor()?, axis)?;
-    let above = x.take(&places.floor()?.add(1)?.minimum(last)?, axis)?;
-    let mut fraction = places.sub(places.floor()?)?;
-    for _ in axis..3 {
-        fraction = fraction.expand_dims(-1)?;
-    }
-    above.sub(&below)?.mul(fraction)? + below
-}
-
-class! {
-    /// Stretches images to a fixed size.
-    pub Resizing: Layer (
-        /// The new height.
-        height: usize => POSITIVE,
-        /// The new width.
-        width: usize => POSITIVE,
-    ) {
-        /// `"bilinear"` or `"nearest"`.
-        interpolation: Interpolation = Interpolation::Bilinear,
-    }
-    positional: 3,
-    unimplemented: [
-        crop_to_aspect_ratio, pad_to_aspect_ratio, fill_mode, fill_value, antialias, data_format
-    ]
-}
-
-impl Definition for Resizing {
-    fn build(&self, layer: &mut Builder) -> Result<Forward> {
-        layer.expect_spatial(2)?;
-        let Self {
-            height,
-            width,
-            interpolation,
-        } = *self;
-        unmasked(move |x, _| resize(x, [height.into(), width.into()], interpolation))
-    }
-}
-
-impl Stock for Resizing {}
 
 /// A layer that applies `change` in training, or when it is applied directly.
 fn augmentation(
@@ -114,7 +50,7 @@ fn augmentation(
     let stream = layer.random_stream(seed)?;
     unmasked(move |x, call| {
         let x = x.astype(DType::F32)?;
-        if call.context.training || call.context.augments {
+        if augments(call) {
             change(&x, &stream)
         } else {
             Ok(x)
@@ -244,21 +180,22 @@ fn centre(x: &Tensor, axis: isize) -> Result<Operand> {
 /// One number `f` means from `-f` to `f`.
 fn bounds(factor: &OneOrMore<f64>) -> Result<[f64; 2]> {
     match factor.0[..] {
-        [most @ 0.0..=1.0] => Ok([-most, most]),
-        [low @ -1.0..=1.0, high @ -1.0..=1.0] if low <= high => Ok([low, high]),
+        [most @ -1.0..=1.0] => Ok([-most.abs(), most.abs()]),
+        [a @ -1.0..=1.0, b @ -1.0..=1.0] => Ok([a.min(b), a.max(b)]),
         _ => bail!(
             Argument,
-            "a factor must be one number from 0 to 1, or two in order from -1 to 1, not {:?}",
+            "a factor must be one or two numbers from -1 to 1, not {:?}",
             factor.0
         ),
     }
 }
 
 macro_rules! random_motion {
-    ($doc:literal $type:ident ($($required:tt)*) $positional:literal) => {
+    ($doc:literal $type:ident ($($required:tt)*) { $($options:tt)* } $positional:literal) => {
         class! {
             #[doc = $doc]
             pub $type: Layer ($($required)*) {
+                $($options)*
                 /// What fills the gaps: `"reflect"`, `"wrap"`, `"nearest"` or `"constant"`.
                 fill_mode: FillMode = FillMode::Reflect,
                 /// `"bilinear"` or `"nearest"`.
@@ -270,6 +207,16 @@ macro_rules! random_motion {
             }
             positional: $positional, unimplemented: [data_format]
         }
+
+        impl $type {
+            fn sampler(&self) -> Sampler {
+                Sampler {
+                    fill_mode: self.fill_mode,
+                    interpolation: self.interpolation,
+                    fill_value: self.fill_value,
+                }
+            }
+        }
     };
 }
 
@@ -279,16 +226,12 @@ random_motion!(" In training, shifts each image at random." RandomTranslation (
     height_factor: OneOrMore<f64>,
     /// The same across. Right is positive.
     width_factor: OneOrMore<f64>,
-) 6);
+) {} 6);
 
 impl Definition for RandomTranslation {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let factors = [bounds(&self.height_factor)?, bounds(&self.width_factor)?];
-        let sampler = Sampler {
-            fill_mode: self.fill_mode,
-            interpolation: self.interpolation,
-            fill_value: self.fill_value,
-        };
+        let sampler = self.sampler();
         augmentation(layer, self.seed, move |x, stream| {
             let shift =
                 |axis: usize| each_image(x, stream, factors[axis])? * x.sizes().get(1 + axis);
@@ -304,16 +247,12 @@ random_motion!(" In training, turns each image about its centre at random." Rand
     /// The most that it turns either way as a share of a circle, or the two bounds. Anticlockwise
     /// is positive.
     factor: OneOrMore<f64>,
-) 5);
+) {} 5);
 
 impl Definition for RandomRotation {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let turns = bounds(&self.factor)?;
-        let sampler = Sampler {
-            fill_mode: self.fill_mode,
-            interpolation: self.interpolation,
-            fill_value: self.fill_value,
-        };
+        let sampler = self.sampler();
         augmentation(layer, self.seed, move |x, stream| {
             let angle = each_image(x, stream, turns)?.mul(core::f64::consts::TAU)?;
             let (lines, columns) = grid(x)?;
@@ -331,3 +270,105 @@ impl Definition for RandomRotation {
 }
 
 impl Stock for RandomRotation {}
+
+random_motion!(" In training, zooms each image about its centre at random." RandomZoom (
+    /// The most that it zooms either way as a share of the height, or the two bounds. Zooming out
+    /// is positive.
+    height_factor: OneOrMore<f64>,
+) {
+    /// The same across. By default the image keeps its proportions.
+    width_factor: OneOrMore<f64> = OneOrMore(vec![]),
+} 6);
+
+impl Definition for RandomZoom {
+    fn build(&self, layer: &mut Builder) -> Result<Forward> {
+        let heights = bounds(&self.height_factor)?;
+        let has_width = !self.width_factor.0.is_empty();
+        let widths = has_width.then(|| bounds(&self.width_factor)).transpose()?;
+        let sampler = self.sampler();
+        augmentation(layer, self.seed, move |x, stream| {
+            let down = each_image(x, stream, heights)?;
+            let across = match widths {
+                Some(widths) => each_image(x, stream, widths)?,
+                None => down.clone(),
+            };
+            let zoomed =
+                |places: Tensor, axis, factor| places.sub(centre(x, axis)?)?.mul(factor)? + places;
+            let (lines, columns) = grid(x)?;
+            sampler.sample(x, &zoomed(lines, 1, down)?, &zoomed(columns, 2, across)?)
+        })
+    }
+}
+
+impl Stock for RandomZoom {}
+
+macro_rules! random_colour {
+    ($doc:literal $type:ident $factor_doc:literal) => {
+        class! {
+            #[doc = $doc]
+            pub $type: Layer (
+                #[doc = $factor_doc]
+                factor: OneOrMore<f64>,
+            ) {
+                /// The least and the most that a pixel can be.
+                value_range: [f64; 2] = [0.0, 255.0],
+                /// Fixes the changes. By default they follow the engine's seed.
+                seed: Option<u64> = None,
+            }
+            positional: 3, unimplemented: [data_format]
+        }
+
+        impl $type {
+            fn range(&self) -> Result<[f64; 2]> {
+                let [least, most] = self.value_range;
+                ensure!(
+                    least < most,
+                    Argument,
+                    "value_range must rise, but is [{least}, {most}]"
+                );
+                Ok(self.value_range)
+            }
+        }
+
+        impl Stock for $type {}
+    };
+}
+
+random_colour!(
+    " In training, moves each image's pixels towards or away from their channel's mean at random."
+    RandomContrast
+    " The contrast is scaled by between `1 - factor` and `1 + factor`. Two numbers set each side."
+);
+
+impl Definition for RandomContrast {
+    fn build(&self, layer: &mut Builder) -> Result<Forward> {
+        let [low, high] = bounds(&self.factor)?;
+        let scales = [
+            1.0 - if self.factor.0.len() == 1 { high } else { low },
+            1.0 + high,
+        ];
+        let [least, most] = self.range()?;
+        augmentation(layer, self.seed, move |x, stream| {
+            let mean = x.reduce(Reduction::Mean, [1, 2], true)?;
+            let scale = each_image(x, stream, scales)?.expand_dims(3)?;
+            x.sub(&mean)?.mul(scale)?.add(mean)?.clip(least, most)
+        })
+    }
+}
+
+random_colour!(
+    " In training, makes each image lighter or darker at random."
+    RandomBrightness
+    " The most that is added or taken as a share of `value_range`, or the two bounds."
+);
+
+impl Definition for RandomBrightness {
+    fn build(&self, layer: &mut Builder) -> Result<Forward> {
+        let [least, most] = self.range()?;
+        let shifts = bounds(&self.factor)?.map(|share| share * (most - least));
+        augmentation(layer, self.seed, move |x, stream| {
+            x.add(each_image(x, stream, shifts)?.expand_dims(3)?)?
+                .clip(least, most)
+        })
+    }
+}

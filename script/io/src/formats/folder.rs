@@ -1,4 +1,4 @@
-//! Finding the images under a folder, in an order that is the same on every system.
+//! Finding the images or the texts under a folder, in an order that is the same on every system.
 
 use std::path::{Path, PathBuf};
 
@@ -7,32 +7,71 @@ use nnscript_core::Result;
 use crate::formats::unreadable;
 use crate::table::composed;
 
-const READ: [&str; 5] = ["png", "jpg", "jpeg", "jpe", "jfif"];
-const UNREAD: [&str; 9] = [
-    "avif", "bmp", "gif", "heic", "pgm", "ppm", "tif", "tiff", "webp",
-];
+/// The files that a walk is after.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// Those that [`image::read`](super::image::read) decodes.
+    Images,
+    /// Plain text.
+    Texts,
+}
 
-/// Lists folders of images, and keeps a note of what it skips.
+impl Kind {
+    /// What one of them is called.
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::Images => "image",
+            Self::Texts => "text",
+        }
+    }
+
+    /// Which files those are, for a message.
+    pub fn formats(self) -> &'static str {
+        match self {
+            Self::Images => "PNG, JPEG, BMP, GIF or WebP images",
+            Self::Texts => ".txt files",
+        }
+    }
+
+    /// The extensions of the files that are read, and of those that are like them but are not.
+    fn extensions(self) -> [&'static [&'static str]; 2] {
+        match self {
+            Self::Images => [
+                &["png", "jpg", "jpeg", "jpe", "jfif", "bmp", "gif", "webp"],
+                &["avif", "heic", "pgm", "ppm", "tif", "tiff"],
+            ],
+            Self::Texts => [
+                &["txt"],
+                &["doc", "docx", "htm", "html", "md", "pdf", "rtf", "text"],
+            ],
+        }
+    }
+}
+
+/// Lists folders, and keeps a note of what it skips.
 pub struct Walker<'a> {
+    /// What it is after.
+    pub kind: Kind,
     /// Checks where a link leads.
     admit: &'a dyn Fn(&Path) -> Result<PathBuf>,
-    /// What may well be data, and was passed over: images of other kinds, and links to folders.
+    /// What may well be data, and was passed over: files of other formats, and links to folders.
     pub left_out: Vec<PathBuf>,
 }
 
 /// What is directly in a folder, in the order of the names.
 #[derive(Default)]
 pub struct Listing {
-    /// The PNG and JPEG files.
-    pub images: Vec<PathBuf>,
+    /// The files of the walk's kind.
+    pub files: Vec<PathBuf>,
     /// The name and the path of each subfolder.
     pub folders: Vec<(String, PathBuf)>,
 }
 
 impl<'a> Walker<'a> {
     /// A walker that calls `admit` on each symbolic link before following it.
-    pub fn new(admit: &'a dyn Fn(&Path) -> Result<PathBuf>) -> Self {
+    pub fn new(kind: Kind, admit: &'a dyn Fn(&Path) -> Result<PathBuf>) -> Self {
         Self {
+            kind,
             admit,
             left_out: Vec::new(),
         }
@@ -51,6 +90,7 @@ impl<'a> Walker<'a> {
             ));
         }
         entries.sort_by(|a, b| (&a.0, &a.1).cmp(&(&b.0, &b.1)));
+        let [read, unread] = self.kind.extensions();
         let mut listing = Listing::default();
         // macOS, Jupyter and others leave hidden files, some of which are named like images.
         for (name, path, kind) in entries
@@ -62,28 +102,28 @@ impl<'a> Walker<'a> {
                     .is_some_and(|own| ends.iter().any(|end| own.eq_ignore_ascii_case(end)))
             };
             let is_folder = kind.is_dir() || (kind.is_symlink() && path.is_dir());
-            if kind.is_symlink() && (is_folder || is_among(&READ)) {
+            if kind.is_symlink() && (is_folder || is_among(read)) {
                 (self.admit)(&path)?;
             }
             if is_folder {
                 listing.folders.push((name, path));
-            } else if is_among(&READ) && (kind.is_file() || path.is_file()) {
-                listing.images.push(path);
-            } else if is_among(&READ) || is_among(&UNREAD) {
+            } else if is_among(read) && (kind.is_file() || path.is_file()) {
+                listing.files.push(path);
+            } else if is_among(read) || is_among(unread) {
                 self.left_out.push(path);
             }
         }
         Ok(listing)
     }
 
-    /// The images in `folder` and then in its folders. A link to a folder could go round in a
+    /// The files in `folder` and then in its folders. A link to a folder could go round in a
     /// circle.
-    pub fn images(&mut self, folder: &Path) -> Result<Vec<PathBuf>> {
-        let mut images = Vec::new();
+    pub fn files(&mut self, folder: &Path) -> Result<Vec<PathBuf>> {
+        let mut files = Vec::new();
         let mut waiting = vec![folder.to_owned()];
         while let Some(folder) = waiting.pop() {
             let listing = self.list(&folder)?;
-            images.extend(listing.images);
+            files.extend(listing.files);
             for (_, path) in listing.folders.into_iter().rev() {
                 if path.is_symlink() {
                     self.left_out.push(path)
@@ -92,6 +132,6 @@ impl<'a> Walker<'a> {
                 }
             }
         }
-        Ok(images)
+        Ok(files)
     }
 }

@@ -4,16 +4,23 @@
 //! copied whole. If a GPU has no room for the data, it stays on the host and the same gather
 //! streams it a batch at a time.
 
+mod batching;
+
 use alloc::{string::String, vec::Vec};
 use core::{fmt, ops::Range};
 
-use super::{Batch, Batching, Data, DataSource, Order, Pass, Windows, positive};
+use super::{
+    Batch, DataSource, Pass,
+    stages::{Stages, with_random_states},
+};
 use crate::{
     DType, Result, Spec, Tensor, Variable,
     budget::Streamable,
     collect::TryVec,
-    ext::{EngineExt, TensorExt, VariableExt},
+    ext::{EngineExt, VariableExt},
     nn::Model,
+    op::TensorType,
+    program,
     train::bytes::saturating_sum,
 };
 
@@ -61,6 +68,9 @@ impl Counts {
 pub(crate) struct Feed {
     model: Model,
     source: DataSource,
+    stages: Stages,
+    /// Whether maps may run in the next fetch, whose layers are not known yet.
+    has_unseen_maps: bool,
     pub purpose: Purpose,
     pub batch_size: usize,
     /// The batches that one epoch or one evaluation takes.
@@ -76,7 +86,7 @@ pub(crate) struct Feed {
     /// The inputs of a plan: the tensors of a batch or of the whole data, and then any permutation.
     pub inputs: Vec<Tensor>,
     pub counts: Counts,
-    /// For a user's step, the names of the inputs if they have any.
+    /// For a map or a user's step, the names of the inputs if they have any.
     input_names: Vec<String>,
     /// An iterator's pass that is under way.
     pass: Option<Pass>,
@@ -85,108 +95,32 @@ pub(crate) struct Feed {
 }
 
 impl Feed {
-    pub fn new(model: &Model, data: &Data, batching: Batching, purpose: Purpose) -> Result<Self> {
-        let requested = batching
-            .batch_size
-            .map(|size| positive("batch_size", size))
-            .transpose()?;
-        let steps = batching
-            .steps
-            .map(|steps| positive("the number of steps", steps))
-            .transpose()?;
-        let mut feed = Self {
-            model: model.clone(),
-            source: data.0.clone(),
-            purpose,
-            batch_size: 0,
-            steps: 0,
-            position: 0,
-            cursor: None,
-            streamable: Vec::new(),
-            shuffle: false,
-            seed: None,
-            inputs: Vec::new(),
-            counts: Counts::default(),
-            input_names: Vec::new(),
-            pass: None,
-            fetched: None,
-        };
-        match &data.0 {
-            DataSource::Rows(rows) => {
-                let batch_size = reconcile("batch_size", rows.batch_size, requested)?;
-                feed.set_batching(rows.samples.len(), batch_size, rows.shuffle, steps)?;
-                let cursor =
-                    Variable::zeros(rows.whole.inputs[0].engine(), Spec::scalar(DType::I32));
-                cursor.set_name("position in the data");
-                feed.cursor = Some(cursor);
-                feed.streamable
-                    .extend(rows.whole.tensors().filter_map(Streamable::new));
-                feed.set_inputs(rows.whole.clone())?;
-            }
-            DataSource::Loader(loader) => {
-                let batch_size = reconcile("batch_size", loader.batch_size, requested)?;
-                feed.set_batching(loader.samples, batch_size, loader.shuffle, steps)?;
-                feed.set_inputs(loader.empty.clone())?;
-            }
-            DataSource::Iterator(_) => {
-                check_makes_own_batches(requested, purpose)?;
-                feed.steps = steps.unwrap_or(UNKNOWN_STEPS);
-            }
-            DataSource::Generator { steps: own, .. } => {
-                check_makes_own_batches(requested, purpose)?;
-                feed.steps = steps.or(*own).ok_or_else(|| {
-                    error!(
-                        Argument,
-                        "the generator does not say how many batches it has";
-                        "give it steps, or pass steps_per_epoch, validation_steps or steps"
-                    )
-                })?;
-            }
+    /// `batch` as the model takes it.
+    fn arranged(&self, mut batch: Batch) -> Result<Batch> {
+        if !self.model.is_step() {
+            batch = batch.ordered_for(&self.model)?;
         }
-        Ok(feed)
-    }
-
-    /// Sets the batch size, the steps and the shuffling, for data with a known number of samples.
-    fn set_batching(
-        &mut self,
-        samples: usize,
-        batch_size: Option<usize>,
-        shuffle: Option<bool>,
-        steps: Option<usize>,
-    ) -> Result<()> {
-        let declared = self.model.batch_size();
-        if let Some(declared) = declared {
-            let batch_size = batch_size.unwrap_or(declared);
-            ensure!(
-                batch_size == declared && samples.is_multiple_of(declared),
-                Shape,
-                "the model's Input takes exactly {declared} samples at a time, but there are \
-                 {samples} in batches of {batch_size}";
-                "leave batch_size out, and give a multiple of {declared} samples"
-            );
-        }
-        self.batch_size = batch_size
-            .or(declared)
-            .unwrap_or(DEFAULT_BATCH_SIZE)
-            .min(samples);
-        let available = samples.div_ceil(self.batch_size);
-        self.steps = steps.unwrap_or(available);
-        if let Purpose::Training { shuffle: requested } = self.purpose {
-            self.shuffle = reconcile("shuffle", shuffle, requested)?.unwrap_or(true);
-        } else {
-            self.steps = self.steps.min(available);
-        }
-        Ok(())
-    }
-
-    fn set_inputs(&mut self, mut batch: Batch) -> Result<()> {
-        if self.model.is_step() {
-            self.input_names = core::mem::take(&mut batch.input_names);
-        }
-        batch = batch.ordered_for(&self.model)?;
         if self.purpose == Purpose::Predicting {
             batch = Batch::new(&batch.inputs, &[]);
         }
+        Ok(batch)
+    }
+
+    /// Takes a batch that has been fetched as the inputs, and gives its size.
+    fn take_in(&mut self, batch: Batch, owner: &str) -> Result<usize> {
+        let batch = self.stages.map_on_host(batch)?;
+        let size = batch
+            .count()
+            .map_err(|error| error.within(format_args!("the {owner}'s batch {}", self.position)))?;
+        self.set_inputs(batch).map(|()| size)
+    }
+
+    fn set_inputs(&mut self, mut batch: Batch) -> Result<()> {
+        if !self.stages.has_maps_in_plan() {
+            batch = self.arranged(batch)?;
+        }
+        self.stages.encode(&self.model, &mut batch)?;
+        self.input_names = core::mem::take(&mut batch.input_names);
         self.counts = Counts {
             inputs: batch.inputs.len(),
             targets: batch.targets.len(),
@@ -200,6 +134,7 @@ impl Feed {
     /// with its name in error messages.
     pub fn incoming_batch(&self) -> Option<(Batch, impl fmt::Display + use<>)> {
         let owner = match self.source {
+            _ if self.stages.has_maps_in_plan() => return None,
             DataSource::Rows(_) => return None,
             DataSource::Generator { .. } => "generator",
             DataSource::Iterator(_) => "iterator",
@@ -302,7 +237,11 @@ impl Feed {
 
     /// The sizes of batch that are known to come: the full one and the short last one.
     pub fn known_sizes(&self) -> impl Iterator<Item = usize> + use<> {
+        // What becomes of strings shows only once they have been read.
+        let has_strings =
+            matches!(&self.source, DataSource::Loader(loader) if loader.empty.has_strings());
         self.count()
+            .filter(|_| !has_strings)
             .map(|samples| [self.batch_size, samples % self.batch_size])
             .into_iter()
             .flatten()
@@ -327,7 +266,24 @@ impl Feed {
     }
 
     /// The shapes of the model's inputs. The size of their batch axis is not meaningful.
-    pub fn model_inputs(&self) -> Result<Vec<Spec>> {
+    pub fn model_inputs(&self, size: usize) -> Result<Vec<Spec>> {
+        if let Some(specs) = self.stages.encoded_inputs() {
+            return Ok(specs.into());
+        }
+        if self.stages.has_maps_in_plan() {
+            let mut specs = Vec::new();
+            let types = self.specs(size).map(TensorType::of_input).try_vec()?;
+            program::record(self.model.engine(), &types, |inputs| {
+                specs.extend(
+                    self.gather(inputs, size, &|size| 0..size)?
+                        .inputs
+                        .iter()
+                        .map(Tensor::spec),
+                );
+                Ok(Vec::new())
+            })?;
+            return Ok(specs);
+        }
         // Cutting a series into windows adds a time axis.
         let time_steps = if let DataSource::Rows(rows) = &self.source {
             rows.windows.map(|windows| windows.sequence_length)
@@ -344,6 +300,12 @@ impl Feed {
     /// Whether the plans for its batches suit any other rows of the same shapes.
     pub fn has_plain_rows(&self) -> bool {
         matches!(&self.source, DataSource::Rows(rows) if rows.windows.is_none())
+            && !self.stages.has_maps_in_plan()
+    }
+
+    /// The random streams that its maps draw from, which a backup needs.
+    pub fn random_states(&self) -> Vec<Variable> {
+        self.stages.random_states()
     }
 
     /// Whether the epoch or the evaluation goes on, if it has steps left. Only an iterator ends
@@ -367,16 +329,20 @@ impl Feed {
             self.pass = None;
             return Ok(None);
         };
-        let size = batch.count().map_err(|error| {
-            error.within(format_args!("the iterator's batch {}", self.position))
-        })?;
-        self.set_inputs(batch).map(|()| Some(size))
+        self.take_in(batch, "iterator").map(Some)
     }
 
     /// [`advance`](Self::advance), such that the next call of that gives the same batch.
     pub fn peek(&mut self) -> Result<usize> {
+        let seed = self.model.engine().seed();
         let size = self.advance()?;
-        self.fetched = Some(size);
+        if self.shuffle {
+            // A backup repeats the shuffle from the seed that the first step finds.
+            self.model.engine().set_seed(seed);
+            self.rewind();
+        } else {
+            self.fetched = Some(size);
+        }
         Ok(size)
     }
 
@@ -385,6 +351,16 @@ impl Feed {
         if let Some(size) = self.fetched.take() {
             return Ok(size);
         }
+        if !core::mem::take(&mut self.has_unseen_maps) {
+            return self.fetch();
+        }
+        let engine = self.model.engine().clone();
+        let (size, states) = with_random_states(&engine, || self.fetch());
+        self.stages.note(states);
+        size
+    }
+
+    fn fetch(&mut self) -> Result<usize> {
         let size = match &self.source {
             DataSource::Rows(rows) => {
                 self.position %= rows.samples.len().div_ceil(self.batch_size);
@@ -407,20 +383,15 @@ impl Feed {
                 // error.
                 self.finish()?;
                 self.inputs.clear();
-                let position = self.position;
-                let batch = batch(position)?;
-                let size = batch.count().map_err(|error| {
-                    error.within(format_args!("the generator's batch {position}"))
-                })?;
-                self.set_inputs(batch)?;
-                size
+                let batch = batch(self.position)?;
+                self.take_in(batch, "generator")?
             }
-            DataSource::Iterator(start) => {
-                let start = start.clone();
+            DataSource::Iterator(passes) => {
+                let start = passes.start.clone();
                 let mut size = self.next_of_pass()?;
                 if size.is_none() {
                     self.position = 0;
-                    self.pass = Some(start());
+                    self.pass = Some(start(self.shuffle.then(|| self.model.engine().next_seed())));
                     size = self.next_of_pass()?;
                 }
                 size.ok_or_else(|| error!(
@@ -438,25 +409,38 @@ impl Feed {
                         .then(|| loader.empty.inputs[0].engine().next_seed());
                 }
                 self.inputs.clear();
-                let start = self.position * self.batch_size;
-                let positions = start..loader.samples.min(start + self.batch_size);
-                let order = Order {
-                    samples: loader.samples,
-                    seed: self.seed,
-                };
-                let batch = (loader.load)(order, positions)?;
-                let size = batch.count()?;
-                self.set_inputs(batch)?;
-                size
+                let batch = loader.batch(self.position, self.batch_size, self.seed)?;
+                self.take_in(batch, "dataset")?
             }
         };
         self.position += 1;
         Ok(size)
     }
 
-    /// Inside a plan: gathers the rows `shard` of a batch of `size` samples from the plan's inputs.
-    /// Without data parallelism, the shard is the whole batch.
-    pub fn gather(&self, inputs: &[Tensor], size: usize, shard: Range<usize>) -> Result<Batch> {
+    /// Inside a plan: a batch of `size` samples from the plan's inputs, as the model takes it.
+    /// Under data parallelism, `take_shard` gives this rank's rows of so many samples.
+    pub fn gather(
+        &self,
+        inputs: &[Tensor],
+        size: usize,
+        take_shard: &dyn Fn(usize) -> Range<usize>,
+    ) -> Result<Batch> {
+        if !self.stages.has_maps_in_plan() {
+            return self.stages.with_stand_ins(self.gather_shard(
+                inputs,
+                size,
+                take_shard(size),
+            )?);
+        }
+        // Every rank maps the whole batch, so that a map may mix samples and draws the same numbers.
+        let whole = self.gather_shard(inputs, size, 0..size)?;
+        let batch = self.arranged(self.stages.map_in_plan(self.model.engine(), whole)?)?;
+        let size = batch.count_rows()?;
+        let shard = take_shard(size);
+        batch.try_map(|tensor| rows_of(tensor, &shard))
+    }
+
+    fn gather_shard(&self, inputs: &[Tensor], size: usize, shard: Range<usize>) -> Result<Batch> {
         let (whole, permutation) = inputs.split_at(self.counts.total());
         let tensors = if let DataSource::Rows(rows) = &self.source
             && let Some(cursor) = &self.cursor
@@ -466,63 +450,23 @@ impl Feed {
             if shard.start > 0 {
                 start = start.add(shard.start as i64)?;
             }
-            gather_rows(whole, permutation.first(), rows.windows, start, shard.len())?
-        } else if shard.len() == size {
-            whole.to_vec()
+            rows.gather(whole, permutation.first(), start, shard.len())?
         } else {
-            let rows = shard.start as isize..shard.end as isize;
             whole
                 .iter()
-                .map(|tensor| tensor.slice(0, rows.clone()))
+                .map(|tensor| rows_of(tensor, &shard))
                 .try_vec()?
         };
         Ok(self.regroup(tensors))
     }
 }
 
-/// The `size` samples from position `start` on, out of each of the tensors `whole`.
-fn gather_rows(
-    whole: &[Tensor],
-    permutation: Option<&Tensor>,
-    windows: Option<Windows>,
-    start: Tensor,
-    size: usize,
-) -> Result<Vec<Tensor>> {
-    let shuffled = match permutation {
-        Some(permutation) => Some(permutation.rows_at(&start, size)?),
-        None => None,
-    };
-    let Some(windows) = windows else {
-        return match shuffled {
-            Some(samples) => whole
-                .iter()
-                .map(|tensor| tensor.take(&samples, 0))
-                .try_vec(),
-            None => whole
-                .iter()
-                .map(|tensor| tensor.rows_at(&start, size))
-                .try_vec(),
-        };
-    };
-
-    let engine = start.engine();
-    let samples = match shuffled {
-        Some(samples) => samples,
-        None => (engine.count_to(size)? + &start)?,
-    };
-    let first_rows = samples
-        .mul(windows.sequence_stride as i64)?
-        .add(windows.start_index as i64)?;
-    let offsets = engine
-        .count_to(windows.sequence_length)?
-        .mul(windows.sampling_rate as i64)?;
-    // The series gives every row of a window, and the targets give only its first.
-    let indices = [first_rows.expand_dims(1)?.add(offsets)?, first_rows];
-    whole
-        .iter()
-        .zip(&indices)
-        .map(|(tensor, indices)| tensor.take(indices, 0))
-        .try_vec()
+fn rows_of(tensor: &Tensor, rows: &Range<usize>) -> Result<Tensor> {
+    if rows.len() == tensor.shape()[0] {
+        Ok(tensor.clone())
+    } else {
+        tensor.slice(0, rows.start as isize..rows.end as isize)
+    }
 }
 
 impl Drop for Feed {
@@ -531,42 +475,4 @@ impl Drop for Feed {
         // it does not fail the next call too.
         let _ = self.finish();
     }
-}
-
-/// An option that a dataset and the call that uses it may both set. If both do, they must agree.
-fn reconcile<T: PartialEq + fmt::Display>(
-    name: &str,
-    own: Option<T>,
-    requested: Option<T>,
-) -> Result<Option<T>> {
-    if let Some(own) = &own
-        && let Some(requested) = &requested
-    {
-        ensure!(
-            own == requested,
-            Argument,
-            "{name} is {requested} here, but the dataset was made with {own}";
-            "give it in one place"
-        );
-    }
-    Ok(own.or(requested))
-}
-
-fn check_makes_own_batches(requested: Option<usize>, purpose: Purpose) -> Result<()> {
-    ensure!(
-        requested.is_none(),
-        Argument,
-        "batch_size cannot be used with a generator, which makes its own batches"
-    );
-    ensure!(
-        !matches!(
-            purpose,
-            Purpose::Training {
-                shuffle: Some(true)
-            }
-        ),
-        Argument,
-        "shuffle cannot be used with a generator, which chooses its own order"
-    );
-    Ok(())
 }

@@ -1,0 +1,11 @@
+import "../check" as check;
+
+let model = Sequential([
+    Input([6]),
+    Dense(4),
+    Rescaling(4.0),
+    Activation("hard_silu"),
+    Dense(2),
+]);
+model.compile(#{ optimizer: SGD(#{ learning_rate: 0.1 }), loss: "mse" });
+check::against_keras(model, load(`${script_dir()}/activation_hard_silu.safetensors`), #{ batch_size: 4, epochs: 2, shuffle: false, verbose: 0 });

@@ -1,0 +1,12 @@
+import "../check" as check;
+
+let x = Input([7, 3]);
+let memory = Input([5, 2]);
+let query = Dense(4).apply(x);
+let value = Dense(4).apply(memory);
+let key = Dense(4, #{ activation: "tanh" }).apply(memory);
+let mixed = AdditiveAttention().apply([query, value, key]);
+let y = Dense(2).apply(mixed);
+let model = Model([x, memory], y);
+model.compile(#{ optimizer: SGD(#{ learning_rate: 0.1 }), loss: "mse" });
+check::against_keras(model, load(`${script_dir()}/attention_additive.safetensors`), #{ batch_size: 4, epochs: 2, shuffle: false, verbose: 0 });

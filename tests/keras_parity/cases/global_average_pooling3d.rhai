@@ -1,0 +1,10 @@
+import "../check" as check;
+
+let model = Sequential([
+    Input([5, 6, 4, 2]),
+    Dense(4),
+    GlobalAveragePooling3D(),
+    Dense(2),
+]);
+model.compile(#{ optimizer: SGD(#{ learning_rate: 0.1 }), loss: "mse" });
+check::against_keras(model, load(`${script_dir()}/global_average_pooling3d.safetensors`), #{ batch_size: 4, epochs: 2, shuffle: false, verbose: 0 });

@@ -1,0 +1,9 @@
+import "../check" as check;
+
+let model = Sequential([
+    Input([6]),
+    Dense(5, #{ activation: "tanh" }),
+    Dense(3),
+]);
+model.compile(#{ optimizer: SGD(#{ learning_rate: 0.1 }), loss: CategoricalHinge() });
+check::against_keras(model, load(`${script_dir()}/loss_categorical_hinge.safetensors`), #{ batch_size: 4, epochs: 2, shuffle: false, verbose: 0 });

@@ -1,0 +1,23 @@
+import "../check" as check;
+
+let recording = load(`${script_dir()}/ops_indexing.safetensors`);
+let x = recording.x;
+let picks = recording.picks;
+let ids = recording.ids;
+let places = recording.places;
+let edges = recording.edges;
+check::function(|x| take_along_axis(x, picks, 1), recording, "0");
+check::function(|x| take_along_axis(x, expand_dims(ids, 1), 0), recording, "1");
+check::function(|x| take_along_axis(x, ids), recording, "2");
+check::function(|x| top_k(x, 3), recording, "3");
+check::function(|x| top_k(floor(x), 6), recording, "4");
+check::function(|x| segment_sum(x, ids, 5), recording, "5");
+check::function(|x| segment_sum(x, ids - 1, 7), recording, "6");
+check::function(|x| bincount(ids), recording, "7");
+check::function(|x| bincount(abs(picks), (), 8), recording, "8");
+check::function(|x| multi_hot(abs(picks), 7), recording, "9");
+check::function(|x| searchsorted(edges, floor(x[0])), recording, "10");
+check::function(|x| searchsorted(edges, floor(x[0]), "right"), recording, "11");
+check::function(|x| digitize(x, edges), recording, "12");
+check::function(|x| scatter_update(x, places, take(x[1], arange(3))), recording, "13");
+check::function(|x| scatter(places, x[0][..3], [5, 6]), recording, "14");
