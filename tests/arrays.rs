@@ -217,9 +217,9 @@ fn bad_npz_files_are_refused() {
         (
             npz(&[
                 ("x.npy", &array),
-                ("names.npy", &npy("'<U1'", false, "(0,)", &[])),
+                ("names.npy", &npy("'|O'", false, "(0,)", &[])),
             ]),
-            "array \"names\": it holds text",
+            "array \"names\": it holds pickled",
         ),
     ] {
         Folder::new()

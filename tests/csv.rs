@@ -39,6 +39,12 @@ fn csv_as_people_save_it_gives_the_same_table() {
         ("a;b\n1;2,500\n-3;4.000\n", "decimal: \",\""),
         ("sep=:\na:b\n1:2.5\n-3:4000\n", ""),
         ("a b\n1 2.5\n-3 4000\n", "delimiter: \" \""),
+        ("a b\n1 2.5\n-3 4000\n", ""),
+        ("# a b\r\n   1 \t 2.5 \r\n  -3  4000\r\n", ""),
+        ("  a     b\n  1   2.5\n -3  4000\n", "delimiter: \" \""),
+        ("a,b\n$1,$2.50 \n-$3,\"$4,000\"\n", ""),
+        ("a;b\n1 €;2,50\u{a0}€\n-3 €;4 000 €\n", ""),
+        ("a,b\n£1,2.5\n(£3),4 000\n", ""),
         ("Results\na,b\n1,2.5\n-3,4000\n", ""),
         (
             "Results, by day, in 2024\nMade by me\n\na;b\n1;2.5\n-3;4000\n",
@@ -180,7 +186,7 @@ fn a_csv_file_is_never_silently_misread() {
             &["row 3, column \"b\"", "missing: [\"#DIV/0!\"]"],
         ),
         ("a,b\n1,1e99\n", &["row 2, column \"b\""]),
-        ("a,b\n1,inf\n", &["row 2, column \"b\""]),
+        ("a,b\n1,$5\n2,€5\n", &["row 3, column \"b\""]),
         ("a;b\n1;2.5\n1;2,5\n", &["row 3, column \"b\"", "decimal"]),
         (
             "a;b\n1;1.234\n",
@@ -226,6 +232,146 @@ fn a_csv_file_is_never_silently_misread() {
     Folder::new()
         .eval("read_csv(\"none.csv\")")
         .fails(&["cannot read none.csv", "script_dir()"]);
+}
+
+#[test]
+fn spaces_separate_columns_of_numbers_but_not_words() {
+    let cars = "11.0   4   ?      \t\"small car\"\n22.5   8   150.0  \t\"big  car\"\n9.0    6   95.00  \t\"old\"\n";
+    for options in ["", "delimiter: \" \", header: false"] {
+        read_csv(cars, options, "print(t[\"3\"] + t.to_array(\"2\"))")
+            .prints(r#"["small car", "big  car", "old", (), 150, 95]"#);
+    }
+    read_csv(
+        "a b c\n1  3\n4 5 6\n",
+        "delimiter: \" \"",
+        "print(t.to_array(\"b\"))",
+    )
+    .prints("[(), 5]");
+    for text in [
+        "day\n31 Jan 2024\n1 Feb 2024\n",
+        "room\nRoom 1\nRoom 2\n",
+        "my text\na b\nc d\n",
+    ] {
+        let outcome = read_csv(text, "", "print([t.columns.len(), t.len()])").prints("[1, 2]");
+        assert!(!outcome.stderr.contains("warning"), "{}", outcome.stderr);
+    }
+    read_csv("name age\nbob 3\nann 4\n", "", "")
+        .succeeds()
+        .says(&["one column", "delimiter: \" \""]);
+}
+
+#[test]
+fn digits_may_be_grouped_as_in_any_country() {
+    let contents = "a,b,c\n\"1,23,456\",\"12,3456.5\",\"1,000\"\n\"₹12,34,567.5\",\"1,2345,6784\",\"2,000\"\n0,0,\"3,000\"\n";
+    read_csv(
+        contents,
+        "",
+        "let names = t.columns; print(names.map(|name| t.to_array(name)))",
+    )
+    .prints("[[123456, 1234567.5, 0], [123456.5, 123456784, 0], [1000, 2000, 3000]]");
+    read_csv(
+        "pay\n\"45,000\"\n\"52,500\"\n900\n\"7,250\"\n",
+        "",
+        "print(t.to_array(\"pay\"))",
+    )
+    .prints("[45000, 52500, 900, 7250]")
+    .says(&["column \"pay\"", "taken to group thousands"]);
+    read_csv(
+        "ip,card\n10.12.13.140,1234 5678 9012 3456\n",
+        "",
+        "t.drop(\"card\").to_tensor()",
+    )
+    .fails(&["not a number"]);
+}
+
+#[test]
+fn a_header_may_lack_the_index() {
+    read_csv(
+        "width,kind\n0,1.5,a\n1,2.5,b\n",
+        "",
+        "print(t.columns + t.width.to_array())",
+    )
+    .prints(r#"["index", "width", "kind", 1.5, 2.5]"#)
+    .says(&["taken for an index"]);
+    read_csv(
+        "\"mpg\" \"cyl\"\n\"Mazda RX4\" 21 6\n\"Valiant\" 18.1 6\n",
+        "delimiter: \" \", header: true",
+        "print(t.index)",
+    )
+    .prints(r#"["Mazda RX4", "Valiant"]"#);
+    // These are decimal commas, or a mistake.
+    read_csv("a,b\n1,2,5\n1,4,5\n", "", "").fails(&["row 2 has 3 cells"]);
+}
+
+#[test]
+fn a_stray_quote_among_tabs_is_text() {
+    let texts = [
+        "\"half",
+        "ends\"",
+        "\"so\" he said",
+        "5\" disk",
+        "\"",
+        "\"last",
+    ];
+    let rows = texts.map(|text| format!("ham\t{text}\n")).concat();
+    let contents = format!("label\ttext\nham\t\"two\nlines, \"\"quoted\"\"\"\n{rows}");
+    let expected = [&["two\nlines, \"quoted\""][..], &texts].concat();
+    read_csv(contents, "", "print(t.text)").prints(&format!("{expected:?}"));
+    read_csv("a,b\n1,\"x\n2,y\n", "quoting: false", "print(t.b)").prints(r#"["\"x", "y"]"#);
+}
+
+#[test]
+fn long_ids_keep_every_digit() {
+    let late = "1,1\n".repeat(2000);
+    let contents =
+        format!("id,n\n{late}1234567890123456789,20000001\nNA,3\n18446744073709551615,5\n");
+    let folder = Folder::new().with("t.csv", &contents);
+    let script = r#"let t = read_csv("t.csv");
+        write_csv("copy.csv", t[0..]);
+        let last = t[2000..].fill_missing("id", 1234567890123456790);
+        print(last.encode("id").classes);
+        write_csv("made.csv", Table(#{ id: last[..2].to_array("id"), n: last[..2].to_array("n") }));"#;
+    folder
+        .eval(script)
+        .prints(r#"[1234567890123456789, 1234567890123456790, "18446744073709551615"]"#);
+    let written = |name| std::fs::read_to_string(folder.path(name)).unwrap();
+    assert_eq!(written("copy.csv"), contents);
+    assert_eq!(
+        written("made.csv"),
+        "id,n\n1234567890123456789,20000001\n1234567890123456790,3\n"
+    );
+    folder
+        .eval("read_csv(\"t.csv\").n")
+        .succeeds()
+        .says(&["rounds these whole numbers", "to_array(\"n\")"]);
+    read_csv(
+        "a\n1e20\n10000000000000000000\n0.5\n",
+        "",
+        "print(t.a[2].item())",
+    )
+    .prints("0.5");
+}
+
+#[test]
+fn what_is_written_reads_back() {
+    let script = r#"let tables = [
+            #{ a: [1.0, inf, -inf, 1e99, ()] }, #{ a: ["x;y", "z;w", "q;r"] }, #{ "a|b": ["x|y", "z\tw"] },
+            #{ "a b": ["1 2", "3 4"] }, #{ "0": [5, 6], "1": [7, 8] }, #{ "2019": ["x", "y"], z: [1, 2] },
+        ];
+        for columns in tables {
+            for path in ["t.csv", "t.tsv"] {
+                let table = Table(columns);
+                write_csv(path, table);
+                let back = read_csv(path, #{ text: columns.keys().filter(|name| name == "a b") });
+                assert(back.columns == table.columns, `${back}`);
+                for name in table.columns { assert(back.to_array(name) == table.to_array(name), `${back}`); }
+            }
+        }"#;
+    let outcome = Folder::new().eval(script).succeeds();
+    assert!(!outcome.stderr.contains("warning"), "{}", outcome.stderr);
+    read_csv("a\n1\n-inf\n", "", "print(t.a[1].item())")
+        .prints("-inf")
+        .says(&["row 3", "infinite"]);
 }
 
 #[test]

@@ -7,7 +7,7 @@ use std::io::{Cursor, Read, Write};
 use serde_json::{Value as Json, json};
 use zip::write::SimpleFileOptions;
 
-use crate::harness::{Folder, SMALL_MODEL, eval, root, run};
+use crate::harness::{Folder, SMALL_MODEL, assert_errors, eval, root, run};
 
 const KERAS: &str = "tests/fixtures/keras_3_16.keras";
 
@@ -41,6 +41,90 @@ fn a_keras_file_predicts_and_goes_on_training_as_in_keras() {
         load_model({KERAS:?}, #{{ compile: false }}).optimizer"
     );
     eval(&script).fails(&["has not been compiled"]);
+}
+
+#[test]
+fn what_a_keras_file_says_of_masks_activations_and_frozen_layers_is_kept() {
+    let script = r#"for name in ["explicit_mask", "layer_as_activation"] {
+            let keras = load(`tests/fixtures/reported/${name}.npz`);
+            assert_close(load_model(`tests/fixtures/reported/${name}.keras`).predict(keras.x), keras.y, #{ atol: 1e-5 });
+        }
+        print(load_model("tests/fixtures/reported/partly_frozen.keras").trainable_weights.len());"#;
+    eval(script).prints("4");
+}
+
+const PREDICTIONS: &str = r#"let keras = load("tests/fixtures/keras_predictions.safetensors");"#;
+
+#[test]
+fn vocabularies_come_with_a_keras_file() {
+    let script = r#"let rows = Table(#{
+            text: ["a FINE film!", "dull; new", ()], city: ["Köln", (), "Paris"], code: [20000001, 3, 0], age: [5, 30, 70]
+        });
+        assert_close(load_model("tests/fixtures/keras_text.keras").predict(rows), keras.keras_text, #{ atol: 1e-5 });"#;
+    eval(&format!("{PREDICTIONS} {script}")).succeeds();
+}
+
+#[test]
+fn h5_files_of_keras_2_and_3_are_loaded() {
+    let folder = Folder::new();
+    let script = format!(
+        r#"{PREDICTIONS} let model = load_model("tests/fixtures/keras_2.h5");
+        model.save({copy:?});
+        for model in [model, load_model({copy:?})] {{
+            assert_close(model.predict(keras.ids), keras.keras_2, #{{ atol: 1e-6 }});
+        }}
+        print(model.fit(keras.ids, keras.keras_2, #{{ verbose: 0 }}).keys());
+        model.load_weights("tests/fixtures/keras_2.h5");
+        assert_close(model.predict(keras.ids), keras.keras_2, #{{ atol: 1e-6 }});
+        print(load_model("tests/fixtures/reported/legacy.h5").predict(ones([1, 2])).item());"#,
+        copy = folder.path("copy.safetensors")
+    );
+    let outcome = eval(&script).prints("[\"accuracy\", \"loss\"]\n6.0");
+    assert!(!outcome.stderr.contains("warning"), "{}", outcome.stderr);
+}
+
+#[test]
+fn a_file_of_weights_alone_has_to_suit_the_model() {
+    let setup = format!(
+        r#"{PREDICTIONS} let path = "tests/fixtures/keras_3.weights.h5";
+        fn stack(rest) {{ Sequential([Input([4]), Dense(3), Sequential([Dense(3), BatchNormalization()])] + rest) }}"#
+    );
+    eval(&format!(
+        "{setup} let model = stack([Dropout(0.1), Dense(2)]); model.load_weights(path);
+        assert_close(model.predict(keras.ids), keras.keras_3_weights, #{{ atol: 1e-6 }});
+        let other = stack([Dense(5)]); let before = other.predict(keras.ids);
+        try {{ other.load_weights(path); }} catch {{ assert_close(other.predict(keras.ids), before); print(1); }}"
+    ))
+    .prints("1");
+    assert_errors(
+        &setup,
+        &[
+            (
+                "load_model(path)",
+                &["weights, and no model", "load_weights"],
+            ),
+            (
+                "stack([]).load_weights(path)",
+                &["/layers/dense_1", "has no layer"],
+            ),
+            (
+                "stack([Dense(5)]).load_weights(path)",
+                &["[3, 2]", "[3, 5]"],
+            ),
+            (
+                "stack([Dense(2), Dense(2)]).load_weights(path)",
+                &["2 weights, but 0 are stored"],
+            ),
+            (
+                "Sequential([Dense(2)]).load_weights(path)",
+                &["no weights to load", "Input"],
+            ),
+            (
+                "stack([]).load_weights(\"tests/fixtures/keras_2.h5\")",
+                &["weights of 8 layers", "has 2"],
+            ),
+        ],
+    );
 }
 
 /// A folder whose `m.keras` is the fixture with one of its entries changed.
@@ -87,12 +171,12 @@ const LOAD: &str = "load_model(\"m.keras\")";
 #[test]
 fn what_a_keras_file_needs_and_we_lack_is_named() {
     let two_layers = with_config(|config| {
-        layer(config, "kind")["class_name"] = json!("EinsumDense");
+        layer(config, "kind")["class_name"] = json!("ConvLSTM2D");
         layer(config, "sequential")["config"]["layers"][1]["class_name"] = json!("Lambda");
     });
     two_layers.eval(LOAD).fails(&[
         "cannot read m.keras",
-        "lacks: EinsumDense, Lambda",
+        "lacks: ConvLSTM2D, Lambda",
         "never run",
     ]);
     for (key, value, phrase) in [
@@ -104,8 +188,8 @@ fn what_a_keras_file_needs_and_we_lack_is_named() {
         ),
         (
             "/config/activation",
-            json!("hard_silu"),
-            "\"hard_silu\" is unknown or not implemented",
+            json!("sparsemax"),
+            "\"sparsemax\" is unknown or not implemented",
         ),
         (
             "/config/dtype",
@@ -136,11 +220,11 @@ fn what_a_keras_file_needs_and_we_lack_is_named() {
         .says(&["Keras drops the mask", "\"multi_head_attention\""]);
 
     let custom_loss =
-        with_config(|config| config["compile_config"]["loss"] = json!({ "class_name": "Dice" }));
+        with_config(|config| config["compile_config"]["loss"] = json!({ "class_name": "Circle" }));
     custom_loss
         .eval(LOAD)
         .succeeds()
-        .says(&["left uncompiled", "\"Dice\" is not implemented"]);
+        .says(&["left uncompiled", "\"Circle\" is not implemented"]);
 }
 
 #[test]
@@ -165,10 +249,10 @@ fn a_keras_file_that_is_damaged_or_of_another_kind_is_refused() {
         (Folder::new().with("m.keras", flipped), "checksum"),
         (
             Folder::new().with("m.keras", b"\x89HDF\r\n\x1a\n and so on"),
-            "save it as .keras",
+            "HDF5",
         ),
-        (version("2.15.0"), "only Keras 3's"),
-        (version("4.0.0"), "only Keras 3's"),
+        (version("1.2.2"), "Keras 2 and 3"),
+        (version("4.0.0"), "Keras 2 and 3"),
         (
             repacked("config.json", |_| b"[".repeat(100_000)),
             "nested more than 127 deep",
@@ -183,7 +267,7 @@ fn a_keras_file_that_is_damaged_or_of_another_kind_is_refused() {
         ),
         (
             repacked("model.weights.h5", |bytes| bytes[..2000].into()),
-            "model.weights.h5",
+            "its HDF5 data is damaged",
         ),
         (
             with_config(|config| layer(config, "kind")["config"]["units"] = json!(1u64 << 40)),

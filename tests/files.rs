@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use crate::harness::Folder;
+use crate::harness::{Folder, eval, root};
 
 pub fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
@@ -250,4 +250,63 @@ fn missing_or_bad_cifar10_says_where_to_get_it() {
     Folder::new()
         .eval("datasets::cifar10(\"nowhere\")")
         .fails(&["no CIFAR-10 at nowhere", "https://"]);
+}
+
+#[test]
+fn parquet_is_a_table() {
+    let folder = Folder::new();
+    let out = folder.path("t.csv");
+    for name in ["pyarrow", "pyarrow_v2", "polars"] {
+        let script = format!(
+            r#"let table = load("tests/fixtures/{name}.parquet", #{{
+                only: ["id", "size", "flag", "city", "price", "day", "at"]
+            }});
+            write_csv({out:?}, table);
+            print(table.parse_dates("at").to_array("at"));"#
+        );
+        eval(&script).prints("[19753.75, (), ()]");
+        assert_eq!(
+            std::fs::read_to_string(&out).unwrap(),
+            "id,size,flag,city,price,day,at\n\
+             9223372036854775809,1.5,1,Köln,-12.5,2024-01-31,2024-01-31 18:00:00\n\
+             NA,NA,0,NA,NA,NA,NA\n\
+             7,-2,NA,Köln,0.25,1969-12-31,NA\n"
+        );
+    }
+    eval(r#"print(load("tests/fixtures/reported/small.parquet").to_tensor().to_array())"#)
+        .prints("[[1.0, 3.0], [2.0, 4.0]]");
+}
+
+#[test]
+fn what_is_wrong_with_a_parquet_file_is_said() {
+    let good = std::fs::read(root().join("tests/fixtures/pyarrow.parquet")).unwrap();
+    for (contents, options, phrases) in [
+        (&good[..], "", &["\"tokens\" has lists", "only"][..]),
+        (
+            &good,
+            "only: \"ciyt\"",
+            &["no column \"ciyt\"", "did you mean city?"],
+        ),
+        (&good[..500], "", &["not a whole Parquet file"]),
+        (b"version https://git-lfs.github.com", "", &["Git LFS"]),
+        (b"", "", &["not a Parquet file"]),
+    ] {
+        let script = format!("load(\"t.parquet\", #{{ {options} }})");
+        let outcome = Folder::new().with("t.parquet", contents).eval(&script);
+        outcome.fails(&["cannot read t.parquet"]).says(phrases);
+    }
+}
+
+#[test]
+fn numpys_text_is_arrays_of_strings() {
+    eval(r#"print(load("tests/fixtures/reported/text_labels.npz").y)"#)
+        .prints(r#"["cat", "dog", "cat"]"#);
+    let script = r#"let words = [["Köln", ""], ["a b", "c"]];
+        save("a.npy", words);
+        save("a.npz", #{ words: words, x: ones([2]) });
+        assert(load("a.npy") == words && load("a.npz").words == words);
+        dataset("a.npy")"#;
+    Folder::new()
+        .eval(script)
+        .fails(&["holds text", "load it whole"]);
 }

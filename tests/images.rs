@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::harness::Folder;
+use crate::harness::{Folder, root};
 
 fn png(size: [u32; 2], color: png::ColorType, depth: png::BitDepth, data: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::new();
@@ -164,8 +164,8 @@ fn bad_images_are_refused_before_their_pixels_are_allocated() {
     flipped[good.len() - 22] ^= 1;
     for (contents, phrase) in [
         (Vec::new(), "it is empty"),
-        (b"GIF89a".to_vec(), "a GIF image"),
-        (b"RIFF\0\0\0\0WEBP".to_vec(), "a WebP image"),
+        (b"GIF89a".to_vec(), "not a whole GIF image"),
+        (b"RIFF\0\0\0\0WEBP".to_vec(), "not a whole WebP image"),
         (good[..good.len() - 20].to_vec(), "not a whole PNG"),
         (flipped, "not a whole PNG"),
         (png_claiming(1_000_000), "the limit is 120000000"),
@@ -269,14 +269,14 @@ fn the_subsets_of_a_split_share_no_image_even_from_two_calls() {
 fn mistakes_with_a_folder_of_images_say_what_to_do() {
     let folder = pets()
         .with("pets/rat/a.png", "<html>")
-        .with("pets/rat/b.bmp", "BM")
+        .with("pets/rat/b.tif", "II")
         .with("pets/stray.png", "");
     for (script, phrases) in [
         (
             "shades(pets(#{}))",
             &[
-                "a.png: it is not a PNG or JPEG image",
-                "b.bmp are left out",
+                "a.png: it is not a PNG, JPEG",
+                "b.tif are left out",
                 "stray.png are in no class's folder",
             ][..],
         ),
@@ -357,4 +357,21 @@ fn a_fit_on_files_that_fails_in_mid_epoch_resumes_to_the_same_bits() {
             .eval(&script(0))
             .prints(&calm.replace("\n21\n", "\n11"));
     }
+}
+
+#[test]
+fn bmp_gif_and_webp_are_read_whatever_their_names() {
+    let mut folder = Folder::new();
+    for format in ["bmp", "gif", "webp"] {
+        let bytes = std::fs::read(root().join(format!("tests/fixtures/ramp.{format}"))).unwrap();
+        folder = folder
+            .with(&format!("all/a/ramp.{format}"), &bytes)
+            .with(&format!("all/b/{format}.jpg"), &bytes)
+            .with(&format!("cut.{format}"), &bytes[..bytes.len() - 12]);
+        let outcome = folder.eval(&format!("load_img(\"cut.{format}\")"));
+        outcome.fails(&["cannot read cut", "it is not a whole"]);
+    }
+    let script = r#"let data = image_dataset_from_directory("all", #{ image_size: [3, 5] });
+        assert_close(Sequential([Input([3, 5, 3]), Flatten()]).predict(data), (arange(45) * 5).tile([6, 1]));"#;
+    folder.eval(script).succeeds();
 }

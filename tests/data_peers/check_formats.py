@@ -1,4 +1,4 @@
-"""Files that NumPy, pandas, safetensors and Pillow write are read to the same values, and they read ours."""
+"""Files that NumPy, pandas, Polars, safetensors and Pillow write are read to the same values, and they read ours."""
 
 import itertools
 import os
@@ -11,6 +11,7 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 import pandas as pd
+import polars
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
@@ -110,6 +111,44 @@ def check_pandas() -> int:
     return len(expressions)
 
 
+def check_text_arrays() -> int:
+    words = np.array([["Köln", ""], ["a b", "𝄞"]])
+    arrays: dict[str, Any] = {"words": words, "swapped": words.astype(">U9"), "bytes": np.char.encode(words, "utf-8")}
+    np.savez_compressed("words.npz", **arrays)
+    run('save("out.npz", load("words.npz"))')
+    with np.load("out.npz") as ours:
+        for name in arrays:
+            np.testing.assert_array_equal(ours[name], words, strict=True)
+    return len(arrays)
+
+
+def check_parquet() -> int:
+    rows = 30_000
+    frame = pd.DataFrame(
+        {
+            "id": RANDOM.integers(2**60, 2**62, rows),
+            "small": pd.array(RANDOM.integers(0, 200, rows), "UInt8"),
+            "size": RANDOM.normal(size=rows),
+            "city": pd.Categorical(RANDOM.choice(["Köln", "a, b", "two\nlines"], rows)),
+            "note": [f"note {row}" for row in range(rows)],
+            "at": pd.Timestamp("1960-01-01") + pd.to_timedelta(RANDOM.integers(0, 10**10, rows), unit="s"),
+        }
+    )
+    for step, name in enumerate(("small", "size", "city", "at"), 5):
+        frame.loc[::step, name] = None
+    names = []
+    for compression, version in itertools.product((None, "snappy", "gzip", "zstd", "lz4"), ("1.0", "2.0")):
+        names.append(f"{compression}{version}.parquet")
+        options: dict[str, Any] = {"compression": compression, "data_page_version": version, "data_page_size": 4000}
+        frame.to_parquet(names[-1], row_group_size=11_000, use_deprecated_int96_timestamps=version == "1.0", **options)
+    polars.from_pandas(frame).write_parquet("polars.parquet")
+    for name in [*names, "polars.parquet"]:
+        run(f'write_csv("out.csv", load("{name}"))')
+        back = pd.read_csv("out.csv", parse_dates=["at"]).astype(frame.dtypes)
+        pd.testing.assert_frame_equal(back, frame, check_exact=True)
+    return len(names) + 1
+
+
 def picture() -> Image.Image:
     """Smooth, as photographs are, with odd sides."""
     coarse = Image.fromarray(RANDOM.integers(0, 256, (5, 7, 4), dtype="u1"))
@@ -127,13 +166,16 @@ def check_pillow() -> int:
         ("jpg", "RGB", {"keep_rgb": True}),
         ("jpg", "L", {}),
         ("jpg", "CMYK", {}),
+        *[("bmp", mode, {}) for mode in ("1", "L", "P", "RGB")],
+        *[("gif", mode, {"interlace": interlace}) for mode in ("L", "RGB") for interlace in (False, True)],
+        *[("webp", mode, {"lossless": lossless}) for mode in ("RGB", "RGBA") for lossless in (False, True)],
     ]
     for index, (extension, mode, options) in enumerate(files):
         name = f"i{index}.{extension}"
         image.convert(mode).save(name, **options)
         for ours, theirs in (("grayscale", "L"), ("rgb", "RGB"), ("rgba", "RGBA")):
             # JPEG leaves a decoder some freedom in rounding and in upsampling the colours.
-            slack = 0 if extension == "png" else 4
+            slack = 4 if extension == "jpg" else 0
             cases.append((f'load_img("{name}", "{ours}")', Image.open(name).convert(theirs), slack))
     for height, width in ((53, 75), (16, 16), (31, 100), (200, 9)):
         for method, slack in (("nearest", 0), ("bilinear", 1)):
@@ -152,5 +194,5 @@ def check_pillow() -> int:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for check in (check_numpy, check_safetensors, check_pandas, check_pillow):
+        for check in (check_numpy, check_safetensors, check_text_arrays, check_pandas, check_parquet, check_pillow):
             print(f"{check.__name__}: {check()} cases agree")

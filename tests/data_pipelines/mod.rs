@@ -210,7 +210,10 @@ fn mistakes_with_strings_are_explained() {
                 "IntegerLookup().adapt([0.5])",
                 &["whole numbers", "Discretization"],
             ),
-            ("CategoryEncoding(3).apply([[3]])", &["3", "out of range"]),
+            (
+                "CategoryEncoding(3).apply([[3]])",
+                &["3 is not an id", "num_tokens"],
+            ),
             (
                 r#"let own = Sequential([text, TextVectorization(#{ standardize: |text| text })]);
                 own.save("own.safetensors")"#,

@@ -93,7 +93,8 @@ let encoders = #{
     id: IntegerLookup(#{ output_mode: "one_hot" }),
 };
 for name in ["code", "city", "id"] { encoders[name].adapt(table[name]); }
-let encoded = Model(inputs.values(), Concatenate().apply(inputs.keys().map(|name| encoders[name].apply(inputs[name]))));
+let columns = keys(inputs).map(|name| encoders[name].apply(inputs[name]));
+let encoded = Model(inputs.values(), Concatenate().apply(columns));
 let expected = encoded.predict(table);
 assert(expected.shape == [4, 13] && (expected.sum(1) == 4).all().item());
 assert_close(encoded.predict(dataset(table, #{ batch_size: 3 })), expected);

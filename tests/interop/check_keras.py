@@ -18,6 +18,7 @@ from generate import CASES
 
 # Keras writes a stack's repeated layer only once, so that its file is of another model.
 MISWRITTEN = {"shared_batch_normalization"}
+APPLICATIONS = ("MobileNetV2", "MobileNetV3Small", "EfficientNetB0")
 AS_ARRAYS = 'fn show(y) { print(if type_of(y) == "array" { y } else { [y] }.map(|y| y.to_array())); }'
 
 
@@ -44,6 +45,21 @@ def recorded(case: recorder.Case, folder: Path) -> None:
         let model = {loading if "|" in compiling else 'load_model("model.keras");'}
         show(model.get_weights()); {lines[-1]}"""
     assert_close(nnscript(folder, script)[0], numbered(recording, "before"), 0)
+    if model.weights:
+        weights_alone(model, lines, folder)
+
+
+def weights_alone(model: keras.Model, lines: list[str], folder: Path) -> None:
+    """The model that the recording's script builds takes the weights from both kinds of HDF5 file."""
+    building = "\n".join(line for line in lines if not line.startswith(("import", "check::")))
+    for name in ("model.weights.h5", "model.h5"):
+        try:
+            model.save_weights(folder / name) if "weights" in name else model.save(folder / name)
+        except (ValueError, TypeError, NotImplementedError):
+            assert name == "model.h5", "only the older format fails for some models"
+            continue
+        script = f'{AS_ARRAYS} {building} model.load_weights("{name}"); show(model.get_weights());'
+        assert_close(nnscript(folder, script)[0], model.get_weights(), 0)
 
 
 def refused(folder: Path, phrase: str) -> None:
@@ -55,27 +71,27 @@ def refused(folder: Path, phrase: str) -> None:
         raise AssertionError("it was loaded")
 
 
-def compare(folder: Path, model: keras.Model, tolerance: float = 2e-5) -> None:
+def compare(folder: Path, model: keras.Model, tolerance: float = 2e-5, name: str = "model.keras") -> None:
     """Compares predictions on inputs that end in zeros, which a mask may take for padding."""
     rng = np.random.default_rng(0)
     inputs = [rng.uniform(0, 4, (3, *x.shape[1:])).astype(x.dtype) for x in model.inputs]
     for x in inputs:
         x[1, -2:] = 0
     save_file({str(i): x for i, x in enumerate(inputs)}, folder / "x.safetensors")
-    script = f'{AS_ARRAYS} show(load_model("model.keras").predict(load("x.safetensors").values()));'
+    script = f'{AS_ARRAYS} show(load_model("{name}").predict(load("x.safetensors").values()));'
     given = inputs[0] if len(inputs) == 1 else keras.tree.pack_sequence_as(model.input, inputs)
     expected = model.predict(given, verbose=0)
     assert_close(nnscript(folder, script)[0], keras.tree.flatten(expected), tolerance)
 
 
-def saved(make: Callable[[], keras.Model], folder: Path, tolerance: float = 2e-5) -> None:
+def saved(make: Callable[[], keras.Model], folder: Path, tolerance: float = 2e-5, name: str = "model.keras") -> None:
     keras.utils.set_random_seed(0)
     model, rng = make(), np.random.default_rng(0)
     for variable in model.weights:
         if variable.name in ("bias", "beta", "gamma", "moving_mean", "moving_variance"):
             variable.assign(recorder.make_weight(variable, rng))
-    model.save(folder / "model.keras")
-    compare(folder, model, tolerance)
+    model.save(folder / name)
+    compare(folder, model, tolerance, name)
 
 
 def operators() -> keras.Model:
@@ -91,6 +107,43 @@ def operators() -> keras.Model:
         ops.sum(ops.cast(ops.cast(x, "int32"), "float32"), axis=(1, 2), keepdims=True),
     ]
     return keras.Model(x, parts)
+
+
+def more_operations() -> keras.Model:
+    x = keras.Input((4, 6))
+    y = layers.Dense(6)(x)
+    reductions = [ops.var, ops.std, ops.prod, ops.logsumexp, ops.norm, ops.argmax, ops.cumsum, ops.sort]
+    parts = [
+        *(reduce(y, axis=1) for reduce in reductions),
+        *(function(y) for function in (ops.gelu, ops.hard_silu, ops.round, ops.ceil, ops.tril, ops.normalize)),
+        *ops.split(y, 3, 2),
+        *ops.split(y, [1, 3], 1),
+        *ops.top_k(y, 2),
+        y[:, ::2, 1::3] + ops.log1p(x[:, :2, :2]) % 0.3,
+        ops.einsum("bij,bkj->bik", y, x) + ops.ones_like(y[..., :4]),
+        ops.roll(ops.repeat(ops.tile(y, (1, 2, 1)), 2, 1), 3, 1),
+        ops.pad(ops.pad(y, ((0, 0), (1, 2), (0, 0)), "reflect"), ((0, 0), (0, 0), (1, 0)), constant_values=2),
+        ops.take_along_axis(ops.swapaxes(x, 1, 2), ops.argsort(ops.moveaxis(y, 1, 2), 1), 1),
+        ops.leaky_relu(y, 0.3) + ops.gelu(y, approximate=False),
+    ]
+    return keras.Model(x, parts)
+
+
+def given_masks() -> keras.Model:
+    ids = keras.Input((5,), dtype="int32")
+    words = layers.Embedding(5, 4, mask_zero=True)(ids)
+    both = layers.Add()([words, layers.Dense(4, activation=layers.PReLU(shared_axes=1))(words)])
+    parts = [
+        layers.GlobalAveragePooling1D()(both),
+        layers.GlobalAveragePooling1D()(words, mask=ids != 1),
+        layers.Softmax(axis=1)(ops.sum(words, -1), mask=ids != 2),
+        layers.GRU(2)(words, mask=ids != 3),
+        layers.Attention()([words, words], mask=[ids != 1, ids != 2]),
+    ]
+    model = keras.Model(ids, parts)
+    # An activation gets its weights only when it first runs.
+    model(np.ones((1, 5), "int32"))
+    return model
 
 
 def nested() -> keras.Model:
@@ -189,22 +242,32 @@ OPTIMIZERS: dict[str, Callable[[], keras.Optimizer]] = {
     "momentum": lambda: optimizers.SGD(0.05, 0.9),
     "sgd_schedule": lambda: optimizers.SGD(optimizers.schedules.CosineDecay(0.1, 8)),
     "adagrad": lambda: optimizers.Adagrad(0.05),
+    "adadelta": lambda: optimizers.Adadelta(1.0),
+    "adamax": lambda: optimizers.Adamax(0.05),
+    "nadam": lambda: optimizers.Nadam(0.05),
+    "lion": lambda: optimizers.Lion(0.01),
+    "lamb": lambda: optimizers.Lamb(0.05),
+    "averaged": lambda: optimizers.Adam(0.05, use_ema=True, ema_momentum=0.5, gradient_accumulation_steps=3),
 }
 OTHERS: dict[str, Check] = {
     "operators": partial(saved, operators),
+    "more_operations": partial(saved, more_operations),
+    "given_masks": partial(saved, given_masks),
     "nested": partial(saved, nested),
+    **{f"{make.__name__}_h5": partial(saved, make, name="model.h5") for make in (operators, nested, padded)},
     "padded": partial(saved, padded),
     "stateful": stateful,
     "constrained": constrained,
     "named": named,
     "float16": partial(saved, partial(narrow, "float16"), tolerance=1e-2),
     "bfloat16": partial(saved, partial(narrow, "bfloat16"), tolerance=5e-2),
-    **{name: partial(saved, partial(application, name)) for name in ("MobileNetV2", "EfficientNetB0")},
+    **{name: partial(saved, partial(application, name)) for name in APPLICATIONS},
+    **{f"{name}_h5": partial(saved, partial(application, name), name="model.h5") for name in APPLICATIONS},
     **{f"resumed_{name}": partial(resumed, optimizer) for name, optimizer in OPTIMIZERS.items()},
     "lacking_layers": partial(
         lacking,
-        lambda: [layers.RandomZoom(0.1), keras.Sequential([layers.TimeDistributed(layers.UnitNormalization())])],
-        "lacks: RandomZoom, UnitNormalization",
+        lambda: [layers.RandomHue(0.1), keras.Sequential([layers.TimeDistributed(layers.ActivityRegularization())])],
+        "lacks: ActivityRegularization, RandomHue",
     ),
     "lacking_option": partial(
         lacking,

@@ -71,6 +71,34 @@ OTHERS: dict[str, tuple[str, list[list[Shape]]]] = {
         let model = Sequential([Input([4, 3], #{ name: "series" }), Masking(), own, Dense(2, |t| t.sin())]);""",
         [[(4, 3)]],
     ),
+    "strides_above_the_window": (
+        """let x = Input([(), (), 2]);
+        let model = Model(x, [
+            Conv2D(2, 3, [8, 2], "same").apply(x), MaxPooling2D(2, 4, "same").apply(x),
+            AveragePooling2D(2, 5, "same").apply(x), DepthwiseConv2D(2, 5, "same").apply(x),
+        ]);""",
+        [[(height, 25 - height, 2)] for height in range(8, 18)],
+    ),
+    "composed_operations": (
+        """let x = Input([4, 6]); let ids = x.argmax(-1);
+        let model = Model(x, [
+            CategoryEncoding(6, "count").apply(ids), Discretization([-1, 0, 0.5]).apply(x), top_k(x, 2)[1],
+            IntegerLookup(#{ vocabulary: [5, 2], num_oov_indices: 2 }).apply(ids), einsum("bij,bkj->bik", x, x),
+            segment_sum(x.transpose([1, 0, 2]), tensor([1, -1, 1, 0]), 2).transpose([1, 0, 2]), x % 0.3, ids % -4,
+            x.roll(1, 2).repeat(2, 1).tril(), x.prod(1), x.logsumexp(2), x.abs().log1p(), x.slice(2, 4, 0, -3),
+            x.pad([[0, 0], [2, 1], [0, 0]], #{ mode: "reflect" }), take_along_axis(x, x.argsort(1), 1),
+        ]);""",
+        [[(4, 6)]],
+    ),
+    "casts": (
+        """let x = Input([6]); let wild = x * tensor([1.0, 300.0, 3e9, 1e30, inf, nan]);
+        let bytes = wild.astype("uint8"); let whole = wild.astype("int32");
+        let model = Model(x, [
+            bytes, whole / 4096, whole == 2147483647, whole.astype("uint8"), bytes + bytes, bytes - 7, bytes * bytes,
+            wild.astype("bool"), whole.astype("bool"), isinf(wild.astype("float16")), wild.astype("float16").astype("uint8"),
+        ]);""",
+        [[(6,)]],
+    ),
     "equal_lengths": (
         "let a = Input([(), 3]); let b = Input([(), 3]); let model = Model([a, b], a * b);",
         [[(4, 3), (4, 3)], [(2, 3), (2, 3)]],
@@ -138,7 +166,9 @@ def noise(folder: Path) -> None:
 
 if __name__ == "__main__":
     checks: dict[str, Check] = {
-        path.stem: partial(recorded, path) for path in sorted(RECORDINGS.glob("cases/*.rhai"))
+        path.stem: partial(recorded, path)
+        for path in sorted(RECORDINGS.glob("cases/*.rhai"))
+        if "model.compile" in path.read_text()
     }
     checks |= {name: partial(other, *details) for name, details in OTHERS.items()}
     run_all("ONNX", checks | {"noise": noise})

@@ -23,7 +23,7 @@ def nnscript(folder: Path, script: str, *arguments: str) -> list[Any]:
     (folder / "script.rhai").write_text(script)
     command = [str(Path(sys.argv[1]).resolve()), "--quiet", "script.rhai", *arguments]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    if done.returncode != 0 or ".keras: " in done.stderr:
+    if done.returncode != 0 or ".keras: " in done.stderr or ".h5: " in done.stderr:
         raise AssertionError(done.stderr)
     return [json.loads(line) for line in done.stdout.splitlines()]
 

@@ -4,9 +4,10 @@
 use alloc::{boxed::Box, rc::Rc, string::String, vec::Vec};
 
 use crate::{
-    Engine, OPEN, Result,
+    Engine, OPEN, Result, Tensor, Variable,
     collect::TryVec,
     config::{Closure, Family, Value},
+    ext::VariableExt,
     nn::{Constraint, Context, Initializer, Layer, Model, Regularizer, function_as_layer},
     op::TensorType,
     program::{self, Program},
@@ -92,6 +93,21 @@ pub fn note_made(layer: &Layer, engine: &Engine) {
 /// Tells layers apart for as long as they live.
 pub fn layer_identity(layer: &Layer) -> usize {
     layer.identity()
+}
+
+/// The same for variables.
+pub fn variable_identity(variable: &Variable) -> usize {
+    variable.identity()
+}
+
+/// The layer that a wrapper such as `TimeDistributed` applies.
+pub fn wrapped_layer(layer: &Layer) -> Option<&Layer> {
+    layer.inner()
+}
+
+/// `x` with a mask that a user gave, which has to cover its first axes.
+pub fn masked(x: &Tensor, mask: &Tensor) -> Result<Tensor> {
+    crate::nn::with_given_mask(x, mask)
 }
 
 /// The names by which data is matched to a model's inputs, or an error if one has none.

@@ -65,7 +65,7 @@ impl Fault {
                     "{} is not an id for a table of {len} rows",
                     value as f32;
                     "ids are whole numbers from 0, and an Embedding's input_dim must be above the \
-                     largest"
+                     largest, as must an encoding's num_tokens"
                 )
             }
             Fault::Label { value, len } => {

@@ -27,6 +27,7 @@ pub use layer::{
 pub(crate) use layer::{
     definition::Context,
     notes::{Notes, PlanSettings},
+    with_given_mask,
 };
 pub use layers::*;
 pub(crate) use model::network::Attached;

@@ -8,7 +8,7 @@ use std::path::Path;
 use nnscript_core::{DType, Engine, ErrorKind, Result};
 
 use super::input::{Input, Length};
-use super::{cifar, csv, idx, image, json, npy, safetensors};
+use super::{cifar, csv, idx, image, json, npy, parquet, safetensors};
 use crate::table::{Cells, Table, dates};
 
 const MEMORY_LIMIT: usize = 20_000_000;
@@ -154,13 +154,23 @@ fn input(bytes: &[u8]) -> Result<Input> {
     Input::new(Cursor::new(bytes.to_vec()), Some(bytes.len() as u64))
 }
 
+const WATCH: csv::Watch = csv::Watch {
+    room: Some(MEMORY_LIMIT),
+    is_cancelled: &|| false,
+    warn: &|_| {},
+};
+
+fn fixture(name: &str) -> Vec<u8> {
+    std::fs::read(
+        Path::new(env!("CARGO_MANIFEST_DIR"))
+            .join("../../tests/fixtures")
+            .join(name),
+    )
+    .unwrap()
+}
+
 fn table(bytes: &[u8], options: &csv::Options) -> Result<Table> {
-    let watch = csv::Watch {
-        room: Some(MEMORY_LIMIT),
-        is_cancelled: &|| false,
-        warn: &|_| {},
-    };
-    csv::read_from(Path::new("t.csv"), true, || input(bytes), options, &watch)
+    csv::read_from(Path::new("t.csv"), true, || input(bytes), options, &WATCH)
 }
 
 fn texts(table: &Table) -> Vec<(String, Vec<Option<String>>)> {
@@ -187,6 +197,9 @@ fn damaged_csv() {
             .flat_map(u16::to_le_bytes)
             .collect(),
         gzip(b"a\n1\n2\n"),
+        b"# a b c\n 1.5   10 \t\"x y\"\n12.5  ? \t\"z\"\n3 4 w\n".to_vec(),
+        b"a\tb\n$1\t\"x\n-$2\t\"y\" z\n($3)\t\"p\nq\"\n".to_vec(),
+        b"a,b\n0,12345678901234567890,inf\n1,NA,\"1,23,456\"\n".to_vec(),
     ];
     fuzz(&good, |bytes, engine| {
         let mut options = csv::Options::default();
@@ -362,6 +375,7 @@ fn damaged_npy_headers() {
     let good = [
         "{'descr': '>i8', 'fortran_order': True, 'shape': (2, 3), }",
         "{'descr': '<f2', 'fortran_order': False, 'shape': (24L,), }",
+        "{'descr': '<U2', 'fortran_order': False, 'shape': (2, 3), }",
     ];
     fuzz(&good.map(Vec::from), |header, engine| {
         let [with_data, without] = [48, 0].map(|data| {
@@ -401,12 +415,31 @@ fn two_tensors() -> Vec<(String, nnscript_core::Tensor)> {
 fn damaged_npz() {
     let good = [
         written("a.npz", |path| npy::write_archive(path, &two_tensors())),
-        include_bytes!("../../../../tests/fixtures/numpy_compressed.npz").into(),
+        fixture("numpy_compressed.npz"),
     ];
     fuzz_file("a.npz", &good, |path, engine| {
         npy::Arrays::open(path)?
             .tensors_where(engine, |_| true)
             .map(drop)
+    });
+}
+
+#[test]
+fn damaged_parquet() {
+    let good = [
+        "pyarrow_v2.parquet",
+        "polars.parquet",
+        "reported/small.parquet",
+    ]
+    .map(fixture);
+    fuzz(&good, |bytes, _| {
+        let table = parquet::decode(bytes.to_vec().into(), None, &WATCH)?;
+        assert!(
+            texts(&table)
+                .iter()
+                .all(|(_, cells)| cells.len() == table.rows.len())
+        );
+        Ok(())
     });
 }
 
@@ -471,7 +504,8 @@ fn damaged_images() {
     };
     let good = [("a.png", 4), ("a.png", 1), ("a.jpg", 3), ("a.jpg", 1)]
         .map(|(name, channels)| written(name, |path| image::write(path, &picture(channels), None)));
-    fuzz(&good, |bytes, _| {
+    let others = ["ramp.bmp", "ramp.gif", "ramp.webp"].map(fixture);
+    fuzz(&[&good[..], &others].concat(), |bytes, _| {
         let image = image::decode(Cursor::new(bytes), bytes.len() as u64, Some(MEMORY_LIMIT))?;
         let filter = [
             image::Filter::Nearest,

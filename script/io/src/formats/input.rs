@@ -26,7 +26,11 @@ const SIGNATURES: [(&[u8], &str, &str); 20] = [
         "a zip archive, as .npz, .xlsx, .keras and PyTorch files are",
         "load reads .npz; save a spreadsheet as CSV, and unpack other archives",
     ),
-    (b"\x89HDF", "an HDF5 file", "save the data as .npz"),
+    (
+        b"\x89HDF",
+        "an HDF5 file",
+        "load_model reads Keras's; save other data as .npz",
+    ),
     (
         b"\x93NUMPY",
         "a .npy file",
@@ -34,8 +38,8 @@ const SIGNATURES: [(&[u8], &str, &str); 20] = [
     ),
     (b"\x89PNG", "a PNG image", "use load_img"),
     (b"\xff\xd8\xff", "a JPEG image", "use load_img"),
-    (b"GIF87a", "a GIF image", "convert it to PNG"),
-    (b"GIF89a", "a GIF image", "convert it to PNG"),
+    (b"GIF87a", "a GIF image", "use load_img"),
+    (b"GIF89a", "a GIF image", "use load_img"),
     (b"II*\0", "a TIFF image", "convert it to PNG"),
     (b"MM\0*", "a TIFF image", "convert it to PNG"),
     (
@@ -43,7 +47,11 @@ const SIGNATURES: [(&[u8], &str, &str); 20] = [
         "an old Office file, such as .xls",
         "save it as CSV",
     ),
-    (b"PAR1\x15", "a Parquet file", "save it as CSV or .npz"),
+    (
+        b"PAR1\x15",
+        "a Parquet file",
+        "end its name with .parquet, and use load",
+    ),
     (b"SQLite format 3", "an SQLite database", "export it as CSV"),
     (b"%PDF-", "a PDF document", "export the data itself"),
     (b"\x1f\x8b", "gzipped", "unpack it first"),

@@ -15,6 +15,7 @@ mod lock;
 pub mod model;
 pub mod npy;
 mod output;
+pub mod parquet;
 pub mod safetensors;
 mod zip;
 

@@ -10,6 +10,8 @@ use unicode_normalization::{IsNormalized, UnicodeNormalization, is_nfc_quick};
 pub(super) const BLOCK: usize = 4096;
 /// From here on, `float32` would change a number's whole part.
 const ROUNDED_BELOW: f64 = (1 << f32::MANTISSA_DIGITS) as f64;
+/// The same for `f64`.
+const EXACT_BELOW: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
 /// Rows that are picked from a table share its words, unless they are so few that going through all
 /// of those, as `encode` does, would cost far more than the rows.
 const MAX_SHARED_WORDS_PER_ROW: usize = 16;
@@ -47,6 +49,7 @@ impl Cells {
     /// The cell as a file would have it, unless it is missing.
     pub fn text(&self, row: usize) -> Option<String> {
         (!self.is_missing(row)).then(|| match self {
+            Self::Numbers(Numbers::Integers(values)) => values[row].unwrap_or_default().to_string(),
             Self::Numbers(numbers) => number_text(numbers.get(row)),
             Self::Text(text) => text.words[text.ids[row] as usize].to_string(),
         })
@@ -54,6 +57,9 @@ impl Cells {
 
     pub(super) fn take(&self, rows: &[usize]) -> Self {
         match self {
+            Self::Numbers(Numbers::Integers(values)) => Self::Numbers(Numbers::Integers(
+                rows.iter().map(|&row| values[row]).collect(),
+            )),
             Self::Numbers(numbers) => {
                 Self::Numbers(numbers.like(rows.iter().map(|&row| numbers.get(row))))
             }
@@ -80,9 +86,39 @@ pub enum Numbers {
     /// A large table's, as its tensor will have them. They are in blocks so that they can be let go
     /// of while that tensor fills.
     Rounded(Vec<Vec<f32>>),
+    /// Whole numbers, such as ids, of which some have more digits than `f64`.
+    Integers(Vec<Option<i128>>),
 }
 
 impl Numbers {
+    /// Whole numbers in the plainest form that keeps every digit.
+    pub fn of_integers(values: Vec<Option<i128>>) -> Self {
+        let is_long = |value: &i128| value.unsigned_abs() as f64 >= EXACT_BELOW;
+        let needs_every_digit = values.iter().flatten().any(is_long);
+        match Self::Integers(values) {
+            integers if needs_every_digit => integers,
+            short => Self::Exact(short.iter().collect()),
+        }
+    }
+
+    /// Whether they are all whole, and some so large that `f64` may have rounded them.
+    pub(crate) fn may_have_lost_digits(&self) -> bool {
+        let is_long = |value: &f64| value.is_finite() && value.abs() >= EXACT_BELOW;
+        matches!(self, Self::Exact(values) if values.iter().any(is_long)) && self.are_whole()
+    }
+
+    fn are_whole(&self) -> bool {
+        self.iter()
+            .all(|value| value.is_nan() || value.fract() == 0.0)
+    }
+
+    /// Whether they are all whole, and `float32` would change some.
+    pub(super) fn are_too_long_for_float32(&self) -> bool {
+        let changes = |value: f64| {
+            value.abs() >= EXACT_BELOW || (!value.is_nan() && f64::from(value as f32) != value)
+        };
+        !matches!(self, Self::Rounded(_)) && self.are_whole() && self.iter().any(changes)
+    }
     /// Whether there are no rows.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
@@ -92,6 +128,7 @@ impl Numbers {
     pub fn len(&self) -> usize {
         match self {
             Self::Exact(values) => values.len(),
+            Self::Integers(values) => values.len(),
             Self::Rounded(blocks) => blocks
                 .last()
                 .map_or(0, |last| (blocks.len() - 1) * BLOCK + last.len()),
@@ -99,12 +136,12 @@ impl Numbers {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.len()
-            * if let Self::Exact(_) = self {
-                size_of::<f64>()
-            } else {
-                size_of::<f32>()
-            }
+        let each = match self {
+            Self::Exact(_) => size_of::<f64>(),
+            Self::Rounded(_) => size_of::<f32>(),
+            Self::Integers(_) => size_of::<Option<i128>>(),
+        };
+        self.len() * each
     }
 
     /// The value in this row.
@@ -112,25 +149,29 @@ impl Numbers {
     pub fn get(&self, row: usize) -> f64 {
         match self {
             Self::Exact(values) => values[row],
+            Self::Integers(values) => approximately(&values[row]),
             Self::Rounded(blocks) => blocks[row / BLOCK][row % BLOCK].into(),
         }
     }
 
     /// The values in order.
     pub fn iter(&self) -> impl Iterator<Item = f64> {
-        let (exact, blocks): (&[f64], &[Vec<f32>]) = match self {
-            Self::Exact(values) => (values, &[]),
-            Self::Rounded(blocks) => (&[], blocks),
+        let (exact, blocks, integers): (&[f64], &[Vec<f32>], &[_]) = match self {
+            Self::Exact(values) => (values, &[], &[]),
+            Self::Rounded(blocks) => (&[], blocks, &[]),
+            Self::Integers(values) => (&[], &[], values),
         };
         exact
             .iter()
             .copied()
             .chain(blocks.iter().flatten().map(|&value| value.into()))
+            .chain(integers.iter().map(approximately))
     }
 
     pub(crate) fn append(&mut self, mut values: &[f64]) {
         match self {
             Self::Exact(exact) => exact.extend_from_slice(values),
+            Self::Integers(_) => unreachable!("long integers are gathered as they are written"),
             // Going through all of them lets the compiler use vectors.
             Self::Rounded(_)
                 if values
@@ -175,6 +216,10 @@ impl Numbers {
         }
         numbers
     }
+}
+
+fn approximately(integer: &Option<i128>) -> f64 {
+    integer.map_or(f64::NAN, |integer| integer as f64)
 }
 
 /// A text column, with each distinct word stored once.

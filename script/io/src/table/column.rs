@@ -147,6 +147,11 @@ fn fill_tile(tile: &mut Vec<[u8; 4]>, sources: &[Rc<Cells>], rows: Range<usize>)
                     *place = (value as f32).to_le_bytes();
                 }
             }
+            Cells::Numbers(integers @ Numbers::Integers(_)) => {
+                for (place, row) in places.zip(rows.clone()) {
+                    *place = (integers.get(row) as f32).to_le_bytes();
+                }
+            }
             Cells::Text(_) => unreachable!("the table has checked that every column is numbers"),
         }
     }

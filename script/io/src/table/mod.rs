@@ -207,6 +207,11 @@ impl Table {
         for column in columns {
             let cells = column.cells()?;
             let numbers = self.numbers(column, &cells)?;
+            let is_odd = |value: &f64| !(*value as f32).is_finite();
+            if !numbers.iter().any(|value| is_odd(&value)) {
+                continue;
+            }
+            self.check_size(column, numbers, &warn)?;
             let gaps = numbers.iter().filter(|value| value.is_nan()).count();
             if gaps > 0 && first.is_none() {
                 first = numbers
@@ -224,6 +229,44 @@ impl Table {
         Ok(())
     }
 
+    /// Refuses a number that `float32` cannot hold, and warns of an infinite one.
+    fn check_size(&self, column: &Column, numbers: &Numbers, warn: impl Fn(&str)) -> Result<()> {
+        let overflows = |value: f64| value.is_finite() && (value as f32).is_infinite();
+        if let Some(row) = numbers.iter().position(overflows) {
+            let place = self.place(row, column);
+            return Err(errors::file(format!(
+                "{place}: {:e} is too large for float32",
+                numbers.get(row)
+            ))
+            .with_help(
+                "scale the column down, or give read_csv missing: [..] if it means no value",
+            ));
+        }
+        if let Some(row) = numbers.iter().position(f64::is_infinite) {
+            warn(&format!(
+                "{}: the value is infinite",
+                self.place(row, column)
+            ));
+        }
+        Ok(())
+    }
+
+    /// A column as a model's input. It is `int32` if only that keeps its digits, and otherwise `float32`.
+    pub fn input(
+        &self,
+        engine: &Engine,
+        column: &Rc<Column>,
+        warn: impl Fn(&str),
+    ) -> Result<Tensor> {
+        if let Cells::Numbers(numbers) = &*column.cells()?
+            && numbers.are_too_long_for_float32()
+            && numbers.iter().all(|value| f64::from(value as i32) == value)
+        {
+            return engine.tensor_from_fn([self.rows.len()], DType::I32, |row| numbers.get(row));
+        }
+        self.vector(engine, column, warn)
+    }
+
     /// One column of numbers, as `float32`.
     pub fn vector(
         &self,
@@ -231,9 +274,17 @@ impl Table {
         column: &Rc<Column>,
         warn: impl Fn(&str),
     ) -> Result<Tensor> {
-        self.check_numbers(std::slice::from_ref(column), warn)?;
+        self.check_numbers(std::slice::from_ref(column), &warn)?;
         let cells = column.cells()?;
         let numbers = self.numbers(column, &cells)?;
+        if numbers.are_too_long_for_float32() {
+            let name = names::quoted(&column.name);
+            warn(&format!(
+                "{}, column {name}: float32 rounds these whole numbers to seven digits; if they are ids, \
+                 to_array({name}) keeps every digit",
+                self.file
+            ));
+        }
         engine.tensor_from_fn([self.rows.len()], DType::F32, |row| numbers.get(row))
     }
 

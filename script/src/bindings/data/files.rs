@@ -7,7 +7,7 @@ use encoding_rs::Encoding;
 use nnscript_core::config::Value;
 use nnscript_core::{Engine, Tensor};
 use nnscript_io::formats::{
-    self, Split, cifar, csv, idx, json, npy, safetensors, unreadable, unwritable,
+    self, Split, cifar, csv, idx, json, npy, parquet, safetensors, unreadable, unwritable,
 };
 use nnscript_io::names;
 use nnscript_io::table::{Table, number_text};
@@ -18,13 +18,15 @@ use crate::bindings::calls::call::Call;
 use crate::bindings::calls::classes;
 use crate::bindings::calls::convert::{OneOrMore, map};
 use crate::bindings::calls::registry::{Function, function};
+use crate::bindings::calls::strings::{Samples, tensor_value};
 use crate::bindings::calls::types::describe;
 use crate::fault::{Fault, Result};
 
 pub(crate) fn functions() -> Vec<Function> {
     let general = [
         function(
-            "read_csv(path, #{ delimiter, header, skip_rows, decimal, encoding, missing, text })",
+            "read_csv(path, #{ delimiter, header, skip_rows, decimal, encoding, missing, text, \
+             quoting: true })",
             "A table. The options are for what cannot be told from the file.",
             read_csv,
         ),
@@ -36,7 +38,8 @@ pub(crate) fn functions() -> Vec<Function> {
         function(
             "load(path, #{ only })",
             "By extension: a tensor from `.npy` or IDX, a map of tensors from `.npz` or \
-             `.safetensors` (with `only`, those of these names), or plain data from `.json`.",
+             `.safetensors`, a table from `.parquet`, or plain data from `.json`. `only` names the \
+             tensors or the columns to read. NumPy's text comes as arrays of strings.",
             load,
         ),
         function(
@@ -128,6 +131,7 @@ fn read_csv(call: &Call) -> Result<Table> {
             .get::<Option<String>>("encoding")?
             .map(|name| encoding(&name))
             .transpose()?,
+        quotes_are_text: !call.get::<bool>("quoting")?,
         skip_rows: skip_rows.into_iter().collect(),
         text: name_list(call, "text")?.unwrap_or_default(),
         missing_numbers: missing
@@ -136,13 +140,16 @@ fn read_csv(call: &Call) -> Result<Table> {
             .collect(),
         missing,
     };
+    Ok(watching(call, |watch| csv::read(&path, &options, watch))?)
+}
+
+fn watching<T>(call: &Call, read: impl FnOnce(&csv::Watch) -> T) -> T {
     let run = call.site.run;
-    let watch = csv::Watch {
+    read(&csv::Watch {
         room: room(call.engine()),
         is_cancelled: &|| run.tick().is_err(),
         warn: &|text| run.warn(text),
-    };
-    Ok(csv::read(&path, &options, &watch)?)
+    })
 }
 
 /// By its name on the web, or Python's.
@@ -212,10 +219,16 @@ fn load(call: &Call) -> Result<Dynamic> {
             check_names(file.names())?;
             file.tensors_where(engine, is_wanted)?
         }
-        _ if only.is_some() => {
-            return Err(call.misuse("only is for .npz and .safetensors files, which have names"));
+        "parquet" | "pq" => {
+            let table = watching(call, |watch| parquet::read(&path, only.as_deref(), watch))?;
+            return Ok(Dynamic::from(table));
         }
-        "npy" => return Ok(npy::read(&path, engine).map(Dynamic::from)?),
+        _ if only.is_some() => {
+            return Err(
+                call.misuse("only is for .npz, .safetensors and .parquet files, which have names")
+            );
+        }
+        "npy" => return Ok(npy::read(&path, engine).map(tensor_value)?),
         "json" => return Ok(json::read(&path, room(engine)).map(classes::plain)?),
         other => {
             let help = match reader_of(other) {
@@ -224,8 +237,8 @@ fn load(call: &Call) -> Result<Dynamic> {
                     return Ok(idx::read(&path, engine).map(Dynamic::from)?);
                 }
                 None => {
-                    "load reads .npy, .npz, .safetensors, .json and IDX files such as x.idx or \
-                     x-idx3-ubyte"
+                    "load reads .npy, .npz, .safetensors, .parquet, .json and IDX files such as \
+                     x.idx or x-idx3-ubyte"
                         .to_owned()
                 }
             };
@@ -238,7 +251,7 @@ fn load(call: &Call) -> Result<Dynamic> {
     };
     Ok(map(tensors
         .into_iter()
-        .map(|(name, tensor)| (name, Dynamic::from(tensor))))
+        .map(|(name, tensor)| (name, tensor_value(tensor))))
     .into())
 }
 
@@ -246,8 +259,8 @@ fn load(call: &Call) -> Result<Dynamic> {
 fn reader_of(extension: &str) -> Option<&'static str> {
     match extension {
         "csv" | "tsv" | "txt" => Some("read_csv"),
-        "png" | "jpg" | "jpeg" => Some("load_img"),
-        "keras" => Some("load_model"),
+        "png" | "jpg" | "jpeg" | "bmp" | "gif" | "webp" => Some("load_img"),
+        "keras" | "h5" => Some("load_model"),
         _ => None,
     }
 }
@@ -268,7 +281,7 @@ fn save(call: &Call) -> Result<()> {
     }
     let is_packed = formats::is_named_gz(&path);
     match formats::extension(&path).as_str() {
-        "npy" => Ok(npy::write(&path, &call.site.convert(&value, "the value for a .npy file")?)?),
+        "npy" => Ok(npy::write(&path, &call.site.convert::<Samples>(&value, "the value for a .npy file")?.0)?),
         "json" => Ok(json::write(&path, &classes::setting::<Value>(call, "value", &value)?)?),
         "npz" if !is_packed => Ok(npy::write_archive(&path, &named_tensors(call, &path, &value)?)?),
         "safetensors" if !is_packed => {
@@ -295,7 +308,7 @@ fn named_tensors(call: &Call, path: &Path, value: &Dynamic) -> Result<Vec<(Strin
         .map(|(name, value)| {
             Ok((
                 name.to_string(),
-                call.site.convert(value, names::quoted(name))?,
+                call.site.convert::<Samples>(value, names::quoted(name))?.0,
             ))
         })
         .collect()

@@ -80,6 +80,17 @@ pub(crate) fn functions() -> Vec<Function> {
             parse_dates,
         ),
         function(
+            "table.to_array(name)",
+            "A column as an array with every digit kept, and `()` for what is missing. An integer of more \
+             than 63 bits is a string.",
+            |call| {
+                let cells = table(call)?.sound_column(&call.get::<String>("name")?)?.1;
+                Ok(views::array(call.site, cells.len(), move |row| {
+                    value_at(&cells, row)
+                }))
+            },
+        ),
+        function(
             "table.to_tensor()",
             "`float32` of shape `[rows, columns]`.",
             |call| Ok(table(call)?.to_tensor(call.engine(), |warning| call.site.run.warn(warning))?),
@@ -152,6 +163,10 @@ pub(crate) fn make_column(site: Site, name: String, values: &Dynamic) -> Result<
             };
             Cells::Text(items.iter().map(text).collect::<Result<_>>()?)
         }
+        Ok(items) if items.iter().all(|item| item.is_int() || item.is_unit()) => {
+            let integers = items.iter().map(|item| item.as_int().ok().map(i128::from));
+            Cells::Numbers(Numbers::of_integers(integers.collect()))
+        }
         Ok(items) => {
             let number = |item: &Dynamic| match item.as_bool() {
                 Ok(flag) => Ok(flag.into()),
@@ -176,14 +191,33 @@ pub(crate) fn make_column(site: Site, name: String, values: &Dynamic) -> Result<
     })
 }
 
+fn value_at(cells: &Cells, row: usize) -> Dynamic {
+    match cells {
+        _ if cells.is_missing(row) => Dynamic::UNIT,
+        Cells::Numbers(Numbers::Integers(values)) => integer_value(values[row].unwrap_or_default()),
+        Cells::Numbers(numbers) => number_value(numbers.get(row)),
+        Cells::Text(_) => cells.text(row).unwrap_or_default().into(),
+    }
+}
+
+fn integer_value(integer: i128) -> Dynamic {
+    i64::try_from(integer).map_or_else(|_| integer.to_string().into(), Dynamic::from_int)
+}
+
+fn number_value(number: f64) -> Dynamic {
+    if number as i64 as f64 == number {
+        Dynamic::from_int(number as i64)
+    } else {
+        number.into()
+    }
+}
+
 /// A tensor of numbers, or an array of strings with `()` for the missing.
 fn read_column(site: Site, table: &Table, name: &str) -> Result<Dynamic> {
     let (column, cells) = table.sound_column(name)?;
     let len = cells.len();
     if let Cells::Text(_) = *cells {
-        return Ok(views::array(site, len, move |row| {
-            cells.text(row).map_or(Dynamic::UNIT, Dynamic::from)
-        }));
+        return Ok(views::array(site, len, move |row| value_at(&cells, row)));
     }
     let whole = Table {
         columns: Columns::from_iter([Rc::clone(column)]),
@@ -248,6 +282,12 @@ fn fill_missing(call: &Call) -> Result<Table> {
     // A column with no values at all was taken for numbers, but may as well be text.
     let is_blank = rows.clone().all(|row| column.is_missing(row));
     let cells = match &*column {
+        Cells::Numbers(Numbers::Integers(values)) => {
+            let filler = call.get::<i64>("value")?.into();
+            Cells::Numbers(Numbers::Integers(
+                values.iter().map(|value| value.or(Some(filler))).collect(),
+            ))
+        }
         Cells::Numbers(values) if !(is_blank && call.get::<Dynamic>("value")?.is_string()) => {
             let filler = call
                 .get::<f64>("value")
@@ -299,6 +339,7 @@ fn encode(call: &Call) -> Result<Map> {
     let mut ids = BTreeMap::new();
     for (id, class) in (0..).zip(&classes) {
         let text = match call.site.convert::<f64>(class, "a class") {
+            Ok(_) if class.is_int() => class.to_string(),
             Ok(number) => number_text(number),
             Err(_) => composed(
                 &call
@@ -353,18 +394,15 @@ fn classes_of(cells: &Cells) -> Array {
                 text.used().map(|(.., word)| word).collect();
             different.into_iter().map(Into::into).collect()
         }
+        Cells::Numbers(Numbers::Integers(values)) => {
+            let different = std::collections::BTreeSet::from_iter(values.iter().flatten().copied());
+            different.into_iter().map(integer_value).collect()
+        }
         Cells::Numbers(values) => {
             let mut numbers: Vec<f64> = values.iter().filter(|number| !number.is_nan()).collect();
             numbers.sort_by(f64::total_cmp);
             numbers.dedup();
-            let class = |number: f64| {
-                if number as i64 as f64 == number {
-                    Dynamic::from_int(number as i64)
-                } else {
-                    number.into()
-                }
-            };
-            numbers.into_iter().map(class).collect()
+            numbers.into_iter().map(number_value).collect()
         }
     }
 }

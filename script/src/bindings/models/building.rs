@@ -13,7 +13,6 @@ use crate::bindings::calls::registry::{Function, function};
 use crate::bindings::calls::strings::{Samples, has_strings};
 use crate::bindings::custom::RecordedClosure;
 use crate::bindings::data::datasets::{Batches, inputs_of_call, listed};
-use crate::bindings::tensors::basics::masked;
 use crate::fault::{Fault, Result};
 
 from_script!(Model: "a model");
@@ -293,7 +292,7 @@ fn attach_masks(call: &Call, inputs: &mut [Tensor]) -> Result<Option<Tensor>> {
     }
     for (index, mask) in masks {
         match (inputs.get_mut(index), mask) {
-            (Some(input), Some(mask)) => *input = masked(input, &mask)?,
+            (Some(input), Some(mask)) => *input = binding::masked(input, &mask)?,
             (None, Some(_)) => {
                 return Err(call.misuse("apply has a mask for an input that it was not given"));
             }

@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
+use nnscript_core::DType;
 use nnscript_core::nn::Model;
-use nnscript_core::{DType, Variable};
 use nnscript_io::formats::{self, model::SaveOptions, model::torch};
 use rhai::{Dynamic, Map};
 
@@ -25,13 +25,13 @@ pub(crate) fn functions() -> Vec<Function> {
         ),
         function(
             "load_model(path, #{ compile: true })",
-            "The model that `save` wrote, or a `.keras` file of Keras 3, ready to predict or to \
-             go on training.",
+            "The model that `save` wrote, or Keras's `.keras` or `.h5` file, ready to predict or \
+             to go on training.",
             |call| load_model(call, call.get("compile")?),
         ),
         function(
             "model.load_weights(path)",
-            "Takes only the weights from such a file.",
+            "Takes only the weights from such a file, or from one that Keras's `save_weights` wrote.",
             load_weights,
         ),
         function(
@@ -119,14 +119,6 @@ fn load_model(call: &Call, compile: bool) -> Result<Model> {
 }
 
 fn load_weights(call: &Call) -> Result<()> {
-    // A custom loss may have weights, so the file's model is compiled. It is not kept, nor any
-    // warning about it.
-    let stored = formats::model::load(&call.get::<PathBuf>("path")?, call.engine())?;
-    let weights = stored
-        .model
-        .weights()
-        .iter()
-        .map(Variable::value)
-        .collect::<Result<Vec<_>, _>>()?;
-    Ok(model(call)?.set_weights(&weights)?)
+    let path = call.get::<PathBuf>("path")?;
+    Ok(formats::model::load_weights(&path, &model(call)?)?)
 }

@@ -499,17 +499,5 @@ fn with_mask(call: &Call) -> Result<Tensor> {
     let Some(mask) = call.get::<Option<Tensor>>("mask")? else {
         return Ok(tensor.with_mask(None));
     };
-    masked(&tensor, &mask)
-}
-
-pub(crate) fn masked(tensor: &Tensor, mask: &Tensor) -> Result<Tensor> {
-    if mask.rank() == 0 || !tensor.shape().starts_with(&mask.shape()) {
-        return Err(Fault::shape(format!(
-            "a mask of shape {} does not cover the first axes of {}",
-            mask.shape(),
-            tensor.shape()
-        ))
-        .help("a sequence's mask has the shape [batch, steps]"));
-    }
-    Ok(tensor.with_mask(Some(&mask.astype(DType::Bool)?)))
+    Ok(nnscript_nn::binding::masked(&tensor, &mask)?)
 }

@@ -458,7 +458,7 @@ impl Layer {
     }
 }
 
-fn with_given_mask(x: &Tensor, mask: &Tensor) -> Result<Tensor> {
+pub(crate) fn with_given_mask(x: &Tensor, mask: &Tensor) -> Result<Tensor> {
     ensure!(
         mask.rank() > 0 && x.sizes().may_start_with(mask.sizes()),
         Shape,

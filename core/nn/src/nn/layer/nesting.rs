@@ -10,7 +10,7 @@ const MAX_NESTING: usize = 32;
 
 impl Layer {
     /// The layer that this one wraps.
-    pub(in crate::nn) fn inner(&self) -> Option<&Self> {
+    pub(crate) fn inner(&self) -> Option<&Self> {
         self.definition()?.inner()
     }
 

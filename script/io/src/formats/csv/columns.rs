@@ -13,6 +13,8 @@ const TILE_CELLS: usize = 1 << 15;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Kind {
     Numbers(Option<Mark>),
+    /// Whole numbers with more digits than `f64` has, such as ids.
+    Integers,
     Text,
     /// Text that was asked for, in which only an empty cell is missing.
     Verbatim,
@@ -20,6 +22,7 @@ pub(super) enum Kind {
 
 pub(super) enum Gatherer {
     Numbers(NumberGatherer),
+    Integers(Vec<Option<i128>>),
     Text {
         text: TextBuilder,
         is_verbatim: bool,
@@ -37,6 +40,10 @@ pub(super) struct NumberGatherer {
     /// Before that, the first cell that either does, with a comma if any has one. Such cells are
     /// read with a point.
     pub doubt: Option<(u32, String)>,
+    /// How many of those cells have a comma.
+    pub doubtful_commas: usize,
+    /// Amounts in two currencies are not one column of numbers.
+    currency: Option<&'static str>,
 }
 
 /// The numbers of the last few rows, with a place for every cell. Handing each cell straight to its
@@ -73,7 +80,10 @@ impl Gatherer {
                 values: Numbers::Exact(Vec::new()),
                 mark,
                 doubt: None,
+                doubtful_commas: 0,
+                currency: None,
             }),
+            Kind::Integers => Self::Integers(Vec::new()),
             Kind::Text | Kind::Verbatim => Self::Text {
                 text: TextBuilder::default(),
                 is_verbatim: kind == Kind::Verbatim,
@@ -112,6 +122,11 @@ impl Gatherer {
                     None => *self = Self::Mistaken { row },
                 }
             }
+            Self::Integers(values) => match cell.parse() {
+                _ if is_listed || spelling::is_missing_number(cell) => values.push(None),
+                Ok(value) => values.push(Some(value)),
+                Err(_) => *self = Self::Mistaken { row },
+            },
             Self::Text { text, is_verbatim } => {
                 let is_missing = is_listed || (!*is_verbatim && spelling::is_missing_text(cell));
                 text.push(if is_missing {
@@ -128,6 +143,7 @@ impl Gatherer {
     pub fn bytes(&self) -> usize {
         match self {
             Self::Numbers(numbers) => numbers.values.bytes(),
+            Self::Integers(values) => size_of_val(&values[..]),
             Self::Text { text, .. } => text.bytes(),
             Self::Mistaken { .. } => 0,
         }
@@ -148,6 +164,7 @@ impl Gatherer {
     pub fn finish(self, rows: &RowNumbers) -> Option<Cells> {
         let mut text = match self {
             Self::Numbers(numbers) => return Some(Cells::Numbers(numbers.values)),
+            Self::Integers(values) => return Some(Cells::Numbers(Numbers::Integers(values))),
             Self::Text {
                 text,
                 is_verbatim: true,
@@ -178,9 +195,10 @@ impl Gatherer {
             .filter(|(.., word)| !spelling::is_missing_number(word))
             .peekable();
         let first = words.peek().copied();
+        let mut currency = None;
         let odd = words.find(|(.., word)| {
             marks.retain(|&mark| spelling::number(word, mark).is_some());
-            marks.is_empty()
+            marks.is_empty() || !has_currency_of_column(word, &mut currency)
         });
         drop(words);
         text.stray = odd.or(first).map(|(_, row, word)| {
@@ -222,6 +240,9 @@ impl NumberGatherer {
         if spelling::is_missing_number(cell) {
             return Some(f64::NAN);
         }
+        if !has_currency_of_column(cell, &mut self.currency) {
+            return None;
+        }
         if let Some(mark) = self.mark {
             return spelling::number(cell, mark);
         }
@@ -229,6 +250,7 @@ impl NumberGatherer {
             return spelling::plain_number(cell.as_bytes());
         }
         let [point, comma] = [Mark::Point, Mark::Comma].map(|mark| spelling::number(cell, mark));
+        self.doubtful_commas += usize::from(cell.contains(','));
         match (point, comma) {
             (Some(_), None) => self.mark = Some(Mark::Point),
             (None, Some(_)) => self.mark = Some(Mark::Comma),
@@ -246,7 +268,12 @@ impl NumberGatherer {
     }
 }
 
-/// Such as `$12`, `5%` or `(3.5)`.
+/// Whether the cell has no currency, or that of the first cell that had one.
+fn has_currency_of_column(cell: &str, column: &mut Option<&'static str>) -> bool {
+    spelling::currency(cell).is_none_or(|own| *column.get_or_insert(own) == own)
+}
+
+/// Such as `5%` or `(3.5)`.
 fn is_nearly_a_number(cell: &str) -> bool {
     cell.contains(char::is_numeric)
         && cell

@@ -1,6 +1,6 @@
 //! What the first rows tell about a file: its delimiter, any title, and whether it has a header.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use nnscript_core::Result;
 
@@ -12,7 +12,7 @@ use crate::table::dates;
 
 /// The first wins a tie: commas also turn up inside the cells of files that are split at the first
 /// two.
-const DELIMITERS: [u8; 4] = [b'\t', b';', b',', b'|'];
+pub(super) const DELIMITERS: [u8; 4] = [b'\t', b';', b',', b'|'];
 const ROWS_TO_JUDGE_BY: usize = 100;
 /// Judging a cell takes a while, and in a very wide file a few rows are enough.
 const CELLS_TO_JUDGE_BY: usize = 50_000;
@@ -22,6 +22,8 @@ pub(super) struct Layout {
     /// The lines above the header, or above the data if there is none.
     pub lines_above: usize,
     pub has_header: bool,
+    /// Whether the header has no cell for the first column, as R writes row names.
+    pub lacks_index: bool,
     /// The cells of that first row, less those that a delimiter at the end of the line makes.
     pub columns: usize,
     /// The cells that most rows have, if that differs only by such empty ones.
@@ -33,6 +35,7 @@ pub(super) struct Layout {
 struct Row {
     line: u32,
     cells: Vec<String>,
+    starts_with_quote: bool,
 }
 
 impl Row {
@@ -62,49 +65,65 @@ impl Layout {
             .skip_lines
             .unwrap_or(0)
             .max(declared.is_some().into());
-        let split = |delimiter| {
+        let split = |delimiter, is_aligned| {
             let dialect = Dialect {
                 delimiter,
+                is_aligned,
+                quoting: !options.quotes_are_text,
                 line_end,
             };
-            (
-                dialect,
-                first_rows(Records::new(head, dialect), skipped, options),
-            )
+            let rows = first_rows(Records::new(head, dialect), skipped, options);
+            Split { dialect, rows }
         };
-        let (dialect, rows) = match options.delimiter.or(declared) {
-            Some(delimiter) => split(delimiter),
+        let mut warning = None;
+        let Split { dialect, rows } = match options.delimiter.or(declared) {
+            // Two spaces may also have an empty cell between them. The last wins a tie.
+            Some(b' ') => {
+                std::cmp::max_by_key(split(b' ', false), split(b' ', true), Split::regularity)
+            }
+            Some(delimiter) => split(delimiter, false),
             None => {
-                let regular = |rows: &[Row]| {
-                    let width = usual_width(rows);
-                    rows.iter()
-                        .filter(|row| width > 1 && row.cells.len() == width)
-                        .count()
-                        * 1000
-                        / rows.len().max(1)
-                };
-                let splits = DELIMITERS
-                    .into_iter()
-                    .rev()
-                    .map(split)
-                    .filter(|(_, rows)| regular(rows) > 0);
-                splits
-                    .max_by_key(|(_, rows)| regular(rows))
-                    .unwrap_or_else(|| split(b','))
+                let splits = DELIMITERS.into_iter().rev().map(|it| split(it, false));
+                let best = splits
+                    .filter(|split| split.regularity() > 0)
+                    .max_by_key(Split::regularity);
+                match best {
+                    Some(best) if best.dialect.delimiter != b'\t' => best,
+                    best => {
+                        let best = best.unwrap_or_else(|| split(b',', false));
+                        best.or_aligned(split(b' ', true), &mut warning)
+                    }
+                }
             }
         };
         let mut layout = Self {
             dialect,
             lines_above: skipped,
             has_header: options.header != Some(false),
+            lacks_index: false,
             columns: 0,
             usual_width: 0,
             warning: None,
         };
-        if !rows.is_empty() {
+        if layout.has_header && header_lacks_index(&rows) {
+            layout.add_index(&rows, options);
+        } else if !rows.is_empty() {
             layout.place_header(&rows, options)?;
         }
+        layout.warning = warning.or(layout.warning);
         Ok(layout)
+    }
+
+    fn add_index(&mut self, rows: &[Row], options: &Options) {
+        self.lacks_index = true;
+        self.lines_above = rows[0].line as usize - 1;
+        self.columns = rows[1].cells.len();
+        self.usual_width = self.columns;
+        self.warning = options.header.is_none().then(|| {
+            "the header has one cell fewer than the rows, so their first is taken for an index; pass \
+             #{ header: true } to say so"
+                .to_owned()
+        });
     }
 
     fn place_header(&mut self, rows: &[Row], options: &Options) -> Result<()> {
@@ -136,7 +155,14 @@ impl Layout {
         self.usual_width = body.width;
 
         let (texts, values) = body.above_values(first);
+        // Where no row of data starts with a quote, one shows that the first row is names.
+        let is_quoted = first.starts_with_quote
+            && rows.len() > 1
+            && rows.iter().filter(|row| row.starts_with_quote).count() == 1
+            && !first.cell(0).contains(char::from(self.dialect.delimiter))
+            && is_value(first.cell(0));
         if options.header.is_some()
+            || is_quoted
             || values.is_empty()
             || (texts > 0 && (texts >= values.len() || are_labels(&values)))
         {
@@ -161,6 +187,107 @@ impl Layout {
     }
 }
 
+/// The first rows, as one dialect has them.
+struct Split {
+    dialect: Dialect,
+    rows: Vec<Row>,
+}
+
+impl Split {
+    /// How many rows in a thousand have the usual number of cells, if that is more than one.
+    fn regularity(&self) -> usize {
+        let width = usual_width(&self.rows);
+        let regular = self
+            .rows
+            .iter()
+            .filter(|row| width > 1 && row.cells.len() == width);
+        regular.count() * 1000 / self.rows.len().max(1)
+    }
+
+    /// The later half of the rows, which no title or header is among.
+    fn body(&self) -> &[Row] {
+        &self.rows[self.rows.len() / 2..]
+    }
+
+    /// How many columns have numbers and nothing else.
+    fn numeric_columns(&self) -> usize {
+        let is_numeric = |&index: &usize| {
+            let cells = self.body().iter().map(|row| row.cell(index));
+            let mut present = cells
+                .filter(|cell| !spelling::is_missing_number(cell))
+                .peekable();
+            present.peek().is_some() && present.all(spelling::is_number)
+        };
+        (0..usual_width(&self.rows)).filter(is_numeric).count()
+    }
+
+    /// Text has spaces too, so they are taken for delimiters only where that turns up columns of numbers.
+    fn or_aligned(self, aligned: Self, warning: &mut Option<String>) -> Self {
+        let width = usual_width(&aligned.rows);
+        // Numbers between a mixture of tabs and spaces.
+        if usual_width(&self.rows) > 1
+            && self.regularity() < aligned.regularity()
+            && aligned.rows.iter().all(|row| row.cells.len() == width)
+            && aligned.numeric_columns() == width
+        {
+            return aligned;
+        }
+        let mut cells = self.body().iter().flat_map(|row| &row.cells);
+        if width <= usual_width(&self.rows)
+            || aligned.body().iter().any(|row| row.cells.len() != width)
+            || cells.any(|cell| dates::is_date(cell))
+        {
+            return self;
+        }
+        let is_one_column = usual_width(&self.rows) == 1;
+        let numeric = aligned.numeric_columns();
+        let first_width = aligned.rows[0].cells.len();
+        // A lone cell such as 100 200 could also be one number.
+        let before = if is_one_column {
+            0
+        } else {
+            self.numeric_columns()
+        };
+        if first_width == width && numeric >= before + 2 {
+            return aligned;
+        }
+        if is_one_column
+            && self.numeric_columns() == 0
+            && (numeric == width || (numeric > 0 && first_width > 1))
+        {
+            *warning = Some(
+                "it is read as one column, but spaces may separate several; pass #{ delimiter: \" \" } \
+                 if they do, or #{ delimiter: \",\" } if not"
+                    .to_owned(),
+            );
+        }
+        self
+    }
+}
+
+/// Whether the first row names all but the first column, in which no two rows are alike.
+fn header_lacks_index(rows: &[Row]) -> bool {
+    let [header, body @ ..] = rows else {
+        return false;
+    };
+    let width = header.cells.len() + 1;
+    let mut labels = BTreeSet::new();
+    let is_labelled = |row: &Row| row.cells.len() == width && labels.insert(row.cell(0).to_owned());
+    if body.is_empty()
+        || header
+            .cells
+            .iter()
+            .any(|cell| cell.is_empty() || is_value(cell))
+        || !body.iter().all(is_labelled)
+    {
+        return false;
+    }
+    // Otherwise each line ends in a delimiter, or the first row is a title and the second the header.
+    let shape = Body::of(rows);
+    let (texts, values) = shape.above_values(&body[0]);
+    shape.extent == width && texts == 0 && !values.is_empty()
+}
+
 fn first_rows(mut records: Records<&[u8]>, skipped: usize, options: &Options) -> Vec<Row> {
     let mut rows = Vec::new();
     let mut cells = 0;
@@ -179,6 +306,7 @@ fn first_rows(mut records: Records<&[u8]>, skipped: usize, options: &Options) ->
             };
             rows.push(Row {
                 line: records.line,
+                starts_with_quote: records.raw().starts_with(b"\""),
                 cells: records
                     .cells()
                     .map(|cell| text(cell).trim().to_owned())
@@ -262,7 +390,7 @@ impl Body {
     }
 }
 
-fn is_value(cell: &str) -> bool {
+pub(super) fn is_value(cell: &str) -> bool {
     spelling::is_number(cell) || spelling::flag(cell).is_some() || dates::is_date(cell)
 }
 

@@ -6,6 +6,7 @@ mod layout;
 mod reading;
 mod records;
 mod spelling;
+mod tidy;
 
 use std::io::Read;
 use std::path::Path;
@@ -42,6 +43,8 @@ pub struct Options {
     pub decimal: Option<Mark>,
     /// The text encoding.
     pub encoding: Option<&'static Encoding>,
+    /// Whether a quote is text like any other, wherever it is.
+    pub quotes_are_text: bool,
     /// Rows to leave out wherever they are, by their numbers in ascending order.
     pub skip_rows: Vec<u32>,
     /// Columns to keep as text, whatever they look like.
@@ -194,15 +197,15 @@ pub fn write<'a>(path: &Path, table: &'a Table) -> Result<Option<&'a str>> {
         b','
     };
     write_packed(path, |file| {
+        // The cells come quoted, since the writer would quote only for its own delimiter.
         let mut writer = csv::WriterBuilder::new()
             .delimiter(delimiter)
+            .quote_style(csv::QuoteStyle::Never)
             .from_writer(file);
-        writer.write_record(
-            table
-                .columns
-                .iter()
-                .map(|column| spelling::guarded(column.name.to_string())),
-        )?;
+        writer.write_record(table.columns.iter().map(|column| {
+            let looks_like_data = layout::is_value(&column.name);
+            text_cell(column.name.to_string(), looks_like_data)
+        }))?;
         for row in 0..table.rows.len() {
             writer.write_record(
                 columns
@@ -211,7 +214,10 @@ pub fn write<'a>(path: &Path, table: &'a Table) -> Result<Option<&'a str>> {
                         // A row of empty cells would be read back as no row.
                         (None, _) => "NA".to_owned(),
                         (Some(number), Cells::Numbers(_)) => number,
-                        (Some(text), Cells::Text(_)) => spelling::guarded(text),
+                        (Some(text), Cells::Text(_)) => {
+                            let could_be_split = columns.len() == 1 && text.contains(' ');
+                            text_cell(text, could_be_split)
+                        }
                     }),
             )?;
         }
@@ -227,4 +233,15 @@ pub fn write<'a>(path: &Path, table: &'a Table) -> Result<Option<&'a str>> {
         .iter()
         .position(|cells| is_rounded(cells))
         .map(|index| &*table.columns[index].name))
+}
+
+/// In quotes if it `needs_quotes`, or has anything at which a reader might split it.
+fn text_cell(text: String, needs_quotes: bool) -> String {
+    let text = spelling::guarded(text);
+    let is_special = |byte| layout::DELIMITERS.contains(&byte) || b"\"\r\n".contains(&byte);
+    if needs_quotes || text.bytes().any(is_special) {
+        format!("\"{}\"", text.replace('"', "\"\""))
+    } else {
+        text
+    }
 }

@@ -21,6 +21,8 @@ const MOST_EXACT_CELLS: usize = 2_000_000;
 /// The cells between looks at the memory and at whether to stop.
 const CELLS_BETWEEN_LOOKS: usize = 250_000;
 const ROWS_TO_REHEARSE: usize = 1000;
+/// With this many cells such as 1,234 and none that tells, the commas are taken to group thousands.
+const COMMAS_TO_GO_BY: usize = 3;
 const TOTALS: [&str; 6] = ["total", "totals", "grand total", "sum", "summe", "gesamt"];
 
 pub(super) struct Reading<'a> {
@@ -32,6 +34,8 @@ pub(super) struct Reading<'a> {
     /// Both are empty until the first row has been read. A name may be empty too.
     names: Vec<String>,
     kinds: Vec<Kind>,
+    /// The columns of huge numbers that are not all written as integers.
+    not_integers: BTreeSet<usize>,
 }
 
 struct Gathered {
@@ -57,14 +61,21 @@ impl<'a> Reading<'a> {
             decoder,
             names: Vec::new(),
             kinds: Vec::new(),
+            not_integers: BTreeSet::new(),
         }
     }
 
-    /// Learns what it can from the first rows. A error in them is left for the real reading to
+    /// Learns what it can from the first rows. An error in them is left for the real reading to
     /// report.
     pub fn rehearse(&mut self, head: &[u8]) {
-        if let Ok(gathered) = self.gather(head, ROWS_TO_REHEARSE) {
-            self.learn(&gathered.columns);
+        // The second time tries the columns that the first took for long integers.
+        for _ in 0..2 {
+            if let Ok(gathered) = self.gather(head, ROWS_TO_REHEARSE) {
+                self.learn(&gathered.columns);
+            }
+            if !self.kinds.contains(&Kind::Integers) {
+                break;
+            }
         }
     }
 
@@ -236,7 +247,7 @@ impl<'a> Reading<'a> {
         } else {
             self.layout.columns
         };
-        let mut names = Vec::new();
+        let mut names = Vec::from_iter(self.layout.lacks_index.then(String::new));
         for (index, cell) in first.cells().take(count).enumerate() {
             let text = self.decoder.text(cell, first.line)?;
             // How NumPy's savetxt writes a header.
@@ -335,8 +346,20 @@ impl<'a> Reading<'a> {
     fn learn(&mut self, columns: &[Gatherer]) -> Option<Error> {
         let has_points = marks(columns).any(|mark| mark == Mark::Point);
         let mut surprise = None;
-        for ((kind, column), name) in self.kinds.iter_mut().zip(columns).zip(&self.names) {
+        let named = self.kinds.iter_mut().zip(columns).zip(&self.names);
+        for (index, ((kind, column), name)) in named.enumerate() {
+            let first_row = self.layout.lines_above as u32 + 1;
             let (learnt, spoils) = match column {
+                Gatherer::Mistaken { row } if *kind == Kind::Integers => {
+                    self.not_integers.insert(index);
+                    (Kind::Numbers(self.options.decimal), Some(*row))
+                }
+                Gatherer::Numbers(numbers)
+                    if !self.not_integers.contains(&index)
+                        && numbers.values.may_have_lost_digits() =>
+                {
+                    (Kind::Integers, Some(first_row))
+                }
                 Gatherer::Mistaken { row } => (Kind::Text, Some(*row)),
                 // Beside 0.5, "1,2" is a list, unless semicolons show that commas may mark
                 // decimals.
@@ -344,7 +367,7 @@ impl<'a> Reading<'a> {
                     mark: Some(Mark::Comma),
                     ..
                 }) if has_points && self.layout.dialect.delimiter != b';' => {
-                    (Kind::Text, Some(self.layout.lines_above as u32 + 1))
+                    (Kind::Text, Some(first_row))
                 }
                 Gatherer::Numbers(NumberGatherer { mark, doubt, .. }) => (
                     Kind::Numbers(*mark),
@@ -353,7 +376,7 @@ impl<'a> Reading<'a> {
                         .filter(|_| *mark == Some(Mark::Comma))
                         .map(|(row, _)| *row),
                 ),
-                Gatherer::Text { .. } => continue,
+                Gatherer::Integers(_) | Gatherer::Text { .. } => continue,
             };
             *kind = learnt;
             surprise = surprise.or(spoils.map(|row| unrepeatable(row, name)));
@@ -383,6 +406,7 @@ impl<'a> Reading<'a> {
             let Gatherer::Numbers(NumberGatherer {
                 mark: None,
                 doubt: Some((row, cell)),
+                doubtful_commas,
                 ..
             }) = column
             else {
@@ -395,6 +419,14 @@ impl<'a> Reading<'a> {
                 }
                 Some(Mark::Point) => {}
                 None if usually_points && !cell.contains(',') => {}
+                None if usually_points && *doubtful_commas >= COMMAS_TO_GO_BY => {
+                    (self.watch.warn)(&format!(
+                        "{}: in column {}, the comma of {cell:?} is taken to group thousands; pass #{{ decimal: \
+                     \".\" }} to say so, or #{{ decimal: \",\" }} if it marks decimals",
+                        self.path.display(),
+                        names::quoted(name)
+                    ))
+                }
                 None => {
                     let [point, comma] = [Mark::Point, Mark::Comma]
                         .map(|mark| spelling::number(cell, mark).unwrap_or_default());

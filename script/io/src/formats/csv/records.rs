@@ -6,6 +6,7 @@ use std::io::BufRead;
 use csv_core::{ReadRecordResult, Reader, ReaderBuilder};
 use nnscript_core::Result;
 
+use super::tidy::Tidied;
 use crate::formats::malformed;
 
 pub(super) const MAX_ROW_BYTES: usize = 4_000_000;
@@ -18,12 +19,16 @@ const MAX_LINES: u32 = i32::MAX as u32;
 #[derive(Clone, Copy)]
 pub(super) struct Dialect {
     pub delimiter: u8,
+    /// Whether any run of spaces and tabs is a delimiter.
+    pub is_aligned: bool,
+    /// Whether a cell may be in quotes. Otherwise they are text.
+    pub quoting: bool,
     /// What lines are counted by: CR only where there is no LF.
     pub line_end: u8,
 }
 
 pub(super) struct Records<R> {
-    source: R,
+    source: Tidied<R>,
     dialect: Dialect,
     parser: Reader,
     next_line: u32,
@@ -39,9 +44,12 @@ pub(super) struct Records<R> {
 
 impl<R: BufRead> Records<R> {
     pub fn new(source: R, dialect: Dialect) -> Self {
-        let parser = ReaderBuilder::new().delimiter(dialect.delimiter).build();
+        let parser = ReaderBuilder::new()
+            .delimiter(dialect.delimiter)
+            .quoting(dialect.quoting)
+            .build();
         Self {
-            source,
+            source: Tidied::new(source, dialect),
             dialect,
             parser,
             next_line: 1,
@@ -56,12 +64,7 @@ impl<R: BufRead> Records<R> {
     /// Passes over lines, whatever quotes they have.
     pub fn skip_lines(&mut self, count: usize) -> Result<()> {
         for _ in 0..count {
-            if self
-                .source
-                .skip_until(self.dialect.line_end)
-                .map_err(malformed)?
-                == 0
-            {
+            if self.source.skip_line().map_err(malformed)? == 0 {
                 break;
             }
             self.count_lines(1)?;
@@ -133,7 +136,7 @@ impl<R: BufRead> Records<R> {
         // Without quotes, a row is one line, and is as the parser found it.
         let has_quotes =
             self.raw.len() > filled.0 + filled.1 || self.bytes[..filled.0].contains(&b'"');
-        if !has_quotes {
+        if !has_quotes || !self.dialect.quoting {
             return self
                 .count_lines(usize::from(self.raw.last() == Some(&self.dialect.line_end)))
                 .map(|()| true);
@@ -207,7 +210,8 @@ impl<R: BufRead> Records<R> {
             "row {} opens a quote that is never closed",
             self.line
         ))
-        .with_help("close it, and write a quote inside a quoted cell twice")
+        .with_help("close it, and write a quote inside a quoted cell twice; or pass #{ quoting: false } if \
+             quotes are only text in this file")
     }
 
     /// After a space, the parser takes a quote for text, so such a row is to be parsed again. This
@@ -253,7 +257,7 @@ impl<R: BufRead> Records<R> {
 
 /// The length of the quoted text that `bytes` starts with, or 0. If it is not closed, that is all
 /// of them.
-fn quoted_length(bytes: &[u8]) -> usize {
+pub(super) fn quoted_length(bytes: &[u8]) -> usize {
     let mut length = 0;
     // A doubled quote is as good as one quoted text right after another.
     while let [b'"', rest @ ..] = &bytes[length..] {

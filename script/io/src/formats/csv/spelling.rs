@@ -17,8 +17,15 @@ const MISSING: [&str; 12] = [
 const NO_NUMBER: [&str; 9] = [
     "None", "nil", "NaT", "-NaN", "#NA", "-", "--", "\u{2013}", ".",
 ];
-/// What groups thousands besides the other mark: no-break and thin spaces, and Swiss apostrophes.
-const GROUPERS: [char; 5] = ['\u{a0}', '\u{202f}', '\u{2009}', '\'', '\u{2019}'];
+/// The signs that an amount of money may have before or after it.
+const CURRENCIES: [&str; 22] = [
+    "$", "US$", "R$", "A$", "C$", "HK$", "€", "£", "¥", "\u{ffe5}", "₹", "₩", "₽", "₺", "₪", "₫",
+    "฿", "₴", "₦", "₱", "zł", "Kč",
+];
+/// Where these come first, a comma groups thousands.
+const CURRENCIES_WITH_POINTS: [&str; 7] = ["$", "US$", "£", "¥", "\u{ffe5}", "₹", "₩"];
+/// What groups digits besides the other mark: spaces of any kind, and Swiss apostrophes.
+const GROUPERS: [char; 6] = [' ', '\u{a0}', '\u{202f}', '\u{2009}', '\'', '\u{2019}'];
 /// What starts a formula in a spreadsheet.
 const FORMULA_STARTS: [char; 6] = ['=', '+', '-', '@', '\t', '\r'];
 /// The detector leans to the encoding of a country, named by its domain. With none, it takes lone
@@ -53,13 +60,12 @@ pub(super) fn flag(cell: &str) -> Option<bool> {
         .find(|&flag| cell.eq_ignore_ascii_case(if flag { "true" } else { "false" }))
 }
 
-/// A number as programs write it, if `float32` can hold it. Infinity is text here, so that it is
-/// reported with its row.
+/// A finite number as programs write it.
 #[inline]
 pub(super) fn plain_number(cell: &[u8]) -> Option<f64> {
     fast_float2::parse(cell)
         .ok()
-        .filter(|&value: &f64| (value as f32).is_finite())
+        .filter(|value: &f64| value.is_finite())
 }
 
 /// A few digits and nothing else, as pixels and labels are.
@@ -89,44 +95,110 @@ pub(super) fn could_be_grouped(cell: &[u8]) -> bool {
     )
 }
 
-/// A number as people write it, with thousands in threes or not grouped at all.
+/// A cell without its sign and its currency.
+struct Amount<'a> {
+    digits: &'a str,
+    is_negative: bool,
+    currency: Option<&'static str>,
+}
+
+impl<'a> Amount<'a> {
+    fn of(cell: &'a str) -> Self {
+        let unsigned = |text: &'a str| match text.strip_prefix(['-', '\u{2212}']) {
+            Some(unsigned) => (true, unsigned),
+            None => (false, text.strip_prefix('+').unwrap_or(text)),
+        };
+        // Accountants put a debt in brackets.
+        let bracketed = cell.strip_prefix('(').and_then(|it| it.strip_suffix(')'));
+        let (is_negative, rest) = bracketed.map_or_else(|| unsigned(cell), |inner| (true, inner));
+        let is_bare = rest.starts_with(|c: char| c.is_ascii_digit())
+            && rest.ends_with(|c: char| c.is_ascii_digit());
+        for currency in CURRENCIES.into_iter().filter(|_| !is_bare) {
+            if let Some(bare) = rest.strip_prefix(currency).or(rest.strip_suffix(currency)) {
+                let (is_negative, digits) = match is_negative {
+                    true => (true, bare.trim()),
+                    false => unsigned(bare.trim()),
+                };
+                return Self {
+                    digits,
+                    is_negative,
+                    currency: Some(currency),
+                };
+            }
+        }
+        let (is_negative, digits) = unsigned(cell);
+        Self {
+            digits,
+            is_negative,
+            currency: None,
+        }
+    }
+}
+
+/// The currency sign that a cell has.
+pub(super) fn currency(cell: &str) -> Option<&'static str> {
+    Amount::of(cell).currency
+}
+
+/// Whether these are the groups of a whole number: in threes, in India's twos before a last three, or in
+/// the fours of East Asia.
+fn are_groups(groups: &[&str], has_fraction: bool) -> bool {
+    let [first, middle @ .., last] = groups else {
+        return false;
+    };
+    let has_sizes = |usual: usize, final_size: usize| {
+        (1..=usual).contains(&first.len())
+            && middle.iter().all(|group| group.len() == usual)
+            && last.len() == final_size
+    };
+    // By itself, 1,2345 has decimals.
+    let may_be_fours = has_fraction || !middle.is_empty();
+    !first.starts_with('0')
+        && groups
+            .iter()
+            .all(|group| group.bytes().all(|byte| byte.is_ascii_digit()))
+        && (has_sizes(3, 3) || has_sizes(2, 3) || (may_be_fours && has_sizes(4, 4)))
+}
+
+/// A number as people write it, with or without a currency sign and groups of digits.
 pub(super) fn number(cell: &str, mark: Mark) -> Option<f64> {
-    let (mark, other) = if mark == Mark::Point {
-        ('.', ',')
-    } else {
-        (',', '.')
+    let (decimal, other) = match mark {
+        Mark::Point => ('.', ','),
+        Mark::Comma => (',', '.'),
     };
-    let (sign, unsigned) = match cell.strip_prefix(['-', '\u{2212}']) {
-        Some(unsigned) => (-1.0, unsigned),
-        None => (1.0, cell.strip_prefix('+').unwrap_or(cell)),
-    };
-    if !unsigned.starts_with(|c: char| c.is_ascii_digit() || c == mark) {
+    let amount = Amount::of(cell);
+    let digits = amount.digits;
+    let sign = if amount.is_negative { -1.0 } else { 1.0 };
+    if ["inf", "infinity"]
+        .iter()
+        .any(|it| digits.eq_ignore_ascii_case(it))
+    {
+        return Some(sign * f64::INFINITY);
+    }
+    if !digits.starts_with(|c: char| c.is_ascii_digit() || c == decimal) {
         return None;
     }
-    let (whole, fraction) = unsigned
-        .split_once(mark)
-        .map_or((unsigned, None), |(whole, fraction)| {
-            (whole, Some(fraction))
-        });
-    // With no decimals, digits between plain spaces are more often several numbers, or a
-    // telephone's.
-    let is_grouper =
-        |c: char| c == other || GROUPERS.contains(&c) || (c == ' ' && fraction.is_some());
-    let mut plain = String::with_capacity(unsigned.len());
-    match whole.chars().find(|&c| is_grouper(c)) {
+    let (whole, fraction) = match digits.split_once(decimal) {
+        Some((whole, fraction)) => (whole, Some(fraction)),
+        None => (digits, None),
+    };
+    let uses_points = amount
+        .currency
+        .is_some_and(|it| CURRENCIES_WITH_POINTS.contains(&it) && !cell.ends_with(it));
+    if mark == Mark::Comma && uses_points && fraction.is_some_and(|it| it.len() == 3) {
+        return None;
+    }
+    let mut plain = String::with_capacity(digits.len());
+    match whole.chars().find(|&c| c == other || GROUPERS.contains(&c)) {
         None => plain.push_str(whole),
         Some(grouper) => {
-            for (index, group) in whole.split(grouper).enumerate() {
-                let fits = if index == 0 {
-                    (1..=3).contains(&group.len()) && !group.starts_with('0')
-                } else {
-                    group.len() == 3
-                };
-                if !fits || !group.bytes().all(|byte| byte.is_ascii_digit()) {
-                    return None;
-                }
-                plain.push_str(group);
+            let groups = Vec::from_iter(whole.split(grouper));
+            // Fours between spaces are a card's number, and twos between points a version or an address.
+            let is_usual = groups[1..].iter().all(|group| group.len() == 3);
+            if !(is_usual || grouper == ',') || !are_groups(&groups, fraction.is_some()) {
+                return None;
             }
+            plain.extend(groups);
         }
     }
     plain.extend(fraction.into_iter().flat_map(|fraction| [".", fraction]));

@@ -189,12 +189,8 @@ fn exercise(model: &Model) {
     });
 }
 
-fn keras_parts(name: &str) -> (Json, Vec<u8>) {
-    let path = fixture(name);
-    let mut archive = Archive::open(Location::Disk(&path)).unwrap();
-    let [config, weights] =
-        ["config.json", "model.weights.h5"].map(|name| archive.read(name, 1 << 20).unwrap());
-    (serde_json::from_slice(&config).unwrap(), weights)
+fn load_keras(contents: &keras::Contents, engine: &Engine) -> nnscript_core::Result<Model> {
+    Ok(keras::load(Path::new("fuzz"), contents, engine, true)?.model)
 }
 
 #[test]
@@ -202,7 +198,7 @@ fn a_damaged_architecture_is_refused_or_usable() {
     let folder = tempfile::tempdir().unwrap();
     let host = Engine::cpu();
     run(folder.path(), &host, ELABORATE).unwrap();
-    let from_keras = keras::load(Location::Disk(&fixture("keras_3_16.keras")), &host, true)
+    let from_keras = super::load(&fixture("keras_3_16.keras"), &host)
         .unwrap()
         .model
         .to_saved()
@@ -238,32 +234,68 @@ fn a_damaged_architecture_is_refused_or_usable() {
 
 #[test]
 fn a_damaged_keras_config_is_refused_or_usable() {
-    let good = ["keras_3_16.keras", "keras_3_8.keras"].map(keras_parts);
-    fuzz(200, |dice, engine, changes| {
-        let (config, weights) = &good[dice.below(2)];
-        let damaged = &mut Json::Null;
-        (*damaged, *changes) = dice.damage_json(config);
-        keras::assemble(damaged, weights.clone(), engine, 8, true)
-            .inspect(|(model, _)| exercise(model))
-            .is_ok()
+    let good = ["keras_3_16.keras", "keras_3_8.keras", "keras_text.keras"].map(fixture);
+    fuzz(300, |dice, engine, changes| {
+        let mut contents = keras::unzip(Location::Disk(&good[dice.below(good.len())])).unwrap();
+        (contents.config, *changes) = dice.damage_json(&contents.config);
+        load_keras(&contents, engine).inspect(exercise).is_ok()
     });
 }
 
 #[test]
-fn damaged_keras_weights_are_refused_or_read() {
-    let (config, good) = keras_parts("keras_3_16.keras");
-    // Most of the file is padding.
-    let places = Vec::from_iter((0..good.len() - 8).filter(|&at| good[at] != 0));
-    fuzz(100, |dice, engine, changes| {
-        let mut bytes = good.clone();
-        for _ in 0..=dice.below(6) {
-            let at = places[dice.below(places.len())] + dice.below(8);
-            let byte = [0, 1, 0x7f, 0xff, dice.below(256)][dice.below(5)];
-            let count = [1, 1, 4, 8][dice.below(4)].min(bytes.len() - at);
+fn a_damaged_config_of_keras_2_is_refused_or_usable() {
+    let bytes = fs::read(fixture("keras_2.h5")).unwrap();
+    let open = || keras::Weights::open(bytes.clone()).unwrap();
+    let good = keras::legacy::description(&open()).unwrap();
+    fuzz(200, |dice, engine, changes| {
+        let damaged = &mut Json::Null;
+        (*damaged, *changes) = dice.damage_json(&good);
+        keras::legacy::contents(damaged.take(), open())
+            .and_then(|contents| load_keras(&contents, engine))
+            .inspect(exercise)
+            .is_ok()
+    });
+}
+
+impl Dice {
+    fn damage_hdf5(&mut self, good: &[u8], changes: &mut Vec<String>) -> Vec<u8> {
+        // Most of such a file is padding.
+        let places = Vec::from_iter((0..good.len() - 8).filter(|&at| good[at] != 0));
+        let mut bytes = good.to_vec();
+        for _ in 0..=self.below(6) {
+            let at = places[self.below(places.len())] + self.below(8);
+            let byte = [0, 1, 0x7f, 0xff, self.below(256)][self.below(5)];
+            let count = [1, 1, 4, 8][self.below(4)].min(bytes.len() - at);
             bytes[at..at + count].fill(byte as u8);
             changes.push(format!("{count} bytes at {at} = {byte}"));
         }
-        keras::assemble(&config, bytes, engine, 16, true).is_ok()
+        bytes
+    }
+}
+
+#[test]
+fn damaged_keras_weights_are_refused_or_read() {
+    let path = fixture("keras_3_16.keras");
+    let mut archive = Archive::open(Location::Disk(&path)).unwrap();
+    let good = archive.read("model.weights.h5", 1 << 20).unwrap();
+    fuzz(100, |dice, engine, changes| {
+        let bytes = dice.damage_hdf5(&good, changes);
+        let mut contents = keras::unzip(Location::Disk(&path)).unwrap();
+        let model = load_keras(&contents, engine).unwrap();
+        let _ = keras::load_weights(Location::Memory(&bytes), &model);
+        keras::Weights::open(bytes).is_ok_and(|weights| {
+            contents.weights = weights;
+            load_keras(&contents, engine).is_ok()
+        })
+    });
+}
+
+#[test]
+fn a_damaged_h5_file_is_refused_or_read() {
+    let good = fs::read(fixture("keras_2.h5")).unwrap();
+    fuzz(100, |dice, engine, changes| {
+        let bytes = dice.damage_hdf5(&good, changes);
+        super::load_from(Location::Memory(&bytes), engine, true).is_ok()
     });
 }
 

@@ -14,7 +14,7 @@ use std::path::Path;
 
 use nnscript_core::config::Value;
 use nnscript_core::nn::Model;
-use nnscript_core::{DType, Engine, ErrorKind, Result};
+use nnscript_core::{DType, Engine, ErrorKind, Result, Variable};
 
 use super::{Location, json, unreadable, unwritable};
 use crate::names;
@@ -142,35 +142,49 @@ pub fn load_with(path: &Path, engine: &Engine, compile: bool) -> Result<LoadedMo
     load_from(Location::Disk(path), engine, compile)
 }
 
-pub(crate) fn load_from(location: Location, engine: &Engine, compile: bool) -> Result<LoadedModel> {
-    let path = location.name();
+/// The kinds of file that a model can be in.
+enum Format {
+    Native,
+    Keras,
+    Hdf5,
+}
+
+fn format_of(location: Location) -> Result<Format> {
     let mut start = Vec::new();
     let (file, _) = location.open()?;
     file.take(9)
         .read_to_end(&mut start)
-        .map_err(|error| unreadable(path, error))?;
-    match &start[..] {
+        .map_err(|error| unreadable(location.name(), error))?;
+    Ok(match &start[..] {
         // Our header's length may be anything, but its first letter is a brace.
-        [.., b'{'] if !start.starts_with(b"PK\x03\x04") => load_native(location, engine, compile),
-        [b'P', b'K', ..] => {
-            let keras::Loaded {
-                model,
-                version,
-                warnings,
-            } = keras::load(location, engine, compile)?;
-            Ok(LoadedModel {
-                model,
-                format: format!("Keras model, saved by Keras {version}"),
-                warnings,
-            })
-        }
-        [0x89, b'H', b'D', b'F', ..] => Err(unreadable(
-            path,
-            "it is a bare HDF5 file, as Keras 2 and save_weights write",
-        )
-        .with_help("load it in Keras 3, and save it as .keras")),
-        _ => load_native(location, engine, compile),
+        [.., b'{'] if !start.starts_with(b"PK\x03\x04") => Format::Native,
+        [b'P', b'K', ..] => Format::Keras,
+        [0x89, b'H', b'D', b'F', ..] => Format::Hdf5,
+        _ => Format::Native,
+    })
+}
+
+pub(crate) fn load_from(location: Location, engine: &Engine, compile: bool) -> Result<LoadedModel> {
+    let contents = match format_of(location)? {
+        Format::Native => return load_native(location, engine, compile),
+        Format::Keras => keras::unzip(location)?,
+        Format::Hdf5 => keras::read_hdf5(location)?,
+    };
+    keras::load(location.name(), &contents, engine, compile)
+}
+
+/// Gives `model` the weights in a file that [`load`] reads, or in one that Keras's `save_weights`
+/// wrote. If they do not suit it, none is changed.
+pub fn load_weights(path: &Path, model: &Model) -> Result<()> {
+    let location = Location::Disk(path);
+    if let Format::Hdf5 = format_of(location)? {
+        return keras::load_weights(location, model);
     }
+    // A custom loss may have weights, so the file's model is compiled. It is not kept, nor any
+    // warning about it.
+    let weights = load(path, model.engine())?.model.weights();
+    let values = weights.iter().map(Variable::value);
+    model.set_weights(&values.collect::<Result<Vec<_>>>()?)
 }
 
 fn load_native(location: Location, engine: &Engine, compile: bool) -> Result<LoadedModel> {

@@ -79,7 +79,7 @@ pub(super) fn named_inputs(
                 let texts = (0..cells.len()).map(|row| cells.text(row).unwrap_or_default());
                 site.engine().strings([cells.len()], texts)?
             } else {
-                table.vector(site.engine(), table.sound_column(name)?.0, |warning| {
+                table.input(site.engine(), table.sound_column(name)?.0, |warning| {
                     site.run.warn(warning)
                 })?
             });

@@ -5,15 +5,12 @@ use nnscript_core::train::{Metric, Objective, Optimizer};
 use nnscript_core::{Result, Variable};
 use serde_json::Value as Json;
 
-use super::weights::Weights;
-use super::{class_of, graph, invalid, items, options};
+use super::weights::Place;
+use super::{Contents, class_of, graph, invalid, items, layouts, options};
 
 /// Gives a warning if the model can predict, but will not go on training as it would in Keras.
-pub(super) fn restore(
-    model: &Model,
-    config: &Json,
-    weights: &mut Weights,
-) -> Result<Option<String>> {
+pub(super) fn restore(model: &Model, contents: &Contents) -> Result<Option<String>> {
+    let config = &contents.config;
     let optimizer = &config["compile_config"]["optimizer"];
     if optimizer.is_null() {
         return Ok(None);
@@ -25,7 +22,7 @@ pub(super) fn restore(
              compile: false"
         )));
     }
-    let is_restored = restore_state(model, optimizer, weights)?;
+    let is_restored = restore_state(model, optimizer, contents)?;
     Ok((!is_restored).then(|| {
         "the optimizer's stored state does not suit the model, so it starts afresh".into()
     }))
@@ -99,47 +96,63 @@ fn compile(model: &Model, config: &Json) -> Result<()> {
 }
 
 /// Keras stores the step count, the learning rate unless it follows a schedule, and then the slots.
-fn restore_state(model: &Model, optimizer: &Json, weights: &mut Weights) -> Result<bool> {
-    let state = model.optimizer()?;
-    let paths = weights.list("/optimizer").unwrap_or_default();
-    let counters = 1 + usize::from(optimizer["config"]["learning_rate"].is_number());
-    let Some(stored @ [_, ..]) = paths.get(counters..) else {
-        // One that has no slots, or has yet to take a step.
-        return paths
-            .first()
-            .map_or(Ok(()), |path| weights.read(path, state.steps()))
-            .map(|()| true);
-    };
-    let slots: Vec<Vec<Variable>> = model
-        .trainable_weights()
-        .iter()
-        .map(|weight| state.slots_of(weight))
-        .collect();
-    // Each run holds some of a weight's slots, for every weight in turn.
-    let runs: &[&[usize]] = match class_of(optimizer) {
-        "Adam" | "AdamW" => &[&[0, 1], &[2]],
-        _ => &[&[0], &[2], &[1]],
-    };
-    let ordered: Vec<&Variable> = runs
-        .iter()
-        .flat_map(|run| {
-            slots
-                .iter()
-                .flat_map(|own| run.iter().filter_map(|&slot| own.get(slot)))
-        })
-        .collect();
-    let fit = stored
-        .iter()
-        .zip(&ordered)
-        .map(|(path, slot)| weights.fits(path, slot))
-        .collect::<Result<Vec<_>>>()?;
-    if stored.len() != ordered.len() || fit.contains(&false) {
+fn restore_state(model: &Model, optimizer: &Json, contents: &Contents) -> Result<bool> {
+    let file = &contents.weights;
+    let mut paths = layouts::numbered(file, "/optimizer")?;
+    paths.extend(layouts::listed(file, "/optimizer_weights")?);
+    if optimizer["config"]["learning_rate"].is_number()
+        && !contents.version.is_keras_2()
+        && paths.len() > 1
+    {
+        paths.remove(1);
+    }
+    let mut variables = vec![model.optimizer()?.steps().clone()];
+    // Otherwise it has no slots, or has yet to take a step.
+    if paths.len() > 1 {
+        variables.extend(slots_in_order(model, optimizer)?);
+        // Last comes the product of its momenta, which ours works out from the step count.
+        if class_of(optimizer) == "Nadam" {
+            paths.pop();
+        }
+    }
+    if paths.len() != variables.len() {
+        return Ok(paths.is_empty());
+    }
+    let place = |(path, variable)| Place { path, variable };
+    let places = Vec::from_iter(paths.into_iter().zip(variables).map(place));
+    if places.iter().any(|place| file.check(place).is_err()) {
         return Ok(false);
     }
-    weights.read(&paths[0], state.steps())?;
-    stored
-        .iter()
-        .zip(ordered)
-        .try_for_each(|(path, slot)| weights.read(path, slot))
-        .map(|()| true)
+    file.fill(&places).map(|()| true)
+}
+
+/// The optimizer's slots as Keras stores them: in runs, each with some slots of every weight in turn.
+fn slots_in_order(model: &Model, optimizer: &Json) -> Result<Vec<Variable>> {
+    let state = model.optimizer()?;
+    let config = &optimizer["config"];
+    // Ours has these after the rule's own, and Keras before.
+    let shared = usize::from(config["use_ema"] == true)
+        + usize::from(config["gradient_accumulation_steps"].is_u64());
+    let weights = model.trainable_weights();
+    let slots = Vec::from_iter(weights.iter().map(|weight| state.slots_of(weight)));
+    let own = slots.first().map_or(0, |slots| slots.len() - shared);
+
+    let runs: &[&[usize]] = match class_of(optimizer) {
+        "RMSprop" => &[&[0], &[2], &[1]],
+        _ if optimizer["stores_slot_by_slot"] == true => &[&[0], &[1], &[2]],
+        _ => &[&[0, 1], &[2]],
+    };
+    let mut ordered = Vec::new();
+    for index in own..own + shared {
+        ordered.extend(slots.iter().map(|slots| slots[index].clone()));
+    }
+    for run in runs {
+        for slots in &slots {
+            ordered.extend(
+                run.iter()
+                    .filter_map(|&index| slots[..own].get(index).cloned()),
+            );
+        }
+    }
+    Ok(ordered)
 }

@@ -5,10 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use nnscript_core::nn::{Apply, Model};
 use nnscript_core::{Result, Tensor};
+use nnscript_nn::binding;
 use serde_json::Value as Json;
 
-use super::layers::{Builder, Groups, Part, entries, is_input};
-use super::{class_of, invalid, items, operations, shown};
+use super::layers::{Builder, Part, entries, is_input};
+use super::layouts::Groups;
+use super::{Version, class_of, invalid, items, operations, shown};
 use crate::names;
 
 /// A layer's name, and which of its calls is meant.
@@ -59,7 +61,7 @@ pub(super) fn functional(builder: &mut Builder, model: &Json, group: &str) -> Re
         }
         let is_layer = !is_input(entry) && !operations::is_operation(entry);
         let part = is_layer
-            .then(|| builder.part(entry, &groups.next(entry)))
+            .then(|| builder.member(entry, &mut groups))
             .transpose()?;
         if graph.entries.insert(name, (entry, part)).is_some() {
             return Err(invalid(format!(
@@ -165,8 +167,7 @@ impl<'a> Graph<'a> {
         })
     }
 
-    /// Makes a call, after those that it needs. Earlier Keras writes masks out as operations, and
-    /// those that our layers hand on by themselves are never made.
+    /// Makes a call, after those that it needs.
     fn compute(&mut self, builder: &mut Builder, wanted: CallId<'a>) -> Result<()> {
         let mut pending = vec![(wanted, false)];
         let mut begun = BTreeSet::new();
@@ -187,23 +188,11 @@ impl<'a> Graph<'a> {
                 )));
             }
             pending.push((id, true));
-            let keywords = call["kwargs"].as_object().into_iter().flatten();
-            let needed = keywords
-                .filter(|(key, _)| !self.is_handed_on(id, key))
-                .map(|(_, value)| value);
-            for reference in needed.chain([&call["args"]]).flat_map(references).rev() {
+            for reference in references(call).into_iter().rev() {
                 pending.push((history(reference)?.0, false));
             }
         }
         Ok(())
-    }
-
-    /// Whether the keyword is a mask that this layer takes only along with its input.
-    fn is_handed_on(&self, (name, _): CallId, keyword: &str) -> bool {
-        let is_recurrent =
-            ["SimpleRNN", "GRU", "LSTM", "Bidirectional"].contains(&class_of(self.entries[name].0));
-        (keyword == "mask" && !is_recurrent)
-            || ["query_mask", "value_mask", "key_mask"].contains(&keyword)
     }
 
     fn tensor(&self, id: CallId<'a>, output: usize) -> Result<Tensor> {
@@ -221,7 +210,7 @@ impl<'a> Graph<'a> {
 
     /// The tensors of an argument that is one of them, or a list, and with nothing else in it.
     fn tensors(&self, engine: &nnscript_core::Engine, argument: &'a Json) -> Result<Vec<Tensor>> {
-        if let "__numpy__" | "__tensor__" = class_of(argument) {
+        if is_constant(argument) {
             return Ok(vec![operations::constant(engine, argument)?]);
         }
         let parts: Vec<&Json> = match (items(argument), argument) {
@@ -256,11 +245,11 @@ impl<'a> Graph<'a> {
             error.within(format_args!("layer {}", names::quoted(id.0)))
         };
         let Some(part) = part else {
-            let tensor = operations::apply(engine, entry, call, &|argument| {
+            let tensors = operations::apply(engine, entry, call, &|argument| {
                 self.tensors(engine, argument)
             });
             return Ok(Outputs {
-                tensors: vec![tensor.map_err(within)?],
+                tensors: tensors.map_err(within)?,
                 masked: false,
             });
         };
@@ -271,11 +260,12 @@ impl<'a> Graph<'a> {
         // Keras's attention takes the masks off its inputs, also for their other readers.
         if class_of(entry) == "MultiHeadAttention"
             && !has_written_masks
+            && !builder.contents.version.is_keras_2()
             && with_masks.iter().any(|source| self.readers[source] > 1)
         {
             builder.loses_mask = Some(names::quoted(id.0));
         }
-        let (inputs, options) = self.arguments(builder, id, call, masked).map_err(within)?;
+        let (inputs, options) = self.arguments(builder, id, call).map_err(within)?;
         Ok(Outputs {
             tensors: part.layer.apply_all(&inputs, options)?,
             masked: masked || part.masks,
@@ -287,13 +277,14 @@ impl<'a> Graph<'a> {
         builder: &Builder,
         id: CallId<'a>,
         call: &'a Json,
-        masked: bool,
     ) -> Result<(Vec<Tensor>, Apply)> {
         let class = class_of(self.entries[id.0].0);
         let tensors = |argument| self.tensors(builder.engine, argument);
         let positional = items(&call["args"]).unwrap_or_default();
         let names: &[&str] = match class {
-            "MultiHeadAttention" => &["query", "value", "key"],
+            "MultiHeadAttention" | "GroupedQueryAttention" | "GroupQueryAttention" => {
+                &["query", "value", "key"]
+            }
             "SimpleRNN" | "GRU" | "LSTM" | "Bidirectional" => &["sequences", "initial_state"],
             _ => &["inputs"],
         };
@@ -310,6 +301,8 @@ impl<'a> Graph<'a> {
             .map(|(key, value)| (key.as_str(), value));
         let mut inputs = vec![Vec::new(); names.len()];
         let mut options = Apply::default();
+        // Each with the place of its input. Earlier Keras also writes out those that it hands on.
+        let mut masks = Vec::new();
         for (key, value) in names
             .iter()
             .copied()
@@ -323,16 +316,21 @@ impl<'a> Graph<'a> {
                 ("training", _) => {
                     // Earlier Keras writes `false` for every dropout and recurrent layer, and then
                     // ignores it.
-                    let is_meant = builder.minor_version >= 16
+                    let version = builder.contents.version;
+                    let is_meant = !(Version(3, 0)..Version(3, 16)).contains(&version)
                         || ["Functional", "Sequential", "BatchNormalization"].contains(&class);
                     options.training = value.as_bool().filter(|&training| training || is_meant);
                 }
                 ("use_causal_mask", _) => options.use_causal_mask = value == true,
                 ("return_attention_scores", _) => options.return_attention_scores = value == true,
-                _ if self.is_handed_on(id, key) && (masked || references(value).is_empty()) => {}
-                ("mask" | "attention_mask", _) if !self.is_handed_on(id, key) => {
-                    options.mask = tensors(value)?.into_iter().next();
+                ("query_mask", _) => masks.push((0, value)),
+                ("value_mask", _) => masks.push((1, value)),
+                ("key_mask", _) => masks.push((2, value)),
+                ("mask", _) if class_of(value) != "__keras_tensor__" && !is_constant(value) => {
+                    let each = mask_of_each_input(value);
+                    masks.extend(each.into_iter().enumerate().filter(|(_, it)| !it.is_null()));
                 }
+                ("mask" | "attention_mask", _) => options.mask = tensors(value)?.into_iter().next(),
                 _ => {
                     return Err(invalid(format!(
                         "calling it with {} is not implemented",
@@ -341,9 +339,40 @@ impl<'a> Graph<'a> {
                 }
             }
         }
-        match inputs.concat() {
-            inputs if inputs.is_empty() => Err(invalid("it is called with no input")),
-            inputs => Ok((inputs, options)),
+        let mut inputs = inputs.concat();
+        if inputs.is_empty() {
+            return Err(invalid("it is called with no input"));
         }
+        // Keras 3 drops the input's mask when it is given a state, and Keras 2 does not.
+        if builder.contents.version.is_keras_2() && !options.initial_state.is_empty() {
+            options.mask = options.mask.or(inputs[0].mask().cloned());
+        }
+        if names.len() == 3 && inputs.len() == 2 && masks.iter().any(|(place, _)| *place == 2) {
+            inputs.push(inputs[1].clone());
+        }
+        for (place, mask) in masks {
+            for mask in tensors(mask)? {
+                match inputs.get_mut(place) {
+                    Some(input) => *input = binding::masked(input, &mask)?,
+                    // Keras 2 counts a recurrent layer's states among its inputs.
+                    None if !options.initial_state.is_empty() => {}
+                    None => return Err(invalid("it has a mask for an input that it is not given")),
+                }
+            }
+        }
+        Ok((inputs, options))
+    }
+}
+
+fn is_constant(argument: &Json) -> bool {
+    matches!(class_of(argument), "__numpy__" | "__tensor__")
+}
+
+/// The mask of each input, from a list or a dictionary of them.
+fn mask_of_each_input(masks: &Json) -> Vec<&Json> {
+    match (items(masks), masks.as_object()) {
+        (Some(items), _) => items.iter().collect(),
+        (_, Some(entries)) => BTreeMap::from_iter(entries).into_values().collect(),
+        _ => vec![masks],
     }
 }

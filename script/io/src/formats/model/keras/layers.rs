@@ -1,4 +1,4 @@
-//! Keras's layers and models as ours, with where each one's weights are in the HDF5 file.
+//! Keras's layers and models as ours.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,8 +8,9 @@ use nnscript_core::{DType, Engine, OPEN, Result, Shape, Tensor};
 use nnscript_nn::binding::Setting;
 use serde_json::Value as Json;
 
+use super::layouts::Groups;
 use super::options::{self, is_built_in};
-use super::{class_of, graph, invalid, items, operations, shown};
+use super::{Contents, class_of, graph, invalid, items, operations, shown, vocabulary};
 use crate::formats::model::limits;
 use crate::names;
 
@@ -25,10 +26,13 @@ pub(super) struct Part {
 
 pub(super) struct Builder<'a> {
     pub engine: &'a Engine,
-    /// The `16` of Keras 3.16.
-    pub minor_version: u32,
-    /// Each layer that is not a model, with the HDF5 groups that hold its weights, in their order.
-    pub weighted: Vec<(Layer, Vec<String>)>,
+    pub contents: &'a Contents,
+    /// Each layer that contains no other, with its HDF5 group.
+    pub singles: Vec<(Layer, String)>,
+    /// The layers of the model itself, in the file's order.
+    pub outermost: Vec<Layer>,
+    /// Whether each layer is trainable. A model comes after the layers in it.
+    trainable: Vec<(Layer, bool)>,
     /// An attention layer after which Keras loses a mask that we keep.
     pub loses_mask: Option<String>,
     /// The layers that several models use, by Keras's id. The first use has the weights.
@@ -96,62 +100,40 @@ pub(super) fn check_classes(model: &Json) -> Result<()> {
     Err(invalid(format!("it has layers that nnscript lacks: {missing}")).with_help(help))
 }
 
-/// Hands out the HDF5 groups of one model's layers, which Keras numbers by class.
-pub(super) struct Groups<'a> {
-    parent: &'a str,
-    counts: BTreeMap<String, usize>,
-}
-
-impl<'a> Groups<'a> {
-    pub fn under(parent: &'a str) -> Self {
-        Self {
-            parent,
-            counts: BTreeMap::new(),
-        }
-    }
-
-    pub fn next(&mut self, entry: &Json) -> String {
-        let class = class_of(entry).as_bytes();
-        let mut name = String::new();
-        for (at, letter) in class.iter().enumerate() {
-            let is_lowercase = |at: usize| class.get(at).is_some_and(u8::is_ascii_lowercase);
-            if at > 0
-                && letter.is_ascii_uppercase()
-                && (is_lowercase(at - 1) || is_lowercase(at + 1))
-            {
-                name.push('_');
-            }
-            name.push(letter.to_ascii_lowercase().into());
-        }
-        let count = self.counts.entry(name.clone()).or_default();
-        *count += 1;
-        match *count - 1 {
-            0 => format!("{}/layers/{name}", self.parent),
-            earlier => format!("{}/layers/{name}_{earlier}", self.parent),
-        }
-    }
-}
-
 impl<'a> Builder<'a> {
-    pub fn new(engine: &'a Engine, minor_version: u32) -> Self {
+    pub fn new(engine: &'a Engine, contents: &'a Contents) -> Self {
         Self {
             engine,
-            minor_version,
-            weighted: Vec::new(),
+            contents,
+            singles: Vec::new(),
+            outermost: Vec::new(),
+            trainable: Vec::new(),
             loses_mask: None,
             shared: BTreeMap::new(),
             layers: 0,
             steps: 0,
-            keeps_batch_size: false,
+            keeps_batch_size: is_stateful(&contents.config),
         }
     }
 
-    pub fn model(&mut self, entry: &Json) -> Result<Model> {
-        self.keeps_batch_size = is_stateful(entry);
-        self.part(entry, "")?
-            .layer
+    pub fn model(&mut self) -> Result<Model> {
+        let whole = self.part(&self.contents.config, "")?.layer;
+        // Freezing a model freezes its layers, and some of those may have been thawed afterwards.
+        for (layer, trainable) in self.trainable.iter().rev() {
+            if layer.trainable() != *trainable {
+                layer.set_trainable(*trainable);
+            }
+        }
+        whole
             .as_model()
             .ok_or_else(|| invalid("it is a single layer"))
+    }
+
+    /// Keras 2 trains nothing in a frozen model, whatever its layers say.
+    pub fn freeze_within_frozen_models(&self) {
+        for (layer, _) in self.trainable.iter().filter(|(_, trainable)| !trainable) {
+            layer.set_trainable(false);
+        }
     }
 
     /// Counts work before it is done.
@@ -160,7 +142,7 @@ impl<'a> Builder<'a> {
         limits::check_size(self.layers, self.steps).map_err(invalid)
     }
 
-    pub fn part(&mut self, entry: &Json, group: &str) -> Result<Part> {
+    fn part(&mut self, entry: &Json, group: &str) -> Result<Part> {
         let id = entry["shared_object_id"].as_u64();
         let config = &entry["config"];
         if let Some(part) = id.and_then(|id| self.shared.get(&id)) {
@@ -178,10 +160,19 @@ impl<'a> Builder<'a> {
         if let Some(name) = config["name"].as_str() {
             (&part.layer).named(name);
         }
-        if config["trainable"] == false {
-            part.layer.set_trainable(false);
+        if let Some(trainable) = config["trainable"].as_bool() {
+            self.trainable.push((part.layer.clone(), trainable));
         }
         self.shared.extend(id.map(|id| (id, part.clone())));
+        Ok(part)
+    }
+
+    /// One of the layers of a model, whose `groups` these are.
+    pub fn member(&mut self, entry: &Json, groups: &mut Groups) -> Result<Part> {
+        let part = self.part(entry, &groups.next(class_of(entry)))?;
+        if groups.are_outermost() {
+            self.outermost.push(part.layer.clone());
+        }
         Ok(part)
     }
 
@@ -216,14 +207,15 @@ impl<'a> Builder<'a> {
         let mut masks = false;
         let built_for = &entry["build_config"]["input_shape"];
         if !entries(entry).first().is_some_and(is_input) && !built_for.is_null() {
-            model.set_input(&self.input_of_shape(built_for, &Json::Null, None)?)?;
+            let dtype = &entry["build_config"]["dtype"];
+            model.set_input(&self.input_of_shape(built_for, dtype, None)?)?;
         }
         for entry in entries(entry) {
             if is_input(entry) {
                 model.set_input(&self.input(entry)?)?;
                 continue;
             }
-            let part = self.part(entry, &groups.next(entry))?;
+            let part = self.member(entry, &mut groups)?;
             self.spend(part.steps)?;
             steps += part.steps;
             masks = masks || part.masks;
@@ -238,19 +230,11 @@ impl<'a> Builder<'a> {
 
     fn single(&mut self, entry: &Json, group: &str) -> Result<Part> {
         let config = &entry["config"];
-        let within = |paths: &[&str]| paths.iter().map(|path| format!("{group}{path}")).collect();
         options::dtype(&config["dtype"])?;
         let mut masks = class_of(entry) == "Masking" || config["mask_zero"] == true;
         let mut steps = 1;
         let mut given = Vec::new();
-        let groups: Vec<String> = match class_of(entry) {
-            "SimpleRNN" | "GRU" | "LSTM" => within(&["/cell"]),
-            "MultiHeadAttention" => within(&[
-                "/query_dense",
-                "/key_dense",
-                "/value_dense",
-                "/output_dense",
-            ]),
+        match class_of(entry) {
             "Bidirectional" => {
                 for key in ["layer", "backward_layer"]
                     .into_iter()
@@ -262,16 +246,14 @@ impl<'a> Builder<'a> {
                         .get_mut("config")
                         .and_then(Json::as_object_mut)
                         .map(|it| it.remove("zero_output_for_mask"));
-                    given.push((key, create(&inner, Vec::new())?.to_value()));
+                    given.push((key, self.create(&inner, Vec::new())?.to_value()));
                 }
-                within(&["/forward_layer/cell", "/backward_layer/cell"])
             }
             "TimeDistributed" => {
                 let inner = self.part(&config["layer"], &format!("{group}/layer"))?;
                 steps = inner.steps + 1;
                 masks = inner.masks;
                 given.push(("layer", inner.layer.to_value()));
-                Vec::new()
             }
             "Normalization" => {
                 for key in ["mean", "variance"] {
@@ -280,7 +262,9 @@ impl<'a> Builder<'a> {
                         Value::List(options::flattened(options::plain(&config[key])?)),
                     ));
                 }
-                within(&[""])
+            }
+            "TextVectorization" | "StringLookup" | "IntegerLookup" => {
+                given = vocabulary::options(self.contents, self.engine, entry, group)?;
             }
             "Rescaling" if !(config["scale"].is_number() && config["offset"].is_number()) => {
                 return Ok(Part {
@@ -289,16 +273,33 @@ impl<'a> Builder<'a> {
                     masks,
                 });
             }
-            _ => within(&[""]),
-        };
-        let layer = create(entry, given)?;
-        self.weighted
-            .extend((!groups.is_empty()).then(|| (layer.clone(), groups)));
+            _ => {}
+        }
+        let layer = self.create(entry, given)?;
+        if class_of(entry) != "TimeDistributed" {
+            self.singles.push((layer.clone(), group.to_owned()));
+        }
         Ok(Part {
             layer,
             steps,
             masks,
         })
+    }
+
+    fn create(&self, entry: &Json, mut given: Vec<(&str, Value)>) -> Result<Layer> {
+        let class = options::find(&["layer"], entry)
+            .ok_or_else(|| invalid(format!("{} cannot be used here", shown(entry))))?;
+        for key in ["activation", "recurrent_activation"] {
+            let activation = &entry["config"][key];
+            if options::find(&["layer"], activation).is_some() {
+                given.push((key, self.create(activation, Vec::new())?.to_value()));
+            } else if activation == "hard_sigmoid" && self.contents.version.is_keras_2() {
+                // Keras 3 changed its slope to a sixth.
+                let steeper = |x: &[Tensor]| Ok(vec![x[0].mul(0.2)?.add(0.5)?.clip(0.0, 1.0)?]);
+                given.push((key, Layer::lambda(self.engine, steeper).to_value()));
+            }
+        }
+        Layer::from_value(&options::create(class, entry, given)?)
     }
 
     /// With a factor for each channel, as in Keras's EfficientNet.
@@ -310,10 +311,4 @@ impl<'a> Builder<'a> {
             Ok(vec![x[0].mul(&scale)?.add(&offset)?])
         }))
     }
-}
-
-fn create(entry: &Json, given: Vec<(&str, Value)>) -> Result<Layer> {
-    let class = options::find(&["layer"], entry)
-        .ok_or_else(|| invalid(format!("{} cannot be used here", shown(entry))))?;
-    Layer::from_value(&options::create(class, entry, given)?)
 }

@@ -1,32 +1,70 @@
-//! Keras 3's `.keras` file: a zip of `config.json`, which describes the layers, and an HDF5 file of
-//! their weights.
+//! Keras's files. A `.keras` file is a zip of `config.json`, which describes the layers, an HDF5 file
+//! of their weights, and any vocabularies. The older `.h5` file is in [`legacy`].
 
 mod compile;
 mod graph;
 mod layers;
+mod layouts;
+pub(super) mod legacy;
 mod operations;
 mod options;
+mod vocabulary;
 mod weights;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::io::Read;
+use std::path::Path;
 
 use nnscript_core::nn::Model;
 use nnscript_core::{Engine, Error, ErrorKind, Result};
 use serde_json::Value as Json;
 
 use self::layers::Builder;
-use self::weights::Weights;
-use super::limits;
+pub(super) use self::weights::Weights;
+use super::{LoadedModel, limits};
 use crate::formats::zip::Archive;
 use crate::formats::{Location, unreadable};
 use crate::names;
 
 const WEIGHTS: &str = "model.weights.h5";
 
-pub(super) struct Loaded {
-    pub model: Model,
-    /// Of the Keras that saved it.
-    pub version: String,
-    /// Where it will not do as it does in Keras.
-    pub warnings: Vec<String>,
+/// Of the Keras that saved a file.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Version(u32, u32);
+
+impl Version {
+    pub fn parse(text: &str) -> Result<Self> {
+        let mut numbers = text.split('.').map(|number| number.parse().ok());
+        match (numbers.next().flatten(), numbers.next().flatten()) {
+            (Some(major @ (2 | 3)), Some(minor)) => Ok(Self(major, minor)),
+            _ => Err(invalid(format!(
+                "it was saved by Keras {}, and only the files of Keras 2 and 3 are read",
+                names::quoted(text)
+            ))
+            .with_help("load it in Keras 2 or 3, and save it again")),
+        }
+    }
+
+    fn is_keras_2(self) -> bool {
+        self.0 == 2
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.0, self.1)
+    }
+}
+
+/// What is in a file of either kind.
+pub(super) struct Contents {
+    pub version: Version,
+    /// The model's description, as Keras 3 puts it in a `.keras` file.
+    pub config: Json,
+    pub weights: Weights,
+    /// The text of each vocabulary, by its layer's group.
+    pub vocabularies: BTreeMap<String, String>,
 }
 
 fn invalid(why: impl Into<String>) -> Error {
@@ -57,8 +95,16 @@ fn shown(value: &Json) -> String {
     }
 }
 
-/// With `compile`, it also takes the loss, the metrics, the optimizer and its state.
-pub(super) fn load(location: Location, engine: &Engine, compile: bool) -> Result<Loaded> {
+/// Names the file in an error, whose text may come from that file.
+fn in_file(path: &Path) -> impl Fn(Error) -> Error {
+    move |error| match error.kind() {
+        ErrorKind::OutOfMemory | ErrorKind::Device => error,
+        _ => unreadable(path, names::printable(&error.to_string())),
+    }
+}
+
+/// Reads a `.keras` file.
+pub(super) fn unzip(location: Location) -> Result<Contents> {
     let path = location.name();
     let mut archive = Archive::open(location)?;
     let entries = archive.names();
@@ -82,59 +128,87 @@ pub(super) fn load(location: Location, engine: &Engine, compile: bool) -> Result
         let bytes = archive.read(name, limits::MAX_JSON_BYTES as u64)?;
         limits::parse(&bytes).map_err(|why| unreadable(path, format!("{name}: {why}")))
     };
-    let version = json("metadata.json")?["keras_version"]
-        .as_str()
-        .unwrap_or_default()
-        .to_owned();
-    let Some(minor) = version
-        .strip_prefix("3.")
-        .and_then(|rest| rest.split('.').next()?.parse().ok())
-    else {
-        return Err(unreadable(
-            path,
-            format!(
-                "it was saved by Keras {}, and only Keras 3's files are read",
-                names::quoted(&version)
-            ),
-        )
-        .with_help("load it in Keras 3 and save it again"));
-    };
-    let config = json("config.json")?;
-    let weights = archive.read(WEIGHTS, isize::MAX as u64)?;
+    let metadata = json("metadata.json")?;
+    let version = Version::parse(metadata["keras_version"].as_str().unwrap_or_default())
+        .map_err(in_file(path))?;
+    let mut config = json("config.json")?;
+    if version.is_keras_2() {
+        legacy::upgrade(&mut config, version).map_err(in_file(path))?;
+    }
 
-    let (model, warnings) =
-        assemble(&config, weights, engine, minor, compile).map_err(|error| match error.kind() {
-            ErrorKind::OutOfMemory | ErrorKind::Device => error,
-            _ => unreadable(path, names::printable(&error.to_string())),
-        })?;
-    let warnings = warnings
-        .iter()
-        .map(|warning| format!("{}: {warning}", path.display()))
-        .collect();
-    Ok(Loaded {
-        model,
+    let mut vocabularies = BTreeMap::new();
+    for name in &entries {
+        let asset = name.strip_prefix("assets");
+        if let Some(group) = asset.and_then(|asset| asset.strip_suffix("/vocabulary.txt")) {
+            let text = String::from_utf8(archive.read(name, limits::MAX_JSON_BYTES as u64)?)
+                .map_err(|_| unreadable(path, format!("{} is not UTF-8", names::quoted(name))))?;
+            vocabularies.insert(group.to_owned(), text);
+        }
+    }
+    let weights = archive.read(WEIGHTS, isize::MAX as u64)?;
+    Ok(Contents {
         version,
-        warnings,
+        config,
+        weights: Weights::open(weights).map_err(in_file(path))?,
+        vocabularies,
     })
 }
 
-/// The model, and any warnings, from the two parts of a file that Keras 3.`minor` saved.
-pub(super) fn assemble(
-    config: &Json,
-    weights: Vec<u8>,
+fn open_hdf5(location: Location) -> Result<Weights> {
+    let path = location.name();
+    let (mut file, _) = location.open()?;
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes)
+        .map_err(|error| unreadable(path, error))?;
+    Weights::open(bytes).map_err(in_file(path))
+}
+
+/// Reads a `.h5` file.
+pub(super) fn read_hdf5(location: Location) -> Result<Contents> {
+    let weights = open_hdf5(location)?;
+    legacy::description(&weights)
+        .and_then(|config| legacy::contents(config, weights))
+        .map_err(in_file(location.name()))
+}
+
+/// Gives `model` the weights in a `.h5` or `.weights.h5` file. If they do not suit it, none changes.
+pub(super) fn load_weights(location: Location, model: &Model) -> Result<()> {
+    let weights = open_hdf5(location)?;
+    layouts::of_model(&weights, model)
+        .and_then(|places| weights.fill(&places))
+        .map_err(in_file(location.name()))
+}
+
+/// With `compile`, it also takes the loss, the metrics, the optimizer and its state.
+pub(super) fn load(
+    path: &Path,
+    contents: &Contents,
     engine: &Engine,
-    minor: u32,
     compile: bool,
-) -> Result<(Model, Vec<String>)> {
-    layers::check_classes(config)?;
-    let mut builder = Builder::new(engine, minor);
-    let mut weights = Weights::open(weights)?;
-    let model = builder.model(config)?;
-    for (layer, groups) in builder.weighted.iter() {
-        weights.fill(layer, groups)?;
+) -> Result<LoadedModel> {
+    let (model, warnings) = assemble(contents, engine, compile).map_err(in_file(path))?;
+    Ok(LoadedModel {
+        model,
+        format: format!("Keras model, saved by Keras {}", contents.version),
+        warnings: warnings
+            .iter()
+            .map(|warning| format!("{}: {warning}", path.display()))
+            .collect(),
+    })
+}
+
+/// The model, and any warnings.
+fn assemble(contents: &Contents, engine: &Engine, compile: bool) -> Result<(Model, Vec<String>)> {
+    let weights = &contents.weights;
+    layers::check_classes(&contents.config)?;
+    let mut builder = Builder::new(engine, contents);
+    let model = builder.model()?;
+    weights.fill(&layouts::of_loaded(weights, &builder)?)?;
+    if contents.version.is_keras_2() {
+        builder.freeze_within_frozen_models();
     }
     let warning = if compile {
-        compile::restore(&model, config, &mut weights)?
+        compile::restore(&model, contents)?
     } else {
         None
     };

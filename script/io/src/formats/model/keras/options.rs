@@ -15,8 +15,19 @@ use crate::names;
 fn is_off(option: &str, value: &Json) -> bool {
     let default = match option {
         // These choose only how Keras computes, or matter only beside an option that is refused.
-        "name" | "trainable" | "dtype" | "unroll" | "use_cudnn" | "flash_attention"
-        | "ema_momentum" | "renorm_momentum" | "fill_mode" | "fill_value" | "autocast" => {
+        "name"
+        | "trainable"
+        | "dtype"
+        | "unroll"
+        | "use_cudnn"
+        | "flash_attention"
+        | "renorm_momentum"
+        | "fill_mode"
+        | "fill_value"
+        | "autocast"
+        | "vocabulary_size"
+        | "vocabulary_dtype"
+        | "has_input_vocabulary" => {
             return true;
         }
         "data_format" => json!("channels_last"),
@@ -25,6 +36,8 @@ fn is_off(option: &str, value: &Json) -> bool {
         "attention_axes" => {
             return items(value).is_none_or(|axes| axes == [json!(1)]) && !value.is_number();
         }
+        "encoding" => json!("utf-8"),
+        "oov_method" => json!("floormod"),
         "curve" => json!("ROC"),
         "summation_method" => json!("interpolation"),
         "class_aggregation" => json!("uniform_average"),
@@ -41,9 +54,12 @@ pub(super) fn is_built_in(entry: &Json) -> bool {
 }
 
 pub(super) fn find(families: &[&str], entry: &Json) -> Option<&'static Class> {
-    let of_family = |family| {
-        binding::classes().find(|class| class.family == family && class.name == class_of(entry))
+    let name = match class_of(entry) {
+        "GroupedQueryAttention" => "GroupQueryAttention",
+        name => name,
     };
+    let of_family =
+        |family| binding::classes().find(|class| class.family == family && class.name == name);
     families
         .iter()
         .copied()
@@ -58,14 +74,20 @@ pub(super) fn create(class: &Class, entry: &Json, given: Vec<(&str, Value)>) -> 
         .map(|(name, value)| (name.to_string(), value.clone()))
         .collect();
     for (name, value) in entry["config"].as_object().into_iter().flatten() {
+        let is_unused = name == "ema_overwrite_frequency" && entry["config"]["use_ema"] == false;
         // First values do not matter to weights that are about to be replaced.
-        if name.ends_with("_initializer") || given.iter().any(|(known, _)| known == name) {
+        if name.ends_with("_initializer")
+            || is_unused
+            || given.iter().any(|(known, _)| known == name)
+        {
             continue;
         }
+        // A layer's name, dtype and shape are dealt with as the model is put together.
+        let is_taken = class.family != "layer" || name == "activity_regularizer";
         let mut known = class
             .parameters
             .iter()
-            .chain(class.common.iter().filter(|_| class.family != "layer"));
+            .chain(class.common.iter().filter(|_| is_taken));
         if known.any(|parameter| parameter.name == name) {
             options.push((
                 name.clone(),
@@ -137,6 +159,7 @@ pub(super) fn dtype(value: &Json) -> Result<DType> {
         "int8" | "int16" | "int32" | "int64" | "uint16" | "uint32" => Ok(DType::I32),
         "uint8" => Ok(DType::U8),
         "bool" => Ok(DType::Bool),
+        "string" => Ok(DType::String),
         other => Err(invalid(format!(
             "the dtype {} is not implemented",
             names::quoted(other)

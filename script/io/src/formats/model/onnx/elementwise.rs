@@ -52,6 +52,39 @@ fn lookup(table: &[(&str, &'static str)], name: &str) -> Option<&'static str> {
         .map(|&(_, theirs)| theirs)
 }
 
+/// `x` within the range of `dtype`, with zero for NaN. ONNX's cast wraps around, or is undefined.
+fn saturated(graph: &mut Graph, x: &Wire, dtype: DType) -> Wire {
+    let (least, most) = match (x.element, dtype) {
+        (Element::Float | Element::Int32, DType::U8) => (0.0, u8::MAX.into()),
+        // The largest float32 that is below 2^31.
+        (Element::Float, DType::I32) => (i32::MIN.into(), (i32::MAX as f32).next_down().into()),
+        _ => return x.clone(),
+    };
+    let [least, most, zero] = [least, most, 0.0].map(|value| graph.scalar(value, x.element));
+    let mut within = graph.op("Clip", &[x, &least, &most]);
+    if x.element == Element::Float {
+        let is_nan = graph.typed("IsNaN", &[x], Vec::new(), Element::Bool);
+        within = graph.typed(
+            "Where",
+            &[&is_nan, &zero, &within],
+            Vec::new(),
+            Element::Float,
+        );
+    }
+    if dtype == DType::U8 {
+        return within;
+    }
+    let whole = graph.cast(&within, Element::Int32);
+    let is_above = graph.typed("Greater", &[x, &most], Vec::new(), Element::Bool);
+    let largest = graph.scalar(i32::MAX.into(), Element::Int32);
+    graph.typed(
+        "Where",
+        &[&is_above, &largest, &whole],
+        Vec::new(),
+        Element::Int32,
+    )
+}
+
 pub(super) fn translate(
     graph: &mut Graph,
     op: &Elementwise,
@@ -67,7 +100,8 @@ pub(super) fn translate(
         Element::Int32
     };
     match (op.function, inputs) {
-        (Function::Cast(_) | Function::StopGradient, [x]) => return Ok(x.clone()),
+        (Function::Cast(_), [x]) => return Ok(saturated(graph, x, result)),
+        (Function::StopGradient, [x]) => return Ok(x.clone()),
         (Function::Unary(Unary::Floor | Unary::Round), [x]) if element != Element::Float => {
             return Ok(x.clone());
         }

@@ -1,6 +1,6 @@
 //! Each of the engine's operations in ONNX's.
 
-use nnscript_core::{Distribution, Reduction, Result, Size};
+use nnscript_core::{Distribution, Reduction, Result, Size, Sizes};
 use nnscript_engine::op::{DepthwisePart, Op, Random, Reduce};
 use nnscript_engine::program::Node;
 
@@ -56,6 +56,7 @@ pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Resu
             let indices = graph.cast(&inputs[1], Element::Int32);
             graph.with("Gather", &[&inputs[0], &indices], along(take.axis))
         }
+        Op::ScatterAdd(op) => scatter_add(graph, op.axis, node, inputs)?,
         Op::RowsAt(count) => {
             let start = graph.cast(&inputs[1], Element::Int64);
             let start = graph.along("Reshape", &start, &[1]);
@@ -117,8 +118,7 @@ pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Resu
         Op::MaxPool(op) => windows::translate(graph, Sliding::MaxPool, &op.0, node, inputs)?,
         Op::Recurrent(op) => return recurrent::translate(graph, op.0, node, inputs),
         // Only training has these, and a reshape is never a node.
-        Op::ScatterAdd(_)
-        | Op::ConvKernelGradient(_)
+        Op::ConvKernelGradient(_)
         | Op::Depthwise(_)
         | Op::MaxPoolGradient(_)
         | Op::RecurrentGradient(_)
@@ -153,6 +153,28 @@ fn slice(
     let axis = graph.ints(&[axis as i64]);
     let step = graph.ints(&[step]);
     Ok(graph.op("Slice", &[x, &start, &stop, &axis, &step]))
+}
+
+/// ONNX wants an index for each element, and the indices' axes as one.
+fn scatter_add(graph: &mut Graph, axis: usize, node: &Node, inputs: &[Wire]) -> Result<Wire> {
+    let output = &graph.program.values[node.outputs.start].ty.sizes;
+    let index_sizes = &node.inputs[1].sizes;
+    let count = index_sizes.product(0..index_sizes.rank());
+    let joined = output.with(axis, &count)?;
+    let values = graph.reshape(&inputs[0], &node.inputs[0].sizes, &joined)?;
+
+    let along_axis = Sizes::new(vec![1; output.rank()])?.with(axis, count)?;
+    let indices = graph.cast(&inputs[1], Element::Int32);
+    let indices = graph.reshape(&indices, index_sizes, &along_axis)?;
+    let indices = graph.expand(&indices, &joined)?;
+
+    let zero = graph.scalar(0.0, Element::Float);
+    let zeros = graph.expand(&zero, output)?;
+    let options = vec![
+        Attribute::int("axis", axis as i64),
+        Attribute::text("reduction", "add"),
+    ];
+    Ok(graph.with("ScatterElements", &[&zeros, &indices, &values], options))
 }
 
 fn one_hot(graph: &mut Graph, ids: &Wire, classes: &Size) -> Result<Wire> {

@@ -28,10 +28,12 @@ pub(super) fn translate(
         Attribute::list("kernel_shape", pair(window.size)),
         Attribute::list("strides", pair(window.strides)),
     ];
+    let mut images = inputs[0].clone();
     let overhangs = overhangs(graph, sliding, window, node);
     options.push(match overhangs {
         Some(overhangs) => Attribute::list("pads", overhangs.map(|pad| pad.max(0))),
         None if window.dilation == [1, 1] && sliding != Sliding::ConvTranspose => {
+            images = without_unreached_pixels(graph, window, node, images)?;
             Attribute::text("auto_pad", "SAME_UPPER")
         }
         None => {
@@ -42,7 +44,7 @@ pub(super) fn translate(
     });
     options.push(Attribute::list("dilations", pair(window.dilation)));
 
-    let x = graph.transpose(&inputs[0], &[0, 3, 1, 2]);
+    let x = graph.transpose(&images, &[0, 3, 1, 2]);
     let y = match sliding {
         Sliding::MaxPool => graph.with("MaxPool", &[&x], options),
         Sliding::Depthwise => {
@@ -72,6 +74,26 @@ pub(super) fn translate(
         }
     };
     Ok(graph.transpose(&y, &[0, 2, 3, 1]))
+}
+
+/// With a stride above the window's size, the last window may end before the image does. Runtimes take
+/// that for a negative padding and shift the windows, so those pixels are cut off first.
+fn without_unreached_pixels(
+    graph: &mut Graph,
+    window: &Window,
+    node: &Node,
+    images: Wire,
+) -> Result<Wire> {
+    if (0..2).all(|axis| window.strides[axis] <= window.size[axis]) {
+        return Ok(images);
+    }
+    let positions = &graph.program.values[node.outputs.start].ty.sizes;
+    let reach =
+        |axis: usize| (positions.get(1 + axis) - 1) * window.strides[axis] + window.size[axis];
+    let starts = graph.ints(&[0, 0]);
+    let stops = graph.sizes([reach(0), reach(1)])?;
+    let axes = graph.ints(&[1, 2]);
+    Ok(graph.op("Slice", &[&images, &starts, &stops, &axes]))
 }
 
 /// How far the windows reach past the top, the left, the bottom and the right, unless that depends

@@ -4,19 +4,22 @@
 //! does not get through a header of 24 nested brackets in 20 seconds, and `npyz` allocates whatever
 //! length a header claims.
 
+mod text;
+
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use nnscript_core::{Engine, Result, Shape, Spec, Tensor};
+use nnscript_core::{DType, Engine, Result, Shape, Spec, Tensor};
 use serde_json::Value as Json;
 use zip::write::{SimpleFileOptions, ZipWriter};
 
+use self::text::Text;
 use super::elements::{self, Kind, Stored};
 use super::input::{Input, Length, expect_end, failed_read, wrong_format};
 use super::output::{write_packed, write_seeking};
 use super::zip::Archive;
-use super::{in_file, malformed, open, unreadable, unwritable};
+use super::{check_room, in_file, malformed, open, unreadable, unwritable};
 use crate::names;
 
 const MAGIC: &[u8] = b"\x93NUMPY";
@@ -24,6 +27,8 @@ const NEWEST_VERSION: u8 = 3;
 /// NumPy's own limit.
 const MAX_HEADER_BYTES: u32 = 10_000;
 const ALIGNMENT: usize = 64;
+/// About what a string takes in memory besides its letters.
+const BYTES_BESIDE_A_STRING: usize = 100;
 
 const KINDS: [(&str, Kind); 12] = [
     ("b1", Kind::Bool),
@@ -40,8 +45,14 @@ const KINDS: [(&str, Kind); 12] = [
     ("f8", Kind::F64),
 ];
 
+#[derive(Clone, Copy)]
+enum Elements {
+    Numbers(Stored),
+    Text(Text),
+}
+
 struct Header {
-    stored: Stored,
+    elements: Elements,
     shape: Shape,
     /// Whether the first axis varies fastest, where that makes a difference.
     is_transposed: bool,
@@ -95,16 +106,32 @@ impl Header {
                 names::quoted(text.trim())
             ))
         })?;
-        let stored = stored(&descr)?;
+        let (elements, data_bytes) = match descr.as_str().and_then(Text::parse) {
+            Some(text) => {
+                let times = |bytes: u64, &size: &usize| bytes.saturating_mul(size as u64);
+                (
+                    Elements::Text(text),
+                    sizes.iter().fold(text.size as u64, times),
+                )
+            }
+            None => {
+                let stored = stored(&descr)?;
+                (Elements::Numbers(stored), stored.kind.bytes(&sizes))
+            }
+        };
         let bytes = (start.len() + size_bytes) as u64 + u64::from(size);
         length.check(
-            stored.kind.bytes(&sizes).saturating_add(bytes),
+            data_bytes.saturating_add(bytes),
             format_args!("{sizes:?} of {descr}"),
         )?;
         let is_transposed = is_fortran && sizes.iter().filter(|&&size| size > 1).count() > 1;
+        let dtype = match elements {
+            Elements::Numbers(stored) => stored.kind.dtype(),
+            Elements::Text(_) => DType::U8,
+        };
         Ok(Self {
-            stored,
-            shape: Spec::new(sizes, stored.kind.dtype())?.shape,
+            elements,
+            shape: Spec::new(sizes, dtype)?.shape,
             is_transposed,
             bytes,
         })
@@ -157,9 +184,8 @@ fn stored(descr: &Json) -> Result<Stored> {
     let (what, help) = match code.chars().next() {
         Some('O') => (
             "pickled Python objects, which are never loaded",
-            "save an array of numbers, with rows of one length",
+            "save an array of numbers, with rows of one length, or text with astype(str)",
         ),
-        Some('U' | 'S') => ("text", "save text as CSV or JSON"),
         Some('M' | 'm') => ("dates or durations", "save them as numbers, such as days"),
         Some('c') => ("complex numbers", "save their real and imaginary parts"),
         Some('V') => (
@@ -177,11 +203,37 @@ fn stored(descr: &Json) -> Result<Stored> {
 /// The array that is all of `reader`.
 pub(super) fn array(engine: &Engine, mut reader: impl Read, length: Length) -> Result<Tensor> {
     let Header {
-        stored,
+        elements,
         shape,
         is_transposed,
         ..
     } = Header::read(&mut reader, length)?;
+    let stored = match elements {
+        Elements::Numbers(stored) => stored,
+        Elements::Text(_) if is_transposed => {
+            return Err(malformed("it holds text in Fortran order")
+                .with_help("save np.ascontiguousarray(x)"));
+        }
+        Elements::Text(text) => {
+            let count = shape.iter().product::<usize>();
+            let memory = engine.memory();
+            let room = memory
+                .limit_bytes
+                .map(|limit| limit.saturating_sub(memory.bytes));
+            // The script's arrays are made even where they are empty.
+            let arrays = shape
+                .iter()
+                .fold(1, |all: usize, &size| all.saturating_mul(size.max(1)));
+            check_room(
+                arrays.saturating_mul(BYTES_BESIDE_A_STRING + text.size / 4),
+                room,
+                "text",
+            )?;
+            let strings = text.read(&mut reader, count)?;
+            expect_end(&mut reader)?;
+            return engine.strings(shape, strings);
+        }
+    };
     let mut sizes = shape.to_vec();
     if is_transposed {
         sizes.reverse();
@@ -265,6 +317,7 @@ pub struct Rows {
     path: PathBuf,
     file: File,
     header: Header,
+    stored: Stored,
 }
 
 impl Rows {
@@ -277,6 +330,12 @@ impl Rows {
                 .len(),
         );
         let header = Header::read(&mut file, length).map_err(in_file(path))?;
+        let Elements::Numbers(stored) = header.elements else {
+            return Err(
+                unreadable(path, "it holds text, which is not read a batch at a time")
+                    .with_help("load it whole"),
+            );
+        };
         if header.is_transposed {
             return Err(unreadable(
                 path,
@@ -288,6 +347,7 @@ impl Rows {
             path: path.to_owned(),
             file,
             header,
+            stored,
         })
     }
 
@@ -298,8 +358,8 @@ impl Rows {
 
     /// The rows at `indices`, which are in range.
     pub fn take(&self, engine: &Engine, indices: &[usize]) -> Result<Tensor> {
+        let stored = self.stored;
         let Header {
-            stored,
             shape,
             bytes: start,
             ..
@@ -353,7 +413,7 @@ pub fn write(path: &Path, tensor: &Tensor) -> Result<()> {
     let header = header_of(path, tensor)?;
     write_packed(path, |file| {
         file.write_all(&header)
-            .and_then(|()| elements::write(tensor, file))
+            .and_then(|()| write_elements(tensor, file))
     })
 }
 
@@ -366,32 +426,45 @@ pub fn write_archive(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
     write_seeking(path, |file| {
         let mut archive = ZipWriter::new(file);
         for ((name, tensor), header) in tensors.iter().zip(headers) {
-            let is_large = (header.len() + tensor.spec().bytes()) as u64 >= u32::MAX.into();
+            let bytes = match tensor.as_strings() {
+                Ok(strings) => strings.len() * text::width(strings) * 4,
+                Err(_) => tensor.spec().bytes(),
+            };
+            let is_large = (header.len() + bytes) as u64 >= u32::MAX.into();
             let options = SimpleFileOptions::default()
                 .compression_method(zip::CompressionMethod::Stored)
                 .large_file(is_large);
             archive.start_file(format!("{name}.npy"), options)?;
             archive.write_all(&header)?;
-            elements::write(tensor, &mut archive)?;
+            write_elements(tensor, &mut archive)?;
         }
         archive.finish().map(drop).map_err(io::Error::from)
     })
 }
 
+fn write_elements(tensor: &Tensor, file: &mut dyn Write) -> io::Result<()> {
+    match tensor.as_strings() {
+        Ok(strings) => text::write(strings, file),
+        Err(_) => elements::write(tensor, file),
+    }
+}
+
 /// As NumPy's version 1 has it.
 fn header_of(path: &Path, tensor: &Tensor) -> Result<Vec<u8>> {
-    let Some(&(code, kind)) = KINDS
-        .iter()
-        .find(|(_, kind)| Some(*kind) == Kind::of(tensor.dtype()))
-    else {
-        return Err(unwritable(path, format!("NumPy has no {}", tensor.dtype()))
-            .with_help("save it as .safetensors, or convert it with astype(\"float32\")"));
+    let is_its_kind = |(_, kind): &&(&str, Kind)| Some(*kind) == Kind::of(tensor.dtype());
+    let descr = match (tensor.as_strings(), KINDS.iter().find(is_its_kind)) {
+        (Ok(strings), _) => format!("<U{}", text::width(strings)),
+        (_, Some((code, kind))) if kind.size() == 1 => format!("|{code}"),
+        (_, Some((code, _))) => format!("<{code}"),
+        (_, None) => {
+            return Err(unwritable(path, format!("NumPy has no {}", tensor.dtype()))
+                .with_help("save it as .safetensors, or convert it with astype(\"float32\")"));
+        }
     };
     let sizes: Vec<String> = tensor.shape().iter().map(usize::to_string).collect();
-    let order = if kind.size() == 1 { '|' } else { '<' };
     let comma = if sizes.len() == 1 { "," } else { "" };
     let text = format!(
-        "{{'descr': '{order}{code}', 'fortran_order': False, 'shape': ({}{comma}), }}",
+        "{{'descr': '{descr}', 'fortran_order': False, 'shape': ({}{comma}), }}",
         sizes.join(", ")
     );
     let before = MAGIC.len() + 4;
