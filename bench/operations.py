@@ -1,9 +1,13 @@
-"""Compares small pieces of work: eager operations, a custom training loop, and steps at awkward sizes."""
+"""Compares small pieces of work: eager operations, a custom training loop, text, and steps at awkward sizes."""
 
 import json
+import math
+import random
 import statistics
 import sys
+import tempfile
 from collections.abc import Iterable
+from pathlib import Path
 
 from harness import PEERS, Bench, Record
 from report import Section, at_least, number, table, times, verdict
@@ -50,6 +54,28 @@ def custom_loop(bench: Bench) -> Section:
     [theirs] = bench.records(bench.peer("torch_steps.py", "custom-loop"))
     cases = paired([name | ours], [name | theirs])
     return Section([comparison("Step", "PyTorch", cases, 3)], cases)
+
+
+def made_up_texts() -> str:
+    """A million words in 10,000 lines, as frequent as Zipf's law has them, some capitalised or punctuated."""
+    dice = random.Random(0)
+    words = ["".join(dice.choices("etaoinshrdlucmfw", k=dice.randint(2, 9))) for _ in range(50_000)]
+    drawn = dice.choices(words, [1 / rank for rank in range(1, len(words) + 1)], k=1_000_000)
+    spelled = [f"{word.capitalize()}," if dice.random() < 0.1 else word for word in drawn]
+    return "".join(" ".join(spelled[start : start + 100]) + "\n" for start in range(0, len(spelled), 100))
+
+
+def text(bench: Bench) -> Section:
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "texts.txt"
+        path.write_text(made_up_texts())
+        ours = bench.records(bench.nnscript("text.rhai", f"texts={path}"))
+        theirs = bench.records(bench.peer("keras_text.py", str(path)))
+    for case, peer in zip(ours, theirs, strict=True):
+        if not math.isclose(case["total"], peer["total"], rel_tol=1e-4):
+            sys.exit(f"{case['name']} gives {case['total']}, but {peer['total']} in Keras")
+    cases = paired(ours, theirs)
+    return Section([comparison("A million words", "Keras", cases, 1)], cases)
 
 
 def quickest(runs: list[Record]) -> list[Record]:

@@ -19,6 +19,7 @@ SECTIONS = {
     "eager": operations.eager,
     "loop": operations.custom_loop,
     "steps": operations.own_steps,
+    "text": operations.text,
     "growth": scaling.growth,
 }
 LIMIT_S = 30

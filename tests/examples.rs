@@ -65,8 +65,41 @@ fn a_saved_penguin_model_scores_a_file_with_other_columns() {
 }
 
 #[test]
+fn a_saved_sentiment_model_scores_raw_text() {
+    let folder = Folder::new();
+    let script = |name| root().join("examples/sentiment").join(name);
+    folder
+        .run(&[script("train.rhai").to_str().unwrap()])
+        .succeeds();
+    folder
+        .run(&[script("score.rhai").to_str().unwrap()])
+        .prints(
+            "liked: The music was superb!\n\
+         disliked: Honestly, the film was not gripping.\n\
+         liked: this story is never dull",
+        );
+}
+
+#[test]
+fn a_model_of_a_table_takes_a_row_with_an_unknown_category() {
+    let outcome = run(&["examples/categories.rhai"]).succeeds();
+    assert!(
+        outcome.stdout.to_lowercase().ends_with("\nmale\n"),
+        "{}",
+        outcome.stdout
+    );
+}
+
+#[test]
 fn the_examples_that_check_their_own_learning_pass() {
-    for name in ["transformer", "forecast", "vae", "cart_pole"] {
+    for name in [
+        "transformer",
+        "forecast",
+        "vae",
+        "cart_pole",
+        "vision_transformer",
+        "unet",
+    ] {
         run(&[&format!("examples/{name}.rhai")])
             .succeeds()
             .says(&["left alive: 0 tensors"]);

@@ -30,6 +30,12 @@ fn main() -> ExitCode {
     allocator::configure();
     let options = options::parse();
     terminal::catch_ctrl_c();
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        if !nnscript_io::formats::parquet::is_catching_panics() {
+            report(panic);
+        }
+    }));
     // The main thread's stack is whatever the system gives it.
     match std::thread::Builder::new()
         .stack_size(Runner::STACK_BYTES)

@@ -3,6 +3,7 @@
 mod pages;
 mod values;
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
@@ -43,10 +44,7 @@ pub fn read(path: &Path, only: Option<&[String]>, watch: &Watch) -> Result<Table
     let (file, length) = Location::Disk(path).open()?;
     check_room(length as usize, watch.room, "a file").map_err(in_file(path))?;
     let bytes = read_up_to(file, length, path)?;
-    // The decoders trust the counts in a page, and panic on a few that are wrong.
-    let table = catch_unwind(AssertUnwindSafe(|| decode(bytes.into(), only, watch)))
-        .unwrap_or_else(|_| Err(cut_short("it is not a whole Parquet file".to_owned())))
-        .map_err(in_file(path))?;
+    let table = decode(bytes.into(), only, watch).map_err(in_file(path))?;
     Ok(Table {
         file: path.display().to_string().into(),
         ..table
@@ -68,7 +66,7 @@ pub(super) fn decode(file: Bytes, only: Option<&[String]>, watch: &Watch) -> Res
     let file = Arc::new(file);
     let mut columns = Vec::new();
     for (name, index) in wanted {
-        let cells = read_column(&file, &metadata, index, watch)
+        let cells = catching_panics(|| read_column(&file, &metadata, index, watch))
             .map_err(|error| error.within(format_args!("column {}", names::quoted(&name))))?;
         columns.push(Column::new(name, cells));
     }
@@ -76,6 +74,24 @@ pub(super) fn decode(file: Bytes, only: Option<&[String]>, watch: &Watch) -> Res
         columns: Columns::from_iter(columns),
         ..Table::blank(rows)
     })
+}
+
+thread_local! {
+    static IS_DECODING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether a panic on this thread would now be reported as a damaged file, so that a panic hook need
+/// not print it.
+pub fn is_catching_panics() -> bool {
+    IS_DECODING.get()
+}
+
+/// The `parquet` crate trusts the lengths inside a page, and panics on some that are wrong.
+fn catching_panics(decode: impl FnOnce() -> Result<Cells>) -> Result<Cells> {
+    IS_DECODING.set(true);
+    let outcome = catch_unwind(AssertUnwindSafe(decode));
+    IS_DECODING.set(false);
+    outcome.unwrap_or_else(|_| Err(cut_short("a page of it cannot be decoded".to_owned())))
 }
 
 /// The name and the place of each column that is to be read.
