@@ -1,5 +1,5 @@
 // A U-Net labels each pixel of a noisy picture as background, disc or square, and is judged by its mean IoU.
-let options = args(#{ epochs: 12 });
+let options = args(#{ epochs: 16 });
 const SIDE = 24;
 
 // The two shapes are equally bright, so only their outlines tell them apart.
@@ -37,7 +37,7 @@ for filters in [16, 8] {
 }
 let model = Model(input, Conv2D(3, 1, #{ activation: "softmax" }).apply(x));
 model.compile(#{
-    optimizer: Adam(0.004),
+    optimizer: Adam(CosineDecay(0.005, options.epochs * 30)),
     loss: "sparse_categorical_crossentropy",
     metrics: [MeanIoU(3, #{ sparse_y_pred: false, name: "iou" })],
 });

@@ -262,7 +262,8 @@ fn spaces_separate_columns_of_numbers_but_not_words() {
 
 #[test]
 fn digits_may_be_grouped_as_in_any_country() {
-    let contents = "a,b,c\n\"1,23,456\",\"12,3456.5\",\"1,000\"\n\"₹12,34,567.5\",\"1,2345,6784\",\"2,000\"\n0,0,\"3,000\"\n";
+    let contents = "a,b,c\n\"1,23,456\",\"12,3456.5\",\"1,000\"\n\
+        \"₹12,34,567.5\",\"1,2345,6784\",\"2,000\"\n0,0,\"3,000\"\n";
     read_csv(
         contents,
         "",

@@ -47,7 +47,8 @@ fn a_keras_file_predicts_and_goes_on_training_as_in_keras() {
 fn what_a_keras_file_says_of_masks_activations_and_frozen_layers_is_kept() {
     let script = r#"for name in ["explicit_mask", "layer_as_activation"] {
             let keras = load(`tests/fixtures/reported/${name}.npz`);
-            assert_close(load_model(`tests/fixtures/reported/${name}.keras`).predict(keras.x), keras.y, #{ atol: 1e-5 });
+            assert_close(load_model(`tests/fixtures/reported/${name}.keras`).predict(keras.x), keras.y,
+                #{ atol: 1e-5 });
         }
         print(load_model("tests/fixtures/reported/partly_frozen.keras").trainable_weights.len());"#;
     eval(script).prints("4");
@@ -58,7 +59,8 @@ const PREDICTIONS: &str = r#"let keras = load("tests/fixtures/keras_predictions.
 #[test]
 fn vocabularies_come_with_a_keras_file() {
     let script = r#"let rows = Table(#{
-            text: ["a FINE film!", "dull; new", ()], city: ["Köln", (), "Paris"], code: [20000001, 3, 0], age: [5, 30, 70]
+            text: ["a FINE film!", "dull; new", ()], city: ["Köln", (), "Paris"], code: [20000001, 3, 0],
+            age: [5, 30, 70]
         });
         assert_close(load_model("tests/fixtures/keras_text.keras").predict(rows), keras.keras_text, #{ atol: 1e-5 });"#;
     eval(&format!("{PREDICTIONS} {script}")).succeeds();

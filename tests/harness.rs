@@ -188,3 +188,15 @@ impl Folder {
         outcome.says(&["left alive: 0 tensors"]);
     }
 }
+
+/// A test for each of these scripts, which lie beside the caller and check themselves.
+macro_rules! scripts {
+    ($($name:ident),+) => {$(
+        #[test]
+        fn $name() {
+            let script = include_str!(concat!(stringify!($name), ".rhai"));
+            $crate::harness::Folder::new().checks_itself(script);
+        }
+    )+};
+}
+pub(crate) use scripts;

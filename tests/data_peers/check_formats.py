@@ -1,4 +1,4 @@
-"""Files that NumPy, pandas, Polars, safetensors and Pillow write are read to the same values, and they read ours."""
+"""Files that NumPy, pandas, Polars, safetensors and Pillow write are read alike, and they read ours."""
 
 import itertools
 import os
@@ -113,7 +113,11 @@ def check_pandas() -> int:
 
 def check_text_arrays() -> int:
     words = np.array([["Köln", ""], ["a b", "𝄞"]])
-    arrays: dict[str, Any] = {"words": words, "swapped": words.astype(">U9"), "bytes": np.char.encode(words, "utf-8")}
+    arrays: dict[str, Any] = {
+        "words": words,
+        "swapped": words.astype(">U9"),
+        "bytes": np.char.encode(words, "utf-8"),
+    }
     np.savez_compressed("words.npz", **arrays)
     run('save("out.npz", load("words.npz"))')
     with np.load("out.npz") as ours:
@@ -139,8 +143,14 @@ def check_parquet() -> int:
     names = []
     for compression, version in itertools.product((None, "snappy", "gzip", "zstd", "lz4"), ("1.0", "2.0")):
         names.append(f"{compression}{version}.parquet")
-        options: dict[str, Any] = {"compression": compression, "data_page_version": version, "data_page_size": 4000}
-        frame.to_parquet(names[-1], row_group_size=11_000, use_deprecated_int96_timestamps=version == "1.0", **options)
+        options: dict[str, Any] = {
+            "compression": compression,
+            "data_page_version": version,
+            "data_page_size": 4000,
+        }
+        frame.to_parquet(
+            names[-1], row_group_size=11_000, use_deprecated_int96_timestamps=version == "1.0", **options
+        )
     polars.from_pandas(frame).write_parquet("polars.parquet")
     for name in [*names, "polars.parquet"]:
         run(f'write_csv("out.csv", load("{name}"))')
@@ -194,5 +204,12 @@ def check_pillow() -> int:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for check in (check_numpy, check_safetensors, check_text_arrays, check_pandas, check_parquet, check_pillow):
+        for check in (
+            check_numpy,
+            check_safetensors,
+            check_text_arrays,
+            check_pandas,
+            check_parquet,
+            check_pillow,
+        ):
             print(f"{check.__name__}: {check()} cases agree")

@@ -1,16 +1,6 @@
 //! Text, categories and datasets that are made from others. Each script in this folder checks itself.
 
-use crate::harness::{Folder, SMALL_MODEL, assert_errors};
-
-macro_rules! scripts {
-    ($($name:ident),+) => {$(
-        #[test]
-        fn $name() {
-            let script = include_str!(concat!(stringify!($name), ".rhai"));
-            Folder::new().checks_itself(script);
-        }
-    )+};
-}
+use crate::harness::{Folder, SMALL_MODEL, assert_errors, scripts};
 
 scripts!(datasets, text, sampling);
 
@@ -54,9 +44,11 @@ fn reviews() -> Folder {
 #[test]
 fn a_folder_of_texts_is_a_dataset() {
     reviews().checks_itself(
-        r#"let parts = text_dataset_from_directory("reviews", #{ validation_split: 0.25, subset: "both", seed: 1, batch_size: 4 });
+        r#"let parts = text_dataset_from_directory("reviews",
+            #{ validation_split: 0.25, subset: "both", seed: 1, batch_size: 4 });
         assert(parts[0].class_names == ["neg", "pos"] && parts[0].len() == 4 && parts[1].len() == 2);
-        for batch in text_dataset_from_directory("reviews", #{ shuffle: false, max_length: 6, batch_size: 11 }).take(1) {
+        for batch in text_dataset_from_directory("reviews",
+            #{ shuffle: false, max_length: 6, batch_size: 11 }).take(1) {
             assert(batch[0][0] == "Très d" && batch[0][10] == "Très f" && batch[1][10].item() == 1);
         }
         let counts = TextVectorization(#{ output_mode: "multi_hot" });
@@ -91,7 +83,8 @@ fn a_pipeline_that_is_stopped_at_any_batch_resumes_to_the_same_bits() {
     for pipeline in PIPELINES {
         let script = |stop_at: usize| {
             format!(
-                r#"let images = dataset(random_normal([18, 2, 2, 1]), random_normal([18]), #{{ batch_size: 4, shuffle: true }});
+                r#"let images = dataset(random_normal([18, 2, 2, 1]), random_normal([18]),
+                    #{{ batch_size: 4, shuffle: true }});
                 let flip = RandomFlip();
                 let model = Sequential([Flatten(), Dense(1)]);
                 {pipeline}
@@ -129,7 +122,8 @@ fn callbacks_wait_for_the_epochs_that_validate() {
                 EarlyStopping(#{{ patience: 2 }}), CSVLogger("log.csv"),
                 ModelCheckpoint("best-{{epoch}}.safetensors", #{{ save_best_only: true }}),
             ];
-            let options = #{{ epochs: 20, validation_data: [x, -y], validation_freq: 3, callbacks: callbacks, verbose: 0 }};
+            let options = #{{ epochs: 20, validation_data: [x, -y], validation_freq: 3, callbacks: callbacks,
+                verbose: 0 }};
             let history = model.fit(x, y, options);
             let log = read_csv("log.csv");
             print([history.loss.len(), history.val_loss.len(), log.len(), log.drop_missing().epoch.to_array()]);

@@ -45,5 +45,6 @@ assert_close(f1.result(), [2.0 / 3, 2.0 / 3]);
 // One name serves Keras's layer and its initializer.
 for gain in [1, 2] {
     let initializer = if gain == 1 { Identity() } else { Identity(gain) };
-    assert_close(Sequential([Identity(), Dense(2, #{ kernel_initializer: initializer })]).apply([[3, 4]]), [[3 * gain, 4 * gain]]);
+    assert_close(Sequential([Identity(), Dense(2, #{ kernel_initializer: initializer })]).apply([[3, 4]]),
+        [[3 * gain, 4 * gain]]);
 }

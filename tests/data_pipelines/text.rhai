@@ -13,7 +13,8 @@ for i in 0..120 {
 let fresh = ["GREAT!", "an awful, awful film that is really far too long", ""];
 
 fn classifier(first) {
-    let model = Sequential(first + [Embedding(20, 8, #{ mask_zero: true }), GlobalAveragePooling1D(), Dense(1, "sigmoid")]);
+    let model = Sequential(first + [Embedding(20, 8, #{ mask_zero: true }), GlobalAveragePooling1D(),
+        Dense(1, "sigmoid")]);
     model.compile(Adam(0.05), "binary_crossentropy", #{ metrics: ["accuracy"] });
     model
 }
@@ -70,16 +71,19 @@ positions.save("positions.safetensors");
 assert_close(load_model("positions.safetensors").predict(["a b c", "d"]), [6, 6]);
 
 // Functions of the script's own, and a vocabulary that is set later.
-let own = TextVectorization(#{ standardize: |text| regex_replace(text.to_lower(), "<br */>", " "), split: |text| text.split(" ") });
+let own = TextVectorization(#{ standardize: |text| regex_replace(text.to_lower(), "<br */>", " "),
+    split: |text| text.split(" ") });
 own.adapt(["ÉTÉ<br/>x x"]);
 assert(own.get_vocabulary() == ["", "[UNK]", "x", "été"] && own.vocabulary_size() == 4);
 own.set_vocabulary(["y"]);
 assert_close(own.apply("x Y"), [1, 2]);
 assert(own.get_vocabulary(false) == ["y"]);
-assert(StringLookup(#{ vocabulary: ["a", "b"], invert: true }).apply([[2, 0], [1, 9]]) == [["b", "[UNK]"], ["a", "[UNK]"]]);
+assert(StringLookup(#{ vocabulary: ["a", "b"], invert: true }).apply([[2, 0], [1, 9]]) == [["b", "[UNK]"],
+    ["a", "[UNK]"]]);
 
 // A table with every kind of column, by name. Codes that look like numbers are still text.
-let table = Table(#{ code: ["07", "x1", "07", ()], city: ["a", "b", "b", "a"], age: [20, 30, 40, 50], id: [901, 902, 901, 905] });
+let table = Table(#{ code: ["07", "x1", "07", ()], city: ["a", "b", "b", "a"], age: [20, 30, 40, 50],
+    id: [901, 902, 901, 905] });
 let inputs = #{
     code: Input([1], #{ name: "code", dtype: "string" }),
     city: Input([1], #{ name: "city", dtype: "string" }),
@@ -109,7 +113,8 @@ assert_close(lookup.predict([[5], [6]]), [[0], [1]]);
 
 assert_close(pad_sequences([[1, 2, 3], [], [4]]), [[1, 2, 3], [0, 0, 0], [0, 0, 4]]);
 assert_close(pad_sequences([[1, 2, 3], [4]], 2), [[2, 3], [0, 4]]);
-assert_close(pad_sequences([[1, 2, 3], [4]], #{ maxlen: 2, padding: "post", truncating: "post", value: -1 }), [[1, 2], [4, -1]]);
+assert_close(pad_sequences([[1, 2, 3], [4]], #{ maxlen: 2, padding: "post", truncating: "post", value: -1 }),
+    [[1, 2], [4, -1]]);
 assert_close(pad_sequences([ones([1, 2]), ones([2, 2]) / 2], (), "float32")[0], [[0, 0], [1, 1]]);
 
 assert(regex_replace("a, b! $5", "([,!])", ` \1 $1`) == "a , $1 b ! $1 $5");

@@ -84,7 +84,9 @@ def compare(folder: Path, model: keras.Model, tolerance: float = 2e-5, name: str
     assert_close(nnscript(folder, script)[0], keras.tree.flatten(expected), tolerance)
 
 
-def saved(make: Callable[[], keras.Model], folder: Path, tolerance: float = 2e-5, name: str = "model.keras") -> None:
+def saved(
+    make: Callable[[], keras.Model], folder: Path, tolerance: float = 2e-5, name: str = "model.keras"
+) -> None:
     keras.utils.set_random_seed(0)
     model, rng = make(), np.random.default_rng(0)
     for variable in model.weights:
@@ -266,7 +268,10 @@ OTHERS: dict[str, Check] = {
     **{f"resumed_{name}": partial(resumed, optimizer) for name, optimizer in OPTIMIZERS.items()},
     "lacking_layers": partial(
         lacking,
-        lambda: [layers.RandomHue(0.1), keras.Sequential([layers.TimeDistributed(layers.ActivityRegularization())])],
+        lambda: [
+            layers.RandomHue(0.1),
+            keras.Sequential([layers.TimeDistributed(layers.ActivityRegularization())]),
+        ],
         "lacks: ActivityRegularization, RandomHue",
     ),
     "lacking_option": partial(

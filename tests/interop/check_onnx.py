@@ -94,8 +94,10 @@ OTHERS: dict[str, tuple[str, list[list[Shape]]]] = {
         """let x = Input([6]); let wild = x * tensor([1.0, 300.0, 3e9, 1e30, inf, nan]);
         let bytes = wild.astype("uint8"); let whole = wild.astype("int32");
         let model = Model(x, [
-            bytes, whole / 4096, whole == 2147483647, whole.astype("uint8"), bytes + bytes, bytes - 7, bytes * bytes,
-            wild.astype("bool"), whole.astype("bool"), isinf(wild.astype("float16")), wild.astype("float16").astype("uint8"),
+            bytes, whole / 4096, whole == 2147483647, whole.astype("uint8"), bytes + bytes, bytes - 7,
+            bytes * bytes,
+            wild.astype("bool"), whole.astype("bool"), isinf(wild.astype("float16")),
+            wild.astype("float16").astype("uint8"),
         ]);""",
         [[(6,)]],
     ),

@@ -13,13 +13,13 @@ import tensorflow as tf
 import tf_keras
 from tf_keras import layers
 
-from common import Check, assert_close, nnscript, run_all
+from common import Array, Check, assert_close, nnscript, run_all
 
 AS_ARRAYS = 'fn show(y) { print(if type_of(y) == "array" { y } else { [y] }.map(|y| y.to_array())); }'
 TEXTS = ["A fine film, a fine cast.", "Not fine.", "dull, dull and long", "a long film"]
 
 
-def sequences() -> Any:
+def sequences() -> tf_keras.Model:
     """Masks, states, attention, a base that is used twice and partly frozen, and TensorFlow's operators."""
     ids, row = tf_keras.Input((4,), dtype="int32", name="ids"), tf_keras.Input((4,))
     first = layers.Dense(4, activation=layers.LeakyReLU(0.1), kernel_regularizer="l2", trainable=False)
@@ -33,7 +33,7 @@ def sequences() -> Any:
     return tf_keras.Model(ids, tf_keras.Sequential([layers.Dense(3, "swish"), layers.Dense(2, "hard_sigmoid")])(y))
 
 
-def images() -> Any:
+def images() -> tf_keras.Model:
     return tf_keras.Sequential(
         [
             layers.Conv2D(2, 3, input_shape=(8, 8, 1), activation="relu"),
@@ -49,17 +49,17 @@ def images() -> Any:
     )
 
 
-def application(name: str) -> Any:
+def application(name: str) -> tf_keras.Model:
     return getattr(tf_keras.applications, name)(weights=None, input_shape=(32, 32, 3), include_top=False)
 
 
-def samples(model: Any) -> Any:
+def samples(model: tf_keras.Model) -> Array:
     x = np.random.default_rng(0).uniform(0, 4, (4, *model.input.shape[1:])).astype(model.input.dtype.name)
     x[1, -2:] = 0
     return x
 
 
-def predicts(make: Callable[[], Any], name: str, folder: Path) -> None:
+def predicts(make: Callable[[], tf_keras.Model], name: str, folder: Path) -> None:
     tf_keras.utils.set_random_seed(0)
     model, rng = make(), np.random.default_rng(0)
     for weight in model.weights:
@@ -74,16 +74,19 @@ def predicts(make: Callable[[], Any], name: str, folder: Path) -> None:
     assert trainable == len(model.trainable_weights)
 
 
-def resumes(make: Callable[[], Any], optimizer: Callable[[], Any], folder: Path) -> None:
+def resumes(make: Callable[[], tf_keras.Model], optimizer: Callable[[], Any], folder: Path) -> None:
     tf_keras.utils.set_random_seed(0)
     model = make()
     x, y = samples(model), np.eye(2, dtype="float32")[[0, 1, 1, 0]]
-    model.compile(optimizer(), tf_keras.losses.Huber(), ["accuracy", "mae", tf_keras.metrics.RootMeanSquaredError()])
+    model.compile(
+        optimizer(), tf_keras.losses.Huber(), ["accuracy", "mae", tf_keras.metrics.RootMeanSquaredError()]
+    )
     model.fit(x, y, verbose=0)
     model.save(folder / "model.h5")
     model.fit(x, y, epochs=2, shuffle=False, verbose=0)
     script = f"""{AS_ARRAYS} let model = load_model("model.h5"); let x = tensor({json.dumps(x.tolist())});
-        model.fit(x, tensor({json.dumps(y.tolist())}), #{{ epochs: 2, shuffle: false }}); show(model.predict(x));"""
+        model.fit(x, tensor({json.dumps(y.tolist())}), #{{ epochs: 2, shuffle: false }});
+        show(model.predict(x));"""
     assert_close(nnscript(folder, script)[0], [model.predict(x, verbose=0)], 1e-4)
 
 
@@ -107,11 +110,16 @@ def with_vocabularies() -> keras.Model:
     return keras.Model([text, city, code, age], stock.Dense(2)(stock.Concatenate()(parts)))
 
 
-ROWS: list[list[Any]] = [["a FINE film!", "dull; new", ""], ["Köln", "", "Paris"], [20000001, 3, 0], [5.0, 30.0, 70.0]]
+ROWS: list[list[Any]] = [
+    ["a FINE film!", "dull; new", ""],
+    ["Köln", "", "Paris"],
+    [20000001, 3, 0],
+    [5.0, 30.0, 70.0],
+]
 
 
-def predict_rows(model: keras.Model) -> Any:
-    return model([tf.constant(column)[:, None] for column in ROWS]).numpy()
+def predict_rows(model: keras.Model) -> Array:
+    return np.asarray(model([tf.constant(column)[:, None] for column in ROWS]))
 
 
 def vocabularies(folder: Path) -> None:

@@ -1,6 +1,6 @@
 """Compares the names in the script reference with those of the installed Keras.
 
-It fails if docs/coming-from-keras.md does not list just what is missing. With --update-docs, it rewrites that list.
+It fails if docs/coming-from-keras.md does not list just what is missing. --update-docs rewrites that list.
 """
 
 import re
@@ -41,7 +41,9 @@ def our_names() -> dict[str, set[str]]:
     for section in reference.split("\n### ")[1:]:
         heading, _, body = section.partition("\n")
         pattern = r"`t\.(\w+)\(" if heading == "Activations" else r"^\| `(?:t\.)?(\w+)"
-        names[heading if heading.endswith(" classes") else "functions"] |= set(re.findall(pattern, body, re.MULTILINE))
+        names[heading if heading.endswith(" classes") else "functions"] |= set(
+            re.findall(pattern, body, re.MULTILINE)
+        )
     names["Metric classes"] |= names["Loss classes"]
     return names
 

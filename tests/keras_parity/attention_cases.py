@@ -29,13 +29,17 @@ ABOVE_TWO = K.Lambda(Function(lambda x: ops.greater(x, 2), "|x| x > 2"))
 
 ATTENTION = [
     attending("attention_luong", K.Attention(), ["query", "value"]),
-    attending("attention_luong_scaled", K.Attention(use_scale=True), ["query", "value", "key"], use_causal_mask=True),
+    attending(
+        "attention_luong_scaled", K.Attention(use_scale=True), ["query", "value", "key"], use_causal_mask=True
+    ),
     attending("attention_luong_concat", K.Attention(use_scale=True, score_mode="concat"), ["query", "value"]),
     attending("attention_additive", K.AdditiveAttention(), ["query", "value", "key"]),
     attending("attention_grouped", K.GroupQueryAttention(3, 6, 2), ("query", "value", "key")),
     over_padding("luong", K.Attention(), ["words", "words"]),
     over_padding("additive", K.AdditiveAttention(use_scale=False), ["words", "words"], use_causal_mask=True),
-    over_padding("grouped", K.GroupQueryAttention(2, 4, 1, use_bias=False), ("words", "words"), use_causal_mask=True),
+    over_padding(
+        "grouped", K.GroupQueryAttention(2, 4, 1, use_bias=False), ("words", "words"), use_causal_mask=True
+    ),
     masked_graph(
         "explicitly",
         {

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 from expressions import Expression, Functions, Preprocessing
+from numpy.typing import NDArray
 
 from recorder import K
 
 RANDOM = np.random.default_rng(0)
 
 
-def floats(*shape: int) -> Any:
+def floats(*shape: int) -> NDArray[Any]:
     return RANDOM.normal(size=shape).astype("float32")
 
 
@@ -49,9 +50,11 @@ FUNCTIONS = [
         "ops_arranging",
         {"x": floats(4, 6, 5), "v": floats(3), "counts": np.array([2, 0, 1, 3], "int32")},
         each(
-            """split(x, 2); split(x, 3, 1); split(x, [1, 4], -1); unstack(x, None, 1); repeat(x, 2); repeat(x, 3, 1);
+            """split(x, 2); split(x, 3, 1); split(x, [1, 4], -1); unstack(x, None, 1); repeat(x, 2);
+            repeat(x, 3, 1);
             repeat(x, counts, 0); roll(x, 7); roll(x, -2, 1); roll(x, [1, 13], [0, -1]); swapaxes(x, 0, -1);
-            moveaxis(x, 0, -1); diff(x); diff(x, 2, 0); tril(x); tril(x, -2); triu(x, 1); triu(x > 0); tri(3, 5, 1);
+            moveaxis(x, 0, -1); diff(x); diff(x, 2, 0); tril(x); tril(x, -2); triu(x, 1); triu(x > 0);
+            tri(3, 5, 1);
             diag(v); diag(v, -2); diag(x[0], 1); diagonal(x, -1, 2, 0); meshgrid(v, x[0][0]);
             pad(x, [[0, 0], [2, 3], [4, 1]], "reflect"); pad(x, [[9, 0], [0, 0], [1, 7]], "reflect");
             pad(x, [[1, 6], [0, 2], [0, 0]], "symmetric")""",
@@ -69,7 +72,8 @@ FUNCTIONS = [
             """einsum("bij,bjk->bik", x, y); einsum("bij,kj->bik", x, m); einsum("bji,bjk->kib", x, y);
             einsum("bii->bi", x); einsum("bii", x); einsum("ijk->kj", x); einsum("...j,j", x, v);
             einsum("...ij,...jk->...ik", x, one); einsum("bij,bjk,kl->l", x, y, m); einsum("bij,bij->b", x, x);
-            einsum("bij,k->jk", x, v); einsum("bij, bik -> bijk", x, y); einsum("Aab,cb", x, m); dot(x, v); dot(x, y);
+            einsum("bij,k->jk", x, v); einsum("bij, bik -> bijk", x, y); einsum("Aab,cb", x, m); dot(x, v);
+            dot(x, y);
             tensordot(x, x[0]); tensordot(x, y, [[0, 2], [0, 1]]); outer(x[0], v); trace(x, 1, 1, 2); norm(x[0]);
             norm(x, None, -1); norm(x, 1, 0, True); norm(x, inf, 1); norm(x, 3, 2); norm(x, "fro", [1, 2]);
             norm(x[1], 1); norm(x, -inf, [0, 2]); normalize(x); normalize(x, 1, 1); prod(x, 0); prod(x, [0, 2]);
@@ -116,7 +120,12 @@ REVIEWS = [
     "Café ÉTÉ naïve  film",
     "the end",
 ]
-NEW_REVIEWS = ["the film was dull", "  Unheard-of words, ÉTÉ: it's a film and a half of the year", "good good end", "?"]
+NEW_REVIEWS = [
+    "the film was dull",
+    "  Unheard-of words, ÉTÉ: it's a film and a half of the year",
+    "good good end",
+    "?",
+]
 COLOURS = [["red"], ["green"], ["red"], ["blue"], ["teal"], ["green"], ["red"], ["n/a"]]
 
 PREPROCESSING = [

@@ -4,20 +4,10 @@ mod options;
 
 use std::fs;
 
-use crate::harness::{Folder, SMALL_MODEL, assert_errors, eval, root};
+use crate::harness::{Folder, SMALL_MODEL, assert_errors, eval, root, scripts};
 
 /// A step that uses most of what a fit has to keep track of. It needs `callbacks`.
 pub const GAN: &str = include_str!("gan.rhai");
-
-macro_rules! scripts {
-    ($($name:ident),+) => {$(
-        #[test]
-        fn $name() {
-            let script = include_str!(concat!(stringify!($name), ".rhai"));
-            Folder::new().checks_itself(script);
-        }
-    )+};
-}
 
 scripts!(
     layers, inputs, gradients, jit, step_fit, toolbox, captures, mistakes

@@ -39,7 +39,8 @@ pub(crate) fn functions() -> Vec<Function> {
         ),
         matching(
             "regex_replace(text, pattern, rewrite)",
-            "With each match replaced. In `rewrite`, `\\1` to `\\9` are its groups. Here and below, `text` may be an array.",
+            "With each match replaced. In `rewrite`, `\\1` to `\\9` are its groups. Here and \
+             below, `text` may be an array.",
             replace,
         ),
         matching(
@@ -68,8 +69,10 @@ pub(crate) fn functions() -> Vec<Function> {
             |call| Ok(regex::escape(&call.get::<String>("text")?)),
         ),
         function(
-            "pad_sequences(sequences, maxlen = (), dtype = \"int32\", padding = \"pre\", truncating = \"pre\", value = 0)",
-            "Arrays or tensors of differing lengths as one tensor, padded and cut at the start (`\"pre\"`) or the end (`\"post\"`).",
+            "pad_sequences(sequences, maxlen = (), dtype = \"int32\", padding = \"pre\", \
+             truncating = \"pre\", value = 0)",
+            "Arrays or tensors of differing lengths as one tensor, padded and cut at the start \
+             (`\"pre\"`) or the end (`\"post\"`).",
             pad_sequences,
         ),
     ]

@@ -98,7 +98,8 @@ pub(crate) fn functions() -> Vec<Function> {
         ),
         function(
             "meshgrid(x, y, z = (), #{ indexing: \"xy\" })",
-            "An array with each vector's values at every point of their grid. `\"ij\"` keeps the axes in the vectors' order.",
+            "An array with each vector's values at every point of their grid. `\"ij\"` keeps the \
+             axes in the vectors' order.",
             meshgrid,
         ),
     ]

@@ -54,7 +54,8 @@ pub(crate) fn functions() -> Vec<Function> {
         ),
         function(
             "t.searchsorted(values, side = \"left\")",
-            "Where each of `values` would go in this sorted vector: before those that equal it, or with `\"right\"` after them.",
+            "Where each of `values` would go in this sorted vector: before those that equal it, or \
+             with `\"right\"` after them.",
             |call| {
                 let counts_equal = match &*call.get::<String>("side")? {
                     "left" => false,

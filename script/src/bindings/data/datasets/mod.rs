@@ -32,7 +32,7 @@ use crate::rhai_workarounds::stored_site::StoredSite;
 /// any threads and buffers end with that use.
 #[derive(Clone)]
 pub(crate) struct Batches {
-    recipe: Rc<dyn Fn(&User) -> Result<Data>>,
+    recipe: Rc<Recipe>,
     /// How it prints.
     description: Rc<str>,
     /// What it reads, if it comes straight from a folder.
@@ -41,6 +41,8 @@ pub(crate) struct Batches {
     position: Position,
     origin: Origin,
 }
+
+type Recipe = dyn Fn(&User) -> Result<Data>;
 
 from_script!(Batches: "a dataset");
 

@@ -25,7 +25,8 @@ pub(super) fn functions() -> Vec<Function> {
         ),
         function(
             "data.map(function)",
-            "With `|x, y| [x, y]` or `|x| x` applied to each batch. It is recorded into the step, unless the batch has strings.",
+            "With `|x, y| [x, y]` or `|x| x` applied to each batch. It is recorded into the step, \
+             unless the batch has strings.",
             map,
         ),
         function("data.take(count)", "Its first `count` batches.", |call| {

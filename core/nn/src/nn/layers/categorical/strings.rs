@@ -38,6 +38,7 @@ impl Index {
         })
     }
 
+    #[inline]
     pub fn id(&self, token: &str) -> Result<i32> {
         if let Some(word) = self.words.get(token) {
             return Ok((self.first_word + word) as i32);

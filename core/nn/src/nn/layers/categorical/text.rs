@@ -142,6 +142,37 @@ class! {
     positional: 9, unimplemented: [sparse, ragged, encoding]
 }
 
+// The next two keep a count where they would branch, since no processor can predict where words end.
+
+fn without_punctuation(text: &str) -> String {
+    let mut bytes = vec![0; text.len()];
+    let mut kept = 0;
+    for byte in text.bytes() {
+        bytes[kept] = byte;
+        kept += usize::from(!byte.is_ascii_punctuation());
+    }
+    bytes.truncate(kept);
+    String::from_utf8(bytes).expect("only whole characters were removed")
+}
+
+/// The runs between ASCII's white space.
+fn words(text: &str) -> Vec<&str> {
+    let mut edges = vec![0; text.len() + 1];
+    let mut count = 0;
+    let mut was_space = true;
+    for (at, byte) in text.bytes().chain([b' ']).enumerate() {
+        let is_space = matches!(byte, b' ' | b'\t'..=b'\r');
+        edges[count] = at;
+        count += usize::from(is_space != was_space);
+        was_space = is_space;
+    }
+    let (spans, _) = edges[..count].as_chunks();
+    spans
+        .iter()
+        .map(|&[start, end]| &text[start..end])
+        .collect()
+}
+
 impl TextVectorization {
     fn lookup(&self) -> Lookup<'_, String> {
         Lookup {
@@ -161,7 +192,7 @@ impl TextVectorization {
         let mut clean = match &self.standardize {
             Standardize::Custom(function) => return function(text),
             Standardize::None | Standardize::Lower => text.into(),
-            _ => String::from_iter(text.split(|letter: char| letter.is_ascii_punctuation())),
+            _ => without_punctuation(text),
         };
         if matches!(
             self.standardize,
@@ -176,7 +207,7 @@ impl TextVectorization {
     fn for_each_token(
         &self,
         sample: &[Rc<str>],
-        visit: &mut dyn FnMut(&str) -> Result<()>,
+        mut visit: impl FnMut(&str) -> Result<()>,
     ) -> Result<()> {
         let mut texts = sample
             .iter()
@@ -185,22 +216,29 @@ impl TextVectorization {
         if let Split::Custom(function) = &self.split {
             texts = function(&texts[0])?;
         }
-        let is_space = |letter| matches!(letter, ' ' | '\t'..='\r');
+
         let tokens: Vec<&str> = match self.split {
-            Split::Whitespace => texts[0]
-                .split(is_space)
-                .filter(|token| !token.is_empty())
-                .collect(),
+            Split::Whitespace => words(&texts[0]),
             Split::Character => texts[0].split_inclusive(|_| true).collect(),
             Split::None | Split::Custom(_) => texts.iter().map(String::as_str).collect(),
         };
         if self.ngrams.0.is_empty() {
             return tokens.into_iter().try_for_each(visit);
         }
+        let mut joined = String::new();
         for &length in &self.ngrams.0 {
-            tokens
-                .windows(length)
-                .try_for_each(|run| visit(&run.join(" ")))?;
+            for run in tokens.windows(length) {
+                if let [token] = run {
+                    visit(token)?;
+                    continue;
+                }
+                joined.clear();
+                for token in run {
+                    joined.push(' ');
+                    joined.push_str(token);
+                }
+                visit(&joined[1..])?;
+            }
         }
         Ok(())
     }
@@ -241,24 +279,36 @@ impl TextVectorization {
             OutputMode::TfIdf => Some(self.idf_weights.derived(|| lookup.all_idf_weights())?),
             _ => None,
         };
-        let mut counts = Vec::new();
+        let mut rows = samples.iter();
+        let mut counts = vec![0u32; depth];
+        let mut row = vec![[0; 4]; depth];
+        let mut taken = size_of_val(&row[..]);
         like.engine()
-            .tensor_from_fn([samples.len(), depth], DType::F32, |position| {
-                let place = position % depth;
-                if place == 0 {
-                    counts.clear();
-                    counts.resize(depth, 0.0);
-                    for &id in samples[position / depth].iter().filter(|&&id| id >= 0) {
-                        counts[id as usize] += 1.0;
+            .tensor_from_chunks([samples.len(), depth], DType::F32, |mut chunk| {
+                while !chunk.is_empty() {
+                    if taken == size_of_val(&row[..]) {
+                        let ids = rows.next().into_iter().flatten();
+                        let places = ids.filter_map(|&id| usize::try_from(id).ok());
+                        places.clone().for_each(|place| counts[place] += 1);
+                        row.fill([0; 4]);
+                        for place in places.clone() {
+                            let value = match &weights {
+                                Some(weights) => f64::from(counts[place]) * weights[place],
+                                None if self.output_mode == OutputMode::MultiHot => 1.0,
+                                None => counts[place].into(),
+                            };
+                            row[place] = (value as f32).to_le_bytes();
+                        }
+                        places.for_each(|place| counts[place] = 0);
+                        taken = 0;
                     }
+                    let rest = &row.as_flattened()[taken..];
+                    let (now, later) = chunk.split_at_mut(rest.len().min(chunk.len()));
+                    now.copy_from_slice(&rest[..now.len()]);
+                    taken += now.len();
+                    chunk = later;
                 }
-                match &weights {
-                    Some(weights) => counts[place] * weights[place],
-                    None if self.output_mode == OutputMode::MultiHot => {
-                        f64::min(counts[place], 1.0)
-                    }
-                    None => counts[place],
-                }
+                Ok(())
             })
     }
 
@@ -280,7 +330,7 @@ vocabulary_layer!(TextVectorization {
         let mut samples = Vec::new();
         for sample in strings.as_strings()?.chunks(self.sample_width(strings.shape())?) {
             let mut ids = Vec::new();
-            self.for_each_token(sample, &mut |token| index.id(token).map(|id| ids.push(id)))?;
+            self.for_each_token(sample, |token| index.id(token).map(|id| ids.push(id)))?;
             samples.push(ids);
         }
         match self.output_mode {
@@ -324,7 +374,7 @@ impl Stock for TextVectorization {
             for sample in strings_of(&batch)?.chunks(self.sample_width(batch.shape())?) {
                 batch.engine().check_interrupt()?;
                 counter.start_document();
-                self.for_each_token(sample, &mut |token| {
+                self.for_each_token(sample, |token| {
                     counter.count(token);
                     Ok(())
                 })?;
