@@ -132,8 +132,8 @@ fn pipelines_text_and_losses_over_the_batch_agree_with_one_rank() {
         }
         let x = random_normal([23, 3]);
         let y = (x > 0).astype("float32");
-        let mixed = dataset(x, y, #{ batch_size: 8, shuffle: true }).map(|x,
-            y| [x + x.roll(1, 0) * random_normal(x.shape), y]);
+        let mixed = dataset(x, y, #{ batch_size: 8, shuffle: true })
+            .map(|x, y| [x + x.roll(1, 0) * random_normal(x.shape), y]);
         for loss in [Dice(), Hinge()] {
             let model = Sequential([Input([3]), Dense(3, "sigmoid", #{ activity_regularizer: L2(0.1) })]);
             model.compile(Lamb(0.1), loss, #{ metrics: [BinaryIoU(), F1Score("macro")] });
