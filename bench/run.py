@@ -5,6 +5,7 @@ than the fastest peer, or ends at a clearly higher loss than all of them. Other 
 """
 
 import operations
+import pretrained
 import scaling
 import training
 from catalogue import WORKLOADS
@@ -20,6 +21,7 @@ SECTIONS = {
     "loop": operations.custom_loop,
     "steps": operations.own_steps,
     "text": operations.text,
+    "pretrained": pretrained.section,
     "growth": scaling.growth,
 }
 LIMIT_S = 30

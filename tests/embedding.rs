@@ -429,7 +429,7 @@ fn no_file_is_touched_unless_granted() {
     let setup = format!(
         "{SMALL_MODEL} let table = Table(#{{ a: [1] }}); let value = x; let t = x; \
          let history = #{{ loss: [1.0] }};
-        let image = zeros([2, 2, 3]); let text = \"\"; let state = SGD().build([Variable(0.0)]);"
+        let layer = model; let image = zeros([2, 2, 3]); let text = \"\"; let state = SGD().build([Variable(0.0)]);"
     );
     let mut calls = calls_that_take_a_path();
     assert!(

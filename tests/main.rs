@@ -26,6 +26,7 @@ mod numbers;
 mod open_sizes;
 mod own_code;
 mod planning;
+mod pretrained;
 mod profile;
 mod resume;
 mod rhai_traps;

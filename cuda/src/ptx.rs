@@ -7,7 +7,8 @@ macro_rules! modules {
     ($($name:literal),+) => { [$(include_str!(concat!("../ptx/", $name, ".ptx"))),+] };
 }
 
-static MODULES: [&str; 10] = modules![
+static MODULES: [&str; 11] = modules![
+    "attention",
     "fusion",
     "reduce",
     "movement",

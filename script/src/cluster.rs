@@ -8,12 +8,14 @@ use crate::fault::{Fault, Result};
 use crate::runner::Run;
 
 /// The functions that write a file and give nothing back.
-const WRITERS: [&str; 6] = [
+const WRITERS: [&str; 8] = [
     "export_onnx",
     "plot",
     "plot_journal",
     "save",
     "save_img",
+    "save_lora_weights",
+    "save_pretrained",
     "write_csv",
 ];
 
@@ -70,7 +72,11 @@ mod tests {
                 .any(|name| name.trim() == "path")
         });
         let names = with_paths.filter_map(|(name, _)| name.rsplit('.').next());
-        let writers = names.filter(|name| !name.starts_with("load") && !name.starts_with("read"));
+        let writers = names.filter(|name| {
+            !["load", "read", "from"]
+                .iter()
+                .any(|verb| name.starts_with(verb))
+        });
         assert_eq!(
             std::collections::BTreeSet::from_iter(writers),
             WRITERS.into()

@@ -10,7 +10,17 @@ use crate::harness::{Folder, SMALL_MODEL, assert_errors, eval, root, scripts};
 pub const GAN: &str = include_str!("gan.rhai");
 
 scripts!(
-    layers, inputs, gradients, jit, step_fit, toolbox, captures, mistakes
+    layers,
+    inputs,
+    gradients,
+    jit,
+    step_fit,
+    toolbox,
+    captures,
+    mistakes,
+    attention,
+    output_layer,
+    lora
 );
 
 #[test]
@@ -323,4 +333,48 @@ fn a_stored_model_of_the_users_own_code_still_opens() {
         assert_close(model.predict(x), model.metadata.predicted);
         assert_close(model.fit(x, ones([2]), #{ epochs: 2, verbose: 0 }).loss, model.metadata.losses);"#;
     eval(script).succeeds();
+}
+
+#[test]
+fn mistakes_with_adapters_are_named() {
+    let folder = Folder::new();
+    let setup = r#"let model = Sequential([Input([3]), Dense(5, #{ name: "hidden" }), Dense(2)]);"#;
+    let save = r#"model.save("whole.safetensors"); model.enable_lora(2); model.save_lora_weights("a.safetensors")"#;
+    folder.eval(&format!("{setup} {save}")).succeeds();
+    let cases: [(&str, &[&str]); 10] = [
+        ("model.enable_lora(0)", &["rank", "above zero"]),
+        (
+            r#"model.enable_lora(2, #{ targets: "hiden" })"#,
+            &["selects no kernel", "did you mean \"hidden\""],
+        ),
+        (
+            r#"model.enable_lora(2, #{ modules_to_save: "head" })"#,
+            &["no layer", "\"head\""],
+        ),
+        (
+            "model.enable_lora(2); model.enable_lora(2)",
+            &["has adapters already"],
+        ),
+        ("Dense(3).enable_lora(2)", &["no kernel", "seen an input"]),
+        ("model.merge_lora()", &["has no adapters"]),
+        (
+            r#"load_model("a.safetensors")"#,
+            &["LoRA adapters", "load_lora_weights"],
+        ),
+        (
+            r#"model.load_lora_weights("whole.safetensors")"#,
+            &["whole.safetensors", "no LoRA adapters"],
+        ),
+        (
+            r#"Sequential([Input([3]), Dense(2)]).load_lora_weights("a.safetensors")"#,
+            &["a.safetensors"],
+        ),
+        (
+            r#"Sequential([Input([4]), Dense(5, #{ name: "hidden" }), Dense(2)]).load_lora_weights("a.safetensors")"#,
+            &["does not suit", "hidden/kernel"],
+        ),
+    ];
+    for (script, phrases) in cases {
+        folder.eval(&format!("{setup} {script}")).fails(phrases);
+    }
 }

@@ -4,6 +4,7 @@
 //! That source is the `.cu` file of the same name, except that `fused` goes with `fusion.cu`, and
 //! `matmul` also has `tensor_cores.cu`.
 
+mod attention;
 mod fused;
 mod matmul;
 mod movement;
@@ -111,6 +112,10 @@ impl Job {
             }
             Op::RecurrentGradient(op) => {
                 check_size("a recurrence").and_then(|()| self.recurrent(op.0, call, true))
+            }
+            Op::Attention(op) => check_size("attention").and_then(|()| self.attention(op, call)),
+            Op::AttentionGradient(op) => {
+                check_size("attention").and_then(|()| self.attention_gradient(&op.0, call))
             }
             Op::Sort(_) => check_size("sorting").and_then(|()| self.sort(call)),
             Op::ScatterAdd(op) => {

@@ -1,6 +1,7 @@
 //! Every operation against the CPU, on each device that the driver has: real cards, or the
 //! stand-in's three.
 
+mod attention;
 mod elementwise;
 mod empty;
 mod faults;

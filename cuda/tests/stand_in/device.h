@@ -60,6 +60,11 @@ template <class T> struct Lanes {
     const T& operator[](unsigned lane) const { return *reinterpret_cast<const T*>(postings + lane); }
 };
 
+template <class T> T __shfl_sync(unsigned mask, T value, unsigned lane) {
+    if (mask != 0xffffffff || lane >= 32) die("a shuffle is not of one whole warp");
+    return Lanes<T>(value)[lane];
+}
+
 template <class T> T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
     if (mask != 0xffffffff || distance >= 32) die("a shuffle is not of one whole warp");
     return Lanes<T>(value)[threadIdx.x % 32 ^ distance];

@@ -11,6 +11,7 @@
 mod errors;
 pub mod formats;
 pub mod names;
+pub mod pretrained;
 pub mod table;
 
 use std::path::Path;

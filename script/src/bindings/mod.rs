@@ -16,7 +16,7 @@ use self::calls::registry;
 pub(crate) use self::calls::registry::Registry;
 pub(crate) use self::calls::types::{describe, with_script_type_names};
 use self::data::{datasets, files, tables, text};
-use self::models::{building, metrics, saving, training, validation};
+use self::models::{building, lora, metrics, pretrained, saving, training, validation};
 use self::tensors::{
     arranging, assertions, basics, elementwise, gradients, images, indexing, linear_algebra, math,
 };
@@ -40,6 +40,8 @@ fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
         ("Gradients", gradients::functions()),
         ("Building and inspecting models", building::functions()),
         ("Training and predicting", training::functions()),
+        ("Pretrained models", pretrained::functions()),
+        ("Low-rank adapters", lora::functions()),
         ("Your own layers", custom::layer_functions()),
         ("Planned steps", custom::step_functions()),
         ("Metrics in your own loop", metrics::functions()),

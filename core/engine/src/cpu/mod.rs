@@ -6,6 +6,7 @@
 #[macro_use]
 mod simd;
 
+mod attention;
 mod conv;
 mod denormals;
 mod fused;
@@ -89,6 +90,9 @@ impl Cpu {
         let is_winograd =
             |window, images| winograd::suits(machine.isa, window, images, call.inputs[1].shape[3]);
         match &call.op {
+            Op::MatMul(op) if matmul::FewRows::suits(op, call) => {
+                Box::new(matmul::FewRows::new(op, call, epilogue))
+            }
             Op::MatMul(op) => Box::new(matmul::MatMul::new(machine, op, call, epilogue)),
             Op::Conv(op) if is_winograd(&op.0, call.inputs[0]) => Box::new(
                 winograd::WinogradConv::new(machine, &op.0, call, false, epilogue),
@@ -117,6 +121,10 @@ impl Cpu {
             Op::Recurrent(op) => Box::new(recurrent::Recurrent::new(machine, op.0, call, false)),
             Op::RecurrentGradient(op) => {
                 Box::new(recurrent::Recurrent::new(machine, op.0, call, true))
+            }
+            Op::Attention(op) => Box::new(attention::Attention::new(machine, *op, call, false)),
+            Op::AttentionGradient(op) => {
+                Box::new(attention::Attention::new(machine, op.0, call, true))
             }
             Op::Softmax(op) => Box::new(softmax::Softmax::new(op, call)),
             Op::CrossEntropy(op) => Box::new(softmax::Softmax::cross_entropy(op, call)),
@@ -215,6 +223,8 @@ unsafe impl Backend for Cpu {
                             | Op::Depthwise(_)
                             | Op::Recurrent(_)
                             | Op::RecurrentGradient(_)
+                            | Op::Attention(_)
+                            | Op::AttentionGradient(_)
                     )
             }
         };

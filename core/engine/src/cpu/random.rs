@@ -26,7 +26,7 @@ pub(super) struct Random {
 
 /// A permutation of 32 bits in which each bit affects all the others.
 #[inline(always)]
-fn scramble(x: u32) -> u32 {
+pub(super) fn scramble(x: u32) -> u32 {
     let x = (x ^ (x >> 16)).wrapping_mul(0x7feb_352d);
     let x = (x ^ (x >> 15)).wrapping_mul(0x846c_a68b);
     x ^ (x >> 16)

@@ -153,12 +153,12 @@ fn fold(values: &[f32], start: f32, combine: impl Fn(f32, f32) -> f32) -> f32 {
 }
 
 #[inline(always)]
-fn largest(values: &[f32]) -> f32 {
+pub(super) fn largest(values: &[f32]) -> f32 {
     fold(values, f32::NEG_INFINITY, |a, b| if a > b { a } else { b })
 }
 
 #[inline(always)]
-fn sum(values: &[f32]) -> f32 {
+pub(super) fn sum(values: &[f32]) -> f32 {
     fold(values, 0.0, |a, b| a + b)
 }
 

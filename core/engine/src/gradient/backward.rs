@@ -126,6 +126,11 @@ pub(super) fn backward(engine: &Engine, mut tape: Tape, gradients: &mut Gradient
                     composed::recurrence(op.0, inputs)
                 })?)
             }
+            Op::Attention(op) if is_differentiated_again(engine, &at) => {
+                Some(pull_back(engine, &inputs, &wanted, &upstream, &|inputs| {
+                    composed::attention(*op, inputs)
+                })?)
+            }
             _ => None,
         };
         for (index, input) in inputs

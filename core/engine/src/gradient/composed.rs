@@ -1,9 +1,15 @@
-//! A recurrence in ordinary operations. Its backward kernel has no gradient rule, so this form is
-//! differentiated in its place when a gradient of the gradient is wanted.
+//! A recurrence and attention in ordinary operations. Their backward kernels have no gradient rules, so
+//! these forms are differentiated in their place when a gradient of the gradient is wanted.
 
 use alloc::{vec, vec::Vec};
 
-use crate::{dtype::DType, error::Result, op::Cell, tensor::Tensor};
+use crate::{
+    dtype::DType,
+    error::Result,
+    op::{Attention, Cell, Reduction},
+    shape::Sizes,
+    tensor::{Tensor, TensorExt},
+};
 
 /// The states of a [`Recurrent`](crate::op::Recurrent) with these operands, and an LSTM's cells.
 pub(super) fn recurrence(cell: Cell, operands: &[Tensor]) -> Result<Vec<Tensor>> {
@@ -64,4 +70,63 @@ fn step(
             vec![gate(3)?.mul(memory.tanh()?)?, memory]
         }
     })
+}
+
+/// The outputs of an [`Attention`] with these operands.
+pub(crate) fn attention(op: Attention, operands: &[Tensor]) -> Result<Vec<Tensor>> {
+    let query = &operands[0];
+    let engine = query.engine();
+    let [batch, queries, heads] = [0, 1, 2].map(|axis| query.sizes().get(axis));
+    let keys = operands[1].sizes().get(1);
+    let group = query.shape()[2] / operands[1].shape()[2];
+    let by_head = |x: &Tensor| x.permute([0, 2, 1, 3]);
+    let for_each_head = |x: &Tensor| {
+        let repeated = x
+            .expand_dims(3)?
+            .broadcast_to(x.sizes().splice(3..3, [group])?)?;
+        by_head(&repeated.reshape_to(x.sizes().with(2, &heads)?)?)
+    };
+
+    let transposed_keys = for_each_head(&operands[1])?.permute([0, 1, 3, 2])?;
+    let mut logits = by_head(query)?.matmul(&transposed_keys)?.mul(op.scale)?;
+    if operands[3].rank() == 4 {
+        logits = operands[3].select(logits, f64::NEG_INFINITY)?;
+    }
+    if op.causal {
+        let is_seen = engine
+            .count_to(&queries)?
+            .expand_dims(1)?
+            .greater_equal(engine.count_to(&keys)?)?;
+        logits = is_seen.select(logits, f64::NEG_INFINITY)?;
+    }
+    let top = logits.reduce(Reduction::Max, [-1], true)?.stop_gradient()?;
+    let sees_any = top.greater(f64::NEG_INFINITY)?;
+    let weights = logits.sub(sees_any.select(&top, 0)?)?.exp()?;
+    let total = sees_any.select(weights.reduce(Reduction::Sum, [-1], true)?, 1)?;
+    let mut scores = weights.div(&total)?;
+
+    if op.dropout > 0.0 {
+        // With equal logits and the identity for values, the kernel gives what dropout does to each score.
+        let zeros =
+            |steps| engine.zeros(Sizes::new([&batch, steps, &heads, &1.into()])?, DType::F32);
+        let count = keys
+            .fixed()
+            .ok_or_else(|| error!(Shape, "the number of keys must be known"))?
+            as usize;
+        let identity = engine.eye(count, DType::F32)?.expand_dims(1)?;
+        let identity = identity.broadcast_to(Sizes::new([&batch, &keys, &heads, &keys])?)?;
+        let no_mask = engine.zeros([0], DType::Bool)?;
+        let unmasked = Attention {
+            causal: false,
+            ..op
+        };
+        let shares = zeros(&queries)?.apply_with(
+            unmasked,
+            &[&zeros(&keys)?, &identity, &no_mask, &operands[4]],
+        )?;
+        scores = by_head(&shares)?.select(scores.div(1.0 - op.dropout)?, 0)?;
+    }
+    let result = scores.matmul(&for_each_head(&operands[2])?)?;
+    let denominators = by_head(&total.log()?.add(top)?)?.squeeze_axis(-1)?;
+    Ok(vec![by_head(&result)?, denominators])
 }

@@ -1,7 +1,8 @@
 //! Reverse-mode differentiation on a flat tape that ends with the call that made it.
 
 mod backward;
-mod composed;
+pub(crate) mod composed;
+pub(crate) mod output_layer;
 mod sums;
 
 use alloc::vec::Vec;

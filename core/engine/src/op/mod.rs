@@ -7,6 +7,7 @@
 //! An operation keeps what was asked (a mean over an axis, a reshape with -1) and not the sizes
 //! that it first met, so that a recorded program can apply it again at any size.
 
+mod attention;
 mod attribute;
 mod elementwise;
 mod index;
@@ -27,6 +28,7 @@ mod window;
 
 use alloc::vec::Vec;
 
+pub use attention::{Attention, AttentionGradient, AttentionSizes};
 pub use attribute::{Attribute, Visit};
 pub use elementwise::{Binary, Elementwise, Function, Literal, SELU_ALPHA, SELU_SCALE, Unary};
 pub use index::{OneHot, RowsAt, ScatterAdd, Take};
@@ -120,6 +122,7 @@ operations! {
     MatMul,
     Conv, ConvInputGradient, ConvKernelGradient, Depthwise, MaxPool, MaxPoolGradient,
     Recurrent, RecurrentGradient,
+    Attention, AttentionGradient,
     Random,
     Subprogram,
 }

@@ -7,7 +7,7 @@
 use alloc::{vec, vec::Vec};
 
 use super::{rules::*, *};
-use crate::{dtype::DType, shape::Sizes};
+use crate::dtype::DType;
 
 /// What a recurrence does at each step.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,17 +32,6 @@ impl Cell {
             Self::Lstm => 4,
         }
     }
-}
-
-fn absent() -> Result<TensorType> {
-    Ok(TensorType {
-        sizes: Sizes::new([0])?,
-        dtype: DType::F32,
-    })
-}
-
-fn is_absent(operand: &TensorType) -> bool {
-    operand.shape() == [0]
 }
 
 /// Inputs: projections `[batch, steps, gates * units]`, the recurrent kernel `[units, gates *

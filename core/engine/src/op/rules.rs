@@ -7,7 +7,7 @@ use super::{Reduce, Visit};
 use crate::{
     dtype::DType,
     error::Result,
-    shape::{Size, TensorType},
+    shape::{Size, Sizes, TensorType},
     tensor::Tensor,
 };
 
@@ -211,4 +211,16 @@ pub(super) fn check_axis(input: &TensorType, axis: usize) -> Result<()> {
         input.sizes
     );
     Ok(())
+}
+
+/// The type of an optional operand that is left out.
+pub(super) fn absent() -> Result<TensorType> {
+    Ok(TensorType {
+        sizes: Sizes::new([0])?,
+        dtype: DType::F32,
+    })
+}
+
+pub(super) fn is_absent(operand: &TensorType) -> bool {
+    operand.shape() == [0]
 }

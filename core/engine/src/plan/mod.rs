@@ -117,6 +117,7 @@ impl Plan {
 
     /// The plan of a program that has no open size.
     pub(crate) fn new(engine: &Engine, mut program: Program, options: PlanOptions) -> Result<Self> {
+        precision::read_bfloat16_weights_in_place(&mut program);
         let mut launches = fuse::fuse(&program, &schedule::schedule(&program));
         if options.mixed_precision {
             precision::use_bfloat16(&mut program, &mut launches);

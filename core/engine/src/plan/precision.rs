@@ -10,9 +10,32 @@ use crate::{
     backend::{Fusion, Store, Term, Work},
     device::Phase,
     dtype::DType,
-    op::{Activations, Bfloat16, Op},
-    program::Program,
+    op::{Activations, Bfloat16, Function, Op},
+    program::{Program, Source, Value},
 };
+
+/// Has each matmul read a `bfloat16` weight itself, and not a copy of it in `float32`.
+pub(super) fn read_bfloat16_weights_in_place(program: &mut Program) {
+    for index in 0..program.nodes.len() {
+        if !matches!(program.nodes[index].op, Op::MatMul(_)) {
+            continue;
+        }
+        let Some(cast) = program.maker(program.nodes[index].inputs[1].value) else {
+            continue;
+        };
+        if let (Op::Elementwise(op), [source]) = (&cast.op, &cast.inputs[..])
+            && op.function == Function::Cast(DType::F32)
+            && let Value {
+                ty,
+                source: Source::Variable(_),
+                ..
+            } = &program.values[source.value]
+            && ty.dtype == DType::BF16
+        {
+            program.nodes[index].inputs[1].value = source.value;
+        }
+    }
+}
 
 pub(super) fn use_bfloat16(program: &mut Program, launches: &mut [Launch]) {
     let mut chosen = activations(program);

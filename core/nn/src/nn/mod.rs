@@ -22,6 +22,7 @@ pub use layer::{
     Apply, Layer,
     builder::{Builder, Weight},
     definition::{Call, Definition, Forward},
+    lora::Lora,
     names::Named,
 };
 pub(crate) use layer::{

@@ -13,6 +13,7 @@
 //! ```
 
 mod arrange;
+mod attention;
 mod einsum;
 mod elementwise;
 mod images;
@@ -21,6 +22,7 @@ mod random;
 mod reduce;
 
 pub use arrange::*;
+pub use attention::*;
 pub(crate) use einsum::Equation;
 pub use einsum::{dot, einsum, outer, tensordot};
 pub use elementwise::*;

@@ -95,6 +95,14 @@ impl<'a> Reader<'a> {
         self.header.offset_keys()
     }
 
+    /// The name and the shape of each tensor.
+    pub fn shapes(&self) -> impl Iterator<Item = (String, Vec<usize>)> {
+        self.header
+            .tensors()
+            .into_iter()
+            .map(|(name, entry)| (name, entry.shape.clone()))
+    }
+
     /// Reads straight into the tensors, so that the file is never in memory beside them.
     pub fn tensors(self, engine: &Engine) -> Result<Vec<(String, Tensor)>> {
         self.tensors_where(engine, |_| true)
@@ -102,13 +110,27 @@ impl<'a> Reader<'a> {
 
     /// Reads the tensors whose names `is_wanted` accepts.
     pub fn tensors_where(
-        mut self,
+        self,
         engine: &Engine,
         is_wanted: impl Fn(&str) -> bool,
     ) -> Result<Vec<(String, Tensor)>> {
+        let mut tensors = Vec::new();
+        self.for_each_tensor(engine, is_wanted, |name, tensor| {
+            tensors.push((name, tensor));
+            Ok(())
+        })?;
+        Ok(tensors)
+    }
+
+    /// Hands each of those to `take` before it reads the next.
+    pub fn for_each_tensor(
+        mut self,
+        engine: &Engine,
+        is_wanted: impl Fn(&str) -> bool,
+        mut take: impl FnMut(String, Tensor) -> Result<()>,
+    ) -> Result<()> {
         let mut entries: Vec<_> = self.header.tensors().into_iter().collect();
         entries.sort_by_key(|(name, entry)| (entry.data_offsets, name.clone()));
-        let mut tensors = Vec::new();
         for (name, entry) in entries {
             if !is_wanted(&name) {
                 let bytes = entry.data_offsets.1 - entry.data_offsets.0;
@@ -128,9 +150,9 @@ impl<'a> Reader<'a> {
             };
             let tensor = tensor
                 .map_err(|error| error.within(format_args!("tensor {}", names::quoted(&name))));
-            tensors.push((name, tensor.map_err(in_file(self.path))?));
+            take(name, tensor.map_err(in_file(self.path))?)?;
         }
-        Ok(tensors)
+        Ok(())
     }
 }
 

@@ -220,7 +220,7 @@ pub(crate) fn model(call: &Call) -> Result<Model> {
     call.get("model")
 }
 
-fn layer(call: &Call) -> Result<Layer> {
+pub(super) fn layer(call: &Call) -> Result<Layer> {
     call.get("layer")
 }
 

@@ -2,8 +2,10 @@
 
 pub(crate) mod building;
 pub(crate) mod compile;
+pub(crate) mod lora;
 pub(crate) mod metrics;
 pub(crate) mod plot;
+pub(crate) mod pretrained;
 pub(crate) mod saving;
 pub(crate) mod training;
 pub(crate) mod validation;

@@ -29,6 +29,13 @@ pub(crate) fn functions() -> Vec<Function> {
             tensordot,
         ),
         function(
+            "t.dot_product_attention(key, value, #{ mask, scale, is_causal: false, dropout: 0.0 })",
+            "Attention of this query, all three being `[batch, steps, heads, size]`, in memory that grows only as the \
+             steps do. Keys and values may have fewer heads. The mask is broadcast to `[batch, heads, queries, keys]`, \
+             and a query that sees no key gives zeros.",
+            dot_product_attention,
+        ),
+        function(
             "t.outer(other)",
             "The matrix of each element times each of the other's.",
             |call| Ok(ops::outer(&call.tensor()?, &call.get("other")?)?),
@@ -117,4 +124,18 @@ fn norm(call: &Call) -> Result<Tensor> {
         Reduction::Min
     };
     Ok(ops::norm(&tensor, 1.0, &[summed], true)?.reduce(extreme, axes, keepdims)?)
+}
+
+fn dot_product_attention(call: &Call) -> Result<Tensor> {
+    let mut options = ops::AttentionOptions::default();
+    options.mask = call.get("mask")?;
+    options.scale = call.get("scale")?;
+    options.is_causal = call.get("is_causal")?;
+    options.dropout = call.get("dropout")?;
+    Ok(ops::dot_product_attention(
+        &call.tensor()?,
+        &call.get("key")?,
+        &call.get("value")?,
+        &options,
+    )?)
 }

@@ -5,6 +5,7 @@
 //! microkernel. Convolutions and recurrent layers use [`panel`] and [`prefetch`] too.
 
 mod block;
+mod few_rows;
 pub(super) mod panel;
 pub(super) mod prefetch;
 #[cfg(test)]
@@ -12,6 +13,7 @@ mod tests;
 mod tiling;
 mod worker;
 
+pub(super) use few_rows::FewRows;
 use panel::TILE_ROWS;
 use prefetch::L2_FLOATS;
 use tiling::{GemmSize, Tiling};

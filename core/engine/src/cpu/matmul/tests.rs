@@ -275,3 +275,49 @@ fn the_largest_matmuls_are_right_on_both_sides_of_the_hand_over_to_matrixmultipl
         Case::check,
     );
 }
+
+#[test]
+fn a_few_rows_times_a_large_matrix_agree_with_many_rows() {
+    use super::few_rows::{MAX_ROWS, MIN_MATRIX_LEN};
+    use crate::{DType, Plan, Variable, Workspace, testing};
+
+    testing::on_every_machine(12, |engine, rng| {
+        let depth = rng.pick(&[3, 33, 130, 577, 2100]);
+        let columns = MIN_MATRIX_LEN.div_ceil(depth) + rng.below(20);
+        let rows = 1 + rng.below(MAX_ROWS);
+        let is_transposed = rng.flip();
+        let has_epilogue = rng.flip();
+        let shape = if is_transposed {
+            [columns, depth]
+        } else {
+            [depth, columns]
+        };
+        let matrix = Variable::new(
+            &rng.tensor(engine, &shape)
+                .astype(rng.pick(&[DType::F32, DType::BF16]))?,
+        )?;
+        let layer = |x: &crate::Tensor| {
+            let matrix = matrix.value()?.astype(DType::F32)?;
+            let y = x.matmul(&if is_transposed {
+                matrix.transpose()?
+            } else {
+                matrix
+            })?;
+            if has_epilogue {
+                y.add(0.5)?.relu()
+            } else {
+                Ok(y)
+            }
+        };
+        let many = rng.tensor(engine, &[MAX_ROWS + 1, depth]);
+        let few = [many.slice(0, ..rows as isize)?];
+        let mut plan = Plan::record(engine, &[few[0].spec()], |x| Ok(alloc::vec![layer(&x[0])?]))?;
+        // The weights are read as they are stored.
+        assert!(plan.workspace_bytes() < 4 * (depth * columns).max(16 * rows * columns + 1024));
+        let mut workspace = Workspace::new(engine, plan.workspace_bytes())?;
+        let result = plan.run(&mut workspace, &few)?.get(0)?;
+        let expected = testing::values(&layer(&many)?.slice(0, ..rows as isize)?);
+        testing::assert_close(&result, &expected, 1e-4, (rows, shape));
+        Ok(alloc::vec![result])
+    });
+}

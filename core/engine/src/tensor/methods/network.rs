@@ -27,8 +27,12 @@ impl Tensor {
         self.apply_as_f32(CrossEntropy { sparse: false }, &[targets])
     }
 
-    /// The cross-entropy of each row of these logits against a class id.
+    /// The cross-entropy of each row of these logits against a class id. In a [`Plan`](crate::Plan), a
+    /// large output layer's logits are computed for it a few rows at a time.
     pub fn sparse_softmax_cross_entropy(&self, labels: &Self) -> Result<Self> {
+        if let Some(losses) = crate::gradient::output_layer::chunked_cross_entropy(self, labels)? {
+            return Ok(losses);
+        }
         self.astype(DType::F32)?
             .apply_with(CrossEntropy { sparse: true }, &[labels])?
             .astype(self.dtype().or_float())

@@ -266,6 +266,16 @@ impl Recording {
         Some(self.tensor(tensor.engine(), node.inputs.first()?))
     }
 
+    /// The operation that made `tensor`, or what it was reshaped from, with its operands.
+    pub fn maker_of(&self, tensor: &Tensor) -> Option<(&Op, Vec<Tensor>)> {
+        let node = self.program.maker(self.value_of(tensor)?)?;
+        let operands = node
+            .inputs
+            .iter()
+            .map(|used| self.tensor(tensor.engine(), used));
+        Some((&node.op, operands.collect()))
+    }
+
     fn tensor(&self, engine: &Engine, used: &Use) -> Tensor {
         Tensor::with_id(
             engine,

@@ -2,6 +2,7 @@
 
 use alloc::{borrow::Cow, rc::Rc, string::String, vec::Vec};
 
+use super::kernel::Kernel;
 use crate::{
     DType, Engine, OPEN, RandomStream, Result, Shape, Spec, Tensor, Variable,
     config::{Given, Setting, Value},
@@ -20,6 +21,9 @@ pub struct Builder {
     /// An input, and one of its axes counted from the end.
     fixed_axes: Vec<(usize, usize)>,
     pub(in crate::nn) weights: Vec<OwnWeight>,
+    /// Those of them that LoRA can adapt.
+    pub(in crate::nn) kernels: Vec<Kernel>,
+    pub(in crate::nn) kernel_dtype: DType,
     /// What [`add_weight`](Self::add_weight) was given.
     pub(in crate::nn) declared: Vec<Weight>,
     /// The layers that serve as its activations.
@@ -131,6 +135,8 @@ impl Builder {
             fixed_rank: false,
             fixed_axes: Vec::new(),
             weights: Vec::new(),
+            kernels: Vec::new(),
+            kernel_dtype: DType::F32,
             declared: Vec::new(),
             activations: Vec::new(),
             stored,
@@ -243,6 +249,20 @@ impl Builder {
         constraint: &Option<Constraint>,
     ) -> Result<Variable> {
         let variable = self.initialized(shape, initializer)?;
+        let variable = self.add(name, variable, Role::Trained(regularizer.clone()))?;
+        self.constrain(variable, constraint)
+    }
+
+    /// [`weight`](Self::weight) in the type that the layer keeps its kernel in.
+    pub(in crate::nn) fn matrix(
+        &mut self,
+        name: &'static str,
+        shape: [usize; 2],
+        initializer: &Initializer,
+        regularizer: &Option<Regularizer>,
+        constraint: &Option<Constraint>,
+    ) -> Result<Variable> {
+        let variable = initializer.variable(&self.engine, Spec::new(shape, self.kernel_dtype)?)?;
         let variable = self.add(name, variable, Role::Trained(regularizer.clone()))?;
         self.constrain(variable, constraint)
     }

@@ -3,6 +3,8 @@
 mod adapting;
 pub(super) mod builder;
 pub(super) mod definition;
+pub(super) mod kernel;
+pub(super) mod lora;
 pub(super) mod names;
 mod nesting;
 pub(crate) mod notes;
@@ -55,6 +57,8 @@ pub struct Layer(pub(in crate::nn) Rc<State>);
 pub(in crate::nn) struct State {
     pub name: RefCell<Name>,
     pub trainable: Cell<bool>,
+    /// The type that a dense layer keeps its kernel in, or an embedding its table.
+    pub kernel_dtype: Cell<DType>,
     /// The samples that it expects as the first layer of a sequential model.
     pub input_shape: Cell<Option<Shape>>,
     /// When it was first applied to a model's input, which orders the names that models make up.
@@ -120,6 +124,7 @@ impl Layer {
         Self(Rc::new(State {
             name: Name::of_class(body.class_name()).into(),
             trainable: Cell::new(true),
+            kernel_dtype: Cell::new(DType::F32),
             input_shape: Cell::default(),
             first_use: Cell::default(),
             made: Cell::default(),
@@ -430,6 +435,7 @@ impl Layer {
                 definition.check()?;
                 stored.reverse();
                 let mut builder = Builder::new(engine, inputs, stored);
+                builder.kernel_dtype = self.0.kernel_dtype.get();
                 let forward = definition.build(&mut builder)?;
                 built.get_or_init(|| Box::new((builder, forward)));
                 self.name_weights();

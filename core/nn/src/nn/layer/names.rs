@@ -4,7 +4,7 @@
 use alloc::{collections::BTreeMap, format, rc::Rc, string::String, vec::Vec};
 use core::iter::successors;
 
-use super::{Layer, definition::Stock};
+use super::{Layer, definition::Stock, kernel::Kernel};
 use crate::{Result, collect::sorted_by};
 
 #[derive(Clone)]
@@ -86,6 +86,7 @@ impl Layer {
                     .variable
                     .set_name(&[prefix, "/", &weight.name].concat());
             }
+            layer.kernels().iter().for_each(Kernel::name_adapter);
         };
         for layer in successors(Some(self), |layer| layer.inner()) {
             rename(layer, &name.text);

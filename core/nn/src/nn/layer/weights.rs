@@ -31,6 +31,12 @@ impl Layer {
         for weight in layers.iter().flat_map(Self::own_weights) {
             seen.insert(weight.variable.identity());
         }
+        seen.extend(
+            layers
+                .iter()
+                .flat_map(Self::adapter_weights)
+                .map(|it| it.identity()),
+        );
         for layer in &layers {
             let first = all.len();
             let own = layer
@@ -51,7 +57,8 @@ impl Layer {
                 Body::Network(network) => network.variables(),
                 Body::Single { definition, .. } => definition.variables(),
             };
-            for variable in loose.into_iter().filter(|it| seen.insert(it.identity())) {
+            let loose = loose.into_iter().filter(|it| seen.insert(it.identity()));
+            for variable in loose.chain(layer.adapter_weights()) {
                 all.push(OwnWeight {
                     name: "variable".into(),
                     role: Role::Trained(None),

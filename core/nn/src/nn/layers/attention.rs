@@ -1,7 +1,13 @@
 //! Attention with learned projections and several heads.
 
 use super::{kit::*, noise::drop_out};
-use crate::{RandomStream, op::MatMul, ops::repeat};
+use crate::{
+    RandomStream,
+    nn::layer::kernel::Kernel,
+    op,
+    ops::{ANY_SEED, attend, repeat},
+    parallel::draw_by_sample,
+};
 
 /// What a key that a query may not see gets in place of its logit.
 pub(super) const MASKED_LOGIT: f64 = -1e9;
@@ -140,15 +146,13 @@ struct Heads {
 
 /// A matmul from some axes to others, which sees each group as one.
 struct Projection {
-    kernel: Variable,
-    /// The kernel's shape as a matrix.
-    matrix: Shape,
+    kernel: Kernel,
     bias: Option<Variable>,
 }
 
 impl Projection {
     fn apply(&self, x: &Tensor) -> Result<Tensor> {
-        let y = x.matmul(&self.kernel.value()?.reshape_to(self.matrix)?)?;
+        let y = self.kernel.project(x)?;
         match &self.bias {
             Some(bias) => y + bias.value()?.flatten()?,
             None => Ok(y),
@@ -198,8 +202,7 @@ impl Options<'_> {
             )
         });
         Ok(Projection {
-            kernel,
-            matrix,
+            kernel: layer.adaptable(kernel, from.len())?,
             bias: bias.transpose()?,
         })
     }
@@ -270,56 +273,101 @@ struct Attention {
 impl Attention {
     fn forward(&self, call: &Call) -> Result<Vec<Tensor>> {
         let [queries, values, keys] = attention_inputs(call)?;
-        let Heads {
-            key_dim, value_dim, ..
-        } = self.heads;
+        let by_head = |projection: &Projection, x: &Tensor| {
+            let heads_and_size = &projection.kernel.variable.shape()[1..];
+            projection
+                .apply(x)?
+                .reshape_to(x.sizes().splice(2..3, heads_and_size.iter().copied())?)
+        };
+        let operands = [
+            by_head(&self.query, queries)?,
+            by_head(&self.key, keys)?,
+            by_head(&self.value, values)?,
+        ];
+        let (mixed, scores) = if call.switches.scores {
+            let [mixed, scores] = self.mix_by_scores(call, &operands)?;
+            (mixed, Some(scores))
+        } else {
+            (self.mix(call, &operands)?, None)
+        };
+        let joined = mixed.reshape_to(queries.sizes().with(2, mixed.sizes().product(2..4))?)?;
+        let mut outputs = vec![self.output.apply(&joined)?.with_mask(queries.mask())];
+        outputs.extend(scores);
+        Ok(outputs)
+    }
 
-        let scaled = self.query.apply(queries)?.div(libm::sqrt(key_dim as f64))?;
-        let scaled = self.split_heads(scaled, key_dim)?;
-        let projected_keys = self.split_heads(self.key.apply(keys)?, key_dim)?;
-        let mut logits = scaled.apply_with(
-            MatMul {
-                transposed: [false, true],
-            },
-            &[&projected_keys],
-        )?;
-        let attention_mask = attention_mask(call, call.inputs, logits.sizes())?;
-        if let Some(mask) = &attention_mask {
-            logits = mask.select(logits, MASKED_LOGIT)?;
-        }
-        let mut scores = logits.softmax(-1)?;
-        drop(logits);
-        // Only on this path does Keras give a query that sees nothing zeros, rather than equal
-        // scores.
-        if let Some(mask) = attention_mask.filter(|_| self.dropout > 0.0 || call.switches.scores) {
-            scores = mask.select(scores, 0)?;
-        }
+    /// The values that each query draws, as `[batch, queries, heads, size]`.
+    fn mix(&self, call: &Call, [query, key, value]: &[Tensor; 3]) -> Result<Tensor> {
+        let [batch, queries, heads] = [0, 1, 2].map(|axis| query.sizes().get(axis));
+        let scores = Sizes::new([&batch, &heads, &queries, &key.sizes().get(1)])?;
+        let mask = all_of(masks_of_keys(call, call.inputs, &scores)?)?;
+        let seeds = match &self.stream {
+            Some(stream) if call.context.training => {
+                Some(draw_by_sample(stream, Sizes::new([batch])?, ANY_SEED)?)
+            }
+            _ => None,
+        };
+        let op = op::Attention {
+            causal: call.switches.causal,
+            scale: self.scale(),
+            dropout: if seeds.is_some() { self.dropout } else { 0.0 },
+        };
+        let [mixed, log_denominators] = attend(op, [query, key, value], mask.as_ref(), seeds)?;
 
+        // The queries' own mask is applied afterwards, since joined with the keys' it would be as large
+        // as the scores.
+        let mut conditions = Vec::new();
+        if let Some(of_queries) = call.inputs[0].mask() {
+            conditions.push(of_queries.expand_dims(-1)?);
+        }
+        if mask.is_some() {
+            conditions.push(log_denominators.not_equal(f64::NEG_INFINITY)?);
+        }
+        let Some(sees_any) = all_of(conditions)? else {
+            return Ok(mixed);
+        };
+        // Keras gives a query that sees nothing equal scores, unless the layer has dropout.
+        let sees_any = sees_any.expand_dims(-1)?;
+        if self.dropout > 0.0 {
+            return sees_any.select(mixed, 0);
+        }
+        sees_any.select(
+            mixed,
+            self.for_each_query_head(&value.reduce(Reduction::Mean, [1], true)?)?,
+        )
+    }
+
+    /// The same, and the scores `[batch, heads, queries, keys]`.
+    fn mix_by_scores(&self, call: &Call, operands: &[Tensor; 3]) -> Result<[Tensor; 2]> {
+        let [query, key, value] = operands
+            .each_ref()
+            .map(|x| self.for_each_query_head(x)?.permute([0, 2, 1, 3]));
+        let against_keys = op::MatMul {
+            transposed: [false, true],
+        };
+        let logits = query?
+            .mul(self.scale())?
+            .apply_with(against_keys, &[&key?])?;
+        let scores = match attention_mask(call, call.inputs, logits.sizes())? {
+            Some(mask) => mask.select(mask.select(logits, MASKED_LOGIT)?.softmax(-1)?, 0)?,
+            None => logits.softmax(-1)?,
+        };
         let weights = match &self.stream {
             Some(stream) => drop_out(&scores, call, stream, self.dropout, scores.sizes())?,
             None => scores.clone(),
         };
-        let mixed = weights
-            .matmul(&self.split_heads(self.value.apply(values)?, value_dim)?)?
-            .permute([0, 2, 1, 3])?;
-        let joined = mixed.reshape_to(queries.sizes().with(2, mixed.sizes().product(2..4))?)?;
-        let mut outputs = vec![self.output.apply(&joined)?.with_mask(queries.mask())];
-        if call.switches.scores {
-            outputs.push(scores);
-        }
-        Ok(outputs)
+        Ok([weights.matmul(&value?)?.permute([0, 2, 1, 3])?, scores])
     }
 
-    /// From `[batch, steps, heads * size]` to `[batch, heads, steps, size]`, with a head for each of
-    /// the queries'.
-    fn split_heads(&self, x: Tensor, size: usize) -> Result<Tensor> {
-        let heads = x.shape()[2] / size;
-        let split = x
-            .reshape_to(x.sizes().splice(2..3, [heads, size])?)?
-            .permute([0, 2, 1, 3])?;
-        match self.heads.of_queries / heads {
-            1 => Ok(split),
-            times => repeat(&split, times, 1),
+    fn scale(&self) -> f64 {
+        1.0 / libm::sqrt(self.heads.key_dim as f64)
+    }
+
+    /// `[batch, steps, heads, size]` with each head repeated for those of the queries that share it.
+    fn for_each_query_head(&self, x: &Tensor) -> Result<Tensor> {
+        match self.heads.of_queries / x.shape()[2] {
+            1 => Ok(x.clone()),
+            times => repeat(x, times, 2),
         }
     }
 }
@@ -346,17 +394,23 @@ pub(super) fn attention_mask(
     inputs: &[Tensor],
     scores: &Sizes,
 ) -> Result<Option<Tensor>> {
-    let engine = call.inputs[0].engine();
-    let mut masks = Vec::new();
-    for (index, input) in inputs.iter().enumerate() {
-        if let Some(mask) = input.mask() {
-            let other_steps = if index == 0 { 3 } else { 2 };
-            masks.push(mask.expand_dims(1)?.expand_dims(other_steps));
-        }
+    let mut masks = masks_of_keys(call, inputs, scores)?;
+    if let Some(of_queries) = inputs[0].mask() {
+        masks.push(of_queries.expand_dims(1)?.expand_dims(3)?);
     }
     if call.switches.causal {
+        let engine = inputs[0].engine();
         let query_steps = engine.count_to(scores.get(2))?.expand_dims(1)?;
-        masks.push(query_steps.greater_equal(engine.count_to(scores.get(3))?));
+        masks.push(query_steps.greater_equal(engine.count_to(scores.get(3))?)?);
+    }
+    all_of(masks)
+}
+
+/// The masks of the values and the keys, and the one that the caller gave, to broadcast against `scores`.
+fn masks_of_keys(call: &Call, inputs: &[Tensor], scores: &Sizes) -> Result<Vec<Tensor>> {
+    let mut masks = Vec::new();
+    for mask in inputs[1..].iter().filter_map(Tensor::mask) {
+        masks.push(mask.expand_dims(1)?.expand_dims(2)?);
     }
     if let Some(given) = call.mask {
         let mask = if given.rank() == 3 {
@@ -374,7 +428,15 @@ pub(super) fn attention_mask(
             scores.without(1..2)?,
             given.shape()
         );
-        masks.push(mask.astype(DType::Bool));
+        masks.push(mask.astype(DType::Bool)?);
     }
-    masks.into_iter().reduce(|a, b| a?.minimum(b?)).transpose()
+    Ok(masks)
+}
+
+fn all_of(masks: Vec<Tensor>) -> Result<Option<Tensor>> {
+    masks
+        .into_iter()
+        .map(Ok)
+        .reduce(|a, b| a?.minimum(b?))
+        .transpose()
 }

@@ -37,10 +37,11 @@ macro_rules! convolution {
                     &self.kernel_regularizer,
                     &self.kernel_constraint,
                 )?;
+                let kernel = layer.adaptable(kernel, shape.len() - 1)?;
                 let finish = self.finish(layer, filters)?;
                 let depth = self.depth();
                 unmasked(move |x, _| {
-                    let kernel = image_kernel(&kernel)?;
+                    let kernel = image_kernel(kernel.value()?)?;
                     finish(match depth {
                         Some(depth) => by_group(x, &kernel, groups, &|x, kernel| {
                             conv3d(x, kernel, depth, window)
@@ -124,10 +125,11 @@ macro_rules! transposed {
                     &self.kernel_regularizer,
                     &self.kernel_constraint,
                 )?;
+                let kernel = layer.adaptable(kernel, shape.len() - 1)?;
                 let finish = self.finish(layer, self.filters)?;
                 let depth = self.depth();
                 unmasked(move |x, _| {
-                    let kernel = image_kernel(&kernel)?;
+                    let kernel = image_kernel(kernel.value()?)?;
                     finish(match depth {
                         Some(depth) => conv3d_transpose(x, &kernel, depth, window),
                         None => as_images(x, |x| x.conv2d_transpose(&kernel, window)),

@@ -22,15 +22,16 @@ biased_class!(" `activation(x @ kernel + bias)` over the last axis." Dense (
 impl Definition for Dense {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let shape = [layer.size_of(-1)?, self.units];
-        let kernel = layer.weight(
+        let kernel = layer.matrix(
             "kernel",
-            &shape,
+            shape,
             &self.kernel_initializer,
             &self.kernel_regularizer,
             &self.kernel_constraint,
         )?;
+        let kernel = layer.adaptable(kernel, 1)?;
         let finish = self.finish(layer, self.units)?;
-        stepwise(move |x, _| finish(x.matmul(&kernel.value()?)?))
+        stepwise(move |x, _| finish(kernel.project(x)?))
     }
 }
 
@@ -60,9 +61,9 @@ impl Definition for Embedding {
     fn build(&self, layer: &mut Builder) -> Result<Forward> {
         let shape = [self.input_dim, self.output_dim];
         let mask_zero = self.mask_zero;
-        let table = layer.weight(
+        let table = layer.matrix(
             "embeddings",
-            &shape,
+            shape,
             &self.embeddings_initializer,
             &self.embeddings_regularizer,
             &self.embeddings_constraint,
@@ -70,7 +71,8 @@ impl Definition for Embedding {
         Ok(Box::new(move |call| {
             let ids = &call.inputs[0];
             let mask = mask_zero.then(|| ids.not_equal(0)).transpose()?;
-            Ok(vec![table.value()?.lookup(ids)?.with_mask(mask.as_ref())])
+            let vectors = table.value()?.lookup(ids)?.astype(DType::F32)?;
+            Ok(vec![vectors.with_mask(mask.as_ref())])
         }))
     }
 }

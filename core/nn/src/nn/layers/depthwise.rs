@@ -46,7 +46,7 @@ macro_rules! depthwise {
                 let finish = self.finish(layer, channels * self.depth_multiplier)?;
                 unmasked(move |x, _| {
                     finish(as_images(x, |x| {
-                        convolve(x, &image_kernel(&kernel)?, window)
+                        convolve(x, &image_kernel(kernel.value()?)?, window)
                     })?)
                 })
             }
@@ -106,7 +106,7 @@ macro_rules! separable {
                 )?;
                 let finish = self.finish(layer, self.filters)?;
                 unmasked(move |x, _| {
-                    let filtered = as_images(x, |x| convolve(x, &image_kernel(&kernel)?, window))?;
+                    let filtered = as_images(x, |x| convolve(x, &image_kernel(kernel.value()?)?, window))?;
                     finish(filtered.matmul(&mixing.value()?.as_matrix()?)?)
                 })
             }

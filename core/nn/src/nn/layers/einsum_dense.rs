@@ -142,6 +142,8 @@ impl Definition for EinsumDense {
             &self.kernel_regularizer,
         )?;
         let kernel = layer.constrain(kernel, &self.kernel_constraint)?;
+        let input_axes = kernel.shape().rank().saturating_sub(1);
+        let kernel = layer.adaptable(kernel, input_axes)?;
 
         let bias = self.bias_axes.as_ref().map(|axes| {
             let shape = self.bias_shape(layer, &equation, axes)?;

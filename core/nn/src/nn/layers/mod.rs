@@ -41,7 +41,7 @@ layers! {
         GlobalMaxPooling1D, GlobalMaxPooling2D, GlobalMaxPooling3D,
         GlobalAveragePooling1D, GlobalAveragePooling2D, GlobalAveragePooling3D;
     recurrent: SimpleRnn, Gru, Lstm, Bidirectional;
-    sequences: TimeDistributed, Masking;
+    sequences: TimeDistributed, Masking, Positions;
     attention: MultiHeadAttention, GroupQueryAttention;
     luong_attention: Attention, AdditiveAttention;
     normalization: BatchNormalization, LayerNormalization, GroupNormalization,
@@ -238,11 +238,11 @@ mod kit {
     pub(super) use sliding_class;
 
     /// A kernel for sequences or images as one for images.
-    pub(super) fn image_kernel(kernel: &Variable) -> Result<Tensor> {
-        if kernel.shape().rank() == 3 {
-            kernel.value()?.expand_dims(0)
+    pub(super) fn image_kernel(kernel: Tensor) -> Result<Tensor> {
+        if kernel.rank() == 3 {
+            kernel.expand_dims(0)
         } else {
-            kernel.value()
+            Ok(kernel)
         }
     }
 }

@@ -73,3 +73,34 @@ impl Definition for Masking {
 }
 
 impl Stock for Masking {}
+
+class! {
+    /// Gives the place of each step, from zero, as `[batch, steps]`. An `Embedding` can learn a vector for
+    /// each.
+    pub Positions: Layer (
+        /// The most steps. A longer sequence is an error.
+        max_length: usize => POSITIVE,
+    ) {}
+    positional: 1, unimplemented: []
+}
+
+impl Definition for Positions {
+    fn build(&self, _: &mut Builder) -> Result<Forward> {
+        let most = self.max_length;
+        stepwise(move |x, _| {
+            let steps = x.size_of(1)?;
+            ensure!(
+                steps.fixed().is_none_or(|steps| steps as usize <= most),
+                Shape,
+                "the sequences have {} steps, and the model takes at most {most}",
+                x.shape()[1];
+                "cut them to that length"
+            );
+            x.engine()
+                .count_to(&steps)?
+                .broadcast_to(Sizes::new([x.size_of(0)?, steps])?)
+        })
+    }
+}
+
+impl Stock for Positions {}

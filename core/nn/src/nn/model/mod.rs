@@ -307,6 +307,30 @@ impl Model {
         })
     }
 
+    /// Lets data leave out the input at `index`, which is then filled with `value` in the shape of the first.
+    pub fn set_input_default(&self, index: usize, value: f64) -> Result<()> {
+        let inputs = self.inputs();
+        let is_like_first =
+            |input: &Tensor| input.shape() == inputs[0].shape() && input.dtype() != DType::String;
+        ensure!(
+            index > 0 && inputs.get(index).is_some_and(is_like_first),
+            Argument,
+            "input {index} can have no default";
+            "it must be a later input of numbers, with the shape of the first"
+        );
+        self.network()
+            .input_defaults
+            .borrow_mut()
+            .insert(index, value);
+        self.network().revise();
+        Ok(())
+    }
+
+    /// What stands in for an input that is left out beside `first`, if it may be.
+    pub(crate) fn default_input(&self, index: usize, first: &Tensor) -> Option<Result<Tensor>> {
+        self.network().default_input(index, first)
+    }
+
     /// The number of samples that each batch must have, if an input says.
     pub(crate) fn batch_size(&self) -> Option<usize> {
         self.inputs()

@@ -2,6 +2,7 @@
 
 use alloc::{
     boxed::Box,
+    collections::BTreeMap,
     rc::{Rc, Weak},
     string::String,
     vec,
@@ -77,6 +78,8 @@ pub(in crate::nn) struct Network {
     pub stop: RefCell<Weak<Cell<bool>>>,
     /// A step's variables that belong to no layer.
     pub loose: RefCell<Vec<Variable>>,
+    /// By its place, what an input is filled with if it is left out.
+    pub input_defaults: RefCell<BTreeMap<usize, f64>>,
 }
 
 impl Network {
@@ -94,6 +97,7 @@ impl Network {
             kept: RefCell::default(),
             stop: RefCell::default(),
             loose: RefCell::default(),
+            input_defaults: RefCell::default(),
         }
     }
 
@@ -281,6 +285,10 @@ impl Network {
         );
         let graph = self.graph()?;
         let declared = graph.input_types();
+        let left_out =
+            (inputs.len()..declared.len()).map(|index| self.default_input(index, inputs.first()?));
+        let left_out = left_out.collect::<Option<Result<Vec<_>>>>().transpose()?;
+        let inputs = &[inputs, &left_out.unwrap_or_default()].concat();
         ensure!(
             inputs.len() == declared.len(),
             Argument,
@@ -308,6 +316,13 @@ impl Network {
                 .try_vec()?,
             context,
         )
+    }
+
+    /// What stands in for an input that is left out beside `first`, if it may be.
+    pub fn default_input(&self, index: usize, first: &Tensor) -> Option<Result<Tensor>> {
+        let value = *self.input_defaults.borrow().get(&index)?;
+        let dtype = self.tensors(|ends| &ends.inputs).get(index)?.dtype();
+        Some(self.engine.full(first.sizes(), value, dtype))
     }
 
     /// `x` as its input was declared. Like Keras, this adds or drops a last axis of size one.

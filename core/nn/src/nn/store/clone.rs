@@ -25,12 +25,19 @@ impl Model {
         for layer in self.flatten() {
             if let (Some(definition), Some((built, _))) = (layer.definition(), layer.built()) {
                 let mut builder = Builder::new(engine, &built.inputs, Vec::new());
+                builder.kernel_dtype = built.kernel_dtype;
                 drop(definition.build(&mut builder)?);
                 let old = built
                     .weights
                     .iter()
                     .map(|weight| weight.variable.identity());
                 fresh.extend(old.zip(builder.weights.into_iter().map(|weight| weight.variable)));
+            }
+            for kernel in layer.kernels() {
+                if let Some(old) = kernel.adapter() {
+                    let new = kernel.new_adapter(old.rank(), old.alpha)?;
+                    fresh.extend([(old.a.identity(), new.a), (old.b.identity(), new.b)]);
+                }
             }
         }
 

@@ -21,13 +21,14 @@ use super::{
     layer::{
         Body,
         builder::{OwnWeight, Role},
+        kernel::Adapter,
         names::{Giver, Name},
     },
     layers::InputLayer,
     model::network::Kind,
 };
 use crate::{
-    Engine, Error, ErrorKind, Result, Shape, Tensor, Variable,
+    DType, Engine, Error, ErrorKind, Result, Shape, Tensor, Variable,
     collect::TryVec,
     config::{Setting, Value, by_name},
     ext::{EngineExt, VariableExt},
@@ -188,10 +189,11 @@ impl Saver {
                 Body::Single { definition, .. } => {
                     definition.check_can_be_stored()?;
                     let options = self.plain(definition.config())?;
-                    let weights = layer
+                    let own = layer
                         .own_weights()
                         .iter()
-                        .map(|weight| self.variable(&weight.variable));
+                        .map(|weight| weight.variable.clone());
+                    let weights = Vec::from_iter(own.chain(layer.adapter_weights()));
                     vec![
                         ("options", options),
                         (
@@ -200,11 +202,18 @@ impl Saver {
                                 .built()
                                 .map_or(Value::None, |(builder, _)| builder.inputs.to_value()),
                         ),
-                        ("weights", Value::List(weights.collect())),
+                        ("weights", self.variables(&weights)),
                     ]
                 }
                 Body::Network(network) => self.network(network)?,
             });
+            if layer.0.kernel_dtype.get() == DType::BF16 {
+                entry.push(("in_bfloat16", Value::Bool(true)));
+            }
+            let alphas = Vec::from_iter(layer.kernels().iter().map(|it| Some(it.adapter()?.alpha)));
+            if alphas.iter().any(Option::is_some) {
+                entry.push(("lora_alphas", alphas.to_value()));
+            }
             if let Some(regularizer) = &*layer.0.activity_regularizer.borrow() {
                 entry.push(("activity_regularizer", self.plain(regularizer.to_value())?));
             }
@@ -378,6 +387,9 @@ impl Loader {
                 giver,
             });
         }
+        if saved.field::<Option<bool>>("in_bfloat16")? == Some(true) {
+            layer.freeze_in_bfloat16()?;
+        }
         layer.0.trainable.set(saved.field("trainable")?);
         let regularizer = self.options(saved.field("activity_regularizer")?)?;
         layer
@@ -386,7 +398,14 @@ impl Loader {
             .replace(Setting::from_value(&regularizer)?);
         layer.check_nesting()?;
         if let Some(inputs) = saved.field::<Option<Vec<Shape>>>("built_for")? {
-            let stored = self.variables(saved, "weights")?;
+            let mut stored = self.variables(saved, "weights")?;
+            let alphas: Vec<Option<f64>> =
+                saved.field::<Option<_>>("lora_alphas")?.unwrap_or_default();
+            let factors = stored.split_off(
+                stored
+                    .len()
+                    .saturating_sub(2 * alphas.iter().flatten().count()),
+            );
             layer.check_count(inputs.len())?;
             layer.build(&self.engine, &inputs, stored.clone())?;
             ensure!(
@@ -396,9 +415,27 @@ impl Loader {
                 layer.own_weights().len(),
                 stored.len()
             );
+            restore_adapters(&layer, &alphas, factors)?;
         }
         Ok(layer)
     }
+}
+
+/// `alphas` has an entry for each kernel, and `factors` two for each of those that is a number.
+fn restore_adapters(layer: &Layer, alphas: &[Option<f64>], factors: Vec<Variable>) -> Result<()> {
+    let mut factors = factors.into_iter();
+    for (place, alpha) in alphas.iter().enumerate() {
+        let Some(alpha) = *alpha else { continue };
+        let (Some(kernel), Some(a), Some(b)) =
+            (layer.kernels().get(place), factors.next(), factors.next())
+        else {
+            bail!(File, "{layer:?} has no place for adapter {place}");
+        };
+        let adapter = Adapter { a, b, alpha };
+        kernel.check(&adapter)?;
+        kernel.set_adapter(Some(adapter));
+    }
+    Ok(())
 }
 
 impl Model {

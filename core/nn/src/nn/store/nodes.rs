@@ -40,6 +40,16 @@ impl Saver {
         if network.ends().is_some() {
             entry.append(&mut self.graph(&*network.graph()?)?);
         }
+        let defaults = network.input_defaults.borrow();
+        if !defaults.is_empty() {
+            let describe = |(index, value): (&usize, &f64)| {
+                Value::map([("input", index.to_value()), ("value", value.to_value())])
+            };
+            entry.push((
+                "input_defaults",
+                Value::List(defaults.iter().map(describe).collect()),
+            ));
+        }
         if network.kind == Kind::Step {
             entry.push(("variables", self.variables(&network.loose.borrow())));
         }
@@ -183,6 +193,12 @@ impl Loader {
                     }
                 }
                 model.network().connect(ends, &[])?;
+                for default in saved
+                    .field::<Option<Vec<Value>>>("input_defaults")?
+                    .unwrap_or_default()
+                {
+                    model.set_input_default(default.field("input")?, default.field("value")?)?;
+                }
             }
             None if kind == Kind::Step => {
                 drop(model.loose().replace(self.variables(saved, "variables")?))

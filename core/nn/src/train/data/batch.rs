@@ -56,14 +56,23 @@ impl Batch {
             given.len(),
             self.inputs.len()
         );
-        let find = |wanted: &String| match given.iter().position(|name| name == wanted) {
-            Some(index) => Ok(self.inputs[index].clone()),
-            None => bail!(
-                Argument,
-                "the model has an input named {wanted:?}, but the data has only {given:?}"
-            ),
-        };
-        self.inputs = model.require_input_names()?.iter().map(find).try_vec()?;
+        let mut ordered = Vec::new();
+        for (index, wanted) in model.require_input_names()?.iter().enumerate() {
+            let input = match given.iter().position(|name| name == wanted) {
+                Some(place) => Some(Ok(self.inputs[place].clone())),
+                None => ordered
+                    .first()
+                    .and_then(|first| model.default_input(index, first)),
+            };
+            let Some(input) = input else {
+                bail!(
+                    Argument,
+                    "the model has an input named {wanted:?}, but the data has only {given:?}"
+                );
+            };
+            ordered.push(input?);
+        }
+        self.inputs = ordered;
         Ok(self)
     }
 

@@ -196,6 +196,13 @@ fn load_native(location: Location, engine: &Engine, compile: bool) -> Result<Loa
         )
         .with_help("build the optimizer, and call its load"));
     }
+    if saved.config.get("lora").is_some() {
+        return Err(
+            unreadable(location.name(), "it holds LoRA adapters, and no model").with_help(
+                "make the model that they were trained on, and call its load_lora_weights",
+            ),
+        );
+    }
     let mut format = match file::backup_version(&saved) {
         Some(version) => format!("nnscript backup, format version {version}"),
         None => format!("nnscript model, format version {}", file::VERSION),

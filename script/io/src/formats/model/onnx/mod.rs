@@ -3,6 +3,7 @@
 //! It is translated operation by operation rather than layer by layer, so custom layers and masks
 //! need nothing of their own.
 
+mod attention;
 mod elementwise;
 mod graph;
 mod operations;

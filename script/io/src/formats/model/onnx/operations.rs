@@ -7,7 +7,7 @@ use nnscript_engine::program::Node;
 use super::graph::{Graph, Wire, carried_as};
 use super::proto::{Attribute, Element};
 use super::windows::{self, Sliding};
-use super::{elementwise, recurrent, unsupported};
+use super::{attention, elementwise, recurrent, unsupported};
 
 /// The node's first outputs, in any type.
 pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Result<Vec<Wire>> {
@@ -117,11 +117,13 @@ pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Resu
         }
         Op::MaxPool(op) => windows::translate(graph, Sliding::MaxPool, &op.0, node, inputs)?,
         Op::Recurrent(op) => return recurrent::translate(graph, op.0, node, inputs),
+        Op::Attention(op) => return attention::translate(graph, op, node, inputs),
         // Only training has these, and a reshape is never a node.
         Op::ConvKernelGradient(_)
         | Op::Depthwise(_)
         | Op::MaxPoolGradient(_)
         | Op::RecurrentGradient(_)
+        | Op::AttentionGradient(_)
         | Op::AllReduce(_)
         | Op::Subprogram(_)
         | Op::Reshape(_) => return Err(lacking()),
@@ -178,10 +180,7 @@ fn scatter_add(graph: &mut Graph, axis: usize, node: &Node, inputs: &[Wire]) -> 
 }
 
 fn one_hot(graph: &mut Graph, ids: &Wire, classes: &Size) -> Result<Wire> {
-    let first = graph.scalar(0.0, Element::Int32);
-    let end = graph.size_as_number(classes)?;
-    let step = graph.scalar(1.0, Element::Int32);
-    let classes = graph.op("Range", &[&first, &end, &step]);
+    let classes = graph.count_to(classes)?;
     let ids = graph.cast(ids, Element::Int32);
     let column = graph.along("Unsqueeze", &ids, &[-1]);
     let matches = graph.typed("Equal", &[&column, &classes], Vec::new(), Element::Bool);

@@ -80,6 +80,14 @@ impl Graph<'_> {
         Ok(self.cast(&number, Element::Int32))
     }
 
+    /// The `int32` numbers from zero up to `count`.
+    pub fn count_to(&mut self, count: &Size) -> Result<Wire> {
+        let first = self.scalar(0.0, Element::Int32);
+        let end = self.size_as_number(count)?;
+        let step = self.scalar(1.0, Element::Int32);
+        Ok(self.op("Range", &[&first, &end, &step]))
+    }
+
     /// `x` repeated to fill `sizes`.
     pub fn expand(&mut self, x: &Wire, sizes: &Sizes) -> Result<Wire> {
         let shape = self.sizes(sizes.iter())?;

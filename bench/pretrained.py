@@ -1,0 +1,67 @@
+"""Compares work on pretrained models with transformers on PyTorch: the time of a step, and the peak memory."""
+
+import subprocess
+from dataclasses import dataclass
+
+from harness import Bench
+from report import Section, at_least, number, table, verdict
+
+DOWNLOAD = """import os, sys
+from huggingface_hub import hf_hub_download
+paths = [hf_hub_download(sys.argv[1], name) for name in ("config.json", "model.safetensors")]
+print(os.path.dirname(paths[0]))"""
+
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+DISTILBERT = "distilbert/distilbert-base-uncased"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass
+class Case:
+    workload: str
+    model: str
+    most_rss_mb: int
+    speed_target: float | None
+    limit_mib: int | None = None
+    dtype: str = "float32"
+
+    @property
+    def name(self) -> str:
+        base = "" if self.dtype == "float32" else f", {self.dtype} base"
+        limit = "" if self.limit_mib is None else f", limit {self.limit_mib} MiB"
+        return self.workload + base + limit
+
+
+CASES = [
+    Case("embed", MINILM, 200, 1.5),
+    Case("finetune", DISTILBERT, 1500, 1.5),
+    Case("finetune", DISTILBERT, 1000, None, limit_mib=940),
+    Case("lora", SMOLLM, 1400, 1.5),
+    Case("lora", SMOLLM, 500, None, limit_mib=430, dtype="bfloat16"),
+    Case("generate", SMOLLM, 600, 3),
+]
+
+
+def section(bench: Bench) -> Section:
+    theirs = {}
+    rows = []
+    records = []
+    for case in CASES:
+        source = subprocess.check_output([bench.python, "-c", DOWNLOAD, case.model], text=True).strip()
+        arguments = [f"workload={case.workload}", f"source={source}", f"dtype={case.dtype}"]
+        command = bench.nnscript("pretrained.rhai", *arguments)
+        if case.limit_mib:
+            command[1:1] = ["--memory-limit", str(case.limit_mib << 20)]
+        [ours] = bench.records(command)
+        if case.workload not in theirs:
+            [theirs[case.workload]] = bench.records(bench.peer("pretrained_peer.py", case.workload))
+        peer = theirs[case.workload]
+
+        seconds = [number(run["steady_s"]) for run in (ours, peer)]
+        speed = at_least(peer["steady_s"] / ours["steady_s"], case.speed_target)
+        memory = [f"{run['peak_rss_mb']:,.0f}" for run in (ours, peer)]
+        target = verdict(f"{case.most_rss_mb:,}", ours["peak_rss_mb"] <= case.most_rss_mb)
+        rows.append([case.name, *seconds, *speed, *memory, target])
+        records.append({"name": case.name, "nnscript": ours, "pytorch": peer})
+    header = ["Workload", "nnscript (s)", "PyTorch (s)", "PyTorch ÷ nnscript", "Target"]
+    return Section([table([*header, "nnscript (MiB)", "PyTorch (MiB)", "Target"], rows)], records)
