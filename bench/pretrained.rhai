@@ -1,6 +1,6 @@
 // One pretrained-model workload, as in peers/pretrained_peer.py. It prints one JSON line.
 //
-//   nnscript bench/pretrained.rhai workload=embed|finetune|lora|generate source=FOLDER [dtype=bfloat16] [steps=4]
+//   nnscript bench/pretrained.rhai workload=embed|finetune|lora|generate [dtype=bfloat16] [steps=4]
 //
 // Token ids are random, since speed does not depend on them, and no row is padded.
 fn tokens(rows, length) { random_int([rows, length], 1000, 20000) }
@@ -10,30 +10,35 @@ fn training(model, ids, labels) {
     || model.train_on_batch(ids, labels)
 }
 
-let settings = args(#{ workload: "embed", source: "", dtype: "float32", steps: 4 });
+const MINILM = "sentence-transformers/all-MiniLM-L6-v2";
+const DISTILBERT = "distilbert/distilbert-base-uncased";
+const SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
+let settings = args(#{ workload: "embed", dtype: "float32", steps: 4 });
 set_seed(0);
 let options = #{ dtype: settings.dtype };
 let step = switch settings.workload {
     "embed" => {
-        let model = from_pretrained(settings.source, options);
+        let model = from_pretrained(MINILM, options);
         let ids = tokens(32, 128);
         || model.predict(ids)
     }
     "finetune" => {
-        let model = from_pretrained(settings.source, options + #{ task: "classification", num_labels: 2 });
+        let model = from_pretrained(DISTILBERT, options + #{ task: "classification", num_labels: 2 });
         training(model, tokens(16, 128), random_int([16], 0, 2))
     }
     "lora" => {
-        let model = from_pretrained(settings.source, options);
+        let model = from_pretrained(SMOLLM, options);
         model.enable_lora(8, #{ alpha: 16 });
         let ids = tokens(2, 512);
         training(model, ids, ids.roll(-1, 1))
     }
     "generate" => {
-        let model = from_pretrained(settings.source, options);
+        let model = from_pretrained(SMOLLM, options);
         let ids = tokens(1, 32);
         || model.generate(ids, #{ min_new_tokens: 64, max_new_tokens: 64 })
     }
+    _ => throw `there is no workload ${settings.workload}`,
 };
 
 let seconds = [];

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use crate::harness::{Folder, eval, root};
+use crate::harness::{Folder, Outcome, nnscript, root};
+use crate::pretrained::stand_in_cache;
 
 const REFERENCE_MARK: &str =
     "<!-- What follows is generated: UPDATE_DOCS=1 cargo test reference -->\n";
@@ -14,6 +15,7 @@ fn every_script_in_the_manual_runs() {
         .map(|entry| entry.unwrap().path());
     let pages = docs.chain([root().join("README.md")]);
     let mut count = 0;
+    let cache = stand_in_cache();
     for page in
         pages.filter(|page| page.is_file() && page.extension().is_some_and(|end| end == "md"))
     {
@@ -23,11 +25,16 @@ fn every_script_in_the_manual_runs() {
             // Only a script that reads the repository's files runs there, so that none is written
             // there.
             let reads_ours = script.contains("examples/") || script.contains("tests/");
-            let outcome = if reads_ours {
-                eval(script)
-            } else {
-                Folder::new().eval(script)
-            };
+            let folder = Folder::new();
+            let mut command = nnscript();
+            if !reads_ours {
+                command.current_dir(folder.path(""));
+            }
+            let outcome = Outcome::of(
+                command
+                    .env("HF_HUB_CACHE", cache.path(""))
+                    .args(["-e", script]),
+            );
             assert_eq!(
                 outcome.code,
                 Some(0),

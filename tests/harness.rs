@@ -39,7 +39,7 @@ pub fn bare_nnscript() -> Command {
     let mut command = Command::new(
         var_os("NNSCRIPT_TEST_BINARY").unwrap_or(env!("CARGO_BIN_EXE_nnscript").into()),
     );
-    command.current_dir(root());
+    command.current_dir(root()).env("HF_HUB_OFFLINE", "1");
     command
 }
 

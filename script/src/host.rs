@@ -56,7 +56,17 @@ pub enum Progress<'a> {
         /// The best score, the time left and the like, on one line.
         text: &'a str,
     },
-    /// The `fit` or the `search` is over, whether or not it got to the end.
+    /// More of a pretrained model's file has come.
+    #[non_exhaustive]
+    Downloading {
+        /// Its name.
+        file: &'a str,
+        /// The bytes so far.
+        done: u64,
+        /// All that there will be, if that is known.
+        bytes: Option<u64>,
+    },
+    /// The `fit`, the `search` or the download is over, whether or not it got to the end.
     Stopped,
     /// An `evaluate` or a `predict` that was given `verbose: 1` is over.
     #[non_exhaustive]

@@ -2,7 +2,7 @@
 //!
 //! The library never prints or exits: output, progress and cancellation go through a [`Host`]. When
 //! a run ends, however it ends, all that it made and did not hand back has been freed. Scripts
-//! touch no file unless the host grants [`Files`].
+//! touch no file unless the host grants [`Files`], and download nothing unless it grants a [`Hub`].
 //!
 //! ```
 //! use nnscript::{Host, Runner, ThreadPool};
@@ -32,6 +32,7 @@ mod error;
 mod fault;
 mod heap;
 mod host;
+mod hub;
 mod leak;
 mod pool;
 #[cfg(feature = "cli")]
@@ -47,6 +48,9 @@ struct Guide;
 pub use error::{Cause, Error};
 pub use heap::HeapMeter;
 pub use host::{Host, ProcessMemory, Progress, Status};
+#[cfg(feature = "download")]
+pub use hub::HuggingFaceHub;
+pub use hub::{Hub, HubFile};
 pub use nnscript_io::{load_model, save_model};
 pub use pool::ThreadPool;
 pub use rhai;

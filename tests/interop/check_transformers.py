@@ -4,6 +4,7 @@ With a command, it checks published checkpoints, and that transformers opens wha
 With `--record`, it writes the tiny random checkpoints of tests/pretrained, and what transformers makes of them.
 """
 
+import json
 import shutil
 import sys
 import tempfile
@@ -15,7 +16,6 @@ from typing import Any
 import onnxruntime
 import torch
 import transformers as hf
-from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from common import Check, assert_close, nnscript, run_all
@@ -73,6 +73,14 @@ PUBLISHED = {
     "microsoft/resnet-50": "ResNetForImageClassification",
 }
 
+TEXTS = [
+    "Hello, World! It's 2,048.5 degrees; isn't it?",
+    "  Naïve CAFÉ\tnai\u0308ve — 東京に行く, привет 🙂\r\n\n",
+    "[MASK] <mask> <|im_end|> <|endoftext|> a\u0000b\u200bc",
+    "x" * 150 + " unaffable tokenization " * 9,
+    "a",
+]
+
 
 def batch(config: hf.PretrainedConfig, length: int, image: tuple[int, int]) -> Inputs:
     """Random images, or three rows of tokens of which two are padded."""
@@ -121,7 +129,7 @@ def record(name: str, settings: dict[str, Any]) -> None:
         shutil.copy(Path(trained) / "model.safetensors", folder / "trained.safetensors")
 
 
-def compare(name: str, source: Path, inputs_for: Callable[[Any], Inputs], folder: Path) -> None:
+def compare(name: str, source: Path | str, inputs_for: Callable[[Any], Inputs], folder: Path) -> None:
     """The checkpoint gives one output here, in ONNX Runtime, and in transformers before and after our saving."""
     torch.manual_seed(0)
     theirs = getattr(hf, name).from_pretrained(source, dtype=torch.float32)
@@ -145,9 +153,47 @@ def compare(name: str, source: Path, inputs_for: Callable[[Any], Inputs], folder
 
 
 def published(repository: str, name: str, folder: Path) -> None:
-    for file in ("config.json", "model.safetensors"):
-        source = Path(hf_hub_download(repository, file)).parent
-    compare(name, source, partial(batch, length=70, image=(224, 224)), folder)
+    if "Image" not in name:
+        compare_tokenizers(repository, folder)
+    compare(name, repository, partial(batch, length=70, image=(224, 224)), folder)
+
+
+def compare_tokenizers(source: str, folder: Path) -> None:
+    """Ours gives transformers' ids and text, and so does what it saves."""
+    (folder / "texts.json").write_text(json.dumps(TEXTS))
+    script = """let tokenizer = Tokenizer(args(#{ source: "" }).source);
+        let texts = load("texts.json");
+        for options in [#{}, #{ text_pair: texts, max_length: 24 }] {
+            let batch = tokenizer.encode(texts, options);
+            let rows = #{ text: tokenizer.decode(batch) };
+            for name in batch.keys() { rows[name] = batch[name].to_array(); }
+            save(`rows${options.len()}.json`, rows);
+        }
+        tokenizer.save_pretrained("tokenizer");"""
+    nnscript(folder, script, f"source={source}")
+    hf.AutoConfig.from_pretrained(source).save_pretrained(folder / "tokenizer")
+    pairs: dict[str, Any] = {"text_pair": TEXTS, "max_length": 24, "truncation": True}
+    for theirs in map(hf.AutoTokenizer.from_pretrained, (source, folder / "tokenizer")):
+        theirs.pad_token = theirs.pad_token or theirs.eos_token
+        for file, options in (("rows0.json", {}), ("rows2.json", pairs)):
+            ours = json.loads((folder / file).read_text())
+            expected = dict(theirs(TEXTS, padding=True, **options))
+            expected["text"] = theirs.backend_tokenizer.decode_batch(expected["input_ids"])
+            for key, rows in ours.items():
+                assert rows == expected[key], f"{key} is {rows}, not {expected[key]}"
+
+
+def compare_generating(source: str, folder: Path) -> None:
+    prompts = ["The capital of France is", "One, two,", "def add(a, b):\n    return a + b\n\ndef"]
+    script = f"""let source = "{source}";
+        let prompts = Tokenizer(source).encode({json.dumps(prompts)});
+        print(from_pretrained(source).generate(prompts, #{{ max_new_tokens: 24, min_new_tokens: 24 }}).to_array());"""
+    [rows] = nnscript(folder, script)
+    model = hf.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    for prompt, row in zip(prompts, rows, strict=True):
+        inputs = hf.AutoTokenizer.from_pretrained(source)(prompt, return_tensors="pt")
+        [expected] = model.generate(**inputs, max_new_tokens=24, min_new_tokens=24, do_sample=False).tolist()
+        assert row[: len(expected)] == expected, f"{row}, not {expected}"
 
 
 if __name__ == "__main__":
@@ -160,4 +206,6 @@ if __name__ == "__main__":
         small = partial(batch, length=12, image=(24, 18))
         checks: dict[str, Check] = {name: partial(compare, name, CASES.resolve() / name, small) for name in TINY}
         checks |= {source.split("/")[1]: partial(published, source, name) for source, name in PUBLISHED.items()}
+        for source in ("distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"):
+            checks[f"generate-{source.split('/')[1]}"] = partial(compare_generating, source)
         run_all("transformers", checks)

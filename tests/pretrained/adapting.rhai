@@ -13,9 +13,10 @@ let outcomes = ["float32", "bfloat16"].map(|dtype| {
     model.save("half.safetensors", #{ dtype: "float16" });
     let tuned = model.predict(ids);
     assert((load_model("half.safetensors").predict(ids) - tuned).abs().max() < 0.02);
-    model.merge_lora();
     model.save_pretrained(dtype);
-    assert((from_pretrained(dtype).predict(ids) - tuned).abs().max() < 0.02);
+    assert_close(from_pretrained(dtype).predict(ids), tuned);
+    model.merge_lora();
+    assert((model.predict(ids) - tuned).abs().max() < 0.02);
     #{ bytes: plan.weights, losses: tensor(losses) }
 });
 assert(outcomes[1].bytes < 0.7 * outcomes[0].bytes);

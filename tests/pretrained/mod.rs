@@ -1,18 +1,23 @@
 //! Models in Hugging Face's folders. tests/interop/check_transformers.py records the cases.
 
+mod hub;
+mod tokenizers;
+
 use std::fs;
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::harness::{Folder, Outcome, root};
+use crate::harness::{Folder, Outcome, nnscript, root};
+
+const VOCABULARY: &str = include_str!("vocab.txt");
 
 fn cases() -> PathBuf {
     root().join("tests/pretrained/cases")
 }
 
 fn run(folder: &Folder, script: &str, argument: String) -> Outcome {
-    folder.run(&["-e", script, &argument])
+    folder.run(&["--quiet", "-e", script, &argument])
 }
 
 fn checks_itself(script: &str) {
@@ -40,6 +45,57 @@ fn copy_of(case: &str, changes: Value) -> Folder {
         .unwrap()
         .extend(changes.as_object().unwrap().clone());
     folder.with("config.json", config.to_string())
+}
+
+/// A cache for `HF_HUB_CACHE`, with tiny models under the names that the manual and the examples use.
+pub fn stand_in_cache() -> Folder {
+    const SMOLLM: &str = "models--HuggingFaceTB--SmolLM2-135M-Instruct";
+    const DISTILBERT: &str = "models--distilbert--distilbert-base-uncased";
+    // The topics of examples/data/tickets.csv can be told by their words.
+    let tickets = fs::read_to_string(root().join("examples/data/tickets.csv"))
+        .unwrap()
+        .to_lowercase();
+    let words = std::collections::BTreeSet::from_iter(
+        tickets.split(|letter: char| !letter.is_alphabetic()),
+    );
+    let words = words
+        .into_iter()
+        .filter(|word| !word.is_empty() && !VOCABULARY.lines().any(|known| known == *word));
+    let vocabulary = String::from_iter(
+        VOCABULARY
+            .lines()
+            .chain(words)
+            .map(|word| format!("{word}\n")),
+    );
+    let distilbert = json!({
+        "model_type": "distilbert", "vocab_size": vocabulary.lines().count(),
+        "dim": 32, "n_heads": 2, "hidden_dim": 32, "n_layers": 1,
+    });
+    let smollm = json!({
+        "model_type": "llama", "architectures": ["LlamaForCausalLM"], "vocab_size": 99, "eos_token_id": 1,
+        "hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 32, "num_hidden_layers": 2,
+    });
+    let file = |model: &str, name: &str| format!("{model}/snapshots/0/{name}");
+    let cache = Folder::new()
+        .with(&format!("{DISTILBERT}/refs/main"), "0")
+        .with(&file(DISTILBERT, "config.json"), distilbert.to_string())
+        .with(&file(DISTILBERT, "vocab.txt"), vocabulary)
+        .with(&format!("{SMOLLM}/refs/main"), "0")
+        .with(&file(SMOLLM, "config.json"), smollm.to_string())
+        .with(
+            &file(SMOLLM, "tokenizer.json"),
+            tokenizers::byte_level(&["<|im_start|>", "<|im_end|>"]),
+        );
+    let [distilbert, smollm] = [DISTILBERT, SMOLLM].map(|model| file(model, ""));
+    cache
+        .run(&[
+            "-e",
+            include_str!("random_weights.rhai"),
+            &format!("distilbert={distilbert}"),
+            &format!("llama={smollm}"),
+        ])
+        .succeeds();
+    cache
 }
 
 #[test]
@@ -99,7 +155,7 @@ fn a_new_head_is_announced_and_its_labels_are_saved() {
         .eval(script)
         .succeeds()
         .says(&["suit classifier, so the head is new"])
-        .prints("[1, 2]\n");
+        .prints("[1, 2]");
     folder.checks_itself(r#"assert(from_pretrained("tuned").metadata.labels == ["no", "yes"]);"#);
 }
 
@@ -187,10 +243,10 @@ fn missing_and_broken_files_are_named() {
 #[test]
 fn mistakes_are_named() {
     let folder = copy_of("GPT2LMHeadModel", json!({}));
-    let cases: [(&str, &[&str]); 12] = [
+    let cases: [(&str, &[&str]); 11] = [
         (
             r#"from_pretrained("nowhere")"#,
-            &["nowhere", "no such folder"],
+            &["nowhere", "HF_HUB_OFFLINE", "a folder that exists"],
         ),
         (
             r#"from_pretrained(".", #{ task: "translation" })"#,
@@ -220,10 +276,6 @@ fn mistakes_are_named() {
             &["only a language model"],
         ),
         (
-            r#"model.enable_lora(2); model.save_pretrained("out")"#,
-            &["merge_lora"],
-        ),
-        (
             r#"Sequential([Input([1]), Dense(1)]).save_pretrained("out")"#,
             &["from_pretrained", "model.save"],
         ),
@@ -250,4 +302,57 @@ fn adapters_of_version_1_load() {
         root().join("tests/fixtures")
     );
     copy_of("GPT2ForSequenceClassification", json!({})).checks_itself(&script);
+}
+
+#[test]
+fn padding_is_left_out_and_changes_nothing() {
+    let folder = copy_of(
+        "LlamaForSequenceClassification",
+        json!({ "max_position_embeddings": 300 }),
+    );
+    folder.eval(include_str!("padding.rhai")).succeeds();
+}
+
+#[test]
+fn a_fit_of_unequal_rows_takes_what_its_plan_says() {
+    let script = r#"let model = from_pretrained(".");
+        let mask = arange(512).expand_dims(0) < random_int([83, 1], 1, 400);
+        let x = #{ input_ids: random_int([83, 512], 0, 23), attention_mask: mask };
+        let y = random_int([83], 0, 3);
+        model.compile(Adam(), SparseCategoricalCrossentropy(#{ from_logits: true }));
+        let options = #{ batch_size: 2, epochs: 2, validation_split: 0.1, verbose: 0 };
+        let plan = model.plan(x, y, options);
+        let data = memory().bytes - plan.weights;
+        let before = memory().peak_bytes;
+        model.fit(x, y, options);
+        assert(memory().peak_bytes > before);
+        assert(memory().peak_bytes == data + plan.total, `${memory().peak_bytes - data}, not ${plan}`);"#;
+    copy_of(
+        "LlamaForSequenceClassification",
+        json!({ "max_position_embeddings": 512 }),
+    )
+    .checks_itself(script);
+}
+
+#[test]
+fn the_examples_learn_from_tiny_models() {
+    let cache = stand_in_cache();
+    let run = |name: &str, arguments: [&str; 3]| {
+        let mut command = nnscript();
+        command
+            .current_dir(cache.path(""))
+            .env("HF_HUB_CACHE", cache.path(""));
+        let script = root().join("examples/pretrained").join(name);
+        Outcome::of(command.arg(script).args(arguments)).succeeds()
+    };
+    // With no pretraining, 48 rows teach it little about the rest.
+    run(
+        "classify.rhai",
+        ["learning_rate=0.005", "epochs=15", "expect=0.4"],
+    )
+    .says(&[" accuracy: 1.0000"]);
+    run(
+        "lora.rhai",
+        ["learning_rate=0.01", "epochs=300", "--memory-limit=8MB"],
+    );
 }

@@ -26,6 +26,19 @@ pub use crate::{
     },
 };
 
+/// A layer's weights, without its adapters.
+pub fn base_weights(layer: &Layer) -> Vec<Variable> {
+    let base = layer.base_weights();
+    let mut weights = layer.weights();
+    weights.retain(|weight| base.iter().any(|it| it.identity() == weight.identity()));
+    weights
+}
+
+/// The value of one of those, with what any adapter adds to it.
+pub fn merged_value(layer: &Layer, weight: &Variable) -> Result<Tensor> {
+    layer.merged_value(weight)
+}
+
 /// Every class there is, family by family.
 pub fn classes() -> impl Iterator<Item = &'static Class> {
     let of_models = [

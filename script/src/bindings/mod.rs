@@ -41,6 +41,8 @@ fn sections() -> Vec<(&'static str, Vec<registry::Function>)> {
         ("Building and inspecting models", building::functions()),
         ("Training and predicting", training::functions()),
         ("Pretrained models", pretrained::functions()),
+        #[cfg(feature = "tokenizer")]
+        ("Tokenizers", models::tokenizer::functions()),
         ("Low-rank adapters", lora::functions()),
         ("Your own layers", custom::layer_functions()),
         ("Planned steps", custom::step_functions()),

@@ -22,7 +22,7 @@ pub(crate) use self::run::Run;
 pub use self::session::Session;
 pub(crate) use self::sources::Source;
 use crate::fault::Result;
-use crate::{Error, Host};
+use crate::{Error, Host, Hub};
 
 const MAX_SCRIPT_BYTES: u64 = 16_000_000;
 // Rhai's own limit differs between debug and release builds.
@@ -55,6 +55,7 @@ pub struct Runner {
     arguments: Vec<(String, String)>,
     files: Files,
     limits: Limits,
+    hub: Option<Rc<dyn Hub>>,
     extensions: Vec<Rc<Extension>>,
 }
 
@@ -68,14 +69,14 @@ impl Runner {
     /// A run takes the place of any [interrupt](Engine::set_interrupt) and [warning
     /// handler](Engine::on_warning) that the engine had.
     pub fn new(engine: &Engine, host: impl Host + 'static) -> Self {
-        let (arguments, files, limits, extensions) = Default::default();
         Self {
             engine: engine.clone(),
             host: Rc::new(host),
-            arguments,
-            files,
-            limits,
-            extensions,
+            arguments: Vec::new(),
+            files: Files::default(),
+            limits: Limits::default(),
+            hub: None,
+            extensions: Vec::new(),
         }
     }
 
@@ -90,6 +91,13 @@ impl Runner {
     #[must_use]
     pub fn files(mut self, files: Files) -> Self {
         self.files = files;
+        self
+    }
+
+    /// Lets scripts name pretrained models, whose files `hub` finds. They need no [grant](Self::files) for those.
+    #[must_use]
+    pub fn hub(mut self, hub: impl Hub + 'static) -> Self {
+        self.hub = Some(Rc::new(hub));
         self
     }
 

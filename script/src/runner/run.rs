@@ -15,7 +15,6 @@ use super::imports::{Imports, Resolver};
 use super::limits::Watch;
 use super::sources::{Source, Sources};
 use super::{MAX_CALL_DEPTH, Runner, explain};
-use crate::Host;
 use crate::bindings::custom::LayerFrame;
 use crate::bindings::{Backups, Registry, ScriptEnd};
 use crate::fault::{Fault, Relay, Result};
@@ -24,6 +23,7 @@ use crate::rhai_workarounds::INDEXER;
 use crate::rhai_workarounds::closure_cycles::Captures;
 use crate::rhai_workarounds::source_rewriting::Tokens;
 use crate::rhai_workarounds::{float_comparisons, large_allocations};
+use crate::{Host, Hub};
 
 /// Found by name, since a closure could not capture a constant of a Rhai module.
 const CONSTANTS: [(&str, f64); 2] = [("inf", f64::INFINITY), ("nan", f64::NAN)];
@@ -112,6 +112,10 @@ impl Run {
     /// The path to use for one that came from the script or its data, if the host has granted it.
     pub fn admit(&self, path: impl AsRef<Path>) -> nnscript_core::Result<PathBuf> {
         self.settings.files.admit(path.as_ref())
+    }
+
+    pub fn hub(&self) -> Option<&dyn Hub> {
+        self.settings.hub.as_deref()
     }
 
     /// Puts cancellation off while the guard lives, for half a minute at most, so that a backup can

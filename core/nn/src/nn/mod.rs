@@ -31,7 +31,7 @@ pub(crate) use layer::{
     with_given_mask,
 };
 pub use layers::*;
-pub(crate) use model::network::Attached;
+pub(crate) use model::network::{Attached, PaddingMask};
 pub use model::{Model, Sequential, predictor::Predictor, snapshot::Snapshot};
 pub use nnscript_engine::control::{GradientRule, ScanOptions, Scanned};
 pub use regularizers::Regularizer;

@@ -3,7 +3,7 @@
 use std::io::{self, BufRead, Read, Seek, Write};
 use std::path::Path;
 
-use nnscript_core::{Engine, Error, ErrorKind, Result, Tensor};
+use nnscript_core::{Engine, Error, ErrorKind, Result, Spec, Tensor};
 use safetensors::tensor::{Dtype, Metadata, TensorInfo};
 
 use super::elements::{self, Kind, Stored};
@@ -171,8 +171,29 @@ pub fn write<const N: usize>(
     notes: [(&str, String); N],
     tensors: &[(String, Tensor)],
 ) -> Result<()> {
-    let header = header(path, notes, tensors)?;
+    let header = header(path, notes, specs(tensors))?;
     write_whole(path, |file| write_contents(file, &header, tensors))
+}
+
+/// [`write()`] for tensors that `make` computes from their index, so that only one exists at a time.
+pub(crate) fn write_computed<const N: usize>(
+    path: &Path,
+    notes: [(&str, String); N],
+    specs: &[(String, Spec)],
+    make: impl Fn(usize) -> Result<Tensor>,
+) -> Result<()> {
+    let header = header(path, notes, specs.iter().cloned())?;
+    write_whole(path, |file| {
+        write_contents(file, &header, &[])?;
+        (0..specs.len())
+            .try_for_each(|index| elements::write(&make(index).map_err(io::Error::other)?, file))
+    })
+}
+
+fn specs(tensors: &[(String, Tensor)]) -> impl Iterator<Item = (String, Spec)> {
+    tensors
+        .iter()
+        .map(|(name, tensor)| (name.clone(), tensor.spec()))
 }
 
 /// Returns the bytes that [`write()`] would write.
@@ -181,7 +202,7 @@ pub(super) fn to_bytes<const N: usize>(
     tensors: &[(String, Tensor)],
 ) -> Result<Vec<u8>> {
     let name = Path::new(MEMORY_NAME);
-    let header = header(name, notes, tensors)?;
+    let header = header(name, notes, specs(tensors))?;
     let data_bytes: usize = tensors
         .iter()
         .map(|(_, tensor)| tensor.spec().bytes())
@@ -212,11 +233,11 @@ fn write_contents(
 fn header<const N: usize>(
     path: &Path,
     notes: [(&str, String); N],
-    tensors: &[(String, Tensor)],
+    specs: impl Iterator<Item = (String, Spec)>,
 ) -> Result<String> {
     let mut entries = Vec::new();
     let mut end = 0;
-    for (name, tensor) in tensors {
+    for (name, spec) in specs {
         if name == NOTES_KEY {
             return Err(unwritable(
                 path,
@@ -225,15 +246,15 @@ fn header<const N: usize>(
         }
         let stored = KINDS
             .iter()
-            .find(|(_, kind)| Some(*kind) == Kind::of(tensor.dtype()));
-        let &(dtype, _) = stored
-            .ok_or_else(|| unwritable(path, format!("{} cannot be stored", tensor.dtype())))?;
-        let data_offsets = (end, end + tensor.spec().bytes());
+            .find(|(_, kind)| Some(*kind) == Kind::of(spec.dtype));
+        let &(dtype, _) =
+            stored.ok_or_else(|| unwritable(path, format!("{} cannot be stored", spec.dtype)))?;
+        let data_offsets = (end, end + spec.bytes());
         entries.push((
-            name.clone(),
+            name,
             TensorInfo {
                 dtype,
-                shape: tensor.shape().to_vec(),
+                shape: spec.shape.to_vec(),
                 data_offsets,
             },
         ));

@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use nnscript_core::Result;
 use serde_json::Value as Json;
 
-use super::WEIGHTS_FILE;
 use super::parameters::Parameter;
+use super::{Source, WEIGHTS_FILE};
 use crate::formats::safetensors::Reader;
 use crate::formats::{read_text, unreadable};
 use crate::names;
@@ -21,21 +21,21 @@ const OLDER_NAMES: [(&str, &str); 2] = [
 ];
 
 pub(super) struct Checkpoint<'a> {
-    folder: &'a Path,
+    name: &'a Path,
     files: Vec<PathBuf>,
     shapes: BTreeMap<String, Vec<usize>>,
 }
 
 impl<'a> Checkpoint<'a> {
     /// Reads only the headers.
-    pub fn open(folder: &'a Path) -> Result<Self> {
-        let files = files_in(folder)?;
+    pub fn open(source: &Source<'a>) -> Result<Self> {
+        let files = files_in(source)?;
         let mut shapes = BTreeMap::new();
         for file in &files {
             shapes.extend(Reader::open(file)?.shapes());
         }
         Ok(Self {
-            folder,
+            name: source.name,
             files,
             shapes,
         })
@@ -81,7 +81,7 @@ impl<'a> Checkpoint<'a> {
             };
             if !head.contains(&parameter.module) {
                 return Err(
-                    unreadable(self.folder, why).with_help("the files may be of different models")
+                    unreadable(self.name, why).with_help("the files may be of different models")
                 );
             }
             new_modules.push(parameter.module.clone());
@@ -105,34 +105,30 @@ impl<'a> Checkpoint<'a> {
     }
 }
 
-fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    let [whole, index] = [WEIGHTS_FILE, INDEX_FILE].map(|name| folder.join(name));
-    if whole.exists() {
+fn files_in(source: &Source) -> Result<Vec<PathBuf>> {
+    if let Some(whole) = source.find(WEIGHTS_FILE)? {
         return Ok(vec![whole]);
     }
-    if !index.exists() {
-        return Err(unreadable(folder, format!("it has neither {WEIGHTS_FILE} nor {INDEX_FILE}")).with_help(
+    let Some(index) = source.find(INDEX_FILE)? else {
+        return Err(unreadable(source.name, format!("it has neither {WEIGHTS_FILE} nor {INDEX_FILE}")).with_help(
             "a pytorch_model.bin is a pickle, which runs code; open it in transformers, and call save_pretrained",
         ));
-    }
+    };
     let text = read_text(&index, MAX_INDEX_BYTES)?;
     let json: Json = serde_json::from_str(&text).map_err(|error| unreadable(&index, error))?;
     let Some(places) = json["weight_map"].as_object() else {
         return Err(unreadable(&index, "it has no weight_map"));
     };
-    let mut files = BTreeSet::new();
+    let mut names = BTreeSet::new();
     for place in places.values() {
-        match place.as_str().map(Path::new) {
-            Some(name) if name.file_name() == Some(name.as_os_str()) => {
-                files.insert(folder.join(name))
-            }
-            _ => {
-                return Err(unreadable(
-                    &index,
-                    format!("{place} is no name of a file beside it"),
-                ));
-            }
+        let is_bare = |name: &&str| Path::new(name).file_name() == Some(name.as_ref());
+        let Some(name) = place.as_str().filter(is_bare) else {
+            return Err(unreadable(
+                &index,
+                format!("{place} is no name of a file beside it"),
+            ));
         };
+        names.insert(name);
     }
-    Ok(files.into_iter().collect())
+    names.into_iter().map(|name| source.require(name)).collect()
 }

@@ -15,6 +15,7 @@ const MAX_SIZE: usize = 1 << 20;
 const MAX_BLOCKS: usize = 256;
 
 /// A setting that is null counts as left out, and each reader is given transformers' default.
+#[derive(Clone, Default)]
 pub(super) struct Config(Map<String, Json>);
 
 impl Config {
@@ -37,6 +38,17 @@ impl Config {
 
     pub fn set(&mut self, key: &str, value: Json) {
         self.0.insert(key.into(), value);
+    }
+
+    #[cfg(feature = "tokenizer")]
+    pub fn entries(&self) -> &Map<String, Json> {
+        &self.0
+    }
+
+    /// Takes over the settings of `other`.
+    #[cfg(feature = "tokenizer")]
+    pub fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
     }
 
     fn typed<'a, T>(

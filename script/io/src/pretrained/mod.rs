@@ -10,12 +10,15 @@ mod generate;
 mod net;
 mod parameters;
 mod sampling;
+mod source;
+#[cfg(feature = "tokenizer")]
+pub mod tokenizer;
 
 use std::path::Path;
 
 use nnscript_core::config::Value;
 use nnscript_core::nn::Model;
-use nnscript_core::{Engine, Result};
+use nnscript_core::{DType, Engine, Result, Spec};
 use serde_json::json;
 
 use self::checkpoint::Checkpoint;
@@ -24,7 +27,8 @@ use self::families::Family;
 pub use self::generate::{Generation, generate};
 use self::net::Net;
 pub use self::sampling::Sampling;
-use crate::formats::{in_file, json, make_parent, safetensors, unreadable, unwritable};
+pub use self::source::Source;
+use crate::formats::{in_file, json, make_parent, safetensors, unwritable};
 use crate::{errors, names};
 
 const CONFIG_FILE: &str = "config.json";
@@ -91,14 +95,9 @@ pub struct Loaded {
     pub new_layers: Vec<String>,
 }
 
-/// Reads the model in `folder`, one tensor at a time.
-pub fn load(folder: &Path, engine: &Engine, options: Options) -> Result<Loaded> {
-    if !folder.is_dir() {
-        return Err(unreadable(folder, "there is no such folder").with_help(
-            "give a folder with config.json and model.safetensors, as `hf download NAME` makes",
-        ));
-    }
-    let config_path = folder.join(CONFIG_FILE);
+/// Reads the model in `source`, one tensor at a time.
+pub fn load(source: &Source, engine: &Engine, options: Options) -> Result<Loaded> {
+    let config_path = source.require(CONFIG_FILE)?;
     let mut config = Config::read(&config_path)?;
     let family = Family::of(&config).map_err(in_file(&config_path))?;
     let task = options.task.unwrap_or_else(|| family.task_of(&config));
@@ -113,20 +112,19 @@ pub fn load(folder: &Path, engine: &Engine, options: Options) -> Result<Loaded> 
     }
 
     // A chat model lists the tokens that end a turn only here.
-    let generation_path = folder.join("generation_config.json");
     if task == Task::CausalLm
-        && generation_path.exists()
+        && let Some(generation_path) = source.find("generation_config.json")?
         && let Some(ends) = Config::read(&generation_path)?.get("eos_token_id")
     {
         config.set("eos_token_id", ends.clone());
     }
 
-    let checkpoint = Checkpoint::open(folder)?;
     let mut net = Net::new(engine, &config, family.prefix_for(task));
     net.in_bfloat16 = options.in_bfloat16;
     let output = (family.build)(&net, task).map_err(in_file(&config_path))?;
     let (model, head) = net.finish(&output)?;
-    let new_layers = checkpoint.fill(&parameters::of(&model)?, family.prefix, &head)?;
+    let new_layers =
+        Checkpoint::open(source)?.fill(&parameters::of(&model)?, family.prefix, &head)?;
 
     let mut metadata = Vec::new();
     if task.has_labels() {
@@ -137,7 +135,7 @@ pub fn load(folder: &Path, engine: &Engine, options: Options) -> Result<Loaded> 
     Ok(Loaded { model, new_layers })
 }
 
-/// Writes a model that [`load`] gave as a folder that transformers opens.
+/// Writes a model that [`load`] gave as a folder that transformers opens, with any adapters merged in.
 pub fn save(folder: &Path, model: &Model) -> Result<()> {
     let (mut config, _) =
         origin_of(model).map_err(|error| error.with_help("model.save(path) writes any model"))?;
@@ -146,15 +144,21 @@ pub fn save(folder: &Path, model: &Model) -> Result<()> {
     }
     config.set_stored_type("float32");
 
-    let mut tensors = Vec::new();
-    for parameter in parameters::of(model)? {
-        tensors.push((parameter.name.clone(), parameter.stored_value()?));
+    let parameters = parameters::of(model)?;
+    let mut specs = Vec::new();
+    for parameter in &parameters {
+        specs.push((
+            parameter.name.clone(),
+            Spec::new(parameter.stored_shape(), DType::F32)?,
+        ));
     }
     let weights_path = folder.join(WEIGHTS_FILE);
-make_parent(&weights_path).map_err(|error| unwritable(folder, error))?;
-safetensors::write(&weights_path,
+    make_parent(&weights_path).map_err(|error| unwritable(folder, error))?;
+    safetensors::write_computed(
+        &weights_path,
         [("format", "pt".to_owned())],
-        &tensors,
+        &specs,
+        |index| parameters[index].stored_value(),
     )?;
     json::write(&folder.join(CONFIG_FILE), &config.into_value())
 }

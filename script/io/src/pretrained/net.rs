@@ -26,6 +26,8 @@ pub(super) struct Net<'a> {
     /// With this, no model is made: the layers of one that exists are run on some tokens.
     pub pass: Option<&'a Pass<'a>>,
     inputs: RefCell<Vec<Tensor>>,
+    /// The most tokens in a row.
+    max_length: Cell<usize>,
     is_at_head: Cell<bool>,
     head: RefCell<BTreeSet<String>>,
 }
@@ -39,6 +41,7 @@ impl<'a> Net<'a> {
             in_bfloat16: false,
             pass: None,
             inputs: RefCell::default(),
+            max_length: Cell::default(),
             is_at_head: Cell::default(),
             head: RefCell::default(),
         }
@@ -49,7 +52,10 @@ impl<'a> Net<'a> {
         let model = Model::joining(&self.inputs.borrow(), std::slice::from_ref(output))?;
         for (index, name) in model.input_names().iter().enumerate() {
             match name.as_deref() {
-                Some("attention_mask") => model.set_input_default(index, 1.0)?,
+                Some("attention_mask") => {
+                    model.set_input_default(index, 1.0)?;
+                    model.set_padding_mask(index, self.max_length.get())?;
+                }
                 Some("token_type_ids") => model.set_input_default(index, 0.0)?,
                 _ => {}
             }
@@ -121,6 +127,7 @@ impl<'a> Net<'a> {
 
     /// The place of each token, in rows of at most `limit`.
     pub fn positions(&self, limit: usize, ids: &Tensor) -> Result<Tensor> {
+        self.max_length.set(limit);
         match self.pass {
             Some(pass) => pass.positions(limit),
             None => self.apply("positions", Positions::new(limit), ids),

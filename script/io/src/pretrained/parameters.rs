@@ -2,6 +2,7 @@
 
 use nnscript_core::nn::{Layer, Model};
 use nnscript_core::{DType, Result, Tensor, Variable};
+use nnscript_nn::binding::{base_weights, merged_value};
 
 use crate::errors;
 
@@ -10,6 +11,7 @@ pub(super) struct Parameter {
     pub module: String,
     pub name: String,
     pub variable: Variable,
+    layer: Layer,
     /// Which of our axes each stored one is, if their order differs.
     order: Option<&'static [isize]>,
 }
@@ -23,7 +25,7 @@ impl Parameter {
     }
 
     pub fn stored_value(&self) -> Result<Tensor> {
-        let value = self.variable.value()?.astype(DType::F32)?;
+        let value = merged_value(&self.layer, &self.variable)?.astype(DType::F32)?;
         self.order
             .map_or(Ok(value.clone()), |order| value.permute(order))
     }
@@ -47,17 +49,19 @@ pub(super) fn of(model: &Model) -> Result<Vec<Parameter>> {
         let weights = if layer.class_name() == "Lambda" {
             Vec::new()
         } else {
-            layer.weights()
+            base_weights(&layer)
         };
         let suffixes = suffixes(&layer);
         if weights.len() > suffixes.len() {
-            return Err(errors::argument(format!("the layer {module:?} has weights that transformers has no place for"))
-                .with_help("merge_lora adds adapters to their kernels, and save_lora_weights writes them alone"));
+            return Err(errors::argument(format!(
+                "the layer {module:?} has weights that transformers has no place for"
+            )));
         }
         for (index, (variable, suffix)) in weights.into_iter().zip(suffixes).enumerate() {
             all.push(Parameter {
                 name: format!("{module}{suffix}"),
                 module: module.clone(),
+                layer: layer.clone(),
                 order: kernel_order(&layer).filter(|_| index == 0),
                 variable,
             });

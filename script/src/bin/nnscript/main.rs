@@ -14,7 +14,7 @@ use std::io::{self, Read};
 use std::process::ExitCode;
 
 use nnscript::command::{self, Profile, manual};
-use nnscript::{Cause, Files, Runner};
+use nnscript::{Cause, Files, HuggingFaceHub, Runner};
 use nnscript_core::Engine;
 use nnscript_engine::ext::Bytes;
 
@@ -108,6 +108,7 @@ fn with_runner(options: &Options, work: impl FnOnce(&Runner) -> ExitCode) -> Exi
     let runner = Runner::new(&engine, Terminal::new(quiet))
         .arguments(options.arguments.clone())
         .files(Files::Anywhere)
+        .hub(HuggingFaceHub::from_env())
         .stack_size(Runner::STACK_BYTES);
     let status = work(&runner);
     let title = match &options.task {

@@ -6,7 +6,7 @@ use std::io::{ErrorKind, IsTerminal, Write, stderr, stdout};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use indicatif::{ProgressBar, ProgressStyle};
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 use nnscript::{Host, ProcessMemory, Progress, Status};
 use nnscript_core::train::Logs;
 
@@ -14,6 +14,10 @@ use crate::{EXIT_FAILED, EXIT_INTERRUPTED, job};
 
 /// What a shell reports for a program that a closed pipe has ended.
 const EXIT_BROKEN_PIPE: i32 = 141;
+/// A smaller file comes too quickly to be worth a mention.
+const NOTABLE_DOWNLOAD_BYTES: u64 = 5_000_000;
+const DOWNLOAD_BAR: &str =
+    "{prefix}  {bytes}/{total_bytes} {bar:20.green/white.dim} {bytes_per_sec}, {eta} left";
 const BAR: &str = "{prefix}  {pos}/{len} {bar:20.green/white.dim} {wide_msg}";
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
@@ -65,17 +69,25 @@ impl Terminal {
 
     fn draw_bar(&self, heading: String, [done, all]: [usize; 2], message: String) {
         let mut bar = self.bar.borrow_mut();
-        let bar = bar.get_or_insert_with(|| {
-            let style =
-                ProgressStyle::with_template(BAR).unwrap_or_else(|_| ProgressStyle::default_bar());
-            ProgressBar::new(all as u64).with_style(style.progress_chars("━╸─"))
-        });
+        let bar = bar.get_or_insert_with(|| new_bar(BAR, all as u64));
         bar.update(|state| {
             state.set_len(all as u64);
             state.set_pos(done as u64);
         });
         bar.set_prefix(heading);
         bar.set_message(message);
+    }
+
+    fn draw_download(&self, file: &str, done: u64, bytes: u64) {
+        let mut bar = self.bar.borrow_mut();
+        let bar = bar.get_or_insert_with(|| {
+            // The bar shows only on a terminal.
+            if !stderr().is_terminal() {
+                tell(format_args!("Downloading {file}, {}", HumanBytes(bytes)));
+            }
+            new_bar(DOWNLOAD_BAR, bytes).with_prefix(file.to_owned())
+        });
+        bar.set_position(done);
     }
 
     fn clear_bar(&self) {
@@ -136,6 +148,12 @@ impl Host for Terminal {
                 self.clear_bar();
                 tell(text);
             }
+            Progress::Downloading {
+                file,
+                done,
+                bytes: Some(bytes @ NOTABLE_DOWNLOAD_BYTES..),
+                ..
+            } => self.draw_download(file, done, bytes),
             Progress::Stopped => self.clear_bar(),
             Progress::Done {
                 call,
@@ -165,6 +183,12 @@ impl Host for Terminal {
     fn process_memory(&self) -> ProcessMemory {
         crate::process::memory()
     }
+}
+
+fn new_bar(template: &str, length: u64) -> ProgressBar {
+    let style =
+        ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    ProgressBar::new(length).with_style(style.progress_chars("━╸─"))
 }
 
 fn heading(Status { epoch, epochs, .. }: Status) -> String {

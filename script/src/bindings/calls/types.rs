@@ -34,8 +34,8 @@ struct Type {
 }
 
 macro_rules! types {
-    ($($name:literal $receivers:tt: |$value:ident: $type:ty| $print:expr,)+) => {
-        const TYPES: &[Type] = &[$(Type {
+    ($($(#[$condition:meta])? $name:literal $receivers:tt: |$value:ident: $type:ty| $print:expr,)+) => {
+        const TYPES: &[Type] = &[$($(#[$condition])? Type {
             name: $name,
             receivers: &$receivers,
             id: TypeId::of::<$type>,
@@ -63,6 +63,10 @@ types! {
     "Loss" ["loss", "metric"]: |loss: Loss| format!("{:?}", *loss),
     "Dataset" ["data"]: |batches: Batches| batches.to_string(),
     "Callback" []: |callback: Callback| callback.name().to_owned(),
+    #[cfg(feature = "tokenizer")]
+    "Tokenizer" ["tokenizer"]: |tokenizer: Rc<nnscript_io::pretrained::tokenizer::Tokenizer>| {
+        format!("Tokenizer({} tokens)", tokenizer.vocab_size())
+    },
     "Range" []: |range: crate::search::Range| range.to_string(),
     "Table" ["table"]: |table: Table| {
         let columns: Vec<String> = table

@@ -7,5 +7,7 @@ pub(crate) mod metrics;
 pub(crate) mod plot;
 pub(crate) mod pretrained;
 pub(crate) mod saving;
+#[cfg(feature = "tokenizer")]
+pub(crate) mod tokenizer;
 pub(crate) mod training;
 pub(crate) mod validation;

@@ -6,6 +6,7 @@ use core::cell::RefCell;
 use super::{Layer, builder::Builder};
 use crate::{
     DType, Result, Shape, Spec, Tensor, Variable,
+    ext::VariableExt,
     nn::{
         Initializer,
         initializers::{HeUniform, Zeros},
@@ -147,6 +148,14 @@ impl Layer {
     /// Its own weights that can take an adapter.
     pub(in crate::nn) fn kernels(&self) -> &[Kernel] {
         self.built().map_or(&[], |(builder, _)| &builder.kernels)
+    }
+
+    pub(crate) fn merged_value(&self, weight: &Variable) -> Result<Tensor> {
+        let mut kernels = self.kernels().iter();
+        match kernels.find(|kernel| kernel.variable.identity() == weight.identity()) {
+            Some(kernel) => kernel.value(),
+            None => weight.value(),
+        }
     }
 
     /// The variables of its own adapters.

@@ -242,7 +242,7 @@ impl Layer {
     }
 
     /// Its weights, without adapters and without those of the layers inside it.
-    fn base_weights(&self) -> Vec<Variable> {
+    pub(crate) fn base_weights(&self) -> Vec<Variable> {
         let own = self
             .own_weights()
             .iter()

@@ -11,7 +11,7 @@ use alloc::{format, rc::Rc, string::String, vec, vec::Vec};
 use core::ops::Deref;
 
 use graph::{Ends, Graph};
-use network::{Kind, Network};
+use network::{Kind, Network, PaddingMask};
 
 use super::{
     Layer,
@@ -324,6 +324,32 @@ impl Model {
             .insert(index, value);
         self.network().revise();
         Ok(())
+    }
+
+    /// Declares that the input at `index` is zero where a step is padding, and that padding at the end of a row
+    /// changes no other step's output. Batches are then cut or padded to about their own longest row, but never
+    /// padded past `max_length`.
+    pub fn set_padding_mask(&self, index: usize, max_length: usize) -> Result<()> {
+        let inputs = self.inputs();
+        let is_sequence = |input: &Tensor| {
+            input.shape().get(1..) == Some(&[OPEN]) && input.dtype() != DType::String
+        };
+        ensure!(
+            index < inputs.len() && inputs.iter().all(is_sequence),
+            Argument,
+            "input {index} cannot be a padding mask";
+            "every input must have a number for each step, and any number of steps"
+        );
+        self.network().padding_mask.set(Some(PaddingMask {
+            input: index,
+            max_length,
+        }));
+        self.network().revise();
+        Ok(())
+    }
+
+    pub(crate) fn padding_mask(&self) -> Option<PaddingMask> {
+        self.network().padding_mask.get()
     }
 
     /// What stands in for an input that is left out beside `first`, if it may be.

@@ -80,6 +80,14 @@ pub(in crate::nn) struct Network {
     pub loose: RefCell<Vec<Variable>>,
     /// By its place, what an input is filled with if it is left out.
     pub input_defaults: RefCell<BTreeMap<usize, f64>>,
+    pub padding_mask: Cell<Option<PaddingMask>>,
+}
+
+/// What [`Model::set_padding_mask`](super::Model::set_padding_mask) was given.
+#[derive(Clone, Copy)]
+pub(crate) struct PaddingMask {
+    pub input: usize,
+    pub max_length: usize,
 }
 
 impl Network {
@@ -98,6 +106,7 @@ impl Network {
             stop: RefCell::default(),
             loose: RefCell::default(),
             input_defaults: RefCell::default(),
+            padding_mask: Cell::default(),
         }
     }
 

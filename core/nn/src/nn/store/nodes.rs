@@ -50,6 +50,13 @@ impl Saver {
                 Value::List(defaults.iter().map(describe).collect()),
             ));
         }
+        if let Some(mask) = network.padding_mask.get() {
+            let fields = [
+                ("input", mask.input.to_value()),
+                ("max_length", mask.max_length.to_value()),
+            ];
+            entry.push(("padding_mask", Value::map(fields)));
+        }
         if network.kind == Kind::Step {
             entry.push(("variables", self.variables(&network.loose.borrow())));
         }
@@ -198,6 +205,9 @@ impl Loader {
                     .unwrap_or_default()
                 {
                     model.set_input_default(default.field("input")?, default.field("value")?)?;
+                }
+                if let Some(mask) = saved.field::<Option<Value>>("padding_mask")? {
+                    model.set_padding_mask(mask.field("input")?, mask.field("max_length")?)?;
                 }
             }
             None if kind == Kind::Step => {

@@ -5,6 +5,7 @@ mod cache;
 mod feed;
 mod gather;
 pub(crate) mod order;
+pub(crate) mod padding;
 mod pipeline;
 mod stages;
 

@@ -19,7 +19,7 @@ use warnings::{batch_of_one, shuffled_states, unseen_classes};
 
 use super::{
     callbacks::{Event, Progress},
-    data::{Batch, Data, UNKNOWN_STEPS},
+    data::{Batch, Data, Purpose, UNKNOWN_STEPS, padding::bucketed},
     inference::Evaluation,
     logs::{History, Logs},
     runner::{Arena, MemoryBudget, Runner, Trainer, checks},
@@ -319,12 +319,16 @@ impl Model {
     /// One step on one batch. Returns the loss and the metrics from before the step.
     ///
     /// The model keeps the plans for the last few shapes of batch.
-    pub fn train_on_batch(&self, batch: Batch, class_weight: &[(usize, f64)]) -> Result<Logs> {
+    pub fn train_on_batch(&self, mut batch: Batch, class_weight: &[(usize, f64)]) -> Result<Logs> {
         let mut options = Fit::epochs(1)
             .batch_size(batch.count()?)
             .shuffle(false)
             .class_weight(class_weight.iter().copied());
         options.keeps_plans = true;
+        if self.padding_mask().is_some() {
+            let purpose = Purpose::Training { shuffle: None };
+            batch = bucketed(self, batch.ordered_for(self)?, purpose)?;
+        }
         let history = self.fit_data(&Data::rows(batch)?, options)?;
         let mut logs = Logs::default();
         for (name, values) in history.iter() {

@@ -479,6 +479,10 @@ impl Loss {
         matches!(self.kind, Kind::Binary | Kind::BinaryFocal)
     }
 
+    pub(crate) fn ignored_class(&self) -> Option<i64> {
+        self.ignore_class
+    }
+
     pub(crate) fn is_sparse(&self) -> bool {
         self.kind == Kind::Sparse
     }

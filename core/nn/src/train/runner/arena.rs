@@ -67,11 +67,14 @@ impl Runner<'_> {
     /// size.
     pub fn advance(&mut self, arena: &mut Arena) -> Result<usize> {
         let size = self.feed.advance()?;
-        let is_new = self.plan(size)?;
+        // The arena was sized for the longest rows, and the plans for shorter ones keep within it.
+        let room = self.feed.length().map(|_| arena.bytes());
+        let is_new = self.plan(size, room)?;
+        let has_room = room.is_some_and(|room| self.workspace_bytes() <= room);
         if let Some((batch, name)) = self.feed.incoming_batch() {
             checks::batch(self.model, &batch).map_err(|error| error.within(name))?;
         }
-        if is_new {
+        if is_new && !has_room {
             arena.make_room(MemoryBudget {
                 model: self.model,
                 runners: vec![self],

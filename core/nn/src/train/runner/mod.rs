@@ -62,6 +62,8 @@ pub(crate) struct Runner<'a> {
 /// A plan, with the kind of batch that it is for.
 struct CachedPlan {
     size: usize,
+    /// The steps that its rows are cut to, if their padding is left out.
+    length: Option<usize>,
     counts: Counts,
     specs: Vec<Spec>,
     plan: Plan,
@@ -84,17 +86,20 @@ impl<'a> Runner<'a> {
             spare,
         };
         for size in runner.feed.known_sizes() {
-            runner.plan(size)?;
+            runner.plan(size, None)?;
         }
         Ok(runner)
     }
 
     /// Finds or records the plan for `size` samples of the feed's current inputs, and moves it to
-    /// the end of `plans`. Returns whether it is new.
-    fn plan(&mut self, size: usize) -> Result<bool> {
+    /// the end of `plans`. Returns whether it is new. A new one recomputes activations if it would
+    /// take more than `most_bytes`.
+    fn plan(&mut self, size: usize, most_bytes: Option<usize>) -> Result<bool> {
         let feed = &self.feed;
+        let length = feed.length();
         let fits = |cached: &CachedPlan| {
             cached.size == size
+                && cached.length == length
                 && cached.counts == feed.counts
                 && feed.specs(size).eq(cached.specs.iter().copied())
         };
@@ -108,13 +113,14 @@ impl<'a> Runner<'a> {
         }
         self.model.prepare(&feed.model_inputs(size)?)?;
         let plan = self
-            .record(size, None)
+            .record(size, length, most_bytes)
             .map_err(|error| self.with_full_shapes(error))?;
         if self.plans.len() == MAX_CACHED_PLANS {
             self.plans.remove(0);
         }
         self.plans.push(CachedPlan {
             size,
+            length,
             counts: feed.counts,
             specs: feed.specs(size).collect(),
             plan,
@@ -129,26 +135,32 @@ impl<'a> Runner<'a> {
         if error.kind() == ErrorKind::Shape
             && takes_any_batch
             && let Some(samples) = self.feed.samples()
-            && let Err(reproduced) = self.record_rows(samples, None, Coverage::WholeBatch)
+            && let Err(reproduced) = self.record_rows(samples, None, None, Coverage::WholeBatch)
         {
             return reproduced;
         }
         error
     }
 
-    fn record(&self, size: usize, most_bytes: Option<usize>) -> Result<Plan> {
+    fn record(
+        &self,
+        size: usize,
+        length: Option<usize>,
+        most_bytes: Option<usize>,
+    ) -> Result<Plan> {
         let coverage = match self.feed.purpose {
             _ if self.model.is_step() => Coverage::Partitioned,
             // Every rank needs every prediction.
             Purpose::Predicting => Coverage::WholeBatch,
             Purpose::Training { .. } | Purpose::Evaluating => Coverage::Shard,
         };
-        self.record_rows(size, most_bytes, coverage)
+        self.record_rows(size, length, most_bytes, coverage)
     }
 
     fn record_rows(
         &self,
         size: usize,
+        length: Option<usize>,
         most_bytes: Option<usize>,
         coverage: Coverage,
     ) -> Result<Plan> {
@@ -166,7 +178,7 @@ impl<'a> Runner<'a> {
                     0..size
                 }
             };
-            (self.function)(self.feed.gather(inputs, size, &take_shard)?)
+            (self.function)(self.feed.gather(inputs, size, length, &take_shard)?)
         })
     }
 
@@ -174,7 +186,7 @@ impl<'a> Runner<'a> {
     pub fn plan_first_batch(&mut self) -> Result<()> {
         if self.plans.is_empty() {
             let size = self.feed.peek()?;
-            self.plan(size)?;
+            self.plan(size, None)?;
         }
         Ok(())
     }
@@ -189,7 +201,8 @@ impl<'a> Runner<'a> {
         }
         for index in 0..self.plans.len() {
             if self.plans[index].plan.workspace_bytes() > max_bytes {
-                let plan = self.record(self.plans[index].size, Some(max_bytes))?;
+                let CachedPlan { size, length, .. } = self.plans[index];
+                let plan = self.record(size, length, Some(max_bytes))?;
                 if plan.workspace_bytes() <= max_bytes {
                     self.plans[index].plan = plan;
                 }
@@ -204,7 +217,7 @@ impl<'a> Runner<'a> {
         let last = self.feed.count().and_then(|count| count.checked_rem(size));
         let mut sizes = [size].into_iter().chain(last).filter(|&size| size > 0);
         sizes.all(|size| {
-            self.record(size, Some(room))
+            self.record(size, self.feed.longest(), Some(room))
                 .is_ok_and(|plan| plan.workspace_bytes() <= room)
         })
     }

@@ -8,7 +8,12 @@ use crate::{
     DType, Result, Spec, Variable,
     budget::Streamable,
     nn::Model,
-    train::data::{Batching, Data, DataSource, positive, stages::Stages},
+    train::data::{
+        Batching, Data, DataSource,
+        padding::{Padding, Trimming},
+        positive,
+        stages::Stages,
+    },
 };
 
 impl Feed {
@@ -45,6 +50,7 @@ impl Feed {
             input_names: Vec::new(),
             pass: None,
             fetched: None,
+            trimming: None,
         };
         match &source {
             DataSource::Rows(rows) => {
@@ -57,6 +63,12 @@ impl Feed {
                 feed.streamable
                     .extend(rows.whole.tensors().filter_map(Streamable::new));
                 feed.set_inputs(rows.whole.clone())?;
+                let whole = feed.regroup(feed.inputs.clone());
+                if feed.has_plain_rows()
+                    && let Some(padding) = Padding::of(model, &whole, purpose)
+                {
+                    feed.trimming = Some(Trimming::new(padding, &whole, rows.samples.clone())?);
+                }
             }
             DataSource::Loader(loader) => {
                 let batch_size = reconcile("batch_size", loader.batch_size, requested)?;

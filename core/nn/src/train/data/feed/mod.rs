@@ -11,6 +11,7 @@ use core::{fmt, ops::Range};
 
 use super::{
     Batch, DataSource, Pass,
+    padding::{Trimming, bucketed},
     stages::{Stages, with_random_states},
 };
 use crate::{
@@ -92,6 +93,8 @@ pub(crate) struct Feed {
     pass: Option<Pass>,
     /// The size of the next batch, if it has been fetched already.
     fetched: Option<usize>,
+    /// For rows in memory whose padding can be left out.
+    trimming: Option<Trimming>,
 }
 
 impl Feed {
@@ -118,6 +121,12 @@ impl Feed {
     fn set_inputs(&mut self, mut batch: Batch) -> Result<()> {
         if !self.stages.has_maps_in_plan() {
             batch = self.arranged(batch)?;
+            if matches!(
+                self.source,
+                DataSource::Generator { .. } | DataSource::Iterator(_)
+            ) {
+                batch = bucketed(&self.model, batch, self.purpose)?;
+            }
         }
         self.stages.encode(&self.model, &mut batch)?;
         self.input_names = core::mem::take(&mut batch.input_names);
@@ -221,6 +230,16 @@ impl Feed {
         }
     }
 
+    /// The steps that the current batch is cut to, if padding is left out.
+    pub fn length(&self) -> Option<usize> {
+        self.trimming.as_ref().map(|trimming| trimming.length)
+    }
+
+    /// The same for the longest batch that may come.
+    pub fn longest(&self) -> Option<usize> {
+        self.trimming.as_ref().map(Trimming::longest)
+    }
+
     /// The bytes that the feed itself allocates: the permutation, or a loader's batch.
     pub fn allocated_bytes(&self) -> usize {
         let borrowed = if let DataSource::Loader(_) = self.source {
@@ -275,7 +294,7 @@ impl Feed {
             let types = self.specs(size).map(TensorType::of_input).try_vec()?;
             program::record(self.model.engine(), &types, |inputs| {
                 specs.extend(
-                    self.gather(inputs, size, &|size| 0..size)?
+                    self.gather(inputs, size, None, &|size| 0..size)?
                         .inputs
                         .iter()
                         .map(Tensor::spec),
@@ -370,12 +389,19 @@ impl Feed {
                     cursor.fill(rows.samples.start as f64)?;
                     self.inputs.truncate(self.counts.total());
                     if self.shuffle {
-                        self.inputs
-                            .push(cursor.engine().permutation(rows.samples.len())?);
+                        let permutation = cursor.engine().permutation(rows.samples.len())?;
+                        if let Some(trimming) = &mut self.trimming {
+                            trimming.order = Some(permutation.to_vec()?);
+                        }
+                        self.inputs.push(permutation);
                     }
                 }
-                self.batch_size
-                    .min(rows.samples.len() - self.position * self.batch_size)
+                let start = self.position * self.batch_size;
+                let size = self.batch_size.min(rows.samples.len() - start);
+                if let Some(trimming) = &mut self.trimming {
+                    trimming.select(start..start + size);
+                }
+                size
             }
             DataSource::Generator { batch, steps } => {
                 self.position %= steps.unwrap_or(usize::MAX);
@@ -423,14 +449,15 @@ impl Feed {
         &self,
         inputs: &[Tensor],
         size: usize,
+        length: Option<usize>,
         take_shard: &dyn Fn(usize) -> Range<usize>,
     ) -> Result<Batch> {
         if !self.stages.has_maps_in_plan() {
-            return self.stages.with_stand_ins(self.gather_shard(
-                inputs,
-                size,
-                take_shard(size),
-            )?);
+            let mut batch = self.gather_shard(inputs, size, take_shard(size))?;
+            if let (Some(trimming), Some(length)) = (&self.trimming, length) {
+                batch = trimming.padding.resize(batch, length)?;
+            }
+            return self.stages.with_stand_ins(batch);
         }
         // Every rank maps the whole batch, so that a map may mix samples and draws the same numbers.
         let whole = self.gather_shard(inputs, size, 0..size)?;
