@@ -42,7 +42,7 @@ let outcomes = [true, false].map(|is_trimmed| {
     let model = compiled("causal_lm", is_trimmed);
     let losses = model.fit(generator(|step| [batches[step], batches[step].input_ids], #{ steps: 5 }), #{ verbose: 0 }).loss;
     for batch in batches {
-        losses.push(model.train_on_batch(batch, batch.input_ids));
+        losses.push(model.train_on_batch(batch, batch.input_ids).loss);
     }
     tensor(losses)
 });

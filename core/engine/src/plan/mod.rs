@@ -7,6 +7,7 @@ mod layout;
 mod occupancy;
 mod precision;
 mod recompute;
+mod rematerialize;
 mod schedule;
 #[cfg(test)]
 mod tests;
@@ -118,9 +119,11 @@ impl Plan {
     /// The plan of a program that has no open size.
     pub(crate) fn new(engine: &Engine, mut program: Program, options: PlanOptions) -> Result<Self> {
         precision::read_bfloat16_weights_in_place(&mut program);
-        let mut launches = fuse::fuse(&program, &schedule::schedule(&program));
+        let order = schedule::schedule(&program);
+        let order = rematerialize::rematerialize(&mut program, order);
+        let mut launches = fuse::fuse(&program, &order);
         if options.mixed_precision {
-            precision::use_bfloat16(&mut program, &mut launches);
+            precision::use_bfloat16(&mut program, &order, &mut launches);
         }
         let mut plan = Assembly::new(engine, &program, &launches)?.finish()?;
         if let Some(most) = options

@@ -37,8 +37,8 @@ pub(super) fn read_bfloat16_weights_in_place(program: &mut Program) {
     }
 }
 
-pub(super) fn use_bfloat16(program: &mut Program, launches: &mut [Launch]) {
-    let mut chosen = activations(program);
+pub(super) fn use_bfloat16(program: &mut Program, order: &[usize], launches: &mut [Launch]) {
+    let mut chosen = activations(program, order);
     // Refusing one value can break up a group that has to share a type, so this goes on until none
     // does.
     let mut changed = true;
@@ -118,7 +118,7 @@ pub(super) fn use_bfloat16(program: &mut Program, launches: &mut [Launch]) {
 /// For each value, whether it is an activation that may be kept in `bfloat16`. Those are the
 /// results of matmuls, convolutions and recurrences and what follows from them, up to the next
 /// reduction, as long as they are made and read only inside named scopes.
-fn activations(program: &Program) -> Vec<bool> {
+fn activations(program: &Program, order: &[usize]) -> Vec<bool> {
     let mut activations = vec![false; program.values.len()];
     let mut private: Vec<bool> = program
         .values
@@ -129,7 +129,7 @@ fn activations(program: &Program) -> Vec<bool> {
         .outputs
         .iter()
         .for_each(|output| private[output.value] = false);
-    for node in &program.nodes {
+    for node in order.iter().map(|&index| &program.nodes[index]) {
         let inputs = || node.inputs.iter().map(|input| input.value);
         let is_activation = match node.op.signature().activations {
             Activations::Made => true,

@@ -306,6 +306,7 @@ pub fn read_text(path: &Path, limit: u64) -> Result<String> {
     let bytes = read_up_to(
         encoding_rs_io::DecodeReaderBytesBuilder::new()
             .utf8_passthru(true)
+            .strip_bom(true)
             .build(input),
         limit,
         path,

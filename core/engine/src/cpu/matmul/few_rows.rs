@@ -1,7 +1,7 @@
 //! A few rows times a large matrix, as in each step of generating text. The time goes into reading the
 //! matrix from main memory, so it is read once, in its own order, and never packed.
 
-use core::{array, ops::Range};
+use core::ops::Range;
 
 use half::bf16;
 
@@ -10,7 +10,7 @@ use crate::{
     cpu::{
         Isa, Machine, Operands, Routine,
         fused::{Interpreter, Program},
-        simd::MAX_LANES,
+        simd::{MAX_LANES, prefetch_to_l2},
         slice_at, slice_at_mut,
     },
     dtype::DType,
@@ -21,11 +21,13 @@ use crate::{
 pub(super) const MAX_ROWS: usize = 4;
 /// A smaller matrix stays in the cache from one call to the next.
 pub(super) const MIN_MATRIX_LEN: usize = 1 << 16;
-/// The lines of the matrix that are read side by side, which keeps more requests to memory in flight.
-const STREAMS: usize = 4;
 /// The depth is summed in this many parts, each by one task. They fix the order of the additions.
 const MAX_PARTS: usize = 16;
 const MIN_PART_DEPTH: usize = 32;
+/// How far ahead of the reading the matrix is prefetched.
+const PREFETCH_BYTES: usize = 8192;
+
+type Lanes<T> = [T; MAX_LANES];
 
 pub(in crate::cpu) struct FewRows {
     rows: usize,
@@ -70,10 +72,7 @@ impl FewRows {
     pub fn new(op: &op::MatMul, call: &OpCall, epilogue: Option<Program>) -> Self {
         let (_, depth, columns) = op.matrix(&call.inputs, 1);
         let is_transposed = op.transposed[1];
-        let part_depth = depth
-            .div_ceil(MAX_PARTS)
-            .max(MIN_PART_DEPTH)
-            .next_multiple_of(STREAMS);
+        let part_depth = depth.div_ceil(MAX_PARTS).max(MIN_PART_DEPTH);
         Self {
             rows: call.inputs[0].shape.size() / depth,
             depth,
@@ -110,15 +109,12 @@ impl FewRows {
             let matrix = slice_at::<W>(operands.input(1), 0, depth * columns);
             if self.is_transposed {
                 return machine.split(columns, MAX_LANES, cycles, &|all| {
-                    for first in all.clone().step_by(STREAMS) {
-                        let count = STREAMS.min(all.end - first);
-                        let lines = lines_from(matrix, depth, first..all.end);
+                    dispatch!(machine.isa, V => for column in all {
+                        let line = &matrix[column * depth..][..depth];
                         for (row, x) in x.chunks_exact(depth).enumerate() {
-                            let products = dot_products(machine.isa, x, lines);
-                            slice_at_mut(sums, row * columns + first, count)
-                                .copy_from_slice(&products[..count]);
+                            *sums.add(row * columns + column) = dot_product(x, line);
                         }
-                    }
+                    });
                 });
             }
             machine.parallel(machine.workers(cycles), self.parts(), &|part, _| {
@@ -148,51 +144,51 @@ impl FewRows {
         sums: &mut [f32],
     ) {
         sums.fill(0.0);
-        dispatch!(isa, V => for first in steps.clone().step_by(STREAMS) {
-            let lines = lines_from(matrix, self.columns, first..steps.end);
-            let count = STREAMS.min(steps.end - first);
-            for (x, sums) in x.chunks_exact(self.depth).zip(sums.chunks_exact_mut(self.columns)) {
-                if let Some(&factors) = x[first..first + count].first_chunk::<STREAMS>() {
-                    let [a, b, c, d] = lines;
-                    for ((((sum, a), b), c), d) in sums.iter_mut().zip(a).zip(b).zip(c).zip(d) {
-                        *sum += (factors[0] * a.widened() + factors[1] * b.widened())
-                            + (factors[2] * c.widened() + factors[3] * d.widened());
-                    }
-                    continue;
+        dispatch!(isa, V => for step in steps {
+            let line = &matrix[step * self.columns..][..self.columns];
+            let (chunks, rest) = line.as_chunks::<MAX_LANES>();
+            for (row, sums) in sums.chunks_exact_mut(self.columns).enumerate() {
+                let factor = x[row * self.depth + step];
+                let (whole, last) = sums.as_chunks_mut::<MAX_LANES>();
+                for (sums, &weights) in whole.iter_mut().zip(chunks.iter().inspect(prefetch_beyond)) {
+                    *sums = add_products(*sums, [factor; MAX_LANES], weights);
                 }
-                for (factor, line) in x[first..first + count].iter().zip(lines) {
-                    sums.iter_mut().zip(line).for_each(|(sum, weight)| *sum += factor * weight.widened());
-                }
+                last.iter_mut().zip(rest).for_each(|(sum, weight)| *sum += factor * weight.widened());
             }
         });
     }
 }
 
-/// The first lines of `range`. Where too few are left, the last is repeated.
 #[inline(always)]
-fn lines_from<W>(matrix: &[W], len: usize, range: Range<usize>) -> [&[W]; STREAMS] {
-    array::from_fn(|stream| &matrix[(range.start + stream).min(range.end - 1) * len..][..len])
+fn prefetch_beyond<W>(chunk: &&[W; MAX_LANES]) {
+    prefetch_to_l2(chunk.as_ptr().wrapping_byte_add(PREFETCH_BYTES));
 }
 
-fn dot_products<W: Weight>(isa: Isa, x: &[f32], lines: [&[W]; STREAMS]) -> [f32; STREAMS] {
-    let mut products = [0.0; STREAMS];
-    dispatch!(isa, V => {
-        let (chunks, rest) = x.as_chunks::<MAX_LANES>();
-        let whole = lines.map(|line| &line.as_chunks::<MAX_LANES>().0[..chunks.len()]);
-        let mut sums = [[0.0; MAX_LANES]; STREAMS];
-        for (index, chunk) in chunks.iter().enumerate() {
-            for stream in 0..STREAMS {
-                for lane in 0..MAX_LANES {
-                    sums[stream][lane] += chunk[lane] * whole[stream][index][lane].widened();
-                }
-            }
-        }
-        for stream in 0..STREAMS {
-            let last = rest.iter().zip(&lines[stream][x.len() - rest.len()..]);
-            products[stream] = sums[stream].into_iter().chain(last.map(|(x, w)| x * w.widened())).sum();
-        }
-    });
-    products
+#[inline(always)]
+fn add_products<W: Weight>(
+    mut sums: Lanes<f32>,
+    factors: Lanes<f32>,
+    weights: Lanes<W>,
+) -> Lanes<f32> {
+    for lane in 0..MAX_LANES {
+        sums[lane] += factors[lane] * weights[lane].widened();
+    }
+    sums
+}
+
+#[inline(always)]
+fn dot_product<W: Weight>(x: &[f32], line: &[W]) -> f32 {
+    let (chunks, rest) = line.as_chunks::<MAX_LANES>();
+    let (factors, last) = x.as_chunks::<MAX_LANES>();
+    let mut sums = [0.0; MAX_LANES];
+    for (&factors, &weights) in factors.iter().zip(chunks.iter().inspect(prefetch_beyond)) {
+        sums = add_products(sums, factors, weights);
+    }
+    let tail = last
+        .iter()
+        .zip(rest)
+        .map(|(x, weight)| x * weight.widened());
+    sums.into_iter().chain(tail).sum()
 }
 
 impl Routine for FewRows {
