@@ -145,11 +145,14 @@ def compare(name: str, source: Path | str, inputs_for: Callable[[Any], Inputs], 
     assert saved.architectures == [name]
     reopened = getattr(hf, name).from_pretrained(folder / "saved")
     with torch.inference_mode():
-        expected, again = (in_our_layout(model(**inputs)[0]).numpy() for model in (theirs, reopened))
+        single, again = (in_our_layout(model(**inputs)[0]).numpy() for model in (theirs, reopened))
+        doubles = {key: value.double() if value.is_floating_point() else value for key, value in inputs.items()}
+        expected = in_our_layout(theirs.double()(**doubles)[0]).numpy()
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     [exported] = session.run(None, {key: value.numpy() for key, value in ours.items()})
     predicted = load_file(folder / "output.safetensors")["output"].numpy()
-    assert_close([predicted, again, exported], [expected] * 3, 1e-4)
+    # In a deep model, PyTorch's own float32 is further than 1e-4 from the float64 result.
+    assert_close([predicted, again, exported], [expected] * 3, max(1e-4, 2 * abs(single - expected).max()))
 
 
 def published(repository: str, name: str, folder: Path) -> None:

@@ -7,7 +7,7 @@ assert(batch.input_ids.to_array() == [
     [2, 3, 0, 0, 0, 0, 0, 0, 0, 0],
 ]);
 assert_close(batch.attention_mask, (batch.input_ids > 0).astype("int32"));
-assert(tokenizer.decode(batch.input_ids) == ["my passwords, cafe!", "中 中", ""]);
+assert(tokenizer.decode(batch) == ["my passwords, cafe!", "中 中", ""]);
 assert(tokenizer.decode([2, 5, 16], #{ skip_special_tokens: false }) == "[CLS] the film");
 assert(tokenizer.decode(batch.input_ids[0]) == "my passwords, cafe!");
 assert(tokenizer.decode([]) == "");

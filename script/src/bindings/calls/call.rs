@@ -90,6 +90,10 @@ fn is_data(function: &Function, place: usize, map: &Dynamic) -> bool {
                         .keys()
                         .any(|key| is_parameter(key) || is_misspelled(usage, key)))
         }
+        // What a tokenizer gives.
+        Some(parameter) if parameter.name == "input_ids" || parameter.name == "ids" => {
+            map.contains_key("input_ids") && map.values().all(is_tensor)
+        }
         _ => false,
     }
 }
