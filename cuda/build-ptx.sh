@@ -8,8 +8,11 @@ cd "$(dirname "$0")/kernels"
 nvcc --version | grep -q 'V12\.0\.76$' || { echo "this needs nvcc 12.0.76; docs/cuda.md says where to get it" >&2; exit 1; }
 mkdir -p "$output"
 for source in *.cu; do
-    [ "$source" = tensor_cores.cu ] && target=compute_80 || target=compute_50
-    echo "-arch=$target -o '$output/${source%.cu}.ptx' $source"
+    case $source in
+        tensor_cores.cu) flags=-arch=compute_80 ;;
+        # This keeps the functions that no kernel calls.
+        functions.cu) flags="-arch=compute_50 -rdc=true" ;;
+        *) flags=-arch=compute_50 ;;
+    esac
+    echo "$flags -o '$output/${source%.cu}.ptx' $source"
 done | xargs -L 1 -P "$(nproc)" nvcc -ptx -std=c++17 -fmad=false -Werror all-warnings
-# The names of local functions have a hash of this folder's path in them.
-sed -i -E 's/_INTERNAL_[0-9a-f]{8}_/_INTERNAL_00000000_/g' "$output"/*.ptx

@@ -128,6 +128,10 @@ mod stand_in {
                 ("STAND_IN_REFUSAL", "225"),
                 "(CUDA error 225 from cuModuleLoadDataEx)",
             ),
+            (
+                ("STAND_IN_REFUSAL", "218"),
+                "ptxas fatal: refused on request",
+            ),
         ] {
             run(&[setting], &["--device", "cuda", "-e", SUM])
                 .0
@@ -155,6 +159,36 @@ mod stand_in {
             &["--device", "cuda", "-e", script],
         );
         outcome.prints(&format!("out_of_memory 6\n{bad_index}\n1\n{bad_index}"));
+    }
+
+    #[test]
+    fn a_driver_that_would_spill_to_the_host_is_not_asked_to() {
+        let script = "let kept = []; for round in 0..20 { kept.push(ones([100000])); }";
+        let settings = [("STAND_IN_MEMORY", "5000000"), ("STAND_IN_SPILLS", "1")];
+        let (outcome, counts) = run(&settings, &["--device", "cuda", "-e", script]);
+        outcome.fails(&["out of memory"]);
+        assert!(counts["most bytes"] <= 5_000_000, "{counts:?}");
+    }
+
+    #[test]
+    fn a_crashed_device_is_reported_with_its_code_and_ends_a_search() {
+        let scripts = [
+            // The crash comes to light when memory is freed, and the next allocation reports it.
+            "for round in 0..100 { ones([3000000]); }",
+            "search(#{ size: int_range(1, 1000) }, |trial| { print(1); ones([trial.size]).sum().item() }, #{ trials: 50 });",
+        ];
+        for script in scripts {
+            let settings = [("STAND_IN_MEMORY", "100000000"), ("STAND_IN_CRASH", "8")];
+            let (outcome, _) = run(&settings, &["--device", "cuda", "-e", script]);
+            let outcome = outcome.fails(&[
+                "the GPU has failed",
+                "illegal memory access",
+                "CUDA error 700",
+            ]);
+            assert!(
+                !outcome.stderr.contains("out of memory") && outcome.stdout.lines().count() < 5
+            );
+        }
     }
 
     #[test]

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import sizes
 import workloads as w
 
 Array = Any
@@ -20,7 +21,7 @@ LAYOUT = ("NHWC", "HWIO", "NHWC")
 
 def model(*shapes: tuple[int, ...]) -> State:
     """A kernel and a bias for each shape, Adam's two moments, and its step count."""
-    rng = np.random.default_rng(w.SEED)
+    rng = np.random.default_rng(sizes.SEED)
     weights = [
         (jnp.asarray(rng.normal(size=shape) / math.sqrt(math.prod(shape[:-1]))), jnp.zeros(shape[-1]))
         for shape in shapes

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+import sizes
 import workloads as w
 
 if TYPE_CHECKING:
@@ -71,7 +72,7 @@ def make_layers(workload: str) -> list[keras.Layer]:
     if workload == "gru":
         return [layers.GRU(128), layers.Dense(10, activation="softmax")]
     if workload == "embedding":
-        return [layers.Embedding(w.VOCABULARY, 64), layers.GlobalAveragePooling1D(), layers.Dense(1)]
+        return [layers.Embedding(sizes.VOCABULARY, 64), layers.GlobalAveragePooling1D(), layers.Dense(1)]
     if workload == "wide":
         return [
             layers.Dense(2048, activation="relu"),
@@ -79,10 +80,10 @@ def make_layers(workload: str) -> list[keras.Layer]:
             layers.Dense(10, activation="softmax"),
         ]
     stack = [layers.Flatten(), layers.BatchNormalization()]
-    for index, width in enumerate(w.AUTOENCODER_WIDTHS):
+    for index, width in enumerate(sizes.AUTOENCODER_WIDTHS):
         stack.append(layers.Dense(width, activation="selu", kernel_initializer="he_normal"))
         stack.append(layers.BatchNormalization())
-        if index in w.AUTOENCODER_DROPOUT_AFTER:
+        if index in sizes.AUTOENCODER_DROPOUT_AFTER:
             stack.append(layers.Dropout(0.1))
     return [*stack, layers.Dense(4800, kernel_initializer="he_normal"), layers.Reshape((60, 80))]
 
@@ -95,7 +96,7 @@ def normalized(x: keras.KerasTensor, filters: int, size: int, stride: int) -> ke
 def resnet(x: keras.KerasTensor) -> keras.KerasTensor:
     relu = keras.ops.relu
     x = relu(normalized(x, 16, 3, 1))
-    for filters, stride in w.RESNET_BLOCKS:
+    for filters, stride in sizes.RESNET_BLOCKS:
         shortcut = x if stride == 1 else normalized(x, filters, 1, stride)
         x = relu(shortcut + normalized(relu(normalized(x, filters, 3, stride)), filters, 3, 1))
     return keras.layers.GlobalAveragePooling2D()(x)
@@ -104,7 +105,7 @@ def resnet(x: keras.KerasTensor) -> keras.KerasTensor:
 def separable(x: keras.KerasTensor) -> keras.KerasTensor:
     layers, relu = keras.layers, keras.ops.relu
     x = relu(normalized(x, 32, 3, 2))
-    for filters, stride in w.SEPARABLE_BLOCKS:
+    for filters, stride in sizes.SEPARABLE_BLOCKS:
         x = layers.DepthwiseConv2D(3, strides=stride, padding="same", use_bias=False)(x)
         x = relu(normalized(relu(layers.BatchNormalization()(x)), filters, 1, 1))
     return layers.GlobalAveragePooling2D()(x)
@@ -118,7 +119,7 @@ def transformer(x: keras.KerasTensor) -> keras.KerasTensor:
 
 
 def make_model(workload: str, dtype: str) -> keras.Model:
-    x = keras.Input(w.SPECS[workload].shape, dtype=dtype)
+    x = keras.Input(sizes.SPECS[workload].shape, dtype=dtype)
     features = {"resnet": resnet, "separable": separable, "transformer": transformer}.get(workload)
     if features:
         return keras.Model(x, keras.layers.Dense(10, activation="softmax")(features(x)))
@@ -126,7 +127,7 @@ def make_model(workload: str, dtype: str) -> keras.Model:
 
 
 def train(args: argparse.Namespace, x: np.ndarray, y: np.ndarray, epochs: int, on_epoch: w.OnEpoch) -> None:
-    spec = w.SPECS[args.workload]
+    spec = sizes.SPECS[args.workload]
     model = make_model(args.workload, x.dtype.name)
     if args.workload == "cnn":
         optimizer = keras.optimizers.SGD(0.1, momentum=0.9, nesterov=True)
@@ -153,10 +154,10 @@ def train(args: argparse.Namespace, x: np.ndarray, y: np.ndarray, epochs: int, o
 
 
 def rebuild(epochs: int, on_epoch: w.OnEpoch) -> None:
-    ones = keras.ops.ones((w.REBUILD_ROWS, w.REBUILD_UNITS))
+    ones = keras.ops.ones((sizes.REBUILD_ROWS, sizes.REBUILD_UNITS))
     for _ in range(epochs):
-        for _ in range(w.REBUILD_LAYERS):
-            output = np.asarray(keras.layers.Dense(w.REBUILD_UNITS)(ones))
+        for _ in range(sizes.REBUILD_LAYERS):
+            output = np.asarray(keras.layers.Dense(sizes.REBUILD_UNITS)(ones))
             mean_square = float(np.square(output).mean())
         on_epoch(mean_square)
 
@@ -177,7 +178,7 @@ def main() -> None:
     import_keras(args.backend)
     startup_s = w.process_age()
 
-    keras.utils.set_random_seed(w.SEED)
+    keras.utils.set_random_seed(sizes.SEED)
     run: w.Run = rebuild
     if args.workload != "rebuild":
         run = partial(train, args, *w.make_data(args.workload))

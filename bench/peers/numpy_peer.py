@@ -5,11 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+import sizes
 import workloads as w
 
 
 def main() -> None:
-    rng = np.random.default_rng(w.SEED)
+    rng = np.random.default_rng(sizes.SEED)
 
     def uniform(*shape: int) -> np.ndarray:
         return rng.random(shape, dtype=np.float32)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-import workloads as w
+import sizes
 
 Init = Callable[[Tensor], Tensor]
 
@@ -115,7 +115,7 @@ def on_images(stack: list[nn.Module], channels: int, outputs: int = 10) -> nn.Mo
 def resnet() -> nn.Module:
     inputs = 16
     stack = [normalized(3, inputs, 3, 1), relu()]
-    for filters, stride in w.RESNET_BLOCKS:
+    for filters, stride in sizes.RESNET_BLOCKS:
         stack.append(Residual(inputs, filters, stride))
         inputs = filters
     return on_images(stack, inputs)
@@ -124,7 +124,7 @@ def resnet() -> nn.Module:
 def separable() -> nn.Module:
     inputs = 32
     stack = [normalized(3, inputs, 3, 2), relu()]
-    for filters, stride in w.SEPARABLE_BLOCKS:
+    for filters, stride in sizes.SEPARABLE_BLOCKS:
         depthwise = normalized(inputs, inputs, 3, stride, groups=inputs)
         stack += [depthwise, relu(), normalized(inputs, filters, 1, 1), relu()]
         inputs = filters
@@ -133,7 +133,7 @@ def separable() -> nn.Module:
 
 def embedding() -> nn.Module:
     # The bag fuses the lookup with the mean. Its gradient is dense, since Keras's Adam moves every row.
-    bag = nn.EmbeddingBag(w.VOCABULARY, 64, mode="mean")
+    bag = nn.EmbeddingBag(sizes.VOCABULARY, 64, mode="mean")
     nn.init.uniform_(bag.weight, -0.05, 0.05)
     return nn.Sequential(bag, Dense(64, 1))
 
@@ -142,9 +142,9 @@ def autoencoder() -> nn.Module:
     norm = partial(nn.BatchNorm1d, eps=1e-3, momentum=0.01)
     inputs = 4800
     stack = [nn.Flatten(), norm(inputs)]
-    for index, width in enumerate(w.AUTOENCODER_WIDTHS):
+    for index, width in enumerate(sizes.AUTOENCODER_WIDTHS):
         stack += [Dense(inputs, width, nn.init.kaiming_normal_), nn.SELU(), norm(width)]
-        if index in w.AUTOENCODER_DROPOUT_AFTER:
+        if index in sizes.AUTOENCODER_DROPOUT_AFTER:
             stack.append(nn.Dropout(0.1))
         inputs = width
     output = Dense(inputs, 4800, nn.init.kaiming_normal_)

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import sizes
 import workloads as w
 
 
@@ -86,7 +87,7 @@ def main() -> None:
     parser.add_argument("--threads", type=w.positive, required=True)
     torch.set_num_threads(parser.parse_args().threads)
     torch.set_flush_denormal(True)
-    torch.manual_seed(w.SEED)
+    torch.manual_seed(sizes.SEED)
     steps = [*image_steps(torch.channels_last).items(), *image_steps(torch.contiguous_format).items()]
     for name, step in [*steps, ("physics-informed", physics_step())]:
         step()

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import sizes
 import workloads as w
 from torch_models import Dense, make_model
 
@@ -37,7 +38,7 @@ def sweep(
 
 
 def train(args: argparse.Namespace, x: Tensor, y: Tensor, epochs: int, on_epoch: w.OnEpoch) -> None:
-    spec = w.SPECS[args.workload]
+    spec = sizes.SPECS[args.workload]
     with x.device:
         model = make_model(args.workload)
     optimizer: torch.optim.Optimizer
@@ -70,10 +71,10 @@ def train(args: argparse.Namespace, x: Tensor, y: Tensor, epochs: int, on_epoch:
 
 def rebuild(device: torch.device, epochs: int, on_epoch: w.OnEpoch) -> None:
     with device, torch.no_grad():
-        ones = torch.ones(w.REBUILD_ROWS, w.REBUILD_UNITS)
+        ones = torch.ones(sizes.REBUILD_ROWS, sizes.REBUILD_UNITS)
         for _ in range(epochs):
-            for _ in range(w.REBUILD_LAYERS):
-                output = Dense(w.REBUILD_UNITS, w.REBUILD_UNITS)(ones)
+            for _ in range(sizes.REBUILD_LAYERS):
+                output = Dense(sizes.REBUILD_UNITS, sizes.REBUILD_UNITS)(ones)
                 mean_square = output.square().mean().item()
             on_epoch(mean_square)
 
@@ -97,13 +98,13 @@ def main() -> None:
         torch.set_num_threads(args.threads)
     torch.set_flush_denormal(True)  # as TensorFlow and XLA do
     torch.backends.cudnn.benchmark = True
-    torch.manual_seed(w.SEED)
+    torch.manual_seed(sizes.SEED)
 
     device = torch.device(args.device)
     run: w.Run = partial(rebuild, device)
     if args.workload != "rebuild":
         x, y = (torch.from_numpy(array).to(device) for array in w.make_data(args.workload))
-        run = partial(train, args, x, y.argmax(1) if w.SPECS[args.workload].classes else y)
+        run = partial(train, args, x, y.argmax(1) if sizes.SPECS[args.workload].classes else y)
     w.measure(
         args,
         peer=f"torch-{args.device}" + ("-compile" if args.compile else ""),

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import sizes
 import workloads as w
 from torch_models import Conv, Dense, Lstm, on_images, relu
 
@@ -68,7 +69,7 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     torch.set_flush_denormal(True)
-    torch.manual_seed(w.SEED)
+    torch.manual_seed(sizes.SEED)
     if args.job == "custom-loop":
         print(json.dumps({"seconds": custom_loop()}))
     else:

@@ -23,6 +23,8 @@ INLINE float infinity() { return __uint_as_float(0x7f800000); }
 
 template <class T> INLINE T lesser(T a, T b) { return b < a ? b : a; }
 
+INLINE float4 add_quads(float4 a, float4 b) { return make_float4(a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w); }
+
 enum DType : u32 { BOOL, U8, I32, F16, BF16, F32 };
 
 struct Half {
@@ -40,6 +42,8 @@ INLINE BFloat narrow_to_bfloat(float value) {
     u32 bits = __float_as_uint(value);
     return {u16(value != value ? (bits >> 16) | 0x40 : (bits + 0x7fff + ((bits >> 16) & 1)) >> 16)};
 }
+
+INLINE u8 narrow_to_byte(float value) { return u8(fminf(fmaxf(value, 0.0f), 255.0f)); }
 
 // Calls `body` with `data` as a pointer to its real type.
 template <class Body> INLINE auto with_type(const void* data, u32 dtype, Body body) {
@@ -63,14 +67,15 @@ template <class Index> INLINE void store_float(void* data, u32 dtype, Index at, 
     case BF16: static_cast<BFloat*>(data)[at] = narrow_to_bfloat(value); break;
     case F16: static_cast<u16*>(data)[at] = narrow_to_half(value); break;
     case I32: static_cast<int*>(data)[at] = __float2int_rz(value); break;
-    case U8: static_cast<u8*>(data)[at] = u8(fminf(fmaxf(value, 0.0f), 255.0f)); break;
+    case U8: static_cast<u8*>(data)[at] = narrow_to_byte(value); break;
     default: static_cast<u8*>(data)[at] = value != 0.0f;
     }
 }
 
 INLINE void store_double(void* data, u32 dtype, u64 at, double value) {
     if (dtype == I32) {
-        static_cast<int*>(data)[at] = __double2int_rz(value);
+        // From a double, the hardware turns NaN into the least integer.
+        static_cast<int*>(data)[at] = value == value ? __double2int_rz(value) : 0;
     } else {
         store_float(data, dtype, at, float(value));
     }

@@ -2,44 +2,42 @@
 // ../src/kernels/fused.rs fails to compile unless the two agree.
 //
 // A row has the function's name, its float32 form in terms of x and y, and its int32 form, which is
-// 0 for a function that never gives integers. An INLINED function becomes a case of the interpreter,
-// and the CALLED ones share one function, which keeps the interpreter's registers few.
+// 0 for a function that never gives integers.
 #pragma once
 
-#define UNARY_FUNCTIONS(INLINED, CALLED) \
-    INLINED(NEG, -x, -x) \
-    INLINED(ABS, fabsf(x), x < 0 ? -x : x) \
-    INLINED(SIGN, fabsf(x) > 0.0f ? copysignf(1.0f, x) : x, (x > 0) - (x < 0)) \
-    INLINED(SQUARE, x * x, x * x) \
-    INLINED(SQRT, sqrtf(x), 0) \
-    INLINED(EXP, exponential(x), 0) \
-    CALLED(LOG, logarithm(x), 0) \
-    CALLED(SIN, sinf(x), 0) \
-    CALLED(COS, cosf(x), 0) \
-    CALLED(ERF, erff(x), 0) \
-    INLINED(FLOOR, floorf(x), x) \
-    INLINED(ROUND, rintf(x), x) \
-    INLINED(RELU, at_least(x, 0.0f), x > 0 ? x : 0) \
-    INLINED(ELU, elu(x), 0) \
-    INLINED(SELU, selu(x), 0) \
-    INLINED(SIGMOID, sigmoid(x), 0) \
-    INLINED(TANH, hyperbolic_tangent(x), 0) \
-    CALLED(SOFTPLUS, softplus(x), 0)
+#define UNARY_FUNCTIONS(ROW) \
+    ROW(NEG, -x, -x) \
+    ROW(ABS, fabsf(x), x < 0 ? -x : x) \
+    ROW(SIGN, fabsf(x) > 0.0f ? copysignf(1.0f, x) : x, (x > 0) - (x < 0)) \
+    ROW(SQUARE, x * x, x * x) \
+    ROW(SQRT, sqrtf(x), 0) \
+    ROW(EXP, exponential(x), 0) \
+    ROW(LOG, logarithm(x), 0) \
+    ROW(SIN, sinf(x), 0) \
+    ROW(COS, cosf(x), 0) \
+    ROW(ERF, erff(x), 0) \
+    ROW(FLOOR, floorf(x), x) \
+    ROW(ROUND, rintf(x), x) \
+    ROW(RELU, at_least(x, 0.0f), x > 0 ? x : 0) \
+    ROW(ELU, elu(x), 0) \
+    ROW(SELU, selu(x), 0) \
+    ROW(SIGMOID, sigmoid(x), 0) \
+    ROW(TANH, hyperbolic_tangent(x), 0) \
+    ROW(SOFTPLUS, softplus(x), 0)
 
-#define BINARY_FUNCTIONS(INLINED, CALLED) \
-    INLINED(ADD, x + y, x + y) \
-    INLINED(SUB, x - y, x - y) \
-    INLINED(MUL, x * y, x * y) \
-    INLINED(DIV, x / y, 0) \
-    CALLED(POW, y == 2.0f ? x * x : powf(x, y), integer_power(x, y)) \
-    INLINED(MAXIMUM, maximum(x, y), x > y ? x : y) \
-    INLINED(MINIMUM, minimum(x, y), x < y ? x : y) \
-    INLINED(EQUAL, x == y, x == y) \
-    INLINED(NOT_EQUAL, x != y, x != y) \
-    INLINED(LESS, x < y, x < y) \
-    INLINED(LESS_EQUAL, x <= y, x <= y) \
-    INLINED(GREATER, x > y, x > y) \
-    INLINED(GREATER_EQUAL, x >= y, x >= y)
+#define BINARY_FUNCTIONS(ROW) \
+    ROW(ADD, x + y, x + y) \
+    ROW(SUB, x - y, x - y) \
+    ROW(MUL, x * y, x * y) \
+    ROW(DIV, x / y, 0) \
+    ROW(POW, y == 2.0f ? x * x : powf(x, y), integer_power(x, y)) \
+    ROW(MAXIMUM, maximum(x, y), x > y ? x : y) \
+    ROW(MINIMUM, minimum(x, y), x < y ? x : y) \
+    ROW(EQUAL, x == y, x == y) \
+    ROW(NOT_EQUAL, x != y, x != y) \
+    ROW(LESS, x < y, x < y) \
+    ROW(LESS_EQUAL, x <= y, x <= y) \
+    ROW(GREATER, x > y, x > y) \
+    ROW(GREATER_EQUAL, x >= y, x >= y)
 
-#define FUNCTIONS(INLINED, CALLED) UNARY_FUNCTIONS(INLINED, CALLED) BINARY_FUNCTIONS(INLINED, CALLED)
-#define SKIP(name, of_floats, of_integers)
+#define FUNCTIONS(ROW) UNARY_FUNCTIONS(ROW) BINARY_FUNCTIONS(ROW)

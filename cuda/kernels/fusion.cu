@@ -1,58 +1,41 @@
-// Fusions on their own, after the parts of a split sum, and on integers.
+// The sum of a split matmul's parts, and elementwise operations on integers. Other fusions are generated.
 #include "fault.cuh"
-#include "fusion.cuh"
-
-struct FusionArgs {
-    u64 len;
-    Program program;
-};
-
-template <class Index> INLINE void run_fusion(const FusionArgs& a) {
-    a.program.install();
-    __syncthreads();
-    const Machine<Index> machine(a.program.at);
-    const Index len = Index(a.len), lanes = blockDim.x;
-    for (Index first = blockIdx.x * 4 * lanes + threadIdx.x; first < len; first += gridDim.x * 4 * lanes) {
-        u32 count = 1 + (first + lanes < len) + (first + 2 * lanes < len) + (first + 3 * lanes < len);
-        machine.evaluate(first, lanes, count, float4());
-    }
-}
-
-KERNEL(fusion, THREADS, 4, FusionArgs) { run_fusion<u32>(a); }
-KERNEL(fusion_long, THREADS, 2, FusionArgs) { run_fusion<u64>(a); }
+#include "functions.cuh"
 
 struct PartsArgs {
     // [count, len]
     const float* parts;
     u32 len, count, groups;
-    Program program;
 };
 
-// Adds up the parts in a fixed order and hands the sums to a fusion. Groups of as many threads as
-// the program has lanes each take a share of the parts.
+// Adds up the parts in a fixed order and hands the sums to the epilogue. Each thread has four positions,
+// and each group of threads takes a share of the parts.
 KERNEL(sum_parts, THREADS, 3, PartsArgs) {
-    const u32 lanes = quarter_of(a.program.words[1], 0), group = threadIdx.x / lanes;
-    const u32 first = blockIdx.x * 4 * lanes + (threadIdx.x & (lanes - 1));
-    a.program.install();
+    __shared__ float4 posted[THREADS];
+    const u32 lanes = THREADS / a.groups, lane = threadIdx.x & (lanes - 1);
+    const u32 first = 4 * (blockIdx.x * lanes + lane);
     float sums[4] = {};
 #pragma unroll 4
-    for (u32 part = group < a.groups ? group : a.count; part < a.count; part += a.groups) {
+    for (u32 part = threadIdx.x / lanes; part < a.count; part += a.groups) {
 #pragma unroll
         for (u32 i = 0; i < 4; i++) {
-            if (first + i * lanes < a.len) sums[i] += __ldg(a.parts + (part * a.len + first + i * lanes));
+            if (first + i < a.len) sums[i] += __ldg(a.parts + (part * a.len + first + i));
         }
     }
-    float4 *posted = shared_at<float4>(0), total = make_float4(sums[0], sums[1], sums[2], sums[3]);
+    float4 total = make_float4(sums[0], sums[1], sums[2], sums[3]);
     posted[threadIdx.x] = total;
     __syncthreads();
     if (threadIdx.x >= lanes || first >= a.len) return;
-    for (u32 other = 1; other < a.groups; other++) {
-        const float4 more = posted[other * lanes + threadIdx.x];
-        total = make_float4(total.x + more.x, total.y + more.y, total.z + more.z, total.w + more.w);
-    }
-    u32 count = 1 + (first + lanes < a.len) + (first + 2 * lanes < a.len) + (first + 3 * lanes < a.len);
-    Machine<u32>(a.program.at).evaluate(first, lanes, count, total);
+    for (u32 other = 1; other < a.groups; other++) total = add_quads(total, posted[other * lanes + lane]);
+    run_epilogue(first, lesser(a.len - first, 4u), total);
 }
+
+#define NAME(name, of_floats, of_integers) name,
+enum Code : u32 { COPY, FUNCTIONS(NAME) SELECT };
+#undef NAME
+
+// In place of an operand's type: it is `constant`.
+constexpr u32 CONSTANT = 255;
 
 struct IntegerOperand {
     const void* data;
@@ -72,7 +55,7 @@ struct IntegerOperand {
 struct IntegerArgs {
     IntegerOperand operands[3];
     void* output;
-    const u32* halted;
+    const Fault* halting;
     // Null for an operation that cannot overflow.
     Fault* fault;
     u64 len;
@@ -92,7 +75,7 @@ INLINE i64 integer_power(i64 base, i64 power) {
 INLINE i64 apply_to_integers(u32 code, i64 x, i64 y, i64 z) {
     switch (code) {
 #define CASE(name, of_floats, of_integers) case name: return of_integers;
-    FUNCTIONS(CASE, CASE)
+    FUNCTIONS(CASE)
 #undef CASE
     case SELECT: return x ? y : z;
     // A copy.
@@ -104,7 +87,7 @@ INLINE i64 apply_to_integers(u32 code, i64 x, i64 y, i64 z) {
 KERNEL(integers, THREADS, 4, IntegerArgs) {
     const u64 position = thread_position();
     if (position >= a.len) return;
-    const u32 halted = *a.halted;
+    const u32 halted = a.halting->kind;
     const i64 result = apply_to_integers(a.code, a.operands[0].get(position, a.code == SELECT),
                                          a.operands[1].get(position, false), a.operands[2].get(position, false));
     if (halted) return;

@@ -5,7 +5,7 @@
 #define KERNEL(name, threads, blocks, ...) \
     extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __VA_ARGS__ a)
 #define INLINE __device__ __forceinline__
-#define OUT_OF_LINE static __device__ __noinline__
+#define PIECE extern "C" __device__
 
 // The block's dynamic shared memory, from a byte offset on.
 template <class T> INLINE T* shared_at(unsigned offset) {
@@ -13,11 +13,12 @@ template <class T> INLINE T* shared_at(unsigned offset) {
     return reinterpret_cast<T*>(dynamic_shared + offset);
 }
 
-// An address in global memory, which the compiler could not know from a plain number.
-template <class T> INLINE T* global_at(unsigned long long address) {
-    T* pointer = reinterpret_cast<T*>(address);
-    __builtin_assume(__isGlobal(pointer));
-    return pointer;
+// Hands over the results at `count` positions in a row, at most four. When the kernel is loaded,
+// ../src/ptx/fusion.rs replaces this comment by a fusion that computes from them and stores.
+INLINE void run_epilogue(unsigned position, unsigned count, float4 results) {
+    asm volatile("// epilogue %0 %1 %2 %3 %4 %5"
+                 :
+                 : "r"(position), "r"(count), "f"(results.x), "f"(results.y), "f"(results.z), "f"(results.w));
 }
 
 INLINE float widen_half(unsigned short bits) {
@@ -33,10 +34,20 @@ INLINE unsigned short narrow_to_half(float value) {
 }
 
 #if __CUDA_ARCH__ >= 800
-INLINE unsigned pack_bfloat16(float low, float high) {
-    unsigned pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
+// Starts to fill 16 bytes of shared memory from global memory, or with zeros unless the source `exists`.
+INLINE void start_copy(void* to, const void* from, bool exists) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :
+                 : "r"(static_cast<unsigned>(__cvta_generic_to_shared(to))), "l"(from), "r"(exists ? 16 : 0)
+                 : "memory");
+}
+
+// Makes a group of the copies that this thread has started since the last.
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all of this thread's groups but the latest PENDING.
+template <unsigned PENDING> INLINE void wait_for_copies() {
+    asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
 }
 
 // Four 8x8 matrices of 16-bit values. Lanes 8i to 8i + 7 each name a row of matrix i.

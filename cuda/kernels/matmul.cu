@@ -1,9 +1,10 @@
 // Matrix products and convolutions in true float32, tiled in shared memory and again in registers.
+#include "fetcher.cuh"
 #include "matmul.cuh"
 
 // A block computes ROWS by COLUMNS, DEPTH at a time, and a thread DOWN by ACROSS blocks of 4x4 of that.
 // Where that leaves threads over, they form slices that each take a share of the depth.
-// ../src/kernels/tiles.rs has the same table.
+// ../src/kernels/tiling.rs has the same table.
 template <u32 ROWS_, u32 COLUMNS_, u32 DEPTH_, u32 DOWN_, u32 ACROSS_, bool PLAIN_> struct Tile {
     static constexpr u32 ROWS = ROWS_, COLUMNS = COLUMNS_, DEPTH = DEPTH_, DOWN = DOWN_, ACROSS = ACROSS_;
     static constexpr bool PLAIN = PLAIN_;
@@ -54,6 +55,31 @@ struct Panel : Fetcher<Operand, DEPTH_IS_INNER, EXTENT, T::DEPTH, DEPTH_IS_INNER
     }
 };
 
+// Goes through a task's depth with two buffers in shared memory. While `multiply` works on one, the
+// next tiles are in flight, and then `stash` puts them in the other: one barrier a tile.
+// UNROLLED writes the loop out for both buffers, which makes every address in shared memory a constant.
+template <u32 DEPTH, bool UNROLLED, class A, class B, class Stash, class Multiply>
+INLINE void pipeline(const Layout& layout, const Task& task, A& a, B& b, Stash stash, Multiply multiply) {
+    u32 k = task.depth;
+    const u32 end = lesser(layout.depth, k + layout.part_depth);
+    auto has_more_after = [&](u32 buffer) {
+        stash(buffer);
+        __syncthreads();
+        k += DEPTH;
+        if (k < end) a.fetch(k), b.fetch(k);
+        multiply(buffer);
+        return k < end;
+    };
+    a.fetch(k), b.fetch(k);
+    if constexpr (UNROLLED) {
+#pragma unroll 1
+        while (has_more_after(0) && has_more_after(1)) {}
+    } else {
+#pragma unroll 1
+        for (u32 buffer = 0; has_more_after(buffer); buffer ^= 1) {}
+    }
+}
+
 // Four floats from each of COUNT places that are APART floats from one another.
 template <u32 COUNT, u32 APART> INLINE void read_quads(float (&to)[4 * COUNT], const float* from) {
 #pragma unroll
@@ -80,7 +106,6 @@ INLINE void product(const ProductArgs<A, B>& args) {
     const Task task(args.layout, T::ROWS, T::COLUMNS);
     Left a(args.a, task.batch, task.row, task.depth);
     Right b(args.b, task.batch, task.column, task.depth);
-    args.program.install();
 
     float sums[4 * T::DOWN][4 * T::ACROSS] = {};
     const float* first_left = shared_at<float>(0) + slice * SHARE * Left::PITCH + row;

@@ -1,11 +1,11 @@
-// The operands of a product, and the fetching of their tiles.
+// The operands of a matmul.
 //
 // Each reads as a matrix [outer, inner] whose inner index runs along memory, and which is zero beyond
 // its edges. A convolution is the product of such matrices, though its patches are never written out.
 #pragma once
 #include "common.cuh"
 
-// How an operand is read. With no flag, four aligned float32 at a time.
+// How an operand is read. With no flag it is float32, in aligned vectors.
 enum Access : u32 { SINGLY = 1, AS_BFLOAT16 = 2, ROUNDED_TO_BFLOAT16 = 4 };
 
 // What one index contributes to an element's place.
@@ -32,37 +32,39 @@ struct Matrix {
     // The inner place `by` after `i`, whose place is `place`.
     INLINE Place further(Place place, u32 i, u32 by) const { return {place.offset + by, i + by < inners}; }
     INLINE Offset locate(Place outer, Place inner) const { return joined(outer, inner); }
+    // As the left operand: where a row of the results starts.
+    INLINE u32 result_row(u32 row, u32 columns) const { return row * columns; }
 };
 
-// A convolution's kernel [taps, channels, filters], read as [channels, taps * filters].
+// Evenly spaced taps of a convolution's kernel [down, across, channels, filters], as [channels, taps * filters].
 struct Filters {
     const void* data;
-    u32 access, channels, inners, tap_size;
-    Divisor filters;
+    u32 access, channels, inners, step_down, step_across;
+    Divisor filters, taps_across;
 
     using Place = Offset;
     static constexpr bool IS_STRIDED = false;
     INLINE u32 start(u32) const { return 0; }
     INLINE Place outer(u32 i) const { return {i * u32(filters.value), i < channels}; }
     INLINE Place inner(u32 i) const {
-        u32 tap = i, filter = filters.split(tap);
-        return {tap * tap_size + filter, i < inners};
+        u32 y = i, filter = filters.split(y), x = taps_across.split(y);
+        return {y * step_down + x * step_across + filter, i < inners};
     }
     INLINE Place further(Place, u32 i, u32 by) const { return inner(i + by); }
     INLINE Offset locate(Place outer, Place inner) const { return joined(outer, inner); }
 };
 
-// One axis of the patches. Position p's tap t reads pixel (first + p * step + t * reach) / spacing, if
-// that is whole and the sum is below `limit`. The arithmetic wraps, so negative sums are above it.
+// One axis of the patches. Position p's tap t reads pixel first + p * step + t * reach, if that is
+// below `limit`. The arithmetic wraps, so negative sums are above it.
 struct PatchAxis {
-    Divisor positions, spacing;
+    Divisor positions;
     u32 first, step, reach, limit;
 };
 
-// Images as [window positions, taps * channels]. Only a gradient's pixels can be spaced apart.
-template <bool MAY_BE_SPACED> struct Patches {
+// Images as [window positions, taps * channels].
+struct Patches {
     const void* data;
-    u32 access, outers, inners, image_size, row_size, is_spaced;
+    u32 access, outers, inners, image_size, row_size;
     Divisor channels, taps_across;
     PatchAxis down, across;
 
@@ -88,98 +90,19 @@ template <bool MAY_BE_SPACED> struct Patches {
     INLINE Offset locate(Place outer, Place inner) const {
         u32 y = outer.y + inner.y, x = outer.x + inner.x;
         bool exists = outer.exists && inner.exists && y < down.limit && x < across.limit;
-        if (MAY_BE_SPACED && is_spaced) exists &= (down.spacing.split(y) | across.spacing.split(x)) == 0;
         return {outer.offset + y * row_size + x * u32(channels.value) + inner.offset, exists};
     }
+
+    INLINE u32 result_row(u32 row, u32 columns) const { return row * columns; }
 };
 
-// A block's tile of one operand, on its way from global to shared memory through registers, in quads of
-// four inner neighbours. They stay as they were loaded, so nothing waits for them until they are stored.
-//
-// The tile is EXTENT by DEPTH. Neighbouring threads take RUN quads of a row before the next row.
-// PLAIN promises that the access has no flags, and that the depth is a whole number of tiles.
-template <class Operand, bool DEPTH_IS_INNER, u32 EXTENT, u32 DEPTH, u32 RUN, bool PLAIN> struct Fetcher {
-    static constexpr u32 OUTERS = DEPTH_IS_INNER ? EXTENT : DEPTH, INNERS = DEPTH_IS_INNER ? DEPTH : EXTENT;
-    static constexpr u32 QUADS = (EXTENT * DEPTH / 4 + THREADS - 1) / THREADS, ROWS_AT_ONCE = THREADS / RUN;
-    // From one of a thread's quads to the next.
-    static constexpr u32 OUTER_STEP = ROWS_AT_ONCE < OUTERS ? ROWS_AT_ONCE : 0, INNER_STEP = 4 * RUN * (ROWS_AT_ONCE / OUTERS);
-    // A plain matrix needs no test and no index: just a pointer that moves on.
-    static constexpr bool MARCHES = PLAIN && Operand::IS_STRIDED && QUADS == 1;
-    static_assert(ROWS_AT_ONCE >= OUTERS || 4 * RUN == INNERS, "the threads must cover the tile");
+// The input gradient of a strided convolution is computed a phase at a time: for the pixels that are a stride
+// apart, which all meet the same taps. Their results are as far apart.
+struct PhasePatches : Patches {
+    u32 first_result, image_step, step_down, step_across;
 
-    const Operand& operand;
-    // Where this thread's first quad is along the tile's depth, and along the operand's other side.
-    const u32 depth, origin;
-    // The index that is not the depth is the same for every tile, so its share of a place is found once.
-    typename Operand::Place fixed[QUADS];
-    const float* cursor;
-    uint4 quads[QUADS];
-
-    INLINE Fetcher(const Operand& operand, u32 batch, u32 tile_origin, u32 k)
-        : operand(operand), depth(DEPTH_IS_INNER ? first_inner() : first_outer()),
-          origin(tile_origin + (DEPTH_IS_INNER ? first_outer() : first_inner())) {
-        const u32 start = operand.start(batch);
-#pragma unroll
-        for (u32 quad = 0; quad < QUADS; quad++) {
-            fixed[quad] = DEPTH_IS_INNER ? operand.outer(origin + quad * OUTER_STEP) : operand.inner(origin);
-            fixed[quad].offset += start;
-        }
-        if constexpr (MARCHES) {
-            // What lies past the edge only reaches results that are never stored, so anything will do.
-            const Offset first = locate(k, 0, 0);
-            cursor = static_cast<const float*>(operand.data) + (first.exists ? first.offset : start);
-        }
-    }
-
-    // Whether this thread has quads: a tile may have fewer than the block has threads.
-    INLINE bool is_busy() const { return EXTENT * DEPTH / 4 >= THREADS || depth < DEPTH; }
-
-    static INLINE u32 first_outer() { return DEPTH_IS_INNER ? threadIdx.x / RUN % OUTERS : threadIdx.x / RUN; }
-    static INLINE u32 first_inner() { return 4 * ((DEPTH_IS_INNER ? threadIdx.x / (RUN * OUTERS) * RUN : 0) + threadIdx.x % RUN); }
-
-    INLINE u32 access() const { return PLAIN ? 0 : operand.access; }
-
-    // Starts loading the next tile, which begins at depth `k`.
-    INLINE void fetch(u32 k) {
-        if (!is_busy()) return;
-        if constexpr (MARCHES) {
-            quads[0] = __ldg(reinterpret_cast<const uint4*>(cursor));
-            cursor += DEPTH_IS_INNER ? DEPTH : DEPTH * u64(operand.stride);
-        } else if (!(access() & AS_BFLOAT16)) {
-            access() & SINGLY ? fetch_singly<u32>(k) : fetch_whole<u32>(k);
-        } else {
-            access() & SINGLY ? fetch_singly<u16>(k) : fetch_whole<u16>(k);
-        }
-    }
-
-    INLINE Offset locate(u32 k, u32 quad, u32 element) const {
-        if (DEPTH_IS_INNER) return operand.locate(fixed[quad], operand.inner(k + depth + quad * INNER_STEP + element));
-        const auto inner = element ? operand.further(fixed[quad], origin, element) : fixed[quad];
-        return operand.locate(operand.outer(k + depth + quad * OUTER_STEP), inner);
-    }
-
-    template <class Bits> INLINE void fetch_whole(u32 k) {
-#pragma unroll
-        for (u32 quad = 0; quad < QUADS; quad++) {
-            const Offset at = locate(k, quad, 0);
-            const Bits* from = static_cast<const Bits*>(operand.data) + at.offset;
-            if constexpr (sizeof(Bits) == 4) {
-                quads[quad] = at.exists ? __ldg(reinterpret_cast<const uint4*>(from)) : uint4();
-            } else {
-                const uint2 pairs = at.exists ? __ldg(reinterpret_cast<const uint2*>(from)) : uint2();
-                quads[quad] = make_uint4(pairs.x, pairs.y, 0, 0);
-            }
-        }
-    }
-
-    template <class Bits> INLINE void fetch_singly(u32 k) {
-#pragma unroll
-        for (u32 quad = 0; quad < QUADS; quad++) {
-            auto one = [&](u32 element) -> u32 {
-                const Offset at = locate(k, quad, element);
-                return at.exists ? __ldg(static_cast<const Bits*>(operand.data) + at.offset) : 0;
-            };
-            quads[quad] = make_uint4(one(0), one(1), one(2), one(3));
-        }
+    INLINE u32 result_row(u32 row, u32) const {
+        u32 image = row, x = across.positions.split(image), y = down.positions.split(image);
+        return first_result + image * image_step + y * step_down + x * step_across;
     }
 };

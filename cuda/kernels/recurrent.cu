@@ -146,7 +146,7 @@ INLINE void write_first_gradients(const RecurrentArgs& a, u32 at, float2 carried
 
 // Shared memory has what is carried, and the gradients of the sums. Eight lanes share a row of the kernel.
 KERNEL(recur_backwards, MOST_THREADS, 2, RecurrentArgs) {
-    constexpr u32 TEAM = 8;
+    constexpr u32 TEAM = 8, LOADS = 16;
     float2* carried = shared_at<float2>(0);
     float* of_sums = shared_at<float>(a.units * sizeof(float2));
     for (u32 unit = threadIdx.x; unit < a.units; unit += blockDim.x) carried[unit] = make_float2(0.0f, 0.0f);
@@ -160,9 +160,17 @@ KERNEL(recur_backwards, MOST_THREADS, 2, RecurrentArgs) {
         for (u32 first = 0; first < a.units; first += blockDim.x / TEAM) {
             const u32 unit = first + threadIdx.x / TEAM, end = unit < a.units ? a.sums : 0;
             float total = 0.0f;
-#pragma unroll 8
-            for (u32 column = threadIdx.x % TEAM; column < end; column += TEAM) {
-                total = fmaf(of_sums[column], __ldg(a.kernel + (unit * a.sums + column)), total);
+#pragma unroll 1
+            for (u32 column = threadIdx.x % TEAM; column < end; column += LOADS * TEAM) {
+                // All are asked for before any is used, so that their latencies overlap.
+                const float* from = a.kernel + (unit * a.sums + column);
+                float weights[LOADS];
+#pragma unroll
+                for (u32 i = 0; i < LOADS; i++) weights[i] = column + i * TEAM < end ? __ldg(from + i * TEAM) : 0.0f;
+#pragma unroll
+                for (u32 i = 0; i < LOADS; i++) {
+                    total = fmaf(column + i * TEAM < end ? of_sums[column + i * TEAM] : 0.0f, weights[i], total);
+                }
             }
             total = sum_across(total, 1, TEAM);
             if (threadIdx.x % TEAM == 0 && unit < a.units) carried[unit].x += total;

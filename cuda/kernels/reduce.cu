@@ -71,6 +71,7 @@ struct Walk {
     }
 };
 
+// `gather` gives the partial of a thread's walk over the data, whose column starts at `top`.
 template <class Combine, class Gather, class Finish> INLINE void reduce(const ReduceArgs& a, Gather gather, Finish finish) {
     const u32 member = threadIdx.x & (a.span - 1), height = a.span / a.width;
     u64 outer = u64(blockIdx.x) * (THREADS / a.span) + threadIdx.x / a.span;
@@ -86,9 +87,7 @@ template <class Combine, class Gather, class Finish> INLINE void reduce(const Re
             for (const Partial& partial : partials) total = Combine()(total, partial);
         });
     } else if (exists) {
-        with_type(a.input, a.input_dtype, [&](auto data) {
-            walk.over(data, [&](const auto& values, u64 first_row) { gather(total, values, first_row, height, data + top); });
-        });
+        total = with_type(a.input, a.input_dtype, [&](auto data) { return gather(walk, data, top); });
     }
     total = combine_across(total, a.width, a.span, Combine());
     if (!exists || member >= a.width) return;
@@ -106,10 +105,14 @@ template <class T> INLINE float term_of(T value) { return value; }
 INLINE double term_of(int value) { return value; }
 
 KERNEL(reduce_sum, THREADS, 4, ReduceArgs) {
-    auto gather = [](Partial& total, const auto& values, u64, u32, auto) {
-        decltype(term_of(values[0])) sum = 0;
-        for (auto value : values) sum += term_of(value);
-        total.first += sum;
+    auto gather = [](const Walk& walk, auto data, u64) {
+        Partial total = Adding::nothing();
+        walk.over(data, [&](const auto& values, u64) {
+            decltype(term_of(values[0])) sum = 0;
+            for (auto value : values) sum += term_of(value);
+            total.first += sum;
+        });
+        return total;
     };
     reduce<Adding>(a, gather, [&](Partial total, u64 position, u64) {
         if (a.output_dtype == I32 && !fits_int32(total.first)) a.fault->claim(SUM_OVERFLOW);
@@ -117,14 +120,32 @@ KERNEL(reduce_sum, THREADS, 4, ReduceArgs) {
     });
 }
 
-// The variance and the mean in one pass.
-KERNEL(reduce_moments, THREADS, 4, ReduceArgs) {
-    auto gather = [](Partial& total, const auto& values, u64, u32, auto top) {
-        const double centre = term_of(*top);
-        for (auto value : values) {
-            const double distance = term_of(value) - centre;
-            total = {total.first + distance, fma(distance, distance, total.second)};
-        }
+// The variance and the mean in one pass. A thread merges its batches by Chan's formula, which needs no double
+// precision, and converts its result once.
+KERNEL(reduce_moments, THREADS, 3, ReduceArgs) {
+    auto gather = [](const Walk& walk, auto data, u64 top) {
+        if (walk.row >= walk.end) return Adding::nothing();
+        const auto origin = term_of(data[walk.offset]);
+        using Real = decltype(term_of(*data));
+        Real mean = 0, squares = 0;
+        u32 taken = 0;
+        walk.over(data, [&](const auto& values, u64) {
+            constexpr Real BATCH = sizeof(values) / sizeof(values[0]);
+            Real own_mean = 0, own_squares = 0;
+            for (auto value : values) own_mean += term_of(value) - origin;
+            own_mean *= 1 / BATCH;
+            for (auto value : values) {
+                const Real distance = term_of(value) - origin - own_mean;
+                own_squares += distance * distance;
+            }
+            const Real count = taken, gap = own_mean - mean, step = gap * (BATCH / (count + BATCH));
+            mean += step;
+            squares += own_squares + gap * step * count;
+            taken += u32(BATCH);
+        });
+        const double rows = taken;
+        const double distance = double(origin) - term_of(data[top]) + mean;
+        return Partial{rows * distance, squares + rows * distance * distance};
     };
     reduce<Adding>(a, gather, [&](Partial total, u64 position, u64 top) {
         const double offset = total.first / a.len, variance = total.second / a.len - offset * offset;
@@ -135,15 +156,19 @@ KERNEL(reduce_moments, THREADS, 4, ReduceArgs) {
 
 KERNEL(reduce_extreme, THREADS, 4, ReduceArgs) {
     const bool wants_least = a.reduction == MIN || a.reduction == ARG_MIN;
-    auto gather = [&](Partial& total, const auto& values, u64 row, u32 step, auto) {
-        auto best = term_of(values[0]);
-        u32 index = 0, winner = 0;
-        for (auto element : values) {
-            const auto value = term_of(element);
-            if (best == best && !(wants_least ? best <= value : best >= value)) best = value, winner = index;
-            index++;
-        }
-        total = Choosing()(total, {wants_least ? -double(best) : double(best), double(row + winner * step)});
+    auto gather = [&](const Walk& walk, auto data, u64) {
+        Partial total = Choosing::nothing();
+        walk.over(data, [&](const auto& values, u64 row) {
+            auto best = term_of(values[0]);
+            u32 index = 0, winner = 0;
+            for (auto element : values) {
+                const auto value = term_of(element);
+                if (best == best && !(wants_least ? best <= value : best >= value)) best = value, winner = index;
+                index++;
+            }
+            total = Choosing()(total, {wants_least ? -double(best) : double(best), double(row + winner * walk.step)});
+        });
+        return total;
     };
     reduce<Choosing>(a, gather, [&](Partial total, u64 position, u64) {
         const double value = wants_least ? -total.first : total.first;
@@ -151,35 +176,45 @@ KERNEL(reduce_extreme, THREADS, 4, ReduceArgs) {
     });
 }
 
+// A long axis is cut into parts, and takes two launches. The first has no output, and finds the parts' totals.
 struct ScanArgs {
     const void* input;
     void* output;
+    // [outer, parts, inner]
+    double* part_totals;
     Fault* fault;
     u64 outer, len, inner, stretch;
-    Divisor column_tiles;
+    Divisor column_tiles, parts;
     u32 width, span, input_dtype, output_dtype;
 };
 
 // Each thread totals a stretch of a column, learns what came before it, and goes over it again.
 KERNEL(running_sum, THREADS, 4, ScanArgs) {
     __shared__ double totals[THREADS];
-    const u32 member = threadIdx.x & (a.span - 1);
+    const u32 member = threadIdx.x & (a.span - 1), height = a.span / a.width;
     u64 outer = u64(blockIdx.x) * (THREADS / a.span) + threadIdx.x / a.span;
-    const u64 column = a.column_tiles.split(outer) * a.width + (member & (a.width - 1));
-    const u64 first = member / a.width * a.stretch, top = outer * a.len * a.inner + column;
-    const u64 end = outer < a.outer && column < a.inner ? lesser(a.len, first + a.stretch) : 0;
+    const u64 column = a.column_tiles.split(outer) * a.width + (member & (a.width - 1)), part = a.parts.split(outer);
+    const u64 first = (part * height + member / a.width) * a.stretch, top = outer * a.len * a.inner + column;
+    const bool exists = outer < a.outer && column < a.inner;
+    const u64 end = exists ? lesser(a.len, first + a.stretch) : 0;
     auto value = [&](u64 row) { return load_as<double>(a.input, a.input_dtype, top + row * a.inner); };
+    auto part_total = [&](u64 part) -> double& { return a.part_totals[(outer * a.parts.value + part) * a.inner + column]; };
 
-    double total = 0.0;
-    if (a.span > a.width) {
-        for (u64 row = first; row < end; row++) total += value(row);
-        totals[threadIdx.x] = total;
+    double own = 0.0, total = 0.0;
+    if (height > 1 || !a.output) {
+        for (u64 row = first; row < end; row++) own += value(row);
+        totals[threadIdx.x] = own;
         __syncthreads();
-        total = 0.0;
         for (u32 earlier = member & (a.width - 1); earlier < member; earlier += a.width) {
             total += totals[threadIdx.x - member + earlier];
         }
     }
+    if (!exists) return;
+    if (!a.output) {
+        if (member / a.width == height - 1) part_total(part) = total + own;
+        return;
+    }
+    for (u64 earlier = 0; earlier < part; earlier++) total += part_total(earlier);
     for (u64 row = first; row < end; row++) {
         total += value(row);
         if (a.output_dtype == I32 && !fits_int32(total)) a.fault->claim(RUNNING_SUM_OVERFLOW);

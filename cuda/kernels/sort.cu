@@ -106,16 +106,38 @@ KERNEL(arrange_by_keys, THREADS, 4, ArrangeArgs) {
     });
 }
 
+// Where one index, such as a padding token, has this many sorted entries in a row, they are added up beforehand.
+constexpr u32 ENTRIES_PER_CHUNK = 256;
+
 struct ScatterArgs {
     // The sorted keys of the indices.
     const u64* keys;
-    // [outer, count, inner] and [outer, len, inner]
+    // [outer, count, inner], [outer, count / ENTRIES_PER_CHUNK, inner] and [outer, len, inner]
     const float* values;
-    float* totals;
+    float *chunk_totals, *totals;
+    // Of the totals that this launch writes: all their rows, and those for each outer index.
     u64 rows, inner;
     Divisor len;
     u32 count, span;
+
+    INLINE float add_entries(float total, u64 outer, u64 column, u32 first, u32 end) const {
+        const float* from = values + outer * count * inner + column;
+#pragma unroll 8
+        for (u32 entry = first; entry < end; entry++) total += __ldg(from + u32(__ldg(keys + entry)) * inner);
+        return total;
+    }
 };
+
+KERNEL(scatter_chunks, THREADS, 4, ScatterArgs) {
+    const u64 row = u64(blockIdx.x) * (THREADS / a.span) + threadIdx.x / a.span;
+    if (row >= a.rows) return;
+    u64 outer = row;
+    const u32 first = u32(a.len.split(outer)) * ENTRIES_PER_CHUNK, end = first + ENTRIES_PER_CHUNK;
+    if (a.keys[first] >> 32 != a.keys[end - 1] >> 32) return;
+    for (u64 column = threadIdx.x & (a.span - 1); column < a.inner; column += a.span) {
+        a.chunk_totals[row * a.inner + column] = a.add_entries(0.0f, outer, column, first, end);
+    }
+}
 
 // `span` threads find the entries that picked their row, and add them up in their first order.
 KERNEL(scatter_add, THREADS, 4, ScatterArgs) {
@@ -125,11 +147,14 @@ KERNEL(scatter_add, THREADS, 4, ScatterArgs) {
     const u64 index = a.len.split(outer);
     const u32 first = keys_below(a.keys, a.count, index << 32);
     const u32 end = first + keys_below(a.keys + first, a.count - first, (index + 1) << 32);
+    const u32 first_chunk = (first + ENTRIES_PER_CHUNK - 1) / ENTRIES_PER_CHUNK, end_chunk = end / ENTRIES_PER_CHUNK;
+    const u32 head_end = lesser(end, first_chunk * ENTRIES_PER_CHUNK);
+    const u32 tail = first_chunk < end_chunk ? end_chunk * ENTRIES_PER_CHUNK : head_end;
     for (u64 column = threadIdx.x & (a.span - 1); column < a.inner; column += a.span) {
-        const float* values = a.values + outer * a.count * a.inner + column;
-        float total = 0.0f;
+        float total = a.add_entries(0.0f, outer, column, first, head_end);
+        const float* chunks = a.chunk_totals + outer * (a.count / ENTRIES_PER_CHUNK) * a.inner + column;
 #pragma unroll 8
-        for (u32 entry = first; entry < end; entry++) total += __ldg(values + u32(__ldg(a.keys + entry)) * a.inner);
-        a.totals[row * a.inner + column] = total;
+        for (u32 chunk = first_chunk; chunk < end_chunk; chunk++) total += __ldg(chunks + chunk * a.inner);
+        a.totals[row * a.inner + column] = a.add_entries(total, outer, column, tail, end);
     }
 }

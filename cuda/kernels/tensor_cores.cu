@@ -1,4 +1,5 @@
-// Matrix products and convolutions on bfloat16 tensor cores, with float32 sums. It needs sm_80.
+// Matrix products and convolutions on bfloat16 tensor cores, with float32 sums. It needs sm_80, and
+// both operands in bfloat16.
 #include "matmul.cuh"
 
 constexpr u32 DEPTH = 32;
@@ -6,27 +7,63 @@ constexpr u32 DEPTH = 32;
 // A tile is made of squares with this side. In each, a warp has 32 rows by 16 columns.
 constexpr u32 SQUARE_SIDE = 64;
 
-// In shared memory a tile keeps its operand's orientation, and `ldmatrix` transposes it if need be.
-// Eight values of padding put any eight neighbouring rows in different banks.
-template <class Operand, bool DEPTH_IS_INNER, u32 EXTENT>
-struct HalfPanel : Fetcher<Operand, DEPTH_IS_INNER, EXTENT, DEPTH, (DEPTH_IS_INNER ? DEPTH : EXTENT) / 4, false> {
-    using HalfPanel::Fetcher::Fetcher;
-    static constexpr u32 PITCH = HalfPanel::INNERS + 8, HALVES = EXTENT * (DEPTH + 8);
+// The buffers in shared memory. One is multiplied while copies into the others are in flight.
+constexpr u32 STAGES = 3;
 
-    INLINE uint2 narrowed(uint4 quad) const {
-        if (!(this->access() & AS_BFLOAT16)) {
-            return make_uint2(pack_bfloat16(__uint_as_float(quad.x), __uint_as_float(quad.y)),
-                              pack_bfloat16(__uint_as_float(quad.z), __uint_as_float(quad.w)));
-        }
-        if (this->access() & SINGLY) return make_uint2(quad.x | quad.y << 16, quad.z | quad.w << 16);
-        return make_uint2(quad.x, quad.y);
+// The values in 16 bytes, which are copied together.
+constexpr u32 CHUNK = 8;
+
+// An operand's tiles. In shared memory one keeps its operand's orientation, and `ldmatrix` transposes it if need be.
+template <class Operand, bool DEPTH_IS_INNER, u32 EXTENT> struct HalfPanel {
+    static constexpr u32 INNERS = DEPTH_IS_INNER ? DEPTH : EXTENT, HALVES = EXTENT * DEPTH;
+    static constexpr u32 ROW_CHUNKS = INNERS / CHUNK, ROWS_AT_ONCE = THREADS / ROW_CHUNKS;
+    static constexpr u32 CHUNKS = HALVES / CHUNK / THREADS;
+
+    const Operand& operand;
+    const u32 origin;
+    // The index that is not the depth is the same for every tile, so its share of a place is found once.
+    typename Operand::Place fixed[CHUNKS];
+
+    static INLINE u32 own_outer(u32 chunk) { return threadIdx.x / ROW_CHUNKS + chunk * ROWS_AT_ONCE; }
+    static INLINE u32 own_inner() { return threadIdx.x % ROW_CHUNKS * CHUNK; }
+
+    // A row's chunks are permuted, so that the same chunk of eight neighbouring rows falls in different banks.
+    static INLINE u32 place(u32 outer, u32 inner) {
+        return outer * INNERS + (inner ^ (ROW_CHUNKS < 8 ? outer / 2 % 4 : outer % 8) * CHUNK);
     }
 
-    INLINE void stash(u16* tile) const {
-        tile += this->first_outer() * PITCH + this->first_inner();
+    INLINE HalfPanel(const Operand& operand, u32 batch, u32 origin) : operand(operand), origin(origin) {
+        const u32 start = operand.start(batch);
 #pragma unroll
-        for (u32 quad = 0; quad < this->QUADS; quad++) {
-            *reinterpret_cast<uint2*>(tile + quad * this->OUTER_STEP * PITCH) = narrowed(this->quads[quad]);
+        for (u32 chunk = 0; chunk < CHUNKS; chunk++) {
+            fixed[chunk] = DEPTH_IS_INNER ? operand.outer(origin + own_outer(chunk)) : operand.inner(origin + own_inner());
+            fixed[chunk].offset += start;
+        }
+    }
+
+    INLINE Offset locate(u32 k, u32 chunk, u32 element) const {
+        if (DEPTH_IS_INNER) return operand.locate(fixed[chunk], operand.inner(k + own_inner() + element));
+        const auto inner = element ? operand.further(fixed[chunk], origin + own_inner(), element) : fixed[chunk];
+        return operand.locate(operand.outer(k + own_outer(chunk)), inner);
+    }
+
+    // Starts to fill `tile` from depth `k` on. Values that are not aligned go through registers.
+    INLINE void fetch(u16* tile, u32 k) const {
+        const u16* data = static_cast<const u16*>(operand.data);
+#pragma unroll
+        for (u32 chunk = 0; chunk < CHUNKS; chunk++) {
+            u16* to = tile + place(own_outer(chunk), own_inner());
+            if (!(operand.access & SINGLY)) {
+                const Offset at = locate(k, chunk, 0);
+                start_copy(to, data + (at.exists ? at.offset : 0), at.exists);
+                continue;
+            }
+            auto one = [&](u32 element) -> u32 {
+                const Offset at = locate(k, chunk, element);
+                return at.exists ? __ldg(data + at.offset) : 0;
+            };
+            auto pair = [&](u32 first) { return one(first) | one(first + 1) << 16; };
+            *reinterpret_cast<uint4*>(to) = make_uint4(pair(0), pair(2), pair(4), pair(6));
         }
     }
 
@@ -35,7 +72,7 @@ struct HalfPanel : Fetcher<Operand, DEPTH_IS_INNER, EXTENT, DEPTH, (DEPTH_IS_INN
     static INLINE void read(u32 (&to)[4], const u16* tile, u32 first, u32 k) {
         const u32 lane = threadIdx.x % WARP;
         first += lane / 8 % 2 * 8, k += lane / 16 * 8;
-        const u32 at = DEPTH_IS_INNER ? (first + lane % 8) * PITCH + k : (k + lane % 8) * PITCH + first;
+        const u32 at = DEPTH_IS_INNER ? place(first + lane % 8, k) : place(k + lane % 8, first);
         load_matrices<!DEPTH_IS_INNER>(to, tile + at);
     }
 };
@@ -45,39 +82,45 @@ INLINE void tensor_product(const ProductArgs<A, B>& args) {
     constexpr u32 SIDE = SQUARES * SQUARE_SIDE;
     using Left = HalfPanel<A, A_DEPTH_IS_INNER, SIDE>;
     using Right = HalfPanel<B, B_DEPTH_IS_INNER, SIDE>;
-    constexpr u32 BUFFER = Left::HALVES + Right::HALVES;
     const u32 warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, row = warp / 4 * 32, column = warp % 4 * 16;
 
     const Task task(args.layout, SIDE, SIDE);
-    Left a(args.a, task.batch, task.row, task.depth);
-    Right b(args.b, task.batch, task.column, task.depth);
-    args.program.install();
+    const Left a(args.a, task.batch, task.row);
+    const Right b(args.b, task.batch, task.column);
+    const u32 steps = (lesser(args.layout.depth - task.depth, args.layout.part_depth) + DEPTH - 1) / DEPTH;
+    auto tiles_of = [](u32 step) { return shared_at<u16>(0) + step % STAGES * (Left::HALVES + Right::HALVES); };
 
     // By sixteen rows and eight columns.
     float sums[2 * SQUARES][2 * SQUARES][4] = {};
-    u16* tiles = shared_at<u16>(0);
-    auto stash = [&](u32 buffer) {
-        a.stash(tiles + buffer * BUFFER);
-        b.stash(tiles + buffer * BUFFER + Left::HALVES);
-    };
-    pipeline<DEPTH, false>(args.layout, task, a, b, stash, [&](u32 buffer) {
+    auto multiply = [&](const u16* tiles) {
 #pragma unroll
         for (u32 k = 0; k < DEPTH; k += 16) {
             u32 right[SQUARES][4], left[4];
 #pragma unroll
-            for (u32 j = 0; j < SQUARES; j++) {
-                Right::read(right[j], tiles + buffer * BUFFER + Left::HALVES, j * SQUARE_SIDE + column, k);
-            }
+            for (u32 j = 0; j < SQUARES; j++) Right::read(right[j], tiles + Left::HALVES, j * SQUARE_SIDE + column, k);
 #pragma unroll
             for (u32 i = 0; i < 2 * SQUARES; i++) {
-                Left::read(left, tiles + buffer * BUFFER, i / 2 * SQUARE_SIDE + row + i % 2 * 16, k);
+                Left::read(left, tiles, i / 2 * SQUARE_SIDE + row + i % 2 * 16, k);
 #pragma unroll
                 for (u32 j = 0; j < 2 * SQUARES; j++) {
                     multiply_matrices(sums[i][j], left, right[j / 2][j % 2], right[j / 2][j % 2 + 2]);
                 }
             }
         }
-    });
+    };
+    // Each turn fetches one step, and multiplies the one that was fetched STAGES - 1 turns before. The barrier
+    // shows that one's copies to all, and frees the buffer that was multiplied last.
+#pragma unroll 1
+    for (u32 step = 0; step < steps + STAGES - 1; step++) {
+        wait_for_copies<STAGES - 2>();
+        __syncthreads();
+        if (step < steps) {
+            a.fetch(tiles_of(step), task.depth + step * DEPTH);
+            b.fetch(tiles_of(step) + Left::HALVES, task.depth + step * DEPTH);
+        }
+        commit_copies();
+        if (step >= STAGES - 1) multiply(tiles_of(step - (STAGES - 1)));
+    }
 
 #pragma unroll
     for (u32 square = 0; square < SQUARES * SQUARES; square++) {

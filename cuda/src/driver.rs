@@ -114,6 +114,7 @@ forward! {
     cuMemAllocHost_v2(address: *mut *mut c_void, bytes: usize);
     cuMemFreeHost(address: *mut c_void);
     cuMemcpyHtoD_v2(to: CUdeviceptr, from: *const c_void, bytes: usize);
+    cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, bytes: usize, stream: CUstream);
     cuMemcpyDtoH_v2(to: *mut c_void, from: CUdeviceptr, bytes: usize);
     cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, bytes: usize, stream: CUstream);
     cuModuleLoadDataEx(

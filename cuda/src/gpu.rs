@@ -2,78 +2,79 @@
 //! which kernels report faults.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr::null_mut;
+use std::rc::Rc;
 
 use cust::context::{Context, CurrentContext};
 use cust::device::{Device, DeviceAttribute};
 use cust::memory::{DevicePointer, cuda_free, cuda_malloc, mem_get_info, memcpy_htod};
-use cust::module::Module;
 use cust::stream::{Stream, StreamFlags};
-use cust::sys::{self, CUfunction};
+use cust::sys;
 use cust::{CudaApiVersion, CudaFlags};
-use nnscript_engine::backend::{Address, Fault};
+use nnscript_engine::backend::Fault;
 use nnscript_engine::{Error, ErrorKind, Result};
 
 use crate::driver::{self, Outcome};
 use crate::kernels::{Card, FaultKind};
-use crate::launch::{Launch, MAX_ARGUMENT_BYTES, Place};
-use crate::ptx;
+use crate::launch::{Bound, MAX_ARGUMENT_BYTES};
+use crate::modules::{Module, Modules};
+use crate::ptx::Kernel;
 
-/// The kernels' `Fault`, as its kind, value, length and count, and then a word that stays zero.
-type FaultRecord = [u64; 5];
+/// The kernels' `Fault`.
+#[derive(Default)]
+#[repr(C)]
+struct FaultRecord {
+    kind: u32,
+    _is_closed: u32,
+    value: u64,
+    len: u64,
+    count: u64,
+    _owner: u64,
+}
 
 pub struct Gpu {
     pub card: Card,
     pub capacity: usize,
-    fault_record: DevicePointer<FaultRecord>,
+    /// Two in a row. The second stays clear, for the kernels that are never to halt.
+    fault_records: DevicePointer<u8>,
+    /// Why it can no longer be used, once that is so.
+    failure: RefCell<Option<Error>>,
     /// Whether work may still be running, and whether any since the last look could have met a
     /// fault.
     is_busy: Cell<bool>,
     may_have_faulted: Cell<bool>,
     /// `Some` while a plan's launches are being recorded for a graph instead of run.
-    pub collected: RefCell<Option<Vec<BoundLaunch>>>,
-    /// The size of each piece of the host's memory that is pinned, by its address.
-    pub pinned: RefCell<HashMap<usize, usize>>,
+    pub collected: RefCell<Option<Vec<Bound>>>,
     // These three are dropped in this order.
-    kernels: RefCell<HashMap<String, LoadedKernel>>,
+    modules: RefCell<Modules>,
     pub stream: Stream,
     context: Context,
 }
 
-struct LoadedKernel {
-    function: CUfunction,
-    argument_bytes: usize,
-    _module: Module,
+/// A launch whose kernel has been compiled.
+pub struct Ready {
+    module: Rc<Module>,
+    pub launch: Bound,
 }
 
-/// A launch with its function and its addresses filled in.
-#[derive(PartialEq)]
-pub struct BoundLaunch {
-    function: CUfunction,
-    blocks: u32,
-    threads: u32,
-    shared_bytes: u32,
-    arguments: Vec<u8>,
-    pub may_fault: bool,
-}
-
-impl BoundLaunch {
+impl Ready {
     /// Calls `body` with the driver's description of it, which is valid until that returns.
     pub fn with_node_params<T>(&self, body: impl FnOnce(&sys::CUDA_KERNEL_NODE_PARAMS) -> T) -> T {
+        let launch = &self.launch;
         let mut whole = [0u8; MAX_ARGUMENT_BYTES];
-        whole[..self.arguments.len()].copy_from_slice(&self.arguments);
+        whole[..launch.argument.len()].copy_from_slice(&launch.argument);
         let mut arguments = [whole.as_mut_ptr().cast::<c_void>()];
         body(&sys::CUDA_KERNEL_NODE_PARAMS {
-            func: self.function,
-            gridDimX: self.blocks,
+            func: self.module.function,
+            gridDimX: launch.blocks,
             gridDimY: 1,
             gridDimZ: 1,
-            blockDimX: self.threads,
+            blockDimX: launch.threads,
             blockDimY: 1,
             blockDimZ: 1,
-            sharedMemBytes: self.shared_bytes,
+            sharedMemBytes: launch.shared_bytes,
             kernelParams: arguments.as_mut_ptr(),
             extra: null_mut(),
         })
@@ -126,12 +127,12 @@ impl Gpu {
             },
             capacity: mem_get_info().checked()?.1,
             // SAFETY: it is cleared before any kernel reads it, and freed with the rest.
-            fault_record: unsafe { cuda_malloc(1) }.checked()?,
+            fault_records: unsafe { cuda_malloc(2 * size_of::<FaultRecord>()) }.checked()?,
+            failure: RefCell::default(),
             is_busy: Cell::default(),
             may_have_faulted: Cell::default(),
             collected: RefCell::default(),
-            pinned: RefCell::default(),
-            kernels: RefCell::default(),
+            modules: RefCell::default(),
             stream,
             context,
         };
@@ -141,7 +142,24 @@ impl Gpu {
 
     /// Makes this GPU the thread's current one, which another engine may have changed.
     pub fn enter(&self) -> Result<()> {
-        CurrentContext::set_current(&self.context).checked()
+        let entered = CurrentContext::set_current(&self.context).checked();
+        self.failure.borrow().clone().map_or(entered, Err)
+    }
+
+    /// Notes an error that is not a lack of memory. It is then the error of every later call, as the driver's own are
+    /// after a kernel has crashed.
+    pub fn fail(&self, error: Error) -> Error {
+        if error.kind() == ErrorKind::OutOfMemory {
+            return error;
+        }
+        let described = || {
+            let help = "it cannot be used again until the program is restarted";
+            unusable(format!("the GPU has failed: {}", error.message())).with_help(help)
+        };
+        self.failure
+            .borrow_mut()
+            .get_or_insert_with(described)
+            .clone()
     }
 
     /// Makes this GPU current, and notes that work is about to be put on the stream.
@@ -155,7 +173,10 @@ impl Gpu {
     pub fn wait(&self) -> Result<()> {
         self.enter()?;
         if self.is_busy.get() {
-            self.stream.synchronize().checked()?;
+            self.stream
+                .synchronize()
+                .checked()
+                .map_err(|error| self.fail(error))?;
             self.is_busy.set(false);
         }
         Ok(())
@@ -167,29 +188,33 @@ impl Gpu {
         if !self.may_have_faulted.replace(false) {
             return Ok(());
         }
-        let mut fault_record = FaultRecord::default();
+        let mut record = FaultRecord::default();
         // SAFETY: both are a `FaultRecord`.
         unsafe {
             sys::cuMemcpyDtoH_v2(
-                fault_record.as_mut_ptr().cast(),
-                self.fault_record.as_raw(),
+                (&raw mut record).cast(),
+                self.fault_records.as_raw(),
                 size_of::<FaultRecord>(),
             )
         }
         .checked()?;
-        let value = f64::from_bits(fault_record[1]);
-        let len = fault_record[2] as usize;
-        let count = fault_record[3] as usize;
+        let len = record.len as usize;
+        let count = record.count as usize;
+        // For a bad index, the count says whether it is an integer.
+        let value = match count {
+            0 => f32::from_bits(record.value as u32).into(),
+            _ => f64::from(record.value as i32),
+        };
         let fault = match FaultKind::ALL
             .into_iter()
-            .find(|&kind| kind as u64 == fault_record[0])
+            .find(|&kind| kind as u32 == record.kind)
         {
             None => return Ok(()),
             Some(FaultKind::Index) => Fault::Index { value, len },
             Some(FaultKind::Id) => Fault::Id { value, len },
             Some(FaultKind::Label) => Fault::Label { value, len },
             Some(FaultKind::Rows) => Fault::Rows {
-                first: value as usize,
+                first: record.value as usize,
                 count,
                 len,
             },
@@ -202,119 +227,61 @@ impl Gpu {
     }
 
     fn clear_fault_record(&self) -> Result<()> {
-        // SAFETY: both are a `FaultRecord`.
+        let zeros = [0u8; 2 * size_of::<FaultRecord>()];
+        // SAFETY: that is the size of the two records.
         unsafe {
             memcpy_htod(
-                self.fault_record.as_raw(),
-                FaultRecord::default().as_ptr().cast(),
-                size_of::<FaultRecord>(),
+                self.fault_records.as_raw(),
+                zeros.as_ptr().cast(),
+                zeros.len(),
             )
         }
         .checked()
     }
 
-    /// Loads the kernel of `launch` if need be, and fills in its addresses.
-    pub fn bind(
-        &self,
-        launch: &Launch,
-        inputs: &[Address],
-        outputs: &[Address],
-        scratch: Address,
-    ) -> Result<BoundLaunch> {
-        let mut kernels = self.kernels.borrow_mut();
-        let name = &launch.kernel;
-        if !kernels.contains_key(name) {
-            kernels.insert(
-                name.clone(),
-                self.load(name)
-                    .map_err(|error| error.within(format_args!("kernel {name}")))?,
-            );
-        }
-        let LoadedKernel {
-            function,
-            argument_bytes,
-            ..
-        } = kernels[name];
-        assert_eq!(
-            launch.arguments.size(),
-            argument_bytes,
-            "the arguments of {name} are not those of its PTX"
-        );
-
-        let mut arguments = launch.arguments.bytes.clone();
-        let mut may_fault = false;
-        for &(at, pointer) in &launch.arguments.pointers {
-            may_fault |= pointer.place == Place::Fault;
-            let base = match pointer.place {
-                Place::Null => 0,
-                Place::Input(index) => inputs[index] as u64,
-                Place::Output(index) => outputs[index] as u64,
-                Place::Scratch => scratch as u64,
-                // Only plans halt: an operation on its own must never leave its result unwritten.
-                Place::Halted if self.collected.borrow().is_none() => {
-                    self.fault_record.as_raw() + size_of::<FaultRecord>() as u64 - 8
-                }
-                Place::Fault | Place::Halted => self.fault_record.as_raw(),
-            };
-            arguments[at..at + 8].copy_from_slice(&(base + pointer.bytes as u64).to_le_bytes());
-        }
-        let Launch {
-            blocks,
-            threads,
-            shared_bytes,
-            ..
-        } = *launch;
-        Ok(BoundLaunch {
-            function,
-            blocks,
-            threads,
-            shared_bytes,
-            arguments,
-            may_fault,
-        })
+    /// The record in which kernels report faults.
+    pub fn fault_record(&self) -> Range<u64> {
+        let start = self.fault_records.as_raw();
+        start..start + size_of::<FaultRecord>() as u64
     }
 
-    fn load(&self, name: &str) -> Result<LoadedKernel> {
-        let ptx::Extract {
-            text,
-            argument_bytes,
-        } = ptx::extract(name).ok_or_else(|| unusable("it has no PTX".into()))?;
+    /// Compiles those of their kernels that have not been.
+    pub fn load(&self, launches: Vec<Bound>) -> Result<Vec<Ready>> {
         self.enter()?;
-        let module = Module::from_ptx(text, &[]).checked()?;
-        let function = module.get_function(name).checked()?.to_raw();
-        Ok(LoadedKernel {
-            function,
-            argument_bytes,
-            _module: module,
-        })
+        let kernels = Vec::from_iter(launches.iter().map(|launch| &launch.kernel));
+        let modules = self
+            .modules
+            .borrow_mut()
+            .get(&kernels, &self.context, || self.wait())?;
+        let ready = |(launch, module): (Bound, Rc<Module>)| {
+            assert!(
+                launch.argument.len() == module.argument_bytes
+                    || matches!(launch.kernel, Kernel::Merged(_)),
+                "the arguments of {} are not those of its PTX",
+                launch.kernel.name()
+            );
+            Ready { module, launch }
+        };
+        Ok(launches.into_iter().zip(modules).map(ready).collect())
     }
 
     /// # Safety
-    /// The addresses in `bound` must hold what the kernel expects until the stream has been waited
-    /// for.
-    pub unsafe fn launch(&self, bound: &BoundLaunch) -> Result<()> {
-        self.start(bound.may_fault)?;
-        let BoundLaunch {
-            function,
-            blocks,
-            threads,
-            shared_bytes,
-            ..
-        } = *bound;
-        // SAFETY: the caller guarantees the addresses, and `bind` checked the size of the
+    /// The addresses in `ready` must hold what the kernel expects when the stream comes to it.
+    pub unsafe fn launch(&self, ready: &Ready) -> Result<()> {
+        self.start(ready.launch.may_fault)?;
+        // SAFETY: the caller guarantees the addresses, and `load` checked the size of the
         // arguments, which the driver copies before it returns.
-        let result = bound.with_node_params(|launch| unsafe {
-            let stream = self.stream.as_inner();
+        let result = ready.with_node_params(|launch| unsafe {
             sys::cuLaunchKernel(
-                function,
-                blocks,
+                launch.func,
+                launch.gridDimX,
                 1,
                 1,
-                threads,
+                launch.blockDimX,
                 1,
                 1,
-                shared_bytes,
-                stream,
+                launch.sharedMemBytes,
+                self.stream.as_inner(),
                 launch.kernelParams,
                 null_mut(),
             )
@@ -328,6 +295,6 @@ impl Drop for Gpu {
         // A GPU that has failed has nothing left to wait for or to give back.
         let _ = self.wait();
         // SAFETY: no kernel is running, and none will.
-        let _ = unsafe { cuda_free(self.fault_record) };
+        let _ = unsafe { cuda_free(self.fault_records) };
     }
 }

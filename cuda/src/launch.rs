@@ -1,6 +1,10 @@
-//! A kernel launch as plain data: its name, its size, and the bytes of its one argument.
+//! A kernel launch as plain data: its kernel, its size, and the bytes of its one argument.
+
+use std::ops::Range;
 
 use nnscript_engine::DType;
+
+use crate::ptx::Kernel;
 
 /// CUDA's limit.
 pub const MAX_ARGUMENT_BYTES: usize = 4096;
@@ -14,7 +18,7 @@ pub enum Place {
     Scratch,
     /// The record in which kernels report a fault.
     Fault,
-    /// A word that is not zero when a plan must store nothing more.
+    /// The same record for a kernel of a plan, which stores nothing once it shows a fault.
     Halted,
 }
 
@@ -31,11 +35,50 @@ pub struct Pointer {
 }
 
 pub struct Launch {
-    pub kernel: String,
+    pub kernel: Kernel,
     pub blocks: u32,
     pub threads: u32,
     pub shared_bytes: u32,
     pub arguments: Arguments,
+}
+
+impl Launch {
+    /// Whether one block could do all of it in about the time that a launch takes.
+    pub fn is_small(&self) -> bool {
+        const MAX_BLOCKS: u32 = 8;
+        // The others may spend a long time in few blocks.
+        const QUICK_KERNELS: [&str; 12] = [
+            "fusion",
+            "integers",
+            "one_hot",
+            "pad",
+            "random_numbers",
+            "rearrange",
+            "reduce_extreme",
+            "reduce_moments",
+            "reduce_sum",
+            "softmax",
+            "take",
+            "transpose",
+        ];
+        self.blocks <= MAX_BLOCKS && QUICK_KERNELS.contains(&self.kernel.name())
+    }
+}
+
+/// A launch with its addresses filled in.
+#[derive(Clone)]
+pub struct Bound {
+    pub kernel: Kernel,
+    pub blocks: u32,
+    pub threads: u32,
+    pub shared_bytes: u32,
+    pub argument: Vec<u8>,
+    pub may_fault: bool,
+    /// Whether it may be merged with others.
+    pub is_small: bool,
+    /// The addresses that it may read, and those that it may also write.
+    pub reads: Vec<Range<u64>>,
+    pub writes: Vec<Range<u64>>,
 }
 
 /// A C structure, written field by field.
@@ -44,8 +87,6 @@ pub struct Arguments {
     pub bytes: Vec<u8>,
     /// Where in the bytes an address goes.
     pub pointers: Vec<(usize, Pointer)>,
-    /// How many zeros follow, which are not kept.
-    pub unused: usize,
 }
 
 impl Arguments {
@@ -55,12 +96,11 @@ impl Arguments {
 
     /// The structure's size.
     pub fn size(&self) -> usize {
-        (self.bytes.len() + self.unused).next_multiple_of(8)
+        self.bytes.len().next_multiple_of(8)
     }
 
     fn append(&mut self, bytes: &[u8], alignment: usize) {
-        let start =
-            (self.bytes.len() + std::mem::take(&mut self.unused)).next_multiple_of(alignment);
+        let start = self.bytes.len().next_multiple_of(alignment);
         self.bytes.resize(start, 0);
         self.bytes.extend(bytes);
     }
@@ -144,7 +184,7 @@ impl Field for Arguments {
                 .iter()
                 .map(|&(at, pointer)| (start + at, pointer)),
         );
-        to.unused = self.size() - self.bytes.len();
+        to.bytes.resize(start + self.size(), 0);
     }
 }
 

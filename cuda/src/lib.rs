@@ -34,9 +34,11 @@ mod driver;
 mod gpu;
 mod graph;
 mod kernels;
+mod modules;
+mod pool;
+mod prepared;
 mod ptx;
-
-use std::rc::Rc;
+mod schedule;
 
 use nnscript_engine::{DType, Engine, Error, ErrorKind, Result};
 
@@ -54,10 +56,19 @@ pub struct Device {
 ///
 /// It fails, and says why, if there is no driver, no such GPU, or one that cannot run a kernel.
 pub fn open(index: usize) -> Result<Device> {
+    open_as_if(index, None)
+}
+
+/// [`open`], with kernels chosen as for a card with this many multiprocessors. It is for this crate's tests, and
+/// outside the compatibility promise.
+#[doc(hidden)]
+pub fn open_as_if(index: usize, multiprocessors: Option<usize>) -> Result<Device> {
     let open = || {
-        let (gpu, name) = gpu::Gpu::open(index)?;
-        let engine = nnscript_engine::host::engine(backend::Cuda(Rc::new(gpu)));
-        if engine.full([], 3.0, DType::I32)?.add(4)?.item()? != 7.0 {
+        let (mut gpu, name) = gpu::Gpu::open(index)?;
+        gpu.card.multiprocessors = multiprocessors.unwrap_or(gpu.card.multiprocessors).max(1);
+        let engine = nnscript_engine::host::engine(backend::Cuda::new(gpu));
+        // One hand-written kernel, and one that is generated.
+        if engine.full([], 3.0, DType::I32)?.add(4)?.mul(0.5)?.item()? != 3.5 {
             return Err(Error::new(
                 ErrorKind::Device,
                 "a test kernel gave the wrong result",

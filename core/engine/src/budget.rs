@@ -92,6 +92,11 @@ pub fn room_below(engine: &Engine, wanted: usize) -> Option<(usize, String)> {
         .filter(|&(free, _)| free < wanted)
 }
 
+/// Has the device give back any freed memory that it has kept for reuse.
+pub fn trim(engine: &Engine) {
+    engine.device().backend.trim();
+}
+
 /// A table of the lines that hold the most, to follow a message.
 pub fn largest_holders(engine: &Engine) -> String {
     engine.device().ledger.borrow().largest_holders()

@@ -1,5 +1,4 @@
-//! Fused elementwise kernels: compiles a fusion for the interpreter in `fusion.cuh`, which
-//! documents the program's encoding.
+//! Fused elementwise kernels: splits a fusion into the structure that its code is generated from, and its arguments.
 
 use nnscript_engine::backend::{Fusion, Store, Term};
 use nnscript_engine::op::Function;
@@ -8,36 +7,16 @@ use nnscript_engine::{DType, Result};
 
 use super::{Broadcast, Job, MAX_ELEMENTS, THREADS, WARP, group_size};
 use crate::launch::{Arguments, Divisor, Place, Pointer, dtype_code};
+use crate::ptx::{Input, Kernel, Operation, Structure};
 
 const COPY: u8 = 0;
-const STORE: u8 = 1;
-const FIRST_SCALAR: u8 = 64;
-const MAX_SCALARS: usize = 48;
-const LATEST: u8 = 255;
+/// In place of the type of an integer operand.
 const CONSTANT: u32 = 255;
-const PROGRAM_BYTES: usize = 8 + 400 * 8;
 
-/// A slot holds four floats for each lane.
-const SLOT_BYTES: usize = 16;
-
-/// The shared memory that a block may use on every supported GPU.
-const SHARED_BYTES: usize = 48 * 1024;
-
-/// Beyond this, each block loops over more elements, which saves installing the program again.
-const MAX_BLOCKS_PER_MULTIPROCESSOR: usize = 32;
-
-// The kernels have room for programs of this size. At worst, three terms in four are inputs of
-// twelve words.
+// At worst, three terms in four are inputs of eleven words, which a kernel's argument has room for.
 const _: () = assert!(Fusion::MAX_TERMS <= 40 && Fusion::MAX_OUTPUTS <= 8);
 
-/// The value of `enum Code` in `fusion.cuh` that computes `function`.
-///
-/// `Unary` and `Binary` are `#[non_exhaustive]`, so outside their crate a match on them must end in
-/// a wildcard. The lints make it an error for that wildcard to cover any variant that exists.
-#[deny(
-    clippy::wildcard_enum_match_arm,
-    clippy::match_wildcard_for_single_variants
-)]
+/// The value of `enum Code` in `fusion.cu` that computes `function`.
 fn opcode(function: Function) -> u8 {
     let index = match function {
         Function::Unary(function) => function as usize,
@@ -47,7 +26,7 @@ fn opcode(function: Function) -> u8 {
             unreachable!("{function:?} is never a term of a fusion")
         }
     };
-    STORE + 1 + index as u8
+    COPY + 1 + index as u8
 }
 
 // Opcodes are positions in a table, so the engine's and the kernels' must have the same rows.
@@ -68,8 +47,8 @@ const _: () = {
 const fn after_next_row<'a>(mut rows: &'a [u8], name: &[u8]) -> &'a [u8] {
     loop {
         match rows {
-            // The end of `INLINED(` or `CALLED(`.
-            [b'E', b'D', b'(', row @ ..] => {
+            // The end of `ROW(`.
+            [b'O', b'W', b'(', row @ ..] => {
                 let (own, rest) = row.split_at(name.len());
                 let is_same = own.eq_ignore_ascii_case(name) && rest[0] == b',';
                 assert!(
@@ -99,270 +78,154 @@ pub fn store_only(len: usize, dtype: DType) -> Fusion {
     }
 }
 
-/// A compiled fusion.
+/// A fusion as a kernel takes it.
 pub struct Program {
-    floats: usize,
-    inputs: usize,
-    /// The words of the inputs and their axes, of the instructions, and of the scalars.
-    loads: Arguments,
-    instructions: Arguments,
-    scalars: Arguments,
-    slots: usize,
-}
-
-/// Which term each slot holds.
-#[derive(Default)]
-struct Slots(Vec<Option<usize>>);
-
-impl Slots {
-    fn take(&mut self, term: usize) -> u8 {
-        let slot = self
-            .0
-            .iter()
-            .position(Option::is_none)
-            .unwrap_or(self.0.len());
-        self.0.resize(self.0.len().max(slot + 1), None);
-        self.0[slot] = Some(term);
-        slot as u8
-    }
+    pub structure: Structure,
+    pub arguments: Arguments,
 }
 
 impl Program {
-    /// The fusion's first input is the launch's input `first_input`.
-    pub fn new(fusion: &Fusion, first_input: usize) -> Self {
-        let terms = &fusion.terms;
-        let operands = |term: &Term| match *term {
-            Term::Apply(function, operands) => operands[..function.arity()].to_vec(),
-            _ => Vec::new(),
-        };
-        let last_use: Vec<_> = (0..terms.len())
-            .map(|term| {
-                terms
-                    .iter()
-                    .rposition(|user| operands(user).contains(&term))
-            })
-            .collect();
-        let is_applied = |term: &usize| matches!(terms[*term], Term::Apply(..));
-
-        // The slot or scalar that holds each term. `LATEST` means that it is only ever the previous
-        // instruction's result.
-        let mut homes = vec![LATEST; terms.len()];
-        let mut slots = Slots::default();
-        let mut scalars = fields![Place::Halted, u64::from(dtype_code(DType::I32))];
-        let mut loaded = Vec::new();
-        for (term, home) in homes.iter_mut().enumerate() {
-            let next_scalar = FIRST_SCALAR + (scalars.size() / 16) as u8;
-            *home = match terms[term] {
-                Term::Constant(value) => {
-                    scalars.push(fields![value as f32, u64::from(CONSTANT)]);
-                    next_scalar
-                }
-                Term::Input(input) if fusion.inputs[input].spec.shape.size() == 1 => {
-                    let dtype = dtype_code(fusion.inputs[input].spec.dtype);
-                    scalars.push(fields![Place::Input(first_input + input), u64::from(dtype)]);
-                    next_scalar
-                }
+    /// `inputs` and `outputs` give the places of the fusion's own. Its positions come in rows of `columns`.
+    pub fn new(
+        fusion: &Fusion,
+        columns: usize,
+        inputs: impl Fn(usize) -> Pointer,
+        outputs: impl Fn(usize) -> Pointer,
+    ) -> Self {
+        let mut by_quads = columns.is_multiple_of(4);
+        let mut arguments = fields![fusion.len, Place::Halted];
+        let mut terms = Vec::new();
+        for &term in &fusion.terms {
+            terms.push(match term {
                 Term::Input(input) => {
-                    let slot = slots.take(term);
-                    loaded.push((
-                        Place::Input(first_input + input),
-                        &fusion.inputs[input],
-                        slot,
-                    ));
-                    slot
+                    let load = &fusion.inputs[input];
+                    let view = Broadcast::new(&load.spec.shape, &load.over);
+                    by_quads &= view.axes.first().is_none_or(|size| size.is_multiple_of(4));
+                    arguments.push(inputs(input));
+                    view.axes
+                        .iter()
+                        .for_each(|&size| arguments.push(Divisor(size)));
+                    Operation::Load(Input {
+                        dtype: element(load.spec.dtype),
+                        axes: view.axes.len(),
+                        innermost_is_kept: view.innermost_is_kept,
+                    })
                 }
-                Term::OpResult | Term::Apply(..) => LATEST,
-            };
+                Term::OpResult => Operation::OpResult,
+                Term::Constant(value) => {
+                    arguments.push(fields![value as f32]);
+                    Operation::Constant
+                }
+                Term::Apply(function, operands) => {
+                    Operation::Apply(name(function), operands[..function.arity()].into())
+                }
+            });
         }
-
-        loaded.sort_by_key(|(_, load, _)| load.spec.dtype != DType::F32);
-        let mut loads = Arguments::default();
-        let mut axes = Arguments::default();
-        for &(place, load, slot) in &loaded {
-            let view = Broadcast::new(&load.spec.shape, &load.over);
-            let word = 2 + 2 * loaded.len() + axes.size() / 8;
-            let dtype = dtype_code(load.spec.dtype);
-            let is_kept = u8::from(view.innermost_is_kept);
-            loads.push(fields![
-                place,
-                dtype,
-                slot,
-                view.axes.len() as u8,
-                is_kept,
-                word as u16
-            ]);
-            view.axes.iter().for_each(|&size| axes.push(Divisor(size)));
-        }
-        loads.push(axes);
-
-        // Inputs, constants and the GEMM's result come first, while that result is still `LATEST`.
-        let (applied, leaves): (Vec<_>, Vec<_>) = (0..terms.len()).partition(is_applied);
-        let mut instructions = Arguments::default();
-        let mut latest = None;
-        for &term in leaves.iter().chain(&applied) {
-            let next_applied = applied
-                .iter()
-                .copied()
-                .find(|&next| next > term || !is_applied(&term));
-            let mut sources = [LATEST; 3];
-            for (source, operand) in sources.iter_mut().zip(operands(&terms[term])) {
-                *source = if latest == Some(operand) {
-                    LATEST
-                } else {
-                    homes[operand]
-                };
-            }
-            if is_applied(&term) {
-                slots
-                    .0
-                    .iter_mut()
-                    .for_each(|slot| *slot = slot.filter(|&held| last_use[held] > Some(term)));
-            }
-            let operation = match terms[term] {
-                Term::Apply(function, _) => Some(opcode(function)),
-                Term::OpResult => Some(COPY),
-                Term::Input(_) | Term::Constant(_) => None,
-            };
-            if let Some(operation) = operation {
-                latest = Some(term);
-                if last_use[term] > next_applied {
-                    homes[term] = slots.take(term);
-                }
-                if operation != COPY || homes[term] != LATEST {
-                    instructions.push(fields![
-                        operation,
-                        sources[0],
-                        sources[1],
-                        sources[2],
-                        homes[term]
-                    ]);
-                }
-            }
-            for (output, store) in fusion
+        (0..fusion.outputs.len()).for_each(|output| arguments.push(outputs(output)));
+        let structure = Structure {
+            by_quads,
+            is_long: fusion.len > MAX_ELEMENTS,
+            terms,
+            outputs: fusion
                 .outputs
                 .iter()
-                .enumerate()
-                .filter(|(_, store)| store.term == term)
-            {
-                let source = if latest == Some(term) {
-                    LATEST
-                } else {
-                    homes[term]
-                };
-                instructions.push(fields![
-                    STORE,
-                    source,
-                    LATEST,
-                    LATEST,
-                    dtype_code(store.dtype),
-                    Place::Output(output)
-                ]);
-            }
-        }
-        let floats = loaded
-            .iter()
-            .filter(|(_, load, _)| load.spec.dtype == DType::F32)
-            .count();
+                .map(|store| (store.term, element(store.dtype)))
+                .collect(),
+        };
         Self {
-            floats,
-            inputs: loaded.len(),
-            loads,
-            instructions,
-            scalars,
-            slots: slots.0.len(),
+            structure,
+            arguments,
         }
     }
 
-    fn copied_words(&self) -> usize {
-        2 + (self.loads.size() + self.instructions.size()) / 8
+    /// The fusion of a piece of work, whose inputs follow `skipped` others.
+    pub fn of_work(fusion: &Fusion, columns: usize, skipped: usize) -> Self {
+        Self::new(
+            fusion,
+            columns,
+            |input| Place::Input(skipped + input).plus(0),
+            |output| Place::Output(output).plus(0),
+        )
     }
 
-    fn installed_bytes(&self) -> usize {
-        4 * MAX_SCALARS + 8 * self.copied_words()
+    /// The epilogue that only writes `float32` results at `target`.
+    pub fn writing(target: Pointer, columns: usize) -> Self {
+        Self::new(&store_only(0, DType::F32), columns, |_| target, |_| target)
     }
+}
 
-    /// The most threads whose slots fit in shared memory after `taken` bytes. It is always at least
-    /// half a warp, and a whole warp except beside the largest tile's results.
-    pub fn max_lanes(&self, taken: usize) -> usize {
-        let room = SHARED_BYTES - taken - self.installed_bytes();
-        1 << (room / (self.slots.max(1) * SLOT_BYTES))
-            .min(THREADS)
-            .ilog2()
-    }
-
-    /// The kernels' `Program`, and the block's shared memory. The slots come after `taken` bytes,
-    /// and the program keeps clear of the first `reserved` too.
-    pub fn arguments(&self, lanes: usize, taken: usize, reserved: usize) -> (Arguments, usize) {
-        let at = reserved.max(taken + self.slots * lanes * SLOT_BYTES);
-        let end = self.copied_words();
-        let mut program = fields![at as u32, end as u16, (self.scalars.size() / 16) as u16];
-        let header = [
-            self.floats,
-            self.inputs,
-            2 + self.loads.size() / 8,
-            end,
-            lanes,
-            taken,
-        ];
-        header
-            .into_iter()
-            .for_each(|quarter| program.push(quarter as u16));
-        [&self.loads, &self.instructions, &self.scalars]
-            .into_iter()
-            .for_each(|part| program.push(part.clone()));
-        program.unused = PROGRAM_BYTES - program.bytes.len();
-        (program, at + self.installed_bytes())
-    }
-
-    /// The kernels' `Program` for a launch that has no epilogue.
-    pub fn none() -> Arguments {
-        Arguments {
-            unused: PROGRAM_BYTES,
-            ..Arguments::default()
+fn name(function: Function) -> &'static str {
+    match function {
+        Function::Unary(function) => function.name(),
+        Function::Binary(function) => function.name(),
+        Function::Select => "select",
+        Function::Cast(_) | Function::StopGradient => {
+            unreachable!("{function:?} is never a term of a fusion")
         }
     }
 }
 
-impl Job {
-    pub(super) fn fusion(&mut self, fusion: &Fusion) -> Result<()> {
-        let program = Program::new(fusion, 0);
-        let len = fusion.len;
-        let lanes = group_size(len / 4, THREADS)
-            .max(THREADS / 2)
-            .min(program.max_lanes(0));
+/// What the kernels call a type, and its size.
+fn element(dtype: DType) -> (&'static str, usize) {
+    (
+        ["BOOL", "U8", "I32", "F16", "BF16", "F32"][usize::from(dtype_code(dtype))],
+        dtype.size(),
+    )
+}
 
-        let blocks = len
-            .div_ceil(4 * lanes)
-            .min(MAX_BLOCKS_PER_MULTIPROCESSOR * self.card.multiprocessors);
-        let (program, shared_bytes) = program.arguments(lanes, 0, 0);
-        let kernel = if len <= MAX_ELEMENTS {
-            "fusion"
+impl Job {
+    /// Runs a program of `len` positions on its own.
+    pub(super) fn fusion(&mut self, program: Program, len: usize) -> Result<()> {
+        let threads = if program.structure.by_quads {
+            len / 4
         } else {
-            "fusion_long"
+            len
         };
-        self.launch(kernel, blocks, lanes, shared_bytes, fields![len, program])
+        self.launch_kernel(
+            Kernel::Fused(program.structure),
+            threads.div_ceil(THREADS),
+            THREADS,
+            0,
+            program.arguments,
+        )
     }
 
-    /// Adds up `count` partial results of `len` floats each, and runs `program` on the sums.
+    /// Launches a hand-written kernel that hands its results to `epilogue`.
+    pub(super) fn launch_with(
+        &mut self,
+        kernel: String,
+        blocks: usize,
+        shared_bytes: usize,
+        arguments: Arguments,
+        epilogue: &Program,
+    ) -> Result<()> {
+        let kernel = Kernel::WithEpilogue(kernel, epilogue.structure.clone());
+        self.launch_kernel(
+            kernel,
+            blocks,
+            THREADS,
+            shared_bytes,
+            fields![arguments, epilogue.arguments.clone()],
+        )
+    }
+
+    /// Adds up `count` partial results of `len` floats each, and runs `epilogue` on the sums.
     pub(super) fn sum_parts(
         &mut self,
         parts: Pointer,
         count: usize,
         len: usize,
-        program: &Program,
+        epilogue: &Program,
     ) -> Result<()> {
-        const POSTED_BYTES: usize = THREADS * SLOT_BYTES;
-        // With many parts, several threads share each sum, which leaves fewer to run the program.
+        // With many parts, several threads share each sum, which leaves fewer to run the epilogue.
         let groups = group_size(count / 4, THREADS / WARP);
-        let lanes = (THREADS / groups).min(program.max_lanes(POSTED_BYTES));
-        let (program, shared_bytes) = program.arguments(lanes, POSTED_BYTES, 0);
-        let arguments = fields![parts, len as u32, count as u32, groups as u32, program];
-        self.launch(
-            "sum_parts",
-            len.div_ceil(4 * lanes),
-            THREADS,
-            shared_bytes,
+        let arguments = fields![parts, len as u32, count as u32, groups as u32];
+        self.launch_with(
+            "sum_parts".into(),
+            len.div_ceil(4 * THREADS / groups),
+            0,
             arguments,
+            epilogue,
         )
     }
 

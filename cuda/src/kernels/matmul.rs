@@ -1,159 +1,16 @@
 //! Matmul, and convolution as an implicit GEMM, whose matrix of patches is never written to memory.
 
-use nnscript_engine::backend::{Fusion, OpCall};
+use nnscript_engine::backend::{Fusion, Load, OpCall};
 use nnscript_engine::op::{MatMul, Slide};
-use nnscript_engine::{DType, Result, Shape, Window};
+use nnscript_engine::{DType, Result, Shape, Window, bf16};
 
 use super::fused::{Program, store_only};
+use super::operands::{Operand, Phase, Stored};
 use super::tiling::{
     GemmSize, LARGE, MEDIUM, NARROW, SMALL, TENSOR_LARGE, TENSOR_MEDIUM, Tile, Tiling,
 };
-use super::{Broadcast, Job, THREADS};
-use crate::launch::{Arguments, Divisor, Place, Pointer};
-
-// The kernels' `Access`.
-const SINGLY: u32 = 1;
-const AS_BFLOAT16: u32 = 2;
-const ROUNDED_TO_BFLOAT16: u32 = 4;
-
-/// The kernels' `Matrix`, `Filters` or `Patches`.
-pub struct Operand {
-    data: Pointer,
-    dtype: DType,
-    /// Whether four consecutive elements can always be read with one aligned load.
-    has_quads: bool,
-    /// The fields that follow `Access`. `outers` is kept apart because it shares a 64-bit word with
-    /// it.
-    outers: usize,
-    rest: Arguments,
-}
-
-impl Operand {
-    /// One `float32` matrix whose rows are `stride` apart.
-    pub fn strided(data: Pointer, sizes: [usize; 2], stride: usize) -> Self {
-        Self::matrices(data, DType::F32, sizes, stride, Broadcast::none())
-    }
-
-    fn matrices(
-        data: Pointer,
-        dtype: DType,
-        [outers, inners]: [usize; 2],
-        stride: usize,
-        batches: Broadcast,
-    ) -> Self {
-        let has_quads = (inners | stride).is_multiple_of(4) && data.bytes.is_multiple_of(16);
-        Self {
-            data,
-            dtype,
-            has_quads,
-            outers,
-            rest: fields![inners as u32, stride as u32, batches],
-        }
-    }
-
-    /// An input as one matrix whose columns are its last axis.
-    fn flat(call: &OpCall, input: usize) -> Self {
-        let spec = call.inputs[input];
-        let [rows, columns, _] = spec.shape.around(3..4);
-        Self::matrices(
-            Place::Input(input).plus(0),
-            spec.dtype,
-            [rows, columns],
-            columns,
-            Broadcast::none(),
-        )
-    }
-
-    /// The first input, as a row for each position of a window. Going `backward` that input is a
-    /// convolution's result, and there is a row for each pixel of the convolved images.
-    fn patches(call: &OpCall, slides: [Slide; 2], backward: bool) -> Self {
-        let shape = call.inputs[0].shape;
-        let dtype = call.inputs[0].dtype;
-        let axis = |Slide {
-                        len,
-                        stride,
-                        dilation,
-                        positions,
-                        overhang,
-                        ..
-                    }| {
-            let [step, reach, overhang] = [stride, dilation, overhang].map(|n| n as i32);
-            if backward {
-                fields![
-                    Divisor(len),
-                    Divisor(stride),
-                    overhang,
-                    1,
-                    -reach,
-                    ((positions - 1) * stride + 1) as u32
-                ]
-            } else {
-                fields![
-                    Divisor(positions),
-                    Divisor(1),
-                    -overhang,
-                    step,
-                    reach,
-                    len as u32
-                ]
-            }
-        };
-        let [down, across] = slides;
-        let channels = shape[3];
-        let per_image = if backward {
-            down.len * across.len
-        } else {
-            down.positions * across.positions
-        };
-        let rest = fields![
-            (down.taps * across.taps * channels) as u32,
-            (shape[1] * shape[2] * channels) as u32,
-            (shape[2] * channels) as u32,
-            down.stride * across.stride > 1,
-            Divisor(channels),
-            Divisor(across.taps),
-            axis(down),
-            axis(across),
-        ];
-        let has_quads = channels.is_multiple_of(4);
-        Self {
-            data: Place::Input(0).plus(0),
-            dtype,
-            has_quads,
-            outers: shape[0] * per_image,
-            rest,
-        }
-    }
-
-    /// The second input, a convolution's kernel, with a row for each channel.
-    fn filters(call: &OpCall) -> Self {
-        let shape = call.inputs[1].shape;
-        let dtype = call.inputs[1].dtype;
-        let [taps, channels, filters] = shape.around(2..3);
-        let rest = fields![
-            (taps * filters) as u32,
-            (channels * filters) as u32,
-            Divisor(filters)
-        ];
-        Self {
-            data: Place::Input(1).plus(0),
-            dtype,
-            has_quads: filters.is_multiple_of(4),
-            outers: channels,
-            rest,
-        }
-    }
-
-    fn access(&self, in_bfloat16: bool) -> u32 {
-        let precision = match self.dtype {
-            DType::BF16 => AS_BFLOAT16,
-            DType::F32 if in_bfloat16 => ROUNDED_TO_BFLOAT16,
-            DType::F32 => 0,
-            other => unreachable!("the core gives a product no {other}"),
-        };
-        precision | if self.has_quads { 0 } else { SINGLY }
-    }
-}
+use super::{Broadcast, Job};
+use crate::launch::{Arguments, Divisor};
 
 pub struct Gemm {
     /// The kernel's name, less its tile.
@@ -169,16 +26,14 @@ impl Gemm {
             .any(|operand| operand.dtype == DType::BF16)
     }
 
-    pub fn tiling(&self, job: &Job) -> Tiling {
+    fn is_on_tensor_cores(&self, job: &Job) -> bool {
+        self.is_in_bfloat16() && job.card.has_tensor_cores
+    }
+
+    pub fn tiling(&self, job: &Job, may_split: bool) -> Tiling {
         let depth = self.sizes.depth;
-        let is_plain = self
-            .operands
-            .iter()
-            .all(|operand| operand.access(false) == 0);
-        let tiles: &[&'static Tile] = match (
-            self.is_in_bfloat16() && job.card.has_tensor_cores,
-            self.kind,
-        ) {
+        let is_plain = self.operands.iter().all(Operand::is_plain);
+        let tiles: &[&'static Tile] = match (self.is_on_tensor_cores(job), self.kind) {
             (true, "matmul_tt") => &[&TENSOR_MEDIUM],
             (true, _) => &[&TENSOR_LARGE, &TENSOR_MEDIUM],
             (false, "matmul_tt") => &[&MEDIUM],
@@ -187,17 +42,11 @@ impl Gemm {
             }
             _ => &[&MEDIUM, &SMALL, &NARROW],
         };
-        Tiling::best(job.card, self.sizes, tiles)
+        Tiling::best(job.card, self.sizes, tiles, may_split)
     }
 
-    /// Hands the results to `epilogue`, or else writes each part's as `float32` at `direct`.
-    pub fn launch(
-        &self,
-        job: &mut Job,
-        tiling: &Tiling,
-        direct: Pointer,
-        epilogue: Option<&Program>,
-    ) -> Result<()> {
+    /// Hands each part's results to `epilogue`, one part after another.
+    pub fn launch(&self, job: &mut Job, tiling: &Tiling, epilogue: &Program) -> Result<()> {
         let Tiling {
             tile,
             parts,
@@ -209,17 +58,11 @@ impl Gemm {
             depth,
             ..
         } = self.sizes;
+        let vector = if self.is_on_tensor_cores(job) { 8 } else { 4 };
         let mut arguments = Arguments::default();
         for operand in &self.operands {
-            let access = operand.access(self.is_in_bfloat16());
-            arguments.push(fields![
-                operand.data,
-                access,
-                operand.outers as u32,
-                operand.rest.clone()
-            ]);
+            arguments.push(operand.arguments(self.is_in_bfloat16(), vector));
         }
-        arguments.push(direct);
         for count in [
             columns.div_ceil(tile.columns),
             rows.div_ceil(tile.rows),
@@ -227,50 +70,70 @@ impl Gemm {
         ] {
             arguments.push(Divisor(count));
         }
-        [rows, columns, depth, *part_depth, self.sizes.len()]
-            .into_iter()
-            .for_each(|size| arguments.push(size as u32));
-        let (program, shared_bytes) = if let Some(program) = epilogue {
-            program.arguments(
-                program.max_lanes(tile.stage_bytes),
-                tile.stage_bytes,
-                tile.buffer_bytes,
-            )
-        } else {
-            (Program::none(), tile.buffer_bytes.max(tile.stage_bytes))
-        };
-        arguments.push(program);
-        job.launch(
-            &format!("{}_{}", self.kind, tile.name),
+        for size in [rows, columns, depth, *part_depth, self.sizes.len()] {
+            arguments.push(size as u32);
+        }
+        let kernel = format!("{}_{}", self.kind, tile.name);
+        let shared_bytes = tile.buffer_bytes.max(tile.stage_bytes);
+        job.launch_with(
+            kernel,
             tiling.blocks(self.sizes),
-            THREADS,
             shared_bytes,
             arguments,
+            epilogue,
         )
     }
 }
 
+/// The epilogue that a GEMM was given, or else the one that stores its results.
+fn program(call: &OpCall, epilogue: Option<&Fusion>) -> Program {
+    let result = call.outputs[0];
+    let plain = store_only(result.shape.size(), result.dtype);
+    Program::of_work(
+        epilogue.unwrap_or(&plain),
+        result.shape[result.shape.rank() - 1],
+        call.inputs.len(),
+    )
+}
+
 impl Job {
-    fn gemm(&mut self, gemm: Gemm, call: &OpCall, epilogue: Option<&Fusion>) -> Result<()> {
-        let len = gemm.sizes.len();
-        let dtype = call.outputs[0].dtype;
-        let program = Program::new(
-            epilogue.unwrap_or(&store_only(len, dtype)),
-            call.inputs.len(),
-        );
-        let needed = Some(&program).filter(|_| epilogue.is_some() || dtype != DType::F32);
-        let tiling = gemm.tiling(self);
-        if tiling.parts == 1 {
-            let direct = if needed.is_some() {
-                Place::Null
-            } else {
-                Place::Output(0)
-            };
-            return gemm.launch(self, &tiling, direct.plus(0), needed);
+    /// The two inputs of a GEMM. Tensor cores are fed by copies that cannot convert, so if one of them is
+    /// `bfloat16`, the other is rounded into the scratch first.
+    fn factors(&mut self, call: &OpCall) -> Result<[Stored; 2]> {
+        let mut factors = [0, 1].map(|input| Stored::input(call, input));
+        let is_in_bfloat16 = factors
+            .iter()
+            .any(|factor| factor.spec.dtype == DType::BF16);
+        if is_in_bfloat16
+            && self.card.has_tensor_cores
+            && let Some(wide) = factors
+                .iter_mut()
+                .find(|factor| factor.spec.dtype == DType::F32)
+        {
+            let len = wide.spec.shape.size();
+            let mut rounding = store_only(len, DType::BF16);
+            rounding.terms.clear();
+            rounding.load(Load::new(wide.spec, wide.spec.shape));
+            let rounded = self.reserve::<bf16>(len);
+            self.fusion(
+                Program::new(&rounding, len, |_| wide.data, |_| rounded),
+                len,
+            )?;
+            wide.data = rounded;
+            wide.spec.dtype = DType::BF16;
         }
+        Ok(factors)
+    }
+
+    fn gemm(&mut self, gemm: Gemm, epilogue: &Program) -> Result<()> {
+        let tiling = gemm.tiling(self, true);
+        if tiling.parts == 1 {
+            return gemm.launch(self, &tiling, epilogue);
+        }
+        let len = gemm.sizes.len();
         let parts = self.reserve::<f32>(tiling.parts * len);
-        gemm.launch(self, &tiling, parts, None)?;
-        self.sum_parts(parts, tiling.parts, len, &program)
+        gemm.launch(self, &tiling, &Program::writing(parts, gemm.sizes.columns))?;
+        self.sum_parts(parts, tiling.parts, len, epilogue)
     }
 
     pub(super) fn matmul(
@@ -288,6 +151,7 @@ impl Job {
             rows *= batch.size();
             batch = Shape::SCALAR;
         }
+        let factors = self.factors(call)?;
         let operands = [(0, a_batch, [rows, depth]), (1, b_batch, [depth, columns])].map(
             |(input, own, mut sizes)| {
                 if op.transposed[input] {
@@ -298,13 +162,8 @@ impl Job {
                 } else {
                     Broadcast::new(&own, &batch)
                 };
-                Operand::matrices(
-                    Place::Input(input).plus(0),
-                    call.inputs[input].dtype,
-                    sizes,
-                    sizes[1],
-                    batches,
-                )
+                let Stored { data, spec } = factors[input];
+                Operand::matrices(data, spec.dtype, sizes, sizes[1], batches)
             },
         );
         let kind = match op.transposed {
@@ -325,8 +184,7 @@ impl Job {
                 operands,
                 sizes,
             },
-            call,
-            epilogue,
+            &program(call, epilogue),
         )
     }
 
@@ -336,52 +194,61 @@ impl Job {
         call: &OpCall,
         epilogue: Option<&Fusion>,
     ) -> Result<()> {
-        let slides = Slide::both(window, &call.inputs[0].shape);
-        let [patches, kernel] = [
-            Operand::patches(call, slides, false),
-            Operand::flat(call, 1),
+        let [images, kernel] = self.factors(call)?;
+        let operands = [
+            Operand::patches(images, Slide::both(window, &images.spec.shape)),
+            Operand::flat(kernel),
         ];
         let sizes = GemmSize {
             batch: 1,
-            rows: patches.outers,
+            rows: operands[0].outers,
             columns: call.outputs[0].shape[3],
-            depth: kernel.outers,
+            depth: operands[1].outers,
         };
         self.gemm(
             Gemm {
                 kind: "conv",
-                operands: [patches, kernel],
+                operands,
                 sizes,
             },
-            call,
-            epilogue,
+            &program(call, epilogue),
         )
     }
 
+    /// With strides, each pixel meets only some of the taps. So there is a GEMM for each phase, over only those.
     pub(super) fn conv_input_gradient(
         &mut self,
         window: &Window,
         call: &OpCall,
         epilogue: Option<&Fusion>,
     ) -> Result<()> {
-        let slides = Slide::both(window, &call.outputs[0].shape);
-        let [taps, columns, filters] = call.inputs[1].shape.around(2..3);
-        let operands = [Operand::patches(call, slides, true), Operand::filters(call)];
-        let sizes = GemmSize {
-            batch: 1,
-            rows: operands[0].outers,
-            columns,
-            depth: taps * filters,
-        };
-        self.gemm(
-            Gemm {
+        let [gradient, kernel] = self.factors(call)?;
+        let [down, across] = Slide::both(window, &call.outputs[0].shape);
+        let columns = call.outputs[0].shape[3];
+        let epilogue = program(call, epilogue);
+        for phases in
+            Phase::all(down).flat_map(|down| Phase::all(across).map(move |across| [down, across]))
+        {
+            let patches = Operand::phase_patches(gradient, phases, columns);
+            let (filters, depth) = Operand::filters(kernel, phases);
+            let gemm = Gemm {
                 kind: "conv_input",
-                operands,
-                sizes,
-            },
-            call,
-            epilogue,
-        )
+                sizes: GemmSize {
+                    batch: 1,
+                    rows: patches.outers,
+                    columns,
+                    depth,
+                },
+                operands: [patches, filters],
+            };
+            if down.stride * across.stride == 1 {
+                self.gemm(gemm, &epilogue)?;
+            } else {
+                // The parts of a split depth are summed as whole tensors, and a phase's results are scattered.
+                gemm.launch(self, &gemm.tiling(self, false), &epilogue)?;
+            }
+        }
+        Ok(())
     }
 
     pub(super) fn conv_kernel_gradient(
@@ -390,11 +257,11 @@ impl Job {
         call: &OpCall,
         epilogue: Option<&Fusion>,
     ) -> Result<()> {
-        let slides = Slide::both(window, &call.inputs[0].shape);
+        let [images, gradient] = self.factors(call)?;
         let [rows, columns, _] = call.outputs[0].shape.around(3..4);
         let operands = [
-            Operand::patches(call, slides, false),
-            Operand::flat(call, 1),
+            Operand::patches(images, Slide::both(window, &images.spec.shape)),
+            Operand::flat(gradient),
         ];
         let sizes = GemmSize {
             batch: 1,
@@ -408,8 +275,7 @@ impl Job {
                 operands,
                 sizes,
             },
-            call,
-            epilogue,
+            &program(call, epilogue),
         )
     }
 }

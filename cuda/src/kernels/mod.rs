@@ -2,12 +2,13 @@
 //!
 //! Each module writes the arguments of its kernels in the order that their source declares them.
 //! That source is the `.cu` file of the same name, except that `fused` goes with `fusion.cu`, and
-//! `matmul` also has `tensor_cores.cu`.
+//! `matmul` also has `tensor_cores.cu`. `operands` goes with `operands.cuh`.
 
 mod attention;
 mod fused;
 mod matmul;
 mod movement;
+mod operands;
 mod random;
 mod recurrent;
 mod reduce;
@@ -20,7 +21,9 @@ use nnscript_engine::backend::{Fusion, OpCall, Work};
 use nnscript_engine::op::Op;
 use nnscript_engine::{Error, ErrorKind, Result, Shape, Spec};
 
+use self::fused::Program;
 use crate::launch::{Arguments, Divisor, Field, Launch, Place, Pointer};
+use crate::ptx::Kernel;
 
 /// The threads of nearly every block.
 const THREADS: usize = 256;
@@ -78,7 +81,9 @@ impl Job {
         };
         match work {
             Work::Elementwise(fusion) if fusion.integer => job.integers(fusion),
-            Work::Elementwise(fusion) => job.fusion(fusion),
+            Work::Elementwise(fusion) => {
+                job.fusion(Program::of_work(fusion, fusion.len, 0), fusion.len)
+            }
             Work::Op(call) => job.call(call, None),
             Work::WithEpilogue(call, fusion) => job.call(call, Some(fusion)),
         }?;
@@ -168,9 +173,27 @@ impl Job {
         shared_bytes: usize,
         arguments: Arguments,
     ) -> Result<()> {
+        self.launch_kernel(
+            Kernel::Written(kernel.into()),
+            blocks,
+            threads,
+            shared_bytes,
+            arguments,
+        )
+    }
+
+    fn launch_kernel(
+        &mut self,
+        kernel: Kernel,
+        blocks: usize,
+        threads: usize,
+        shared_bytes: usize,
+        arguments: Arguments,
+    ) -> Result<()> {
         if i32::try_from(blocks).is_err() {
+            let name = kernel.name();
             let message = format!(
-                "this is too large for a GPU: {kernel} would need {blocks} blocks of threads"
+                "this is too large for a GPU: {name} would need {blocks} blocks of threads"
             );
             return Err(Error::new(ErrorKind::Shape, message).with_help("do it in parts"));
         }
@@ -178,7 +201,7 @@ impl Job {
             let [blocks, threads, shared_bytes] =
                 [blocks, threads, shared_bytes].map(|size| size as u32);
             self.launches.push(Launch {
-                kernel: kernel.into(),
+                kernel,
                 blocks,
                 threads,
                 shared_bytes,
@@ -297,7 +320,9 @@ mod tests {
 
         let long = Spec::new([50_000, 50_000], DType::U8)?;
         assert_eq!(
-            job(op::Elementwise::cast(DType::F32).into(), &[long])?.launches[0].kernel,
+            job(op::Elementwise::cast(DType::F32).into(), &[long])?.launches[0]
+                .kernel
+                .name(),
             "fusion_long"
         );
         let error = job(op::Flip(0).into(), &[Spec::new([1 << 40], DType::U8)?])

@@ -4,7 +4,9 @@ use nnscript_engine::Result;
 use nnscript_engine::backend::OpCall;
 use nnscript_engine::op::Cell;
 
-use super::matmul::{Gemm, Operand};
+use super::fused::Program;
+use super::matmul::Gemm;
+use super::operands::Operand;
 use super::tiling::GemmSize;
 use super::{Job, WARP};
 use crate::launch::{Arguments, Place, Pointer};
@@ -160,12 +162,12 @@ impl Job {
         let mut step = |kernel, step, rows: Option<Operand>| {
             let mut part_count = 0;
             if let Some(gemm) = rows.map(|rows| recurrence.through_kernel(rows, backward)) {
-                let tiling = gemm.tiling(self);
+                let tiling = gemm.tiling(self, true);
                 part_count = tiling.parts;
                 self.scratch_bytes = self
                     .scratch_bytes
                     .max(parts.bytes + 4 * part_count * gemm.sizes.len());
-                gemm.launch(self, &tiling, parts, None)?;
+                gemm.launch(self, &tiling, &Program::writing(parts, gemm.sizes.columns))?;
             }
             self.for_each(
                 kernel,

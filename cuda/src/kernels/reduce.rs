@@ -103,12 +103,10 @@ impl Job {
 
         let cover = Cover::new(self, [outer, len, inner], MIN_REDUCE_ROWS);
         let none = Place::Null.plus(0);
-        let idle = self.card.multiprocessors * BUSY_BLOCKS * THREADS / cover.threads(outer);
-        let each = len / cover.height;
-        if idle < 2 || each <= LAUNCH_COST_ROWS {
+        let parts = self.parts_for(&cover, outer, len);
+        if parts == 1 {
             return pass(self, len, 1, [none; 2]);
         }
-        let parts = idle.min(each / MIN_PART_ROWS);
         let partials = self.reserve::<[f64; 2]>(outer * parts * inner);
         pass(self, len, parts, [none, partials])?;
         pass(self, parts, 1, [partials, none])
@@ -118,19 +116,40 @@ impl Job {
         let [outer, len, inner] = call.inputs[0].shape.around(op.0..op.0 + 1);
         let cover = Cover::new(self, [outer, len, inner], MIN_SCAN_ROWS);
         let output = call.outputs[0].dtype;
-        let arguments = fields![
-            Place::Input(0),
-            Place::Output(0),
-            fault_if(output == DType::I32),
-            fields![outer, len, inner, len.div_ceil(cover.height)],
-            Divisor(cover.column_tiles),
-            fields![
-                cover.width as u32,
-                cover.span() as u32,
-                call.inputs[0].dtype,
-                output
-            ],
-        ];
-        self.for_each("running_sum", cover.threads(outer), arguments)
+        let parts = self.parts_for(&cover, outer, len);
+        let part_totals = self.reserve::<f64>(if parts > 1 { outer * parts * inner } else { 0 });
+        let mut pass = |target: Place| {
+            let arguments = fields![
+                Place::Input(0),
+                target,
+                part_totals,
+                fault_if(output == DType::I32),
+                fields![outer, len, inner, len.div_ceil(cover.height * parts)],
+                Divisor(cover.column_tiles),
+                Divisor(parts),
+                fields![
+                    cover.width as u32,
+                    cover.span() as u32,
+                    call.inputs[0].dtype,
+                    output
+                ],
+            ];
+            self.for_each("running_sum", cover.threads(outer * parts), arguments)
+        };
+        if parts > 1 {
+            pass(Place::Null)?;
+        }
+        pass(Place::Output(0))
+    }
+
+    /// Into how many parts an axis of `len` is cut, so that the multiprocessors which `cover` leaves idle help.
+    fn parts_for(&self, cover: &Cover, outer: usize, len: usize) -> usize {
+        let idle = self.card.multiprocessors * BUSY_BLOCKS * THREADS / cover.threads(outer);
+        let each = len / cover.height;
+        if idle < 2 || each <= LAUNCH_COST_ROWS {
+            1
+        } else {
+            idle.min(each / MIN_PART_ROWS)
+        }
     }
 }

@@ -8,6 +8,7 @@ use super::{FaultKind, Job, THREADS, group_size, indices};
 use crate::launch::{Arguments, Divisor, Place, Pointer};
 
 const KEYS_PER_BLOCK: usize = 1024;
+const ENTRIES_PER_CHUNK: usize = 256;
 
 impl Job {
     /// Sorts the keys of each of `rows` rows of `source`, and returns where they are.
@@ -68,15 +69,24 @@ impl Job {
         let count = call.inputs[1].shape.size();
         let span = group_size(inner, THREADS / 2);
         let keys = self.sorted_keys(indices(call, 1, len, FaultKind::Index), 1, count)?;
-        let places = fields![keys, Place::Input(0), Place::Output(0)];
-        let arguments = fields![
-            places,
-            outer * len,
-            inner,
-            Divisor(len),
-            count as u32,
-            span as u32
+        let chunks = count / ENTRIES_PER_CHUNK;
+        let places = fields![
+            keys,
+            Place::Input(0),
+            self.reserve::<f32>(outer * chunks * inner),
+            Place::Output(0)
         ];
-        self.for_each("scatter_add", outer * len * span, arguments)
+        for (kernel, rows) in [("scatter_chunks", chunks), ("scatter_add", len)] {
+            let arguments = fields![
+                places.clone(),
+                outer * rows,
+                inner,
+                Divisor(rows),
+                count as u32,
+                span as u32
+            ];
+            self.for_each(kernel, outer * rows * span, arguments)?;
+        }
+        Ok(())
     }
 }

@@ -6,13 +6,13 @@
 
 use super::{Card, THREADS};
 
-/// The shape of a kernel in `gemm.cu` or `tensor_cores.cu`.
+/// The shape of a kernel in `matmul.cu` or `tensor_cores.cu`.
 pub struct Tile {
     pub name: &'static str,
     pub rows: usize,
     pub columns: usize,
     pub depth: usize,
-    /// The shared memory of its two buffers, and later of its staged results.
+    /// The shared memory of its buffers, and later of its staged results.
     pub buffer_bytes: usize,
     pub stage_bytes: usize,
     /// The blocks that a processor holds at once.
@@ -47,7 +47,8 @@ const fn tile(
 }
 
 const fn tensor_tile(name: &'static str, side: usize, resident: usize, step_cycles: usize) -> Tile {
-    let buffer_bytes = 2 * 2 * side * (32 + 8) * 2;
+    // Three stages of two tiles of `bfloat16`.
+    let buffer_bytes = 3 * 2 * side * 32 * 2;
     let stage_bytes = 64 * (64 + 4) * 4;
     Tile {
         name,
@@ -98,7 +99,7 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    pub fn best(card: Card, sizes: GemmSize, tiles: &[&'static Tile]) -> Self {
+    pub fn best(card: Card, sizes: GemmSize, tiles: &[&'static Tile], may_split: bool) -> Self {
         let splits = |&tile: &&'static Tile| {
             let steps = sizes.depth.div_ceil(tile.depth).max(1);
             let whole = Self {
@@ -107,8 +108,8 @@ impl Tiling {
                 part_depth: steps * tile.depth,
             };
             // Splitting only pays while it fills idle processors, which also bounds its scratch.
-            let most =
-                (card.multiprocessors * tile.resident / whole.blocks(sizes).max(1)).clamp(1, steps);
+            let most = (card.multiprocessors * tile.resident / whole.blocks(sizes).max(1))
+                .clamp(1, if may_split { steps } else { 1 });
             (0..=most.ilog2()).map(move |halvings| {
                 let part_steps = steps.div_ceil(most >> halvings);
                 Self {
@@ -135,14 +136,7 @@ impl Tiling {
     fn cycles(&self, card: Card, sizes: GemmSize) -> usize {
         let tile = self.tile;
         let steps = self.part_depth / self.tile.depth;
-        // The large tile's results leave room for the slots of only half the threads of a long
-        // fusion.
-        let lanes = if tile.stage_bytes > 32 * 1024 {
-            THREADS / 2
-        } else {
-            THREADS
-        };
-        let finishes = (tile.rows.min(sizes.rows) * tile.columns).div_ceil(4 * lanes);
+        let finishes = (tile.rows.min(sizes.rows) * tile.columns).div_ceil(4 * THREADS);
         let each = self.blocks(sizes).div_ceil(card.multiprocessors);
         // A processor is bound either by its instructions or by waiting for loads.
         let busy = each * (steps * tile.step_cycles + finishes * FINISH_CYCLES);
@@ -177,6 +171,7 @@ mod tests {
                     depth,
                 },
                 &tiles,
+                true,
             );
             (tiling.tile.name, tiling.parts > 1)
         };

@@ -2,9 +2,9 @@
 
 use nnscript_engine::backend::OpCall;
 use nnscript_engine::op;
-use nnscript_engine::{DType, Result, Shape, Window};
+use nnscript_engine::{Result, Shape, Window};
 
-use super::fused::{Program, store_only};
+use super::fused::Program;
 use super::{Job, THREADS, WARP, group_size};
 use crate::launch::{Arguments, Divisor, Place, Pointer};
 
@@ -112,7 +112,7 @@ impl Job {
             parts,
             count,
             made.size(),
-            &Program::new(&store_only(made.size(), DType::F32), 0),
+            &Program::writing(Place::Output(0).plus(0), made.size()),
         )
     }
 }

@@ -151,7 +151,7 @@ fn every_pattern_of_broadcasting_reads_the_right_elements() {
 }
 
 #[test]
-fn a_block_goes_round_again_on_a_long_tensor() {
+fn a_tensor_of_many_blocks_is_computed_whole() {
     agree(1, 0.0, |engine, rng| {
         Ok(vec![
             rng.floats(engine, &[4401, 1])?

@@ -27,11 +27,20 @@ const DTYPES: [DType; 6] = [
     DType::Bool,
 ];
 
-/// An engine on each device, of which there must be one.
+/// An engine on each device, of which there must be one. `NNSCRIPT_TEST_MULTIPROCESSORS=1,2` adds the first again as if
+/// it had those many, since a large card would choose the smallest tiles for every size that a test can afford.
 fn devices() -> impl Iterator<Item = Engine> {
     let first = nnscript_cuda::open(0).unwrap().engine;
+    let counts = std::env::var("NNSCRIPT_TEST_MULTIPROCESSORS").unwrap_or_default();
+    let as_if = |count: &str| {
+        nnscript_cuda::open_as_if(0, Some(count.parse().unwrap()))
+            .unwrap()
+            .engine
+    };
+    let others = Vec::from_iter(counts.split_terminator(',').map(as_if));
     [first]
         .into_iter()
+        .chain(others)
         .chain((1..).map_while(|index| Some(nnscript_cuda::open(index).ok()?.engine)))
 }
 

@@ -309,3 +309,23 @@ fn pooling_sends_each_gradient_to_the_first_largest() {
         Ok(vec![spread, pooled])
     });
 }
+
+#[test]
+fn strided_input_gradients_agree_for_each_way_that_taps_fall_into_phases() {
+    agree(30, 1e-5, |engine, rng| {
+        let sizes = |choices: &[usize]| [rng.pick(choices), rng.pick(choices)];
+        let padding = rng.pick(&[Padding::Same, Padding::Valid]);
+        let window = Window::new(sizes(&[1, 2, 3, 5]))
+            .strides(sizes(&[1, 2, 3, 4, 7]))
+            .padding(padding);
+        let dtypes = if rng.flip() { PLAIN } else { rng.pick(&MIXED) };
+        convolutions(
+            engine,
+            rng,
+            [2, 9, 6, rng.pick(&[3, 8])],
+            window,
+            rng.pick(&[5, 16]),
+            dtypes,
+        )
+    });
+}

@@ -56,13 +56,18 @@ fn rows_are_picked_and_their_gradients_added_in_order() {
         let indices = rng.whole(engine, &[count], -(len as i32), len as i32, dtype)?;
         let taken = x.take(&indices, axis as isize)?;
         let rows = 1 + rng.below(shape[0]);
+        // Hundreds of entries for one row are added in groups, so those are whole numbers, whose sum is exact.
+        let gradient = match count {
+            ..256 => rng.floats(engine, &taken.shape())?,
+            _ => rng.whole(engine, &taken.shape(), -999, 999, DType::F32)?,
+        };
         Ok(vec![
             apply(
                 op::ScatterAdd {
                     axis,
                     len: len.into(),
                 },
-                &[&rng.floats(engine, &taken.shape())?, &indices],
+                &[&gradient, &indices],
             )?,
             x.rows_at(
                 &engine.full([], rng.below(shape[0] - rows + 1) as f64, dtype)?,

@@ -127,3 +127,14 @@ fn softmax_and_cross_entropy_agree_on_rows_of_any_width() {
         Ok(results)
     });
 }
+
+#[test]
+fn a_running_sum_of_a_long_axis_is_shared_between_blocks() {
+    agree(1, 0.0, |engine, rng| {
+        let shapes: [&[usize]; 4] = [&[1, 100_003], &[2, 40_000, 3], &[1, 3000, 33], &[3, 16_641]];
+        shapes
+            .into_iter()
+            .map(|shape| rng.whole(engine, shape, -9, 10, DType::I32)?.cumsum(1))
+            .collect()
+    });
+}

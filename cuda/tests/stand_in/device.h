@@ -9,10 +9,9 @@
 #define KERNEL(name, threads, blocks, ...)                                                                      \
     static void name(const __VA_ARGS__&);                                                                       \
     static const Kernel entry_##name(#name, [](const void* a) { name(*static_cast<const __VA_ARGS__*>(a)); },   \
-                                     sizeof(__VA_ARGS__), threads);                                             \
+                                     sizeof(__VA_ARGS__));                                                      \
     static void name(const __VA_ARGS__& a)
 #define INLINE inline
-#define OUT_OF_LINE [[maybe_unused]] static __attribute__((noinline))
 #define __host__
 #define __device__
 #define __shared__ static
@@ -29,23 +28,36 @@ inline uint2 make_uint2(unsigned x, unsigned y) { return {x, y}; }
 inline uint4 make_uint4(unsigned x, unsigned y, unsigned z, unsigned w) { return {x, y, z, w}; }
 
 template <class T> T* shared_at(unsigned offset) { return reinterpret_cast<T*>(dynamic_shared + offset); }
-template <class T> T* global_at(unsigned long long address) { return reinterpret_cast<T*>(address); }
 template <class T> T __ldg(const T* from) { return *from; }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t(a) * b >> 32; }
 inline uint64_t __umul64hi(uint64_t a, uint64_t b) { return __uint128_t(a) * b >> 64; }
-inline int __double2int_rz(double x) { return x != x ? 0 : x >= INT32_MAX ? INT32_MAX : x <= INT32_MIN ? INT32_MIN : int(x); }
-inline int __float2int_rz(float x) { return __double2int_rz(x); }
+inline int __double2int_rz(double x) { return x != x ? INT32_MIN : x >= INT32_MAX ? INT32_MAX : x <= INT32_MIN ? INT32_MIN : int(x); }
+inline int __float2int_rz(float x) { return x != x ? 0 : __double2int_rz(x); }
 inline float widen_half(unsigned short bits) { return _cvtsh_ss(bits); }
 inline unsigned short narrow_to_half(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
 
-inline unsigned atomicCAS(unsigned* at, unsigned expected, unsigned value) {
-    const unsigned old = *at;
+template <class T> T atomicCAS(T* at, T expected, T value) {
+    const T old = *at;
     if (old == expected) *at = value;
     return old;
 }
+
+template <class T> void atomicMax(T* at, T value) { *at = *at < value ? value : *at; }
+
+inline void run_epilogue(unsigned position, unsigned count, float4 results) {
+    const uint4 bits = __builtin_bit_cast(uint4, results);
+    queue_epilogue({position, count, bits.x, bits.y, bits.z, bits.w});
+}
+
+// These land at once. It is the PTX interpreter that checks the waiting.
+inline void start_copy(void* to, const void* from, bool exists) {
+    *static_cast<uint4*>(to) = exists ? *static_cast<const uint4*>(from) : uint4();
+}
+inline void commit_copies() {}
+template <unsigned PENDING> void wait_for_copies() {}
 
 // A value of each of the warp's lanes.
 template <class T> struct Lanes {
@@ -70,16 +82,8 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, unsigned distance) 
     return Lanes<T>(value)[threadIdx.x % 32 ^ distance];
 }
 
-// The three below follow the PTX manual's definitions of cvt.rn.bf16x2, ldmatrix and mma.m16n8k16. A lane
-// is thread `lane % 4` of group `lane / 4`.
-inline unsigned pack_bfloat16(float low, float high) {
-    auto narrow = [](float value) {
-        const unsigned bits = __float_as_uint(value), rest = bits & 0xffff, kept = bits >> 16;
-        return value != value ? 0x7fff : kept + (rest > 0x8000 || (rest == 0x8000 && kept % 2));
-    };
-    return narrow(low) | narrow(high) << 16;
-}
-
+// The two below follow the PTX manual's definitions of ldmatrix and mma.m16n8k16. A lane is thread `lane % 4` of
+// group `lane / 4`.
 template <bool TRANSPOSED> void load_matrices(unsigned (&to)[4], const unsigned short* row) {
     if (reinterpret_cast<uintptr_t>(row) % 16) die("a row for ldmatrix is not aligned to 16 bytes");
     const Lanes<const unsigned short*> rows(row);

@@ -7,6 +7,9 @@
 //   STAND_IN_REFUSAL   the error with which loading any PTX fails
 //   STAND_IN_REPORT    a file to which the counts are added at exit
 //   STAND_IN_PTX       a folder in which each module is saved as it was given
+//   STAND_IN_INTERPRET 1 to run the hand-written kernels from their PTX too, and not from their sources
+//   STAND_IN_SPILLS    1 to grant memory beyond a device's own, as Windows's driver does
+//   STAND_IN_CRASH     the number of the launch that crashes, after which every call fails
 #include <algorithm>
 #include <cstdarg>
 #include <cstdio>
@@ -20,7 +23,7 @@
 #include <string>
 #include <vector>
 
-#include "stand_in.h"
+#include "ptx.h"
 
 const Kernel* Kernel::first;
 
@@ -33,7 +36,7 @@ void die(const char* format, ...) {
 
 namespace {
 
-enum Code { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, NO_BINARY_FOR_GPU = 209, NOT_FOUND = 500 };
+enum Code { SUCCESS = 0, INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NO_DEVICE = 100, NO_BINARY_FOR_GPU = 209, NOT_FOUND = 500, ILLEGAL_ADDRESS = 700 };
 
 size_t setting(const char* name, size_t otherwise) { return getenv(name) ? strtoull(getenv(name), nullptr, 10) : otherwise; }
 
@@ -59,8 +62,16 @@ struct Allocation : Object {
 };
 
 struct Module : Object {
-    std::string text;
+    std::string text, name;
+    size_t argument_bytes = 0;
+    unsigned most_threads = 0, pending_launches = 0;
+    // It runs from its source, with any epilogue interpreted, or else as a program.
     const Kernel* kernel = nullptr;
+    std::unique_ptr<ptx::Epilogue> epilogue;
+    std::unique_ptr<ptx::Program> program;
+
+    // The number that follows `key` in the text.
+    size_t number_after(const std::string& key) const { return strtoul(&text[text.find(key) + key.size()], nullptr, 10); }
 };
 
 struct Stream : Object {
@@ -82,6 +93,8 @@ struct Launch {
 
 struct Graph : Object {
     std::vector<Launch> nodes;
+    // The nodes that each waits for.
+    std::vector<std::vector<size_t>> after;
     // Null unless it is executable.
     Graph* origin = nullptr;
 };
@@ -92,6 +105,9 @@ struct State {
     size_t capacity = setting("STAND_IN_MEMORY", size_t(8) << 30);
     // The number of requests for memory that succeed before one fails, if it is not negative.
     long requests_left = -1;
+    bool has_crashed = false;
+    // The module of the launch with the most blocks so far.
+    std::pair<unsigned, std::string> largest;
     std::map<const void*, std::unique_ptr<Object>> objects;
     std::map<std::string, long> counts;
 
@@ -113,7 +129,8 @@ struct State {
     if (!state.is_initialised) die("%s came before cuInit", __func__)
 #define CALL_IN_CONTEXT \
     CALL;               \
-    if (!current || !current->retained) die("%s needs a current context", __func__)
+    if (!current || !current->retained) die("%s needs a current context", __func__); \
+    if (state.has_crashed) return ILLEGAL_ADDRESS
 
 // Whether a request for memory, of which a module and a graph make some too, is the one that was to fail.
 bool is_refused() { return state.requests_left >= 0 && state.requests_left-- == 0; }
@@ -160,17 +177,16 @@ void require_idle(const char* action) {
 
 // The allocation that has all of a range.
 Allocation& owner_of(const void* address, size_t bytes) {
-    auto after = state.objects.upper_bound(address);
-    auto* found = after == state.objects.begin() ? nullptr : dynamic_cast<Allocation*>(std::prev(after)->second.get());
-    if (!found || static_cast<const unsigned char*>(address) + bytes > found->memory.start + found->memory.bytes) {
-        die("%zu bytes at %p are not within an allocation", bytes, address);
-    }
-    return find<Allocation>(found->memory.start);
+    const auto [start, size] = ptx::allocation_at(reinterpret_cast<uintptr_t>(address));
+    if (reinterpret_cast<uintptr_t>(address) + bytes > start + size) die("%zu bytes at %p are not within an allocation", bytes, address);
+    return find<Allocation>(reinterpret_cast<void*>(start));
 }
 
 Code allocate(void** address, size_t bytes, bool is_on_host) {
     if (bytes == 0) return INVALID_VALUE;
-    if (is_refused() || (!is_on_host && bytes > state.capacity - std::min(state.capacity, current->used))) return OUT_OF_MEMORY;
+    const bool is_full = !is_on_host && bytes > state.capacity - std::min(state.capacity, current->used);
+    if (is_refused() || (is_full && !setting("STAND_IN_SPILLS", 0))) return OUT_OF_MEMORY;
+    state.counts["allocations"]++;
     auto* allocation = new Allocation(bytes, is_on_host);
     keep(allocation, *address = allocation->memory.start);
     current->used += is_on_host ? 0 : bytes;
@@ -189,26 +205,54 @@ Code release(void* address, bool is_on_host) {
 }
 
 Launch checked(const Description& d) {
-    const Kernel* kernel = find<Module>(d.function).kernel;
-    if (!kernel || d.extra || !d.arguments) die("a launch has no function, or its arguments in the wrong form");
+    const Module& module = find<Module>(d.function);
+    const char* name = module.name.c_str();
+    if (module.name.empty() || d.extra || !d.arguments) die("a launch has no function, or its arguments in the wrong form");
     const bool is_flat = d.grid[1] == 1 && d.grid[2] == 1 && d.block[1] == 1 && d.block[2] == 1;
-    if (!is_flat || d.grid[0] < 1 || d.grid[0] > INT32_MAX || d.block[0] < 1 || d.block[0] > kernel->most_threads || d.block[0] % 32) {
-        die("%s cannot have %u blocks of %u threads", kernel->name, d.grid[0], d.block[0]);
+    if (!is_flat || d.grid[0] < 1 || d.grid[0] > INT32_MAX || d.block[0] < 1 || d.block[0] > module.most_threads || d.block[0] % 32) {
+        die("%s cannot have %u blocks of %u threads", name, d.grid[0], d.block[0]);
     }
-    const bool has_static_memory = d.shared_bytes > 0 && d.function->text.find("\t.shared") != std::string::npos;
-    if (d.shared_bytes > (has_static_memory ? 40 : 48) * 1024) die("%s cannot have %u bytes of shared memory", kernel->name, d.shared_bytes);
-    Launch launch = {d.function, d.grid[0], d.block[0], d.shared_bytes, std::vector<uint64_t>(kernel->argument_bytes / 8)};
-    memcpy(launch.argument.data(), d.arguments[0], kernel->argument_bytes);
+    const bool has_static_memory = d.shared_bytes > 0 && module.text.find("\t.shared") != std::string::npos;
+    if (d.shared_bytes > (has_static_memory ? 40 : 48) * 1024) die("%s cannot have %u bytes of shared memory", name, d.shared_bytes);
+    Launch launch = {d.function, d.grid[0], d.block[0], d.shared_bytes, std::vector<uint64_t>(module.argument_bytes / 8)};
+    memcpy(launch.argument.data(), d.arguments[0], module.argument_bytes);
     return launch;
 }
 
+void run(const Launch& launch) {
+    const Module& module = find<Module>(launch.function);
+    const void* argument = launch.argument.data();
+    if (module.program) {
+        return ptx::run_grid(*module.program, argument, launch.blocks, launch.threads, launch.shared_bytes, current->in_reverse);
+    }
+    auto from_source = [&] { run_grid(*module.kernel, argument, launch.blocks, launch.threads, launch.shared_bytes, current->in_reverse); };
+    module.epilogue ? module.epilogue->serve(argument, from_source) : from_source();
+}
+
 void enqueue(Stream* stream, const Launch& launch) {
-    state.counts[std::string("kernel ") + find<Module>(launch.function).kernel->name]++;
-    find<Stream>(stream).pending.push_back([launch] {
-        const Kernel& kernel = *find<Module>(launch.function).kernel;
-        run_grid(kernel, launch.argument.data(), launch.blocks, launch.threads, launch.shared_bytes, current->in_reverse);
+    static const size_t CRASHING = setting("STAND_IN_CRASH", 0);
+    state.counts["kernel " + find<Module>(launch.function).name]++;
+    if (launch.blocks > state.largest.first) state.largest = {launch.blocks, find<Module>(launch.function).text};
+    const bool crashes = size_t(++state.counts["kernels"]) == CRASHING;
+    launch.function->pending_launches++;
+    find<Stream>(stream).pending.push_back([=] {
+        launch.function->pending_launches--;
+        state.has_crashed |= crashes;
+        if (!state.has_crashed) run(launch);
     });
 }
+
+// Each node goes as early as its edges allow, the latest first, so that a missing edge shows.
+void enqueue_node(Stream* stream, const Graph& graph, size_t node, std::vector<bool>& is_queued) {
+    if (is_queued[node]) return;
+    is_queued[node] = true;
+    for (auto earlier = graph.after[node].rbegin(); earlier != graph.after[node].rend(); earlier++) {
+        enqueue_node(stream, graph, *earlier, is_queued);
+    }
+    enqueue(stream, graph.nodes[node]);
+}
+
+Code outcome() { return state.has_crashed ? ILLEGAL_ADDRESS : SUCCESS; }
 
 size_t device_count() { return std::min(setting("STAND_IN_DEVICES", 3), std::size(contexts)); }
 
@@ -226,6 +270,13 @@ size_t node_index(const char* node, const Graph& graph) {
 
 }  // namespace
 
+std::pair<uintptr_t, size_t> ptx::allocation_at(uintptr_t address) {
+    auto after = state.objects.upper_bound(reinterpret_cast<void*>(address));
+    auto* found = after == state.objects.begin() ? nullptr : dynamic_cast<Allocation*>(std::prev(after)->second.get());
+    if (!found || found->context != current) return {};
+    return {reinterpret_cast<uintptr_t>(found->memory.start), found->memory.bytes};
+}
+
 EXPORT void stand_in_set_memory(size_t bytes) {
     const std::lock_guard held(state.lock);
     state.capacity = bytes;
@@ -237,6 +288,13 @@ EXPORT long stand_in_fail_after(long successes) {
     const std::lock_guard held(state.lock);
     std::swap(state.requests_left, successes);
     return successes;
+}
+
+// The PTX of the launch with the most blocks since the last call that `forgets`.
+EXPORT const char* stand_in_largest_kernel(bool forgets) {
+    const std::lock_guard held(state.lock);
+    if (forgets) state.largest = {};
+    return state.largest.second.c_str();
 }
 
 EXPORT long stand_in_count(const char* name) {
@@ -256,7 +314,10 @@ EXPORT Code cuInit(unsigned flags) {
 EXPORT Code cuDriverGetVersion(int* version) { return *version = setting("STAND_IN_VERSION", 12000), SUCCESS; }
 
 EXPORT Code cuGetErrorString(int code, const char** text) {
-    *text = code == OUT_OF_MEMORY ? "out of memory" : code == NO_DEVICE ? "no CUDA-capable device is detected" : nullptr;
+    *text = code == OUT_OF_MEMORY     ? "out of memory"
+            : code == NO_DEVICE       ? "no CUDA-capable device is detected"
+            : code == ILLEGAL_ADDRESS ? "an illegal memory access was encountered"
+                                      : nullptr;
     return *text ? SUCCESS : INVALID_VALUE;
 }
 
@@ -315,7 +376,7 @@ EXPORT Code cuStreamCreateWithPriority(Stream** stream, unsigned flags, int) {
 EXPORT Code cuStreamSynchronize(Stream* stream) {
     CALL_IN_CONTEXT;
     state.counts["waits"]++;
-    return drain(find<Stream>(stream)), SUCCESS;
+    return drain(find<Stream>(stream)), outcome();
 }
 
 EXPORT Code cuStreamDestroy_v2(Stream* stream) {
@@ -354,13 +415,23 @@ EXPORT Code cuMemFreeHost(void* address) {
 EXPORT Code cuMemcpyHtoD_v2(void* to, const void* from, size_t bytes) {
     CALL_IN_CONTEXT;
     if (owner_of(to, bytes).is_on_host) die("cuMemcpyHtoD was given the host's memory as the device's");
-    return wait_for_all_streams(), memcpy(to, from, bytes), SUCCESS;
+    return wait_for_all_streams(), memcpy(to, from, bytes), outcome();
+}
+
+// From pageable memory, which is read at once.
+EXPORT Code cuMemcpyHtoDAsync_v2(void* to, const char* from, size_t bytes, Stream* stream) {
+    CALL_IN_CONTEXT;
+    if (owner_of(to, bytes).is_on_host) die("cuMemcpyHtoDAsync was given the host's memory as the device's");
+    auto& pending = find<Stream>(stream).pending;
+    // A large copy waits instead of being staged whole.
+    if (bytes > 64 * 1024) return wait_for_all_streams(), memcpy(to, from, bytes), outcome();
+    return pending.push_back([=, staged = std::string(from, bytes)] { memcpy(to, staged.data(), bytes); }), SUCCESS;
 }
 
 EXPORT Code cuMemcpyDtoH_v2(void* to, const void* from, size_t bytes) {
     CALL_IN_CONTEXT;
     if (owner_of(from, bytes).is_on_host) die("cuMemcpyDtoH was given the host's memory as the device's");
-    return wait_for_all_streams(), memcpy(to, from, bytes), SUCCESS;
+    return wait_for_all_streams(), memcpy(to, from, bytes), outcome();
 }
 
 EXPORT Code cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stream) {
@@ -370,34 +441,57 @@ EXPORT Code cuMemcpyAsync(char* to, const char* from, size_t bytes, Stream* stre
     return find<Stream>(stream).pending.push_back([=] { memcpy(to, from, bytes); }), SUCCESS;
 }
 
-EXPORT int cuModuleLoadDataEx(Module** module, const char* text, unsigned options, void*, void*) {
+EXPORT int cuModuleLoadDataEx(Module** module, const char* text, unsigned count, const int* options, void** values) {
     CALL_IN_CONTEXT;
+    enum { ERROR_LOG_BUFFER = 5, ERROR_LOG_BUFFER_SIZE_BYTES = 6 };
     const char* target = strstr(text, "\n.target sm_");
-    if (options != 0 || !target) die("a module must be PTX, with no options");
-    if (getenv("STAND_IN_REFUSAL")) return setting("STAND_IN_REFUSAL", 0);
+    if (!target || count != 2 || options[0] != ERROR_LOG_BUFFER || options[1] != ERROR_LOG_BUFFER_SIZE_BYTES) {
+        die("a module must be PTX, with a log for its errors");
+    }
+    if (getenv("STAND_IN_REFUSAL")) {
+        snprintf(static_cast<char*>(values[0]), reinterpret_cast<size_t>(values[1]), "ptxas fatal: refused on request");
+        return setting("STAND_IN_REFUSAL", 0);
+    }
     if (atoi(target + strlen("\n.target sm_")) > 10 * current->major) return NO_BINARY_FOR_GPU;
     if (is_refused()) return OUT_OF_MEMORY;
     (*module = keep(new Module))->text = text;
-    return SUCCESS;
+    state.counts["modules loaded"]++;
+    return state.count("modules", 1), SUCCESS;
 }
 
-EXPORT Code cuModuleGetFunction(Module** function, Module* module, const char* name) {
+EXPORT Code cuModuleGetFunction(Module** function, Module* handle, const char* name) {
     CALL_IN_CONTEXT;
-    const std::string& text = find<Module>(module).text;
-    const Kernel* kernel = Kernel::first;
+    Module& module = find<Module>(handle);
+    const std::string& text = module.text;
+    if (text.find(".entry " + std::string(name) + "(") == std::string::npos) return NOT_FOUND;
+    if (!module.name.empty()) die("only one function of a module is emulated");
+    module.name = name;
+    module.argument_bytes = module.number_after(module.name + "_param_0[");
+    module.most_threads = module.number_after(".maxntid ");
+    if (module.argument_bytes > 4096) die("the argument of %s has %zu bytes", name, module.argument_bytes);
+    if (getenv("STAND_IN_PTX")) {
+        const std::string hash = std::to_string(std::hash<std::string>()(text));
+        std::ofstream(std::string(getenv("STAND_IN_PTX")) + "/" + name + "-" + hash + ".ptx") << text;
+    }
+
+    const Kernel* kernel = setting("STAND_IN_INTERPRET", 0) ? nullptr : Kernel::first;
     while (kernel && strcmp(kernel->name, name)) kernel = kernel->next;
-    if (!kernel || text.find(".entry " + std::string(name) + "(") == std::string::npos) return NOT_FOUND;
-    if (text.find(name + ("_param_0[" + std::to_string(kernel->argument_bytes)) + "]") == std::string::npos) {
+    module.kernel = kernel;
+    if (!kernel) {
+        module.program = std::make_unique<ptx::Program>(text);
+    } else if (text.find("// The epilogue starts.") != std::string::npos) {
+        module.epilogue = std::make_unique<ptx::Epilogue>(text);
+    } else if (kernel->argument_bytes != module.argument_bytes) {
         die("the PTX and the source of %s disagree on the size of its argument", name);
     }
-    if (module->kernel) die("only one function of a module is emulated");
-    if (getenv("STAND_IN_PTX")) std::ofstream(std::string(getenv("STAND_IN_PTX")) + "/" + name + ".ptx") << text;
-    return module->kernel = kernel, *function = module, SUCCESS;
+    return *function = handle, SUCCESS;
 }
 
 EXPORT Code cuModuleUnload(Module* module) {
     CALL_IN_CONTEXT;
-    return destroy(&find<Module>(module)), SUCCESS;
+    if (find<Module>(module).pending_launches) die("%s was unloaded while it was pending", module->name.c_str());
+    destroy(&find<Module>(module));
+    return state.count("modules", -1), SUCCESS;
 }
 
 EXPORT Code cuLaunchKernel(Module* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
@@ -419,8 +513,12 @@ EXPORT Code cuGraphCreate(Graph** graph, unsigned flags) {
 EXPORT Code cuGraphAddKernelNode(char** node, Graph* graph, char* const* after, size_t count, const Description* launch) {
     CALL_IN_CONTEXT;
     auto& nodes = find<Graph>(graph).nodes;
-    const bool follows_the_last = nodes.empty() ? count == 0 : count == 1 && node_index(*after, *graph) + 1 == nodes.size();
-    if (graph->origin || !follows_the_last) die("a graph's nodes must form a chain");
+    std::vector<size_t> earlier;
+    for (size_t edge = 0; edge < count; edge++) earlier.push_back(node_index(after[edge], *graph));
+    std::sort(earlier.begin(), earlier.end());
+    if (graph->origin || std::adjacent_find(earlier.begin(), earlier.end()) != earlier.end()) return INVALID_VALUE;
+    if (!nodes.empty() && (earlier.empty() || earlier.back() + 1 < nodes.size())) state.counts["nodes beside the last"]++;
+    graph->after.push_back(earlier);
     nodes.push_back(checked(*launch));
     return *node = reinterpret_cast<char*>(graph) + nodes.size(), SUCCESS;
 }
@@ -445,7 +543,8 @@ EXPORT Code cuGraphLaunch(Graph* executable, Stream* stream) {
     CALL_IN_CONTEXT;
     if (!find<Graph>(executable).origin) return INVALID_VALUE;
     state.counts["graph launches"]++;
-    for (const Launch& node : executable->nodes) enqueue(stream, node);
+    std::vector<bool> is_queued(executable->nodes.size());
+    for (size_t node = is_queued.size(); node-- > 0;) enqueue_node(stream, *executable, node, is_queued);
     return SUCCESS;
 }
 

@@ -1,4 +1,4 @@
-// A stand-in for the NVIDIA driver, for tests only. It runs the kernels' own sources on the CPU, and is
+// A stand-in for the NVIDIA driver, for tests only. It runs the kernels' own sources, or their PTX, on the CPU, and is
 // stricter than a card: what the driver's documentation forbids or leaves undefined ends the process.
 #pragma once
 #include <cstddef>
@@ -11,12 +11,11 @@ struct Kernel {
     const char* name;
     void (*run)(const void* argument);
     size_t argument_bytes;
-    unsigned most_threads;
     const Kernel* next;
 
     static const Kernel* first;
-    Kernel(const char* name, void (*run)(const void*), size_t argument_bytes, unsigned most_threads)
-        : name(name), run(run), argument_bytes(argument_bytes), most_threads(most_threads), next(first) {
+    Kernel(const char* name, void (*run)(const void*), size_t argument_bytes)
+        : name(name), run(run), argument_bytes(argument_bytes), next(first) {
         first = this;
     }
 };
@@ -53,6 +52,9 @@ extern Dimension threadIdx, blockIdx, blockDim, gridDim;
 extern unsigned char* dynamic_shared;
 
 void wait_for_block(int line);
+
+// Has the PTX interpreter run the kernel's epilogue, on a position, a count and the bits of four results.
+void queue_epilogue(const uint32_t (&operands)[6]);
 
 // Posts a value, waits until the whole warp has, and returns what each lane posted.
 struct Posting {

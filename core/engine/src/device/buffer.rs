@@ -66,7 +66,11 @@ impl Device {
             _ if has_room => self.allocate_on_device(bytes).or_else(on_host),
             _ => None,
         };
-        let home = home.ok_or_else(|| self.ledger.borrow().out_of_memory(what, bytes))?;
+        let Some(home) = home else {
+            // A device that has failed is not full.
+            self.backend.finish()?;
+            return Err(self.ledger.borrow().out_of_memory(what, bytes));
+        };
         let key = self
             .ledger
             .borrow_mut()

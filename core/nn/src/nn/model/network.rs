@@ -81,6 +81,17 @@ pub(in crate::nn) struct Network {
     /// By its place, what an input is filled with if it is left out.
     pub input_defaults: RefCell<BTreeMap<usize, f64>>,
     pub padding_mask: Cell<Option<PaddingMask>>,
+    /// Last, so that it is dropped after the weights and the optimizer's state.
+    _trim: Option<TrimOnDrop>,
+}
+
+/// Returns a dropped model's memory to the device's driver at once.
+struct TrimOnDrop(Engine);
+
+impl Drop for TrimOnDrop {
+    fn drop(&mut self) {
+        crate::budget::trim(&self.0);
+    }
 }
 
 /// What [`Model::set_padding_mask`](super::Model::set_padding_mask) was given.
@@ -107,6 +118,8 @@ impl Network {
             loose: RefCell::default(),
             input_defaults: RefCell::default(),
             padding_mask: Cell::default(),
+            _trim: (!matches!(kind, Kind::Lambda | Kind::Objective))
+                .then(|| TrimOnDrop(engine.clone())),
         }
     }
 

@@ -1,6 +1,9 @@
 //! What only the stand-in can show: the driver's own counts, and a device that is small or that
 //! fails.
 
+mod generated;
+mod interpreter;
+
 use std::ffi::{CString, c_char, c_long};
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
@@ -10,6 +13,7 @@ use nnscript_core::prelude::*;
 use nnscript_core::{ErrorKind, Result};
 
 const MB: usize = 1_000_000;
+const FAULT_RECORDS_BYTES: usize = 80;
 
 /// The stand-in, for one test at a time.
 struct StandIn(MutexGuard<'static, Library>);
@@ -25,7 +29,7 @@ impl StandIn {
     }
 
     fn call<A, R>(&self, name: &str, argument: A) -> R {
-        // SAFETY: the three callers give the types that driver.cpp has.
+        // SAFETY: the callers give the types that driver.cpp has.
         let function = unsafe { self.0.get::<extern "C" fn(A) -> R>(name) };
         function.expect("this driver is not the stand-in")(argument)
     }
@@ -93,17 +97,13 @@ fn a_dropped_model_gives_back_its_memory_and_a_dropped_engine_everything() -> Re
     let (x, y) = data(&engine, 40, 6)?;
     let round =
         || network(&engine, 6, 8)?.fit(&x, &y, Fit::epochs(2).batch_size(8).validation_split(0.2));
-    let own_bytes = driver.count("bytes") - engine.memory().bytes;
     let _ = round()?;
     let settled = driver.held();
     for _ in 0..3 {
         round()?;
         assert_eq!(driver.held(), settled);
     }
-    assert_eq!(
-        (own_bytes, settled[0]),
-        (40, own_bytes + engine.memory().bytes)
-    );
+    assert_eq!(settled[0], FAULT_RECORDS_BYTES + engine.memory().bytes);
     drop((x, y, engine));
     assert_eq!(driver.held(), [0; 3]);
     Ok(())
@@ -283,14 +283,84 @@ fn any_request_for_memory_can_fail_and_leave_nothing_behind() {
         }
         assert_eq!(opened.take().map_or(0, |engine| engine.memory().tensors), 0);
         assert_eq!(driver.held(), [0; 3], "after request {successes} failed");
-        if let Some(outcome) = outcome {
-            assert_eq!(
-                outcome.unwrap_err().kind(),
-                ErrorKind::OutOfMemory,
-                "request {successes}"
-            )
-        } else {
-            return assert!(successes > 50, "only {successes} requests were made");
+        match outcome {
+            // A refusal is tried again if the pool had something to give back.
+            Some(Ok(sum)) => assert!((sum - 8.0).abs() < 1e-4, "request {successes}"),
+            Some(Err(error)) => {
+                assert_eq!(error.kind(), ErrorKind::OutOfMemory, "request {successes}")
+            }
+            None => return assert!(successes > 50, "only {successes} requests were made"),
         }
     }
+}
+
+#[test]
+fn eager_operations_neither_wait_nor_allocate_and_the_pool_is_bounded() -> Result<()> {
+    let driver = StandIn::with_memory(64 * MB);
+    let engine = open();
+    let step = || {
+        let x = engine.tensor([8, 8], &[0.5f32; 64])?;
+        x.matmul(&x)?.add(1.0)?.tanh()?.sum()
+    };
+    step()?;
+    let repeat = || (0..100).for_each(|_| drop(step().unwrap()));
+    assert_eq!(driver.during(["waits", "allocations"], repeat), [0, 0]);
+
+    for len in 1..400 {
+        engine.ones([100 * len], DType::F32)?;
+        assert!(driver.count("bytes") <= FAULT_RECORDS_BYTES + MB);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_step_of_a_perceptron_has_few_launches_and_some_run_side_by_side() -> Result<()> {
+    let driver = StandIn::with_memory(100 * MB);
+    let engine = open();
+    let layers = Model::sequential(&engine, [256])
+        .add(Dense::new(128).activation(Relu))
+        .add(Dense::new(64).activation(Relu));
+    let model = layers.add(Dense::new(6).activation(Softmax)).build()?;
+    model.compile(
+        Adam::new(),
+        Loss::CategoricalCrossentropy,
+        [Metric::Accuracy],
+    )?;
+    let (x, labels) = data(&engine, 640, 256)?;
+    let y = labels.one_hot(6)?;
+    let fit = |steps| {
+        let options = Fit::epochs(1).batch_size(64).steps_per_epoch(steps);
+        driver.during(["kernels", "nodes beside the last"], || {
+            drop(model.fit(&x, &y, options).unwrap())
+        })
+    };
+    let [_, two, three] = [1, 2, 3].map(fit);
+    assert!(three[0] - two[0] <= 16 && three[1] > 0, "{two:?} {three:?}");
+    Ok(())
+}
+
+#[test]
+fn a_bad_id_is_reported_from_the_first_batch_that_has_one() -> Result<()> {
+    let _driver = StandIn::with_memory(100 * MB);
+    let engine = open();
+    let model = Model::sequential(&engine, [1])
+        .add(nnscript_core::nn::Embedding::new(5, 2))
+        .build()?;
+    let embed = |ids: &[Tensor]| Ok(vec![model.apply(&ids[0])?.square()?]);
+    let mut ids = engine.tensor([3, 1], &[0, 0, 7])?;
+    let mut plan = nnscript_core::Plan::record(&engine, &[ids.spec()], embed)?;
+    let mut workspace = nnscript_core::Workspace::new(&engine, plan.workspace_bytes())?;
+    plan.run(&mut workspace, &[ids])?;
+    // The pool gives this the same address.
+    ids = engine.tensor([3, 1], &[9, 0, 0])?;
+    let error = plan
+        .run(&mut workspace, &[ids])?
+        .get(0)
+        .and_then(|output| output.to_bytes())
+        .unwrap_err();
+    assert!(
+        error.message().contains('7') && !error.message().contains('9'),
+        "{error}"
+    );
+    Ok(())
 }
