@@ -13,6 +13,13 @@ template <class T> INLINE T* shared_at(unsigned offset) {
     return reinterpret_cast<T*>(dynamic_shared + offset);
 }
 
+// The block's number, read anew, so that nothing which follows from it need be kept in a register until now.
+INLINE unsigned block_again() {
+    unsigned block;
+    asm volatile("mov.u32 %0, %%ctaid.x;" : "=r"(block));
+    return block;
+}
+
 // Hands over the results at `count` positions in a row, at most four. When the kernel is loaded,
 // ../src/ptx/fusion.rs replaces this comment by a fusion that computes from them and stores.
 INLINE void run_epilogue(unsigned position, unsigned count, float4 results) {

@@ -132,7 +132,8 @@ INLINE void product(const ProductArgs<A, B>& args) {
 
 #pragma unroll
     for (u32 down = 0; down < T::DOWN; down++) {
-        finish_rectangle<T::HEIGHT, T::COLUMNS, T::SLICES>(args, task, down * T::HEIGHT, 0, [&](float* stage) {
+        const Task again(args.layout, T::ROWS, T::COLUMNS, block_again());
+        finish_rectangle<T::HEIGHT, T::COLUMNS, T::SLICES>(args, again, down * T::HEIGHT, 0, [&](float* stage) {
             stage += (slice * T::HEIGHT + row) * (T::COLUMNS + STAGE_PADDING) + column;
 #pragma unroll
             for (u32 i = 0; i < 4 * T::ACROSS; i++) {

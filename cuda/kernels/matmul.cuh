@@ -17,7 +17,7 @@ template <class A, class B> struct ProductArgs {
 struct Task {
     u32 batch, part, row, column, depth;
 
-    INLINE Task(const Layout& layout, u32 height, u32 width) : batch(blockIdx.x) {
+    INLINE Task(const Layout& layout, u32 height, u32 width, u32 block = blockIdx.x) : batch(block) {
         column = layout.column_tiles.split(batch) * width;
         row = layout.row_tiles.split(batch) * height;
         part = layout.parts.split(batch);

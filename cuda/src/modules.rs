@@ -9,7 +9,7 @@ use std::{io, thread};
 
 use cust::context::{Context, CurrentContext};
 use cust::sys::{self, CUfunction, CUjit_option, CUmodule};
-use nnscript_engine::Result;
+use nnscript_engine::{Error, Result};
 
 use crate::driver::Outcome;
 use crate::ptx::Kernel;
@@ -53,10 +53,10 @@ impl Module {
         loaded
             .checked()
             .map_err(|error| match CStr::from_bytes_until_nul(&log) {
-                Ok(log) if !log.is_empty() => error.with_help(format!(
-                    "the driver's compiler says: {}",
-                    log.to_string_lossy()
-                )),
+                Ok(log) if !log.is_empty() => Error::new(
+                    error.kind(),
+                    format!("{}: {}", error.message(), log.to_string_lossy().trim()),
+                ),
                 _ => error,
             })?;
         let mut module = Self {

@@ -190,7 +190,8 @@ def compare_generating(source: str, folder: Path) -> None:
     prompts = ["The capital of France is", "One, two,", "def add(a, b):\n    return a + b\n\ndef"]
     script = f"""let source = "{source}";
         let prompts = Tokenizer(source).encode({json.dumps(prompts)});
-        print(from_pretrained(source).generate(prompts, #{{ max_new_tokens: 24, min_new_tokens: 24 }}).to_array());"""
+        let lengths = #{{ max_new_tokens: 24, min_new_tokens: 24 }};
+        print(from_pretrained(source).generate(prompts, lengths).to_array());"""
     [rows] = nnscript(folder, script)
     model = hf.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     for prompt, row in zip(prompts, rows, strict=True):

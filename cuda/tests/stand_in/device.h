@@ -47,6 +47,8 @@ template <class T> T atomicCAS(T* at, T expected, T value) {
 
 template <class T> void atomicMax(T* at, T value) { *at = *at < value ? value : *at; }
 
+inline unsigned block_again() { return blockIdx.x; }
+
 inline void run_epilogue(unsigned position, unsigned count, float4 results) {
     const uint4 bits = __builtin_bit_cast(uint4, results);
     queue_epilogue({position, count, bits.x, bits.y, bits.z, bits.w});
