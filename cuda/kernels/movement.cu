@@ -145,3 +145,22 @@ KERNEL(one_hot, THREADS, 4, OneHotArgs) {
     const i64 column = a.classes.split(row);
     a.to[position] = a.labels.get(row) == column;
 }
+
+struct PutArgs {
+    // [count, row] and [len, row]
+    const void* from;
+    void* to;
+    const int* places;
+    const Fault* halting;
+    u64 units, len;
+    Divisor row;
+    u32 unit;
+};
+
+KERNEL(put_rows, THREADS, 4, PutArgs) {
+    const u64 position = thread_position();
+    if (position >= a.units) return;
+    u64 row = position;
+    const u64 column = a.row.split(row), place = i64(a.places[row]);
+    if (place < a.len && !a.halting->kind) copy_unit(a.unit, a.from, position, a.to, place * a.row.value + column);
+}

@@ -48,6 +48,7 @@ unsafe impl<B: Backend> Backend for OwnMatMul<B> {
             }),
             inputs,
             outputs,
+            ..
         }) = work
             && let (&[rows, depth], &[_, columns]) = (&*inputs[0].shape, &*inputs[1].shape)
             && inputs

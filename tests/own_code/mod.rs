@@ -20,7 +20,8 @@ scripts!(
     mistakes,
     attention,
     output_layer,
-    lora
+    lora,
+    sparse_updates
 );
 
 #[test]

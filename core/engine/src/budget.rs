@@ -20,6 +20,8 @@ use crate::{
 /// Asking the system takes longer than a small fit, and it never has less than this to give.
 const WORTH_ASKING: usize = 1 << 26;
 
+pub use crate::gradient::sparse::SparseRows;
+
 /// [`Plan::record`] with ways to save memory.
 pub fn plan_with(
     engine: &Engine,

@@ -133,6 +133,7 @@ impl Job {
             Op::Reduce(op) => self.reduce(op, call),
             Op::CumulativeSum(op) => self.running_sum(op, call),
             Op::Take(op) => self.take(op, call),
+            Op::PutRows(_) => self.put_rows(call),
             Op::RowsAt(op) => self.rows_at(op, call),
             Op::OneHot(_) => self.one_hot(call),
             Op::Random(op) => self.random(op, call),

@@ -260,6 +260,28 @@ impl Job {
         self.for_each("take", units, arguments)
     }
 
+    pub(super) fn put_rows(&mut self, call: &OpCall) -> Result<()> {
+        let table = call.inputs[0];
+        if !call.is_in_place {
+            self.gather(call, 0, &strides(&table.shape, table.dtype))?;
+        }
+        let [_, len, inner] = table.shape.around(0..1);
+        let row_bytes = inner * table.dtype.size();
+        let unit = unit_for([row_bytes]);
+        let units = call.inputs[2].bytes() / unit;
+        let places = fields![
+            Place::Input(2),
+            Place::Output(0),
+            Place::Input(1),
+            Place::Halted
+        ];
+        self.for_each(
+            "put_rows",
+            units,
+            fields![places, units, len, Divisor(row_bytes / unit), unit as u32],
+        )
+    }
+
     pub(super) fn one_hot(&mut self, call: &OpCall) -> Result<()> {
         let classes = call.outputs[0].shape[call.inputs[0].shape.rank()];
         let len = call.outputs[0].shape.size();

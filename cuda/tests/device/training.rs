@@ -55,3 +55,20 @@ fn training_twice_gives_the_same_bits() {
         assert!(first == second);
     }
 }
+
+#[test]
+fn a_large_table_is_updated_by_its_rows_as_on_the_cpu() {
+    super::agree(2, 1e-5, |engine, rng| {
+        let model = Model::sequential(engine, [3])
+            .add(nnscript_core::nn::Embedding::new(500, 6))
+            .build()?;
+        model.compile(Adam::new().lazy(true), Loss::MeanSquaredError, [])?;
+        let ids = rng.whole(engine, &[12, 3], 490, 500, DType::I32)?;
+        model.fit(
+            &ids,
+            &rng.floats(engine, &[12, 3, 6])?,
+            Fit::epochs(2).batch_size(4),
+        )?;
+        Ok(vec![model.weights()[0].value()?])
+    });
+}

@@ -17,15 +17,15 @@
 //! - Internals: the timing of the `on_var` hook, the representation of a shared `Dynamic`,
 //!   `GlobalRuntimeState::constants`, `AST::iter_fn_def` and the reference count of a name.
 //!
+//! # [`comparisons`]
+//! - Rhai compares floats with a tolerance, so that `1e-20 > 0.0` and `1e30 < inf` are false.
+//! - We parse comparisons as custom operators, which the fast operators cannot bypass, and make them exact.
+//! - Internals: `Engine::on_parse_token`, `Token`, and the precedence of the built-in comparisons.
+//!
 //! # [`conditions`]
 //! - Rhai's `filter`, `all`, `==` on arrays and the like take any answer but `true` for `false`.
 //! - We replace them with versions that refuse a tensor as an answer.
 //! - Internals: `FnPtr::call_raw_with_extra_args`.
-//!
-//! # [`float_comparisons`]
-//! - Rhai compares floats with a tolerance, so that `1e-20 > 0.0` and `1e30 < inf` are false.
-//! - We register exact comparisons, and turn off the fast operators that would bypass them.
-//! - Internals: none.
 //!
 //! # [`large_allocations`]
 //! - Rhai's `pad`, `blob`, `replace` and `to_json` can ask for any amount of memory in one
@@ -79,8 +79,9 @@
 
 pub(crate) mod captured_values;
 pub(crate) mod closure_cycles;
+pub(crate) mod comparisons;
 pub(crate) mod conditions;
-pub(crate) mod float_comparisons;
+
 pub(crate) mod large_allocations;
 pub(crate) mod next_calls;
 pub(crate) mod sleep_and_exit;

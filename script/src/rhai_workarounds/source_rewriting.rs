@@ -41,7 +41,8 @@ impl Tokens {
             if let Some(list) = tokens.0.borrow_mut().as_mut() {
                 list.push((token.clone(), position));
             }
-            token
+            // Rhai takes one such hook.
+            super::comparisons::rename(token)
         });
         rhai.register_fn(
             OPENING.trim_end_matches('('),

@@ -5,6 +5,8 @@ use std::collections::BTreeSet;
 use nnscript_io::names;
 use rhai::{Dynamic, EvalAltResult, Map, ParseError, ParseErrorType};
 
+use crate::rhai_workarounds::comparisons;
+
 use super::limits::Stop;
 use super::{MAX_CALL_DEPTH, Run};
 use crate::bindings::calls::hints;
@@ -179,7 +181,7 @@ fn unknown_function(run: &Run, name: &str, types: &str) -> String {
 }
 
 pub(super) fn syntax(error: &ParseError, max_depth: usize) -> Fault {
-    let fault = Fault::argument(sentence(error.err_type()));
+    let fault = Fault::argument(comparisons::restore_symbols(sentence(error.err_type())));
     match error.err_type() {
         ParseErrorType::ExprTooDeep => Fault::argument(format!(
             "this expression is nested more than {max_depth} levels deep"

@@ -22,7 +22,7 @@ use crate::rhai_workarounds::CLOSURE_PREFIX;
 use crate::rhai_workarounds::INDEXER;
 use crate::rhai_workarounds::closure_cycles::Captures;
 use crate::rhai_workarounds::source_rewriting::Tokens;
-use crate::rhai_workarounds::{float_comparisons, large_allocations};
+use crate::rhai_workarounds::{comparisons, large_allocations};
 use crate::{Host, Hub};
 
 /// Found by name, since a closure could not capture a constant of a Rhai module.
@@ -171,7 +171,7 @@ impl Run {
         self.tokens.install(&mut rhai);
         self.registry.install(self, &mut rhai);
         large_allocations::install(self, &mut rhai);
-        float_comparisons::install(&mut rhai);
+        comparisons::install(&mut rhai);
 
         let host = Rc::clone(&self.host);
         rhai.on_print(move |text| host.print(text));

@@ -23,6 +23,7 @@ pub enum Work {
 
 /// An operation that has a kernel of its own, on operands that its shape rule has accepted.
 #[derive(Clone)]
+#[non_exhaustive]
 pub struct OpCall {
     /// The operation. None of its sizes is open.
     pub op: Op,
@@ -30,6 +31,10 @@ pub struct OpCall {
     pub inputs: Vec<Spec>,
     /// What it writes.
     pub outputs: Vec<Spec>,
+    /// Whether a matmul inside it may round `float32` operands to `bfloat16`.
+    pub is_mixed_precision: bool,
+    /// Whether its output is the same memory as its first input. Only [`PutRows`](crate::op::PutRows) is run so.
+    pub is_in_place: bool,
 }
 
 impl OpCall {
@@ -44,6 +49,8 @@ impl OpCall {
             op,
             inputs,
             outputs,
+            is_mixed_precision: false,
+            is_in_place: false,
         }
     }
 }

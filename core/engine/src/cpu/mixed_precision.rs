@@ -1,5 +1,5 @@
-//! Mixed precision: operands that are stored as `bfloat16`. Kernels always compute in `f32`, and
-//! convert such operands a block at a time.
+//! Mixed precision: operands that are stored as `bfloat16`. Kernels convert them to `f32` a block at a
+//! time, unless they work in [`pairs`](super::pairs).
 
 use half::bf16;
 
@@ -21,6 +21,11 @@ pub(super) struct FloatFormat {
 }
 
 impl FloatFormat {
+    pub const FLOAT32: Self = Self {
+        is_bf16: false,
+        is_copied: false,
+    };
+
     pub fn of(spec: Spec) -> Self {
         let is_bf16 = spec.dtype == DType::BF16;
         Self {

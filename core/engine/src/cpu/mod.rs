@@ -14,6 +14,7 @@ mod machine;
 mod matmul;
 mod mixed_precision;
 mod movement;
+mod pairs;
 mod random;
 mod recurrent;
 mod reduce;
@@ -42,6 +43,7 @@ pub(crate) use {
 
 use crate::{
     backend::{ALIGNMENT, Address, Backend, Kernel, OpCall, Work},
+    dtype::DType,
     error::Result,
     op::Op,
 };
@@ -87,8 +89,15 @@ impl Cpu {
     fn prepare_call(&self, call: &OpCall, epilogue: Option<fused::Program>) -> Box<dyn Routine> {
         let machine = &*self.machine;
         // The filters are the last axis of the kernel, and of the results' gradient.
-        let is_winograd =
-            |window, images| winograd::suits(machine.isa, window, images, call.inputs[1].shape[3]);
+        // Pairs of `bfloat16` save as many multiplications, with no transforms.
+        let is_in_pairs = machine.isa.has_pairs()
+            && call
+                .inputs
+                .first()
+                .is_some_and(|input| input.dtype == DType::BF16);
+        let is_winograd = |window, images| {
+            !is_in_pairs && winograd::suits(machine.isa, window, images, call.inputs[1].shape[3])
+        };
         match &call.op {
             Op::MatMul(op) if matmul::FewRows::suits(op, call) => {
                 Box::new(matmul::FewRows::new(op, call, epilogue))
@@ -133,6 +142,7 @@ impl Cpu {
             Op::Sort(_) => Box::new(scan::Sort::new(machine, call)),
             Op::Take(op) => Box::new(index::Take::new(op, call)),
             Op::ScatterAdd(op) => Box::new(index::ScatterAdd::new(op, call)),
+            Op::PutRows(_) => Box::new(index::PutRows::new(call)),
             Op::RowsAt(op) => Box::new(index::RowsAt::new(op, call)),
             Op::OneHot(_) => Box::new(index::OneHot::new(call)),
             Op::Random(op) => Box::new(random::Random::new(op, call)),

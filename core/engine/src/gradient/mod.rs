@@ -3,6 +3,7 @@
 mod backward;
 pub(crate) mod composed;
 pub(crate) mod output_layer;
+pub(crate) mod sparse;
 mod sums;
 
 use alloc::vec::Vec;

@@ -141,6 +141,54 @@ impl Rules for ScatterAdd {
     }
 }
 
+/// Replaces some rows of a table. Inputs: the table, an `int32` place for each new row, and those rows.
+///
+/// A row whose place is outside the table is left out, and no two may have the same place. Where the table is a variable
+/// that the result is assigned to, a plan writes only those rows.
+#[derive(Clone, Debug)]
+pub struct PutRows;
+
+impl Rules for PutRows {
+    fn blanks(offer: &mut dyn FnMut(Self)) {
+        offer(Self);
+    }
+
+    fn signature(&self) -> Signature {
+        Signature {
+            name: "put_rows",
+            operands: Operands::Each(&[ANY, Some(DType::I32), ANY]),
+            execution: Execution::Kernel,
+            activations: Activations::None,
+            bfloat16: Bfloat16::None,
+        }
+    }
+
+    fn attributes(&mut self, _: Visit) -> Result<()> {
+        Ok(())
+    }
+
+    fn outputs(&self, inputs: &[&TensorType]) -> Result<Vec<TensorType>> {
+        let [table, places, rows] = [0, 1, 2].map(|input| inputs[input].spec());
+        let fits = places.shape.rank() == 1
+            && table.shape.rank() > 0
+            && rows == table.with_shape(table.shape.with(0, places.shape[0])?);
+        ensure!(
+            fits,
+            Shape,
+            "{rows} are not rows of {table} for the places {places}"
+        );
+        one(inputs[0].clone())
+    }
+
+    fn gradient(&self, _: &Backward, _: usize) -> Result<Option<Tensor>> {
+        bail!(Argument, "put_rows has no gradient")
+    }
+
+    fn along_batch(&self, _: &[Sharded], _: usize) -> AlongBatch<'_> {
+        AlongBatch::mixes_if(true)
+    }
+}
+
 /// This many rows, from a position that is itself a tensor. Inputs: the tensor, the position.
 #[derive(Clone, Debug)]
 pub struct RowsAt(pub usize);

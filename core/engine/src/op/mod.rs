@@ -31,7 +31,7 @@ use alloc::vec::Vec;
 pub use attention::{Attention, AttentionGradient, AttentionSizes};
 pub use attribute::{Attribute, Visit};
 pub use elementwise::{Binary, Elementwise, Function, Literal, SELU_ALPHA, SELU_SCALE, Unary};
-pub use index::{OneHot, RowsAt, ScatterAdd, Take};
+pub use index::{OneHot, PutRows, RowsAt, ScatterAdd, Take};
 pub use matmul::MatMul;
 pub use movement::{AllReduce, Concatenate, Flip, Pad, Slice, Transpose};
 pub(crate) use random::state_for_seed;
@@ -116,7 +116,7 @@ macro_rules! operations {
 operations! {
     Elementwise, Broadcast, Fill, SizeValue,
     Reshape, Transpose, Slice, Flip, Pad, Concatenate, AllReduce,
-    Take, ScatterAdd, RowsAt, OneHot,
+    Take, ScatterAdd, PutRows, RowsAt, OneHot,
     Reduce, CumulativeSum, Sort,
     Softmax, CrossEntropy,
     MatMul,

@@ -8,7 +8,7 @@ use super::{
     layout::{self, Lifetime},
 };
 use crate::{
-    backend::{Address, Work},
+    backend::{Address, OpCall, Work},
     device::{Label, Phase, Scope},
     error::Result,
     op::{Elementwise, Op},
@@ -222,7 +222,7 @@ impl Assembly {
     }
 
     /// Whether launch `index` may write an output straight into `variable`. If the launch also
-    /// reads the old value, its fusion is told so.
+    /// reads the old value, it is told so.
     fn claim(
         &self,
         variable: usize,
@@ -234,6 +234,20 @@ impl Assembly {
         else {
             return true;
         };
+        if reader == index
+            && matches!(
+                launch.work,
+                Work::Op(OpCall {
+                    op: Op::PutRows(_),
+                    ..
+                })
+            )
+            && launch.inputs.iter().rposition(|&input| input == old) == Some(0)
+            && let Work::Op(call) = &mut launch.to_mut().work
+        {
+            call.is_in_place = true;
+            return true;
+        }
         if reader > index || !launch.reads_in_step(old) {
             return false;
         }

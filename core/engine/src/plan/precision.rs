@@ -1,7 +1,7 @@
 //! Mixed precision: keeping activations, and their gradients, in `bfloat16` between launches.
 //!
-//! Only what is stored changes. Every launch still computes in `float32`, and weights, statistics,
-//! the outputs and whatever is outside a named scope stay as they are.
+//! Sums and elementwise arithmetic stay in `float32`, as do weights, statistics, the outputs and whatever is
+//! outside a named scope. A device that multiplies `bfloat16` faster may round the operands of a matmul.
 
 use alloc::{vec, vec::Vec};
 
@@ -61,6 +61,7 @@ pub(super) fn use_bfloat16(program: &mut Program, order: &[usize], launches: &mu
         work,
         inputs,
         outputs,
+        node,
         ..
     } in launches
     {
@@ -93,6 +94,8 @@ pub(super) fn use_bfloat16(program: &mut Program, order: &[usize], launches: &mu
         let mut read: Vec<&mut DType> = Vec::new();
         let mut written: Vec<&mut DType> = Vec::new();
         if let Some(call) = call {
+            let scope = &program.nodes[*node].scope;
+            call.is_mixed_precision = scope.name.is_some() && scope.phase != Phase::Update;
             read.extend(call.inputs.iter_mut().map(|spec| &mut spec.dtype));
             written.extend(
                 call.outputs

@@ -185,6 +185,12 @@ pub trait VariableExt {
     /// Sets that.
     fn set_constraint(&self, constraint: Rc<Constraint>);
 
+    /// Whether it is an embedding's table, of which a lazy optimizer updates only the rows that have a gradient.
+    fn is_table(&self) -> bool;
+
+    /// Says that it is.
+    fn mark_as_table(&self);
+
     /// Copies its first little-endian bytes out, without allocating.
     fn read_bytes(&self, bytes: &mut [u8]) -> Result<()>;
 
@@ -242,6 +248,14 @@ impl VariableExt for Variable {
 
     fn constraint(&self) -> Option<Rc<Constraint>> {
         self.0.constraint.borrow().clone()
+    }
+
+    fn is_table(&self) -> bool {
+        self.0.is_table.get()
+    }
+
+    fn mark_as_table(&self) {
+        self.0.is_table.set(true);
     }
 
     fn set_constraint(&self, constraint: Rc<Constraint>) {

@@ -41,6 +41,7 @@ pub(crate) struct State {
     contents: RefCell<Contents>,
     is_trainable: Cell<bool>,
     pub constraint: RefCell<Option<Rc<Constraint>>>,
+    pub is_table: Cell<bool>,
 }
 
 /// What an optimizer does to a variable's new value before assigning it.
@@ -81,6 +82,7 @@ impl Variable {
             contents: RefCell::new(Contents::Deferred(Rc::new(make))),
             is_trainable: Cell::new(true),
             constraint: RefCell::default(),
+            is_table: Cell::default(),
         }))
     }
 

@@ -232,11 +232,17 @@ pub fn isas() -> Vec<Isa> {
         );
         return vec![Isa::detect()];
     }
-    let mut isas = vec![Isa::Portable, Isa::detect()];
+    // Pairs of `bfloat16` round the operands, so they have tests of their own.
+    let best = match Isa::detect() {
+        #[cfg(target_arch = "x86_64")]
+        Isa::Avx512Bf16 => Isa::Avx512,
+        other => other,
+    };
+    let mut isas = vec![Isa::Portable, best];
     #[cfg(test)]
     isas.splice(..0, [Isa::Wide, Isa::Narrow]);
     #[cfg(target_arch = "x86_64")]
-    isas.extend((Isa::detect() == Isa::Avx512).then_some(Isa::Avx2));
+    isas.extend((best == Isa::Avx512).then_some(Isa::Avx2));
     isas.dedup();
     isas
 }

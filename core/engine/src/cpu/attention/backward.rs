@@ -1,6 +1,6 @@
 //! The gradients of one head of keys and values, and of the heads of queries that share it.
 
-use super::{BAND_QUERIES, BLOCK_KEYS, Head, KEY, QUERY, Task, VALUE, pieces, transposed};
+use super::{BAND_QUERIES, BLOCK_KEYS, Head, KEY, QUERY, Task, VALUE, pieces};
 use crate::cpu::{
     simd::{Vector, math},
     slice_at_mut,
@@ -40,10 +40,10 @@ impl Task<'_> {
 
             for keys in pieces(0..sizes.keys, BLOCK_KEYS) {
                 let key_columns =
-                    self.pack(0, transposed(key.from(keys.start)), [key.size, keys.len()]);
+                    self.pack(0, key.from(keys.start).transposed(), [key.size, keys.len()]);
                 let value_columns = self.pack(
                     1,
-                    transposed(value.from(keys.start)),
+                    value.from(keys.start).transposed(),
                     [value.size, keys.len()],
                 );
                 let key_rows = self.pack(2, key.from(keys.start), [keys.len(), key.size]);
@@ -93,7 +93,7 @@ impl Task<'_> {
                             let packed = self.pack(3, factor, [rows, target.size]);
                             let size = [count, rows, target.size];
                             self.multiply(
-                                transposed(tile.from(0)),
+                                tile.from(0).transposed(),
                                 packed,
                                 target.from(keys.start),
                                 size,

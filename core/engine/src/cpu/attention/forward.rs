@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use super::{BAND_QUERIES, BLOCK_KEYS, KEY, QUERY, TASK_QUERIES, Task, VALUE, pieces, transposed};
+use super::{BAND_QUERIES, BLOCK_KEYS, KEY, QUERY, TASK_QUERIES, Task, VALUE, pieces};
 use crate::cpu::{
     simd::{Vector, math},
     slice_at_mut,
@@ -61,7 +61,8 @@ impl Task<'_> {
                 if count == 0 {
                     continue;
                 }
-                let packed_keys = self.pack(0, transposed(key.from(keys.start)), [key.size, count]);
+                let packed_keys =
+                    self.pack(0, key.from(keys.start).transposed(), [key.size, count]);
                 let packed_values = self.pack(1, value.from(keys.start), [count, value.size]);
                 for band in pieces(queries.clone(), BAND_QUERIES) {
                     let count = self.seen(head, &band, &keys);

@@ -19,7 +19,8 @@ use core::ops::Range;
 use super::{
     Isa, Machine, Operands, Routine,
     matmul::panel::{self, Gemm, Matrix, Rows, Run, TILE_ROWS},
-    padded,
+    mixed_precision::FloatFormat,
+    padded, pairs,
     random::scramble,
     slice_at,
 };
@@ -51,6 +52,8 @@ pub(super) struct Attention {
     /// The floats of a tile, and of any packed operand.
     tile_len: usize,
     packed_len: usize,
+    /// If its products are computed in [`pairs`], where in a worker's scratch an operand is converted.
+    pairs_at: Option<usize>,
     /// The floats from one worker's scratch to the next.
     worker_step: usize,
 }
@@ -72,6 +75,8 @@ impl Attention {
         let [tiles, packed] = if is_gradient { [2, 4] } else { [1, 2] };
         let scores =
             (sizes.batch * sizes.heads * sizes.queries.max(TILE_ROWS)).saturating_mul(sizes.keys);
+        let in_pairs = pairs::suits(isa, call, sizes.size.min(sizes.value_size), keys);
+        let used = tiles * tile_len + packed * packed_len;
         Self {
             op,
             sizes,
@@ -80,7 +85,13 @@ impl Attention {
             tile_step,
             tile_len,
             packed_len,
-            worker_step: tiles * tile_len + packed * packed_len,
+            pairs_at: in_pairs.then_some(used),
+            worker_step: used
+                + if in_pairs {
+                    tile_len.max(packed_len)
+                } else {
+                    0
+                },
         }
     }
 }
@@ -169,14 +180,6 @@ impl Head {
     }
 }
 
-fn transposed(matrix: Matrix) -> Matrix {
-    Matrix {
-        row_step: matrix.column_step,
-        column_step: matrix.row_step,
-        ..matrix
-    }
-}
-
 /// The right operand of a matmul, in the microkernel's panels.
 #[derive(Clone, Copy)]
 struct Packed {
@@ -240,8 +243,40 @@ impl Task<'_> {
     unsafe fn pack(&self, place: usize, matrix: Matrix, [depth, columns]: [usize; 2]) -> Packed {
         let panels = self.scratch.wrapping_add(place * self.attention.packed_len);
         // SAFETY: `packed_len` allows for any such matrix, and one of its steps is 1.
-        unsafe { panel::pack(self.isa, matrix, depth, columns, panels, depth) };
-        Packed { panels, depth }
+        unsafe {
+            let (transposed, depth) = self.converted(matrix.transposed(), [columns, depth]);
+            panel::pack(
+                self.isa,
+                transposed.transposed(),
+                depth,
+                columns,
+                panels,
+                depth,
+            );
+            Packed { panels, depth }
+        }
+    }
+
+    /// `[rows, depth]` of `matrix` as the GEMM takes it, until the next call, and its depth there.
+    ///
+    /// # Safety
+    /// Those elements must exist, and be no more than a tile or a packed operand has.
+    unsafe fn converted(&self, matrix: Matrix, [rows, depth]: [usize; 2]) -> (Matrix, usize) {
+        let Some(at) = self.attention.pairs_at else {
+            return (matrix, depth);
+        };
+        let steps = [matrix.row_step, matrix.column_step];
+        // SAFETY: there is room for so many at `pairs_at`, which is set only if the processor has pairs.
+        let pairs = unsafe {
+            FloatFormat::FLOAT32.pairs(
+                self.isa,
+                matrix.first.cast_mut().cast(),
+                steps,
+                [rows, depth],
+                self.scratch.add(at),
+            )
+        };
+        (pairs, depth.div_ceil(2))
     }
 
     /// `c = a @ b`, or with `accumulate` `c += a @ b`, for a result of `[rows, columns]`.
@@ -256,6 +291,8 @@ impl Task<'_> {
         [rows, depth, columns]: [usize; 3],
         accumulate: bool,
     ) {
+        // SAFETY: the caller guarantees A, which is part of a tile or a band of one head.
+        let (a, depth) = unsafe { self.converted(a, [rows, depth]) };
         let runs = [Run {
             a: 0,
             b: 0,
@@ -264,6 +301,7 @@ impl Task<'_> {
         let gemm = Gemm {
             a_step: a.column_step,
             accumulate,
+            in_pairs: self.attention.pairs_at.is_some(),
             ..Gemm::packed(self.isa, &runs, b.panels, b.depth, columns)
         };
         let rows = Rows {

@@ -232,6 +232,16 @@ impl Bands {
         padded(lines * self.line_step())
     }
 
+    /// The floats of the scratch that a copy of a band with this many lines fills.
+    pub fn copied_parts(&self, lines: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (count, len) = match &self.tap_offsets {
+            Some(offsets) => (offsets.len(), lines * self.line_step()),
+            None => (1, self.down.span(lines) * self.line_step()),
+        };
+        let step = self.height * self.line_step();
+        (0..count).map(move |part| part * step..part * step + len)
+    }
+
     /// Returns the top left corner of the band's first window: in the images, or in a padded copy
     /// that is made in `scratch`.
     ///

@@ -25,8 +25,10 @@ use crate::{
             panel::{self, Gemm, Matrix, Repeat, Rows, Run},
             prefetch::Prefetcher,
         },
-        padded,
+        mixed_precision::FloatFormat,
+        padded, pairs,
     },
+    dtype::DType,
     error::Result,
     op::Window,
     shape::Shape,
@@ -44,6 +46,9 @@ pub(in crate::cpu) struct DirectConv {
     /// For each pair of vertical and horizontal phases, the runs that make up its depth.
     pub(super) phases: Vec<([usize; 2], Vec<Run>)>,
     pub(super) workers: usize,
+    /// Whether it is computed in [`pairs`] of channels, which `bands` then counts as one.
+    in_pairs: bool,
+    /// The packed kernel, and after it in the scratch its taps as pairs.
     packed_len: usize,
     results_len: usize,
     epilogue: Option<Program>,
@@ -81,11 +86,22 @@ impl DirectConv {
     ) -> Self {
         let kernel: Shape = call.inputs[1].shape;
         let target: Shape = call.outputs[0].shape;
-        let channels = call.inputs[0].shape[3];
         let columns = target[3];
+        let mut source = call.inputs[0];
+        let in_pairs = source.dtype == DType::BF16
+            && source.shape[3].is_multiple_of(2)
+            && pairs::suits(machine.isa, call, kernel.size() / columns, columns);
+        if in_pairs {
+            source.dtype = DType::F32;
+            source.shape = source
+                .shape
+                .with(3, source.shape[3] / 2)
+                .expect("it is smaller");
+        }
+        let channels = source.shape[3];
         let width = panel::width(machine.isa);
         let target_band = axes[0].phases.len() * target[2] * columns;
-        let bands = Bands::new(axes, call.inputs[0], BAND_FLOATS / target_band);
+        let bands = Bands::new(axes, source, BAND_FLOATS / target_band);
 
         let down = &bands.down;
         let across = &bands.across;
@@ -120,7 +136,9 @@ impl DirectConv {
             // For a 1-D convolution a band is a whole sequence, so scratch for idle workers would
             // be large.
             workers: machine.workers(cycles).min(target[0] * bands.per_image()),
-            packed_len: panel::packed_len(machine.isa, taps.len() * channels, columns),
+            in_pairs,
+            packed_len: panel::packed_len(machine.isa, taps.len() * channels, columns)
+                * (1 + usize::from(in_pairs)),
             results_len: if epilogue.is_some() {
                 padded(bands.height * target_band)
             } else {
@@ -194,8 +212,11 @@ impl DirectConv {
                     c_steps: [row_phases * target_line, column_phases * self.columns],
                 };
                 if rows.groups > 0 {
-                    Gemm::packed(isa, runs, packed, self.taps.len() * channels, self.columns)
-                        .run_with(isa, &rows, Repeat::ONCE, &mut prefetcher);
+                    let gemm = Gemm {
+                        in_pairs: self.in_pairs,
+                        ..Gemm::packed(isa, runs, packed, self.taps.len() * channels, self.columns)
+                    };
+                    gemm.run_with(isa, &rows, Repeat::ONCE, &mut prefetcher);
                 }
             }
             if let Some(interpreter) = epilogue {
@@ -222,11 +243,28 @@ impl Routine for DirectConv {
         unsafe {
             machine.split(self.taps.len(), 1, self.packed_len / 2, &|taps| {
                 for tap in taps {
-                    let matrix = Matrix {
-                        first: operands.input::<f32>(1).add(self.taps[tap]),
+                    let first = operands.input::<f32>(1).add(self.taps[tap]);
+                    let mut matrix = Matrix {
+                        first,
                         row_step,
                         column_step,
                     };
+                    if self.in_pairs {
+                        let room = operands
+                            .scratch
+                            .cast::<f32>()
+                            .add(self.packed_len / 2 + tap * channels * self.columns);
+                        let size = [self.columns, 2 * channels];
+                        matrix = FloatFormat::FLOAT32
+                            .pairs(
+                                isa,
+                                first.cast_mut().cast(),
+                                [column_step, row_step],
+                                size,
+                                room,
+                            )
+                            .transposed();
+                    }
                     let to = operands
                         .scratch
                         .cast::<f32>()

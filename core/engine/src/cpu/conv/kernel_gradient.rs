@@ -3,6 +3,8 @@
 //! It is a GEMM with a row for each tap and input channel, a column for each filter, and the pixels
 //! of a band as its depth. The bands are divided among several partial sums, which are added at the
 //! end. Their number depends only on the shapes, so the result does not depend on the threads.
+//!
+//! In [`pairs`], the two halves of a word are the same pixel of two images.
 
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -13,9 +15,9 @@ use crate::{
     cpu::{
         Isa, Machine, Operands, Routine,
         machine::portion,
-        matmul::panel::{self, Gemm, Rows, Run},
+        matmul::panel::{self, Gemm, Matrix, Rows, Run},
         mixed_precision::FloatFormat,
-        padded, slice_at, slice_at_mut,
+        padded, pairs, slice_at, slice_at_mut,
     },
     error::Result,
     op::Window,
@@ -31,6 +33,8 @@ pub(in crate::cpu) const MAX_TASKS: usize = 32;
 pub(in crate::cpu) struct DirectKernelGradient {
     bands: Bands,
     band_count: usize,
+    images: usize,
+    in_pairs: bool,
     window: Window,
     filters: usize,
     gradient: FloatFormat,
@@ -50,9 +54,13 @@ impl DirectKernelGradient {
         let gradient = call.inputs[1].shape;
         let kernel_len = call.outputs[0].shape.size();
         let axes = [0, 1].map(|axis| ConvAxis::forward(window, axis, images[1 + axis]));
-        let bands = Bands::new(axes, call.inputs[0], BAND_PIXELS / gradient[2]);
-        let band_count = images[0] * bands.per_image();
+        let mut bands = Bands::new(axes, call.inputs[0], BAND_PIXELS / gradient[2]);
         let filters = gradient[3];
+        // Each element is used once for each row of the kernel, so with few of those converting it does not pay.
+        let in_pairs =
+            images[0] > 1 && pairs::suits(machine.isa, call, kernel_len / filters, filters);
+        bands.is_copied |= in_pairs;
+        let band_count = images[0].div_ceil(1 + usize::from(in_pairs)) * bands.per_image();
         let width = panel::width(machine.isa);
         let line = |line| Run {
             a: line * bands.row_step(),
@@ -76,6 +84,8 @@ impl DirectKernelGradient {
             gradient: FloatFormat::of(call.inputs[1]),
             bands,
             band_count,
+            images: images[0],
+            in_pairs,
             filters,
             partials,
             chunk_filters,
@@ -94,7 +104,87 @@ impl DirectKernelGradient {
     }
 
     fn worker_len(&self) -> usize {
-        self.bands.scratch_len() + self.packed_len + self.gradient.scratch_len(self.packed_len)
+        // In pairs, the gradient is always converted, and the second image's band comes last.
+        let converted = if self.in_pairs {
+            self.packed_len + self.bands.scratch_len()
+        } else {
+            self.gradient.scratch_len(self.packed_len)
+        };
+        self.bands.scratch_len() + self.packed_len + converted
+    }
+
+    /// The top left corner of a band of the images, and its pixels' gradients for these filters.
+    ///
+    /// # Safety
+    /// As for [`add_bands`](Self::add_bands), and `image` and `lines` come from `Bands::locate`.
+    unsafe fn read(
+        &self,
+        isa: Isa,
+        operands: Operands,
+        image: usize,
+        lines: &Range<usize>,
+        filters: &Range<usize>,
+        scratch: *mut f32,
+    ) -> (*const f32, Matrix) {
+        let bands = &self.bands;
+        let pixels = lines.len() * bands.across.count();
+        let gradient_of = |image: usize, pixel: usize| {
+            let first = (image * bands.down.count() + lines.start) * bands.across.count();
+            self.gradient.at(
+                operands.inputs[1],
+                (first + pixel) * self.filters + filters.start,
+            )
+        };
+        let converted = scratch.wrapping_add(bands.scratch_len() + self.packed_len);
+        // SAFETY: the images and their pixels exist, and `worker_len` has room for all that is converted.
+        unsafe {
+            let band_of =
+                |image, scratch| bands.read(isa, operands.inputs[0], image, lines, scratch);
+            if !self.in_pairs {
+                let size = [pixels, filters.len()];
+                return (
+                    band_of(image, scratch),
+                    self.gradient.matrix(
+                        isa,
+                        gradient_of(image, 0),
+                        [self.filters, 1],
+                        size,
+                        converted,
+                    ),
+                );
+            }
+            let second = Some(2 * image + 1).filter(|&second| second < self.images);
+            let first_band = band_of(2 * image, scratch).cast_mut().cast();
+            let second_band = second.map(|image| {
+                band_of(image, converted.add(self.packed_len))
+                    .cast_mut()
+                    .cast()
+            });
+            let (count, len) = if filters.len() == self.filters {
+                (1, pixels * self.filters)
+            } else {
+                (pixels, filters.len())
+            };
+            dispatch!(isa, V => {
+                for part in bands.copied_parts(lines.len()) {
+                    let second = second_band.map(|band| FloatFormat::FLOAT32.at(band, part.start));
+                    let first = FloatFormat::FLOAT32.at(first_band, part.start);
+                    FloatFormat::FLOAT32.interleave_lines::<V>(first, second, part.len(), scratch.add(part.start));
+                }
+                for pixel in 0..count {
+                    let second = second.map(|image| gradient_of(image, pixel));
+                    self.gradient.interleave_lines::<V>(gradient_of(2 * image, pixel), second, len, converted.add(pixel * len));
+                }
+            });
+            (
+                scratch,
+                Matrix {
+                    first: converted,
+                    row_step: filters.len(),
+                    column_step: 1,
+                },
+            )
+        }
     }
 
     /// # Safety
@@ -109,10 +199,7 @@ impl DirectKernelGradient {
         scratch: *mut f32,
     ) {
         let Bands {
-            down,
-            across,
-            channels,
-            ..
+            across, channels, ..
         } = &self.bands;
         let Window { size, dilation, .. } = self.window;
         let tap_step = self.bands.tap_step(dilation[0]);
@@ -126,23 +213,11 @@ impl DirectKernelGradient {
         for band in share.clone() {
             let (image, lines) = self.bands.locate(band);
             let pixels = lines.len() * across.count();
-            let first_pixel = (image * down.count() + lines.start) * across.count();
             // SAFETY: the caller guarantees the operands and the scratch. The rows and runs stay
             // inside the band, and only these filters of this partial sum are written.
             unsafe {
-                let source = self
-                    .bands
-                    .read(isa, operands.inputs[0], image, &lines, scratch);
+                let (source, gradient) = self.read(isa, operands, image, &lines, &filters, scratch);
                 let packed = scratch.add(self.bands.scratch_len());
-                let first = self.gradient.at(
-                    operands.inputs[1],
-                    first_pixel * self.filters + filters.start,
-                );
-                let size = [pixels, filters.len()];
-                let converted = packed.add(self.packed_len);
-                let gradient = self
-                    .gradient
-                    .matrix(isa, first, [self.filters, 1], size, converted);
                 let mut gemm = Gemm::packed(
                     isa,
                     &self.runs[..lines.len()],
@@ -158,6 +233,7 @@ impl DirectKernelGradient {
                 let gemm = Gemm {
                     a_step: across.step * channels,
                     accumulate: band > share.start,
+                    in_pairs: self.in_pairs,
                     ..gemm
                 };
                 for call in 0..calls {

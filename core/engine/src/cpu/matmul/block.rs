@@ -29,6 +29,8 @@ pub(super) struct Block {
     pub depth: usize,
     /// Whether to add to C, rather than replace it.
     pub accumulate: bool,
+    /// Whether A and B hold pairs of `bfloat16`.
+    pub in_pairs: bool,
 }
 
 impl Block {
@@ -129,6 +131,7 @@ impl Block {
             let gemm = Gemm {
                 a_step: a.column_step,
                 accumulate: self.accumulate,
+                in_pairs: self.in_pairs,
                 unpacked: unpacked.map(|b| Matrix {
                     first: b.first.wrapping_add(columns.start),
                     ..b
@@ -164,6 +167,7 @@ impl Block {
             columns,
             depth,
             accumulate,
+            ..
         } = *self;
         let [a_row, a_column, b_row, b_column] =
             [a.row_step, a.column_step, b.row_step, b.column_step].map(|step| step as isize);

@@ -24,7 +24,7 @@ use super::{
     fused::{Interpreter, Program},
     mixed_precision::FloatFormat,
     movement::odometer::Axes,
-    padded,
+    padded, pairs,
 };
 use crate::{backend::OpCall, error::Result, op};
 
@@ -40,6 +40,8 @@ pub(super) struct MatMul {
     /// The steps between rows and between columns, of A and of B.
     steps: [[usize; 2]; 2],
     formats: [FloatFormat; 2],
+    /// If it is computed in [`pairs`], which the tiling counts, the depth in elements.
+    paired_depth: Option<usize>,
     tiling: Tiling,
     /// Whether each of A, B and the result is too large for the L2 cache.
     exceeds_l2: [bool; 3],
@@ -91,6 +93,8 @@ impl MatMul {
                     .map(|stride| (stride * matrix) as isize);
                 Axes::new(batch.iter().copied().zip(strides))
             });
+        let paired_depth = pairs::suits(isa, call, depth, columns).then_some(depth);
+        let depth = paired_depth.map_or(depth, |depth| depth.div_ceil(2));
         let size = GemmSize {
             batch: batch.iter().product(),
             rows,
@@ -112,6 +116,11 @@ impl MatMul {
         formats[0].is_copied |= op.transposed[0]
             && rows.min(columns) >= MIN_COPIED_SIDE
             && !size.suits_matrixmultiply(isa);
+        if paired_depth.is_some() {
+            formats
+                .iter_mut()
+                .for_each(|format| format.is_copied = true);
+        }
         let tiling = Tiling::new(isa, size, formats, workers, cycles);
         let block_depth = depth.div_ceil(tiling.depth_blocks);
         let block_columns = tiling.block_columns.min(columns);
@@ -138,6 +147,7 @@ impl MatMul {
             batches,
             steps: [a_steps, b_steps],
             formats,
+            paired_depth,
             tiling,
             exceeds_l2: lens.map(|len| len >= L2_FLOATS),
             prefetches: cycles / size.batch >= MIN_PREFETCH_CYCLES,

@@ -24,6 +24,10 @@ use crate::cpu::{
 /// The rows of C that the microkernel keeps in registers.
 pub(crate) const TILE_ROWS: usize = 6;
 
+/// The rows of a tile that is one wide vector across, where six sums could not keep the multipliers busy. Each needs a
+/// register for its address, so there cannot be twelve.
+const TALL_ROWS: usize = 10;
+
 /// The columns in a panel.
 pub(in crate::cpu) fn width(isa: Isa) -> usize {
     2 * isa.lanes()
@@ -44,6 +48,16 @@ pub(in crate::cpu) struct Matrix {
     pub first: *const f32,
     pub row_step: usize,
     pub column_step: usize,
+}
+
+impl Matrix {
+    pub fn transposed(self) -> Self {
+        Self {
+            row_step: self.column_step,
+            column_step: self.row_step,
+            ..self
+        }
+    }
 }
 
 /// The rows of A and of C, as `groups` groups of `per_group` rows. A matrix is one group. In a
@@ -72,6 +86,8 @@ pub(in crate::cpu) struct Gemm<'a> {
     pub columns: usize,
     /// Whether to add to C, rather than replace it.
     pub accumulate: bool,
+    /// Whether each float of A and B is a [pair](crate::cpu::pairs) of `bfloat16`, which the processor must have.
+    pub in_pairs: bool,
     /// The row-major source of B, if its full panels are not packed yet. The first tile of each
     /// panel then packs it into `b` while reading it, which is free because the multiplications
     /// leave time for the stores. This needs at least `TILE_ROWS` rows, and consecutive runs.
@@ -107,6 +123,7 @@ impl<'a> Gemm<'a> {
             panel_step: depth * width(isa),
             columns,
             accumulate: false,
+            in_pairs: false,
             unpacked: None,
         }
     }
@@ -134,11 +151,31 @@ impl<'a> Gemm<'a> {
                 * self.columns.div_ceil(width(isa));
             prefetcher.spread_over(repeat.count * tiles * self.runs.len());
         }
-        // SAFETY: each panel starts below `columns`, so it and its columns of C are among those
-        // that the caller guarantees. Only full panels are packed on the way.
-        dispatch!(isa, V => unsafe {
-            for time in 0..repeat.count {
-                for (panel, first) in (0..self.columns).step_by(2 * V::LANES).enumerate() {
+        // SAFETY: these require the same as this function.
+        unsafe {
+            if self.in_pairs {
+                // Only the widest vectors have pairs, and this spares the others a copy of the code.
+                dispatch!(isa, V => if V::LANES == 16 { self.panels::<V, true>(rows, repeat, prefetcher) });
+            } else {
+                dispatch!(isa, V => self.panels::<V, false>(rows, repeat, prefetcher));
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`run_with`](Self::run_with).
+    #[inline(always)]
+    unsafe fn panels<V: Vector, const PAIRS: bool>(
+        &self,
+        rows: &Rows,
+        repeat: Repeat,
+        prefetcher: &mut Prefetcher,
+    ) {
+        for time in 0..repeat.count {
+            for (panel, first) in (0..self.columns).step_by(2 * V::LANES).enumerate() {
+                // SAFETY: each panel starts below `columns`, so it and its columns of C are among those
+                // that the caller guarantees. Only full panels are packed on the way.
+                unsafe {
                     let b = self.b.add(time * repeat.b + panel * self.panel_step);
                     let columns = self.columns - first;
                     let rows = Rows {
@@ -147,26 +184,39 @@ impl<'a> Gemm<'a> {
                         ..*rows
                     };
                     let left = rows.groups * rows.per_group;
-                    let mut cursor = RowCursor { rows, left, index: 0 };
+                    let mut cursor = RowCursor {
+                        rows,
+                        left,
+                        index: 0,
+                    };
                     if let Some(from) = self.unpacked.filter(|_| columns >= 2 * V::LANES) {
-                        let from = Some(Matrix { first: from.first.wrapping_add(first), ..from });
-                        self.tile::<V, TILE_ROWS, 2>(b, from, columns, &mut cursor, prefetcher);
+                        let from = Some(Matrix {
+                            first: from.first.wrapping_add(first),
+                            ..from
+                        });
+                        self.tile::<V, PAIRS, TILE_ROWS, 2>(
+                            b,
+                            from,
+                            columns,
+                            &mut cursor,
+                            prefetcher,
+                        );
                     }
                     if columns > V::LANES {
-                        self.panel::<V, 2>(b, columns, cursor, prefetcher)
+                        self.panel::<V, PAIRS, 2>(b, columns, cursor, prefetcher)
                     } else {
-                        self.panel::<V, 1>(b, columns, cursor, prefetcher)
+                        self.panel::<V, PAIRS, 1>(b, columns, cursor, prefetcher)
                     }
                 }
             }
-        });
+        }
     }
 
     /// # Safety
     /// `b` must point to one packed panel. The rows left in `cursor` must be valid in A along the
     /// runs, and in C for this panel's columns, which no other thread may use.
     #[inline(always)]
-    unsafe fn panel<V: Vector, const VECTORS: usize>(
+    unsafe fn panel<V: Vector, const PAIRS: bool, const VECTORS: usize>(
         &self,
         b: *const f32,
         columns: usize,
@@ -178,13 +228,17 @@ impl<'a> Gemm<'a> {
             // caller's.
             unsafe {
                 match cursor.left {
-                    1 | 2 => self.tile::<V, 2, VECTORS>(b, None, columns, &mut cursor, prefetcher),
+                    TALL_ROWS.. if VECTORS == 1 && V::LANES == 16 => self
+                        .tile::<V, PAIRS, TALL_ROWS, 1>(b, None, columns, &mut cursor, prefetcher),
+                    1 | 2 => {
+                        self.tile::<V, PAIRS, 2, VECTORS>(b, None, columns, &mut cursor, prefetcher)
+                    }
                     // A tile of two rows cannot keep the multipliers busy, so eight rows are done
                     // as 4 + 4, not 6 + 2.
                     3 | 4 | 7 | 8 => {
-                        self.tile::<V, 4, VECTORS>(b, None, columns, &mut cursor, prefetcher)
+                        self.tile::<V, PAIRS, 4, VECTORS>(b, None, columns, &mut cursor, prefetcher)
                     }
-                    _ => self.tile::<V, TILE_ROWS, VECTORS>(
+                    _ => self.tile::<V, PAIRS, TILE_ROWS, VECTORS>(
                         b,
                         None,
                         columns,
@@ -200,7 +254,7 @@ impl<'a> Gemm<'a> {
     /// As for [`panel`](Self::panel). If B is still `unpacked`, it must have a full panel of
     /// columns, and `b` must be writable by this thread alone.
     #[inline(always)]
-    unsafe fn tile<V: Vector, const ROWS: usize, const VECTORS: usize>(
+    unsafe fn tile<V: Vector, const PAIRS: bool, const ROWS: usize, const VECTORS: usize>(
         &self,
         b: *const f32,
         mut unpacked: Option<Matrix>,
@@ -235,7 +289,11 @@ impl<'a> Gemm<'a> {
                     for i in 0..ROWS {
                         let factor = V::splat(*a[i].add(offset));
                         for j in 0..VECTORS {
-                            sums[i][j] = factor.mul_add(row[j], sums[i][j]);
+                            sums[i][j] = if PAIRS {
+                                factor.dot_pairs(row[j], sums[i][j])
+                            } else {
+                                factor.mul_add(row[j], sums[i][j])
+                            };
                         }
                     }
                     offset += self.a_step;
@@ -248,7 +306,8 @@ impl<'a> Gemm<'a> {
                 (|$i:ident, $j:ident| $body:block) => {
                     each_sum!(
                         $i, $j, $body,
-                        0 0, 0 1, 1 0, 1 1, 2 0, 2 1, 3 0, 3 1, 4 0, 4 1, 5 0, 5 1
+                        0 0, 0 1, 1 0, 1 1, 2 0, 2 1, 3 0, 3 1, 4 0, 4 1, 5 0, 5 1,
+                        6 0, 7 0, 8 0, 9 0
                     )
                 };
                 ($i:ident, $j:ident, $body:block, $($row:literal $column:literal),+) => {

@@ -247,6 +247,7 @@ fn the_largest_matmuls_are_right_on_both_sides_of_the_hand_over_to_matrixmultipl
         ..Case::plain([LARGE_SIDE + 1, LARGE_SIDE + 3, LARGE_SIDE + 5])
     };
     let machine = Machine::new(Isa::detect(), None);
+    let is_narrow = machine.isa.lanes() < 16;
     let hands_over = |case: Case| {
         MatMul::new(
             &machine,
@@ -261,12 +262,13 @@ fn the_largest_matmuls_are_right_on_both_sides_of_the_hand_over_to_matrixmultipl
     };
     assert_eq!(
         [below, above, mixed].map(hands_over),
-        [machine.isa == Isa::Portable, true, true]
+        [machine.isa == Isa::Portable, is_narrow, is_narrow]
     );
     // matrixmultiply picks its own instructions, so one set of ours is enough.
+    let widest = isas().into_iter().max_by_key(|isa| isa.lanes()).unwrap();
     sweep(
         |isa, _| {
-            if isa == machine.isa {
+            if isa == widest {
                 vec![below, above, mixed]
             } else {
                 vec![]

@@ -95,8 +95,9 @@ impl GemmSize {
         }
     }
 
+    /// With 512-bit vectors our own kernel is the faster at every size.
     pub fn suits_matrixmultiply(self, isa: Isa) -> bool {
-        self.is_large() || isa == Isa::Portable
+        isa == Isa::Portable || self.is_large() && isa.lanes() < 16
     }
 }
 

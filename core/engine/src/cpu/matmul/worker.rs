@@ -59,7 +59,23 @@ impl<'a, 'b> Worker<'a, 'b> {
         }
     }
 
-    fn address(&self, input: usize, [row, column]: [usize; 2]) -> Address {
+    /// The corner and the size of a block in elements, given those that the tiling has.
+    fn in_elements(
+        &self,
+        input: usize,
+        mut corner: [usize; 2],
+        mut size: [usize; 2],
+    ) -> [[usize; 2]; 2] {
+        if let Some(depth) = self.matmul.paired_depth {
+            let axis = usize::from(input == A);
+            corner[axis] *= 2;
+            size[axis] = (2 * size[axis]).min(depth.saturating_sub(corner[axis]));
+        }
+        [corner, size]
+    }
+
+    fn address(&self, input: usize, corner: [usize; 2]) -> Address {
+        let [[row, column], _] = self.in_elements(input, corner, [0; 2]);
         let steps = self.matmul.steps[input];
         self.matmul.formats[input].at(
             self.operands.inputs[input],
@@ -85,13 +101,24 @@ impl<'a, 'b> Worker<'a, 'b> {
         // SAFETY: the caller guarantees that the block is inside its matrix. The scratch is this
         // worker's, and `copied_len` was sized for the largest block.
         unsafe {
-            formats[input].matrix(
-                self.isa,
-                self.address(input, corner),
-                steps[input],
-                size,
-                scratch,
-            )
+            let first = self.address(input, corner);
+            let [_, [rows, columns]] = self.in_elements(input, corner, size);
+            let [row_step, column_step] = steps[input];
+            match (self.matmul.paired_depth, input) {
+                (None, _) => formats[input].matrix(self.isa, first, steps[input], size, scratch),
+                (Some(_), A) => {
+                    formats[A].pairs(self.isa, first, steps[A], [rows, columns], scratch)
+                }
+                (Some(_), _) => formats[B]
+                    .pairs(
+                        self.isa,
+                        first,
+                        [column_step, row_step],
+                        [columns, rows],
+                        scratch,
+                    )
+                    .transposed(),
+            }
         }
     }
 
@@ -109,6 +136,7 @@ impl<'a, 'b> Worker<'a, 'b> {
             4
         };
         if self.matmul.may_miss(input) {
+            let [_, size] = self.in_elements(input, corner, size);
             let along = usize::from(steps[1] == 1);
             let lines = [size[1 - along], size[along] * bytes];
             prefetcher.add(
@@ -208,6 +236,7 @@ impl<'a, 'b> Worker<'a, 'b> {
                     columns,
                     depth,
                     accumulate,
+                    in_pairs: matmul.paired_depth.is_some(),
                 };
                 if tiling.by_matrixmultiply {
                     let (corner, size) = piece.block_of_b();

@@ -272,6 +272,56 @@ impl Routine for ScatterAdd {
     }
 }
 
+pub(in crate::cpu) struct PutRows {
+    /// The rows of the table, and the new ones.
+    len: usize,
+    count: usize,
+    row_bytes: usize,
+    is_in_place: bool,
+}
+
+impl PutRows {
+    pub fn new(call: &OpCall) -> Self {
+        let table = call.inputs[0];
+        let [_, len, row] = table.shape.around(0..1);
+        Self {
+            len,
+            count: call.inputs[1].shape[0],
+            row_bytes: row * table.dtype.size(),
+            is_in_place: call.is_in_place,
+        }
+    }
+}
+
+impl Routine for PutRows {
+    unsafe fn run(&self, _: &Machine, operands: Operands) -> Result<()> {
+        let row_bytes = self.row_bytes;
+        // SAFETY: the sizes are those of the operands, and only a table that is other memory than the output is read.
+        unsafe {
+            let table = slice_at_mut(operands.output::<u8>(0), 0, self.len * row_bytes);
+            if !self.is_in_place {
+                table.copy_from_slice(slice_at(operands.input(0), 0, table.len()));
+            }
+            for (row, &place) in slice_at(operands.input::<i32>(1), 0, self.count)
+                .iter()
+                .enumerate()
+            {
+                if let Some(place) = usize::try_from(place)
+                    .ok()
+                    .filter(|&place| place < self.len)
+                {
+                    table[place * row_bytes..][..row_bytes].copy_from_slice(slice_at(
+                        operands.input(2),
+                        row * row_bytes,
+                        row_bytes,
+                    ));
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
 pub(in crate::cpu) struct RowsAt {
     start: Indices,
     count: usize,

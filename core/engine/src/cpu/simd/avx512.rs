@@ -1,5 +1,6 @@
 //! Sixteen lanes with AVX-512.
 
+use core::arch::asm;
 use core::arch::x86_64::{_mm512_castps_si512 as bits_of, _mm512_castsi512_ps as floats, *};
 
 use super::{Vector, arithmetic, avx2::Avx2, intrinsics};
@@ -26,6 +27,70 @@ fn first_lanes(count: usize) -> __mmask16 {
     (1 << count) - 1
 }
 
+// These are in assembly, since their intrinsics could not be inlined into `enabled`, which serves processors without
+// them too.
+
+/// # Safety
+/// The processor has AVX512-BF16.
+#[target_feature(enable = "avx512f")]
+#[inline]
+unsafe fn dot_pairs(a: __m512, b: __m512, mut sum: __m512) -> __m512 {
+    // SAFETY: the caller guarantees the instruction, which touches only these registers.
+    unsafe {
+        asm!(
+            "vdpbf16ps {}, {}, {}",
+            inout(zmm_reg) sum,
+            in(zmm_reg) a,
+            in(zmm_reg) b,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    sum
+}
+
+/// # Safety
+/// The processor has AVX512-BF16.
+#[target_feature(enable = "avx512f")]
+#[inline]
+unsafe fn narrow(first: __m512, second: __m512) -> __m512 {
+    let both;
+    // SAFETY: the caller guarantees the instruction, which touches only these registers.
+    unsafe {
+        asm!(
+            "vcvtne2ps2bf16 {}, {}, {}",
+            lateout(zmm_reg) both,
+            in(zmm_reg) second,
+            in(zmm_reg) first,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    both
+}
+
+/// Takes 16-bit values in turn from the low and the high half.
+///
+/// # Safety
+/// The processor has AVX512-BW.
+#[target_feature(enable = "avx512f")]
+#[inline]
+unsafe fn interleave_halves(mut values: __m512) -> __m512 {
+    let lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    let order = _mm512_add_epi32(
+        _mm512_mullo_epi32(lanes, _mm512_set1_epi32(0x1_0001)),
+        _mm512_set1_epi32(16 << 16),
+    );
+    // SAFETY: the caller guarantees the instruction, which touches only these registers.
+    unsafe {
+        asm!(
+            "vpermw {0}, {1}, {0}",
+            inout(zmm_reg) values,
+            in(zmm_reg) order,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    values
+}
+
 arithmetic!(Avx512: _mm512_add_ps, _mm512_sub_ps, _mm512_mul_ps, _mm512_div_ps);
 
 impl Vector for Avx512 {
@@ -40,6 +105,9 @@ impl Vector for Avx512 {
             _mm512_maskz_loadu_ps(first_lanes(count), from);
         fn mul_add(self, factor: Self, term: Self) = _mm512_fmadd_ps(self.0, factor.0, term.0);
         fn sqrt(self) = _mm512_sqrt_ps(self.0);
+        @unsafe fn dot_pairs(self, factor: Self, term: Self) = dot_pairs(self.0, factor.0, term.0);
+        @unsafe fn interleave(self, second: Self) = interleave_halves(narrow(self.0, second.0));
+        @unsafe fn narrow(self, second: Self) = narrow(self.0, second.0);
         fn less(self, other: Self) =
             floats(_mm512_movm_epi32(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0)));
         fn less_equal(self, other: Self) =

@@ -43,12 +43,18 @@ pub enum Isa {
     /// processor.
     #[cfg(test)]
     Wide,
+    /// The same, with the dot products of `bfloat16` emulated.
+    #[cfg(test)]
+    WideBf16,
     /// Plain arrays as narrow as a microcontroller's, for the same purpose.
     #[cfg(test)]
     Narrow,
     /// With 512-bit vectors.
     #[cfg(target_arch = "x86_64")]
     Avx512,
+    /// The same, and dot products of pairs of `bfloat16`.
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16,
     /// With fused multiply-add.
     #[cfg(target_arch = "x86_64")]
     Avx2,
@@ -67,7 +73,13 @@ impl Isa {
         if std::is_x86_feature_detected!("avx2") && std::is_x86_feature_detected!("fma") {
             let is_wide = std::is_x86_feature_detected!("avx512f")
                 && std::is_x86_feature_detected!("avx512dq");
-            return if is_wide { Self::Avx512 } else { Self::Avx2 };
+            let has_pairs = std::is_x86_feature_detected!("avx512bf16")
+                && std::is_x86_feature_detected!("avx512bw");
+            return match (is_wide, has_pairs) {
+                (true, true) => Self::Avx512Bf16,
+                (true, false) => Self::Avx512,
+                (false, _) => Self::Avx2,
+            };
         }
         #[cfg(target_arch = "x86_64")]
         if cfg!(all(target_feature = "avx2", target_feature = "fma")) {
@@ -103,7 +115,7 @@ macro_rules! dispatch {
                 )
             }
             #[cfg(test)]
-            $crate::cpu::Isa::Wide => {
+            $crate::cpu::Isa::Wide | $crate::cpu::Isa::WideBf16 => {
                 #[allow(dead_code)]
                 type $V = $crate::cpu::simd::portable::Portable<16>;
                 $crate::cpu::simd::outlined(
@@ -122,7 +134,7 @@ macro_rules! dispatch {
                 )
             }
             #[cfg(target_arch = "x86_64")]
-            $crate::cpu::Isa::Avx512 => {
+            $crate::cpu::Isa::Avx512 | $crate::cpu::Isa::Avx512Bf16 => {
                 #[allow(dead_code)]
                 type $V = $crate::cpu::simd::avx512::Avx512;
                 $crate::cpu::simd::avx512::enabled(
@@ -162,15 +174,26 @@ macro_rules! dispatch {
 }
 
 impl Isa {
+    /// Whether the methods of [`Vector`] that work on pairs of `bfloat16` may be used.
+    pub(super) fn has_pairs(self) -> bool {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Bf16 => true,
+            #[cfg(test)]
+            Self::WideBf16 => true,
+            _ => false,
+        }
+    }
+
     #[inline(always)]
     pub(super) fn lanes(self) -> usize {
         match self {
             #[cfg(target_arch = "x86_64")]
             Self::Avx2 => avx2::Avx2::LANES,
             #[cfg(target_arch = "x86_64")]
-            Self::Avx512 => avx512::Avx512::LANES,
+            Self::Avx512 | Self::Avx512Bf16 => avx512::Avx512::LANES,
             #[cfg(test)]
-            Self::Wide => portable::Portable::<16>::LANES,
+            Self::Wide | Self::WideBf16 => portable::Portable::<16>::LANES,
             #[cfg(test)]
             Self::Narrow => NARROW_LANES,
             #[cfg(target_arch = "aarch64")]
@@ -251,6 +274,51 @@ pub(super) trait Vector:
     fn shift_up(self) -> Self;
     /// The reverse of [`shift_up`](Self::shift_up).
     fn shift_down(self) -> Self;
+
+    /// Each lane of `self` and `factor` holds two `bfloat16`. Adds both their products to `term`.
+    ///
+    /// # Safety
+    /// The processor [has pairs](Isa::has_pairs), as for the two methods below.
+    #[inline(always)]
+    unsafe fn dot_pairs(self, factor: Self, term: Self) -> Self {
+        let half = |pairs: Self, shift: u32| {
+            let lanes = pairs
+                .lanes()
+                .map(|pair| f32::from_bits(pair.to_bits() << shift & 0xffff_0000));
+            // SAFETY: the array is as long as any vector.
+            unsafe { Self::load(lanes.as_ptr()) }
+        };
+        half(self, 16).mul_add(
+            half(factor, 16),
+            half(self, 0).mul_add(half(factor, 0), term),
+        )
+    }
+
+    /// Rounds both to `bfloat16`. Each lane of the result has that of `self` and then that of `second`.
+    ///
+    /// # Safety
+    /// As for [`dot_pairs`](Self::dot_pairs).
+    #[inline(always)]
+    unsafe fn interleave(self, second: Self) -> Self {
+        let [first, second] = [self.lanes(), second.lanes()];
+        let pairs: [f32; MAX_LANES] = core::array::from_fn(|lane| pair(first[lane], second[lane]));
+        // SAFETY: the array is as long as any vector.
+        unsafe { Self::load(pairs.as_ptr()) }
+    }
+
+    /// Rounds both to `bfloat16`, with all of `self` and then all of `second`, two to a lane.
+    ///
+    /// # Safety
+    /// As for [`dot_pairs`](Self::dot_pairs).
+    #[inline(always)]
+    unsafe fn narrow(self, second: Self) -> Self {
+        let both = [self.lanes(), second.lanes()];
+        let value = |index: usize| both[index / Self::LANES % 2][index % Self::LANES];
+        let pairs: [f32; MAX_LANES] =
+            core::array::from_fn(|lane| pair(value(2 * lane), value(2 * lane + 1)));
+        // SAFETY: the array is as long as any vector.
+        unsafe { Self::load(pairs.as_ptr()) }
+    }
 
     /// At least `floor`. NaN stays NaN.
     #[inline(always)]
@@ -347,6 +415,13 @@ pub(super) trait Vector:
         unsafe { self.store(lanes.as_mut_ptr()) };
         lanes
     }
+}
+
+/// Two numbers as `bfloat16`, in the bits of one float.
+#[inline(always)]
+fn pair(first: f32, second: f32) -> f32 {
+    let [low, high] = [first, second].map(|value| u32::from(half::bf16::from_f32(value).to_bits()));
+    f32::from_bits(low | high << 16)
 }
 
 /// Replaces each of `values` by `$body`, which sees them as the vector `$x`.

@@ -4,6 +4,7 @@ mod elementwise;
 mod matmul;
 
 mod movement;
+mod pairs;
 mod random;
 pub(super) mod reductions;
 pub(super) mod sweep;

@@ -1,7 +1,7 @@
 //! The layers that are one learned matrix.
 
 use super::kit::*;
-use crate::nn::initializers::RandomUniform;
+use crate::{ext::VariableExt, nn::initializers::RandomUniform};
 
 biased_class!(" `activation(x @ kernel + bias)` over the last axis." Dense (
     /// The size of the output's last axis.
@@ -68,6 +68,7 @@ impl Definition for Embedding {
             &self.embeddings_regularizer,
             &self.embeddings_constraint,
         )?;
+        table.mark_as_table();
         Ok(Box::new(move |call| {
             let ids = &call.inputs[0];
             let mask = mask_zero.then(|| ids.not_equal(0)).transpose()?;

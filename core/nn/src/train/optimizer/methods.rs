@@ -4,7 +4,7 @@ use alloc::{vec, vec::Vec};
 
 use super::{
     Optimizer,
-    rules::{CommonOptions, Method, OptimizerClass, Update},
+    rules::{CommonOptions, IdleRows, Method, OptimizerClass, Update},
     schedules::Schedule,
 };
 use crate::{
@@ -51,6 +51,14 @@ impl Method for Sgd {
         }
     }
 
+    fn idle_rows(&self) -> IdleRows {
+        if self.momentum > 0.0 {
+            IdleRows::Move
+        } else {
+            IdleRows::Stay
+        }
+    }
+
     fn update(&self, update: &Update, slots: &[Variable]) -> Result<Tensor> {
         let descent = update.gradient.mul(update.rate)?;
         let [momentum] = slots else {
@@ -85,6 +93,11 @@ macro_rules! adam {
                 /// Whether to divide by the largest average so far.
                 amsgrad: bool = false,
             }
+            last: {
+                /// Whether to skip the rows of an `Embedding` that a batch gives no gradient, with their
+                /// averages and their decay. Keras has no such option.
+                lazy: bool = false,
+            }
             learning_rate: 0.001, weight_decay: $weight_decay, positional: $positional
         }
 
@@ -97,6 +110,14 @@ macro_rules! adam {
                 ];
                 let count = if self.amsgrad { 3 } else { 2 };
                 slots[..count].into()
+            }
+
+            fn idle_rows(&self) -> IdleRows {
+                if self.lazy {
+                    IdleRows::Skipped
+                } else {
+                    IdleRows::Move
+                }
             }
 
             fn bias_corrected_rate(&self, rate: Tensor, step: &Tensor) -> Result<Tensor> {
@@ -185,6 +206,10 @@ optimizer! {
 impl Method for Adagrad {
     fn slots(&self) -> Vec<(&'static str, f64)> {
         vec![("accumulator", self.initial_accumulator_value)]
+    }
+
+    fn idle_rows(&self) -> IdleRows {
+        IdleRows::Stay
     }
 
     fn update(&self, update: &Update, slots: &[Variable]) -> Result<Tensor> {

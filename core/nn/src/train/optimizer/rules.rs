@@ -20,6 +20,16 @@ pub struct Update<'a> {
     pub(super) factors: &'a [Tensor],
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum IdleRows {
+    /// It may change them or their slots, as momentum does.
+    Move,
+    /// Its rule leaves them as they are.
+    Stay,
+    /// In an embedding's table it skips them, whatever its rule would do.
+    Skipped,
+}
+
 /// What sets one class of optimizer apart.
 pub(crate) trait Method {
     /// The name and the initial value of each slot: a tensor that it keeps for each weight.
@@ -37,6 +47,11 @@ pub(crate) trait Method {
 
     /// Assigns the slots, and returns the new weight.
     fn update(&self, update: &Update, slots: &[Variable]) -> Result<Tensor>;
+
+    /// What it does to a row of a weight whose gradient there is all zero.
+    fn idle_rows(&self) -> IdleRows {
+        IdleRows::Move
+    }
 
     /// Traces any code of the user's for `weight`, so that it can be stored.
     fn prepare(&self, _weight: &Variable) -> Result<()> {
@@ -67,6 +82,7 @@ macro_rules! optimizer {
     (
         #[doc = $doc:literal]
         $type:ident as $name:literal $(($($required:tt)*))? { $($options:tt)* }
+        $(last: { $($last:tt)* })?
         learning_rate: $rate:literal,
         weight_decay: $weight_decay:expr,
         positional: $positional:literal
@@ -96,6 +112,7 @@ macro_rules! optimizer {
                 gradient_accumulation_steps: Option<usize> = None => POSITIVE,
                 /// Divides the rate by `1 + decay * steps`, as older Keras did.
                 decay: f64 = 0.0 => AT_LEAST_ZERO,
+                $($($last)*)?
             }
             positional: $positional,
             unimplemented: [loss_scale_factor, name]

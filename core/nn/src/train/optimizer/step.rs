@@ -3,9 +3,13 @@
 
 use alloc::vec::Vec;
 
-use super::{OptimizerState, Update, rules::CommonOptions};
+use super::{
+    OptimizerState, Update,
+    rules::{CommonOptions, IdleRows},
+};
 use crate::{
-    DType, Result, Tensor, Variable, budget,
+    DType, Reduction, Result, Tensor, Variable,
+    budget::{self, SparseRows},
     collect::TryVec,
     ext::VariableExt,
     ops::{floor_divide, remainder},
@@ -68,34 +72,65 @@ impl OptimizerState {
             .transpose()?;
 
         let own_slots = rule.slots().len();
+        let idle_rows = rule.idle_rows();
+        // Assigns the slots, and gives the new weight. Wherever `keeps` is false, all stay as they are.
+        let apply_rule =
+            |before: &Tensor, gradient: &Tensor, slots: &[Variable], keeps: Option<Tensor>| {
+                let mut value = before.clone();
+                if let Some(decay) = &weight_decay {
+                    value = (&value - value.mul(decay)?)?;
+                }
+                let update = Update {
+                    weight: &value,
+                    gradient,
+                    rate: &corrected_rate,
+                    step: &step,
+                    factors: &factors,
+                };
+                let Some(keeps) = keeps else {
+                    return rule.update(&update, slots);
+                };
+                let old_slots = slots.iter().map(Variable::value).try_vec()?;
+                let updated = rule.update(&update, slots)?;
+                for (slot, old) in slots.iter().zip(old_slots) {
+                    slot.assign(&keeps.select(slot.value()?, old)?)?;
+                }
+                keeps.select(updated, before)
+            };
         for (weight, gradient) in weights.into_iter().zip(gradients) {
             let gradient = match &global_factor {
                 Some(factor) => gradient.mul(factor)?,
                 None => clipped(gradient, &common, &rate)?,
             };
-            let mut value = weight.value()?;
-            if let Some(decay) = &weight_decay {
-                value = (&value - value.mul(decay)?)?;
-            }
-            let update = Update {
-                weight: &value,
-                gradient: &gradient,
-                rate: &corrected_rate,
-                step: &step,
-                factors: &factors,
-            };
             let slots = self.slots_of(weight);
             let (own, shared) = slots.split_at(own_slots);
-            value = match &is_due {
-                None => rule.update(&update, own)?,
-                Some(is_due) => {
-                    let before = own.iter().map(Variable::value).try_vec()?;
-                    let updated = rule.update(&update, own)?;
-                    for (slot, before) in own.iter().zip(before) {
-                        slot.assign(&is_due.select(slot.value()?, before)?)?;
-                    }
-                    is_due.select(updated, weight.value()?)?
+            let is_lazy = idle_rows == IdleRows::Skipped && weight.is_table();
+            let keeps = |gradient: &Tensor| {
+                let has_gradient = is_lazy
+                    .then(|| {
+                        gradient
+                            .abs()?
+                            .reduce(Reduction::Sum, [1], true)?
+                            .not_equal(0)
+                    })
+                    .transpose()?;
+                match (has_gradient, &is_due) {
+                    (Some(has_gradient), Some(is_due)) => has_gradient.minimum(is_due).map(Some),
+                    (has_gradient, _) => Ok(has_gradient.or(is_due.clone())),
                 }
+            };
+            let leaves_idle_rows =
+                is_lazy || (idle_rows == IdleRows::Stay && weight_decay.is_none());
+            let sparse = if leaves_idle_rows {
+                SparseRows::of(&gradient)?
+            } else {
+                None
+            };
+            let mut value = match sparse {
+                Some(sparse) => update_rows(&sparse, weight, own, |before, slots| {
+                    apply_rule(before, &sparse.rows, slots, keeps(&sparse.rows)?)
+                })?,
+                None => apply_rule(&weight.value()?, &gradient, own, keeps(&gradient)?)?,
             };
             if let Some(momentum) = common.ema_momentum {
                 // The average starts from the first update, and not from zero.
@@ -130,6 +165,27 @@ impl OptimizerState {
         }
         Ok(())
     }
+}
+
+/// Has `apply_rule` update only the rows of `weight` and of its `slots` that have a gradient, and gives the new weight.
+fn update_rows(
+    gradient: &SparseRows,
+    weight: &Variable,
+    slots: &[Variable],
+    apply_rule: impl FnOnce(&Tensor, &[Variable]) -> Result<Tensor>,
+) -> Result<Tensor> {
+    let rows_of = |slot: &Variable| {
+        let rows = gradient.take(&slot.value()?)?;
+        let stand_in = Variable::zeros(slot.engine(), rows.spec());
+        stand_in.assign(&rows).map(|()| stand_in)
+    };
+    let stand_ins = slots.iter().map(rows_of).try_vec()?;
+    let table = weight.value()?;
+    let rows = apply_rule(&gradient.take(&table)?, &stand_ins)?;
+    for (slot, stand_in) in slots.iter().zip(stand_ins) {
+        slot.assign(&gradient.put(&slot.value()?, &stand_in.value()?)?)?;
+    }
+    gradient.put(&table, &rows)
 }
 
 /// The factor that scales the joint norm of `gradients` down to at most `max_norm`.

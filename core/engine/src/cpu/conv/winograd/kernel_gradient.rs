@@ -131,6 +131,7 @@ impl WinogradKernelGradient {
                     columns: gradients.row_len,
                     accumulate: block > blocks.start,
                     unpacked: None,
+                    in_pairs: false,
                 };
                 gemm.run_with(
                     isa,

@@ -65,11 +65,7 @@ pub fn call(op: impl Into<Op>, inputs: [Spec; 2]) -> OpCall {
     let op = op.into();
     let types = inputs.map(|input| crate::op::TensorType::fixed(input.with_dtype(DType::F32)));
     let output = op.outputs(&types.each_ref()).unwrap()[0].spec();
-    OpCall {
-        op,
-        inputs: inputs.into(),
-        outputs: vec![output],
-    }
+    OpCall::new(&op, inputs.into(), vec![output])
 }
 
 pub fn run(call: &OpCall, inputs: &[&Tensor]) -> Result<Tensor> {

@@ -57,6 +57,7 @@ pub(super) fn translate(graph: &mut Graph, node: &Node, inputs: &[Wire]) -> Resu
             graph.with("Gather", &[&inputs[0], &indices], along(take.axis))
         }
         Op::ScatterAdd(op) => scatter_add(graph, op.axis, node, inputs)?,
+        Op::PutRows(_) => return Err(lacking()),
         Op::RowsAt(count) => {
             let start = graph.cast(&inputs[1], Element::Int64);
             let start = graph.along("Reshape", &start, &[1]);
