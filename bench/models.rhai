@@ -40,6 +40,14 @@ fn make_data(workload) {
             #{ x: x, y: x.slice(1, 0, 1) / 100000, batch: 256, held_out: 0 }
         }
         "wide" => classes(2560, [1024], 256, 0),
+        "unet" => {
+            let x = noise([160, 64, 64, 3]);
+            #{ x: x, y: x.slice(3, 0, 1), batch: 16, held_out: 0 }
+        }
+        "conv1d" => classes(2560, [256, 32], 64, 0),
+        "bilstm" => classes(1280, [64, 64], 32, 0),
+        "discriminator" => classes(640, [64, 64, 3], 64, 0),
+        "attention" => classes(80, [1024, 128], 4, 0),
         "deep" => classes(320, [16, 16, 3], 64, 0),
         _ => throw `there is no workload "${workload}"`,
     }
@@ -98,13 +106,42 @@ private fn network(workload, x) {
             through(x, [GlobalAveragePooling2D(), classifier()])
         }
         "gru" => through(x, [GRU(128), classifier()]),
-        "transformer" => {
+        "transformer" | "attention" => {
             x = LayerNormalization().apply(x + MultiHeadAttention(4, 32).apply([x, x]));
             x = LayerNormalization().apply(x + through(x, [Dense(512, #{ activation: "gelu" }), Dense(128)]));
             through(x, [GlobalAveragePooling1D(), classifier()])
         }
         "embedding" => through(x, [Embedding(100000, 64), GlobalAveragePooling1D(), Dense(1)]),
         "wide" => through(x, [Dense(2048, relu), Dense(2048, relu), classifier()]),
+        "unet" => {
+            let same = relu + #{ padding: "same" };
+            let skips = [];
+            for filters in [16, 32] {
+                x = through(x, [Conv2D(filters, 3, same), Conv2D(filters, 3, same)]);
+                skips.push(x);
+                x = MaxPooling2D().apply(x);
+            }
+            x = through(x, [Conv2D(64, 3, same), Conv2D(64, 3, same)]);
+            for filters in [32, 16] {
+                x = Concatenate().apply([Conv2DTranspose(filters, 2, #{ strides: 2 }).apply(x), skips.pop()]);
+                x = through(x, [Conv2D(filters, 3, same), Conv2D(filters, 3, same)]);
+            }
+            Conv2D(1, 1).apply(x)
+        }
+        "conv1d" => {
+            for stage in 0..3 {
+                x = through(x, [Conv1D(64, 5, relu + #{ padding: "same" }), MaxPooling1D()]);
+            }
+            through(x, [GlobalAveragePooling1D(), classifier()])
+        }
+        "bilstm" => through(x, [Bidirectional(LSTM(128)), classifier()]),
+        "discriminator" => {
+            for filters in [32, 64, 128, 256] {
+                let strided = Conv2D(filters, 4, #{ strides: 2, padding: "same" });
+                x = through(x, [strided, LeakyReLU(0.2)]);
+            }
+            through(x, [Flatten(), classifier()])
+        }
         "deep" => {
             x = normalized(x, 16, 3, 1).relu();
             for block in 0..48 { x = residual(x, 16, 1); }
@@ -116,7 +153,7 @@ private fn network(workload, x) {
 fn make_model(workload, data, precision) {
     let x = Input(data.x.shape.extract(1), #{ dtype: data.x.dtype });
     let model = Model(x, network(workload, x));
-    let classifies = workload !in ["lstm", "autoencoder", "embedding"];
+    let classifies = workload !in ["lstm", "autoencoder", "embedding", "unet"];
     model.compile(#{
         optimizer: if workload == "cnn" { SGD(0.1, #{ momentum: 0.9, nesterov: true }) } else { Adam(0.001) },
         loss: if classifies { "categorical_crossentropy" } else { "mse" },

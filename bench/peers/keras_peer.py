@@ -9,6 +9,7 @@ import sys
 from functools import partial
 from importlib import import_module
 from importlib.abc import MetaPathFinder
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -73,6 +74,17 @@ def make_layers(workload: str) -> list[keras.Layer]:
         return [layers.GRU(128), layers.Dense(10, activation="softmax")]
     if workload == "embedding":
         return [layers.Embedding(sizes.VOCABULARY, 64), layers.GlobalAveragePooling1D(), layers.Dense(1)]
+    if workload == "conv1d":
+        stages = [(layers.Conv1D(64, 5, padding="same", activation="relu"), layers.MaxPooling1D()) for _ in range(3)]
+        return [*chain(*stages), layers.GlobalAveragePooling1D(), layers.Dense(10, activation="softmax")]
+    if workload == "bilstm":
+        return [layers.Bidirectional(layers.LSTM(128)), layers.Dense(10, activation="softmax")]
+    if workload == "discriminator":
+        stages = [
+            (layers.Conv2D(filters, 4, strides=2, padding="same"), layers.LeakyReLU(0.2))
+            for filters in sizes.DISCRIMINATOR_FILTERS
+        ]
+        return [*chain(*stages), layers.Flatten(), layers.Dense(10, activation="softmax")]
     if workload == "wide":
         return [
             layers.Dense(2048, activation="relu"),
@@ -118,9 +130,30 @@ def transformer(x: keras.KerasTensor) -> keras.KerasTensor:
     return layers.GlobalAveragePooling1D()(x)
 
 
+def unet(x: keras.KerasTensor) -> keras.KerasTensor:
+    layers = keras.layers
+
+    def block(x: keras.KerasTensor, filters: int) -> keras.KerasTensor:
+        for _ in range(2):
+            x = layers.Conv2D(filters, 3, padding="same", activation="relu")(x)
+        return x
+
+    skips = []
+    for filters in sizes.UNET_FILTERS:
+        skips.append(block(x, filters))
+        x = layers.MaxPooling2D()(skips[-1])
+    x = block(x, 2 * sizes.UNET_FILTERS[-1])
+    for filters in reversed(sizes.UNET_FILTERS):
+        x = block(layers.Concatenate()([layers.Conv2DTranspose(filters, 2, strides=2)(x), skips.pop()]), filters)
+    return layers.Conv2D(1, 1)(x)
+
+
 def make_model(workload: str, dtype: str) -> keras.Model:
     x = keras.Input(sizes.SPECS[workload].shape, dtype=dtype)
-    features = {"resnet": resnet, "separable": separable, "transformer": transformer}.get(workload)
+    if workload == "unet":
+        return keras.Model(x, unet(x))
+    bodies = {"resnet": resnet, "separable": separable, "transformer": transformer, "attention": transformer}
+    features = bodies.get(workload)
     if features:
         return keras.Model(x, keras.layers.Dense(10, activation="softmax")(features(x)))
     return keras.Sequential([x, *make_layers(workload)])

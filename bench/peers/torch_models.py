@@ -107,6 +107,66 @@ class Transformer(nn.Module):
         return self.second_norm(x + self.feed_forward(x)).mean(1)
 
 
+class BiLstm(nn.Module):
+    """Returns the last state of each direction."""
+
+    def __init__(self, inputs: int, units: int) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(inputs, units, batch_first=True, bidirectional=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        _, (states, _) = self.lstm(x)
+        return torch.cat(tuple(states), 1)
+
+
+class UNet(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+
+        def block(inputs: int, filters: int) -> nn.Module:
+            return nn.Sequential(Conv(inputs, filters), relu(), Conv(filters, filters), relu())
+
+        small, large = sizes.UNET_FILTERS
+        self.down = nn.ModuleList([block(3, small), block(small, large)])
+        self.bottom = block(large, 2 * large)
+        self.enlarge = nn.ModuleList(nn.ConvTranspose2d(2 * filters, filters, 2, 2) for filters in (large, small))
+        self.up = nn.ModuleList(block(2 * filters, filters) for filters in (large, small))
+        self.output = Conv(small, 1, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        skips = []
+        for block in self.down:
+            skips.append(block(x))
+            x = F.max_pool2d(skips[-1], 2)
+        x = self.bottom(x)
+        for enlarge, block in zip(self.enlarge, self.up, strict=True):
+            x = block(torch.cat([enlarge(x), skips.pop()], 1))
+        return self.output(x).permute(0, 2, 3, 1)
+
+
+class AsImage(nn.Module):
+    """A sequence as an image one pixel high, since only images have the faster channels-last layout."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.unsqueeze(1).permute(0, 3, 1, 2)
+
+
+def conv1d() -> nn.Module:
+    stack = [AsImage()]
+    for inputs in (32, 64, 64):
+        stack += [nn.Conv2d(inputs, 64, (1, 5), padding=(0, 2)), relu(), nn.MaxPool2d((1, 2))]
+    return on_images(stack, 64)
+
+
+def discriminator() -> nn.Module:
+    inputs = 3
+    stack = []
+    for filters in sizes.DISCRIMINATOR_FILTERS:
+        stack += [nn.Conv2d(inputs, filters, 4, 2, padding=1), nn.LeakyReLU(0.2, inplace=True)]
+        inputs = filters
+    return nn.Sequential(*stack, nn.Flatten(), Dense(4 * 4 * inputs, 10)).to(memory_format=torch.channels_last)
+
+
 def on_images(stack: list[nn.Module], channels: int, outputs: int = 10) -> nn.Module:
     model = nn.Sequential(*stack, nn.AdaptiveAvgPool2d(1), nn.Flatten(), Dense(channels, outputs))
     return model.to(memory_format=torch.channels_last)
@@ -165,6 +225,11 @@ def make_model(workload: str) -> nn.Module:
         "gru": lambda: stack(Gru(32, 128), Dense(128, 10)),
         "transformer": lambda: stack(Transformer(), Dense(128, 10)),
         "embedding": embedding,
+        "unet": lambda: UNet().to(memory_format=torch.channels_last),
+        "conv1d": conv1d,
+        "bilstm": lambda: stack(BiLstm(64, 128), Dense(256, 10)),
+        "discriminator": discriminator,
+        "attention": lambda: stack(Transformer(), Dense(128, 10)),
         "wide": lambda: stack(Dense(1024, 2048), relu(), Dense(2048, 2048), relu(), Dense(2048, 10)),
     }
     return makers[workload]()

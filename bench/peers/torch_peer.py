@@ -50,7 +50,8 @@ def train(args: argparse.Namespace, x: Tensor, y: Tensor, epochs: int, on_epoch:
 
     def score(inputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         # NHWC data seen as NCHW is already channels_last, so this copies nothing.
-        output = model(inputs.permute(0, 3, 1, 2) if inputs.ndim == 4 else inputs)
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=args.autocast):
+            output = model(inputs.permute(0, 3, 1, 2) if inputs.ndim == 4 else inputs).float()
         if spec.classes:
             return F.cross_entropy(output, targets), (output.argmax(1) == targets).sum()
         return F.mse_loss(output, targets), no_hits
@@ -88,6 +89,7 @@ def main() -> None:
     startup_s = w.process_age()
     parser = w.make_parser(__doc__)
     parser.add_argument("--compile", action="store_true", help="torch.compile model and loss")
+    parser.add_argument("--autocast", action="store_true", help="compute in bfloat16")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():

@@ -37,7 +37,7 @@ def make_data(workload: str) -> tuple[np.ndarray, np.ndarray]:
     x -= 1
     if workload == "autoencoder":
         return x, x
-    if workload == "lstm":
+    if workload in ("lstm", "unet"):
         return x, x[..., :1].copy()
     if workload in ("mlp", "tiny"):
         labels = x[:, : spec.classes].argmax(axis=1)

@@ -1,11 +1,19 @@
-//! The threads that the CPU kernels borrow. Handing a job over costs one atomic store, so that jobs
-//! of a few microseconds are still worth sharing.
+//! The threads that the CPU kernels borrow. Handing a job over costs one atomic store for each
+//! worker, so that jobs of a few microseconds are still worth sharing.
+//!
+//! Each worker has a mailbox on a cache line of its own, so workers never contend with each other,
+//! and those that a job does not need are left alone.
+//!
+//! ```text
+//! IDLE --the caller offers a job--> OFFERED --the worker takes it--> RUNNING --it is done--> IDLE
+//!                                      `--the caller finished first, and takes it back--> IDLE
+//! ```
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, fence};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -13,11 +21,13 @@ use nnscript_core::Threads;
 
 type Job<'a> = &'a (dyn Fn(usize) + Sync);
 
-// The state word, from the low bits up: workers inside the job, two flags, and the job's number.
-const INSIDE: u64 = (1 << 16) - 1;
-const OPEN: u64 = 1 << 16;
-const QUIT: u64 = 1 << 17;
-const JOB_SHIFT: u32 = 18;
+// A mailbox's state is one of these in its low bits, and the job's number above them.
+const IDLE: u64 = 0;
+const OFFERED: u64 = 1;
+const RUNNING: u64 = 2;
+const QUIT: u64 = 3;
+const STAGE: u64 = 3;
+const NEXT_JOB: u64 = 4;
 
 /// Longer than the gaps between the jobs of one training step.
 const SPIN_FOR: Duration = Duration::from_micros(200);
@@ -27,19 +37,24 @@ const PARK_AFTER: Duration = Duration::from_millis(2);
 /// dropped.
 pub struct ThreadPool {
     count: usize,
-    shared: Arc<Shared>,
-    // Being a cell, this also keeps the pool from being `Sync`: there is one job at a time.
-    workers: OnceCell<Vec<JoinHandle<()>>>,
+    // Being cells, these also keep the pool from being `Sync`: there is one job at a time.
+    job_number: Cell<u64>,
+    workers: OnceCell<Vec<Worker>>,
+}
+
+struct Worker {
+    mailbox: Arc<Mailbox>,
+    thread: JoinHandle<()>,
 }
 
 #[derive(Default)]
 #[repr(align(128))]
-struct Shared {
+struct Mailbox {
     state: AtomicU64,
-    /// Points at a [`Job`] on the stack of `broadcast`.
+    /// Points at a [`Job`] on the stack of `broadcast_to`.
     job: AtomicPtr<()>,
-    parked: AtomicUsize,
-    panicked: AtomicBool,
+    is_parked: AtomicBool,
+    has_panicked: AtomicBool,
 }
 
 impl ThreadPool {
@@ -56,21 +71,23 @@ impl ThreadPool {
 
     fn exactly(count: usize) -> Self {
         Self {
-            count: count.clamp(1, INSIDE as usize),
-            shared: Arc::default(),
+            count: count.max(1),
+            job_number: Cell::new(0),
             workers: OnceCell::new(),
         }
     }
 
-    fn spawn(&self) -> Vec<JoinHandle<()>> {
+    fn spawn(&self) -> Vec<Worker> {
         // If the system refuses a thread, the others do its share.
         (1..self.count)
             .map_while(|index| {
-                let shared = Arc::clone(&self.shared);
-                thread::Builder::new()
+                let mailbox = Arc::<Mailbox>::default();
+                let own = Arc::clone(&mailbox);
+                let thread = thread::Builder::new()
                     .name(format!("nnscript-{index}"))
-                    .spawn(move || shared.serve(index))
-                    .ok()
+                    .spawn(move || own.serve(index))
+                    .ok()?;
+                Some(Worker { mailbox, thread })
             })
             .collect()
     }
@@ -82,25 +99,42 @@ impl Threads for ThreadPool {
     }
 
     fn broadcast(&self, work: Job) {
-        if self.count == 1 {
+        self.broadcast_to(self.count, work);
+    }
+
+    fn broadcast_to(&self, count: usize, work: Job) {
+        if count.min(self.count) <= 1 {
             return work(0);
         }
         let workers = self.workers.get_or_init(|| self.spawn());
-        let shared = &*self.shared;
-        shared
-            .job
-            .store((&raw const work).cast_mut().cast(), Relaxed);
-        let open = OpenJob(shared);
-        shared.state.fetch_add((1 << JOB_SHIFT) | OPEN, SeqCst);
-        if shared.parked.load(SeqCst) > 0 {
-            for worker in workers.iter() {
-                worker.thread().unpark();
+        let workers = &workers[..workers.len().min(count - 1)];
+        self.job_number.update(|number| number + NEXT_JOB);
+        let number = self.job_number.get();
+
+        let open = OpenJob { workers, number };
+        for Worker { mailbox, .. } in workers {
+            mailbox
+                .job
+                .store((&raw const work).cast_mut().cast(), Relaxed);
+            mailbox.state.store(number | OFFERED, Release);
+        }
+        // Either a worker that is about to park sees the offer, or this sees that it is parked.
+        fence(SeqCst);
+        for worker in workers {
+            if worker.mailbox.is_parked.load(Relaxed) {
+                worker.thread.thread().unpark();
             }
         }
         work(0);
         drop(open);
-        if shared.panicked.load(Relaxed) {
-            shared.panicked.store(false, Relaxed);
+
+        if workers
+            .iter()
+            .any(|worker| worker.mailbox.has_panicked.load(Relaxed))
+        {
+            for worker in workers {
+                worker.mailbox.has_panicked.store(false, Relaxed);
+            }
             panic!("a worker thread panicked");
         }
     }
@@ -108,60 +142,68 @@ impl Threads for ThreadPool {
 
 impl Drop for ThreadPool {
     fn drop(&mut self) {
-        self.shared.state.fetch_or(QUIT, SeqCst);
-        for worker in self.workers.take().unwrap_or_default() {
-            worker.thread().unpark();
+        for Worker { mailbox, thread } in self.workers.take().unwrap_or_default() {
+            mailbox.state.store(QUIT, SeqCst);
+            thread.thread().unpark();
             // Workers catch their jobs' panics, so there is no error to pass on.
-            let _ = worker.join();
+            let _ = thread.join();
         }
     }
 }
 
-/// Closes the job and waits for those inside it, even if the caller's own share panics.
-struct OpenJob<'a>(&'a Shared);
+/// Takes back the offers that are left and waits for the workers that are running, even if the
+/// caller's own share panics.
+struct OpenJob<'a> {
+    workers: &'a [Worker],
+    number: u64,
+}
 
 impl Drop for OpenJob<'_> {
     fn drop(&mut self) {
-        self.0.state.fetch_and(!OPEN, Relaxed);
-        wait_until(
-            || self.0.state.load(Acquire) & INSIDE == 0,
-            thread::yield_now,
-        );
+        let offered = self.number | OFFERED;
+        let idle = self.number | IDLE;
+        for Worker { mailbox, .. } in self.workers {
+            if mailbox.state.load(Relaxed) == offered {
+                // If this fails, the worker has just taken the job.
+                let _ = mailbox
+                    .state
+                    .compare_exchange(offered, idle, Relaxed, Relaxed);
+            }
+            wait_until(|| mailbox.state.load(Acquire) == idle, thread::yield_now);
+        }
     }
 }
 
-impl Shared {
+impl Mailbox {
     fn serve(&self, index: usize) {
-        let mut last_job = 0;
+        let mut number = 0;
         loop {
-            // Any new job ends the wait, even one that has closed: more are likely to follow it.
-            let has_news = || {
-                let state = self.state.load(SeqCst);
-                state >> JOB_SHIFT != last_job || state & QUIT != 0
-            };
+            // Any new job ends the wait, even one that was taken back: more are likely to follow it.
+            let has_news = || self.state.load(SeqCst) != number | IDLE;
             wait_until(has_news, || {
-                self.parked.fetch_add(1, SeqCst);
+                self.is_parked.store(true, SeqCst);
                 if !has_news() {
                     thread::park();
                 }
-                self.parked.fetch_sub(1, SeqCst);
+                self.is_parked.store(false, Relaxed);
             });
             fetch_frames(self.job.load(Relaxed));
-            let entered = self
-                .state
-                .fetch_update(Acquire, Relaxed, |s| (s & OPEN != 0).then_some(s + 1));
-            let (Ok(state) | Err(state)) = entered;
-            last_job = state >> JOB_SHIFT;
-            if entered.is_ok() {
-                // SAFETY: `broadcast` stored the pointer before it opened the job that this thread
-                // has entered, and it cannot return or unwind until this thread has left, below.
+            let state = self.state.load(Relaxed);
+            if state == QUIT {
+                return;
+            }
+            number = state & !STAGE;
+            let taken =
+                self.state
+                    .compare_exchange(number | OFFERED, number | RUNNING, Acquire, Relaxed);
+            if taken.is_ok() {
+                // SAFETY: `broadcast_to` stored the pointer before it offered the job that this thread
+                // has taken, and it cannot return or unwind until the mailbox is idle again, below.
                 let work = unsafe { *self.job.load(Relaxed).cast::<Job>() };
                 if catch_unwind(AssertUnwindSafe(|| work(index))).is_err() {
-                    self.panicked.store(true, Relaxed);
+                    self.has_panicked.store(true, Relaxed);
                 }
-                self.state.fetch_sub(1, Release);
-            } else if state & QUIT != 0 {
-                return;
+                self.state.store(number | IDLE, Release);
             }
         }
     }
@@ -199,6 +241,7 @@ fn wait_until(ready: impl Fn() -> bool, rest: impl Fn()) {
 #[cfg(test)]
 mod tests {
     use std::sync::Barrier;
+    use std::sync::atomic::AtomicUsize;
 
     use super::*;
 
@@ -231,7 +274,11 @@ mod tests {
                 everyone.wait();
             });
             assert_eq!(seen.into_inner(), 0x1111);
-            while pool.shared.parked.load(SeqCst) < 3 {
+            let workers = pool.workers.get().unwrap();
+            while !workers
+                .iter()
+                .all(|worker| worker.mailbox.is_parked.load(SeqCst))
+            {
                 thread::sleep(PARK_AFTER);
             }
         }
@@ -255,11 +302,25 @@ mod tests {
     #[test]
     fn threads_start_on_first_use_and_end_with_the_pool() {
         let pool = ThreadPool::exactly(3);
-        let shared = Arc::clone(&pool.shared);
-        assert_eq!(Arc::strong_count(&shared), 2);
+        assert!(pool.workers.get().is_none());
         pool.broadcast(&|_| {});
-        assert_eq!(Arc::strong_count(&shared), 4);
+        let mailbox = Arc::clone(&pool.workers.get().unwrap()[1].mailbox);
+        assert_eq!(Arc::strong_count(&mailbox), 3);
         drop(pool);
-        assert_eq!(Arc::strong_count(&shared), 1);
+        assert_eq!(Arc::strong_count(&mailbox), 1);
+    }
+
+    #[test]
+    fn workers_that_a_job_does_not_need_never_hear_of_it() {
+        let pool = ThreadPool::exactly(6);
+        let wanted = Barrier::new(3);
+        pool.broadcast_to(3, &|_| {
+            wanted.wait();
+        });
+        let workers = pool.workers.get().unwrap();
+        let has_heard = workers
+            .iter()
+            .map(|worker| worker.mailbox.state.load(SeqCst) != IDLE);
+        assert_eq!(Vec::from_iter(has_heard), [true, true, false, false, false]);
     }
 }

@@ -41,6 +41,13 @@ pub trait Threads {
     /// Calls `work(0)` on this thread and `work(index)` on any others below `count`, and returns
     /// once every call that started has ended.
     fn broadcast(&self, work: &(dyn Fn(usize) + Sync));
+
+    /// [`broadcast`](Self::broadcast), for work that has a use for only the first `count` threads. A host with
+    /// many cores does well to leave the others asleep.
+    fn broadcast_to(&self, count: usize, work: &(dyn Fn(usize) + Sync)) {
+        let _ = count;
+        self.broadcast(work);
+    }
 }
 
 /// The least work, in cycles, that is worth waking one more thread for.
@@ -54,6 +61,10 @@ const MIN_EXTRA_TASK_CYCLES: usize = 20 * MIN_CYCLES_PER_THREAD;
 
 /// The most tasks that a worker's share is split into.
 const MAX_TASKS_PER_WORKER: usize = 8;
+
+/// How many queues a worker takes tasks from, its own included. With all of them, the cost of finishing a job
+/// would grow as the square of the number of threads.
+const MAX_QUEUES_VISITED: usize = 8;
 
 pub(super) struct Machine {
     pub isa: Isa,
@@ -148,25 +159,30 @@ impl Machine {
             let _flushing = flushes.then(Flushing::begin);
             // The calling thread (worker 0) finishes whatever is left. So when there is one task
             // for each worker, the others need not look for work to steal.
-            let owners = if tasks == workers && worker > 0 {
-                1
-            } else {
-                workers
+            let owners = match worker {
+                0 => workers,
+                _ if tasks == workers => 1,
+                _ => workers.min(MAX_QUEUES_VISITED),
             };
             let mut claims = (worker..workers)
                 .chain(0..worker)
                 .take(owners)
                 .flat_map(|owner| {
                     let end = portion(tasks, workers, owner).end;
-                    core::iter::repeat_with(move || shares[owner].next.fetch_add(1, Relaxed))
-                        .take_while(move |&index| index < end)
+                    let next = &shares[owner].next;
+                    // Reading first leaves an empty queue's cache line shared.
+                    let claim = move || {
+                        (owner == worker || next.load(Relaxed) < end)
+                            .then(|| next.fetch_add(1, Relaxed))
+                    };
+                    core::iter::from_fn(claim).take_while(move |&index| index < end)
                 });
             work.call(&mut claims, worker);
         };
         {
             // The host's own code expects IEEE arithmetic.
             let _suspended = flushes.then(Flushing::suspend);
-            threads.broadcast(&join);
+            threads.broadcast_to(workers, &join);
         }
         join(0);
     }

@@ -1,5 +1,7 @@
 //! Backpropagation through time.
 
+use core::ops::Range;
+
 use super::{
     EXTRA, FIRST_CELL, FIRST_STATE, Recurrent, SAVED_CELLS, SAVED_GATES, SAVED_STATES, Task,
 };
@@ -22,71 +24,104 @@ impl Recurrent {
     /// `operands` must be valid for the backward pass, with the kernel packed, and no other thread
     /// may use these sequences or `carried`.
     pub(super) unsafe fn backward(&self, task: &Task) {
-        let &Task {
-            isa,
-            operands,
-            ref sequences,
-            packed,
-            carried: c,
-        } = task;
-        let units = self.units;
-        let c_step = 2 * padded(self.units);
-        let width = panel::width(isa);
-        let carried = |sequence: usize| c.wrapping_add((sequence - sequences.start) * c_step);
+        // SAFETY: the caller gave these sequences and `carried` to this thread, and the steps go from the last.
+        unsafe {
+            self.clear_carried(task);
+            for step in (0..self.steps).rev() {
+                self.step_gradients(task, step);
+                self.multiply_gradients(task, step, 0..self.units);
+            }
+            self.write_first_gradients(task);
+        }
+    }
+
+    /// The floats that each sequence carries.
+    pub(super) fn carried_len(&self) -> usize {
+        2 * padded(self.units)
+    }
+
+    /// # Safety
+    /// `carried` must have room for the task's sequences, and no other thread may use it.
+    pub(super) unsafe fn clear_carried(&self, task: &Task) {
+        // SAFETY: the caller guarantees that much of `carried`.
+        unsafe {
+            slice_at_mut(task.carried, 0, task.sequences.len() * self.carried_len()).fill(0.0)
+        }
+    }
+
+    /// # Safety
+    /// As for [`step_gradient`](Self::step_gradient), for each of the task's sequences.
+    pub(super) unsafe fn step_gradients(&self, task: &Task, step: usize) {
+        let operands = task.operands;
+        for (index, sequence) in task.sequences.clone().enumerate() {
+            // SAFETY: the caller gave this sequence and its part of `carried` to this thread.
+            unsafe {
+                let carried = task.carried.add(index * self.carried_len());
+                dispatch!(task.isa, V => self.step_gradient::<V>(operands, sequence, step, carried));
+            }
+        }
+    }
+
+    /// Adds what goes back through the recurrent kernel at `step` to these `units` of `carried`. They start on a panel.
+    ///
+    /// # Safety
+    /// `operands` must be valid with the kernel packed, this step's gradients are written, and no other thread may use
+    /// these units of `carried`.
+    pub(super) unsafe fn multiply_gradients(&self, task: &Task, step: usize, units: Range<usize>) {
+        let mut prefetcher = match step.checked_sub(1) {
+            Some(next) => self.gradient_prefetches(task, next),
+            None if self.has[FIRST_STATE] => Prefetcher::default(),
+            None => return,
+        };
+        let isa = task.isa;
         // One run for each gate, so that prefetches are issued between them.
         let runs: [Run; 4] = core::array::from_fn(|gate| Run {
-            a: gate * units,
-            b: gate * units * width,
-            len: units,
+            a: gate * self.units,
+            b: gate * self.units * panel::width(isa),
+            len: self.units,
         });
-        let of_sums = usize::from(self.cell == Cell::Gru);
-        // The packed kernel's padding is zeros, so whole vectors can be written.
-        let gemm = Gemm {
-            accumulate: true,
-            ..Gemm::packed(
-                isa,
-                &runs[..self.cell.gates()],
-                packed,
-                self.sums,
-                units.next_multiple_of(isa.lanes()),
-            )
-        };
-        // SAFETY: `carried` is this worker's scratch, with two padded rows for each sequence. All
-        // other accesses are to rows of these sequences, which only this thread uses.
+        let runs = &runs[..self.cell.gates()];
+        let of_sums = task
+            .operands
+            .output::<f32>(usize::from(self.cell == Cell::Gru));
+        // SAFETY: the packed kernel's padding is zeros and the rows of `carried` are padded, so whole vectors can be
+        // written. The caller gave these units of them to this thread.
         unsafe {
-            slice_at_mut(c, 0, sequences.len() * c_step).fill(0.0);
-            for step in (0..self.steps).rev() {
-                for sequence in sequences.clone() {
-                    dispatch!(isa, V => {
-                        self.step_gradient::<V>(operands, sequence, step, carried(sequence))
-                    });
-                }
-                let mut prefetcher = match step.checked_sub(1) {
-                    Some(next) => self.gradient_prefetches(task, next),
-                    None if self.has[FIRST_STATE] => Prefetcher::default(),
-                    None => break,
-                };
-                let a = operands
-                    .output::<f32>(of_sums)
-                    .add((sequences.start * self.steps + step) * self.sums);
-                let a_steps = [0, self.steps * self.sums];
-                let rows = Rows {
-                    groups: 1,
-                    per_group: sequences.len(),
-                    a,
-                    a_steps,
-                    c,
-                    c_steps: [0, c_step],
-                };
-                gemm.run_with(isa, &rows, Repeat::ONCE, &mut prefetcher);
+            let panels = task.packed.add(units.start * self.sums);
+            let columns = units.len().next_multiple_of(isa.lanes());
+            let gemm = Gemm {
+                accumulate: true,
+                ..Gemm::packed(isa, runs, panels, self.sums, columns)
+            };
+            let rows = Rows {
+                groups: 1,
+                per_group: task.sequences.len(),
+                a: of_sums.add((task.sequences.start * self.steps + step) * self.sums),
+                a_steps: [0, self.steps * self.sums],
+                c: task.carried.add(units.start),
+                c_steps: [0, self.carried_len()],
+            };
+            gemm.run_with(isa, &rows, Repeat::ONCE, &mut prefetcher);
+        }
+    }
+
+    /// Copies what was carried past step 0 to the gradients of the first state and cell, if there are any.
+    ///
+    /// # Safety
+    /// `operands` must be valid, every step is finished, and no other thread may use these sequences.
+    pub(super) unsafe fn write_first_gradients(&self, task: &Task) {
+        let units = self.units;
+        for first in [FIRST_STATE, FIRST_CELL] {
+            if !self.has[first] {
+                continue;
             }
-            for first in [FIRST_STATE, FIRST_CELL]
-                .into_iter()
-                .filter(|&first| self.has[first])
-            {
-                for sequence in sequences.clone() {
-                    let from = carried(sequence).add((first - FIRST_STATE) * padded(units));
-                    operands
+            for (index, sequence) in task.sequences.clone().enumerate() {
+                // SAFETY: the output has a row for this sequence, and `carried` has two.
+                unsafe {
+                    let from = task
+                        .carried
+                        .add(index * self.carried_len() + (first - FIRST_STATE) * padded(units));
+                    task.operands
                         .output::<f32>(first)
                         .add(sequence * units)
                         .copy_from_nonoverlapping(from, units);

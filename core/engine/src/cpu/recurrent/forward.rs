@@ -1,5 +1,7 @@
 //! The forward pass through time.
 
+use core::ops::Range;
+
 use super::{EXTRA, FIRST_CELL, FIRST_STATE, Recurrent, Task};
 use crate::{
     cpu::{
@@ -18,6 +20,21 @@ impl Recurrent {
     /// `operands` must be valid with the kernel packed, and no other thread may use these
     /// sequences.
     pub(super) unsafe fn forward(&self, task: &Task) {
+        for step in 0..self.steps {
+            // SAFETY: the caller gave these sequences to this thread, and earlier steps are finished.
+            unsafe {
+                self.multiply_states(task, step, 0..self.sums);
+                self.finish_steps(task, step);
+            }
+        }
+    }
+
+    /// Writes these `columns` of the recurrent sums at `step`. They start on a panel.
+    ///
+    /// # Safety
+    /// `operands` must be valid with the kernel packed, earlier steps are finished, and no other thread may use
+    /// these columns of these sequences' gates.
+    pub(super) unsafe fn multiply_states(&self, task: &Task, step: usize, columns: Range<usize>) {
         let &Task {
             isa,
             operands,
@@ -25,76 +42,82 @@ impl Recurrent {
             packed,
             ..
         } = task;
-        for step in 0..self.steps {
-            let previous = self
-                .before(
-                    operands,
-                    operands.output(0),
-                    FIRST_STATE,
-                    sequences.start,
-                    step,
-                )
-                .0;
-            let runs = [Run {
-                a: 0,
-                b: 0,
-                len: if previous.is_some() { self.units } else { 0 },
-            }];
-            let c = operands
-                .output::<f32>(2)
-                .wrapping_add((sequences.start * self.steps + step) * self.sums);
-            let a_steps = [0, self.units * if step == 0 { 1 } else { self.steps }];
-            let c_steps = [0, self.steps * self.sums];
-            let rows = Rows {
-                groups: 1,
-                per_group: sequences.len(),
-                a: previous.unwrap_or(c),
-                a_steps,
-                c,
-                c_steps,
-            };
-            let mut prefetcher = Prefetcher::default();
-            if step + 1 < self.steps {
-                self.prefetch(
-                    &mut prefetcher,
-                    task,
-                    Purpose::Writing,
-                    operands.output(2),
-                    step + 1,
-                    self.sums,
-                );
-            }
-            for output in 0..if self.cell == Cell::Simple { 1 } else { 2 } {
-                self.prefetch(
-                    &mut prefetcher,
-                    task,
-                    Purpose::Writing,
-                    operands.output(output),
-                    step,
-                    self.units,
-                );
-            }
+        let previous = self
+            .before(
+                operands,
+                operands.output(0),
+                FIRST_STATE,
+                sequences.start,
+                step,
+            )
+            .0;
+        let runs = [Run {
+            a: 0,
+            b: 0,
+            len: if previous.is_some() { self.units } else { 0 },
+        }];
+        let c = operands
+            .output::<f32>(2)
+            .wrapping_add((sequences.start * self.steps + step) * self.sums + columns.start);
+        let a_steps = [0, self.units * if step == 0 { 1 } else { self.steps }];
+        let c_steps = [0, self.steps * self.sums];
+        let rows = Rows {
+            groups: 1,
+            per_group: sequences.len(),
+            a: previous.unwrap_or(c),
+            a_steps,
+            c,
+            c_steps,
+        };
+        let mut prefetcher = Prefetcher::default();
+        if step + 1 < self.steps {
             self.prefetch(
                 &mut prefetcher,
                 task,
-                Purpose::Reading,
-                operands.input(0),
-                step,
+                Purpose::Writing,
+                operands.output(2),
+                step + 1,
                 self.sums,
             );
-            // SAFETY: the GEMM reads these sequences' previous states and writes their gates at
-            // this step, which only this thread uses. Earlier steps are finished.
-            unsafe {
-                Gemm::packed(isa, &runs, packed, self.units, self.sums).run_with(
-                    isa,
-                    &rows,
-                    Repeat::ONCE,
-                    &mut prefetcher,
-                );
-                sequences.clone().for_each(
-                    |sequence| dispatch!(isa, V => self.finish_step::<V>(operands, sequence, step)),
-                );
-            }
+        }
+        for output in 0..if self.cell == Cell::Simple { 1 } else { 2 } {
+            self.prefetch(
+                &mut prefetcher,
+                task,
+                Purpose::Writing,
+                operands.output(output),
+                step,
+                self.units,
+            );
+        }
+        self.prefetch(
+            &mut prefetcher,
+            task,
+            Purpose::Reading,
+            operands.input(0),
+            step,
+            self.sums,
+        );
+        // SAFETY: the GEMM reads these sequences' previous states, which are finished, and writes the columns of their
+        // gates that the caller gave to this thread.
+        unsafe {
+            let panels = packed.add(columns.start * self.units);
+            Gemm::packed(isa, &runs, panels, self.units, columns.len()).run_with(
+                isa,
+                &rows,
+                Repeat::ONCE,
+                &mut prefetcher,
+            );
+        }
+    }
+
+    /// # Safety
+    /// As for [`finish_step`](Self::finish_step), for each of the task's sequences.
+    pub(super) unsafe fn finish_steps(&self, task: &Task, step: usize) {
+        let operands = task.operands;
+        for sequence in task.sequences.clone() {
+            // SAFETY: the caller gave this sequence to this thread, with its sums written.
+            unsafe { dispatch!(task.isa, V => self.finish_step::<V>(operands, sequence, step)) }
         }
     }
 

@@ -2,10 +2,11 @@
 //!
 //! Sequences are independent, so each thread takes some of them through all time steps without
 //! synchronising. A step is one GEMM with the recurrent kernel, which is packed once, followed by
-//! the gates' elementwise arithmetic.
+//! the gates' elementwise arithmetic. With too few sequences for that, the threads work [`in_step`].
 
 mod backward;
 mod forward;
+mod in_step;
 #[cfg(test)]
 mod tests;
 
@@ -39,6 +40,9 @@ const SAVED_GATES: usize = 8;
 /// The sequences in a task: enough to amortise reading the kernel, and few enough to stay in cache.
 const TASK_SEQUENCES: usize = 48;
 
+/// With fewer sequences than this, a step takes as long as reading the kernel does.
+const MIN_EFFICIENT_SEQUENCES: usize = 4;
+
 /// Operands are prefetched if all steps of all sequences have at least this many pre-activations.
 const PREFETCHED_SUMS: usize = 4 * L2_FLOATS;
 
@@ -53,6 +57,8 @@ pub(super) struct Recurrent {
     has: [bool; 6],
     backward: bool,
     workers: usize,
+    /// How many threads share each time step. If there are several, `workers` is 1.
+    step_workers: usize,
     /// The sequences of a task.
     per_task: usize,
     packed_len: usize,
@@ -108,12 +114,30 @@ impl Recurrent {
         let packed_len = panel::packed_len(machine.isa, depth, columns);
         let batch = shape[0];
         let steps = shape[1];
-        let shares_kernel = packed_len >= L2_FLOATS;
-        let workers = machine
-            .workers((batch * steps * sums).saturating_mul(units / 16 + 2))
+        let is_large = packed_len >= L2_FLOATS;
+        let sequence_cycles = sums.saturating_mul(units / 16 + 2);
+        let by_sequences = machine
+            .workers((batch * steps).saturating_mul(sequence_cycles))
             .min(batch.div_ceil(2));
+        // Halved, since a step is handed over twice.
+        let by_columns = machine.workers(
+            batch
+                .max(MIN_EFFICIENT_SEQUENCES)
+                .saturating_mul(sequence_cycles)
+                / 2,
+        );
+        let is_starved = is_large && batch < by_sequences * MIN_EFFICIENT_SEQUENCES;
+        let is_in_step = by_columns > by_sequences || is_starved && by_columns == by_sequences;
+        let step_workers = if is_in_step { by_columns } else { 1 };
+        let workers = if is_in_step { 1 } else { by_sequences };
+        let shares_kernel = is_large || step_workers > 1;
+        let most_sequences = if step_workers > 1 {
+            batch
+        } else {
+            TASK_SEQUENCES
+        };
         let per_task = batch
-            .div_ceil(workers * batch.div_ceil(TASK_SEQUENCES * workers))
+            .div_ceil(workers * batch.div_ceil(most_sequences * workers))
             .next_multiple_of(2);
         let carried_len = if backward {
             per_task * 2 * padded(units)
@@ -130,6 +154,7 @@ impl Recurrent {
             has,
             backward,
             workers,
+            step_workers,
             per_task,
             packed_len,
             shares_kernel,
@@ -150,7 +175,7 @@ impl Recurrent {
     ) {
         let first = all.wrapping_add((task.sequences.start * self.steps + step) * len);
         let bytes = len * size_of::<f32>();
-        if self.batch * self.steps * self.sums >= PREFETCHED_SUMS {
+        if self.step_workers == 1 && self.batch * self.steps * self.sums >= PREFETCHED_SUMS {
             prefetcher.add(
                 purpose,
                 first.cast(),
@@ -254,6 +279,17 @@ impl Routine for Recurrent {
                     self.packed_len / 2,
                     &|columns| pack(columns, scratch),
                 );
+            }
+            if self.step_workers > 1 {
+                let whole = Task {
+                    isa,
+                    operands,
+                    sequences: 0..self.batch,
+                    packed: scratch,
+                    carried: scratch.add(self.packed_len),
+                };
+                self.run_in_step(machine, &whole);
+                return Ok(());
             }
             machine.share(
                 self.workers,

@@ -205,10 +205,13 @@ fn the_cases_take_every_way_of_sharing_work() {
             op: op::Recurrent(case.cell).into(),
             inputs,
             outputs: vec![],
+            is_mixed_precision: false,
+            is_in_place: false,
         };
         let forward = Recurrent::new(machine, case.cell, &call, false);
         let backward = Recurrent::new(machine, case.cell, &call, true);
         branches.note("several workers", forward.workers > 1);
+        branches.note("several workers on a step", forward.step_workers > 1);
         branches.note(
             "several tasks for a worker",
             case.batch > forward.per_task * forward.workers,

@@ -122,6 +122,8 @@ fn the_cases_take_every_way_of_cutting_a_reduction() {
                 op: op.clone().into(),
                 inputs,
                 outputs,
+                is_mixed_precision: false,
+                is_in_place: false,
             },
         )
         .parts;

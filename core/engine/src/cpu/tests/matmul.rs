@@ -61,6 +61,8 @@ fn check_bf16(op: impl Into<Op>, inputs: &[&Tensor], is_bf16: &[bool]) -> Result
         op,
         inputs: stored.iter().map(Tensor::spec).collect(),
         outputs: vec![expected.spec()],
+        is_mixed_precision: false,
+        is_in_place: false,
     };
     let result = engine
         .run(

@@ -13,8 +13,8 @@ use crate::{
     },
     dtype::DType,
     error::Result,
-    ext::EngineExt,
     op::{self, Op, TensorType},
+    shape::IntoSizes,
     shape::Spec,
     testing::*,
 };

@@ -178,12 +178,16 @@ fn check_pooling(case: &Sliding, engine: &Engine, rng: &mut Rng) -> Result<Vec<T
         op: op::MaxPool(case.window).into(),
         inputs: vec![image_spec],
         outputs: vec![gradient_spec.with_dtype(image_spec.dtype)],
+        is_mixed_precision: false,
+        is_in_place: false,
     };
     let pooled = run(&forward, &[&images])?;
     let backward = OpCall {
         op: op::MaxPoolGradient(case.window).into(),
         inputs: vec![image_spec, pooled.spec(), gradient_spec],
         outputs: vec![image_spec.with_dtype(gradient_spec.dtype)],
+        is_mixed_precision: false,
+        is_in_place: false,
     };
     let gradient = run(&backward, &[&images, &pooled, &upstream])?;
 
