@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -21,6 +22,7 @@ PEERS = BENCH / "peers"
 ROOT = BENCH.parent
 TARGET = ROOT / "target"
 CPUS = sorted(os.sched_getaffinity(0))
+FLAGS = set(Path("/proc/cpuinfo").read_text().split())
 PATIENCE_S = 600.0  # for a run that has to finish
 
 Record = dict[str, Any]
@@ -158,6 +160,24 @@ class Bench:
         build = ["cargo", "build", "--release", "--locked", "--target-dir", str(TARGET / "candle")]
         subprocess.run(build, cwd=PEERS / "candle", env=environment, check=True)
         return str(TARGET / "candle" / "release" / "candle-peer")
+
+    @cached_property
+    def peaks(self) -> dict[str, float]:
+        """GFLOP/s in each type that the processor multiplies, by limits.c, which needs gcc and x86-64 with FMA."""
+        with tempfile.TemporaryDirectory() as folder:
+            build = ["gcc", "-O2", "-march=native", "-fopenmp", "-o", f"{folder}/limits", str(BENCH / "limits.c")]
+            try:
+                subprocess.run([*build, "-lm"], check=True, capture_output=True)
+            except (OSError, subprocess.CalledProcessError):
+                print("gcc cannot build limits.c here, so shares of the peak are left out", file=sys.stderr)
+                return {}
+            output = subprocess.check_output([f"{folder}/limits", str(self.threads)], text=True)
+        single, half = re.findall(r"(\d+) GFLOP/s in float32, (\d+) in bfloat16", output)[-1]
+        return {"float32": float(single), "bfloat16": float(half) or float(single)}
+
+    def share(self, gflop: float | None, seconds: float, dtype: str = "float32") -> float | None:
+        """How much of the processor's peak this work reached."""
+        return gflop / seconds / self.peaks[dtype] if gflop and self.peaks else None
 
     def nnscript(self, script: str | Path, *arguments: str, threads: int | None = None) -> list[str]:
         """The command for a script, whose path is relative to this folder."""

@@ -56,6 +56,17 @@ def custom_loop(bench: Bench) -> Section:
     return Section([comparison("Step", "PyTorch", cases, 3)], cases)
 
 
+def sparse(bench: Bench) -> Section:
+    cases = paired(bench.records(bench.nnscript("sparse.rhai")), bench.records(bench.peer("torch_sparse.py")))
+    rows = [
+        [case["name"], number(case["seconds"] * 1e6), verdict("under 1,000", case["seconds"] < 1e-3)]
+        + [number(case["peer_seconds"] * 1e6), times(case["ratio"]), number(case["workspace"] / 1e6)]
+        for case in cases
+    ]
+    header = ["Optimizer", "nnscript (µs)", "Target", "PyTorch (µs)", "PyTorch ÷ nnscript", "Workspace (MB)"]
+    return Section([table(header, rows)], cases)
+
+
 def made_up_texts() -> str:
     """A million words in 10,000 lines, as frequent as Zipf's law has them, some capitalised or punctuated."""
     dice = random.Random(0)

@@ -51,4 +51,17 @@ def section(bench: Bench) -> Section:
         rows.append([case.name, *seconds, *speed, *memory, target])
         records.append({"name": case.name, "nnscript": ours, "pytorch": peer})
     header = ["Workload", "nnscript (s)", "PyTorch (s)", "PyTorch ÷ nnscript", "Target"]
-    return Section([table([*header, "nnscript (MiB)", "PyTorch (MiB)", "Target"], rows)], records)
+    against_torch = table([*header, "nnscript (MiB)", "PyTorch (MiB)", "Target"], rows)
+
+    [ours] = bench.records(bench.nnscript("pretrained.rhai", "workload=embed"))
+    [onnx] = bench.records(bench.peer("onnx_peer.py"))
+    row = [
+        "embed",
+        number(ours["steady_s"]),
+        number(onnx["steady_s"]),
+        *at_least(onnx["steady_s"] / ours["steady_s"], 1),
+    ]
+    against_onnx = table(
+        ["Workload", "nnscript (s)", "ONNX Runtime (s)", "ONNX Runtime ÷ nnscript", "Target"], [row]
+    )
+    return Section([against_torch, against_onnx], [*records, {"name": "embed", "nnscript": ours, "onnx": onnx}])

@@ -1,4 +1,4 @@
-"""Sets figures beside their targets in Markdown, and writes them to JSON and to docs/benchmark.md."""
+"""Sets figures beside their targets in Markdown, and writes the figures to JSON and to docs/benchmark.md."""
 
 import json
 import re
@@ -36,6 +36,10 @@ def times(ratio: float) -> str:
     return f"{ratio:.2f}×" if ratio < 10 else f"{number(ratio)}×"
 
 
+def percent(share: float | None) -> str:
+    return "" if share is None else f"{share:.0%}"
+
+
 def verdict(target: str, met: bool) -> str:
     return target if met else f"{target}, {MISSED}"
 
@@ -48,6 +52,18 @@ def at_least(ratio: float, target: float | None) -> list[str]:
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     rule = ["---", *["--:"] * (len(header) - 1)]
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, rule, *rows])
+
+
+def without_targets(text: str) -> str:
+    """Drops the Target columns of each table. They are for those who work on nnscript, and not for its users."""
+    blocks = []
+    for block in text.split("\n\n"):
+        if block.startswith("|"):
+            header, _, *rows = (line[2:-2].split(" | ") for line in block.splitlines())
+            kept = [column for column, name in enumerate(header) if name != "Target"]
+            block = table([header[column] for column in kept], ([row[column] for column in kept] for row in rows))
+        blocks.append(block)
+    return "\n\n".join(blocks)
 
 
 def progress(message: str) -> None:
@@ -85,5 +101,5 @@ def publish(bench: Bench, sections: Iterable[tuple[str, Section]]) -> None:
         if bench.args.json:
             bench.args.json.write_text(json.dumps(records, indent=1) + "\n")
         if bench.args.update_docs:
-            rewrite_page(name, text)
+            rewrite_page(name, without_targets(text))
     sys.exit("\n".join(failures) or None)

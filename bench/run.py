@@ -1,9 +1,10 @@
 """Measures nnscript against its peers and its targets, and prints Markdown (Linux only).
 
-The first run installs the peers into target/. The exit status is 1 if nnscript trains a workload more slowly
-than the fastest peer, or ends at a clearly higher loss than all of them. Other targets are only marked.
+The first run installs the peers into target/. The exit status is 1 if a workload's ratio to the fastest peer has
+fallen below its floor in catalogue.py, or if it ends at a clearly wrong loss. A missed target is only marked.
 """
 
+import arithmetic
 import operations
 import pretrained
 import scaling
@@ -14,8 +15,12 @@ from report import publish
 
 SECTIONS = {
     "training": training.section,
+    "mixed": arithmetic.mixed,
+    "matmul": arithmetic.matmul,
+    "sparse": operations.sparse,
     "start": scaling.start,
     "threads": scaling.threads,
+    "cores": scaling.cores,
     "sweep": operations.sweep,
     "eager": operations.eager,
     "loop": operations.custom_loop,

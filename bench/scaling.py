@@ -1,18 +1,20 @@
 """Measures nnscript against itself: its start, more threads, crowded cores, and ten times the work."""
 
+import json
 import statistics
 import subprocess
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from harness import Bench, Record, launch, steady_s
+from harness import ROOT, Bench, Record, launch, steady_s
 from report import Section, at_least, number, progress, table, times, verdict
 from training import chosen
 
 LAUNCH_TARGET_MS = 10
 CROWDED = ("cnn", "lstm", "mlp")
 CROWDED_TARGET = 1.5
+CORES = (1, 16, 64)
 GROWTH = 10
 NOISE = 1.1  # how far a time may exceed its ideal
 PLANNING_TARGET_S = 0.5
@@ -58,6 +60,44 @@ def threads(bench: Bench) -> Section:
     if crowded_rows:
         blocks.append(table(["Two processes at once", "Epoch (s)", "Against one thread", "Target"], crowded_rows))
     return Section(blocks, records)
+
+
+def cores(bench: Bench) -> Section:
+    """Projects each workload to more cores than there are, from runs of cores.rs on one."""
+    build = [
+        "cargo",
+        "bench",
+        "--no-run",
+        "--locked",
+        "-p",
+        "nnscript",
+        "--bench",
+        "cores",
+        "--message-format=json",
+    ]
+    messages = map(json.loads, subprocess.check_output(build, cwd=ROOT, text=True).splitlines())
+    [program] = [it["executable"] for it in messages if it.get("executable") and it["target"]["name"] == "cores"]
+
+    def total(kernels: list[Record], key: str) -> float:
+        return float(sum(kernel[key] for kernel in kernels))
+
+    rows = []
+    records = []
+    for workload in chosen(bench):
+        if workload.name in ("rebuild", "tiny"):
+            continue
+        progress(f"{workload.name}, as if on more cores")
+        runs = {count: launch([program, workload.name, str(count)], 1).checked()[0]["kernels"] for count in CORES}
+        alone = total(runs[1], "seconds")
+        row = [workload.name, f"{total(runs[CORES[-1]], 'serial_s') / alone:.1%}"]
+        for count in CORES[1:]:
+            kernels = runs[count]
+            busy = sum(kernel["threads"] * kernel["seconds"] for kernel in kernels) / total(kernels, "seconds")
+            row += [f"{busy:.0f}", f"{alone / total(kernels, 'projected_s'):.1f}×"]
+        rows.append([*row, max(runs[CORES[-1]], key=lambda kernel: kernel["projected_s"])["name"]])
+        records.append({"workload": workload.name, "kernels": runs})
+    columns = [name for count in CORES[1:] for name in (f"Threads used, of {count}", "Estimated gain")]
+    return Section([table(["Workload", "Serial share", *columns, "Then the slowest kernels"], rows)], records)
 
 
 def growth(bench: Bench) -> Section:

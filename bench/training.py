@@ -1,15 +1,13 @@
 """Trains each workload on nnscript and on its peers in turn, and compares time, memory and loss."""
 
 import math
-import re
-import subprocess
-import tempfile
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from functools import partial
 
 import catalogue as c
-from harness import BENCH, PATIENCE_S, Bench, launch, steady_s
-from report import Section, at_least, number, progress, table, verdict
+from harness import FLAGS, PATIENCE_S, Bench, launch, steady_s
+from report import Section, at_least, number, percent, progress, table, times, verdict
 
 OURS = "nnscript"
 FAMILIES = [c.TORCH, c.JAX, c.TENSORFLOW, c.CANDLE]
@@ -17,6 +15,7 @@ KERAS_TINY_MODELS = 5
 # Initial weights and data differ between the programs, so their losses agree only roughly.
 # On the CNN the peers themselves end anywhere from 0.005 to 2.
 LOSS_FACTOR = 1.5
+SHARE = 0.85  # of the peak, which meets a target too
 
 
 @dataclass(frozen=True)
@@ -104,9 +103,13 @@ def comparison(
     title: str,
     groups: dict[c.Workload, list[Result]],
     figure: Figure,
-    target: Callable[[c.Workload], float | None],
+    headings: list[str],
+    judge: Callable[[c.Workload, float, float], list[str]],
 ) -> list[str]:
-    """A table with each peer at its best setting, and the best of them in bold."""
+    """A table with each peer at its best setting, and the best of them in bold.
+
+    `judge` gives the cells under `headings`, from our figure and the best peer's.
+    """
     rows = []
     for workload, results in groups.items():
         ours, theirs = best(results, figure, OURS), best(results, figure, *FAMILIES)
@@ -119,37 +122,21 @@ def comparison(
             unfinished = all(run.steady_s is None for run in runs)
             cell = ("≥ " if unfinished else "") + number(value)
             row.append(f"**{cell}**" if value == theirs else cell)
-        rows.append(row + (["", ""] if math.isinf(theirs) else at_least(theirs / ours, target(workload))))
-    header = ["Workload", OURS, *FAMILIES, "Best peer ÷ nnscript", "Target"]
-    return [f"**{title}**", table(header, rows)] if rows else []
+        rows.append(row + ([""] * len(headings) if math.isinf(theirs) else judge(workload, ours, theirs)))
+    return [f"**{title}**", table(["Workload", OURS, *FAMILIES, *headings], rows)] if rows else []
 
 
-def fma_peak(threads: int) -> float | None:
-    """GFLOP/s by limits.c, which needs gcc and x86-64 with FMA."""
-    with tempfile.TemporaryDirectory() as folder:
-        build = ["gcc", "-O2", "-march=native", "-fopenmp", "-o", f"{folder}/limits", str(BENCH / "limits.c")]
-        try:
-            subprocess.run(build, check=True, capture_output=True)
-        except (OSError, subprocess.CalledProcessError):
-            progress("gcc cannot build limits.c here, so the share of the FMA peak is left out")
-            return None
-        output = subprocess.check_output([f"{folder}/limits", str(threads)], text=True)
-    return float(re.findall(r"(\d+) GFLOP/s", output)[-1])
-
-
-def shares(peak: float, groups: dict[c.Workload, list[Result]]) -> list[str]:
-    rows = []
-    for workload, results in groups.items():
-        if workload.gflop:
-            ours, theirs = (
-                workload.gflop / best(results, lambda result: result.steady_s, *families) / peak
-                for families in ([OURS], FAMILIES)
-            )
-            target = verdict(f"{workload.share:.0%}", ours >= workload.share) if workload.share else ""
-            peer = f"{theirs:.0%}" if theirs else "stopped"
-            rows.append([workload.name, number(workload.gflop), peer, f"{ours:.0%}", target])
-    header = ["Workload", "GFLOP an epoch", "Best peer", OURS, "Target"]
-    return [f"**Share of the FMA peak of {peak:.0f} GFLOP/s**", table(header, rows)] if rows else []
+def judge_speed(bench: Bench, workload: c.Workload, ours: float, theirs: float) -> list[str]:
+    ratio = theirs / ours
+    share = bench.share(workload.gflop, ours)
+    if workload.avx2_speed:
+        wanted = workload.speed if "avx512f" in FLAGS else workload.avx2_speed
+        target = verdict(f"{wanted:g}×", ratio >= wanted)
+    elif share is None:
+        target = verdict(f"{workload.speed:g}×", ratio >= workload.speed)
+    else:
+        target = verdict(f"{workload.speed:g}× or {SHARE:.0%}", ratio >= workload.speed or share >= SHARE)
+    return [times(ratio), percent(share), target]
 
 
 def failures(workload: c.Workload, results: list[Result]) -> list[str]:
@@ -159,8 +146,9 @@ def failures(workload: c.Workload, results: list[Result]) -> list[str]:
         return []
     found = []
     fastest = min(peers, key=lambda result: result.steady_s or 0)
-    if best(results, lambda result: result.steady_s, OURS) > (fastest.steady_s or 0):
-        found.append(f"{workload.name} is slower than on {fastest.program}")
+    ratio = (fastest.steady_s or 0) / best(results, lambda result: result.steady_s, OURS)
+    if ratio < workload.floor:
+        found.append(f"{workload.name} has regressed to {times(ratio)} {fastest.program}, below {workload.floor}×")
     loss = best(results, lambda result: result.final_loss, OURS)
     worst = max((result.final_loss for result in peers if result.final_loss is not None), default=math.inf)
     if not math.isfinite(loss) or loss > worst * LOSS_FACTOR:
@@ -169,7 +157,6 @@ def failures(workload: c.Workload, results: list[Result]) -> list[str]:
 
 
 def section(bench: Bench) -> Section:
-    peak = fma_peak(bench.threads)
     groups: dict[c.Workload, list[Result]] = {workload: [] for workload in chosen(bench)}
     for _ in range(bench.args.rounds):
         for workload, results in groups.items():
@@ -180,17 +167,31 @@ def section(bench: Bench) -> Section:
     everything = [result for results in groups.values() for result in results]
     versions = sorted({f"{result.family} {result.version}" for result in everything if result.version})
     settings = "every setting" if bench.args.every_setting else "their usual settings"
+    ratio = "Best peer ÷ nnscript"
+    peak = f"The peak was {bench.peaks['float32']:.0f} GFLOP/s. " if bench.peaks else ""
     blocks = [
-        *comparison("Steady epoch (s)", groups, lambda result: result.steady_s, lambda load: load.speed),
-        *(shares(peak, groups) if peak else []),
-        *comparison("Peak RSS (MiB)", lean, lambda result: result.peak_rss_mb, lambda load: load.leanness),
+        *comparison(
+            "Steady epoch (s)",
+            groups,
+            lambda result: result.steady_s,
+            [ratio, "Share of the peak", "Target"],
+            partial(judge_speed, bench),
+        ),
+        *comparison(
+            "Peak RSS (MiB)",
+            lean,
+            lambda result: result.peak_rss_mb,
+            [ratio, "Target"],
+            lambda load, ours, theirs: at_least(theirs / ours, load.leanness),
+        ),
         *comparison(
             "Launch to the end of the first epoch (s)",
             launched,
             lambda result: result.launch_s,
-            lambda load: load.launch,
+            [ratio, "Target"],
+            lambda load, ours, theirs: at_least(theirs / ours, load.launch),
         ),
-        f"The peers ran at {settings}, and were stopped after {bench.args.limit} s. {'; '.join(versions)}.",
+        f"{peak}The peers ran at {settings}, and were stopped after {bench.args.limit} s. {'; '.join(versions)}.",
     ]
     found = [failure for workload, results in groups.items() for failure in failures(workload, results)]
-    return Section(blocks, [{"fma_peak_gflops": peak}, *map(asdict, everything)], found)
+    return Section(blocks, [{"peak_gflops": bench.peaks}, *map(asdict, everything)], found)

@@ -414,7 +414,8 @@ fn calls_that_take_a_path() -> Vec<String> {
             name => (name == text).then_some(name),
         });
         let needed: Vec<&str> = needed.collect();
-        if needed.contains(&"PATH") {
+        // A tokenizer is itself read from files. pretrained/tokenizers.rs has the case of saving one.
+        if needed.contains(&"PATH") && !name.starts_with("tokenizer.") {
             calls.push(format!("{name}({})", needed.join(", ")));
         }
     }

@@ -75,7 +75,8 @@ def make_layers(workload: str) -> list[keras.Layer]:
     if workload == "embedding":
         return [layers.Embedding(sizes.VOCABULARY, 64), layers.GlobalAveragePooling1D(), layers.Dense(1)]
     if workload == "conv1d":
-        stages = [(layers.Conv1D(64, 5, padding="same", activation="relu"), layers.MaxPooling1D()) for _ in range(3)]
+        convolution = partial(layers.Conv1D, 64, 5, padding="same", activation="relu")
+        stages = [(convolution(), layers.MaxPooling1D()) for _ in range(3)]
         return [*chain(*stages), layers.GlobalAveragePooling1D(), layers.Dense(10, activation="softmax")]
     if workload == "bilstm":
         return [layers.Bidirectional(layers.LSTM(128)), layers.Dense(10, activation="softmax")]

@@ -106,7 +106,9 @@ fn every_option_changes_what_its_class_does() {
         let arguments: String = required
             .map(|it| format!("{}, ", required_argument(class, it.name)))
             .collect();
-        for Parameter { name, .. } in class.parameters.iter().filter(|it| it.default.is_some()) {
+        // `lazy` acts only on an `Embedding`, and sparse_updates.rhai has it.
+        let is_checked = |it: &&Parameter| it.default.is_some() && it.name != "lazy";
+        for Parameter { name, .. } in class.parameters.iter().filter(is_checked) {
             script += &format!(
                 "check({:?}, {:?}, {name:?}, |options| {}({arguments}options), #{{ {} }}, {});\n",
                 class.family,

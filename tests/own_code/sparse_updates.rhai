@@ -12,7 +12,8 @@ fn trained(optimizer, is_sparse) {
     let before = table.weights[0] * 1;
     let plan = model.plan(ids, y, fit);
     model.fit(ids, y, fit);
-    #{ before: before, after: table.weights[0] * 1, workspace: plan.workspace }
+    let is_used = one_hot(ids.flatten(), 5000).sum(0) > 0;
+    #{ is_used: is_used, before: before, after: table.weights[0] * 1, workspace: plan.workspace }
 }
 
 let optimizers = [
@@ -26,9 +27,9 @@ for optimizer in optimizers {
     let whole = trained(optimizer, false);
     assert((sparse.after == whole.after).all());
     assert(sparse.workspace < 200000 && whole.workspace > 5000 * 20 * 4);
-    // Row 0 is padding, and only multiples of 127 are looked up.
+    // Row 0 is padding.
     let has_moved = (sparse.after != sparse.before).any(1);
-    assert((has_moved == ((arange(5000) % 127 == 0) & (arange(5000) > 0))).all());
+    assert((has_moved == (sparse.is_used & (arange(5000) > 0))).all());
 }
 
 // By default Adam's averages go on moving a row after its batch, as Keras's do.

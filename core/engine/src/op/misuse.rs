@@ -80,9 +80,10 @@ fn scramble(attribute: Attribute, rng: &mut Rng) {
 
 fn operands(engine: &Engine, rng: &mut Rng) -> Vec<Tensor> {
     let usual = shape(rng);
-    let count = rng.pick(&[0, 1, 1, 2, 2, 2, 3, 6, 9]);
-    let operand = |_| {
-        let dtype = if rng.below(4) == 0 {
+    let count = rng.pick(&[0, 1, 1, 2, 2, 2, 3, 3, 6, 9]);
+    let operand = |index| {
+// Indices come second.
+let dtype = if index == 1 && rng.below(4) == 0 { DType::I32 } else if rng.below(4) == 0 {
             rng.pick(DType::ALL)
         } else {
             DType::F32
@@ -100,7 +101,7 @@ fn no_operation_panics_or_strays_whatever_it_is_given() {
     let mut rng = Rng::new(1);
     let mut accepted = BTreeSet::new();
     let blanks = Op::blanks();
-    for _ in 0..10_000 {
+    for _ in 0..20_000 {
         let operands = operands(&engine, &mut rng);
         let operands = Vec::from_iter(&operands);
         for mut op in blanks.iter().cloned() {

@@ -30,6 +30,9 @@ pub(in crate::cpu) const BAND_PIXELS: usize = 192;
 pub(in crate::cpu) const PARTIALS_LEN: usize = if cfg!(target_os = "none") { 0 } else { 1 << 18 };
 pub(in crate::cpu) const MAX_TASKS: usize = 32;
 
+/// The fewest rows of the kernel that are worth a task, which copies and packs its operands anew.
+const MIN_TASK_ROWS: usize = 2 * panel::TILE_ROWS;
+
 pub(in crate::cpu) struct DirectKernelGradient {
     bands: Bands,
     band_count: usize,
@@ -40,9 +43,11 @@ pub(in crate::cpu) struct DirectKernelGradient {
     gradient: FloatFormat,
     /// One for each line of a band.
     runs: Vec<Run>,
-    /// A task is one partial sum for one chunk of the filters.
+    /// A task is one partial sum for one chunk of the filters, and one part of the kernel's rows.
     pub partials: usize,
     pub chunk_filters: usize,
+/// More than one only where threads would be idle otherwise. Unlike `partials`, it has no effect on rounding.
+ pub row_parts: usize,
     workers: usize,
     kernel_len: usize,
     packed_len: usize,
@@ -76,9 +81,13 @@ impl DirectKernelGradient {
             .next_multiple_of(width);
         let cycles = (gradient.size() / filters).saturating_mul(kernel_len) / width;
         let tasks = partials * filters.div_ceil(chunk_filters);
-        Self {
-            runs: (0..bands.height).map(line).collect(),
-            workers: machine.workers(cycles).min(tasks),
+        let workers = machine.workers(cycles);
+let contiguous_rows = images[3] * if window.dilation[1] == 1 { window.size[1] } else { 1 };
+let row_parts = (workers / tasks).min(contiguous_rows / MIN_TASK_ROWS).max(1);
+Self {
+runs: (0..bands.height).map(line).collect(),
+workers: workers.min(tasks * row_parts),
+row_parts,
             packed_len: panel::packed_len(machine.isa, bands.height * gradient[2], chunk_filters),
             window: *window,
             gradient: FloatFormat::of(call.inputs[1]),
@@ -188,16 +197,13 @@ impl DirectKernelGradient {
     }
 
     /// # Safety
-    /// `operands` must be valid, and no other thread may use these filters of this sum, or this
-    /// scratch.
+    /// `operands` must be valid, and no other thread may use these filters and rows of this sum, or
+    /// this scratch.
     unsafe fn add_bands(
         &self,
         isa: Isa,
         operands: Operands,
-        index: usize,
-        filters: Range<usize>,
-        scratch: *mut f32,
-    ) {
+        index: usize, filters: Range<usize>, row_part: usize, scratch: *mut f32) {
         let Bands {
             across, channels, ..
         } = &self.bands;
@@ -210,7 +216,8 @@ impl DirectKernelGradient {
             1 => (1, size[0], size[1] * channels, tap_step),
             _ => (size[0], size[1], *channels, dilation[1] * channels),
         };
-        for band in share.clone() {
+        let rows = portion(per_group, self.row_parts, row_part);
+for band in share.clone() {
             let (image, lines) = self.bands.locate(band);
             let pixels = lines.len() * across.count();
             // SAFETY: the caller guarantees the operands and the scratch. The rows and runs stay
@@ -237,17 +244,15 @@ impl DirectKernelGradient {
                     ..gemm
                 };
                 for call in 0..calls {
-                    let a = source.add(call * tap_step);
+                    let a = source.add(call * tap_step + rows.start);
                     let c = self
                         .partial(operands, index)
-                        .add(call * groups * per_group * self.filters + filters.start);
+                        .add((call * groups * per_group + rows.start) * self.filters + filters.start);
                     let c_steps = [per_group * self.filters, self.filters];
                     gemm.run(
                         isa,
                         &Rows {
-                            groups,
-                            per_group,
-                            a,
+                            groups, per_group: rows.len(), a,
                             a_steps: [group_step, 1],
                             c,
                             c_steps,
@@ -274,32 +279,32 @@ impl Routine for DirectKernelGradient {
             .scratch
             .cast::<f32>()
             .wrapping_add((self.partials - 1) * padded(self.kernel_len));
-        // SAFETY: each task has its own filters of its own partial sum, and each worker its own
+        // SAFETY: each task has its own filters and rows of a partial sum, and each worker its own
         // scratch.
         unsafe {
             if self.band_count == 0 {
                 slice_at_mut(self.partial(operands, 0), 0, self.kernel_len).fill(0.0);
             }
-            machine.parallel(self.workers, self.partials * chunks, &|task, worker| {
+            machine.parallel(self.workers, self.partials * chunks * self.row_parts, &|task, worker| {
+let row_part = task % self.row_parts;
+let task = task / self.row_parts;
                 let first = task % chunks * self.chunk_filters;
                 let filters = first..self.filters.min(first + self.chunk_filters);
                 self.add_bands(
                     machine.isa,
                     operands,
-                    task / chunks,
-                    filters,
+                    task / chunks, filters, row_part,
                     scratch.add(worker * self.worker_len()),
                 );
             });
-            let total = slice_at_mut(self.partial(operands, 0), 0, self.kernel_len);
-            for other in (1..self.partials)
-                .map(|index| slice_at(self.partial(operands, index), 0, self.kernel_len))
-            {
-                total
-                    .iter_mut()
-                    .zip(other)
-                    .for_each(|(total, other)| *total += other);
-            }
+let cycles = (self.partials - 1) * self.kernel_len / 4;
+machine.split(self.kernel_len, crate::cpu::CACHE_LINE_FLOATS, cycles, &|part| {
+    let total = slice_at_mut(self.partial(operands, 0), part.start, part.len());
+    for index in 1..self.partials {
+        let other = slice_at(self.partial(operands, index), part.start, part.len());
+        total.iter_mut().zip(other).for_each(|(total, other)| *total += other);
+    }
+});
         }
         Ok(())
     }
