@@ -8,6 +8,14 @@ use crate::pretrained::stand_in_cache;
 const REFERENCE_MARK: &str =
     "<!-- What follows is generated: UPDATE_DOCS=1 cargo test reference -->\n";
 
+fn tutorial_folder() -> Folder {
+    ["examples/data/penguins.csv", "examples/penguins/new.csv"]
+        .into_iter()
+        .fold(Folder::new(), |folder, name| {
+            folder.with(name, fs::read(root().join(name)).unwrap())
+        })
+}
+
 #[test]
 fn every_script_in_the_manual_runs() {
     let docs = fs::read_dir(root().join("docs"))
@@ -20,6 +28,8 @@ fn every_script_in_the_manual_runs() {
         pages.filter(|page| page.is_file() && page.extension().is_some_and(|end| end == "md"))
     {
         let text = fs::read_to_string(&page).unwrap().replace("\r\n", "\n");
+        // A reader of the tutorial runs its scripts in one folder, one after another.
+        let shared = page.ends_with("tutorial.md").then(tutorial_folder);
         for block in text.split("```rhai\n").skip(1) {
             let script = block.split("```").next().unwrap();
             // Only a script that reads the repository's files runs there, so that none is written
@@ -27,7 +37,9 @@ fn every_script_in_the_manual_runs() {
             let reads_ours = script.contains("examples/") || script.contains("tests/");
             let folder = Folder::new();
             let mut command = nnscript();
-            if !reads_ours {
+            if let Some(shared) = &shared {
+                command.current_dir(shared.path(""));
+            } else if !reads_ours {
                 command.current_dir(folder.path(""));
             }
             let outcome = Outcome::of(

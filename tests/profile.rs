@@ -60,8 +60,56 @@ fn the_trace_has_every_kernel_of_every_step_and_the_memory() {
 }
 
 #[test]
-fn a_run_that_fails_still_leaves_its_profile() {
-    assert!(profile("let x = ones([250]);\nthrow 1;", "run.html", 1).contains("<b>1.0 kB</b>"));
+fn a_run_that_fails_leaves_a_profile_that_says_so() {
+    let script = "let x = ones([250]);\nthrow \"<oops>\";";
+    let page = profile(script, "run.html", 1);
+    for part in ["<b>1.0 kB</b>", "did not finish", "&lt;oops&gt;"] {
+        assert!(page.contains(part), "{part} is not in {page}");
+    }
+    assert!(profile(script, "run.json", 1).contains("the run failed"));
+    assert!(!profile("ones([250]);", "run.html", 0).contains("did not finish"));
+}
+
+#[test]
+fn a_run_that_never_starts_leaves_the_last_profile_alone() {
+    let folder = Folder::new()
+        .with("run.html", "earlier")
+        .with("typo.rhai", "let x = ;")
+        .with("plain.rhai", "ones([2]);");
+    for script in [
+        &["typo.rhai"][..],
+        &["missing.rhai"],
+        &["plain.rhai", "epochs=2"],
+    ] {
+        let outcome = folder.run(&[&["--profile", "run.html"], script].concat());
+        assert_ne!(outcome.code, Some(0));
+        assert_eq!(
+            fs::read_to_string(folder.path("run.html")).unwrap(),
+            "earlier"
+        );
+    }
+}
+
+#[test]
+fn layers_have_the_names_that_summary_shows() {
+    let script = "let shared = Dense(4);
+        Sequential([Input([4]), shared]);
+        let block = || Sequential([Dense(4)]);
+        let model = Sequential([Input([3, 4]), Dense(4), shared, block.call(), block.call(), TimeDistributed(Dense(4))]);
+        model.predict(ones([2, 3, 4]));";
+    let trace: Value = serde_json::from_str(&profile(script, "run.json", 0)).unwrap();
+    let events = trace["traceEvents"].as_array().unwrap().iter();
+    let matmuls = events.filter(|event| event["name"].as_str().unwrap().starts_with("MatMul"));
+    assert_eq!(
+        Vec::from_iter(matmuls.map(|event| event["args"]["layer"].as_str().unwrap())),
+        [
+            "dense",
+            "dense_1",
+            "sequential/dense",
+            "sequential_1/dense",
+            "time_distributed"
+        ]
+    );
 }
 
 #[test]

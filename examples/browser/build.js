@@ -1,9 +1,9 @@
-// Builds the page into target/site, as static files. With --serve, it then serves them.
+// Builds the page into target/site, as static files.
 import { execFileSync } from "node:child_process";
 import { copyFileSync, mkdirSync, readdirSync, readFileSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { build } from "esbuild";
-import { here, serve, site } from "./site.js";
+import { here, site } from "./site.js";
 
 const cargo = (...words) => execFileSync("cargo", words, { cwd: here, stdio: ["ignore", "pipe", "inherit"] });
 cargo("build", "--locked", "--profile", "browser", "--example", "browser");
@@ -28,7 +28,3 @@ await build({
   minify: true,
   format: "esm",
 });
-
-if (process.argv.includes("--serve")) {
-  console.log(`Open ${(await serve(8000)).url}`);
-}

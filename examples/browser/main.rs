@@ -9,7 +9,7 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use nnscript::{Files, Host, ProcessMemory, Progress, Runner, Status};
-use nnscript_core::Engine;
+use nnscript_core::{Engine, Memory};
 use serde_json::{Map, Value, json};
 
 #[global_allocator]
@@ -23,6 +23,9 @@ struct Page {
     engine: Engine,
     operations: Cell<usize>,
     measured_at: Cell<Instant>,
+    /// The most bytes seen in tensors since the last reading, and the engine's peak at that reading.
+    most_bytes: Cell<usize>,
+    peak_bytes: Cell<usize>,
 }
 
 impl Page {
@@ -34,7 +37,20 @@ impl Page {
     fn measure_if_due(&self) {
         if self.measured_at.get().elapsed() >= MEASURE_EVERY {
             self.measured_at.set(Instant::now());
-            println!("{}", memory(&self.engine));
+            let Memory {
+                bytes, peak_bytes, ..
+            } = self.engine.memory();
+            // A tensor that came and went between two readings still shows.
+            let is_new_peak = self.peak_bytes.replace(peak_bytes) < peak_bytes;
+            let most = self.most_bytes.take();
+            println!(
+                "{}",
+                memory(if is_new_peak {
+                    peak_bytes
+                } else {
+                    most.max(bytes)
+                })
+            );
         }
     }
 }
@@ -74,6 +90,9 @@ impl Host for Page {
         match progress {
             Progress::Training(status) => self.send(event("step", status)),
             Progress::EpochEnded(status) => self.send(event("epoch", status)),
+            Progress::LeakCheck { done, rounds, .. } => {
+                self.send(json!({ "kind": "round", "done": done, "rounds": rounds }))
+            }
             Progress::Notice(text) => self.print(text),
             _ => {}
         }
@@ -81,6 +100,8 @@ impl Host for Page {
 
     /// The page stops a script by ending its worker, so this is only a regular chance to measure.
     fn is_cancelled(&self) -> bool {
+        self.most_bytes
+            .update(|most| most.max(self.engine.memory().bytes));
         self.operations
             .set((self.operations.get() + 1) % OPERATIONS_FOR_EACH_LOOK);
         if self.operations.get() == 0 {
@@ -99,10 +120,10 @@ impl Host for Page {
     }
 }
 
-fn memory(engine: &Engine) -> Value {
+fn memory(tensors: usize) -> Value {
     json!({
         "kind": "memory",
-        "tensors": engine.memory().bytes,
+        "tensors": tensors,
         "heap": HEAP.allocated(),
         "wasm": linear_memory(),
     })
@@ -128,6 +149,8 @@ fn run(engine: &Engine) -> Result<(), String> {
         engine: engine.clone(),
         operations: Cell::new(0),
         measured_at: Cell::new(Instant::now()),
+        most_bytes: Cell::new(0),
+        peak_bytes: Cell::new(0),
     };
     let runner = Runner::new(engine, page)
         .files(Files::Anywhere)
@@ -137,11 +160,13 @@ fn run(engine: &Engine) -> Result<(), String> {
 
 fn main() {
     let engine = Engine::cpu();
-    println!("{}", memory(&engine));
+    println!("{}", memory(0));
     let error = run(&engine).err();
+    let Memory {
+        bytes, peak_bytes, ..
+    } = engine.memory();
     println!(
-        "{}\n{}",
-        memory(&engine),
-        json!({ "kind": "end", "error": error })
+        "{}",
+        json!({ "kind": "end", "error": error, "peak": peak_bytes, "last": memory(bytes) })
     );
 }

@@ -22,9 +22,13 @@ export async function open() {
   if (!executablePath) throw new Error("put chromium on the PATH, or set CHROMIUM to a browser's path");
   const browser = await chromium.launch({ executablePath });
   const server = await serve(0);
-  const page = await browser.newPage({ viewport: { width: 1440, height: 900 } });
-  await page.goto(server.url);
-  return { page, close: () => Promise.all([browser.close(), server.close()]) };
+  /** Another visitor's page, with none of this one's files. */
+  async function visit(options) {
+    const page = await browser.newPage({ viewport: { width: 1440, height: 900 }, ...options });
+    await page.goto(server.url);
+    return page;
+  }
+  return { page: await visit(), visit, close: () => Promise.all([browser.close(), server.close()]) };
 }
 
 /** Types `script` into the editor, in place of what is there. */
@@ -36,7 +40,7 @@ export async function type(page, script) {
 
 /** Presses Run and waits. Gives how the run ended, and its output. */
 export async function run(page) {
-  await page.getByRole("button", { name: "Run" }).click();
+  await page.getByRole("button", { name: "Run", exact: true }).click();
   await page.locator("#status:not([data-state=running])").waitFor({ timeout: 600_000 });
   const state = await page.locator("#status").getAttribute("data-state");
   return { state, output: await page.locator("#output").innerText() };

@@ -1,35 +1,63 @@
-// Drives the built page in a real Chromium.
+// Drives the built page in a real Chromium, with real key presses.
 import assert from "node:assert/strict";
-import { after, before, beforeEach, test } from "node:test";
-import { open, run, type } from "./site.js";
+import { spawnSync } from "node:child_process";
+import { readFileSync } from "node:fs";
+import { after, afterEach, before, beforeEach, test } from "node:test";
+import { here, open, run, serve, type } from "./site.js";
 
-let page, close;
+let page, visit, close;
 const uncaught = [];
 
-before(async () => {
-  ({ page, close } = await open());
+async function begin(options) {
+  page = await visit(options);
   page.on("pageerror", (error) => uncaught.push(error));
+  page.on("dialog", (dialog) => dialog.accept());
   // Notes the memory figures on their way from the worker to the chart.
-  await page.addInitScript(() => {
+  await page.evaluate(() => {
     window.readings = [];
     window.Worker = class extends Worker {
       constructor(...given) {
         super(...given);
-        this.addEventListener("message", ({ data }) => readings.push(...data.filter(({ kind }) => kind === "memory")));
+        this.addEventListener("message", ({ data }) => data.kind === "memory" && readings.push(data));
       }
     };
   });
-});
-beforeEach(() => page.reload());
+  await page.locator("#run:enabled").waitFor();
+}
+
+before(async () => ({ visit, close } = await open()));
+beforeEach(() => begin());
+afterEach(() => page.close());
 after(async () => {
   await close();
   assert.deepEqual(uncaught, []);
 });
 
-async function runExample(path, words = "") {
+const button = (name) => page.getByRole("button", { name, exact: true });
+const editorText = () => page.getByRole("textbox", { name: "Script" }).innerText();
+
+async function typeArguments(words) {
+  await page.getByLabel("Arguments").focus();
+  await page.keyboard.press("ControlOrMeta+a");
+  await page.keyboard.press("Backspace");
+  await page.keyboard.type(words);
+}
+
+async function reload() {
+  await page.reload();
+  await page.locator("#run:enabled").waitFor();
+}
+
+async function runExample(path, words) {
   await page.getByLabel("Example").selectOption(path);
-  await page.getByLabel("Arguments").fill(words);
+  if (words !== undefined) await typeArguments(words);
   return run(page);
+}
+
+async function startScript(script, awaited) {
+  await type(page, script);
+  await button("Run").click();
+  await page.locator("#output", { hasText: awaited }).waitFor();
 }
 
 async function runScript(script) {
@@ -46,12 +74,13 @@ test("the digits example trains as well as on a desktop, and fills both charts",
     .locator("#loss")
     .getByText(/training 0\.0/)
     .waitFor();
-  await page.locator("#memory").getByText("tensors 0 kB").waitFor();
+  await page.locator("#memory").getByText("tensors 0 kB, peak").waitFor();
 });
 
 test("fitting repeatedly leaves WebAssembly's memory flat", async () => {
-  const { state, output } = await runExample("leaks/fit_repeatedly.rhai", process.env.FULL_SIZE ? "" : "samples=1024");
+  const { state, output } = await runExample("leaks/fit_repeatedly.rhai", process.env.FULL_SIZE ? "" : undefined);
   assert.equal(state, "finished", output);
+  assert.match(output, /No leak/);
   const sizes = await page.evaluate(() => readings.map(({ wasm }) => wasm));
   assert.ok(sizes.length >= 10);
   assert.equal(sizes.at(-1), sizes[Math.ceil(sizes.length / 5)]);
@@ -59,7 +88,9 @@ test("fitting repeatedly leaves WebAssembly's memory flat", async () => {
 });
 
 test("a real leak grows that memory, and is blamed on its line", async () => {
-  const { state, output } = await runExample("leaks/fit_repeatedly.rhai", "samples=1024 leak=true");
+  await page.getByLabel("Example").selectOption("leaks/fit_repeatedly.rhai");
+  await page.getByLabel("Plant a leak").check();
+  const [{ state, output }] = await Promise.all([run(page), page.getByText(/Round \d+ of 100/).waitFor()]);
   assert.equal(state, "failed");
   assert.match(output, /memory grew by[^]*fit_repeatedly\.rhai:\d+/);
   const sizes = await page.evaluate(() => readings.map(({ wasm }) => wasm));
@@ -80,7 +111,7 @@ test("every other example starts, and can be stopped", async () => {
     if (path.startsWith("penguins/")) continue;
     await page.getByLabel("Example").selectOption(path);
     await page.evaluate(() => (readings.length = 0));
-    await page.getByRole("button", { name: "Run" }).click();
+    await button("Run").click();
     await page.waitForFunction(() => readings.length > 10 || document.querySelector("#stop").disabled);
     await page.evaluate(() => document.querySelector("#stop").click());
     const state = await page.locator("#status").getAttribute("data-state");
@@ -91,9 +122,9 @@ test("every other example starts, and can be stopped", async () => {
 test("Stop ends a script that prints for ever, and the next one runs", async () => {
   await page.locator("#run:enabled").waitFor();
   await type(page, 'loop { print("again"); }');
-  await page.getByRole("button", { name: "Run" }).click();
+  await button("Run").click();
   await page.locator("#output", { hasText: "again" }).waitFor();
-  await page.getByRole("button", { name: "Stop" }).click();
+  await button("Stop").click();
   await page.getByText(/Stopped after/).waitFor();
   assert.deepEqual(await runScript("print(ones([3]).sum().item())"), { state: "finished", output: "3.0" });
 });
@@ -110,4 +141,129 @@ test("mistakes are errors with a place, and output is only ever text", async () 
     assert.equal(state, "failed", script);
     assert.match(output, expected);
   }
+});
+
+test("arguments are typed, may be quoted, and Tab and Enter work there", async () => {
+  await type(page, 'print(args(#{ name: "", n: 0 }).to_json())');
+  await typeArguments('name="two words" n=3');
+  await page.keyboard.press("Tab");
+  assert.equal(await page.evaluate(() => document.activeElement.id), "run");
+  await page.keyboard.press("Shift+Tab");
+  await page.keyboard.press("Enter");
+  await page.locator("#output", { hasText: '{"n":3,"name":"two words"}' }).waitFor();
+  await typeArguments('name="two');
+  assert.match((await run(page)).output, /never closed/);
+});
+
+test("an edit outlasts a reload, and the original can be had back", async () => {
+  await page.getByLabel("Example").selectOption("vae.rhai");
+  const original = await editorText();
+  await type(page, "// ");
+  await page.keyboard.type("mine");
+  await button("Restore vae.rhai").waitFor();
+  await reload();
+  assert.equal(await editorText(), "// mine");
+  await button("Restore the original").click();
+  assert.equal(await editorText(), original);
+  await reload();
+  assert.equal(await editorText(), original);
+});
+
+test("files are added by choosing or dropping, and what a script saves is opened or downloaded", async () => {
+  const [chooser] = await Promise.all([page.waitForEvent("filechooser"), button("Add files").click()]);
+  await chooser.setFiles({ name: "my data.csv", mimeType: "text/csv", buffer: Buffer.from("a,b\n1,2\n3,4\n") });
+  const dataTransfer = await page.evaluateHandle(() => {
+    const transfer = new DataTransfer();
+    transfer.items.add(new File(['write_csv("out.csv", read_csv("my data.csv").select(["b"]));\n'], "mine.rhai"));
+    return transfer;
+  });
+  await page.locator(".cm-content").dispatchEvent("drop", { dataTransfer });
+  await button("Open mine.rhai").waitFor();
+  assert.equal((await runExample("mine.rhai")).state, "finished");
+  const [saved] = await Promise.all([page.waitForEvent("download"), button("Download out.csv").click()]);
+  assert.equal(readFileSync(await saved.path(), "utf8"), "b\n2\n4\n");
+
+  assert.equal((await runScript('plot(#{ loss: [2.0, 1.0] }, "loss.svg")')).state, "finished");
+  await button("Open loss.svg").click();
+  await page.waitForFunction(() => document.querySelector("#picture img").naturalWidth > 0);
+  await button("Delete loss.svg").click();
+  assert.equal(await page.locator("#path").innerText(), "mine.rhai");
+});
+
+test("an imported file can be opened and edited, and Run still runs the script", async () => {
+  await page.getByLabel("Example").selectOption("penguins/train.rhai");
+  await button("Open penguins/features.rhai").click();
+  const { output } = await runScript('throw "from the import"');
+  assert.match(output, /from the import[^]*features\.rhai/);
+  await button("Back to penguins/train.rhai").click();
+  assert.match(await editorText(), /Tells three species/);
+});
+
+test("saved files and changes to bundled ones outlast Stop and a reload", async () => {
+  const saves =
+    'Sequential([Input([2]), Dense(7)]).save("m.safetensors"); write_csv("data/penguins.csv", Table(#{ a: [5] }));';
+  await startScript(`${saves} print("saved"); loop {}`, "saved");
+  await button("Stop").click();
+  await reload();
+  const loads = 'print(`${load_model("m.safetensors").count_params()} ${read_csv("data/penguins.csv").len()}`)';
+  assert.deepEqual(await runScript(loads), { state: "finished", output: "21 1" });
+});
+
+test("all that was printed shows during a long operation, and stays where it was scrolled to", async () => {
+  await startScript("for i in 0..700 { print(`line ${i}`); } ones([9000, 9000]) @ ones([9000, 9000]);", "line 699");
+  await button("Stop").click();
+  assert.equal(await page.locator("#output div").count(), 700);
+
+  await startScript("for i in 0..200 { print(i); } for i in 0..500 { sleep(0.02); print(`late ${i}`); }", "late 1");
+  await page.locator("#output").hover();
+  await page.mouse.wheel(0, -100_000);
+  await page.locator("#output", { hasText: "late 60" }).waitFor();
+  assert.equal(await page.locator("#output").evaluate((output) => output.scrollTop), 0);
+});
+
+test("results name their script when another is chosen", async () => {
+  await startScript('print("first"); loop {}', "first");
+  await page.getByLabel("Example").selectOption("vae.rhai");
+  assert.deepEqual(await page.locator("#results .source, .chart .source").allInnerTexts(), Array(3).fill("train.rhai"));
+});
+
+test("a tensor that is made and dropped at once shows as the peak", async () => {
+  await runScript("ones([25000000]);");
+  await page.locator("#memory").getByText("tensors 0 kB, peak 100 MB").waitFor();
+});
+
+test("a missing file is called that", async () => {
+  const { output } = await runScript('read_csv("absent.csv")');
+  assert.match(output, /no such file; add it under Files/);
+  assert.doesNotMatch(output, /os error/);
+});
+
+test("in the dark on a phone, searching is readable and an error's caret is on the screen", async () => {
+  await page.close();
+  await begin({ colorScheme: "dark", viewport: { width: 375, height: 667 } });
+  await type(page, `let ${"long_".repeat(12)} = 1; missing_name;`);
+  await page.keyboard.press("ControlOrMeta+f");
+  const colours = await page.locator(".cm-textfield[main-field]").evaluate((field) => {
+    const { color, backgroundColor } = getComputedStyle(field);
+    return [color, backgroundColor].map((colour) => Number(colour.match(/\d+/)[0]));
+  });
+  assert.ok(colours[0] - colours[1] > 150, String(colours));
+
+  await run(page);
+  const caret = await page.locator("#output pre").evaluate((excerpt) => {
+    const range = new Range();
+    range.setStart(excerpt.firstChild, excerpt.textContent.indexOf("^"));
+    range.setEnd(excerpt.firstChild, excerpt.textContent.indexOf("^") + 1);
+    return range.getBoundingClientRect().toJSON();
+  });
+  assert.ok(caret.left > 0 && caret.right < 375 && caret.top > 0 && caret.bottom < 667, JSON.stringify(caret));
+});
+
+test("a port that is taken gives a message, and no stack trace", async () => {
+  const taken = await serve(0);
+  const env = { ...process.env, PORT: new URL(taken.url).port };
+  const { status, stderr } = spawnSync("node", ["serve.js"], { cwd: here, env, encoding: "utf8", timeout: 20_000 });
+  await taken.close();
+  assert.equal(status, 1);
+  assert.match(stderr, /^Cannot serve on port \d+: .*\nSet PORT.*\n$/);
 });

@@ -66,6 +66,14 @@ pub enum Progress<'a> {
         /// All that there will be, if that is known.
         bytes: Option<u64>,
     },
+    /// A round of `assert_no_leak` has ended. If the last round's verdict is a leak, an error follows.
+    #[non_exhaustive]
+    LeakCheck {
+        /// The rounds that have ended.
+        done: usize,
+        /// All that there will be.
+        rounds: usize,
+    },
     /// The `fit`, the `search` or the download is over, whether or not it got to the end.
     Stopped,
     /// An `evaluate` or a `predict` that was given `verbose: 1` is over.

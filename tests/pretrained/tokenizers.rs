@@ -118,8 +118,13 @@ fn mistakes_are_named() {
 fn a_tokenizer_is_saved_only_where_files_are_granted() {
     let folder = Folder::new().with("inside/tokenizer.json", byte_level(&[]));
     let engine = nnscript_core::Engine::cpu();
-    let runner = nnscript::Runner::new(&engine, Silent).files(nnscript::Files::Within(folder.path("inside")));
-    let script = format!("Tokenizer({:?}).save_pretrained({:?})", folder.path("inside"), folder.path("outside"));
+    let runner = nnscript::Runner::new(&engine, Silent)
+        .files(nnscript::Files::Within(folder.path("inside")));
+    let script = format!(
+        "Tokenizer({:?}).save_pretrained({:?})",
+        folder.path("inside"),
+        folder.path("outside")
+    );
     let error = runner.run("test", &script).unwrap_err();
     assert!(error.to_string().contains("outside the folder"), "{error}");
     assert!(!folder.path("outside").exists());

@@ -2,12 +2,17 @@
 import uPlot from "uplot";
 import "uplot/dist/uPlot.min.css";
 
-/** Beyond this, every other point is dropped, so that a long run does not fill the page's memory. */
+/** Beyond this, each two points become the higher, so that a long run does not fill the page's memory. */
 const MOST_POINTS = 4000;
 
 const colour = (name) => () => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 
-/** `series` maps each name to its label and colour. `formatX` and `format` write an x and a y. */
+function halved(column) {
+  const higher = (a, b) => (a === null || b > a ? b : a);
+  return column.flatMap((value, at) => (at % 2 ? [higher(column[at - 1], value)] : []));
+}
+
+/** `series` maps each name to its `label`, `colour` and `showsPeak`. `formatX` and `format` write an x and a y. */
 export function createChart(card, series, formatX, format) {
   const [area, legend] = [card.querySelector(".plot"), card.querySelector(".legend")];
   const names = Object.keys(series);
@@ -46,7 +51,8 @@ export function createChart(card, series, formatX, format) {
       card.classList.toggle("empty", columns[0].length === 0);
       names.forEach((name, index) => {
         const latest = columns[index + 1].findLast((value) => value !== null);
-        keys[index].textContent = latest === undefined ? "" : `${series[name].label} ${format(latest)}`;
+        const peak = series[name].showsPeak ? `, peak ${format(Math.max(...columns[index + 1]))}` : "";
+        keys[index].textContent = latest === undefined ? "" : `${series[name].label} ${format(latest)}${peak}`;
       });
     });
   }
@@ -56,7 +62,7 @@ export function createChart(card, series, formatX, format) {
       redraw();
     },
     add(x, values) {
-      if (columns[0].length >= MOST_POINTS) columns = columns.map((column) => column.filter((_, at) => at % 2));
+      if (columns[0].length >= MOST_POINTS) columns = columns.map(halved);
       [x, ...names.map((name) => values[name] ?? null)].forEach((value, index) => columns[index].push(value));
       redraw();
     },

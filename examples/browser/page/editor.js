@@ -29,18 +29,21 @@ const colours = HighlightStyle.define([
   { tag: tags.className, color: "var(--blue)" },
 ]);
 
-export function createEditor(parent, onRun) {
+export function createEditor(parent, onRun, onEdit) {
   const extensions = [
     basicSetup,
     StreamLanguage.define(rhai),
     syntaxHighlighting(colours),
     EditorView.lineWrapping,
     EditorView.contentAttributes.of({ "aria-label": "Script" }),
+    EditorView.updateListener.of(({ docChanged, state }) => docChanged && onEdit(state.doc.toString())),
     Prec.highest(keymap.of([{ key: "Mod-Enter", run: () => (onRun(), true) }])),
   ];
   const view = new EditorView({ parent });
   return {
-    text: () => view.state.doc.toString(),
-    show: (doc) => view.setState(EditorState.create({ doc, extensions })),
+    /** New text for the same file leaves the editor alone if it has that text already. */
+    show(doc, isSameFile) {
+      if (!isSameFile || doc !== view.state.doc.toString()) view.setState(EditorState.create({ doc, extensions }));
+    },
   };
 }

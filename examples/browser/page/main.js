@@ -1,32 +1,21 @@
-// Ties the editor, the buttons, the charts and the output to the worker.
+// Ties the editor, the files, the buttons, the charts and the output to the worker.
+import { split } from "shlex";
 import { createChart } from "./chart.js";
 import { createEditor } from "./editor.js";
+import { $, bytes, element, short } from "./elements.js";
+import { EXAMPLES } from "./examples.js";
+import { addFiles, discard, download, showFiles } from "./files.js";
+import { createOutput } from "./output.js";
+import { openStore } from "./store.js";
 import "./style.css";
 
-const EXAMPLES = {
-  Models: {
-    "train.rhai": "Handwritten digits",
-    "forecast.rhai": "Forecasting with a GRU",
-    "transformer.rhai": "A small transformer",
-    "vae.rhai": "Variational autoencoder",
-    "cart_pole.rhai": "Policy gradient",
-    "penguins/train.rhai": "Penguins: train and save",
-    "penguins/score.rhai": "Penguins: load and score",
-  },
-  "Leaks that were reported elsewhere": {
-    "leaks/fit_repeatedly.rhai": "Fitting again and again",
-    "leaks/cnn_in_a_loop.rhai": "A CNN in a loop",
-    "leaks/lstm_many_epochs.rhai": "An LSTM for many epochs",
-    "leaks/throwaway_layers.rhai": "Throwaway layers",
-  },
-};
-const MOST_LINES = 1000;
+const TEXT = /\.(rhai|csv|tsv|txt|json|md)$/i;
+const PICTURES = { svg: "image/svg+xml", png: "image/png", jpg: "image/jpeg", jpeg: "image/jpeg" };
+const MOST_EDITED_BYTES = 5e6;
+const examples = Object.assign({}, ...Object.values(EXAMPLES));
 
-const $ = (id) => document.getElementById(id);
-const short = (number) => String(Number(number.toPrecision(3)));
-const bytes = (count) => (count >= 1e6 ? `${short(count / 1e6)} MB` : `${short(count / 1e3)} kB`);
-
-const editor = createEditor($("editor"), start);
+const editor = createEditor($("editor"), start, keepEdit);
+const output = createOutput($("output"));
 const loss = createChart(
   $("loss"),
   { loss: { label: "training", colour: "blue" }, val_loss: { label: "validation", colour: "orange" } },
@@ -36,7 +25,7 @@ const loss = createChart(
 const memory = createChart(
   $("memory"),
   {
-    tensors: { label: "tensors", colour: "green" },
+    tensors: { label: "tensors", colour: "green", showsPeak: true },
     heap: { label: "heap", colour: "blue" },
     wasm: { label: "WebAssembly", colour: "violet" },
   },
@@ -44,9 +33,75 @@ const memory = createChart(
   bytes,
 );
 
-let program, files, path, worker;
+let program, store, worker;
+/** The file that Run runs, and the one that is shown, which may be another that it imports or reads. */
+let script, opened;
 /** The run under way, if there is one. */
 let run;
+
+// ---- Files
+
+/** The bytes that the editor last showed or made, so that its own edits are not loaded back into it. */
+let shown;
+let listing;
+
+function keepEdit(text) {
+  shown = new TextEncoder().encode(text);
+  store.write(opened, shown);
+}
+
+function onFileChange(path) {
+  listing ||= requestAnimationFrame(() => {
+    listing = 0;
+    showFiles($("list"), store, open);
+    fillMenu();
+  });
+  if (!store.read(script)) choose("train.rhai");
+  else if (path === opened) open(store.read(path) ? path : script);
+}
+
+function open(path) {
+  const contents = store.read(path);
+  const type = PICTURES[path.split(".").at(-1).toLowerCase()];
+  if (!type && (!TEXT.test(path) || contents.length > MOST_EDITED_BYTES)) return download(path, contents);
+  if (type) {
+    const image = $("picture").firstChild;
+    URL.revokeObjectURL(image.src);
+    Object.assign(image, { alt: path, src: URL.createObjectURL(new Blob([contents], { type })) });
+  } else if (path !== opened || contents !== shown) {
+    editor.show(new TextDecoder().decode(contents), path === opened);
+  }
+  opened = path;
+  shown = contents;
+  $("editor").hidden = Boolean(type);
+  $("picture").hidden = !type;
+  $("path").textContent = path;
+  $("restore").hidden = !(store.isBundled(path) && store.isOwn(path));
+  $("back").hidden = path === script;
+  $("back").textContent = `Back to ${script}`;
+}
+
+function fillMenu() {
+  const group = (label, paths) =>
+    element("optgroup", { label }, ...paths.map((path) => new Option(examples[path]?.title ?? path, path)));
+  const groups = Object.entries(EXAMPLES).map(([label, members]) => group(label, Object.keys(members)));
+  const own = [...store.all().keys()].filter((path) => path.endsWith(".rhai") && !store.isBundled(path));
+  if (own.length > 0) groups.push(group("Your scripts", own));
+  $("example").replaceChildren(...groups);
+  $("example").value = script;
+}
+
+function choose(path) {
+  script = path;
+  localStorage.script = path;
+  $("example").value = path;
+  $("arguments").value = localStorage[`arguments of ${path}`] ?? examples[path]?.words ?? "";
+  $("leak").hidden = !path.startsWith("leaks/");
+  $("leak").control.checked = false;
+  open(path);
+}
+
+// ---- Running
 
 function setStatus(state, text, fraction = 0) {
   $("status").dataset.state = state;
@@ -54,19 +109,6 @@ function setStatus(state, text, fraction = 0) {
   $("progress").style.width = `${100 * fraction}%`;
   $("run").disabled = state === "running" || !program;
   $("stop").disabled = state !== "running";
-}
-
-/** Lines wait here until the events that came with them have been handled. */
-let unshown = [];
-const print = (text, kind) => unshown.push({ textContent: text || " ", className: kind });
-
-function showOutput() {
-  const [output, lines] = [$("output"), unshown.slice(-MOST_LINES)];
-  unshown = [];
-  if (lines.length === 0) return;
-  output.append(...lines.map((line) => Object.assign(document.createElement("div"), line)));
-  while (output.childElementCount > MOST_LINES) output.firstChild.remove();
-  requestAnimationFrame(() => (output.scrollTop = output.scrollHeight));
 }
 
 const seconds = () => (performance.now() - run.started) / 1000;
@@ -77,44 +119,55 @@ function showProgress({ epoch, epochs, step, steps, logs }) {
 }
 
 function finish(state, verb) {
+  output.show();
   setStatus(state, `${verb} after ${short(seconds())} s`);
   run = undefined;
 }
 
 const handlers = {
-  print: ({ text }) => print(text, "result"),
-  warning: ({ text }) => print(`warning: ${text}`, "warning"),
-  memory: (figures) => memory.add(seconds(), figures),
+  print: ({ text }) => output.print(text, "result"),
+  warning: ({ text }) => output.print(`warning: ${text}`, "warning"),
+  file: ({ path, contents }) => (contents ? store.write(path, contents) : store.remove(path)),
+  memory(figures) {
+    run.peak = Math.max(run.peak, figures.tensors);
+    memory.add(seconds(), figures);
+  },
+  round: ({ done, rounds }) => setStatus("running", `Round ${done} of ${rounds}`, done / rounds),
   step: showProgress,
   epoch(status) {
     showProgress(status);
     loss.add(++run.epochs, status.logs);
   },
-  end({ error }) {
-    if (error) print(error, "error");
+  end({ error, peak, last }) {
+    // The peak may have come after the last reading.
+    if (peak > run.peak) handlers.memory({ ...last, tensors: peak });
+    if (last) memory.add(seconds() + 0.001, last);
+    if (error) output.fail(error);
     finish(error ? "failed" : "finished", error ? "Failed" : "Finished");
   },
 };
 
 function start() {
   if (run || !program) return;
-  files[path] = editor.text();
-  [loss, memory].forEach((chart) => chart.clear());
-  $("output").replaceChildren();
-  run = { started: performance.now(), epochs: 0 };
+  [loss, memory, output].forEach((panel) => panel.clear());
+  for (const label of document.querySelectorAll("#results .source, .chart .source")) label.textContent = script;
+  run = { started: performance.now(), epochs: 0, peak: 0 };
   setStatus("running", "Running");
+  let words;
+  try {
+    words = split($("arguments").value);
+  } catch {
+    return handlers.end({ error: "error: the arguments have a quotation mark that is never closed" });
+  }
+  if ($("leak").control.checked) words.push("leak=true");
   worker ??= Object.assign(new Worker("worker.js", { type: "module" }), {
-    onmessage({ data }) {
-      data.forEach((event) => handlers[event.kind](event));
-      showOutput();
-    },
+    onmessage: ({ data }) => handlers[data.kind](data),
     onerror: () => {
-      print("error: the worker could not be started", "error");
-      showOutput();
+      output.fail("error: the worker could not be started");
       stop();
     },
   });
-  worker.postMessage({ program, files, path, words: $("arguments").value.split(/\s+/).filter(Boolean) });
+  worker.postMessage({ program, files: store.all(), path: script, words });
 }
 
 function stop() {
@@ -124,33 +177,44 @@ function stop() {
   finish("stopped", "Stopped");
 }
 
-function choose() {
-  if (path) files[path] = editor.text();
-  path = $("example").value;
-  editor.show(files[path]);
-  $("path").textContent = path;
-  $("arguments").value = "";
-}
+// ---- Starting up
 
 async function load() {
-  const download = async (name) => {
+  const get = async (name) => {
     const response = await fetch(name);
     if (!response.ok) throw new Error(`${name} gave status ${response.status}`);
     return response;
   };
-  const compiled = download("nnscript.wasm").then(async (file) => WebAssembly.compile(await file.arrayBuffer()));
-  files = await (await download("files.json")).json();
-  for (const [label, examples] of Object.entries(EXAMPLES)) {
-    const group = $("example").appendChild(Object.assign(document.createElement("optgroup"), { label }));
-    group.append(...Object.entries(examples).map(([path, title]) => new Option(title, path)));
-  }
-  choose();
+  const warn = (error) =>
+    output.print(`warning: this browser will not keep your files, so download them: ${error?.message}`, "warning");
+  const compiled = get("nnscript.wasm").then(async (file) => WebAssembly.compile(await file.arrayBuffer()));
+  store = await openStore(await (await get("files.json")).json(), onFileChange, warn);
+  fillMenu();
+  choose(store.read(localStorage.script) ? localStorage.script : "train.rhai");
+  showFiles($("list"), store, open);
   program = await compiled;
   setStatus("ready", "Ready. Everything runs on this device.");
 }
 
-$("example").onchange = choose;
-$("run").onclick = start;
-$("stop").onclick = stop;
-$("arguments").onkeydown = ({ key }) => key === "Enter" && start();
+const add = (files) => addFiles(store, [...files]).catch((error) => output.fail(`error: ${error.message}`));
+
+$("example").addEventListener("change", () => choose($("example").value));
+$("run").addEventListener("click", start);
+$("stop").addEventListener("click", stop);
+$("back").addEventListener("click", () => open(script));
+$("restore").addEventListener("click", () => discard(store, opened));
+$("arguments").addEventListener("input", () => (localStorage[`arguments of ${script}`] = $("arguments").value));
+$("arguments").addEventListener("keydown", ({ key }) => key === "Enter" && start());
+$("add").addEventListener("click", () => $("chooser").click());
+$("chooser").addEventListener("change", ({ target }) => add(target.files).then(() => (target.value = "")));
+// Before the editor sees them, since it would paste a dropped file into the script.
+for (const name of ["dragover", "drop"]) {
+  const take = (event) => {
+    if (!event.dataTransfer.types.includes("Files")) return;
+    event.preventDefault();
+    event.stopPropagation();
+    if (name === "drop") add(event.dataTransfer.files);
+  };
+  addEventListener(name, take, { capture: true });
+}
 load().catch((error) => setStatus("failed", `Cannot load: ${error.message}`));

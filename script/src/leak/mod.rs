@@ -14,7 +14,7 @@ use nnscript_io::names;
 
 use crate::fault::{Fault, Result};
 use crate::runner::Run;
-use crate::{ProcessMemory, chart};
+use crate::{ProcessMemory, Progress, chart};
 
 const MAX_ROUNDS: usize = 1_000_000;
 /// Between the first rounds and the last, about this many are printed.
@@ -80,6 +80,10 @@ impl LeakCheck {
             }
             *reading = Reading::take(run);
             self.print(run, round, *reading);
+            run.host.progress(Progress::LeakCheck {
+                done: round + 1,
+                rounds: self.rounds,
+            });
         }
         run.host.print(&terminal::chart(&readings));
         if let Some(path) = &self.plot {

@@ -56,15 +56,19 @@ impl Profile {
         })
     }
 
-    /// Stops watching, and writes the file.
-    pub fn finish(self, title: &str) -> Result<(), String> {
+    /// Stops watching, and writes the file. `failure` is the error that ended the run, if one did. A run that failed
+    /// before it made any tensor leaves the file as it is.
+    pub fn finish(self, title: &str, failure: Option<&str>) -> Result<(), String> {
         observe(&self.engine, None);
         let mut log = self.log.borrow_mut();
         log.close();
+        if failure.is_some() && log.peak_bytes == 0 {
+            return Ok(());
+        }
         let text = if self.is_trace {
-            trace::json(&log, title)
+            trace::json(&log, title, failure)
         } else {
-            page::html(&log, &self.engine, title)
+            page::html(&log, &self.engine, title, failure)
         };
         write_whole(&self.path, |file| file.write_all(text.as_bytes()))
             .map_err(|error| error.to_string())

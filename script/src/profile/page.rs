@@ -21,8 +21,16 @@ const PHASES: [Phase; 4] = [
     Phase::Update,
 ];
 
-pub(super) fn html(log: &Log, engine: &Engine, title: &str) -> String {
+pub(super) fn html(log: &Log, engine: &Engine, title: &str, failure: Option<&str>) -> String {
     let title = escaped(title);
+    let failure = failure.map_or(String::new(), |error| {
+        let lines: Vec<String> = error.lines().map(escaped).collect();
+        format!(
+            "<div class='failure'><b>This run did not finish, so these figures cover only a part of it.</b>\
+             <pre>{}</pre></div>\n",
+            lines.join("\n")
+        )
+    });
     let style = include_str!("page.css");
     let run = log.elapsed;
     let peak = Bytes(log.peak_bytes);
@@ -47,12 +55,12 @@ pub(super) fn html(log: &Log, engine: &Engine, title: &str) -> String {
 <title>Profile of {title}</title>
 <style>\n{style}</style>
 <h1>Profile of {title}</h1>
-<div class='figures'>
+{failure}<div class='figures'>
 <span><b>{peak}</b>in tensors at the peak</span>
 <span><b>{run:.1?}</b>from start to end</span>
 <span><b>{in_kernels:.1?}</b>in {calls} kernel runs</span>
 </div>
-{memory}
+<div class='chart'>{memory}</div>
 <h2>The lines that held the most</h2>
 {lines}
 <h2>Time by layer</h2>

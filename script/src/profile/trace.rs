@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use super::log::{Log, MAX_SPANS, phase_name};
 
-pub(super) fn json(log: &Log, title: &str) -> String {
+pub(super) fn json(log: &Log, title: &str, failure: Option<&str>) -> String {
     let micros = |time: Duration| time.as_nanos() as f64 / 1000.0;
     let event = |name: &str, kind: &str, time: Duration, args: Value| {
         json!({
@@ -60,12 +60,21 @@ pub(super) fn json(log: &Log, title: &str) -> String {
             json!({}),
         )
     });
+    let failed = failure.map(|error| {
+        event(
+            "the run failed",
+            "i",
+            log.elapsed,
+            json!({ "error": error }),
+        )
+    });
     let events = [process]
         .into_iter()
         .chain(kernels)
         .chain(memory)
         .chain(plans)
-        .chain(cut);
+        .chain(cut)
+        .chain(failed);
     let events: Vec<String> = events.map(|event| event.to_string()).collect();
     format!(
         "{{\"displayTimeUnit\":\"ms\",\"traceEvents\":[\n{}\n]}}\n",

@@ -82,8 +82,10 @@ fn operands(engine: &Engine, rng: &mut Rng) -> Vec<Tensor> {
     let usual = shape(rng);
     let count = rng.pick(&[0, 1, 1, 2, 2, 2, 3, 3, 6, 9]);
     let operand = |index| {
-// Indices come second.
-let dtype = if index == 1 && rng.below(4) == 0 { DType::I32 } else if rng.below(4) == 0 {
+        // Indices come second.
+        let dtype = if index == 1 && rng.below(4) == 0 {
+            DType::I32
+        } else if rng.below(4) == 0 {
             rng.pick(DType::ALL)
         } else {
             DType::F32

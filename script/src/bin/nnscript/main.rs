@@ -55,12 +55,41 @@ fn fail(status: u8, why: impl std::fmt::Display) -> ExitCode {
     job::fail(status, format_args!("error: {why}"))
 }
 
+/// How a run ended badly.
+struct Failure {
+    status: u8,
+    text: String,
+}
+
+impl Failure {
+    fn new(status: u8, why: impl std::fmt::Display) -> Self {
+        Self {
+            status,
+            text: format!("error: {why}"),
+        }
+    }
+}
+
+impl From<nnscript::Error> for Failure {
+    fn from(error: nnscript::Error) -> Self {
+        let status = match error.cause() {
+            Cause::Usage => EXIT_BAD_USAGE,
+            Cause::Cancelled => EXIT_INTERRUPTED,
+            _ => EXIT_FAILED,
+        };
+        Self {
+            status,
+            text: error.to_string(),
+        }
+    }
+}
+
 fn perform(options: Options) -> ExitCode {
     allocator::recycle_on_this_thread();
     let answer = match &options.task {
         Task::Run(script) => return with_runner(&options, |runner| run(runner, script)),
         Task::Inspect(path) => {
-            return with_runner(&options, |runner| status(command::inspect(runner, path)));
+            return with_runner(&options, |runner| Ok(command::inspect(runner, path)?));
         }
         Task::New(folder) => starter::write(folder),
         Task::Doc(name) => name
@@ -80,7 +109,7 @@ fn perform(options: Options) -> ExitCode {
     ExitCode::SUCCESS
 }
 
-fn with_runner(options: &Options, work: impl FnOnce(&Runner) -> ExitCode) -> ExitCode {
+fn with_runner(options: &Options, work: impl FnOnce(&Runner) -> Result<(), Failure>) -> ExitCode {
     if let Err(why) = job::join() {
         return fail(EXIT_BAD_USAGE, why);
     }
@@ -110,13 +139,17 @@ fn with_runner(options: &Options, work: impl FnOnce(&Runner) -> ExitCode) -> Exi
         .files(Files::Anywhere)
         .hub(HuggingFaceHub::from_env())
         .stack_size(Runner::STACK_BYTES);
-    let status = work(&runner);
+    let failure = work(&runner).err();
+    let status = failure.as_ref().map_or(ExitCode::SUCCESS, |failure| {
+        job::fail(failure.status, &failure.text)
+    });
     let title = match &options.task {
         Task::Run(Script::File(path)) | Task::Inspect(path) => path.display().to_string(),
         Task::Run(Script::Text(_)) => "-e".to_owned(),
         _ => "stdin".to_owned(),
     };
-    if let Some(Err(error)) = profile.map(|profile| profile.finish(&title)) {
+    let failure = failure.as_ref().map(|failure| failure.text.as_str());
+    if let Some(Err(error)) = profile.map(|profile| profile.finish(&title, failure)) {
         return fail(EXIT_FAILED, error);
     }
     if let Err(error) = job::leave(&engine) {
@@ -128,27 +161,27 @@ fn with_runner(options: &Options, work: impl FnOnce(&Runner) -> ExitCode) -> Exi
     status
 }
 
-fn run(runner: &Runner, script: &Script) -> ExitCode {
+fn run(runner: &Runner, script: &Script) -> Result<(), Failure> {
     match script {
-        Script::File(path) => status(runner.run_file(path)),
-        Script::Text(text) => status(runner.run("-e", text)),
+        Script::File(path) => Ok(runner.run_file(path)?),
+        Script::Text(text) => Ok(runner.run("-e", text)?),
         Script::Stdin => match read_stdin() {
-            Ok(text) if text.trim().is_empty() => {
-                fail(EXIT_BAD_USAGE, "give a script, or -e with code; see --help")
-            }
-            Ok(text) => status(runner.run("stdin", &text)),
-            Err(error) => fail(
+            Ok(text) if text.trim().is_empty() => Err(Failure::new(
+                EXIT_BAD_USAGE,
+                "give a script, or -e with code; see --help",
+            )),
+            Ok(text) => Ok(runner.run("stdin", &text)?),
+            Err(error) => Err(Failure::new(
                 EXIT_BAD_USAGE,
                 format_args!("cannot read a script from stdin: {error}"),
-            ),
+            )),
         },
-        Script::Prompt => match repl::run(runner) {
-            Ok(()) => ExitCode::SUCCESS,
-            Err(error) => fail(
+        Script::Prompt => repl::run(runner).map_err(|error| {
+            Failure::new(
                 EXIT_FAILED,
                 format_args!("cannot read from the terminal: {error}"),
-            ),
-        },
+            )
+        }),
     }
 }
 
@@ -160,18 +193,6 @@ fn read_stdin() -> io::Result<String> {
             "it has more than {MAX_PIPED_BYTES} bytes"
         ))),
     }
-}
-
-fn status(outcome: Result<(), nnscript::Error>) -> ExitCode {
-    let Err(error) = outcome else {
-        return ExitCode::SUCCESS;
-    };
-    let status = match error.cause() {
-        Cause::Usage => EXIT_BAD_USAGE,
-        Cause::Cancelled => EXIT_INTERRUPTED,
-        _ => EXIT_FAILED,
-    };
-    job::fail(status, error)
 }
 
 fn memory_summary(engine: &Engine) -> String {

@@ -27,34 +27,41 @@ pub fn reference() -> String {
     let classes: Vec<&Class> = classes().collect();
     for family in classes.chunk_by(|a, b| a.family == b.family) {
         let (initial, rest) = family[0].family.split_at(1);
-        page += &format!(
-            "\n### {}{rest} classes\n\n| | | Parameters |\n|---|---|---|\n",
-            initial.to_uppercase()
-        );
-        for class in family {
-            page += &row(&[
-                &format!("`{}`", class.name),
-                class.doc,
-                &parameters(class.parameters),
-            ]);
-        }
+        page += &format!("\n### {}{rest} classes\n\n", initial.to_uppercase());
+        let links = family
+            .iter()
+            .map(|class| format!("[{}](#{})", class.name, class.name.to_lowercase()));
+        page += &(links.collect::<Vec<_>>().join(",\n") + ".\n");
         if !family[0].common.is_empty() {
-            page += &row(&["each of them", "", &parameters(family[0].common)]);
+            page += "\nEach of them also takes these options:\n";
+            page += &parameters(family[0].common);
+        }
+        for class in family {
+            page += &format!(
+                "\n#### {}\n\n`{}`\n\n{}\n",
+                class.name,
+                class.usage(),
+                class.doc
+            );
+            page += &parameters(class.parameters);
         }
     }
     page
 }
 
 fn parameters(parameters: &[Parameter]) -> String {
-    let lines = parameters.iter().map(
-        |Parameter {
-             name, doc, default, ..
-         }| match default {
-            Some(default) => format!("`{name} = {}`: {doc}", default()),
-            None => format!("`{name}`: {doc}"),
-        },
-    );
-    lines.collect::<Vec<_>>().join("<br>")
+    if parameters.is_empty() {
+        return String::new();
+    }
+    let mut table = String::from("\n| Parameter | Default | Meaning |\n|---|---|---|\n");
+    for Parameter {
+        name, doc, default, ..
+    } in parameters
+    {
+        let default = default.map_or("required".to_owned(), |default| format!("`{}`", default()));
+        table += &row(&[&format!("`{name}`"), &default, doc]);
+    }
+    table
 }
 
 fn row(cells: &[&str]) -> String {

@@ -46,8 +46,8 @@ pub(in crate::cpu) struct DirectKernelGradient {
     /// A task is one partial sum for one chunk of the filters, and one part of the kernel's rows.
     pub partials: usize,
     pub chunk_filters: usize,
-/// More than one only where threads would be idle otherwise. Unlike `partials`, it has no effect on rounding.
- pub row_parts: usize,
+    /// More than one only where threads would be idle otherwise. Unlike `partials`, it has no effect on rounding.
+    pub row_parts: usize,
     workers: usize,
     kernel_len: usize,
     packed_len: usize,
@@ -82,12 +82,19 @@ impl DirectKernelGradient {
         let cycles = (gradient.size() / filters).saturating_mul(kernel_len) / width;
         let tasks = partials * filters.div_ceil(chunk_filters);
         let workers = machine.workers(cycles);
-let contiguous_rows = images[3] * if window.dilation[1] == 1 { window.size[1] } else { 1 };
-let row_parts = (workers / tasks).min(contiguous_rows / MIN_TASK_ROWS).max(1);
-Self {
-runs: (0..bands.height).map(line).collect(),
-workers: workers.min(tasks * row_parts),
-row_parts,
+        let contiguous_rows = images[3]
+            * if window.dilation[1] == 1 {
+                window.size[1]
+            } else {
+                1
+            };
+        let row_parts = (workers / tasks)
+            .min(contiguous_rows / MIN_TASK_ROWS)
+            .max(1);
+        Self {
+            runs: (0..bands.height).map(line).collect(),
+            workers: workers.min(tasks * row_parts),
+            row_parts,
             packed_len: panel::packed_len(machine.isa, bands.height * gradient[2], chunk_filters),
             window: *window,
             gradient: FloatFormat::of(call.inputs[1]),
@@ -203,7 +210,11 @@ row_parts,
         &self,
         isa: Isa,
         operands: Operands,
-        index: usize, filters: Range<usize>, row_part: usize, scratch: *mut f32) {
+        index: usize,
+        filters: Range<usize>,
+        row_part: usize,
+        scratch: *mut f32,
+    ) {
         let Bands {
             across, channels, ..
         } = &self.bands;
@@ -217,7 +228,7 @@ row_parts,
             _ => (size[0], size[1], *channels, dilation[1] * channels),
         };
         let rows = portion(per_group, self.row_parts, row_part);
-for band in share.clone() {
+        for band in share.clone() {
             let (image, lines) = self.bands.locate(band);
             let pixels = lines.len() * across.count();
             // SAFETY: the caller guarantees the operands and the scratch. The rows and runs stay
@@ -245,14 +256,16 @@ for band in share.clone() {
                 };
                 for call in 0..calls {
                     let a = source.add(call * tap_step + rows.start);
-                    let c = self
-                        .partial(operands, index)
-                        .add((call * groups * per_group + rows.start) * self.filters + filters.start);
+                    let c = self.partial(operands, index).add(
+                        (call * groups * per_group + rows.start) * self.filters + filters.start,
+                    );
                     let c_steps = [per_group * self.filters, self.filters];
                     gemm.run(
                         isa,
                         &Rows {
-                            groups, per_group: rows.len(), a,
+                            groups,
+                            per_group: rows.len(),
+                            a,
                             a_steps: [group_step, 1],
                             c,
                             c_steps,
@@ -285,26 +298,40 @@ impl Routine for DirectKernelGradient {
             if self.band_count == 0 {
                 slice_at_mut(self.partial(operands, 0), 0, self.kernel_len).fill(0.0);
             }
-            machine.parallel(self.workers, self.partials * chunks * self.row_parts, &|task, worker| {
-let row_part = task % self.row_parts;
-let task = task / self.row_parts;
-                let first = task % chunks * self.chunk_filters;
-                let filters = first..self.filters.min(first + self.chunk_filters);
-                self.add_bands(
-                    machine.isa,
-                    operands,
-                    task / chunks, filters, row_part,
-                    scratch.add(worker * self.worker_len()),
-                );
-            });
-let cycles = (self.partials - 1) * self.kernel_len / 4;
-machine.split(self.kernel_len, crate::cpu::CACHE_LINE_FLOATS, cycles, &|part| {
-    let total = slice_at_mut(self.partial(operands, 0), part.start, part.len());
-    for index in 1..self.partials {
-        let other = slice_at(self.partial(operands, index), part.start, part.len());
-        total.iter_mut().zip(other).for_each(|(total, other)| *total += other);
-    }
-});
+            machine.parallel(
+                self.workers,
+                self.partials * chunks * self.row_parts,
+                &|task, worker| {
+                    let row_part = task % self.row_parts;
+                    let task = task / self.row_parts;
+                    let first = task % chunks * self.chunk_filters;
+                    let filters = first..self.filters.min(first + self.chunk_filters);
+                    self.add_bands(
+                        machine.isa,
+                        operands,
+                        task / chunks,
+                        filters,
+                        row_part,
+                        scratch.add(worker * self.worker_len()),
+                    );
+                },
+            );
+            let cycles = (self.partials - 1) * self.kernel_len / 4;
+            machine.split(
+                self.kernel_len,
+                crate::cpu::CACHE_LINE_FLOATS,
+                cycles,
+                &|part| {
+                    let total = slice_at_mut(self.partial(operands, 0), part.start, part.len());
+                    for index in 1..self.partials {
+                        let other = slice_at(self.partial(operands, index), part.start, part.len());
+                        total
+                            .iter_mut()
+                            .zip(other)
+                            .for_each(|(total, other)| *total += other);
+                    }
+                },
+            );
         }
         Ok(())
     }

@@ -250,7 +250,7 @@ fn the_cases_take_every_way_of_reading_bands() {
 
         let gradient = DirectKernelGradient::new(machine, window, &to_kernel);
         branches.note("one partial sum", gradient.partials == 1);
-branches.note("rows in several parts", gradient.row_parts > 1);
+        branches.note("rows in several parts", gradient.row_parts > 1);
         branches.note("the most partial sums", gradient.partials == MAX_TASKS);
         branches.note(
             "several chunks of filters",

@@ -1,6 +1,6 @@
 //! What a kind of layer has to provide, and what its forward pass is given.
 
-use alloc::{boxed::Box, vec, vec::Vec};
+use alloc::{boxed::Box, rc::Rc, vec, vec::Vec};
 use core::{
     any::Any,
     cell::{Cell, RefCell},
@@ -171,6 +171,8 @@ pub(crate) struct Context<'a> {
     pub losses: Option<&'a RefCell<Vec<Tensor>>>,
     /// Under data parallelism, which inputs have only this rank's rows. By default all do.
     pub sharded: Option<&'a [bool]>,
+    /// The layer whose forward pass this is a part of, with its name in profiles.
+    pub(in crate::nn) parent: Option<(&'a Layer, &'a Rc<str>)>,
 }
 
 /// The options of an application that are not tensors.

@@ -305,9 +305,11 @@ impl Layer {
                 .and_then(|it| Notes::of(it.engine()))
                 .is_some_and(|notes| notes.is_validating)
         };
+        let path = self.path(context.parent);
         let context = Context {
             training: switches.training.unwrap_or(context.training) && !is_validating(),
             augments: context.augments && switches.training.is_none(),
+            parent: Some((self, &path)),
             ..context
         };
         let run = || match (&self.0.body, self.built()) {
@@ -331,7 +333,7 @@ impl Layer {
         }
         let outputs = self
             .prepare(inputs, switches)
-            .and_then(|()| self.in_scope(inputs[0].engine(), run));
+            .and_then(|()| self.in_scope(inputs[0].engine(), &path, run));
         let outputs = outputs.map_err(|error| self.blame(error))?;
         self.warn_if_mask_is_lost(inputs, &outputs);
         self.penalise_activity(&outputs, context)?;
@@ -388,12 +390,12 @@ impl Layer {
     }
 
     /// Credits the operations of `body` to this layer, unless it is a loss or a metric.
-    fn in_scope<R>(&self, engine: &Engine, body: impl FnOnce() -> R) -> R {
+    fn in_scope<R>(&self, engine: &Engine, path: &Rc<str>, body: impl FnOnce() -> R) -> R {
         let is_objective =
             matches!(&self.0.body, Body::Network(network) if network.kind == Kind::Objective);
         engine.within(
             Scope {
-                name: (!is_objective).then(|| self.0.name.borrow().text.clone()),
+                name: (!is_objective).then(|| Rc::clone(path)),
                 ..engine.scope()
             },
             body,

@@ -4,7 +4,7 @@
 use alloc::{collections::BTreeMap, format, rc::Rc, string::String, vec::Vec};
 use core::iter::successors;
 
-use super::{Layer, definition::Stock, kernel::Kernel};
+use super::{Body, Layer, definition::Stock, kernel::Kernel};
 use crate::{Result, collect::sorted_by};
 
 #[derive(Clone)]
@@ -50,6 +50,24 @@ impl Layer {
     /// joined.
     pub fn name(&self) -> String {
         (*self.0.name.borrow().text).into()
+    }
+
+    /// Its name in profiles, as `summary` has it, after those of the models that it is nested in: `encoder/dense_1`.
+    /// The parts of a stock layer count as that layer.
+    pub(super) fn path(&self, parent: Option<(&Layer, &Rc<str>)>) -> Rc<str> {
+        let Some((parent, parent_path)) = parent else {
+            return self.0.name.borrow().text.clone();
+        };
+        let Body::Network(network) = &parent.0.body else {
+            return Rc::clone(parent_path);
+        };
+        let name = network.name_of(self);
+        // Only an outermost model is left with its class's name, and that tells nothing apart.
+        if parent.0.name.borrow().giver == Giver::Class {
+            name.into()
+        } else {
+            format!("{parent_path}/{name}").into()
+        }
     }
 
     pub(in crate::nn) fn rename(&self, text: &str, giver: Giver) {
