@@ -1,7 +1,7 @@
 //! Estimates how a workload's epoch would scale to more cores than this machine has.
 //!
-//! `cargo bench -p nnscript --bench cores -- WORKLOAD THREADS` tells the engine that it has that many threads, so that it
-//! divides each kernel as it would there, and then runs every job on this one. It prints one JSON line.
+//! `cargo bench -p nnscript --bench cores -- WORKLOAD THREADS` tells the engine that it has that many threads, so that
+//! it divides each kernel as it would there, and then runs every job on this one. It prints one JSON line.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;

@@ -4,7 +4,8 @@ import "timing" as timing;
 let ids = random_int([6400, 20], 0, 1000000);
 let y = random_uniform([6400, 1]);
 for optimizer in [["SGD", SGD(0.1)], ["lazy Adam", Adam(0.001, #{ lazy: true })]] {
-    let model = Sequential([Input([20], #{ dtype: "int32" }), Embedding(1000000, 64), GlobalAveragePooling1D(), Dense(1)]);
+    let table = Embedding(1000000, 64);
+    let model = Sequential([Input([20], #{ dtype: "int32" }), table, GlobalAveragePooling1D(), Dense(1)]);
     model.compile(optimizer[1], "mse");
     print(#{
         name: optimizer[0],

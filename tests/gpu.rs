@@ -175,7 +175,8 @@ mod stand_in {
         let scripts = [
             // The crash comes to light when memory is freed, and the next allocation reports it.
             "for round in 0..100 { ones([3000000]); }",
-            "search(#{ size: int_range(1, 1000) }, |trial| { print(1); ones([trial.size]).sum().item() }, #{ trials: 50 });",
+            "search(#{ size: int_range(1, 1000) }, |trial| { print(1); ones([trial.size]).sum().item() }, \
+             #{ trials: 50 });",
         ];
         for script in scripts {
             let settings = [("STAND_IN_MEMORY", "100000000"), ("STAND_IN_CRASH", "8")];

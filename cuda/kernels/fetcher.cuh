@@ -11,7 +11,8 @@ template <class Operand, bool DEPTH_IS_INNER, u32 EXTENT, u32 DEPTH, u32 RUN, bo
     static constexpr u32 OUTERS = DEPTH_IS_INNER ? EXTENT : DEPTH, INNERS = DEPTH_IS_INNER ? DEPTH : EXTENT;
     static constexpr u32 QUADS = (EXTENT * DEPTH / 4 + THREADS - 1) / THREADS, ROWS_AT_ONCE = THREADS / RUN;
     // From one of a thread's quads to the next.
-    static constexpr u32 OUTER_STEP = ROWS_AT_ONCE < OUTERS ? ROWS_AT_ONCE : 0, INNER_STEP = 4 * RUN * (ROWS_AT_ONCE / OUTERS);
+    static constexpr u32 OUTER_STEP = ROWS_AT_ONCE < OUTERS ? ROWS_AT_ONCE : 0;
+    static constexpr u32 INNER_STEP = 4 * RUN * (ROWS_AT_ONCE / OUTERS);
     // A plain matrix needs no test and no index: just a pointer that moves on.
     static constexpr bool MARCHES = PLAIN && Operand::IS_STRIDED && QUADS == 1;
     static_assert(ROWS_AT_ONCE >= OUTERS || 4 * RUN == INNERS, "the threads must cover the tile");
@@ -44,7 +45,9 @@ template <class Operand, bool DEPTH_IS_INNER, u32 EXTENT, u32 DEPTH, u32 RUN, bo
     INLINE bool is_busy() const { return EXTENT * DEPTH / 4 >= THREADS || depth < DEPTH; }
 
     static INLINE u32 first_outer() { return DEPTH_IS_INNER ? threadIdx.x / RUN % OUTERS : threadIdx.x / RUN; }
-    static INLINE u32 first_inner() { return 4 * ((DEPTH_IS_INNER ? threadIdx.x / (RUN * OUTERS) * RUN : 0) + threadIdx.x % RUN); }
+    static INLINE u32 first_inner() {
+        return 4 * ((DEPTH_IS_INNER ? threadIdx.x / (RUN * OUTERS) * RUN : 0) + threadIdx.x % RUN);
+    }
 
     INLINE u32 access() const { return PLAIN ? 0 : operand.access; }
 

@@ -36,7 +36,8 @@ template <class Operand, bool DEPTH_IS_INNER, u32 EXTENT> struct HalfPanel {
         const u32 start = operand.start(batch);
 #pragma unroll
         for (u32 chunk = 0; chunk < CHUNKS; chunk++) {
-            fixed[chunk] = DEPTH_IS_INNER ? operand.outer(origin + own_outer(chunk)) : operand.inner(origin + own_inner());
+            fixed[chunk] = DEPTH_IS_INNER ? operand.outer(origin + own_outer(chunk))
+                                          : operand.inner(origin + own_inner());
             fixed[chunk].offset += start;
         }
     }
@@ -125,7 +126,8 @@ INLINE void tensor_product(const ProductArgs<A, B>& args) {
 #pragma unroll
     for (u32 square = 0; square < SQUARES * SQUARES; square++) {
         const u32 down = square / SQUARES, across = square % SQUARES;
-        finish_rectangle<SQUARE_SIDE, SQUARE_SIDE, 1>(args, task, down * SQUARE_SIDE, across * SQUARE_SIDE, [&](float* stage) {
+        finish_rectangle<SQUARE_SIDE, SQUARE_SIDE, 1>(args, task, down * SQUARE_SIDE, across * SQUARE_SIDE,
+                                                      [&](float* stage) {
             constexpr u32 PITCH = SQUARE_SIDE + STAGE_PADDING;
 #pragma unroll
             for (u32 i = 0; i < 4; i++) {

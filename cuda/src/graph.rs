@@ -1,7 +1,7 @@
 //! Replaying a plan as one CUDA graph.
 //!
-//! The graph is built from the launches themselves, and each node waits only for those whose memory it shares. Nothing is captured,
-//! so no other use of the GPU can spoil it, and when a tensor moves only the nodes that read it are
+//! The graph is built from the launches themselves, and each node waits only for those whose memory it shares. Nothing
+//! is captured, so no other use of the GPU can spoil it, and when a tensor moves only the nodes that read it are
 //! updated.
 
 use std::ptr::null_mut;
@@ -71,7 +71,8 @@ impl Replay for Graph {
                 let launches = self.collect(kernels)?;
                 // A plan that runs once is not worth a graph.
                 if is_first_run || launches.is_empty() {
-                    // SAFETY: `kernels` has just bound these launches to the plan's memory, which is reused only in the stream's order.
+                    // SAFETY: `kernels` has just bound these launches to the plan's memory, which is reused only in the
+                    // stream's order.
                     return launches
                         .iter()
                         .try_for_each(|launch| unsafe { self.gpu.launch(launch) });

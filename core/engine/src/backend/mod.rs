@@ -22,7 +22,8 @@ pub const ALIGNMENT: usize = 64;
 /// An address from `allocate` must be [aligned](ALIGNMENT), and be the only way to that many bytes
 /// until it is freed. The kernels from `prepare` must be able to use such addresses.
 pub unsafe trait Backend {
-    /// `None` when the device is full, or has failed, which [`finish`](Self::finish) then reports. `bytes` is never zero.
+    /// `None` when the device is full, or has failed, which [`finish`](Self::finish) then reports. `bytes` is never
+    /// zero.
     fn allocate(&self, bytes: usize) -> Option<Address>;
 
     /// Memory of the host that kernels can also use, though slowly, if the device has its own.

@@ -143,8 +143,8 @@ impl Rules for ScatterAdd {
 
 /// Replaces some rows of a table. Inputs: the table, an `int32` place for each new row, and those rows.
 ///
-/// A row whose place is outside the table is left out, and no two may have the same place. Where the table is a variable
-/// that the result is assigned to, a plan writes only those rows.
+/// A row whose place is outside the table is left out, and no two may have the same place. Where the table is a
+/// variable that the result is assigned to, a plan writes only those rows.
 #[derive(Clone, Debug)]
 pub struct PutRows;
 

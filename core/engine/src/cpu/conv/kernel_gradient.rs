@@ -189,7 +189,8 @@ impl DirectKernelGradient {
                 }
                 for pixel in 0..count {
                     let second = second.map(|image| gradient_of(image, pixel));
-                    self.gradient.interleave_lines::<V>(gradient_of(2 * image, pixel), second, len, converted.add(pixel * len));
+                    let first = gradient_of(2 * image, pixel);
+                    self.gradient.interleave_lines::<V>(first, second, len, converted.add(pixel * len));
                 }
             });
             (

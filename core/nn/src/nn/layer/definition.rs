@@ -172,7 +172,7 @@ pub(crate) struct Context<'a> {
     /// Under data parallelism, which inputs have only this rank's rows. By default all do.
     pub sharded: Option<&'a [bool]>,
     /// The layer whose forward pass this is a part of, with its name in profiles.
-    pub(in crate::nn) parent: Option<(&'a Layer, &'a Rc<str>)>,
+    pub parent: Option<(&'a Layer, &'a Rc<str>)>,
 }
 
 /// The options of an application that are not tensors.

@@ -340,7 +340,11 @@ impl Layer {
     /// by [`enable_lora`](Self::enable_lora). If they do not suit it, nothing is changed.
     pub fn load_lora(&self, saved: Saved) -> Result<()> {
         let Some(lora) = saved.config.get("lora") else {
-            bail!(File, "it holds no LoRA adapters"; "save_lora_weights writes them, and load_weights takes a whole model");
+            bail!(
+                File,
+                "it holds no LoRA adapters";
+                "save_lora_weights writes them, and load_weights takes a whole model"
+            );
         };
         let version: usize = lora.field("version")?;
         ensure!(
@@ -361,7 +365,13 @@ impl Layer {
         let weights = self.weights_by_name().into_iter();
         let weights =
             BTreeMap::from_iter(weights.map(|(name, layer, variable)| (name, (layer, variable))));
-        let lacks = |name: &str| error!(Shape, "{self:?} has no weight {name:?} to take it"; "load adapters into the model that they were trained on");
+        let lacks = |name: &str| {
+            error!(
+                Shape,
+                "{self:?} has no weight {name:?} to take it";
+                "load adapters into the model that they were trained on"
+            )
+        };
         let mut tensors = BTreeMap::<String, Tensor>::from_iter(saved.tensors);
         for tensor in tensors.values() {
             sites[0]
