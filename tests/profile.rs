@@ -92,11 +92,11 @@ fn a_run_that_never_starts_leaves_the_last_profile_alone() {
 
 #[test]
 fn layers_have_the_names_that_summary_shows() {
-    let script = "let shared = Dense(4);
-        Sequential([Input([4]), shared]);
+    let script = "let reused = Dense(4);
+        Sequential([Input([4]), reused]);
         let block = || Sequential([Dense(4)]);
         let last = TimeDistributed(Dense(4));
-        let model = Sequential([Input([3, 4]), Dense(4), shared, block.call(), block.call(), last]);
+        let model = Sequential([Input([3, 4]), Dense(4), reused, block.call(), block.call(), last]);
         model.predict(ones([2, 3, 4]));";
     let trace: Value = serde_json::from_str(&profile(script, "run.json", 0)).unwrap();
     let events = trace["traceEvents"].as_array().unwrap().iter();

@@ -408,3 +408,17 @@ fn a_closure_cycle_is_not_written_as_json() {
     );
     eval("let n = 7; print(#{ f: || n }.to_json().ends_with(\",7]}\"))").prints("true");
 }
+
+#[test]
+fn comparisons_keep_their_precedence_their_kinds_of_operand_and_their_names() {
+    crate::harness::assert_prints(
+        "",
+        &[
+            ("1 < 2 == 2 <= 1", "false"),
+            ("1 + 1 > 1 && 1 in [1] != false", "true"),
+            ("'a' < 'b' && \"a\" == 'a' && () != 0 && [1] == [1]", "true"),
+            ("1e-20 > 0 && 1e30 < inf && 0.1 + 0.2 != 0.3", "true"),
+        ],
+    );
+    crate::harness::assert_errors("", &[("let x = <= 3;", &["'<='"])]);
+}

@@ -121,12 +121,20 @@ fn no_operation_panics_or_strays_whatever_it_is_given() {
             assert!(is_written, "{op:?} of {operands:?}");
         }
     }
-    // The gradient kernels rarely meet operands that fit. The next test has those.
-    let kinds = BTreeSet::from_iter(blanks.iter().map(Op::kind));
-    assert!(
-        accepted.len() >= kinds.len() - 4,
-        "only {accepted:?} were ever accepted"
-    );
+    // These seldom meet operands that fit by chance. The last test here gives them some.
+    let demanding = [
+        "Attention",
+        "AttentionGradient",
+        "ConvInputGradient",
+        "Recurrent",
+        "RecurrentGradient",
+    ];
+    for kind in blanks.iter().map(Op::kind) {
+        assert!(
+            accepted.contains(kind) || demanding.contains(&kind),
+            "{kind} was never accepted"
+        );
+    }
 }
 
 #[test]
@@ -146,7 +154,29 @@ fn a_gradient_kernel_refuses_any_one_operand_of_another_shape_or_type() -> Resul
     let states: &[usize] = &[2, 5, 3];
     let gates: &[usize] = &[2, 5, 12];
     let absent: &[usize] = &[0];
-    let cases: [(Op, &[&[usize]]); 7] = [
+    let attention = Attention {
+        causal: false,
+        scale: 1.0,
+        dropout: 0.5,
+    };
+    let queries: &[usize] = &[2, 5, 4, 3];
+    let keys: &[usize] = &[2, 6, 2, 3];
+    let mask: &[usize] = &[2, 1, 5, 6];
+    let cases: [(Op, &[&[usize]]); 9] = [
+        (attention.into(), &[queries, keys, keys, mask, &[2]]),
+        (
+            AttentionGradient(attention).into(),
+            &[
+                queries,
+                keys,
+                keys,
+                mask,
+                &[2],
+                queries,
+                &[2, 5, 4],
+                &[2, 5, 4],
+            ],
+        ),
         (
             ScatterAdd {
                 axis: 0,
@@ -197,9 +227,15 @@ fn a_gradient_kernel_refuses_any_one_operand_of_another_shape_or_type() -> Resul
         ),
     ];
     for (op, shapes) in cases {
+        let dtype = |index: usize| match (&op, index) {
+            (Op::Attention(_) | Op::AttentionGradient(_), 3) => DType::Bool,
+            (Op::Attention(_) | Op::AttentionGradient(_), 4) => DType::I32,
+            _ => DType::F32,
+        };
         let right = shapes
             .iter()
-            .map(|shape| engine.zeros(shape, DType::F32))
+            .enumerate()
+            .map(|(index, shape)| engine.zeros(shape, dtype(index)))
             .collect::<Result<Vec<_>>>()?;
         apply(&engine, op.clone(), &Vec::from_iter(&right))?;
         let is_refused = |index: usize, wrong: Tensor| {
@@ -211,7 +247,7 @@ fn a_gradient_kernel_refuses_any_one_operand_of_another_shape_or_type() -> Resul
             let longer = operand.shape().with(0, operand.shape()[0] + 1)?;
             let case = format!("operand {index} of {op:?}");
             assert!(
-                is_refused(index, engine.zeros(longer, DType::F32)?),
+                is_refused(index, engine.zeros(longer, dtype(index))?),
                 "{case}"
             );
         }

@@ -170,6 +170,10 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
     shapes.extend(around(MAX_TASKS).map(|batch| ([batch, 6, 7, 5], 2 * width + 1, same)));
     shapes
         .extend([255, 257].map(|filters| ([2, 5, 4, PARTIALS_LEN / 2 / 256], filters, pointwise)));
+    // So few bands and filters that threads share the kernel's rows too.
+    for window in [valid, valid.dilation([2, 2])] {
+        shapes.push(([1, 9, 11, 401], 7, window));
+    }
     // First layers, with results beyond the cache.
     shapes.push(([2, L2_FLOATS / (2 * 91 * 17) + 3, 93, 3], 17, valid));
     shapes.push((

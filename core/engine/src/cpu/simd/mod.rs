@@ -83,7 +83,12 @@ impl Isa {
         }
         #[cfg(target_arch = "x86_64")]
         if cfg!(all(target_feature = "avx2", target_feature = "fma")) {
-            return if cfg!(target_feature = "avx512dq") {
+            return if cfg!(all(
+                target_feature = "avx512dq",
+                target_feature = "avx512bf16"
+            )) {
+                Self::Avx512Bf16
+            } else if cfg!(target_feature = "avx512dq") {
                 Self::Avx512
             } else {
                 Self::Avx2
