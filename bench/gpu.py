@@ -24,6 +24,7 @@ from harness import BENCH, PEERS, ROOT, TARGET, Record
 from report import at_least, number, table
 
 BINARIES = ["nnscript", "device", "long", "end_to_end"]
+PACKED_BINARIES = "bin.tar.xz"
 # What the stages read, beside the binaries.
 CARRIED = ["bench", "examples", "tests/fixtures", "tests/keras_parity", "tests/pretrained"]
 MOST_ARCHIVE_BYTES = 25_000_000
@@ -53,10 +54,13 @@ def build(archive: Path) -> None:
     built = subprocess.run([*cargo, *crates, *tests], cwd=ROOT, stdout=subprocess.PIPE, check=True)
     tracked = subprocess.check_output(["git", "ls-files", *CARRIED], cwd=ROOT, text=True)
     with tarfile.open(archive, "w:gz") as packed, tempfile.TemporaryDirectory() as folder:
-        for message in map(json.loads, built.stdout.splitlines()):
-            if message.get("executable") and (name := message["target"]["name"]) in BINARIES:
-                subprocess.run(["strip", "-o", f"{folder}/{name}", message["executable"]], check=True)
-                packed.add(f"{folder}/{name}", f"gpu/bin/{name}")
+        # The binaries have much code in common, which gzip's window is too short to see.
+        with tarfile.open(f"{folder}/{PACKED_BINARIES}", "w:xz") as binaries:
+            for message in map(json.loads, built.stdout.splitlines()):
+                if message.get("executable") and (name := message["target"]["name"]) in BINARIES:
+                    subprocess.run(["strip", "-o", f"{folder}/{name}", message["executable"]], check=True)
+                    binaries.add(f"{folder}/{name}", f"bin/{name}")
+        packed.add(f"{folder}/{PACKED_BINARIES}", f"gpu/{PACKED_BINARIES}")
         for name in tracked.splitlines():
             packed.add(ROOT / name, f"gpu/{name}")
     size = archive.stat().st_size
@@ -216,8 +220,9 @@ def main() -> None:
     args = parser.parse_args()
     if args.build:
         return build(TARGET / "gpu.tar.gz")
-    if not (ROOT / "bin/nnscript").is_file():
+    if not (ROOT / PACKED_BINARIES).is_file():
         parser.error("run the copy of this script in the archive that --build makes")
+    shutil.unpack_archive(ROOT / PACKED_BINARIES, ROOT)
     args.out = args.out.resolve()
     args.python = os.path.abspath(shutil.which(args.python) or args.python)
     args.patience = 10 if args.small else 1

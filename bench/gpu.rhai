@@ -26,9 +26,9 @@ fn distilbert(blocks) {
         weights[`${name}.weight`] = ones([768]);
         weights[`${name}.bias`] = zeros([768]);
     }
-    save("distilbert/model.safetensors", weights);
-    save("distilbert/config.json", #{ model_type: "distilbert", n_layers: blocks });
-    let model = from_pretrained("distilbert", #{ task: "classification", num_labels: 2 });
+    save("model.safetensors", weights);
+    save("config.json", #{ model_type: "distilbert", n_layers: blocks });
+    let model = from_pretrained(".", #{ task: "classification", num_labels: 2 });
     model.compile(AdamW(2e-5), SparseCategoricalCrossentropy(#{ from_logits: true }));
     model
 }
