@@ -431,7 +431,9 @@ pub fn write_archive(path: &Path, tensors: &[(String, Tensor)]) -> Result<()> {
                 Err(_) => tensor.spec().bytes(),
             };
             let is_large = (header.len() + bytes) as u64 >= u32::MAX.into();
+            // An archive names the system that made it. One name gives the same bytes everywhere.
             let options = SimpleFileOptions::default()
+                .system(zip::System::Unix)
                 .compression_method(zip::CompressionMethod::Stored)
                 .large_file(is_large);
             archive.start_file(format!("{name}.npy"), options)?;
