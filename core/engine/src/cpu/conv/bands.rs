@@ -5,7 +5,12 @@ use core::ops::Range;
 
 use crate::{
     backend::Address,
-    cpu::{Isa, mixed_precision::FloatFormat, padded, slice_at_mut},
+    cpu::{
+        Isa,
+        matmul::prefetch::{Prefetcher, Purpose},
+        mixed_precision::FloatFormat,
+        padded, slice_at_mut,
+    },
     op::Window,
     shape::Spec,
 };
@@ -240,6 +245,22 @@ impl Bands {
         };
         let step = self.height * self.line_step();
         (0..count).map(move |part| part * step..part * step + len)
+    }
+
+    /// Prefetches the lines that band `index` steps through. It need not exist.
+    pub fn prefetch(&self, images: Address, index: usize, prefetcher: &mut Prefetcher) {
+        let down = &self.down;
+        let (image, lines) = self.locate(index);
+        let line_bytes =
+            self.across.source_len * self.channels * if self.format.is_bf16 { 2 } else { 4 };
+        let first = image * down.source_len + lines.start * down.step;
+        let start = images.wrapping_add(first * line_bytes);
+        prefetcher.add(
+            Purpose::Reading,
+            start,
+            [lines.len() * down.step + 1, line_bytes],
+            line_bytes,
+        );
     }
 
     /// Returns the top left corner of the band's first window: in the images, or in a padded copy

@@ -20,9 +20,9 @@ use crate::{
     backend::OpCall,
     cpu::{
         Isa, Machine, Operands, Routine,
-        fused::{Interpreter, Program},
+        fused::{InRegisters, Interpreter, Program},
         matmul::{
-            panel::{self, Gemm, Matrix, Repeat, Rows, Run},
+            panel::{self, Gemm, Matrix, Rows, Run},
             prefetch::Prefetcher,
         },
         mixed_precision::FloatFormat,
@@ -188,13 +188,18 @@ impl DirectConv {
             let source = self
                 .bands
                 .read(isa, operands.inputs[0], image, &lines, scratch);
-            let target = if epilogue.is_some() {
+            let in_registers = InRegisters::of(epilogue.as_deref(), self.columns);
+            let target = if in_registers.is_none() {
                 scratch.add(self.bands.scratch_len())
             } else {
                 operands.output::<f32>(0).add(position)
             };
             let mut prefetcher = Prefetcher::default();
-            if let Some(interpreter) = &mut epilogue {
+            self.bands
+                .prefetch(operands.inputs[0], band + 1, &mut prefetcher);
+            if let (Some(interpreter), None | Some(InRegisters::ReluGradient { .. })) =
+                (&mut epilogue, in_registers)
+            {
                 interpreter.prefetch_operands(
                     &mut prefetcher,
                     position,
@@ -214,12 +219,13 @@ impl DirectConv {
                 if rows.groups > 0 {
                     let gemm = Gemm {
                         in_pairs: self.in_pairs,
+                        finish: in_registers.unwrap_or(InRegisters::Nothing),
                         ..Gemm::packed(isa, runs, packed, self.taps.len() * channels, self.columns)
                     };
-                    gemm.run_with(isa, &rows, Repeat::ONCE, &mut prefetcher);
+                    gemm.run_with(isa, &rows, &mut prefetcher);
                 }
             }
-            if let Some(interpreter) = epilogue {
+            if let (Some(interpreter), None) = (epilogue, in_registers) {
                 interpreter.run(position, target_lines * target_line, target);
             }
         }

@@ -15,7 +15,10 @@ use crate::{
     cpu::{
         Isa, Machine, Operands, Routine,
         machine::portion,
-        matmul::panel::{self, Gemm, Matrix, Rows, Run},
+        matmul::{
+            panel::{self, Gemm, Matrix, Rows, Run},
+            prefetch::{Prefetcher, Purpose},
+        },
         mixed_precision::FloatFormat,
         padded, pairs, slice_at, slice_at_mut,
     },
@@ -43,6 +46,8 @@ pub(in crate::cpu) struct DirectKernelGradient {
     gradient: FloatFormat,
     /// One for each line of a band.
     runs: Vec<Run>,
+    /// Whether the gradients are copied into panels.
+    is_packed: bool,
     /// A task is one partial sum for one chunk of the filters, and one part of the kernel's rows.
     pub partials: usize,
     pub chunk_filters: usize,
@@ -67,9 +72,12 @@ impl DirectKernelGradient {
         bands.is_copied |= in_pairs;
         let band_count = images[0].div_ceil(1 + usize::from(in_pairs)) * bands.per_image();
         let width = panel::width(machine.isa);
+        // Gradients that are one or two whole vectors already are a panel.
+        let is_packed = filters != width && filters != width / 2;
+        let b_step = if is_packed { width } else { filters };
         let line = |line| Run {
             a: line * bands.row_step(),
-            b: line * gradient[2] * width,
+            b: line * gradient[2] * b_step,
             len: gradient[2],
         };
 
@@ -93,6 +101,7 @@ impl DirectKernelGradient {
             .max(1);
         Self {
             runs: (0..bands.height).map(line).collect(),
+            is_packed,
             workers: workers.min(tasks * row_parts),
             row_parts,
             packed_len: panel::packed_len(machine.isa, bands.height * gradient[2], chunk_filters),
@@ -204,6 +213,26 @@ impl DirectKernelGradient {
         }
     }
 
+    /// Queues what `band` reads. It need not exist.
+    fn prefetcher(&self, operands: Operands, band: usize, filters: &Range<usize>) -> Prefetcher {
+        let mut prefetcher = Prefetcher::default();
+        if self.in_pairs {
+            return prefetcher;
+        }
+        let Bands { down, across, .. } = &self.bands;
+        let (image, lines) = self.bands.locate(band);
+        let pixel = (image * down.count() + lines.start) * across.count();
+        let gradients = self
+            .gradient
+            .at(operands.inputs[1], pixel * self.filters + filters.start);
+        let bytes = if self.gradient.is_bf16 { 2 } else { 4 };
+        let size = [lines.len() * across.count(), filters.len() * bytes];
+        prefetcher.add(Purpose::Reading, gradients, size, self.filters * bytes);
+        self.bands
+            .prefetch(operands.inputs[0], band, &mut prefetcher);
+        prefetcher
+    }
+
     /// # Safety
     /// `operands` must be valid, and no other thread may use these filters and rows of this sum, or
     /// this scratch.
@@ -244,11 +273,13 @@ impl DirectKernelGradient {
                     pixels,
                     filters.len(),
                 );
-                if self.filters == panel::width(isa) {
-                    gemm.b = gradient.first;
-                } else {
+                if self.is_packed {
                     panel::pack(isa, gradient, pixels, filters.len(), packed, pixels);
+                } else {
+                    gemm.b = gradient.first;
+                    gemm.b_step = self.filters;
                 }
+                let mut prefetcher = self.prefetcher(operands, band + 1, &filters);
                 let gemm = Gemm {
                     a_step: across.step * channels,
                     accumulate: band > share.start,
@@ -261,7 +292,7 @@ impl DirectKernelGradient {
                         (call * groups * per_group + rows.start) * self.filters + filters.start,
                     );
                     let c_steps = [per_group * self.filters, self.filters];
-                    gemm.run(
+                    gemm.run_with(
                         isa,
                         &Rows {
                             groups,
@@ -271,6 +302,7 @@ impl DirectKernelGradient {
                             c,
                             c_steps,
                         },
+                        &mut prefetcher,
                     );
                 }
             }

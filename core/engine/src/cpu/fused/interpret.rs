@@ -24,12 +24,12 @@ struct Buffer([MaybeUninit<f32>; BUFFER_FLOATS]);
 
 /// One thread's state for running a program over ranges of its positions.
 pub struct Interpreter<'a> {
-    program: &'a Program,
+    pub(super) program: &'a Program,
     isa: Isa,
     strip: usize,
     /// How many positions ahead large inputs are prefetched.
     prefetch_distance: usize,
-    operands: Operands<'a>,
+    pub(super) operands: Operands<'a>,
     buffer: *mut f32,
     pointers: [*mut f32; MAX_SLOTS],
     /// For a slot that holds a repeating row: the offset that it was gathered from, and how much.

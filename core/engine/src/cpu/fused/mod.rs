@@ -19,6 +19,7 @@
 mod compile;
 pub(crate) mod fast_path;
 mod functions;
+mod in_registers;
 mod integers;
 mod interpret;
 #[cfg(test)]
@@ -26,6 +27,7 @@ mod tests;
 
 use alloc::vec::Vec;
 
+pub(super) use in_registers::{InRegisters, for_each_kind};
 pub(super) use integers::Integers;
 pub(super) use interpret::Interpreter;
 

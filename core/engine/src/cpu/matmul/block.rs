@@ -3,10 +3,10 @@
 use core::ops::Range;
 
 use super::{
-    panel::{self, Gemm, Matrix, Repeat, Rows, Run},
+    panel::{self, Gemm, Matrix, Rows, Run},
     prefetch::{Prefetcher, Purpose},
 };
-use crate::cpu::Isa;
+use crate::cpu::{Isa, fused::InRegisters};
 
 /// The fewest steps of the depth between two batches of prefetches.
 const MIN_RUN_LEN: usize = 16;
@@ -31,6 +31,8 @@ pub(super) struct Block {
     pub accumulate: bool,
     /// Whether A and B hold pairs of `bfloat16`.
     pub in_pairs: bool,
+    /// Counts columns from the block's first.
+    pub finish: InRegisters,
 }
 
 impl Block {
@@ -132,6 +134,7 @@ impl Block {
                 a_step: a.column_step,
                 accumulate: self.accumulate,
                 in_pairs: self.in_pairs,
+                finish: self.finish.skipping(columns.start),
                 unpacked: unpacked.map(|b| Matrix {
                     first: b.first.wrapping_add(columns.start),
                     ..b
@@ -149,7 +152,7 @@ impl Block {
                 c,
                 c_steps,
             };
-            gemm.run_with(isa, &rows, Repeat::ONCE, prefetcher);
+            gemm.run_with(isa, &rows, prefetcher);
         }
     }
 

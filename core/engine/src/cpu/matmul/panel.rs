@@ -18,7 +18,8 @@
 use super::prefetch::Prefetcher;
 use crate::cpu::{
     Isa,
-    simd::{MAX_LANES, Vector, prefetch},
+    fused::{InRegisters, for_each_kind},
+    simd::{MAX_LANES, Vector, opaque, prefetch},
 };
 
 /// The rows of C that the microkernel keeps in registers.
@@ -27,6 +28,9 @@ pub(crate) const TILE_ROWS: usize = 6;
 /// The rows of a tile that is one wide vector across, where six sums could not keep the multipliers busy. Each needs a
 /// register for its address, so there cannot be twelve.
 const TALL_ROWS: usize = 10;
+
+/// The same, for when that divides the rows better.
+const MEDIUM_ROWS: usize = 8;
 
 /// The columns in a panel.
 pub(in crate::cpu) fn width(isa: Isa) -> usize {
@@ -92,24 +96,8 @@ pub(in crate::cpu) struct Gemm<'a> {
     /// panel then packs it into `b` while reading it, which is free because the multiplications
     /// leave time for the stores. This needs at least `TILE_ROWS` rows, and consecutive runs.
     pub unpacked: Option<Matrix>,
-}
-
-/// Repeats a GEMM `count` times, advancing A, B and C by these numbers of floats each time.
-#[derive(Clone, Copy)]
-pub(in crate::cpu) struct Repeat {
-    pub count: usize,
-    pub a: usize,
-    pub b: usize,
-    pub c: usize,
-}
-
-impl Repeat {
-    pub const ONCE: Self = Self {
-        count: 1,
-        a: 0,
-        b: 0,
-        c: 0,
-    };
+    /// What is done to the sums before they are stored. Unless it is nothing, C must be in the kernel's output.
+    pub finish: InRegisters,
 }
 
 impl<'a> Gemm<'a> {
@@ -125,6 +113,7 @@ impl<'a> Gemm<'a> {
             accumulate: false,
             in_pairs: false,
             unpacked: None,
+            finish: InRegisters::Nothing,
         }
     }
 
@@ -132,32 +121,27 @@ impl<'a> Gemm<'a> {
     /// Every element of A, B and C that the steps and runs reach must be valid, and no other thread
     /// may use those of C.
     pub unsafe fn run(&self, isa: Isa, rows: &Rows) {
-        // SAFETY: with one repetition, `run_with` requires the same as this function.
-        unsafe { self.run_with(isa, rows, Repeat::ONCE, &mut Prefetcher::default()) }
+        // SAFETY: `run_with` requires the same as this function.
+        unsafe { self.run_with(isa, rows, &mut Prefetcher::default()) }
     }
 
     /// # Safety
-    /// In every repetition, all elements of A, B and C that the steps and runs reach must be valid,
-    /// and no other thread may use those of C. If B is `unpacked`, `b` must be writable too.
-    pub unsafe fn run_with(
-        &self,
-        isa: Isa,
-        rows: &Rows,
-        repeat: Repeat,
-        prefetcher: &mut Prefetcher,
-    ) {
+    /// As for [`run`](Self::run). If B is `unpacked`, `b` must be writable too.
+    pub unsafe fn run_with(&self, isa: Isa, rows: &Rows, prefetcher: &mut Prefetcher) {
         if !prefetcher.is_empty() {
-            let tiles = (rows.groups * rows.per_group).div_ceil(TILE_ROWS)
-                * self.columns.div_ceil(width(isa));
-            prefetcher.spread_over(repeat.count * tiles * self.runs.len());
+            let is_tall = isa.lanes() == 16 && self.columns <= isa.lanes();
+            let height = if is_tall { TALL_ROWS } else { TILE_ROWS };
+            let tiles =
+                (rows.groups * rows.per_group).div_ceil(height) * self.columns.div_ceil(width(isa));
+            prefetcher.spread_over(tiles * self.runs.len());
         }
         // SAFETY: these require the same as this function.
         unsafe {
             if self.in_pairs {
                 // Only the widest vectors have pairs, and this spares the others a copy of the code.
-                dispatch!(isa, V => if V::LANES == 16 { self.panels::<V, true>(rows, repeat, prefetcher) });
+                dispatch!(isa, V => if V::LANES == 16 { self.panels::<V, true>(rows, prefetcher) });
             } else {
-                dispatch!(isa, V => self.panels::<V, false>(rows, repeat, prefetcher));
+                dispatch!(isa, V => self.panels::<V, false>(rows, prefetcher));
             }
         }
     }
@@ -168,45 +152,36 @@ impl<'a> Gemm<'a> {
     unsafe fn panels<V: Vector, const PAIRS: bool>(
         &self,
         rows: &Rows,
-        repeat: Repeat,
         prefetcher: &mut Prefetcher,
     ) {
-        for time in 0..repeat.count {
-            for (panel, first) in (0..self.columns).step_by(2 * V::LANES).enumerate() {
-                // SAFETY: each panel starts below `columns`, so it and its columns of C are among those
-                // that the caller guarantees. Only full panels are packed on the way.
-                unsafe {
-                    let b = self.b.add(time * repeat.b + panel * self.panel_step);
-                    let columns = self.columns - first;
-                    let rows = Rows {
-                        a: rows.a.add(time * repeat.a),
-                        c: rows.c.add(time * repeat.c + first),
-                        ..*rows
-                    };
-                    let left = rows.groups * rows.per_group;
-                    let mut cursor = RowCursor {
-                        rows,
-                        left,
-                        index: 0,
-                    };
-                    if let Some(from) = self.unpacked.filter(|_| columns >= 2 * V::LANES) {
-                        let from = Some(Matrix {
-                            first: from.first.wrapping_add(first),
-                            ..from
-                        });
-                        self.tile::<V, PAIRS, TILE_ROWS, 2>(
-                            b,
-                            from,
-                            columns,
-                            &mut cursor,
-                            prefetcher,
-                        );
-                    }
-                    if columns > V::LANES {
-                        self.panel::<V, PAIRS, 2>(b, columns, cursor, prefetcher)
-                    } else {
-                        self.panel::<V, PAIRS, 1>(b, columns, cursor, prefetcher)
-                    }
+        for (panel, first) in (0..self.columns).step_by(2 * V::LANES).enumerate() {
+            // SAFETY: each panel starts below `columns`, so it and its columns of C are among those
+            // that the caller guarantees. Only full panels are packed on the way.
+            unsafe {
+                let b = self.b.add(panel * self.panel_step);
+                let columns = self.columns - first;
+                let rows = Rows {
+                    c: rows.c.add(first),
+                    ..*rows
+                };
+                let left = rows.groups * rows.per_group;
+                let mut cursor = RowCursor {
+                    rows,
+                    left,
+                    index: 0,
+                    first_column: first,
+                };
+                if let Some(from) = self.unpacked.filter(|_| columns >= 2 * V::LANES) {
+                    let from = Some(Matrix {
+                        first: from.first.wrapping_add(first),
+                        ..from
+                    });
+                    self.tile::<V, PAIRS, TILE_ROWS, 2>(b, from, columns, &mut cursor, prefetcher);
+                }
+                if columns > V::LANES {
+                    self.panel::<V, PAIRS, 2>(b, columns, cursor, prefetcher)
+                } else {
+                    self.panel::<V, PAIRS, 1>(b, columns, cursor, prefetcher)
                 }
             }
         }
@@ -223,13 +198,27 @@ impl<'a> Gemm<'a> {
         mut cursor: RowCursor,
         prefetcher: &mut Prefetcher,
     ) {
+        let is_tall = VECTORS == 1 && V::LANES == 16;
+        let suits_medium = cursor.rows.per_group.is_multiple_of(MEDIUM_ROWS);
         while cursor.left > 0 {
             // SAFETY: a tile takes only rows that are left in `cursor`, and the panel is the
             // caller's.
             unsafe {
                 match cursor.left {
-                    TALL_ROWS.. if VECTORS == 1 && V::LANES == 16 => self
-                        .tile::<V, PAIRS, TALL_ROWS, 1>(b, None, columns, &mut cursor, prefetcher),
+                    9.. if is_tall && !suits_medium => self.tile::<V, PAIRS, TALL_ROWS, 1>(
+                        b,
+                        None,
+                        columns,
+                        &mut cursor,
+                        prefetcher,
+                    ),
+                    7.. if is_tall => self.tile::<V, PAIRS, MEDIUM_ROWS, 1>(
+                        b,
+                        None,
+                        columns,
+                        &mut cursor,
+                        prefetcher,
+                    ),
                     1 | 2 => {
                         self.tile::<V, PAIRS, 2, VECTORS>(b, None, columns, &mut cursor, prefetcher)
                     }
@@ -262,12 +251,10 @@ impl<'a> Gemm<'a> {
         cursor: &mut RowCursor,
         prefetcher: &mut Prefetcher,
     ) {
-        let count = cursor.left.min(ROWS);
         let (a, c) = cursor.take::<ROWS>();
         let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
         // SAFETY: the loads follow the runs through A and the panel, which the caller guarantees.
-        // Spare rows repeat the last real one, and stores are clipped to `count` rows and
-        // `columns`.
+        // Spare rows repeat the last real one, and C is clipped to `columns`.
         unsafe {
             for run in self.runs {
                 if prefetcher.lines_per_issue > 0 {
@@ -296,7 +283,7 @@ impl<'a> Gemm<'a> {
                             };
                         }
                     }
-                    offset += self.a_step;
+                    offset = opaque(offset + self.a_step);
                     b = b.wrapping_add(self.b_step);
                 }
             }
@@ -318,25 +305,29 @@ impl<'a> Gemm<'a> {
                     })+
                 };
             }
-            if columns < VECTORS * V::LANES || count < ROWS {
-                each_sum!(|i, j| {
-                    let to = c[i].add(j * V::LANES);
-                    let lanes = columns - j * V::LANES;
-                    if i < count {
-                        let sum = if self.accumulate {
-                            sums[i][j] + V::load_some(to, lanes)
-                        } else {
-                            sums[i][j]
-                        };
-                        sum.store_some(to, lanes);
+            // A spare row stores what the row that it repeats does, since all loads come before any store.
+            macro_rules! finish {
+                ($columns:expr) => {{
+                    let to = |i: usize, j: usize| c[i].add(j * V::LANES);
+                    let lanes = |j: usize| $columns - j * V::LANES;
+                    if self.accumulate {
+                        each_sum!(|i, j| {
+                            sums[i][j] = sums[i][j] + V::load_some(to(i, j), lanes(j))
+                        });
                     }
-                });
-            } else if self.accumulate {
-                each_sum!(|i, j| {
-                    (sums[i][j] + V::load(c[i].add(j * V::LANES))).store(c[i].add(j * V::LANES))
-                });
+                    let finish = self.finish.skipping(cursor.first_column);
+                    for_each_kind!(finish, {
+                        each_sum!(|i, j| {
+                            sums[i][j] = finish.apply(sums[i][j], to(i, j), j * V::LANES, lanes(j))
+                        });
+                    });
+                    each_sum!(|i, j| { sums[i][j].store_some(to(i, j), lanes(j)) });
+                }};
+            }
+            if columns < VECTORS * V::LANES {
+                finish!(columns)
             } else {
-                each_sum!(|i, j| { sums[i][j].store(c[i].add(j * V::LANES)) });
+                finish!(VECTORS * V::LANES)
             }
         }
     }
@@ -348,36 +339,46 @@ struct RowCursor {
     rows: Rows,
     left: usize,
     index: usize,
+    /// Of the panel.
+    first_column: usize,
 }
 
 impl RowCursor {
     /// The next rows of A and C. Where too few are left, the last is repeated.
     #[inline(always)]
     fn take<const ROWS: usize>(&mut self) -> ([*const f32; ROWS], [*mut f32; ROWS]) {
-        let rows = &mut self.rows;
+        let rows = self.rows;
         let mut a = [rows.a; ROWS];
         let mut c = [rows.c; ROWS];
-        if self.index + ROWS < rows.per_group {
+        if self.index + ROWS <= rows.per_group {
             for i in 0..ROWS {
                 a[i] = rows.a.wrapping_add((self.index + i) * rows.a_steps[1]);
                 c[i] = rows.c.wrapping_add((self.index + i) * rows.c_steps[1]);
             }
             self.index += ROWS;
             self.left -= ROWS;
+            self.wrap();
             return (a, c);
         }
         for i in 0..ROWS {
-            a[i] = rows.a.wrapping_add(self.index * rows.a_steps[1]);
-            c[i] = rows.c.wrapping_add(self.index * rows.c_steps[1]);
+            a[i] = self.rows.a.wrapping_add(self.index * rows.a_steps[1]);
+            c[i] = self.rows.c.wrapping_add(self.index * rows.c_steps[1]);
             self.left = self.left.saturating_sub(1);
             self.index += usize::from(self.left > 0);
-            if self.index == rows.per_group {
-                rows.a = rows.a.wrapping_add(rows.a_steps[0]);
-                rows.c = rows.c.wrapping_add(rows.c_steps[0]);
-                self.index = 0;
-            }
+            self.wrap();
         }
         (a, c)
+    }
+
+    /// Goes on to the next group if this one has ended.
+    #[inline(always)]
+    fn wrap(&mut self) {
+        let rows = &mut self.rows;
+        if self.index == rows.per_group {
+            rows.a = rows.a.wrapping_add(rows.a_steps[0]);
+            rows.c = rows.c.wrapping_add(rows.c_steps[0]);
+            self.index = 0;
+        }
     }
 }
 

@@ -9,7 +9,10 @@ use super::{
 };
 use crate::{
     backend::Address,
-    cpu::{Isa, Operands, fused::Interpreter},
+    cpu::{
+        Isa, Operands,
+        fused::{InRegisters, Interpreter},
+    },
 };
 
 // Indices into the arrays of `MatMul` that have an entry for each operand.
@@ -211,6 +214,10 @@ impl<'a, 'b> Worker<'a, 'b> {
         let columns = piece.columns.len();
         let accumulate = piece.depth.start > 0;
         let is_complete = piece.depth.end == tiling.size.depth;
+        // Sums that are not complete cannot wait in the output, which may be an input of the epilogue.
+        let in_registers = InRegisters::of(self.epilogue.as_deref(), width)
+            .filter(|_| tiling.depth_blocks == 1 && !tiling.by_matrixmultiply);
+        let is_buffered = self.epilogue.is_some() && in_registers.is_none();
         // SAFETY: the blocks lie inside the matrices, and their results belong to this task.
         unsafe {
             let mut unpacked = if tiling.by_matrixmultiply {
@@ -221,7 +228,7 @@ impl<'a, 'b> Worker<'a, 'b> {
             for first_row in piece.rows.clone().step_by(tiling.band_rows) {
                 let rows = tiling.band_rows.min(piece.rows.end - first_row);
                 let first = self.position(batch, first_row, piece);
-                let (c, c_step) = if self.epilogue.is_some() {
+                let (c, c_step) = if is_buffered {
                     let offset = matmul.packed_len + (first_row - piece.rows.start) * columns;
                     (self.scratch.add(offset), columns)
                 } else {
@@ -237,6 +244,9 @@ impl<'a, 'b> Worker<'a, 'b> {
                     depth,
                     accumulate,
                     in_pairs: matmul.paired_depth.is_some(),
+                    finish: in_registers
+                        .unwrap_or(InRegisters::Nothing)
+                        .skipping(piece.columns.start),
                 };
                 if tiling.by_matrixmultiply {
                     let (corner, size) = piece.block_of_b();
@@ -264,7 +274,10 @@ impl<'a, 'b> Worker<'a, 'b> {
                         &mut prefetcher,
                     );
                 }
-                if is_complete && let Some(interpreter) = &mut self.epilogue {
+                if is_complete
+                    && is_buffered
+                    && let Some(interpreter) = &mut self.epilogue
+                {
                     interpreter.run_rows(first, [rows, columns], width, c);
                 }
             }

@@ -9,7 +9,7 @@ use crate::{
     cpu::{
         Operands,
         matmul::{
-            panel::{self, Gemm, Repeat, Rows, Run},
+            panel::{self, Gemm, Rows, Run},
             prefetch::{Prefetcher, Purpose},
         },
         padded,
@@ -101,7 +101,7 @@ impl Recurrent {
                 c: task.carried.add(units.start),
                 c_steps: [0, self.carried_len()],
             };
-            gemm.run_with(isa, &rows, Repeat::ONCE, &mut prefetcher);
+            gemm.run_with(isa, &rows, &mut prefetcher);
         }
     }
 

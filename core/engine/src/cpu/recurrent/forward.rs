@@ -7,7 +7,7 @@ use crate::{
     cpu::{
         Operands,
         matmul::{
-            panel::{Gemm, Repeat, Rows, Run},
+            panel::{Gemm, Rows, Run},
             prefetch::{Prefetcher, Purpose},
         },
         simd::{Vector, math},
@@ -105,7 +105,6 @@ impl Recurrent {
             Gemm::packed(isa, &runs, panels, self.units, columns.len()).run_with(
                 isa,
                 &rows,
-                Repeat::ONCE,
                 &mut prefetcher,
             );
         }

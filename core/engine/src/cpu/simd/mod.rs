@@ -244,6 +244,26 @@ pub(super) fn prefetch_to_write<T>(_address: *const T) {
     }
 }
 
+/// For a kernel with more vectors than registers. Unless a function has something aligned on its stack, the compiler
+/// spills vectors across cache lines.
+#[inline(always)]
+pub(super) fn align_spills() {
+    #[repr(align(64))]
+    struct Anchor(#[expect(dead_code)] u8);
+    core::hint::black_box(&mut Anchor(0));
+}
+
+/// Hides how an offset grows. The compiler would otherwise advance every address that it is added to.
+#[inline(always)]
+pub(super) fn opaque(#[allow(unused_mut)] mut offset: usize) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: it is only a comment.
+    unsafe {
+        core::arch::asm!("/* {} */", inout(reg) offset, options(pure, nomem, nostack, preserves_flags));
+    }
+    offset
+}
+
 #[inline(never)]
 pub(super) fn outlined<R>(body: impl FnOnce() -> R) -> R {
     body()

@@ -3,39 +3,43 @@
 use core::ops::Range;
 
 use super::{
-    POINTS, Strip, TileReader, Tiles,
+    POINTS, Strip, Tiles,
+    products::{Points, SLOTS, TILE_GROUP, ThroughKernel},
+    reader::TileReader,
     transforms::{from_taps, to_results},
 };
 use crate::{
     backend::OpCall,
     cpu::{
         CACHE_LINE_FLOATS, Isa, Machine, Operands, Routine,
-        fused::{Interpreter, Program},
+        fused::{InRegisters, Interpreter, Program, for_each_kind},
         matmul::{
-            panel::{self, Gemm, Matrix, Repeat, Rows, Run},
+            panel::{self, Matrix},
             prefetch::{Prefetcher, Purpose},
         },
         padded,
         simd::Vector,
+        slice_at_mut,
     },
     error::Result,
     op::Window,
 };
 
 /// The tiles in a block: enough to amortise reading the kernel, and few enough to stay in cache.
-pub(super) const BLOCK_TILES: usize = 24;
+pub(super) const BLOCK_TILES: usize = 2 * TILE_GROUP;
 
 pub(in crate::cpu) struct WinogradConv {
     source: TileReader,
     tiles: Tiles,
-    /// The target's channels, and that number rounded up to whole vectors.
+    /// The target's channels.
     columns: usize,
-    row_len: usize,
     /// For the input gradient, the kernel is flipped and its channel and filter axes are swapped.
     backward: bool,
     /// The floats of one point of the transformed kernel, packed.
     packed_len: usize,
-    point_step: usize,
+    /// The floats of one plane of a block's points, and of them all.
+    plane_len: usize,
+    points_len: usize,
     workers: usize,
     epilogue: Option<Program>,
 }
@@ -62,16 +66,16 @@ impl WinogradConv {
         let columns = target.shape[3];
         let source = TileReader::new(isa, source, 6, overhang);
         let tiles = Tiles::new(target, BLOCK_TILES);
-        let row_len = columns.next_multiple_of(isa.lanes());
+        let plane_len = Points::plane_len(isa, BLOCK_TILES);
         let cycles = target.shape.size().saturating_mul(channels) / 4;
         Self {
             packed_len: panel::packed_len(isa, channels, columns),
-            point_step: tiles.point_step(row_len.max(source.row_len)),
+            plane_len,
+            points_len: channels.max(columns).div_ceil(isa.lanes()) * plane_len,
             workers: machine.workers(cycles).min(tiles.blocks()),
             source,
             tiles,
             columns,
-            row_len,
             backward,
             epilogue,
         }
@@ -83,10 +87,9 @@ impl WinogradConv {
         padded(4 * self.tiles.longest_strip() * self.columns) + CACHE_LINE_FLOATS
     }
 
-    /// A worker's scratch: a matrix for each point and a spare one, then a strip of pixels or of
-    /// results.
+    /// A worker's scratch: a block's points, then a strip of pixels or of results.
     fn worker_len(&self) -> usize {
-        (POINTS + 1) * self.point_step
+        self.points_len
             + self
                 .source
                 .scratch_len(&self.tiles)
@@ -142,107 +145,148 @@ impl WinogradConv {
 
     /// # Safety
     /// `operands` must be valid with the kernel transformed, and no other thread may use this block
-    /// or `points`.
+    /// or `scratch`.
     unsafe fn block(
         &self,
         isa: Isa,
         operands: Operands,
         block: usize,
-        points: *mut f32,
+        scratch: *mut f32,
         mut epilogue: Option<&mut Interpreter>,
     ) {
-        let step = self.point_step;
-        let channels = self.source.spec.shape[3];
-        let columns = self.columns;
-        let [height, width] = self.tiles.size;
-        let line_len = self.line_len();
-        // SAFETY: `points` is this worker's scratch, which `worker_len` sized for the matrices and
-        // a strip. Results are clipped to the image, and belong to this block alone.
+        let points = Points {
+            first: scratch,
+            plane_len: self.plane_len,
+        };
+        let strip_buffer = scratch.wrapping_add(self.points_len);
+        let tiles = self.tiles.len_of(block);
+        let products = ThroughKernel {
+            points,
+            tiles: tiles.next_multiple_of(TILE_GROUP),
+            channels: self.source.spec.shape[3],
+            columns: self.columns,
+            kernel: operands.scratch.cast(),
+            packed_len: self.packed_len,
+        };
+
+        let mut prefetcher = Prefetcher::default();
+        self.source
+            .prefetch(operands.inputs[0], &self.tiles, block + 1, &mut prefetcher);
+        let lines = self.tiles.lines(block);
+        let line = self.tiles.size[1] * self.columns;
+        let first = lines.start * line;
+        let len = lines.len() * line;
+        if let Some(interpreter) = &mut epilogue {
+            interpreter.prefetch_operands(&mut prefetcher, first, [1, len], len)
+        } else {
+            let results = operands.output::<f32>(0).wrapping_add(first);
+            prefetcher.add(Purpose::Writing, results.cast(), [1, 4 * len], 0)
+        }
+
+        // SAFETY: `worker_len` sized this worker's scratch for the points and a strip. The tiles that only fill up the
+        // last group are zeroed, so all that is multiplied has been written.
         unsafe {
-            // Each point's GEMM writes over the previous point's input, which is still in cache.
-            let pixels = points.add(step);
-            let strip_buffer = points.add((POINTS + 1) * step);
+            if products.tiles > tiles {
+                let [start, end] = [tiles, products.tiles].map(|tile| tile * SLOTS * isa.lanes());
+                for plane in 0..self.source.planes {
+                    slice_at_mut(scratch, plane * self.plane_len + start, end - start).fill(0.0);
+                }
+            }
             for strip in self.tiles.strips(block) {
                 self.source
-                    .transform(isa, operands.inputs[0], &strip, strip_buffer, pixels, step);
+                    .transform(isa, operands.inputs[0], &strip, strip_buffer, points);
             }
-            let runs = [Run {
-                a: 0,
-                b: 0,
-                len: channels,
-            }];
-            let per_group = self.tiles.len_of(block);
-            let a_steps = [0, self.source.row_len];
-            let c_steps = [0, self.row_len];
-            let rows = Rows {
-                groups: 1,
-                per_group,
-                a: pixels,
-                a_steps,
-                c: points,
-                c_steps,
-            };
-            let repeat = Repeat {
-                count: POINTS,
-                a: step,
-                b: self.packed_len,
-                c: step,
-            };
-            let mut prefetcher = Prefetcher::default();
-            self.source
-                .prefetch(operands.inputs[0], &self.tiles, block + 1, &mut prefetcher);
-            let lines = self.tiles.lines(block);
-            let first = lines.start * width * columns;
-            let len = lines.len() * width * columns;
-            if let Some(interpreter) = &mut epilogue {
-                interpreter.prefetch_operands(&mut prefetcher, first, [1, len], len)
-            } else {
-                prefetcher.add(
-                    Purpose::Writing,
-                    operands.output::<f32>(0).add(first).cast(),
-                    [1, 4 * len],
-                    0,
-                )
+            products.run(isa, &mut prefetcher);
+            for strip in self.tiles.strips(block) {
+                self.write(isa, operands, &strip, points, epilogue.as_deref_mut());
             }
-            Gemm::packed(isa, &runs, operands.scratch.cast(), channels, self.row_len).run_with(
-                isa,
-                &rows,
-                repeat,
-                &mut prefetcher,
-            );
+        }
+    }
 
-            for Strip {
-                image,
-                corner,
-                places,
-            } in self.tiles.strips(block)
-            {
-                let len = (4 * places.len()).min(width - corner[1]) * columns;
-                dispatch!(isa, V => for (tile, place) in places.clone().enumerate() {
-                    // A pixel's last vector may spill into the next pixel. Going through the
-                    // channels in reverse lets that pixel's first vector overwrite the spill.
-                    for vector in (0..columns.div_ceil(V::LANES)).rev() {
-                        let channel = vector * V::LANES;
-                        let from = points.add(place * self.row_len + channel);
-                        let to = strip_buffer.add(4 * tile * columns + channel);
-                        transform_2d!(to_results: 6 to 4,
-                            |row, column| V::load(from.add((row * 6 + column) * step)),
-                            |value| value.store(to.add(row * line_len + column * columns)));
-                    }
-                });
-                for row in 0..4.min(height - corner[0]) {
-                    let position =
-                        ((image * height + corner[0] + row) * width + corner[1]) * columns;
-                    let results = strip_buffer.add(row * line_len);
-                    if let Some(interpreter) = &mut epilogue {
-                        interpreter.run(position, len, results)
-                    } else {
-                        operands
-                            .output::<f32>(0)
-                            .add(position)
-                            .copy_from_nonoverlapping(results, len)
-                    }
+    /// Turns a strip's points into its results, and runs the epilogue on them.
+    ///
+    /// # Safety
+    /// As for [`block`](Self::block), and `points` must be the start of its scratch, with the products done.
+    unsafe fn write(
+        &self,
+        isa: Isa,
+        operands: Operands,
+        strip: &Strip,
+        points: Points,
+        mut epilogue: Option<&mut Interpreter>,
+    ) {
+        let Strip {
+            image,
+            corner,
+            places,
+        } = strip;
+        let columns = self.columns;
+        let [height, width] = self.tiles.size;
+        let position = ((image * height + corner[0]) * width + corner[1]) * columns;
+        let output = operands.output::<f32>(0).wrapping_add(position);
+        let buffer = points.first.wrapping_add(self.points_len);
+
+        // Whole vectors of whole tiles can go straight to the output. Others wait in the buffer.
+        let is_whole = columns.is_multiple_of(isa.lanes())
+            && corner[0] + 4 <= height
+            && corner[1] + 4 * places.len() <= width;
+        let in_registers = InRegisters::of(epilogue.as_deref(), columns).filter(|_| is_whole);
+        let (target, line_len) = match in_registers {
+            Some(_) => (output, width * columns),
+            None => (buffer, self.line_len()),
+        };
+        let finish = in_registers.unwrap_or(InRegisters::Nothing);
+        // SAFETY: the buffer holds a strip and a spare vector. What goes to the output is inside the image, and belongs
+        // to this block alone.
+        unsafe {
+            dispatch!(isa, V => for_each_kind!(finish, {
+                strip_to_results::<V>(points, places.clone(), columns, target, line_len, finish)
+            }));
+            if in_registers.is_some() {
+                return;
+            }
+            let len = (4 * places.len()).min(width - corner[1]) * columns;
+            for row in 0..4.min(height - corner[0]) {
+                let offset = row * width * columns;
+                let results = buffer.add(row * line_len);
+                match &mut epilogue {
+                    Some(interpreter) => interpreter.run(position + offset, len, results),
+                    None => output.add(offset).copy_from_nonoverlapping(results, len),
                 }
+            }
+        }
+    }
+}
+
+/// Writes four lines of results, `line_len` apart.
+///
+/// # Safety
+/// The points at `places` must be complete. `target` must have room for their results in whole vectors, and be their
+/// place in the output unless `finish` is nothing.
+#[inline(always)]
+unsafe fn strip_to_results<V: Vector>(
+    points: Points,
+    places: Range<usize>,
+    columns: usize,
+    target: *mut f32,
+    line_len: usize,
+    finish: InRegisters,
+) {
+    for (tile, place) in places.enumerate() {
+        // A pixel's last vector may spill into the next pixel. Going through the
+        // channels in reverse lets that pixel's first vector overwrite the spill.
+        for plane in (0..columns.div_ceil(V::LANES)).rev() {
+            let from = points.at::<V>(plane, place, 0);
+            let channel = plane * V::LANES;
+            // SAFETY: these are the tile's own slots and results.
+            unsafe {
+                let corner = target.add(4 * tile * columns + channel);
+                transform_2d!(to_results: 6 to 4,
+                |row, column| V::load(from.add((row * 6 + column) * V::LANES)),
+                |value| {
+                    let to = corner.add(row * line_len + column * columns);
+                    finish.apply(value, to, channel, V::LANES).store(to)
+                });
             }
         }
     }
@@ -264,7 +308,7 @@ impl Routine for WinogradConv {
                 self.transform_kernel(isa, operands, panels)
             });
             machine.parallel(self.workers, self.tiles.blocks(), &|block, worker| {
-                let points = operands
+                let scratch = operands
                     .scratch
                     .cast::<f32>()
                     .add(kernel_len + worker * self.worker_len());
@@ -272,7 +316,7 @@ impl Routine for WinogradConv {
                     self.epilogue.as_ref(),
                     isa,
                     operands.for_epilogue(),
-                    |epilogue| self.block(isa, operands, block, points, epilogue),
+                    |epilogue| self.block(isa, operands, block, scratch, epilogue),
                 );
             });
         }

@@ -1,16 +1,15 @@
 //! The gradient with respect to the kernel. For each point it is a GEMM whose depth is the tiles.
 
-use super::{POINTS, TileReader, Tiles, transforms::to_taps};
+use super::{
+    POINTS, Tiles,
+    products::{OverTiles, Points},
+    reader::TileReader,
+    transforms::to_taps,
+};
 use crate::{
     backend::OpCall,
     cpu::{
-        Isa, Machine, Operands, Routine,
-        machine::portion,
-        matmul::{
-            panel::{self, Gemm, Repeat, Rows, Run},
-            prefetch::Prefetcher,
-        },
-        padded,
+        Isa, Machine, Operands, Routine, machine::portion, matmul::prefetch::Prefetcher, padded,
         simd::Vector,
     },
     error::Result,
@@ -32,7 +31,7 @@ pub(in crate::cpu) struct WinogradKernelGradient {
     /// The images, and the gradient of the results.
     sources: [TileReader; 2],
     tiles: Tiles,
-    point_step: usize,
+    plane_len: usize,
     /// The floats of one point of a partial sum.
     sum_len: usize,
     pub(super) partials: usize,
@@ -50,13 +49,13 @@ impl WinogradKernelGradient {
             TileReader::new(isa, gradient, 4, [0; 2]),
         ];
         let tiles = Tiles::new(gradient, BLOCK_TILES);
-        let sum_len = padded(images.shape[3] * sources[1].row_len);
+        let sum_len = sources[0].planes * sources[1].planes * isa.lanes().pow(2);
         // The partial sums together should take less than half the memory of the images.
         let affordable = images.shape.size() / (2 * POINTS * sum_len);
         let partials =
             (1 << affordable.clamp(MIN_PARTIALS, MAX_PARTIALS).ilog2()).min(tiles.blocks());
         Self {
-            point_step: tiles.point_step(sources[0].row_len.max(sources[1].row_len)),
+            plane_len: Points::plane_len(isa, BLOCK_TILES),
             workers: machine
                 .workers(gradient.shape.size().saturating_mul(images.shape[3]) / 4)
                 .min(partials),
@@ -67,83 +66,53 @@ impl WinogradKernelGradient {
         }
     }
 
+    fn sums_len(&self) -> usize {
+        padded(self.partials * POINTS * self.sum_len)
+    }
+
     fn worker_len(&self) -> usize {
         let strip = self
             .sources
             .iter()
             .map(|source| source.scratch_len(&self.tiles))
             .max();
-        2 * POINTS * self.point_step + strip.unwrap_or(0)
+        (self.sources[0].planes + self.sources[1].planes) * self.plane_len + strip.unwrap_or(0)
     }
 
     /// # Safety
     /// `operands` must be valid, and no other thread may use this partial sum or `scratch`.
     unsafe fn add_blocks(&self, isa: Isa, operands: Operands, partial: usize, scratch: *mut f32) {
-        let [images, gradients] = &self.sources;
-        let step = self.point_step;
+        let planes = self.sources.each_ref().map(|source| source.planes);
+        let after = |planes: usize| scratch.wrapping_add(planes * self.plane_len);
+        let points = [0, planes[0]].map(|skipped| Points {
+            first: after(skipped),
+            plane_len: self.plane_len,
+        });
+        let strip_buffer = after(planes[0] + planes[1]);
         let blocks = portion(self.tiles.blocks(), self.partials, partial);
-        // SAFETY: `worker_len` sized `scratch` for two sets of matrices and a strip, and the caller
+        // SAFETY: `worker_len` sized `scratch` for two sets of points and a strip, and the caller
         // gave it and this partial sum to this thread alone.
         unsafe {
-            let [a, b, strip_buffer] = [0, 1, 2].map(|index| scratch.add(index * POINTS * step));
-            let c = operands
-                .scratch
-                .cast::<f32>()
-                .add(partial * POINTS * self.sum_len);
-            let rows = Rows {
-                groups: 1,
-                per_group: images.spec.shape[3],
-                a,
-                a_steps: [0, 1],
-                c,
-                c_steps: [0, gradients.row_len],
-            };
             for block in blocks.clone() {
                 let mut prefetcher = Prefetcher::default();
-                for (input, (source, to)) in self.sources.iter().zip([a, b]).enumerate() {
-                    self.tiles.strips(block).for_each(|strip| {
-                        source.transform(
-                            isa,
-                            operands.inputs[input],
-                            &strip,
-                            strip_buffer,
-                            to,
-                            step,
-                        )
-                    });
-                    source.prefetch(
-                        operands.inputs[input],
-                        &self.tiles,
-                        block + 1,
-                        &mut prefetcher,
-                    );
+                for (input, source) in self.sources.iter().enumerate() {
+                    let tensor = operands.inputs[input];
+                    for strip in self.tiles.strips(block) {
+                        source.transform(isa, tensor, &strip, strip_buffer, points[input]);
+                    }
+                    source.prefetch(tensor, &self.tiles, block + 1, &mut prefetcher);
                 }
-                let gemm = Gemm {
-                    runs: &[Run {
-                        a: 0,
-                        b: 0,
-                        len: self.tiles.len_of(block),
-                    }],
-                    a_step: images.row_len,
-                    b_step: gradients.row_len,
-                    b,
-                    panel_step: panel::width(isa),
-                    columns: gradients.row_len,
+                let products = OverTiles {
+                    points,
+                    planes,
+                    tiles: self.tiles.len_of(block),
+                    sums: operands
+                        .scratch
+                        .cast::<f32>()
+                        .add(partial * POINTS * self.sum_len),
                     accumulate: block > blocks.start,
-                    unpacked: None,
-                    in_pairs: false,
                 };
-                gemm.run_with(
-                    isa,
-                    &rows,
-                    Repeat {
-                        count: POINTS,
-                        a: step,
-                        b: step,
-                        c: self.sum_len,
-                    },
-                    &mut prefetcher,
-                );
+                products.run(isa, &mut prefetcher);
             }
         }
     }
@@ -163,7 +132,7 @@ impl WinogradKernelGradient {
                 let from = operands
                     .scratch
                     .cast::<f32>()
-                    .add(channel * self.sources[1].row_len + filter);
+                    .add(channel * self.sources[1].planes * V::LANES + filter);
                 let to = operands.output::<f32>(0).add(channel * filters + filter);
                 let mut sums = [V::splat(0.0); POINTS];
                 for point in 0..self.partials * POINTS {
@@ -183,13 +152,12 @@ impl WinogradKernelGradient {
 
 impl Routine for WinogradKernelGradient {
     fn scratch_bytes(&self) -> usize {
-        (self.partials * POINTS * self.sum_len + self.workers * self.worker_len())
-            * size_of::<f32>()
+        (self.sums_len() + self.workers * self.worker_len()) * size_of::<f32>()
     }
 
     unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
         let isa = machine.isa;
-        let sums_len = self.partials * POINTS * self.sum_len;
+        let sums_len = self.sums_len();
         // SAFETY: each task has its own partial sum or its own channels, and each worker its own
         // scratch.
         unsafe {

@@ -7,15 +7,20 @@ use crate::cpu::simd::Vector;
 const A: f32 = 0.625;
 const B: f32 = 1.5;
 
-/// Applies a transform down the columns of a square of vectors, and then along its rows.
+/// Applies a transform down the columns of a square of vectors, and then along its rows. Columns that fail the
+/// condition are zeros, and are not loaded.
 macro_rules! transform_2d {
     (
         $transform:ident: $from:literal to $to:literal,
         |$row:ident, $column:ident| $load:expr,
+        $(if $exists:expr,)?
         |$value:ident| $store:expr
     ) => {{
         let mut halfway = [[V::splat(0.0); $from]; $to];
         for $column in 0..$from {
+            $(if !$exists {
+                continue;
+            })?
             let mut line = [V::splat(0.0); $from];
             for $row in 0..$from {
                 line[$row] = $load;

@@ -1,0 +1,108 @@
+//! Epilogues that are simple enough to apply to a GEMM's sums before they leave the registers.
+
+use super::{Interpreter, fast_path::FastPath};
+use crate::cpu::simd::Vector;
+
+/// The results go to the kernel's first output, and have the bits that the interpreter would give.
+#[derive(Clone, Copy)]
+pub(in crate::cpu) enum InRegisters {
+    Nothing,
+    /// The floor is zero for a ReLU, and otherwise minus infinity.
+    Bias {
+        bias: *const f32,
+        floor: f32,
+    },
+    /// Each result's level is as far from `levels` as the result is from `output`.
+    ReluGradient {
+        levels: *const f32,
+        output: *const f32,
+    },
+}
+
+/// Evaluates `$body` in a copy of its own for each kind of `$finish`, so that it does not ask again at each vector.
+macro_rules! for_each_kind {
+    ($finish:ident, $body:expr) => {{
+        use $crate::cpu::fused::InRegisters;
+        match $finish {
+            InRegisters::Nothing => {
+                let $finish = InRegisters::Nothing;
+                $body
+            }
+            InRegisters::Bias { bias, floor } => {
+                let $finish = InRegisters::Bias { bias, floor };
+                $body
+            }
+            InRegisters::ReluGradient { levels, output } => {
+                let $finish = InRegisters::ReluGradient { levels, output };
+                $body
+            }
+        }
+    }};
+}
+pub(in crate::cpu) use for_each_kind;
+
+impl InRegisters {
+    /// What `epilogue` does to results in rows of `columns`, if it is that simple.
+    pub fn of(epilogue: Option<&Interpreter>, columns: usize) -> Option<Self> {
+        let Some(Interpreter {
+            program, operands, ..
+        }) = epilogue
+        else {
+            return Some(Self::Nothing);
+        };
+        match *program.fast_path.as_ref()? {
+            FastPath::Bias {
+                input,
+                len,
+                has_relu,
+            } if len == columns => Some(Self::Bias {
+                bias: operands.input(input),
+                floor: if has_relu { 0.0 } else { f32::NEG_INFINITY },
+            }),
+            FastPath::ReluGradient { input } => Some(Self::ReluGradient {
+                levels: operands.input(input),
+                output: operands.output(0),
+            }),
+            _ => None,
+        }
+    }
+
+    /// The same for a caller that counts columns from `first`.
+    #[inline(always)]
+    pub fn skipping(self, first: usize) -> Self {
+        match self {
+            Self::Bias { bias, floor } => Self::Bias {
+                bias: bias.wrapping_add(first),
+                floor,
+            },
+            other => other,
+        }
+    }
+
+    /// The first `lanes` results from `column` on, which will be stored at `to`.
+    ///
+    /// # Safety
+    /// Those results must exist, and unless this is `Nothing`, `to` must be their place in the output.
+    #[inline(always)]
+    pub unsafe fn apply<V: Vector>(
+        self,
+        sums: V,
+        to: *const f32,
+        column: usize,
+        lanes: usize,
+    ) -> V {
+        // SAFETY: the bias has an element for each column, and the levels one for each result.
+        unsafe {
+            match self {
+                Self::Nothing => sums,
+                Self::Bias { bias, floor } => {
+                    (sums + V::load_some(bias.add(column), lanes)).at_least(V::splat(floor))
+                }
+                Self::ReluGradient { levels, output } => {
+                    let levels = V::load_some(levels.offset(to.offset_from(output)), lanes);
+                    V::splat(0.0).less(levels).and(sums)
+                }
+            }
+        }
+    }
+}
