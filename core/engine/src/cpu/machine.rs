@@ -51,13 +51,13 @@ pub trait Threads {
 }
 
 /// The least work, in cycles, that is worth waking one more thread for.
-pub(super) const MIN_CYCLES_PER_THREAD: usize = 10_000;
+pub(super) const MIN_CYCLES_PER_THREAD: usize = 8_000;
 
 /// The most threads that are used, however many the host has.
 const MAX_THREADS: usize = 1024;
 
 /// A worker's share is split into several tasks only if each takes this many cycles.
-const MIN_EXTRA_TASK_CYCLES: usize = 20 * MIN_CYCLES_PER_THREAD;
+const MIN_EXTRA_TASK_CYCLES: usize = 25 * MIN_CYCLES_PER_THREAD;
 
 /// The most tasks that a worker's share is split into.
 const MAX_TASKS_PER_WORKER: usize = 8;

@@ -102,6 +102,9 @@ impl Cpu {
             Op::MatMul(op) if matmul::FewRows::suits(op, call) => {
                 Box::new(matmul::FewRows::new(op, call, epilogue))
             }
+            Op::MatMul(op) if matmul::SmallBatch::suits(machine.isa, op, call) => {
+                Box::new(matmul::SmallBatch::new(machine, op, call, epilogue))
+            }
             Op::MatMul(op) => Box::new(matmul::MatMul::new(machine, op, call, epilogue)),
             Op::Conv(op) if is_winograd(&op.0, call.inputs[0]) => Box::new(
                 winograd::WinogradConv::new(machine, &op.0, call, false, epilogue),

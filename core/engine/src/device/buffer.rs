@@ -132,6 +132,14 @@ impl Buffer {
         self.home().address()
     }
 
+    /// `None` if it has been moved to the host.
+    pub fn address_on_device(&self) -> Option<Address> {
+        match self.home() {
+            Home::Device(address) => Some(address),
+            Home::Host(_) => None,
+        }
+    }
+
     fn home(&self) -> Home {
         self.device.ledger.borrow().home(self.key)
     }

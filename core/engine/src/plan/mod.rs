@@ -200,7 +200,11 @@ impl Plan {
     ) -> Result<Outputs<'a>> {
         self.check(workspace, inputs)?;
         self.guards.iter().try_for_each(|guard| guard())?;
-        self.make_variables()?;
+        let is_ready =
+            |(variable, changes): &(Variable, bool)| variable.ready_address(*changes).is_some();
+        if !self.variables.iter().all(is_ready) {
+            self.make_variables()?;
+        }
         for state in &self.seeded {
             self.engine.seed_state(state)?;
         }
@@ -213,7 +217,13 @@ impl Plan {
             let now = match place {
                 Place::Input(index) => inputs[index].buffer()?.address(),
                 Place::Constant(index) => self.constants[index].buffer()?.address(),
-                Place::Variable(index) => self.variables[index].0.buffer()?.address(),
+                Place::Variable(index) => {
+                    let (variable, _) = &self.variables[index];
+                    match variable.ready_address(false) {
+                        Some(address) => address,
+                        None => variable.buffer()?.address(),
+                    }
+                }
                 Place::Arena(offset) => arena.wrapping_add(offset),
             };
             // A store would take the cache line from every worker's cache.

@@ -12,6 +12,7 @@ use alloc::{boxed::Box, rc::Rc, vec, vec::Vec};
 
 use super::{
     Engine, EngineExt, Storage, Tensor,
+    kernel_cache::Key,
     record::{
         provenance,
         recording::{Purpose, Recording},
@@ -24,7 +25,7 @@ use crate::{
     collect::TryVec,
     device::{Buffer, Label},
     error::Result,
-    op::{Execution, Op},
+    op::{Elementwise, Execution, Op},
     shape::{Spec, TensorType},
 };
 
@@ -86,9 +87,36 @@ impl Engine {
         if let Some(deferred) = transposed::defer(op, inputs, &types[0]) {
             return Ok(vec![deferred]);
         }
+        if let Op::Elementwise(op) = op
+            && !self.device().is_observed()
+        {
+            return Ok(vec![self.run_elementwise(op, inputs, types[0].spec())?]);
+        }
         let input_specs = Vec::from_iter(inputs.iter().map(|input| input.spec()));
         let specs = Vec::from_iter(types.iter().map(TensorType::spec));
         self.run(&Work::single(op, &input_specs, &specs), inputs, &specs)
+    }
+
+    /// [`run`](Self::run), with a kernel that may have been prepared before.
+    fn run_elementwise(&self, op: &Elementwise, inputs: &[&Tensor], spec: Spec) -> Result<Tensor> {
+        let output = self.device().allocate(spec)?;
+        if output.bytes > 0 {
+            let specs = || inputs.iter().map(|input| input.spec());
+            let kernel = self.0.kernels.get(Key::new(op, specs()), || {
+                let work = Work::single(&op.clone().into(), &Vec::from_iter(specs()), &[spec]);
+                self.device().backend.prepare(&work).into()
+            });
+            let mut buffers = [&output; 4];
+            for (buffer, input) in buffers.iter_mut().zip(inputs) {
+                *buffer = input.buffer()?;
+            }
+            // SAFETY: the kernel was prepared for this function of such inputs, which decide the output's spec.
+            unsafe {
+                self.device()
+                    .launch(&*kernel, &buffers[..=inputs.len()], inputs.len(), None)
+            }?;
+        }
+        Ok(Tensor::of_buffer(self, spec, Rc::new(output)))
     }
 
     /// The memory of `input` as another type.

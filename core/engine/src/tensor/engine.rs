@@ -25,6 +25,7 @@ type Warn = dyn Fn(&str);
 
 pub(crate) struct State {
     pub device: Rc<Device>,
+    pub kernels: super::kernel_cache::KernelCache,
     pub last_id: Cell<u64>,
     pub seed: Cell<u64>,
     pub interrupt: RefCell<Option<Rc<dyn Fn() -> bool>>>,
@@ -59,6 +60,7 @@ impl Engine {
     pub(crate) fn new(backend: Box<dyn Backend>) -> Self {
         Self(Rc::new(State {
             device: Rc::new(Device::new(backend)),
+            kernels: Default::default(),
             last_id: Cell::default(),
             seed: Cell::default(),
             interrupt: RefCell::default(),

@@ -3,6 +3,7 @@
 mod dispatch;
 mod engine;
 mod ext;
+mod kernel_cache;
 mod methods;
 mod random;
 pub(crate) mod record;

@@ -11,6 +11,7 @@ use super::{
     record::{provenance, symbol},
 };
 use crate::{
+    backend::Address,
     device::{Buffer, Origin},
     error::Result,
     shape::{Shape, Spec, TensorType},
@@ -245,6 +246,20 @@ impl Variable {
         }
         self.0.version.set(self.engine().new_id());
         Ok(buffer)
+    }
+
+    /// Its address, if it can be read there on the device, or changed, with nothing to be done first.
+    pub(crate) fn ready_address(&self, to_change: bool) -> Option<Address> {
+        let Contents::Ready(buffer) = &*self.0.contents.borrow() else {
+            return None;
+        };
+        if to_change {
+            if Rc::strong_count(buffer) > 1 {
+                return None;
+            }
+            self.0.version.set(self.engine().new_id());
+        }
+        buffer.address_on_device()
     }
 
     /// Whether reading it, or changing it, would allocate.

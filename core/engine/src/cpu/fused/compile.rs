@@ -56,7 +56,9 @@ impl Program {
         let strip = STRIP_VECTORS * isa.lanes();
         let streams = kinds.iter().filter(|kind| kind.is_stream()).count();
         let room = (BUFFER_FLOATS - (kinds.len() - streams) * strip) / streams;
-        let block = (1 << room.ilog2()).min(MAX_BLOCK);
+        let block = (1 << room.ilog2())
+            .min(MAX_BLOCK)
+            .min(fusion.len.max(1).next_multiple_of(strip));
         let is_large = |kind: &SlotKind| {
             fusion.len >= MIN_PREFETCHED_LEN
                 && matches!(kind, SlotKind::Input(_, view) if view.axes.rank == 1)
@@ -67,11 +69,14 @@ impl Program {
             .map(|(slot, _)| slot)
             .collect();
         let mut used = 0;
-        let slots = kinds.into_iter().map(|kind| {
-            let offset = used;
-            used += if kind.is_stream() { block } else { strip };
-            Slot { kind, offset }
-        });
+        let slots = kinds
+            .into_iter()
+            .map(|kind| {
+                let offset = used;
+                used += if kind.is_stream() { block } else { strip };
+                Slot { kind, offset }
+            })
+            .collect();
         let cycles = instructions
             .iter()
             .map(|instruction| cycles(instruction.opcode))
@@ -82,7 +87,8 @@ impl Program {
         Self {
             len: fusion.len,
             fast_path,
-            slots: slots.collect(),
+            slots,
+            buffer_len: used,
             instructions,
             prefetched,
             block,

@@ -18,9 +18,12 @@ use crate::{
 /// How far ahead an epilogue prefetches into L1 what the GEMM has already brought into L2.
 const EPILOGUE_PREFETCH_STRIPS: usize = 2;
 
+/// With the interpreter, this fits in a page or two.
+const SMALL_BUFFER_FLOATS: usize = BUFFER_FLOATS / 8;
+
 /// Memory on the stack for the slots that are not used in place.
 #[repr(align(64))]
-struct Buffer([MaybeUninit<f32>; BUFFER_FLOATS]);
+struct Buffer<const FLOATS: usize>([MaybeUninit<f32>; FLOATS]);
 
 /// One thread's state for running a program over ranges of its positions.
 pub struct Interpreter<'a> {
@@ -33,20 +36,40 @@ pub struct Interpreter<'a> {
     buffer: *mut f32,
     pointers: [*mut f32; MAX_SLOTS],
     /// For a slot that holds a repeating row: the offset that it was gathered from, and how much.
-    gathered: [(isize, usize); MAX_SLOTS],
+    /// Only the program's own slots are set.
+    gathered: [MaybeUninit<(isize, usize)>; MAX_SLOTS],
 }
 
 impl Interpreter<'_> {
     /// # Safety
     /// `operands` must be valid for the fusion.
-    #[inline(never)]
     pub(in crate::cpu) unsafe fn with(
         program: &Program,
         isa: Isa,
         operands: Operands,
-        body: impl FnOnce(&mut Interpreter),
+        mut body: impl FnMut(&mut Interpreter),
     ) {
-        let mut buffer = Buffer([MaybeUninit::uninit(); BUFFER_FLOATS]);
+        // SAFETY: each buffer has the room that the program needs.
+        unsafe {
+            // Making room on the stack touches each page of it, which takes longer than a short fusion does.
+            if program.fast_path.is_some() || program.buffer_len <= SMALL_BUFFER_FLOATS {
+                Self::with_buffer::<SMALL_BUFFER_FLOATS>(program, isa, operands, &mut body)
+            } else {
+                Self::with_buffer::<BUFFER_FLOATS>(program, isa, operands, &mut body)
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`with`](Self::with), and a program that has no fast path must need at most `FLOATS`.
+    #[inline(never)]
+    unsafe fn with_buffer<const FLOATS: usize>(
+        program: &Program,
+        isa: Isa,
+        operands: Operands,
+        body: &mut dyn FnMut(&mut Interpreter),
+    ) {
+        let mut buffer = Buffer([MaybeUninit::uninit(); FLOATS]);
         let buffer = buffer.0.as_mut_ptr().cast::<f32>();
         let strip = STRIP_VECTORS * isa.lanes();
         let mut interpreter = Interpreter {
@@ -57,8 +80,12 @@ impl Interpreter<'_> {
             operands,
             buffer,
             pointers: [buffer; MAX_SLOTS],
-            gathered: [(0, 0); MAX_SLOTS],
+            gathered: [MaybeUninit::uninit(); MAX_SLOTS],
         };
+        if program.fast_path.is_some() {
+            return body(&mut interpreter);
+        }
+        interpreter.gathered[..program.slots.len()].fill(MaybeUninit::new((0, 0)));
         for (slot, pointer) in program.slots.iter().zip(&mut interpreter.pointers) {
             // SAFETY: the compiler gave each slot its own area of the buffer, and a scalar input
             // has one element.
@@ -85,7 +112,7 @@ impl Interpreter<'_> {
         program: Option<&Program>,
         isa: Isa,
         operands: Operands,
-        body: impl FnOnce(Option<&mut Interpreter>),
+        mut body: impl FnMut(Option<&mut Interpreter>),
     ) {
         if let Some(program) = program {
             // SAFETY: a program is present, and the caller guarantees that `operands` are its
@@ -275,8 +302,8 @@ impl Interpreter<'_> {
     ) -> *mut f32 {
         let axes = &view.axes;
         let mut odometer = view.axes.at(start);
-        // SAFETY: the positions exist in the input, and the slot's area of the buffer holds a
-        // block.
+        // SAFETY: the positions exist in the input, the slot's area of the buffer holds a
+        // block, and the slot is the program's.
         unsafe {
             if view.dtype == DType::F32
                 && axes.strides[0] == 1
@@ -294,9 +321,9 @@ impl Interpreter<'_> {
             let repeats = axes.rank > 1
                 && axes.strides[1] == 0
                 && count <= (axes.sizes[1] - odometer.index[1]) * axes.sizes[0] - odometer.index[0];
-            let (offset, known) = self.gathered[slot];
+            let (offset, known) = self.gathered[slot].assume_init();
             if !(repeats && offset == odometer.offset && count <= known) {
-                self.gathered[slot] = (odometer.offset, if repeats { count } else { 0 });
+                self.gathered[slot].write((odometer.offset, if repeats { count } else { 0 }));
                 if count < self.strip {
                     slice_at_mut(area, 0, self.strip).fill(0.0);
                 }

@@ -67,6 +67,8 @@ pub(super) struct Program {
     prefetched: Vec<u8>,
     /// The elements that are converted or broadcast at a time.
     block: usize,
+    /// The floats that its slots take.
+    buffer_len: usize,
     /// The estimated cycles for `ESTIMATE_LEN` elements.
     cycles: usize,
 }

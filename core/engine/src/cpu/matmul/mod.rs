@@ -8,6 +8,7 @@ mod block;
 mod few_rows;
 pub(super) mod panel;
 pub(super) mod prefetch;
+mod small_batch;
 #[cfg(test)]
 mod tests;
 mod tiling;
@@ -16,6 +17,7 @@ mod worker;
 pub(super) use few_rows::FewRows;
 use panel::TILE_ROWS;
 use prefetch::L2_FLOATS;
+pub(super) use small_batch::SmallBatch;
 use tiling::{GemmSize, Tiling};
 use worker::Worker;
 

@@ -37,6 +37,15 @@ pub(in crate::cpu) fn width(isa: Isa) -> usize {
     2 * isa.lanes()
 }
 
+/// A number of rows that makes one tile of a GEMM with this many columns.
+pub(in crate::cpu) fn tile_height(isa: Isa, columns: usize) -> usize {
+    if isa.lanes() == 16 && columns <= isa.lanes() {
+        MEDIUM_ROWS
+    } else {
+        TILE_ROWS
+    }
+}
+
 /// A contiguous piece of the depth: `len` steps, starting at offset `a` in each row of A and at
 /// offset `b` in the panel of B.
 #[derive(Clone, Copy)]
@@ -129,10 +138,9 @@ impl<'a> Gemm<'a> {
     /// As for [`run`](Self::run). If B is `unpacked`, `b` must be writable too.
     pub unsafe fn run_with(&self, isa: Isa, rows: &Rows, prefetcher: &mut Prefetcher) {
         if !prefetcher.is_empty() {
-            let is_tall = isa.lanes() == 16 && self.columns <= isa.lanes();
-            let height = if is_tall { TALL_ROWS } else { TILE_ROWS };
-            let tiles =
-                (rows.groups * rows.per_group).div_ceil(height) * self.columns.div_ceil(width(isa));
+            // Rounded down, so that the queue is sure to be empty by the end.
+            let tiles = (rows.groups * rows.per_group / tile_height(isa, self.columns)).max(1)
+                * self.columns.div_ceil(width(isa));
             prefetcher.spread_over(tiles * self.runs.len());
         }
         // SAFETY: these require the same as this function.

@@ -86,8 +86,8 @@ impl GemmSize {
             8
         } else if self.depth <= FEW_ROWS && self.rows * self.columns >= LARGE_RESULT_FLOATS {
             // Writing the results costs more than computing them, and main memory is much faster
-            // with whole rows than with parts of rows.
-            6
+            // with long runs than with short ones. Any more, and the block would not stay in L2.
+            3
         } else if self.rows > FEW_ROWS {
             2
         } else {
