@@ -55,3 +55,45 @@ impl KernelCache {
         kernel
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::CAPACITY;
+    use crate::{DType, Engine, error::Result};
+
+    #[test]
+    fn operations_that_differ_only_slightly_do_not_share_a_kernel() -> Result<()> {
+        let engine = Engine::cpu();
+        let ones = engine.ones([2, 2], DType::F32)?;
+        for zero in [0.0f32, -0.0] {
+            assert_eq!(
+                ones.mul(zero)?.to_vec::<f32>()?[0].to_bits(),
+                zero.to_bits()
+            );
+        }
+
+        let whole = ones.astype(DType::I32)?;
+        assert_eq!(whole.add(1)?.to_vec::<i32>()?, [2; 4]);
+        assert_eq!(whole.add(1.0)?.to_vec::<f32>()?, [2.0; 4]);
+        assert_eq!(ones.add(1)?.to_vec::<f32>()?, [2.0; 4]);
+
+        let pair = engine.tensor([2], &[1.0f32, 2.0])?;
+        assert_eq!(ones.add(&pair)?.to_vec::<f32>()?, [2.0, 3.0, 2.0, 3.0]);
+        assert_eq!(
+            ones.add(pair.reshape([2, 1])?)?.to_vec::<f32>()?,
+            [2.0, 2.0, 3.0, 3.0]
+        );
+        Ok(())
+    }
+
+    #[test]
+    fn only_the_latest_kernels_are_kept_and_no_tensor() -> Result<()> {
+        let engine = Engine::cpu();
+        for len in 1..3 * CAPACITY {
+            engine.ones([len], DType::F32)?.add(1.0)?;
+        }
+        assert_eq!(engine.0.kernels.0.borrow().len(), CAPACITY);
+        assert_eq!(engine.memory().tensors, 0);
+        Ok(())
+    }
+}

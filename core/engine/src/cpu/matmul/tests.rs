@@ -323,3 +323,45 @@ fn a_few_rows_times_a_large_matrix_agree_with_many_rows() {
         Ok(alloc::vec![result])
     });
 }
+
+#[test]
+fn a_small_batch_times_a_large_matrix_is_right_at_the_edges_of_its_tiles_and_tasks() {
+    use super::{SmallBatch, few_rows, small_batch::*};
+
+    let cases = |isa: Isa, rng: &mut Rng| {
+        let mut cases = Vec::new();
+        let heights = [few_rows::MAX_ROWS + 1, MAX_ROWS]
+            .into_iter()
+            .chain(around(isa.lanes().max(6)));
+        let widths = [
+            TRANSPOSED_TASK_COLUMNS,
+            2 * TRANSPOSED_TASK_COLUMNS + 1,
+            MAX_TASK_COLUMNS,
+            MAX_TASK_COLUMNS + 1,
+            1361,
+        ];
+        for (rows, columns) in heights.zip(widths) {
+            let least = L2_FLOATS
+                .div_ceil(columns)
+                .next_multiple_of(RUN_LEN.max(LINES_AT_ONCE));
+            for (is_transposed, extra) in [(false, 0), (false, 1), (true, 0), (true, 1)] {
+                let case = Case {
+                    transposed: [false, is_transposed],
+                    epilogue: Some(rng.pick(&Epilogue::ALL)),
+                    ..Case::plain([rows, least + extra, columns])
+                };
+                let op = op::MatMul {
+                    transposed: case.transposed,
+                };
+                assert_eq!(
+                    SmallBatch::suits(isa, &op, &case.call()),
+                    isa != Isa::Portable,
+                    "{case:?}"
+                );
+                cases.push(case);
+            }
+        }
+        cases
+    };
+    sweep(cases, Case::check);
+}

@@ -11,8 +11,9 @@ use crate::{
         Isa,
         conv::tests::Case,
         matmul::{panel, prefetch::L2_FLOATS},
-        tests::sweep::{around, assert_covers, sweep},
+        tests::sweep::{around, assert_covers, matmul::Epilogue, sweep},
     },
+    dtype::DType,
     op::{Padding, Window},
     testing::*,
 };
@@ -54,6 +55,21 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
         for tiles in around(block).into_iter().chain([2 * block + 1]) {
             let padding = rng.pick(&PADDINGS);
             cases.push(making(rng, [1, 11, 4 * tiles - 1, fewest], fewest, padding));
+        }
+    }
+    // Whole vectors of `float32` are read in place, and whole tiles of them are written in place.
+    for (padding, epilogue) in PADDINGS.into_iter().zip(Epilogue::ALL) {
+        let [channels, filters] =
+            [1, 3].map(|vectors| vectors * fewest.next_multiple_of(isa.lanes()));
+        for (results, channels) in [
+            ([5, 16, 20, filters], channels),
+            ([3, 18, 22, channels], filters),
+        ] {
+            cases.push(Case {
+                dtypes: [DType::F32; 2],
+                epilogue,
+                ..making(rng, results, channels, padding)
+            });
         }
     }
     // Many images in a block.
