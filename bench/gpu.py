@@ -30,7 +30,7 @@ CARRIED = ["bench", "examples", "tests/fixtures", "tests/keras_parity", "tests/p
 MOST_ARCHIVE_BYTES = 25_000_000
 
 # Ahead of PyTorch at its best, and for the matmul 80% of cuBLAS in true float32.
-TARGETS = {"mlp": 1, "cnn": 1, "lstm": 1, "autoencoder": 1, "finetune": 1, "matmul": 0.8}
+TARGETS = {"mlp": 1, "cnn": 1, "lstm": 1, "autoencoder": 1, "finetune": 1, "finetune-bfloat16": 1, "matmul": 0.8}
 SETTINGS = {
     (False, False): "eager",
     (False, True): "eager, TF32",
@@ -78,26 +78,32 @@ class Session:
         self.outcomes: list[list[str]] = []
         self.failures: list[str] = []
 
-    def run(self, stage: str, limit_s: float, command: list[str | Path], **variables: str) -> None:
-        """Everything that the command prints goes straight into the stage's log."""
+    def run(self, stage: str, limit_s: float, *commands: list[str | Path], **variables: str) -> None:
+        """The commands run side by side. Everything that they print goes straight into the stage's log."""
         started = time.perf_counter()
-        with self.log(stage).open("w") as log:
+        processes: list[subprocess.Popen[bytes]] = []
+        with self.log(stage).open("a") as log:
             try:
-                process = subprocess.Popen(
-                    command,
-                    cwd=self.work,
-                    env=os.environ | variables,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
-                status = process.wait(limit_s * self.args.patience)
-                outcome = "passed" if status == 0 else f"failed with status {status}"
+                for command in commands:
+                    process = subprocess.Popen(
+                        command,
+                        cwd=self.work,
+                        env=os.environ | variables,
+                        stdout=log,
+                        stderr=log,
+                        start_new_session=True,
+                    )
+                    processes.append(process)
+                deadline = started + limit_s * self.args.patience
+                statuses = [process.wait(deadline - time.perf_counter()) for process in processes]
+                outcome = f"failed with status {max(statuses, key=abs)}" if any(statuses) else "passed"
             except subprocess.TimeoutExpired:
-                os.killpg(process.pid, signal.SIGKILL)
                 outcome = "ran out of time"
             except OSError as error:
                 outcome = f"failed to start: {error}"
+        for process in processes:
+            if process.poll() is None:
+                os.killpg(process.pid, signal.SIGKILL)
         self.note(stage, outcome, time.perf_counter() - started)
         if outcome != "passed":
             self.failures.append(f"{stage} {outcome}")
@@ -127,7 +133,7 @@ class Session:
 
     def benchmark(self) -> None:
         workloads = self.args.workloads
-        self.run("benchmark", 60, self.nnscript("cuda", workloads, "timed=true"))
+        self.run("benchmark", 70, self.nnscript("cuda", workloads, "timed=true"))
         self.run("cpu-values", 30, self.nnscript("cpu", workloads))
         small = ["--small"] if self.args.small else []
         self.run("pytorch", 80, [self.args.python, PEERS / "torch_gpu.py", *workloads, *small])
@@ -136,7 +142,7 @@ class Session:
             self.run(f"profile-{workload}", 8, self.nnscript("cuda", [workload], "--profile", trace))
 
     def tests(self) -> None:
-        self.run("tests", 130, [ROOT / "bin/device"], NNSCRIPT_TEST_MULTIPROCESSORS=MULTIPROCESSORS)
+        self.run("tests", 130, *shared_tests([], []), NNSCRIPT_TEST_MULTIPROCESSORS=MULTIPROCESSORS)
 
     def sanitizer(self) -> None:
         program = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
@@ -144,8 +150,8 @@ class Session:
             if program is None:
                 self.note(tool, "skipped: there is no compute-sanitizer", 0)
                 continue
-            command: list[str | Path] = [program, "--tool", tool, "--error-exitcode", "1", ROOT / "bin/device"]
-            self.run(tool, 50, [*command, *SANITIZED], NNSCRIPT_TEST_MULTIPROCESSORS="1")
+            command: list[str | Path] = [program, "--tool", tool, "--error-exitcode", "1"]
+            self.run(tool, 60, *shared_tests(command, SANITIZED), NNSCRIPT_TEST_MULTIPROCESSORS="1")
 
     def longer(self) -> None:
         self.run("long", 60, [ROOT / "bin/long"])
@@ -183,6 +189,15 @@ class Session:
         blocks += [table(header, rows)] if rows else []
         blocks += [slowest_kernels(trace) for trace in sorted(self.args.out.glob("*.json"))]
         return "\n\n".join(blocks) + "\n", failures
+
+
+def shared_tests(wrapper: list[str | Path], filters: list[str]) -> list[list[str | Path]]:
+    """A command for each core. The tests mostly wait for the driver, which compiles one kernel at a time."""
+    program = ROOT / "bin/device"
+    listing = subprocess.check_output([program, "--list", "--format=terse", *filters], text=True)
+    names = [line.removesuffix(": test") for line in listing.splitlines()]
+    count = min(len(names), len(os.sched_getaffinity(0)))
+    return [[*wrapper, program, "--exact", *names[first::count]] for first in range(count)]
 
 
 def is_close(actual: float | None, expected: float | None) -> bool:

@@ -4,7 +4,7 @@ import "models" as models;
 let options = args(#{ workloads: "mlp", timed: false, small: false });
 
 // DistilBERT with random weights, since the machine may have no network. It is written into the working folder.
-fn distilbert(blocks) {
+fn distilbert(blocks, precision) {
     let weights = #{
         "embeddings.word_embeddings.weight": random_normal([30522, 768]) * 0.02,
         "embeddings.position_embeddings.weight": random_normal([512, 768]) * 0.02,
@@ -29,19 +29,22 @@ fn distilbert(blocks) {
     save("model.safetensors", weights);
     save("config.json", #{ model_type: "distilbert", n_layers: blocks });
     let model = from_pretrained(".", #{ task: "classification", num_labels: 2 });
-    model.compile(AdamW(2e-5), SparseCategoricalCrossentropy(#{ from_logits: true }));
+    let loss = SparseCategoricalCrossentropy(#{ from_logits: true });
+    model.compile(#{ optimizer: AdamW(2e-5), loss: loss, precision: precision });
     model
 }
 
 fn training(workload, options) {
-    let data = if workload == "finetune" {
+    let is_pretrained = workload.starts_with("finetune");
+    let precision = if workload.ends_with("bfloat16") { "mixed_bfloat16" } else { "float32" };
+    let data = if is_pretrained {
         let length = if options.small { 8 } else { 128 };
         #{ x: random_int([160, length], 0, 30522), y: random_int([160], 0, 2), batch: 16 }
     } else {
         models::make_data(workload)
     };
-    let model = if workload == "finetune" {
-        distilbert(if options.small { 1 } else { 6 })
+    let model = if is_pretrained {
+        distilbert(if options.small { 1 } else { 6 }, precision)
     } else {
         models::make_model(workload, data, "float32")
     };

@@ -55,7 +55,8 @@ class DistilBert(nn.Module):
 
 def training(workload: str, is_small: bool, is_captured: bool) -> Step:
     """A step gathers a batch, as each of `fit`'s does, and adds up its loss and its hits."""
-    if workload == "finetune":
+    is_pretrained = workload.startswith("finetune")
+    if is_pretrained:
         batch, classes = 2 if is_small else 16, 2
         model: nn.Module = DistilBert(1 if is_small else 6)
         x = torch.randint(VOCABULARY, (160, 8 if is_small else 128))
@@ -69,21 +70,23 @@ def training(workload: str, is_small: bool, is_captured: bool) -> Step:
     if workload == "cnn":
         optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, nesterov=True, fused=True)
     else:
-        kind, rate = (torch.optim.AdamW, 2e-5) if workload == "finetune" else (torch.optim.Adam, 1e-3)
+        kind, rate = (torch.optim.AdamW, 2e-5) if is_pretrained else (torch.optim.Adam, 1e-3)
         optimizer = kind(model.parameters(), rate, fused=True, capturable=is_captured)
     rows = torch.randperm(len(x))[:batch]
     total_loss, total_hits = torch.zeros(2)
 
     def step() -> None:
         inputs, targets = x.index_select(0, rows), y.index_select(0, rows)
-        # NHWC data seen as NCHW is already channels_last, so this copies nothing.
-        output = model(inputs.permute(0, 3, 1, 2) if inputs.ndim == 4 else inputs)
-        loss = F.cross_entropy(output, targets) if classes else F.mse_loss(output, targets)
+        # A graph cannot be captured with autocast's cache.
+        with torch.autocast(x.device.type, torch.bfloat16, workload.endswith("bfloat16"), cache_enabled=False):
+            # NHWC data seen as NCHW is already channels_last, so this copies nothing.
+            output = model(inputs.permute(0, 3, 1, 2) if inputs.ndim == 4 else inputs)
+            loss = F.cross_entropy(output, targets) if classes else F.mse_loss(output, targets)
         optimizer.zero_grad(set_to_none=True)
         loss.backward()
         optimizer.step()
         total_loss.add_(loss.detach())
-        if classes and workload != "finetune":
+        if classes and not is_pretrained:
             total_hits.add_((output.argmax(1) == targets).sum())
 
     return step

@@ -27,7 +27,7 @@ KERNEL(sum_parts, THREADS, 3, PartsArgs) {
     __syncthreads();
     if (threadIdx.x >= lanes || first >= a.len) return;
     for (u32 other = 1; other < a.groups; other++) total = add_quads(total, posted[other * lanes + lane]);
-    run_epilogue(first, lesser(a.len - first, 4u), total);
+    run_epilogue(first, lesser(a.len - first, 4u), 1, total);
 }
 
 #define NAME(name, of_floats, of_integers) name,

@@ -20,12 +20,13 @@ INLINE unsigned block_again() {
     return block;
 }
 
-// Hands over the results at `count` positions in a row, at most four. When the kernel is loaded,
+// Hands over the results at `count` positions that are `step` apart, at most four. When the kernel is loaded,
 // ../src/ptx/fusion.rs replaces this comment by a fusion that computes from them and stores.
-INLINE void run_epilogue(unsigned position, unsigned count, float4 results) {
-    asm volatile("// epilogue %0 %1 %2 %3 %4 %5"
+INLINE void run_epilogue(unsigned position, unsigned count, unsigned step, float4 results) {
+    asm volatile("// epilogue %0 %1 %2 %3 %4 %5 %6"
                  :
-                 : "r"(position), "r"(count), "f"(results.x), "f"(results.y), "f"(results.z), "f"(results.w));
+                 : "r"(position), "r"(count), "r"(step), "f"(results.x), "f"(results.y), "f"(results.z),
+                   "f"(results.w));
 }
 
 INLINE float widen_half(unsigned short bits) {

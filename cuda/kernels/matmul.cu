@@ -13,6 +13,7 @@ template <u32 ROWS_, u32 COLUMNS_, u32 DEPTH_, u32 DOWN_, u32 ACROSS_, bool PLAI
 using Large = Tile<128, 128, 8, 2, 2, true>;
 using Medium = Tile<64, 64, 32, 2, 1, false>;
 using Small = Tile<32, 32, 32, 1, 1, false>;
+using Wide = Tile<32, 128, 32, 2, 1, false>;
 using Narrow = Tile<128, 16, 16, 1, 1, false>;
 
 // In shared memory a tile is [DEPTH][EXTENT + 4]. Where it must be transposed, a warp takes two quads
@@ -156,3 +157,6 @@ INLINE void product(const ProductArgs<A, B>& args) {
 
 EACH_PRODUCT(EVERY_TILE)
 TILED(matmul_tt_medium, Medium, 2, Matrix, false, Matrix, true)
+// A small batch through a large layer is bound by reading the weights, of which this has more in flight.
+TILED(matmul_nn_wide, Wide, 2, Matrix, true, Matrix, false)
+TILED(matmul_nt_wide, Wide, 2, Matrix, true, Matrix, true)

@@ -29,28 +29,33 @@ struct Task {
 constexpr u32 STAGE_PADDING = 4;
 
 // Finishes the HEIGHT by WIDTH rectangle at `row` and `column` of the tile, which `stage` writes: adds up its
-// slices and runs the epilogue. A warp takes neighbouring quads, so its accesses coalesce. Each part of a split
-// depth has its results `len` positions after those of the last.
+// slices and runs the epilogue. So that accesses coalesce, neighbouring threads take neighbouring quads, or single
+// columns where rows are not whole quads. Each part of a split depth has its results `len` positions after the last's.
 template <u32 HEIGHT, u32 WIDTH, u32 SLICES, class Args, class Stage>
 INLINE void finish_rectangle(const Args& a, const Task& task, u32 row, u32 column, Stage stage) {
-    constexpr u32 PITCH = WIDTH + STAGE_PADDING, ROWS_AT_ONCE = THREADS / (WIDTH / 4);
+    constexpr u32 PITCH = WIDTH + STAGE_PADDING, LANES = WIDTH / 4;
     const Layout& layout = a.layout;
     row += task.row, column += task.column;
     if (row >= layout.rows || column >= layout.columns) return;
     __syncthreads();
     stage(shared_at<float>(0));
     __syncthreads();
-    const u32 across = threadIdx.x % (WIDTH / 4) * 4;
+    const bool by_quads = layout.columns % 4 == 0;
+    const u32 step = by_quads ? 1 : LANES, across = threadIdx.x % LANES * (by_quads ? 4 : 1);
     const u32 height = column + across < layout.columns ? lesser(layout.rows - row, HEIGHT) : 0;
+    const u32 count = by_quads ? 4 : lesser((layout.columns - column - across + LANES - 1) / LANES, 4u);
     const u32 first = task.part * layout.len + task.batch * layout.rows * layout.columns + column + across;
+    auto read = [&](const float* from) {
+        if (by_quads) return *reinterpret_cast<const float4*>(from);
+        return make_float4(from[0], from[LANES], from[2 * LANES], from[3 * LANES]);
+    };
 #pragma unroll 1
-    for (u32 down = threadIdx.x / (WIDTH / 4); down < height; down += ROWS_AT_ONCE) {
-        const float4* staged = shared_at<float4>(4 * (down * PITCH + across));
-        float4 total = *staged;
+    for (u32 down = threadIdx.x / LANES; down < height; down += THREADS / LANES) {
+        const float* staged = shared_at<float>(0) + down * PITCH + across;
+        float4 total = read(staged);
 #pragma unroll
-        for (u32 slice = 1; slice < SLICES; slice++) total = add_quads(total, staged[slice * HEIGHT * PITCH / 4]);
-        const u32 count = lesser(layout.columns - column - across, 4u);
-        run_epilogue(first + a.a.result_row(row + down, layout.columns), count, total);
+        for (u32 slice = 1; slice < SLICES; slice++) total = add_quads(total, read(staged + slice * HEIGHT * PITCH));
+        run_epilogue(first + a.a.result_row(row + down, layout.columns), count, step, total);
     }
 }
 

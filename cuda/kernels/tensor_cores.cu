@@ -142,9 +142,10 @@ INLINE void tensor_product(const ProductArgs<A, B>& args) {
 
 #define SQUARED(name, squares, blocks, A, a_inner, B, b_inner) \
     KERNEL(name, THREADS, blocks, ProductArgs<A, B>) { tensor_product<squares, A, a_inner, B, b_inner>(a); }
-#define EVERY_SIZE(name, ...)                      \
-    SQUARED(name##_tensor_large, 2, 1, __VA_ARGS__) \
-    SQUARED(name##_tensor_medium, 1, 2, __VA_ARGS__)
+// Patches need more registers than two large blocks leave.
+#define EVERY_SIZE(name, A, ...)                                             \
+    SQUARED(name##_tensor_large, 2, A::IS_STRIDED ? 2 : 1, A, __VA_ARGS__) \
+    SQUARED(name##_tensor_medium, 1, 2, A, __VA_ARGS__)
 
 EACH_PRODUCT(EVERY_SIZE)
 SQUARED(matmul_tt_tensor_medium, 1, 2, Matrix, false, Matrix, true)

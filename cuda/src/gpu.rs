@@ -20,7 +20,6 @@ use crate::driver::{self, Outcome};
 use crate::kernels::{Card, FaultKind};
 use crate::launch::{Bound, MAX_ARGUMENT_BYTES};
 use crate::modules::{Module, Modules};
-use crate::ptx::Kernel;
 
 /// The kernels' `Fault`.
 #[derive(Default)]
@@ -255,8 +254,7 @@ impl Gpu {
             .get(&kernels, &self.context, || self.wait())?;
         let ready = |(launch, module): (Bound, Rc<Module>)| {
             assert!(
-                launch.argument.len() == module.argument_bytes
-                    || matches!(launch.kernel, Kernel::Merged(_)),
+                launch.argument.len() == module.argument_bytes,
                 "the arguments of {} are not those of its PTX",
                 launch.kernel.name()
             );

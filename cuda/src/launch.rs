@@ -45,7 +45,7 @@ pub struct Launch {
 impl Launch {
     /// Whether one block could do all of it in about the time that a launch takes.
     pub fn is_small(&self) -> bool {
-        const MAX_BLOCKS: u32 = 8;
+        const MAX_BLOCKS: u32 = 2;
         // The others may spend a long time in few blocks.
         const QUICK_KERNELS: [&str; 12] = [
             "fusion",

@@ -39,39 +39,47 @@ impl Node {
                 .iter()
                 .map(|chain| Vec::from_iter(chain.iter().map(&mut stage))),
         );
+        let argument = merged::argument(&chains);
         Bound {
-            kernel: Kernel::Merged(kernels),
+            kernel: Kernel::Merged(kernels, argument.len()),
             blocks: chains.len() as u32,
-            argument: merged::argument(&chains),
+            argument,
             may_fault: members().any(|launch| launch.may_fault),
             ..first.clone()
         }
     }
 }
 
-/// Small launches are put off, and merged, until a large one needs one of them.
+/// Small launches are put off until a large one needs them, and those that it needs are merged. The rest, such as
+/// metrics, stay off the path that the step waits for.
 pub fn schedule(launches: &[Bound]) -> Vec<Node> {
     let needs = dependencies(launches);
     let mut groups: Vec<Vec<usize>> = Vec::new();
     let mut waiting: Vec<usize> = Vec::new();
     for (index, launch) in launches.iter().enumerate() {
-        let must_go_first = if launch.is_small {
+        if launch.is_small {
             let sizes = waiting
                 .iter()
                 .chain([&index])
                 .map(|&index| launches[index].argument.len());
-            !merged::can_hold(sizes)
-        } else {
-            waiting.iter().any(|earlier| needs[index].contains(earlier))
-        };
-        if must_go_first {
-            groups.push(std::mem::take(&mut waiting));
-        }
-        if launch.is_small {
+            if !merged::can_hold(sizes) {
+                groups.push(std::mem::take(&mut waiting));
+            }
             waiting.push(index);
-        } else {
-            groups.push(vec![index]);
+            continue;
         }
+        let mut needed = needs[index].clone();
+        for &earlier in waiting.iter().rev() {
+            if needed.contains(&earlier) {
+                needed.extend(&needs[earlier]);
+            }
+        }
+        groups.push(
+            waiting
+                .extract_if(.., |earlier| needed.contains(earlier))
+                .collect(),
+        );
+        groups.push(vec![index]);
     }
     groups.push(waiting);
     groups.retain(|group| !group.is_empty());

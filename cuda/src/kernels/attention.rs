@@ -1,35 +1,46 @@
-//! Attention, and its gradients in a launch each.
+//! Attention in one launch, and its gradients in two.
 
 use nnscript_engine::Result;
 use nnscript_engine::backend::OpCall;
 use nnscript_engine::op::{Attention, AttentionSizes};
 
-use super::{Job, WARP};
-use crate::launch::Place;
+use super::{Job, THREADS};
+use crate::launch::{Divisor, Place};
 
-/// The elements of a row that one warp makes.
-const SLICE: usize = 4 * WARP;
+/// The rows and the columns of an output that one block makes.
+const SIDE: usize = 64;
+
+/// Two padded tiles.
+const SHARED_BYTES: usize = 2 * SIDE * (SIDE + 4) * size_of::<f32>();
 
 impl Job {
     pub(super) fn attention(&mut self, op: &Attention, call: &OpCall) -> Result<()> {
-        self.attention_output("attention", op, call, 0)
+        let columns = call.outputs[0].shape[3];
+        self.attention_outputs("attention", op, call, 0, columns)
     }
 
     pub(super) fn attention_gradient(&mut self, op: &Attention, call: &OpCall) -> Result<()> {
-        self.attention_output("attention_query_gradient", op, call, 0)?;
-        self.attention_output("attention_key_gradient", op, call, 1)?;
-        self.attention_output("attention_key_gradient", op, call, 2)
+        let AttentionSizes {
+            size, value_size, ..
+        } = AttentionSizes::of(&call.inputs);
+        self.attention_outputs("attention_query_gradient", op, call, 0, size)?;
+        let columns = size.next_multiple_of(SIDE) + value_size;
+        self.attention_outputs("attention_key_gradient", op, call, 1, columns)
     }
 
-    fn attention_output(
+    /// Launches a block for each tile of the first `columns` of `output`. It may write the next output too.
+    fn attention_outputs(
         &mut self,
         kernel: &str,
         op: &Attention,
         call: &OpCall,
         output: usize,
+        columns: usize,
     ) -> Result<()> {
         let sizes = AttentionSizes::of(&call.inputs);
         let is_gradient = call.inputs.len() > 5;
+        let shape = call.outputs[output].shape;
+        let tiles = [columns.div_ceil(SIDE), shape[1].div_ceil(SIDE), shape[2]];
         let place_if = |is_there, place| if is_there { place } else { Place::Null };
         let mut arguments = fields![
             Place::Input(0),
@@ -41,10 +52,12 @@ impl Job {
             place_if(is_gradient, Place::Input(6)),
             place_if(is_gradient, Place::Input(7)),
             Place::Output(output),
-            place_if(!is_gradient, Place::Output(1))
+            place_if(!is_gradient || output > 0, Place::Output(output + 1))
         ];
+        for count in tiles {
+            arguments.push(Divisor(count));
+        }
         let counts = [
-            sizes.batch,
             sizes.queries,
             sizes.keys,
             sizes.heads,
@@ -60,11 +73,10 @@ impl Job {
         }
         arguments.push(op.causal);
         arguments.push(op.dropout_threshold());
-        arguments.push(output == 2);
         arguments.push(op.scale as f32);
         arguments.push((1.0 / (1.0 - op.dropout)) as f32);
 
-        let [rows, size, _] = call.outputs[output].shape.around(3..4);
-        self.for_each(kernel, rows * size.div_ceil(SLICE) * WARP, arguments)
+        let blocks = sizes.batch * tiles.iter().product::<usize>();
+        self.launch(kernel, blocks, THREADS, SHARED_BYTES, arguments)
     }
 }

@@ -218,7 +218,14 @@ impl Job {
         epilogue: &Program,
     ) -> Result<()> {
         // With many parts, several threads share each sum, which leaves fewer to run the epilogue.
-        let groups = group_size(count / 4, THREADS / WARP);
+        let groups = group_size(
+            count / 4,
+            if len < THREADS * self.card.multiprocessors {
+                WARP
+            } else {
+                THREADS / WARP
+            },
+        );
         let arguments = fields![parts, len as u32, count as u32, groups as u32];
         self.launch_with(
             "sum_parts".into(),

@@ -7,7 +7,7 @@ use nnscript_engine::{DType, Result, Shape, Window, bf16};
 use super::fused::{Program, store_only};
 use super::operands::{Operand, Phase, Stored};
 use super::tiling::{
-    GemmSize, LARGE, MEDIUM, NARROW, SMALL, TENSOR_LARGE, TENSOR_MEDIUM, Tile, Tiling,
+    GemmSize, LARGE, MEDIUM, NARROW, SMALL, TENSOR_LARGE, TENSOR_MEDIUM, Tiling, WIDE,
 };
 use super::{Broadcast, Job};
 use crate::launch::{Arguments, Divisor};
@@ -33,16 +33,17 @@ impl Gemm {
     pub fn tiling(&self, job: &Job, may_split: bool) -> Tiling {
         let depth = self.sizes.depth;
         let is_plain = self.operands.iter().all(Operand::is_plain);
-        let tiles: &[&'static Tile] = match (self.is_on_tensor_cores(job), self.kind) {
-            (true, "matmul_tt") => &[&TENSOR_MEDIUM],
-            (true, _) => &[&TENSOR_LARGE, &TENSOR_MEDIUM],
-            (false, "matmul_tt") => &[&MEDIUM],
-            _ if is_plain && depth > 0 && depth.is_multiple_of(LARGE.depth) => {
-                &[&LARGE, &MEDIUM, &SMALL, &NARROW]
-            }
-            _ => &[&MEDIUM, &SMALL, &NARROW],
+        let mut tiles = match (self.is_on_tensor_cores(job), self.kind) {
+            (true, "matmul_tt") => vec![&TENSOR_MEDIUM],
+            (true, _) => vec![&TENSOR_LARGE, &TENSOR_MEDIUM],
+            (false, "matmul_tt") => vec![&MEDIUM],
+            (false, "matmul_nn" | "matmul_nt") => vec![&MEDIUM, &SMALL, &NARROW, &WIDE],
+            (false, _) => vec![&MEDIUM, &SMALL, &NARROW],
         };
-        Tiling::best(job.card, self.sizes, tiles, may_split)
+        if is_plain && self.kind != "matmul_tt" && depth > 0 && depth.is_multiple_of(LARGE.depth) {
+            tiles.push(&LARGE);
+        }
+        Tiling::best(job.card, self.sizes, &tiles, may_split)
     }
 
     /// Hands each part's results to `epilogue`, one part after another.

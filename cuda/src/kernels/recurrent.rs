@@ -22,7 +22,13 @@ const KERNEL: usize = 1;
 const FIRST_STATE: usize = 2;
 
 /// The threads that the whole-sequence backward kernel is given for each unit.
-const BACKWARD_THREADS_PER_UNIT: usize = 8;
+const BACKWARD_THREADS_PER_UNIT: usize = 4;
+
+/// The weights that a thread multiplies at a time. What they meet is padded to whole groups.
+const GROUP: usize = 16;
+
+// The whole-sequence kernels have a thread for each unit.
+const _: () = assert!(MAX_WEIGHTS_PER_STEP <= MAX_THREADS * MAX_THREADS);
 
 struct Recurrence {
     cell: Cell,
@@ -131,10 +137,10 @@ impl Job {
             (
                 "recur_backwards",
                 BACKWARD_THREADS_PER_UNIT * units,
-                2 * units + sums,
+                sums.next_multiple_of(BACKWARD_THREADS_PER_UNIT * GROUP) + units,
             )
         } else {
-            ("recur", sums, units + sums)
+            ("recur", sums, units.next_multiple_of(GROUP) + sums)
         };
         let arguments = recurrence.arguments(Place::Null.plus(0), Place::Null.plus(0), 0, 0);
         self.launch(

@@ -29,7 +29,7 @@ const fn tile(
 ) -> Tile {
     let buffer_bytes = 2 * depth * (rows + 4 + columns + 4) * 4;
     // Each thread stages 4x4 results, or two such blocks in the large tile.
-    let staged_rows = if columns == 128 {
+    let staged_rows = if rows == 128 && columns == 128 {
         64
     } else {
         16 * THREADS / columns
@@ -64,10 +64,12 @@ const fn tensor_tile(name: &'static str, side: usize, resident: usize, step_cycl
 
 /// Only for aligned float32 operands whose depth is a whole number of its steps.
 pub static LARGE: Tile = tile("large", [128, 128, 8], 2, 1150);
-pub static MEDIUM: Tile = tile("medium", [64, 64, 32], 2, 1450);
+pub static MEDIUM: Tile = tile("medium", [64, 64, 32], 2, 1550);
 pub static SMALL: Tile = tile("small", [32, 32, 32], 3, 480);
+/// Only for matrices, of which the left one is not transposed.
+pub static WIDE: Tile = tile("wide", [32, 128, 32], 2, 1500);
 pub static NARROW: Tile = tile("narrow", [128, 16, 16], 3, 520);
-pub static TENSOR_LARGE: Tile = tensor_tile("tensor_large", 128, 1, 600);
+pub static TENSOR_LARGE: Tile = tensor_tile("tensor_large", 128, 2, 600);
 pub static TENSOR_MEDIUM: Tile = tensor_tile("tensor_medium", 64, 2, 300);
 
 /// The latency of a load that misses the L1 cache, and the cost of one more launch.
@@ -107,11 +109,17 @@ impl Tiling {
                 parts: 1,
                 part_depth: steps * tile.depth,
             };
-            // Splitting only pays while it fills idle processors, which also bounds its scratch.
-            let most = (card.multiprocessors * tile.resident / whole.blocks(sizes).max(1))
-                .clamp(1, if may_split { steps } else { 1 });
-            (0..=most.ilog2()).map(move |halvings| {
-                let part_steps = steps.div_ceil(most >> halvings);
+            // Splitting only pays while it fills idle processors, or evens out their last blocks. That also bounds its
+            // scratch.
+            let blocks = whole.blocks(sizes).max(1);
+            let filling = move |each: usize| each * card.multiprocessors / blocks;
+            let fewer = (1..=filling(1).max(1).ilog2()).map(move |halvings| filling(1) >> halvings);
+            let counts = [1]
+                .into_iter()
+                .chain(fewer)
+                .chain((1..=2 * tile.resident).map(filling));
+            counts.map(move |parts| {
+                let part_steps = steps.div_ceil(parts.clamp(1, if may_split { steps } else { 1 }));
                 Self {
                     tile,
                     parts: steps.div_ceil(part_steps),
@@ -157,7 +165,7 @@ mod tests {
     #[test]
     fn the_tile_suits_the_shape_and_only_thin_matmuls_are_split() {
         let choose = |rows, columns, depth| {
-            let tiles = [&LARGE, &MEDIUM, &SMALL, &NARROW];
+            let tiles = [&LARGE, &MEDIUM, &SMALL, &NARROW, &WIDE];
             let card = Card {
                 multiprocessors: 132,
                 has_tensor_cores: true,
@@ -178,7 +186,8 @@ mod tests {
         assert_eq!(choose(4096, 4096, 4096), ("large", false));
         assert_eq!(choose(131_072, 16, 144), ("narrow", false));
         assert_eq!(choose(64, 64, 128), ("small", false));
-        assert_eq!(choose(32, 2048, 4800), ("small", true));
+        assert_eq!(choose(32, 2048, 4800), ("wide", true));
+        assert_eq!(choose(2048, 768, 3072), ("large", true));
         assert!(choose(144, 16, 131_072).1);
     }
 }

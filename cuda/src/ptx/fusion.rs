@@ -37,7 +37,7 @@ pub struct Input {
     pub innermost_is_kept: bool,
 }
 
-/// What `run_epilogue` in `hardware.cuh` leaves in a kernel, before its position, its count and four results.
+/// What `run_epilogue` in `hardware.cuh` leaves in a kernel, before its position, count and step, and four results.
 const EPILOGUE_MARK: &str = "\t// epilogue ";
 
 impl Structure {
@@ -59,11 +59,10 @@ impl Structure {
 
     pub(super) fn as_epilogue(&self, mut kernel: Source) -> Source {
         let mut writer = Writer::new(self, &kernel);
-        if self.by_quads {
-            writer.evaluate();
-        } else {
-            writer.evaluate_each();
+        if !self.by_quads {
+            writer.spread();
         }
+        writer.evaluate();
         let mut body = String::new();
         for line in kernel.body.split_inclusive('\n') {
             let Some(operands) = line.strip_prefix(EPILOGUE_MARK) else {
@@ -73,7 +72,7 @@ impl Structure {
             body += "\t{\n";
             body += &writer.declarations();
             let registers = [
-                "position", "count", "result0", "result1", "result2", "result3",
+                "position", "count", "step", "result0", "result1", "result2", "result3",
             ];
             for (register, operand) in registers.iter().zip(operands.split_whitespace()) {
                 body += &format!("\tmov.b32 %{register}, {operand};\n");
@@ -100,6 +99,8 @@ struct Writer<'a> {
     index: &'static str,
     /// The registers `%v` that are in use, which hold values.
     values: usize,
+    /// The registers that hold the positions of its loads and stores.
+    positions: &'static [&'static str],
 }
 
 /// Adds an instruction to a [`Writer`].
@@ -119,18 +120,20 @@ impl<'a> Writer<'a> {
             next_argument: kernel.argument_bytes + 2 * size_of::<u64>(),
             index: if structure.is_long { "u64" } else { "u32" },
             values: 0,
+            positions: &["%position"],
         }
     }
 
     fn declarations(&self) -> String {
         format!(
             "\t.reg .pred %test;\n\t.reg .b64 %address, %fault, %wide;\n\
-             \t.reg .{} %position, %rest, %quotient, %size, %stride, %offset;\n\
-             \t.reg .b32 %count, %word, %shift, %result<4>, %v<{}>;\n",
+             \t.reg .{} %position, %place<3>, %rest, %quotient, %size, %stride, %offset;\n\
+             \t.reg .b32 %count, %step, %word, %shift, %result<4>, %v<{}>;\n",
             self.index, self.values
         )
     }
 
+    /// The neighbouring elements that each load or store moves.
     fn width(&self) -> usize {
         if self.structure.by_quads { 4 } else { 1 }
     }
@@ -168,22 +171,25 @@ impl<'a> Writer<'a> {
         emit!(self, "@%test bra $DONE");
     }
 
-    /// Evaluates an epilogue at each of `%count` positions in turn.
-    fn evaluate_each(&mut self) {
-        self.text += "$EACH:\n";
-        self.evaluate();
-        for lane in 0..3 {
-            emit!(self, "mov.b32 %result{lane}, %result{}", lane + 1);
+    /// Makes an epilogue work on four single positions at once, so that all their loads are in flight together. Those
+    /// beyond `%count` repeat the first, and store what it stores.
+    fn spread(&mut self) {
+        self.positions = &["%position", "%place0", "%place1", "%place2"];
+        for (lane, place) in self.positions.iter().enumerate().skip(1) {
+            emit!(self, "setp.gt.u32 %test, %count, {lane}");
+            emit!(self, "mad.lo.u32 {place}, %step, {lane}, %position");
+            emit!(self, "selp.b32 {place}, {place}, %position, %test");
+            emit!(
+                self,
+                "selp.b32 %result{lane}, %result{lane}, %result0, %test"
+            );
         }
-        emit!(self, "add.u32 %position, %position, 1");
-        emit!(self, "sub.u32 %count, %count, 1");
-        emit!(self, "setp.ne.u32 %test, %count, 0");
-        emit!(self, "@%test bra $EACH");
     }
 
     /// Every load comes before any store, since an output may overwrite an input.
     fn evaluate(&mut self) {
         let structure = self.structure;
+        let lanes = self.width() * self.positions.len();
         let fault = self.argument(self.first_argument + size_of::<u64>());
         let halted = self.new_value();
         emit!(self, "ld.param.u64 %fault, {fault}");
@@ -195,9 +201,7 @@ impl<'a> Writer<'a> {
         for term in &structure.terms {
             let registers = match term {
                 Operation::Load(input) => self.load(input),
-                Operation::OpResult => (0..self.width())
-                    .map(|lane| format!("%result{lane}"))
-                    .collect(),
+                Operation::OpResult => (0..lanes).map(|lane| format!("%result{lane}")).collect(),
                 Operation::Constant => {
                     let value = self.new_value();
                     let argument = self.take_argument();
@@ -221,34 +225,43 @@ impl<'a> Writer<'a> {
             if dtype != "F32" {
                 values = self.apply(&format!("to_{dtype}"), &[&values]);
             }
-            values.resize(self.width(), values[0].clone());
+            values.resize(lanes, values[0].clone());
             let base = self.take_argument();
-            self.find_address(&base, Some("%position"), bytes);
-            let (suffix, operand) = vector(&values, bytes);
-            emit!(self, "@!%test st.global{suffix} [%address], {operand}");
+            for (position, values) in self.positions.iter().zip(values.chunks(self.width())) {
+                self.find_address(&base, Some(position), bytes);
+                let (suffix, operand) = vector(values, bytes);
+                emit!(self, "@!%test st.global{suffix} [%address], {operand}");
+            }
         }
     }
 
     fn load(&mut self, input: &Input) -> Vec<String> {
         let (dtype, bytes) = input.dtype;
         let base = self.take_argument();
-        let offset = match (input.axes, input.innermost_is_kept) {
-            (0, true) => Some("%position"),
-            (0, false) => None,
-            _ => {
-                self.find_offset(input);
-                Some("%offset")
-            }
-        };
-        self.find_address(&base, offset, bytes);
+        let divisors =
+            Vec::from_iter((0..input.axes).map(|_| [self.take_argument(), self.take_argument()]));
         let count = if input.innermost_is_kept {
             self.width()
         } else {
             1
         };
-        let values = Vec::from_iter((0..count).map(|_| self.new_value()));
-        let (suffix, operand) = vector(&values, bytes);
-        emit!(self, "ld.global{suffix} {operand}, [%address]");
+        let mut values = Vec::new();
+        for &position in self.positions {
+            let offset = match (input.axes, input.innermost_is_kept) {
+                (0, true) => Some(position),
+                (0, false) if values.is_empty() => None,
+                (0, false) => break,
+                _ => {
+                    self.find_offset(position, &divisors, input.innermost_is_kept);
+                    Some("%offset")
+                }
+            };
+            self.find_address(&base, offset, bytes);
+            let loaded = Vec::from_iter((0..count).map(|_| self.new_value()));
+            let (suffix, operand) = vector(&loaded, bytes);
+            emit!(self, "ld.global{suffix} {operand}, [%address]");
+            values.extend(loaded);
+        }
         if dtype == "F32" {
             values
         } else {
@@ -257,15 +270,12 @@ impl<'a> Writer<'a> {
     }
 
     /// Leaves in `%offset` what `broadcast_source` in `common.cuh` gives.
-    fn find_offset(&mut self, input: &Input) {
+    fn find_offset(&mut self, position: &str, divisors: &[[String; 2]], mut is_kept: bool) {
         let index = self.index;
-        let mut is_kept = input.innermost_is_kept;
-        emit!(self, "mov.{index} %rest, %position");
+        emit!(self, "mov.{index} %rest, {position}");
         emit!(self, "mov.{index} %offset, 0");
         emit!(self, "mov.{index} %stride, 1");
-        for _ in 0..input.axes {
-            let size = self.take_argument();
-            let magic_and_shift = self.take_argument();
+        for [size, magic_and_shift] in divisors {
             emit!(self, "ld.param.{index} %size, {size}");
             if self.structure.is_long {
                 emit!(self, "div.u64 %quotient, %rest, %size");

@@ -46,10 +46,12 @@ pub fn argument(chains: &[Vec<Stage>]) -> Vec<u8> {
             link = start + 2 * size_of::<u32>();
         }
     }
+    // A launch takes longer with a longer argument, and each length is another module.
+    bytes.resize(bytes.len().next_multiple_of(MAX_ARGUMENT_BYTES / 8), 0);
     bytes
 }
 
-pub(super) fn source(name: &str, kernels: &[Kernel]) -> Source {
+pub(super) fn source(name: &str, kernels: &[Kernel], argument_bytes: usize) -> Source {
     let mut branches = String::new();
     let mut bodies = String::new();
     for (index, kernel) in kernels.iter().enumerate() {
@@ -98,7 +100,7 @@ $BLOCK:
     Source {
         name: name.into(),
         target: "sm_50",
-        argument_bytes: MAX_ARGUMENT_BYTES,
+        argument_bytes,
         bounds: ".maxntid 256, 1, 1\n.minnctapersm 1\n",
         body,
     }

@@ -22,7 +22,8 @@ pub enum Kernel {
     Fused(Structure),
     /// The fusion's arguments follow the kernel's own.
     WithEpilogue(String, Structure),
-    Merged(Vec<Kernel>),
+    /// With the size of its argument.
+    Merged(Vec<Kernel>, usize),
 }
 
 impl Kernel {
@@ -31,7 +32,7 @@ impl Kernel {
             Self::Written(name) | Self::WithEpilogue(name, _) => name,
             Self::Fused(structure) if structure.is_long => "fusion_long",
             Self::Fused(_) => "fusion",
-            Self::Merged(_) => "merged",
+            Self::Merged(..) => "merged",
         }
     }
 
@@ -40,7 +41,7 @@ impl Kernel {
             Self::Written(name) => committed::kernel(name),
             Self::Fused(structure) => structure.on_its_own(self.name()),
             Self::WithEpilogue(name, structure) => structure.as_epilogue(committed::kernel(name)),
-            Self::Merged(kernels) => merged::source(self.name(), kernels),
+            Self::Merged(kernels, bytes) => merged::source(self.name(), kernels, *bytes),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Attention in both directions, with every option and past a warp's keys and a slice of a row.
+//! Attention in both directions, with every option and past a tile's rows and columns.
 
 use super::*;
 
@@ -6,10 +6,10 @@ use super::*;
 fn attention_and_its_gradients_agree() {
     agree(30, 1e-4, |engine, rng| {
         let batch = rng.pick(&[1, 2]);
-        let [queries, keys] = [0; 2].map(|_| rng.pick(&[1, 7, 32, 37]));
+        let [queries, keys] = [0; 2].map(|_| rng.pick(&[1, 7, 37, 64, 70]));
         let key_heads = rng.pick(&[1, 2]);
         let heads = key_heads * rng.pick(&[1, 2]);
-        let [size, value_size] = [0; 2].map(|_| rng.pick(&[1, 8, 8, 131]));
+        let [size, value_size] = [0; 2].map(|_| rng.pick(&[1, 8, 8, 68, 131]));
         let op = op::Attention {
             causal: rng.flip(),
             scale: 0.5,

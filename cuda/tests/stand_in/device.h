@@ -49,9 +49,9 @@ template <class T> void atomicMax(T* at, T value) { *at = *at < value ? value : 
 
 inline unsigned block_again() { return blockIdx.x; }
 
-inline void run_epilogue(unsigned position, unsigned count, float4 results) {
+inline void run_epilogue(unsigned position, unsigned count, unsigned step, float4 results) {
     const uint4 bits = __builtin_bit_cast(uint4, results);
-    queue_epilogue({position, count, bits.x, bits.y, bits.z, bits.w});
+    queue_epilogue({position, count, step, bits.x, bits.y, bits.z, bits.w});
 }
 
 // These land at once. It is the PTX interpreter that checks the waiting.

@@ -194,7 +194,7 @@ struct Batch {
     }
 }* batch;
 
-const char* const HANDED_OVER[] = {"%position", "%count", "%result0", "%result1", "%result2", "%result3"};
+const char* const HANDED_OVER[] = {"%position", "%count", "%step", "%result0", "%result1", "%result2", "%result3"};
 
 // The module with the first copy of the epilogue as its kernel's whole body.
 std::string only_the_epilogue(const std::string& module) {
@@ -247,7 +247,7 @@ void Epilogue::serve(const void* argument, const std::function<void()>& kernel) 
 
 }  // namespace ptx
 
-void queue_epilogue(const uint32_t (&operands)[6]) {
+void queue_epilogue(const uint32_t (&operands)[7]) {
     ptx::Batch& batch = *ptx::batch;
     for (unsigned index = 0; index < std::size(operands); index++) {
         batch.warp.registers[batch.registers[index]][batch.calls] = operands[index];

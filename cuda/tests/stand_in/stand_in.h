@@ -53,8 +53,8 @@ extern unsigned char* dynamic_shared;
 
 void wait_for_block(int line);
 
-// Has the PTX interpreter run the kernel's epilogue, on a position, a count and the bits of four results.
-void queue_epilogue(const uint32_t (&operands)[6]);
+// Has the PTX interpreter run the kernel's epilogue, on a position, a count, a step and the bits of four results.
+void queue_epilogue(const uint32_t (&operands)[7]);
 
 // Posts a value, waits until the whole warp has, and returns what each lane posted.
 struct Posting {

@@ -41,7 +41,24 @@ pub(super) fn rematerialize(program: &mut Program, order: Vec<usize>) -> Vec<usi
         }
         result.push(index);
     }
-    result
+    without_unread(program, result, &is_dropped)
+}
+
+/// Leaves out the first making of each dropped value that only the backward pass read, such as a ReLU's mask.
+fn without_unread(program: &Program, mut order: Vec<usize>, is_dropped: &[bool]) -> Vec<usize> {
+    let mut is_read = vec![false; program.values.len()];
+    order.reverse();
+    order.retain(|&index| {
+        let node = &program.nodes[index];
+        let value = node.outputs.start;
+        let is_needed = is_read[value] || is_dropped.get(value) != Some(&true);
+        for input in &node.inputs {
+            is_read[input.value] |= is_needed;
+        }
+        is_needed
+    });
+    order.reverse();
+    order
 }
 
 /// For each value, whether the backward pass is to compute it again if it needs it.

@@ -271,3 +271,30 @@ fn planning_and_making_weights_can_be_interrupted_at_any_point() -> Result<()> {
     assert_eq!(large.value().unwrap_err().kind(), ErrorKind::Interrupted);
     Ok(())
 }
+
+#[test]
+fn a_mask_that_the_backward_pass_makes_again_is_not_stored_by_the_forward_pass() -> Result<()> {
+    let engine = Engine::cpu();
+    let specs = [[4096, 8], [8, 128], [1, 128], [128, 2]]
+        .map(|shape| Spec::new(shape, DType::F32).unwrap());
+    let step = |x: &[Tensor]| {
+        let sources = [&x[1], &x[3]].map(Into::into);
+        let loss = || {
+            x[0].matmul(&x[1])?
+                .add(&x[2])?
+                .relu()?
+                .matmul(&x[3])?
+                .square()?
+                .sum()
+        };
+        Ok(engine.differentiate(&sources, loss)?.1)
+    };
+    let mut program = record_fixed(&engine, &specs, step)?;
+    let order = schedule::schedule(&program);
+    let order = rematerialize::rematerialize(&mut program, order);
+    let makes_mask = |&&index: &&usize| {
+        program.values[program.nodes[index].outputs.start].ty.dtype == DType::Bool
+    };
+    assert_eq!(order.iter().filter(makes_mask).count(), 1);
+    Ok(())
+}
