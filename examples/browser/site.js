@@ -1,11 +1,12 @@
-// Where the built page lies, and how to serve it and open it in Chromium.
+// Where the built page lies, and how to serve it and open it in a browser.
 import { existsSync } from "node:fs";
 import { delimiter, join } from "node:path";
 import { fileURLToPath } from "node:url";
 import { context } from "esbuild";
-import { chromium } from "playwright-core";
+import { chromium, firefox } from "playwright-core";
 
 export const here = fileURLToPath(new URL(".", import.meta.url));
+export const downloads = join(here, "../../target/downloads");
 export const site = join(here, "../../target/site");
 
 /** Serves the page to this machine alone. Port 0 takes a free one. */
@@ -15,12 +16,23 @@ export async function serve(port) {
   return { url: `http://127.0.0.1:${address.port}/`, close: () => server.dispose() };
 }
 
-/** The page in a headless browser: the one that $CHROMIUM names, or else `chromium` on the PATH. */
-export async function open() {
+/** Firefox if $FIREFOX has its path. Otherwise Chromium: the one that $CHROMIUM names, or else that on the PATH. */
+function launch() {
+  if (process.env.FIREFOX) {
+    // It cannot be told one page's theme, so all are dark. Playwright 1.65 and later insist on telling it.
+    const firefoxUserPrefs = { "layout.css.prefers-color-scheme.content-override": 0 };
+    const executablePath = process.env.FIREFOX;
+    return firefox.launch({ channel: "moz-firefox", executablePath, firefoxUserPrefs, downloadsPath: downloads });
+  }
   const onPath = process.env.PATH.split(delimiter).map((folder) => join(folder, "chromium"));
   const executablePath = process.env.CHROMIUM ?? onPath.find(existsSync);
   if (!executablePath) throw new Error("put chromium on the PATH, or set CHROMIUM to a browser's path");
-  const browser = await chromium.launch({ executablePath });
+  return chromium.launch({ executablePath, downloadsPath: downloads });
+}
+
+/** The page in a headless browser. */
+export async function open() {
+  const browser = await launch();
   const server = await serve(0);
   /** Another visitor's page, with none of this one's files. */
   async function visit(options) {
@@ -35,6 +47,7 @@ export async function open() {
 export async function type(page, script) {
   await page.getByRole("textbox", { name: "Script" }).focus();
   await page.keyboard.press("ControlOrMeta+a");
+  await page.keyboard.press("Backspace");
   await page.keyboard.insertText(script);
 }
 

@@ -1,9 +1,10 @@
-// Drives the built page in a real Chromium, with real key presses.
+// Drives the built page in a real browser, with real key presses.
 import assert from "node:assert/strict";
 import { spawnSync } from "node:child_process";
-import { readFileSync } from "node:fs";
+import { mkdirSync, readdirSync, readFileSync, rmSync } from "node:fs";
+import { join } from "node:path";
 import { after, afterEach, before, beforeEach, test } from "node:test";
-import { here, open, run, serve, type } from "./site.js";
+import { downloads, here, open, run, serve, type } from "./site.js";
 
 let page, visit, close;
 const uncaught = [];
@@ -46,6 +47,20 @@ async function typeArguments(words) {
 async function reload() {
   await page.reload();
   await page.locator("#run:enabled").waitFor();
+}
+
+/** Gives the file's text. It is looked for on disk, since Firefox sends no event for it. */
+async function download(name) {
+  rmSync(downloads, { recursive: true, force: true });
+  mkdirSync(downloads);
+  await button(`Download ${name}`).click();
+  for (let tries = 0; tries < 100; tries++) {
+    await page.waitForTimeout(100);
+    const files = readdirSync(downloads);
+    const isComplete = files.length === 1 && !/\.(part|crdownload)$/.test(files[0]);
+    const text = isComplete && readFileSync(join(downloads, files[0]), "utf8");
+    if (text) return text;
+  }
 }
 
 async function runExample(path, words) {
@@ -158,8 +173,9 @@ test("arguments are typed, may be quoted, and Tab and Enter work there", async (
 test("an edit outlasts a reload, and the original can be had back", async () => {
   await page.getByLabel("Example").selectOption("vae.rhai");
   const original = await editorText();
-  await type(page, "// ");
-  await page.keyboard.type("mine");
+  await page.getByRole("textbox", { name: "Script" }).focus();
+  await page.keyboard.press("ControlOrMeta+a");
+  await page.keyboard.type("// mine");
   await button("Restore vae.rhai").waitFor();
   await reload();
   assert.equal(await editorText(), "// mine");
@@ -180,8 +196,7 @@ test("files are added by choosing or dropping, and what a script saves is opened
   await page.locator(".cm-content").dispatchEvent("drop", { dataTransfer });
   await button("Open mine.rhai").waitFor();
   assert.equal((await runExample("mine.rhai")).state, "finished");
-  const [saved] = await Promise.all([page.waitForEvent("download"), button("Download out.csv").click()]);
-  assert.equal(readFileSync(await saved.path(), "utf8"), "b\n2\n4\n");
+  assert.equal(await download("out.csv"), "b\n2\n4\n");
 
   assert.equal((await runScript('plot(#{ loss: [2.0, 1.0] }, "loss.svg")')).state, "finished");
   await button("Open loss.svg").click();
@@ -217,8 +232,15 @@ test("all that was printed shows during a long operation, and stays where it was
   await startScript("for i in 0..200 { print(i); } for i in 0..500 { sleep(0.02); print(`late ${i}`); }", "late 1");
   await page.locator("#output").hover();
   await page.mouse.wheel(0, -100_000);
-  await page.locator("#output", { hasText: "late 60" }).waitFor();
-  assert.equal(await page.locator("#output").evaluate((output) => output.scrollTop), 0);
+  // Firefox scrolls by at most a page for each turn of the wheel.
+  const scrolledAt = async (hasText) => {
+    await page.locator("#output", { hasText }).waitFor();
+    return page.locator("#output").evaluate((output) => output.scrollTop);
+  };
+  const top = await scrolledAt("late 60");
+  assert.equal(await scrolledAt("late 120"), top);
+  await page.locator("#output").evaluate((output) => (output.scrollTop = output.scrollHeight));
+  assert.ok((await scrolledAt("late 200")) < (await scrolledAt("late 260")), "it follows again from the end");
 });
 
 test("results name their script when another is chosen", async () => {

@@ -10,14 +10,25 @@ const EXCERPT = /((?:^ *\d* \|.*\n?)+)/m;
 export function createOutput(area) {
   let unshown = [];
   let dropped = 0;
+  let isFollowing = true;
+  let lastTop = 0;
+
+  // A smooth scroll starts slowly, so the next line would undo it before it had left the end.
+  area.addEventListener("wheel", ({ deltaY }) => (isFollowing &&= deltaY >= 0 || lastTop === 0), { passive: true });
+  area.addEventListener("scroll", () => {
+    const gap = area.scrollHeight - area.scrollTop - area.clientHeight;
+    if (area.scrollTop < lastTop && gap > 1) isFollowing = false;
+    if (area.scrollTop > lastTop && gap < NEAR_THE_END) isFollowing = true;
+    lastTop = area.scrollTop;
+  });
 
   function show() {
     if (unshown.length === 0) return;
-    const isFollowing = area.scrollHeight - area.scrollTop - area.clientHeight < NEAR_THE_END;
     area.append(...unshown.splice(0));
     for (; area.childElementCount > MOST_LINES; dropped++) area.firstChild.remove();
     area.dataset.dropped = dropped > 0 ? `${dropped} earlier lines are not kept` : "";
     if (isFollowing) area.scrollTop = area.scrollHeight;
+    lastTop = area.scrollTop;
   }
 
   function print(text, className) {
@@ -46,6 +57,7 @@ export function createOutput(area) {
   function clear() {
     unshown = [];
     dropped = 0;
+    isFollowing = true;
     area.replaceChildren();
     area.dataset.dropped = "";
   }
