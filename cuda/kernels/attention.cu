@@ -1,8 +1,8 @@
 // Attention and its gradients, with no score in global memory.
 //
 // A block makes SIDE rows by SIDE columns of one head of an output. It goes through the rows on the other side (the
-// keys, or for their gradient the queries) SIDE at a time: a product gives the weight of each pair of rows, and a second
-// adds up the weighted rows. A thread has 4x4 of each product, and ACROSS threads share a row.
+// keys, or for their gradient the queries) SIDE at a time. One product gives the weight of each pair of rows, and a
+// second adds up the weighted rows. A thread has 4x4 of each product, and ACROSS threads share a row.
 #include "hash.cuh"
 #include "math.cuh"
 
@@ -135,7 +135,7 @@ struct AttentionArgs {
 struct Task {
     u32 sample, column, row, head;
 
-    INLINE explicit Task(const AttentionArgs& a) : sample(blockIdx.x) {
+    INLINE explicit Task(const AttentionArgs& a, u32 block = blockIdx.x) : sample(block) {
         column = a.column_tiles.split(sample) * SIDE;
         row = a.row_tiles.split(sample) * SIDE;
         head = a.block_heads.split(sample);
@@ -253,37 +253,52 @@ KERNEL(attention_query_gradient, THREADS, 2, AttentionArgs) {
     for (u32 first = 0; first < keys_seen_from(a, task.row); first += SIDE) {
         Square weights, slopes;
         dot_products(weights, a.query, queries, a.key, head.keys(first, a.size));
-        dot_products(slopes, a.of_result, head.queries(task.row, a.value_size), a.value, head.keys(first, a.value_size));
+        dot_products(slopes, a.of_result, head.queries(task.row, a.value_size), a.value,
+                     head.keys(first, a.value_size));
         head.differentiate<true>(
-            weights, slopes, [&](u32 i) { return task.row + own_row() + i; }, [&](u32 j) { return first + other_row(j); });
+            weights, slopes, [&](u32 i) { return task.row + own_row() + i; },
+            [&](u32 j) { return first + other_row(j); });
         add_weighted(sums, queries.count, slopes, a.key, head.keys(first, a.size), task.column);
     }
     queries.store(a.output, task.column, sums);
 }
 
-// The keys' gradient, and in the tiles of columns after those the values'. Each is summed over the heads that share it.
+// A block makes the keys' gradient, or in the tiles of columns after those the values'.
+struct KeyTask : Task {
+    bool is_of_values;
+    u32 size;
+
+    INLINE KeyTask(const AttentionArgs& a, u32 block) : Task(a, block), is_of_values(column >= a.size) {
+        size = is_of_values ? a.value_size : a.size;
+        if (is_of_values) column -= (a.size + SIDE - 1) / SIDE * SIDE;
+    }
+
+    INLINE Rows keys(const AttentionArgs& a, u32 size) const { return {sample, row, a.keys, head, a.key_heads, size}; }
+};
+
+// Each gradient is summed over the heads that share its keys.
 KERNEL(attention_key_gradient, THREADS, 2, AttentionArgs) {
-    const Task task(a);
-    const bool is_of_values = task.column >= a.size;
-    const u32 column = is_of_values ? task.column - (a.size + SIDE - 1) / SIDE * SIDE : task.column;
-    const u32 size = is_of_values ? a.value_size : a.size, group = a.heads / a.key_heads;
-    auto keys = [&](u32 size) { return Rows(task.sample, task.row, a.keys, task.head, a.key_heads, size); };
+    const KeyTask task(a, blockIdx.x);
+    const Rows keys = task.keys(a, a.size);
+    const u32 group = a.heads / a.key_heads;
     Square sums = {};
-    for (u32 member = 0; member < group; member++) {
-        const Head head{a, task.sample, task.head * group + member};
+    for (Head head{a, task.sample, task.head * group}; head.head < (task.head + 1) * group; head.head++) {
         for (u32 first = a.is_causal ? task.row : 0; first < a.queries; first += SIDE) {
             Square weights, slopes = {};
-            dot_products(weights, a.key, keys(a.size), a.query, head.queries(first, a.size));
-            if (!is_of_values) {
-                dot_products(slopes, a.value, keys(a.value_size), a.of_result, head.queries(first, a.value_size));
+            dot_products(weights, a.key, keys, a.query, head.queries(first, a.size));
+            if (!task.is_of_values) {
+                dot_products(slopes, a.value, task.keys(a, a.value_size), a.of_result,
+                             head.queries(first, a.value_size));
             }
             head.differentiate<false>(
                 weights, slopes, [&](u32 j) { return first + other_row(j); },
                 [&](u32 i) { return task.row + own_row() + i; });
-            for_square([&](u32 i, u32 j) { weights[i][j] = is_of_values ? weights[i][j] : slopes[i][j]; });
-            const float* weighted = is_of_values ? a.of_result : a.query;
-            add_weighted(sums, keys(size).count, weights, weighted, head.queries(first, size), column);
+            for_square([&](u32 i, u32 j) { weights[i][j] = task.is_of_values ? weights[i][j] : slopes[i][j]; });
+            const KeyTask again(a, block_again());
+            const float* weighted = again.is_of_values ? a.of_result : a.query;
+            add_weighted(sums, keys.count, weights, weighted, head.queries(first, again.size), again.column);
         }
     }
-    keys(size).store(is_of_values ? a.second_output : a.output, column, sums);
+    const KeyTask again(a, block_again());
+    again.keys(a, again.size).store(again.is_of_values ? a.second_output : a.output, again.column, sums);
 }

@@ -64,8 +64,8 @@ INLINE float2 state_before(const RecurrentArgs& a, u32 sequence, u32 step, u32 u
 
 // Finishes one unit of one step, given its recurrent sum for each gate. Returns the new state and cell.
 template <class Sums>
-INLINE float2 finish_step(const RecurrentArgs& a, u32 sequence, u32 step, u32 unit, const StepInputs& inputs, float2 old,
-                          Sums recurrent) {
+INLINE float2 finish_step(const RecurrentArgs& a, u32 sequence, u32 step, u32 unit, const StepInputs& inputs,
+                          float2 old, Sums recurrent) {
     const u32 row = sequence * a.steps + step, units = a.units, at = row * units + unit;
     float* gates = a.gates + (row * a.sums + unit);
     auto sum = [&](u32 gate) { return recurrent(gate) + inputs.projected[gate]; };
@@ -119,7 +119,8 @@ KERNEL(recur, MOST_THREADS, 1, RecurrentArgs) {
         }
         __syncthreads();
         if (has_unit) {
-            own = finish_step(a, blockIdx.x, step, unit, inputs, own, [&](u32 gate) { return sums[gate * a.units + unit]; });
+            own = finish_step(a, blockIdx.x, step, unit, inputs, own,
+                              [&](u32 gate) { return sums[gate * a.units + unit]; });
             state[unit] = own.x;
         }
     }
@@ -220,7 +221,9 @@ KERNEL(recur_backwards, MOST_THREADS, 1, RecurrentArgs) {
         };
     };
     const HeldWeights<TEAM> held(weights_of(threadIdx.x / TEAM));
-    for (u32 column = a.sums + threadIdx.x; column < groups * TEAM * GROUP; column += blockDim.x) of_sums[column] = 0.0f;
+    for (u32 column = a.sums + threadIdx.x; column < groups * TEAM * GROUP; column += blockDim.x) {
+        of_sums[column] = 0.0f;
+    }
     float2 carried = make_float2(0.0f, 0.0f);
     GradientInputs inputs(a, blockIdx.x, a.steps - 1, unit);
     for (u32 step = a.steps; step-- > 0;) {
@@ -234,7 +237,8 @@ KERNEL(recur_backwards, MOST_THREADS, 1, RecurrentArgs) {
 #pragma unroll 1
         for (u32 first = 0; first < a.units; first += blockDim.x / TEAM) {
             const u32 row = first + threadIdx.x / TEAM;
-            const float total = sum_across(held.dot(first == 0, weights_of(row), of_sums + 4 * member, groups), 1, TEAM);
+            const float share = held.dot(first == 0, weights_of(row), of_sums + 4 * member, groups);
+            const float total = sum_across(share, 1, TEAM);
             if (member == 0 && row < a.units) through[row] = total;
         }
         __syncthreads();
