@@ -12,7 +12,7 @@
 //! # Ok::<(), nnscript_core::Error>(())
 //! ```
 //!
-//! The kernels have been tested in emulation only.
+//! `docs/cuda.md` says what has been run on a card.
 //!
 //! # Building without a CUDA toolkit
 //!

@@ -102,10 +102,10 @@ OTHERS: dict[str, tuple[str, list[list[Shape]]]] = {
         [[(6,)]],
     ),
     "attention": (
-        """let x = Input([(), 4, 2]); let shared = x.slice(2, 0, 2); let seen = x[[.., .., 0, 0]] > 0.5;
+        """let x = Input([(), 4, 2]); let pair = x.slice(2, 0, 2); let seen = x[[.., .., 0, 0]] > 0.5;
         let steps = x.sum(2).with_mask(seen);
         let model = Model(x, [
-            dot_product_attention(x, shared, shared * 2, #{ is_causal: true, scale: 0.3 }),
+            dot_product_attention(x, pair, pair * 2, #{ is_causal: true, scale: 0.3 }),
             dot_product_attention(x, x, x, #{ mask: seen.expand_dims(1).expand_dims(1), is_causal: true }),
             GroupQueryAttention(3, 4, 2).apply(steps, steps),
         ]);""",
