@@ -40,10 +40,11 @@ def our_names() -> dict[str, set[str]]:
     names: dict[str, set[str]] = defaultdict(set)
     for section in reference.split("\n### ")[1:]:
         heading, _, body = section.partition("\n")
-        pattern = r"`t\.(\w+)\(" if heading == "Activations" else r"^\| `(?:t\.)?(\w+)"
-        names[heading if heading.endswith(" classes") else "functions"] |= set(
-            re.findall(pattern, body, re.MULTILINE)
-        )
+        if heading.endswith(" classes"):
+            names[heading] |= set(re.findall(r"^#### (\w+)", body, re.MULTILINE))
+        else:
+            pattern = r"`t\.(\w+)\(" if heading == "Activations" else r"^\| `(?:t\.)?(\w+)"
+            names["functions"] |= set(re.findall(pattern, body, re.MULTILINE))
     names["Metric classes"] |= names["Loss classes"]
     return names
 

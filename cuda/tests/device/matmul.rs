@@ -111,6 +111,7 @@ fn matmuls_agree_in_every_tile_and_when_split() {
             for sizes in [
                 [252, 248, 200],
                 [127, 125, 70],
+                [190, 61, 90],
                 [500, 13, 48],
                 [9, 20, 5000],
                 [32, 130, 1500],
