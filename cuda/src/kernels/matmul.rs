@@ -17,17 +17,13 @@ pub struct Gemm {
     pub kind: &'static str,
     pub operands: [Operand; 2],
     pub sizes: GemmSize,
+    /// Whether both operands are rounded to `bfloat16`.
+    pub is_rounded: bool,
 }
 
 impl Gemm {
-    fn is_in_bfloat16(&self) -> bool {
-        self.operands
-            .iter()
-            .any(|operand| operand.dtype == DType::BF16)
-    }
-
     fn is_on_tensor_cores(&self, job: &Job) -> bool {
-        self.is_in_bfloat16() && job.card.has_tensor_cores
+        self.is_rounded && job.card.has_tensor_cores
     }
 
     pub fn tiling(&self, job: &Job, may_split: bool) -> Tiling {
@@ -62,7 +58,7 @@ impl Gemm {
         let vector = if self.is_on_tensor_cores(job) { 8 } else { 4 };
         let mut arguments = Arguments::default();
         for operand in &self.operands {
-            arguments.push(operand.arguments(self.is_in_bfloat16(), vector));
+            arguments.push(operand.arguments(self.is_rounded, vector));
         }
         for count in [
             columns.div_ceil(tile.columns),
@@ -86,6 +82,18 @@ impl Gemm {
     }
 }
 
+/// As on the CPU, `float32` values that meet weights stored as `bfloat16` stay exact in a product smaller than this.
+const MIN_ROUNDED: GemmSize = GemmSize {
+    batch: 1,
+    rows: 5,
+    columns: 16,
+    depth: 32,
+};
+
+fn has_bfloat16(call: &OpCall) -> bool {
+    call.inputs.iter().any(|input| input.dtype == DType::BF16)
+}
+
 /// The epilogue that a GEMM was given, or else the one that stores its results.
 fn program(call: &OpCall, epilogue: Option<&Fusion>) -> Program {
     let result = call.outputs[0];
@@ -98,14 +106,11 @@ fn program(call: &OpCall, epilogue: Option<&Fusion>) -> Program {
 }
 
 impl Job {
-    /// The two inputs of a GEMM. Tensor cores are fed by copies that cannot convert, so if one of them is
-    /// `bfloat16`, the other is rounded into the scratch first.
-    fn factors(&mut self, call: &OpCall) -> Result<[Stored; 2]> {
+    /// The two inputs of a GEMM. Tensor cores are fed by copies that cannot convert, so if the product
+    /// `is_rounded`, one in `float32` is rounded into the scratch first.
+    fn factors(&mut self, call: &OpCall, is_rounded: bool) -> Result<[Stored; 2]> {
         let mut factors = [0, 1].map(|input| Stored::input(call, input));
-        let is_in_bfloat16 = factors
-            .iter()
-            .any(|factor| factor.spec.dtype == DType::BF16);
-        if is_in_bfloat16
+        if is_rounded
             && self.card.has_tensor_cores
             && let Some(wide) = factors
                 .iter_mut()
@@ -152,7 +157,12 @@ impl Job {
             rows *= batch.size();
             batch = Shape::SCALAR;
         }
-        let factors = self.factors(call)?;
+        let is_small =
+            rows < MIN_ROUNDED.rows || columns < MIN_ROUNDED.columns || depth < MIN_ROUNDED.depth;
+        let stays_exact =
+            is_small && !call.is_mixed_precision && call.inputs[0].dtype == DType::F32;
+        let is_rounded = has_bfloat16(call) && !stays_exact;
+        let factors = self.factors(call, is_rounded)?;
         let operands = [(0, a_batch, [rows, depth]), (1, b_batch, [depth, columns])].map(
             |(input, own, mut sizes)| {
                 if op.transposed[input] {
@@ -182,6 +192,7 @@ impl Job {
         self.gemm(
             Gemm {
                 kind,
+                is_rounded,
                 operands,
                 sizes,
             },
@@ -195,7 +206,7 @@ impl Job {
         call: &OpCall,
         epilogue: Option<&Fusion>,
     ) -> Result<()> {
-        let [images, kernel] = self.factors(call)?;
+        let [images, kernel] = self.factors(call, has_bfloat16(call))?;
         let operands = [
             Operand::patches(images, Slide::both(window, &images.spec.shape)),
             Operand::flat(kernel),
@@ -209,6 +220,7 @@ impl Job {
         self.gemm(
             Gemm {
                 kind: "conv",
+                is_rounded: has_bfloat16(call),
                 operands,
                 sizes,
             },
@@ -223,7 +235,7 @@ impl Job {
         call: &OpCall,
         epilogue: Option<&Fusion>,
     ) -> Result<()> {
-        let [gradient, kernel] = self.factors(call)?;
+        let [gradient, kernel] = self.factors(call, has_bfloat16(call))?;
         let [down, across] = Slide::both(window, &call.outputs[0].shape);
         let columns = call.outputs[0].shape[3];
         let epilogue = program(call, epilogue);
@@ -234,6 +246,7 @@ impl Job {
             let (filters, depth) = Operand::filters(kernel, phases);
             let gemm = Gemm {
                 kind: "conv_input",
+                is_rounded: has_bfloat16(call),
                 sizes: GemmSize {
                     batch: 1,
                     rows: patches.outers,
@@ -258,7 +271,7 @@ impl Job {
         call: &OpCall,
         epilogue: Option<&Fusion>,
     ) -> Result<()> {
-        let [images, gradient] = self.factors(call)?;
+        let [images, gradient] = self.factors(call, has_bfloat16(call))?;
         let [rows, columns, _] = call.outputs[0].shape.around(3..4);
         let operands = [
             Operand::patches(images, Slide::both(window, &images.spec.shape)),
@@ -273,6 +286,7 @@ impl Job {
         self.gemm(
             Gemm {
                 kind: "conv_kernel",
+                is_rounded: has_bfloat16(call),
                 operands,
                 sizes,
             },

@@ -89,6 +89,7 @@ impl Recurrence {
         Gemm {
             kind,
             operands: [rows, kernel],
+            is_rounded: false,
             sizes: GemmSize {
                 batch: 1,
                 rows: self.batch,

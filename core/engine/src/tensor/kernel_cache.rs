@@ -1,4 +1,4 @@
-//! The kernels of the latest eager elementwise operations. On a small tensor, preparing one takes longer than running it.
+//! The kernels of the latest eager elementwise operations. A small one takes longer to prepare than to run.
 
 use alloc::{rc::Rc, vec::Vec};
 use core::cell::RefCell;

@@ -362,8 +362,12 @@ pub unsafe fn apply_mixed(op: Op, inputs: &[&Tensor]) -> Result<Tensor> {
         .spec()
         .with_dtype(inputs[0].dtype())];
     let specs = Vec::from_iter(inputs.iter().map(|input| input.spec()));
+    let mut work = Work::single(&op, &specs, &output);
+    if let Work::Op(call) = &mut work {
+        call.is_mixed_precision = specs.iter().any(|spec| spec.dtype == DType::BF16);
+    }
     Ok(inputs[0]
         .engine()
-        .run(&Work::single(&op, &specs, &output), inputs, &output)?
+        .run(&work, inputs, &output)?
         .swap_remove(0))
 }

@@ -2,7 +2,8 @@
 //! it, so the matrix is read where it lies, along its lines, while the next lines are prefetched.
 //!
 //! For that the product is turned round. The weights are broadcast, only the batch is packed, and a vector of sums runs
-//! down a column of the results.
+//! down a column of the results. The depth is summed in the same blocks as for a larger batch, so a row's results have
+//! the same bits in both.
 
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -10,15 +11,17 @@ use core::ops::Range;
 use super::{
     panel::{self, Gemm, Matrix, Rows, Run, TILE_ROWS},
     prefetch::{L2_FLOATS, Prefetcher, Purpose},
+    tiling::MAX_DEPTH,
 };
 use crate::{
     backend::OpCall,
     cpu::{
         Isa, Machine, Operands, Routine,
         fused::{Interpreter, Program},
+        machine::portion,
         padded,
         simd::{Vector, prefetch, prefetch_to_l2},
-        slice_at_mut,
+        slice_at, slice_at_mut,
     },
     dtype::DType,
     error::Result,
@@ -48,8 +51,8 @@ pub(in crate::cpu) struct SmallBatch {
     columns: usize,
     /// Whether a line of the matrix in memory is a column.
     is_transposed: bool,
-    /// The whole depth, if so.
-    runs: Vec<Run>,
+    /// If so, the runs of each block of the depth.
+    runs: Vec<Vec<Run>>,
     /// The rows, rounded up to whole vectors.
     column_len: usize,
     task_columns: usize,
@@ -59,6 +62,11 @@ pub(in crate::cpu) struct SmallBatch {
     /// Each worker's scratch has a task's results twice: by columns, and then by rows.
     results_len: usize,
     epilogue: Option<Program>,
+}
+
+fn depth_blocks(depth: usize) -> impl Iterator<Item = Range<usize>> {
+    let count = depth.div_ceil(MAX_DEPTH);
+    (0..count).map(move |index| portion(depth, count, index))
 }
 
 impl SmallBatch {
@@ -95,10 +103,13 @@ impl SmallBatch {
             let tasks = columns.div_ceil(MAX_TASK_COLUMNS).next_multiple_of(workers);
             columns.div_ceil(tasks).next_multiple_of(TILE_COLUMNS)
         };
-        let run = |first: usize| Run {
-            a: first,
-            b: first * width,
-            len: RUN_LEN.min(depth - first),
+        let runs_of = |block: Range<usize>| {
+            let run = |first: usize| Run {
+                a: first,
+                b: first * width,
+                len: RUN_LEN.min(block.end - first),
+            };
+            block.clone().step_by(RUN_LEN).map(run).collect()
         };
         let column_len = rows.next_multiple_of(machine.isa.lanes());
         Self {
@@ -106,10 +117,9 @@ impl SmallBatch {
             depth,
             columns,
             is_transposed,
-            runs: (0..depth)
-                .step_by(RUN_LEN)
+            runs: depth_blocks(depth)
                 .filter(|_| is_transposed)
-                .map(run)
+                .map(runs_of)
                 .collect(),
             task_columns,
             workers: workers.min(columns.div_ceil(task_columns)),
@@ -131,15 +141,41 @@ impl SmallBatch {
         columns: &Range<usize>,
         sums: *mut f32,
     ) {
+        // SAFETY: the worker's scratch has room for the results twice, and the second half is free until they are done.
+        unsafe {
+            let of_block = sums.add(self.results_len);
+            for block in depth_blocks(self.depth) {
+                if block.start == 0 {
+                    self.sum_block(isa, operands, columns, block, sums);
+                    continue;
+                }
+                self.sum_block(isa, operands, columns, block, of_block);
+                let totals = slice_at_mut(sums, 0, self.results_len);
+                let terms = slice_at(of_block, 0, self.results_len);
+                dispatch!(isa, V => totals.iter_mut().zip(terms).for_each(|(total, term)| *total += term));
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`along_rows`](Self::along_rows), but `sums` may be either half of the worker's scratch.
+    unsafe fn sum_block(
+        &self,
+        isa: Isa,
+        operands: Operands,
+        columns: &Range<usize>,
+        block: Range<usize>,
+        sums: *mut f32,
+    ) {
         // SAFETY: the tiles are inside the matrix and the scratch, and each panel has the vectors that are asked for.
         unsafe {
             slice_at_mut(sums, 0, self.results_len).fill(0.0);
-            dispatch!(isa, V => for first in (0..self.depth).step_by(LINES_AT_ONCE) {
+            dispatch!(isa, V => for first in block.clone().step_by(LINES_AT_ONCE) {
                 for row in (0..self.rows).step_by(2 * V::LANES) {
                     let strip = Strip {
                         weights: operands.input::<f32>(1).add(first * self.columns + columns.start),
                         line_len: self.columns,
-                        lines: LINES_AT_ONCE.min(self.depth - first),
+                        lines: LINES_AT_ONCE.min(block.end - first),
                         columns: columns.len(),
                         batch: operands.scratch.cast::<f32>().add(row * self.depth + first * 2 * V::LANES),
                         sums: sums.add(row),
@@ -168,13 +204,6 @@ impl SmallBatch {
         columns: &Range<usize>,
         sums: *mut f32,
     ) {
-        let gemm = Gemm::packed(
-            isa,
-            &self.runs,
-            operands.scratch.cast(),
-            self.depth,
-            self.rows,
-        );
         let height = panel::tile_height(isa, self.rows);
         // SAFETY: the lines are columns of this task, whose results fit in the scratch.
         unsafe {
@@ -183,14 +212,7 @@ impl SmallBatch {
                 let lines = operands
                     .input::<f32>(1)
                     .add((columns.start + done) * self.depth);
-                let mut prefetcher = Prefetcher::default();
-                let next = lines.wrapping_add(count * self.depth).cast();
-                prefetcher.add(
-                    Purpose::Reading,
-                    next,
-                    [1, size_of::<f32>() * height * self.depth],
-                    0,
-                );
+                let next = lines.wrapping_add(count * self.depth);
                 let rows = Rows {
                     groups: 1,
                     per_group: count,
@@ -199,7 +221,22 @@ impl SmallBatch {
                     c: sums.add(done * self.column_len),
                     c_steps: [0, self.column_len],
                 };
-                gemm.run_with(isa, &rows, &mut prefetcher);
+                for (block, runs) in depth_blocks(self.depth).zip(&self.runs) {
+                    // Each block prefetches its share of the next lines.
+                    let mut prefetcher = Prefetcher::default();
+                    let share = next.wrapping_add(height * block.start).cast();
+                    prefetcher.add(
+                        Purpose::Reading,
+                        share,
+                        [1, size_of::<f32>() * height * block.len()],
+                        0,
+                    );
+                    let gemm = Gemm {
+                        accumulate: block.start > 0,
+                        ..Gemm::packed(isa, runs, operands.scratch.cast(), self.depth, self.rows)
+                    };
+                    gemm.run_with(isa, &rows, &mut prefetcher);
+                }
             }
         }
     }

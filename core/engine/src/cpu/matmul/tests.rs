@@ -365,3 +365,30 @@ fn a_small_batch_times_a_large_matrix_is_right_at_the_edges_of_its_tiles_and_tas
     };
     sweep(cases, Case::check);
 }
+
+#[test]
+fn a_row_has_the_same_bits_in_a_small_batch_as_in_a_large_one() {
+    use super::small_batch::MAX_ROWS;
+
+    on_every_machine(4, |engine, rng| {
+        let [depth, columns] = [3 * MAX_DEPTH + rng.below(50), 140 + rng.below(20)];
+        let many = rng.tensor(engine, &[MAX_ROWS + 1, depth]);
+        let few = many.slice(0, ..rng.pick(&[5, 16, MAX_ROWS]) as isize)?;
+        let mut results = Vec::new();
+        for (is_transposed, shape) in [(false, [depth, columns]), (true, [columns, depth])] {
+            let matrix = rng.tensor(engine, &shape);
+            let times = |x: &Tensor| {
+                engine.apply(
+                    op::MatMul {
+                        transposed: [false, is_transposed],
+                    },
+                    &[x, &matrix],
+                )
+            };
+            let result = times(&few)?;
+            assert!(times(&many)?.to_bytes()?.starts_with(&result.to_bytes()?));
+            results.push(result);
+        }
+        Ok(results)
+    });
+}
