@@ -8,7 +8,7 @@
 use nnscript_engine::{DType, Engine, Padding, Result, Tensor, testing::*};
 use nnscript_nn::{
     nn::*,
-    train::{Adam, Fit, Loss, Optimizer, Precision, RmsProp, Sgd},
+    train::{Adam, Batch, Batching, Data, Fit, Loss, Optimizer, Precision, RmsProp, Sgd},
 };
 
 /// How many models a run trains, unless `NNSCRIPT_MODELS` gives other seeds, such as `17..18`.
@@ -370,7 +370,10 @@ impl Problem {
             .compile(self.optimizer.clone(), self.loss.clone(), [])?;
         self.model.set_precision(precision)?;
         let options = Fit::epochs(1).batch_size(self.batch).shuffle(false);
-        self.outcome(&self.model.predict(&self.first_batch()?)?, || {
+        // In one batch, as `eager` has it. A last batch of a few rows would be summed in another order.
+        let first = Data::rows(Batch::new(&[self.first_batch()?], &[]))?;
+        let predictions = self.model.predict_data(&first, Batching::of(self.batch))?;
+        self.outcome(&predictions[0], || {
             self.model.fit(&self.x, &self.y, options).map(drop)
         })
     }
