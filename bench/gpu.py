@@ -142,7 +142,7 @@ class Session:
             self.run(f"profile-{workload}", 8, self.nnscript("cuda", [workload], "--profile", trace))
 
     def tests(self) -> None:
-        self.run("tests", 130, *shared_tests([], []), NNSCRIPT_TEST_MULTIPROCESSORS=MULTIPROCESSORS)
+        self.run("tests", 100, *shared_tests([], []), NNSCRIPT_TEST_MULTIPROCESSORS=MULTIPROCESSORS)
 
     def sanitizer(self) -> None:
         program = shutil.which("compute-sanitizer") or shutil.which("/usr/local/cuda/bin/compute-sanitizer")
@@ -192,7 +192,7 @@ class Session:
 
 
 def shared_tests(wrapper: list[str | Path], filters: list[str]) -> list[list[str | Path]]:
-    """A command for each core. The tests mostly wait for the driver, which compiles one kernel at a time."""
+    """A command for each core. In one process, the tests of many generated kernels take minutes."""
     program = ROOT / "bin/device"
     listing = subprocess.check_output([program, "--list", "--format=terse", *filters], text=True)
     names = [line.removesuffix(": test") for line in listing.splitlines()]

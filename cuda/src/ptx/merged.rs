@@ -46,7 +46,7 @@ pub fn argument(chains: &[Vec<Stage>]) -> Vec<u8> {
             link = start + 2 * size_of::<u32>();
         }
     }
-    // A launch takes longer with a longer argument, and each length is another module.
+    // The driver copies the whole argument at each launch, but each length is another module.
     bytes.resize(bytes.len().next_multiple_of(MAX_ARGUMENT_BYTES / 8), 0);
     bytes
 }
