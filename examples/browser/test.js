@@ -44,6 +44,16 @@ async function typeArguments(words) {
   await page.keyboard.type(words);
 }
 
+/** Makes every later write to IndexedDB wait until the page is left, as on a very slow disk. */
+const stallStorage = () =>
+  page.evaluate(async () => {
+    const opening = indexedDB.open("keyval-store");
+    await new Promise((resolve) => (opening.onsuccess = resolve));
+    const files = opening.result.transaction("keyval", "readwrite").objectStore("keyval");
+    const stall = () => (files.count().onsuccess = stall);
+    stall();
+  });
+
 async function reload() {
   await page.reload();
   await page.locator("#run:enabled").waitFor();
@@ -173,12 +183,14 @@ test("arguments are typed, may be quoted, and Tab and Enter work there", async (
 test("an edit outlasts a reload, and the original can be had back", async () => {
   await page.getByLabel("Example").selectOption("vae.rhai");
   const original = await editorText();
+  await stallStorage();
   await page.getByRole("textbox", { name: "Script" }).focus();
   await page.keyboard.press("ControlOrMeta+a");
   await page.keyboard.type("// mine");
   await button("Restore vae.rhai").waitFor();
   await reload();
   assert.equal(await editorText(), "// mine");
+  await stallStorage();
   await button("Restore the original").click();
   assert.equal(await editorText(), original);
   await reload();
