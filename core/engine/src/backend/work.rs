@@ -68,6 +68,8 @@ pub struct Fusion {
     pub outputs: Vec<Store>,
     /// The terms are `int32` arithmetic, which `f32` could not hold.
     pub integer: bool,
+    /// Whether it changes a variable in place, as an optimizer does.
+    pub is_update: bool,
 }
 
 impl Fusion {
@@ -200,6 +202,21 @@ pub struct Store {
 }
 
 impl Work {
+    /// Its elementwise part.
+    pub(crate) fn fusion(&self) -> Option<&Fusion> {
+        match self {
+            Self::Elementwise(fusion) | Self::WithEpilogue(_, fusion) => Some(fusion),
+            Self::Op(_) => None,
+        }
+    }
+
+    pub(crate) fn fusion_mut(&mut self) -> Option<&mut Fusion> {
+        match self {
+            Self::Elementwise(fusion) | Self::WithEpilogue(_, fusion) => Some(fusion),
+            Self::Op(_) => None,
+        }
+    }
+
     /// The work of one operation on its own.
     pub fn single(op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Self {
         if !op.is_elementwise() {

@@ -14,6 +14,7 @@ mod machine;
 mod matmul;
 mod mixed_precision;
 mod movement;
+mod narrow_rows;
 mod pairs;
 mod random;
 mod recurrent;
@@ -221,13 +222,7 @@ unsafe impl Backend for Cpu {
         // Training meets denormals in matmuls, convolutions and optimizer updates, so those flush
         // them to zero. A single elementwise operation keeps IEEE behaviour.
         let flushes_denormals = match work {
-            Work::Elementwise(fusion) => {
-                fusion.terms.len() > MAX_UNFUSED_TERMS
-                    && fusion
-                        .outputs
-                        .iter()
-                        .any(|store| store.overwrites.is_some())
-            }
+            Work::Elementwise(fusion) => fusion.is_update && fusion.terms.len() > MAX_UNFUSED_TERMS,
             Work::Op(call) | Work::WithEpilogue(call, _) => {
                 call.op.has_epilogue()
                     || matches!(

@@ -1,13 +1,14 @@
 //! Softmax over rows, alone or with cross-entropy.
 //!
-//! Rows are often narrower than a vector, so the exponentials of many are taken in one flat pass.
+//! Rows seldom are whole vectors, so the exponentials of many are taken in one flat pass. The narrowest get a lane each.
 
 use core::ops::Range;
 
 use super::{
     Machine, Operands, Routine,
     movement::index::Indices,
-    simd::{Vector, math},
+    narrow_rows::{self, Columns},
+    simd::{MAX_LANES, Vector, math},
     slice_at, slice_at_mut,
 };
 use crate::{backend::OpCall, error::Result, op};
@@ -17,6 +18,9 @@ pub(super) const BLOCK: usize = 2048;
 
 /// The estimated fixed cost of a row.
 const ROW_CYCLES: usize = 60;
+
+/// The estimated cost of each element of a narrow row.
+const NARROW_CYCLES: usize = 4;
 
 pub(super) struct Softmax {
     rows: usize,
@@ -136,6 +140,86 @@ impl Softmax {
             unsafe { *operands.output::<f32>(0).add(row) = loss };
         }
     }
+
+    /// The same as [`block`](Self::block), for [`narrow_rows`].
+    ///
+    /// # Safety
+    /// As for that.
+    #[inline(always)]
+    unsafe fn narrow_block<V: Vector>(&self, operands: Operands, rows: Range<usize>) {
+        let classes = self.classes;
+        let zero = V::splat(0.0);
+        let [mut logits, mut targets, mut results]: [Columns; 3] = Default::default();
+        for first_row in rows.clone().step_by(V::LANES) {
+            let count = V::LANES.min(rows.end - first_row);
+            let first = first_row * classes;
+            let len = count * classes;
+            // SAFETY: the caller guarantees that these rows of the logits exist.
+            logits.read(unsafe { slice_at(operands.input(0), first, len) }, classes);
+            let [top, _] = logits.extremes::<V>(classes, 1.0);
+            for class in 0..classes {
+                results.set(class, math::exp(logits.get::<V>(class) - top));
+            }
+            let total = results.sums::<V>(classes);
+            let log_total = math::log(total);
+            macro_rules! surprise {
+                ($class:expr) => {
+                    log_total - (logits.get::<V>($class) - top)
+                };
+            }
+
+            let mut loss = zero;
+            match &self.mode {
+                Mode::Plain => {
+                    for class in 0..classes {
+                        results.set(class, results.get::<V>(class) / total);
+                    }
+                }
+                Mode::Log => {
+                    for class in 0..classes {
+                        results.set(class, math::neg(surprise!(class)));
+                    }
+                }
+                Mode::SparseLoss(labels) => {
+                    let mut lanes = [0.0; MAX_LANES];
+                    for lane in 0..count {
+                        // SAFETY: the caller has checked the labels, and there is one for each row.
+                        lanes[lane] =
+                            unsafe { labels.get(operands.input(1), first_row + lane) } as f32;
+                    }
+                    // SAFETY: the array is as long as any vector.
+                    let label = unsafe { V::load(lanes.as_ptr()) };
+                    for class in 0..classes {
+                        let is_right = label.equal(V::splat(class as f32));
+                        results.set(
+                            class,
+                            results.get::<V>(class) / total - math::flag(is_right),
+                        );
+                        loss = is_right.select(surprise!(class), loss);
+                    }
+                }
+                Mode::DenseLoss => {
+                    // SAFETY: dense targets have the shape of the logits, so these rows exist.
+                    targets.read(unsafe { slice_at(operands.input(1), first, len) }, classes);
+                    let scale = targets.sums::<V>(classes) / total;
+                    for class in 0..classes {
+                        let target = targets.get::<V>(class);
+                        results.set(class, results.get::<V>(class) * scale - target);
+                        loss = loss + target.equal(zero).select(zero, target * surprise!(class));
+                    }
+                }
+            }
+            // SAFETY: the last output has the shape of the logits, and any before it has a loss for each row. Only this
+            // thread has these rows.
+            unsafe {
+                let last = operands.outputs.len() - 1;
+                results.write(slice_at_mut(operands.output(last), first, len), classes);
+                if last > 0 {
+                    loss.store_some(operands.output::<f32>(0).add(first_row), count);
+                }
+            }
+        }
+    }
 }
 
 /// Folds with eight running values, so that a long row vectorises.
@@ -169,6 +253,13 @@ impl Routine for Softmax {
         unsafe {
             if let Mode::SparseLoss(labels) = &self.mode {
                 labels.check(operands.input(1))?;
+            }
+            if narrow_rows::suits(self.classes) {
+                let cycles = self.rows.saturating_mul(NARROW_CYCLES * self.classes);
+                machine.split(self.rows, MAX_LANES, cycles, &|rows| {
+                    dispatch!(machine.isa, V => self.narrow_block::<V>(operands, rows.clone()))
+                });
+                return Ok(());
             }
             let cycles = self.rows.saturating_mul(2 * self.classes + ROW_CYCLES);
             machine.split(self.rows, 1, cycles, &|rows| {

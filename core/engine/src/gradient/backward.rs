@@ -133,11 +133,14 @@ pub(super) fn backward(engine: &Engine, mut tape: Tape, gradients: &mut Gradient
             }
             _ => None,
         };
-        for (index, input) in inputs
-            .iter()
-            .enumerate()
-            .filter(|&(index, _)| wanted[index])
+        // A convolution's kernel goes first. The gradient of its images is then the last to read them, and can take
+        // their memory.
+        let first = usize::from(matches!(op, Op::Conv(_)));
+        for index in (first..inputs.len())
+            .chain(0..first)
+            .filter(|&index| wanted[index])
         {
+            let input = &inputs[index];
             let gradient = match &composed {
                 Some(composed) => composed[index].clone(),
                 None => op.gradient(&at, index)?,

@@ -16,6 +16,9 @@ use crate::{
     tensor::{Engine, EngineExt, record::recording::STEPS_BETWEEN_CHECKS},
 };
 
+/// A result of fewer elements gains nothing from taking an input's place.
+const MIN_INHERITED_LEN: usize = 16;
+
 /// A plan that lacks only its layout.
 pub(super) struct Assembly {
     plan: Plan,
@@ -23,6 +26,8 @@ pub(super) struct Assembly {
     lifetimes: Vec<Lifetime>,
     /// The last launch that reads each variable's old value, and that value.
     last_read: Vec<Option<(usize, usize)>>,
+    /// The last launch that reads each value, unless it is needed after them all.
+    last_use: Vec<Option<usize>>,
 }
 
 impl Assembly {
@@ -34,12 +39,18 @@ impl Assembly {
             Source::Node(_) => None,
         };
         let mut last_read = vec![None; program.variables.len()];
+        let mut last_use = vec![None; program.values.len()];
         for (index, launch) in launches.iter().enumerate() {
             for &value in &launch.inputs {
-                if let Source::Variable(variable) = program.values[value].source {
-                    last_read[variable] = Some((index, value));
+                match program.values[value].source {
+                    Source::Variable(variable) => last_read[variable] = Some((index, value)),
+                    _ if program.values[value].assigned_to.is_some() => {}
+                    _ => last_use[value] = Some(index),
                 }
             }
+        }
+        for output in &program.outputs {
+            last_use[output.value] = None;
         }
         let mut variables = Vec::from_iter(
             program
@@ -83,6 +94,7 @@ impl Assembly {
             homes,
             lifetimes: Vec::new(),
             last_read,
+            last_use,
         };
         assembly.add_steps(program, launches)?;
         assembly.settle_shares();
@@ -113,10 +125,11 @@ impl Assembly {
                         .filter(|_| in_place.is_none())
                         .map(|variable| (value, variable)),
                 );
-                self.homes[value] = Some(
-                    in_place
-                        .map_or_else(|| Place::Arena(self.reserve(spec.bytes())), Place::Variable),
-                );
+                let home = in_place
+                    .map(Place::Variable)
+                    .or_else(|| self.inherit(index, &mut launch, output))
+                    .unwrap_or_else(|| Place::Arena(self.reserve(spec.bytes())));
+                self.homes[value] = Some(home);
             }
             let is_empty = launch
                 .outputs
@@ -252,11 +265,37 @@ impl Assembly {
             return false;
         }
         let launch = launch.to_mut();
-        if let Work::Elementwise(fusion) | Work::WithEpilogue(_, fusion) = &mut launch.work {
+        if let Some(fusion) = launch.work.fusion_mut() {
             let loads = &launch.inputs[launch.inputs.len() - fusion.inputs.len()..];
             fusion.outputs[output].overwrites = loads.iter().position(|&value| value == old);
+            fusion.is_update |= fusion.outputs[output].overwrites.is_some();
         }
         true
+    }
+
+    /// The place of an input that launch `index` is the last to read, if it may write an output over that. The launch
+    /// is told so. This saves more than room: those cache lines need not be fetched to be written.
+    fn inherit(&self, index: usize, launch: &mut Cow<Launch>, output: usize) -> Option<Place> {
+        let fusion = launch
+            .work
+            .fusion()
+            .filter(|fusion| fusion.len >= MIN_INHERITED_LEN)?;
+        let loads = &launch.inputs[launch.inputs.len() - fusion.inputs.len()..];
+        let is_free = |load: usize| {
+            let value = loads[load];
+            self.last_use[value] == Some(index)
+                && matches!(self.homes[value], Some(Place::Arena(_)))
+                && fusion.inputs[load].spec.dtype == fusion.outputs[output].dtype
+                && launch.reads_in_step(value)
+                && fusion
+                    .outputs
+                    .iter()
+                    .all(|store| store.overwrites != Some(load))
+        };
+        let load = (0..loads.len()).find(|&load| is_free(load))?;
+        let place = self.homes[loads[load]];
+        launch.to_mut().work.fusion_mut()?.outputs[output].overwrites = Some(load);
+        place
     }
 
     /// Room in the arena from the next step on.

@@ -28,7 +28,7 @@ pub(super) struct Launch {
 impl Launch {
     /// Whether it reads `value` only at the position that it is writing.
     pub fn reads_in_step(&self, value: usize) -> bool {
-        let (Work::Elementwise(fusion) | Work::WithEpilogue(_, fusion)) = &self.work else {
+        let Some(fusion) = self.work.fusion() else {
             return false;
         };
         let (of_call, of_fusion) = self

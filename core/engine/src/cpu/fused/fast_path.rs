@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// A shorter bias would leave most of each vector unused.
-pub(crate) const MIN_BIAS_LEN: usize = 16;
+pub(crate) const MIN_BIAS_LEN: usize = 4;
 
 /// A recognised fusion. Its fields `input`, `inputs` and `outputs` index the fusion's own.
 pub(crate) enum FastPath {

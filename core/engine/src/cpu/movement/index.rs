@@ -10,13 +10,13 @@ use crate::{
 };
 
 /// `Take` prefetches about this far ahead, within the two limits in rows below.
-const PREFETCH_BYTES: usize = 2048;
+const PREFETCH_BYTES: usize = 8192;
 
 /// The shortest prefetch distance.
 const MIN_PREFETCH_ROWS: usize = 3;
 
 /// The longest prefetch distance.
-const MAX_PREFETCH_ROWS: usize = 16;
+const MAX_PREFETCH_ROWS: usize = 32;
 
 /// Only this much of a row is prefetched. The hardware prefetcher follows the rest.
 const MAX_PREFETCHED_ROW_BYTES: usize = 1024;
@@ -201,12 +201,22 @@ impl Routine for Take {
                             (outer * len + self.indices.get(operands.input(1), position)) * bytes,
                         )
                     };
-                    for row in rows {
-                        if position + prefetch_distance < count {
-                            let upcoming = source(outer, position + prefetch_distance);
-                            (0..bytes.min(MAX_PREFETCHED_ROW_BYTES))
-                                .step_by(CACHE_LINE)
-                                .for_each(|byte| prefetch(upcoming.add(byte)));
+                    let prefetch_row = |outer: usize, position: usize| {
+                        let upcoming = source(outer, position);
+                        (0..bytes.min(MAX_PREFETCHED_ROW_BYTES))
+                            .step_by(CACHE_LINE)
+                            .for_each(|byte| prefetch(upcoming.add(byte)));
+                    };
+                    for position in
+                        position..count.min(position + prefetch_distance.min(rows.len()))
+                    {
+                        prefetch_row(outer, position);
+                    }
+                    for row in rows.clone() {
+                        if position + prefetch_distance < count
+                            && row + prefetch_distance < rows.end
+                        {
+                            prefetch_row(outer, position + prefetch_distance);
                         }
                         to.add(row * bytes)
                             .copy_from_nonoverlapping(source(outer, position), bytes);

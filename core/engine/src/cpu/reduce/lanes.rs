@@ -212,11 +212,13 @@ impl<A: Lane> Lanes<A> {
         }
     }
 
-    /// Totals `term(value, centre)` down `width` lanes of `values`, whose rows start `step` apart.
+    /// Totals `term(value, centre)` down `width` lanes of `values`, whose rows start `step` apart. The lanes repeat
+    /// after `columns`, and the first of each ends with the total of them all.
     #[inline(always)]
     pub fn add_up<T: Number>(
         &mut self,
         values: &[T],
+        columns: usize,
         width: usize,
         step: usize,
         term: impl Fn(A, A) -> A,
@@ -236,6 +238,13 @@ impl<A: Lane> Lanes<A> {
                 .iter_mut()
                 .zip(&*sums)
                 .for_each(|(total, &sum)| *total += sum.into());
+        }
+        let (totals, repeats) = totals.split_at_mut(columns);
+        for repeat in repeats.chunks_exact(columns) {
+            totals
+                .iter_mut()
+                .zip(repeat)
+                .for_each(|(total, other)| *total += other);
         }
     }
 }

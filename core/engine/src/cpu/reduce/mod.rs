@@ -14,7 +14,13 @@ use core::{
 
 use lanes::{Lane, Lanes, SHORT, extreme, short_sums};
 
-use super::{Machine, Operands, Routine, machine::portion, slice_at, slice_at_mut};
+use super::{
+    Machine, Operands, Routine,
+    machine::portion,
+    narrow_rows::{self, Columns},
+    simd::{MAX_LANES, Vector},
+    slice_at, slice_at_mut,
+};
 use crate::{
     backend::{Fault, OpCall},
     dtype::{DType, Number, for_dtype},
@@ -35,6 +41,9 @@ const MAX_TASKS: usize = 32;
 
 /// The estimated fixed cost of a task.
 const TASK_CYCLES: usize = 50;
+
+/// The same for one of the [`narrow_rows`].
+const NARROW_ROW_CYCLES: usize = 6;
 
 pub(super) struct Reduce {
     reduction: Reduction,
@@ -75,6 +84,14 @@ impl Reduce {
         )
     }
 
+    /// What to multiply by for the extreme value to be the largest.
+    fn sign(&self) -> f32 {
+        match self.reduction {
+            Reduction::Max | Reduction::ArgMax => 1.0,
+            _ => -1.0,
+        }
+    }
+
     /// The outer index and the columns of a block.
     fn block(&self, index: usize) -> (usize, Range<usize>) {
         let blocks = self.inner.div_ceil(WIDTH);
@@ -97,14 +114,7 @@ impl Reduce {
     ) {
         let columns = to.len();
         if !self.is_sum() {
-            // The smallest is the largest of the negatives.
-            let sign = A::of(
-                if matches!(self.reduction, Reduction::Max | Reduction::ArgMax) {
-                    1.0
-                } else {
-                    -1.0
-                },
-            );
+            let sign = A::of(self.sign().into());
             let wants_place = matches!(self.reduction, Reduction::ArgMax | Reduction::ArgMin);
             if self.inner == 1 {
                 let (best, place) = extreme(values, sign, wants_place);
@@ -125,33 +135,27 @@ impl Reduce {
         };
         let width = together * columns;
         let step = together * self.inner;
-        let total = |lanes: &Lanes<A>, column| {
-            lanes.totals[column..width]
-                .iter()
-                .step_by(columns)
-                .sum::<f64>()
-        };
         if self.reduction != Reduction::Variance {
-            lanes.add_up(values, width, step, |value, _| value);
+            lanes.add_up(values, columns, width, step, |value, _| value);
             return to
                 .iter_mut()
                 .enumerate()
-                .for_each(|(column, partial)| partial[0] = total(lanes, column));
+                .for_each(|(column, partial)| partial[0] = lanes.totals[column]);
         }
         // Both passes sum distances from a nearby centre, so values far from zero lose no digits.
         let count = rows.len() as f64;
         lanes.centre_on(width, values[..columns].iter().map(|&value| A::read(value)));
-        lanes.add_up(values, width, step, |value, centre| value - centre);
+        lanes.add_up(values, columns, width, step, |value, centre| value - centre);
         for (column, partial) in to.iter_mut().enumerate() {
-            partial[0] = total(lanes, column) + count * lanes.centres[column].into();
+            partial[0] = lanes.totals[column] + count * lanes.centres[column].into();
         }
         lanes.centre_on(width, to.iter().map(|partial| A::of(partial[0] / count)));
-        lanes.add_up(values, width, step, |value, centre| {
+        lanes.add_up(values, columns, width, step, |value, centre| {
             (value - centre) * (value - centre)
         });
         for (column, partial) in to.iter_mut().enumerate() {
             let rounding = partial[0] / count - lanes.centres[column].into();
-            let squares = total(lanes, column) - count * rounding * rounding;
+            let squares = lanes.totals[column] - count * rounding * rounding;
             partial[1] = if squares < 0.0 { 0.0 } else { squares };
         }
     }
@@ -191,25 +195,27 @@ impl Reduce {
     /// Those positions must exist in the outputs, and no other thread may use them.
     #[inline(always)]
     unsafe fn finish(&self, operands: Operands, position: usize, results: &[Partial]) -> bool {
-        let write = |output, item: usize, divisor: f64| {
+        let write = |output, item: usize, divisor: Option<f64>| {
             for_dtype!(self.output, T => {
                 // SAFETY: the caller guarantees these positions in each output, for this thread
                 // alone.
                 let to = unsafe {
                     slice_at_mut(operands.output::<T>(output), position, results.len())
                 };
-                to.iter_mut()
-                    .zip(results)
-                    .for_each(|(to, result)| *to = Number::from_f64(result[item] / divisor));
+                let pairs = to.iter_mut().zip(results);
+                match divisor {
+                    Some(divisor) => pairs.for_each(|(to, result)| *to = Number::from_f64(result[item] / divisor)),
+                    None => pairs.for_each(|(to, result)| *to = Number::from_f64(result[item])),
+                }
             });
         };
         match self.reduction {
-            Reduction::Sum | Reduction::Min | Reduction::Max => write(0, 0, 1.0),
-            Reduction::ArgMin | Reduction::ArgMax => write(0, 1, 1.0),
-            Reduction::Mean => write(0, 0, self.len as f64),
+            Reduction::Sum | Reduction::Min | Reduction::Max => write(0, 0, None),
+            Reduction::ArgMin | Reduction::ArgMax => write(0, 1, None),
+            Reduction::Mean => write(0, 0, Some(self.len as f64)),
             Reduction::Variance => {
-                write(0, 1, self.len as f64);
-                write(1, 0, self.len as f64);
+                write(0, 1, Some(self.len as f64));
+                write(1, 0, Some(self.len as f64));
             }
         }
         self.reduction != Reduction::Sum
@@ -271,6 +277,36 @@ impl Reduce {
         fit
     }
 
+    fn has_narrow_rows(&self) -> bool {
+        self.inner == 1
+            && self.input == DType::F32
+            && self.reduction != Reduction::Variance
+            && narrow_rows::suits(self.len)
+    }
+
+    /// # Safety
+    /// `operands` must be valid and [have narrow rows](Self::has_narrow_rows), and no other thread may use these.
+    #[inline(always)]
+    unsafe fn narrow_rows<V: Vector>(&self, operands: Operands, rows: Range<usize>) {
+        let mut columns = Columns::default();
+        for first in rows.clone().step_by(V::LANES) {
+            let count = V::LANES.min(rows.end - first);
+            // SAFETY: the caller guarantees that these rows exist.
+            let values = unsafe { slice_at(operands.input(0), first * self.len, count * self.len) };
+            columns.read(values, self.len);
+            let [values, places] = if self.is_sum() {
+                [columns.sums::<V>(self.len), V::splat(0.0)]
+            } else {
+                columns.extremes::<V>(self.len, self.sign())
+            };
+            let [values, places] = [values.lanes(), places.lanes()];
+            let results: [Partial; MAX_LANES] =
+                core::array::from_fn(|lane| [values[lane].into(), places[lane].into()]);
+            // SAFETY: each row has one result, which only this thread writes.
+            unsafe { self.finish(operands, first, &results[..count]) };
+        }
+    }
+
     /// `count` partial results of part `index` from `position` on, in the scratch.
     ///
     /// # Safety
@@ -305,6 +341,16 @@ impl Routine for Reduce {
     }
 
     unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
+        if self.has_narrow_rows() {
+            let cycles = self.outer.saturating_mul(self.len + NARROW_ROW_CYCLES);
+            // SAFETY: each task writes the results of its own rows.
+            unsafe {
+                machine.split(self.outer, MAX_LANES, cycles, &|rows| {
+                    dispatch!(machine.isa, V => self.narrow_rows::<V>(operands, rows.clone()))
+                });
+            }
+            return Ok(());
+        }
         let tasks = self.outer * self.inner.div_ceil(WIDTH) * self.parts;
         let fit = AtomicBool::new(true);
         let cycles = (self.outer * self.len * self.inner / 4)
