@@ -43,16 +43,18 @@ impl FloatFormat {
         }
     }
 
+    /// The size of an element.
+    pub fn bytes(self) -> usize {
+        if self.is_bf16 {
+            size_of::<bf16>()
+        } else {
+            size_of::<f32>()
+        }
+    }
+
     /// The address of element `index`.
     pub fn at(self, base: Address, index: usize) -> Address {
-        base.wrapping_add(
-            index
-                * if self.is_bf16 {
-                    size_of::<bf16>()
-                } else {
-                    size_of::<f32>()
-                },
-        )
+        base.wrapping_add(index * self.bytes())
     }
 
     /// Fills `to` with the elements at `from`.

@@ -251,8 +251,7 @@ impl Bands {
     pub fn prefetch(&self, images: Address, index: usize, prefetcher: &mut Prefetcher) {
         let down = &self.down;
         let (image, lines) = self.locate(index);
-        let line_bytes =
-            self.across.source_len * self.channels * if self.format.is_bf16 { 2 } else { 4 };
+        let line_bytes = self.across.source_len * self.channels * self.format.bytes();
         let first = image * down.source_len + lines.start * down.step;
         let start = images.wrapping_add(first * line_bytes);
         prefetcher.add(

@@ -139,7 +139,10 @@ impl DirectConv {
             in_pairs,
             packed_len: panel::packed_len(machine.isa, taps.len() * channels, columns)
                 * (1 + usize::from(in_pairs)),
-            results_len: if epilogue.is_some() {
+            results_len: if epilogue
+                .as_ref()
+                .is_some_and(|epilogue| !epilogue.fits_registers(columns))
+            {
                 padded(bands.height * target_band)
             } else {
                 0

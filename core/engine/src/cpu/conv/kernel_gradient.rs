@@ -225,7 +225,7 @@ impl DirectKernelGradient {
         let gradients = self
             .gradient
             .at(operands.inputs[1], pixel * self.filters + filters.start);
-        let bytes = if self.gradient.is_bf16 { 2 } else { 4 };
+        let bytes = self.gradient.bytes();
         let size = [lines.len() * across.count(), filters.len() * bytes];
         prefetcher.add(Purpose::Reading, gradients, size, self.filters * bytes);
         self.bands

@@ -1,6 +1,6 @@
 //! Epilogues that are simple enough to apply to a GEMM's sums before they leave the registers.
 
-use super::{Interpreter, fast_path::FastPath};
+use super::{Interpreter, Program, fast_path::FastPath};
 use crate::cpu::simd::Vector;
 
 /// The results go to the kernel's first output, and have the bits that the interpreter would give.
@@ -41,6 +41,17 @@ macro_rules! for_each_kind {
 }
 pub(in crate::cpu) use for_each_kind;
 
+impl Program {
+    /// Whether it can be done [in registers](InRegisters), on results in rows of `columns`.
+    pub fn fits_registers(&self, columns: usize) -> bool {
+        match self.fast_path {
+            Some(FastPath::Bias { len, .. }) => len == columns,
+            Some(FastPath::ReluGradient { .. }) => true,
+            Some(FastPath::Adam(_)) | None => false,
+        }
+    }
+}
+
 impl InRegisters {
     /// What `epilogue` does to results in rows of `columns`, if it is that simple.
     pub fn of(epilogue: Option<&Interpreter>, columns: usize) -> Option<Self> {
@@ -50,12 +61,14 @@ impl InRegisters {
         else {
             return Some(Self::Nothing);
         };
-        match *program.fast_path.as_ref()? {
+        match *program
+            .fast_path
+            .as_ref()
+            .filter(|_| program.fits_registers(columns))?
+        {
             FastPath::Bias {
-                input,
-                len,
-                has_relu,
-            } if len == columns => Some(Self::Bias {
+                input, has_relu, ..
+            } => Some(Self::Bias {
                 bias: operands.input(input),
                 floor: if has_relu { 0.0 } else { f32::NEG_INFINITY },
             }),
@@ -63,7 +76,7 @@ impl InRegisters {
                 levels: operands.input(input),
                 output: operands.output(0),
             }),
-            _ => None,
+            FastPath::Adam(_) => None,
         }
     }
 

@@ -160,6 +160,10 @@ enum Opcode {
 }
 
 impl Program {
+    pub fn is_interpreted(&self) -> bool {
+        self.fast_path.is_none()
+    }
+
     /// About how long it takes on `len` elements.
     pub fn cycles(&self, len: usize) -> usize {
         (len / ESTIMATE_LEN).saturating_mul(self.cycles)

@@ -33,6 +33,9 @@ use crate::{backend::OpCall, error::Result, op};
 /// A transposed A is copied if the result has at least this many rows and columns.
 const MIN_COPIED_SIDE: usize = 64;
 
+/// B must have this many elements too, or each line of A is read too few times to pay for the copy.
+const MIN_COPIED_FOR: usize = 1 << 14;
+
 /// The cycles that one matrix of the batch must take for prefetching to pay.
 const MIN_PREFETCH_CYCLES: usize = 1 << 12;
 
@@ -117,13 +120,15 @@ impl MatMul {
         // all in the same cache set.
         formats[0].is_copied |= op.transposed[0]
             && rows.min(columns) >= MIN_COPIED_SIDE
+            && depth * columns >= MIN_COPIED_FOR
             && !size.suits_matrixmultiply(isa);
         if paired_depth.is_some() {
             formats
                 .iter_mut()
                 .for_each(|format| format.is_copied = true);
         }
-        let tiling = Tiling::new(isa, size, formats, workers, cycles);
+        let is_interpreted = epilogue.as_ref().is_some_and(Program::is_interpreted);
+        let tiling = Tiling::new(isa, size, formats, workers, cycles, is_interpreted);
         let block_depth = depth.div_ceil(tiling.depth_blocks);
         let block_columns = tiling.block_columns.min(columns);
         let packed_len = if tiling.by_matrixmultiply {
@@ -131,7 +136,9 @@ impl MatMul {
         } else {
             panel::packed_len(isa, block_depth, block_columns)
         };
-        let results_len = if epilogue.is_some() {
+        let is_buffered =
+            |epilogue: &Program| !(tiling.sums_at_once() && epilogue.fits_registers(columns));
+        let results_len = if epilogue.as_ref().is_some_and(is_buffered) {
             padded(tiling.chunk_rows.min(rows) * block_columns)
         } else {
             0

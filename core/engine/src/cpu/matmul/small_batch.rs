@@ -11,7 +11,7 @@ use core::ops::Range;
 use super::{
     panel::{self, Gemm, Matrix, Rows, Run, TILE_ROWS},
     prefetch::{L2_FLOATS, Prefetcher, Purpose},
-    tiling::MAX_DEPTH,
+    tiling,
 };
 use crate::{
     backend::OpCall,
@@ -65,7 +65,7 @@ pub(in crate::cpu) struct SmallBatch {
 }
 
 fn depth_blocks(depth: usize) -> impl Iterator<Item = Range<usize>> {
-    let count = depth.div_ceil(MAX_DEPTH);
+    let count = tiling::depth_blocks(depth);
     (0..count).map(move |index| portion(depth, count, index))
 }
 

@@ -61,11 +61,19 @@ const LARGE_RESULT_FLOATS: usize = 8 * L2_FLOATS;
 /// With fewer rows than this for each worker, the columns are shared out instead.
 const MIN_ROWS_PER_WORKER: usize = 4 * TILE_ROWS;
 
+/// With fewer panels than this for each worker, the columns are not shared out by choice.
+const MIN_PANELS_PER_WORKER: usize = 2;
+
 /// The panels in one strip of the epilogue's interpreter.
 const STRIP_PANELS: usize = 4;
 
 /// With this many matrices for each worker, they are shared out whole.
 const MIN_MATRICES_PER_WORKER: usize = 4;
+
+/// How many nearly equal blocks a sum is made in.
+pub(super) fn depth_blocks(depth: usize) -> usize {
+    depth.div_ceil(MAX_DEPTH).max(1)
+}
 
 #[derive(Clone, Copy)]
 pub(super) struct GemmSize {
@@ -137,13 +145,14 @@ impl Piece {
 
 impl Tiling {
     /// Only the split of the depth affects rounding, and it does not depend on the number of
-    /// threads.
+    /// threads. The epilogue's interpreter, if it `is_interpreted`, is fastest on whole strips.
     pub fn new(
         isa: Isa,
         size: GemmSize,
         formats: [FloatFormat; 2],
         workers: usize,
         cycles: usize,
+        is_interpreted: bool,
     ) -> Self {
         let GemmSize {
             batch,
@@ -153,7 +162,7 @@ impl Tiling {
         } = size;
         let by_matrixmultiply = size.suits_matrixmultiply(isa);
         let width = panel::width(isa);
-        let depth_blocks = depth.div_ceil(MAX_DEPTH).max(1);
+        let depth_blocks = depth_blocks(depth);
         let block_depth = depth.div_ceil(depth_blocks).max(1);
         let repacks = depth_blocks > 1;
         let block = BLOCK_FLOATS * size.block_factor();
@@ -162,22 +171,26 @@ impl Tiling {
         // Splitting by rows makes every worker read all of B. For a small B that is still better
         // than splitting by columns, where cores that write parts of the same rows prefetch each
         // other's cache lines.
-        let by_columns = rows <= FEW_ROWS.max(columns.min(depth) / 2)
+        let needs_columns = rows <= FEW_ROWS.max(columns.min(depth) / 2)
             && depth * columns >= L2_FLOATS
             || rows < MIN_ROWS_PER_WORKER * workers;
+        // But if A is at most half of B, less has to come from other cores' caches by columns.
+        let is_flat = !needs_columns
+            && !is_interpreted
+            && batch == 1
+            && workers > 1
+            && rows <= FEW_ROWS.min(columns / 2)
+            && columns >= MIN_PANELS_PER_WORKER * width * workers;
+        let by_columns = needs_columns || is_flat;
+        let grain = if is_flat { width } else { STRIP_PANELS * width };
         let mut column_blocks = columns.div_ceil((block / block_depth).max(width));
         if by_columns {
-            column_blocks = column_blocks.max(wanted.min(columns.div_ceil(STRIP_PANELS * width)));
+            column_blocks = column_blocks.max(wanted.min(columns.div_ceil(grain)));
             if column_blocks > workers {
                 column_blocks = column_blocks.next_multiple_of(workers);
             }
         }
-        // The epilogue is fastest on whole strips.
-        let grain = if column_blocks > 1 {
-            STRIP_PANELS * width
-        } else {
-            width
-        };
+        let grain = if column_blocks > 1 { grain } else { width };
         let block_columns = columns.div_ceil(column_blocks).next_multiple_of(grain);
         let column_blocks = columns.div_ceil(block_columns);
 
@@ -228,6 +241,12 @@ impl Tiling {
             column_blocks,
             parts,
         }
+    }
+
+    /// Whether our own microkernel has each result whole in a register. Sums that are not complete cannot wait in the
+    /// output, which may be an input of the epilogue.
+    pub fn sums_at_once(&self) -> bool {
+        self.depth_blocks == 1 && !self.by_matrixmultiply
     }
 
     pub fn tasks(&self) -> usize {

@@ -133,11 +133,7 @@ impl<'a, 'b> Worker<'a, 'b> {
         size: [usize; 2],
     ) {
         let steps = self.matmul.steps[input];
-        let bytes = if self.matmul.formats[input].is_bf16 {
-            2
-        } else {
-            4
-        };
+        let bytes = self.matmul.formats[input].bytes();
         if self.matmul.may_miss(input) {
             let [_, size] = self.in_elements(input, corner, size);
             let along = usize::from(steps[1] == 1);
@@ -214,9 +210,8 @@ impl<'a, 'b> Worker<'a, 'b> {
         let columns = piece.columns.len();
         let accumulate = piece.depth.start > 0;
         let is_complete = piece.depth.end == tiling.size.depth;
-        // Sums that are not complete cannot wait in the output, which may be an input of the epilogue.
-        let in_registers = InRegisters::of(self.epilogue.as_deref(), width)
-            .filter(|_| tiling.depth_blocks == 1 && !tiling.by_matrixmultiply);
+        let in_registers =
+            InRegisters::of(self.epilogue.as_deref(), width).filter(|_| tiling.sums_at_once());
         let is_buffered = self.epilogue.is_some() && in_registers.is_none();
         // SAFETY: the blocks lie inside the matrices, and their results belong to this task.
         unsafe {

@@ -9,7 +9,9 @@
 //!                                      `--the caller finished first, and takes it back--> IDLE
 //! ```
 
-use std::cell::{Cell, OnceCell};
+mod trials;
+
+use std::cell::{Cell, OnceCell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -18,6 +20,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use nnscript_core::Threads;
+use trials::Trials;
 
 type Job<'a> = &'a (dyn Fn(usize) + Sync);
 
@@ -33,12 +36,16 @@ const NEXT_JOB: u64 = 4;
 const SPIN_FOR: Duration = Duration::from_micros(200);
 const PARK_AFTER: Duration = Duration::from_millis(2);
 
+/// While short jobs are better done alone, a worker takes only a job that is still on offer after this long.
+const HOLD_BACK_FOR: Duration = Duration::from_micros(50);
+
 /// A pool of threads for an engine. They start on first use and are joined when the pool is
 /// dropped.
 pub struct ThreadPool {
     count: usize,
     // Being cells, these also keep the pool from being `Sync`: there is one job at a time.
     job_number: Cell<u64>,
+    trials: RefCell<Trials>,
     workers: OnceCell<Vec<Worker>>,
 }
 
@@ -53,6 +60,7 @@ struct Mailbox {
     state: AtomicU64,
     /// Points at a [`Job`] on the stack of `broadcast_to`.
     job: AtomicPtr<()>,
+    holds_back: AtomicBool,
     is_parked: AtomicBool,
     has_panicked: AtomicBool,
 }
@@ -73,6 +81,7 @@ impl ThreadPool {
         Self {
             count: count.max(1),
             job_number: Cell::new(0),
+            trials: RefCell::default(),
             workers: OnceCell::new(),
         }
     }
@@ -110,12 +119,14 @@ impl Threads for ThreadPool {
         let workers = &workers[..workers.len().min(count - 1)];
         self.job_number.update(|number| number + NEXT_JOB);
         let number = self.job_number.get();
+        let is_alone = self.trials.borrow_mut().next_is_alone();
 
         let open = OpenJob { workers, number };
         for Worker { mailbox, .. } in workers {
             mailbox
                 .job
                 .store((&raw const work).cast_mut().cast(), Relaxed);
+            mailbox.holds_back.store(is_alone, Relaxed);
             mailbox.state.store(number | OFFERED, Release);
         }
         // Either a worker that is about to park sees the offer, or this sees that it is parked.
@@ -187,12 +198,18 @@ impl Mailbox {
                 }
                 self.is_parked.store(false, Relaxed);
             });
-            fetch_frames(self.job.load(Relaxed));
             let state = self.state.load(Relaxed);
             if state == QUIT {
                 return;
             }
             number = state & !STAGE;
+            if self.holds_back.load(Relaxed) {
+                // It does not watch the mailbox meanwhile, which leaves that in the caller's cache.
+                let started = Instant::now();
+                wait_until(|| started.elapsed() >= HOLD_BACK_FOR, thread::yield_now);
+            } else {
+                fetch_frames(self.job.load(Relaxed));
+            }
             let taken =
                 self.state
                     .compare_exchange(number | OFFERED, number | RUNNING, Acquire, Relaxed);
@@ -282,6 +299,27 @@ mod tests {
                 thread::sleep(PARK_AFTER);
             }
         }
+    }
+
+    #[test]
+    fn a_worker_that_holds_back_still_joins_a_job_that_lasts() {
+        let pool = ThreadPool::exactly(2);
+        let holds_back = || {
+            pool.workers.get().unwrap()[0]
+                .mailbox
+                .holds_back
+                .load(Relaxed)
+        };
+        pool.broadcast(&|_| {});
+        // Short jobs soon lead to a trial of working alone.
+        while !holds_back() {
+            pool.broadcast(&|_| {});
+        }
+        let both = Barrier::new(2);
+        pool.broadcast(&|_| {
+            both.wait();
+        });
+        assert!(holds_back());
     }
 
     #[test]
