@@ -3,7 +3,8 @@
 
 use super::simd::{MAX_LANES, Vector};
 
-const MAX_WIDTH: usize = 15;
+/// Wider rows fill a vector on their own.
+pub(super) const MAX_WIDTH: usize = 15;
 
 /// Whether rows of this width are done so. A microcontroller has no vectors to gain by.
 pub(super) fn suits(width: usize) -> bool {

@@ -5,7 +5,7 @@ use alloc::{vec, vec::Vec};
 use super::*;
 use crate::{
     DType, ErrorKind, Reduction,
-    op::{Binary, Unary, binary, unary},
+    op::{Binary, Padding, Unary, Window, binary, unary},
     testing::*,
 };
 
@@ -296,5 +296,60 @@ fn a_mask_that_the_backward_pass_makes_again_is_not_stored_by_the_forward_pass()
         program.values[program.nodes[index].outputs.start].ty.dtype == DType::Bool
     };
     assert_eq!(order.iter().filter(makes_mask).count(), 1);
+    Ok(())
+}
+
+/// The gradients of three kernels, through convolutions with a ReLU after each.
+fn convolution_gradients(window: Window, x: &[Tensor]) -> Result<Vec<Tensor>> {
+    let sources = [&x[1], &x[2], &x[3]].map(Into::into);
+    let layer = |images: Tensor, kernel: &Tensor| images.conv2d(kernel, window)?.relu();
+    let loss = || x[1..].iter().try_fold(x[0].clone(), layer)?.sum();
+    Ok(x[0].engine().differentiate(&sources, loss)?.1)
+}
+
+#[test]
+fn every_kind_of_convolution_can_write_a_gradient_over_the_activations_that_it_masks_by() {
+    on_every_machine(12, |engine, rng| {
+        let side = rng.pick(&[17, 24]);
+        let [few, many] = [rng.pick(&[2, 5, 16]), rng.pick(&[16, 21, 32])];
+        let window = Window::new([3, 3])
+            .strides([rng.pick(&[1, 1, 2]); 2])
+            .padding(Padding::Same);
+        let inputs = [
+            [3, side, side, 3],
+            [3, 3, 3, few],
+            [3, 3, few, many],
+            [3, 3, many, 16],
+        ]
+        .map(|shape| rng.tensor(engine, &shape));
+        let specs = inputs.each_ref().map(Tensor::spec);
+        let mut plan = Plan::record(engine, &specs, |x| convolution_gradients(window, x))?;
+        let mut workspace = Workspace::new(engine, plan.workspace_bytes())?;
+        let outputs = plan.run(&mut workspace, &inputs)?;
+        let expected = convolution_gradients(window, &inputs)?;
+        for (index, expected) in expected.iter().enumerate() {
+            assert_close(
+                &outputs.get(index)?,
+                &values(expected),
+                0.0,
+                (specs, window),
+            );
+        }
+        Ok(expected)
+    });
+}
+
+#[test]
+fn gradients_take_no_room_beside_the_activations() -> Result<()> {
+    let specs = [
+        [256, 32, 32, 16],
+        [3, 3, 16, 16],
+        [3, 3, 16, 16],
+        [3, 3, 16, 16],
+    ]
+    .map(|shape| Spec::new(shape, DType::F32).unwrap());
+    let window = Window::new([3, 3]).padding(Padding::Same);
+    let plan = Plan::record(&engine(), &specs, |x| convolution_gradients(window, x))?;
+    assert_eq!(plan.workspace_bytes() / specs[0].bytes(), 3);
     Ok(())
 }

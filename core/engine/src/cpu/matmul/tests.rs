@@ -3,7 +3,7 @@
 use alloc::{vec, vec::Vec};
 
 use super::{
-    L2_FLOATS, MIN_COPIED_SIDE, MatMul, TILE_ROWS, panel,
+    L2_FLOATS, MIN_COPIED_FOR, MIN_COPIED_SIDE, MatMul, TILE_ROWS, panel,
     tiling::{BLOCK_FLOATS, FEW_ROWS, LARGE_SIDE, MAX_DEPTH},
 };
 use crate::{
@@ -142,6 +142,8 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
     // Blocks of columns, which are wider once there are more than a few rows.
     sizes.extend(around(BLOCK_FLOATS / 64).map(|columns| [odd_rows, 64, columns]));
     sizes.extend(around(FEW_ROWS).map(|rows| [rows, 32, 2 * BLOCK_FLOATS / 32 + 1]));
+    // Flat results, which are shared out by columns.
+    sizes.extend(around(FEW_ROWS).map(|rows| [rows, 100, 2 * FEW_ROWS + 1]));
     // Several chunks and bands of rows, with one block of the depth and with two.
     sizes.push([L2_FLOATS / 40 + 1, 40, odd_columns]);
     sizes.push([2 * BLOCK_FLOATS / 64 + odd_rows, MAX_DEPTH + 1, 64]);
@@ -174,8 +176,9 @@ fn cases(isa: Isa, rng: &mut Rng) -> Vec<Case> {
         .iter()
         .flat_map(|case| [*case, case.varied(rng)])
         .collect();
-    for side in around(MIN_COPIED_SIDE) {
-        let case = Case::plain([side, MAX_DEPTH + 1, side]);
+    let by_side = around(MIN_COPIED_SIDE).map(|side| [side, MAX_DEPTH + 1, side]);
+    let by_depth = around(MIN_COPIED_FOR / 128).map(|depth| [MIN_COPIED_SIDE, depth, 128]);
+    for case in by_side.into_iter().chain(by_depth).map(Case::plain) {
         cases.push(Case {
             transposed: [true, false],
             epilogue: Some(Epilogue::Bias),

@@ -71,6 +71,7 @@ fn cases(_: Isa, rng: &mut Rng) -> Vec<Case> {
         shapes.extend(around(len).map(|len| [2, len, 1]));
     }
     shapes.extend(around(WIDTH).map(|outer| [outer, 5, 1]));
+    shapes.extend(around(WIDTH).map(|outer| [outer, SHORT + 5, 1]));
     shapes.push([20 * WIDTH + 1, 7, 1]);
     // Columns: narrow ones that go several rows at a time, and wide ones that go in blocks.
     for inner in [WIDTH / 2, WIDTH, 2 * WIDTH] {

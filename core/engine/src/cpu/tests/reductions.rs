@@ -1,7 +1,7 @@
 //! Reductions, running sums, sorting and softmax.
 
 use super::*;
-use crate::op::Reduction;
+use crate::{cpu::narrow_rows, op::Reduction};
 
 pub fn reduce(reduction: Reduction, xs: &[f64]) -> f64 {
     let mean = xs.iter().sum::<f64>() / xs.len() as f64;
@@ -161,6 +161,46 @@ fn running_sums_sorting_and_softmax_match_the_reference() {
             assert_close(result, expected, 2e-6, (which, &x, axis));
         }
         Ok(results.into())
+    });
+}
+
+#[test]
+fn rows_with_ties_infinities_and_nan_give_the_same_whether_they_are_narrow_or_not() {
+    on_every_machine(20, |engine, rng| {
+        let shape = [rng.pick(&[1, 37]), 1 + rng.below(narrow_rows::MAX_WIDTH)];
+        let special = [
+            0.0,
+            0.0,
+            1.0,
+            1.0,
+            -2.0,
+            f64::NEG_INFINITY,
+            f64::INFINITY,
+            f64::NAN,
+        ];
+        let kinds = 6 + rng.below(3);
+        let narrow = engine.tensor_from_fn(shape, DType::F32, |_| rng.pick(&special[..kinds]))?;
+        let targets = engine.tensor_from_fn(shape, DType::F32, |_| rng.pick(&[0.0, 0.0, 0.5]))?;
+        let results = |added: usize| {
+            let widen = |x: &Tensor, value| x.pad([[0, 0], [0, added]], value);
+            let logits = widen(&narrow, f64::NEG_INFINITY)?;
+            Ok::<_, crate::Error>(vec![
+                logits.argmax(1)?,
+                logits.reduce(Reduction::Max, [1], false)?,
+                widen(&narrow, f64::INFINITY)?.reduce(Reduction::ArgMin, [1], false)?,
+                logits.softmax(1)?.slice(1, ..shape[1] as isize)?,
+                logits.log_softmax(1)?.slice(1, ..shape[1] as isize)?,
+                logits.softmax_cross_entropy(&widen(&targets, 0.0)?)?,
+            ])
+        };
+        for (index, (result, wide)) in results(0)?
+            .iter()
+            .zip(results(narrow_rows::MAX_WIDTH)?)
+            .enumerate()
+        {
+            assert_close(result, &values(&wide), 1e-6, (index, &narrow));
+        }
+        Ok(vec![narrow.argmax(1)?])
     });
 }
 

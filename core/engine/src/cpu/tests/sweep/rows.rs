@@ -4,7 +4,7 @@ use alloc::vec;
 
 use super::*;
 use crate::{
-    cpu::{random, softmax},
+    cpu::{narrow_rows, random, softmax},
     dtype::DType,
     op::{self, Distribution},
 };
@@ -15,7 +15,9 @@ fn softmax_and_cross_entropy_are_right_across_blocks() {
         let mut shapes = vec![[0, 3], [softmax::BLOCK + 1, 1], [2, 8 * softmax::BLOCK + 1]];
         shapes
             .extend(around(isa.lanes()).map(|classes| [3 * softmax::BLOCK / classes + 1, classes]));
-        shapes.extend(around(softmax::BLOCK / 10).map(|rows| [rows, 10]));
+        shapes.extend(around(narrow_rows::MAX_WIDTH).map(|classes| [37, classes]));
+        shapes.extend(around(isa.lanes()).map(|rows| [rows, 10]));
+        shapes.extend(around(softmax::BLOCK / 20).map(|rows| [rows, 20]));
         shapes.extend(around(softmax::BLOCK).map(|classes| [11, classes]));
         shapes
     };
