@@ -41,7 +41,7 @@ def main() -> None:
     add("--candle", type=program, help="peers/candle, already built (default: build it)")
     add("--sections", nargs="+", choices=sections, default=sections, metavar="NAME", help=", ".join(sections))
     add("--workloads", nargs="+", choices=names, default=names, metavar="NAME", help=", ".join(names))
-    add("--rounds", type=positive, default=1, help="times through the training section; the best counts")
+    add("--rounds", type=positive, default=3, help="times through the training section (default: 3)")
     add("--every-setting", action="store_true", help="also try torch.compile and other settings that seldom win")
     add(
         "--limit",

@@ -15,6 +15,7 @@ KERAS_TINY_MODELS = 5
 # Initial weights and data differ between the programs, so their losses agree only roughly.
 # On the CNN the peers themselves end anywhere from 0.005 to 2.
 LOSS_FACTOR = 1.5
+CLOSE = 1.5  # a peer within this factor of the fastest runs in the later rounds too
 SHARE = 0.85  # of the peak, which meets a target too
 
 
@@ -47,6 +48,13 @@ def programs(bench: Bench, workload: c.Workload) -> list[str]:
     if bench.args.every_setting:
         peers += [*c.USUAL, c.TORCH_CPU, *(c.RARELY_BEST if workload.name != "rebuild" else [])]
     return [OURS, *(peer for peer in dict.fromkeys(peers) if peer != c.TORCH_CPU or bench.args.torch_cpu_python)]
+
+
+def contenders(results: list[Result]) -> list[str]:
+    """nnscript, and the peers that could still turn out to be the fastest."""
+    fastest = best(results, lambda result: result.steady_s, *FAMILIES)
+    close = [result.program for result in results if result.steady_s and result.steady_s < fastest * CLOSE]
+    return list(dict.fromkeys([OURS, *close]))
 
 
 def command(bench: Bench, program: str, workload: c.Workload, models: int) -> list[str]:
@@ -160,7 +168,8 @@ def section(bench: Bench) -> Section:
     groups: dict[c.Workload, list[Result]] = {workload: [] for workload in chosen(bench)}
     for _ in range(bench.args.rounds):
         for workload, results in groups.items():
-            results += [measure(bench, program, workload) for program in programs(bench, workload)]
+            running = contenders(results) if results else programs(bench, workload)
+            results += [measure(bench, program, workload) for program in running]
 
     lean = {workload: results for workload, results in groups.items() if workload.leanness}
     launched = {workload: results for workload, results in lean.items() if workload.name != "tiny"}
@@ -191,7 +200,8 @@ def section(bench: Bench) -> Section:
             [ratio, "Target"],
             lambda load, ours, theirs: at_least(theirs / ours, load.launch),
         ),
-        f"{peak}The peers ran at {settings}, and were stopped after {bench.args.limit} s. {'; '.join(versions)}.",
+        f"{peak}Rounds: {bench.args.rounds}. The peers ran at {settings}, and were stopped after "
+        f"{bench.args.limit} s. {'; '.join(versions)}.",
     ]
     found = [failure for workload, results in groups.items() for failure in failures(workload, results)]
     return Section(blocks, [{"peak_gflops": bench.peaks}, *map(asdict, everything)], found)

@@ -1,6 +1,7 @@
 //! Softmax over rows, alone or with cross-entropy.
 //!
-//! Rows seldom are whole vectors, so the exponentials of many are taken in one flat pass. The narrowest get a lane each.
+//! Rows are seldom whole vectors, so the exponentials of many are taken in one flat pass. The narrowest rows get a
+//! lane each instead.
 
 use core::ops::Range;
 

@@ -111,30 +111,30 @@ impl Recurrent {
     }
 
     /// # Safety
-    /// As for [`finish_step`](Self::finish_step), for each of the task's sequences.
+    /// As for [`activate`](Self::activate), for each of the task's sequences.
     pub(super) unsafe fn finish_steps(&self, task: &Task, step: usize) {
         let operands = task.operands;
-        for sequence in task.sequences.clone() {
-            // SAFETY: the caller gave this sequence to this thread, with its sums written.
-            unsafe { dispatch!(task.isa, V => self.finish_step::<V>(operands, sequence, step)) }
-        }
+        // In two passes, since a load waits long for recent stores that it straddles.
+        // SAFETY: the caller gave these sequences to this thread, with their sums written.
+        dispatch!(task.isa, V => unsafe {
+            for sequence in task.sequences.clone() {
+                self.activate::<V>(operands, sequence * self.steps + step);
+            }
+            for sequence in task.sequences.clone() {
+                self.update_state::<V>(operands, sequence, step);
+            }
+        });
     }
 
-    /// Finishes one step of one sequence, whose gates hold the recurrent sums.
+    /// Turns the recurrent sums in a `row` of the gates into their activations.
     ///
     /// # Safety
-    /// `operands` must be valid for the forward pass, the sequence's earlier steps are finished,
-    /// and no other thread may use it.
+    /// `operands` must be valid for the forward pass, the earlier steps of the row's sequence are finished, and no
+    /// other thread may use it.
     #[inline(always)]
-    unsafe fn finish_step<V: Vector>(&self, operands: Operands, sequence: usize, step: usize) {
+    unsafe fn activate<V: Vector>(&self, operands: Operands, row: usize) {
         let units = self.units;
-        let row = sequence * self.steps + step;
-        let old_state = self.before(operands, operands.output(0), FIRST_STATE, sequence, step);
-        let old_cell = self.before(operands, operands.output(1), FIRST_CELL, sequence, step);
-        let state = operands.output::<f32>(0).wrapping_add(row * units);
-        let cell = operands.output::<f32>(1).wrapping_add(row * units);
-        // SAFETY: `row` belongs to the sequence that the caller gave to this thread, and every
-        // access is clipped to it.
+        // SAFETY: the caller gave `row` to this thread, and every access is clipped to it.
         unsafe {
             let projected = operands.input::<f32>(0).add(row * self.sums);
             let gates = operands.output::<f32>(2).add(row * self.sums);
@@ -157,6 +157,26 @@ impl Recurrent {
                 activate!(2..3, math::tanh);
                 activate!(3..4, math::sigmoid);
             }
+        }
+    }
+
+    /// Finishes one step of one sequence, whose gates have been activated.
+    ///
+    /// # Safety
+    /// As for [`activate`](Self::activate).
+    #[inline(always)]
+    unsafe fn update_state<V: Vector>(&self, operands: Operands, sequence: usize, step: usize) {
+        let units = self.units;
+        let row = sequence * self.steps + step;
+        let old_state = self.before(operands, operands.output(0), FIRST_STATE, sequence, step);
+        let old_cell = self.before(operands, operands.output(1), FIRST_CELL, sequence, step);
+        let state = operands.output::<f32>(0).wrapping_add(row * units);
+        let cell = operands.output::<f32>(1).wrapping_add(row * units);
+        // SAFETY: `row` belongs to the sequence that the caller gave to this thread, and every
+        // access is clipped to it.
+        unsafe {
+            let projected = operands.input::<f32>(0).add(row * self.sums);
+            let gates = operands.output::<f32>(2).add(row * self.sums);
             let is_masked = self.is_masked(operands, row);
             for unit in (0..units).step_by(V::LANES) {
                 let lanes = units - unit;
