@@ -182,7 +182,12 @@ test("arguments are typed, may be quoted, and Tab and Enter work there", async (
 
 test("an edit outlasts a reload, and the original can be had back", async () => {
   await page.getByLabel("Example").selectOption("vae.rhai");
-  const original = await editorText();
+  const original = readFileSync(join(here, "../vae.rhai"), "utf8");
+  // The editor draws only the lines near the screen, so the whole file is checked by downloading it.
+  async function assertOriginal() {
+    assert.equal((await editorText()).split("\n")[0], original.split("\n")[0]);
+    assert.equal(await download("vae.rhai"), original);
+  }
   await stallStorage();
   await page.getByRole("textbox", { name: "Script" }).focus();
   await page.keyboard.press("ControlOrMeta+a");
@@ -192,9 +197,9 @@ test("an edit outlasts a reload, and the original can be had back", async () => 
   assert.equal(await editorText(), "// mine");
   await stallStorage();
   await button("Restore the original").click();
-  assert.equal(await editorText(), original);
+  await assertOriginal();
   await reload();
-  assert.equal(await editorText(), original);
+  await assertOriginal();
 });
 
 test("files are added by choosing or dropping, and what a script saves is opened or downloaded", async () => {
