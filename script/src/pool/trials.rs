@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 const WINDOW_JOBS: u32 = 64;
 
 /// Jobs that fill a longer window are always shared.
-const LONGEST_WINDOW: Duration = Duration::from_micros(40 * WINDOW_JOBS as u64);
+const LONGEST_WINDOW: Duration = Duration::from_micros(80 * WINDOW_JOBS as u64);
 
 /// The windows after which the other way is tried again.
 const SHARING_STINT: u32 = 256;

@@ -1,11 +1,13 @@
 //! What a device must do: allocate, copy, and run work into memory that it is given.
 
 mod fault;
+mod group;
 mod work;
 
 use alloc::boxed::Box;
 
 pub use fault::Fault;
+pub use group::{Dataflow, Group, Grouping, PrepareGroup};
 pub use work::{Fusion, Load, OpCall, Store, Term, Work};
 
 use crate::error::Result;
@@ -70,6 +72,11 @@ pub unsafe trait Backend {
 
     /// Works out everything that depends only on shapes.
     fn prepare(&self, work: &Work) -> Box<dyn Kernel>;
+
+    /// Which of a plan's launches are quicker together.
+    fn group(&self, launches: &[Dataflow]) -> Grouping {
+        Grouping::none(launches.len())
+    }
 
     /// What runs one plan's kernels, if the device has a better way than one by one.
     fn replay(&self) -> Option<Box<dyn Replay>> {

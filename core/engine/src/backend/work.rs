@@ -217,6 +217,36 @@ impl Work {
         }
     }
 
+    /// Its operation, unless it is only elementwise.
+    pub(crate) fn call(&self) -> Option<&OpCall> {
+        match self {
+            Self::Op(call) | Self::WithEpilogue(call, _) => Some(call),
+            Self::Elementwise(_) => None,
+        }
+    }
+
+    /// What it reads.
+    pub(crate) fn input_specs(&self) -> impl Iterator<Item = Spec> {
+        let of_call = self.call().into_iter().flat_map(|call| &call.inputs);
+        let loads = self.fusion().into_iter().flat_map(|fusion| &fusion.inputs);
+        of_call.chain(loads.map(|load| &load.spec)).copied()
+    }
+
+    /// What it writes.
+    pub(crate) fn output_specs(&self) -> Vec<Spec> {
+        match self {
+            Self::Op(call) => call.outputs.clone(),
+            Self::Elementwise(fusion) | Self::WithEpilogue(_, fusion) => {
+                let shape = Shape::new([fusion.len]).expect("it is the size of a shape");
+                let spec = |store: &Store| Spec {
+                    shape,
+                    dtype: store.dtype,
+                };
+                fusion.outputs.iter().map(spec).collect()
+            }
+        }
+    }
+
     /// The work of one operation on its own.
     pub fn single(op: &Op, inputs: &[Spec], outputs: &[Spec]) -> Self {
         if !op.is_elementwise() {

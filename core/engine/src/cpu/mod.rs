@@ -7,9 +7,11 @@
 mod simd;
 
 mod attention;
+mod choose;
 mod conv;
 mod denormals;
 mod fused;
+mod groups;
 mod machine;
 mod matmul;
 mod mixed_precision;
@@ -31,10 +33,9 @@ use alloc::{
 };
 use core::cell::Cell;
 
-use conv::{depthwise, direct, kernel_gradient, pool, scatter, winograd};
+use choose::{flushes_denormals, routine_of};
 use machine::Machine;
 pub use machine::Threads;
-use movement::{index, strided, transpose};
 pub use simd::Isa;
 #[cfg(any(feature = "testing", test))]
 pub(crate) use {
@@ -43,10 +44,8 @@ pub(crate) use {
 };
 
 use crate::{
-    backend::{ALIGNMENT, Address, Backend, Kernel, OpCall, Work},
-    dtype::DType,
+    backend::{ALIGNMENT, Address, Backend, Dataflow, Grouping, Kernel, Work},
     error::Result,
-    op::Op,
 };
 
 /// Allocators start large blocks at the same offset in a page. The tensors that an optimizer
@@ -61,10 +60,6 @@ const CACHE_LINE_FLOATS: usize = CACHE_LINE / size_of::<f32>();
 /// cache set before it repeats.
 const STAGGER_STEP: usize = 21 * ALIGNMENT;
 
-/// The most terms of an in-place fusion that is taken for a single operation, and not for an
-/// optimizer update.
-const MAX_UNFUSED_TERMS: usize = 3;
-
 pub(crate) struct Cpu {
     machine: Rc<Machine>,
     /// Where in its page the last staggered buffer starts.
@@ -73,7 +68,8 @@ pub(crate) struct Cpu {
 
 fn layout(bytes: usize) -> Option<Layout> {
     if bytes < MIN_STAGGERED_BYTES {
-        Layout::from_size_align(bytes, ALIGNMENT).ok()
+        // Whole cache lines, so that a worker which writes a scalar does not take its neighbours from the others.
+        Layout::from_size_align(bytes.next_multiple_of(CACHE_LINE), ALIGNMENT).ok()
     } else {
         Layout::from_size_align(bytes.checked_add(PAGE)?, PAGE).ok()
     }
@@ -84,92 +80,6 @@ impl Cpu {
         Self {
             machine: Rc::new(Machine::new(isa, threads)),
             stagger: Cell::new(0),
-        }
-    }
-
-    fn prepare_call(&self, call: &OpCall, epilogue: Option<fused::Program>) -> Box<dyn Routine> {
-        let machine = &*self.machine;
-        // The filters are the last axis of the kernel, and of the results' gradient.
-        // Pairs of `bfloat16` save as many multiplications, with no transforms.
-        let is_in_pairs = machine.isa.has_pairs()
-            && call
-                .inputs
-                .first()
-                .is_some_and(|input| input.dtype == DType::BF16);
-        let is_winograd = |window, images| {
-            !is_in_pairs && winograd::suits(machine.isa, window, images, call.inputs[1].shape[3])
-        };
-        match &call.op {
-            Op::MatMul(op) if matmul::FewRows::suits(op, call) => {
-                Box::new(matmul::FewRows::new(op, call, epilogue))
-            }
-            Op::MatMul(op) if matmul::SmallBatch::suits(machine.isa, op, call) => {
-                Box::new(matmul::SmallBatch::new(machine, op, call, epilogue))
-            }
-            Op::MatMul(op) => Box::new(matmul::MatMul::new(machine, op, call, epilogue)),
-            Op::Conv(op) if is_winograd(&op.0, call.inputs[0]) => Box::new(
-                winograd::WinogradConv::new(machine, &op.0, call, false, epilogue),
-            ),
-            Op::ConvInputGradient(op) if is_winograd(&op.window, call.outputs[0]) => Box::new(
-                winograd::WinogradConv::new(machine, &op.window, call, true, epilogue),
-            ),
-            Op::ConvKernelGradient(op) if is_winograd(&op.0, call.inputs[0]) => {
-                Box::new(winograd::WinogradKernelGradient::new(machine, &op.0, call))
-            }
-            Op::ConvInputGradient(op) if scatter::suits(&op.window, call.inputs[1].shape) => {
-                Box::new(scatter::ScatterConv::new(
-                    machine, &op.window, call, epilogue,
-                ))
-            }
-            Op::Conv(op) => Box::new(direct::DirectConv::forward(machine, &op.0, call, epilogue)),
-            Op::ConvInputGradient(op) => Box::new(direct::DirectConv::backward(
-                machine, &op.window, call, epilogue,
-            )),
-            Op::ConvKernelGradient(op) => Box::new(kernel_gradient::DirectKernelGradient::new(
-                machine, &op.0, call,
-            )),
-            Op::MaxPool(op) => Box::new(pool::MaxPool::new(machine, op.0, call, false)),
-            Op::MaxPoolGradient(op) => Box::new(pool::MaxPool::new(machine, op.0, call, true)),
-            Op::Depthwise(op) => Box::new(depthwise::Depthwise::new(op)),
-            Op::Recurrent(op) => Box::new(recurrent::Recurrent::new(machine, op.0, call, false)),
-            Op::RecurrentGradient(op) => {
-                Box::new(recurrent::Recurrent::new(machine, op.0, call, true))
-            }
-            Op::Attention(op) => Box::new(attention::Attention::new(machine, *op, call, false)),
-            Op::AttentionGradient(op) => {
-                Box::new(attention::Attention::new(machine, op.0, call, true))
-            }
-            Op::Softmax(op) => Box::new(softmax::Softmax::new(op, call)),
-            Op::CrossEntropy(op) => Box::new(softmax::Softmax::cross_entropy(op, call)),
-            Op::Reduce(op) => Box::new(reduce::Reduce::new(op, call)),
-            Op::CumulativeSum(op) => Box::new(scan::CumulativeSum::new(op, call)),
-            Op::Sort(_) => Box::new(scan::Sort::new(machine, call)),
-            Op::Take(op) => Box::new(index::Take::new(op, call)),
-            Op::ScatterAdd(op) => Box::new(index::ScatterAdd::new(op, call)),
-            Op::PutRows(_) => Box::new(index::PutRows::new(call)),
-            Op::RowsAt(op) => Box::new(index::RowsAt::new(op, call)),
-            Op::OneHot(_) => Box::new(index::OneHot::new(call)),
-            Op::Random(op) => Box::new(random::Random::new(op, call)),
-            Op::Transpose(op) => {
-                if let Some(by_squares) = transpose::Transpose::new(op, call) {
-                    Box::new(by_squares)
-                } else {
-                    Box::new(strided::Movement::transpose(op, call))
-                }
-            }
-            Op::Slice(op) => Box::new(strided::Movement::slice(op, call)),
-            Op::Flip(op) => Box::new(strided::Movement::flip(op, call)),
-            Op::Pad(op) => Box::new(strided::Movement::pad(op, call)),
-            Op::Concatenate(op) => Box::new(strided::Movement::concatenate(op, call)),
-            Op::Elementwise(_)
-            | Op::Broadcast(_)
-            | Op::Fill(_)
-            | Op::SizeValue(_)
-            | Op::Reshape(_)
-            | Op::Subprogram(_)
-            | Op::AllReduce(_) => {
-                unreachable!("{} has no kernel of its own", call.op.kind())
-            }
         }
     }
 }
@@ -211,36 +121,12 @@ unsafe impl Backend for Cpu {
     }
 
     fn prepare(&self, work: &Work) -> Box<dyn Kernel> {
-        let routine: Box<dyn Routine> = match work {
-            Work::Elementwise(fusion) if fusion.integer => Box::new(fused::Integers::new(fusion)),
-            Work::Elementwise(fusion) => Box::new(fused::Program::new(self.machine.isa, fusion)),
-            Work::Op(call) => self.prepare_call(call, None),
-            Work::WithEpilogue(call, fusion) => {
-                self.prepare_call(call, Some(fused::Program::new(self.machine.isa, fusion)))
-            }
-        };
-        // Training meets denormals in matmuls, convolutions and optimizer updates, so those flush
-        // them to zero. A single elementwise operation keeps IEEE behaviour.
-        let flushes_denormals = match work {
-            Work::Elementwise(fusion) => fusion.is_update && fusion.terms.len() > MAX_UNFUSED_TERMS,
-            Work::Op(call) | Work::WithEpilogue(call, _) => {
-                call.op.has_epilogue()
-                    || matches!(
-                        call.op,
-                        Op::ConvKernelGradient(_)
-                            | Op::Depthwise(_)
-                            | Op::Recurrent(_)
-                            | Op::RecurrentGradient(_)
-                            | Op::Attention(_)
-                            | Op::AttentionGradient(_)
-                    )
-            }
-        };
-        Box::new(CpuKernel {
-            machine: self.machine.clone(),
-            routine,
-            flushes_denormals,
-        })
+        let routine = routine_of(&self.machine, work);
+        CpuKernel::boxed(self.machine.clone(), routine, flushes_denormals(work))
+    }
+
+    fn group(&self, launches: &[Dataflow]) -> Grouping {
+        groups::group(&self.machine, launches)
     }
 }
 
@@ -269,6 +155,20 @@ struct CpuKernel {
     machine: Rc<Machine>,
     routine: Box<dyn Routine>,
     flushes_denormals: bool,
+}
+
+impl CpuKernel {
+    fn boxed(
+        machine: Rc<Machine>,
+        routine: Box<dyn Routine>,
+        flushes_denormals: bool,
+    ) -> Box<dyn Kernel> {
+        Box::new(Self {
+            machine,
+            routine,
+            flushes_denormals,
+        })
+    }
 }
 
 impl Kernel for CpuKernel {

@@ -1,6 +1,6 @@
 //! What a profiler is told. The engine has no clock, so the observer takes the times.
 
-use alloc::{format, string::String};
+use alloc::{format, string::String, vec::Vec};
 
 use super::{Device, Origin, Scope};
 use crate::{
@@ -51,6 +51,14 @@ impl Label {
             Work::Elementwise(fusion) => only_function(fusion).unwrap_or("elementwise".into()),
         };
         Self { operation, scope }
+    }
+
+    pub(crate) fn of_group(works: &[&Work], scope: Scope) -> Self {
+        let operation = |work: &&Work| Self::new(work, Scope::default()).operation;
+        Self {
+            operation: Vec::from_iter(works.iter().map(operation)).join(", "),
+            scope,
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use super::{
     layout::{self, Lifetime},
 };
 use crate::{
-    backend::{Address, OpCall, Work},
+    backend::{Address, Group, Grouping, Kernel, OpCall, PrepareGroup, Work},
     device::{Label, Phase, Scope},
     error::Result,
     op::{Elementwise, Op},
@@ -28,10 +28,18 @@ pub(super) struct Assembly {
     last_read: Vec<Option<(usize, usize)>>,
     /// The last launch that reads each value, unless it is needed after them all.
     last_use: Vec<Option<usize>>,
+    /// The values that could not be written straight into their variables, with those variables.
+    copied_back: Vec<(usize, usize)>,
 }
 
 impl Assembly {
-    pub fn new(engine: &Engine, program: &Program, launches: &[Launch]) -> Result<Self> {
+    pub fn new(
+        engine: &Engine,
+        program: &Program,
+        launches: &[Launch],
+        grouping: Grouping,
+    ) -> Result<Self> {
+        let launches = Vec::from_iter(grouping.order.iter().map(|&index| &launches[index]));
         let home = |value: &Value| match value.source {
             Source::Input(index) => Some(Place::Input(index)),
             Source::Constant(index) => Some(Place::Constant(index)),
@@ -95,8 +103,9 @@ impl Assembly {
             lifetimes: Vec::new(),
             last_read,
             last_use,
+            copied_back: Vec::new(),
         };
-        assembly.add_steps(program, launches)?;
+        assembly.add_steps(program, &launches, grouping.groups)?;
         assembly.settle_shares();
         assembly.plan.live_bytes = layout::live_bytes(&assembly.lifetimes);
         Ok(assembly)
@@ -107,67 +116,44 @@ impl Assembly {
         self.plan.live_bytes
     }
 
-    fn add_steps(&mut self, program: &Program, launches: &[Launch]) -> Result<()> {
-        let mut copied_back = Vec::new();
+    fn add_steps(
+        &mut self,
+        program: &Program,
+        launches: &[&Launch],
+        groups: Vec<Group>,
+    ) -> Result<()> {
+        let mut groups = groups.into_iter().peekable();
+        let mut members = Vec::new();
         for (index, launch) in launches.iter().enumerate() {
             if (index + 1).is_multiple_of(STEPS_BETWEEN_CHECKS) {
                 self.plan.engine.check_interrupt()?;
             }
-            let mut launch = Cow::Borrowed(launch);
-            for output in 0..launch.outputs.len() {
-                let value = launch.outputs[output];
-                let spec = program.values[value].ty.spec();
-                let target = program.values[value].assigned_to;
-                let in_place =
-                    target.filter(|&variable| self.claim(variable, index, &mut launch, output));
-                copied_back.extend(
-                    target
-                        .filter(|_| in_place.is_none())
-                        .map(|variable| (value, variable)),
-                );
-                let home = in_place
-                    .map(Place::Variable)
-                    .or_else(|| self.inherit(index, &mut launch, output))
-                    .unwrap_or_else(|| Place::Arena(self.reserve(spec.bytes())));
-                self.homes[value] = Some(home);
+            let is_member = groups
+                .peek()
+                .is_some_and(|group| group.members.contains(&index));
+            let launch = self.place_outputs(program, index, launch, is_member);
+            if !is_member {
+                self.add_launch(program, &launch)?;
+                continue;
             }
-            let is_empty = launch
-                .outputs
-                .iter()
-                .all(|&value| program.values[value].ty.spec().bytes() == 0);
-            if !is_empty {
-                let node = &program.nodes[launch.node];
-                let mut scope = node.scope.clone();
-                if launch.is_repeat {
-                    scope.phase = Phase::Recompute;
-                }
-                self.add_step(&launch.work, [&launch.inputs, &launch.outputs], scope)?;
-                if let Some(shard) = &program.shard
-                    && let Op::AllReduce(_) = &node.op
-                {
-                    let mut step = self.plan.steps.pop().expect("one was just added");
-                    let len = program.values[node.outputs.start].ty.shape().size();
-                    step.kernel =
-                        shard.all_reduce_after(self.plan.engine.device(), step.kernel, len);
-                    if let Some(label) = &mut step.label {
-                        label.operation = "sum over ranks".into();
-                    }
-                    self.plan.steps.push(step);
-                }
+            members.push(launch);
+            if let Some(group) = groups.next_if(|group| group.members.end == index + 1) {
+                self.add_group(program, &members, group.prepare);
+                members.clear();
             }
         }
-        for (value, variable) in copied_back {
+        for (value, variable) in core::mem::take(&mut self.copied_back) {
             let spec = program.values[value].ty.spec();
             let work = Work::single(&Elementwise::cast(spec.dtype).into(), &[spec], &[spec]);
             self.homes.push(Some(Place::Variable(variable)));
-            self.add_step(
-                &work,
-                [&[value], &[self.homes.len() - 1]],
-                Scope {
-                    name: None,
-                    phase: Phase::Update,
-                },
-            )?;
+            let scope = Scope {
+                name: None,
+                phase: Phase::Update,
+            };
+            let kernel = self.plan.engine.prepare(&work)?;
+            self.add_step(kernel, [&[value], &[self.homes.len() - 1]], || {
+                Label::new(&work, scope)
+            });
         }
         for output in &program.outputs {
             if let Place::Arena(lifetime) = self.touch(output.value) {
@@ -175,6 +161,72 @@ impl Assembly {
             }
         }
         Ok(())
+    }
+
+    /// Finds homes for the outputs of launch `index`, and gives the launch back knowing what it overwrites.
+    fn place_outputs<'a>(
+        &mut self,
+        program: &Program,
+        index: usize,
+        launch: &'a Launch,
+        is_in_group: bool,
+    ) -> Cow<'a, Launch> {
+        let mut launch = Cow::Borrowed(launch);
+        for output in 0..launch.outputs.len() {
+            let value = launch.outputs[output];
+            let target = program.values[value].assigned_to;
+            let mut home = target
+                .filter(|&variable| self.claim(variable, index, &mut launch, output))
+                .map(Place::Variable);
+            if home.is_none() {
+                self.copied_back
+                    .extend(target.map(|variable| (value, variable)));
+            }
+            // Another member of a group may still be reading what this one has finished with.
+            if home.is_none() && !is_in_group {
+                home = self.inherit(index, &mut launch, output);
+            }
+            let bytes = program.values[value].ty.spec().bytes();
+            self.homes[value] = home.or_else(|| Some(Place::Arena(self.reserve(bytes))));
+        }
+        launch
+    }
+
+    fn add_launch(&mut self, program: &Program, launch: &Launch) -> Result<()> {
+        let is_empty = |&value: &usize| program.values[value].ty.spec().bytes() == 0;
+        if launch.outputs.iter().all(is_empty) {
+            return Ok(());
+        }
+        let node = &program.nodes[launch.node];
+        let sum_over = program
+            .shard
+            .as_ref()
+            .filter(|_| matches!(node.op, Op::AllReduce(_)));
+        let mut kernel = self.plan.engine.prepare(&launch.work)?;
+        if let Some(shard) = sum_over {
+            let len = program.values[node.outputs.start].ty.shape().size();
+            kernel = shard.all_reduce_after(self.plan.engine.device(), kernel, len);
+        }
+        self.add_step(kernel, [&launch.inputs, &launch.outputs], || {
+            let mut label = Label::new(&launch.work, node.scope.clone());
+            if launch.is_repeat {
+                label.scope.phase = Phase::Recompute;
+            }
+            if sum_over.is_some() {
+                label.operation = "sum over ranks".into();
+            }
+            label
+        });
+        Ok(())
+    }
+
+    fn add_group(&mut self, program: &Program, members: &[Cow<Launch>], prepare: PrepareGroup) {
+        let works = Vec::from_iter(members.iter().map(|member| &member.work));
+        let inputs = Vec::from_iter(members.iter().flat_map(|member| &member.inputs).copied());
+        let outputs = Vec::from_iter(members.iter().flat_map(|member| &member.outputs).copied());
+        self.add_step(prepare(&works), [&inputs, &outputs], || {
+            Label::of_group(&works, program.nodes[members[0].node].scope.clone())
+        });
     }
 
     /// Gives each thread the same scratch in every step. Cache lines that another core last wrote
@@ -264,11 +316,11 @@ impl Assembly {
         if reader > index || !launch.reads_in_step(old) {
             return false;
         }
-        let launch = launch.to_mut();
-        if let Some(fusion) = launch.work.fusion_mut() {
-            let loads = &launch.inputs[launch.inputs.len() - fusion.inputs.len()..];
-            fusion.outputs[output].overwrites = loads.iter().position(|&value| value == old);
-            fusion.is_update |= fusion.outputs[output].overwrites.is_some();
+        let (_, loads) = launch.split_inputs();
+        let load = loads.iter().position(|&value| value == old);
+        if let Some(fusion) = launch.to_mut().work.fusion_mut() {
+            fusion.outputs[output].overwrites = load;
+            fusion.is_update |= load.is_some();
         }
         true
     }
@@ -280,7 +332,7 @@ impl Assembly {
             .work
             .fusion()
             .filter(|fusion| fusion.len >= MIN_INHERITED_LEN)?;
-        let loads = &launch.inputs[launch.inputs.len() - fusion.inputs.len()..];
+        let (_, loads) = launch.split_inputs();
         let is_free = |load: usize| {
             let value = loads[load];
             self.last_use[value] == Some(index)
@@ -318,7 +370,12 @@ impl Assembly {
         place
     }
 
-    fn add_step(&mut self, work: &Work, operands: [&[usize]; 2], scope: Scope) -> Result<()> {
+    fn add_step(
+        &mut self,
+        kernel: Box<dyn Kernel>,
+        operands: [&[usize]; 2],
+        label: impl FnOnce() -> Label,
+    ) {
         let [inputs, outputs] = operands.map(|values| {
             let first = self.plan.places.len();
             for &value in values {
@@ -327,13 +384,12 @@ impl Assembly {
             }
             first..self.plan.places.len()
         });
-        let kernel = self.plan.engine.prepare(work)?;
         let label = self
             .plan
             .engine
             .device()
             .is_observed()
-            .then(|| Box::new(Label::new(work, scope)));
+            .then(|| Box::new(label()));
         let scratch = self.reserve(kernel.scratch_bytes());
         self.plan.steps.push(PlannedKernel {
             kernel,
@@ -342,6 +398,5 @@ impl Assembly {
             scratch,
             label,
         });
-        Ok(())
     }
 }

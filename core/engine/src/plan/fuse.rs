@@ -26,14 +26,18 @@ pub(super) struct Launch {
 }
 
 impl Launch {
+    /// The inputs of its operation, and those of its fusion.
+    pub fn split_inputs(&self) -> (&[usize], &[usize]) {
+        let of_call = self.work.call().map_or(0, |call| call.inputs.len());
+        self.inputs.split_at(of_call)
+    }
+
     /// Whether it reads `value` only at the position that it is writing.
     pub fn reads_in_step(&self, value: usize) -> bool {
         let Some(fusion) = self.work.fusion() else {
             return false;
         };
-        let (of_call, of_fusion) = self
-            .inputs
-            .split_at(self.inputs.len() - fusion.inputs.len());
+        let (of_call, of_fusion) = self.split_inputs();
         let mut loads = of_fusion.iter().zip(&fusion.inputs);
         !of_call.contains(&value)
             && loads.all(|(&input, load)| input != value || load.spec.shape.size() == fusion.len)

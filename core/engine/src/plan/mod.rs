@@ -3,6 +3,7 @@
 
 mod assembly;
 mod fuse;
+mod group;
 mod layout;
 mod occupancy;
 mod precision;
@@ -19,7 +20,7 @@ use assembly::Assembly;
 use recompute::Saved;
 
 use crate::{
-    backend::{Address, Kernel, Replay},
+    backend::{Address, Grouping, Kernel, Replay},
     collect::TryVec,
     device::{Buffer, Label, Observation, with_flag},
     error::Result,
@@ -125,17 +126,24 @@ impl Plan {
         if options.mixed_precision {
             precision::use_bfloat16(&mut program, &order, &mut launches);
         }
-        let mut plan = Assembly::new(engine, &program, &launches)?.finish()?;
+        let grouping = group::group(engine, &program, &launches);
+        let has_groups = !grouping.groups.is_empty();
+        let mut plan = Assembly::new(engine, &program, &launches, grouping)?.finish()?;
         if let Some(most) = options
             .most_bytes
             .filter(|&most| plan.workspace_bytes > most)
         {
+            let alone = |program: &Program, launches: &[_]| {
+                Assembly::new(engine, program, launches, Grouping::none(launches.len()))
+            };
+            // A group keeps its operands longer, and is the first thing to do without.
+            let ungrouped = has_groups.then(|| alone(&program, &launches));
             let saved = Saved::new(&program, &launches);
             let recomputing = saved.choices().map(|count| {
                 let launches = saved.recompute(&mut program, count);
-                Assembly::new(engine, &program, &launches)
+                alone(&program, &launches)
             });
-            plan = plan.or_smaller(most, recomputing)?;
+            plan = plan.or_smaller(most, ungrouped.into_iter().chain(recomputing))?;
         }
         engine.device().tell(Observation::Planned {
             arena_bytes: plan.workspace_bytes,

@@ -4,7 +4,6 @@
 use alloc::vec::Vec;
 
 use crate::{
-    backend::Work,
     cpu::{self, fast_path::FastPath},
     error::Result,
     plan::{record_fixed, work_of},
@@ -27,10 +26,7 @@ pub fn taken(
 ) -> Result<[usize; 3]> {
     let mut taken = [0; 3];
     for work in work_of(&record_fixed(engine, inputs, function)?) {
-        let (Work::Elementwise(fusion) | Work::WithEpilogue(_, fusion)) = work else {
-            continue;
-        };
-        match FastPath::find(&fusion) {
+        match work.fusion().and_then(FastPath::find) {
             Some(FastPath::Bias { .. }) => taken[0] += 1,
             Some(FastPath::ReluGradient { .. }) => taken[1] += 1,
             Some(FastPath::Adam(_)) => taken[2] += 1,

@@ -12,7 +12,7 @@ use std::{
 
 pub use crate::cpu::Isa;
 use crate::{
-    backend::{ALIGNMENT, Address, Backend, Kernel, Work},
+    backend::{ALIGNMENT, Address, Backend, Dataflow, Grouping, Kernel, Work},
     cpu::{Cpu, Threads},
     dtype::DType,
     error::Result,
@@ -166,6 +166,10 @@ unsafe impl Backend for Guarded {
 
     fn prepare(&self, work: &Work) -> Box<dyn Kernel> {
         self.0.prepare(work)
+    }
+
+    fn group(&self, launches: &[Dataflow]) -> Grouping {
+        self.0.group(launches)
     }
 }
 

@@ -28,7 +28,7 @@ pub(crate) enum FastPath {
 
 pub(crate) struct AdamUpdate {
     /// The input that holds the gradient, or `None` if it is the GEMM's result.
-    gradient: Option<usize>,
+    pub(super) gradient: Option<usize>,
     /// Of the momentum, the velocity and the weight.
     inputs: [usize; 3],
     outputs: [usize; 3],
@@ -270,6 +270,22 @@ impl FastPath {
 
 impl AdamUpdate {
     /// # Safety
+    /// `operands` must be valid for the update.
+    #[inline(always)]
+    pub(super) unsafe fn bind(&self, operands: Operands) -> BoundAdam {
+        // SAFETY: `find` checked that these are `float32` scalars.
+        let scalar = |input| unsafe { *operands.input::<f32>(input) };
+        BoundAdam {
+            from: self.inputs.map(|input| operands.input(input)),
+            to: self.outputs.map(|output| operands.output(output)),
+            smoothing: self.smoothing,
+            epsilon: self.epsilon,
+            rate: scalar(self.rate),
+            decay: self.decay.map(scalar),
+        }
+    }
+
+    /// # Safety
     /// `operands` must be valid for the update, the positions must exist, and no other thread may
     /// use them. Unless the gradient is an input, `gemm_result` must hold it for those positions.
     #[inline(always)]
@@ -280,37 +296,62 @@ impl AdamUpdate {
         len: usize,
         gemm_result: *const f32,
     ) {
-        let smoothing = [V::splat(self.smoothing[0]), V::splat(self.smoothing[1])];
-        let epsilon = V::splat(self.epsilon);
-        // SAFETY: every access is clipped to the positions that the caller guarantees. Outputs may
-        // overwrite inputs, but each vector is read in full before it is written.
+        // SAFETY: every access is clipped to the positions that the caller guarantees.
         unsafe {
             let gradients = self
                 .gradient
                 .map_or(gemm_result, |input| operands.input::<f32>(input).add(start));
-            let from = self
-                .inputs
-                .map(|input| operands.input::<f32>(input).add(start));
-            let to = self
-                .outputs
-                .map(|output| operands.output::<f32>(output).add(start));
-            let rate = V::splat(*operands.input(self.rate));
-            let decay = self.decay.map(|input| *operands.input::<f32>(input));
+            let adam = self.bind(operands);
             each_vector!(V, len, |place, lanes| {
-                let gradient = V::load_some(gradients.add(place), lanes);
-                let momentum = V::load_some(from[0].add(place), lanes);
-                let velocity = V::load_some(from[1].add(place), lanes);
-                let mut weight = V::load_some(from[2].add(place), lanes);
-                let momentum = (gradient - momentum) * smoothing[0] + momentum;
-                let velocity = (gradient * gradient - velocity) * smoothing[1] + velocity;
-                if let Some(share) = decay {
-                    weight = weight - weight * V::splat(share);
-                }
-                momentum.store_some(to[0].add(place), lanes);
-                velocity.store_some(to[1].add(place), lanes);
-                (weight - momentum * rate / (velocity.sqrt() + epsilon))
-                    .store_some(to[2].add(place), lanes);
+                adam.update(
+                    start + place,
+                    V::load_some(gradients.add(place), lanes),
+                    lanes,
+                );
             });
+        }
+    }
+}
+
+/// An [`AdamUpdate`] with the operands of one run.
+#[derive(Clone, Copy)]
+pub(in crate::cpu) struct BoundAdam {
+    from: [*const f32; 3],
+    to: [*mut f32; 3],
+    smoothing: [f32; 2],
+    epsilon: f32,
+    rate: f32,
+    decay: Option<f32>,
+}
+
+impl BoundAdam {
+    /// Where the updated weights go.
+    pub fn new_weights(&self) -> *mut f32 {
+        self.to[2]
+    }
+
+    /// Updates the weights from `position` on by the first `lanes` of `gradient`.
+    ///
+    /// # Safety
+    /// Those positions must exist, and no other thread may use them.
+    #[inline(always)]
+    pub unsafe fn update<V: Vector>(&self, position: usize, gradient: V, lanes: usize) {
+        // SAFETY: outputs may overwrite inputs, but each vector is read in full before it is written.
+        unsafe {
+            let momentum = V::load_some(self.from[0].add(position), lanes);
+            let velocity = V::load_some(self.from[1].add(position), lanes);
+            let mut weight = V::load_some(self.from[2].add(position), lanes);
+            let momentum = (gradient - momentum) * V::splat(self.smoothing[0]) + momentum;
+            let velocity =
+                (gradient * gradient - velocity) * V::splat(self.smoothing[1]) + velocity;
+            if let Some(share) = self.decay {
+                weight = weight - weight * V::splat(share);
+            }
+            momentum.store_some(self.to[0].add(position), lanes);
+            velocity.store_some(self.to[1].add(position), lanes);
+            let change =
+                momentum * V::splat(self.rate) / (velocity.sqrt() + V::splat(self.epsilon));
+            (weight - change).store_some(self.to[2].add(position), lanes);
         }
     }
 }

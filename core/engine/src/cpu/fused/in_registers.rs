@@ -1,7 +1,10 @@
 //! Epilogues that are simple enough to apply to a GEMM's sums before they leave the registers.
 
-use super::{Interpreter, Program, fast_path::FastPath};
-use crate::cpu::simd::Vector;
+use super::{
+    Interpreter, Program,
+    fast_path::{BoundAdam, FastPath},
+};
+use crate::cpu::{Operands, simd::Vector};
 
 /// The results go to the kernel's first output, and have the bits that the interpreter would give.
 #[derive(Clone, Copy)]
@@ -48,6 +51,26 @@ impl Program {
             Some(FastPath::Bias { len, .. }) => len == columns,
             Some(FastPath::ReluGradient { .. }) => true,
             Some(FastPath::Adam(_)) | None => false,
+        }
+    }
+
+    /// Whether it is Adam's update by a GEMM's result. That is too long for [`InRegisters`], which every shape of
+    /// tile has a copy of.
+    pub fn is_adam_epilogue(&self) -> bool {
+        matches!(&self.fast_path, Some(FastPath::Adam(adam)) if adam.gradient.is_none())
+    }
+
+    /// That update, if it is one.
+    ///
+    /// # Safety
+    /// `operands` must be valid for the fusion.
+    pub(in crate::cpu) unsafe fn as_adam(&self, operands: Operands) -> Option<BoundAdam> {
+        match &self.fast_path {
+            // SAFETY: the caller guarantees the operands.
+            Some(FastPath::Adam(adam)) if self.is_adam_epilogue() => {
+                Some(unsafe { adam.bind(operands) })
+            }
+            _ => None,
         }
     }
 }

@@ -31,6 +31,7 @@ pub(super) use in_registers::{InRegisters, for_each_kind};
 pub(super) use integers::Integers;
 pub(super) use interpret::Interpreter;
 
+pub(super) use fast_path::BoundAdam;
 use fast_path::FastPath;
 
 use super::{Machine, Operands, Routine, movement::odometer::Axes};

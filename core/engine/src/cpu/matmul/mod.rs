@@ -3,18 +3,26 @@
 //! From the outside in: [`tiling`] divides the work into tasks and cache-sized pieces, [`worker`]
 //! runs one thread's pieces, [`block`] multiplies one band of a piece, and [`panel`] is the
 //! microkernel. Convolutions and recurrent layers use [`panel`] and [`prefetch`] too.
+//!
+//! Some shapes are bound by something other than multiplications, and have routines of their own: [`few_rows`],
+//! [`small_batch`], [`both_gradients`] and [`overlapped_adam`].
 
 mod block;
+pub(super) mod both_gradients;
 mod few_rows;
+mod overlapped_adam;
 pub(super) mod panel;
 pub(super) mod prefetch;
 mod small_batch;
+mod streaming;
 #[cfg(test)]
 mod tests;
 mod tiling;
 mod worker;
 
+pub(super) use both_gradients::BothGradients;
 pub(super) use few_rows::FewRows;
+pub(super) use overlapped_adam::OverlappedAdam;
 use panel::TILE_ROWS;
 use prefetch::L2_FLOATS;
 pub(super) use small_batch::SmallBatch;
@@ -52,6 +60,8 @@ pub(super) struct MatMul {
     exceeds_l2: [bool; 3],
     /// Whether each matrix of the batch takes long enough for prefetching to pay.
     prefetches: bool,
+    /// Whether other threads use the same operands.
+    is_shared: bool,
     workers: usize,
     /// The parts of each worker's scratch, in floats: a packed block of B, results that wait for
     /// the epilogue, and copied blocks of A and B.
@@ -160,6 +170,7 @@ impl MatMul {
             tiling,
             exceeds_l2: lens.map(|len| len >= L2_FLOATS),
             prefetches: cycles / size.batch >= MIN_PREFETCH_CYCLES,
+            is_shared: workers > 1,
             workers,
             packed_len,
             results_len,
@@ -169,10 +180,19 @@ impl MatMul {
         }
     }
 
+    /// Has it make some rows of the results of `whole`, while other threads make the rest.
+    pub fn for_slice_of(mut self, op: &op::MatMul, whole: &OpCall) -> Self {
+        if op.transposed[0] {
+            self.steps[0][1] = whole.inputs[0].shape[1];
+        }
+        self.is_shared = true;
+        self
+    }
+
     /// Whether this operand (A, B or the result) may be outside a worker's caches: in main memory,
     /// or in another core's.
     fn may_miss(&self, operand: usize) -> bool {
-        self.prefetches && (self.exceeds_l2[operand] || self.workers > 1)
+        self.prefetches && (self.exceeds_l2[operand] || self.is_shared)
     }
 }
 

@@ -227,10 +227,19 @@ impl<'a> Gemm<'a> {
                         &mut cursor,
                         prefetcher,
                     ),
+                    // Wide vectors have the registers for eight rows, which are quicker than twice four.
+                    7 | 8 | 15 | 16 if V::LANES == 16 => self
+                        .tile::<V, PAIRS, MEDIUM_ROWS, VECTORS>(
+                            b,
+                            None,
+                            columns,
+                            &mut cursor,
+                            prefetcher,
+                        ),
                     1 | 2 => {
                         self.tile::<V, PAIRS, 2, VECTORS>(b, None, columns, &mut cursor, prefetcher)
                     }
-                    // A tile of two rows cannot keep the multipliers busy, so eight rows are done
+                    // A tile of two rows cannot keep the multipliers busy, so otherwise eight rows are done
                     // as 4 + 4, not 6 + 2.
                     3 | 4 | 7 | 8 => {
                         self.tile::<V, PAIRS, 4, VECTORS>(b, None, columns, &mut cursor, prefetcher)
@@ -302,7 +311,7 @@ impl<'a> Gemm<'a> {
                     each_sum!(
                         $i, $j, $body,
                         0 0, 0 1, 1 0, 1 1, 2 0, 2 1, 3 0, 3 1, 4 0, 4 1, 5 0, 5 1,
-                        6 0, 7 0, 8 0, 9 0
+                        6 0, 6 1, 7 0, 7 1, 8 0, 9 0
                     )
                 };
                 ($i:ident, $j:ident, $body:block, $($row:literal $column:literal),+) => {

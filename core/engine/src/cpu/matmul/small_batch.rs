@@ -37,7 +37,7 @@ pub(super) const RUN_LEN: usize = 32;
 pub(super) const TRANSPOSED_TASK_COLUMNS: usize = 96;
 
 /// Where its lines are rows, this many are read side by side.
-pub(super) const LINES_AT_ONCE: usize = 16;
+pub(super) const LINES_AT_ONCE: usize = 32;
 
 /// The most columns in a task then. Main memory is only fast along long lines.
 pub(super) const MAX_TASK_COLUMNS: usize = 1280;
@@ -46,25 +46,25 @@ pub(super) const MAX_TASK_COLUMNS: usize = 1280;
 const TILE_COLUMNS: usize = 12;
 
 pub(in crate::cpu) struct SmallBatch {
-    rows: usize,
-    depth: usize,
-    columns: usize,
+    pub(super) rows: usize,
+    pub(super) depth: usize,
+    pub(super) columns: usize,
     /// Whether a line of the matrix in memory is a column.
     is_transposed: bool,
     /// If so, the runs of each block of the depth.
     runs: Vec<Vec<Run>>,
     /// The rows, rounded up to whole vectors.
-    column_len: usize,
-    task_columns: usize,
-    workers: usize,
+    pub(super) column_len: usize,
+    pub(super) task_columns: usize,
+    pub(super) workers: usize,
     /// The packed batch, with which the scratch starts.
-    packed_len: usize,
+    pub(super) packed_len: usize,
     /// Each worker's scratch has a task's results twice: by columns, and then by rows.
-    results_len: usize,
+    pub(super) results_len: usize,
     epilogue: Option<Program>,
 }
 
-fn depth_blocks(depth: usize) -> impl Iterator<Item = Range<usize>> {
+pub(super) fn depth_blocks(depth: usize) -> impl Iterator<Item = Range<usize>> {
     let count = tiling::depth_blocks(depth);
     (0..count).map(move |index| portion(depth, count, index))
 }
@@ -128,6 +128,24 @@ impl SmallBatch {
             results_len: padded(column_len * task_columns),
             epilogue,
         }
+    }
+
+    /// Has about `most` columns in a task, in whole tiles, and as many tasks for each worker.
+    pub(super) fn with_task_columns(mut self, most: usize) -> Self {
+        let tasks = self.columns.div_ceil(most).next_multiple_of(self.workers);
+        self.task_columns = self.columns.div_ceil(tasks).next_multiple_of(TILE_ROWS);
+        self.results_len = padded(self.column_len * self.task_columns);
+        self
+    }
+
+    pub(super) fn tasks(&self) -> usize {
+        self.columns.div_ceil(self.task_columns)
+    }
+
+    /// Empty for a task beyond the last.
+    pub(super) fn columns_of(&self, task: usize) -> Range<usize> {
+        let first = task * self.task_columns;
+        first..self.columns.min(first + self.task_columns)
     }
 
     /// Leaves these columns of the results in `sums`.
@@ -245,7 +263,13 @@ impl SmallBatch {
     ///
     /// # Safety
     /// As for [`along_rows`](Self::along_rows), which or whose counterpart must have filled `sums`.
-    unsafe fn finish(&self, isa: Isa, operands: Operands, columns: &Range<usize>, sums: *mut f32) {
+    pub(super) unsafe fn finish(
+        &self,
+        isa: Isa,
+        operands: Operands,
+        columns: &Range<usize>,
+        sums: *mut f32,
+    ) {
         // SAFETY: the second half of the worker's scratch has room for the rows, and these columns of the output are
         // this task's.
         unsafe {
@@ -281,7 +305,7 @@ impl SmallBatch {
 
     /// # Safety
     /// `operands` must be valid, and no other thread may use the scratch.
-    unsafe fn pack_batch(&self, machine: &Machine, operands: Operands) {
+    pub(super) unsafe fn pack_batch(&self, machine: &Machine, operands: Operands) {
         let isa = machine.isa;
         // SAFETY: each task has its own steps of the depth, in the batch and in every panel.
         unsafe {
@@ -379,24 +403,19 @@ impl Routine for SmallBatch {
         // SAFETY: each task has its own columns of the results, and each worker its own scratch.
         unsafe {
             self.pack_batch(machine, operands);
-            machine.parallel(
-                self.workers,
-                self.columns.div_ceil(self.task_columns),
-                &|task, worker| {
-                    let first = task * self.task_columns;
-                    let columns = first..self.columns.min(first + self.task_columns);
-                    let sums = operands
-                        .scratch
-                        .cast::<f32>()
-                        .add(self.packed_len + 2 * worker * self.results_len);
-                    if self.is_transposed {
-                        self.along_columns(isa, operands, &columns, sums);
-                    } else {
-                        self.along_rows(isa, operands, &columns, sums);
-                    }
-                    self.finish(isa, operands, &columns, sums);
-                },
-            );
+            machine.parallel(self.workers, self.tasks(), &|task, worker| {
+                let columns = self.columns_of(task);
+                let sums = operands
+                    .scratch
+                    .cast::<f32>()
+                    .add(self.packed_len + 2 * worker * self.results_len);
+                if self.is_transposed {
+                    self.along_columns(isa, operands, &columns, sums);
+                } else {
+                    self.along_rows(isa, operands, &columns, sums);
+                }
+                self.finish(isa, operands, &columns, sums);
+            });
         }
         Ok(())
     }

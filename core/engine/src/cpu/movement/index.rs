@@ -1,5 +1,7 @@
 //! Gather, scatter and one-hot kernels. Each checks every index before it writes anything.
 
+use core::ops::Range;
+
 use crate::{
     backend::{Fault, OpCall},
     cpu::{CACHE_LINE, Machine, Operands, Routine, simd::prefetch, slice_at, slice_at_mut},
@@ -22,7 +24,7 @@ const MAX_PREFETCH_ROWS: usize = 32;
 const MAX_PREFETCHED_ROW_BYTES: usize = 1024;
 
 /// The estimated cost of reaching a row that is not in cache.
-const ROW_MISS_CYCLES: usize = 100;
+pub(in crate::cpu) const ROW_MISS_CYCLES: usize = 100;
 
 /// Tasks start on multiples of this many elements, so that they share no cache line.
 const TASK_GRAIN: usize = 64;
@@ -336,6 +338,8 @@ pub(in crate::cpu) struct RowsAt {
     start: Indices,
     count: usize,
     row_bytes: usize,
+    /// The bytes of those rows that it copies to its output.
+    copied: Range<usize>,
 }
 
 impl RowsAt {
@@ -345,7 +349,13 @@ impl RowsAt {
             start: Indices::new(call.inputs[1], rows),
             count: op.0,
             row_bytes: inner * call.inputs[0].dtype.size(),
+            copied: 0..call.outputs[0].bytes(),
         }
+    }
+
+    /// Has it make only a slice of its output, while other threads make the rest.
+    pub fn for_bytes(self, copied: Range<usize>) -> Self {
+        Self { copied, ..self }
     }
 }
 
@@ -353,7 +363,7 @@ impl Routine for RowsAt {
     unsafe fn run(&self, machine: &Machine, operands: Operands) -> Result<()> {
         let count = self.count;
         let rows = self.start.len;
-        let bytes = self.count * self.row_bytes;
+        let bytes = self.copied.len();
         // SAFETY: the first and the last row are checked first, and each task copies its own bytes.
         unsafe {
             self.start.check(operands.input(1))?;
@@ -369,7 +379,7 @@ impl Routine for RowsAt {
             machine.split(bytes, TASK_GRAIN, bytes / 8, &|range| {
                 let from = operands
                     .input::<u8>(0)
-                    .add(first * self.row_bytes + range.start);
+                    .add(first * self.row_bytes + self.copied.start + range.start);
                 operands
                     .output::<u8>(0)
                     .add(range.start)

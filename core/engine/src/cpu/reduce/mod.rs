@@ -164,11 +164,8 @@ impl Reduce {
     /// first NaN.
     #[inline(always)]
     fn challenge(&self, best: &mut Partial, other: Partial) {
-        let holds = if matches!(self.reduction, Reduction::Max | Reduction::ArgMax) {
-            best[0] >= other[0]
-        } else {
-            best[0] <= other[0]
-        };
+        let sign = f64::from(self.sign());
+        let holds = sign * best[0] >= sign * other[0];
         if !holds && !best[0].is_nan() {
             *best = other;
         }

@@ -94,6 +94,7 @@ impl WinogradConv {
                 .source
                 .scratch_len(&self.tiles)
                 .max(4 * self.line_len())
+            + super::gap_between(self.workers)
     }
 
     /// # Safety

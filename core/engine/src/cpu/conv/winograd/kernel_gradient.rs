@@ -76,7 +76,9 @@ impl WinogradKernelGradient {
             .iter()
             .map(|source| source.scratch_len(&self.tiles))
             .max();
-        (self.sources[0].planes + self.sources[1].planes) * self.plane_len + strip.unwrap_or(0)
+        (self.sources[0].planes + self.sources[1].planes) * self.plane_len
+            + strip.unwrap_or(0)
+            + super::gap_between(self.workers)
     }
 
     /// # Safety

@@ -43,6 +43,12 @@ const MAX_CHANNEL_PAIRS: usize = 1 << 16;
 /// On average, this many of a tile's 16 results must lie inside the image.
 const MIN_RESULTS_PER_TILE: usize = 9;
 
+/// The floats that are left unused after each worker's scratch. The points are written with long strides, which the
+/// hardware prefetcher follows this far into the next worker's, taking its cache lines away.
+fn gap_between(workers: usize) -> usize {
+    if workers > 1 { 20 << 10 } else { 0 }
+}
+
 /// Whether Winograd's method applies and beats direct convolution. The image transforms are
 /// amortised over the channels, and the kernel's over the tiles.
 pub(in crate::cpu) fn suits(isa: Isa, window: &Window, images: Spec, filters: usize) -> bool {
