@@ -92,6 +92,11 @@ impl Assembly {
             steps: Vec::with_capacity(launches.len()),
             places: Vec::new(),
             addresses: Vec::new(),
+            bases: vec![
+                Address::default();
+                program.inputs + program.constants.len() + program.variables.len() + 1
+            ],
+            are_addresses_current: false,
             outputs: Vec::new(),
             workspace_bytes: 0,
             live_bytes: 0,

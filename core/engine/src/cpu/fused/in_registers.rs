@@ -54,6 +54,31 @@ impl Program {
         }
     }
 
+    /// What it then does, with these operands.
+    pub(in crate::cpu) fn in_registers(
+        &self,
+        operands: Operands,
+        columns: usize,
+    ) -> Option<InRegisters> {
+        match *self
+            .fast_path
+            .as_ref()
+            .filter(|_| self.fits_registers(columns))?
+        {
+            FastPath::Bias {
+                input, has_relu, ..
+            } => Some(InRegisters::Bias {
+                bias: operands.input(input),
+                floor: if has_relu { 0.0 } else { f32::NEG_INFINITY },
+            }),
+            FastPath::ReluGradient { input } => Some(InRegisters::ReluGradient {
+                levels: operands.input(input),
+                output: operands.output(0),
+            }),
+            FastPath::Adam(_) => None,
+        }
+    }
+
     /// Whether it is Adam's update by a GEMM's result. That is too long for [`InRegisters`], which every shape of
     /// tile has a copy of.
     pub fn is_adam_epilogue(&self) -> bool {
@@ -78,29 +103,9 @@ impl Program {
 impl InRegisters {
     /// What `epilogue` does to results in rows of `columns`, if it is that simple.
     pub fn of(epilogue: Option<&Interpreter>, columns: usize) -> Option<Self> {
-        let Some(Interpreter {
-            program, operands, ..
-        }) = epilogue
-        else {
-            return Some(Self::Nothing);
-        };
-        match *program
-            .fast_path
-            .as_ref()
-            .filter(|_| program.fits_registers(columns))?
-        {
-            FastPath::Bias {
-                input, has_relu, ..
-            } => Some(Self::Bias {
-                bias: operands.input(input),
-                floor: if has_relu { 0.0 } else { f32::NEG_INFINITY },
-            }),
-            FastPath::ReluGradient { input } => Some(Self::ReluGradient {
-                levels: operands.input(input),
-                output: operands.output(0),
-            }),
-            FastPath::Adam(_) => None,
-        }
+        epilogue.map_or(Some(Self::Nothing), |epilogue| {
+            epilogue.program.in_registers(epilogue.operands, columns)
+        })
     }
 
     /// The same for a caller that counts columns from `first`.

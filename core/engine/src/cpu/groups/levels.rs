@@ -51,6 +51,8 @@ pub(super) enum Role {
 pub(super) struct Lanes {
     pub count: usize,
     pub roles: Vec<Role>,
+    /// For each member, the earlier one that makes its second input.
+    pub second_input_from: Vec<Option<usize>>,
 }
 
 pub(super) struct Level {
@@ -64,6 +66,7 @@ struct Member {
     cut: Option<Cut>,
     cycles: usize,
     is_matmul: bool,
+    second_input_from: Option<usize>,
     /// An earlier member that has to be in the same lane, or itself. Following these ends at the first of a chain.
     tied_to: usize,
 }
@@ -187,6 +190,12 @@ impl<'a> Window<'a> {
         let index = self.members.len();
         let level = self.level_for(launch, cut.as_ref());
         let followed = Vec::from_iter(self.conflicts(launch, None).map(|(other, _)| other.member));
+        let second_input = launch
+            .inputs
+            .get(1)
+            .and_then(|memory| self.uses.get(memory));
+        let second_input_from =
+            second_input.and_then(|uses| uses[0].writes.then_some(uses[0].member));
         for (memory, own) in uses_of(launch, cut.as_ref(), index) {
             let uses = self.uses.entry(memory).or_default();
             if own.writes {
@@ -202,6 +211,7 @@ impl<'a> Window<'a> {
             cut,
             cycles,
             is_matmul: is_matmul(launch.work),
+            second_input_from,
             tied_to: index,
         });
         for other in followed {
@@ -273,6 +283,9 @@ impl<'a> Window<'a> {
         Some(Lanes {
             count,
             roles: indices.iter().map(role).collect(),
+            second_input_from: members()
+                .map(|member| indices.binary_search(&member.second_input_from?).ok())
+                .collect(),
         })
     }
 }

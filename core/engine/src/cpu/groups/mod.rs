@@ -3,9 +3,10 @@
 //! - The two gradients of a dense layer whose weights exceed the cache share one pass over those weights
 //!   ([`BothGradients`]).
 //! - Short launches are gathered into stages, in which the threads meet only at the end. [`levels`] chooses the
-//!   stages, [`slices`] cuts their launches by rows, and [`stage`] runs them.
+//!   stages, [`slices`] cuts their launches by rows, and [`stage`] runs them, with [`lookahead`].
 
 mod levels;
+mod lookahead;
 mod slices;
 mod stage;
 #[cfg(test)]

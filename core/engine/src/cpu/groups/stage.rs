@@ -10,6 +10,7 @@ use core::{
 
 use super::{
     levels::{Lanes, Role},
+    lookahead::{BURST_LINES, Lookahead},
     slices::{Cut, Part},
 };
 use crate::{
@@ -19,7 +20,7 @@ use crate::{
         choose::{epilogue_of, flushes_denormals, routine_of},
         denormals::Flushing,
         machine::portion,
-        matmul::{MatMul, OverlappedAdam},
+        matmul::{MatMul, OneBlock, OverlappedAdam},
         movement::index::RowsAt,
         slice_at,
     },
@@ -41,6 +42,8 @@ pub(super) struct Stage {
 #[derive(Default)]
 struct Lane {
     pieces: Vec<Piece>,
+    lookaheads: Vec<Lookahead>,
+
     /// The member that failed in this run, and why.
     failure: Cell<Option<(usize, Error)>>,
 }
@@ -50,6 +53,7 @@ struct Piece {
     member: usize,
     routine: Box<dyn Routine>,
     flushes_denormals: bool,
+
     /// The member's among the stage's.
     inputs: Range<usize>,
     outputs: Range<usize>,
@@ -62,14 +66,17 @@ impl Stage {
         let alone = Machine::new(machine.isa, None);
         let mut lanes = Vec::from_iter((0..layout.count).map(|_| Lane::default()));
         let [mut inputs, mut outputs] = [0..0, 0..0];
+        let mut first_inputs = Vec::new();
         for (member, (&work, role)) in works.iter().zip(&layout.roles).enumerate() {
             let output_specs = work.output_specs();
             inputs = inputs.end..inputs.end + work.input_specs().count();
             outputs = outputs.end..outputs.end + output_specs.len();
+            first_inputs.push(inputs.start);
             let piece = |routine, offsets| Piece {
                 member,
                 routine,
                 flushes_denormals: flushes_denormals(work),
+
                 inputs: inputs.clone(),
                 outputs: outputs.clone(),
                 offsets,
@@ -93,6 +100,8 @@ impl Stage {
                     .map(|(spec, part)| cut.offset(spec, part, rows.start));
                 let routine = routine_of_slice(&alone, work, cut, rows.clone());
                 lane.pieces.push(piece(routine, offsets.collect()));
+                lane.lookaheads
+                    .extend(lookahead(works, layout, &first_inputs, member, rows));
             }
         }
         let pieces = lanes.iter().flat_map(|lane| &lane.pieces);
@@ -102,6 +111,33 @@ impl Stage {
             lanes,
             worker_step: scratch.unwrap_or(0).next_multiple_of(ALIGNMENT),
         }
+    }
+}
+
+/// For `rows` of a sliced member, if it gathers a batch.
+fn lookahead(
+    works: &[&Work],
+    layout: &Lanes,
+    first_inputs: &[usize],
+    member: usize,
+    rows: Range<usize>,
+) -> Option<Lookahead> {
+    let (call, Role::Sliced(cut)) = (works[member].call()?, &layout.roles[member]) else {
+        return None;
+    };
+    match call.op {
+        Op::RowsAt(_) => Lookahead::of_rows(call, first_inputs[member], cut, rows),
+        Op::Take(_) => {
+            let indices = lookahead(
+                works,
+                layout,
+                first_inputs,
+                layout.second_input_from[member]?,
+                rows,
+            )?;
+            indices.through(call, first_inputs[member])
+        }
+        _ => None,
     }
 }
 
@@ -121,6 +157,9 @@ fn routine_of_slice(
             Some(update) if OverlappedAdam::suits(alone.isa, op, call, &update) => {
                 Box::new(OverlappedAdam::new(call, whole, update))
             }
+            epilogue if OneBlock::suits(alone.isa, op, call, epilogue.as_ref()) => {
+                Box::new(OneBlock::new(alone.isa, op, call, epilogue))
+            }
             epilogue => Box::new(MatMul::new(alone, op, call, epilogue).for_slice_of(op, whole)),
         },
         Op::RowsAt(op) => {
@@ -128,6 +167,32 @@ fn routine_of_slice(
             Box::new(RowsAt::new(op, whole).for_bytes(first..first + call.outputs[0].bytes()))
         }
         _ => routine_of(alone, &slice),
+    }
+}
+
+impl Lane {
+    /// Stops at the first member that fails.
+    ///
+    /// # Safety
+    /// `stage` must be the stage's valid operands, with scratch that no other thread uses.
+    unsafe fn run(&self, alone: &Machine, stage: Operands) -> Result<(), (usize, Error)> {
+        let mut lookaheads = &self.lookaheads[..];
+        let mut rows_done = 0;
+        for piece in &self.pieces {
+            // SAFETY: these are the operands that both need.
+            unsafe {
+                piece
+                    .run(alone, stage)
+                    .map_err(|error| (piece.member, error))?;
+                let mut lines = BURST_LINES;
+                while let [next, rest @ ..] = lookaheads
+                    && next.prefetch(stage.inputs, &mut rows_done, &mut lines)
+                {
+                    (lookaheads, rows_done) = (rest, 0);
+                }
+            }
+        }
+        Ok(())
     }
 }
 
@@ -176,16 +241,14 @@ impl Routine for Stage {
         // Each lane, with its cell, is one task's, and each worker has its own scratch.
         unsafe {
             machine.parallel(count, count, &|lane, worker| {
-                let Lane { pieces, failure } = &self.lanes[lane];
                 let operands = Operands {
                     scratch: operands.scratch.wrapping_add(worker * self.worker_step),
                     ..operands
                 };
-                for piece in pieces {
-                    if let Err(error) = piece.run(&self.alone, operands) {
-                        has_failed.store(true, Relaxed);
-                        return failure.set(Some((piece.member, error)));
-                    }
+                let lane = &self.lanes[lane];
+                if let Err(failure) = lane.run(&self.alone, operands) {
+                    lane.failure.set(Some(failure));
+                    has_failed.store(true, Relaxed);
                 }
             });
         }

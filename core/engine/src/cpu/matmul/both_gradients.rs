@@ -10,6 +10,7 @@ use core::ops::Range;
 
 use super::{
     FewRows, SmallBatch,
+    overlapped_adam::{self, Pipeline},
     panel::{self, Matrix, TILE_ROWS},
     small_batch::depth_blocks,
     streaming::{Streams, Tile},
@@ -44,6 +45,7 @@ pub(in crate::cpu) struct BothGradients {
     /// The update's inputs that have an element for each weight.
     streamed: Vec<usize>,
     spans: Vec<Span>,
+    band_rows: usize,
     /// The floats in a row of a band of the weights' gradient.
     band_width: usize,
     /// The floats of scratch before the workers' own.
@@ -106,8 +108,13 @@ impl BothGradients {
     pub fn new(machine: &Machine, first: &Work, second: &Work) -> Self {
         let (op, call) = matmul_of(first).expect("it suits");
         let fusion = second.fusion().expect("it suits");
+        let band_rows = if machine.isa.lanes() == overlapped_adam::LANES {
+            overlapped_adam::ROWS
+        } else {
+            TILE_ROWS
+        };
         let inputs = SmallBatch::new(machine, op, call, epilogue_of(machine, first))
-            .with_task_columns(TASK_ROWS);
+            .with_task_columns(TASK_ROWS, band_rows);
         let blocks = Vec::from_iter(depth_blocks(inputs.depth));
         let count = blocks.len().div_ceil(SPAN_BLOCKS);
         let mut shared_len = inputs.packed_len;
@@ -135,6 +142,7 @@ impl BothGradients {
             update: Program::new(machine.isa, fusion),
             streamed: (0..fusion.inputs.len()).filter(is_streamed).collect(),
             spans,
+            band_rows,
             band_width,
             shared_len,
         }
@@ -149,15 +157,15 @@ impl BothGradients {
             0,
             activations,
             band,
-            band + padded(TILE_ROWS * self.band_width),
+            band + padded(self.band_rows * self.band_width),
         ]
     }
 
     fn bands(&self, task: usize) -> impl Iterator<Item = Band<'_>> {
         let rows = self.inputs.columns_of(task);
         self.spans.iter().flat_map(move |span| {
-            rows.clone().step_by(TILE_ROWS).map(move |first| Band {
-                rows: first..rows.end.min(first + TILE_ROWS),
+            rows.clone().step_by(self.band_rows).map(move |first| Band {
+                rows: first..rows.end.min(first + self.band_rows),
                 span,
             })
         })
@@ -173,7 +181,7 @@ impl BothGradients {
     /// # Safety
     /// `operands` must be that gradient's with the batch packed, and `sums` this thread's room for a tile's columns.
     #[inline(always)]
-    unsafe fn add_to_inputs<V: Vector>(
+    unsafe fn add_to_inputs<V: Vector, const ROWS: usize>(
         &self,
         operands: Operands,
         band: &Band,
@@ -206,45 +214,78 @@ impl BothGradients {
                         c_step: column_len,
                         accumulate: block.start > 0,
                     };
-                    tile.multiply::<V>(next);
+                    tile.multiply::<V, ROWS>(next);
                 }
             }
         }
     }
 
-    /// Leaves a band of the weights' gradient in `results`.
+    /// Updates a band's weights, or as many of its columns as Adam can be overlapped with. Leaves the gradient of the
+    /// rest in `results`, and gives the first of those columns.
     ///
     /// # Safety
-    /// The spans must be packed in `scratch`. `activations` must be the band's in this thread's copy, and `results`
-    /// its room for a band.
+    /// `operands` must be the update's, with the spans packed, and the band this thread's. `activations` must be the
+    /// band's in this thread's copy, and `results` its room for a band.
     #[inline(always)]
-    unsafe fn of_weights<V: Vector>(
+    unsafe fn of_weights<V: Vector, const ROWS: usize>(
         &self,
-        scratch: *const f32,
+        operands: Operands,
         band: &Band,
         activations: *const f32,
         results: *mut f32,
         next: &mut Streams,
-    ) {
-        let samples = self.inputs.rows;
+    ) -> usize {
+        let SmallBatch {
+            rows: samples,
+            depth: row_len,
+            task_columns,
+            ..
+        } = self.inputs;
         let columns = band.span.columns.len();
-        for column in (0..columns).step_by(2 * V::LANES) {
-            // SAFETY: the span is packed in whole vectors, and a row of the results has room for as many.
-            unsafe {
+        let width = 2 * V::LANES;
+        let panel_at = |column: usize| {
+            operands
+                .scratch
+                .cast::<f32>()
+                .wrapping_add(band.span.packed + column * samples)
+                .cast_const()
+        };
+        let mut updated = 0;
+        // SAFETY: the span is packed in whole vectors, and a row of the results has room for as many.
+        unsafe {
+            if ROWS == overlapped_adam::ROWS
+                && band.rows.len() == ROWS
+                && let Some(adam) = self.update.as_adam(operands.for_epilogue())
+            {
+                let mut pipeline =
+                    Pipeline::<V>::new(adam, row_len, samples, [task_columns, width]);
+                let first = self.position(band, band.rows.start);
+                while updated + width <= columns {
+                    pipeline.push(
+                        [activations, panel_at(updated)],
+                        first + updated,
+                        |_, steps| next.advance(steps),
+                    );
+                    updated += width;
+                }
+                pipeline.finish();
+            }
+            for column in (updated..columns).step_by(width) {
                 let tile = Tile {
                     a: activations,
-                    a_steps: [1, self.inputs.task_columns],
+                    a_steps: [1, task_columns],
                     rows: band.rows.len(),
-                    b: scratch.add(band.span.packed + column * samples),
+                    b: panel_at(column),
                     depth: samples,
                     columns: columns - column,
                     c: results.add(column),
                     c_step: self.band_width,
                     accumulate: false,
                 };
-                tile.multiply::<V>(next);
+                tile.multiply::<V, ROWS>(next);
             }
         }
+        updated
     }
 
     /// # Safety
@@ -291,15 +332,21 @@ impl BothGradients {
                     );
                 }
                 let done = band.rows.start - rows.start;
-                dispatch!(isa, V => {
-                    self.add_to_inputs::<V>(first, &band, sums.add(done * inputs.column_len), &mut next);
-                    self.of_weights::<V>(second.scratch.cast(), &band, activations.add(done), results, &mut next);
+                let (sums, activations) =
+                    (sums.add(done * inputs.column_len), activations.add(done));
+                let updated = dispatch!(isa, V => if V::LANES == overlapped_adam::LANES {
+                    self.add_to_inputs::<V, { overlapped_adam::ROWS }>(first, &band, sums, &mut next);
+                    self.of_weights::<V, { overlapped_adam::ROWS }>(second, &band, activations, results, &mut next)
+                } else {
+                    self.add_to_inputs::<V, TILE_ROWS>(first, &band, sums, &mut next);
+                    self.of_weights::<V, TILE_ROWS>(second, &band, activations, results, &mut next)
                 });
                 for (index, row) in band.rows.clone().enumerate() {
+                    let gradient = results.add(index * self.band_width + updated);
                     update.run(
-                        self.position(&band, row),
-                        columns,
-                        results.add(index * self.band_width),
+                        self.position(&band, row) + updated,
+                        columns - updated,
+                        gradient,
                     );
                 }
             }

@@ -5,11 +5,12 @@
 //! microkernel. Convolutions and recurrent layers use [`panel`] and [`prefetch`] too.
 //!
 //! Some shapes are bound by something other than multiplications, and have routines of their own: [`few_rows`],
-//! [`small_batch`], [`both_gradients`] and [`overlapped_adam`].
+//! [`small_batch`], [`both_gradients`], and for the slices of a stage [`one_block`] and [`overlapped_adam`].
 
 mod block;
 pub(super) mod both_gradients;
 mod few_rows;
+mod one_block;
 mod overlapped_adam;
 pub(super) mod panel;
 pub(super) mod prefetch;
@@ -22,6 +23,7 @@ mod worker;
 
 pub(super) use both_gradients::BothGradients;
 pub(super) use few_rows::FewRows;
+pub(super) use one_block::OneBlock;
 pub(super) use overlapped_adam::OverlappedAdam;
 use panel::TILE_ROWS;
 use prefetch::L2_FLOATS;

@@ -96,6 +96,8 @@ pub(in crate::cpu) struct Gemm<'a> {
     /// Each row of a panel must be readable in whole vectors.
     pub b: *const f32,
     pub panel_step: usize,
+    /// Whether the rows of a panel are too far apart to stay in the L1 cache, so that taller tiles pay.
+    pub is_b_spread: bool,
     pub columns: usize,
     /// Whether to add to C, rather than replace it.
     pub accumulate: bool,
@@ -118,6 +120,7 @@ impl<'a> Gemm<'a> {
             b_step: width(isa),
             b,
             panel_step: depth * width(isa),
+            is_b_spread: false,
             columns,
             accumulate: false,
             in_pairs: false,
@@ -227,8 +230,7 @@ impl<'a> Gemm<'a> {
                         &mut cursor,
                         prefetcher,
                     ),
-                    // Wide vectors have the registers for eight rows, which are quicker than twice four.
-                    7 | 8 | 15 | 16 if V::LANES == 16 => self
+                    _ if self.takes_medium::<V>(cursor.left) => self
                         .tile::<V, PAIRS, MEDIUM_ROWS, VECTORS>(
                             b,
                             None,
@@ -254,6 +256,15 @@ impl<'a> Gemm<'a> {
                 }
             }
         }
+    }
+
+    /// Whether the next tile has [`MEDIUM_ROWS`], when this many are `left`. Wide vectors have the registers for it, and
+    /// it is quicker than twice four.
+    #[inline(always)]
+    fn takes_medium<V: Vector>(&self, left: usize) -> bool {
+        V::LANES == 16
+            && (matches!(left, 7 | 8 | 15 | 16)
+                || self.is_b_spread && left.is_multiple_of(MEDIUM_ROWS))
     }
 
     /// # Safety

@@ -130,10 +130,10 @@ impl SmallBatch {
         }
     }
 
-    /// Has about `most` columns in a task, in whole tiles, and as many tasks for each worker.
-    pub(super) fn with_task_columns(mut self, most: usize) -> Self {
+    /// Has about `most` columns in a task, a multiple of `grain`, and as many tasks for each worker.
+    pub(super) fn with_task_columns(mut self, most: usize, grain: usize) -> Self {
         let tasks = self.columns.div_ceil(most).next_multiple_of(self.workers);
-        self.task_columns = self.columns.div_ceil(tasks).next_multiple_of(TILE_ROWS);
+        self.task_columns = self.columns.div_ceil(tasks).next_multiple_of(grain);
         self.results_len = padded(self.column_len * self.task_columns);
         self
     }

@@ -5,7 +5,6 @@
 
 use core::ops::Range;
 
-use super::panel::TILE_ROWS;
 use crate::cpu::{
     CACHE_LINE_FLOATS,
     simd::{Vector, prefetch_to_l2},
@@ -28,8 +27,11 @@ pub(super) struct Streams {
     done: usize,
     row_len: usize,
     rows_left: usize,
-    /// The cache lines of each matrix that are prefetched in [`RUN_LEN`] steps.
-    lines_per_run: usize,
+    /// The pace is this many cache lines of each matrix in this many steps.
+    lines: usize,
+    steps: usize,
+    /// The lines that are due, times `steps`.
+    due: usize,
 }
 
 impl Streams {
@@ -52,17 +54,17 @@ impl Streams {
         // A row seldom starts where a cache line does.
         self.row_len = columns + CACHE_LINE_FLOATS - 1;
         self.rows_left = rows;
-        let lines = rows * self.row_len.div_ceil(CACHE_LINE_FLOATS);
-        self.lines_per_run = (lines * RUN_LEN).div_ceil(steps);
+        self.lines = rows * self.row_len.div_ceil(CACHE_LINE_FLOATS);
+        self.steps = steps;
+        self.due = 0;
     }
 
     /// Prefetches what is due in `steps`.
     #[inline(always)]
-    fn advance(&mut self, steps: usize) {
-        for _ in 0..(self.lines_per_run * steps).div_ceil(RUN_LEN) {
-            if self.rows_left == 0 {
-                return;
-            }
+    pub fn advance(&mut self, steps: usize) {
+        self.due += self.lines * steps;
+        while self.due >= self.steps && self.rows_left > 0 {
+            self.due -= self.steps;
             for matrix in &self.matrices[..self.count] {
                 prefetch_to_l2(matrix.wrapping_add(self.row_start + self.done));
             }
@@ -105,7 +107,7 @@ pub(super) unsafe fn add_products<V: Vector, const ROWS: usize, const VECTORS: u
     }
 }
 
-/// Up to [`TILE_ROWS`] rows of A times one packed panel of B.
+/// A few rows of A times one packed panel of B.
 #[derive(Clone, Copy)]
 pub(super) struct Tile {
     pub a: *const f32,
@@ -124,16 +126,16 @@ pub(super) struct Tile {
 
 impl Tile {
     /// # Safety
-    /// A and B must be valid for the rows and the depth. C must be this thread's, with whole vectors in each of
-    /// `TILE_ROWS` rows, however few A has.
+    /// A and B must be valid for the depth, and at most `ROWS` rows. C must be this thread's, with whole vectors in each of
+    /// `ROWS` rows, however few A has.
     #[inline(always)]
-    pub unsafe fn multiply<V: Vector>(self, streams: &mut Streams) {
+    pub unsafe fn multiply<V: Vector, const ROWS: usize>(self, streams: &mut Streams) {
         // SAFETY: the panel and C have the vectors that the columns reach into.
         unsafe {
             if self.columns > V::LANES {
-                self.multiply_vectors::<V, 2>(streams);
+                self.multiply_vectors::<V, ROWS, 2>(streams);
             } else {
-                self.multiply_vectors::<V, 1>(streams);
+                self.multiply_vectors::<V, ROWS, 1>(streams);
             }
         }
     }
@@ -141,13 +143,16 @@ impl Tile {
     /// # Safety
     /// As for [`multiply`](Self::multiply), with `VECTORS` vectors in each row of B and of C.
     #[inline(always)]
-    unsafe fn multiply_vectors<V: Vector, const VECTORS: usize>(self, streams: &mut Streams) {
-        let mut a = [self.a; TILE_ROWS];
-        for i in 0..TILE_ROWS {
+    unsafe fn multiply_vectors<V: Vector, const ROWS: usize, const VECTORS: usize>(
+        self,
+        streams: &mut Streams,
+    ) {
+        let mut a = [self.a; ROWS];
+        for i in 0..ROWS {
             a[i] = self.a.wrapping_add(i.min(self.rows - 1) * self.a_steps[0]);
         }
         let strides = [self.a_steps[1], 2 * V::LANES];
-        let mut sums = [[V::splat(0.0); VECTORS]; TILE_ROWS];
+        let mut sums = [[V::splat(0.0); VECTORS]; ROWS];
         // SAFETY: spare rows repeat the last real one of A, and the caller guarantees the rest.
         unsafe {
             for first in (0..self.depth).step_by(RUN_LEN) {
@@ -155,7 +160,7 @@ impl Tile {
                 streams.advance(steps.len());
                 add_products(&mut sums, a, self.b, strides, steps);
             }
-            for i in 0..TILE_ROWS {
+            for i in 0..ROWS {
                 for j in 0..VECTORS {
                     let to = self.c.add(i * self.c_step + j * V::LANES);
                     let sum = if self.accumulate {
