@@ -36,6 +36,9 @@ const MAX_WINDOW_LEN: usize = 256;
 /// Fewer rows than this would leave a matmul's tiles part empty.
 const MIN_SLICE_ROWS: usize = 8;
 
+/// A lane needs this many times the work that a thread does in one kernel, since much more passes between the caches.
+const LANE_COST: usize = 2;
+
 /// The estimated fixed cost of a launch.
 const LAUNCH_CYCLES: usize = 400;
 
@@ -93,7 +96,7 @@ pub(super) struct Window<'a> {
 pub(super) fn may_stage(machine: &Machine, launches: &[Dataflow]) -> bool {
     let matmuls = launches.iter().filter(|launch| is_matmul(launch.work));
     let cycles = matmuls.filter_map(|launch| cycles_if_short(machine, launch.work));
-    machine.workers(cycles.sum()) > 1
+    machine.workers(cycles.sum::<usize>() / LANE_COST) > 1
 }
 
 impl<'a> Window<'a> {
@@ -255,8 +258,7 @@ impl<'a> Window<'a> {
         let sliced_matmuls = || members().filter(|member| member.is_matmul && member.cut.is_some());
         let heaviest = sliced_matmuls().max_by_key(|member| member.cycles)?;
         let count = self
-            .machine
-            .workers(sliced_matmuls().map(|member| member.cycles).sum())
+            .machine.workers(sliced_matmuls().map(|member| member.cycles).sum::<usize>() / LANE_COST)
             .min(heaviest.cut.as_ref()?.rows / MIN_SLICE_ROWS);
         // A matmul on its own may do better to divide its columns.
         if count < 2 || sliced_matmuls().count() < 2 {

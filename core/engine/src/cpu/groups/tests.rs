@@ -296,7 +296,7 @@ fn a_budget_that_stages_would_exceed_is_met_without_them() -> Result<()> {
 fn both_gradients_give_the_bits_of_eager_execution() {
     on_every_machine(12, |engine, rng| {
         // Several tasks, or several spans, and edges that fill no tile.
-        let long = rng.pick(&[2 * TASK_ROWS, SPAN_BLOCKS * 320]) + rng.below(40);
+        let long = rng.pick(&[TASK_ROWS, 2 * TASK_ROWS, SPAN_BLOCKS * 320]) + rng.below(40);
         let mut widths = [long, L2_FLOATS / long + 1 + rng.below(40)];
         widths.rotate_left(rng.below(2));
         let batch = rng.pick(&[5, 8, 9, 16, 17, 25, 32]);

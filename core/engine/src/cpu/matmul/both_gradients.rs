@@ -34,7 +34,7 @@ use crate::{
 pub(in crate::cpu) const SPAN_BLOCKS: usize = 4;
 
 /// The most rows of `W` in a task, each of which reads all of `G` again.
-pub(in crate::cpu) const TASK_ROWS: usize = 192;
+pub(in crate::cpu) const TASK_ROWS: usize = 400;
 
 pub(in crate::cpu) struct BothGradients {
     /// The inputs' gradient. Its rows are the samples, its columns the rows of `W`, and its depth the columns of `W`.
@@ -302,11 +302,16 @@ impl BothGradients {
         let rows = inputs.columns_of(task);
         let [sums, activations, results, _] =
             self.worker_parts().map(|start| scratch.wrapping_add(start));
-        let arrays = self
+        let weights = first.input(1);
+        let streamed = self
             .streamed
             .iter()
             .map(|&input| second.for_epilogue().input(input));
-        let mut next = Streams::new(arrays, inputs.depth);
+        let mut next = Streams::new(
+            weights,
+            streamed.filter(|&array| array != weights),
+            inputs.depth,
+        );
         // The next task is most likely this worker's too.
         let mut following = self.bands(task).skip(1).chain(self.bands(task + 1));
         // SAFETY: the parts of the scratch were sized for a task and a band, and the task's weights are this thread's.

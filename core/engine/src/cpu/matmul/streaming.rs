@@ -7,19 +7,20 @@ use core::ops::Range;
 
 use crate::cpu::{
     CACHE_LINE_FLOATS,
-    simd::{Vector, prefetch_to_l2},
+    simd::{Vector, prefetch_to_l2, prefetch_to_write},
 };
 
-/// The most arrays that are prefetched. Any others are left to the hardware.
-const MAX_STREAMS: usize = 4;
+/// The most arrays of an optimizer's state that are prefetched. Any others are left to the hardware.
+const MAX_STATES: usize = 3;
 
 /// The steps of the depth between two batches of prefetches.
 const RUN_LEN: usize = 32;
 
-/// The same block of several matrices of one shape, prefetched row by row.
+/// The same block of a matrix of weights and of their optimizer's state, prefetched row by row.
 #[derive(Default)]
 pub(super) struct Streams {
-    matrices: [*const f32; MAX_STREAMS],
+    weights: *const f32,
+    states: [*const f32; MAX_STATES],
     count: usize,
     row_step: usize,
     /// Where the block's current row starts, how much of it is done, and its length.
@@ -35,13 +36,18 @@ pub(super) struct Streams {
 }
 
 impl Streams {
-    pub fn new(matrices: impl Iterator<Item = *const f32>, row_step: usize) -> Self {
+    pub fn new(
+        weights: *const f32,
+        states: impl Iterator<Item = *const f32>,
+        row_step: usize,
+    ) -> Self {
         let mut streams = Self {
+            weights,
             row_step,
             ..Self::default()
         };
-        for matrix in matrices.take(MAX_STREAMS) {
-            streams.matrices[streams.count] = matrix;
+        for state in states.take(MAX_STATES) {
+            streams.states[streams.count] = state;
             streams.count += 1;
         }
         streams
@@ -65,8 +71,11 @@ impl Streams {
         self.due += self.lines * steps;
         while self.due >= self.steps && self.rows_left > 0 {
             self.due -= self.steps;
-            for matrix in &self.matrices[..self.count] {
-                prefetch_to_l2(matrix.wrapping_add(self.row_start + self.done));
+            let position = self.row_start + self.done;
+            // Since the forward pass, other cores may have copies of the weights.
+            prefetch_to_write(self.weights.wrapping_add(position));
+            for state in &self.states[..self.count] {
+                prefetch_to_l2(state.wrapping_add(position));
             }
             self.done += CACHE_LINE_FLOATS;
             if self.done >= self.row_len {
