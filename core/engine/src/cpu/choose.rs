@@ -11,7 +11,6 @@ use super::{
 };
 use crate::{
     backend::{OpCall, Work},
-    dtype::DType,
     op::Op,
 };
 
@@ -60,15 +59,8 @@ fn routine_of_call(
     epilogue: Option<fused::Program>,
 ) -> Box<dyn Routine> {
     // The filters are the last axis of the kernel, and of the results' gradient.
-    // Pairs of `bfloat16` save as many multiplications, with no transforms.
-    let is_in_pairs = machine.isa.has_pairs()
-        && call
-            .inputs
-            .first()
-            .is_some_and(|input| input.dtype == DType::BF16);
-    let is_winograd = |window, images| {
-        !is_in_pairs && winograd::suits(machine.isa, window, images, call.inputs[1].shape[3])
-    };
+    let is_winograd =
+        |window, images| winograd::suits(machine.isa, window, images, call.inputs[1].shape[3]);
     match &call.op {
         Op::MatMul(op) if matmul::FewRows::suits(op, call) => {
             Box::new(matmul::FewRows::new(op, call, epilogue))

@@ -91,8 +91,8 @@ impl Program {
     /// `operands` must be valid for the fusion.
     pub(in crate::cpu) unsafe fn as_adam(&self, operands: Operands) -> Option<BoundAdam> {
         match &self.fast_path {
-            // SAFETY: the caller guarantees the operands.
             Some(FastPath::Adam(adam)) if self.is_adam_epilogue() => {
+                // SAFETY: the caller guarantees the operands.
                 Some(unsafe { adam.bind(operands) })
             }
             _ => None,

@@ -258,7 +258,8 @@ impl<'a> Window<'a> {
         let sliced_matmuls = || members().filter(|member| member.is_matmul && member.cut.is_some());
         let heaviest = sliced_matmuls().max_by_key(|member| member.cycles)?;
         let count = self
-            .machine.workers(sliced_matmuls().map(|member| member.cycles).sum::<usize>() / LANE_COST)
+            .machine
+            .workers(sliced_matmuls().map(|member| member.cycles).sum::<usize>() / LANE_COST)
             .min(heaviest.cut.as_ref()?.rows / MIN_SLICE_ROWS);
         // A matmul on its own may do better to divide its columns.
         if count < 2 || sliced_matmuls().count() < 2 {
