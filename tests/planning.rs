@@ -230,6 +230,31 @@ fn recomputing_gives_the_same_bits_in_a_third_of_the_workspace_and_says_so_once(
 }
 
 #[test]
+fn a_limit_that_is_met_by_running_kernels_one_by_one_is_not_called_recomputing() {
+    // One core has no stages to give up.
+    if std::thread::available_parallelism().map_or(1, usize::from) < 2 {
+        return;
+    }
+    let setup = r#"let x = random_normal([256, 128]); let y = random_normal([256, 1]);
+        let model = Sequential([Input([128]), Dense(128), Dense(128), Dense(128), Dense(1)]);
+        model.compile(#{ optimizer: "sgd", loss: "mse" });
+        let options = #{ batch_size: 128, verbose: 0 }; let data = memory().bytes;"#;
+    let train = format!(
+        "{setup} print(data + model.plan(x, y, options).total); print(model.fit(x, y, options).loss[0]);"
+    );
+    let [total, loss] = numbers(run(&["--threads", "2", "-e", &train]))[..] else {
+        panic!()
+    };
+    let limit = (total - 1.0).to_string();
+    let lean = run(&["--threads", "2", "--memory-limit", &limit, "-e", &train]);
+    assert!(!lean.stderr.contains("recomputes"), "{}", lean.stderr);
+    let [lean_total, lean_loss] = numbers(lean)[..] else {
+        panic!()
+    };
+    assert!(lean_total < total && lean_loss == loss);
+}
+
+#[test]
 fn mixed_precision_halves_the_activations_and_learns_alike() {
     let script = format!(
         "{RESIDUAL}

@@ -32,6 +32,11 @@ pub fn plan_with(
     Plan::new(engine, record_fixed(engine, inputs, function)?, options)
 }
 
+/// Whether a plan makes some activations twice. One that was given a limit may have met it otherwise.
+pub fn recomputes(plan: &Plan) -> bool {
+    plan.recomputes
+}
+
 /// The variables of a plan, each with whether a run changes it.
 pub fn variables(plan: &Plan) -> &[(Variable, bool)] {
     &plan.variables

@@ -100,6 +100,7 @@ impl Assembly {
             outputs: Vec::new(),
             workspace_bytes: 0,
             live_bytes: 0,
+            recomputes: launches.iter().any(|launch| launch.is_repeat),
         };
         let homes = program.values.iter().map(home).collect();
         let mut assembly = Self {

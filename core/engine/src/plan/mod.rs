@@ -76,6 +76,8 @@ pub struct Plan {
     outputs: Vec<(usize, Spec)>,
     workspace_bytes: usize,
     live_bytes: usize,
+    /// Whether it makes some activations twice, to save memory.
+    pub(crate) recomputes: bool,
 }
 
 /// How a plan may depart from what was recorded, to save memory.

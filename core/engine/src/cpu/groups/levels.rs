@@ -20,7 +20,6 @@ use crate::{
         matmul::{panel, prefetch::L2_FLOATS},
         movement::index::ROW_MISS_CYCLES,
     },
-    dtype::DType,
     op::Op,
 };
 
@@ -360,10 +359,7 @@ fn cycles_if_short(machine: &Machine, work: &Work) -> Option<usize> {
     }
     let results = call.outputs[0].shape.size();
     let of_call = match &call.op {
-        Op::MatMul(op)
-            if !call.is_mixed_precision
-                && call.inputs.iter().all(|input| input.dtype == DType::F32) =>
-        {
+        Op::MatMul(op) => {
             let (_, depth, columns) = op.matrix(&call.inputs, 1);
             results / columns * columns.div_ceil(panel::width(machine.isa)) * depth
         }

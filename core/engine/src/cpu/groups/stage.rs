@@ -14,18 +14,20 @@ use super::{
     slices::{Cut, Part},
 };
 use crate::{
-    backend::{ALIGNMENT, Address, Fusion, Work},
+    backend::{ALIGNMENT, Address, Fusion, OpCall, Work},
     cpu::{
         Machine, Operands, Routine,
         choose::{epilogue_of, flushes_denormals, routine_of},
         denormals::Flushing,
+        fused::Program,
         machine::portion,
         matmul::{MatMul, OneBlock, OverlappedAdam},
         movement::index::RowsAt,
         slice_at,
     },
+    dtype::DType,
     error::{Error, Result},
-    op::Op,
+    op::{self, Op},
 };
 
 /// The most inputs and outputs that a member has: those of a matmul, and of its epilogue.
@@ -152,21 +154,33 @@ fn routine_of_slice(
         return routine_of(alone, &slice);
     };
     match &call.op {
-        // Never the routine for very few rows, which rounds otherwise than the whole would.
-        Op::MatMul(op) => match epilogue_of(alone, &slice) {
-            Some(update) if OverlappedAdam::suits(alone.isa, op, call, &update) => {
-                Box::new(OverlappedAdam::new(call, whole, update))
-            }
-            epilogue if OneBlock::suits(alone.isa, op, call, epilogue.as_ref()) => {
-                Box::new(OneBlock::new(alone.isa, op, call, epilogue))
-            }
-            epilogue => Box::new(MatMul::new(alone, op, call, epilogue).for_slice_of(op, whole)),
-        },
+        Op::MatMul(op) => matmul_of_slice(alone, op, [call, whole], epilogue_of(alone, &slice)),
         Op::RowsAt(op) => {
             let first = cut.offset(whole.outputs[0], Part::Rows, rows.start);
             Box::new(RowsAt::new(op, whole).for_bytes(first..first + call.outputs[0].bytes()))
         }
         _ => routine_of(alone, &slice),
+    }
+}
+
+/// Never the routine for very few rows, which rounds otherwise than the whole would.
+fn matmul_of_slice(
+    alone: &Machine,
+    op: &op::MatMul,
+    [slice, whole]: [&OpCall; 2],
+    epilogue: Option<Program>,
+) -> Box<dyn Routine> {
+    let isa = alone.isa;
+    let is_float32 =
+        !slice.is_mixed_precision && slice.inputs.iter().all(|input| input.dtype == DType::F32);
+    match epilogue {
+        Some(update) if is_float32 && OverlappedAdam::suits(isa, op, slice, &update) => {
+            Box::new(OverlappedAdam::new(slice, whole, update))
+        }
+        _ if is_float32 && OneBlock::suits(isa, op, slice, epilogue.as_ref()) => {
+            Box::new(OneBlock::new(isa, op, slice, epilogue))
+        }
+        _ => Box::new(MatMul::new(alone, op, slice, epilogue).for_slice_of(op, whole)),
     }
 }
 

@@ -5,14 +5,14 @@ use core::cell::RefCell;
 
 use crate::{
     DType, Engine, Plan, Reduction, Tensor, Variable, Workspace,
-    budget::{PlanOptions, plan_with},
+    budget::{self, PlanOptions, plan_with},
     cpu::{
         Isa, L2_FLOATS,
         matmul::both_gradients::{SPAN_BLOCKS, TASK_ROWS},
     },
-    device::Observation,
-    error::Result,
-    ext::TensorExt,
+    device::{Observation, Scope},
+    error::{Error, Result},
+    ext::{EngineExt, TensorExt},
     host::observe,
     testing::*,
 };
@@ -123,7 +123,12 @@ impl Network {
         };
         let (x, labels) = (batch_of(&inputs[0])?, batch_of(&inputs[1])?);
         let (loss, gradients) = x.engine().value_and_grad(&self.weights, || {
-            let logits = self.logits(&x)?;
+            // Mixed precision applies only inside a named scope.
+            let scope = Scope {
+                name: Some("layers".into()),
+                ..Scope::default()
+            };
+            let logits = x.engine().within(scope, || self.logits(&x))?;
             let losses = logits.sparse_softmax_cross_entropy(&labels)?;
             let hits = logits.softmax(1)?.argmax(1)?.equal(&labels)?;
             self.hits
@@ -190,7 +195,7 @@ fn steps_in(plan: &Plan) -> usize {
 fn stages_give_the_bits_of_eager_execution() {
     on_every_machine(60, |engine, rng| {
         let widths = [
-            rng.pick(&[24, 96, 101, 240]),
+            rng.pick(&[24, 96, 101, 240, 400]),
             rng.pick(&[32, 50, 96, 120]),
             rng.pick(&[17, 32, 64]),
             rng.pick(&[2, 6, 20]),
@@ -203,7 +208,7 @@ fn stages_give_the_bits_of_eager_execution() {
 
 #[test]
 fn adam_overlaps_its_matmul_at_every_depth() -> Result<()> {
-    let batches = [17, 24, 31, 64, 65];
+    let batches = [17, 24, 31, 64, 65, 140];
     for (isa, batch) in isas()
         .into_iter()
         .flat_map(|isa| batches.map(|batch| (isa, batch)))
@@ -216,6 +221,36 @@ fn adam_overlaps_its_matmul_at_every_depth() -> Result<()> {
         let [.., adams] = fast_paths::taken(&engine, &specs, |inputs| network.step(inputs))?;
         assert_eq!(adams, network.weights.len());
         check(&engine, &mut Rng::new(1), &case)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn mixed_precision_has_the_same_bits_in_stages() -> Result<()> {
+    let mut rng = Rng::new(0);
+    for isa in isas().into_iter().chain([Isa::detect()]) {
+        let case = Case::plain(rng.pick(&[47, 64]), &[131, 96, 70, 6]).varied(&mut rng);
+        let train = |threads: usize, mixed_precision: bool| {
+            let engine = guarded(isa, threads);
+            let network = Network::new(&engine, &case)?;
+            let inputs = case.inputs(&engine, &mut Rng::new(1))?;
+            let options = PlanOptions {
+                mixed_precision,
+                most_bytes: None,
+            };
+            let specs = inputs.each_ref().map(Tensor::spec);
+            let mut plan = plan_with(&engine, &specs, options, |inputs| network.step(inputs))?;
+            plan.run(
+                &mut Workspace::new(&engine, plan.workspace_bytes())?,
+                &inputs,
+            )?;
+            let state = Vec::from_iter(network.state()?.iter().map(values));
+            Ok::<_, Error>((steps_in(&plan), state))
+        };
+        let (alone, together) = (train(1, true)?, train(3, true)?);
+        assert!(together.0 < alone.0, "{case:?} has no stage on {isa:?}");
+        assert!(together.1 == alone.1, "{case:?} on {isa:?}");
+        assert!(alone.1 != train(1, false)?.1, "nothing was rounded");
     }
     Ok(())
 }
@@ -239,7 +274,7 @@ fn a_bad_index_or_label_in_any_lane_is_reported_and_changes_nothing() -> Result<
     inputs[3] = engine.zeros([], DType::I32)?;
     let mut plan = network.plan(&inputs)?;
     let mut workspace = Workspace::new(&engine, plan.workspace_bytes())?;
-    let state = || Ok::<_, crate::Error>(Vec::from_iter(network.state()?.iter().map(values)));
+    let state = || Ok::<_, Error>(Vec::from_iter(network.state()?.iter().map(values)));
     let before = state()?;
     let mut run = |bad_indices: &[usize], bad_labels: &[usize]| {
         // A bad value tells where it is.
@@ -284,7 +319,7 @@ fn a_budget_that_stages_would_exceed_is_met_without_them() -> Result<()> {
     };
     let smaller = plan_with(&engine, &specs, options, |inputs| network.step(inputs))?;
     assert!(smaller.workspace_bytes() < staged.workspace_bytes());
-    // Nothing is recomputed.
+    assert!(!budget::recomputes(&smaller));
     assert_eq!(
         steps_in(&smaller),
         steps_in(&plan_of(&guarded(Isa::detect(), 1), &case)?)

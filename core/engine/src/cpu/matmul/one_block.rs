@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// With more rows than this, packing pays.
-pub(in crate::cpu) const MAX_ROWS: usize = 64;
+const MAX_ROWS: usize = 64;
 
 pub(in crate::cpu) struct OneBlock {
     rows: usize,

@@ -302,7 +302,8 @@ impl<T> Plans<T> {
             let taken = leaner.plan.workspace_bytes();
             if taken <= room {
                 *recording = Recording {
-                    notice: Some(recompute_notice(wanted, &bound, taken)),
+                    notice: budget::recomputes(&leaner.plan)
+                        .then(|| recompute_notice(wanted, &bound, taken)),
                     ..leaner
                 };
             }

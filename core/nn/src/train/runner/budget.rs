@@ -152,6 +152,7 @@ impl MemoryBudget<'_, '_> {
         }
         // Initializers run before the arena is allocated, so their temporaries never set the peak.
         self.plans().try_for_each(budget::make_variables)?;
+        let shortage = shortage.filter(|_| self.plans().any(budget::recomputes));
         Ok(shortage.map(|Shortage { bound, arena, .. }| {
             recompute_notice(arena, &bound, self.arena_bytes())
         }))
