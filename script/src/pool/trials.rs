@@ -105,6 +105,7 @@ mod tests {
 
     #[test]
     fn long_jobs_are_always_shared() {
-        assert_eq!(windows_alone(&mut Trials::default(), |_| 5000, 3000), 0);
+        let long = LONGEST_WINDOW.as_micros() as u64 + 1;
+        assert_eq!(windows_alone(&mut Trials::default(), |_| long, long / 2), 0);
     }
 }

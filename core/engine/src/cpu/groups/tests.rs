@@ -229,7 +229,10 @@ fn adam_overlaps_its_matmul_at_every_depth() -> Result<()> {
 fn mixed_precision_has_the_same_bits_in_stages() -> Result<()> {
     let mut rng = Rng::new(0);
     for isa in isas().into_iter().chain([Isa::detect()]) {
-        let case = Case::plain(rng.pick(&[47, 64]), &[131, 96, 70, 6]).varied(&mut rng);
+        let case = Case {
+            is_adam: rng.flip(),
+            ..Case::plain(rng.pick(&[47, 64]), &[131, 96, 70, 6])
+        };
         let train = |threads: usize, mixed_precision: bool| {
             let engine = guarded(isa, threads);
             let network = Network::new(&engine, &case)?;
