@@ -92,11 +92,8 @@ impl Assembly {
             steps: Vec::with_capacity(launches.len()),
             places: Vec::new(),
             addresses: Vec::new(),
-            bases: vec![
-                Address::default();
-                program.inputs + program.constants.len() + program.variables.len() + 1
-            ],
-            are_addresses_current: false,
+            are_addresses_whole: false,
+            one_of_each_buffer: Vec::new(),
             outputs: Vec::new(),
             workspace_bytes: 0,
             live_bytes: 0,
@@ -278,6 +275,7 @@ impl Assembly {
             ..self.plan
         };
         plan.addresses = vec![Address::default(); plan.places.len()];
+        plan.one_of_each_buffer = one_of_each_buffer(&plan);
         for place in &mut plan.places {
             if let Place::Arena(at) = place {
                 *at = offsets[*at];
@@ -405,4 +403,22 @@ impl Assembly {
             label,
         });
     }
+}
+
+/// The first of a plan's operands that lies in each buffer.
+fn one_of_each_buffer(plan: &Plan) -> Vec<usize> {
+    let first_constant = plan.inputs.len();
+    let first_variable = first_constant + plan.constants.len();
+    let arena = first_variable + plan.variables.len();
+    let mut is_seen = vec![false; arena + 1];
+    let is_first = |&operand: &usize| {
+        let buffer = match plan.places[operand] {
+            Place::Input(index) => index,
+            Place::Constant(index) => first_constant + index,
+            Place::Variable(index) => first_variable + index,
+            Place::Arena(_) => arena,
+        };
+        !core::mem::replace(&mut is_seen[buffer], true)
+    };
+    (0..plan.places.len()).filter(is_first).collect()
 }

@@ -38,13 +38,11 @@ pub(super) fn group(engine: &Engine, program: &Program, launches: &[Launch]) -> 
     let device = engine.device();
     let mut grouping = device.backend.group(&dataflow);
     if device.is_observed() {
-        // An observer is told the time of each layer.
+        // An observer is told the time of each layer and operation, so at most two of one layer stay together.
         grouping.groups.retain(|group| {
             let scope_of = |&launch: &usize| &program.nodes[launches[launch].node].scope;
             let members = &grouping.order[group.members.clone()];
-            members
-                .iter()
-                .all(|member| scope_of(member) == scope_of(&members[0]))
+            matches!(members, [first, second] if scope_of(first) == scope_of(second))
         });
     }
     grouping

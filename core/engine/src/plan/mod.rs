@@ -70,9 +70,9 @@ pub struct Plan {
     /// The operands of every step, and their addresses during a run.
     places: Vec<Place>,
     addresses: Vec<Address>,
-    /// What those were worked out from: the address of each input, constant and variable, and then the arena's.
-    bases: Vec<Address>,
-    are_addresses_current: bool,
+    /// Whether those were all found at one time, and the first operand in the arena and in each other buffer.
+    are_addresses_whole: bool,
+    one_of_each_buffer: Vec<usize>,
     outputs: Vec<(usize, Spec)>,
     workspace_bytes: usize,
     live_bytes: usize,
@@ -255,42 +255,37 @@ impl Plan {
         })
     }
 
-    /// Brings `addresses` up to date. From one step of a fit to the next nothing moves, and then they are left alone:
-    /// a store would take their cache lines from every worker's cache.
+    /// Brings `addresses` up to date. From one step of a fit to the next nothing moves, which a few of them show.
     fn find_addresses(&mut self, inputs: &[Tensor], arena: Address) -> Result<()> {
-        let tensors = inputs.iter().chain(&self.constants);
-        let of_tensors = tensors.map(|tensor| Ok(tensor.buffer()?.address()));
-        let of_variables =
-            self.variables
-                .iter()
-                .map(|(variable, _)| match variable.ready_address(false) {
-                    Some(address) => Ok(address),
-                    None => Ok(variable.buffer()?.address()),
-                });
-        for (base, now) in self
-            .bases
-            .iter_mut()
-            .zip(of_tensors.chain(of_variables).chain([Ok(arena)]))
-        {
-            let now: Result<Address> = now;
-            self.are_addresses_current &= core::mem::replace(base, now?) == *base;
-        }
-        if core::mem::replace(&mut self.are_addresses_current, true) {
+        let address_of = |place: Place| -> Result<Address> {
+            Ok(match place {
+                Place::Input(index) => inputs[index].buffer()?.address(),
+                Place::Constant(index) => self.constants[index].buffer()?.address(),
+                Place::Variable(index) => {
+                    let (variable, _) = &self.variables[index];
+                    match variable.ready_address(false) {
+                        Some(address) => address,
+                        None => variable.buffer()?.address(),
+                    }
+                }
+                Place::Arena(offset) => arena.wrapping_add(offset),
+            })
+        };
+        let is_current = |&operand: &usize| {
+            address_of(self.places[operand]).is_ok_and(|now| now == self.addresses[operand])
+        };
+        if self.are_addresses_whole && self.one_of_each_buffer.iter().all(is_current) {
             return Ok(());
         }
-        let (of_inputs, rest) = self.bases.split_at(inputs.len());
-        let (of_constants, of_variables) = rest.split_at(self.constants.len());
+        self.are_addresses_whole = false;
         for (address, &place) in self.addresses.iter_mut().zip(&self.places) {
-            let now = match place {
-                Place::Input(index) => of_inputs[index],
-                Place::Constant(index) => of_constants[index],
-                Place::Variable(index) => of_variables[index],
-                Place::Arena(offset) => arena.wrapping_add(offset),
-            };
+            let now = address_of(place)?;
+            // A store would take the cache line from every worker's cache.
             if *address != now {
                 *address = now;
             }
         }
+        self.are_addresses_whole = true;
         Ok(())
     }
 

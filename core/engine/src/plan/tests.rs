@@ -157,6 +157,26 @@ fn a_run_leaves_tensors_that_were_read_from_a_variable_alone() -> Result<()> {
 }
 
 #[test]
+fn a_run_follows_whichever_of_its_buffers_has_moved() -> Result<()> {
+    let engine = engine();
+    let scale = Variable::new(&engine.scalar(2.0)?)?;
+    let mut inputs = [engine.scalar(3.0)?, engine.scalar(1.0)?];
+    let mut plan = Plan::record(&engine, &inputs.each_ref().map(Tensor::spec), |x| {
+        Ok(vec![x[0].mul(scale.value()?)?.add(&x[1])?])
+    })?;
+    let [mut first, mut second] =
+        [(); 2].map(|()| Workspace::new(&engine, plan.workspace_bytes()).unwrap());
+    assert_eq!(plan.run(&mut first, &inputs)?.get(0)?.item()?, 7.0);
+    assert_eq!(plan.run(&mut second, &inputs)?.get(0)?.item()?, 7.0);
+    let _old_input = core::mem::replace(&mut inputs[1], engine.scalar(4.0)?);
+    assert_eq!(plan.run(&mut second, &inputs)?.get(0)?.item()?, 10.0);
+    let _old_scale = scale.value()?;
+    scale.assign(&engine.scalar(5.0)?)?;
+    assert_eq!(plan.run(&mut second, &inputs)?.get(0)?.item()?, 19.0);
+    Ok(())
+}
+
+#[test]
 fn a_view_through_an_open_size_cannot_change_the_number_of_elements() -> Result<()> {
     let engine = engine();
     let eight_at_most = engine

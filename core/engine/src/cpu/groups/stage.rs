@@ -45,7 +45,6 @@ pub(super) struct Stage {
 struct Lane {
     pieces: Vec<Piece>,
     lookaheads: Vec<Lookahead>,
-
     /// The member that failed in this run, and why.
     failure: Cell<Option<(usize, Error)>>,
 }
@@ -55,7 +54,6 @@ struct Piece {
     member: usize,
     routine: Box<dyn Routine>,
     flushes_denormals: bool,
-
     /// The member's among the stage's.
     inputs: Range<usize>,
     outputs: Range<usize>,
@@ -78,7 +76,6 @@ impl Stage {
                 member,
                 routine,
                 flushes_denormals: flushes_denormals(work),
-
                 inputs: inputs.clone(),
                 outputs: outputs.clone(),
                 offsets,
@@ -269,7 +266,7 @@ impl Routine for Stage {
         if !has_failed.into_inner() {
             return Ok(());
         }
-        // The first of the first member's, as if they had run one by one.
+        // The earliest member's failure in its earliest rows, as if the members had run one by one.
         let failures = self.lanes.iter().filter_map(|lane| lane.failure.take());
         failures
             .min_by_key(|&(member, _)| member)

@@ -29,6 +29,7 @@ pub(in crate::cpu) struct OneBlock {
 }
 
 impl OneBlock {
+    /// For a slice whose operands are `float32`.
     pub fn suits(isa: Isa, op: &op::MatMul, slice: &OpCall, epilogue: Option<&Program>) -> bool {
         let (_, depth, columns) = op.matrix(&slice.inputs, 1);
         isa != Isa::Portable

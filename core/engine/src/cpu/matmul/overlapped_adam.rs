@@ -111,6 +111,7 @@ pub(in crate::cpu) struct OverlappedAdam {
 }
 
 impl OverlappedAdam {
+    /// For a slice whose operands are `float32`.
     pub fn suits(isa: Isa, op: &op::MatMul, slice: &OpCall, update: &Program) -> bool {
         let (_, rows, depth) = op.matrix(&slice.inputs, 0);
         let (_, _, columns) = op.matrix(&slice.inputs, 1);

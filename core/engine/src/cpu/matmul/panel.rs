@@ -258,8 +258,8 @@ impl<'a> Gemm<'a> {
         }
     }
 
-    /// Whether the next tile has [`MEDIUM_ROWS`], when this many are `left`. Wide vectors have the registers for it, and
-    /// it is quicker than twice four.
+    /// Whether the next tile has [`MEDIUM_ROWS`], when this many are `left`. Wide vectors have the registers for it,
+    /// and it is quicker than twice four.
     #[inline(always)]
     fn takes_medium<V: Vector>(&self, left: usize) -> bool {
         V::LANES == 16

@@ -135,8 +135,8 @@ pub(super) struct Tile {
 
 impl Tile {
     /// # Safety
-    /// A and B must be valid for the depth, and at most `ROWS` rows. C must be this thread's, with whole vectors in each of
-    /// `ROWS` rows, however few A has.
+    /// A and B must be valid for the depth, and at most `ROWS` rows. C must be this thread's, with whole vectors in
+    /// each of `ROWS` rows, however few A has.
     #[inline(always)]
     pub unsafe fn multiply<V: Vector, const ROWS: usize>(self, streams: &mut Streams) {
         // SAFETY: the panel and C have the vectors that the columns reach into.
